@@ -1,0 +1,1 @@
+"""DDP Buckets: bucket layout, communication and per-rank memory from PyTorch profiler traces."""

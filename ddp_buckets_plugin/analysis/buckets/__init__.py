@@ -1,0 +1,1 @@
+"""Which gradients travelled together, and which DDP's rule says should."""

@@ -1,0 +1,1 @@
+"""Collectives across ranks: time, overlap, bandwidth and who arrives last."""

@@ -1,0 +1,61 @@
+"""Sets of time, as sorted spans that do not overlap."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import ArrayLike
+
+from ddp_buckets_plugin.model.columns import Times
+
+
+class Intervals(Struct, frozen=True):
+    start_us: Times
+    end_us: Times
+
+    @classmethod
+    def union(cls, start_us: ArrayLike, end_us: ArrayLike, gap_us: float = 0.0) -> "Intervals":
+        """Merge spans given in any order, also across gaps of up to ``gap_us``."""
+        starts, ends = np.asarray(start_us, np.float64), np.asarray(end_us, np.float64)
+        if not len(starts):
+            return cls(starts, ends)
+        order = np.argsort(starts, kind="stable")
+        starts, reach = starts[order], np.maximum.accumulate(ends[order])
+        apart = starts[1:] > reach[:-1] + gap_us
+        return cls(starts[np.concatenate(([True], apart))], reach[np.concatenate((apart, [True]))])
+
+    @classmethod
+    def of(cls, spans: Iterable[tuple[float, float]]) -> "Intervals":
+        pairs = np.array(list(spans), np.float64).reshape(-1, 2)
+        return cls.union(pairs[:, 0], pairs[:, 1])
+
+    @property
+    def length_us(self) -> float:
+        return float((self.end_us - self.start_us).sum())
+
+    def covered_us(self, start_us: ArrayLike, end_us: ArrayLike) -> Times:
+        """Return how much of each given span lies in this set."""
+        starts, ends = np.asarray(start_us, np.float64), np.asarray(end_us, np.float64)
+        if not len(self.start_us):
+            return np.zeros_like(starts)
+        totals = np.concatenate(([0.0], np.cumsum(self.end_us - self.start_us)))
+
+        def covered_before(times: Times) -> Times:
+            begun = np.searchsorted(self.start_us, times, side="right")
+            still_to_come = np.where(begun > 0, np.maximum(self.end_us[begun - 1] - times, 0.0), 0.0)
+            return np.asarray(totals[begun] - still_to_come, np.float64)
+
+        return covered_before(ends) - covered_before(starts)
+
+    def overlap_us(self, other: "Intervals") -> float:
+        return float(self.covered_us(other.start_us, other.end_us).sum())
+
+    def clipped(self, start_us: float, end_us: float) -> "Intervals":
+        inside = slice(np.searchsorted(self.end_us, start_us, side="right"), np.searchsorted(self.start_us, end_us))
+        return Intervals(np.maximum(self.start_us[inside], start_us), np.minimum(self.end_us[inside], end_us))
+
+    def gaps(self, start_us: float, end_us: float) -> "Intervals":
+        """Return the parts of a span that lie outside this set."""
+        inside = self.clipped(start_us, end_us)
+        starts, ends = np.concatenate(([start_us], inside.end_us)), np.concatenate((inside.start_us, [end_us]))
+        return Intervals(starts[ends > starts], ends[ends > starts])

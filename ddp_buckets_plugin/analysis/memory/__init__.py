@@ -1,0 +1,1 @@
+"""Whose memory is on each GPU."""

@@ -1,0 +1,1 @@
+"""What another setting or another split of the batch would do."""

@@ -1,0 +1,1 @@
+"""The ddp-buckets command, one module for each subcommand."""

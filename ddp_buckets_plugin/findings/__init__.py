@@ -1,0 +1,1 @@
+"""Rules that turn a run's figures into advice, one module for each topic."""

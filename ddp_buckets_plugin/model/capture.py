@@ -1,0 +1,28 @@
+"""What a saved ``nvidia-smi`` output says about one host."""
+
+from msgspec import Struct
+
+
+class CapturedProcess(Struct, frozen=True, kw_only=True):
+    pid: int
+    name: str | None = None
+    size_bytes: int | None = None
+    graphics_only: bool = False
+
+
+class CapturedGpu(Struct, frozen=True, kw_only=True):
+    index: int | None = None
+    uuid: str | None = None
+    bus_id: str | None = None
+    name: str | None = None
+    total_bytes: int | None = None
+    used_bytes: int | None = None
+    #: None when the processes were hidden, as in a container.
+    processes: tuple[CapturedProcess, ...] | None = None
+
+
+class Capture(Struct, frozen=True, kw_only=True):
+    file: str
+    host: str | None
+    #: One entry for each time that the tool printed.
+    samples: tuple[tuple[CapturedGpu, ...], ...]

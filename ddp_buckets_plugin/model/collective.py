@@ -1,0 +1,41 @@
+"""One call of a collective, send or receive on one rank."""
+
+from msgspec import Struct
+
+from ddp_buckets_plugin.model.tensor import size_in_bytes
+
+
+class Collective(Struct, frozen=True, gc=False, kw_only=True):
+    #: As the trace spells it, such as ``nccl:_all_gather_base``.
+    name: str
+    #: One spelling for all dialects: all_reduce, broadcast, all_gather, reduce_scatter, all_to_all, reduce, gather,
+    #: scatter, barrier, send, recv, sparse_all_reduce; anything else keeps its own.
+    operation: str
+    #: When the training code made the call. On gloo this precedes the worker thread's ``start_us``.
+    launch_us: float
+    #: The span of its kernels, or of gloo's work. None when no kernel ran or the trace lost it.
+    start_us: float | None = None
+    end_us: float | None = None
+    #: Input elements, summed over the call's tensors.
+    elements: int | None = None
+    output_elements: int | None = None
+    dtype: str | None = None
+    #: Shape of the first input tensor.
+    shape: tuple[int, ...] | None = None
+    group: str | None = None
+    group_size: int | None = None
+    #: The group's own counter, where the trace has it.
+    sequence: int | None = None
+    #: The other rank of a send or receive.
+    peer: int | None = None
+    #: The operator that made the call, such as ``SyncBatchNormBackward``; None directly under a gradient hook,
+    #: a phase or a step. A call from a tensor's own hook has ``AccumulateGrad``.
+    caller: str | None = None
+
+    @property
+    def size_bytes(self) -> int | None:
+        return size_in_bytes(self.elements, self.dtype)
+
+    @property
+    def duration_us(self) -> float | None:
+        return None if self.start_us is None or self.end_us is None else self.end_us - self.start_us

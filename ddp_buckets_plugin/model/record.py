@@ -1,0 +1,99 @@
+"""What the recorder saw from inside the training process."""
+
+from msgspec import Struct
+
+from ddp_buckets_plugin.model.tensor import Tensor
+
+
+class RecordedParameter(Struct, frozen=True, kw_only=True):
+    name: str
+    tensor: Tensor
+    trainable: bool = True
+    #: False for frozen, ignored and delayed parameters.
+    in_reducer: bool = True
+    sparse: bool = False
+
+
+class RecordedWrapper(Struct, frozen=True, kw_only=True):
+    """One ``DistributedDataParallel``. Orders and buckets hold positions in ``parameters``."""
+
+    #: In definition order, each shared tensor once.
+    parameters: tuple[RecordedParameter, ...]
+    #: None when the argument was left out, which from torch 2.4 is not the same as 25.
+    bucket_cap_mb: float | None = None
+    #: The limits of the steady layout in the order they apply; the last one repeats.
+    limits_bytes: tuple[int, ...] = ()
+    has_cap_list: bool = False
+    find_unused_parameters: bool = False
+    skip_unused_buckets: bool = False
+    static_graph: bool = False
+    gradient_as_bucket_view: bool = False
+    comm_hook: str | None = None
+    #: False under the Python reducer, which has no buckets.
+    has_reducer: bool = True
+    #: This rank's gradient-ready order; empty before the first backward pass.
+    ready_order: tuple[int, ...] = ()
+    #: The reducer's own steady buckets in launch order; None until it reports them.
+    buckets: tuple[tuple[int, ...], ...] | None = None
+    buffer_bytes: int = 0
+
+
+class AllocatorStats(Struct, frozen=True, kw_only=True):
+    allocated_bytes: int
+    peak_allocated_bytes: int
+    reserved_bytes: int
+    peak_reserved_bytes: int
+    retries: int = 0
+
+
+class RecordedProcess(Struct, frozen=True):
+    pid: int
+    size_bytes: int | None
+
+
+class RecordedContext(Struct, frozen=True, kw_only=True):
+    """When a CUDA context was first seen. It appeared at that point or before."""
+
+    #: "start" (before the watched script ran), "startup" (up to the call of ``record``) or "training".
+    stage: str
+    #: Forward passes completed by then.
+    iteration: int | None = None
+    #: ``file:line`` and the call made there, when start-up was watched.
+    location: str | None = None
+    call: str | None = None
+
+
+class RecordedGpu(Struct, frozen=True, kw_only=True):
+    #: The process's own number for it; None for a GPU that it cannot see.
+    ordinal: int | None = None
+    #: NVML's number, which is the one that ``nvidia-smi`` prints.
+    index: int | None = None
+    uuid: str | None = None
+    name: str | None = None
+    total_bytes: int | None = None
+    used_bytes: int | None = None
+    #: None when the process could not ask.
+    has_context: bool | None = None
+    context: RecordedContext | None = None
+    allocator: AllocatorStats | None = None
+    #: None when NVML gave no list.
+    processes: tuple[RecordedProcess, ...] | None = None
+
+
+class Record(Struct, frozen=True, kw_only=True):
+    torch_version: str
+    host: str | None = None
+    pid: int | None = None
+    wrappers: tuple[RecordedWrapper, ...] = ()
+    optimizer: str | None = None
+    optimizer_bytes: int | None = None
+    batch_size: int | None = None
+    #: Forward passes completed when the record was written.
+    iteration: int = 0
+    #: The ordinals of the model's GPU and of the training thread's current one.
+    model_device: int | None = None
+    current_device: int | None = None
+    gpus: tuple[RecordedGpu, ...] = ()
+    environment: dict[str, str] = {}
+    #: What could not be recorded, and why.
+    gaps: tuple[str, ...] = ()

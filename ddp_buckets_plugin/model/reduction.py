@@ -1,0 +1,77 @@
+"""How one rank's gradients were reduced, as recovered from its trace and record."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from ddp_buckets_plugin.model.tensor import Tensor
+
+#: What a collective was for.
+Role = Literal[
+    "bucket",
+    "used_parameter_map",
+    "rebuild",
+    "constructor",
+    "buffers",
+    "join",
+    "sync_batch_norm",
+    "gradient_outside_buckets",
+    "metric",
+    "other",
+]
+
+
+class Slot(Struct, frozen=True, gc=False, kw_only=True):
+    """A parameter's place in a bucket."""
+
+    tensor: Tensor
+    name: str | None = None
+    module: str | None = None
+    #: Its place in the pass's ready order: row ``BackwardPass.first_gradient + ready`` of ``Trace.gradients``.
+    #: None for a parameter that got no gradient.
+    ready: int | None = None
+    sparse: bool = False
+
+
+class BucketContents(Struct, frozen=True, kw_only=True):
+    wrapper: int
+    #: The buffer, which a comm hook may shrink to ``wire_bytes`` for sending.
+    size_bytes: int | None
+    wire_bytes: int | None
+    dtype: str | None
+    #: In bucket order. Empty when the trace does not show them.
+    slots: tuple[Slot, ...] = ()
+    parameter_count: int | None = None
+
+
+class BackwardPass(Struct, frozen=True, kw_only=True):
+    #: Position in ``Trace.steps``.
+    step: int
+    #: Its rows of ``Trace.gradients``, the end excluded.
+    first_gradient: int
+    end_gradient: int
+    #: In launch order. Empty when nothing was sent, as under ``no_sync``.
+    buckets: tuple[BucketContents, ...]
+    #: For each bucket, the positions in ``Trace.collectives`` that carried it: usually one, none if it was skipped.
+    sent_by: tuple[tuple[int, ...], ...]
+    #: Whether it used the layout that the job keeps.
+    steady: bool
+
+
+class Reduction(Struct, frozen=True, kw_only=True):
+    is_ddp: bool
+    passes: tuple[BackwardPass, ...]
+    #: The layout that the job keeps, of all wrappers, in launch order. Empty when it is not known.
+    buckets: tuple[BucketContents, ...]
+    #: One for each of ``Trace.collectives``.
+    roles: tuple[Role, ...]
+    #: Positions in ``Trace.steps`` to keep out of steady averages: first iterations and the rebuild.
+    warmup_steps: frozenset[int]
+    #: The trained parameters of one pass, in ready order and then the unused ones; also for a run without DDP.
+    parameters: tuple[Slot, ...]
+    #: None where the trace does not tell.
+    bucket_views: bool | None = None
+    find_unused_parameters: bool | None = None
+    static_graph: bool | None = None
+    #: Whether some backward passes ran under ``no_sync``.
+    accumulates: bool = False

@@ -1,0 +1,38 @@
+"""One profiling window of one run, with the other evidence in its folder."""
+
+from msgspec import Struct
+
+from ddp_buckets_plugin.model.capture import Capture
+from ddp_buckets_plugin.model.link import LinkTest
+from ddp_buckets_plugin.model.problem import Problem
+from ddp_buckets_plugin.model.trace import Trace
+
+
+class Window(Struct, frozen=True, kw_only=True):
+    #: Counted from 0, oldest first.
+    index: int
+    first_step: int | None
+    last_step: int | None
+    rank_count: int
+    #: Whether every rank has a whole trace in it.
+    complete: bool
+
+
+class Run(Struct, frozen=True, kw_only=True):
+    name: str
+    world_size: int | None
+    #: By rank, in rising order. Empty when no file could be read.
+    traces: dict[int, Trace]
+    window: Window | None = None
+    windows: tuple[Window, ...] = ()
+    captures: tuple[Capture, ...] = ()
+    link_tests: tuple[LinkTest, ...] = ()
+    #: Those of the traces too.
+    problems: tuple[Problem, ...] = ()
+
+
+class Assumptions(Struct, frozen=True, kw_only=True):
+    """What the user says about a run that its files do not."""
+
+    bucket_cap_mb: float | None = None
+    link_gbit: float | None = None

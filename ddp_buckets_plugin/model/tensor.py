@@ -1,0 +1,37 @@
+"""A tensor's shape and element type, and the bytes that they imply."""
+
+import math
+
+from msgspec import Struct
+
+#: Keyed by torch's own names, without the ``torch.`` prefix.
+ELEMENT_BYTES = {
+    name: width
+    for width, names in {
+        1: "bool uint8 int8 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu",
+        2: "float16 bfloat16 int16 uint16",
+        4: "float32 int32 uint32 complex32",
+        8: "float64 int64 uint64 complex64",
+        16: "complex128",
+    }.items()
+    for name in names.split()
+}
+
+
+def size_in_bytes(elements: int | None, dtype: str | None) -> int | None:
+    """Return the bytes of ``elements`` values, or None if their count or type is unknown."""
+    width = ELEMENT_BYTES.get(dtype or "")
+    return None if elements is None or width is None else elements * width
+
+
+class Tensor(Struct, frozen=True, gc=False):
+    shape: tuple[int, ...]
+    dtype: str | None
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def size_bytes(self) -> int | None:
+        return size_in_bytes(self.elements, self.dtype)

@@ -1,0 +1,153 @@
+"""What one profiler trace says about one rank. Every table is sorted by its first time."""
+
+from enum import IntEnum
+from typing import Literal
+
+from msgspec import Struct
+
+from ddp_buckets_plugin.model.collective import Collective
+from ddp_buckets_plugin.model.columns import Indices, Sizes, Times
+from ddp_buckets_plugin.model.problem import Problem
+from ddp_buckets_plugin.model.record import Record
+from ddp_buckets_plugin.model.tensor import Tensor
+
+#: The ``device`` of host memory and host operators.
+CPU = -1
+
+PhaseKind = Literal["input", "ddp_forward", "data_parallel_forward", "backward", "optimizer", "zero_grad"]
+
+
+class Step(Struct, frozen=True, gc=False):
+    """One profiler step on the host's clock. A trace without step marks gets steps cut at optimizer calls."""
+
+    #: The profiler's number, or a count from 0 where the trace has no step marks.
+    number: int
+    start_us: float
+    end_us: float
+
+
+class Phase(Struct, frozen=True, gc=False):
+    """A stretch of host time. A ``backward`` runs from its first autograd node to its last."""
+
+    kind: PhaseKind
+    start_us: float
+    end_us: float
+    #: The span of the compute kernels launched during it.
+    device_start_us: float | None = None
+    device_end_us: float | None = None
+    #: The optimizer's class, for ``optimizer``.
+    label: str | None = None
+
+
+class Activity(Struct, frozen=True):
+    """Spans of work. Kernels are kept one by one; host operators are merged into their union."""
+
+    start_us: Times
+    end_us: Times
+    #: The host time of a kernel's launch: NaN if that came before the window. For host operators, their start.
+    launch_us: Times
+    device: Indices
+
+
+class Gradients(Struct, frozen=True):
+    """One row for each time that autograd accumulated a leaf's gradient, in ready order."""
+
+    #: The whole autograd node, which includes the reducer's hook where the trace shows it.
+    start_us: Times
+    end_us: Times
+    #: When the last compute kernel launched up to ``end_us`` finished; NaN without kernels.
+    device_ready_us: Times
+    #: Into ``Trace.tensors``. None without shapes, or for an undefined gradient.
+    tensor: Indices
+    #: Into ``Trace.modules``.
+    module: Indices
+
+
+class ReducerAction(IntEnum):
+    #: A gradient was written or scaled into its bucket. Older releases and bucket views show only a bare operator.
+    COPY_IN = 0
+    #: The slot of a parameter without a gradient was zeroed, during a gradient's hook.
+    ZERO_FILL = 1
+    COPY_BACK = 2
+    SEARCH_UNUSED = 3
+
+
+class ReducerEvents(Struct, frozen=True):
+    start_us: Times
+    end_us: Times
+    action: Indices
+    #: Into ``Trace.tensors``.
+    tensor: Indices
+
+
+class Allocations(Struct, frozen=True):
+    """The allocator's events; a free has negative ``size_bytes``."""
+
+    time_us: Times
+    size_bytes: Sizes
+    allocated_bytes: Sizes
+    reserved_bytes: Sizes
+    device: Indices
+
+
+class Device(Struct, frozen=True):
+    """A GPU that was visible to the process, under the process's own numbering."""
+
+    index: int
+    name: str | None
+    total_bytes: int | None
+
+
+class ProcessGroup(Struct, frozen=True):
+    name: str
+    size: int | None
+    #: None when the trace does not list them.
+    ranks: tuple[int, ...] | None
+
+
+class TraceHeader(Struct, frozen=True, kw_only=True):
+    rank: int | None = None
+    world_size: int | None = None
+    backend: str | None = None
+    host: str | None = None
+    pid: int | None = None
+    #: Wall-clock time of the trace's time 0, by its own host's clock.
+    origin_ns: int | None = None
+    devices: tuple[Device, ...] = ()
+    groups: tuple[ProcessGroup, ...] = ()
+    #: ROCm numbers the devices of kernels differently from those of the allocator.
+    rocm: bool = False
+    #: What was made up, for a trace that no real job wrote as it stands.
+    simulated: str | None = None
+
+
+class Trace(Struct, frozen=True, kw_only=True):
+    #: Path below the run's folder.
+    file: str
+    header: TraceHeader
+    record: Record | None
+    problems: tuple[Problem, ...]
+    #: False when the file was cut short. Kernels come last in a file, so no timing may rest on such a trace.
+    complete: bool
+    has_shapes: bool
+    #: Whether the steps are the profiler's own.
+    has_step_marks: bool
+    #: Whether ``compute`` holds kernels rather than host operators.
+    has_kernels: bool
+    #: Whether a ``torch.compile`` region ran.
+    compiled: bool
+    #: The leading dimension of the model's input, where shapes show it.
+    batch_size: int | None
+    steps: tuple[Step, ...]
+    phases: tuple[Phase, ...]
+    #: In launch order.
+    collectives: tuple[Collective, ...]
+    compute: Activity
+    #: Every communication kernel, also those whose call is not in the trace. On gloo, the collectives' spans.
+    communication: Activity
+    gradients: Gradients
+    reducer: ReducerEvents
+    allocations: Allocations
+    tensors: tuple[Tensor, ...]
+    #: Paths of module labels, such as ``ResNet_0/Linear_0``, from Python stacks.
+    modules: tuple[str, ...]

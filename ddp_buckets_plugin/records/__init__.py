@@ -1,0 +1,1 @@
+"""The recorder's record, as it is stored inside a trace."""

@@ -1,0 +1,1 @@
+"""Puts the analyses and findings of a run together."""

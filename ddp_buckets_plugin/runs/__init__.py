@@ -1,0 +1,1 @@
+"""From a logdir to runs: files, the cache, processes and threads."""

@@ -1,0 +1,81 @@
+"""The bucket layout, observed and predicted."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from ddp_buckets_plugin.schema.statistics import Source
+
+#: "exact": predicted from a cap that did not come from the layout. "consistent": the cap was inferred from it.
+Agreement = Literal["exact", "consistent", "mismatch", "unknown"]
+
+
+class Parameter(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    name: str | None
+    shape: tuple[int, ...]
+    bytes: int | None
+    #: The owning module's class and counter, from Python stacks.
+    module: str | None = None
+    unused: bool = False
+
+
+class Bucket(Struct, frozen=True, kw_only=True):
+    bytes: int | None
+    dtype: str | None
+    parameters: tuple[Parameter, ...]
+    parameter_count: int | None = None
+    wrapper: int = 0
+    #: What was sent, which differs from ``bytes`` under a compressing hook.
+    wire_bytes: int | None = None
+    limit_bytes: int | None = None
+    closed_by: Literal["limit", "first_limit", "end", "sparse"] | None = None
+    #: Why it closed, as a sentence.
+    reason: str | None = None
+    #: For an observed bucket, whether the predicted one at the same position equals it.
+    as_predicted: bool | None = None
+
+
+class Cap(Struct, frozen=True, kw_only=True):
+    """One value has equal bounds. An inferred cap is above ``low_mb`` and at most ``high_mb``, if there is one."""
+
+    source: Literal["recorded", "given", "default", "inferred"] | None = None
+    low_mb: float | None = None
+    high_mb: float | None = None
+    #: The limit of the first bucket where that is not the cap.
+    first_limit_bytes: int | None = None
+    #: In a few words, such as "cap 25 MiB, first bucket 1 MiB (DDP's default)".
+    description: str | None = None
+
+
+class Rebuilds(Struct, frozen=True, kw_only=True):
+    """What the window shows of wrappers being built and of their buckets being rebuilt."""
+
+    count: int = 0
+    steps: tuple[int, ...] = ()
+    wrappers_built: int = 0
+    #: Whether they recur step after step.
+    repeated: bool = False
+    lost_us_per_step: float | None = None
+
+
+class Buckets(Struct, frozen=True, kw_only=True):
+    observed: tuple[Bucket, ...] = ()
+    predicted: tuple[Bucket, ...] = ()
+    cap: Cap = Cap()
+    agreement: Agreement = "unknown"
+    #: The layout before the rebuild, where the window includes it.
+    first_iteration: tuple[Bucket, ...] = ()
+    #: The rank whose trace the layout was read from.
+    rank: int | None = None
+    total_bytes: int | None = None
+    wrappers: int = 0
+    rebuilds: Rebuilds = Rebuilds()
+    #: Backward passes in each optimizer step that sent their buckets.
+    syncs_per_step: int | None = None
+    #: Host time of the search for unused parameters in each step, and how many it finds.
+    unused_search_us: float | None = None
+    unused_parameters: int | None = None
+    #: What a reader should know about how this layout was worked out.
+    notes: tuple[str, ...] = ()
+    sources: dict[str, Source] = {}
+    unknown: dict[str, str] = {}

@@ -1,0 +1,133 @@
+"""Communication statistics: by rank, by bucket and by message size."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from ddp_buckets_plugin.model.reduction import Role
+
+
+class RoleStats(Struct, frozen=True, kw_only=True):
+    """The calls of one operation that served one purpose."""
+
+    role: Role
+    label: str
+    calls: int
+    total_bytes: int | None
+    total_latency_us: float | None
+
+
+class OperationStats(Struct, frozen=True, kw_only=True):
+    """One row of the stats table, over the whole window."""
+
+    name: str
+    calls: int
+    total_bytes: int | None
+    avg_bytes: int | None
+    total_latency_us: float | None
+    avg_latency_us: float | None
+    transfer_us: float | None
+    avg_transfer_us: float | None
+    algbw_bytes_per_s: float | None
+    busbw_bytes_per_s: float | None
+    #: With ranks missing, the transfer time may still hold waiting, so the bandwidths are lower bounds.
+    lower_bound: bool = False
+    roles: tuple[RoleStats, ...] = ()
+    unknown: dict[str, str] = {}
+
+
+class StepTimes(Struct, frozen=True, kw_only=True):
+    """``compute_us``, ``overlapped_us``, ``exposed_us`` and ``other_us`` add up to ``duration_us``."""
+
+    #: None for the typical step.
+    step: int | None
+    duration_us: float
+    compute_us: float
+    overlapped_us: float
+    exposed_us: float
+    other_us: float
+    transfer_us: float | None
+    wait_us: float | None
+    overlap_pct: float | None
+
+
+class BucketTimes(Struct, frozen=True, kw_only=True):
+    """Medians over the steady steps."""
+
+    transfer_us: float | None
+    wait_us: float | None
+    exposed_us: float | None
+    algbw_bytes_per_s: float | None
+    busbw_bytes_per_s: float | None
+
+
+class SizePoint(Struct, frozen=True, kw_only=True):
+    """The median of the calls of one size."""
+
+    size_bytes: int
+    calls: int
+    time_us: float
+    algbw_bytes_per_s: float
+    busbw_bytes_per_s: float
+    warmup: bool = False
+    #: What the yardstick reached at this size.
+    expected_busbw_bytes_per_s: float | None = None
+
+
+class LinkFit(Struct, frozen=True, kw_only=True):
+    """time = latency + size / rate. With one message size the latency is None."""
+
+    latency_us: float | None
+    algbw_bytes_per_s: float
+    busbw_bytes_per_s: float
+    #: The fitted curve over the measured sizes, to draw.
+    curve: tuple[SizePoint, ...] = ()
+
+
+class Yardstick(Struct, frozen=True, kw_only=True):
+    source: Literal["nccl-tests", "probe", "nominal"]
+    label: str
+    points: tuple[SizePoint, ...]
+
+
+class Bandwidth(Struct, frozen=True, kw_only=True):
+    name: str
+    group_size: int | None
+    points: tuple[SizePoint, ...]
+    fit: LinkFit | None
+    lower_bound: bool
+    yardstick: Yardstick | None = None
+    #: What the chart says, as a sentence.
+    summary: str = ""
+
+
+class Straggler(Struct, frozen=True, kw_only=True):
+    rank: int
+    #: Of the matched collectives, those at which it arrived last.
+    last_count: int
+    late_us_per_step: float
+    phase: Literal["input", "forward", "backward", "optimizer"] | None
+
+
+class Communication(Struct, frozen=True, kw_only=True):
+    bandwidth: tuple[Bandwidth, ...] = ()
+    matched: int = 0
+    unmatched: int = 0
+    #: The ranks that most often arrive last, the most frequent first.
+    last_arrivers: tuple[Straggler, ...] = ()
+    #: In a typical step: communication that no compute hides, and the part of it that is the last bucket.
+    exposed_us: float | None = None
+    last_bucket_exposed_us: float | None = None
+    unknown: dict[str, str] = {}
+
+
+class Arrivals(Struct, frozen=True, kw_only=True):
+    """The rank-by-step map."""
+
+    ranks: tuple[int, ...]
+    steps: tuple[int, ...]
+    #: By rank and then step: how long the others waited for this rank.
+    late_us: tuple[tuple[float | None, ...], ...]
+    #: By step.
+    last_rank: tuple[int | None, ...]
+    unknown: str | None = None

@@ -1,0 +1,81 @@
+"""Two runs side by side, and our stats table beside torch-tb-profiler's."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from ddp_buckets_plugin.schema.buckets import Bucket, Parameter
+from ddp_buckets_plugin.schema.report import Finding
+
+
+class SettingChange(Struct, frozen=True, kw_only=True):
+    name: str
+    base: str | None
+    run: str | None
+
+
+class MetricChange(Struct, frozen=True, kw_only=True):
+    id: str
+    label: str
+    unit: Literal["us", "bytes", "pct", "count"]
+    base: float | None
+    run: float | None
+    change: float | None
+    change_pct: float | None
+    #: The change that step-to-step variation alone could explain.
+    noise: float | None
+    verdict: Literal["better", "worse", "same", "changed", "within_noise", "unknown"]
+    note: str | None = None
+
+
+class MovedParameter(Struct, frozen=True, kw_only=True):
+    parameter: Parameter
+    base_bucket: int
+    run_bucket: int
+
+
+class BucketFlow(Struct, frozen=True, kw_only=True):
+    """The parameters that a bucket of the base and a bucket of the run share."""
+
+    base_bucket: int
+    run_bucket: int
+    bytes: int
+    parameter_count: int
+
+
+class Comparison(Struct, frozen=True, kw_only=True):
+    schema: int = 1
+    base: str
+    run: str
+    verdict: str
+    #: How far the two can be compared.
+    caveats: tuple[str, ...]
+    settings: tuple[SettingChange, ...]
+    metrics: tuple[MetricChange, ...]
+    base_buckets: tuple[Bucket, ...]
+    run_buckets: tuple[Bucket, ...]
+    flows: tuple[BucketFlow, ...]
+    moved: tuple[MovedParameter, ...]
+    new_findings: tuple[Finding, ...]
+    resolved_findings: tuple[Finding, ...]
+
+
+class PeerCell(Struct, frozen=True, kw_only=True):
+    column: str
+    unit: Literal["us", "bytes", "count"]
+    ours: float | None
+    theirs: float | None
+    #: Why they differ and which to believe; None when they agree.
+    explanation: str | None
+
+
+class PeerRow(Struct, frozen=True, kw_only=True):
+    name: str
+    cells: tuple[PeerCell, ...]
+
+
+class PeerTable(Struct, frozen=True, kw_only=True):
+    rank: int
+    rows: tuple[PeerRow, ...] = ()
+    #: Why torch-tb-profiler gave no table.
+    unknown: str | None = None

@@ -1,0 +1,110 @@
+"""The report on a logdir."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from ddp_buckets_plugin.model.problem import Problem
+from ddp_buckets_plugin.model.run import Window
+from ddp_buckets_plugin.schema.buckets import Buckets
+from ddp_buckets_plugin.schema.communication import BucketTimes, Communication, OperationStats, StepTimes
+from ddp_buckets_plugin.schema.memory import Gpu, Memory, RankMemory
+from ddp_buckets_plugin.schema.statistics import Source, Spread
+
+Severity = Literal["info", "warning", "critical"]
+RunKind = Literal["ddp", "data_parallel", "other_distributed", "single_process"]
+
+
+class Finding(Struct, frozen=True, kw_only=True):
+    id: str
+    severity: Severity
+    ranks: tuple[int, ...] = ()
+    title: str
+    detail: str
+    fix: str
+    #: The view that shows the evidence.
+    view: Literal["buckets", "memory", "communication", "plan"]
+    cost_us_per_step: float | None = None
+    cost_bytes: int | None = None
+
+
+class Setting(Struct, frozen=True):
+    value: str
+    source: Source
+
+
+class StepInfo(Struct, frozen=True, kw_only=True):
+    number: int
+    #: False for the first iterations and the rebuild, which typical figures leave out.
+    steady: bool
+    #: The median over ranks.
+    duration_us: float | None
+
+
+class RankReport(Struct, frozen=True, kw_only=True):
+    rank: int
+    file: str
+    #: False when its trace was cut short; it then has no timings.
+    complete: bool
+    host: str | None
+    pid: int | None
+    #: Its GPU, by the host's numbering where that is known. None on the CPU.
+    gpu: int | None
+    device_name: str | None
+    batch_size: int | None
+    overlap_pct: float | None
+    communication: tuple[OperationStats, ...]
+    typical_step: StepTimes | None
+    steps: tuple[StepTimes, ...]
+    #: One for each observed bucket.
+    bucket_times: tuple[BucketTimes, ...]
+    memory: RankMemory
+    unknown: dict[str, str] = {}
+
+
+class RunSummary(Struct, frozen=True, kw_only=True):
+    """A run's line in the list of runs."""
+
+    rank_count: int = 0
+    bucket_count: int | None = None
+    step_us: float | None = None
+    exposed_us: float | None = None
+    #: The largest ``total_bytes`` of any rank.
+    peak_memory_bytes: int | None = None
+    worst_severity: Severity | None = None
+    worst_finding: str | None = None
+    problem_count: int = 0
+
+
+class RunReport(Struct, frozen=True, kw_only=True):
+    name: str
+    world_size: int | None
+    #: None when no trace could be read.
+    kind: RunKind | None
+    verdict: str = ""
+    backend: str | None = None
+    #: What was made up, if anything was.
+    simulated: str | None = None
+    problems: tuple[Problem, ...] = ()
+    #: The costliest first.
+    findings: tuple[Finding, ...] = ()
+    summary: RunSummary = RunSummary()
+    window: Window | None = None
+    windows: tuple[Window, ...] = ()
+    steps: tuple[StepInfo, ...] = ()
+    #: By the name of the argument or variable; only those that are known.
+    settings: dict[str, Setting] = {}
+    buckets: Buckets = Buckets()
+    communication: Communication = Communication()
+    memory: Memory = Memory()
+    #: Every rank that has a trace. With many ranks the tab gets only some of them in ``ranks`` and ``gpus``.
+    rank_numbers: tuple[int, ...] = ()
+    #: Over all ranks: ``step_us``, ``compute_us``, ``exposed_us``, ``wait_us`` and ``memory_bytes``.
+    spread: dict[str, Spread] = {}
+    ranks: tuple[RankReport, ...] = ()
+    gpus: tuple[Gpu, ...] = ()
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    schema: int = 1
+    runs: tuple[RunReport, ...]

@@ -1,0 +1,1 @@
+"""Profiler traces, from bytes to the model. Kineto's names and keys appear only here."""

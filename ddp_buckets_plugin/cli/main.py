@@ -1,0 +1,83 @@
+"""The ``ddp-buckets`` command: picks a subcommand and turns its errors into an exit status."""
+
+import argparse
+import importlib
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+
+from ddp_buckets_plugin.errors import DdpBucketsError
+from ddp_buckets_plugin.render.terminal import plain, tolerate_narrow_encodings
+
+COMMANDS = ("demo", "report", "plan", "balance", "compare", "check", "index", "show-record")
+
+_BAD_INPUT = 2
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    # Nothing here multiplies matrices, and OpenBLAS would start a spinning thread per core when numpy loads.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    tolerate_narrow_encodings()
+    try:
+        return _run(list(sys.argv[1:] if argv is None else argv))
+    except BrokenPipeError:
+        return 0
+    except KeyboardInterrupt:
+        print("ddp-buckets: interrupted", file=sys.stderr)
+        return _INTERRUPTED
+    except (DdpBucketsError, OSError) as error:
+        print(f"ddp-buckets: {plain(str(error))}", file=sys.stderr)
+        return _BAD_INPUT
+    except Exception:
+        # Python's own status would be 1, which tells CI that the run under test regressed.
+        traceback.print_exc()
+        return _BAD_INPUT
+    finally:
+        _flush_stdout()
+
+
+def _run(words: list[str]) -> int:
+    try:
+        args = _parser(words).parse_args(words)
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    return int(args.run_command(args))
+
+
+def _parser(words: list[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="ddp-buckets",
+        description="Gradient buckets, communication and per-rank memory from PyTorch profiler traces.",
+        epilog="Exit status: 0 done, 1 a check failed, 2 bad usage or nothing readable.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=_version() if "--version" in words else "")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    first = words[0] if words else None
+    for name in COMMANDS:
+        if first not in (name, "-h", "--help"):
+            commands.add_parser(name)
+            continue
+        module = importlib.import_module(f"{__package__}.{name.replace('-', '_')}")
+        description = inspect.getdoc(module) or ""
+        command = commands.add_parser(name, help=description.partition("\n")[0], description=description)
+        module.add_arguments(command)
+        command.set_defaults(run_command=module.run)
+    return parser
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return f"%(prog)s {version('ddp-buckets-plugin')}"
+
+
+def _flush_stdout() -> None:
+    """Flush now, since a failure at exit would print a complaint and change the status."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

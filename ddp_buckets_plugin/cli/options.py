@@ -1,0 +1,109 @@
+"""The options of every command that reads traces, and the number types that all commands accept."""
+
+import argparse
+import math
+import shutil
+import sys
+
+from ddp_buckets_plugin.model.limits import Limits
+from ddp_buckets_plugin.model.run import Assumptions
+from ddp_buckets_plugin.model.units import GIB, MIB
+from ddp_buckets_plugin.render.terminal import plain
+from ddp_buckets_plugin.runs.loading import LoadOptions
+from ddp_buckets_plugin.schema.status import Progress
+
+#: Far above any real setting, and low enough that no product with a unit overflows.
+_LARGEST = 1e9
+
+
+def non_negative_number(text: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not 0 <= number <= _LARGEST:
+        raise argparse.ArgumentTypeError(f"expected a number from 0 to {_LARGEST:,.0f}, not {text!r}")
+    return number
+
+
+def positive_number(text: str) -> float:
+    return _above_zero(non_negative_number(text))
+
+
+def non_negative_integer(text: str) -> int:
+    number = non_negative_number(text)
+    if not number.is_integer():
+        raise argparse.ArgumentTypeError(f"expected a whole number, not {text!r}")
+    return int(number)
+
+
+def positive_integer(text: str) -> int:
+    return int(_above_zero(non_negative_integer(text)))
+
+
+def _above_zero(number: float) -> float:
+    if number == 0:
+        raise argparse.ArgumentTypeError("expected a number above 0")
+    return number
+
+
+def add_load_arguments(parser: argparse.ArgumentParser) -> None:
+    reading = parser.add_argument_group("reading")
+    reading.add_argument("--no-cache", action="store_true", help="neither read nor write the cache of parsed traces")
+    reading.add_argument(
+        "--window",
+        type=non_negative_integer,
+        metavar="N",
+        help="the profiling window, counted from 0 (default: the latest complete one)",
+    )
+    reading.add_argument("--jobs", type=positive_integer, metavar="N", help="processes that read traces")
+
+    usual = Limits()
+    limits = parser.add_argument_group("limits", "A file past one of these gets an over-limit problem.")
+    for flag, kind, default, subject in (
+        ("--max-trace-gib", positive_number, usual.trace_bytes / GIB, "JSON in one trace"),
+        ("--max-event-mib", positive_number, usual.event_bytes / MIB, "size of one event"),
+        ("--max-nesting", positive_integer, usual.nesting, "depth of nested JSON"),
+        ("--max-side-file-mib", positive_number, usual.side_file_bytes / MIB, "size of a file that is no trace"),
+    ):
+        limits.add_argument(flag, type=kind, default=default, metavar="N", help=f"{subject} (default: {default:g})")
+
+
+def add_assumption_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--bucket-cap-mb",
+        type=non_negative_number,
+        metavar="N",
+        help="the bucket_cap_mb that the job passed to DDP, for a run that did not record it",
+    )
+    parser.add_argument(
+        "--link-gbit", type=positive_number, metavar="N", help="the link's nominal speed, to judge bandwidth against"
+    )
+
+
+def assumptions_from(args: argparse.Namespace) -> Assumptions:
+    return Assumptions(bucket_cap_mb=args.bucket_cap_mb, link_gbit=args.link_gbit)
+
+
+def load_options(args: argparse.Namespace, assumptions: Assumptions | None = None) -> LoadOptions:
+    return LoadOptions(
+        assumptions=assumptions or Assumptions(),
+        window=args.window,
+        limits=Limits(
+            trace_bytes=math.ceil(args.max_trace_gib * GIB),
+            event_bytes=math.ceil(args.max_event_mib * MIB),
+            nesting=args.max_nesting,
+            side_file_bytes=math.ceil(args.max_side_file_mib * MIB),
+        ),
+        use_cache=not args.no_cache,
+        jobs=args.jobs,
+        on_progress=_show_progress if sys.stderr.isatty() else None,
+    )
+
+
+def _show_progress(progress: Progress) -> None:
+    """Keep one line up to date, with the cursor at its start, and clear it after the last file."""
+    line = ""
+    if progress.files_done < progress.files_total:
+        line = plain(f"Read {progress.files_done} of {progress.files_total} files  {' '.join(progress.reading)}")
+    print(f"\x1b[K{line[: shutil.get_terminal_size().columns - 1]}", end="\r", file=sys.stderr, flush=True)

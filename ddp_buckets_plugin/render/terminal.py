@@ -1,0 +1,50 @@
+"""Writing to a terminal without letting a trace's text control it."""
+
+import codecs
+import io
+import os
+import re
+import sys
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+#: Control codes, line separators, overrides of the writing direction, and the lone surrogates of undecodable names.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+#: One character each, so that columns stay aligned.
+_ASCII_FOR = str.maketrans("µ×−–—·█░▏─→…±≥≤≈", "ux---|#.|->.~><~")
+_PIPE_WIDTH = 120
+
+
+def plain(text: str) -> str:
+    """Spell out every character that would act rather than show."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def console(stderr: bool = False) -> "Console":
+    """Return a console that reads no markup or emoji codes in strings."""
+    from rich.console import Console
+
+    class PipeConsole(Console):
+        def on_broken_pipe(self) -> None:
+            # rich would exit with status 1, which here means a failed check.
+            raise BrokenPipeError
+
+    piped = not (sys.stderr if stderr else sys.stdout).isatty() and "COLUMNS" not in os.environ
+    return PipeConsole(stderr=stderr, markup=False, emoji=False, highlight=False, width=_PIPE_WIDTH if piped else None)
+
+
+def tolerate_narrow_encodings() -> None:
+    """Make the standard streams substitute for characters that their encoding lacks."""
+    codecs.register_error("ddp_buckets", _substitute)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="ddp_buckets")
+
+
+def _substitute(error: UnicodeError) -> tuple[str, int]:
+    if not isinstance(error, UnicodeEncodeError):
+        raise error
+    lacking = error.object[error.start : error.end]
+    return lacking.translate(_ASCII_FOR).encode("ascii", "backslashreplace").decode(), error.end

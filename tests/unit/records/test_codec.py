@@ -1,0 +1,82 @@
+import base64
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from ddp_buckets_plugin.errors import InputError
+from ddp_buckets_plugin.model.record import Record, RecordedParameter
+from ddp_buckets_plugin.model.tensor import Tensor
+from ddp_buckets_plugin.records.codec import decode_record, encode_record
+from tests.support.records import FULL_RECORD
+
+RELEASED = Path(__file__).parents[2] / "fixtures" / "records" / "version-1.json"
+PAYLOAD = base64.b64decode(json.loads(encode_record(FULL_RECORD))["pb"])
+
+
+def value_of(payload):
+    return {"v": 1, "pb": base64.b64encode(payload).decode()}
+
+
+@pytest.mark.parametrize("record", [FULL_RECORD, Record(torch_version="2.3.1")], ids=["full", "bare"])
+def test_a_record_comes_back_equal_with_unknown_apart_from_zero_and_empty(record):
+    assert decode_record(json.loads(encode_record(record))) == record
+
+
+def test_a_record_in_the_released_format_still_opens():
+    assert decode_record(json.loads(RELEASED.read_text())) == FULL_RECORD
+
+
+def test_the_text_has_no_backslash_for_kineto_to_corrupt():
+    assert "\\" not in encode_record(replace(FULL_RECORD, host='C:\\"é"\n'))
+
+
+def test_fields_of_a_later_release_are_skipped():
+    field_99_with_value_7 = b"\x98\x06\x07"
+    assert decode_record(value_of(PAYLOAD + field_99_with_value_7)) == FULL_RECORD
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        ("text", "no version"),
+        ({"v": True, "pb": ""}, "no version"),
+        ({"v": 2, "pb": ""}, "version 2 .* upgrade"),
+        ({"v": 1}, "no torch version"),
+        ({"v": 1, "pb": 5}, "damaged"),
+        ({"v": 1, "pb": "not base64 é"}, "damaged"),
+        (value_of(PAYLOAD[:40]), "damaged"),
+    ],
+)
+def test_a_bad_value_is_refused_with_its_cause(value, cause):
+    with pytest.raises(InputError, match=cause):
+        decode_record(value)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"ready_order": (0, 9)},
+        {"buckets": ((0,), (0,))},
+        {"buckets": ((),)},
+        {"bucket_cap_mb": float("nan")},
+        {"parameters": (RecordedParameter(name="w", tensor=Tensor((1 << 40, 1 << 40), "float32")),) * 4},
+    ],
+)
+def test_a_record_that_contradicts_itself_is_refused(change):
+    record = replace(FULL_RECORD, wrappers=(replace(FULL_RECORD.wrappers[0], **change),))
+    with pytest.raises(InputError, match="damaged"):
+        decode_record(json.loads(encode_record(record)))
+
+
+@settings(max_examples=200, deadline=None, derandomize=True)
+@given(st.integers(0, len(PAYLOAD) - 1), st.binary(max_size=4))
+def test_damaged_bytes_give_a_record_or_an_input_error(offset, damage):
+    try:
+        record = decode_record(value_of(PAYLOAD[:offset] + damage + PAYLOAD[offset + 1 :]))
+    except InputError:
+        return
+    assert decode_record(json.loads(encode_record(record))) == record

@@ -21,8 +21,12 @@ class CapturedGpu(Struct, frozen=True, kw_only=True):
     processes: tuple[CapturedProcess, ...] | None = None
 
 
+#: The GPUs as the tool printed them once.
+Sample = tuple[CapturedGpu, ...]
+
+
 class Capture(Struct, frozen=True, kw_only=True):
     file: str
+    #: What the file's name gives as the host. It may be any other label, such as "after-warmup".
     host: str | None
-    #: One entry for each time that the tool printed.
-    samples: tuple[tuple[CapturedGpu, ...], ...]
+    samples: tuple[Sample, ...]

@@ -1,0 +1,57 @@
+"""Read saved ``nvidia-smi`` output: the table, ``-q``, ``-q -x`` and the CSV queries."""
+
+import re
+from pathlib import PurePosixPath
+
+from ddp_buckets_plugin.errors import InputError
+from ddp_buckets_plugin.model.capture import Capture
+from ddp_buckets_plugin.sidefiles.nvidia_smi.csv_query import read_csv_query
+from ddp_buckets_plugin.sidefiles.nvidia_smi.full_query import read_text_query, read_xml_query
+from ddp_buckets_plugin.sidefiles.nvidia_smi.table import read_tables
+from ddp_buckets_plugin.sidefiles.text import decode_text
+
+_NAME = re.compile(r"nvidia[-_]smi[-_. ]*(.*)", re.IGNORECASE | re.DOTALL)
+_PROGRAM_SUFFIXES = (".sh", ".py", ".exe", ".bat", ".ps1", ".sbatch")
+#: Parts of a file name that tell its form rather than its host.
+_FORM_WORDS = {"txt", "log", "out", "csv", "tsv", "xml", "md", "table", "query", "apps", "q", "output"}
+_FAILURE = re.compile(
+    r"NVIDIA-SMI has failed|Failed to initialize NVML|No devices were found|Unable to determine the device handle"
+    r"|not found|No such file|is not recognized|is not a valid field|Invalid combination|couldn't find|^\s*error\b",
+    re.IGNORECASE,
+)
+_CONTROL_CHARACTER = re.compile(r"[\x01-\x06\x10-\x19]")
+_HOW_TO_SAVE = "Run `nvidia-smi > nvidia-smi.txt` on the training host while the job runs."
+
+
+def is_capture_name(name: str) -> bool:
+    file_name = PurePosixPath(name).name
+    return bool(_NAME.match(file_name)) and not file_name.lower().endswith(_PROGRAM_SUFFIXES)
+
+
+def read_capture(data: bytes, file: str) -> Capture:
+    """Read every sample in a file, which may hold several forms. Raises InputError if it has no usable one."""
+    text = decode_text(data)
+    try:
+        samples = [*read_tables(text), *read_text_query(text), *read_xml_query(text), *read_csv_query(text)]
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from None
+    if not samples:
+        raise InputError(f"{file}: {_why_no_samples(text)} {_HOW_TO_SAVE}")
+    return Capture(file=file, host=_host_in_name(file), samples=tuple(samples))
+
+
+def _host_in_name(file: str) -> str | None:
+    found = _NAME.match(PurePosixPath(file).name)
+    parts = found[1].split(".") if found else []
+    return ".".join(part for part in parts if part and part.lower() not in _FORM_WORDS) or None
+
+
+def _why_no_samples(text: str) -> str:
+    if not text.strip():
+        return "the file is empty."
+    if _CONTROL_CHARACTER.search(text):
+        return "the file is not text; a screenshot or an archive cannot be read."
+    for line in text.split("\n"):
+        if _FAILURE.search(line):
+            return f'it holds an error message and no GPUs: "{line.strip()[:200]}".'
+    return "it holds no table, `-q`, `-q -x` or `--query-compute-apps` output, or was cut short before one began."

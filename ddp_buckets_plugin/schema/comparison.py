@@ -7,8 +7,14 @@ from msgspec import Struct
 from ddp_buckets_plugin.schema.buckets import Bucket, Parameter
 from ddp_buckets_plugin.schema.report import Finding
 
+#: "changed": a real difference that is neither good nor bad, or that cannot be set against noise.
+MetricVerdict = Literal["better", "worse", "same", "changed", "within_noise", "unknown"]
+Outcome = Literal["better", "worse", "mixed", "same", "unclear"]
+
 
 class SettingChange(Struct, frozen=True, kw_only=True):
+    """A setting that is known for both runs. None stands for an environment variable that was not set."""
+
     name: str
     base: str | None
     run: str | None
@@ -24,7 +30,7 @@ class MetricChange(Struct, frozen=True, kw_only=True):
     change_pct: float | None
     #: The change that step-to-step variation alone could explain.
     noise: float | None
-    verdict: Literal["better", "worse", "same", "changed", "within_noise", "unknown"]
+    verdict: MetricVerdict
     note: str | None = None
 
 
@@ -58,6 +64,10 @@ class Comparison(Struct, frozen=True, kw_only=True):
     moved: tuple[MovedParameter, ...]
     new_findings: tuple[Finding, ...]
     resolved_findings: tuple[Finding, ...]
+    #: The word that ``verdict`` opens with.
+    outcome: Outcome = "unclear"
+    #: How the layout changed, as a sentence.
+    layout_summary: str = ""
 
 
 class PeerCell(Struct, frozen=True, kw_only=True):
@@ -77,5 +87,7 @@ class PeerRow(Struct, frozen=True, kw_only=True):
 class PeerTable(Struct, frozen=True, kw_only=True):
     rank: int
     rows: tuple[PeerRow, ...] = ()
+    #: How far the two tables agree, as a sentence.
+    summary: str = ""
     #: Why torch-tb-profiler gave no table.
     unknown: str | None = None

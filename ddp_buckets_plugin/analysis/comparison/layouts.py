@@ -58,10 +58,7 @@ def align_layouts(base: Sequence[Bucket], run: Sequence[Bucket]) -> Alignment:
         return Alignment(summary=f"{counts}; the models are too unlike to align.", different_models=True, caveat=caveat)
     flows = _flows(pairs)
     moved = _moved(pairs, flows)
-    if moved:
-        change = f"{_model_size([place for _, place in moved])} moved to another bucket"
-    else:
-        change = "no parameter moved"
+    change = f"{_model_size([new for _, new in moved])} moved to another bucket" if moved else "no parameter moved"
     return Alignment(
         summary=f"{counts}; {change}.",
         flows=flows,

@@ -1,0 +1,148 @@
+"""The written comparison of two runs, and the outcome of a check."""
+
+from collections.abc import Sequence
+from itertools import zip_longest
+
+from ddp_buckets_plugin.analysis.comparison.metrics import format_quantity
+from ddp_buckets_plugin.analysis.gates import GateResult
+from ddp_buckets_plugin.model.units import counted, format_bytes
+from ddp_buckets_plugin.render.document import (
+    Block,
+    Cell,
+    Column,
+    Document,
+    Item,
+    Section,
+    Sentence,
+    Table,
+    first_of,
+    known_columns,
+    shown,
+)
+from ddp_buckets_plugin.render.run_document import finding_items
+from ddp_buckets_plugin.render.traffic_sections import parameter_name
+from ddp_buckets_plugin.schema.buckets import Bucket
+from ddp_buckets_plugin.schema.comparison import Comparison, MetricChange, MetricVerdict
+
+_MOST_ROWS = 30
+_MOST_MOVED = 10
+_MOST_REASONS = 10
+_VERDICTS: dict[MetricVerdict, Cell] = {
+    "better": Cell("better", "good"),
+    "worse": Cell("worse", "bad"),
+    "same": Cell("same", "quiet"),
+    "changed": Cell("changed"),
+    "within_noise": Cell("within noise", "quiet"),
+    "unknown": Cell("unknown", "quiet"),
+}
+_STATUSES = {
+    "pass": Cell("PASS", "good"),
+    "fail": Cell("FAIL", "bad"),
+    "undecided": Cell("CANNOT TELL", "warning"),
+}
+
+
+def comparison_document(comparison: Comparison) -> Document:
+    caveats, more_caveats = first_of(comparison.caveats, _MOST_ROWS, "caveats")
+    return Document(
+        f"Run {comparison.run} against base {comparison.base}",
+        [
+            Section(None, [Sentence(comparison.verdict, "strong")]),
+            Section("How far they compare", [*(Item(Sentence(caveat)) for caveat in caveats), *more_caveats]),
+            Section("Settings that changed", _settings(comparison)),
+            Section("Time and memory", _metrics(comparison.metrics)),
+            Section("Findings that appeared", finding_items(comparison.new_findings)),
+            Section("Findings that went away", finding_items(comparison.resolved_findings, explained=False)),
+            Section("Buckets", _layouts(comparison)),
+            Section("Parameters that moved, largest first", _moved(comparison), folded=True),
+        ],
+    )
+
+
+def check_document(run_name: str, results: Sequence[GateResult], simulated: bool) -> Document:
+    items: list[Block] = []
+    for result in results:
+        details = [Sentence(reason) for reason in result.reasons[:_MOST_REASONS]]
+        if rest := result.reasons[_MOST_REASONS:]:
+            details.append(Sentence(f"And {len(rest):,} more.", "quiet"))
+        items.append(Item(Sentence(f"`{result.gate}`"), _STATUSES[result.status], details))
+    passed = sum(result.status == "pass" for result in results)
+    tally = f"{passed} of {counted(len(results), 'gate')} passed."
+    outcome = Sentence(f"Passed: {tally}", "good") if passed == len(results) else Sentence(f"Failed: {tally}", "bad")
+    title = f"Check of {run_name}" + (" (simulated data)" if simulated else "")
+    return Document(title, [Section(None, items), Section(None, [outcome])])
+
+
+def _settings(comparison: Comparison) -> list[Block]:
+    if not comparison.settings:
+        return [Sentence("None of those that are known for both runs.", "quiet")]
+    changes, more = first_of(comparison.settings, _MOST_ROWS, "settings")
+    columns = [Column(title, "text") for title in ("Setting", "Base", "Run")]
+    return [Table(columns, [[each.name, each.base or "unset", each.run or "unset"] for each in changes]), *more]
+
+
+def _metrics(metrics: Sequence[MetricChange]) -> list[Block]:
+    columns = [Column("", "text"), Column("Base"), Column("Run"), Column("Change"), Column("%", spare=1)]
+    columns += [Column("Noise"), Column("", "text")]
+    labels: dict[str, list[str]] = {}
+    for metric in metrics:
+        if metric.note:
+            labels.setdefault(metric.note, []).append(metric.label)
+    notes = [Sentence(f"{'; '.join(names)}: {note}", "quiet") for note, names in labels.items()]
+    return [known_columns(columns, [_metric_row(metric) for metric in metrics]), *notes]
+
+
+def _metric_row(metric: MetricChange) -> list[str | Cell]:
+    def amount(value: float) -> str:
+        return f"{value:.1f} pt" if metric.unit == "pct" else format_quantity(value, metric.unit)
+
+    return [
+        metric.label,
+        *(shown(value, lambda known: format_quantity(known, metric.unit)) for value in (metric.base, metric.run)),
+        f"{'+' if metric.change > 0 else '-'}{amount(abs(metric.change))}" if metric.change else "",
+        f"{metric.change_pct:+,.1f}%" if metric.change_pct else "",
+        f"±{amount(metric.noise)}" if metric.noise and metric.change else "",
+        _VERDICTS[metric.verdict],
+    ]
+
+
+def _layouts(comparison: Comparison) -> list[Block]:
+    summary = Sentence(comparison.layout_summary)
+    sizes = [[bucket.bytes for bucket in side] for side in (comparison.base_buckets, comparison.run_buckets)]
+    if sizes[0] == sizes[1] and not comparison.moved:
+        return [summary] if sizes[0] else []
+    pairs, more = first_of(list(zip_longest(comparison.base_buckets, comparison.run_buckets)), _MOST_ROWS, "buckets")
+    columns = [Column("#"), Column("Base"), Column("Run"), Column("The run's bucket holds", "text")]
+    rows = [[str(index), _size(old), _size(new), _origins(comparison, index)] for index, (old, new) in enumerate(pairs)]
+    return [summary, known_columns(columns, rows), *more]
+
+
+def _size(bucket: Bucket | None) -> str:
+    return shown(bucket.bytes, format_bytes) if bucket else ""
+
+
+def _origins(comparison: Comparison, run_bucket: int) -> str:
+    whole, partial = [], []
+    for flow in comparison.flows:
+        if flow.run_bucket == run_bucket:
+            is_whole = flow.parameter_count == len(comparison.base_buckets[flow.base_bucket].parameters)
+            (whole if is_whole else partial).append(str(flow.base_bucket))
+    groups = (("base", whole), ("part of base", partial))
+    return " + ".join(f"{label} {', '.join(numbers)}" for label, numbers in groups if numbers)
+
+
+def _moved(comparison: Comparison) -> list[Block]:
+    if not comparison.moved:
+        return []
+    by_size = sorted(comparison.moved, key=lambda move: -(move.parameter.bytes or 0))
+    moves, more = first_of(by_size, _MOST_MOVED, "parameters")
+    rows = [
+        [
+            parameter_name(move.parameter),
+            shown(move.parameter.bytes, format_bytes),
+            str(move.base_bucket),
+            str(move.run_bucket),
+        ]
+        for move in moves
+    ]
+    return [Table([Column("Parameter", "text"), Column("Size"), Column("From bucket"), Column("To")], rows), *more]

@@ -1,0 +1,141 @@
+"""The sections on each rank's time and memory. With many ranks they show the spread and the outliers."""
+
+from collections.abc import Callable, Sequence
+
+from ddp_buckets_plugin.analysis.comparison.metrics import SCOPES, memory_scope
+from ddp_buckets_plugin.analysis.statistics import spread_of
+from ddp_buckets_plugin.model.units import format_bytes, format_time
+from ddp_buckets_plugin.render.document import (
+    UNKNOWN,
+    Block,
+    Cell,
+    Column,
+    Section,
+    Sentence,
+    first_of,
+    known_columns,
+    shown,
+)
+from ddp_buckets_plugin.schema.memory import Gpu, GpuProcess
+from ddp_buckets_plugin.schema.report import RankReport, RunReport
+
+_MOST_RANKS = 16
+_MOST_OUTLIERS = 8
+_MOST_PROCESSES = 4
+
+#: A column, how to write its values, and its value for a rank.
+_Measure = tuple[Column, Callable[[float], str], Callable[[RankReport], float | None]]
+
+
+def _of_step(field: str) -> Callable[[RankReport], float | None]:
+    return lambda rank: getattr(rank.typical_step, field, None)
+
+
+_TIMES: tuple[_Measure, ...] = (
+    (Column("Step"), format_time, _of_step("duration_us")),
+    (Column("Compute"), format_time, _of_step("compute_us")),
+    (Column("Overlapped"), format_time, _of_step("overlapped_us")),
+    (Column("Exposed"), format_time, _of_step("exposed_us")),
+    (Column("Other"), format_time, _of_step("other_us")),
+    (Column("Waiting"), format_time, _of_step("wait_us")),
+    (Column("Overlap"), "{:.1f}%".format, lambda rank: rank.overlap_pct),
+)
+_SIZES: tuple[_Measure, ...] = (
+    (Column("Parameters"), format_bytes, lambda rank: rank.memory.parameter_bytes),
+    (Column("Gradients"), format_bytes, lambda rank: rank.memory.gradient_bytes),
+    (Column("Buckets"), format_bytes, lambda rank: rank.memory.bucket_bytes),
+    (Column("Optimizer", spare=1), format_bytes, lambda rank: rank.memory.optimizer_bytes),
+    (Column("Peak allocated"), format_bytes, lambda rank: rank.memory.peak_allocated_bytes),
+    (Column("Peak reserved", spare=2), format_bytes, lambda rank: rank.memory.peak_reserved_bytes),
+    (Column("Total"), format_bytes, lambda rank: rank.memory.total_bytes),
+)
+
+
+def time_section(run: RunReport) -> Section:
+    blocks = _by_rank(run, _TIMES, Column("Device", "text", spare=1), _device)
+    return Section("Time in a typical step", blocks, folded=True)
+
+
+def memory_section(run: RunReport) -> Section:
+    blocks = _by_rank(run, _SIZES, Column("Extra contexts", "text", spare=3), _extra_contexts)
+    if scope := memory_scope(run):
+        blocks.append(Sentence(f"Total covers {SCOPES[scope]}.", "quiet"))
+    if gpus := [gpu for gpu in run.gpus if gpu.processes]:
+        blocks += _gpu_table(gpus)
+    if blocks and run.memory.summary:
+        blocks.insert(0, Sentence(run.memory.summary))
+    notes = dict.fromkeys([*run.memory.notes, *(note for rank in run.ranks[:1] for note in rank.memory.notes)])
+    blocks += [Sentence(note, "quiet") for note in list(notes)[:_MOST_OUTLIERS]]
+    return Section("Memory", blocks, folded=True)
+
+
+def _by_rank(
+    run: RunReport, measures: Sequence[_Measure], last: Column, describe: Callable[[RankReport], str | Cell]
+) -> list[Block]:
+    spreads = [spread_of(map(value, run.ranks)) for _, _, value in measures]
+    if not any(spreads):
+        return []
+    rows: list[list[str | Cell]] = []
+    ranks, remarks = run.ranks, []
+    if len(ranks) > _MOST_RANKS:
+        for statistic in ("minimum", "median", "maximum"):
+            values = [getattr(spread, statistic, None) for spread in spreads]
+            cells = [shown(value, write) for value, (_, write, _) in zip(values, measures, strict=True)]
+            rows.append([Cell(statistic, "quiet"), *cells, ""])
+        ranks = _outliers(run, measures)
+        remarks = [Sentence(f"The spread over {len(run.ranks):,} ranks, and those farthest from the median.", "quiet")]
+    for rank in ranks:
+        label = str(rank.rank) if rank.complete else Cell(f"{rank.rank} (cut)", "warning")
+        rows.append([label, *(shown(value(rank), write) for _, write, value in measures), describe(rank)])
+    return [known_columns([Column("Rank"), *(column for column, _, _ in measures), last], rows), *remarks]
+
+
+def _outliers(run: RunReport, measures: Sequence[_Measure]) -> tuple[RankReport, ...]:
+    """Return the ranks that findings single out, and the farthest from the median in each measure."""
+    chosen = [rank for finding in run.findings if len(finding.ranks) <= 2 for rank in finding.ranks]
+    for _, _, value in measures:
+        known = {rank.rank: figure for rank in run.ranks if (figure := value(rank)) is not None}
+        spread = spread_of(known.values())
+        if spread and spread.minimum < spread.maximum:
+            chosen.append(max((abs(figure - spread.median), rank) for rank, figure in known.items())[1])
+    kept = list(dict.fromkeys(chosen))[:_MOST_OUTLIERS]
+    return tuple(rank for rank in run.ranks if rank.rank in kept)
+
+
+def _device(rank: RankReport) -> str:
+    return " ".join(filter(None, [rank.gpu is not None and f"GPU {rank.gpu}", rank.device_name]))
+
+
+def _extra_contexts(rank: RankReport) -> str | Cell:
+    contexts = rank.memory.extra_contexts
+    if not contexts:
+        return UNKNOWN if contexts is None else "none"
+    return Cell(", ".join(f"GPU {shown(context.gpu, str)}" for context in contexts), "bad")
+
+
+def _gpu_table(gpus: Sequence[Gpu]) -> list[Block]:
+    crowded_first = sorted(gpus, key=lambda gpu: -len(gpu.processes or ())) if len(gpus) > _MOST_RANKS else gpus
+    listed, more = first_of(crowded_first, _MOST_RANKS, "GPUs")
+    several_hosts = len({gpu.host for gpu in gpus}) > 1
+    columns = [Column("Host", "text"), Column("GPU"), Column("In use"), Column("Capacity"), Column("Held by", "text")]
+    rows = [
+        [
+            (gpu.host or UNKNOWN) if several_hosts else "",
+            shown(gpu.index, str),
+            shown(gpu.used_bytes, format_bytes),
+            shown(gpu.total_bytes, format_bytes),
+            _holders(gpu.processes or ()),
+        ]
+        for gpu in listed
+    ]
+    return [known_columns(columns, rows), *more]
+
+
+def _holders(processes: Sequence[GpuProcess]) -> str:
+    holders = [
+        (f"pid {shown(each.pid, str)}" if each.rank is None else f"rank {each.rank}")
+        + f": {shown(each.bytes, format_bytes)}{' (extra context)' if each.extra else ''}"
+        for each in processes[:_MOST_PROCESSES]
+    ]
+    rest = len(processes) - len(holders)
+    return "; ".join(holders) + (f"; {rest} more" if rest else "")

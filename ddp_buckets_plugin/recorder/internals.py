@@ -1,0 +1,183 @@
+"""Every use of torch's private or undocumented parts, each with what happens on a release that lacks it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+import torch._dynamo
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from ddp_buckets_plugin.analysis.buckets.rule import DEFAULT_CAP_BYTES, FIRST_LIMIT_BYTES, always_limits_first_bucket
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _find(path: str) -> Any:
+    """Return ``torch.<path>``, or None."""
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), cast(Any, torch))
+
+
+def outside_compiler(observe: Callable[..., None]) -> Callable[..., None]:
+    """Return ``observe`` such that ``torch.compile`` never compiles it, and leaves it out of code that it inlines."""
+    disabled = cast(Callable[..., None], _find("_dynamo.disable")(observe))
+    is_compiling = _find("compiler.is_compiling") or _find("_dynamo.is_compiling")
+    if _code_skipper() is None:
+        return disabled  # Costs a graph break where it is inlined.
+
+    @never_compiled
+    def call(*args: Any) -> None:
+        if not is_compiling():
+            disabled(*args)
+
+    return call
+
+
+def never_compiled(function: Function) -> Function:
+    """Keep the compiler from starting a graph at ``function``. What it calls is compiled as before."""
+    if skip_code := _code_skipper():
+        skip_code(function.__code__)
+    return function
+
+
+def _code_skipper() -> Any:
+    return _find("_dynamo.eval_frame.skip_code") or _find("_C._dynamo.eval_frame.skip_code")
+
+
+def call_before(owner: Any, name: str, observe: Callable[..., None]) -> None:
+    """Make ``owner.name(*args, **kwargs)`` call ``observe(args, kwargs)`` first."""
+    original = getattr(owner, name)
+    observe = outside_compiler(observe)
+
+    @functools.wraps(original)
+    @never_compiled
+    def observed(*args: Any, **kwargs: Any) -> Any:
+        observe(args, kwargs)
+        return original(*args, **kwargs)
+
+    setattr(owner, name, observed)
+
+
+def is_profiling() -> bool:
+    """Whether a profiler that writes traces is recording on this thread. If torch does not tell, it may be."""
+    active_type, kineto = _find("_C._autograd._profiler_type"), _find("_C._profiler.ActiveProfilerType.KINETO")
+    return active_type is None or kineto is None or bool(active_type() == kineto)
+
+
+def before_profiler_stops(callback: Callable[[], None]) -> None:
+    """Call back at the last moment at which a window still takes metadata, whoever owns the profiler."""
+    module = torch.autograd.profiler
+    # The second choice misses a `with torch.autograd.profiler.profile()` that was entered before this call.
+    owner, name = (
+        (module, "_disable_profiler") if hasattr(module, "_disable_profiler") else (module.profile, "__exit__")
+    )
+    call_before(owner, name, lambda *_: callback())
+
+
+def before_profiler_starts(callback: Callable[[], None]) -> None:
+    """Call back before any profiler, or ``emit_nvtx``, takes over. At the least, ``torch.profiler``'s is seen."""
+    call_before(torch.profiler.profile, "start", lambda *_: callback())
+    for name in ("_prepare_profiler", "_enable_profiler"):
+        if hasattr(torch.autograd.profiler, name):
+            call_before(torch.autograd.profiler, name, lambda *_: callback())
+
+
+def add_trace_metadata(key: str, json_text: str) -> None:
+    add = _find("autograd._add_metadata_json") or _find("_C._autograd._add_metadata_json")
+    if add is None:
+        raise NotImplementedError("this release of torch has no way to add metadata to a running trace")
+    add(key, json_text)
+
+
+def supply_python_export(metadata: dict[str, str]) -> None:
+    """``use_python_export=True`` ignores Kineto's metadata and writes a dict. Add ours, where there is such a dict."""
+
+    def extend(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if len(args) > 2 and isinstance(args[2], dict) and kwargs.get("use_python_export"):
+            args[2].update(metadata)
+
+    call_before(torch.autograd.profiler.profile, "export_chrome_trace", extend)
+
+
+def wrap_optimizer_steps(wrap: Callable[[Any], Any]) -> None:
+    """Apply ``wrap`` around the profiler's annotation of ``step``, as each optimizer class is first used, if at all."""
+    annotate = getattr(torch.optim.Optimizer, "profile_hook_step", None)
+    if annotate is not None:
+        cast(Any, torch.optim.Optimizer).profile_hook_step = staticmethod(lambda step: wrap(annotate(step)))
+
+
+def has_primary_context(ordinal: int) -> bool | None:
+    """Ask the driver, which creates nothing. ROCm's answer is not documented to mean the same, so it is not used."""
+    ask = _find("_C._cuda_hasPrimaryContext")
+    return None if ask is None or torch.version.hip else bool(ask(ordinal))
+
+
+def ignored_names(module: torch.nn.Module) -> set[str]:
+    """The names that a wrapper leaves out of its reducer, or that one built around this module would."""
+    attribute = "_ddp_params_and_buffers_to_ignore"
+    if isinstance(module, DistributedDataParallel):
+        attribute = "parameters_to_ignore"
+    return set(getattr(module, attribute, ()))
+
+
+def has_reducer(ddp: DistributedDataParallel) -> bool:
+    return hasattr(ddp, "reducer") and not getattr(ddp, "_use_python_reducer", False)
+
+
+def first_limit_bytes() -> int:
+    return int(getattr(dist, "_DEFAULT_FIRST_BUCKET_BYTES", FIRST_LIMIT_BYTES))
+
+
+def cap_list_bytes(ddp: DistributedDataParallel) -> tuple[int, ...]:
+    return tuple(getattr(ddp, "bucket_bytes_cap_list", None) or ())
+
+
+def passed_cap_bytes(ddp: DistributedDataParallel) -> int | None:
+    """None if ``bucket_cap_mb`` was left out, or gave way to a list. Before 2.4 its default was simply 25."""
+    cap = _cap_bytes(ddp)
+    left_out = not always_limits_first_bucket(torch.__version__) and _first_bucket_bytes(ddp, cap) != cap
+    return None if left_out or cap_list_bytes(ddp) else cap
+
+
+def limits_bytes(ddp: DistributedDataParallel) -> tuple[int, ...]:
+    """The limits of the layout that the reducer keeps."""
+    cap = _cap_bytes(ddp)
+    first = _first_bucket_bytes(ddp, cap)
+    if hasattr(ddp, "_bucket_config") and keeps_initial_layout(ddp):
+        first = min(first, cap)
+    return cap_list_bytes(ddp) or ((cap,) if first == cap else (first, cap))
+
+
+def _cap_bytes(ddp: DistributedDataParallel) -> int:
+    return int(getattr(ddp, "bucket_bytes_cap", DEFAULT_CAP_BYTES))
+
+
+def _first_bucket_bytes(ddp: DistributedDataParallel, cap: int) -> int:
+    configured = getattr(getattr(ddp, "_bucket_config", None), "first_bucket_bytes_cap", None)
+    if configured is not None:
+        return int(configured)
+    # Releases before 2.4 lack the attribute and always apply the first limit.
+    return first_limit_bytes() if getattr(ddp, "bucket_bytes_cap_default", True) else cap
+
+
+def keeps_initial_layout(ddp: DistributedDataParallel) -> bool:
+    return bool(ddp.find_unused_parameters and not getattr(ddp, "static_graph", False))
+
+
+def logging_data(ddp: DistributedDataParallel) -> dict[str, Any]:
+    """What the reducer says of itself. It lags two iterations, and its indices count the reducer's parameters."""
+    read = getattr(ddp, "_get_ddp_logging_data", None)
+    return dict(read()) if read and getattr(ddp, "logger", None) else {}
+
+
+def initial_buckets(parameters: Sequence[torch.Tensor], limits: Sequence[int], sparse: list[bool]) -> list[list[int]]:
+    """Repeat the constructor's call, which allocates nothing. In launch order; empty if torch lacks the function."""
+    assign = _find("distributed._compute_bucket_assignment_by_size")
+    return list(reversed(assign(list(parameters), list(limits), sparse)[0])) if assign else []
+
+
+def local_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The dense tensors that hold a sharded or sparse tensor's data in this process."""
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    return [tensor._indices(), tensor._values()] if tensor.is_sparse and hasattr(tensor, "_values") else [tensor]

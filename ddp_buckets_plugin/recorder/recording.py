@@ -1,0 +1,183 @@
+"""The recorder: it watches training, and writes what it knows into each profiler window as the window closes.
+
+It observes through torch's classes, not through hooks on the model, so a copy or a pickle of the model holds nothing
+of ours.
+"""
+
+import functools
+import os
+import socket
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from ddp_buckets_plugin.model.record import Record
+from ddp_buckets_plugin.recorder import internals
+from ddp_buckets_plugin.recorder.environment import recorded_environment
+from ddp_buckets_plugin.recorder.gaps import Gaps
+from ddp_buckets_plugin.recorder.gpus import ContextLog, current_device, read_gpus
+from ddp_buckets_plugin.recorder.optimizers import OptimizerWatch, inner_optimizer, parameter_ids, tensors_in
+from ddp_buckets_plugin.recorder.wrapper import WrapperWatch
+from ddp_buckets_plugin.records.codec import RECORD_KEY, encode_record
+
+
+def record(ddp_model: torch.nn.Module, optimizer: Optimizer | None = None) -> None:
+    """Add a record of this job to every profiler trace that the process writes from now on.
+
+    Call it once for each ``DistributedDataParallel``, compiled or not. An optimizer that steps the model's own
+    parameters is found without being passed. This never raises: a failure is logged, and noted in the record.
+    """
+    recorder = process_recorder()
+    with recorder.gaps.attempt("the model"):
+        recorder.watch_wrappers_in(ddp_model)
+    if optimizer is not None:
+        with recorder.gaps.attempt("the optimizer"):
+            recorder.watch_optimizer(inner_optimizer(optimizer))
+
+
+@functools.cache
+def process_recorder() -> "Recorder":
+    recorder = Recorder()
+    recorder.install()
+    return recorder
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.gaps = Gaps()
+        self.contexts = ContextLog()
+        #: The launcher sets these two. It has no line in the script, so it takes each wrapper as that first runs.
+        self.adopts_wrappers = False
+        self.on_forward: Callable[[DistributedDataParallel], None] | None = None
+        self._wrappers: list[WrapperWatch] = []
+        self._optimizers: list[OptimizerWatch] = []
+        self._unrelated_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._passes = 0
+        self._iteration = 0
+        self._batch_sizes: Counter[int] = Counter()
+        self._last_written: dict[str, str] = {}
+
+    def install(self) -> None:
+        with self.gaps.attempt("anything in the trace"):
+            internals.before_profiler_stops(self._write)
+            internals.supply_python_export(self._last_written)
+        with self.gaps.attempt("forward passes"):
+            internals.call_before(DistributedDataParallel, "forward", self._before_forward)
+        with self.gaps.attempt("optimizer steps"):
+            register_optimizer_step_post_hook(internals.outside_compiler(self._after_optimizer_step))
+
+    @property
+    def model_device(self) -> int | None:
+        devices = (watch.device for watch in self._wrappers)
+        return next((device.index for device in devices if device.type == "cuda"), None)
+
+    def watch_wrappers_in(self, model: torch.nn.Module) -> None:
+        # Looking inside finds the wrapper under `torch.compile`'s, under a framework's, and under another wrapper.
+        wrappers = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
+        if not wrappers:
+            raise TypeError(f"`record` needs the DistributedDataParallel wrapper, not a bare {type(model).__name__}")
+        for ddp in reversed(wrappers):
+            if self._watch_of(ddp) is None:
+                self._watch_wrapper(ddp)
+
+    def watch_optimizer(self, optimizer: Optimizer) -> OptimizerWatch:
+        watch = next((watch for watch in self._optimizers if watch.optimizer() is optimizer), None)
+        if watch is None:
+            trained = self._wrappers[-1] if self._wrappers else optimizer.param_groups[0]["params"][0]
+            watch = OptimizerWatch(optimizer, trained.device.type)
+            self._optimizers = [*(kept for kept in self._optimizers if kept.optimizer() is not None), watch]
+        return watch
+
+    def snapshot(self) -> Record:
+        record = Record(
+            torch_version=str(torch.__version__),
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            wrappers=tuple(watch.describe() for watch in self._current_wrappers()),
+            batch_size=max(self._batch_sizes, key=lambda size: (self._batch_sizes[size], size), default=None),
+            iteration=self._iteration,
+            model_device=self.model_device,
+            environment=recorded_environment(),
+        )
+        if self._optimizers:
+            with self.gaps.attempt("the optimizer"):
+                names = " + ".join(dict.fromkeys(watch.name for watch in self._optimizers))
+                state_bytes = sum(watch.state_bytes() for watch in self._optimizers)
+                record = replace(record, optimizer=names, optimizer_bytes=state_bytes)
+        with self.gaps.attempt("the GPUs"):
+            self._poll_contexts()
+            record = replace(record, gpus=read_gpus(self.contexts, self.gaps), current_device=current_device())
+        return replace(record, gaps=self.gaps.sentences)
+
+    def _write(self) -> None:
+        with self.gaps.attempt("anything in the trace"):
+            if internals.is_profiling():
+                self._last_written[RECORD_KEY] = encode_record(self.snapshot())
+                self._batch_sizes.clear()
+                internals.add_trace_metadata(RECORD_KEY, self._last_written[RECORD_KEY])
+
+    def _watch_of(self, ddp: DistributedDataParallel) -> WrapperWatch | None:
+        return next((watch for watch in self._wrappers if watch.ddp() is ddp), None)
+
+    def _watch_wrapper(self, ddp: DistributedDataParallel) -> WrapperWatch:
+        watch = WrapperWatch(ddp, self.gaps)
+        self._wrappers = [*(kept for kept in self._wrappers if kept.ddp() is not None), watch]
+        self._unrelated_optimizers.clear()
+        with self.gaps.attempt("the GPUs"):
+            self._poll_contexts()
+        return watch
+
+    def _current_wrappers(self) -> list[WrapperWatch]:
+        """Leave out those that never ran beside one that did, and those that were dropped for a later one."""
+        ran = [watch for watch in self._wrappers if watch.first_pass]
+        newest = max((watch.first_pass or 0 for watch in ran), default=0)
+        return [watch for watch in ran if watch.ddp() is not None or watch.last_pass >= newest] or self._wrappers
+
+    def _poll_contexts(self) -> None:
+        self.contexts.poll("training" if self._iteration else "startup", self._iteration)
+
+    def _before_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        with self.gaps.attempt("forward passes"):
+            ddp = args[0]
+            watch = self._watch_of(ddp)
+            if self.on_forward is not None:
+                self.on_forward(ddp)
+            if watch is None and self.adopts_wrappers:
+                watch = self._watch_wrapper(ddp)
+            if watch is None or not torch.is_grad_enabled():
+                return
+            self._passes += 1
+            watch.before_forward(ddp, self._passes)
+            if watch is next(leader for leader in self._wrappers if leader.first_pass and leader.ddp() is not None):
+                self._count_iteration(ddp.dim, (args[1:], kwargs))
+
+    def _count_iteration(self, batch_dimension: int, inputs: object) -> None:
+        if internals.is_profiling():
+            batch = next((tensor for tensor in tensors_in(inputs) if tensor.dim() > batch_dimension), None)
+            if batch is not None and not batch.is_nested:
+                self._batch_sizes[batch.shape[batch_dimension]] += 1
+        try:
+            self._poll_contexts()
+        finally:
+            self._iteration += 1
+
+    def _after_optimizer_step(self, optimizer: Optimizer, *_: object) -> None:
+        with self.gaps.attempt("the optimizer"):
+            optimizer = inner_optimizer(optimizer)
+            if optimizer in self._unrelated_optimizers:
+                return
+            if any(watch.optimizer() is optimizer for watch in self._optimizers) or self._is_related(optimizer):
+                self.watch_optimizer(optimizer).after_step()
+            else:
+                self._unrelated_optimizers.add(optimizer)
+
+    def _is_related(self, optimizer: Optimizer) -> bool:
+        stepped = parameter_ids(optimizer)
+        return self.adopts_wrappers or any(not stepped.isdisjoint(watch.parameter_ids) for watch in self._wrappers)

@@ -1,0 +1,143 @@
+"""What is learnt about one ``DistributedDataParallel``. It is held weakly, and nothing is stored on it."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+from torch.nn.parallel import DistributedDataParallel
+
+from ddp_buckets_plugin.model.record import RecordedParameter, RecordedWrapper
+from ddp_buckets_plugin.model.units import MIB
+from ddp_buckets_plugin.recorder import internals
+from ddp_buckets_plugin.recorder.gaps import Gaps
+from ddp_buckets_plugin.recorder.parameters import ReadyOrder, list_parameters
+
+#: The reducer has reported its layout by its fourth synchronised pass, if it is going to.
+_PASSES_TO_SETTLE = 5
+
+
+class WrapperWatch:
+    def __init__(self, ddp: DistributedDataParallel, gaps: Gaps) -> None:
+        self.ddp = weakref.ref(ddp)
+        self._gaps = gaps
+        listed = list_parameters(ddp.module, internals.ignored_names(ddp))
+        tensors = [tensor for tensor, _ in listed]
+        self.parameter_ids = frozenset(map(id, tensors))
+        self.device = tensors[0].device
+        #: When it first and last ran, counted in forward passes of all wrappers.
+        self.first_pass: int | None = None
+        self.last_pass = 0
+        self._synchronised_passes = 0
+        self._last_pass_synchronised = False
+        self._described = RecordedWrapper(
+            parameters=tuple(parameter for _, parameter in listed), has_reducer=internals.has_reducer(ddp)
+        )
+        self._reduced = [position for position, (_, parameter) in enumerate(listed) if parameter.in_reducer]
+        self._indices_agree = self._check_parameter_count(ddp)
+        self._ready = ReadyOrder(())
+        self.refresh()
+        if self._described.has_reducer:
+            with gaps.attempt("the order in which gradients become ready"):
+                self._ready = ReadyOrder((position, tensors[position]) for position in self._reduced)
+                weakref.finalize(ddp, self._ready.close)
+            with gaps.attempt("the reducer's buckets"):
+                self._read_initial_layout(ddp, tensors)
+
+    def describe(self) -> RecordedWrapper:
+        self.refresh()
+        return replace(self._described, ready_order=self._ready.positions or self._described.ready_order)
+
+    def before_forward(self, ddp: DistributedDataParallel, pass_number: int) -> None:
+        self.first_pass, self.last_pass = self.first_pass or pass_number, pass_number
+        if self._synchronised_passes > _PASSES_TO_SETTLE:
+            return
+        # The reducer rebuilds from the order of its first synchronised pass, so that is the one to keep.
+        if self._last_pass_synchronised and self._ready.positions:
+            self._ready.close()
+        elif not self._synchronised_passes:
+            self._ready.restart()
+        self._last_pass_synchronised = bool(ddp.require_backward_grad_sync)
+        if self._last_pass_synchronised:
+            self._synchronised_passes += 1
+            # The wrapper may be gone by the time that a window closes.
+            self.refresh()
+        if self._synchronised_passes > _PASSES_TO_SETTLE:
+            self._ready.close()
+
+    def refresh(self) -> None:
+        ddp = self.ddp()
+        if ddp is None:
+            return
+        with self._gaps.attempt("DDP's arguments"):
+            self._read_arguments(ddp)
+        with self._gaps.attempt("the reducer's buckets"):
+            self._read_logging_data(internals.logging_data(ddp))
+
+    def _read_arguments(self, ddp: DistributedDataParallel) -> None:
+        passed_cap_bytes = internals.passed_cap_bytes(ddp)
+        self._described = replace(
+            self._described,
+            bucket_cap_mb=None if passed_cap_bytes is None else _shortest_mb(passed_cap_bytes),
+            limits_bytes=internals.limits_bytes(ddp),
+            has_cap_list=bool(internals.cap_list_bytes(ddp)),
+            find_unused_parameters=bool(ddp.find_unused_parameters),
+            skip_unused_buckets=bool(getattr(ddp, "skip_all_reduce_unused_params", False)),
+            static_graph=bool(getattr(ddp, "static_graph", False)),
+            gradient_as_bucket_view=bool(ddp.gradient_as_bucket_view),
+            buffer_bytes=sum(buffer.numel() * buffer.element_size() for buffer in ddp.module.buffers()),
+        )
+
+    def _read_logging_data(self, data: dict[str, Any]) -> None:
+        self._described = replace(self._described, comm_hook=data.get("comm_hook") or None)
+        if not self._indices_agree or not self._described.has_reducer:
+            return
+        if order := _numbers(data.get("prev_iteration_grad_ready_order_indices", "")):
+            self._described = replace(self._described, ready_order=self._positions(list(dict.fromkeys(order))))
+        if rebuilt := data.get("rebuilt_per_bucket_param_indices"):
+            buckets = tuple(self._positions(_numbers(bucket)) for bucket in rebuilt.split(","))
+            self._described = replace(self._described, buckets=buckets)
+
+    def _read_initial_layout(self, ddp: DistributedDataParallel, tensors: Sequence[torch.Tensor]) -> None:
+        """A reducer that never rebuilds reports only its buckets' sizes. Those confirm the repeated assignment."""
+        if not internals.keeps_initial_layout(ddp) or not self._indices_agree:
+            return
+        parameters = self._described.parameters
+        indices = internals.initial_buckets(
+            [tensors[position] for position in self._reduced],
+            self._described.limits_bytes,
+            [parameters[position].sparse for position in self._reduced],
+        )
+        buckets = tuple(map(self._positions, indices))
+        sizes = [_total_bytes([parameters[position] for position in bucket]) for bucket in buckets]
+        if buckets and sizes == _numbers(internals.logging_data(ddp).get("bucket_sizes", "")):
+            self._described = replace(self._described, buckets=buckets)
+
+    def _check_parameter_count(self, ddp: DistributedDataParallel) -> bool:
+        count = len(self._reduced)
+        with self._gaps.attempt("the reducer's buckets"):
+            count = internals.logging_data(ddp).get("num_parameter_tensors", count)
+        if count != len(self._reduced):
+            self._gaps.add(
+                f"The reducer holds {count} parameters but the model now has {len(self._reduced)} to reduce, so its "
+                "buckets were not recorded. Call `record` before parameters are frozen, added or replaced."
+            )
+        return count == len(self._reduced)
+
+    def _positions(self, reducer_indices: Sequence[int]) -> tuple[int, ...]:
+        return tuple(self._reduced[index] for index in reducer_indices)
+
+
+def _numbers(text: str) -> list[int]:
+    return [int(number) for number in text.replace(",", " ").split()]
+
+
+def _total_bytes(parameters: Sequence[RecordedParameter]) -> int:
+    return sum(parameter.tensor.size_bytes or 0 for parameter in parameters)
+
+
+def _shortest_mb(cap_bytes: int) -> float:
+    """DDP keeps only ``int(cap * MIB)``. Return the 0.1 that was passed rather than 0.0999994."""
+    rounded = (round(cap_bytes / MIB, digits) for digits in range(8))
+    return next((cap for cap in rounded if int(cap * MIB) == cap_bytes), cap_bytes / MIB)

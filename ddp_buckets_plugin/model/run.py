@@ -2,10 +2,14 @@
 
 from msgspec import Struct
 
+from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.model.capture import Capture
 from ddp_buckets_plugin.model.link import LinkTest
 from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.trace import Trace
+
+#: Far above any real setting, and low enough that no product with a unit overflows.
+LARGEST_SETTING = 1e9
 
 
 class Window(Struct, frozen=True, kw_only=True):
@@ -36,3 +40,9 @@ class Assumptions(Struct, frozen=True, kw_only=True):
 
     bucket_cap_mb: float | None = None
     link_gbit: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.bucket_cap_mb is not None and not 0 <= self.bucket_cap_mb <= LARGEST_SETTING:
+            raise UsageError(f"bucket_cap_mb must be from 0 to {LARGEST_SETTING:,.0f}, not {self.bucket_cap_mb}")
+        if self.link_gbit is not None and not 0 < self.link_gbit <= LARGEST_SETTING:
+            raise UsageError(f"link_gbit must be above 0 and at most {LARGEST_SETTING:,.0f}, not {self.link_gbit}")

@@ -1,1 +1,1 @@
-"""From a logdir to runs: files, the cache, processes and threads."""
+"""From a logdir to analysed runs: files, processes, threads and the cache."""

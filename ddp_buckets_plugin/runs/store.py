@@ -1,0 +1,189 @@
+"""The server's runs: loaded when they are asked for, the latest request first, and only a few kept in memory."""
+
+import threading
+import time
+from collections.abc import Iterator
+from functools import partial
+
+from ddp_buckets_plugin.errors import DdpBucketsError, UsageError
+from ddp_buckets_plugin.model.limits import Limits
+from ddp_buckets_plugin.model.run import Assumptions
+from ddp_buckets_plugin.runs.analysing import NoTracesError, Request
+from ddp_buckets_plugin.runs.assembly import Source
+from ddp_buckets_plugin.runs.cache import Cache, cache_folder
+from ddp_buckets_plugin.runs.catalog import Catalog
+from ddp_buckets_plugin.runs.files import RunFiles
+from ddp_buckets_plugin.runs.job import Job
+from ddp_buckets_plugin.runs.pool import WorkerPool
+from ddp_buckets_plugin.schema.status import Progress, RunEntry
+
+#: How long a request waits before it answers with progress.
+_PATIENCE_S = 0.5
+_RESCAN_PATIENCE_S = 5.0
+_MOST_RUNNING = 4
+_MOST_KEPT = 8
+_MOST_TRACES_KEPT = 1024
+#: A client polls more often than this, so a job that nobody asked for in that time has been left.
+_LEFT_AFTER_S = 5.0
+
+_Key = tuple[str, int | None, Assumptions]
+
+
+class UnknownRunError(UsageError):
+    pass
+
+
+class StillLoadingError(DdpBucketsError):
+    def __init__(self, progress: Progress) -> None:
+        super().__init__("The run is still loading.")
+        self.progress = progress
+
+
+class Store:
+    def __init__(self, catalog: Catalog, limits: Limits, jobs: int) -> None:
+        self._catalog = catalog
+        self._limits = limits
+        self._worker_count = jobs
+        self._pool = WorkerPool(jobs)
+        self._cache = Cache(cache_folder())
+        self._lock = threading.RLock()
+        self._jobs: dict[_Key, Job] = {}
+        #: By revision: the line of each run that has been read; None for a folder that proved to hold no trace.
+        self._entries: dict[str, RunEntry | None] = {}
+        self._to_retry: set[str] = set()
+        self._summarising = False
+
+    def entries(self) -> Iterator[RunEntry]:
+        with self._lock:
+            loading = {job.revision for job in self._jobs.values() if job.running}
+            entries = dict(self._entries)
+        for files, revision in self._catalog.runs.values():
+            state = "loading" if revision in loading else "unread"
+            unread = RunEntry(name=files.name, file_count=len(files.traces), revision=revision, state=state)
+            if entry := entries.get(revision, unread):
+                yield entry
+
+    def loaded(self, name: str, window: int | None, assumptions: Assumptions, *, with_traces: bool) -> Job:
+        """Return the job that holds the run's report, or raise StillLoadingError, or the error that ended it."""
+        files, revision = self._look_up(name)
+        deadline = time.monotonic() + _PATIENCE_S
+        while True:
+            with self._lock:
+                job = self._job(Request(files, window, assumptions), revision)
+                job.asked_at = time.monotonic()
+                if not job.has_answer(with_traces=with_traces) and not job.running and self._make_room():
+                    self._start(job, with_traces=with_traces)
+            if job.error:
+                raise type(job.error)(str(job.error))
+            if job.has_answer(with_traces=with_traces):
+                return job
+            if not job.running or time.monotonic() >= deadline:
+                raise StillLoadingError(job.progress)
+            job.wait(deadline - time.monotonic())
+
+    def rescan(self) -> None:
+        """Look at the logdirs again, and give the files that failed for a passing reason another try."""
+        self._catalog.rescan(_RESCAN_PATIENCE_S)
+        with self._lock:
+            self._jobs = {key: job for key, job in self._jobs.items() if not job.worth_retrying}
+            while self._to_retry:
+                self._entries.pop(self._to_retry.pop(), None)
+
+    def summarise_all(self) -> None:
+        """Read the unread runs one by one, behind any that a client has open."""
+        with self._lock:
+            if not self._summarising:
+                self._summarising = True
+                threading.Thread(target=self._summarise, name="ddp_buckets_summaries", daemon=True).start()
+
+    def close(self) -> None:
+        self._catalog.close()
+        self._pool.close()
+
+    def _look_up(self, name: str) -> tuple[RunFiles, str]:
+        """A name is only ever a key. It is never joined to a path."""
+        if name not in self._catalog.runs:
+            self._catalog.rescan(_RESCAN_PATIENCE_S)
+        if found := self._catalog.runs.get(name):
+            return found
+        if self._catalog.scanning:
+            raise StillLoadingError(Progress(files_done=0, files_total=0))
+        raise UnknownRunError(f"There is no run named {name!r} in the logdir.")
+
+    def _job(self, request: Request, revision: str) -> Job:
+        key = request.files.name, request.window, request.assumptions
+        job = self._jobs.get(key)
+        if job and (job.revision != revision or job.cancelled):
+            job.cancelled, job = True, None
+        if job is None:
+            job = self._jobs[key] = Job(request, revision)
+        return job
+
+    def _make_room(self) -> bool:
+        """Whether another job may start, if need be in place of one that has been left."""
+        running = sorted((job for job in self._jobs.values() if job.running), key=lambda job: job.asked_at)
+        running = [job for job in running if not job.cancelled]
+        if len(running) < _MOST_RUNNING:
+            return True
+        running[0].cancelled = time.monotonic() - running[0].asked_at > _LEFT_AFTER_S
+        return running[0].cancelled
+
+    def _start(self, job: Job, *, with_traces: bool) -> None:
+        for other in self._jobs.values():
+            same_traces = (other.revision, other.request.window) == (job.revision, job.request.window)
+            if same_traces and other.analysed and not other.worth_retrying:
+                job.start(partial(job.derive, other.analysed), self._note_end)
+                return
+        reader = partial(self._pool.read, urgency=lambda: job.asked_at)
+        source = Source(cache=self._cache, reader=reader, limits=self._limits, jobs=self._worker_count)
+        job.start(partial(job.load, source, with_traces=with_traces), self._note_end)
+
+    def _note_end(self, job: Job) -> None:
+        with self._lock:
+            if job.request == Request(job.request.files) and job.has_answer(with_traces=False):
+                current = {revision for _, revision in self._catalog.runs.values()}
+                self._entries = {revision: self._entries[revision] for revision in current & self._entries.keys()}
+                self._entries[job.revision] = _entry(job)
+                if job.worth_retrying:
+                    self._to_retry.add(job.revision)
+            self._forget_old_jobs()
+
+    def _forget_old_jobs(self) -> None:
+        """The two latest stay whatever their size, since a comparison needs both, and so do those in use."""
+        now, traces = time.monotonic(), 0
+        for position, (key, job) in enumerate(sorted(self._jobs.items(), key=lambda item: -item[1].asked_at)):
+            traces += len(job.analysed.evidence.run.traces) if job.analysed else 0
+            is_surplus = position >= _MOST_KEPT or (position >= 2 and traces > _MOST_TRACES_KEPT)
+            in_use = job.running or (job.asked_at > 0 and now - max(job.asked_at, job.ended_at) < _LEFT_AFTER_S)
+            if is_surplus and not in_use:
+                del self._jobs[key]
+
+    def _summarise(self) -> None:
+        try:
+            for name in list(self._catalog.runs):
+                with self._lock:
+                    found = self._catalog.runs.get(name)
+                    if found is None or found[1] in self._entries:
+                        continue
+                    job = self._job(Request(found[0]), found[1])
+                    if not job.running:
+                        self._start(job, with_traces=False)
+                job.wait(None)
+        finally:
+            self._summarising = False
+
+
+def _entry(job: Job) -> RunEntry | None:
+    files, report = job.request.files, job.report
+    if isinstance(job.error, NoTracesError):
+        return None
+    entry = partial(RunEntry, name=files.name, file_count=len(files.traces), revision=job.revision)
+    if report is None:
+        return entry(state="failed", error=str(job.error))
+    return entry(
+        state="ready",
+        kind=report.kind,
+        world_size=report.world_size,
+        simulated=report.simulated,
+        summary=report.summary,
+    )

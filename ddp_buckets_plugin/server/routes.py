@@ -1,0 +1,130 @@
+"""What each route answers. All are GET; a run that is still loading answers 202 with its progress."""
+
+import logging
+import math
+
+from msgspec import Struct
+from werkzeug import Request, Response
+
+from ddp_buckets_plugin.analysis.comparison import compare_runs
+from ddp_buckets_plugin.errors import DdpBucketsError, InputError, UsageError
+from ddp_buckets_plugin.model.limits import Limits
+from ddp_buckets_plugin.model.run import Assumptions
+from ddp_buckets_plugin.model.units import GIB, MIB
+from ddp_buckets_plugin.render.exports import Export, export
+from ddp_buckets_plugin.report import queries
+from ddp_buckets_plugin.report.analysed import AnalysedRun
+from ddp_buckets_plugin.report.queries import Params
+from ddp_buckets_plugin.runs.catalog import Catalog
+from ddp_buckets_plugin.runs.job import Job
+from ddp_buckets_plugin.runs.peer import peer_table
+from ddp_buckets_plugin.runs.pool import default_jobs
+from ddp_buckets_plugin.runs.store import StillLoadingError, Store, UnknownRunError
+from ddp_buckets_plugin.schema.comparison import PeerTable
+from ddp_buckets_plugin.schema.report import RunReport
+from ddp_buckets_plugin.schema.status import RunListing
+from ddp_buckets_plugin.server.responses import bundle_response, download_response, error_response, json_response
+
+logger = logging.getLogger(__name__)
+
+_FIRST_SCAN_PATIENCE_S = 2.0
+_STATUSES = ((UnknownRunError, 404), (UsageError, 400), (InputError, 422), (DdpBucketsError, 500))
+
+
+class Routes:
+    def __init__(self, catalog: Catalog, logdir: str, flags: object) -> None:
+        self._catalog = catalog
+        self._logdir = logdir
+        self._store = Store(catalog, _limits(flags), getattr(flags, "ddp_buckets_jobs", None) or default_jobs())
+
+    def respond(self, route: str, request: Request) -> Response:
+        if request.method not in ("GET", "HEAD"):
+            response = error_response(request, "Only GET is allowed.", 405)
+            response.allow.update(("GET", "HEAD"))
+            return response
+        try:
+            if route == "index.js":
+                return bundle_response(request)
+            if route == "export":
+                return download_response(request, self._export(request.args))
+            return json_response(request, self._answer(route, request.args))
+        except StillLoadingError as loading:
+            return json_response(request, loading.progress, 202)
+        except DdpBucketsError as error:
+            status = next(status for kind, status in _STATUSES if isinstance(error, kind))
+            return error_response(request, str(error), status)
+        except Exception as error:
+            logger.exception("The route %s failed", route)
+            subject = " of ".join(filter(None, (route, request.args.get("run"))))
+            return error_response(request, f"Could not work out {subject}: {type(error).__name__}: {error}", 500)
+
+    def _answer(self, route: str, params: Params) -> Struct:
+        match route:
+            case "runs":
+                return self._listing(params)
+            case "run":
+                return queries.answer_run(self._report("run", params), params)
+            case "compare":
+                report = self._report("run", params)
+                return compare_runs(self._report("base", params), report)
+            case "peer":
+                return self._peer(params)
+            case _:
+                return queries.answer(route, self._analysed("run", params), params)
+
+    def _listing(self, params: Params) -> RunListing:
+        self._catalog.wait_for_first_scan(_FIRST_SCAN_PATIENCE_S)
+        if queries.switch(params, "rescan"):
+            self._store.rescan()
+        if queries.switch(params, "summaries"):
+            self._store.summarise_all()
+        scanning = self._catalog.scanning
+        runs = tuple(self._store.entries())
+        return RunListing(logdir=self._logdir, scanning=scanning, runs=runs, errors=self._catalog.errors)
+
+    def _peer(self, params: Params) -> PeerTable:
+        job = self._job("run", params, with_traces=False)
+        report = job.report
+        assert report
+        if not report.ranks:
+            raise UsageError(f"No trace of {report.name} could be read.")
+        ranks = (queries.asked_rank(report, params), report.buckets.rank, report.ranks[0].rank)
+        return peer_table(job.request.files.location, report, next(rank for rank in ranks if rank is not None))
+
+    def _export(self, params: Params) -> Export:
+        analysed = self._analysed("run", params)
+        base = self._analysed("base", params) if params.get("base") else None
+        return export(params.get("format", ""), analysed, base, params.get("table") or None)
+
+    def _report(self, role: str, params: Params) -> RunReport:
+        report = self._job(role, params, with_traces=False).report
+        assert report
+        return report
+
+    def _analysed(self, role: str, params: Params) -> AnalysedRun:
+        analysed = self._job(role, params, with_traces=True).analysed
+        assert analysed
+        return analysed
+
+    def _job(self, role: str, params: Params, *, with_traces: bool) -> Job:
+        name = params.get(role)
+        if not name:
+            raise UsageError(f"`{role}` must name a run.")
+        # The window and the assumptions are statements about the open run, not about its base.
+        window = queries.integer(params, "window") if role == "run" else None
+        assumptions = queries.assumptions_in(params) if role == "run" else Assumptions()
+        return self._store.loaded(name, window, assumptions, with_traces=with_traces)
+
+
+def _limits(flags: object) -> Limits:
+    def limit(name: str, unit: int, default: int) -> int:
+        value: float | None = getattr(flags, f"ddp_buckets_max_{name}", None)
+        return default if value is None else math.ceil(value * unit)
+
+    usual = Limits()
+    return Limits(
+        trace_bytes=limit("trace_gib", GIB, usual.trace_bytes),
+        event_bytes=limit("event_mib", MIB, usual.event_bytes),
+        nesting=limit("nesting", 1, usual.nesting),
+        side_file_bytes=limit("side_file_mib", MIB, usual.side_file_bytes),
+    )

@@ -12,10 +12,11 @@ from ddp_buckets_plugin.errors import DdpBucketsError, InputError
 from ddp_buckets_plugin.model.run import Assumptions
 from ddp_buckets_plugin.report.analysed import AnalysedRun
 from ddp_buckets_plugin.report.build import build_report
-from ddp_buckets_plugin.runs.assembly import Assembly, Source
+from ddp_buckets_plugin.runs.assembly import Assembly
 from ddp_buckets_plugin.runs.cache import cache_key
 from ddp_buckets_plugin.runs.files import RunFiles
 from ddp_buckets_plugin.runs.packing import pack
+from ddp_buckets_plugin.runs.source import Source
 from ddp_buckets_plugin.schema.report import RunReport
 
 logger = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.errors import DdpBucketsError
 from ddp_buckets_plugin.report.analysed import AnalysedRun
 from ddp_buckets_plugin.runs.analysing import AnalysisError, Request, analyse, cached_report, reanalyse
-from ddp_buckets_plugin.runs.assembly import Source
+from ddp_buckets_plugin.runs.source import Source
 from ddp_buckets_plugin.schema.report import RunReport
 from ddp_buckets_plugin.schema.status import Progress
 

@@ -13,13 +13,13 @@ from ddp_buckets_plugin.model.run import Assumptions
 from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.report.analysed import AnalysedRun
 from ddp_buckets_plugin.runs.analysing import AnalysisError, NoTracesError, Request, analyse, cached_report
-from ddp_buckets_plugin.runs.assembly import Source
 from ddp_buckets_plugin.runs.cache import Cache, cache_folder
 from ddp_buckets_plugin.runs.digest import Digest, read_here
 from ddp_buckets_plugin.runs.discovery import Scanner
 from ddp_buckets_plugin.runs.files import RunFiles, StoredFile, printable
 from ddp_buckets_plugin.runs.logdirs import Logdir
 from ddp_buckets_plugin.runs.pool import WorkerPool, default_jobs
+from ddp_buckets_plugin.runs.source import Source
 from ddp_buckets_plugin.runs.storage import absolute
 from ddp_buckets_plugin.schema.report import Report, RunReport, RunSummary
 from ddp_buckets_plugin.schema.status import Progress

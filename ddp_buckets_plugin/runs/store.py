@@ -9,12 +9,12 @@ from ddp_buckets_plugin.errors import DdpBucketsError, UsageError
 from ddp_buckets_plugin.model.limits import Limits
 from ddp_buckets_plugin.model.run import Assumptions
 from ddp_buckets_plugin.runs.analysing import NoTracesError, Request
-from ddp_buckets_plugin.runs.assembly import Source
 from ddp_buckets_plugin.runs.cache import Cache, cache_folder
 from ddp_buckets_plugin.runs.catalog import Catalog
 from ddp_buckets_plugin.runs.files import RunFiles
 from ddp_buckets_plugin.runs.job import Job
 from ddp_buckets_plugin.runs.pool import WorkerPool
+from ddp_buckets_plugin.runs.source import Source
 from ddp_buckets_plugin.schema.status import Progress, RunEntry
 
 #: How long a request waits before it answers with progress.

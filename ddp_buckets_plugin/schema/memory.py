@@ -19,6 +19,21 @@ MemoryCategory = Literal[
     "unexplained",
 ]
 
+#: What the evidence suggests made a context on another GPU.
+ContextCause = Literal[
+    "checkpoint",
+    "empty_cache",
+    "barrier",
+    "pinning",
+    "memory_query",
+    "object_collective",
+    "device_not_set",
+    "before_script",
+    "during_training",
+    "every_gpu",
+    "stray_tensor",
+]
+
 
 class MemoryPart(Struct, frozen=True, kw_only=True):
     category: MemoryCategory
@@ -35,6 +50,11 @@ class ExtraContext(Struct, frozen=True, kw_only=True):
     bytes: int | None
     #: When and where it appeared, as a sentence.
     since: str | None = None
+    #: Whether the rank does part of its training there, as under ``nn.DataParallel``. That is no mistake.
+    working: bool = False
+    #: The most that its tensors took there, where that was seen.
+    allocated_bytes: int | None = None
+    cause: ContextCause | None = None
 
 
 class RankMemory(Struct, frozen=True, kw_only=True):
@@ -51,6 +71,8 @@ class RankMemory(Struct, frozen=True, kw_only=True):
     #: What ``total_bytes`` covers: the whole card, the allocator, or only the tensors that are known.
     scope: Literal["gpu", "allocator", "tensors"] | None = None
     capacity_bytes: int | None = None
+    #: Whether its GPU is nearly full apart from the allocator's cache, or an allocation had to be retried.
+    tight: bool = False
     notes: tuple[str, ...] = ()
     sources: dict[str, Source] = {}
     unknown: dict[str, str] = {}
@@ -75,12 +97,32 @@ class Gpu(Struct, frozen=True, kw_only=True):
     processes: tuple[GpuProcess, ...] | None = None
 
 
+class UnattributedContext(Struct, frozen=True, kw_only=True):
+    """Memory that a process holds beside its main GPU, when the process cannot be tied to a rank."""
+
+    host: str | None
+    pid: int
+    name: str | None
+    gpu: int
+    bytes: int
+    main_gpu: int
+    #: False when it may as well belong to another job.
+    likely_ours: bool
+
+
 class Memory(Struct, frozen=True, kw_only=True):
     #: Whether and why the ranks differ, as a sentence.
     summary: str = ""
+    #: A few words for the run's verdict, when there is something to say.
+    headline: str | None = None
     buckets_equal: bool | None = None
-    #: What ``gradient_as_bucket_view=True`` would save on each rank.
+    #: The gradients that each rank holds both on their own and in buckets.
+    duplicate_gradient_bytes: int | None = None
+    #: What ``gradient_as_bucket_view=True`` would save on each rank after the backward pass.
     view_saving_bytes: int | None = None
+    #: By how much that would lower the allocator's peak, which can come before the gradients exist.
+    view_peak_saving_bytes: int | None = None
+    unattributed_contexts: tuple[UnattributedContext, ...] = ()
     #: What the figures rest on, and what could not be attributed.
     notes: tuple[str, ...] = ()
     unknown: dict[str, str] = {}

@@ -1,0 +1,153 @@
+"""Sort ranks, and what ``nvidia-smi`` and NVML saw, by the machine that they belong to."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from msgspec import Struct
+
+from ddp_buckets_plugin.analysis.memory.usage import Usage
+from ddp_buckets_plugin.model.capture import Capture, CapturedGpu, CapturedProcess, Sample
+from ddp_buckets_plugin.model.problem import Problem
+from ddp_buckets_plugin.model.record import RecordedGpu
+
+
+class Sighting(Struct, frozen=True):
+    """A host's GPUs at one moment."""
+
+    gpus: Sample
+    #: The capture's; None for a record.
+    file: str | None
+
+    @property
+    def origin(self) -> str:
+        return self.file or "the record's NVML list"
+
+    @property
+    def pids(self) -> set[int]:
+        return {process.pid for gpu in self.gpus for process in gpu.processes or () if not process.graphics_only}
+
+
+class Host(Struct):
+    name: str | None
+    ranks: list[Usage] = []
+    sightings: list[Sighting] = []
+
+
+def group_by_host(
+    usages: Sequence[Usage], captures: Sequence[Capture], ranks_missing: bool
+) -> tuple[list[Host], list[Problem]]:
+    directory = _Directory(usages, captures, ranks_missing)
+    for capture in captures:
+        for sample in capture.samples:
+            directory.place(Sighting(sample, capture.file), capture.host)
+    problems = [
+        Problem(
+            "ambiguous-capture",
+            file,
+            "Its process ids fit ranks on several hosts, so none is attributed. Name it `nvidia-smi.<host>.txt`.",
+        )
+        for file in sorted(directory.ambiguous_files)
+    ]
+    return directory.hosts(), problems
+
+
+def _short_name(host: str) -> str:
+    """Schedulers and ``hostname`` differ in whether they add the domain."""
+    return host if host.replace(".", "").isdigit() else host.partition(".")[0].lower()
+
+
+def _captured(gpu: RecordedGpu) -> CapturedGpu:
+    processes = tuple(CapturedProcess(pid=entry.pid, size_bytes=entry.size_bytes) for entry in gpu.processes or ())
+    return CapturedGpu(
+        index=gpu.index,
+        uuid=gpu.uuid,
+        name=gpu.name,
+        total_bytes=gpu.total_bytes,
+        used_bytes=gpu.used_bytes,
+        processes=None if gpu.processes is None else processes,
+    )
+
+
+def _record_sightings(usage: Usage) -> Iterator[Sighting]:
+    if usage.record and (gpus := tuple(_captured(gpu) for gpu in usage.record.gpus if gpu.index is not None)):
+        yield Sighting(gpus, None)
+
+
+class _Directory:
+    """Finds the host of each sample: by the file's name, else by the process ids in it, else because there is one.
+
+    Samples are placed one by one, since ``srun nvidia-smi`` puts those of many hosts into one file.
+    """
+
+    def __init__(self, usages: Sequence[Usage], captures: Sequence[Capture], ranks_missing: bool) -> None:
+        self.ambiguous_files: set[str] = set()
+        self._ranks_missing = ranks_missing
+        self._named: dict[str, Host] = {}
+        self._unnamed: list[Host] = []
+        #: Older traces do not name their host. Such ranks wait here until a sample lists them.
+        self._hostless = {usage.rank: usage for usage in usages if usage.host is None}
+        self._homes: dict[int, Host] = {}
+        self._unplaced: list[tuple[Sighting, str | None]] = []
+        self._by_pid: dict[int | None, list[Usage]] = defaultdict(list)
+        for usage in usages:
+            self._by_pid[usage.pid].append(usage)
+            if usage.host is not None:
+                self._settle(usage, self._named.setdefault(_short_name(usage.host), Host(usage.host)))
+        self._have_own_file = {_short_name(capture.host) for capture in captures if capture.host} & self._named.keys()
+
+    def place(self, sighting: Sighting, label: str | None) -> None:
+        host = self._named.get(_short_name(label)) if label else None
+        listed = [usage for pid in sighting.pids for usage in self._by_pid.get(pid, ())]
+        hostless = [usage for usage in listed if usage.host is None and len(self._by_pid[usage.pid]) == 1]
+        host = host or self._named_by_pids(sighting, label, listed) or self._home_of(hostless, label)
+        if host is None:
+            self._unplaced.append((sighting, label))
+            return
+        host.sightings.append(sighting)
+        for usage in hostless:
+            if self._hostless.pop(usage.rank, None):
+                self._settle(usage, host)
+
+    def hosts(self) -> list[Host]:
+        hosts = [*self._named.values(), *self._unnamed]
+        if self._hostless:
+            hosts.append(Host(None))
+            for usage in self._hostless.values():
+                self._settle(usage, hosts[-1])
+        labels = {label and _short_name(label) for _, label in self._unplaced}
+        rankless: dict[str | None, Host] = {}
+        for sighting, label in self._unplaced:
+            if len(hosts) == 1 and self._may_be_of(hosts[0], label) and (label is None or len(labels - {None}) == 1):
+                hosts[0].name = hosts[0].name or label
+                hosts[0].sightings.append(sighting)
+            else:
+                rankless.setdefault(label or sighting.file, Host(label)).sightings.append(sighting)
+        return [*hosts, *rankless.values()]
+
+    def _settle(self, usage: Usage, host: Host) -> None:
+        self._homes[usage.rank] = host
+        host.ranks.append(usage)
+        host.sightings.extend(_record_sightings(usage))
+
+    def _may_be_of(self, host: Host, label: str | None) -> bool:
+        """A label that no trace has as its host is a mere label, unless it can be a host whose traces are missing."""
+        if label is None or host.name is None or _short_name(label) == _short_name(host.name):
+            return True
+        return not self._ranks_missing and _short_name(host.name) not in self._have_own_file
+
+    def _named_by_pids(self, sighting: Sighting, label: str | None, listed: list[Usage]) -> Host | None:
+        votes = Counter(_short_name(usage.host) for usage in listed if usage.host is not None)
+        ranking = [(name, count) for name, count in votes.most_common() if self._may_be_of(self._named[name], label)]
+        if len(ranking) > 1 and ranking[0][1] == ranking[1][1]:
+            self.ambiguous_files.add(sighting.origin)
+            return None
+        return self._named[ranking[0][0]] if ranking else None
+
+    def _home_of(self, hostless: list[Usage], label: str | None) -> Host | None:
+        if not hostless:
+            return None
+        for usage in hostless:
+            if usage.rank in self._homes:
+                return self._homes[usage.rank]
+        self._unnamed.append(Host(label))
+        return self._unnamed[-1]

@@ -1,0 +1,149 @@
+"""Say in a sentence whether and why the ranks' memory differs."""
+
+from collections import Counter
+
+from msgspec import Struct
+
+from ddp_buckets_plugin.analysis.memory.tensors import ADD_RECORDER
+from ddp_buckets_plugin.model.naming import name_gpu, name_ranks
+from ddp_buckets_plugin.model.units import MIB, counted, format_bytes
+from ddp_buckets_plugin.schema.memory import MemoryCategory, RankMemory, UnattributedContext
+
+HOW_TO_RECORD_CONTEXTS = (
+    f"Save `nvidia-smi > nvidia-smi.txt` in the run's folder while the job runs, or add {ADD_RECORDER}."
+)
+#: Healthy ranks differ by less than either.
+_NOTABLE_GAP_BYTES = 64 * MIB
+_NOTABLE_GAP_SHARE = 0.02
+#: A gap of another kind than extra contexts makes the verdict only from this share on.
+_HEADLINE_GAP_SHARE = 0.1
+#: By scope, the widest first.
+_EQUAL_TOTALS = {
+    "gpu": "The GPU of {who} has {amount} in use.",
+    "allocator": "The allocator of {who} holds {amount}.",
+    "tensors": "The known tensors of {who} take {amount}.",
+}
+_CATEGORY_WORDS: dict[MemoryCategory, str] = {
+    "parameters": "parameters",
+    "gradients": "gradients",
+    "buckets": "buckets",
+    "optimizer": "optimizer state",
+    "activations": "activations and other tensors",
+    "cache": "the allocator's cache",
+    "outside_allocator": "outside the allocator, such as NCCL's buffers",
+    "extra_context": "extra CUDA contexts",
+    "other_processes": "held by other processes",
+    "unexplained": "unexplained",
+}
+
+
+class Placement(Struct, frozen=True):
+    host: str | None
+    pid: int | None
+    #: By the host's numbering where that is known, else by the process's own. None on the CPU, or if unknown.
+    gpu: int | None
+    device_name: str | None
+
+
+class Sentences(Struct, frozen=True):
+    summary: str
+    headline: str | None
+
+
+def describe_memory(
+    ranks: dict[int, RankMemory],
+    placements: dict[int, Placement],
+    unattributed: list[UnattributedContext],
+    captured: bool,
+) -> Sentences:
+    strays = {rank: [c for c in memory.extra_contexts or () if not c.working] for rank, memory in ranks.items()}
+    holders = [rank for rank, contexts in strays.items() if contexts]
+    count = sum(map(len, strays.values())) + sum(context.likely_ours for context in unattributed)
+    totals, headline, cause = _compare_totals(ranks, placements)
+    contexts = "" if cause == "extra_context" else _contexts_sentence(ranks, holders, unattributed, captured)
+    if count and cause != "extra_context":
+        headline = f"{counted(count, 'extra CUDA context')} {'takes' if count == 1 else 'take'} GPU memory."
+    return Sentences(" ".join(filter(None, (totals, _buckets_sentence(ranks), contexts))), headline)
+
+
+def buckets_equal(ranks: dict[int, RankMemory]) -> bool | None:
+    sizes = [memory.bucket_bytes for memory in ranks.values() if memory.bucket_bytes]
+    return len(set(sizes)) == 1 if len(sizes) > 1 else None
+
+
+def _compare_totals(
+    ranks: dict[int, RankMemory], placements: dict[int, Placement]
+) -> tuple[str, str | None, MemoryCategory | None]:
+    """Return the sentence, its short form if the verdict should have it, and what makes up most of the gap."""
+    scope = next((s for s in _EQUAL_TOTALS if any(m.scope == s for m in ranks.values())), None)
+    totals = {rank: memory.total_bytes or 0 for rank, memory in ranks.items() if scope and memory.scope == scope}
+    if scope is None:
+        return "Memory is not recorded: profile with `record_shapes=True` and `profile_memory=True`.", None, None
+    high, low = max(totals, key=totals.__getitem__), min(totals, key=totals.__getitem__)
+    gap_bytes = totals[high] - totals[low]
+    if gap_bytes < max(_NOTABLE_GAP_BYTES, _NOTABLE_GAP_SHARE * totals[high]):
+        amount = ("up to " if gap_bytes else "") + format_bytes(totals[high])
+        who = "each rank" if len(totals) == len(ranks) > 1 else ("each of " * (len(totals) > 1) + name_ranks(totals))
+        return _EQUAL_TOTALS[scope].format(who=who, amount=amount), None, None
+    more, less = _names(high, low, placements, by_gpu=scope == "gpu")
+    cause, reason = _reason(ranks[high], ranks[low], gap_bytes)
+    sentence = f"{more} holds {format_bytes(totals[high])} and {less} holds {format_bytes(totals[low])}: {reason}."
+    stands_out = cause == "extra_context" or gap_bytes >= _HEADLINE_GAP_SHARE * totals[high]
+    return sentence, f"{more} holds {format_bytes(gap_bytes)} more than {less}." if stands_out else None, cause
+
+
+def _names(high: int, low: int, placements: dict[int, Placement], by_gpu: bool) -> tuple[str, str]:
+    if not by_gpu:
+        return f"Rank {high}", f"rank {low}"
+    several_hosts = len({placement.host for placement in placements.values()}) > 1
+    more, less = (name_gpu(placements[r].gpu, placements[r].host if several_hosts else None) for r in (high, low))
+    return (more, less) if more != less else (f"Rank {high}'s GPU", f"rank {low}'s GPU")
+
+
+def _reason(more: RankMemory, less: RankMemory, gap_bytes: int) -> tuple[MemoryCategory, str]:
+    gaps: Counter[MemoryCategory] = Counter()
+    for sign, memory in ((1, more), (-1, less)):
+        for part in memory.parts:
+            gaps[part.category] += sign * part.bytes
+    [(category, size_bytes)] = gaps.most_common(1)
+    words = _CATEGORY_WORDS[category]
+    if category == "extra_context":
+        holders = [part.rank for part in more.parts if part.category == category]
+        known = [rank for rank in holders if rank is not None]
+        who = name_ranks(known) if len(known) == len(holders) else None
+        one = f"a CUDA context that {who or 'a process of another GPU'} holds there"
+        words = one if len(holders) == 1 else f"CUDA contexts that {who or 'processes of other GPUs'} hold there"
+    if size_bytes == gap_bytes:
+        return category, f"the difference of {format_bytes(gap_bytes)} is {words}"
+    if size_bytes < gap_bytes:
+        return category, f"of the {format_bytes(gap_bytes)} between them, {format_bytes(size_bytes)} is {words}"
+    return category, f"the largest difference, {format_bytes(size_bytes)}, is {words}"
+
+
+def _buckets_sentence(ranks: dict[int, RankMemory]) -> str:
+    sizes = sorted({memory.bucket_bytes for memory in ranks.values() if memory.bucket_bytes})
+    equal = buckets_equal(ranks)
+    if equal is None:
+        return f"Buckets take {format_bytes(sizes[0])}." if sizes else ""
+    if equal:
+        return f"Buckets are equal on all ranks: {format_bytes(sizes[0])} each."
+    return f"Buckets differ between ranks, from {format_bytes(sizes[0])} to {format_bytes(sizes[-1])}."
+
+
+def _contexts_sentence(
+    ranks: dict[int, RankMemory], holders: list[int], unattributed: list[UnattributedContext], captured: bool
+) -> str:
+    if holders:
+        return f"{name_ranks(holders).capitalize()} {'hold' if len(holders) > 1 else 'holds'} memory on another GPU."
+    if unattributed:
+        first = unattributed[0]
+        return (
+            f"Process {first.pid}, which could not be tied to a rank, holds {format_bytes(first.bytes)} on "
+            f"GPU {first.gpu} beside its main GPU {first.main_gpu}."
+        )
+    unknown = [rank for rank, memory in ranks.items() if memory.extra_contexts is None]
+    if unknown:
+        which = "" if len(unknown) == len(ranks) else f" for {name_ranks(unknown)}"
+        advice = "The list of processes could not be tied to ranks." if captured else HOW_TO_RECORD_CONTEXTS
+        return f"Contexts on other GPUs are not recorded{which}. {advice}"
+    return "No rank holds an extra CUDA context."

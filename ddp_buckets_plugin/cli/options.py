@@ -6,14 +6,11 @@ import shutil
 import sys
 
 from ddp_buckets_plugin.model.limits import Limits
-from ddp_buckets_plugin.model.run import Assumptions
+from ddp_buckets_plugin.model.run import LARGEST_SETTING, Assumptions
 from ddp_buckets_plugin.model.units import GIB, MIB
 from ddp_buckets_plugin.render.terminal import plain
 from ddp_buckets_plugin.runs.loading import LoadOptions
 from ddp_buckets_plugin.schema.status import Progress
-
-#: Far above any real setting, and low enough that no product with a unit overflows.
-_LARGEST = 1e9
 
 
 def non_negative_number(text: str) -> float:
@@ -21,8 +18,8 @@ def non_negative_number(text: str) -> float:
         number = float(text)
     except ValueError:
         number = math.nan
-    if not 0 <= number <= _LARGEST:
-        raise argparse.ArgumentTypeError(f"expected a number from 0 to {_LARGEST:,.0f}, not {text!r}")
+    if not 0 <= number <= LARGEST_SETTING:
+        raise argparse.ArgumentTypeError(f"expected a number from 0 to {LARGEST_SETTING:,.0f}, not {text!r}")
     return number
 
 

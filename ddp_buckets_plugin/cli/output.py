@@ -2,11 +2,14 @@
 
 import argparse
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from ddp_buckets_plugin.errors import UsageError
+from ddp_buckets_plugin.render.document import Document
 from ddp_buckets_plugin.render.json_text import encode_json
-from ddp_buckets_plugin.render.terminal import plain
+from ddp_buckets_plugin.render.markdown import to_markdown
+from ddp_buckets_plugin.render.terminal import console, plain
 
 
 def add_format_arguments(parser: argparse.ArgumentParser) -> "argparse._MutuallyExclusiveGroup":
@@ -19,6 +22,16 @@ def add_format_arguments(parser: argparse.ArgumentParser) -> "argparse._Mutually
 
 def print_json(value: object) -> None:
     print_bytes(encode_json(value) + b"\n")
+
+
+def print_documents(documents: Iterable[Document], as_markdown: bool) -> None:
+    if as_markdown:
+        print_bytes(to_markdown(documents).encode())
+        return
+    # rich takes as long to import as a small run takes to read.
+    from ddp_buckets_plugin.render.text import print_text
+
+    print_text(console(), documents)
 
 
 def print_bytes(body: bytes) -> None:

@@ -26,7 +26,7 @@ _LONGEST_SENTENCE = 4000
 _NARROWEST_TEXT = 12
 
 
-def print_documents(console: Console, documents: Iterable[Document]) -> None:
+def print_text(console: Console, documents: Iterable[Document]) -> None:
     width = min(console.width, _WIDEST)
     for position, document in enumerate(documents):
         if position:

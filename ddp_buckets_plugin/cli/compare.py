@@ -1,0 +1,32 @@
+"""Say what changed between two runs, and whether it is better."""
+
+import argparse
+
+from ddp_buckets_plugin.analysis.comparison import compare_runs
+from ddp_buckets_plugin.cli import options, output
+from ddp_buckets_plugin.cli.sides import load_base, load_judged_run
+from ddp_buckets_plugin.render.comparison_document import comparison_document
+from ddp_buckets_plugin.render.html_page import comparison_page
+from ddp_buckets_plugin.render.responses import report_of
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("base", metavar="BASE", help="the earlier run: its folder, or its saved `report --json`")
+    parser.add_argument("run", metavar="RUN", help="the run to judge, given in the same way")
+    output.add_format_arguments(parser)
+    options.add_assumption_arguments(parser)
+    options.add_load_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    judged = load_judged_run(args)
+    base = load_base(args, report_of(judged))
+    if args.html is not None:
+        output.write_file(args.html, comparison_page(base, judged))
+        return 0
+    comparison = compare_runs(report_of(base), report_of(judged))
+    if args.json:
+        output.print_json(comparison)
+    else:
+        output.print_documents([comparison_document(comparison)], args.markdown)
+    return 0

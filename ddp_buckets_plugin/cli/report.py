@@ -1,0 +1,49 @@
+"""Report on every run below a logdir: buckets, communication, memory and findings."""
+
+import argparse
+from collections.abc import Iterable
+
+from ddp_buckets_plugin.cli import options, output
+from ddp_buckets_plugin.cli.sides import require_readable
+from ddp_buckets_plugin.render.csv_tables import TABLE_NAMES, table_csv
+from ddp_buckets_plugin.render.run_document import report_documents
+from ddp_buckets_plugin.report.analysed import AnalysedRun
+from ddp_buckets_plugin.runs.analysing import Request, analyse
+from ddp_buckets_plugin.runs.loading import LoadOptions, find_runs, load_report, local_source
+from ddp_buckets_plugin.schema.report import Report, RunReport
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("logdir", metavar="LOGDIR", help="a folder of profiler traces, or a folder of such folders")
+    formats = output.add_format_arguments(parser)
+    formats.add_argument("--csv", choices=TABLE_NAMES, metavar="TABLE", help=f"print one of: {', '.join(TABLE_NAMES)}")
+    options.add_assumption_arguments(parser)
+    options.add_load_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    load_options = options.load_options(args, options.assumptions_from(args))
+    report = load_report(args.logdir, load_options)
+    require_readable(args.logdir, report.runs)
+    if args.json:
+        output.print_json(report)
+    elif args.csv:
+        output.print_bytes(table_csv(report.runs, args.csv))
+    elif args.html is not None:
+        from ddp_buckets_plugin.render.html_page import runs_page
+
+        output.write_file(args.html, runs_page(_with_traces(args.logdir, report, load_options), len(report.runs)))
+    else:
+        output.print_documents(report_documents(report), args.markdown)
+    return 0
+
+
+def _with_traces(logdir: str, report: Report, load_options: LoadOptions) -> Iterable[AnalysedRun | RunReport]:
+    files = {each.name: each for each in find_runs(logdir)}
+    with local_source(load_options) as source:
+        for each in report.runs:
+            if each.ranks and each.name in files:
+                request = Request(files[each.name], load_options.window, load_options.assumptions)
+                yield analyse(request, source, each).analysed
+            else:
+                yield each

@@ -1,0 +1,52 @@
+"""Measure how fast and how light reading is, side by side with other tools. Prints a Markdown table."""
+
+import argparse
+import os
+import platform
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.reading import READING_ROWS
+from benchmarks.serving import SERVING_ROWS
+from benchmarks.workspace import Workspace
+
+ROWS = READING_ROWS | SERVING_ROWS
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)} (default: all)")
+    parser.add_argument(
+        "--work",
+        type=Path,
+        default=Path(tempfile.gettempdir(), "ddp-buckets-benchmarks"),
+        help="where inputs and the peers' environments are made, and kept for the next time (about 3 GB)",
+    )
+    parser.add_argument(
+        "--shared",
+        type=Path,
+        default=Path(__file__).resolve().parents[2] / "shared",
+        help="the folder with `data/` and `tools/scale_trace.py`",
+    )
+    parser.add_argument("--no-peers", action="store_true", help="leave out the peers, which take most of the time")
+    args = parser.parse_args()
+    if unknown := [row for row in args.rows if row not in ROWS]:
+        parser.error(f"no row named {unknown[0]!r}; choose from {', '.join(ROWS)}")
+    if not (args.shared / "tools" / "scale_trace.py").is_file():
+        parser.error(f"{args.shared} has no tools/scale_trace.py")
+
+    workspace = Workspace(args.work.resolve(), args.shared.resolve(), with_peers=not args.no_peers)
+    print(f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}\n")
+    print("| Row | Figure | Measured | Target | Met |\n|---|---|---|---|---|")
+    all_met = True
+    for row in args.rows or ROWS:
+        for figure in ROWS[row](workspace):
+            verdict = {True: "yes", False: "**no**", None: ""}[figure.met]
+            print(f"| {row} | {figure.label} | {figure.value} | {figure.target} | {verdict} |", flush=True)
+            all_met &= figure.met is not False
+    return 0 if all_met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,129 @@
+"""`ddp-buckets report` on large traces and many ranks, beside the time that other tools take just to load them."""
+
+import os
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from pathlib import Path
+
+from benchmarks.measuring import Cost, Figure, at_least, at_most, measure, median
+from benchmarks.workspace import Workspace
+
+_REPEATS = 5
+
+_INFLATE = """
+import pathlib, sys
+from isal import igzip
+for path in pathlib.Path(sys.argv[1]).iterdir():
+    with igzip.open(path) as stream:
+        while stream.read(1 << 18):
+            pass
+"""
+
+#: By environment: the tool's name, and its leanest way to load a folder.
+_PEERS = {
+    "torch-tb-profiler": (
+        "torch-tb-profiler",
+        """
+import pathlib, sys, tempfile
+from torch_tb_profiler.profiler.data import RunProfileData
+(path,) = pathlib.Path(sys.argv[1]).iterdir()
+with tempfile.TemporaryDirectory() as scratch:
+    assert RunProfileData.parse("worker", None, str(path), scratch).events
+""",
+    ),
+    "hta": (
+        "HolisticTraceAnalysis",
+        """
+import os, sys
+from hta.trace_analysis import TraceAnalysis
+assert len(TraceAnalysis(trace_dir=sys.argv[1]).t.traces) == len(os.listdir(sys.argv[1]))
+""",
+    ),
+}
+
+
+def one_trace(name: str, workspace: Workspace) -> Iterator[Figure]:
+    traces = workspace.traces(name)
+    ours = _cold(traces, _REPEATS)
+    yield Figure("`report`, cold", ours)
+    yield _inflation(traces)
+    for peer, (label, _) in _PEERS.items() if workspace.with_peers else ():
+        theirs = _peer(workspace, peer, traces)
+        yield Figure(label, theirs)
+        yield at_least(f"CPU, {label} over ours", theirs.cpu_s / ours.cpu_s, 20)
+        yield at_least(f"Memory, {label} over ours", theirs.peak_mib / ours.peak_mib, 15)
+
+
+def ten_times(workspace: Workspace) -> Iterator[Figure]:
+    small, large = _cold(workspace.traces("nccl-300mb"), _REPEATS), _cold(workspace.traces("nccl-3gb"), 1)
+    yield Figure("`report`, cold", large)
+    yield _inflation(workspace.traces("nccl-3gb"))
+    yield at_most("CPU over that for 300 MB", large.cpu_s / small.cpu_s, 11)
+    yield at_most("Memory", large.peak_mib, 400, " MiB")
+
+
+def many_ranks(workspace: Workspace) -> Iterator[Figure]:
+    traces = workspace.traces("ranks-256")
+    ours = _cold(traces, 1)
+    yield Figure("`report`, cold", ours)
+    yield _inflation(traces)
+    yield at_least("Cores busy", ours.cpu_s / ours.wall_s, 0.8 * min(os.cpu_count() or 1, 2), "")
+    if workspace.with_peers:
+        # torch-tb-profiler starts a process for every file at once, which no ordinary machine survives here.
+        theirs = _peer(workspace, "hta", traces)
+        yield Figure("HolisticTraceAnalysis", theirs)
+        yield at_least("CPU, HolisticTraceAnalysis over ours", theirs.cpu_s / ours.cpu_s, 10)
+
+
+def thousand_ranks(workspace: Workspace) -> Iterator[Figure]:
+    quarter, whole = _cold(workspace.traces("ranks-256"), 1), _cold(workspace.traces("ranks-1024"), 1)
+    yield Figure("`report`, cold", whole)
+    yield at_most("CPU for each rank, over that for 256 ranks", whole.cpu_s / 4 / quarter.cpu_s, 1.15)
+    yield at_most("Memory", whole.peak_mib, 1024, " MiB")
+
+
+def reopening(workspace: Workspace) -> Iterator[Figure]:
+    traces = workspace.traces("ranks-256")
+    with tempfile.TemporaryDirectory() as cache_folder:
+        cold = _report(traces, cache_folder)
+        warm = median([_report(traces, cache_folder) for _ in range(_REPEATS)])
+    yield Figure("`report`, cold", cold)
+    yield Figure("`report`, from the cache", warm)
+    yield at_least("Wall time, cold over cached", cold.wall_s / warm.wall_s, 20)
+    yield at_least("CPU, cold over cached", cold.cpu_s / warm.cpu_s, 20)
+
+
+@cache
+def _cold(traces: Path, repeats: int) -> Cost:
+    """With an empty cache, which the command fills as it would for a user."""
+    costs = []
+    for _ in range(repeats):
+        with tempfile.TemporaryDirectory() as cache_folder:
+            costs.append(_report(traces, cache_folder))
+    return median(costs)
+
+
+def _report(traces: Path, cache_folder: str) -> Cost:
+    command = Path(sysconfig.get_path("scripts"), "ddp-buckets")
+    return measure([command, "report", traces], {"DDP_BUCKETS_CACHE": cache_folder})
+
+
+def _inflation(traces: Path) -> Figure:
+    return Figure("Inflating alone", measure([sys.executable, "-c", _INFLATE, traces]))
+
+
+def _peer(workspace: Workspace, peer: str, traces: Path) -> Cost:
+    return measure([workspace.peer_python(peer), "-I", "-c", _PEERS[peer][1], traces])
+
+
+READING_ROWS: dict[str, Callable[[Workspace], Iterator[Figure]]] = {
+    "nccl-300mb": partial(one_trace, "nccl-300mb"),
+    "stacks-300mb": partial(one_trace, "stacks-300mb"),
+    "nccl-3gb": ten_times,
+    "ranks-256": many_ranks,
+    "ranks-1024": thousand_ranks,
+    "reopen-256": reopening,
+}

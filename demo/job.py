@@ -1,0 +1,73 @@
+"""What the demo scripts share: joining the job, the profiler, and one training step."""
+
+import argparse
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.profiler import profile, schedule, tensorboard_trace_handler
+
+
+def argument_parser(description: str | None, name: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--logdir", default=f"logs/{name}", help="where the traces go (default: %(default)s)")
+    parser.add_argument("--steps", type=int, default=5, help="steps to profile (default: %(default)s)")
+    return parser
+
+
+@contextmanager
+def process_group() -> Iterator[torch.device]:
+    """Join the job that torchrun started: on NCCL if each local rank can have a GPU, else on gloo."""
+    if "LOCAL_RANK" not in os.environ:
+        raise SystemExit("Start this script with torchrun, for example: torchrun --nproc-per-node 2 SCRIPT")
+    if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    else:
+        device = torch.device("cpu")
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    torch.manual_seed(dist.get_rank())
+    yield device
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def profiled_steps(
+    args: argparse.Namespace, skip: int = 3, simulated: str | None = None, memory: bool = True
+) -> Iterator[int]:
+    """Count ``skip`` steps and then ``args.steps`` profiled ones. ``simulated`` tells readers what was injected."""
+    # The profiler's own start-up falls into the last skipped step.
+    warmup = min(skip, 1)
+    profiler = profile(
+        schedule=schedule(wait=skip - warmup, warmup=warmup, active=args.steps, repeat=1),
+        on_trace_ready=tensorboard_trace_handler(args.logdir, f"rank{dist.get_rank()}", use_gzip=True),
+        record_shapes=True,
+        profile_memory=memory,
+    )
+    if simulated:
+        profiler.preset_metadata_json("ddp_buckets_simulated", json.dumps(simulated))
+    with profiler:
+        for step in range(skip + args.steps):
+            yield step
+            profiler.step()
+
+
+def train_step(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    inputs: torch.Tensor,
+    labels: torch.Tensor,
+    loss_weight: float = 1.0,
+) -> None:
+    optimizer.zero_grad()
+    loss = nn.functional.cross_entropy(model(inputs), labels) * loss_weight
+    loss.backward()  # type: ignore[no-untyped-call]
+    optimizer.step()
+
+
+def random_batch(size: int, shape: tuple[int, ...], device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    return torch.randn(size, *shape, device=device), torch.randint(10, (size,), device=device)

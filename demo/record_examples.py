@@ -1,0 +1,100 @@
+"""Record the example runs that ``ddp-buckets demo`` opens, and take this machine's name and paths out of them.
+
+python demo/record_examples.py [NAME ...]
+
+Use a quiet machine. The slow link is a rate-limited loopback in a private network namespace: Linux, root and iproute2.
+"""
+
+import argparse
+import gzip
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ddp_buckets_plugin.records.codec import decode_record, encode_record
+
+DEMO = Path(__file__).resolve().parent
+EXAMPLES = DEMO.parent / "ddp_buckets_plugin" / "examples"
+HOST = "example-host"
+
+LINK_RATE = "1gbit"
+LINK_NOTE = "A real run over a loopback that was limited to 1 Gbit/s, which both directions share."
+_LIMIT_LOOPBACK = (
+    f"ip link set lo up mtu 9000 && tc qdisc add dev lo root tbf rate {LINK_RATE} burst 256kb latency 100ms"
+)
+ON_SLOW_LINK = ["unshare", "--net", "sh", "-c", f'{_LIMIT_LOOPBACK} && exec "$@"', "sh"]
+
+#: The number of ranks, and the script with its arguments.
+RUNS = {
+    "vgg16": (2, ["train_vgg16.py", "--steps", "4"]),
+    "vgg16-cap25-views": (2, ["train_vgg16.py", "--steps", "4", "--bucket-cap-mb", "25", "--bucket-views"]),
+    "rebuild": (2, ["train_rebuild.py", "--steps", "6"]),
+    "rewrapped": (2, ["train_rebuild.py", "--steps", "5", "--rewrap"]),
+    "straggler": (4, ["train_straggler.py", "--steps", "10"]),
+    "slow-link": (2, ["train_slow_link.py", "--steps", "5", "--simulated", LINK_NOTE]),
+    "uneven-split": (2, ["train_uneven_split.py", "--steps", "8"]),
+}
+
+
+def torchrun(ranks: int, arguments: list[str], logdir: Path, slow_link: bool) -> None:
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks)]
+    command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    command += [*arguments, "--logdir", str(logdir)]
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", **({"GLOO_SOCKET_IFNAME": "lo"} if slow_link else {})}
+    subprocess.run([*ON_SLOW_LINK, *command] if slow_link else command, check=True, cwd=DEMO, env=environment)
+
+
+def scrub_trace(text: str, name: str) -> str:
+    """Edit the text rather than parse and dump it, so that the examples keep the profiler's own layout."""
+
+    def scrub_record(match: re.Match[str]) -> str:
+        return match[1] + encode_record(replace(decode_record(json.loads(match[2])), host=HOST))
+
+    text = re.sub(r'("traceName":\s*)"[^"]*"', rf'\1"{name}"', text)
+    text = re.sub(r'("ddp_buckets":\s*)(\{[^}]*\})', scrub_record, text)
+    return scrub_host(text)
+
+
+def scrub_host(text: str) -> str:
+    return text.replace(json.dumps(socket.gethostname()), json.dumps(HOST))
+
+
+def bundle(recorded: Path, example: Path) -> None:
+    shutil.rmtree(example, ignore_errors=True)
+    example.mkdir(parents=True)
+    for path in sorted(recorded.iterdir()):
+        if path.name.endswith(".pt.trace.json.gz"):
+            name = path.name.partition(".")[0] + ".pt.trace.json"
+            text = scrub_trace(gzip.decompress(path.read_bytes()).decode(), name)
+            (example / f"{name}.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
+        else:
+            (example / path.name).write_text(scrub_host(path.read_text()))
+
+
+def record_example(name: str) -> None:
+    ranks, arguments = RUNS[name]
+    with tempfile.TemporaryDirectory() as folder:
+        torchrun(ranks, arguments, Path(folder), slow_link=name == "slow-link")
+        bundle(Path(folder), EXAMPLES / name)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(RUNS)} (default: all)")
+    names = parser.parse_args().names or list(RUNS)
+    if unknown := sorted(set(names) - set(RUNS)):
+        parser.error(f"there is no example called {', '.join(unknown)}")
+    for name in names:
+        record_example(name)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+"""Why one GPU holds more memory than the others: every rank touches GPU 0. This needs two GPUs or more.
+
+torchrun --nproc-per-node 2 demo/train_extra_context.py            the mistake
+torchrun --nproc-per-node 2 demo/train_extra_context.py --fixed    the cure
+"""
+
+import io
+
+import torch
+import torch.distributed as dist
+from job import argument_parser, process_group, profiled_steps, random_batch, train_step
+from networks import perceptron
+from torch.nn.parallel import DistributedDataParallel
+
+from ddp_buckets_plugin.recorder import record
+
+WIDTH = 2048
+
+
+def checkpoint_from_rank_0(model: torch.nn.Module) -> io.BytesIO:
+    """Stands in for a file that rank 0 saved earlier: its tensors remember that they were on GPU 0."""
+    saved = io.BytesIO()
+    torch.save(model.state_dict(), saved)
+    shared = [saved.getvalue()]
+    dist.broadcast_object_list(shared, src=0)
+    return io.BytesIO(shared[0])
+
+
+def main() -> None:
+    parser = argument_parser(__doc__, "extra-context")
+    parser.add_argument("--fixed", action="store_true", help="pass map_location to torch.load")
+    args = parser.parse_args()
+
+    with process_group() as device:
+        if device.type != "cuda" or dist.get_world_size() < 2:
+            raise SystemExit("This needs two ranks with a GPU each. `ddp-buckets demo` has a simulated run of it.")
+        network = perceptron(WIDTH, depth=4).to(device)
+        # The mistake. Without map_location each rank loads onto GPU 0, and its context there outlives the tensors.
+        state = torch.load(checkpoint_from_rank_0(network), map_location=device if args.fixed else None)
+        network.load_state_dict(state)
+        del state
+        torch.cuda.empty_cache()
+
+        model = DistributedDataParallel(network)
+        optimizer = torch.optim.AdamW(model.parameters())
+        record(model, optimizer)
+
+        for _ in profiled_steps(args):
+            train_step(model, optimizer, *random_batch(256, (WIDTH,), device))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""What went wrong while one trace was read, and the words for it."""
+
+from dataclasses import dataclass
+
+from ddp_buckets_plugin.errors import InputError
+from ddp_buckets_plugin.model.problem import Problem
+from ddp_buckets_plugin.model.units import counted
+
+
+class OverLimitError(InputError):
+    """The trace is past a stated limit. The message continues the sentence "<file> was not read: ..."."""
+
+
+@dataclass
+class Damage:
+    #: Events, or runs of top-level keys, that were not valid JSON but could be mended.
+    repairs: int = 0
+    #: Events and top-level keys that could not be.
+    losses: int = 0
+    untimed_kernels: int = 0
+    #: The JSON stops before its closing bracket.
+    truncated: bool = False
+    #: The gzip stream is invalid or fails its checksum, so any byte that came out of it may be wrong.
+    corrupt: bool = False
+
+    @property
+    def complete(self) -> bool:
+        return not (self.truncated or self.corrupt)
+
+    def problems(self, file: str) -> list[Problem]:
+        found = []
+        if self.corrupt:
+            found.append(("corrupt", f"{file} is damaged gzip data, so its timings are not judged. Copy it again."))
+        elif self.truncated:
+            message = (
+                f"{file} stops before its end: it is still being written, or the job or a copy was interrupted. "
+                "What it holds is shown, but its timings are not judged."
+            )
+            found.append(("truncated", message))
+        if self.repairs:
+            message = f"{file} is not valid JSON in {counted(self.repairs, 'place')}, which was mended while reading."
+            found.append(("repaired", message))
+        if self.losses:
+            message = f"{file} is damaged beyond repair in {counted(self.losses, 'place')}. The rest of it is shown."
+            found.append(("lost-events", message))
+        if self.untimed_kernels:
+            message = (
+                f"{file} has {counted(self.untimed_kernels, 'kernel')} with no timestamp, left out of all timings. "
+                "Some CUPTI releases write these; profile again with another CUDA version."
+            )
+            found.append(("zero-timestamps", message))
+        return [Problem(problem_id, file, message) for problem_id, message in found]

@@ -1,0 +1,207 @@
+"""Stream a trace's JSON as batches of events, in bounded memory.
+
+The pending text always starts between two events. It is cut at its last ``}, {"`` and decoded as an array. That
+cut is a guess, but a wrong one leaves a quote or a bracket open and cannot decode, so the decoder checks it for
+free. Only text that fails is walked event by event, and mended where it has to be.
+"""
+
+import re
+from collections.abc import Iterator
+
+import msgspec
+from msgspec import Raw
+
+from ddp_buckets_plugin.model.limits import Limits
+from ddp_buckets_plugin.model.units import format_bytes
+from ddp_buckets_plugin.traces.damage import Damage, OverLimitError
+from ddp_buckets_plugin.traces.events import BAD_JSON, Batch, decode_events
+from ddp_buckets_plugin.traces.repair import mend
+from ddp_buckets_plugin.traces.syntax import check_nesting, open_depth, scan_value
+
+_EVENTS_START = re.compile(rb'"traceEvents"\s*:\s*\[')
+_BETWEEN_EVENTS = re.compile(rb'\}\s*,(?=\s*\{\s*")')
+_SEPARATOR = re.compile(rb"[\s,]*")
+#: Where a damaged event may end: before the next one, or (group 1) at the end of the array.
+_AFTER_EVENT = re.compile(rb'\}(?=\s*,\s*\{\s*"(?:ph|name|cat|args|ts|dur|pid|tid|id|bp|s)"\s*:|\s*,?\s*(\]))')
+_KEY = re.compile(rb'"(\w+)"\s*:\s*')
+_decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
+#: Bounds the work on a damaged event, or header, that is full of false ends.
+_MAX_TRIES = 16
+
+
+class Document:
+    def __init__(self, blocks: Iterator[bytes], limits: Limits, damage: Damage) -> None:
+        #: The JSON of the top-level keys other than the events, as far as they have been read.
+        self.members: dict[str, bytes] = {}
+        self.is_empty = False
+        #: Whether the text starts as a JSON object or array does.
+        self.is_json = False
+        self.is_bare_array = False
+        self._blocks = blocks
+        self._limits = limits
+        self._damage = damage
+        self._pending = b""
+        self._array_closed = False
+
+    def open(self) -> bool:
+        """Read up to the first event. Return False if there is no array of events."""
+        while not self._pending.strip():
+            if not self._read_more():
+                self.is_empty = self._damage.truncated = True
+                return False
+        self._pending = self._pending.lstrip()
+        self.is_json = self._pending.startswith((b"{", b"["))
+        if self._pending.startswith(b"["):
+            self.is_bare_array, self._pending = True, self._pending[1:]
+            return True
+        if not self.is_json:
+            return False
+        while not self._read_header():
+            if not self._read_more():
+                self._damage.truncated = not scan_value(self._pending, 0)[0]
+                if self._damage.truncated:
+                    self._salvage_members(self._pending)
+                return False
+        return True
+
+    def batches(self) -> Iterator[Batch]:
+        """Yield all events, then read the keys that follow them."""
+        nesting_checked = False
+        while not self._array_closed:
+            more = self._read_more()
+            batch = self._take_guessed() if more else None
+            if batch and not nesting_checked:
+                # Measuring every block would add a fifth to the time; the decoder itself stops harmful depths.
+                check_nesting(batch.text, 1, self._limits.nesting)
+                nesting_checked = True
+            yield batch or self._take_walked()
+            if not more:
+                break
+        self._damage.truncated = not (self._array_closed and self._read_footer())
+
+    def _read_more(self) -> bool:
+        """Add a block. Long pending text is doubled instead, so that scanning it again stays linear."""
+        held_bytes = len(self._pending)
+        if held_bytes > self._limits.event_bytes:
+            limit = format_bytes(self._limits.event_bytes)
+            raise OverLimitError(f"one of its events or top-level keys is longer than the limit of {limit}")
+        wanted_bytes = max(1, min(held_bytes, self._limits.event_bytes + 1 - held_bytes))
+        pieces = [self._pending]
+        while wanted_bytes > 0 and (block := next(self._blocks, None)) is not None:
+            pieces.append(block)
+            wanted_bytes -= len(block)
+        self._pending = b"".join(pieces)
+        return len(self._pending) > held_bytes
+
+    def _read_header(self) -> bool:
+        for _, start in zip(range(_MAX_TRIES), _EVENTS_START.finditer(self._pending), strict=False):
+            header = self._pending[: start.start()] + b'"":0}'
+            # An inner object may have a key of the same name.
+            if scan_value(header, 0)[0] or open_depth(mend(header)) <= 0:
+                self._add_members(header)
+                self._pending = self._pending[start.end() :]
+                return True
+        return False
+
+    def _read_footer(self) -> bool:
+        """Read what follows the events, and return whether the document ends properly."""
+        while self._read_more():
+            pass
+        if self.is_bare_array:
+            return True
+        footer = b'{"":0' + self._pending.rstrip(b"\0\x1a \t\r\n")
+        whole, end = scan_value(footer, 0)
+        if not whole and not (footer.endswith(b"}") and end < len(footer) and scan_value(mend(footer), 0)[0]):
+            self._salvage_members(footer)
+            return False
+        self._add_members(footer[:end] if whole else footer)
+        return True
+
+    def _add_members(self, text: bytes) -> None:
+        try:
+            text.decode()
+            members = _decode_members(text)
+        except BAD_JSON:
+            text = mend(text)
+            try:
+                members = _decode_members(text)
+                self._damage.repairs += 1
+            except BAD_JSON:
+                self._damage.losses += 1
+                self._salvage_members(text)
+                return
+        check_nesting(text, 0, self._limits.nesting)
+        self.members.update((key, bytes(value)) for key, value in members.items() if key)
+
+    def _salvage_members(self, text: bytes) -> None:
+        """Take each key whose value is sound, so that a broken one does not cost the rank."""
+        position = 0
+        while key := _KEY.search(text, position):
+            whole, position = scan_value(text, key.end())
+            if whole and position < len(text):
+                self.members.setdefault(key[1].decode(), text[key.end() : position])
+
+    def _take_guessed(self) -> Batch | None:
+        position = len(self._pending)
+        while (position := self._pending.rfind(b"}", 0, position)) >= 0:
+            if cut := _BETWEEN_EVENTS.match(self._pending, position):
+                batch = _decoded(b"".join((b"[", memoryview(self._pending)[: position + 1], b"]")))
+                if batch:
+                    self._pending = self._pending[cut.end() :]
+                return batch
+        return None
+
+    def _take_walked(self) -> Batch:
+        """Take every event that has arrived whole."""
+        text, position, taken = self._pending, 0, []
+        while True:
+            separator = _SEPARATOR.match(text, position)
+            start = separator.end() if separator else position
+            if text.startswith(b"]", start):
+                self._damage.repairs += b"," in text[position:start] and not self.is_bare_array
+                self._array_closed, position = True, start + 1
+                break
+            found = self._next_event(start)
+            if found is None:
+                break
+            event, position = found
+            if event:
+                check_nesting(event, 2, self._limits.nesting)
+                taken.append(event)
+        self._pending = text[position:]
+        array = b"[%b]" % b",".join(taken)
+        return Batch(decode_events(array), array)
+
+    def _next_event(self, start: int) -> tuple[bytes, int] | None:
+        """Return the event at ``start`` as sound JSON (empty if it is lost) and its end; None if more must come."""
+        text = self._pending
+        whole, stop = scan_value(text, start)
+        if whole and text.startswith(b"{", start):
+            end = text.rindex(b"}", start, stop) + 1
+            event = text[start:end]
+            if not _decoded(b"[%b]" % event):
+                event = self._mended(event)
+                self._damage.losses += not event
+            return event, end
+        for tries, after in enumerate(_AFTER_EVENT.finditer(text, max(start, stop - 1))):
+            if stop == len(text):
+                break
+            event = self._mended(text[start : after.end()]) if tries < _MAX_TRIES else b""
+            if event or not after[1]:
+                self._damage.losses += not event
+                return event, after.end()
+        return None
+
+    def _mended(self, event: bytes) -> bytes:
+        event = mend(event)
+        if not _decoded(b"[%b]" % event):
+            return b""
+        self._damage.repairs += 1
+        return event
+
+
+def _decoded(array: bytes) -> Batch | None:
+    try:
+        return Batch(decode_events(array), array)
+    except BAD_JSON:
+        return None

@@ -1,0 +1,125 @@
+"""Kineto's events as they are decoded. Each field costs time on every event, so these hold only what is used."""
+
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
+
+import msgspec
+from msgspec import Raw, Struct, field
+
+#: What a decoder raises on text that is not JSON of the expected form.
+BAD_JSON = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+ABSENT = Raw(b"null")
+
+
+class Event(Struct, gc=False):
+    cat: str | None = None
+    name: str = ""
+    tid: int | float | str | None = None
+    ts: float | None = None
+    dur: float | None = None
+    #: A view that pins its whole block: copy what is to be kept.
+    args: Raw = Raw(b"{}")
+
+
+class Batch(Struct):
+    events: list[Event]
+    #: The JSON array that they came from.
+    text: bytes
+
+    def process_ids(self) -> list[bytes]:
+        """Return the JSON of each event's ``pid``, which is needed too seldom to decode with the rest."""
+        return [bytes(event.pid) for event in _decode_processes(self.text)]
+
+
+class _Process(Struct, gc=False):
+    pid: Raw = ABSENT
+
+
+# One struct for each kind of event, because a key's type depends on the kind.
+class LaunchArgs(Struct, gc=False):
+    correlation: int = 0
+
+
+class KernelArgs(Struct, gc=False):
+    correlation: int | None = None
+    device: int | None = None
+
+
+class MemoryArgs(Struct, gc=False):
+    size_bytes: int | None = field(default=None, name="Bytes")
+    allocated_bytes: int | None = field(default=None, name="Total Allocated")
+    reserved_bytes: int | None = field(default=None, name="Total Reserved")
+    device_type: int | None = field(default=None, name="Device Type")
+    device: int | None = field(default=None, name="Device Id")
+
+
+class SequenceArgs(Struct, gc=False):
+    number: int = field(default=-1, name="Sequence number")
+    #: 0 on the operators of a forward pass.
+    forward_thread: int = field(default=0, name="Fwd thread id")
+
+
+class InputArgs(Struct, gc=False):
+    dims: Raw = field(default=ABSENT, name="Input Dims")
+    types: Raw = field(default=ABSENT, name="Input type")
+    #: The spelling up to torch 1.8.
+    old_dims: Raw = field(default=ABSENT, name="Input dims")
+
+
+class CallArgs(Struct, gc=False, frozen=True):
+    """What the events of a collective say about it. Any of them may say nothing."""
+
+    collective: str | None = field(default=None, name="Collective name")
+    elements: int | None = field(default=None, name="In msg nelems")
+    output_elements: int | None = field(default=None, name="Out msg nelems")
+    dtype: str | None = None
+    group: str | int | None = field(default=None, name="Process Group Name")
+    group_id: int | None = field(default=None, name="Process Group ID")
+    group_size: int | None = field(default=None, name="Group size")
+    sequence: int | None = field(default=None, name="Seq")
+    source: int | None = field(default=None, name="Src Rank")
+    destination: int | None = field(default=None, name="Dst Rank")
+    values: tuple[str | int | float | None, ...] | None = field(default=None, name="Concrete Inputs")
+    #: False on work that was still running when the profiler stopped.
+    finished: bool | None = None
+
+
+Args = TypeVar("Args", bound=Struct)
+
+
+class ArgsDecoder(Generic[Args]):
+    """Decodes the ``args`` of many events in one call. A value of the wrong type costs only itself."""
+
+    def __init__(self, kind: type[Args]) -> None:
+        self._kind = kind
+        self._decode = msgspec.json.Decoder(list[kind], strict=False).decode  # type: ignore[valid-type]
+
+    def __call__(self, events: Sequence[Event]) -> list[Args]:
+        try:
+            return self._decode(b"[%b]" % b",".join([event.args for event in events]))
+        except BAD_JSON:
+            return [decode_leniently(event.args, self._kind) for event in events]
+
+
+def decode_leniently(text: Raw | bytes, kind: type[Args]) -> Args:
+    """Decode an object key by key, leaving the default wherever a value does not fit."""
+    values: dict[str, Any] = {}
+    try:
+        members = _decode_members(text)
+    except BAD_JSON:
+        return kind()
+    for name, key in zip(kind.__struct_fields__, kind.__struct_encode_fields__, strict=True):
+        if key in members:
+            try:
+                value = msgspec.json.decode(b'{"%b":%b}' % (key.encode(), members[key]), type=kind, strict=False)
+            except BAD_JSON:
+                continue
+            values[name] = getattr(value, name)
+    return kind(**values)
+
+
+# Not strict, so that numbers written as strings are read.
+decode_events = msgspec.json.Decoder(list[Event], strict=False).decode
+_decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
+_decode_processes = msgspec.json.Decoder(list[_Process]).decode

@@ -1,0 +1,100 @@
+"""Steps, and the phases within them."""
+
+from bisect import bisect_right
+
+import numpy as np
+
+from ddp_buckets_plugin.model.trace import Phase, PhaseKind, Step
+from ddp_buckets_plugin.traces.device import Kernels
+from ddp_buckets_plugin.traces.host import Host
+from ddp_buckets_plugin.traces.spans import Spans
+from ddp_buckets_plugin.traces.vocabulary import NODE_PREFIX, Role
+
+_LABELLED: dict[Role, PhaseKind] = {
+    Role.INPUT: "input",
+    Role.DDP_FORWARD: "ddp_forward",
+    Role.DATA_PARALLEL_FORWARD: "data_parallel_forward",
+    Role.OPTIMIZER: "optimizer",
+    Role.ZERO_GRAD: "zero_grad",
+}
+#: The first node of a ``backward()`` with several outputs.
+_ROOT_NAMES = (NODE_PREFIX + "torch::autograd::GraphRoot", "torch::autograd::GraphRoot")
+
+
+def read_phases(host: Host, kernels: Kernels) -> tuple[Phase, ...]:
+    backwards = _backward_passes(host)
+    found: list[tuple[PhaseKind, float, float, str | None]] = [("backward", *span, None) for span in backwards]
+    backward_ends = [end_us for _, end_us in backwards]
+    for role, kind in _LABELLED.items():
+        spans = host.spans(role)
+        if role != Role.DDP_FORWARD:
+            # A wrapping optimizer or loader repeats the label of the one inside it.
+            spans = spans.where(spans.parent < 0)
+        for start_us, end_us, name in _listed(spans):
+            label = None
+            if role == Role.OPTIMIZER:
+                label = host.names[name].partition("#")[2].removesuffix(".step")
+                # With a closure, as under Lightning, the label also covers the forward and backward passes.
+                if passes := bisect_right(backward_ends, end_us):
+                    start_us = max(start_us, backward_ends[passes - 1])
+            found.append((kind, start_us, end_us, label))
+    found.sort(key=lambda phase: (phase[1], -phase[2]))
+    return tuple(
+        Phase(kind, start, end, *kernels.span_launched_in(start, end), label) for kind, start, end, label in found
+    )
+
+
+def marked_steps(host: Host) -> tuple[Step, ...]:
+    marks = sorted(_listed(host.spans(Role.STEP)))
+    steps = [Step(int(host.names[name].partition("#")[2]), start, end) for start, end, name in marks]
+    # Leaving the profiler right after its `step()` opens one more step, in which nothing runs.
+    if len(steps) > 1 and not np.any((host.start_us >= steps[-1].start_us) & (host.role != int(Role.STEP))):
+        steps.pop()
+    return tuple(steps)
+
+
+def inferred_steps(phases: tuple[Phase, ...], end_us: float) -> tuple[Step, ...]:
+    """Cut a trace without step marks after each update, or failing that before each new forward pass."""
+    has_optimizer = any(phase.kind == "optimizer" for phase in phases)
+    has_backward = any(phase.kind == "backward" for phase in phases)
+    cuts, unapplied = [0.0], False
+    for phase in phases:
+        if phase.kind == "backward":
+            unapplied = True
+        elif phase.kind == "optimizer":
+            if len(cuts) > 1 and has_backward and not unapplied:
+                cuts.pop()  # A second optimizer of the same step.
+            cuts.append(phase.end_us)
+            unapplied = False
+        elif unapplied and not has_optimizer:
+            cuts.append(phase.start_us)
+            unapplied = False
+    if unapplied or len(cuts) == 1:
+        cuts.append(max(end_us, cuts[-1]))
+    return tuple(Step(number, cuts[number], cuts[number + 1]) for number in range(len(cuts) - 1))
+
+
+def _listed(spans: Spans) -> list[tuple[float, float, int]]:
+    return list(zip(spans.start_us.tolist(), spans.end_us.tolist(), spans.name.tolist(), strict=True))
+
+
+def _backward_passes(host: Host) -> list[tuple[float, float]]:
+    """Group the autograd nodes by call. Two calls are apart where the training code ran between two nodes."""
+    if not len(host.nodes):
+        return []
+    order = np.argsort(host.nodes.start_us, kind="stable")
+    start_us, reach_us = host.nodes.start_us[order], np.maximum.accumulate(host.nodes.end_us[order])
+    marks = host.spans(Role.STEP, Role.SEED, *_LABELLED)
+    mark_us = marks.start_us
+    if host.has_node_spans:
+        # Hooks run inside the nodes, so any operator between two, on a thread that trains, is the user's.
+        seeds = host.role[marks.rows] == Role.SEED
+        trains = np.isin(host.thread, marks.thread[seeds if seeds.all() else ~seeds])
+        mark_us = np.concatenate((mark_us, host.start_us[trains & host.usable]))
+    mark_us = np.sort(mark_us)
+    # The margin keeps an operator that rounding has moved past its node's end from counting.
+    apart = mark_us.searchsorted(start_us[1:] - 1) > mark_us.searchsorted(reach_us[:-1] + 1, side="right")
+    roots = [host.collected.names[name] for name in _ROOT_NAMES if name in host.collected.names]
+    apart |= np.isin(host.nodes.name[order][1:], roots) & (start_us[1:] >= reach_us[:-1])
+    firsts = np.flatnonzero(np.concatenate(([True], apart)))
+    return list(zip(start_us[firsts].tolist(), reach_us[np.roll(firsts, -1) - 1].tolist(), strict=True))

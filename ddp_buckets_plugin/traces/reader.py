@@ -1,0 +1,113 @@
+"""Read one PyTorch profiler trace."""
+
+from typing import BinaryIO
+
+import numpy as np
+
+from ddp_buckets_plugin.model.limits import Limits
+from ddp_buckets_plugin.model.problem import Problem
+from ddp_buckets_plugin.model.trace import Trace
+from ddp_buckets_plugin.traces.activity import communication_activity, compute_activity
+from ddp_buckets_plugin.traces.batch_size import read_batch_size
+from ddp_buckets_plugin.traces.clock import rebase
+from ddp_buckets_plugin.traces.collectives import read_collectives
+from ddp_buckets_plugin.traces.collector import Collector
+from ddp_buckets_plugin.traces.damage import Damage, OverLimitError
+from ddp_buckets_plugin.traces.device import Kernels, read_allocations
+from ddp_buckets_plugin.traces.document import Document
+from ddp_buckets_plugin.traces.gradients import read_gradients
+from ddp_buckets_plugin.traces.header import read_header, read_record
+from ddp_buckets_plugin.traces.host import Host
+from ddp_buckets_plugin.traces.phases import inferred_steps, marked_steps, read_phases
+from ddp_buckets_plugin.traces.sniff import has_trace_name
+from ddp_buckets_plugin.traces.source import text_blocks
+from ddp_buckets_plugin.traces.vocabulary import Role
+
+_DEFAULT_LIMITS = Limits()
+#: Chrome's format has other writers, TensorFlow's profiler among them. Only Kineto writes these keys.
+_KINETO_KEYS = frozenset({"deviceProperties", "distributedInfo", "baseTimeNanoseconds", "traceName"})
+
+
+def read_trace(stream: BinaryIO, file: str, limits: Limits = _DEFAULT_LIMITS) -> Trace | Problem | None:
+    """Return the trace, a problem if it holds nothing usable, or None if the file is no trace at all.
+
+    ``file`` is the name to report. The stream is read once, from where it stands, and need not seek.
+    """
+    damage, collected = Damage(), Collector()
+    document = Document(text_blocks(stream, limits, damage), limits, damage)
+    try:
+        has_events = document.open()
+        for batch in document.batches() if has_events else ():
+            collected.add(batch)
+        if collected.operators.rows or collected.kernels.rows or collected.memory.rows:
+            return _interpret(collected, document.members, damage, file)
+    except OverLimitError as error:
+        return Problem("over-limit", file, f"{file} was not read: {error}.")
+    except OSError as error:
+        return Problem("unreadable", file, f"{file} could not be read: {error.strerror or error}.")
+    return _explain_nothing(document, has_events, damage, file)
+
+
+def _explain_nothing(document: Document, has_events: bool, damage: Damage, file: str) -> Problem | None:
+    if not (has_trace_name(file) or _KINETO_KEYS & document.members.keys()):
+        return None
+    if damage.corrupt:
+        return Problem("unreadable", file, f"{file} is damaged gzip data. Copy it again.")
+    if damage.truncated:
+        state = "is empty" if document.is_empty else "stops before its first operator"
+        return Problem("truncated", file, f"{file} {state}: it is still being written, or the job was interrupted.")
+    if not document.is_json:
+        return Problem("unreadable", file, f"{file} is named like a trace, but is neither JSON nor gzipped JSON.")
+    if has_events and not document.is_bare_array:
+        message = f"{file} has no PyTorch operators or kernels. Check the profiler's `schedule` and `activities`."
+        return Problem("unreadable", file, message)
+    return None
+
+
+def _interpret(collected: Collector, members: dict[str, bytes], damage: Damage, file: str) -> Trace:
+    header = read_header(members, file, collected.pid, rebase(collected))
+    host, kernels = Host(collected), Kernels(collected)
+    damage.untimed_kernels = kernels.untimed_count
+    phases = read_phases(host, kernels)
+    marks = marked_steps(host)
+    steps = marks or inferred_steps(phases, _last_time_us(host, kernels))
+    collectives, on_host = read_collectives(host, kernels, header, steps)
+    gradients, reducer, modules = read_gradients(host, kernels)
+
+    problems, record = damage.problems(file), read_record(members, file)
+    if isinstance(record, Problem):
+        problems.append(record)
+        record = None
+    if collected.operators.rows and not collected.has_categories:
+        message = (
+            f"{file} comes from the legacy profiler, or a torch built without Kineto, so it has no rank, shapes "
+            "or kernels. Profile with `torch.profiler` on an official build to get them."
+        )
+        problems.append(Problem("legacy-export", file, message))
+    return Trace(
+        file=file,
+        header=header,
+        record=record,
+        problems=tuple(problems),
+        complete=damage.complete,
+        has_shapes=host.has_shapes,
+        has_step_marks=bool(marks),
+        has_kernels=len(kernels) > 0,
+        compiled=host.has(Role.COMPILED),
+        batch_size=read_batch_size(host, steps, phases),
+        steps=steps,
+        phases=phases,
+        collectives=collectives,
+        compute=compute_activity(host, kernels),
+        communication=communication_activity(kernels, on_host),
+        gradients=gradients,
+        reducer=reducer,
+        allocations=read_allocations(collected.memory),
+        tensors=tuple(host.tensors),
+        modules=modules,
+    )
+
+
+def _last_time_us(host: Host, kernels: Kernels) -> float:
+    ends_us = host.start_us + host.duration_us if len(host.start_us) else kernels.end_us
+    return float(np.fmax.reduce(ends_us, initial=0.0))

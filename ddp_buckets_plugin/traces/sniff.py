@@ -1,0 +1,40 @@
+"""Tell traces from the other files of a logdir by their first bytes, without loading the reader."""
+
+import io
+import re
+
+from ddp_buckets_plugin.model.limits import Limits
+from ddp_buckets_plugin.traces.damage import Damage
+from ddp_buckets_plugin.traces.source import text_blocks
+
+HEAD_BYTES = 4096
+
+_TRACE_NAME = re.compile(r"\.pt\.trace\.json(\.gz)?$|(^|[/\\])(trace|rank|worker)[-_.\d]*\.json(\.gz)?$", re.I)
+#: Kineto's own top-level keys. Any of them may come first, and the events may start far into the file.
+_TRACE_KEY = re.compile(
+    rb'"(traceEvents|deviceProperties|distributedInfo|baseTimeNanoseconds|traceName|ddp_buckets(_simulated)?)"\s*:'
+)
+_EVENT_ARRAY = re.compile(rb'\[\s*\{.*"ph"\s*:', re.S)
+
+
+def has_trace_name(name: str) -> bool:
+    """Say whether a file is so plainly meant as a trace that failing to read it is worth a message."""
+    return _TRACE_NAME.search(name) is not None
+
+
+def may_be_trace(name: str, head: bytes) -> bool:
+    """Say whether a file that starts with ``head`` is worth giving to ``read_trace``."""
+    if has_trace_name(name):
+        return True
+    text = b""
+    for block in text_blocks(io.BytesIO(head), Limits(), Damage(), HEAD_BYTES):
+        text += block
+        if len(text) >= 8 * HEAD_BYTES:
+            break
+    text = text.lstrip()
+    if text.startswith(b"["):
+        return _EVENT_ARRAY.match(text) is not None
+    if not text.startswith(b"{"):
+        return False
+    # Another key may fill the whole head: sorted keys put Kineto's long INFO first.
+    return _TRACE_KEY.search(text) is not None or re.match(rb'\{\s*"(INFO|WARNING|ERROR)"\s*:\s*\[', text) is not None

@@ -1,0 +1,90 @@
+"""A file's bytes as blocks of UTF-8 text, whatever its compression and encoding. Both are told by content."""
+
+import codecs
+from collections.abc import Iterator
+from itertools import chain
+from typing import TYPE_CHECKING, BinaryIO
+
+from ddp_buckets_plugin.model.limits import Limits
+from ddp_buckets_plugin.model.units import format_bytes
+from ddp_buckets_plugin.traces.damage import Damage, OverLimitError
+
+if TYPE_CHECKING:
+    import zlib
+else:
+    try:
+        from isal import isal_zlib as zlib
+    except ImportError:
+        import zlib
+
+#: Small enough that a block and its decoded events stay in the processor's cache.
+BLOCK_BYTES = 1 << 17
+GZIP_MAGIC = b"\x1f\x8b"
+#: Real traces inflate 10 to 60 times; one event repeated without end, 200 times or more.
+MAX_INFLATION = 150
+
+_GZIP_WINDOW = 31
+_MARK_BYTES = 4
+
+
+def text_blocks(stream: BinaryIO, limits: Limits, damage: Damage, block_bytes: int = BLOCK_BYTES) -> Iterator[bytes]:
+    head, blocks = _peek(iter(lambda: stream.read(block_bytes), b""))
+    if head.startswith(GZIP_MAGIC):
+        head, blocks = _peek(_inflated(blocks, limits, damage, block_bytes))
+    if head.startswith(codecs.BOM_UTF8):
+        blocks = chain([next(blocks).removeprefix(codecs.BOM_UTF8)], blocks)
+    elif encoding := _wide_encoding(head):
+        blocks = (text.encode() for text in codecs.iterdecode(blocks, encoding, "replace"))
+    total_bytes = 0
+    for block in blocks:
+        total_bytes += len(block)
+        if total_bytes > limits.trace_bytes:
+            raise OverLimitError(f"it holds more than the limit of {format_bytes(limits.trace_bytes)} of JSON")
+        yield block
+
+
+def _peek(blocks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
+    """Return enough of the start to hold any magic number, and the blocks again with that as the first."""
+    head = b""
+    while len(head) < _MARK_BYTES and (block := next(blocks, None)) is not None:
+        head += block
+    return head, chain([head], blocks)
+
+
+def _wide_encoding(head: bytes) -> str | None:
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    # JSON starts with ASCII, so without a mark the zero bytes tell the byte order.
+    zeros = tuple(byte == 0 for byte in head[:2])
+    return "utf-16-le" if zeros == (False, True) else "utf-16-be" if zeros == (True, False) else None
+
+
+def _inflated(blocks: Iterator[bytes], limits: Limits, damage: Damage, block_bytes: int) -> Iterator[bytes]:
+    inflater = zlib.decompressobj(_GZIP_WINDOW)
+    packed_bytes = inflated_bytes = 0
+    for data in blocks:
+        packed_bytes += len(data)
+        while True:
+            if inflater.eof:
+                # Another member may follow, after padding.
+                data = data.lstrip(b"\0")
+                if not data or not GZIP_MAGIC.startswith(data[:2]):
+                    break
+                inflater = zlib.decompressobj(_GZIP_WINDOW)
+            try:
+                text = inflater.decompress(data, block_bytes)
+            except zlib.error:
+                damage.corrupt = True
+                return
+            inflated_bytes += len(text)
+            if inflated_bytes > max(limits.event_bytes, MAX_INFLATION * packed_bytes):
+                raise OverLimitError(
+                    f"it inflates to more than {MAX_INFLATION} times its size and past "
+                    f"{format_bytes(limits.event_bytes)}, which no profiler's trace does"
+                )
+            yield text
+            data = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+            if not data and not text:
+                break

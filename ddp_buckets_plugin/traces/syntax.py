@@ -1,0 +1,53 @@
+"""Questions about JSON text that are answered without building its values."""
+
+import re
+from itertools import accumulate
+
+import msgspec
+from msgspec import Raw
+
+from ddp_buckets_plugin.traces.damage import OverLimitError
+
+_skip_value = msgspec.json.Decoder(Raw).decode
+_FAULT_POSITION = re.compile(r"\(byte (\d+)\)")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'{}[]"'))
+_OPENERS = frozenset(b"{[")
+
+
+def scan_value(text: bytes, start: int) -> tuple[bool, int]:
+    """Return whether a whole value begins at ``start``, and where it ends or first goes wrong.
+
+    msgspec tells a position only in its messages. The standard decoder returns one, but it builds the value,
+    which for one hostile event can take gigabytes.
+    """
+    try:
+        _skip_value(memoryview(text)[start:])
+    except RecursionError:
+        raise OverLimitError("its JSON is nested too deeply to read") from None
+    except msgspec.DecodeError as error:
+        fault = _FAULT_POSITION.search(str(error))
+        if fault is None:
+            return False, len(text)
+        whole = "trailing characters" in str(error)
+        return whole, start + max(int(fault[1]) - 1, 0)
+    return True, len(text)
+
+
+def brackets(text: bytes) -> bytes:
+    """Return the brackets that lie outside strings."""
+    marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    return re.sub(rb'"[^"]*"?', b"", marks.replace(b'""', b""))
+
+
+def open_depth(text: bytes) -> int:
+    marks = brackets(text)
+    return 2 * (marks.count(b"{") + marks.count(b"[")) - len(marks)
+
+
+def check_nesting(text: bytes, depth: int, limit: int) -> None:
+    """Refuse text that, itself ``depth`` levels down, goes deeper than ``limit``."""
+    if depth + text.count(b"{") + text.count(b"[") <= limit:
+        return
+    steps = (1 if mark in _OPENERS else -1 for mark in brackets(text))
+    if any(level > limit for level in accumulate(steps, initial=depth)):
+        raise OverLimitError(f"its JSON is nested deeper than the limit of {limit} levels")

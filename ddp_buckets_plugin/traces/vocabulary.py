@@ -1,0 +1,96 @@
+"""What Kineto's names mean, in every dialect."""
+
+import re
+from enum import IntEnum, auto
+
+
+class Role(IntEnum):
+    OTHER = 0
+    STEP = auto()
+    INPUT = auto()
+    DDP_FORWARD = auto()
+    DATA_PARALLEL_FORWARD = auto()
+    OPTIMIZER = auto()
+    ZERO_GRAD = auto()
+    COMPILED = auto()
+    #: The engine's span around an autograd node and its hooks, from torch 1.10.
+    NODE = auto()
+    GRADIENT_NODE = auto()
+    #: The node's own work, which is all that older traces show.
+    NODE_BODY = auto()
+    ACCUMULATE = auto()
+    #: Makes the gradient that ``backward()`` starts from.
+    SEED = auto()
+    COPY_IN = auto()
+    COPY_BACK = auto()
+    SEARCH_UNUSED = auto()
+    #: An operator that the reducer, among many others, calls without a label of its own.
+    WRITE = auto()
+    ZERO = auto()
+    #: An operator whose input shows the batch.
+    LAYER = auto()
+    SYNC_BATCH_NORM = auto()
+    #: The dispatcher's operator for a collective.
+    DISPATCH = auto()
+    #: ``record_param_comms``.
+    PARAMETERS = auto()
+    #: A label of the form ``<backend>:<operation>``, which may also be a user's.
+    WORK = auto()
+    #: Wraps or waits for a collective.
+    WAIT = auto()
+
+
+NODE_PREFIX = "autograd::engine::evaluate_function: "
+ACCUMULATE_NAME = "torch::autograd::AccumulateGrad"
+MODULE_PREFIX = "nn.Module: "
+MEMORY_NAME = "[memory]"
+
+#: The position of each layer's data among its inputs; None where no input tells the batch for sure.
+LAYER_DATA: dict[str, int | None] = {
+    "Scatter": 0,
+    **{f"aten::{name}": 0 for name in ["conv1d", "conv2d", "conv3d", "convolution", "linear", "batch_norm", "layer_norm"]},
+    **{f"aten::{name}": 1 for name in ["embedding", "addmm"]},
+    **{f"aten::{name}": None for name in ["embedding_bag", "lstm", "gru", "rnn_tanh", "rnn_relu"]},
+}
+
+_BY_NAME = {
+    "DistributedDataParallel.forward": Role.DDP_FORWARD,
+    "DataParallel.forward": Role.DATA_PARALLEL_FORWARD,
+    NODE_PREFIX + ACCUMULATE_NAME: Role.GRADIENT_NODE,
+    ACCUMULATE_NAME: Role.ACCUMULATE,
+    "aten::ones_like": Role.SEED,
+    "torch::distributed::reducer::mul_out": Role.COPY_IN,
+    "torch::distributed::reducer::copy_": Role.COPY_IN,
+    "torch.distributed.ddp.reducer::copy_bucket_to_grad": Role.COPY_BACK,
+    "torch.distributed.ddp.reducer::search_unused_parameters": Role.SEARCH_UNUSED,
+    "aten::mul": Role.WRITE,
+    "aten::div_": Role.WRITE,
+    "aten::copy_": Role.WRITE,
+    "aten::zero_": Role.ZERO,
+    "SyncBatchNorm": Role.SYNC_BATCH_NORM,
+    "record_param_comms": Role.PARAMETERS,
+    **dict.fromkeys(LAYER_DATA, Role.LAYER),
+}
+#: Each alternative is named for its role; the first that fits wins.
+_BY_PATTERN = re.compile(
+    rf"(?P<NODE>{NODE_PREFIX})"
+    r"|(?P<STEP>ProfilerStep#\d{1,15}$)"
+    r"|(?P<INPUT>enumerate\(Data(Loader|Pipe)\)#)"
+    r"|(?P<OPTIMIZER>Optimizer\.step#)"
+    r"|(?P<ZERO_GRAD>Optimizer\.zero_grad#)"
+    r"|(?P<COMPILED>Torch-Compiled Region|CompiledFunction$|## Call CompiledFxGraph)"
+    r"|(?P<NODE_BODY>\w+Backward\d*$|torch::autograd::)"
+    r"|(?P<DISPATCH>c10d::\w+$)"
+    r"|(?P<WAIT>_?c10d_functional\w*::)"
+    r"|(?P<WORK>[a-z]\w*:\w+( \d{1,9} ?(->|<-) ?\d{1,9})?$)"
+)
+
+#: A kernel's name says that it communicates, though not which collective it runs.
+COMMUNICATION_KERNEL = re.compile(r"(void )?(nccl|rccl|msccl|oneccl)", re.I)
+
+
+def role_of(name: str) -> Role:
+    if name in _BY_NAME:
+        return _BY_NAME[name]
+    match = _BY_PATTERN.match(name)
+    return Role[match.lastgroup] if match and match.lastgroup else Role.OTHER

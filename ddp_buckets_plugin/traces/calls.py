@@ -82,7 +82,8 @@ def gather_calls(host: Host, kernels: Kernels, backends: Iterable[str], step_sta
 
 def dispatch_tensors(dispatch: Mark, operation: str) -> Inputs:
     """Return the input and the output tensors of a dispatcher's operator."""
-    first, second, *_ = (*dispatch.inputs, (), ())
+    # A barrier's tensor only tells the dispatcher the device.
+    first, second, *_ = (*(dispatch.inputs if operation != "barrier" else ()), (), ())
     return (second, first) if operation in OUTPUT_FIRST else (first, ())
 
 

@@ -65,7 +65,7 @@ def _describe(
     labelled = tuple(tensor for tensors in call.work.inputs for tensor in tensors) if call.work else ()
     # NCCL makes a barrier of a one-element all-reduce.
     operation = "barrier" if call.dispatch and call.dispatch.name == "c10d::barrier" else call.operation
-    tensors = labelled or (given if operation != "barrier" else ())
+    tensors = labelled or given
     group = _first([args.group, args.group_id])
     group_name = None if group is None else str(group)
     # The dimensions of a sparse tensor are those of the dense one, not of what is sent.

@@ -10,7 +10,20 @@ HOST_BACKENDS = frozenset({"gloo", "mpi", "ucc", "ccl"})
 
 _OPERATIONS = {
     name.replace("_", ""): name
-    for name in ["all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all", "reduce", "gather", "scatter", "barrier", "send", "recv", "sparse_all_reduce"]
+    for name in [
+        "all_reduce",
+        "broadcast",
+        "all_gather",
+        "reduce_scatter",
+        "all_to_all",
+        "reduce",
+        "gather",
+        "scatter",
+        "barrier",
+        "send",
+        "recv",
+        "sparse_all_reduce",
+    ]
 } | {"allreducebarrier": "barrier", "monitoredbarrier": "barrier", "allreducesparse": "sparse_all_reduce"}
 _VARIANT = re.compile(r"(intotensor|tensor|base|single|oop|anysource|coalesced|v)+$")
 

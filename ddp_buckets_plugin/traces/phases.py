@@ -22,7 +22,13 @@ _ROOT_NAMES = (NODE_PREFIX + "torch::autograd::GraphRoot", "torch::autograd::Gra
 
 
 def read_phases(host: Host, kernels: Kernels) -> tuple[Phase, ...]:
-    backwards = _backward_passes(host)
+    # What runs autograd inside a forward pass is the compiler's tracing, or `autograd.grad`.
+    forwards = host.spans(Role.DDP_FORWARD)
+    backwards = [
+        (start_us, end_us)
+        for start_us, end_us in _backward_passes(host)
+        if not np.any((forwards.start_us < start_us) & (end_us < forwards.end_us))
+    ]
     found: list[tuple[PhaseKind, float, float, str | None]] = [("backward", *span, None) for span in backwards]
     backward_ends = [end_us for _, end_us in backwards]
     for role, kind in _LABELLED.items():

@@ -48,7 +48,10 @@ MEMORY_NAME = "[memory]"
 #: The position of each layer's data among its inputs; None where no input tells the batch for sure.
 LAYER_DATA: dict[str, int | None] = {
     "Scatter": 0,
-    **{f"aten::{name}": 0 for name in ["conv1d", "conv2d", "conv3d", "convolution", "linear", "batch_norm", "layer_norm"]},
+    **{
+        f"aten::{name}": 0
+        for name in ["conv1d", "conv2d", "conv3d", "convolution", "linear", "batch_norm", "layer_norm"]
+    },
     **{f"aten::{name}": 1 for name in ["embedding", "addmm"]},
     **{f"aten::{name}": None for name in ["embedding_bag", "lstm", "gru", "rnn_tanh", "rnn_relu"]},
 }

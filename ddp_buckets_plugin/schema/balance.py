@@ -23,6 +23,10 @@ class Balance(Struct, frozen=True, kw_only=True):
     schema: int = 1
     ranks: tuple[RankShare, ...]
     global_batch_size: int | None = None
+    #: True when no other split gains more than the noise; None without advice.
+    keep: bool | None = None
+    #: The steady steps that the times come from.
+    step_count: int = 0
     step_ms: float | None = None
     step_change_ms: float | None = None
     limit: Literal["speed", "memory"] | None = None

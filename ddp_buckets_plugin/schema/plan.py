@@ -7,11 +7,14 @@ from msgspec import Struct
 from ddp_buckets_plugin.schema.buckets import Bucket
 from ddp_buckets_plugin.schema.timeline import Timeline
 
+#: "default" leaves the argument out, which from torch 2.4 is not the same as passing 25.
+CapChoice = float | Literal["default"]
+
 
 class WhatIf(Struct, frozen=True, kw_only=True):
     """None keeps the run's own setting."""
 
-    bucket_cap_mb: float | Literal["default"] | None = None
+    bucket_cap_mb: CapChoice | None = None
     torch_version: str | None = None
     bucket_views: bool | None = None
     compress: bool | None = None

@@ -1,0 +1,54 @@
+"""Predict the buckets, step time and memory under other settings.
+
+Without --bucket-cap-mb it sweeps the caps and shows the one that it recommends. It also takes the trace of a single
+GPU, to plan a job that does not exist yet.
+"""
+
+import argparse
+
+from ddp_buckets_plugin.analysis.planning.plan import make_recommended_plan
+from ddp_buckets_plugin.analysis.planning.settings import check_what_if
+from ddp_buckets_plugin.cli.options import add_load_arguments, load_options, non_negative_number, positive_number
+from ddp_buckets_plugin.cli.output import print_documents, print_json
+from ddp_buckets_plugin.cli.sides import require_readable
+from ddp_buckets_plugin.render.advice_text import pasteable
+from ddp_buckets_plugin.render.plan_text import plan_document
+from ddp_buckets_plugin.runs.loading import load_run
+from ddp_buckets_plugin.schema.plan import CapChoice, WhatIf
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="one run's folder")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    what_if = parser.add_argument_group("what if", "A setting that is left out stays as it was in the run.")
+    what_if.add_argument("--bucket-cap-mb", type=_cap, metavar="N|default", help="`default` passes DDP no cap")
+    what_if.add_argument("--torch-version", metavar="V", help="up to 2.3 the first bucket always closes at 1 MiB")
+    what_if.add_argument("--bucket-views", action=argparse.BooleanOptionalAction, help="gradient_as_bucket_view")
+    what_if.add_argument("--compress", action=argparse.BooleanOptionalAction, help="send gradients in 16 bits")
+    what_if.add_argument("--link-gbit", type=positive_number, metavar="N", help="the link's speed in each direction")
+    add_load_arguments(parser)
+
+
+def _cap(text: str) -> CapChoice:
+    return "default" if text == "default" else non_negative_number(text)
+
+
+def run(args: argparse.Namespace) -> int:
+    what_if = WhatIf(
+        bucket_cap_mb=args.bucket_cap_mb,
+        torch_version=args.torch_version,
+        bucket_views=args.bucket_views,
+        compress=args.compress,
+        link_gbit=args.link_gbit,
+    )
+    check_what_if(what_if)
+    analysed = load_run(args.run, load_options(args))
+    require_readable(args.run, [analysed.report])
+    plan = make_recommended_plan(analysed.evidence, analysed.report, what_if)
+    if args.json:
+        print_json(plan)
+        return 0
+    print_documents([plan_document(plan, analysed.report)], as_markdown=False)
+    if plan.code:
+        print(pasteable(plan.code))
+    return 0

@@ -2,18 +2,23 @@
 
 from collections.abc import Callable
 
+from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.units import counted
 from ddp_buckets_plugin.schema.report import RunReport
 
-_DAMAGE = ("truncated", "unreadable", "over-limit")
+_DAMAGE = ("truncated", "unreadable", "over-limit", "incomplete-window")
 
 
 def damaged_files(report: RunReport) -> str | None:
     damage = [problem for problem in report.problems if problem.id in _DAMAGE]
     if not damage:
         return None if report.ranks else "No trace could be read."
-    more = f", and so on for {counted(len(damage) - 1, 'more file')}" if len(damage) > 1 else ""
-    return f"`{damage[0].file or 'A file'}` is {damage[0].id.replace('-', ' the ')}{more}."
+    return describe_problem(damage[0]) + (f" And {counted(len(damage) - 1, 'more problem')}." if damage[1:] else "")
+
+
+def describe_problem(problem: Problem) -> str:
+    named = problem.file is None or problem.file in problem.message
+    return problem.message if named else f"`{problem.file}`: {problem.message}"
 
 
 def missing_ranks(report: RunReport) -> str | None:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from ddp_buckets_plugin.analysis.comparison.findings import SEVERITIES, at_least
 from ddp_buckets_plugin.analysis.comparison.metrics import format_quantity, memory_changes, memory_scope, step_change
-from ddp_buckets_plugin.analysis.gaps import FINDING_IDS, blind_spot, damaged_files, missing_ranks
+from ddp_buckets_plugin.analysis.gaps import FINDING_IDS, blind_spot, damaged_files, describe_problem, missing_ranks
 from ddp_buckets_plugin.schema.comparison import MetricChange
 from ddp_buckets_plugin.schema.report import RunReport
 
@@ -90,7 +90,7 @@ def _hits(run: RunReport, trigger: str) -> tuple[str, ...]:
     problems = [problem for problem in run.problems if problem.id == trigger]
     return (
         *(f"{finding.title.rstrip('.')} (`{finding.id}`, {finding.severity}). {finding.fix}" for finding in findings),
-        *(f"`{problem.file}`: {problem.message}" if problem.file else problem.message for problem in problems),
+        *map(describe_problem, problems),
     )
 
 

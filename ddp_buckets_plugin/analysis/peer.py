@@ -109,7 +109,7 @@ def _explain_transfer(ours: OperationStats, theirs: PeerOperation, reading: Peer
     if theirs.mispaired_calls:
         return (
             f"It pairs the ranks' calls by the order in which they started, and {theirs.mispaired_calls:,} of "
-            f"{theirs.calls:,} met a call of another name or size. {_BELIEVE_OURS}: it pairs them as they were launched."
+            f"{theirs.calls:,} met a call of another name or size. {_BELIEVE_OURS}: it pairs them in launch order."
         )
     if reading.dropped_ranks:
         return (

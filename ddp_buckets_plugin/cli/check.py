@@ -6,6 +6,8 @@ Only the gates asked for apply.
 import argparse
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from ddp_buckets_plugin.analysis.gates import TRIGGERS, memory_gate, step_gate, trigger_gate
 from ddp_buckets_plugin.cli import options, output
 from ddp_buckets_plugin.cli.sides import load_base, load_judged_run
@@ -48,6 +50,9 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("A regression is measured against a base. Pass --base with a run's folder or a saved report.")
 
     report = report_of(load_judged_run(args))
+    if args.window is not None:
+        # A later window that is cut short takes nothing from the one that was asked for.
+        report = replace(report, problems=tuple(each for each in report.problems if each.id != "incomplete-window"))
     results = [trigger_gate(report, trigger, args.allow_missing_ranks) for trigger in dict.fromkeys(args.fail_on)]
     simulated = bool(report.simulated)
     if args.base is not None:
@@ -56,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
         simulated |= bool(base.simulated)
     # A reader that stops early must not turn a failure into a pass.
     with suppress(BrokenPipeError):
-        output.print_documents([check_document(report.name, results, simulated)], args.markdown)
+        output.print_documents([check_document(report, results, simulated)], args.markdown)
     return 0 if all(result.status == "pass" for result in results) else 1
 
 

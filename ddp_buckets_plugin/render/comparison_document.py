@@ -19,10 +19,11 @@ from ddp_buckets_plugin.render.document import (
     known_columns,
     shown,
 )
-from ddp_buckets_plugin.render.run_document import finding_items
+from ddp_buckets_plugin.render.run_document import finding_items, problems_section
 from ddp_buckets_plugin.render.traffic_sections import parameter_name
 from ddp_buckets_plugin.schema.buckets import Bucket
 from ddp_buckets_plugin.schema.comparison import Comparison, MetricChange, MetricVerdict
+from ddp_buckets_plugin.schema.report import RunReport
 
 _MOST_ROWS = 30
 _MOST_MOVED = 10
@@ -59,7 +60,7 @@ def comparison_document(comparison: Comparison) -> Document:
     )
 
 
-def check_document(run_name: str, results: Sequence[GateResult], simulated: bool) -> Document:
+def check_document(run: RunReport, results: Sequence[GateResult], simulated: bool) -> Document:
     items: list[Block] = []
     for result in results:
         details = [Sentence(reason) for reason in result.reasons[:_MOST_REASONS]]
@@ -69,8 +70,8 @@ def check_document(run_name: str, results: Sequence[GateResult], simulated: bool
     passed = sum(result.status == "pass" for result in results)
     tally = f"{passed} of {counted(len(results), 'gate')} passed."
     outcome = Sentence(f"Passed: {tally}", "good") if passed == len(results) else Sentence(f"Failed: {tally}", "bad")
-    title = f"Check of {run_name}" + (" (simulated data)" if simulated else "")
-    return Document(title, [Section(None, items), Section(None, [outcome])])
+    title = f"Check of {run.name}" + (" (simulated data)" if simulated else "")
+    return Document(title, [Section(None, [outcome]), Section(None, items), problems_section(run)])
 
 
 def _settings(comparison: Comparison) -> list[Block]:

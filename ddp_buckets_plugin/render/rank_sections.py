@@ -110,7 +110,8 @@ def _extra_contexts(rank: RankReport) -> str | Cell:
     contexts = rank.memory.extra_contexts
     if not contexts:
         return UNKNOWN if contexts is None else "none"
-    return Cell(", ".join(f"GPU {shown(context.gpu, str)}" for context in contexts), "bad")
+    gpus = ", ".join(f"GPU {shown(context.gpu, str)}" for context in contexts)
+    return Cell(gpus, None if all(context.working for context in contexts) else "bad")
 
 
 def _gpu_table(gpus: Sequence[Gpu]) -> list[Block]:

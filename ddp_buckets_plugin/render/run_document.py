@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from ddp_buckets_plugin.analysis.comparison.findings import SEVERITIES
+from ddp_buckets_plugin.analysis.gaps import describe_problem
 from ddp_buckets_plugin.model.units import counted, format_bytes, format_time
 from ddp_buckets_plugin.render.document import (
     Block,
@@ -40,19 +41,11 @@ def run_document(run: RunReport) -> Document:
     opening: list[Block] = [Sentence(run.verdict, "strong"), Sentence(_facts(run), "quiet")]
     if run.simulated:
         opening.insert(0, Item(Sentence(run.simulated), Cell("Simulated:", "warning")))
-    problems, more_problems = first_of(run.problems, _MOST_ITEMS, "problems")
-    problem_items = [
-        Item(
-            Sentence(f"`{each.file}`: {each.message}" if each.file and each.file not in each.message else each.message),
-            Cell(f"[{each.id}]", "warning"),
-        )
-        for each in problems
-    ]
     return Document(
         f"Run {run.name}",
         [
             Section(None, opening),
-            Section("Problems with the files", [*problem_items, *more_problems]),
+            problems_section(run),
             Section("Findings", finding_items(run.findings)),
             operations_section(run),
             buckets_section(run),
@@ -61,6 +54,12 @@ def run_document(run: RunReport) -> Document:
             Section("Not known", _unknowns(run), folded=True),
         ],
     )
+
+
+def problems_section(run: RunReport) -> Section:
+    problems, more = first_of(run.problems, _MOST_ITEMS, "problems")
+    items = [Item(Sentence(describe_problem(problem)), Cell(f"[{problem.id}]", "warning")) for problem in problems]
+    return Section("Problems with the evidence", [*items, *more])
 
 
 def finding_items(findings: Sequence[Finding], explained: bool = True) -> list[Block]:

@@ -29,6 +29,7 @@ def compare_metrics(base: RunReport, run: RunReport, *, same_work: bool, same_mo
         _overlap_change(base, run),
         *memory_changes(base, run),
         _largest("optimizer_memory", "Optimizer state", base, run, lambda memory: memory.optimizer_bytes),
+        _unjudged(_change("sent", "Sent in buckets", "bytes", _sent_bytes(base), _sent_bytes(run))),
         _unjudged(_change("buckets", "Buckets", "count", base.summary.bucket_count, run.summary.bucket_count)),
     ]
     if not same_work:
@@ -160,6 +161,14 @@ def _maximum(sizes: Iterable[int | None]) -> int | None:
 
 def _gradient_bytes(memory: RankMemory) -> int | None:
     return None if memory.gradient_bytes is None else memory.gradient_bytes + (memory.bucket_bytes or 0)
+
+
+def _sent_bytes(report: RunReport) -> int | None:
+    """Return what one step sends, which a compressing hook lowers and a redundant sync multiplies."""
+    sizes = [bucket.wire_bytes for bucket in report.buckets.observed]
+    if not sizes or None in sizes:
+        return None
+    return sum(filter(None, sizes)) * (report.buckets.syncs_per_step or 1)
 
 
 def _total_change(base: RunReport, run: RunReport) -> MetricChange:

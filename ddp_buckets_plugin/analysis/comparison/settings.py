@@ -13,11 +13,7 @@ def changed_settings(base: RunReport, run: RunReport) -> tuple[SettingChange, ..
         for name in base.settings | run.settings
         if _is_known(base, name) and _is_known(run, name)
     )
-    return tuple(
-        change
-        for change in changes
-        if change.base != change.run and not (change.name == "bucket_cap_mb" and _cap_may_be_equal(base, run))
-    )
+    return tuple(change for change in changes if change.base != change.run and not _may_be_equal(change, base, run))
 
 
 def known_only_for(report: RunReport, other: RunReport) -> list[str]:
@@ -33,6 +29,15 @@ def _is_known(report: RunReport, name: str) -> bool:
     if name in report.settings:
         return True
     return name.isupper() and any(setting.source == "recorded" for setting in report.settings.values())
+
+
+def _may_be_equal(change: SettingChange, base: RunReport, run: RunReport) -> bool:
+    """Whether two different texts can describe one setting."""
+    if change.name == "comm_hook":
+        # A plain trace shows that some hook compresses, and only a record names it.
+        sources = {report.settings[change.name].source for report in (base, run)}
+        return len(sources) > 1 and "none" not in (change.base, change.run)
+    return change.name == "bucket_cap_mb" and _cap_may_be_equal(base, run)
 
 
 def _cap_may_be_equal(base: RunReport, run: RunReport) -> bool:

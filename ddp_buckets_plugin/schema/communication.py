@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from ddp_buckets_plugin.model.reduction import Role
 
+StepPhase = Literal["input", "forward", "backward", "optimizer"]
+
 
 class RoleStats(Struct, frozen=True, kw_only=True):
     """The calls of one operation that served one purpose."""
@@ -49,10 +51,13 @@ class StepTimes(Struct, frozen=True, kw_only=True):
     transfer_us: float | None
     wait_us: float | None
     overlap_pct: float | None
+    #: Two separate parts of ``exposed_us``: waiting for other ranks, and the transfer of the step's last bucket.
+    exposed_wait_us: float | None = None
+    last_bucket_exposed_us: float | None = None
 
 
 class BucketTimes(Struct, frozen=True, kw_only=True):
-    """Medians over the steady steps."""
+    """Medians over the steady steps. Buckets that share the link get the rate that they reach together."""
 
     transfer_us: float | None
     wait_us: float | None
@@ -88,6 +93,8 @@ class Yardstick(Struct, frozen=True, kw_only=True):
     source: Literal["nccl-tests", "probe", "nominal"]
     label: str
     points: tuple[SizePoint, ...]
+    #: The ranks that it was measured on.
+    world_size: int | None = None
 
 
 class Bandwidth(Struct, frozen=True, kw_only=True):
@@ -99,14 +106,26 @@ class Bandwidth(Struct, frozen=True, kw_only=True):
     yardstick: Yardstick | None = None
     #: What the chart says, as a sentence.
     summary: str = ""
+    #: Over the steady calls, each against the yardstick at its own size: the share of its speed that they reach,
+    #: and how much longer they take in a step.
+    yardstick_pct: float | None = None
+    lost_us_per_step: float | None = None
 
 
 class Straggler(Struct, frozen=True, kw_only=True):
     rank: int
     #: Of the matched collectives, those at which it arrived last.
     last_count: int
+    #: The median of the steady steps if it is late in most of them, and otherwise their mean.
     late_us_per_step: float
-    phase: Literal["input", "forward", "backward", "optimizer"] | None
+    #: Where it falls behind; None if its own work does not explain the delay.
+    phase: StepPhase | None
+    #: How much longer than on the other ranks that phase takes, in a step in which it is late.
+    phase_excess_us: float | None = None
+    #: The steady steps in which it is late by enough to matter.
+    late_steps: int = 0
+    #: Whether the delay is too regular to be noise.
+    consistent: bool = False
 
 
 class Communication(Struct, frozen=True, kw_only=True):
@@ -118,11 +137,17 @@ class Communication(Struct, frozen=True, kw_only=True):
     #: In a typical step: communication that no compute hides, and the part of it that is the last bucket.
     exposed_us: float | None = None
     last_bucket_exposed_us: float | None = None
+    #: The part of ``exposed_us`` that is waiting for other ranks.
+    exposed_wait_us: float | None = None
+    #: Whether steps are timed by kernels. Otherwise host operators stand in for them.
+    on_gpu: bool = False
+    #: Whether the window holds a backward pass.
+    trains: bool = False
     unknown: dict[str, str] = {}
 
 
 class Arrivals(Struct, frozen=True, kw_only=True):
-    """The rank-by-step map."""
+    """The rank-by-step map. Of hundreds of ranks it holds the latest and a sample of the rest."""
 
     ranks: tuple[int, ...]
     steps: tuple[int, ...]
@@ -131,3 +156,4 @@ class Arrivals(Struct, frozen=True, kw_only=True):
     #: By step.
     last_rank: tuple[int | None, ...]
     unknown: str | None = None
+    rank_count: int = 0

@@ -1,15 +1,14 @@
 """Timelines of one step. Times count from the start of the step, on the GPU's clock where there is one."""
 
-from typing import Literal
-
 from msgspec import Struct
 
 from ddp_buckets_plugin.model.reduction import Role
+from ddp_buckets_plugin.schema.communication import StepPhase
 from ddp_buckets_plugin.schema.statistics import Span
 
 
 class PhaseSpan(Struct, frozen=True):
-    kind: Literal["input", "forward", "backward", "optimizer"]
+    kind: StepPhase
     start_us: float
     end_us: float
 

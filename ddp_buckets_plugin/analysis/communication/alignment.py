@@ -1,0 +1,162 @@
+"""Line up the calls that several ranks made to one group, where the trace gives no sequence numbers.
+
+Calls of one kind (operation and size) are paired in order within a step when both sides have equally many. Those
+pairs give the offset between the clocks. What is left is paired by time, so a lost or extra call costs only itself.
+Each rank is aligned with all that came before it, so a call that the first rank lost still matches among the rest.
+"""
+
+import numpy as np
+from msgspec import Struct
+
+from ddp_buckets_plugin.analysis.communication.calls import Flags, Numbers
+from ddp_buckets_plugin.model.columns import NO_INDEX, Times
+
+#: How fast the clocks of two hosts may run apart.
+_DRIFT = 5e-5
+#: A search for the offset tries this many candidates, each on this many calls.
+_SEARCH_WIDTH = 64
+#: The pairing by order is overruled only by an offset that fits this many calls this much better.
+_CALLS_TO_OVERRULE = 8
+_BETTER_FIT = 4
+
+
+class Lane(Struct, frozen=True, kw_only=True):
+    """The calls of one rank, in launch order."""
+
+    kind: Numbers
+    step: Numbers
+    start_us: Times
+    #: The launch, for a call that was not timed.
+    end_us: Times
+    #: Whether it was timed, and ends at the same moment on all ranks.
+    anchor: Flags
+
+
+def align(lanes: list[Lane], slack_us: float, must_meet: bool) -> list[Numbers]:
+    """Label each lane's calls, so that the calls of one collective share a label.
+
+    ``slack_us`` is how far apart the ends of one collective may lie. ``must_meet`` parts calls that did not run at the
+    same time, for lanes that may belong to different groups.
+    """
+    known = lanes[0]
+    labels = [np.arange(len(known.kind))]
+    for lane in lanes[1:]:
+        partner, offset_us = _find_partners(known, lane, slack_us, must_meet)
+        new = partner == NO_INDEX
+        if new.any():
+            partner[new] = len(known.kind) + np.arange(new.sum())
+            known = _extended(known, lane, new, offset_us)
+        labels.append(partner)
+    return labels
+
+
+def mutual_nearest(kind_a: Numbers, time_a_us: Times, kind_b: Numbers, time_b_us: Times) -> tuple[Numbers, Numbers]:
+    """Return the positions in a and b of the pairs of one kind that are each other's nearest in time."""
+    if not len(kind_a) or not len(kind_b):
+        return np.empty(0, np.int64), np.empty(0, np.int64)
+    in_b = _nearest(kind_a, time_a_us, kind_b, time_b_us)
+    in_a = _nearest(kind_b, time_b_us, kind_a, time_a_us)
+    mutual = np.flatnonzero((in_a[in_b] == np.arange(len(kind_a))) & (kind_a == kind_b[in_b]))
+    return mutual, in_b[mutual]
+
+
+def _find_partners(known: Lane, lane: Lane, slack_us: float, must_meet: bool) -> tuple[Numbers, float]:
+    partner = _pair_in_order(known, lane)
+    offset_us, misfit_us = _offset_of_pairs(known, lane, partner)
+    unpaired = (partner == NO_INDEX).all()
+    if unpaired or (misfit_us > slack_us and lane.anchor.sum() >= _CALLS_TO_OVERRULE):
+        found_us, found_misfit_us = _search_offset(known, lane)
+        if unpaired or found_misfit_us * _BETTER_FIT < misfit_us:
+            partner[:], offset_us = NO_INDEX, found_us
+    if must_meet:
+        own = np.flatnonzero((partner != NO_INDEX) & lane.anchor)
+        own = own[known.anchor[partner[own]]]
+        partner[own[~_meet(known, partner[own], lane, own, offset_us, slack_us)]] = NO_INDEX
+    if (partner == NO_INDEX).any():
+        _pair_by_time(known, lane, partner, offset_us, slack_us)
+    return partner, offset_us
+
+
+def _pair_in_order(known: Lane, lane: Lane) -> Numbers:
+    kinds = max(known.kind.max(), lane.kind.max()) + 1
+    known_keys, keys = known.step * kinds + known.kind, lane.step * kinds + lane.kind
+    if np.array_equal(known_keys, keys):
+        return np.arange(len(keys))
+    known_order, order = np.lexsort((known.start_us, known_keys)), np.lexsort((lane.start_us, keys))
+    known_keys, keys = known_keys[known_order], keys[order]
+    known_first, first = np.searchsorted(known_keys, keys), np.searchsorted(keys, keys)
+    as_many = np.searchsorted(known_keys, keys, "right") - known_first == np.searchsorted(keys, keys, "right") - first
+    partner = np.full(len(keys), NO_INDEX, np.int64)
+    partner[order[as_many]] = known_order[(known_first + np.arange(len(keys)) - first)[as_many]]
+    return partner
+
+
+def _offset_of_pairs(known: Lane, lane: Lane, partner: Numbers) -> tuple[float, float]:
+    """Return how far the lane's clock is ahead, and how far the ends typically miss each other after that."""
+    paired = partner != NO_INDEX
+    anchored = paired & lane.anchor & known.anchor[partner]
+    own = anchored if anchored.any() else paired
+    if not own.any():
+        return 0.0, np.inf
+    apart_us = np.sort(lane.end_us[own] - known.end_us[partner[own]])
+    offset_us = float(apart_us[len(apart_us) // 2])
+    return offset_us, float(np.sort(np.abs(apart_us - offset_us))[len(apart_us) // 2])
+
+
+def _search_offset(known: Lane, lane: Lane) -> tuple[float, float]:
+    """Find the offset under which most ends coincide, by trying partners for a call from the middle of the lane."""
+    shared = np.isin(lane.kind, known.kind)
+    usable = np.flatnonzero(shared & lane.anchor if (shared & lane.anchor).any() else shared)
+    if not len(usable):
+        return 0.0, np.inf
+    pivot = usable[len(usable) // 2]
+    offsets_us = lane.end_us[pivot] - known.end_us[known.kind == lane.kind[pivot]]
+    windows_apart_us = float(np.median(lane.end_us) - np.median(known.end_us))
+    offsets_us = offsets_us[np.argsort(np.abs(offsets_us - windows_apart_us))[:_SEARCH_WIDTH]]
+    sample = usable[:: max(1, len(usable) // _SEARCH_WIDTH)]
+    tried_us = (lane.end_us[sample] - offsets_us[:, None]).ravel()
+    nearest = _nearest(np.tile(lane.kind[sample], len(offsets_us)), tried_us, known.kind, known.end_us)
+    misses_us = np.sort(np.abs(known.end_us[nearest] - tried_us).reshape(len(offsets_us), -1))
+    # The upper median, since the pivot fits every candidate exactly.
+    misfits_us = misses_us[:, len(sample) // 2]
+    best = np.argmin(np.round(misfits_us))
+    return float(offsets_us[best]), float(misfits_us[best])
+
+
+def _pair_by_time(known: Lane, lane: Lane, partner: Numbers, offset_us: float, slack_us: float) -> None:
+    taken = np.zeros(len(known.kind), np.bool_)
+    taken[partner[partner != NO_INDEX]] = True
+    own, free = np.flatnonzero(partner == NO_INDEX), np.flatnonzero(~taken)
+    in_own, in_free = mutual_nearest(lane.kind[own], lane.end_us[own] - offset_us, known.kind[free], known.end_us[free])
+    own, free = own[in_own], free[in_free]
+    need_not_meet = ~(lane.anchor[own] & known.anchor[free]) & (lane.step[own] == known.step[free])
+    plausible = need_not_meet | _meet(known, free, lane, own, offset_us, slack_us)
+    partner[own[plausible]] = free[plausible]
+
+
+def _meet(known: Lane, theirs: Numbers, lane: Lane, own: Numbers, offset_us: float, slack_us: float) -> Flags:
+    slack_us += _DRIFT * float(np.ptp(lane.end_us))
+    last_start_us = np.maximum(known.start_us[theirs], lane.start_us[own] - offset_us)
+    return last_start_us <= np.minimum(known.end_us[theirs], lane.end_us[own] - offset_us) + slack_us
+
+
+def _nearest(kind: Numbers, time_us: Times, their_kind: Numbers, their_time_us: Times) -> Numbers:
+    """Return for each call the nearest of theirs, which is of the same kind if they have one."""
+    earliest_us = min(time_us.min(), their_time_us.min())
+    # Each kind gets a stretch of one axis to itself, so that one search serves all.
+    stretch_us = 3 * (max(time_us.max(), their_time_us.max()) - earliest_us) + 1
+    places = kind * stretch_us + (time_us - earliest_us)
+    their_places = their_kind * stretch_us + (their_time_us - earliest_us)
+    order = np.argsort(their_places, kind="stable")
+    ordered = their_places[order]
+    return order[np.searchsorted((ordered[1:] + ordered[:-1]) / 2, places)]
+
+
+def _extended(known: Lane, lane: Lane, new: Flags, offset_us: float) -> Lane:
+    return Lane(
+        kind=np.concatenate((known.kind, lane.kind[new])),
+        step=np.concatenate((known.step, lane.step[new])),
+        start_us=np.concatenate((known.start_us, lane.start_us[new] - offset_us)),
+        end_us=np.concatenate((known.end_us, lane.end_us[new] - offset_us)),
+        anchor=np.concatenate((known.anchor, lane.anchor[new])),
+    )

@@ -1,0 +1,123 @@
+"""One rank's Communication Operations Stats, under torch-tb-profiler's column names and definitions."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from ddp_buckets_plugin.analysis.communication.calls import Numbers
+from ddp_buckets_plugin.analysis.communication.traffic import Traffic, rate_of
+from ddp_buckets_plugin.analysis.intervals import Intervals
+from ddp_buckets_plugin.model.columns import Times
+from ddp_buckets_plugin.model.reduction import Role
+from ddp_buckets_plugin.model.trace import Trace
+from ddp_buckets_plugin.schema.communication import OperationStats, RoleStats
+
+TRUNCATED = "The trace is cut short, so its timings cannot be trusted."
+
+_ROLE_LABELS: dict[Role, str] = {
+    "bucket": "gradient buckets",
+    "used_parameter_map": "map of used parameters",
+    "rebuild": "bucket order, sent at the rebuild",
+    "constructor": "DDP's constructor",
+    "buffers": "module buffers",
+    "join": "Join, for uneven inputs",
+    "sync_batch_norm": "SyncBatchNorm statistics",
+    "gradient_outside_buckets": "gradients outside DDP's buckets",
+    "metric": "loss or metric",
+    "other": "other calls",
+}
+
+
+def operation_stats(traffic: Traffic, rank: int, trace: Trace) -> tuple[OperationStats, ...]:
+    """Return a row for each name, the one that takes longest first."""
+    by_name: dict[str, list[int]] = defaultdict(list)
+    for row, call in enumerate(trace.collectives, traffic.calls.rows[rank].start):
+        by_name[call.name].append(row)
+    table = [_row(traffic, trace, name, np.array(rows)) for name, rows in by_name.items()]
+    return tuple(sorted(table, key=lambda row: (-(row.total_latency_us or 0), -(row.total_bytes or 0), row.name)))
+
+
+def _row(traffic: Traffic, trace: Trace, name: str, rows: Numbers) -> OperationStats:
+    matching, count = traffic.matching, len(rows)
+    total_bytes, latency_us = _total_bytes(traffic, rows), _latency_us(traffic, rows)
+    transfer_us = _union_us(matching.transfer_start_us[rows], matching.transfer_end_us[rows])
+    # A call that lacks a peer may hold waiting, and must not spoil the rate of those that do not.
+    measured = rows[~np.isnan(traffic.message_bytes[rows] + traffic.transfer_us[rows])]
+    whole = measured[matching.whole[measured]]
+    basis = whole if len(whole) else measured
+    basis_us = transfer_us
+    if len(basis) < count:
+        basis_us = _union_us(matching.transfer_start_us[basis], matching.transfer_end_us[basis])
+    algbw = rate_of(traffic.message_bytes[basis].sum(), basis_us or 0)
+    return OperationStats(
+        name=name,
+        calls=count,
+        total_bytes=total_bytes,
+        avg_bytes=None if total_bytes is None else round(total_bytes / count),
+        total_latency_us=latency_us,
+        avg_latency_us=None if latency_us is None else latency_us / count,
+        transfer_us=transfer_us,
+        avg_transfer_us=None if transfer_us is None else transfer_us / count,
+        algbw_bytes_per_s=algbw,
+        busbw_bytes_per_s=rate_of(traffic.bus_bytes[basis].sum(), basis_us or 0),
+        lower_bound=transfer_us is not None and not matching.whole[rows].any(),
+        roles=_roles(traffic, rows, total_bytes, latency_us),
+        unknown=_unknown(traffic, trace, rows, total_bytes, latency_us, algbw),
+    )
+
+
+def _roles(traffic: Traffic, rows: Numbers, total_bytes: int | None, latency_us: float | None) -> tuple[RoleStats, ...]:
+    by_role: dict[Role, list[int]] = defaultdict(list)
+    for row in rows.tolist():
+        by_role[traffic.role[row]].append(row)
+    return tuple(
+        RoleStats(
+            role=role,
+            label=label,
+            calls=len(own),
+            total_bytes=total_bytes if len(by_role) == 1 else _total_bytes(traffic, np.array(own)),
+            total_latency_us=latency_us if len(by_role) == 1 else _latency_us(traffic, np.array(own)),
+        )
+        for role, label in _ROLE_LABELS.items()
+        if (own := by_role.get(role))
+    )
+
+
+def _total_bytes(traffic: Traffic, rows: Numbers) -> int | None:
+    total = float(traffic.size_bytes[rows].sum())
+    return int(total) if np.isfinite(total) else None
+
+
+def _latency_us(traffic: Traffic, rows: Numbers) -> float | None:
+    return _union_us(traffic.calls.start_us[rows], traffic.calls.end_us[rows])
+
+
+def _union_us(start_us: Times, end_us: Times) -> float | None:
+    timed = ~np.isnan(end_us)
+    return Intervals.union(start_us[timed], end_us[timed]).length_us if timed.any() else None
+
+
+def _unknown(
+    traffic: Traffic,
+    trace: Trace,
+    rows: Numbers,
+    total_bytes: int | None,
+    latency_us: float | None,
+    algbw: float | None,
+) -> dict[str, str]:
+    unknown = {}
+    alone = "The group has one rank, so nothing is sent." if (traffic.matching.group_size[rows] == 1).all() else None
+    if total_bytes is None:
+        unknown["total_bytes"] = unknown["avg_bytes"] = (
+            "The trace does not give the size of every call of this kind."
+            if trace.has_shapes
+            else "The trace has no sizes. Profile with `record_shapes=True`."
+        )
+    if latency_us is None:
+        reason = "The trace has no kernels for these calls. Profile with `ProfilerActivity.CUDA` among the activities."
+        reason = alone or (reason if trace.complete else TRUNCATED)
+        unknown |= dict.fromkeys(("total_latency_us", "avg_latency_us", "transfer_us", "avg_transfer_us"), reason)
+    if algbw is None:
+        reason = alone or next(iter(unknown.values()), "These calls carry no data.")
+        unknown["algbw_bytes_per_s"] = unknown["busbw_bytes_per_s"] = reason
+    return unknown

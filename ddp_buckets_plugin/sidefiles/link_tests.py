@@ -1,0 +1,27 @@
+"""Find measurements of the link among a run's files."""
+
+import re
+
+from ddp_buckets_plugin.model.link import LinkTest
+from ddp_buckets_plugin.sidefiles.nccl_tests import read_nccl_tests
+from ddp_buckets_plugin.sidefiles.probe_results import FORMAT_KEY, read_probe_results
+from ddp_buckets_plugin.sidefiles.text import decode_text
+
+#: In a job's log the table can come after any amount of other output, so the name alone must be enough.
+_LIKELY_NAME = re.compile(r"nccl|rccl|_perf|all[-_]?(reduce|gather)|sendrecv|^slurm-.*\.out$", re.IGNORECASE)
+_OTHER_FORMAT = re.compile(r"\.(json|gz|zip|so|pt|pth|py|sh|png|sqlite|nsys-rep)$|tfevents", re.IGNORECASE)
+_SIGNS = ("nThread", "busbw", "Collective test starting", "NCCL INFO", "NCCL version", "ccl-tests", "_perf ")
+
+
+def may_be_link_test(name: str, head: bytes) -> bool:
+    text = decode_text(head)
+    if FORMAT_KEY in text[:256]:
+        return True
+    name = name.rpartition("/")[2]
+    return not _OTHER_FORMAT.search(name) and (bool(_LIKELY_NAME.search(name)) or any(sign in text for sign in _SIGNS))
+
+
+def read_link_tests(data: bytes, file: str) -> tuple[LinkTest, ...]:
+    """Return nothing for a file that is no such measurement. Raise ``InputError`` for one that is, but unusable."""
+    text = decode_text(data)
+    return read_probe_results(text, file) if FORMAT_KEY in text[:256] else read_nccl_tests(text, file)

@@ -43,7 +43,7 @@ def _saving(memory: Memory, size: str) -> str:
     if not memory.view_saving_bytes:
         return (
             "Bucket views alone would save nothing: this run accumulates under `no_sync`, and after the default "
-            f"`zero_grad` those passes allocate gradients of their own. With `set_to_none=False` they would save {size}."
+            f"`zero_grad` those passes allocate their own gradients. With `set_to_none=False` they would save {size}."
         )
     peak_bytes = memory.view_peak_saving_bytes
     if peak_bytes is None:

@@ -21,8 +21,9 @@ _MARGINS = (
 #: What launchers put before every line, to tell whose it is: srun --label, torchrun, mpirun, docker compose.
 _TASK_LABELS = (
     re.compile(r" *(\d+):(?: |$)"),
-    re.compile(r"\[([a-z]+\d+)\]: ?"),
-    re.compile(r"\[(\d+,\d+)\]<std(?:out|err)>: ?"),
+    re.compile(r"\[(rank\d+)\]: ?"),
+    re.compile(r"\[([a-z]+\d+)\]:"),
+    re.compile(r"\[(\d+,\d+)\]<std(?:out|err)>:"),
     re.compile(r"([\w.-]+) +\|(?: |$)"),
 )
 #: As pdsh and clush write it. Lines of ``key: value`` look the same, except that their keys do not repeat.

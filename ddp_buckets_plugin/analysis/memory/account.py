@@ -46,7 +46,7 @@ def account_memory(evidence: Evidence) -> MemoryAccount:
         contexts = {usage.rank: extra_contexts(host, usage, homes) for usage in host.ranks}
         strays = unattributed_contexts(host, ranks_missing, ranks_unplaced)
         host_gpus = list_gpus(host, contexts, strays)
-        cards = {gpu.index: gpu for gpu in host_gpus if gpu.index in host.cards.gpus}
+        cards: dict[int | None, Gpu] = {gpu.index: gpu for gpu in host_gpus} if host.cards.gpus else {}
         for usage in host.ranks:
             card = cards.get(host.seats[usage.rank].gpu)
             ranks[usage.rank] = _rank_memory(usage, host, card, contexts[usage.rank])

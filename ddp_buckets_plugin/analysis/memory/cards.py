@@ -26,7 +26,7 @@ def merge_cards(host: Host) -> Cards:
     if not host.sightings:
         return Cards()
     rank_pids = {usage.pid for usage in host.ranks}
-    ranked = sorted(reversed(host.sightings), key=lambda sighting: _worth(sighting, rank_pids), reverse=True)
+    ranked = sorted(host.sightings, key=lambda sighting: _worth(sighting, rank_pids), reverse=True)
     best = ranked[0]
     gpus = list(best.gpus)
     for other in {sighting.file: sighting for sighting in reversed(ranked[1:])}.values():

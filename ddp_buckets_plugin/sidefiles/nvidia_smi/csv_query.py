@@ -17,6 +17,7 @@ from ddp_buckets_plugin.sidefiles.nvidia_smi.fields import (
     parse_size,
     parse_text,
     parse_whole_number,
+    whole_samples,
 )
 
 #: The tool's names for the columns that we read, without units, and with underscores for dots.
@@ -36,10 +37,12 @@ _COLUMNS = {
     }.items()
     for alias in aliases.split()
 }
+_HEADERS = ({"pid", "size"}, {"used", "total"}, {"index", "uuid"})
 _UUID = re.compile(r"(?:GPU|MIG)-[0-9a-f-]+", re.IGNORECASE)
 _GPU_NAME = re.compile(r"(?:NVIDIA|Tesla|GeForce|Quadro|TITAN|GRID|A100|A40)\b")
 _TIMESTAMP = re.compile(r"\d{4}[/-]\d\d[/-]\d\d[ T]")
 _HEADERLESS_SIZE = re.compile(r"\d ?MiB$")
+_ENDED_SIZE = re.compile(r"\d ?MiB|N/A")
 _SERIAL_DIGITS = 10
 _LONGEST_LINE = 8192
 _QUERY = "`nvidia-smi --query-compute-apps=gpu_uuid,gpu_bus_id,pid,process_name,used_memory --format=csv`"
@@ -50,38 +53,53 @@ _Row = dict[str, str]
 def read_csv_query(text: str) -> list[Sample]:
     """``-l`` prints the header once, so a sample ends where a row comes again."""
     samples: list[dict[tuple[str | None, ...], _Row]] = []
-    for row in _rows(text):
-        if row is None:
-            samples.append({})
-            continue
-        key = (*_gpu_key(row), row.get("pid"))
-        if not samples or key in samples[-1]:
-            samples.append({})
-        samples[-1][key] = row
+    try:
+        for row in _rows(text):
+            key = (*_gpu_key(row), row.get("pid")) if row else ()
+            if not row or not samples or key in samples[-1]:
+                samples.append({})
+            if row:
+                samples[-1][key] = row
+    except _CutShortError:
+        return whole_samples([*(_sample(list(rows.values())) for rows in samples[:-1]), None], "CSV")
     return [_sample(list(rows.values())) for rows in samples]
 
 
-def _rows(text: str) -> Iterator[_Row | None]:
-    """Yield each row by column, and None for a header."""
+class _CutShortError(Exception):
+    """The text ends within a row."""
+
+
+def _rows(text: str) -> Iterator[_Row]:
+    """Yield each row by column, and an empty one for a header."""
     header: list[str] | None = None
     delimiter = None
-    for number, line in enumerate(text.split("\n"), 1):
+    with_units = False
+    lines = text.split("\n")
+    for number, line in enumerate(lines, 1):
         if len(line) > _LONGEST_LINE or line.lstrip().startswith(("|", "+", "<", "#")):
             continue
         own_delimiter = max(",;\t", key=line.count)
         names = [_column_name(cell) for cell in _cells(line, own_delimiter)]
-        if {"pid", "size"} <= set(names) or {"used", "total"} <= set(names) or {"index", "uuid"} <= set(names):
-            header, delimiter = names, own_delimiter
-            yield None
+        if any(columns <= set(names) for columns in _HEADERS):
+            header, delimiter, with_units = names, own_delimiter, False
+            yield {}
             continue
+        cells = _cells(line, delimiter or own_delimiter)
+        if number == len(lines) and with_units and _is_data(cells) and not _ENDED_SIZE.search(line):
+            raise _CutShortError
         try:
-            cells = _cells(line, delimiter or own_delimiter)
             row = _row_by_header(cells, header) if header else _row_by_content(cells)
             if row:
-                _sample([row])
+                _gpu([row])  # so that a bad value is reported with its line
+                with_units = row.get("size", "").endswith("MiB")
                 yield row
         except InputError as error:
             raise InputError(f"line {number}: {error}") from None
+
+
+def _is_data(cells: list[str]) -> bool:
+    """Tell a row from a prompt, a title or an empty row."""
+    return any(_UUID.match(cell) or BUS_ID.match(cell) or _TIMESTAMP.match(cell) or is_size(cell) for cell in cells)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -93,8 +111,8 @@ def _column_name(cell: str) -> str:
 
 
 def _row_by_header(cells: list[str], header: list[str]) -> _Row | None:
-    if not any(_UUID.match(cell) or BUS_ID.match(cell) or _TIMESTAMP.match(cell) or is_size(cell) for cell in cells):
-        return None  # a prompt, a title or an empty row
+    if not _is_data(cells):
+        return None
     while len(cells) > len(header) and not cells[-1]:
         cells.pop()
     name_at = next((at for at, name in enumerate(header) if name in ("process_name", "name")), None)
@@ -103,7 +121,7 @@ def _row_by_header(cells: list[str], header: list[str]) -> _Row | None:
         end = name_at + 1 + len(cells) - len(header)
         cells[name_at:end] = [", ".join(cells[name_at:end])]
     if len(cells) > len(header) or any(header[len(cells) :]):
-        raise InputError(f"the row has {len(cells)} values and the header {len(header)}. Is the file cut short?")
+        raise InputError(f"the row has {len(cells)} values and the header {len(header)}. Is it wrapped or cut short?")
     return dict(zip(header, cells, strict=False))
 
 

@@ -62,7 +62,10 @@ def _read_log(log: str) -> Sample | None:
     head, *gpu_blocks = blocks
     if not gpu_blocks or not all(map(_is_whole, gpu_blocks)):
         return None
-    return _numbered([_read_block(block) for block in gpu_blocks], dict(head).get("Attached GPUs"))
+    gpus = _numbered([_read_block(block) for block in gpu_blocks], dict(head).get("Attached GPUs"))
+    # With GPUs left out, only what follows the last process tells ``-i`` from a cut.
+    ends_in_list = gpu_blocks[-1][-1][0] == "Used GPU Memory" and not log.endswith("\n\n")
+    return None if gpus[0].index is None and ends_in_list else gpus
 
 
 def _is_whole(block: list[_Entry]) -> bool:

@@ -37,7 +37,7 @@ def stack_parts(usage: Usage, host: JoinedHost, gpu: Gpu | None) -> Stack:
         return _card_stack(usage, gpu, own_bytes, source, host.cards.sighting.origin)
     parts, notes = _allocator_parts(usage, limit_bytes=None)
     if usage.on_gpu and usage.allocator:
-        return Stack(_filled(parts), "allocator", notes)
+        return Stack(_with_unexplained_last(parts), "allocator", notes)
     return Stack(_filled(parts), "tensors" if _total(parts) else None, notes)
 
 

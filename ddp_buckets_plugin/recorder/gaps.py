@@ -1,10 +1,18 @@
 """What could not be recorded. A failure of ours becomes a sentence in the record and never reaches training."""
 
 import logging
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 _logger = logging.getLogger("ddp_buckets_plugin.recorder")
+
+
+def tell(message: str) -> None:
+    """The launcher's own messages. They bypass logging, which belongs to the script."""
+    rank = f" (rank {os.environ['RANK']})" if "RANK" in os.environ else ""
+    sys.stderr.write(f"DDP Buckets{rank}: {message}\n")
 
 
 class Gaps:

@@ -1,13 +1,12 @@
 """The size of optimizer state, which exists only after the first step."""
 
 import weakref
-from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 
 from ddp_buckets_plugin.recorder import internals
+from ddp_buckets_plugin.recorder.tensors import tensors_in
 
 
 class OptimizerWatch:
@@ -47,11 +46,3 @@ def inner_optimizer(optimizer: Any) -> Optimizer:
 
 def parameter_ids(optimizer: Optimizer) -> set[int]:
     return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-
-
-def tensors_in(value: object) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(item)

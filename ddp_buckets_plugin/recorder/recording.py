@@ -23,7 +23,8 @@ from ddp_buckets_plugin.recorder import internals
 from ddp_buckets_plugin.recorder.environment import recorded_environment
 from ddp_buckets_plugin.recorder.gaps import Gaps
 from ddp_buckets_plugin.recorder.gpus import ContextLog, current_device, read_gpus
-from ddp_buckets_plugin.recorder.optimizers import OptimizerWatch, inner_optimizer, parameter_ids, tensors_in
+from ddp_buckets_plugin.recorder.optimizers import OptimizerWatch, inner_optimizer, parameter_ids
+from ddp_buckets_plugin.recorder.tensors import tensors_in
 from ddp_buckets_plugin.recorder.wrapper import WrapperWatch
 from ddp_buckets_plugin.records.codec import RECORD_KEY, encode_record
 
@@ -147,10 +148,10 @@ class Recorder:
         with self.gaps.attempt("forward passes"):
             ddp = args[0]
             watch = self._watch_of(ddp)
-            if self.on_forward is not None:
-                self.on_forward(ddp)
             if watch is None and self.adopts_wrappers:
                 watch = self._watch_wrapper(ddp)
+            if self.on_forward is not None:
+                self.on_forward(ddp)
             if watch is None or not torch.is_grad_enabled():
                 return
             self._passes += 1

@@ -1,0 +1,74 @@
+"""Finds the line of a script that made each CUDA context, by looking after every call during start-up."""
+
+import site
+import sys
+import sysconfig
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from ddp_buckets_plugin.model.record import RecordedContext
+from ddp_buckets_plugin.recorder.gaps import tell
+from ddp_buckets_plugin.recorder.gpus import ContextLog
+
+_OWN_FOLDER = str(Path(__file__).parents[1])
+
+
+class StartupWatch:
+    """Only the main thread is watched: a context that another makes is put down to the line running meanwhile."""
+
+    def __init__(self, contexts: ContextLog) -> None:
+        self._contexts = contexts
+        self._is_running = False
+        folders = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), _OWN_FOLDER)
+        self._library_prefixes = (*(str(Path(folder, "_"))[:-1] for folder in folders), "<")
+
+    def start(self) -> None:
+        self._is_running = True
+        sys.setprofile(self._after_event)
+
+    def stop(self, own_device: int | None) -> None:
+        if not self._is_running:
+            return
+        self._is_running = False
+        if sys.getprofile() == self._after_event:
+            sys.setprofile(None)
+        for ordinal, context in self._contexts.seen.items():
+            if ordinal != own_device and context.location:
+                tell(f"a context on GPU {ordinal} first appeared at {context.location}, in {context.call}")
+
+    def _after_event(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event not in ("return", "c_return", "c_exception"):
+            return
+        try:
+            for ordinal in self._contexts.new_ordinals():
+                self._contexts.seen[ordinal] = self._blame(frame, None if event == "return" else argument)
+        except Exception as error:  # It would surface in whatever the script was calling.
+            sys.setprofile(None)
+            tell(f"stopped watching start-up: {type(error).__name__}: {error}")
+
+    def _blame(self, frame: FrameType, builtin: Any) -> RecordedContext:
+        """Name the innermost line outside installed libraries, and the function that it called."""
+        call = _builtin_name(builtin) if builtin else "an operator"
+        callers: list[tuple[FrameType, str]] = []
+        caller: FrameType | None = frame
+        while caller is not None:
+            callers.append((caller, call))
+            call = f"{caller.f_globals.get('__name__')}.{caller.f_code.co_name}"
+            caller = caller.f_back
+        own = [entry for entry in callers if not entry[0].f_code.co_filename.startswith(self._library_prefixes)]
+        # An installed program has no such line. Its `__main__` is then the best there is.
+        main = [entry for entry in callers if entry[0].f_globals.get("__name__") == "__main__"]
+        blamed, call = (own or main or callers)[0]
+        location = f"{_shortened(blamed.f_code.co_filename)}:{blamed.f_lineno}"
+        return RecordedContext(stage="startup", iteration=0, location=location, call=call)
+
+
+def _builtin_name(function: Any) -> str:
+    module = getattr(function, "__module__", None)
+    return f"{module}.{function.__name__}" if module else str(function.__qualname__)
+
+
+def _shortened(file: str) -> str:
+    path = Path(file)
+    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else file

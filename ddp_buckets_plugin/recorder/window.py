@@ -1,0 +1,130 @@
+"""The launcher's one profiling window."""
+
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from msgspec import Struct
+from torch.profiler import ProfilerAction, profile
+
+from ddp_buckets_plugin.model.units import counted
+from ddp_buckets_plugin.recorder import internals
+from ddp_buckets_plugin.recorder.gaps import tell
+from ddp_buckets_plugin.recorder.recording import Recorder
+
+
+class WindowOptions(Struct, frozen=True):
+    logdir: Path
+    skip: int
+    steps: int
+    with_stack: bool
+    profile_memory: bool
+
+
+class Window:
+    """Nothing here raises: if profiling fails, the script trains on without it."""
+
+    def __init__(self, options: WindowOptions, recorder: Recorder) -> None:
+        self._options, self._recorder = options, recorder
+        self._profiler: profile | None = None
+        self._steps_done = 0
+        self._is_over = False
+        self._is_in_own_call = False
+        self._pid = os.getpid()
+        self._worker = socket.gethostname()
+        internals.before_profiler_starts(self._give_way)
+
+    def begin(self) -> None:
+        """Start only now: the profiler reads the rank from the process group, which the script has to make first."""
+        if self._profiler is not None or self._is_over:
+            return
+        with self._own_call():
+            self._profiler = profile(
+                schedule=self._action,
+                on_trace_ready=self._save,
+                record_shapes=True,
+                profile_memory=self._options.profile_memory,
+                with_stack=self._options.with_stack,
+            )
+            # Without DDP there is no forward pass to begin at, so the first step has already gone by.
+            self._profiler.step_num = self._steps_done
+            self._profiler.current_action = self._action(self._steps_done)
+            self._profiler.start()
+
+    def step(self) -> None:
+        if self._is_over:
+            return
+        self._steps_done += 1
+        if self._profiler is None:
+            self.begin()
+        else:
+            with self._own_call():
+                self._profiler.step()
+        if self._steps_done >= self._options.skip + self._options.steps:
+            self._close()
+
+    def finish(self) -> None:
+        """Save what there is of the window when the script ends, however it ends."""
+        if self._is_over or os.getpid() != self._pid:
+            return
+        self._close()
+        if not self._steps_done:
+            tell("the script ended without completing a training step, so there is no trace.")
+        elif self._steps_in_window() <= 0:
+            tell(
+                f"the script ended after {counted(self._steps_done, 'step')}, before the window, so there is no trace. "
+                f"Pass --skip {self._steps_done - 1} or less."
+            )
+
+    def _give_way(self) -> None:
+        """Only one profiler can run at a time."""
+        if not self._is_in_own_call and not self._is_over:
+            self._close()
+            tell("the script starts a profiler of its own. The record goes into its traces, wherever it saves them.")
+
+    def _close(self) -> None:
+        self._is_over = True
+        if self._profiler is not None:
+            with self._own_call():
+                self._profiler.stop()
+            self._profiler = None
+
+    def _action(self, step: int) -> ProfilerAction:
+        position = step - self._options.skip
+        if position == -1:
+            return ProfilerAction.WARMUP
+        if position == self._options.steps - 1:
+            return ProfilerAction.RECORD_AND_SAVE
+        return ProfilerAction.RECORD if 0 <= position < self._options.steps else ProfilerAction.NONE
+
+    def _steps_in_window(self) -> int:
+        return self._steps_done - self._options.skip
+
+    def _save(self, profiler: profile) -> None:
+        if self._steps_in_window() > 0:
+            path = self._options.logdir / f"{self._worker}.{time.time_ns()}.pt.trace.json.gz"
+            profiler.export_chrome_trace(str(path))
+            tell(f"wrote {counted(self._steps_in_window(), 'step')} to {path}")
+
+    @contextlib.contextmanager
+    def _own_call(self) -> Iterator[None]:
+        # On stopping, the profiler synchronises the current device. In a script that never calls `set_device` that is
+        # GPU 0, and the profiler would create the very context that people come here to look for.
+        device = self._recorder.model_device
+        # Noted early, because the script may have left the group by the time that the trace is saved.
+        if dist.is_available() and dist.is_initialized():
+            self._worker = f"rank{dist.get_rank()}"
+        self._is_in_own_call = True
+        try:
+            with contextlib.nullcontext() if device is None else torch.cuda.device(device):
+                yield
+        except Exception as error:
+            self._is_over = True
+            tell(f"profiling failed, and training goes on without it: {type(error).__name__}: {error}")
+        finally:
+            self._is_in_own_call = False

@@ -1,0 +1,59 @@
+import { max } from "d3-array";
+import type { ComponentChildren } from "preact";
+
+/** Beyond this many columns the cells are too narrow for text. */
+const LABELLED_COLUMNS = 14;
+/** Tints stop here so that text on them stays readable. */
+const STRONGEST_TINT_PERCENT = 48;
+
+export interface HeatCell {
+  value: number | null;
+  text: string;
+  tip: string;
+  marked?: boolean;
+}
+
+interface Props {
+  corner: string;
+  columns: string[];
+  rows: { name: string; heading: ComponentChildren; cells: HeatCell[] }[];
+  tone: string;
+  /** The value with the strongest tint, unless a cell is larger. */
+  fullAt: number;
+}
+
+export function HeatMap({ corner, columns, rows, tone, fullAt }: Props) {
+  const top = Math.max(fullAt, max(rows, ({ cells }) => max(cells, ({ value }) => value)) ?? 0) || 1;
+  const labelEvery = Math.ceil(columns.length / LABELLED_COLUMNS);
+  return (
+    <table class="heat" data-tone={tone} style={{ maxWidth: `${100 + 130 * columns.length}px` }}>
+      <thead>
+        <tr>
+          <th>{corner}</th>
+          {columns.map((column, index) => (
+            <th key={column}>
+              <span class={index % labelEvery ? "unseen" : ""}>{column}</span>
+            </th>
+          ))}
+        </tr>
+      </thead>
+      <tbody>
+        {rows.map(({ name, heading, cells }) => (
+          <tr key={name}>
+            <th scope="row">{heading}</th>
+            {cells.map(({ value, text, tip, marked }, index) => (
+              <td
+                key={columns[index]}
+                style={{ "--tint": `${(STRONGEST_TINT_PERCENT * (value ?? 0)) / top}%` }}
+                data-marked={marked || undefined}
+                data-tip={tip}
+              >
+                <span class={labelEvery > 1 ? "unseen" : ""}>{text}</span>
+              </td>
+            ))}
+          </tr>
+        ))}
+      </tbody>
+    </table>
+  );
+}

@@ -1,0 +1,63 @@
+import { range, ticks } from "d3-array";
+import { scaleLinear, scaleLog } from "d3-scale";
+import { formatNumber, KIB, MIB } from "../format";
+
+export type Domain = [number, number];
+export type Scale = (value: number) => number;
+
+export interface Axis {
+  domain: Domain;
+  log?: boolean;
+  ticks(count: number): { value: number; label: string }[];
+}
+
+/** Rising multiples of the base unit, with their names. */
+export type Units = readonly (readonly [number, string])[];
+
+export const TIME_UNITS: Units = [
+  [1, "µs"],
+  [1e3, "ms"],
+  [1e6, "s"],
+];
+export const BYTE_UNITS: Units = [
+  [1, "B"],
+  [KIB, "KiB"],
+  [MIB, "MiB"],
+];
+export const RATE_UNITS: Units = [
+  [1e3, "kB/s"],
+  [1e6, "MB/s"],
+  [1e9, "GB/s"],
+];
+
+const unitFor = (value: number, units: Units) => units.findLast(([size]) => size <= value) ?? units[0] ?? [1, ""];
+
+/** Ticks are round in the unit that suits the visible span, so that zooming in keeps them apart. */
+export function linearAxis([low, high]: Domain, units: Units): Axis {
+  const domain: Domain = [low, high > low ? high : low + 1];
+  const [size, name] = unitFor(Math.max((domain[1] - low) / 2, low / 1e3), units);
+  return {
+    domain,
+    ticks: (count) =>
+      ticks(low / size, domain[1] / size, count).map((tick) => ({
+        value: tick * size,
+        label: tick === 0 ? "0" : `${formatNumber(tick)} ${name}`,
+      })),
+  };
+}
+
+/** Ticks at powers of two, over a domain widened to the next ones. */
+export function log2Axis([low, high]: Domain, units: Units): Axis {
+  const [first, last] = [Math.ceil(Math.log2(low) - 1.1), Math.floor(Math.log2(high) + 1.1)];
+  return {
+    domain: [2 ** first, 2 ** last],
+    log: true,
+    ticks: (count) =>
+      range(first, last + 1, Math.ceil((last - first) / Math.max(count, 1))).map((power) => {
+        const [size, name] = unitFor(2 ** power, units);
+        return { value: 2 ** power, label: `${formatNumber(2 ** power / size)} ${name}` };
+      }),
+  };
+}
+
+export const scaleOf = (axis: Axis, pixels: Domain): Scale => (axis.log ? scaleLog : scaleLinear)(axis.domain, pixels);

@@ -1,0 +1,29 @@
+import { splitCode } from "../text";
+
+/** Text from the backend. What stands between backticks is code; nothing in it is ever markup. */
+export function Sentence({ text }: { text: string }) {
+  return <>{splitCode(text).map((piece, index) => (index % 2 ? <code key={index}>{piece}</code> : piece))}</>;
+}
+
+export function Notes({ notes }: { notes: (string | false | null | undefined)[] }) {
+  const distinct = [...new Set(notes)].filter((note): note is string => Boolean(note));
+  if (distinct.length === 0) return null;
+  return (
+    <ul class="notes">
+      {distinct.map((note) => (
+        <li key={note}>
+          <Sentence text={note} />
+        </li>
+      ))}
+    </ul>
+  );
+}
+
+/** Stands where a chart or table would, and says why there is none. */
+export function Absent({ reason }: { reason: string }) {
+  return (
+    <p class="absent">
+      <Sentence text={reason} />
+    </p>
+  );
+}

@@ -1,0 +1,37 @@
+import { useEffect, useState } from "preact/hooks";
+import { formatCount } from "../format";
+
+/** Shows a long list a page at a time, turning to the page of `focus` when that changes. */
+export function usePages<T>(items: T[], size: number, noun: string, focus: number | null = null) {
+  const [wanted, setWanted] = useState(Math.floor((focus ?? 0) / size));
+  useEffect(() => {
+    if (focus !== null) setWanted(Math.floor(focus / size));
+  }, [focus, size]);
+
+  const lastPage = Math.max(0, Math.ceil(items.length / size) - 1);
+  const page = Math.max(0, Math.min(wanted, lastPage));
+  const shown = items.slice(page * size, (page + 1) * size).map((item, index) => [item, page * size + index] as const);
+  const turn = (label: string, text: string, to: number) => (
+    <button
+      type="button"
+      class="small"
+      aria-label={`${label} ${noun}`}
+      aria-disabled={to < 0 || to > lastPage || to === page}
+      onClick={() => setWanted(to)}
+    >
+      {text}
+    </button>
+  );
+  const pager = lastPage > 0 && (
+    <div class="pager">
+      {turn("First", "«", 0)}
+      {turn("Previous", "‹", page - 1)}
+      {turn("Next", "›", page + 1)}
+      {turn("Last", "»", lastPage)}
+      <span class="muted">
+        page {page + 1} of {lastPage + 1} · {formatCount(items.length)} {noun}
+      </span>
+    </div>
+  );
+  return { shown, pager };
+}

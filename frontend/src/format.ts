@@ -1,0 +1,72 @@
+// Numbers as text. Sizes, times and rates are written as in the backend's sentences (model/units.py).
+
+export const KIB = 1024;
+export const MIB = 1024 * KIB;
+
+// Making a number format costs far more than using one.
+const FIXED = [0, 1, 2].map(
+  (digits) => new Intl.NumberFormat("en-US", { minimumFractionDigits: digits, maximumFractionDigits: digits }),
+);
+const SHORT = new Intl.NumberFormat("en-US", { maximumFractionDigits: 4 });
+
+const fixed = (value: number, digits: 0 | 1 | 2): string => (FIXED[digits] as Intl.NumberFormat).format(value);
+
+export const formatCount = (count: number): string => fixed(count, 0);
+
+/** With no more digits than it has, for settings and axis ticks. */
+export const formatNumber = (value: number): string => SHORT.format(value).replace("-", "−");
+
+/** Keeps a trailing zero, so that a column lines up. */
+export function formatBytesAligned(bytes: number): string {
+  const size = Math.abs(bytes);
+  if (size < KIB) return `${fixed(bytes, 0)} B`;
+  if (size < MIB) return `${fixed(bytes / KIB, 1)} KiB`;
+  return `${fixed(bytes / MIB, size < 1000 * MIB ? 1 : 0)} MiB`;
+}
+
+export const formatBytes = (bytes: number): string => formatBytesAligned(bytes).replace(".0 ", " ");
+
+export const formatExactBytes = (bytes: number): string => counted(bytes, "byte");
+
+export const formatSize = (bytes: number | null): string =>
+  bytes === null ? "size unknown" : `${formatBytes(bytes)} (${formatExactBytes(bytes)})`;
+
+/** Powers of ten, which is how people read the byte counts of torch-tb-profiler. */
+export const formatMegabytes = (bytes: number): string => `${fixed(bytes / 1e6, 1)} MB`;
+
+export function formatTime(us: number): string {
+  const size = Math.abs(us);
+  if (size >= 1e6) return `${fixed(us / 1e6, 2)} s`;
+  if (size >= 1e3) return `${fixed(us / 1e3, size >= 1e5 ? 0 : 1)} ms`;
+  return `${fixed(us, 0)} µs`;
+}
+
+export const formatMs = (ms: number): string => formatTime(ms * 1e3);
+
+export function formatRate(bytesPerS: number): string {
+  if (bytesPerS >= 1e9) return `${fixed(bytesPerS / 1e9, 1)} GB/s`;
+  if (bytesPerS >= 1e6) return `${fixed(bytesPerS / 1e6, 1)} MB/s`;
+  return `${fixed(bytesPerS / 1e3, 1)} kB/s`;
+}
+
+export const formatPercent = (percent: number): string => `${fixed(percent, 1)}%`;
+
+export const formatShape = (shape: number[]): string => (shape.length ? shape.join(" × ") : "scalar");
+
+export function signed(value: number, format: (value: number) => string): string {
+  const size = format(Math.abs(value));
+  return size === format(0) ? size : `${value > 0 ? "+" : "−"}${size}`;
+}
+
+export const counted = (count: number, noun: string): string =>
+  `${formatCount(count)} ${noun}${count === 1 ? "" : "s"}`;
+
+export const FORMAT_BY_UNIT = { us: formatTime, bytes: formatBytesAligned, pct: formatPercent, count: formatCount };
+
+type Optional = string | false | null | undefined;
+
+/** The parts that exist, on one line. */
+export const joined = (...parts: Optional[]): string => parts.filter(Boolean).join(" · ");
+
+/** The parts that exist, one on each line. */
+export const lines = (...parts: Optional[]): string => parts.filter(Boolean).join("\n");

@@ -1,0 +1,39 @@
+// What each colour means. The colours themselves are in styles/tones.css, under the same names.
+import type { LegendItem } from "./charts/Legend";
+
+export const TONES = {
+  compute: ["compute", "Kernels (on the CPU, operators) run and no communication does."],
+  overlapped: ["overlapped", "Communication runs behind compute, so it costs no time."],
+  exposed: ["exposed", "Communication runs and no compute hides it, so the step is longer by this much."],
+  other: ["other", "Neither compute nor communication: data loading, Python, launching kernels, idling."],
+  input: ["input", "Loading the batch."],
+  forward: ["forward", "The forward pass."],
+  backward: ["backward", "The backward pass."],
+  filling: ["gradients arriving", "From the bucket's first gradient until its last, when it is ready to be sent."],
+  queued: ["queued", "Ready, but an earlier transfer or the launch is still in the way."],
+  wait: ["waiting for other ranks", "This rank has started the collective and another has not."],
+  transfer: ["transfer", "Data moves. This is the collective's shortest duration on any rank."],
+  rebuild: ["rebuild", "DDP reorders its buckets to follow the order in which gradients arrived."],
+  parameters: ["parameters", "The model's weights."],
+  gradients: ["gradients", "Gradients held apart from the buckets."],
+  buckets: ["buckets", "DDP's flat buffers, into which gradients are gathered for the all-reduce."],
+  optimizer: ["optimizer", "The optimizer: its state in memory, its step in time."],
+  activations: ["activations, rest", "The other tensors alive at the allocator's peak."],
+  cache: ["cache", "Reserved by PyTorch's allocator and not in use."],
+  outside_allocator: ["outside allocator", "The process's own CUDA context, NCCL's buffers and libraries."],
+  extra_context: ["extra context", "Held on this GPU by a rank that trains on another one."],
+  other_processes: ["other processes", "Held by processes that are no rank of this run."],
+  unexplained: ["unexplained", "In use, but no evidence says by what."],
+} as const;
+
+export type Tone = keyof typeof TONES;
+
+export const toneLabel = (tone: Tone): string => TONES[tone][0];
+
+/** A legend of the tones that are drawn, in the order above. */
+export function legendOf(drawn: Iterable<string>): LegendItem[] {
+  const present = new Set(drawn);
+  return Object.entries(TONES)
+    .filter(([tone]) => present.has(tone))
+    .map(([tone, [label, tip]]) => ({ tone, label, tip }));
+}

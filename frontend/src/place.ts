@@ -1,0 +1,49 @@
+// Where the reader is, and how that is written in the address: `#ddp_buckets&p.ddp_buckets.run=a%2Fb`.
+
+const TAB = "ddp_buckets";
+const PREFIX = `p.${TAB}.`;
+
+/** These choose something within one run, so they do not carry over to another. */
+const WITHIN_RUN = [
+  "window",
+  "rank",
+  "step",
+  "bucket",
+  "bucket_cap_mb",
+  "cap",
+  "torch",
+  "views",
+  "compress",
+  "link",
+] as const;
+const KEYS = ["run", "view", "base", "link_gbit", ...WITHIN_RUN] as const;
+
+export type Place = Partial<Record<(typeof KEYS)[number], string>>;
+
+export function placeFromHash(hash: string): Place {
+  const tokens = new URLSearchParams(hash.replace(/^#/, ""));
+  return withoutEmpty(Object.fromEntries(KEYS.map((key) => [key, tokens.get(PREFIX + key) ?? undefined])));
+}
+
+/** Tokens of other plugins in `currentHash` are kept. */
+export function hashOfPlace(place: Place, currentHash: string): string {
+  const [first, ...rest] = currentHash.replace(/^#/, "").split("&");
+  const tab = first && !first.includes("=") ? first : TAB;
+  const foreign = rest.filter((token) => token.includes("=") && !token.startsWith(PREFIX));
+  const ours = KEYS.flatMap((key) => (place[key] ? [`${PREFIX}${key}=${encodeURIComponent(place[key])}`] : []));
+  return `#${[tab, ...foreign, ...ours].join("&")}`;
+}
+
+export function move(from: Place, change: Place): Place {
+  const kept = { ...from };
+  if (from.run && change.run && change.run !== from.run) for (const key of WITHIN_RUN) delete kept[key];
+  if ("window" in change && change.window !== from.window) delete kept.step;
+  return withoutEmpty({ ...kept, ...change });
+}
+
+export function withoutEmpty(values: Record<string, string | undefined>): Record<string, string> {
+  return Object.fromEntries(Object.entries(values).filter((entry): entry is [string, string] => Boolean(entry[1])));
+}
+
+export const numberOf = (text: string | undefined): number | null =>
+  text && Number.isFinite(Number(text)) ? Number(text) : null;

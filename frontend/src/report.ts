@@ -1,0 +1,578 @@
+// Generated from ddp_buckets_plugin/schema by scripts/typescript_types.py. Do not edit.
+
+export interface Arrivals {
+  ranks: number[];
+  steps: number[];
+  late_us: ((number | null)[])[];
+  last_rank: (number | null)[];
+  unknown: string | null;
+  rank_count: number;
+}
+
+export interface Balance {
+  schema: number;
+  ranks: RankShare[];
+  global_batch_size: number | null;
+  keep: boolean | null;
+  step_count: number;
+  step_ms: number | null;
+  step_change_ms: number | null;
+  limit: "memory" | "speed" | null;
+  summary: string;
+  code: string | null;
+  notes: string[];
+  unknown: Partial<Record<string, string>>;
+}
+
+export interface Bandwidth {
+  name: string;
+  group_size: number | null;
+  points: SizePoint[];
+  fit: LinkFit | null;
+  lower_bound: boolean;
+  yardstick: Yardstick | null;
+  summary: string;
+  yardstick_pct: number | null;
+  lost_us_per_step: number | null;
+}
+
+export interface Bucket {
+  bytes: number | null;
+  dtype: string | null;
+  parameters: Parameter[];
+  parameter_count: number | null;
+  wrapper: number;
+  wire_bytes: number | null;
+  limit_bytes: number | null;
+  closed_by: "end" | "first_limit" | "limit" | "sparse" | null;
+  reason: string | null;
+  as_predicted: boolean | null;
+}
+
+export interface BucketFlow {
+  base_bucket: number;
+  run_bucket: number;
+  bytes: number;
+  parameter_count: number;
+}
+
+export interface BucketTimes {
+  transfer_us: number | null;
+  wait_us: number | null;
+  exposed_us: number | null;
+  algbw_bytes_per_s: number | null;
+  busbw_bytes_per_s: number | null;
+}
+
+export interface Buckets {
+  observed: Bucket[];
+  predicted: Bucket[];
+  cap: Cap;
+  agreement: "consistent" | "exact" | "mismatch" | "unknown";
+  first_iteration: Bucket[];
+  rank: number | null;
+  total_bytes: number | null;
+  wrappers: number;
+  rebuilds: Rebuilds;
+  syncs_per_step: number | null;
+  redundant_bytes: number | null;
+  redundant_us: number | null;
+  unused_search_us: number | null;
+  unused_parameters: number | null;
+  notes: string[];
+  sources: Partial<Record<string, "derived" | "measured" | "predicted" | "recorded">>;
+  unknown: Partial<Record<string, string>>;
+}
+
+export interface Cap {
+  source: "default" | "given" | "inferred" | "recorded" | null;
+  low_mb: number | null;
+  high_mb: number | null;
+  assumed_mb: number | null;
+  first_limit_bytes: number | null;
+  description: string | null;
+}
+
+export interface CapPoint {
+  bucket_cap_mb: number;
+  bucket_count: number;
+  step_change_ms: number | null;
+  uncertainty_ms: number | null;
+}
+
+export interface Communication {
+  bandwidth: Bandwidth[];
+  matched: number;
+  unmatched: number;
+  last_arrivers: Straggler[];
+  exposed_us: number | null;
+  last_bucket_exposed_us: number | null;
+  exposed_wait_us: number | null;
+  on_gpu: boolean;
+  trains: boolean;
+  unknown: Partial<Record<string, string>>;
+}
+
+export interface Comparison {
+  schema: number;
+  base: string;
+  run: string;
+  verdict: string;
+  caveats: string[];
+  settings: SettingChange[];
+  metrics: MetricChange[];
+  base_buckets: Bucket[];
+  run_buckets: Bucket[];
+  flows: BucketFlow[];
+  moved: MovedParameter[];
+  new_findings: Finding[];
+  resolved_findings: Finding[];
+  outcome: "better" | "mixed" | "same" | "unclear" | "worse";
+  layout_summary: string;
+}
+
+export interface ExtraContext {
+  gpu: number | null;
+  bytes: number | null;
+  since: string | null;
+  working: boolean;
+  allocated_bytes: number | null;
+  cause: "barrier" | "before_script" | "checkpoint" | "device_not_set" | "during_training" | "empty_cache" | "every_gpu" | "memory_query" | "object_collective" | "pinning" | "stray_tensor" | null;
+}
+
+export interface Finding {
+  id: string;
+  severity: "critical" | "info" | "warning";
+  ranks: number[];
+  title: string;
+  detail: string;
+  fix: string;
+  view: "buckets" | "communication" | "memory" | "plan";
+  cost_us_per_step: number | null;
+  cost_bytes: number | null;
+}
+
+export interface Gpu {
+  host: string | null;
+  index: number | null;
+  name: string | null;
+  total_bytes: number | null;
+  used_bytes: number | null;
+  processes: GpuProcess[] | null;
+}
+
+export interface GpuProcess {
+  pid: number | null;
+  rank: number | null;
+  bytes: number | null;
+  name: string | null;
+  extra: boolean;
+}
+
+export interface LinkFit {
+  latency_us: number | null;
+  algbw_bytes_per_s: number;
+  busbw_bytes_per_s: number;
+  curve: SizePoint[];
+}
+
+export interface Memory {
+  summary: string;
+  headline: string | null;
+  buckets_equal: boolean | null;
+  duplicate_gradient_bytes: number | null;
+  view_saving_bytes: number | null;
+  view_peak_saving_bytes: number | null;
+  unattributed_contexts: UnattributedContext[];
+  notes: string[];
+  unknown: Partial<Record<string, string>>;
+}
+
+export interface MemoryCurve {
+  rank: number;
+  time_us: number[];
+  allocated_bytes: number[];
+  reserved_bytes: number[] | null;
+  marks: MemoryMark[];
+  notes: string[];
+  unknown: string | null;
+}
+
+export interface MemoryMark {
+  kind: "bucket" | "rebuild" | "step";
+  time_us: number;
+  number: number | null;
+}
+
+export interface MemoryPart {
+  category: "activations" | "buckets" | "cache" | "extra_context" | "gradients" | "optimizer" | "other_processes" | "outside_allocator" | "parameters" | "unexplained";
+  bytes: number;
+  source: "derived" | "measured" | "predicted" | "recorded";
+  note: string;
+  rank: number | null;
+}
+
+export interface MetricChange {
+  id: string;
+  label: string;
+  unit: "bytes" | "count" | "pct" | "us";
+  base: number | null;
+  run: number | null;
+  change: number | null;
+  change_pct: number | null;
+  noise: number | null;
+  verdict: "better" | "changed" | "same" | "unknown" | "within_noise" | "worse";
+  note: string | null;
+}
+
+export interface MovedParameter {
+  parameter: Parameter;
+  base_bucket: number;
+  run_bucket: number;
+}
+
+export interface OperationStats {
+  name: string;
+  calls: number;
+  total_bytes: number | null;
+  avg_bytes: number | null;
+  total_latency_us: number | null;
+  avg_latency_us: number | null;
+  transfer_us: number | null;
+  avg_transfer_us: number | null;
+  algbw_bytes_per_s: number | null;
+  busbw_bytes_per_s: number | null;
+  lower_bound: boolean;
+  roles: RoleStats[];
+  unknown: Partial<Record<string, string>>;
+}
+
+export interface Parameter {
+  name: string | null;
+  shape: number[];
+  bytes: number | null;
+  module?: string | null;
+  unused?: boolean;
+}
+
+export interface PeerCell {
+  column: string;
+  unit: "bytes" | "count" | "us";
+  ours: number | null;
+  theirs: number | null;
+  explanation: string | null;
+}
+
+export interface PeerRow {
+  name: string;
+  cells: PeerCell[];
+}
+
+export interface PeerTable {
+  rank: number;
+  rows: PeerRow[];
+  summary: string;
+  unknown: string | null;
+}
+
+export interface PhaseSpan {
+  kind: "backward" | "forward" | "input" | "optimizer";
+  start_us: number;
+  end_us: number;
+}
+
+export interface Plan {
+  schema: number;
+  what_if: WhatIf;
+  current: WhatIf;
+  buckets: Bucket[];
+  step_change_ms: number | null;
+  uncertainty_ms: number | null;
+  step_ms: number | null;
+  memory_change_bytes: number | null;
+  summary: string;
+  code: string | null;
+  current_timeline: Timeline | null;
+  timeline: Timeline | null;
+  curve: CapPoint[];
+  recommendation: Recommendation | null;
+  notes: string[];
+  unknown: Partial<Record<string, string>>;
+}
+
+export interface Problem {
+  id: string;
+  file: string | null;
+  message: string;
+}
+
+export interface Progress {
+  files_done: number;
+  files_total: number;
+  reading: string[];
+}
+
+export interface RankMemory {
+  parameter_bytes: number | null;
+  gradient_bytes: number | null;
+  bucket_bytes: number | null;
+  optimizer_bytes: number | null;
+  peak_allocated_bytes: number | null;
+  peak_reserved_bytes: number | null;
+  extra_contexts: ExtraContext[] | null;
+  parts: MemoryPart[];
+  total_bytes: number | null;
+  scope: "allocator" | "gpu" | "tensors" | null;
+  capacity_bytes: number | null;
+  tight: boolean;
+  notes: string[];
+  sources: Partial<Record<string, "derived" | "measured" | "predicted" | "recorded">>;
+  unknown: Partial<Record<string, string>>;
+}
+
+export interface RankReport {
+  rank: number;
+  file: string;
+  complete: boolean;
+  host: string | null;
+  pid: number | null;
+  gpu: number | null;
+  device_name: string | null;
+  batch_size: number | null;
+  overlap_pct: number | null;
+  communication: OperationStats[];
+  typical_step: StepTimes | null;
+  steps: StepTimes[];
+  bucket_times: BucketTimes[];
+  memory: RankMemory;
+  unknown: Partial<Record<string, string>>;
+}
+
+export interface RankShare {
+  rank: number;
+  batch_size: number | null;
+  suggested_batch_size: number | null;
+  loss_weight: number | null;
+  device: string | null;
+  compute_ms: number | null;
+  predicted_compute_ms: number | null;
+  max_batch_size: number | null;
+  limit: "memory" | "speed" | null;
+}
+
+export interface RanksTimeline {
+  step: number;
+  duration_us: number;
+  lanes: Timeline[];
+  rank_count: number;
+  notes: string[];
+}
+
+export interface Rebuilds {
+  count: number;
+  steps: number[];
+  wrappers_built: number;
+  nested: boolean;
+  repeated: boolean;
+  lost_us_per_step: number | null;
+}
+
+export interface Recommendation {
+  keep: boolean;
+  bucket_cap_mb: number | null;
+  step_change_ms: number | null;
+  uncertainty_ms: number | null;
+  text: string;
+  code: string | null;
+}
+
+export interface Report {
+  schema: number;
+  runs: RunReport[];
+}
+
+export interface RoleStats {
+  role: "bucket" | "buffers" | "constructor" | "gradient_outside_buckets" | "join" | "metric" | "other" | "rebuild" | "sync_batch_norm" | "used_parameter_map";
+  label: string;
+  calls: number;
+  total_bytes: number | null;
+  total_latency_us: number | null;
+}
+
+export interface RunEntry {
+  name: string;
+  file_count: number;
+  revision: string;
+  state: "failed" | "loading" | "ready" | "unread";
+  kind: "data_parallel" | "ddp" | "other_distributed" | "single_process" | null;
+  world_size: number | null;
+  simulated: string | null;
+  summary: RunSummary | null;
+  error: string | null;
+}
+
+export interface RunListing {
+  logdir: string;
+  scanning: boolean;
+  runs: RunEntry[];
+  errors: string[];
+}
+
+export interface RunReport {
+  name: string;
+  world_size: number | null;
+  kind: "data_parallel" | "ddp" | "other_distributed" | "single_process" | null;
+  verdict: string;
+  backend: string | null;
+  simulated: string | null;
+  problems: Problem[];
+  findings: Finding[];
+  summary: RunSummary;
+  window: Window | null;
+  windows: Window[];
+  steps: StepInfo[];
+  settings: Partial<Record<string, Setting>>;
+  buckets: Buckets;
+  communication: Communication;
+  memory: Memory;
+  rank_numbers: number[];
+  spread: Partial<Record<string, Spread>>;
+  ranks: RankReport[];
+  gpus: Gpu[];
+}
+
+export interface RunSummary {
+  rank_count: number;
+  bucket_count: number | null;
+  step_us: number | null;
+  exposed_us: number | null;
+  peak_memory_bytes: number | null;
+  worst_severity: "critical" | "info" | "warning" | null;
+  worst_finding: string | null;
+  problem_count: number;
+}
+
+export interface Setting {
+  value: string;
+  source: "derived" | "measured" | "predicted" | "recorded";
+}
+
+export interface SettingChange {
+  name: string;
+  base: string | null;
+  run: string | null;
+}
+
+export interface SizePoint {
+  size_bytes: number;
+  calls: number;
+  time_us: number;
+  algbw_bytes_per_s: number;
+  busbw_bytes_per_s: number;
+  warmup: boolean;
+  expected_busbw_bytes_per_s: number | null;
+}
+
+export interface Span {
+  start_us: number;
+  end_us: number;
+}
+
+export interface Spread {
+  count: number;
+  minimum: number;
+  lower_quartile: number;
+  median: number;
+  upper_quartile: number;
+  maximum: number;
+}
+
+export interface StepInfo {
+  number: number;
+  steady: boolean;
+  duration_us: number | null;
+}
+
+export interface StepTimes {
+  step: number | null;
+  duration_us: number;
+  compute_us: number;
+  overlapped_us: number;
+  exposed_us: number;
+  other_us: number;
+  transfer_us: number | null;
+  wait_us: number | null;
+  overlap_pct: number | null;
+  exposed_wait_us: number | null;
+  last_bucket_exposed_us: number | null;
+}
+
+export interface Straggler {
+  rank: number;
+  last_count: number;
+  late_us_per_step: number;
+  phase: "backward" | "forward" | "input" | "optimizer" | null;
+  phase_excess_us: number | null;
+  late_steps: number;
+  consistent: boolean;
+}
+
+export interface Timeline {
+  rank: number | null;
+  step: number | null;
+  duration_us: number;
+  phases: PhaseSpan[];
+  transfers: Transfer[];
+  compute: Span[];
+  first_iteration: boolean;
+  rebuilds: Span[];
+  notes: string[];
+}
+
+export interface Transfer {
+  name: string;
+  role: "bucket" | "buffers" | "constructor" | "gradient_outside_buckets" | "join" | "metric" | "other" | "rebuild" | "sync_batch_norm" | "used_parameter_map";
+  bucket: number | null;
+  bytes: number | null;
+  first_gradient_us: number | null;
+  ready_us: number | null;
+  start_us: number;
+  transfer_start_us: number | null;
+  end_us: number;
+  exposed: Span[];
+  exposed_us: number;
+  algbw_bytes_per_s: number | null;
+}
+
+export interface UnattributedContext {
+  host: string | null;
+  pid: number;
+  name: string | null;
+  gpu: number;
+  bytes: number;
+  main_gpu: number;
+  likely_ours: boolean;
+}
+
+export interface WhatIf {
+  bucket_cap_mb: number | "default" | null;
+  torch_version: string | null;
+  bucket_views: boolean | null;
+  compress: boolean | null;
+  link_gbit: number | null;
+}
+
+export interface Window {
+  index: number;
+  first_step: number | null;
+  last_step: number | null;
+  rank_count: number;
+  complete: boolean;
+}
+
+export interface Yardstick {
+  source: "nccl-tests" | "nominal" | "probe";
+  label: string;
+  points: SizePoint[];
+  world_size: number | null;
+}

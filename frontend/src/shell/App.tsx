@@ -1,0 +1,44 @@
+import { useCallback, useEffect, useState } from "preact/hooks";
+import { Failure, Loading } from "../components/Awaited";
+import { Tooltip } from "../components/Tooltip";
+import { PageContext } from "../data/page";
+import type { Source } from "../data/source";
+import { useListing } from "../data/useListing";
+import { usePlace } from "../data/usePlace";
+import { onReloadButton } from "../host";
+import { NoRuns } from "./NoRuns";
+import { Workspace } from "./Workspace";
+
+export function App({ source }: { source: Source }) {
+  const [place, go] = usePlace(source.exported?.initial);
+  const [reloads, setReloads] = useState(0);
+  const reload = useCallback(() => setReloads((count) => count + 1), []);
+  const { listing, error } = useListing(source, place.view === "runs", reloads);
+  useEffect(() => onReloadButton(reload), [reload]);
+
+  // Written to the address, so that a run that arrives later and sorts earlier does not take over the page.
+  const firstRun = listing?.scanning ? undefined : listing?.runs[0]?.name;
+  useEffect(() => {
+    if (!place.run && firstRun) go({ run: firstRun });
+  }, [place.run, firstRun, go]);
+
+  const entry = listing?.runs.find(({ name }) => name === place.run);
+  if (!listing || listing.runs.length === 0 || !place.run || (!entry && listing.scanning)) {
+    const isEmpty = listing && !listing.scanning && listing.runs.length === 0;
+    return (
+      <main class="alone">
+        {error && <Failure error={error} />}
+        {isEmpty ? <NoRuns listing={listing} reload={reload} /> : !error && <Loading />}
+      </main>
+    );
+  }
+
+  const base = listing.runs.find(({ name }) => name === place.base);
+  const revision = [reloads, entry?.revision, base?.revision].join();
+  return (
+    <PageContext.Provider value={{ source, listing, place, go, revision, reload }}>
+      <Workspace listingError={error} />
+      <Tooltip />
+    </PageContext.Provider>
+  );
+}

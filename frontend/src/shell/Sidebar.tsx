@@ -1,0 +1,93 @@
+import { CopyButton } from "../components/Copy";
+import { type Option, Select } from "../components/fields";
+import { Link } from "../components/Link";
+import { usePage } from "../data/page";
+import { addressOfPlace } from "../data/usePlace";
+import { formatTime, joined } from "../format";
+import type { RankReport, RunReport, Window } from "../report";
+import { runOption } from "../views/runs/runOption";
+import { type RunView, VIEW_NAMES } from "../views/view";
+import { ExportMenu } from "./ExportMenu";
+
+interface Props {
+  report?: RunReport;
+  rank?: RankReport;
+  view: RunView | "runs";
+}
+
+export function Sidebar({ report, rank, view }: Props) {
+  const { place, go, listing, source } = usePage();
+  // The listing may not know yet what reading the open run has shown.
+  const runs = listing.runs.map((entry) => runOption(entry.name === report?.name ? report : entry));
+  const openRun = (run: string) => go({ run, view: view === "runs" ? "overview" : place.view });
+  return (
+    <aside class="sidebar" aria-label="Run and view">
+      <Select label="Run" value={place.run} options={runs} onChange={openRun} />
+      <nav aria-label="Views">
+        {Object.entries(VIEW_NAMES).map(([id, name]) => (
+          <Link key={id} to={{ view: id }} current={id === view}>
+            {name}
+          </Link>
+        ))}
+        <Link to={{ view: "runs" }} current={view === "runs"} class="apart">
+          All runs <span class="muted">{listing.runs.length}</span>
+        </Link>
+      </nav>
+      {report && rank && view !== "runs" && <Pickers report={report} rank={rank} />}
+      <div class="actions">
+        <CopyButton label="Copy link" text={() => addressOfPlace(place)} />
+        {report && !source.exported && <ExportMenu />}
+      </div>
+      {source.exported && (
+        <p class="muted">
+          Exported from DDP Buckets. What needs the traces is worked out ahead, or marked as left out.
+        </p>
+      )}
+    </aside>
+  );
+}
+
+function windowOption({ index, first_step, last_step, complete }: Window): Option {
+  const name = first_step === null ? `window ${index + 1}` : `${index + 1}: steps ${first_step}–${last_step}`;
+  return [String(index), joined(name, !complete && "incomplete")];
+}
+
+function Pickers({ report, rank }: { report: RunReport; rank: RankReport }) {
+  const { place, go, source } = usePage();
+  const rankNumbers = source.exported ? report.ranks.map((each) => each.rank) : report.rank_numbers;
+  const steps = report.steps.map(
+    ({ number, steady, duration_us }): Option => [
+      String(number),
+      joined(`step ${number}`, duration_us !== null && formatTime(duration_us), !steady && "warm-up"),
+    ],
+  );
+  return (
+    <>
+      {report.windows.length > 1 && (
+        <Select
+          label="Profiling window"
+          value={String(report.window?.index)}
+          options={report.windows.map(windowOption)}
+          disabled={Boolean(source.exported)}
+          onChange={(window) => go({ window })}
+        />
+      )}
+      {rankNumbers.length > 1 && (
+        <Select
+          label="Rank"
+          value={String(rank.rank)}
+          options={rankNumbers.map((number) => [String(number), `rank ${number}`])}
+          onChange={(chosen) => go({ rank: chosen })}
+        />
+      )}
+      {steps.length > 0 && (
+        <Select
+          label="Step"
+          value={place.step}
+          options={[["", "typical step"], ...steps]}
+          onChange={(step) => go({ step })}
+        />
+      )}
+    </>
+  );
+}

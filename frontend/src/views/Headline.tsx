@@ -1,0 +1,80 @@
+import { Sentence } from "../components/Sentence";
+import { counted } from "../format";
+import type { Problem, RunReport } from "../report";
+import { splitFirstSentence } from "../text";
+
+const PROBLEMS_IN_FULL = 2;
+/** An answer longer than this is too much to set in bold, so only its first sentence is. */
+const LONGEST_HEADING = 130;
+
+interface Props {
+  report: RunReport;
+  /** The view's answer to its question. */
+  answer: string;
+  facts?: string;
+}
+
+/** Opens every view of a run: the answer, and whatever qualifies all figures below it. */
+export function Headline({ report, answer, facts }: Props) {
+  const [heading, rest] = answer.length > LONGEST_HEADING ? splitFirstSentence(answer) : [answer, ""];
+  return (
+    <>
+      <header class="headline">
+        <h1>
+          <Sentence text={heading} />
+        </h1>
+        {rest && (
+          <p>
+            <Sentence text={rest} />
+          </p>
+        )}
+        {facts && (
+          <p class="muted">
+            <Sentence text={facts} />
+          </p>
+        )}
+        <Simulation what={report.simulated} />
+      </header>
+      <Problems problems={report.problems} />
+    </>
+  );
+}
+
+export function Simulation({ what }: { what: string | null | undefined }) {
+  if (!what) return null;
+  return (
+    <p class="muted">
+      <span class="tag simulated">simulated</span> <Sentence text={what} />
+    </p>
+  );
+}
+
+function Problems({ problems }: { problems: Problem[] }) {
+  if (problems.length === 0) return null;
+  const rest = problems.slice(PROBLEMS_IN_FULL);
+  return (
+    <section class="banner problems" aria-label="Problems with the run's files">
+      {problems.slice(0, PROBLEMS_IN_FULL).map(problemLine)}
+      {rest.length > 0 && (
+        <details>
+          <summary>{counted(rest.length, "more problem")}</summary>
+          {rest.map(problemLine)}
+        </details>
+      )}
+    </section>
+  );
+}
+
+function problemLine({ id, file, message }: Problem) {
+  return (
+    <p key={`${id} ${file} ${message}`}>
+      <span class="tag">{id.replaceAll("-", " ")}</span>{" "}
+      {file && !message.includes(file) && (
+        <>
+          <code>{file}</code>{" "}
+        </>
+      )}
+      <Sentence text={message} />
+    </p>
+  );
+}

@@ -1,0 +1,83 @@
+import { Awaited } from "../../components/Awaited";
+import { Card } from "../../components/Card";
+import { Link } from "../../components/Link";
+import { Absent, Notes } from "../../components/Sentence";
+import { usePage } from "../../data/page";
+import { useAnswer } from "../../data/useAnswer";
+import { counted, formatBytes, joined } from "../../format";
+import { numberOf } from "../../place";
+import type { Buckets, RunReport } from "../../report";
+import { ViewFindings } from "../Findings";
+import { Headline } from "../Headline";
+import { Waterfall } from "../timeline/Waterfall";
+import { stepName, type ViewProps } from "../view";
+import { LayoutCard } from "./LayoutCard";
+import { RebuildCard } from "./RebuildCard";
+
+const AGREEMENTS = {
+  exact: ", exactly as DDP's rule predicts",
+  consistent: ", consistent with DDP's rule",
+  mismatch: ", which is not what DDP's rule predicts",
+  unknown: "",
+};
+
+function answerOf({ observed, total_bytes, agreement }: Buckets): string {
+  const gradients = total_bytes ? `${formatBytes(total_bytes)} of gradients` : "The gradients";
+  return `${gradients} travel in ${counted(observed.length, "bucket")}${AGREEMENTS[agreement]}.`;
+}
+
+export function BucketsView(props: ViewProps) {
+  const { report } = props;
+  const { buckets } = report;
+  const hasBuckets = buckets.observed.length > 0;
+  const facts = joined(buckets.cap.description, buckets.wrappers > 1 && counted(buckets.wrappers, "DDP wrapper"));
+  return (
+    <>
+      <Headline
+        report={report}
+        answer={hasBuckets ? answerOf(buckets) : "This run shows no DDP buckets."}
+        facts={facts}
+      />
+      <ViewFindings report={report} view="buckets" />
+      {hasBuckets ? <LayoutCard {...props} /> : <NoBuckets report={report} />}
+      <TimelineCard {...props} />
+      {report.kind === "ddp" && <RebuildCard report={report} />}
+    </>
+  );
+}
+
+function NoBuckets({ report: { buckets, verdict } }: { report: RunReport }) {
+  return (
+    <Card title="Layout">
+      <Absent reason={buckets.unknown.observed ?? verdict} />
+      <Notes notes={buckets.notes} />
+      <p class="row">
+        <Link to={{ view: "plan" }}>See the buckets that DDP would make ›</Link>
+        <Link to={{ view: "communication" }}>See what the run sends ›</Link>
+      </p>
+    </Card>
+  );
+}
+
+function TimelineCard({ rank }: ViewProps) {
+  const { place, go } = usePage();
+  const timeline = useAnswer("timeline", { rank: place.rank, step: place.step });
+  const scope = joined(
+    `rank ${rank.rank}`,
+    stepName(timeline.value?.step),
+    timeline.value?.first_iteration && "before the rebuild",
+  );
+  return (
+    <Card title="Timeline" scope={scope} source="measured">
+      <Awaited answer={timeline}>
+        {(value) => (
+          <Waterfall
+            timeline={value}
+            selected={numberOf(place.bucket)}
+            onSelect={(bucket) => go({ bucket: String(bucket) })}
+          />
+        )}
+      </Awaited>
+    </Card>
+  );
+}

@@ -1,0 +1,149 @@
+import { Fragment } from "preact";
+import { Legend } from "../../charts/Legend";
+import { BarMarker, StackedBar } from "../../charts/StackedBar";
+import { Card } from "../../components/Card";
+import { NumberField } from "../../components/fields";
+import { Headings, numeric } from "../../components/Headings";
+import { Notes, Sentence } from "../../components/Sentence";
+import { usePages } from "../../components/usePages";
+import { Bytes } from "../../components/values";
+import { usePage } from "../../data/page";
+import { counted, formatBytes, joined } from "../../format";
+import { numberOf } from "../../place";
+import type { Bucket, Buckets } from "../../report";
+import type { ViewProps } from "../view";
+import { Agreement } from "./cells";
+import {
+  bucketScale,
+  Layouts,
+  LIMIT_LEGEND,
+  LimitMarker,
+  PREDICTED_LEGEND,
+  parameterCount,
+  parameterSegments,
+} from "./layout";
+import { ParameterTable } from "./ParameterTable";
+
+const BUCKETS_PER_PAGE = 12;
+
+export function LayoutCard({ report: { buckets } }: ViewProps) {
+  const { place, go } = usePage();
+  const selected = numberOf(place.bucket);
+  const { shown, pager } = usePages(buckets.observed, BUCKETS_PER_PAGE, "buckets", selected);
+  const scale = bucketScale([...buckets.observed, ...buckets.predicted]);
+  const isPredicted = buckets.predicted.length > 0;
+  const hasReasons = buckets.observed.some(({ reason }) => reason);
+  const columns = [
+    "Bucket",
+    numeric("Size"),
+    scale > 0 && "Parameters, to scale",
+    isPredicted && "Check",
+    hasReasons && "Why it closed",
+  ];
+  return (
+    <Card
+      title="Layout"
+      scope="in launch order"
+      source={buckets.sources.observed}
+      controls={<CapField buckets={buckets} />}
+    >
+      {(pager || buckets.agreement === "mismatch") && scale > 0 && (
+        <Layouts
+          layouts={[
+            ["Observed", buckets.observed],
+            ["Predicted", buckets.predicted],
+          ]}
+        />
+      )}
+      <table class="bars ruled">
+        <Headings columns={columns} />
+        <tbody>
+          {shown.map(([bucket, index]) => (
+            <Fragment key={index}>
+              <tr data-selected={index === selected || undefined}>
+                <th scope="row">
+                  <button
+                    type="button"
+                    class="plain disclosure"
+                    aria-expanded={index === selected}
+                    onClick={() => go({ bucket: index === selected ? "" : String(index) })}
+                  >
+                    bucket {index}
+                  </button>
+                </th>
+                <td class="number">
+                  <Bytes value={bucket.bytes} why={buckets.unknown.bytes} source={buckets.sources.observed} />
+                </td>
+                {scale > 0 && (
+                  <td class={hasReasons ? "half" : "wide"}>
+                    <StackedBar
+                      scale={scale}
+                      segments={(bytesPerPx) => parameterSegments(bucket, bytesPerPx)}
+                      label={counted(parameterCount(bucket), "parameter")}
+                    >
+                      <BarMarker shape="outline" at={buckets.predicted[index]?.bytes} scale={scale} />
+                      <LimitMarker bucket={bucket} scale={scale} />
+                    </StackedBar>
+                  </td>
+                )}
+                {isPredicted && (
+                  <td>
+                    <Agreement buckets={buckets} index={index} />
+                  </td>
+                )}
+                {hasReasons && (
+                  <td class="prose half">
+                    <Sentence text={bucket.reason ?? ""} />
+                  </td>
+                )}
+              </tr>
+              {index === selected && (
+                <tr>
+                  <td colSpan={columns.filter(Boolean).length} class="opened">
+                    <p class="muted">{contentsOf(bucket, buckets.wrappers)}</p>
+                    <ParameterTable bucket={bucket} whyNone={buckets.unknown.parameters} />
+                  </td>
+                </tr>
+              )}
+            </Fragment>
+          ))}
+        </tbody>
+      </table>
+      <div class="chart-foot">
+        <Legend
+          items={[
+            scale > 0 && { label: "observed", tone: "buckets" },
+            isPredicted && PREDICTED_LEGEND,
+            hasReasons && LIMIT_LEGEND,
+          ]}
+        />
+        {pager}
+      </div>
+      <Notes notes={[...buckets.notes, ...Object.values(buckets.unknown)]} />
+    </Card>
+  );
+}
+
+function contentsOf(bucket: Bucket, wrappers: number): string {
+  const { dtype, wrapper, wire_bytes, bytes } = bucket;
+  return joined(
+    parameterCount(bucket) > 0 && counted(parameterCount(bucket), "parameter"),
+    dtype,
+    wrappers > 1 && `wrapper ${wrapper}`,
+    wire_bytes !== null && wire_bytes !== bytes && `sent as ${formatBytes(wire_bytes)}`,
+  );
+}
+
+/** A recorded cap is a fact, and an exported page cannot predict again, so neither has the field. */
+function CapField({ buckets: { cap } }: { buckets: Buckets }) {
+  const { place, go, source } = usePage();
+  if (cap.source === "recorded" || source.exported) return null;
+  return (
+    <NumberField
+      label="The job's bucket_cap_mb, if you know it"
+      unit="MiB"
+      value={place.bucket_cap_mb}
+      onChange={(bucket_cap_mb) => go({ bucket_cap_mb })}
+    />
+  );
+}

@@ -1,0 +1,137 @@
+import { max } from "d3-array";
+import { useState } from "preact/hooks";
+import { HeatMap } from "../../charts/HeatMap";
+import { Legend } from "../../charts/Legend";
+import { Card } from "../../components/Card";
+import { Choice, type Option } from "../../components/fields";
+import { Headings, numeric } from "../../components/Headings";
+import { Percent, Time } from "../../components/values";
+import { usePage } from "../../data/page";
+import { formatPercent, formatTime, joined } from "../../format";
+import { TONES } from "../../palette";
+import type { RankReport } from "../../report";
+import { RankName } from "../ranks/RankName";
+import { Spreads } from "../ranks/Spreads";
+import { STEP_LEGEND, StepBar } from "../ranks/StepBar";
+import { useRanks } from "../ranks/useRanks";
+import { stepName, timesAt, type ViewProps, whyUnknown } from "../view";
+
+/** A wait of this share of the step gets the strongest tint, so that a harmless one stays pale. */
+export const ALARMING_SHARE = 0.2;
+
+const BY_STEP = {
+  wait_us: { name: "Wait", tone: "wait", format: formatTime },
+  exposed_us: { name: "Exposed", tone: "exposed", format: formatTime },
+  overlap_pct: { name: "Overlap", tone: "transfer", format: formatPercent },
+  duration_us: { name: "Step", tone: "allocated", format: formatTime },
+};
+type Measure = keyof typeof BY_STEP;
+
+export function OverlapCard(props: ViewProps) {
+  const { report, rank: chosen } = props;
+  const { step } = usePage().place;
+  const { ranks, isSample, remark } = useRanks(props);
+  const scale = max(ranks, (rank) => timesAt(rank, step)?.duration_us) ?? 0;
+  const hasDevices = ranks.some(({ host, device_name }) => host || device_name);
+  const sends = ranks.some(({ communication }) => communication.length > 0);
+  const columns = [
+    "Rank",
+    hasDevices && "Device",
+    "Step time",
+    numeric("Step"),
+    ...(sends
+      ? [
+          numeric("Transfer", TONES.transfer[1]),
+          numeric("Wait", TONES.wait[1]),
+          numeric("Exposed", TONES.exposed[1]),
+          numeric(
+            "Overlap",
+            "The share of communication time during which compute runs, over the whole trace or the chosen step.",
+          ),
+        ]
+      : []),
+  ];
+  return (
+    <Card title={sends ? "Overlap and waiting" : "Step time"} scope={stepName(step)} source="measured">
+      {isSample && <Spreads report={report} only={["step_us", "compute_us", "exposed_us", "wait_us"]} />}
+      <table class="bars">
+        <Headings columns={columns} />
+        <tbody>
+          {ranks.map((rank) => {
+            const times = timesAt(rank, step);
+            const durations = {
+              duration_us: times?.duration_us,
+              ...(sends && { transfer_us: times?.transfer_us, wait_us: times?.wait_us, exposed_us: times?.exposed_us }),
+            };
+            return (
+              <tr key={rank.rank}>
+                <th scope="row">
+                  <RankName rank={rank} chosen={chosen} />
+                </th>
+                {hasDevices && (
+                  <td class="muted">
+                    <span class="clipped" data-tip={joined(rank.device_name, rank.host)}>
+                      {joined(rank.device_name, rank.host)}
+                    </span>
+                  </td>
+                )}
+                <td class="wide">{times && <StepBar times={times} scale={scale} />}</td>
+                {Object.entries(durations).map(([field, us]) => (
+                  <td key={field} class="number">
+                    <Time value={us} why={whyUnknown(rank, times ? field : "typical_step")} />
+                  </td>
+                ))}
+                {sends && (
+                  <td class="number">
+                    <Percent
+                      value={step ? times?.overlap_pct : rank.overlap_pct}
+                      why={whyUnknown(rank, "overlap_pct")}
+                    />
+                  </td>
+                )}
+              </tr>
+            );
+          })}
+        </tbody>
+      </table>
+      <Legend items={STEP_LEGEND} />
+      {remark}
+      {sends && report.steps.length > 1 && <ByStep {...props} ranks={ranks} />}
+    </Card>
+  );
+}
+
+function ByStep({ report, rank: chosen, ranks }: ViewProps & { ranks: RankReport[] }) {
+  const [measure, setMeasure] = useState<Measure>(report.rank_numbers.length > 1 ? "wait_us" : "exposed_us");
+  const { name, tone, format } = BY_STEP[measure];
+  const options = Object.entries(BY_STEP).map(([key, each]): Option => [key, each.name]);
+  const rows = ranks.map((rank) => ({
+    name: String(rank.rank),
+    heading: <RankName rank={rank} chosen={chosen} />,
+    cells: report.steps.map(({ number }) => {
+      const value = timesAt(rank, String(number))?.[measure] ?? null;
+      const text = value === null ? "unknown" : format(value);
+      return { value, text, tip: `${name} of rank ${rank.rank} in step ${number}: ${text}` };
+    }),
+  }));
+  return (
+    <>
+      <header>
+        <h3>Step by step</h3>
+        <Choice
+          label="Measure by step"
+          value={measure}
+          options={options}
+          onChange={(key) => setMeasure(key as Measure)}
+        />
+      </header>
+      <HeatMap
+        corner="Step"
+        columns={report.steps.map(({ number, steady }) => (steady ? String(number) : `${number} (warm-up)`))}
+        rows={rows}
+        tone={tone}
+        fullAt={measure === "overlap_pct" ? 100 : ALARMING_SHARE * (report.summary.step_us ?? 0)}
+      />
+    </>
+  );
+}

@@ -1,0 +1,70 @@
+import { Card } from "../../components/Card";
+import { Headings, numeric } from "../../components/Headings";
+import { Notes } from "../../components/Sentence";
+import { Bytes, Quantity } from "../../components/values";
+import { FORMAT_BY_UNIT, formatExactBytes, formatPercent, signed } from "../../format";
+import type { MetricChange } from "../../report";
+
+const VERDICTS: Record<MetricChange["verdict"], [text: string, style: string]> = {
+  better: ["better", "good"],
+  worse: ["worse", "bad"],
+  changed: ["changed", ""],
+  same: ["same", "muted"],
+  within_noise: ["within noise", "muted"],
+  unknown: ["unknown", "muted"],
+};
+const COLUMNS = [
+  "Measure",
+  numeric("Base"),
+  numeric("This run"),
+  numeric("Change"),
+  numeric("Noise", "The change that step-to-step variation alone could explain."),
+  "Verdict",
+];
+
+export function MetricsCard({ metrics }: { metrics: MetricChange[] }) {
+  return (
+    <Card title="Time and memory">
+      <table class="ruled">
+        <Headings columns={COLUMNS} />
+        <tbody>
+          {metrics.map((metric) => (
+            <MetricRow key={metric.id} metric={metric} />
+          ))}
+        </tbody>
+      </table>
+      <Notes notes={metrics.map(({ note, verdict }) => verdict !== "unknown" && note)} />
+    </Card>
+  );
+}
+
+function MetricRow({
+  metric: { label, unit, base, run, change, change_pct, noise, verdict, note },
+}: {
+  metric: MetricChange;
+}) {
+  const format = FORMAT_BY_UNIT[unit];
+  const [text, style] = VERDICTS[verdict];
+  return (
+    <tr>
+      <th scope="row">{label}</th>
+      {Object.entries({ base, run }).map(([side, value]) => (
+        <td key={side} class="number">
+          {unit === "bytes" ? (
+            <Bytes value={value} why={note} />
+          ) : (
+            <Quantity value={value} why={note} format={format} />
+          )}
+        </td>
+      ))}
+      <td class="number" data-tip={change && unit === "bytes" ? signed(change, formatExactBytes) : undefined}>
+        {change ? signed(change, format) : "–"}
+        {Boolean(change_pct) && <span class="muted"> ({signed(change_pct ?? 0, formatPercent)})</span>}
+      </td>
+      <td class="number muted">{noise ? `± ${format(noise)}` : "–"}</td>
+      <td class={style} data-tip={note}>
+        {text}
+      </td>
+    </tr>
+  );
+}

@@ -1,0 +1,149 @@
+import { bisectRight, max, range } from "d3-array";
+import { area, curveStepAfter } from "d3-shape";
+import { BYTE_UNITS, linearAxis, TIME_UNITS } from "../../charts/axis";
+import { Legend } from "../../charts/Legend";
+import { type Frame, PLOT_MARGINS, Plot } from "../../charts/Plot";
+import { labelWidth } from "../../charts/useWidth";
+import { useZoom } from "../../charts/useZoom";
+import { ZoomButtons, ZoomSurface } from "../../charts/ZoomControls";
+import { Awaited } from "../../components/Awaited";
+import { Card } from "../../components/Card";
+import { Absent, Notes } from "../../components/Sentence";
+import { usePage } from "../../data/page";
+import { useAnswer } from "../../data/useAnswer";
+import { formatBytes, formatSize, formatTime, joined, lines } from "../../format";
+import type { MemoryCurve, MemoryMark } from "../../report";
+import type { ViewProps } from "../view";
+
+const HEADROOM = 1.15;
+const READOUT_PX = 12;
+const BUCKET_TICK_PX = 12;
+
+export function AllocatorCard({ rank: { rank, memory } }: ViewProps) {
+  const curve = useAnswer("memory_curve", { rank: usePage().place.rank });
+  const peak = memory.peak_allocated_bytes;
+  return (
+    <Card
+      title="Allocator over time"
+      scope={joined(`rank ${rank}`, peak !== null && `peak ${formatBytes(peak)}`)}
+      source={curve.value?.time_us.length ? "measured" : undefined}
+    >
+      <Awaited answer={curve}>
+        {(value) =>
+          value.time_us.length > 0 ? (
+            <Curve curve={value} />
+          ) : (
+            <Absent reason={value.unknown ?? "Profile with `profile_memory=True` to see it."} />
+          )
+        }
+      </Awaited>
+    </Card>
+  );
+}
+
+function Curve({ curve }: { curve: MemoryCurve }) {
+  const { time_us, allocated_bytes, reserved_bytes, marks } = curve;
+  const zoom = useZoom([0, time_us.at(-1) ?? 1]);
+  const top = max([...allocated_bytes, ...(reserved_bytes ?? [])]) ?? 0;
+  const has = (kind: MemoryMark["kind"]) => marks.some((mark) => mark.kind === kind);
+  const shape = (bytes: number[], { x, y }: Frame) =>
+    area<number>((_, index) => x(time_us[index] ?? 0), y(0), y).curve(curveStepAfter)(bytes) ?? "";
+  return (
+    <>
+      <ZoomSurface zoom={zoom} margins={PLOT_MARGINS}>
+        <Plot
+          x={linearAxis(zoom.domain, TIME_UNITS)}
+          y={linearAxis([0, top * HEADROOM], BYTE_UNITS)}
+          xTitle="Time in the window"
+          yTitle="Memory"
+          height={260}
+        >
+          {(frame) => (
+            <>
+              {reserved_bytes && <path class="area" data-tone="cache" d={shape(reserved_bytes, frame)} />}
+              <path class="area" data-tone="allocated" d={shape(allocated_bytes, frame)} />
+              <Readouts curve={curve} frame={frame} from={zoom.domain[0]} to={zoom.domain[1]} />
+              <Marks marks={marks} frame={frame} />
+            </>
+          )}
+        </Plot>
+      </ZoomSurface>
+      <div class="chart-foot">
+        <Legend
+          items={[
+            { label: "allocated", tone: "allocated" },
+            reserved_bytes && { label: "cache", tone: "cache" },
+            has("step") && { label: "step begins", shape: "tick" },
+            has("bucket") && { label: "bucket sent", tone: "buckets", shape: "tick" },
+            has("rebuild") && { label: "rebuild", tone: "rebuild", shape: "tick" },
+          ]}
+        />
+        <ZoomButtons zoom={zoom} />
+      </div>
+      <Notes notes={curve.notes} />
+    </>
+  );
+}
+
+/** Unseen columns, each with a tooltip for the highest point in it. */
+function Readouts({ curve, frame, from, to }: { curve: MemoryCurve; frame: Frame; from: number; to: number }) {
+  const count = Math.ceil(frame.width / READOUT_PX);
+  const timeAt = (column: number) => from + ((to - from) * column) / count;
+  return (
+    <g>
+      {range(count).map((column) => {
+        const [first, end] = [column, column + 1].map((edge) => bisectRight(curve.time_us, timeAt(edge)));
+        const highest = (bytes: number[] | null) => max(bytes?.slice(Math.max(0, (first ?? 0) - 1), end) ?? []);
+        const [allocated, reserved] = [highest(curve.allocated_bytes), highest(curve.reserved_bytes)];
+        const tip = lines(
+          `Around ${formatTime(timeAt(column))}`,
+          allocated !== undefined && `Allocated: ${formatSize(allocated)}`,
+          reserved !== undefined && `Reserved: ${formatSize(reserved)}`,
+        );
+        return (
+          <rect
+            key={column}
+            class="readout"
+            x={frame.x(timeAt(column))}
+            width={frame.width / count}
+            height={frame.height}
+            data-tip={tip}
+          />
+        );
+      })}
+    </g>
+  );
+}
+
+function Marks({ marks, frame: { x, width, height } }: { marks: MemoryMark[]; frame: Frame }) {
+  const freeFrom = { step: -Infinity, bucket: -Infinity, rebuild: -Infinity };
+  return (
+    <g>
+      {marks.map(({ kind, time_us, number }) => {
+        const at = x(time_us);
+        if (at < 0 || at > width || at < freeFrom[kind]) return null;
+        const name = kind === "rebuild" ? kind : `${kind} ${number ?? ""}`;
+        freeFrom[kind] = at + (kind === "bucket" ? 3 : labelWidth(name));
+        return (
+          <g key={`${kind} ${time_us}`} transform={`translate(${at} 0)`} data-tip={`${name} at ${formatTime(time_us)}`}>
+            {kind === "step" ? (
+              <line class="baseline" y2={height} />
+            ) : (
+              <line
+                class="stroke"
+                data-tone={kind === "bucket" ? "buckets" : kind}
+                y1={kind === "bucket" ? height - BUCKET_TICK_PX : 14}
+                y2={height}
+              />
+            )}
+            {kind !== "bucket" && (
+              <text x={4} y={kind === "step" ? 10 : 24}>
+                {name}
+              </text>
+            )}
+          </g>
+        );
+      })}
+    </g>
+  );
+}

@@ -1,0 +1,56 @@
+import { max } from "d3-array";
+import type { LegendItem } from "../../charts/Legend";
+import { BarMarker, StackedBar } from "../../charts/StackedBar";
+import { SOURCE_MEANINGS } from "../../components/values";
+import { formatBytes, formatCount, formatSize, joined, lines, MIB } from "../../format";
+import { legendOf, toneLabel } from "../../palette";
+import type { MemoryPart, RankMemory, RankReport } from "../../report";
+
+export const SCOPE_NAMES = { gpu: "In use on the GPU", allocator: "Held by PyTorch", tensors: "Known tensors" };
+
+export const largestTotal = (ranks: RankReport[]): number => max(ranks, ({ memory }) => memory.total_bytes) ?? 0;
+
+export const memoryLegend = (ranks: RankReport[]): LegendItem[] =>
+  legendOf(
+    ranks.flatMap(({ memory }) => memory.parts.filter(({ bytes }) => bytes > 0).map(({ category }) => category)),
+  );
+
+export const whyNoMemory = ({ unknown }: RankMemory): string =>
+  unknown.total_bytes ??
+  unknown.parameter_bytes ??
+  "Profile with `record_shapes=True, profile_memory=True` to see memory.";
+
+function labelsOf({ bytes, rank }: MemoryPart): string[] {
+  const sizes = bytes >= 10 * MIB ? [formatBytes(bytes), formatCount(bytes / MIB)] : [formatBytes(bytes)];
+  return rank === null ? sizes : [...sizes.map((size) => `rank ${rank}: ${size}`), ...sizes];
+}
+
+export function MemoryBar({
+  memory,
+  scale,
+  withCapacity,
+}: {
+  memory: RankMemory;
+  scale: number;
+  withCapacity?: boolean;
+}) {
+  const segments = memory.parts.map((part) => ({
+    size: part.bytes,
+    tone: part.category,
+    labels: labelsOf(part),
+    tip: lines(`${toneLabel(part.category)}: ${formatSize(part.bytes)}`, part.note, SOURCE_MEANINGS[part.source]),
+  }));
+  const label = joined(...memory.parts.map(({ category, bytes }) => `${toneLabel(category)} ${formatBytes(bytes)}`));
+  return (
+    <StackedBar scale={scale} segments={segments} label={label}>
+      {withCapacity && (
+        <BarMarker
+          shape="tick"
+          at={memory.capacity_bytes}
+          scale={scale}
+          tip={`Capacity: ${formatSize(memory.capacity_bytes)}`}
+        />
+      )}
+    </StackedBar>
+  );
+}

@@ -1,0 +1,81 @@
+import { Legend } from "../../charts/Legend";
+import { BarMarker, StackedBar } from "../../charts/StackedBar";
+import { HeadingCell } from "../../components/Headings";
+import { Notes } from "../../components/Sentence";
+import { usePages } from "../../components/usePages";
+import { Bytes } from "../../components/values";
+import { formatSize, lines } from "../../format";
+import { Agreement, BucketName, LargestParameter, TIME_COLUMNS, TimeCells } from "../buckets/cells";
+import { bucketScale, LIMIT_LEGEND, LimitMarker, PREDICTED_LEGEND } from "../buckets/layout";
+import type { ViewProps } from "../view";
+
+/** As many as leave room for the ranks on a laptop's first screen. */
+const BUCKETS_PER_PAGE = 8;
+
+/** The all-reduce row opened into its buckets, with the prediction drawn over what was observed. */
+export function BucketOverlay({ report: { buckets }, rank }: ViewProps) {
+  const { shown, pager } = usePages(buckets.observed, BUCKETS_PER_PAGE, "buckets");
+  const scale = bucketScale([...buckets.observed, ...buckets.predicted]);
+  const isPredicted = buckets.predicted.length > 0;
+  const hasParameters = buckets.observed.some(({ parameters }) => parameters.length > 0);
+  const legend = [
+    scale > 0 && { label: "observed", tone: "buckets" },
+    isPredicted && PREDICTED_LEGEND,
+    buckets.observed.some(({ limit_bytes }) => limit_bytes) && LIMIT_LEGEND,
+  ];
+  return (
+    <>
+      <table class="bars overlay" aria-label="Buckets, predicted over observed">
+        <thead>
+          <tr>
+            <HeadingCell name="Each step" />
+            <HeadingCell name="Size" numeric />
+            <td colSpan={2}>
+              <Legend items={legend} />
+            </td>
+            {hasParameters && <HeadingCell name="Largest parameter" />}
+            {TIME_COLUMNS.map((column) => (
+              <HeadingCell key={column.name} {...column} />
+            ))}
+          </tr>
+        </thead>
+        <tbody>
+          {shown.map(([bucket, index]) => {
+            const predicted = buckets.predicted[index];
+            const tip = lines(
+              `Bucket ${index}`,
+              `Observed: ${formatSize(bucket.bytes)}`,
+              predicted && `Predicted: ${formatSize(predicted.bytes)}`,
+              bucket.reason,
+            );
+            return (
+              <tr key={index}>
+                <th scope="row">
+                  <BucketName index={index} />
+                </th>
+                <td class="number">
+                  <Bytes value={bucket.bytes} why={buckets.unknown.bytes} source={buckets.sources.observed} />
+                </td>
+                <td class="wide">
+                  <StackedBar scale={scale} segments={[{ size: bucket.bytes ?? 0, tone: "buckets", tip }]} label={tip}>
+                    <BarMarker shape="outline" at={predicted?.bytes} scale={scale} />
+                    <LimitMarker bucket={bucket} scale={scale} />
+                  </StackedBar>
+                </td>
+                <td>{isPredicted && <Agreement buckets={buckets} index={index} />}</td>
+                {hasParameters && (
+                  <td>
+                    <LargestParameter bucket={bucket} />
+                  </td>
+                )}
+                <TimeCells rank={rank} index={index} />
+              </tr>
+            );
+          })}
+        </tbody>
+      </table>
+      {pager}
+      {!isPredicted && <Notes notes={[buckets.unknown.predicted]} />}
+    </>
+  );
+}

@@ -1,0 +1,58 @@
+import { Awaited } from "../../components/Awaited";
+import { Card } from "../../components/Card";
+import { Link } from "../../components/Link";
+import { usePage } from "../../data/page";
+import { useAnswer } from "../../data/useAnswer";
+import { counted, formatBytes, formatCount, formatTime, joined } from "../../format";
+import type { RunReport } from "../../report";
+import { StatsCard } from "../communication/StatsCard";
+import { FindingTeasers } from "../Findings";
+import { Headline } from "../Headline";
+import { StepStrip } from "../timeline/StepStrip";
+import { KIND_NAMES, stepName, type ViewProps } from "../view";
+import { BucketOverlay } from "./BucketOverlay";
+import { RanksCard } from "./RanksCard";
+import { SettingsCard } from "./SettingsCard";
+
+function facts({ kind, rank_numbers, world_size, backend, summary, buckets }: RunReport): string {
+  return joined(
+    kind !== "ddp" && kind && KIND_NAMES[kind],
+    world_size && world_size > 1
+      ? `${formatCount(rank_numbers.length)} of ${counted(world_size, "rank")}`
+      : counted(rank_numbers.length, "rank"),
+    backend?.replace(/^[nr]ccl$/, (name) => name.toUpperCase()),
+    summary.step_us !== null && `step ${formatTime(summary.step_us)}`,
+    buckets.total_bytes ? `${formatBytes(buckets.total_bytes)} of gradients` : null,
+    buckets.cap.description,
+  );
+}
+
+export function Overview(props: ViewProps) {
+  const { report } = props;
+  return (
+    <>
+      <Headline report={report} answer={report.verdict} facts={facts(report)} />
+      <FindingTeasers findings={report.findings} />
+      <StatsCard {...props} overlay={report.buckets.observed.length > 0 && <BucketOverlay {...props} />} />
+      <RanksCard {...props} />
+      <BackwardCard {...props} />
+      <SettingsCard settings={report.settings} />
+    </>
+  );
+}
+
+function BackwardCard({ report, rank }: ViewProps) {
+  const { place } = usePage();
+  const timeline = useAnswer("timeline", { rank: place.rank, step: place.step });
+  const isDdp = report.kind === "ddp";
+  return (
+    <Card
+      title={isDdp ? "Backward pass" : "One step"}
+      scope={joined(`rank ${rank.rank}`, stepName(timeline.value?.step))}
+      source="measured"
+      controls={isDdp && <Link to={{ view: "buckets" }}>Bucket by bucket ›</Link>}
+    >
+      <Awaited answer={timeline}>{(value) => <StepStrip timelines={[["", value]]} fromBackward={isDdp} />}</Awaited>
+    </Card>
+  );
+}

@@ -1,0 +1,84 @@
+import { max } from "d3-array";
+import { Legend } from "../../charts/Legend";
+import { Card } from "../../components/Card";
+import { Headings, numeric } from "../../components/Headings";
+import { Absent } from "../../components/Sentence";
+import { Bytes, Time } from "../../components/values";
+import { usePage } from "../../data/page";
+import { largestTotal, MemoryBar, memoryLegend, SCOPE_NAMES, whyNoMemory } from "../memory/MemoryBar";
+import { RankName } from "../ranks/RankName";
+import { Spreads } from "../ranks/Spreads";
+import { STEP_LEGEND, StepBar } from "../ranks/StepBar";
+import { useRanks } from "../ranks/useRanks";
+import { stepName, timesAt, type ViewProps, whyUnknown } from "../view";
+
+/** Each rank's step time beside its memory. */
+export function RanksCard({ report, rank: chosen }: ViewProps) {
+  const { step } = usePage().place;
+  const { ranks, isSample, remark } = useRanks({ report, rank: chosen });
+  const timeScale = max(ranks, (rank) => timesAt(rank, step)?.duration_us) ?? 0;
+  const memoryScale = largestTotal(ranks);
+  const memoryName = SCOPE_NAMES[chosen.memory.scope ?? "tensors"];
+  return (
+    <Card title="Ranks" scope={stepName(step)}>
+      {isSample && <Spreads report={report} />}
+      <table class="bars">
+        <Headings
+          columns={[
+            "Rank",
+            { name: "Step time", tip: "Measured. The typical step leaves out the first iterations and the rebuild." },
+            numeric("Step"),
+            memoryScale > 0 && {
+              name: "Memory (MiB)",
+              tip: "Each part says where it comes from when you point at it.",
+            },
+            memoryScale > 0 && numeric(memoryName),
+          ]}
+        />
+        <tbody>
+          {ranks.map((rank) => {
+            const times = timesAt(rank, step);
+            return (
+              <tr key={rank.rank}>
+                <th scope="row">
+                  <RankName rank={rank} chosen={chosen} />
+                </th>
+                <td class={memoryScale > 0 ? "third" : "wide"}>
+                  {times && <StepBar times={times} scale={timeScale} />}
+                </td>
+                <td class="number">
+                  <Time value={times?.duration_us} why={whyUnknown(rank, "typical_step")} />
+                </td>
+                {memoryScale > 0 && (
+                  <>
+                    <td class="half">
+                      <MemoryBar memory={rank.memory} scale={memoryScale} />
+                    </td>
+                    <td class="number">
+                      <Bytes value={rank.memory.total_bytes} why={whyNoMemory(rank.memory)} />
+                    </td>
+                  </>
+                )}
+              </tr>
+            );
+          })}
+        </tbody>
+        <tfoot>
+          <tr>
+            <td />
+            <td colSpan={2}>
+              <Legend items={STEP_LEGEND} />
+            </td>
+            {memoryScale > 0 && (
+              <td colSpan={2}>
+                <Legend items={memoryLegend(ranks)} />
+              </td>
+            )}
+          </tr>
+        </tfoot>
+      </table>
+      {remark}
+      {memoryScale === 0 && <Absent reason={`Memory is unknown. ${whyNoMemory(chosen.memory)}`} />}
+    </Card>
+  );
+}

@@ -1,0 +1,115 @@
+import { ascending, minIndex } from "d3-array";
+import { NumberField, type Option, Select } from "../../components/fields";
+import { usePage } from "../../data/page";
+import { formatNumber } from "../../format";
+import { numberOf } from "../../place";
+import type { Plan } from "../../report";
+
+export const NO_CHANGES = { cap: "", torch: "", views: "", compress: "", link: "" };
+
+const DEFAULT_CAP_MB = 25;
+const USUAL_CAPS_MB = [1, 2, 5, 10, 25, 50, 100, 200, 500];
+/** One on each side of the only change in the rule that matters here. */
+const TORCH_VERSIONS: Option[] = [
+  ["2.3", "2.3 or older"],
+  ["2.4", "2.4 or newer"],
+];
+
+/** The cap in MiB that a plan stands for. */
+export function capOf({ what_if, current }: Plan): number | null {
+  const cap = what_if.bucket_cap_mb ?? current.bucket_cap_mb;
+  return cap === "default" ? DEFAULT_CAP_MB : cap;
+}
+
+function Switch({ label, name, own }: { label: string; name: "views" | "compress"; own: boolean | null }) {
+  const { place, go } = usePage();
+  const checked = place[name] ? place[name] === "1" : Boolean(own);
+  return (
+    <label class="switch">
+      <input
+        type="checkbox"
+        checked={checked}
+        onChange={() => go({ [name]: !checked === own ? "" : checked ? "0" : "1" })}
+      />
+      {label}
+    </label>
+  );
+}
+
+function CapSlider({ own }: { own: Plan }) {
+  const { place, go, source } = usePage();
+  const offered = source.exported?.requests("plan").flatMap(({ cap }) => numberOf(cap) ?? []);
+  const swept = own.curve.length > 0 ? own.curve.map(({ bucket_cap_mb }) => bucket_cap_mb) : USUAL_CAPS_MB;
+  const stops = [...new Set(offered ?? swept)].sort(ascending);
+  const ownCap = capOf(own);
+  const cap = place.cap === "default" ? DEFAULT_CAP_MB : (numberOf(place.cap) ?? ownCap);
+  const isDefault = (place.cap ?? own.current.bucket_cap_mb) === "default";
+  const text = cap === null ? "as in the run" : `${formatNumber(cap)} MiB${isDefault ? ", not passed" : ""}`;
+  return (
+    <label class="field slider">
+      <span>
+        bucket_cap_mb: <strong>{text}</strong>
+      </span>
+      <input
+        type="range"
+        aria-label="Bucket cap"
+        aria-valuetext={text}
+        max={stops.length - 1}
+        value={minIndex(stops, (stop) => Math.abs(Math.log(stop / (cap ?? DEFAULT_CAP_MB))))}
+        onInput={(event) => go({ cap: String(stops[event.currentTarget.valueAsNumber]) })}
+      />
+    </label>
+  );
+}
+
+export function Controls({ own }: { own: Plan }) {
+  const { place, go, source } = usePage();
+  const { torch_version, bucket_views, compress } = own.current;
+  if (source.exported) {
+    return (
+      <div class="form">
+        <CapSlider own={own} />
+        <p class="muted">This exported page holds these caps only. The other settings need TensorBoard.</p>
+      </div>
+    );
+  }
+  return (
+    <div class="form">
+      <CapSlider own={own} />
+      <NumberField
+        label="Exact cap"
+        unit="MiB"
+        value={place.cap === "default" ? "" : place.cap}
+        onChange={(cap) => go({ cap })}
+      />
+      <Select
+        label="torch"
+        value={place.torch}
+        options={[["", torch_version ? `as run (${torch_version})` : "as run"], ...TORCH_VERSIONS]}
+        onChange={(torch) => go({ torch })}
+      />
+      <NumberField
+        label="Link speed"
+        unit="Gbit/s"
+        placeholder="as run"
+        value={place.link}
+        onChange={(link) => go({ link })}
+      />
+      <div class="switches">
+        <label
+          class="switch"
+          data-tip="From torch 2.4, the first bucket is limited to 1 MiB only when no cap is passed."
+        >
+          <input
+            type="checkbox"
+            checked={(place.cap ?? own.current.bucket_cap_mb) === "default"}
+            onChange={(event) => go({ cap: event.currentTarget.checked ? "default" : String(DEFAULT_CAP_MB) })}
+          />
+          Pass no cap
+        </label>
+        <Switch label="Gradients as bucket views" name="views" own={bucket_views} />
+        <Switch label="16-bit compression" name="compress" own={compress} />
+      </div>
+    </div>
+  );
+}

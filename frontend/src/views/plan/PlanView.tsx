@@ -1,0 +1,67 @@
+import { Awaited } from "../../components/Awaited";
+import { Card } from "../../components/Card";
+import { CodeBlock } from "../../components/Copy";
+import { Link } from "../../components/Link";
+import { Absent, Sentence } from "../../components/Sentence";
+import { usePage } from "../../data/page";
+import { useAnswer } from "../../data/useAnswer";
+import type { Plan } from "../../report";
+import { ViewFindings } from "../Findings";
+import { Headline } from "../Headline";
+import type { ViewProps } from "../view";
+import { BalanceCard } from "./BalanceCard";
+import { CapCurve } from "./CapCurve";
+import { WhatIfCard } from "./WhatIfCard";
+
+export function PlanView({ report }: ViewProps) {
+  const { cap, torch, views, compress, link } = usePage().place;
+  // The advice does not follow the controls, so that the page holds still under the slider.
+  const advice = useAnswer("plan");
+  const whatIf = useAnswer("plan", { cap, torch, views, compress, link });
+  const balance = useAnswer("balance");
+  const splitLeads = report.kind === "data_parallel" || report.findings.some(({ id }) => id === "uneven-load");
+  const capAdvice = advice.value && (advice.value.recommendation?.text ?? advice.value.summary);
+  const answer = (splitLeads ? balance.value?.summary : capAdvice) || "What would another setting do?";
+  const split = <BalanceCard answer={balance} withSummary={!splitLeads} />;
+  return (
+    <>
+      <Headline report={report} answer={answer} />
+      {!splitLeads && <CodeBlock code={advice.value?.recommendation?.code ?? null} />}
+      <ViewFindings report={report} view="plan" />
+      {splitLeads && split}
+      <Awaited answer={advice}>
+        {(own) =>
+          own.buckets.length > 0 ? (
+            <>
+              <WhatIfCard report={report} own={own} answer={whatIf} />
+              <CurveCard plan={whatIf.value ?? own} withAdvice={splitLeads || Boolean(torch || compress || link)} />
+            </>
+          ) : (
+            <Card title="What if">
+              <Absent reason={own.unknown.buckets ?? own.summary} />
+              <Link to={{ view: "communication" }}>See what the run sends ›</Link>
+            </Card>
+          )
+        }
+      </Awaited>
+      {!splitLeads && split}
+    </>
+  );
+}
+
+function CurveCard({ plan, withAdvice }: { plan: Plan; withAdvice: boolean }) {
+  if (plan.curve.length === 0) return null;
+  return (
+    <Card title="Every cap" scope="with the other settings above" source="predicted">
+      <CapCurve plan={plan} />
+      {withAdvice && plan.recommendation && (
+        <>
+          <p>
+            <Sentence text={plan.recommendation.text} />
+          </p>
+          <CodeBlock code={plan.recommendation.code} />
+        </>
+      )}
+    </Card>
+  );
+}

@@ -1,0 +1,48 @@
+import { Whiskers } from "../../charts/Whiskers";
+import { formatBytes, formatCount, formatTime, lines } from "../../format";
+import type { RunReport } from "../../report";
+
+const MEASURES = {
+  step_us: { name: "Step", tone: "other", format: formatTime },
+  compute_us: { name: "Compute", tone: "compute", format: formatTime },
+  exposed_us: { name: "Exposed", tone: "exposed", format: formatTime },
+  wait_us: { name: "Waiting", tone: "wait", format: formatTime },
+  memory_bytes: { name: "Memory", tone: "other", format: formatBytes },
+};
+
+/** How each measure is spread over all ranks, including those that have no row. */
+export function Spreads({ report, only }: { report: RunReport; only?: (keyof typeof MEASURES)[] }) {
+  return (
+    <div class="spreads">
+      {(only ?? (Object.keys(MEASURES) as (keyof typeof MEASURES)[])).map((key) => {
+        const { name, tone, format } = MEASURES[key];
+        const spread = report.spread[key];
+        if (!spread) return null;
+        const { minimum, lower_quartile, median, upper_quartile, maximum, count } = spread;
+        const label = lines(
+          `${name}, over ${formatCount(count)} ranks`,
+          `From ${format(minimum)} to ${format(maximum)}.`,
+          `Half of the ranks lie between ${format(lower_quartile)} and ${format(upper_quartile)}.`,
+        );
+        return (
+          <div key={key}>
+            <div>
+              {name}: <strong>{format(median)}</strong> <span class="muted">median</span>
+            </div>
+            <Whiskers
+              domain={minimum < maximum ? [minimum, maximum] : [median - 1, median + 1]}
+              line={[minimum, maximum]}
+              box={[lower_quartile, upper_quartile]}
+              tick={median}
+              {...{ tone, label }}
+            />
+            <div class="ends muted">
+              <span>{format(minimum)}</span>
+              <span>{format(maximum)}</span>
+            </div>
+          </div>
+        );
+      })}
+    </div>
+  );
+}

@@ -1,0 +1,163 @@
+import { ascending, descending } from "d3-array";
+import { useState } from "preact/hooks";
+import { Card } from "../../components/Card";
+import { Link } from "../../components/Link";
+import { Absent, Sentence } from "../../components/Sentence";
+import { usePages } from "../../components/usePages";
+import { Bytes, Quantity, SimulatedTag, Time } from "../../components/values";
+import { usePage } from "../../data/page";
+import { counted, formatCount, joined } from "../../format";
+import type { RunEntry, RunSummary } from "../../report";
+import { SeverityMark } from "../Findings";
+import { KIND_NAMES } from "../view";
+
+const RUNS_PER_PAGE = 50;
+const SEVERITY_ORDER = { info: 1, warning: 2, critical: 3 };
+const WHY_UNKNOWN = "The run's files do not show this. Open the run to see what would.";
+
+const SORT_KEYS = {
+  Run: (run: RunEntry) => run.name,
+  Ranks: (run: RunEntry) => run.world_size ?? run.summary?.rank_count,
+  Buckets: (run: RunEntry) => run.summary?.bucket_count,
+  "Step time": (run: RunEntry) => run.summary?.step_us,
+  "Exposed communication": (run: RunEntry) => run.summary?.exposed_us,
+  "Peak memory": (run: RunEntry) => run.summary?.peak_memory_bytes,
+  "Worst finding": ({ summary }: RunEntry) =>
+    summary && (summary.worst_severity ? SEVERITY_ORDER[summary.worst_severity] : 0),
+};
+type ColumnName = keyof typeof SORT_KEYS;
+
+/** Runs without a value come last in either direction. */
+function sorted(runs: RunEntry[], column: ColumnName, rising: boolean): RunEntry[] {
+  const key = (run: RunEntry) => SORT_KEYS[column](run) ?? undefined;
+  const order = rising ? ascending : descending;
+  const known = runs.filter((run) => key(run) !== undefined).sort((a, b) => order(key(a), key(b)));
+  return [...known, ...runs.filter((run) => key(run) === undefined)];
+}
+
+function matches({ name, kind, simulated, summary }: RunEntry, filter: string): boolean {
+  const text = joined(
+    name,
+    kind && KIND_NAMES[kind],
+    simulated && "simulated",
+    summary?.worst_severity,
+    summary?.worst_finding,
+  );
+  return filter
+    .toLowerCase()
+    .split(/\s+/)
+    .every((word) => text.toLowerCase().includes(word));
+}
+
+export function RunsView() {
+  const { listing } = usePage();
+  const [filter, setFilter] = useState("");
+  const [[column, rising], setOrder] = useState<[ColumnName, boolean]>(["Run", true]);
+  const runs = sorted(
+    listing.runs.filter((run) => matches(run, filter)),
+    column,
+    rising,
+  );
+  const { shown, pager } = usePages(runs, RUNS_PER_PAGE, "runs");
+  const unread = listing.runs.filter(({ state }) => state === "unread" || state === "loading").length;
+  const search = (
+    <input
+      type="search"
+      aria-label="Filter runs"
+      placeholder="Filter by name or finding"
+      value={filter}
+      onInput={(event) => setFilter(event.currentTarget.value)}
+    />
+  );
+  return (
+    <>
+      <header class="headline">
+        <h1>{counted(listing.runs.length, "run")}</h1>
+        <p class="muted">{joined(listing.logdir, unread > 0 && `${unread} still to be read`)}</p>
+      </header>
+      <Card title="Runs" scope="figures of a typical step" controls={search}>
+        <table class="runs">
+          <thead>
+            <tr>
+              {(Object.keys(SORT_KEYS) as ColumnName[]).map((name) => (
+                <th
+                  key={name}
+                  class={name === "Run" || name === "Worst finding" ? "" : "number"}
+                  aria-sort={name === column ? (rising ? "ascending" : "descending") : undefined}
+                >
+                  <button
+                    type="button"
+                    class="plain"
+                    onClick={() => setOrder([name, name === column ? !rising : name === "Run"])}
+                  >
+                    {name}
+                  </button>
+                </th>
+              ))}
+            </tr>
+          </thead>
+          <tbody>
+            {shown.map(([run]) => (
+              <RunRow key={run.name} run={run} />
+            ))}
+          </tbody>
+        </table>
+        {runs.length === 0 && <Absent reason="No run matches the filter." />}
+        {pager}
+      </Card>
+    </>
+  );
+}
+
+function RunRow({ run }: { run: RunEntry }) {
+  const waiting = `${counted(run.file_count, "file")}, ${run.state === "loading" ? "being read…" : "not read yet"}`;
+  return (
+    <tr>
+      <th scope="row" class="prose">
+        <Link to={{ run: run.name, view: "overview" }}>{run.name}</Link> <SimulatedTag what={run.simulated} />
+      </th>
+      {run.summary ? (
+        <SummaryCells run={run} summary={run.summary} />
+      ) : (
+        <td colSpan={6} class="muted prose">
+          <Sentence text={run.error ?? waiting} />
+        </td>
+      )}
+    </tr>
+  );
+}
+
+function SummaryCells({ run: { kind, world_size }, summary }: { run: RunEntry; summary: RunSummary }) {
+  const ranksMissing = world_size !== null && summary.rank_count < world_size;
+  return (
+    <>
+      <td class="number">
+        {formatCount(summary.rank_count)}
+        {ranksMissing && ` of ${formatCount(world_size)}`}
+      </td>
+      <td class="number">
+        {kind && kind !== "ddp" ? (
+          <span class="muted" data-tip={KIND_NAMES[kind]}>
+            not DDP
+          </span>
+        ) : (
+          <Quantity value={summary.bucket_count} why={WHY_UNKNOWN} format={formatCount} />
+        )}
+      </td>
+      <td class="number">
+        <Time value={summary.step_us} why={WHY_UNKNOWN} />
+      </td>
+      <td class="number">
+        <Time value={summary.exposed_us} why={WHY_UNKNOWN} />
+      </td>
+      <td class="number">
+        <Bytes value={summary.peak_memory_bytes} why={WHY_UNKNOWN} />
+      </td>
+      <td class="prose">
+        {summary.worst_severity && <SeverityMark severity={summary.worst_severity} />}
+        {summary.worst_finding ? <Sentence text={summary.worst_finding} /> : <span class="muted">none</span>}{" "}
+        {summary.problem_count > 0 && <span class="tag">{counted(summary.problem_count, "file problem")}</span>}
+      </td>
+    </>
+  );
+}

@@ -1,0 +1,78 @@
+import { groups, max } from "d3-array";
+import { type Lane, Lanes } from "../../charts/Lanes";
+import { Legend } from "../../charts/Legend";
+import { Notes } from "../../components/Sentence";
+import { formatBytes } from "../../format";
+import type { Timeline, Transfer } from "../../report";
+import {
+  computeMarks,
+  domainOf,
+  leadMarks,
+  legendOfLanes,
+  numberedSendMarks,
+  phaseMarks,
+  rebuildMarks,
+  sendMarks,
+} from "./marks";
+import { StepStrip } from "./StepStrip";
+
+/** With more buckets than this, neighbours share a lane. */
+const BUCKET_LANES = 20;
+
+interface Props {
+  timeline: Timeline;
+  selected: number | null;
+  onSelect: (bucket: number) => void;
+}
+
+function bucketLanes({ timeline, selected, onSelect }: Props): Lane[] {
+  const sent = timeline.transfers.filter(
+    (transfer): transfer is Transfer & { bucket: number } => transfer.bucket !== null,
+  );
+  const count = (max(sent, ({ bucket }) => bucket) ?? 0) + 1;
+  const perLane = Math.ceil(count / BUCKET_LANES);
+  // Before the rebuild, the same number stands for another bucket than in the layout.
+  const isSelected = (bucket: number) => bucket === selected && !timeline.first_iteration;
+  return groups(sent, ({ bucket }) => Math.floor(bucket / perLane) * perLane)
+    .sort(([a], [b]) => a - b)
+    .map(([first, transfers], position) => {
+      const last = Math.min(first + perLane, count) - 1;
+      const marks = transfers.flatMap((transfer) => {
+        const { bucket, bytes } = transfer;
+        const labels = perLane > 1 ? [String(bucket)] : bytes === null ? [] : [formatBytes(bytes)];
+        return sendMarks(transfer, labels).map((mark) => ({
+          ...mark,
+          selected: isSelected(bucket) && mark.tone === "transfer",
+          onSelect: timeline.first_iteration ? undefined : () => onSelect(bucket),
+        }));
+      });
+      return {
+        name: first === last ? `bucket ${first}` : `buckets ${first}–${last}`,
+        marks: [...transfers.flatMap(leadMarks), ...marks],
+        selected: transfers.some(({ bucket }) => isSelected(bucket)),
+        startsGroup: position === 0,
+      };
+    });
+}
+
+/** One step with a lane for each bucket, from its first gradient to the end of its all-reduce. */
+export function Waterfall(props: Props) {
+  const { timeline } = props;
+  const buckets = bucketLanes(props);
+  if (buckets.length === 0) return <StepStrip timelines={[["", timeline]]} />;
+  const others = timeline.transfers.filter(({ bucket }) => bucket === null);
+  const lanes: Lane[] = [
+    { name: "phase", marks: phaseMarks(timeline) },
+    { name: "compute", marks: computeMarks(timeline) },
+    { name: "rebuild", marks: rebuildMarks(timeline) },
+    ...buckets,
+    { name: "other collectives", marks: others.flatMap(numberedSendMarks), startsGroup: true },
+  ].filter(({ marks }) => marks.length > 0);
+  const domain = domainOf([timeline]);
+  return (
+    <>
+      <Lanes lanes={lanes} domain={domain} legend={<Legend items={legendOfLanes(lanes, domain)} />} />
+      <Notes notes={timeline.notes} />
+    </>
+  );
+}

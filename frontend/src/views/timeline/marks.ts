@@ -1,0 +1,91 @@
+import { max, min } from "d3-array";
+import type { Domain } from "../../charts/axis";
+import type { Lane } from "../../charts/Lanes";
+import type { LegendItem } from "../../charts/Legend";
+import type { Mark } from "../../charts/marks";
+import { formatRate, formatSize, formatTime, lines } from "../../format";
+import { legendOf, TONES, type Tone, toneLabel } from "../../palette";
+import type { Span, Timeline, Transfer } from "../../report";
+
+export const ROLE_NAMES: Record<Transfer["role"], string | null> = {
+  bucket: "gradient bucket",
+  used_parameter_map: "map of used parameters",
+  rebuild: "rebuild of the buckets",
+  constructor: "DDP's constructor",
+  buffers: "buffers",
+  join: "join",
+  sync_batch_norm: "SyncBatchNorm",
+  gradient_outside_buckets: "gradient outside the buckets",
+  metric: "metric",
+  other: null,
+};
+
+function spanMark(tone: Tone, { start_us: start, end_us: end }: Span): Mark {
+  const name = toneLabel(tone);
+  const text = `${name}, ${formatTime(end - start)}`;
+  return { start, end, tone, labels: [text, name], tip: lines(text, TONES[tone][1]) };
+}
+
+export const phaseMarks = ({ phases }: Timeline): Mark[] => phases.map((phase) => spanMark(phase.kind, phase));
+
+export const rebuildMarks = ({ rebuilds }: Timeline): Mark[] => rebuilds.map((span) => spanMark("rebuild", span));
+
+export const computeMarks = ({ compute }: Timeline): Mark[] =>
+  compute.map(({ start_us, end_us }) => ({ start: start_us, end: end_us, tone: "compute" }));
+
+function transferTip(transfer: Transfer): string {
+  const { name, role, bucket, bytes, ready_us, start_us, transfer_start_us, end_us, exposed_us } = transfer;
+  const purpose = bucket === null ? ROLE_NAMES[role] : `bucket ${bucket}`;
+  return lines(
+    purpose ? `${name}: ${purpose}` : name,
+    formatSize(bytes),
+    ready_us !== null && `Ready at ${formatTime(ready_us)}, queued for ${formatTime(Math.max(0, start_us - ready_us))}`,
+    transfer_start_us === null
+      ? `Took ${formatTime(end_us - start_us)}, waiting included`
+      : `Waited ${formatTime(transfer_start_us - start_us)}, transferred in ${formatTime(end_us - transfer_start_us)}`,
+    transfer.algbw_bytes_per_s !== null && `Bandwidth ${formatRate(transfer.algbw_bytes_per_s)}`,
+    `Exposed for ${formatTime(exposed_us)}`,
+  );
+}
+
+/** The collective itself: waiting, transfer, and under them what no compute hides. */
+export function sendMarks(transfer: Transfer, labels?: string[]): Mark[] {
+  const tip = transferTip(transfer);
+  const moving = transfer.transfer_start_us ?? transfer.start_us;
+  return [
+    { start: transfer.start_us, end: moving, tone: "wait", tip },
+    { start: moving, end: transfer.end_us, tone: "transfer", tip, labels },
+    ...transfer.exposed.map(
+      ({ start_us, end_us }): Mark => ({ start: start_us, end: end_us, tone: "exposed", shape: "under" }),
+    ),
+  ].filter(({ start, end }) => end > start);
+}
+
+export const numberedSendMarks = (transfer: Transfer): Mark[] =>
+  sendMarks(transfer, [transfer.bucket === null ? transfer.name : String(transfer.bucket)]);
+
+/** What comes before a bucket's collective: its gradients arrive, then it queues. */
+export function leadMarks({ first_gradient_us, ready_us, start_us }: Transfer): Mark[] {
+  if (ready_us === null) return [];
+  return [
+    spanMark("filling", { start_us: first_gradient_us ?? ready_us, end_us: ready_us }),
+    spanMark("queued", { start_us: ready_us, end_us: start_us }),
+  ]
+    .filter(({ start, end }) => end > start)
+    .map((mark) => ({ ...mark, labels: undefined, shape: "thin" }));
+}
+
+/** The whole step, or from the start of its backward pass. Either way with collectives that outlast it. */
+export function domainOf(timelines: Timeline[], fromBackward = false): Domain {
+  const backward = timelines.flatMap(({ phases }) => phases.filter(({ kind }) => kind === "backward"));
+  const ends = timelines.flatMap(({ duration_us, transfers }) => [
+    duration_us,
+    ...transfers.map(({ end_us }) => end_us),
+  ]);
+  return [fromBackward ? (min(backward, ({ start_us }) => start_us) ?? 0) : 0, max(ends) ?? 1];
+}
+
+export function legendOfLanes(lanes: Lane[], [low, high]: Domain): LegendItem[] {
+  const visible = lanes.flatMap(({ marks }) => marks.filter(({ start, end }) => end > low && start < high));
+  return legendOf(visible.map(({ tone }) => tone));
+}

@@ -20,6 +20,11 @@ Role = Literal[
     "other",
 ]
 
+#: The order in which DDP's rule takes the parameters. "ready": the rebuilt layout. "definition": the layout that
+#: ``find_unused_parameters`` keeps. "ready_reversed": the rebuild under ``DDP_SET_LAST_BUCKET_CAP=1``.
+Walk = Literal["ready", "definition", "ready_reversed"]
+SetupKind = Literal["constructor", "rebuild"]
+
 
 class Slot(Struct, frozen=True, gc=False, kw_only=True):
     """A parameter's place in a bucket."""
@@ -44,6 +49,29 @@ class BucketContents(Struct, frozen=True, kw_only=True):
     parameter_count: int | None = None
 
 
+class Wrapper(Struct, frozen=True, kw_only=True):
+    """One ``DistributedDataParallel``, with what its rule needs."""
+
+    walk: Walk
+    #: In definition order for that walk, and in ready order for the others.
+    slots: tuple[Slot, ...]
+    #: False when the definition order had to be guessed from the ready order.
+    exact_order: bool = True
+    #: The limits that the recorder saw.
+    limits_bytes: tuple[int, ...] | None = None
+
+
+class Setup(Struct, frozen=True, kw_only=True):
+    """A wrapper being built, or its buckets being rebuilt."""
+
+    kind: SetupKind
+    #: Positions in ``Trace.steps`` and ``Trace.collectives``.
+    step: int
+    collectives: tuple[int, ...]
+    start_us: float
+    end_us: float
+
+
 class BackwardPass(Struct, frozen=True, kw_only=True):
     #: Position in ``Trace.steps``.
     step: int
@@ -56,6 +84,8 @@ class BackwardPass(Struct, frozen=True, kw_only=True):
     sent_by: tuple[tuple[int, ...], ...]
     #: Whether it used the layout that the job keeps.
     steady: bool
+    #: For each bucket of a steady pass, its position in ``Reduction.buckets``. A step may have several passes.
+    positions: tuple[int, ...] = ()
 
 
 class Reduction(Struct, frozen=True, kw_only=True):
@@ -75,3 +105,16 @@ class Reduction(Struct, frozen=True, kw_only=True):
     static_graph: bool | None = None
     #: Whether some backward passes ran under ``no_sync``.
     accumulates: bool = False
+    #: By the number that their buckets carry. A run without DDP has the one that wrapping it would make.
+    wrappers: tuple[Wrapper, ...] = ()
+    #: Where ``buckets`` come from, or why there are none.
+    source: Literal["measured", "recorded", "derived"] = "measured"
+    unknown: str | None = None
+    #: What ``buckets`` may lack.
+    gap: str | None = None
+    #: The layout before the rebuild, where the window shows it.
+    first_iteration: tuple[BucketContents, ...] = ()
+    setups: tuple[Setup, ...] = ()
+    #: Whether wrappers are built or rebuilt again and again.
+    setups_repeat: bool = False
+    notes: tuple[str, ...] = ()

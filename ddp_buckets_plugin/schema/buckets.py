@@ -41,6 +41,8 @@ class Cap(Struct, frozen=True, kw_only=True):
     source: Literal["recorded", "given", "default", "inferred"] | None = None
     low_mb: float | None = None
     high_mb: float | None = None
+    #: The value that the prediction uses: for an inferred cap, the roundest one in the interval.
+    assumed_mb: float | None = None
     #: The limit of the first bucket where that is not the cap.
     first_limit_bytes: int | None = None
     #: In a few words, such as "cap 25 MiB, first bucket 1 MiB (DDP's default)".
@@ -53,6 +55,8 @@ class Rebuilds(Struct, frozen=True, kw_only=True):
     count: int = 0
     steps: tuple[int, ...] = ()
     wrappers_built: int = 0
+    #: Whether each new wrapper goes around the last one, so that the all-reduces multiply.
+    nested: bool = False
     #: Whether they recur step after step.
     repeated: bool = False
     lost_us_per_step: float | None = None
@@ -72,6 +76,9 @@ class Buckets(Struct, frozen=True, kw_only=True):
     rebuilds: Rebuilds = Rebuilds()
     #: Backward passes in each optimizer step that sent their buckets.
     syncs_per_step: int | None = None
+    #: What all but the last of those passes cost in each step.
+    redundant_bytes: int | None = None
+    redundant_us: float | None = None
     #: Host time of the search for unused parameters in each step, and how many it finds.
     unused_search_us: float | None = None
     unused_parameters: int | None = None

@@ -7,15 +7,11 @@ from typing import Literal
 from msgspec import Struct
 
 from ddp_buckets_plugin.errors import UsageError
-from ddp_buckets_plugin.model.reduction import Slot
+from ddp_buckets_plugin.model.reduction import Slot, Walk
 from ddp_buckets_plugin.model.units import MIB
 
 DEFAULT_CAP_BYTES = 25 * MIB
 FIRST_LIMIT_BYTES = MIB
-
-#: "ready": the rebuilt layout. "definition": the layout that ``find_unused_parameters`` keeps.
-#: "ready_reversed": the rebuild under ``DDP_SET_LAST_BUCKET_CAP=1``.
-Walk = Literal["ready", "definition", "ready_reversed"]
 
 
 class Rule(Struct, frozen=True):
@@ -86,6 +82,6 @@ def _fill(slots: Sequence[Slot], order: range, limits: tuple[int, ...]) -> list[
             closed.append(Assignment(tuple(members[dtype]), filled[dtype], limit, "first_limit" if first else "limit"))
             members[dtype], filled[dtype] = [], 0
             closed_count[dtype] += 1
-    # torch keeps the unfinished buckets in a hash map; this is the order in which it has always been seen to yield them.
+    # torch keeps the unfinished buckets in a hash map, which has always been seen to yield them in this order.
     unfinished = [dtype for dtype in reversed(members) if members[dtype]]
     return closed + [Assignment(tuple(members[dtype]), filled[dtype], limit_of(dtype), "end") for dtype in unfinished]

@@ -1,0 +1,95 @@
+"""The layout that DDP's rule gives, under the best cap that is known."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from ddp_buckets_plugin.analysis.buckets.caps import CapInterval, cap_interval
+from ddp_buckets_plugin.analysis.buckets.rule import FIRST_LIMIT_BYTES, Assignment, Rule, assign_buckets, limits_for
+from ddp_buckets_plugin.model.reduction import BucketContents, Slot, Wrapper
+
+
+class Prediction(Struct, frozen=True, kw_only=True):
+    """For one wrapper."""
+
+    source: Literal["recorded", "given", "default", "inferred"]
+    limits_bytes: tuple[int, ...]
+    assignments: tuple[Assignment, ...]
+    #: None when nothing was observed.
+    matches: bool | None
+    interval: CapInterval | None = None
+
+
+def predict_wrapper(wrapper: Wrapper, observed: Sequence[BucketContents], given_mb: float | None) -> Prediction:
+    """Take the cap from the record, else from the user, else try the default, and only then infer one."""
+
+    def attempt(
+        source: Literal["recorded", "given", "default", "inferred"],
+        limits: tuple[int, ...],
+        interval: CapInterval | None = None,
+    ) -> Prediction:
+        assignments = in_observed_order(wrapper, assign_buckets(wrapper.slots, Rule(limits, wrapper.walk)), observed)
+        predicted = [[wrapper.slots[member] for member in found.members] for found in assignments]
+        matches = [members_of(slots) for slots in predicted] == [members_of(bucket.slots) for bucket in observed]
+        return Prediction(
+            source=source,
+            limits_bytes=limits,
+            assignments=tuple(assignments),
+            matches=matches if observed else None,
+            interval=interval,
+        )
+
+    if wrapper.limits_bytes:
+        return attempt("recorded", wrapper.limits_bytes)
+    if given_mb is not None:
+        # A trace does not state its torch version, so the rule from before 2.4 gets its turn too.
+        current, older = attempt("given", limits_for(given_mb)), attempt("given", limits_for(given_mb, "2.3"))
+        return older if older.matches and not current.matches else current
+    default = attempt("default", limits_for(None))
+    if default.matches is not False:
+        return default
+    filled = _fill_order(wrapper, observed)
+    uniform, small_first = (cap_interval(filled, small_first=small) for small in (False, True))
+    intervals = [interval for interval in (uniform, small_first) if interval]
+    hull = CapInterval(
+        min((found.low_bytes for found in intervals), default=0),
+        max((found.high_bytes for found in intervals), default=math.inf),
+    )
+    for interval, first in ((uniform, ()), (small_first, (FIRST_LIMIT_BYTES,))):
+        if interval and (found := attempt("inferred", (*first, interval.roundest_bytes()), hull)).matches:
+            return found
+    return default
+
+
+def members_of(slots: Sequence[Slot]) -> list[tuple[str, tuple[int, ...], str]]:
+    """Return what a bucket holds, in a form that ignores order."""
+    return sorted((slot.name or "", slot.tensor.shape, slot.tensor.dtype or "") for slot in slots)
+
+
+def in_observed_order(
+    wrapper: Wrapper, assignments: list[Assignment], observed: Sequence[BucketContents]
+) -> list[Assignment]:
+    """Interleave the dtypes as observed, where the rule or the trace leaves that open.
+
+    Unfinished buckets come out of a hash map, and a trace shows the definition order only within each dtype.
+    """
+    kinds = [_kind(wrapper.slots[found.members[0]]) for found in assignments]
+    wanted = [_kind(bucket.slots[0]) for bucket in observed]
+    if kinds == wanted or sorted(kinds) != sorted(wanted):
+        return assignments
+    by_kind = {kind: iter([a for a, k in zip(assignments, kinds, strict=True) if k == kind]) for kind in kinds}
+    reordered = [next(by_kind[kind]) for kind in wanted]
+    moved = [before for before, after in zip(assignments, reordered, strict=True) if before is not after]
+    return reordered if wrapper.walk == "definition" or all(a.closed_by == "end" for a in moved) else assignments
+
+
+def _kind(slot: Slot) -> str:
+    return "sparse" if slot.sparse else slot.tensor.dtype or ""
+
+
+def _fill_order(wrapper: Wrapper, observed: Sequence[BucketContents]) -> list[Sequence[Slot]]:
+    if wrapper.walk == "ready":
+        return [bucket.slots for bucket in observed]
+    return [bucket.slots if wrapper.exact_order else bucket.slots[::-1] for bucket in reversed(observed)]

@@ -1,0 +1,160 @@
+"""The recorder's account of the buckets, joined to what the trace shows."""
+
+from collections import defaultdict, deque
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from ddp_buckets_plugin.analysis.buckets.patterns import Pattern
+from ddp_buckets_plugin.analysis.buckets.pieces import gradient_slots
+from ddp_buckets_plugin.analysis.buckets.rule import Rule, assign_buckets
+from ddp_buckets_plugin.analysis.buckets.steady import Layout, same_bucket
+from ddp_buckets_plugin.model.record import Record, RecordedWrapper
+from ddp_buckets_plugin.model.reduction import BucketContents, Slot, Walk, Wrapper
+from ddp_buckets_plugin.model.tensor import Tensor
+
+
+def apply_record(record: Record, traced: Layout, pattern: Pattern | None) -> Layout | None:
+    """Return the layout with each recorded wrapper in the place of the buckets that it sent.
+
+    ``pattern`` is a pass of the trace, to find each parameter's gradient in. Return None if no wrapper fits.
+    """
+    placed: dict[int, BucketContents] = {}
+    unsent: list[tuple[int, BucketContents]] = []
+    wrappers: list[Wrapper] = []
+    seen: set[tuple[str, ...]] = set()
+    # Backward reaches the wrapper that was made last first.
+    for recorded in reversed(record.wrappers):
+        order = _walk_order(recorded)
+        if not recorded.has_reducer or order is None:
+            continue
+        walk = _walk(recorded, record)
+        slots = _slots(recorded, pattern)
+        members = _members(recorded, [slots[index] for index in order], order, walk)
+        places = _places(recorded, members, slots, traced.buckets, placed)
+        names = tuple(parameter.name for parameter in recorded.parameters)
+        if (traced.buckets and not any(place is not None for place in places)) or (
+            names in seen and not traced.buckets
+        ):
+            continue
+        seen.add(names)
+        last = -1
+        for indices, place in zip(members, places, strict=True):
+            sent = None if place is None else traced.buckets[place]
+            if sent is not None and [slot.tensor for slot in sent.slots] == [slots[i].tensor for i in indices]:
+                for index, slot in zip(indices, sent.slots, strict=True):
+                    slots[index] = replace(slots[index], ready=slot.ready, module=slot.module)
+            contents = _contents([slots[index] for index in indices], len(wrappers), sent)
+            if place is None:
+                unsent.append((last if traced.buckets else len(wrappers), contents))
+            else:
+                placed[place], last = contents, place
+        limits = recorded.limits_bytes or None
+        wrappers.append(Wrapper(walk=walk, slots=tuple(slots[index] for index in order), limits_bytes=limits))
+    return _merge(traced, placed, unsent, wrappers) if wrappers else None
+
+
+def _walk(recorded: RecordedWrapper, record: Record) -> Walk:
+    if recorded.find_unused_parameters and not recorded.static_graph:
+        return "definition"
+    return "ready_reversed" if record.environment.get("DDP_SET_LAST_BUCKET_CAP") == "1" else "ready"
+
+
+def _walk_order(recorded: RecordedWrapper) -> list[int] | None:
+    """Return the reducer's parameters in the order that its rule takes them, or None before any backward pass."""
+    reduced = [index for index, parameter in enumerate(recorded.parameters) if parameter.in_reducer]
+    if recorded.find_unused_parameters and not recorded.static_graph:
+        return reduced
+    known = set(reduced)
+    ready = [index for index in dict.fromkeys(recorded.ready_order) if index in known]
+    # A static graph puts its unused parameters last, in an order that only its buckets show.
+    rest = [index for bucket in recorded.buckets or () for index in bucket if index in known] + reduced
+    return list(dict.fromkeys(ready + rest)) if ready or recorded.buckets else None
+
+
+def _slots(recorded: RecordedWrapper, pattern: Pattern | None) -> list[Slot]:
+    """Return a slot for each parameter, with its gradient's place in the trace's passes."""
+    order = list(dict.fromkeys(recorded.ready_order)) or list(reversed(range(len(recorded.parameters))))
+    ready = {index: position for position, index in enumerate(order)}
+    if pattern is not None and any(pattern.tensors):
+        waiting: defaultdict[Tensor, deque[int]] = defaultdict(deque)
+        for slot in gradient_slots(pattern, only_copied=False):
+            waiting[slot.tensor].append(slot.ready or 0)
+        for index in order:
+            if index < len(recorded.parameters) and (queue := waiting[recorded.parameters[index].tensor]):
+                ready[index] = queue.popleft()
+    elif pattern is not None and len(order) != len(pattern.tensors):
+        ready = {index: position * len(pattern.tensors) // len(order) for index, position in ready.items()}
+    return [
+        Slot(tensor=parameter.tensor, name=parameter.name, ready=ready.get(index), sparse=parameter.sparse)
+        for index, parameter in enumerate(recorded.parameters)
+    ]
+
+
+def _members(recorded: RecordedWrapper, walked: list[Slot], order: list[int], walk: Walk) -> list[Sequence[int]]:
+    if recorded.buckets is not None:
+        return [bucket for bucket in recorded.buckets if bucket]
+    if not recorded.limits_bytes:
+        return []
+    return [[order[i] for i in bucket.members] for bucket in assign_buckets(walked, Rule(recorded.limits_bytes, walk))]
+
+
+def _places(
+    recorded: RecordedWrapper,
+    members: Sequence[Sequence[int]],
+    slots: Sequence[Slot],
+    traced: Sequence[BucketContents],
+    placed: dict[int, BucketContents],
+) -> list[int | None]:
+    """Find a wrapper's buckets, in their order, among those sent. Only skipped ones may be missing."""
+    places: list[int | None] = []
+    start = 0
+    for indices in members:
+        contents = _contents([slots[index] for index in indices], 0, None)
+        if recorded.skip_unused_buckets and all(slot.ready is None for slot in contents.slots):
+            places.append(None)
+            continue
+        found = next(
+            (i for i in range(start, len(traced)) if i not in placed and same_bucket(traced[i], contents)), None
+        )
+        if found is None and not recorded.skip_unused_buckets:
+            return [None] * len(members)
+        places.append(found)
+        start = start if found is None else found + 1
+    return places
+
+
+def _contents(slots: Sequence[Slot], wrapper: int, sent: BucketContents | None) -> BucketContents:
+    sizes = [slot.tensor.size_bytes for slot in slots]
+    return BucketContents(
+        wrapper=wrapper,
+        size_bytes=None if None in sizes else sum(filter(None, sizes)),
+        wire_bytes=sent.wire_bytes if sent else None,
+        dtype=slots[0].tensor.dtype,
+        slots=tuple(slots),
+        parameter_count=len(slots),
+    )
+
+
+def _merge(
+    traced: Layout,
+    placed: dict[int, BucketContents],
+    unsent: Sequence[tuple[int, BucketContents]],
+    wrappers: list[Wrapper],
+) -> Layout:
+    """Put the recorded buckets in launch order among those of wrappers that were not recorded."""
+    numbers: dict[int, int] = {}
+    rows = list(placed.items())
+    for position, bucket in enumerate(traced.buckets):
+        if position not in placed:
+            rows.append(
+                (position, replace(bucket, wrapper=numbers.setdefault(bucket.wrapper, len(wrappers) + len(numbers))))
+            )
+    buckets = tuple(bucket for _, bucket in sorted([*rows, *unsent], key=lambda row: row[0]))
+    for number, renumbered in numbers.items():
+        if not traced.wrappers:
+            return Layout(buckets)
+        kept = {slot for bucket in buckets if bucket.wrapper == renumbered for slot in bucket.slots}
+        wrapper = traced.wrappers[number]
+        wrappers.append(replace(wrapper, slots=tuple(slot for slot in wrapper.slots if slot in kept)))
+    return Layout(buckets, tuple(wrappers))

@@ -1,0 +1,165 @@
+"""From one rank's trace to its buckets, its backward passes and the purpose of each collective."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec.structs import replace
+
+from ddp_buckets_plugin.analysis.buckets.caveats import layout_gap, layout_notes, why_no_buckets
+from ddp_buckets_plugin.analysis.buckets.cutting import Cut, cut_pass
+from ddp_buckets_plugin.analysis.buckets.options import read_options
+from ddp_buckets_plugin.analysis.buckets.patterns import PassEvents, Pattern, find_passes
+from ddp_buckets_plugin.analysis.buckets.pieces import gradient_slots
+from ddp_buckets_plugin.analysis.buckets.recorded import apply_record
+from ddp_buckets_plugin.analysis.buckets.roles import name_roles
+from ddp_buckets_plugin.analysis.buckets.setups import (
+    find_setups,
+    forward_of_calls,
+    rebuilt_sizes,
+    setups_repeat,
+    step_at,
+)
+from ddp_buckets_plugin.analysis.buckets.steady import Layout, choose_layout, first_iterations, positions_in
+from ddp_buckets_plugin.model.reduction import BackwardPass, Reduction, Setup, Slot, Wrapper
+from ddp_buckets_plugin.model.trace import ReducerAction, Trace
+
+
+def recover_reduction(trace: Trace) -> Reduction:
+    is_ddp = _is_ddp(trace)
+    found = find_passes(trace) if trace.steps else []
+    if not trace.complete and not trace.has_kernels:
+        found = found[:-1]  # The file ends among the host's events, so the last pass may lack some.
+    passes = [(events, cut_pass(events.pattern) if is_ddp else Cut(method="nothing_sent")) for events in found]
+    forward_of = forward_of_calls(trace)
+    setups = find_setups(trace, forward_of) if is_ddp else ()
+    repeating = setups_repeat(trace, setups)
+    first = first_iterations(trace, passes, setups, repeating)
+    early = [found for found, is_first in zip(passes, first, strict=True) if is_first]
+    settled = [found for found, is_first in zip(passes, first, strict=True) if found[1].buckets and not is_first]
+
+    fullest = max((events.pattern for events, _ in reversed(settled or early or passes)), key=_length, default=None)
+    first_iteration = choose_layout(trace, early)
+    layout, source = _best_layout(trace, choose_layout(trace, settled), setups, fullest)
+    parameters = _parameters(trace, layout if layout.buckets else first_iteration, fullest)
+    backward = tuple(
+        _backward_pass(trace, events, cut, None if is_first else layout)
+        for (events, cut), is_first in zip(passes, first, strict=True)
+    )
+    options = read_options(trace, passes)
+    return Reduction(
+        is_ddp=is_ddp,
+        passes=backward,
+        buckets=layout.buckets,
+        roles=name_roles(trace, passes, setups, forward_of),
+        warmup_steps=_warmup_steps(trace, backward, first, () if repeating else setups),
+        parameters=parameters,
+        bucket_views=options.bucket_views,
+        find_unused_parameters=options.find_unused_parameters,
+        static_graph=options.static_graph,
+        accumulates=options.accumulates,
+        wrappers=layout.wrappers if layout.buckets else _future_wrappers(is_ddp, first_iteration, parameters),
+        source=source,
+        unknown=why_no_buckets(trace, passes, early) if is_ddp and not layout.buckets else None,
+        gap=layout_gap(settled, layout) if source == "measured" else None,
+        first_iteration=_named(first_iteration, layout).buckets,
+        setups=setups,
+        setups_repeat=repeating,
+        notes=layout_notes(trace, settled, layout, setups, source),
+    )
+
+
+def _length(pattern: Pattern) -> int:
+    return len(pattern.tensors)
+
+
+def _is_ddp(trace: Trace) -> bool:
+    """Other frameworks all-reduce in hooks too, and even share the class's name, but they leave none of these."""
+    return (
+        any(phase.kind == "ddp_forward" for phase in trace.phases)
+        or bool((trace.reducer.action == ReducerAction.COPY_BACK).any())
+        or bool(trace.record and trace.record.wrappers)
+    )
+
+
+def _best_layout(
+    trace: Trace, traced: Layout, setups: Sequence[Setup], pattern: Pattern | None
+) -> tuple[Layout, Literal["measured", "recorded", "derived"]]:
+    if trace.record and (recorded := apply_record(trace.record, traced, pattern)) and recorded.buckets:
+        reported = all(wrapper.buckets is not None for wrapper in trace.record.wrappers)
+        confirmed = any(bucket.size_bytes for bucket in traced.buckets)
+        return recorded, "recorded" if reported or confirmed else "derived"
+    rebuilds = [setup for setup in setups if setup.kind == "rebuild"]
+    unsized = traced.buckets and all(bucket.size_bytes is None for bucket in traced.buckets)
+    if unsized and len(rebuilds) == 1 and (sizes := rebuilt_sizes(trace, rebuilds[0], len(traced.buckets))):
+        sized = tuple(replace(bucket, size_bytes=size) for bucket, size in zip(traced.buckets, sizes, strict=True))
+        return Layout(sized), "derived"
+    return traced, "measured"
+
+
+def _parameters(trace: Trace, layout: Layout, pattern: Pattern | None) -> tuple[Slot, ...]:
+    """Return the buckets' parameters, with those that are trained outside them."""
+    slots = [slot for bucket in layout.buckets for slot in bucket.slots]
+    if pattern is not None and len({bucket.wrapper for bucket in layout.buckets}) <= pattern.forwards:
+        taken = {slot.ready for slot in slots}
+        slots += [
+            slot
+            for slot in gradient_slots(pattern, only_copied=False)
+            if slot.ready not in taken and not (taken and _is_input(trace, slot))
+        ]
+    return tuple(sorted(slots, key=lambda slot: (slot.ready is None, slot.ready or 0)))
+
+
+def _is_input(trace: Trace, slot: Slot) -> bool:
+    """Reentrant checkpointing accumulates a gradient for each segment's input, just as for a parameter."""
+    shape = slot.tensor.shape
+    return len(shape) > 1 and trace.batch_size in shape[:2]
+
+
+def _future_wrappers(is_ddp: bool, first_iteration: Layout, parameters: tuple[Slot, ...]) -> tuple[Wrapper, ...]:
+    """Return what a rebuild would start from, for a window that ends before it or a job that is not wrapped yet."""
+    if is_ddp:
+        return tuple(
+            Wrapper(walk="ready", slots=wrapper.slots)
+            for wrapper in first_iteration.wrappers
+            if wrapper.walk != "definition"
+        )
+    return (Wrapper(walk="ready", slots=parameters),) if parameters else ()
+
+
+def _named(first_iteration: Layout, layout: Layout) -> Layout:
+    """Carry recorded names over to the first iteration, whose gradients came in the same order."""
+    names = {(slot.ready, slot.tensor): slot.name for bucket in layout.buckets for slot in bucket.slots if slot.name}
+    if not names:
+        return first_iteration
+    return Layout(
+        tuple(
+            replace(bucket, slots=tuple(replace(s, name=names.get((s.ready, s.tensor))) for s in bucket.slots))
+            for bucket in first_iteration.buckets
+        )
+    )
+
+
+def _backward_pass(trace: Trace, events: PassEvents, cut: Cut, layout: Layout | None) -> BackwardPass:
+    buckets = cut.buckets
+    sent_by = tuple(tuple(events.collectives[call] for call in calls) for calls in cut.calls)
+    positions = positions_in(layout.buckets, buckets) if layout and buckets else None
+    if layout and positions and len(positions) == len(layout.buckets):
+        buckets = tuple(layout.buckets[position] for position in positions)  # These may know names and sizes.
+    return BackwardPass(
+        step=step_at(trace, events.start_us),
+        first_gradient=events.first_gradient,
+        end_gradient=events.first_gradient + len(events.pattern.tensors),
+        buckets=buckets,
+        sent_by=sent_by,
+        steady=positions is not None,
+        positions=positions or (),
+    )
+
+
+def _warmup_steps(
+    trace: Trace, passes: Sequence[BackwardPass], first: Sequence[bool], setups: Sequence[Setup]
+) -> frozenset[int]:
+    early = {found.step for found, is_first in zip(passes, first, strict=True) if is_first}
+    last = max([*early, *(setup.step for setup in setups)], default=-1)
+    # The step of the rebuild already sends the steady layout, so it stands in when the window has no later one.
+    return frozenset(range(last + 1) if last + 1 < len(trace.steps) else early)

@@ -1,0 +1,96 @@
+"""Which wrapper each bucket of a pass belongs to, and in which order its rule took the parameters."""
+
+from collections.abc import Callable, Sequence
+
+from ddp_buckets_plugin.analysis.buckets.caps import fits_default, fits_some_cap
+from ddp_buckets_plugin.analysis.buckets.pieces import Piece
+from ddp_buckets_plugin.model.reduction import Slot, Walk, Wrapper
+
+#: Splitting tries every stretch of buckets, so beyond this many they are left with one wrapper.
+_MOST_BUCKETS_TO_SPLIT = 256
+
+
+def split_wrappers(
+    pieces: Sequence[Piece], *, most: int, keeps_definition_order: bool, order_is_known: bool
+) -> tuple[list[int], tuple[Wrapper, ...]]:
+    """Return each piece's wrapper number, and the wrappers if every piece's members are known.
+
+    A trace does not label wrappers. They are told apart by the order of copies back, by gradients that interleave,
+    and else by a bucket that is too small to have been anything but a wrapper's last.
+    """
+    if not pieces or not all(piece.slots for piece in pieces):
+        return [0] * len(pieces), ()
+
+    def walk_of(group: Sequence[Piece]) -> Walk:
+        reversal = sum(piece.reversal for piece in group)
+        if reversal > 0:
+            return "definition" if keeps_definition_order else "ready_reversed"
+        return "definition" if keeps_definition_order and reversal == 0 else "ready"
+
+    def fill_order(group: Sequence[Piece]) -> list[Sequence[Slot]]:
+        if walk_of(group) == "ready":
+            return [piece.slots for piece in group]
+        return [piece.slots if order_is_known else piece.slots[::-1] for piece in reversed(group)]
+
+    groups = _chains(pieces, interleave=most > 1 and not order_is_known and not keeps_definition_order)
+    for group in list(groups):
+        spare = most - len(groups)
+        if spare > 0 and len(group) <= _MOST_BUCKETS_TO_SPLIT and not fits_default(fill_order(group)):
+            parts = _fewest_parts(group, spare + 1, lambda part: fits_default(fill_order(part)))
+            parts = parts or _fewest_parts(group, spare + 1, lambda part: fits_some_cap(fill_order(part)))
+            if parts:
+                groups.remove(group)
+                groups += parts
+    groups.sort(key=lambda group: group[0].calls)
+    number_of = {piece.calls: number for number, group in enumerate(groups) for piece in group}
+    wrappers = tuple(_wrapper(walk_of(group), fill_order(group), order_is_known) for group in groups)
+    return [number_of[piece.calls] for piece in pieces], wrappers
+
+
+def _wrapper(walk: Walk, filled: Sequence[Sequence[Slot]], order_is_known: bool) -> Wrapper:
+    slots = [slot for bucket in filled for slot in bucket]
+    if walk == "definition":
+        return Wrapper(walk=walk, slots=tuple(slots), exact_order=order_is_known)
+    # The order comes from the gradients and not from the buckets, or the prediction could not fail.
+    slots.sort(key=lambda slot: (slot.ready is None, slot.ready or 0))
+    return Wrapper(walk=walk, slots=tuple(slots))
+
+
+def _chains(pieces: Sequence[Piece], *, interleave: bool) -> list[list[Piece]]:
+    if not interleave:
+        numbers = sorted({piece.chain for piece in pieces})
+        return [[piece for piece in pieces if piece.chain == number] for number in numbers]
+    # One wrapper's buckets of one dtype follow each other in ready order, so those that overlap have two owners.
+    chains: list[list[Piece]] = []
+    for piece in sorted(pieces, key=lambda piece: _ready_range(piece)[0]):
+        home = next((chain for chain in chains if not _overlaps(chain, piece)), None)
+        if home is None:
+            chains.append([piece])
+        else:
+            home.append(piece)
+    return [sorted(chain, key=lambda piece: piece.calls) for chain in chains]
+
+
+def _ready_range(piece: Piece) -> tuple[float, float]:
+    ready = [slot.ready for slot in piece.slots if slot.ready is not None]
+    return (min(ready), max(ready)) if ready else (float("inf"), float("inf"))
+
+
+def _overlaps(chain: Sequence[Piece], piece: Piece) -> bool:
+    def kind(of: Piece) -> str | None:
+        return "sparse" if of.slots[0].sparse else of.slots[0].tensor.dtype
+
+    last = next((other for other in reversed(chain) if kind(other) == kind(piece)), None)
+    return last is not None and _ready_range(last)[1] > _ready_range(piece)[0]
+
+
+def _fewest_parts(pieces: list[Piece], most: int, fits: Callable[[Sequence[Piece]], bool]) -> list[list[Piece]] | None:
+    """Split into the fewest stretches that each fit, the earlier ones as long as they can be."""
+    # By the position that they start at.
+    best: dict[int, list[list[Piece]]] = {len(pieces): []}
+    for start in reversed(range(len(pieces))):
+        for end in sorted(best, key=lambda end: (len(best[end]), -end)):
+            if len(best[end]) < most and fits(pieces[start:end]):
+                best[start] = [pieces[start:end], *best[end]]
+                break
+    return best.get(0)

@@ -1,0 +1,155 @@
+"""The report on one run."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from ddp_buckets_plugin.analysis.buckets.layout import SET_SHAPES, summarise_buckets
+from ddp_buckets_plugin.analysis.communication.summary import CommunicationResult, summarise_communication
+from ddp_buckets_plugin.analysis.evidence import Evidence
+from ddp_buckets_plugin.analysis.memory.account import MemoryAccount, account_memory
+from ddp_buckets_plugin.analysis.planning.balance import make_balance
+from ddp_buckets_plugin.analysis.statistics import spread_of
+from ddp_buckets_plugin.findings.balance import balance_findings
+from ddp_buckets_plugin.findings.buckets import bucket_findings
+from ddp_buckets_plugin.findings.communication import communication_findings
+from ddp_buckets_plugin.findings.memory import memory_findings
+from ddp_buckets_plugin.findings.reducer import reducer_findings
+from ddp_buckets_plugin.model.problem import Problem
+from ddp_buckets_plugin.report.settings import collect_settings
+from ddp_buckets_plugin.report.verdict import write_verdict
+from ddp_buckets_plugin.schema.report import Finding, RankReport, RunKind, RunReport, RunSummary
+from ddp_buckets_plugin.schema.statistics import Spread
+
+_SEVERITY_ORDER = ("critical", "warning", "info")
+
+
+def build_report(evidence: Evidence) -> RunReport:
+    run = evidence.run
+    report = RunReport(
+        name=run.name,
+        world_size=run.world_size,
+        kind=None,
+        problems=run.problems,
+        window=run.window,
+        windows=run.windows,
+    )
+    if run.traces:
+        report = _with_figures(report, evidence)
+        report = replace(report, findings=_findings(report, evidence))
+    worst = report.findings[0] if report.findings else None
+    summary = replace(
+        report.summary,
+        worst_severity=worst.severity if worst else None,
+        worst_finding=worst.title if worst else None,
+        problem_count=len(report.problems),
+    )
+    return replace(report, summary=summary, verdict=write_verdict(report))
+
+
+def _with_figures(report: RunReport, evidence: Evidence) -> RunReport:
+    traces = evidence.run.traces
+    buckets = summarise_buckets(evidence)
+    communication = summarise_communication(evidence)
+    memory = account_memory(evidence)
+    ranks = tuple(_rank_report(evidence, rank, communication, memory) for rank in traces)
+    spread = _spread(ranks)
+    return replace(
+        report,
+        kind=_kind(evidence),
+        backend=traces[evidence.reference_rank].header.backend,
+        simulated=next((trace.header.simulated for trace in traces.values() if trace.header.simulated), None),
+        problems=(*report.problems, *_evidence_problems(evidence), *evidence.matching.problems, *memory.problems),
+        summary=RunSummary(
+            rank_count=len(ranks),
+            bucket_count=len(buckets.observed) or None,
+            step_us=spread["step_us"].median if "step_us" in spread else None,
+            exposed_us=communication.summary.exposed_us,
+            peak_memory_bytes=int(spread["memory_bytes"].maximum) if "memory_bytes" in spread else None,
+        ),
+        steps=communication.steps,
+        settings=collect_settings(evidence, buckets, ranks),
+        buckets=buckets,
+        communication=communication.summary,
+        memory=memory.summary,
+        rank_numbers=tuple(traces),
+        spread=spread,
+        ranks=ranks,
+        gpus=memory.gpus,
+    )
+
+
+def _kind(evidence: Evidence) -> RunKind:
+    traces = evidence.run.traces.values()
+    if any(reduction.is_ddp for reduction in evidence.reductions.values()):
+        return "ddp"
+    if any(phase.kind == "data_parallel_forward" for trace in traces for phase in trace.phases):
+        return "data_parallel"
+    communicates = any(trace.collectives or len(trace.communication.start_us) for trace in traces)
+    return "other_distributed" if communicates or (evidence.run.world_size or 1) > 1 else "single_process"
+
+
+def _rank_report(
+    evidence: Evidence, rank: int, communication: CommunicationResult, memory: MemoryAccount
+) -> RankReport:
+    trace, times, placement = evidence.run.traces[rank], communication.ranks[rank], memory.placements[rank]
+    return RankReport(
+        rank=rank,
+        file=trace.file,
+        complete=trace.complete,
+        host=placement.host,
+        pid=placement.pid,
+        gpu=placement.gpu,
+        device_name=placement.device_name,
+        batch_size=(trace.record and trace.record.batch_size) or trace.batch_size,
+        overlap_pct=times.overlap_pct,
+        communication=times.operations,
+        typical_step=times.typical_step,
+        steps=times.steps,
+        bucket_times=times.bucket_times,
+        memory=memory.ranks[rank],
+        unknown=times.unknown,
+    )
+
+
+def _spread(ranks: Iterable[RankReport]) -> dict[str, Spread]:
+    ranks = list(ranks)
+    steps = [rank.typical_step for rank in ranks if rank.typical_step]
+    spreads = {
+        "step_us": spread_of(step.duration_us for step in steps),
+        "compute_us": spread_of(step.compute_us + step.overlapped_us for step in steps),
+        "exposed_us": spread_of(step.exposed_us for step in steps),
+        "wait_us": spread_of(step.wait_us for step in steps),
+        "memory_bytes": spread_of(rank.memory.total_bytes for rank in ranks),
+    }
+    return {name: spread for name, spread in spreads.items() if spread}
+
+
+def _evidence_problems(evidence: Evidence) -> list[Problem]:
+    problems = []
+    bare = [trace for trace in evidence.run.traces.values() if trace.complete and not trace.has_shapes]
+    if bare:
+        recorded = all(trace.record for trace in bare)
+        lacks = "the sizes of some collectives" if recorded else "parameters and some sizes"
+        message = f"The profiler did not record tensor shapes, so {lacks} are unknown. {SET_SHAPES}"
+        problems.append(Problem("no-shapes", bare[0].file if len(bare) == 1 else None, message))
+    reduction = evidence.reductions[evidence.reference_rank]
+    if reason := reduction.unknown or reduction.gap:
+        problems.append(Problem("layout-unknown", None, reason))
+    return problems
+
+
+def _findings(report: RunReport, evidence: Evidence) -> tuple[Finding, ...]:
+    findings = [
+        *bucket_findings(report),
+        *reducer_findings(report),
+        *memory_findings(report),
+        *communication_findings(report),
+        *balance_findings(report, make_balance(evidence, report)),
+    ]
+    return tuple(
+        sorted(
+            findings,
+            key=lambda f: (_SEVERITY_ORDER.index(f.severity), -(f.cost_us_per_step or 0), -(f.cost_bytes or 0)),
+        )
+    )

@@ -52,7 +52,7 @@ _ADVICE: dict[ContextCause | None, tuple[str, str]] = {
     ),
     "stray_tensor": (
         'Tensors are made there during training, likely by `.cuda()` or `"cuda"` without a number.',
-        f"{_SET_DEVICE}, and create tensors on the model's device.",
+        f"{_SET_DEVICE}, create tensors on the model's device, and pass `map_location` to `torch.load`.",
     ),
     None: (
         "The usual cause is a CUDA call made while GPU 0 is still the current device, or `torch.load` without "
@@ -60,7 +60,7 @@ _ADVICE: dict[ContextCause | None, tuple[str, str]] = {
         f'{_SET_DEVICE}, and load checkpoints with `map_location="cpu"`.',
     ),
 }
-_FIND_THE_LINE = "The launcher, `python -m ddp_buckets_plugin.run`, can watch start-up and name the line."
+_FIND_THE_LINE = "To find the line, launch with `-m ddp_buckets_plugin.run --watch-startup`."
 
 
 class _Stray(Struct, frozen=True, kw_only=True):

@@ -79,7 +79,7 @@ def usage_of(rank: int, trace: Trace, reduction: Reduction) -> Usage:
         visible_gpus=max(len(trace.header.devices), len(visible)),
         data_parallel=any(phase.kind == "data_parallel_forward" for phase in trace.phases),
         allocator=_allocator(trace, allocator_device(trace), recorded),
-        visits=_visits(trace, ordinal),
+        visits={} if ordinal is None else _visits(trace, ordinal),
         tensors=tensor_memory(trace, reduction),
         record=record,
     )
@@ -152,7 +152,7 @@ def _allocator(trace: Trace, device: int | None, recorded: RecordedGpu | None) -
     )
 
 
-def _visits(trace: Trace, own: int | None) -> dict[int, Visit]:
+def _visits(trace: Trace, own: int) -> dict[int, Visit]:
     kernel_us, counts = _kernel_time_us(trace), _allocation_counts(trace)
     work = kernel_us or {ordinal: count for ordinal, count in counts.items() if count >= _WORKING_ALLOCATIONS}
     most_work = max(work.values(), default=0.0)

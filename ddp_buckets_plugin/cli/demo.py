@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import signal
 import time
 from pathlib import Path
 
@@ -26,6 +27,9 @@ def run(args: argparse.Namespace) -> int:
         url = tensorboard.launch()
     except program.TensorBoardServerException as error:
         raise UsageError(f"{error.msg}. Choose another `--port` or `--host`.") from None
+    # A shell that starts a command in the background has it ignore SIGINT, and then nothing gentle would stop it.
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
         print(f"DDP Buckets is at {url}#ddp_buckets (Ctrl-C stops it)", flush=True)
         while True:

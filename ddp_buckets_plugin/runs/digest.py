@@ -1,6 +1,7 @@
 """Reading one trace into a form that can cross processes and rest in the cache."""
 
 from collections.abc import Callable, Generator, Sequence
+from typing import BinaryIO, cast
 
 from msgspec import Struct
 
@@ -28,11 +29,25 @@ class Digest(Struct, frozen=True, kw_only=True):
 Reader = Callable[[Sequence[StoredFile], Limits], Generator[tuple[StoredFile, Digest], None, None]]
 
 
+class _Watched:
+    """Lets a failure of the disk or the network past the reader, which would report it as a fault of the file."""
+
+    def __init__(self, stream: BinaryIO, file: StoredFile) -> None:
+        self._stream = stream
+        self._file = file
+
+    def read(self, size_bytes: int) -> bytes:
+        try:
+            return self._stream.read(size_bytes)
+        except OSError as error:
+            raise InputError(unreadable(self._file, error).message) from None
+
+
 def digest_file(file: StoredFile, limits: Limits) -> Digest:
     """Never raises: one bad file costs one file."""
     try:
         with open_file(file) as stream:
-            result = read_trace(stream, file.name, limits)
+            result = read_trace(cast(BinaryIO, _Watched(stream, file)), file.name, limits)
         if result is None or isinstance(result, Problem):
             return Digest(problem=result)
         return Digest(outline=outline_of(result), packed_trace=pack(result))

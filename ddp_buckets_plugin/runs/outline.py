@@ -5,14 +5,14 @@ import re
 
 from msgspec import Struct
 
-from ddp_buckets_plugin.errors import InputError
 from ddp_buckets_plugin.model.trace import Trace
 from ddp_buckets_plugin.runs.files import StoredFile
 from ddp_buckets_plugin.runs.storage import read_start
 from ddp_buckets_plugin.traces.reader import read_trace
 
 _KEPT_ALL_REDUCES = 128
-_PEEK_BYTES = 32 << 10
+#: The header can be long: it lists the process groups, and holds the recorder's record.
+_PEEK_BYTES = (8 << 10, 128 << 10, 8 << 20)
 _RANK_IN_NAME = re.compile(r"(?<![a-z])(?<!local[-_])rank[-_.= ]?(\d{1,7})(?!\d)", re.IGNORECASE)
 
 
@@ -58,11 +58,17 @@ def outline_of(trace: Trace) -> Outline:
 
 def peek_outline(file: StoredFile) -> Outline | None:
     """Outline a trace from its first bytes. Only what is known at its start can be trusted."""
-    try:
-        trace = read_trace(io.BytesIO(read_start(file, _PEEK_BYTES)), file.name)
-    except (OSError, InputError):
-        return None
-    return outline_of(trace) if isinstance(trace, Trace) else None
+    for size_bytes in _PEEK_BYTES:
+        try:
+            trace = read_trace(io.BytesIO(read_start(file, size_bytes)), file.name)
+        except Exception:
+            # Reading the whole file will name the fault. It must not end the scan.
+            return None
+        if isinstance(trace, Trace):
+            return outline_of(trace)
+        if size_bytes >= file.size_bytes:
+            break
+    return None
 
 
 def rank_in_name(path: str) -> int | None:

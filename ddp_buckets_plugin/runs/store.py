@@ -2,8 +2,11 @@
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
+
+from msgspec.structs import replace
 
 from ddp_buckets_plugin.errors import DdpBucketsError, UsageError
 from ddp_buckets_plugin.model.limits import Limits
@@ -51,6 +54,7 @@ class Store:
         #: By revision: the line of each run that has been read; None for a folder that proved to hold no trace.
         self._entries: dict[str, RunEntry | None] = {}
         self._to_retry: set[str] = set()
+        self._retries: Counter[str] = Counter()
         self._summarising = False
 
     def entries(self) -> Iterator[RunEntry]:
@@ -61,7 +65,8 @@ class Store:
             state = "loading" if revision in loading else "unread"
             unread = RunEntry(name=files.name, file_count=len(files.traces), revision=revision, state=state)
             if entry := entries.get(revision, unread):
-                yield entry
+                # A retry can change the result though no file changed, and clients go by the revision.
+                yield replace(entry, revision=f"{revision}.{self._retries[revision]}")
 
     def loaded(self, name: str, window: int | None, assumptions: Assumptions, *, with_traces: bool) -> Job:
         """Return the job that holds the run's report, or raise StillLoadingError, or the error that ended it."""
@@ -86,8 +91,9 @@ class Store:
         self._catalog.rescan(_RESCAN_PATIENCE_S)
         with self._lock:
             self._jobs = {key: job for key, job in self._jobs.items() if not job.worth_retrying}
-            while self._to_retry:
-                self._entries.pop(self._to_retry.pop(), None)
+            self._entries = {key: entry for key, entry in self._entries.items() if key not in self._to_retry}
+            self._retries.update(self._to_retry)
+            self._to_retry.clear()
 
     def summarise_all(self) -> None:
         """Read the unread runs one by one, behind any that a client has open."""

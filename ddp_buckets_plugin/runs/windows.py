@@ -63,6 +63,8 @@ def _place(outline: Outline, groups: list[Group]) -> None:
     # Windows that follow each other closely can both touch a rank that lags.
     concurrent.sort(key=lambda group: abs(_start_s(group.anchor) - _start_s(outline)))
     for group in concurrent:
+        if seat not in group.members and _may_only_seem_concurrent(group.anchor, outline):
+            continue
         holder = group.members.setdefault(seat, outline)
         if holder is outline:
             return
@@ -70,6 +72,11 @@ def _place(outline: Outline, groups: list[Group]) -> None:
             group.duplicates.append((outline, holder))
             return
     groups.append(Group({seat: outline}))
+
+
+def _may_only_seem_concurrent(one: Outline, other: Outline) -> bool:
+    """Without step numbers, a wrong clock can lay one window over the next."""
+    return one.steps is None and one.host != other.host and _in_lockstep(one, other) is False
 
 
 def _best_window(group: Group, windows: Sequence[Group]) -> Group | None:

@@ -1,0 +1,114 @@
+"""S3 against a moto server on loopback. No setting here lets a client look for a real cloud or its metadata service."""
+
+import json
+import os
+import sys
+
+import boto3
+import fsspec
+import pytest
+import s3fs
+from moto.server import ThreadedMotoServer
+
+from ddp_buckets_plugin import load
+from ddp_buckets_plugin.errors import InputError
+from tests.support.logdirs import Job, file_problems, files_by_rank, only_report
+from tests.support.tensorboard import ask_json, fetch, run_names, running_tensorboard, wait_for
+
+
+@pytest.fixture(scope="module")
+def endpoint():
+    server = ThreadedMotoServer(ip_address="127.0.0.1", port=0, verbose=False)
+    server.start()
+    yield "http://{}:{}".format(*server.get_host_and_port())
+    server.stop()
+
+
+@pytest.fixture(autouse=True)
+def only_moto(endpoint, monkeypatch, tmp_path):
+    for name in list(os.environ):
+        if name.startswith("AWS_") or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    settings = {
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": "dummy",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_ENDPOINT_URL": endpoint,
+        "S3_ENDPOINT": endpoint,
+        **dict.fromkeys(("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"), str(tmp_path / "absent")),
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    s3fs.S3FileSystem.clear_instance_cache()
+
+
+@pytest.fixture
+def put(only_moto, endpoint):
+    client = boto3.session.Session().client("s3", endpoint_url=endpoint)
+    client.create_bucket(Bucket="team")
+    return lambda key, text: client.put_object(Bucket="team", Key=key, Body=text.encode())
+
+
+def test_the_tab_reads_a_bucket_and_sees_a_late_file(put):
+    put("tab/cap [25] é/rank0.json", Job().text(0))
+    put("tab-beside/other/rank0.json", Job().text(0))
+
+    with running_tensorboard("--logdir", "s3://team/tab/", "--ddp_buckets_jobs=1") as url:
+
+        def ranks():
+            (name,) = run_names(url, rescan=1)
+            return ask_json(url, "run", run=name)["rank_numbers"]
+
+        assert run_names(url) == ["cap [25] é"]
+        assert ranks() == [0]
+        put("tab/cap [25] é/rank1.json", Job().text(1))
+        wait_for(lambda: ranks() == [0, 1])
+
+
+def test_a_bucket_gives_the_report_of_the_same_files_on_disk(put, tmp_path):
+    for path in Job().write_all(tmp_path / "same"):
+        put(f"same/{path.name}", path.read_text())
+    put("same/", "")
+    put("same/empty.txt", "")
+
+    assert only_report("s3://team/same") == only_report(tmp_path / "same")
+
+
+def test_an_overwritten_object_is_read_again(put):
+    put("again/rank0.json", Job().text(0))
+    put("again/rank1.json", "")
+    assert ("truncated", "rank1.json") in file_problems(only_report("s3://team/again"))
+
+    put("again/rank1.json", Job().text(1))
+
+    assert files_by_rank(only_report("s3://team/again")) == {0: "rank0.json", 1: "rank1.json"}
+
+
+def test_an_absent_bucket_is_named():
+    with pytest.raises(InputError, match="s3://absent/logs: it does not exist"):
+        load("s3://absent/logs")
+
+
+def test_missing_credentials_are_named_in_the_tab(monkeypatch):
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+
+    with running_tensorboard("--logdir", "s3://team/logs") as url:
+        assert run_names(url) == []
+        (error,) = ask_json(url, "runs")["errors"]
+        assert json.loads(fetch(f"{url}data/plugins_listing")[2])["ddp_buckets"]["enabled"]
+
+    assert "s3://team/logs" in error
+    assert "AWS_ACCESS_KEY_ID" in error
+
+
+@pytest.mark.parametrize(("scheme", "package"), [("s3", "s3fs"), ("gs", "gcsfs")])
+def test_a_missing_package_is_named(monkeypatch, scheme, package):
+    monkeypatch.setitem(sys.modules, package, None)
+    monkeypatch.setattr(sys.modules["fsspec.registry"], "registry", {})
+    with pytest.raises(ImportError):
+        fsspec.get_filesystem_class(scheme)
+
+    with pytest.raises(InputError, match=f"`pip install {package}`"):
+        load(f"{scheme}://team/logs")

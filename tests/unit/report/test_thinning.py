@@ -1,0 +1,53 @@
+import pytest
+from msgspec.structs import replace
+
+from ddp_buckets_plugin.report.thinning import thin_report
+from ddp_buckets_plugin.schema.memory import Gpu, GpuProcess, RankMemory
+from ddp_buckets_plugin.schema.report import Finding
+from tests.support.logdirs import Job, only_report
+
+
+@pytest.fixture(scope="module")
+def with_ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    Job().write_all(folder)
+    report = only_report(folder)
+
+    def with_ranks(count, changes=None):
+        ranks = [replace(report.ranks[0], rank=rank, **(changes or {}).get(rank, {})) for rank in range(count)]
+        gpus = [
+            Gpu(
+                host=f"h{rank}",
+                index=0,
+                name=None,
+                total_bytes=None,
+                processes=(GpuProcess(pid=1, rank=rank, bytes=1),),
+            )
+            for rank in range(count)
+        ]
+        return replace(report, ranks=tuple(ranks), gpus=tuple(gpus), rank_numbers=tuple(range(count)))
+
+    return with_ranks
+
+
+def test_up_to_32_ranks_all_are_kept(with_ranks):
+    assert thin_report(with_ranks(32)) == with_ranks(32)
+    assert len(thin_report(with_ranks(33)).ranks) == 32
+
+
+def test_the_outliers_and_the_asked_rank_are_kept_beside_an_even_sample(with_ranks):
+    slow = replace(with_ranks(1).ranks[0].typical_step, compute_us=1e9)
+    changes = {101: {"typical_step": slow}, 503: {"memory": RankMemory(total_bytes=1 << 40)}, 707: {"complete": False}}
+    findings = [
+        Finding(id="x", severity="info", ranks=ranks, title="", detail="", fix="", view="memory")
+        for ranks in (tuple(range(1024)), (909,))
+    ]
+
+    thinned = thin_report(replace(with_ranks(1024, changes), findings=tuple(findings)), asked_rank=1001)
+
+    kept = [rank.rank for rank in thinned.ranks]
+    assert {101, 503, 707, 909, 1001} <= set(kept)
+    assert (len(kept), kept) == (33, sorted(kept))
+    assert {rank // 128 for rank in kept} == set(range(8))
+    assert [gpu.host for gpu in thinned.gpus] == [f"h{rank}" for rank in kept]
+    assert len(thinned.rank_numbers) == 1024

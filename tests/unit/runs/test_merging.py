@@ -1,0 +1,94 @@
+import shutil
+
+import pytest
+
+from tests.support.logdirs import Job, file_problems, files_by_rank, reports_in
+from tests.support.shared import DATA, needs_shared
+
+
+@pytest.mark.parametrize("names", [("rank0", "rank1"), ("0", "1"), ("worker_1", "worker_2"), ("ada", "grace")])
+def test_a_folder_for_each_rank_is_one_run(tmp_path, names):
+    for rank, name in enumerate(names):
+        Job().write(tmp_path / "job" / name / "trace.json", rank)
+
+    reports = reports_in(tmp_path)
+
+    assert list(reports) == ["job"]
+    assert files_by_rank(reports["job"]) == {rank: f"{name}/trace.json" for rank, name in enumerate(names)}
+    assert file_problems(reports["job"]) == set()
+
+
+def test_a_folder_for_each_host_is_one_run_named_for_the_logdir(tmp_path):
+    for rank in range(4):
+        Job(world_size=4).write(tmp_path / f"logs/node{rank // 2}/{rank % 2}.json.gz", rank, host=f"h{rank // 2}")
+
+    assert len(reports_in(tmp_path / "logs")["logs"].ranks) == 4
+
+
+def test_rank_folders_are_joined_despite_a_wrong_clock_an_empty_file_and_a_neighbour(tmp_path):
+    job = Job(world_size=3)
+    job.write(tmp_path / "job/rank0/trace.json", 0)
+    job.write(tmp_path / "job/rank1/trace.json", 1, host="other", clock_error_s=3600)
+    job.write(tmp_path / "job/rank2/trace.json", 2).write_bytes(b"")
+    Job(pid=500).write_all(tmp_path / "job/baseline")
+
+    reports = reports_in(tmp_path)
+
+    assert {name: len(report.ranks) for name, report in reports.items()} == {"job": 2, "job/baseline": 2}
+    assert {file for _, file in file_problems(reports["job"])} == {"rank2/trace.json", None}
+
+
+@pytest.mark.parametrize(
+    "pattern", ["iteration_{step}/rank{{}}.json", "step{step}/rank{{}}/t.json", "rank{{}}/{step}/t.json"]
+)
+def test_a_folder_for_each_step_is_one_run_with_windows(tmp_path, pattern):
+    for step in (9, 10, 100):
+        Job().write_all(tmp_path / "job", pattern.format(step=step), steps=[step])
+
+    reports = reports_in(tmp_path)
+
+    assert list(reports) == ["job"]
+    assert [(window.first_step, window.complete) for window in reports["job"].windows] == [
+        (9, True),
+        (10, True),
+        (100, True),
+    ]
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        pytest.param({"a": (Job(), [0, 1]), "b": (Job(pid=500), [1, 0])}, id="two whole jobs at one time"),
+        pytest.param({"lr_1": (Job(), [0, 1]), "lr_2": (Job(), [0, 1])}, id="copies"),
+        pytest.param({"cap_10": (Job(), [0, 1]), "cap_25": (Job(start_s=9), [0, 1])}, id="a sweep in one process"),
+        pytest.param({"run1": (Job(), [0]), "run2": (Job(pid=500), [1])}, id="named as experiments"),
+        pytest.param({"a": (Job(), [0]), "b": (Job(pid=500, start_s=900), [1])}, id="other ranks at another time"),
+        pytest.param({"rank0": (Job(), [0]), "rank1": (Job(world_size=4), [1])}, id="another world"),
+        pytest.param(
+            {"step_1": (Job(), [0, 1]), "step_2": (Job(pid=500, start_s=9), [0, 1])}, id="stages of a pipeline"
+        ),
+        pytest.param({"gpu0": (Job(None), [0]), "gpu1": (Job(None, pid=500), [0])}, id="single processes"),
+    ],
+)
+def test_separate_jobs_stay_separate(tmp_path, folders):
+    for name, (job, ranks) in folders.items():
+        for position, rank in enumerate(ranks):
+            job.write(tmp_path / name / f"{position}.json", rank)
+
+    assert list(reports_in(tmp_path)) == list(folders)
+
+
+def test_two_jobs_that_profiled_different_steps_stay_separate(tmp_path):
+    Job().write_all(tmp_path / "model_1", steps=[2, 3])
+    Job(pid=500, start_s=60).write_all(tmp_path / "model_2", steps=[10, 11])
+
+    assert list(reports_in(tmp_path)) == ["model_1", "model_2"]
+
+
+@needs_shared
+def test_real_traces_in_a_folder_for_each_worker(tmp_path):
+    for number, trace in enumerate(sorted((DATA / "traces/ddp-dlrm-v100-ws8").glob("*.gz"))):
+        (tmp_path / f"job/worker{number}").mkdir(parents=True)
+        shutil.copy(trace, tmp_path / f"job/worker{number}")
+
+    assert list(files_by_rank(reports_in(tmp_path)["job"])) == list(range(8))

@@ -1,0 +1,151 @@
+import shutil
+
+import pytest
+
+from ddp_buckets_plugin.errors import UsageError
+from tests.support.logdirs import Job, file_problems, files_by_rank, only_report
+from tests.support.shared import DATA, needs_shared
+
+RESTARTED = Job(pid=500, start_s=30)
+
+
+def windows(report):
+    return [(window.first_step, window.last_step, window.rank_count, window.complete) for window in report.windows]
+
+
+def test_windows_are_matched_by_step_and_the_latest_complete_one_is_reported(tmp_path):
+    Job().write(tmp_path / "a0.json", 0, steps=[2, 3])
+    Job().write_all(tmp_path, "b{}.json", steps=[4, 5])
+    Job().write_all(tmp_path, "c{}.json", steps=[10, 11])
+    Job().write(tmp_path / "d1.json", 1, steps=[20, 21])
+
+    report = only_report(tmp_path)
+
+    assert windows(report) == [(2, 3, 1, False), (4, 5, 2, True), (10, 11, 2, True), (20, 21, 1, False)]
+    assert files_by_rank(report) == {0: "c0.json", 1: "c1.json"}
+    assert file_problems(report) == {("incomplete-window", None)}
+    assert files_by_rank(only_report(tmp_path, window=0)) == {0: "a0.json"}
+    with pytest.raises(UsageError, match=r"4 windows.*no window 4"):
+        only_report(tmp_path, window=4)
+
+
+def test_ranks_whose_steps_only_partly_agree_share_a_window(tmp_path):
+    Job().write(tmp_path / "0.json", 0, steps=[2, 3, 4])
+    Job().write(tmp_path / "1.json", 1, steps=[3, 4, 5])
+
+    assert windows(only_report(tmp_path)) == [(2, 5, 2, True)]
+
+
+def test_without_step_marks_windows_are_matched_by_time(tmp_path):
+    job = Job(step_marks=False)
+    job.write(tmp_path / "a0.json", 0, steps=[0, 1])
+    job.write_all(tmp_path, "b{}.json", steps=[5, 6])
+    job.write(tmp_path / "c1.json", 1, steps=[9, 10])
+
+    report = only_report(tmp_path)
+
+    assert [window.rank_count for window in report.windows] == [1, 2, 1]
+    assert files_by_rank(report) == {0: "b0.json", 1: "b1.json"}
+
+
+@pytest.mark.parametrize("step_marks", [True, False])
+@pytest.mark.parametrize("clock_error_s", [-86_400, -3, 0.4, 3600])
+def test_a_wrong_clock_does_not_split_a_window(tmp_path, clock_error_s, step_marks):
+    job = Job(step_marks=step_marks)
+    for name, steps in (("a", [2, 3]), ("b", [6, 7])):
+        job.write(tmp_path / f"{name}0.json", 0, steps=steps)
+        job.write(tmp_path / f"{name}1.json", 1, steps=steps, host="other", clock_error_s=clock_error_s)
+
+    report = only_report(tmp_path)
+
+    assert [window.complete for window in report.windows] == [True, True]
+    assert files_by_rank(report) == {0: "b0.json", 1: "b1.json"}
+
+
+def test_a_restarted_job_gets_windows_of_its_own(tmp_path):
+    Job().write_all(tmp_path, "z{}.json", steps=[2, 3])
+    Job().write_all(tmp_path, "y{}.json", steps=[8, 9])
+    RESTARTED.write_all(tmp_path, "a{}.json", steps=[2, 3])
+
+    report = only_report(tmp_path)
+
+    assert windows(report) == [(2, 3, 2, True), (8, 9, 2, True), (2, 3, 2, True)]
+    assert files_by_rank(report) == {0: "a0.json", 1: "a1.json"}
+    assert file_problems(report) == {("restarted", "z0.json")}
+
+
+@pytest.mark.parametrize("host", ["node", "other"])
+def test_a_restart_that_overwrote_one_rank_is_not_paired_with_the_other(tmp_path, host):
+    Job().write_all(tmp_path)
+    RESTARTED.write(tmp_path / "rank0.json", 0, host=host)
+
+    report = only_report(tmp_path)
+
+    assert files_by_rank(report) == {0: "rank0.json"}
+    assert ("missing-ranks", None) in file_problems(report)
+
+
+def test_a_gap_in_the_first_job_is_not_filled_from_the_restart(tmp_path):
+    Job().write(tmp_path / "old1.json", 1, host="other")
+    Job(pid=500, start_s=2).write_all(tmp_path, "new{}.json")
+
+    assert files_by_rank(only_report(tmp_path)) == {0: "new0.json", 1: "new1.json"}
+
+
+def test_a_duplicate_is_named_and_the_whole_copy_is_used(tmp_path):
+    Job().write_all(tmp_path)
+    (tmp_path / "a copy.json").write_text(Job().text(1)[:-200])
+
+    report = only_report(tmp_path)
+
+    assert files_by_rank(report) == {0: "rank0.json", 1: "rank1.json"}
+    assert file_problems(report) == {("duplicate-rank", "a copy.json")}
+    assert windows(report) == [(2, 3, 2, True)]
+
+
+def test_missing_ranks_are_listed(tmp_path):
+    for rank in (1, 3):
+        Job(world_size=8).write(tmp_path / f"{rank}.json", rank)
+
+    (message,) = (problem.message for problem in only_report(tmp_path).problems if problem.id == "missing-ranks")
+
+    assert "2 of 8 ranks; none of ranks 0, 2, 4–7." in message
+
+
+@pytest.mark.parametrize(("names", "ranks"), [(("w9", "w10"), (0, 1)), (("a_rank3", "b_rank1"), (3, 1))])
+def test_traces_without_a_rank_go_by_their_names(tmp_path, names, ranks):
+    for rank, name in enumerate(names):
+        Job().write(tmp_path / name, rank, says_rank=False)
+
+    report = only_report(tmp_path)
+
+    assert files_by_rank(report) == dict(zip(ranks, names, strict=True))
+    assert file_problems(report) == {("no-rank", name) for name in names}
+
+
+def test_a_single_process_run_twice_is_two_windows_of_rank_0(tmp_path):
+    Job(None).write(tmp_path / "first.json", 0)
+    assert file_problems(only_report(tmp_path)) == set()
+    Job(None, pid=500, start_s=2).write(tmp_path / "second.json", 0)
+
+    report = only_report(tmp_path)
+
+    assert (len(report.windows), files_by_rank(report)) == (2, {0: "second.json"})
+
+
+def test_a_bystander_does_not_stand_in_for_a_missing_rank(tmp_path):
+    Job().write(tmp_path / "trainer.json", 0)
+    Job(None, pid=500).write(tmp_path / "evaluator.json", 0)
+
+    report = only_report(tmp_path)
+
+    assert files_by_rank(report) == {0: "trainer.json"}
+    assert file_problems(report) == {("missing-ranks", None), ("no-rank", "evaluator.json")}
+
+
+@needs_shared
+def test_one_rank_each_of_two_real_jobs_is_not_a_window(tmp_path):
+    for rank, name in enumerate(("small_mem_copy_none", "small_mem_view_none")):
+        shutil.copy(next((DATA / "ddp" / name).glob(f"rank{rank}.*")), tmp_path)
+
+    assert [window.rank_count for window in only_report(tmp_path).windows] == [1, 1]

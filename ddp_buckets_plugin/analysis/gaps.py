@@ -7,6 +7,7 @@ from ddp_buckets_plugin.model.units import counted
 from ddp_buckets_plugin.schema.report import RunReport
 
 _DAMAGE = ("truncated", "unreadable", "over-limit", "incomplete-window")
+_STEPS_TO_COMPARE_RANKS = 3
 
 
 def damaged_files(report: RunReport) -> str | None:
@@ -80,10 +81,10 @@ def _needs_exposed_time(report: RunReport) -> str | None:
 
 
 def _needs_yardstick(report: RunReport) -> str | None:
-    judged = [each for each in report.communication.bandwidth if each.yardstick and each.points]
-    if not judged:
-        return "There is nothing to judge its bandwidth by: pass `--link-gbit`, or save a link test in its folder."
-    return "With ranks missing, its bandwidth is only a lower bound." if all(e.lower_bound for e in judged) else None
+    judged = [series for series in report.communication.bandwidth if series.yardstick_pct is not None]
+    if judged:
+        return None
+    return "There is nothing to judge its bandwidth by: pass `--link-gbit`, or save a link test in its folder."
 
 
 def _needs_all_ranks(report: RunReport) -> str | None:
@@ -93,6 +94,8 @@ def _needs_all_ranks(report: RunReport) -> str | None:
         return damaged_files(report)
     if len(report.ranks) > 1 and not report.communication.matched:
         return "No collective could be matched across its ranks."
+    if (steady := sum(step.steady for step in report.steps)) < _STEPS_TO_COMPARE_RANKS:
+        return f"It has {counted(steady, 'steady step')}, and telling a slow rank from chance takes three."
     return None
 
 

@@ -5,8 +5,10 @@ from typing import Literal
 
 from msgspec import Struct
 
+from ddp_buckets_plugin.analysis.comparison.change import format_quantity
 from ddp_buckets_plugin.analysis.comparison.findings import SEVERITIES, at_least
-from ddp_buckets_plugin.analysis.comparison.metrics import format_quantity, memory_changes, memory_scope, step_change
+from ddp_buckets_plugin.analysis.comparison.memory import fullest_rank, peak_change, total_change
+from ddp_buckets_plugin.analysis.comparison.timing import step_change
 from ddp_buckets_plugin.analysis.gaps import FINDING_IDS, blind_spot, damaged_files, describe_problem, missing_ranks
 from ddp_buckets_plugin.schema.comparison import MetricChange
 from ddp_buckets_plugin.schema.report import RunReport
@@ -69,18 +71,19 @@ def step_gate(base: RunReport, run: RunReport, limit_pct: float, allow_missing_r
 def memory_gate(base: RunReport, run: RunReport, limit_pct: float, allow_missing_ranks: bool = False) -> GateResult:
     """Judge the fullest rank's total and its allocator's peak, each where both runs have it in the same sense."""
     gate = f"--max-memory-regression {limit_pct:g}"
-    total, peak, _ = memory_changes(base, run)
+    total, peak = total_change(base, run), peak_change(base, run)
     judged = [metric for metric in (total, peak) if metric.change_pct is not None]
     if over := [metric for metric in judged if (metric.change_pct or 0) > limit_pct]:
         return GateResult(gate, "fail", tuple(map(_describe, over)))
     reasons = [_describe(metric) for metric in judged]
     sides = {"base": base, "run": run}
-    for side, report in sides.items():
-        if memory_scope(report) in (None, "tensors"):
-            why = damaged_files(report) or "Profile it with `profile_memory=True`, or use the recorder."
+    for side, peak_bytes in (("base", peak.base), ("run", peak.run)):
+        # The known tensors leave out the activations, so they can fail the gate but not pass it.
+        if peak_bytes is None and fullest_rank(sides[side]).scope in (None, "tensors"):
+            why = damaged_files(sides[side]) or "Profile it with `profile_memory=True`."
             return GateResult(gate, "undecided", (f"The {side}'s memory was not measured. {why}", *reasons))
-    if total.change is None:
-        return GateResult(gate, "undecided", (total.note or "", *reasons))
+    if fullest_rank(base).scope != fullest_rank(run).scope or not judged:
+        return GateResult(gate, "undecided", (f"{total.label}: {total.note}", *reasons))
     return _pass_if_whole(gate, reasons, sides, allow_missing_ranks)
 
 
@@ -113,4 +116,4 @@ def _describe(metric: MetricChange) -> str:
     noise = ""
     if metric.unit == "us" and metric.noise is not None and metric.base:
         noise = f", noise ±{100 * metric.noise / metric.base:.1f}%"
-    return f"{metric.label}: {before} to {after} ({metric.change_pct:+.1f}%{noise}). {metric.note or ''}".rstrip()
+    return f"{metric.label}: {before} to {after} ({metric.change_pct:+.1f}%{noise})."

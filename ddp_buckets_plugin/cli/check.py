@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from ddp_buckets_plugin.analysis.comparison import compare_runs
 from ddp_buckets_plugin.analysis.gates import TRIGGERS, memory_gate, step_gate, trigger_gate
 from ddp_buckets_plugin.cli import options, output
 from ddp_buckets_plugin.cli.sides import load_base, load_judged_run
@@ -54,14 +55,14 @@ def run(args: argparse.Namespace) -> int:
         # A later window that is cut short takes nothing from the one that was asked for.
         report = replace(report, problems=tuple(each for each in report.problems if each.id != "incomplete-window"))
     results = [trigger_gate(report, trigger, args.allow_missing_ranks) for trigger in dict.fromkeys(args.fail_on)]
-    simulated = bool(report.simulated)
+    comparison = None
     if args.base is not None:
         base = report_of(load_base(args, report))
         results += [gate(base, report, limit_pct, args.allow_missing_ranks) for gate, limit_pct in limits.items()]
-        simulated |= bool(base.simulated)
+        comparison = compare_runs(base, report)
     # A reader that stops early must not turn a failure into a pass.
     with suppress(BrokenPipeError):
-        output.print_documents([check_document(report, results, simulated)], args.markdown)
+        output.print_documents([check_document(report, results, comparison)], args.markdown)
     return 0 if all(result.status == "pass" for result in results) else 1
 
 

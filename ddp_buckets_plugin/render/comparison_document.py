@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import zip_longest
 
-from ddp_buckets_plugin.analysis.comparison.metrics import format_quantity
+from ddp_buckets_plugin.analysis.comparison.change import format_quantity
 from ddp_buckets_plugin.analysis.gates import GateResult
 from ddp_buckets_plugin.model.units import counted, format_bytes
 from ddp_buckets_plugin.render.document import (
@@ -44,14 +44,13 @@ _STATUSES = {
 
 
 def comparison_document(comparison: Comparison) -> Document:
-    caveats, more_caveats = first_of(comparison.caveats, _MOST_ROWS, "caveats")
     return Document(
         f"Run {comparison.run} against base {comparison.base}",
         [
             Section(None, [Sentence(comparison.verdict, "strong")]),
-            Section("How far they compare", [*(Item(Sentence(caveat)) for caveat in caveats), *more_caveats]),
+            _caveats(comparison),
             Section("Settings that changed", _settings(comparison)),
-            Section("Time and memory", _metrics(comparison.metrics)),
+            Section("Time in a typical step, and memory of the fullest rank", _metrics(comparison.metrics)),
             Section("Findings that appeared", finding_items(comparison.new_findings)),
             Section("Findings that went away", finding_items(comparison.resolved_findings, explained=False)),
             Section("Buckets", _layouts(comparison)),
@@ -60,18 +59,25 @@ def comparison_document(comparison: Comparison) -> Document:
     )
 
 
-def check_document(run: RunReport, results: Sequence[GateResult], simulated: bool) -> Document:
+def check_document(run: RunReport, results: Sequence[GateResult], comparison: Comparison | None) -> Document:
     items: list[Block] = []
     for result in results:
         details = [Sentence(reason) for reason in result.reasons[:_MOST_REASONS]]
         if rest := result.reasons[_MOST_REASONS:]:
             details.append(Sentence(f"And {len(rest):,} more.", "quiet"))
         items.append(Item(Sentence(f"`{result.gate}`"), _STATUSES[result.status], details))
-    passed = sum(result.status == "pass" for result in results)
-    tally = f"{passed} of {counted(len(results), 'gate')} passed."
-    outcome = Sentence(f"Passed: {tally}", "good") if passed == len(results) else Sentence(f"Failed: {tally}", "bad")
-    title = f"Check of {run.name}" + (" (simulated data)" if simulated else "")
-    return Document(title, [Section(None, [outcome]), Section(None, items), problems_section(run)])
+    failed = sum(result.status != "pass" for result in results)
+    outcome = Sentence(f"Failed: {failed} of {counted(len(results), 'gate')} did not pass.", "bad")
+    sections = [Section(None, [outcome if failed else Sentence("Passed every gate.", "good")]), Section(None, items)]
+    if comparison:
+        sections += [_caveats(comparison), Section("Settings that changed", _settings(comparison))]
+    title = f"Check of {run.name}" + (" (simulated)" if run.simulated else "")
+    return Document(title, [*sections, problems_section(run)])
+
+
+def _caveats(comparison: Comparison) -> Section:
+    caveats, more = first_of(comparison.caveats, _MOST_ROWS, "caveats")
+    return Section("How far the runs compare", [*(Item(Sentence(caveat)) for caveat in caveats), *more])
 
 
 def _settings(comparison: Comparison) -> list[Block]:

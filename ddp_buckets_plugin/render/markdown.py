@@ -14,9 +14,9 @@ _LONGEST_CELL = 120
 _LONGEST_SENTENCE = 1200
 _CUT_SHORT = "*Cut short to fit in a comment. The JSON and the HTML export have the rest.*\n"
 #: An underscore inside a word is no emphasis, and stays bare so that the source reads well.
-_MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])")
+_MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|#$")
 #: Forges link mentions, references, addresses and emoji after parsing, so only an invisible space stops them.
-_LINKABLE = re.compile(r"@|(?<!&)#|:(?=//|[\w+\\-]+:)|www(?=\.)|\bGH(?=-\d)", re.IGNORECASE)
+_LINKABLE = re.compile(r"@|#(?=\d)|:(?=//|[\w+\\-]+:)|www(?=\.)|\bGH(?=-\d)", re.IGNORECASE)
 _BLOCK_START = re.compile(r"^(\d*)([-+=#.)])(?!\d)")
 #: A code span shows these as they are, but a table or a lax renderer would not.
 _UNFIT_FOR_CODE = re.compile(r"[<|]")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from ddp_buckets_plugin.analysis.comparison.metrics import SCOPES, memory_scope
+from ddp_buckets_plugin.analysis.comparison.memory import SCOPES, fullest_rank
 from ddp_buckets_plugin.analysis.statistics import spread_of
 from ddp_buckets_plugin.model.units import format_bytes, format_time
 from ddp_buckets_plugin.render.document import (
@@ -58,7 +58,7 @@ def time_section(run: RunReport) -> Section:
 
 def memory_section(run: RunReport) -> Section:
     blocks = _by_rank(run, _SIZES, Column("Extra contexts", "text", spare=3), _extra_contexts)
-    if scope := memory_scope(run):
+    if scope := fullest_rank(run).scope:
         blocks.append(Sentence(f"Total covers {SCOPES[scope]}.", "quiet"))
     if gpus := [gpu for gpu in run.gpus if gpu.processes]:
         blocks += _gpu_table(gpus)

@@ -26,6 +26,7 @@ from ddp_buckets_plugin.schema.report import Finding, Report, RunReport, Severit
 _SEVERITY_TONES: dict[Severity, Tone] = {"info": "info", "warning": "warning", "critical": "bad"}
 _MOST_RUNS = 60
 _MOST_ITEMS = 12
+_FIELD_LABELS = {"name": "parameter names", "wait_us": "waiting", "view_peak_saving_bytes": "saving at the peak"}
 _UNIT_SUFFIXES = ("_bytes_per_s", "_us", "_pct")
 
 
@@ -68,7 +69,7 @@ def finding_items(findings: Sequence[Finding], explained: bool = True) -> list[B
         Item(
             Sentence(finding.title, "strong"),
             Cell(f"[{finding.severity}: {finding.id}]", _SEVERITY_TONES[finding.severity]),
-            [Sentence(text) for text in (finding.detail, finding.fix) if text and explained],
+            [Sentence(finding.detail), Sentence(f"→ {finding.fix}")] if explained else [],
         )
         for finding in listed
     ]
@@ -121,7 +122,7 @@ def _facts(run: RunReport) -> str:
         return "No trace could be read."
     facts = [_rank_count(run) + (" rank" if (run.world_size or len(run.ranks)) == 1 else " ranks")]
     if run.backend:
-        facts.append(run.backend)
+        facts.append(run.backend.replace("nccl", "NCCL"))
     if run.steps:
         steady = sum(step.steady for step in run.steps)
         facts.append(counted(len(run.steps), "step") + ("" if steady == len(run.steps) else f" ({steady} steady)"))
@@ -140,7 +141,7 @@ def _unknowns(run: RunReport) -> list[Block]:
     fields: dict[str, dict[str, None]] = defaultdict(dict)
     for unknown in sources:
         for field, reason in unknown.items():
-            fields[reason][_field_label(field)] = None
+            fields[reason][_FIELD_LABELS.get(field) or _field_label(field)] = None
     reasons, more = first_of(list(fields), _MOST_ITEMS, "reasons")
     return [*(Item(Sentence(reason), Cell(", ".join(fields[reason]) + ":", "strong")) for reason in reasons), *more]
 

@@ -49,8 +49,10 @@ def operations_section(run: RunReport) -> Section:
     blocks: list[Block] = [Table(columns, [_operation_row(each) for each in operations]), *more]
     heaviest = max(operations, key=lambda each: each.total_bytes or 0)
     if heaviest.total_bytes and heaviest.avg_bytes is not None:
-        arithmetic = f"{heaviest.total_bytes:,} bytes over {counted(heaviest.calls, 'call')}"
-        blocks.append(Sentence(f"Avg Size of `{heaviest.name}` is {arithmetic}: {heaviest.avg_bytes:,}.", "quiet"))
+        arithmetic = f"{heaviest.total_bytes:,} over {counted(heaviest.calls, 'call')}"
+        early = " The window includes calls from before the rebuild." if run.buckets.first_iteration else ""
+        average = f"Avg Size of `{heaviest.name}` is {heaviest.avg_bytes:,} bytes: {arithmetic}.{early}"
+        blocks.append(Sentence(average, "quiet"))
     if any(each.lower_bound and each.transfer_us is not None for each in operations):
         blocks.append(Sentence("≤ With ranks missing, a transfer time may still hold waiting for them.", "quiet"))
     blocks += [Sentence(each.summary) for each in run.communication.bandwidth[:_MOST_ROWS] if each.yardstick]

@@ -14,15 +14,11 @@ _OPENINGS: dict[Outcome, str] = {
     "same": "No measurable change",
     "unclear": "No clear winner",
 }
-#: The first of these that is known speaks for memory.
-_MEMORY_IDS = ("peak_allocated", "memory", "gradient_memory")
-_MEMORY_NAMES = {"peak_allocated": "peak memory", "memory": "memory", "gradient_memory": "gradient memory"}
 _MOST_NAMED = 2
 
 
 def outcome_of(metrics: Sequence[MetricChange], findings: FindingChanges) -> Outcome:
-    time, memory = _time(metrics), _memory(metrics)
-    verdicts = {time.verdict, memory.verdict if memory else "same"}
+    verdicts = {metric.verdict for metric in (_time(metrics), *_memory(metrics))}
     if _alarms(findings.new):
         verdicts.add("worse")
     if _alarms(findings.resolved):
@@ -43,9 +39,11 @@ def verdict_sentence(
     findings: FindingChanges,
     different_models: bool,
 ) -> str:
-    effects = [_time_phrase(_time(metrics))]
-    if memory := _memory(metrics):
-        effects.append(_memory_phrase(memory))
+    time, memory = _time(metrics), _memory(metrics)
+    effects = [_time_phrase(time)]
+    if memory:
+        leads = any(map(_moved, memory)) and not _moved(time)
+        effects.insert(0 if leads else 1, _memory_phrase(memory))
     sentence = " and ".join(effects)
     if different_models:
         sentence += ", with a different model"
@@ -64,11 +62,15 @@ def _time(metrics: Sequence[MetricChange]) -> MetricChange:
     return per_sample if per_sample and per_sample.change is not None else by_id["step_time"]
 
 
-def _memory(metrics: Sequence[MetricChange]) -> MetricChange | None:
-    """Prefer a figure that moved: a context outside the allocator, say, leaves the allocator's peak as it was."""
-    known = [metric for id in _MEMORY_IDS for metric in metrics if metric.id == id and metric.change is not None]
-    moved = [metric for metric in known if metric.verdict not in ("same", "within_noise")]
-    return next(iter(moved or known), None)
+def _memory(metrics: Sequence[MetricChange]) -> list[MetricChange]:
+    """Return the total and the peak where they compare, or failing both, the gradients."""
+    known = {metric.id: metric for metric in metrics if metric.change is not None}
+    ids = [id for id in ("memory", "peak_allocated") if id in known] or ["gradient_memory"]
+    return [known[id] for id in ids if id in known]
+
+
+def _moved(metric: MetricChange) -> bool:
+    return metric.verdict in ("better", "worse", "changed")
 
 
 def _alarms(findings: Sequence[Finding]) -> list[str]:
@@ -83,21 +85,30 @@ def _time_phrase(metric: MetricChange) -> str:
         return f"{subject} still takes {format_time(metric.run)}"
     times = f"{format_time(metric.base)} to {format_time(metric.run)}"
     if metric.verdict == "within_noise":
-        return f"the time of {subject} is within noise ({times})"
+        return f"{metric.label.lower()} is within noise ({times})"
     direction = "more" if metric.run > metric.base else "less"
     doubt = ", noise unknown" if metric.noise is None else ""
     return f"{subject} takes {abs(metric.change_pct or 0):,.0f}% {direction} time ({times}{doubt})"
 
 
-def _memory_phrase(metric: MetricChange) -> str:
-    name = _MEMORY_NAMES[metric.id]
-    if not metric.change or metric.verdict == "within_noise":
-        return f"{name} is {'about ' if metric.change else ''}the same"
-    return f"{name} is {format_bytes(abs(metric.change))} {'higher' if metric.change > 0 else 'lower'} per rank"
+def _memory_phrase(metrics: Sequence[MetricChange]) -> str:
+    def name(metric: MetricChange) -> str:
+        other_names = {"peak_allocated": "peak memory", "gradient_memory": "gradient memory"}
+        return other_names.get(metric.id) or metric.label.lower().replace("gpu", "GPU")
+
+    def amount(change: float | None) -> str:
+        return f"{format_bytes(abs(change or 0))} {'higher' if (change or 0) > 0 else 'lower'}"
+
+    moved = list(filter(_moved, metrics))
+    if not moved:
+        return f"{name(metrics[-1])} is {'about ' if metrics[-1].change else ''}the same"
+    first, last = amount(moved[0].change), amount(moved[-1].change)
+    return f"{name(moved[0])} is {first}" + (f" (the peak {last})" if last != first else "")
 
 
 def _setting_phrase(change: SettingChange) -> str:
-    return f"`{change.name}` went from {change.base or 'unset'} to {change.run or 'unset'}"
+    before, after = ((value or "unset").replace(" to ", "–") for value in (change.base, change.run))
+    return f"`{change.name}` went from {before} to {after}"
 
 
 def _some(phrases: list[str], noun: str) -> str:

@@ -45,6 +45,7 @@ def test_a_problem_can_be_a_gate():
         ("extra-context", run_report(), "recorder"),
         ("straggler", run_report(world_size=8), "2 of 8 ranks"),
         ("straggler", run_report(communication=Communication()), "matched"),
+        ("straggler", run_report(steps_ms=(100, 101)), "2 steady steps"),
         ("low-bandwidth", run_report(), "--link-gbit"),
         ("oversized-parameter", run_report(buckets=[Bucket(bytes=8, dtype=None, parameters=())]), "record_shapes"),
         ("layout-mismatch", replace(run_report(kind="single_process"), buckets=Buckets()), "no DistributedDataP"),
@@ -120,6 +121,7 @@ def test_a_flaw_on_either_side_leaves_a_regression_undecided(gate, flaw):
         (with_memory(100), with_memory(200, scope="gpu"), "fail"),
         (with_memory(100), with_memory(30, scope="tensors", peak_allocated_bytes=None), "undecided"),
         (*[with_memory(30, scope="tensors", peak_allocated_bytes=None)] * 2, "undecided"),
+        (*[with_memory(30, scope="tensors")] * 2, "pass"),
     ],
 )
 def test_memory_is_judged_only_like_with_like(base, run, status):
@@ -130,4 +132,4 @@ def test_the_fullest_rank_decides():
     run = run_report()
     run = replace(run, ranks=(run.ranks[0], replace(run.ranks[1], memory=memory(150))))
 
-    assert memory_gate(run_report(), run, 5).reasons[0].startswith("Memory, fullest rank: 100 MiB to 150 MiB (+50.0%)")
+    assert memory_gate(run_report(), run, 5).reasons[0].startswith("Allocator memory: 100 MiB to 150 MiB (+50.0%)")

@@ -26,7 +26,7 @@ def test_a_rerun_shows_no_change():
     comparison = compare_runs(run_report(steps_ms=(100, 104, 96)), run_report(steps_ms=(103, 98, 107)))
 
     assert comparison.verdict == (
-        "No measurable change: the time of a step is within noise (100 ms to 103 ms) and peak memory is the same."
+        "No measurable change: step time is within noise (100 ms to 103 ms) and peak memory is the same."
     )
     assert (comparison.caveats, comparison.settings, comparison.moved) == ((), (), ())
 
@@ -43,7 +43,7 @@ def test_the_verdict_names_effects_causes_and_findings():
     comparison = compare_runs(base, run)
 
     assert comparison.verdict == (
-        "Mixed: a step takes 25% more time (100 ms to 125 ms) and peak memory is 10 MiB lower per rank, "
+        "Mixed: a step takes 25% more time (100 ms to 125 ms) and allocator memory is 10 MiB lower, "
         "after `gradient_as_bucket_view` went from False to True; `straggler` appeared."
     )
     assert metric(comparison, "gradient_memory").change == -10 * MIB
@@ -57,12 +57,14 @@ def test_time_is_judged_only_against_its_noise(steps_ms, outcome):
 
 
 def test_steps_that_are_not_steady_are_left_out():
-    run = run_report(steps_ms=(900, 900, 900, 100, 101))
+    run = run_report(steps_ms=(900, 500, 700, 100, 101, 102, 99))
     run = replace(run, steps=tuple(replace(step, steady=step.number > 2) for step in run.steps))
 
     comparison = compare_runs(run_report(), run)
 
-    assert (metric(comparison, "step_time").run, metric(comparison, "exposed").run) == (100_500, 10_050)
+    assert metric(comparison, "step_time").noise < 5000
+    never_steady = replace(run, steps=run.steps[:3])
+    assert metric(compare_runs(run_report(), never_steady), "step_time").verdict == "unknown"
 
 
 def test_a_setting_known_on_one_side_is_a_caveat_and_no_change():
@@ -102,6 +104,15 @@ def test_memory_of_different_scope_is_not_compared():
 
     assert (metric(comparison, "memory").change, metric(comparison, "memory").verdict) == (None, "unknown")
     assert comparison.outcome == "same"
+
+
+def test_tensors_recorded_on_one_side_only_are_no_regression():
+    plain = memory(30, scope="tensors", peak_allocated_bytes=None)
+    recorded = replace(plain, optimizer_bytes=20 * MIB, total_bytes=50 * MIB)
+
+    comparison = compare_runs(run_report(rank={"memory": plain}), run_report(rank={"memory": recorded}))
+
+    assert (metric(comparison, "memory").verdict, comparison.outcome) == ("unknown", "same")
 
 
 def test_other_world_sizes_are_judged_by_the_time_per_sample():

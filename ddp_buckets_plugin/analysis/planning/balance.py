@@ -13,7 +13,7 @@ from ddp_buckets_plugin.schema.balance import Balance, RankShare
 from ddp_buckets_plugin.schema.report import RunReport
 
 _NO_BATCH_SIZE = "The batch sizes are not known, and are taken to be equal. Profile with `record_shapes=True`."
-_NO_MEMORY = "It takes the batch size, the card's size and its peak use: profile a GPU with `profile_memory=True`."
+_NO_MEMORY = "The largest batch that fits needs a GPU trace with `record_shapes=True` and `profile_memory=True`."
 
 
 def make_balance(evidence: Evidence, report: RunReport) -> Balance:

@@ -40,7 +40,8 @@ def _why_keep(shares: Shares, names: Sequence[str], noun: str) -> str:
         return f"{keep}, although {_speed_text(shares, names)}."
     times = f"{noun}s compute for {format_time(min(shares.compute_us))} to {format_time(max(shares.compute_us))} a step"
     if shares.uneven:
-        return f"{keep}: the {times}, but no other split would gain more than the noise."
+        steps = counted(shares.step_count, "steady step")
+        return f"{keep}: the {times}, but over {steps} no other split gains more than the noise."
     return f"{keep}: the {times}, which is even to within the noise."
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from ddp_buckets_plugin.model.columns import Indices, Sizes, Times
@@ -11,6 +12,8 @@ from ddp_buckets_plugin.model.reduction import BucketContents
 from ddp_buckets_plugin.model.tensor import ELEMENT_BYTES
 
 _COMPRESSED_ELEMENT_BYTES = 2
+#: Switching threads for one call drags about as much as sending this many bytes.
+_CALL_DRAG_BYTES = 1 << 19
 
 
 class Layout(Struct, frozen=True, kw_only=True):
@@ -66,6 +69,8 @@ class Conditions(Struct, frozen=True, kw_only=True):
     compress: bool
     #: The work that a bucket needs on the device once it has arrived.
     copy_us_per_byte: float
+    #: What sending takes from the backward pass, where both run on the same processor.
+    drag_us_per_byte: float
 
 
 class Replay(Struct, frozen=True, kw_only=True):
@@ -75,7 +80,8 @@ class Replay(Struct, frozen=True, kw_only=True):
     ready_us: Times
     start_us: Times
     end_us: Times
-    #: For each pass, when the optimizer can start.
+    #: For each pass: when it ends, and when the optimizer can start.
+    backward_end_us: Times
     finish_us: Times
 
 
@@ -85,19 +91,40 @@ def replay(passes: Passes, layout: Layout, conditions: Conditions) -> Replay:
     sending_us = wire_bytes * conditions.us_per_byte
     alone_us = conditions.latency_us + sending_us
     turn_us = np.maximum(sending_us, alone_us / conditions.channels)
-    ready_us = passes.ready_us[:, layout.last_gradient[positions]]
+    # Charging a bucket's drag when it is launched is early only while the link has a backlog, and then the link decides.
+    drag_us = _drag_us(wire_bytes, conditions)
+    delay_us = np.cumsum(drag_us) - drag_us
+    ready_us = passes.ready_us[:, layout.last_gradient[positions]] + delay_us
+    backward_end_us = passes.end_us + delay_us[-1]
     end_us = _served_in_turn(ready_us + alone_us - turn_us, turn_us)
     # DDP copies buckets back only after the backward pass, each as soon as it has arrived.
     copy_us = layout.size_bytes[positions] * conditions.copy_us_per_byte
-    copied_us = _served_in_turn(np.maximum(end_us, passes.end_us[:, None]), copy_us)
+    copied_us = _served_in_turn(np.maximum(end_us, backward_end_us[:, None]), copy_us)
     return Replay(
         positions=positions,
         wire_bytes=wire_bytes,
         ready_us=ready_us,
         start_us=end_us - alone_us,
         end_us=end_us,
+        backward_end_us=backward_end_us,
         finish_us=copied_us[:, -1],
     )
+
+
+def without_drag(passes: Passes, layout: Layout, conditions: Conditions) -> Passes:
+    """Return the passes as they would have run if the buckets that they sent had not slowed them."""
+    played = replay(passes, layout, replace(conditions, drag_us_per_byte=0.0))
+    drag_us = _drag_us(played.wire_bytes, conditions)
+    totals_us = np.column_stack((np.cumsum(drag_us) - drag_us, np.cumsum(drag_us))).ravel()
+    times_us = np.column_stack((passes.ready_us, passes.end_us))
+    for row, starts_us, ends_us in zip(times_us, played.start_us, played.end_us, strict=True):
+        edges_us = np.maximum.accumulate(np.column_stack((starts_us, ends_us)).ravel())
+        row[:] = np.maximum.accumulate(row - np.interp(row, edges_us, totals_us))
+    return replace(passes, ready_us=times_us[:, :-1], end_us=times_us[:, -1])
+
+
+def _drag_us(wire_bytes: Sizes, conditions: Conditions) -> Times:
+    return (wire_bytes + _CALL_DRAG_BYTES) * conditions.drag_us_per_byte
 
 
 def _served_in_turn(arrival_us: Times, service_us: Times) -> Times:

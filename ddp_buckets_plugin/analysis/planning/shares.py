@@ -8,13 +8,13 @@ from msgspec import Struct
 
 from ddp_buckets_plugin.analysis.planning.split import split_batch
 from ddp_buckets_plugin.analysis.planning.workload import Worker
+from ddp_buckets_plugin.model.columns import Times
 
 #: Stands in for unknown batch sizes, which are taken to be equal.
 _NOMINAL_BATCH = 1000
 #: Like cards differ by a few percent in their kernels. Like processes on a busy host differ by far more.
 _LEAST_IMBALANCE = {"kernels": 1.08, "host": 1.25}
 _LEAST_GAIN_OF_STEP = 0.02
-_STANDARD_ERRORS = 2
 
 
 class Shares(Struct, frozen=True, kw_only=True):
@@ -56,7 +56,7 @@ def work_out_shares(workers: Sequence[Worker], steps: Sequence[int], step_us: fl
         # Tried on each step, so that ranks which take turns at being slow gain nothing.
         gains_us = times_us.max(axis=0) - (times_us * (np.array(split) / current)[:, None]).max(axis=0)
         gain_us = float(np.median(gains_us))
-        noise_us = max(_STANDARD_ERRORS * gains_us.std() / math.sqrt(len(steps)), _LEAST_GAIN_OF_STEP * step_us)
+        noise_us = max(_noise_us(gains_us, on_kernels), _LEAST_GAIN_OF_STEP * step_us)
         return (split, gain_us) if uneven and gain_us > noise_us else (current, 0.0)
 
     by_speed, _ = worthwhile([total] * len(workers))
@@ -72,3 +72,15 @@ def work_out_shares(workers: Sequence[Worker], steps: Sequence[int], step_us: fl
         uneven=uneven,
         step_count=len(steps),
     )
+
+
+def _noise_us(gains_us: Times, on_kernels: bool) -> float:
+    """Return a 95% bound on the typical gain. Only steps that gain less count against it."""
+    count = len(gains_us)
+    if count == 1:
+        # Kernels take the same time in each step, but one step on the host proves nothing.
+        return 0.0 if on_kernels else math.inf
+    shortfalls_us = np.maximum(np.median(gains_us) - gains_us, 0)
+    deviation_us = math.sqrt(2 * float((shortfalls_us**2).sum()) / (count - 1))
+    students_t = 2 + 10 / (count - 1) ** 2
+    return students_t * deviation_us / math.sqrt(count)

@@ -17,7 +17,7 @@ def replay_timeline(planner: Planner, settings: WhatIf) -> Timeline | None:
     passes = max(planner.passes, key=lambda each: each.ready_us.shape[1])
     row = int(np.argsort(passes.end_us)[len(passes.end_us) // 2])
     played = planner.replay(passes, settings)
-    backward_start_us, backward_end_us = float(passes.start_us[row]), float(passes.end_us[row])
+    backward_start_us, backward_end_us = float(passes.start_us[row]), float(played.backward_end_us[row])
     transfers, exposed_from_us = [], backward_end_us
     for column, position in enumerate(played.positions.tolist()):
         start_us, end_us = float(played.start_us[row, column]), float(played.end_us[row, column])

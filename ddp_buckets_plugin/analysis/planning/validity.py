@@ -1,8 +1,17 @@
 """The runs for which a replay would give a time that cannot be trusted."""
 
+from collections.abc import Sequence
+
+import numpy as np
+
 from ddp_buckets_plugin.analysis.evidence import Evidence
 from ddp_buckets_plugin.analysis.planning.passes import steady_passes
+from ddp_buckets_plugin.analysis.planning.replay import Conditions, Layout, Passes, replay
+from ddp_buckets_plugin.model.units import format_time
 from ddp_buckets_plugin.schema.report import RunReport
+
+#: The share of the step by which the replay of the run's own settings may miss what happened.
+_LARGEST_MISS = 0.25
 
 
 def why_not_replayable(evidence: Evidence, report: RunReport) -> str | None:
@@ -12,6 +21,7 @@ def why_not_replayable(evidence: Evidence, report: RunReport) -> str | None:
     hook = report.settings.get("comm_hook")
     faults = (
         (not trace.complete, "The trace was cut short, so its times are incomplete. Profile the job again."),
+        (not trace.has_shapes and not trace.record, "The trace has no shapes. Profile with `record_shapes=True`."),
         (
             any(each.compiled for each in evidence.run.traces.values()),
             "Under `torch.compile` the cap also decides where the graph is split, which moves the gradients' ready "
@@ -47,3 +57,17 @@ def why_not_replayable(evidence: Evidence, report: RunReport) -> str | None:
         ),
     )
     return next((reason for applies, reason in faults if applies), None)
+
+
+def why_unfaithful(groups: Sequence[Passes], layout: Layout, conditions: Conditions, step_us: float) -> str | None:
+    """Replay the run's own settings: what cannot reproduce the run cannot predict a change to it."""
+    for passes in groups:
+        misses_us = replay(passes, layout, conditions).end_us[:, -1] - passes.arrived_us
+        misses_us = misses_us[~np.isnan(misses_us)]
+        if len(misses_us) and (miss_us := abs(float(np.median(misses_us)))) > _LARGEST_MISS * step_us:
+            return (
+                f"A replay of the run's own settings misses the last bucket's arrival by {format_time(miss_us)} of a "
+                f"{format_time(step_us)} step. Something besides size and ready time decides when buckets arrive, "
+                "such as other traffic, a busy host or a rank whose trace is missing."
+            )
+    return None

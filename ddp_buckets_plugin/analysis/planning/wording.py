@@ -90,25 +90,25 @@ def _version_note(planner: Planner) -> str:
 
 def timing_notes(planner: Planner, settings: WhatIf) -> list[str]:
     notes = [_cost_note(planner, settings)]
-    if planner.cost is not None and settings.link_gbit != planner.current.link_gbit:
+    if planner.hardware.cost is not None and settings.link_gbit != planner.current.link_gbit:
         notes.append(
             f"Transfers are scaled from {planner.current.link_gbit:.3g} to {settings.link_gbit:g} Gbit/s, with the "
             "same latency. That holds only if the link is what limits them."
         )
-    if planner.ranks_missing:
+    if planner.hardware.ranks_missing:
         notes.append("Some ranks have no whole trace. Waiting for them counts as transfer, so gains may be overstated.")
     copies = (bool(settings.bucket_views), bool(settings.compress))
     own_copies = (bool(planner.current.bucket_views), bool(planner.current.compress))
-    if planner.copy_us_per_byte is None and (copies != own_copies or not planner.has_peers):
+    if planner.hardware.copy_us_per_byte is None and (copies != own_copies or not planner.has_peers):
         notes.append("The trace times no copy between gradients and buckets, so the time leaves such copies out.")
     return notes
 
 
 def _cost_note(planner: Planner, settings: WhatIf) -> str:
-    cost = planner.cost
+    cost = planner.hardware.cost
     if cost is None:
         return (
-            f"No transfer was measured. This assumes a ring of {planner.ranks:,} ranks at the full "
+            f"No transfer was measured. This assumes a ring of {planner.hardware.ranks:,} ranks at the full "
             f"{settings.link_gbit:g} Gbit/s, so a real job will be somewhat slower."
         )
     rate = format_rate(1e6 / cost.us_per_byte)

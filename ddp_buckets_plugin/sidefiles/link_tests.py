@@ -9,7 +9,9 @@ from ddp_buckets_plugin.sidefiles.text import decode_text
 
 #: In a job's log the table can come after any amount of other output, so the name alone must be enough.
 _LIKELY_NAME = re.compile(r"nccl|rccl|_perf|all[-_]?(reduce|gather)|sendrecv|^slurm-.*\.out$", re.IGNORECASE)
-_OTHER_FORMAT = re.compile(r"\.(json|gz|zip|so|pt|pth|py|sh|png|sqlite|nsys-rep)$|tfevents", re.IGNORECASE)
+_OTHER_FORMAT = re.compile(r"\.(json|gz|py|sh|sbatch|xml)$|tfevents|^nvidia[-_]smi", re.IGNORECASE)
+_NOT_A_LOG = re.compile(r"\s*(\{|\[\s*\{|#!)|.{0,256}[\x01-\x06]", re.DOTALL)
+_ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"BZh", b"\xfd7zXZ")
 _SIGNS = ("nThread", "busbw", "Collective test starting", "NCCL INFO", "NCCL version", "ccl-tests", "_perf ")
 
 
@@ -18,7 +20,10 @@ def may_be_link_test(name: str, head: bytes) -> bool:
     if FORMAT_KEY in text[:256]:
         return True
     name = name.rpartition("/")[2]
-    return not _OTHER_FORMAT.search(name) and (bool(_LIKELY_NAME.search(name)) or any(sign in text for sign in _SIGNS))
+    # A trace can have any name, and names NCCL in its head.
+    if not head or _NOT_A_LOG.match(text) or head.startswith(_ARCHIVES) or _OTHER_FORMAT.search(name):
+        return False
+    return bool(_LIKELY_NAME.search(name)) or any(sign in text for sign in _SIGNS)
 
 
 def read_link_tests(data: bytes, file: str) -> tuple[LinkTest, ...]:

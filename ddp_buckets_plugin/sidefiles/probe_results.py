@@ -9,7 +9,6 @@ from ddp_buckets_plugin.errors import InputError
 from ddp_buckets_plugin.model.link import LinkSample, LinkTest
 
 FORMAT_KEY = "ddp_buckets_probe"
-FILE_NAME = "link-probe.json"
 _VERSION = 1
 
 _Microseconds = Annotated[float, Meta(ge=1e-3, le=1e12)]

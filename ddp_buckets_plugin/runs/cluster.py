@@ -30,7 +30,7 @@ def cluster_source(address: str, cache: Cache, limits: Limits) -> Iterator[Sourc
         raise UsageError('`--scheduler` needs Dask: run `pip install "dask[distributed]"`.') from None
     client_class: Any = distributed.Client
     try:
-        client = client_class(address, timeout=_CONNECT_TIMEOUT_S, set_as_default=False)
+        client = client_class(address, timeout=_CONNECT_TIMEOUT_S)
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot reach the Dask scheduler at {address}: {error}") from None
     with client:
@@ -80,7 +80,7 @@ def _result(future: Any, file: StoredFile) -> Digest:
     except KilledWorker:
         return failed_digest(file, "every Dask worker that read it died, perhaps for lack of memory")
     except Exception as error:
-        raise InputError(f"The Dask cluster failed on {file.name}: {type(error).__name__}: {error}") from None
+        raise InputError(f"The Dask cluster failed on {file.name}: {error}") from None
     return digest
 
 

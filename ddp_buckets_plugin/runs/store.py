@@ -62,8 +62,12 @@ class Store:
             loading = {job.revision for job in self._jobs.values() if job.running}
             entries = dict(self._entries)
         for files, revision in self._catalog.runs.values():
-            state = "loading" if revision in loading else "unread"
-            unread = RunEntry(name=files.name, file_count=len(files.traces), revision=revision, state=state)
+            unread = RunEntry(
+                name=files.name,
+                file_count=len(files.traces),
+                revision=revision,
+                state="loading" if revision in loading else "unread",
+            )
             if entry := entries.get(revision, unread):
                 # A retry can change the result though no file changed, and clients go by the revision.
                 yield replace(entry, revision=f"{revision}.{self._retries[revision]}")

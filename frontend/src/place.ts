@@ -10,13 +10,14 @@ const WITHIN_RUN = [
   "step",
   "bucket",
   "bucket_cap_mb",
+  "link_gbit",
   "cap",
   "torch",
   "views",
   "compress",
   "link",
 ] as const;
-const KEYS = ["run", "view", "base", "link_gbit", ...WITHIN_RUN] as const;
+const KEYS = ["run", "view", "base", ...WITHIN_RUN] as const;
 
 export type Place = Partial<Record<(typeof KEYS)[number], string>>;
 

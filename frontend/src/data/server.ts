@@ -1,10 +1,13 @@
 import type { Params, Source } from "./source";
 
-/** Relative to the frame's base address, so it holds under `--path_prefix` and behind a proxy. */
-export const routeUrl = (route: string, params: Params): string => `${route}?${new URLSearchParams(params)}`;
+const STILL_LOADING = 202;
+const POLL_MS = 400;
 
-export async function request(route: string, params: Params): Promise<Response> {
-  const response = await fetch(routeUrl(route, params)).catch(() => {
+export const untilNextPoll = (): Promise<void> => new Promise((resume) => setTimeout(resume, POLL_MS));
+
+async function request(route: string, params: Params): Promise<Response> {
+  // Relative to the frame's base address, so it holds under `--path_prefix` and behind a proxy.
+  const response = await fetch(`${route}?${new URLSearchParams(params)}`).catch(() => {
     throw new Error("TensorBoard does not answer. Check that it is still running.");
   });
   if (response.ok) return response;
@@ -16,6 +19,23 @@ export const serverSource: Source = {
   async get(route, params) {
     const response = await request(route, params);
     const body = await response.json();
-    return response.status === 202 ? { progress: body } : { value: body };
+    return response.status === STILL_LOADING ? { progress: body } : { value: body };
   },
 };
+
+export function fileNameIn(contentDisposition: string): string {
+  const encoded = /filename\*=UTF-8''([^;]+)/i.exec(contentDisposition)?.[1];
+  return encoded ? decodeURIComponent(encoded) : (/filename="?([^";]+)/.exec(contentDisposition)?.[1] ?? "export");
+}
+
+/** A plain link would save the progress reply, or an error, as if it were the file. */
+export async function fetchExport(params: Params): Promise<File> {
+  for (;;) {
+    const response = await request("export", params);
+    if (response.status !== STILL_LOADING) {
+      const name = fileNameIn(response.headers.get("Content-Disposition") ?? "");
+      return new File([await response.blob()], name, { type: response.headers.get("Content-Type") ?? "" });
+    }
+    await untilNextPoll();
+  }
+}

@@ -2,9 +2,9 @@ import { useEffect, useRef, useState } from "preact/hooks";
 import { withoutEmpty } from "../place";
 import type { Progress } from "../report";
 import { runParams, usePage } from "./page";
+import { untilNextPoll } from "./server";
 import type { Answers, Route } from "./source";
 
-const POLL_MS = 400;
 const REMEMBERED_ANSWERS = 40;
 
 export interface Answer<T> {
@@ -34,7 +34,6 @@ export function useAnswer<R extends Route>(
   const [state, setState] = useState<State>({});
   const queue = useRef(Promise.resolve());
 
-  // biome-ignore lint/correctness/useExhaustiveDependencies: the key holds the route and its parameters
   useEffect(() => {
     let wanted = true;
     async function ask() {
@@ -47,7 +46,7 @@ export function useAnswer<R extends Route>(
           return setState({ key, value: reply.value });
         }
         setState(({ value }) => ({ value, progress: reply.progress }));
-        await new Promise((resume) => setTimeout(resume, POLL_MS));
+        await untilNextPoll();
       }
     }
     queue.current = queue.current.then(ask).catch((error: Error) => setState({ key, error }));

@@ -1,14 +1,23 @@
-import { useRef } from "preact/hooks";
+import { useState } from "preact/hooks";
+import { Failure } from "../components/Awaited";
 import { runParams, usePage } from "../data/page";
-import { routeUrl } from "../data/server";
+import { fetchExport } from "../data/server";
 import type { Params } from "../data/source";
 import { withoutEmpty } from "../place";
 
 const CSV_TABLES = ["communication", "buckets", "ranks", "steps", "findings"];
+/** The browser needs the file's address until it has started to save it. */
+const KEEP_FILE_MS = 60_000;
+
+function save(file: File): void {
+  const href = URL.createObjectURL(file);
+  Object.assign(document.createElement("a"), { href, download: file.name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), KEEP_FILE_MS);
+}
 
 export function ExportMenu() {
   const { place } = usePage();
-  const menu = useRef<HTMLDetailsElement>(null);
+  const [state, setState] = useState<{ preparing?: string; error?: Error }>({});
   const base = withoutEmpty({ base: place.view === "compare" ? place.base : undefined });
   const downloads: [string, Params][] = [
     ["HTML page", { format: "html", ...base }],
@@ -16,15 +25,26 @@ export function ExportMenu() {
     ["JSON", { format: "json", ...base }],
     ...CSV_TABLES.map((table): [string, Params] => [`CSV: ${table}`, { format: "csv", table }]),
   ];
-  const close = () => menu.current?.removeAttribute("open");
+
+  async function download(label: string, params: Params) {
+    setState({ preparing: label });
+    try {
+      save(await fetchExport({ ...runParams(place), ...params }));
+      setState({});
+    } catch (error) {
+      setState({ error: error as Error });
+    }
+  }
+
   return (
-    <details class="menu" ref={menu}>
+    <details class="menu">
       <summary>{base.base ? "Export comparison" : "Export"}</summary>
       {downloads.map(([label, params]) => (
-        <a key={label} href={routeUrl("export", { ...runParams(place), ...params })} download onClick={close}>
-          {label}
-        </a>
+        <button key={label} type="button" onClick={() => download(label, params)}>
+          {state.preparing === label ? "Preparing…" : label}
+        </button>
       ))}
+      {state.error && <Failure error={state.error} />}
     </details>
   );
 }

@@ -1,3 +1,4 @@
+import type { Place } from "../place";
 import type { RankReport, RunReport, StepTimes } from "../report";
 
 export const VIEW_NAMES = {
@@ -33,3 +34,6 @@ export const stepName = (step: string | number | null | undefined): string =>
 /** Why a rank has no value for a field. */
 export const whyUnknown = (rank: RankReport, field: string): string | undefined =>
   rank.unknown[field] ?? (rank.complete ? undefined : `The trace \`${rank.file}\` is cut short, so it has no timings.`);
+
+/** The rank to ask for. A link may name one that the run lacks, and the view then shows another. */
+export const rankParam = (place: Place, { rank }: RankReport): string | undefined => place.rank && String(rank);

@@ -10,7 +10,7 @@ import type { Buckets, RunReport } from "../../report";
 import { ViewFindings } from "../Findings";
 import { Headline } from "../Headline";
 import { Waterfall } from "../timeline/Waterfall";
-import { stepName, type ViewProps } from "../view";
+import { rankParam, stepName, type ViewProps } from "../view";
 import { LayoutCard } from "./LayoutCard";
 import { RebuildCard } from "./RebuildCard";
 
@@ -61,7 +61,7 @@ function NoBuckets({ report: { buckets, verdict } }: { report: RunReport }) {
 
 function TimelineCard({ rank }: ViewProps) {
   const { place, go } = usePage();
-  const timeline = useAnswer("timeline", { rank: place.rank, step: place.step });
+  const timeline = useAnswer("timeline", { rank: rankParam(place, rank), step: place.step });
   const scope = joined(
     `rank ${rank.rank}`,
     stepName(timeline.value?.step),

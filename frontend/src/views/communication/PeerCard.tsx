@@ -7,8 +7,8 @@ import { Bytes, Quantity } from "../../components/values";
 import { usePage } from "../../data/page";
 import { useAnswer } from "../../data/useAnswer";
 import { FORMAT_BY_UNIT } from "../../format";
-import type { PeerCell, PeerTable } from "../../report";
-import type { ViewProps } from "../view";
+import type { PeerCell, PeerTable, RankReport } from "../../report";
+import { rankParam, type ViewProps } from "../view";
 
 const SIDES = { ours: "DDP Buckets", theirs: "torch-tb-profiler" };
 
@@ -18,7 +18,7 @@ export function PeerCard({ rank }: ViewProps) {
   return (
     <Card title="Beside torch-tb-profiler" scope={`rank ${rank.rank}`}>
       {asked || source.exported ? (
-        <PeerAnswer />
+        <PeerAnswer rank={rank} />
       ) : (
         <p class="row">
           <button type="button" onClick={() => setAsked(true)}>
@@ -31,8 +31,8 @@ export function PeerCard({ rank }: ViewProps) {
   );
 }
 
-function PeerAnswer() {
-  const answer = useAnswer("peer", { rank: usePage().place.rank });
+function PeerAnswer({ rank }: { rank: RankReport }) {
+  const answer = useAnswer("peer", { rank: rankParam(usePage().place, rank) });
   return (
     <Awaited answer={answer}>
       {(table) =>

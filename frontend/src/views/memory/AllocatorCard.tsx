@@ -13,19 +13,19 @@ import { usePage } from "../../data/page";
 import { useAnswer } from "../../data/useAnswer";
 import { formatBytes, formatSize, formatTime, joined, lines } from "../../format";
 import type { MemoryCurve, MemoryMark } from "../../report";
-import type { ViewProps } from "../view";
+import { rankParam, type ViewProps } from "../view";
 
 const HEADROOM = 1.15;
 const READOUT_PX = 12;
 const BUCKET_TICK_PX = 12;
 
-export function AllocatorCard({ rank: { rank, memory } }: ViewProps) {
-  const curve = useAnswer("memory_curve", { rank: usePage().place.rank });
-  const peak = memory.peak_allocated_bytes;
+export function AllocatorCard({ rank }: ViewProps) {
+  const curve = useAnswer("memory_curve", { rank: rankParam(usePage().place, rank) });
+  const peak = rank.memory.peak_allocated_bytes;
   return (
     <Card
       title="Allocator over time"
-      scope={joined(`rank ${rank}`, peak !== null && `peak ${formatBytes(peak)}`)}
+      scope={joined(`rank ${rank.rank}`, peak !== null && `peak ${formatBytes(peak)}`)}
       source={curve.value?.time_us.length ? "measured" : undefined}
     >
       <Awaited answer={curve}>

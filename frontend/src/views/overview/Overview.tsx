@@ -9,7 +9,7 @@ import { StatsCard } from "../communication/StatsCard";
 import { FindingTeasers } from "../Findings";
 import { Headline } from "../Headline";
 import { StepStrip } from "../timeline/StepStrip";
-import { KIND_NAMES, stepName, type ViewProps } from "../view";
+import { KIND_NAMES, rankParam, stepName, type ViewProps } from "../view";
 import { BucketOverlay } from "./BucketOverlay";
 import { RanksCard } from "./RanksCard";
 import { SettingsCard } from "./SettingsCard";
@@ -43,7 +43,7 @@ export function Overview(props: ViewProps) {
 
 function BackwardCard({ report, rank }: ViewProps) {
   const { place } = usePage();
-  const timeline = useAnswer("timeline", { rank: place.rank, step: place.step });
+  const timeline = useAnswer("timeline", { rank: rankParam(place, rank), step: place.step });
   const isDdp = report.kind === "ddp";
   return (
     <Card

@@ -8,6 +8,8 @@ class CapturedProcess(Struct, frozen=True, kw_only=True):
     name: str | None = None
     size_bytes: int | None = None
     graphics_only: bool = False
+    #: True for a CSV row without header or units, whose pid and size could be the other way round.
+    order_assumed: bool = False
 
 
 class CapturedGpu(Struct, frozen=True, kw_only=True):

@@ -85,6 +85,8 @@ class GpuProcess(Struct, frozen=True, kw_only=True):
     name: str | None = None
     #: Whether this is a context on a GPU that is not the process's own.
     extra: bool = False
+    #: Whether it only draws, as a display server does.
+    graphics_only: bool = False
 
 
 class Gpu(Struct, frozen=True, kw_only=True):

@@ -35,6 +35,8 @@ def merge_cards(host: Host) -> Cards:
     notes = []
     if (samples := sum(sighting.file == best.file for sighting in ranked)) > 1 and best.file:
         notes.append(f"{best.file} has {samples:,} samples; the one in which the ranks hold the most is shown.")
+    if best.order_assumed and not best.pids & rank_pids:
+        notes.append(f"{best.file} has no header or units; of each row's two numbers, the first was taken as the pid.")
     if not sure:
         notes.append(f"{best.origin} does not number its GPUs, so their numbers may differ from `nvidia-smi`'s table.")
     return Cards(gpus=numbered, sighting=best, holdings=_holdings(numbered), notes=tuple(notes))

@@ -1,16 +1,19 @@
 """Find the memory that processes hold on GPUs other than their own, and what the signs say about its cause."""
 
 import re
+from collections import Counter
 
 from ddp_buckets_plugin.analysis.memory.cards import Holdings, largest
 from ddp_buckets_plugin.analysis.memory.joining import JoinedHost
 from ddp_buckets_plugin.analysis.memory.usage import Usage, Visit, recorded_gpu
 from ddp_buckets_plugin.model.record import RecordedContext
-from ddp_buckets_plugin.model.units import MIB
+from ddp_buckets_plugin.model.units import GIB, MIB
 from ddp_buckets_plugin.schema.memory import ContextCause, ExtraContext, UnattributedContext
 
 #: Contexts take 100 MiB or more. Rows of 0 or a few MiB are NCCL's mappings of peer GPUs, and occur in correct jobs.
 _SMALLEST_CONTEXT_BYTES = 32 * MIB
+#: No bare context has been reported larger.
+_LARGEST_CONTEXT_BYTES = 2 * GIB
 #: More than a barrier's or a metric's tensor.
 _SMALLEST_CHECKPOINT_BYTES = MIB
 _CAUSES_BY_CALL: tuple[tuple[str, ContextCause], ...] = (
@@ -125,7 +128,7 @@ def unattributed_contexts(host: JoinedHost, ranks_missing: bool, ranks_unplaced:
     rank_names = {names[pid] for pid in rank_pids}
     seated = {seat.gpu for seat in host.seats.values() if seat.pid is not None}
     vacant = {seat.gpu for seat in host.seats.values() if seat.pid is None}
-    mains = {largest(held) for held in holdings.values()}
+    mains = Counter(largest(held) for held in holdings.values())
     found = []
     for pid, held in holdings.items():
         main = largest(held)
@@ -141,14 +144,16 @@ def unattributed_contexts(host: JoinedHost, ranks_missing: bool, ranks_unplaced:
                 gpu=gpu,
                 bytes=size_bytes,
                 main_gpu=main,
-                likely_ours=not host.foreign and bool({gpu, main, None} & (seated | vacant)),
+                likely_ours=not host.foreign and mains[main] == 1 and bool({gpu, main, None} & (seated | vacant)),
             )
-            for gpu, size_bytes in _beside_other_owners(held, mains).items()
+            for gpu, size_bytes in _beside_other_owners(held, set(mains)).items()
         ]
     return found
 
 
 def _beside_other_owners(held: Holdings, mains: set[int]) -> dict[int, int]:
-    """A process that spreads its work over GPUs has them to itself; a stray context sits on another's main GPU."""
+    """A stray context sits on another's main GPU, and is small. A process that spreads its work does neither."""
     main = largest(held)
-    return {gpu: size for gpu, size in held.items() if gpu in mains - {main} and size and _is_context(size)}
+    most_bytes = max(_LARGEST_CONTEXT_BYTES, (held[main] or 0) // 2)
+    sizes = {gpu: size or 0 for gpu, size in held.items() if gpu in mains and gpu != main}
+    return {gpu: size for gpu, size in sizes.items() if _SMALLEST_CONTEXT_BYTES <= size <= most_bytes}

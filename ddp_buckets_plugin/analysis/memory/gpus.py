@@ -24,6 +24,7 @@ def list_gpus(
                 bytes=process.size_bytes,
                 name=process.name,
                 extra=(process.pid, index) in extra and not process.graphics_only,
+                graphics_only=process.graphics_only,
             )
             for process in card.processes or ()
         )

@@ -1,14 +1,18 @@
 """Sort ranks, and what ``nvidia-smi`` and NVML saw, by the machine that they belong to."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from os.path import commonprefix
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ddp_buckets_plugin.analysis.memory.usage import Usage
 from ddp_buckets_plugin.model.capture import Capture, CapturedGpu, CapturedProcess, Sample
 from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.record import RecordedGpu
+from ddp_buckets_plugin.model.units import MIB
 
 
 class Sighting(Struct, frozen=True):
@@ -21,6 +25,10 @@ class Sighting(Struct, frozen=True):
     @property
     def origin(self) -> str:
         return self.file or "the record's NVML list"
+
+    @property
+    def order_assumed(self) -> bool:
+        return any(process.order_assumed for gpu in self.gpus for process in gpu.processes or ())
 
     @property
     def pids(self) -> set[int]:
@@ -37,9 +45,10 @@ def group_by_host(
     usages: Sequence[Usage], captures: Sequence[Capture], ranks_missing: bool
 ) -> tuple[list[Host], list[Problem]]:
     directory = _Directory(usages, captures, ranks_missing)
+    rank_pids = {usage.pid for usage in usages}
     for capture in captures:
         for sample in capture.samples:
-            directory.place(Sighting(sample, capture.file), capture.host)
+            directory.place(_right_way_round(Sighting(sample, capture.file), rank_pids), capture.host)
     problems = [
         Problem(
             "ambiguous-capture",
@@ -51,9 +60,28 @@ def group_by_host(
     return directory.hosts(), problems
 
 
+def _right_way_round(sighting: Sighting, rank_pids: set[int | None]) -> Sighting:
+    """Where a bare CSV leaves open which number is the pid, let the ranks' own pids decide."""
+    if not sighting.order_assumed or sighting.pids & rank_pids:
+        return sighting
+
+    def swap(process: CapturedProcess) -> CapturedProcess:
+        return replace(process, pid=(process.size_bytes or 0) // MIB, size_bytes=process.pid * MIB)
+
+    gpus = tuple(replace(gpu, processes=tuple(map(swap, gpu.processes or ()))) for gpu in sighting.gpus)
+    swapped = Sighting(gpus, sighting.file)
+    return swapped if swapped.pids & rank_pids else sighting
+
+
 def _short_name(host: str) -> str:
     """Schedulers and ``hostname`` differ in whether they add the domain."""
     return host if host.replace(".", "").isdigit() else host.partition(".")[0].lower()
+
+
+def _are_named_alike(one: str, other: str) -> bool:
+    """The hosts of a cluster differ in a number, or in a suffix that a scheduler made up."""
+    shared = len(commonprefix([one, other]))  # noqa: RUF071 - these are no paths
+    return re.sub(r"\d+", "", one) == re.sub(r"\d+", "", other) or 2 * shared >= max(len(one), len(other))
 
 
 def _captured(gpu: RecordedGpu) -> CapturedGpu:
@@ -114,10 +142,10 @@ class _Directory:
             hosts.append(Host(None))
             for usage in self._hostless.values():
                 self._settle(usage, hosts[-1])
-        labels = {label and _short_name(label) for _, label in self._unplaced}
+        labels = {_short_name(label) for _, label in self._unplaced if label}
         rankless: dict[str | None, Host] = {}
         for sighting, label in self._unplaced:
-            if len(hosts) == 1 and self._may_be_of(hosts[0], label) and (label is None or len(labels - {None}) == 1):
+            if len(hosts) == 1 and self._is_only_candidate(hosts[0], label, labels):
                 hosts[0].name = hosts[0].name or label
                 hosts[0].sightings.append(sighting)
             else:
@@ -130,10 +158,19 @@ class _Directory:
         host.sightings.extend(_record_sightings(usage))
 
     def _may_be_of(self, host: Host, label: str | None) -> bool:
-        """A label that no trace has as its host is a mere label, unless it can be a host whose traces are missing."""
-        if label is None or host.name is None or _short_name(label) == _short_name(host.name):
+        """A label that no trace has as its host may be a mere label, such as a date, or another host's name."""
+        if label is None or host.name is None:
             return True
-        return not self._ranks_missing and _short_name(host.name) not in self._have_own_file
+        name, other = _short_name(host.name), _short_name(label)
+        if re.match(rf"{re.escape(name)}(?:$|[-_])", other):
+            return True
+        return name not in self._have_own_file and not _are_named_alike(name, other)
+
+    def _is_only_candidate(self, host: Host, label: str | None, labels: set[str]) -> bool:
+        """With no process id to go by, a labelled file could also be that of a host whose traces are missing."""
+        if label is None:
+            return True
+        return len(labels) == 1 and self._may_be_of(host, label) and (host.name is None or not self._ranks_missing)
 
     def _named_by_pids(self, sighting: Sighting, label: str | None, listed: list[Usage]) -> Host | None:
         votes = Counter(_short_name(usage.host) for usage in listed if usage.host is not None)

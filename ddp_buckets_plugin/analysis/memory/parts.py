@@ -134,8 +134,9 @@ def _other_parts(rank: int, gpu: Gpu, joined: bool, source: Source) -> list[Memo
         for process in processes
         if process.extra
     ]
-    # While the rank's process is not identified, any of the rest may be it.
-    rest = sorted((process for process in processes if joined and not process.extra), key=lambda p: -(p.bytes or 0))
+    # While the rank's process is not identified, any compute process without a rank may be it.
+    rest = [p for p in processes if not p.extra and (joined or p.graphics_only or p.rank is not None)]
+    rest.sort(key=lambda process: -(process.bytes or 0))
     owners = [_owner(process) for process in rest[:_NAMED_PROCESSES]]
     if len(rest) > _NAMED_PROCESSES:
         owners.append(counted(len(rest) - _NAMED_PROCESSES, "other"))

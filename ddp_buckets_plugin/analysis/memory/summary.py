@@ -7,7 +7,7 @@ from msgspec import Struct
 from ddp_buckets_plugin.analysis.memory.tensors import ADD_RECORDER
 from ddp_buckets_plugin.model.naming import name_gpu, name_ranks
 from ddp_buckets_plugin.model.units import MIB, counted, format_bytes
-from ddp_buckets_plugin.schema.memory import MemoryCategory, RankMemory, UnattributedContext
+from ddp_buckets_plugin.schema.memory import MemoryCategory, MemoryPart, RankMemory, UnattributedContext
 
 HOW_TO_RECORD_CONTEXTS = (
     f"Save `nvidia-smi > nvidia-smi.txt` in the run's folder while the job runs, or add {ADD_RECORDER}."
@@ -15,7 +15,7 @@ HOW_TO_RECORD_CONTEXTS = (
 #: Healthy ranks differ by less than either.
 _NOTABLE_GAP_BYTES = 64 * MIB
 _NOTABLE_GAP_SHARE = 0.02
-#: A gap of another kind than extra contexts makes the verdict only from this share on.
+#: An unexplained gap makes the verdict from this share on. One that has a harmless explanation never does.
 _HEADLINE_GAP_SHARE = 0.1
 #: By scope, the widest first.
 _EQUAL_TOTALS = {
@@ -31,8 +31,6 @@ _CATEGORY_WORDS: dict[MemoryCategory, str] = {
     "activations": "activations and other tensors",
     "cache": "the allocator's cache",
     "outside_allocator": "outside the allocator, such as NCCL's buffers",
-    "extra_context": "extra CUDA contexts",
-    "other_processes": "held by other processes",
     "unexplained": "unexplained",
 }
 
@@ -88,7 +86,8 @@ def _compare_totals(
     more, less = _names(high, low, placements, by_gpu=scope == "gpu")
     cause, reason = _reason(ranks[high], ranks[low], gap_bytes)
     sentence = f"{more} holds {format_bytes(totals[high])} and {less} holds {format_bytes(totals[low])}: {reason}."
-    stands_out = cause == "extra_context" or gap_bytes >= _HEADLINE_GAP_SHARE * totals[high]
+    puzzling = cause == "unexplained" and scope == "gpu" and gap_bytes >= _HEADLINE_GAP_SHARE * totals[high]
+    stands_out = cause == "extra_context" or puzzling
     return sentence, f"{more} holds {format_bytes(gap_bytes)} more than {less}." if stands_out else None, cause
 
 
@@ -106,18 +105,25 @@ def _reason(more: RankMemory, less: RankMemory, gap_bytes: int) -> tuple[MemoryC
         for part in memory.parts:
             gaps[part.category] += sign * part.bytes
     [(category, size_bytes)] = gaps.most_common(1)
-    words = _CATEGORY_WORDS[category]
-    if category == "extra_context":
-        holders = [part.rank for part in more.parts if part.category == category]
-        known = [rank for rank in holders if rank is not None]
-        who = name_ranks(known) if len(known) == len(holders) else None
-        one = f"a CUDA context that {who or 'a process of another GPU'} holds there"
-        words = one if len(holders) == 1 else f"CUDA contexts that {who or 'processes of other GPUs'} hold there"
+    words = _words_for([part for part in more.parts if part.category == category])
     if size_bytes == gap_bytes:
         return category, f"the difference of {format_bytes(gap_bytes)} is {words}"
     if size_bytes < gap_bytes:
         return category, f"of the {format_bytes(gap_bytes)} between them, {format_bytes(size_bytes)} is {words}"
     return category, f"the largest difference, {format_bytes(size_bytes)}, is {words}"
+
+
+def _words_for(parts: list[MemoryPart]) -> str:
+    """Say what some parts of one category are."""
+    if parts[0].category == "other_processes":
+        return parts[0].note[0].lower() + parts[0].note[1:].removesuffix(".")
+    if parts[0].category != "extra_context":
+        return _CATEGORY_WORDS[parts[0].category]
+    ranks = [part.rank for part in parts if part.rank is not None]
+    who = name_ranks(ranks) if len(ranks) == len(parts) else None
+    if len(parts) == 1:
+        return f"a CUDA context that {who or 'the process of another GPU'} holds there"
+    return f"CUDA contexts that {who or 'the processes of other GPUs'} hold there"
 
 
 def _buckets_sentence(ranks: dict[int, RankMemory]) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from ddp_buckets_plugin.model.record import Record
+from ddp_buckets_plugin.model.record import Record, RecordedParameter, RecordedWrapper
 from ddp_buckets_plugin.model.reduction import Reduction
 from ddp_buckets_plugin.model.trace import Trace
 from ddp_buckets_plugin.model.units import format_bytes
@@ -13,7 +13,6 @@ from ddp_buckets_plugin.schema.statistics import Source
 ADD_RECORDER = "`record(ddp_model, optimizer)`"
 _NO_SHAPES = "The trace does not show the parameters' sizes. Profile a backward pass with `record_shapes=True`."
 _SHARDED = "The parameters appear to be sharded across ranks, so their shapes do not tell what one rank holds."
-_VIEWS = "With `gradient_as_bucket_view=True` the gradients live in the buckets."
 
 
 class Figure(Struct, frozen=True):
@@ -46,19 +45,26 @@ def tensor_memory(trace: Trace, reduction: Reduction) -> TensorMemory:
     sharded = not reduction.is_ddp and {"all_gather", "reduce_scatter"} <= {c.operation for c in trace.collectives}
     if sharded or not trained_bytes:
         unknown = Figure(None, _SHARDED if sharded else _NO_SHAPES)
-        gradients = Figure(0, _VIEWS) if reduction.bucket_views else unknown
+        gradients = _gradients(0) if reduction.bucket_views else unknown
         return TensorMemory(
             parameters=unknown, gradients=gradients, buckets=buckets, optimizer=optimizer, duplicate_bytes=None
         )
     parameters = Figure(trained_bytes, "Covers the trained parameters only: a plain trace does not show frozen ones.")
     sparse_bytes = sum(slot.tensor.size_bytes or 0 for slot in reduction.parameters if slot.sparse)
-    gradients = _traced_gradients(reduction, trained_bytes - sparse_bytes - _unused_bytes(reduction))
+    dense_bytes = trained_bytes - sparse_bytes
+    # DDP can be told to ignore parameters, and another framework may train some beside it.
+    unbucketed_bytes = 0 if buckets.size_bytes is None else max(dense_bytes - buckets.size_bytes, 0)
+    copied_bytes = max(dense_bytes - unbucketed_bytes - _unused_bytes(reduction), 0)
+    copied_bytes = 0 if reduction.bucket_views else copied_bytes
+    gradients = _gradients(copied_bytes + unbucketed_bytes)
+    if reduction.is_ddp and reduction.bucket_views is None:
+        gradients = Figure(None, f"The trace does not show whether gradients are views of buckets. Add {ADD_RECORDER}.")
     return TensorMemory(
         parameters=parameters,
         gradients=gradients,
         buckets=buckets,
         optimizer=optimizer,
-        duplicate_bytes=gradients.size_bytes if reduction.is_ddp else None,
+        duplicate_bytes=copied_bytes if reduction.is_ddp and gradients.size_bytes is not None else None,
         notes=(parameters.note, *_gradient_notes(reduction, has_sparse=sparse_bytes > 0)),
     )
 
@@ -83,12 +89,10 @@ def _traced_buckets(trace: Trace, reduction: Reduction) -> Figure:
     return Figure(size_bytes, _NO_SHAPES if size_bytes is None else "The sum of the observed buckets.", "measured")
 
 
-def _traced_gradients(reduction: Reduction, dense_bytes: int) -> Figure:
-    if reduction.is_ddp and reduction.bucket_views is None:
-        return Figure(None, f"The trace does not show whether gradients are views of the buckets. Add {ADD_RECORDER}.")
-    if reduction.bucket_views:
-        return Figure(0, _VIEWS)
-    return Figure(dense_bytes, "One gradient for each trained parameter, held from the backward pass to `zero_grad`.")
+def _gradients(size_bytes: int) -> Figure:
+    if size_bytes:
+        return Figure(size_bytes, "Gradients apart from the buckets, held from the backward pass to `zero_grad`.")
+    return Figure(0, "With `gradient_as_bucket_view=True` the gradients live in the buckets.")
 
 
 def _unused_bytes(reduction: Reduction) -> int:
@@ -107,23 +111,21 @@ def _gradient_notes(reduction: Reduction, has_sparse: bool) -> list[str]:
 
 
 def _from_record(record: Record, reduction: Reduction) -> TensorMemory:
-    held = [(wrapper, parameter) for wrapper in record.wrappers for parameter in wrapper.parameters]
-    bucketed_bytes = copied_bytes = unbucketed_bytes = 0
-    for wrapper, parameter in held:
-        size_bytes = 0 if parameter.sparse or not parameter.trainable else parameter.tensor.size_bytes or 0
-        if parameter.in_reducer and wrapper.has_reducer:
-            bucketed_bytes += size_bytes
-            copied_bytes += 0 if wrapper.gradient_as_bucket_view else size_bytes
-        else:
-            unbucketed_bytes += size_bytes
+    # A model that is wrapped again and again leaves wrappers behind, which all share its parameters.
+    wrappers = list({w.parameters: w for w in record.wrappers}.values() if reduction.setups_repeat else record.wrappers)
+    held = _each_once(wrappers)
+    bucketed_bytes = sum(_dense_gradient_bytes(p) for w in wrappers for p in w.parameters if _is_bucketed(w, p))
+    unbucketed_bytes = sum(_dense_gradient_bytes(p) for w, p in held if not _is_bucketed(w, p))
+    copied_bytes = sum(
+        _dense_gradient_bytes(p) for w, p in held if _is_bucketed(w, p) and not w.gradient_as_bucket_view
+    )
     copied_bytes = max(copied_bytes - _unused_bytes(reduction), 0)
-    gradient_bytes = copied_bytes + unbucketed_bytes
     parameter_bytes = _total(parameter.tensor.size_bytes for _, parameter in held)
     if parameter_bytes is None:
         parameters = gradients = buckets = Figure(None, "A parameter has a type whose size is not known.")
     else:
         parameters = Figure(parameter_bytes, "All parameters, frozen ones too; a tied one counts once.", "recorded")
-        gradients = Figure(gradient_bytes, "Gradients held apart from the buckets." if gradient_bytes else _VIEWS)
+        gradients = _gradients(copied_bytes + unbucketed_bytes)
         buckets = Figure(bucketed_bytes, "One slot for each parameter that DDP reduces.", "recorded")
     return TensorMemory(
         parameters=parameters,
@@ -133,6 +135,26 @@ def _from_record(record: Record, reduction: Reduction) -> TensorMemory:
         duplicate_bytes=None if parameter_bytes is None else copied_bytes,
         notes=tuple(_gradient_notes(reduction, has_sparse=any(parameter.sparse for _, parameter in held))),
     )
+
+
+def _each_once(wrappers: list[RecordedWrapper]) -> list[tuple[RecordedWrapper, RecordedParameter]]:
+    """A wrapper around another lists the inner one's parameters too, with ``module.`` before their names."""
+    listed = [(wrapper, parameter) for wrapper in wrappers for parameter in wrapper.parameters]
+    owners = {(parameter.name, parameter.tensor): wrapper for wrapper, parameter in listed}
+    return [
+        (wrapper, parameter)
+        for wrapper, parameter in listed
+        if "module." not in parameter.name
+        or owners.get((parameter.name.partition("module.")[2], parameter.tensor), wrapper) is wrapper
+    ]
+
+
+def _is_bucketed(wrapper: RecordedWrapper, parameter: RecordedParameter) -> bool:
+    return wrapper.has_reducer and parameter.in_reducer
+
+
+def _dense_gradient_bytes(parameter: RecordedParameter) -> int:
+    return (parameter.tensor.size_bytes or 0) if parameter.trainable and not parameter.sparse else 0
 
 
 def _optimizer(record: Record | None) -> Figure:

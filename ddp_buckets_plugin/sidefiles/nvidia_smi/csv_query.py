@@ -38,6 +38,7 @@ _COLUMNS = {
     for alias in aliases.split()
 }
 _HEADERS = ({"pid", "size"}, {"used", "total"}, {"index", "uuid"})
+_COMMAND = re.compile(r"--query-(?:compute-apps|gpu)[= ]['\"]?([\w.,]+)")
 _UUID = re.compile(r"(?:GPU|MIG)-[0-9a-f-]+", re.IGNORECASE)
 _GPU_NAME = re.compile(r"(?:NVIDIA|Tesla|GeForce|Quadro|TITAN|GRID|A100|A40)\b")
 _TIMESTAMP = re.compile(r"\d{4}[/-]\d\d[/-]\d\d[ T]")
@@ -78,9 +79,16 @@ def _rows(text: str) -> Iterator[_Row]:
     for number, line in enumerate(lines, 1):
         if len(line) > _LONGEST_LINE or line.lstrip().startswith(("|", "+", "<", "#")):
             continue
+        if command := _COMMAND.search(line):
+            # A prompt line tells the columns that ``noheader`` leaves out.
+            names = [_column_name(cell) for cell in command[1].split(",")]
+            header, delimiter = names if "noheader" in line and _is_header(names) else None, None
+            continue
         own_delimiter = max(",;\t", key=line.count)
+        if own_delimiter not in line and not with_units:
+            continue
         names = [_column_name(cell) for cell in _cells(line, own_delimiter)]
-        if any(columns <= set(names) for columns in _HEADERS):
+        if _is_header(names):
             header, delimiter, with_units = names, own_delimiter, False
             yield {}
             continue
@@ -95,6 +103,10 @@ def _rows(text: str) -> Iterator[_Row]:
                 yield row
         except InputError as error:
             raise InputError(f"line {number}: {error}") from None
+
+
+def _is_header(names: list[str]) -> bool:
+    return any(columns <= set(names) for columns in _HEADERS)
 
 
 def _is_data(cells: list[str]) -> bool:
@@ -140,9 +152,11 @@ def _row_by_content(cells: list[str]) -> _Row | None:
     if len(cells) < 2 or not numbers or not (names_gpu or sizes):
         return None
     unavailable = any(map(is_unavailable, filter(None, cells)))
-    if numbers[0] == "0" or len(numbers + sizes) > 2 or (len(numbers + sizes) < 2 and not unavailable):
+    if len(numbers + sizes) > 2 or (len(numbers + sizes) < 2 and not unavailable):
         raise InputError(f"without a header, the row's process id and memory cannot be told apart. Run {_QUERY}.")
-    return row | {"pid": numbers[0], "size": [*sizes, *numbers[1:], "N/A"][0]}
+    return (
+        row | {"pid": numbers[0], "size": [*sizes, *numbers[1:], "N/A"][0]} | ({"assumed": ""} if numbers[1:] else {})
+    )
 
 
 def _column_by_content(cell: str) -> str | None:
@@ -186,4 +200,5 @@ def _process(row: _Row) -> CapturedProcess:
         pid=parse_whole_number(row["pid"], "process id"),
         name=parse_text(row.get("process_name", row.get("name"))),
         size_bytes=parse_size(row.get("size")),
+        order_assumed="assumed" in row,
     )

@@ -63,6 +63,12 @@ def test_a_csv_without_idle_gpus_takes_numbers_from_the_ranks():
     assert "does not number its GPUs" in result.summary.notes[0]
 
 
+def test_the_ranks_pids_tell_which_bare_number_of_a_csv_is_the_size():
+    text = "".join(f"{process.mib}, {card.uuid}, {process.pid}\n" for card in CARDS for process in card.processes)
+    assert contexts(account(two_ranks(), {"nvidia-smi.csv": text})) == STRAY
+    assert "first was taken as the pid" in account([gpu_trace(0, 5)], {"nvidia-smi.csv": text}).summary.notes[1]
+
+
 def test_a_csv_from_the_host_completes_a_table_from_the_container():
     hidden = [Card(0, []), Card(1, None, unlisted_mib=4189), Card(2, None, unlisted_mib=3614)]
     listed = [Card(card.index + 1, card.processes) for card in CARDS]
@@ -104,6 +110,11 @@ def test_the_file_of_a_host_without_traces_is_not_joined_to_equal_pids():
     assert contexts(account(two_ranks(), {"nvidia-smi.node2.txt": table(CARDS)}, world_size=4)) == [None, None]
 
 
+@pytest.mark.parametrize("label", ["during", "2026-01-05", "node1-late"])
+def test_a_label_that_is_no_host_does_not_keep_pids_from_joining(label):
+    assert contexts(account(two_ranks(), {f"nvidia-smi.{label}.txt": table(CARDS)}, world_size=4)) == STRAY
+
+
 @pytest.mark.parametrize("hosts", [("node1", "node2"), (None, None)])
 def test_one_file_with_the_tables_of_two_hosts(hosts):
     traces = two_ranks(host=hosts[0]) + [gpu_trace(rank, 2000 + rank, host=hosts[1]) for rank in range(2)]
@@ -128,6 +139,13 @@ def test_without_a_way_to_join_a_process_on_two_gpus_is_still_shown():
     assert (stray.pid, stray.gpu, stray.bytes, stray.main_gpu, stray.likely_ours) == (71, 0, 575 * MIB, 1, True)
     assert contexts(result) == [None, None]
     assert "--pid=host" in result.summary.notes[0]
+
+
+@pytest.mark.parametrize(("mib", "found"), [(4800, []), (575, [False])], ids=["works-on-both", "small-on-one"])
+def test_in_a_container_a_second_job_on_our_gpus_is_not_taken_for_ours(mib, found):
+    cards = [Card(0, [Process(70, 3614), Process(99, mib)]), Card(1, [Process(71, 3614), Process(99, 5000)])]
+    result = account(two_ranks(profiled=False), {"nvidia-smi.txt": table(cards)})
+    assert [stray.likely_ours for stray in result.summary.unattributed_contexts] == found
 
 
 def test_the_context_of_a_rank_whose_trace_is_missing_is_shown():

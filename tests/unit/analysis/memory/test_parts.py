@@ -71,6 +71,15 @@ def test_hidden_processes_leave_the_cards_total():
     assert result.ranks[1].extra_contexts is None
 
 
+@pytest.mark.parametrize("first_pid", [1000, 70], ids=["joined", "container"])
+def test_a_display_server_explains_a_gap_and_makes_no_headline(first_pid):
+    cards = [Card(gpu, [Process(first_pid + gpu, 3614)]) for gpu in range(2)]
+    cards[0].processes.append(Process(9, 575, "Xorg", "G"))
+    summary = account(two_ranks(profiled=False), {"nvidia-smi.txt": table(cards)}).summary
+    assert "the difference of 575 MiB is held by process 9 (Xorg)." in summary.summary
+    assert summary.headline is None
+
+
 def test_a_capture_from_before_training_says_so():
     memory = first_rank(gpu_trace(0, 1000), [Card(0, [Process(1000, 1800)])])
     assert parts(memory) == [*TENSORS, ("unexplained", 300)]

@@ -67,3 +67,27 @@ def test_the_record_adds_frozen_and_ignored_parameters_and_the_optimizer(views, 
     wrapper = RecordedWrapper(parameters=parameters, gradient_as_bucket_view=views)
     recorded = record(None, (), wrappers=(wrapper,), optimizer_bytes=20 * MIB)
     assert sizes_mib(reduction(8), record=recorded) == [42, gradient_mib, 8, 20]
+
+
+@pytest.mark.parametrize(("views", "gradient_mib", "duplicate_mib"), [(False, 10, 8), (True, 2, 0)])
+def test_a_gradient_outside_the_buckets_is_no_duplicate(views, gradient_mib, duplicate_mib):
+    reduced, ignored = Slot(tensor=tensor_of(8), ready=0), Slot(tensor=tensor_of(2), ready=1)
+    result = account([make_trace()], reduced=reduction(8, parameters=(reduced, ignored), bucket_views=views))
+    assert result.ranks[0].gradient_bytes == gradient_mib * MIB
+    assert result.summary.duplicate_gradient_bytes == duplicate_mib * MIB
+
+
+def wrapper_of(**mib_by_name):
+    parameters = (RecordedParameter(name=name, tensor=tensor_of(mib)) for name, mib in mib_by_name.items())
+    return RecordedWrapper(parameters=tuple(parameters))
+
+
+@pytest.mark.parametrize(("rewrapped", "mib"), [(True, 8), (False, 16)])
+def test_equal_wrappers_are_two_models_unless_one_is_wrapped_repeatedly(rewrapped, mib):
+    recorded = record(None, (), wrappers=(wrapper_of(weight=8), wrapper_of(weight=8)))
+    assert sizes_mib(reduction(setups_repeat=rewrapped), record=recorded) == [mib, mib, mib, None]
+
+
+def test_nested_wrappers_share_parameters_but_not_buckets():
+    recorded = record(None, (), wrappers=(wrapper_of(weight=8), wrapper_of(**{"body.module.weight": 8, "head": 1})))
+    assert sizes_mib(reduction(), record=recorded) == [9, 9, 17, None]

@@ -111,6 +111,11 @@ def test_process_names_keep_their_odd_characters(form):
     assert (gpu.processes[0].name, gpu.processes[0].size_bytes) == (name, 100 * MIB)
 
 
+def test_the_prompt_line_names_the_columns_of_a_csv_without_a_header():
+    prompt = "$ nvidia-smi --format=csv,noheader,nounits --query-compute-apps=used_memory,gpu_uuid,pid"
+    assert sizes(samples(f"{prompt}\n575, GPU-ab, 1001\n")[0]) == [[(1001, 575 * MIB)]]
+
+
 def test_the_query_of_gpus_gives_numbers_and_capacities():
     [[gpu]] = samples("index, uuid, name, memory.used [MiB], memory.total [MiB]\n3, GPU-ab, Tesla T4, 5 MiB, 15360 MiB")
     assert (gpu.index, gpu.name, gpu.used_bytes, gpu.total_bytes) == (3, "Tesla T4", 5 * MIB, 15360 * MIB)

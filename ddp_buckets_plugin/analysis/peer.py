@@ -72,7 +72,7 @@ def _explain_size(ours: OperationStats, theirs: PeerOperation, reading: PeerRead
     if shapeless := theirs.host_calls - theirs.host_calls_with_shapes:
         return (
             f"It reads sizes only from a call's input shapes, which {shapeless:,} of these "
-            f"{counted(theirs.host_calls, 'call')} lack (`record_shapes=True` adds them), and shows 0 for those. "
+            f"{counted(theirs.host_calls, 'call')} lack, as they do without `record_shapes=True`, and counts 0. "
             f"{_BELIEVE_OURS}: it is the element count and type that NCCL itself wrote into the trace."
         )
     if theirs.gpu_copies:
@@ -88,9 +88,11 @@ def _explain_size(ours: OperationStats, theirs: PeerOperation, reading: PeerRead
 
 def _explain_latency(ours: OperationStats, theirs: PeerOperation, reading: PeerReading) -> str | None:
     if not ours.name.startswith("nccl:"):
+        if theirs.gpu_copies:
+            return f"It times the GPU's copy of the annotation, not gloo's work on the host. {_BELIEVE_OURS}."
         return None if theirs.calls == ours.calls else _explain_calls(ours, theirs, reading)
     if theirs.gpu_copies:
-        timed = "the GPU's annotation around each kernel, which is a little longer than the kernel"
+        timed = "the GPU's annotation around each call's kernels, not the kernels themselves"
         if theirs.gpu_copies < theirs.calls:
             timed = f"the GPU's annotation for {theirs.gpu_copies:,} calls and the host's launch for the others"
     elif theirs.calls_with_kernels:

@@ -29,7 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("ddp-buckets: interrupted", file=sys.stderr)
         return _INTERRUPTED
     except (DdpBucketsError, OSError) as error:
-        print(f"ddp-buckets: {plain(str(error))}", file=sys.stderr)
+        lines = error.args if isinstance(error, DdpBucketsError) else [error]
+        print("ddp-buckets:", "\n  ".join(plain(str(line)) for line in lines), file=sys.stderr)
         return _BAD_INPUT
     except Exception:
         # Python's own status would be 1, which tells CI that the run under test regressed.

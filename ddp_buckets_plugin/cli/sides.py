@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from ddp_buckets_plugin.analysis.gaps import describe_problem
 from ddp_buckets_plugin.cli.options import assumptions_from, load_options
 from ddp_buckets_plugin.errors import InputError
 from ddp_buckets_plugin.render.responses import report_of
@@ -35,12 +36,15 @@ def require_readable(location: str, runs: Sequence[RunReport]) -> None:
     if any(run.ranks for run in runs):
         return
     causes = [
-        f"{'/'.join(filter(None, [run.name, problem.file]))}: {problem.message}"
+        (f"{run.name}: " if len(runs) > 1 else "") + describe_problem(problem)
         for run in runs
         for problem in run.problems
     ]
-    rest = f" And {len(causes) - _PROBLEMS_LISTED:,} more." if len(causes) > _PROBLEMS_LISTED else ""
-    raise InputError(f"No trace in {location} could be read. {' '.join(causes[:_PROBLEMS_LISTED])}{rest}")
+    if len(causes) > _PROBLEMS_LISTED:
+        causes[_PROBLEMS_LISTED:] = [f"And {len(causes) - _PROBLEMS_LISTED:,} more."]
+    if any(problem.id == "over-limit" for run in runs for problem in run.problems):
+        causes.append("To raise a limit, pass --max-trace-gib, --max-event-mib or --max-nesting.")
+    raise InputError(f"No trace in {location} could be read.", *causes)
 
 
 def _load(location: str, options: LoadOptions, name: str | None) -> Side:

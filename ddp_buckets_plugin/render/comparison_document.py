@@ -129,7 +129,8 @@ def _size(bucket: Bucket | None) -> str:
 
 
 def _origins(comparison: Comparison, run_bucket: int) -> str:
-    whole, partial = [], []
+    whole: list[str] = []
+    partial: list[str] = []
     for flow in comparison.flows:
         if flow.run_bucket == run_bucket:
             is_whole = flow.parameter_count == len(comparison.base_buckets[flow.base_bucket].parameters)

@@ -103,7 +103,7 @@ def _outliers(run: RunReport, measures: Sequence[_Measure]) -> tuple[RankReport,
 
 
 def _device(rank: RankReport) -> str:
-    return " ".join(filter(None, [rank.gpu is not None and f"GPU {rank.gpu}", rank.device_name]))
+    return " ".join(filter(None, [None if rank.gpu is None else f"GPU {rank.gpu}", rank.device_name]))
 
 
 def _extra_contexts(rank: RankReport) -> str | Cell:

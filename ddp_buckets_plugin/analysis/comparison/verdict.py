@@ -65,8 +65,8 @@ def _time(metrics: Sequence[MetricChange]) -> MetricChange:
 def _memory(metrics: Sequence[MetricChange]) -> list[MetricChange]:
     """Return the total and the peak where they compare, or failing both, the gradients."""
     known = {metric.id: metric for metric in metrics if metric.change is not None}
-    ids = [id for id in ("memory", "peak_allocated") if id in known] or ["gradient_memory"]
-    return [known[id] for id in ids if id in known]
+    totals = [metric for id, metric in known.items() if id in ("memory", "peak_allocated")]
+    return totals or [metric for id, metric in known.items() if id == "gradient_memory"]
 
 
 def _moved(metric: MetricChange) -> bool:

@@ -1,0 +1,127 @@
+import json
+
+import pytest
+
+from ddp_buckets_plugin.model.units import MIB
+from tests.support.command_line import ddp_buckets, flowing
+from tests.support.exported_page import ExportedPage
+from tests.support.nccl_traces import Job, Rank, write_run
+
+JOBS = {
+    "base": Job(profile_memory=True),
+    "tuned": Job(profile_memory=True, bucket_views=True, limits_bytes=(10 * MIB,)),
+    "late": Job(profile_memory=True, ranks={1: Rank(delay_us=9000)}),
+    "hungry": Job(profile_memory=True, activation_bytes_per_sample=12 * MIB),
+}
+REGRESSION_GATES = ("--max-step-regression", "10", "--max-memory-regression", "5%")
+
+
+@pytest.fixture(scope="module")
+def logdir(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("logs")
+    for name, job in JOBS.items():
+        write_run(folder / name, job)
+    (folder / "base.json").write_text(ddp_buckets("report", folder / "base", "--json").stdout, encoding="utf-8")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def in_logdir(logdir, monkeypatch):
+    monkeypatch.chdir(logdir)
+
+
+def test_compare_names_both_changes_the_moves_and_the_memory_saved():
+    comparison = json.loads(ddp_buckets("compare", "base", "tuned", "--json").stdout)
+
+    assert [change["name"] for change in comparison["settings"]] == ["bucket_cap_mb", "gradient_as_bucket_view"]
+    assert [(move["parameter"]["shape"], move["run_bucket"]) for move in comparison["moved"]] == [
+        ([1024], 0),
+        ([1024, 2048], 0),
+    ]
+    saved = next(metric for metric in comparison["metrics"] if metric["id"] == "gradient_memory")
+    assert saved["change"] == -sum(Job().parameter_bytes)
+
+
+@pytest.mark.parametrize("format", [[], ["--json"], ["--markdown"]])
+def test_a_saved_report_compares_as_its_traces_do(format):
+    from_saved = ddp_buckets("compare", "base.json", "late", *format)
+
+    assert from_saved == ddp_buckets("compare", "base", "late", *format)
+    assert "Worse: a step takes" in from_saved.stdout
+
+
+def test_an_exported_comparison_keeps_runs_of_one_name_apart(tmp_path):
+    ddp_buckets("compare", "base.json", "base", "--html", tmp_path / "page.html")
+
+    page = ExportedPage((tmp_path / "page.html").read_bytes())
+    assert page.data["initial"] == {"run": "base", "base": "base.json", "view": "compare"}
+    assert page.answer("compare", run="base", base="base.json")["outcome"] == "same"
+    assert page.answer("run", run="base.json")["name"] == "base.json"
+
+
+@pytest.mark.parametrize(
+    ("words", "status"),
+    [
+        ("base --base base.json --max-step-regression 0 --max-memory-regression 0 --fail-on warning", 0),
+        ("late --base base.json --max-step-regression 10", 1),
+        ("late --base base.json --max-step-regression 100", 0),
+        ("late --base base.json --max-memory-regression 5", 0),
+        ("hungry --base base.json --max-memory-regression 5%", 1),
+        ("hungry --base base.json --max-step-regression 10", 0),
+        ("late --fail-on straggler", 1),
+        ("late --fail-on critical --fail-on redundant-sync", 0),
+        ("late --fail-on critical,straggler", 1),
+        ("base.json --fail-on straggler", 0),
+        ("base --fail-on extra-context", 1),
+    ],
+)
+def test_only_the_gates_asked_for_apply(words, status):
+    assert ddp_buckets("check", *words.split()).status == status
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        ("base", "No gate"),
+        ("base --base late", "No gate"),
+        ("base --fail-on stragler", "straggler"),
+        ("base --max-step-regression 5", "--base"),
+        ("base --base late --max-step-regression nan", "number"),
+        ("base --base absent.json --max-step-regression 5", "absent.json"),
+        (". --fail-on warning", "4 runs"),
+    ],
+)
+def test_bad_usage_is_not_a_verdict(words, complaint):
+    status, stdout, stderr = ddp_buckets("check", *words.split())
+
+    assert (status, stdout) == (2, "")
+    assert complaint in stderr
+
+
+@pytest.mark.parametrize("gate", [("--fail-on", "critical"), REGRESSION_GATES[:2], REGRESSION_GATES[2:]])
+def test_a_cut_trace_passes_no_gate(tmp_path, gate):
+    cut = write_run(tmp_path, JOBS["base"])[1]
+    cut.write_bytes(cut.read_bytes()[: cut.stat().st_size // 2])
+
+    status, stdout, _ = ddp_buckets("check", tmp_path, "--base", "base", *gate, "--allow-missing-ranks")
+
+    assert status == 1
+    assert cut.name in stdout.partition("CANNOT TELL")[2]
+
+
+def test_missing_ranks_pass_only_when_allowed(tmp_path):
+    write_run(tmp_path, JOBS["base"], only_ranks=[0])
+    command = ("check", tmp_path, "--base", "base", *REGRESSION_GATES)
+
+    allowed = ddp_buckets(*command, "--allow-missing-ranks")
+
+    assert (ddp_buckets(*command).status, allowed.status) == (1, 0)
+    assert "1 of 2 ranks" in flowing(allowed.stdout)
+
+
+def test_an_older_window_stands_in_for_a_cut_one_only_when_asked(tmp_path):
+    write_run(tmp_path, Job(first_step=5), stamp=1)
+    write_run(tmp_path, Job(first_step=20), stamp=2, only_ranks=[0])
+    command = ("check", tmp_path, "--fail-on", "warning")
+
+    assert (ddp_buckets(*command).status, ddp_buckets(*command, "--window", "0").status) == (1, 0)

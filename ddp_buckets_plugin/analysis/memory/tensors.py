@@ -97,6 +97,8 @@ def _gradients(size_bytes: int) -> Figure:
 
 def _unused_bytes(reduction: Reduction) -> int:
     """A parameter that the backward pass does not reach keeps its place in a bucket, but gets no gradient."""
+    if not (reduction.find_unused_parameters or reduction.static_graph):
+        return 0  # DDP allows none then; a slot without a gradient is another wrapper's or another pass's.
     unused = [slot for slot in reduction.parameters if slot.ready is None and not slot.sparse]
     return sum(slot.tensor.size_bytes or 0 for slot in unused) if len(unused) < len(reduction.parameters) else 0
 

@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.collective import Collective
 from ddp_buckets_plugin.model.record import RecordedParameter, RecordedWrapper
@@ -54,7 +55,8 @@ def test_unused_parameters_have_no_gradient_and_sparse_ones_no_bucket():
     reduced = reduction(
         parameters=(used, sparse, unused), buckets=(bucket(None, sparse), bucket(6 * MIB, used, unused))
     )
-    assert sizes_mib(reduced) == [70, 4, 6, None]
+    assert sizes_mib(replace(reduced, find_unused_parameters=True)) == [70, 4, 6, None]
+    assert sizes_mib(reduced) == [70, 6, 6, None]
 
 
 @pytest.mark.parametrize(("views", "gradient_mib"), [(False, 10), (True, 2)])

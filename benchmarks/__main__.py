@@ -1,12 +1,14 @@
 """Measure how fast and how light reading is, side by side with other tools. Prints a Markdown table."""
 
 import argparse
+import compileall
 import os
 import platform
 import sys
 import tempfile
 from pathlib import Path
 
+import ddp_buckets_plugin
 from benchmarks.reading import READING_ROWS
 from benchmarks.serving import SERVING_ROWS
 from benchmarks.workspace import Workspace
@@ -36,6 +38,8 @@ def main() -> int:
     if not (args.shared / "tools" / "scale_trace.py").is_file():
         parser.error(f"{args.shared} has no tools/scale_trace.py")
 
+    # pip does this for the peers. An editable install may otherwise compile its source at every start.
+    compileall.compile_dir(ddp_buckets_plugin.__path__[0], quiet=1)
     workspace = Workspace(args.work.resolve(), args.shared.resolve(), with_peers=not args.no_peers)
     print(f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}\n")
     print("| Row | Figure | Measured | Target | Met |\n|---|---|---|---|---|")

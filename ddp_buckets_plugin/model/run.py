@@ -1,12 +1,17 @@
 """One profiling window of one run, with the other evidence in its folder."""
 
+from typing import TYPE_CHECKING
+
 from msgspec import Struct
 
 from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.model.capture import Capture
 from ddp_buckets_plugin.model.link import LinkTest
 from ddp_buckets_plugin.model.problem import Problem
-from ddp_buckets_plugin.model.trace import Trace
+
+if TYPE_CHECKING:
+    # Reports hold a Window, and showing a cached report needs no numpy.
+    from ddp_buckets_plugin.model.trace import Trace
 
 #: Far above any real setting, and low enough that no product with a unit overflows.
 LARGEST_SETTING = 1e9
@@ -26,7 +31,7 @@ class Run(Struct, frozen=True, kw_only=True):
     name: str
     world_size: int | None
     #: By rank, in rising order. Empty when no file could be read.
-    traces: dict[int, Trace]
+    traces: "dict[int, Trace]"
     window: Window | None = None
     windows: tuple[Window, ...] = ()
     captures: tuple[Capture, ...] = ()

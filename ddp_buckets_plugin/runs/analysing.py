@@ -1,4 +1,7 @@
-"""From a run's files to its report, by way of the cache."""
+"""From a run's files to its report, by way of the cache.
+
+Importing the readers and analyses takes longer than showing a cached report, so they load only on a miss.
+"""
 
 import logging
 from collections.abc import Iterator
@@ -7,12 +10,9 @@ from contextlib import contextmanager
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.analysis.evidence import Evidence, gather_evidence
 from ddp_buckets_plugin.errors import DdpBucketsError, InputError
 from ddp_buckets_plugin.model.run import Assumptions
 from ddp_buckets_plugin.report.analysed import AnalysedRun
-from ddp_buckets_plugin.report.build import build_report
-from ddp_buckets_plugin.runs.assembly import Assembly
 from ddp_buckets_plugin.runs.cache import cache_key
 from ddp_buckets_plugin.runs.files import RunFiles
 from ddp_buckets_plugin.runs.packing import pack
@@ -48,6 +48,10 @@ def cached_report(request: Request, source: Source) -> RunReport | None:
 
 def analyse(request: Request, source: Source, report: RunReport | None = None) -> Outcome:
     """Read and analyse a run. ``report`` is its cached report, if there is one."""
+    from ddp_buckets_plugin.analysis.evidence import gather_evidence
+    from ddp_buckets_plugin.report.build import build_report
+    from ddp_buckets_plugin.runs.assembly import Assembly
+
     assembly = Assembly(request.files, source)
     run = assembly.assemble(request.window)
     if run is None:
@@ -61,9 +65,11 @@ def analyse(request: Request, source: Source, report: RunReport | None = None) -
     return Outcome(AnalysedRun(evidence, report), assembly.passing_failure)
 
 
-def reanalyse(evidence: Evidence, assumptions: Assumptions) -> AnalysedRun:
+def reanalyse(analysed: AnalysedRun, assumptions: Assumptions) -> AnalysedRun:
     """Report on a run that is already in memory, under other assumptions."""
-    evidence = replace(evidence, assumptions=assumptions)
+    from ddp_buckets_plugin.report.build import build_report
+
+    evidence = replace(analysed.evidence, assumptions=assumptions)
     with _blamed_on(evidence.run.name):
         return AnalysedRun(evidence, build_report(evidence))
 

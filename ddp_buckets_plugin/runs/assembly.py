@@ -14,8 +14,6 @@ from ddp_buckets_plugin.runs.packing import unpack
 from ddp_buckets_plugin.runs.ranks import Lineup, choose_window, line_up, problems_of_choice
 from ddp_buckets_plugin.runs.side_files import SideFiles
 from ddp_buckets_plugin.runs.source import Source
-from ddp_buckets_plugin.sidefiles.link_tests import read_link_tests
-from ddp_buckets_plugin.sidefiles.nvidia_smi import read_capture
 
 
 class Assembly:
@@ -45,16 +43,16 @@ class Assembly:
         if len(traces) < len(chosen.outlines):
             # A file went bad between the two reads. Its digest now says so, which changes the lineup.
             return self.assemble(window)
-        captures = self._side_files.read(self._files.captures, read_capture)
-        link_tests = self._side_files.read(self._files.link_tests, read_link_tests)
+        captures = self._side_files.captures(self._files.captures)
+        link_tests = self._side_files.link_tests(self._files.link_tests)
         return Run(
             name=self._files.name,
             world_size=chosen.world_size,
             traces=traces,
             window=chosen.window,
             windows=tuple(lineup.window for lineup in lineups),
-            captures=tuple(captures),
-            link_tests=tuple(test for tests in link_tests for test in tests),
+            captures=captures,
+            link_tests=link_tests,
             problems=(
                 *self._file_problems(),
                 *chosen.problems,
@@ -75,12 +73,15 @@ class Assembly:
     def _traces(self, lineup: Lineup) -> dict[int, Trace]:
         names = {outline.file for outline in lineup.outlines.values()}
         files = [file for file in self._files.traces if file.name in names]
-        traces = {file.name: self._take(file) or self._source.cached_trace(file) for file in files}
+        traces = {file.name: self._take(file) or self._cached_trace(file) for file in files}
         lost = [file for file in files if traces[file.name] is None]
         for file, digest, _ in self._source.read(lost, len(self._files.traces)):
             self._digests[file.name] = digest
             traces[file.name] = self._take(file)
         return {rank: trace for rank, outline in lineup.outlines.items() if (trace := traces[outline.file])}
+
+    def _cached_trace(self, file: StoredFile) -> Trace | None:
+        return self._source.cache.get(self._source.trace_key(file), Trace)
 
     def _take(self, file: StoredFile) -> Trace | None:
         """Unpack the trace that a digest still holds, and let go of the packed form."""

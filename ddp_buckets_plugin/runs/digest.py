@@ -12,7 +12,6 @@ from ddp_buckets_plugin.runs.files import StoredFile
 from ddp_buckets_plugin.runs.outline import Outline, outline_of
 from ddp_buckets_plugin.runs.packing import pack
 from ddp_buckets_plugin.runs.storage import open_file
-from ddp_buckets_plugin.traces.reader import read_trace
 
 
 class Digest(Struct, frozen=True, kw_only=True):
@@ -45,6 +44,9 @@ class _Watched:
 
 def digest_file(file: StoredFile, limits: Limits) -> Digest:
     """Never raises: one bad file costs one file."""
+    # A process that only hands files to workers, or finds them all in the cache, never needs the reader.
+    from ddp_buckets_plugin.traces.reader import read_trace
+
     try:
         with open_file(file) as stream:
             result = read_trace(cast(BinaryIO, _Watched(stream, file)), file.name, limits)

@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,14 +10,10 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.errors import InputError
 from ddp_buckets_plugin.runs import storage
 from ddp_buckets_plugin.runs.files import RunFiles, StoredFile, natural_order
+from ddp_buckets_plugin.runs.kinds import Kind, kind_by_head, sniff_kind
 from ddp_buckets_plugin.runs.logdirs import Logdir
 from ddp_buckets_plugin.runs.merging import merge_folders
 from ddp_buckets_plugin.runs.outline import Outline, peek_outline
-from ddp_buckets_plugin.sidefiles.link_tests import may_be_link_test
-from ddp_buckets_plugin.sidefiles.nvidia_smi import is_capture_name
-from ddp_buckets_plugin.traces.sniff import HEAD_BYTES, may_be_trace
-
-Kind = Literal["trace", "unfinished", "capture", "link_test", "other"]
 
 _REMOTE_REQUESTS = 16
 
@@ -70,35 +65,15 @@ class Scanner:
     def _classify(self, files: Sequence[StoredFile], logdir: Logdir) -> dict[StoredFile, Kind]:
         new = [file for file in files if file not in self._kinds]
         with ThreadPoolExecutor(_REMOTE_REQUESTS) as threads:
-            found = threads.map(_kind_of, new) if storage.is_remote(logdir.location) else map(_kind_of, new)
+            found = threads.map(sniff_kind, new) if storage.is_remote(logdir.location) else map(sniff_kind, new)
             self._kinds.update((file, kind) for file, kind in zip(new, found, strict=True) if kind)
         # A file that would not open is judged by its name for now, and tried again in the next scan.
-        return {file: self._kinds.get(file) or _kind(file, b"") for file in files}
+        return {file: self._kinds.get(file) or kind_by_head(file, b"") for file in files}
 
     def _peek(self, file: StoredFile) -> Outline | None:
         if file not in self._outlines:
             self._outlines[file] = peek_outline(file)
         return self._outlines[file]
-
-
-def _kind_of(file: StoredFile) -> Kind | None:
-    if ".tfevents." in file.name.rpartition("/")[2]:
-        return "other"
-    try:
-        return _kind(file, storage.read_start(file, HEAD_BYTES))
-    except (OSError, InputError):
-        return None
-
-
-def _kind(file: StoredFile, head: bytes) -> Kind:
-    name = file.name.rpartition("/")[2]
-    if name.lower().endswith(".tmp"):
-        return "unfinished" if may_be_trace(name[: -len(".tmp")], head) else "other"
-    if may_be_link_test(name, head):
-        return "link_test"
-    if may_be_trace(name, head) and (head or not is_capture_name(name)):
-        return "trace"
-    return "capture" if is_capture_name(name) else "other"
 
 
 def _run_files(logdir: Logdir, folder: str, files: Sequence[StoredFile], kinds: dict[StoredFile, Kind]) -> RunFiles:

@@ -65,7 +65,7 @@ class Job:
 
     def derive(self, other: AnalysedRun) -> None:
         """Share the traces of a job that differs only in its assumptions."""
-        self.analysed = reanalyse(other.evidence, self.request.assumptions)
+        self.analysed = reanalyse(other, self.request.assumptions)
         self.report = self.analysed.report
 
     def _note_progress(self, progress: Progress) -> None:

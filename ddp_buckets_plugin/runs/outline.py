@@ -1,14 +1,19 @@
 """The few facts about a trace that tell which job, window and rank it belongs to."""
 
+from __future__ import annotations
+
 import io
 import re
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from ddp_buckets_plugin.model.trace import Trace
+from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.runs.files import StoredFile
 from ddp_buckets_plugin.runs.storage import read_start
-from ddp_buckets_plugin.traces.reader import read_trace
+
+if TYPE_CHECKING:
+    from ddp_buckets_plugin.model.trace import Trace
 
 _KEPT_ALL_REDUCES = 128
 #: The header can be long: it lists the process groups, and holds the recorder's record.
@@ -58,13 +63,15 @@ def outline_of(trace: Trace) -> Outline:
 
 def peek_outline(file: StoredFile) -> Outline | None:
     """Outline a trace from its first bytes. Only what is known at its start can be trusted."""
+    from ddp_buckets_plugin.traces.reader import read_trace
+
     for size_bytes in _PEEK_BYTES:
         try:
             trace = read_trace(io.BytesIO(read_start(file, size_bytes)), file.name)
         except Exception:
             # Reading the whole file will name the fault. It must not end the scan.
             return None
-        if isinstance(trace, Trace):
+        if trace and not isinstance(trace, Problem):
             return outline_of(trace)
         if size_bytes >= file.size_bytes:
             break

@@ -1,9 +1,8 @@
-"""Traces and reports as msgpack, for the cache and for the way back from a worker."""
+"""Traces and reports as msgpack, for the cache and for the way back from a worker. Only traces need numpy."""
 
 from typing import Any, TypeVar
 
 import msgspec
-import numpy as np
 
 T = TypeVar("T")
 
@@ -18,6 +17,8 @@ def unpack(data: bytes | memoryview, kind: type[T]) -> T:
 
 
 def _pack_numpy(value: object) -> object:
+    import numpy as np
+
     if isinstance(value, np.ndarray):
         return value.dtype.str, np.ascontiguousarray(value).data
     if isinstance(value, np.generic):
@@ -26,5 +27,7 @@ def _pack_numpy(value: object) -> object:
 
 
 def _unpack_column(_kind: type, packed: Any) -> object:
+    import numpy as np
+
     dtype, data = packed
     return np.frombuffer(data, dtype)

@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from ddp_buckets_plugin.errors import InputError
+from ddp_buckets_plugin.model.capture import Capture
 from ddp_buckets_plugin.model.limits import Limits
+from ddp_buckets_plugin.model.link import LinkTest
 from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.units import format_bytes
 from ddp_buckets_plugin.runs.digest import unreadable
@@ -15,7 +17,7 @@ T = TypeVar("T")
 
 
 class SideFiles:
-    """Reads them one kind at a time, and collects their problems."""
+    """Reads them and collects their problems. Most runs have none, so the parsers load on demand."""
 
     def __init__(self, limits: Limits) -> None:
         self._max_bytes = limits.side_file_bytes
@@ -23,7 +25,21 @@ class SideFiles:
         #: Whether a file failed for a reason that may pass.
         self.passing_failure = False
 
-    def read(self, files: Sequence[StoredFile], parse: Callable[[bytes, str], T]) -> list[T]:
+    def captures(self, files: Sequence[StoredFile]) -> tuple[Capture, ...]:
+        if not files:
+            return ()
+        from ddp_buckets_plugin.sidefiles.nvidia_smi import read_capture
+
+        return tuple(self._read(files, read_capture))
+
+    def link_tests(self, files: Sequence[StoredFile]) -> tuple[LinkTest, ...]:
+        if not files:
+            return ()
+        from ddp_buckets_plugin.sidefiles.link_tests import read_link_tests
+
+        return tuple(test for tests in self._read(files, read_link_tests) for test in tests)
+
+    def _read(self, files: Sequence[StoredFile], parse: Callable[[bytes, str], T]) -> list[T]:
         results = []
         for file in files:
             data = self._contents(file)

@@ -8,7 +8,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.limits import Limits
-from ddp_buckets_plugin.model.trace import Trace
 from ddp_buckets_plugin.runs.cache import Cache, cache_key
 from ddp_buckets_plugin.runs.digest import Digest, Reader
 from ddp_buckets_plugin.runs.files import StoredFile
@@ -29,8 +28,8 @@ class Source(Struct, frozen=True, kw_only=True):
     def cached_digest(self, file: StoredFile) -> Digest | None:
         return self.cache.get(self._key("digest", file), Digest)
 
-    def cached_trace(self, file: StoredFile) -> Trace | None:
-        return self.cache.get(self._key("trace", file), Trace)
+    def trace_key(self, file: StoredFile) -> str:
+        return self._key("trace", file)
 
     def read(self, files: Sequence[StoredFile], total: int) -> Iterator[tuple[StoredFile, Digest, bool]]:
         """Yield each file's digest and whether the cache took it. For progress, ``files`` are the last of ``total``."""
@@ -45,7 +44,7 @@ class Source(Struct, frozen=True, kw_only=True):
                 self._report_progress(waiting, total)
 
     def _keep(self, file: StoredFile, digest: Digest) -> bool:
-        if digest.passing or (digest.outline and not self.cache.put(self._key("trace", file), digest.packed_trace)):
+        if digest.passing or (digest.outline and not self.cache.put(self.trace_key(file), digest.packed_trace)):
             return False
         return self.cache.put(self._key("digest", file), pack(replace(digest, packed_trace=b"")))
 

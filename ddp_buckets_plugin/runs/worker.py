@@ -18,7 +18,10 @@ from ddp_buckets_plugin.runs.digest import Digest, digest_file, failed_digest
 from ddp_buckets_plugin.runs.files import StoredFile
 
 #: Takes over the parent's search path, so that both run the same code whatever the working folder holds.
-_START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
+#: Ctrl-C is the parent's to handle.
+_START = f"""import sys; sys.path[:] = sys.argv[1:]  # a worker of ddp-buckets
+import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)
+from {__name__} import serve; serve()"""
 #: Nothing here multiplies matrices, and these libraries would start a spinning thread for each core.
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
@@ -30,8 +33,6 @@ class Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={**os.environ, **_ONE_THREAD},
-            # Ctrl-C is the parent's to handle.
-            start_new_session=True,
         )
 
     @property

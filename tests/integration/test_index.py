@@ -8,7 +8,8 @@ import pytest
 from distributed import Client, LocalCluster
 
 from ddp_buckets_plugin.cli.main import main
-from ddp_buckets_plugin.runs import analysing, cluster, digest
+from ddp_buckets_plugin.runs import assembly, cluster
+from ddp_buckets_plugin.traces import reader
 from tests.support.logdirs import Job, reports_in
 
 
@@ -38,7 +39,7 @@ def dask(tmp_path_factory):
 
 def assert_reports_are_cached(logs, monkeypatch):
     expected = reports_in(logs, use_cache=False)
-    monkeypatch.delattr(analysing, "Assembly")
+    monkeypatch.delattr(assembly, "Assembly")
     assert reports_in(logs) == expected
 
 
@@ -92,7 +93,7 @@ def test_a_cluster_gives_the_same_reports_also_when_a_worker_is_killed(dask, log
         fuse.touch()
         dask.run(arm)
     with monkeypatch.context() as patch:
-        patch.delattr(digest, "read_trace")
+        patch.delattr(reader, "read_trace")
         assert main(["index", str(logs), "--scheduler", dask.scheduler.address]) == 0
 
     assert not fuse.exists()

@@ -1,12 +1,14 @@
 import errno
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from ddp_buckets_plugin.model.limits import Limits
 from ddp_buckets_plugin.model.run import Assumptions
-from ddp_buckets_plugin.runs import analysing, cache
+from ddp_buckets_plugin.runs import assembly, cache
 from ddp_buckets_plugin.runs.cache import Cache, cache_key
 from ddp_buckets_plugin.runs.packing import pack
 from tests.support.logdirs import Job, only_report
@@ -32,7 +34,7 @@ def files_read(logs, **options):
 
 def test_a_reopened_run_is_neither_read_nor_analysed(folder, logs, monkeypatch):
     cold = only_report(logs)
-    monkeypatch.delattr(analysing, "Assembly")
+    monkeypatch.delattr(assembly, "Assembly")
 
     assert only_report(logs) == cold
 
@@ -118,3 +120,11 @@ def test_writers_that_share_an_entry_never_show_a_mixture(tmp_path):
 
     with ThreadPoolExecutor(8) as threads:
         assert set(threads.map(write_and_read, range(40))) == {1}
+
+
+def test_a_cached_report_is_loaded_without_the_readers_and_analyses(folder, logs):
+    code = "import sys, ddp_buckets_plugin as p; p.load(sys.argv[1]); print('numpy' in sys.modules)"
+
+    imported = [subprocess.check_output([sys.executable, "-c", code, logs], text=True).strip() for _ in range(2)]
+
+    assert imported == ["True", "False"]

@@ -92,16 +92,16 @@ def test_a_pipe_is_never_opened(tmp_path):
 
 def test_a_later_scan_opens_only_what_is_new(tmp_path, monkeypatch):
     scanner = Scanner([Logdir(str(tmp_path))])
-    Job().write(tmp_path / "rank0.json", 0)
+    Job().write(tmp_path / "old", 0)
     (before,) = scanner.scan().runs
     opened, read_start = [], storage.read_start
     monkeypatch.setattr(storage, "read_start", lambda file, size: opened.append(file.name) or read_start(file, size))
 
     (unchanged,) = scanner.scan().runs
-    Job().write(tmp_path / "rank1.json", 1)
+    Job().write(tmp_path / "new", 1)
     (after,) = scanner.scan().runs
 
-    assert opened == ["rank1.json"]
+    assert opened == ["new"]
     assert before.revision == unchanged.revision != after.revision
 
 

@@ -7,8 +7,9 @@ import pytest
 from ddp_buckets_plugin import load
 from ddp_buckets_plugin.errors import InputError, UsageError
 from ddp_buckets_plugin.model.limits import Limits
-from ddp_buckets_plugin.runs import analysing, digest
+from ddp_buckets_plugin.report import build
 from ddp_buckets_plugin.runs.loading import LoadOptions, load_run
+from ddp_buckets_plugin.traces import reader
 from tests.support.logdirs import Job, file_problems, files_by_rank, only_report, reports_in
 
 CAPTURE = "index, name, memory.total [MiB], memory.used [MiB]\n0, Some GPU, 16384 MiB, 4189 MiB\n"
@@ -93,7 +94,7 @@ def test_a_run_with_nothing_readable_says_why(tmp_path):
 def test_a_passing_failure_is_not_remembered(tmp_path, monkeypatch):
     Job().write_all(tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(digest, "read_trace", lambda *_: bytearray(1 << 62))
+        patch.setattr(reader, "read_trace", lambda *_: bytearray(1 << 62))
         assert "not enough memory" in only_report(tmp_path).problems[0].message
 
     assert file_problems(only_report(tmp_path)) == set()
@@ -102,8 +103,8 @@ def test_a_passing_failure_is_not_remembered(tmp_path, monkeypatch):
 def test_a_fault_in_the_analysis_costs_one_run(tmp_path, monkeypatch):
     Job().write_all(tmp_path / "bad")
     Job().write_all(tmp_path / "good")
-    build = analysing.build_report
-    monkeypatch.setattr(analysing, "build_report", lambda facts: build(facts) if facts.run.name == "good" else 1 / 0)
+    real = build.build_report
+    monkeypatch.setattr(build, "build_report", lambda facts: real(facts) if facts.run.name == "good" else 1 / 0)
 
     reports = reports_in(tmp_path)
 

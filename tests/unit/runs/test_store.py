@@ -6,7 +6,8 @@ import pytest
 
 from ddp_buckets_plugin.model.limits import Limits
 from ddp_buckets_plugin.model.run import Assumptions
-from ddp_buckets_plugin.runs import analysing, digest, pool, store
+from ddp_buckets_plugin.report import build
+from ddp_buckets_plugin.runs import digest, pool, store
 from ddp_buckets_plugin.runs.analysing import AnalysisError
 from ddp_buckets_plugin.runs.catalog import Catalog
 from ddp_buckets_plugin.runs.logdirs import Logdir
@@ -155,8 +156,8 @@ def test_other_assumptions_share_the_traces_and_few_results_are_kept(runs, monke
 
 
 def test_a_fault_in_one_analysis_is_named_and_costs_that_run(runs, monkeypatch):
-    build = analysing.build_report
-    monkeypatch.setattr(analysing, "build_report", lambda facts: 1 / 0 if facts.run.name == "a" else build(facts))
+    real = build.build_report
+    monkeypatch.setattr(build, "build_report", lambda facts: 1 / 0 if facts.run.name == "a" else real(facts))
 
     runs.summarise_all()
 

@@ -24,17 +24,14 @@ def sweep(planner: Planner, settings: WhatIf, total_bytes: int) -> tuple[CapPoin
     caps = {float(cap) for cap, before in zip(usual, (0, *usual), strict=False) if before * MIB < total_bytes}
     if isinstance(planner.current.bucket_cap_mb, int | float):
         caps.add(planner.current.bucket_cap_mb)
-    points = []
-    for cap in sorted(caps):
-        candidate = replace(settings, bucket_cap_mb=cap)
-        if (layout := planner.layout(candidate)) is not None:
-            change_ms, uncertainty_ms = in_ms(planner.estimate(candidate))
-            points.append(
-                CapPoint(
-                    bucket_cap_mb=cap, bucket_count=len(layout), step_change_ms=change_ms, uncertainty_ms=uncertainty_ms
-                )
-            )
-    return tuple(points)
+    return tuple(_point(planner, settings, cap) for cap in sorted(caps))
+
+
+def _point(planner: Planner, settings: WhatIf, cap_mb: float) -> CapPoint:
+    candidate = replace(settings, bucket_cap_mb=cap_mb)
+    change_ms, uncertainty_ms = in_ms(planner.estimate(candidate))
+    count = len(planner.layout(candidate))
+    return CapPoint(bucket_cap_mb=cap_mb, bucket_count=count, step_change_ms=change_ms, uncertainty_ms=uncertainty_ms)
 
 
 def recommend(planner: Planner, settings: WhatIf, curve: tuple[CapPoint, ...]) -> Recommendation | None:

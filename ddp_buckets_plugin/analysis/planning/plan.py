@@ -4,6 +4,7 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
+from ddp_buckets_plugin.analysis.buckets.layout import SET_SHAPES
 from ddp_buckets_plugin.analysis.evidence import Evidence
 from ddp_buckets_plugin.analysis.planning.advice import in_ms, recommend, sweep
 from ddp_buckets_plugin.analysis.planning.planner import Planner
@@ -21,10 +22,10 @@ def make_plan(evidence: Evidence, report: RunReport, what_if: WhatIf) -> Plan:
     if not evidence.run.traces:
         return _without_layout(what_if, WhatIf(), "No trace of this run could be read.")
     planner = _planner_of(_SameRun(evidence, report))
+    if not planner.knows_parameters:
+        return _without_layout(what_if, planner.current, _why_no_layout(planner))
     settings = with_changes(planner.current, what_if)
     buckets, layout = planner.buckets(settings), planner.layout(settings)
-    if buckets is None or layout is None or not all(bucket.parameters for bucket in buckets):
-        return _without_layout(what_if, planner.current, _why_no_layout(planner))
     estimate, why_no_time = planner.estimate(settings), planner.why_no_time(settings)
     change_ms, uncertainty_ms = in_ms(estimate)
     memory_change_bytes = _memory_change_bytes(planner, settings, layout)
@@ -35,7 +36,7 @@ def make_plan(evidence: Evidence, report: RunReport, what_if: WhatIf) -> Plan:
     return Plan(
         what_if=what_if,
         current=planner.current,
-        buckets=_as_sent(buckets, layout, settings),
+        buckets=_as_sent(planner, settings, buckets, layout),
         step_change_ms=change_ms,
         uncertainty_ms=uncertainty_ms,
         step_ms=planner.step_us and planner.step_us / 1e3,
@@ -86,17 +87,18 @@ def _without_layout(what_if: WhatIf, current: WhatIf, reason: str) -> Plan:
 def _why_no_layout(planner: Planner) -> str:
     if not len(planner.trace.gradients.end_us):
         return "The trace shows no backward pass, so there are no gradients to plan for. Profile a few training steps."
-    if not planner.trace.has_shapes:
-        return "The trace does not show the parameters' sizes. Profile with `record_shapes=True`."
-    return "The trace does not show the order in which DDP would take the parameters. The recorder supplies it."
+    if planner.reduction.is_ddp and (reason := planner.report.buckets.unknown.get("predicted")):
+        return reason
+    if planner.trace.has_shapes:
+        return "The trace has the parameters' shapes but not their types. Profile with a more recent torch."
+    return f"The trace does not show the parameters' sizes. {SET_SHAPES}"
 
 
-def _as_sent(buckets: tuple[Bucket, ...], layout: Layout, settings: WhatIf) -> tuple[Bucket, ...]:
-    sizes = layout.compressed_bytes if settings.compress else layout.size_bytes
-    return tuple(
-        replace(bucket, wire_bytes=size, as_predicted=None)
-        for bucket, size in zip(buckets, sizes.tolist(), strict=True)
-    )
+def _as_sent(planner: Planner, settings: WhatIf, buckets: tuple[Bucket, ...], layout: Layout) -> tuple[Bucket, ...]:
+    sizes = (layout.compressed_bytes if settings.compress else layout.size_bytes).tolist()
+    if planner.reduction.is_ddp and settings.compress is None:
+        sizes = [None] * len(buckets)
+    return tuple(replace(each, wire_bytes=size, as_predicted=None) for each, size in zip(buckets, sizes, strict=True))
 
 
 def _memory_change_bytes(planner: Planner, settings: WhatIf, layout: Layout) -> int | None:

@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.analysis.buckets.rebucket import PlannedBucket, rebucket
+from ddp_buckets_plugin.analysis.buckets.rebucket import PlannedBucket, can_predict, rebucket
 from ddp_buckets_plugin.analysis.comparison.noise import LEAST_NOISE
 from ddp_buckets_plugin.analysis.evidence import Evidence
 from ddp_buckets_plugin.analysis.planning.hardware import Doubt, measure_hardware
@@ -43,6 +43,8 @@ class Planner:
         self.trace, self.reduction, self.report = evidence.run.traces[rank], evidence.reductions[rank], report
         #: False for one process, whose step holds no transfers yet.
         self.has_peers = self.reduction.is_ddp and report.world_size != 1
+        #: Without them there is no layout to ask about.
+        self.knows_parameters = can_predict(self.reduction.wrappers) and self.reduction.gap is None
         self.hardware = measure_hardware(evidence, self.has_peers)
         self.current = replace(current_settings(self.trace, self.reduction, report), link_gbit=self.hardware.link_gbit)
         self.passes = measure_passes(evidence)
@@ -51,9 +53,9 @@ class Planner:
         #: The least change worth acting on.
         self.noise_us = _noise_us(steps_us)
         self._own_layout = Layout.of(self.reduction.buckets)
-        self._layouts: dict[tuple[int, ...], Layout | None] = {}
+        self._layouts: dict[tuple[int, ...], Layout] = {}
         self._refusal = why_not_replayable(evidence, report) or (None if self.passes and self.step_us else _NO_PASSES)
-        if self.hardware.cost and self.step_us and not self._refusal:
+        if self.knows_parameters and self.hardware.cost and self.step_us and not self._refusal:
             conditions = self.hardware.conditions(self.current)
             self.passes = [without_drag(each, self._own_layout, conditions) for each in self.passes]
             self._refusal = why_unfaithful(self.passes, self._own_layout, conditions, self.step_us)
@@ -66,13 +68,12 @@ class Planner:
             return settings.bucket_cap_mb is None
         return limits_of(settings) == limits_of(self.current)
 
-    def buckets(self, settings: WhatIf) -> tuple[Bucket, ...] | None:
+    def buckets(self, settings: WhatIf) -> tuple[Bucket, ...]:
         if self.keeps_layout(settings):
             return self.report.buckets.observed
-        planned = self._rebucket(limits_of(settings))
-        return tuple(each.bucket for each in planned) if planned else None
+        return tuple(each.bucket for each in self._rebucket(limits_of(settings)))
 
-    def layout(self, settings: WhatIf) -> Layout | None:
+    def layout(self, settings: WhatIf) -> Layout:
         if self.keeps_layout(settings):
             return self._own_layout
         limits = limits_of(settings)
@@ -84,13 +85,11 @@ class Planner:
         return self._refusal or (None if settings.link_gbit else _NO_LINK)
 
     def replay(self, passes: Passes, settings: WhatIf, doubt: Doubt | None = None) -> Replay:
-        layout = self.layout(settings)
-        assert layout is not None
-        return replay(passes, layout, self.hardware.conditions(settings, doubt))
+        return replay(passes, self.layout(settings), self.hardware.conditions(settings, doubt))
 
     def estimate(self, settings: WhatIf, against: WhatIf | None = None) -> Estimate | None:
         """Return the change in step time from the measured step, or from the step under ``against``."""
-        if self.why_no_time(settings) or self.layout(settings) is None:
+        if self.why_no_time(settings):
             return None
         baseline = against or (self.current if self.has_peers else None)
         likely_us = self._changes_us(settings, baseline, None)
@@ -110,9 +109,9 @@ class Planner:
             changes_us.append(passes.per_step * (self.replay(passes, settings, doubt).finish_us - before_us))
         return changes_us
 
-    def _rebucket(self, limits: tuple[int, ...]) -> list[PlannedBucket] | None:
-        planned = rebucket(self.trace, self.reduction, limits)
-        self._layouts[limits] = Layout.of([each.contents for each in planned]) if planned else None
+    def _rebucket(self, limits: tuple[int, ...]) -> list[PlannedBucket]:
+        planned = rebucket(self.trace, self.reduction, limits) or []
+        self._layouts[limits] = Layout.of([each.contents for each in planned])
         return planned
 
 

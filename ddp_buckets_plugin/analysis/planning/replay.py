@@ -91,14 +91,14 @@ def replay(passes: Passes, layout: Layout, conditions: Conditions) -> Replay:
     sending_us = wire_bytes * conditions.us_per_byte
     alone_us = conditions.latency_us + sending_us
     turn_us = np.maximum(sending_us, alone_us / conditions.channels)
-    # Charging a bucket's drag when it is launched is early only while the link has a backlog, and then the link decides.
+    # Charging a bucket's drag at its launch is early only while the link has a backlog, and then the link decides.
     drag_us = _drag_us(wire_bytes, conditions)
     delay_us = np.cumsum(drag_us) - drag_us
     ready_us = passes.ready_us[:, layout.last_gradient[positions]] + delay_us
     backward_end_us = passes.end_us + delay_us[-1]
     end_us = _served_in_turn(ready_us + alone_us - turn_us, turn_us)
     # DDP copies buckets back only after the backward pass, each as soon as it has arrived.
-    copy_us = layout.size_bytes[positions] * conditions.copy_us_per_byte
+    copy_us = layout.size_bytes[positions].astype(np.float64) * conditions.copy_us_per_byte
     copied_us = _served_in_turn(np.maximum(end_us, backward_end_us[:, None]), copy_us)
     return Replay(
         positions=positions,
@@ -124,7 +124,7 @@ def without_drag(passes: Passes, layout: Layout, conditions: Conditions) -> Pass
 
 
 def _drag_us(wire_bytes: Sizes, conditions: Conditions) -> Times:
-    return (wire_bytes + _CALL_DRAG_BYTES) * conditions.drag_us_per_byte
+    return (wire_bytes + _CALL_DRAG_BYTES).astype(np.float64) * conditions.drag_us_per_byte
 
 
 def _served_in_turn(arrival_us: Times, service_us: Times) -> Times:

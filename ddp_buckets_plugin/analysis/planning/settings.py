@@ -11,6 +11,7 @@ from ddp_buckets_plugin.analysis.buckets.rule import (
     always_limits_first_bucket,
     limits_for,
 )
+from ddp_buckets_plugin.analysis.planning.replay import Layout
 from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.model.reduction import Reduction
 from ddp_buckets_plugin.model.trace import Trace
@@ -42,14 +43,21 @@ def current_settings(trace: Trace, reduction: Reduction, report: RunReport) -> W
     own = WhatIf(torch_version=recorded.value if recorded else None)
     if not reduction.is_ddp:
         return own
-    sizes = [(each.wire_bytes, each.size_bytes) for each in reduction.buckets if each.wire_bytes and each.size_bytes]
-    compress = any(wire_bytes < size_bytes for wire_bytes, size_bytes in sizes) if sizes else None
-    own = replace(own, bucket_views=reduction.bucket_views, compress=compress)
+    own = replace(own, bucket_views=reduction.bucket_views, compress=compresses(reduction))
     with_cap = _with_cap(own, report.buckets.cap)
     # No single cap stands for a list of caps, for wrappers that differ, or for a layout that the rule does not explain.
     planned = rebucket(trace, reduction, limits_of(with_cap)) or []
     explained = Counter(each.bucket.bytes for each in planned) == Counter(each.size_bytes for each in reduction.buckets)
     return with_cap if explained or (planned and not reduction.buckets) else own
+
+
+def compresses(reduction: Reduction) -> bool | None:
+    """Whether the buckets are sent in 16 bits. None if they are sent neither so nor as they are."""
+    sent = [bucket for bucket in reduction.buckets if bucket.wire_bytes and bucket.size_bytes]
+    layout, wire_bytes = Layout.of(sent), [bucket.wire_bytes for bucket in sent]
+    if wire_bytes == layout.size_bytes.tolist():
+        return False
+    return True if wire_bytes == layout.compressed_bytes.tolist() else None
 
 
 def _with_cap(own: WhatIf, cap: Cap) -> WhatIf:

@@ -11,9 +11,9 @@ _NOTE = "A replay, not a measurement. It ends when the optimizer can start."
 
 
 def replay_timeline(planner: Planner, settings: WhatIf) -> Timeline | None:
-    layout = planner.layout(settings)
-    if layout is None or planner.why_no_time(settings):
+    if planner.why_no_time(settings):
         return None
+    layout = planner.layout(settings)
     passes = max(planner.passes, key=lambda each: each.ready_us.shape[1])
     row = int(np.argsort(passes.end_us)[len(passes.end_us) // 2])
     played = planner.replay(passes, settings)

@@ -7,6 +7,7 @@ import numpy as np
 from ddp_buckets_plugin.analysis.evidence import Evidence
 from ddp_buckets_plugin.analysis.planning.passes import steady_passes
 from ddp_buckets_plugin.analysis.planning.replay import Conditions, Layout, Passes, replay
+from ddp_buckets_plugin.analysis.planning.settings import compresses
 from ddp_buckets_plugin.model.units import format_time
 from ddp_buckets_plugin.schema.report import RunReport
 
@@ -18,10 +19,9 @@ def why_not_replayable(evidence: Evidence, report: RunReport) -> str | None:
     trace, reduction = evidence.run.traces[evidence.reference_rank], evidence.reductions[evidence.reference_rank]
     passes = steady_passes(trace, reduction).values()
     carriers = [len(positions) for backward in passes for positions in backward.sent_by]
-    hook = report.settings.get("comm_hook")
+    hook = report.settings["comm_hook"].value if "comm_hook" in report.settings else ""
     faults = (
         (not trace.complete, "The trace was cut short, so its times are incomplete. Profile the job again."),
-        (not trace.has_shapes and not trace.record, "The trace has no shapes. Profile with `record_shapes=True`."),
         (
             any(each.compiled for each in evidence.run.traces.values()),
             "Under `torch.compile` the cap also decides where the graph is split, which moves the gradients' ready "
@@ -33,9 +33,9 @@ def why_not_replayable(evidence: Evidence, report: RunReport) -> str | None:
             "under DDP. Plan from a trace of one GPU.",
         ),
         (
-            max(carriers, default=1) > 1 or (hook is not None and "powersgd" in hook.value.lower()),
-            "A comm hook such as PowerSGD sends each bucket in several rounds with work between them, which the "
-            "replay does not model. Time each setting and use `ddp-buckets compare`.",
+            max(carriers, default=1) > 1 or compresses(reduction) is None or "powersgd" in hook.lower(),
+            "A comm hook such as PowerSGD transforms the buckets before it sends them, which the replay does not "
+            "model. Time each setting and use `ddp-buckets compare`.",
         ),
         (
             min(carriers, default=1) == 0,

@@ -65,6 +65,8 @@ def layout_notes(planner: Planner, what_if: WhatIf, settings: WhatIf) -> list[st
         notes.append("The run's own cap is not known, so the torch version changes nothing until a cap is chosen.")
     if planner.trace.compiled or planner.report.kind in ("data_parallel", "other_distributed"):
         notes.append("The layout assumes that gradients become ready in the traced order, which may change here.")
+    if planner.report.buckets.agreement == "mismatch":
+        notes.append("No cap explains the run's own layout, so its cause may change other layouts too.")
     if settings.compress and not planner.current.compress:
         notes.append(
             "Compression rounds the gradients to 16 bits, so check that the job still converges. The memory figure "

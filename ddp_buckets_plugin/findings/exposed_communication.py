@@ -27,7 +27,7 @@ def exposed_communication(report: RunReport, step_us: float) -> Finding | None:
     return Finding(
         id="exposed-communication",
         severity="warning" if warn and communication.exposed_wait_us is not None else "info",
-        title=f"{format_time(cost_us)} of each {format_time(step_us)} step is communication that compute could hide",
+        title=f"{format_time(cost_us)} of each {format_time(step_us)} step is communication that no compute hides",
         detail=_detail(report, splittable, shares_cores),
         fix=_fix(report, splittable),
         view="buckets" if report.buckets.observed else "communication",

@@ -24,8 +24,9 @@ def low_bandwidth(report: RunReport, step_us: float) -> Finding | None:
     # Time on the link that compute hides costs nothing.
     cost_us = min(worst.lost_us_per_step, report.communication.exposed_us or 0.0)
     sentences = [
-        f"Messages of {format_bytes(point.size_bytes)} reach a bus bandwidth of {format_rate(point.busbw_bytes_per_s)}, "
-        f"against {format_rate(point.expected_busbw_bytes_per_s or 0)} at that size for {worst.yardstick.label}.",
+        f"Messages of {format_bytes(point.size_bytes)} reach a bus bandwidth of "
+        f"{format_rate(point.busbw_bytes_per_s)}, against {format_rate(point.expected_busbw_bytes_per_s or 0)} "
+        f"at that size for {worst.yardstick.label}.",
         f"The transfers take {format_time(worst.lost_us_per_step)} longer in each step than they would at that speed.",
         *(doubts or ["Warm-up and waiting for other ranks are not counted."]),
     ]

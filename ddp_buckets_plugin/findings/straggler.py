@@ -29,39 +29,59 @@ _FIXES: dict[StepPhase | None, str] = {
 
 
 def straggler(report: RunReport, step_us: float) -> Finding | None:
-    steps = sum(step.steady for step in report.steps)
     late = sorted(report.communication.last_arrivers, key=lambda one: -one.late_us_per_step)
     sure = [one for one in late if one.consistent and one.late_us_per_step >= _WORTH_WARNING * step_us]
     if sure:
-        return _finding(report, sure, step_us, sure=True)
+        return _warning(report, sure, step_us)
     # A short window can only hint, and on the CPU the scheduler alone makes delays of this size.
-    hints = [one for one in late if one.phase and one.late_steps and one.late_us_per_step >= _WORTH_A_HINT * step_us]
-    if hints and 0 < steps < _STEPS_TO_JUDGE and report.communication.on_gpu:
-        return _finding(report, hints[:1], step_us, sure=False)
+    may_hint = report.communication.on_gpu and 0 < sum(step.steady for step in report.steps) < _STEPS_TO_JUDGE
+    if may_hint and late and late[0].late_steps and late[0].late_us_per_step >= _WORTH_A_HINT * step_us:
+        return _hint(report, late[0])
     return None
 
 
-def _finding(report: RunReport, ranks: list[Straggler], step_us: float, sure: bool) -> Finding:
-    worst, steps = ranks[0], sum(step.steady for step in report.steps) or len(report.steps)
-    sentences = [
-        f"Rank {worst.rank} arrives last at {worst.last_count:,} of {counted(report.communication.matched, 'collective')} "
-        f"and is late in {worst.late_steps:,} of {counted(steps, 'step')}.",
-        f"It spends {format_time(worst.phase_excess_us or 0)} longer than the others {_WHERE[worst.phase]}.",
-        f"They wait for it inside their collectives, which looks like a slow link and costs "
-        f"{worst.late_us_per_step / step_us:.0%} of the step.",
-    ]
+def _warning(report: RunReport, ranks: list[Straggler], step_us: float) -> Finding:
+    worst = ranks[0]
+    detail = (
+        f"{_evidence(report, worst)} They wait for it inside their collectives, which looks like a slow link and "
+        f"costs {worst.late_us_per_step / step_us:.0%} of the step."
+    )
     if len(ranks) > 1:
         others = ", ".join(f"{one.rank} ({format_time(one.late_us_per_step)}, {one.phase})" for one in ranks[1:])
-        sentences.append(f"Also late: rank{'s' if len(ranks) > 2 else ''} {others}.")
-    if not sure:
-        sentences.append(f"That may be chance: profile at least {_STEPS_TO_JUDGE} steps to tell.")
+        detail += f" Also late: rank{'s' if len(ranks) > 2 else ''} {others}."
     return Finding(
         id="straggler",
-        severity="warning" if sure else "info",
+        severity="warning",
         ranks=tuple(one.rank for one in ranks),
-        title=f"Rank {worst.rank} holds up each step by {format_time(worst.late_us_per_step)}, in the {worst.phase} phase",
-        detail=" ".join(sentences),
+        title=f"Rank {worst.rank} is late by {format_time(worst.late_us_per_step)} a step, in the {worst.phase} phase",
+        detail=detail,
         fix=_FIXES[worst.phase],
         view="communication",
         cost_us_per_step=worst.late_us_per_step,
     )
+
+
+def _hint(report: RunReport, late: Straggler) -> Finding:
+    unexplained = "" if late.phase else " Its own work does not explain that: it may have begun the window later."
+    return Finding(
+        id="straggler",
+        severity="info",
+        ranks=(late.rank,),
+        title=f"The others wait {format_time(late.late_us_per_step)} for rank {late.rank}, in too few steps to judge",
+        detail=_evidence(report, late) + unexplained,
+        fix=f"Profile at least {_STEPS_TO_JUDGE} steps, to tell a slow rank from chance.",
+        view="communication",
+        cost_us_per_step=late.late_us_per_step,
+    )
+
+
+def _evidence(report: RunReport, late: Straggler) -> str:
+    steps = sum(step.steady for step in report.steps) or len(report.steps)
+    collectives = counted(report.communication.matched, "collective")
+    text = (
+        f"Rank {late.rank} arrives last at {late.last_count:,} of {collectives}, "
+        f"and is late in {late.late_steps:,} of {counted(steps, 'steady step')}."
+    )
+    if late.phase_excess_us is None:
+        return text
+    return f"{text} It then spends {format_time(late.phase_excess_us)} longer than the others {_WHERE[late.phase]}."

@@ -9,6 +9,7 @@ import numpy as np
 from msgspec import Struct
 
 from ddp_buckets_plugin.analysis.communication.calls import Flags, Numbers
+from ddp_buckets_plugin.analysis.communication.clocks import confirmed_offset_us, middle_us
 from ddp_buckets_plugin.model.columns import NO_INDEX, Times
 
 #: How fast the clocks of two hosts may run apart.
@@ -18,10 +19,11 @@ _SEARCH_WIDTH = 64
 #: The pairing by order is overruled only by an offset that fits this many calls this much better.
 _CALLS_TO_OVERRULE = 8
 _BETTER_FIT = 4
+_PAIRING_ROUNDS = 6
 
 
 class Lane(Struct, frozen=True, kw_only=True):
-    """The calls of one rank, in launch order."""
+    """The calls of one rank in launch order, by its host's wall clock."""
 
     kind: Numbers
     step: Numbers
@@ -32,16 +34,21 @@ class Lane(Struct, frozen=True, kw_only=True):
     anchor: Flags
 
 
-def align(lanes: list[Lane], slack_us: float, must_meet: bool) -> list[Numbers]:
-    """Label each lane's calls, so that the calls of one collective share a label.
+class Leeway(Struct, frozen=True, kw_only=True):
+    #: How far apart the ends of one collective may lie.
+    slack_us: float
+    #: Whether the lanes may belong to different groups, so that pairs by order can be false.
+    mixed: bool
+    #: Whether to part the calls that did not run at the same time.
+    must_meet: bool
 
-    ``slack_us`` is how far apart the ends of one collective may lie. ``must_meet`` parts calls that did not run at the
-    same time, for lanes that may belong to different groups.
-    """
+
+def align(lanes: list[Lane], leeway: Leeway) -> list[Numbers]:
+    """Label each lane's calls, so that the calls of one collective share a label."""
     known = lanes[0]
     labels = [np.arange(len(known.kind))]
     for lane in lanes[1:]:
-        partner, offset_us = _find_partners(known, lane, slack_us, must_meet)
+        partner, offset_us = _find_partners(known, lane, leeway)
         new = partner == NO_INDEX
         if new.any():
             partner[new] = len(known.kind) + np.arange(new.sum())
@@ -50,25 +57,34 @@ def align(lanes: list[Lane], slack_us: float, must_meet: bool) -> list[Numbers]:
     return labels
 
 
-def mutual_nearest(kind_a: Numbers, time_a_us: Times, kind_b: Numbers, time_b_us: Times) -> tuple[Numbers, Numbers]:
-    """Return the positions in a and b of the pairs of one kind that are each other's nearest in time."""
-    if not len(kind_a) or not len(kind_b):
-        return np.empty(0, np.int64), np.empty(0, np.int64)
-    in_b = _nearest(kind_a, time_a_us, kind_b, time_b_us)
-    in_a = _nearest(kind_b, time_b_us, kind_a, time_a_us)
-    mutual = np.flatnonzero((in_a[in_b] == np.arange(len(kind_a))) & (kind_a == kind_b[in_b]))
-    return mutual, in_b[mutual]
+def pair_nearest(kind_a: Numbers, time_a_us: Times, kind_b: Numbers, time_b_us: Times) -> tuple[Numbers, Numbers]:
+    """Return the positions in a and b of pairs of one kind: those that are each other's nearest, then among the rest."""
+    partner = np.full(len(kind_a), NO_INDEX, np.int64)
+    a, b = np.arange(len(kind_a)), np.arange(len(kind_b))
+    for _ in range(_PAIRING_ROUNDS):
+        if not len(a) or not len(b):
+            break
+        in_b = _nearest(kind_a[a], time_a_us[a], kind_b[b], time_b_us[b])
+        in_a = _nearest(kind_b[b], time_b_us[b], kind_a[a], time_a_us[a])
+        mutual = (in_a[in_b] == np.arange(len(a))) & (kind_a[a] == kind_b[b[in_b]])
+        partner[a[mutual]] = b[in_b[mutual]]
+        a, b = a[~mutual], np.delete(b, in_b[mutual])
+    paired = np.flatnonzero(partner != NO_INDEX)
+    return paired, partner[paired]
 
 
-def _find_partners(known: Lane, lane: Lane, slack_us: float, must_meet: bool) -> tuple[Numbers, float]:
-    partner = _pair_in_order(known, lane)
-    offset_us, misfit_us = _offset_of_pairs(known, lane, partner)
-    unpaired = (partner == NO_INDEX).all()
-    if unpaired or (misfit_us > slack_us and lane.anchor.sum() >= _CALLS_TO_OVERRULE):
+def _find_partners(known: Lane, lane: Lane, leeway: Leeway) -> tuple[Numbers, float]:
+    partner, slack_us = _pair_in_order(known, lane), leeway.slack_us
+    apart_us = _ends_apart_us(known, lane, partner)
+    offset_us = middle_us(apart_us) if len(apart_us) else 0.0
+    misfit_us = middle_us(np.abs(apart_us - offset_us)) if len(apart_us) else np.inf
+    if leeway.mixed and (confirmed_us := confirmed_offset_us(apart_us, slack_us)) is not None:
+        offset_us = confirmed_us
+    elif not len(apart_us) or (misfit_us > slack_us and lane.anchor.sum() >= _CALLS_TO_OVERRULE):
         found_us, found_misfit_us = _search_offset(known, lane)
-        if unpaired or found_misfit_us * _BETTER_FIT < misfit_us:
+        if found_misfit_us * _BETTER_FIT < misfit_us:
             partner[:], offset_us = NO_INDEX, found_us
-    if must_meet:
+    if leeway.must_meet:
         own = np.flatnonzero((partner != NO_INDEX) & lane.anchor)
         own = own[known.anchor[partner[own]]]
         partner[own[~_meet(known, partner[own], lane, own, offset_us, slack_us)]] = NO_INDEX
@@ -91,16 +107,12 @@ def _pair_in_order(known: Lane, lane: Lane) -> Numbers:
     return partner
 
 
-def _offset_of_pairs(known: Lane, lane: Lane, partner: Numbers) -> tuple[float, float]:
-    """Return how far the lane's clock is ahead, and how far the ends typically miss each other after that."""
+def _ends_apart_us(known: Lane, lane: Lane, partner: Numbers) -> Times:
+    """Return how much later each pair ends in the lane, for the pairs that say most about the clocks."""
     paired = partner != NO_INDEX
     anchored = paired & lane.anchor & known.anchor[partner]
     own = anchored if anchored.any() else paired
-    if not own.any():
-        return 0.0, np.inf
-    apart_us = np.sort(lane.end_us[own] - known.end_us[partner[own]])
-    offset_us = float(apart_us[len(apart_us) // 2])
-    return offset_us, float(np.sort(np.abs(apart_us - offset_us))[len(apart_us) // 2])
+    return lane.end_us[own] - known.end_us[partner[own]]
 
 
 def _search_offset(known: Lane, lane: Lane) -> tuple[float, float]:
@@ -127,7 +139,7 @@ def _pair_by_time(known: Lane, lane: Lane, partner: Numbers, offset_us: float, s
     taken = np.zeros(len(known.kind), np.bool_)
     taken[partner[partner != NO_INDEX]] = True
     own, free = np.flatnonzero(partner == NO_INDEX), np.flatnonzero(~taken)
-    in_own, in_free = mutual_nearest(lane.kind[own], lane.end_us[own] - offset_us, known.kind[free], known.end_us[free])
+    in_own, in_free = pair_nearest(lane.kind[own], lane.end_us[own] - offset_us, known.kind[free], known.end_us[free])
     own, free = own[in_own], free[in_free]
     need_not_meet = ~(lane.anchor[own] & known.anchor[free]) & (lane.step[own] == known.step[free])
     plausible = need_not_meet | _meet(known, free, lane, own, offset_us, slack_us)

@@ -3,10 +3,11 @@
 import numpy as np
 from msgspec import Struct
 
-from ddp_buckets_plugin.analysis.communication.activity import rank_activity, unshared_start_us
+from ddp_buckets_plugin.analysis.communication.activity import unshared_start_us
 from ddp_buckets_plugin.analysis.communication.calls import Numbers, rows_by_label
 from ddp_buckets_plugin.analysis.communication.traffic import Traffic, describe_traffic, known
 from ddp_buckets_plugin.analysis.evidence import Evidence
+from ddp_buckets_plugin.analysis.intervals import Intervals
 from ddp_buckets_plugin.model.columns import Times
 from ddp_buckets_plugin.model.run import Run
 from ddp_buckets_plugin.schema.communication import Arrivals
@@ -22,6 +23,16 @@ class Lateness(Struct, frozen=True, kw_only=True):
     late_us: Times
     #: For each rank, the collectives at which it arrived last.
     last_count: Numbers
+
+
+class _Meetings(Struct, frozen=True, kw_only=True):
+    #: For each call, how long the median rank waited for it.
+    late_us: Times
+    #: How much longer than the median rank it waited itself. The root of a broadcast can be the only one to wait
+    #: for a slow rank, and is then late at the next collective through no fault of its own.
+    held_us: Times
+    #: The positions of the calls that came last.
+    last: Numbers
 
 
 def arrival_map(evidence: Evidence) -> Arrivals:
@@ -65,25 +76,27 @@ def measure_lateness(run: Run, traffic: Traffic) -> Lateness:
     # On the CPU a call may queue for one of gloo's threads, but the rank has arrived once it has made the call.
     arrival_us = np.where(on_gpu, calls.start_us[rows], np.minimum(calls.launch_us[rows], calls.start_us[rows]))
     offset_us = np.array([traffic.matching.offsets_us[rank] for rank in ranks.tolist()])[line]
-    late_us, is_last = _late_at_each(run, traffic, rows, arrival_us, offset_us)
-    _keep_latest_bucket(traffic.backward_pass[rows], late_us)
+    meetings = _meetings(run, traffic, rows, arrival_us, offset_us)
+    late_us, held_us = _latest_bucket_only(traffic.backward_pass[rows], meetings.late_us), meetings.held_us
+    # Calls that are in flight together must not count one delay twice.
+    for own in rows_by_label(line):
+        came_us = arrival_us[own]
+        late_us[own] = came_us - unshared_start_us(came_us - late_us[own], came_us)
+        if held_us[own].any():
+            held_us[own] = came_us + held_us[own] - unshared_start_us(came_us, came_us + held_us[own])
 
     in_step = calls.step[rows] >= 0
     steps, column = np.unique(calls.step[rows][in_step], return_inverse=True)
-    for own in rows_by_label(line):
-        if late_us[own].any():
-            late_us[own] = arrival_us[own] - unshared_start_us(arrival_us[own] - late_us[own], arrival_us[own])
     table_us = np.full((len(ranks), len(steps)), np.nan)
     table_us[line[in_step], column] = 0.0
-    np.add.at(table_us, (line[in_step], column), late_us[in_step])
-    last_count = np.bincount(line[is_last], minlength=len(ranks))
-    return Lateness(ranks=ranks.tolist(), steps=steps.tolist(), late_us=table_us, last_count=last_count)
+    np.add.at(table_us, (line[in_step], column), (late_us - held_us)[in_step])
+    last_count = np.bincount(line[meetings.last], minlength=len(ranks))
+    return Lateness(
+        ranks=ranks.tolist(), steps=steps.tolist(), late_us=table_us.clip(0).round(3), last_count=last_count
+    )
 
 
-def _late_at_each(
-    run: Run, traffic: Traffic, rows: Numbers, arrival_us: Times, offset_us: Times
-) -> tuple[Times, Numbers]:
-    """Return how long the median rank waited for each call, and the positions of the calls that came last."""
+def _meetings(run: Run, traffic: Traffic, rows: Numbers, arrival_us: Times, offset_us: Times) -> _Meetings:
     calls = traffic.calls
     _, collective = np.unique(traffic.matching.label[rows], return_inverse=True)
     # A symmetric collective ends at one moment on all ranks, which is a better origin than any clock.
@@ -92,25 +105,37 @@ def _late_at_each(
     members = np.bincount(collective)
     first = np.cumsum(members) - members
     last = np.lexsort((came_us, collective))[first + members - 1]
-    wait_us = np.maximum(np.minimum(came_us[last][collective], left_us) - came_us, 0.0)
+    last_came_us = came_us[last][collective]
+    wait_us = np.maximum(np.minimum(last_came_us, left_us) - came_us, 0.0)
 
     def median_us(values_us: Times) -> Times:
         return values_us[np.lexsort((values_us, collective))][first + members // 2][collective]
 
-    late_us = np.maximum(median_us(wait_us) - (came_us[last][collective] - came_us), 0.0)
-    # Waiting behind compute costs nothing. Buckets are the exception: a late one holds up those behind it.
-    felt_us = wait_us.copy()
-    for own in rows_by_label(calls.rank[rows]):
-        trace = run.traces[int(calls.rank[rows[own[0]]])]
-        own = own[(wait_us[own] > 0) & (traffic.backward_pass[rows[own]] < 0)]
-        if trace.has_kernels and len(own):
-            felt_us[own] = rank_activity(trace).exposed_us(arrival_us[own], arrival_us[own] + wait_us[own])
-    anyone_waited = np.bincount(collective, wait_us) > 0
-    return np.minimum(late_us, median_us(felt_us)), last[anyone_waited]
+    felt_us = _felt_us(run, traffic, rows, arrival_us, wait_us)
+    usual_us = median_us(felt_us)
+    return _Meetings(
+        late_us=np.clip(median_us(wait_us) - (last_came_us - came_us), 0.0, usual_us),
+        held_us=np.where(calls.symmetric[rows], 0.0, np.maximum(felt_us - usual_us, 0.0)),
+        last=last[np.bincount(collective, wait_us) > 0],
+    )
 
 
-def _keep_latest_bucket(backward_pass: Numbers, late_us: Times) -> None:
+def _felt_us(run: Run, traffic: Traffic, rows: Numbers, arrival_us: Times, wait_us: Times) -> Times:
+    """Waiting behind compute costs nothing. Buckets are the exception: a late one holds up those behind it."""
+    felt_us, ranks = wait_us.copy(), traffic.calls.rank[rows]
+    waits = np.flatnonzero((wait_us > 0) & ~traffic.is_bucket[rows])
+    for own in (waits[positions] for positions in rows_by_label(ranks[waits])):
+        trace = run.traces[int(ranks[own[0]])]
+        if trace.has_kernels:
+            compute = Intervals.union(trace.compute.start_us, trace.compute.end_us)
+            felt_us[own] -= compute.covered_us(arrival_us[own], arrival_us[own] + wait_us[own])
+    return np.maximum(felt_us, 0.0)
+
+
+def _latest_bucket_only(backward_pass: Numbers, late_us: Times) -> Times:
     """A rank that is behind is late at every bucket of a pass, but the pass is delayed only once."""
     buckets = np.flatnonzero(backward_pass >= 0)
     order = buckets[np.lexsort((late_us[buckets], backward_pass[buckets]))]
-    late_us[order[:-1][np.diff(backward_pass[order]) == 0]] = 0.0
+    kept_us = late_us.copy()
+    kept_us[order[:-1][np.diff(backward_pass[order]) == 0]] = 0.0
+    return kept_us

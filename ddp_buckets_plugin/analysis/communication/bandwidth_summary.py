@@ -23,7 +23,7 @@ def describe_bandwidth(bandwidth: Bandwidth, operation: str, rate_as_called: flo
         )
     if operation not in SYMMETRIC and operation != SEND_RECV:
         sentences.append("Ranks leave this operation at different times, so its rate can read high.")
-    fit = bandwidth.fit
+    fit = None if bandwidth.lower_bound else bandwidth.fit
     if fit and fit.latency_us and steady[0].size_bytes < (half_bytes := fit.latency_us * fit.algbw_bytes_per_s / 1e6):
         sentences.append(
             f"Below {format_bytes(half_bytes)} a message is mostly latency, {format_time(fit.latency_us)} a call."

@@ -18,6 +18,8 @@ class Calls(Struct, frozen=True, kw_only=True):
     """Rank after rank, each in the order of ``Trace.collectives``. The calls of a truncated trace are untimed."""
 
     rows: dict[int, slice]
+    #: What to subtract from each rank's times if the hosts' clocks agree.
+    wall_offsets_us: dict[int, float]
     collectives: list[Collective]
     rank: Numbers
     launch_us: Times
@@ -48,8 +50,11 @@ def tabulate_calls(run: Run) -> Calls:
             end_us[own] = np.nan
     untimed = ~(end_us >= start_us)
     start_us[untimed] = end_us[untimed] = np.nan
+    origins_ns = {rank: trace.header.origin_ns for rank, trace in run.traces.items()}
+    first_ns = next(filter(None, origins_ns.values()), 0)
     return Calls(
         rows=rows,
+        wall_offsets_us={rank: (first_ns - (own_ns or first_ns)) / 1e3 for rank, own_ns in origins_ns.items()},
         collectives=collectives,
         rank=ranks,
         launch_us=launch_us,

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 import numpy as np
 from msgspec import Struct
 
-from ddp_buckets_plugin.analysis.communication.alignment import Lane, align
+from ddp_buckets_plugin.analysis.communication.alignment import Lane, Leeway, align
 from ddp_buckets_plugin.analysis.communication.calls import Calls, Numbers
 from ddp_buckets_plugin.analysis.communication.operations import POINT_TO_POINT, SAME_SIZE, SEND_RECV
 from ddp_buckets_plugin.model.collective import Collective
@@ -28,10 +28,21 @@ class Channel(Struct, frozen=True):
     def slack_us(self) -> float:
         return _THREAD_SLACK_US if self.backend == "gloo" else _KERNEL_SLACK_US
 
+    @property
+    def lacks_peers(self) -> bool:
+        return self.point_to_point and self.ranks is None
 
-def sort_into_channels(run: Run, calls: Calls) -> dict[Channel, dict[int, Numbers]]:
-    """Return the rows of each channel, by rank."""
-    found: dict[Channel, dict[int, Numbers]] = defaultdict(dict)
+
+#: The rows of each channel, by rank.
+Channels = dict[Channel, dict[int, Numbers]]
+
+
+def joined(rows: dict[int, Numbers]) -> Numbers:
+    return np.concatenate(list(rows.values()))
+
+
+def sort_into_channels(run: Run, calls: Calls) -> Channels:
+    found: Channels = defaultdict(dict)
     names = {call.group for call in calls.collectives if call.name.startswith("nccl")} - {None}
     # A call can lose its arguments. With a single group in use, it still has only one place to go.
     only_name = names.pop() if len(names) == 1 else None
@@ -56,7 +67,9 @@ def label_channel(run: Run, calls: Calls, channel: Channel, rows: dict[int, Numb
         return _label_by_sequence(lanes)
     by_step = all(run.traces[rank].has_step_marks for rank in rows)
     aligned = [_lane(calls, own, kind, by_step) for own, kind in zip(rows.values(), kinds_of(lanes), strict=True)]
-    return align(aligned, channel.slack_us, must_meet=ambiguous)
+    # Gloo's ends are too loose to part calls one by one. Its traces list the groups, and are split by those later.
+    must_meet = ambiguous and channel.backend != "gloo"
+    return align(aligned, Leeway(slack_us=channel.slack_us, mixed=ambiguous, must_meet=must_meet))
 
 
 def may_hold_subgroups(run: Run, channel: Channel, rows: dict[int, Numbers]) -> bool:
@@ -116,10 +129,11 @@ def _lane(calls: Calls, rows: Numbers, kind: Numbers, by_step: bool) -> Lane:
     launch_us, timed = calls.launch_us[rows], ~np.isnan(calls.end_us[rows])
     # An untimed call is placed where its kernel would have run: not before the calls ahead of it were done.
     guess_us = np.fmax(launch_us, np.fmax.accumulate(calls.end_us[rows]))
+    offset_us = calls.wall_offsets_us[int(calls.rank[rows[0]])]
     return Lane(
         kind=kind,
         step=calls.step[rows] if by_step else np.zeros(len(rows), np.int64),
-        start_us=np.where(timed, calls.start_us[rows], guess_us),
-        end_us=np.where(timed, calls.end_us[rows], guess_us),
+        start_us=np.where(timed, calls.start_us[rows], guess_us) - offset_us,
+        end_us=np.where(timed, calls.end_us[rows], guess_us) - offset_us,
         anchor=timed & calls.symmetric[rows],
     )

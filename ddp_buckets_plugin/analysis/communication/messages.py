@@ -2,13 +2,10 @@
 
 import numpy as np
 
-from ddp_buckets_plugin.analysis.communication.alignment import mutual_nearest
+from ddp_buckets_plugin.analysis.communication.alignment import pair_nearest
 from ddp_buckets_plugin.analysis.communication.calls import Calls, Numbers
 from ddp_buckets_plugin.analysis.communication.channels import kinds_of
 from ddp_buckets_plugin.model.columns import Times
-
-#: Each round pairs those that are each other's nearest; ties and crossings need a further one.
-_PAIRING_ROUNDS = 8
 
 
 def pair_without_peers(calls: Calls, rows: Numbers, label: Numbers, end_us: Times) -> None:
@@ -18,12 +15,10 @@ def pair_without_peers(calls: Calls, rows: Numbers, label: Numbers, end_us: Time
     (kind,) = kinds_of([collectives])
     is_send = np.array([call.operation == "send" for call in collectives], np.bool_)
     sends, receives = np.flatnonzero(is_send), np.flatnonzero(~is_send)
-    for _ in range(_PAIRING_ROUNDS):
-        sent, received = mutual_nearest(kind[sends], end_us[rows[sends]], kind[receives], end_us[rows[receives]])
-        send_rows, receive_rows = rows[sends[sent]], rows[receives[received]]
-        apart = calls.rank[send_rows] != calls.rank[receive_rows]
-        label[receive_rows[apart]] = label[send_rows[apart]]
-        sends, receives = np.delete(sends, sent), np.delete(receives, received)
+    sent, received = pair_nearest(kind[sends], end_us[rows[sends]], kind[receives], end_us[rows[receives]])
+    send_rows, receive_rows = rows[sends[sent]], rows[receives[received]]
+    apart = calls.rank[send_rows] != calls.rank[receive_rows]
+    label[receive_rows[apart]] = label[send_rows[apart]]
 
 
 def time_messages(calls: Calls, label: Numbers, offset_us: Times, transfer_us: Times, transfer_end_us: Times) -> None:

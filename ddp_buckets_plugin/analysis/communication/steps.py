@@ -85,7 +85,7 @@ def measure_steps(traffic: Traffic, rank: int, trace: Trace, activity: RankActiv
         exposed_calls_us - exposed_transfer_us + unknown,
         np.array([last_bucket_us.get(number, 0.0 if last_bucket_us else np.nan) for number in numbers]),
     )
-    return np.maximum(np.array(columns).T, 0.0)
+    return np.maximum(np.array(columns).T, 0.0).round(3)
 
 
 def as_step_times(number: int | None, line: list[float]) -> StepTimes:
@@ -99,7 +99,7 @@ def as_step_times(number: int | None, line: list[float]) -> StepTimes:
         other_us=other,
         transfer_us=transfer,
         wait_us=known(wait),
-        overlap_pct=100 * overlapped / (overlapped + exposed) if overlapped + exposed > 1e-3 else None,
+        overlap_pct=100 * overlapped / (overlapped + exposed) if overlapped + exposed > 0 else None,
         exposed_wait_us=known(exposed_wait),
         last_bucket_exposed_us=known(last_bucket),
     )
@@ -112,14 +112,14 @@ def typical_step(lines: Times) -> StepTimes:
     """
     lines = lines[np.argsort(lines[:, 0], kind="stable")]
     median_us = (lines[len(lines) // 2, 0] + lines[(len(lines) - 1) // 2, 0]) / 2
-    communicates = lines[:, 2] + lines[:, 3] > 1e-3
+    communicates = lines[:, 2] + lines[:, 3] > 0
     mixed = communicates.any() and not communicates.all()
     if not mixed:
         outer = (len(lines) + 1) // 4
         lines = lines[outer : len(lines) - outer]
     present = ~np.isnan(lines)
     mean = np.where(present.any(0), np.where(present, lines, 0).sum(0) / np.maximum(present.sum(0), 1), np.nan)
-    return as_step_times(None, (mean if mixed or mean[0] <= 0 else mean * (median_us / mean[0])).tolist())
+    return as_step_times(None, (mean if mixed or mean[0] <= 0 else mean * (median_us / mean[0])).round(3).tolist())
 
 
 def _ends_in_stub(trace: Trace) -> bool:

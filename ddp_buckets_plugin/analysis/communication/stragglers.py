@@ -1,12 +1,13 @@
 """The ranks that keep the others waiting: how often, by how much, in which phase, and whether it could be noise."""
 
 import math
-from collections.abc import Callable
+from functools import cache
 
 import numpy as np
+from msgspec import Struct
 
 from ddp_buckets_plugin.analysis.communication.activity import RankActivity
-from ddp_buckets_plugin.analysis.communication.arrivals import Lateness, measure_lateness
+from ddp_buckets_plugin.analysis.communication.arrivals import measure_lateness
 from ddp_buckets_plugin.analysis.communication.calls import Flags
 from ddp_buckets_plugin.analysis.communication.phases import OPTIMIZER, PHASES, own_time_us
 from ddp_buckets_plugin.analysis.communication.traffic import Traffic
@@ -16,7 +17,7 @@ from ddp_buckets_plugin.schema.communication import Straggler
 
 _LISTED = 8
 #: The ranks whose phases stand for "the others".
-_PEERS = 7
+_PEERS = 8
 #: A delay matters from this share of the step. It must also exceed a floor, which on the CPU is a few time slices
 #: of the scheduler.
 _LATE_SHARE = 0.05
@@ -24,11 +25,20 @@ _GPU_FLOOR_US = 500.0
 _CPU_FLOOR_US = 10_000.0
 #: The share of the delay that the rank's own work must account for.
 _EXPLAINED = 0.5
-#: A delay in most steps is regular if its middle half lies within this share of its median.
-_REGULAR = 0.25
-_FEWEST_STEPS = 3
+_MOST_STEPS = 0.75
 #: The chance of blaming some rank of a run in which delays strike at random.
 _FALSE_ALARM = 0.002
+
+
+class _Suspect(Struct, frozen=True, kw_only=True):
+    """A line for each step. The tables have a column for each of ``PHASES``, and NaN where a trace lacks the step."""
+
+    rank: int
+    last_count: int
+    late_us: Times
+    is_late: Flags
+    own_us: Times
+    usual_us: Times
 
 
 def find_stragglers(
@@ -39,91 +49,97 @@ def find_stragglers(
     if not lateness.steps:
         return ()
     columns = [i for i, number in enumerate(lateness.steps) if number in steady] or list(range(len(lateness.steps)))
-    late_us = np.nan_to_num(lateness.late_us[:, columns])
-    on_gpu = run.traces[lateness.ranks[0]].has_kernels
-    is_late = late_us >= max(_LATE_SHARE * step_us, _GPU_FLOOR_US if on_gpu else _CPU_FLOOR_US)
+    steps, late_us = [lateness.steps[column] for column in columns], np.nan_to_num(lateness.late_us[:, columns])
+    floor_us = _GPU_FLOOR_US if run.traces[lateness.ranks[0]].has_kernels else _CPU_FLOOR_US
+    is_late = late_us >= max(_LATE_SHARE * step_us, floor_us)
     by_delay = np.argsort(-late_us.sum(axis=1), kind="stable").tolist()
     by_count = np.argsort(-lateness.last_count, kind="stable").tolist()
-    lines = [line for pair in zip(by_count, by_delay, strict=True) for line in pair]
-    lines = [line for line in dict.fromkeys(lines) if lateness.last_count[line] or is_late[line].any()][:_LISTED]
-    own_times: dict[int, dict[int, Times]] = {}
+    lines = dict.fromkeys(line for pair in zip(by_count, by_delay, strict=True) for line in pair)
+    # Of many ranks only the punctual half are peers, so that a whole slow host does not set the norm.
+    peers = by_delay[len(by_delay) // 2 :] if len(by_delay) > _PEERS else by_delay
+    peers = peers[:: math.ceil(len(peers) / _PEERS)]
 
-    def own_time(line: int) -> dict[int, Times]:
+    @cache
+    def own_us(line: int) -> Times:
         rank = lateness.ranks[line]
-        if line not in own_times:
-            own_times[line] = own_time_us(traffic, rank, run.traces[rank], activities[rank])
-        return own_times[line]
+        return _leading_to(steps, own_time_us(traffic, rank, run.traces[rank], activities[rank]))
 
-    # Peers come from the punctual half, so that a whole slow host does not set the norm.
-    punctual = by_delay[len(by_delay) // 2 :] if len(by_delay) > _PEERS + 1 else by_delay
-    punctual = punctual[:: math.ceil(len(punctual) / (_PEERS + 1))]
-    steps = [lateness.steps[column] for column in columns]
-    found = [_describe(lateness, line, steps, late_us, is_late, punctual, own_time) for line in lines]
+    found = []
+    for line in [line for line in lines if lateness.last_count[line] or is_late[line].any()][:_LISTED]:
+        suspect = _Suspect(
+            rank=lateness.ranks[line],
+            last_count=int(lateness.last_count[line]),
+            late_us=late_us[line],
+            is_late=is_late[line],
+            own_us=own_us(line),
+            usual_us=_median_of_known(np.array([own_us(peer) for peer in peers if peer != line])),
+        )
+        found.append(_judge(suspect, floor_us, _beyond_chance(is_late, line)))
     return tuple(sorted(found, key=lambda one: (-one.last_count, -one.late_us_per_step, one.rank)))
 
 
-def _describe(
-    lateness: Lateness,
-    line: int,
-    steps: list[int],
-    late_us: Times,
-    is_late: Flags,
-    punctual: list[int],
-    own_time: Callable[[int], dict[int, Times]],
-) -> Straggler:
-    late_steps = int(is_late[line].sum())
-    mostly = 2 * late_steps > len(steps)
-    columns = np.flatnonzero(is_late[line] if late_steps else late_us[line] > 0)
-    peers = [own_time(other) for other in punctual if other != line]
-    excess_us = _excess_us(own_time(line), peers, [steps[column] for column in columns])
-    phase, phase_excess_us, regular = None, None, False
-    if len(excess_us):
-        typical_us = np.median(excess_us, axis=0)
-        if typical_us.sum() >= _EXPLAINED * np.median(late_us[line, columns]):
-            worst = int(typical_us.argmax())
-            phase, phase_excess_us = PHASES[worst], float(typical_us[worst])
-            regular = mostly and _is_regular(late_us[line]) and _is_regular(excess_us[:, worst])
+def _leading_to(steps: list[int], own_us: dict[int, Times]) -> Times:
+    """Return the phases that come before each step's collectives. A slow optimizer delays the next step."""
+    unknown = np.full(len(PHASES), np.nan)
+    table_us = np.array([own_us.get(step, unknown) for step in steps])
+    table_us[:, OPTIMIZER] = [own_us.get(step - 1, own_us.get(step, unknown))[OPTIMIZER] for step in steps]
+    return table_us
+
+
+def _median_of_known(tables_us: Times) -> Times:
+    known = (~np.isnan(tables_us)).sum(axis=0, keepdims=True)
+    ordered_us = np.sort(tables_us, axis=0)
+    return np.take_along_axis(ordered_us, np.maximum(known - 1, 0) // 2, axis=0)[0]
+
+
+def _judge(suspect: _Suspect, floor_us: float, beyond_chance: bool) -> Straggler:
+    late_steps = int(suspect.is_late.sum())
+    mostly = 2 * late_steps > len(suspect.is_late)
+    excess_us = suspect.own_us - suspect.usual_us
+    compared = ~np.isnan(excess_us).any(axis=1)
+    when = compared & (suspect.is_late if late_steps else suspect.late_us > 0)
+    typical_us = np.median(excess_us[when], axis=0) if when.any() else None
+    phase, phase_excess_us, consistent = None, None, False
+    if typical_us is not None and typical_us.sum() >= _EXPLAINED * np.median(suspect.late_us[when]):
+        worst = int(typical_us.argmax())
+        phase, phase_excess_us = PHASES[worst], float(typical_us[worst])
+        usual_us = float(np.median(suspect.usual_us[compared, worst]))
+        # What a step proves is the delay that both the phase and the others' waiting show.
+        proven_us = np.minimum(excess_us[compared, worst], suspect.late_us[compared] / _EXPLAINED)
+        recurs = late_steps >= _MOST_STEPS * len(suspect.is_late)
+        consistent = beyond_chance or (recurs and (_is_regular(proven_us) or _is_stark(proven_us, usual_us, floor_us)))
     return Straggler(
-        rank=lateness.ranks[line],
-        last_count=int(lateness.last_count[line]),
-        late_us_per_step=float(np.median(late_us[line]) if mostly else late_us[line].mean()),
+        rank=suspect.rank,
+        last_count=suspect.last_count,
+        late_us_per_step=float(np.median(suspect.late_us) if mostly else suspect.late_us.mean()),
         phase=phase,
         phase_excess_us=phase_excess_us,
         late_steps=late_steps,
-        consistent=phase is not None and late_steps >= _FEWEST_STEPS and (regular or _beyond_chance(is_late, line)),
+        consistent=consistent,
     )
 
 
-def _excess_us(own: dict[int, Times], peers: list[dict[int, Times]], steps: list[int]) -> Times:
-    """Return a line for each step: how much longer than on the median peer each phase took on the way to it."""
-
-    def leading_to(times: dict[int, Times]) -> Times:
-        table_us = np.array([times[step] for step in steps])
-        # A slow optimizer makes its rank late in the next step.
-        table_us[:, OPTIMIZER] = [times.get(step - 1, times[step])[OPTIMIZER] for step in steps]
-        return table_us
-
-    steps = [step for step in steps if step in own]
-    peers = [peer for peer in peers if any(step in peer for step in steps)]
-    steps = [step for step in steps if all(step in peer for peer in peers)]
-    if not steps or not peers:
-        return np.empty((0, len(PHASES)))
-    return np.asarray(leading_to(own) - np.median([leading_to(peer) for peer in peers], axis=0))
+def _is_regular(excess_us: Times) -> bool:
+    """Whether the excess hardly varies. The limits are about those of a t-test at ``_FALSE_ALARM``."""
+    low_us, middle_us, high_us = np.percentile(excess_us, (25, 50, 75))
+    return len(excess_us) > 2 and bool(high_us - low_us < min(0.1 * (len(excess_us) - 2), 0.4) * middle_us)
 
 
-def _is_regular(values_us: Times) -> bool:
-    low, middle, high = np.percentile(values_us, (25, 50, 75))
-    return bool(high - low <= _REGULAR * middle)
+def _is_stark(excess_us: Times, usual_us: float, floor_us: float) -> bool:
+    """Whether the phase takes three times as long as usual, step after step. Fewer steps need a longer delay."""
+    low_us, middle_us, high_us = np.percentile(excess_us, (25, 50, 75))
+    least_us = max(2 * usual_us, floor_us * max(2, 9 / len(excess_us)))
+    spread = min(0.5, 0.1 * len(excess_us))
+    return len(excess_us) > 1 and bool(low_us >= least_us and high_us - low_us < spread * middle_us)
 
 
 def _beyond_chance(is_late: Flags, line: int) -> bool:
-    """Whether a rank is late more often than its share of all delays, by the Chernoff bound on a binomial tail."""
-    ranks = len(is_late)
-    own, everyone = int(is_late[line].sum()), int(is_late.sum())
-    share, fair = own / everyone, 1 / ranks
-    if share <= fair:
+    """Whether a rank has more than its share of all delays, by the Chernoff bound on a binomial tail."""
+    own, everyone, fair = int(is_late[line].sum()), int(is_late.sum()), 1 / len(is_late)
+    if own < 3 or own <= fair * everyone:
         return False
+    share = own / everyone
     divergence = share * math.log(share / fair)
     if share < 1:
         divergence += (1 - share) * math.log((1 - share) / (1 - fair))
-    return ranks * math.exp(-everyone * divergence) < _FALSE_ALARM
+    return len(is_late) * math.exp(-everyone * divergence) < _FALSE_ALARM

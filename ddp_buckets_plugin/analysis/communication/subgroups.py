@@ -18,11 +18,15 @@ _HARMLESS_SPREAD = 0.25
 def split_subgroups(run: Run, calls: Calls, channel: Channel, rows: Numbers, label: Numbers, end_us: Times) -> None:
     """Relabel the collectives in ``rows`` that are really several. ``end_us`` is on one clock for all ranks."""
     alike: dict[tuple[object, ...], list[Numbers]] = defaultdict(list)
+    seen: Counter[tuple[object, ...]] = Counter()
     for own in rows_by_label(label[rows]):
         members = rows[own]
         if len(members) > 2 and not np.isnan(end_us[members]).any():
-            call = calls.collectives[members[0]]
-            alike[call.operation, call.elements, calls.rank[members].tobytes()].append(members)
+            call, step = calls.collectives[members[0]], int(calls.step[members[0]])
+            kind = call.operation, call.elements, calls.rank[members].tobytes()
+            # One line of the program makes the nth such call of every step, and so names the same group.
+            seen[step, kind] += 1
+            alike[kind, seen[step, kind]].append(members)
     for repeats in alike.values():
         table = np.array(repeats)
         for columns in _parts(run, calls, channel, table, end_us):
@@ -63,7 +67,7 @@ def _parts(run: Run, calls: Calls, channel: Channel, table: Numbers, end_us: Tim
 
     whole_us = spread_us(list(range(len(ranks))))
     transfer_us = float(np.median((calls.end_us[table] - calls.start_us[table]).min(axis=1)))
-    if not calls.symmetric[table[0, 0]] or whole_us <= _HARMLESS_SPREAD * transfer_us:
+    if not calls.symmetric[table[0, 0]] or whole_us <= _HARMLESS_SPREAD * transfer_us + channel.slack_us:
         return []
     column = {rank: position for position, rank in enumerate(ranks)}
     listed = {group.ranks for rank in ranks for group in run.traces[rank].header.groups if group.ranks}

@@ -94,7 +94,7 @@ def _latency_us(traffic: Traffic, rows: Numbers) -> float | None:
 
 def _union_us(start_us: Times, end_us: Times) -> float | None:
     timed = ~np.isnan(end_us)
-    return Intervals.union(start_us[timed], end_us[timed]).length_us if timed.any() else None
+    return round(Intervals.union(start_us[timed], end_us[timed]).length_us, 3) if timed.any() else None
 
 
 def _unknown(

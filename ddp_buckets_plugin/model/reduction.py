@@ -57,6 +57,8 @@ class Wrapper(Struct, frozen=True, kw_only=True):
     slots: tuple[Slot, ...]
     #: False when the definition order had to be guessed from the ready order.
     exact_order: bool = True
+    #: False when a small bucket of it may really be the last of another wrapper, and so does not bound the cap.
+    exact_members: bool = True
     #: The limits that the recorder saw.
     limits_bytes: tuple[int, ...] | None = None
 

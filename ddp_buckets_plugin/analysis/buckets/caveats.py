@@ -84,6 +84,8 @@ def _plain_trace_notes(trace: Trace, settled: Passes, layout: Layout, setups: Se
             f"The step has {len(layout.wrappers)} DDP wrappers. A trace does not label them, so they were told apart "
             "by the order and sizes of their buckets."
         )
+    if any(not wrapper.exact_order for wrapper in layout.wrappers):
+        notes.append("The sizes are measured, but which parameters fill each bucket was worked out from their sums.")
     order_shown = any(cut.method == "copy_back" for _, cut in settled)
     may_be_first = len(settled) <= 2 and not setups and trace.steps[0].number == 0
     if may_be_first and not order_shown and len(layout.buckets) == 1:

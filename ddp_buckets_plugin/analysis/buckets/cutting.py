@@ -1,5 +1,6 @@
 """Which calls of one backward pass were buckets, and what each of them held."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
@@ -9,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.analysis.buckets.copy_back_cut import cut_copy_backs
-from ddp_buckets_plugin.analysis.buckets.patterns import Pattern
+from ddp_buckets_plugin.analysis.buckets.patterns import Call, Pattern
 from ddp_buckets_plugin.analysis.buckets.pieces import Piece, gradient_slots, sent_elements
 from ddp_buckets_plugin.analysis.buckets.ready_cut import cut_at_launches, cut_ready_order
 from ddp_buckets_plugin.analysis.buckets.wrappers import split_wrappers
@@ -115,14 +116,12 @@ def _cut_by_size(
 
 
 def _take_sparse(pattern: Pattern, calls: list[int], gradients: list[Slot]) -> tuple[list[Piece], list[Slot]]:
-    """A sparse gradient is sent alone, under its dense shape, and is never copied back."""
+    """A sparse gradient is sent alone and is never copied back. Its call gives no size."""
     pieces, rest = [], list(gradients)
     for index in calls:
-        call = pattern.calls[index]
-        if call.sparse:
-            fitting = [
-                slot for slot in rest if slot.tensor.elements == call.elements and (slot.ready or 0) < call.after
-            ]
+        if pattern.calls[index].sparse:
+            left_out = Counter(slot.tensor for slot in rest) - Counter(filter(None, pattern.copied_back))
+            fitting = [s for s in rest if left_out[s.tensor] and (s.ready or 0) < pattern.calls[index].after]
             if fitting:
                 rest.remove(fitting[-1])
             pieces.append(Piece(calls=(index,), slots=tuple(replace(slot, sparse=True) for slot in fitting[-1:])))
@@ -152,10 +151,9 @@ def _contents(pattern: Pattern, piece: Piece, wrapper: int) -> BucketContents:
     wire_bytes = _total([None if call.sparse else size_in_bytes(call.elements, call.dtype) for call in calls])
     if piece.slots:
         size_bytes, dtype = _total([slot.tensor.size_bytes for slot in piece.slots]), piece.slots[0].tensor.dtype
-    elif calls[0].dtype in ("float16", "bfloat16") and _may_be_compressed(pattern, calls[0].prepared, calls[0].dtype):
-        size_bytes, dtype = None, None
     else:
-        size_bytes, dtype = wire_bytes, calls[0].dtype
+        dtype = _buffer_dtype(pattern, calls[0])
+        size_bytes = size_in_bytes(calls[0].elements, dtype)
     return BucketContents(
         wrapper=wrapper,
         size_bytes=size_bytes,
@@ -166,10 +164,15 @@ def _contents(pattern: Pattern, piece: Piece, wrapper: int) -> BucketContents:
     )
 
 
-def _may_be_compressed(pattern: Pattern, prepared: int, dtype: str) -> bool:
-    """A comm hook scales the whole bucket itself, one more operation than the reducer's copy."""
+def _buffer_dtype(pattern: Pattern, call: Call) -> str | None:
+    """A 16-bit call may carry a compressed bucket of a wider type."""
     dtypes = {tensor.dtype for tensor in pattern.tensors if tensor}
-    return dtype not in dtypes if dtypes else prepared > 1
+    if call.dtype not in ("float16", "bfloat16") or call.dtype in dtypes:
+        return call.dtype
+    if dtypes:
+        return dtypes.pop() if len(dtypes) == 1 else None
+    # A comm hook scales the whole bucket itself, which is one more operation than the reducer's copy.
+    return None if call.prepared > 1 else call.dtype
 
 
 def _total(sizes: Sequence[int | None]) -> int | None:

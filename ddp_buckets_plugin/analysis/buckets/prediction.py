@@ -1,7 +1,7 @@
 """The layout that DDP's rule gives, under the best cap that is known."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -51,16 +51,31 @@ def predict_wrapper(wrapper: Wrapper, observed: Sequence[BucketContents], given_
     if default.matches is not False:
         return default
     filled = _fill_order(wrapper, observed)
-    uniform, small_first = (cap_interval(filled, small_first=small) for small in (False, True))
-    intervals = [interval for interval in (uniform, small_first) if interval]
-    hull = CapInterval(
+    bounds = _bounds(wrapper, filled)
+    inferred = (attempt("inferred", limits, bounds) for limits in _candidate_limits(filled, observed))
+    return next((found for found in inferred if found.matches), default)
+
+
+def _bounds(wrapper: Wrapper, filled: Sequence[Sequence[Slot]]) -> CapInterval:
+    """Return the caps that cannot be ruled out under either rule for the first bucket."""
+    if not wrapper.exact_order:  # Any parameter may have closed its bucket; the largest rules out the least.
+        filled = [sorted(slots, key=lambda slot: slot.tensor.size_bytes or 0) for slots in filled]
+    intervals = [found for small in (False, True) if (found := cap_interval(filled, small_first=small))]
+    return CapInterval(
         min((found.low_bytes for found in intervals), default=0),
-        max((found.high_bytes for found in intervals), default=math.inf),
+        max((found.high_bytes for found in intervals if wrapper.exact_members), default=math.inf),
     )
-    for interval, first in ((uniform, ()), (small_first, (FIRST_LIMIT_BYTES,))):
-        if interval and (found := attempt("inferred", (*first, interval.roundest_bytes()), hull)).matches:
-            return found
-    return default
+
+
+def _candidate_limits(
+    filled: Sequence[Sequence[Slot]], observed: Sequence[BucketContents]
+) -> Iterator[tuple[int, ...]]:
+    # With several dtypes, the launch order also depends on whether the last bucket of each reached the cap.
+    last_sizes = {bucket.dtype: bucket.size_bytes or 0 for bucket in observed}.values()
+    for first in ((), (FIRST_LIMIT_BYTES,)):
+        if interval := cap_interval(filled, small_first=bool(first)):
+            for high_bytes in (interval.high_bytes, *filter(interval.admits, last_sizes)):
+                yield *first, CapInterval(interval.low_bytes, high_bytes).roundest_bytes()
 
 
 def members_of(slots: Sequence[Slot]) -> list[tuple[str, tuple[int, ...], str]]:
@@ -73,7 +88,8 @@ def in_observed_order(
 ) -> list[Assignment]:
     """Interleave the dtypes as observed, where the rule or the trace leaves that open.
 
-    Unfinished buckets come out of a hash map, and a trace shows the definition order only within each dtype.
+    Unfinished buckets come out of a hash map, and a trace shows the order of definition, or of unused parameters,
+    only within each dtype.
     """
     kinds = [_kind(wrapper.slots[found.members[0]]) for found in assignments]
     wanted = [_kind(bucket.slots[0]) for bucket in observed]
@@ -82,7 +98,10 @@ def in_observed_order(
     by_kind = {kind: iter([a for a, k in zip(assignments, kinds, strict=True) if k == kind]) for kind in kinds}
     reordered = [next(by_kind[kind]) for kind in wanted]
     moved = [before for before, after in zip(assignments, reordered, strict=True) if before is not after]
-    return reordered if wrapper.walk == "definition" or all(a.closed_by == "end" for a in moved) else assignments
+    left_open = wrapper.walk == "definition" or all(
+        found.closed_by == "end" or wrapper.slots[found.members[-1]].ready is None for found in moved
+    )
+    return reordered if left_open else assignments
 
 
 def _kind(slot: Slot) -> str:

@@ -16,7 +16,7 @@ _MOST_UNUSED_TO_COMBINE = 10
 def cut_ready_order(pattern: Pattern, calls: Sequence[int], gradients: Sequence[Slot]) -> list[Piece] | None:
     """Find for each call the waiting gradients that add up to it. Return None unless every gradient is placed."""
     unused = [Slot(tensor=tensor) for tensor in pattern.unused]
-    waiting: dict[str | None, list[Slot]] = {}
+    waiting: dict[str | None, list[Slot]] = {tensor.dtype: [] for tensor in pattern.unused}
     arrived, pieces = 0, []
     for index in calls:
         call = pattern.calls[index]
@@ -57,7 +57,7 @@ def _members(call: Call, waiting: list[Slot], unused: list[Slot]) -> list[Slot] 
     totals = [0, *accumulate(sent_elements(slot.tensor) for slot in waiting)]
     if totals[-1] == call.elements:
         return waiting
-    for fillers in ({0: []}, _sums_of(unused)):
+    for fillers in (_sums_of([]), _sums_of(unused)):
         for total, start, end, skipped in _runs(totals):
             if (filler := fillers.get(call.elements - total)) is not None:
                 return [waiting[index] for index in range(start, end) if index != skipped] + filler

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.analysis.buckets.patterns import Pattern
 from ddp_buckets_plugin.analysis.buckets.pieces import gradient_slots
 from ddp_buckets_plugin.analysis.buckets.rule import Rule, assign_buckets
-from ddp_buckets_plugin.analysis.buckets.steady import Layout, same_bucket
+from ddp_buckets_plugin.analysis.buckets.steady import Layout, narrowed, same_bucket
 from ddp_buckets_plugin.model.record import Record, RecordedWrapper
 from ddp_buckets_plugin.model.reduction import BucketContents, Slot, Walk, Wrapper
 from ddp_buckets_plugin.model.tensor import Tensor
@@ -22,9 +22,8 @@ def apply_record(record: Record, traced: Layout, pattern: Pattern | None) -> Lay
     placed: dict[int, BucketContents] = {}
     unsent: list[tuple[int, BucketContents]] = []
     wrappers: list[Wrapper] = []
-    seen: set[tuple[str, ...]] = set()
     # Backward reaches the wrapper that was made last first.
-    for recorded in reversed(record.wrappers):
+    for recorded in reversed(_distinct_wrappers(record, keep_twins=bool(traced.buckets))):
         order = _walk_order(recorded)
         if not recorded.has_reducer or order is None:
             continue
@@ -32,12 +31,8 @@ def apply_record(record: Record, traced: Layout, pattern: Pattern | None) -> Lay
         slots = _slots(recorded, pattern)
         members = _members(recorded, [slots[index] for index in order], order, walk)
         places = _places(recorded, members, slots, traced.buckets, placed)
-        names = tuple(parameter.name for parameter in recorded.parameters)
-        if (traced.buckets and not any(place is not None for place in places)) or (
-            names in seen and not traced.buckets
-        ):
+        if traced.buckets and all(place is None for place in places):
             continue
-        seen.add(names)
         last = -1
         for indices, place in zip(members, places, strict=True):
             sent = None if place is None else traced.buckets[place]
@@ -52,6 +47,18 @@ def apply_record(record: Record, traced: Layout, pattern: Pattern | None) -> Lay
         limits = recorded.limits_bytes or None
         wrappers.append(Wrapper(walk=walk, slots=tuple(slots[index] for index in order), limits_bytes=limits))
     return _merge(traced, placed, unsent, wrappers) if wrappers else None
+
+
+def _distinct_wrappers(record: Record, *, keep_twins: bool) -> list[RecordedWrapper]:
+    """Leave out a wrapper around a wrapper. Twins may be one model wrapped anew, unless the trace shows both send."""
+    found, seen = [], set()
+    for wrapper in record.wrappers:
+        names = tuple(parameter.name for parameter in wrapper.parameters)
+        inner = tuple(name.removeprefix("module.") for name in names)
+        if inner not in seen or (keep_twins and inner == names):
+            found.append(wrapper)
+        seen.add(names)
+    return found
 
 
 def _walk(recorded: RecordedWrapper, record: Record) -> Walk:
@@ -151,10 +158,7 @@ def _merge(
                 (position, replace(bucket, wrapper=numbers.setdefault(bucket.wrapper, len(wrappers) + len(numbers))))
             )
     buckets = tuple(bucket for _, bucket in sorted([*rows, *unsent], key=lambda row: row[0]))
-    for number, renumbered in numbers.items():
-        if not traced.wrappers:
-            return Layout(buckets)
-        kept = {slot for bucket in buckets if bucket.wrapper == renumbered for slot in bucket.slots}
-        wrapper = traced.wrappers[number]
-        wrappers.append(replace(wrapper, slots=tuple(slot for slot in wrapper.slots if slot in kept)))
-    return Layout(buckets, tuple(wrappers))
+    if numbers and not traced.wrappers:
+        return Layout(buckets)
+    others = [narrowed(traced.wrappers[old], [b for b in buckets if b.wrapper == new]) for old, new in numbers.items()]
+    return Layout(buckets, (*wrappers, *others))

@@ -1,5 +1,6 @@
 """From one rank's trace to its buckets, its backward passes and the purpose of each collective."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Literal
 
@@ -19,8 +20,8 @@ from ddp_buckets_plugin.analysis.buckets.setups import (
     setups_repeat,
     step_at,
 )
-from ddp_buckets_plugin.analysis.buckets.steady import Layout, choose_layout, first_iterations, positions_in
-from ddp_buckets_plugin.model.reduction import BackwardPass, Reduction, Setup, Slot, Wrapper
+from ddp_buckets_plugin.analysis.buckets.steady import Layout, choose_layout, first_iterations, place_in_layout
+from ddp_buckets_plugin.model.reduction import BackwardPass, BucketContents, Reduction, Setup, Slot, Wrapper
 from ddp_buckets_plugin.model.trace import ReducerAction, Trace
 
 
@@ -41,17 +42,14 @@ def recover_reduction(trace: Trace) -> Reduction:
     first_iteration = choose_layout(trace, early)
     layout, source = _best_layout(trace, choose_layout(trace, settled), setups, fullest)
     parameters = _parameters(trace, layout if layout.buckets else first_iteration, fullest)
-    backward = tuple(
-        _backward_pass(trace, events, cut, None if is_first else layout)
-        for (events, cut), is_first in zip(passes, first, strict=True)
-    )
+    backward = _backward_passes(trace, passes, first, layout)
     options = read_options(trace, passes)
     return Reduction(
         is_ddp=is_ddp,
         passes=backward,
         buckets=layout.buckets,
         roles=name_roles(trace, passes, setups, forward_of),
-        warmup_steps=_warmup_steps(trace, backward, first, () if repeating else setups),
+        warmup_steps=frozenset() if repeating else _warmup_steps(trace, backward, first, setups),
         parameters=parameters,
         bucket_views=options.bucket_views,
         find_unused_parameters=options.find_unused_parameters,
@@ -99,13 +97,12 @@ def _best_layout(
 def _parameters(trace: Trace, layout: Layout, pattern: Pattern | None) -> tuple[Slot, ...]:
     """Return the buckets' parameters, with those that are trained outside them."""
     slots = [slot for bucket in layout.buckets for slot in bucket.slots]
-    if pattern is not None and len({bucket.wrapper for bucket in layout.buckets}) <= pattern.forwards:
-        taken = {slot.ready for slot in slots}
-        slots += [
-            slot
-            for slot in gradient_slots(pattern, only_copied=False)
-            if slot.ready not in taken and not (taken and _is_input(trace, slot))
-        ]
+    bucketed = Counter(slot.tensor for slot in slots)
+    for slot in gradient_slots(pattern, only_copied=False) if pattern else ():
+        if bucketed[slot.tensor]:
+            bucketed[slot.tensor] -= 1
+        elif not bucketed or not _is_input(trace, slot):
+            slots.append(slot)
     return tuple(sorted(slots, key=lambda slot: (slot.ready is None, slot.ready or 0)))
 
 
@@ -139,21 +136,27 @@ def _named(first_iteration: Layout, layout: Layout) -> Layout:
     )
 
 
-def _backward_pass(trace: Trace, events: PassEvents, cut: Cut, layout: Layout | None) -> BackwardPass:
-    buckets = cut.buckets
-    sent_by = tuple(tuple(events.collectives[call] for call in calls) for calls in cut.calls)
-    positions = positions_in(layout.buckets, buckets) if layout and buckets else None
-    if layout and positions and len(positions) == len(layout.buckets):
-        buckets = tuple(layout.buckets[position] for position in positions)  # These may know names and sizes.
-    return BackwardPass(
-        step=step_at(trace, events.start_us),
-        first_gradient=events.first_gradient,
-        end_gradient=events.first_gradient + len(events.pattern.tensors),
-        buckets=buckets,
-        sent_by=sent_by,
-        steady=positions is not None,
-        positions=positions or (),
-    )
+def _backward_passes(
+    trace: Trace, passes: Sequence[tuple[PassEvents, Cut]], first: Sequence[bool], layout: Layout
+) -> tuple[BackwardPass, ...]:
+    placed: dict[int, tuple[tuple[BucketContents, ...], tuple[int, ...]]] = {}
+    found = []
+    for (events, cut), is_first in zip(passes, first, strict=True):
+        if id(cut) not in placed:  # Equal passes share one cut.
+            placed[id(cut)] = place_in_layout(cut.buckets, layout, len(events.pattern.tensors))
+        buckets, positions = (cut.buckets, ()) if is_first else placed[id(cut)]
+        found.append(
+            BackwardPass(
+                step=step_at(trace, events.start_us),
+                first_gradient=events.first_gradient,
+                end_gradient=events.first_gradient + len(events.pattern.tensors),
+                buckets=buckets,
+                sent_by=tuple(tuple(events.collectives[call] for call in calls) for calls in cut.calls),
+                steady=bool(positions),
+                positions=positions,
+            )
+        )
+    return tuple(found)
 
 
 def _warmup_steps(

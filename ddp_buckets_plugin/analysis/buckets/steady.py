@@ -1,6 +1,5 @@
 """The layout that a job keeps, chosen from its backward passes."""
 
-from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
 
@@ -15,9 +14,6 @@ from ddp_buckets_plugin.model.trace import Trace
 
 #: A static graph, the slowest to settle, keeps its first layout for this many passes.
 _PASSES_BEFORE_REBUILD = 2
-
-#: What tells one wrapper's buckets from another's in any pass.
-Signature = tuple[tuple[int | None, str | None, int | None], ...]
 
 
 class Layout(Struct, frozen=True):
@@ -84,36 +80,48 @@ def choose_layout(trace: Trace, passes: Sequence[tuple[PassEvents, Cut]]) -> Lay
 
 def _combine(cuts: Sequence[Cut]) -> Layout:
     """Join the passes of one step. A wrapper that sends in several of them counts once."""
-    if len(cuts) == 1:
-        return Layout(cuts[0].buckets, cuts[0].wrappers)
     buckets: list[BucketContents] = []
-    wrappers: list[Wrapper] = []
-    known: Counter[Signature] = Counter()
+    wrappers: list[Wrapper | None] = []
     for cut in cuts:
-        here: Counter[Signature] = Counter()
-        numbers = {}
-        for number, signature in signatures(cut.buckets).items():
-            here[signature] += 1
-            if here[signature] > known[signature]:
-                numbers[number] = known.total()
-                known[signature] += 1
-                wrappers += cut.wrappers[number : number + 1]
-        buckets += [replace(b, wrapper=numbers[b.wrapper]) for b in cut.buckets if b.wrapper in numbers]
-    return Layout(tuple(buckets), tuple(wrappers) if len(wrappers) == known.total() else ())
+        new = list(cut.buckets)
+        for number in range(len(wrappers)):
+            sent_again = _positions_in(new, [bucket for bucket in buckets if bucket.wrapper == number]) or ()
+            new = [bucket for position, bucket in enumerate(new) if position not in sent_again]
+        numbers = {old: len(wrappers) + offset for offset, old in enumerate(sorted({b.wrapper for b in new}))}
+        wrappers += [
+            narrowed(cut.wrappers[old], [b for b in new if b.wrapper == old]) if cut.wrappers else None
+            for old in numbers
+        ]
+        buckets += [replace(bucket, wrapper=numbers[bucket.wrapper]) for bucket in new]
+    return Layout(tuple(buckets), () if None in wrappers else tuple(filter(None, wrappers)))
 
 
-def signatures(buckets: Sequence[BucketContents]) -> dict[int, Signature]:
-    """By wrapper number, in rising order."""
-    found: dict[int, list[tuple[int | None, str | None, int | None]]] = {}
-    for bucket in buckets:
-        found.setdefault(bucket.wrapper, []).append((bucket.size_bytes, bucket.dtype, bucket.parameter_count))
-    return {number: tuple(found[number]) for number in sorted(found)}
+def narrowed(wrapper: Wrapper, buckets: Sequence[BucketContents]) -> Wrapper:
+    """Return the wrapper with only the parameters of these buckets, the others having turned out not to be its own."""
+    kept = {id(slot) for bucket in buckets for slot in bucket.slots}
+    if len(kept) == len(wrapper.slots):
+        return wrapper
+    return replace(wrapper, slots=tuple(slot for slot in wrapper.slots if id(slot) in kept))
 
 
-def positions_in(layout: Sequence[BucketContents], sent: Sequence[BucketContents]) -> tuple[int, ...] | None:
-    """Return where each bucket of a pass stands in the layout, or None if one of them is not in it."""
-    if sent is layout:
-        return tuple(range(len(sent)))
+def place_in_layout(
+    sent: tuple[BucketContents, ...], layout: Layout, gradient_count: int
+) -> tuple[tuple[BucketContents, ...], tuple[int, ...]]:
+    """Return a pass's buckets with what the layout knows of them, and their positions if all are part of it."""
+    positions = _positions_in(layout.buckets, sent)
+    if not positions:
+        return sent, ()
+    informed = []
+    for own, position in zip(sent, positions, strict=True):
+        known = layout.buckets[position]
+        ready = [slot.ready for slot in known.slots]
+        in_range = max(filter(None, ready), default=0) < gradient_count
+        fits_pass = ready == [slot.ready for slot in own.slots] if own.slots else in_range
+        informed.append(replace(known, wire_bytes=own.wire_bytes, slots=known.slots if fits_pass else own.slots))
+    return tuple(informed), positions
+
+
+def _positions_in(layout: Sequence[BucketContents], sent: Sequence[BucketContents]) -> tuple[int, ...] | None:
     positions: list[int] = []
     taken: set[int] = set()
     for bucket in sent:

@@ -1,6 +1,9 @@
 """Which wrapper each bucket of a pass belongs to, and in which order its rule took the parameters."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+
+from msgspec.structs import replace
 
 from ddp_buckets_plugin.analysis.buckets.caps import fits_default, fits_some_cap
 from ddp_buckets_plugin.analysis.buckets.pieces import Piece
@@ -23,27 +26,35 @@ def split_wrappers(
 
     def walk_of(group: Sequence[Piece]) -> Walk:
         reversal = sum(piece.reversal for piece in group)
-        if reversal > 0:
-            return "definition" if keeps_definition_order else "ready_reversed"
-        return "definition" if keeps_definition_order and reversal == 0 else "ready"
+        if not keeps_definition_order:
+            return "ready_reversed" if reversal > 0 else "ready"
+        # Of several wrappers, only some may search for unused parameters.
+        ready = [slot.ready or 0 for piece in group for slot in piece.slots]
+        return "ready" if most > 1 and reversal < 0 and ready == sorted(ready) else "definition"
 
     def fill_order(group: Sequence[Piece]) -> list[Sequence[Slot]]:
         if walk_of(group) == "ready":
             return [piece.slots for piece in group]
         return [piece.slots if order_is_known else piece.slots[::-1] for piece in reversed(group)]
 
+    def fits(test: Callable[[Sequence[Sequence[Slot]]], bool], part: Sequence[Piece]) -> bool:
+        return (walk_of(part) != "ready" or _unused_come_last(part)) and test(fill_order(part))
+
     groups = _chains(pieces, interleave=most > 1 and not order_is_known and not keeps_definition_order)
     for group in list(groups):
         spare = most - len(groups)
-        if spare > 0 and len(group) <= _MOST_BUCKETS_TO_SPLIT and not fits_default(fill_order(group)):
-            parts = _fewest_parts(group, spare + 1, lambda part: fits_default(fill_order(part)))
-            parts = parts or _fewest_parts(group, spare + 1, lambda part: fits_some_cap(fill_order(part)))
-            if parts:
+        if spare > 0 and len(group) <= _MOST_BUCKETS_TO_SPLIT and not fits(fits_default, group):
+            # A bucket that closes just as a first one would is hardly ever chance, so it starts a wrapper.
+            parts = _fewest_parts(group, spare + 1, partial(fits, fits_default), cut_early=True)
+            if parts := parts or _fewest_parts(group, spare + 1, partial(fits, fits_some_cap), cut_early=False):
                 groups.remove(group)
                 groups += parts
     groups.sort(key=lambda group: group[0].calls)
     number_of = {piece.calls: number for number, group in enumerate(groups) for piece in group}
-    wrappers = tuple(_wrapper(walk_of(group), fill_order(group), order_is_known) for group in groups)
+    wrappers = tuple(
+        replace(_wrapper(walk_of(group), fill_order(group), order_is_known), exact_members=most == 1)
+        for group in groups
+    )
     return [number_of[piece.calls] for piece in pieces], wrappers
 
 
@@ -54,6 +65,17 @@ def _wrapper(walk: Walk, filled: Sequence[Sequence[Slot]], order_is_known: bool)
     # The order comes from the gradients and not from the buckets, or the prediction could not fail.
     slots.sort(key=lambda slot: (slot.ready is None, slot.ready or 0))
     return Wrapper(walk=walk, slots=tuple(slots))
+
+
+def _unused_come_last(pieces: Sequence[Piece]) -> bool:
+    """A static graph's rebuild appends the unused parameters to the ready order."""
+    ended: set[str | None] = set()
+    for piece in pieces:
+        if piece.slots[0].ready is not None and piece.slots[0].tensor.dtype in ended:
+            return False
+        if piece.slots[-1].ready is None:
+            ended.add(piece.slots[0].tensor.dtype)
+    return True
 
 
 def _chains(pieces: Sequence[Piece], *, interleave: bool) -> list[list[Piece]]:
@@ -84,12 +106,14 @@ def _overlaps(chain: Sequence[Piece], piece: Piece) -> bool:
     return last is not None and _ready_range(last)[1] > _ready_range(piece)[0]
 
 
-def _fewest_parts(pieces: list[Piece], most: int, fits: Callable[[Sequence[Piece]], bool]) -> list[list[Piece]] | None:
-    """Split into the fewest stretches that each fit, the earlier ones as long as they can be."""
+def _fewest_parts(
+    pieces: list[Piece], most: int, fits: Callable[[Sequence[Piece]], bool], *, cut_early: bool
+) -> list[list[Piece]] | None:
+    """Split into the fewest stretches that each fit."""
     # By the position that they start at.
     best: dict[int, list[list[Piece]]] = {len(pieces): []}
     for start in reversed(range(len(pieces))):
-        for end in sorted(best, key=lambda end: (len(best[end]), -end)):
+        for end in sorted(best, key=lambda end: (len(best[end]), end if cut_early else -end)):
             if len(best[end]) < most and fits(pieces[start:end]):
                 best[start] = [pieces[start:end], *best[end]]
                 break

@@ -8,7 +8,7 @@ from msgspec import Struct
 from ddp_buckets_plugin.analysis.comparison.change import format_quantity
 from ddp_buckets_plugin.analysis.comparison.findings import SEVERITIES, at_least
 from ddp_buckets_plugin.analysis.comparison.memory import fullest_rank, peak_change, total_change
-from ddp_buckets_plugin.analysis.comparison.timing import step_change
+from ddp_buckets_plugin.analysis.comparison.timing import steady_steps_us, step_change
 from ddp_buckets_plugin.analysis.gaps import FINDING_IDS, blind_spot, damaged_files, describe_problem, missing_ranks
 from ddp_buckets_plugin.schema.comparison import MetricChange
 from ddp_buckets_plugin.schema.report import RunReport
@@ -64,6 +64,11 @@ def step_gate(base: RunReport, run: RunReport, limit_pct: float, allow_missing_r
     if metric.change_pct > limit_pct:
         if metric.verdict != "within_noise":
             return GateResult(gate, "fail", tuple(reasons))
+        # The noise of two or three steps is so uncertain that it could excuse a doubling.
+        if min(steady_steps_us(run)) > max(steady_steps_us(base)) * (1 + limit_pct / 100):
+            return GateResult(
+                gate, "fail", (*reasons, "Even its fastest step is over the limit against the base's slowest.")
+            )
         reasons.append("That is over the limit but within the noise. Profile more steps, on a quieter machine.")
     return _pass_if_whole(gate, reasons, sides, allow_missing_ranks)
 

@@ -60,13 +60,16 @@ def memory_section(run: RunReport) -> Section:
     blocks = _by_rank(run, _SIZES, Column("Extra contexts", "text", spare=3), _extra_contexts)
     if scope := fullest_rank(run).scope:
         blocks.append(Sentence(f"Total covers {SCOPES[scope]}.", "quiet"))
-    if gpus := [gpu for gpu in run.gpus if gpu.processes]:
-        blocks += _gpu_table(gpus)
     if blocks and run.memory.summary:
         blocks.insert(0, Sentence(run.memory.summary))
     notes = dict.fromkeys([*run.memory.notes, *(note for rank in run.ranks[:1] for note in rank.memory.notes)])
     blocks += [Sentence(note, "quiet") for note in list(notes)[:_MOST_OUTLIERS]]
     return Section("Memory", blocks, folded=True)
+
+
+def gpus_section(run: RunReport) -> Section:
+    gpus = [gpu for gpu in run.gpus if gpu.processes]
+    return Section("Processes on each GPU", _gpu_table(gpus) if gpus else [], folded=True)
 
 
 def _by_rank(
@@ -87,6 +90,8 @@ def _by_rank(
     for rank in ranks:
         label = str(rank.rank) if rank.complete else Cell(f"{rank.rank} (cut)", "warning")
         rows.append([label, *(shown(value(rank), write) for _, write, value in measures), describe(rank)])
+    if len(rows) > 2 and all(row[1:] == rows[0][1:] for row in rows):
+        rows, remarks = [[f"all {len(run.ranks):,}", *rows[0][1:]]], []
     return [known_columns([Column("Rank"), *(column for column, _, _ in measures), last], rows), *remarks]
 
 

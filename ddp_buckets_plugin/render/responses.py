@@ -1,7 +1,7 @@
 """The server's answers, worked out ahead for an exported page: the most wanted first, until its room is used up."""
 
-from collections.abc import Iterator, Sequence
-from itertools import permutations
+from collections.abc import Generator, Iterator, Sequence
+from itertools import permutations, product
 
 from msgspec import Struct
 
@@ -11,7 +11,7 @@ from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.render.json_text import encode_json
 from ddp_buckets_plugin.report.analysed import AnalysedRun
 from ddp_buckets_plugin.report.queries import answer, answer_run
-from ddp_buckets_plugin.schema.plan import CapPoint, Plan
+from ddp_buckets_plugin.schema.plan import Plan
 from ddp_buckets_plugin.schema.report import RunReport
 
 #: For the details of all runs in a page. Each run's own report comes on top, thinned as it is for the tab.
@@ -55,31 +55,29 @@ def _within(room_bytes: int, most: int, responses: Iterator[bytes]) -> list[byte
 
 
 def _details(run: AnalysedRun) -> Iterator[bytes]:
-    def ask(route: str, params: dict[str, str]) -> Struct | None:
+    def ask(route: str, **params: str) -> Generator[bytes, None, Struct | None]:
         try:
-            return answer(route, run, params)
+            body = answer(route, run, params)
         except UsageError:
             # The run cannot give it, and the page says that it is left out.
             return None
+        yield _response(route, {"run": run.report.name, **params}, body)
+        return body
 
-    plan = ask("plan", {})
-    if plan:
-        yield _response("plan", {"run": run.report.name}, plan)
-    for route, params in _requests(run, plan.curve if isinstance(plan, Plan) else ()):
-        if body := ask(route, params):
-            yield _response(route, {"run": run.report.name, **params}, body)
-
-
-def _requests(run: AnalysedRun, curve: Sequence[CapPoint]) -> Iterator[tuple[str, dict[str, str]]]:
-    reference = run.evidence.reference_rank
-    shown = sorted((rank.rank for rank in answer_run(run.report, {}).ranks), key=lambda rank: rank != reference)
-    ranks, steps = list(map(str, shown)), [str(step.number) for step in run.report.steps]
-    caps = dict.fromkeys(["default", *(f"{point.bucket_cap_mb:g}" for point in curve)] if curve else [])
-    yield from ((route, {}) for route in ("timeline", "memory_curve", "arrivals", "ranks_timeline", "balance"))
-    yield from (("plan", {"cap": cap}) for cap in caps)
-    yield from ((route, {"rank": rank}) for rank in ranks for route in ("timeline", "memory_curve"))
-    yield from ((route, {"step": step}) for step in steps for route in ("timeline", "ranks_timeline"))
-    yield from (("timeline", {"rank": rank, "step": step}) for rank in ranks for step in steps)
+    for route in ("timeline", "memory_curve", "arrivals", "ranks_timeline", "balance"):
+        yield from ask(route)
+    plan = yield from ask("plan")
+    if isinstance(plan, Plan) and plan.curve:
+        for cap in dict.fromkeys(["default", *(f"{point.bucket_cap_mb:g}" for point in plan.curve)]):
+            yield from ask("plan", cap=cap)
+    ranks = [str(rank.rank) for rank in answer_run(run.report, {}).ranks]
+    steps = [str(step.number) for step in run.report.steps]
+    for rank, route in product(ranks, ("timeline", "memory_curve")):
+        yield from ask(route, rank=rank)
+    for step, route in product(steps, ("timeline", "ranks_timeline")):
+        yield from ask(route, step=step)
+    for rank, step in product(ranks, steps):
+        yield from ask("timeline", rank=rank, step=step)
 
 
 def _response(route: str, params: dict[str, str], body: Struct) -> bytes:

@@ -19,7 +19,7 @@ from ddp_buckets_plugin.render.document import (
     first_of,
     shown,
 )
-from ddp_buckets_plugin.render.rank_sections import memory_section, time_section
+from ddp_buckets_plugin.render.rank_sections import gpus_section, memory_section, time_section
 from ddp_buckets_plugin.render.traffic_sections import buckets_section, operations_section
 from ddp_buckets_plugin.schema.report import Finding, Report, RunReport, Severity
 
@@ -52,6 +52,7 @@ def run_document(run: RunReport) -> Document:
             buckets_section(run),
             time_section(run),
             memory_section(run),
+            gpus_section(run),
             Section("Not known", _unknowns(run), folded=True),
         ],
     )

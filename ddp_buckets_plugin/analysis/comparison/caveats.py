@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ddp_buckets_plugin.analysis.comparison.layouts import Alignment
 from ddp_buckets_plugin.analysis.comparison.settings import known_only_for
-from ddp_buckets_plugin.analysis.comparison.timing import has_steady_time
+from ddp_buckets_plugin.analysis.comparison.timing import steady_steps_us
 from ddp_buckets_plugin.analysis.gaps import damaged_files, missing_ranks
 from ddp_buckets_plugin.schema.comparison import SettingChange
 from ddp_buckets_plugin.schema.report import RunReport
@@ -39,7 +39,7 @@ def _own_caveats(side: str, report: RunReport) -> Iterator[str]:
     for gap in (damaged_files(report), missing_ranks(report)):
         if gap:
             yield f"The {side} is incomplete. {gap}"
-    if report.steps and not has_steady_time(report):
+    if report.steps and not steady_steps_us(report):
         yield f"The {side} has no timed steady step, so time is not compared. Profile later steps."
 
 

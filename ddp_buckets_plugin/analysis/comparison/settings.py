@@ -13,7 +13,9 @@ def changed_settings(base: RunReport, run: RunReport) -> tuple[SettingChange, ..
         for name in base.settings | run.settings
         if _is_known(base, name) and _is_known(run, name)
     )
-    return tuple(change for change in changes if change.base != change.run and not _may_be_equal(change, base, run))
+    return tuple(
+        change for change in changes if change.base != change.run and not _may_be_equal(change.name, base, run)
+    )
 
 
 def known_only_for(report: RunReport, other: RunReport) -> list[str]:
@@ -21,23 +23,30 @@ def known_only_for(report: RunReport, other: RunReport) -> list[str]:
 
 
 def _value(report: RunReport, name: str) -> str | None:
-    return setting.value if (setting := report.settings.get(name)) else None
+    if setting := report.settings.get(name):
+        return setting.value
+    return "not compressing" if name == "comm_hook" and _compresses(report) is False else None
 
 
 def _is_known(report: RunReport, name: str) -> bool:
     """The recorder lists the environment variables that were set, so in a recorded run the others are known unset."""
-    if name in report.settings:
+    if _value(report, name) is not None:
         return True
     return name.isupper() and any(setting.source == "recorded" for setting in report.settings.values())
 
 
-def _may_be_equal(change: SettingChange, base: RunReport, run: RunReport) -> bool:
+def _may_be_equal(name: str, base: RunReport, run: RunReport) -> bool:
     """Whether two different texts can describe one setting."""
-    if change.name == "comm_hook":
-        # A plain trace shows that some hook compresses, and only a record names it.
-        sources = {report.settings[change.name].source for report in (base, run)}
-        return len(sources) > 1 and "none" not in (change.base, change.run)
-    return change.name == "bucket_cap_mb" and _cap_may_be_equal(base, run)
+    if name == "comm_hook":
+        # Only a record names the hook. A plain trace shows no more than whether it compresses.
+        named = all(name in each.settings and each.settings[name].source == "recorded" for each in (base, run))
+        return not named and {_compresses(base), _compresses(run)} != {True, False}
+    return name == "bucket_cap_mb" and _cap_may_be_equal(base, run)
+
+
+def _compresses(report: RunReport) -> bool | None:
+    sent = [bucket for bucket in report.buckets.observed if bucket.parameters and bucket.wire_bytes]
+    return any(bucket.wire_bytes != bucket.bytes for bucket in sent) if sent else None
 
 
 def _cap_may_be_equal(base: RunReport, run: RunReport) -> bool:

@@ -46,8 +46,8 @@ def part_changes(base: RunReport, run: RunReport) -> list[MetricChange]:
     ]
 
 
-def has_steady_time(report: RunReport) -> bool:
-    return _durations(report).typical is not None
+def steady_steps_us(report: RunReport) -> list[float]:
+    return _durations(report).steps
 
 
 def _timed(id: str, label: str, base: _Series, run: _Series, least_noise: float = 0.0) -> MetricChange:

@@ -15,6 +15,8 @@ _OPENINGS: dict[Outcome, str] = {
     "unclear": "No clear winner",
 }
 _MOST_NAMED = 2
+#: A difference this large that is still within the noise says more about the noise than about the runs.
+_TOO_NOISY_PCT = 20
 
 
 def outcome_of(metrics: Sequence[MetricChange], findings: FindingChanges) -> Outcome:
@@ -29,7 +31,9 @@ def outcome_of(metrics: Sequence[MetricChange], findings: FindingChanges) -> Out
         return "worse"
     if verdicts & {"changed", "unknown"}:
         return "unclear"
-    return "better" if "better" in verdicts else "same"
+    if "better" in verdicts:
+        return "better"
+    return "unclear" if _too_noisy(_time(metrics)) else "same"
 
 
 def verdict_sentence(
@@ -49,6 +53,9 @@ def verdict_sentence(
         sentence += ", with a different model"
     elif settings:
         sentence += f", after {_some([_setting_phrase(change) for change in settings], 'more setting')}"
+    buckets = next((metric for metric in metrics if metric.id == "buckets"), None)
+    if buckets and buckets.change and not different_models:
+        sentence += f"; {counted(int(buckets.base or 0), 'bucket')} became {buckets.run:,.0f}"
     if ids := _alarms(findings.new):
         sentence += f"; {_some(ids, 'more finding')} appeared"
     if ids := _alarms(findings.resolved):
@@ -73,6 +80,10 @@ def _moved(metric: MetricChange) -> bool:
     return metric.verdict in ("better", "worse", "changed")
 
 
+def _too_noisy(metric: MetricChange) -> bool:
+    return metric.verdict == "within_noise" and abs(metric.change_pct or 0) > _TOO_NOISY_PCT
+
+
 def _alarms(findings: Sequence[Finding]) -> list[str]:
     return list(dict.fromkeys(f"`{finding.id}`" for finding in findings if at_least(finding, "warning")))
 
@@ -84,6 +95,8 @@ def _time_phrase(metric: MetricChange) -> str:
     if metric.verdict == "same":
         return f"{subject} still takes {format_time(metric.run)}"
     times = f"{format_time(metric.base)} to {format_time(metric.run)}"
+    if _too_noisy(metric):
+        return f"steps vary too much to compare their time ({times})"
     if metric.verdict == "within_noise":
         return f"{metric.label.lower()} is within noise ({times})"
     direction = "more" if metric.run > metric.base else "less"
@@ -107,7 +120,8 @@ def _memory_phrase(metrics: Sequence[MetricChange]) -> str:
 
 
 def _setting_phrase(change: SettingChange) -> str:
-    before, after = ((value or "unset").replace(" to ", "–") for value in (change.base, change.run))
+    values = ((value or "unset").replace(" to ", "–") for value in (change.base, change.run))
+    before, after = (f"({value})" if ", " in value else value for value in values)
     return f"`{change.name}` went from {before} to {after}"
 
 

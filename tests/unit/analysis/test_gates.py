@@ -99,6 +99,12 @@ def test_a_step_over_the_limit_but_within_noise_passes_and_says_so():
     assert "over the limit but within the noise" in result.reasons[-1]
 
 
+def test_noise_does_not_excuse_a_run_whose_every_step_is_over_the_limit():
+    base, run = run_report(steps_ms=(40, 50)), run_report(steps_ms=(90, 160))
+
+    assert [step_gate(base, run, limit_pct).status for limit_pct in (79, 81)] == ["fail", "pass"]
+
+
 @pytest.mark.parametrize("gate", [step_gate, memory_gate])
 @pytest.mark.parametrize("flaw", [{"problems": TRUNCATED}, {"world_size": 4}, {"steps": (), "ranks": ()}])
 def test_a_flaw_on_either_side_leaves_a_regression_undecided(gate, flaw):

@@ -61,7 +61,7 @@ def test_a_thousand_ranks_and_buckets_make_a_short_comment():
 
     assert len(markdown) < 8000
     assert "1,012 more problems" in markdown
-    assert "The spread over 1,024 ranks" in markdown
+    assert "| all 1,024 | 100 ms |" in markdown
 
 
 def test_hundreds_of_runs_fit_with_the_worst_first_and_every_fold_closed():

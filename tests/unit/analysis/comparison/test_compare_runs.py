@@ -82,11 +82,19 @@ def test_a_variable_missing_from_a_recorded_run_was_unset():
     assert changes(run_report(), with_variable) == []
 
 
-def test_a_hook_seen_in_a_trace_may_be_the_one_that_a_record_names():
-    plain = replace(run_report(), settings={"comm_hook": Setting("compressing", "derived")})
+def test_a_plain_trace_shows_only_whether_a_hook_compresses():
+    halved = [replace(each, wire_bytes=each.bytes // 2) for each in run_report().buckets.observed]
+    plain = replace(run_report(buckets=halved), settings={"comm_hook": Setting("compressing", "derived")})
 
-    assert changes(plain, run_report(settings={"comm_hook": "fp16_compress_hook"})) == []
-    assert changes(run_report(settings={"comm_hook": "none"}), plain) == [("comm_hook", "none", "compressing")]
+    assert changes(plain, run_report(buckets=halved, settings={"comm_hook": "fp16_compress_hook"})) == []
+    assert changes(run_report(), run_report(settings={"comm_hook": "allreduce_hook"})) == []
+    assert changes(run_report(), plain) == [("comm_hook", "not compressing", "compressing")]
+
+
+def test_a_large_difference_within_larger_noise_is_not_called_no_change():
+    comparison = compare_runs(run_report(steps_ms=(40, 50)), run_report(steps_ms=(90, 160)))
+
+    assert comparison.verdict.startswith("No clear winner: steps vary too much to compare their time")
 
 
 @pytest.mark.parametrize(("cap_mb", "changed"), [(10, False), (11, False), (9, True), (12, True)])

@@ -1,17 +1,28 @@
-"""Turn batches of events into columns. This is the only code that runs for every event, so it works in bulk."""
+"""Turn batches of events into columns. This runs for every event, so it works in bulk."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import compress
+from typing import Any
+
+import numpy as np
+from msgspec import Raw
+from numpy.typing import NDArray
 
 from ddp_buckets_plugin.traces import events as kineto
-from ddp_buckets_plugin.traces.events import ArgsDecoder, Batch, CallArgs, Event
+from ddp_buckets_plugin.traces.events import ArgsDecoder, Batch, CallArgs, Event, SkimmedOperators
 from ddp_buckets_plugin.traces.tables import Names, Numbering, Table, Threads
-from ddp_buckets_plugin.traces.vocabulary import COMMUNICATION_KERNEL, MEMORY_NAME, MODULE_PREFIX, Role
+from ddp_buckets_plugin.traces.vocabulary import (
+    COMMUNICATION_KERNELS,
+    LAUNCH_CATEGORIES,
+    LAUNCH_WORD,
+    MEMORY_NAME,
+    MODULE_PREFIX,
+    Detail,
+)
 
-_CALL_ROLES = frozenset({Role.DISPATCH, Role.PARAMETERS, Role.WORK})
-_SHAPED_ROLES = _CALL_ROLES | {Role.ACCUMULATE, Role.COPY_IN, Role.COPY_BACK, Role.WRITE, Role.ZERO, Role.LAYER}
-_LAUNCH_CATEGORIES = ["Runtime", "cuda_runtime", "cuda_driver", "xpu_runtime", "mtia_runtime", "privateuse1_runtime"]
+#: Gives the JSON of the ``args`` of the operators at some positions.
+_ArgsSource = Callable[[NDArray[np.intp]], Sequence[Raw | bytes]]
 
 _launch_args = ArgsDecoder(kineto.LaunchArgs)
 _kernel_args = ArgsDecoder(kineto.KernelArgs)
@@ -22,7 +33,7 @@ _call_args = ArgsDecoder(CallArgs)
 
 
 class Collector:
-    def __init__(self) -> None:
+    def __init__(self, may_have_stacks: bool) -> None:
         self.names = Names()
         #: Operators and labels on the host.
         self.operators = Table(start="d", duration="d", thread="i", name="i")
@@ -30,8 +41,8 @@ class Collector:
         self.label_names: set[int] = set()
         #: For some rows of ``operators``, a number in ``inputs``.
         self.shapes = Table(row="q", inputs="i")
-        #: The JSON of dimensions and types.
-        self.inputs: Numbering[tuple[bytes, bytes]] = Numbering()
+        #: The JSON of dimensions and of types, joined by a zero byte.
+        self.inputs: Numbering[bytes] = Numbering()
         self.sequences = Table(row="q", number="q", forward_thread="i")
         #: By row of ``operators``.
         self.calls: dict[int, CallArgs] = {}
@@ -43,8 +54,9 @@ class Collector:
         self.memory = Table(time="d", size="q", allocated="q", reserved="q", device_type="i", device="i")
         self.pid: int | None = None
         self.has_categories = False
+        self._may_have_stacks = may_have_stacks
         self._threads = Threads()
-        self._may_have_shapes = False
+        self._heads = Table(thread="i", name="i")
         self._readers: dict[str | None, Callable[[list[Event]], object]] = {
             "cpu_op": self._add_operators,
             "Operator": self._add_operators,
@@ -53,17 +65,18 @@ class Collector:
             "Kernel": self._add_kernels,
             "cpu_instant_event": self._add_memory,
             "python_function": self._add_modules,
-            **dict.fromkeys(_LAUNCH_CATEGORIES, self._add_launches),
+            **dict.fromkeys(LAUNCH_CATEGORIES, self._add_launches),
         }
 
     def add(self, batch: Batch) -> None:
         by_category: defaultdict[str | None, list[Event]] = defaultdict(list)
         for event in batch.events:
             by_category[event.cat].append(event)
-        if host := by_category.get("cpu_op") or by_category.get("Operator") or by_category.get("user_annotation"):
-            if not self.has_categories:
-                self.has_categories, self.pid = True, _process_of(host[0], batch)
-            self._may_have_shapes = self._may_have_shapes or b'"Input ' in batch.text
+        host = by_category.get("cpu_op") or by_category.get("Operator") or by_category.get("user_annotation")
+        if host and not self.has_categories:
+            self.has_categories, self.pid = True, _process_of(host[0], batch)
+        if batch.skimmed:
+            self._add_skimmed(batch.skimmed)
         for category, events in by_category.items():
             if reader := self._readers.get(category):
                 reader(events)
@@ -87,50 +100,54 @@ class Collector:
         self.label_names.update(self._add_operators(events))
 
     def _add_operators(self, events: list[Event]) -> list[int]:
-        first_row = self.operators.rows
-        numbers = self._add_spans(self.operators, events)
-        roles, wanted = self.names.roles, _SHAPED_ROLES if self._may_have_shapes else _CALL_ROLES
-        wanted_names = {number for number in set(numbers) if roles[number] in wanted}
-        if wanted_names:
-            chosen = [index for index, number in enumerate(numbers) if number in wanted_names]
-            calls = [index for index in chosen if roles[numbers[index]] in _CALL_ROLES]
-            if calls:
-                details = _call_args([events[index] for index in calls])
-                self.calls.update(zip([first_row + index for index in calls], details, strict=True))
-            if self._may_have_shapes:
-                self._add_shapes([first_row + index for index in chosen], [events[index] for index in chosen])
-        if self._may_have_shapes:
-            self._add_sequences(first_row, events)
-        return numbers
+        names = self._add_spans(self.operators, events)
+        details = self._details(np.array(names, np.intp))
+        self._add_details(details, lambda chosen: [events[index].args for index in chosen.tolist()])
+        return names
 
-    def _add_shapes(self, rows: list[int], events: list[Event]) -> None:
-        inputs = self.inputs
-        numbers = [
-            inputs[bytes(args.old_dims if args.dims is kineto.ABSENT else args.dims), bytes(args.types)]
-            for args in _input_args(events)
-        ]
-        self.shapes.extend(rows, numbers)
+    def _add_skimmed(self, operators: SkimmedOperators) -> None:
+        heads = operators.heads[self._heads.rows :]
+        # Heads of other kinds are many, and no operator refers to them.
+        names = [self.names[head.name] if head.cat == "cpu_op" else None for head in heads]
+        self._heads.extend([self._threads[head.tid] for head in heads], names)
+        thread, name = self._heads["thread"][operators.head], self._heads["name"][operators.head]
+        self.operators.extend(operators.start_us, operators.duration_us, thread, name)
+        details = self._details(name)
+        if self._may_have_stacks:
+            # Few operators have a "Sequence number", and no other key has a q.
+            details[~operators.args_contain(b"q")] &= np.uint8(Detail.CALL | Detail.SHAPES)
+        self._add_details(details, operators.args)
 
-    def _add_sequences(self, first_row: int, events: list[Event]) -> None:
-        details = _sequence_args(events)
-        chosen = [index for index, args in enumerate(details) if args.number >= 0]
-        self.sequences.extend(
-            [first_row + index for index in chosen],
-            [details[index].number for index in chosen],
-            [details[index].forward_thread for index in chosen],
-        )
+    def _details(self, names: NDArray[Any]) -> NDArray[np.uint8]:
+        return np.frombuffer(self.names.details, np.uint8).take(names)
+
+    def _add_details(self, details: NDArray[np.uint8], args_of: _ArgsSource) -> None:
+        """Decode what is needed of the ``args`` of the operators that were just added."""
+        first_row = self.operators.rows - len(details)
+        if len(chosen := np.flatnonzero(details & Detail.CALL.value)):
+            self.calls.update(zip((first_row + chosen).tolist(), _call_args(args_of(chosen)), strict=True))
+        chosen = np.flatnonzero(details & Detail.SHAPES.value)
+        # Shapes are recorded for all operators or none, so until some are seen a sample decides.
+        if len(chosen) and (self.shapes.rows or b'"Input ' in b"".join(args_of(chosen[:: 1 + len(chosen) // 8]))):
+            self._add_shapes(first_row + chosen, args_of(chosen))
+        if self._may_have_stacks and len(chosen := np.flatnonzero(details & Detail.SEQUENCE.value)):
+            found = _sequence_args(args_of(chosen))
+            self.sequences.extend(first_row + chosen, [a.number for a in found], [a.forward_thread for a in found])
+
+    def _add_shapes(self, rows: NDArray[np.intp], args: Sequence[Raw | bytes]) -> None:
+        inputs, absent, join = self.inputs, kineto.ABSENT, b"\0".join
+        texts = [join((a.old_dims if a.dims is absent else a.dims, a.types)) for a in _input_args(args)]
+        self.shapes.extend(rows, [inputs[text] for text in texts])
 
     def _add_launches(self, events: list[Event]) -> None:
-        events, threads = [event for event in events if "Launch" in event.name], self._threads
-        self.launches.extend(
-            [e.ts for e in events], [threads[e.tid] for e in events], [a.correlation for a in _launch_args(events)]
-        )
+        events, threads = [event for event in events if LAUNCH_WORD in event.name], self._threads
+        correlations = [args.correlation for args in _launch_args([event.args for event in events])]
+        self.launches.extend([e.ts for e in events], [threads[e.tid] for e in events], correlations)
 
     def _add_kernels(self, events: list[Event]) -> None:
-        for index in [i for i, event in enumerate(events) if "ccl" in event.name[:16]]:
-            if COMMUNICATION_KERNEL.match(events[index].name):
-                self.communication_kernels[self.kernels.rows + index] = _call_args([events[index]])[0]
-        details = _kernel_args(events)
+        for row in [row for row, event in enumerate(events) if event.name.startswith(COMMUNICATION_KERNELS)]:
+            (self.communication_kernels[self.kernels.rows + row],) = _call_args([events[row].args])
+        details = _kernel_args([event.args for event in events])
         self.kernels.extend(
             [event.ts for event in events],
             [event.dur for event in events],
@@ -143,7 +160,9 @@ class Collector:
 
     def _add_memory(self, events: list[Event]) -> None:
         events = [event for event in events if event.name == MEMORY_NAME]
-        details = _memory_args(events)
+        if not events:
+            return
+        details = _memory_args([event.args for event in events])
         self.memory.extend(
             [event.ts for event in events],
             [args.size_bytes or 0 for args in details],

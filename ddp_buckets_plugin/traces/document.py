@@ -8,14 +8,12 @@ free. Only text that fails is walked event by event, and mended where it has to 
 import re
 from collections.abc import Iterator
 
-import msgspec
-from msgspec import Raw
-
 from ddp_buckets_plugin.model.limits import Limits
-from ddp_buckets_plugin.model.units import format_bytes
+from ddp_buckets_plugin.model.units import MIB, format_bytes
 from ddp_buckets_plugin.traces.damage import Damage, OverLimitError
-from ddp_buckets_plugin.traces.events import BAD_JSON, Batch, decode_events
+from ddp_buckets_plugin.traces.events import BAD_JSON, Batch, decode_batch, decode_members
 from ddp_buckets_plugin.traces.repair import mend
+from ddp_buckets_plugin.traces.skim import Skimmer
 from ddp_buckets_plugin.traces.syntax import check_nesting, open_depth, scan_value
 
 _EVENTS_START = re.compile(rb'"traceEvents"\s*:\s*\[')
@@ -24,9 +22,10 @@ _SEPARATOR = re.compile(rb"[\s,]*")
 #: Where a damaged event may end: before the next one, or (group 1) at the end of the array.
 _AFTER_EVENT = re.compile(rb'\}(?=\s*,\s*\{\s*"(?:ph|name|cat|args|ts|dur|pid|tid|id|bp|s)"\s*:|\s*,?\s*(\]))')
 _KEY = re.compile(rb'"(\w+)"\s*:\s*')
-_decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
 #: Bounds the work on a damaged event, or header, that is full of false ends.
 _MAX_TRIES = 16
+#: Up to here every byte is checked, so that any fault in a small trace is reported.
+SKIM_AFTER_BYTES = 2 * MIB
 
 
 class Document:
@@ -42,6 +41,8 @@ class Document:
         self._damage = damage
         self._pending = b""
         self._array_closed = False
+        self._decoded_bytes = 0
+        self._skimmer: Skimmer | None = None
 
     def open(self) -> bool:
         """Read up to the first event. Return False if there is no array of events."""
@@ -66,15 +67,9 @@ class Document:
 
     def batches(self) -> Iterator[Batch]:
         """Yield all events, then read the keys that follow them."""
-        nesting_checked = False
         while not self._array_closed:
             more = self._read_more()
-            batch = self._take_guessed() if more else None
-            if batch and not nesting_checked:
-                # Measuring every block would add a fifth to the time; the decoder itself stops harmful depths.
-                check_nesting(batch.text, 1, self._limits.nesting)
-                nesting_checked = True
-            yield batch or self._take_walked()
+            yield (more and (self._take_skimmed() or self._take_guessed())) or self._take_walked()
             if not more:
                 break
         self._damage.truncated = not (self._array_closed and self._read_footer())
@@ -120,11 +115,11 @@ class Document:
     def _add_members(self, text: bytes) -> None:
         try:
             text.decode()
-            members = _decode_members(text)
+            members = decode_members(text)
         except BAD_JSON:
             text = mend(text)
             try:
-                members = _decode_members(text)
+                members = decode_members(text)
                 self._damage.repairs += 1
             except BAD_JSON:
                 self._damage.losses += 1
@@ -141,12 +136,26 @@ class Document:
             if whole and position < len(text):
                 self.members.setdefault(key[1].decode(), text[key.end() : position])
 
+    def _take_skimmed(self) -> Batch | None:
+        if self._decoded_bytes < SKIM_AFTER_BYTES:
+            return None
+        self._skimmer = self._skimmer or Skimmer.for_text(self._pending[:4096])
+        taken = self._skimmer.take(self._pending) if self._skimmer else None
+        if taken is None:
+            return None
+        self._pending = self._pending[taken[1] :]
+        return taken[0]
+
     def _take_guessed(self) -> Batch | None:
         position = len(self._pending)
         while (position := self._pending.rfind(b"}", 0, position)) >= 0:
             if cut := _BETWEEN_EVENTS.match(self._pending, position):
-                batch = _decoded(b"".join((b"[", memoryview(self._pending)[: position + 1], b"]")))
+                batch = decode_batch(b"".join((b"[", memoryview(self._pending)[: position + 1], b"]")))
                 if batch:
+                    # Measuring all text would add a fifth to the time, and the decoder itself stops harmful depths.
+                    if not self._decoded_bytes:
+                        check_nesting(batch.text, 1, self._limits.nesting)
+                    self._decoded_bytes += position
                     self._pending = self._pending[cut.end() :]
                 return batch
         return None
@@ -169,8 +178,7 @@ class Document:
                 check_nesting(event, 2, self._limits.nesting)
                 taken.append(event)
         self._pending = text[position:]
-        array = b"[%b]" % b",".join(taken)
-        return Batch(decode_events(array), array)
+        return decode_batch(b"[%b]" % b",".join(taken)) or Batch([], b"[]")
 
     def _next_event(self, start: int) -> tuple[bytes, int] | None:
         """Return the event at ``start`` as sound JSON (empty if it is lost) and its end; None if more must come."""
@@ -179,7 +187,7 @@ class Document:
         if whole and text.startswith(b"{", start):
             end = text.rindex(b"}", start, stop) + 1
             event = text[start:end]
-            if not _decoded(b"[%b]" % event):
+            if not decode_batch(b"[%b]" % event):
                 event = self._mended(event)
                 self._damage.losses += not event
             return event, end
@@ -194,14 +202,7 @@ class Document:
 
     def _mended(self, event: bytes) -> bytes:
         event = mend(event)
-        if not _decoded(b"[%b]" % event):
+        if not decode_batch(b"[%b]" % event):
             return b""
         self._damage.repairs += 1
         return event
-
-
-def _decoded(array: bytes) -> Batch | None:
-    try:
-        return Batch(decode_events(array), array)
-    except BAD_JSON:
-        return None

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 import msgspec
+import numpy as np
 from msgspec import Raw, Struct, field
+from numpy.typing import NDArray
 
 #: What a decoder raises on text that is not JSON of the expected form.
 BAD_JSON = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
@@ -22,10 +24,37 @@ class Event(Struct, gc=False):
     args: Raw = Raw(b"{}")
 
 
+class SkimmedOperators(Struct):
+    """Operators that were read as columns, without being decoded."""
+
+    #: Names and threads. Later batches add to the same list.
+    heads: list[Event]
+    #: Into ``heads``.
+    head: NDArray[np.intp]
+    start_us: list[float]
+    duration_us: list[float]
+    text: bytes
+    args_start: NDArray[np.intp]
+    args_end: NDArray[np.intp]
+
+    def args(self, positions: NDArray[np.intp]) -> list[bytes]:
+        text, starts, ends = self.text, self.args_start[positions].tolist(), self.args_end[positions].tolist()
+        return [text[start:end] for start, end in zip(starts, ends, strict=True)]
+
+    def args_contain(self, letter: bytes) -> NDArray[np.bool_]:
+        """Say which operators' ``args`` hold a letter. It must be a rare one."""
+        positions = [-1]
+        while (position := self.text.find(letter, positions[-1] + 1)) >= 0:
+            positions.append(position)
+        found = np.array(positions)
+        return np.asarray(found.searchsorted(self.args_start) < found.searchsorted(self.args_end))
+
+
 class Batch(Struct):
     events: list[Event]
     #: The JSON array that they came from.
     text: bytes
+    skimmed: SkimmedOperators | None = None
 
     def process_ids(self) -> list[bytes]:
         """Return the JSON of each event's ``pid``, which is needed too seldom to decode with the rest."""
@@ -95,18 +124,25 @@ class ArgsDecoder(Generic[Args]):
         self._kind = kind
         self._decode = msgspec.json.Decoder(list[kind], strict=False).decode  # type: ignore[valid-type]
 
-    def __call__(self, events: Sequence[Event]) -> list[Args]:
+    def __call__(self, texts: Sequence[Raw | bytes]) -> list[Args]:
         try:
-            return self._decode(b"[%b]" % b",".join([event.args for event in events]))
+            return self._decode(b"[%b]" % b",".join(texts))
         except BAD_JSON:
-            return [decode_leniently(event.args, self._kind) for event in events]
+            return [decode_leniently(text, self._kind) for text in texts]
+
+
+def decode_batch(array: bytes) -> Batch | None:
+    try:
+        return Batch(_decode_events(array), array)
+    except BAD_JSON:
+        return None
 
 
 def decode_leniently(text: Raw | bytes, kind: type[Args]) -> Args:
     """Decode an object key by key, leaving the default wherever a value does not fit."""
     values: dict[str, Any] = {}
     try:
-        members = _decode_members(text)
+        members = decode_members(text)
     except BAD_JSON:
         return kind()
     for name, key in zip(kind.__struct_fields__, kind.__struct_encode_fields__, strict=True):
@@ -120,6 +156,6 @@ def decode_leniently(text: Raw | bytes, kind: type[Args]) -> Args:
 
 
 # Not strict, so that numbers written as strings are read.
-decode_events = msgspec.json.Decoder(list[Event], strict=False).decode
-_decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
+_decode_events = msgspec.json.Decoder(list[Event], strict=False).decode
+decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
 _decode_processes = msgspec.json.Decoder(list[_Process]).decode

@@ -73,6 +73,12 @@ def read_header(members: dict[str, bytes], file: str, pid: int | None, origin_us
     )
 
 
+def may_have_stacks(members: dict[str, bytes]) -> bool:
+    """Judge by the keys before the events. Kineto puts its flags there, but a rewritten file may have moved them."""
+    as_written = next(iter(members), None) == "schemaVersion" and "deviceProperties" in members
+    return "with_stack" in members or not as_written
+
+
 def read_record(members: dict[str, bytes], file: str) -> Record | Problem | None:
     if _RECORD_KEY not in members:
         return None

@@ -36,7 +36,7 @@ class Host:
         self.role[~self.usable] = _UNUSABLE
         #: The tensors that ``first_tensors`` has met, with their numbers.
         self.tensors: Numbering[Tensor] = Numbering()
-        self._input_texts = list(collected.inputs)
+        self._input_texts = [text.partition(b"\0")[::2] for text in collected.inputs]
         self._inputs: dict[int, Inputs] = {NO_INDEX: ()}
         #: Whether autograd nodes include their hooks.
         self.has_node_spans = self.has(Role.NODE) or self.has(Role.GRADIENT_NODE)

@@ -35,10 +35,10 @@ def owning_modules(host: Host, gradients: Spans) -> tuple[Indices, tuple[str, ..
 
 def _forward_operators(host: Host, gradients: Spans) -> Rows:
     sequences = host.collected.sequences
-    nodes = host.nodes.where(np.isin(host.role[host.nodes.rows], (Role.NODE, Role.NODE_BODY)))
+    nodes = host.nodes.where(host.role[host.nodes.rows] == Role.NODE)
     node = take(nodes.rows, latest(nodes.thread, nodes.start_us, gradients.thread, gradients.start_us), NO_INDEX)
     wanted = look_up(sequences["row"], sequences["number"], node)
-    is_forward = (sequences["forward_thread"] == 0) & host.usable[sequences["row"]]
+    is_forward = (sequences["forward_thread"] == 0) & (sequences["number"] >= 0) & host.usable[sequences["row"]]
     rows, numbers = sequences["row"][is_forward], sequences["number"][is_forward]
     order = np.lexsort((host.start_us[rows], numbers))
     # Operators that make no node show the number that the next node will get, so the last one is its maker.

@@ -97,7 +97,7 @@ def _backward_passes(host: Host) -> list[tuple[float, float]]:
         seeds = host.role[marks.rows] == Role.SEED
         trains = np.isin(host.thread, marks.thread[seeds if seeds.all() else ~seeds])
         mark_us = np.concatenate((mark_us, host.start_us[trains & host.usable]))
-    mark_us = np.sort(mark_us)
+    mark_us = np.sort(mark_us, kind="stable")
     # The margin keeps an operator that rounding has moved past its node's end from counting.
     apart = mark_us.searchsorted(start_us[1:] - 1) > mark_us.searchsorted(reach_us[:-1] + 1, side="right")
     roots = [host.collected.names[name] for name in _ROOT_NAMES if name in host.collected.names]

@@ -16,13 +16,15 @@ from ddp_buckets_plugin.traces.damage import Damage, OverLimitError
 from ddp_buckets_plugin.traces.device import Kernels, read_allocations
 from ddp_buckets_plugin.traces.document import Document
 from ddp_buckets_plugin.traces.gradients import read_gradients
-from ddp_buckets_plugin.traces.header import read_header, read_record
+from ddp_buckets_plugin.traces.header import may_have_stacks, read_header, read_record
 from ddp_buckets_plugin.traces.host import Host
 from ddp_buckets_plugin.traces.phases import inferred_steps, marked_steps, read_phases
 from ddp_buckets_plugin.traces.sniff import has_trace_name
 from ddp_buckets_plugin.traces.source import text_blocks
 from ddp_buckets_plugin.traces.vocabulary import Role
 
+#: Small enough to stay in the processor's cache, large enough to spread the cost of each call to numpy.
+BLOCK_BYTES = 1 << 20
 _DEFAULT_LIMITS = Limits()
 #: Chrome's format has other writers, TensorFlow's profiler among them. Only Kineto writes these keys.
 _KINETO_KEYS = frozenset({"deviceProperties", "distributedInfo", "baseTimeNanoseconds", "traceName"})
@@ -33,10 +35,11 @@ def read_trace(stream: BinaryIO, file: str, limits: Limits = _DEFAULT_LIMITS) ->
 
     ``file`` is the name to report. The stream is read once, from where it stands, and need not seek.
     """
-    damage, collected = Damage(), Collector()
-    document = Document(text_blocks(stream, limits, damage), limits, damage)
+    damage = Damage()
+    document = Document(text_blocks(stream, limits, damage, BLOCK_BYTES), limits, damage)
     try:
         has_events = document.open()
+        collected = Collector(may_have_stacks(document.members))
         for batch in document.batches() if has_events else ():
             collected.add(batch)
         if collected.operators.rows or collected.kernels.rows or collected.memory.rows:

@@ -17,8 +17,6 @@ else:
     except ImportError:
         import zlib
 
-#: Small enough that a block and its decoded events stay in the processor's cache.
-BLOCK_BYTES = 1 << 17
 GZIP_MAGIC = b"\x1f\x8b"
 #: Real traces inflate 10 to 60 times; one event repeated without end, 200 times or more.
 MAX_INFLATION = 150
@@ -27,7 +25,7 @@ _GZIP_WINDOW = 31
 _MARK_BYTES = 4
 
 
-def text_blocks(stream: BinaryIO, limits: Limits, damage: Damage, block_bytes: int = BLOCK_BYTES) -> Iterator[bytes]:
+def text_blocks(stream: BinaryIO, limits: Limits, damage: Damage, block_bytes: int) -> Iterator[bytes]:
     head, blocks = _peek(iter(lambda: stream.read(block_bytes), b""))
     if head.startswith(GZIP_MAGIC):
         head, blocks = _peek(_inflated(blocks, limits, damage, block_bytes))

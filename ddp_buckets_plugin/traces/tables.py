@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ddp_buckets_plugin.traces.vocabulary import Role, role_of
+from ddp_buckets_plugin.traces.vocabulary import Role, details_of, role_of
 
 #: Longer names, as Python code can give to a label, are not kept whole.
 _MAX_NAME = 400
@@ -22,9 +22,12 @@ class Table:
         self._columns = {name: (code, bytearray()) for name, code in codes.items()}
         self.rows = 0
 
-    def extend(self, *values: Sequence[Any]) -> None:
+    def extend(self, *values: Sequence[Any] | NDArray[Any]) -> None:
         """Add rows, given column by column."""
         for (code, data), column in zip(self._columns.values(), values, strict=True):
+            if isinstance(column, np.ndarray):
+                data += column.astype(code, copy=False).tobytes()
+                continue
             # Packing is several times faster than numpy or array at converting a list.
             layout = f"{len(column)}{code}"
             try:
@@ -34,7 +37,7 @@ class Table:
         self.rows += len(values[0])
 
     def __getitem__(self, name: str) -> NDArray[Any]:
-        """Return a column without copying it. The table cannot grow after that."""
+        """Return a column without copying it. The table cannot grow while that is held."""
         code, data = self._columns[name]
         return np.frombuffer(data, code)
 
@@ -65,11 +68,12 @@ class Threads(dict[object, int]):
 
 
 class Names(dict[str, int]):
-    """Numbers names, and works out each one's role once."""
+    """Numbers names, and works out each one's role and wanted details once."""
 
     def __init__(self) -> None:
         self.texts: list[str] = []
         self.roles: list[Role] = []
+        self.details = bytearray()
 
     def __missing__(self, name: str) -> int:
         if len(name) > _MAX_NAME:
@@ -77,4 +81,5 @@ class Names(dict[str, int]):
         number = self[name] = len(self.texts)
         self.texts.append(name)
         self.roles.append(role_of(name))
+        self.details.append(details_of(self.roles[-1]))
         return number

@@ -1,7 +1,7 @@
 """What Kineto's names mean, in every dialect."""
 
 import re
-from enum import IntEnum, auto
+from enum import IntEnum, IntFlag, auto
 
 
 class Role(IntEnum):
@@ -40,6 +40,20 @@ class Role(IntEnum):
     WAIT = auto()
 
 
+class Detail(IntFlag):
+    """The parts of an operator's ``args`` that are worth decoding."""
+
+    CALL = auto()
+    SHAPES = auto()
+    SEQUENCE = auto()
+
+
+CALL_ROLES = frozenset({Role.DISPATCH, Role.PARAMETERS, Role.WORK})
+_SHAPED_ROLES = CALL_ROLES | {Role.ACCUMULATE, Role.COPY_IN, Role.COPY_BACK, Role.WRITE, Role.ZERO, Role.LAYER}
+_SEQUENCED_ROLES = frozenset({Role.OTHER, Role.NODE, Role.LAYER, Role.WRITE, Role.SYNC_BATCH_NORM})
+
+LAUNCH_CATEGORIES = ("Runtime", "cuda_runtime", "cuda_driver", "xpu_runtime", "mtia_runtime", "privateuse1_runtime")
+LAUNCH_WORD = "Launch"
 NODE_PREFIX = "autograd::engine::evaluate_function: "
 ACCUMULATE_NAME = "torch::autograd::AccumulateGrad"
 MODULE_PREFIX = "nn.Module: "
@@ -48,12 +62,10 @@ MEMORY_NAME = "[memory]"
 #: The position of each layer's data among its inputs; None where no input tells the batch for sure.
 LAYER_DATA: dict[str, int | None] = {
     "Scatter": 0,
-    **{
-        f"aten::{name}": 0
-        for name in ["conv1d", "conv2d", "conv3d", "convolution", "linear", "batch_norm", "layer_norm"]
-    },
-    **{f"aten::{name}": 1 for name in ["embedding", "addmm"]},
-    **{f"aten::{name}": None for name in ["embedding_bag", "lstm", "gru", "rnn_tanh", "rnn_relu"]},
+    **dict.fromkeys(("aten::conv1d", "aten::conv2d", "aten::conv3d", "aten::convolution", "aten::linear"), 0),
+    **dict.fromkeys(("aten::batch_norm", "aten::layer_norm"), 0),
+    **dict.fromkeys(("aten::embedding", "aten::addmm"), 1),
+    **dict.fromkeys(("aten::embedding_bag", "aten::lstm", "aten::gru", "aten::rnn_tanh", "aten::rnn_relu")),
 }
 
 _BY_NAME = {
@@ -89,7 +101,7 @@ _BY_PATTERN = re.compile(
 )
 
 #: A kernel's name says that it communicates, though not which collective it runs.
-COMMUNICATION_KERNEL = re.compile(r"(void )?(nccl|rccl|msccl|oneccl)", re.I)
+COMMUNICATION_KERNELS = ("nccl", "void nccl", "rccl", "void rccl", "msccl", "void msccl", "oneccl")
 
 
 def role_of(name: str) -> Role:
@@ -97,3 +109,21 @@ def role_of(name: str) -> Role:
         return _BY_NAME[name]
     match = _BY_PATTERN.match(name)
     return Role[match.lastgroup] if match and match.lastgroup else Role.OTHER
+
+
+def details_of(role: Role) -> Detail:
+    details = Detail.CALL if role in CALL_ROLES else Detail(0)
+    if role in _SHAPED_ROLES:
+        details |= Detail.SHAPES
+    if role in _SEQUENCED_ROLES:
+        details |= Detail.SEQUENCE
+    return details
+
+
+def is_useless(category: str | None, name: str) -> bool:
+    """Say whether an event is of a common kind that is never used, and whose ``args`` Kineto never gets wrong."""
+    if category == "python_function":
+        return MODULE_PREFIX not in name
+    if category in LAUNCH_CATEGORIES:
+        return LAUNCH_WORD not in name
+    return category == "gpu_user_annotation"

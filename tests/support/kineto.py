@@ -1,5 +1,6 @@
 """Write Kineto's events for one process, with a clock that advances as they are written."""
 
+import json
 from contextlib import contextmanager
 
 BASE_NS = 1_711_964_646_000_000_000
@@ -83,3 +84,21 @@ class Events:
     def _new_id(self):
         self._last_id += 1
         return self._last_id
+
+
+def kineto_text(document, *, key_per_line=True):
+    """Lay a trace out as Kineto does: one key per line as in torch 2.13, or several as before."""
+    gap = ",\n    " if key_per_line else ", "
+
+    def event_text(event):
+        keys = [
+            f'"{key}": {value:.3f}' if key in ("ts", "dur") else f'"{key}": {json.dumps(value)}'
+            for key, value in event.items()
+            if key != "args"
+        ]
+        args = f',\n    "args": {{\n      {json.dumps(event["args"])[1:-1]}\n    }}' if "args" in event else ""
+        return f"  {{\n    {gap.join(keys)}{args}\n  }}"
+
+    events = "[\n" + ",\n".join(map(event_text, document["traceEvents"])) + "\n  ]"
+    members = [f'  "{key}": {events if key == "traceEvents" else json.dumps(value)}' for key, value in document.items()]
+    return ("{\n" + ",\n".join(members) + "\n}").encode()

@@ -1,0 +1,75 @@
+"""Fuzz one of our parsers with atheris (`pip install atheris`).
+
+    python scripts/fuzz.py {trace,record,nvidia-smi,link-test} CORPUS -max_total_time=600
+
+CORPUS is a folder of small sample inputs, which the fuzzer adds to. The other arguments are libFuzzer's. A parser may
+refuse its input in the way that it documents; any other exception is a bug, and the input is saved as `crash-*`.
+"""
+
+import base64
+import io
+import sys
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from unittest import mock
+
+import atheris
+import msgspec
+
+with atheris.instrument_imports(include=["ddp_buckets_plugin"]):
+    from ddp_buckets_plugin.analysis.evidence import gather_evidence
+    from ddp_buckets_plugin.errors import InputError
+    from ddp_buckets_plugin.model.run import Run
+    from ddp_buckets_plugin.model.trace import Trace
+    from ddp_buckets_plugin.records.codec import decode_record
+    from ddp_buckets_plugin.report.build import build_report
+    from ddp_buckets_plugin.sidefiles.link_tests import may_be_link_test, read_link_tests
+    from ddp_buckets_plugin.sidefiles.nvidia_smi import read_capture
+    from ddp_buckets_plugin.traces import document, reader
+    from ddp_buckets_plugin.traces.sniff import HEAD_BYTES, may_be_trace
+
+
+def fuzz_trace(data: bytes) -> None:
+    may_be_trace("input", data[:HEAD_BYTES])
+    # Small blocks and early skimming take a small input down the paths of a large one.
+    with (
+        mock.patch.object(reader, "BLOCK_BYTES", 512 << len(data) % 5),
+        mock.patch.object(document, "SKIM_AFTER_BYTES", 1),
+    ):
+        trace = reader.read_trace(io.BytesIO(data), "rank0.pt.trace.json")
+    if isinstance(trace, Trace):
+        run = Run(name="fuzz", world_size=trace.header.world_size, traces={trace.header.rank or 0: trace})
+        msgspec.json.encode(build_report(gather_evidence(run)))
+
+
+def fuzz_record(data: bytes) -> None:
+    with suppress(InputError):
+        decode_record({"v": 1, "pb": base64.b64encode(data).decode()})
+
+
+def fuzz_nvidia_smi(data: bytes) -> None:
+    with suppress(InputError):
+        msgspec.msgpack.encode(read_capture(data, "nvidia-smi.txt"))
+
+
+def fuzz_link_test(data: bytes) -> None:
+    may_be_link_test("input.log", data[:HEAD_BYTES])
+    with suppress(InputError):
+        msgspec.msgpack.encode(read_link_tests(data, "input.log"))
+
+
+TARGETS: dict[str, Callable[[bytes], None]] = {
+    "trace": fuzz_trace,
+    "record": fuzz_record,
+    "nvidia-smi": fuzz_nvidia_smi,
+    "link-test": fuzz_link_test,
+}
+
+if __name__ == "__main__":
+    if len(sys.argv) < 3 or sys.argv[1] not in TARGETS:
+        sys.exit(__doc__)
+    # numpy only warns of an overflow or a NaN that was not expected.
+    warnings.simplefilter("error", RuntimeWarning)
+    atheris.Setup([sys.argv[0], *sys.argv[2:]], TARGETS[sys.argv[1]])
+    atheris.Fuzz()

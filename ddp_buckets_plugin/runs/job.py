@@ -9,6 +9,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.errors import DdpBucketsError
+from ddp_buckets_plugin.model.run import Run
 from ddp_buckets_plugin.report.analysed import AnalysedRun
 from ddp_buckets_plugin.runs.analysing import AnalysisError, Request, analyse, cached_report, reanalyse
 from ddp_buckets_plugin.runs.source import Source
@@ -16,6 +17,10 @@ from ddp_buckets_plugin.schema.report import RunReport
 from ddp_buckets_plugin.schema.status import Progress
 
 logger = logging.getLogger(__name__)
+
+_ROW_BYTES = 32
+#: A collective, or a gradient with what is recovered about it, is an object rather than a row.
+_OBJECT_BYTES = 300
 
 
 class _CancelledError(Exception):
@@ -38,6 +43,8 @@ class Job:
         self.analysed: AnalysedRun | None = None
         self.error: DdpBucketsError | None = None
         self.worth_retrying = False
+        #: Roughly what its traces take in memory.
+        self.held_bytes = 0
         self._idle = threading.Event()
         self._idle.set()
 
@@ -61,12 +68,14 @@ class Job:
         if with_traces or self.report is None:
             outcome = analyse(self.request, source, self.report)
             self.worth_retrying = outcome.worth_retrying
+            self.held_bytes = _estimate_bytes(outcome.analysed.evidence.run)
             self.analysed, self.report = outcome.analysed, outcome.analysed.report
 
     def derive(self, other: AnalysedRun) -> None:
         """Share the traces of a job that differs only in its assumptions."""
         self.analysed = reanalyse(other, self.request.assumptions)
         self.report = self.analysed.report
+        self.held_bytes = _estimate_bytes(other.evidence.run)
 
     def _note_progress(self, progress: Progress) -> None:
         if self.cancelled:
@@ -90,3 +99,11 @@ class Job:
             self.ended_at = time.monotonic()
             on_end(self)
             self._idle.set()
+
+
+def _estimate_bytes(run: Run) -> int:
+    return sum(
+        _ROW_BYTES * (len(trace.compute.start_us) + len(trace.reducer.start_us) + len(trace.allocations.time_us))
+        + _OBJECT_BYTES * (len(trace.collectives) + len(trace.gradients.start_us))
+        for trace in run.traces.values()
+    )

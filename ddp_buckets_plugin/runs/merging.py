@@ -18,8 +18,12 @@ Family = Mapping[str, Sequence[StoredFile]]
 
 _EXPERIMENT = re.compile(r"(run|exp|experiment|trial|version|job|seed|attempt|try)[-_.= ]?\d+", re.IGNORECASE)
 _STEP = re.compile(r"(?<![a-z])(step|iter|iteration|epoch|window)[-_.= ]?\d+$", re.IGNORECASE)
-#: How far apart the ranks of one job may start profiling, with the error of their clocks.
+_PROCESS = re.compile(r"(.*(worker|node|host|machine|gpu|proc|process|pod|replica|task)[-_.= ]?)?\d+", re.IGNORECASE)
+#: How far apart the ranks of one job may start profiling: at the most, and where no name suggests that they are.
 _START_SPREAD_S = 60.0
+_UNEXPECTED_START_SPREAD_S = 2.0
+#: Of many folders that are named for their ranks, about this many are checked. The windows sort out any stranger.
+_RANK_FOLDERS_CHECKED = 8
 
 
 def merge_folders(traces: Mapping[str, Sequence[StoredFile]], peek: Peek) -> dict[str, list[str]]:
@@ -54,6 +58,10 @@ def _jobs_among(siblings: Family, peek: Peek) -> list[Family]:
 
 def _split_by_rank(family: Family, peek: Peek, *, tolerate_unknown: bool = True) -> bool:
     """Whether the folders hold different ranks of one world, which ran at the same time."""
+    named_ranks = {rank_in_name(name) for name in family}
+    named_for_ranks = len(named_ranks - {None}) == len(family)
+    if named_for_ranks:
+        family = dict(list(family.items())[:: max(len(family) // _RANK_FOLDERS_CHECKED, 1)])
     owners: dict[int, str] = {}
     first: Outline | None = None
     for name, file in _in_turns(family):
@@ -69,9 +77,9 @@ def _split_by_rank(family: Family, peek: Peek, *, tolerate_unknown: bool = True)
         if len({first.world_size, outline.world_size} - {None}) > 1:
             return False
         # A folder that is named for its rank is trusted even when its host's clock is wrong.
-        if (rank is None or rank != named_rank) and not _start_together(first, outline):
+        if (rank is None or rank != named_rank) and not _start_together(first, outline, name):
             return False
-    return len(set(owners.values())) > 1 or all(rank_in_name(name) is not None for name in family)
+    return len(set(owners.values())) > 1 or named_for_ranks
 
 
 def _in_turns(family: Family) -> Iterator[tuple[str, StoredFile]]:
@@ -80,10 +88,11 @@ def _in_turns(family: Family) -> Iterator[tuple[str, StoredFile]]:
         yield from ((name, files[turn]) for name, files in family.items() if turn < len(files))
 
 
-def _start_together(one: Outline, other: Outline) -> bool:
+def _start_together(one: Outline, other: Outline, folder: str) -> bool:
     if one.rank is None or other.rank is None or one.span_s is None or other.span_s is None:
         return False
-    return abs(one.span_s[0] - other.span_s[0]) <= _START_SPREAD_S
+    expected = _PROCESS.fullmatch(folder) or (other.host and other.host.partition(".")[0] in folder)
+    return abs(one.span_s[0] - other.span_s[0]) <= (_START_SPREAD_S if expected else _UNEXPECTED_START_SPREAD_S)
 
 
 def _split_by_step(family: Family, peek: Peek) -> bool:

@@ -41,12 +41,12 @@ def choose_window(lineups: Sequence[Lineup], index: int | None, run_name: str) -
 
 def problems_of_choice(chosen: Lineup, lineups: Sequence[Lineup]) -> Iterator[Problem]:
     """Say what else the folder holds, where a reader might take it to be part of the report."""
-    latest = lineups[-1]
-    if latest is not chosen and not latest.window.complete:
-        cut = next((outline.file for outline in latest.outlines.values() if not outline.complete), None)
-        state = f"{cut} is cut short" if cut else f"it has {len(latest.outlines)} of {latest.world_size} ranks"
-        message = f"The latest window, number {latest.window.index}, is not complete: {state}."
-        yield Problem("incomplete-window", cut, f"{message} This report is on window {chosen.window.index}.")
+    for other in (lineup for lineup in lineups if lineup is not chosen):
+        cut = next((outline.file for outline in other.outlines.values() if not outline.complete), None)
+        if cut or (other is lineups[-1] and not other.window.complete and len(other.outlines) < len(chosen.outlines)):
+            state = f"{cut} is cut short" if cut else f"it has {len(other.outlines)} of {other.world_size} ranks"
+            message = f"Window {other.window.index} is not complete: {state}."
+            yield Problem("incomplete-window", cut, f"{message} This report is on window {chosen.window.index}.")
     strangers = [
         outline.file
         for lineup in lineups

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.errors import DdpBucketsError, UsageError
 from ddp_buckets_plugin.model.limits import Limits
 from ddp_buckets_plugin.model.run import Assumptions
+from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.runs.analysing import NoTracesError, Request
 from ddp_buckets_plugin.runs.cache import Cache, cache_folder
 from ddp_buckets_plugin.runs.catalog import Catalog
@@ -25,7 +26,7 @@ _PATIENCE_S = 0.5
 _RESCAN_PATIENCE_S = 5.0
 _MOST_RUNNING = 4
 _MOST_KEPT = 8
-_MOST_TRACES_KEPT = 1024
+_MOST_KEPT_BYTES = 256 * MIB
 #: A client polls more often than this, so a job that nobody asked for in that time has been left.
 _LEFT_AFTER_S = 5.0
 
@@ -80,6 +81,7 @@ class Store:
             with self._lock:
                 job = self._job(Request(files, window, assumptions), revision)
                 job.asked_at = time.monotonic()
+                self._forget_old_jobs()
                 if not job.has_answer(with_traces=with_traces) and not job.running and self._make_room():
                     self._start(job, with_traces=with_traces)
             if job.error:
@@ -160,10 +162,10 @@ class Store:
 
     def _forget_old_jobs(self) -> None:
         """The two latest stay whatever their size, since a comparison needs both, and so do those in use."""
-        now, traces = time.monotonic(), 0
+        now, held_bytes = time.monotonic(), 0
         for position, (key, job) in enumerate(sorted(self._jobs.items(), key=lambda item: -item[1].asked_at)):
-            traces += len(job.analysed.evidence.run.traces) if job.analysed else 0
-            is_surplus = position >= _MOST_KEPT or (position >= 2 and traces > _MOST_TRACES_KEPT)
+            held_bytes += job.held_bytes
+            is_surplus = position >= _MOST_KEPT or (position >= 2 and held_bytes > _MOST_KEPT_BYTES)
             in_use = job.running or (job.asked_at > 0 and now - max(job.asked_at, job.ended_at) < _LEFT_AFTER_S)
             if is_surplus and not in_use:
                 del self._jobs[key]

@@ -46,7 +46,8 @@ class Worker:
         try:
             _send(requests, (file, limits))
             digest: Digest = pickle.load(replies)
-        except (OSError, EOFError, pickle.UnpicklingError):
+        except Exception:
+            # A reply that breaks off can fail to unpickle in many ways.
             self.kill()
             return failed_digest(file, "the process reading it died, perhaps for lack of memory")
         return digest

@@ -1,5 +1,6 @@
 """What each route answers. All are GET; a run that is still loading answers 202 with its progress."""
 
+import atexit
 import logging
 import math
 
@@ -36,6 +37,7 @@ class Routes:
         self._catalog = catalog
         self._logdir = logdir
         self._store = Store(catalog, _limits(flags), getattr(flags, "ddp_buckets_jobs", None) or default_jobs())
+        atexit.register(self._store.close)
 
     def respond(self, route: str, request: Request) -> Response:
         if request.method not in ("GET", "HEAD"):

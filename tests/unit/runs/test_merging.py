@@ -20,7 +20,12 @@ def test_a_folder_for_each_rank_is_one_run(tmp_path, names):
 
 def test_a_folder_for_each_host_is_one_run_named_for_the_logdir(tmp_path):
     for rank in range(4):
-        Job(world_size=4).write(tmp_path / f"logs/node{rank // 2}/{rank % 2}.json.gz", rank, host=f"h{rank // 2}")
+        Job(world_size=4).write(
+            tmp_path / f"logs/node{rank // 2}/{rank % 2}.json.gz",
+            rank,
+            host=f"h{rank // 2}",
+            clock_error_s=rank // 2 * 20,
+        )
 
     assert len(reports_in(tmp_path / "logs")["logs"].ranks) == 4
 
@@ -62,7 +67,8 @@ def test_a_folder_for_each_step_is_one_run_with_windows(tmp_path, pattern):
         pytest.param({"lr_1": (Job(), [0, 1]), "lr_2": (Job(), [0, 1])}, id="copies"),
         pytest.param({"cap_10": (Job(), [0, 1]), "cap_25": (Job(start_s=9), [0, 1])}, id="a sweep in one process"),
         pytest.param({"run1": (Job(), [0]), "run2": (Job(pid=500), [1])}, id="named as experiments"),
-        pytest.param({"a": (Job(), [0]), "b": (Job(pid=500, start_s=900), [1])}, id="other ranks at another time"),
+        pytest.param({"a": (Job(), [0]), "b": (Job(pid=500, start_s=10), [1])}, id="other ranks a little later"),
+        pytest.param({"node0": (Job(), [0]), "node1": (Job(pid=500, start_s=900), [1])}, id="another time"),
         pytest.param({"rank0": (Job(), [0]), "rank1": (Job(world_size=4), [1])}, id="another world"),
         pytest.param(
             {"step_1": (Job(), [0, 1]), "step_2": (Job(pid=500, start_s=9), [0, 1])}, id="stages of a pipeline"
@@ -76,6 +82,14 @@ def test_separate_jobs_stay_separate(tmp_path, folders):
             job.write(tmp_path / name / f"{position}.json", rank)
 
     assert list(reports_in(tmp_path)) == list(folders)
+
+
+def test_a_long_header_does_not_hide_the_rank(tmp_path):
+    for rank in (0, 1):
+        path = Job().write(tmp_path / f"job/worker{rank}/trace.json", rank)
+        path.write_text(path.read_text().replace('"host_name"', f'"notes": "{"x" * 200_000}", "host_name"'))
+
+    assert list(reports_in(tmp_path)) == ["job"]
 
 
 def test_two_jobs_that_profiled_different_steps_stay_separate(tmp_path):

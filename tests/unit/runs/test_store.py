@@ -155,6 +155,18 @@ def test_other_assumptions_share_the_traces_and_few_results_are_kept(runs, monke
     assert len(runs._jobs) < 12
 
 
+def test_beyond_the_memory_budget_only_the_two_latest_runs_stay(runs, worker, monkeypatch):
+    monkeypatch.setattr(store, "_LEFT_AFTER_S", 0)
+    monkeypatch.setattr(store, "_MOST_KEPT_BYTES", 1)
+    jobs = {name: load(runs, name) for name in "abc"}
+    for job in jobs.values():
+        job.wait(PATIENCE_S)
+
+    assert [load(runs, name) is jobs[name] for name in "cba"] == [True, True, False]
+    assert len(load(runs, "a", with_traces=True).analysed.evidence.run.traces) == 2
+    assert len(worker.begun) == 6
+
+
 def test_a_fault_in_one_analysis_is_named_and_costs_that_run(runs, monkeypatch):
     real = build.build_report
     monkeypatch.setattr(build, "build_report", lambda facts: 1 / 0 if facts.run.name == "a" else real(facts))

@@ -29,6 +29,14 @@ def test_windows_are_matched_by_step_and_the_latest_complete_one_is_reported(tmp
         only_report(tmp_path, window=4)
 
 
+def test_a_cut_trace_is_named_whichever_window_it_is_in(tmp_path):
+    _, cut = Job().write_all(tmp_path, "a{}.json", steps=[2, 3])
+    cut.write_text(cut.read_text()[:-200])
+    Job().write_all(tmp_path, "b{}.json", steps=[6, 7])
+
+    assert file_problems(only_report(tmp_path)) == {("incomplete-window", "a1.json")}
+
+
 def test_ranks_whose_steps_only_partly_agree_share_a_window(tmp_path):
     Job().write(tmp_path / "0.json", 0, steps=[2, 3, 4])
     Job().write(tmp_path / "1.json", 1, steps=[3, 4, 5])

@@ -16,7 +16,10 @@ Passes = Sequence[tuple[PassEvents, Cut]]
 
 def why_no_buckets(trace: Trace, passes: Passes, early: Passes) -> str:
     methods = {cut.method for _, cut in passes}
-    if "per_parameter" in methods or (trace.record and any(not w.has_reducer for w in trace.record.wrappers)):
+    own_calls = sum(call.caller == "AccumulateGrad" for call in trace.collectives)
+    if any(own_calls >= len(events.pattern.tensors) > 1 for events, _ in passes) or (
+        trace.record and any(not w.has_reducer for w in trace.record.wrappers)
+    ):
         return "Each gradient is all-reduced on its own, as DDP's Python reducer does, so there are no buckets."
     if "unexplained" in methods:
         return (

@@ -18,8 +18,8 @@ from ddp_buckets_plugin.model.reduction import BucketContents, Slot, Wrapper
 from ddp_buckets_plugin.model.tensor import size_in_bytes
 
 #: "copy_back" and "ready" know the members, "launches" infers them, "calls" has only the calls themselves.
-#: The last three found no buckets.
-Method = Literal["copy_back", "ready", "launches", "calls", "per_parameter", "unexplained", "nothing_sent"]
+#: The last two found no buckets.
+Method = Literal["copy_back", "ready", "launches", "calls", "unexplained", "nothing_sent"]
 
 
 class Cut(Struct, frozen=True, kw_only=True):
@@ -73,8 +73,6 @@ def _used_maps(pattern: Pattern) -> tuple[int, ...]:
 
 def _cut(pattern: Pattern, calls: list[int], nesting: int) -> tuple[Method, list[Piece]]:
     in_hooks = [index for index in calls if pattern.calls[index].in_hook]
-    if _is_per_parameter(pattern, in_hooks):
-        return "per_parameter", []
     if not any(pattern.tensors):
         return ("calls", _bare_pieces(pattern, in_hooks)) if in_hooks else ("nothing_sent", [])
     # Some ways of filling a bucket leave no mark on a gradient, so every gradient is tried next.
@@ -90,14 +88,6 @@ def _cut(pattern: Pattern, calls: list[int], nesting: int) -> tuple[Method, list
         return "calls", _bare_pieces(pattern, in_hooks)
     pieces = None if pattern.searched_unused else cut_at_launches(pattern, in_hooks, choices[0])
     return ("launches", pieces) if pieces else ("unexplained", [])
-
-
-def _is_per_parameter(pattern: Pattern, in_hooks: Sequence[int]) -> bool:
-    """The Python reducer sends each gradient as it is, with no copy into a bucket first."""
-    if pattern.copied_back or len(in_hooks) != len(pattern.tensors) or len(in_hooks) < 2:
-        return False
-    calls = [pattern.calls[index] for index in in_hooks]
-    return all(call.after == position + 1 and not call.prepared for position, call in enumerate(calls))
 
 
 def _cut_by_size(

@@ -6,11 +6,6 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ddp_buckets_plugin.analysis.communication.arrivals import arrival_map
-from ddp_buckets_plugin.analysis.communication.timeline import ranks_timeline, step_timeline
-from ddp_buckets_plugin.analysis.memory.curve import memory_curve
-from ddp_buckets_plugin.analysis.planning.balance import make_balance
-from ddp_buckets_plugin.analysis.planning.plan import make_plan
 from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.model.run import LARGEST_SETTING, Assumptions
 from ddp_buckets_plugin.report.analysed import AnalysedRun
@@ -21,18 +16,6 @@ from ddp_buckets_plugin.schema.report import RunReport
 #: A request's arguments. An empty one counts as left out.
 Params = Mapping[str, str]
 
-_DETAILS: dict[str, Callable[[AnalysedRun, Params], Struct]] = {
-    "timeline": lambda run, params: step_timeline(run.evidence, _rank(run, params), integer(params, "step")),
-    "ranks_timeline": lambda run, params: ranks_timeline(run.evidence, integer(params, "step")),
-    "arrivals": lambda run, _: arrival_map(run.evidence),
-    "memory_curve": lambda run, params: memory_curve(run.evidence, _rank(run, params)),
-    "balance": lambda run, _: make_balance(run.evidence, run.report),
-    "plan": lambda run, params: make_plan(run.evidence, run.report, _what_if(params)),
-}
-
-#: The routes that need the traces. ``run`` needs only the report.
-DETAIL_ROUTES = tuple(_DETAILS)
-
 
 def answer(route: str, analysed: AnalysedRun, params: Params) -> Struct:
     """Raises UsageError for an argument that is malformed or names something that the run lacks."""
@@ -40,7 +23,26 @@ def answer(route: str, analysed: AnalysedRun, params: Params) -> Struct:
         return answer_run(analysed.report, params)
     if not analysed.evidence.run.traces:
         raise UsageError(f"No trace of {analysed.report.name} could be read.")
-    return _DETAILS[route](analysed, params)
+    return _answer_from_traces(route, analysed, params)
+
+
+def _answer_from_traces(route: str, run: AnalysedRun, params: Params) -> Struct:
+    # Whoever shows only a cached report imports this module too, and needs none of these.
+    from ddp_buckets_plugin.analysis.communication.arrivals import arrival_map
+    from ddp_buckets_plugin.analysis.communication.timeline import ranks_timeline, step_timeline
+    from ddp_buckets_plugin.analysis.memory.curve import memory_curve
+    from ddp_buckets_plugin.analysis.planning.balance import make_balance
+    from ddp_buckets_plugin.analysis.planning.plan import make_plan
+
+    answers: dict[str, Callable[[], Struct]] = {
+        "timeline": lambda: step_timeline(run.evidence, _rank(run, params), integer(params, "step")),
+        "ranks_timeline": lambda: ranks_timeline(run.evidence, integer(params, "step")),
+        "arrivals": lambda: arrival_map(run.evidence),
+        "memory_curve": lambda: memory_curve(run.evidence, _rank(run, params)),
+        "balance": lambda: make_balance(run.evidence, run.report),
+        "plan": lambda: make_plan(run.evidence, run.report, _what_if(params)),
+    }
+    return answers[route]()
 
 
 def answer_run(report: RunReport, params: Params) -> RunReport:

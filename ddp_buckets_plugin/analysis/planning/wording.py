@@ -117,7 +117,7 @@ def _cost_note(planner: Planner, settings: WhatIf) -> str:
     if cost.latency_us is None:
         return (
             f"This run's transfers give a rate of {rate} but do not tell the latency, which takes clearly different "
-            "sizes. Small caps are therefore less certain."
+            "sizes. What more or fewer buckets would do is therefore less certain."
         )
     return (
         f"Fitted to this run's transfers: an all-reduce takes {format_time(cost.latency_us)} plus its size at {rate}."

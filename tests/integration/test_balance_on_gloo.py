@@ -1,0 +1,55 @@
+import time
+
+import pytest
+
+from tests.support.gloo import run_ranks
+from tests.support.gloo_jobs import profiled, train_with_delay
+from tests.support.planning import analyse, balance_of, suggested
+from tests.support.traces import run_of
+
+torch = pytest.importorskip("torch")
+
+BATCH_SIZE = 24
+STEPS = 5
+
+
+def train_with_slow_second_rank(folder):
+    """Sleeping stands in for work, so that a busy machine hardly changes the ratio. BatchNorm makes forward wait."""
+    seconds_per_sample = 0.008 * (1 + torch.distributed.get_rank())
+    module = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8))
+    module.register_forward_hook(lambda _, inputs, __: time.sleep(seconds_per_sample * len(inputs[0])))
+    model = torch.nn.parallel.DistributedDataParallel(module)
+    with profiled(folder, STEPS, skip=2) as profiler:
+        for _ in range(2 + STEPS):
+            model(torch.randn(BATCH_SIZE, 8)).sum().backward()
+            profiler.step()
+
+
+def both_jobs(folder):
+    train_with_slow_second_rank(folder / "slow")
+    train_with_delay(folder / "late", slow_rank=0, phase="input", delay_s=0.3, batch_norm=True)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    run_ranks(both_jobs, 2, folder)
+    return folder
+
+
+def uneven_ranks(run):
+    return [finding.ranks for finding in run.report.findings if finding.id == "uneven-load"]
+
+
+def test_a_rank_twice_as_slow_per_sample_gets_about_a_third(folder):
+    run = analyse(run_of(folder / "slow"))
+
+    assert suggested(balance_of(run)) == pytest.approx([32, 16], abs=3)
+    assert uneven_ranks(run) == [(1,)]
+
+
+def test_waiting_in_forward_for_a_rank_that_is_late_in_its_input_is_no_load(folder):
+    run = analyse(run_of(folder / "late"))
+
+    assert max(share.compute_ms for share in balance_of(run).ranks) < 150
+    assert uneven_ranks(run) == []

@@ -1,0 +1,42 @@
+"""Runs with their reports, for tests of the planner and the balance."""
+
+import io
+import json
+
+from ddp_buckets_plugin.analysis.evidence import gather_evidence
+from ddp_buckets_plugin.analysis.planning.balance import make_balance
+from ddp_buckets_plugin.analysis.planning.plan import make_plan
+from ddp_buckets_plugin.model.run import Run
+from ddp_buckets_plugin.report.analysed import AnalysedRun
+from ddp_buckets_plugin.report.build import build_report
+from ddp_buckets_plugin.schema.plan import WhatIf
+from ddp_buckets_plugin.traces.reader import read_trace
+from tests.support.nccl_traces import build_traces
+
+
+def traces_of(job):
+    documents = enumerate(build_traces(job))
+    return {rank: read_trace(io.BytesIO(json.dumps(each).encode()), f"rank{rank}.json") for rank, each in documents}
+
+
+def analyse(run, assumptions=None):
+    evidence = gather_evidence(run, assumptions)
+    return AnalysedRun(evidence=evidence, report=build_report(evidence))
+
+
+def simulate(job, change=lambda traces: traces, assumptions=None):
+    """``change`` may alter the traces, which it gets by rank."""
+    traces = traces_of(job)
+    return analyse(Run(name="job", world_size=traces[0].header.world_size, traces=change(traces)), assumptions)
+
+
+def plan_of(analysed, **what_if):
+    return make_plan(analysed.evidence, analysed.report, WhatIf(**what_if))
+
+
+def balance_of(analysed):
+    return make_balance(analysed.evidence, analysed.report)
+
+
+def suggested(balance):
+    return [share.suggested_batch_size for share in balance.ranks]

@@ -1,0 +1,87 @@
+import functools
+import json
+
+import pytest
+
+from tests.support.planning import analyse, balance_of, plan_of
+from tests.support.shared import DATA, needs_shared
+from tests.support.traces import run_of
+
+pytestmark = needs_shared
+
+
+@functools.cache
+def public(name):
+    return analyse(run_of(DATA / name))
+
+
+def sizes(plan):
+    return [bucket.bytes for bucket in plan.buckets]
+
+
+@pytest.mark.parametrize(("version", "counts"), [("2.3", [6, 5, 3]), ("2.13", [5, 4, 2])])
+def test_one_trace_of_vgg_gives_the_counts_at_other_caps(version, counts):
+    run = public("ddp/vgg16bn_default")
+
+    assert [len(plan_of(run, bucket_cap_mb=cap, torch_version=version).buckets) for cap in (25, 50, 100)] == counts
+
+
+@pytest.mark.parametrize("cap", [10, 25, 50, 100])
+def test_and_the_bytes_that_the_reducer_sent_there(cap):
+    sent = public(f"ddp/vgg16bn_{cap}").report.buckets.observed
+
+    assert sizes(plan_of(public("ddp/vgg16bn_default"), bucket_cap_mb=cap)) == [bucket.bytes for bucket in sent]
+
+
+def test_a_single_gpu_trace_gives_the_buckets_that_a_real_job_sent():
+    sent = public("traces/ddp-resnet50-a100-ws2").report.buckets.observed
+
+    plan = plan_of(public("traces/single-resnet50-2021-06-memory"))
+
+    assert len(sent) == 5
+    assert sizes(plan) == [bucket.bytes for bucket in sent]
+    assert plan.memory_change_bytes == 102_228_128
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("small_compile", "`torch.compile`"),
+        ("small_hook_powersgd", "PowerSGD"),
+        ("small_nested", "again and again"),
+        ("small_skip_unused", "skip_all_reduce_unused_params"),
+        ("small_noshapes", "record_shapes=True"),
+    ],
+)
+def test_real_runs_that_cannot_be_replayed_get_no_time(name, reason):
+    plan = plan_of(public(f"ddp/{name}"), bucket_cap_mb=1)
+
+    assert plan.step_change_ms is None
+    assert reason in plan.unknown["step_change_ms"]
+
+
+def test_a_run_with_a_16_bit_hook_is_known_to_compress():
+    assert [plan_of(public(f"ddp/{name}")).current.compress for name in ("small_hook_fp16", "small_cap2")] == [
+        True,
+        False,
+    ]
+
+
+def test_bucket_views_save_the_time_of_copying_back():
+    assert plan_of(public("ddp/vgg16bn_100"), bucket_views=True).step_change_ms < 0
+
+
+def test_real_uneven_batches_get_their_loss_weights():
+    batches = json.loads((DATA / "ddp/small_uneven_batch/truth.json").read_text())["config"]["batch"]
+
+    shares = balance_of(public("ddp/small_uneven_batch")).ranks
+
+    assert [share.batch_size for share in shares] == batches
+    assert [share.loss_weight for share in shares] == [0.5, 1.5]
+
+
+@pytest.mark.parametrize(
+    "name", ["small_ignored", "small_join", "small_sparse", "small_nested", "small_find_unused_default"]
+)
+def test_like_ranks_on_a_busy_host_keep_their_split(name):
+    assert balance_of(public(f"ddp/{name}")).keep

@@ -1,0 +1,85 @@
+import json
+
+import pytest
+
+from tests.support.command_line import ddp_buckets, flowing
+from tests.support.nccl_traces import MIB, Job, Rank, write_run
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    write_run(folder, Job(shapes=((1024, 1024),) * 12, link_bytes_per_s=4e9, ranks={1: Rank(slowdown=2)}))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("flags", "sizes_mib"),
+    [
+        (["--bucket-cap-mb", "default"], [4, 28, 16]),
+        (["--bucket-cap-mb", "25"], [28, 20]),
+        (["--bucket-cap-mb", "25", "--torch-version", "2.3"], [4, 28, 16]),
+        ([], [4] * 12),
+    ],
+)
+def test_plan_prints_the_layout_that_was_asked_for_or_the_recommended_one(run, flags, sizes_mib):
+    plan = json.loads(ddp_buckets("plan", run, "--json", *flags).stdout)
+
+    assert plan["schema"] == 1
+    assert [bucket["bytes"] / MIB for bucket in plan["buckets"]] == sizes_mib
+    assert plan["buckets"][0]["parameters"][0]["shape"] == [1024, 1024]
+    assert isinstance(plan["step_change_ms"], float)
+
+
+def test_plan_passes_on_the_other_settings(run):
+    flags = ["--bucket-cap-mb", "8", "--bucket-views", "--no-compress", "--link-gbit", "10"]
+
+    what_if = json.loads(ddp_buckets("plan", run, "--json", *flags).stdout)["what_if"]
+
+    assert what_if == {
+        "bucket_cap_mb": 8,
+        "torch_version": None,
+        "bucket_views": True,
+        "compress": False,
+        "link_gbit": 10,
+    }
+
+
+def test_plan_reads_as_advice_with_a_line_to_paste(run):
+    text = ddp_buckets("plan", run).stdout
+
+    assert "Simulated:" in text
+    assert "12 all-reduces instead of 3" in flowing(text)
+    assert "recommended" in text
+    assert text.endswith("    model = DistributedDataParallel(model, device_ids=[local_rank], bucket_cap_mb=1)\n")
+
+
+def test_balance_prints_json_and_text(run):
+    balance = json.loads(ddp_buckets("balance", run, "--json").stdout)
+    text = ddp_buckets("balance", run).stdout
+
+    rows = [
+        (each["rank"], each["batch_size"], each["suggested_batch_size"], each["loss_weight"])
+        for each in balance["ranks"]
+    ]
+    assert (balance["schema"], rows) == (1, [(0, 32, 43, 86 / 64), (1, 32, 21, 42 / 64)])
+    assert "43 + 21 instead of 32 + 32" in flowing(text)
+    assert "    sampler = UnevenSampler(dataset, batch_sizes=[43, 21])\n" in text
+
+
+@pytest.mark.parametrize("flags", [["--bucket-cap-mb", "-1"], ["--torch-version", "latest"], ["--link-gbit", "0"]])
+def test_a_bad_setting_is_a_usage_error(run, flags):
+    result = ddp_buckets("plan", run, *flags)
+
+    assert (result.status, result.stdout) == (2, "")
+    assert result.stderr
+
+
+@pytest.mark.parametrize("command", ["plan", "balance"])
+def test_a_run_with_nothing_readable_names_its_file(tmp_path, command):
+    (tmp_path / "rank0.pt.trace.json").write_text("")
+
+    result = ddp_buckets(command, tmp_path, "--json")
+
+    assert (result.status, result.stdout) == (2, "")
+    assert "rank0.pt.trace.json" in result.stderr

@@ -1,0 +1,26 @@
+import pytest
+
+from tests.support.nccl_traces import Job, Rank
+from tests.support.planning import simulate
+
+
+def uneven_load(job):
+    return [finding for finding in simulate(job).report.findings if finding.id == "uneven-load"]
+
+
+def test_a_slower_card_is_named_with_its_cost():
+    (finding,) = uneven_load(Job(world_size=4, ranks={2: Rank(slowdown=2)}))
+
+    # Its 32 samples take 48 ms. Split as 37, 37, 18 and 36, the slowest rank takes 37 × 0.75 ms.
+    assert (finding.ranks, finding.severity) == ((2,), "warning")
+    assert finding.cost_us_per_step == pytest.approx(48_000 - 27_750)
+    assert "rank 2 computes 2.0× as long" in finding.title
+
+
+@pytest.mark.parametrize(
+    "rank",
+    [Rank(), Rank(slowdown=1.15), Rank(delay_us=30_000), Rank(batch_size=16, slowdown=2), Rank(gpu_bytes=1 << 33)],
+    ids=["alike", "a little slower", "late in its input", "already balanced", "smaller"],
+)
+def test_near_misses_raise_nothing(rank):
+    assert uneven_load(Job(ranks={1: rank})) == []

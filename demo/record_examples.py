@@ -40,7 +40,7 @@ RUNS = {
     "rewrapped": (2, ["train_rebuild.py", "--steps", "5", "--rewrap"]),
     "straggler": (4, ["train_straggler.py", "--steps", "10"]),
     "slow-link": (2, ["train_slow_link.py", "--steps", "5", "--simulated", LINK_NOTE]),
-    "uneven-split": (2, ["train_uneven_split.py", "--steps", "8"]),
+    "uneven-split": (2, ["train_uneven_split.py", "--steps", "6"]),
 }
 
 
@@ -75,7 +75,7 @@ def bundle(recorded: Path, example: Path) -> None:
             name = path.name.partition(".")[0] + ".pt.trace.json"
             text = scrub_trace(gzip.decompress(path.read_bytes()).decode(), name)
             (example / f"{name}.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
-        else:
+        elif path.is_file():  # The probe's result, without the folder of its own traces.
             (example / path.name).write_text(scrub_host(path.read_text()))
 
 
@@ -83,6 +83,8 @@ def record_example(name: str) -> None:
     ranks, arguments = RUNS[name]
     with tempfile.TemporaryDirectory() as folder:
         torchrun(ranks, arguments, Path(folder), slow_link=name == "slow-link")
+        if name == "slow-link":
+            torchrun(ranks, ["-m", "ddp_buckets_plugin.probe", "--max-mib", "32"], Path(folder), slow_link=True)
         bundle(Path(folder), EXAMPLES / name)
 
 

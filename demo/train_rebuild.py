@@ -28,7 +28,6 @@ def main() -> None:
             if args.rewrap and step > 0:
                 # The mistake. Each wrapper has a reducer of its own, and all of them send every gradient.
                 model = DistributedDataParallel(model)
-                record(model)
             train_step(model, optimizer, *random_batch(512, (WIDTH,), device))
 
 

@@ -27,7 +27,7 @@ class Profile(TrainerCallback):
         self.profiler.start()
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        self.profiler.step()  # type: ignore[no-untyped-call]
+        self.profiler.step()
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
         self.profiler.stop()

@@ -20,7 +20,6 @@ from ddp_buckets_plugin.recorder.window import Window, WindowOptions
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parse(argv)
     recorder = process_recorder()
-    recorder.adopts_wrappers = True
     options = WindowOptions(args.logdir, args.skip, args.steps, args.with_stack, not args.no_memory)
     window = Window(options, recorder)
     boundaries = StepBoundaries(window.begin, window.step)

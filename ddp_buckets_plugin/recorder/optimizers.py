@@ -42,7 +42,3 @@ def inner_optimizer(optimizer: Any) -> Optimizer:
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"expected an optimizer, not {type(optimizer).__name__}")
     return optimizer
-
-
-def parameter_ids(optimizer: Optimizer) -> set[int]:
-    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}

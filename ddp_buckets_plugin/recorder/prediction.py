@@ -14,9 +14,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ddp_buckets_plugin.analysis.buckets.describe import describe_assignment
-from ddp_buckets_plugin.analysis.buckets.rule import Rule, Walk, assign_buckets, limits_for
+from ddp_buckets_plugin.analysis.buckets.rule import Rule, assign_buckets, limits_for
 from ddp_buckets_plugin.errors import UsageError
-from ddp_buckets_plugin.model.reduction import Slot
+from ddp_buckets_plugin.model.reduction import Slot, Walk
 from ddp_buckets_plugin.model.units import MIB, counted
 from ddp_buckets_plugin.recorder import internals
 from ddp_buckets_plugin.recorder.parameters import ReadyOrder, list_parameters
@@ -84,7 +84,7 @@ def _ready_order(module: nn.Module, inputs: Any, parameters: Sequence[torch.Tens
     with (
         _state_restored(module, list(tensors_in(inputs))),
         contextlib.closing(ReadyOrder(enumerate(parameters))) as order,
-        torch.enable_grad(),  # type: ignore[no-untyped-call]
+        torch.enable_grad(),
     ):
         outputs = _differentiable(module(*args, **kwargs))
         # A real backward pass rather than `autograd.grad`, which reentrant checkpointing does not allow.

@@ -7,7 +7,6 @@ of ours.
 import functools
 import os
 import socket
-import weakref
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -23,7 +22,7 @@ from ddp_buckets_plugin.recorder import internals
 from ddp_buckets_plugin.recorder.environment import recorded_environment
 from ddp_buckets_plugin.recorder.gaps import Gaps
 from ddp_buckets_plugin.recorder.gpus import ContextLog, current_device, read_gpus
-from ddp_buckets_plugin.recorder.optimizers import OptimizerWatch, inner_optimizer, parameter_ids
+from ddp_buckets_plugin.recorder.optimizers import OptimizerWatch, inner_optimizer
 from ddp_buckets_plugin.recorder.tensors import tensors_in
 from ddp_buckets_plugin.recorder.wrapper import WrapperWatch
 from ddp_buckets_plugin.records.codec import RECORD_KEY, encode_record
@@ -32,8 +31,8 @@ from ddp_buckets_plugin.records.codec import RECORD_KEY, encode_record
 def record(ddp_model: torch.nn.Module, optimizer: Optimizer | None = None) -> None:
     """Add a record of this job to every profiler trace that the process writes from now on.
 
-    Call it once for each ``DistributedDataParallel``, compiled or not. An optimizer that steps the model's own
-    parameters is found without being passed. This never raises: a failure is logged, and noted in the record.
+    ``ddp_model`` is the ``DistributedDataParallel``, compiled or not. Any other wrapper or optimizer is added when it
+    first runs. This never raises: a failure is logged, and noted in the record.
     """
     recorder = process_recorder()
     with recorder.gaps.attempt("the model"):
@@ -54,12 +53,10 @@ class Recorder:
     def __init__(self) -> None:
         self.gaps = Gaps()
         self.contexts = ContextLog()
-        #: The launcher sets these two. It has no line in the script, so it takes each wrapper as that first runs.
-        self.adopts_wrappers = False
+        #: For the launcher, which finds the script's steps by it.
         self.on_forward: Callable[[DistributedDataParallel], None] | None = None
         self._wrappers: list[WrapperWatch] = []
         self._optimizers: list[OptimizerWatch] = []
-        self._unrelated_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._passes = 0
         self._iteration = 0
         self._batch_sizes: Counter[int] = Counter()
@@ -85,8 +82,7 @@ class Recorder:
         if not wrappers:
             raise TypeError(f"`record` needs the DistributedDataParallel wrapper, not a bare {type(model).__name__}")
         for ddp in reversed(wrappers):
-            if self._watch_of(ddp) is None:
-                self._watch_wrapper(ddp)
+            self._watch_wrapper(ddp)
 
     def watch_optimizer(self, optimizer: Optimizer) -> OptimizerWatch:
         watch = next((watch for watch in self._optimizers if watch.optimizer() is optimizer), None)
@@ -112,8 +108,8 @@ class Recorder:
                 names = " + ".join(dict.fromkeys(watch.name for watch in self._optimizers))
                 state_bytes = sum(watch.state_bytes() for watch in self._optimizers)
                 record = replace(record, optimizer=names, optimizer_bytes=state_bytes)
+        self._poll_contexts()
         with self.gaps.attempt("the GPUs"):
-            self._poll_contexts()
             record = replace(record, gpus=read_gpus(self.contexts, self.gaps), current_device=current_device())
         return replace(record, gaps=self.gaps.sentences)
 
@@ -124,14 +120,11 @@ class Recorder:
                 self._batch_sizes.clear()
                 internals.add_trace_metadata(RECORD_KEY, self._last_written[RECORD_KEY])
 
-    def _watch_of(self, ddp: DistributedDataParallel) -> WrapperWatch | None:
-        return next((watch for watch in self._wrappers if watch.ddp() is ddp), None)
-
     def _watch_wrapper(self, ddp: DistributedDataParallel) -> WrapperWatch:
-        watch = WrapperWatch(ddp, self.gaps)
-        self._wrappers = [*(kept for kept in self._wrappers if kept.ddp() is not None), watch]
-        self._unrelated_optimizers.clear()
-        with self.gaps.attempt("the GPUs"):
+        watch = next((watch for watch in self._wrappers if watch.ddp() is ddp), None)
+        if watch is None:
+            watch = WrapperWatch(ddp, self.gaps)
+            self._wrappers = [*(kept for kept in self._wrappers if kept.ddp() is not None), watch]
             self._poll_contexts()
         return watch
 
@@ -142,17 +135,16 @@ class Recorder:
         return [watch for watch in ran if watch.ddp() is not None or watch.last_pass >= newest] or self._wrappers
 
     def _poll_contexts(self) -> None:
-        self.contexts.poll("training" if self._iteration else "startup", self._iteration)
+        with self.gaps.attempt("the GPUs"):
+            self.contexts.poll("training" if self._iteration else "startup", self._iteration)
 
     def _before_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         with self.gaps.attempt("forward passes"):
             ddp = args[0]
-            watch = self._watch_of(ddp)
-            if watch is None and self.adopts_wrappers:
-                watch = self._watch_wrapper(ddp)
+            watch = self._watch_wrapper(ddp)
             if self.on_forward is not None:
                 self.on_forward(ddp)
-            if watch is None or not torch.is_grad_enabled():
+            if not torch.is_grad_enabled():
                 return
             self._passes += 1
             watch.before_forward(ddp, self._passes)
@@ -160,25 +152,13 @@ class Recorder:
                 self._count_iteration(ddp.dim, (args[1:], kwargs))
 
     def _count_iteration(self, batch_dimension: int, inputs: object) -> None:
+        self._poll_contexts()
+        self._iteration += 1
         if internals.is_profiling():
             batch = next((tensor for tensor in tensors_in(inputs) if tensor.dim() > batch_dimension), None)
             if batch is not None and not batch.is_nested:
                 self._batch_sizes[batch.shape[batch_dimension]] += 1
-        try:
-            self._poll_contexts()
-        finally:
-            self._iteration += 1
 
     def _after_optimizer_step(self, optimizer: Optimizer, *_: object) -> None:
         with self.gaps.attempt("the optimizer"):
-            optimizer = inner_optimizer(optimizer)
-            if optimizer in self._unrelated_optimizers:
-                return
-            if any(watch.optimizer() is optimizer for watch in self._optimizers) or self._is_related(optimizer):
-                self.watch_optimizer(optimizer).after_step()
-            else:
-                self._unrelated_optimizers.add(optimizer)
-
-    def _is_related(self, optimizer: Optimizer) -> bool:
-        stepped = parameter_ids(optimizer)
-        return self.adopts_wrappers or any(not stepped.isdisjoint(watch.parameter_ids) for watch in self._wrappers)
+            self.watch_optimizer(inner_optimizer(optimizer)).after_step()

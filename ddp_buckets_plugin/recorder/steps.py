@@ -42,7 +42,8 @@ class StepBoundaries:
 
     def _wrap_step(self, step: Callable[..., Any]) -> Callable[..., Any]:
         self._has_optimizer = True
-        enter, leave, stepped = map(internals.outside_compiler, (self._enter, self._leave, self._stepped))
+        enter, leave = internals.outside_compiler(self._enter), internals.outside_compiler(self._leave)
+        stepped = internals.outside_compiler(self._stepped)
 
         @functools.wraps(step)
         @internals.never_compiled

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from msgspec import Struct
+from msgspec.structs import replace
 from torch.profiler import ProfilerAction, profile
 
 from ddp_buckets_plugin.model.units import counted
@@ -51,18 +52,17 @@ class Window:
                 profile_memory=self._options.profile_memory,
                 with_stack=self._options.with_stack,
             )
-            # Without DDP there is no forward pass to begin at, so the first step has already gone by.
-            self._profiler.step_num = self._steps_done
-            self._profiler.current_action = self._action(self._steps_done)
             self._profiler.start()
 
     def step(self) -> None:
         if self._is_over:
             return
-        self._steps_done += 1
         if self._profiler is None:
+            # Without DDP there is no forward pass to begin at, so the first step has already gone by.
+            self._options = replace(self._options, skip=max(self._options.skip, 1))
             self.begin()
-        else:
+        self._steps_done += 1
+        if self._profiler is not None:
             with self._own_call():
                 self._profiler.step()
         if self._steps_done >= self._options.skip + self._options.steps:

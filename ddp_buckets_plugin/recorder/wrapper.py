@@ -24,7 +24,6 @@ class WrapperWatch:
         self._gaps = gaps
         listed = list_parameters(ddp.module, internals.ignored_names(ddp))
         tensors = [tensor for tensor, _ in listed]
-        self.parameter_ids = frozenset(map(id, tensors))
         self.device = tensors[0].device
         #: When it first and last ran, counted in forward passes of all wrappers.
         self.first_pass: int | None = None
@@ -117,7 +116,7 @@ class WrapperWatch:
     def _check_parameter_count(self, ddp: DistributedDataParallel) -> bool:
         count = len(self._reduced)
         with self._gaps.attempt("the reducer's buckets"):
-            count = internals.logging_data(ddp).get("num_parameter_tensors", count)
+            count = int(internals.logging_data(ddp).get("num_parameter_tensors", count))
         if count != len(self._reduced):
             self._gaps.add(
                 f"The reducer holds {count} parameters but the model now has {len(self._reduced)} to reduce, so its "

@@ -1,0 +1,232 @@
+"""The launcher. One test starts it under the real torchrun; the others call it in ranks that have torch loaded."""
+
+import contextlib
+import gzip
+import io
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from ddp_buckets_plugin import load
+from ddp_buckets_plugin.model.record import RecordedContext
+from ddp_buckets_plugin.recorder.launcher import main
+from ddp_buckets_plugin.records.codec import decode_record
+from tests.support.gloo import run_ranks
+from tests.support.layouts import reported
+
+ROOT = Path(__file__).parents[3]
+SETUP = """\
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from tests.support.ddp_jobs import *
+ddp = DistributedDataParallel(Net(), bucket_cap_mb=CAP_MB)
+"""
+ADAM = "optimizer = torch.optim.Adam(ddp.parameters())\n"
+LOOP = SETUP + ADAM + "for _ in range({}): train_step(ddp, optimizer)\n"
+
+WHOLE_SCRIPT = f"""\
+import atexit, json, os, pickle, sys
+import torch.distributed as dist
+import neighbour
+
+class Local: pass
+
+dist.init_process_group("gloo")
+{LOOP.format(5)}
+facts = [sys.argv, __name__, __file__, sys.path[0], reducer_buckets(ddp)]
+out = open(f"facts{{dist.get_rank()}}.json", "w")
+atexit.register(lambda: (pickle.dumps(Local()), json.dump(facts, out), out.close()))
+os.chdir("..")
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+def launch_here(folder, words):
+    os.chdir(folder)
+    messages, ending = io.StringIO(), None
+    try:
+        with contextlib.redirect_stderr(messages):
+            main(words)
+    except BaseException as error:
+        ending = repr(error)
+    return ending, messages.getvalue()
+
+
+def launch(folder, script, *options):
+    """Return how the script ended, what went to stderr, and the traces."""
+    (folder / "train.py").write_text(script)
+    ((ending, messages),) = run_ranks(launch_here, 1, folder, ["--logdir", "logs", *options, "train.py"])
+    return ending, messages, traces_in(folder / "logs")
+
+
+def traces_in(folder):
+    return [json.loads(gzip.decompress(path.read_bytes())) for path in sorted(folder.glob("*.gz"))]
+
+
+def events_by_step(trace, prefix):
+    """For each step's number, the names that start with ``prefix`` among the events that lie wholly inside it."""
+    events = sorted((event for event in trace["traceEvents"] if event["ph"] == "X"), key=lambda event: event["ts"])
+    return {
+        int(step["name"].partition("#")[2]): [
+            event["name"]
+            for event in events
+            if event["name"].startswith(prefix) and step["ts"] <= event["ts"] <= step["ts"] + step["dur"] - event["dur"]
+        ]
+        for step in events
+        if step["name"].startswith("ProfilerStep#")
+    }
+
+
+def test_under_torchrun_the_script_runs_as_it_would_alone_and_the_report_has_the_reducers_buckets(tmp_path):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code" / "neighbour.py").touch()
+    (tmp_path / "code" / "train.py").write_text(WHOLE_SCRIPT)
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--local-addr", "127.0.0.1"]
+    command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "-m", "ddp_buckets_plugin.run"]
+    arguments = ["code/train.py", "--logdir", "its own", "--steps=9", "-h"]
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run([*command, "--logdir", "logs", *arguments], cwd=tmp_path, env=environment, check=True)
+
+    *facts, buckets = json.loads((tmp_path / "facts1.json").read_text())
+    assert facts == [arguments, "__main__", str(tmp_path / "code" / "train.py"), str(tmp_path / "code")]
+    (run,) = load(tmp_path / "logs").runs
+    assert reported(run.buckets.observed) == list(map(tuple, buckets))
+    assert ([rank.rank for rank in run.ranks], run.buckets.cap.source) == ([0, 1], "recorded")
+
+
+@pytest.mark.parametrize(
+    ("options", "steps"),
+    [([], [2, 3, 4, 5, 6]), (["--skip", "0", "--steps", "1"], [0]), (["--skip", "6", "--steps", "2"], [6, 7])],
+)
+def test_the_window_holds_whole_optimizer_steps(tmp_path, options, steps):
+    ending, _, (trace,) = launch(tmp_path, LOOP.format(9), *options)
+    assert ending is None
+    assert events_by_step(trace, "Optimizer.step") == {step: ["Optimizer.step#Adam.step"] for step in steps}
+    assert decode_record(trace["ddp_buckets"]).optimizer == "Adam"
+
+
+FORWARD = "DistributedDataParallel.forward"
+STYLES = {
+    "accumulation": (
+        SETUP + ADAM + "for _ in range(5): backward(ddp); backward(ddp); backward(ddp); optimizer.step()",
+        [FORWARD] * 3 + ["Optimizer.step#Adam.step"],
+    ),
+    "two optimizers": (
+        SETUP + ADAM + "other = torch.optim.SGD(ddp.parameters())\n"
+        "for _ in range(5): backward(ddp); optimizer.step(); other.step()",
+        [FORWARD, "Optimizer.step#Adam.step", "Optimizer.step#SGD.step"],
+    ),
+    "nested optimizers": (
+        SETUP + "from torch.distributed.optim import ZeroRedundancyOptimizer as Zero\n"
+        "optimizer = Zero(ddp.parameters(), torch.optim.SGD)\n"
+        "for _ in range(5): backward(ddp); optimizer.step()",
+        [FORWARD, "Optimizer.step#ZeroRedundancyOptimizer.step", "Optimizer.step#SGD.step"],
+    ),
+    "no optimizer": (SETUP + "for _ in range(5):\n  with ddp.no_sync(): backward(ddp)\n  backward(ddp)", [FORWARD] * 2),
+    "no wrapper": (
+        SETUP + "ddp = Net()\n" + ADAM + "for _ in range(5): backward(ddp); optimizer.step()",
+        ["Optimizer.step#Adam.step"],
+    ),
+}
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_steps_are_found_in_any_style_of_loop(tmp_path, style):
+    script, expected = STYLES[style]
+    ending, _, (trace,) = launch(tmp_path, script, "--steps", "2")
+    assert ending is None
+    assert events_by_step(trace, (FORWARD, "Optimizer.step")) == {2: expected, 3: expected}
+
+
+@pytest.mark.parametrize(
+    ("last_line", "expected"),
+    [("", None), ("raise SystemExit(7)", "SystemExit(7)"), ("1 / 0", "ZeroDivisionError('division by zero')")],
+)
+def test_a_script_that_ends_inside_the_window_keeps_its_ending_and_its_steps(tmp_path, last_line, expected):
+    ending, messages, (trace,) = launch(tmp_path, LOOP.format(4) + last_line)
+    assert ending == expected
+    assert [step for step, passes in events_by_step(trace, FORWARD).items() if passes] == [2, 3]
+    assert "wrote 2 steps" in messages
+
+
+@pytest.mark.parametrize(("steps", "advice"), [(2, "Pass --skip 1 or less"), (0, "without completing a training step")])
+def test_a_script_that_ends_before_the_window_is_told_so(tmp_path, steps, advice):
+    ending, messages, traces = launch(tmp_path, LOOP.format(steps))
+    assert (ending, traces) == (None, [])
+    assert advice in messages
+
+
+@pytest.mark.parametrize("profiler", ["torch.profiler.profile()", "torch.autograd.profiler.profile(use_kineto=True)"])
+@pytest.mark.parametrize(("steps_before", "our_traces"), [(0, 0), (1, 0), (4, 1)])
+def test_the_scripts_own_profiler_takes_over_and_gets_the_record(tmp_path, profiler, steps_before, our_traces):
+    script = LOOP.format(steps_before) + (
+        f"with {profiler} as own:\n  for _ in range(8): train_step(ddp, optimizer)\nown.export_chrome_trace('own.json')"
+    )
+    ending, messages, traces = launch(tmp_path, script)
+    own = json.loads((tmp_path / "own.json").read_text())
+    assert (ending, len(traces)) == (None, our_traces)
+    assert sum(event["name"] == FORWARD for event in own["traceEvents"]) == 8
+    assert decode_record(own["ddp_buckets"]).iteration == steps_before + 8
+    assert messages.count("a profiler of its own") == 1
+
+
+def test_training_goes_on_when_profiling_fails(tmp_path):
+    script = (
+        "import torch\ntorch.profiler.profile.export_chrome_trace = None\n" + LOOP.format(9) + "raise SystemExit(0)"
+    )
+    ending, messages, traces = launch(tmp_path, script)
+    assert (ending, traces) == ("SystemExit(0)", [])
+    assert messages.count("profiling failed") == 1
+
+
+STRAY_SCRIPT = f"""\
+import pickle
+from tests.support.fake_cuda import FakeCuda
+cuda = FakeCuda()
+cuda.contexts.add(1)
+class Checkpoint:
+    def __reduce__(self): return eval, ("__import__('__main__').cuda.contexts.add(0)",)
+saved = pickle.dumps(Checkpoint())
+def resume():
+    return pickle._loads(saved)
+resume()
+{LOOP.format(4)}"""
+
+
+def test_the_start_up_watch_names_the_scripts_line_and_the_library_call(tmp_path):
+    ending, messages, (trace,) = launch(tmp_path, STRAY_SCRIPT, "--watch-startup")
+    contexts = [gpu.context for gpu in decode_record(trace["ddp_buckets"]).gpus]
+    assert ending is None
+    assert contexts[:2] == [
+        RecordedContext(stage="startup", iteration=0, location="train.py:9", call="pickle._loads"),
+        RecordedContext(stage="startup", iteration=0, location="train.py:4", call="set.add"),
+    ]
+    assert "a context on GPU 0 first appeared at train.py:9, in pickle._loads" in messages
+
+
+def test_a_module_can_be_run(tmp_path, monkeypatch):
+    (tmp_path / "trainer.py").write_text(LOOP.format(3) + "import sys; sys.exit((__name__, sys.argv[1:]))")
+    monkeypatch.syspath_prepend(tmp_path)
+    ((ending, _),) = run_ranks(launch_here, 1, tmp_path, ["--logdir", "logs", "--module", "trainer", "-x"])
+    assert (ending, len(traces_in(tmp_path / "logs"))) == ("SystemExit('__main__', ['-x'])", 1)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--logdir", "logs"], "name the script"),
+        (["--logdir", "logs", "absent.py"], "there is no script absent.py"),
+        (["--logdir", "logs", "--steps", "0", __file__], "at least 1"),
+        (["--logdir", "memory://logs", __file__], "only to local folders"),
+        (["--logdir", f"{__file__}/logs", __file__], "cannot make the folder"),
+    ],
+)
+def test_bad_usage_exits_with_2_before_the_script_starts(words, cause, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(words)
+    assert cause in capsys.readouterr().err

@@ -1,0 +1,61 @@
+"""Two made-up GPUs behind the few calls of ``torch.cuda`` that create no context, and the driver libraries in C.
+
+It changes the process for good, so it belongs in a rank of ``run_ranks``.
+"""
+
+import ctypes
+import subprocess
+import uuid
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+from ddp_buckets_plugin.model.units import MIB
+
+#: Each of these would create a context or wait for the GPU.
+FORBIDDEN = ("mem_get_info", "set_device", "synchronize", "empty_cache", "reset_peak_memory_stats", "init")
+
+
+def build_driver(folder, variant, name="libnvidia-ml.so.1"):
+    library = Path(folder, name)
+    source = Path(__file__).with_name("nvidia_driver.c")
+    subprocess.run(["cc", "-shared", "-fPIC", f"-D{variant}", f"-Wl,-soname,{name}", "-o", library, source], check=True)
+    return library
+
+
+class FakeCuda:
+    """``host_indices`` are NVML's numbers for ordinals 0 and 1. Set ``contexts`` to the ordinals that have one."""
+
+    def __init__(self, libraries=(), host_indices=(2, 1), has_uuids=True):
+        self.contexts, self.misuses = set(), []
+        self._host_indices, self._has_uuids = host_indices, has_uuids
+        # Once a library is loaded, the loader finds it by name, as pynvml asks for it.
+        self._libraries = [ctypes.CDLL(str(library)) for library in libraries]
+        torch.cuda.is_initialized = lambda: bool(self.contexts)
+        torch.cuda.device_count = self._once_initialised(lambda: 2)
+        torch.cuda.current_device = self._once_initialised(lambda: 1)
+        torch.cuda.get_device_properties = self._once_initialised(self._properties)
+        torch.cuda.memory_stats = self._once_initialised(self._memory_stats)
+        torch._C._cuda_hasPrimaryContext = self._once_initialised(lambda ordinal: ordinal in self.contexts)
+        for name in FORBIDDEN:
+            setattr(torch.cuda, name, lambda *_, name=name: self.misuses.append(name))
+
+    def _once_initialised(self, function):
+        def checked(*args):
+            if not self.contexts:
+                self.misuses.append("a call before the script initialised CUDA")
+            return function(*args)
+
+        return checked
+
+    def _properties(self, ordinal):
+        properties = SimpleNamespace(name="Made-up GPU", total_memory=12088 * MIB)
+        if self._has_uuids:
+            properties.uuid = uuid.UUID(int=(0xAB << 120) + self._host_indices[ordinal])
+        return properties
+
+    def _memory_stats(self, ordinal):
+        sizes_mib = (1000, 2000, 2500, 3000) if ordinal == 1 else (0, 0, 0, 0)
+        keys = [f"{kind}_bytes.all.{time}" for kind in ("allocated", "reserved") for time in ("current", "peak")]
+        return {key: size * MIB for key, size in zip(keys, sizes_mib, strict=True)}

@@ -43,7 +43,7 @@ _TIMES: tuple[_Measure, ...] = (
 _SIZES: tuple[_Measure, ...] = (
     (Column("Parameters"), format_bytes, lambda rank: rank.memory.parameter_bytes),
     (Column("Gradients"), format_bytes, lambda rank: rank.memory.gradient_bytes),
-    (Column("Buckets"), format_bytes, lambda rank: rank.memory.bucket_bytes),
+    (Column("Buckets"), format_bytes, lambda rank: rank.memory.bucket_bytes or None),
     (Column("Optimizer", spare=1), format_bytes, lambda rank: rank.memory.optimizer_bytes),
     (Column("Peak allocated"), format_bytes, lambda rank: rank.memory.peak_allocated_bytes),
     (Column("Peak reserved", spare=2), format_bytes, lambda rank: rank.memory.peak_reserved_bytes),
@@ -78,24 +78,32 @@ def _by_rank(
     spreads = [spread_of(map(value, run.ranks)) for _, _, value in measures]
     if not any(spreads):
         return []
-    rows: list[list[str | Cell]] = []
-    ranks, remarks = run.ranks, []
-    if len(ranks) > _MOST_RANKS:
-        for statistic in ("minimum", "median", "maximum"):
-            values = [getattr(spread, statistic, None) for spread in spreads]
-            cells = [shown(value, write) for value, (_, write, _) in zip(values, measures, strict=True)]
-            rows.append([Cell(statistic, "quiet"), *cells, ""])
-        ranks = _outliers(run, measures)
-        remarks = [Sentence(f"The spread over {len(run.ranks):,} ranks, and those farthest from the median.", "quiet")]
-    for rank in ranks:
-        label = str(rank.rank) if rank.complete else Cell(f"{rank.rank} (cut)", "warning")
-        rows.append([label, *(shown(value(rank), write) for _, write, value in measures), describe(rank)])
-    if len(rows) > 2 and all(row[1:] == rows[0][1:] for row in rows):
-        rows, remarks = [[f"all {len(run.ranks):,}", *rows[0][1:]]], []
-    return [known_columns([Column("Rank"), *(column for column, _, _ in measures), last], rows), *remarks]
+    rows: dict[int, list[str | Cell]] = {
+        rank.rank: [
+            str(rank.rank) if rank.complete else Cell(f"{rank.rank} (cut)", "warning"),
+            *(shown(value(rank), write) for _, write, value in measures),
+            describe(rank),
+        ]
+        for rank in run.ranks
+    }
+    columns = [Column("Rank"), *(column for column, _, _ in measures), last]
+    first, *others = rows.values()
+    if len(others) > 1 and all(row[1:] == first[1:] for row in others):
+        return [known_columns(columns, [[f"all {len(rows):,}", *first[1:]]])]
+    if len(rows) <= _MOST_RANKS:
+        return [known_columns(columns, [first, *others])]
+    summary: list[list[str | Cell]] = []
+    for statistic in ("minimum", "median", "maximum"):
+        values = [getattr(spread, statistic, None) for spread in spreads]
+        cells = [shown(value, write) for value, (_, write, _) in zip(values, measures, strict=True)]
+        summary.append([Cell(statistic, "quiet"), *cells, ""])
+    return [
+        known_columns(columns, summary + [rows[rank] for rank in _outliers(run, measures)]),
+        Sentence(f"The spread over {len(rows):,} ranks, and those farthest from the median.", "quiet"),
+    ]
 
 
-def _outliers(run: RunReport, measures: Sequence[_Measure]) -> tuple[RankReport, ...]:
+def _outliers(run: RunReport, measures: Sequence[_Measure]) -> list[int]:
     """Return the ranks that findings single out, and the farthest from the median in each measure."""
     chosen = [rank for finding in run.findings if len(finding.ranks) <= 2 for rank in finding.ranks]
     for _, _, value in measures:
@@ -103,8 +111,8 @@ def _outliers(run: RunReport, measures: Sequence[_Measure]) -> tuple[RankReport,
         spread = spread_of(known.values())
         if spread and spread.minimum < spread.maximum:
             chosen.append(max((abs(figure - spread.median), rank) for rank, figure in known.items())[1])
-    kept = list(dict.fromkeys(chosen))[:_MOST_OUTLIERS]
-    return tuple(rank for rank in run.ranks if rank.rank in kept)
+    present = {rank.rank for rank in run.ranks}
+    return sorted([rank for rank in dict.fromkeys(chosen) if rank in present][:_MOST_OUTLIERS])
 
 
 def _device(rank: RankReport) -> str:

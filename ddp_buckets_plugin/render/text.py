@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from rich.cells import cell_len
-from rich.console import Console, JustifyMethod, RenderableType
+from rich.console import Console, Group, JustifyMethod, RenderableType
 from rich.table import Table as RichTable
 from rich.text import Text
 
@@ -76,18 +76,29 @@ def _item(item: Item) -> RichTable:
     return grid
 
 
-def _table(table: Table, width: int) -> RichTable:
+def _table(table: Table, width: int) -> Group:
     cells = [[as_cell(cell) for cell in row] for row in table.rows]
     rows = [[Text(plain(shortened(cell.text, _LONGEST_CELL)), _STYLES[cell.tone]) for cell in row] for row in cells]
     widths, gap = _fit(table, rows, width)
-    drawn = RichTable(box=None, padding=(0, gap, 0, 0), pad_edge=False, header_style="dim")
-    for index, column_width in widths.items():
-        column = table.columns[index]
-        justify: JustifyMethod = "right" if column.kind == "number" else "left"
-        drawn.add_column(Text(column.title), justify=justify, width=column_width, overflow="fold")
-    for row in rows:
-        drawn.add_row(*(row[index] for index in widths))
-    return drawn
+
+    def grid(show_header: bool) -> RichTable:
+        drawn = RichTable(box=None, padding=(0, gap, 0, 0), pad_edge=False, header_style="dim", show_header=show_header)
+        for index, column_width in widths.items():
+            column = table.columns[index]
+            justify: JustifyMethod = "right" if column.kind == "number" else "left"
+            drawn.add_column(Text(column.title), justify=justify, width=column_width, overflow="fold")
+        return drawn
+
+    current = grid(show_header=True)
+    parts: list[RenderableType] = [current]
+    for name, *rest in rows:
+        # A name too long for its column gets a line of its own, where it can still be read and searched for.
+        if name.cell_len > widths.get(0, name.cell_len):
+            current = grid(show_header=False)
+            parts += [name, current]
+            name = Text()
+        current.add_row(*([name, *rest][index] for index in widths))
+    return Group(*parts)
 
 
 def _fit(table: Table, rows: list[list[Text]], width: int) -> tuple[dict[int, int], int]:
@@ -108,6 +119,6 @@ def _fit(table: Table, rows: list[list[Text]], width: int) -> tuple[dict[int, in
             del widths[index]
     gap = 1 if excess(2) > 0 >= excess(1) else 2
     texts = [index for index in widths if columns[index].kind == "text"]
-    while excess(gap) > 0 and texts and widths[widest := max(texts, key=widths.__getitem__)] > _NARROWEST_TEXT:
-        widths[widest] -= 1
+    while excess(gap) > 0 and (wide := [index for index in texts if widths[index] > _NARROWEST_TEXT]):
+        widths[0 if 0 in wide else max(wide, key=widths.__getitem__)] -= 1
     return widths, 1 if excess(gap) > 0 else gap

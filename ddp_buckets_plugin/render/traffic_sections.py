@@ -35,7 +35,7 @@ _STATS_TITLES = (
 )
 _AGREEMENTS = {
     "exact": Sentence("The observed layout equals the prediction, byte for byte.", "good"),
-    "consistent": Sentence("The layout follows DDP's rule. With an inferred cap that is only a consistency check."),
+    "consistent": Sentence("The observed layout is consistent with DDP's rule."),
     "mismatch": Sentence("The observed layout differs from the prediction.", "bad"),
 }
 
@@ -48,7 +48,7 @@ def operations_section(run: RunReport) -> Section:
     columns = [Column("Name", "text"), *map(Column, _STATS_TITLES), Column("Bus Bandwidth", spare=1)]
     blocks: list[Block] = [Table(columns, [_operation_row(each) for each in operations]), *more]
     heaviest = max(operations, key=lambda each: each.total_bytes or 0)
-    if heaviest.total_bytes and heaviest.avg_bytes is not None:
+    if heaviest.calls > 1 and heaviest.total_bytes and heaviest.avg_bytes is not None:
         arithmetic = f"{heaviest.total_bytes:,} over {counted(heaviest.calls, 'call')}"
         early = " The window includes calls from before the rebuild." if run.buckets.first_iteration else ""
         average = f"Avg Size of `{heaviest.name}` is {heaviest.avg_bytes:,} bytes: {arithmetic}.{early}"

@@ -9,7 +9,7 @@ from ddp_buckets_plugin.analysis.gaps import damaged_files, missing_ranks
 from ddp_buckets_plugin.schema.comparison import SettingChange
 from ddp_buckets_plugin.schema.report import RunReport
 
-_DIFFERENT_WORK = "so a step is not the same work. Only the time per sample is judged."
+_DIFFERENT_WORK = "so a step is not the same work, and the time per sample is the fairer figure."
 _SETTING_CAVEATS = {
     "world_size": f"The world sizes differ, {_DIFFERENT_WORK}",
     "batch_size": f"The batch sizes differ, {_DIFFERENT_WORK}",

@@ -52,7 +52,7 @@ def align_layouts(base: Sequence[Bucket], run: Sequence[Bucket]) -> Alignment:
     different = not len(pairs) == len(before) == len(after)
     caveat = (
         f"The models differ: the base reduces {_model_size(before)}, the run {_model_size(after)}, and "
-        f"{len(pairs):,} of them match in shape. Time and memory are shown but not judged."
+        f"{len(pairs):,} of them match in shape. Time and memory may differ for that reason alone."
     )
     if len(pairs) < _RELATED_SHARE * max(len(before), len(after)):
         return Alignment(summary=f"{counts}; the models are too unlike to align.", different_models=True, caveat=caveat)

@@ -54,6 +54,7 @@ def test_the_eight_columns_fit_with_no_number_broken(width):
 
     assert max(map(len, text.splitlines())) <= width
     assert re.search(r"2,020 +8,550.4 MiB +855 MiB +127 ms +200 µs +400 µs +100 µs", text)
+    assert "nccl:_reduce_scatter_base" in text
     assert not re.search(r" $", text, re.MULTILINE)
 
 

@@ -13,7 +13,7 @@ import psutil
 
 from benchmarks.measuring import MIB, Figure, at_most
 from benchmarks.workspace import Workspace
-from tests.support.tensorboard import ask, ask_json, fetch, run_names, serving
+from tests.support.tensorboard import ask_json, fetch, run_names, serving
 
 _RUNS = 200
 _STARTS = 7
@@ -66,7 +66,10 @@ def thousand_ranks(workspace: Workspace) -> Iterator[Figure]:
 
 
 def _body(url: str, route: str, run: str) -> bytes:
-    status, _, body = ask(url, route, run=run)
+    """Polls as the tab does, for as long as it takes."""
+    while (reply := fetch(f"{url}data/plugin/ddp_buckets/{route}?run={run}"))[0] == 202:
+        time.sleep(0.25)
+    status, _, body = reply
     if status != 200:
         sys.exit(f"{route} answered {status}: {body!r}")
     return body

@@ -3,9 +3,6 @@ import type { LegendItem } from "./charts/Legend";
 
 export const TONES = {
   compute: ["compute", "Kernels (on the CPU, operators) run and no communication does."],
-  overlapped: ["overlapped", "Communication runs behind compute, so it costs no time."],
-  exposed: ["exposed", "Communication runs and no compute hides it, so the step is longer by this much."],
-  other: ["other", "Neither compute nor communication: data loading, Python, launching kernels, idling."],
   input: ["input", "Loading the batch."],
   forward: ["forward", "The forward pass."],
   backward: ["backward", "The backward pass."],
@@ -13,6 +10,9 @@ export const TONES = {
   queued: ["queued", "Ready, but an earlier transfer or the launch is still in the way."],
   wait: ["waiting for other ranks", "This rank has started the collective and another has not."],
   transfer: ["transfer", "Data moves. This is the collective's shortest duration on any rank."],
+  overlapped: ["overlapped", "Communication runs behind compute, so it costs no time."],
+  exposed: ["exposed", "Communication runs and no compute hides it, so the step is longer by this much."],
+  other: ["other", "Neither compute nor communication: data loading, Python, launching kernels, idling."],
   rebuild: ["rebuild", "DDP reorders its buckets to follow the order in which gradients arrived."],
   parameters: ["parameters", "The model's weights."],
   gradients: ["gradients", "Gradients held apart from the buckets."],

@@ -167,6 +167,7 @@ export interface GpuProcess {
   bytes: number | null;
   name: string | null;
   extra: boolean;
+  graphics_only: boolean;
 }
 
 export interface LinkFit {

@@ -6,3 +6,7 @@ export function splitFirstSentence(text: string): [string, string] {
   const first = /^(?:`[^`]*`|[^`])*?[.?!](?=\s+[^a-z])/.exec(text)?.[0] ?? text;
   return [first, text.slice(first.length).trim()];
 }
+
+/** Plain text at even positions, and at odd ones a number with its unit, which a line break must not part. */
+export const splitQuantities = (text: string): string[] =>
+  text.split(/(\d[\d,.]* (?:[KMG]iB|[kMG]?B(?:\/s)?|[MG]bit\/s|[mµ]?s)(?![\w/]))/);

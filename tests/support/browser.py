@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from playwright.sync_api import Browser, ConsoleMessage, Frame, Locator, Page, Route, expect, sync_playwright
+from playwright.sync_api import Browser, ConsoleMessage, Dialog, Frame, Locator, Page, Route, expect, sync_playwright
 
 PATIENCE_MS = 120_000
 VIEWS = ("overview", "buckets", "memory", "communication", "plan", "compare", "runs")
@@ -34,9 +34,10 @@ def chromium_path() -> str | None:
 def running_chromium() -> Iterator[Browser]:
     """Without a Chromium on PATH or in ``CHROMIUM``, this takes the one from ``playwright install chromium``."""
     expect.set_options(timeout=PATIENCE_MS)
-    with sync_playwright() as playwright, playwright.chromium.launch(
-        executable_path=chromium_path(), args=_FLAGS
-    ) as browser:
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=chromium_path(), args=_FLAGS) as browser,
+    ):
         yield browser
 
 
@@ -51,16 +52,21 @@ class Tab:
     def __init__(self, page: Page, home: str) -> None:
         self.page = page
         self.home = home
-        #: Requests that tried to leave, uncaught exceptions, and errors that our frame wrote to the console.
+        #: Requests that tried to leave, uncaught exceptions, dialogs, and errors that our frame wrote to the console.
         self.faults: list[str] = []
         page.set_default_timeout(PATIENCE_MS)
         page.route(lambda url: not url.startswith(home), self._refuse)
         page.on("pageerror", lambda error: self.faults.append(f"uncaught: {error.stack}"))
         page.on("console", self._note_error)
+        page.on("dialog", self._note_dialog)
 
     def _refuse(self, route: Route) -> None:
         self.faults.append(f"request: {route.request.url}")
         route.abort()
+
+    def _note_dialog(self, dialog: Dialog) -> None:
+        self.faults.append(f"dialog: {dialog.message}")
+        dialog.dismiss()
 
     def _note_error(self, message: ConsoleMessage) -> None:
         is_ours = _OUR_ROUTES in message.location["url"] or self.home.startswith("file:")
@@ -94,6 +100,19 @@ class Tab:
     def settle(self) -> None:
         self.frame.wait_for_function(f"() => {_IS_SETTLED}", polling=50)
 
+    def set_theme(self, theme: str) -> None:
+        """Choose "light" or "dark" in TensorBoard's own menu."""
+        root = self.frame.locator("html")
+        if root.get_attribute("data-theme") != theme:
+            self.page.locator("app-header-dark-mode-toggle").get_by_role("button").click()
+            self.page.get_by_role("menuitem", name=theme).click()
+        expect(root).to_have_attribute("data-theme", theme)
+
+    def enter(self, label: str, text: str) -> None:
+        field = self.frame.get_by_label(label)
+        field.fill(text)
+        field.press("Enter")
+
     def card(self, title: str) -> Locator:
         return self.frame.get_by_role("region", name=title, exact=True)
 
@@ -121,4 +140,11 @@ def opened_tab(browser: Browser, home: str, suffix: str = "#ddp_buckets", **opti
         tab = Tab(context.new_page(), home)
         tab.open(home + suffix)
         yield tab
-        assert tab.faults == []
+        assert not tab.faults, tab.faults
+
+
+def cell_texts(within: Locator, text: str) -> list[str]:
+    """The cells of the first table row that has ``text``."""
+    row = within.locator("tr").filter(has_text=text).first
+    row.wait_for()
+    return [cell.strip() for cell in row.locator("> *").all_inner_texts()]

@@ -7,6 +7,8 @@ export const PLOT_MARGINS: Domain = [76, 32];
 const TOP_PX = 24;
 const BOTTOM_PX = 38;
 const ROW_SPACING_PX = 45;
+/** Room below the axis for a dot that lies on it. */
+const DOT_PX = 6;
 
 export interface Frame {
   x: Scale;
@@ -58,7 +60,7 @@ export function Plot({ x: xAxis, y: yAxis, xTitle, yTitle, height: outerHeight, 
             {xTitle}
           </text>
           {/* biome-ignore lint/a11y/noSvgWithoutTitle: it only clips, inside an image that has a label */}
-          <svg width={width} height={height}>
+          <svg width={width} height={height + DOT_PX}>
             {children({ x, y, width, height })}
           </svg>
         </g>

@@ -7,11 +7,12 @@ export const TICK_SPACING_PX = 110;
 export function Ruler({ axis }: { axis: Axis }) {
   const [ref, width] = useWidth();
   const x = scaleOf(axis, [0, width]);
+  const ticks = axis.ticks(width / TICK_SPACING_PX).filter(({ value, label }) => x(value) + labelWidth(label) <= width);
   return (
     <div class="ruler" ref={ref} aria-hidden="true">
-      {axis.ticks(width / TICK_SPACING_PX).map(({ value, label }) => (
+      {ticks.map(({ value, label }) => (
         <span key={value} style={{ left: `${x(value)}px` }}>
-          {x(value) + labelWidth(label) <= width && label}
+          {label}
         </span>
       ))}
     </div>

@@ -30,6 +30,10 @@ export const RATE_UNITS: Units = [
   [1e9, "GB/s"],
 ];
 
+const LOG_MARGIN = 1.3;
+/** The room that a tick without a unit needs, as a share of the usual spacing. */
+const BARE_NUMBER_SHARE = 0.33;
+
 const unitFor = (value: number, units: Units) => units.findLast(([size]) => size <= value) ?? units[0] ?? [1, ""];
 
 /** Ticks are round in the unit that suits the visible span, so that zooming in keeps them apart. */
@@ -58,6 +62,18 @@ export function log2Axis([low, high]: Domain, units: Units): Axis {
         return { value: 2 ** power, label: `${formatNumber(2 ** power / size)} ${name}` };
       }),
   };
+}
+
+/** A tick at each of the rising values, but for those that would crowd the one before. */
+export function logAxisAt(values: number[]): Axis {
+  const domain: Domain = [(values[0] ?? 1) / LOG_MARGIN, (values.at(-1) ?? 1) * LOG_MARGIN];
+  function roomyTicks(count: number) {
+    const closest = (domain[1] / domain[0]) ** (BARE_NUMBER_SHARE / count);
+    const kept: number[] = [];
+    for (const value of values) if (value >= (kept.at(-1) ?? 0) * closest) kept.push(value);
+    return kept.map((value) => ({ value, label: formatNumber(value) }));
+  }
+  return { domain, log: true, ticks: roomyTicks };
 }
 
 export const scaleOf = (axis: Axis, pixels: Domain): Scale => (axis.log ? scaleLog : scaleLinear)(axis.domain, pixels);

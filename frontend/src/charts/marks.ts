@@ -1,7 +1,9 @@
-import type { Scale } from "./axis";
+import { least } from "d3-array";
+import type { Domain, Scale } from "./axis";
 import type { Segment } from "./StackedBar";
 
-const SLIVER_PX = 3;
+const SLIVER_PX = 5;
+const VISIBLE_GAP_PX = 2;
 
 export interface Mark extends Omit<Segment, "size"> {
   start: number;
@@ -27,7 +29,7 @@ export function placeMarks(marks: Mark[], x: Scale, width: number): PlacedMark[]
     const kind = `${mark.tone} ${mark.shape}`;
     const isSliver = right - left < SLIVER_PX && !mark.selected;
     const open = isSliver ? openSlivers.get(kind) : undefined;
-    if (open && left >= open.left && left - open.right < 1) {
+    if (open && left >= open.left && left - open.right < VISIBLE_GAP_PX) {
       Object.assign(open, { right: Math.max(open.right, right), count: open.count + 1, labels: undefined });
       continue;
     }
@@ -36,4 +38,21 @@ export function placeMarks(marks: Mark[], x: Scale, width: number): PlacedMark[]
     if (isSliver) openSlivers.set(kind, fresh);
   }
   return placed;
+}
+
+/** Spreads items over as few rows as keep them apart, up to `mostRows`; beyond that they share the row that frees first. */
+export function packRows<T>(items: T[], extentOf: (item: T) => Domain, mostRows: number): T[][] {
+  const rows: { items: T[]; end: number }[] = [];
+  for (const item of items.toSorted((a, b) => extentOf(a)[0] - extentOf(b)[0])) {
+    const [start, end] = extentOf(item);
+    const row =
+      rows.find((each) => each.end <= start) ?? (rows.length < mostRows ? undefined : least(rows, (each) => each.end));
+    if (row) {
+      row.items.push(item);
+      row.end = Math.max(row.end, end);
+    } else {
+      rows.push({ items: [item], end });
+    }
+  }
+  return rows.map((row) => row.items);
 }

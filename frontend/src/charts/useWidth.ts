@@ -1,7 +1,7 @@
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
 
-const CHARACTER_PX = 6.2;
-const LABEL_PADDING_PX = 6;
+const LABEL_FONT_PX = 11;
+const LABEL_PADDING_PX = 8;
 
 /** The width in pixels of the element that gets the ref; 0 until it has been laid out. */
 export function useWidth() {
@@ -18,8 +18,16 @@ export function useWidth() {
   return [ref, width] as const;
 }
 
-export const labelWidth = (label: string): number => label.length * CHARACTER_PX + LABEL_PADDING_PX;
+let measurer: CanvasRenderingContext2D | null = null;
+
+export function labelWidth(label: string): number {
+  if (!measurer) {
+    measurer = document.createElement("canvas").getContext("2d") as CanvasRenderingContext2D;
+    measurer.font = `${LABEL_FONT_PX}px ${getComputedStyle(document.body).fontFamily}`;
+  }
+  return measurer.measureText(label).width + LABEL_PADDING_PX;
+}
 
 /** The first of the labels, longest first, that fits. */
 export const fittingLabel = (labels: string[] | undefined, widthPx: number): string | undefined =>
-  labels?.find((label) => labelWidth(label) <= widthPx);
+  widthPx > LABEL_PADDING_PX ? labels?.find((label) => labelWidth(label) <= widthPx) : undefined;

@@ -22,13 +22,15 @@ interface Props {
   scope?: string;
   source?: Provenance;
   controls?: ComponentChildren;
+  /** Takes the larger share of a row of cards. */
+  major?: boolean;
   children: ComponentChildren;
 }
 
-export function Card({ title, scope, source, controls, children }: Props) {
+export function Card({ title, scope, source, controls, major, children }: Props) {
   return (
     // biome-ignore lint/a11y/noNoninteractiveTabindex: see walkTips
-    <section class="card" aria-label={title} tabIndex={0} onKeyDown={walkTips}>
+    <section class={major ? "card major" : "card"} aria-label={title} tabIndex={0} onKeyDown={walkTips}>
       <header>
         <h2>{title}</h2>
         {scope && <span class="muted">{scope}</span>}

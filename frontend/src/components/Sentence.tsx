@@ -1,8 +1,19 @@
-import { splitCode } from "../text";
+import { splitCode, splitQuantities } from "../text";
+
+const prose = (text: string) =>
+  splitQuantities(text).map((piece, index) =>
+    index % 2 ? (
+      <span key={index} class="unbroken">
+        {piece}
+      </span>
+    ) : (
+      piece
+    ),
+  );
 
 /** Text from the backend. What stands between backticks is code; nothing in it is ever markup. */
 export function Sentence({ text }: { text: string }) {
-  return <>{splitCode(text).map((piece, index) => (index % 2 ? <code key={index}>{piece}</code> : piece))}</>;
+  return <>{splitCode(text).map((piece, index) => (index % 2 ? <code key={index}>{piece}</code> : prose(piece)))}</>;
 }
 
 export function Notes({ notes }: { notes: (string | false | null | undefined)[] }) {

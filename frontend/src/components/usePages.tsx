@@ -1,8 +1,12 @@
 import { useEffect, useState } from "preact/hooks";
 import { formatCount } from "../format";
 
+const SPARE_ITEMS = 2;
+
 /** Shows a long list a page at a time, turning to the page of `focus` when that changes. */
-export function usePages<T>(items: T[], size: number, noun: string, focus: number | null = null) {
+export function usePages<T>(items: T[], usualSize: number, noun: string, focus: number | null = null) {
+  // A second page for one or two items is more trouble than a longer first one.
+  const size = items.length <= usualSize + SPARE_ITEMS ? usualSize + SPARE_ITEMS : usualSize;
   const [wanted, setWanted] = useState(Math.floor((focus ?? 0) / size));
   useEffect(() => {
     if (focus !== null) setWanted(Math.floor(focus / size));

@@ -6,8 +6,11 @@ import { addressOfPlace } from "../data/usePlace";
 import { formatTime, joined } from "../format";
 import type { RankReport, RunReport, Window } from "../report";
 import { runOption } from "../views/runs/runOption";
-import { type RunView, VIEW_NAMES } from "../views/view";
+import { type RunView, VIEW_NAMES, type ViewProps } from "../views/view";
 import { ExportMenu } from "./ExportMenu";
+
+const VIEWS_BY_STEP: RunView[] = ["overview", "buckets", "communication"];
+const VIEWS_BY_RANK: RunView[] = [...VIEWS_BY_STEP, "memory"];
 
 interface Props {
   report?: RunReport;
@@ -33,10 +36,10 @@ export function Sidebar({ report, rank, view }: Props) {
           All runs <span class="muted">{listing.runs.length}</span>
         </Link>
       </nav>
-      {report && rank && view !== "runs" && <Pickers report={report} rank={rank} />}
+      {report && rank && view !== "runs" && <Pickers report={report} rank={rank} view={view} />}
       <div class="actions">
         <CopyButton label="Copy link" text={() => addressOfPlace(place)} />
-        {report && !source.exported && <ExportMenu />}
+        {report && view !== "runs" && !source.exported && <ExportMenu />}
       </div>
       {source.exported && (
         <p class="muted">
@@ -52,13 +55,13 @@ function windowOption({ index, first_step, last_step, complete }: Window): Optio
   return [String(index), joined(name, !complete && "incomplete")];
 }
 
-function Pickers({ report, rank }: { report: RunReport; rank: RankReport }) {
+function Pickers({ report, rank, view }: ViewProps & { view: RunView }) {
   const { place, go, source } = usePage();
   const rankNumbers = source.exported ? report.ranks.map((each) => each.rank) : report.rank_numbers;
   const steps = report.steps.map(
     ({ number, steady, duration_us }): Option => [
       String(number),
-      joined(`step ${number}`, duration_us !== null && formatTime(duration_us), !steady && "warm-up"),
+      joined(`step ${number}`, steady ? duration_us !== null && formatTime(duration_us) : "warm-up"),
     ],
   );
   return (
@@ -72,7 +75,7 @@ function Pickers({ report, rank }: { report: RunReport; rank: RankReport }) {
           onChange={(window) => go({ window })}
         />
       )}
-      {rankNumbers.length > 1 && (
+      {VIEWS_BY_RANK.includes(view) && rankNumbers.length > 1 && (
         <Select
           label="Rank"
           value={String(rank.rank)}
@@ -80,7 +83,7 @@ function Pickers({ report, rank }: { report: RunReport; rank: RankReport }) {
           onChange={(chosen) => go({ rank: chosen })}
         />
       )}
-      {steps.length > 0 && (
+      {VIEWS_BY_STEP.includes(view) && steps.length > 0 && (
         <Select
           label="Step"
           value={place.step}

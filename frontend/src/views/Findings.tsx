@@ -17,10 +17,10 @@ export function SeverityMark({ severity }: { severity: Finding["severity"] }) {
 }
 
 function Cost({ finding: { cost_us_per_step: us, cost_bytes: bytes } }: { finding: Finding }) {
-  if (us) return <span class="tag">{formatTime(us)} per step</span>;
+  if (us) return <span class="tag">costs {formatTime(us)} per step</span>;
   return bytes ? (
     <span class="tag" data-tip={formatExactBytes(bytes)}>
-      {formatBytes(bytes)}
+      costs {formatBytes(bytes)}
     </span>
   ) : null;
 }

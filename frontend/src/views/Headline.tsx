@@ -3,7 +3,7 @@ import { counted } from "../format";
 import type { Problem, RunReport } from "../report";
 import { splitFirstSentence } from "../text";
 
-const PROBLEMS_IN_FULL = 2;
+const PROBLEMS_IN_FULL = 3;
 /** An answer longer than this is too much to set in bold, so only its first sentence is. */
 const LONGEST_HEADING = 130;
 
@@ -28,12 +28,13 @@ export function Headline({ report, answer, facts }: Props) {
             <Sentence text={rest} />
           </p>
         )}
-        {facts && (
+        <div class="row">
           <p class="muted">
-            <Sentence text={facts} />
+            {report.name}
+            {facts && <Sentence text={` · ${facts}`} />}
           </p>
-        )}
-        <Simulation what={report.simulated} />
+          <Simulation what={report.simulated} />
+        </div>
       </header>
       <Problems problems={report.problems} />
     </>

@@ -12,7 +12,7 @@ import { Headline } from "../Headline";
 import { Waterfall } from "../timeline/Waterfall";
 import { rankParam, stepName, type ViewProps } from "../view";
 import { LayoutCard } from "./LayoutCard";
-import { RebuildCard } from "./RebuildCard";
+import { RebuildCard, showsRebuild, WarmUpSteps } from "./RebuildCard";
 
 const AGREEMENTS = {
   exact: ", exactly as DDP's rule predicts",
@@ -39,9 +39,10 @@ export function BucketsView(props: ViewProps) {
         facts={facts}
       />
       <ViewFindings report={report} view="buckets" />
+      {showsRebuild(buckets) && <RebuildCard buckets={buckets} />}
       {hasBuckets ? <LayoutCard {...props} /> : <NoBuckets report={report} />}
       <TimelineCard {...props} />
-      {report.kind === "ddp" && <RebuildCard report={report} />}
+      {report.kind === "ddp" && !showsRebuild(buckets) && <RebuildCard buckets={buckets} />}
     </>
   );
 }
@@ -59,7 +60,7 @@ function NoBuckets({ report: { buckets, verdict } }: { report: RunReport }) {
   );
 }
 
-function TimelineCard({ rank }: ViewProps) {
+function TimelineCard({ report, rank }: ViewProps) {
   const { place, go } = usePage();
   const timeline = useAnswer("timeline", { rank: rankParam(place, rank), step: place.step });
   const scope = joined(
@@ -68,7 +69,7 @@ function TimelineCard({ rank }: ViewProps) {
     timeline.value?.first_iteration && "before the rebuild",
   );
   return (
-    <Card title="Timeline" scope={scope} source="measured">
+    <Card title="Timeline" scope={scope} source="measured" controls={<WarmUpSteps report={report} />}>
       <Awaited answer={timeline}>
         {(value) => (
           <Waterfall

@@ -15,16 +15,18 @@ import type { ViewProps } from "../view";
 import { Agreement } from "./cells";
 import {
   bucketScale,
+  LayoutBar,
   Layouts,
   LIMIT_LEGEND,
   LimitMarker,
   PREDICTED_LEGEND,
   parameterCount,
   parameterSegments,
+  totalBytes,
 } from "./layout";
 import { ParameterTable } from "./ParameterTable";
 
-const BUCKETS_PER_PAGE = 12;
+const BUCKETS_PER_PAGE = 10;
 
 export function LayoutCard({ report: { buckets } }: ViewProps) {
   const { place, go } = usePage();
@@ -47,7 +49,7 @@ export function LayoutCard({ report: { buckets } }: ViewProps) {
       source={buckets.sources.observed}
       controls={<CapField buckets={buckets} />}
     >
-      {(pager || buckets.agreement === "mismatch") && scale > 0 && (
+      {buckets.agreement === "mismatch" && scale > 0 && (
         <Layouts
           layouts={[
             ["Observed", buckets.observed],
@@ -55,7 +57,14 @@ export function LayoutCard({ report: { buckets } }: ViewProps) {
           ]}
         />
       )}
-      <table class="bars ruled">
+      {pager && buckets.agreement !== "mismatch" && scale > 0 && (
+        <LayoutBar
+          buckets={buckets.observed}
+          scale={totalBytes(buckets.observed)}
+          onSelect={(bucket) => go({ bucket: String(bucket) })}
+        />
+      )}
+      <table class={scale > 0 ? "bars ruled" : "ruled compact"}>
         <Headings columns={columns} />
         <tbody>
           {shown.map(([bucket, index]) => (
@@ -134,10 +143,11 @@ function contentsOf(bucket: Bucket, wrappers: number): string {
   );
 }
 
-/** A recorded cap is a fact, and an exported page cannot predict again, so neither has the field. */
-function CapField({ buckets: { cap } }: { buckets: Buckets }) {
+/** Only where a given cap would be used: not against a recorded one, without parameters, or in an exported page. */
+function CapField({ buckets: { cap, predicted } }: { buckets: Buckets }) {
   const { place, go, source } = usePage();
-  if (cap.source === "recorded" || source.exported) return null;
+  const isUseful = cap.source !== "recorded" && predicted.length > 0 && !source.exported;
+  if (!isUseful && !place.bucket_cap_mb) return null;
   return (
     <NumberField
       label="The job's bucket_cap_mb, if you know it"

@@ -1,27 +1,37 @@
-import { max } from "d3-array";
-import { StackedBar } from "../../charts/StackedBar";
+import { cumsum } from "d3-array";
+import { BarMarker, StackedBar } from "../../charts/StackedBar";
 import { Headings, numeric } from "../../components/Headings";
 import { Absent } from "../../components/Sentence";
 import { usePages } from "../../components/usePages";
 import { Bytes } from "../../components/values";
 import { formatShape, formatSize } from "../../format";
 import type { Bucket } from "../../report";
+import { bucketScale } from "./layout";
 
 const PARAMETERS_PER_PAGE = 15;
 
-export function ParameterTable({ bucket: { parameters }, whyNone }: { bucket: Bucket; whyNone?: string }) {
+export function ParameterTable({ bucket, whyNone }: { bucket: Bucket; whyNone?: string }) {
+  const { parameters } = bucket;
   const { shown, pager } = usePages(parameters, PARAMETERS_PER_PAGE, "parameters");
   if (parameters.length === 0) {
     return <Absent reason={whyNone ?? "Its parameters are unknown. Profile with `record_shapes=True` to see them."} />;
   }
   const hasNames = parameters.some(({ name }) => name);
   const hasModules = parameters.some(({ module }) => module);
-  const scale = max(parameters, ({ bytes }) => bytes) ?? 0;
+  const filled = [0, ...cumsum(parameters, ({ bytes }) => bytes)];
+  const scale = bucketScale([bucket]);
   return (
     <>
-      <table class="bars" aria-label="Parameters of the bucket">
+      <table class="bars parameters" aria-label="Parameters of the bucket">
         <Headings
-          columns={[numeric("Order"), hasNames && "Name", hasModules && "Module", "Shape", numeric("Size"), "To scale"]}
+          columns={[
+            numeric("Order"),
+            hasNames && "Name",
+            hasModules && "Module",
+            "Shape",
+            numeric("Size"),
+            "Place in the bucket",
+          ]}
         />
         <tbody>
           {shown.map(([{ name, module, shape, bytes, unused }, index]) => (
@@ -43,18 +53,20 @@ export function ParameterTable({ bucket: { parameters }, whyNone }: { bucket: Bu
               <td class="wide">
                 <StackedBar
                   scale={scale}
-                  segments={[{ size: bytes ?? 0, tone: "buckets" }]}
-                  label={formatSize(bytes)}
-                />
+                  segments={[
+                    { size: filled[index] ?? 0, tone: "other" },
+                    { size: bytes ?? 0, tone: "buckets" },
+                  ]}
+                  label={`After ${formatSize(filled[index] ?? 0)}`}
+                >
+                  <BarMarker shape="tick" at={bucket.limit_bytes} scale={scale} />
+                </StackedBar>
               </td>
             </tr>
           ))}
         </tbody>
       </table>
       {pager}
-      {!hasNames && (
-        <Absent reason="A plain trace has no names. Add `record(ddp_model)` from `ddp_buckets_plugin.recorder` to get them." />
-      )}
     </>
   );
 }

@@ -1,26 +1,28 @@
 import { Card } from "../../components/Card";
-import { Link } from "../../components/Link";
-import { Sentence } from "../../components/Sentence";
+import { Choice, type Option } from "../../components/fields";
+import { Absent } from "../../components/Sentence";
+import { usePage } from "../../data/page";
 import { counted, formatTime, joined } from "../../format";
-import type { RunReport } from "../../report";
+import type { Buckets, RunReport } from "../../report";
 import { Layouts } from "./layout";
 
-const LINKED_STEPS = 6;
-const EXPLANATION =
-  "DDP starts with a provisional layout, notes the order in which gradients arrive, and rebuilds its buckets to " +
-  "follow it. That is the log line `Reducer buckets have been rebuilt in this iteration`. Once per wrapper is " +
-  "normal, on one GPU too.";
-const NOT_SEEN = "This window shows no rebuild. To see one, profile from the job's first step.";
+const LINKED_STEPS = 3;
+const NOT_SEEN =
+  "This window shows no rebuild: to see one, profile from the job's first step. DDP starts with a provisional layout " +
+  "and regroups it once, in the order in which gradients arrive. It then logs “Reducer buckets have been rebuilt in " +
+  "this iteration”, which is normal once per wrapper, on one GPU too.";
 
-export function RebuildCard({ report: { buckets, steps } }: { report: RunReport }) {
-  const { count, wrappers_built, lost_us_per_step, steps: rebuildSteps } = buckets.rebuilds;
+export const showsRebuild = ({ rebuilds, first_iteration }: Buckets): boolean =>
+  rebuilds.count > 0 || first_iteration.length > 0;
+
+export function RebuildCard({ buckets }: { buckets: Buckets }) {
+  const { count, wrappers_built, lost_us_per_step } = buckets.rebuilds;
   const scope = joined(
     count > 0 && counted(count, "rebuild"),
     wrappers_built > 0 && `${counted(wrappers_built, "wrapper")} built`,
     lost_us_per_step !== null && `${formatTime(lost_us_per_step)} lost per step`,
   );
   const hasFirstIteration = buckets.first_iteration.length > 0;
-  const warmUp = steps.filter(({ steady, number }) => !steady || rebuildSteps.includes(number)).slice(0, LINKED_STEPS);
   return (
     <Card title="First iteration and rebuild" scope={scope}>
       {hasFirstIteration && (
@@ -31,19 +33,29 @@ export function RebuildCard({ report: { buckets, steps } }: { report: RunReport 
           ]}
         />
       )}
-      <p class="measure">
-        <Sentence text={count > 0 || hasFirstIteration ? EXPLANATION : `${NOT_SEEN} ${EXPLANATION}`} />
-      </p>
-      {warmUp.length > 0 && (
-        <p class="row">
-          <span class="muted">Show on the timeline:</span>
-          {warmUp.map(({ number }) => (
-            <Link key={number} to={{ step: String(number) }}>
-              step {number} {rebuildSteps.includes(number) && "(rebuild)"}
-            </Link>
-          ))}
-        </p>
-      )}
+      {!showsRebuild(buckets) && <Absent reason={NOT_SEEN} />}
     </Card>
+  );
+}
+
+/** The typical step never shows the first iteration or the rebuild, so these lead to the steps that do. */
+export function WarmUpSteps({ report: { buckets, steps } }: { report: RunReport }) {
+  const {
+    place: { step },
+    go,
+  } = usePage();
+  const rebuiltIn = buckets.rebuilds.steps;
+  const warmUp = steps.filter(({ steady, number }) => !steady || rebuiltIn.includes(number)).slice(0, LINKED_STEPS);
+  if (warmUp.length === 0) return null;
+  const options = warmUp.map(
+    ({ number }): Option => [String(number), `step ${number} (${rebuiltIn.includes(number) ? "rebuild" : "warm-up"})`],
+  );
+  return (
+    <Choice
+      label="Steps before the steady state"
+      value={step ?? ""}
+      options={[...options, ["", "typical step"]]}
+      onChange={(chosen) => go({ step: chosen })}
+    />
   );
 }

@@ -14,7 +14,7 @@ export const TIME_COLUMNS = [
   numeric("Bandwidth", "Bytes sent over transfer time: nccl-tests' algorithm bandwidth."),
 ];
 
-export function TimeCells({ rank, index }: { rank: RankReport; index: number }) {
+export function TimeCells({ rank, index, whyNoSize }: { rank: RankReport; index: number; whyNoSize?: string }) {
   const times = rank.bucket_times[index];
   const why = whyUnknown(rank, "bucket_times") ?? rank.unknown.wait_us;
   return (
@@ -27,7 +27,7 @@ export function TimeCells({ rank, index }: { rank: RankReport; index: number }) 
       <td class="number">
         <Rate
           value={times?.algbw_bytes_per_s}
-          why={why}
+          why={whyNoSize ?? why}
           lowerBound={rank.communication.some((row) => row.lower_bound)}
         />
       </td>

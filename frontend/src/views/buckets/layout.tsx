@@ -7,6 +7,8 @@ import type { Bucket, Parameter } from "../../report";
 
 const NARROWEST_PARAMETER_PX = 7;
 const NARROWEST_BUCKET_PX = 9;
+/** Where most buckets are slivers, groups are made wide enough to carry their numbers. */
+const NAMED_GROUP_PX = 56;
 
 export const PREDICTED_LEGEND: LegendItem = {
   label: "predicted",
@@ -54,19 +56,28 @@ export function parameterSegments({ parameters, bytes }: Bucket, bytesPerPx: num
     return {
       size,
       tone: "buckets",
-      labels: [`${name} · ${formatBytes(size)}`, name],
+      labels: [`${name} · ${formatBytes(size)}`, name, formatBytes(size)],
       tip: only ? parameterTip(only) : lines(name, formatSize(size)),
     };
   });
 }
 
-export function bucketGroups(buckets: Bucket[], bytesPerPx: number) {
+function bucketGroups(buckets: Bucket[], bytesPerPx: number) {
   const sizes = buckets.map(({ bytes }) => bytes ?? 0);
-  return groupSlivers(sizes, NARROWEST_BUCKET_PX * bytesPerPx);
+  const isCrowded = sum(sizes) / bytesPerPx < sizes.length * NARROWEST_BUCKET_PX;
+  return groupSlivers(sizes, (isCrowded ? NAMED_GROUP_PX : NARROWEST_BUCKET_PX) * bytesPerPx);
 }
 
 /** A whole layout on one bar, in launch order. */
-export function LayoutBar({ buckets, scale }: { buckets: Bucket[]; scale: number }) {
+export function LayoutBar({
+  buckets,
+  scale,
+  onSelect,
+}: {
+  buckets: Bucket[];
+  scale: number;
+  onSelect?: (bucket: number) => void;
+}) {
   const segments = (bytesPerPx: number) =>
     bucketGroups(buckets, bytesPerPx).map(({ first, last, size }): Segment => {
       const only = first === last ? buckets[first] : undefined;
@@ -75,7 +86,12 @@ export function LayoutBar({ buckets, scale }: { buckets: Bucket[]; scale: number
       return {
         size,
         tone: "buckets",
-        labels: [`${name}: ${formatBytes(size)}`, name],
+        labels: [
+          `${only ? "bucket" : "buckets"} ${name} · ${formatBytes(size)}`,
+          `${name} · ${formatBytes(size)}`,
+          name,
+        ],
+        onSelect: onSelect && (() => onSelect(first)),
         tip: lines(
           `${only ? "Bucket" : "Buckets"} ${name}: ${formatSize(size)}`,
           parameters > 0 && counted(parameters, "parameter"),
@@ -98,8 +114,8 @@ export function Layouts({ layouts }: { layouts: [name: string, buckets: Bucket[]
             <tr key={name}>
               <th scope="row">{name}</th>
               <td class="number">{counted(buckets.length, "bucket")}</td>
-              <td class="wide">
-                <LayoutBar buckets={buckets} scale={scale} />
+              <td class="wide muted">
+                {totalBytes(buckets) > 0 ? <LayoutBar buckets={buckets} scale={scale} /> : "sizes unknown"}
               </td>
             </tr>
           ))}

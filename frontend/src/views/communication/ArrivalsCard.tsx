@@ -13,7 +13,7 @@ import type { Arrivals, Communication } from "../../report";
 import type { ViewProps } from "../view";
 import { ALARMING_SHARE } from "./OverlapCard";
 
-const RANKS_PER_PAGE = 16;
+const RANKS_PER_PAGE = 8;
 const LISTED_ARRIVERS = 5;
 
 export function ArrivalsCard({ report: { communication, summary } }: ViewProps) {
@@ -42,7 +42,7 @@ export function ArrivalsCard({ report: { communication, summary } }: ViewProps) 
 }
 
 function ArrivalMap({
-  arrivals: { ranks, steps, late_us, last_rank },
+  arrivals: { ranks, steps, late_us, last_rank, rank_count },
   fullAt,
 }: {
   arrivals: Arrivals;
@@ -51,7 +51,11 @@ function ArrivalMap({
   const byRank = ranks.map((rank, row) => ({ rank, late: late_us[row] ?? [] }));
   const isPaged = ranks.length > RANKS_PER_PAGE;
   if (isPaged) byRank.sort((a, b) => sum(b.late) - sum(a.late));
-  const { shown, pager } = usePages(byRank, RANKS_PER_PAGE, "ranks, the latest first");
+  const { shown, pager } = usePages(
+    byRank,
+    RANKS_PER_PAGE,
+    ranks.length < rank_count ? `of ${formatCount(rank_count)} ranks, the latest first` : "ranks, the latest first",
+  );
   const rows = shown.map(([{ rank, late }]) => ({
     name: String(rank),
     heading: `rank ${rank}`,
@@ -63,7 +67,7 @@ function ArrivalMap({
     }),
   }));
   return (
-    <div>
+    <div class="major">
       <HeatMap corner="Step" columns={steps.map(String)} rows={rows} tone="wait" fullAt={fullAt} />
       <Legend
         items={[
@@ -78,7 +82,7 @@ function ArrivalMap({
 
 function LastArrivers({ communication: { last_arrivers, matched } }: { communication: Communication }) {
   if (last_arrivers.length === 0) return null;
-  const shown = last_arrivers.slice(0, LISTED_ARRIVERS);
+  const shown = last_arrivers.filter(({ last_count }) => last_count > 0).slice(0, LISTED_ARRIVERS);
   const hasPhases = shown.some(({ phase }) => phase);
   return (
     <div>

@@ -10,7 +10,7 @@ import { Choice, NumberField, type Option, Select } from "../../components/field
 import { Absent, Sentence } from "../../components/Sentence";
 import { Rate, Time } from "../../components/values";
 import { usePage } from "../../data/page";
-import { counted, formatRate, formatSize, formatTime, joined, lines } from "../../format";
+import { counted, formatPercent, formatRate, formatSize, formatTime, joined, lines } from "../../format";
 import type { Bandwidth, Communication, SizePoint } from "../../report";
 
 const HEADROOM = 1.12;
@@ -48,7 +48,7 @@ export function BandwidthCard({ communication }: { communication: Communication 
       />
     </>
   );
-  const { fit, yardstick, lower_bound } = shown;
+  const { fit, lower_bound, yardstick_pct } = shown;
   return (
     <Card
       title="Bandwidth by message size"
@@ -72,6 +72,12 @@ export function BandwidthCard({ communication }: { communication: Communication 
               <Figure name="Fitted latency" remark="per call">
                 <Time value={fit.latency_us} why="The message sizes are too alike to tell latency from rate." />
               </Figure>
+              {yardstick_pct !== null && (
+                <Figure name="Share of the link's speed" remark="each call against its own size">
+                  {lower_bound && "≥ "}
+                  {formatPercent(yardstick_pct)}
+                </Figure>
+              )}
             </Figures>
           )}
           {!source.exported && (
@@ -81,11 +87,6 @@ export function BandwidthCard({ communication }: { communication: Communication 
               value={place.link_gbit}
               onChange={(link_gbit) => go({ link_gbit })}
             />
-          )}
-          {!yardstick && (
-            <p class="muted">
-              <Sentence text="To judge these figures, give the link's speed, or put an nccl-tests log or a result of `ddp_buckets_plugin.probe` in the run's folder." />
-            </p>
           )}
         </div>
       </div>
@@ -162,7 +163,7 @@ function BandwidthChart({
             shape: "ring",
             tip: "First calls, which also set up connections. The fit leaves them out.",
           },
-          fit?.curve.length
+          fit && fit.curve.length > 1
             ? { label: "fit", tone: "transfer", shape: "line", tip: "time = latency + size / rate" }
             : null,
           yardstick && { label: yardstick.label, shape: "dashes" },

@@ -23,7 +23,7 @@ const BY_STEP = {
   wait_us: { name: "Wait", tone: "wait", format: formatTime },
   exposed_us: { name: "Exposed", tone: "exposed", format: formatTime },
   overlap_pct: { name: "Overlap", tone: "transfer", format: formatPercent },
-  duration_us: { name: "Step", tone: "allocated", format: formatTime },
+  duration_us: { name: "Step", tone: "other", format: formatTime },
 };
 type Measure = keyof typeof BY_STEP;
 
@@ -36,7 +36,7 @@ export function OverlapCard(props: ViewProps) {
   const sends = ranks.some(({ communication }) => communication.length > 0);
   const columns = [
     "Rank",
-    hasDevices && "Device",
+    hasDevices && "Runs on",
     "Step time",
     numeric("Step"),
     ...(sends

@@ -2,6 +2,7 @@ import type { ComponentChildren } from "preact";
 import { useState } from "preact/hooks";
 import { Card } from "../../components/Card";
 import { Headings, numeric } from "../../components/Headings";
+import { Link } from "../../components/Link";
 import { Absent, Sentence } from "../../components/Sentence";
 import { Bytes, Rate, Time } from "../../components/values";
 import { counted, formatCount, formatMegabytes, joined, MIB } from "../../format";
@@ -37,14 +38,21 @@ export function StatsCard({ report, rank, overlay, withBandwidth }: Props) {
   const operations = carrier ? [carrier, ...rank.communication.filter((row) => row !== carrier)] : rank.communication;
   const scope = joined(
     `rank ${rank.rank}`,
-    report.steps.length > 0 && `totals over ${counted(report.steps.length, "step")}`,
+    `totals over ${rank.steps.length > 0 ? counted(rank.steps.length, "step") : "the trace"}`,
   );
   return (
     <Card title="Communication Operations Stats" scope={scope} source={operations.length > 0 ? "measured" : undefined}>
       {operations.length === 0 ? (
-        <Absent
-          reason={rank.unknown.communication ?? "This rank's trace holds no collective and no send or receive."}
-        />
+        <div class="row">
+          <Absent
+            reason={
+              rank.complete
+                ? "This rank's trace holds no collective and no send or receive."
+                : `The trace \`${rank.file}\` is cut short before its first collective. Choose another rank.`
+            }
+          />
+          {report.kind === "single_process" && <Link to={{ view: "plan" }}>See what it would send under DDP ›</Link>}
+        </div>
       ) : (
         <table class="stats" aria-label="Operations">
           <Headings columns={[...COLUMNS, ...(withBandwidth ? BANDWIDTH_COLUMNS : [])]} />
@@ -63,7 +71,8 @@ function Operation({
   overlay,
   withBandwidth,
 }: { row: OperationStats } & Pick<Props, "overlay" | "withBandwidth">) {
-  const opens = Boolean(overlay) || row.roles.some(({ role }) => role !== "other");
+  const opens = Boolean(overlay) || row.roles.length > 1;
+  const purpose = opens ? undefined : row.roles.find(({ role }) => role !== "other")?.label;
   const [isOpen, setOpen] = useState(opens && Boolean(overlay || withBandwidth));
   const width = COLUMNS.length + (withBandwidth ? BANDWIDTH_COLUMNS.length : 0);
   const whyNoSize = row.unknown.total_bytes;
@@ -94,7 +103,14 @@ function Operation({
               {row.name}
             </button>
           ) : (
-            <span class="undisclosed">{row.name}</span>
+            <span class="undisclosed">
+              {row.name}{" "}
+              {purpose && (
+                <span class="muted">
+                  · <Sentence text={purpose} />
+                </span>
+              )}
+            </span>
           )}
         </th>
         {cells.map((cell, column) => (

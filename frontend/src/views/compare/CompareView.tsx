@@ -64,8 +64,8 @@ function Compared({ report, base }: { report: RunReport; base: string }) {
           <>
             <Notes notes={comparison.caveats} />
             <div class="columns">
-              <MetricsCard metrics={comparison.metrics} />
               <SettingsCard settings={comparison.settings} />
+              <MetricsCard metrics={comparison.metrics} />
             </div>
             <LayoutsCard comparison={comparison} />
             <FindingsCard title="Findings that appeared" findings={comparison.new_findings} />

@@ -24,7 +24,7 @@ const COLUMNS = [
 
 export function MetricsCard({ metrics }: { metrics: MetricChange[] }) {
   return (
-    <Card title="Time and memory">
+    <Card title="Time and memory" major>
       <table class="ruled">
         <Headings columns={COLUMNS} />
         <tbody>
@@ -44,6 +44,7 @@ function MetricRow({
   metric: MetricChange;
 }) {
   const format = FORMAT_BY_UNIT[unit];
+  const formatChange = unit === "pct" ? (points: number) => format(points).replace("%", " points") : format;
   const [text, style] = VERDICTS[verdict];
   return (
     <tr>
@@ -58,10 +59,10 @@ function MetricRow({
         </td>
       ))}
       <td class="number" data-tip={change && unit === "bytes" ? signed(change, formatExactBytes) : undefined}>
-        {change ? signed(change, format) : "–"}
+        {change ? signed(change, formatChange) : "–"}
         {Boolean(change_pct) && <span class="muted"> ({signed(change_pct ?? 0, formatPercent)})</span>}
       </td>
-      <td class="number muted">{noise ? `± ${format(noise)}` : "–"}</td>
+      <td class="number muted">{noise ? `± ${formatChange(noise)}` : "–"}</td>
       <td class={style} data-tip={note}>
         {text}
       </td>

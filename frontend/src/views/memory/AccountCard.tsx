@@ -10,7 +10,7 @@ import { SCOPE_NAMES } from "./MemoryBar";
 export function AccountCard({ rank: { rank, memory } }: ViewProps) {
   const { extra_contexts: _shownWithTheGpus, ...unknown } = memory.unknown;
   return (
-    <Card title="How it adds up" scope={`rank ${rank}`}>
+    <Card title="How it adds up" scope={`rank ${rank}`} major>
       {memory.parts.length > 0 && (
         <table class="ruled">
           <Headings columns={["Part", numeric("Size"), "Source", "How it is known"]} />
@@ -41,7 +41,11 @@ export function AccountCard({ rank: { rank, memory } }: ViewProps) {
           </tbody>
         </table>
       )}
-      <Notes notes={[...memory.notes, ...Object.values(unknown)]} />
+      <Notes
+        notes={[...memory.notes, ...Object.values(unknown)].filter(
+          (note) => !memory.parts.some((part) => part.note === note),
+        )}
+      />
     </Card>
   );
 }

@@ -61,7 +61,7 @@ function Curve({ curve }: { curve: MemoryCurve }) {
           {(frame) => (
             <>
               {reserved_bytes && <path class="area" data-tone="cache" d={shape(reserved_bytes, frame)} />}
-              <path class="area" data-tone="allocated" d={shape(allocated_bytes, frame)} />
+              <path class="area outlined" data-tone="other" d={shape(allocated_bytes, frame)} />
               <Readouts curve={curve} frame={frame} from={zoom.domain[0]} to={zoom.domain[1]} />
               <Marks marks={marks} frame={frame} />
             </>
@@ -71,7 +71,7 @@ function Curve({ curve }: { curve: MemoryCurve }) {
       <div class="chart-foot">
         <Legend
           items={[
-            { label: "allocated", tone: "allocated" },
+            { label: "allocated", tone: "other" },
             reserved_bytes && { label: "cache", tone: "cache" },
             has("step") && { label: "step begins", shape: "tick" },
             has("bucket") && { label: "bucket sent", tone: "buckets", shape: "tick" },
@@ -136,7 +136,7 @@ function Marks({ marks, frame: { x, width, height } }: { marks: MemoryMark[]; fr
                 y2={height}
               />
             )}
-            {kind !== "bucket" && (
+            {kind !== "bucket" && at + labelWidth(name) <= width && (
               <text x={4} y={kind === "step" ? 10 : 24}>
                 {name}
               </text>

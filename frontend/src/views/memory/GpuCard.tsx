@@ -11,6 +11,7 @@ import { gpuName } from "../ranks/RankName";
 import type { ViewProps } from "../view";
 
 const HOSTS_PER_PAGE = 2;
+const LISTED_ORIGINS = 8;
 const NOT_RECORDED =
   "Which processes hold memory on which GPU was not recorded. Save `nvidia-smi > nvidia-smi.txt` in the run's " +
   "folder while the job runs, or use the recorder.";
@@ -21,8 +22,13 @@ export function GpuCard({ report, rank }: ViewProps) {
   const recorded = report.gpus.filter(({ processes }) => processes !== null);
   const hosts = groups(recorded, ({ host }) => host).sort(([, a], [, b]) => +hasExtraContext(b) - +hasExtraContext(a));
   const { shown, pager } = usePages(hosts, HOSTS_PER_PAGE, "hosts");
-  const origins = report.ranks.flatMap(({ memory }) => memory.extra_contexts ?? []).map(({ since }) => since);
-  const whyNone = rank.memory.unknown.extra_contexts ?? report.memory.unknown.extra_contexts ?? NOT_RECORDED;
+  const origins = report.ranks.flatMap(({ rank: holder, memory }) =>
+    (memory.extra_contexts ?? []).flatMap(({ gpu, since }) =>
+      since ? `Rank ${holder} on ${gpuName(gpu) ?? "another GPU"}: ${since}` : [],
+    ),
+  );
+  const usesGpus = report.gpus.length > 0 || report.ranks.some(({ gpu }) => gpu !== null);
+  const whyNone = usesGpus ? (rank.memory.unknown.extra_contexts ?? NOT_RECORDED) : "This run's traces show no GPU.";
   return (
     <Card title="Who holds memory on which GPU" source={hosts.length > 0 ? "measured" : undefined}>
       {hosts.length === 0 && <Absent reason={whyNone} />}
@@ -31,7 +37,7 @@ export function GpuCard({ report, rank }: ViewProps) {
       ))}
       {hasExtraContext(recorded) && <Legend items={legendOf(["extra_context"])} />}
       {pager}
-      <Notes notes={origins} />
+      <Notes notes={origins.slice(0, LISTED_ORIGINS)} />
     </Card>
   );
 }

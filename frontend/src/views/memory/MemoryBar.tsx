@@ -16,12 +16,11 @@ export const memoryLegend = (ranks: RankReport[]): LegendItem[] =>
   );
 
 export const whyNoMemory = ({ unknown }: RankMemory): string =>
-  unknown.total_bytes ??
-  unknown.parameter_bytes ??
-  "Profile with `record_shapes=True, profile_memory=True` to see memory.";
+  unknown.parameter_bytes ?? "Profile with `record_shapes=True, profile_memory=True` to see memory.";
 
 function labelsOf({ bytes, rank }: MemoryPart): string[] {
-  const sizes = bytes >= 10 * MIB ? [formatBytes(bytes), formatCount(bytes / MIB)] : [formatBytes(bytes)];
+  const whole = formatCount(bytes / MIB);
+  const sizes = bytes >= 10 * MIB ? [`${whole} MiB`, whole] : [formatBytes(bytes)];
   return rank === null ? sizes : [...sizes.map((size) => `rank ${rank}: ${size}`), ...sizes];
 }
 

@@ -7,14 +7,18 @@ import { GpuCard } from "./GpuCard";
 import { whyNoMemory } from "./MemoryBar";
 import { RankMemoryCard } from "./RankMemoryCard";
 
+const GPUS_IN_HALF_A_ROW = 3;
+
 export function MemoryView(props: ViewProps) {
   const { report, rank } = props;
+  const listed = report.gpus.filter(({ processes }) => processes !== null).length;
+  const fitsBeside = listed > 0 && listed <= GPUS_IN_HALF_A_ROW;
   return (
     <>
       <Headline report={report} answer={report.memory.summary || whyNoMemory(rank.memory)} />
       <ViewFindings report={report} view="memory" />
       <RankMemoryCard {...props} />
-      <div class="columns">
+      <div class={fitsBeside ? "columns" : "stack"}>
         <GpuCard {...props} />
         <AccountCard {...props} />
       </div>

@@ -8,6 +8,8 @@ import { Choice } from "../../components/fields";
 import { Headings, numeric } from "../../components/Headings";
 import { Absent, Notes } from "../../components/Sentence";
 import { Bytes } from "../../components/values";
+import { formatPercent } from "../../format";
+import type { RankMemory } from "../../report";
 import { RankName } from "../ranks/RankName";
 import { Spreads } from "../ranks/Spreads";
 import { useRanks } from "../ranks/useRanks";
@@ -16,6 +18,9 @@ import { largestTotal, MemoryBar, memoryLegend, SCOPE_NAMES, whyNoMemory } from 
 
 /** On the scale of a card that is emptier than this, the parts would be too thin to read. */
 const READABLE_SHARE = 0.4;
+
+const shareOfCapacity = ({ total_bytes, capacity_bytes }: RankMemory) =>
+  total_bytes !== null && capacity_bytes ? `${formatPercent((100 * total_bytes) / capacity_bytes)} of ` : null;
 
 export function RankMemoryCard({ report, rank: chosen }: ViewProps) {
   const { ranks, isSample, remark } = useRanks({ report, rank: chosen });
@@ -69,7 +74,8 @@ export function RankMemoryCard({ report, rank: chosen }: ViewProps) {
               </td>
               {capacity > 0 && (
                 <td class="number">
-                  <Bytes value={rank.memory.capacity_bytes} why={rank.memory.unknown.capacity_bytes} />
+                  <span class="muted">{shareOfCapacity(rank.memory)}</span>
+                  <Bytes value={rank.memory.capacity_bytes} />
                 </td>
               )}
             </tr>

@@ -1,3 +1,4 @@
+import { useState } from "preact/hooks";
 import { Legend } from "../../charts/Legend";
 import { BarMarker, StackedBar } from "../../charts/StackedBar";
 import { HeadingCell } from "../../components/Headings";
@@ -6,7 +7,7 @@ import { usePages } from "../../components/usePages";
 import { Bytes } from "../../components/values";
 import { formatSize, lines } from "../../format";
 import { Agreement, BucketName, LargestParameter, TIME_COLUMNS, TimeCells } from "../buckets/cells";
-import { bucketScale, LIMIT_LEGEND, LimitMarker, PREDICTED_LEGEND } from "../buckets/layout";
+import { bucketScale, LayoutBar, LIMIT_LEGEND, LimitMarker, PREDICTED_LEGEND, totalBytes } from "../buckets/layout";
 import type { ViewProps } from "../view";
 
 /** As many as leave room for the ranks on a laptop's first screen. */
@@ -14,7 +15,13 @@ const BUCKETS_PER_PAGE = 8;
 
 /** The all-reduce row opened into its buckets, with the prediction drawn over what was observed. */
 export function BucketOverlay({ report: { buckets }, rank }: ViewProps) {
-  const { shown, pager } = usePages(buckets.observed, BUCKETS_PER_PAGE, "buckets");
+  const [focus, setFocus] = useState(
+    Math.max(
+      0,
+      buckets.observed.findIndex(({ as_predicted }) => as_predicted === false),
+    ),
+  );
+  const { shown, pager } = usePages(buckets.observed, BUCKETS_PER_PAGE, "buckets", focus);
   const scale = bucketScale([...buckets.observed, ...buckets.predicted]);
   const isPredicted = buckets.predicted.length > 0;
   const hasParameters = buckets.observed.some(({ parameters }) => parameters.length > 0);
@@ -68,13 +75,20 @@ export function BucketOverlay({ report: { buckets }, rank }: ViewProps) {
                     <LargestParameter bucket={bucket} />
                   </td>
                 )}
-                <TimeCells rank={rank} index={index} />
+                <TimeCells rank={rank} index={index} whyNoSize={buckets.unknown.bytes} />
               </tr>
             );
           })}
         </tbody>
       </table>
-      {pager}
+      {pager && (
+        <div class="paged-layout">
+          {pager}
+          {scale > 0 && (
+            <LayoutBar buckets={buckets.observed} scale={totalBytes(buckets.observed)} onSelect={setFocus} />
+          )}
+        </div>
+      )}
       {!isPredicted && <Notes notes={[buckets.unknown.predicted]} />}
     </>
   );

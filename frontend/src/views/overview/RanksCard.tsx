@@ -2,6 +2,7 @@ import { max } from "d3-array";
 import { Legend } from "../../charts/Legend";
 import { Card } from "../../components/Card";
 import { Headings, numeric } from "../../components/Headings";
+import { Link } from "../../components/Link";
 import { Absent } from "../../components/Sentence";
 import { Bytes, Time } from "../../components/values";
 import { usePage } from "../../data/page";
@@ -20,7 +21,7 @@ export function RanksCard({ report, rank: chosen }: ViewProps) {
   const memoryScale = largestTotal(ranks);
   const memoryName = SCOPE_NAMES[chosen.memory.scope ?? "tensors"];
   return (
-    <Card title="Ranks" scope={stepName(step)}>
+    <Card title="Ranks" scope={stepName(step)} controls={<Link to={{ view: "memory" }}>Memory in full ›</Link>}>
       {isSample && <Spreads report={report} />}
       <table class="bars">
         <Headings

@@ -30,7 +30,9 @@ export function BalanceCard({ answer, withSummary }: { answer: Answer<Balance>; 
                 <Sentence text={balance.summary} />
               </p>
             )}
-            {balance.ranks.some(({ batch_size }) => batch_size !== null) && <Shares balance={balance} />}
+            {balance.ranks.some(({ suggested_batch_size }) => suggested_batch_size !== null) && (
+              <Shares balance={balance} />
+            )}
             <CodeBlock code={balance.code} />
             <Notes
               notes={[
@@ -64,7 +66,7 @@ function Shares({ balance: { ranks, unknown } }: { balance: Balance }) {
   ];
   return (
     <>
-      <table class="bars">
+      <table class="bars roomy">
         <Headings columns={columns} />
         <tbody>
           {shown.map(([share]) => (
@@ -72,7 +74,7 @@ function Shares({ balance: { ranks, unknown } }: { balance: Balance }) {
               <th scope="row">rank {share.rank}</th>
               {has("device") && <td class="muted">{share.device}</td>}
               <td class="number">
-                <Quantity value={share.batch_size} why={unknown.batch_size} format={formatCount} />
+                <Quantity value={share.batch_size} why={unknown.suggested_batch_size} format={formatCount} />
               </td>
               <td class="number strong">
                 <Quantity value={share.suggested_batch_size} why={unknown.suggested_batch_size} format={formatCount} />
@@ -109,7 +111,7 @@ function Shares({ balance: { ranks, unknown } }: { balance: Balance }) {
 }
 
 function ComputeBar({ now, after, scale }: { now: number; after: number | null; scale: number }) {
-  const tip = joined(`${formatMs(now)} now`, after !== null && `${formatMs(after)} predicted`);
+  const tip = joined(`${formatMs(now)} now`, after !== null && after !== now && `${formatMs(after)} predicted`);
   return (
     <StackedBar
       scale={scale}

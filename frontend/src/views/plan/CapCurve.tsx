@@ -1,15 +1,15 @@
 import { extent, max } from "d3-array";
 import { area, line } from "d3-shape";
-import { BYTE_UNITS, linearAxis, log2Axis, TIME_UNITS } from "../../charts/axis";
+import { linearAxis, logAxisAt, TIME_UNITS } from "../../charts/axis";
 import { Legend } from "../../charts/Legend";
 import { type Frame, Plot } from "../../charts/Plot";
 import { usePage } from "../../data/page";
-import { counted, formatMs, formatNumber, lines, MIB, signed } from "../../format";
+import { counted, formatCount, formatMs, formatNumber, lines, signed } from "../../format";
 import type { CapPoint, Plan } from "../../report";
-import { capOf } from "./Controls";
+import { capInMib } from "./Controls";
 
 const MARGIN_SHARE = 0.15;
-const COUNT_LABEL_PX = 26;
+const COUNT_LABEL_PX = 32;
 
 const changeUs = (point: CapPoint, uncertainties = 0) =>
   1e3 * ((point.step_change_ms ?? 0) + uncertainties * (point.uncertainty_ms ?? 0));
@@ -27,7 +27,7 @@ export function CapCurve({ plan }: { plan: Plan }) {
   const timed = plan.curve.filter(({ step_change_ms }) => step_change_ms !== null);
   const isTimed = timed.length > 0;
   const points = isTimed ? timed : plan.curve;
-  const [smallest = 1, largest = 1] = extent(points, ({ bucket_cap_mb }) => bucket_cap_mb * MIB);
+
   const [low = 0, high = 0] = extent([0, ...timed.flatMap((point) => [changeUs(point, -1), changeUs(point, 1)])]);
   const margin = MARGIN_SHARE * (high - low || 1e3);
   const values = isTimed
@@ -36,10 +36,12 @@ export function CapCurve({ plan }: { plan: Plan }) {
         [0, (1 + MARGIN_SHARE) * Math.max(4, max(points, ({ bucket_count }) => bucket_count) ?? 0)],
         [[1, ""]],
       );
-  const chosen = capOf(plan);
+  const cap = capInMib(plan.what_if.bucket_cap_mb ?? plan.current.bucket_cap_mb);
+  const caps = logAxisAt(points.map(({ bucket_cap_mb }) => bucket_cap_mb));
+  const chosen = cap !== null && cap > caps.domain[0] && cap < caps.domain[1] ? cap : null;
 
   function draw({ x, y, height }: Frame) {
-    const across = ({ bucket_cap_mb }: CapPoint) => x(bucket_cap_mb * MIB);
+    const across = ({ bucket_cap_mb }: CapPoint) => x(bucket_cap_mb);
     const up = (point: CapPoint) => y(isTimed ? changeUs(point) : point.bucket_count);
     const band = area(
       across,
@@ -51,7 +53,7 @@ export function CapCurve({ plan }: { plan: Plan }) {
       <>
         <path class="band" data-tone="transfer" d={band(timed) ?? ""} />
         <path class="stroke" data-tone="transfer" d={line(across, up)(points) ?? ""} />
-        {chosen !== null && <line class="reference" transform={`translate(${x(chosen * MIB)} 0)`} y2={height} />}
+        {chosen !== null && <line class="reference" transform={`translate(${x(chosen)} 0)`} y2={height} />}
         {points.map((point) => {
           const hasRoom = across(point) >= labelsFreeFrom;
           if (hasRoom) labelsFreeFrom = across(point) + COUNT_LABEL_PX;
@@ -68,7 +70,7 @@ export function CapCurve({ plan }: { plan: Plan }) {
               />
               {hasRoom && (
                 <text y={-9} text-anchor="middle">
-                  {point.bucket_count}
+                  {formatCount(point.bucket_count)}
                 </text>
               )}
             </g>
@@ -81,9 +83,9 @@ export function CapCurve({ plan }: { plan: Plan }) {
   return (
     <>
       <Plot
-        x={log2Axis([smallest, largest], BYTE_UNITS)}
+        x={caps}
         y={values}
-        xTitle="Bucket cap"
+        xTitle="Bucket cap (MiB)"
         yTitle={isTimed ? "Change in step time (lower is faster)" : "Buckets"}
         height={240}
       >

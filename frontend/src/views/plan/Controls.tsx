@@ -2,8 +2,8 @@ import { ascending, minIndex } from "d3-array";
 import { NumberField, type Option, Select } from "../../components/fields";
 import { usePage } from "../../data/page";
 import { formatNumber } from "../../format";
-import { numberOf } from "../../place";
-import type { Plan } from "../../report";
+import { numberOf, type Place } from "../../place";
+import type { Plan, WhatIf } from "../../report";
 
 export const NO_CHANGES = { cap: "", torch: "", views: "", compress: "", link: "" };
 
@@ -15,10 +15,16 @@ const TORCH_VERSIONS: Option[] = [
   ["2.4", "2.4 or newer"],
 ];
 
-/** The cap in MiB that a plan stands for. */
-export function capOf({ what_if, current }: Plan): number | null {
-  const cap = what_if.bucket_cap_mb ?? current.bucket_cap_mb;
-  return cap === "default" ? DEFAULT_CAP_MB : cap;
+type Cap = WhatIf["bucket_cap_mb"];
+
+export const capInMib = (cap: Cap): number | null => (cap === "default" ? DEFAULT_CAP_MB : cap);
+
+const chosenCap = ({ cap }: Place, own: Cap): Cap => (cap === "default" ? cap : (numberOf(cap) ?? own));
+
+interface Props {
+  /** The plan that changes nothing, and the cap that it rests on. */
+  own: Plan;
+  ownCap: Cap;
 }
 
 function Switch({ label, name, own }: { label: string; name: "views" | "compress"; own: boolean | null }) {
@@ -36,14 +42,13 @@ function Switch({ label, name, own }: { label: string; name: "views" | "compress
   );
 }
 
-function CapSlider({ own }: { own: Plan }) {
+function CapSlider({ own, ownCap }: Props) {
   const { place, go, source } = usePage();
   const offered = source.exported?.requests("plan").flatMap(({ cap }) => numberOf(cap) ?? []);
   const swept = own.curve.length > 0 ? own.curve.map(({ bucket_cap_mb }) => bucket_cap_mb) : USUAL_CAPS_MB;
-  const stops = [...new Set(offered ?? swept)].sort(ascending);
-  const ownCap = capOf(own);
-  const cap = place.cap === "default" ? DEFAULT_CAP_MB : (numberOf(place.cap) ?? ownCap);
-  const isDefault = (place.cap ?? own.current.bucket_cap_mb) === "default";
+  const stops = [...new Set(offered ?? [...swept, capInMib(ownCap) || DEFAULT_CAP_MB])].sort(ascending);
+  const cap = capInMib(chosenCap(place, ownCap));
+  const isDefault = chosenCap(place, ownCap) === "default";
   const text = cap === null ? "as in the run" : `${formatNumber(cap)} MiB${isDefault ? ", not passed" : ""}`;
   return (
     <label class="field slider">
@@ -62,20 +67,20 @@ function CapSlider({ own }: { own: Plan }) {
   );
 }
 
-export function Controls({ own }: { own: Plan }) {
+export function Controls({ own, ownCap }: Props) {
   const { place, go, source } = usePage();
   const { torch_version, bucket_views, compress } = own.current;
   if (source.exported) {
     return (
       <div class="form">
-        <CapSlider own={own} />
+        <CapSlider own={own} ownCap={ownCap} />
         <p class="muted">This exported page holds these caps only. The other settings need TensorBoard.</p>
       </div>
     );
   }
   return (
     <div class="form">
-      <CapSlider own={own} />
+      <CapSlider own={own} ownCap={ownCap} />
       <NumberField
         label="Exact cap"
         unit="MiB"
@@ -102,7 +107,7 @@ export function Controls({ own }: { own: Plan }) {
         >
           <input
             type="checkbox"
-            checked={(place.cap ?? own.current.bucket_cap_mb) === "default"}
+            checked={chosenCap(place, ownCap) === "default"}
             onChange={(event) => go({ cap: event.currentTarget.checked ? "default" : String(DEFAULT_CAP_MB) })}
           />
           Pass no cap

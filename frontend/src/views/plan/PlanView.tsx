@@ -6,6 +6,7 @@ import { Absent, Sentence } from "../../components/Sentence";
 import { usePage } from "../../data/page";
 import { useAnswer } from "../../data/useAnswer";
 import type { Plan } from "../../report";
+import { splitFirstSentence } from "../../text";
 import { ViewFindings } from "../Findings";
 import { Headline } from "../Headline";
 import type { ViewProps } from "../view";
@@ -19,10 +20,12 @@ export function PlanView({ report }: ViewProps) {
   const advice = useAnswer("plan");
   const whatIf = useAnswer("plan", { cap, torch, views, compress, link });
   const balance = useAnswer("balance");
-  const splitLeads = report.kind === "data_parallel" || report.findings.some(({ id }) => id === "uneven-load");
+  const isUneven = report.findings.some(({ id }) => id === "uneven-load");
+  const splitLeads = isUneven || report.kind === "data_parallel";
   const capAdvice = advice.value && (advice.value.recommendation?.text ?? advice.value.summary);
-  const answer = (splitLeads ? balance.value?.summary : capAdvice) || "What would another setting do?";
-  const split = <BalanceCard answer={balance} withSummary={!splitLeads} />;
+  const [splitAdvice] = splitFirstSentence(balance.value?.summary ?? "");
+  const answer = (splitLeads ? splitAdvice : capAdvice) || "What would another setting do?";
+  const split = <BalanceCard answer={balance} withSummary={!isUneven} />;
   return (
     <>
       <Headline report={report} answer={answer} />

@@ -7,6 +7,7 @@ import { Quantity } from "../../components/values";
 import { usePage } from "../../data/page";
 import type { Answer } from "../../data/useAnswer";
 import { formatBytes, formatCount, formatMs, signed } from "../../format";
+import { numberOf } from "../../place";
 import type { Bucket, Plan, RunReport } from "../../report";
 import { Layouts } from "../buckets/layout";
 import { StepStrip } from "../timeline/StepStrip";
@@ -29,38 +30,58 @@ export function WhatIfCard({ report, own, answer }: Props) {
   );
   return (
     <Card title="What if" source="predicted" controls={reset}>
-      <Controls own={own} />
-      <Awaited answer={answer}>{(plan) => <Outcome plan={plan} observed={report.buckets.observed} />}</Awaited>
+      <Controls own={own} ownCap={own.current.bucket_cap_mb ?? (report.kind === "ddp" ? null : "default")} />
+      <Awaited answer={answer}>
+        {(plan) => (
+          <Outcome
+            plan={plan}
+            observed={report.buckets.observed}
+            awaitedCap={answer.pending ? numberOf(place.cap) : null}
+          />
+        )}
+      </Awaited>
     </Card>
   );
 }
 
-function Outcome({ plan, observed }: { plan: Plan; observed: Bucket[] }) {
-  const { step_change_ms, uncertainty_ms, step_ms, memory_change_bytes, current_timeline, timeline, unknown } = plan;
+function Outcome({ plan, observed, awaitedCap }: { plan: Plan; observed: Bucket[]; awaitedCap: number | null }) {
+  // The curve has the main figures for each stop of the slider, so they need not wait for the server.
+  const ahead = plan.curve.find(({ bucket_cap_mb }) => bucket_cap_mb === awaitedCap);
+  const { step_change_ms, uncertainty_ms } = ahead ?? plan;
+  const { step_ms, memory_change_bytes, current_timeline, timeline, unknown } = plan;
   return (
     <>
       <Figures>
         <Figure name="All-reduces per step" remark={observed.length > 0 && `now ${formatCount(observed.length)}`}>
-          {formatCount(plan.buckets.length)}
+          {formatCount(ahead?.bucket_count ?? plan.buckets.length)}
         </Figure>
         <Figure name="Change in step time" remark={step_ms !== null && `now ${formatMs(step_ms)}`}>
-          <Quantity value={step_change_ms} why={unknown.step_change_ms} format={(ms) => signed(ms, formatMs)} />
+          <Quantity
+            value={step_change_ms}
+            why={unknown.step_change_ms}
+            format={(ms) => (ms ? signed(ms, formatMs) : "none")}
+          />
           {Boolean(step_change_ms && uncertainty_ms) && <small> ± {formatMs(uncertainty_ms ?? 0)}</small>}
         </Figure>
         <Figure name="Change in memory" remark="on each rank">
           <Quantity
             value={memory_change_bytes}
             why={unknown.memory_change_bytes}
-            format={(bytes) => signed(bytes, formatBytes)}
+            format={(bytes) => (bytes ? signed(bytes, formatBytes) : "none")}
           />
         </Figure>
       </Figures>
+      <p class="measure">
+        <Sentence text={plan.summary} />
+      </p>
+      <h3>Layout</h3>
       <Layouts
         layouts={[
           ["Now", observed],
           ["What if", plan.buckets],
         ]}
       />
+      {current_timeline && timeline && <h3>Backward pass, replayed</h3>}
       {current_timeline && timeline && (
         <StepStrip
           timelines={[
@@ -70,9 +91,6 @@ function Outcome({ plan, observed }: { plan: Plan; observed: Bucket[] }) {
           fromBackward
         />
       )}
-      <p class="measure">
-        <Sentence text={plan.summary} />
-      </p>
       <CodeBlock code={plan.code} />
       <Notes notes={[...plan.notes, ...Object.values(unknown)]} />
     </>

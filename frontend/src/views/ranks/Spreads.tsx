@@ -19,6 +19,16 @@ export function Spreads({ report, only }: { report: RunReport; only?: (keyof typ
         const spread = report.spread[key];
         if (!spread) return null;
         const { minimum, lower_quartile, median, upper_quartile, maximum, count } = spread;
+        if (format(minimum) === format(maximum)) {
+          return (
+            <div key={key}>
+              <div>
+                {name}: <strong>{format(median)}</strong>
+              </div>
+              <span class="muted">on all {formatCount(count)} ranks</span>
+            </div>
+          );
+        }
         const label = lines(
           `${name}, over ${formatCount(count)} ranks`,
           `From ${format(minimum)} to ${format(maximum)}.`,
@@ -30,8 +40,7 @@ export function Spreads({ report, only }: { report: RunReport; only?: (keyof typ
               {name}: <strong>{format(median)}</strong> <span class="muted">median</span>
             </div>
             <Whiskers
-              domain={minimum < maximum ? [minimum, maximum] : [median - 1, median + 1]}
-              line={[minimum, maximum]}
+              extent={[minimum, maximum]}
               box={[lower_quartile, upper_quartile]}
               tick={median}
               {...{ tone, label }}

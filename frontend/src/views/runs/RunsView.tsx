@@ -27,6 +27,12 @@ const SORT_KEYS = {
 };
 type ColumnName = keyof typeof SORT_KEYS;
 
+const COLUMN_TIPS: Partial<Record<ColumnName, string>> = {
+  "Exposed communication": "Communication in a typical step that no compute hides.",
+  "Peak memory":
+    "The fullest rank, as far as the run's files show it: the whole GPU, PyTorch's allocator, or only the known tensors.",
+};
+
 /** Runs without a value come last in either direction. */
 function sorted(runs: RunEntry[], column: ColumnName, rising: boolean): RunEntry[] {
   const key = (run: RunEntry) => SORT_KEYS[column](run) ?? undefined;
@@ -88,6 +94,7 @@ export function RunsView() {
                   <button
                     type="button"
                     class="plain"
+                    data-tip={COLUMN_TIPS[name]}
                     onClick={() => setOrder([name, name === column ? !rising : name === "Run"])}
                   >
                     {name}
@@ -148,7 +155,11 @@ function SummaryCells({ run: { kind, world_size }, summary }: { run: RunEntry; s
         <Time value={summary.step_us} why={WHY_UNKNOWN} />
       </td>
       <td class="number">
-        <Time value={summary.exposed_us} why={WHY_UNKNOWN} />
+        {kind === "single_process" ? (
+          <span class="muted">–</span>
+        ) : (
+          <Time value={summary.exposed_us} why={WHY_UNKNOWN} />
+        )}
       </td>
       <td class="number">
         <Bytes value={summary.peak_memory_bytes} why={WHY_UNKNOWN} />

@@ -2,7 +2,7 @@ import { type Lane, Lanes } from "../../charts/Lanes";
 import { Legend } from "../../charts/Legend";
 import { Absent, Notes } from "../../components/Sentence";
 import type { Timeline } from "../../report";
-import { computeMarks, domainOf, legendOfLanes, numberedSendMarks, phaseMarks, rebuildMarks } from "./marks";
+import { computeMarks, domainOf, legendOfLanes, phaseMarks, rebuildMarks, sendLanes } from "./marks";
 
 interface Props {
   /** A timeline that is drawn alone needs no name. */
@@ -12,10 +12,14 @@ interface Props {
 
 function lanesOf([name, timeline]: [string, Timeline], position: number): Lane[] {
   const work = timeline.phases.length > 0 ? phaseMarks(timeline) : computeMarks(timeline);
-  const sent = timeline.transfers.flatMap(numberedSendMarks);
+  const sent = sendLanes(name ? `${name}, communication` : "communication", timeline.transfers);
   return [
-    { name: name || "compute", marks: [...work, ...rebuildMarks(timeline)], startsGroup: position > 0 },
-    { name: `${name} communication`.trim(), heading: name ? "" : undefined, marks: sent },
+    {
+      name: name || (timeline.phases.length > 0 ? "phase" : "compute"),
+      marks: [...work, ...rebuildMarks(timeline)],
+      startsGroup: position > 0,
+    },
+    ...(name ? sent.map((lane) => ({ ...lane, heading: "" })) : sent),
   ].filter(({ marks }) => marks.length > 0);
 }
 

@@ -9,9 +9,9 @@ import {
   domainOf,
   leadMarks,
   legendOfLanes,
-  numberedSendMarks,
   phaseMarks,
   rebuildMarks,
+  sendLanes,
   sendMarks,
 } from "./marks";
 import { StepStrip } from "./StepStrip";
@@ -48,7 +48,7 @@ function bucketLanes({ timeline, selected, onSelect }: Props): Lane[] {
       });
       return {
         name: first === last ? `bucket ${first}` : `buckets ${first}–${last}`,
-        marks: [...transfers.flatMap(leadMarks), ...marks],
+        marks: [...transfers.filter(({ bucket }) => perLane === 1 || isSelected(bucket)).flatMap(leadMarks), ...marks],
         selected: transfers.some(({ bucket }) => isSelected(bucket)),
         startsGroup: position === 0,
       };
@@ -66,7 +66,7 @@ export function Waterfall(props: Props) {
     { name: "compute", marks: computeMarks(timeline) },
     { name: "rebuild", marks: rebuildMarks(timeline) },
     ...buckets,
-    { name: "other collectives", marks: others.flatMap(numberedSendMarks), startsGroup: true },
+    ...sendLanes("other collectives", others),
   ].filter(({ marks }) => marks.length > 0);
   const domain = domainOf([timeline]);
   return (

@@ -2,12 +2,14 @@ import { max, min } from "d3-array";
 import type { Domain } from "../../charts/axis";
 import type { Lane } from "../../charts/Lanes";
 import type { LegendItem } from "../../charts/Legend";
-import type { Mark } from "../../charts/marks";
+import { type Mark, packRows } from "../../charts/marks";
 import { formatRate, formatSize, formatTime, lines } from "../../format";
 import { legendOf, TONES, type Tone, toneLabel } from "../../palette";
 import type { Span, Timeline, Transfer } from "../../report";
 
-export const ROLE_NAMES: Record<Transfer["role"], string | null> = {
+const CONCURRENT_LANES = 3;
+
+const ROLE_NAMES: Record<Transfer["role"], string | null> = {
   bucket: "gradient bucket",
   used_parameter_map: "map of used parameters",
   rebuild: "rebuild of the buckets",
@@ -26,12 +28,19 @@ function spanMark(tone: Tone, { start_us: start, end_us: end }: Span): Mark {
   return { start, end, tone, labels: [text, name], tip: lines(text, TONES[tone][1]) };
 }
 
-export const phaseMarks = ({ phases }: Timeline): Mark[] => phases.map((phase) => spanMark(phase.kind, phase));
+/** The optimizer's phase is all that follows the backward pass. While buckets still travel it is left blank. */
+export function phaseMarks({ phases, transfers }: Timeline): Mark[] {
+  const bucketEnds = transfers.filter(({ role }) => role === "bucket").map(({ end_us }) => end_us);
+  return phases.map(({ kind, start_us, end_us }) => {
+    const heldUntil = kind === "optimizer" ? bucketEnds.filter((time) => time < end_us) : [];
+    return spanMark(kind, { start_us: max([start_us, ...heldUntil]) ?? start_us, end_us });
+  });
+}
 
 export const rebuildMarks = ({ rebuilds }: Timeline): Mark[] => rebuilds.map((span) => spanMark("rebuild", span));
 
 export const computeMarks = ({ compute }: Timeline): Mark[] =>
-  compute.map(({ start_us, end_us }) => ({ start: start_us, end: end_us, tone: "compute" }));
+  compute.map(({ start_us, end_us }) => ({ start: start_us, end: end_us, tone: "compute", shape: "thin" }));
 
 function transferTip(transfer: Transfer): string {
   const { name, role, bucket, bytes, ready_us, start_us, transfer_start_us, end_us, exposed_us } = transfer;
@@ -61,8 +70,16 @@ export function sendMarks(transfer: Transfer, labels?: string[]): Mark[] {
   ].filter(({ start, end }) => end > start);
 }
 
-export const numberedSendMarks = (transfer: Transfer): Mark[] =>
-  sendMarks(transfer, [transfer.bucket === null ? transfer.name : String(transfer.bucket)]);
+/** Collectives that run at once, as on gloo or in two process groups, get lanes of their own. */
+export function sendLanes(name: string, transfers: Transfer[]): Lane[] {
+  // Rounding can make neighbours overlap by a hair.
+  const rows = packRows(transfers, ({ start_us, end_us }) => [start_us, end_us - 1], CONCURRENT_LANES);
+  return rows.map((row, index) => ({
+    name: index === 0 ? name : `${name} ${index + 1}`,
+    heading: index === 0 ? undefined : "",
+    marks: row.flatMap((transfer) => sendMarks(transfer, [String(transfer.bucket ?? transfer.name)])),
+  }));
+}
 
 /** What comes before a bucket's collective: its gradients arrive, then it queues. */
 export function leadMarks({ first_gradient_us, ready_us, start_us }: Transfer): Mark[] {
@@ -87,5 +104,6 @@ export function domainOf(timelines: Timeline[], fromBackward = false): Domain {
 
 export function legendOfLanes(lanes: Lane[], [low, high]: Domain): LegendItem[] {
   const visible = lanes.flatMap(({ marks }) => marks.filter(({ start, end }) => end > low && start < high));
-  return legendOf(visible.map(({ tone }) => tone));
+  // The compute lane has the colour of the backward pass, and its name says what it is.
+  return legendOf(visible.map(({ tone }) => tone).filter((tone) => tone !== "compute"));
 }

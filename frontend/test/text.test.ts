@@ -1,0 +1,25 @@
+import assert from "node:assert/strict";
+import { test } from "node:test";
+import { splitCode, splitFirstSentence, splitQuantities } from "../src/text";
+
+test("code stands between pairs of backticks", () => {
+  assert.deepEqual(splitCode("Pass `a=<b>` once ` only"), ["Pass ", "a=<b>", " once ` only"]);
+});
+
+test("a full stop in code or in a number ends no sentence", () => {
+  assert.deepEqual(splitFirstSentence("Run `torchrun ... X` for 1.5 s. Then stop."), [
+    "Run `torchrun ... X` for 1.5 s.",
+    "Then stop.",
+  ]);
+  assert.deepEqual(splitFirstSentence("Only one."), ["Only one.", ""]);
+});
+
+test("a number stays with its unit, but not with a word that starts like one", () => {
+  assert.deepEqual(splitQuantities("4,189 MiB in 3 steps at 1.2 GB/s."), [
+    "",
+    "4,189 MiB",
+    " in 3 steps at ",
+    "1.2 GB/s",
+    ".",
+  ]);
+});

@@ -1,0 +1,64 @@
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.browser import VIEWS
+
+AXE = Path(__file__).resolve().parents[2] / "frontend" / "node_modules" / "axe-core" / "axe.min.js"
+#: For each view, a place where it has much to show.
+PLACES = {
+    "overview": {"run": "damaged"},
+    "buckets": {"run": "rebuild", "step": 1, "bucket": 1},
+    "memory": {"run": "context"},
+    "communication": {"run": "straggler"},
+    "plan": {"run": "uneven", "cap": 10},
+    "compare": {"run": "vgg16-cap25-views", "base": "vgg16"},
+    "runs": {"run": "context"},
+}
+
+
+@pytest.mark.skipif(not AXE.is_file(), reason="axe-core is missing: run `npm ci` in frontend/")
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("theme", ["light", "dark"])
+def test_axe_finds_no_serious_violation(tab, theme, view):
+    tab.set_theme(theme)
+    tab.show(view=view, **PLACES[view])
+    if not tab.frame.evaluate("'axe' in window"):
+        tab.frame.evaluate(AXE.read_text(encoding="utf-8"))
+
+    violations = tab.frame.evaluate("axe.run({ resultTypes: ['violations'] }).then(result => result.violations)")
+
+    serious = [each for each in violations if each["impact"] in ("serious", "critical")]
+    assert [(each["id"], node["html"], node["failureSummary"]) for each in serious for node in each["nodes"]] == []
+
+
+def test_views_and_buckets_open_by_keyboard(tab):
+    tab.show(run="context")
+    keyboard = tab.page.keyboard
+
+    tab.frame.get_by_label("Run", exact=True).focus()
+    for key in ("Tab", "Tab", "Enter"):
+        keyboard.press(key)
+    tab.card("Layout").focus()
+    for key in ("Tab", "Tab", "Enter"):
+        keyboard.press(key)
+
+    expect(tab.frame.get_by_role("button", name="bucket 0", expanded=True)).to_be_focused()
+    expect(tab.frame.get_by_role("table", name="Parameters of the bucket")).to_contain_text("1000 × 1024")
+
+
+def test_arrow_keys_read_out_the_exact_values_of_a_card(tab):
+    tab.show(run="context", view="memory")
+    tooltip = tab.frame.get_by_role("tooltip")
+
+    tab.card("Who holds memory on which GPU").focus()
+    # Past the card's source and the names of the two GPUs, to the first size.
+    for _ in range(4):
+        tab.page.keyboard.press("ArrowRight")
+
+    expect(tooltip).to_have_text(f"{3614 << 20:,} bytes")
+    tab.page.keyboard.press("ArrowRight")
+    expect(tooltip).to_have_text(f"{575 << 20:,} bytes")
+    tab.page.keyboard.press("Escape")
+    expect(tooltip).to_have_count(0)

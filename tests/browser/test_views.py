@@ -1,0 +1,166 @@
+"""What each view shows, and what its controls do."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.browser import cell_texts
+
+
+def figure(card, name):
+    return card.locator(".figures > div").filter(has_text=name).locator("dd").first
+
+
+def test_a_bucket_opens_into_its_parameters_and_is_marked_on_the_timeline(tab):
+    tab.show(run="vgg16", view="buckets")
+
+    tab.card("Layout").get_by_role("button", name="bucket 2").click()
+
+    parameters = tab.frame.get_by_role("table", name="Parameters of the bucket")
+    assert cell_texts(parameters, "classifier.0.weight")[2:4] == ["4096 × 25088", "392.0 MiB"]
+    expect(tab.card("Timeline").locator(".lane-name[data-selected]")).to_have_text("bucket 2")
+
+
+def test_dragging_zooms_the_timeline_and_reset_undoes_it(tab):
+    tab.show(run="context", view="buckets")
+    lane = tab.frame.get_by_role("img", name="Timeline: bucket 0")
+    lane.scroll_into_view_if_needed()
+    transfer = lane.locator("[data-tone=transfer]")
+    before, box = transfer.bounding_box(), lane.bounding_box()
+
+    tab.page.mouse.move(before["x"] - box["width"] / 8, box["y"] + 5)
+    tab.page.mouse.down()
+    tab.page.mouse.move(before["x"] + box["width"] / 8, box["y"] + 5)
+    tab.page.mouse.up()
+
+    reset = tab.frame.get_by_role("button", name="Reset zoom")
+    expect(reset).to_be_enabled()
+    assert transfer.bounding_box()["width"] == pytest.approx(4 * before["width"], rel=0.03)
+    reset.click()
+    expect(reset).to_be_disabled()
+    assert transfer.bounding_box()["width"] == before["width"]
+
+
+def test_the_first_iteration_is_set_against_the_rebuilt_layout(tab):
+    tab.show(run="rebuild", view="buckets")
+
+    assert cell_texts(tab.card("First iteration and rebuild"), "First iteration")[1] == "1 bucket"
+    expect(tab.card("Timeline").locator(".block[data-tone=rebuild]")).to_have_count(0)
+    tab.frame.get_by_role("button", name="step 1 (rebuild)").click()
+    expect(tab.card("Timeline").locator(".block[data-tone=rebuild]")).to_be_visible()
+
+
+def test_memory_names_the_rank_that_holds_a_context_on_another_gpu(tab):
+    tab.show(run="context", view="memory")
+
+    expect(tab.frame.get_by_role("heading", name="Rank 1 holds 575 MiB on GPU 0")).to_be_visible()
+    expect(tab.frame.locator(".headline")).to_contain_text("Buckets are equal")
+    matrix = tab.card("Who holds memory on which GPU")
+    assert cell_texts(matrix, "rank 0")[1:] == ["3,614 MiB", "–"]
+    assert cell_texts(matrix, "In use")[1:] == ["4,189 MiB", "3,614 MiB"]
+    expect(matrix.locator("td[data-tone=extra_context]")).to_contain_text("575.0 MiB")
+    expect(tab.card("Allocator over time").get_by_text("step 6", exact=True)).to_be_visible()
+
+
+def test_memory_is_drawn_against_the_capacity_on_request(tab):
+    tab.show(run="context", view="memory")
+
+    tab.frame.get_by_role("button", name="Whole GPU").click()
+
+    bar = tab.card("Memory by rank").locator(".bar").first
+    expect(bar.locator(".marker.tick")).to_have_count(1)
+    whole, last = bar.bounding_box(), bar.locator("[data-tone=extra_context]").bounding_box()
+    assert (last["x"] + last["width"] - whole["x"]) / whole["width"] == pytest.approx(4189 / 16384, abs=0.005)
+
+
+def test_memory_without_evidence_says_how_to_record_it(tab):
+    tab.show(run="straggler", view="memory")
+
+    expect(tab.card("Who holds memory on which GPU")).to_contain_text(re.compile("not recorded.*nvidia-smi", re.I))
+    expect(tab.card("Allocator over time")).to_contain_text("profile_memory=True")
+
+
+def test_communication_pins_a_delay_on_its_rank_and_phase(tab):
+    tab.show(run="straggler", view="communication")
+
+    arrivals = tab.card("Who arrives last")
+    assert cell_texts(arrivals.locator(".heat"), "rank 2")[1:] == ["9.0 ms"] * 6
+    assert cell_texts(arrivals.locator(".ruled"), "rank 2")[-2:] == ["9.0 ms", "input"]
+    ranks = tab.card("All ranks of a step")
+    expect(ranks.get_by_role("img", name="Timeline: rank 2", exact=True)).to_contain_text("input, 9.2 ms")
+    expect(ranks.get_by_role("img", name="rank 0, communication").locator("[data-tone=wait]").first).to_be_visible()
+
+
+def test_a_nominal_speed_becomes_the_yardstick(tab):
+    tab.show(run="straggler", view="communication")
+    card = tab.card("Bandwidth by message size")
+    expect(figure(card, "Fitted rate")).to_have_text("10.0 GB/s")
+
+    tab.enter("The link's nominal speed", "800")
+
+    # 10 GB/s is a tenth of 800 Gbit/s; latency, which the yardstick allows for, raises that a little.
+    expect(figure(card, "Share of the link's speed")).to_have_text(re.compile(r"^1\d\.\d%$"))
+    expect(tab.frame.get_by_role("article").filter(has_text="low-bandwidth")).to_be_visible()
+
+
+@pytest.mark.parametrize(("torch", "counts"), [("2.3", ["6", "5", "3"]), ("2.4", ["5", "4", "2"])])
+def test_the_plan_follows_the_cap_and_the_torch_version(tab, torch, counts):
+    tab.show(run="vgg16", view="plan")
+    tab.frame.get_by_label("torch", exact=True).select_option(torch)
+
+    for cap, count in zip(("25", "50", "100"), counts, strict=True):
+        tab.enter("Exact cap", cap)
+        expect(tab.card("What if").locator("pre")).to_contain_text(f"bucket_cap_mb={cap}")
+        expect(figure(tab.card("What if"), "All-reduces per step")).to_have_text(count)
+
+
+def test_the_slider_and_the_switches_change_the_plan_and_its_line_can_be_copied(tab):
+    tab.show(run="vgg16", view="plan")
+    card = tab.card("What if")
+
+    card.get_by_role("slider").press("End")
+    card.get_by_label("Gradients as bucket views").check()
+
+    expect(figure(card, "All-reduces per step")).to_have_text("1")
+    expect(card.locator("pre")).to_contain_text("gradient_as_bucket_view=True")
+    expect(figure(card, "Change in memory")).to_have_text(re.compile("^−[\\d.]+ MiB"))
+    card.get_by_role("button", name="Copy").click()
+    expect(card.get_by_role("button", name="Copied")).to_be_visible()
+    assert tab.page.evaluate("navigator.clipboard.readText()") == card.locator("pre").inner_text()
+
+
+def test_a_rank_at_half_speed_gets_a_third_of_the_batch(tab):
+    tab.show(run="uneven", view="plan")
+
+    suggested = [int(cell_texts(tab.card("Batch balance"), f"rank {rank}")[3]) for rank in (0, 1)]
+    assert suggested == pytest.approx([64 * 2 / 3, 64 / 3], abs=1.5)
+    expect(tab.card("Batch balance").locator("pre")).to_contain_text(str(suggested))
+
+
+def test_comparing_two_real_runs_names_both_changes_the_moved_parameters_and_the_saving(tab):
+    tab.show(run="vgg16-cap25-views", view="compare")
+
+    tab.frame.get_by_label("Base run").select_option("vgg16")
+
+    settings = tab.card("Settings that changed")
+    assert cell_texts(settings, "bucket_cap_mb")[1:] == ["default", "25"]
+    assert cell_texts(settings, "gradient_as_bucket_view")[1:] == ["False", "True"]
+    moved = tab.frame.get_by_role("table", name="Moved parameters")
+    assert cell_texts(moved, "classifier.3.weight")[1:] == ["64.0 MiB", "1", "0"]
+    saving = cell_texts(tab.card("Time and memory"), "Gradients and buckets")
+    assert (saving[3], saving[5]) == ("−527.8 MiB (−50.0%)", "better")
+    expect(tab.card("Findings that went away")).to_contain_text("duplicate-gradients")
+
+
+def test_runs_can_be_filtered_sorted_and_opened(tab):
+    tab.show(run="context", view="runs")
+    names = tab.card("Runs").locator("tbody th")
+
+    tab.frame.get_by_label("Filter runs").fill("VGG")
+    expect(names).to_have_text(["vgg16", "vgg16-cap25-views"])
+    tab.card("Runs").get_by_role("button", name="Buckets").click(click_count=2)
+    expect(names).to_have_text(["vgg16-cap25-views", "vgg16"])
+    assert cell_texts(tab.card("Runs"), "vgg16-cap25-views")[1:3] == ["2", "5"]
+    tab.link("vgg16").click()
+    expect(tab.heading).to_contain_text("6 all-reduces")

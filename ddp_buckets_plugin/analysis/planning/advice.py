@@ -47,7 +47,7 @@ def recommend(planner: Planner, settings: WhatIf, curve: tuple[CapPoint, ...]) -
         return None
     surest_us = min(_at_worst_us(gain) for _, gain in gains)
     close = [(point, gain) for point, gain in gains if _at_worst_us(gain) <= surest_us + _TIE * step_us]
-    point, gain = min(close, key=lambda pair: (pair[0].bucket_count, _at_worst_us(pair[1])))
+    point, gain = min(close, key=lambda pair: (pair[0].bucket_count, _at_worst_us(pair[1]), -pair[0].bucket_cap_mb))
     if -gain.change_us <= max(gain.uncertainty_us, planner.noise_us):
         return _keep(planner, own, min((gain for _, gain in gains), key=lambda gain: gain.change_us))
     return Recommendation(
@@ -59,7 +59,7 @@ def recommend(planner: Planner, settings: WhatIf, curve: tuple[CapPoint, ...]) -
             f"Use `bucket_cap_mb={point.bucket_cap_mb:g}`: with {counted(point.bucket_count, 'bucket')} the step "
             f"would be {describe_change(gain, step_us)} than with {cap_label(own.bucket_cap_mb, planner)}."
         ),
-        code=lines_to_paste(replace(settings, bucket_cap_mb=point.bucket_cap_mb), planner.current),
+        code=lines_to_paste(replace(settings, bucket_cap_mb=point.bucket_cap_mb), planner),
     )
 
 
@@ -71,8 +71,8 @@ def _keep(planner: Planner, own: WhatIf, best: Estimate) -> Recommendation:
     change_ms, uncertainty_ms = in_ms(planner.estimate(own))
     noise_us = max(best.uncertainty_us, planner.noise_us)
     reason = (
-        f"the most that another would gain is {format_time(-best.change_us)} per step, against "
-        f"{format_time(noise_us)} of noise"
+        f"another would gain at most {format_time(-best.change_us)} a step, which is within the noise "
+        f"(± {format_time(noise_us)})"
         if best.change_us <= -1
         else "no other would shorten the step"
     )

@@ -28,6 +28,8 @@ _COPIES_TO_COMPRESS = 1.5
 #: The CPU time of sending, receiving and summing a byte over TCP, in copies of it. A trace does not show this; it
 #: was fitted with benchmarks/planner.py, where the ranks leave no core idle.
 _COPIES_TO_SEND = 12
+#: The shares by which a fitted latency and that CPU time may be off.
+_LATENCY_DOUBT = 0.25
 _DRAG_DOUBT = 0.5
 
 
@@ -50,7 +52,8 @@ class Hardware(Struct, frozen=True, kw_only=True):
         speedup = link_gbit / self.link_gbit if self.cost and self.link_gbit else 1.0
         latency_us = cost.latency_us or 0.0
         if doubt == "latency":
-            latency_us = max(2 * latency_us, _HIGH_GLOO_LATENCY_US if self.on_gloo else _HIGH_NCCL_LATENCY_US)
+            high_us = _HIGH_GLOO_LATENCY_US if self.on_gloo else _HIGH_NCCL_LATENCY_US
+            latency_us = max((1 + _LATENCY_DOUBT) * latency_us, high_us)
         copy_us = self.copy_us_per_byte or 0.0
         # A transfer that shares a core with the backward pass gets at most half of it.
         drag_us = min(_COPIES_TO_SEND * copy_us, cost.us_per_byte / 2) if self.on_cpu and self.cost else 0.0

@@ -119,5 +119,7 @@ def _memory_change_bytes(planner: Planner, settings: WhatIf, layout: Layout) -> 
 
 
 def _code(planner: Planner, settings: WhatIf) -> str | None:
-    code = lines_to_paste(settings, planner.current)
-    return None if planner.reduction.is_ddp and code == lines_to_paste(planner.current, planner.current) else code
+    """A torch version and a link are no arguments of DDP's, so alone they need no edit."""
+    own = planner.current
+    edited = replace(settings, torch_version=own.torch_version, link_gbit=own.link_gbit) != own
+    return lines_to_paste(settings, planner) if edited or not planner.reduction.is_ddp else None

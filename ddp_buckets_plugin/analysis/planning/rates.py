@@ -16,14 +16,15 @@ def measure_transfers(evidence: Evidence, shared_link: bool) -> list[LinkSample]
     """Return the steady buckets' transfers without their waiting. Those that shared the link count as one."""
     rank = evidence.reference_rank
     trace, transfer_us = evidence.run.traces[rank], evidence.matching.transfer_us[rank]
+    # Without shapes only the record has the sizes, and it also tells that no hook shrank them.
+    unhooked = trace.record is not None and not any(wrapper.comm_hook for wrapper in trace.record.wrappers)
     spans = [
-        (end_us - float(transfer_us[position]), end_us, bucket.wire_bytes)
+        (end_us - float(transfer_us[position]), end_us, size_bytes)
         for backward in steady_passes(trace, evidence.reductions[rank]).values()
         for bucket, carriers in zip(backward.buckets, backward.sent_by, strict=True)
+        if (size_bytes := bucket.wire_bytes or (bucket.size_bytes if unhooked else None))
         for position in carriers
-        if (end_us := trace.collectives[position].end_us) is not None
-        and bucket.wire_bytes
-        and transfer_us[position] > 0
+        if (end_us := trace.collectives[position].end_us) is not None and transfer_us[position] > 0
     ]
     if not shared_link or not spans:
         return [LinkSample(size_bytes, end_us - start_us) for start_us, end_us, size_bytes in spans]

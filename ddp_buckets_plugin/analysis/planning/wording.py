@@ -45,14 +45,18 @@ def summarise(
     return " ".join(sentences)
 
 
-def lines_to_paste(settings: WhatIf, current: WhatIf) -> str:
-    arguments = ["model", "device_ids=[local_rank]"]
+def lines_to_paste(settings: WhatIf, planner: Planner) -> str:
+    arguments = ["model", "device_ids=[local_rank]"] if planner.trace.has_kernels else ["model"]
     if settings.bucket_cap_mb not in (None, "default"):
         arguments.append(f"bucket_cap_mb={settings.bucket_cap_mb:g}")
-    if settings.bucket_views:
-        arguments.append("gradient_as_bucket_view=True")
+    switches = {
+        "gradient_as_bucket_view": settings.bucket_views,
+        "find_unused_parameters": planner.reduction.find_unused_parameters,
+        "static_graph": planner.reduction.static_graph,
+    }
+    arguments += [f"{name}=True" for name, is_on in switches.items() if is_on]
     line = f"model = DistributedDataParallel({', '.join(arguments)})"
-    if settings.compress and not current.compress:
+    if settings.compress and not planner.current.compress:
         return f"{_HOOK_IMPORT}\n{line}\nmodel.register_comm_hook(None, fp16_compress_hook)"
     return line
 

@@ -15,6 +15,7 @@ _WHERE: dict[StepPhase | None, str] = {
     "forward": "in the forward pass",
     "backward": "in the backward pass",
     "optimizer": "in or after the optimizer's step",
+    None: "between its collectives",
 }
 _COMPUTE_FIX = (
     "Check whether it gets larger or longer samples, shares its device, or is throttled (`nvidia-smi -q -d "
@@ -25,6 +26,7 @@ _FIXES: dict[StepPhase | None, str] = {
     "forward": _COMPUTE_FIX,
     "backward": _COMPUTE_FIX,
     "optimizer": "Look for work that only that rank does at the end of a step, such as logging or saving checkpoints.",
+    None: "Look for work that only that rank does, and check whether it shares its device or is throttled.",
 }
 
 
@@ -47,13 +49,13 @@ def _warning(report: RunReport, ranks: list[Straggler], step_us: float) -> Findi
         f"costs {worst.late_us_per_step / step_us:.0%} of the step."
     )
     if len(ranks) > 1:
-        others = ", ".join(f"{one.rank} ({format_time(one.late_us_per_step)}, {one.phase})" for one in ranks[1:])
+        others = ", ".join(f"{one.rank} ({format_time(one.late_us_per_step)}{_in_phase(one)})" for one in ranks[1:])
         detail += f" Also late: rank{'s' if len(ranks) > 2 else ''} {others}."
     return Finding(
         id="straggler",
         severity="warning",
         ranks=tuple(one.rank for one in ranks),
-        title=f"Rank {worst.rank} is late by {format_time(worst.late_us_per_step)} a step, in the {worst.phase} phase",
+        title=f"Rank {worst.rank} is late by {format_time(worst.late_us_per_step)} a step{_in_phase(worst)}",
         detail=detail,
         fix=_FIXES[worst.phase],
         view="communication",
@@ -62,17 +64,23 @@ def _warning(report: RunReport, ranks: list[Straggler], step_us: float) -> Findi
 
 
 def _hint(report: RunReport, late: Straggler) -> Finding:
-    unexplained = "" if late.phase else " Its own work does not explain that: it may have begun the window later."
+    detail = _evidence(report, late)
+    if late.phase_excess_us is None:
+        detail += " Its own work does not explain that: it may have begun the window later."
     return Finding(
         id="straggler",
         severity="info",
         ranks=(late.rank,),
         title=f"The others wait {format_time(late.late_us_per_step)} for rank {late.rank}, in too few steps to judge",
-        detail=_evidence(report, late) + unexplained,
+        detail=detail,
         fix=f"Profile at least {_STEPS_TO_JUDGE} steps, to tell a slow rank from chance.",
         view="communication",
         cost_us_per_step=late.late_us_per_step,
     )
+
+
+def _in_phase(late: Straggler) -> str:
+    return f", in the {late.phase} phase" if late.phase else ""
 
 
 def _evidence(report: RunReport, late: Straggler) -> str:
@@ -84,4 +92,4 @@ def _evidence(report: RunReport, late: Straggler) -> str:
     )
     if late.phase_excess_us is None:
         return text
-    return f"{text} It then spends {format_time(late.phase_excess_us)} longer than the others {_WHERE[late.phase]}."
+    return f"{text} It spends {format_time(late.phase_excess_us)} longer than the others {_WHERE[late.phase]}."

@@ -118,7 +118,7 @@ class Straggler(Struct, frozen=True, kw_only=True):
     last_count: int
     #: The median of the steady steps if it is late in most of them, and otherwise their mean.
     late_us_per_step: float
-    #: Where it falls behind; None if its own work does not explain the delay.
+    #: Where it falls behind; None if its own work does not explain the delay, or the run does not train.
     phase: StepPhase | None
     #: How much longer than on the other ranks that phase takes, in a step in which it is late.
     phase_excess_us: float | None = None

@@ -20,6 +20,12 @@ class RankActivity(Struct, frozen=True, kw_only=True):
         """Return how much of each span no compute hides."""
         return np.maximum(end_us - start_us - self.compute.covered_us(start_us, end_us), 0.0)
 
+    def exposed_part_us(self, spans: Intervals, start_us: Times, end_us: Times) -> Times:
+        """Return how much of ``spans`` lies within each given stretch and has no compute beside it."""
+        compute = self.compute
+        either = Intervals.union(np.append(spans.start_us, compute.start_us), np.append(spans.end_us, compute.end_us))
+        return either.covered_us(start_us, end_us) - compute.covered_us(start_us, end_us)
+
 
 def rank_activity(trace: Trace) -> RankActivity:
     edges_us = np.array([(step.start_us, step.end_us) for step in trace.steps], np.float64).reshape(-1, 2)

@@ -14,7 +14,7 @@ from ddp_buckets_plugin.model.columns import NO_INDEX, Times
 
 #: How fast the clocks of two hosts may run apart.
 _DRIFT = 5e-5
-#: A search for the offset tries this many candidates, each on this many calls.
+#: A search for the offset tries this many partners for a call, each on this many calls.
 _SEARCH_WIDTH = 64
 #: The pairing by order is overruled only by an offset that fits this many calls this much better.
 _CALLS_TO_OVERRULE = 8
@@ -32,6 +32,8 @@ class Lane(Struct, frozen=True, kw_only=True):
     end_us: Times
     #: Whether it was timed, and ends at the same moment on all ranks.
     anchor: Flags
+    #: A time that rises with the launches, which places the calls that other lanes add.
+    order_us: Times
 
 
 class Leeway(Struct, frozen=True, kw_only=True):
@@ -58,7 +60,7 @@ def align(lanes: list[Lane], leeway: Leeway) -> list[Numbers]:
 
 
 def pair_nearest(kind_a: Numbers, time_a_us: Times, kind_b: Numbers, time_b_us: Times) -> tuple[Numbers, Numbers]:
-    """Return the positions in a and b of pairs of one kind: those that are each other's nearest, then among the rest."""
+    """Return the positions in a and b of pairs of one kind: first each other's nearest, then the same of the rest."""
     partner = np.full(len(kind_a), NO_INDEX, np.int64)
     a, b = np.arange(len(kind_a)), np.arange(len(kind_b))
     for _ in range(_PAIRING_ROUNDS):
@@ -96,9 +98,9 @@ def _find_partners(known: Lane, lane: Lane, leeway: Leeway) -> tuple[Numbers, fl
 def _pair_in_order(known: Lane, lane: Lane) -> Numbers:
     kinds = max(known.kind.max(), lane.kind.max()) + 1
     known_keys, keys = known.step * kinds + known.kind, lane.step * kinds + lane.kind
-    if np.array_equal(known_keys, keys):
+    if np.array_equal(known_keys, keys) and (np.diff(known.order_us) >= 0).all():
         return np.arange(len(keys))
-    known_order, order = np.lexsort((known.start_us, known_keys)), np.lexsort((lane.start_us, keys))
+    known_order, order = np.lexsort((known.order_us, known_keys)), np.argsort(keys, kind="stable")
     known_keys, keys = known_keys[known_order], keys[order]
     known_first, first = np.searchsorted(known_keys, keys), np.searchsorted(keys, keys)
     as_many = np.searchsorted(known_keys, keys, "right") - known_first == np.searchsorted(keys, keys, "right") - first
@@ -112,24 +114,30 @@ def _ends_apart_us(known: Lane, lane: Lane, partner: Numbers) -> Times:
     paired = partner != NO_INDEX
     anchored = paired & lane.anchor & known.anchor[partner]
     own = anchored if anchored.any() else paired
-    return lane.end_us[own] - known.end_us[partner[own]]
+    apart_us: Times = lane.end_us[own] - known.end_us[partner[own]]
+    return apart_us
 
 
 def _search_offset(known: Lane, lane: Lane) -> tuple[float, float]:
-    """Find the offset under which most ends coincide, by trying partners for a call from the middle of the lane."""
+    """Find the offset under which most ends coincide, by trying partners for a few calls of the lane."""
     shared = np.isin(lane.kind, known.kind)
     usable = np.flatnonzero(shared & lane.anchor if (shared & lane.anchor).any() else shared)
     if not len(usable):
         return 0.0, np.inf
-    pivot = usable[len(usable) // 2]
-    offsets_us = lane.end_us[pivot] - known.end_us[known.kind == lane.kind[pivot]]
     windows_apart_us = float(np.median(lane.end_us) - np.median(known.end_us))
-    offsets_us = offsets_us[np.argsort(np.abs(offsets_us - windows_apart_us))[:_SEARCH_WIDTH]]
+
+    def candidates_us(pivot: int) -> Times:
+        apart_us: Times = lane.end_us[pivot] - known.end_us[known.kind == lane.kind[pivot]]
+        return apart_us[np.argsort(np.abs(apart_us - windows_apart_us))[:_SEARCH_WIDTH]]
+
+    # Several, since one may be the very call that the others lack.
+    offsets_us = np.concatenate([candidates_us(usable[len(usable) * fifths // 5]) for fifths in (1, 2, 3)])
+    offsets_us = offsets_us[np.argsort(np.abs(offsets_us - windows_apart_us))]
     sample = usable[:: max(1, len(usable) // _SEARCH_WIDTH)]
     tried_us = (lane.end_us[sample] - offsets_us[:, None]).ravel()
     nearest = _nearest(np.tile(lane.kind[sample], len(offsets_us)), tried_us, known.kind, known.end_us)
     misses_us = np.sort(np.abs(known.end_us[nearest] - tried_us).reshape(len(offsets_us), -1))
-    # The upper median, since the pivot fits every candidate exactly.
+    # The upper median, since every candidate fits its own pivot exactly.
     misfits_us = misses_us[:, len(sample) // 2]
     best = np.argmin(np.round(misfits_us))
     return float(offsets_us[best]), float(misfits_us[best])
@@ -161,7 +169,7 @@ def _nearest(kind: Numbers, time_us: Times, their_kind: Numbers, their_time_us: 
     their_places = their_kind * stretch_us + (their_time_us - earliest_us)
     order = np.argsort(their_places, kind="stable")
     ordered = their_places[order]
-    return order[np.searchsorted((ordered[1:] + ordered[:-1]) / 2, places)]
+    return np.take(order, np.searchsorted((ordered[1:] + ordered[:-1]) / 2, places))
 
 
 def _extended(known: Lane, lane: Lane, new: Flags, offset_us: float) -> Lane:
@@ -171,4 +179,5 @@ def _extended(known: Lane, lane: Lane, new: Flags, offset_us: float) -> Lane:
         start_us=np.concatenate((known.start_us, lane.start_us[new] - offset_us)),
         end_us=np.concatenate((known.end_us, lane.end_us[new] - offset_us)),
         anchor=np.concatenate((known.anchor, lane.anchor[new])),
+        order_us=np.concatenate((known.order_us, lane.order_us[new] - offset_us)),
     )

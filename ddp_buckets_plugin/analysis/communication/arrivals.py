@@ -3,7 +3,7 @@
 import numpy as np
 from msgspec import Struct
 
-from ddp_buckets_plugin.analysis.communication.activity import unshared_start_us
+from ddp_buckets_plugin.analysis.communication.activity import on_device, unshared_start_us
 from ddp_buckets_plugin.analysis.communication.calls import Numbers, rows_by_label
 from ddp_buckets_plugin.analysis.communication.traffic import Traffic, describe_traffic, known
 from ddp_buckets_plugin.analysis.evidence import Evidence
@@ -77,7 +77,10 @@ def measure_lateness(run: Run, traffic: Traffic) -> Lateness:
     arrival_us = np.where(on_gpu, calls.start_us[rows], np.minimum(calls.launch_us[rows], calls.start_us[rows]))
     offset_us = np.array([traffic.matching.offsets_us[rank] for rank in ranks.tolist()])[line]
     meetings = _meetings(run, traffic, rows, arrival_us, offset_us)
-    late_us, held_us = _latest_bucket_only(traffic.backward_pass[rows], meetings.late_us), meetings.held_us
+    behind_us = meetings.late_us
+    if (on_gpu & traffic.is_bucket[rows]).any():
+        behind_us = _meetings(run, traffic, rows, _ready_us(run, traffic, rows, arrival_us), offset_us).late_us
+    late_us, held_us = _once_per_pass(traffic.backward_pass[rows], meetings.late_us, behind_us), meetings.held_us
     # Calls that are in flight together must not count one delay twice.
     for own in rows_by_label(line):
         came_us = arrival_us[own]
@@ -132,10 +135,26 @@ def _felt_us(run: Run, traffic: Traffic, rows: Numbers, arrival_us: Times, wait_
     return np.maximum(felt_us, 0.0)
 
 
-def _latest_bucket_only(backward_pass: Numbers, late_us: Times) -> Times:
-    """A rank that is behind is late at every bucket of a pass, but the pass is delayed only once."""
+def _ready_us(run: Run, traffic: Traffic, rows: Numbers, arrival_us: Times) -> Times:
+    """Return when each bucket was full. Its kernel starts later if it queues behind a bucket that is still waiting."""
+    ready_us, ranks = arrival_us.copy(), traffic.calls.rank[rows]
+    buckets = np.flatnonzero(traffic.is_bucket[rows])
+    for own in (buckets[positions] for positions in rows_by_label(ranks[buckets])):
+        trace = run.traces[int(ranks[own[0]])]
+        ready_us[own] = np.minimum(on_device(trace, traffic.calls.launch_us[rows[own]], trace.compute), arrival_us[own])
+    return ready_us
+
+
+def _once_per_pass(backward_pass: Numbers, late_us: Times, behind_us: Times) -> Times:
+    """A rank that is behind is late at every bucket of a pass, but delays the pass only once.
+
+    That delay is the furthest that it falls behind, and no more than the others waited for it: on a busy link they
+    may not wait at all.
+    """
     buckets = np.flatnonzero(backward_pass >= 0)
-    order = buckets[np.lexsort((late_us[buckets], backward_pass[buckets]))]
-    kept_us = late_us.copy()
-    kept_us[order[:-1][np.diff(backward_pass[order]) == 0]] = 0.0
-    return kept_us
+    order = buckets[np.lexsort((behind_us[buckets], backward_pass[buckets]))]
+    furthest = order[np.diff(backward_pass[order], append=-1) != 0]
+    waited_us = np.bincount(backward_pass[buckets], late_us[buckets])
+    delay_us = np.where(backward_pass >= 0, 0.0, late_us)
+    delay_us[furthest] = np.minimum(behind_us[furthest], waited_us[backward_pass[furthest]])
+    return delay_us

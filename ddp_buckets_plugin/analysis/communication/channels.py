@@ -136,4 +136,5 @@ def _lane(calls: Calls, rows: Numbers, kind: Numbers, by_step: bool) -> Lane:
         start_us=np.where(timed, calls.start_us[rows], guess_us) - offset_us,
         end_us=np.where(timed, calls.end_us[rows], guess_us) - offset_us,
         anchor=timed & calls.symmetric[rows],
+        order_us=guess_us - offset_us,
     )

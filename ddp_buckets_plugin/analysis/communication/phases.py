@@ -4,6 +4,7 @@ A delay often lies between the profiler's annotations, so each phase lasts until
 forward, and whatever follows the optimizer until the step ends counts as optimizer.
 """
 
+from itertools import zip_longest
 from typing import get_args
 
 import numpy as np
@@ -39,9 +40,12 @@ class Stretches(Struct, frozen=True, kw_only=True):
     end_us: Times
 
 
+def trains(trace: Trace) -> bool:
+    return any(phase.kind == "backward" for phase in trace.phases)
+
+
 def divide_into_phases(trace: Trace, activity: RankActivity) -> Stretches:
-    """Return nothing for a trace without a backward pass, which is not a training loop."""
-    marks = _marks(trace) if trace.steps and any(phase.kind == "backward" for phase in trace.phases) else []
+    marks = _marks(trace)
     host_us = np.array([time_us for time_us, _ in marks], np.float64)
     step = step_numbers_at(trace, host_us)
     inside = step >= 0
@@ -65,15 +69,16 @@ def own_time_us(traffic: Traffic, rank: int, trace: Trace, activity: RankActivit
     timed = ~np.isnan(calls.end_us[rows])
 
     def held_us(which: Flags) -> Times:
-        spans_us = [calls.start_us[rows][which], calls.end_us[rows][which]]
-        if not trace.has_kernels:
-            return Intervals.union(*spans_us).covered_us(start_us, end_us)
-        compute = activity.compute
-        either = Intervals.union(np.append(spans_us[0], compute.start_us), np.append(spans_us[1], compute.end_us))
-        return either.covered_us(start_us, end_us) - compute.covered_us(start_us, end_us)
+        spans = Intervals.union(calls.start_us[rows][which], calls.end_us[rows][which])
+        # On the CPU an operator may itself be blocked in the collective, so it does not hide it.
+        return (
+            activity.exposed_part_us(spans, start_us, end_us)
+            if trace.has_kernels
+            else spans.covered_us(start_us, end_us)
+        )
 
     # Buckets travel beside the backward pass and hold a rank only after it.
-    not_bucket = traffic.backward_pass[rows] < 0
+    not_bucket = ~traffic.is_bucket[rows]
     own_us = end_us - start_us - np.where(stretches.phase == BACKWARD, held_us(timed & not_bucket), held_us(timed))
     numbers, line = np.unique(stretches.step, return_inverse=True)
     table_us = np.zeros((len(numbers), len(PHASES)))
@@ -88,7 +93,7 @@ def _marks(trace: Trace) -> list[tuple[float, int]]:
     has_input = any(phase.kind == "input" for phase in phases)
     marks = [(step.start_us, INPUT if has_forward or has_input else FORWARD) for step in trace.steps]
     backward_end_us = -np.inf
-    for phase, following in zip(phases, [*phases[1:], None], strict=True):
+    for phase, following in zip_longest(phases, phases[1:]):
         # A checkpoint runs its forward again inside the backward pass.
         if phase.start_us >= backward_end_us:
             marks.append((phase.start_us, _BEGINS[phase.kind]))

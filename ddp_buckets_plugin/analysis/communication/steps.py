@@ -20,7 +20,8 @@ _STUB_SHARE = 0.5
 
 def steady_steps(evidence: Evidence) -> frozenset[int]:
     """Return the numbers of the steps that are neither warm-up nor a stub on any rank."""
-    numbers, left_out = set(), set()
+    numbers: set[int] = set()
+    left_out: set[int] = set()
     for rank, trace in evidence.run.traces.items():
         numbers.update(step.number for step in trace.steps)
         left_out.update(trace.steps[position].number for position in evidence.reductions[rank].warmup_steps)
@@ -48,16 +49,12 @@ def measure_steps(traffic: Traffic, rank: int, trace: Trace, activity: RankActiv
     matching, calls = traffic.matching, traffic.calls
     rows = np.arange(calls.rows[rank].start, calls.rows[rank].stop)
     rows = rows[~np.isnan(calls.end_us[rows])]
-    compute = activity.compute
-
-    def per_step_us(spans: Intervals) -> Times:
-        return spans.covered_us(activity.step_start_us, activity.step_end_us)
-
-    compute_us = per_step_us(compute)
+    steps_us = activity.step_start_us, activity.step_end_us
+    compute_us = activity.compute.covered_us(*steps_us)
 
     def total_and_exposed_us(start_us: Times, end_us: Times) -> tuple[Times, Times]:
-        either = Intervals.union(np.concatenate((start_us, compute.start_us)), np.concatenate((end_us, compute.end_us)))
-        return per_step_us(Intervals.union(start_us, end_us)), per_step_us(either) - compute_us
+        spans = Intervals.union(start_us, end_us)
+        return spans.covered_us(*steps_us), activity.exposed_part_us(spans, *steps_us)
 
     start_us, end_us = calls.start_us[rows], calls.end_us[rows]
     moving_us = np.clip(matching.transfer_start_us[rows], start_us, end_us)
@@ -71,7 +68,7 @@ def measure_steps(traffic: Traffic, rank: int, trace: Trace, activity: RankActiv
     if not matching.whole[rows].any() and trace.collectives:
         unknown[:] = np.nan
     tail_us = np.minimum(activity.exposed_us(moving_us, end_us), traffic.link_us[rows])
-    buckets = traffic.backward_pass[rows] >= 0
+    buckets = traffic.is_bucket[rows]
     last_bucket_us = dict(zip(calls.step[rows[buckets]].tolist(), tail_us[buckets].tolist(), strict=True))
     duration_us, overlapped_us = activity.step_end_us - activity.step_start_us, all_us - exposed_us
     columns = (

@@ -9,7 +9,7 @@ from msgspec import Struct
 from ddp_buckets_plugin.analysis.communication.activity import RankActivity
 from ddp_buckets_plugin.analysis.communication.arrivals import measure_lateness
 from ddp_buckets_plugin.analysis.communication.calls import Flags
-from ddp_buckets_plugin.analysis.communication.phases import OPTIMIZER, PHASES, own_time_us
+from ddp_buckets_plugin.analysis.communication.phases import OPTIMIZER, PHASES, own_time_us, trains
 from ddp_buckets_plugin.analysis.communication.traffic import Traffic
 from ddp_buckets_plugin.model.columns import Times
 from ddp_buckets_plugin.model.run import Run
@@ -35,6 +35,8 @@ class _Suspect(Struct, frozen=True, kw_only=True):
 
     rank: int
     last_count: int
+    #: Without a backward pass, all of a step counts as one phase that has no name.
+    has_phases: bool
     late_us: Times
     is_late: Flags
     own_us: Times
@@ -49,7 +51,7 @@ def find_stragglers(
     if not lateness.steps:
         return ()
     columns = [i for i, number in enumerate(lateness.steps) if number in steady] or list(range(len(lateness.steps)))
-    steps, late_us = [lateness.steps[column] for column in columns], np.nan_to_num(lateness.late_us[:, columns])
+    late_us = np.nan_to_num(lateness.late_us[:, columns])
     floor_us = _GPU_FLOOR_US if run.traces[lateness.ranks[0]].has_kernels else _CPU_FLOOR_US
     is_late = late_us >= max(_LATE_SHARE * step_us, floor_us)
     by_delay = np.argsort(-late_us.sum(axis=1), kind="stable").tolist()
@@ -62,13 +64,14 @@ def find_stragglers(
     @cache
     def own_us(line: int) -> Times:
         rank = lateness.ranks[line]
-        return _leading_to(steps, own_time_us(traffic, rank, run.traces[rank], activities[rank]))
+        return _leading_to(lateness.steps, own_time_us(traffic, rank, run.traces[rank], activities[rank]))[columns]
 
     found = []
     for line in [line for line in lines if lateness.last_count[line] or is_late[line].any()][:_LISTED]:
         suspect = _Suspect(
             rank=lateness.ranks[line],
             last_count=int(lateness.last_count[line]),
+            has_phases=trains(run.traces[lateness.ranks[line]]),
             late_us=late_us[line],
             is_late=is_late[line],
             own_us=own_us(line),
@@ -79,17 +82,21 @@ def find_stragglers(
 
 
 def _leading_to(steps: list[int], own_us: dict[int, Times]) -> Times:
-    """Return the phases that come before each step's collectives. A slow optimizer delays the next step."""
-    unknown = np.full(len(PHASES), np.nan)
-    table_us = np.array([own_us.get(step, unknown) for step in steps])
-    table_us[:, OPTIMIZER] = [own_us.get(step - 1, own_us.get(step, unknown))[OPTIMIZER] for step in steps]
-    return table_us
+    """Return the work before each of ``steps``, with that of the steps in between, in which ranks do not meet."""
+    table_us = np.zeros((len(steps) + 1, len(PHASES)))
+    if own_us:
+        lines_us = np.array(list(own_us.values()))
+        # A slow optimizer delays the next step. The last one in the window stands in for the one before it.
+        lines_us[:, OPTIMIZER] = np.roll(lines_us[:, OPTIMIZER], 1)
+        np.add.at(table_us, np.searchsorted(steps, list(own_us)), lines_us)
+    table_us[:-1][~np.isin(steps, list(own_us))] = np.nan
+    return table_us[:-1]
 
 
 def _median_of_known(tables_us: Times) -> Times:
     known = (~np.isnan(tables_us)).sum(axis=0, keepdims=True)
     ordered_us = np.sort(tables_us, axis=0)
-    return np.take_along_axis(ordered_us, np.maximum(known - 1, 0) // 2, axis=0)[0]
+    return np.take_along_axis(ordered_us, np.maximum(known - 1, 0) // 2, axis=0).squeeze(0)
 
 
 def _judge(suspect: _Suspect, floor_us: float, beyond_chance: bool) -> Straggler:
@@ -102,7 +109,7 @@ def _judge(suspect: _Suspect, floor_us: float, beyond_chance: bool) -> Straggler
     phase, phase_excess_us, consistent = None, None, False
     if typical_us is not None and typical_us.sum() >= _EXPLAINED * np.median(suspect.late_us[when]):
         worst = int(typical_us.argmax())
-        phase, phase_excess_us = PHASES[worst], float(typical_us[worst])
+        phase, phase_excess_us = PHASES[worst] if suspect.has_phases else None, float(typical_us[worst])
         usual_us = float(np.median(suspect.usual_us[compared, worst]))
         # What a step proves is the delay that both the phase and the others' waiting show.
         proven_us = np.minimum(excess_us[compared, worst], suspect.late_us[compared] / _EXPLAINED)
@@ -134,9 +141,9 @@ def _is_stark(excess_us: Times, usual_us: float, floor_us: float) -> bool:
 
 
 def _beyond_chance(is_late: Flags, line: int) -> bool:
-    """Whether a rank has more than its share of all delays, by the Chernoff bound on a binomial tail."""
+    """Whether a rank has far more than its share of all delays, by the Chernoff bound on a binomial tail."""
     own, everyone, fair = int(is_late[line].sum()), int(is_late.sum()), 1 / len(is_late)
-    if own < 3 or own <= fair * everyone:
+    if own < 3 or own < min(0.8, 3 * fair) * everyone:
         return False
     share = own / everyone
     divergence = share * math.log(share / fair)

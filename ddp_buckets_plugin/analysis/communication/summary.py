@@ -6,6 +6,7 @@ from ddp_buckets_plugin.analysis.communication.activity import RankActivity, ran
 from ddp_buckets_plugin.analysis.communication.arrivals import why_no_arrivals
 from ddp_buckets_plugin.analysis.communication.bandwidth import bandwidth_by_size
 from ddp_buckets_plugin.analysis.communication.bucket_times import UNTIMED_BUCKET, time_buckets
+from ddp_buckets_plugin.analysis.communication.phases import trains
 from ddp_buckets_plugin.analysis.communication.steps import (
     as_step_times,
     describe_steps,
@@ -71,7 +72,7 @@ def summarise_communication(evidence: Evidence) -> CommunicationResult:
         last_bucket_exposed_us=middle.last_bucket_exposed_us if middle else None,
         exposed_wait_us=middle.exposed_wait_us if middle else None,
         on_gpu=any(trace.has_kernels for trace in run.traces.values()),
-        trains=any(phase.kind == "backward" for trace in run.traces.values() for phase in trace.phases),
+        trains=any(map(trains, run.traces.values())),
         unknown=unknown,
     )
     steps = describe_steps(evidence, steady, [step for own in ranks.values() for step in own.steps])

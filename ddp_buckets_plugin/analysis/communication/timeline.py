@@ -5,7 +5,7 @@ from msgspec import Struct
 
 from ddp_buckets_plugin.analysis.communication.activity import RankActivity, rank_activity, unshared_start_us
 from ddp_buckets_plugin.analysis.communication.arrivals import measure_lateness, outliers_and_sample
-from ddp_buckets_plugin.analysis.communication.phases import PHASES, divide_into_phases
+from ddp_buckets_plugin.analysis.communication.phases import PHASES, divide_into_phases, trains
 from ddp_buckets_plugin.analysis.communication.steps import steady_steps, typical_numbers
 from ddp_buckets_plugin.analysis.communication.table import TRUNCATED
 from ddp_buckets_plugin.analysis.communication.traffic import Traffic, describe_traffic, known, rate_of
@@ -156,7 +156,7 @@ def _draw(evidence: Evidence, traffic: Traffic, view: _View, resolution: int) ->
         rank=view.rank,
         step=number,
         duration_us=max([end_us - view.origin_us, *(transfer.end_us for transfer in transfers)]),
-        phases=_phases(trace, view, number),
+        phases=_phases(trace, view, number) if trains(trace) else (),
         transfers=transfers,
         compute=_spans(activity.compute.clipped(start_us, end_us), view.origin_us, gap_us),
         first_iteration=any(one.buckets and not one.steady for one in passes),
@@ -169,7 +169,8 @@ def _fillings(trace: Trace, backward: BackwardPass) -> dict[int, _Filling]:
     """Return the bucket behind each of the pass's positions in ``Trace.collectives``."""
     gradients, own = trace.gradients, slice(backward.first_gradient, backward.end_gradient)
     ready_us = gradients.device_ready_us[own] if trace.has_kernels else gradients.start_us[own]
-    fillings, taken = {}, 0
+    fillings: dict[int, _Filling] = {}
+    taken = 0
     for number, (bucket, positions) in enumerate(zip(backward.buckets, backward.sent_by, strict=True)):
         members = [slot.ready for slot in bucket.slots if slot.ready is not None]
         if positions:

@@ -33,14 +33,11 @@ class Traffic(Struct, frozen=True, kw_only=True):
     link_us: Times
     #: For a bucket, a number that it shares with the rest of its rank's backward pass.
     backward_pass: Numbers
+    is_bucket: Flags
 
     @property
     def calls(self) -> Calls:
         return self.matching.calls
-
-    @property
-    def is_bucket(self) -> Flags:
-        return np.not_equal(self.backward_pass, NO_INDEX)
 
 
 def describe_traffic(evidence: Evidence) -> Traffic:
@@ -70,6 +67,7 @@ def describe_traffic(evidence: Evidence) -> Traffic:
         transfer_us=transfer_us,
         link_us=_share_link(matching, transfer_us, message_bytes),
         backward_pass=np.array(backward_pass, np.int64),
+        is_bucket=np.not_equal(backward_pass, NO_INDEX),
     )
 
 

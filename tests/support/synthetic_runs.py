@@ -1,0 +1,19 @@
+"""Synthetic NCCL jobs, taken through the real reader without touching the disk."""
+
+import io
+import json
+
+from ddp_buckets_plugin.analysis.evidence import gather_evidence
+from ddp_buckets_plugin.model.run import Assumptions, Run
+from ddp_buckets_plugin.traces.reader import read_trace
+from tests.support.nccl_traces import build_traces
+
+
+def evidence_of(job, only=None, link_gbit=None, link_tests=()):
+    traces = {
+        rank: read_trace(io.BytesIO(json.dumps(document).encode()), f"rank{rank}.json")
+        for rank, document in enumerate(build_traces(job))
+        if only is None or rank in only
+    }
+    run = Run(name="synthetic", world_size=job.world_size, traces=traces, link_tests=link_tests)
+    return gather_evidence(run, Assumptions(link_gbit=link_gbit))

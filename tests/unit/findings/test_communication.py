@@ -1,0 +1,126 @@
+import pytest
+from msgspec.structs import replace
+
+from ddp_buckets_plugin.analysis.evidence import gather_evidence
+from ddp_buckets_plugin.findings.communication import communication_findings
+from ddp_buckets_plugin.model.link import LinkSample, LinkTest
+from ddp_buckets_plugin.report.build import build_report
+from tests.support.calls import Script
+from tests.support.nccl_traces import Job, Rank
+from tests.support.shared import DATA, needs_shared, shared_names
+from tests.support.synthetic_runs import evidence_of
+from tests.support.traces import run_of
+
+SLOW_LINK = Job(link_bytes_per_s=1e9)
+
+
+def findings(evidence):
+    return {finding.id: finding for finding in communication_findings(build_report(evidence))}
+
+
+def measured_at(bytes_per_s, world_size=2):
+    job = Job(world_size=world_size, link_bytes_per_s=bytes_per_s)
+    samples = tuple(LinkSample(2**power, job.transfer_us(2**power)) for power in range(10, 31))
+    return (LinkTest(file="a.log", tool="nccl-tests", operation="all_reduce", world_size=world_size, samples=samples),)
+
+
+def test_a_healthy_run_has_no_finding():
+    assert findings(evidence_of(Job(world_size=4, link_bytes_per_s=50e9), link_gbit=400)) == {}
+
+
+def test_a_straggler_is_named_with_its_phase_and_cost_and_not_taken_for_the_link():
+    job = Job(world_size=4, link_bytes_per_s=50e9, ranks={2: Rank(delay_us=9000)})
+
+    found = findings(evidence_of(job, link_gbit=400))
+
+    assert list(found) == ["straggler"]
+    assert (found["straggler"].severity, found["straggler"].ranks) == ("warning", (2,))
+    assert found["straggler"].title == "Rank 2 is late by 9.0 ms a step, in the input phase"
+    assert "last at 9 of 9 collectives, and is late in 3 of 3 steady steps" in found["straggler"].detail
+    assert found["straggler"].cost_us_per_step == pytest.approx(9000, abs=5)
+
+
+def test_two_late_ranks_share_one_finding():
+    job = Job(world_size=6, ranks={1: Rank(delay_us=5000), 4: Rank(delay_us=9000)})
+
+    assert findings(evidence_of(job))["straggler"].ranks == (4, 1)
+
+
+def test_a_delay_of_three_percent_is_no_straggler():
+    assert "straggler" not in findings(evidence_of(Job(ranks={1: Rank(delay_us=800)})))
+
+
+def test_one_step_gives_only_a_hint_of_a_straggler():
+    assert findings(evidence_of(Job(steps=1, ranks={1: Rank(delay_us=20_000)})))["straggler"].severity == "info"
+
+
+def test_exposed_communication_leaves_out_the_last_bucket():
+    found = findings(evidence_of(SLOW_LINK))["exposed-communication"]
+
+    # The second bucket starts when one gradient of 2 ms is left for each parameter of the last.
+    hidden_us = 2000 * len(SLOW_LINK.buckets[2])
+    assert found.severity == "warning"
+    assert found.cost_us_per_step == pytest.approx(SLOW_LINK.transfer_us(SLOW_LINK.bucket_bytes[1]) - hidden_us, abs=5)
+
+
+def test_a_last_bucket_that_cannot_be_split_is_no_finding():
+    job = Job(shapes=((1000,), (4096, 4096)), bucket_lengths=(1, 1), link_bytes_per_s=1e9)
+
+    assert findings(evidence_of(job)) == {}
+
+
+def test_one_bucket_of_many_parameters_asks_for_a_lower_cap():
+    job = Job(shapes=((1024, 1024),) * 8, bucket_lengths=(8,), link_bytes_per_s=1e9)
+
+    assert "Lower `bucket_cap_mb`" in findings(evidence_of(job))["exposed-communication"].fix
+
+
+@pytest.mark.parametrize(("job", "only"), [(SLOW_LINK, [0]), (Job(link_bytes_per_s=1e9, steps=1), None)])
+def test_exposed_communication_is_only_noted_with_ranks_missing_or_one_step(job, only):
+    assert findings(evidence_of(job, only))["exposed-communication"].severity == "info"
+
+
+@pytest.mark.parametrize(("second_host", "severity"), [("node0", "info"), ("node1", "warning")])
+def test_on_the_cpu_exposed_communication_is_a_warning_only_across_hosts(second_host, severity):
+    report = build_report(evidence_of(Job(link_bytes_per_s=1e9, ranks={1: Rank(host=second_host)})))
+    on_cpu = replace(report, communication=replace(report.communication, on_gpu=False))
+
+    assert [finding.severity for finding in communication_findings(on_cpu)] == [severity]
+
+
+def test_a_run_that_only_communicates_has_nothing_to_hide_it_behind():
+    assert findings(gather_evidence(Script(2).jittered(3, [10_000] * 40).run())) == {}
+
+
+def test_low_bandwidth_against_a_measured_link():
+    found = findings(evidence_of(SLOW_LINK, link_tests=measured_at(10e9)))["low-bandwidth"]
+
+    assert (found.severity, found.title) == ("warning", "`nccl:all_reduce` reaches 10% of the link's speed")
+    assert "32 MiB reach a bus bandwidth of 999.4 MB/s, against 9.9 GB/s at that size" in found.detail
+
+
+@pytest.mark.parametrize(
+    "yardstick", [{"link_tests": measured_at(1.8e9)}, {"link_gbit": 16}, {}], ids=["measured", "nominal", "none"]
+)
+def test_a_little_over_half_of_the_yardstick_is_not_low(yardstick):
+    assert "low-bandwidth" not in findings(evidence_of(SLOW_LINK, **yardstick))
+
+
+@pytest.mark.parametrize(
+    ("options", "doubt"),
+    [({"only": [0], "link_gbit": 100}, "Ranks are missing"), ({"link_tests": measured_at(10e9, 8)}, "on 8 ranks")],
+)
+def test_low_bandwidth_in_doubt_is_only_noted(options, doubt):
+    found = findings(evidence_of(SLOW_LINK, **options))["low-bandwidth"]
+
+    assert found.severity == "info"
+    assert doubt in found.detail
+
+
+@needs_shared
+def test_healthy_gloo_runs_from_a_noisy_machine_raise_no_warning():
+    names = [name for name in shared_names("ddp") if name.startswith("small") or name.endswith("50_find_unused")]
+
+    found = {name: findings(gather_evidence(run_of(DATA / "ddp" / name))) for name in names}
+
+    assert [(name, f.title) for name, own in found.items() for f in own.values() if f.severity != "info"] == []

@@ -1,0 +1,141 @@
+import gzip
+
+import pytest
+
+from ddp_buckets_plugin.errors import InputError
+from ddp_buckets_plugin.model.link import LinkSample
+from ddp_buckets_plugin.sidefiles.link_tests import may_be_link_test, read_link_tests
+from ddp_buckets_plugin.sidefiles.probe_results import ProbeResults, ProbeTiming, encode_probe_results
+from tests.support.shared import DATA, needs_shared
+
+SAMPLES = (LinkSample(1024, 20.48), LinkSample(1_048_576, 131.1), LinkSample(67_108_864, 3355.0))
+
+
+def log(middle="sum      -1", factor=1.5, title="", last="0"):
+    """A log of 4 ranks. ``middle`` is the columns between the type and the time."""
+    lines = [
+        title,
+        "# nThread 1 nGpus 4 minBytes 1024 maxBytes 67108864 step: 2(factor) warmup iters: 5 iters: 20 validation: 1",
+        *(f"#  Rank  {n} Group  0 Pid   4242 on    example device  {n} [0x07] Example GPU" for n in range(4)),
+        "#       size         count      type   redop    root     time   algbw   busbw #wrong     time   algbw   busbw",
+        "#        (B)    (elements)                               (us)  (GB/s)  (GB/s)            (us)  (GB/s)  (GB/s)",
+    ]
+    for sample in (LinkSample(0, 9.0), *SAMPLES):
+        algbw = sample.size_bytes / sample.time_us / 1e3
+        times = f"{sample.time_us:8g} {algbw:7.2f} {algbw * factor:7.2f} {last:>6}"
+        lines.append(f"{sample.size_bytes:12} {sample.size_bytes // 4:13}     float {middle:>15} {times} {times}")
+    return "\n".join([*lines, "# Avg bus bandwidth    : 14.0", ""])
+
+
+def read(text, file="test.log"):
+    data = text.encode() if isinstance(text, str) else text
+    return [(test.operation, test.world_size, test.samples) for test in read_link_tests(data, file)]
+
+
+@pytest.mark.parametrize(
+    ("text", "file", "operation"),
+    [
+        (log(), "a.log", "all_reduce"),
+        (log("sum", last="5e-07"), "a.log", "all_reduce"),
+        (log("sum", last="N/A"), "all_gather.log", "all_reduce"),
+        (log("none      -1", 0.75), "a.log", "all_gather"),
+        (log("", 0.75), "alltoall.txt", "all_to_all"),
+        (log(factor=0.75), "a.log", "reduce_scatter"),
+        (log("none       0", 1), "a.log", "broadcast"),
+        (log("sum       0", 1), "a.log", "reduce"),
+        (log(factor=1), "a.log", "send_recv"),
+        (log("none      -1", 0.75, "# Collective test starting: alltoall_perf"), "a.log", "all_to_all"),
+        (log(factor=0.75, title="$ ./build/reduce_scatter_perf -b 1K -e 64M -g 4"), "a.log", "reduce_scatter"),
+    ],
+    ids=lambda value: value if len(value) < 20 else "",
+)
+def test_every_layout_of_columns_gives_the_same_times_and_its_operation(text, file, operation):
+    assert read(text, file) == [(operation, 4, SAMPLES)]
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        pytest.param(log().replace("\n", "\r\n").encode("utf-16"), id="PowerShell"),
+        pytest.param("".join(f"0: {line}\n" for line in log().splitlines()), id="srun --label"),
+        pytest.param("".join(f"[1,0]<stdout>:{line}\n" for line in log().splitlines()), id="mpirun --tag-output"),
+        pytest.param(f"Here is what I get:\n```\n{log()}```\n", id="forum post"),
+        pytest.param("\n".join(" ".join(line.split()) for line in log().splitlines()), id="spaces collapsed"),
+        pytest.param(log().replace("-1 ", "-1node:1:2 [0] NCCL INFO Connected all rings\n ", 2), id="debug in a row"),
+        pytest.param(log() + "   134217728      33554432     float     sum      -1   67", id="cut in a row"),
+        pytest.param("\n".join(log().splitlines()[6:]), id="without its head"),
+    ],
+)
+def test_a_log_reads_the_same_however_it_was_saved(saved):
+    data = saved if isinstance(saved, bytes) else saved.encode()
+
+    assert may_be_link_test("output.txt", data[:1024])
+    assert read(data) == [("all_reduce", 4, SAMPLES)]
+
+
+def test_one_file_can_hold_several_tests():
+    assert [operation for operation, *_ in read(log() + log("none      -1", 0.75))] == ["all_reduce", "all_gather"]
+
+
+def test_a_failed_test_is_named():
+    with pytest.raises(InputError, match=r"failed\.log .* no timed message"):
+        read("\n".join(log().splitlines()[:8]) + "\nTest NCCL failure common.cu:954", "failed.log")
+
+
+def test_a_test_that_cannot_be_told_asks_for_its_name():
+    with pytest.raises(InputError, match="in the file's name"):
+        read(log("", 1))
+
+
+def test_a_training_log_is_no_link_test():
+    assert read("node:1:1 [0] NCCL INFO Using network IB\n100 200 loss 0.52 0.61 0.70 12\n", "nccl.log") == []
+
+
+@pytest.mark.parametrize(
+    ("name", "head"),
+    [
+        ("nccl_rank0", b'{"schemaVersion": 1, "NCCL version": 2}'),
+        ("nccl_rank0", b' [\n{"name": "nccl:all_reduce"}'),
+        ("nccl_rank0", gzip.compress(b"{}")),
+        ("nvidia-smi.nccl-host.txt", b"| NVIDIA-SMI 550"),
+        ("notes.txt", b"nothing of interest"),
+    ],
+)
+def test_traces_and_other_files_are_left_alone(name, head):
+    assert not may_be_link_test(name, head)
+
+
+def probe_file(**timings_us):
+    timings = tuple(
+        ProbeTiming(
+            operation="send_recv", contents=name, size_bytes=64, time_us=us, fastest_us=us, slowest_us=us, first_us=us
+        )
+        for name, us in timings_us.items()
+    )
+    return encode_probe_results(ProbeResults(backend="gloo", world_size=2, timings=timings))
+
+
+def test_the_probes_yardstick_is_its_random_data():
+    data = probe_file(zeros=5.0, random=7.0)
+
+    assert may_be_link_test("renamed.json", data[:100])
+    assert read(data) == [("send_recv", 2, (LinkSample(64, 7.0),))]
+
+
+@pytest.mark.parametrize(
+    "data", [probe_file(random=7.0)[:-20], probe_file(random=0.0), probe_file(random=7.0).replace(b": 1,", b": 2,", 1)]
+)
+def test_an_unusable_result_of_the_probe_is_named(data):
+    with pytest.raises(InputError, match=r"probe\.json"):
+        read(data, "probe.json")
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("name", "operation", "time_us"),
+    [("nccl_allreduce.log", "all_reduce", 63896), ("nccl_allgather.log", "all_gather", 33646)],
+)
+def test_public_logs(name, operation, time_us):
+    ((found, world_size, samples),) = read((DATA / "nccl-tests" / name).read_bytes())
+
+    assert (found, world_size, samples[-1]) == (operation, 8, LinkSample(8 << 30, time_us))

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import os
 import re
-import tempfile
 import zlib
 from pathlib import Path
 from typing import TypeVar
@@ -78,7 +77,7 @@ class Cache:
             return False
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            self._write(self._folder, key, payload)
+            _write(self._folder, key, payload)
         except OSError:
             return False
         self._bytes_until_trim -= len(payload)
@@ -89,17 +88,17 @@ class Cache:
                 _trim(self._folder, self._max_bytes - self._bytes_until_trim)
         return True
 
-    @staticmethod
-    def _write(folder: Path, key: str, payload: bytes) -> None:
-        """Readers see the whole entry or none of it."""
-        descriptor, partial = tempfile.mkstemp(".part", f"{key}.", folder)
-        try:
-            with os.fdopen(descriptor, "wb") as stream:
-                stream.write(_checksum(key, payload))
-                stream.write(payload)
-            Path(partial).replace(folder / f"{key}.entry")
-        finally:
-            Path(partial).unlink(missing_ok=True)
+
+def _write(folder: Path, key: str, payload: bytes) -> None:
+    """Readers see the whole entry or none of it. Its permissions follow the umask, so a team can share a cache."""
+    partial = folder / f"{key}.{os.urandom(8).hex()}.part"
+    try:
+        with partial.open("xb") as stream:
+            stream.write(_checksum(key, payload))
+            stream.write(payload)
+        partial.replace(folder / f"{key}.entry")
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _checksum(key: str, payload: bytes | memoryview) -> bytes:

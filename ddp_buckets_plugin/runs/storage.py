@@ -21,7 +21,8 @@ def absolute(logdir: str) -> str:
     logdir = logdir.removeprefix("file://")
     if is_remote(logdir):
         return logdir.rstrip("/")
-    return os.path.normpath(Path.cwd() / os.path.expanduser(logdir))  # noqa: PTH111 (Path's raises on ~nobody)
+    # pathlib would resolve links, and raise on a folder named like ~nobody.
+    return os.path.abspath(os.path.expanduser(logdir))  # noqa: PTH100, PTH111
 
 
 def parent(location: str) -> str:

@@ -3,6 +3,7 @@
 import atexit
 import logging
 import math
+import threading
 
 from msgspec import Struct
 from werkzeug import Request, Response
@@ -37,6 +38,8 @@ class Routes:
         self._catalog = catalog
         self._logdir = logdir
         self._store = Store(catalog, _limits(flags), getattr(flags, "ddp_buckets_jobs", None) or default_jobs())
+        # torch-tb-profiler takes five times a trace's size in memory, so its tables are made one at a time.
+        self._peer_lock = threading.Lock()
         atexit.register(self._store.close)
 
     def respond(self, route: str, request: Request) -> Response:
@@ -91,7 +94,8 @@ class Routes:
         if not report.ranks:
             raise UsageError(f"No trace of {report.name} could be read.")
         ranks = (queries.asked_rank(report, params), report.buckets.rank, report.ranks[0].rank)
-        return peer_table(job.request.files.location, report, next(rank for rank in ranks if rank is not None))
+        with self._peer_lock:
+            return peer_table(job.request.files.location, report, next(rank for rank in ranks if rank is not None))
 
     def _export(self, params: Params) -> Export:
         analysed = self._analysed("run", params)

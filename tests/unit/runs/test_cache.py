@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -89,11 +90,10 @@ def test_a_cache_that_cannot_be_made_is_done_without(folder, logs):
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
 def test_a_failed_write_leaves_nothing_behind(folder, logs, monkeypatch, code):
-    def refuse(descriptor, _mode):
-        os.close(descriptor)
+    def refuse(*_):
         raise OSError(code, os.strerror(code))
 
-    monkeypatch.setattr(os, "fdopen", refuse)
+    monkeypatch.setattr(Path, "replace", refuse)
 
     assert len(only_report(logs).ranks) == 2
     assert list(folder.iterdir()) == []

@@ -26,7 +26,6 @@ LARGEST_ERROR = 0.10
 WIDTH = 1536
 LAYERS = 6
 TRACED_STEPS = 3
-_LIMIT_LOOPBACK = "ip link set lo up mtu 9000 && tc qdisc add dev lo root tbf rate {}mbit burst 256kb latency 100ms"
 
 
 def job(folder: Path) -> None:
@@ -57,18 +56,26 @@ def _report_readings(run: RunReport) -> Iterator[tuple[str, float]]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.link", description=__doc__)
-    parser.add_argument("--mbit", type=int, nargs="+", default=[500, 2000], help="the rates (default: 500 2000)")
+    parser.add_argument("--mbit", type=int, nargs="+", default=[400, 1000], help="the rates (default: 400 1000)")
     parser.add_argument("--record", type=Path, metavar="DIR", help="only record into DIR, on the link as it is")
+    parser.add_argument(
+        "--slow-link",
+        type=Path,
+        default=Path(__file__).resolve().parents[2] / "shared" / "tools" / "slow_link",
+        help="the tool that runs a command on a limited loopback",
+    )
     args = parser.parse_args()
     if args.record:
         run_on_ranks(functools.partial(job, args.record))
         return 0
+    if not args.slow_link.is_file():
+        parser.error(f"there is no {args.slow_link}")
     errors = []
     print("| Link | Reading | MB/s | Expected | Error |\n|---|---|---|---|---|")
     for mbit in args.mbit:
         with tempfile.TemporaryDirectory() as folder:
-            limited = ["unshare", "--net", "sh", "-c", f'{_LIMIT_LOOPBACK.format(mbit)} && exec "$@"', "sh"]
-            subprocess.run([*limited, sys.executable, "-m", "benchmarks.link", "--record", folder], check=True)
+            record = [sys.executable, "-m", "benchmarks.link", "--record", folder]
+            subprocess.run([args.slow_link, f"{mbit}mbit", *record], check=True)
             for name, bytes_per_s in readings(Path(folder)):
                 expected = mbit * 1e6 / 8 / (2 if "all_reduce" in name else 1)
                 errors.append(bytes_per_s / expected - 1)

@@ -1,6 +1,6 @@
 """``exposed-communication``: transfers that no compute hides, beyond the last bucket, which nothing can hide."""
 
-from ddp_buckets_plugin.model.units import format_bytes, format_time
+from ddp_buckets_plugin.model.units import format_bytes, format_rate, format_time
 from ddp_buckets_plugin.schema.report import Finding, RunReport
 
 #: Shares of the step.
@@ -59,8 +59,10 @@ def _detail(report: RunReport, splittable: bool, shares_cores: bool) -> str:
         sentences.append(f"{format_time(wait_us)} of waiting for other ranks is left out as well.")
     elif wait_us is None:
         sentences.append("Ranks are missing, so some of it may be waiting for a slower one.")
+    if communication.bandwidth and (series := communication.bandwidth[0]).fit and not series.lower_bound:
+        sentences.append(f"`{series.name}` runs at a bus bandwidth of {format_rate(series.fit.busbw_bytes_per_s)}.")
     if shares_cores:
-        sentences.append("On one host's CPU, gloo shares its cores with the model, so this is to be expected.")
+        sentences.append("On one host's CPU, gloo shares its cores with the model, so some of this is normal.")
     return " ".join(sentences)
 
 

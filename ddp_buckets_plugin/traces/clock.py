@@ -29,4 +29,4 @@ def rebase(collected: Collector) -> int:
         column -= origin_us
         # Traces count whole nanoseconds; this drops the error of holding them in a double.
         column.round(3, out=column)
-    return origin_us
+    return collected.shift_us + origin_us

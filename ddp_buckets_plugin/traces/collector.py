@@ -1,5 +1,6 @@
 """Turn batches of events into columns. This runs for every event, so it works in bulk."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import compress
@@ -23,6 +24,8 @@ from ddp_buckets_plugin.traces.vocabulary import (
 
 #: Gives the JSON of the ``args`` of the operators at some positions.
 _ArgsSource = Callable[[NDArray[np.intp]], Sequence[Raw | bytes]]
+
+_FIRST_TIME = re.compile(rb'"ts"\s*:\s*"?([1-9]\d*)(\.)?')
 
 _launch_args = ArgsDecoder(kineto.LaunchArgs)
 _kernel_args = ArgsDecoder(kineto.KernelArgs)
@@ -54,6 +57,8 @@ class Collector:
         self.memory = Table(time="d", size="q", allocated="q", reserved="q", device_type="i", device="i")
         self.pid: int | None = None
         self.has_categories = False
+        #: What was subtracted from all times.
+        self.shift_us = 0
         self._may_have_stacks = may_have_stacks
         self._threads = Threads()
         self._heads = Table(thread="i", name="i")
@@ -69,6 +74,12 @@ class Collector:
         }
 
     def add(self, batch: Batch) -> None:
+        if not (
+            self.operators.rows or self.kernels.rows or self.memory.rows or self.launches.rows or self.modules.rows
+        ):
+            self.shift_us = _coarse_origin_us(batch)
+        if self.shift_us:
+            batch.shift_exactly(self.shift_us)
         by_category: defaultdict[str | None, list[Event]] = defaultdict(list)
         for event in batch.events:
             by_category[event.cat].append(event)
@@ -171,6 +182,12 @@ class Collector:
             [args.device_type for args in details],
             [args.device for args in details],
         )
+
+
+def _coarse_origin_us(batch: Batch) -> int:
+    """Return a time well before the events if theirs count from 1970 with decimals, which a double cannot hold."""
+    first = _FIRST_TIME.search(batch.text)
+    return int(first[1]) - 10**9 if first and first[2] and len(first[1]) == 16 else 0
 
 
 def _process_of(event: Event, batch: Batch) -> int | None:

@@ -17,12 +17,13 @@ from ddp_buckets_plugin.traces.skim import Skimmer
 from ddp_buckets_plugin.traces.syntax import check_nesting, open_depth, scan_value
 
 _EVENTS_START = re.compile(rb'"traceEvents"\s*:\s*\[')
-_BETWEEN_EVENTS = re.compile(rb'\}\s*,(?=\s*\{\s*")')
+_BETWEEN_EVENTS = re.compile(rb'\}\s*,(?=\s*\{\s*["}])')
 _SEPARATOR = re.compile(rb"[\s,]*")
 #: Where a damaged event may end: before the next one, or (group 1) at the end of the array.
 _AFTER_EVENT = re.compile(rb'\}(?=\s*,\s*\{\s*"(?:ph|name|cat|args|ts|dur|pid|tid|id|bp|s)"\s*:|\s*,?\s*(\]))')
+_AFTER_STRAY = re.compile(rb",\s*\{|\]")
 _KEY = re.compile(rb'"(\w+)"\s*:\s*')
-#: Bounds the work on a damaged event, or header, that is full of false ends.
+#: Bounds the work on text that is full of false ends.
 _MAX_TRIES = 16
 #: Up to here every byte is checked, so that any fault in a small trace is reported.
 SKIM_AFTER_BYTES = 2 * MIB
@@ -54,7 +55,7 @@ class Document:
         self.is_json = self._pending.startswith((b"{", b"["))
         if self._pending.startswith(b"["):
             self.is_bare_array, self._pending = True, self._pending[1:]
-            return True
+            return self._pending.lstrip()[:1] in b"{"
         if not self.is_json:
             return False
         while not self._read_header():
@@ -68,9 +69,9 @@ class Document:
     def batches(self) -> Iterator[Batch]:
         """Yield all events, then read the keys that follow them."""
         while not self._array_closed:
-            more = self._read_more()
-            yield (more and (self._take_skimmed() or self._take_guessed())) or self._take_walked()
-            if not more:
+            batch = self._take_skimmed() or self._take_guessed()
+            yield batch or self._take_walked()
+            if not (self._array_closed or self._read_more() or batch):
                 break
         self._damage.truncated = not (self._array_closed and self._read_footer())
 
@@ -79,7 +80,7 @@ class Document:
         held_bytes = len(self._pending)
         if held_bytes > self._limits.event_bytes:
             limit = format_bytes(self._limits.event_bytes)
-            raise OverLimitError(f"one of its events or top-level keys is longer than the limit of {limit}")
+            raise OverLimitError(f"an event or top-level key is longer than the limit of {limit} (`--max-event-mib`)")
         wanted_bytes = max(1, min(held_bytes, self._limits.event_bytes + 1 - held_bytes))
         pieces = [self._pending]
         while wanted_bytes > 0 and (block := next(self._blocks, None)) is not None:
@@ -147,18 +148,15 @@ class Document:
         return taken[0]
 
     def _take_guessed(self) -> Batch | None:
-        position = len(self._pending)
-        while (position := self._pending.rfind(b"}", 0, position)) >= 0:
-            if cut := _BETWEEN_EVENTS.match(self._pending, position):
-                batch = decode_batch(b"".join((b"[", memoryview(self._pending)[: position + 1], b"]")))
-                if batch:
-                    # Measuring all text would add a fifth to the time, and the decoder itself stops harmful depths.
-                    if not self._decoded_bytes:
-                        check_nesting(batch.text, 1, self._limits.nesting)
-                    self._decoded_bytes += position
-                    self._pending = self._pending[cut.end() :]
-                return batch
-        return None
+        cut = _last_cut(self._pending)
+        batch = decode_batch(b"".join((b"[", memoryview(self._pending)[: cut.start() + 1], b"]"))) if cut else None
+        if cut and batch:
+            # Measuring all text would double the time, and the decoder itself stops at a depth that could do harm.
+            if not self._decoded_bytes:
+                check_nesting(batch.text, 1, self._limits.nesting)
+            self._decoded_bytes += cut.end()
+            self._pending = self._pending[cut.end() :]
+        return batch
 
     def _take_walked(self) -> Batch:
         """Take every event that has arrived whole."""
@@ -191,9 +189,12 @@ class Document:
                 event = self._mended(event)
                 self._damage.losses += not event
             return event, end
+        if whole and _AFTER_STRAY.match(text, stop):
+            self._damage.losses += 1
+            return b"", stop
+        if stop == len(text):
+            return None
         for tries, after in enumerate(_AFTER_EVENT.finditer(text, max(start, stop - 1))):
-            if stop == len(text):
-                break
             event = self._mended(text[start : after.end()]) if tries < _MAX_TRIES else b""
             if event or not after[1]:
                 self._damage.losses += not event
@@ -206,3 +207,14 @@ class Document:
             return b""
         self._damage.repairs += 1
         return event
+
+
+def _last_cut(text: bytes) -> re.Match[bytes] | None:
+    position = len(text)
+    for _ in range(_MAX_TRIES):
+        position = text.rfind(b"}", 0, position)
+        if position < 0:
+            break
+        if cut := _BETWEEN_EVENTS.match(text, position):
+            return cut
+    return None

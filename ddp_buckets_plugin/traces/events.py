@@ -1,6 +1,8 @@
 """Kineto's events as they are decoded. Each field costs time on every event, so these hold only what is used."""
 
+import math
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -59,6 +61,17 @@ class Batch(Struct):
     def process_ids(self) -> list[bytes]:
         """Return the JSON of each event's ``pid``, which is needed too seldom to decode with the rest."""
         return [bytes(event.pid) for event in _decode_processes(self.text)]
+
+    def shift_exactly(self, by_us: int) -> None:
+        """Subtract from each event's time as it was written, before a double rounds it."""
+        for event, exact in zip(self.events, _decode_exact_times(self.text), strict=True):
+            # A time of 0 stays the mark of a kernel without one.
+            if event.ts and exact.ts and math.isfinite(event.ts):
+                event.ts = float(exact.ts - by_us)
+
+
+class _ExactTime(Struct, gc=False):
+    ts: Decimal | None = None
 
 
 class _Process(Struct, gc=False):
@@ -159,3 +172,4 @@ def decode_leniently(text: Raw | bytes, kind: type[Args]) -> Args:
 _decode_events = msgspec.json.Decoder(list[Event], strict=False).decode
 decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
 _decode_processes = msgspec.json.Decoder(list[_Process]).decode
+_decode_exact_times = msgspec.json.Decoder(list[_ExactTime]).decode

@@ -88,7 +88,7 @@ def read_record(members: dict[str, bytes], file: str) -> Record | Problem | None
     try:
         return decode_record(_member(members, _RECORD_KEY, dict))
     except InputError as error:
-        return Problem("bad-record", file, f"The recorder's record in {file} is left out: {error}")
+        return Problem("bad-record", file, f"{file} is read as a plain trace, because {error}.")
 
 
 def _member(members: dict[str, bytes], key: str, kind: type[Value]) -> Value | None:

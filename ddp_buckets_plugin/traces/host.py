@@ -65,10 +65,14 @@ class Host:
 
     def first_tensors(self, rows: Rows) -> NDArray[np.int32]:
         """Return the number in ``tensors`` of each operator's first input."""
-        numbers, positions = np.unique(self._input_numbers(rows), return_inverse=True)
-        inputs = [self._parsed(number) for number in numbers.tolist()]
-        tensors = [self.tensors[each[0][0]] if each and each[0] else NO_INDEX for each in inputs]
-        return np.array(tensors, np.int32)[positions]
+        numbers, firsts, positions = np.unique(self._input_numbers(rows), return_index=True, return_inverse=True)
+        tensors = np.full(len(numbers), NO_INDEX, np.int32)
+        # Numbered by first use, so that the result does not depend on the order of the file.
+        for position in np.argsort(firsts).tolist():
+            inputs = self._parsed(int(numbers[position]))
+            if inputs and inputs[0]:
+                tensors[position] = self.tensors[inputs[0][0]]
+        return tensors[positions]
 
     def _input_numbers(self, rows: Rows) -> NDArray[Any]:
         return look_up(self.collected.shapes["row"], self.collected.shapes["inputs"], rows)

@@ -19,7 +19,7 @@ from ddp_buckets_plugin.traces.gradients import read_gradients
 from ddp_buckets_plugin.traces.header import may_have_stacks, read_header, read_record
 from ddp_buckets_plugin.traces.host import Host
 from ddp_buckets_plugin.traces.phases import inferred_steps, marked_steps, read_phases
-from ddp_buckets_plugin.traces.sniff import has_trace_name
+from ddp_buckets_plugin.traces.sniff import has_trace_name, has_trace_suffix
 from ddp_buckets_plugin.traces.source import text_blocks
 from ddp_buckets_plugin.traces.vocabulary import Role
 
@@ -36,7 +36,9 @@ def read_trace(stream: BinaryIO, file: str, limits: Limits = _DEFAULT_LIMITS) ->
     ``file`` is the name to report. The stream is read once, from where it stands, and need not seek.
     """
     damage = Damage()
-    document = Document(text_blocks(stream, limits, damage, BLOCK_BYTES), limits, damage)
+    # An event's size is checked between blocks.
+    block_bytes = min(BLOCK_BYTES, limits.event_bytes // 8 + 1)
+    document = Document(text_blocks(stream, limits, damage, block_bytes), limits, damage)
     try:
         has_events = document.open()
         collected = Collector(may_have_stacks(document.members))
@@ -52,16 +54,17 @@ def read_trace(stream: BinaryIO, file: str, limits: Limits = _DEFAULT_LIMITS) ->
 
 
 def _explain_nothing(document: Document, has_events: bool, damage: Damage, file: str) -> Problem | None:
-    if not (has_trace_name(file) or _KINETO_KEYS & document.members.keys()):
+    is_kineto = has_trace_suffix(file) or bool(_KINETO_KEYS & document.members.keys())
+    if not (is_kineto or has_trace_name(file)):
         return None
     if damage.corrupt:
         return Problem("unreadable", file, f"{file} is damaged gzip data. Copy it again.")
     if damage.truncated:
         state = "is empty" if document.is_empty else "stops before its first operator"
         return Problem("truncated", file, f"{file} {state}: it is still being written, or the job was interrupted.")
-    if not document.is_json:
+    if is_kineto and not document.is_json:
         return Problem("unreadable", file, f"{file} is named like a trace, but is neither JSON nor gzipped JSON.")
-    if has_events and not document.is_bare_array:
+    if is_kineto and has_events and not document.is_bare_array:
         message = f"{file} has no PyTorch operators or kernels. Check the profiler's `schedule` and `activities`."
         return Problem("unreadable", file, message)
     return None

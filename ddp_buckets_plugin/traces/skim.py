@@ -24,7 +24,7 @@ Array = NDArray[Any]
 
 #: The line break in the lead proves that its brace lies outside any string.
 _TEMPLATE = re.compile(
-    rb'(?P<lead>\{\r?\n {4,16}"ph": ")X",[^{}]{1,200}?"ts": (?P<timestamp>\d{1,18}\.\d{3},\s{1,20}"dur": )'
+    rb'(?P<lead>\{\r?\n {4,16}"ph": ")X",[^{}]{1,200}?"ts": (?P<timestamp>\d{1,14}\.\d{3},\s{1,20}"dur": )'
     rb'\d+(?P<fraction>\.\d{3}\s{0,20},\s{1,20}"args": )\{[^{}]*(?P<ending>\}\s{1,20}\},\s{1,20})\{'
 )
 _HEAD_BYTES = 192

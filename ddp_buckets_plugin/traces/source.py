@@ -37,7 +37,8 @@ def text_blocks(stream: BinaryIO, limits: Limits, damage: Damage, block_bytes: i
     for block in blocks:
         total_bytes += len(block)
         if total_bytes > limits.trace_bytes:
-            raise OverLimitError(f"it holds more than the limit of {format_bytes(limits.trace_bytes)} of JSON")
+            limit = format_bytes(limits.trace_bytes)
+            raise OverLimitError(f"it holds more than the limit of {limit} of JSON (`--max-trace-gib`)")
         yield block
 
 
@@ -80,7 +81,7 @@ def _inflated(blocks: Iterator[bytes], limits: Limits, damage: Damage, block_byt
             if inflated_bytes > max(limits.event_bytes, MAX_INFLATION * packed_bytes):
                 raise OverLimitError(
                     f"it inflates to more than {MAX_INFLATION} times its size and past "
-                    f"{format_bytes(limits.event_bytes)}, which no profiler's trace does"
+                    f"{format_bytes(limits.event_bytes)} (`--max-event-mib`), which no profiler's trace does"
                 )
             yield text
             data = inflater.unused_data if inflater.eof else inflater.unconsumed_tail

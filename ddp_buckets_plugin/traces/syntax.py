@@ -1,17 +1,19 @@
 """Questions about JSON text that are answered without building its values."""
 
 import re
-from itertools import accumulate
 
 import msgspec
+import numpy as np
 from msgspec import Raw
 
 from ddp_buckets_plugin.traces.damage import OverLimitError
 
 _skip_value = msgspec.json.Decoder(Raw).decode
 _FAULT_POSITION = re.compile(r"\(byte (\d+)\)")
+#: Counting brackets settles the depth of a usual event sooner than measuring it.
+_SHORT_BYTES = 4096
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'{}[]"'))
-_OPENERS = frozenset(b"{[")
+_DEPTH_STEPS = bytes.maketrans(b"{[}]", b"\x01\x01\xff\xff")
 
 
 def scan_value(text: bytes, start: int) -> tuple[bool, int]:
@@ -35,7 +37,9 @@ def scan_value(text: bytes, start: int) -> tuple[bool, int]:
 
 def brackets(text: bytes) -> bytes:
     """Return the brackets that lie outside strings."""
-    marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    if b"\\" in text:
+        text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = text.translate(None, _NOT_STRUCTURE)
     return re.sub(rb'"[^"]*"?', b"", marks.replace(b'""', b""))
 
 
@@ -46,8 +50,8 @@ def open_depth(text: bytes) -> int:
 
 def check_nesting(text: bytes, depth: int, limit: int) -> None:
     """Refuse text that, itself ``depth`` levels down, goes deeper than ``limit``."""
-    if depth + text.count(b"{") + text.count(b"[") <= limit:
+    if len(text) < _SHORT_BYTES and depth + text.count(b"{") + text.count(b"[") <= limit:
         return
-    steps = (1 if mark in _OPENERS else -1 for mark in brackets(text))
-    if any(level > limit for level in accumulate(steps, initial=depth)):
-        raise OverLimitError(f"its JSON is nested deeper than the limit of {limit} levels")
+    steps = np.frombuffer(brackets(text).translate(_DEPTH_STEPS), np.int8)
+    if depth + steps.cumsum(dtype=np.int32).max(initial=0) > limit:
+        raise OverLimitError(f"its JSON is nested deeper than the limit of {limit} levels (`--max-nesting`)")

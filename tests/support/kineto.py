@@ -20,11 +20,14 @@ class Events:
         """The host's events, then the device's, which is the order that Kineto writes them in."""
         return self._host + self._device
 
+    def document(self, **header):
+        return {**header, "baseTimeNanoseconds": BASE_NS, "traceEvents": self.all()}
+
     def add(self, cat, name, start_us, end_us, dims=None, args=None):
         """Write a host span. ``dims`` holds a shape, or a list of shapes, for each argument."""
         args = {"External id": self._new_id(), **(args or {})}
         if dims is not None and self._record_shapes:
-            types = ["TensorList" if each and isinstance(each[0], list) else self._element_type for each in dims]
+            types = [self._type_of(each) for each in dims]
             args = {"Input type": types, "Input Dims": [list(each) for each in dims], **args}
         self._host.append(self._span(cat, name, self.pid, self.thread, start_us, end_us, args))
 
@@ -77,6 +80,9 @@ class Events:
     def _span(self, cat, name, pid, tid, start_us, end_us, args):
         times = {"ts": self._time(start_us), "dur": round(end_us - start_us, 3)}
         return {"ph": "X", "cat": cat, "name": name, "pid": pid, "tid": tid, **times, "args": args}
+
+    def _type_of(self, dims):
+        return "" if not dims else "TensorList" if isinstance(dims[0], list) else self._element_type
 
     def _time(self, time_us):
         return round(self._zero_us + time_us, 3)

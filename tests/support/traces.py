@@ -1,9 +1,13 @@
 """Traces and runs for tests, read in this process and without a cache."""
 
+import io
+import json
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
+from ddp_buckets_plugin.model.limits import Limits
 from ddp_buckets_plugin.model.run import Run
 from ddp_buckets_plugin.model.trace import Activity, Allocations, Gradients, ReducerEvents, Trace, TraceHeader
 from ddp_buckets_plugin.traces.reader import read_trace
@@ -16,6 +20,20 @@ def read(path):
         trace = read_trace(stream, path.name)
     assert isinstance(trace, Trace), f"{path}: {trace}"
     return trace
+
+
+def read_data(data, name="rank0.pt.trace.json", **limits):
+    """Whatever the reader makes of some bytes, or of an object as JSON."""
+    data = data if isinstance(data, bytes) else json.dumps(data).encode()
+    return read_trace(io.BytesIO(data), name, Limits(**limits))
+
+
+def figures(trace):
+    """All that a trace says but its file and problems, in a form that can be compared."""
+    assert isinstance(trace, Trace), trace
+    bare = msgspec.structs.replace(trace, file="", problems=())
+    # Through JSON, which turns NaN into None.
+    return json.loads(msgspec.json.encode(bare, enc_hook=np.ndarray.tolist))
 
 
 def run_of(folder):

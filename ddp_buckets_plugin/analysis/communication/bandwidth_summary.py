@@ -34,7 +34,9 @@ def describe_bandwidth(bandwidth: Bandwidth, operation: str, rate_as_called: flo
 def format_gbit(bytes_per_s: float) -> str:
     """Write a rate in the unit that links are sold in."""
     gbit = bytes_per_s * 8 / 1e9
-    return f"{gbit:,.0f} Gbit/s" if gbit >= 100 else f"{gbit:.3g} Gbit/s" if gbit >= 0.01 else "under 0.01 Gbit/s"
+    if gbit < 1:
+        return f"{gbit * 1e3:.{0 if gbit >= 0.01 else 2}f} Mbit/s"
+    return f"{gbit:,.0f} Gbit/s" if gbit >= 100 else f"{gbit:.3g} Gbit/s"
 
 
 def _rate(bandwidth: Bandwidth, point: SizePoint) -> str:

@@ -14,8 +14,8 @@ from ddp_buckets_plugin.recorder import internals
 from ddp_buckets_plugin.recorder.gaps import Gaps
 from ddp_buckets_plugin.recorder.parameters import ReadyOrder, list_parameters
 
-#: The reducer has reported its layout by its fourth synchronised pass, if it is going to.
-_PASSES_TO_SETTLE = 5
+#: The reducer has reported its layout before its sixth synchronised pass, if it is going to.
+_PASSES_TO_SETTLE = 6
 
 
 class WrapperWatch:
@@ -35,37 +35,46 @@ class WrapperWatch:
         )
         self._reduced = [position for position, (_, parameter) in enumerate(listed) if parameter.in_reducer]
         self._indices_agree = self._check_parameter_count(ddp)
-        self._ready = ReadyOrder(())
-        self.refresh()
-        if self._described.has_reducer:
-            with gaps.attempt("the order in which gradients become ready"):
-                self._ready = ReadyOrder((position, tensors[position]) for position in self._reduced)
-                weakref.finalize(ddp, self._ready.close)
-            with gaps.attempt("the reducer's buckets"):
-                self._read_initial_layout(ddp, tensors)
+        self._ready: ReadyOrder | None = None
+        self._refresh()
+        with gaps.attempt("the reducer's buckets"):
+            self._read_initial_layout(ddp, tensors)
 
     def describe(self) -> RecordedWrapper:
-        self.refresh()
-        return replace(self._described, ready_order=self._ready.positions or self._described.ready_order)
+        self._refresh()
+        if self._described.ready_order or self._ready is None:
+            return self._described
+        return replace(self._described, ready_order=self._ready.positions)
 
     def before_forward(self, ddp: DistributedDataParallel, pass_number: int) -> None:
         self.first_pass, self.last_pass = self.first_pass or pass_number, pass_number
-        if self._synchronised_passes > _PASSES_TO_SETTLE:
-            return
-        # The reducer rebuilds from the order of its first synchronised pass, so that is the one to keep.
-        if self._last_pass_synchronised and self._ready.positions:
-            self._ready.close()
-        elif not self._synchronised_passes:
-            self._ready.restart()
-        self._last_pass_synchronised = bool(ddp.require_backward_grad_sync)
-        if self._last_pass_synchronised:
+        synchronised = bool(ddp.require_backward_grad_sync)
+        if synchronised and self._synchronised_passes < _PASSES_TO_SETTLE:
             self._synchronised_passes += 1
-            # The wrapper may be gone by the time that a window closes.
-            self.refresh()
-        if self._synchronised_passes > _PASSES_TO_SETTLE:
-            self._ready.close()
+            self._refresh()  # The wrapper may be gone by the time that a window closes.
+        with self._gaps.attempt("the order in which gradients become ready"):
+            self._follow_ready_order(ddp)
+        self._last_pass_synchronised = synchronised
 
-    def refresh(self) -> None:
+    def _follow_ready_order(self, ddp: DistributedDataParallel) -> None:
+        """Hook the parameters only for a window that comes before the reducer reports the order itself.
+
+        Even a hook that has been removed makes its parameter take the interpreter's lock in every backward pass.
+        """
+        if self._ready is None:
+            if self._described.has_reducer and not self._described.ready_order and internals.is_profiling():
+                tensors = dict(ddp.module.named_parameters())
+                names = {position: self._described.parameters[position].name for position in self._reduced}
+                self._ready = ReadyOrder((position, tensors[name]) for position, name in names.items())
+                weakref.finalize(ddp, self._ready.close)
+        elif not self._last_pass_synchronised:
+            self._ready.restart()  # The reducer rebuilds from the order of its first synchronised pass.
+        elif self._ready.positions:
+            self._described = self.describe()
+            self._ready.close()
+            self._ready = None
+
+    def _refresh(self) -> None:
         ddp = self.ddp()
         if ddp is None:
             return
@@ -93,14 +102,14 @@ class WrapperWatch:
         if not self._indices_agree or not self._described.has_reducer:
             return
         if order := _numbers(data.get("prev_iteration_grad_ready_order_indices", "")):
-            self._described = replace(self._described, ready_order=self._positions(list(dict.fromkeys(order))))
+            self._described = replace(self._described, ready_order=self._positions(_last_occurrences(order)))
         if rebuilt := data.get("rebuilt_per_bucket_param_indices"):
             buckets = tuple(self._positions(_numbers(bucket)) for bucket in rebuilt.split(","))
             self._described = replace(self._described, buckets=buckets)
 
     def _read_initial_layout(self, ddp: DistributedDataParallel, tensors: Sequence[torch.Tensor]) -> None:
         """A reducer that never rebuilds reports only its buckets' sizes. Those confirm the repeated assignment."""
-        if not internals.keeps_initial_layout(ddp) or not self._indices_agree:
+        if not (self._described.has_reducer and self._indices_agree and internals.keeps_initial_layout(ddp)):
             return
         parameters = self._described.parameters
         indices = internals.initial_buckets(
@@ -130,6 +139,10 @@ class WrapperWatch:
 
 def _numbers(text: str) -> list[int]:
     return [int(number) for number in text.replace(",", " ").split()]
+
+
+def _last_occurrences(indices: list[int]) -> list[int]:
+    return list(dict.fromkeys(reversed(indices)))[::-1]
 
 
 def _total_bytes(parameters: Sequence[RecordedParameter]) -> int:

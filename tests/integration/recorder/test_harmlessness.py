@@ -61,7 +61,9 @@ def copies():
     ddp, optimizer = seeded_job()
     record(ddp, optimizer)
     saved = io.BytesIO()
-    # Before the first backward pass, the hooks that learn the ready order are still on the parameters.
+    with window():
+        backward(ddp)  # This leaves the hooks that learn the ready order on the parameters.
+    optimizer.zero_grad()
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         torch.save({"wrapper": ddp, "module": ddp.module, "state": ddp.state_dict(), "optimizer": optimizer}, saved)
@@ -83,7 +85,8 @@ def test_pickles_and_deep_copies_train_and_hold_nothing_of_ours():
 def freed_at_once():
     ddp, optimizer = seeded_job()
     record(ddp, optimizer)
-    train_step(ddp, optimizer)
+    with window():
+        train_step(ddp, optimizer)
     references = [weakref.ref(each) for each in (ddp, optimizer, ddp.module.head.weight)]
     del ddp, optimizer
     gc.collect()

@@ -6,7 +6,7 @@ from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.units import counted
 from ddp_buckets_plugin.schema.report import RunReport
 
-_DAMAGE = ("truncated", "unreadable", "over-limit", "incomplete-window")
+_DAMAGE = ("truncated", "corrupt", "unreadable", "over-limit", "incomplete-window")
 _STEPS_TO_COMPARE_RANKS = 3
 
 

@@ -14,13 +14,26 @@ from ddp_buckets_plugin.schema.comparison import MetricChange
 from ddp_buckets_plugin.schema.report import RunReport
 
 PROBLEM_IDS = (
+    "ambiguous-capture",
+    "analysis-failed",
+    "bad-record",
+    "corrupt",
+    "duplicate-rank",
+    "incomplete-window",
+    "layout-unknown",
+    "legacy-export",
+    "lost-events",
     "missing-ranks",
+    "no-rank",
     "no-shapes",
-    "truncated",
-    "repaired",
-    "unreadable",
     "over-limit",
+    "repaired",
+    "restarted",
+    "truncated",
+    "unfinished",
     "unmatched-collectives",
+    "unreadable",
+    "zero-timestamps",
 )
 #: Everything that ``--fail-on`` accepts.
 TRIGGERS = (*SEVERITIES, *FINDING_IDS, *PROBLEM_IDS)

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from ddp_buckets_plugin import findings
 from ddp_buckets_plugin.analysis.gaps import FINDING_IDS
-from ddp_buckets_plugin.analysis.gates import memory_gate, step_gate, trigger_gate
+from ddp_buckets_plugin.analysis.gates import PROBLEM_IDS, memory_gate, step_gate, trigger_gate
 from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.schema.buckets import Bucket, Buckets
@@ -14,6 +14,7 @@ from ddp_buckets_plugin.schema.communication import Communication
 from tests.support.run_reports import finding, memory, run_report
 
 TRUNCATED = (Problem("truncated", "rank1.json", "rank1.json ends early."),)
+CORRUPT = (Problem("corrupt", "rank1.json.gz", "rank1.json.gz is damaged gzip data."),)
 
 
 def with_memory(*args, **overrides):
@@ -24,6 +25,13 @@ def test_every_finding_can_be_gated():
     source = "".join(path.read_text(encoding="utf-8") for path in Path(findings.__file__).parent.rglob("*.py"))
 
     assert set(re.findall(r'\bid="([a-z-]+)"', source)) == set(FINDING_IDS)
+
+
+def test_every_problem_can_be_gated():
+    package = Path(findings.__file__).parents[1]
+    source = "".join(path.read_text(encoding="utf-8") for path in package.rglob("*.py"))
+
+    assert set(re.findall(r'(?:\bProblem\(\s*|found\.append\(\()"([a-z-]+)"', source)) == set(PROBLEM_IDS)
 
 
 @pytest.mark.parametrize(
@@ -52,6 +60,7 @@ def test_a_problem_can_be_a_gate():
         ("repeated-rebuild", run_report(steps_ms=(100,)), "one step"),
         ("redundant-sync", run_report(problems=TRUNCATED), "rank1.json"),
         ("critical", run_report(problems=TRUNCATED), "rank1.json"),
+        ("critical", run_report(problems=CORRUPT), "rank1.json.gz"),
         ("critical", run_report(world_size=8), "--allow-missing-ranks"),
     ],
 )

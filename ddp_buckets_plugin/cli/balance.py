@@ -7,28 +7,22 @@ expected gain, and the loss weights that keep the gradient right.
 import argparse
 
 from ddp_buckets_plugin.analysis.planning.balance import make_balance
-from ddp_buckets_plugin.cli.options import add_load_arguments, load_options
-from ddp_buckets_plugin.cli.output import print_documents, print_json
-from ddp_buckets_plugin.cli.sides import require_readable
-from ddp_buckets_plugin.render.advice_text import pasteable
-from ddp_buckets_plugin.render.balance_text import balance_document
-from ddp_buckets_plugin.runs.loading import load_run
+from ddp_buckets_plugin.cli.advising import add_run_arguments, load_readable_run, print_advice
+from ddp_buckets_plugin.cli.options import add_load_arguments
+from ddp_buckets_plugin.cli.output import print_json
+from ddp_buckets_plugin.render.balance_document import balance_document
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="one run's folder")
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    add_run_arguments(parser)
     add_load_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    analysed = load_run(args.run, load_options(args))
-    require_readable(args.run, [analysed.report])
+    analysed = load_readable_run(args)
     balance = make_balance(analysed.evidence, analysed.report)
     if args.json:
         print_json(balance)
-        return 0
-    print_documents([balance_document(balance, analysed.report)], as_markdown=False)
-    if balance.code:
-        print(pasteable(balance.code))
+    else:
+        print_advice(balance_document(balance, analysed.report), balance.code)
     return 0

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from ddp_buckets_plugin.cli.options import add_load_arguments, load_options
+from ddp_buckets_plugin.cli.options import LOGDIR_HELP, add_load_arguments, load_options
 from ddp_buckets_plugin.errors import InputError, UsageError
 from ddp_buckets_plugin.model.units import counted
 from ddp_buckets_plugin.render.terminal import plain
@@ -28,7 +28,7 @@ _FAILURES = ("unreadable", "over-limit", "analysis-failed")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("logdir", metavar="LOGDIR")
+    parser.add_argument("logdir", metavar="LOGDIR", help=LOGDIR_HELP)
     parser.add_argument("--scheduler", metavar="ADDRESS", help="a Dask scheduler, such as tcp://host:8786")
     add_load_arguments(parser)
 

@@ -20,6 +20,7 @@ _INTERRUPTED = 130
 def main(argv: Sequence[str] | None = None) -> int:
     # Nothing here multiplies matrices, and OpenBLAS would start a spinning thread per core when numpy loads.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    _replace_closed_streams()
     tolerate_narrow_encodings()
     try:
         return _run(list(sys.argv[1:] if argv is None else argv))
@@ -64,7 +65,8 @@ def _parser(words: list[str]) -> argparse.ArgumentParser:
             continue
         module = importlib.import_module(f"{__package__}.{name.replace('-', '_')}")
         description = inspect.getdoc(module) or ""
-        command = commands.add_parser(name, help=description.partition("\n")[0], description=description)
+        summary = description.partition("\n")[0]
+        command = commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(run_command=module.run)
     return parser
@@ -74,6 +76,15 @@ def _version() -> str:
     from importlib.metadata import version
 
     return f"%(prog)s {version('ddp-buckets-plugin')}"
+
+
+def _replace_closed_streams() -> None:
+    """After ``>&-`` Python has no such stream. The null device takes its descriptor, here and in the workers."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:
+            descriptor = os.open(os.devnull, os.O_WRONLY)
+            os.set_inheritable(descriptor, True)
+            setattr(sys, name, os.fdopen(descriptor, "w", closefd=False))
 
 
 def _flush_stdout() -> None:

@@ -12,6 +12,8 @@ from ddp_buckets_plugin.render.terminal import plain
 from ddp_buckets_plugin.runs.loading import LoadOptions
 from ddp_buckets_plugin.schema.status import Progress
 
+LOGDIR_HELP = "a folder of profiler traces, or a folder of such folders"
+
 
 def non_negative_number(text: str) -> float:
     try:
@@ -27,15 +29,15 @@ def positive_number(text: str) -> float:
     return _above_zero(non_negative_number(text))
 
 
-def non_negative_integer(text: str) -> int:
+def _non_negative_integer(text: str) -> int:
     number = non_negative_number(text)
     if not number.is_integer():
         raise argparse.ArgumentTypeError(f"expected a whole number, not {text!r}")
     return int(number)
 
 
-def positive_integer(text: str) -> int:
-    return int(_above_zero(non_negative_integer(text)))
+def _positive_integer(text: str) -> int:
+    return int(_above_zero(_non_negative_integer(text)))
 
 
 def _above_zero(number: float) -> float:
@@ -49,18 +51,18 @@ def add_load_arguments(parser: argparse.ArgumentParser) -> None:
     reading.add_argument("--no-cache", action="store_true", help="neither read nor write the cache of parsed traces")
     reading.add_argument(
         "--window",
-        type=non_negative_integer,
+        type=_non_negative_integer,
         metavar="N",
         help="the profiling window, counted from 0 (default: the latest complete one)",
     )
-    reading.add_argument("--jobs", type=positive_integer, metavar="N", help="processes that read traces")
+    reading.add_argument("--jobs", type=_positive_integer, metavar="N", help="processes that read traces")
 
     usual = Limits()
     limits = parser.add_argument_group("limits", "A file past one of these gets an over-limit problem.")
     for flag, kind, default, subject in (
         ("--max-trace-gib", positive_number, usual.trace_bytes / GIB, "JSON in one trace"),
         ("--max-event-mib", positive_number, usual.event_bytes / MIB, "size of one event"),
-        ("--max-nesting", positive_integer, usual.nesting, "depth of nested JSON"),
+        ("--max-nesting", _positive_integer, usual.nesting, "depth of nested JSON"),
         ("--max-side-file-mib", positive_number, usual.side_file_bytes / MIB, "size of a file that is no trace"),
     ):
         limits.add_argument(flag, type=kind, default=default, metavar="N", help=f"{subject} (default: {default:g})")

@@ -8,18 +8,15 @@ import argparse
 
 from ddp_buckets_plugin.analysis.planning.plan import make_recommended_plan
 from ddp_buckets_plugin.analysis.planning.settings import check_what_if
-from ddp_buckets_plugin.cli.options import add_load_arguments, load_options, non_negative_number, positive_number
-from ddp_buckets_plugin.cli.output import print_documents, print_json
-from ddp_buckets_plugin.cli.sides import require_readable
-from ddp_buckets_plugin.render.advice_text import pasteable
-from ddp_buckets_plugin.render.plan_text import plan_document
-from ddp_buckets_plugin.runs.loading import load_run
+from ddp_buckets_plugin.cli.advising import add_run_arguments, load_readable_run, print_advice
+from ddp_buckets_plugin.cli.options import add_load_arguments, non_negative_number, positive_number
+from ddp_buckets_plugin.cli.output import print_json
+from ddp_buckets_plugin.render.plan_document import plan_document
 from ddp_buckets_plugin.schema.plan import CapChoice, WhatIf
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="one run's folder")
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    add_run_arguments(parser)
     what_if = parser.add_argument_group("what if", "A setting that is left out stays as it was in the run.")
     what_if.add_argument("--bucket-cap-mb", type=_cap, metavar="N|default", help="`default` passes DDP no cap")
     what_if.add_argument("--torch-version", metavar="V", help="up to 2.3 the first bucket always closes at 1 MiB")
@@ -42,13 +39,10 @@ def run(args: argparse.Namespace) -> int:
         link_gbit=args.link_gbit,
     )
     check_what_if(what_if)
-    analysed = load_run(args.run, load_options(args))
-    require_readable(args.run, [analysed.report])
+    analysed = load_readable_run(args)
     plan = make_recommended_plan(analysed.evidence, analysed.report, what_if)
     if args.json:
         print_json(plan)
-        return 0
-    print_documents([plan_document(plan, analysed.report)], as_markdown=False)
-    if plan.code:
-        print(pasteable(plan.code))
+    else:
+        print_advice(plan_document(plan, analysed.report), plan.code)
     return 0

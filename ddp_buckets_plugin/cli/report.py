@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterable
 
 from ddp_buckets_plugin.cli import options, output
-from ddp_buckets_plugin.cli.sides import require_readable
+from ddp_buckets_plugin.cli.readable import require_readable
 from ddp_buckets_plugin.render.csv_tables import TABLE_NAMES, table_csv
 from ddp_buckets_plugin.render.run_document import report_documents
 from ddp_buckets_plugin.report.analysed import AnalysedRun
@@ -14,7 +14,7 @@ from ddp_buckets_plugin.schema.report import Report, RunReport
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("logdir", metavar="LOGDIR", help="a folder of profiler traces, or a folder of such folders")
+    parser.add_argument("logdir", metavar="LOGDIR", help=options.LOGDIR_HELP)
     formats = output.add_format_arguments(parser)
     formats.add_argument("--csv", choices=TABLE_NAMES, metavar="TABLE", help=f"print one of: {', '.join(TABLE_NAMES)}")
     options.add_assumption_arguments(parser)

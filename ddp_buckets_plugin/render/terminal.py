@@ -22,8 +22,8 @@ def plain(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def console(stderr: bool = False) -> "Console":
-    """Return a console that reads no markup or emoji codes in strings."""
+def console() -> "Console":
+    """Return a console on stdout that reads no markup or emoji codes in strings."""
     from rich.console import Console
 
     class PipeConsole(Console):
@@ -31,8 +31,8 @@ def console(stderr: bool = False) -> "Console":
             # rich would exit with status 1, which here means a failed check.
             raise BrokenPipeError
 
-    piped = not (sys.stderr if stderr else sys.stdout).isatty() and "COLUMNS" not in os.environ
-    return PipeConsole(stderr=stderr, markup=False, emoji=False, highlight=False, width=_PIPE_WIDTH if piped else None)
+    piped = not sys.stdout.isatty() and "COLUMNS" not in os.environ
+    return PipeConsole(markup=False, emoji=False, highlight=False, width=_PIPE_WIDTH if piped else None)
 
 
 def tolerate_narrow_encodings() -> None:

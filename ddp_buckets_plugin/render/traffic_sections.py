@@ -84,12 +84,12 @@ def buckets_section(run: RunReport) -> Section:
     if layout.agreement in _AGREEMENTS:
         blocks.append(_AGREEMENTS[layout.agreement])
     if layout.first_iteration:
-        blocks.append(Sentence(f"Before the rebuild: {bucket_sizes(layout.first_iteration)}."))
+        blocks.append(Sentence(f"Before the rebuild: {_bucket_sizes(layout.first_iteration)}."))
     blocks += [Sentence(note, "quiet") for note in layout.notes]
     return Section("Buckets", blocks, folded=True)
 
 
-def bucket_sizes(buckets: Sequence[Bucket]) -> str:
+def _bucket_sizes(buckets: Sequence[Bucket]) -> str:
     sizes = ", ".join(shown(bucket.bytes, format_bytes) for bucket in buckets[:8])
     return f"{counted(len(buckets), 'bucket')} ({sizes}{', …' if len(buckets) > 8 else ''})"
 

@@ -38,6 +38,7 @@ def test_version():
         "report",
         "report . --json --markdown",
         "report . --csv kernels",
+        "report . --mark",
         *(f"report . --bucket-cap-mb={value}" for value in ("nan", "inf", "-1", "1e400", "many")),
         "report . --link-gbit 0",
         "report . --window 1.5",
@@ -80,6 +81,24 @@ def test_a_closed_pipe_is_silent_and_keeps_the_status(run, words, status):
 
     os.close(writer)
     assert (process.returncode, process.stderr) == (status, b"")
+
+
+def with_closed(redirection, *words):
+    return subprocess.run(["sh", "-c", f'"$@" {redirection}', "sh", *COMMAND, *words], capture_output=True)
+
+
+@pytest.mark.parametrize(("words", "status"), [("report", 0), ("report --json", 0), ("check --fail-on info", 1)])
+def test_a_closed_stdout_is_silent_and_keeps_the_status(run, words, status):
+    process = with_closed(">&-", *words.split(), run)
+
+    assert (process.returncode, process.stderr) == (status, b"")
+
+
+def test_a_closed_stderr_leaves_only_results_on_stdout(run):
+    done, failed = (with_closed("2>&-", "report", logdir, "--json") for logdir in (run, run / "absent"))
+
+    assert (done.returncode, json.loads(done.stdout)["schema"]) == (0, 1)
+    assert (failed.returncode, failed.stdout) == (2, b"")
 
 
 def test_an_ascii_terminal_gets_substitutes(run):

@@ -1,12 +1,11 @@
 """A batch split as a document."""
 
 from ddp_buckets_plugin.model.units import format_time
-from ddp_buckets_plugin.render.advice_text import caveat_blocks
+from ddp_buckets_plugin.render.advice import caveat_blocks, notes_section, unknown_section
 from ddp_buckets_plugin.render.document import (
     Block,
     Column,
     Document,
-    Item,
     Section,
     Sentence,
     first_of,
@@ -20,14 +19,13 @@ _MOST_RANKS = 16
 
 
 def balance_document(balance: Balance, run: RunReport) -> Document:
-    reasons = [(field, reason) for field, reason in balance.unknown.items() if reason != balance.summary]
     return Document(
         f"Batch split for {run.name}",
         [
             Section(None, [*caveat_blocks(run), Sentence(balance.summary, "strong")]),
             Section(None, _share_blocks(balance, "GPU" if run.kind == "data_parallel" else "Rank")),
-            Section("Not known", [Item(Sentence(reason)) for _, reason in reasons]),
-            Section("Notes", [Item(Sentence(note, "quiet")) for note in balance.notes]),
+            unknown_section(balance.unknown.values(), balance.summary),
+            notes_section(balance.notes),
         ],
     )
 

@@ -1,13 +1,12 @@
 """A plan as a document."""
 
 from ddp_buckets_plugin.model.units import format_bytes, format_time
-from ddp_buckets_plugin.render.advice_text import caveat_blocks
+from ddp_buckets_plugin.render.advice import caveat_blocks, notes_section, unknown_section
 from ddp_buckets_plugin.render.document import (
     Block,
     Cell,
     Column,
     Document,
-    Item,
     Section,
     Sentence,
     first_of,
@@ -24,15 +23,14 @@ def plan_document(plan: Plan, run: RunReport) -> Document:
     opening: list[Block] = [*caveat_blocks(run), Sentence(plan.summary, "strong")]
     if plan.recommendation:
         opening.append(Sentence(plan.recommendation.text, "good"))
-    reasons = [reason for reason in dict.fromkeys(plan.unknown.values()) if reason != plan.summary]
     return Document(
         f"Plan for {run.name}",
         [
             Section(None, opening),
-            Section("Not known", [Item(Sentence(reason)) for reason in reasons]),
+            unknown_section(plan.unknown.values(), plan.summary),
             Section("Buckets, in launch order", _bucket_blocks(plan)),
             Section("By cap", _curve_blocks(plan)),
-            Section("Notes", [Item(Sentence(note, "quiet")) for note in plan.notes]),
+            notes_section(plan.notes),
         ],
     )
 

@@ -39,7 +39,7 @@ class Request(Struct, frozen=True):
 class Outcome(Struct, frozen=True):
     analysed: AnalysedRun
     #: Whether a file failed for a reason that may pass.
-    worth_retrying: bool
+    passing_failure: bool
 
 
 def cached_report(request: Request, source: Source) -> RunReport | None:

@@ -2,8 +2,11 @@
 
 import hashlib
 import re
+from collections.abc import Sequence
 
 from msgspec import Struct
+
+_NAMES_LISTED = 5
 
 
 class StoredFile(Struct, frozen=True, kw_only=True):
@@ -35,6 +38,10 @@ class RunFiles(Struct, frozen=True, kw_only=True):
 def natural_order(name: str) -> list[tuple[str, int, str]]:
     """A sort key that puts rank2 before rank10."""
     return [(text, len(digits.lstrip("0")), digits.lstrip("0")) for text, digits in re.findall(r"(\D*)(\d*)", name)]
+
+
+def first_names(names: Sequence[str]) -> str:
+    return ", ".join(names[:_NAMES_LISTED]) + (", …" if len(names) > _NAMES_LISTED else "")
 
 
 def printable(name: str) -> str:

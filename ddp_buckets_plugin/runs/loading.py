@@ -16,7 +16,7 @@ from ddp_buckets_plugin.runs.analysing import AnalysisError, NoTracesError, Requ
 from ddp_buckets_plugin.runs.cache import Cache, cache_folder
 from ddp_buckets_plugin.runs.digest import Digest, read_here
 from ddp_buckets_plugin.runs.discovery import Scanner
-from ddp_buckets_plugin.runs.files import RunFiles, StoredFile, printable
+from ddp_buckets_plugin.runs.files import RunFiles, StoredFile, first_names, printable
 from ddp_buckets_plugin.runs.logdirs import Logdir
 from ddp_buckets_plugin.runs.pool import WorkerPool, default_jobs
 from ddp_buckets_plugin.runs.source import Source
@@ -28,7 +28,6 @@ logger = logging.getLogger(__name__)
 
 #: Files smaller than this in all are read sooner than a worker starts.
 _WORTH_A_WORKER_BYTES = 2 * MIB
-_NAMES_LISTED = 5
 
 
 class LoadOptions(Struct, frozen=True, kw_only=True):
@@ -57,7 +56,7 @@ def load_run(folder: str, options: LoadOptions) -> AnalysedRun:
     runs = find_runs(folder)
     runs = [run for run in runs if run.location == absolute(folder)] or runs
     if len(runs) > 1:
-        names = ", ".join(run.name for run in runs[:_NAMES_LISTED]) + (", …" if len(runs) > _NAMES_LISTED else "")
+        names = first_names([run.name for run in runs])
         raise UsageError(f"{printable(folder)} holds {len(runs)} runs ({names}). Give the folder of one of them.")
     request = Request(runs[0], options.window, options.assumptions)
     with local_source(options) as source:

@@ -12,6 +12,7 @@ import msgspec
 from ddp_buckets_plugin.analysis.peer import PeerReading, compare_with_peer
 from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.runs.storage import absolute
+from ddp_buckets_plugin.runs.worker import ONE_THREAD
 from ddp_buckets_plugin.schema.comparison import PeerTable
 from ddp_buckets_plugin.schema.report import RunReport
 
@@ -54,7 +55,7 @@ def _run_worker(folder: str, request: PeerRequest, scratch: str, timeout_s: floa
             [sys.executable, "-m", f"{__package__}.peer_worker", folder],
             input=msgspec.msgpack.encode(request),
             cwd=scratch,
-            env={**os.environ, "PYTHONPATH": import_path, "OPENBLAS_NUM_THREADS": "1"},
+            env={**os.environ, **ONE_THREAD, "PYTHONPATH": import_path},
             capture_output=True,
             timeout=timeout_s,
         )

@@ -7,11 +7,11 @@ import msgspec
 
 from ddp_buckets_plugin.errors import InputError, UsageError
 from ddp_buckets_plugin.model.units import counted
+from ddp_buckets_plugin.runs.files import first_names
 from ddp_buckets_plugin.schema.report import Report, RunReport
 
 _SCHEMA = Report(runs=()).schema
 _HEAD_BYTES = 4096
-_NAMES_LISTED = 5
 #: A profiler trace has one of these near its start. A tool that sorts keys may have moved ours to the end.
 _TRACE_START = re.compile(rb'^\x1f\x8b|^\s*\[|"(schemaVersion|deviceProperties|traceEvents)"\s*:')
 
@@ -34,7 +34,7 @@ def load_saved_run(path: str, name: str | None = None) -> RunReport:
     runs = _decode(path).runs
     chosen = runs if len(runs) == 1 else [run for run in runs if name in (run.name, run.name.rpartition("/")[2])]
     if len(chosen) != 1:
-        names = ", ".join(run.name for run in runs[:_NAMES_LISTED]) + (", …" if len(runs) > _NAMES_LISTED else "")
+        names = first_names([run.name for run in runs])
         raise UsageError(
             f"{path} holds {counted(len(runs), 'run')} ({names}). Save one run with `ddp-buckets report RUN --json`."
         )

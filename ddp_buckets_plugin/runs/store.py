@@ -16,9 +16,9 @@ from ddp_buckets_plugin.runs.analysing import NoTracesError, Request
 from ddp_buckets_plugin.runs.cache import Cache, cache_folder
 from ddp_buckets_plugin.runs.catalog import Catalog
 from ddp_buckets_plugin.runs.files import RunFiles
-from ddp_buckets_plugin.runs.job import Job
 from ddp_buckets_plugin.runs.pool import WorkerPool
 from ddp_buckets_plugin.runs.source import Source
+from ddp_buckets_plugin.runs.task import Task
 from ddp_buckets_plugin.schema.status import Progress, RunEntry
 
 #: How long a request waits before it answers with progress.
@@ -27,7 +27,7 @@ _RESCAN_PATIENCE_S = 5.0
 _MOST_RUNNING = 4
 _MOST_KEPT = 8
 _MOST_KEPT_BYTES = 256 * MIB
-#: A client polls more often than this, so a job that nobody asked for in that time has been left.
+#: A client polls more often than this, so a task that nobody asked for in that time has been left.
 _LEFT_AFTER_S = 5.0
 
 _Key = tuple[str, int | None, Assumptions]
@@ -51,7 +51,7 @@ class Store:
         self._pool = WorkerPool(jobs)
         self._cache = Cache(cache_folder())
         self._lock = threading.RLock()
-        self._jobs: dict[_Key, Job] = {}
+        self._tasks: dict[_Key, Task] = {}
         #: By revision: the line of each run that has been read; None for a folder that proved to hold no trace.
         self._entries: dict[str, RunEntry | None] = {}
         self._to_retry: set[str] = set()
@@ -60,7 +60,7 @@ class Store:
 
     def entries(self) -> Iterator[RunEntry]:
         with self._lock:
-            loading = {job.revision for job in self._jobs.values() if job.running}
+            loading = {task.revision for task in self._tasks.values() if task.running}
             entries = dict(self._entries)
         for files, revision in self._catalog.runs.values():
             unread = RunEntry(
@@ -73,30 +73,30 @@ class Store:
                 # A retry can change the result though no file changed, and clients go by the revision.
                 yield replace(entry, revision=f"{revision}.{self._retries[revision]}")
 
-    def loaded(self, name: str, window: int | None, assumptions: Assumptions, *, with_traces: bool) -> Job:
-        """Return the job that holds the run's report, or raise StillLoadingError, or the error that ended it."""
+    def loaded(self, name: str, window: int | None, assumptions: Assumptions, *, with_traces: bool) -> Task:
+        """Return the task that holds the run's report, or raise StillLoadingError, or the error that ended it."""
         files, revision = self._look_up(name)
         deadline = time.monotonic() + _PATIENCE_S
         while True:
             with self._lock:
-                job = self._job(Request(files, window, assumptions), revision)
-                job.asked_at = time.monotonic()
-                self._forget_old_jobs()
-                if not job.has_answer(with_traces=with_traces) and not job.running and self._make_room():
-                    self._start(job, with_traces=with_traces)
-            if job.error:
-                raise type(job.error)(str(job.error))
-            if job.has_answer(with_traces=with_traces):
-                return job
-            if not job.running or time.monotonic() >= deadline:
-                raise StillLoadingError(job.progress)
-            job.wait(deadline - time.monotonic())
+                task = self._task(Request(files, window, assumptions), revision)
+                task.asked_at = time.monotonic()
+                self._forget_old_tasks()
+                if not task.has_answer(with_traces=with_traces) and not task.running and self._make_room():
+                    self._start(task, with_traces=with_traces)
+            if task.error:
+                raise type(task.error)(str(task.error))
+            if task.has_answer(with_traces=with_traces):
+                return task
+            if not task.running or time.monotonic() >= deadline:
+                raise StillLoadingError(task.progress)
+            task.wait(deadline - time.monotonic())
 
     def rescan(self) -> None:
         """Look at the logdirs again, and give the files that failed for a passing reason another try."""
         self._catalog.rescan(_RESCAN_PATIENCE_S)
         with self._lock:
-            self._jobs = {key: job for key, job in self._jobs.items() if not job.worth_retrying}
+            self._tasks = {key: task for key, task in self._tasks.items() if not task.passing_failure}
             self._entries = {key: entry for key, entry in self._entries.items() if key not in self._to_retry}
             self._retries.update(self._to_retry)
             self._to_retry.clear()
@@ -122,53 +122,53 @@ class Store:
             raise StillLoadingError(Progress(files_done=0, files_total=0))
         raise UnknownRunError(f"There is no run named {name!r} in the logdir.")
 
-    def _job(self, request: Request, revision: str) -> Job:
+    def _task(self, request: Request, revision: str) -> Task:
         key = request.files.name, request.window, request.assumptions
-        job = self._jobs.get(key)
-        if job and (job.revision != revision or job.cancelled):
-            job.cancelled, job = True, None
-        if job is None:
-            job = self._jobs[key] = Job(request, revision)
-        return job
+        task = self._tasks.get(key)
+        if task and (task.revision != revision or task.cancelled):
+            task.cancelled, task = True, None
+        if task is None:
+            task = self._tasks[key] = Task(request, revision)
+        return task
 
     def _make_room(self) -> bool:
-        """Whether another job may start, if need be in place of one that has been left."""
-        running = sorted((job for job in self._jobs.values() if job.running), key=lambda job: job.asked_at)
-        running = [job for job in running if not job.cancelled]
+        """Whether another task may start, if need be in place of one that has been left."""
+        running = sorted((task for task in self._tasks.values() if task.running), key=lambda task: task.asked_at)
+        running = [task for task in running if not task.cancelled]
         if len(running) < _MOST_RUNNING:
             return True
         running[0].cancelled = time.monotonic() - running[0].asked_at > _LEFT_AFTER_S
         return running[0].cancelled
 
-    def _start(self, job: Job, *, with_traces: bool) -> None:
-        for other in self._jobs.values():
-            same_traces = (other.revision, other.request.window) == (job.revision, job.request.window)
-            if same_traces and other.analysed and not other.worth_retrying:
-                job.start(partial(job.derive, other.analysed), self._note_end)
+    def _start(self, task: Task, *, with_traces: bool) -> None:
+        for other in self._tasks.values():
+            same_traces = (other.revision, other.request.window) == (task.revision, task.request.window)
+            if same_traces and other.analysed and not other.passing_failure:
+                task.start(partial(task.derive, other.analysed), self._note_end)
                 return
-        reader = partial(self._pool.read, urgency=lambda: job.asked_at)
+        reader = partial(self._pool.read, urgency=lambda: task.asked_at)
         source = Source(cache=self._cache, reader=reader, limits=self._limits, jobs=self._worker_count)
-        job.start(partial(job.load, source, with_traces=with_traces), self._note_end)
+        task.start(partial(task.load, source, with_traces=with_traces), self._note_end)
 
-    def _note_end(self, job: Job) -> None:
+    def _note_end(self, task: Task) -> None:
         with self._lock:
-            if job.request == Request(job.request.files) and job.has_answer(with_traces=False):
+            if task.request == Request(task.request.files) and task.has_answer(with_traces=False):
                 current = {revision for _, revision in self._catalog.runs.values()}
                 self._entries = {revision: self._entries[revision] for revision in current & self._entries.keys()}
-                self._entries[job.revision] = _entry(job)
-                if job.worth_retrying:
-                    self._to_retry.add(job.revision)
-            self._forget_old_jobs()
+                self._entries[task.revision] = _entry(task)
+                if task.passing_failure:
+                    self._to_retry.add(task.revision)
+            self._forget_old_tasks()
 
-    def _forget_old_jobs(self) -> None:
+    def _forget_old_tasks(self) -> None:
         """The two latest stay whatever their size, since a comparison needs both, and so do those in use."""
         now, held_bytes = time.monotonic(), 0
-        for position, (key, job) in enumerate(sorted(self._jobs.items(), key=lambda item: -item[1].asked_at)):
-            held_bytes += job.held_bytes
+        for position, (key, task) in enumerate(sorted(self._tasks.items(), key=lambda item: -item[1].asked_at)):
+            held_bytes += task.held_bytes
             is_surplus = position >= _MOST_KEPT or (position >= 2 and held_bytes > _MOST_KEPT_BYTES)
-            in_use = job.running or (job.asked_at > 0 and now - max(job.asked_at, job.ended_at) < _LEFT_AFTER_S)
+            in_use = task.running or (task.asked_at > 0 and now - max(task.asked_at, task.ended_at) < _LEFT_AFTER_S)
             if is_surplus and not in_use:
-                del self._jobs[key]
+                del self._tasks[key]
 
     def _summarise(self) -> None:
         try:
@@ -177,21 +177,21 @@ class Store:
                     found = self._catalog.runs.get(name)
                     if found is None or found[1] in self._entries:
                         continue
-                    job = self._job(Request(found[0]), found[1])
-                    if not job.running:
-                        self._start(job, with_traces=False)
-                job.wait(None)
+                    task = self._task(Request(found[0]), found[1])
+                    if not task.running:
+                        self._start(task, with_traces=False)
+                task.wait(None)
         finally:
             self._summarising = False
 
 
-def _entry(job: Job) -> RunEntry | None:
-    files, report = job.request.files, job.report
-    if isinstance(job.error, NoTracesError):
+def _entry(task: Task) -> RunEntry | None:
+    files, report = task.request.files, task.report
+    if isinstance(task.error, NoTracesError):
         return None
-    entry = partial(RunEntry, name=files.name, file_count=len(files.traces), revision=job.revision)
+    entry = partial(RunEntry, name=files.name, file_count=len(files.traces), revision=task.revision)
     if report is None:
-        return entry(state="failed", error=str(job.error))
+        return entry(state="failed", error=str(task.error))
     return entry(
         state="ready",
         kind=report.kind,

@@ -23,7 +23,7 @@ _START = f"""import sys; sys.path[:] = sys.argv[1:]  # a worker of ddp-buckets
 import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)
 from {__name__} import serve; serve()"""
 #: Nothing here multiplies matrices, and these libraries would start a spinning thread for each core.
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
 class Worker:
@@ -32,7 +32,7 @@ class Worker:
             [sys.executable, "-c", _START, *map(str, sys.path)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={**os.environ, **_ONE_THREAD},
+            env={**os.environ, **ONE_THREAD},
         )
 
     @property

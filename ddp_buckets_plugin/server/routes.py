@@ -18,10 +18,10 @@ from ddp_buckets_plugin.report import queries
 from ddp_buckets_plugin.report.analysed import AnalysedRun
 from ddp_buckets_plugin.report.queries import Params
 from ddp_buckets_plugin.runs.catalog import Catalog
-from ddp_buckets_plugin.runs.job import Job
 from ddp_buckets_plugin.runs.peer import peer_table
 from ddp_buckets_plugin.runs.pool import default_jobs
 from ddp_buckets_plugin.runs.store import StillLoadingError, Store, UnknownRunError
+from ddp_buckets_plugin.runs.task import Task
 from ddp_buckets_plugin.schema.comparison import PeerTable
 from ddp_buckets_plugin.schema.report import RunReport
 from ddp_buckets_plugin.schema.status import RunListing
@@ -88,14 +88,14 @@ class Routes:
         return RunListing(logdir=self._logdir, scanning=scanning, runs=runs, errors=self._catalog.errors)
 
     def _peer(self, params: Params) -> PeerTable:
-        job = self._job("run", params, with_traces=False)
-        report = job.report
+        task = self._task("run", params, with_traces=False)
+        report = task.report
         assert report
         if not report.ranks:
             raise UsageError(f"No trace of {report.name} could be read.")
         ranks = (queries.asked_rank(report, params), report.buckets.rank, report.ranks[0].rank)
         with self._peer_lock:
-            return peer_table(job.request.files.location, report, next(rank for rank in ranks if rank is not None))
+            return peer_table(task.request.files.location, report, next(rank for rank in ranks if rank is not None))
 
     def _export(self, params: Params) -> Export:
         analysed = self._analysed("run", params)
@@ -103,16 +103,16 @@ class Routes:
         return export(params.get("format", ""), analysed, base, params.get("table") or None)
 
     def _report(self, role: str, params: Params) -> RunReport:
-        report = self._job(role, params, with_traces=False).report
+        report = self._task(role, params, with_traces=False).report
         assert report
         return report
 
     def _analysed(self, role: str, params: Params) -> AnalysedRun:
-        analysed = self._job(role, params, with_traces=True).analysed
+        analysed = self._task(role, params, with_traces=True).analysed
         assert analysed
         return analysed
 
-    def _job(self, role: str, params: Params, *, with_traces: bool) -> Job:
+    def _task(self, role: str, params: Params, *, with_traces: bool) -> Task:
         name = params.get(role)
         if not name:
             raise UsageError(f"`{role}` must name a run.")

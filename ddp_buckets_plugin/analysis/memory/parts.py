@@ -5,6 +5,7 @@ card. Each part is the step from one such level to the next. A level that does n
 that it would have explained is shown as unexplained.
 """
 
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
@@ -26,7 +27,7 @@ class Stack(Struct, frozen=True):
 
     @property
     def total_bytes(self) -> int | None:
-        return _total(list(self.parts)) if self.scope else None
+        return _total(self.parts) if self.scope else None
 
 
 def stack_parts(usage: Usage, host: JoinedHost, gpu: Gpu | None) -> Stack:
@@ -41,7 +42,7 @@ def stack_parts(usage: Usage, host: JoinedHost, gpu: Gpu | None) -> Stack:
     return Stack(_filled(parts), "tensors" if _total(parts) else None, notes)
 
 
-def _total(parts: list[MemoryPart]) -> int:
+def _total(parts: Iterable[MemoryPart]) -> int:
     return sum(part.bytes for part in parts)
 
 

@@ -66,7 +66,7 @@ class Usage(Struct, frozen=True, kw_only=True):
 
 def usage_of(rank: int, trace: Trace, reduction: Reduction) -> Usage:
     record = trace.record
-    ordinal = own_ordinal(trace)
+    ordinal = _own_ordinal(trace)
     recorded = recorded_gpu(record, ordinal)
     visible = {gpu.ordinal for gpu in record.gpus if gpu.ordinal is not None} if record else set()
     return Usage(
@@ -91,7 +91,7 @@ def recorded_gpu(record: Record | None, ordinal: int | None) -> RecordedGpu | No
     return next((gpu for gpu in record.gpus if gpu.ordinal == ordinal), None)
 
 
-def own_ordinal(trace: Trace) -> int | None:
+def _own_ordinal(trace: Trace) -> int | None:
     if trace.record and trace.record.model_device is not None:
         return trace.record.model_device
     work = _kernel_time_us(trace) or _allocation_counts(trace)
@@ -102,7 +102,7 @@ def own_ordinal(trace: Trace) -> int | None:
 
 def allocator_device(trace: Trace) -> int | None:
     """Return the device whose allocator speaks for the rank. Host memory does so only for a rank without a GPU."""
-    ordinal = own_ordinal(trace)
+    ordinal = _own_ordinal(trace)
     return CPU if ordinal is None and not trace.has_kernels else ordinal
 
 

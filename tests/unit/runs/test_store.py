@@ -109,9 +109,9 @@ def test_the_open_run_overtakes_the_summaries(runs, worker):
 
 def test_twenty_clients_share_the_reading(runs, worker):
     with ThreadPoolExecutor(20) as clients:
-        jobs = list(clients.map(lambda n: load(runs, "abc"[n % 3], with_traces=n % 2), range(20)))
+        tasks = list(clients.map(lambda n: load(runs, "abc"[n % 3], with_traces=n % 2), range(20)))
 
-    assert [job.report.name for job in jobs] == ["abc"[n % 3] for n in range(20)]
+    assert [task.report.name for task in tasks] == ["abc"[n % 3] for n in range(20)]
     assert len(worker.begun) == 6
 
 
@@ -152,17 +152,17 @@ def test_other_assumptions_share_the_traces_and_few_results_are_kept(runs, monke
 
     assert last.evidence.run is first.evidence.run
     assert last.evidence.assumptions.bucket_cap_mb == 29
-    assert len(runs._jobs) < 12
+    assert len(runs._tasks) < 12
 
 
 def test_beyond_the_memory_budget_only_the_two_latest_runs_stay(runs, worker, monkeypatch):
     monkeypatch.setattr(store, "_LEFT_AFTER_S", 0)
     monkeypatch.setattr(store, "_MOST_KEPT_BYTES", 1)
-    jobs = {name: load(runs, name) for name in "abc"}
-    for job in jobs.values():
-        job.wait(PATIENCE_S)
+    tasks = {name: load(runs, name) for name in "abc"}
+    for task in tasks.values():
+        task.wait(PATIENCE_S)
 
-    assert [load(runs, name) is jobs[name] for name in "cba"] == [True, True, False]
+    assert [load(runs, name) is tasks[name] for name in "cba"] == [True, True, False]
     assert len(load(runs, "a", with_traces=True).analysed.evidence.run.traces) == 2
     assert len(worker.begun) == 6
 

@@ -27,14 +27,14 @@ class _CancelledError(Exception):
     pass
 
 
-class Job:
+class Task:
     """Its results are set once and may be read from any thread. Only the store starts it, under its lock."""
 
     def __init__(self, request: Request, revision: str) -> None:
         self.request = request
         self.revision = revision
         self.progress = Progress(files_done=0, files_total=len(request.files.traces))
-        #: When a client last asked for it. Files are read for the job that was asked for last.
+        #: When a client last asked for it. Files are read for the task that was asked for last.
         self.asked_at = -math.inf
         self.ended_at = -math.inf
         self.cancelled = False
@@ -42,7 +42,7 @@ class Job:
         self.report: RunReport | None = None
         self.analysed: AnalysedRun | None = None
         self.error: DdpBucketsError | None = None
-        self.worth_retrying = False
+        self.passing_failure = False
         #: Roughly what its traces take in memory.
         self.held_bytes = 0
         self._idle = threading.Event()
@@ -58,7 +58,7 @@ class Job:
     def wait(self, timeout_s: float | None) -> None:
         self._idle.wait(timeout_s)
 
-    def start(self, load: Callable[[], None], on_end: Callable[["Job"], None]) -> None:
+    def start(self, load: Callable[[], None], on_end: Callable[["Task"], None]) -> None:
         self._idle.clear()
         threading.Thread(target=self._run, args=(load, on_end), name="ddp_buckets_load", daemon=True).start()
 
@@ -67,12 +67,12 @@ class Job:
         self.report = self.report or cached_report(self.request, source)
         if with_traces or self.report is None:
             outcome = analyse(self.request, source, self.report)
-            self.worth_retrying = outcome.worth_retrying
+            self.passing_failure = outcome.passing_failure
             self.held_bytes = _estimate_bytes(outcome.analysed.evidence.run)
             self.analysed, self.report = outcome.analysed, outcome.analysed.report
 
     def derive(self, other: AnalysedRun) -> None:
-        """Share the traces of a job that differs only in its assumptions."""
+        """Share the traces of a task that differs only in its assumptions."""
         self.analysed = reanalyse(other, self.request.assumptions)
         self.report = self.analysed.report
         self.held_bytes = _estimate_bytes(other.evidence.run)
@@ -82,7 +82,7 @@ class Job:
             raise _CancelledError
         self.progress = progress
 
-    def _run(self, load: Callable[[], None], on_end: Callable[["Job"], None]) -> None:
+    def _run(self, load: Callable[[], None], on_end: Callable[["Task"], None]) -> None:
         name = self.request.files.name
         try:
             load()
@@ -94,7 +94,7 @@ class Job:
         except Exception as error:
             logger.exception("Loading %r failed", name)
             self.error = AnalysisError(f"Loading {name} failed: {type(error).__name__}: {error}")
-            self.worth_retrying = True
+            self.passing_failure = True
         finally:
             self.ended_at = time.monotonic()
             on_end(self)

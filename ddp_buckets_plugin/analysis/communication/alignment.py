@@ -169,7 +169,8 @@ def _nearest(kind: Numbers, time_us: Times, their_kind: Numbers, their_time_us: 
     their_places = their_kind * stretch_us + (their_time_us - earliest_us)
     order = np.argsort(their_places, kind="stable")
     ordered = their_places[order]
-    return np.take(order, np.searchsorted((ordered[1:] + ordered[:-1]) / 2, places))
+    nearest: Numbers = order[np.searchsorted((ordered[1:] + ordered[:-1]) / 2, places)]
+    return nearest
 
 
 def _extended(known: Lane, lane: Lane, new: Flags, offset_us: float) -> Lane:

@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 from msgspec import structs
 
-from ddp_buckets_plugin.analysis.communication.bandwidth_summary import describe_bandwidth
+from ddp_buckets_plugin.analysis.communication.bandwidth_summary import TimerReading, describe_bandwidth
 from ddp_buckets_plugin.analysis.communication.calls import Flags, Numbers, rows_by_label
 from ddp_buckets_plugin.analysis.communication.link_fit import fit_link
 from ddp_buckets_plugin.analysis.communication.operations import POINT_TO_POINT, SEND_RECV, bus_factor
@@ -70,7 +70,7 @@ def _series(
         yardstick_pct=100 * due_us / taken_us if judged else None,
         lost_us_per_step=float(max(0.0, taken_us - due_us) * busiest_rank / steps) if judged else None,
     )
-    summary = describe_bandwidth(bandwidth, operation, _rate_as_called(traffic, rows))
+    summary = describe_bandwidth(bandwidth, operation, _timer_reading(traffic, rows))
     return structs.replace(bandwidth, summary=summary)
 
 
@@ -103,10 +103,15 @@ def _point(traffic: Traffic, rows: Numbers, factor: float, warmup: bool, standar
     return structs.replace(point, expected_busbw_bytes_per_s=expected)
 
 
-def _rate_as_called(traffic: Traffic, rows: Numbers) -> float | None:
-    """Return what a stopwatch around each call would read, on the rank that spends longest in it."""
+def _timer_reading(traffic: Traffic, rows: Numbers) -> TimerReading:
     label = traffic.matching.label
     members = np.flatnonzero(np.isin(label, label[rows]))
     longest_us = np.zeros(len(label))
     np.fmax.at(longest_us, label[members], traffic.calls.duration_us[members])
-    return rate_of(traffic.message_bytes[rows].sum(), longest_us[label[rows]].sum())
+    total_us, transfer_us = float(longest_us[label[rows]].sum()), float(traffic.transfer_us[rows].sum())
+    return TimerReading(
+        size_bytes=float(traffic.message_bytes[rows].sum()),
+        total_us=total_us,
+        waiting_us=total_us - transfer_us,
+        sharing_us=transfer_us - float(traffic.link_us[rows].sum()),
+    )

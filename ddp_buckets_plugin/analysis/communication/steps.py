@@ -107,6 +107,10 @@ def typical_step(lines: Times) -> StepTimes:
 
     Where only some steps communicate, as under gradient accumulation, no step is typical, and the mean stands in.
     """
+    # A step that another rank's window lacks counts its waiting as transfer, so it must not mix with the rest.
+    knows_wait = ~np.isnan(lines[:, 6])
+    if (knows_wait & (lines[:, 2] + lines[:, 3] > 0)).any():
+        lines = lines[knows_wait]
     lines = lines[np.argsort(lines[:, 0], kind="stable")]
     median_us = (lines[len(lines) // 2, 0] + lines[(len(lines) - 1) // 2, 0]) / 2
     communicates = lines[:, 2] + lines[:, 3] > 0

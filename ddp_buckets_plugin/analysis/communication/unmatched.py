@@ -11,6 +11,15 @@ from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.run import Run
 from ddp_buckets_plugin.model.units import counted
 
+_ANY_CAUSE = (
+    "Either the profiler lost events or the ranks ran different code. The time of these calls may include waiting; "
+    "all others are matched as usual."
+)
+_FROM_CALLBACKS = (
+    "The job is likely fine: on gloo, the profiler misses most calls that a comm hook such as PowerSGD makes after "
+    "its first. Calls and sizes are then too low, and the first call's time may include the rest."
+)
+
 
 class Gap(Struct, frozen=True):
     """A collective that ``rank`` lacks, by the row of another rank's call."""
@@ -55,10 +64,21 @@ def describe_gaps(run: Run, calls: Calls, gaps: list[Gap]) -> tuple[Problem, ...
     message = (
         f"{counted(len({gap.row for gap in gaps}), 'collective')} could not be found on every rank. For one, rank "
         f"{calls.rank[row]} calls `{calls.collectives[row].name}`{step} and the trace of rank {rank} has no such call. "
-        "Either the profiler lost events or the ranks ran different code. The time of these calls may include "
-        "waiting; all others are matched as usual."
+        f"{_FROM_CALLBACKS if all(_may_follow_bucket(run, calls, gap.row) for gap in gaps) else _ANY_CAUSE}"
     )
     return (Problem("unmatched-collectives", run.traces[rank].file, message),)
+
+
+def _may_follow_bucket(run: Run, calls: Calls, row: int) -> bool:
+    """Whether a call could be a later round of a comm hook on gloo.
+
+    A future's callback runs on gloo's thread, where the profiler records nothing, unless the future was done already.
+    """
+    call, rank = calls.collectives[row], int(calls.rank[row])
+    if not call.name.startswith("gloo") or call.caller is not None or row == calls.rows[rank].start:
+        return False
+    passes = (phase for phase in run.traces[rank].phases if phase.kind == "backward")
+    return any(one.start_us <= calls.launch_us[row - 1] and call.launch_us <= one.end_us for one in passes)
 
 
 def _within_window(

@@ -99,3 +99,18 @@ def test_the_users_speed_comes_first_and_then_the_test_with_as_many_ranks():
 
     assert series(run).yardstick.label == "nccl-tests (two.log)"
     assert series(run, link_gbit=10).yardstick.source == "nominal"
+
+
+def test_a_timer_is_not_said_to_count_waiting_where_calls_only_share_the_link():
+    script = Script(2, "gloo")
+    script.collective({0: 0, 1: 0}, 30_000, size_bytes=20 * MB)
+    script.collective({0: 10_000, 1: 10_000}, 30_000, size_bytes=20 * MB)
+
+    assert "666.7 MB/s, because it also counts time spent on other calls in flight." in series(script.run()).summary
+
+
+def test_tiny_messages_get_a_time_and_no_rate():
+    assert series(sweep(sizes=[44]).run()).summary == (
+        "`nccl:all_reduce` takes 50 µs for its largest messages, of 44 B. They are too small to show the link's "
+        "bandwidth."
+    )

@@ -3,7 +3,10 @@ import pytest
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.analysis.communication.matching import match_collectives
+from ddp_buckets_plugin.model.trace import Phase
 from tests.support.calls import STEP_US, Script
+from tests.support.shared import DATA, needs_shared
+from tests.support.traces import run_of
 
 TRANSFERS_US = [100, 200, 300, 400]
 SHIFTS_US = {1: 7e6, 2: -3.5e6}
@@ -189,3 +192,25 @@ def test_messages_alone_are_timed_within_their_calls_under_a_shifted_clock():
         script.call(0, at_us + 50_000, at_us + 59_500, "send")
 
     assert transfers(match_collectives(script.run({1: 4e6})), 0) == [9500] * 5
+
+
+@pytest.mark.parametrize(
+    ("backend", "backward_end_us", "cause"),
+    [("gloo", 9000, "comm hook"), ("gloo", 4000, "different code"), ("nccl", 9000, "different code")],
+)
+def test_a_hooks_round_that_only_one_gloo_rank_recorded_is_not_blamed_on_the_job(backend, backward_end_us, cause):
+    script = Script(2, backend).jittered(1, TRANSFERS_US)
+    script.collective({0: 1000, 1: 1000}, 500, size_bytes=400)
+    script.call(1, 5000, 5500, size_bytes=800)
+
+    (problem,) = match_collectives(script.run(phases=(Phase("backward", 0, backward_end_us),))).problems
+
+    assert cause in problem.message
+
+
+@needs_shared
+@pytest.mark.parametrize(("name", "causes"), [("small_join", []), ("small_hook_powersgd", [True])])
+def test_join_matches_in_full_and_powersgd_lacks_only_its_later_rounds(name, causes):
+    problems = match_collectives(run_of(DATA / "ddp" / name)).problems
+
+    assert ["comm hook" in problem.message for problem in problems] == causes

@@ -201,3 +201,13 @@ def test_public_traces_give_their_expected_figures(name):
         assert rank.overlap_pct == pytest.approx(figures["overlap_pct"], abs=0.1)
         assert row.lower_bound == (len(expected["ranks"]) < expected["world_size"])
     assert result.summary.unmatched == 0
+
+
+def test_the_typical_step_rests_on_the_steps_that_all_ranks_profiled():
+    script = Script(2)
+    for at_us in (0, STEP_US):
+        script.collective({0: at_us, 1: at_us + 900}, 100)
+
+    typical = summarise(script.run(steps={1: range(1, 2)})).ranks[0].typical_step
+
+    assert (typical.transfer_us, typical.wait_us, typical.exposed_us) == (100, 900, 1000)

@@ -22,7 +22,7 @@ def _oversized_parameter(buckets: Buckets) -> Finding | None:
     if not oversized or count >= expected:
         return None
     largest = max(oversized, key=lambda parameter: parameter.bytes or 0)
-    others = f" ({len(oversized)} parameters are larger than the cap.)" if len(oversized) > 1 else ""
+    several = f"{len(oversized):,} are larger than the cap: " if len(oversized) > 1 else ""
     assumed = "an assumed" if buckets.cap.source == "inferred" else "the"
     average = round(buckets.total_bytes / count)
     return Finding(
@@ -30,11 +30,11 @@ def _oversized_parameter(buckets: Buckets) -> Finding | None:
         severity="info",
         title=f"Why {counted(count, 'bucket')} and not {expected:,}",
         detail=(
-            f"A parameter is never split, and {parameter_label(largest)} alone is {format_bytes(largest.bytes or 0)}."
-            f"{others} Dividing {format_bytes(buckets.total_bytes)} of gradients by {assumed} "
-            f"{format_bytes(cap_bytes)} cap suggests {expected:,} all-reduces, but the cap is not a maximum: a bucket "
-            f"closes only once it has reached it. The average size, {format_bytes(average)} ({average / 1e6:,.1f} MB), "
-            f"is just the total over {count}."
+            f"A parameter is never split, and {several}{parameter_label(largest)} alone is "
+            f"{format_bytes(largest.bytes or 0)}. Dividing {format_bytes(buckets.total_bytes)} of gradients by "
+            f"{assumed} {format_bytes(cap_bytes)} cap suggests {expected:,} all-reduces, but the cap is not a maximum: "
+            "DDP adds parameters to a bucket until it reaches or passes the cap. The average size, "
+            f"{format_bytes(average)} ({average / 1e6:,.1f} MB), is just the total divided by {count:,}."
         ),
         fix="Nothing is wrong. A smaller `bucket_cap_mb` cannot split that parameter; only a smaller layer would.",
         view="buckets",

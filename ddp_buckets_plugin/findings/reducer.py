@@ -1,5 +1,6 @@
 """Findings about how the job drives DDP's reducer."""
 
+from ddp_buckets_plugin.model.naming import name_numbers
 from ddp_buckets_plugin.model.units import counted, format_bytes, format_time
 from ddp_buckets_plugin.schema.report import Finding, RunReport
 
@@ -18,17 +19,18 @@ def _buckets_rebuilt(report: RunReport) -> Finding | None:
     if not rebuilds.count or rebuilds.repeated:
         return None
     often = "once" if rebuilds.count == 1 else f"once for each of {rebuilds.count} wrappers"
+    when = f" in {name_numbers('step', rebuilds.steps)}" if rebuilds.steps else ""
     change = ""
-    if buckets.first_iteration and buckets.observed:
+    if buckets.first_iteration and buckets.observed and len(buckets.first_iteration) != len(buckets.observed):
         change = f", going from {counted(len(buckets.first_iteration), 'bucket')} to {len(buckets.observed):,}"
     return Finding(
         id="buckets-rebuilt",
         severity="info",
         title=f"The buckets were rebuilt {often}, which is normal",
         detail=(
-            f"DDP learns in the first iteration in which order gradients become ready, and regrouped them in step "
-            f"{' and '.join(map(str, rebuilds.steps))}{change}. It then logs {_MESSAGE}. That happens once for each "
-            "wrapper, on one GPU too, and costs nothing afterwards."
+            "In the first iteration DDP notes the order in which gradients become ready. It regrouped them in that "
+            f"order{when}{change}, and logged {_MESSAGE}. That happens once for each model wrapped in DDP, on one GPU "
+            "too, and costs nothing afterwards."
         ),
         fix=(
             'To silence the message: `logging.getLogger("torch.nn.parallel.distributed").setLevel(logging.WARNING)`. '

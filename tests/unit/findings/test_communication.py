@@ -5,8 +5,10 @@ from ddp_buckets_plugin.analysis.evidence import gather_evidence
 from ddp_buckets_plugin.findings.communication import communication_findings
 from ddp_buckets_plugin.model.link import LinkSample, LinkTest
 from ddp_buckets_plugin.report.build import build_report
+from ddp_buckets_plugin.schema.communication import RoleStats
 from tests.support.calls import Script
 from tests.support.nccl_traces import Job, Rank
+from tests.support.run_reports import operation
 from tests.support.shared import DATA, needs_shared, shared_names
 from tests.support.synthetic_runs import evidence_of
 from tests.support.traces import run_of
@@ -60,6 +62,7 @@ def test_exposed_communication_leaves_out_the_last_bucket():
     # The second bucket starts when one gradient of 2 ms is left for each parameter of the last.
     hidden_us = 2000 * len(SLOW_LINK.buckets[2])
     assert found.severity == "warning"
+    assert "for the last bucket, which cannot start before the backward pass ends" in found.detail
     assert found.cost_us_per_step == pytest.approx(SLOW_LINK.transfer_us(SLOW_LINK.bucket_bytes[1]) - hidden_us, abs=5)
 
 
@@ -80,12 +83,49 @@ def test_exposed_communication_is_only_noted_with_ranks_missing_or_one_step(job,
     assert findings(evidence_of(job, only))["exposed-communication"].severity == "info"
 
 
-@pytest.mark.parametrize(("second_host", "severity"), [("node0", "info"), ("node1", "warning")])
-def test_on_the_cpu_exposed_communication_is_a_warning_only_across_hosts(second_host, severity):
-    report = build_report(evidence_of(Job(link_bytes_per_s=1e9, ranks={1: Rank(host=second_host)})))
+@pytest.mark.parametrize(
+    ("second_host", "bytes_per_s", "steps", "severities"),
+    [
+        pytest.param("node1", 1e9, 3, ["warning"], id="two hosts"),
+        pytest.param("node0", 1e8, 3, ["info"], id="one host"),
+        pytest.param("node0", 1e9, 3, [], id="one host, a few time slices"),
+        pytest.param("node0", 1e8, 2, [], id="one host, two steps"),
+    ],
+)
+def test_on_one_hosts_cpu_exposed_communication_must_be_beyond_noise(second_host, bytes_per_s, steps, severities):
+    job = Job(link_bytes_per_s=bytes_per_s, steps=steps, ranks={1: Rank(host=second_host)})
+    report = build_report(evidence_of(job))
     on_cpu = replace(report, communication=replace(report.communication, on_gpu=False))
 
-    assert [finding.severity for finding in communication_findings(on_cpu)] == [severity]
+    assert [finding.severity for finding in communication_findings(on_cpu)] == severities
+
+
+@pytest.mark.parametrize(
+    ("changes", "advised"), [({}, True), ({"dtype": "bfloat16"}, False), ({"wire_bytes": 2}, False)]
+)
+def test_compression_is_advised_only_where_it_would_send_less(changes, advised):
+    report = build_report(evidence_of(SLOW_LINK))
+    observed = tuple(replace(bucket, **changes) for bucket in report.buckets.observed)
+
+    (found,) = communication_findings(replace(report, buckets=replace(report.buckets, observed=observed)))
+
+    assert ("bf16_compress_hook" in found.fix) == advised
+
+
+@pytest.mark.parametrize(("buckets_hidden", "view"), [(True, "communication"), (False, "buckets")])
+def test_buckets_are_not_blamed_for_the_time_of_other_collectives(buckets_hidden, view):
+    report = build_report(evidence_of(SLOW_LINK))
+    other = operation(
+        "nccl:all_to_all", roles=(RoleStats(role="other", label="", calls=4, total_bytes=1, total_latency_us=9e4),)
+    )
+    ranks = [replace(rank, communication=(*rank.communication, other)) for rank in report.ranks]
+    if buckets_hidden:
+        ranks = [replace(r, bucket_times=tuple(replace(t, exposed_us=0) for t in r.bucket_times)) for r in ranks]
+
+    (found,) = communication_findings(replace(report, ranks=tuple(ranks)))
+
+    assert found.view == view
+    assert ("`nccl:all_to_all` takes longest" in found.detail) == ("async_op" in found.fix) == buckets_hidden
 
 
 def test_a_run_that_only_communicates_has_nothing_to_hide_it_behind():
@@ -118,9 +158,9 @@ def test_low_bandwidth_in_doubt_is_only_noted(options, doubt):
 
 
 @needs_shared
-def test_healthy_gloo_runs_from_a_noisy_machine_raise_no_warning():
+def test_healthy_gloo_runs_from_a_noisy_machine_have_no_finding():
     names = [name for name in shared_names("ddp") if name.startswith("small") or name.endswith("50_find_unused")]
 
     found = {name: findings(gather_evidence(run_of(DATA / "ddp" / name))) for name in names}
 
-    assert [(name, f.title) for name, own in found.items() for f in own.values() if f.severity != "info"] == []
+    assert [(name, finding.title) for name, own in found.items() for finding in own.values()] == []

@@ -66,6 +66,7 @@ def _with_figures(report: RunReport, evidence: Evidence) -> RunReport:
             step_us=spread["step_us"].median if "step_us" in spread else None,
             exposed_us=communication.summary.exposed_us,
             peak_memory_bytes=int(spread["memory_bytes"].maximum) if "memory_bytes" in spread else None,
+            memory_is_partial=any(rank.memory.scope == "tensors" for rank in ranks),
         ),
         steps=communication.steps,
         settings=collect_settings(evidence, buckets, ranks),

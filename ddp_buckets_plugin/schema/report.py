@@ -71,6 +71,8 @@ class RunSummary(Struct, frozen=True, kw_only=True):
     exposed_us: float | None = None
     #: The largest ``total_bytes`` of any rank.
     peak_memory_bytes: int | None = None
+    #: Whether some rank's total covers only its known tensors, which makes that peak a lower bound.
+    memory_is_partial: bool = False
     worst_severity: Severity | None = None
     worst_finding: str | None = None
     problem_count: int = 0

@@ -51,6 +51,10 @@ export function formatRate(bytesPerS: number): string {
 
 export const formatPercent = (percent: number): string => `${fixed(percent, 1)}%`;
 
+/** A share that is too small to show is still not none. */
+export const formatShare = (percent: number): string =>
+  percent > 0 && percent < 0.05 ? "< 0.1%" : formatPercent(percent);
+
 export const formatShape = (shape: number[]): string => (shape.length ? shape.join(" × ") : "scalar");
 
 export function signed(value: number, format: (value: number) => string): string {

@@ -448,6 +448,7 @@ export interface RunSummary {
   step_us: number | null;
   exposed_us: number | null;
   peak_memory_bytes: number | null;
+  memory_is_partial: boolean;
   worst_severity: "critical" | "info" | "warning" | null;
   worst_finding: string | null;
   problem_count: number;

@@ -33,6 +33,21 @@ def test_axe_finds_no_serious_violation(tab, theme, view):
     assert [(each["id"], node["html"], node["failureSummary"]) for each in serious for node in each["nodes"]] == []
 
 
+@pytest.mark.parametrize("view", VIEWS)
+def test_no_card_is_cut_off_on_a_small_laptop(tab, view):
+    size = tab.page.viewport_size
+    tab.page.set_viewport_size({"width": 1280, "height": 800})
+    try:
+        tab.show(view=view, **PLACES[view])
+        cut_off = tab.frame.locator(".card").evaluate_all(
+            "cards => cards.filter(card => card.scrollWidth > card.clientWidth).map(card => card.ariaLabel)"
+        )
+    finally:
+        tab.page.set_viewport_size(size)
+
+    assert cut_off == []
+
+
 def test_views_and_buckets_open_by_keyboard(tab):
     tab.show(run="context")
     keyboard = tab.page.keyboard

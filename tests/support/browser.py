@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urljoin
 
 from playwright.sync_api import Browser, ConsoleMessage, Dialog, Frame, Locator, Page, Route, expect, sync_playwright
 
@@ -61,7 +61,9 @@ class Tab:
         page.on("dialog", self._note_dialog)
 
     def _refuse(self, route: Route) -> None:
-        self.faults.append(f"request: {route.request.url}")
+        # TensorBoard's own page asks its server for fonts without the `--path_prefix`.
+        if not route.request.url.startswith(urljoin(self.home, "/font-roboto/")):
+            self.faults.append(f"request: {route.request.url}")
         route.abort()
 
     def _note_dialog(self, dialog: Dialog) -> None:

@@ -54,4 +54,5 @@ def _reason(assignment: Assignment, last: Parameter) -> str:
     closer = f"{parameter_label(last)} ({format_bytes(last_bytes)})"
     if len(assignment.members) == 1:
         return f"It holds only {closer}, which reaches {limit} alone and is never split."
-    return f"It held {format_bytes(assignment.size_bytes - last_bytes)} until {closer} took it to {limit} or past it."
+    reached = "to" if assignment.size_bytes == assignment.limit_bytes else "past"
+    return f"It held {format_bytes(assignment.size_bytes - last_bytes)} until {closer} took it {reached} {limit}."

@@ -34,10 +34,11 @@ export function StackedBar({ scale, segments, label, children }: Props) {
         .filter(({ size }) => size > 0)
         .map(({ size, tone, labels, tip, selected, onSelect }) => {
           const left = share(offset, scale);
+          const caption = fittingLabel(labels, size / sizePerPx);
           offset += size;
           return (
             <Block key={left} {...{ tone, tip, selected, onSelect }} left={left} width={share(size, scale)}>
-              {fittingLabel(labels, size / sizePerPx)}
+              {caption && <span class="caption">{caption}</span>}
             </Block>
           );
         })}

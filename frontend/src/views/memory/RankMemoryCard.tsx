@@ -8,7 +8,7 @@ import { Choice } from "../../components/fields";
 import { Headings, numeric } from "../../components/Headings";
 import { Absent, Notes } from "../../components/Sentence";
 import { Bytes } from "../../components/values";
-import { formatPercent } from "../../format";
+import { formatShare } from "../../format";
 import type { RankMemory } from "../../report";
 import { RankName } from "../ranks/RankName";
 import { Spreads } from "../ranks/Spreads";
@@ -20,7 +20,7 @@ import { largestTotal, MemoryBar, memoryLegend, SCOPE_NAMES, whyNoMemory } from 
 const READABLE_SHARE = 0.4;
 
 const shareOfCapacity = ({ total_bytes, capacity_bytes }: RankMemory) =>
-  total_bytes !== null && capacity_bytes ? `${formatPercent((100 * total_bytes) / capacity_bytes)} of ` : null;
+  total_bytes !== null && capacity_bytes ? `${formatShare((100 * total_bytes) / capacity_bytes)} of ` : null;
 
 export function RankMemoryCard({ report, rank: chosen }: ViewProps) {
   const { ranks, isSample, remark } = useRanks({ report, rank: chosen });

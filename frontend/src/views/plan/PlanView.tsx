@@ -14,6 +14,9 @@ import { BalanceCard } from "./BalanceCard";
 import { CapCurve } from "./CapCurve";
 import { WhatIfCard } from "./WhatIfCard";
 
+const headlineOf = ({ buckets, recommendation, summary }: Plan): string =>
+  buckets.length === 0 ? "There is no plan for this run's buckets." : (recommendation?.text ?? summary);
+
 export function PlanView({ report }: ViewProps) {
   const { cap, torch, views, compress, link } = usePage().place;
   // The advice does not follow the controls, so that the page holds still under the slider.
@@ -22,7 +25,7 @@ export function PlanView({ report }: ViewProps) {
   const balance = useAnswer("balance");
   const isUneven = report.findings.some(({ id }) => id === "uneven-load");
   const splitLeads = isUneven || report.kind === "data_parallel";
-  const capAdvice = advice.value && (advice.value.recommendation?.text ?? advice.value.summary);
+  const capAdvice = advice.value && headlineOf(advice.value);
   const [splitAdvice] = splitFirstSentence(balance.value?.summary ?? "");
   const answer = (splitLeads ? splitAdvice : capAdvice) || "What would another setting do?";
   const split = <BalanceCard answer={balance} withSummary={!isUneven} />;

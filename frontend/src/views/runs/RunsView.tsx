@@ -14,6 +14,7 @@ import { KIND_NAMES } from "../view";
 const RUNS_PER_PAGE = 50;
 const SEVERITY_ORDER = { info: 1, warning: 2, critical: 3 };
 const WHY_UNKNOWN = "The run's files do not show this. Open the run to see what would.";
+const ONLY_TENSORS = "Only the known tensors are counted. The run's Memory view says how to record the rest.";
 
 const SORT_KEYS = {
   Run: (run: RunEntry) => run.name,
@@ -162,6 +163,7 @@ function SummaryCells({ run: { kind, world_size }, summary }: { run: RunEntry; s
         )}
       </td>
       <td class="number">
+        {summary.memory_is_partial && <span data-tip={ONLY_TENSORS}>≥ </span>}
         <Bytes value={summary.peak_memory_bytes} why={WHY_UNKNOWN} />
       </td>
       <td class="prose">

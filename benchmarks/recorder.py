@@ -67,7 +67,7 @@ def compare() -> float:
     record(models[0])
     setups = {"plain": plain, "recorded": current_setup(), "again": plain}
     print("| Parameter tensors | Step | With the recorder | Without it again |\n|---|---|---|---|")
-    costs_pct = []
+    costs_pct: list[float] = []
     for width, layers, batch_size in MODELS:
         times = time_steps_ms(models.pop(0), torch.randn(batch_size, width), setups)
         cost_pct, noise_pct = (

@@ -45,9 +45,11 @@ def read_phases(host: Host, kernels: Kernels) -> tuple[Phase, ...]:
                     start_us = max(start_us, backward_ends[passes - 1])
             found.append((kind, start_us, end_us, label))
     found.sort(key=lambda phase: (phase[1], -phase[2]))
-    return tuple(
-        Phase(kind, start, end, *kernels.span_launched_in(start, end), label) for kind, start, end, label in found
-    )
+    phases = []
+    for kind, start_us, end_us, label in found:
+        device_start_us, device_end_us = kernels.span_launched_in(start_us, end_us)
+        phases.append(Phase(kind, start_us, end_us, device_start_us, device_end_us, label))
+    return tuple(phases)
 
 
 def marked_steps(host: Host) -> tuple[Step, ...]:

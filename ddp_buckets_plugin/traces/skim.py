@@ -27,6 +27,7 @@ _TEMPLATE = re.compile(
     rb'(?P<lead>\{\r?\n {4,16}"ph": ")X",[^{}]{1,200}?"ts": (?P<timestamp>\d{1,14}\.\d{3},\s{1,20}"dur": )'
     rb'\d+(?P<fraction>\.\d{3}\s{0,20},\s{1,20}"args": )\{[^{}]*(?P<ending>\}\s{1,20}\},\s{1,20})\{'
 )
+_ARGS_KEY = b'"args": '
 _HEAD_BYTES = 192
 _MAX_HEADS = 1 << 16
 #: Whole microseconds of a duration: up to 100 s. One 64-bit word holds them.
@@ -91,6 +92,8 @@ class Skimmer:
     def _operators(
         self, text: bytes, heads: Array, head_ends: Array, args_starts: Array, ends: Array
     ) -> SkimmedOperators | None:
+        if _windows(text, args_starts - len(_ARGS_KEY), len(_ARGS_KEY)).tobytes() != _ARGS_KEY * len(ends):
+            return None
         last_braces = ends - len(self._ending)
         if _windows(text, last_braces, len(self._ending)).tobytes() != self._ending * len(ends):
             return None

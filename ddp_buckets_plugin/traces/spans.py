@@ -14,7 +14,7 @@ Rows = NDArray[np.intp]
 
 def take(values: NDArray[Any], positions: NDArray[Any], missing: float) -> NDArray[Any]:
     """Return ``values[positions]``, with ``missing`` for ``NO_INDEX``."""
-    return np.append(values, np.array([missing], values.dtype))[positions]
+    return np.asarray(np.append(values, np.array([missing], values.dtype))[positions])
 
 
 def latest(keys: NDArray[Any], times_us: Times, query_keys: NDArray[Any], query_us: Times) -> Rows:

@@ -194,7 +194,8 @@ def test_a_trace_with_nothing_in_it_is_named_with_the_cause(data, problem, words
     assert may_be_trace(name, data[:HEAD_BYTES])
     assert (found.id, found.file) == (problem, name)
     assert words in found.message
-    assert read_data(data, "notes.txt") is None
+    # Under another name, only the profiler's own keys show that it was meant to be a trace.
+    assert (read_data(data, "notes.txt") is None) == (b"deviceProperties" not in data)
 
 
 @pytest.mark.parametrize("name", ["config.json", "a.pt.trace.json"])

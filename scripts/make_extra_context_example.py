@@ -44,7 +44,8 @@ def job_of(record: Record) -> Job:
         forward_us_per_sample=5800,
         backward_us_per_sample=14000,
         optimizer_us=6000,
-        activation_bytes_per_sample=88 * MIB,
+        activation_bytes_per_sample=96 * MIB,
+        host_keeps_pace=True,
         link_bytes_per_s=8.5e9,
         ranks={0: rank(pid=PIDS[0]), 1: rank(pid=PIDS[1], slowdown=1.005)},
     )

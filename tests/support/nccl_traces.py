@@ -67,6 +67,8 @@ class Job:
     link_bytes_per_s: float = 10e9
     latency_us: float = 20
     gpus_per_host: int = 8
+    #: Whether the host waits for each kernel to start, rather than queue a whole step at once.
+    host_keeps_pace: bool = False
     #: Those that differ from ``Rank()``.
     ranks: dict = field(default_factory=dict)
     #: One process under ``nn.DataParallel`` that drives ``world_size`` GPUs; rank 0 has the whole batch.
@@ -264,6 +266,8 @@ class _Process:
         self.gpu_us = start_us + time_us * self.own.slowdown
         for device, correlation in zip(devices, correlations, strict=True):
             self.events.kernel(name, start_us, self.gpu_us, correlation, device)
+        if self.job.host_keeps_pace:
+            self.events.now_us = start_us
 
     def _devices(self):
         return range(self.job.world_size) if self.job.data_parallel else [self.device]

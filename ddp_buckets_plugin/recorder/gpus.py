@@ -1,17 +1,13 @@
 """The GPUs on which this process has a CUDA context, found only by calls that create none.
 
-Nothing is asked of CUDA before the script has initialised it: doing so would fix the visible devices and break forks.
+Nothing here initialises CUDA: doing so before the script does would fix the visible devices and break forks.
 """
-
-import ctypes
-import sys
-import uuid
 
 import torch
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.record import AllocatorStats, RecordedContext, RecordedGpu
-from ddp_buckets_plugin.recorder import internals
+from ddp_buckets_plugin.recorder import driver, internals
 from ddp_buckets_plugin.recorder.gaps import Gaps
 from ddp_buckets_plugin.recorder.nvml import bare_uuid, read_host_gpus
 
@@ -23,6 +19,9 @@ class ContextLog:
         self.seen: dict[int, RecordedContext] = {}
 
     def new_ordinals(self) -> list[int]:
+        if not is_cuda_in_use():
+            # An NCCL barrier, or another library, makes a context without `torch.cuda` hearing of it.
+            return [ordinal for ordinal in driver.ordinals_with_context() if ordinal not in self.seen]
         return [
             ordinal for ordinal in _ordinals() if ordinal not in self.seen and internals.has_primary_context(ordinal)
         ]
@@ -30,6 +29,10 @@ class ContextLog:
     def poll(self, stage: str, iteration: int | None = None) -> None:
         for ordinal in self.new_ordinals():
             self.seen[ordinal] = RecordedContext(stage=stage, iteration=iteration)
+
+
+def is_cuda_in_use() -> bool:
+    return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
 
 
 def current_device() -> int | None:
@@ -50,7 +53,7 @@ def read_gpus(contexts: ContextLog, gaps: Gaps) -> tuple[RecordedGpu, ...]:
 
 
 def _ordinals() -> range:
-    return range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)  # type: ignore[no-untyped-call]
+    return range(torch.cuda.device_count() if is_cuda_in_use() else 0)
 
 
 def _read_visible(ordinal: int, contexts: ContextLog) -> RecordedGpu:
@@ -59,7 +62,7 @@ def _read_visible(ordinal: int, contexts: ContextLog) -> RecordedGpu:
     allocator = None if has_context is False else _read_allocator(ordinal)
     if has_context is None and allocator and allocator.peak_reserved_bytes:
         has_context = True
-    known_uuid = getattr(properties, "uuid", None) or _driver_uuid(ordinal)
+    known_uuid = getattr(properties, "uuid", None) or driver.device_uuid(ordinal)
     return RecordedGpu(
         ordinal=ordinal,
         uuid=bare_uuid(str(known_uuid)) if known_uuid else None,
@@ -83,19 +86,6 @@ def _read_allocator(ordinal: int) -> AllocatorStats | None:
         )
     except (KeyError, RuntimeError):  # A pluggable allocator keeps no statistics.
         return None
-
-
-def _driver_uuid(ordinal: int) -> uuid.UUID | None:
-    """Ask the driver itself, for releases of torch whose device properties have no UUID."""
-    device, raw = ctypes.c_int(), ctypes.create_string_buffer(16)
-    try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-        # The second version names a MIG instance rather than its GPU.
-        get_uuid = getattr(driver, "cuDeviceGetUuid_v2", None) or driver.cuDeviceGetUuid
-        failed = driver.cuDeviceGet(ctypes.byref(device), ordinal) or get_uuid(raw, device)
-    except (OSError, AttributeError):
-        return None
-    return None if failed else uuid.UUID(bytes=raw.raw)
 
 
 def _join(visible: list[RecordedGpu], host: list[RecordedGpu], gaps: Gaps) -> tuple[RecordedGpu, ...]:

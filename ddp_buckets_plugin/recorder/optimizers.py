@@ -3,6 +3,7 @@
 import weakref
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from ddp_buckets_plugin.recorder import internals
@@ -10,10 +11,10 @@ from ddp_buckets_plugin.recorder.tensors import tensors_in
 
 
 class OptimizerWatch:
-    def __init__(self, optimizer: Optimizer, device_type: str) -> None:
+    def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
         self.optimizer = weakref.ref(optimizer)
         self.name = type(optimizer).__name__
-        self._device_type = device_type
+        self.device = device
         self._steps = 0
         self._state_bytes = self.state_bytes()
 
@@ -30,7 +31,7 @@ class OptimizerWatch:
             return self._state_bytes
         tensors = {id(tensor): tensor for tensor in tensors_in(optimizer.state)}.values()
         parts = [part for tensor in tensors for part in internals.local_tensors(tensor)]
-        return sum(part.numel() * part.element_size() for part in parts if part.device.type == self._device_type)
+        return sum(part.numel() * part.element_size() for part in parts if part.device.type == self.device.type)
 
 
 def inner_optimizer(optimizer: Any) -> Optimizer:

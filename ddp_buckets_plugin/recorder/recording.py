@@ -60,6 +60,8 @@ class Recorder:
         self._passes = 0
         self._iteration = 0
         self._batch_sizes: Counter[int] = Counter()
+        #: Noted as training runs, because the launcher closes its window with the model's GPU made current.
+        self._current_device: int | None = None
         self._last_written: dict[str, str] = {}
 
     def install(self) -> None:
@@ -73,7 +75,7 @@ class Recorder:
 
     @property
     def model_device(self) -> int | None:
-        devices = (watch.device for watch in self._wrappers)
+        devices = [watch.device for watch in self._wrappers] or [watch.device for watch in self._optimizers]
         return next((device.index for device in devices if device.type == "cuda"), None)
 
     def watch_wrappers_in(self, model: torch.nn.Module) -> None:
@@ -88,7 +90,7 @@ class Recorder:
         watch = next((watch for watch in self._optimizers if watch.optimizer() is optimizer), None)
         if watch is None:
             trained = self._wrappers[-1] if self._wrappers else optimizer.param_groups[0]["params"][0]
-            watch = OptimizerWatch(optimizer, trained.device.type)
+            watch = OptimizerWatch(optimizer, trained.device)
             self._optimizers = [*(kept for kept in self._optimizers if kept.optimizer() is not None), watch]
         return watch
 
@@ -110,7 +112,8 @@ class Recorder:
                 record = replace(record, optimizer=names, optimizer_bytes=state_bytes)
         self._poll_contexts()
         with self.gaps.attempt("the GPUs"):
-            record = replace(record, gpus=read_gpus(self.contexts, self.gaps), current_device=current_device())
+            device = current_device() if self._current_device is None else self._current_device
+            record = replace(record, gpus=read_gpus(self.contexts, self.gaps), current_device=device)
         return replace(record, gaps=self.gaps.sentences)
 
     def _write(self) -> None:
@@ -138,6 +141,10 @@ class Recorder:
         with self.gaps.attempt("the GPUs"):
             self.contexts.poll("training" if self._iteration else "startup", self._iteration)
 
+    def _note_current_device(self) -> None:
+        with self.gaps.attempt("the GPUs"):
+            self._current_device = current_device()
+
     def _before_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         with self.gaps.attempt("forward passes"):
             ddp = args[0]
@@ -153,6 +160,7 @@ class Recorder:
 
     def _count_iteration(self, batch_dimension: int, inputs: object) -> None:
         self._poll_contexts()
+        self._note_current_device()
         self._iteration += 1
         if internals.is_profiling():
             batch = next((tensor for tensor in tensors_in(inputs) if tensor.dim() > batch_dimension), None)
@@ -162,3 +170,4 @@ class Recorder:
     def _after_optimizer_step(self, optimizer: Optimizer, *_: object) -> None:
         with self.gaps.attempt("the optimizer"):
             self.watch_optimizer(inner_optimizer(optimizer)).after_step()
+        self._note_current_device()

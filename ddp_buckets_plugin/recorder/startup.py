@@ -1,10 +1,11 @@
 """Finds the line of a script that made each CUDA context, by looking after every call during start-up."""
 
+import inspect
 import site
 import sys
 import sysconfig
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from ddp_buckets_plugin.model.record import RecordedContext
@@ -12,6 +13,7 @@ from ddp_buckets_plugin.recorder.gaps import tell
 from ddp_buckets_plugin.recorder.gpus import ContextLog
 
 _OWN_FOLDER = str(Path(__file__).parents[1])
+_TAKES_ANY_ARGUMENTS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 
 class StartupWatch:
@@ -54,7 +56,8 @@ class StartupWatch:
         caller: FrameType | None = frame
         while caller is not None:
             callers.append((caller, call))
-            call = f"{caller.f_globals.get('__name__')}.{caller.f_code.co_name}"
+            if not _is_decorator_wrapper(caller.f_code):
+                call = _function_name(caller)
             caller = caller.f_back
         own = [entry for entry in callers if not entry[0].f_code.co_filename.startswith(self._library_prefixes)]
         # An installed program has no such line. Its `__main__` is then the best there is.
@@ -62,6 +65,17 @@ class StartupWatch:
         blamed, call = (own or main or callers)[0]
         location = f"{_shortened(blamed.f_code.co_filename)}:{blamed.f_lineno}"
         return RecordedContext(stage="startup", iteration=0, location=location, call=call)
+
+
+def _is_decorator_wrapper(code: CodeType) -> bool:
+    """A closure that takes any arguments. Each collective of ``torch.distributed`` is behind one named ``wrapper``."""
+    is_closure = bool(set(code.co_freevars) - {"__class__"})  # Any method that uses `super()` has `__class__`.
+    return is_closure and code.co_flags & _TAKES_ANY_ARGUMENTS == _TAKES_ANY_ARGUMENTS
+
+
+def _function_name(frame: FrameType) -> str:
+    # Before Python 3.11 a method's code does not know its class.
+    return f"{frame.f_globals.get('__name__')}.{getattr(frame.f_code, 'co_qualname', frame.f_code.co_name)}"
 
 
 def _builtin_name(function: Any) -> str:

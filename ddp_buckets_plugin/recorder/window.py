@@ -11,11 +11,12 @@ import torch
 import torch.distributed as dist
 from msgspec import Struct
 from msgspec.structs import replace
-from torch.profiler import ProfilerAction, profile
+from torch.profiler import ProfilerAction, ProfilerActivity, profile, supported_activities
 
 from ddp_buckets_plugin.model.units import counted
 from ddp_buckets_plugin.recorder import internals
 from ddp_buckets_plugin.recorder.gaps import tell
+from ddp_buckets_plugin.recorder.gpus import is_cuda_in_use
 from ddp_buckets_plugin.recorder.recording import Recorder
 
 
@@ -45,7 +46,10 @@ class Window:
         if self._profiler is not None or self._is_over:
             return
         with self._own_call():
+            # Profiling CUDA in a job on the CPU would give every rank a context on GPU 0.
+            unused = set() if is_cuda_in_use() else {ProfilerActivity.CUDA}
             self._profiler = profile(
+                activities=supported_activities() - unused,  # type: ignore[no-untyped-call]
                 schedule=self._action,
                 on_trace_ready=self._save,
                 record_shapes=True,

@@ -3,6 +3,7 @@
 It changes the process for good, so it belongs in a rank of ``run_ranks``.
 """
 
+import contextlib
 import ctypes
 import subprocess
 import uuid
@@ -29,12 +30,14 @@ class FakeCuda:
 
     def __init__(self, libraries=(), host_indices=(2, 1), has_uuids=True):
         self.contexts, self.misuses = set(), []
+        self.current = 1
         self._host_indices, self._has_uuids = host_indices, has_uuids
         # Once a library is loaded, the loader finds it by name, as pynvml asks for it.
         self._libraries = [ctypes.CDLL(str(library)) for library in libraries]
         torch.cuda.is_initialized = lambda: bool(self.contexts)
         torch.cuda.device_count = self._once_initialised(lambda: 2)
-        torch.cuda.current_device = self._once_initialised(lambda: 1)
+        torch.cuda.current_device = self._once_initialised(lambda: self.current)
+        torch.cuda.device = self._once_initialised(self._made_current)
         torch.cuda.get_device_properties = self._once_initialised(self._properties)
         torch.cuda.memory_stats = self._once_initialised(self._memory_stats)
         torch._C._cuda_hasPrimaryContext = self._once_initialised(lambda ordinal: ordinal in self.contexts)
@@ -48,6 +51,12 @@ class FakeCuda:
             return function(*args)
 
         return checked
+
+    @contextlib.contextmanager
+    def _made_current(self, ordinal):
+        previous, self.current = self.current, ordinal
+        yield
+        self.current = previous
 
     def _properties(self, ordinal):
         properties = SimpleNamespace(name="Made-up GPU", total_memory=12088 * MIB)

@@ -4,7 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { OK = 0, NO_ACCESS = 4, NOT_FOUND = 6, SHORT_BUFFER = 7, GPU_LOST = 15 };
+enum { OK = 0, NOT_INITIALISED = 3, NO_ACCESS = 4, NOT_FOUND = 6, SHORT_BUFFER = 7, GPU_LOST = 15 };
 #define MIB (1ULL << 20)
 
 typedef struct { unsigned pid; unsigned long long bytes; unsigned gpu_instance, compute_instance; } Process;
@@ -94,6 +94,12 @@ int nvmlDeviceGetMemoryInfo_v2(int *gpu, MemoryV2 *memory) {
   return OK;
 }
 #endif
+
+/* By device. Tests call `make_context`, as C++ code would make one behind Python's back. */
+static int contexts[3];
+void make_context(int ordinal) { contexts[2 - ordinal] = 1; }
+int cuDeviceGetCount(int *count) { *count = 2; return contexts[1] || contexts[2] ? OK : NOT_INITIALISED; }
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) { *active = contexts[device]; return OK; }
 
 /* CUDA's ordinals 0 and 1 are NVML's GPUs 2 and 1. */
 int cuDeviceGet(int *device, int ordinal) { *device = 2 - ordinal; return OK; }

@@ -1,6 +1,7 @@
 """The launcher. One test starts it under the real torchrun; the others call it in ranks that have torch loaded."""
 
 import contextlib
+import ctypes
 import gzip
 import io
 import json
@@ -15,6 +16,7 @@ from ddp_buckets_plugin import load
 from ddp_buckets_plugin.model.record import RecordedContext
 from ddp_buckets_plugin.recorder.launcher import main
 from ddp_buckets_plugin.records.codec import decode_record
+from tests.support.fake_cuda import build_driver
 from tests.support.gloo import run_ranks
 from tests.support.layouts import reported
 
@@ -48,6 +50,8 @@ dist.destroy_process_group()
 
 def launch_here(folder, words):
     os.chdir(folder)
+    for library in folder.glob("libcuda.*"):
+        ctypes.CDLL(str(library))
     messages, ending = io.StringIO(), None
     try:
         with contextlib.redirect_stderr(messages):
@@ -207,6 +211,60 @@ def test_the_start_up_watch_names_the_scripts_line_and_the_library_call(tmp_path
         RecordedContext(stage="startup", iteration=0, location="train.py:4", call="set.add"),
     ]
     assert "a context on GPU 0 first appeared at train.py:9, in pickle._loads" in messages
+
+
+BARRIER_SCRIPT = f"""\
+import ctypes, torch.distributed as dist
+from tests.support.fake_cuda import FakeCuda
+cuda, driver = FakeCuda(), ctypes.CDLL("libcuda.so.1")
+group = dist.group.WORLD
+type(group).barrier = staticmethod(eval(compile("lambda opts: driver.make_context(0) and None", "<C++>", "eval")))
+dist.barrier()
+cuda.contexts.update((0, 1))
+from ddp_buckets_plugin.recorder.recording import Recorder
+Recorder.model_device = 1
+{LOOP.format(4)}"""
+
+
+def test_a_barrier_is_named_through_its_decorator_though_torch_cuda_is_not_yet_initialised(tmp_path):
+    build_driver(tmp_path, "NORMAL", "libcuda.so.1")
+    ending, messages, _ = launch(tmp_path, BARRIER_SCRIPT, "--watch-startup")
+    assert ending is None
+    assert "GPU 0 first appeared at train.py:6, in torch.distributed.distributed_c10d.barrier" in messages
+    (finding,) = [finding for finding in load(tmp_path / "logs").runs[0].findings if finding.id == "extra-context"]
+    assert "pass `device_ids=[local_rank]` to `barrier`" in finding.fix
+
+
+ON_GPU_1 = """\
+import torch
+from ddp_buckets_plugin.recorder.recording import Recorder
+from tests.support.fake_cuda import FakeCuda
+cuda = FakeCuda()
+cuda.contexts.update((0, 1))
+Recorder.model_device = 1
+"""
+
+
+def test_the_record_has_the_scripts_current_device_and_not_the_one_that_the_window_closes_on(tmp_path):
+    _, _, (trace,) = launch(tmp_path, ON_GPU_1 + "cuda.current = 0\n" + LOOP.format(4))
+    record = decode_record(trace["ddp_buckets"])
+    assert (record.model_device, record.current_device) == (1, 0)
+
+
+CUDA_BUILD = """\
+import torch
+from torch.profiler import ProfilerActivity
+from tests.support.fake_cuda import FakeCuda
+cuda = FakeCuda()
+torch.cuda.is_available = lambda: True
+torch.autograd._supported_activities = lambda: {ProfilerActivity.CPU, ProfilerActivity.CUDA}
+"""
+
+
+def test_a_job_on_the_cpu_of_a_host_with_gpus_is_profiled_without_touching_them(tmp_path):
+    script = CUDA_BUILD + LOOP.format(8) + "raise SystemExit(cuda.misuses)"
+    ending, _, traces = launch(tmp_path, script)
+    assert (ending, len(traces)) == ("SystemExit([])", 1)
 
 
 def test_a_module_can_be_run(tmp_path, monkeypatch):

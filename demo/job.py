@@ -19,12 +19,25 @@ def argument_parser(description: str | None, name: str) -> argparse.ArgumentPars
     return parser
 
 
+def choose_accelerator() -> str:
+    """Return "cuda" if each local rank can have a GPU, as NCCL needs, else "cpu". Call it before using CUDA."""
+    if dist.is_nccl_available() and torch.cuda.device_count() >= local_ranks():
+        return "cuda"
+    # While a GPU is visible the profiler synchronises it, which would give every rank a context on GPU 0.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    return "cpu"
+
+
+def local_ranks() -> int:
+    if "LOCAL_WORLD_SIZE" not in os.environ:
+        raise SystemExit("Start this script with torchrun, for example: torchrun --nproc-per-node 2 SCRIPT")
+    return int(os.environ["LOCAL_WORLD_SIZE"])
+
+
 @contextmanager
 def process_group() -> Iterator[torch.device]:
-    """Join the job that torchrun started: on NCCL if each local rank can have a GPU, else on gloo."""
-    if "LOCAL_RANK" not in os.environ:
-        raise SystemExit("Start this script with torchrun, for example: torchrun --nproc-per-node 2 SCRIPT")
-    if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
+    """Join the job that torchrun started: on NCCL with GPUs, else on gloo."""
+    if choose_accelerator() == "cuda":
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     else:

@@ -5,10 +5,10 @@ torchrun --nproc-per-node 2 -m ddp_buckets_plugin.run --logdir logs/lightning de
 """
 
 import argparse
-import os
 
 import lightning
 import torch
+from job import choose_accelerator, local_ranks
 from lightning.pytorch.profilers import PyTorchProfiler
 from lightning.pytorch.strategies import DDPStrategy
 from networks import perceptron
@@ -46,8 +46,8 @@ def main() -> None:
     args = parser.parse_args()
 
     trainer = lightning.Trainer(
-        accelerator="cuda" if torch.cuda.is_available() else "cpu",
-        devices=int(os.environ.get("LOCAL_WORLD_SIZE", 2)),
+        accelerator=choose_accelerator(),
+        devices=local_ranks(),
         strategy=DDPStrategy(bucket_cap_mb=2),
         max_steps=8,
         profiler=PyTorchProfiler(args.logdir, "profile", record_shapes=True) if args.logdir else None,

@@ -9,6 +9,7 @@ import tempfile
 from typing import Any
 
 import torch
+from job import choose_accelerator
 from torch.profiler import profile, schedule, tensorboard_trace_handler
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
@@ -55,7 +56,7 @@ def main() -> None:
             max_steps=8,
             per_device_train_batch_size=4,
             ddp_bucket_cap_mb=1,
-            use_cpu=not torch.cuda.is_available(),
+            use_cpu=choose_accelerator() == "cpu",
             save_strategy="no",
             report_to="none",
         )

@@ -9,11 +9,13 @@ from msgspec import Struct
 from torch.profiler import ProfilerActivity, profile, schedule, tensorboard_trace_handler
 
 from ddp_buckets_plugin.errors import UsageError
+from ddp_buckets_plugin.model.units import counted
 from ddp_buckets_plugin.recorder.probe_timing import Experiment, Stopwatch
 from ddp_buckets_plugin.sidefiles.probe_results import ProbeResults, encode_probe_results
 
 #: Starts the name of everything that the probe writes.
 _PREFIX = "link-probe"
+_VISIBILITY_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
 class ProbeOptions(Struct, frozen=True, kw_only=True):
@@ -37,14 +39,26 @@ def run_probe(options: ProbeOptions, backend: str | None) -> ProbeOutcome | None
         raise UsageError("This torch has no NCCL or sees no GPU. Use --backend gloo.")
     device = torch.device("cpu")
     if has_nccl and backend != "gloo":
-        # A launcher may show each rank only its own GPU.
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+        device = torch.device("cuda", own_gpu(torch.cuda.device_count()))
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
         return probe_group(options, device)
     finally:
         dist.destroy_process_group()
+
+
+def own_gpu(gpu_count: int) -> int:
+    """Return this rank's ordinal. NCCL refuses two ranks on one GPU."""
+    if gpu_count == 1 and any(os.environ.get(name) for name in _VISIBILITY_VARIABLES):
+        return 0  # A launcher may show each rank only its own GPU.
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if local_ranks > gpu_count:
+        raise UsageError(
+            f"NCCL needs a GPU for each rank, and this host has {local_ranks} ranks and {counted(gpu_count, 'GPU')}. "
+            "Start fewer ranks, or use --backend gloo."
+        )
+    return int(os.environ.get("LOCAL_RANK", "0")) % gpu_count
 
 
 def probe_group(options: ProbeOptions, device: torch.device) -> ProbeOutcome | None:

@@ -92,7 +92,7 @@ class Stopwatch:
         if experiment.operation == "all_reduce":
             inbox.copy_(message)
         self._finish()
-        dist.barrier()
+        self._barrier()
         self._finish()
         start_ns = time.perf_counter_ns()
         if experiment.operation == "all_reduce":
@@ -104,7 +104,7 @@ class Stopwatch:
         self._finish()
         time_us = (time.perf_counter_ns() - start_ns) / 1e3
         # A rank that is done must not prepare the next call while another, on the same cores, is still timing this one.
-        dist.barrier()
+        self._barrier()
         return time_us
 
     def _buffer(self, contents: Contents) -> torch.Tensor:
@@ -112,6 +112,9 @@ class Stopwatch:
             make = {"random": torch.rand_like, "zeros": torch.zeros_like, "untouched": torch.empty_like}[contents]
             self._buffers[contents] = make(self._inbox)
         return self._buffers[contents]
+
+    def _barrier(self) -> None:
+        dist.barrier(device_ids=[self._device.index] if self._device.type == "cuda" else None)
 
     def _finish(self) -> None:
         if self._device.type == "cuda":

@@ -7,7 +7,7 @@ from ddp_buckets_plugin.model.units import counted
 from ddp_buckets_plugin.schema.report import RunReport
 
 _DAMAGE = ("truncated", "corrupt", "unreadable", "over-limit", "incomplete-window")
-_STEPS_TO_COMPARE_RANKS = 3
+STEPS_TO_RULE_OUT_CHANCE = 3
 
 
 def damaged_files(report: RunReport) -> str | None:
@@ -27,6 +27,11 @@ def missing_ranks(report: RunReport) -> str | None:
     if report.world_size is None or present >= report.world_size:
         return None
     return f"It has traces of {present:,} of {report.world_size:,} ranks."
+
+
+def ranks_share_cores(report: RunReport) -> bool:
+    """Whether all ranks are on one host's CPU, where the scheduler's noise looks like exposed communication."""
+    return not report.communication.on_gpu and len({rank.host for rank in report.ranks if rank.host}) <= 1
 
 
 def blind_spot(report: RunReport, finding_id: str) -> str | None:
@@ -75,9 +80,11 @@ def _needs_contexts(report: RunReport) -> str | None:
 
 
 def _needs_exposed_time(report: RunReport) -> str | None:
-    if report.communication.exposed_us is not None:
-        return None
-    return report.communication.unknown.get("exposed_us", "It has no timed communication in a steady step.")
+    if report.communication.exposed_us is None:
+        return report.communication.unknown.get("exposed_us", "It has no timed communication in a steady step.")
+    if ranks_share_cores(report) and (steady := sum(step.steady for step in report.steps)) < STEPS_TO_RULE_OUT_CHANCE:
+        return f"It has {counted(steady, 'steady step')}, and on one host's CPU telling a cost from noise takes three."
+    return None
 
 
 def _needs_yardstick(report: RunReport) -> str | None:
@@ -94,7 +101,7 @@ def _needs_all_ranks(report: RunReport) -> str | None:
         return damaged_files(report)
     if len(report.ranks) > 1 and not report.communication.matched:
         return "No collective could be matched across its ranks."
-    if (steady := sum(step.steady for step in report.steps)) < _STEPS_TO_COMPARE_RANKS:
+    if (steady := sum(step.steady for step in report.steps)) < STEPS_TO_RULE_OUT_CHANCE:
         return f"It has {counted(steady, 'steady step')}, and telling a slow rank from chance takes three."
     return None
 

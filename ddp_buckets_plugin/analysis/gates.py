@@ -6,12 +6,12 @@ from typing import Literal
 from msgspec import Struct
 
 from ddp_buckets_plugin.analysis.comparison.change import format_quantity
-from ddp_buckets_plugin.analysis.comparison.findings import SEVERITIES, at_least
+from ddp_buckets_plugin.analysis.comparison.findings import at_least
 from ddp_buckets_plugin.analysis.comparison.memory import fullest_rank, peak_change, total_change
 from ddp_buckets_plugin.analysis.comparison.timing import steady_steps_us, step_change
 from ddp_buckets_plugin.analysis.gaps import FINDING_IDS, blind_spot, damaged_files, describe_problem, missing_ranks
 from ddp_buckets_plugin.schema.comparison import MetricChange
-from ddp_buckets_plugin.schema.report import RunReport
+from ddp_buckets_plugin.schema.report import SEVERITIES, RunReport
 
 PROBLEM_IDS = (
     "ambiguous-capture",

@@ -1,5 +1,6 @@
 """``exposed-communication``: transfers that no compute hides, beyond the last bucket, which nothing can hide."""
 
+from ddp_buckets_plugin.analysis.gaps import STEPS_TO_RULE_OUT_CHANCE, ranks_share_cores
 from ddp_buckets_plugin.model.units import format_bytes, format_rate, format_time
 from ddp_buckets_plugin.schema.buckets import Bucket
 from ddp_buckets_plugin.schema.report import Finding, RunReport
@@ -10,7 +11,8 @@ WORTH_WARNING = 0.20
 _STEPS_TO_WARN = 2
 #: On one host's CPU a transfer waits for a core, and the scheduler alone exposes tens of milliseconds in a step.
 _SHARED_CORES_FLOOR_US = 100_000.0
-_SHARED_CORES_STEPS = 3
+#: No scheduler explains this much of a step, so a single step shows it.
+_OVERWHELMING = 0.50
 
 _OVERLAP_BY_HAND = (
     "Start the collectives with `async_op=True` and wait where the result is needed, and send small tensors together."
@@ -27,8 +29,9 @@ def exposed_communication(report: RunReport, step_us: float) -> Finding | None:
     splittable = last_us >= WORTH_WARNING * step_us and _last_bucket_is_most(report)
     cost_us = avoidable_us + (last_us if splittable else 0.0)
     costly, steps = cost_us >= WORTH_WARNING * step_us, sum(step.steady for step in report.steps)
-    shares_cores = not communication.on_gpu and len({rank.host for rank in report.ranks if rank.host}) <= 1
-    beyond_noise = costly and cost_us >= _SHARED_CORES_FLOOR_US and steps >= _SHARED_CORES_STEPS
+    shares_cores = ranks_share_cores(report)
+    convincing = cost_us >= _OVERWHELMING * step_us or (costly and steps >= STEPS_TO_RULE_OUT_CHANCE)
+    beyond_noise = convincing and cost_us >= _SHARED_CORES_FLOOR_US
     if cost_us < _WORTH_SAYING * step_us or (shares_cores and not beyond_noise):
         return None
     warn = costly and steps >= _STEPS_TO_WARN and not shares_cores and communication.exposed_wait_us is not None
@@ -39,7 +42,7 @@ def exposed_communication(report: RunReport, step_us: float) -> Finding | None:
         title=f"{format_time(cost_us)} of each {format_time(step_us)} step is communication that no compute hides",
         detail=" ".join([*_accounting(report, splittable), *_causes(report, culprit, shares_cores)]),
         fix=_OVERLAP_BY_HAND if culprit else _fix(report, splittable),
-        view="buckets" if report.buckets.observed and not culprit else "communication",
+        view="communication",
         cost_us_per_step=cost_us,
     )
 

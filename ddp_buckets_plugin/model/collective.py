@@ -4,6 +4,8 @@ from msgspec import Struct
 
 from ddp_buckets_plugin.model.tensor import size_in_bytes
 
+POINT_TO_POINT = frozenset({"send", "recv"})
+
 
 class Collective(Struct, frozen=True, gc=False, kw_only=True):
     #: As the trace spells it, such as ``nccl:_all_gather_base``.

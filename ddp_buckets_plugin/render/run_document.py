@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ddp_buckets_plugin.analysis.comparison.findings import SEVERITIES
 from ddp_buckets_plugin.analysis.gaps import describe_problem
 from ddp_buckets_plugin.model.units import counted, format_bytes, format_time
 from ddp_buckets_plugin.render.document import (
@@ -21,7 +20,7 @@ from ddp_buckets_plugin.render.document import (
 )
 from ddp_buckets_plugin.render.rank_sections import gpus_section, memory_section, time_section
 from ddp_buckets_plugin.render.traffic_sections import buckets_section, operations_section
-from ddp_buckets_plugin.schema.report import Finding, Report, RunReport, Severity
+from ddp_buckets_plugin.schema.report import SEVERITIES, Finding, Report, RunReport, Severity
 
 _SEVERITY_TONES: dict[Severity, Tone] = {"info": "info", "warning": "warning", "critical": "bad"}
 _MOST_RUNS = 60
@@ -97,7 +96,7 @@ def _run_list(runs: Sequence[RunReport]) -> Document:
             shown(run.summary.bucket_count, str) if run.kind == "ddp" else "",
             shown(run.summary.step_us, format_time),
             shown(run.summary.exposed_us, format_time),
-            shown(run.summary.peak_memory_bytes, format_bytes),
+            ("≥ " if run.summary.memory_is_partial else "") + shown(run.summary.peak_memory_bytes, format_bytes),
             _worst(run),
         ]
         for run in listed

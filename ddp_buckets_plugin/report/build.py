@@ -18,10 +18,8 @@ from ddp_buckets_plugin.findings.reducer import reducer_findings
 from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.report.settings import collect_settings
 from ddp_buckets_plugin.report.verdict import write_verdict
-from ddp_buckets_plugin.schema.report import Finding, RankReport, RunKind, RunReport, RunSummary
+from ddp_buckets_plugin.schema.report import SEVERITIES, Finding, RankReport, RunKind, RunReport, RunSummary
 from ddp_buckets_plugin.schema.statistics import Spread
-
-_SEVERITY_ORDER = ("critical", "warning", "info")
 
 
 def build_report(evidence: Evidence) -> RunReport:
@@ -151,6 +149,6 @@ def _findings(report: RunReport, evidence: Evidence) -> tuple[Finding, ...]:
     return tuple(
         sorted(
             findings,
-            key=lambda f: (_SEVERITY_ORDER.index(f.severity), -(f.cost_us_per_step or 0), -(f.cost_bytes or 0)),
+            key=lambda f: (-SEVERITIES.index(f.severity), -(f.cost_us_per_step or 0), -(f.cost_bytes or 0)),
         )
     )

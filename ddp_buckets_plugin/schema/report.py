@@ -12,6 +12,8 @@ from ddp_buckets_plugin.schema.memory import Gpu, Memory, RankMemory
 from ddp_buckets_plugin.schema.statistics import Source, Spread
 
 Severity = Literal["info", "warning", "critical"]
+#: From the mildest to the worst.
+SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
 RunKind = Literal["ddp", "data_parallel", "other_distributed", "single_process"]
 
 

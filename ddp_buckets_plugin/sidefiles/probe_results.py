@@ -44,7 +44,7 @@ def read_probe_results(text: str, file: str) -> tuple[LinkTest, ...]:
     except (msgspec.MsgspecError, RecursionError) as error:
         raise InputError(f"{file} is not a usable result of the probe: {error}.") from error
     if results.version != _VERSION:
-        raise InputError(f"{file} was written by another version of the probe. Run the probe again.")
+        raise InputError(f"{file} was written by a later version of the probe. Upgrade DDP Buckets to read it.")
     tests = []
     for operation in dict.fromkeys(timing.operation for timing in results.timings):
         timings = [timing for timing in results.timings if timing.operation == operation]

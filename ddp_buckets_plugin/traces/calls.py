@@ -14,11 +14,12 @@ from collections.abc import Iterable
 import numpy as np
 from msgspec import Struct
 
+from ddp_buckets_plugin.model.collective import POINT_TO_POINT
 from ddp_buckets_plugin.traces.device import Kernels
 from ddp_buckets_plugin.traces.events import CallArgs
 from ddp_buckets_plugin.traces.host import Host
 from ddp_buckets_plugin.traces.inputs import Inputs
-from ddp_buckets_plugin.traces.operations import HOST_BACKENDS, OUTPUT_FIRST, POINT_TO_POINT, operation_of
+from ddp_buckets_plugin.traces.operations import HOST_BACKENDS, OUTPUT_FIRST, operation_of
 from ddp_buckets_plugin.traces.spans import Spans
 from ddp_buckets_plugin.traces.vocabulary import Role
 

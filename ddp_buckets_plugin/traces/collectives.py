@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from ddp_buckets_plugin.model.collective import Collective
+from ddp_buckets_plugin.model.collective import POINT_TO_POINT, Collective
 from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.trace import Step, TraceHeader
 from ddp_buckets_plugin.traces.calls import Call, dispatch_tensors, gather_calls
@@ -16,7 +16,7 @@ from ddp_buckets_plugin.traces.events import CallArgs
 from ddp_buckets_plugin.traces.header import MAX_WORLD_SIZE
 from ddp_buckets_plugin.traces.host import Host
 from ddp_buckets_plugin.traces.inputs import checked_elements, dtype_of
-from ddp_buckets_plugin.traces.operations import HOST_BACKENDS, POINT_TO_POINT, operation_of
+from ddp_buckets_plugin.traces.operations import HOST_BACKENDS, operation_of
 from ddp_buckets_plugin.traces.spans import take
 from ddp_buckets_plugin.traces.vocabulary import NODE_PREFIX, Role
 

@@ -3,8 +3,6 @@
 import re
 from functools import lru_cache
 
-POINT_TO_POINT = ("send", "recv")
-
 #: Backends whose work runs on the host, so that its label's span is the transfer. The others launch kernels.
 HOST_BACKENDS = frozenset({"gloo", "mpi", "ucc", "ccl"})
 

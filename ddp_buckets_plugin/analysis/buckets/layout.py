@@ -128,6 +128,13 @@ def _agreement(predictions: Sequence[Prediction]) -> Agreement:
     return "consistent" if any(found.source == "inferred" for found in predictions) else "exact"
 
 
+def _bounds(low_bytes: float, high_bytes: float) -> str:
+    if not math.isfinite(high_bytes):
+        return f"above {format_bytes(low_bytes)}"
+    low, high = format_bytes(low_bytes), format_bytes(high_bytes)
+    return f"about {high}" if low == high else f"between {low} and {high}"
+
+
 def _cap(prediction: Prediction) -> Cap:
     limits, interval = prediction.limits_bytes, prediction.interval
     first_limit = limits[0] if limits[0] != limits[-1] else None
@@ -135,10 +142,7 @@ def _cap(prediction: Prediction) -> Cap:
     low = high = limits[-1] / MIB
     if interval:
         low, high = interval.low_bytes / MIB, interval.high_bytes / MIB
-        bounds = f"above {format_bytes(interval.low_bytes)}"
-        if math.isfinite(high):
-            bounds = f"between {format_bytes(interval.low_bytes)} and {format_bytes(interval.high_bytes)}"
-        description = f"cap {bounds}{first} (inferred)"
+        description = f"cap {_bounds(interval.low_bytes, interval.high_bytes)}{first} (inferred)"
     elif len(limits) > 2 or (first_limit and first_limit != FIRST_LIMIT_BYTES):
         description = f"caps {', '.join(map(format_bytes, limits))} (recorded)"
     else:

@@ -30,7 +30,7 @@ def predict_wrapper(wrapper: Wrapper, observed: Sequence[BucketContents], given_
         limits: tuple[int, ...],
         interval: CapInterval | None = None,
     ) -> Prediction:
-        assignments = in_observed_order(wrapper, assign_buckets(wrapper.slots, Rule(limits, wrapper.walk)), observed)
+        assignments = _in_observed_order(wrapper, assign_buckets(wrapper.slots, Rule(limits, wrapper.walk)), observed)
         predicted = [[wrapper.slots[member] for member in found.members] for found in assignments]
         matches = [members_of(slots) for slots in predicted] == [members_of(bucket.slots) for bucket in observed]
         return Prediction(
@@ -83,7 +83,7 @@ def members_of(slots: Sequence[Slot]) -> list[tuple[str, tuple[int, ...], str]]:
     return sorted((slot.name or "", slot.tensor.shape, slot.tensor.dtype or "") for slot in slots)
 
 
-def in_observed_order(
+def _in_observed_order(
     wrapper: Wrapper, assignments: list[Assignment], observed: Sequence[BucketContents]
 ) -> list[Assignment]:
     """Interleave the dtypes as observed, where the rule or the trace leaves that open.

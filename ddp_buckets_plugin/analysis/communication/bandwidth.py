@@ -8,10 +8,11 @@ from msgspec import structs
 from ddp_buckets_plugin.analysis.communication.bandwidth_summary import TimerReading, describe_bandwidth
 from ddp_buckets_plugin.analysis.communication.calls import Flags, Numbers, rows_by_label
 from ddp_buckets_plugin.analysis.communication.link_fit import fit_link
-from ddp_buckets_plugin.analysis.communication.operations import POINT_TO_POINT, SEND_RECV, bus_factor
+from ddp_buckets_plugin.analysis.communication.operations import SEND_RECV, bus_factor
 from ddp_buckets_plugin.analysis.communication.traffic import Amounts, Traffic, rate_of
 from ddp_buckets_plugin.analysis.communication.yardsticks import Standard, choose_standard, size_point
 from ddp_buckets_plugin.analysis.evidence import Evidence
+from ddp_buckets_plugin.model.collective import POINT_TO_POINT
 from ddp_buckets_plugin.schema.communication import Bandwidth, SizePoint
 
 _MOST_SERIES = 12

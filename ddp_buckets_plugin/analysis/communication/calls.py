@@ -4,8 +4,8 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from ddp_buckets_plugin.analysis.communication.operations import POINT_TO_POINT, SYMMETRIC
-from ddp_buckets_plugin.model.collective import Collective
+from ddp_buckets_plugin.analysis.communication.operations import SYMMETRIC
+from ddp_buckets_plugin.model.collective import POINT_TO_POINT, Collective
 from ddp_buckets_plugin.model.columns import NO_INDEX, Times
 from ddp_buckets_plugin.model.run import Run
 from ddp_buckets_plugin.model.trace import Trace

@@ -7,8 +7,8 @@ from msgspec import Struct
 
 from ddp_buckets_plugin.analysis.communication.alignment import Lane, Leeway, align
 from ddp_buckets_plugin.analysis.communication.calls import Calls, Numbers
-from ddp_buckets_plugin.analysis.communication.operations import POINT_TO_POINT, SAME_SIZE, SEND_RECV
-from ddp_buckets_plugin.model.collective import Collective
+from ddp_buckets_plugin.analysis.communication.operations import SAME_SIZE, SEND_RECV
+from ddp_buckets_plugin.model.collective import POINT_TO_POINT, Collective
 from ddp_buckets_plugin.model.run import Run
 
 #: How far apart the ends of one collective lie on a healthy job: kernels, and gloo's threads, which must be scheduled.

@@ -2,7 +2,6 @@
 
 #: No rank can finish one of these before every rank has begun it, so they end together.
 SYMMETRIC = frozenset({"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier", "sparse_all_reduce"})
-POINT_TO_POINT = frozenset({"send", "recv"})
 #: Every rank passes the same number of elements to these.
 SAME_SIZE = frozenset({"all_reduce", "broadcast", "reduce", "send", "recv"})
 #: The one name for both ends of a message.

@@ -25,7 +25,7 @@ _GPU_FLOOR_US = 500.0
 _CPU_FLOOR_US = 10_000.0
 #: The share of the delay that the rank's own work must account for.
 _EXPLAINED = 0.5
-_MOST_STEPS = 0.75
+_RECURRING_SHARE = 0.75
 #: The chance of blaming some rank of a run in which delays strike at random.
 _FALSE_ALARM = 0.002
 
@@ -113,7 +113,7 @@ def _judge(suspect: _Suspect, floor_us: float, beyond_chance: bool) -> Straggler
         usual_us = float(np.median(suspect.usual_us[compared, worst]))
         # What a step proves is the delay that both the phase and the others' waiting show.
         proven_us = np.minimum(excess_us[compared, worst], suspect.late_us[compared] / _EXPLAINED)
-        recurs = late_steps >= _MOST_STEPS * len(suspect.is_late)
+        recurs = late_steps >= _RECURRING_SHARE * len(suspect.is_late)
         consistent = beyond_chance or (recurs and (_is_regular(proven_us) or _is_stark(proven_us, usual_us, floor_us)))
     return Straggler(
         rank=suspect.rank,

@@ -3,9 +3,7 @@
 from msgspec import Struct
 
 from ddp_buckets_plugin.analysis.gaps import blind_spot
-from ddp_buckets_plugin.schema.report import Finding, RunReport, Severity
-
-SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
+from ddp_buckets_plugin.schema.report import SEVERITIES, Finding, RunReport, Severity
 
 
 class FindingChanges(Struct, frozen=True, kw_only=True):

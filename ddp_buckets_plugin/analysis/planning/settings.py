@@ -14,6 +14,7 @@ from ddp_buckets_plugin.analysis.buckets.rule import (
 from ddp_buckets_plugin.analysis.planning.replay import Layout
 from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.model.reduction import Reduction
+from ddp_buckets_plugin.model.run import LARGEST_SETTING
 from ddp_buckets_plugin.model.trace import Trace
 from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.schema.buckets import Cap
@@ -23,16 +24,15 @@ from ddp_buckets_plugin.schema.report import RunReport
 _LAST_WITH_FIRST_LIMIT = "2.3"
 #: Undoes the rounding of a cap such as 0.1 MiB to whole bytes.
 _CAP_DECIMALS = 5
-_LARGEST_SETTING = 1e9
 _SLOWEST_LINK_GBIT = 1e-6
 
 
 def check_what_if(what_if: WhatIf) -> None:
     cap, link_gbit = what_if.bucket_cap_mb, what_if.link_gbit
-    if cap is not None and cap != "default" and not 0 <= cap <= _LARGEST_SETTING:
-        raise UsageError(f"the cap must be `default` or from 0 to {_LARGEST_SETTING:,.0f} MiB, not {cap:g}")
-    if link_gbit is not None and not _SLOWEST_LINK_GBIT <= link_gbit <= _LARGEST_SETTING:
-        raise UsageError(f"the link's speed must be from 1 kbit/s to {_LARGEST_SETTING:,.0f} Gbit/s, not {link_gbit:g}")
+    if cap is not None and cap != "default" and not 0 <= cap <= LARGEST_SETTING:
+        raise UsageError(f"the cap must be `default` or from 0 to {LARGEST_SETTING:,.0f} MiB, not {cap:g}")
+    if link_gbit is not None and not _SLOWEST_LINK_GBIT <= link_gbit <= LARGEST_SETTING:
+        raise UsageError(f"the link's speed must be from 1 kbit/s to {LARGEST_SETTING:,.0f} Gbit/s, not {link_gbit:g}")
     if what_if.torch_version is not None:
         always_limits_first_bucket(what_if.torch_version)
 

@@ -2,6 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.analysis.evidence import gather_evidence
+from ddp_buckets_plugin.analysis.gaps import blind_spot
 from ddp_buckets_plugin.findings.communication import communication_findings
 from ddp_buckets_plugin.model.link import LinkSample, LinkTest
 from ddp_buckets_plugin.report.build import build_report
@@ -89,7 +90,7 @@ def test_exposed_communication_is_only_noted_with_ranks_missing_or_one_step(job,
         pytest.param("node1", 1e9, 3, ["warning"], id="two hosts"),
         pytest.param("node0", 1e8, 3, ["info"], id="one host"),
         pytest.param("node0", 1e9, 3, [], id="one host, a few time slices"),
-        pytest.param("node0", 1e8, 2, [], id="one host, two steps"),
+        pytest.param("node0", 1e8, 1, ["info"], id="one host, most of its only step"),
     ],
 )
 def test_on_one_hosts_cpu_exposed_communication_must_be_beyond_noise(second_host, bytes_per_s, steps, severities):
@@ -98,6 +99,15 @@ def test_on_one_hosts_cpu_exposed_communication_must_be_beyond_noise(second_host
     on_cpu = replace(report, communication=replace(report.communication, on_gpu=False))
 
     assert [finding.severity for finding in communication_findings(on_cpu)] == severities
+
+
+@pytest.mark.parametrize(("steps", "can_tell"), [(2, False), (3, True)])
+def test_on_one_hosts_cpu_a_third_of_the_step_takes_three_steps_to_tell(steps, can_tell):
+    report = build_report(evidence_of(Job(link_bytes_per_s=1e8, steps=steps, forward_us_per_sample=20_000)))
+    on_cpu = replace(report, communication=replace(report.communication, on_gpu=False))
+
+    assert bool(communication_findings(on_cpu)) == can_tell
+    assert (blind_spot(on_cpu, "exposed-communication") is None) == can_tell
 
 
 @pytest.mark.parametrize(
@@ -112,8 +122,8 @@ def test_compression_is_advised_only_where_it_would_send_less(changes, advised):
     assert ("bf16_compress_hook" in found.fix) == advised
 
 
-@pytest.mark.parametrize(("buckets_hidden", "view"), [(True, "communication"), (False, "buckets")])
-def test_buckets_are_not_blamed_for_the_time_of_other_collectives(buckets_hidden, view):
+@pytest.mark.parametrize("buckets_hidden", [True, False])
+def test_buckets_are_not_blamed_for_the_time_of_other_collectives(buckets_hidden):
     report = build_report(evidence_of(SLOW_LINK))
     other = operation(
         "nccl:all_to_all", roles=(RoleStats(role="other", label="", calls=4, total_bytes=1, total_latency_us=9e4),)
@@ -124,7 +134,6 @@ def test_buckets_are_not_blamed_for_the_time_of_other_collectives(buckets_hidden
 
     (found,) = communication_findings(replace(report, ranks=tuple(ranks)))
 
-    assert found.view == view
     assert ("`nccl:all_to_all` takes longest" in found.detail) == ("async_op" in found.fix) == buckets_hidden
 
 

@@ -1,4 +1,5 @@
 import gzip
+from pathlib import Path
 
 import pytest
 
@@ -113,6 +114,17 @@ def probe_file(**timings_us):
         for name, us in timings_us.items()
     )
     return encode_probe_results(ProbeResults(backend="gloo", world_size=2, timings=timings))
+
+
+def test_the_released_format_of_the_probes_results_still_opens():
+    data = (Path(__file__).parents[2] / "fixtures" / "probe_results" / "version-1.json").read_bytes()
+
+    tests = read_link_tests(data, "link-probe.gloo.2-ranks.json")
+
+    assert [(test.operation, test.world_size, test.samples) for test in tests] == [
+        (operation, 2, (LinkSample(1024, 40.24), LinkSample(1 << 20, 10515.76)))
+        for operation in ("all_reduce", "send_recv")
+    ]
 
 
 def test_the_probes_yardstick_is_its_random_data():

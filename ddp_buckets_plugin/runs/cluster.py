@@ -37,6 +37,19 @@ def cluster_source(address: str, cache: Cache, limits: Limits) -> Iterator[Sourc
         yield Source(cache=cache, reader=partial(_read, client), limits=limits, jobs=max(_threads(client), 1))
 
 
+@contextmanager
+def _scheduler_needed() -> Iterator[None]:
+    from distributed import CancelledError
+
+    try:
+        yield
+    except (CancelledError, OSError) as error:
+        raise InputError(
+            f"The Dask scheduler stopped answering ({error}). The files read so far are cached; run it again."
+        ) from None
+
+
+@_scheduler_needed()
 def _threads(client: Any) -> int:
     return sum(client.nthreads().values())
 
@@ -55,6 +68,7 @@ def _read(client: Any, files: Sequence[StoredFile], limits: Limits) -> Generator
             yield file, _result(future, file)
 
 
+@_scheduler_needed()
 def _wait_for_some(client: Any, futures: list[Any]) -> list[Any]:
     import distributed
 

@@ -53,7 +53,7 @@ def open_remote(url: str) -> Iterator[BinaryIO]:
 def remote_start(url: str, size_bytes: int) -> bytes:
     with _explained(url):
         filesystem, path = _connect(url)
-        return bytes(filesystem.cat_file(path, 0, size_bytes))
+        return bytes(filesystem.cat_file(path, start=0, end=size_bytes))
 
 
 def _connect(url: str) -> tuple[Any, str]:

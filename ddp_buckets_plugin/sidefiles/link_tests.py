@@ -17,7 +17,7 @@ _SIGNS = ("nThread", "busbw", "Collective test starting", "NCCL INFO", "NCCL ver
 
 def may_be_link_test(name: str, head: bytes) -> bool:
     text = decode_text(head)
-    if FORMAT_KEY in text[:256]:
+    if _is_from_probe(text):
         return True
     name = name.rpartition("/")[2]
     # A trace can have any name, and names NCCL in its head.
@@ -29,4 +29,9 @@ def may_be_link_test(name: str, head: bytes) -> bool:
 def read_link_tests(data: bytes, file: str) -> tuple[LinkTest, ...]:
     """Return nothing for a file that is no such measurement. Raise ``InputError`` for one that is, but unusable."""
     text = decode_text(data)
-    return read_probe_results(text, file) if FORMAT_KEY in text[:256] else read_nccl_tests(text, file)
+    return read_probe_results(text, file) if _is_from_probe(text) else read_nccl_tests(text, file)
+
+
+def _is_from_probe(text: str) -> bool:
+    """A tool that reorders the keys may put the timings first."""
+    return FORMAT_KEY in text[:256] or ('"timings"' in text[:256] and '"fastest_us"' in text[:1024])

@@ -24,10 +24,11 @@ class Kernels:
         self.launch_us: Times = take(launches["start"], launch, np.nan)
         self.launch_thread = take(launches["thread"], launch, NO_INDEX)
 
-        timed = self.end_us >= self.start_us
-        self.untimed_count = int(np.count_nonzero(~timed))
         communicates = np.zeros(table.rows, bool)
         communicates[list(collected.communication_kernels)] = True
+        # Kineto writes a duration of 0 when it lost the end. Taken as the shortest, it would be every rank's transfer.
+        timed = np.where(communicates, self.end_us > self.start_us, self.end_us >= self.start_us)
+        self.untimed_count = int(np.count_nonzero(~timed))
         self.communication_rows: Rows = np.flatnonzero(timed & communicates)
         self.compute_rows: Rows = np.flatnonzero(timed & ~communicates)
 

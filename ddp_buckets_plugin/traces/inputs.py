@@ -2,6 +2,7 @@
 
 import math
 import re
+from typing import Annotated
 
 import msgspec
 
@@ -17,6 +18,7 @@ _MAX_TEXT_BYTES = 1 << 20
 
 #: For each argument its tensors: one, several for a list, none for anything else.
 Inputs = tuple[tuple[Tensor, ...], ...]
+_Shapes = list[tuple[Annotated[int, msgspec.Meta(ge=0)], ...]]
 
 # Operators name C++ types, which differ between compilers; collectives name torch's scalar types.
 _DTYPES = {
@@ -75,11 +77,13 @@ def _tensors(dims: object, dtype: str | None) -> tuple[Tensor, ...]:
     # No dimensions and no element type is an undefined tensor or another kind of value, not a scalar tensor.
     if not isinstance(dims, list) or not (dims or dtype):
         return ()
-    shapes = dims if dims and isinstance(dims[0], list) else [dims]
-    if not all(isinstance(shape, list) and all(type(size) is int and size >= 0 for size in shape) for shape in shapes):
+    try:
+        # Not strict, since a tool that rewrites the JSON may turn 3 into 3.0 or "3".
+        shapes = msgspec.convert(dims if dims and isinstance(dims[0], list) else [dims], _Shapes, strict=False)
+    except msgspec.ValidationError:
         return ()
     for shape in shapes:
         if len(shape) > MAX_DIMENSIONS:
             raise OverLimitError(f"it names a tensor of more than {MAX_DIMENSIONS} dimensions, which cannot be real")
         checked_elements(math.prod(size or 1 for size in shape))
-    return tuple(Tensor(tuple(shape), dtype) for shape in shapes)
+    return tuple(Tensor(shape, dtype) for shape in shapes)

@@ -62,7 +62,7 @@ def _explain_nothing(document: Document, has_events: bool, damage: Damage, file:
     if damage.truncated:
         state = "is empty" if document.is_empty else "stops before its first operator"
         return Problem("truncated", file, f"{file} {state}: it is still being written, or the job was interrupted.")
-    if is_kineto and not document.is_json:
+    if not document.is_json:
         return Problem("unreadable", file, f"{file} is named like a trace, but is neither JSON nor gzipped JSON.")
     if is_kineto and has_events and not document.is_bare_array:
         message = f"{file} has no PyTorch operators or kernels. Check the profiler's `schedule` and `activities`."

@@ -8,9 +8,14 @@ import pytest
 from distributed import Client, LocalCluster
 
 from ddp_buckets_plugin.cli.main import main
-from ddp_buckets_plugin.runs import assembly, cluster
-from ddp_buckets_plugin.traces import reader
+from ddp_buckets_plugin.runs import assembly, cluster, digest
 from tests.support.logdirs import Job, reports_in
+
+ON_LOOPBACK = {
+    "host": "127.0.0.1",
+    "dashboard_address": None,
+    "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0", "dashboard": False},
+}
 
 
 @pytest.fixture
@@ -23,14 +28,9 @@ def logs(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def dask(tmp_path_factory):
-    options = {
-        "host": "127.0.0.1",
-        "dashboard_address": None,
-        "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0", "dashboard": False},
-    }
     with (
         LocalCluster(
-            n_workers=2, threads_per_worker=1, local_directory=tmp_path_factory.mktemp("dask"), **options
+            n_workers=2, threads_per_worker=1, local_directory=tmp_path_factory.mktemp("dask"), **ON_LOOPBACK
         ) as local,
         Client(local, set_as_default=False) as client,
     ):
@@ -93,8 +93,23 @@ def test_a_cluster_gives_the_same_reports_also_when_a_worker_is_killed(dask, log
         fuse.touch()
         dask.run(arm)
     with monkeypatch.context() as patch:
-        patch.delattr(reader, "read_trace")
+        # Only the cluster can read a whole trace now.
+        patch.delattr(digest, "digest_file")
         assert main(["index", str(logs), "--scheduler", dask.scheduler.address]) == 0
 
     assert not fuse.exists()
     assert_reports_are_cached(logs, monkeypatch)
+
+
+def test_a_scheduler_that_goes_away_is_named(logs, capsys, monkeypatch):
+    with LocalCluster(n_workers=0, **ON_LOOPBACK) as empty:
+        wait_for_some = cluster._wait_for_some
+
+        def lose_the_scheduler(client, futures):
+            empty.close()
+            return wait_for_some(client, futures)
+
+        monkeypatch.setattr(cluster, "_wait_for_some", lose_the_scheduler)
+        assert main(["index", str(logs), "--scheduler", empty.scheduler_address]) == 2
+
+    assert "ddp-buckets: The Dask" in capsys.readouterr().err

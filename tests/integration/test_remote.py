@@ -12,6 +12,7 @@ from moto.server import ThreadedMotoServer
 
 from ddp_buckets_plugin import load
 from ddp_buckets_plugin.errors import InputError
+from tests.support import nvidia_smi
 from tests.support.logdirs import Job, file_problems, files_by_rank, only_report
 from tests.support.tensorboard import ask_json, fetch, run_names, running_tensorboard, wait_for
 
@@ -73,6 +74,17 @@ def test_a_bucket_gives_the_report_of_the_same_files_on_disk(put, tmp_path):
     put("same/empty.txt", "")
 
     assert only_report("s3://team/same") == only_report(tmp_path / "same")
+
+
+def test_side_files_and_traces_of_any_name_are_known_by_their_first_bytes(put):
+    put("sides/first", Job().text(0))
+    put("sides/second", Job().text(1))
+    put("sides/nvidia-smi.txt", nvidia_smi.table(nvidia_smi.stray_context_cards()))
+
+    report = only_report("s3://team/sides")
+
+    assert files_by_rank(report) == {0: "first", 1: "second"}
+    assert [gpu.used_bytes >> 20 for gpu in report.gpus] == [4189, 3614]
 
 
 def test_an_overwritten_object_is_read_again(put):

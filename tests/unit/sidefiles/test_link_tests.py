@@ -1,4 +1,5 @@
 import gzip
+import json
 from pathlib import Path
 
 import pytest
@@ -125,6 +126,13 @@ def test_the_released_format_of_the_probes_results_still_opens():
         (operation, 2, (LinkSample(1024, 40.24), LinkSample(1 << 20, 10515.76)))
         for operation in ("all_reduce", "send_recv")
     ]
+
+
+def test_the_probes_results_are_known_with_their_keys_in_any_order():
+    data = probe_file(zeros=5.0, random=7.0)
+    reordered = json.dumps(dict(reversed(json.loads(data).items())), indent=4).encode()
+
+    assert read(reordered, "results.json") == read(data, "results.json")
 
 
 def test_the_probes_yardstick_is_its_random_data():

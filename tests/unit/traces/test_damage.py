@@ -60,6 +60,8 @@ SOUND = {
     "gzip": gzip.compress(TEXT),
     "gzip members with padding": gzip.compress(TEXT[:3001]) + bytes(9) + gzip.compress(TEXT[3001:]) + bytes(5),
     "times as strings": re.sub(rb'("(?:ts|dur|pid|tid|correlation)": )([\d.]+)', rb'\1"\2"', TEXT),
+    "sizes as decimals": re.sub(rb"(?<=\[\[)(\d+)", rb"\1.0", TEXT),
+    "sizes as strings": re.sub(rb"(?<=\[\[)(\d+)", rb'"\1"', TEXT),
     "an inner traceEvents": in_header(b'"mine": {"traceEvents": [{"ts": 1}]}'),
     "structure in a name": named(rb"}, {\"ph\": [\\"),
     "an argument of another type": swap(b'"cbid": 211', b'"device": "cuda:0"').replace(
@@ -153,8 +155,9 @@ def test_a_wrong_checksum_makes_the_trace_incomplete(monkeypatch):
     assert (trace.complete, problem_ids(trace)) == (False, ["corrupt"])
 
 
-def test_kernels_with_zero_timestamps_are_named_and_left_out():
-    events = [{**e, "ts": 0, "dur": 0} if e["name"].startswith("ncclDev") else e for e in DOCUMENT["traceEvents"]]
+@pytest.mark.parametrize("lost", [{"ts": 0, "dur": 0}, {"dur": 0}], ids=["start and end", "end"])
+def test_kernels_with_zero_timestamps_are_named_and_left_out(lost):
+    events = [e | lost if e["name"].startswith("ncclDev") else e for e in DOCUMENT["traceEvents"]]
     trace = read_data(DOCUMENT | {"traceEvents": events})
 
     assert problem_ids(trace) == ["zero-timestamps"]

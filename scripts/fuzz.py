@@ -71,5 +71,7 @@ if __name__ == "__main__":
         sys.exit(__doc__)
     # numpy only warns of an overflow or a NaN that was not expected.
     warnings.simplefilter("error", RuntimeWarning)
-    atheris.Setup([sys.argv[0], *sys.argv[2:]], TARGETS[sys.argv[1]])
+    # Under atheris the process grows with every input, which it does not alone. So cap single allocations instead.
+    memory_flags = ["-rss_limit_mb=0", "-malloc_limit_mb=1024"]
+    atheris.Setup([sys.argv[0], *memory_flags, *sys.argv[2:]], TARGETS[sys.argv[1]])
     atheris.Fuzz()

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from benchmarks.slow_link import add_slow_link_argument, slow_link_of
 from benchmarks.timed_ranks import run_on_ranks, trace, warm_up
 from ddp_buckets_plugin import load
 from ddp_buckets_plugin.recorder.probe_job import ProbeOptions, probe_group
@@ -58,24 +59,17 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.link", description=__doc__)
     parser.add_argument("--mbit", type=int, nargs="+", default=[400, 1000], help="the rates (default: 400 1000)")
     parser.add_argument("--record", type=Path, metavar="DIR", help="only record into DIR, on the link as it is")
-    parser.add_argument(
-        "--slow-link",
-        type=Path,
-        default=Path(__file__).resolve().parents[2] / "shared" / "tools" / "slow_link",
-        help="the tool that runs a command on a limited loopback",
-    )
+    add_slow_link_argument(parser)
     args = parser.parse_args()
     if args.record:
         run_on_ranks(functools.partial(job, args.record))
         return 0
-    if not args.slow_link.is_file():
-        parser.error(f"there is no {args.slow_link}")
     errors = []
     print("| Link | Reading | MB/s | Expected | Error |\n|---|---|---|---|---|")
     for mbit in args.mbit:
         with tempfile.TemporaryDirectory() as folder:
             record = [sys.executable, "-m", "benchmarks.link", "--record", folder]
-            subprocess.run([args.slow_link, f"{mbit}mbit", *record], check=True)
+            subprocess.run([slow_link_of(parser, args), f"{mbit}mbit", *record], check=True)
             for name, bytes_per_s in readings(Path(folder)):
                 expected = mbit * 1e6 / 8 / (2 if "all_reduce" in name else 1)
                 errors.append(bytes_per_s / expected - 1)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from benchmarks.slow_link import add_slow_link_argument, slow_link_of
 from ddp_buckets_plugin.analysis.planning.plan import make_plan
 from ddp_buckets_plugin.runs.loading import LoadOptions, load_run
 from ddp_buckets_plugin.schema.plan import WhatIf
@@ -110,19 +111,16 @@ def judge(cases: list[Case]) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path, help="the folder for traces and measurements")
-    parser.add_argument(
-        "--limiter",
-        metavar="PROGRAM",
-        help="measure, as `PROGRAM RATE COMMAND...` on a loopback limited to RATE; without it, score what was saved",
-    )
+    parser.add_argument("--saved", action="store_true", help="score what is in the folder, without measuring")
+    add_slow_link_argument(parser)
     parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
-    for rate in RATES if args.limiter else ():
+    for rate in () if args.saved else RATES:
         job = [sys.executable, "-m", "benchmarks.planner_job", str(args.output / rate)]
-        subprocess.run([args.limiter, rate, *job, str(args.rounds)], check=True, stdout=sys.stderr)
+        subprocess.run([slow_link_of(parser, args), rate, *job, str(args.rounds)], check=True, stdout=sys.stderr)
     cases = [score(path.parent) for path in sorted(args.output.glob("*/*/measured.json"))]
     if not cases:
-        parser.error(f"{args.output} holds no measurements; pass --limiter to make them")
+        parser.error(f"{args.output} holds no measurements")
     print_tables(cases)
     return 0 if judge(cases) else 1
 

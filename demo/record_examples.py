@@ -2,7 +2,8 @@
 
 python demo/record_examples.py [NAME ...]
 
-Use a quiet machine. The slow link is a rate-limited loopback in a private network namespace: Linux, root and iproute2.
+Use a quiet machine. The probe's own run, link-probe, comes with slow-link.
+The slow link is a rate-limited loopback in a private network namespace: Linux, root and iproute2.
 """
 
 import argparse
@@ -67,13 +68,17 @@ def scrub_host(text: str) -> str:
     return text.replace(json.dumps(socket.gethostname()), json.dumps(HOST))
 
 
-def bundle(recorded: Path, example: Path) -> None:
+def labelled(text: str, label: str | None) -> str:
+    return text.replace("{", f'{{\n  "ddp_buckets_simulated": {json.dumps(label)},', 1) if label else text
+
+
+def bundle(recorded: Path, example: Path, label: str | None = None) -> None:
     shutil.rmtree(example, ignore_errors=True)
     example.mkdir(parents=True)
     for path in sorted(recorded.iterdir()):
         if path.name.endswith(".pt.trace.json.gz"):
             name = path.name.partition(".")[0] + ".pt.trace.json"
-            text = scrub_trace(gzip.decompress(path.read_bytes()).decode(), name)
+            text = labelled(scrub_trace(gzip.decompress(path.read_bytes()).decode(), name), label)
             (example / f"{name}.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
         elif path.is_file():  # The probe's result, without the folder of its own traces.
             (example / path.name).write_text(scrub_host(path.read_text()))
@@ -85,6 +90,7 @@ def record_example(name: str) -> None:
         torchrun(ranks, arguments, Path(folder), slow_link=name == "slow-link")
         if name == "slow-link":
             torchrun(ranks, ["-m", "ddp_buckets_plugin.probe", "--max-mib", "32"], Path(folder), slow_link=True)
+            bundle(Path(folder, "link-probe"), EXAMPLES / "link-probe", LINK_NOTE)
         bundle(Path(folder), EXAMPLES / name)
 
 

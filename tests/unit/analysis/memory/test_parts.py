@@ -121,7 +121,7 @@ def test_a_retried_allocation_shows_that_memory_is_tight():
 MIBS = st.integers(0, 5000)
 
 
-@settings(max_examples=100, deadline=None)
+@settings(max_examples=100, deadline=None, derandomize=True)
 @given(st.integers(1, 2000), MIBS, MIBS, st.sampled_from([1000, 70]), st.none() | MIBS, st.none() | MIBS, MIBS)
 def test_parts_add_up_to_the_card_whatever_the_figures(model, peak, cache, pid, own, stray, unlisted):
     cards = [

@@ -144,7 +144,7 @@ def test_an_unusable_file_names_the_cause(content, cause):
         samples(content)
 
 
-@settings(max_examples=150, deadline=None)
+@settings(max_examples=150, deadline=None, derandomize=True)
 @given(st.sampled_from(sorted(FORMS)), st.floats(0, 1), st.integers(0, 40), st.binary(max_size=8))
 def test_damage_gives_a_capture_or_an_input_error(form, where, removed, inserted):
     data = FORMS[form](CARDS).encode()

@@ -38,7 +38,8 @@ def _why_keep(shares: Shares, names: Sequence[str], noun: str) -> str:
     keep = f"Keep the split of {_split_text(shares.current, shares)}" if shares.sizes_known else "Keep the split"
     if shares.memory_binds:
         return f"{keep}, although {_speed_text(shares, names)}."
-    times = f"{noun}s compute for {format_time(min(shares.compute_us))} to {format_time(max(shares.compute_us))} a step"
+    extremes = dict.fromkeys(format_time(extreme(shares.compute_us)) for extreme in (min, max))
+    times = f"{noun}s compute for {' to '.join(extremes)} a step"
     if shares.uneven:
         steps = counted(shares.step_count, "steady step")
         return f"{keep}: the {times}, but over {steps} no other split gains more than the noise."

@@ -6,7 +6,6 @@ import { type Frame, Plot } from "../../charts/Plot";
 import { usePage } from "../../data/page";
 import { counted, formatCount, formatMs, formatNumber, lines, signed } from "../../format";
 import type { CapPoint, Plan } from "../../report";
-import { capInMib } from "./Controls";
 
 const MARGIN_SHARE = 0.15;
 const COUNT_LABEL_PX = 32;
@@ -36,9 +35,10 @@ export function CapCurve({ plan }: { plan: Plan }) {
         [0, (1 + MARGIN_SHARE) * Math.max(4, max(points, ({ bucket_count }) => bucket_count) ?? 0)],
         [[1, ""]],
       );
-  const cap = capInMib(plan.what_if.bucket_cap_mb ?? plan.current.bucket_cap_mb);
+  const cap = plan.what_if.bucket_cap_mb ?? plan.current.bucket_cap_mb;
   const caps = logAxisAt(points.map(({ bucket_cap_mb }) => bucket_cap_mb));
-  const chosen = cap !== null && cap > caps.domain[0] && cap < caps.domain[1] ? cap : null;
+  // Passing no cap is not on the curve: it closes the first bucket earlier than passing 25 does.
+  const chosen = typeof cap === "number" && cap > caps.domain[0] && cap < caps.domain[1] ? cap : null;
 
   function draw({ x, y, height }: Frame) {
     const across = ({ bucket_cap_mb }: CapPoint) => x(bucket_cap_mb);

@@ -17,7 +17,7 @@ const TORCH_VERSIONS: Option[] = [
 
 type Cap = WhatIf["bucket_cap_mb"];
 
-export const capInMib = (cap: Cap): number | null => (cap === "default" ? DEFAULT_CAP_MB : cap);
+const capInMib = (cap: Cap): number | null => (cap === "default" ? DEFAULT_CAP_MB : cap);
 
 const chosenCap = ({ cap }: Place, own: Cap): Cap => (cap === "default" ? cap : (numberOf(cap) ?? own));
 

@@ -4,8 +4,8 @@ import os
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Callable, Iterator
-from functools import cache, partial
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 from benchmarks.measuring import Cost, Figure, at_least, at_most, measure, median
@@ -47,18 +47,17 @@ assert len(TraceAnalysis(trace_dir=sys.argv[1]).t.traces) == len(os.listdir(sys.
 
 def one_trace(name: str, workspace: Workspace) -> Iterator[Figure]:
     traces = workspace.traces(name)
-    ours = _cold(traces, _REPEATS)
+    ours, peers = _side_by_side(workspace, traces, _PEERS, _REPEATS)
     yield Figure("`report`, cold", ours)
     yield _inflation(traces)
-    for peer, (label, _) in _PEERS.items() if workspace.with_peers else ():
-        theirs = _peer(workspace, peer, traces)
+    for label, theirs in peers.items():
         yield Figure(label, theirs)
         yield at_least(f"CPU, {label} over ours", theirs.cpu_s / ours.cpu_s, 20)
         yield at_least(f"Memory, {label} over ours", theirs.peak_mib / ours.peak_mib, 15)
 
 
 def ten_times(workspace: Workspace) -> Iterator[Figure]:
-    small, large = _cold(workspace.traces("nccl-300mb"), _REPEATS), _cold(workspace.traces("nccl-3gb"), 1)
+    small, large = _cold(workspace.traces("nccl-300mb"), _REPEATS), _cold(workspace.traces("nccl-3gb"), 3)
     yield Figure("`report`, cold", large)
     yield _inflation(workspace.traces("nccl-3gb"))
     yield at_most("CPU over that for 300 MB", large.cpu_s / small.cpu_s, 11)
@@ -67,19 +66,18 @@ def ten_times(workspace: Workspace) -> Iterator[Figure]:
 
 def many_ranks(workspace: Workspace) -> Iterator[Figure]:
     traces = workspace.traces("ranks-256")
-    ours = _cold(traces, 1)
+    # torch-tb-profiler starts a process for every file at once, which no ordinary machine survives here.
+    ours, peers = _side_by_side(workspace, traces, ["hta"], 2)
     yield Figure("`report`, cold", ours)
     yield _inflation(traces)
     yield at_least("Cores busy", ours.cpu_s / ours.wall_s, 0.8 * min(os.cpu_count() or 1, 2), "")
-    if workspace.with_peers:
-        # torch-tb-profiler starts a process for every file at once, which no ordinary machine survives here.
-        theirs = _peer(workspace, "hta", traces)
-        yield Figure("HolisticTraceAnalysis", theirs)
-        yield at_least("CPU, HolisticTraceAnalysis over ours", theirs.cpu_s / ours.cpu_s, 10)
+    for label, theirs in peers.items():
+        yield Figure(label, theirs)
+        yield at_least(f"CPU, {label} over ours", theirs.cpu_s / ours.cpu_s, 10)
 
 
 def thousand_ranks(workspace: Workspace) -> Iterator[Figure]:
-    quarter, whole = _cold(workspace.traces("ranks-256"), 1), _cold(workspace.traces("ranks-1024"), 1)
+    quarter, whole = _cold(workspace.traces("ranks-256"), 3), _cold(workspace.traces("ranks-1024"), 1)
     yield Figure("`report`, cold", whole)
     yield at_most("CPU for each rank, over that for 256 ranks", whole.cpu_s / 4 / quarter.cpu_s, 1.15)
     yield at_most("Memory", whole.peak_mib, 1024, " MiB")
@@ -96,14 +94,29 @@ def reopening(workspace: Workspace) -> Iterator[Figure]:
     yield at_least("CPU, cold over cached", cold.cpu_s / warm.cpu_s, 20)
 
 
-@cache
+def _side_by_side(
+    workspace: Workspace, traces: Path, peers: Iterable[str], repeats: int
+) -> tuple[Cost, dict[str, Cost]]:
+    """Measure ours before and after each peer, so that the machine's drift falls on both."""
+    ours, theirs = _cold_runs(traces, repeats), {}
+    for peer in peers if workspace.with_peers else ():
+        label, script = _PEERS[peer]
+        theirs[label] = measure([workspace.peer_python(peer), "-I", "-c", script, traces])
+        ours += _cold_runs(traces, repeats)
+    return median(ours), theirs
+
+
 def _cold(traces: Path, repeats: int) -> Cost:
-    """With an empty cache, which the command fills as it would for a user."""
+    return median(_cold_runs(traces, repeats))
+
+
+def _cold_runs(traces: Path, repeats: int) -> list[Cost]:
+    """Each with an empty cache, which the command fills as it would for a user."""
     costs = []
     for _ in range(repeats):
         with tempfile.TemporaryDirectory() as cache_folder:
             costs.append(_report(traces, cache_folder))
-    return median(costs)
+    return costs
 
 
 def _report(traces: Path, cache_folder: str) -> Cost:
@@ -113,10 +126,6 @@ def _report(traces: Path, cache_folder: str) -> Cost:
 
 def _inflation(traces: Path) -> Figure:
     return Figure("Inflating alone", measure([sys.executable, "-c", _INFLATE, traces]))
-
-
-def _peer(workspace: Workspace, peer: str, traces: Path) -> Cost:
-    return measure([workspace.peer_python(peer), "-I", "-c", _PEERS[peer][1], traces])
 
 
 READING_ROWS: dict[str, Callable[[Workspace], Iterator[Figure]]] = {

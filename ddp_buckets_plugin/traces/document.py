@@ -26,7 +26,7 @@ _KEY = re.compile(rb'"(\w+)"\s*:\s*')
 #: Bounds the work on text that is full of false ends.
 _MAX_TRIES = 16
 #: Up to here every byte is checked, so that any fault in a small trace is reported.
-SKIM_AFTER_BYTES = 2 * MIB
+SKIM_AFTER_BYTES = 3 * MIB // 4
 
 
 class Document:

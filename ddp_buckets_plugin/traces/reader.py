@@ -24,7 +24,7 @@ from ddp_buckets_plugin.traces.source import text_blocks
 from ddp_buckets_plugin.traces.vocabulary import Role
 
 #: Small enough to stay in the processor's cache, large enough to spread the cost of each call to numpy.
-BLOCK_BYTES = 1 << 20
+BLOCK_BYTES = 1 << 19
 _DEFAULT_LIMITS = Limits()
 #: Chrome's format has other writers, TensorFlow's profiler among them. Only Kineto writes these keys.
 _KINETO_KEYS = frozenset({"deviceProperties", "distributedInfo", "baseTimeNanoseconds", "traceName"})
@@ -35,6 +35,7 @@ def read_trace(stream: BinaryIO, file: str, limits: Limits = _DEFAULT_LIMITS) ->
 
     ``file`` is the name to report. The stream is read once, from where it stands, and need not seek.
     """
+    _keep_freed_blocks()
     damage = Damage()
     # An event's size is checked between blocks.
     block_bytes = min(BLOCK_BYTES, limits.event_bytes // 8 + 1)
@@ -51,6 +52,14 @@ def read_trace(stream: BinaryIO, file: str, limits: Limits = _DEFAULT_LIMITS) ->
     except OSError as error:
         return Problem("unreadable", file, f"{file} could not be read: {error.strerror or error}.")
     return _explain_nothing(document, has_events, damage, file)
+
+
+def _keep_freed_blocks() -> None:
+    """Stop glibc from returning each block's memory to the system, which costs a sixth of the time in page faults.
+
+    It keeps up to twice the largest allocation that it has seen freed. This one is never touched, so it costs nothing.
+    """
+    bytes(8 * BLOCK_BYTES)
 
 
 def _explain_nothing(document: Document, has_events: bool, damage: Damage, file: str) -> Problem | None:

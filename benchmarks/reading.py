@@ -57,7 +57,7 @@ def one_trace(name: str, workspace: Workspace) -> Iterator[Figure]:
 
 
 def ten_times(workspace: Workspace) -> Iterator[Figure]:
-    small, large = _cold(workspace.traces("nccl-300mb"), _REPEATS), _cold(workspace.traces("nccl-3gb"), 3)
+    small, large = _in_turn(workspace.traces("nccl-300mb"), workspace.traces("nccl-3gb"))
     yield Figure("`report`, cold", large)
     yield _inflation(workspace.traces("nccl-3gb"))
     yield at_most("CPU over that for 300 MB", large.cpu_s / small.cpu_s, 11)
@@ -77,7 +77,7 @@ def many_ranks(workspace: Workspace) -> Iterator[Figure]:
 
 
 def thousand_ranks(workspace: Workspace) -> Iterator[Figure]:
-    quarter, whole = _cold(workspace.traces("ranks-256"), 3), _cold(workspace.traces("ranks-1024"), 1)
+    quarter, whole = _in_turn(workspace.traces("ranks-256"), workspace.traces("ranks-1024"))
     yield Figure("`report`, cold", whole)
     yield at_most("CPU for each rank, over that for 256 ranks", whole.cpu_s / 4 / quarter.cpu_s, 1.15)
     yield at_most("Memory", whole.peak_mib, 1024, " MiB")
@@ -106,8 +106,12 @@ def _side_by_side(
     return median(ours), theirs
 
 
-def _cold(traces: Path, repeats: int) -> Cost:
-    return median(_cold_runs(traces, repeats))
+def _in_turn(small: Path, large: Path) -> tuple[Cost, Cost]:
+    small_costs, large_costs = _cold_runs(small, 1), []
+    for _ in range(3):
+        large_costs += _cold_runs(large, 1)
+        small_costs += _cold_runs(small, 1)
+    return median(small_costs), median(large_costs)
 
 
 def _cold_runs(traces: Path, repeats: int) -> list[Cost]:

@@ -8,6 +8,7 @@ import functools
 import json
 import statistics
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -23,26 +24,34 @@ from ddp_buckets_plugin.runs.loading import LoadOptions, load_run
 
 EVEN_BATCH = 48
 SLOW_RANK = 1
+SECONDS_PER_SAMPLE = 0.004
 TRACED_STEPS = 12
 LARGEST_SHARE_ERROR = 0.04
 LARGEST_ERROR_OF_STEP = 0.07
 
 
-class Network(nn.Module):
-    """Does each sample's work ``repeats`` times over, forward and backward, for the same result."""
+class PacedNetwork(nn.Module):
+    """A real network on a device of fixed speed: each pass waits out its time, as a host waits for its GPU.
 
-    def __init__(self, repeats: int) -> None:
+    Doing the work twice would not make a rank twice as slow, since shared cores differ in speed from minute to minute.
+    """
+
+    def __init__(self, seconds_per_sample: float) -> None:
         super().__init__()
-        self.repeats = repeats
-        layers = [layer for width in (3, 32, 32, 32) for layer in (nn.Conv2d(width, 32, 3, padding=1), nn.ReLU())]
-        self.layers = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10))
+        self.seconds_per_sample = seconds_per_sample
+        layers = [layer for width in (3, 16) for layer in (nn.Conv2d(width, 16, 3, padding=1), nn.ReLU())]
+        self.layers = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 10))
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        return torch.stack([self.layers(images) for _ in range(self.repeats)]).mean(0)
+        third_s = self.seconds_per_sample * len(images) / 3
+        time.sleep(third_s)
+        scores: torch.Tensor = self.layers(images)
+        scores.register_hook(lambda _: time.sleep(2 * third_s))  # type: ignore[no-untyped-call]
+        return scores
 
 
 def make_step(wrapper: DistributedDataParallel, batch_sizes: list[int]) -> Step:
-    images, labels = torch.randn(sum(batch_sizes), 3, 32, 32), torch.randint(10, (sum(batch_sizes),))
+    images, labels = torch.randn(sum(batch_sizes), 3, 16, 16), torch.randint(10, (sum(batch_sizes),))
     sampler = UnevenSampler(labels, batch_sizes)
     (batch,) = sampler
     optimizer = torch.optim.SGD(wrapper.parameters(), lr=1e-3)
@@ -57,7 +66,7 @@ def make_step(wrapper: DistributedDataParallel, batch_sizes: list[int]) -> Step:
 
 
 def job(output: Path, rounds: int) -> None:
-    wrapper = DistributedDataParallel(Network(repeats=2 if dist.get_rank() == SLOW_RANK else 1))
+    wrapper = DistributedDataParallel(PacedNetwork(SECONDS_PER_SAMPLE * (2 if dist.get_rank() == SLOW_RANK else 1)))
     even = make_step(wrapper, [EVEN_BATCH] * RANKS)
     trace(even, output, TRACED_STEPS)
     dist.barrier()

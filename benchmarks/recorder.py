@@ -23,7 +23,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks as optimizer_hook
 from ddp_buckets_plugin.recorder import record
 
 TARGET_PCT = 1.0
-ROUNDS = 200
+ROUNDS = 1000
 #: The recorder reads the reducer's state during its first steps, and does less afterwards.
 SETTLING_ROUNDS = 10
 #: Width, layers and batch size. The cost is fixed for each step, so short steps are the worst case.

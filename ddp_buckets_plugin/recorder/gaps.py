@@ -3,8 +3,6 @@
 import logging
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 _logger = logging.getLogger("ddp_buckets_plugin.recorder")
 
@@ -26,13 +24,25 @@ class Gaps:
     def add(self, sentence: str) -> None:
         self._sentences[sentence] = sentence
 
-    @contextmanager
-    def attempt(self, subject: str) -> Iterator[None]:
-        """Swallow an error, and tell of the first one for each subject."""
-        try:
-            yield
-        except Exception as error:
-            if subject not in self._sentences:
-                self._sentences[subject] = f"Could not record {subject}: {type(error).__name__}: {error}"
-                # Not `warnings.warn`, which a filter can turn into an exception.
-                _logger.warning("DDP Buckets: %s", self._sentences[subject])
+    def attempt(self, subject: str) -> "_Attempt":
+        """Return a context that swallows an error, and tells of the first one for each subject."""
+        return _Attempt(self._sentences, subject)
+
+
+class _Attempt:
+    """A class and not a generator, which would cost each training step several times as much."""
+
+    def __init__(self, sentences: dict[str, str], subject: str) -> None:
+        self._sentences, self._subject = sentences, subject
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        if self._subject not in self._sentences:
+            self._sentences[self._subject] = f"Could not record {self._subject}: {type(error).__name__}: {error}"
+            # Not `warnings.warn`, which a filter can turn into an exception.
+            _logger.warning("DDP Buckets: %s", self._sentences[self._subject])
+        return True

@@ -61,8 +61,11 @@ def call_before(owner: Any, name: str, observe: Callable[..., None]) -> None:
 
 def is_profiling() -> bool:
     """Whether a profiler that writes traces is recording on this thread. If torch does not tell, it may be."""
-    active_type, kineto = _find("_C._autograd._profiler_type"), _find("_C._profiler.ActiveProfilerType.KINETO")
-    return active_type is None or kineto is None or bool(active_type() == kineto)
+    # This runs in every step, so it does without `_find`.
+    try:
+        return bool(torch._C._autograd._profiler_type() == torch._C._profiler.ActiveProfilerType.KINETO)
+    except AttributeError:
+        return True
 
 
 def before_profiler_stops(callback: Callable[[], None]) -> None:

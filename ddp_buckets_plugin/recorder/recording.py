@@ -57,6 +57,8 @@ class Recorder:
         self.on_forward: Callable[[DistributedDataParallel], None] | None = None
         self._wrappers: list[WrapperWatch] = []
         self._optimizers: list[OptimizerWatch] = []
+        #: The only wrapper, once it has nothing more to teach outside a window. Its passes are merely counted.
+        self._settled: WrapperWatch | None = None
         self._passes = 0
         self._iteration = 0
         self._batch_sizes: Counter[int] = Counter()
@@ -128,6 +130,7 @@ class Recorder:
         if watch is None:
             watch = WrapperWatch(ddp, self.gaps)
             self._wrappers = [*(kept for kept in self._wrappers if kept.ddp() is not None), watch]
+            self._settled = None
             self._poll_contexts()
         return watch
 
@@ -147,14 +150,19 @@ class Recorder:
 
     def _before_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         with self.gaps.attempt("forward passes"):
-            ddp = args[0]
-            watch = self._watch_wrapper(ddp)
+            ddp, settled = args[0], self._settled
+            watch = settled if settled and settled.ddp() is ddp else self._watch_wrapper(ddp)
             if self.on_forward is not None:
                 self.on_forward(ddp)
             if not torch.is_grad_enabled():
                 return
+            if watch is self._settled and not internals.is_profiling():
+                self._poll_contexts()
+                self._iteration += 1
+                return
             self._passes += 1
             watch.before_forward(ddp, self._passes)
+            self._settled = watch if watch.has_settled and len(self._wrappers) == 1 else None
             if watch is next(leader for leader in self._wrappers if leader.first_pass and leader.ddp() is not None):
                 self._count_iteration(ddp.dim, (args[1:], kwargs))
 
@@ -169,5 +177,7 @@ class Recorder:
 
     def _after_optimizer_step(self, optimizer: Optimizer, *_: object) -> None:
         with self.gaps.attempt("the optimizer"):
-            self.watch_optimizer(inner_optimizer(optimizer)).after_step()
-        self._note_current_device()
+            is_latest = self._optimizers and self._optimizers[-1].optimizer() is optimizer
+            (self._optimizers[-1] if is_latest else self.watch_optimizer(inner_optimizer(optimizer))).after_step()
+        if not self._wrappers:
+            self._note_current_device()

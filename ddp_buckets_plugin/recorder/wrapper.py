@@ -40,6 +40,10 @@ class WrapperWatch:
         with gaps.attempt("the reducer's buckets"):
             self._read_initial_layout(ddp, tensors)
 
+    @property
+    def has_settled(self) -> bool:
+        return self._synchronised_passes >= _PASSES_TO_SETTLE and self._ready is None
+
     def describe(self) -> RecordedWrapper:
         self._refresh()
         if self._described.ready_order or self._ready is None:

@@ -27,7 +27,7 @@ _RATE_DOUBT_WITH_RANKS_MISSING = 0.3
 _COPIES_TO_COMPRESS = 1.5
 #: The CPU time of sending, receiving and summing a byte over TCP, in copies of it. A trace does not show this; it
 #: was fitted with benchmarks/planner.py, where the ranks leave no core idle.
-_COPIES_TO_SEND = 12
+_COPIES_TO_SEND = 24
 #: The shares by which a fitted latency and that CPU time may be off.
 _LATENCY_DOUBT = 0.25
 _DRAG_DOUBT = 0.5

@@ -113,7 +113,7 @@ def main() -> int:
     parser.add_argument("output", type=Path, help="the folder for traces and measurements")
     parser.add_argument("--saved", action="store_true", help="score what is in the folder, without measuring")
     add_slow_link_argument(parser)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=25)
     args = parser.parse_args()
     for rate in () if args.saved else RATES:
         job = [sys.executable, "-m", "benchmarks.planner_job", str(args.output / rate)]

@@ -12,6 +12,9 @@ _SMALL_CAPS_MB = (0.25, 0.5)
 _SMALL_MODEL_BYTES = 8 * MIB
 #: Among caps this close to the best, as a share of the step, fewer calls win: each has a cost on the host too.
 _TIE = 0.005
+#: The share of its uncertainty that counts against a cap. Most doubts move all caps alike, so the whole would
+#: favour whichever changes least.
+_CAUTION = 0.25
 
 
 def in_ms(estimate: Estimate | None) -> tuple[float | None, float | None]:
@@ -45,11 +48,12 @@ def recommend(planner: Planner, settings: WhatIf, curve: tuple[CapPoint, ...]) -
     ]
     if not gains:
         return None
-    surest_us = min(_at_worst_us(gain) for _, gain in gains)
-    close = [(point, gain) for point, gain in gains if _at_worst_us(gain) <= surest_us + _TIE * step_us]
-    point, gain = min(close, key=lambda pair: (pair[0].bucket_count, _at_worst_us(pair[1]), -pair[0].bucket_cap_mb))
-    if -gain.change_us <= max(gain.uncertainty_us, planner.noise_us):
+    sure = [(point, gain) for point, gain in gains if -gain.change_us > max(gain.uncertainty_us, planner.noise_us)]
+    if not sure:
         return _keep(planner, own, min((gain for _, gain in gains), key=lambda gain: gain.change_us))
+    best_us = min(_cautious_us(gain) for _, gain in sure)
+    close = [(point, gain) for point, gain in sure if _cautious_us(gain) <= best_us + _TIE * step_us]
+    point, gain = min(close, key=lambda pair: (pair[0].bucket_count, _cautious_us(pair[1]), -pair[0].bucket_cap_mb))
     return Recommendation(
         keep=False,
         bucket_cap_mb=point.bucket_cap_mb,
@@ -63,8 +67,8 @@ def recommend(planner: Planner, settings: WhatIf, curve: tuple[CapPoint, ...]) -
     )
 
 
-def _at_worst_us(estimate: Estimate) -> float:
-    return estimate.change_us + estimate.uncertainty_us
+def _cautious_us(estimate: Estimate) -> float:
+    return estimate.change_us + _CAUTION * estimate.uncertainty_us
 
 
 def _keep(planner: Planner, own: WhatIf, best: Estimate) -> Recommendation:

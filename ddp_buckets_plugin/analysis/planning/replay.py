@@ -13,7 +13,7 @@ from ddp_buckets_plugin.model.tensor import ELEMENT_BYTES
 
 _COMPRESSED_ELEMENT_BYTES = 2
 #: Switching threads for one call drags about as much as sending this many bytes.
-_CALL_DRAG_BYTES = 1 << 19
+_CALL_DRAG_BYTES = 1 << 17
 
 
 class Layout(Struct, frozen=True, kw_only=True):

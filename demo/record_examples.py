@@ -77,7 +77,7 @@ def bundle(recorded: Path, example: Path, label: str | None = None) -> None:
     example.mkdir(parents=True)
     for path in sorted(recorded.iterdir()):
         if path.name.endswith(".pt.trace.json.gz"):
-            name = path.name.partition(".")[0] + ".pt.trace.json"
+            name = path.name.removeprefix("link-probe.").partition(".")[0] + ".pt.trace.json"
             text = labelled(scrub_trace(gzip.decompress(path.read_bytes()).decode(), name), label)
             (example / f"{name}.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
         elif path.is_file():  # The probe's result, without the folder of its own traces.

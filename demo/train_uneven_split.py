@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from ddp_buckets_plugin.recorder import UnevenSampler, record
 
-TOKENS, WIDTH = 64, 256
+TOKENS, WIDTH = 8, 640
 SKIPPED_STEPS = 3
 
 

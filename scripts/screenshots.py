@@ -21,7 +21,7 @@ SCREENSHOTS: dict[str, tuple[dict[str, object], str]] = {
     "buckets": ({"run": "vgg16", "view": "buckets"}, "Timeline"),
     "rebuild": ({"run": "rebuild", "view": "buckets", "step": 1}, "Timeline"),
     "memory": ({"run": "extra-context-simulated", "view": "memory"}, "How it adds up"),
-    "bandwidth": ({"run": "slow-link", "view": "communication", "link_gbit": 1}, "Overlap and waiting"),
+    "bandwidth": ({"run": "slow-link", "view": "communication"}, "Communication Operations Stats"),
     "balance": ({"run": "uneven-split", "view": "plan"}, "Batch balance"),
 }
 

@@ -4,6 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import VIEWS
+from tests.support.nccl_traces import Job, Rank, write_run
 
 AXE = Path(__file__).resolve().parents[2] / "frontend" / "node_modules" / "axe-core" / "axe.min.js"
 #: For each view, a place where it has much to show.
@@ -46,6 +47,17 @@ def test_no_card_is_cut_off_on_a_small_laptop(tab, view):
         tab.page.set_viewport_size(size)
 
     assert cut_off == []
+
+
+def test_the_labels_of_a_heat_map_fit_their_cells(tab, logdir):
+    write_run(logdir / "twelve-steps", Job(world_size=4, steps=12, ranks={2: Rank(delay_us=150_000)}))
+    tab.show(run="twelve-steps", view="communication")
+
+    overflowing = tab.frame.locator(".heat td").evaluate_all(
+        "cells => cells.map(cell => cell.firstChild.getBoundingClientRect().width > cell.clientWidth)"
+    )
+
+    assert overflowing == [False] * (2 * 4 * 12)
 
 
 def test_views_and_buckets_open_by_keyboard(tab):

@@ -87,7 +87,7 @@ def _counted_by_timer(bandwidth: Bandwidth, timer: TimerReading) -> str:
 
 def _verdict(bandwidth: Bandwidth) -> str:
     if bandwidth.yardstick is None:
-        return "To judge that, give the link's speed, or put an nccl-tests log or the probe's result in this folder."
+        return "To judge the rate, give the link's speed, or save an nccl-tests log or the probe's result with the run."
     if bandwidth.yardstick_pct is None:
         return f"These sizes lie outside those of {bandwidth.yardstick.label}."
-    return f"Size for size, that is {bandwidth.yardstick_pct:,.0f}% of {bandwidth.yardstick.label}."
+    return f"Size for size, the transfers reach {bandwidth.yardstick_pct:,.0f}% of {bandwidth.yardstick.label}."

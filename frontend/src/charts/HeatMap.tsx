@@ -3,6 +3,9 @@ import type { ComponentChildren } from "preact";
 
 /** Beyond this many columns the cells are too narrow for text. */
 const LABELLED_COLUMNS = 14;
+const HEADING_PX = 116;
+const NARROWEST_LABELLED_PX = 58;
+const WIDEST_COLUMN_PX = 130;
 /** Tints stop here so that text on them stays readable. */
 const STRONGEST_TINT_PERCENT = 48;
 
@@ -25,8 +28,10 @@ interface Props {
 export function HeatMap({ corner, columns, rows, tone, fullAt }: Props) {
   const top = Math.max(fullAt, max(rows, ({ cells }) => max(cells, ({ value }) => value)) ?? 0) || 1;
   const labelEvery = Math.ceil(columns.length / LABELLED_COLUMNS);
+  const widthAt = (columnPx: number) => `${HEADING_PX + columnPx * columns.length}px`;
+  const style = { minWidth: widthAt(labelEvery > 1 ? 0 : NARROWEST_LABELLED_PX), maxWidth: widthAt(WIDEST_COLUMN_PX) };
   return (
-    <table class="heat" data-tone={tone} style={{ maxWidth: `${100 + 130 * columns.length}px` }}>
+    <table class="heat" data-tone={tone} style={style}>
       <thead>
         <tr>
           <th>{corner}</th>

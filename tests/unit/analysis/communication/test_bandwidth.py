@@ -65,7 +65,7 @@ def test_slow_first_messages_and_waiting_are_set_apart_and_explained():
     assert found.summary == (
         "`gloo:send/recv` moves its largest messages, of 38.1 MiB, at 4.0 GB/s (32 Gbit/s). A timer around the calls "
         "would read 282.8 MB/s, because it also counts waiting for the other rank and 2 warm-up calls. "
-        "Size for size, that is 81% of a 40 Gbit/s link."
+        "Size for size, the transfers reach 81% of a 40 Gbit/s link."
     )
 
 

@@ -61,11 +61,15 @@ def call_before(owner: Any, name: str, observe: Callable[..., None]) -> None:
 
 def is_profiling() -> bool:
     """Whether a profiler that writes traces is recording on this thread. If torch does not tell, it may be."""
-    # This runs in every step, so it does without `_find`.
     try:
         return bool(torch._C._autograd._profiler_type() == torch._C._profiler.ActiveProfilerType.KINETO)
     except AttributeError:
         return True
+
+
+def may_be_profiling() -> bool:
+    """A cheaper question for every step: any profiler, on any thread. If torch does not tell, one may be running."""
+    return bool(getattr(torch.autograd.profiler, "_is_profiler_enabled", True))
 
 
 def before_profiler_stops(callback: Callable[[], None]) -> None:

@@ -27,6 +27,9 @@ from ddp_buckets_plugin.recorder.tensors import tensors_in
 from ddp_buckets_plugin.recorder.wrapper import WrapperWatch
 from ddp_buckets_plugin.records.codec import RECORD_KEY, encode_record
 
+#: With the processor's caches cold after a step, looking for new contexts is much of the recorder's cost.
+_SETTLED_POLL_ITERATIONS = 10
+
 
 def record(ddp_model: torch.nn.Module, optimizer: Optimizer | None = None) -> None:
     """Add a record of this job to every profiler trace that the process writes from now on.
@@ -156,8 +159,9 @@ class Recorder:
                 self.on_forward(ddp)
             if not torch.is_grad_enabled():
                 return
-            if watch is self._settled and not internals.is_profiling():
-                self._poll_contexts()
+            if watch is self._settled and not internals.may_be_profiling():
+                if self._iteration % _SETTLED_POLL_ITERATIONS == 0:
+                    self._poll_contexts()
                 self._iteration += 1
                 return
             self._passes += 1

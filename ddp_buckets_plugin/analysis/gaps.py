@@ -6,7 +6,7 @@ from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.units import counted
 from ddp_buckets_plugin.schema.report import RunReport
 
-_DAMAGE = ("truncated", "corrupt", "unreadable", "over-limit", "incomplete-window")
+_DAMAGE = ("truncated", "corrupt", "unreadable", "over-limit", "no-operators", "lost-events", "incomplete-window")
 STEPS_TO_RULE_OUT_CHANCE = 3
 
 

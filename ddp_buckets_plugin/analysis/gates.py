@@ -24,6 +24,7 @@ PROBLEM_IDS = (
     "legacy-export",
     "lost-events",
     "missing-ranks",
+    "no-operators",
     "no-rank",
     "no-shapes",
     "over-limit",

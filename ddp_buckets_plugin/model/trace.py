@@ -37,6 +37,8 @@ class Phase(Struct, frozen=True, gc=False):
     device_end_us: float | None = None
     #: The optimizer's class, for ``optimizer``.
     label: str | None = None
+    #: For ``ddp_forward``: whether it is seen to have run under ``no_grad``, so that no backward pass follows it.
+    without_gradients: bool = False
 
 
 class Activity(Struct, frozen=True):
@@ -151,3 +153,5 @@ class Trace(Struct, frozen=True, kw_only=True):
     tensors: tuple[Tensor, ...]
     #: Paths of module labels, such as ``ResNet_0/Linear_0``, from Python stacks.
     modules: tuple[str, ...]
+    #: They get a gradient in each backward pass, but are no parameters.
+    checkpoint_inputs: tuple[Tensor, ...] = ()

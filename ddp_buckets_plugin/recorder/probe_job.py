@@ -1,5 +1,6 @@
 """The probe on one rank: join the group, time the link under the profiler, and save what was found."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -46,6 +47,8 @@ def run_probe(options: ProbeOptions, backend: str | None) -> ProbeOutcome | None
         return probe_group(options, device)
     finally:
         dist.destroy_process_group()
+        # A gloo thread that outlives the interpreter aborts the process, so let go of whatever still holds the group.
+        gc.collect()
 
 
 def own_gpu(gpu_count: int) -> int:

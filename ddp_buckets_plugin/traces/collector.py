@@ -42,8 +42,8 @@ class Collector:
         self.operators = Table(start="d", duration="d", thread="i", name="i")
         #: The names that the trace marks as labels rather than operators.
         self.label_names: set[int] = set()
-        #: For some rows of ``operators``, a number in ``inputs``.
-        self.shapes = Table(row="q", inputs="i")
+        #: For some rows of ``operators``, a number in ``inputs`` and whether autograd was recording.
+        self.shapes = Table(row="q", inputs="i", tracked="b")
         #: The JSON of dimensions and of types, joined by a zero byte.
         self.inputs: Numbering[bytes] = Numbering()
         self.sequences = Table(row="q", number="q", forward_thread="i")
@@ -147,8 +147,9 @@ class Collector:
 
     def _add_shapes(self, rows: NDArray[np.intp], args: Sequence[Raw | bytes]) -> None:
         inputs, absent, join = self.inputs, kineto.ABSENT, b"\0".join
-        texts = [join((a.old_dims if a.dims is absent else a.dims, a.types)) for a in _input_args(args)]
-        self.shapes.extend(rows, [inputs[text] for text in texts])
+        found = _input_args(args)
+        texts = [join((a.old_dims if a.dims is absent else a.dims, a.types)) for a in found]
+        self.shapes.extend(rows, [inputs[text] for text in texts], [a.sequence is not absent for a in found])
 
     def _add_launches(self, events: list[Event]) -> None:
         events, threads = [event for event in events if LAUNCH_WORD in event.name], self._threads

@@ -17,6 +17,8 @@ class Damage:
     repairs: int = 0
     #: Events and top-level keys that could not be.
     losses: int = 0
+    #: Stretches that were overwritten or never written.
+    holes: int = 0
     untimed_kernels: int = 0
     #: The JSON stops before its closing bracket.
     truncated: bool = False
@@ -25,12 +27,18 @@ class Damage:
 
     @property
     def complete(self) -> bool:
-        return not (self.truncated or self.corrupt)
+        return not (self.truncated or self.corrupt or self.holes)
 
     def problems(self, file: str) -> list[Problem]:
         found = []
         if self.corrupt:
             found.append(("corrupt", f"{file} is damaged gzip data, so its timings are not judged. Copy it again."))
+        elif self.holes:
+            message = (
+                f"{file} has zeros or noise where events should be, in {counted(self.holes, 'place')}, so its timings "
+                "are not judged. Copy it again."
+            )
+            found.append(("corrupt", message))
         elif self.truncated:
             message = (
                 f"{file} stops before its end: it is still being written, or the job or a copy was interrupted. "

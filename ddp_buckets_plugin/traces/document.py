@@ -25,6 +25,9 @@ _AFTER_STRAY = re.compile(rb",\s*\{|\]")
 _KEY = re.compile(rb'"(\w+)"\s*:\s*')
 #: Bounds the work on text that is full of false ends.
 _MAX_TRIES = 16
+#: What a failed write or copy leaves. It, or a longer loss than one event, may hide any number of them.
+_HOLE = bytes(64)
+_LONGEST_LOST_EVENT_BYTES = 16 << 10
 #: Up to here every byte is checked, so that any fault in a small trace is reported.
 SKIM_AFTER_BYTES = 3 * MIB // 4
 
@@ -172,6 +175,8 @@ class Document:
             if found is None:
                 break
             event, position = found
+            if _HOLE in text[start:position] or (not event and position - start > _LONGEST_LOST_EVENT_BYTES):
+                self._damage.holes += 1
             if event:
                 check_nesting(event, 2, self._limits.nesting)
                 taken.append(event)

@@ -107,6 +107,7 @@ class InputArgs(Struct, gc=False):
     types: Raw = field(default=ABSENT, name="Input type")
     #: The spelling up to torch 1.8.
     old_dims: Raw = field(default=ABSENT, name="Input dims")
+    sequence: Raw = field(default=ABSENT, name="Sequence number")
 
 
 class CallArgs(Struct, gc=False, frozen=True):

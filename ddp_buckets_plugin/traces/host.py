@@ -63,6 +63,10 @@ class Host:
     def inputs(self, rows: Rows) -> list[Inputs]:
         return [self._parsed(number) for number in self._input_numbers(rows).tolist()]
 
+    def is_tracked(self, rows: Rows) -> NDArray[np.bool_]:
+        """Say which operators ran with gradients enabled. Only those whose shapes are read can tell."""
+        return np.asarray(look_up(self.collected.shapes["row"], self.collected.shapes["tracked"], rows) > 0)
+
     def first_tensors(self, rows: Rows) -> NDArray[np.int32]:
         """Return the number in ``tensors`` of each operator's first input."""
         numbers, firsts, positions = np.unique(self._input_numbers(rows), return_index=True, return_inverse=True)

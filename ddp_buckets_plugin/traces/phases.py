@@ -45,11 +45,23 @@ def read_phases(host: Host, kernels: Kernels) -> tuple[Phase, ...]:
                     start_us = max(start_us, backward_ends[passes - 1])
             found.append((kind, start_us, end_us, label))
     found.sort(key=lambda phase: (phase[1], -phase[2]))
-    phases = []
+    phases, untracked_us = [], _starts_without_gradients(host, forwards)
     for kind, start_us, end_us, label in found:
         device_start_us, device_end_us = kernels.span_launched_in(start_us, end_us)
-        phases.append(Phase(kind, start_us, end_us, device_start_us, device_end_us, label))
+        untracked = kind == "ddp_forward" and start_us in untracked_us
+        phases.append(Phase(kind, start_us, end_us, device_start_us, device_end_us, label, untracked))
     return tuple(phases)
+
+
+def _starts_without_gradients(host: Host, forwards: Spans) -> set[float]:
+    """Find the forward passes whose layers all ran untracked. Compiled and checkpointed layers always do."""
+    if not len(forwards) or host.has(Role.COMPILED):
+        return set()
+    layers = host.spans(Role.LAYER, Role.CHECKPOINT)
+    forward = forwards.around(layers.thread, layers.middle_us)
+    tracked = forward[(forward >= 0) & (host.is_tracked(layers.rows) | (host.role[layers.rows] == Role.CHECKPOINT))]
+    # With none tracked, the trace just does not say.
+    return set(forwards.start_us[np.setdiff1d(forward[forward >= 0], tracked)].tolist()) if len(tracked) else set()
 
 
 def marked_steps(host: Host) -> tuple[Step, ...]:

@@ -9,6 +9,7 @@ from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.trace import Trace
 from ddp_buckets_plugin.traces.activity import communication_activity, compute_activity
 from ddp_buckets_plugin.traces.batch_size import read_batch_size
+from ddp_buckets_plugin.traces.checkpoints import read_checkpoint_inputs
 from ddp_buckets_plugin.traces.clock import rebase
 from ddp_buckets_plugin.traces.collectives import read_collectives
 from ddp_buckets_plugin.traces.collector import Collector
@@ -28,6 +29,7 @@ BLOCK_BYTES = 1 << 19
 _DEFAULT_LIMITS = Limits()
 #: Chrome's format has other writers, TensorFlow's profiler among them. Only Kineto writes these keys.
 _KINETO_KEYS = frozenset({"deviceProperties", "distributedInfo", "baseTimeNanoseconds", "traceName"})
+_NO_OPERATORS = "has no PyTorch operators or kernels. Check the profiler's `schedule` and `activities`."
 
 
 def read_trace(stream: BinaryIO, file: str, limits: Limits = _DEFAULT_LIMITS) -> Trace | Problem | None:
@@ -45,13 +47,20 @@ def read_trace(stream: BinaryIO, file: str, limits: Limits = _DEFAULT_LIMITS) ->
         collected = Collector(may_have_stacks(document.members))
         for batch in document.batches() if has_events else ():
             collected.add(batch)
-        if collected.operators.rows or collected.kernels.rows or collected.memory.rows:
+        keys = document.members.keys()
+        # Without work a rank has no place in any window, so it is only named. One process alone is still a run.
+        stands_alone = has_events and damage.complete and _KINETO_KEYS & keys and "distributedInfo" not in keys
+        if _has_work(collected) or stands_alone:
             return _interpret(collected, document.members, damage, file)
     except OverLimitError as error:
         return Problem("over-limit", file, f"{file} was not read: {error}.")
     except OSError as error:
         return Problem("unreadable", file, f"{file} could not be read: {error.strerror or error}.")
     return _explain_nothing(document, has_events, damage, file)
+
+
+def _has_work(collected: Collector) -> bool:
+    return bool(collected.operators.rows or collected.kernels.rows or collected.memory.rows)
 
 
 def _keep_freed_blocks() -> None:
@@ -74,8 +83,7 @@ def _explain_nothing(document: Document, has_events: bool, damage: Damage, file:
     if not document.is_json:
         return Problem("unreadable", file, f"{file} is named like a trace, but is neither JSON nor gzipped JSON.")
     if is_kineto and has_events and not document.is_bare_array:
-        message = f"{file} has no PyTorch operators or kernels. Check the profiler's `schedule` and `activities`."
-        return Problem("unreadable", file, message)
+        return Problem("unreadable", file, f"{file} {_NO_OPERATORS}")
     return None
 
 
@@ -85,7 +93,7 @@ def _interpret(collected: Collector, members: dict[str, bytes], damage: Damage, 
     damage.untimed_kernels = kernels.untimed_count
     phases = read_phases(host, kernels)
     marks = marked_steps(host)
-    steps = marks or inferred_steps(phases, _last_time_us(host, kernels))
+    steps = marks or (inferred_steps(phases, _last_time_us(host, kernels)) if _has_work(collected) else ())
     collectives, on_host = read_collectives(host, kernels, header, steps)
     gradients, reducer, modules = read_gradients(host, kernels)
 
@@ -93,6 +101,8 @@ def _interpret(collected: Collector, members: dict[str, bytes], damage: Damage, 
     if isinstance(record, Problem):
         problems.append(record)
         record = None
+    if not _has_work(collected):
+        problems.append(Problem("no-operators", file, f"{file} {_NO_OPERATORS}"))
     if collected.operators.rows and not collected.has_categories:
         message = (
             f"{file} comes from the legacy profiler, or a torch built without Kineto, so it has no rank, shapes "
@@ -120,6 +130,7 @@ def _interpret(collected: Collector, members: dict[str, bytes], damage: Damage, 
         allocations=read_allocations(collected.memory),
         tensors=tuple(host.tensors),
         modules=modules,
+        checkpoint_inputs=read_checkpoint_inputs(host, phases),
     )
 
 

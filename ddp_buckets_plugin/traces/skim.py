@@ -56,6 +56,9 @@ class Skimmer:
 
     def take(self, text: bytes) -> tuple[Batch, int] | None:
         """Return the leading events of ``text`` and their length in bytes, or None to leave it to the decoder."""
+        # A stretch of zeros from one event's `args` into another's would pass for a single event.
+        if b"\0" in text:
+            return None
         data = np.frombuffer(text, np.uint8)
         braces = np.flatnonzero(data[:-_HEAD_BYTES] == ord("{"))
         if len(braces) < 2:

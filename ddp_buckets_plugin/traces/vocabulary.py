@@ -30,6 +30,8 @@ class Role(IntEnum):
     #: An operator whose input shows the batch.
     LAYER = auto()
     SYNC_BATCH_NORM = auto()
+    #: The forward pass of a reentrant checkpoint.
+    CHECKPOINT = auto()
     #: The dispatcher's operator for a collective.
     DISPATCH = auto()
     #: ``record_param_comms``.
@@ -49,8 +51,16 @@ class Detail(IntFlag):
 
 
 CALL_ROLES = frozenset({Role.DISPATCH, Role.PARAMETERS, Role.WORK})
-_SHAPED_ROLES = CALL_ROLES | {Role.ACCUMULATE, Role.COPY_IN, Role.COPY_BACK, Role.WRITE, Role.ZERO, Role.LAYER}
-_SEQUENCED_ROLES = frozenset({Role.OTHER, Role.NODE, Role.LAYER, Role.WRITE, Role.SYNC_BATCH_NORM})
+_SHAPED_ROLES = CALL_ROLES | {
+    Role.ACCUMULATE,
+    Role.COPY_IN,
+    Role.COPY_BACK,
+    Role.WRITE,
+    Role.ZERO,
+    Role.LAYER,
+    Role.CHECKPOINT,
+}
+_SEQUENCED_ROLES = frozenset({Role.OTHER, Role.NODE, Role.LAYER, Role.WRITE, Role.SYNC_BATCH_NORM, Role.CHECKPOINT})
 
 LAUNCH_CATEGORIES = ("Runtime", "cuda_runtime", "cuda_driver", "xpu_runtime", "mtia_runtime", "privateuse1_runtime")
 LAUNCH_WORD = "Launch"
@@ -83,6 +93,7 @@ _BY_NAME = {
     "aten::copy_": Role.WRITE,
     "aten::zero_": Role.ZERO,
     "SyncBatchNorm": Role.SYNC_BATCH_NORM,
+    "CheckpointFunction": Role.CHECKPOINT,
     "record_param_comms": Role.PARAMETERS,
     **dict.fromkeys(LAYER_DATA, Role.LAYER),
 }

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from ddp_buckets_plugin import load
 from tests.support.gloo import run_ranks
@@ -98,11 +99,45 @@ def wrapped_afresh():
     return step
 
 
+def evaluated_in_the_loop():
+    """Its buckets would also fit two wrappers at the default cap."""
+    model = nn.parallel.DistributedDataParallel(layers(512, 512, 512, 512), bucket_cap_mb=1)
+
+    def step():
+        model(torch.ones(2, 512)).sum().backward()
+        with torch.no_grad():
+            model(torch.ones(2, 512))
+
+    return step
+
+
+class Checkpointed(nn.Module):
+    """Each segment's input has the shape of a weight, and neither of its dimensions is the batch size."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.segments = nn.Embedding(10, 64), layers(64, 64, 64, 64)
+
+    def forward(self, tokens):
+        hidden = self.embedding(tokens).flatten(0, 1)
+        for segment in self.segments:
+            hidden = checkpoint(segment, hidden, use_reentrant=True)
+        return hidden
+
+
+def checkpointed(wrap):
+    model = wrap(Checkpointed())
+    return lambda: model(torch.zeros(4, 16, dtype=torch.long)).sum().backward()
+
+
 #: Each job with its warm-up steps and profiled steps.
 LOOPS = {
     "accumulating": (accumulating_without_no_sync, 2, 2),
     "adversarial": (adversarial, 3, 2),
     "called_twice": (called_twice, 3, 2),
+    "checkpointed": (lambda: checkpointed(nn.parallel.DistributedDataParallel), 3, 2),
+    "checkpointed_alone": (lambda: checkpointed(lambda module: module), 1, 2),
+    "evaluated": (evaluated_in_the_loop, 3, 2),
     "first_only": (called_twice, 0, 1),
     "wrapped_afresh": (wrapped_afresh, 1, 3),
 }
@@ -158,6 +193,17 @@ def test_a_wrapper_that_sends_in_two_passes_of_a_step_counts_once(loops):
 def test_a_wrapper_that_is_called_twice_is_still_one(loops):
     buckets = loops["called_twice"].buckets
     assert (buckets.wrappers, buckets.agreement) == (1, "exact")
+
+
+def test_a_pass_without_gradients_is_no_second_wrapper(loops):
+    buckets = loops["evaluated"].buckets
+    assert (buckets.wrappers, buckets.cap.source) == (1, "inferred")
+    assert buckets.cap.low_mb < 1 == buckets.cap.high_mb
+
+
+@pytest.mark.parametrize("name", ["checkpointed", "checkpointed_alone"])
+def test_the_inputs_of_reentrant_checkpoints_are_no_parameters(loops, name):
+    assert loops[name].ranks[0].memory.parameter_bytes == (10 * 64 + 3 * 64 * 64) * 4
 
 
 def test_a_first_iteration_is_not_passed_off_as_the_steady_layout(loops):

@@ -55,7 +55,7 @@ class PassEvents(Struct, frozen=True, kw_only=True):
 def find_passes(trace: Trace) -> list[PassEvents]:
     """Return the backward passes that produced gradients."""
     launches = [call.launch_us for call in trace.collectives]
-    forwards = [phase.start_us for phase in trace.phases if phase.kind == "ddp_forward"]
+    forwards = [phase.start_us for phase in trace.phases if phase.kind == "ddp_forward" and not phase.without_gradients]
     phase_starts = [phase.start_us for phase in trace.phases]
     searches = trace.reducer.start_us[trace.reducer.action == ReducerAction.SEARCH_UNUSED].tolist()
     optimizers = [-np.inf, *(phase.start_us for phase in trace.phases if phase.kind == "optimizer")]

@@ -97,17 +97,17 @@ def _best_layout(
 def _parameters(trace: Trace, layout: Layout, pattern: Pattern | None) -> tuple[Slot, ...]:
     """Return the buckets' parameters, with those that are trained outside them."""
     slots = [slot for bucket in layout.buckets for slot in bucket.slots]
-    bucketed = Counter(slot.tensor for slot in slots)
+    left_out = Counter(slot.tensor for slot in slots) + Counter(trace.checkpoint_inputs)
     for slot in gradient_slots(pattern, only_copied=False) if pattern else ():
-        if bucketed[slot.tensor]:
-            bucketed[slot.tensor] -= 1
-        elif not bucketed or not _is_input(trace, slot):
+        if left_out[slot.tensor]:
+            left_out[slot.tensor] -= 1
+        elif not (layout.buckets and _is_input(trace, slot)):
             slots.append(slot)
     return tuple(sorted(slots, key=lambda slot: (slot.ready is None, slot.ready or 0)))
 
 
 def _is_input(trace: Trace, slot: Slot) -> bool:
-    """Reentrant checkpointing accumulates a gradient for each segment's input, just as for a parameter."""
+    """A batch that requires a gradient gets one just as a parameter does, but in no bucket."""
     shape = slot.tensor.shape
     return len(shape) > 1 and trace.batch_size in shape[:2]
 

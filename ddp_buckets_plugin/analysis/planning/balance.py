@@ -12,7 +12,7 @@ from ddp_buckets_plugin.analysis.statistics import median_of
 from ddp_buckets_plugin.schema.balance import Balance, RankShare
 from ddp_buckets_plugin.schema.report import RunReport
 
-_NO_BATCH_SIZE = "The batch sizes are not known, and are taken to be equal. Profile with `record_shapes=True`."
+_NO_BATCH_SIZE = "The batch sizes are not known, and are taken to be equal."
 _NO_MEMORY = "The largest batch that fits needs a GPU trace with `record_shapes=True` and `profile_memory=True`."
 
 
@@ -29,7 +29,8 @@ def make_balance(evidence: Evidence, report: RunReport) -> Balance:
     if not step_us:
         return _without_advice(workers, "No steady step was timed everywhere. Profile a few steps after the third.")
     shares = work_out_shares(workers, steps, step_us, trace.has_kernels)
-    unknown = {} if shares.sizes_known else {"suggested_batch_size": _NO_BATCH_SIZE}
+    remedy = "Add `record(ddp_model)`." if trace.has_shapes else "Profile with `record_shapes=True`."
+    unknown = {} if shares.sizes_known else {"suggested_batch_size": f"{_NO_BATCH_SIZE} {remedy}"}
     if any(worker.max_batch_size is None for worker in workers):
         unknown["max_batch_size"] = _NO_MEMORY
     return Balance(

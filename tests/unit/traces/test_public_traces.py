@@ -10,7 +10,7 @@ import pytest
 from ddp_buckets_plugin.analysis.intervals import Intervals
 from ddp_buckets_plugin.model.trace import ReducerAction
 from tests.support.shared import DATA, needs_shared, shared_names
-from tests.support.traces import read, read_data, run_of
+from tests.support.traces import read, run_of
 
 pytestmark = needs_shared
 
@@ -116,10 +116,9 @@ def test_what_torch_writes_for_odd_names_is_read(name, problems):
 
 @pytest.mark.parametrize("name", ["meta_quote", "meta_tab"])
 def test_what_torch_writes_for_odd_metadata_is_read(name):
-    operator = b'"traceEvents": [{"cat": "cpu_op", "name": "aten::add", "ts": 1, "dur": 1},'
-    trace = read_data((DATA / "odd" / name / "trace.json").read_bytes().replace(b'"traceEvents": [', operator))
+    trace = read(DATA / "odd" / name / "trace.json")
 
-    assert [problem.id for problem in trace.problems] == ["repaired"]
+    assert [problem.id for problem in trace.problems] == ["repaired", "no-operators"]
     assert trace.header.host
 
 

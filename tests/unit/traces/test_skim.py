@@ -68,6 +68,15 @@ def test_skimming_equals_decoding(form):
     assert count >= 30
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_a_stretch_of_zeros_is_never_passed_over(seed):
+    start = random.Random(seed).randrange(20_000, len(TEXT) - 20_000)
+
+    for trace in both_ways(TEXT[:start] + bytes(4096) + TEXT[start + 4096 :])[:2]:
+        assert not trace.complete
+        assert trace.problems[0].id in ("corrupt", "truncated")
+
+
 def test_heads_past_the_tables_size_are_decoded(monkeypatch):
     monkeypatch.setattr(skim, "_MAX_HEADS", 2)
     decoded, skimmed, count = both_ways(TEXT)

@@ -98,7 +98,7 @@ def test_a_training_log_is_no_link_test():
     [
         ("nccl_rank0", b'{"schemaVersion": 1, "NCCL version": 2}'),
         ("nccl_rank0", b' [\n{"name": "nccl:all_reduce"}'),
-        ("nccl_rank0", gzip.compress(b"{}")),
+        ("nccl_rank0", gzip.compress(b"{}", mtime=0)),
         ("nvidia-smi.nccl-host.txt", b"| NVIDIA-SMI 550"),
         ("notes.txt", b"nothing of interest"),
     ],

@@ -14,9 +14,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.model.record import AllocatorStats, Record, RecordedContext, RecordedGpu, RecordedProcess
+from ddp_buckets_plugin.model.record import (
+    RECORD_KEY,
+    AllocatorStats,
+    Record,
+    RecordedContext,
+    RecordedGpu,
+    RecordedProcess,
+)
 from ddp_buckets_plugin.model.units import MIB
-from ddp_buckets_plugin.records.codec import RECORD_KEY, decode_record, encode_record
+from ddp_buckets_plugin.records.codec import decode_record, encode_record
 from tests.support.nccl_traces import Job, Rank, build_traces
 from tests.support.nvidia_smi import Card, stray_context_cards, table
 

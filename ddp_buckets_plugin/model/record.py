@@ -4,6 +4,9 @@ from msgspec import Struct
 
 from ddp_buckets_plugin.model.tensor import Tensor
 
+#: The top-level key of a trace under which the record travels.
+RECORD_KEY = "ddp_buckets"
+
 
 class RecordedParameter(Struct, frozen=True, kw_only=True):
     name: str

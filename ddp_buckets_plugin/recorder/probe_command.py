@@ -43,7 +43,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="torchrun ... -m ddp_buckets_plugin.probe", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="torchrun ... -m ddp_buckets_plugin.probe", description=__doc__, allow_abbrev=False
+    )
     parser.add_argument("--logdir", type=Path, required=True, help="a new folder, or that of a training run")
     parser.add_argument("--backend", choices=("nccl", "gloo"), help="default: nccl where there are GPUs")
     parser.add_argument(

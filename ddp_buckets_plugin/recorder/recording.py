@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ddp_buckets_plugin.model.record import Record
+from ddp_buckets_plugin.model.record import RECORD_KEY, Record
 from ddp_buckets_plugin.recorder import internals
 from ddp_buckets_plugin.recorder.environment import recorded_environment
 from ddp_buckets_plugin.recorder.gaps import Gaps
@@ -25,7 +25,7 @@ from ddp_buckets_plugin.recorder.gpus import ContextLog, current_device, read_gp
 from ddp_buckets_plugin.recorder.optimizers import OptimizerWatch, inner_optimizer
 from ddp_buckets_plugin.recorder.tensors import tensors_in
 from ddp_buckets_plugin.recorder.wrapper import WrapperWatch
-from ddp_buckets_plugin.records.codec import RECORD_KEY, encode_record
+from ddp_buckets_plugin.records.codec import encode_record
 
 #: With the processor's caches cold after a step, looking for new contexts is much of the recorder's cost.
 _SETTLED_POLL_ITERATIONS = 10

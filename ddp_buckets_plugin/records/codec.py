@@ -24,7 +24,6 @@ from ddp_buckets_plugin.model.record import (
 from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.records import record_pb2 as pb
 
-RECORD_KEY = "ddp_buckets"
 #: Changes only if older releases would misread a record. They skip fields that they do not know.
 VERSION = 1
 

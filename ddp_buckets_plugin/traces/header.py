@@ -9,7 +9,7 @@ from msgspec import Raw, Struct, field
 
 from ddp_buckets_plugin.errors import InputError
 from ddp_buckets_plugin.model.problem import Problem
-from ddp_buckets_plugin.model.record import Record
+from ddp_buckets_plugin.model.record import RECORD_KEY, Record
 from ddp_buckets_plugin.model.trace import Device, ProcessGroup, TraceHeader
 from ddp_buckets_plugin.traces.damage import OverLimitError
 from ddp_buckets_plugin.traces.events import BAD_JSON, decode_leniently
@@ -18,7 +18,6 @@ MAX_WORLD_SIZE = 1 << 20
 
 Value = TypeVar("Value")
 
-_RECORD_KEY = "ddp_buckets"
 _SIMULATED_KEY = "ddp_buckets_simulated"
 #: The name that ``tensorboard_trace_handler`` gives a file when it is not told the worker's.
 _DEFAULT_FILE_NAME = re.compile(r"(?P<host>.+)_(?P<pid>[0-9]{1,9})\.[0-9]+\.pt\.trace\.json(\.gz)?", re.I)
@@ -80,13 +79,13 @@ def may_have_stacks(members: dict[str, bytes]) -> bool:
 
 
 def read_record(members: dict[str, bytes], file: str) -> Record | Problem | None:
-    if _RECORD_KEY not in members:
+    if RECORD_KEY not in members:
         return None
     # protobuf takes longer to import than a small trace takes to read.
     from ddp_buckets_plugin.records.codec import decode_record
 
     try:
-        return decode_record(_member(members, _RECORD_KEY, dict))
+        return decode_record(_member(members, RECORD_KEY, dict))
     except InputError as error:
         return Problem("bad-record", file, f"{file} is read as a plain trace, because {error}.")
 

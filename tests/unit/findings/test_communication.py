@@ -134,6 +134,7 @@ def test_buckets_are_not_blamed_for_the_time_of_other_collectives(buckets_hidden
 
     (found,) = communication_findings(replace(report, ranks=tuple(ranks)))
 
+    assert found.view == "communication"
     assert ("`nccl:all_to_all` takes longest" in found.detail) == ("async_op" in found.fix) == buckets_hidden
 
 

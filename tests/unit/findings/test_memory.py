@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import ddp_buckets_plugin
-from ddp_buckets_plugin.model.record import RecordedGpu
+from ddp_buckets_plugin.model.record import RECORD_KEY, RecordedGpu
 from ddp_buckets_plugin.model.units import MIB
-from ddp_buckets_plugin.records.codec import RECORD_KEY, encode_record
+from ddp_buckets_plugin.records.codec import encode_record
 from tests.support.memory import allocator, record, recorded_gpu
 from tests.support.nccl_traces import Job, Rank, write_run
 from tests.support.nvidia_smi import FORMS, Card, Process, stray_context_cards, table

@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from benchmarks.slow_link import add_slow_link_argument, slow_link_of
 from ddp_buckets_plugin.analysis.planning.plan import make_plan
-from ddp_buckets_plugin.runs.loading import LoadOptions, load_run
+from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from ddp_buckets_plugin.schema.plan import WhatIf
 
 CAPS = ("1", "4", "10", "25", "100")

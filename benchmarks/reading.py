@@ -83,6 +83,15 @@ def thousand_ranks(workspace: Workspace) -> Iterator[Figure]:
     yield at_most("Memory", whole.peak_mib, 1024, " MiB")
 
 
+def ten_thousand_ranks(workspace: Workspace) -> Iterator[Figure]:
+    (quarter,), (whole,) = (_cold_runs(workspace.traces(name), 1) for name in ("ranks-2500", "ranks-10000"))
+    yield Figure("`report` on 2,500 ranks, cold", quarter)
+    yield Figure("`report`, cold", whole)
+    yield at_most("Memory for each rank, over that for 2,500 ranks", whole.peak_mib / 4 / quarter.peak_mib, 1.1)
+    yield at_most("CPU for each rank, over that for 2,500 ranks", whole.cpu_s / 4 / quarter.cpu_s, 1.3)
+    yield at_most("Memory", whole.peak_mib, 1024, " MiB")
+
+
 def reopening(workspace: Workspace) -> Iterator[Figure]:
     traces = workspace.traces("ranks-256")
     with tempfile.TemporaryDirectory() as cache_folder:
@@ -138,5 +147,6 @@ READING_ROWS: dict[str, Callable[[Workspace], Iterator[Figure]]] = {
     "nccl-3gb": ten_times,
     "ranks-256": many_ranks,
     "ranks-1024": thousand_ranks,
+    "ranks-10000": ten_thousand_ranks,
     "reopen-256": reopening,
 }

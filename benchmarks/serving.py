@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -52,8 +53,8 @@ def many_runs(workspace: Workspace) -> Iterator[Figure]:
         yield at_most("Other runs read by then", ready - 1, 2, "")
 
 
-def thousand_ranks(workspace: Workspace) -> Iterator[Figure]:
-    with _tensorboard(workspace.traces("ranks-1024"), with_tab=True) as (process, url, _):
+def many_ranks(traces: str, workspace: Workspace) -> Iterator[Figure]:
+    with _tensorboard(workspace.traces(traces), with_tab=True) as (process, url, _):
         (name,) = run_names(url)
         first_screen = sum(len(_body(url, route, name)) for route in ("runs", "run"))
         yield at_most("The first screen's data, not compressed", first_screen / 1e3, 1000, " kB")
@@ -105,6 +106,7 @@ def _tensorboard(logdir: Path, *, with_tab: bool) -> Iterator[tuple[psutil.Proce
 
 
 SERVING_ROWS: dict[str, Callable[[Workspace], Iterator[Figure]]] = {
-    "tab-1024": thousand_ranks,
+    "tab-1024": partial(many_ranks, "ranks-1024"),
+    "tab-10000": partial(many_ranks, "ranks-10000"),
     "runs-200": many_runs,
 }

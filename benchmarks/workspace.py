@@ -9,6 +9,8 @@ from pathlib import Path
 _NCCL = "traces/ddp-resnet50-a100-ws2/nccl_data.json.gz"
 #: No public GPU trace has Python stacks, so this one is from gloo.
 _STACKS = "ddp/resnet50_stack/rank0.*.json.gz"
+#: The smallest real trace that lists its process groups: 2 MB, from gloo, with shapes and memory.
+_SMALL = "cases/healthy/rank0.*.json.gz"
 
 #: The source, the JSON for each rank, and the number of ranks.
 _INPUTS = {
@@ -18,6 +20,8 @@ _INPUTS = {
     "ranks-2": (_NCCL, "10MB", 2),
     "ranks-256": (_NCCL, "10MB", 256),
     "ranks-1024": (_NCCL, "10MB", 1024),
+    "ranks-2500": (_SMALL, "1KB", 2500),
+    "ranks-10000": (_SMALL, "1KB", 10_000),
 }
 
 _REQUIREMENTS = {"torch-tb-profiler": "torch-tb-profiler==0.4.3", "hta": "HolisticTraceAnalysis==0.5.0"}

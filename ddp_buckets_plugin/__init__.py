@@ -31,8 +31,8 @@ def load(
         ddp_buckets_plugin.errors.UsageError: A run has no such window, or the cap is negative.
     """
     # TensorBoard and training jobs import this package too, and should not pay for the readers.
+    from ddp_buckets_plugin.loading.runs import LoadOptions, load_report
     from ddp_buckets_plugin.model.run import Assumptions
-    from ddp_buckets_plugin.runs.loading import LoadOptions, load_report
 
     options = LoadOptions(assumptions=Assumptions(bucket_cap_mb=bucket_cap_mb), window=window, use_cache=cache)
     return load_report(os.fspath(logdir), options)

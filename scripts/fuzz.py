@@ -19,13 +19,15 @@ import msgspec
 
 with atheris.instrument_imports(include=["ddp_buckets_plugin"]):
     from ddp_buckets_plugin.analysis.evidence import gather_evidence
+    from ddp_buckets_plugin.analysis.ranks import summarise_rank
+    from ddp_buckets_plugin.analysis.run import Run
     from ddp_buckets_plugin.errors import InputError
-    from ddp_buckets_plugin.model.run import Run
     from ddp_buckets_plugin.model.trace import Trace
     from ddp_buckets_plugin.records.codec import decode_record
     from ddp_buckets_plugin.report.build import build_report
-    from ddp_buckets_plugin.sidefiles.link_tests import may_be_link_test, read_link_tests
+    from ddp_buckets_plugin.sidefiles.link_tests import read_link_tests
     from ddp_buckets_plugin.sidefiles.nvidia_smi import read_capture
+    from ddp_buckets_plugin.sidefiles.sniff import may_be_link_test
     from ddp_buckets_plugin.traces import document, reader
     from ddp_buckets_plugin.traces.sniff import HEAD_BYTES, may_be_trace
 
@@ -39,7 +41,9 @@ def fuzz_trace(data: bytes) -> None:
     ):
         trace = reader.read_trace(io.BytesIO(data), "rank0.pt.trace.json")
     if isinstance(trace, Trace):
-        run = Run(name="fuzz", world_size=trace.header.world_size, traces={trace.header.rank or 0: trace})
+        summary, detail = summarise_rank(trace)
+        ranks = {trace.header.rank or 0: summary}
+        run = Run(name="fuzz", world_size=trace.header.world_size, ranks=ranks, detail=lambda _: detail)
         msgspec.json.encode(build_report(gather_evidence(run)))
 
 

@@ -12,6 +12,7 @@ import msgspec
 from msgspec import inspect as types
 
 from ddp_buckets_plugin import schema
+from ddp_buckets_plugin.schema.buckets import AGREEMENT_WORDS
 
 TARGET = Path(__file__).resolve().parents[1] / "frontend" / "src" / "report.ts"
 HEADER = "// Generated from ddp_buckets_plugin/schema by scripts/typescript_types.py. Do not edit.\n"
@@ -69,7 +70,8 @@ def generate() -> str:
     interfaces: dict[str, str] = {}
     for struct in schema_structs():
         typescript_of(types.type_info(struct), interfaces)
-    return "\n".join([HEADER, *(interfaces[name] for name in sorted(interfaces))])
+    words = f"export const AGREEMENT_WORDS: Partial<Record<string, string>> = {json.dumps(AGREEMENT_WORDS)};\n"
+    return "\n".join([HEADER, words, *(interfaces[name] for name in sorted(interfaces))])
 
 
 def main() -> int:

@@ -1,35 +1,39 @@
-"""A run with the two results that every other analysis starts from."""
+"""A run with what every analysis starts from."""
 
 from msgspec import Struct
 
-from ddp_buckets_plugin.analysis.buckets.recovery import recover_reduction
 from ddp_buckets_plugin.analysis.communication.matching import Matching, match_collectives
-from ddp_buckets_plugin.model.reduction import Reduction
-from ddp_buckets_plugin.model.run import Assumptions, Run
+from ddp_buckets_plugin.analysis.ranks import RankDetail
+from ddp_buckets_plugin.analysis.run import Run
+from ddp_buckets_plugin.analysis.strategies.strategy import Strategy
+from ddp_buckets_plugin.analysis.strategies.table import strategy_among
+from ddp_buckets_plugin.model.run import Assumptions
 
 
 class Evidence(Struct, frozen=True, kw_only=True):
     run: Run
     assumptions: Assumptions
-    #: By rank.
-    reductions: dict[int, Reduction]
     matching: Matching
+    #: None for a run without a trace.
+    strategy: Strategy | None
+    #: The rank that speaks for the run: the lowest of those whose trace tells the most.
+    reference_rank: int
 
     @property
-    def reference_rank(self) -> int:
-        """The rank that speaks for the run: the lowest of those whose trace tells the most. Needs a trace."""
-
-        def worth(rank: int) -> tuple[bool, bool, bool, int]:
-            trace, buckets = self.run.traces[rank], self.reductions[rank].buckets
-            return trace.complete, any(bucket.slots for bucket in buckets), trace.record is not None, -rank
-
-        return max(self.run.traces, key=worth)
+    def reference(self) -> RankDetail:
+        """Needs a trace."""
+        return self.run.detail(self.reference_rank)
 
 
 def gather_evidence(run: Run, assumptions: Assumptions | None = None) -> Evidence:
+    def worth(rank: int) -> tuple[bool, bool, bool, int]:
+        own = run.ranks[rank]
+        return own.complete, own.knows_parameters, own.has_record, -rank
+
     return Evidence(
         run=run,
         assumptions=assumptions or Assumptions(),
-        reductions={rank: recover_reduction(trace) for rank, trace in run.traces.items()},
         matching=match_collectives(run),
+        strategy=strategy_among({own.strategy for own in run.ranks.values()}) if run.ranks else None,
+        reference_rank=max(run.ranks, key=worth, default=0),
     )

@@ -47,6 +47,20 @@ class Intervals(Struct, frozen=True):
 
         return covered_before(ends) - covered_before(starts)
 
+    def uncovered_us(self, start_us: Times, end_us: Times) -> Times:
+        """Return how much of each given span lies outside this set."""
+        return np.maximum(end_us - start_us - self.covered_us(start_us, end_us), 0.0)
+
+    def apart_from_us(self, other: "Intervals", start_us: Times, end_us: Times) -> Times:
+        """Return how much of each given span lies in this set and not in the other."""
+        either = Intervals.union(np.append(self.start_us, other.start_us), np.append(self.end_us, other.end_us))
+        return either.covered_us(start_us, end_us) - other.covered_us(start_us, end_us)
+
+    def touching(self, other: "Intervals") -> "Intervals":
+        """Return the spans that share any time with the other set."""
+        shared = other.end_us.searchsorted(self.start_us) < other.start_us.searchsorted(self.end_us, "right")
+        return Intervals(self.start_us[shared], self.end_us[shared])
+
     def overlap_us(self, other: "Intervals") -> float:
         return float(self.covered_us(other.start_us, other.end_us).sum())
 

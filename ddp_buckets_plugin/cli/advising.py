@@ -2,13 +2,13 @@
 
 import argparse
 
+from ddp_buckets_plugin.cli.inputs import require_readable
 from ddp_buckets_plugin.cli.options import load_options
 from ddp_buckets_plugin.cli.output import print_documents
-from ddp_buckets_plugin.cli.readable import require_readable
+from ddp_buckets_plugin.loading.runs import load_run
 from ddp_buckets_plugin.render.advice import pasteable
 from ddp_buckets_plugin.render.document import Document
 from ddp_buckets_plugin.report.analysed import AnalysedRun
-from ddp_buckets_plugin.runs.loading import load_run
 
 
 def add_run_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,12 +2,12 @@
 
 import argparse
 
-from ddp_buckets_plugin.analysis.comparison import compare_runs
 from ddp_buckets_plugin.cli import options, output
-from ddp_buckets_plugin.cli.sides import load_base, load_judged_run
+from ddp_buckets_plugin.cli.inputs import load_base, load_judged_run
 from ddp_buckets_plugin.render.comparison_document import comparison_document
 from ddp_buckets_plugin.render.html_page import comparison_page
 from ddp_buckets_plugin.render.responses import report_of
+from ddp_buckets_plugin.review.comparison import compare_runs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,14 +14,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from ddp_buckets_plugin.cli.options import LOGDIR_HELP, add_load_arguments, load_options
 from ddp_buckets_plugin.errors import InputError, UsageError
+from ddp_buckets_plugin.loading.cache import Cache, cache_folder
+from ddp_buckets_plugin.loading.cluster import cluster_source
+from ddp_buckets_plugin.loading.digest import DigestSource
+from ddp_buckets_plugin.loading.runs import LoadOptions, Request, find_runs, local_source, report_on
+from ddp_buckets_plugin.logdir.files import RunFiles
 from ddp_buckets_plugin.model.units import counted
 from ddp_buckets_plugin.render.terminal import plain
-from ddp_buckets_plugin.runs.analysing import Request
-from ddp_buckets_plugin.runs.cache import Cache, cache_folder
-from ddp_buckets_plugin.runs.cluster import cluster_source
-from ddp_buckets_plugin.runs.files import RunFiles
-from ddp_buckets_plugin.runs.loading import LoadOptions, find_runs, local_source, report_on
-from ddp_buckets_plugin.runs.source import Source
 
 #: The problems that mean a file is not in the cache, or only its refusal is.
 _FAILURES = ("unreadable", "over-limit", "analysis-failed")
@@ -40,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     runs = find_runs(args.logdir)
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     with _source(args.scheduler, options) as source, Progress(*columns, console=Console(stderr=True)) as bars:
-        read = _read_traces(runs, source, bars)
+        read = _read_files(runs, source, bars)
         requests = [Request(files, options.window) for files in runs]
         reports = [report_on(request, source) for request in bars.track(requests, description="Analysing runs")]
     found = [report for report in reports if report]
@@ -50,21 +49,21 @@ def run(args: argparse.Namespace) -> int:
                 print(plain(f"{report.name}: {problem.message}"), file=sys.stderr)
     if not any(report.ranks for report in found):
         raise InputError(f"No trace in {args.logdir} could be read.")
-    total = sum(len(files.traces) for files in runs)
+    total = sum(len(files.all) for files in runs)
     outcome = f"{counted(len(found), 'run')}: {counted(read, 'file')} read, {total - read:,} already in the cache"
     print(plain(f"Indexed {outcome} at {cache_folder()}"))
     return 0
 
 
-def _source(scheduler: str | None, options: LoadOptions) -> AbstractContextManager[Source]:
+def _source(scheduler: str | None, options: LoadOptions) -> AbstractContextManager[DigestSource]:
     return cluster_source(scheduler, Cache(cache_folder()), options.limits) if scheduler else local_source(options)
 
 
-def _read_traces(runs: Sequence[RunFiles], source: Source, bars: Progress) -> int:
+def _read_files(runs: Sequence[RunFiles], source: DigestSource, bars: Progress) -> int:
     """Read across runs, so that many small runs keep many workers busy. Return the number of files read."""
-    files = [file for files in runs for file in files.traces]
+    files = [file for files in runs for file in files.all]
     unread = [file for file in files if source.cached_digest(file) is None]
-    bar = bars.add_task("Reading traces", total=len(files), completed=len(files) - len(unread))
+    bar = bars.add_task("Reading files", total=len(files), completed=len(files) - len(unread))
     for _, digest, cached in source.read(unread, len(files)):
         if not cached and not digest.passing:
             raise InputError(f"Cannot write to the cache at {cache_folder()}. Move it with `DDP_BUCKETS_CACHE`.")

@@ -5,11 +5,11 @@ import math
 import shutil
 import sys
 
+from ddp_buckets_plugin.loading.runs import LoadOptions
 from ddp_buckets_plugin.model.limits import Limits
 from ddp_buckets_plugin.model.run import LARGEST_SETTING, Assumptions
 from ddp_buckets_plugin.model.units import GIB, MIB
 from ddp_buckets_plugin.render.terminal import plain
-from ddp_buckets_plugin.runs.loading import LoadOptions
 from ddp_buckets_plugin.schema.status import Progress
 
 LOGDIR_HELP = "a folder of profiler traces, or a folder of such folders"

@@ -7,7 +7,7 @@ GPU, to plan a job that does not exist yet.
 import argparse
 
 from ddp_buckets_plugin.analysis.planning.plan import make_recommended_plan
-from ddp_buckets_plugin.analysis.planning.settings import check_what_if
+from ddp_buckets_plugin.analysis.planning.planner import check_what_if
 from ddp_buckets_plugin.cli.advising import add_run_arguments, load_readable_run, print_advice
 from ddp_buckets_plugin.cli.options import add_load_arguments, non_negative_number, positive_number
 from ddp_buckets_plugin.cli.output import print_json

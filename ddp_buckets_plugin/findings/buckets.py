@@ -1,18 +1,22 @@
-"""Findings about the bucket layout."""
+"""Findings about the bucket layout, and about how the job drives DDP's reducer."""
 
 import math
 
-from ddp_buckets_plugin.analysis.buckets.describe import parameter_label
-from ddp_buckets_plugin.model.units import MIB, counted, format_bytes
-from ddp_buckets_plugin.schema.buckets import Buckets
-from ddp_buckets_plugin.schema.report import Finding, RunReport
+from ddp_buckets_plugin.findings.coverage import needs_ddp, needs_parameters
+from ddp_buckets_plugin.findings.rule import Advice, Figures, finding
+from ddp_buckets_plugin.model.units import MIB, counted, format_bytes, format_time, name_numbers
+from ddp_buckets_plugin.schema.buckets import parameter_label
+from ddp_buckets_plugin.schema.report import RunReport
+
+#: The share of a step from which the search for unused parameters is worth a warning.
+_COSTLY_SEARCH = 0.02
+_MESSAGE = "“Reducer buckets have been rebuilt in this iteration”"
 
 
-def bucket_findings(report: RunReport) -> list[Finding]:
-    return [finding for rule in (_oversized_parameter, _layout_mismatch) if (finding := rule(report.buckets))]
-
-
-def _oversized_parameter(buckets: Buckets) -> Finding | None:
+@finding("oversized-parameter", "buckets", "info", needs=needs_parameters, page="buckets.md#findings")
+def oversized_parameter(figures: Figures) -> Advice | None:
+    """A parameter is larger than the cap, so there are fewer buckets than the total over the cap."""
+    buckets = figures.report.buckets
     parameters = [parameter for bucket in buckets.observed for parameter in bucket.parameters]
     if not parameters or not buckets.total_bytes or not buckets.cap.assumed_mb or buckets.agreement == "mismatch":
         return None
@@ -25,8 +29,7 @@ def _oversized_parameter(buckets: Buckets) -> Finding | None:
     several = f"{len(oversized):,} are larger than the cap: " if len(oversized) > 1 else ""
     assumed = "an assumed" if buckets.cap.source == "inferred" else "the"
     average = round(buckets.total_bytes / count)
-    return Finding(
-        id="oversized-parameter",
+    return Advice(
         severity="info",
         title=f"Why {counted(count, 'bucket')} and not {expected:,}",
         detail=(
@@ -37,11 +40,19 @@ def _oversized_parameter(buckets: Buckets) -> Finding | None:
             f"{format_bytes(average)} ({average / 1e6:,.1f} MB), is just the total divided by {count:,}."
         ),
         fix="Nothing is wrong. A smaller `bucket_cap_mb` cannot split that parameter; only a smaller layer would.",
-        view="buckets",
     )
 
 
-def _layout_mismatch(buckets: Buckets) -> Finding | None:
+def _needs_prediction(report: RunReport) -> str | None:
+    if report.buckets.agreement != "unknown":
+        return None
+    return needs_parameters(report) or report.buckets.unknown.get("predicted", "No layout could be predicted.")
+
+
+@finding("layout-mismatch", "buckets", "info", "warning", needs=_needs_prediction, page="buckets.md#findings")
+def layout_mismatch(figures: Figures) -> Advice | None:
+    """The observed buckets are not the predicted ones."""
+    buckets = figures.report.buckets
     if buckets.agreement != "mismatch":
         return None
     observed, predicted = buckets.observed, buckets.predicted
@@ -65,8 +76,7 @@ def _layout_mismatch(buckets: Buckets) -> Finding | None:
         "given": "Check the job's `bucket_cap_mb`, or give none to have it inferred.",
         "recorded": "Trust the observed layout. If the model's path varies from step to step, expect less overlap.",
     }
-    return Finding(
-        id="layout-mismatch",
+    return Advice(
         # With no cap known, the job may be using DDP exactly as meant.
         severity="info" if buckets.cap.source == "default" else "warning",
         title="The buckets are not the predicted ones",
@@ -77,5 +87,112 @@ def _layout_mismatch(buckets: Buckets) -> Finding | None:
         fix=fixes.get(
             buckets.cap.source or "", "Add `record(ddp_model)` to the training script to record its settings."
         ),
-        view="buckets",
+    )
+
+
+@finding("buckets-rebuilt", "buckets", "info", needs=needs_ddp, page="buckets.md#findings")
+def buckets_rebuilt(figures: Figures) -> Advice | None:
+    """The window holds the one rebuild that is normal for each wrapper."""
+    report = figures.report
+    buckets, rebuilds = report.buckets, report.buckets.rebuilds
+    if not rebuilds.count or rebuilds.repeated:
+        return None
+    often = "once" if rebuilds.count == 1 else f"once for each of {rebuilds.count} wrappers"
+    when = f" in {name_numbers('step', rebuilds.steps)}" if rebuilds.steps else ""
+    change = ""
+    if buckets.first_iteration and buckets.observed and len(buckets.first_iteration) != len(buckets.observed):
+        change = f", going from {counted(len(buckets.first_iteration), 'bucket')} to {len(buckets.observed):,}"
+    return Advice(
+        severity="info",
+        title=f"The buckets were rebuilt {often}, which is normal",
+        detail=(
+            "In the first iteration DDP notes the order in which gradients become ready. It regrouped them in that "
+            f"order{when}{change}, and logged {_MESSAGE}. That happens once for each model wrapped in DDP, on one GPU "
+            "too, and costs nothing afterwards."
+        ),
+        fix=(
+            'To silence the message: `logging.getLogger("torch.nn.parallel.distributed").setLevel(logging.WARNING)`. '
+            "Up to torch 1.11 it comes from the root logger."
+        ),
+    )
+
+
+def _needs_two_steps(report: RunReport) -> str | None:
+    return needs_ddp(report) or (None if len(report.steps) > 1 else "Its window has one step: profile several.")
+
+
+@finding("repeated-rebuild", "buckets", "warning", "critical", needs=_needs_two_steps, page="buckets.md#findings")
+def repeated_rebuild(figures: Figures) -> Advice | None:
+    """The model is wrapped in DDP, or its buckets are rebuilt, again and again."""
+    report = figures.report
+    rebuilds = report.buckets.rebuilds
+    if not rebuilds.repeated:
+        return None
+    wrappers = max(rebuilds.wrappers_built, rebuilds.count)
+    effects = (
+        f"Buckets were rebuilt {counted(rebuilds.count, 'time')}, each logging {_MESSAGE}."
+        if rebuilds.count
+        else "None of them lives long enough to rebuild its buckets, so no all-reduce overlaps the backward pass."
+    )
+    if rebuilds.nested:
+        effects += (
+            " Each new wrapper goes around the last, so every step sends the gradients once more than the one before."
+        )
+    if rebuilds.lost_us_per_step is not None:
+        effects += f" That costs at least {format_time(rebuilds.lost_us_per_step)} per step."
+    return Advice(
+        severity="critical" if rebuilds.nested else "warning",
+        title=f"The model was wrapped in DDP {counted(wrappers, 'time')} in {counted(len(report.steps), 'step')}",
+        detail=f"A wrapper is meant to be made once, but this job keeps making or copying one. {effects}",
+        fix="Call `DistributedDataParallel(model)` once, before the training loop, and do not copy or reset it inside.",
+        cost_us_per_step=rebuilds.lost_us_per_step,
+    )
+
+
+@finding("unused-parameter-search", "buckets", "info", "warning", needs=needs_ddp, page="buckets.md#findings")
+def unused_parameter_search(figures: Figures) -> Advice | None:
+    """`find_unused_parameters=True` walks the graph in every step."""
+    report = figures.report
+    unused, search_us = report.buckets.unused_parameters, report.buckets.unused_search_us
+    if unused is None:
+        return None
+    costly = search_us is not None and search_us > _COSTLY_SEARCH * (report.summary.step_us or float("inf"))
+    takes = f" ({format_time(search_us)} per step)" if search_us is not None else ""
+    return Advice(
+        severity="warning" if costly and not unused else "info",
+        title=f"DDP searches for unused parameters in every step and finds {f'{unused:,}' if unused else 'none'}",
+        detail=(
+            f"With `find_unused_parameters=True` DDP walks the whole autograd graph after each forward pass{takes}, "
+            "sends one more all-reduce, and never reorders its buckets to follow the backward pass."
+        ),
+        fix=(
+            "If the same parameters are unused in every step, freeze them or pass `static_graph=True` instead."
+            if unused
+            else "Remove `find_unused_parameters=True`, unless steps outside this window skip parts of the model."
+        ),
+        cost_us_per_step=search_us,
+    )
+
+
+def _needs_sync_count(report: RunReport) -> str | None:
+    if report.buckets.syncs_per_step is not None:
+        return None
+    return needs_ddp(report) or "Its window holds no whole optimizer step: profile more steps."
+
+
+@finding("redundant-sync", "buckets", "warning", needs=_needs_sync_count, page="buckets.md#findings")
+def redundant_sync(figures: Figures) -> Advice | None:
+    """Gradients are all-reduced more than once for each optimizer step."""
+    report = figures.report
+    buckets = report.buckets
+    if (buckets.syncs_per_step or 0) < 2:
+        return None
+    size = f" That is {format_bytes(buckets.redundant_bytes)} more than needed." if buckets.redundant_bytes else ""
+    wait = f" Waiting for it takes {format_time(buckets.redundant_us)} per step." if buckets.redundant_us else ""
+    return Advice(
+        severity="warning",
+        title=f"Gradients are all-reduced {buckets.syncs_per_step} times for each optimizer step",
+        detail=f"Every backward pass sends the same buckets, though only the last before the update must.{size}{wait}",
+        fix="Run all but the last forward and backward pass of each update inside `with ddp_model.no_sync():`.",
+        cost_us_per_step=buckets.redundant_us,
     )

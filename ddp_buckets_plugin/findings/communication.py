@@ -1,15 +1,231 @@
-"""Findings on the time that communication costs: exposed transfers, a slow link and a slow rank."""
+"""Findings about transfers: those that no compute hides, and those that are slower than the link allows."""
 
-from ddp_buckets_plugin.analysis.statistics import median_of
-from ddp_buckets_plugin.findings.exposed_communication import exposed_communication
-from ddp_buckets_plugin.findings.low_bandwidth import low_bandwidth
-from ddp_buckets_plugin.findings.straggler import straggler
-from ddp_buckets_plugin.schema.report import Finding, RunReport
+from ddp_buckets_plugin.findings.coverage import STEPS_TO_RULE_OUT_CHANCE
+from ddp_buckets_plugin.findings.rule import Advice, Figures, finding
+from ddp_buckets_plugin.model.units import counted, format_bytes, format_rate, format_time
+from ddp_buckets_plugin.schema.buckets import Bucket
+from ddp_buckets_plugin.schema.communication import Bandwidth, Yardstick
+from ddp_buckets_plugin.schema.report import RunReport
+
+#: Training shares the device and its memory with compute, so it falls somewhat short of an idle link. A nominal speed
+#: is further off still: TCP reaches about 60% of it, and a link whose directions share the rate gives half.
+_SHARE_OF_MEASURED_PCT = 50
+_SHARE_OF_NOMINAL_PCT = 40
+#: Shares of the step.
+_LOSS_WORTH_SAYING = 0.01
+_LOSS_WORTH_WARNING = 0.05
+#: Shares of the step.
+_WORTH_SAYING = 0.10
+WORTH_WARNING = 0.20
+_STEPS_TO_WARN = 2
+#: On one host's CPU a transfer waits for a core, and the scheduler alone exposes tens of milliseconds in a step.
+_SHARED_CORES_FLOOR_US = 100_000.0
+#: No scheduler explains this much of a step, so a single step shows it.
+_OVERWHELMING = 0.50
+_OVERLAP_BY_HAND = (
+    "Start the collectives with `async_op=True` and wait where the result is needed, and send small tensors together."
+)
 
 
-def communication_findings(report: RunReport) -> list[Finding]:
-    step_us = median_of(rank.typical_step.duration_us for rank in report.ranks if rank.typical_step)
+def _needs_link_speed(report: RunReport) -> str | None:
+    judged = [series for series in report.communication.bandwidth if series.yardstick_pct is not None]
+    if judged:
+        return None
+    return "There is nothing to judge its bandwidth by: pass `--link-gbit`, or save a link test in its folder."
+
+
+@finding(
+    "low-bandwidth", "communication", "info", "warning", needs=_needs_link_speed, page="communication.md#low-bandwidth"
+)
+def low_bandwidth(figures: Figures) -> Advice | None:
+    """Transfers are much slower than a yardstick at the same sizes."""
+    report, step_us = figures.report, figures.report.summary.step_us
     if not step_us:
-        return []
-    found = (rule(report, step_us) for rule in (straggler, low_bandwidth, exposed_communication))
-    return [finding for finding in found if finding]
+        return None
+    slow = [series for series in report.communication.bandwidth if _is_slow(series, step_us)]
+    worst = max(slow, key=lambda series: series.lost_us_per_step or 0, default=None)
+    if worst is None or worst.yardstick is None or worst.lost_us_per_step is None:
+        return None
+    judged = [point for point in worst.points if not point.warmup and point.expected_busbw_bytes_per_s]
+    point = max(judged, key=lambda point: point.calls * point.time_us)
+    doubts = _doubts(worst, worst.yardstick)
+    # Time on the link that compute hides costs nothing.
+    cost_us = min(worst.lost_us_per_step, report.communication.exposed_us or 0.0)
+    sentences = [
+        f"Messages of {format_bytes(point.size_bytes)} reach a bus bandwidth of "
+        f"{format_rate(point.busbw_bytes_per_s)}, against {format_rate(point.expected_busbw_bytes_per_s or 0)} "
+        f"at that size for {worst.yardstick.label}.",
+        f"The transfers take {format_time(worst.lost_us_per_step)} longer in each step than they would at that speed.",
+        *(doubts or ["Warm-up and waiting for other ranks are not counted."]),
+    ]
+    return Advice(
+        severity="warning" if cost_us >= _LOSS_WORTH_WARNING * step_us and not doubts else "info",
+        title=f"`{worst.name}` reaches {worst.yardstick_pct:.2g}% of the link's speed",
+        detail=" ".join(sentences),
+        fix=_link_fix(worst, worst.yardstick),
+        cost_us_per_step=cost_us,
+    )
+
+
+def _is_slow(series: Bandwidth, step_us: float) -> bool:
+    if series.yardstick is None or series.yardstick_pct is None:
+        return False
+    limit_pct = _SHARE_OF_NOMINAL_PCT if series.yardstick.source == "nominal" else _SHARE_OF_MEASURED_PCT
+    return series.yardstick_pct < limit_pct and (series.lost_us_per_step or 0) >= _LOSS_WORTH_SAYING * step_us
+
+
+def _doubts(series: Bandwidth, reference: Yardstick) -> list[str]:
+    doubts = []
+    if series.lower_bound:
+        doubts.append("Ranks are missing, so the time may be spent waiting for one of them and not on the link.")
+    if reference.world_size not in (None, series.group_size):
+        doubts.append(
+            f"The yardstick ran on {reference.world_size} ranks and these calls on {series.group_size}, "
+            "so they may not have crossed the same links."
+        )
+    return doubts
+
+
+def _link_fix(series: Bandwidth, reference: Yardstick) -> str:
+    transport = (
+        "Check that `GLOO_SOCKET_IFNAME` names the fast interface; on GPUs, use the NCCL backend."
+        if series.name.startswith("gloo")
+        else "Run with `NCCL_DEBUG=INFO`: `via NET/Socket` in the log means that NCCL fell back to TCP."
+    )
+    if reference.source == "nominal":
+        return (
+            f"{transport} To measure the idle link, run `torchrun ... -m ddp_buckets_plugin.probe` on the same ranks."
+        )
+    return (
+        f"{transport} Compare the hosts and environment with the yardstick's, and look for other traffic on the link."
+    )
+
+
+def _needs_exposed_time(report: RunReport) -> str | None:
+    if report.communication.exposed_us is None:
+        return report.communication.unknown.get("exposed_us", "It has no timed communication in a steady step.")
+    if _ranks_share_cores(report) and (steady := sum(step.steady for step in report.steps)) < STEPS_TO_RULE_OUT_CHANCE:
+        return f"It has {counted(steady, 'steady step')}, and on one host's CPU telling a cost from noise takes three."
+    return None
+
+
+@finding(
+    "exposed-communication",
+    "communication",
+    "info",
+    "warning",
+    needs=_needs_exposed_time,
+    page="communication.md#exposed-communication",
+)
+def exposed_communication(figures: Figures) -> Advice | None:
+    """Transfers that no compute hides take a large share of the step."""
+    report, step_us = figures.report, figures.report.summary.step_us
+    if not step_us:
+        return None
+    communication = report.communication
+    # A run that only communicates, such as the probe's, has nothing to hide its transfers behind.
+    if communication.exposed_us is None or not communication.trains:
+        return None
+    last_us = communication.last_bucket_exposed_us or 0.0
+    avoidable_us = max(0.0, communication.exposed_us - (communication.exposed_wait_us or 0.0) - last_us)
+    splittable = last_us >= WORTH_WARNING * step_us and _last_bucket_is_most(report)
+    cost_us = avoidable_us + (last_us if splittable else 0.0)
+    costly, steps = cost_us >= WORTH_WARNING * step_us, sum(step.steady for step in report.steps)
+    shares_cores = _ranks_share_cores(report)
+    convincing = cost_us >= _OVERWHELMING * step_us or (costly and steps >= STEPS_TO_RULE_OUT_CHANCE)
+    beyond_noise = convincing and cost_us >= _SHARED_CORES_FLOOR_US
+    if cost_us < _WORTH_SAYING * step_us or (shares_cores and not beyond_noise):
+        return None
+    warn = costly and steps >= _STEPS_TO_WARN and not shares_cores and communication.exposed_wait_us is not None
+    culprit = None if splittable else _culprit_beside_buckets(report, avoidable_us)
+    return Advice(
+        severity="warning" if warn else "info",
+        title=f"{format_time(cost_us)} of each {format_time(step_us)} step is communication that no compute hides",
+        detail=" ".join([*_accounting(report, splittable), *_causes(report, culprit, shares_cores)]),
+        fix=_OVERLAP_BY_HAND if culprit else _fix(report, splittable),
+        cost_us_per_step=cost_us,
+    )
+
+
+def _last_bucket_is_most(report: RunReport) -> bool:
+    """Whether a lower cap would move most of the last bucket's bytes into earlier ones."""
+    buckets = report.buckets.observed
+    if not buckets or not buckets[-1].bytes or not buckets[-1].parameters:
+        return False
+    largest = max(parameter.bytes or 0 for parameter in buckets[-1].parameters)
+    return 2 * buckets[-1].bytes > sum(bucket.bytes or 0 for bucket in buckets) and 2 * largest <= buckets[-1].bytes
+
+
+def _culprit_beside_buckets(report: RunReport, avoidable_us: float) -> str | None:
+    """Name the longest of the other collectives, if DDP's buckets explain under half of the exposed time."""
+    buckets, communication = report.buckets, report.communication
+    # Bucket times are those of one backward pass, and so do not cover a step that sends them several times.
+    if not buckets.observed or buckets.rebuilds.repeated or (buckets.syncs_per_step or 1) > 1:
+        return None
+    rank = next(r for r in report.ranks if r.typical_step and r.typical_step.exposed_us == communication.exposed_us)
+    exposed_us = [times.exposed_us for times in rank.bucket_times if times.exposed_us is not None]
+    if len(exposed_us) < len(buckets.observed):
+        return None
+    if 2 * (sum(exposed_us) - (communication.last_bucket_exposed_us or 0.0)) >= avoidable_us:
+        return None
+    others = [(row.name, role) for row in rank.communication for role in row.roles if role.role != "bucket"]
+    if not others:
+        return None
+    name, role = max(others, key=lambda other: other[1].total_latency_us or 0.0)
+    return f"`{name}`" if role.role == "other" else f"`{name}` ({role.label})"
+
+
+def _accounting(report: RunReport, splittable: bool) -> list[str]:
+    communication = report.communication
+    last_us, wait_us = communication.last_bucket_exposed_us, communication.exposed_wait_us
+    left_out = []
+    if last_us and not splittable:
+        left_out.append(f"{format_time(last_us)} for the last bucket, which cannot start before the backward pass ends")
+    if wait_us:
+        left_out.append(f"{format_time(wait_us)} of waiting for other ranks")
+    sentences = ["During that time a rank only communicates, so the step is that much longer."]
+    if left_out:
+        sentences.append(f"Not counted here: {', and '.join(left_out)}.")
+    if last_us and splittable:
+        size = format_bytes(report.buckets.observed[-1].bytes or 0)
+        sentences.append(
+            f"The last bucket holds most of the gradients, {size}, and takes {format_time(last_us)} after the "
+            "backward pass has ended."
+        )
+    if wait_us is None:
+        sentences.append("Ranks are missing, so some of the time may be waiting for a slower one.")
+    return sentences
+
+
+def _causes(report: RunReport, culprit: str | None, shares_cores: bool) -> list[str]:
+    sentences = []
+    if culprit:
+        sentences.append(f"Most of it is not DDP's buckets. Of the other calls, {culprit} takes longest.")
+    if (bandwidth := report.communication.bandwidth) and (series := bandwidth[0]).fit and not series.lower_bound:
+        sentences.append(f"`{series.name}` runs at a bus bandwidth of {format_rate(series.fit.busbw_bytes_per_s)}.")
+    if shares_cores:
+        sentences.append("The ranks are on one host's CPU, so the limit may be its cores and not the link.")
+    return sentences
+
+
+def _fix(report: RunReport, splittable: bool) -> str:
+    if not report.buckets.observed:
+        return f"{_OVERLAP_BY_HAND} For gradients, `DistributedDataParallel` does both with its buckets."
+    if splittable:
+        return "Lower `bucket_cap_mb`, so that gradients leave while backward still runs. The Plan view tries caps."
+    remedies = "a larger batch on each rank, or accumulation under `no_sync()`"
+    if any(map(_is_compressible, report.buckets.observed)):
+        remedies = f"`bf16_compress_hook`, {remedies}"
+    return (
+        f"Send less for each sample: {remedies}. The Plan view predicts what another cap, compression or a faster "
+        "link would gain."
+    )
+
+
+def _is_compressible(bucket: Bucket) -> bool:
+    return bucket.dtype not in ("float16", "bfloat16") and bucket.wire_bytes in (None, bucket.bytes)
+
+
+def _ranks_share_cores(report: RunReport) -> bool:
+    """Whether all ranks are on one host's CPU, where the scheduler's noise looks like exposed communication."""
+    return not report.communication.on_gpu and len({rank.host for rank in report.ranks if rank.host}) <= 1

@@ -1,10 +1,17 @@
-"""One call of a collective, send or receive on one rank."""
+"""One call of a collective on one rank, and what is known of each kind. Bus factors are those of nccl-tests."""
 
 from msgspec import Struct
 
 from ddp_buckets_plugin.model.tensor import size_in_bytes
 
 POINT_TO_POINT = frozenset({"send", "recv"})
+#: No rank can finish one of these before every rank has begun it, so they end together.
+SYMMETRIC = frozenset({"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier", "sparse_all_reduce"})
+#: Every rank passes the same number of elements to these.
+SAME_SIZE = frozenset({"all_reduce", "broadcast", "reduce", "send", "recv"})
+#: The one name for both ends of a message.
+SEND_RECV = "send_recv"
+_ONE_PASS = frozenset({"all_gather", "reduce_scatter", "all_to_all", "gather", "scatter"})
 
 
 class Collective(Struct, frozen=True, gc=False, kw_only=True):
@@ -41,3 +48,15 @@ class Collective(Struct, frozen=True, gc=False, kw_only=True):
     @property
     def duration_us(self) -> float | None:
         return None if self.start_us is None or self.end_us is None else self.end_us - self.start_us
+
+
+def bus_factor(operation: str, group_size: int) -> float:
+    """Return bus bandwidth over algorithm bandwidth."""
+    if operation == "all_reduce":
+        return 2 * (group_size - 1) / group_size
+    return (group_size - 1) / group_size if operation in _ONE_PASS else 1.0
+
+
+def is_gathering(operation: str) -> bool:
+    """Whether the input is one rank's piece, while bandwidth counts the pieces of all ranks."""
+    return operation in ("all_gather", "gather")

@@ -10,5 +10,11 @@ Indices = NDArray[np.int32]
 #: Bytes; ``NO_SIZE`` where a total is unknown.
 Sizes = NDArray[np.int64]
 
+Flags = NDArray[np.bool_]
+#: Ranks, step numbers and labels.
+Numbers = NDArray[np.int64]
+#: Bytes that are scaled or shared; NaN where unknown.
+Amounts = NDArray[np.float64]
+
 NO_INDEX = -1
 NO_SIZE = -1

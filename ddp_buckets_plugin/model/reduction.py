@@ -81,24 +81,27 @@ class BackwardPass(Struct, frozen=True, kw_only=True):
     first_gradient: int
     end_gradient: int
     #: In launch order. Empty when nothing was sent, as under ``no_sync``.
-    buckets: tuple[BucketContents, ...]
+    buckets: tuple[BucketContents, ...] = ()
     #: For each bucket, the positions in ``Trace.collectives`` that carried it: usually one, none if it was skipped.
-    sent_by: tuple[tuple[int, ...], ...]
+    sent_by: tuple[tuple[int, ...], ...] = ()
     #: Whether it used the layout that the job keeps.
-    steady: bool
+    steady: bool = False
     #: For each bucket of a steady pass, its position in ``Reduction.buckets``. A step may have several passes.
     positions: tuple[int, ...] = ()
 
 
 class Reduction(Struct, frozen=True, kw_only=True):
-    is_ddp: bool
+    """What every strategy gives. A bucket is whatever it sends as one."""
+
+    #: Whether the job fills buckets by DDP's rule. If not, the planner shows what wrapping it would do.
+    has_reducer: bool
     passes: tuple[BackwardPass, ...]
     #: The layout that the job keeps, of all wrappers, in launch order. Empty when it is not known.
     buckets: tuple[BucketContents, ...]
     #: One for each of ``Trace.collectives``.
     roles: tuple[Role, ...]
     #: Positions in ``Trace.steps`` to keep out of steady averages: first iterations and the rebuild.
-    warmup_steps: frozenset[int]
+    warmup_steps: frozenset[int] = frozenset()
     #: The trained parameters of one pass, in ready order and then the unused ones; also for a run without DDP.
     parameters: tuple[Slot, ...]
     #: None where the trace does not tell.
@@ -113,7 +116,7 @@ class Reduction(Struct, frozen=True, kw_only=True):
     source: Literal["measured", "recorded", "derived"] = "measured"
     unknown: str | None = None
     #: What ``buckets`` may lack.
-    gap: str | None = None
+    omissions: str | None = None
     #: The layout before the rebuild, where the window shows it.
     first_iteration: tuple[BucketContents, ...] = ()
     setups: tuple[Setup, ...] = ()

@@ -1,17 +1,8 @@
-"""One profiling window of one run, with the other evidence in its folder."""
-
-from typing import TYPE_CHECKING
+"""A run's profiling windows, and what the user says about it."""
 
 from msgspec import Struct
 
 from ddp_buckets_plugin.errors import UsageError
-from ddp_buckets_plugin.model.capture import Capture
-from ddp_buckets_plugin.model.link import LinkTest
-from ddp_buckets_plugin.model.problem import Problem
-
-if TYPE_CHECKING:
-    # Reports hold a Window, and showing a cached report needs no numpy.
-    from ddp_buckets_plugin.model.trace import Trace
 
 #: Far above any real setting, and low enough that no product with a unit overflows.
 LARGEST_SETTING = 1e9
@@ -25,19 +16,6 @@ class Window(Struct, frozen=True, kw_only=True):
     rank_count: int
     #: Whether every rank has a whole trace in it.
     complete: bool
-
-
-class Run(Struct, frozen=True, kw_only=True):
-    name: str
-    world_size: int | None
-    #: By rank, in rising order. Empty when no file could be read.
-    traces: "dict[int, Trace]"
-    window: Window | None = None
-    windows: tuple[Window, ...] = ()
-    captures: tuple[Capture, ...] = ()
-    link_tests: tuple[LinkTest, ...] = ()
-    #: Those of the traces too.
-    problems: tuple[Problem, ...] = ()
 
 
 class Assumptions(Struct, frozen=True, kw_only=True):

@@ -1,8 +1,10 @@
 """What one profiler trace says about one rank. Every table is sorted by its first time."""
 
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import Literal
 
+import numpy as np
 from msgspec import Struct
 
 from ddp_buckets_plugin.model.collective import Collective
@@ -90,6 +92,8 @@ class Allocations(Struct, frozen=True):
     allocated_bytes: Sizes
     reserved_bytes: Sizes
     device: Indices
+    #: ``NO_SIZE`` before torch 1.10.
+    address: Sizes
 
 
 class Device(Struct, frozen=True):
@@ -100,11 +104,43 @@ class Device(Struct, frozen=True):
     total_bytes: int | None
 
 
+class RankList(Struct, frozen=True):
+    """Ranks in order, as evenly spaced stretches. Each trace lists the whole world, which takes quadratic room."""
+
+    #: The first rank, the count and the stride of each stretch.
+    stretches: tuple[tuple[int, int, int], ...]
+
+    @classmethod
+    def of(cls, ranks: Sequence[int]) -> "RankList":
+        strides = np.diff(ranks)
+        changes = np.append(np.flatnonzero(np.diff(strides)) + 1, len(strides))
+        stretches, first = [], 0
+        while first < len(ranks):
+            is_last = first == len(strides)
+            last = first if is_last else int(changes[changes.searchsorted(first, "right")])
+            stretches.append((ranks[first], last - first + 1, 1 if is_last else int(strides[first])))
+            first = last + 1
+        return cls(tuple(stretches))
+
+    def __len__(self) -> int:
+        return sum(count for _, count, _ in self.stretches)
+
+    def __iter__(self) -> Iterator[int]:
+        return (first + stride * n for first, count, stride in self.stretches for n in range(count))
+
+    def __getitem__(self, position: int) -> int:
+        for first, count, stride in self.stretches:
+            if position < count:
+                return first + stride * position
+            position -= count
+        raise IndexError(position)
+
+
 class ProcessGroup(Struct, frozen=True):
     name: str
     size: int | None
     #: None when the trace does not list them.
-    ranks: tuple[int, ...] | None
+    ranks: RankList | None
 
 
 class TraceHeader(Struct, frozen=True, kw_only=True):

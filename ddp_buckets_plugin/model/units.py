@@ -1,7 +1,11 @@
-"""Units, and the one way that each is written in a sentence."""
+"""How sizes, times, rates, ranks and GPUs are written in a sentence."""
+
+from collections.abc import Iterable
+from itertools import groupby
 
 MIB = 1 << 20
 GIB = 1 << 30
+_MOST_STRETCHES = 4
 
 
 def format_bytes(size_bytes: float) -> str:
@@ -31,3 +35,32 @@ def format_rate(bytes_per_s: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def name_numbers(noun: str, numbers: Iterable[int]) -> str:
+    """Write "rank 1", "ranks 1 and 3" or "ranks 1–7", and only a count where that would be a long list."""
+    ordered = sorted(set(numbers))
+    stretches: list[str] = []
+    for _, pairs in groupby(enumerate(ordered), key=lambda pair: pair[1] - pair[0]):
+        stretch = [str(number) for _, number in pairs]
+        stretches += [f"{stretch[0]}–{stretch[-1]}"] if len(stretch) > 2 else stretch
+    if not 0 < len(stretches) <= _MOST_STRETCHES:
+        return counted(len(ordered), noun)
+    listed = " and ".join(filter(None, (", ".join(stretches[:-1]), stretches[-1])))
+    return f"{noun}{'s' if len(ordered) > 1 else ''} {listed}"
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    return name_numbers("rank", ranks)
+
+
+def name_gpu(index: int | None, host: str | None = None) -> str:
+    return ("a GPU" if index is None else f"GPU {index}") + (f" of {host}" if host else "")
+
+
+def format_gbit(bytes_per_s: float) -> str:
+    """Write a rate in the unit that links are sold in."""
+    gbit = bytes_per_s * 8 / 1e9
+    if gbit < 1:
+        return f"{gbit * 1e3:.{0 if gbit >= 0.01 else 2}f} Mbit/s"
+    return f"{gbit:,.0f} Gbit/s" if gbit >= 100 else f"{gbit:.3g} Gbit/s"

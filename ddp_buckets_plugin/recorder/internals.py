@@ -9,7 +9,11 @@ import torch._dynamo
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_buckets_plugin.analysis.buckets.rule import DEFAULT_CAP_BYTES, FIRST_LIMIT_BYTES, always_limits_first_bucket
+from ddp_buckets_plugin.analysis.strategies.ddp.rule import (
+    DEFAULT_CAP_BYTES,
+    FIRST_LIMIT_BYTES,
+    always_limits_first_bucket,
+)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

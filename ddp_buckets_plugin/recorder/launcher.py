@@ -14,14 +14,14 @@ from torch.nn.parallel import DistributedDataParallel
 from ddp_buckets_plugin.recorder.recording import process_recorder
 from ddp_buckets_plugin.recorder.startup import StartupWatch
 from ddp_buckets_plugin.recorder.steps import StepBoundaries
-from ddp_buckets_plugin.recorder.window import Window, WindowOptions
+from ddp_buckets_plugin.recorder.window import ProfilingSchedule, WindowOptions
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parse(argv)
     recorder = process_recorder()
     options = WindowOptions(args.logdir, args.skip, args.steps, args.with_stack, not args.no_memory)
-    window = Window(options, recorder)
+    window = ProfilingSchedule(options, recorder)
     boundaries = StepBoundaries(window.begin, window.step)
     startup = StartupWatch(recorder.contexts)
 

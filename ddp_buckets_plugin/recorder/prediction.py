@@ -13,8 +13,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_buckets_plugin.analysis.buckets.describe import describe_assignment
-from ddp_buckets_plugin.analysis.buckets.rule import Rule, assign_buckets, limits_for
+from ddp_buckets_plugin.analysis.strategies.ddp.prediction import describe_assignment
+from ddp_buckets_plugin.analysis.strategies.ddp.rule import Rule, assign_buckets, limits_for
 from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.model.reduction import Slot, Walk
 from ddp_buckets_plugin.model.units import MIB, counted

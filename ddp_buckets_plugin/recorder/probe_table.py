@@ -2,9 +2,8 @@
 
 from itertools import groupby
 
-from ddp_buckets_plugin.analysis.communication.bandwidth_summary import format_gbit
-from ddp_buckets_plugin.analysis.communication.operations import SEND_RECV, bus_factor
-from ddp_buckets_plugin.model.units import format_bytes, format_rate, format_time
+from ddp_buckets_plugin.model.collective import SEND_RECV, bus_factor
+from ddp_buckets_plugin.model.units import format_bytes, format_gbit, format_rate, format_time
 from ddp_buckets_plugin.sidefiles.probe_results import ProbeResults, ProbeTiming
 
 _COLUMNS = ("size", "first call", "median", "fastest", "slowest", "algbw", "busbw")

@@ -28,7 +28,7 @@ class WindowOptions(Struct, frozen=True):
     profile_memory: bool
 
 
-class Window:
+class ProfilingSchedule:
     """Nothing here raises: if profiling fails, the script trains on without it."""
 
     def __init__(self, options: WindowOptions, recorder: Recorder) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from ddp_buckets_plugin.analysis.gaps import damaged_files
+from ddp_buckets_plugin.findings.coverage import damaged_files
 from ddp_buckets_plugin.render.document import Block, Cell, Item, Section, Sentence
 from ddp_buckets_plugin.render.terminal import plain
 from ddp_buckets_plugin.schema.report import RunReport

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from itertools import zip_longest
 
-from ddp_buckets_plugin.analysis.comparison.change import format_quantity
-from ddp_buckets_plugin.analysis.gates import GateResult
 from ddp_buckets_plugin.model.units import counted, format_bytes
 from ddp_buckets_plugin.render.document import (
     Block,
@@ -21,6 +19,8 @@ from ddp_buckets_plugin.render.document import (
 )
 from ddp_buckets_plugin.render.run_document import finding_items, problems_section
 from ddp_buckets_plugin.render.traffic_sections import parameter_name
+from ddp_buckets_plugin.review.gates import GateResult
+from ddp_buckets_plugin.review.metrics import format_quantity
 from ddp_buckets_plugin.schema.buckets import Bucket
 from ddp_buckets_plugin.schema.comparison import Comparison, MetricChange, MetricVerdict
 from ddp_buckets_plugin.schema.report import RunReport

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-from ddp_buckets_plugin.analysis.comparison.memory import SCOPES, fullest_rank
 from ddp_buckets_plugin.analysis.statistics import spread_of
 from ddp_buckets_plugin.model.units import format_bytes, format_time
 from ddp_buckets_plugin.render.document import (
@@ -16,6 +15,7 @@ from ddp_buckets_plugin.render.document import (
     known_columns,
     shown,
 )
+from ddp_buckets_plugin.review.metrics import SCOPES, fullest_rank
 from ddp_buckets_plugin.schema.memory import Gpu, GpuProcess
 from ddp_buckets_plugin.schema.report import RankReport, RunReport
 

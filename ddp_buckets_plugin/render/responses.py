@@ -5,12 +5,12 @@ from itertools import permutations, product
 
 from msgspec import Struct
 
-from ddp_buckets_plugin.analysis.comparison import compare_runs
 from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.render.json_text import encode_json
 from ddp_buckets_plugin.report.analysed import AnalysedRun
 from ddp_buckets_plugin.report.queries import answer, answer_run
+from ddp_buckets_plugin.review.comparison import compare_runs
 from ddp_buckets_plugin.schema.plan import Plan
 from ddp_buckets_plugin.schema.report import RunReport
 

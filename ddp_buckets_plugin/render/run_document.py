@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ddp_buckets_plugin.analysis.gaps import describe_problem
+from ddp_buckets_plugin.findings.coverage import describe_problem
 from ddp_buckets_plugin.model.units import counted, format_bytes, format_time
 from ddp_buckets_plugin.render.document import (
     Block,

@@ -12,12 +12,13 @@ from ddp_buckets_plugin.render.document import (
     Section,
     Sentence,
     Table,
+    Tone,
     first_of,
     known_columns,
     shortened,
     shown,
 )
-from ddp_buckets_plugin.schema.buckets import Bucket, Buckets, Parameter
+from ddp_buckets_plugin.schema.buckets import AGREEMENT_WORDS, Bucket, Buckets, Parameter
 from ddp_buckets_plugin.schema.communication import BucketTimes, OperationStats
 from ddp_buckets_plugin.schema.report import RankReport, RunReport
 
@@ -33,11 +34,7 @@ _STATS_TITLES = (
     "Data Transfer Time",
     "Avg Data Transfer Time",
 )
-_AGREEMENTS = {
-    "exact": Sentence("The observed layout equals the prediction, byte for byte.", "good"),
-    "consistent": Sentence("The observed layout is consistent with DDP's rule."),
-    "mismatch": Sentence("The observed layout differs from the prediction.", "bad"),
-}
+_AGREEMENT_TONES: dict[str, Tone] = {"exact": "good", "mismatch": "bad"}
 
 
 def operations_section(run: RunReport) -> Section:
@@ -81,8 +78,8 @@ def buckets_section(run: RunReport) -> Section:
     ]
     rows = [_bucket_row(index, *member, largest_bytes) for index, member in enumerate(listed)]
     blocks: list[Block] = [Sentence(_layout_facts(layout)), known_columns(columns, rows), *more]
-    if layout.agreement in _AGREEMENTS:
-        blocks.append(_AGREEMENTS[layout.agreement])
+    if words := AGREEMENT_WORDS.get(layout.agreement):
+        blocks.append(Sentence(f"The observed layout is {words}.", _AGREEMENT_TONES.get(layout.agreement)))
     if layout.first_iteration:
         blocks.append(Sentence(f"Before the rebuild: {_bucket_sizes(layout.first_iteration)}."))
     blocks += [Sentence(note, "quiet") for note in layout.notes]

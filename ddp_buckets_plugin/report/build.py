@@ -4,21 +4,18 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.analysis.buckets.layout import SET_SHAPES, summarise_buckets
 from ddp_buckets_plugin.analysis.communication.summary import CommunicationResult, summarise_communication
 from ddp_buckets_plugin.analysis.evidence import Evidence
 from ddp_buckets_plugin.analysis.memory.account import MemoryAccount, account_memory
 from ddp_buckets_plugin.analysis.planning.balance import make_balance
 from ddp_buckets_plugin.analysis.statistics import spread_of
-from ddp_buckets_plugin.findings.balance import balance_findings
-from ddp_buckets_plugin.findings.buckets import bucket_findings
-from ddp_buckets_plugin.findings.communication import communication_findings
-from ddp_buckets_plugin.findings.memory import memory_findings
-from ddp_buckets_plugin.findings.reducer import reducer_findings
-from ddp_buckets_plugin.model.problem import Problem
+from ddp_buckets_plugin.analysis.strategies.strategy import SET_SHAPES, Strategy
+from ddp_buckets_plugin.findings.rule import Figures
+from ddp_buckets_plugin.findings.table import find_all
+from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.report.settings import collect_settings
 from ddp_buckets_plugin.report.verdict import write_verdict
-from ddp_buckets_plugin.schema.report import SEVERITIES, Finding, RankReport, RunKind, RunReport, RunSummary
+from ddp_buckets_plugin.schema.report import RankReport, RunReport, RunSummary
 from ddp_buckets_plugin.schema.statistics import Spread
 
 
@@ -32,9 +29,12 @@ def build_report(evidence: Evidence) -> RunReport:
         window=run.window,
         windows=run.windows,
     )
-    if run.traces:
-        report = _with_figures(report, evidence)
-        report = replace(report, findings=_findings(report, evidence))
+    if evidence.strategy:
+        report = _with_figures(report, evidence, evidence.strategy)
+    elif run.side_evidence:
+        memory = account_memory(evidence)
+        report = replace(report, memory=memory.summary, gpus=memory.gpus)
+    report = replace(report, findings=find_all(Figures(report, make_balance(evidence, report))))
     worst = report.findings[0] if report.findings else None
     summary = replace(
         report.summary,
@@ -42,19 +42,21 @@ def build_report(evidence: Evidence) -> RunReport:
         worst_finding=worst.title if worst else None,
         problem_count=len(report.problems),
     )
-    return replace(report, summary=summary, verdict=write_verdict(report))
+    return replace(report, summary=summary, verdict=write_verdict(report, evidence.strategy))
 
 
-def _with_figures(report: RunReport, evidence: Evidence) -> RunReport:
-    traces = evidence.run.traces
-    buckets = summarise_buckets(evidence)
+def _with_figures(report: RunReport, evidence: Evidence, strategy: Strategy) -> RunReport:
+    traces, reference = evidence.run.ranks, evidence.reference
+    buckets = strategy.layout(reference.trace, reference.reduction, evidence.assumptions)
+    if buckets.observed or reference.reduction.has_reducer:
+        buckets = replace(buckets, rank=evidence.reference_rank)
     communication = summarise_communication(evidence)
     memory = account_memory(evidence)
     ranks = tuple(_rank_report(evidence, rank, communication, memory) for rank in traces)
     spread = _spread(ranks)
     return replace(
         report,
-        kind=_kind(evidence),
+        kind=strategy.kind,
         backend=traces[evidence.reference_rank].header.backend,
         simulated=next((trace.header.simulated for trace in traces.values() if trace.header.simulated), None),
         problems=(*report.problems, *_evidence_problems(evidence), *evidence.matching.problems, *memory.problems),
@@ -78,20 +80,10 @@ def _with_figures(report: RunReport, evidence: Evidence) -> RunReport:
     )
 
 
-def _kind(evidence: Evidence) -> RunKind:
-    traces = evidence.run.traces.values()
-    if any(reduction.is_ddp for reduction in evidence.reductions.values()):
-        return "ddp"
-    if any(phase.kind == "data_parallel_forward" for trace in traces for phase in trace.phases):
-        return "data_parallel"
-    communicates = any(trace.collectives or len(trace.communication.start_us) for trace in traces)
-    return "other_distributed" if communicates or (evidence.run.world_size or 1) > 1 else "single_process"
-
-
 def _rank_report(
     evidence: Evidence, rank: int, communication: CommunicationResult, memory: MemoryAccount
 ) -> RankReport:
-    trace, times, placement = evidence.run.traces[rank], communication.ranks[rank], memory.placements[rank]
+    trace, times, placement = evidence.run.ranks[rank], communication.ranks[rank], memory.placements[rank]
     return RankReport(
         rank=rank,
         file=trace.file,
@@ -100,7 +92,7 @@ def _rank_report(
         pid=placement.pid,
         gpu=placement.gpu,
         device_name=placement.device_name,
-        batch_size=(trace.record and trace.record.batch_size) or trace.batch_size,
+        batch_size=trace.batch_size,
         overlap_pct=times.overlap_pct,
         communication=times.operations,
         typical_step=times.typical_step,
@@ -126,29 +118,13 @@ def _spread(ranks: Iterable[RankReport]) -> dict[str, Spread]:
 
 def _evidence_problems(evidence: Evidence) -> list[Problem]:
     problems = []
-    bare = [trace for trace in evidence.run.traces.values() if trace.complete and not trace.has_shapes]
+    bare = [trace for trace in evidence.run.ranks.values() if trace.complete and not trace.has_shapes]
     if bare:
-        recorded = all(trace.record for trace in bare)
+        recorded = all(trace.has_record for trace in bare)
         lacks = "the sizes of some collectives" if recorded else "parameters and some sizes"
         message = f"The profiler did not record tensor shapes, so {lacks} are unknown. {SET_SHAPES}"
-        problems.append(Problem("no-shapes", bare[0].file if len(bare) == 1 else None, message))
-    reduction = evidence.reductions[evidence.reference_rank]
-    if reason := reduction.unknown or reduction.gap:
-        problems.append(Problem("layout-unknown", None, reason))
+        problems.append(ProblemKind.NO_SHAPES.at(bare[0].file if len(bare) == 1 else None, message))
+    reduction = evidence.reference.reduction
+    if reason := reduction.unknown or reduction.omissions:
+        problems.append(ProblemKind.LAYOUT_UNKNOWN.at(None, reason))
     return problems
-
-
-def _findings(report: RunReport, evidence: Evidence) -> tuple[Finding, ...]:
-    findings = [
-        *bucket_findings(report),
-        *reducer_findings(report),
-        *memory_findings(report),
-        *communication_findings(report),
-        *balance_findings(report, make_balance(evidence, report)),
-    ]
-    return tuple(
-        sorted(
-            findings,
-            key=lambda f: (-SEVERITIES.index(f.severity), -(f.cost_us_per_step or 0), -(f.cost_bytes or 0)),
-        )
-    )

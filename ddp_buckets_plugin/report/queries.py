@@ -21,7 +21,7 @@ def answer(route: str, analysed: AnalysedRun, params: Params) -> Struct:
     """Raises UsageError for an argument that is malformed or names something that the run lacks."""
     if route == "run":
         return answer_run(analysed.report, params)
-    if not analysed.evidence.run.traces:
+    if not analysed.evidence.run.ranks:
         raise UsageError(f"No trace of {analysed.report.name} could be read.")
     return _answer_from_traces(route, analysed, params)
 

@@ -15,8 +15,7 @@ _MOST_VALUES_LISTED = 4
 
 
 def collect_settings(evidence: Evidence, buckets: Buckets, ranks: Iterable[RankReport]) -> dict[str, Setting]:
-    trace = evidence.run.traces[evidence.reference_rank]
-    reduction = evidence.reductions[evidence.reference_rank]
+    trace, reduction = evidence.reference.trace, evidence.reference.reduction
     ranks = list(ranks)
     option_source: Source = "recorded" if trace.record and trace.record.wrappers else "derived"
     compressed = any(bucket.wire_bytes not in (None, bucket.bytes) for bucket in buckets.observed)

@@ -8,6 +8,12 @@ from ddp_buckets_plugin.schema.statistics import Source
 
 #: "exact": predicted from a cap that did not come from the layout. "consistent": the cap was inferred from it.
 Agreement = Literal["exact", "consistent", "mismatch", "unknown"]
+#: How a sentence says it. The tab gets this table with its types.
+AGREEMENT_WORDS: dict[Agreement, str] = {
+    "exact": "exactly as predicted",
+    "consistent": "consistent with DDP's rule",
+    "mismatch": "not as predicted",
+}
 
 
 class Parameter(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -86,3 +92,14 @@ class Buckets(Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
     sources: dict[str, Source] = {}
     unknown: dict[str, str] = {}
+
+
+def parameter_label(parameter: Parameter) -> str:
+    """Name a parameter in a sentence by the best that is known of it."""
+    if parameter.name:
+        return f"`{parameter.name}`"
+    shape = "×".join(map(str, parameter.shape)) or "scalar"
+    if len(parameter.shape) == 1:
+        shape += "-element"
+    owner = f" of `{parameter.module.rpartition('/')[2]}`" if parameter.module else ""
+    return f"the {shape} parameter{owner}"

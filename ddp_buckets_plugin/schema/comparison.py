@@ -70,7 +70,7 @@ class Comparison(Struct, frozen=True, kw_only=True):
     layout_summary: str = ""
 
 
-class PeerCell(Struct, frozen=True, kw_only=True):
+class TbProfilerCell(Struct, frozen=True, kw_only=True):
     column: str
     unit: Literal["us", "bytes", "count"]
     ours: float | None
@@ -79,14 +79,14 @@ class PeerCell(Struct, frozen=True, kw_only=True):
     explanation: str | None
 
 
-class PeerRow(Struct, frozen=True, kw_only=True):
+class TbProfilerRow(Struct, frozen=True, kw_only=True):
     name: str
-    cells: tuple[PeerCell, ...]
+    cells: tuple[TbProfilerCell, ...]
 
 
-class PeerTable(Struct, frozen=True, kw_only=True):
+class TbProfilerTable(Struct, frozen=True, kw_only=True):
     rank: int
-    rows: tuple[PeerRow, ...] = ()
+    rows: tuple[TbProfilerRow, ...] = ()
     #: How far the two tables agree, as a sentence.
     summary: str = ""
     #: Why torch-tb-profiler gave no table.

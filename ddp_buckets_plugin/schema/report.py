@@ -15,6 +15,7 @@ Severity = Literal["info", "warning", "critical"]
 #: From the mildest to the worst.
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
 RunKind = Literal["ddp", "data_parallel", "other_distributed", "single_process"]
+View = Literal["buckets", "memory", "communication", "plan"]
 
 
 class Finding(Struct, frozen=True, kw_only=True):
@@ -25,7 +26,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     detail: str
     fix: str
     #: The view that shows the evidence.
-    view: Literal["buckets", "memory", "communication", "plan"]
+    view: View
     cost_us_per_step: float | None = None
     cost_bytes: int | None = None
 
@@ -112,3 +113,7 @@ class RunReport(Struct, frozen=True, kw_only=True):
 class Report(Struct, frozen=True, kw_only=True):
     schema: int = 1
     runs: tuple[RunReport, ...]
+
+
+def at_least(finding: Finding, severity: Severity) -> bool:
+    return SEVERITIES.index(finding.severity) >= SEVERITIES.index(severity)

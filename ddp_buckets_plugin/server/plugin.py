@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING
 from tensorboard.plugins import base_plugin
 from werkzeug import Request, Response
 
-from ddp_buckets_plugin.runs.catalog import Catalog
-from ddp_buckets_plugin.runs.files import printable
-from ddp_buckets_plugin.runs.logdirs import Logdir, parse_logdir_spec
-from ddp_buckets_plugin.runs.storage import absolute
+from ddp_buckets_plugin.logdir.files import Logdir, printable
+from ddp_buckets_plugin.logdir.storage import absolute, parse_logdir_spec
+from ddp_buckets_plugin.server.catalog import Catalog
 
 if TYPE_CHECKING:
     from ddp_buckets_plugin.server.routes import Routes

@@ -3,13 +3,18 @@
 import atexit
 import logging
 import math
+import re
 import threading
+from importlib.resources import files
+from urllib.parse import quote
 
+import msgspec
 from msgspec import Struct
+from tensorboard.backend import http_util
 from werkzeug import Request, Response
 
-from ddp_buckets_plugin.analysis.comparison import compare_runs
 from ddp_buckets_plugin.errors import DdpBucketsError, InputError, UsageError
+from ddp_buckets_plugin.loading.workers import default_jobs
 from ddp_buckets_plugin.model.limits import Limits
 from ddp_buckets_plugin.model.run import Assumptions
 from ddp_buckets_plugin.model.units import GIB, MIB
@@ -17,18 +22,15 @@ from ddp_buckets_plugin.render.exports import Export, export
 from ddp_buckets_plugin.report import queries
 from ddp_buckets_plugin.report.analysed import AnalysedRun
 from ddp_buckets_plugin.report.queries import Params
-from ddp_buckets_plugin.runs.catalog import Catalog
-from ddp_buckets_plugin.runs.peer import peer_table
-from ddp_buckets_plugin.runs.pool import default_jobs
-from ddp_buckets_plugin.runs.store import StillLoadingError, Store, UnknownRunError
-from ddp_buckets_plugin.runs.task import Task
-from ddp_buckets_plugin.schema.comparison import PeerTable
+from ddp_buckets_plugin.review.comparison import compare_runs
+from ddp_buckets_plugin.schema.comparison import TbProfilerTable
 from ddp_buckets_plugin.schema.report import RunReport
 from ddp_buckets_plugin.schema.status import RunListing
-from ddp_buckets_plugin.server.responses import bundle_response, download_response, error_response, json_response
+from ddp_buckets_plugin.server.catalog import Catalog
+from ddp_buckets_plugin.server.store import StillLoadingError, Store, Task, UnknownRunError
+from ddp_buckets_plugin.tb_profiler.table import tb_profiler_table
 
 logger = logging.getLogger(__name__)
-
 _FIRST_SCAN_PATIENCE_S = 2.0
 _STATUSES = ((UnknownRunError, 404), (UsageError, 400), (InputError, 422), (DdpBucketsError, 500))
 
@@ -87,7 +89,7 @@ class Routes:
         runs = tuple(self._store.entries())
         return RunListing(logdir=self._logdir, scanning=scanning, runs=runs, errors=self._catalog.errors)
 
-    def _peer(self, params: Params) -> PeerTable:
+    def _peer(self, params: Params) -> TbProfilerTable:
         task = self._task("run", params, with_traces=False)
         report = task.report
         assert report
@@ -95,7 +97,9 @@ class Routes:
             raise UsageError(f"No trace of {report.name} could be read.")
         ranks = (queries.asked_rank(report, params), report.buckets.rank, report.ranks[0].rank)
         with self._peer_lock:
-            return peer_table(task.request.files.location, report, next(rank for rank in ranks if rank is not None))
+            return tb_profiler_table(
+                task.request.files.location, report, next(rank for rank in ranks if rank is not None)
+            )
 
     def _export(self, params: Params) -> Export:
         analysed = self._analysed("run", params)
@@ -134,3 +138,29 @@ def _limits(flags: object) -> Limits:
         nesting=limit("nesting", 1, usual.nesting),
         side_file_bytes=limit("side_file_mib", MIB, usual.side_file_bytes),
     )
+
+
+def json_response(request: Request, body: object, status: int = 200) -> Response:
+    """TensorBoard's own JSON encoder would turn NaN into a string."""
+    response: Response = http_util.Respond(request, msgspec.json.encode(body), "application/json", code=status)
+    return response
+
+
+def error_response(request: Request, message: str, status: int) -> Response:
+    return json_response(request, {"error": message.encode("utf-8", "backslashreplace").decode()}, status)
+
+
+def bundle_response(request: Request) -> Response:
+    bundle = (files("ddp_buckets_plugin") / "static" / "index.js").read_bytes()
+    response: Response = http_util.Respond(request, bundle, "text/javascript")
+    return response
+
+
+def download_response(request: Request, export: Export) -> Response:
+    # File names come from run names, which may hold quotes, line breaks or any script.
+    plain_name = re.sub(r"[^A-Za-z0-9._-]", "_", export.file_name)
+    disposition = f"attachment; filename=\"{plain_name}\"; filename*=UTF-8''{quote(export.file_name, safe='')}"
+    response: Response = http_util.Respond(
+        request, export.body, export.media_type, headers=[("Content-Disposition", disposition)]
+    )
+    return response

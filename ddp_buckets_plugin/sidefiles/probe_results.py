@@ -7,8 +7,8 @@ from msgspec import Meta, Struct
 
 from ddp_buckets_plugin.errors import InputError
 from ddp_buckets_plugin.model.link import LinkSample, LinkTest
+from ddp_buckets_plugin.sidefiles.sniff import FORMAT_KEY
 
-FORMAT_KEY = "ddp_buckets_probe"
 _VERSION = 1
 
 _Microseconds = Annotated[float, Meta(ge=1e-3, le=1e12)]

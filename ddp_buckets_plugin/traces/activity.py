@@ -8,18 +8,25 @@ from ddp_buckets_plugin.model.collective import Collective
 from ddp_buckets_plugin.model.columns import Times
 from ddp_buckets_plugin.model.trace import CPU, Activity
 from ddp_buckets_plugin.traces.device import Kernels
-from ddp_buckets_plugin.traces.host import Host
-from ddp_buckets_plugin.traces.vocabulary import Role
+from ddp_buckets_plugin.traces.host import HostEvents
+from ddp_buckets_plugin.traces.vocabulary import EventKind
 
 _NEVER_COMPUTE = frozenset(
-    {Role.STEP, Role.INPUT, Role.DDP_FORWARD, Role.DATA_PARALLEL_FORWARD, Role.OPTIMIZER, Role.ZERO_GRAD}
-    | {Role.DISPATCH, Role.PARAMETERS, Role.WORK, Role.WAIT}
+    {
+        EventKind.STEP,
+        EventKind.INPUT,
+        EventKind.DDP_FORWARD,
+        EventKind.DATA_PARALLEL_FORWARD,
+        EventKind.OPTIMIZER,
+        EventKind.ZERO_GRAD,
+    }
+    | {EventKind.DISPATCH, EventKind.PARAMETERS, EventKind.WORK, EventKind.WAIT}
 )
 #: Operators are merged this many at a time, which keeps the sort's scratch memory small.
 _CHUNK_ROWS = 1 << 16
 
 
-def compute_activity(host: Host, kernels: Kernels) -> Activity:
+def compute_activity(host: HostEvents, kernels: Kernels) -> Activity:
     if len(kernels):
         return kernels.activity(kernels.compute_rows)
     computes = np.array([_computes(host, number) for number in range(len(host.names))], bool)[host.name] & host.usable
@@ -45,12 +52,12 @@ def communication_activity(kernels: Kernels, on_host: Sequence[Collective]) -> A
     )
 
 
-def _computes(host: Host, name: int) -> bool:
+def _computes(host: HostEvents, name: int) -> bool:
     role, labels = host.collected.names.roles[name], host.collected.label_names
     if role in _NEVER_COMPUTE or name in labels:
         return False
     # Before torch 1.12 labels have no category of their own, but operators have a namespace.
-    return bool(labels) or role != Role.OTHER or "::" in host.names[name]
+    return bool(labels) or role != EventKind.OTHER or "::" in host.names[name]
 
 
 def _merged(start_us: Times, end_us: Times) -> tuple[Times, Times]:

@@ -5,16 +5,16 @@ from collections import Counter
 import numpy as np
 
 from ddp_buckets_plugin.model.trace import Phase, Step
-from ddp_buckets_plugin.traces.host import Host
+from ddp_buckets_plugin.traces.host import HostEvents
 from ddp_buckets_plugin.traces.inputs import Inputs
-from ddp_buckets_plugin.traces.vocabulary import LAYER_DATA, Role
+from ddp_buckets_plugin.traces.vocabulary import LAYER_DATA, EventKind
 
 
-def read_batch_size(host: Host, steps: tuple[Step, ...], phases: tuple[Phase, ...]) -> int | None:
+def read_batch_size(host: HostEvents, steps: tuple[Step, ...], phases: tuple[Phase, ...]) -> int | None:
     """Return the size that most steps agree on."""
     if not host.has_shapes:
         return None
-    layers = host.spans(Role.LAYER)
+    layers = host.spans(EventKind.LAYER)
     layers = layers.where(host.nodes.around(layers.thread, layers.middle_us) < 0)
     order = np.argsort(layers.start_us, kind="stable")
     forwards = [phase for phase in phases if phase.kind in ("ddp_forward", "data_parallel_forward")]

@@ -17,11 +17,11 @@ from msgspec import Struct
 from ddp_buckets_plugin.model.collective import POINT_TO_POINT
 from ddp_buckets_plugin.traces.device import Kernels
 from ddp_buckets_plugin.traces.events import CallArgs
-from ddp_buckets_plugin.traces.host import Host
+from ddp_buckets_plugin.traces.host import HostEvents
 from ddp_buckets_plugin.traces.inputs import Inputs
 from ddp_buckets_plugin.traces.operations import HOST_BACKENDS, OUTPUT_FIRST, operation_of
 from ddp_buckets_plugin.traces.spans import Spans
-from ddp_buckets_plugin.traces.vocabulary import Role
+from ddp_buckets_plugin.traces.vocabulary import EventKind
 
 _COALESCED = "coalesced"
 
@@ -37,7 +37,7 @@ class Mark(Struct, gc=False, eq=False):
     inputs: Inputs
 
 
-class Call(Struct, kw_only=True, eq=False):
+class CallEvents(Struct, kw_only=True, eq=False):
     operation: str
     #: The thread and time of the training code's call.
     thread: int
@@ -53,10 +53,12 @@ class Call(Struct, kw_only=True, eq=False):
         return self.work.name.partition(":")[0] if self.work else None
 
 
-def gather_calls(host: Host, kernels: Kernels, backends: Iterable[str], step_starts_us: list[float]) -> list[Call]:
+def gather_calls(
+    host: HostEvents, kernels: Kernels, backends: Iterable[str], step_starts_us: list[float]
+) -> list[CallEvents]:
     """Return every call, in launch order. ``backends`` are those that the trace's header names."""
-    dispatches, works = host.spans(Role.DISPATCH), host.spans(Role.WORK)
-    records = host.spans(Role.PARAMETERS)
+    dispatches, works = host.spans(EventKind.DISPATCH), host.spans(EventKind.WORK)
+    records = host.spans(EventKind.PARAMETERS)
     records = records.where(np.array([host.collected.calls[row].collective != "wait" for row in records.rows], bool))
     works = works.where(_are_collectives(host, works, dispatches, set(backends)))
     dispatch_marks, record_marks = _marks(host, dispatches), _marks(host, records)
@@ -66,7 +68,7 @@ def gather_calls(host: Host, kernels: Kernels, backends: Iterable[str], step_sta
     for work, dispatch, record in zip(_marks(host, works), *around, strict=True):
         spelling = _spelling(work.name)
         origin = dispatch_marks[dispatch] if dispatch >= 0 else work
-        call = Call(operation=operation_of(spelling) or spelling, thread=work.thread, launch_us=origin.start_us)
+        call = CallEvents(operation=operation_of(spelling) or spelling, thread=work.thread, launch_us=origin.start_us)
         call.work, call.dispatch = work, origin if dispatch >= 0 else None
         call.parameters = record_marks[record] if record >= 0 else None
         labelled.append(call)
@@ -92,7 +94,7 @@ def _spelling(label: str) -> str:
     return label.partition(":")[2].partition(" ")[0]
 
 
-def _marks(host: Host, spans: Spans) -> list[Mark]:
+def _marks(host: HostEvents, spans: Spans) -> list[Mark]:
     columns = (column.tolist() for column in (spans.rows, spans.name, spans.thread, spans.start_us, spans.end_us))
     return [
         Mark(host.names[name], thread, start_us, end_us, host.collected.calls[row], inputs)
@@ -100,7 +102,7 @@ def _marks(host: Host, spans: Spans) -> list[Mark]:
     ]
 
 
-def _are_collectives(host: Host, labels: Spans, dispatches: Spans, backends: set[str]) -> np.ndarray:
+def _are_collectives(host: HostEvents, labels: Spans, dispatches: Spans, backends: set[str]) -> np.ndarray:
     """Tell a backend's labels from a user's that happen to hold a colon."""
     known = []
     for name in np.unique(labels.name).tolist():
@@ -111,17 +113,19 @@ def _are_collectives(host: Host, labels: Spans, dispatches: Spans, backends: set
     return np.isin(labels.name, known) | (dispatches.around(labels.thread, labels.start_us) >= 0)
 
 
-def _unlabelled_calls(dispatches: Spans, marks: list[Mark], taken: set[Mark | None]) -> dict[int, Call]:
+def _unlabelled_calls(dispatches: Spans, marks: list[Mark], taken: set[Mark | None]) -> dict[int, CallEvents]:
     """Return, by position, a call for each dispatcher's operator with neither a label nor another inside it."""
     wrappers = set(dispatches.parent.tolist())
     return {
-        position: Call(operation=operation, thread=mark.thread, launch_us=mark.start_us, dispatch=mark)
+        position: CallEvents(operation=operation, thread=mark.thread, launch_us=mark.start_us, dispatch=mark)
         for position, mark in enumerate(marks)
         if mark not in taken and position not in wrappers and (operation := operation_of(mark.name.partition("::")[2]))
     }
 
 
-def _attach_kernels(host: Host, kernels: Kernels, *owners: tuple[Spans, dict[int, Call]]) -> list[Call]:
+def _attach_kernels(
+    host: HostEvents, kernels: Kernels, *owners: tuple[Spans, dict[int, CallEvents]]
+) -> list[CallEvents]:
     """Give each kernel to the call around its launch. Return a call of its own for each of the rest."""
     rows = kernels.communication_rows[np.isfinite(kernels.launch_us[kernels.communication_rows])]
     for spans, calls in owners:
@@ -131,7 +135,7 @@ def _attach_kernels(host: Host, kernels: Kernels, *owners: tuple[Spans, dict[int
             calls[position].kernels.append(row)
         rows = rows[~owned.astype(bool)]
     return [
-        Call(
+        CallEvents(
             operation=operation_of(host.collected.communication_kernels[row].collective or "") or _COALESCED,
             thread=int(kernels.launch_thread[row]),
             launch_us=float(kernels.launch_us[row]),
@@ -141,14 +145,16 @@ def _attach_kernels(host: Host, kernels: Kernels, *owners: tuple[Spans, dict[int
     ]
 
 
-def _pair_workers(labelled: list[Call], unlabelled: list[Call], step_starts_us: list[float]) -> list[Call]:
+def _pair_workers(
+    labelled: list[CallEvents], unlabelled: list[CallEvents], step_starts_us: list[float]
+) -> list[CallEvents]:
     """Give each worker thread's span the oldest waiting call that fits it. Return the calls that got none.
 
     Workers take calls in order but can start out of order, which sizes show. A call of the span's own step is
     preferred, so that one lost span does not shift all later pairs.
     """
     spans = [call for call in labelled if call.backend in HOST_BACKENDS and call.dispatch is None]
-    queues: defaultdict[tuple[int, str, int | None], deque[Call]] = defaultdict(deque)
+    queues: defaultdict[tuple[int, str, int | None], deque[CallEvents]] = defaultdict(deque)
     paired = set()
     for call in sorted(unlabelled + spans, key=lambda call: call.launch_us):
         step = bisect_right(step_starts_us, call.launch_us)
@@ -169,10 +175,10 @@ def _elements(inputs: Inputs) -> int | None:
     return sum(tensor.elements for tensors in inputs for tensor in tensors) if any(inputs) else None
 
 
-def _share_batched_kernels(calls: list[Call], step_starts_us: list[float]) -> list[Call]:
+def _share_batched_kernels(calls: list[CallEvents], step_starts_us: list[float]) -> list[CallEvents]:
     """Give the calls of a batch, which launch nothing themselves, the kernel that the end of the batch launched."""
     kept = []
-    batches: defaultdict[tuple[int, int], list[Call]] = defaultdict(list)
+    batches: defaultdict[tuple[int, int], list[CallEvents]] = defaultdict(list)
     for call in calls:
         batch = batches[call.thread, bisect_right(step_starts_us, call.launch_us)]
         if call.operation != _COALESCED:

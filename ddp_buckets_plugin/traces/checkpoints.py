@@ -6,13 +6,13 @@ import numpy as np
 
 from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.trace import Phase
-from ddp_buckets_plugin.traces.host import Host
-from ddp_buckets_plugin.traces.vocabulary import Role
+from ddp_buckets_plugin.traces.host import HostEvents
+from ddp_buckets_plugin.traces.vocabulary import EventKind
 
 
-def read_checkpoint_inputs(host: Host, phases: tuple[Phase, ...]) -> tuple[Tensor, ...]:
+def read_checkpoint_inputs(host: HostEvents, phases: tuple[Phase, ...]) -> tuple[Tensor, ...]:
     """Return each input as often as any one backward pass has it."""
-    calls = host.spans(Role.CHECKPOINT)
+    calls = host.spans(EventKind.CHECKPOINT)
     following = np.searchsorted(sorted(phase.end_us for phase in phases if phase.kind == "backward"), calls.start_us)
     by_pass: defaultdict[int, Counter[Tensor]] = defaultdict(Counter)
     for backward, inputs in zip(following.tolist(), host.inputs(calls.rows), strict=True):

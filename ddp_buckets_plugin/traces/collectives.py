@@ -10,15 +10,15 @@ import numpy as np
 from ddp_buckets_plugin.model.collective import POINT_TO_POINT, Collective
 from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.trace import Step, TraceHeader
-from ddp_buckets_plugin.traces.calls import Call, dispatch_tensors, gather_calls
+from ddp_buckets_plugin.traces.calls import CallEvents, dispatch_tensors, gather_calls
 from ddp_buckets_plugin.traces.device import Kernels
 from ddp_buckets_plugin.traces.events import CallArgs
 from ddp_buckets_plugin.traces.header import MAX_WORLD_SIZE
-from ddp_buckets_plugin.traces.host import Host
+from ddp_buckets_plugin.traces.host import HostEvents
 from ddp_buckets_plugin.traces.inputs import checked_elements, dtype_of
 from ddp_buckets_plugin.traces.operations import HOST_BACKENDS, operation_of
 from ddp_buckets_plugin.traces.spans import take
-from ddp_buckets_plugin.traces.vocabulary import NODE_PREFIX, Role
+from ddp_buckets_plugin.traces.vocabulary import NODE_PREFIX, EventKind
 
 Value = TypeVar("Value")
 
@@ -27,7 +27,7 @@ _PEER_IN_LABEL = re.compile(r"(?:->|<-) ?(\d+)$")
 
 
 def read_collectives(
-    host: Host, kernels: Kernels, header: TraceHeader, steps: tuple[Step, ...]
+    host: HostEvents, kernels: Kernels, header: TraceHeader, steps: tuple[Step, ...]
 ) -> tuple[tuple[Collective, ...], list[Collective]]:
     """Return all collectives in launch order, and those of them that the host's threads were seen to carry."""
     backends = [entry.rpartition(":")[2] for entry in (header.backend or "").split(",")]
@@ -53,7 +53,7 @@ def read_collectives(
 
 
 def _describe(
-    call: Call,
+    call: CallEvents,
     args: CallArgs,
     sizes: CallArgs,
     header: TraceHeader,
@@ -90,7 +90,7 @@ def _describe(
     )
 
 
-def _dispatched(call: Call) -> str:
+def _dispatched(call: CallEvents) -> str:
     return (operation_of(call.dispatch.name.partition("::")[2]) if call.dispatch else None) or call.operation
 
 
@@ -109,7 +109,7 @@ def _sum(tensors: tuple[Tensor, ...]) -> int | None:
     return sum(tensor.elements for tensor in tensors) if tensors else None
 
 
-def _span(call: Call, kernels: Kernels) -> tuple[float, float] | tuple[None, None]:
+def _span(call: CallEvents, kernels: Kernels) -> tuple[float, float] | tuple[None, None]:
     if call.kernels:
         starts, ends = kernels.start_us, kernels.end_us
         return min(starts.item(row) for row in call.kernels), max(ends.item(row) for row in call.kernels)
@@ -118,7 +118,7 @@ def _span(call: Call, kernels: Kernels) -> tuple[float, float] | tuple[None, Non
     return None, None
 
 
-def _peer(call: Call, args: CallArgs, header: TraceHeader, group: str | None) -> int | None:
+def _peer(call: CallEvents, args: CallArgs, header: TraceHeader, group: str | None) -> int | None:
     """Return the other side's rank in the whole job. Only the record has that; the rest count within the group."""
     peer = _within(args.destination if call.operation == "send" else args.source, 0, MAX_WORLD_SIZE)
     if peer is not None:
@@ -132,16 +132,16 @@ def _peer(call: Call, args: CallArgs, header: TraceHeader, group: str | None) ->
     return members[peer] if members and peer is not None and peer < len(members) else peer
 
 
-def _callers(host: Host, calls: list[Call]) -> list[str | None]:
+def _callers(host: HostEvents, calls: list[CallEvents]) -> list[str | None]:
     if not calls:
         return []
-    spans = host.spans(*host.node_roles, Role.ACCUMULATE, Role.SYNC_BATCH_NORM)
+    spans = host.spans(*host.node_roles, EventKind.ACCUMULATE, EventKind.SYNC_BATCH_NORM)
     threads, times_us = np.array([call.thread for call in calls]), np.array([call.launch_us for call in calls])
     # Half a tick later, so that a call in the same microsecond as the end of an operator lies outside it.
     names = take(spans.name, spans.around(threads, times_us + 0.5), -1).tolist()
     callers: dict[int, str | None] = {
         name: host.names[name].removeprefix(NODE_PREFIX).removeprefix("torch::autograd::")
         for name in set(names)
-        if name >= 0 and host.collected.names.roles[name] != Role.GRADIENT_NODE
+        if name >= 0 and host.collected.names.roles[name] != EventKind.GRADIENT_NODE
     }
     return [callers.get(name) for name in names]

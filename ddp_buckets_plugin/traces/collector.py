@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ddp_buckets_plugin.traces import events as kineto
 from ddp_buckets_plugin.traces.events import ArgsDecoder, Batch, CallArgs, Event, SkimmedOperators
-from ddp_buckets_plugin.traces.tables import Names, Numbering, Table, Threads
+from ddp_buckets_plugin.traces.tables import Columns, Names, Numbering, Threads
 from ddp_buckets_plugin.traces.vocabulary import (
     COMMUNICATION_KERNELS,
     LAUNCH_CATEGORIES,
@@ -39,29 +39,29 @@ class Collector:
     def __init__(self, may_have_stacks: bool) -> None:
         self.names = Names()
         #: Operators and labels on the host.
-        self.operators = Table(start="d", duration="d", thread="i", name="i")
+        self.operators = Columns(start="d", duration="d", thread="i", name="i")
         #: The names that the trace marks as labels rather than operators.
         self.label_names: set[int] = set()
         #: For some rows of ``operators``, a number in ``inputs`` and whether autograd was recording.
-        self.shapes = Table(row="q", inputs="i", tracked="b")
+        self.shapes = Columns(row="q", inputs="i", tracked="b")
         #: The JSON of dimensions and of types, joined by a zero byte.
         self.inputs: Numbering[bytes] = Numbering()
-        self.sequences = Table(row="q", number="q", forward_thread="i")
+        self.sequences = Columns(row="q", number="q", forward_thread="i")
         #: By row of ``operators``.
         self.calls: dict[int, CallArgs] = {}
-        self.launches = Table(start="d", thread="i", correlation="q")
-        self.kernels = Table(start="d", duration="d", correlation="q", device="i")
+        self.launches = Columns(start="d", thread="i", correlation="q")
+        self.kernels = Columns(start="d", duration="d", correlation="q", device="i")
         #: By row of ``kernels``.
         self.communication_kernels: dict[int, CallArgs] = {}
-        self.modules = Table(start="d", duration="d", thread="i", name="i")
-        self.memory = Table(time="d", size="q", allocated="q", reserved="q", device_type="i", device="i")
+        self.modules = Columns(start="d", duration="d", thread="i", name="i")
+        self.memory = Columns(time="d", size="q", allocated="q", reserved="q", device_type="i", device="i", address="q")
         self.pid: int | None = None
         self.has_categories = False
         #: What was subtracted from all times.
         self.shift_us = 0
         self._may_have_stacks = may_have_stacks
         self._threads = Threads()
-        self._heads = Table(thread="i", name="i")
+        self._heads = Columns(thread="i", name="i")
         self._readers: dict[str | None, Callable[[list[Event]], object]] = {
             "cpu_op": self._add_operators,
             "Operator": self._add_operators,
@@ -101,7 +101,7 @@ class Collector:
             on_host = [pid == b'"CPU functions"' for pid in batch.process_ids()]
             self._add_operators([e for e in compress(batch.events, on_host) if not e.cat and e.dur is not None])
 
-    def _add_spans(self, table: Table, events: list[Event]) -> list[int]:
+    def _add_spans(self, table: Columns, events: list[Event]) -> list[int]:
         names, threads = self.names, self._threads
         numbers = [names[event.name] for event in events]
         table.extend([e.ts for e in events], [e.dur for e in events], [threads[e.tid] for e in events], numbers)
@@ -182,6 +182,7 @@ class Collector:
             [args.reserved_bytes for args in details],
             [args.device_type for args in details],
             [args.device for args in details],
+            [args.address for args in details],
         )
 
 

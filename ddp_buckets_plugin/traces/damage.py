@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ddp_buckets_plugin.errors import InputError
-from ddp_buckets_plugin.model.problem import Problem
+from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.units import counted
 
 
@@ -32,29 +32,30 @@ class Damage:
     def problems(self, file: str) -> list[Problem]:
         found = []
         if self.corrupt:
-            found.append(("corrupt", f"{file} is damaged gzip data, so its timings are not judged. Copy it again."))
+            message = f"{file} is damaged gzip data, so its timings are not judged. Copy it again."
+            found.append(ProblemKind.CORRUPT.at(file, message))
         elif self.holes:
             message = (
                 f"{file} has zeros or noise where events should be, in {counted(self.holes, 'place')}, so its timings "
                 "are not judged. Copy it again."
             )
-            found.append(("corrupt", message))
+            found.append(ProblemKind.CORRUPT.at(file, message))
         elif self.truncated:
             message = (
                 f"{file} stops before its end: it is still being written, or the job or a copy was interrupted. "
                 "What it holds is shown, but its timings are not judged."
             )
-            found.append(("truncated", message))
+            found.append(ProblemKind.TRUNCATED.at(file, message))
         if self.repairs:
             message = f"{file} is not valid JSON in {counted(self.repairs, 'place')}, which was mended while reading."
-            found.append(("repaired", message))
+            found.append(ProblemKind.REPAIRED.at(file, message))
         if self.losses:
             message = f"{file} is damaged beyond repair in {counted(self.losses, 'place')}. The rest of it is shown."
-            found.append(("lost-events", message))
+            found.append(ProblemKind.LOST_EVENTS.at(file, message))
         if self.untimed_kernels:
             message = (
                 f"{file} has {counted(self.untimed_kernels, 'kernel')} with no timestamp, left out of all timings. "
                 "Some CUPTI releases write these; profile again with another CUDA version."
             )
-            found.append(("zero-timestamps", message))
-        return [Problem(problem_id, file, message) for problem_id, message in found]
+            found.append(ProblemKind.ZERO_TIMESTAMPS.at(file, message))
+        return found

@@ -7,7 +7,7 @@ from ddp_buckets_plugin.model.trace import CPU, Activity, Allocations
 from ddp_buckets_plugin.traces.collector import Collector
 from ddp_buckets_plugin.traces.host import look_up
 from ddp_buckets_plugin.traces.spans import Rows, take
-from ddp_buckets_plugin.traces.tables import Table
+from ddp_buckets_plugin.traces.tables import Columns
 
 _HOST_DEVICE_TYPE = 0
 
@@ -55,7 +55,7 @@ class Kernels:
         return take(done_us, np.searchsorted(self._launch_order_us, host_us, side="right") - 1, np.nan)
 
 
-def read_allocations(memory: Table) -> Allocations:
+def read_allocations(memory: Columns) -> Allocations:
     rows = np.flatnonzero(np.isfinite(memory["time"]))
     rows = rows[np.argsort(memory["time"][rows], kind="stable")]
     on_host = (memory["device_type"][rows] == _HOST_DEVICE_TYPE) | (memory["device"][rows] < 0)
@@ -65,4 +65,5 @@ def read_allocations(memory: Table) -> Allocations:
         allocated_bytes=np.maximum(memory["allocated"][rows], NO_SIZE),
         reserved_bytes=np.maximum(memory["reserved"][rows], NO_SIZE),
         device=np.where(on_host, CPU, memory["device"][rows]).astype(np.int32),
+        address=memory["address"][rows],
     )

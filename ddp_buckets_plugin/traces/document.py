@@ -32,7 +32,7 @@ _LONGEST_LOST_EVENT_BYTES = 16 << 10
 SKIM_AFTER_BYTES = 3 * MIB // 4
 
 
-class Document:
+class JsonDocument:
     def __init__(self, blocks: Iterator[bytes], limits: Limits, damage: Damage) -> None:
         #: The JSON of the top-level keys other than the events, as far as they have been read.
         self.members: dict[str, bytes] = {}

@@ -92,6 +92,7 @@ class MemoryArgs(Struct, gc=False):
     size_bytes: int | None = field(default=None, name="Bytes")
     allocated_bytes: int | None = field(default=None, name="Total Allocated")
     reserved_bytes: int | None = field(default=None, name="Total Reserved")
+    address: int | None = field(default=None, name="Addr")
     device_type: int | None = field(default=None, name="Device Type")
     device: int | None = field(default=None, name="Device Id")
 

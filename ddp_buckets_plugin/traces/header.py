@@ -8,9 +8,9 @@ import msgspec
 from msgspec import Raw, Struct, field
 
 from ddp_buckets_plugin.errors import InputError
-from ddp_buckets_plugin.model.problem import Problem
+from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.record import RECORD_KEY, Record
-from ddp_buckets_plugin.model.trace import Device, ProcessGroup, TraceHeader
+from ddp_buckets_plugin.model.trace import Device, ProcessGroup, RankList, TraceHeader
 from ddp_buckets_plugin.traces.damage import OverLimitError
 from ddp_buckets_plugin.traces.events import BAD_JSON, decode_leniently
 
@@ -87,7 +87,7 @@ def read_record(members: dict[str, bytes], file: str) -> Record | Problem | None
     try:
         return decode_record(_member(members, RECORD_KEY, dict))
     except InputError as error:
-        return Problem("bad-record", file, f"{file} is read as a plain trace, because {error}.")
+        return ProblemKind.BAD_RECORD.at(file, f"{file} is read as a plain trace, because {error}.")
 
 
 def _member(members: dict[str, bytes], key: str, kind: type[Value]) -> Value | None:
@@ -118,5 +118,6 @@ def _groups(distributed: _Distributed) -> tuple[ProcessGroup, ...]:
         group = decode_leniently(entry, _Group)
         if group.pg_name is not None:
             listed = bool(group.ranks) and 0 <= min(group.ranks) <= max(group.ranks) <= MAX_WORLD_SIZE
-            groups.append(ProcessGroup(str(group.pg_name), _counted(group.pg_size, 1), group.ranks if listed else None))
+            ranks = RankList.of(group.ranks) if listed else None
+            groups.append(ProcessGroup(str(group.pg_name), _counted(group.pg_size, 1), ranks))
     return tuple(groups)

@@ -11,7 +11,7 @@ from ddp_buckets_plugin.traces.collector import Collector
 from ddp_buckets_plugin.traces.inputs import Inputs, parse_inputs
 from ddp_buckets_plugin.traces.spans import Rows, Spans, take
 from ddp_buckets_plugin.traces.tables import Numbering
-from ddp_buckets_plugin.traces.vocabulary import Role
+from ddp_buckets_plugin.traces.vocabulary import EventKind
 
 #: Stands for the role of an event without a usable time.
 _UNUSABLE = 255
@@ -23,7 +23,7 @@ def look_up(keys: NDArray[Any], values: NDArray[Any], wanted: NDArray[Any]) -> N
     return take(values, np.where(take(keys, found, NO_INDEX) == wanted, found, NO_INDEX), NO_INDEX)
 
 
-class Host:
+class HostEvents:
     def __init__(self, collected: Collector) -> None:
         self.collected = collected
         self.names = collected.names.texts
@@ -39,18 +39,22 @@ class Host:
         self._input_texts = [text.partition(b"\0")[::2] for text in collected.inputs]
         self._inputs: dict[int, Inputs] = {NO_INDEX: ()}
         #: Whether autograd nodes include their hooks.
-        self.has_node_spans = self.has(Role.NODE) or self.has(Role.GRADIENT_NODE)
-        self.node_roles = (Role.NODE, Role.GRADIENT_NODE) if self.has_node_spans else (Role.NODE_BODY, Role.ACCUMULATE)
+        self.has_node_spans = self.has(EventKind.NODE) or self.has(EventKind.GRADIENT_NODE)
+        self.node_roles = (
+            (EventKind.NODE, EventKind.GRADIENT_NODE)
+            if self.has_node_spans
+            else (EventKind.NODE_BODY, EventKind.ACCUMULATE)
+        )
         self.nodes = self.spans(*self.node_roles)
 
     @property
     def has_shapes(self) -> bool:
         return any(dims.strip(b"[] ,\t\r\n") not in (b"", b"null") for dims, _ in self._input_texts)
 
-    def has(self, role: Role) -> bool:
+    def has(self, role: EventKind) -> bool:
         return role in self.collected.names.roles
 
-    def spans(self, *roles: Role) -> Spans:
+    def spans(self, *roles: EventKind) -> Spans:
         chosen = np.zeros(len(self.role), bool)
         for role in filter(self.has, roles):
             chosen |= self.role == int(role)

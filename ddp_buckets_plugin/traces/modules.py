@@ -7,17 +7,17 @@ forward operator that made it, and the modules whose calls enclose that operator
 import numpy as np
 
 from ddp_buckets_plugin.model.columns import NO_INDEX, Indices
-from ddp_buckets_plugin.traces.host import Host, look_up
+from ddp_buckets_plugin.traces.host import HostEvents, look_up
 from ddp_buckets_plugin.traces.spans import Rows, Spans, latest, take
 from ddp_buckets_plugin.traces.tables import Numbering
-from ddp_buckets_plugin.traces.vocabulary import MODULE_PREFIX, Role
+from ddp_buckets_plugin.traces.vocabulary import MODULE_PREFIX, EventKind
 
 _WRAPPERS = ("DistributedDataParallel_", "DataParallel_")
 #: Deeper modules count as their ancestor at this length of path.
 _MAX_PATH = 1000
 
 
-def owning_modules(host: Host, gradients: Spans) -> tuple[Indices, tuple[str, ...]]:
+def owning_modules(host: HostEvents, gradients: Spans) -> tuple[Indices, tuple[str, ...]]:
     """Return each gradient's position among the paths, and the paths."""
     table = host.collected.modules
     rows = np.flatnonzero(np.isfinite(table["start"]) & (table["duration"] >= 0))
@@ -33,9 +33,9 @@ def owning_modules(host: Host, gradients: Spans) -> tuple[Indices, tuple[str, ..
     return np.array(module, np.int32), tuple(used)
 
 
-def _forward_operators(host: Host, gradients: Spans) -> Rows:
+def _forward_operators(host: HostEvents, gradients: Spans) -> Rows:
     sequences = host.collected.sequences
-    nodes = host.nodes.where(host.role[host.nodes.rows] == Role.NODE)
+    nodes = host.nodes.where(host.role[host.nodes.rows] == EventKind.NODE)
     node = take(nodes.rows, latest(nodes.thread, nodes.start_us, gradients.thread, gradients.start_us), NO_INDEX)
     wanted = look_up(sequences["row"], sequences["number"], node)
     is_forward = (sequences["forward_thread"] == 0) & (sequences["number"] >= 0) & host.usable[sequences["row"]]
@@ -46,7 +46,7 @@ def _forward_operators(host: Host, gradients: Spans) -> Rows:
     return take(rows[order], found, NO_INDEX)
 
 
-def _paths(host: Host, calls: Spans) -> list[str]:
+def _paths(host: HostEvents, calls: Spans) -> list[str]:
     """Return the path of each call, and last an empty one for ``NO_INDEX``."""
     paths = [""] * (len(calls) + 1)
     known: dict[tuple[str, int], str] = {}

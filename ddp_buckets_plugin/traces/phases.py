@@ -6,24 +6,24 @@ import numpy as np
 
 from ddp_buckets_plugin.model.trace import Phase, PhaseKind, Step
 from ddp_buckets_plugin.traces.device import Kernels
-from ddp_buckets_plugin.traces.host import Host
+from ddp_buckets_plugin.traces.host import HostEvents
 from ddp_buckets_plugin.traces.spans import Spans
-from ddp_buckets_plugin.traces.vocabulary import NODE_PREFIX, Role
+from ddp_buckets_plugin.traces.vocabulary import NODE_PREFIX, EventKind
 
-_LABELLED: dict[Role, PhaseKind] = {
-    Role.INPUT: "input",
-    Role.DDP_FORWARD: "ddp_forward",
-    Role.DATA_PARALLEL_FORWARD: "data_parallel_forward",
-    Role.OPTIMIZER: "optimizer",
-    Role.ZERO_GRAD: "zero_grad",
+_LABELLED: dict[EventKind, PhaseKind] = {
+    EventKind.INPUT: "input",
+    EventKind.DDP_FORWARD: "ddp_forward",
+    EventKind.DATA_PARALLEL_FORWARD: "data_parallel_forward",
+    EventKind.OPTIMIZER: "optimizer",
+    EventKind.ZERO_GRAD: "zero_grad",
 }
 #: The first node of a ``backward()`` with several outputs.
 _ROOT_NAMES = (NODE_PREFIX + "torch::autograd::GraphRoot", "torch::autograd::GraphRoot")
 
 
-def read_phases(host: Host, kernels: Kernels) -> tuple[Phase, ...]:
+def read_phases(host: HostEvents, kernels: Kernels) -> tuple[Phase, ...]:
     # What runs autograd inside a forward pass is the compiler's tracing, or `autograd.grad`.
-    forwards = host.spans(Role.DDP_FORWARD)
+    forwards = host.spans(EventKind.DDP_FORWARD)
     backwards = [
         (start_us, end_us)
         for start_us, end_us in _backward_passes(host)
@@ -33,12 +33,12 @@ def read_phases(host: Host, kernels: Kernels) -> tuple[Phase, ...]:
     backward_ends = [end_us for _, end_us in backwards]
     for role, kind in _LABELLED.items():
         spans = host.spans(role)
-        if role != Role.DDP_FORWARD:
+        if role != EventKind.DDP_FORWARD:
             # A wrapping optimizer or loader repeats the label of the one inside it.
             spans = spans.where(spans.parent < 0)
         for start_us, end_us, name in _listed(spans):
             label = None
-            if role == Role.OPTIMIZER:
+            if role == EventKind.OPTIMIZER:
                 label = host.names[name].partition("#")[2].removesuffix(".step")
                 # With a closure, as under Lightning, the label also covers the forward and backward passes.
                 if passes := bisect_right(backward_ends, end_us):
@@ -53,22 +53,24 @@ def read_phases(host: Host, kernels: Kernels) -> tuple[Phase, ...]:
     return tuple(phases)
 
 
-def _starts_without_gradients(host: Host, forwards: Spans) -> set[float]:
+def _starts_without_gradients(host: HostEvents, forwards: Spans) -> set[float]:
     """Find the forward passes whose layers all ran untracked. Compiled and checkpointed layers always do."""
-    if not len(forwards) or host.has(Role.COMPILED):
+    if not len(forwards) or host.has(EventKind.COMPILED):
         return set()
-    layers = host.spans(Role.LAYER, Role.CHECKPOINT)
+    layers = host.spans(EventKind.LAYER, EventKind.CHECKPOINT)
     forward = forwards.around(layers.thread, layers.middle_us)
-    tracked = forward[(forward >= 0) & (host.is_tracked(layers.rows) | (host.role[layers.rows] == Role.CHECKPOINT))]
+    tracked = forward[
+        (forward >= 0) & (host.is_tracked(layers.rows) | (host.role[layers.rows] == EventKind.CHECKPOINT))
+    ]
     # With none tracked, the trace just does not say.
     return set(forwards.start_us[np.setdiff1d(forward[forward >= 0], tracked)].tolist()) if len(tracked) else set()
 
 
-def marked_steps(host: Host) -> tuple[Step, ...]:
-    marks = sorted(_listed(host.spans(Role.STEP)))
+def marked_steps(host: HostEvents) -> tuple[Step, ...]:
+    marks = sorted(_listed(host.spans(EventKind.STEP)))
     steps = [Step(int(host.names[name].partition("#")[2]), start, end) for start, end, name in marks]
     # Leaving the profiler right after its `step()` opens one more step, in which nothing runs.
-    if len(steps) > 1 and not np.any((host.start_us >= steps[-1].start_us) & (host.role != int(Role.STEP))):
+    if len(steps) > 1 and not np.any((host.start_us >= steps[-1].start_us) & (host.role != int(EventKind.STEP))):
         steps.pop()
     return tuple(steps)
 
@@ -98,17 +100,17 @@ def _listed(spans: Spans) -> list[tuple[float, float, int]]:
     return list(zip(spans.start_us.tolist(), spans.end_us.tolist(), spans.name.tolist(), strict=True))
 
 
-def _backward_passes(host: Host) -> list[tuple[float, float]]:
+def _backward_passes(host: HostEvents) -> list[tuple[float, float]]:
     """Group the autograd nodes by call. Two calls are apart where the training code ran between two nodes."""
     if not len(host.nodes):
         return []
     order = np.argsort(host.nodes.start_us, kind="stable")
     start_us, reach_us = host.nodes.start_us[order], np.maximum.accumulate(host.nodes.end_us[order])
-    marks = host.spans(Role.STEP, Role.SEED, *_LABELLED)
+    marks = host.spans(EventKind.STEP, EventKind.SEED, *_LABELLED)
     mark_us = marks.start_us
     if host.has_node_spans:
         # Hooks run inside the nodes, so any operator between two, on a thread that trains, is the user's.
-        seeds = host.role[marks.rows] == Role.SEED
+        seeds = host.role[marks.rows] == EventKind.SEED
         trains = np.isin(host.thread, marks.thread[seeds if seeds.all() else ~seeds])
         mark_us = np.concatenate((mark_us, host.start_us[trains & host.usable]))
     mark_us = np.sort(mark_us, kind="stable")

@@ -5,7 +5,7 @@ from typing import BinaryIO
 import numpy as np
 
 from ddp_buckets_plugin.model.limits import Limits
-from ddp_buckets_plugin.model.problem import Problem
+from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.trace import Trace
 from ddp_buckets_plugin.traces.activity import communication_activity, compute_activity
 from ddp_buckets_plugin.traces.batch_size import read_batch_size
@@ -15,14 +15,14 @@ from ddp_buckets_plugin.traces.collectives import read_collectives
 from ddp_buckets_plugin.traces.collector import Collector
 from ddp_buckets_plugin.traces.damage import Damage, OverLimitError
 from ddp_buckets_plugin.traces.device import Kernels, read_allocations
-from ddp_buckets_plugin.traces.document import Document
+from ddp_buckets_plugin.traces.document import JsonDocument
 from ddp_buckets_plugin.traces.gradients import read_gradients
 from ddp_buckets_plugin.traces.header import may_have_stacks, read_header, read_record
-from ddp_buckets_plugin.traces.host import Host
+from ddp_buckets_plugin.traces.host import HostEvents
 from ddp_buckets_plugin.traces.phases import inferred_steps, marked_steps, read_phases
 from ddp_buckets_plugin.traces.sniff import has_trace_name, has_trace_suffix
 from ddp_buckets_plugin.traces.source import text_blocks
-from ddp_buckets_plugin.traces.vocabulary import Role
+from ddp_buckets_plugin.traces.vocabulary import EventKind
 
 #: Small enough to stay in the processor's cache, large enough to spread the cost of each call to numpy.
 BLOCK_BYTES = 1 << 19
@@ -41,7 +41,7 @@ def read_trace(stream: BinaryIO, file: str, limits: Limits = _DEFAULT_LIMITS) ->
     damage = Damage()
     # An event's size is checked between blocks.
     block_bytes = min(BLOCK_BYTES, limits.event_bytes // 8 + 1)
-    document = Document(text_blocks(stream, limits, damage, block_bytes), limits, damage)
+    document = JsonDocument(text_blocks(stream, limits, damage, block_bytes), limits, damage)
     try:
         has_events = document.open()
         collected = Collector(may_have_stacks(document.members))
@@ -53,9 +53,9 @@ def read_trace(stream: BinaryIO, file: str, limits: Limits = _DEFAULT_LIMITS) ->
         if _has_work(collected) or stands_alone:
             return _interpret(collected, document.members, damage, file)
     except OverLimitError as error:
-        return Problem("over-limit", file, f"{file} was not read: {error}.")
+        return ProblemKind.OVER_LIMIT.at(file, f"{file} was not read: {error}.")
     except OSError as error:
-        return Problem("unreadable", file, f"{file} could not be read: {error.strerror or error}.")
+        return ProblemKind.UNREADABLE.at(file, f"{file} could not be read: {error.strerror or error}.")
     return _explain_nothing(document, has_events, damage, file)
 
 
@@ -71,25 +71,25 @@ def _keep_freed_blocks() -> None:
     bytes(8 * BLOCK_BYTES)
 
 
-def _explain_nothing(document: Document, has_events: bool, damage: Damage, file: str) -> Problem | None:
+def _explain_nothing(document: JsonDocument, has_events: bool, damage: Damage, file: str) -> Problem | None:
     is_kineto = has_trace_suffix(file) or bool(_KINETO_KEYS & document.members.keys())
     if not (is_kineto or has_trace_name(file)):
         return None
     if damage.corrupt:
-        return Problem("unreadable", file, f"{file} is damaged gzip data. Copy it again.")
+        return ProblemKind.UNREADABLE.at(file, f"{file} is damaged gzip data. Copy it again.")
     if damage.truncated:
         state = "is empty" if document.is_empty else "stops before its first operator"
-        return Problem("truncated", file, f"{file} {state}: it is still being written, or the job was interrupted.")
+        return ProblemKind.TRUNCATED.at(file, f"{file} {state}: it is still being written, or the job was interrupted.")
     if not document.is_json:
-        return Problem("unreadable", file, f"{file} is named like a trace, but is neither JSON nor gzipped JSON.")
+        return ProblemKind.UNREADABLE.at(file, f"{file} is named like a trace, but is neither JSON nor gzipped JSON.")
     if is_kineto and has_events and not document.is_bare_array:
-        return Problem("unreadable", file, f"{file} {_NO_OPERATORS}")
+        return ProblemKind.UNREADABLE.at(file, f"{file} {_NO_OPERATORS}")
     return None
 
 
 def _interpret(collected: Collector, members: dict[str, bytes], damage: Damage, file: str) -> Trace:
     header = read_header(members, file, collected.pid, rebase(collected))
-    host, kernels = Host(collected), Kernels(collected)
+    host, kernels = HostEvents(collected), Kernels(collected)
     damage.untimed_kernels = kernels.untimed_count
     phases = read_phases(host, kernels)
     marks = marked_steps(host)
@@ -102,13 +102,13 @@ def _interpret(collected: Collector, members: dict[str, bytes], damage: Damage, 
         problems.append(record)
         record = None
     if not _has_work(collected):
-        problems.append(Problem("no-operators", file, f"{file} {_NO_OPERATORS}"))
+        problems.append(ProblemKind.NO_OPERATORS.at(file, f"{file} {_NO_OPERATORS}"))
     if collected.operators.rows and not collected.has_categories:
         message = (
             f"{file} comes from the legacy profiler, or a torch built without Kineto, so it has no rank, shapes "
             "or kernels. Profile with `torch.profiler` on an official build to get them."
         )
-        problems.append(Problem("legacy-export", file, message))
+        problems.append(ProblemKind.LEGACY_EXPORT.at(file, message))
     return Trace(
         file=file,
         header=header,
@@ -118,7 +118,7 @@ def _interpret(collected: Collector, members: dict[str, bytes], damage: Damage, 
         has_shapes=host.has_shapes,
         has_step_marks=bool(marks),
         has_kernels=len(kernels) > 0,
-        compiled=host.has(Role.COMPILED),
+        compiled=host.has(EventKind.COMPILED),
         batch_size=read_batch_size(host, steps, phases),
         steps=steps,
         phases=phases,
@@ -134,6 +134,6 @@ def _interpret(collected: Collector, members: dict[str, bytes], damage: Damage, 
     )
 
 
-def _last_time_us(host: Host, kernels: Kernels) -> float:
+def _last_time_us(host: HostEvents, kernels: Kernels) -> float:
     ends_us = host.start_us + host.duration_us if len(host.start_us) else kernels.end_us
     return float(np.fmax.reduce(ends_us, initial=0.0))

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ddp_buckets_plugin.traces.events import BAD_JSON, Batch, Event, SkimmedOperators, decode_batch
-from ddp_buckets_plugin.traces.vocabulary import CALL_ROLES, is_useless, role_of
+from ddp_buckets_plugin.traces.vocabulary import CALL_ROLES, is_useless, kind_of
 
 Array = NDArray[Any]
 
@@ -163,7 +163,7 @@ def _decode_head(text: bytes) -> Event:
 
 
 def _use_of(head: Event) -> int:
-    if head.cat == "cpu_op" and role_of(head.name) not in CALL_ROLES:
+    if head.cat == "cpu_op" and kind_of(head.name) not in CALL_ROLES:
         return _OPERATOR
     return _DROP if is_useless(head.cat, head.name) else _DECODE
 

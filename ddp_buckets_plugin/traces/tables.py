@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ddp_buckets_plugin.traces.vocabulary import Role, details_of, role_of
+from ddp_buckets_plugin.traces.vocabulary import EventKind, details_of, kind_of
 
 #: Longer names, as Python code can give to a label, are not kept whole.
 _MAX_NAME = 400
@@ -15,7 +15,7 @@ _MAX_NAME = 400
 Key = TypeVar("Key", bound=Hashable)
 
 
-class Table:
+class Columns:
     """Columns of numbers, each given by its ``struct`` code. A missing or unfit value is NaN, or -1."""
 
     def __init__(self, **codes: str) -> None:
@@ -72,7 +72,7 @@ class Names(dict[str, int]):
 
     def __init__(self) -> None:
         self.texts: list[str] = []
-        self.roles: list[Role] = []
+        self.roles: list[EventKind] = []
         self.details = bytearray()
 
     def __missing__(self, name: str) -> int:
@@ -80,6 +80,6 @@ class Names(dict[str, int]):
             return self[name[:_MAX_NAME]]
         number = self[name] = len(self.texts)
         self.texts.append(name)
-        self.roles.append(role_of(name))
+        self.roles.append(kind_of(name))
         self.details.append(details_of(self.roles[-1]))
         return number

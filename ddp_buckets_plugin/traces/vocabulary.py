@@ -4,7 +4,7 @@ import re
 from enum import IntEnum, IntFlag, auto
 
 
-class Role(IntEnum):
+class EventKind(IntEnum):
     OTHER = 0
     STEP = auto()
     INPUT = auto()
@@ -50,17 +50,19 @@ class Detail(IntFlag):
     SEQUENCE = auto()
 
 
-CALL_ROLES = frozenset({Role.DISPATCH, Role.PARAMETERS, Role.WORK})
+CALL_ROLES = frozenset({EventKind.DISPATCH, EventKind.PARAMETERS, EventKind.WORK})
 _SHAPED_ROLES = CALL_ROLES | {
-    Role.ACCUMULATE,
-    Role.COPY_IN,
-    Role.COPY_BACK,
-    Role.WRITE,
-    Role.ZERO,
-    Role.LAYER,
-    Role.CHECKPOINT,
+    EventKind.ACCUMULATE,
+    EventKind.COPY_IN,
+    EventKind.COPY_BACK,
+    EventKind.WRITE,
+    EventKind.ZERO,
+    EventKind.LAYER,
+    EventKind.CHECKPOINT,
 }
-_SEQUENCED_ROLES = frozenset({Role.OTHER, Role.NODE, Role.LAYER, Role.WRITE, Role.SYNC_BATCH_NORM, Role.CHECKPOINT})
+_SEQUENCED_ROLES = frozenset(
+    {EventKind.OTHER, EventKind.NODE, EventKind.LAYER, EventKind.WRITE, EventKind.SYNC_BATCH_NORM, EventKind.CHECKPOINT}
+)
 
 LAUNCH_CATEGORIES = ("Runtime", "cuda_runtime", "cuda_driver", "xpu_runtime", "mtia_runtime", "privateuse1_runtime")
 LAUNCH_WORD = "Launch"
@@ -79,23 +81,23 @@ LAYER_DATA: dict[str, int | None] = {
 }
 
 _BY_NAME = {
-    "DistributedDataParallel.forward": Role.DDP_FORWARD,
-    "DataParallel.forward": Role.DATA_PARALLEL_FORWARD,
-    NODE_PREFIX + ACCUMULATE_NAME: Role.GRADIENT_NODE,
-    ACCUMULATE_NAME: Role.ACCUMULATE,
-    "aten::ones_like": Role.SEED,
-    "torch::distributed::reducer::mul_out": Role.COPY_IN,
-    "torch::distributed::reducer::copy_": Role.COPY_IN,
-    "torch.distributed.ddp.reducer::copy_bucket_to_grad": Role.COPY_BACK,
-    "torch.distributed.ddp.reducer::search_unused_parameters": Role.SEARCH_UNUSED,
-    "aten::mul": Role.WRITE,
-    "aten::div_": Role.WRITE,
-    "aten::copy_": Role.WRITE,
-    "aten::zero_": Role.ZERO,
-    "SyncBatchNorm": Role.SYNC_BATCH_NORM,
-    "CheckpointFunction": Role.CHECKPOINT,
-    "record_param_comms": Role.PARAMETERS,
-    **dict.fromkeys(LAYER_DATA, Role.LAYER),
+    "DistributedDataParallel.forward": EventKind.DDP_FORWARD,
+    "DataParallel.forward": EventKind.DATA_PARALLEL_FORWARD,
+    NODE_PREFIX + ACCUMULATE_NAME: EventKind.GRADIENT_NODE,
+    ACCUMULATE_NAME: EventKind.ACCUMULATE,
+    "aten::ones_like": EventKind.SEED,
+    "torch::distributed::reducer::mul_out": EventKind.COPY_IN,
+    "torch::distributed::reducer::copy_": EventKind.COPY_IN,
+    "torch.distributed.ddp.reducer::copy_bucket_to_grad": EventKind.COPY_BACK,
+    "torch.distributed.ddp.reducer::search_unused_parameters": EventKind.SEARCH_UNUSED,
+    "aten::mul": EventKind.WRITE,
+    "aten::div_": EventKind.WRITE,
+    "aten::copy_": EventKind.WRITE,
+    "aten::zero_": EventKind.ZERO,
+    "SyncBatchNorm": EventKind.SYNC_BATCH_NORM,
+    "CheckpointFunction": EventKind.CHECKPOINT,
+    "record_param_comms": EventKind.PARAMETERS,
+    **dict.fromkeys(LAYER_DATA, EventKind.LAYER),
 }
 #: Each alternative is named for its role; the first that fits wins.
 _BY_PATTERN = re.compile(
@@ -115,14 +117,14 @@ _BY_PATTERN = re.compile(
 COMMUNICATION_KERNELS = ("nccl", "void nccl", "rccl", "void rccl", "msccl", "void msccl", "oneccl")
 
 
-def role_of(name: str) -> Role:
+def kind_of(name: str) -> EventKind:
     if name in _BY_NAME:
         return _BY_NAME[name]
     match = _BY_PATTERN.match(name)
-    return Role[match.lastgroup] if match and match.lastgroup else Role.OTHER
+    return EventKind[match.lastgroup] if match and match.lastgroup else EventKind.OTHER
 
 
-def details_of(role: Role) -> Detail:
+def details_of(role: EventKind) -> Detail:
     details = Detail.CALL if role in CALL_ROLES else Detail(0)
     if role in _SHAPED_ROLES:
         details |= Detail.SHAPES

@@ -1,11 +1,17 @@
 // Numbers as text. Sizes, times and rates are written as in the backend's sentences (model/units.py).
+// tests/fixtures/number_formats.json holds both to the same examples.
 
 export const KIB = 1024;
 export const MIB = 1024 * KIB;
 
 // Making a number format costs far more than using one.
 const FIXED = [0, 1, 2].map(
-  (digits) => new Intl.NumberFormat("en-US", { minimumFractionDigits: digits, maximumFractionDigits: digits }),
+  (digits) =>
+    new Intl.NumberFormat("en-US", {
+      minimumFractionDigits: digits,
+      maximumFractionDigits: digits,
+      roundingMode: "halfEven",
+    }),
 );
 const SHORT = new Intl.NumberFormat("en-US", { maximumFractionDigits: 4 });
 
@@ -16,12 +22,13 @@ export const formatCount = (count: number): string => fixed(count, 0);
 /** With no more digits than it has, for settings and axis ticks. */
 export const formatNumber = (value: number): string => SHORT.format(value).replace("-", "−");
 
-/** Keeps a trailing zero, so that a column lines up. */
+/** Keeps a trailing zero below 1,000 MiB, so that a column lines up. */
 export function formatBytesAligned(bytes: number): string {
   const size = Math.abs(bytes);
   if (size < KIB) return `${fixed(bytes, 0)} B`;
   if (size < MIB) return `${fixed(bytes / KIB, 1)} KiB`;
-  return `${fixed(bytes / MIB, size < 1000 * MIB ? 1 : 0)} MiB`;
+  const mib = fixed(bytes / MIB, 1);
+  return `${size < 1000 * MIB ? mib : mib.replace(".0", "")} MiB`;
 }
 
 export const formatBytes = (bytes: number): string => formatBytesAligned(bytes).replace(".0 ", " ");

@@ -1,5 +1,7 @@
 // Generated from ddp_buckets_plugin/schema by scripts/typescript_types.py. Do not edit.
 
+export const AGREEMENT_WORDS: Partial<Record<string, string>> = {"exact": "exactly as predicted", "consistent": "consistent with DDP's rule", "mismatch": "not as predicted"};
+
 export interface Arrivals {
   ranks: number[];
   steps: number[];
@@ -256,26 +258,6 @@ export interface Parameter {
   unused?: boolean;
 }
 
-export interface PeerCell {
-  column: string;
-  unit: "bytes" | "count" | "us";
-  ours: number | null;
-  theirs: number | null;
-  explanation: string | null;
-}
-
-export interface PeerRow {
-  name: string;
-  cells: PeerCell[];
-}
-
-export interface PeerTable {
-  rank: number;
-  rows: PeerRow[];
-  summary: string;
-  unknown: string | null;
-}
-
 export interface PhaseSpan {
   kind: "backward" | "forward" | "input" | "optimizer";
   start_us: number;
@@ -517,6 +499,26 @@ export interface Straggler {
   phase_excess_us: number | null;
   late_steps: number;
   consistent: boolean;
+}
+
+export interface TbProfilerCell {
+  column: string;
+  unit: "bytes" | "count" | "us";
+  ours: number | null;
+  theirs: number | null;
+  explanation: string | null;
+}
+
+export interface TbProfilerRow {
+  name: string;
+  cells: TbProfilerCell[];
+}
+
+export interface TbProfilerTable {
+  rank: number;
+  rows: TbProfilerRow[];
+  summary: string;
+  unknown: string | null;
 }
 
 export interface Timeline {

@@ -24,3 +24,11 @@ test("another run keeps the view and the base, and drops choices within the old 
 test("another window drops the step, and an empty value drops its key", () => {
   assert.deepEqual(move({ run: "a", step: "4", rank: "1" }, { window: "0", rank: "" }), { run: "a", window: "0" });
 });
+
+test("every released link parameter is still read", () => {
+  const names = "run base view window rank step bucket bucket_cap_mb link_gbit cap torch link views compress".split(
+    " ",
+  );
+  const hash = `#ddp_buckets${names.map((name) => `&p.ddp_buckets.${name}=1`).join("")}`;
+  assert.deepEqual(Object.keys(placeFromHash(hash)).sort(), names.sort());
+});

@@ -56,7 +56,7 @@ def test_a_given_cap_that_is_wrong_shows_as_a_mismatch(tab):
 
     tab.enter("The job's bucket_cap_mb", "5")
 
-    expect(tab.heading).to_contain_text("not what DDP's rule predicts")
+    expect(tab.heading).to_contain_text("not as predicted")
     tab.link("Overview").click()
     expect(overlay(tab).get_by_text("≠ predicted").first).to_be_visible()
 

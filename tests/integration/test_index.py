@@ -8,7 +8,7 @@ import pytest
 from distributed import Client, LocalCluster
 
 from ddp_buckets_plugin.cli.main import main
-from ddp_buckets_plugin.runs import assembly, cluster, digest
+from ddp_buckets_plugin.loading import assembly, cluster, digest
 from tests.support.logdirs import Job, reports_in
 
 ON_LOOPBACK = {
@@ -79,7 +79,7 @@ def test_a_cluster_gives_the_same_reports_also_when_a_worker_is_killed(dask, log
 
     def arm():
         """On each worker: the first to reach rank 3 kills itself."""
-        from ddp_buckets_plugin.runs import cluster, digest
+        from ddp_buckets_plugin.loading import cluster, digest
 
         def digest_file(file, limits):
             if file.name == "rank3.json" and fuse.exists():

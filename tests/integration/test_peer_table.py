@@ -3,11 +3,12 @@
 import gzip
 import importlib.util
 import json
+import time
 
 import pytest
 
-from ddp_buckets_plugin.runs.loading import LoadOptions, load_run
-from ddp_buckets_plugin.runs.peer import peer_table
+from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
+from ddp_buckets_plugin.tb_profiler.table import tb_profiler_table
 from tests.support.gloo import run_ranks
 from tests.support.nccl_traces import Job, build_traces, write_run
 from tests.support.peer import use_peer
@@ -15,7 +16,7 @@ from tests.support.shared import DATA, needs_shared
 
 
 def table_of(folder, rank=0, window=None, **options):
-    return peer_table(str(folder), load_run(str(folder), LoadOptions(window=window)).report, rank, **options)
+    return tb_profiler_table(str(folder), load_run(str(folder), LoadOptions(window=window)).report, rank, **options)
 
 
 def cells(table, name):
@@ -30,6 +31,8 @@ def train(folder):
     with torch.profiler.profile(record_shapes=True) as profiler:
         for _ in range(4):
             model(torch.rand(4, 300)).sum().backward()
+        # gloo's thread closes its span after it has woken the caller, and an open span is not timed.
+        time.sleep(0.2)
     # torch-tb-profiler itself would not look at a file of this name.
     profiler.export_chrome_trace(str(folder / f"worker {torch.distributed.get_rank()}.json"))
 

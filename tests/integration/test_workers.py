@@ -9,18 +9,18 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from ddp_buckets_plugin.loading import runs
+from ddp_buckets_plugin.loading.workers import WorkerPool
+from ddp_buckets_plugin.logdir.files import StoredFile
 from ddp_buckets_plugin.model.limits import Limits
-from ddp_buckets_plugin.runs import loading
-from ddp_buckets_plugin.runs.files import StoredFile
-from ddp_buckets_plugin.runs.pool import WorkerPool
 from tests.support.logdirs import Job, only_report
 from tests.support.tensorboard import wait_for
 
 PARENT = """
 import sys
 from ddp_buckets_plugin.model.limits import Limits
-from ddp_buckets_plugin.runs.files import StoredFile
-from ddp_buckets_plugin.runs.pool import WorkerPool
+from ddp_buckets_plugin.logdir.files import StoredFile
+from ddp_buckets_plugin.loading.workers import WorkerPool
 list(WorkerPool(1).read([StoredFile(name="", location=sys.argv[1], size_bytes=0, version="")], Limits()))
 """
 
@@ -51,7 +51,7 @@ def test_workers_give_the_same_report_and_none_is_left(tmp_path, monkeypatch):
     (tmp_path / "msgspec.py").write_text("raise SystemExit")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(filter(None, sys.path)))
-    monkeypatch.setattr(loading, "_WORTH_A_WORKER_BYTES", 0)
+    monkeypatch.setattr(runs, "_WORTH_A_WORKER_BYTES", 0)
     before, seen = set(psutil.Process().children()), set()
 
     report = only_report(tmp_path, jobs=2, use_cache=False, on_progress=lambda _: seen.update(new_children(before)))

@@ -7,9 +7,9 @@ import numpy as np
 from ddp_buckets_plugin.analysis.communication.summary import summarise_communication
 from ddp_buckets_plugin.analysis.evidence import gather_evidence
 from ddp_buckets_plugin.model.collective import Collective
-from ddp_buckets_plugin.model.run import Assumptions, Run
-from ddp_buckets_plugin.model.trace import Activity, ProcessGroup, Step, TraceHeader
-from tests.support.traces import make_trace
+from ddp_buckets_plugin.model.run import Assumptions
+from ddp_buckets_plugin.model.trace import Activity, ProcessGroup, RankList, Step, TraceHeader
+from tests.support.traces import make_run, make_trace
 
 STEP_US = 1_000_000
 
@@ -51,7 +51,7 @@ class Script:
             rank: self._trace(rank, (shifts_us or {}).get(rank, 0), (steps or {}).get(rank, range(last + 1)), overrides)
             for rank in only or self.calls
         }
-        return Run(name="script", world_size=self.world_size, traces=traces, link_tests=link_tests)
+        return make_run(traces, self.world_size, "script", side_evidence=link_tests)
 
     def _trace(self, rank, shift_us, steps, overrides):
         collectives = tuple(
@@ -66,7 +66,9 @@ class Script:
             for start_us, end_us, fields in sorted(self.calls[rank], key=lambda call: call[0])
             if start_us // STEP_US in steps
         )
-        groups = tuple(ProcessGroup(str(n), len(ranks), ranks) for n, ranks in enumerate(self.groups) if rank in ranks)
+        groups = tuple(
+            ProcessGroup(str(n), len(ranks), RankList.of(ranks)) for n, ranks in enumerate(self.groups) if rank in ranks
+        )
         fields = {
             "file": f"rank{rank}.json",
             "header": TraceHeader(rank=rank, world_size=self.world_size, backend=self.backend, groups=groups),

@@ -65,11 +65,12 @@ class Events:
         args = {"device": device, "stream": stream, "correlation": correlation, **(args or {})} if correlation else {}
         self._device.append(self._span(cat, name, device, stream, start_us, end_us, args))
 
-    def memory(self, size_bytes, allocated_bytes, reserved_bytes, device):
+    def memory(self, size_bytes, allocated_bytes, reserved_bytes, device, address=1):
         """Write an allocator's event; ``device`` -1 is the host."""
         args = {
             "Total Reserved": reserved_bytes,
             "Total Allocated": allocated_bytes,
+            "Addr": address,
             "Bytes": size_bytes,
             "Device Id": device,
             "Device Type": int(device >= 0),

@@ -5,7 +5,7 @@ import json
 import random
 from dataclasses import dataclass
 
-from ddp_buckets_plugin.runs.loading import LoadOptions, load_report
+from ddp_buckets_plugin.loading.runs import LoadOptions, load_report
 
 _STEP_US = 100_000
 _EPOCH_S = 1_700_000_000

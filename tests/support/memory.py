@@ -2,18 +2,17 @@
 
 import numpy as np
 
-from ddp_buckets_plugin.analysis.communication.matching import match_collectives
-from ddp_buckets_plugin.analysis.evidence import Evidence
+from ddp_buckets_plugin.analysis.evidence import gather_evidence
 from ddp_buckets_plugin.analysis.memory.account import account_memory
+from ddp_buckets_plugin.model.columns import NO_SIZE
 from ddp_buckets_plugin.model.record import AllocatorStats, Record, RecordedGpu, RecordedProcess
 from ddp_buckets_plugin.model.reduction import BucketContents, Reduction, Slot
-from ddp_buckets_plugin.model.run import Assumptions, Run
 from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.trace import Activity, Allocations, Device, TraceHeader
 from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.sidefiles.nvidia_smi import read_capture
 from tests.support.nvidia_smi import Card
-from tests.support.traces import make_trace
+from tests.support.traces import make_run, make_trace
 
 GRADIENT_MIB, PEAK_MIB, RESERVED_MIB = 500, 2700, 2914
 
@@ -25,8 +24,8 @@ def tensor_of(mib):
 def reduction(mib=GRADIENT_MIB, **overrides):
     slots = (Slot(tensor=tensor_of(mib), ready=0),)
     bucket = BucketContents(wrapper=0, size_bytes=mib * MIB, wire_bytes=mib * MIB, dtype="float32", slots=slots)
-    fields = {"is_ddp": True, "buckets": (bucket,), "parameters": slots, "bucket_views": False}
-    return Reduction(passes=(), roles=(), warmup_steps=frozenset(), **(fields | overrides))
+    fields = {"has_reducer": True, "buckets": (bucket,), "parameters": slots, "bucket_views": False}
+    return Reduction(**({"passes": (), "roles": ()} | fields | overrides))
 
 
 def kernels(*devices):
@@ -40,7 +39,12 @@ def allocations(*rows):
     device, allocated, reserved = np.array(rows, np.int64).reshape(-1, 3).T
     change = np.diff(allocated, prepend=0) * MIB
     return Allocations(
-        np.arange(len(rows), dtype=float), change, allocated * MIB, reserved * MIB, device.astype(np.int32)
+        np.arange(len(rows), dtype=float),
+        change,
+        allocated * MIB,
+        reserved * MIB,
+        device.astype(np.int32),
+        np.full(len(rows), NO_SIZE),
     )
 
 
@@ -82,9 +86,8 @@ def evidence_of(traces, files=None, world_size=None, reduced=None):
     """``files`` maps the names of captures to their text."""
     captures = tuple(read_capture(text.encode(), name) for name, text in (files or {}).items())
     by_rank = traces if isinstance(traces, dict) else dict(enumerate(traces))
-    run = Run(name="run", world_size=world_size or len(traces), traces=by_rank, captures=captures)
     reductions = dict.fromkeys(by_rank, reduced or reduction())
-    return Evidence(run=run, assumptions=Assumptions(), reductions=reductions, matching=match_collectives(run))
+    return gather_evidence(make_run(by_rank, world_size or len(traces), reductions=reductions, side_evidence=captures))
 
 
 def account(traces, files=None, **options):

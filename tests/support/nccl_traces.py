@@ -9,6 +9,7 @@ the GPU at the end of each step.
 """
 
 import gzip
+import itertools
 import json
 import math
 from dataclasses import dataclass, field
@@ -142,6 +143,7 @@ class _Process:
         self.gpu_us = self.step_start_us = 0
         copies = 1 if job.data_parallel else 2
         self.allocated = self.reserved = copies * sum(job.parameter_bytes)
+        self.gradients, self.activations, self.addresses = [], [], itertools.count(1 << 40, 1 << 32)
 
     def run_until_exchange(self):
         """Return, for each bucket, when its kernel could start and a function that writes that kernel."""
@@ -150,7 +152,8 @@ class _Process:
         with events.label("enumerate(DataLoader)#_MultiProcessingDataLoaderIter.__next__"):
             events.now_us += job.input_us + self.own.delay_us
         with events.label("Optimizer.zero_grad#SGD.zero_grad"):
-            self._allocate(-self._held_gradient_bytes() if self.step_start_us else 0)
+            while self.gradients:
+                self._free(self.gradients)
         self._forward()
         events.operator("aten::ones_like", [[]])
         with events.on_thread(events.pid + 100_000):
@@ -198,7 +201,7 @@ class _Process:
             for shape in reversed(job.shapes):
                 with events.span("aten::linear", [[self._samples(), shape[-1]], shape]):
                     self._compute(job.forward_us_per_sample * self._samples() / len(job.shapes), replicated=True)
-                    self._allocate(self._activation_bytes())
+                    self._allocate(self.activations, self._activation_bytes())
 
     def _backward(self):
         job, events, arrivals = self.job, self.events, []
@@ -211,14 +214,15 @@ class _Process:
         for position, (shape, size_bytes) in enumerate(zip(job.shapes, job.parameter_bytes, strict=True)):
             if not job.data_parallel:
                 self._differentiate()
-            self._allocate(size_bytes)
+            self._allocate(self.gradients, size_bytes)
             with events.span(NODE + _GRADIENT):
                 events.operator(_GRADIENT, [shape])
                 if job.data_parallel:
                     continue
                 with events.span("torch::distributed::reducer::mul_out", [shape]):
                     events.operator("aten::mul", [shape, [], shape])
-                self._allocate(-size_bytes if job.bucket_views else 0)
+                if job.bucket_views:
+                    self._free(self.gradients)
                 if position in closers:
                     arrivals.append(self._all_reduce(closers[position] // DTYPES[job.dtype][0]))
         return arrivals
@@ -227,7 +231,7 @@ class _Process:
         with self.events.span(NODE + "AddmmBackward0"), self.events.span("AddmmBackward0"):
             pass_us = self.job.backward_us_per_sample * self._samples()
             self._compute(pass_us / len(self.job.shapes), replicated=True)
-            self._allocate(-self._activation_bytes())
+            self._free(self.activations)
 
     def _all_reduce(self, elements):
         events, size = self.events, self.job.world_size
@@ -278,11 +282,16 @@ class _Process:
     def _activation_bytes(self):
         return self.job.activation_bytes_per_sample * self._samples() // len(self.job.shapes)
 
-    def _held_gradient_bytes(self):
-        return 0 if self.job.bucket_views else sum(self.job.parameter_bytes)
+    def _allocate(self, blocks, size_bytes):
+        blocks.append((size_bytes, next(self.addresses)))
+        self._report(*blocks[-1])
 
-    def _allocate(self, size_bytes):
+    def _free(self, blocks):
+        size_bytes, address = blocks.pop()
+        self._report(-size_bytes, address)
+
+    def _report(self, size_bytes, address):
         if self.job.profile_memory and size_bytes:
             self.allocated += size_bytes
             self.reserved = max(self.reserved, math.ceil(self.allocated / (2 * MIB)) * 2 * MIB)
-            self.events.memory(size_bytes, self.allocated, self.reserved, self.device)
+            self.events.memory(size_bytes, self.allocated, self.reserved, self.device, address)

@@ -6,12 +6,12 @@ import json
 from ddp_buckets_plugin.analysis.evidence import gather_evidence
 from ddp_buckets_plugin.analysis.planning.balance import make_balance
 from ddp_buckets_plugin.analysis.planning.plan import make_plan
-from ddp_buckets_plugin.model.run import Run
 from ddp_buckets_plugin.report.analysed import AnalysedRun
 from ddp_buckets_plugin.report.build import build_report
 from ddp_buckets_plugin.schema.plan import WhatIf
 from ddp_buckets_plugin.traces.reader import read_trace
 from tests.support.nccl_traces import build_traces
+from tests.support.traces import make_run
 
 
 def traces_of(job):
@@ -27,7 +27,7 @@ def analyse(run, assumptions=None):
 def simulate(job, change=lambda traces: traces, assumptions=None):
     """``change`` may alter the traces, which it gets by rank."""
     traces = traces_of(job)
-    return analyse(Run(name="job", world_size=traces[0].header.world_size, traces=change(traces)), assumptions)
+    return analyse(make_run(change(traces), traces[0].header.world_size, "job"), assumptions)
 
 
 def plan_of(analysed, **what_if):

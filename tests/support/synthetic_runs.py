@@ -4,9 +4,10 @@ import io
 import json
 
 from ddp_buckets_plugin.analysis.evidence import gather_evidence
-from ddp_buckets_plugin.model.run import Assumptions, Run
+from ddp_buckets_plugin.model.run import Assumptions
 from ddp_buckets_plugin.traces.reader import read_trace
 from tests.support.nccl_traces import build_traces
+from tests.support.traces import make_run
 
 
 def evidence_of(job, only=None, link_gbit=None, link_tests=()):
@@ -15,5 +16,5 @@ def evidence_of(job, only=None, link_gbit=None, link_tests=()):
         for rank, document in enumerate(build_traces(job))
         if only is None or rank in only
     }
-    run = Run(name="synthetic", world_size=job.world_size, traces=traces, link_tests=link_tests)
+    run = make_run(traces, job.world_size, "synthetic", side_evidence=link_tests)
     return gather_evidence(run, Assumptions(link_gbit=link_gbit))

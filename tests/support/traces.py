@@ -6,9 +6,13 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
+from ddp_buckets_plugin.analysis.ranks import summarise_rank
+from ddp_buckets_plugin.analysis.run import Run
+from ddp_buckets_plugin.analysis.strategies.ddp.strategy import DDP
+from ddp_buckets_plugin.analysis.strategies.plain import OTHER_DISTRIBUTED
 from ddp_buckets_plugin.model.limits import Limits
-from ddp_buckets_plugin.model.run import Run
 from ddp_buckets_plugin.model.trace import Activity, Allocations, Gradients, ReducerEvents, Trace, TraceHeader
 from ddp_buckets_plugin.traces.reader import read_trace
 from ddp_buckets_plugin.traces.sniff import HEAD_BYTES, may_be_trace
@@ -36,18 +40,44 @@ def figures(trace):
     return json.loads(msgspec.json.encode(bare, enc_hook=np.ndarray.tolist))
 
 
-def run_of(folder):
-    """The folder's traces as one window. Of two traces of a rank, the one whose name sorts last is kept."""
-    folder = Path(folder)
-    paths = [path for path in sorted(folder.iterdir()) if path.is_file()]
+def traces_in(folder):
+    """By rank. Of two traces of a rank, the one whose name sorts last is kept."""
+    paths = [path for path in sorted(Path(folder).iterdir()) if path.is_file()]
     traces = [read(path) for path in paths if may_be_trace(path.name, path.read_bytes()[:HEAD_BYTES])]
-    by_rank = {trace.header.rank or 0: trace for trace in traces}
-    return Run(
-        name=folder.name,
-        world_size=next((trace.header.world_size for trace in traces if trace.header.world_size), None),
-        traces=dict(sorted(by_rank.items())),
-        problems=tuple(problem for trace in by_rank.values() for problem in trace.problems),
-    )
+    return dict(sorted({trace.header.rank or 0: trace for trace in traces}.items()))
+
+
+def run_of(folder):
+    """The folder's traces as one window."""
+    traces = traces_in(folder)
+    world_size = next((trace.header.world_size for trace in traces.values() if trace.header.world_size), None)
+    problems = tuple(problem for trace in traces.values() for problem in trace.problems)
+    return make_run(traces, world_size, Path(folder).name, problems=problems)
+
+
+def make_run(traces, world_size, name="run", reductions=None, **fields):
+    """``traces`` is by rank, and so are ``reductions``, which stand in for what a strategy would recover."""
+    pairs = {}
+    for rank, trace in traces.items():
+        strategy = None
+        if reductions:
+            like = DDP if reductions[rank].has_reducer else OTHER_DISTRIBUTED
+            given = replace(reductions[rank], roles=reductions[rank].roles or ("other",) * len(trace.collectives))
+            strategy = replace(like, recover=lambda _, given=given: given)
+        pairs[rank] = summarise_rank(trace, strategy)
+    summaries = {rank: summary for rank, (summary, _) in pairs.items()}
+    return Run(name=name, world_size=world_size, ranks=summaries, detail=lambda rank: pairs[rank][1], **fields)
+
+
+def with_traces(run, change, ranks=None, reductions=None):
+    """The run with ``change`` applied to the traces of all ranks, or of those given."""
+    traces = {rank: run.detail(rank).trace for rank in run.ranks}
+    traces |= {rank: change(traces[rank]) for rank in ranks or traces}
+    return make_run(traces, run.world_size, run.name, reductions, side_evidence=run.side_evidence)
+
+
+def cut_short(run, rank):
+    return with_traces(run, lambda trace: replace(trace, complete=False), [rank])
 
 
 def make_trace(**overrides):
@@ -71,7 +101,7 @@ def make_trace(**overrides):
         "communication": Activity(times, times, times, indices),
         "gradients": Gradients(times, times, times, indices, indices),
         "reducer": ReducerEvents(times, times, indices, indices),
-        "allocations": Allocations(times, sizes, sizes, sizes, indices),
+        "allocations": Allocations(times, sizes, sizes, sizes, indices, sizes),
         "tensors": (),
         "modules": (),
     }

@@ -1,12 +1,31 @@
-"""When one rank's device computed and communicated, and where its steps lie on that device's clock."""
+"""When one rank computed and communicated, and how its steps divide into phases, on its device's clock.
+
+A delay often lies between the profiler's annotations, so each phase lasts until the next begins: the loss counts as
+forward, and whatever follows the optimizer until the step ends counts as optimizer.
+"""
+
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import get_args
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import ArrayLike
 
 from ddp_buckets_plugin.analysis.intervals import Intervals
-from ddp_buckets_plugin.model.columns import Times
-from ddp_buckets_plugin.model.trace import Activity, Trace
+from ddp_buckets_plugin.model.columns import NO_INDEX, Flags, Numbers, Times
+from ddp_buckets_plugin.model.trace import Activity, Step, Trace
+from ddp_buckets_plugin.schema.communication import StepPhase
+
+PHASES: tuple[StepPhase, ...] = get_args(StepPhase)
+INPUT, FORWARD, BACKWARD, OPTIMIZER = range(len(PHASES))
+_BEGINS = {
+    "input": INPUT,
+    "ddp_forward": FORWARD,
+    "data_parallel_forward": FORWARD,
+    "backward": BACKWARD,
+    "optimizer": OPTIMIZER,
+}
 
 
 class RankActivity(Struct, frozen=True, kw_only=True):
@@ -16,15 +35,15 @@ class RankActivity(Struct, frozen=True, kw_only=True):
     step_start_us: Times
     step_end_us: Times
 
-    def exposed_us(self, start_us: Times, end_us: Times) -> Times:
-        """Return how much of each span no compute hides."""
-        return np.maximum(end_us - start_us - self.compute.covered_us(start_us, end_us), 0.0)
 
-    def exposed_part_us(self, spans: Intervals, start_us: Times, end_us: Times) -> Times:
-        """Return how much of ``spans`` lies within each given stretch and has no compute beside it."""
-        compute = self.compute
-        either = Intervals.union(np.append(spans.start_us, compute.start_us), np.append(spans.end_us, compute.end_us))
-        return either.covered_us(start_us, end_us) - compute.covered_us(start_us, end_us)
+class Stretches(Struct, frozen=True, kw_only=True):
+    """On the device's clock."""
+
+    #: Into ``PHASES``.
+    phase: Numbers
+    step: Numbers
+    start_us: Times
+    end_us: Times
 
 
 def rank_activity(trace: Trace) -> RankActivity:
@@ -55,3 +74,72 @@ def unshared_start_us(start_us: Times, end_us: Times) -> Times:
     earlier_end_us = np.empty_like(end_us)
     earlier_end_us[order] = np.fmax.accumulate(np.concatenate(([-np.inf], end_us[order])))[:-1]
     return np.minimum(np.maximum(start_us, earlier_end_us), end_us)
+
+
+def trains(trace: Trace) -> bool:
+    return any(phase.kind == "backward" for phase in trace.phases)
+
+
+def divide_into_phases(trace: Trace, activity: RankActivity) -> Stretches:
+    marks = _marks(trace)
+    host_us = np.array([time_us for time_us, _ in marks], np.float64)
+    step = step_numbers_at(trace.steps, host_us)
+    inside = step >= 0
+    host_us, step = host_us[inside], step[inside]
+    position = np.searchsorted([one.start_us for one in trace.steps], host_us, side="right") - 1
+    first_us, last_us = activity.step_start_us[position], activity.step_end_us[position]
+    start_us = np.clip(on_device(trace, host_us, trace.compute), first_us, last_us)
+    return Stretches(
+        phase=np.array([phase for _, phase in marks], np.int64)[inside],
+        step=step,
+        start_us=start_us,
+        end_us=np.minimum(np.append(start_us[1:], np.inf)[: len(step)], last_us),
+    )
+
+
+def own_time_us(trace: Trace, activity: RankActivity, start_us: Times, end_us: Times, is_bucket: Flags) -> Times:
+    """Return a line for each step with the time in each of ``PHASES``, less the time that the given calls held it."""
+    stretches = divide_into_phases(trace, activity)
+    spans_us, timed = (stretches.start_us, stretches.end_us), ~np.isnan(end_us)
+
+    def held_us(which: Flags) -> Times:
+        spans = Intervals.union(start_us[which], end_us[which])
+        # On the CPU an operator may itself be blocked in the collective, so it does not hide it.
+        return spans.apart_from_us(activity.compute, *spans_us) if trace.has_kernels else spans.covered_us(*spans_us)
+
+    # Buckets travel beside the backward pass and hold a rank only after it.
+    blocked_us = np.where(stretches.phase == BACKWARD, held_us(timed & ~is_bucket), held_us(timed))
+    line_of = {step.number: line for line, step in enumerate(trace.steps)}
+    lines = np.array([line_of[number] for number in stretches.step.tolist()], np.int64)
+    table_us = np.zeros((len(trace.steps), len(PHASES)))
+    np.add.at(table_us, (lines, stretches.phase), stretches.end_us - stretches.start_us - blocked_us)
+    return table_us
+
+
+def _marks(trace: Trace) -> list[tuple[float, int]]:
+    """Return the host times at which a phase begins."""
+    phases = [phase for phase in trace.phases if phase.kind in _BEGINS]
+    has_forward = any(_BEGINS[phase.kind] == FORWARD for phase in phases)
+    has_input = any(phase.kind == "input" for phase in phases)
+    marks = [(step.start_us, INPUT if has_forward or has_input else FORWARD) for step in trace.steps]
+    backward_end_us = -np.inf
+    for phase, following in zip_longest(phases, phases[1:]):
+        # A checkpoint runs its forward again inside the backward pass.
+        if phase.start_us >= backward_end_us:
+            marks.append((phase.start_us, _BEGINS[phase.kind]))
+        if phase.kind == "input" and not has_forward:
+            marks.append((phase.end_us, FORWARD))
+        if phase.kind == "backward" and phase.end_us > backward_end_us:
+            backward_end_us = phase.end_us
+            accumulates = following is not None and following.kind != "optimizer"
+            marks.append((phase.end_us, INPUT if accumulates else OPTIMIZER))
+    return sorted(marks, key=lambda mark: mark[0])
+
+
+def step_numbers_at(steps: Sequence[Step], times_us: Times) -> Numbers:
+    """Return the step that each host time falls in. The gap between two steps counts for the earlier one."""
+    if not steps:
+        return np.full(len(times_us), NO_INDEX, np.int64)
+    edges_us = [*(step.start_us for step in steps), steps[-1].end_us]
+    numbers = np.array([NO_INDEX, *(step.number for step in steps), NO_INDEX], np.int64)
+    return numbers[np.searchsorted(edges_us, times_us, side="right")]

@@ -8,9 +8,8 @@ Each rank is aligned with all that came before it, so a call that the first rank
 import numpy as np
 from msgspec import Struct
 
-from ddp_buckets_plugin.analysis.communication.calls import Flags, Numbers
 from ddp_buckets_plugin.analysis.communication.clocks import confirmed_offset_us, middle_us
-from ddp_buckets_plugin.model.columns import NO_INDEX, Times
+from ddp_buckets_plugin.model.columns import NO_INDEX, Flags, Numbers, Times
 
 #: How fast the clocks of two hosts may run apart.
 _DRIFT = 5e-5
@@ -36,7 +35,7 @@ class Lane(Struct, frozen=True, kw_only=True):
     order_us: Times
 
 
-class Leeway(Struct, frozen=True, kw_only=True):
+class Tolerance(Struct, frozen=True, kw_only=True):
     #: How far apart the ends of one collective may lie.
     slack_us: float
     #: Whether the lanes may belong to different groups, so that pairs by order can be false.
@@ -45,12 +44,12 @@ class Leeway(Struct, frozen=True, kw_only=True):
     must_meet: bool
 
 
-def align(lanes: list[Lane], leeway: Leeway) -> list[Numbers]:
+def align(lanes: list[Lane], tolerance: Tolerance) -> list[Numbers]:
     """Label each lane's calls, so that the calls of one collective share a label."""
     known = lanes[0]
     labels = [np.arange(len(known.kind))]
     for lane in lanes[1:]:
-        partner, offset_us = _find_partners(known, lane, leeway)
+        partner, offset_us = _find_partners(known, lane, tolerance)
         new = partner == NO_INDEX
         if new.any():
             partner[new] = len(known.kind) + np.arange(new.sum())
@@ -75,18 +74,18 @@ def pair_nearest(kind_a: Numbers, time_a_us: Times, kind_b: Numbers, time_b_us: 
     return paired, partner[paired]
 
 
-def _find_partners(known: Lane, lane: Lane, leeway: Leeway) -> tuple[Numbers, float]:
-    partner, slack_us = _pair_in_order(known, lane), leeway.slack_us
+def _find_partners(known: Lane, lane: Lane, tolerance: Tolerance) -> tuple[Numbers, float]:
+    partner, slack_us = _pair_in_order(known, lane), tolerance.slack_us
     apart_us = _ends_apart_us(known, lane, partner)
     offset_us = middle_us(apart_us) if len(apart_us) else 0.0
     misfit_us = middle_us(np.abs(apart_us - offset_us)) if len(apart_us) else np.inf
-    if leeway.mixed and (confirmed_us := confirmed_offset_us(apart_us, slack_us)) is not None:
+    if tolerance.mixed and (confirmed_us := confirmed_offset_us(apart_us, slack_us)) is not None:
         offset_us = confirmed_us
     elif not len(apart_us) or (misfit_us > slack_us and lane.anchor.sum() >= _CALLS_TO_OVERRULE):
         found_us, found_misfit_us = _search_offset(known, lane)
         if found_misfit_us * _BETTER_FIT < misfit_us:
             partner[:], offset_us = NO_INDEX, found_us
-    if leeway.must_meet:
+    if tolerance.must_meet:
         own = np.flatnonzero((partner != NO_INDEX) & lane.anchor)
         own = own[known.anchor[partner[own]]]
         partner[own[~_meet(known, partner[own], lane, own, offset_us, slack_us)]] = NO_INDEX

@@ -3,13 +3,13 @@
 import numpy as np
 from msgspec import Struct
 
-from ddp_buckets_plugin.analysis.communication.activity import on_device, unshared_start_us
-from ddp_buckets_plugin.analysis.communication.calls import Numbers, rows_by_label
-from ddp_buckets_plugin.analysis.communication.traffic import Traffic, describe_traffic, known
+from ddp_buckets_plugin.analysis.communication.activity import unshared_start_us
+from ddp_buckets_plugin.analysis.communication.calls import rows_by_label
+from ddp_buckets_plugin.analysis.communication.matching import Matching
 from ddp_buckets_plugin.analysis.evidence import Evidence
-from ddp_buckets_plugin.analysis.intervals import Intervals
-from ddp_buckets_plugin.model.columns import Times
-from ddp_buckets_plugin.model.run import Run
+from ddp_buckets_plugin.analysis.run import Run
+from ddp_buckets_plugin.analysis.statistics import known
+from ddp_buckets_plugin.model.columns import Numbers, Times
 from ddp_buckets_plugin.schema.communication import Arrivals
 
 _MAP_RANKS = 64
@@ -36,7 +36,7 @@ class _Meetings(Struct, frozen=True, kw_only=True):
 
 
 def arrival_map(evidence: Evidence) -> Arrivals:
-    lateness = measure_lateness(evidence.run, describe_traffic(evidence))
+    lateness = measure_lateness(evidence.run, evidence.matching)
     late_us = np.nan_to_num(lateness.late_us)
     shown = outliers_and_sample(late_us.sum(axis=1), _MAP_RANKS)
     return Arrivals(
@@ -50,9 +50,9 @@ def arrival_map(evidence: Evidence) -> Arrivals:
 
 
 def why_no_arrivals(run: Run) -> str:
-    if (run.world_size or len(run.traces)) <= 1:
+    if (run.world_size or len(run.ranks)) <= 1:
         return "The run has one rank, so nobody waits."
-    if sum(trace.complete for trace in run.traces.values()) < 2:
+    if sum(own.complete for own in run.ranks.values()) < 2:
         return "This takes the whole traces of at least two ranks. Put every rank's trace in the run's folder."
     return "The ranks share no timed collective in this window."
 
@@ -67,20 +67,22 @@ def outliers_and_sample(scores: Times, limit: int) -> list[int]:
     return sorted([*order[: limit // 2].tolist(), *sample.tolist()])
 
 
-def measure_lateness(run: Run, traffic: Traffic) -> Lateness:
-    calls, label = traffic.calls, traffic.matching.label
+def measure_lateness(run: Run, matching: Matching) -> Lateness:
+    calls, label = matching.calls, matching.label
     usable = ~np.isnan(calls.end_us) & ~calls.point_to_point
     rows = np.flatnonzero(usable & (np.bincount(label[usable], minlength=len(label))[label] > 1))
     ranks, line = np.unique(calls.rank[rows], return_inverse=True)
-    on_gpu = np.array([run.traces[rank].has_kernels for rank in ranks.tolist()], np.bool_)[line]
+    on_gpu = np.array([run.ranks[rank].has_kernels for rank in ranks.tolist()], np.bool_)[line]
     # On the CPU a call may queue for one of gloo's threads, but the rank has arrived once it has made the call.
     arrival_us = np.where(on_gpu, calls.start_us[rows], np.minimum(calls.launch_us[rows], calls.start_us[rows]))
-    offset_us = np.array([traffic.matching.offsets_us[rank] for rank in ranks.tolist()])[line]
-    meetings = _meetings(run, traffic, rows, arrival_us, offset_us)
+    offset_us = np.array([matching.offsets_us[rank] for rank in ranks.tolist()])[line]
+    meetings = _meetings(run, matching, rows, arrival_us, offset_us)
     behind_us = meetings.late_us
-    if (on_gpu & traffic.is_bucket[rows]).any():
-        behind_us = _meetings(run, traffic, rows, _ready_us(run, traffic, rows, arrival_us), offset_us).late_us
-    late_us, held_us = _once_per_pass(traffic.backward_pass[rows], meetings.late_us, behind_us), meetings.held_us
+    if (on_gpu & matching.calls.is_bucket[rows]).any():
+        # A bucket's kernel starts later than it was full if it queues behind a bucket that is still waiting.
+        ready_us = np.where(calls.is_bucket[rows], np.minimum(calls.ready_us[rows], arrival_us), arrival_us)
+        behind_us = _meetings(run, matching, rows, ready_us, offset_us).late_us
+    late_us, held_us = _once_per_pass(matching.calls.backward_pass[rows], meetings.late_us, behind_us), meetings.held_us
     # Calls that are in flight together must not count one delay twice.
     for own in rows_by_label(line):
         came_us = arrival_us[own]
@@ -99,9 +101,9 @@ def measure_lateness(run: Run, traffic: Traffic) -> Lateness:
     )
 
 
-def _meetings(run: Run, traffic: Traffic, rows: Numbers, arrival_us: Times, offset_us: Times) -> _Meetings:
-    calls = traffic.calls
-    _, collective = np.unique(traffic.matching.label[rows], return_inverse=True)
+def _meetings(run: Run, matching: Matching, rows: Numbers, arrival_us: Times, offset_us: Times) -> _Meetings:
+    calls = matching.calls
+    _, collective = np.unique(matching.label[rows], return_inverse=True)
     # A symmetric collective ends at one moment on all ranks, which is a better origin than any clock.
     origin_us = np.where(calls.symmetric[rows], calls.end_us[rows], offset_us)
     came_us, left_us = arrival_us - origin_us, calls.end_us[rows] - origin_us
@@ -114,35 +116,24 @@ def _meetings(run: Run, traffic: Traffic, rows: Numbers, arrival_us: Times, offs
     def median_us(values_us: Times) -> Times:
         return values_us[np.lexsort((values_us, collective))][first + members // 2][collective]
 
-    felt_us = _felt_us(run, traffic, rows, arrival_us, wait_us)
-    usual_us = median_us(felt_us)
+    exposed_us = _exposed_wait_us(run, matching, rows, arrival_us, wait_us)
+    usual_us = median_us(exposed_us)
     return _Meetings(
         late_us=np.clip(median_us(wait_us) - (last_came_us - came_us), 0.0, usual_us),
-        held_us=np.where(calls.symmetric[rows], 0.0, np.maximum(felt_us - usual_us, 0.0)),
+        held_us=np.where(calls.symmetric[rows], 0.0, np.maximum(exposed_us - usual_us, 0.0)),
         last=last[np.bincount(collective, wait_us) > 0],
     )
 
 
-def _felt_us(run: Run, traffic: Traffic, rows: Numbers, arrival_us: Times, wait_us: Times) -> Times:
+def _exposed_wait_us(run: Run, matching: Matching, rows: Numbers, arrival_us: Times, wait_us: Times) -> Times:
     """Waiting behind compute costs nothing. Buckets are the exception: a late one holds up those behind it."""
-    felt_us, ranks = wait_us.copy(), traffic.calls.rank[rows]
-    waits = np.flatnonzero((wait_us > 0) & ~traffic.is_bucket[rows])
+    exposed_us, ranks = wait_us.copy(), matching.calls.rank[rows]
+    waits = np.flatnonzero((wait_us > 0) & ~matching.calls.is_bucket[rows])
     for own in (waits[positions] for positions in rows_by_label(ranks[waits])):
-        trace = run.traces[int(ranks[own[0]])]
-        if trace.has_kernels:
-            compute = Intervals.union(trace.compute.start_us, trace.compute.end_us)
-            felt_us[own] -= compute.covered_us(arrival_us[own], arrival_us[own] + wait_us[own])
-    return np.maximum(felt_us, 0.0)
-
-
-def _ready_us(run: Run, traffic: Traffic, rows: Numbers, arrival_us: Times) -> Times:
-    """Return when each bucket was full. Its kernel starts later if it queues behind a bucket that is still waiting."""
-    ready_us, ranks = arrival_us.copy(), traffic.calls.rank[rows]
-    buckets = np.flatnonzero(traffic.is_bucket[rows])
-    for own in (buckets[positions] for positions in rows_by_label(ranks[buckets])):
-        trace = run.traces[int(ranks[own[0]])]
-        ready_us[own] = np.minimum(on_device(trace, traffic.calls.launch_us[rows[own]], trace.compute), arrival_us[own])
-    return ready_us
+        summary = run.ranks[int(ranks[own[0]])]
+        if summary.has_kernels:
+            exposed_us[own] -= summary.compute.covered_us(arrival_us[own], arrival_us[own] + wait_us[own])
+    return np.maximum(exposed_us, 0.0)
 
 
 def _once_per_pass(backward_pass: Numbers, late_us: Times, behind_us: Times) -> Times:

@@ -1,17 +1,18 @@
 """The collectives of all ranks as one table."""
 
+from collections.abc import Iterable
+from itertools import accumulate, pairwise, starmap
+from typing import Any
+
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from ddp_buckets_plugin.analysis.communication.operations import SYMMETRIC
-from ddp_buckets_plugin.model.collective import POINT_TO_POINT, Collective
-from ddp_buckets_plugin.model.columns import NO_INDEX, Times
-from ddp_buckets_plugin.model.run import Run
-from ddp_buckets_plugin.model.trace import Trace
-
-Flags = NDArray[np.bool_]
-Numbers = NDArray[np.int64]
+from ddp_buckets_plugin.analysis.communication.activity import step_numbers_at
+from ddp_buckets_plugin.analysis.ranks import CallKind
+from ddp_buckets_plugin.analysis.run import Run
+from ddp_buckets_plugin.model.collective import POINT_TO_POINT, SYMMETRIC
+from ddp_buckets_plugin.model.columns import NO_INDEX, Amounts, Flags, Numbers, Times
 
 
 class Calls(Struct, frozen=True, kw_only=True):
@@ -20,7 +21,8 @@ class Calls(Struct, frozen=True, kw_only=True):
     rows: dict[int, slice]
     #: What to subtract from each rank's times if the hosts' clocks agree.
     wall_offsets_us: dict[int, float]
-    collectives: list[Collective]
+    kinds: list[CallKind]
+    sequence: Numbers
     rank: Numbers
     launch_us: Times
     start_us: Times
@@ -29,6 +31,12 @@ class Calls(Struct, frozen=True, kw_only=True):
     step: Numbers
     symmetric: Flags
     point_to_point: Flags
+    #: Its input.
+    size_bytes: Amounts
+    ready_us: Times
+    #: For a bucket, a number that it shares with the rest of its rank's backward pass.
+    backward_pass: Numbers
+    is_bucket: Flags
 
     @property
     def duration_us(self) -> Times:
@@ -36,43 +44,34 @@ class Calls(Struct, frozen=True, kw_only=True):
 
 
 def tabulate_calls(run: Run) -> Calls:
-    collectives = [call for trace in run.traces.values() for call in trace.collectives]
-    launch_us = np.array([call.launch_us for call in collectives], np.float64)
-    start_us = np.array([call.start_us for call in collectives], np.float64)
-    end_us = np.array([call.end_us for call in collectives], np.float64)
-    ranks, steps = np.empty(len(collectives), np.int64), np.empty(len(collectives), np.int64)
-    rows, first = {}, 0
-    for rank, trace in run.traces.items():
-        own = rows[rank] = slice(first, first + len(trace.collectives))
-        first = own.stop
-        ranks[own], steps[own] = rank, step_numbers_at(trace, launch_us[own])
-        if not trace.complete:
-            end_us[own] = np.nan
-    untimed = ~(end_us >= start_us)
-    start_us[untimed] = end_us[untimed] = np.nan
-    origins_ns = {rank: trace.header.origin_ns for rank, trace in run.traces.items()}
+    tables = [own.calls for own in run.ranks.values()]
+    counts = [len(table.kind) for table in tables]
+    kinds = [table.kinds[number] for table in tables for number in table.kind.tolist()]
+
+    def column(parts: Iterable[NDArray[Any]], dtype: type = np.float64) -> NDArray[Any]:
+        return np.concatenate([np.empty(0, dtype), *parts])
+
+    own_pass = column((table.backward_pass for table in tables), np.int64)
+    passes_before = np.cumsum([0, *(len(own.pass_steps) for own in run.ranks.values())])[:-1]
+    origins_ns = {rank: own.header.origin_ns for rank, own in run.ranks.items()}
     first_ns = next(filter(None, origins_ns.values()), 0)
     return Calls(
-        rows=rows,
+        rows=dict(zip(run.ranks, starmap(slice, pairwise([0, *accumulate(counts)])), strict=True)),
         wall_offsets_us={rank: (first_ns - (own_ns or first_ns)) / 1e3 for rank, own_ns in origins_ns.items()},
-        collectives=collectives,
-        rank=ranks,
-        launch_us=launch_us,
-        start_us=start_us,
-        end_us=end_us,
-        step=steps,
-        symmetric=np.array([call.operation in SYMMETRIC for call in collectives], np.bool_),
-        point_to_point=np.array([call.operation in POINT_TO_POINT for call in collectives], np.bool_),
+        kinds=kinds,
+        sequence=column((table.sequence for table in tables), np.int64),
+        rank=np.repeat(np.array(list(run.ranks), np.int64), counts),
+        launch_us=column(table.launch_us for table in tables),
+        start_us=column(table.start_us for table in tables),
+        end_us=column(table.end_us for table in tables),
+        step=column((step_numbers_at(own.steps, own.calls.launch_us) for own in run.ranks.values()), np.int64),
+        symmetric=np.array([kind.operation in SYMMETRIC for kind in kinds], np.bool_),
+        point_to_point=np.array([kind.operation in POINT_TO_POINT for kind in kinds], np.bool_),
+        size_bytes=np.array([kind.size_bytes for kind in kinds], np.float64),
+        ready_us=column(table.ready_us for table in tables),
+        backward_pass=np.where(own_pass == NO_INDEX, NO_INDEX, own_pass + np.repeat(passes_before, counts)),
+        is_bucket=own_pass != NO_INDEX,
     )
-
-
-def step_numbers_at(trace: Trace, times_us: Times) -> Numbers:
-    """Return the step that each host time falls in. The gap between two steps counts for the earlier one."""
-    if not trace.steps:
-        return np.full(len(times_us), NO_INDEX, np.int64)
-    edges_us = [*(step.start_us for step in trace.steps), trace.steps[-1].end_us]
-    numbers = np.array([NO_INDEX, *(step.number for step in trace.steps), NO_INDEX], np.int64)
-    return numbers[np.searchsorted(edges_us, times_us, side="right")]
 
 
 def rows_by_label(labels: Numbers) -> list[Numbers]:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ddp_buckets_plugin.analysis.communication.calls import Calls, Numbers
-from ddp_buckets_plugin.model.columns import Times
+from ddp_buckets_plugin.analysis.communication.calls import Calls
+from ddp_buckets_plugin.model.columns import Numbers, Times
 
 _CONFIRMING_SHARE = 0.1
 

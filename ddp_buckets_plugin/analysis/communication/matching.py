@@ -3,55 +3,67 @@
 import numpy as np
 from msgspec import Struct
 
-from ddp_buckets_plugin.analysis.communication.calls import Calls, Flags, Numbers, tabulate_calls
+from ddp_buckets_plugin.analysis.communication.alignment import pair_nearest
+from ddp_buckets_plugin.analysis.communication.calls import Calls, tabulate_calls
 from ddp_buckets_plugin.analysis.communication.channels import (
     Channels,
     joined,
+    kinds_of,
     label_channel,
     may_hold_subgroups,
     sort_into_channels,
+    split_subgroups,
+    subgroup_sizes,
 )
 from ddp_buckets_plugin.analysis.communication.clocks import estimate_offsets
-from ddp_buckets_plugin.analysis.communication.messages import pair_without_peers, time_messages
-from ddp_buckets_plugin.analysis.communication.subgroups import split_subgroups, subgroup_sizes
-from ddp_buckets_plugin.analysis.communication.unmatched import all_ranks_timed, describe_gaps, find_gaps
-from ddp_buckets_plugin.model.columns import Times
+from ddp_buckets_plugin.analysis.communication.unmatched import (
+    all_ranks_timed,
+    describe_missing_calls,
+    find_missing_calls,
+)
+from ddp_buckets_plugin.analysis.run import Run
+from ddp_buckets_plugin.model.collective import bus_factor, is_gathering
+from ddp_buckets_plugin.model.columns import Amounts, Flags, Numbers, Times
 from ddp_buckets_plugin.model.problem import Problem
-from ddp_buckets_plugin.model.run import Run
+
+#: A call with less than this share of the bytes in flight is held up by the others, and tells nothing of their rate.
+_MINOR_SHARE = 0.02
 
 
 class Matching(Struct, frozen=True, kw_only=True):
-    #: By rank, one for each of ``Trace.collectives``: the shortest duration on any rank, or for a message the time
-    #: to the receiver's end. Its own duration where no peer is known, and NaN if it is untimed.
-    transfer_us: dict[int, Times]
     problems: tuple[Problem, ...]
     #: Subtract these from each rank's times to bring them onto one clock.
     offsets_us: dict[int, float]
     #: Collectives found on several ranks, and those that a rank should have and lacks.
     matched: int
     unmatched: int
-
     calls: Calls
     #: The rest has one entry for each row of ``calls``. The calls of one collective share a label: the row of one.
     label: Numbers
-    #: Calls in one channel share a link.
-    channel: Numbers
     #: 0 where it is unknown.
     group_size: Numbers
     #: Whether it was timed on every rank of its group. Otherwise its transfer time may still hold waiting.
     whole: Flags
+    #: The shortest duration on any rank, or for a message the time to the receiver's end. Its own duration where no
+    #: other rank's is known, and NaN if it is untimed.
+    transfer_us: Times
     transfer_start_us: Times
     transfer_end_us: Times
+    #: ``transfer_us``, less the share of the calls that were on the link at the same time.
+    link_us: Times
+    #: What algorithm and bus bandwidth count.
+    message_bytes: Amounts
+    bus_bytes: Amounts
 
 
 def match_collectives(run: Run) -> Matching:
     calls = tabulate_calls(run)
-    count = len(calls.collectives)
+    count = len(calls.kinds)
     channel_number, group_size = np.zeros(count, np.int64), np.zeros(count, np.int64)
     channels: Channels = {}
     for number, (channel, rows) in enumerate(sort_into_channels(run, calls).items()):
         channel_number[joined(rows)], group_size[joined(rows)] = number, channel.size or run.world_size or 0
-        if whole_rows := {rank: own for rank, own in rows.items() if run.traces[rank].complete}:
+        if whole_rows := {rank: own for rank, own in rows.items() if run.ranks[rank].complete}:
             channels[channel] = whole_rows
     label = _label_calls(run, calls, channels)
     mixed = (channel.slack_us for channel, rows in channels.items() if may_hold_subgroups(run, channel, rows))
@@ -63,27 +75,33 @@ def match_collectives(run: Run) -> Matching:
     shortest_us = np.full(count, np.inf)
     np.minimum.at(shortest_us, label[timed], calls.duration_us[timed])
     transfer_us, transfer_end_us = np.where(timed, shortest_us[label], np.nan), calls.end_us.copy()
-    time_messages(calls, label, offset_us, transfer_us, transfer_end_us)
+    _time_messages(calls, label, offset_us, transfer_us, transfer_end_us)
     members = np.bincount(label, minlength=count)
-    gaps = find_gaps(run, calls, channels, label, members[label] < group_size, offsets_us)
+    missing = find_missing_calls(run, calls, channels, label, members[label] < group_size, offsets_us)
+    kinds = list(zip((call.operation for call in calls.kinds), group_size.tolist(), strict=True))
+    scales = {kind: _scales(*kind) for kind in set(kinds)}
+    message_scale, bus_scale = np.array([scales[kind] for kind in kinds], np.float64).reshape(-1, 2).T
+    message_bytes, transfer_start_us = calls.size_bytes * message_scale, transfer_end_us - transfer_us
     return Matching(
-        transfer_us={rank: transfer_us[rows] for rank, rows in calls.rows.items()},
-        problems=describe_gaps(run, calls, gaps),
+        problems=describe_missing_calls(run, calls, missing),
         offsets_us=offsets_us,
         matched=int((members > 1).sum()),
-        unmatched=len({gap.row for gap in gaps}),
+        unmatched=len({one.row for one in missing}),
         calls=calls,
         label=label,
-        channel=channel_number,
         group_size=group_size,
         whole=timed & (group_size > 0) & (np.bincount(label[timed], minlength=count)[label] >= group_size),
-        transfer_start_us=transfer_end_us - transfer_us,
+        transfer_us=transfer_us,
+        transfer_start_us=transfer_start_us,
         transfer_end_us=transfer_end_us,
+        link_us=_share_link(calls.rank, channel_number, transfer_start_us, transfer_us, message_bytes),
+        message_bytes=message_bytes,
+        bus_bytes=message_bytes * bus_scale,
     )
 
 
 def _label_calls(run: Run, calls: Calls, channels: Channels) -> Numbers:
-    label = np.arange(len(calls.collectives))
+    label = np.arange(len(calls.kinds))
     for channel, rows in channels.items():
         if len(rows) > 1 and channel.size != 1 and not channel.lacks_peers:
             own_labels = np.concatenate(label_channel(run, calls, channel, rows))
@@ -107,4 +125,70 @@ def _refine_by_time(
                 sizes = subgroup_sizes(run, calls, joined(rows), label)
                 group_size[joined(rows)] = np.where(sizes > 0, sizes, group_size[joined(rows)])
     if loose_messages:
-        pair_without_peers(calls, np.concatenate(loose_messages), label, end_us)
+        _pair_without_peers(calls, np.concatenate(loose_messages), label, end_us)
+
+
+def _pair_without_peers(calls: Calls, rows: Numbers, label: Numbers, end_us: Times) -> None:
+    """Pair sends and receives that do not name the other rank, by size and by ends, which are on one clock."""
+    rows = rows[~np.isnan(end_us[rows])]
+    collectives = [calls.kinds[row] for row in rows.tolist()]
+    (kind,) = kinds_of([collectives])
+    is_send = np.array([call.operation == "send" for call in collectives], np.bool_)
+    sends, receives = np.flatnonzero(is_send), np.flatnonzero(~is_send)
+    sent, received = pair_nearest(kind[sends], end_us[rows[sends]], kind[receives], end_us[rows[receives]])
+    send_rows, receive_rows = rows[sends[sent]], rows[receives[received]]
+    apart = calls.rank[send_rows] != calls.rank[receive_rows]
+    label[receive_rows[apart]] = label[send_rows[apart]]
+
+
+def _time_messages(calls: Calls, label: Numbers, offset_us: Times, transfer_us: Times, transfer_end_us: Times) -> None:
+    """Set both ends of each message to the time from when both ranks were ready until the receiver had the data."""
+    rows = np.flatnonzero(calls.point_to_point & ~np.isnan(calls.end_us))
+    is_send = np.array([calls.kinds[row].operation == "send" for row in rows.tolist()], np.bool_)
+    sends, receives = rows[is_send], rows[~is_send]
+    _, sent, received = np.intersect1d(label[sends], label[receives], return_indices=True)
+    sends, receives = sends[sent], receives[received]
+    send_us, receive_us = calls.duration_us[sends], calls.duration_us[receives]
+    arrival_us = calls.end_us[receives] - offset_us[receives] + offset_us[sends]
+    # The bounds hold on any clock, and so limit the harm of an error in the offset.
+    timed_us = np.clip(arrival_us - calls.start_us[sends], np.minimum(send_us, receive_us), receive_us)
+    # A message that lay in a buffer until the receiver came was moved during the two calls.
+    buffered = arrival_us - receive_us > calls.end_us[sends]
+    transfer_us[sends] = transfer_us[receives] = np.where(buffered, np.maximum(send_us, receive_us), timed_us)
+    transfer_end_us[sends] = np.where(buffered, calls.end_us[sends], arrival_us)
+
+
+def _scales(operation: str, group_size: int) -> tuple[float, float]:
+    """Return message bytes over input bytes, and bus bytes over message bytes."""
+    if group_size == 1:
+        return np.nan, np.nan
+    if group_size == 0:
+        return np.nan if is_gathering(operation) else 1.0, np.nan
+    return group_size if is_gathering(operation) else 1.0, bus_factor(operation, group_size)
+
+
+def _share_link(
+    rank: Numbers, channel: Numbers, transfer_start_us: Times, transfer_us: Times, message_bytes: Amounts
+) -> Times:
+    """Divide the time of transfers that overlap by their bytes. Gloo runs two at once, each at about half the rate."""
+    link_us = transfer_us.copy()
+    rows = np.flatnonzero(transfer_us > 0)
+    if not len(rows):
+        return link_us
+    rank, channel = rank[rows], channel[rows]
+    order = np.lexsort((transfer_start_us[rows], channel, rank))
+    rows, new_lane = rows[order], (np.diff(rank[order], prepend=-1) != 0) | (np.diff(channel[order], prepend=-1) != 0)
+    lane = np.cumsum(new_lane) - 1
+    start_us = transfer_start_us[rows] - transfer_start_us[rows][new_lane][lane]
+    # Each lane gets a stretch of one axis to itself, so that one running maximum serves all.
+    start_us += lane * (float((start_us + transfer_us[rows]).max()) + 1)
+    reach_us = np.maximum.accumulate(start_us + transfer_us[rows])
+    begins = np.concatenate(([True], start_us[1:] > reach_us[:-1] - 0.5))
+    burst = np.cumsum(begins) - 1
+    burst_us = reach_us[np.roll(begins, -1)] - start_us[begins]
+    sized = np.bincount(burst, message_bytes[rows]) > 0
+    weight = np.where(sized[burst], message_bytes[rows], transfer_us[rows])
+    share = weight / np.bincount(burst, weight)[burst]
+    shared = (np.bincount(burst)[burst] > 1) & (share * np.bincount(burst)[burst] >= _MINOR_SHARE)
+    link_us[rows[shared]] = (share * burst_us[burst])[shared]
+    return link_us

@@ -1,76 +1,75 @@
-"""Where the time of each step goes, and which steps are typical."""
+"""Which steps are typical, and where the time of each step and of each bucket goes."""
 
 from collections import defaultdict
 
 import numpy as np
 
-from ddp_buckets_plugin.analysis.communication.activity import RankActivity
-from ddp_buckets_plugin.analysis.communication.traffic import Traffic, known
-from ddp_buckets_plugin.analysis.evidence import Evidence
+from ddp_buckets_plugin.analysis.communication.matching import Matching
 from ddp_buckets_plugin.analysis.intervals import Intervals
-from ddp_buckets_plugin.analysis.statistics import median_of
-from ddp_buckets_plugin.model.columns import Times
-from ddp_buckets_plugin.model.trace import Trace
-from ddp_buckets_plugin.schema.communication import StepTimes
+from ddp_buckets_plugin.analysis.ranks import RankSummary
+from ddp_buckets_plugin.analysis.run import Run
+from ddp_buckets_plugin.analysis.statistics import known, median_of, rate_of
+from ddp_buckets_plugin.model.columns import NO_INDEX, Times
+from ddp_buckets_plugin.schema.communication import BucketTimes, StepTimes
 from ddp_buckets_plugin.schema.report import StepInfo
 
-#: The last step is only the profiler stopping if it trains nothing and is this much shorter than the others.
-_STUB_SHARE = 0.5
+UNTIMED_BUCKET = BucketTimes(
+    transfer_us=None, wait_us=None, exposed_us=None, algbw_bytes_per_s=None, busbw_bytes_per_s=None
+)
 
 
-def steady_steps(evidence: Evidence) -> frozenset[int]:
+def steady_steps(run: Run) -> frozenset[int]:
     """Return the numbers of the steps that are neither warm-up nor a stub on any rank."""
     numbers: set[int] = set()
     left_out: set[int] = set()
-    for rank, trace in evidence.run.traces.items():
-        numbers.update(step.number for step in trace.steps)
-        left_out.update(trace.steps[position].number for position in evidence.reductions[rank].warmup_steps)
-        if trace.complete and _ends_in_stub(trace):
-            left_out.add(trace.steps[-1].number)
+    for own in run.ranks.values():
+        numbers.update(step.number for step in own.steps)
+        left_out.update(own.warmup_steps)
+        if own.complete and own.ends_in_stub:
+            left_out.add(own.steps[-1].number)
     return frozenset(numbers - left_out)
 
 
-def typical_numbers(trace: Trace, steady: frozenset[int]) -> frozenset[int]:
+def typical_numbers(own: RankSummary, steady: frozenset[int]) -> frozenset[int]:
     """Return the steps that a rank's typical figures rest on: the steady ones, or the rest if there are none."""
-    numbers = [step.number for step in trace.steps]
-    return steady.intersection(numbers) or frozenset(numbers[:-1] if _ends_in_stub(trace) else numbers)
+    numbers = [step.number for step in own.steps]
+    return steady.intersection(numbers) or frozenset(numbers[:-1] if own.ends_in_stub else numbers)
 
 
-def describe_steps(evidence: Evidence, steady: frozenset[int], timed: list[StepTimes]) -> tuple[StepInfo, ...]:
+def describe_steps(run: Run, steady: frozenset[int], timed: list[StepTimes]) -> tuple[StepInfo, ...]:
     durations_us: dict[int | None, list[float]] = defaultdict(list)
     for step in timed:
         durations_us[step.step].append(step.duration_us)
-    numbers = sorted({step.number for trace in evidence.run.traces.values() for step in trace.steps})
+    numbers = sorted({step.number for own in run.ranks.values() for step in own.steps})
     return tuple(StepInfo(number=n, steady=n in steady, duration_us=median_of(durations_us[n])) for n in numbers)
 
 
-def measure_steps(traffic: Traffic, rank: int, trace: Trace, activity: RankActivity) -> Times:
+def measure_steps(matching: Matching, rank: int, own: RankSummary) -> Times:
     """Return a line for each step, with the columns that ``as_step_times`` takes."""
-    matching, calls = traffic.matching, traffic.calls
+    calls = matching.calls
     rows = np.arange(calls.rows[rank].start, calls.rows[rank].stop)
     rows = rows[~np.isnan(calls.end_us[rows])]
-    steps_us = activity.step_start_us, activity.step_end_us
-    compute_us = activity.compute.covered_us(*steps_us)
+    activity = own.activity
+    steps_us, compute_us, exposed_us = (activity.start_us, activity.end_us), activity.compute_us, activity.exposed_us
 
     def total_and_exposed_us(start_us: Times, end_us: Times) -> tuple[Times, Times]:
         spans = Intervals.union(start_us, end_us)
-        return spans.covered_us(*steps_us), activity.exposed_part_us(spans, *steps_us)
+        return spans.covered_us(*steps_us), spans.apart_from_us(own.compute, *steps_us)
 
     start_us, end_us = calls.start_us[rows], calls.end_us[rows]
     moving_us = np.clip(matching.transfer_start_us[rows], start_us, end_us)
-    all_us, exposed_us = total_and_exposed_us(activity.communication.start_us, activity.communication.end_us)
     calls_us, exposed_calls_us = total_and_exposed_us(start_us, end_us)
     transfer_us, exposed_transfer_us = total_and_exposed_us(moving_us, end_us)
 
-    numbers = [step.number for step in trace.steps]
+    numbers = [step.number for step in own.steps]
     blind = set(calls.step[rows].tolist()).difference(calls.step[rows[matching.whole[rows]]].tolist())
     unknown = np.array([np.nan if number in blind else 0.0 for number in numbers])
-    if not matching.whole[rows].any() and trace.collectives:
+    if not matching.whole[rows].any() and len(own.calls.kind):
         unknown[:] = np.nan
-    tail_us = np.minimum(activity.exposed_us(moving_us, end_us), traffic.link_us[rows])
-    buckets = traffic.is_bucket[rows]
+    tail_us = np.minimum(own.compute.uncovered_us(moving_us, end_us), matching.link_us[rows])
+    buckets = matching.calls.is_bucket[rows]
     last_bucket_us = dict(zip(calls.step[rows[buckets]].tolist(), tail_us[buckets].tolist(), strict=True))
-    duration_us, overlapped_us = activity.step_end_us - activity.step_start_us, all_us - exposed_us
+    duration_us, overlapped_us = activity.end_us - activity.start_us, activity.communication_us - exposed_us
     columns = (
         duration_us,
         compute_us - overlapped_us,
@@ -123,14 +122,41 @@ def typical_step(lines: Times) -> StepTimes:
     return as_step_times(None, (mean if mixed or mean[0] <= 0 else mean * (median_us / mean[0])).round(3).tolist())
 
 
-def _ends_in_stub(trace: Trace) -> bool:
-    """Whether the last step is what remained between the last call of ``step()`` and the profiler's stop."""
-    if len(trace.steps) < 2:
-        return False
-    last, before = trace.steps[-1], trace.steps[-2]
-    if len(trace.gradients.start_us) and trace.gradients.start_us[-1] >= last.start_us:
-        return False
-    return len(trace.gradients.start_us) > 0 or (
-        last.end_us - last.start_us < _STUB_SHARE * (before.end_us - before.start_us)
-        and not (trace.collectives and trace.collectives[-1].launch_us >= last.start_us)
+def time_buckets(matching: Matching, rank: int, own: RankSummary, typical: frozenset[int]) -> tuple[BucketTimes, ...]:
+    """Return one entry for each of ``Reduction.buckets``."""
+    calls, rows = own.calls, matching.calls.rows[rank]
+    transfer_us = matching.transfer_us[rows]
+    columns = (
+        transfer_us,
+        np.where(matching.whole[rows], calls.end_us - calls.start_us - transfer_us, np.nan),
+        calls.exposed_us,
+        matching.message_bytes[rows],
+        matching.bus_bytes[rows],
+        matching.link_us[rows],
+    )
+    lines: list[list[float]] = np.array(columns).T.tolist()
+    carriers: dict[tuple[int, int], list[list[float]]] = defaultdict(list)
+    for line, bucket, backward in zip(lines, calls.bucket.tolist(), calls.backward_pass.tolist(), strict=True):
+        if bucket != NO_INDEX:
+            carriers[bucket, backward].append(line)
+    in_typical = [key for key in carriers if own.pass_steps[key[1]] in typical]
+    samples: list[list[list[float]]] = [[] for _ in range(own.bucket_count)]
+    for key in in_typical or carriers:
+        sent = carriers[key]
+        samples[key[0]].append(sent[0] if len(sent) == 1 else np.sum(sent, axis=0).tolist())
+    return tuple(map(_medians, samples))
+
+
+def _medians(lines: list[list[float]]) -> BucketTimes:
+    if not lines:
+        return UNTIMED_BUCKET
+    transfer_us, wait_us, exposed_us, message_bytes, bus_bytes, link_us = (
+        median_of(map(known, column)) for column in zip(*lines, strict=True)
+    )
+    return BucketTimes(
+        transfer_us=transfer_us,
+        wait_us=wait_us,
+        exposed_us=exposed_us,
+        algbw_bytes_per_s=rate_of(message_bytes or 0, link_us or 0),
+        busbw_bytes_per_s=rate_of(bus_bytes or 0, link_us or 0),
     )

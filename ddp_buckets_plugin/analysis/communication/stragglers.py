@@ -6,18 +6,16 @@ from functools import cache
 import numpy as np
 from msgspec import Struct
 
-from ddp_buckets_plugin.analysis.communication.activity import RankActivity
+from ddp_buckets_plugin.analysis.communication.activity import OPTIMIZER, PHASES
 from ddp_buckets_plugin.analysis.communication.arrivals import measure_lateness
-from ddp_buckets_plugin.analysis.communication.calls import Flags
-from ddp_buckets_plugin.analysis.communication.phases import OPTIMIZER, PHASES, own_time_us, trains
-from ddp_buckets_plugin.analysis.communication.traffic import Traffic
-from ddp_buckets_plugin.model.columns import Times
-from ddp_buckets_plugin.model.run import Run
+from ddp_buckets_plugin.analysis.communication.matching import Matching
+from ddp_buckets_plugin.analysis.run import Run
+from ddp_buckets_plugin.model.columns import Flags, Times
 from ddp_buckets_plugin.schema.communication import Straggler
 
 _LISTED = 8
 #: The ranks whose phases stand for "the others".
-_PEERS = 8
+_COMPARED_RANKS = 8
 #: A delay matters from this share of the step. It must also exceed a floor, which on the CPU is a few time slices
 #: of the scheduler.
 _LATE_SHARE = 0.05
@@ -43,39 +41,38 @@ class _Suspect(Struct, frozen=True, kw_only=True):
     usual_us: Times
 
 
-def find_stragglers(
-    run: Run, traffic: Traffic, activities: dict[int, RankActivity], steady: frozenset[int], step_us: float
-) -> tuple[Straggler, ...]:
+def find_stragglers(run: Run, matching: Matching, steady: frozenset[int], step_us: float) -> tuple[Straggler, ...]:
     """Return those that are last most often or late by the most, the most frequent first."""
-    lateness = measure_lateness(run, traffic)
+    lateness = measure_lateness(run, matching)
     if not lateness.steps:
         return ()
     columns = [i for i, number in enumerate(lateness.steps) if number in steady] or list(range(len(lateness.steps)))
     late_us = np.nan_to_num(lateness.late_us[:, columns])
-    floor_us = _GPU_FLOOR_US if run.traces[lateness.ranks[0]].has_kernels else _CPU_FLOOR_US
+    floor_us = _GPU_FLOOR_US if run.ranks[lateness.ranks[0]].has_kernels else _CPU_FLOOR_US
     is_late = late_us >= max(_LATE_SHARE * step_us, floor_us)
     by_delay = np.argsort(-late_us.sum(axis=1), kind="stable").tolist()
     by_count = np.argsort(-lateness.last_count, kind="stable").tolist()
     lines = dict.fromkeys(line for pair in zip(by_count, by_delay, strict=True) for line in pair)
-    # Of many ranks only the punctual half are peers, so that a whole slow host does not set the norm.
-    peers = by_delay[len(by_delay) // 2 :] if len(by_delay) > _PEERS else by_delay
-    peers = peers[:: math.ceil(len(peers) / _PEERS)]
+    # Of many ranks only the punctual half are compared with, so that a whole slow host does not set the norm.
+    others = by_delay[len(by_delay) // 2 :] if len(by_delay) > _COMPARED_RANKS else by_delay
+    others = others[:: math.ceil(len(others) / _COMPARED_RANKS)]
 
     @cache
     def own_us(line: int) -> Times:
-        rank = lateness.ranks[line]
-        return _leading_to(lateness.steps, own_time_us(traffic, rank, run.traces[rank], activities[rank]))[columns]
+        own = run.ranks[lateness.ranks[line]]
+        by_step = dict(zip((step.number for step in own.steps), own.activity.own_us, strict=True))
+        return _leading_to(lateness.steps, dict(sorted(by_step.items())))[columns]
 
     found = []
     for line in [line for line in lines if lateness.last_count[line] or is_late[line].any()][:_LISTED]:
         suspect = _Suspect(
             rank=lateness.ranks[line],
             last_count=int(lateness.last_count[line]),
-            has_phases=trains(run.traces[lateness.ranks[line]]),
+            has_phases=run.ranks[lateness.ranks[line]].trains,
             late_us=late_us[line],
             is_late=is_late[line],
             own_us=own_us(line),
-            usual_us=_median_of_known(np.array([own_us(peer) for peer in peers if peer != line])),
+            usual_us=_median_of_known(np.array([own_us(other) for other in others if other != line])),
         )
         found.append(_judge(suspect, floor_us, _beyond_chance(is_late, line)))
     return tuple(sorted(found, key=lambda one: (-one.last_count, -one.late_us_per_step, one.rank)))
@@ -114,7 +111,9 @@ def _judge(suspect: _Suspect, floor_us: float, beyond_chance: bool) -> Straggler
         # What a step proves is the delay that both the phase and the others' waiting show.
         proven_us = np.minimum(excess_us[compared, worst], suspect.late_us[compared] / _EXPLAINED)
         recurs = late_steps >= _RECURRING_SHARE * len(suspect.is_late)
-        consistent = beyond_chance or (recurs and (_is_regular(proven_us) or _is_stark(proven_us, usual_us, floor_us)))
+        consistent = beyond_chance or (
+            recurs and (_is_regular(proven_us) or _is_many_times_slower(proven_us, usual_us, floor_us))
+        )
     return Straggler(
         rank=suspect.rank,
         last_count=suspect.last_count,
@@ -132,7 +131,7 @@ def _is_regular(excess_us: Times) -> bool:
     return len(excess_us) > 2 and bool(high_us - low_us < min(0.1 * (len(excess_us) - 2), 0.4) * middle_us)
 
 
-def _is_stark(excess_us: Times, usual_us: float, floor_us: float) -> bool:
+def _is_many_times_slower(excess_us: Times, usual_us: float, floor_us: float) -> bool:
     """Whether the phase takes three times as long as usual, step after step. Fewer steps need a longer delay."""
     low_us, middle_us, high_us = np.percentile(excess_us, (25, 50, 75))
     least_us = max(2 * usual_us, floor_us * max(2, 9 / len(excess_us)))

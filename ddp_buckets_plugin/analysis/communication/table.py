@@ -4,12 +4,12 @@ from collections import defaultdict
 
 import numpy as np
 
-from ddp_buckets_plugin.analysis.communication.calls import Numbers
-from ddp_buckets_plugin.analysis.communication.traffic import Traffic, rate_of
+from ddp_buckets_plugin.analysis.communication.matching import Matching
 from ddp_buckets_plugin.analysis.intervals import Intervals
-from ddp_buckets_plugin.model.columns import Times
+from ddp_buckets_plugin.analysis.ranks import RankSummary
+from ddp_buckets_plugin.analysis.statistics import rate_of
+from ddp_buckets_plugin.model.columns import Numbers, Times
 from ddp_buckets_plugin.model.reduction import Role
-from ddp_buckets_plugin.model.trace import Trace
 from ddp_buckets_plugin.schema.communication import OperationStats, RoleStats
 
 TRUNCATED = "The trace is cut short, so its timings cannot be trusted."
@@ -28,27 +28,28 @@ _ROLE_LABELS: dict[Role, str] = {
 }
 
 
-def operation_stats(traffic: Traffic, rank: int, trace: Trace) -> tuple[OperationStats, ...]:
+def operation_stats(matching: Matching, rank: int, summary: RankSummary) -> tuple[OperationStats, ...]:
     """Return a row for each name, the one that takes longest first."""
     by_name: dict[str, list[int]] = defaultdict(list)
-    for row, call in enumerate(trace.collectives, traffic.calls.rows[rank].start):
+    own = matching.calls.rows[rank]
+    for row, call in enumerate(matching.calls.kinds[own], own.start):
         by_name[call.name].append(row)
-    table = [_row(traffic, trace, name, np.array(rows)) for name, rows in by_name.items()]
+    table = [_row(matching, summary, name, np.array(rows)) for name, rows in by_name.items()]
     return tuple(sorted(table, key=lambda row: (-(row.total_latency_us or 0), -(row.total_bytes or 0), row.name)))
 
 
-def _row(traffic: Traffic, trace: Trace, name: str, rows: Numbers) -> OperationStats:
-    matching, count = traffic.matching, len(rows)
-    total_bytes, latency_us = _total_bytes(traffic, rows), _latency_us(traffic, rows)
+def _row(matching: Matching, summary: RankSummary, name: str, rows: Numbers) -> OperationStats:
+    count = len(rows)
+    total_bytes, latency_us = _total_bytes(matching, rows), _latency_us(matching, rows)
     transfer_us = _union_us(matching.transfer_start_us[rows], matching.transfer_end_us[rows])
     # A call that lacks a peer may hold waiting, and must not spoil the rate of those that do not.
-    measured = rows[~np.isnan(traffic.message_bytes[rows] + traffic.transfer_us[rows])]
+    measured = rows[~np.isnan(matching.message_bytes[rows] + matching.transfer_us[rows])]
     whole = measured[matching.whole[measured]]
     basis = whole if len(whole) else measured
     basis_us = transfer_us
     if len(basis) < count:
         basis_us = _union_us(matching.transfer_start_us[basis], matching.transfer_end_us[basis])
-    algbw = rate_of(traffic.message_bytes[basis].sum(), basis_us or 0)
+    algbw = rate_of(matching.message_bytes[basis].sum(), basis_us or 0)
     return OperationStats(
         name=name,
         calls=count,
@@ -59,37 +60,39 @@ def _row(traffic: Traffic, trace: Trace, name: str, rows: Numbers) -> OperationS
         transfer_us=transfer_us,
         avg_transfer_us=None if transfer_us is None else transfer_us / count,
         algbw_bytes_per_s=algbw,
-        busbw_bytes_per_s=rate_of(traffic.bus_bytes[basis].sum(), basis_us or 0),
+        busbw_bytes_per_s=rate_of(matching.bus_bytes[basis].sum(), basis_us or 0),
         lower_bound=transfer_us is not None and not matching.whole[rows].any(),
-        roles=_roles(traffic, rows, total_bytes, latency_us),
-        unknown=_unknown(traffic, trace, rows, total_bytes, latency_us, algbw),
+        roles=_roles(matching, rows, total_bytes, latency_us),
+        unknown=_unknown(matching, summary, rows, total_bytes, latency_us, algbw),
     )
 
 
-def _roles(traffic: Traffic, rows: Numbers, total_bytes: int | None, latency_us: float | None) -> tuple[RoleStats, ...]:
+def _roles(
+    matching: Matching, rows: Numbers, total_bytes: int | None, latency_us: float | None
+) -> tuple[RoleStats, ...]:
     by_role: dict[Role, list[int]] = defaultdict(list)
     for row in rows.tolist():
-        by_role[traffic.role[row]].append(row)
+        by_role[matching.calls.kinds[row].role].append(row)
     return tuple(
         RoleStats(
             role=role,
             label=label,
             calls=len(own),
-            total_bytes=total_bytes if len(by_role) == 1 else _total_bytes(traffic, np.array(own)),
-            total_latency_us=latency_us if len(by_role) == 1 else _latency_us(traffic, np.array(own)),
+            total_bytes=total_bytes if len(by_role) == 1 else _total_bytes(matching, np.array(own)),
+            total_latency_us=latency_us if len(by_role) == 1 else _latency_us(matching, np.array(own)),
         )
         for role, label in _ROLE_LABELS.items()
         if (own := by_role.get(role))
     )
 
 
-def _total_bytes(traffic: Traffic, rows: Numbers) -> int | None:
-    total = float(traffic.size_bytes[rows].sum())
+def _total_bytes(matching: Matching, rows: Numbers) -> int | None:
+    total = float(matching.calls.size_bytes[rows].sum())
     return int(total) if np.isfinite(total) else None
 
 
-def _latency_us(traffic: Traffic, rows: Numbers) -> float | None:
-    return _union_us(traffic.calls.start_us[rows], traffic.calls.end_us[rows])
+def _latency_us(matching: Matching, rows: Numbers) -> float | None:
+    return _union_us(matching.calls.start_us[rows], matching.calls.end_us[rows])
 
 
 def _union_us(start_us: Times, end_us: Times) -> float | None:
@@ -98,24 +101,24 @@ def _union_us(start_us: Times, end_us: Times) -> float | None:
 
 
 def _unknown(
-    traffic: Traffic,
-    trace: Trace,
+    matching: Matching,
+    summary: RankSummary,
     rows: Numbers,
     total_bytes: int | None,
     latency_us: float | None,
     algbw: float | None,
 ) -> dict[str, str]:
     unknown = {}
-    alone = "The group has one rank, so nothing is sent." if (traffic.matching.group_size[rows] == 1).all() else None
+    alone = "The group has one rank, so nothing is sent." if (matching.group_size[rows] == 1).all() else None
     if total_bytes is None:
         unknown["total_bytes"] = unknown["avg_bytes"] = (
             "The trace does not give the size of every call of this kind."
-            if trace.has_shapes
+            if summary.has_shapes
             else "The trace has no sizes. Profile with `record_shapes=True`."
         )
     if latency_us is None:
         reason = "The trace has no kernels for these calls. Profile with `ProfilerActivity.CUDA` among the activities."
-        reason = alone or (reason if trace.complete else TRUNCATED)
+        reason = alone or (reason if summary.complete else TRUNCATED)
         unknown |= dict.fromkeys(("total_latency_us", "avg_latency_us", "transfer_us", "avg_transfer_us"), reason)
     if algbw is None:
         reason = alone or next(iter(unknown.values()), "These calls carry no data.")

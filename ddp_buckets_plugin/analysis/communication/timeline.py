@@ -3,15 +3,24 @@
 import numpy as np
 from msgspec import Struct
 
-from ddp_buckets_plugin.analysis.communication.activity import RankActivity, rank_activity, unshared_start_us
+from ddp_buckets_plugin.analysis.communication.activity import (
+    PHASES,
+    RankActivity,
+    divide_into_phases,
+    rank_activity,
+    trains,
+    unshared_start_us,
+)
 from ddp_buckets_plugin.analysis.communication.arrivals import measure_lateness, outliers_and_sample
-from ddp_buckets_plugin.analysis.communication.phases import PHASES, divide_into_phases, trains
+from ddp_buckets_plugin.analysis.communication.matching import Matching
 from ddp_buckets_plugin.analysis.communication.steps import steady_steps, typical_numbers
 from ddp_buckets_plugin.analysis.communication.table import TRUNCATED
-from ddp_buckets_plugin.analysis.communication.traffic import Traffic, describe_traffic, known, rate_of
 from ddp_buckets_plugin.analysis.evidence import Evidence
 from ddp_buckets_plugin.analysis.intervals import Intervals
+from ddp_buckets_plugin.analysis.ranks import RankDetail, RankSummary
+from ddp_buckets_plugin.analysis.statistics import known, rate_of
 from ddp_buckets_plugin.errors import UsageError
+from ddp_buckets_plugin.model.columns import NO_INDEX
 from ddp_buckets_plugin.model.reduction import BackwardPass
 from ddp_buckets_plugin.model.trace import Trace
 from ddp_buckets_plugin.schema.statistics import Span
@@ -37,44 +46,42 @@ class _View(Struct, frozen=True):
 
     rank: int
     position: int
+    detail: RankDetail
     activity: RankActivity
     origin_us: float
 
 
 def step_timeline(evidence: Evidence, rank: int, step: int | None) -> Timeline:
-    trace = evidence.run.traces.get(rank)
-    if trace is None:
+    own = evidence.run.ranks.get(rank)
+    if own is None:
         raise UsageError(f"The run has no trace of rank {rank}.")
-    if not trace.complete or not trace.steps:
-        note = "The trace has no steps." if trace.complete else TRUNCATED
+    if not own.complete or not own.steps:
+        note = "The trace has no steps." if own.complete else TRUNCATED
         return Timeline(rank=rank, step=step, duration_us=0.0, phases=(), transfers=(), notes=(note,))
-    activity = rank_activity(trace)
-    position = _typical_position(evidence, rank, activity) if step is None else _position(trace, step)
+    position = _typical_position(evidence, rank) if step is None else _position(own, step)
     if position is None:
         raise UsageError(f"The trace of rank {rank} has no step {step}.")
-    view = _View(rank, position, activity, float(activity.step_start_us[position]))
-    return _draw(evidence, describe_traffic(evidence), view, _RESOLUTION)
+    return _draw(evidence, _view(evidence, rank, position, float(own.activity.start_us[position])), _RESOLUTION)
 
 
 def ranks_timeline(evidence: Evidence, step: int | None) -> RanksTimeline:
-    traces = {rank: trace for rank, trace in evidence.run.traces.items() if trace.complete and trace.steps}
-    if not traces:
+    timed = {rank: own for rank, own in evidence.run.ranks.items() if own.complete and own.steps}
+    if not timed:
         return RanksTimeline(
             step=step or 0, duration_us=0.0, lanes=(), rank_count=0, notes=("No rank has timed steps.",)
         )
     if step is None:
-        rank = evidence.reference_rank if evidence.reference_rank in traces else min(traces)
-        step = traces[rank].steps[_typical_position(evidence, rank, rank_activity(traces[rank]))].number
-    positions = {rank: at for rank, trace in traces.items() if (at := _position(trace, step)) is not None}
+        rank = evidence.reference_rank if evidence.reference_rank in timed else min(timed)
+        step = timed[rank].steps[_typical_position(evidence, rank)].number
+    positions = {rank: at for rank, own in timed.items() if (at := _position(own, step)) is not None}
     if not positions:
         raise UsageError(f"The run has no step {step}.")
-    traffic = describe_traffic(evidence)
-    shown = _choose_lanes(evidence, traffic, list(positions), step)
-    activities = {rank: rank_activity(traces[rank]) for rank in shown}
-    offsets_us = _offsets_in_step(traffic, shown, step)
-    origin_us = min(float(activities[rank].step_start_us[positions[rank]]) - offsets_us[rank] for rank in shown)
-    views = [_View(rank, positions[rank], activities[rank], origin_us + offsets_us[rank]) for rank in shown]
-    lanes = tuple(_draw(evidence, traffic, view, _LANE_RESOLUTION) for view in views)
+    matching = evidence.matching
+    shown = _choose_lanes(evidence, matching, list(positions), step)
+    offsets_us = _offsets_in_step(matching, shown, step)
+    origin_us = min(float(timed[rank].activity.start_us[positions[rank]]) - offsets_us[rank] for rank in shown)
+    views = (_view(evidence, rank, positions[rank], origin_us + offsets_us[rank]) for rank in shown)
+    lanes = tuple(_draw(evidence, view, _LANE_RESOLUTION) for view in views)
     notes = []
     if len(shown) < len(positions):
         notes.append(f"These are the latest of {len(positions):,} ranks, and a sample of the rest.")
@@ -84,34 +91,39 @@ def ranks_timeline(evidence: Evidence, step: int | None) -> RanksTimeline:
     return RanksTimeline(step=step, duration_us=duration_us, lanes=lanes, rank_count=len(positions), notes=tuple(notes))
 
 
-def _position(trace: Trace, number: int) -> int | None:
-    return next((position for position, step in enumerate(trace.steps) if step.number == number), None)
+def _view(evidence: Evidence, rank: int, position: int, origin_us: float) -> _View:
+    detail = evidence.run.detail(rank)
+    return _View(rank, position, detail, rank_activity(detail.trace), origin_us)
 
 
-def _typical_position(evidence: Evidence, rank: int, activity: RankActivity) -> int:
+def _position(own: RankSummary, number: int) -> int | None:
+    return next((position for position, step in enumerate(own.steps) if step.number == number), None)
+
+
+def _typical_position(evidence: Evidence, rank: int) -> int:
     """Return the steady step of median length, among those that communicate if any do."""
-    trace, calls = evidence.run.traces[rank], evidence.matching.calls
-    numbers = typical_numbers(trace, steady_steps(evidence))
-    synced = {trace.steps[one.step].number for one in evidence.reductions[rank].passes if one.buckets}
+    own, calls = evidence.run.ranks[rank], evidence.matching.calls
+    numbers = typical_numbers(own, steady_steps(evidence.run))
+    synced = {own.pass_steps[one] for one in own.calls.backward_pass.tolist() if one != NO_INDEX}
     numbers = numbers & synced or numbers.intersection(calls.step[calls.rows[rank]].tolist()) or numbers
-    durations_us = activity.step_end_us - activity.step_start_us
-    positions = [position for position, step in enumerate(trace.steps) if step.number in numbers]
+    durations_us = own.activity.end_us - own.activity.start_us
+    positions = [position for position, step in enumerate(own.steps) if step.number in numbers]
     return sorted(positions, key=durations_us.__getitem__)[(len(positions) - 1) // 2]
 
 
-def _choose_lanes(evidence: Evidence, traffic: Traffic, ranks: list[int], step: int) -> list[int]:
+def _choose_lanes(evidence: Evidence, matching: Matching, ranks: list[int], step: int) -> list[int]:
     if len(ranks) <= _MOST_LANES:
         return ranks
-    lateness = measure_lateness(evidence.run, traffic)
+    lateness = measure_lateness(evidence.run, matching)
     late_us = {}
     if step in lateness.steps:
         late_us = dict(zip(lateness.ranks, np.nan_to_num(lateness.late_us[:, lateness.steps.index(step)]), strict=True))
     return [ranks[line] for line in outliers_and_sample(np.array([late_us.get(r, 0.0) for r in ranks]), _MOST_LANES)]
 
 
-def _offsets_in_step(traffic: Traffic, ranks: list[int], step: int) -> dict[int, float]:
+def _offsets_in_step(matching: Matching, ranks: list[int], step: int) -> dict[int, float]:
     """Correct the window's offsets by this step's own collectives, since clocks drift over a long window."""
-    calls, matching = traffic.calls, traffic.matching
+    calls = matching.calls
     common_end_us: dict[int, float] = {}
     offsets_us = {}
     for rank in ranks:
@@ -126,11 +138,11 @@ def _offsets_in_step(traffic: Traffic, ranks: list[int], step: int) -> dict[int,
     return offsets_us
 
 
-def _draw(evidence: Evidence, traffic: Traffic, view: _View, resolution: int) -> Timeline:
-    trace, calls, activity = evidence.run.traces[view.rank], traffic.calls, view.activity
+def _draw(evidence: Evidence, view: _View, resolution: int) -> Timeline:
+    matching, calls, trace, activity = evidence.matching, evidence.matching.calls, view.detail.trace, view.activity
     number = trace.steps[view.position].number
     start_us, end_us = float(activity.step_start_us[view.position]), float(activity.step_end_us[view.position])
-    passes = [one for one in evidence.reductions[view.rank].passes if one.step == view.position]
+    passes = [one for one in view.detail.reduction.passes if one.step == view.position]
     own = calls.rows[view.rank]
     launched = own.start + np.flatnonzero(calls.step[own] == number)
     rows = launched[~np.isnan(calls.end_us[launched])]
@@ -141,14 +153,14 @@ def _draw(evidence: Evidence, traffic: Traffic, view: _View, resolution: int) ->
         )
     if len(rows) > _MOST_TRANSFERS:
         notes.append(f"These are the longest {_MOST_TRANSFERS} of the step's {len(rows):,} calls.")
-        rows = np.sort(rows[np.lexsort((calls.duration_us[rows], traffic.is_bucket[rows]))[-_MOST_TRANSFERS:]])
-    if len(rows) and not traffic.matching.whole[rows].any():
+        rows = np.sort(rows[np.lexsort((calls.duration_us[rows], matching.calls.is_bucket[rows]))[-_MOST_TRANSFERS:]])
+    if len(rows) and not matching.whole[rows].any():
         notes.append("Without every rank's trace, waiting cannot be told from transfer.")
     gap_us = (end_us - start_us) / resolution
     fillings = {own.start + at: filling for one in passes for at, filling in _fillings(trace, one).items()}
     alone_us = unshared_start_us(calls.start_us[rows], calls.end_us[rows]).tolist()
     transfers = tuple(
-        _transfer(traffic, view, row, fillings.get(row), from_us, gap_us)
+        _transfer(matching, view, row, fillings.get(row), from_us, gap_us)
         for row, from_us in zip(rows.tolist(), alone_us, strict=True)
     )
     rebuilds = Intervals.of((t.start_us, t.end_us) for t in transfers if t.role == "rebuild")
@@ -185,12 +197,12 @@ def _fillings(trace: Trace, backward: BackwardPass) -> dict[int, _Filling]:
 
 
 def _transfer(
-    traffic: Traffic, view: _View, row: int, filling: _Filling | None, alone_from_us: float, gap_us: float
+    matching: Matching, view: _View, row: int, filling: _Filling | None, alone_from_us: float, gap_us: float
 ) -> Transfer:
-    calls, matching = traffic.calls, traffic.matching
+    calls = matching.calls
     start_us, end_us = float(calls.start_us[row]), float(calls.end_us[row])
     exposed = view.activity.compute.gaps(alone_from_us, end_us)
-    size_bytes = known(traffic.size_bytes[row])
+    size_bytes = known(matching.calls.size_bytes[row])
 
     def before_start(time_us: float | None) -> float | None:
         return None if time_us is None else min(time_us, start_us) - view.origin_us
@@ -198,8 +210,8 @@ def _transfer(
     moving_us = min(max(float(matching.transfer_start_us[row]), start_us), end_us)
     visible = exposed.end_us - exposed.start_us >= gap_us / 4
     return Transfer(
-        name=calls.collectives[row].name,
-        role=traffic.role[row],
+        name=calls.kinds[row].name,
+        role=matching.calls.kinds[row].role,
         bucket=filling.bucket if filling else None,
         bytes=None if size_bytes is None else int(size_bytes),
         first_gradient_us=before_start(filling.first_us) if filling else None,
@@ -209,7 +221,7 @@ def _transfer(
         end_us=end_us - view.origin_us,
         exposed=_spans(Intervals(exposed.start_us[visible], exposed.end_us[visible]), view.origin_us, gap_us / 4),
         exposed_us=exposed.length_us,
-        algbw_bytes_per_s=rate_of(traffic.message_bytes[row], traffic.link_us[row]),
+        algbw_bytes_per_s=rate_of(matching.message_bytes[row], matching.link_us[row]),
     )
 
 

@@ -5,10 +5,11 @@ from collections import Counter
 import numpy as np
 from msgspec import Struct
 
-from ddp_buckets_plugin.analysis.communication.calls import Calls, Flags, Numbers
+from ddp_buckets_plugin.analysis.communication.calls import Calls
 from ddp_buckets_plugin.analysis.communication.channels import Channels, joined, may_hold_subgroups
-from ddp_buckets_plugin.model.problem import Problem
-from ddp_buckets_plugin.model.run import Run
+from ddp_buckets_plugin.analysis.run import Run
+from ddp_buckets_plugin.model.columns import Flags, Numbers
+from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.units import counted
 
 _ANY_CAUSE = (
@@ -21,23 +22,23 @@ _FROM_CALLBACKS = (
 )
 
 
-class Gap(Struct, frozen=True):
+class MissingCall(Struct, frozen=True):
     """A collective that ``rank`` lacks, by the row of another rank's call."""
 
     rank: int
     row: int
 
 
-def find_gaps(
+def find_missing_calls(
     run: Run,
     calls: Calls,
     channels: Channels,
     label: Numbers,
     short: Flags,
     offsets_us: dict[int, float],
-) -> list[Gap]:
+) -> list[MissingCall]:
     """``short`` marks the calls of collectives that have fewer members than their group."""
-    gaps = []
+    missing = []
     for channel, rows in channels.items():
         everyone = joined(rows)
         suspects = np.unique(label[everyone[short[everyone]]])
@@ -47,45 +48,33 @@ def find_gaps(
             absent = suspects[~np.isin(suspects, label[own])]
             if len(absent):
                 inside = _within_window(run, calls, rank, label, absent, offsets_us)
-                gaps += [Gap(rank, row) for row in absent[inside].tolist()]
-    return gaps
+                missing += [MissingCall(rank, row) for row in absent[inside].tolist()]
+    return missing
 
 
 def all_ranks_timed(run: Run) -> bool:
-    return sum(trace.complete for trace in run.traces.values()) == run.world_size
+    return sum(trace.complete for trace in run.ranks.values()) == run.world_size
 
 
-def describe_gaps(run: Run, calls: Calls, gaps: list[Gap]) -> tuple[Problem, ...]:
-    if not gaps:
+def describe_missing_calls(run: Run, calls: Calls, missing: list[MissingCall]) -> tuple[Problem, ...]:
+    if not missing:
         return ()
-    rank, _ = Counter(gap.rank for gap in gaps).most_common(1)[0]
-    row = next(gap.row for gap in gaps if gap.rank == rank)
+    rank, _ = Counter(one.rank for one in missing).most_common(1)[0]
+    row = next(one.row for one in missing if one.rank == rank)
     step = f" in step {calls.step[row]}" if calls.step[row] >= 0 else ""
     message = (
-        f"{counted(len({gap.row for gap in gaps}), 'collective')} could not be found on every rank. For one, rank "
-        f"{calls.rank[row]} calls `{calls.collectives[row].name}`{step} and the trace of rank {rank} has no such call. "
-        f"{_FROM_CALLBACKS if all(_may_follow_bucket(run, calls, gap.row) for gap in gaps) else _ANY_CAUSE}"
+        f"{counted(len({one.row for one in missing}), 'collective')} could not be found on every rank. For one, rank "
+        f"{calls.rank[row]} calls `{calls.kinds[row].name}`{step} and the trace of rank {rank} has no such call. "
+        f"{_FROM_CALLBACKS if all(calls.kinds[one.row].may_follow_bucket for one in missing) else _ANY_CAUSE}"
     )
-    return (Problem("unmatched-collectives", run.traces[rank].file, message),)
-
-
-def _may_follow_bucket(run: Run, calls: Calls, row: int) -> bool:
-    """Whether a call could be a later round of a comm hook on gloo.
-
-    A future's callback runs on gloo's thread, where the profiler records nothing, unless the future was done already.
-    """
-    call, rank = calls.collectives[row], int(calls.rank[row])
-    if not call.name.startswith("gloo") or call.caller is not None or row == calls.rows[rank].start:
-        return False
-    passes = (phase for phase in run.traces[rank].phases if phase.kind == "backward")
-    return any(one.start_us <= calls.launch_us[row - 1] and call.launch_us <= one.end_us for one in passes)
+    return (ProblemKind.UNMATCHED_COLLECTIVES.at(run.ranks[rank].file, message),)
 
 
 def _within_window(
     run: Run, calls: Calls, rank: int, label: Numbers, rows: Numbers, offsets_us: dict[int, float]
 ) -> Flags:
     """Whether the rank was being profiled when other ranks made the calls in ``rows``."""
-    trace = run.traces[rank]
+    trace = run.ranks[rank]
     inside = np.zeros(len(rows), np.bool_)
     for other in np.unique(calls.rank[rows]).tolist():
         theirs, own = calls.rows[other], calls.rank[rows] == other
@@ -93,7 +82,7 @@ def _within_window(
         if not len(both):
             continue
         inside[own] = (rows[own] > both[0]) & (rows[own] < both[-1])
-        if trace.has_step_marks and run.traces[other].has_step_marks and trace.steps:
+        if trace.has_step_marks and run.ranks[other].has_step_marks and trace.steps:
             # A rank's last step can outlast the other's window, as that of a rank does which has run out of data.
             times_us = (calls.launch_us if trace.has_kernels else calls.end_us)[rows[own]]
             in_time = times_us - offsets_us[other] + offsets_us[rank] <= trace.steps[-1].end_us

@@ -4,16 +4,23 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.analysis.evidence import Evidence
-from ddp_buckets_plugin.analysis.memory.contexts import extra_contexts, unattributed_contexts
-from ddp_buckets_plugin.analysis.memory.gpus import attribution_note, list_gpus
+from ddp_buckets_plugin.analysis.memory.blocks import Category, allocator_blocks, with_gradients
+from ddp_buckets_plugin.analysis.memory.cards import JoinedHost, join_host
+from ddp_buckets_plugin.analysis.memory.contexts import (
+    attribution_note,
+    extra_contexts,
+    list_gpus,
+    unattributed_contexts,
+)
 from ddp_buckets_plugin.analysis.memory.hosts import group_by_host
-from ddp_buckets_plugin.analysis.memory.joining import JoinedHost, join_host
-from ddp_buckets_plugin.analysis.memory.parts import Stack, stack_parts
+from ddp_buckets_plugin.analysis.memory.parts import Stack, other_processes, stack_parts
 from ddp_buckets_plugin.analysis.memory.summary import HOW_TO_RECORD_CONTEXTS, Placement, buckets_equal, describe_memory
-from ddp_buckets_plugin.analysis.memory.tensors import ADD_RECORDER, Figure
-from ddp_buckets_plugin.analysis.memory.usage import CPU_TOTALS, Usage, recorded_gpu, usage_of
-from ddp_buckets_plugin.analysis.memory.views import peak_saving_bytes
+from ddp_buckets_plugin.analysis.memory.usage import CPU_TOTALS, Usage, allocator_device, recorded_gpu
+from ddp_buckets_plugin.analysis.strategies.holdings import ADD_RECORDER, Figure
+from ddp_buckets_plugin.model.capture import Capture
 from ddp_buckets_plugin.model.problem import Problem
+from ddp_buckets_plugin.model.reduction import Reduction
+from ddp_buckets_plugin.model.trace import Trace
 from ddp_buckets_plugin.schema.memory import ExtraContext, Gpu, Memory, RankMemory, UnattributedContext
 
 #: From this share of a card in use, the allocator's cache aside, a larger batch or a long sequence may not fit.
@@ -32,23 +39,23 @@ class MemoryAccount(Struct, frozen=True, kw_only=True):
 
 def account_memory(evidence: Evidence) -> MemoryAccount:
     run = evidence.run
-    usages = {rank: usage_of(rank, trace, evidence.reductions[rank]) for rank, trace in run.traces.items()}
+    usages = {rank: replace(own.usage, rank=rank) for rank, own in run.ranks.items()}
     ranks_missing = (run.world_size or 0) > len(usages)
-    grouped, problems = group_by_host(list(usages.values()), run.captures, ranks_missing)
+    grouped, problems = group_by_host(list(usages.values()), run.all_of(Capture), ranks_missing)
     hosts = [join_host(host) for host in grouped]
-    ranks_unplaced = any(seat.pid is None for host in hosts for seat in host.seats.values())
+    ranks_unplaced = any(process.pid is None for host in hosts for process in host.rank_processes.values())
     ranks: dict[int, RankMemory] = {}
     placements: dict[int, Placement] = {}
     gpus: list[Gpu] = []
     unattributed: list[UnattributedContext] = []
     for host in hosts:
-        homes = {seat.gpu for seat in host.seats.values()}
+        homes = {process.gpu for process in host.rank_processes.values()}
         contexts = {usage.rank: extra_contexts(host, usage, homes) for usage in host.ranks}
         strays = unattributed_contexts(host, ranks_missing, ranks_unplaced)
         host_gpus = list_gpus(host, contexts, strays)
         cards: dict[int | None, Gpu] = {gpu.index: gpu for gpu in host_gpus} if host.cards.gpus else {}
         for usage in host.ranks:
-            card = cards.get(host.seats[usage.rank].gpu)
+            card = cards.get(host.rank_processes[usage.rank].gpu)
             ranks[usage.rank] = _rank_memory(usage, host, card, contexts[usage.rank])
             placements[usage.rank] = _placement(usage, host, card)
         gpus += host_gpus
@@ -63,11 +70,12 @@ def account_memory(evidence: Evidence) -> MemoryAccount:
 
 
 def _placement(usage: Usage, host: JoinedHost, card: Gpu | None) -> Placement:
-    gpu = host.seats[usage.rank].gpu
+    gpu = host.rank_processes[usage.rank].gpu
     if gpu is None and usage.visible_gpus > 1:
         gpu = usage.ordinal
     name = (usage.device.name if usage.device else None) or (card.name if card else None)
-    return Placement(usage.host or host.name, usage.pid, gpu, name)
+    others = other_processes(usage.rank, card, bool(host.holdings_of(usage.rank))) if card else []
+    return Placement(usage.host or host.name, usage.pid, gpu, name, others)
 
 
 def _rank_memory(
@@ -142,7 +150,7 @@ def _summary(
     notes = list(dict.fromkeys(note for host in hosts for note in (attribution_note(host), *host.cards.notes) if note))
     if len(notes) > _MOST_NOTES:
         notes[_MOST_NOTES:] = [f"{len(notes) - _MOST_NOTES:,} more notes on other hosts are left out."]
-    sentences = describe_memory(ranks, placements, unattributed, captured=any(host.cards.sighting for host in hosts))
+    sentences = describe_memory(ranks, placements, unattributed, captured=any(host.cards.listing for host in hosts))
     equal = buckets_equal(ranks)
     return Memory(
         summary=sentences.summary,
@@ -155,19 +163,35 @@ def _summary(
 
 
 def _with_view_saving(summary: Memory, evidence: Evidence, usage: Usage) -> Memory:
-    trace, reduction = evidence.run.traces[usage.rank], evidence.reductions[usage.rank]
+    trace, reduction = evidence.reference.trace, evidence.reference.reduction
     duplicate_bytes = usage.tensors.duplicate_bytes
     if duplicate_bytes is None:
-        reason = usage.tensors.gradients.note if reduction.is_ddp else usage.tensors.buckets.note
+        reason = usage.tensors.gradients.note if reduction.has_reducer else usage.tensors.buckets.note
         return replace(summary, unknown=summary.unknown | {"view_saving_bytes": reason})
     # After the default `zero_grad`, passes under `no_sync` accumulate into gradients of their own, views or not.
     saving_bytes = 0 if reduction.accumulates else duplicate_bytes
-    peak_bytes = peak_saving_bytes(trace, reduction) if saving_bytes else 0
+    peak_bytes = _peak_saving_bytes(trace, reduction, saving_bytes) if saving_bytes else 0
     reason = "It takes `profile_memory=True`, `record_shapes=True` and one backward pass in each step."
     return replace(
         summary,
         duplicate_gradient_bytes=duplicate_bytes,
         view_saving_bytes=saving_bytes,
-        view_peak_saving_bytes=None if peak_bytes is None else min(peak_bytes, saving_bytes),
+        view_peak_saving_bytes=peak_bytes,
         unknown=summary.unknown | ({"view_peak_saving_bytes": reason} if peak_bytes is None else {}),
     )
+
+
+def _peak_saving_bytes(trace: Trace, reduction: Reduction, saving_bytes: int) -> int | None:
+    """With views a gradient lives only until its hook has copied it, so a peak before the gradients stays."""
+    blocks, passes = allocator_blocks(trace.allocations, allocator_device(trace)), reduction.passes
+    one_per_step = 0 < len({backward.step for backward in passes}) == len(passes)
+    if not (blocks and one_per_step and all(any(bucket.slots for bucket in one.buckets) for one in passes)):
+        return None
+    blocks, copied = with_gradients(blocks, trace, reduction)
+    is_gradient = blocks.category == Category.GRADIENT
+    if not is_gradient.any() or reduction.setups_repeat:
+        # With `set_to_none=False` the gradients are there at every moment. Without a steady step, assume so.
+        return saving_bytes
+    # Before the first pass, the window may still show the gradients of a step that it does not show.
+    first = max(int(copied[is_gradient].min()) - 1, 0)
+    return min(blocks.peak_bytes(first) - blocks.with_freed(is_gradient, copied).peak_bytes(first), saving_bytes)

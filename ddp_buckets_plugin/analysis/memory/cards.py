@@ -1,45 +1,180 @@
-"""Merge everything that was seen of one host into one list of GPUs."""
+"""Merge all that was seen of one host into one list of GPUs, and find each rank's GPU and process in it."""
 
+import re
+from collections import Counter
 from itertools import count
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.analysis.memory.hosts import Host, Sighting
+from ddp_buckets_plugin.analysis.memory.hosts import GpuListing, HostEvidence
+from ddp_buckets_plugin.analysis.memory.usage import Usage, recorded_gpu
 from ddp_buckets_plugin.model.capture import CapturedGpu
+from ddp_buckets_plugin.model.units import MIB
 
+#: ``nvidia-smi`` rounds every size to whole MiB.
+ROUNDING_BYTES = MIB
 #: The bytes of one process on each GPU that lists it; None where the driver gave no size.
 Holdings = dict[int, int | None]
+
+
+class RankProcess(Struct, frozen=True):
+    #: The host's number for the rank's GPU, if that is known.
+    gpu: int | None
+    #: Its id in the list of processes, which in a container is not its own.
+    pid: int | None = None
 
 
 class Cards(Struct, frozen=True, kw_only=True):
     #: By the number that ``nvidia-smi`` prints.
     gpus: dict[int, CapturedGpu] = {}
     #: The one moment from which the processes are taken.
-    sighting: Sighting | None = None
+    listing: GpuListing | None = None
     #: By pid, for compute processes.
     holdings: dict[int, Holdings] = {}
     notes: tuple[str, ...] = ()
 
 
-def merge_cards(host: Host) -> Cards:
-    if not host.sightings:
+class JoinedHost(Struct, frozen=True, kw_only=True):
+    name: str | None
+    ranks: tuple[Usage, ...]
+    cards: Cards
+    #: By rank.
+    rank_processes: dict[int, RankProcess]
+    #: The host's number for each ordinal, where all ranks count alike.
+    numbering: dict[int, int]
+    #: Whether the capture cannot be of this job as it trained.
+    foreign: bool
+
+    def gpu_of(self, usage: Usage, ordinal: int) -> int | None:
+        recorded = _recorded_number(usage, ordinal, self.cards)
+        return self.numbering.get(ordinal) if recorded is None else recorded
+
+    def holdings_of(self, rank: int) -> Holdings:
+        pid = self.rank_processes[rank].pid
+        return {} if pid is None else self.cards.holdings[pid]
+
+
+def join_host(host: HostEvidence) -> JoinedHost:
+    cards = merge_cards(host)
+    pid_counts = Counter(usage.pid for usage in host.ranks)
+    listed = {
+        usage.rank: cards.holdings[usage.pid]
+        for usage in host.ranks
+        if usage.pid is not None and usage.pid in cards.holdings and pid_counts[usage.pid] == 1
+    }
+    numbering = _numbering(host.ranks, cards, listed)
+    gpus = {usage.rank: _own_gpu(usage, cards, numbering, listed.get(usage.rank)) for usage in host.ranks}
+    foreign = not listed and _is_foreign(host.ranks, cards, gpus)
+    # One rank found by its id shows that the ids are the host's, so then a rank that is not listed is not there.
+    by_size = {} if listed or foreign else _pids_by_size(host.ranks, cards, gpus)
+    rank_processes = {
+        usage.rank: RankProcess(gpus[usage.rank], usage.pid if usage.rank in listed else by_size.get(usage.rank))
+        for usage in host.ranks
+    }
+    return JoinedHost(
+        name=host.name,
+        ranks=tuple(host.ranks),
+        cards=cards,
+        rank_processes=rank_processes,
+        numbering=numbering,
+        foreign=foreign,
+    )
+
+
+def _recorded_number(usage: Usage, ordinal: int | None, cards: Cards) -> int | None:
+    recorded = recorded_gpu(usage.record, ordinal)
+    if recorded is None:
+        return None
+    return next((index for index, gpu in cards.gpus.items() if same_uuid(gpu.uuid, recorded.uuid)), recorded.index)
+
+
+def _own_gpu(usage: Usage, cards: Cards, numbering: dict[int, int], holdings: Holdings | None) -> int | None:
+    if (recorded := _recorded_number(usage, usage.ordinal, cards)) is not None:
+        return recorded
+    if usage.ordinal is not None and usage.ordinal in numbering:
+        return numbering[usage.ordinal]
+    return largest(holdings) if holdings else None
+
+
+def _numbering(ranks: list[Usage], cards: Cards, listed: dict[int, Holdings]) -> dict[int, int]:
+    """``CUDA_VISIBLE_DEVICES`` and mixed cards make ordinals differ from the host's numbers, so check them first."""
+    visible = max((usage.visible_gpus for usage in ranks), default=0)
+    ordinals = {ordinal for usage in ranks for ordinal in (usage.ordinal, *usage.other_gpus) if ordinal is not None}
+    unchanged = {ordinal: ordinal for ordinal in ordinals}
+    if not cards.gpus:
+        return {} if visible == 1 and len(ranks) > 1 else unchanged
+    seen = [
+        (usage.ordinal, listed[usage.rank]) for usage in ranks if usage.ordinal is not None and usage.rank in listed
+    ]
+    if not seen:
+        alike = len({gpu.name for gpu in cards.gpus.values()}) == 1
+        return unchanged if alike and visible == len(cards.gpus) else {}
+    # A capture made with -i leaves GPUs out; a rank on one of those neither confirms nor refutes anything.
+    checks = [_may_be_main(holdings, ordinal) for ordinal, holdings in seen if ordinal in cards.gpus]
+    if checks and all(checks) and (len(checks) == len(seen) or len(cards.gpus) < visible):
+        return unchanged
+    learned = {(ordinal, largest(holdings)) for ordinal, holdings in seen}
+    return dict(learned) if len(dict(learned)) == len(learned) else {}
+
+
+def _may_be_main(holdings: Holdings, gpu: int) -> bool:
+    return gpu in holdings and 2 * (holdings[gpu] or 0) >= (holdings[largest(holdings)] or 0)
+
+
+def _is_foreign(ranks: list[Usage], cards: Cards, gpus: dict[int, int | None]) -> bool:
+    if cards.listing is None or cards.listing.file is None:
+        return False
+    traced = {_model(usage.device.name) for usage in ranks if usage.device and usage.device.name}
+    captured = {_model(gpu.name) for gpu in cards.gpus.values() if gpu.name}
+    if traced and captured and not any(one in other or other in one for one in traced for other in captured):
+        return True
+    for usage in ranks:
+        index = gpus[usage.rank]
+        card = None if index is None else cards.gpus.get(index)
+        if card and card.used_bytes is not None and card.used_bytes + ROUNDING_BYTES < usage.least_bytes:
+            return True
+    return False
+
+
+def _model(name: str) -> str:
+    """The table cuts long names, and drivers differ in whether they start with the maker's."""
+    return re.sub(r"nvidia|[^a-z0-9]", "", name.lower())
+
+
+def _pids_by_size(ranks: list[Usage], cards: Cards, gpus: dict[int, int | None]) -> dict[int, int]:
+    """A rank is the only process on its GPU that is large enough to hold what the rank's allocator reserved."""
+    sharers = Counter(gpus.values())
+    found = {}
+    for usage in ranks:
+        gpu, reserved_bytes = gpus[usage.rank], usage.allocator and usage.allocator.least_reserved_bytes
+        if gpu is None or sharers[gpu] > 1 or not reserved_bytes:
+            continue
+        large = [pid for pid, held in cards.holdings.items() if (held.get(gpu) or 0) + ROUNDING_BYTES > reserved_bytes]
+        candidates = [pid for pid in large if largest(cards.holdings[pid]) == gpu]
+        if len(candidates) == 1:
+            found[usage.rank] = candidates[0]
+    return found
+
+
+def merge_cards(host: HostEvidence) -> Cards:
+    if not host.listings:
         return Cards()
     rank_pids = {usage.pid for usage in host.ranks}
-    ranked = sorted(host.sightings, key=lambda sighting: _worth(sighting, rank_pids), reverse=True)
+    ranked = sorted(host.listings, key=lambda listing: _worth(listing, rank_pids), reverse=True)
     best = ranked[0]
     gpus = list(best.gpus)
-    for other in {sighting.file: sighting for sighting in reversed(ranked[1:])}.values():
+    for other in {listing.file: listing for listing in reversed(ranked[1:])}.values():
         _add_details(gpus, other, best)
     numbered, sure = _number(gpus, host)
     notes = []
-    if (samples := sum(sighting.file == best.file for sighting in ranked)) > 1 and best.file:
+    if (samples := sum(listing.file == best.file for listing in ranked)) > 1 and best.file:
         notes.append(f"{best.file} has {samples:,} samples; the one in which the ranks hold the most is shown.")
     if best.order_assumed and not best.pids & rank_pids:
         notes.append(f"{best.file} has no header or units; of each row's two numbers, the first was taken as the pid.")
     if not sure:
         notes.append(f"{best.origin} does not number its GPUs, so their numbers may differ from `nvidia-smi`'s table.")
-    return Cards(gpus=numbered, sighting=best, holdings=_holdings(numbered), notes=tuple(notes))
+    return Cards(gpus=numbered, listing=best, holdings=_holdings(numbered), notes=tuple(notes))
 
 
 def largest(holdings: Holdings) -> int:
@@ -52,19 +187,19 @@ def same_uuid(one: str | None, other: str | None) -> bool:
     return bool(one and other and one.lower().removeprefix("gpu-") == other.lower().removeprefix("gpu-"))
 
 
-def _worth(sighting: Sighting, rank_pids: set[int | None]) -> tuple[int, ...]:
+def _worth(listing: GpuListing, rank_pids: set[int | None]) -> tuple[int, ...]:
     """Prefer the moment at which the job was fully under way, which also finds a context that came late."""
-    rows = [process for gpu in sighting.gpus for process in gpu.processes or ()]
+    rows = [process for gpu in listing.gpus for process in gpu.processes or ()]
     own_sizes = [row.size_bytes for row in rows if row.pid in rank_pids and row.size_bytes]
     return (
-        len(sighting.pids & rank_pids),
+        len(listing.pids & rank_pids),
         len(own_sizes),
         any(row.size_bytes for row in rows),
-        sighting.file is None and not own_sizes,
+        listing.file is None and not own_sizes,
         sum(own_sizes),
-        any(gpu.used_bytes is not None for gpu in sighting.gpus),
+        any(gpu.used_bytes is not None for gpu in listing.gpus),
         sum(row.size_bytes or 0 for row in rows),
-        sum(gpu.used_bytes or 0 for gpu in sighting.gpus),
+        sum(gpu.used_bytes or 0 for gpu in listing.gpus),
     )
 
 
@@ -76,8 +211,8 @@ def _is_same(one: CapturedGpu, other: CapturedGpu) -> bool:
     return one.index is not None and one.index == other.index
 
 
-def _add_details(gpus: list[CapturedGpu], other: Sighting, best: Sighting) -> None:
-    """Take names, numbers and capacities from another sighting, which a CSV of processes lacks."""
+def _add_details(gpus: list[CapturedGpu], other: GpuListing, best: GpuListing) -> None:
+    """Take names, numbers and capacities from another listing, which a CSV of processes lacks."""
     comparable = all(gpu.index is not None for gpu in gpus) or any(_is_same(a, b) for a in gpus for b in other.gpus)
     omits_idle_gpus = all(gpu.index is None and gpu.used_bytes is None for gpu in best.gpus)
     for extra in other.gpus if comparable else ():
@@ -105,7 +240,7 @@ def _completed(gpu: CapturedGpu, extra: CapturedGpu) -> CapturedGpu:
     )
 
 
-def _number(gpus: list[CapturedGpu], host: Host) -> tuple[dict[int, CapturedGpu], bool]:
+def _number(gpus: list[CapturedGpu], host: HostEvidence) -> tuple[dict[int, CapturedGpu], bool]:
     """Give every GPU a number, and tell whether those are sure to be the tool's own. It counts in bus order."""
     in_bus_order = all(gpu.bus_id for gpu in gpus)
     if in_bus_order:
@@ -120,7 +255,7 @@ def _number(gpus: list[CapturedGpu], host: Host) -> tuple[dict[int, CapturedGpu]
     return {index: replace(numbered[index], index=index) for index in sorted(numbered)}, sure
 
 
-def _ordinals_of_owners(gpus: list[CapturedGpu], host: Host) -> dict[int, int]:
+def _ordinals_of_owners(gpus: list[CapturedGpu], host: HostEvidence) -> dict[int, int]:
     holdings = _holdings(dict(enumerate(gpus)))
     ordinals = {
         largest(holdings[usage.pid]): usage.ordinal

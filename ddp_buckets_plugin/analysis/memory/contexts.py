@@ -1,14 +1,13 @@
-"""Find the memory that processes hold on GPUs other than their own, and what the signs say about its cause."""
+"""List the processes on each GPU, find the memory that they hold on GPUs other than their own, and name its cause."""
 
 import re
 from collections import Counter
 
-from ddp_buckets_plugin.analysis.memory.cards import Holdings, largest
-from ddp_buckets_plugin.analysis.memory.joining import JoinedHost
-from ddp_buckets_plugin.analysis.memory.usage import Usage, Visit, recorded_gpu
+from ddp_buckets_plugin.analysis.memory.cards import Holdings, JoinedHost, largest
+from ddp_buckets_plugin.analysis.memory.usage import OtherGpuUse, Usage, recorded_gpu
 from ddp_buckets_plugin.model.record import RecordedContext
-from ddp_buckets_plugin.model.units import GIB, MIB
-from ddp_buckets_plugin.schema.memory import ContextCause, ExtraContext, UnattributedContext
+from ddp_buckets_plugin.model.units import GIB, MIB, name_ranks
+from ddp_buckets_plugin.schema.memory import ContextCause, ExtraContext, Gpu, GpuProcess, UnattributedContext
 
 #: Contexts take 100 MiB or more. Rows of 0 or a few MiB are NCCL's mappings of peer GPUs, and occur in correct jobs.
 _SMALLEST_CONTEXT_BYTES = 32 * MIB
@@ -28,15 +27,15 @@ _CAUSES_BY_CALL: tuple[tuple[str, ContextCause], ...] = (
 
 def extra_contexts(host: JoinedHost, usage: Usage, homes: set[int | None]) -> tuple[ExtraContext, ...] | None:
     """Return a rank's contexts on other GPUs, or None if nothing tells. ``homes`` are the GPUs of the host's ranks."""
-    own = host.seats[usage.rank].gpu
+    own = host.rank_processes[usage.rank].gpu
     holdings = host.holdings_of(usage.rank)
     sizes = {gpu: size for gpu, size in holdings.items() if gpu != own and _is_context(size)}
     found: list[tuple[int | None, int | None]] = []
-    for ordinal in usage.visits:
+    for ordinal in usage.other_gpus:
         gpu = host.gpu_of(usage, ordinal)
-        if gpu is None and len(sizes) == len(usage.visits) == 1:
+        if gpu is None and len(sizes) == len(usage.other_gpus) == 1:
             gpu = next(iter(sizes))
-        # With the numbering unknown, a visit is most likely one of the contexts that the list already shows.
+        # With the numbering unknown, such a use is most likely one of the contexts that the list already shows.
         if gpu is not None or not sizes:
             found.append((gpu, ordinal))
     found += [(gpu, None) for gpu in sizes.keys() - {gpu for gpu, _ in found}]
@@ -67,17 +66,17 @@ def _all_gpus_checked(host: JoinedHost, usage: Usage, homes: set[int | None]) ->
 def _context(
     usage: Usage, gpu: int | None, ordinal: int | None, size_bytes: int | None, is_home: bool, on_every_gpu: bool
 ) -> ExtraContext:
-    visit = None if ordinal is None else usage.visits[ordinal]
+    use = None if ordinal is None else usage.other_gpus[ordinal]
     recorded = recorded_gpu(usage.record, ordinal)
     appearance = recorded.context if recorded else None
-    working = usage.data_parallel or bool(visit and visit.working and not is_home)
+    working = usage.data_parallel or bool(use and use.working and not is_home)
     return ExtraContext(
         gpu=gpu,
         bytes=size_bytes,
         since=_since(appearance) if appearance else None,
         working=working,
-        allocated_bytes=visit.allocated_bytes if visit else None,
-        cause=None if working else _cause(usage, ordinal, visit, appearance, on_every_gpu),
+        allocated_bytes=use.allocated_bytes if use else None,
+        cause=None if working else _cause(usage, ordinal, use, appearance, on_every_gpu),
     )
 
 
@@ -95,15 +94,15 @@ def _since(appearance: RecordedContext) -> str:
 
 
 def _cause(
-    usage: Usage, ordinal: int | None, visit: Visit | None, appearance: RecordedContext | None, on_every_gpu: bool
+    usage: Usage, ordinal: int | None, use: OtherGpuUse | None, appearance: RecordedContext | None, on_every_gpu: bool
 ) -> ContextCause | None:
     """Go from the most telling sign to the least."""
     for pattern, cause in _CAUSES_BY_CALL:
         if appearance and re.search(pattern, appearance.call or ""):
             return cause
     stage = appearance.stage if appearance else None
-    held_tensors = bool(visit and (visit.allocated_bytes or 0) >= _SMALLEST_CHECKPOINT_BYTES)
-    active = bool(visit and visit.active)
+    held_tensors = bool(use and (use.allocated_bytes or 0) >= _SMALLEST_CHECKPOINT_BYTES)
+    active = bool(use and use.active)
     signs: tuple[tuple[bool, ContextCause], ...] = (
         (stage == "start", "before_script"),
         (on_every_gpu, "every_gpu"),
@@ -124,17 +123,17 @@ def unattributed_contexts(host: JoinedHost, ranks_missing: bool, ranks_unplaced:
         return []
     holdings = host.cards.holdings
     names = {process.pid: process.name for gpu in host.cards.gpus.values() for process in gpu.processes or ()}
-    rank_pids = {seat.pid for seat in host.seats.values() if seat.pid is not None}
+    rank_pids = {process.pid for process in host.rank_processes.values() if process.pid is not None}
     rank_names = {names[pid] for pid in rank_pids}
-    seated = {seat.gpu for seat in host.seats.values() if seat.pid is not None}
-    vacant = {seat.gpu for seat in host.seats.values() if seat.pid is None}
+    occupied = {process.gpu for process in host.rank_processes.values() if process.pid is not None}
+    vacant = {process.gpu for process in host.rank_processes.values() if process.pid is None}
     mains = Counter(largest(held) for held in holdings.values())
     found = []
     for pid, held in holdings.items():
         main = largest(held)
         is_traced_rank = bool({main, None} & vacant) if host.ranks else ranks_unplaced
         is_missing_rank = ranks_missing and (not rank_names or names[pid] in rank_names)
-        if pid in rank_pids or main in seated or not (is_traced_rank or is_missing_rank):
+        if pid in rank_pids or main in occupied or not (is_traced_rank or is_missing_rank):
             continue
         found += [
             UnattributedContext(
@@ -144,7 +143,7 @@ def unattributed_contexts(host: JoinedHost, ranks_missing: bool, ranks_unplaced:
                 gpu=gpu,
                 bytes=size_bytes,
                 main_gpu=main,
-                likely_ours=not host.foreign and mains[main] == 1 and bool({gpu, main, None} & (seated | vacant)),
+                likely_ours=not host.foreign and mains[main] == 1 and bool({gpu, main, None} & (occupied | vacant)),
             )
             for gpu, size_bytes in _beside_other_owners(held, set(mains)).items()
         ]
@@ -157,3 +156,92 @@ def _beside_other_owners(held: Holdings, mains: set[int]) -> dict[int, int]:
     most_bytes = max(_LARGEST_CONTEXT_BYTES, (held[main] or 0) // 2)
     sizes = {gpu: size or 0 for gpu, size in held.items() if gpu in mains and gpu != main}
     return {gpu: size for gpu, size in sizes.items() if _SMALLEST_CONTEXT_BYTES <= size <= most_bytes}
+
+
+def list_gpus(
+    host: JoinedHost, contexts: dict[int, tuple[ExtraContext, ...] | None], unattributed: list[UnattributedContext]
+) -> list[Gpu]:
+    if not host.cards.gpus:
+        return _traced_gpus(host)
+    ranks = {process.pid: rank for rank, process in host.rank_processes.items() if process.pid is not None}
+    extra = {(context.pid, context.gpu) for context in unattributed} | {
+        (pid, context.gpu) for pid, rank in ranks.items() for context in contexts[rank] or () if not context.working
+    }
+    gpus = []
+    for index, card in host.cards.gpus.items():
+        processes = tuple(
+            GpuProcess(
+                pid=process.pid,
+                rank=None if process.graphics_only else ranks.get(process.pid),
+                bytes=process.size_bytes,
+                name=process.name,
+                extra=(process.pid, index) in extra and not process.graphics_only,
+                graphics_only=process.graphics_only,
+            )
+            for process in card.processes or ()
+        )
+        device = next((usage.device for usage in host.ranks if host.rank_processes[usage.rank].gpu == index), None)
+        traced_name = device.name if device and not host.foreign else None
+        gpus.append(
+            Gpu(
+                host=host.name,
+                index=index,
+                name=card.name or traced_name,
+                total_bytes=card.total_bytes or (device.total_bytes if device and traced_name else None),
+                used_bytes=card.used_bytes,
+                processes=None if card.processes is None else processes,
+            )
+        )
+    return gpus
+
+
+def _traced_gpus(host: JoinedHost) -> list[Gpu]:
+    """List the GPUs that the ranks run on. Equal numbers are the same GPU only on a host that is known."""
+    owners: dict[tuple[int | None, int | None], Usage] = {}
+    for usage in host.ranks:
+        gpu = host.rank_processes[usage.rank].gpu
+        if usage.on_gpu:
+            owners.setdefault((gpu, usage.rank if gpu is None or host.name is None else None), usage)
+    return [
+        Gpu(
+            host=host.name,
+            index=index,
+            name=usage.device.name if usage.device else None,
+            total_bytes=usage.device.total_bytes if usage.device else None,
+        )
+        for (index, _), usage in owners.items()
+    ]
+
+
+def attribution_note(host: JoinedHost) -> str | None:
+    """Say why processes were not tied to ranks by their ids, if they were not."""
+    listing = host.cards.listing
+    if listing is None:
+        return None
+    origin = listing.origin[0].upper() + listing.origin[1:] if listing.file is None else listing.origin
+    by_size = [usage.rank for usage in host.ranks if host.rank_processes[usage.rank].pid not in (None, usage.pid)]
+    absent = [rank for rank, process in host.rank_processes.items() if process.pid is None]
+    if not host.ranks:
+        return f"{origin} fits the host of no trace, so its processes are not attributed to ranks."
+    if host.foreign:
+        return (
+            f"{origin} does not fit this run's GPUs or their memory, and lists none of its processes: it is from "
+            "another job or another time. Its figures are not attributed to ranks."
+        )
+    if absent and not listing.pids:
+        return (
+            f"{origin} lists no compute processes, so nothing is attributed to ranks. Either the job was not running, "
+            "or a container hid them: run `nvidia-smi` on the host, or start the container with `--pid=host`."
+        )
+    if absent:
+        return (
+            f"{origin} has no process that can be tied to {name_ranks(absent)}, so that memory is not attributed. "
+            "It may be from another time, or list the host's process ids while the job saw a container's: start the "
+            "container with `--pid=host`."
+        )
+    if by_size:
+        return (
+            f"{origin} has other process ids than the traces, as happens in containers. Each rank was taken to be the "
+            "only process on its GPU that is large enough to hold what its allocator reserved."
+        )
+    return None

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ddp_buckets_plugin.analysis.evidence import Evidence
+from ddp_buckets_plugin.analysis.memory.blocks import allocator_blocks
 from ddp_buckets_plugin.analysis.memory.usage import CPU_TOTALS, allocator_device
 from ddp_buckets_plugin.model.columns import Sizes, Times
 from ddp_buckets_plugin.model.reduction import Reduction
@@ -18,23 +19,17 @@ _MOST_BUCKET_MARKS = 1000
 
 def memory_curve(evidence: Evidence, rank: int) -> MemoryCurve:
     """Times count from the start of the window."""
-    trace = evidence.run.traces[rank]
-    events, device = trace.allocations, allocator_device(trace)
-    rows = np.flatnonzero(events.device == device)
-    if not len(rows):
+    detail = evidence.run.detail(rank)
+    trace, device = detail.trace, allocator_device(detail.trace)
+    if (blocks := allocator_blocks(trace.allocations, device)) is None:
         reason = "The trace has no allocator events for this rank's device. Profile with `profile_memory=True`."
         return MemoryCurve(rank=rank, unknown=reason)
     notes = [CPU_TOTALS] if device == CPU else []
-    if (events.allocated_bytes[rows] >= 0).any():
-        rows = rows[events.allocated_bytes[rows] >= 0]
-        allocated = events.allocated_bytes[rows]
-    else:
-        change = np.cumsum(events.size_bytes[rows])
-        allocated = change - min(int(change.min()), 0)
+    if not blocks.has_totals:
         notes.append("This trace has no totals, so the curve shows the bytes above the window's lowest point.")
     if not trace.complete:
         notes.append("The trace is cut short, so the curve may end early.")
-    time_us, reserved = events.time_us[rows], events.reserved_bytes[rows]
+    time_us, allocated, reserved = blocks.time_us, blocks.allocated_bytes, blocks.reserved_bytes
     origin_us = min([float(time_us[0]), *(step.start_us for step in trace.steps[:1])])
     kept = _extremes(time_us, allocated, reserved)
     return MemoryCurve(
@@ -42,7 +37,7 @@ def memory_curve(evidence: Evidence, rank: int) -> MemoryCurve:
         time_us=tuple((time_us[kept] - origin_us).round(3).tolist()),
         allocated_bytes=tuple(allocated[kept].tolist()),
         reserved_bytes=tuple(reserved[kept].tolist()) if reserved.min() >= 0 and reserved.any() else None,
-        marks=_marks(trace, evidence.reductions[rank], origin_us),
+        marks=_marks(trace, detail.reduction, origin_us),
         notes=tuple(notes),
     )
 

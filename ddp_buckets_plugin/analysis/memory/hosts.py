@@ -10,12 +10,12 @@ from msgspec.structs import replace
 
 from ddp_buckets_plugin.analysis.memory.usage import Usage
 from ddp_buckets_plugin.model.capture import Capture, CapturedGpu, CapturedProcess, Sample
-from ddp_buckets_plugin.model.problem import Problem
+from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.record import RecordedGpu
 from ddp_buckets_plugin.model.units import MIB
 
 
-class Sighting(Struct, frozen=True):
+class GpuListing(Struct, frozen=True):
     """A host's GPUs at one moment."""
 
     gpus: Sample
@@ -35,23 +35,22 @@ class Sighting(Struct, frozen=True):
         return {process.pid for gpu in self.gpus for process in gpu.processes or () if not process.graphics_only}
 
 
-class Host(Struct):
+class HostEvidence(Struct):
     name: str | None
     ranks: list[Usage] = []
-    sightings: list[Sighting] = []
+    listings: list[GpuListing] = []
 
 
 def group_by_host(
     usages: Sequence[Usage], captures: Sequence[Capture], ranks_missing: bool
-) -> tuple[list[Host], list[Problem]]:
+) -> tuple[list[HostEvidence], list[Problem]]:
     directory = _Directory(usages, captures, ranks_missing)
     rank_pids = {usage.pid for usage in usages}
     for capture in captures:
         for sample in capture.samples:
-            directory.place(_right_way_round(Sighting(sample, capture.file), rank_pids), capture.host)
+            directory.place(_right_way_round(GpuListing(sample, capture.file), rank_pids), capture.host)
     problems = [
-        Problem(
-            "ambiguous-capture",
+        ProblemKind.AMBIGUOUS_CAPTURE.at(
             file,
             "Its process ids fit ranks on several hosts, so none is attributed. Name it `nvidia-smi.<host>.txt`.",
         )
@@ -60,17 +59,17 @@ def group_by_host(
     return directory.hosts(), problems
 
 
-def _right_way_round(sighting: Sighting, rank_pids: set[int | None]) -> Sighting:
+def _right_way_round(listing: GpuListing, rank_pids: set[int | None]) -> GpuListing:
     """Where a bare CSV leaves open which number is the pid, let the ranks' own pids decide."""
-    if not sighting.order_assumed or sighting.pids & rank_pids:
-        return sighting
+    if not listing.order_assumed or listing.pids & rank_pids:
+        return listing
 
     def swap(process: CapturedProcess) -> CapturedProcess:
         return replace(process, pid=(process.size_bytes or 0) // MIB, size_bytes=process.pid * MIB)
 
-    gpus = tuple(replace(gpu, processes=tuple(map(swap, gpu.processes or ()))) for gpu in sighting.gpus)
-    swapped = Sighting(gpus, sighting.file)
-    return swapped if swapped.pids & rank_pids else sighting
+    gpus = tuple(replace(gpu, processes=tuple(map(swap, gpu.processes or ()))) for gpu in listing.gpus)
+    swapped = GpuListing(gpus, listing.file)
+    return swapped if swapped.pids & rank_pids else listing
 
 
 def _short_name(host: str) -> str:
@@ -96,9 +95,9 @@ def _captured(gpu: RecordedGpu) -> CapturedGpu:
     )
 
 
-def _record_sightings(usage: Usage) -> Iterator[Sighting]:
+def _record_listings(usage: Usage) -> Iterator[GpuListing]:
     if usage.record and (gpus := tuple(_captured(gpu) for gpu in usage.record.gpus if gpu.index is not None)):
-        yield Sighting(gpus, None)
+        yield GpuListing(gpus, None)
 
 
 class _Directory:
@@ -110,54 +109,54 @@ class _Directory:
     def __init__(self, usages: Sequence[Usage], captures: Sequence[Capture], ranks_missing: bool) -> None:
         self.ambiguous_files: set[str] = set()
         self._ranks_missing = ranks_missing
-        self._named: dict[str, Host] = {}
-        self._unnamed: list[Host] = []
+        self._named: dict[str, HostEvidence] = {}
+        self._unnamed: list[HostEvidence] = []
         #: Older traces do not name their host. Such ranks wait here until a sample lists them.
         self._hostless = {usage.rank: usage for usage in usages if usage.host is None}
-        self._homes: dict[int, Host] = {}
-        self._unplaced: list[tuple[Sighting, str | None]] = []
+        self._homes: dict[int, HostEvidence] = {}
+        self._unplaced: list[tuple[GpuListing, str | None]] = []
         self._by_pid: dict[int | None, list[Usage]] = defaultdict(list)
         for usage in usages:
             self._by_pid[usage.pid].append(usage)
             if usage.host is not None:
-                self._settle(usage, self._named.setdefault(_short_name(usage.host), Host(usage.host)))
+                self._settle(usage, self._named.setdefault(_short_name(usage.host), HostEvidence(usage.host)))
         self._have_own_file = {_short_name(capture.host) for capture in captures if capture.host} & self._named.keys()
 
-    def place(self, sighting: Sighting, label: str | None) -> None:
+    def place(self, listing: GpuListing, label: str | None) -> None:
         host = self._named.get(_short_name(label)) if label else None
-        listed = [usage for pid in sighting.pids for usage in self._by_pid.get(pid, ())]
+        listed = [usage for pid in listing.pids for usage in self._by_pid.get(pid, ())]
         hostless = [usage for usage in listed if usage.host is None and len(self._by_pid[usage.pid]) == 1]
-        host = host or self._named_by_pids(sighting, label, listed) or self._home_of(hostless, label)
+        host = host or self._named_by_pids(listing, label, listed) or self._home_of(hostless, label)
         if host is None:
-            self._unplaced.append((sighting, label))
+            self._unplaced.append((listing, label))
             return
-        host.sightings.append(sighting)
+        host.listings.append(listing)
         for usage in hostless:
             if self._hostless.pop(usage.rank, None):
                 self._settle(usage, host)
 
-    def hosts(self) -> list[Host]:
+    def hosts(self) -> list[HostEvidence]:
         hosts = [*self._named.values(), *self._unnamed]
         if self._hostless:
-            hosts.append(Host(None))
+            hosts.append(HostEvidence(None))
             for usage in self._hostless.values():
                 self._settle(usage, hosts[-1])
         labels = {_short_name(label) for _, label in self._unplaced if label}
-        rankless: dict[str | None, Host] = {}
-        for sighting, label in self._unplaced:
+        rankless: dict[str | None, HostEvidence] = {}
+        for listing, label in self._unplaced:
             if len(hosts) == 1 and self._is_only_candidate(hosts[0], label, labels):
                 hosts[0].name = hosts[0].name or label
-                hosts[0].sightings.append(sighting)
+                hosts[0].listings.append(listing)
             else:
-                rankless.setdefault(label or sighting.file, Host(label)).sightings.append(sighting)
+                rankless.setdefault(label or listing.file, HostEvidence(label)).listings.append(listing)
         return [*hosts, *rankless.values()]
 
-    def _settle(self, usage: Usage, host: Host) -> None:
+    def _settle(self, usage: Usage, host: HostEvidence) -> None:
         self._homes[usage.rank] = host
         host.ranks.append(usage)
-        host.sightings.extend(_record_sightings(usage))
+        host.listings.extend(_record_listings(usage))
 
-    def _may_be_of(self, host: Host, label: str | None) -> bool:
+    def _may_be_of(self, host: HostEvidence, label: str | None) -> bool:
         """A label that no trace has as its host may be a mere label, such as a date, or another host's name."""
         if label is None or host.name is None:
             return True
@@ -166,25 +165,25 @@ class _Directory:
             return True
         return name not in self._have_own_file and not _are_named_alike(name, other)
 
-    def _is_only_candidate(self, host: Host, label: str | None, labels: set[str]) -> bool:
+    def _is_only_candidate(self, host: HostEvidence, label: str | None, labels: set[str]) -> bool:
         """With no process id to go by, a labelled file could also be that of a host whose traces are missing."""
         if label is None:
             return True
         return len(labels) == 1 and self._may_be_of(host, label) and (host.name is None or not self._ranks_missing)
 
-    def _named_by_pids(self, sighting: Sighting, label: str | None, listed: list[Usage]) -> Host | None:
+    def _named_by_pids(self, listing: GpuListing, label: str | None, listed: list[Usage]) -> HostEvidence | None:
         votes = Counter(_short_name(usage.host) for usage in listed if usage.host is not None)
         ranking = [(name, count) for name, count in votes.most_common() if self._may_be_of(self._named[name], label)]
         if len(ranking) > 1 and ranking[0][1] == ranking[1][1]:
-            self.ambiguous_files.add(sighting.origin)
+            self.ambiguous_files.add(listing.origin)
             return None
         return self._named[ranking[0][0]] if ranking else None
 
-    def _home_of(self, hostless: list[Usage], label: str | None) -> Host | None:
+    def _home_of(self, hostless: list[Usage], label: str | None) -> HostEvidence | None:
         if not hostless:
             return None
         for usage in hostless:
             if usage.rank in self._homes:
                 return self._homes[usage.rank]
-        self._unnamed.append(Host(label))
+        self._unnamed.append(HostEvidence(label))
         return self._unnamed[-1]

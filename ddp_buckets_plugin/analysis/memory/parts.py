@@ -5,14 +5,14 @@ card. Each part is the step from one such level to the next. A level that does n
 that it would have explained is shown as unexplained.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from msgspec import Struct
 
-from ddp_buckets_plugin.analysis.memory.joining import ROUNDING_BYTES, JoinedHost
-from ddp_buckets_plugin.analysis.memory.tensors import Figure
+from ddp_buckets_plugin.analysis.memory.cards import ROUNDING_BYTES, JoinedHost
 from ddp_buckets_plugin.analysis.memory.usage import Usage
+from ddp_buckets_plugin.analysis.strategies.holdings import Figure
 from ddp_buckets_plugin.model.units import counted, format_bytes
 from ddp_buckets_plugin.schema.memory import Gpu, GpuProcess, MemoryCategory, MemoryPart
 from ddp_buckets_plugin.schema.statistics import Source
@@ -33,9 +33,9 @@ class Stack(Struct, frozen=True):
 def stack_parts(usage: Usage, host: JoinedHost, gpu: Gpu | None) -> Stack:
     """``gpu`` is the rank's own, where a capture or NVML saw it."""
     own_bytes = None if gpu is None or gpu.index is None else host.holdings_of(usage.rank).get(gpu.index)
-    if gpu and host.cards.sighting and not host.foreign and (own_bytes or (gpu.used_bytes and not usage.on_mig)):
-        source: Source = "measured" if host.cards.sighting.file else "recorded"
-        return _card_stack(usage, gpu, own_bytes, source, host.cards.sighting.origin)
+    if gpu and host.cards.listing and not host.foreign and (own_bytes or (gpu.used_bytes and not usage.on_mig)):
+        source: Source = "measured" if host.cards.listing.file else "recorded"
+        return _card_stack(usage, gpu, own_bytes, source, host.cards.listing.origin)
     parts, notes = _allocator_parts(usage, limit_bytes=None)
     if usage.on_gpu and usage.allocator:
         return Stack(_with_unexplained_last(parts), "allocator", notes)
@@ -135,14 +135,22 @@ def _other_parts(rank: int, gpu: Gpu, joined: bool, source: Source) -> list[Memo
         for process in processes
         if process.extra
     ]
-    # While the rank's process is not identified, any compute process without a rank may be it.
-    rest = [p for p in processes if not p.extra and (joined or p.graphics_only or p.rank is not None)]
-    rest.sort(key=lambda process: -(process.bytes or 0))
-    owners = [_owner(process) for process in rest[:_NAMED_PROCESSES]]
-    if len(rest) > _NAMED_PROCESSES:
-        owners.append(counted(len(rest) - _NAMED_PROCESSES, "other"))
+    rest = other_processes(rank, gpu, joined)
     rest_bytes = sum(process.bytes or 0 for process in rest)
-    return [*parts, _part("other_processes", rest_bytes, f"Held by {', '.join(owners)}.", source)]
+    return [*parts, _part("other_processes", rest_bytes, f"Held by {name_processes(rest)}.", source)]
+
+
+def other_processes(rank: int, gpu: Gpu, joined: bool) -> list[GpuProcess]:
+    """While the rank's process is not identified, any compute process without a rank may be it."""
+    others = (p for p in gpu.processes or () if p.bytes and p.rank != rank and not p.extra)
+    return sorted((p for p in others if joined or p.graphics_only or p.rank is not None), key=lambda p: -(p.bytes or 0))
+
+
+def name_processes(processes: Sequence[GpuProcess]) -> str:
+    names = [_owner(process) for process in processes[:_NAMED_PROCESSES]]
+    if len(processes) > _NAMED_PROCESSES:
+        names.append(counted(len(processes) - _NAMED_PROCESSES, "other"))
+    return ", ".join(names)
 
 
 def _owner(process: GpuProcess) -> str:

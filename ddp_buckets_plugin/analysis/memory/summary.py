@@ -1,22 +1,23 @@
 """Say in a sentence whether and why the ranks' memory differs."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from msgspec import Struct
 
-from ddp_buckets_plugin.analysis.memory.tensors import ADD_RECORDER
-from ddp_buckets_plugin.model.naming import name_gpu, name_ranks
-from ddp_buckets_plugin.model.units import MIB, counted, format_bytes
-from ddp_buckets_plugin.schema.memory import MemoryCategory, MemoryPart, RankMemory, UnattributedContext
+from ddp_buckets_plugin.analysis.memory.parts import name_processes
+from ddp_buckets_plugin.analysis.strategies.holdings import ADD_RECORDER
+from ddp_buckets_plugin.model.units import MIB, counted, format_bytes, name_gpu, name_ranks
+from ddp_buckets_plugin.schema.memory import GpuProcess, MemoryCategory, MemoryPart, RankMemory, UnattributedContext
 
 HOW_TO_RECORD_CONTEXTS = (
     f"Save `nvidia-smi > nvidia-smi.txt` in the run's folder while the job runs, or add {ADD_RECORDER}."
 )
 #: Healthy ranks differ by less than either.
-_NOTABLE_GAP_BYTES = 64 * MIB
-_NOTABLE_GAP_SHARE = 0.02
-#: An unexplained gap makes the verdict from this share on. One that has a harmless explanation never does.
-_HEADLINE_GAP_SHARE = 0.1
+_NOTABLE_DIFFERENCE_BYTES = 64 * MIB
+_NOTABLE_DIFFERENCE_SHARE = 0.02
+#: An unexplained difference makes the verdict from this share on. One that has a harmless explanation never does.
+_HEADLINE_DIFFERENCE_SHARE = 0.1
 #: By scope, the widest first.
 _EQUAL_TOTALS = {
     "gpu": "The GPU of {who} has {amount} in use.",
@@ -41,6 +42,8 @@ class Placement(Struct, frozen=True):
     #: By the host's numbering where that is known, else by the process's own. None on the CPU, or if unknown.
     gpu: int | None
     device_name: str | None
+    #: Those that share its GPU, the largest first.
+    other_processes: Sequence[GpuProcess]
 
 
 class Sentences(Struct, frozen=True):
@@ -72,23 +75,25 @@ def buckets_equal(ranks: dict[int, RankMemory]) -> bool | None:
 def _compare_totals(
     ranks: dict[int, RankMemory], placements: dict[int, Placement]
 ) -> tuple[str, str | None, MemoryCategory | None]:
-    """Return the sentence, its short form if the verdict should have it, and what makes up most of the gap."""
+    """Return the sentence, its short form if the verdict should have it, and what makes up most of the difference."""
     scope = next((s for s in _EQUAL_TOTALS if any(m.scope == s for m in ranks.values())), None)
     totals = {rank: memory.total_bytes or 0 for rank, memory in ranks.items() if scope and memory.scope == scope}
     if scope is None:
         return "Memory is not recorded: profile with `record_shapes=True` and `profile_memory=True`.", None, None
     high, low = max(totals, key=totals.__getitem__), min(totals, key=totals.__getitem__)
-    gap_bytes = totals[high] - totals[low]
-    if gap_bytes < max(_NOTABLE_GAP_BYTES, _NOTABLE_GAP_SHARE * totals[high]):
-        amount = ("up to " if gap_bytes else "") + format_bytes(totals[high])
+    difference_bytes = totals[high] - totals[low]
+    if difference_bytes < max(_NOTABLE_DIFFERENCE_BYTES, _NOTABLE_DIFFERENCE_SHARE * totals[high]):
+        amount = ("up to " if difference_bytes else "") + format_bytes(totals[high])
         who = "each rank" if len(totals) == len(ranks) > 1 else ("each of " * (len(totals) > 1) + name_ranks(totals))
         return _EQUAL_TOTALS[scope].format(who=who, amount=amount), None, None
     more, less = _names(high, low, placements, by_gpu=scope == "gpu")
-    cause, reason = _reason(ranks[high], ranks[low], gap_bytes)
+    cause, reason = _reason(ranks[high], ranks[low], difference_bytes, placements[high])
     sentence = f"{more} holds {format_bytes(totals[high])} and {less} holds {format_bytes(totals[low])}: {reason}."
-    puzzling = cause == "unexplained" and scope == "gpu" and gap_bytes >= _HEADLINE_GAP_SHARE * totals[high]
+    puzzling = (
+        cause == "unexplained" and scope == "gpu" and difference_bytes >= _HEADLINE_DIFFERENCE_SHARE * totals[high]
+    )
     stands_out = cause == "extra_context" or puzzling
-    return sentence, f"{more} holds {format_bytes(gap_bytes)} more than {less}." if stands_out else None, cause
+    return sentence, f"{more} holds {format_bytes(difference_bytes)} more than {less}." if stands_out else None, cause
 
 
 def _names(high: int, low: int, placements: dict[int, Placement], by_gpu: bool) -> tuple[str, str]:
@@ -99,24 +104,24 @@ def _names(high: int, low: int, placements: dict[int, Placement], by_gpu: bool) 
     return (more, less) if more != less else (f"Rank {high}'s GPU", f"rank {low}'s GPU")
 
 
-def _reason(more: RankMemory, less: RankMemory, gap_bytes: int) -> tuple[MemoryCategory, str]:
-    gaps: Counter[MemoryCategory] = Counter()
+def _reason(more: RankMemory, less: RankMemory, difference_bytes: int, place: Placement) -> tuple[MemoryCategory, str]:
+    differences: Counter[MemoryCategory] = Counter()
     for sign, memory in ((1, more), (-1, less)):
         for part in memory.parts:
-            gaps[part.category] += sign * part.bytes
-    [(category, size_bytes)] = gaps.most_common(1)
-    words = _words_for([part for part in more.parts if part.category == category])
-    if size_bytes == gap_bytes:
-        return category, f"the difference of {format_bytes(gap_bytes)} is {words}"
-    if size_bytes < gap_bytes:
-        return category, f"of the {format_bytes(gap_bytes)} between them, {format_bytes(size_bytes)} is {words}"
+            differences[part.category] += sign * part.bytes
+    [(category, size_bytes)] = differences.most_common(1)
+    words = _words_for([part for part in more.parts if part.category == category], place)
+    if size_bytes == difference_bytes:
+        return category, f"the difference of {format_bytes(difference_bytes)} is {words}"
+    if size_bytes < difference_bytes:
+        return category, f"of the {format_bytes(difference_bytes)} between them, {format_bytes(size_bytes)} is {words}"
     return category, f"the largest difference, {format_bytes(size_bytes)}, is {words}"
 
 
-def _words_for(parts: list[MemoryPart]) -> str:
+def _words_for(parts: list[MemoryPart], place: Placement) -> str:
     """Say what some parts of one category are."""
     if parts[0].category == "other_processes":
-        return parts[0].note[0].lower() + parts[0].note[1:].removesuffix(".")
+        return f"held by {name_processes(place.other_processes)}"
     if parts[0].category != "extra_context":
         return _CATEGORY_WORDS[parts[0].category]
     ranks = [part.rank for part in parts if part.rank is not None]

@@ -2,10 +2,11 @@
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
-from ddp_buckets_plugin.analysis.memory.tensors import TensorMemory, tensor_memory
+from ddp_buckets_plugin.analysis.memory.blocks import allocator_blocks
+from ddp_buckets_plugin.analysis.strategies.holdings import TensorMemory
 from ddp_buckets_plugin.model.record import Record, RecordedGpu
-from ddp_buckets_plugin.model.reduction import Reduction
 from ddp_buckets_plugin.model.trace import CPU, Device, Trace
 from ddp_buckets_plugin.schema.statistics import Source
 
@@ -27,7 +28,7 @@ class Allocator(Struct, frozen=True, kw_only=True):
     source: Source
 
 
-class Visit(Struct, frozen=True, kw_only=True):
+class OtherGpuUse(Struct, frozen=True, kw_only=True):
     """Signs of a rank on a GPU other than its own."""
 
     allocated_bytes: int | None
@@ -37,7 +38,8 @@ class Visit(Struct, frozen=True, kw_only=True):
 
 
 class Usage(Struct, frozen=True, kw_only=True):
-    rank: int
+    #: Set once the trace has its place in a window.
+    rank: int = 0
     host: str | None
     pid: int | None
     on_gpu: bool
@@ -48,8 +50,9 @@ class Usage(Struct, frozen=True, kw_only=True):
     data_parallel: bool
     #: That of its GPU; of host memory when it has none.
     allocator: Allocator | None
-    visits: dict[int, Visit]
+    other_gpus: dict[int, OtherGpuUse]
     tensors: TensorMemory
+    #: Without the wrappers, which are large and the same on every rank.
     record: Record | None
 
     @property
@@ -64,13 +67,12 @@ class Usage(Struct, frozen=True, kw_only=True):
         return reserved_bytes or self.tensors.parameters.size_bytes or 0
 
 
-def usage_of(rank: int, trace: Trace, reduction: Reduction) -> Usage:
+def usage_of(trace: Trace, tensors: TensorMemory) -> Usage:
     record = trace.record
     ordinal = _own_ordinal(trace)
     recorded = recorded_gpu(record, ordinal)
     visible = {gpu.ordinal for gpu in record.gpus if gpu.ordinal is not None} if record else set()
     return Usage(
-        rank=rank,
         host=(record and record.host) or trace.header.host,
         pid=(record and record.pid) or trace.header.pid,
         on_gpu=trace.has_kernels or ordinal is not None,
@@ -79,9 +81,9 @@ def usage_of(rank: int, trace: Trace, reduction: Reduction) -> Usage:
         visible_gpus=max(len(trace.header.devices), len(visible)),
         data_parallel=any(phase.kind == "data_parallel_forward" for phase in trace.phases),
         allocator=_allocator(trace, allocator_device(trace), recorded),
-        visits={} if ordinal is None else _visits(trace, ordinal),
-        tensors=tensor_memory(trace, reduction),
-        record=record,
+        other_gpus={} if ordinal is None else _other_gpus(trace, ordinal),
+        tensors=tensors,
+        record=record and replace(record, wrappers=(), environment={}),
     )
 
 
@@ -132,12 +134,10 @@ def _device(trace: Trace, ordinal: int | None, recorded: RecordedGpu | None) -> 
 
 
 def _allocator(trace: Trace, device: int | None, recorded: RecordedGpu | None) -> Allocator | None:
-    events = trace.allocations
-    rows = (events.device == device) & (events.allocated_bytes >= 0)
-    if device is not None and rows.any():
-        reserved = events.reserved_bytes[rows & (events.reserved_bytes > 0)]
+    if (blocks := allocator_blocks(trace.allocations, device)) and blocks.has_totals:
+        reserved = blocks.reserved_bytes[blocks.reserved_bytes > 0]
         return Allocator(
-            peak_allocated_bytes=int(events.allocated_bytes[rows].max()),
+            peak_allocated_bytes=blocks.peak_bytes(),
             peak_reserved_bytes=int(reserved.max()) if len(reserved) else None,
             least_reserved_bytes=int(reserved.min()) if len(reserved) else None,
             source="measured",
@@ -152,22 +152,22 @@ def _allocator(trace: Trace, device: int | None, recorded: RecordedGpu | None) -
     )
 
 
-def _visits(trace: Trace, own: int) -> dict[int, Visit]:
+def _other_gpus(trace: Trace, own: int) -> dict[int, OtherGpuUse]:
     kernel_us, counts = _kernel_time_us(trace), _allocation_counts(trace)
     work = kernel_us or {ordinal: count for ordinal, count in counts.items() if count >= _WORKING_ALLOCATIONS}
     most_work = max(work.values(), default=0.0)
     recorded_gpus = trace.record.gpus if trace.record else ()
     ordinals = {*kernel_us, *counts, *(gpu.ordinal for gpu in recorded_gpus if _shows_context(gpu))}
-    visits = {}
+    other_gpus = {}
     for ordinal in sorted(ordinal for ordinal in ordinals if ordinal is not None and ordinal != own):
         recorded = recorded_gpu(trace.record, ordinal)
         peaks = [_allocator(trace, device, recorded) for device in (ordinal, None)]
-        visits[ordinal] = Visit(
+        other_gpus[ordinal] = OtherGpuUse(
             allocated_bytes=max((peak.peak_allocated_bytes for peak in peaks if peak), default=None),
             active=ordinal in kernel_us or ordinal in counts,
             working=ordinal in work and work[ordinal] >= _WORKING_SHARE * most_work,
         )
-    return visits
+    return other_gpus
 
 
 def _shows_context(gpu: RecordedGpu) -> bool:

@@ -1,63 +1,38 @@
-"""What another cap, torch version, bucket views, compression or link would do to a run."""
+"""What another cap, torch version, bucket views, compression or link would do to a run, and the cap to recommend."""
 
 from functools import lru_cache
 
+import numpy as np
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.analysis.buckets.layout import SET_SHAPES
 from ddp_buckets_plugin.analysis.evidence import Evidence
-from ddp_buckets_plugin.analysis.planning.advice import in_ms, recommend, sweep
-from ddp_buckets_plugin.analysis.planning.planner import Planner
-from ddp_buckets_plugin.analysis.planning.replay import Layout
-from ddp_buckets_plugin.analysis.planning.settings import check_what_if, with_changes
-from ddp_buckets_plugin.analysis.planning.timeline import replay_timeline
-from ddp_buckets_plugin.analysis.planning.wording import layout_notes, lines_to_paste, summarise, timing_notes
+from ddp_buckets_plugin.analysis.planning.planner import Estimate, Planner, check_what_if, with_changes
+from ddp_buckets_plugin.analysis.planning.replay import BucketSizes
+from ddp_buckets_plugin.analysis.planning.wording import (
+    cap_label,
+    describe_change,
+    layout_notes,
+    lines_to_paste,
+    summarise,
+    timing_notes,
+)
+from ddp_buckets_plugin.analysis.strategies.strategy import SET_SHAPES
+from ddp_buckets_plugin.model.units import MIB, counted, format_time
 from ddp_buckets_plugin.schema.buckets import Bucket
-from ddp_buckets_plugin.schema.plan import Plan, WhatIf
+from ddp_buckets_plugin.schema.plan import CapPoint, Plan, Recommendation, WhatIf
 from ddp_buckets_plugin.schema.report import RunReport
+from ddp_buckets_plugin.schema.statistics import Span
+from ddp_buckets_plugin.schema.timeline import PhaseSpan, Timeline, Transfer
 
-
-def make_plan(evidence: Evidence, report: RunReport, what_if: WhatIf) -> Plan:
-    check_what_if(what_if)
-    if not evidence.run.traces:
-        return _without_layout(what_if, WhatIf(), "No trace of this run could be read.")
-    planner = _planner_of(_SameRun(evidence, report))
-    if not planner.knows_parameters:
-        return _without_layout(what_if, planner.current, _why_no_layout(planner))
-    settings = with_changes(planner.current, what_if)
-    buckets, layout = planner.buckets(settings), planner.layout(settings)
-    estimate, why_no_time = planner.estimate(settings), planner.why_no_time(settings)
-    change_ms, uncertainty_ms = in_ms(estimate)
-    memory_change_bytes = _memory_change_bytes(planner, settings, layout)
-    curve = sweep(planner, settings, int(layout.size_bytes.sum()))
-    unknown = dict.fromkeys(("step_change_ms", "recommendation"), why_no_time) if why_no_time else {}
-    if memory_change_bytes is None:
-        unknown["memory_change_bytes"] = "The trace does not tell whether the run uses bucket views; the recorder does."
-    return Plan(
-        what_if=what_if,
-        current=planner.current,
-        buckets=_as_sent(planner, settings, buckets, layout),
-        step_change_ms=change_ms,
-        uncertainty_ms=uncertainty_ms,
-        step_ms=planner.step_us and planner.step_us / 1e3,
-        memory_change_bytes=memory_change_bytes,
-        summary=summarise(planner, settings, len(buckets), estimate, memory_change_bytes),
-        code=_code(planner, settings),
-        current_timeline=replay_timeline(planner, planner.current) if planner.has_peers else None,
-        timeline=replay_timeline(planner, settings),
-        curve=curve,
-        recommendation=recommend(planner, settings, curve),
-        notes=(*layout_notes(planner, what_if, settings), *(timing_notes(planner, settings) if estimate else ())),
-        unknown=unknown,
-    )
-
-
-def make_recommended_plan(evidence: Evidence, report: RunReport, what_if: WhatIf) -> Plan:
-    """Return the plan at the recommended cap, unless ``what_if`` names a cap."""
-    plan = make_plan(evidence, report, what_if)
-    if what_if.bucket_cap_mb is not None or plan.recommendation is None or plan.recommendation.keep:
-        return plan
-    return make_plan(evidence, report, replace(what_if, bucket_cap_mb=plan.recommendation.bucket_cap_mb))
+_CAPS_MB = (1, 2, 4, 6, 10, 15, 25, 35, 50, 75, 100, 150, 250, 500, 1000)
+_SMALL_CAPS_MB = (0.25, 0.5)
+_SMALL_MODEL_BYTES = 8 * MIB
+#: Among caps this close to the best, as a share of the step, fewer calls win: each has a cost on the host too.
+_TIE = 0.005
+#: The share of its uncertainty that counts against a cap. Most doubts move all caps alike, so the whole would
+#: favour whichever changes least.
+_CAUTION = 0.25
+_NOTE = "A replay, not a measurement. It ends when the optimizer can start."
 
 
 class _SameRun:
@@ -71,6 +46,49 @@ class _SameRun:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _SameRun) and other.evidence is self.evidence and other.report is self.report
+
+
+def make_plan(evidence: Evidence, report: RunReport, what_if: WhatIf) -> Plan:
+    check_what_if(what_if)
+    if not evidence.run.ranks:
+        return _without_layout(what_if, WhatIf(), "No trace of this run could be read.")
+    planner = _planner_of(_SameRun(evidence, report))
+    if not planner.knows_parameters:
+        return _without_layout(what_if, planner.current, _why_no_layout(planner))
+    settings = with_changes(planner.current, what_if)
+    buckets, layout = planner.buckets(settings), planner.layout(settings)
+    estimate, why_no_time = planner.estimate(settings), planner.why_no_time(settings)
+    change_ms, uncertainty_ms = _in_ms(estimate)
+    memory_change_bytes = _memory_change_bytes(planner, settings, layout)
+    curve = _sweep(planner, settings, int(layout.size_bytes.sum()))
+    unknown = dict.fromkeys(("step_change_ms", "recommendation"), why_no_time) if why_no_time else {}
+    if memory_change_bytes is None:
+        unknown["memory_change_bytes"] = "The trace does not tell whether the run uses bucket views; the recorder does."
+    return Plan(
+        what_if=what_if,
+        current=planner.current,
+        buckets=_as_sent(planner, settings, buckets, layout),
+        step_change_ms=change_ms,
+        uncertainty_ms=uncertainty_ms,
+        step_ms=planner.step_us and planner.step_us / 1e3,
+        memory_change_bytes=memory_change_bytes,
+        summary=summarise(planner, settings, len(buckets), estimate, memory_change_bytes),
+        code=_code(planner, settings),
+        current_timeline=_replay_timeline(planner, planner.current) if planner.has_other_ranks else None,
+        timeline=_replay_timeline(planner, settings),
+        curve=curve,
+        recommendation=_recommend(planner, settings, curve),
+        notes=(*layout_notes(planner, what_if, settings), *(timing_notes(planner, settings) if estimate else ())),
+        unknown=unknown,
+    )
+
+
+def make_recommended_plan(evidence: Evidence, report: RunReport, what_if: WhatIf) -> Plan:
+    """Return the plan at the recommended cap, unless ``what_if`` names a cap."""
+    plan = make_plan(evidence, report, what_if)
+    if what_if.bucket_cap_mb is not None or plan.recommendation is None or plan.recommendation.keep:
+        return plan
+    return make_plan(evidence, report, replace(what_if, bucket_cap_mb=plan.recommendation.bucket_cap_mb))
 
 
 # A slider asks about one run many times. Each entry keeps its run in memory, so there are few.
@@ -87,26 +105,28 @@ def _without_layout(what_if: WhatIf, current: WhatIf, reason: str) -> Plan:
 def _why_no_layout(planner: Planner) -> str:
     if not len(planner.trace.gradients.end_us):
         return "The trace shows no backward pass, so there are no gradients to plan for. Profile a few training steps."
-    if planner.reduction.is_ddp and (reason := planner.report.buckets.unknown.get("predicted")):
+    if planner.reduction.has_reducer and (reason := planner.report.buckets.unknown.get("predicted")):
         return reason
     if planner.trace.has_shapes:
         return "The trace has the parameters' shapes but not their types. Profile with a more recent torch."
     return f"The trace does not show the parameters' sizes. {SET_SHAPES}"
 
 
-def _as_sent(planner: Planner, settings: WhatIf, buckets: tuple[Bucket, ...], layout: Layout) -> tuple[Bucket, ...]:
+def _as_sent(
+    planner: Planner, settings: WhatIf, buckets: tuple[Bucket, ...], layout: BucketSizes
+) -> tuple[Bucket, ...]:
     sizes = (layout.compressed_bytes if settings.compress else layout.size_bytes).tolist()
-    if planner.reduction.is_ddp and settings.compress is None:
+    if planner.reduction.has_reducer and settings.compress is None:
         sizes = [None] * len(buckets)
     return tuple(replace(each, wire_bytes=size, as_predicted=None) for each, size in zip(buckets, sizes, strict=True))
 
 
-def _memory_change_bytes(planner: Planner, settings: WhatIf, layout: Layout) -> int | None:
+def _memory_change_bytes(planner: Planner, settings: WhatIf, layout: BucketSizes) -> int | None:
     """The buckets hold each gradient once whatever the cap, so only copies of them come or go."""
     current, total_bytes = planner.current, int(layout.size_bytes.sum())
     shrunk = layout.compressed_bytes[layout.compressed_bytes < layout.size_bytes]
     hook_bytes = (bool(settings.compress) - bool(current.compress)) * int(shrunk.max(initial=0))
-    if not planner.reduction.is_ddp:
+    if not planner.reduction.has_reducer:
         return hook_bytes + (0 if settings.bucket_views else total_bytes)
     if settings.bucket_views == current.bucket_views:
         return hook_bytes
@@ -122,4 +142,119 @@ def _code(planner: Planner, settings: WhatIf) -> str | None:
     """A torch version and a link are no arguments of DDP's, so alone they need no edit."""
     own = planner.current
     edited = replace(settings, torch_version=own.torch_version, link_gbit=own.link_gbit) != own
-    return lines_to_paste(settings, planner) if edited or not planner.reduction.is_ddp else None
+    return lines_to_paste(settings, planner) if edited or not planner.reduction.has_reducer else None
+
+
+def _in_ms(estimate: Estimate | None) -> tuple[float | None, float | None]:
+    return (None, None) if estimate is None else (estimate.change_us / 1e3, estimate.uncertainty_us / 1e3)
+
+
+def _sweep(planner: Planner, settings: WhatIf, total_bytes: int) -> tuple[CapPoint, ...]:
+    """Return a point for each usual cap up to the first that holds the whole model, and for the run's own."""
+    usual = (*(_SMALL_CAPS_MB if total_bytes < _SMALL_MODEL_BYTES else ()), *_CAPS_MB)
+    caps = {float(cap) for cap, before in zip(usual, (0, *usual), strict=False) if before * MIB < total_bytes}
+    if isinstance(planner.current.bucket_cap_mb, int | float):
+        caps.add(planner.current.bucket_cap_mb)
+    return tuple(_point(planner, settings, cap) for cap in sorted(caps))
+
+
+def _point(planner: Planner, settings: WhatIf, cap_mb: float) -> CapPoint:
+    candidate = replace(settings, bucket_cap_mb=cap_mb)
+    change_ms, uncertainty_ms = _in_ms(planner.estimate(candidate))
+    count = len(planner.layout(candidate))
+    return CapPoint(bucket_cap_mb=cap_mb, bucket_count=count, step_change_ms=change_ms, uncertainty_ms=uncertainty_ms)
+
+
+def _recommend(planner: Planner, settings: WhatIf, curve: tuple[CapPoint, ...]) -> Recommendation | None:
+    """Weigh the best cap against the run's own, with the other settings of the what-if on both sides."""
+    own = replace(settings, bucket_cap_mb=planner.current.bucket_cap_mb)
+    step_us = planner.step_us or 0.0
+    gains = [
+        (point, gain)
+        for point in curve
+        if (gain := planner.estimate(replace(settings, bucket_cap_mb=point.bucket_cap_mb), against=own))
+    ]
+    if not gains:
+        return None
+    sure = [(point, gain) for point, gain in gains if -gain.change_us > max(gain.uncertainty_us, planner.noise_us)]
+    if not sure:
+        return _keep(planner, own, min((gain for _, gain in gains), key=lambda gain: gain.change_us))
+    best_us = min(_cautious_us(gain) for _, gain in sure)
+    close = [(point, gain) for point, gain in sure if _cautious_us(gain) <= best_us + _TIE * step_us]
+    point, gain = min(close, key=lambda pair: (pair[0].bucket_count, _cautious_us(pair[1]), -pair[0].bucket_cap_mb))
+    return Recommendation(
+        keep=False,
+        bucket_cap_mb=point.bucket_cap_mb,
+        step_change_ms=point.step_change_ms,
+        uncertainty_ms=point.uncertainty_ms,
+        text=(
+            f"Use `bucket_cap_mb={point.bucket_cap_mb:g}`: with {counted(point.bucket_count, 'bucket')} the step "
+            f"would be {describe_change(gain, step_us)} than with {cap_label(own.bucket_cap_mb, planner)}."
+        ),
+        code=lines_to_paste(replace(settings, bucket_cap_mb=point.bucket_cap_mb), planner),
+    )
+
+
+def _cautious_us(estimate: Estimate) -> float:
+    return estimate.change_us + _CAUTION * estimate.uncertainty_us
+
+
+def _keep(planner: Planner, own: WhatIf, best: Estimate) -> Recommendation:
+    change_ms, uncertainty_ms = _in_ms(planner.estimate(own))
+    noise_us = max(best.uncertainty_us, planner.noise_us)
+    reason = (
+        f"another would gain at most {format_time(-best.change_us)} a step, which is within the noise "
+        f"(± {format_time(noise_us)})"
+        if best.change_us <= -1
+        else "no other would shorten the step"
+    )
+    return Recommendation(
+        keep=True,
+        bucket_cap_mb=None if own.bucket_cap_mb == "default" else own.bucket_cap_mb,
+        step_change_ms=change_ms,
+        uncertainty_ms=uncertainty_ms,
+        text=f"Keep {cap_label(own.bucket_cap_mb, planner)}: {reason}.",
+        code=None,
+    )
+
+
+def _replay_timeline(planner: Planner, settings: WhatIf) -> Timeline | None:
+    if planner.why_no_time(settings):
+        return None
+    layout = planner.layout(settings)
+    passes = max(planner.passes, key=lambda each: each.ready_us.shape[1])
+    row = int(np.argsort(passes.end_us)[len(passes.end_us) // 2])
+    played = planner.replay(passes, settings)
+    backward_start_us, backward_end_us = float(passes.start_us[row]), float(played.backward_end_us[row])
+    transfers, exposed_from_us = [], backward_end_us
+    for column, position in enumerate(played.positions.tolist()):
+        start_us, end_us = float(played.start_us[row, column]), float(played.end_us[row, column])
+        exposed = Span(min(max(start_us, exposed_from_us), end_us), end_us)
+        exposed_from_us = max(exposed_from_us, end_us)
+        wire_bytes = int(played.wire_bytes[column])
+        transfers.append(
+            Transfer(
+                name="all_reduce",
+                role="bucket",
+                bucket=position,
+                bytes=wire_bytes,
+                first_gradient_us=float(passes.ready_us[row, layout.first_gradient[position]]),
+                ready_us=float(played.ready_us[row, column]),
+                start_us=start_us,
+                transfer_start_us=start_us,
+                end_us=end_us,
+                exposed=(exposed,) if exposed.start_us < end_us else (),
+                exposed_us=end_us - exposed.start_us,
+                algbw_bytes_per_s=wire_bytes * 1e6 / (end_us - start_us) if end_us > start_us else None,
+            )
+        )
+    phases = (PhaseSpan("forward", 0.0, backward_start_us), PhaseSpan("backward", backward_start_us, backward_end_us))
+    return Timeline(
+        rank=None,
+        step=None,
+        duration_us=float(played.finish_us[row]),
+        phases=tuple(phase for phase in phases if phase.end_us > phase.start_us),
+        transfers=tuple(transfers),
+        compute=(Span(0.0, backward_end_us),),
+        notes=(_NOTE,),
+    )

@@ -12,11 +12,11 @@ from ddp_buckets_plugin.model.reduction import BucketContents
 from ddp_buckets_plugin.model.tensor import ELEMENT_BYTES
 
 _COMPRESSED_ELEMENT_BYTES = 2
-#: Switching threads for one call drags about as much as sending this many bytes.
-_CALL_DRAG_BYTES = 1 << 17
+#: Switching threads for one call slows the backward pass about as much as sending this many bytes.
+_CALL_CONTENTION_BYTES = 1 << 17
 
 
-class Layout(Struct, frozen=True, kw_only=True):
+class BucketSizes(Struct, frozen=True, kw_only=True):
     """Buckets in launch order, cut down to what their timing depends on."""
 
     wrapper: Indices
@@ -27,7 +27,7 @@ class Layout(Struct, frozen=True, kw_only=True):
     compressed_bytes: Sizes
 
     @classmethod
-    def of(cls, buckets: Sequence[BucketContents]) -> "Layout":
+    def of(cls, buckets: Sequence[BucketContents]) -> "BucketSizes":
         # The reducer marks unused parameters ready along with the first gradient.
         places = [[slot.ready or 0 for slot in bucket.slots] or [0] for bucket in buckets]
         sizes = np.array([bucket.size_bytes or 0 for bucket in buckets], np.int64)
@@ -47,7 +47,7 @@ class Layout(Struct, frozen=True, kw_only=True):
         return np.flatnonzero(np.isin(self.wrapper, wrappers))
 
 
-class Passes(Struct, frozen=True, kw_only=True):
+class MeasuredPasses(Struct, frozen=True, kw_only=True):
     """Measured backward passes of the same wrappers. Each time is the latest rank's, counted from the forward pass."""
 
     wrappers: tuple[int, ...]
@@ -70,7 +70,7 @@ class Conditions(Struct, frozen=True, kw_only=True):
     #: The work that a bucket needs on the device once it has arrived.
     copy_us_per_byte: float
     #: What sending takes from the backward pass, where both run on the same processor.
-    drag_us_per_byte: float
+    contention_us_per_byte: float
 
 
 class Replay(Struct, frozen=True, kw_only=True):
@@ -85,15 +85,15 @@ class Replay(Struct, frozen=True, kw_only=True):
     finish_us: Times
 
 
-def replay(passes: Passes, layout: Layout, conditions: Conditions) -> Replay:
+def replay(passes: MeasuredPasses, layout: BucketSizes, conditions: Conditions) -> Replay:
     positions = layout.positions_of(passes.wrappers)
     wire_bytes = (layout.compressed_bytes if conditions.compress else layout.size_bytes)[positions]
     sending_us = wire_bytes * conditions.us_per_byte
     alone_us = conditions.latency_us + sending_us
     turn_us = np.maximum(sending_us, alone_us / conditions.channels)
-    # Charging a bucket's drag at its launch is early only while the link has a backlog, and then the link decides.
-    drag_us = _drag_us(wire_bytes, conditions)
-    delay_us = np.cumsum(drag_us) - drag_us
+    # Charging contention at the launch is early only while the link has a backlog, and then the link decides.
+    contention_us = _contention_us(wire_bytes, conditions)
+    delay_us = np.cumsum(contention_us) - contention_us
     ready_us = passes.ready_us[:, layout.last_gradient[positions]] + delay_us
     backward_end_us = passes.end_us + delay_us[-1]
     end_us = _served_in_turn(ready_us + alone_us - turn_us, turn_us)
@@ -111,11 +111,11 @@ def replay(passes: Passes, layout: Layout, conditions: Conditions) -> Replay:
     )
 
 
-def without_drag(passes: Passes, layout: Layout, conditions: Conditions) -> Passes:
+def without_contention(passes: MeasuredPasses, layout: BucketSizes, conditions: Conditions) -> MeasuredPasses:
     """Return the passes as they would have run if the buckets that they sent had not slowed them."""
-    played = replay(passes, layout, replace(conditions, drag_us_per_byte=0.0))
-    drag_us = _drag_us(played.wire_bytes, conditions)
-    totals_us = np.column_stack((np.cumsum(drag_us) - drag_us, np.cumsum(drag_us))).ravel()
+    played = replay(passes, layout, replace(conditions, contention_us_per_byte=0.0))
+    contention_us = _contention_us(played.wire_bytes, conditions)
+    totals_us = np.column_stack((np.cumsum(contention_us) - contention_us, np.cumsum(contention_us))).ravel()
     times_us = np.column_stack((passes.ready_us, passes.end_us))
     for row, starts_us, ends_us in zip(times_us, played.start_us, played.end_us, strict=True):
         edges_us = np.maximum.accumulate(np.column_stack((starts_us, ends_us)).ravel())
@@ -123,8 +123,8 @@ def without_drag(passes: Passes, layout: Layout, conditions: Conditions) -> Pass
     return replace(passes, ready_us=times_us[:, :-1], end_us=times_us[:, -1])
 
 
-def _drag_us(wire_bytes: Sizes, conditions: Conditions) -> Times:
-    return (wire_bytes + _CALL_DRAG_BYTES).astype(np.float64) * conditions.drag_us_per_byte
+def _contention_us(wire_bytes: Sizes, conditions: Conditions) -> Times:
+    return (wire_bytes + _CALL_CONTENTION_BYTES).astype(np.float64) * conditions.contention_us_per_byte
 
 
 def _served_in_turn(arrival_us: Times, service_us: Times) -> Times:

@@ -1,7 +1,7 @@
 """A plan in sentences, and the lines that apply it."""
 
-from ddp_buckets_plugin.analysis.buckets.rule import always_limits_first_bucket
 from ddp_buckets_plugin.analysis.planning.planner import Estimate, Planner
+from ddp_buckets_plugin.analysis.strategies.ddp.rule import always_limits_first_bucket
 from ddp_buckets_plugin.model.units import counted, format_bytes, format_rate, format_time
 from ddp_buckets_plugin.schema.plan import CapChoice, WhatIf
 
@@ -67,7 +67,7 @@ def layout_notes(planner: Planner, what_if: WhatIf, settings: WhatIf) -> list[st
         notes.append(_version_note(planner))
     elif planner.keeps_layout(settings) and planner.current.bucket_cap_mb is None:
         notes.append("The run's own cap is not known, so the torch version changes nothing until a cap is chosen.")
-    if planner.trace.compiled or planner.report.kind in ("data_parallel", "other_distributed"):
+    if planner.trace.compiled or not planner.replayable:
         notes.append("The layout assumes that gradients become ready in the traced order, which may change here.")
     if planner.report.buckets.agreement == "mismatch":
         notes.append("No cap explains the run's own layout, so its cause may change other layouts too.")
@@ -88,15 +88,15 @@ def _version_note(planner: Planner) -> str:
             "The run does not say which torch it used, so this assumes 2.4 or later, where a cap that you pass also "
             "applies to the first bucket. Up to 2.3 that bucket always closes at 1 MiB (`--torch-version 2.3`)."
         )
-    if "torch_version" not in planner.report.settings:
+    if planner.trace.record is None:
         return "The first bucket closed at 1 MiB under a cap of the job's own, so this assumes torch 2.3 or earlier."
     rule = "always closes at 1 MiB" if always_limits_first_bucket(version) else "follows a cap that you pass"
     return f"For the run's own torch {version}, where the first bucket {rule}."
 
 
 def timing_notes(planner: Planner, settings: WhatIf) -> list[str]:
-    notes = [_cost_note(planner, settings)]
-    if planner.hardware.cost is not None and settings.link_gbit != planner.current.link_gbit:
+    notes = [_link_note(planner, settings)]
+    if planner.hardware.link is not None and settings.link_gbit != planner.current.link_gbit:
         notes.append(
             f"Transfers are scaled from {planner.current.link_gbit:.3g} to {settings.link_gbit:g} Gbit/s, with the "
             "same latency. That holds only if the link is what limits them."
@@ -105,24 +105,24 @@ def timing_notes(planner: Planner, settings: WhatIf) -> list[str]:
         notes.append("Some ranks have no whole trace. Waiting for them counts as transfer, so gains may be overstated.")
     copies = (bool(settings.bucket_views), bool(settings.compress))
     own_copies = (bool(planner.current.bucket_views), bool(planner.current.compress))
-    if planner.hardware.copy_us_per_byte is None and (copies != own_copies or not planner.has_peers):
+    if planner.hardware.copy_us_per_byte is None and (copies != own_copies or not planner.has_other_ranks):
         notes.append("The trace times no copy between gradients and buckets, so the time leaves such copies out.")
     return notes
 
 
-def _cost_note(planner: Planner, settings: WhatIf) -> str:
-    cost = planner.hardware.cost
-    if cost is None:
+def _link_note(planner: Planner, settings: WhatIf) -> str:
+    link = planner.hardware.link
+    if link is None:
         return (
             f"No transfer was measured. This assumes a ring of {planner.hardware.ranks:,} ranks at the full "
             f"{settings.link_gbit:g} Gbit/s, so a real job will be somewhat slower."
         )
-    rate = format_rate(1e6 / cost.us_per_byte)
-    if cost.latency_us is None:
+    rate = format_rate(1e6 / link.us_per_byte)
+    if link.latency_us is None:
         return (
             f"This run's transfers give a rate of {rate} but do not tell the latency, which takes clearly different "
             "sizes. What more or fewer buckets would do is therefore less certain."
         )
     return (
-        f"Fitted to this run's transfers: an all-reduce takes {format_time(cost.latency_us)} plus its size at {rate}."
+        f"Fitted to this run's transfers: an all-reduce takes {format_time(link.latency_us)} plus its size at {rate}."
     )

@@ -8,10 +8,9 @@ from ddp_buckets_plugin.model.capture import Capture
 from ddp_buckets_plugin.sidefiles.nvidia_smi.csv_query import read_csv_query
 from ddp_buckets_plugin.sidefiles.nvidia_smi.full_query import read_text_query, read_xml_query
 from ddp_buckets_plugin.sidefiles.nvidia_smi.table import read_tables
+from ddp_buckets_plugin.sidefiles.sniff import CAPTURE_NAME
 from ddp_buckets_plugin.sidefiles.text import decode_text
 
-_NAME = re.compile(r"nvidia[-_]smi[-_. ]*(.*)", re.IGNORECASE | re.DOTALL)
-_PROGRAM_SUFFIXES = (".sh", ".py", ".exe", ".bat", ".ps1", ".sbatch")
 #: Parts of a file name that tell its form rather than its host.
 _FORM_WORDS = {"txt", "log", "out", "csv", "tsv", "xml", "md", "table", "query", "apps", "q", "output"}
 _FAILURE = re.compile(
@@ -21,11 +20,6 @@ _FAILURE = re.compile(
 )
 _CONTROL_CHARACTER = re.compile(r"[\x01-\x06\x10-\x19]")
 _HOW_TO_SAVE = "Run `nvidia-smi > nvidia-smi.txt` on the training host while the job runs."
-
-
-def is_capture_name(name: str) -> bool:
-    file_name = PurePosixPath(name).name
-    return bool(_NAME.match(file_name)) and not file_name.lower().endswith(_PROGRAM_SUFFIXES)
 
 
 def read_capture(data: bytes, file: str) -> Capture:
@@ -41,7 +35,7 @@ def read_capture(data: bytes, file: str) -> Capture:
 
 
 def _host_in_name(file: str) -> str | None:
-    found = _NAME.match(PurePosixPath(file).name)
+    found = CAPTURE_NAME.match(PurePosixPath(file).name)
     parts = found[1].split(".") if found else []
     return ".".join(part for part in parts if part and part.lower() not in _FORM_WORDS) or None
 

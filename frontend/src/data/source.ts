@@ -11,7 +11,7 @@ export interface Answers {
   balance: report.Balance;
   plan: report.Plan;
   compare: report.Comparison;
-  peer: report.PeerTable;
+  peer: report.TbProfilerTable;
 }
 
 export type Route = keyof Answers;

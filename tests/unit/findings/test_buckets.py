@@ -1,11 +1,15 @@
 import pytest
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.findings.buckets import bucket_findings
-from ddp_buckets_plugin.findings.reducer import reducer_findings
+from ddp_buckets_plugin.findings.rule import Figures
+from ddp_buckets_plugin.findings.table import find_all
 from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.schema.buckets import Rebuilds
 from tests.support.run_reports import bucket, run_report
+
+
+def buckets_findings(report):
+    return [found for found in find_all(Figures(report)) if found.view == "buckets"]
 
 
 def one_parameter_each(*sizes_mib):
@@ -22,13 +26,13 @@ def one_parameter_each(*sizes_mib):
     ],
 )
 def test_the_largest_oversized_parameter_is_named_and_the_rest_counted(sizes_mib, opening):
-    (found,) = bucket_findings(one_parameter_each(*sizes_mib))
+    (found,) = buckets_findings(one_parameter_each(*sizes_mib))
 
     assert found.detail.startswith(opening)
 
 
 def test_an_oversized_parameter_that_leaves_the_count_as_expected_is_no_finding():
-    assert bucket_findings(one_parameter_each(26, 10)) == []
+    assert buckets_findings(one_parameter_each(26, 10)) == []
 
 
 @pytest.mark.parametrize(
@@ -40,6 +44,6 @@ def test_a_rebuild_gives_the_bucket_counts_only_if_they_differ(before, steps, wo
     rebuilds = Rebuilds(count=len(steps), steps=steps)
     buckets = replace(report.buckets, first_iteration=report.buckets.observed[:before], rebuilds=rebuilds)
 
-    (found,) = reducer_findings(replace(report, buckets=buckets))
+    (found,) = buckets_findings(replace(report, buckets=buckets))
 
     assert words in found.detail

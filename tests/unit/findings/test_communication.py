@@ -2,8 +2,8 @@ import pytest
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.analysis.evidence import gather_evidence
-from ddp_buckets_plugin.analysis.gaps import blind_spot
-from ddp_buckets_plugin.findings.communication import communication_findings
+from ddp_buckets_plugin.findings.rule import Figures
+from ddp_buckets_plugin.findings.table import blind_spot, find_all
 from ddp_buckets_plugin.model.link import LinkSample, LinkTest
 from ddp_buckets_plugin.report.build import build_report
 from ddp_buckets_plugin.schema.communication import RoleStats
@@ -15,6 +15,10 @@ from tests.support.synthetic_runs import evidence_of
 from tests.support.traces import run_of
 
 SLOW_LINK = Job(link_bytes_per_s=1e9)
+
+
+def communication_findings(report):
+    return [found for found in find_all(Figures(report)) if found.view == "communication"]
 
 
 def findings(evidence):

@@ -122,7 +122,7 @@ def test_a_compressed_bucket_has_buffer_and_wire_bytes():
 )
 def test_other_collectives_are_named(folder, role, calls):
     evidence = gather_evidence(run_of(DATA / folder))
-    assert Counter(evidence.reductions[evidence.reference_rank].roles)[role] == calls
+    assert Counter(evidence.reference.reduction.roles)[role] == calls
 
 
 def test_two_wrappers_whose_gradients_interleave_are_told_apart():

@@ -1,8 +1,8 @@
 import pytest
 
 from ddp_buckets_plugin.errors import UsageError
+from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from ddp_buckets_plugin.report.queries import answer
-from ddp_buckets_plugin.runs.loading import LoadOptions, load_run
 from ddp_buckets_plugin.schema.plan import WhatIf
 from tests.support.logdirs import Job
 

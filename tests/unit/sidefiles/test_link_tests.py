@@ -6,8 +6,9 @@ import pytest
 
 from ddp_buckets_plugin.errors import InputError
 from ddp_buckets_plugin.model.link import LinkSample
-from ddp_buckets_plugin.sidefiles.link_tests import may_be_link_test, read_link_tests
+from ddp_buckets_plugin.sidefiles.link_tests import read_link_tests
 from ddp_buckets_plugin.sidefiles.probe_results import ProbeResults, ProbeTiming, encode_probe_results
+from ddp_buckets_plugin.sidefiles.sniff import may_be_link_test
 from tests.support.shared import DATA, needs_shared
 
 SAMPLES = (LinkSample(1024, 20.48), LinkSample(1_048_576, 131.1), LinkSample(67_108_864, 3355.0))

@@ -135,7 +135,7 @@ def test_a_key_beyond_repair_does_not_cost_the_rank():
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_a_cut_file_is_named_and_gives_what_it_has(pack):
     data = pack(TEXT)
-    trace = read_data(data[: len(data) * 8 // 10], "cut.json")
+    trace = read_data(data[: len(data) * 87 // 100], "cut.json")
 
     assert (trace.complete, problem_ids(trace), trace.header.rank) == (False, ["truncated"], 1)
     assert "cut.json" in trace.problems[0].message

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from ddp_buckets_plugin.model.limits import Limits
 from ddp_buckets_plugin.traces.damage import Damage
-from ddp_buckets_plugin.traces.document import Document
+from ddp_buckets_plugin.traces.document import JsonDocument
 from ddp_buckets_plugin.traces.repair import mend
 from ddp_buckets_plugin.traces.source import text_blocks
 
@@ -33,7 +33,7 @@ def documents(draw):
 
 def parse(data, block_bytes):
     damage = Damage()
-    document = Document(text_blocks(io.BytesIO(data), Limits(), damage, block_bytes), Limits(), damage)
+    document = JsonDocument(text_blocks(io.BytesIO(data), Limits(), damage, block_bytes), Limits(), damage)
     found = [event for batch in (document.batches() if document.open() else ()) for event in batch.events]
     return (
         [{"name": event.name, "ts": event.ts, "args": json.loads(bytes(event.args))} for event in found],

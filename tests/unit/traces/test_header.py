@@ -6,7 +6,7 @@ import pytest
 
 from ddp_buckets_plugin.model.columns import NO_SIZE
 from ddp_buckets_plugin.model.record import Record
-from ddp_buckets_plugin.model.trace import CPU, Device, ProcessGroup
+from ddp_buckets_plugin.model.trace import CPU, Device, ProcessGroup, RankList
 from ddp_buckets_plugin.records.codec import encode_record
 from tests.support.kineto import BASE_NS, Events
 from tests.support.nccl_traces import Job, Rank, build_traces, write_run
@@ -25,7 +25,7 @@ def test_the_header_tells_who_wrote_the_trace():
 
     assert (header.rank, header.world_size, header.backend, header.host, header.pid) == (1, 2, "nccl", "b", 77)
     assert header.devices == (Device(0, "T4", 16), Device(1, "T4", 16))
-    assert header.groups == (ProcessGroup("0", 2, (0, 1)),)
+    assert header.groups == (ProcessGroup("0", 2, RankList.of((0, 1))),)
     assert header.origin_ns == BASE_NS + 4 * 10**15
     assert header.simulated
 

@@ -10,14 +10,14 @@ import pytest
 from ddp_buckets_plugin.analysis.intervals import Intervals
 from ddp_buckets_plugin.model.trace import ReducerAction
 from tests.support.shared import DATA, needs_shared, shared_names
-from tests.support.traces import read, run_of
+from tests.support.traces import read, traces_in
 
 pytestmark = needs_shared
 
 
 @cache
 def traces_of(folder):
-    return run_of(DATA / folder).traces
+    return traces_in(DATA / folder)
 
 
 def first_trace(folder):

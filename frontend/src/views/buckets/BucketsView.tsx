@@ -6,7 +6,7 @@ import { usePage } from "../../data/page";
 import { useAnswer } from "../../data/useAnswer";
 import { counted, formatBytes, joined } from "../../format";
 import { numberOf } from "../../place";
-import type { Buckets, RunReport } from "../../report";
+import { AGREEMENT_WORDS, type Buckets, type RunReport } from "../../report";
 import { ViewFindings } from "../Findings";
 import { Headline } from "../Headline";
 import { Waterfall } from "../timeline/Waterfall";
@@ -14,16 +14,10 @@ import { rankParam, stepName, type ViewProps } from "../view";
 import { LayoutCard } from "./LayoutCard";
 import { RebuildCard, showsRebuild, WarmUpSteps } from "./RebuildCard";
 
-const AGREEMENTS = {
-  exact: ", exactly as DDP's rule predicts",
-  consistent: ", consistent with DDP's rule",
-  mismatch: ", which is not what DDP's rule predicts",
-  unknown: "",
-};
-
 function answerOf({ observed, total_bytes, agreement }: Buckets): string {
   const gradients = total_bytes ? `${formatBytes(total_bytes)} of gradients` : "The gradients";
-  return `${gradients} travel in ${counted(observed.length, "bucket")}${AGREEMENTS[agreement]}.`;
+  const words = AGREEMENT_WORDS[agreement];
+  return `${gradients} travel in ${counted(observed.length, "bucket")}${words ? `, ${words}` : ""}.`;
 }
 
 export function BucketsView(props: ViewProps) {

@@ -6,9 +6,9 @@ import type { ViewProps } from "../view";
 import { ArrivalsCard } from "./ArrivalsCard";
 import { BandwidthCard } from "./BandwidthCard";
 import { OverlapCard } from "./OverlapCard";
-import { PeerCard } from "./PeerCard";
 import { RanksTimelineCard } from "./RanksTimelineCard";
 import { StatsCard } from "./StatsCard";
+import { TbProfilerCard } from "./TbProfilerCard";
 
 function answerOf({ report: { communication, summary } }: ViewProps): string {
   const { exposed_us, bandwidth, unknown } = communication;
@@ -51,7 +51,7 @@ export function CommunicationView(props: ViewProps) {
       <OverlapCard {...props} />
       {hasPeers && <ArrivalsCard {...props} />}
       {hasPeers && <RanksTimelineCard />}
-      <PeerCard {...props} />
+      <TbProfilerCard {...props} />
     </>
   );
 }

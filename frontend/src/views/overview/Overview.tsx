@@ -44,15 +44,17 @@ export function Overview(props: ViewProps) {
 function BackwardCard({ report, rank }: ViewProps) {
   const { place } = usePage();
   const timeline = useAnswer("timeline", { rank: rankParam(place, rank), step: place.step });
-  const isDdp = report.kind === "ddp";
+  const hasBuckets = report.buckets.rank !== null;
   return (
     <Card
-      title={isDdp ? "Backward pass" : "One step"}
+      title={hasBuckets ? "Backward pass" : "One step"}
       scope={joined(`rank ${rank.rank}`, stepName(timeline.value?.step))}
       source="measured"
-      controls={isDdp && <Link to={{ view: "buckets" }}>Bucket by bucket ›</Link>}
+      controls={hasBuckets && <Link to={{ view: "buckets" }}>Bucket by bucket ›</Link>}
     >
-      <Awaited answer={timeline}>{(value) => <StepStrip timelines={[["", value]]} fromBackward={isDdp} />}</Awaited>
+      <Awaited answer={timeline}>
+        {(value) => <StepStrip timelines={[["", value]]} fromBackward={hasBuckets} />}
+      </Awaited>
     </Card>
   );
 }

@@ -1,19 +1,18 @@
 import numpy as np
 import pytest
-from msgspec.structs import replace
 
 from ddp_buckets_plugin.analysis.communication.matching import match_collectives
 from ddp_buckets_plugin.model.trace import Phase
 from tests.support.calls import STEP_US, Script
 from tests.support.shared import DATA, needs_shared
-from tests.support.traces import run_of
+from tests.support.traces import cut_short, run_of
 
 TRANSFERS_US = [100, 200, 300, 400]
 SHIFTS_US = {1: 7e6, 2: -3.5e6}
 
 
 def transfers(matching, rank):
-    return matching.transfer_us[rank].round(3).tolist()
+    return matching.transfer_us[matching.calls.rows[rank]].round(3).tolist()
 
 
 @pytest.mark.parametrize("shifts_us", [None, SHIFTS_US])
@@ -36,7 +35,7 @@ def test_a_lost_call_among_identical_ones_costs_only_itself(loser, lost, marks):
 
     expected = [us for position, us in enumerate(TRANSFERS_US * 3) if position != lost]
     assert transfers(matching, loser) == expected
-    assert np.delete(matching.transfer_us[(loser + 1) % 3], lost).round(3).tolist() == expected
+    assert np.delete(matching.transfer_us[matching.calls.rows[(loser + 1) % 3]], lost).round(3).tolist() == expected
     assert (matching.matched, matching.unmatched) == (12, 1)
     assert [(p.id, p.file) for p in matching.problems] == [("unmatched-collectives", f"rank{loser}.json")]
 
@@ -98,12 +97,12 @@ def test_a_truncated_trace_takes_no_part():
     script = Script(2)
     script.collective({0: 0, 1: 900}, 100)
     run = script.run()
-    run.traces[1] = replace(run.traces[1], complete=False)
+    run = cut_short(run, 1)
 
     matching = match_collectives(run)
 
     assert transfers(matching, 0) == [1000]
-    assert np.isnan(matching.transfer_us[1]).all()
+    assert np.isnan(matching.transfer_us[matching.calls.rows[1]]).all()
     assert (matching.matched, matching.problems, matching.whole.any()) == (0, (), False)
 
 

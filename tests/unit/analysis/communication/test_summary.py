@@ -6,13 +6,12 @@ from msgspec.structs import replace
 
 from ddp_buckets_plugin.analysis.communication.summary import summarise_communication
 from ddp_buckets_plugin.analysis.evidence import gather_evidence
-from ddp_buckets_plugin.model.run import Run
 from ddp_buckets_plugin.model.trace import Activity, Step
 from tests.support.calls import STEP_US, Script, activity, summarise
 from tests.support.nccl_traces import Job, Rank
 from tests.support.shared import DATA, needs_shared, shared_names
 from tests.support.synthetic_runs import evidence_of
-from tests.support.traces import make_trace, run_of
+from tests.support.traces import cut_short, make_run, make_trace, run_of, with_traces
 
 
 def test_the_table_has_unions_and_the_bandwidths_of_nccl_tests():
@@ -62,11 +61,12 @@ def test_unknown_sizes_name_the_profiler_flag():
 def test_a_bucket_whose_call_shows_no_size_takes_it_from_the_layout():
     job = Job()
     evidence = evidence_of(job)
-    bare = {
-        rank: replace(trace, collectives=tuple(replace(call, elements=None) for call in trace.collectives))
-        for rank, trace in evidence.run.traces.items()
-    }
-    evidence = replace(gather_evidence(replace(evidence.run, traces=bare)), reductions=evidence.reductions)
+    reductions = {rank: evidence.run.detail(rank).reduction for rank in evidence.run.ranks}
+
+    def without_sizes(trace):
+        return replace(trace, collectives=tuple(replace(call, elements=None) for call in trace.collectives))
+
+    evidence = gather_evidence(with_traces(evidence.run, without_sizes, reductions=reductions))
 
     (row,) = summarise_communication(evidence).ranks[0].operations
 
@@ -95,7 +95,7 @@ def test_with_a_rank_missing_waiting_is_unknown_and_rates_are_lower_bounds():
 
 def test_a_truncated_trace_has_counts_but_no_timings():
     run = evidence_of(Job()).run
-    run.traces[1] = replace(run.traces[1], complete=False)
+    run = cut_short(run, 1)
 
     rank = summarise(run).ranks[1]
 
@@ -121,7 +121,7 @@ def test_kernels_belong_to_the_step_of_their_launch():
     compute = Activity(late.start_us, late.end_us, late.start_us * 0 + [10, 110], late.device)
     trace = make_trace(has_kernels=True, compute=compute, steps=(Step(0, 0, 100), Step(1, 100, 200)))
 
-    steps = summarise(Run(name="", world_size=None, traces={0: trace})).ranks[0].steps
+    steps = summarise(make_run({0: trace}, None)).ranks[0].steps
 
     assert [(step.duration_us, step.compute_us) for step in steps] == [(500, 400), (700, 700)]
 
@@ -133,8 +133,8 @@ def test_warmup_steps_stay_out_of_typical_figures_unless_there_are_no_others():
     evidence = gather_evidence(script.run())
 
     def with_warmup(*positions):
-        reductions = {r: replace(own, warmup_steps=frozenset(positions)) for r, own in evidence.reductions.items()}
-        return summarise_communication(replace(evidence, reductions=reductions))
+        ranks = {rank: replace(own, warmup_steps=positions) for rank, own in evidence.run.ranks.items()}
+        return summarise(replace(evidence.run, ranks=ranks))
 
     assert with_warmup(0, 1).ranks[0].typical_step.transfer_us == 1000
     assert [step.steady for step in with_warmup(0, 1).steps] == [False, False, True]
@@ -151,7 +151,7 @@ def test_steps_that_do_not_all_communicate_are_averaged():
 def test_the_stub_after_the_last_step_is_not_steady():
     steps = (Step(0, 0, STEP_US), Step(1, STEP_US, STEP_US + 30))
     run = Script(2).jittered(1, [100]).run()
-    run = replace(run, traces={rank: replace(trace, steps=steps) for rank, trace in run.traces.items()})
+    run = with_traces(run, lambda trace: replace(trace, steps=steps))
 
     result = summarise(run)
 
@@ -173,7 +173,7 @@ def test_bucket_times_follow_from_the_job():
 
 
 def test_a_run_without_traces_has_an_empty_summary():
-    result = summarise(Run(name="", world_size=None, traces={}))
+    result = summarise(make_run({}, None))
 
     assert (result.ranks, result.steps, result.summary.bandwidth, result.summary.exposed_us) == ({}, (), (), None)
 

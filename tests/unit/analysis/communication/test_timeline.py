@@ -1,5 +1,4 @@
 import pytest
-from msgspec.structs import replace
 
 from ddp_buckets_plugin.analysis.communication.timeline import ranks_timeline, step_timeline
 from ddp_buckets_plugin.analysis.evidence import gather_evidence
@@ -7,6 +6,7 @@ from ddp_buckets_plugin.errors import UsageError
 from tests.support.calls import Script
 from tests.support.nccl_traces import Job, Rank
 from tests.support.synthetic_runs import evidence_of
+from tests.support.traces import cut_short
 
 JOB = Job(world_size=3, ranks={2: Rank(delay_us=1000, clock_shift_us=6e6)})
 #: Each of the 8 parameters takes an eighth of 32 samples at 500 µs.
@@ -86,8 +86,7 @@ def test_of_thousands_of_calls_the_longest_are_drawn():
 
 
 def test_a_truncated_trace_has_no_timeline(evidence):
-    traces = evidence.run.traces | {1: replace(evidence.run.traces[1], complete=False)}
-    cut = gather_evidence(replace(evidence.run, traces=traces))
+    cut = gather_evidence(cut_short(evidence.run, 1))
 
     assert "cut short" in step_timeline(cut, 1, None).notes[0]
     assert [lane.rank for lane in ranks_timeline(cut, None).lanes] == [0, 2]

@@ -30,7 +30,7 @@ def test_thinning_keeps_each_spike_and_dip():
 def test_events_without_totals_give_the_change_above_the_lowest_point():
     unknown = np.full(3, NO_SIZE)
     curve = curve_of(
-        allocations=Allocations(np.arange(3.0), np.array([4, -6, 5]), unknown, unknown, np.zeros(3, np.int32))
+        allocations=Allocations(np.arange(3.0), np.array([4, -6, 5]), unknown, unknown, np.zeros(3, np.int32), unknown)
     )
     assert (curve.allocated_bytes, curve.reserved_bytes) == ((6, 0, 5), None)
     assert "no totals" in curve.notes[0]

@@ -41,12 +41,17 @@ def test_without_any_size_nothing_is_made_up():
 
 
 def test_a_run_without_ddp_has_no_buckets():
-    assert sizes_mib(reduction(is_ddp=False, buckets=(), bucket_views=None)) == [500, 500, 0, None]
+    assert sizes_mib(reduction(has_reducer=False, buckets=(), bucket_views=None)) == [500, 500, 0, None]
 
 
 def test_the_shapes_of_sharded_parameters_are_not_taken_for_memory():
     calls = tuple(Collective(name=name, operation=name, launch_us=0) for name in ("all_gather", "reduce_scatter"))
-    assert sizes_mib(reduction(is_ddp=False, buckets=(), bucket_views=None), collectives=calls) == [None, None, 0, None]
+    assert sizes_mib(reduction(has_reducer=False, buckets=(), bucket_views=None), collectives=calls) == [
+        None,
+        None,
+        0,
+        None,
+    ]
 
 
 def test_unused_parameters_have_no_gradient_and_sparse_ones_no_bucket():

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.analysis.planning.shares import work_out_shares
-from ddp_buckets_plugin.analysis.planning.workload import Worker
+from ddp_buckets_plugin.analysis.planning.shares import Workload, work_out_shares
 from tests.support.nccl_traces import MIB, Job, Rank
 from tests.support.planning import balance_of, simulate, suggested
 
@@ -130,9 +129,9 @@ def test_without_the_evidence_there_is_no_advice(job, change, reason):
 )
 def test_host_times_must_differ_clearly_and_steadily(fast_ms, slow_ms, expected):
     known = {"batch_size": 48, "device": None, "capacity_bytes": None, "max_batch_size": None}
-    workers = [
-        Worker(number=number, compute_us={step: 1e3 * time for step, time in enumerate(times)}, **known)
+    workloads = [
+        Workload(number=number, compute_us={step: 1e3 * time for step, time in enumerate(times)}, **known)
         for number, times in enumerate((fast_ms, slow_ms))
     ]
 
-    assert work_out_shares(workers, range(len(fast_ms)), 110e3, on_kernels=False).suggested == expected
+    assert work_out_shares(workloads, range(len(fast_ms)), 110e3, on_kernels=False).suggested == expected

@@ -2,21 +2,27 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.analysis.planning.cost import fit_cost, nominal_cost
-from ddp_buckets_plugin.analysis.planning.replay import Conditions, Layout, Passes, replay, without_drag
-from ddp_buckets_plugin.model.link import LinkSample
+from ddp_buckets_plugin.analysis.planning.replay import (
+    BucketSizes,
+    Conditions,
+    MeasuredPasses,
+    replay,
+    without_contention,
+)
 from ddp_buckets_plugin.model.reduction import BucketContents, Slot
 from ddp_buckets_plugin.model.tensor import Tensor
 
 MB = 1_000_000
 #: One MB takes 100 µs.
-LINK = Conditions(latency_us=10, us_per_byte=1e-4, channels=1, compress=False, copy_us_per_byte=0, drag_us_per_byte=0)
+LINK = Conditions(
+    latency_us=10, us_per_byte=1e-4, channels=1, compress=False, copy_us_per_byte=0, contention_us_per_byte=0
+)
 
 
 def layout(*sizes_mb, dtype="float32", places=None, wrappers=None):
     """A bucket for each gradient."""
     rows = zip(sizes_mb, places or range(len(sizes_mb)), wrappers or [0] * len(sizes_mb), strict=True)
-    return Layout.of(
+    return BucketSizes.of(
         [
             BucketContents(
                 wrapper=wrapper,
@@ -32,7 +38,7 @@ def layout(*sizes_mb, dtype="float32", places=None, wrappers=None):
 
 def passes(*ready_us, end_us=None):
     ready, ends = np.array([ready_us], float), np.array([end_us or ready_us[-1]], float)
-    return Passes(wrappers=(0,), per_step=1, ready_us=ready, start_us=ends * 0, end_us=ends, arrived_us=ends)
+    return MeasuredPasses(wrappers=(0,), per_step=1, ready_us=ready, start_us=ends * 0, end_us=ends, arrived_us=ends)
 
 
 def test_a_bucket_leaves_when_it_is_ready_and_the_link_is_free():
@@ -73,28 +79,9 @@ def test_compression_sends_two_bytes_for_each_element(dtype, end_us):
 
 
 def test_drag_is_taken_out_of_the_measured_pass_and_put_back_by_the_replay():
-    dragging, measured, buckets = replace(LINK, drag_us_per_byte=2e-5), passes(0, 5000), layout(10, 1)
+    contending, measured, buckets = replace(LINK, contention_us_per_byte=2e-5), passes(0, 5000), layout(10, 1)
 
-    free = without_drag(measured, buckets, dragging)
+    free = without_contention(measured, buckets, contending)
 
     assert 5000 - free.end_us[0] == pytest.approx(200, rel=0.1)
-    assert replay(free, buckets, dragging).ready_us[0] == pytest.approx([0, 5000])
-
-
-def test_two_sizes_give_latency_and_rate_despite_a_slow_call():
-    cost = fit_cost([LinkSample(MB, 150), LinkSample(50 * MB, 5050)] * 2 + [LinkSample(MB, 9000)])
-
-    assert (cost.latency_us, cost.us_per_byte) == pytest.approx((50, 1e-4))
-
-
-def test_one_size_gives_the_rate_alone_with_more_doubt():
-    one = fit_cost([LinkSample(50 * MB, 5000)])
-    two = fit_cost([LinkSample(MB, 150), LinkSample(50 * MB, 5050)])
-
-    assert (one.latency_us, one.us_per_byte) == (None, pytest.approx(1e-4))
-    assert one.rate_doubt > two.rate_doubt
-
-
-def test_a_nominal_link_carries_each_byte_of_a_ring_almost_twice():
-    # 8 Gbit/s is 1,000 bytes per µs, and a ring of four sends 1.5 times the buffer.
-    assert nominal_cost(8, ranks=4).us_per_byte == pytest.approx(1.5e-3)
+    assert replay(free, buckets, contending).ready_us[0] == pytest.approx([0, 5000])

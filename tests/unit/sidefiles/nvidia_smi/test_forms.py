@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 
 from ddp_buckets_plugin.errors import InputError
 from ddp_buckets_plugin.model.units import MIB
-from ddp_buckets_plugin.sidefiles.nvidia_smi import is_capture_name, read_capture
+from ddp_buckets_plugin.sidefiles.nvidia_smi import read_capture
+from ddp_buckets_plugin.sidefiles.sniff import is_capture_name
 from tests.support.nvidia_smi import FORMS, Card, Process, apps_csv, query, stray_context_cards, table, xml
 
 CARDS = stray_context_cards()

@@ -1,1 +1,0 @@
-"""Which gradients travelled together, and which DDP's rule says should."""

@@ -1,0 +1,1 @@
+"""DDP: which gradients travelled together, and which its rule says should."""

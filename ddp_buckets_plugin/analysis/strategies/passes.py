@@ -1,0 +1,211 @@
+"""Each backward pass of a trace, reduced to what happened in which order.
+
+Times are left out, so that the passes of a steady job are equal and are worked out only once.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec import Struct
+
+from ddp_buckets_plugin.model.collective import Collective
+from ddp_buckets_plugin.model.columns import Indices
+from ddp_buckets_plugin.model.reduction import BucketContents, Role, Slot
+from ddp_buckets_plugin.model.tensor import Tensor
+from ddp_buckets_plugin.model.trace import ReducerAction, Trace
+
+#: The most values that an all-reduce of losses or counters is taken to hold.
+_METRIC_ELEMENTS = 64
+_REDUCTIONS = ("all_reduce", "sparse_all_reduce")
+
+
+class AllReduce(Struct, frozen=True, gc=False, kw_only=True):
+    """An all-reduce that the reducer may have made."""
+
+    elements: int | None
+    dtype: str | None
+    sparse: bool
+    #: How many gradients of the pass were ready by then.
+    after: int
+    in_hook: bool
+    #: How many tensors its hook had copied or scaled before it.
+    prepared: int
+
+
+class Pattern(Struct, frozen=True, kw_only=True):
+    #: These three have one entry for each gradient, in ready order.
+    tensors: tuple[Tensor | None, ...]
+    modules: tuple[str | None, ...]
+    copies: tuple[int, ...]
+    #: Parameters that were put into a bucket without a gradient of their own.
+    unused: tuple[Tensor, ...]
+    copied_back: tuple[Tensor | None, ...]
+    calls: tuple[AllReduce, ...]
+    searched_unused: bool
+    #: DDP forward passes that it may belong to. One wrapper can be called twice, so this is only a bound.
+    forwards: int
+
+
+class PassEvents(Struct, frozen=True, kw_only=True):
+    pattern: Pattern
+    start_us: float
+    end_us: float
+    first_gradient: int
+    #: The position in ``Trace.collectives`` of each of the pattern's calls.
+    collectives: tuple[int, ...]
+
+
+def find_passes(trace: Trace) -> list[PassEvents]:
+    """Return the whole backward passes that produced gradients."""
+    if not trace.steps:
+        return []
+    launches = [call.launch_us for call in trace.collectives]
+    forwards = [phase.start_us for phase in trace.phases if phase.kind == "ddp_forward" and not phase.without_gradients]
+    phase_starts = [phase.start_us for phase in trace.phases]
+    searches = trace.reducer.start_us[trace.reducer.action == ReducerAction.SEARCH_UNUSED].tolist()
+    optimizers = [-np.inf, *(phase.start_us for phase in trace.phases if phase.kind == "optimizer")]
+    passes: list[PassEvents] = []
+    for phase in trace.phases:
+        if phase.kind != "backward":
+            continue
+        first = int(np.searchsorted(trace.gradients.start_us, phase.start_us))
+        end = int(np.searchsorted(trace.gradients.start_us, phase.end_us, side="right"))
+        if first == end:
+            continue
+        # The reducer finishes after the last autograd node, so the pass lasts until something else begins.
+        following = bisect_right(phase_starts, phase.end_us)
+        end_us = phase_starts[following] if following < len(phase_starts) else np.inf
+        previous_us = passes[-1].start_us if passes else -np.inf
+        since_us = previous_us
+        if not _count(forwards, previous_us, phase.start_us):  # Several passes can follow one forward.
+            since_us = optimizers[bisect_left(optimizers, phase.start_us) - 1]
+        collectives = tuple(
+            index
+            for index in range(bisect_left(launches, phase.start_us), bisect_left(launches, end_us))
+            if _may_be_the_reducers(trace, index, first, end)
+        )
+        pattern = _pattern(
+            trace,
+            slice(first, end),
+            slice(*np.searchsorted(trace.reducer.start_us, [phase.start_us, end_us])),
+            collectives,
+            searched_unused=_count(searches, since_us, phase.start_us) > 0,
+            forwards=max(1, _count(forwards, since_us, phase.start_us)),
+        )
+        passes.append(
+            PassEvents(
+                pattern=pattern,
+                start_us=phase.start_us,
+                end_us=phase.end_us,
+                first_gradient=first,
+                collectives=collectives,
+            )
+        )
+    # A cut file without kernels ends among the host's events, so its last pass may lack some.
+    return passes if trace.complete or trace.has_kernels else passes[:-1]
+
+
+def _count(times: Sequence[float], start_us: float, end_us: float) -> int:
+    return bisect_left(times, end_us) - bisect_left(times, start_us)
+
+
+def _may_be_the_reducers(trace: Trace, index: int, first: int, end: int) -> bool:
+    call = trace.collectives[index]
+    if call.operation not in _REDUCTIONS or call.caller == "AccumulateGrad":
+        return False
+    hook = int(trace.gradients.start_us.searchsorted(call.launch_us, side="right")) - 1
+    return first <= hook < end and (call.caller is None or bool(call.launch_us <= trace.gradients.end_us[hook]))
+
+
+def _pattern(
+    trace: Trace, rows: slice, events: slice, collectives: tuple[int, ...], *, searched_unused: bool, forwards: int
+) -> Pattern:
+    starts, ends, tensor = trace.gradients.start_us[rows], trace.gradients.end_us[rows], trace.gradients.tensor[rows]
+    times, action, touched = trace.reducer.start_us[events], trace.reducer.action[events], trace.reducer.tensor[events]
+    hook = np.maximum(np.searchsorted(starts, times, side="right") - 1, 0)
+    copied_in = (action == ReducerAction.COPY_IN) & (times <= ends[hook])
+    own = copied_in & (touched == tensor[hook])
+    # The first hook also fills the slots of unused parameters: with zeros, or with a gradient left from before.
+    unused = (action == ReducerAction.ZERO_FILL) | (copied_in & ~own & (hook == 0) & searched_unused)
+    # A last entry of None is what an index of -1 finds.
+    tensors, modules = (*trace.tensors, None), (*trace.modules, None)
+
+    def look_up(indices: Indices) -> tuple[Tensor | None, ...]:
+        return tuple([tensors[index] for index in indices.tolist()])
+
+    copy_times, hook_starts, hook_ends = times[copied_in].tolist(), starts.tolist(), ends.tolist()
+    calls = []
+    for index in collectives:
+        call = trace.collectives[index]
+        after = bisect_right(hook_starts, call.launch_us)
+        calls.append(
+            AllReduce(
+                elements=call.elements,
+                dtype=call.dtype,
+                sparse=call.operation == "sparse_all_reduce",
+                after=after,
+                in_hook=call.launch_us <= hook_ends[after - 1],
+                prepared=_count(copy_times, hook_starts[after - 1], call.launch_us),
+            )
+        )
+    return Pattern(
+        tensors=look_up(tensor),
+        modules=tuple([modules[index] for index in trace.gradients.module[rows].tolist()]),
+        copies=tuple(np.bincount(hook[own], minlength=len(starts)).tolist()),
+        unused=tuple(found for found in look_up(touched[unused]) if found is not None),
+        copied_back=look_up(touched[action == ReducerAction.COPY_BACK]),
+        calls=tuple(calls),
+        searched_unused=searched_unused,
+        forwards=forwards,
+    )
+
+
+def gradient_slots(pattern: Pattern, *, only_copied: bool) -> list[Slot]:
+    """Return the gradients of known shape, or just those that the reducer was seen to take."""
+    return [
+        Slot(tensor=tensor, module=pattern.modules[ready], ready=ready)
+        for ready, tensor in enumerate(pattern.tensors)
+        if tensor is not None and (pattern.copies[ready] or not only_copied)
+    ]
+
+
+def step_at(trace: Trace, time_us: float) -> int:
+    """Return the position of the step that a moment belongs to."""
+    return max(bisect_right(trace.steps, time_us, key=lambda step: step.start_us) - 1, 0)
+
+
+def fullest_pattern(passes: Sequence[PassEvents]) -> Pattern | None:
+    """Return the pass with the most gradients, the latest of equals."""
+    return max((events.pattern for events in reversed(passes)), key=lambda found: len(found.tensors), default=None)
+
+
+def trained_parameters(trace: Trace, buckets: Sequence[BucketContents], pattern: Pattern | None) -> tuple[Slot, ...]:
+    """Return the buckets' parameters, with those that are trained outside them."""
+    slots = [slot for bucket in buckets for slot in bucket.slots]
+    left_out = Counter(slot.tensor for slot in slots) + Counter(trace.checkpoint_inputs)
+    for slot in gradient_slots(pattern, only_copied=False) if pattern else ():
+        if left_out[slot.tensor]:
+            left_out[slot.tensor] -= 1
+        elif not (buckets and _is_input(trace, slot)):
+            slots.append(slot)
+    return tuple(sorted(slots, key=lambda slot: (slot.ready is None, slot.ready or 0)))
+
+
+def _is_input(trace: Trace, slot: Slot) -> bool:
+    """A batch that requires a gradient gets one just as a parameter does, but in no bucket."""
+    shape = slot.tensor.shape
+    return len(shape) > 1 and trace.batch_size in shape[:2]
+
+
+def role_by_call(call: Collective, in_forward: bool) -> Role:
+    """Tell a collective's purpose from the call alone. A strategy knows better for its own."""
+    if "SyncBatchNorm" in (call.caller or ""):
+        return "sync_batch_norm"
+    if call.operation == "all_reduce" and call.caller == "AccumulateGrad":
+        return "gradient_outside_buckets"
+    if call.operation == "broadcast" and in_forward and call.caller is None:
+        return "buffers"
+    small = call.elements is not None and call.elements <= _METRIC_ELEMENTS
+    return "metric" if call.operation == "all_reduce" and small and call.caller is None else "other"

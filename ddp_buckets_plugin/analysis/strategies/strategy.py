@@ -1,0 +1,130 @@
+"""What a strategy declares, and the parts that serve any job whose own way of sending gradients is not known."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from msgspec import Struct
+
+from ddp_buckets_plugin.analysis.strategies.holdings import (
+    NO_SHAPES,
+    TRAINED_ONLY,
+    Figure,
+    TensorMemory,
+    gradient_figure,
+    optimizer_figure,
+    total_if_known,
+)
+from ddp_buckets_plugin.analysis.strategies.passes import (
+    find_passes,
+    fullest_pattern,
+    role_by_call,
+    step_at,
+    trained_parameters,
+)
+from ddp_buckets_plugin.model.reduction import BackwardPass, BucketContents, Reduction, Slot, Wrapper
+from ddp_buckets_plugin.model.run import Assumptions
+from ddp_buckets_plugin.model.trace import Trace
+from ddp_buckets_plugin.schema.buckets import Bucket, Buckets, Parameter
+from ddp_buckets_plugin.schema.report import RunKind, RunReport
+
+SET_SHAPES = "Profile with `record_shapes=True`."
+_SHARDED = "The parameters appear to be sharded across ranks, so their shapes do not tell what one rank holds."
+
+
+def recover_passes(trace: Trace) -> Reduction:
+    """Return the backward passes and the trained parameters, with no bucket sent."""
+    passes = find_passes(trace)
+    parameters = trained_parameters(trace, (), fullest_pattern(passes))
+    roles = [role_by_call(call, in_forward=False) for call in trace.collectives]
+    for events in passes:
+        for call, index in zip(events.pattern.calls, events.collectives, strict=True):
+            if call.in_hook:
+                roles[index] = "gradient_outside_buckets"
+    return Reduction(
+        has_reducer=False,
+        passes=tuple(
+            BackwardPass(
+                step=step_at(trace, events.start_us),
+                first_gradient=events.first_gradient,
+                end_gradient=events.first_gradient + len(events.pattern.tensors),
+            )
+            for events in passes
+        ),
+        buckets=(),
+        roles=tuple(roles),
+        parameters=parameters,
+        wrappers=(Wrapper(walk="ready", slots=parameters),) if parameters else (),
+    )
+
+
+def whole_model(trace: Trace, reduction: Reduction) -> TensorMemory:
+    """Return the holdings of a rank that has all parameters, a gradient for each, and no bucket."""
+    buckets = Figure(0, "The run does not use DDP's buckets.")
+    if not trace.complete:
+        buckets = Figure(None, "The trace is cut short, so it may have lost its buckets.")
+    trained_bytes = total_if_known(slot.tensor.size_bytes for slot in reduction.parameters)
+    sharded = {"all_gather", "reduce_scatter"} <= {call.operation for call in trace.collectives}
+    parameters = gradients = Figure(None, _SHARDED if sharded else NO_SHAPES)
+    if trained_bytes and not sharded:
+        parameters, gradients = Figure(trained_bytes, TRAINED_ONLY), gradient_figure(trained_bytes)
+    return TensorMemory(
+        parameters=parameters,
+        gradients=gradients,
+        buckets=buckets,
+        optimizer=optimizer_figure(trace.record),
+        duplicate_bytes=None,
+        notes=(TRAINED_ONLY,) if parameters.size_bytes else (),
+    )
+
+
+def observed_layout(_: Trace, reduction: Reduction, __: Assumptions) -> Buckets:
+    """Return the buckets as they were sent, with no prediction."""
+    if not (reduction.buckets or reduction.has_reducer):
+        reason = "The job does not use `DistributedDataParallel`, so it has no buckets."
+        return Buckets(unknown={"observed": reason, "predicted": reason})
+    return Buckets(
+        observed=tuple(map(_describe_bucket, reduction.buckets)),
+        first_iteration=tuple(map(_describe_bucket, reduction.first_iteration)),
+        total_bytes=total_if_known(bucket.size_bytes for bucket in reduction.buckets) if reduction.buckets else None,
+        wrappers=len({bucket.wrapper for bucket in reduction.buckets}),
+        notes=(*filter(None, [reduction.omissions]), *reduction.notes),
+        sources={"observed": reduction.source} if reduction.buckets else {},
+    )
+
+
+class Strategy(Struct, frozen=True, kw_only=True):
+    """One way of keeping ranks in step."""
+
+    name: str
+    kind: RunKind
+    recognises: Callable[[Trace], bool]
+    #: The first sentence of the verdict.
+    opening: Callable[[RunReport], str]
+    recover: Callable[[Trace], Reduction] = recover_passes
+    holdings: Callable[[Trace, Reduction], TensorMemory] = whole_model
+    layout: Callable[[Trace, Reduction, Assumptions], Buckets] = observed_layout
+    #: What the batch is split over, if ``balance`` can split it otherwise.
+    splits_batch_over: Literal["rank", "GPU"] | None = None
+    #: Whether gradients become ready when they would under DDP, so that the planner can replay them.
+    replayable: bool = False
+
+
+def _describe_bucket(contents: BucketContents) -> Bucket:
+    return Bucket(
+        bytes=contents.size_bytes,
+        dtype=contents.dtype,
+        parameters=tuple(map(describe_parameter, contents.slots)),
+        parameter_count=contents.parameter_count,
+        wrapper=contents.wrapper,
+        wire_bytes=contents.wire_bytes,
+    )
+
+
+def describe_parameter(slot: Slot) -> Parameter:
+    return Parameter(
+        name=slot.name,
+        shape=slot.tensor.shape,
+        bytes=slot.tensor.size_bytes,
+        module=slot.module,
+        unused=slot.ready is None,
+    )

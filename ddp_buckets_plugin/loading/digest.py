@@ -1,0 +1,138 @@
+"""Reading one file into a form that can cross processes and rest in the cache, and getting that from either."""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from itertools import islice
+from typing import BinaryIO, cast
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ddp_buckets_plugin.errors import InputError
+from ddp_buckets_plugin.loading.cache import Cache, cache_key, pack
+from ddp_buckets_plugin.logdir.files import StoredFile
+from ddp_buckets_plugin.logdir.outline import Outline
+from ddp_buckets_plugin.logdir.readers import reader_of
+from ddp_buckets_plugin.logdir.storage import open_file
+from ddp_buckets_plugin.model.limits import Limits
+from ddp_buckets_plugin.model.problem import Problem, ProblemKind
+from ddp_buckets_plugin.model.units import format_bytes
+from ddp_buckets_plugin.schema.status import Progress
+
+
+class Digest(Struct, frozen=True, kw_only=True):
+    """A reader's ``Contents``, packed. An unusable file has a problem, and one that is not ours has nothing."""
+
+    outline: Outline | None = None
+    problem: Problem | None = None
+    #: Whether another try might go better. Such a result is never cached.
+    passing: bool = False
+    packed_items: bytes = b""
+    packed_detail: bytes = b""
+
+
+#: Yields the digest of each file, in any order. Closing the generator drops the files not yet begun.
+Digester = Callable[[Sequence[StoredFile], Limits], Generator[tuple[StoredFile, Digest], None, None]]
+
+
+class _Watched:
+    """Lets a failure of the disk or the network past the reader, which would report it as a fault of the file."""
+
+    def __init__(self, stream: BinaryIO, file: StoredFile) -> None:
+        self._stream = stream
+        self._file = file
+        self.failed = False
+
+    def read(self, size_bytes: int) -> bytes:
+        try:
+            return self._stream.read(size_bytes)
+        except OSError as error:
+            self.failed = True
+            raise InputError(_unreadable(self._file, error).message) from None
+
+
+class DigestSource(Struct, frozen=True, kw_only=True):
+    """Digests from the cache, or else from workers. A trace's detail is cached apart, as it is seldom needed."""
+
+    cache: Cache
+    digester: Digester
+    limits: Limits
+    #: How many files the digester works on at once.
+    jobs: int
+    on_progress: Callable[[Progress], None] | None = None
+
+    def cached_digest(self, file: StoredFile) -> Digest | None:
+        return self.cache.get(self._key("digest", file), Digest)
+
+    def detail_key(self, file: StoredFile) -> str:
+        return self._key("detail", file)
+
+    def read(self, files: Sequence[StoredFile], total: int) -> Iterator[tuple[StoredFile, Digest, bool]]:
+        """Yield each file's digest and whether the cache took it. For progress, ``files`` are the last of ``total``."""
+        if not files:
+            return
+        waiting = dict.fromkeys(files)
+        self._report_progress(waiting, total)
+        with closing(self.digester(files, self.limits)) as digests:
+            for file, digest in digests:
+                yield file, digest, self._keep(file, digest)
+                waiting.pop(file, None)
+                self._report_progress(waiting, total)
+
+    def _keep(self, file: StoredFile, digest: Digest) -> bool:
+        if digest.passing or (digest.outline and not self.cache.put(self.detail_key(file), digest.packed_detail)):
+            return False
+        return self.cache.put(self._key("digest", file), pack(replace(digest, packed_detail=b"")))
+
+    def _report_progress(self, waiting: dict[StoredFile, None], total: int) -> None:
+        if self.on_progress:
+            # Files are handed out in order, so the first that are not done are the ones being read.
+            reading = tuple(file.name for file in islice(waiting, self.jobs))
+            self.on_progress(Progress(files_done=total - len(waiting), files_total=total, reading=reading))
+
+    def _key(self, kind: str, file: StoredFile) -> str:
+        return cache_key(kind, file, self.limits)
+
+
+def digest_file(file: StoredFile, limits: Limits) -> Digest:
+    """Never raises: one bad file costs one file."""
+    reader = reader_of(file)
+    if reader.limit_bytes and file.size_bytes > (limit_bytes := reader.limit_bytes(limits)):
+        message = (
+            f"{file.name} has {format_bytes(file.size_bytes)}, and the limit for a file that is no trace is "
+            f"{format_bytes(limit_bytes)}. Raise it with `--max-side-file-mib`."
+        )
+        return Digest(problem=ProblemKind.OVER_LIMIT.at(file.name, message))
+    watched = None
+    try:
+        with open_file(file) as stream:
+            watched = _Watched(stream, file)
+            result = reader.read(cast(BinaryIO, watched), file.name, limits)
+        if result is None or isinstance(result, Problem):
+            return Digest(problem=result)
+        packed_detail = pack(result.detail) if result.detail else b""
+        return Digest(outline=result.outline, packed_items=pack(result.items), packed_detail=packed_detail)
+    except (OSError, InputError) as error:
+        return Digest(problem=_unreadable(file, error), passing=watched is None or watched.failed)
+    except MemoryError:
+        return failed_digest(file, "there was not enough memory")
+    except Exception as error:
+        return failed_digest(file, f"{type(error).__name__}: {error}")
+
+
+def failed_digest(file: StoredFile, cause: str) -> Digest:
+    return Digest(
+        problem=ProblemKind.UNREADABLE.at(file.name, f"{file.name} could not be read: {cause}."), passing=True
+    )
+
+
+def _unreadable(file: StoredFile, error: OSError | InputError) -> Problem:
+    if isinstance(error, OSError):
+        return ProblemKind.UNREADABLE.at(file.name, f"{file.name} could not be read: {error.strerror or error}.")
+    return ProblemKind.UNREADABLE.at(file.name, str(error))
+
+
+def read_here(files: Sequence[StoredFile], limits: Limits) -> Generator[tuple[StoredFile, Digest], None, None]:
+    """The digester that needs no other process."""
+    for file in files:
+        yield file, digest_file(file, limits)

@@ -1,0 +1,56 @@
+"""Reports that ``report --json`` saved, which stand in for traces that nobody wants to keep."""
+
+import re
+from pathlib import Path
+
+import msgspec
+
+from ddp_buckets_plugin.errors import InputError, UsageError
+from ddp_buckets_plugin.logdir.files import first_names
+from ddp_buckets_plugin.model.units import counted
+from ddp_buckets_plugin.schema.report import Report, RunReport
+
+_SCHEMA = Report(runs=()).schema
+_HEAD_BYTES = 4096
+#: A profiler trace has one of these near its start. A tool that sorts keys may have moved ours to the end.
+_TRACE_START = re.compile(rb'^\x1f\x8b|^\s*\[|"(schemaVersion|deviceProperties|traceEvents)"\s*:')
+
+
+class _Version(msgspec.Struct):
+    schema: int
+
+
+def is_saved_report(path: str) -> bool:
+    """Whether ``path`` is a local file that is no trace."""
+    file = Path(path)
+    if not file.is_file():
+        return False
+    with file.open("rb") as stream:
+        return not _TRACE_START.search(stream.read(_HEAD_BYTES))
+
+
+def load_saved_run(path: str, name: str | None = None) -> RunReport:
+    """Return the report's only run, or else the one called ``name``."""
+    runs = _decode(path).runs
+    chosen = runs if len(runs) == 1 else [run for run in runs if name in (run.name, run.name.rpartition("/")[2])]
+    if len(chosen) != 1:
+        names = first_names([run.name for run in runs])
+        raise UsageError(
+            f"{path} holds {counted(len(runs), 'run')} ({names}). Save one run with `ddp-buckets report RUN --json`."
+        )
+    return chosen[0]
+
+
+def _decode(path: str) -> Report:
+    data = Path(path).read_bytes()
+    try:
+        # PowerShell's `>` writes UTF-16, and some editors add a byte-order mark.
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        schema = msgspec.json.decode(text, type=_Version).schema
+        if schema > _SCHEMA:
+            raise InputError(
+                f"{path} has report schema {schema}, and this release reads up to {_SCHEMA}. Upgrade DDP Buckets."
+            )
+        return msgspec.json.decode(text, type=Report)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not a report saved by `ddp-buckets report --json`: {error}.") from None

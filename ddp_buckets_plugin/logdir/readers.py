@@ -1,0 +1,105 @@
+"""The kinds of file that are read. All take the same way: told by name and first bytes, read by a worker, cached.
+
+A parser loads only when a file may need it, since a report from the cache needs none.
+"""
+
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import BinaryIO
+
+from msgspec import Struct
+
+from ddp_buckets_plugin.errors import InputError
+from ddp_buckets_plugin.logdir import storage
+from ddp_buckets_plugin.logdir.files import StoredFile
+from ddp_buckets_plugin.logdir.outline import Outline, outline_of
+from ddp_buckets_plugin.model.capture import Capture
+from ddp_buckets_plugin.model.limits import Limits
+from ddp_buckets_plugin.model.link import LinkTest
+from ddp_buckets_plugin.model.problem import Problem
+from ddp_buckets_plugin.sidefiles.sniff import is_capture_name, may_be_link_test
+from ddp_buckets_plugin.traces.sniff import HEAD_BYTES, has_trace_name, may_be_trace
+
+#: What a file is besides a reader's: a trace that the profiler has not yet given its final name, or nothing of ours.
+UNFINISHED, OTHER = "unfinished", "other"
+
+
+class Contents(Struct, frozen=True):
+    """What a file holds."""
+
+    #: For the run as a whole.
+    items: Sequence[object]
+    #: A trace also has its place in a window, and a part that stays in the cache until its rank is shown.
+    outline: Outline | None = None
+    detail: object = None
+
+
+class Reader(Struct, frozen=True, kw_only=True):
+    name: str
+    #: From a file's name and its first bytes.
+    recognises: Callable[[str, bytes], bool]
+    #: Gives None for a file that turns out to be something else, and may raise InputError for one that is unusable.
+    read: Callable[[BinaryIO, str, Limits], Contents | Problem | None]
+    #: The type of the items. Those of a trace are ``RankSummary``, which needs numpy.
+    holds: type | None = None
+    #: The largest file. None for a reader that streams, and keeps to its limits itself.
+    limit_bytes: Callable[[Limits], int] | None = attrgetter("side_file_bytes")
+    #: Whether such a file alone makes its folder a run.
+    makes_run: bool = False
+
+
+def _read_trace(stream: BinaryIO, file: str, limits: Limits) -> Contents | Problem | None:
+    from ddp_buckets_plugin.analysis.ranks import summarise_rank
+    from ddp_buckets_plugin.traces.reader import read_trace
+
+    trace = read_trace(stream, file, limits)
+    if trace is None or isinstance(trace, Problem):
+        return trace
+    summary, detail = summarise_rank(trace)
+    return Contents([summary], outline_of(trace), detail)
+
+
+def _read_capture(stream: BinaryIO, file: str, _: Limits) -> Contents:
+    from ddp_buckets_plugin.sidefiles.nvidia_smi import read_capture
+
+    return Contents([read_capture(stream.read(-1), file)])
+
+
+def _read_link_tests(stream: BinaryIO, file: str, _: Limits) -> Contents:
+    from ddp_buckets_plugin.sidefiles.link_tests import read_link_tests
+
+    return Contents(read_link_tests(stream.read(-1), file))
+
+
+TRACES = Reader(name="trace", recognises=may_be_trace, read=_read_trace, limit_bytes=None, makes_run=True)
+#: A file goes to the first that recognises it.
+READERS = (
+    TRACES,
+    Reader(name="capture", recognises=lambda name, _: is_capture_name(name), read=_read_capture, holds=Capture),
+    Reader(name="link_test", recognises=may_be_link_test, read=_read_link_tests, holds=LinkTest),
+)
+
+
+def reader_of(file: StoredFile) -> Reader:
+    return next(reader for reader in READERS if reader.name == file.kind)
+
+
+def sniff_kind(file: StoredFile) -> str | None:
+    """None if the file would not open. The commonest names decide alone, which spares a request for each file."""
+    name = file.name.rpartition("/")[2]
+    # macOS puts a ._ companion beside each file that it copies to a foreign disk or into an archive.
+    if ".tfevents." in name or name.startswith("._"):
+        return OTHER
+    if has_trace_name(name):
+        return TRACES.name
+    try:
+        return kind_by_head(file, storage.read_start(file, HEAD_BYTES))
+    except (OSError, InputError):
+        return None
+
+
+def kind_by_head(file: StoredFile, head: bytes) -> str:
+    name = file.name.rpartition("/")[2]
+    if name.lower().endswith(".tmp"):
+        return UNFINISHED if may_be_trace(name[: -len(".tmp")], head) else OTHER
+    return next((reader.name for reader in READERS if reader.recognises(name, head)), OTHER)

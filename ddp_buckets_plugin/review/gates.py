@@ -1,0 +1,122 @@
+"""The gates of ``ddp-buckets check``. One that lacks its evidence is undecided, which is not a pass."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from msgspec import Struct
+
+from ddp_buckets_plugin.findings.coverage import damaged_files, describe_problem, missing_ranks
+from ddp_buckets_plugin.findings.table import RULES, blind_spot
+from ddp_buckets_plugin.model.problem import ProblemKind
+from ddp_buckets_plugin.review.metrics import (
+    format_quantity,
+    fullest_rank,
+    peak_change,
+    steady_steps_us,
+    step_change,
+    total_change,
+)
+from ddp_buckets_plugin.schema.comparison import MetricChange
+from ddp_buckets_plugin.schema.report import SEVERITIES, RunReport, at_least
+
+PROBLEM_IDS = tuple(sorted(kind.id for kind in ProblemKind))
+#: Everything that ``--fail-on`` accepts.
+TRIGGERS = (*SEVERITIES, *RULES, *PROBLEM_IDS)
+
+
+class GateResult(Struct, frozen=True):
+    gate: str
+    status: Literal["pass", "fail", "undecided"]
+    #: Sentences, the deciding one first.
+    reasons: tuple[str, ...]
+
+
+def trigger_gate(run: RunReport, trigger: str, allow_missing_ranks: bool = False) -> GateResult:
+    """Fail on a finding or problem with this id, or on a finding of this severity or a higher one."""
+    gate = f"--fail-on {trigger}"
+    if hits := _hits(run, trigger):
+        return GateResult(gate, "fail", hits)
+    if trigger in PROBLEM_IDS:
+        return GateResult(gate, "pass", (f"No `{trigger}` problem.",))
+    if blind := blind_spot(run, trigger):
+        return GateResult(gate, "undecided", (f"The run cannot show `{trigger}`. {blind}",))
+    if trigger in RULES:
+        return _pass_if_whole(gate, [f"No `{trigger}` finding."], {"run": run}, allow_missing_ranks)
+    reasons = [f"No finding of severity {trigger} or above."]
+    if unseen := [f"`{id}`" for id in RULES if blind_spot(run, id)]:
+        reasons.append(f"The evidence could not show {', '.join(unseen)}. Name an id to require its evidence.")
+    return _pass_if_whole(gate, reasons, {"run": run}, allow_missing_ranks)
+
+
+def step_gate(base: RunReport, run: RunReport, limit_pct: float, allow_missing_ranks: bool = False) -> GateResult:
+    gate = f"--max-step-regression {limit_pct:g}"
+    metric = step_change(base, run)
+    sides = {"base": base, "run": run}
+    if metric.change_pct is None:
+        side = "base" if metric.run is not None else "run"
+        why = damaged_files(sides[side]) or "Profile steps after the first two."
+        return GateResult(gate, "undecided", (f"The {side} has no timed steady step. {why}",))
+    reasons = [_describe(metric)]
+    if metric.noise is None:
+        reasons.append("One steady step does not show the noise, so the limit alone decides.")
+    if metric.change_pct > limit_pct:
+        if metric.verdict != "within_noise":
+            return GateResult(gate, "fail", tuple(reasons))
+        # The noise of two or three steps is so uncertain that it could excuse a doubling.
+        if min(steady_steps_us(run)) > max(steady_steps_us(base)) * (1 + limit_pct / 100):
+            return GateResult(
+                gate, "fail", (*reasons, "Even its fastest step is over the limit against the base's slowest.")
+            )
+        reasons.append("That is over the limit but within the noise. Profile more steps, on a quieter machine.")
+    return _pass_if_whole(gate, reasons, sides, allow_missing_ranks)
+
+
+def memory_gate(base: RunReport, run: RunReport, limit_pct: float, allow_missing_ranks: bool = False) -> GateResult:
+    """Judge the fullest rank's total and its allocator's peak, each where both runs have it in the same sense."""
+    gate = f"--max-memory-regression {limit_pct:g}"
+    total, peak = total_change(base, run), peak_change(base, run)
+    judged = [metric for metric in (total, peak) if metric.change_pct is not None]
+    if over := [metric for metric in judged if (metric.change_pct or 0) > limit_pct]:
+        return GateResult(gate, "fail", tuple(map(_describe, over)))
+    reasons = [_describe(metric) for metric in judged]
+    sides = {"base": base, "run": run}
+    for side, peak_bytes in (("base", peak.base), ("run", peak.run)):
+        # The known tensors leave out the activations, so they can fail the gate but not pass it.
+        if peak_bytes is None and fullest_rank(sides[side]).scope in (None, "tensors"):
+            why = damaged_files(sides[side]) or "Profile it with `profile_memory=True`."
+            return GateResult(gate, "undecided", (f"The {side}'s memory was not measured. {why}", *reasons))
+    if fullest_rank(base).scope != fullest_rank(run).scope or not judged:
+        return GateResult(gate, "undecided", (f"{total.label}: {total.note}", *reasons))
+    return _pass_if_whole(gate, reasons, sides, allow_missing_ranks)
+
+
+def _hits(run: RunReport, trigger: str) -> tuple[str, ...]:
+    severity = next((each for each in SEVERITIES if each == trigger), None)
+    findings = [each for each in run.findings if each.id == trigger or (severity and at_least(each, severity))]
+    problems = [problem for problem in run.problems if problem.id == trigger]
+    return (
+        *(f"{finding.title.rstrip('.')} (`{finding.id}`, {finding.severity}). {finding.fix}" for finding in findings),
+        *map(describe_problem, problems),
+    )
+
+
+def _pass_if_whole(
+    gate: str, reasons: Iterable[str], sides: dict[str, RunReport], allow_missing_ranks: bool
+) -> GateResult:
+    blocking, allowed = [], []
+    for side, report in sides.items():
+        if reason := damaged_files(report):
+            blocking.append(f"The {side} is incomplete. {reason}")
+        elif (reason := missing_ranks(report)) and allow_missing_ranks:
+            allowed.append(f"The {side} is incomplete. {reason}")
+        elif reason:
+            blocking.append(f"The {side} is incomplete. {reason} To judge by those, pass `--allow-missing-ranks`.")
+    return GateResult(gate, "undecided" if blocking else "pass", (*blocking, *reasons, *allowed))
+
+
+def _describe(metric: MetricChange) -> str:
+    before, after = (format_quantity(value or 0, metric.unit) for value in (metric.base, metric.run))
+    noise = ""
+    if metric.unit == "us" and metric.noise is not None and metric.base:
+        noise = f", noise ±{100 * metric.noise / metric.base:.1f}%"
+    return f"{metric.label}: {before} to {after} ({metric.change_pct:+.1f}%{noise})."

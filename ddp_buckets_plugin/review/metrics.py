@@ -1,0 +1,215 @@
+"""The figures of two runs side by side, each difference set against its noise. Memory is that of the fullest rank."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from ddp_buckets_plugin.analysis.statistics import LEAST_NOISE, median_of, noise_between
+from ddp_buckets_plugin.model.units import format_bytes, format_time
+from ddp_buckets_plugin.schema.communication import StepTimes
+from ddp_buckets_plugin.schema.comparison import MetricChange, MetricVerdict
+from ddp_buckets_plugin.schema.memory import RankMemory
+from ddp_buckets_plugin.schema.report import RunReport
+
+Unit = Literal["us", "bytes", "pct", "count"]
+SCOPES = {"gpu": "the whole GPU", "allocator": "the allocator", "tensors": "only the tensors that are known"}
+_TOTAL_LABELS = {"gpu": "GPU memory", "allocator": "Allocator memory", "tensors": "Known tensor memory"}
+_Size = Callable[[RankMemory], int | None]
+
+
+class _Series(NamedTuple):
+    #: The figure that the run's own report shows; None without a steady step.
+    typical: float | None
+    #: For each steady step, the median over ranks.
+    steps: list[float]
+
+
+def compare_metrics(base: RunReport, run: RunReport, *, same_work: bool, same_model: bool) -> tuple[MetricChange, ...]:
+    """Better and worse mean something only for the same work; time per sample needs only the same model."""
+    metrics = [
+        step_change(base, run),
+        *part_changes(base, run),
+        total_change(base, run),
+        peak_change(base, run),
+        *tensor_changes(base, run),
+        unjudged(metric_change("sent", "Sent in buckets", "bytes", _sent_bytes(base), _sent_bytes(run))),
+        unjudged(metric_change("buckets", "Buckets", "count", base.summary.bucket_count, run.summary.bucket_count)),
+    ]
+    if not same_work:
+        metrics = [unjudged(metric) for metric in metrics]
+        if same_model:
+            metrics.insert(1, sample_change(base, run))
+    return tuple(each for each in metrics if each.id == "step_time" or (each.base, each.run) != (None, None))
+
+
+def _sent_bytes(report: RunReport) -> int | None:
+    """Return what one step sends, which a compressing hook lowers and a redundant sync multiplies."""
+    sizes = [bucket.wire_bytes for bucket in report.buckets.observed]
+    if not sizes or None in sizes:
+        return None
+    return sum(filter(None, sizes)) * (report.buckets.syncs_per_step or 1)
+
+
+def metric_change(
+    id: str, label: str, unit: Unit, base: float | None, run: float | None, noise: float | None = None
+) -> MetricChange:
+    """Less is better."""
+    change = None if base is None or run is None else run - base
+    return MetricChange(
+        id=id,
+        label=label,
+        unit=unit,
+        base=base,
+        run=run,
+        change=change,
+        change_pct=100 * change / base if change is not None and base and unit != "pct" else None,
+        noise=noise,
+        verdict=_verdict(change, noise),
+        note=f"Unknown for the {'base' if base is None else 'run'}." if change is None else None,
+    )
+
+
+def unjudged(metric: MetricChange) -> MetricChange:
+    return replace(metric, verdict="changed") if metric.verdict in ("better", "worse") else metric
+
+
+def format_quantity(value: float, unit: Unit) -> str:
+    if unit == "us":
+        return format_time(value)
+    if unit == "bytes":
+        return format_bytes(value)
+    return f"{value:.1f}%" if unit == "pct" else f"{value:,.0f}"
+
+
+def _verdict(change: float | None, noise: float | None) -> MetricVerdict:
+    if change is None:
+        return "unknown"
+    if change == 0:
+        return "same"
+    if noise is not None and abs(change) <= noise:
+        return "within_noise"
+    return "worse" if change > 0 else "better"
+
+
+def step_change(base: RunReport, run: RunReport) -> MetricChange:
+    return _timed("step_time", "Step time", _durations(base), _durations(run))
+
+
+def sample_change(base: RunReport, run: RunReport) -> MetricChange:
+    return _timed("sample_time", "Time per sample", _per_sample(base), _per_sample(run))
+
+
+def part_changes(base: RunReport, run: RunReport) -> list[MetricChange]:
+    # A part that doubles from next to nothing is no news.
+    least_noise = LEAST_NOISE * (_durations(base).typical or 0.0)
+    parts: tuple[tuple[str, str, Callable[[RunReport], _Series]], ...] = (
+        ("compute", "Compute", lambda report: _series(report, lambda step: step.compute_us + step.overlapped_us)),
+        ("exposed", "Exposed communication", _exposed),
+        ("wait", "Waiting for other ranks", lambda report: _series(report, lambda step: step.wait_us)),
+    )
+    before, after = (_series(report, lambda step: step.overlap_pct) for report in (base, run))
+    noise = noise_between(before.steps, after.steps)
+    return [
+        *(_timed(id, label, series(base), series(run), least_noise) for id, label, series in parts),
+        # More overlap is not always better: a slower backward pass hides more.
+        unjudged(metric_change("overlap", "Overlap", "pct", before.typical, after.typical, noise)),
+    ]
+
+
+def steady_steps_us(report: RunReport) -> list[float]:
+    return _durations(report).steps
+
+
+def _timed(id: str, label: str, base: _Series, run: _Series, least_noise: float = 0.0) -> MetricChange:
+    noise = noise_between(base.steps, run.steps)
+    metric = metric_change(
+        id, label, "us", base.typical, run.typical, None if noise is None else max(noise, least_noise)
+    )
+    if not metric.change or noise is not None:
+        return metric
+    return replace(unjudged(metric), note="One steady step does not show the noise.")
+
+
+def _series(report: RunReport, part: Callable[[StepTimes], float | None]) -> _Series:
+    by_step: dict[int | None, list[float | None]] = defaultdict(list)
+    for rank in report.ranks:
+        for step in rank.steps:
+            by_step[step.step].append(part(step))
+    medians = (median_of(by_step[step.number]) for step in report.steps if step.steady)
+    steps = [median for median in medians if median is not None]
+    typical = median_of(part(rank.typical_step) for rank in report.ranks if rank.typical_step)
+    return _Series(typical if steps else None, steps)
+
+
+def _durations(report: RunReport) -> _Series:
+    return _series(report, lambda step: step.duration_us)
+
+
+def _exposed(report: RunReport) -> _Series:
+    series = _series(report, lambda step: step.exposed_us)
+    return series._replace(typical=report.communication.exposed_us) if series.steps else series
+
+
+def _per_sample(report: RunReport) -> _Series:
+    sizes = [rank.batch_size for rank in report.ranks if rank.batch_size]
+    if not sizes:
+        return _Series(None, [])
+    global_batch = sum(sizes) / len(sizes) * (report.world_size or 1)
+    return _series(report, lambda step: step.duration_us / global_batch)
+
+
+def total_change(base: RunReport, run: RunReport) -> MetricChange:
+    """Totals compare only where they cover the same things."""
+    before, after = fullest_rank(base), fullest_rank(run)
+    scope = before.scope or after.scope
+    noise_share = None if scope == "tensors" else LEAST_NOISE
+    metric = _largest("memory", _TOTAL_LABELS.get(scope or "", "Memory"), base, run, _total_bytes, noise_share)
+    if before.scope is None or after.scope is None:
+        return metric
+    if before.scope != after.scope:
+        cause = f"the base's figure covers {SCOPES[before.scope]}, the run's {SCOPES[after.scope]}"
+    elif scope == "tensors" and _known_tensors(before) != _known_tensors(after):
+        cause = "the two runs do not show the same kinds of tensor"
+    else:
+        return metric
+    unknown = replace(metric, change=None, change_pct=None, noise=None, verdict="unknown")
+    return replace(unknown, label="Memory", note=f"Not comparable: {cause}.")
+
+
+def peak_change(base: RunReport, run: RunReport) -> MetricChange:
+    return _largest("peak_allocated", "Peak allocated", base, run, lambda each: each.peak_allocated_bytes, LEAST_NOISE)
+
+
+def tensor_changes(base: RunReport, run: RunReport) -> list[MetricChange]:
+    return [
+        _largest("gradient_memory", "Gradients and buckets", base, run, _gradient_bytes),
+        _largest("optimizer_memory", "Optimizer state", base, run, lambda memory: memory.optimizer_bytes),
+    ]
+
+
+def fullest_rank(report: RunReport) -> RankMemory:
+    return max((rank.memory for rank in report.ranks), key=lambda each: each.total_bytes or 0, default=RankMemory())
+
+
+def _largest(
+    id: str, label: str, base: RunReport, run: RunReport, size: _Size, noise_share: float | None = None
+) -> MetricChange:
+    before, after = (
+        max((known for rank in report.ranks if (known := size(rank.memory)) is not None), default=None)
+        for report in (base, run)
+    )
+    return metric_change(id, label, "bytes", before, after, noise_share * before if noise_share and before else None)
+
+
+def _total_bytes(memory: RankMemory) -> int | None:
+    return memory.total_bytes
+
+
+def _gradient_bytes(memory: RankMemory) -> int | None:
+    return None if memory.gradient_bytes is None else memory.gradient_bytes + (memory.bucket_bytes or 0)
+
+
+def _known_tensors(memory: RankMemory) -> list[bool]:
+    return [size is not None for size in (memory.parameter_bytes, memory.gradient_bytes, memory.optimizer_bytes)]

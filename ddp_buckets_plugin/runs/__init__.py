@@ -1,1 +1,0 @@
-"""From a logdir to analysed runs: files, processes, threads and the cache."""

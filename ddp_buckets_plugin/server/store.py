@@ -1,0 +1,282 @@
+"""The server's runs: each loaded on a thread when it is asked for, the latest request first, and only a few kept."""
+
+import logging
+import math
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from msgspec.structs import replace
+
+from ddp_buckets_plugin.errors import DdpBucketsError, UsageError
+from ddp_buckets_plugin.loading.cache import Cache, cache_folder
+from ddp_buckets_plugin.loading.digest import DigestSource
+from ddp_buckets_plugin.loading.runs import AnalysisError, NoTracesError, Request, analyse, cached_report, reanalyse
+from ddp_buckets_plugin.loading.workers import WorkerPool
+from ddp_buckets_plugin.logdir.files import RunFiles
+from ddp_buckets_plugin.model.limits import Limits
+from ddp_buckets_plugin.model.run import Assumptions
+from ddp_buckets_plugin.model.units import MIB
+from ddp_buckets_plugin.report.analysed import AnalysedRun
+from ddp_buckets_plugin.schema.report import RunReport
+from ddp_buckets_plugin.schema.status import Progress, RunEntry
+from ddp_buckets_plugin.server.catalog import Catalog
+
+#: How long a request waits before it answers with progress.
+_PATIENCE_S = 0.5
+_RESCAN_PATIENCE_S = 5.0
+_MOST_RUNNING = 4
+_MOST_KEPT = 8
+_MOST_KEPT_BYTES = 256 * MIB
+#: A client polls more often than this, so a task that nobody asked for in that time has been left.
+_LEFT_AFTER_S = 5.0
+_Key = tuple[str, int | None, Assumptions]
+logger = logging.getLogger(__name__)
+
+
+class UnknownRunError(UsageError):
+    pass
+
+
+class StillLoadingError(DdpBucketsError):
+    def __init__(self, progress: Progress) -> None:
+        super().__init__("The run is still loading.")
+        self.progress = progress
+
+
+class Task:
+    """Its results are set once and may be read from any thread. Only the store starts it, under its lock."""
+
+    def __init__(self, request: Request, revision: str) -> None:
+        self.request = request
+        self.revision = revision
+        self.progress = Progress(files_done=0, files_total=len(request.files.all))
+        #: When a client last asked for it. Files are read for the task that was asked for last.
+        self.asked_at = -math.inf
+        self.ended_at = -math.inf
+        self.cancelled = False
+        #: A cached report comes without the traces, which are loaded only when a view needs them.
+        self.report: RunReport | None = None
+        self.analysed: AnalysedRun | None = None
+        self.error: DdpBucketsError | None = None
+        self.passing_failure = False
+        #: Roughly what its traces take in memory.
+        self.held_bytes = 0
+        self._idle = threading.Event()
+        self._idle.set()
+
+    @property
+    def running(self) -> bool:
+        return not self._idle.is_set()
+
+    def has_answer(self, *, with_traces: bool) -> bool:
+        return (self.error or (self.analysed if with_traces else self.report)) is not None
+
+    def wait(self, timeout_s: float | None) -> None:
+        self._idle.wait(timeout_s)
+
+    def start(self, load: Callable[[], None], on_end: Callable[["Task"], None]) -> None:
+        self._idle.clear()
+        threading.Thread(target=self._run, args=(load, on_end), name="ddp_buckets_load", daemon=True).start()
+
+    def load(self, source: DigestSource, *, with_traces: bool) -> None:
+        source = replace(source, on_progress=self._note_progress)
+        self.report = self.report or cached_report(self.request, source)
+        if with_traces or self.report is None:
+            loaded = analyse(self.request, source, self.report)
+            self.passing_failure = loaded.passing_failure
+            self.held_bytes = loaded.analysed.evidence.run.held_bytes
+            self.analysed, self.report = loaded.analysed, loaded.analysed.report
+
+    def derive(self, other: AnalysedRun) -> None:
+        """Share the traces of a task that differs only in its assumptions."""
+        self.analysed = reanalyse(other, self.request.assumptions)
+        self.report = self.analysed.report
+        self.held_bytes = other.evidence.run.held_bytes
+
+    def _note_progress(self, progress: Progress) -> None:
+        if self.cancelled:
+            raise _CancelledError
+        self.progress = progress
+
+    def _run(self, load: Callable[[], None], on_end: Callable[["Task"], None]) -> None:
+        name = self.request.files.name
+        try:
+            load()
+        except _CancelledError:
+            pass
+        except DdpBucketsError as error:
+            # Its traceback would keep the run's traces alive.
+            self.error = type(error)(str(error))
+        except Exception as error:
+            logger.exception("Loading %r failed", name)
+            self.error = AnalysisError(f"Loading {name} failed: {type(error).__name__}: {error}")
+            self.passing_failure = True
+        finally:
+            self.ended_at = time.monotonic()
+            on_end(self)
+            self._idle.set()
+
+
+class Store:
+    def __init__(self, catalog: Catalog, limits: Limits, jobs: int) -> None:
+        self._catalog = catalog
+        self._limits = limits
+        self._worker_count = jobs
+        self._pool = WorkerPool(jobs)
+        self._cache = Cache(cache_folder())
+        self._lock = threading.RLock()
+        self._tasks: dict[_Key, Task] = {}
+        #: By revision: the line of each run that has been read; None for a folder that proved to hold no trace.
+        self._entries: dict[str, RunEntry | None] = {}
+        self._to_retry: set[str] = set()
+        self._retries: Counter[str] = Counter()
+        self._summarising = False
+
+    def entries(self) -> Iterator[RunEntry]:
+        with self._lock:
+            loading = {task.revision for task in self._tasks.values() if task.running}
+            entries = dict(self._entries)
+        for files, revision in self._catalog.runs.values():
+            unread = RunEntry(
+                name=files.name,
+                file_count=len(files.traces),
+                revision=revision,
+                state="loading" if revision in loading else "unread",
+            )
+            if entry := entries.get(revision, unread):
+                # A retry can change the result though no file changed, and clients go by the revision.
+                yield replace(entry, revision=f"{revision}.{self._retries[revision]}")
+
+    def loaded(self, name: str, window: int | None, assumptions: Assumptions, *, with_traces: bool) -> Task:
+        """Return the task that holds the run's report, or raise StillLoadingError, or the error that ended it."""
+        files, revision = self._look_up(name)
+        deadline = time.monotonic() + _PATIENCE_S
+        while True:
+            with self._lock:
+                task = self._task(Request(files, window, assumptions), revision)
+                task.asked_at = time.monotonic()
+                self._forget_old_tasks()
+                if not task.has_answer(with_traces=with_traces) and not task.running and self._make_room():
+                    self._start(task, with_traces=with_traces)
+            if task.error:
+                raise type(task.error)(str(task.error))
+            if task.has_answer(with_traces=with_traces):
+                return task
+            if not task.running or time.monotonic() >= deadline:
+                raise StillLoadingError(task.progress)
+            task.wait(deadline - time.monotonic())
+
+    def rescan(self) -> None:
+        """Look at the logdirs again, and give the files that failed for a passing reason another try."""
+        self._catalog.rescan(_RESCAN_PATIENCE_S)
+        with self._lock:
+            self._tasks = {key: task for key, task in self._tasks.items() if not task.passing_failure}
+            self._entries = {key: entry for key, entry in self._entries.items() if key not in self._to_retry}
+            self._retries.update(self._to_retry)
+            self._to_retry.clear()
+
+    def summarise_all(self) -> None:
+        """Read the unread runs one by one, behind any that a client has open."""
+        with self._lock:
+            if not self._summarising:
+                self._summarising = True
+                threading.Thread(target=self._summarise, name="ddp_buckets_summaries", daemon=True).start()
+
+    def close(self) -> None:
+        self._catalog.close()
+        self._pool.close()
+
+    def _look_up(self, name: str) -> tuple[RunFiles, str]:
+        """A name is only ever a key. It is never joined to a path."""
+        if name not in self._catalog.runs:
+            self._catalog.rescan(_RESCAN_PATIENCE_S)
+        if found := self._catalog.runs.get(name):
+            return found
+        if self._catalog.scanning:
+            raise StillLoadingError(Progress(files_done=0, files_total=0))
+        raise UnknownRunError(f"There is no run named {name!r} in the logdir.")
+
+    def _task(self, request: Request, revision: str) -> Task:
+        key = request.files.name, request.window, request.assumptions
+        task = self._tasks.get(key)
+        if task and (task.revision != revision or task.cancelled):
+            task.cancelled, task = True, None
+        if task is None:
+            task = self._tasks[key] = Task(request, revision)
+        return task
+
+    def _make_room(self) -> bool:
+        """Whether another task may start, if need be in place of one that has been left."""
+        running = sorted((task for task in self._tasks.values() if task.running), key=lambda task: task.asked_at)
+        running = [task for task in running if not task.cancelled]
+        if len(running) < _MOST_RUNNING:
+            return True
+        running[0].cancelled = time.monotonic() - running[0].asked_at > _LEFT_AFTER_S
+        return running[0].cancelled
+
+    def _start(self, task: Task, *, with_traces: bool) -> None:
+        for other in self._tasks.values():
+            same_traces = (other.revision, other.request.window) == (task.revision, task.request.window)
+            if same_traces and other.analysed and not other.passing_failure:
+                task.start(partial(task.derive, other.analysed), self._note_end)
+                return
+        digester = partial(self._pool.read, urgency=lambda: task.asked_at)
+        source = DigestSource(cache=self._cache, digester=digester, limits=self._limits, jobs=self._worker_count)
+        task.start(partial(task.load, source, with_traces=with_traces), self._note_end)
+
+    def _note_end(self, task: Task) -> None:
+        with self._lock:
+            if task.request == Request(task.request.files) and task.has_answer(with_traces=False):
+                current = {revision for _, revision in self._catalog.runs.values()}
+                self._entries = {revision: self._entries[revision] for revision in current & self._entries.keys()}
+                self._entries[task.revision] = _entry(task)
+                if task.passing_failure:
+                    self._to_retry.add(task.revision)
+            self._forget_old_tasks()
+
+    def _forget_old_tasks(self) -> None:
+        """The two latest stay whatever their size, since a comparison needs both, and so do those in use."""
+        now, held_bytes = time.monotonic(), 0
+        for position, (key, task) in enumerate(sorted(self._tasks.items(), key=lambda item: -item[1].asked_at)):
+            held_bytes += task.held_bytes
+            is_surplus = position >= _MOST_KEPT or (position >= 2 and held_bytes > _MOST_KEPT_BYTES)
+            in_use = task.running or (task.asked_at > 0 and now - max(task.asked_at, task.ended_at) < _LEFT_AFTER_S)
+            if is_surplus and not in_use:
+                del self._tasks[key]
+
+    def _summarise(self) -> None:
+        try:
+            for name in list(self._catalog.runs):
+                with self._lock:
+                    found = self._catalog.runs.get(name)
+                    if found is None or found[1] in self._entries:
+                        continue
+                    task = self._task(Request(found[0]), found[1])
+                    if not task.running:
+                        self._start(task, with_traces=False)
+                task.wait(None)
+        finally:
+            self._summarising = False
+
+
+class _CancelledError(Exception):
+    pass
+
+
+def _entry(task: Task) -> RunEntry | None:
+    files, report = task.request.files, task.report
+    if isinstance(task.error, NoTracesError):
+        return None
+    entry = partial(RunEntry, name=files.name, file_count=len(files.traces), revision=task.revision)
+    if report is None:
+        return entry(state="failed", error=str(task.error))
+    return entry(
+        state="ready",
+        kind=report.kind,
+        world_size=report.world_size,
+        simulated=report.simulated,
+        summary=report.summary,
+    )

@@ -1,0 +1,1 @@
+"""torch-tb-profiler's table beside ours, where that package is installed."""

@@ -1,0 +1,132 @@
+import pytest
+from msgspec.structs import replace
+
+from ddp_buckets_plugin.model.problem import Problem
+from ddp_buckets_plugin.model.units import MIB
+from ddp_buckets_plugin.review.gates import memory_gate, step_gate, trigger_gate
+from ddp_buckets_plugin.schema.buckets import Bucket, Buckets
+from ddp_buckets_plugin.schema.communication import Communication
+from tests.support.run_reports import finding, memory, run_report
+
+TRUNCATED = (Problem("truncated", "rank1.json", "rank1.json ends early."),)
+CORRUPT = (Problem("corrupt", "rank1.json.gz", "rank1.json.gz is damaged gzip data."),)
+
+
+def with_memory(*args, **overrides):
+    return run_report(rank={"memory": memory(*args, **overrides)})
+
+
+@pytest.mark.parametrize(
+    ("trigger", "status"),
+    [("straggler", "fail"), ("redundant-sync", "pass"), ("info", "fail"), ("warning", "fail"), ("critical", "pass")],
+)
+def test_a_severity_covers_those_above_it_and_an_id_only_itself(trigger, status):
+    assert trigger_gate(run_report(findings=(finding("straggler"),)), trigger).status == status
+
+
+def test_a_problem_can_be_a_gate():
+    assert trigger_gate(run_report(problems=TRUNCATED), "truncated").status == "fail"
+    assert trigger_gate(run_report(problems=TRUNCATED), "no-shapes").status == "pass"
+
+
+@pytest.mark.parametrize(
+    ("trigger", "run", "advice"),
+    [
+        ("extra-context", run_report(), "recorder"),
+        ("straggler", run_report(world_size=8), "2 of 8 ranks"),
+        ("straggler", run_report(communication=Communication()), "matched"),
+        ("straggler", run_report(steps_ms=(100, 101)), "2 steady steps"),
+        ("low-bandwidth", run_report(), "--link-gbit"),
+        ("oversized-parameter", run_report(buckets=[Bucket(bytes=8, dtype=None, parameters=())]), "record_shapes"),
+        ("layout-mismatch", replace(run_report(kind="single_process"), buckets=Buckets()), "no DistributedDataP"),
+        ("repeated-rebuild", run_report(steps_ms=(100,)), "one step"),
+        ("redundant-sync", run_report(problems=TRUNCATED), "rank1.json"),
+        ("critical", run_report(problems=TRUNCATED), "rank1.json"),
+        ("critical", run_report(problems=CORRUPT), "rank1.json.gz"),
+        ("critical", run_report(world_size=8), "--allow-missing-ranks"),
+    ],
+)
+def test_a_gate_without_its_evidence_does_not_pass(trigger, run, advice):
+    result = trigger_gate(run, trigger)
+
+    assert result.status == "undecided"
+    assert advice in result.reasons[0]
+
+
+def test_contexts_known_to_be_none_pass():
+    assert trigger_gate(with_memory(extra_contexts=()), "extra-context").status == "pass"
+
+
+def test_a_severity_gate_names_the_findings_that_could_not_have_shown():
+    result = trigger_gate(run_report(), "warning")
+
+    assert result.status == "pass"
+    assert "could not show `extra-context`, `low-bandwidth`." in result.reasons[1]
+
+
+def test_missing_ranks_can_be_allowed_but_not_for_a_gate_that_needs_them():
+    run = run_report(world_size=8)
+
+    allowed = step_gate(run, run, 5, allow_missing_ranks=True)
+
+    assert allowed.status == "pass"
+    assert "2 of 8 ranks" in allowed.reasons[-1]
+    assert trigger_gate(run, "straggler", allow_missing_ranks=True).status == "undecided"
+    assert step_gate(run, replace(run, problems=TRUNCATED), 5, allow_missing_ranks=True).status == "undecided"
+
+
+@pytest.mark.parametrize(
+    ("steps_ms", "status"),
+    [((111, 112, 110), "fail"), ((109, 110, 108), "pass"), ((50, 51, 49), "pass"), ((111,), "fail"), ((109,), "pass")],
+)
+def test_a_step_fails_above_the_limit(steps_ms, status):
+    assert step_gate(run_report(), run_report(steps_ms=steps_ms), 10).status == status
+
+
+def test_a_step_over_the_limit_but_within_noise_passes_and_says_so():
+    result = step_gate(run_report(steps_ms=(80, 100, 120)), run_report(steps_ms=(90, 115, 140)), 10)
+
+    assert result.status == "pass"
+    assert "over the limit but within the noise" in result.reasons[-1]
+
+
+def test_noise_does_not_excuse_a_run_whose_every_step_is_over_the_limit():
+    base, run = run_report(steps_ms=(40, 50)), run_report(steps_ms=(90, 160))
+
+    assert [step_gate(base, run, limit_pct).status for limit_pct in (79, 81)] == ["fail", "pass"]
+
+
+@pytest.mark.parametrize("gate", [step_gate, memory_gate])
+@pytest.mark.parametrize("flaw", [{"problems": TRUNCATED}, {"world_size": 4}, {"steps": (), "ranks": ()}])
+def test_a_flaw_on_either_side_leaves_a_regression_undecided(gate, flaw):
+    whole, flawed = run_report(), run_report(**flaw)
+
+    assert [gate(*sides, 10).status for sides in ((whole, whole), (whole, flawed), (flawed, whole))] == [
+        "pass",
+        "undecided",
+        "undecided",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("base", "run", "status"),
+    [
+        (with_memory(100), with_memory(106), "fail"),
+        (with_memory(100), with_memory(105), "pass"),
+        (with_memory(100, scope="gpu"), with_memory(100, scope="gpu", total_bytes=600 * MIB), "fail"),
+        (with_memory(100), with_memory(100, scope="gpu", total_bytes=600 * MIB), "undecided"),
+        (with_memory(100), with_memory(200, scope="gpu"), "fail"),
+        (with_memory(100), with_memory(30, scope="tensors", peak_allocated_bytes=None), "undecided"),
+        (*[with_memory(30, scope="tensors", peak_allocated_bytes=None)] * 2, "undecided"),
+        (*[with_memory(30, scope="tensors")] * 2, "pass"),
+    ],
+)
+def test_memory_is_judged_only_like_with_like(base, run, status):
+    assert memory_gate(base, run, 5).status == status
+
+
+def test_the_fullest_rank_decides():
+    run = run_report()
+    run = replace(run, ranks=(run.ranks[0], replace(run.ranks[1], memory=memory(150))))
+
+    assert memory_gate(run_report(), run, 5).reasons[0].startswith("Allocator memory: 100 MiB to 150 MiB (+50.0%)")

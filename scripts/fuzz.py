@@ -19,8 +19,7 @@ import msgspec
 
 with atheris.instrument_imports(include=["ddp_buckets_plugin"]):
     from ddp_buckets_plugin.analysis.evidence import gather_evidence
-    from ddp_buckets_plugin.analysis.ranks import summarise_rank
-    from ddp_buckets_plugin.analysis.run import Run
+    from ddp_buckets_plugin.analysis.run import Run, summarise_rank
     from ddp_buckets_plugin.errors import InputError
     from ddp_buckets_plugin.model.trace import Trace
     from ddp_buckets_plugin.records.codec import decode_record

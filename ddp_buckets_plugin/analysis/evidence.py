@@ -3,8 +3,7 @@
 from msgspec import Struct
 
 from ddp_buckets_plugin.analysis.communication.matching import Matching, match_collectives
-from ddp_buckets_plugin.analysis.ranks import RankDetail
-from ddp_buckets_plugin.analysis.run import Run
+from ddp_buckets_plugin.analysis.run import RankDetail, Run
 from ddp_buckets_plugin.analysis.strategies.strategy import Strategy
 from ddp_buckets_plugin.analysis.strategies.table import strategy_among
 from ddp_buckets_plugin.model.run import Assumptions

@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import ArrayLike
 
-from ddp_buckets_plugin.model.columns import Times
+from ddp_buckets_plugin.model.trace import Times
 
 
 class Intervals(Struct, frozen=True):

@@ -12,8 +12,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.collective import SEND_RECV, bus_factor
-from ddp_buckets_plugin.model.columns import Amounts, Times
-from ddp_buckets_plugin.model.link import LinkSample, LinkTest
+from ddp_buckets_plugin.model.side_files import LinkSample, LinkTest
+from ddp_buckets_plugin.model.trace import Amounts, Times
 from ddp_buckets_plugin.schema.communication import SizePoint
 
 #: Sizes that span this ratio tell latency from rate. Fewer do only if they lie this close to a line.

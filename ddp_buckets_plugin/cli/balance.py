@@ -7,10 +7,9 @@ expected gain, and the loss weights that keep the gradient right.
 import argparse
 
 from ddp_buckets_plugin.analysis.planning.balance import make_balance
-from ddp_buckets_plugin.cli.advising import add_run_arguments, load_readable_run, print_advice
-from ddp_buckets_plugin.cli.options import add_load_arguments
-from ddp_buckets_plugin.cli.output import print_json
-from ddp_buckets_plugin.render.balance_document import balance_document
+from ddp_buckets_plugin.cli.options import add_load_arguments, add_run_arguments, load_readable_run
+from ddp_buckets_plugin.cli.output import print_advice, print_json
+from ddp_buckets_plugin.render.advice import balance_document
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,10 +9,10 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.cli import options, output
-from ddp_buckets_plugin.cli.inputs import load_base, load_judged_run
+from ddp_buckets_plugin.cli.options import load_base, load_judged_run
 from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.render.comparison_document import check_document
-from ddp_buckets_plugin.render.responses import report_of
+from ddp_buckets_plugin.report.queries import report_of
 from ddp_buckets_plugin.review.comparison import compare_runs
 from ddp_buckets_plugin.review.gates import TRIGGERS, memory_gate, step_gate, trigger_gate
 

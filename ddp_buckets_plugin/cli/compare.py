@@ -3,10 +3,10 @@
 import argparse
 
 from ddp_buckets_plugin.cli import options, output
-from ddp_buckets_plugin.cli.inputs import load_base, load_judged_run
+from ddp_buckets_plugin.cli.options import load_base, load_judged_run
 from ddp_buckets_plugin.render.comparison_document import comparison_document
 from ddp_buckets_plugin.render.html_page import comparison_page
-from ddp_buckets_plugin.render.responses import report_of
+from ddp_buckets_plugin.report.queries import report_of
 from ddp_buckets_plugin.review.comparison import compare_runs
 
 

@@ -20,7 +20,7 @@ from ddp_buckets_plugin.loading.digest import DigestSource
 from ddp_buckets_plugin.loading.runs import LoadOptions, Request, find_runs, local_source, report_on
 from ddp_buckets_plugin.logdir.files import RunFiles
 from ddp_buckets_plugin.model.units import counted
-from ddp_buckets_plugin.render.terminal import plain
+from ddp_buckets_plugin.render.safe_text import plain
 
 #: The problems that mean a file is not in the cache, or only its refusal is.
 _FAILURES = ("unreadable", "over-limit", "analysis-failed")

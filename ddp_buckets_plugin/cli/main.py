@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Sequence
 
 from ddp_buckets_plugin.errors import DdpBucketsError
-from ddp_buckets_plugin.render.terminal import plain, tolerate_narrow_encodings
+from ddp_buckets_plugin.render.safe_text import plain, tolerate_narrow_encodings
 
 COMMANDS = ("demo", "report", "plan", "balance", "compare", "check", "index", "show-record")
 

@@ -1,18 +1,27 @@
-"""The options of every command that reads traces, and the number types that all commands accept."""
+"""What commands take: runs as folders or saved reports, the options for reading them, and numbers."""
 
 import argparse
 import math
 import shutil
 import sys
+from collections.abc import Sequence
 
-from ddp_buckets_plugin.loading.runs import LoadOptions
-from ddp_buckets_plugin.model.limits import Limits
-from ddp_buckets_plugin.model.run import LARGEST_SETTING, Assumptions
+from msgspec.structs import replace
+
+from ddp_buckets_plugin.errors import InputError
+from ddp_buckets_plugin.findings.rule import describe_problem
+from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
+from ddp_buckets_plugin.loading.saved import is_saved_report, load_saved_run
+from ddp_buckets_plugin.model.run import LARGEST_SETTING, Assumptions, Limits
 from ddp_buckets_plugin.model.units import GIB, MIB
-from ddp_buckets_plugin.render.terminal import plain
+from ddp_buckets_plugin.render.safe_text import plain
+from ddp_buckets_plugin.report.queries import AnalysedRun, report_of
+from ddp_buckets_plugin.schema.report import RunReport
 from ddp_buckets_plugin.schema.status import Progress
 
 LOGDIR_HELP = "a folder of profiler traces, or a folder of such folders"
+Side = AnalysedRun | RunReport
+_PROBLEMS_LISTED = 10
 
 
 def non_negative_number(text: str) -> float:
@@ -106,3 +115,48 @@ def _show_progress(progress: Progress) -> None:
     if progress.files_done < progress.files_total:
         line = plain(f"Read {progress.files_done} of {progress.files_total} files  {' '.join(progress.reading)}")
     print(f"\x1b[K{line[: shutil.get_terminal_size().columns - 1]}", end="\r", file=sys.stderr, flush=True)
+
+
+def load_judged_run(args: argparse.Namespace) -> Side:
+    return _load(args.run, load_options(args, assumptions_from(args)), None)
+
+
+def load_base(args: argparse.Namespace, run: RunReport) -> Side:
+    """The window and the assumptions are statements about the run, and do not apply to its base."""
+    base = _load(args.base, replace(load_options(args), window=None), run.name)
+    if report_of(base).name != run.name:
+        return base
+    report = replace(report_of(base), name=args.base if args.base != run.name else f"{run.name} (base)")
+    return replace(base, report=report) if isinstance(base, AnalysedRun) else report
+
+
+def _load(location: str, options: LoadOptions, name: str | None) -> Side:
+    side = load_saved_run(location, name) if is_saved_report(location) else load_run(location, options)
+    require_readable(location, [report_of(side)])
+    return side
+
+
+def require_readable(location: str, runs: Sequence[RunReport]) -> None:
+    if any(run.ranks for run in runs):
+        return
+    causes = [
+        (f"{run.name}: " if len(runs) > 1 else "") + describe_problem(problem)
+        for run in runs
+        for problem in run.problems
+    ]
+    if len(causes) > _PROBLEMS_LISTED:
+        causes[_PROBLEMS_LISTED:] = [f"And {len(causes) - _PROBLEMS_LISTED:,} more."]
+    if any(problem.id == "over-limit" for run in runs for problem in run.problems):
+        causes.append("To raise a limit, pass --max-trace-gib, --max-event-mib or --max-nesting.")
+    raise InputError(f"No trace in {location} could be read.", *causes)
+
+
+def add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="one run's folder")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def load_readable_run(args: argparse.Namespace) -> AnalysedRun:
+    analysed = load_run(args.run, load_options(args))
+    require_readable(args.run, [analysed.report])
+    return analysed

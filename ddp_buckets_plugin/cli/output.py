@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ddp_buckets_plugin.errors import UsageError
+from ddp_buckets_plugin.render.advice import pasteable
 from ddp_buckets_plugin.render.document import Document
-from ddp_buckets_plugin.render.json_text import encode_json
 from ddp_buckets_plugin.render.markdown import to_markdown
-from ddp_buckets_plugin.render.terminal import console, plain
+from ddp_buckets_plugin.render.safe_text import console, encode_json, plain
 
 
 def add_format_arguments(parser: argparse.ArgumentParser) -> "argparse._MutuallyExclusiveGroup":
@@ -50,3 +50,9 @@ def write_file(path: str, body: bytes) -> None:
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}.") from error
     print(f"Wrote {plain(path)}", file=sys.stderr)
+
+
+def print_advice(document: Document, code: str | None) -> None:
+    print_documents([document], as_markdown=False)
+    if code:
+        print(pasteable(code))

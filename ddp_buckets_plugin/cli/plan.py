@@ -8,10 +8,15 @@ import argparse
 
 from ddp_buckets_plugin.analysis.planning.plan import make_recommended_plan
 from ddp_buckets_plugin.analysis.planning.planner import check_what_if
-from ddp_buckets_plugin.cli.advising import add_run_arguments, load_readable_run, print_advice
-from ddp_buckets_plugin.cli.options import add_load_arguments, non_negative_number, positive_number
-from ddp_buckets_plugin.cli.output import print_json
-from ddp_buckets_plugin.render.plan_document import plan_document
+from ddp_buckets_plugin.cli.options import (
+    add_load_arguments,
+    add_run_arguments,
+    load_readable_run,
+    non_negative_number,
+    positive_number,
+)
+from ddp_buckets_plugin.cli.output import print_advice, print_json
+from ddp_buckets_plugin.render.advice import plan_document
 from ddp_buckets_plugin.schema.plan import CapChoice, WhatIf
 
 

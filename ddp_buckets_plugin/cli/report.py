@@ -4,11 +4,11 @@ import argparse
 from collections.abc import Iterable
 
 from ddp_buckets_plugin.cli import options, output
-from ddp_buckets_plugin.cli.inputs import require_readable
+from ddp_buckets_plugin.cli.options import require_readable
 from ddp_buckets_plugin.loading.runs import LoadOptions, Request, analyse, find_runs, load_report, local_source
 from ddp_buckets_plugin.render.csv_tables import TABLE_NAMES, table_csv
 from ddp_buckets_plugin.render.run_document import report_documents
-from ddp_buckets_plugin.report.analysed import AnalysedRun
+from ddp_buckets_plugin.report.queries import AnalysedRun
 from ddp_buckets_plugin.schema.report import Report, RunReport
 
 

@@ -2,8 +2,7 @@
 
 import math
 
-from ddp_buckets_plugin.findings.coverage import needs_ddp, needs_parameters
-from ddp_buckets_plugin.findings.rule import Advice, Figures, finding
+from ddp_buckets_plugin.findings.rule import Advice, Figures, finding, needs_ddp, needs_parameters
 from ddp_buckets_plugin.model.units import MIB, counted, format_bytes, format_time, name_numbers
 from ddp_buckets_plugin.schema.buckets import parameter_label
 from ddp_buckets_plugin.schema.report import RunReport

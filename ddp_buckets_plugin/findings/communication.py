@@ -1,7 +1,6 @@
 """Findings about transfers: those that no compute hides, and those that are slower than the link allows."""
 
-from ddp_buckets_plugin.findings.coverage import STEPS_TO_RULE_OUT_CHANCE
-from ddp_buckets_plugin.findings.rule import Advice, Figures, finding
+from ddp_buckets_plugin.findings.rule import STEPS_TO_RULE_OUT_CHANCE, Advice, Figures, finding
 from ddp_buckets_plugin.model.units import counted, format_bytes, format_rate, format_time
 from ddp_buckets_plugin.schema.buckets import Bucket
 from ddp_buckets_plugin.schema.communication import Bandwidth, Yardstick

@@ -4,8 +4,7 @@ from collections import Counter
 
 from msgspec import Struct
 
-from ddp_buckets_plugin.findings.coverage import needs_ddp, needs_parameters
-from ddp_buckets_plugin.findings.rule import Advice, Figures, finding
+from ddp_buckets_plugin.findings.rule import Advice, Figures, finding, needs_ddp, needs_parameters
 from ddp_buckets_plugin.model.units import counted, format_bytes, name_gpu, name_numbers, name_ranks
 from ddp_buckets_plugin.schema.memory import ContextCause, Memory
 from ddp_buckets_plugin.schema.report import RunReport, Severity

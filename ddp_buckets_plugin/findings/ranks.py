@@ -1,7 +1,13 @@
 """Findings about ranks that keep the others waiting."""
 
-from ddp_buckets_plugin.findings.coverage import STEPS_TO_RULE_OUT_CHANCE, damaged_files, missing_ranks
-from ddp_buckets_plugin.findings.rule import Advice, Figures, finding
+from ddp_buckets_plugin.findings.rule import (
+    STEPS_TO_RULE_OUT_CHANCE,
+    Advice,
+    Figures,
+    damaged_files,
+    finding,
+    missing_ranks,
+)
 from ddp_buckets_plugin.model.units import counted, format_time
 from ddp_buckets_plugin.schema.communication import StepPhase, Straggler
 from ddp_buckets_plugin.schema.report import RunReport

@@ -17,11 +17,10 @@ from ddp_buckets_plugin.loading.workers import WorkerPool, default_jobs
 from ddp_buckets_plugin.logdir.discovery import Scanner
 from ddp_buckets_plugin.logdir.files import Logdir, RunFiles, StoredFile, first_names, printable
 from ddp_buckets_plugin.logdir.storage import absolute
-from ddp_buckets_plugin.model.limits import Limits
 from ddp_buckets_plugin.model.problem import ProblemKind
-from ddp_buckets_plugin.model.run import Assumptions
+from ddp_buckets_plugin.model.run import Assumptions, Limits
 from ddp_buckets_plugin.model.units import MIB
-from ddp_buckets_plugin.report.analysed import AnalysedRun
+from ddp_buckets_plugin.report.queries import AnalysedRun
 from ddp_buckets_plugin.schema.report import Report, RunReport, RunSummary
 from ddp_buckets_plugin.schema.status import Progress
 

@@ -18,7 +18,7 @@ from typing import IO
 
 from ddp_buckets_plugin.loading.digest import Digest, digest_file, failed_digest
 from ddp_buckets_plugin.logdir.files import StoredFile
-from ddp_buckets_plugin.model.limits import Limits
+from ddp_buckets_plugin.model.run import Limits
 
 #: The viewer often runs on a login node that others need too.
 _MOST_JOBS_BY_DEFAULT = 8

@@ -1,8 +1,14 @@
-"""Finding the runs below logdirs. Files are told apart by their first bytes; none is read in full."""
+"""Finding the runs below logdirs. Files are told apart by their first bytes; none is read in full.
 
+A job may write a folder for each rank, host or step. Neighbouring folders are just as often separate experiments, so
+their names only say which questions to ask, and the starts of their traces decide.
+"""
+
+import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -10,11 +16,21 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.errors import InputError
 from ddp_buckets_plugin.logdir import storage
 from ddp_buckets_plugin.logdir.files import Logdir, RunFiles, StoredFile, natural_order
-from ddp_buckets_plugin.logdir.merging import merge_folders
-from ddp_buckets_plugin.logdir.outline import Outline, peek_outline
 from ddp_buckets_plugin.logdir.readers import OTHER, READERS, TRACES, UNFINISHED, kind_by_head, sniff_kind
+from ddp_buckets_plugin.logdir.windows import Outline, peek_outline, rank_in_name
 
 _REMOTE_REQUESTS = 16
+Peek = Callable[[StoredFile], Outline | None]
+#: Folders with a common parent: their traces by their own names.
+Family = Mapping[str, Sequence[StoredFile]]
+_EXPERIMENT = re.compile(r"(run|exp|experiment|trial|version|job|seed|attempt|try)[-_.= ]?\d+", re.IGNORECASE)
+_STEP = re.compile(r"(?<![a-z])(step|iter|iteration|epoch|window)[-_.= ]?\d+$", re.IGNORECASE)
+_PROCESS = re.compile(r"(.*(worker|node|host|machine|gpu|proc|process|pod|replica|task)[-_.= ]?)?\d+", re.IGNORECASE)
+#: How far apart the ranks of one job may start profiling: at the most, and where no name suggests that they are.
+_START_SPREAD_S = 60.0
+_UNEXPECTED_START_SPREAD_S = 2.0
+#: Of many folders that are named for their ranks, about this many are checked. The windows sort out any stranger.
+_RANK_FOLDERS_CHECKED = 8
 
 
 class Scan(Struct, frozen=True):
@@ -117,3 +133,90 @@ def _with_distinct_names(runs: Sequence[RunFiles]) -> tuple[RunFiles, ...]:
             run = replace(run, name=name)
         named.append(run)
     return tuple(named)
+
+
+def merge_folders(traces: Mapping[str, Sequence[StoredFile]], peek: Peek) -> dict[str, list[str]]:
+    """Map each run's folder to the folders that make it up, itself first. ``traces`` is by folder."""
+    runs = {folder: [folder] for folder in traces}
+    for depth in range(max((folder.count("/") for folder in traces), default=-1), -1, -1):
+        children: dict[str, dict[str, list[StoredFile]]] = defaultdict(dict)
+        for folder in sorted(runs, key=natural_order):
+            if folder and folder.count("/") == depth:
+                parent, _, name = folder.rpartition("/")
+                children[parent][name] = [file for part in runs[folder] for file in traces.get(part, ())]
+        for parent, siblings in children.items():
+            jobs = [] if parent in runs else _jobs_among(siblings, peek)
+            # With two jobs in it, the parent's name could stand for neither.
+            if len(jobs) == 1:
+                folders = [f"{parent}/{name}" if parent else name for name in jobs[0]]
+                runs[parent] = [parent, *(part for folder in folders for part in runs.pop(folder))]
+    return runs
+
+
+def _jobs_among(siblings: Family, peek: Peek) -> list[Family]:
+    parts = {name: files for name, files in siblings.items() if not _EXPERIMENT.fullmatch(name)}
+    alike: dict[str, dict[str, Sequence[StoredFile]]] = defaultdict(dict)
+    for name, files in parts.items():
+        alike[re.sub(r"\d+", "#", name)][name] = files
+    # Folders named for their hosts need not be alike.
+    if len(alike) > 1 and _split_by_rank(parts, peek, tolerate_unknown=False):
+        return [parts]
+    families = (family for family in alike.values() if len(family) > 1)
+    return [family for family in families if _split_by_rank(family, peek) or _split_by_step(family, peek)]
+
+
+def _split_by_rank(family: Family, peek: Peek, *, tolerate_unknown: bool = True) -> bool:
+    """Whether the folders hold different ranks of one world, which ran at the same time."""
+    named_ranks = {rank_in_name(name) for name in family}
+    named_for_ranks = len(named_ranks - {None}) == len(family)
+    if named_for_ranks:
+        family = dict(list(family.items())[:: max(len(family) // _RANK_FOLDERS_CHECKED, 1)])
+    owners: dict[int, str] = {}
+    first: Outline | None = None
+    for name, file in _in_turns(family):
+        outline, named_rank = peek(file), rank_in_name(name)
+        rank = outline.rank if outline and outline.rank is not None else named_rank
+        if rank is None and not tolerate_unknown:
+            return False
+        if rank is not None and owners.setdefault(rank, name) != name:
+            return False
+        if outline is None or file is not family[name][0]:
+            continue
+        first = first or outline
+        if len({first.world_size, outline.world_size} - {None}) > 1:
+            return False
+        # A folder that is named for its rank is trusted even when its host's clock is wrong.
+        if (rank is None or rank != named_rank) and not _start_together(first, outline, name):
+            return False
+    return len(set(owners.values())) > 1 or named_for_ranks
+
+
+def _in_turns(family: Family) -> Iterator[tuple[str, StoredFile]]:
+    """One file of each folder in turn, so that two whole jobs are told apart after a file or two of each."""
+    for turn in range(max(map(len, family.values()))):
+        yield from ((name, files[turn]) for name, files in family.items() if turn < len(files))
+
+
+def _start_together(one: Outline, other: Outline, folder: str) -> bool:
+    if one.rank is None or other.rank is None or one.span_s is None or other.span_s is None:
+        return False
+    expected = _PROCESS.fullmatch(folder) or (other.host and other.host.partition(".")[0] in folder)
+    return abs(one.span_s[0] - other.span_s[0]) <= (_START_SPREAD_S if expected else _UNEXPECTED_START_SPREAD_S)
+
+
+def _split_by_step(family: Family, peek: Peek) -> bool:
+    """Whether the folders, in the order of their numbers, hold successive windows of one job."""
+    named_for_steps = all(_STEP.search(name) for name in family)
+    outlines = filter(None, (peek(files[0]) for files in family.values()))
+    pairs = 0
+    for earlier, later in pairwise(outlines):
+        if earlier.world_size != later.world_size:
+            return False
+        steps_rise = bool(earlier.steps and later.steps and earlier.steps[0] < later.steps[0])
+        time_passes = bool(earlier.span_s and later.span_s and earlier.span_s[0] < later.span_s[0])
+        same_process = earlier.pid is not None and (earlier.host, earlier.pid) == (later.host, later.pid)
+        # Any two of the three signs will do. A sweep within one process shows only the last.
+        if named_for_steps + steps_rise + (same_process and time_passes) < 2:
+            return False
+        pairs += 1
+    return pairs > 0

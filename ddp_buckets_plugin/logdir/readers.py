@@ -1,6 +1,6 @@
 """The kinds of file that are read. All take the same way: told by name and first bytes, read by a worker, cached.
 
-A parser loads only when a file may need it, since a report from the cache needs none.
+A parser loads only when it is needed, since a report from the cache needs none.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,11 +12,10 @@ from msgspec import Struct
 from ddp_buckets_plugin.errors import InputError
 from ddp_buckets_plugin.logdir import storage
 from ddp_buckets_plugin.logdir.files import StoredFile
-from ddp_buckets_plugin.logdir.outline import Outline, outline_of
-from ddp_buckets_plugin.model.capture import Capture
-from ddp_buckets_plugin.model.limits import Limits
-from ddp_buckets_plugin.model.link import LinkTest
+from ddp_buckets_plugin.logdir.windows import Outline, outline_of
 from ddp_buckets_plugin.model.problem import Problem
+from ddp_buckets_plugin.model.run import Limits
+from ddp_buckets_plugin.model.side_files import Capture, LinkTest
 from ddp_buckets_plugin.sidefiles.sniff import is_capture_name, may_be_link_test
 from ddp_buckets_plugin.traces.sniff import HEAD_BYTES, has_trace_name, may_be_trace
 
@@ -49,7 +48,7 @@ class Reader(Struct, frozen=True, kw_only=True):
 
 
 def _read_trace(stream: BinaryIO, file: str, limits: Limits) -> Contents | Problem | None:
-    from ddp_buckets_plugin.analysis.ranks import summarise_rank
+    from ddp_buckets_plugin.analysis.run import summarise_rank
     from ddp_buckets_plugin.traces.reader import read_trace
 
     trace = read_trace(stream, file, limits)

@@ -1,8 +1,9 @@
-"""A run's profiling windows, and what the user says about it."""
+"""A run's profiling windows, what the user says about it, and how much of a file is read before it is refused."""
 
 from msgspec import Struct
 
 from ddp_buckets_plugin.errors import UsageError
+from ddp_buckets_plugin.model.units import GIB, MIB
 
 #: Far above any real setting, and low enough that no product with a unit overflows.
 LARGEST_SETTING = 1e9
@@ -29,3 +30,13 @@ class Assumptions(Struct, frozen=True, kw_only=True):
             raise UsageError(f"bucket_cap_mb must be from 0 to {LARGEST_SETTING:,.0f}, not {self.bucket_cap_mb}")
         if self.link_gbit is not None and not 0 < self.link_gbit <= LARGEST_SETTING:
             raise UsageError(f"link_gbit must be above 0 and at most {LARGEST_SETTING:,.0f}, not {self.link_gbit}")
+
+
+class Limits(Struct, frozen=True):
+    #: JSON in one trace, after inflating.
+    trace_bytes: int = 32 * GIB
+    #: One event, or the keys before or after the events.
+    event_bytes: int = 64 * MIB
+    #: Arrays and objects inside each other.
+    nesting: int = 64
+    side_file_bytes: int = 16 * MIB

@@ -1,6 +1,7 @@
 """A tensor's shape and element type, and the bytes that they imply."""
 
 import math
+from collections.abc import Iterable
 
 from msgspec import Struct
 
@@ -35,3 +36,12 @@ class Tensor(Struct, frozen=True, gc=False):
     @property
     def size_bytes(self) -> int | None:
         return size_in_bytes(self.elements, self.dtype)
+
+
+def total_if_known(sizes: Iterable[int | None]) -> int | None:
+    total = 0
+    for size in sizes:
+        if size is None:
+            return None
+        total += size
+    return total

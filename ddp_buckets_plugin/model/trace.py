@@ -6,16 +6,28 @@ from typing import Literal
 
 import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from ddp_buckets_plugin.model.collective import Collective
-from ddp_buckets_plugin.model.columns import Indices, Sizes, Times
 from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.record import Record
 from ddp_buckets_plugin.model.tensor import Tensor
 
+#: Microseconds; NaN where unknown.
+Times = NDArray[np.float64]
+#: Positions in another table, or small codes; ``NO_INDEX`` where there is none.
+Indices = NDArray[np.int32]
+#: Bytes; ``NO_SIZE`` where a total is unknown.
+Sizes = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+#: Ranks, step numbers and labels.
+Numbers = NDArray[np.int64]
+#: Bytes that are scaled or shared; NaN where unknown.
+Amounts = NDArray[np.float64]
+NO_INDEX = -1
+NO_SIZE = -1
 #: The ``device`` of host memory and host operators.
 CPU = -1
-
 PhaseKind = Literal["input", "ddp_forward", "data_parallel_forward", "backward", "optimizer", "zero_grad"]
 
 

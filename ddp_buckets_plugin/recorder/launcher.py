@@ -13,8 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ddp_buckets_plugin.recorder.recording import process_recorder
 from ddp_buckets_plugin.recorder.startup import StartupWatch
-from ddp_buckets_plugin.recorder.steps import StepBoundaries
-from ddp_buckets_plugin.recorder.window import ProfilingSchedule, WindowOptions
+from ddp_buckets_plugin.recorder.window import ProfilingSchedule, StepBoundaries, WindowOptions
 
 
 def main(argv: Sequence[str] | None = None) -> None:

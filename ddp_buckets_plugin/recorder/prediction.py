@@ -19,8 +19,8 @@ from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.model.reduction import Slot, Walk
 from ddp_buckets_plugin.model.units import MIB, counted
 from ddp_buckets_plugin.recorder import internals
-from ddp_buckets_plugin.recorder.parameters import ReadyOrder, list_parameters
 from ddp_buckets_plugin.recorder.tensors import tensors_in
+from ddp_buckets_plugin.recorder.wrapper import ReadyOrder, list_parameters
 from ddp_buckets_plugin.schema.buckets import Bucket
 
 

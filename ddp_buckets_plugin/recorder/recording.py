@@ -7,6 +7,7 @@ of ours.
 import functools
 import os
 import socket
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -19,37 +20,72 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ddp_buckets_plugin.model.record import RECORD_KEY, Record
 from ddp_buckets_plugin.recorder import internals
-from ddp_buckets_plugin.recorder.environment import recorded_environment
 from ddp_buckets_plugin.recorder.gaps import Gaps
 from ddp_buckets_plugin.recorder.gpus import ContextLog, current_device, read_gpus
-from ddp_buckets_plugin.recorder.optimizers import OptimizerWatch, inner_optimizer
 from ddp_buckets_plugin.recorder.tensors import tensors_in
 from ddp_buckets_plugin.recorder.wrapper import WrapperWatch
 from ddp_buckets_plugin.records.codec import encode_record
 
 #: With the processor's caches cold after a step, looking for new contexts is much of the recorder's cost.
 _SETTLED_POLL_ITERATIONS = 10
+#: The only environment variables that are recorded. None of them holds a secret, a path or an address.
+RECORDED_VARIABLES = (
+    "CUDA_DEVICE_MAX_CONNECTIONS",
+    "CUDA_DEVICE_ORDER",
+    "CUDA_LAUNCH_BLOCKING",
+    "CUDA_MODULE_LOADING",
+    "CUDA_VISIBLE_DEVICES",
+    "DDP_DISABLE_COMM_MEM",
+    "DDP_SET_LAST_BUCKET_CAP",
+    "HIP_VISIBLE_DEVICES",
+    "LOCAL_RANK",
+    "LOCAL_WORLD_SIZE",
+    "NCCL_ALGO",
+    "NCCL_BUFFSIZE",
+    "NCCL_IB_DISABLE",
+    "NCCL_MAX_NCHANNELS",
+    "NCCL_MIN_NCHANNELS",
+    "NCCL_NET_GDR_LEVEL",
+    "NCCL_NSOCKS_PERTHREAD",
+    "NCCL_NVLS_ENABLE",
+    "NCCL_P2P_DISABLE",
+    "NCCL_P2P_LEVEL",
+    "NCCL_PROTO",
+    "NCCL_SHM_DISABLE",
+    "NCCL_SOCKET_IFNAME",
+    "NCCL_SOCKET_NTHREADS",
+    "OMP_NUM_THREADS",
+    "PYTORCH_ALLOC_CONF",
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "PYTORCH_NO_CUDA_MEMORY_CACHING",
+    "ROCR_VISIBLE_DEVICES",
+    "TORCH_DISTRIBUTED_DEBUG",
+    "TORCH_NCCL_BLOCKING_WAIT",
+)
 
 
-def record(ddp_model: torch.nn.Module, optimizer: Optimizer | None = None) -> None:
-    """Add a record of this job to every profiler trace that the process writes from now on.
+class OptimizerWatch:
+    def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
+        self.optimizer = weakref.ref(optimizer)
+        self.name = type(optimizer).__name__
+        self.device = device
+        self._steps = 0
+        self._state_bytes = self.state_bytes()
 
-    ``ddp_model`` is the ``DistributedDataParallel``, compiled or not. Any other wrapper or optimizer is added when it
-    first runs. This never raises: a failure is logged, and noted in the record.
-    """
-    recorder = process_recorder()
-    with recorder.gaps.attempt("the model"):
-        recorder.watch_wrappers_in(ddp_model)
-    if optimizer is not None:
-        with recorder.gaps.attempt("the optimizer"):
-            recorder.watch_optimizer(inner_optimizer(optimizer))
+    def after_step(self) -> None:
+        self._steps += 1
+        # The optimizer may be gone by the time that a window closes, so measure at steps 1, 2, 4, 8 and so on.
+        if self._steps.bit_count() == 1:
+            self._state_bytes = self.state_bytes()
 
-
-@functools.cache
-def process_recorder() -> "Recorder":
-    recorder = Recorder()
-    recorder.install()
-    return recorder
+    def state_bytes(self) -> int:
+        """Count what lies on the model's kind of device: beside a GPU, Adam keeps its step counters on the host."""
+        optimizer = self.optimizer()
+        if optimizer is None:
+            return self._state_bytes
+        tensors = {id(tensor): tensor for tensor in tensors_in(optimizer.state)}.values()
+        parts = [part for tensor in tensors for part in internals.local_tensors(tensor)]
+        return sum(part.numel() * part.element_size() for part in parts if part.device.type == self.device.type)
 
 
 class Recorder:
@@ -185,3 +221,42 @@ class Recorder:
             (self._optimizers[-1] if is_latest else self.watch_optimizer(inner_optimizer(optimizer))).after_step()
         if not self._wrappers:
             self._note_current_device()
+
+
+def record(ddp_model: torch.nn.Module, optimizer: Optimizer | None = None) -> None:
+    """Add a record of this job to every profiler trace that the process writes from now on.
+
+    ``ddp_model`` is the ``DistributedDataParallel``, compiled or not. Any other wrapper or optimizer is added when it
+    first runs. This never raises: a failure is logged, and noted in the record.
+    """
+    recorder = process_recorder()
+    with recorder.gaps.attempt("the model"):
+        recorder.watch_wrappers_in(ddp_model)
+    if optimizer is not None:
+        with recorder.gaps.attempt("the optimizer"):
+            recorder.watch_optimizer(inner_optimizer(optimizer))
+
+
+@functools.cache
+def process_recorder() -> "Recorder":
+    recorder = Recorder()
+    recorder.install()
+    return recorder
+
+
+def inner_optimizer(optimizer: Any) -> Optimizer:
+    """See through the wrappers of Accelerate and Lightning (``optimizer``) and of ZeRO (``optim``)."""
+    for attribute in ("optimizer", "optim"):
+        inner = getattr(optimizer, attribute, None)
+        if isinstance(inner, Optimizer) and inner is not optimizer:
+            return inner_optimizer(inner)
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"expected an optimizer, not {type(optimizer).__name__}")
+    return optimizer
+
+
+def recorded_environment() -> dict[str, str]:
+    # Bytes that are not UTF-8 reach Python as lone surrogates, which protobuf refuses.
+    return {
+        name: os.environ[name].encode(errors="replace").decode() for name in RECORDED_VARIABLES if name in os.environ
+    }

@@ -1,18 +1,20 @@
 """What is learnt about one ``DistributedDataParallel``. It is held weakly, and nothing is stored on it."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from msgspec.structs import replace
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ddp_buckets_plugin.model.record import RecordedParameter, RecordedWrapper
+from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.recorder import internals
 from ddp_buckets_plugin.recorder.gaps import Gaps
-from ddp_buckets_plugin.recorder.parameters import ReadyOrder, list_parameters
 
 #: The reducer has reported its layout before its sixth synchronised pass, if it is going to.
 _PASSES_TO_SETTLE = 6
@@ -141,6 +143,35 @@ class WrapperWatch:
         return tuple(self._reduced[index] for index in reducer_indices)
 
 
+class ReadyOrder:
+    """Watches gradients arrive, without holding the parameters, until it is closed."""
+
+    def __init__(self, parameters: Iterable[tuple[int, torch.Tensor]]) -> None:
+        self._positions: dict[int, None] = {}
+        note = internals.outside_compiler(self._note)
+        self._handles = [
+            parameter.register_post_accumulate_grad_hook(partial(note, position))  # type: ignore[no-untyped-call]
+            for position, parameter in parameters
+            if parameter.requires_grad
+        ]
+
+    @property
+    def positions(self) -> tuple[int, ...]:
+        return tuple(self._positions)
+
+    def _note(self, position: int, _parameter: torch.Tensor) -> None:
+        # Under reentrant checkpointing a gradient can arrive in parts. It is ready at the last.
+        self._positions.pop(position, None)
+        self._positions[position] = None
+
+    def restart(self) -> None:
+        self._positions.clear()
+
+    def close(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+
 def _numbers(text: str) -> list[int]:
     return [int(number) for number in text.replace(",", " ").split()]
 
@@ -157,3 +188,25 @@ def _shortest_mb(cap_bytes: int) -> float:
     """DDP keeps only ``int(cap * MIB)``. Return the 0.1 that was passed rather than 0.0999994."""
     rounded = (round(cap_bytes / MIB, digits) for digits in range(8))
     return next((cap for cap in rounded if int(cap * MIB) == cap_bytes), cap_bytes / MIB)
+
+
+def list_parameters(module: nn.Module, ignored: Collection[str]) -> list[tuple[nn.Parameter, RecordedParameter]]:
+    """Return each parameter once, in an order in which those of the reducer stand as they do there."""
+    listed: dict[int, tuple[nn.Parameter, RecordedParameter]] = {}
+    for owner_name, owner in module.named_modules():
+        for own_name, parameter in owner.named_parameters(recurse=False):
+            # As in DDP, a parameter of the root is ignored only under a name with a leading dot.
+            path = f"{owner_name}.{own_name}"
+            described = RecordedParameter(
+                name=path.removeprefix("."),
+                tensor=Tensor(tuple(parameter.shape), str(parameter.dtype).removeprefix("torch.")),
+                trainable=parameter.requires_grad,
+                in_reducer=parameter.requires_grad and path not in ignored,
+                sparse=isinstance(owner, nn.Embedding | nn.EmbeddingBag) and owner.sparse,
+            )
+            if id(parameter) not in listed:
+                listed[id(parameter)] = parameter, described
+            elif described.in_reducer and not listed[id(parameter)][1].in_reducer:
+                # A tied parameter that is ignored under its first name is still reduced under another.
+                listed[id(parameter)] = parameter, replace(described, name=listed.pop(id(parameter))[1].name)
+    return list(listed.values())

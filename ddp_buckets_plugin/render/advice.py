@@ -1,11 +1,141 @@
-"""What the documents of `plan` and `balance` share."""
+"""The documents of `plan` and `balance`."""
 
 from collections.abc import Iterable, Sequence
 
-from ddp_buckets_plugin.findings.coverage import damaged_files
-from ddp_buckets_plugin.render.document import Block, Cell, Item, Section, Sentence
-from ddp_buckets_plugin.render.terminal import plain
+from ddp_buckets_plugin.findings.rule import damaged_files
+from ddp_buckets_plugin.model.units import format_bytes, format_time
+from ddp_buckets_plugin.render.document import (
+    Block,
+    Cell,
+    Column,
+    Document,
+    Item,
+    Section,
+    Sentence,
+    first_of,
+    known_columns,
+    shown,
+)
+from ddp_buckets_plugin.render.safe_text import plain
+from ddp_buckets_plugin.schema.balance import Balance, RankShare
+from ddp_buckets_plugin.schema.plan import CapPoint, Plan
 from ddp_buckets_plugin.schema.report import RunReport
+
+_MOST_BUCKETS = 40
+_MOST_RANKS = 16
+
+
+def plan_document(plan: Plan, run: RunReport) -> Document:
+    opening: list[Block] = [*caveat_blocks(run), Sentence(plan.summary, "strong")]
+    if plan.recommendation:
+        opening.append(Sentence(plan.recommendation.text, "good"))
+    return Document(
+        f"Plan for {run.name}",
+        [
+            Section(None, opening),
+            unknown_section(plan.unknown.values(), plan.summary),
+            Section("Buckets, in launch order", _bucket_blocks(plan)),
+            Section("By cap", _curve_blocks(plan)),
+            notes_section(plan.notes),
+        ],
+    )
+
+
+def _bucket_blocks(plan: Plan) -> list[Block]:
+    buckets, more = first_of(plan.buckets, _MOST_BUCKETS, "buckets")
+    columns = [
+        Column("#"),
+        Column("Size"),
+        Column("Bytes", spare=1),
+        Column("Sent"),
+        Column("Parameters"),
+        Column("Why it closed", "text", spare=2),
+    ]
+    rows = [
+        [
+            str(position),
+            shown(bucket.bytes, format_bytes),
+            shown(bucket.bytes, "{:,}".format),
+            "" if bucket.wire_bytes == bucket.bytes else shown(bucket.wire_bytes, format_bytes),
+            f"{len(bucket.parameters):,}",
+            bucket.reason or "",
+        ]
+        for position, bucket in enumerate(buckets)
+    ]
+    return [known_columns(columns, rows), *more] if rows else []
+
+
+def _curve_blocks(plan: Plan) -> list[Block]:
+    columns = [Column("Cap (MiB)"), Column("Buckets"), Column("Step"), Column("±"), Column("", "text")]
+    rows = [
+        [
+            f"{point.bucket_cap_mb:g}",
+            f"{point.bucket_count:,}",
+            shown(
+                point.step_change_ms, lambda change_ms: ("+" if change_ms > 0 else "") + format_time(change_ms * 1e3)
+            ),
+            shown(point.uncertainty_ms, lambda doubt_ms: format_time(doubt_ms * 1e3)),
+            _mark(plan, point),
+        ]
+        for point in plan.curve
+    ]
+    return [known_columns(columns, rows)] if rows else []
+
+
+def _mark(plan: Plan, point: CapPoint) -> str | Cell:
+    if point.bucket_cap_mb == plan.current.bucket_cap_mb:
+        return "this run"
+    recommended = plan.recommendation and plan.recommendation.bucket_cap_mb == point.bucket_cap_mb
+    return Cell("recommended", "good") if recommended else ""
+
+
+def balance_document(balance: Balance, run: RunReport) -> Document:
+    return Document(
+        f"Batch split for {run.name}",
+        [
+            Section(None, [*caveat_blocks(run), Sentence(balance.summary, "strong")]),
+            Section(None, _share_blocks(balance, "GPU" if run.kind == "data_parallel" else "Rank")),
+            unknown_section(balance.unknown.values(), balance.summary),
+            notes_section(balance.notes),
+        ],
+    )
+
+
+def _share_blocks(balance: Balance, title: str) -> list[Block]:
+    if balance.keep is None:
+        return []
+    slowest_first = sorted(balance.ranks, key=lambda share: -(share.compute_ms or 0))
+    shares, more = first_of(slowest_first, _MOST_RANKS, "ranks, none of them slower,")
+    columns = [
+        Column(title),
+        Column("Device", "text", spare=2),
+        Column("Batch"),
+        Column("Compute"),
+        Column("Suggested"),
+        Column("Compute then", spare=1),
+        Column("Loss weight"),
+        Column("Fits"),
+        Column("Limit", "text"),
+    ]
+    return [known_columns(columns, [_row(share) for share in sorted(shares, key=lambda share: share.rank)]), *more]
+
+
+def _row(share: RankShare) -> list[str]:
+    return [
+        str(share.rank),
+        share.device or "",
+        shown(share.batch_size, "{:,}".format),
+        shown(share.compute_ms, _format_ms),
+        shown(share.suggested_batch_size, "{:,}".format),
+        shown(share.predicted_compute_ms, _format_ms),
+        shown(share.loss_weight, "{:.4f}".format),
+        shown(share.max_batch_size, "{:,}".format),
+        share.limit or "",
+    ]
+
+
+def _format_ms(time_ms: float) -> str:
+    return format_time(time_ms * 1e3)
 
 
 def caveat_blocks(run: RunReport) -> list[Block]:

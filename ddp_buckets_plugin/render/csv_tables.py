@@ -8,7 +8,7 @@ from itertools import zip_longest
 from msgspec import Struct
 
 from ddp_buckets_plugin.errors import UsageError
-from ddp_buckets_plugin.render.terminal import plain
+from ddp_buckets_plugin.render.safe_text import plain
 from ddp_buckets_plugin.schema.comparison import Comparison
 from ddp_buckets_plugin.schema.report import RunReport
 

@@ -9,10 +9,10 @@ from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.render.comparison_document import comparison_document
 from ddp_buckets_plugin.render.csv_tables import comparison_csv, table_csv
 from ddp_buckets_plugin.render.html_page import comparison_page, runs_page
-from ddp_buckets_plugin.render.json_text import encode_json
 from ddp_buckets_plugin.render.markdown import to_markdown
 from ddp_buckets_plugin.render.run_document import run_document
-from ddp_buckets_plugin.report.analysed import AnalysedRun
+from ddp_buckets_plugin.render.safe_text import encode_json
+from ddp_buckets_plugin.report.queries import AnalysedRun
 from ddp_buckets_plugin.review.comparison import compare_runs
 from ddp_buckets_plugin.schema.report import Report
 

@@ -1,22 +1,25 @@
-"""One HTML file that holds the tab's own code and the answers that it would ask the server for."""
+"""One HTML file with the tab's code and the server's answers: the most wanted first, until its room is full."""
 
 import base64
 import hashlib
 import html
 import re
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from importlib import resources
+from itertools import permutations, product
 
-from ddp_buckets_plugin.model.units import counted
-from ddp_buckets_plugin.render.json_text import encode_json
-from ddp_buckets_plugin.render.responses import PAGE_ROOM_BYTES, comparison_responses, report_of, run_responses
-from ddp_buckets_plugin.render.terminal import plain
-from ddp_buckets_plugin.report.analysed import AnalysedRun
+from msgspec import Struct
+
+from ddp_buckets_plugin.errors import UsageError
+from ddp_buckets_plugin.model.units import MIB, counted
+from ddp_buckets_plugin.render.safe_text import encode_json, plain
+from ddp_buckets_plugin.report.queries import AnalysedRun, answer, answer_run, report_of
+from ddp_buckets_plugin.review.comparison import compare_runs
+from ddp_buckets_plugin.schema.plan import Plan
 from ddp_buckets_plugin.schema.report import RunReport
 
 #: What would end a script element early, or keep its real end from being seen.
 _ENDS_SCRIPT = re.compile(r"<(?=/?script|!--)", re.IGNORECASE)
-
 _PAGE = """<!DOCTYPE html>
 <html lang="en">
 <head>
@@ -33,6 +36,11 @@ _PAGE = """<!DOCTYPE html>
 </body>
 </html>
 """
+#: For the details of all runs in a page. Each run's own report comes on top, thinned as it is for the tab.
+PAGE_ROOM_BYTES = 8 * MIB
+#: Bounds the time, where answers are small.
+_MOST_DETAILS = 400
+_MOST_COMPARISONS = 60
 
 
 def runs_page(runs: Iterable[AnalysedRun | RunReport], run_count: int) -> bytes:
@@ -70,3 +78,61 @@ def _page(title: str, initial: dict[str, str], responses: list[bytes]) -> bytes:
 
 def _bundle() -> str:
     return (resources.files("ddp_buckets_plugin") / "static" / "index.js").read_text(encoding="utf-8")
+
+
+def run_responses(run: AnalysedRun | RunReport, room_bytes: int) -> list[bytes]:
+    """A saved report has no traces behind it, and so no details."""
+    report = report_of(run)
+    responses = [_response("run", {"run": report.name}, answer_run(report, {}))]
+    if isinstance(run, AnalysedRun) and report.ranks:
+        responses += _within(room_bytes, _MOST_DETAILS, _details(run))
+    return responses
+
+
+def comparison_responses(reports: Sequence[RunReport], room_bytes: int) -> list[bytes]:
+    """Compare every run with the first, then with the second, and so on."""
+    responses = (
+        _response("compare", {"run": run.name, "base": base.name}, compare_runs(base, run))
+        for base, run in permutations(reports, 2)
+    )
+    return _within(room_bytes, _MOST_COMPARISONS, responses)
+
+
+def _within(room_bytes: int, most: int, responses: Iterator[bytes]) -> list[bytes]:
+    kept: list[bytes] = []
+    for response in responses:
+        kept.append(response)
+        room_bytes -= len(response)
+        if room_bytes <= 0 or len(kept) == most:
+            break
+    return kept
+
+
+def _details(run: AnalysedRun) -> Iterator[bytes]:
+    def ask(route: str, **params: str) -> Generator[bytes, None, Struct | None]:
+        try:
+            body = answer(route, run, params)
+        except UsageError:
+            # The run cannot give it, and the page says that it is left out.
+            return None
+        yield _response(route, {"run": run.report.name, **params}, body)
+        return body
+
+    for route in ("timeline", "memory_curve", "arrivals", "ranks_timeline", "balance"):
+        yield from ask(route)
+    plan = yield from ask("plan")
+    if isinstance(plan, Plan) and plan.curve:
+        for cap in dict.fromkeys(["default", *(f"{point.bucket_cap_mb:g}" for point in plan.curve)]):
+            yield from ask("plan", cap=cap)
+    ranks = [str(rank.rank) for rank in answer_run(run.report, {}).ranks]
+    steps = [str(step.number) for step in run.report.steps]
+    for rank, route in product(ranks, ("timeline", "memory_curve")):
+        yield from ask(route, rank=rank)
+    for step, route in product(steps, ("timeline", "ranks_timeline")):
+        yield from ask(route, step=step)
+    for rank, step in product(ranks, steps):
+        yield from ask("timeline", rank=rank, step=step)
+
+
+def _response(route: str, params: dict[str, str], body: Struct) -> bytes:
+    return encode_json({"route": route, "params": params, "body": body})

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 
 from ddp_buckets_plugin.render.document import CODE, Block, Document, Item, Section, Sentence, Table, as_cell, shortened
-from ddp_buckets_plugin.render.terminal import plain
+from ddp_buckets_plugin.render.safe_text import plain
 
 #: GitHub refuses a comment of more than 65,536 characters; the rest is left for what a CI job adds.
 MOST_BYTES = 60_000

@@ -1,11 +1,14 @@
 """The written report on a logdir's runs."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import zip_longest
 
-from ddp_buckets_plugin.findings.coverage import describe_problem
-from ddp_buckets_plugin.model.units import counted, format_bytes, format_time
+from ddp_buckets_plugin.analysis.statistics import spread_of
+from ddp_buckets_plugin.findings.rule import describe_problem
+from ddp_buckets_plugin.model.units import counted, format_bytes, format_rate, format_time
 from ddp_buckets_plugin.render.document import (
+    UNKNOWN,
     Block,
     Cell,
     Column,
@@ -16,17 +19,48 @@ from ddp_buckets_plugin.render.document import (
     Table,
     Tone,
     first_of,
+    known_columns,
+    shortened,
     shown,
 )
-from ddp_buckets_plugin.render.rank_sections import gpus_section, memory_section, time_section
-from ddp_buckets_plugin.render.traffic_sections import buckets_section, operations_section
-from ddp_buckets_plugin.schema.report import SEVERITIES, Finding, Report, RunReport, Severity
+from ddp_buckets_plugin.review.metrics import SCOPES, fullest_rank
+from ddp_buckets_plugin.schema.buckets import AGREEMENT_WORDS, Bucket, Buckets, Parameter
+from ddp_buckets_plugin.schema.communication import BucketTimes, OperationStats
+from ddp_buckets_plugin.schema.memory import Gpu, GpuProcess
+from ddp_buckets_plugin.schema.report import SEVERITIES, Finding, RankReport, Report, RunReport, Severity
 
 _SEVERITY_TONES: dict[Severity, Tone] = {"info": "info", "warning": "warning", "critical": "bad"}
 _MOST_RUNS = 60
 _MOST_ITEMS = 12
 _FIELD_LABELS = {"name": "parameter names", "wait_us": "waiting", "view_peak_saving_bytes": "saving at the peak"}
 _UNIT_SUFFIXES = ("_bytes_per_s", "_us", "_pct")
+_MOST_ROWS = 40
+_BAR_WIDTH = 12
+_LONGEST_NAME = 40
+_STATS_TITLES = (
+    "Calls",
+    "Total Size",
+    "Avg Size",
+    "Total Latency",
+    "Avg Latency",
+    "Data Transfer Time",
+    "Avg Data Transfer Time",
+)
+_AGREEMENT_TONES: dict[str, Tone] = {"exact": "good", "mismatch": "bad"}
+_MOST_RANKS = 16
+_MOST_OUTLIERS = 8
+_MOST_PROCESSES = 4
+#: A column, how to write its values, and its value for a rank.
+_Measure = tuple[Column, Callable[[float], str], Callable[[RankReport], float | None]]
+_SIZES: tuple[_Measure, ...] = (
+    (Column("Parameters"), format_bytes, lambda rank: rank.memory.parameter_bytes),
+    (Column("Gradients"), format_bytes, lambda rank: rank.memory.gradient_bytes),
+    (Column("Buckets"), format_bytes, lambda rank: rank.memory.bucket_bytes or None),
+    (Column("Optimizer", spare=1), format_bytes, lambda rank: rank.memory.optimizer_bytes),
+    (Column("Peak allocated"), format_bytes, lambda rank: rank.memory.peak_allocated_bytes),
+    (Column("Peak reserved", spare=2), format_bytes, lambda rank: rank.memory.peak_reserved_bytes),
+    (Column("Total"), format_bytes, lambda rank: rank.memory.total_bytes),
+)
 
 
 def report_documents(report: Report) -> Iterator[Document]:
@@ -150,3 +184,246 @@ def _field_label(field: str) -> str:
     for suffix in _UNIT_SUFFIXES:
         field = field.removesuffix(suffix)
     return field.replace("_", " ")
+
+
+def operations_section(run: RunReport) -> Section:
+    rank = _speaking_rank(run)
+    if rank is None or not rank.communication:
+        return Section(None, [])
+    operations, more = first_of(rank.communication, _MOST_ROWS, "operations")
+    columns = [Column("Name", "text"), *map(Column, _STATS_TITLES), Column("Bus Bandwidth", spare=1)]
+    blocks: list[Block] = [Table(columns, [_operation_row(each) for each in operations]), *more]
+    heaviest = max(operations, key=lambda each: each.total_bytes or 0)
+    if heaviest.calls > 1 and heaviest.total_bytes and heaviest.avg_bytes is not None:
+        arithmetic = f"{heaviest.total_bytes:,} over {counted(heaviest.calls, 'call')}"
+        early = " The window includes calls from before the rebuild." if run.buckets.first_iteration else ""
+        average = f"Avg Size of `{heaviest.name}` is {heaviest.avg_bytes:,} bytes: {arithmetic}.{early}"
+        blocks.append(Sentence(average, "quiet"))
+    if any(each.lower_bound and each.transfer_us is not None for each in operations):
+        blocks.append(Sentence("≤ With ranks missing, a transfer time may still hold waiting for them.", "quiet"))
+    blocks += [Sentence(each.summary) for each in run.communication.bandwidth[:_MOST_ROWS] if each.yardstick]
+    return Section(f"Communication Operations Stats, rank {rank.rank}", blocks, folded=True)
+
+
+def buckets_section(run: RunReport) -> Section:
+    layout = run.buckets
+    if not layout.observed:
+        return Section(None, [])
+    rank = _speaking_rank(run)
+    largest_bytes = max(bucket.bytes or 0 for bucket in layout.observed)
+    members = list(zip_longest(layout.observed, layout.predicted, rank.bucket_times if rank else ()))
+    listed, more = first_of(members, _MOST_ROWS, "buckets")
+    columns = [
+        Column("#"),
+        Column("Size"),
+        Column("", "bar", spare=3),
+        Column("Observed bytes"),
+        Column("Predicted"),
+        Column("Sent", spare=1),
+        Column("Transfer", spare=1),
+        Column("Wait", spare=4),
+        Column("Exposed", spare=2),
+        Column("Largest parameter", "text"),
+    ]
+    rows = [_bucket_row(index, *member, largest_bytes) for index, member in enumerate(listed)]
+    blocks: list[Block] = [Sentence(_layout_facts(layout)), known_columns(columns, rows), *more]
+    if words := AGREEMENT_WORDS.get(layout.agreement):
+        blocks.append(Sentence(f"The observed layout is {words}.", _AGREEMENT_TONES.get(layout.agreement)))
+    if layout.first_iteration:
+        blocks.append(Sentence(f"Before the rebuild: {_bucket_sizes(layout.first_iteration)}."))
+    blocks += [Sentence(note, "quiet") for note in layout.notes]
+    return Section("Buckets", blocks, folded=True)
+
+
+def _bucket_sizes(buckets: Sequence[Bucket]) -> str:
+    sizes = ", ".join(shown(bucket.bytes, format_bytes) for bucket in buckets[:8])
+    return f"{counted(len(buckets), 'bucket')} ({sizes}{', …' if len(buckets) > 8 else ''})"
+
+
+def parameter_name(parameter: Parameter) -> str:
+    if parameter.name:
+        return shortened(parameter.name, _LONGEST_NAME)
+    owner = f"{parameter.module.rpartition('/')[2]} " if parameter.module else ""
+    return shortened(f"{owner}[{'×'.join(map(str, parameter.shape))}]", _LONGEST_NAME)
+
+
+def _speaking_rank(run: RunReport) -> RankReport | None:
+    """Return the rank that the layout was read from, or else the first whole one."""
+    return min(run.ranks, key=lambda rank: (rank.rank != run.buckets.rank, not rank.complete), default=None)
+
+
+def _operation_row(stats: OperationStats) -> list[str]:
+    at_most, at_least = ("≤", "≥") if stats.lower_bound else ("", "")
+    return [
+        stats.name,
+        f"{stats.calls:,}",
+        *(shown(size, format_bytes) for size in (stats.total_bytes, stats.avg_bytes)),
+        *(shown(time, format_time) for time in (stats.total_latency_us, stats.avg_latency_us)),
+        *(shown(time, lambda us: at_most + format_time(us)) for time in (stats.transfer_us, stats.avg_transfer_us)),
+        shown(stats.busbw_bytes_per_s, lambda rate: at_least + format_rate(rate)),
+    ]
+
+
+def _layout_facts(layout: Buckets) -> str:
+    facts = counted(len(layout.observed), "bucket")
+    if layout.wrappers > 1:
+        facts += f" of {layout.wrappers} wrappers"
+    if layout.total_bytes is not None:
+        facts += f", {format_bytes(layout.total_bytes)} in all"
+    return facts + (f"; {layout.cap.description}." if layout.cap.description else ".")
+
+
+def _bucket_row(
+    index: int, observed: Bucket | None, predicted: Bucket | None, times: BucketTimes | None, largest_bytes: int
+) -> list[str | Cell]:
+    if observed is None:
+        return [str(index), "", "", "none", Cell(_exact(predicted), "bad"), "", "", "", "", _largest(predicted)]
+    spans = (times.transfer_us, times.wait_us, times.exposed_us) if times else (None, None, None)
+    compressed = observed.wire_bytes not in (None, observed.bytes)
+    return [
+        str(index),
+        shown(observed.bytes, format_bytes),
+        Cell("█" * round(_BAR_WIDTH * observed.bytes / largest_bytes) or "▏", "info") if observed.bytes else "",
+        _exact(observed),
+        _prediction(observed, predicted),
+        shown(observed.wire_bytes, format_bytes) if compressed else "",
+        *(shown(span, format_time) for span in spans),
+        _largest(observed),
+    ]
+
+
+def _exact(bucket: Bucket | None) -> str:
+    return shown(bucket.bytes, "{:,}".format) if bucket else "none"
+
+
+def _prediction(observed: Bucket, predicted: Bucket | None) -> str | Cell:
+    if observed.as_predicted is None:
+        return _exact(predicted) if predicted else UNKNOWN
+    return Cell("same", "good") if observed.as_predicted else Cell(_exact(predicted), "bad")
+
+
+def _largest(bucket: Bucket | None) -> str:
+    if bucket is None or not bucket.parameters:
+        return UNKNOWN
+    others = len(bucket.parameters) - 1
+    largest = max(bucket.parameters, key=lambda parameter: parameter.bytes or 0)
+    return parameter_name(largest) + (f" +{others:,}" if others else "")
+
+
+def _of_step(field: str) -> Callable[[RankReport], float | None]:
+    return lambda rank: getattr(rank.typical_step, field, None)
+
+
+def time_section(run: RunReport) -> Section:
+    blocks = _by_rank(run, _TIMES, Column("Device", "text", spare=1), _device)
+    return Section("Time in a typical step", blocks, folded=True)
+
+
+def memory_section(run: RunReport) -> Section:
+    blocks = _by_rank(run, _SIZES, Column("Extra contexts", "text", spare=3), _extra_contexts)
+    if scope := fullest_rank(run).scope:
+        blocks.append(Sentence(f"Total covers {SCOPES[scope]}.", "quiet"))
+    if blocks and run.memory.summary:
+        blocks.insert(0, Sentence(run.memory.summary))
+    notes = dict.fromkeys([*run.memory.notes, *(note for rank in run.ranks[:1] for note in rank.memory.notes)])
+    blocks += [Sentence(note, "quiet") for note in list(notes)[:_MOST_OUTLIERS]]
+    return Section("Memory", blocks, folded=True)
+
+
+def gpus_section(run: RunReport) -> Section:
+    gpus = [gpu for gpu in run.gpus if gpu.processes]
+    return Section("Processes on each GPU", _gpu_table(gpus) if gpus else [], folded=True)
+
+
+def _by_rank(
+    run: RunReport, measures: Sequence[_Measure], last: Column, describe: Callable[[RankReport], str | Cell]
+) -> list[Block]:
+    spreads = [spread_of(map(value, run.ranks)) for _, _, value in measures]
+    if not any(spreads):
+        return []
+    rows: dict[int, list[str | Cell]] = {
+        rank.rank: [
+            str(rank.rank) if rank.complete else Cell(f"{rank.rank} (cut)", "warning"),
+            *(shown(value(rank), write) for _, write, value in measures),
+            describe(rank),
+        ]
+        for rank in run.ranks
+    }
+    columns = [Column("Rank"), *(column for column, _, _ in measures), last]
+    first, *others = rows.values()
+    if len(others) > 1 and all(row[1:] == first[1:] for row in others):
+        return [known_columns(columns, [[f"all {len(rows):,}", *first[1:]]])]
+    if len(rows) <= _MOST_RANKS:
+        return [known_columns(columns, [first, *others])]
+    summary: list[list[str | Cell]] = []
+    for statistic in ("minimum", "median", "maximum"):
+        values = [getattr(spread, statistic, None) for spread in spreads]
+        cells = [shown(value, write) for value, (_, write, _) in zip(values, measures, strict=True)]
+        summary.append([Cell(statistic, "quiet"), *cells, ""])
+    return [
+        known_columns(columns, summary + [rows[rank] for rank in _outliers(run, measures)]),
+        Sentence(f"The spread over {len(rows):,} ranks, and those farthest from the median.", "quiet"),
+    ]
+
+
+def _outliers(run: RunReport, measures: Sequence[_Measure]) -> list[int]:
+    """Return the ranks that findings single out, and the farthest from the median in each measure."""
+    chosen = [rank for finding in run.findings if len(finding.ranks) <= 2 for rank in finding.ranks]
+    for _, _, value in measures:
+        known = {rank.rank: figure for rank in run.ranks if (figure := value(rank)) is not None}
+        spread = spread_of(known.values())
+        if spread and spread.minimum < spread.maximum:
+            chosen.append(max((abs(figure - spread.median), rank) for rank, figure in known.items())[1])
+    present = {rank.rank for rank in run.ranks}
+    return sorted([rank for rank in dict.fromkeys(chosen) if rank in present][:_MOST_OUTLIERS])
+
+
+def _device(rank: RankReport) -> str:
+    return " ".join(filter(None, [None if rank.gpu is None else f"GPU {rank.gpu}", rank.device_name]))
+
+
+def _extra_contexts(rank: RankReport) -> str | Cell:
+    contexts = rank.memory.extra_contexts
+    if not contexts:
+        return UNKNOWN if contexts is None else "none"
+    gpus = ", ".join(f"GPU {shown(context.gpu, str)}" for context in contexts)
+    return Cell(gpus, None if all(context.working for context in contexts) else "bad")
+
+
+def _gpu_table(gpus: Sequence[Gpu]) -> list[Block]:
+    crowded_first = sorted(gpus, key=lambda gpu: -len(gpu.processes or ())) if len(gpus) > _MOST_RANKS else gpus
+    listed, more = first_of(crowded_first, _MOST_RANKS, "GPUs")
+    several_hosts = len({gpu.host for gpu in gpus}) > 1
+    columns = [Column("Host", "text"), Column("GPU"), Column("In use"), Column("Capacity"), Column("Held by", "text")]
+    rows = [
+        [
+            (gpu.host or UNKNOWN) if several_hosts else "",
+            shown(gpu.index, str),
+            shown(gpu.used_bytes, format_bytes),
+            shown(gpu.total_bytes, format_bytes),
+            _holders(gpu.processes or ()),
+        ]
+        for gpu in listed
+    ]
+    return [known_columns(columns, rows), *more]
+
+
+def _holders(processes: Sequence[GpuProcess]) -> str:
+    holders = [
+        (f"pid {shown(each.pid, str)}" if each.rank is None else f"rank {each.rank}")
+        + f": {shown(each.bytes, format_bytes)}{' (extra context)' if each.extra else ''}"
+        for each in processes[:_MOST_PROCESSES]
+    ]
+    rest = len(processes) - len(holders)
+    return "; ".join(holders) + (f"; {rest} more" if rest else "")
+
+
+_TIMES: tuple[_Measure, ...] = (
+    (Column("Step"), format_time, _of_step("duration_us")),
+    (Column("Compute"), format_time, _of_step("compute_us")),
+    (Column("Overlapped"), format_time, _of_step("overlapped_us")),
+    (Column("Exposed"), format_time, _of_step("exposed_us")),
+    (Column("Other"), format_time, _of_step("other_us")),
+    (Column("Waiting"), format_time, _of_step("wait_us")),
+    (Column("Overlap"), "{:.1f}%".format, lambda rank: rank.overlap_pct),
+)

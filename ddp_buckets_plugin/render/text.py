@@ -8,7 +8,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from ddp_buckets_plugin.render.document import CODE, Block, Document, Item, Sentence, Table, Tone, as_cell, shortened
-from ddp_buckets_plugin.render.terminal import plain
+from ddp_buckets_plugin.render.safe_text import plain
 
 _STYLES: dict[Tone | None, str] = {
     None: "",

@@ -1,20 +1,42 @@
 """The answers to the tab's questions about one run. The server and the HTML export both ask here."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Callable, Mapping
-from typing import Literal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.model.run import LARGEST_SETTING, Assumptions
-from ddp_buckets_plugin.report.analysed import AnalysedRun
-from ddp_buckets_plugin.report.thinning import thin_report
+from ddp_buckets_plugin.schema.memory import Gpu
 from ddp_buckets_plugin.schema.plan import WhatIf
-from ddp_buckets_plugin.schema.report import RunReport
+from ddp_buckets_plugin.schema.report import RankReport, RunReport
+
+if TYPE_CHECKING:
+    from ddp_buckets_plugin.analysis.evidence import Evidence
 
 #: A request's arguments. An empty one counts as left out.
 Params = Mapping[str, str]
+MAX_RANKS = 32
+#: Findings can name every rank, and must leave room for the other outliers.
+_RANKS_PER_FINDING = 2
+_LAST_ARRIVERS = 3
+_DAMAGED_RANKS = 3
+_MEASURES: tuple[Callable[[RankReport], float | None], ...] = (
+    lambda rank: rank.typical_step.duration_us if rank.typical_step else None,
+    lambda rank: rank.typical_step.compute_us if rank.typical_step else None,
+    lambda rank: rank.typical_step.exposed_us if rank.typical_step else None,
+    lambda rank: rank.typical_step.wait_us if rank.typical_step else None,
+    lambda rank: rank.memory.total_bytes,
+)
+
+
+class AnalysedRun(Struct, frozen=True):
+    evidence: Evidence
+    report: RunReport
 
 
 def answer(route: str, analysed: AnalysedRun, params: Params) -> Struct:
@@ -28,7 +50,7 @@ def answer(route: str, analysed: AnalysedRun, params: Params) -> Struct:
 
 def _answer_from_traces(route: str, run: AnalysedRun, params: Params) -> Struct:
     # Whoever shows only a cached report imports this module too, and needs none of these.
-    from ddp_buckets_plugin.analysis.communication.arrivals import arrival_map
+    from ddp_buckets_plugin.analysis.communication.stragglers import arrival_map
     from ddp_buckets_plugin.analysis.communication.timeline import ranks_timeline, step_timeline
     from ddp_buckets_plugin.analysis.memory.curve import memory_curve
     from ddp_buckets_plugin.analysis.planning.balance import make_balance
@@ -106,3 +128,49 @@ def _what_if(params: Params) -> WhatIf:
         compress=switch(params, "compress"),
         link_gbit=link_gbit,
     )
+
+
+def thin_report(report: RunReport, asked_rank: int | None = None) -> RunReport:
+    """Keep the outliers, an even sample and the asked rank. ``spread`` and ``rank_numbers`` still cover all."""
+    if len(report.ranks) <= MAX_RANKS:
+        return report
+    kept = set(list(dict.fromkeys(_outliers(report)))[:MAX_RANKS])
+    kept.update(_sample([rank.rank for rank in report.ranks if rank.rank not in kept], MAX_RANKS - len(kept)))
+    ranks = tuple(rank for rank in report.ranks if rank.rank in kept or rank.rank == asked_rank)
+    return replace(report, ranks=ranks, gpus=_gpus_of(ranks, report.gpus))
+
+
+def _outliers(report: RunReport) -> Iterator[int]:
+    """The most telling first, with repeats."""
+    if report.buckets.rank is not None:
+        yield report.buckets.rank
+    for measure in _MEASURES:
+        values = {rank.rank: value for rank in report.ranks if (value := measure(rank)) is not None}
+        if values:
+            yield max(values, key=values.__getitem__)
+            yield min(values, key=values.__getitem__)
+    yield from (straggler.rank for straggler in report.communication.last_arrivers[:_LAST_ARRIVERS])
+    yield from [rank.rank for rank in report.ranks if not rank.complete][:_DAMAGED_RANKS]
+    for finding in report.findings:
+        yield from finding.ranks[:_RANKS_PER_FINDING]
+
+
+def _sample(ranks: Sequence[int], count: int) -> list[int]:
+    return [ranks[position * len(ranks) // count] for position in range(count)]
+
+
+def _gpus_of(ranks: Sequence[RankReport], gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
+    """The GPUs on which these ranks run or hold a context."""
+    numbers = {rank.rank for rank in ranks}
+    homes = {(rank.host, rank.gpu) for rank in ranks}
+    kept = [
+        gpu
+        for gpu in gpus
+        if any(process.rank in numbers for process in gpu.processes or ())
+        or ((gpu.host, gpu.index) in homes and gpu.host is not None)
+    ]
+    return tuple(kept or gpus[:MAX_RANKS])
+
+
+def report_of(run: AnalysedRun | RunReport) -> RunReport:
+    return run.report if isinstance(run, AnalysedRun) else run

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ddp_buckets_plugin.findings.coverage import damaged_files, describe_problem, missing_ranks
+from ddp_buckets_plugin.findings.rule import damaged_files, describe_problem, missing_ranks
 from ddp_buckets_plugin.findings.table import RULES, blind_spot
 from ddp_buckets_plugin.model.problem import ProblemKind
 from ddp_buckets_plugin.review.metrics import (

@@ -15,13 +15,11 @@ from werkzeug import Request, Response
 
 from ddp_buckets_plugin.errors import DdpBucketsError, InputError, UsageError
 from ddp_buckets_plugin.loading.workers import default_jobs
-from ddp_buckets_plugin.model.limits import Limits
-from ddp_buckets_plugin.model.run import Assumptions
+from ddp_buckets_plugin.model.run import Assumptions, Limits
 from ddp_buckets_plugin.model.units import GIB, MIB
 from ddp_buckets_plugin.render.exports import Export, export
 from ddp_buckets_plugin.report import queries
-from ddp_buckets_plugin.report.analysed import AnalysedRun
-from ddp_buckets_plugin.report.queries import Params
+from ddp_buckets_plugin.report.queries import AnalysedRun, Params
 from ddp_buckets_plugin.review.comparison import compare_runs
 from ddp_buckets_plugin.schema.comparison import TbProfilerTable
 from ddp_buckets_plugin.schema.report import RunReport

@@ -16,10 +16,9 @@ from ddp_buckets_plugin.loading.digest import DigestSource
 from ddp_buckets_plugin.loading.runs import AnalysisError, NoTracesError, Request, analyse, cached_report, reanalyse
 from ddp_buckets_plugin.loading.workers import WorkerPool
 from ddp_buckets_plugin.logdir.files import RunFiles
-from ddp_buckets_plugin.model.limits import Limits
-from ddp_buckets_plugin.model.run import Assumptions
+from ddp_buckets_plugin.model.run import Assumptions, Limits
 from ddp_buckets_plugin.model.units import MIB
-from ddp_buckets_plugin.report.analysed import AnalysedRun
+from ddp_buckets_plugin.report.queries import AnalysedRun
 from ddp_buckets_plugin.schema.report import RunReport
 from ddp_buckets_plugin.schema.status import Progress, RunEntry
 from ddp_buckets_plugin.server.catalog import Catalog

@@ -15,8 +15,7 @@ import msgspec
 
 from ddp_buckets_plugin.logdir.files import StoredFile
 from ddp_buckets_plugin.logdir.storage import list_files, open_file
-from ddp_buckets_plugin.tb_profiler.comparison import TbProfilerOperation, TbProfilerReading
-from ddp_buckets_plugin.tb_profiler.table import RESULT_FILE, TbProfilerRequest
+from ddp_buckets_plugin.tb_profiler.table import RESULT_FILE, TbProfilerOperation, TbProfilerReading, TbProfilerRequest
 
 _GZIP_MAGIC = b"\x1f\x8b"
 #: The element types that the library knows the width of.

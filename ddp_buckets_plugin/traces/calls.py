@@ -17,11 +17,9 @@ from msgspec import Struct
 from ddp_buckets_plugin.model.collective import POINT_TO_POINT
 from ddp_buckets_plugin.traces.device import Kernels
 from ddp_buckets_plugin.traces.events import CallArgs
-from ddp_buckets_plugin.traces.host import HostEvents
+from ddp_buckets_plugin.traces.host import HostEvents, Spans
 from ddp_buckets_plugin.traces.inputs import Inputs
-from ddp_buckets_plugin.traces.operations import HOST_BACKENDS, OUTPUT_FIRST, operation_of
-from ddp_buckets_plugin.traces.spans import Spans
-from ddp_buckets_plugin.traces.vocabulary import EventKind
+from ddp_buckets_plugin.traces.vocabulary import HOST_BACKENDS, OUTPUT_FIRST, EventKind, operation_of
 
 _COALESCED = "coalesced"
 

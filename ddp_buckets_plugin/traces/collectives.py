@@ -14,11 +14,9 @@ from ddp_buckets_plugin.traces.calls import CallEvents, dispatch_tensors, gather
 from ddp_buckets_plugin.traces.device import Kernels
 from ddp_buckets_plugin.traces.events import CallArgs
 from ddp_buckets_plugin.traces.header import MAX_WORLD_SIZE
-from ddp_buckets_plugin.traces.host import HostEvents
+from ddp_buckets_plugin.traces.host import HostEvents, take
 from ddp_buckets_plugin.traces.inputs import checked_elements, dtype_of
-from ddp_buckets_plugin.traces.operations import HOST_BACKENDS, operation_of
-from ddp_buckets_plugin.traces.spans import take
-from ddp_buckets_plugin.traces.vocabulary import NODE_PREFIX, EventKind
+from ddp_buckets_plugin.traces.vocabulary import HOST_BACKENDS, NODE_PREFIX, EventKind, operation_of
 
 Value = TypeVar("Value")
 

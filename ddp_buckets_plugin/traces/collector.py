@@ -1,10 +1,12 @@
 """Turn batches of events into columns. This runs for every event, so it works in bulk."""
 
+import math
 import re
+import struct
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import compress
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from msgspec import Raw
@@ -12,7 +14,6 @@ from numpy.typing import NDArray
 
 from ddp_buckets_plugin.traces import events as kineto
 from ddp_buckets_plugin.traces.events import ArgsDecoder, Batch, CallArgs, Event, SkimmedOperators
-from ddp_buckets_plugin.traces.tables import Columns, Names, Numbering, Threads
 from ddp_buckets_plugin.traces.vocabulary import (
     COMMUNICATION_KERNELS,
     LAUNCH_CATEGORIES,
@@ -20,19 +21,91 @@ from ddp_buckets_plugin.traces.vocabulary import (
     MEMORY_NAME,
     MODULE_PREFIX,
     Detail,
+    EventKind,
+    details_of,
+    kind_of,
 )
 
+#: Longer names, as Python code can give to a label, are not kept whole.
+_MAX_NAME = 400
+Key = TypeVar("Key", bound=Hashable)
 #: Gives the JSON of the ``args`` of the operators at some positions.
 _ArgsSource = Callable[[NDArray[np.intp]], Sequence[Raw | bytes]]
-
 _FIRST_TIME = re.compile(rb'"ts"\s*:\s*"?([1-9]\d*)(\.)?')
-
 _launch_args = ArgsDecoder(kineto.LaunchArgs)
 _kernel_args = ArgsDecoder(kineto.KernelArgs)
 _memory_args = ArgsDecoder(kineto.MemoryArgs)
 _sequence_args = ArgsDecoder(kineto.SequenceArgs)
 _input_args = ArgsDecoder(kineto.InputArgs)
 _call_args = ArgsDecoder(CallArgs)
+#: Some 300 years. Kineto writes larger values for events whose end it never saw.
+_MAX_US = 1e16
+#: A month. A longer span is a misread clock.
+_MAX_DURATION_US = 2.6e12
+
+
+class Columns:
+    """Columns of numbers, each given by its ``struct`` code. A missing or unfit value is NaN, or -1."""
+
+    def __init__(self, **codes: str) -> None:
+        self._columns = {name: (code, bytearray()) for name, code in codes.items()}
+        self.rows = 0
+
+    def extend(self, *values: Sequence[Any] | NDArray[Any]) -> None:
+        """Add rows, given column by column."""
+        for (code, data), column in zip(self._columns.values(), values, strict=True):
+            if isinstance(column, np.ndarray):
+                data += column.astype(code, copy=False).tobytes()
+                continue
+            # Packing is several times faster than numpy or array at converting a list.
+            layout = f"{len(column)}{code}"
+            try:
+                data += struct.pack(layout, *column)
+            except struct.error:
+                data += struct.pack(layout, *(_fitted(value, code) for value in column))
+        self.rows += len(values[0])
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        """Return a column without copying it. The table cannot grow while that is held."""
+        code, data = self._columns[name]
+        return np.frombuffer(data, code)
+
+
+class Numbering(dict[Key, int], Generic[Key]):
+    """Gives each new key the next number."""
+
+    def __missing__(self, key: Key) -> int:
+        number = self[key] = len(self)
+        return number
+
+
+class Threads(dict[object, int]):
+    """Numbers threads. Old traces write the same thread as a number on some events and as a string on others."""
+
+    def __init__(self) -> None:
+        self._by_text: Numbering[str] = Numbering()
+
+    def __missing__(self, thread: object) -> int:
+        number = self[thread] = self._by_text[str(thread)]
+        return number
+
+
+class Names(dict[str, int]):
+    """Numbers names, and works out each one's role and wanted details once."""
+
+    def __init__(self) -> None:
+        self.texts: list[str] = []
+        self.roles: list[EventKind] = []
+        self.details = bytearray()
+
+    def __missing__(self, name: str) -> int:
+        if len(name) > _MAX_NAME:
+            return self[name[:_MAX_NAME]]
+        number = self[name] = len(self.texts)
+        self.texts.append(name)
+        self.roles.append(kind_of(name))
+        self.details.append(details_of(self.roles[-1]))
+        return number
 
 
 class Collector:
@@ -186,6 +259,12 @@ class Collector:
         )
 
 
+def _fitted(value: float | None, code: str) -> float:
+    if code == "d":
+        return np.nan if value is None else value
+    return -1 if value is None or abs(value) >= 1 << (8 * struct.calcsize(code) - 1) else value
+
+
 def _coarse_origin_us(batch: Batch) -> int:
     """Return a time well before the events if theirs count from 1970 with decimals, which a double cannot hold."""
     first = _FIRST_TIME.search(batch.text)
@@ -195,3 +274,23 @@ def _coarse_origin_us(batch: Batch) -> int:
 def _process_of(event: Event, batch: Batch) -> int | None:
     text = batch.process_ids()[batch.events.index(event)].strip(b'"')
     return int(text) if text.isdigit() and len(text) < 12 else None
+
+
+def rebase(collected: Collector) -> int:
+    """Shift the tables in place, and return the whole microsecond that became 0. Impossible times become NaN."""
+    kernel_starts = collected.kernels["start"]
+    kernel_starts[kernel_starts == 0] = np.nan
+    spans = (collected.operators, collected.kernels, collected.modules)
+    columns = [table["start"] for table in (*spans, collected.launches)] + [collected.memory["time"]]
+    for column in columns:
+        column[(column < -_MAX_US) | (column > _MAX_US)] = np.nan
+    for table in spans:
+        table["duration"][table["duration"] > _MAX_DURATION_US] = np.nan
+    # The host's operators decide where they exist: a kernel from before the window then has a negative time.
+    firsts_us = (np.fmin.reduce(column, initial=np.inf) for column in columns)
+    origin_us = next((math.floor(first_us) for first_us in firsts_us if first_us < np.inf), 0)
+    for column in columns:
+        column -= origin_us
+        # Traces count whole nanoseconds; this drops the error of holding them in a double.
+        column.round(3, out=column)
+    return collected.shift_us + origin_us

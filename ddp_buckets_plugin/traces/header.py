@@ -11,8 +11,8 @@ from ddp_buckets_plugin.errors import InputError
 from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.record import RECORD_KEY, Record
 from ddp_buckets_plugin.model.trace import Device, ProcessGroup, RankList, TraceHeader
-from ddp_buckets_plugin.traces.damage import OverLimitError
 from ddp_buckets_plugin.traces.events import BAD_JSON, decode_leniently
+from ddp_buckets_plugin.traces.source import OverLimitError
 
 MAX_WORLD_SIZE = 1 << 20
 

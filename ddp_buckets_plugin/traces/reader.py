@@ -4,24 +4,19 @@ from typing import BinaryIO
 
 import numpy as np
 
-from ddp_buckets_plugin.model.limits import Limits
 from ddp_buckets_plugin.model.problem import Problem, ProblemKind
+from ddp_buckets_plugin.model.run import Limits
 from ddp_buckets_plugin.model.trace import Trace
-from ddp_buckets_plugin.traces.activity import communication_activity, compute_activity
-from ddp_buckets_plugin.traces.batch_size import read_batch_size
-from ddp_buckets_plugin.traces.checkpoints import read_checkpoint_inputs
-from ddp_buckets_plugin.traces.clock import rebase
 from ddp_buckets_plugin.traces.collectives import read_collectives
-from ddp_buckets_plugin.traces.collector import Collector
-from ddp_buckets_plugin.traces.damage import Damage, OverLimitError
-from ddp_buckets_plugin.traces.device import Kernels, read_allocations
+from ddp_buckets_plugin.traces.collector import Collector, rebase
+from ddp_buckets_plugin.traces.device import Kernels, communication_activity, compute_activity, read_allocations
 from ddp_buckets_plugin.traces.document import JsonDocument
-from ddp_buckets_plugin.traces.gradients import read_gradients
+from ddp_buckets_plugin.traces.gradients import read_checkpoint_inputs, read_gradients
 from ddp_buckets_plugin.traces.header import may_have_stacks, read_header, read_record
 from ddp_buckets_plugin.traces.host import HostEvents
-from ddp_buckets_plugin.traces.phases import inferred_steps, marked_steps, read_phases
+from ddp_buckets_plugin.traces.phases import inferred_steps, marked_steps, read_batch_size, read_phases
 from ddp_buckets_plugin.traces.sniff import has_trace_name, has_trace_suffix
-from ddp_buckets_plugin.traces.source import text_blocks
+from ddp_buckets_plugin.traces.source import Damage, OverLimitError, text_blocks
 from ddp_buckets_plugin.traces.vocabulary import EventKind
 
 #: Small enough to stay in the processor's cache, large enough to spread the cost of each call to numpy.

@@ -3,9 +3,8 @@
 import io
 import re
 
-from ddp_buckets_plugin.model.limits import Limits
-from ddp_buckets_plugin.traces.damage import Damage
-from ddp_buckets_plugin.traces.source import text_blocks
+from ddp_buckets_plugin.model.run import Limits
+from ddp_buckets_plugin.traces.source import Damage, text_blocks
 
 HEAD_BYTES = 4096
 

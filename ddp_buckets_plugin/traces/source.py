@@ -1,13 +1,15 @@
-"""A file's bytes as blocks of UTF-8 text, whatever its compression and encoding. Both are told by content."""
+"""A file's bytes as blocks of UTF-8 text, whatever its compression and encoding, and the damage met on the way."""
 
 import codecs
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import chain
 from typing import TYPE_CHECKING, BinaryIO
 
-from ddp_buckets_plugin.model.limits import Limits
-from ddp_buckets_plugin.model.units import format_bytes
-from ddp_buckets_plugin.traces.damage import Damage, OverLimitError
+from ddp_buckets_plugin.errors import InputError
+from ddp_buckets_plugin.model.problem import Problem, ProblemKind
+from ddp_buckets_plugin.model.run import Limits
+from ddp_buckets_plugin.model.units import counted, format_bytes
 
 if TYPE_CHECKING:
     import zlib
@@ -20,9 +22,62 @@ else:
 GZIP_MAGIC = b"\x1f\x8b"
 #: Real traces inflate 10 to 60 times; one event repeated without end, 200 times or more.
 MAX_INFLATION = 150
-
 _GZIP_WINDOW = 31
 _MARK_BYTES = 4
+
+
+class OverLimitError(InputError):
+    """The trace is past a stated limit. The message continues the sentence "<file> was not read: ..."."""
+
+
+@dataclass
+class Damage:
+    #: Events, or runs of top-level keys, that were not valid JSON but could be mended.
+    repairs: int = 0
+    #: Events and top-level keys that could not be.
+    losses: int = 0
+    #: Stretches that were overwritten or never written.
+    holes: int = 0
+    untimed_kernels: int = 0
+    #: The JSON stops before its closing bracket.
+    truncated: bool = False
+    #: The gzip stream is invalid or fails its checksum, so any byte that came out of it may be wrong.
+    corrupt: bool = False
+
+    @property
+    def complete(self) -> bool:
+        return not (self.truncated or self.corrupt or self.holes)
+
+    def problems(self, file: str) -> list[Problem]:
+        found = []
+        if self.corrupt:
+            message = f"{file} is damaged gzip data, so its timings are not judged. Copy it again."
+            found.append(ProblemKind.CORRUPT.at(file, message))
+        elif self.holes:
+            message = (
+                f"{file} has zeros or noise where events should be, in {counted(self.holes, 'place')}, so its timings "
+                "are not judged. Copy it again."
+            )
+            found.append(ProblemKind.CORRUPT.at(file, message))
+        elif self.truncated:
+            message = (
+                f"{file} stops before its end: it is still being written, or the job or a copy was interrupted. "
+                "What it holds is shown, but its timings are not judged."
+            )
+            found.append(ProblemKind.TRUNCATED.at(file, message))
+        if self.repairs:
+            message = f"{file} is not valid JSON in {counted(self.repairs, 'place')}, which was mended while reading."
+            found.append(ProblemKind.REPAIRED.at(file, message))
+        if self.losses:
+            message = f"{file} is damaged beyond repair in {counted(self.losses, 'place')}. The rest of it is shown."
+            found.append(ProblemKind.LOST_EVENTS.at(file, message))
+        if self.untimed_kernels:
+            message = (
+                f"{file} has {counted(self.untimed_kernels, 'kernel')} with no timestamp, left out of all timings. "
+                "Some CUPTI releases write these; profile again with another CUDA version."
+            )
+            found.append(ProblemKind.ZERO_TIMESTAMPS.at(file, message))
+        return found
 
 
 def text_blocks(stream: BinaryIO, limits: Limits, damage: Damage, block_bytes: int) -> Iterator[bytes]:

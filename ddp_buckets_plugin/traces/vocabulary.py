@@ -2,6 +2,47 @@
 
 import re
 from enum import IntEnum, IntFlag, auto
+from functools import lru_cache
+
+LAUNCH_CATEGORIES = ("Runtime", "cuda_runtime", "cuda_driver", "xpu_runtime", "mtia_runtime", "privateuse1_runtime")
+LAUNCH_WORD = "Launch"
+NODE_PREFIX = "autograd::engine::evaluate_function: "
+ACCUMULATE_NAME = "torch::autograd::AccumulateGrad"
+MODULE_PREFIX = "nn.Module: "
+MEMORY_NAME = "[memory]"
+#: The position of each layer's data among its inputs; None where no input tells the batch for sure.
+LAYER_DATA: dict[str, int | None] = {
+    "Scatter": 0,
+    **dict.fromkeys(("aten::conv1d", "aten::conv2d", "aten::conv3d", "aten::convolution", "aten::linear"), 0),
+    **dict.fromkeys(("aten::batch_norm", "aten::layer_norm"), 0),
+    **dict.fromkeys(("aten::embedding", "aten::addmm"), 1),
+    **dict.fromkeys(("aten::embedding_bag", "aten::lstm", "aten::gru", "aten::rnn_tanh", "aten::rnn_relu")),
+}
+#: Each alternative is named for its role; the first that fits wins.
+_BY_PATTERN = re.compile(
+    rf"(?P<NODE>{NODE_PREFIX})"
+    r"|(?P<STEP>ProfilerStep#\d{1,15}$)"
+    r"|(?P<INPUT>enumerate\(Data(Loader|Pipe)\)#)"
+    r"|(?P<OPTIMIZER>Optimizer\.step#)"
+    r"|(?P<ZERO_GRAD>Optimizer\.zero_grad#)"
+    r"|(?P<COMPILED>Torch-Compiled Region|CompiledFunction$|## Call CompiledFxGraph)"
+    r"|(?P<NODE_BODY>\w+Backward\d*$|torch::autograd::)"
+    r"|(?P<DISPATCH>c10d::\w+$)"
+    r"|(?P<WAIT>_?c10d_functional\w*::)"
+    r"|(?P<WORK>[a-z]\w*:\w+( \d{1,9} ?(->|<-) ?\d{1,9})?$)"
+)
+#: A kernel's name says that it communicates, though not which collective it runs.
+COMMUNICATION_KERNELS = ("nccl", "void nccl", "rccl", "void rccl", "msccl", "void msccl", "oneccl")
+#: Backends whose work runs on the host, so that its label's span is the transfer. The others launch kernels.
+HOST_BACKENDS = frozenset({"gloo", "mpi", "ucc", "ccl"})
+_NAMES = "all_reduce broadcast all_gather reduce_scatter all_to_all reduce gather scatter barrier send recv"
+_OPERATIONS = {name.replace("_", ""): name for name in _NAMES.split()} | {
+    **dict.fromkeys(("allreducebarrier", "monitoredbarrier"), "barrier"),
+    **dict.fromkeys(("sparseallreduce", "allreducesparse"), "sparse_all_reduce"),
+}
+_VARIANT = re.compile(r"(intotensor|tensor|base|single|oop|anysource|coalesced|(?<!rec)v)+$")
+#: The dispatcher's operators that take their output first and their input second.
+OUTPUT_FIRST = frozenset({"all_gather", "reduce_scatter", "all_to_all", "gather", "scatter"})
 
 
 class EventKind(IntEnum):
@@ -51,6 +92,8 @@ class Detail(IntFlag):
 
 
 CALL_ROLES = frozenset({EventKind.DISPATCH, EventKind.PARAMETERS, EventKind.WORK})
+
+
 _SHAPED_ROLES = CALL_ROLES | {
     EventKind.ACCUMULATE,
     EventKind.COPY_IN,
@@ -60,25 +103,12 @@ _SHAPED_ROLES = CALL_ROLES | {
     EventKind.LAYER,
     EventKind.CHECKPOINT,
 }
+
+
 _SEQUENCED_ROLES = frozenset(
     {EventKind.OTHER, EventKind.NODE, EventKind.LAYER, EventKind.WRITE, EventKind.SYNC_BATCH_NORM, EventKind.CHECKPOINT}
 )
 
-LAUNCH_CATEGORIES = ("Runtime", "cuda_runtime", "cuda_driver", "xpu_runtime", "mtia_runtime", "privateuse1_runtime")
-LAUNCH_WORD = "Launch"
-NODE_PREFIX = "autograd::engine::evaluate_function: "
-ACCUMULATE_NAME = "torch::autograd::AccumulateGrad"
-MODULE_PREFIX = "nn.Module: "
-MEMORY_NAME = "[memory]"
-
-#: The position of each layer's data among its inputs; None where no input tells the batch for sure.
-LAYER_DATA: dict[str, int | None] = {
-    "Scatter": 0,
-    **dict.fromkeys(("aten::conv1d", "aten::conv2d", "aten::conv3d", "aten::convolution", "aten::linear"), 0),
-    **dict.fromkeys(("aten::batch_norm", "aten::layer_norm"), 0),
-    **dict.fromkeys(("aten::embedding", "aten::addmm"), 1),
-    **dict.fromkeys(("aten::embedding_bag", "aten::lstm", "aten::gru", "aten::rnn_tanh", "aten::rnn_relu")),
-}
 
 _BY_NAME = {
     "DistributedDataParallel.forward": EventKind.DDP_FORWARD,
@@ -99,22 +129,6 @@ _BY_NAME = {
     "record_param_comms": EventKind.PARAMETERS,
     **dict.fromkeys(LAYER_DATA, EventKind.LAYER),
 }
-#: Each alternative is named for its role; the first that fits wins.
-_BY_PATTERN = re.compile(
-    rf"(?P<NODE>{NODE_PREFIX})"
-    r"|(?P<STEP>ProfilerStep#\d{1,15}$)"
-    r"|(?P<INPUT>enumerate\(Data(Loader|Pipe)\)#)"
-    r"|(?P<OPTIMIZER>Optimizer\.step#)"
-    r"|(?P<ZERO_GRAD>Optimizer\.zero_grad#)"
-    r"|(?P<COMPILED>Torch-Compiled Region|CompiledFunction$|## Call CompiledFxGraph)"
-    r"|(?P<NODE_BODY>\w+Backward\d*$|torch::autograd::)"
-    r"|(?P<DISPATCH>c10d::\w+$)"
-    r"|(?P<WAIT>_?c10d_functional\w*::)"
-    r"|(?P<WORK>[a-z]\w*:\w+( \d{1,9} ?(->|<-) ?\d{1,9})?$)"
-)
-
-#: A kernel's name says that it communicates, though not which collective it runs.
-COMMUNICATION_KERNELS = ("nccl", "void nccl", "rccl", "void rccl", "msccl", "void msccl", "oneccl")
 
 
 def kind_of(name: str) -> EventKind:
@@ -140,3 +154,10 @@ def is_useless(category: str | None, name: str) -> bool:
     if category in LAUNCH_CATEGORIES:
         return LAUNCH_WORD not in name
     return category == "gpu_user_annotation"
+
+
+@lru_cache(maxsize=256)
+def operation_of(spelling: str) -> str | None:
+    """Turn ``_allgather_base_``, ``all_gather_into_tensor_coalesced`` and their like into ``all_gather``."""
+    letters = spelling.replace("_", "").lower()
+    return _OPERATIONS.get(letters) or _OPERATIONS.get(_VARIANT.sub("", letters))

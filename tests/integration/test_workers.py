@@ -12,7 +12,7 @@ import pytest
 from ddp_buckets_plugin.loading import runs
 from ddp_buckets_plugin.loading.workers import WorkerPool
 from ddp_buckets_plugin.logdir.files import StoredFile
-from ddp_buckets_plugin.model.limits import Limits
+from ddp_buckets_plugin.model.run import Limits
 from tests.support.logdirs import Job, only_report
 from tests.support.tensorboard import wait_for
 

@@ -4,11 +4,10 @@ import numpy as np
 
 from ddp_buckets_plugin.analysis.evidence import gather_evidence
 from ddp_buckets_plugin.analysis.memory.account import account_memory
-from ddp_buckets_plugin.model.columns import NO_SIZE
 from ddp_buckets_plugin.model.record import AllocatorStats, Record, RecordedGpu, RecordedProcess
 from ddp_buckets_plugin.model.reduction import BucketContents, Reduction, Slot
 from ddp_buckets_plugin.model.tensor import Tensor
-from ddp_buckets_plugin.model.trace import Activity, Allocations, Device, TraceHeader
+from ddp_buckets_plugin.model.trace import NO_SIZE, Activity, Allocations, Device, TraceHeader
 from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.sidefiles.nvidia_smi import read_capture
 from tests.support.nvidia_smi import Card

@@ -12,11 +12,10 @@ from msgspec.structs import replace
 
 import ddp_buckets_plugin
 from ddp_buckets_plugin.analysis.link import link_from_tests
-from ddp_buckets_plugin.analysis.planning.measuring import measure_hardware
-from ddp_buckets_plugin.analysis.ranks import RankDetail
+from ddp_buckets_plugin.analysis.planning.planner import measure_hardware
+from ddp_buckets_plugin.analysis.run import RankDetail
 from ddp_buckets_plugin.analysis.strategies import table as strategies
-from ddp_buckets_plugin.analysis.strategies.holdings import Figure
-from ddp_buckets_plugin.analysis.strategies.strategy import Strategy, recover_passes, whole_model
+from ddp_buckets_plugin.analysis.strategies.strategy import Figure, Strategy, recover_passes, whole_model
 from ddp_buckets_plugin.errors import InputError
 from ddp_buckets_plugin.findings import table as findings
 from ddp_buckets_plugin.findings.rule import Advice, finding
@@ -24,9 +23,9 @@ from ddp_buckets_plugin.loading import assembly
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from ddp_buckets_plugin.logdir import discovery, readers
 from ddp_buckets_plugin.logdir.readers import Contents, Reader
-from ddp_buckets_plugin.model.limits import Limits
-from ddp_buckets_plugin.model.link import LinkSample, LinkTest
 from ddp_buckets_plugin.model.reduction import BucketContents
+from ddp_buckets_plugin.model.run import Limits
+from ddp_buckets_plugin.model.side_files import LinkSample, LinkTest
 from ddp_buckets_plugin.model.trace import RankList
 from ddp_buckets_plugin.report.build import build_report
 from ddp_buckets_plugin.report.queries import answer

@@ -13,8 +13,7 @@ from msgspec import Struct
 from numpy.typing import ArrayLike
 
 from ddp_buckets_plugin.analysis.intervals import Intervals
-from ddp_buckets_plugin.model.columns import NO_INDEX, Flags, Numbers, Times
-from ddp_buckets_plugin.model.trace import Activity, Step, Trace
+from ddp_buckets_plugin.model.trace import NO_INDEX, Activity, Flags, Numbers, Step, Times, Trace
 from ddp_buckets_plugin.schema.communication import StepPhase
 
 PHASES: tuple[StepPhase, ...] = get_args(StepPhase)

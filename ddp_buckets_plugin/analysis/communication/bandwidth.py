@@ -12,8 +12,8 @@ from ddp_buckets_plugin.analysis.evidence import Evidence
 from ddp_buckets_plugin.analysis.link import fitted_link, interpolated_us, link_from_tests, nominal_link, size_point
 from ddp_buckets_plugin.analysis.statistics import rate_of
 from ddp_buckets_plugin.model.collective import POINT_TO_POINT, SEND_RECV, SYMMETRIC, bus_factor
-from ddp_buckets_plugin.model.columns import Amounts, Flags, Numbers, Times
-from ddp_buckets_plugin.model.link import LinkTest
+from ddp_buckets_plugin.model.side_files import LinkTest
+from ddp_buckets_plugin.model.trace import Amounts, Flags, Numbers, Times
 from ddp_buckets_plugin.model.units import counted, format_bytes, format_gbit, format_rate, format_time
 from ddp_buckets_plugin.schema.communication import Bandwidth, LinkFit, SizePoint, Yardstick
 

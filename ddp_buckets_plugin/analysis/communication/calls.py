@@ -9,10 +9,9 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from ddp_buckets_plugin.analysis.communication.activity import step_numbers_at
-from ddp_buckets_plugin.analysis.ranks import CallKind
-from ddp_buckets_plugin.analysis.run import Run
+from ddp_buckets_plugin.analysis.run import CallKind, Run
 from ddp_buckets_plugin.model.collective import POINT_TO_POINT, SYMMETRIC
-from ddp_buckets_plugin.model.columns import NO_INDEX, Amounts, Flags, Numbers, Times
+from ddp_buckets_plugin.model.trace import NO_INDEX, Amounts, Flags, Numbers, Times
 
 
 class Calls(Struct, frozen=True, kw_only=True):

@@ -11,11 +11,9 @@ from msgspec import Struct
 
 from ddp_buckets_plugin.analysis.communication.alignment import Lane, Tolerance, align
 from ddp_buckets_plugin.analysis.communication.calls import Calls, rows_by_label
-from ddp_buckets_plugin.analysis.ranks import CallKind
-from ddp_buckets_plugin.analysis.run import Run
+from ddp_buckets_plugin.analysis.run import CallKind, Run
 from ddp_buckets_plugin.model.collective import POINT_TO_POINT, SAME_SIZE, SEND_RECV
-from ddp_buckets_plugin.model.columns import NO_INDEX, Numbers, Times
-from ddp_buckets_plugin.model.trace import RankList
+from ddp_buckets_plugin.model.trace import NO_INDEX, Numbers, RankList, Times
 
 #: How far apart the ends of one collective lie on a healthy job: kernels, and gloo's threads, which must be scheduled.
 _KERNEL_SLACK_US = 100.0

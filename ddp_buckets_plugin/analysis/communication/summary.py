@@ -1,30 +1,27 @@
-"""All communication results of a run."""
+"""All communication results of a run: where the time of each step and bucket goes, and which steps are typical."""
 
+from collections import defaultdict
+
+import numpy as np
 from msgspec import Struct
 
-from ddp_buckets_plugin.analysis.communication.arrivals import why_no_arrivals
 from ddp_buckets_plugin.analysis.communication.bandwidth import bandwidth_by_size
 from ddp_buckets_plugin.analysis.communication.matching import Matching
-from ddp_buckets_plugin.analysis.communication.steps import (
-    UNTIMED_BUCKET,
-    as_step_times,
-    describe_steps,
-    measure_steps,
-    steady_steps,
-    time_buckets,
-    typical_numbers,
-    typical_step,
-)
-from ddp_buckets_plugin.analysis.communication.stragglers import find_stragglers
+from ddp_buckets_plugin.analysis.communication.stragglers import find_stragglers, why_no_arrivals
 from ddp_buckets_plugin.analysis.communication.table import TRUNCATED, operation_stats
 from ddp_buckets_plugin.analysis.evidence import Evidence
-from ddp_buckets_plugin.analysis.ranks import RankSummary
-from ddp_buckets_plugin.analysis.statistics import median_of
+from ddp_buckets_plugin.analysis.intervals import Intervals
+from ddp_buckets_plugin.analysis.run import RankSummary, Run
+from ddp_buckets_plugin.analysis.statistics import known, median_of, rate_of
+from ddp_buckets_plugin.model.trace import NO_INDEX, Times
 from ddp_buckets_plugin.schema.communication import BucketTimes, Communication, OperationStats, StepTimes
 from ddp_buckets_plugin.schema.report import StepInfo
 
 _WAIT_UNKNOWN = (
     "Waiting shows only against the other ranks' calls. Put every rank's trace of the same steps in the run's folder."
+)
+UNTIMED_BUCKET = BucketTimes(
+    transfer_us=None, wait_us=None, exposed_us=None, algbw_bytes_per_s=None, busbw_bytes_per_s=None
 )
 
 
@@ -107,3 +104,147 @@ def _of_rank(matching: Matching, rank: int, own: RankSummary, steady: frozenset[
 def _why_untimed(operations: tuple[OperationStats, ...]) -> str:
     reasons = (row.unknown.get("total_latency_us") for row in operations)
     return next(filter(None, reasons), "The trace holds no communication.")
+
+
+def steady_steps(run: Run) -> frozenset[int]:
+    """Return the numbers of the steps that are neither warm-up nor a stub on any rank."""
+    numbers: set[int] = set()
+    left_out: set[int] = set()
+    for own in run.ranks.values():
+        numbers.update(step.number for step in own.steps)
+        left_out.update(own.warmup_steps)
+        if own.complete and own.ends_in_stub:
+            left_out.add(own.steps[-1].number)
+    return frozenset(numbers - left_out)
+
+
+def typical_numbers(own: RankSummary, steady: frozenset[int]) -> frozenset[int]:
+    """Return the steps that a rank's typical figures rest on: the steady ones, or the rest if there are none."""
+    numbers = [step.number for step in own.steps]
+    return steady.intersection(numbers) or frozenset(numbers[:-1] if own.ends_in_stub else numbers)
+
+
+def describe_steps(run: Run, steady: frozenset[int], timed: list[StepTimes]) -> tuple[StepInfo, ...]:
+    durations_us: dict[int | None, list[float]] = defaultdict(list)
+    for step in timed:
+        durations_us[step.step].append(step.duration_us)
+    numbers = sorted({step.number for own in run.ranks.values() for step in own.steps})
+    return tuple(StepInfo(number=n, steady=n in steady, duration_us=median_of(durations_us[n])) for n in numbers)
+
+
+def measure_steps(matching: Matching, rank: int, own: RankSummary) -> Times:
+    """Return a line for each step, with the columns that ``as_step_times`` takes."""
+    calls = matching.calls
+    rows = np.arange(calls.rows[rank].start, calls.rows[rank].stop)
+    rows = rows[~np.isnan(calls.end_us[rows])]
+    activity = own.activity
+    steps_us, compute_us, exposed_us = (activity.start_us, activity.end_us), activity.compute_us, activity.exposed_us
+
+    def total_and_exposed_us(start_us: Times, end_us: Times) -> tuple[Times, Times]:
+        spans = Intervals.union(start_us, end_us)
+        return spans.covered_us(*steps_us), spans.apart_from_us(own.compute, *steps_us)
+
+    start_us, end_us = calls.start_us[rows], calls.end_us[rows]
+    moving_us = np.clip(matching.transfer_start_us[rows], start_us, end_us)
+    calls_us, exposed_calls_us = total_and_exposed_us(start_us, end_us)
+    transfer_us, exposed_transfer_us = total_and_exposed_us(moving_us, end_us)
+
+    numbers = [step.number for step in own.steps]
+    blind = set(calls.step[rows].tolist()).difference(calls.step[rows[matching.whole[rows]]].tolist())
+    unknown = np.array([np.nan if number in blind else 0.0 for number in numbers])
+    if not matching.whole[rows].any() and len(own.calls.kind):
+        unknown[:] = np.nan
+    tail_us = np.minimum(own.compute.uncovered_us(moving_us, end_us), matching.link_us[rows])
+    buckets = matching.calls.is_bucket[rows]
+    last_bucket_us = dict(zip(calls.step[rows[buckets]].tolist(), tail_us[buckets].tolist(), strict=True))
+    duration_us, overlapped_us = activity.end_us - activity.start_us, activity.communication_us - exposed_us
+    columns = (
+        duration_us,
+        compute_us - overlapped_us,
+        overlapped_us,
+        exposed_us,
+        duration_us - compute_us - exposed_us,
+        transfer_us,
+        calls_us - transfer_us + unknown,
+        exposed_calls_us - exposed_transfer_us + unknown,
+        np.array([last_bucket_us.get(number, 0.0 if last_bucket_us else np.nan) for number in numbers]),
+    )
+    return np.maximum(np.array(columns).T, 0.0).round(3)
+
+
+def as_step_times(number: int | None, line: list[float]) -> StepTimes:
+    duration, compute, overlapped, exposed, other, transfer, wait, exposed_wait, last_bucket = line
+    return StepTimes(
+        step=number,
+        duration_us=duration,
+        compute_us=compute,
+        overlapped_us=overlapped,
+        exposed_us=exposed,
+        other_us=other,
+        transfer_us=transfer,
+        wait_us=known(wait),
+        overlap_pct=100 * overlapped / (overlapped + exposed) if overlapped + exposed > 0 else None,
+        exposed_wait_us=known(exposed_wait),
+        last_bucket_exposed_us=known(last_bucket),
+    )
+
+
+def typical_step(lines: Times) -> StepTimes:
+    """Return the median duration, divided as the middle half of the steps divide theirs. Medians would not add up.
+
+    Where only some steps communicate, as under gradient accumulation, no step is typical, and the mean stands in.
+    """
+    # A step that another rank's window lacks counts its waiting as transfer, so it must not mix with the rest.
+    knows_wait = ~np.isnan(lines[:, 6])
+    if (knows_wait & (lines[:, 2] + lines[:, 3] > 0)).any():
+        lines = lines[knows_wait]
+    lines = lines[np.argsort(lines[:, 0], kind="stable")]
+    median_us = (lines[len(lines) // 2, 0] + lines[(len(lines) - 1) // 2, 0]) / 2
+    communicates = lines[:, 2] + lines[:, 3] > 0
+    mixed = communicates.any() and not communicates.all()
+    if not mixed:
+        outer = (len(lines) + 1) // 4
+        lines = lines[outer : len(lines) - outer]
+    present = ~np.isnan(lines)
+    mean = np.where(present.any(0), np.where(present, lines, 0).sum(0) / np.maximum(present.sum(0), 1), np.nan)
+    return as_step_times(None, (mean if mixed or mean[0] <= 0 else mean * (median_us / mean[0])).round(3).tolist())
+
+
+def time_buckets(matching: Matching, rank: int, own: RankSummary, typical: frozenset[int]) -> tuple[BucketTimes, ...]:
+    """Return one entry for each of ``Reduction.buckets``."""
+    calls, rows = own.calls, matching.calls.rows[rank]
+    transfer_us = matching.transfer_us[rows]
+    columns = (
+        transfer_us,
+        np.where(matching.whole[rows], calls.end_us - calls.start_us - transfer_us, np.nan),
+        calls.exposed_us,
+        matching.message_bytes[rows],
+        matching.bus_bytes[rows],
+        matching.link_us[rows],
+    )
+    lines: list[list[float]] = np.array(columns).T.tolist()
+    carriers: dict[tuple[int, int], list[list[float]]] = defaultdict(list)
+    for line, bucket, backward in zip(lines, calls.bucket.tolist(), calls.backward_pass.tolist(), strict=True):
+        if bucket != NO_INDEX:
+            carriers[bucket, backward].append(line)
+    in_typical = [key for key in carriers if own.pass_steps[key[1]] in typical]
+    samples: list[list[list[float]]] = [[] for _ in range(own.bucket_count)]
+    for key in in_typical or carriers:
+        sent = carriers[key]
+        samples[key[0]].append(sent[0] if len(sent) == 1 else np.sum(sent, axis=0).tolist())
+    return tuple(map(_medians, samples))
+
+
+def _medians(lines: list[list[float]]) -> BucketTimes:
+    if not lines:
+        return UNTIMED_BUCKET
+    transfer_us, wait_us, exposed_us, message_bytes, bus_bytes, link_us = (
+        median_of(map(known, column)) for column in zip(*lines, strict=True)
+    )
+    return BucketTimes(
+        transfer_us=transfer_us,
+        wait_us=wait_us,
+        exposed_us=exposed_us,
+        algbw_bytes_per_s=rate_of(message_bytes or 0, link_us or 0),
+        busbw_bytes_per_s=rate_of(bus_bytes or 0, link_us or 0),
+    )

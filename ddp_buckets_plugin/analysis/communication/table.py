@@ -6,10 +6,10 @@ import numpy as np
 
 from ddp_buckets_plugin.analysis.communication.matching import Matching
 from ddp_buckets_plugin.analysis.intervals import Intervals
-from ddp_buckets_plugin.analysis.ranks import RankSummary
+from ddp_buckets_plugin.analysis.run import RankSummary
 from ddp_buckets_plugin.analysis.statistics import rate_of
-from ddp_buckets_plugin.model.columns import Numbers, Times
 from ddp_buckets_plugin.model.reduction import Role
+from ddp_buckets_plugin.model.trace import Numbers, Times
 from ddp_buckets_plugin.schema.communication import OperationStats, RoleStats
 
 TRUNCATED = "The trace is cut short, so its timings cannot be trusted."

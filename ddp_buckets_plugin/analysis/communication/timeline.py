@@ -11,18 +11,17 @@ from ddp_buckets_plugin.analysis.communication.activity import (
     trains,
     unshared_start_us,
 )
-from ddp_buckets_plugin.analysis.communication.arrivals import measure_lateness, outliers_and_sample
 from ddp_buckets_plugin.analysis.communication.matching import Matching
-from ddp_buckets_plugin.analysis.communication.steps import steady_steps, typical_numbers
+from ddp_buckets_plugin.analysis.communication.stragglers import measure_lateness, outliers_and_sample
+from ddp_buckets_plugin.analysis.communication.summary import steady_steps, typical_numbers
 from ddp_buckets_plugin.analysis.communication.table import TRUNCATED
 from ddp_buckets_plugin.analysis.evidence import Evidence
 from ddp_buckets_plugin.analysis.intervals import Intervals
-from ddp_buckets_plugin.analysis.ranks import RankDetail, RankSummary
+from ddp_buckets_plugin.analysis.run import RankDetail, RankSummary
 from ddp_buckets_plugin.analysis.statistics import known, rate_of
 from ddp_buckets_plugin.errors import UsageError
-from ddp_buckets_plugin.model.columns import NO_INDEX
 from ddp_buckets_plugin.model.reduction import BackwardPass
-from ddp_buckets_plugin.model.trace import Trace
+from ddp_buckets_plugin.model.trace import NO_INDEX, Trace
 from ddp_buckets_plugin.schema.statistics import Span
 from ddp_buckets_plugin.schema.timeline import PhaseSpan, RanksTimeline, Timeline, Transfer
 

@@ -13,9 +13,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
-from ddp_buckets_plugin.model.columns import NO_INDEX, NO_SIZE, Flags, Indices, Numbers, Sizes, Times
 from ddp_buckets_plugin.model.reduction import Reduction
-from ddp_buckets_plugin.model.trace import Allocations, Trace
+from ddp_buckets_plugin.model.trace import NO_INDEX, NO_SIZE, Allocations, Flags, Indices, Numbers, Sizes, Times, Trace
 from ddp_buckets_plugin.model.units import MIB
 
 #: CUDA's allocator rounds a request up, and does not split off a remainder of this size or less.

@@ -6,9 +6,8 @@ from numpy.typing import NDArray
 from ddp_buckets_plugin.analysis.evidence import Evidence
 from ddp_buckets_plugin.analysis.memory.blocks import allocator_blocks
 from ddp_buckets_plugin.analysis.memory.usage import CPU_TOTALS, allocator_device
-from ddp_buckets_plugin.model.columns import Sizes, Times
 from ddp_buckets_plugin.model.reduction import Reduction
-from ddp_buckets_plugin.model.trace import CPU, Trace
+from ddp_buckets_plugin.model.trace import CPU, Sizes, Times, Trace
 from ddp_buckets_plugin.schema.memory import MemoryCurve, MemoryMark
 
 #: About one for each pixel of a wide chart.

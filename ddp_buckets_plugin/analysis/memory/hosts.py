@@ -1,18 +1,24 @@
-"""Sort ranks, and what ``nvidia-smi`` and NVML saw, by the machine that they belong to."""
+"""Sort ranks and listings of GPUs by host, merge each host's listings, and find each rank's GPU and process there."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import count
 from os.path import commonprefix
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.analysis.memory.usage import Usage
-from ddp_buckets_plugin.model.capture import Capture, CapturedGpu, CapturedProcess, Sample
+from ddp_buckets_plugin.analysis.memory.usage import Usage, recorded_gpu
 from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.record import RecordedGpu
+from ddp_buckets_plugin.model.side_files import Capture, CapturedGpu, CapturedProcess, Sample
 from ddp_buckets_plugin.model.units import MIB
+
+#: ``nvidia-smi`` rounds every size to whole MiB.
+ROUNDING_BYTES = MIB
+#: The bytes of one process on each GPU that lists it; None where the driver gave no size.
+Holdings = dict[int, int | None]
 
 
 class GpuListing(Struct, frozen=True):
@@ -39,65 +45,6 @@ class HostEvidence(Struct):
     name: str | None
     ranks: list[Usage] = []
     listings: list[GpuListing] = []
-
-
-def group_by_host(
-    usages: Sequence[Usage], captures: Sequence[Capture], ranks_missing: bool
-) -> tuple[list[HostEvidence], list[Problem]]:
-    directory = _Directory(usages, captures, ranks_missing)
-    rank_pids = {usage.pid for usage in usages}
-    for capture in captures:
-        for sample in capture.samples:
-            directory.place(_right_way_round(GpuListing(sample, capture.file), rank_pids), capture.host)
-    problems = [
-        ProblemKind.AMBIGUOUS_CAPTURE.at(
-            file,
-            "Its process ids fit ranks on several hosts, so none is attributed. Name it `nvidia-smi.<host>.txt`.",
-        )
-        for file in sorted(directory.ambiguous_files)
-    ]
-    return directory.hosts(), problems
-
-
-def _right_way_round(listing: GpuListing, rank_pids: set[int | None]) -> GpuListing:
-    """Where a bare CSV leaves open which number is the pid, let the ranks' own pids decide."""
-    if not listing.order_assumed or listing.pids & rank_pids:
-        return listing
-
-    def swap(process: CapturedProcess) -> CapturedProcess:
-        return replace(process, pid=(process.size_bytes or 0) // MIB, size_bytes=process.pid * MIB)
-
-    gpus = tuple(replace(gpu, processes=tuple(map(swap, gpu.processes or ()))) for gpu in listing.gpus)
-    swapped = GpuListing(gpus, listing.file)
-    return swapped if swapped.pids & rank_pids else listing
-
-
-def _short_name(host: str) -> str:
-    """Schedulers and ``hostname`` differ in whether they add the domain."""
-    return host if host.replace(".", "").isdigit() else host.partition(".")[0].lower()
-
-
-def _are_named_alike(one: str, other: str) -> bool:
-    """The hosts of a cluster differ in a number, or in a suffix that a scheduler made up."""
-    shared = len(commonprefix([one, other]))  # noqa: RUF071 - these are no paths
-    return re.sub(r"\d+", "", one) == re.sub(r"\d+", "", other) or 2 * shared >= max(len(one), len(other))
-
-
-def _captured(gpu: RecordedGpu) -> CapturedGpu:
-    processes = tuple(CapturedProcess(pid=entry.pid, size_bytes=entry.size_bytes) for entry in gpu.processes or ())
-    return CapturedGpu(
-        index=gpu.index,
-        uuid=gpu.uuid,
-        name=gpu.name,
-        total_bytes=gpu.total_bytes,
-        used_bytes=gpu.used_bytes,
-        processes=None if gpu.processes is None else processes,
-    )
-
-
-def _record_listings(usage: Usage) -> Iterator[GpuListing]:
-    if usage.record and (gpus := tuple(_captured(gpu) for gpu in usage.record.gpus if gpu.index is not None)):
-        yield GpuListing(gpus, None)
 
 
 class _Directory:
@@ -187,3 +134,319 @@ class _Directory:
                 return self._homes[usage.rank]
         self._unnamed.append(HostEvidence(label))
         return self._unnamed[-1]
+
+
+class RankProcess(Struct, frozen=True):
+    #: The host's number for the rank's GPU, if that is known.
+    gpu: int | None
+    #: Its id in the list of processes, which in a container is not its own.
+    pid: int | None = None
+
+
+class Cards(Struct, frozen=True, kw_only=True):
+    #: By the number that ``nvidia-smi`` prints.
+    gpus: dict[int, CapturedGpu] = {}
+    #: The one moment from which the processes are taken.
+    listing: GpuListing | None = None
+    #: By pid, for compute processes.
+    holdings: dict[int, Holdings] = {}
+    notes: tuple[str, ...] = ()
+
+
+class JoinedHost(Struct, frozen=True, kw_only=True):
+    name: str | None
+    ranks: tuple[Usage, ...]
+    cards: Cards
+    #: By rank.
+    rank_processes: dict[int, RankProcess]
+    #: The host's number for each ordinal, where all ranks count alike.
+    numbering: dict[int, int]
+    #: Whether the capture cannot be of this job as it trained.
+    foreign: bool
+
+    def gpu_of(self, usage: Usage, ordinal: int) -> int | None:
+        recorded = _recorded_number(usage, ordinal, self.cards)
+        return self.numbering.get(ordinal) if recorded is None else recorded
+
+    def holdings_of(self, rank: int) -> Holdings:
+        pid = self.rank_processes[rank].pid
+        return {} if pid is None else self.cards.holdings[pid]
+
+
+def group_by_host(
+    usages: Sequence[Usage], captures: Sequence[Capture], ranks_missing: bool
+) -> tuple[list[HostEvidence], list[Problem]]:
+    directory = _Directory(usages, captures, ranks_missing)
+    rank_pids = {usage.pid for usage in usages}
+    for capture in captures:
+        for sample in capture.samples:
+            directory.place(_right_way_round(GpuListing(sample, capture.file), rank_pids), capture.host)
+    problems = [
+        ProblemKind.AMBIGUOUS_CAPTURE.at(
+            file,
+            "Its process ids fit ranks on several hosts, so none is attributed. Name it `nvidia-smi.<host>.txt`.",
+        )
+        for file in sorted(directory.ambiguous_files)
+    ]
+    return directory.hosts(), problems
+
+
+def _right_way_round(listing: GpuListing, rank_pids: set[int | None]) -> GpuListing:
+    """Where a bare CSV leaves open which number is the pid, let the ranks' own pids decide."""
+    if not listing.order_assumed or listing.pids & rank_pids:
+        return listing
+
+    def swap(process: CapturedProcess) -> CapturedProcess:
+        return replace(process, pid=(process.size_bytes or 0) // MIB, size_bytes=process.pid * MIB)
+
+    gpus = tuple(replace(gpu, processes=tuple(map(swap, gpu.processes or ()))) for gpu in listing.gpus)
+    swapped = GpuListing(gpus, listing.file)
+    return swapped if swapped.pids & rank_pids else listing
+
+
+def _short_name(host: str) -> str:
+    """Schedulers and ``hostname`` differ in whether they add the domain."""
+    return host if host.replace(".", "").isdigit() else host.partition(".")[0].lower()
+
+
+def _are_named_alike(one: str, other: str) -> bool:
+    """The hosts of a cluster differ in a number, or in a suffix that a scheduler made up."""
+    shared = len(commonprefix([one, other]))  # noqa: RUF071 - these are no paths
+    return re.sub(r"\d+", "", one) == re.sub(r"\d+", "", other) or 2 * shared >= max(len(one), len(other))
+
+
+def _captured(gpu: RecordedGpu) -> CapturedGpu:
+    processes = tuple(CapturedProcess(pid=entry.pid, size_bytes=entry.size_bytes) for entry in gpu.processes or ())
+    return CapturedGpu(
+        index=gpu.index,
+        uuid=gpu.uuid,
+        name=gpu.name,
+        total_bytes=gpu.total_bytes,
+        used_bytes=gpu.used_bytes,
+        processes=None if gpu.processes is None else processes,
+    )
+
+
+def _record_listings(usage: Usage) -> Iterator[GpuListing]:
+    if usage.record and (gpus := tuple(_captured(gpu) for gpu in usage.record.gpus if gpu.index is not None)):
+        yield GpuListing(gpus, None)
+
+
+def join_host(host: HostEvidence) -> JoinedHost:
+    cards = merge_cards(host)
+    pid_counts = Counter(usage.pid for usage in host.ranks)
+    listed = {
+        usage.rank: cards.holdings[usage.pid]
+        for usage in host.ranks
+        if usage.pid is not None and usage.pid in cards.holdings and pid_counts[usage.pid] == 1
+    }
+    numbering = _numbering(host.ranks, cards, listed)
+    gpus = {usage.rank: _own_gpu(usage, cards, numbering, listed.get(usage.rank)) for usage in host.ranks}
+    foreign = not listed and _is_foreign(host.ranks, cards, gpus)
+    # One rank found by its id shows that the ids are the host's, so then a rank that is not listed is not there.
+    by_size = {} if listed or foreign else _pids_by_size(host.ranks, cards, gpus)
+    rank_processes = {
+        usage.rank: RankProcess(gpus[usage.rank], usage.pid if usage.rank in listed else by_size.get(usage.rank))
+        for usage in host.ranks
+    }
+    return JoinedHost(
+        name=host.name,
+        ranks=tuple(host.ranks),
+        cards=cards,
+        rank_processes=rank_processes,
+        numbering=numbering,
+        foreign=foreign,
+    )
+
+
+def _recorded_number(usage: Usage, ordinal: int | None, cards: Cards) -> int | None:
+    recorded = recorded_gpu(usage.record, ordinal)
+    if recorded is None:
+        return None
+    return next((index for index, gpu in cards.gpus.items() if same_uuid(gpu.uuid, recorded.uuid)), recorded.index)
+
+
+def _own_gpu(usage: Usage, cards: Cards, numbering: dict[int, int], holdings: Holdings | None) -> int | None:
+    if (recorded := _recorded_number(usage, usage.ordinal, cards)) is not None:
+        return recorded
+    if usage.ordinal is not None and usage.ordinal in numbering:
+        return numbering[usage.ordinal]
+    return largest(holdings) if holdings else None
+
+
+def _numbering(ranks: list[Usage], cards: Cards, listed: dict[int, Holdings]) -> dict[int, int]:
+    """``CUDA_VISIBLE_DEVICES`` and mixed cards make ordinals differ from the host's numbers, so check them first."""
+    visible = max((usage.visible_gpus for usage in ranks), default=0)
+    ordinals = {ordinal for usage in ranks for ordinal in (usage.ordinal, *usage.other_gpus) if ordinal is not None}
+    unchanged = {ordinal: ordinal for ordinal in ordinals}
+    if not cards.gpus:
+        return {} if visible == 1 and len(ranks) > 1 else unchanged
+    seen = [
+        (usage.ordinal, listed[usage.rank]) for usage in ranks if usage.ordinal is not None and usage.rank in listed
+    ]
+    if not seen:
+        alike = len({gpu.name for gpu in cards.gpus.values()}) == 1
+        return unchanged if alike and visible == len(cards.gpus) else {}
+    # A capture made with -i leaves GPUs out; a rank on one of those neither confirms nor refutes anything.
+    checks = [_may_be_main(holdings, ordinal) for ordinal, holdings in seen if ordinal in cards.gpus]
+    if checks and all(checks) and (len(checks) == len(seen) or len(cards.gpus) < visible):
+        return unchanged
+    learned = {(ordinal, largest(holdings)) for ordinal, holdings in seen}
+    return dict(learned) if len(dict(learned)) == len(learned) else {}
+
+
+def _may_be_main(holdings: Holdings, gpu: int) -> bool:
+    return gpu in holdings and 2 * (holdings[gpu] or 0) >= (holdings[largest(holdings)] or 0)
+
+
+def _is_foreign(ranks: list[Usage], cards: Cards, gpus: dict[int, int | None]) -> bool:
+    if cards.listing is None or cards.listing.file is None:
+        return False
+    traced = {_model(usage.device.name) for usage in ranks if usage.device and usage.device.name}
+    captured = {_model(gpu.name) for gpu in cards.gpus.values() if gpu.name}
+    if traced and captured and not any(one in other or other in one for one in traced for other in captured):
+        return True
+    for usage in ranks:
+        index = gpus[usage.rank]
+        card = None if index is None else cards.gpus.get(index)
+        if card and card.used_bytes is not None and card.used_bytes + ROUNDING_BYTES < usage.least_bytes:
+            return True
+    return False
+
+
+def _model(name: str) -> str:
+    """The table cuts long names, and drivers differ in whether they start with the maker's."""
+    return re.sub(r"nvidia|[^a-z0-9]", "", name.lower())
+
+
+def _pids_by_size(ranks: list[Usage], cards: Cards, gpus: dict[int, int | None]) -> dict[int, int]:
+    """A rank is the only process on its GPU that is large enough to hold what the rank's allocator reserved."""
+    sharers = Counter(gpus.values())
+    found = {}
+    for usage in ranks:
+        gpu, reserved_bytes = gpus[usage.rank], usage.allocator and usage.allocator.least_reserved_bytes
+        if gpu is None or sharers[gpu] > 1 or not reserved_bytes:
+            continue
+        large = [pid for pid, held in cards.holdings.items() if (held.get(gpu) or 0) + ROUNDING_BYTES > reserved_bytes]
+        candidates = [pid for pid in large if largest(cards.holdings[pid]) == gpu]
+        if len(candidates) == 1:
+            found[usage.rank] = candidates[0]
+    return found
+
+
+def merge_cards(host: HostEvidence) -> Cards:
+    if not host.listings:
+        return Cards()
+    rank_pids = {usage.pid for usage in host.ranks}
+    ranked = sorted(host.listings, key=lambda listing: _worth(listing, rank_pids), reverse=True)
+    best = ranked[0]
+    gpus = list(best.gpus)
+    for other in {listing.file: listing for listing in reversed(ranked[1:])}.values():
+        _add_details(gpus, other, best)
+    numbered, sure = _number(gpus, host)
+    notes = []
+    if (samples := sum(listing.file == best.file for listing in ranked)) > 1 and best.file:
+        notes.append(f"{best.file} has {samples:,} samples; the one in which the ranks hold the most is shown.")
+    if best.order_assumed and not best.pids & rank_pids:
+        notes.append(f"{best.file} has no header or units; of each row's two numbers, the first was taken as the pid.")
+    if not sure:
+        notes.append(f"{best.origin} does not number its GPUs, so their numbers may differ from `nvidia-smi`'s table.")
+    return Cards(gpus=numbered, listing=best, holdings=_holdings(numbered), notes=tuple(notes))
+
+
+def largest(holdings: Holdings) -> int:
+    """Return the GPU on which a process holds the most."""
+    return max(holdings, key=lambda index: holdings[index] or 0)
+
+
+def same_uuid(one: str | None, other: str | None) -> bool:
+    """CUDA leaves out the prefix that NVML writes."""
+    return bool(one and other and one.lower().removeprefix("gpu-") == other.lower().removeprefix("gpu-"))
+
+
+def _worth(listing: GpuListing, rank_pids: set[int | None]) -> tuple[int, ...]:
+    """Prefer the moment at which the job was fully under way, which also finds a context that came late."""
+    rows = [process for gpu in listing.gpus for process in gpu.processes or ()]
+    own_sizes = [row.size_bytes for row in rows if row.pid in rank_pids and row.size_bytes]
+    return (
+        len(listing.pids & rank_pids),
+        len(own_sizes),
+        any(row.size_bytes for row in rows),
+        listing.file is None and not own_sizes,
+        sum(own_sizes),
+        any(gpu.used_bytes is not None for gpu in listing.gpus),
+        sum(row.size_bytes or 0 for row in rows),
+        sum(gpu.used_bytes or 0 for gpu in listing.gpus),
+    )
+
+
+def _is_same(one: CapturedGpu, other: CapturedGpu) -> bool:
+    if one.bus_id and other.bus_id:
+        return one.bus_id == other.bus_id
+    if one.uuid and other.uuid:
+        return same_uuid(one.uuid, other.uuid)
+    return one.index is not None and one.index == other.index
+
+
+def _add_details(gpus: list[CapturedGpu], other: GpuListing, best: GpuListing) -> None:
+    """Take names, numbers and capacities from another listing, which a CSV of processes lacks."""
+    comparable = all(gpu.index is not None for gpu in gpus) or any(_is_same(a, b) for a in gpus for b in other.gpus)
+    omits_idle_gpus = all(gpu.index is None and gpu.used_bytes is None for gpu in best.gpus)
+    for extra in other.gpus if comparable else ():
+        at = next((at for at, gpu in enumerate(gpus) if _is_same(gpu, extra)), None)
+        taken = {gpu.index for gpu in gpus}
+        if at is not None:
+            gpus[at] = _completed(gpus[at], replace(extra, index=None) if extra.index in taken else extra)
+        elif extra.index not in taken | {None}:
+            gpus.append(replace(extra, used_bytes=None, processes=() if omits_idle_gpus else None))
+
+
+def _completed(gpu: CapturedGpu, extra: CapturedGpu) -> CapturedGpu:
+    sizes = {(process.pid, process.size_bytes) for process in gpu.processes or ()}
+    same_moment = extra.processes is None or sizes <= {(process.pid, process.size_bytes) for process in extra.processes}
+    names = {process.pid: process.name for process in extra.processes or ()}
+    processes = tuple(replace(row, name=row.name or names.get(row.pid)) for row in gpu.processes or ())
+    return CapturedGpu(
+        index=extra.index if gpu.index is None else gpu.index,
+        uuid=gpu.uuid or extra.uuid,
+        bus_id=gpu.bus_id or extra.bus_id,
+        name=gpu.name if gpu.name and not gpu.name.endswith("...") else extra.name or gpu.name,
+        total_bytes=gpu.total_bytes or extra.total_bytes,
+        used_bytes=extra.used_bytes if gpu.used_bytes is None and same_moment else gpu.used_bytes,
+        processes=None if gpu.processes is None else processes,
+    )
+
+
+def _number(gpus: list[CapturedGpu], host: HostEvidence) -> tuple[dict[int, CapturedGpu], bool]:
+    """Give every GPU a number, and tell whether those are sure to be the tool's own. It counts in bus order."""
+    in_bus_order = all(gpu.bus_id for gpu in gpus)
+    if in_bus_order:
+        gpus = sorted(gpus, key=lambda gpu: gpu.bus_id or "")
+    numbers = {at: gpu.index for at, gpu in enumerate(gpus) if gpu.index is not None}
+    none_left_out = in_bus_order and any(usage.visible_gpus == len(gpus) for usage in host.ranks)
+    sure = len(numbers) == len(gpus) or none_left_out
+    if not numbers and not sure:
+        numbers = _ordinals_of_owners(gpus, host)
+    unused = (number for number in count() if number not in numbers.values())
+    numbered = {numbers[at] if at in numbers else next(unused): gpu for at, gpu in enumerate(gpus)}
+    return {index: replace(numbered[index], index=index) for index in sorted(numbered)}, sure
+
+
+def _ordinals_of_owners(gpus: list[CapturedGpu], host: HostEvidence) -> dict[int, int]:
+    holdings = _holdings(dict(enumerate(gpus)))
+    ordinals = {
+        largest(holdings[usage.pid]): usage.ordinal
+        for usage in host.ranks
+        if usage.pid is not None and usage.pid in holdings and usage.ordinal is not None
+    }
+    return ordinals if len(set(ordinals.values())) == len(ordinals) else {}
+
+
+def _holdings(gpus: dict[int, CapturedGpu]) -> dict[int, Holdings]:
+    by_pid: dict[int, Holdings] = {}
+    for index, gpu in gpus.items():
+        for process in gpu.processes or ():
+            if not process.graphics_only:
+                held = by_pid.setdefault(process.pid, {})
+                held[index] = None if process.size_bytes is None else process.size_bytes + (held.get(index) or 0)
+    return by_pid

@@ -10,9 +10,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ddp_buckets_plugin.analysis.memory.cards import ROUNDING_BYTES, JoinedHost
+from ddp_buckets_plugin.analysis.memory.hosts import ROUNDING_BYTES, JoinedHost
 from ddp_buckets_plugin.analysis.memory.usage import Usage
-from ddp_buckets_plugin.analysis.strategies.holdings import Figure
+from ddp_buckets_plugin.analysis.strategies.strategy import Figure
 from ddp_buckets_plugin.model.units import counted, format_bytes
 from ddp_buckets_plugin.schema.memory import Gpu, GpuProcess, MemoryCategory, MemoryPart
 from ddp_buckets_plugin.schema.statistics import Source

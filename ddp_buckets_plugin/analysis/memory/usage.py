@@ -5,7 +5,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.analysis.memory.blocks import allocator_blocks
-from ddp_buckets_plugin.analysis.strategies.holdings import TensorMemory
+from ddp_buckets_plugin.analysis.strategies.strategy import TensorMemory
 from ddp_buckets_plugin.model.record import Record, RecordedGpu
 from ddp_buckets_plugin.model.trace import CPU, Device, Trace
 from ddp_buckets_plugin.schema.statistics import Source

@@ -8,9 +8,8 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from ddp_buckets_plugin.analysis.intervals import Intervals
-from ddp_buckets_plugin.model.columns import NO_INDEX, Times
 from ddp_buckets_plugin.model.reduction import BackwardPass, Reduction
-from ddp_buckets_plugin.model.trace import Activity, Phase, Trace
+from ddp_buckets_plugin.model.trace import NO_INDEX, Activity, Phase, Times, Trace
 
 #: More steps than this, the latest ones, would only make the plan slower.
 _MOST_STEPS = 16

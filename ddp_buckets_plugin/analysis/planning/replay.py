@@ -7,9 +7,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from ddp_buckets_plugin.model.columns import Indices, Sizes, Times
 from ddp_buckets_plugin.model.reduction import BucketContents
 from ddp_buckets_plugin.model.tensor import ELEMENT_BYTES
+from ddp_buckets_plugin.model.trace import Indices, Sizes, Times
 
 _COMPRESSED_ELEMENT_BYTES = 2
 #: Switching threads for one call slows the backward pass about as much as sending this many bytes.

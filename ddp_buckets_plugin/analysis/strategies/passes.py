@@ -11,10 +11,9 @@ import numpy as np
 from msgspec import Struct
 
 from ddp_buckets_plugin.model.collective import Collective
-from ddp_buckets_plugin.model.columns import Indices
 from ddp_buckets_plugin.model.reduction import BucketContents, Role, Slot
 from ddp_buckets_plugin.model.tensor import Tensor
-from ddp_buckets_plugin.model.trace import ReducerAction, Trace
+from ddp_buckets_plugin.model.trace import Indices, ReducerAction, Trace
 
 #: The most values that an all-reduce of losses or counters is taken to hold.
 _METRIC_ELEMENTS = 64

@@ -5,15 +5,6 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ddp_buckets_plugin.analysis.strategies.holdings import (
-    NO_SHAPES,
-    TRAINED_ONLY,
-    Figure,
-    TensorMemory,
-    gradient_figure,
-    optimizer_figure,
-    total_if_known,
-)
 from ddp_buckets_plugin.analysis.strategies.passes import (
     find_passes,
     fullest_pattern,
@@ -21,14 +12,53 @@ from ddp_buckets_plugin.analysis.strategies.passes import (
     step_at,
     trained_parameters,
 )
+from ddp_buckets_plugin.model.record import Record
 from ddp_buckets_plugin.model.reduction import BackwardPass, BucketContents, Reduction, Slot, Wrapper
 from ddp_buckets_plugin.model.run import Assumptions
+from ddp_buckets_plugin.model.tensor import total_if_known
 from ddp_buckets_plugin.model.trace import Trace
 from ddp_buckets_plugin.schema.buckets import Bucket, Buckets, Parameter
 from ddp_buckets_plugin.schema.report import RunKind, RunReport
+from ddp_buckets_plugin.schema.statistics import Source
 
+ADD_RECORDER = "`record(ddp_model, optimizer)`"
+TRAINED_ONLY = "Covers the trained parameters only: a plain trace does not show frozen ones."
+NO_SHAPES = "The trace does not show the parameters' sizes. Profile a backward pass with `record_shapes=True`."
 SET_SHAPES = "Profile with `record_shapes=True`."
 _SHARDED = "The parameters appear to be sharded across ranks, so their shapes do not tell what one rank holds."
+
+
+class Figure(Struct, frozen=True):
+    size_bytes: int | None
+    #: How it was worked out or, if it is unknown, why and what would supply it.
+    note: str
+    source: Source = "derived"
+
+
+class TensorMemory(Struct, frozen=True, kw_only=True):
+    parameters: Figure
+    gradients: Figure
+    buckets: Figure
+    optimizer: Figure
+    #: The gradients that also have a copy in a bucket.
+    duplicate_bytes: int | None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def known_bytes(self) -> int:
+        return sum(figure.size_bytes or 0 for figure in (self.parameters, self.gradients, self.buckets, self.optimizer))
+
+
+def gradient_figure(size_bytes: int) -> Figure:
+    if size_bytes:
+        return Figure(size_bytes, "Gradients apart from the buckets, held from the backward pass to `zero_grad`.")
+    return Figure(0, "With `gradient_as_bucket_view=True` the gradients live in the buckets.")
+
+
+def optimizer_figure(record: Record | None) -> Figure:
+    if record is None or record.optimizer_bytes is None:
+        return Figure(None, f"Optimizer state is not recorded. Pass the optimizer to {ADD_RECORDER}.")
+    return Figure(record.optimizer_bytes, f"The state of {record.optimizer or 'the optimizer'}.", "recorded")
 
 
 def recover_passes(trace: Trace) -> Reduction:
@@ -92,23 +122,6 @@ def observed_layout(_: Trace, reduction: Reduction, __: Assumptions) -> Buckets:
     )
 
 
-class Strategy(Struct, frozen=True, kw_only=True):
-    """One way of keeping ranks in step."""
-
-    name: str
-    kind: RunKind
-    recognises: Callable[[Trace], bool]
-    #: The first sentence of the verdict.
-    opening: Callable[[RunReport], str]
-    recover: Callable[[Trace], Reduction] = recover_passes
-    holdings: Callable[[Trace, Reduction], TensorMemory] = whole_model
-    layout: Callable[[Trace, Reduction, Assumptions], Buckets] = observed_layout
-    #: What the batch is split over, if ``balance`` can split it otherwise.
-    splits_batch_over: Literal["rank", "GPU"] | None = None
-    #: Whether gradients become ready when they would under DDP, so that the planner can replay them.
-    replayable: bool = False
-
-
 def _describe_bucket(contents: BucketContents) -> Bucket:
     return Bucket(
         bytes=contents.size_bytes,
@@ -128,3 +141,20 @@ def describe_parameter(slot: Slot) -> Parameter:
         module=slot.module,
         unused=slot.ready is None,
     )
+
+
+class Strategy(Struct, frozen=True, kw_only=True):
+    """One way of keeping ranks in step."""
+
+    name: str
+    kind: RunKind
+    recognises: Callable[[Trace], bool]
+    #: The first sentence of the verdict.
+    opening: Callable[[RunReport], str]
+    recover: Callable[[Trace], Reduction] = recover_passes
+    holdings: Callable[[Trace, Reduction], TensorMemory] = whole_model
+    layout: Callable[[Trace, Reduction, Assumptions], Buckets] = observed_layout
+    #: What the batch is split over, if ``balance`` can split it otherwise.
+    splits_batch_over: Literal["rank", "GPU"] | None = None
+    #: Whether gradients become ready when they would under DDP, so that the planner can replay them.
+    replayable: bool = False

@@ -1,18 +1,37 @@
-"""Every strategy. A trace has the first that recognises it, and a run the first that any of its ranks has."""
+"""Every strategy. A trace has the first that recognises it, and a run the first that any of its ranks has.
+
+Those that send no buckets are declared here too.
+"""
 
 from collections.abc import Collection
 
 from ddp_buckets_plugin.analysis.strategies.ddp.strategy import DDP
-from ddp_buckets_plugin.analysis.strategies.plain import DATA_PARALLEL, OTHER_DISTRIBUTED, SINGLE_PROCESS
 from ddp_buckets_plugin.analysis.strategies.strategy import Strategy
 from ddp_buckets_plugin.model.trace import Trace
+from ddp_buckets_plugin.model.units import counted, format_time
+from ddp_buckets_plugin.schema.report import RunReport
 
-STRATEGIES = (
-    DDP,
-    DATA_PARALLEL,
-    OTHER_DISTRIBUTED,
-    SINGLE_PROCESS,
+DATA_PARALLEL = Strategy(
+    name="data_parallel",
+    kind="data_parallel",
+    recognises=lambda trace: any(phase.kind == "data_parallel_forward" for phase in trace.phases),
+    opening=lambda _: "One process drives several GPUs with `nn.DataParallel`, which has no buckets.",
+    splits_batch_over="GPU",
 )
+
+
+def _communicates(trace: Trace) -> bool:
+    return bool(trace.collectives or len(trace.communication.start_us)) or (trace.header.world_size or 1) > 1
+
+
+def _distributed_opening(report: RunReport) -> str:
+    calls = max((sum(row.calls for row in rank.communication) for rank in report.ranks), default=0)
+    return f"A distributed job without DDP: {counted(calls, 'collective')} in the window, and no buckets."
+
+
+def _single_opening(report: RunReport) -> str:
+    step = f", {format_time(report.summary.step_us)} per step" if report.summary.step_us else ""
+    return f"One process without DDP{step}: there are no buckets."
 
 
 def strategy_of(trace: Trace) -> Strategy:
@@ -21,3 +40,21 @@ def strategy_of(trace: Trace) -> Strategy:
 
 def strategy_among(names: Collection[str]) -> Strategy:
     return next(strategy for strategy in STRATEGIES if strategy.name in names)
+
+
+OTHER_DISTRIBUTED = Strategy(
+    name="other_distributed", kind="other_distributed", recognises=_communicates, opening=_distributed_opening
+)
+
+
+SINGLE_PROCESS = Strategy(
+    name="single_process", kind="single_process", recognises=lambda _: True, opening=_single_opening, replayable=True
+)
+
+
+STRATEGIES = (
+    DDP,
+    DATA_PARALLEL,
+    OTHER_DISTRIBUTED,
+    SINGLE_PROCESS,
+)

@@ -4,7 +4,7 @@ import re
 from pathlib import PurePosixPath
 
 from ddp_buckets_plugin.errors import InputError
-from ddp_buckets_plugin.model.capture import Capture
+from ddp_buckets_plugin.model.side_files import Capture
 from ddp_buckets_plugin.sidefiles.nvidia_smi.csv_query import read_csv_query
 from ddp_buckets_plugin.sidefiles.nvidia_smi.full_query import read_text_query, read_xml_query
 from ddp_buckets_plugin.sidefiles.nvidia_smi.table import read_tables

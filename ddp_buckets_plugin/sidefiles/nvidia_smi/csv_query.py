@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.errors import InputError
-from ddp_buckets_plugin.model.capture import CapturedGpu, CapturedProcess, Sample
+from ddp_buckets_plugin.model.side_files import CapturedGpu, CapturedProcess, Sample
 from ddp_buckets_plugin.sidefiles.nvidia_smi.fields import (
     BUS_ID,
     WHOLE_NUMBER,

@@ -3,7 +3,7 @@
 import re
 
 from ddp_buckets_plugin.errors import InputError
-from ddp_buckets_plugin.model.capture import Sample
+from ddp_buckets_plugin.model.side_files import Sample
 from ddp_buckets_plugin.model.units import GIB, MIB
 
 BUS_ID = re.compile(r"([0-9a-f]{4,8}):([0-9a-f]{2}:[0-9a-f]{2}\.[0-9a-f])", re.IGNORECASE)

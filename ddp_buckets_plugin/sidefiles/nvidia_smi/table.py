@@ -5,7 +5,7 @@ import re
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.errors import InputError
-from ddp_buckets_plugin.model.capture import CapturedGpu, CapturedProcess, Sample
+from ddp_buckets_plugin.model.side_files import CapturedGpu, CapturedProcess, Sample
 from ddp_buckets_plugin.sidefiles.nvidia_smi.fields import (
     WHOLE_NUMBER,
     parse_bus_id,

@@ -1,7 +1,7 @@
 import pytest
 
 from ddp_buckets_plugin.analysis.link import measured_link, nominal_link
-from ddp_buckets_plugin.model.link import LinkSample
+from ddp_buckets_plugin.model.side_files import LinkSample
 
 MB = 1_000_000
 

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.analysis.evidence import gather_evidence
 from ddp_buckets_plugin.findings.rule import Figures
 from ddp_buckets_plugin.findings.table import blind_spot, find_all
-from ddp_buckets_plugin.model.link import LinkSample, LinkTest
+from ddp_buckets_plugin.model.side_files import LinkSample, LinkTest
 from ddp_buckets_plugin.report.build import build_report
 from ddp_buckets_plugin.schema.communication import RoleStats
 from tests.support.calls import Script

@@ -9,8 +9,7 @@ import pytest
 
 from ddp_buckets_plugin.loading import assembly, cache
 from ddp_buckets_plugin.loading.cache import Cache, cache_key, pack
-from ddp_buckets_plugin.model.limits import Limits
-from ddp_buckets_plugin.model.run import Assumptions
+from ddp_buckets_plugin.model.run import Assumptions, Limits
 from tests.support.logdirs import Job, only_report
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from ddp_buckets_plugin.errors import InputError, UsageError
 from ddp_buckets_plugin.loading.saved import is_saved_report, load_saved_run
-from ddp_buckets_plugin.render.json_text import encode_json
+from ddp_buckets_plugin.render.safe_text import encode_json
 from ddp_buckets_plugin.schema.report import Report
 from tests.support.command_line import ddp_buckets
 from tests.support.nccl_traces import Job, build_traces, write_run

@@ -5,7 +5,7 @@ import pytest
 
 from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.render.csv_tables import TABLE_NAMES, comparison_csv, table_csv
-from ddp_buckets_plugin.render.terminal import plain
+from ddp_buckets_plugin.render.safe_text import plain
 from ddp_buckets_plugin.review.comparison import compare_runs
 from tests.support.run_reports import HOSTILE_NAMES, named_everywhere, operation, run_report
 

@@ -10,9 +10,8 @@ from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from ddp_buckets_plugin.render import html_page
 from ddp_buckets_plugin.render.exports import export
-from ddp_buckets_plugin.render.json_text import encode_json
-from ddp_buckets_plugin.render.responses import run_responses
-from ddp_buckets_plugin.render.terminal import plain
+from ddp_buckets_plugin.render.html_page import run_responses
+from ddp_buckets_plugin.render.safe_text import encode_json, plain
 from ddp_buckets_plugin.report.queries import answer
 from tests.support.exported_page import ExportedPage
 from tests.support.nccl_traces import Job, write_run

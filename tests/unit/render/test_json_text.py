@@ -4,7 +4,7 @@ import re
 import msgspec
 import pytest
 
-from ddp_buckets_plugin.render.json_text import encode_json
+from ddp_buckets_plugin.render.safe_text import encode_json
 from tests.support.run_reports import HOSTILE_NAMES
 
 

@@ -7,7 +7,7 @@ from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.render.comparison_document import comparison_document
 from ddp_buckets_plugin.render.markdown import to_markdown
 from ddp_buckets_plugin.render.run_document import report_documents, run_document
-from ddp_buckets_plugin.render.terminal import plain
+from ddp_buckets_plugin.render.safe_text import plain
 from ddp_buckets_plugin.review.comparison import compare_runs
 from ddp_buckets_plugin.schema.report import Report, RunSummary
 from tests.support.run_reports import HOSTILE_NAMES, bucket, finding, named_everywhere, run_report

@@ -7,7 +7,7 @@ from rich.console import Console
 
 from ddp_buckets_plugin.render.comparison_document import comparison_document
 from ddp_buckets_plugin.render.run_document import report_documents
-from ddp_buckets_plugin.render.terminal import plain
+from ddp_buckets_plugin.render.safe_text import plain
 from ddp_buckets_plugin.render.text import print_text
 from ddp_buckets_plugin.review.comparison import compare_runs
 from ddp_buckets_plugin.schema.report import Report

@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.report.thinning import thin_report
+from ddp_buckets_plugin.report.queries import thin_report
 from ddp_buckets_plugin.schema.memory import Gpu, GpuProcess, RankMemory
 from ddp_buckets_plugin.schema.report import Finding
 from tests.support.logdirs import Job, only_report

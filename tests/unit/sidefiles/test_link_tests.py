@@ -5,9 +5,8 @@ from pathlib import Path
 import pytest
 
 from ddp_buckets_plugin.errors import InputError
-from ddp_buckets_plugin.model.link import LinkSample
-from ddp_buckets_plugin.sidefiles.link_tests import read_link_tests
-from ddp_buckets_plugin.sidefiles.probe_results import ProbeResults, ProbeTiming, encode_probe_results
+from ddp_buckets_plugin.model.side_files import LinkSample
+from ddp_buckets_plugin.sidefiles.link_tests import ProbeResults, ProbeTiming, encode_probe_results, read_link_tests
 from ddp_buckets_plugin.sidefiles.sniff import may_be_link_test
 from tests.support.shared import DATA, needs_shared
 

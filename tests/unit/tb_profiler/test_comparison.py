@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.tb_profiler.comparison import TbProfilerOperation, TbProfilerReading, compare_tables
+from ddp_buckets_plugin.tb_profiler.table import TbProfilerOperation, TbProfilerReading, compare_tables
 from tests.support.run_reports import operation, run_report
 
 AGREEING = {

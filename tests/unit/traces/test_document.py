@@ -7,11 +7,10 @@ import json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ddp_buckets_plugin.model.limits import Limits
-from ddp_buckets_plugin.traces.damage import Damage
+from ddp_buckets_plugin.model.run import Limits
 from ddp_buckets_plugin.traces.document import JsonDocument
 from ddp_buckets_plugin.traces.repair import mend
-from ddp_buckets_plugin.traces.source import text_blocks
+from ddp_buckets_plugin.traces.source import Damage, text_blocks
 
 seeded = settings(max_examples=100, derandomize=True, deadline=None, database=None)
 

@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
 
-from ddp_buckets_plugin.model.columns import NO_INDEX
 from ddp_buckets_plugin.model.tensor import Tensor
-from ddp_buckets_plugin.model.trace import ReducerAction
+from ddp_buckets_plugin.model.trace import NO_INDEX, ReducerAction
 from tests.support.kineto import NODE, Events
 from tests.support.nccl_traces import SHAPES, Job, build_traces
 from tests.support.traces import read_data

@@ -4,9 +4,8 @@ import sys
 
 import pytest
 
-from ddp_buckets_plugin.model.columns import NO_SIZE
 from ddp_buckets_plugin.model.record import Record
-from ddp_buckets_plugin.model.trace import CPU, Device, ProcessGroup, RankList
+from ddp_buckets_plugin.model.trace import CPU, NO_SIZE, Device, ProcessGroup, RankList
 from ddp_buckets_plugin.records.codec import encode_record
 from tests.support.kineto import BASE_NS, Events
 from tests.support.nccl_traces import Job, Rank, build_traces, write_run

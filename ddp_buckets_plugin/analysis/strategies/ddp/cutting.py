@@ -14,9 +14,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.analysis.strategies.ddp.wrappers import Piece, split_wrappers
-from ddp_buckets_plugin.analysis.strategies.passes import AllReduce, Pattern, gradient_slots
+from ddp_buckets_plugin.analysis.strategies.passes import AllReduce, PassEvents, Pattern, gradient_slots
 from ddp_buckets_plugin.model.reduction import BucketContents, Slot, Wrapper
-from ddp_buckets_plugin.model.tensor import Tensor, size_in_bytes
+from ddp_buckets_plugin.model.tensor import Tensor, size_in_bytes, total_if_known
 
 #: "copy_back" and "ready" know the members, "launches" infers them, "calls" has only the calls themselves.
 #: The last two found no buckets.
@@ -38,6 +38,9 @@ class Cut(Struct, frozen=True, kw_only=True):
     used_maps: tuple[int, ...] = ()
     #: How many wrappers each gradient went through. The buckets are those of the innermost.
     nesting: int = 1
+
+
+CutPasses = Sequence[tuple[PassEvents, Cut]]
 
 
 @lru_cache(maxsize=32)
@@ -145,9 +148,12 @@ def _bare_pieces(pattern: Pattern, calls: Sequence[int]) -> list[Piece]:
 
 def _contents(pattern: Pattern, piece: Piece, wrapper: int) -> BucketContents:
     calls = [pattern.calls[index] for index in piece.calls]
-    wire_bytes = _total([None if call.sparse else size_in_bytes(call.elements, call.dtype) for call in calls])
+    wire_bytes = total_if_known([None if call.sparse else size_in_bytes(call.elements, call.dtype) for call in calls])
     if piece.slots:
-        size_bytes, dtype = _total([slot.tensor.size_bytes for slot in piece.slots]), piece.slots[0].tensor.dtype
+        size_bytes, dtype = (
+            total_if_known([slot.tensor.size_bytes for slot in piece.slots]),
+            piece.slots[0].tensor.dtype,
+        )
     else:
         dtype = _buffer_dtype(pattern, calls[0])
         size_bytes = size_in_bytes(calls[0].elements, dtype)
@@ -170,10 +176,6 @@ def _buffer_dtype(pattern: Pattern, call: AllReduce) -> str | None:
         return dtypes.pop() if len(dtypes) == 1 else None
     # A comm hook scales the whole bucket itself, which is one more operation than the reducer's copy.
     return None if call.prepared > 1 else call.dtype
-
-
-def _total(sizes: Sequence[int | None]) -> int | None:
-    return None if None in sizes else sum(filter(None, sizes))
 
 
 def _cut_copy_backs(

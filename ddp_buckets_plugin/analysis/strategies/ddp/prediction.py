@@ -6,7 +6,6 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ddp_buckets_plugin.analysis.strategies.ddp.caps import CapInterval, cap_interval
 from ddp_buckets_plugin.analysis.strategies.ddp.rule import (
     FIRST_LIMIT_BYTES,
     Assignment,
@@ -14,6 +13,7 @@ from ddp_buckets_plugin.analysis.strategies.ddp.rule import (
     assign_buckets,
     limits_for,
 )
+from ddp_buckets_plugin.analysis.strategies.ddp.wrappers import CapInterval, cap_interval
 from ddp_buckets_plugin.analysis.strategies.strategy import describe_parameter
 from ddp_buckets_plugin.model.reduction import BucketContents, Reduction, Slot, Wrapper
 from ddp_buckets_plugin.model.trace import Trace

@@ -10,7 +10,7 @@ from ddp_buckets_plugin.analysis.strategies.ddp.steady import RecoveredLayout, n
 from ddp_buckets_plugin.analysis.strategies.passes import Pattern, gradient_slots
 from ddp_buckets_plugin.model.record import Record, RecordedWrapper
 from ddp_buckets_plugin.model.reduction import BucketContents, Slot, Walk, Wrapper
-from ddp_buckets_plugin.model.tensor import Tensor
+from ddp_buckets_plugin.model.tensor import Tensor, total_if_known
 
 
 def apply_record(record: Record, traced: RecoveredLayout, pattern: Pattern | None) -> RecoveredLayout | None:
@@ -131,10 +131,9 @@ def _places(
 
 
 def _contents(slots: Sequence[Slot], wrapper: int, sent: BucketContents | None) -> BucketContents:
-    sizes = [slot.tensor.size_bytes for slot in slots]
     return BucketContents(
         wrapper=wrapper,
-        size_bytes=None if None in sizes else sum(filter(None, sizes)),
+        size_bytes=total_if_known(slot.tensor.size_bytes for slot in slots),
         wire_bytes=sent.wire_bytes if sent else None,
         dtype=slots[0].tensor.dtype,
         slots=tuple(slots),

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.analysis.strategies.ddp.cutting import Cut, cut_pass
+from ddp_buckets_plugin.analysis.strategies.ddp.cutting import CutPasses, cut_pass
 from ddp_buckets_plugin.analysis.strategies.ddp.recorded import apply_record
 from ddp_buckets_plugin.analysis.strategies.ddp.steady import (
     RecoveredLayout,
@@ -19,7 +18,6 @@ from ddp_buckets_plugin.analysis.strategies.ddp.steady import (
     setups_repeat,
 )
 from ddp_buckets_plugin.analysis.strategies.passes import (
-    PassEvents,
     Pattern,
     find_passes,
     fullest_pattern,
@@ -32,14 +30,6 @@ from ddp_buckets_plugin.model.trace import Phase, ReducerAction, Trace
 from ddp_buckets_plugin.model.units import counted
 
 USE_RECORDER = "Add `record(ddp_model)` to the training script to get the reducer's own layout."
-CutPasses = Sequence[tuple[PassEvents, Cut]]
-
-
-class _Options(Struct, frozen=True, kw_only=True):
-    bucket_views: bool | None = None
-    find_unused_parameters: bool | None = None
-    static_graph: bool | None = None
-    accumulates: bool = False
 
 
 def recover_reduction(trace: Trace) -> Reduction:
@@ -56,18 +46,13 @@ def recover_reduction(trace: Trace) -> Reduction:
     layout, source = _best_layout(trace, choose_layout(trace, settled), setups, fullest)
     parameters = trained_parameters(trace, layout.buckets or first_iteration.buckets, fullest)
     backward = _backward_passes(trace, passes, first, layout)
-    options = _read_options(trace, passes)
-    return Reduction(
+    reduction = Reduction(
         has_reducer=True,
         passes=backward,
         buckets=layout.buckets,
         roles=_name_roles(trace, passes, setups, forward_of),
         warmup_steps=frozenset() if repeating else _warmup_steps(trace, backward, first, setups),
         parameters=parameters,
-        bucket_views=options.bucket_views,
-        find_unused_parameters=options.find_unused_parameters,
-        static_graph=options.static_graph,
-        accumulates=options.accumulates,
         wrappers=layout.wrappers if layout.buckets else _future_wrappers(first_iteration),
         source=source,
         unknown=_why_no_buckets(trace, passes, early) if not layout.buckets else None,
@@ -77,6 +62,7 @@ def recover_reduction(trace: Trace) -> Reduction:
         setups_repeat=repeating,
         notes=_recovery_notes(trace, settled, layout, setups, source),
     )
+    return _with_options(reduction, trace, passes)
 
 
 def uses_ddp(trace: Trace) -> bool:
@@ -123,7 +109,7 @@ def _named(first_iteration: RecoveredLayout, layout: RecoveredLayout) -> Recover
 
 
 def _backward_passes(
-    trace: Trace, passes: Sequence[tuple[PassEvents, Cut]], first: Sequence[bool], layout: RecoveredLayout
+    trace: Trace, passes: CutPasses, first: Sequence[bool], layout: RecoveredLayout
 ) -> tuple[BackwardPass, ...]:
     placed: dict[int, tuple[tuple[BucketContents, ...], tuple[int, ...]]] = {}
     found = []
@@ -154,7 +140,7 @@ def _warmup_steps(
     return frozenset(range(last + 1) if last + 1 < len(trace.steps) else early)
 
 
-def _read_options(trace: Trace, passes: Sequence[tuple[PassEvents, Cut]]) -> _Options:
+def _with_options(reduction: Reduction, trace: Trace, passes: CutPasses) -> Reduction:
     synced = [(events.pattern, cut) for events, cut in passes if cut.buckets]
     lengths = {len(pattern.tensors) for pattern, _ in synced}
     accumulates = any(
@@ -162,14 +148,15 @@ def _read_options(trace: Trace, passes: Sequence[tuple[PassEvents, Cut]]) -> _Op
         for events, cut in passes
     )
     if trace.record and (wrappers := trace.record.wrappers):
-        return _Options(
+        return replace(
+            reduction,
             bucket_views=all(wrapper.gradient_as_bucket_view for wrapper in wrappers),
             find_unused_parameters=any(wrapper.find_unused_parameters for wrapper in wrappers),
             static_graph=any(wrapper.static_graph for wrapper in wrappers),
             accumulates=accumulates,
         )
     if not synced:
-        return _Options()
+        return reduction
     maps = [pattern.calls[index] for pattern, cut in synced for index in cut.used_maps]
     searches = any(pattern.searched_unused for pattern, _ in synced) or any(call.in_hook for call in maps)
     # Without the search, only a static graph gets by with parameters that have no gradient.
@@ -177,7 +164,8 @@ def _read_options(trace: Trace, passes: Sequence[tuple[PassEvents, Cut]]) -> _Op
     static = not searches and (has_unused or bool(maps))
     # Releases that list their process groups all mark the copy back, so there its absence means that there is none.
     copies_back = any(pattern.copied_back for pattern, _ in synced)
-    return _Options(
+    return replace(
+        reduction,
         bucket_views=False if copies_back else (bool(trace.header.groups) or None),
         find_unused_parameters=None if static else searches,
         static_graph=True if static else (False if searches else None),
@@ -186,7 +174,7 @@ def _read_options(trace: Trace, passes: Sequence[tuple[PassEvents, Cut]]) -> _Op
 
 
 def _name_roles(
-    trace: Trace, passes: Sequence[tuple[PassEvents, Cut]], setups: Sequence[Setup], forward_of: dict[int, Phase]
+    trace: Trace, passes: CutPasses, setups: Sequence[Setup], forward_of: dict[int, Phase]
 ) -> tuple[Role, ...]:
     roles = [role_by_call(call, index in forward_of) for index, call in enumerate(trace.collectives)]
     _name_joins(trace, roles, forward_of)

@@ -8,7 +8,7 @@ from itertools import groupby
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.analysis.strategies.ddp.cutting import Cut
+from ddp_buckets_plugin.analysis.strategies.ddp.cutting import Cut, CutPasses
 from ddp_buckets_plugin.analysis.strategies.passes import PassEvents, step_at
 from ddp_buckets_plugin.model.collective import Collective
 from ddp_buckets_plugin.model.reduction import BucketContents, Setup, SetupKind, Wrapper
@@ -133,9 +133,7 @@ def _setup(trace: Trace, kind: SetupKind, calls: Sequence[int], *, start_us: flo
     )
 
 
-def first_iterations(
-    trace: Trace, passes: Sequence[tuple[PassEvents, Cut]], setups: Sequence[Setup], repeating: bool
-) -> list[bool]:
+def first_iterations(trace: Trace, passes: CutPasses, setups: Sequence[Setup], repeating: bool) -> list[bool]:
     """Return for each pass whether it still used the layout from before the rebuild."""
     rebuilds = [setup.start_us for setup in setups if setup.kind == "rebuild"]
     synced = sum(bool(cut.buckets) for _, cut in passes)
@@ -174,7 +172,7 @@ def _rebuilt_next(trace: Trace, events: PassEvents, cut: Cut, rebuilds: Sequence
     )
 
 
-def choose_layout(trace: Trace, passes: Sequence[tuple[PassEvents, Cut]]) -> RecoveredLayout:
+def choose_layout(trace: Trace, passes: CutPasses) -> RecoveredLayout:
     """Return the buckets of the step that shows the most, the latest of equals. A window's edge can cut a pass."""
 
     def worth(layout: RecoveredLayout) -> tuple[bool, int, int]:

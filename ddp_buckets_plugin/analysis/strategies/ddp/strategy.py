@@ -1,12 +1,265 @@
-"""``DistributedDataParallel`` as a strategy."""
+"""DDP as a strategy: its layout against the predicted one, its costs beyond that, and what each rank holds."""
 
-from ddp_buckets_plugin.analysis.strategies.ddp.holdings import ddp_holdings
-from ddp_buckets_plugin.analysis.strategies.ddp.layout import ddp_layout
-from ddp_buckets_plugin.analysis.strategies.ddp.recovery import recover_reduction, uses_ddp
-from ddp_buckets_plugin.analysis.strategies.strategy import Strategy
-from ddp_buckets_plugin.model.units import counted, format_bytes
-from ddp_buckets_plugin.schema.buckets import AGREEMENT_WORDS, Bucket
+import math
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from ddp_buckets_plugin.analysis.intervals import Intervals
+from ddp_buckets_plugin.analysis.statistics import median_of
+from ddp_buckets_plugin.analysis.strategies.ddp.prediction import (
+    Prediction,
+    can_predict,
+    describe_assignment,
+    launch_order,
+    members_of,
+    predict_wrapper,
+)
+from ddp_buckets_plugin.analysis.strategies.ddp.recovery import USE_RECORDER, recover_reduction, uses_ddp
+from ddp_buckets_plugin.analysis.strategies.ddp.rule import FIRST_LIMIT_BYTES
+from ddp_buckets_plugin.analysis.strategies.strategy import (
+    ADD_RECORDER,
+    NO_SHAPES,
+    SET_SHAPES,
+    TRAINED_ONLY,
+    Figure,
+    Strategy,
+    TensorMemory,
+    gradient_figure,
+    observed_layout,
+    optimizer_figure,
+)
+from ddp_buckets_plugin.model.record import Record, RecordedParameter, RecordedWrapper
+from ddp_buckets_plugin.model.reduction import BackwardPass, Reduction
+from ddp_buckets_plugin.model.run import Assumptions
+from ddp_buckets_plugin.model.tensor import total_if_known
+from ddp_buckets_plugin.model.trace import ReducerAction, Trace
+from ddp_buckets_plugin.model.units import MIB, counted, format_bytes
+from ddp_buckets_plugin.schema.buckets import AGREEMENT_WORDS, Agreement, Bucket, Buckets, Cap, Rebuilds
 from ddp_buckets_plugin.schema.report import RunReport
+
+_CAP_ORIGINS = {"recorded": "recorded", "given": "given by you", "default": "DDP's default"}
+
+
+def ddp_layout(trace: Trace, reduction: Reduction, assumptions: Assumptions) -> Buckets:
+    buckets = replace(observed_layout(trace, reduction, assumptions), unknown=_unknown(trace, reduction))
+    if can_predict(reduction.wrappers) and reduction.omissions is None:
+        buckets = _with_prediction(buckets, reduction, assumptions.bucket_cap_mb)
+    return _with_overheads(buckets, trace, reduction)
+
+
+def _unknown(trace: Trace, reduction: Reduction) -> dict[str, str]:
+    unknown = {}
+    if reason := reduction.unknown or reduction.omissions:
+        unknown["observed"] = reason
+    if any(bucket.size_bytes is None for bucket in reduction.buckets):
+        unknown["bytes"] = unknown["total_bytes"] = f"The trace does not give the size of every bucket. {SET_SHAPES}"
+    if any(not bucket.slots for bucket in reduction.buckets):
+        unknown["parameters"] = (
+            f"The trace does not show which gradients each bucket holds. {USE_RECORDER}"
+            if trace.has_shapes
+            else f"The trace has no tensor shapes, so the parameters are unknown. {SET_SHAPES}"
+        )
+    elif reduction.buckets and not any(slot.name for slot in reduction.buckets[0].slots):
+        unknown["name"] = "A trace has shapes but no parameter names. Add `record(ddp_model)` to the training script."
+    if not can_predict(reduction.wrappers) or reduction.omissions:
+        unknown["predicted"] = unknown["cap"] = next(iter(unknown.values()), SET_SHAPES)
+    return unknown
+
+
+def _with_prediction(buckets: Buckets, reduction: Reduction, given_mb: float | None) -> Buckets:
+    predictions = [
+        predict_wrapper(wrapper, [bucket for bucket in reduction.buckets if bucket.wrapper == number], given_mb)
+        for number, wrapper in enumerate(reduction.wrappers)
+    ]
+    wrappers = list(zip(reduction.wrappers, predictions, strict=True))
+    if any(found.matches is False and not wrapper.exact_order for wrapper, found in wrappers):
+        reason = (
+            "With `find_unused_parameters` DDP takes the parameters in definition order, which a trace does not "
+            f"show under `gradient_as_bucket_view`. {USE_RECORDER}"
+        )
+        return replace(buckets, unknown={**buckets.unknown, "predicted": reason, "cap": reason})
+    rows = launch_order(reduction, [found.assignments for found in predictions])
+    if all(found.matches for found in predictions):
+        # Which wrapper sends first is no part of the rule.
+        queues = [iter(found.assignments) for found in predictions]
+        rows = [(bucket.wrapper, next(queues[bucket.wrapper])) for bucket in reduction.buckets]
+    predicted = tuple(describe_assignment(reduction.wrappers[number].slots, found, number) for number, found in rows)
+    members = [members_of([reduction.wrappers[number].slots[m] for m in found.members]) for number, found in rows]
+    observed = tuple(
+        _explained(bucket, predicted[index])
+        if index < len(rows) and members[index] == members_of(reduction.buckets[index].slots)
+        else replace(bucket, as_predicted=False)
+        for index, bucket in enumerate(buckets.observed)
+    )
+    largest = max(predictions, key=lambda found: sum(assignment.size_bytes for assignment in found.assignments))
+    return replace(
+        buckets,
+        observed=observed,
+        predicted=predicted,
+        cap=_cap(largest),
+        agreement=_agreement(predictions),
+        notes=(*buckets.notes, *_cap_notes(predictions, largest, given_mb)),
+        sources={**buckets.sources, "predicted": "predicted"},
+    )
+
+
+def _explained(observed: Bucket, predicted: Bucket) -> Bucket:
+    return replace(
+        observed,
+        as_predicted=True,
+        limit_bytes=predicted.limit_bytes,
+        closed_by=predicted.closed_by,
+        reason=predicted.reason,
+    )
+
+
+def _agreement(predictions: Sequence[Prediction]) -> Agreement:
+    if any(found.matches is None for found in predictions):
+        return "unknown"
+    if not all(found.matches for found in predictions):
+        return "mismatch"
+    return "consistent" if any(found.source == "inferred" for found in predictions) else "exact"
+
+
+def _bounds(low_bytes: float, high_bytes: float) -> str:
+    if not math.isfinite(high_bytes):
+        return f"above {format_bytes(low_bytes)}"
+    low, high = format_bytes(low_bytes), format_bytes(high_bytes)
+    return f"about {high}" if low == high else f"between {low} and {high}"
+
+
+def _cap(prediction: Prediction) -> Cap:
+    limits, interval = prediction.limits_bytes, prediction.interval
+    first_limit = limits[0] if limits[0] != limits[-1] else None
+    first = f", first bucket {format_bytes(first_limit)}" if first_limit else ""
+    low = high = limits[-1] / MIB
+    if interval:
+        low, high = interval.low_bytes / MIB, interval.high_bytes / MIB
+        description = f"cap {_bounds(interval.low_bytes, interval.high_bytes)}{first} (inferred)"
+    elif len(limits) > 2 or (first_limit and first_limit != FIRST_LIMIT_BYTES):
+        description = f"caps {', '.join(map(format_bytes, limits))} (recorded)"
+    else:
+        description = f"cap {format_bytes(limits[-1])}{first} ({_CAP_ORIGINS[prediction.source]})"
+    return Cap(
+        source=prediction.source,
+        low_mb=low,
+        high_mb=high if math.isfinite(high) else None,
+        assumed_mb=limits[-1] / MIB,
+        first_limit_bytes=first_limit,
+        description=description,
+    )
+
+
+def _cap_notes(predictions: Sequence[Prediction], largest: Prediction, given_mb: float | None) -> list[str]:
+    notes = []
+    if largest.source == "inferred":
+        notes.append(
+            "DDP's default does not give this layout, so the cap was inferred from it and "
+            f"{format_bytes(largest.limits_bytes[-1])} is assumed. The match is a consistency check, not a prediction; "
+            "give the job's `bucket_cap_mb` to make it one."
+        )
+    if given_mb is not None and largest.source == "recorded":
+        notes.append("The recorded cap is used rather than the one that you gave. The planner shows other caps.")
+    notes += [
+        f"Wrapper {number} has its own setting: {_cap(found).description}."
+        for number, found in enumerate(predictions)
+        if found.limits_bytes != largest.limits_bytes
+    ]
+    return notes
+
+
+def _with_overheads(buckets: Buckets, trace: Trace, reduction: Reduction) -> Buckets:
+    buckets = replace(buckets, rebuilds=_rebuilds(trace, reduction))
+    if reduction.find_unused_parameters and not reduction.static_graph:
+        buckets = replace(
+            buckets,
+            unused_search_us=_search_time(trace, reduction),
+            unused_parameters=_most_unused(trace, reduction),
+        )
+    return _with_extra_rounds(buckets, trace, reduction)
+
+
+def _rebuilds(trace: Trace, reduction: Reduction) -> Rebuilds:
+    rebuilds = [setup for setup in reduction.setups if setup.kind == "rebuild"]
+    carried = {index for found in reduction.passes for calls in found.sent_by for index in calls}
+    copies = [i for i, role in enumerate(reduction.roles) if role == "bucket" and i not in carried]
+    nested = reduction.setups_repeat and bool(copies) and bool(reduction.buckets)
+    lost_us = None
+    if reduction.setups_repeat and trace.complete:
+        setups = Intervals.of((setup.start_us, setup.end_us) for setup in reduction.setups)
+        lost_us = (setups.length_us + (_exposed_us(trace, copies) if nested else 0.0)) / len(trace.steps)
+    return Rebuilds(
+        count=len(rebuilds),
+        steps=tuple(sorted({trace.steps[setup.step].number for setup in rebuilds})),
+        wrappers_built=len(reduction.setups) - len(rebuilds),
+        nested=nested,
+        repeated=reduction.setups_repeat,
+        lost_us_per_step=lost_us,
+    )
+
+
+def _exposed_us(trace: Trace, indices: list[int]) -> float:
+    """Return the time of these collectives that no compute hides."""
+    calls = [trace.collectives[index] for index in indices]
+    spans = Intervals.of((c.start_us, c.end_us) for c in calls if c.start_us is not None and c.end_us is not None)
+    return spans.length_us - Intervals.union(trace.compute.start_us, trace.compute.end_us).overlap_us(spans)
+
+
+def _search_time(trace: Trace, reduction: Reduction) -> float | None:
+    searches = trace.reducer.action == ReducerAction.SEARCH_UNUSED
+    if not searches.any() or not trace.complete:
+        return None
+    each_us = median_of((trace.reducer.end_us - trace.reducer.start_us)[searches].tolist()) or 0.0
+    return each_us * int(searches.sum()) / len({found.step for found in reduction.passes} or {0})
+
+
+def _most_unused(trace: Trace, reduction: Reduction) -> int | None:
+    """Return the most parameters that any pass left without a gradient."""
+    sent = [found for found in reduction.passes if found.buckets]
+    if not sent:
+        return None
+    if all(bucket.slots for bucket in reduction.buckets):
+        in_layout = sum(slot.ready is None for bucket in reduction.buckets for slot in bucket.slots)
+        short = max(
+            sum(len(b.slots) for b in found.buckets) - found.end_gradient + found.first_gradient for found in sent
+        )
+        if max(in_layout, short) > 0:
+            return max(in_layout, short)
+    return round(int((trace.reducer.action == ReducerAction.ZERO_FILL).sum()) / len(sent) + 0.49)
+
+
+def _with_extra_rounds(buckets: Buckets, trace: Trace, reduction: Reduction) -> Buckets:
+    """Count the passes that send the same buckets between two optimizer steps."""
+    updates = [phase.start_us for phase in trace.phases if phase.kind == "optimizer"]
+    if not updates or reduction.setups_repeat:
+        return buckets
+    rounds: defaultdict[int, list[BackwardPass]] = defaultdict(list)
+    for found in reduction.passes:
+        if found.steady:
+            rounds[bisect_left(updates, trace.gradients.start_us[found.first_gradient])].append(found)
+    extra: list[BackwardPass] = []
+    most = 0
+    for passes in rounds.values():
+        remaining = Counter(found.positions for found in passes)
+        most = max(most, *remaining.values())
+        for found in passes:
+            remaining[found.positions] -= 1
+            if remaining[found.positions]:
+                extra.append(found)
+    if not extra:
+        return replace(buckets, syncs_per_step=most or None)
+    sizes = [bucket.wire_bytes or bucket.size_bytes for bucket in extra[0].buckets]
+    calls = [index for found in extra for indices in found.sent_by for index in indices]
+    steps = len({found.step for found in reduction.passes if found.steady})
+    return replace(
+        buckets,
+        syncs_per_step=most,
+        redundant_bytes=None if None in sizes else sum(filter(None, sizes)) * (most - 1),
+        redundant_us=_exposed_us(trace, calls) / steps if trace.complete else None,
+    )
 
 
 def _opening(report: RunReport) -> str:
@@ -28,6 +281,109 @@ def _opening(report: RunReport) -> str:
 def _is_one_call(bucket: Bucket) -> bool:
     """Whether it is sent whole or cast to 16 bits. A hook that sends less, as PowerSGD does, takes several rounds."""
     return not bucket.bytes or bucket.bytes in [(bucket.wire_bytes or 0) * ratio for ratio in (1, 2, 4)]
+
+
+def ddp_holdings(trace: Trace, reduction: Reduction) -> TensorMemory:
+    if trace.record and trace.record.wrappers:
+        return _from_record(trace.record, reduction)
+    buckets = _traced_buckets(reduction)
+    optimizer = optimizer_figure(trace.record)
+    trained_bytes = total_if_known(slot.tensor.size_bytes for slot in reduction.parameters) or buckets.size_bytes
+    if not trained_bytes:
+        unknown = Figure(None, NO_SHAPES)
+        gradients = gradient_figure(0) if reduction.bucket_views else unknown
+        return TensorMemory(
+            parameters=unknown, gradients=gradients, buckets=buckets, optimizer=optimizer, duplicate_bytes=None
+        )
+    parameters = Figure(trained_bytes, TRAINED_ONLY)
+    sparse_bytes = sum(slot.tensor.size_bytes or 0 for slot in reduction.parameters if slot.sparse)
+    dense_bytes = trained_bytes - sparse_bytes
+    # DDP can be told to ignore parameters, and another framework may train some beside it.
+    unbucketed_bytes = 0 if buckets.size_bytes is None else max(dense_bytes - buckets.size_bytes, 0)
+    copied_bytes = max(dense_bytes - unbucketed_bytes - _unused_bytes(reduction), 0)
+    copied_bytes = 0 if reduction.bucket_views else copied_bytes
+    gradients = gradient_figure(copied_bytes + unbucketed_bytes)
+    if reduction.bucket_views is None:
+        gradients = Figure(None, f"The trace does not show whether gradients are views of buckets. Add {ADD_RECORDER}.")
+    return TensorMemory(
+        parameters=parameters,
+        gradients=gradients,
+        buckets=buckets,
+        optimizer=optimizer,
+        duplicate_bytes=copied_bytes if gradients.size_bytes is not None else None,
+        notes=(parameters.note, *_gradient_notes(reduction, has_sparse=sparse_bytes > 0)),
+    )
+
+
+def _traced_buckets(reduction: Reduction) -> Figure:
+    # A sparse gradient is sent as it is, with no buffer.
+    dense = [bucket for bucket in reduction.buckets if not any(slot.sparse for slot in bucket.slots)]
+    size_bytes = total_if_known(bucket.size_bytes for bucket in dense) if reduction.buckets else None
+    return Figure(size_bytes, NO_SHAPES if size_bytes is None else "The sum of the observed buckets.", "measured")
+
+
+def _unused_bytes(reduction: Reduction) -> int:
+    """A parameter that the backward pass does not reach keeps its place in a bucket, but gets no gradient."""
+    if not (reduction.find_unused_parameters or reduction.static_graph):
+        return 0  # DDP allows none then; a slot without a gradient is another wrapper's or another pass's.
+    unused = [slot for slot in reduction.parameters if slot.ready is None and not slot.sparse]
+    return sum(slot.tensor.size_bytes or 0 for slot in unused) if len(unused) < len(reduction.parameters) else 0
+
+
+def _gradient_notes(reduction: Reduction, has_sparse: bool) -> list[str]:
+    notes = ["Sparse gradients change size with each batch and are not counted as gradients."] if has_sparse else []
+    if (unused_bytes := _unused_bytes(reduction)) and not reduction.bucket_views:
+        notes.append(
+            f"{format_bytes(unused_bytes)} of parameters got no gradient on this rank, and none is counted for them."
+        )
+    return notes
+
+
+def _from_record(record: Record, reduction: Reduction) -> TensorMemory:
+    # A model that is wrapped again and again leaves wrappers behind, which all share its parameters.
+    wrappers = list({w.parameters: w for w in record.wrappers}.values() if reduction.setups_repeat else record.wrappers)
+    held = _each_once(wrappers)
+    bucketed_bytes = sum(_dense_gradient_bytes(p) for w in wrappers for p in w.parameters if _is_bucketed(w, p))
+    unbucketed_bytes = sum(_dense_gradient_bytes(p) for w, p in held if not _is_bucketed(w, p))
+    copied_bytes = sum(
+        _dense_gradient_bytes(p) for w, p in held if _is_bucketed(w, p) and not w.gradient_as_bucket_view
+    )
+    copied_bytes = max(copied_bytes - _unused_bytes(reduction), 0)
+    parameter_bytes = total_if_known(parameter.tensor.size_bytes for _, parameter in held)
+    if parameter_bytes is None:
+        parameters = gradients = buckets = Figure(None, "A parameter has a type whose size is not known.")
+    else:
+        parameters = Figure(parameter_bytes, "All parameters, frozen ones too; a tied one counts once.", "recorded")
+        gradients = gradient_figure(copied_bytes + unbucketed_bytes)
+        buckets = Figure(bucketed_bytes, "One slot for each parameter that DDP reduces.", "recorded")
+    return TensorMemory(
+        parameters=parameters,
+        gradients=gradients,
+        buckets=buckets,
+        optimizer=optimizer_figure(record),
+        duplicate_bytes=None if parameter_bytes is None else copied_bytes,
+        notes=tuple(_gradient_notes(reduction, has_sparse=any(parameter.sparse for _, parameter in held))),
+    )
+
+
+def _each_once(wrappers: list[RecordedWrapper]) -> list[tuple[RecordedWrapper, RecordedParameter]]:
+    """A wrapper around another lists the inner one's parameters too, with ``module.`` before their names."""
+    listed = [(wrapper, parameter) for wrapper in wrappers for parameter in wrapper.parameters]
+    owners = {(parameter.name, parameter.tensor): wrapper for wrapper, parameter in listed}
+    return [
+        (wrapper, parameter)
+        for wrapper, parameter in listed
+        if "module." not in parameter.name
+        or owners.get((parameter.name.partition("module.")[2], parameter.tensor), wrapper) is wrapper
+    ]
+
+
+def _is_bucketed(wrapper: RecordedWrapper, parameter: RecordedParameter) -> bool:
+    return wrapper.has_reducer and parameter.in_reducer
+
+
+def _dense_gradient_bytes(parameter: RecordedParameter) -> int:
+    return (parameter.tensor.size_bytes or 0) if parameter.trainable and not parameter.sparse else 0
 
 
 DDP = Strategy(

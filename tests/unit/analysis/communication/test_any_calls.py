@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ddp_buckets_plugin.analysis.communication.arrivals import arrival_map
+from ddp_buckets_plugin.analysis.communication.stragglers import arrival_map
 from ddp_buckets_plugin.analysis.communication.summary import summarise_communication
 from ddp_buckets_plugin.analysis.communication.timeline import ranks_timeline, step_timeline
 from ddp_buckets_plugin.analysis.evidence import gather_evidence

@@ -1,6 +1,6 @@
 import pytest
 
-from ddp_buckets_plugin.model.link import LinkSample, LinkTest
+from ddp_buckets_plugin.model.side_files import LinkSample, LinkTest
 from tests.support.calls import STEP_US, Script, summarise
 
 MB = 1_000_000

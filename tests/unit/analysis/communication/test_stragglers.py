@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from ddp_buckets_plugin.analysis.communication.arrivals import arrival_map
+from ddp_buckets_plugin.analysis.communication.stragglers import arrival_map
 from ddp_buckets_plugin.analysis.communication.summary import summarise_communication
 from ddp_buckets_plugin.analysis.evidence import gather_evidence
 from tests.support.calls import STEP_US, Script, activity, summarise

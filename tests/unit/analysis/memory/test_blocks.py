@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from ddp_buckets_plugin.analysis.memory.blocks import allocator_blocks
-from ddp_buckets_plugin.model.columns import NO_SIZE
-from ddp_buckets_plugin.model.trace import Allocations
+from ddp_buckets_plugin.model.trace import NO_SIZE, Allocations
 
 
 def blocks_of(*events, with_addresses=True):

@@ -1,8 +1,7 @@
 import numpy as np
 
 from ddp_buckets_plugin.analysis.memory.curve import memory_curve
-from ddp_buckets_plugin.model.columns import NO_SIZE
-from ddp_buckets_plugin.model.trace import CPU, Allocations, Step
+from ddp_buckets_plugin.model.trace import CPU, NO_SIZE, Allocations, Step
 from ddp_buckets_plugin.model.units import MIB
 from tests.support.memory import allocations, evidence_of, gpu_trace
 

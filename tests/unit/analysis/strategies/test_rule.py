@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from ddp_buckets_plugin.analysis.strategies.ddp.caps import CapInterval, cap_interval
 from ddp_buckets_plugin.analysis.strategies.ddp.rule import Rule, assign_buckets, limits_for
+from ddp_buckets_plugin.analysis.strategies.ddp.wrappers import CapInterval, cap_interval
 from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.model.reduction import Slot
 from ddp_buckets_plugin.model.tensor import Tensor

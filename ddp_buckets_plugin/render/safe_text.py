@@ -1,11 +1,14 @@
-"""Writing to a terminal without letting a trace's text control it."""
+"""JSON and terminal output that a trace's text cannot break or control."""
 
 import codecs
 import io
+import json
 import os
 import re
 import sys
 from typing import TYPE_CHECKING
+
+import msgspec
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -15,6 +18,9 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\
 #: One character each, so that columns stay aligned.
 _ASCII_FOR = str.maketrans("µ×−–—·█░▏─→…±≥≤≈", "ux---|#.|->.~><~")
 _PIPE_WIDTH = 120
+#: What JSON leaves unescaped although a terminal acts on it: DEL, C1 codes, line separators, direction overrides.
+_ACTIVE = re.compile(rb"\x7f|\xc2[\x80-\x9f]|\xe2\x80[\xa8-\xae]|\xe2\x81[\xa6-\xa9]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def plain(text: str) -> str:
@@ -48,3 +54,14 @@ def _substitute(error: UnicodeError) -> tuple[str, int]:
         raise error
     lacking = error.object[error.start : error.end]
     return lacking.translate(_ASCII_FOR).encode("ascii", "backslashreplace").decode(), error.end
+
+
+def encode_json(value: object) -> bytes:
+    try:
+        body = msgspec.json.encode(value)
+    except UnicodeEncodeError:
+        # A file name that is not UTF-8 holds lone surrogates, which strict parsers refuse even when escaped.
+        text = json.dumps(msgspec.to_builtins(value), ensure_ascii=False)
+        spelled = _SURROGATE.sub(lambda match: f"\\\\u{ord(match[0]):04x}", text)
+        body = msgspec.json.encode(json.loads(spelled))
+    return _ACTIVE.sub(lambda match: b"\\u%04x" % ord(match[0].decode()), body)

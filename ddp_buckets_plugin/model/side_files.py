@@ -1,4 +1,6 @@
-"""What a saved ``nvidia-smi`` output says about one host."""
+"""What the files beside the traces say: a host's GPUs from ``nvidia-smi``, and a measurement of the link."""
+
+from typing import Literal
 
 from msgspec import Struct
 
@@ -32,3 +34,21 @@ class Capture(Struct, frozen=True, kw_only=True):
     #: What the file's name gives as the host. It may be any other label, such as "after-warmup".
     host: str | None
     samples: tuple[Sample, ...]
+
+
+class LinkSample(Struct, frozen=True):
+    #: The whole message, as nccl-tests counts it.
+    size_bytes: int
+    time_us: float
+
+
+class LinkTest(Struct, frozen=True, kw_only=True):
+    file: str
+    tool: Literal["nccl-tests", "probe"]
+    #: As ``Collective.operation``, or ``send_recv``.
+    operation: str | None
+    world_size: int | None
+    #: At least one; by rising size, each size once, and all figures above 0.
+    samples: tuple[LinkSample, ...]
+    #: What the probe's buffers held.
+    contents: str | None = None

@@ -55,6 +55,7 @@ class CallKind(Struct, frozen=True, gc=False, kw_only=True):
     group_size: int | None
     peer: int | None
     role: Role
+    is_async: bool | None
     #: Whether it could be a later round of a comm hook on gloo. A future's callback runs on gloo's thread, where the
     #: profiler records nothing unless the future was done already.
     may_follow_bucket: bool
@@ -105,6 +106,8 @@ class RankSummary(Struct, frozen=True, kw_only=True):
     compiled: bool
     batch_size: int | None
     steps: tuple[Step, ...]
+    untimed_steps: tuple[int, ...]
+    stray_kernels: int
     strategy: str
     trains: bool
     #: The numbers of the first iterations and of the rebuild.
@@ -167,6 +170,8 @@ def summarise_rank(trace: Trace, strategy: Strategy | None = None) -> tuple[Rank
         compiled=trace.compiled,
         batch_size=(trace.record and trace.record.batch_size) or trace.batch_size,
         steps=trace.steps,
+        untimed_steps=trace.untimed_steps,
+        stray_kernels=trace.stray_kernels,
         strategy=strategy.name,
         trains=trains(trace),
         warmup_steps=tuple(trace.steps[position].number for position in sorted(reduction.warmup_steps)),
@@ -182,7 +187,7 @@ def summarise_rank(trace: Trace, strategy: Strategy | None = None) -> tuple[Rank
         ),
         steady_passes={key: times for key, times in passes.items() if times},
         compute_us=rank_compute_us(trace, reduction),
-        usage=usage_of(trace, strategy.holdings(trace, reduction)),
+        usage=usage_of(trace, reduction, strategy.holdings(trace, reduction)),
         detail_bytes=_ROW_BYTES * rows + _OBJECT_BYTES * (len(trace.collectives) + len(trace.gradients.start_us)),
     )
     return summary, RankDetail(trace, reduction)
@@ -216,6 +221,7 @@ def _tabulate(trace: Trace, reduction: Reduction, activity: RankActivity) -> Ran
             group_size=call.group_size,
             peer=call.peer,
             role=role,
+            is_async=call.is_async,
             may_follow_bucket=in_pass and call.caller is None and call.name.startswith("gloo"),
         )
         for call, size_bytes, role, in_pass in zip(calls, sizes, reduction.roles, follows, strict=True)

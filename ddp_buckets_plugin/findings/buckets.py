@@ -9,6 +9,10 @@ from ddp_buckets_plugin.schema.report import RunReport
 
 #: The share of a step from which the search for unused parameters is worth a warning.
 _COSTLY_SEARCH = 0.02
+_NO_SYNC_LINES = """import contextlib
+for index, batch in enumerate(batches):  # the micro-batches of one optimizer step
+    with contextlib.nullcontext() if {condition} else model.no_sync():
+        compute_loss(model, batch).backward()"""
 _MESSAGE = "“Reducer buckets have been rebuilt in this iteration”"
 
 
@@ -187,11 +191,20 @@ def redundant_sync(figures: Figures) -> Advice | None:
     if (buckets.syncs_per_step or 0) < 2:
         return None
     size = f" That is {format_bytes(buckets.redundant_bytes)} more than needed." if buckets.redundant_bytes else ""
+    static, condition, caveat = report.settings.get("static_graph"), "index == len(batches) - 1", ""
+    if static is None or static.value == "True":
+        condition = f"step == 0 or {condition}"
+        caveat = " With `static_graph=True` the job's first step must stay outside it, or torch fails an assertion."
     wait = f" Waiting for it takes {format_time(buckets.redundant_us)} per step." if buckets.redundant_us else ""
     return Advice(
         severity="warning",
         title=f"Gradients are all-reduced {buckets.syncs_per_step} times for each optimizer step",
         detail=f"Every backward pass sends the same buckets, though only the last before the update must.{size}{wait}",
-        fix="Run all but the last forward and backward pass of each update inside `with ddp_model.no_sync():`.",
+        fix=(
+            f"Run all but the last forward and backward pass of each update inside `model.no_sync()`.{caveat} Under "
+            "Accelerate use `with accelerator.accumulate(model):` instead, and under Lightning "
+            "`accumulate_grad_batches`."
+        ),
+        code=_NO_SYNC_LINES.format(condition=condition),
         cost_us_per_step=buckets.redundant_us,
     )

@@ -1,10 +1,10 @@
 """Findings about transfers: those that no compute hides, and those that are slower than the link allows."""
 
-from ddp_buckets_plugin.findings.rule import STEPS_TO_RULE_OUT_CHANCE, Advice, Figures, finding
-from ddp_buckets_plugin.model.units import counted, format_bytes, format_rate, format_time
-from ddp_buckets_plugin.schema.buckets import Bucket
-from ddp_buckets_plugin.schema.communication import Bandwidth, Yardstick
-from ddp_buckets_plugin.schema.report import RunReport
+from ddp_buckets_plugin.analysis.planning.hooks import compression_hook, compression_lines
+from ddp_buckets_plugin.findings.rule import STEPS_TO_RULE_OUT_CHANCE, Advice, Figures, finding, missing_ranks
+from ddp_buckets_plugin.model.units import MIB, counted, format_bytes, format_rate, format_time
+from ddp_buckets_plugin.schema.communication import Bandwidth, RoleStats, Yardstick
+from ddp_buckets_plugin.schema.report import RankReport, RunReport, Setting
 
 #: Training shares the device and its memory with compute, so it falls somewhat short of an idle link. A nominal speed
 #: is further off still: TCP reaches about 60% of it, and a link whose directions share the rate gives half.
@@ -16,14 +16,13 @@ _LOSS_WORTH_WARNING = 0.05
 #: Shares of the step.
 _WORTH_SAYING = 0.10
 WORTH_WARNING = 0.20
+#: Below this size a call is mostly latency on any link, so joining calls gains.
+_SMALL_CALL_BYTES = MIB
 _STEPS_TO_WARN = 2
 #: On one host's CPU a transfer waits for a core, and the scheduler alone exposes tens of milliseconds in a step.
 _SHARED_CORES_FLOOR_US = 100_000.0
 #: No scheduler explains this much of a step, so a single step shows it.
 _OVERWHELMING = 0.50
-_OVERLAP_BY_HAND = (
-    "Start the collectives with `async_op=True` and wait where the result is needed, and send small tensors together."
-)
 
 
 def _needs_link_speed(report: RunReport) -> str | None:
@@ -37,7 +36,7 @@ def _needs_link_speed(report: RunReport) -> str | None:
     "low-bandwidth", "communication", "info", "warning", needs=_needs_link_speed, page="communication.md#low-bandwidth"
 )
 def low_bandwidth(figures: Figures) -> Advice | None:
-    """Transfers are much slower than a yardstick at the same sizes."""
+    """Transfers are much slower than the link test, or the link's nominal speed, for messages of that size."""
     report, step_us = figures.report, figures.report.summary.step_us
     if not step_us:
         return None
@@ -66,6 +65,10 @@ def low_bandwidth(figures: Figures) -> Advice | None:
     )
 
 
+#: The name of a row of the stats table, and its calls of one purpose.
+_Calls = tuple[str, RoleStats]
+
+
 def _is_slow(series: Bandwidth, step_us: float) -> bool:
     if series.yardstick is None or series.yardstick_pct is None:
         return False
@@ -79,7 +82,7 @@ def _doubts(series: Bandwidth, reference: Yardstick) -> list[str]:
         doubts.append("Ranks are missing, so the time may be spent waiting for one of them and not on the link.")
     if reference.world_size not in (None, series.group_size):
         doubts.append(
-            f"The yardstick ran on {reference.world_size} ranks and these calls on {series.group_size}, "
+            f"The link test ran on {reference.world_size} ranks and these calls on {series.group_size}, "
             "so they may not have crossed the same links."
         )
     return doubts
@@ -96,7 +99,7 @@ def _link_fix(series: Bandwidth, reference: Yardstick) -> str:
             f"{transport} To measure the idle link, run `torchrun ... -m ddp_buckets_plugin.probe` on the same ranks."
         )
     return (
-        f"{transport} Compare the hosts and environment with the yardstick's, and look for other traffic on the link."
+        f"{transport} Compare the hosts and environment with the link test's, and look for other traffic on the link."
     )
 
 
@@ -137,11 +140,16 @@ def exposed_communication(figures: Figures) -> Advice | None:
         return None
     warn = costly and steps >= _STEPS_TO_WARN and not shares_cores and communication.exposed_wait_us is not None
     culprit = None if splittable else _culprit_beside_buckets(report, avoidable_us)
+    what, (fix, code) = "communication", _fix(report, splittable, culprit)
+    if communication.exposed_wait_us is None:
+        what, code = "communication or waiting", None
+        fix = "Change nothing yet. Profile every rank into this folder, to tell a slow link from a slow rank."
     return Advice(
         severity="warning" if warn else "info",
-        title=f"{format_time(cost_us)} of each {format_time(step_us)} step is communication that no compute hides",
+        title=f"{format_time(cost_us)} of each {format_time(step_us)} step is {what} that no compute hides",
         detail=" ".join([*_accounting(report, splittable), *_causes(report, culprit, shares_cores)]),
-        fix=_OVERLAP_BY_HAND if culprit else _fix(report, splittable),
+        fix=fix,
+        code=code,
         cost_us_per_step=cost_us,
     )
 
@@ -155,8 +163,8 @@ def _last_bucket_is_most(report: RunReport) -> bool:
     return 2 * buckets[-1].bytes > sum(bucket.bytes or 0 for bucket in buckets) and 2 * largest <= buckets[-1].bytes
 
 
-def _culprit_beside_buckets(report: RunReport, avoidable_us: float) -> str | None:
-    """Name the longest of the other collectives, if DDP's buckets explain under half of the exposed time."""
+def _culprit_beside_buckets(report: RunReport, avoidable_us: float) -> _Calls | None:
+    """Return the longest of the other collectives, if DDP's buckets explain under half of the exposed time."""
     buckets, communication = report.buckets, report.communication
     # Bucket times are those of one backward pass, and so do not cover a step that sends them several times.
     if not buckets.observed or buckets.rebuilds.repeated or (buckets.syncs_per_step or 1) > 1:
@@ -167,11 +175,12 @@ def _culprit_beside_buckets(report: RunReport, avoidable_us: float) -> str | Non
         return None
     if 2 * (sum(exposed_us) - (communication.last_bucket_exposed_us or 0.0)) >= avoidable_us:
         return None
+    return _longest_calls(rank)
+
+
+def _longest_calls(rank: RankReport) -> _Calls | None:
     others = [(row.name, role) for row in rank.communication for role in row.roles if role.role != "bucket"]
-    if not others:
-        return None
-    name, role = max(others, key=lambda other: other[1].total_latency_us or 0.0)
-    return f"`{name}`" if role.role == "other" else f"`{name}` ({role.label})"
+    return max(others, key=lambda other: other[1].total_latency_us or 0.0, default=None)
 
 
 def _accounting(report: RunReport, splittable: bool) -> list[str]:
@@ -192,37 +201,59 @@ def _accounting(report: RunReport, splittable: bool) -> list[str]:
             "backward pass has ended."
         )
     if wait_us is None:
-        sentences.append("Ranks are missing, so some of the time may be waiting for a slower one.")
+        sentences.append("Ranks are missing, so all of the time may be waiting for a slower one.")
     return sentences
 
 
-def _causes(report: RunReport, culprit: str | None, shares_cores: bool) -> list[str]:
+def _causes(report: RunReport, culprit: _Calls | None, shares_cores: bool) -> list[str]:
     sentences = []
     if culprit:
-        sentences.append(f"Most of it is not DDP's buckets. Of the other calls, {culprit} takes longest.")
+        name, role = culprit
+        calls = f"`{name}`" if role.role == "other" else f"`{name}` ({role.label})"
+        sentences.append(f"Most of it is not DDP's buckets. Of the other calls, {calls} takes longest.")
     if (bandwidth := report.communication.bandwidth) and (series := bandwidth[0]).fit and not series.lower_bound:
         sentences.append(f"`{series.name}` runs at a bus bandwidth of {format_rate(series.fit.busbw_bytes_per_s)}.")
-    if shares_cores:
+    if shares_cores and not missing_ranks(report):
         sentences.append("The ranks are on one host's CPU, so the limit may be its cores and not the link.")
     return sentences
 
 
-def _fix(report: RunReport, splittable: bool) -> str:
-    if not report.buckets.observed:
-        return f"{_OVERLAP_BY_HAND} For gradients, `DistributedDataParallel` does both with its buckets."
+def _fix(report: RunReport, splittable: bool, culprit: _Calls | None) -> tuple[str, str | None]:
+    """Return the advice, and its code if it has any."""
+    buckets = report.buckets.observed
+    if calls := culprit or (None if buckets else _longest_calls(report.ranks[0])):
+        return _fix_by_hand(report, *calls), None
     if splittable:
-        return "Lower `bucket_cap_mb`, so that gradients leave while backward still runs. The Plan view tries caps."
-    remedies = "a larger batch on each rank, or accumulation under `no_sync()`"
-    if any(map(_is_compressible, report.buckets.observed)):
-        remedies = f"`bf16_compress_hook`, {remedies}"
-    return (
-        f"Send less for each sample: {remedies}. The Plan view predicts what another cap, compression or a faster "
-        "link would gain."
+        return (
+            "Lower `bucket_cap_mb`, so that gradients leave while backward still runs. The Plan view tries caps.",
+            None,
+        )
+    is_hooked = any(bucket.wire_bytes not in (None, bucket.bytes) for bucket in buckets)
+    is_hooked |= report.settings.get("comm_hook", Setting("none", "derived")).value != "none"
+    hook = None if is_hooked else compression_hook({bucket.dtype for bucket in buckets}, report.backend)
+    fix = (
+        f"Send less for each sample: {f'`{hook}`, ' if hook else ''}a larger batch on each rank, or accumulation under "
+        "`no_sync()`. The Plan view predicts what another cap, compression or a faster link would gain."
     )
+    return fix, "\n".join(compression_lines(hook)) if hook else None
 
 
-def _is_compressible(bucket: Bucket) -> bool:
-    return bucket.dtype not in ("float16", "bfloat16") and bucket.wire_bytes in (None, bucket.bytes)
+def _fix_by_hand(report: RunReport, name: str, calls: RoleStats) -> str:
+    """Offer only what the job does not do already."""
+    if calls.role == "buffers":
+        return "If the module's buffers never change, pass `broadcast_buffers=False` to `DistributedDataParallel`."
+    remedies = []
+    if calls.blocking_calls != 0 and calls.role != "sync_batch_norm":
+        where = "the calls" if calls.blocking_calls else "any call that blocks"
+        remedies.append(f"Start {where} with `async_op=True`, and wait only where the result is needed.")
+    if calls.calls > len(report.steps) and 0 < (calls.total_bytes or 0) < _SMALL_CALL_BYTES * calls.calls:
+        remedies.append("The tensors are small, so send them together.")
+    if report.kind != "ddp" and calls.role == "gradient_outside_buckets":
+        remedies.append("For gradients, `DistributedDataParallel` overlaps and joins the calls by itself.")
+    return " ".join(remedies) or (
+        f"The `{name}` calls already run in the background. Put work that does not need their result between each "
+        "call and its wait, or send less."
+    )
 
 
 def _ranks_share_cores(report: RunReport) -> bool:

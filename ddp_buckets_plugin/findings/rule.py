@@ -35,6 +35,7 @@ class Advice(Struct, frozen=True, kw_only=True):
     fix: str
     cost_us_per_step: float | None = None
     cost_bytes: int | None = None
+    code: str | None = None
 
 
 class FindingRule(Struct, frozen=True):

@@ -7,6 +7,10 @@ from ddp_buckets_plugin.model.tensor import size_in_bytes
 POINT_TO_POINT = frozenset({"send", "recv"})
 #: No rank can finish one of these before every rank has begun it, so they end together.
 SYMMETRIC = frozenset({"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier", "sparse_all_reduce"})
+#: One rank sends to all others or receives from them, and a sender returns once its data is buffered.
+ROOTED = frozenset({"broadcast", "reduce", "gather", "scatter"})
+#: A message up to this size is a single packet on any link: all latency, and no rate.
+PACKET_BYTES = 1024
 #: Every rank passes the same number of elements to these.
 SAME_SIZE = frozenset({"all_reduce", "broadcast", "reduce", "send", "recv"})
 #: The one name for both ends of a message.
@@ -40,6 +44,8 @@ class Collective(Struct, frozen=True, gc=False, kw_only=True):
     #: The operator that made the call, such as ``SyncBatchNormBackward``; None directly under a gradient hook,
     #: a phase or a step. A call from a tensor's own hook has ``AccumulateGrad``.
     caller: str | None = None
+    #: Whether the caller passed ``async_op=True``, where the trace has the call's arguments.
+    is_async: bool | None = None
 
     @property
     def size_bytes(self) -> int | None:

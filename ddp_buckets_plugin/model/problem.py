@@ -38,11 +38,15 @@ class ProblemKind(Enum):
         _DAMAGE,
     )
     REPAIRED = ("A trace is not valid JSON, and was mended while reading", "traces.md#damage")
-    LOST_EVENTS = ("Parts of a trace are beyond repair, and are left out", "traces.md#damage", _DAMAGE)
+    LOST_EVENTS = ("Parts of a trace are beyond repair, or were dropped from it", "traces.md#damage", _DAMAGE)
     NO_OPERATORS = (
         "A trace is whole, but the profiler recorded no operator or kernel in it",
         "traces.md#damage",
         _DAMAGE,
+    )
+    MISSING_KERNELS = (
+        "A GPU job's trace lacks the kernels of some or all steps, so those are not timed",
+        "traces.md#damage",
     )
     ZERO_TIMESTAMPS = ("Some kernels have no timestamp, and are left out of all timings", "traces.md#damage")
     BAD_RECORD = ("The recorder's record cannot be decoded, so the trace is read without it", "traces.md#damage")

@@ -39,6 +39,8 @@ class RecordedWrapper(Struct, frozen=True, kw_only=True):
     #: The reducer's own steady buckets in launch order; None until it reports them.
     buckets: tuple[tuple[int, ...], ...] | None = None
     buffer_bytes: int = 0
+    #: Those that differ from their defaults, as code, such as ``broadcast_buffers=False``.
+    other_arguments: tuple[str, ...] = ()
 
 
 class AllocatorStats(Struct, frozen=True, kw_only=True):

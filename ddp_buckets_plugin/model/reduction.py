@@ -122,4 +122,6 @@ class Reduction(Struct, frozen=True, kw_only=True):
     setups: tuple[Setup, ...] = ()
     #: Whether wrappers are built or rebuilt again and again.
     setups_repeat: bool = False
+    #: The most wrappers that one gradient went through. Each has a copy of ``buckets``.
+    nesting: int = 1
     notes: tuple[str, ...] = ()

@@ -203,3 +203,13 @@ class Trace(Struct, frozen=True, kw_only=True):
     modules: tuple[str, ...]
     #: They get a gradient in each backward pass, but are no parameters.
     checkpoint_inputs: tuple[Tensor, ...] = ()
+    #: The data that the model's first layer is given.
+    first_input: Tensor | None = None
+    #: Whether events are missing all through it. It is then not ``complete`` either.
+    thinned: bool = False
+    #: The numbers of the steps whose kernels the trace lacks. Those that it does have are left out.
+    untimed_steps: tuple[int, ...] = ()
+    #: Communication kernels that belong to no call: launched before the window, or without a process group.
+    stray_kernels: int = 0
+    scaler_updates_us: tuple[float, ...] = ()
+    has_batch_norm: bool = False

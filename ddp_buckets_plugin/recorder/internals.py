@@ -172,6 +172,13 @@ def _first_bucket_bytes(ddp: DistributedDataParallel, cap: int) -> int:
     return first_limit_bytes() if getattr(ddp, "bucket_bytes_cap_default", True) else cap
 
 
+def other_arguments(ddp: DistributedDataParallel) -> tuple[str, ...]:
+    """The plain arguments that the record has no field for, where this release has them and they were changed."""
+    defaults = {"dim": 0, "broadcast_buffers": True, "skip_all_reduce_unused_params": False, "batched_grad_copy": False}
+    values = {name: getattr(ddp, name, default) for name, default in defaults.items()}
+    return tuple(f"{name}={value}" for name, value in values.items() if value != defaults[name])
+
+
 def keeps_initial_layout(ddp: DistributedDataParallel) -> bool:
     return bool(ddp.find_unused_parameters and not getattr(ddp, "static_graph", False))
 

@@ -101,6 +101,7 @@ class WrapperWatch:
             static_graph=bool(getattr(ddp, "static_graph", False)),
             gradient_as_bucket_view=bool(ddp.gradient_as_bucket_view),
             buffer_bytes=sum(buffer.numel() * buffer.element_size() for buffer in ddp.module.buffers()),
+            other_arguments=internals.other_arguments(ddp),
         )
 
     def _read_logging_data(self, data: dict[str, Any]) -> None:

@@ -6,6 +6,7 @@ The message travels as base64 because Kineto turns every backslash in metadata i
 import base64
 import json
 import math
+import re
 from typing import Any
 
 from google.protobuf.message import DecodeError, Message
@@ -28,6 +29,7 @@ from ddp_buckets_plugin.records import record_pb2 as pb
 VERSION = 1
 
 _MAX_DIMENSIONS = 64
+_ARGUMENT = re.compile(r"[a-z_]{1,40}=(True|False|-?\d{1,3})")
 _MAX_ELEMENTS = 1 << 56
 
 
@@ -92,6 +94,7 @@ def _encode_wrapper(wrapper: RecordedWrapper) -> pb.Wrapper:
         parameters=map(_encode_parameter, wrapper.parameters),
         limits_bytes=wrapper.limits_bytes,
         ready_order=wrapper.ready_order,
+        other_arguments=wrapper.other_arguments,
         layout=None if buckets is None else pb.Layout(buckets=[pb.Bucket(parameters=bucket) for bucket in buckets]),
     )
 
@@ -103,6 +106,8 @@ def _decode_wrapper(message: pb.Wrapper) -> RecordedWrapper:
         parameters=tuple(map(_decode_parameter, message.parameters)),
         limits_bytes=tuple(message.limits_bytes),
         ready_order=tuple(message.ready_order),
+        # They end up in code that people paste, so nothing else may pass for one.
+        other_arguments=tuple(filter(_ARGUMENT.fullmatch, message.other_arguments)),
         buckets=buckets if message.HasField("layout") else None,
     )
     for positions in (wrapper.ready_order, [position for bucket in buckets for position in bucket]):

@@ -46,6 +46,8 @@ class Item(Struct, frozen=True):
     sentence: Sentence
     tag: Cell | None = None
     details: Sequence[Sentence] = ()
+    #: Lines to paste, which must not wrap.
+    code: str | None = None
 
 
 Block = Sentence | Item | Table

@@ -56,7 +56,11 @@ def _block(block: Block) -> str:
     if isinstance(block, Table):
         return _table(block)
     tag = f"{_literal(block.tag.text)} " if block.tag else ""
-    return "  \n  ".join([f"- {tag}{_sentence(block.sentence)}", *map(_sentence, block.details)])
+    # An indented block, unlike a fenced one, cannot be closed by what it holds.
+    code = "".join(f"\n      {plain(line)}" for line in (block.code or "").splitlines())
+    return "  \n  ".join([f"- {tag}{_sentence(block.sentence)}", *map(_sentence, block.details)]) + (
+        code and f"\n{code}"
+    )
 
 
 def _table(table: Table) -> str:

@@ -104,6 +104,7 @@ def finding_items(findings: Sequence[Finding], explained: bool = True) -> list[B
             Sentence(finding.title, "strong"),
             Cell(f"[{finding.severity}: {finding.id}]", _SEVERITY_TONES[finding.severity]),
             [Sentence(finding.detail), Sentence(f"→ {finding.fix}")] if explained else [],
+            finding.code if explained else None,
         )
         for finding in listed
     ]
@@ -201,6 +202,10 @@ def operations_section(run: RunReport) -> Section:
         blocks.append(Sentence(average, "quiet"))
     if any(each.lower_bound and each.transfer_us is not None for each in operations):
         blocks.append(Sentence("≤ With ranks missing, a transfer time may still hold waiting for them.", "quiet"))
+    blocks += [Sentence(f"`{each.name}`: {note}", "quiet") for each in operations for note in each.notes]
+    if rank.unmatched_kernels:
+        kernels = counted(rank.unmatched_kernels, "communication kernel")
+        blocks.append(Sentence(f"The table leaves out {kernels} whose call is not in the trace.", "quiet"))
     blocks += [Sentence(each.summary) for each in run.communication.bandwidth[:_MOST_ROWS] if each.yardstick]
     return Section(f"Communication Operations Stats, rank {rank.rank}", blocks, folded=True)
 

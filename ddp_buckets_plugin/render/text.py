@@ -73,6 +73,8 @@ def _item(item: Item) -> RichTable:
     grid.add_row("-", head)
     for detail in item.details:
         grid.add_row("", _sentence(detail))
+    for line in (item.code or "").splitlines():
+        grid.add_row("", Text(f"    {plain(line)}"))
     return grid
 
 

@@ -105,6 +105,7 @@ def _rank_report(
         steps=times.steps,
         bucket_times=times.bucket_times,
         memory=memory.ranks[rank],
+        unmatched_kernels=trace.stray_kernels,
         unknown=times.unknown,
     )
 

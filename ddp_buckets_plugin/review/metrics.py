@@ -105,16 +105,21 @@ def part_changes(base: RunReport, run: RunReport) -> list[MetricChange]:
     # A part that doubles from next to nothing is no news.
     least_noise = LEAST_NOISE * (_durations(base).typical or 0.0)
     parts: tuple[tuple[str, str, Callable[[RunReport], _Series]], ...] = (
-        ("compute", "Compute", lambda report: _series(report, lambda step: step.compute_us + step.overlapped_us)),
+        (
+            "compute",
+            "Compute and overlapped",
+            lambda report: _series(report, lambda step: step.compute_us + step.overlapped_us),
+        ),
         ("exposed", "Exposed communication", _exposed),
         ("wait", "Waiting for other ranks", lambda report: _series(report, lambda step: step.wait_us)),
     )
     before, after = (_series(report, lambda step: step.overlap_pct) for report in (base, run))
     noise = noise_between(before.steps, after.steps)
+    overlaps = [median_of(rank.overlap_pct for rank in report.ranks) for report in (base, run)]
     return [
         *(_timed(id, label, series(base), series(run), least_noise) for id, label, series in parts),
         # More overlap is not always better: a slower backward pass hides more.
-        unjudged(metric_change("overlap", "Overlap", "pct", before.typical, after.typical, noise)),
+        unjudged(metric_change("overlap", "Overlap", "pct", overlaps[0], overlaps[1], noise)),
     ]
 
 
@@ -179,7 +184,15 @@ def total_change(base: RunReport, run: RunReport) -> MetricChange:
 
 
 def peak_change(base: RunReport, run: RunReport) -> MetricChange:
-    return _largest("peak_allocated", "Peak allocated", base, run, lambda each: each.peak_allocated_bytes, LEAST_NOISE)
+    """On the CPU, gradients that one run keeps from before the window would otherwise look like a saving."""
+    kept = {fullest_rank(report).uncounted_gradient_bytes > 0 for report in (base, run)}
+
+    def peak_bytes(memory: RankMemory) -> int | None:
+        counted_bytes = memory.peak_allocated_bytes
+        return counted_bytes and counted_bytes + memory.uncounted_gradient_bytes * (len(kept) > 1)
+
+    label = "Peak allocated" + ", with all gradients" * (len(kept) > 1)
+    return _largest("peak_allocated", label, base, run, peak_bytes, LEAST_NOISE)
 
 
 def tensor_changes(base: RunReport, run: RunReport) -> list[MetricChange]:

@@ -17,6 +17,8 @@ class RoleStats(Struct, frozen=True, kw_only=True):
     calls: int
     total_bytes: int | None
     total_latency_us: float | None
+    #: The calls without ``async_op=True``, where the trace has their arguments.
+    blocking_calls: int | None = None
 
 
 class OperationStats(Struct, frozen=True, kw_only=True):
@@ -35,6 +37,8 @@ class OperationStats(Struct, frozen=True, kw_only=True):
     #: With ranks missing, the transfer time may still hold waiting, so the bandwidths are lower bounds.
     lower_bound: bool = False
     roles: tuple[RoleStats, ...] = ()
+    #: Why the rate is not the size over the transfer time, or that time is longer than the latency.
+    notes: tuple[str, ...] = ()
     unknown: dict[str, str] = {}
 
 
@@ -57,7 +61,7 @@ class StepTimes(Struct, frozen=True, kw_only=True):
 
 
 class BucketTimes(Struct, frozen=True, kw_only=True):
-    """Medians over the steady steps. Buckets that share the link get the rate that they reach together."""
+    """Medians over the steady steps. Buckets that are in flight together share the link, so each shows a lower rate."""
 
     transfer_us: float | None
     wait_us: float | None

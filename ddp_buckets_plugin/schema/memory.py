@@ -64,6 +64,8 @@ class RankMemory(Struct, frozen=True, kw_only=True):
     optimizer_bytes: int | None = None
     peak_allocated_bytes: int | None = None
     peak_reserved_bytes: int | None = None
+    #: On the CPU, gradients that the peak leaves out because they were allocated before the window.
+    uncounted_gradient_bytes: int = 0
     extra_contexts: tuple[ExtraContext, ...] | None = None
     #: What is on this rank's GPU, in stacking order. They add up to ``total_bytes``.
     parts: tuple[MemoryPart, ...] = ()

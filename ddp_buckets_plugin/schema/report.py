@@ -29,6 +29,8 @@ class Finding(Struct, frozen=True, kw_only=True):
     view: View
     cost_us_per_step: float | None = None
     cost_bytes: int | None = None
+    #: The lines that apply ``fix``, where a sentence cannot hold them.
+    code: str | None = None
 
 
 class Setting(Struct, frozen=True):
@@ -62,6 +64,8 @@ class RankReport(Struct, frozen=True, kw_only=True):
     #: One for each observed bucket.
     bucket_times: tuple[BucketTimes, ...]
     memory: RankMemory
+    #: Communication kernels that belong to no call: launched before the window, or without a process group.
+    unmatched_kernels: int = 0
     unknown: dict[str, str] = {}
 
 

@@ -16,6 +16,7 @@ from msgspec import Struct
 from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.loading.workers import ONE_THREAD
 from ddp_buckets_plugin.logdir.storage import absolute
+from ddp_buckets_plugin.model.collective import ROOTED
 from ddp_buckets_plugin.model.units import counted
 from ddp_buckets_plugin.schema.communication import OperationStats
 from ddp_buckets_plugin.schema.comparison import TbProfilerCell, TbProfilerRow, TbProfilerTable
@@ -180,6 +181,8 @@ def _explain_transfer(ours: OperationStats, theirs: TbProfilerOperation, reading
             f"It pairs the ranks' calls by the order in which they started, and {theirs.mispaired_calls:,} of "
             f"{theirs.calls:,} met a call of another name or size. {_BELIEVE_OURS}: it pairs them in launch order."
         )
+    if ours.name.partition(":")[2] in ROOTED:
+        return f"It takes the shortest rank's time, but a sender returns once its data is buffered. {_BELIEVE_OURS}."
     if reading.dropped_ranks:
         return (
             f"It could not read {counted(len(reading.dropped_ranks), 'rank')} and counts the wait for them as "

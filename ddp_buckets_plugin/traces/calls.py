@@ -9,7 +9,7 @@ gloo has no record and no kernel, and its label lies on a worker thread, some ti
 
 from bisect import bisect_right
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import numpy as np
 from msgspec import Struct
@@ -19,7 +19,14 @@ from ddp_buckets_plugin.traces.device import Kernels
 from ddp_buckets_plugin.traces.events import CallArgs
 from ddp_buckets_plugin.traces.host import HostEvents, Spans
 from ddp_buckets_plugin.traces.inputs import Inputs
-from ddp_buckets_plugin.traces.vocabulary import HOST_BACKENDS, OUTPUT_FIRST, EventKind, operation_of
+from ddp_buckets_plugin.traces.vocabulary import (
+    HOST_BACKENDS,
+    OUTPUT_FIRST,
+    EventKind,
+    communication_library,
+    operation_in,
+    operation_of,
+)
 
 _COALESCED = "coalesced"
 
@@ -45,14 +52,16 @@ class CallEvents(Struct, kw_only=True, eq=False):
     work: Mark | None = None
     #: Rows of the kernels' table.
     kernels: list[int] = []
+    #: For a kernel outside any call, such as one replayed from a CUDA graph: whose it is.
+    library: str | None = None
 
     @property
     def backend(self) -> str | None:
-        return self.work.name.partition(":")[0] if self.work else None
+        return self.work.name.partition(":")[0] if self.work else self.library
 
 
 def gather_calls(
-    host: HostEvents, kernels: Kernels, backends: Iterable[str], step_starts_us: list[float]
+    host: HostEvents, kernels: Kernels, backends: Sequence[str], step_starts_us: list[float]
 ) -> list[CallEvents]:
     """Return every call, in launch order. ``backends`` are those that the trace's header names."""
     dispatches, works = host.spans(EventKind.DISPATCH), host.spans(EventKind.WORK)
@@ -65,8 +74,9 @@ def gather_calls(
     around = (spans.around(works.thread, works.start_us).tolist() for spans in (dispatches, records))
     for work, dispatch, record in zip(_marks(host, works), *around, strict=True):
         spelling = _spelling(work.name)
+        operation = operation_of(spelling) or (operation_in(spelling) if "::" in work.name else None) or spelling
         origin = dispatch_marks[dispatch] if dispatch >= 0 else work
-        call = CallEvents(operation=operation_of(spelling) or spelling, thread=work.thread, launch_us=origin.start_us)
+        call = CallEvents(operation=operation, thread=work.thread, launch_us=origin.start_us)
         call.work, call.dispatch = work, origin if dispatch >= 0 else None
         call.parameters = record_marks[record] if record >= 0 else None
         labelled.append(call)
@@ -76,6 +86,8 @@ def gather_calls(
         if dispatch in unlabelled:
             unlabelled[dispatch].parameters = record
     loose = _attach_kernels(host, kernels, (works, dict(enumerate(labelled))), (dispatches, unlabelled))
+    # Without a process group, as under `nn.DataParallel`, each GPU has a kernel for what is one copy between them.
+    loose = loose if any(backends) or labelled or unlabelled else []
     waiting = _pair_workers(labelled, list(unlabelled.values()), step_starts_us)
     calls = sorted(labelled + waiting + loose, key=lambda call: call.launch_us)
     return _share_batched_kernels(calls, step_starts_us)
@@ -106,7 +118,7 @@ def _are_collectives(host: HostEvents, labels: Spans, dispatches: Spans, backend
     for name in np.unique(labels.name).tolist():
         backend, spelling = host.names[name].partition(":")[0], _spelling(host.names[name])
         is_backend = backend in HOST_BACKENDS or backend in backends or backend.endswith("ccl")
-        if is_backend and (operation_of(spelling) or spelling == _COALESCED):
+        if "::" in host.names[name] or (is_backend and (operation_of(spelling) or spelling == _COALESCED)):
             known.append(name)
     return np.isin(labels.name, known) | (dispatches.around(labels.thread, labels.start_us) >= 0)
 
@@ -132,15 +144,19 @@ def _attach_kernels(
         for row, position in zip(rows[owned.astype(bool)].tolist(), np.compress(owned, found).tolist(), strict=True):
             calls[position].kernels.append(row)
         rows = rows[~owned.astype(bool)]
-    return [
-        CallEvents(
-            operation=operation_of(host.collected.communication_kernels[row].collective or "") or _COALESCED,
-            thread=int(kernels.launch_thread[row]),
-            launch_us=float(kernels.launch_us[row]),
-            kernels=[row],
-        )
-        for row in rows.tolist()
-    ]
+    return [_loose_call(host, kernels, row) for row in rows[np.argsort(kernels.start_us[rows])].tolist()]
+
+
+def _loose_call(host: HostEvents, kernels: Kernels, row: int) -> CallEvents:
+    name = host.names[host.collected.communication_names[row]]
+    stated = operation_of(host.collected.communication_kernels[row].collective or "")
+    return CallEvents(
+        operation=stated or operation_in(name) or _COALESCED,
+        thread=int(kernels.launch_thread[row]),
+        launch_us=float(kernels.launch_us[row]),
+        kernels=[row],
+        library=communication_library(name),
+    )
 
 
 def _pair_workers(
@@ -179,18 +195,19 @@ def _share_batched_kernels(calls: list[CallEvents], step_starts_us: list[float])
     batches: defaultdict[tuple[int, int], list[CallEvents]] = defaultdict(list)
     for call in calls:
         batch = batches[call.thread, bisect_right(step_starts_us, call.launch_us)]
-        if call.operation != _COALESCED:
+        # Older releases end a batch of messages with a bare launch, and name its kernel for any operation.
+        ends_batch = call.library == "nccl" and any(member.operation in POINT_TO_POINT for member in batch)
+        if call.operation != _COALESCED and not ends_batch:
             if call.kernels or call.backend in HOST_BACKENDS:
                 batch.clear()
             else:
                 batch.append(call)
             kept.append(call)
             continue
-        # Older releases end a batch without a label. Such a launch may be another library's, so it needs members.
         members = [member for member in batch if call.work or member.operation in POINT_TO_POINT]
         for member in members:
             member.kernels = call.kernels
-        if call.work and not members:
+        if not members:
             kept.append(call)
         batch.clear()
     return kept

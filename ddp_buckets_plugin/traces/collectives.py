@@ -26,12 +26,12 @@ _PEER_IN_LABEL = re.compile(r"(?:->|<-) ?(\d+)$")
 
 def read_collectives(
     host: HostEvents, kernels: Kernels, header: TraceHeader, steps: tuple[Step, ...]
-) -> tuple[tuple[Collective, ...], list[Collective]]:
-    """Return all collectives in launch order, and those of them that the host's threads were seen to carry."""
+) -> tuple[tuple[Collective, ...], list[Collective], int]:
+    """Return all collectives in launch order, those that the host's threads carried, and the kernels that have none."""
     backends = [entry.rpartition(":")[2] for entry in (header.backend or "").split(",")]
     calls = gather_calls(host, kernels, backends, [step.start_us for step in steps])
-    seen = Counter(call.backend for call in calls if call.backend)
-    usual_backend = max(seen, key=seen.__getitem__, default=backends[-1] or "c10d")
+    seen = Counter(call.backend for call in calls if call.work and "::" not in call.work.name)
+    usual_backend = max(seen, key=seen.__getitem__, default=None) or backends[-1] or "c10d"
     record_users = Counter(call.parameters for call in calls)
     collectives = []
     for call, caller in zip(calls, _callers(host, calls), strict=True):
@@ -47,7 +47,7 @@ def read_collectives(
         for collective, call in zip(collectives, calls, strict=True)
         if collective.start_us is not None and not call.kernels
     ]
-    return tuple(collectives), on_host
+    return tuple(collectives), on_host, len(kernels.communication_rows) - len({r for c in calls for r in c.kernels})
 
 
 def _describe(
@@ -63,13 +63,18 @@ def _describe(
     labelled = tuple(tensor for tensors in call.work.inputs for tensor in tensors) if call.work else ()
     # NCCL makes a barrier of a one-element all-reduce.
     operation = "barrier" if call.dispatch and call.dispatch.name == "c10d::barrier" else call.operation
-    tensors = labelled or given
+    name = call.work.name.partition(" ")[0] if call.work else f"{backend}:{call.operation}"
+    if (operation, _dispatched(call)) == ("all_reduce", "reduce_scatter"):  # gloo makes one of the other.
+        operation, name = "reduce_scatter", f"{backend}:reduce_scatter"
+    # Another library's operator lists its buffers after its input.
+    tensors = (labelled[:1] if "::" in name else labelled) or given
+    flags = [value for value in call.dispatch.args.values or () if value in ("True", "False")] if call.dispatch else []
     group = _first([args.group, args.group_id])
     group_name = None if group is None else str(group)
     # The dimensions of a sparse tensor are those of the dense one, not of what is sent.
     elements = None if operation == "sparse_all_reduce" else _first([checked_elements(sizes.elements), _sum(tensors)])
     return Collective(
-        name=call.work.name.partition(" ")[0] if call.work else f"{backend}:{call.operation}",
+        name=name,
         operation=operation,
         launch_us=call.launch_us,
         start_us=span_us[0],
@@ -85,6 +90,7 @@ def _describe(
         sequence=_within(args.sequence, 0, 1 << 62),
         peer=_peer(call, args, header, group_name) if operation in POINT_TO_POINT else None,
         caller=caller,
+        is_async=flags[-1] == "True" if flags else None,
     )
 
 

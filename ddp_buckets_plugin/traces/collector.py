@@ -15,13 +15,13 @@ from numpy.typing import NDArray
 from ddp_buckets_plugin.traces import events as kineto
 from ddp_buckets_plugin.traces.events import ArgsDecoder, Batch, CallArgs, Event, SkimmedOperators
 from ddp_buckets_plugin.traces.vocabulary import (
-    COMMUNICATION_KERNELS,
     LAUNCH_CATEGORIES,
     LAUNCH_WORD,
     MEMORY_NAME,
     MODULE_PREFIX,
     Detail,
     EventKind,
+    communication_library,
     details_of,
     kind_of,
 )
@@ -126,6 +126,7 @@ class Collector:
         self.kernels = Columns(start="d", duration="d", correlation="q", device="i")
         #: By row of ``kernels``.
         self.communication_kernels: dict[int, CallArgs] = {}
+        self.communication_names: dict[int, int] = {}
         self.modules = Columns(start="d", duration="d", thread="i", name="i")
         self.memory = Columns(time="d", size="q", allocated="q", reserved="q", device_type="i", device="i", address="q")
         self.pid: int | None = None
@@ -230,7 +231,8 @@ class Collector:
         self.launches.extend([e.ts for e in events], [threads[e.tid] for e in events], correlations)
 
     def _add_kernels(self, events: list[Event]) -> None:
-        for row in [row for row, event in enumerate(events) if event.name.startswith(COMMUNICATION_KERNELS)]:
+        for row in [row for row, event in enumerate(events) if communication_library(event.name)]:
+            self.communication_names[self.kernels.rows + row] = self.names[events[row].name]
             (self.communication_kernels[self.kernels.rows + row],) = _call_args([events[row].args])
         details = _kernel_args([event.args for event in events])
         self.kernels.extend(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ddp_buckets_plugin.model.collective import Collective
-from ddp_buckets_plugin.model.trace import CPU, NO_INDEX, NO_SIZE, Activity, Allocations, Times
+from ddp_buckets_plugin.model.trace import CPU, NO_INDEX, NO_SIZE, Activity, Allocations, Step, Times
 from ddp_buckets_plugin.traces.collector import Collector, Columns
 from ddp_buckets_plugin.traces.host import HostEvents, Rows, look_up, take
 from ddp_buckets_plugin.traces.vocabulary import EventKind
@@ -46,12 +46,22 @@ class Kernels:
         self.communication_rows: Rows = np.flatnonzero(timed & communicates)
         self.compute_rows: Rows = np.flatnonzero(timed & ~communicates)
 
+        #: Stays true when the steps that lost some are dropped.
+        self.present = bool(timed.any())
+        self._sort_by_launch()
+
+    def drop_launched_in(self, steps: Sequence[Step]) -> None:
+        kept = np.ones(len(self.launch_us), bool)
+        for step in steps:
+            kept &= ~((step.start_us <= self.launch_us) & (self.launch_us <= step.end_us))
+        self.communication_rows = self.communication_rows[kept[self.communication_rows]]
+        self.compute_rows = self.compute_rows[kept[self.compute_rows]]
+        self._sort_by_launch()
+
+    def _sort_by_launch(self) -> None:
         launched = self.compute_rows[np.isfinite(self.launch_us[self.compute_rows])]
         self._by_launch = launched[np.argsort(self.launch_us[launched], kind="stable")]
         self._launch_order_us = self.launch_us[self._by_launch]
-
-    def __len__(self) -> int:
-        return len(self.compute_rows) + len(self.communication_rows)
 
     def activity(self, rows: Rows) -> Activity:
         rows = rows[np.argsort(self.start_us[rows], kind="stable")]
@@ -84,7 +94,7 @@ def read_allocations(memory: Columns) -> Allocations:
 
 
 def compute_activity(host: HostEvents, kernels: Kernels) -> Activity:
-    if len(kernels):
+    if kernels.present:
         return kernels.activity(kernels.compute_rows)
     computes = np.array([_computes(host, number) for number in range(len(host.names))], bool)[host.name] & host.usable
     pieces = [(np.empty(0), np.empty(0))]

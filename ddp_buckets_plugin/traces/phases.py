@@ -2,9 +2,11 @@
 
 from bisect import bisect_right
 from collections import Counter
+from itertools import compress
 
 import numpy as np
 
+from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.trace import Phase, PhaseKind, Step
 from ddp_buckets_plugin.traces.device import Kernels
 from ddp_buckets_plugin.traces.host import HostEvents, Spans
@@ -123,8 +125,8 @@ def _backward_passes(host: HostEvents) -> list[tuple[float, float]]:
     return list(zip(start_us[firsts].tolist(), reach_us[np.roll(firsts, -1) - 1].tolist(), strict=True))
 
 
-def read_batch_size(host: HostEvents, steps: tuple[Step, ...], phases: tuple[Phase, ...]) -> int | None:
-    """Return the size that most steps agree on."""
+def read_first_input(host: HostEvents, steps: tuple[Step, ...], phases: tuple[Phase, ...]) -> Tensor | None:
+    """Return the data of the first layer, with the batch size that most steps agree on as its first dimension."""
     if not host.has_shapes:
         return None
     layers = host.spans(EventKind.LAYER)
@@ -141,20 +143,30 @@ def read_batch_size(host: HostEvents, steps: tuple[Step, ...], phases: tuple[Pha
         stretch = forwards[position] if forwards else step
         firsts.append((stretch.start_us, stretch.end_us))
     bounds = layers.start_us[order].searchsorted(np.array(firsts).reshape(-1, 2))
-    chosen = order[bounds[bounds[:, 0] < bounds[:, 1], 0]]
-    sizes = Counter(
-        _leading_size(host.names[name], inputs)
-        for name, inputs in zip(layers.name[chosen].tolist(), host.inputs(layers.rows[chosen]), strict=True)
-    )
-    return next((size for size, count in sizes.items() if 2 * count > len(chosen)), None)
+    has_layer = bounds[:, 0] < bounds[:, 1]
+    chosen, turns = order[bounds[has_layer, 0]], host.spans(EventKind.TRANSPOSE)
+    found = []
+    for (start_us, _), at, inputs in zip(
+        compress(firsts, has_layer), chosen, host.inputs(layers.rows[chosen]), strict=True
+    ):
+        data = _layer_data(host.names[layers.name[at]], inputs)
+        # Attention moves the batch out of the first place before its first layer sees it.
+        earlier = host.inputs(turns.rows[(start_us <= turns.start_us) & (turns.start_us < layers.start_us[at])])
+        turned = (each[0][0] for each in earlier if each and each[0])
+        found.append(
+            data
+            and next((one for one in turned if len(one.shape) > 2 and sorted(one.shape) == sorted(data.shape)), data)
+        )
+    sizes = Counter(data.shape[0] for data in found if data)
+    return next((data for data in found if data and 2 * sizes[data.shape[0]] > len(found)), None)
 
 
-def _leading_size(layer: str, inputs: Inputs) -> int | None:
+def _layer_data(layer: str, inputs: Inputs) -> Tensor | None:
     position = LAYER_DATA[layer]
     if layer == "Scatter":
         inputs = tuple(tensors for tensors in inputs if tensors)
     if position is None or position >= len(inputs) or not inputs[position]:
         return None
-    shape = inputs[position][0].shape
+    data = inputs[position][0]
     # A vector into a layer is one sample without a batch dimension, or a list of positions.
-    return shape[0] or None if len(shape) > 1 or (shape and layer == "Scatter") else None
+    return data if len(data.shape) > (layer != "Scatter") and data.shape[0] else None

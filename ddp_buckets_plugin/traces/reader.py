@@ -14,7 +14,8 @@ from ddp_buckets_plugin.traces.document import JsonDocument
 from ddp_buckets_plugin.traces.gradients import read_checkpoint_inputs, read_gradients
 from ddp_buckets_plugin.traces.header import may_have_stacks, read_header, read_record
 from ddp_buckets_plugin.traces.host import HostEvents
-from ddp_buckets_plugin.traces.phases import inferred_steps, marked_steps, read_batch_size, read_phases
+from ddp_buckets_plugin.traces.losses import is_thinned, steps_without_kernels
+from ddp_buckets_plugin.traces.phases import inferred_steps, marked_steps, read_first_input, read_phases
 from ddp_buckets_plugin.traces.sniff import has_trace_name, has_trace_suffix
 from ddp_buckets_plugin.traces.source import Damage, OverLimitError, text_blocks
 from ddp_buckets_plugin.traces.vocabulary import EventKind
@@ -89,7 +90,13 @@ def _interpret(collected: Collector, members: dict[str, bytes], damage: Damage, 
     phases = read_phases(host, kernels)
     marks = marked_steps(host)
     steps = marks or (inferred_steps(phases, _last_time_us(host, kernels)) if _has_work(collected) else ())
-    collectives, on_host = read_collectives(host, kernels, header, steps)
+    damage.thinned = damage.complete and is_thinned(host)
+    if damage.complete and (untimed := steps_without_kernels(host, kernels, steps)):
+        damage.steps_without_kernels = tuple(step.number for step in untimed)
+        kernels.drop_launched_in(untimed)
+        phases = read_phases(host, kernels)
+    first_input = read_first_input(host, steps, phases)
+    collectives, on_host, stray_kernels = read_collectives(host, kernels, header, steps)
     gradients, reducer, modules = read_gradients(host, kernels)
 
     problems, record = damage.problems(file), read_record(members, file)
@@ -112,9 +119,9 @@ def _interpret(collected: Collector, members: dict[str, bytes], damage: Damage, 
         complete=damage.complete,
         has_shapes=host.has_shapes,
         has_step_marks=bool(marks),
-        has_kernels=len(kernels) > 0,
+        has_kernels=kernels.present,
         compiled=host.has(EventKind.COMPILED),
-        batch_size=read_batch_size(host, steps, phases),
+        batch_size=first_input.shape[0] if first_input else None,
         steps=steps,
         phases=phases,
         collectives=collectives,
@@ -126,6 +133,12 @@ def _interpret(collected: Collector, members: dict[str, bytes], damage: Damage, 
         tensors=tuple(host.tensors),
         modules=modules,
         checkpoint_inputs=read_checkpoint_inputs(host, phases),
+        first_input=first_input,
+        thinned=damage.thinned,
+        untimed_steps=damage.steps_without_kernels,
+        stray_kernels=stray_kernels,
+        scaler_updates_us=tuple(sorted(host.spans(EventKind.SCALER_UPDATE).start_us.tolist())),
+        has_batch_norm="aten::batch_norm" in collected.names,
     )
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, BinaryIO
 from ddp_buckets_plugin.errors import InputError
 from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.run import Limits
-from ddp_buckets_plugin.model.units import counted, format_bytes
+from ddp_buckets_plugin.model.units import counted, format_bytes, name_numbers
 
 if TYPE_CHECKING:
     import zlib
@@ -39,6 +39,10 @@ class Damage:
     #: Stretches that were overwritten or never written.
     holes: int = 0
     untimed_kernels: int = 0
+    #: Events are missing all through it, as after sampling.
+    thinned: bool = False
+    #: The numbers of the steps whose kernels are missing.
+    steps_without_kernels: tuple[int, ...] = ()
     #: The JSON stops before its closing bracket.
     truncated: bool = False
     #: The gzip stream is invalid or fails its checksum, so any byte that came out of it may be wrong.
@@ -46,7 +50,7 @@ class Damage:
 
     @property
     def complete(self) -> bool:
-        return not (self.truncated or self.corrupt or self.holes)
+        return not (self.truncated or self.corrupt or self.holes or self.thinned)
 
     def problems(self, file: str) -> list[Problem]:
         found = []
@@ -71,6 +75,19 @@ class Damage:
         if self.losses:
             message = f"{file} is damaged beyond repair in {counted(self.losses, 'place')}. The rest of it is shown."
             found.append(ProblemKind.LOST_EVENTS.at(file, message))
+        if self.thinned:
+            message = (
+                f"Events are missing all through {file}, as after a tool that samples or filters a trace, so its "
+                "buckets and timings are not judged. Use the file that the profiler wrote."
+            )
+            found.append(ProblemKind.LOST_EVENTS.at(file, message))
+        if self.steps_without_kernels:
+            message = (
+                f"{file} lacks the GPU kernels of {name_numbers('step', self.steps_without_kernels)}, so no time is "
+                "given there. Either `ProfilerActivity.CUDA` was not among the activities, or the profiler's buffer "
+                "filled up: then profile fewer steps."
+            )
+            found.append(ProblemKind.MISSING_KERNELS.at(file, message))
         if self.untimed_kernels:
             message = (
                 f"{file} has {counted(self.untimed_kernels, 'kernel')} with no timestamp, left out of all timings. "

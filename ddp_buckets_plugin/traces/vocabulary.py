@@ -29,10 +29,19 @@ _BY_PATTERN = re.compile(
     r"|(?P<NODE_BODY>\w+Backward\d*$|torch::autograd::)"
     r"|(?P<DISPATCH>c10d::\w+$)"
     r"|(?P<WAIT>_?c10d_functional\w*::)"
-    r"|(?P<WORK>[a-z]\w*:\w+( \d{1,9} ?(->|<-) ?\d{1,9})?$)"
+    r"|(?P<WORK>[a-z]\w*:\w+( \d{1,9} ?(->|<-) ?\d{1,9})?$"
+    r"|(symm_mem|_C_custom_ar)::(?!fused)\w*(all_reduce|all_gather|reduce_scatter|all_to_all))"
 )
-#: A kernel's name says that it communicates, though not which collective it runs.
-COMMUNICATION_KERNELS = ("nccl", "void nccl", "rccl", "void rccl", "msccl", "void msccl", "oneccl")
+#: By library, what the names of its communication kernels hold.
+_LIBRARY = re.compile(
+    r"^(?:void )?(?P<nccl>nccl|rccl|msccl|oneccl)"
+    r"|(?P<symm_mem>multimem_(?:one_shot_)?(?:all_?)?(?:reduce|gather)|(?:one|two)_shot_all_reduce)"
+    r"|(?P<deep_ep>deep_ep::\w+::(?:\w+_)?(?:dispatch|combine))"
+    r"|(?P<nvshmem>nvshmem)"
+    r"|(?P<custom>cross_device_reduce|allreduce_fusion|(?:one|two)ShotAllReduce|userbuffers_\w*(?:rs|ag|rr|rw))"
+)
+_OPERATION_IN_NAME = re.compile("reducescatter|allreduce|allgather|alltoall|broadcast|devicereduce|dispatch|combine")
+_LOOSE_SPELLINGS = {"devicereduce": "allreduce", "dispatch": "alltoall", "combine": "alltoall"}
 #: Backends whose work runs on the host, so that its label's span is the transfer. The others launch kernels.
 HOST_BACKENDS = frozenset({"gloo", "mpi", "ucc", "ccl"})
 _NAMES = "all_reduce broadcast all_gather reduce_scatter all_to_all reduce gather scatter barrier send recv"
@@ -70,6 +79,10 @@ class EventKind(IntEnum):
     ZERO = auto()
     #: An operator whose input shows the batch.
     LAYER = auto()
+    #: Reorders a tensor's dimensions, as attention does with the batch.
+    TRANSPOSE = auto()
+    #: Follows each of ``GradScaler``'s steps, also those that it skipped.
+    SCALER_UPDATE = auto()
     SYNC_BATCH_NORM = auto()
     #: The forward pass of a reentrant checkpoint.
     CHECKPOINT = auto()
@@ -101,12 +114,21 @@ _SHAPED_ROLES = CALL_ROLES | {
     EventKind.WRITE,
     EventKind.ZERO,
     EventKind.LAYER,
+    EventKind.TRANSPOSE,
     EventKind.CHECKPOINT,
 }
 
 
 _SEQUENCED_ROLES = frozenset(
-    {EventKind.OTHER, EventKind.NODE, EventKind.LAYER, EventKind.WRITE, EventKind.SYNC_BATCH_NORM, EventKind.CHECKPOINT}
+    {
+        EventKind.TRANSPOSE,
+        EventKind.OTHER,
+        EventKind.NODE,
+        EventKind.LAYER,
+        EventKind.WRITE,
+        EventKind.SYNC_BATCH_NORM,
+        EventKind.CHECKPOINT,
+    }
 )
 
 
@@ -124,6 +146,9 @@ _BY_NAME = {
     "aten::div_": EventKind.WRITE,
     "aten::copy_": EventKind.WRITE,
     "aten::zero_": EventKind.ZERO,
+    "aten::transpose": EventKind.TRANSPOSE,
+    "aten::permute": EventKind.TRANSPOSE,
+    "aten::_amp_update_scale_": EventKind.SCALER_UPDATE,
     "SyncBatchNorm": EventKind.SYNC_BATCH_NORM,
     "CheckpointFunction": EventKind.CHECKPOINT,
     "record_param_comms": EventKind.PARAMETERS,
@@ -161,3 +186,16 @@ def operation_of(spelling: str) -> str | None:
     """Turn ``_allgather_base_``, ``all_gather_into_tensor_coalesced`` and their like into ``all_gather``."""
     letters = spelling.replace("_", "").lower()
     return _OPERATIONS.get(letters) or _OPERATIONS.get(_VARIANT.sub("", letters))
+
+
+@lru_cache(maxsize=4096)
+def communication_library(kernel: str) -> str | None:
+    """Return the library of a kernel that communicates, and None for one that computes."""
+    found = _LIBRARY.search(kernel)
+    return found.lastgroup if found else None
+
+
+def operation_in(name: str) -> str | None:
+    """Guess from a kernel's or another library's name. It is the last resort: NCCL reuses kernels across operations."""
+    found = _OPERATION_IN_NAME.search(name.replace("_", "").lower())
+    return _OPERATIONS[_LOOSE_SPELLINGS.get(found[0], found[0])] if found else None

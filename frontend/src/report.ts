@@ -152,6 +152,7 @@ export interface Finding {
   view: "buckets" | "communication" | "memory" | "plan";
   cost_us_per_step: number | null;
   cost_bytes: number | null;
+  code: string | null;
 }
 
 export interface Gpu {
@@ -247,6 +248,7 @@ export interface OperationStats {
   busbw_bytes_per_s: number | null;
   lower_bound: boolean;
   roles: RoleStats[];
+  notes: string[];
   unknown: Partial<Record<string, string>>;
 }
 
@@ -302,6 +304,7 @@ export interface RankMemory {
   optimizer_bytes: number | null;
   peak_allocated_bytes: number | null;
   peak_reserved_bytes: number | null;
+  uncounted_gradient_bytes: number;
   extra_contexts: ExtraContext[] | null;
   parts: MemoryPart[];
   total_bytes: number | null;
@@ -328,6 +331,7 @@ export interface RankReport {
   steps: StepTimes[];
   bucket_times: BucketTimes[];
   memory: RankMemory;
+  unmatched_kernels: number;
   unknown: Partial<Record<string, string>>;
 }
 
@@ -380,6 +384,7 @@ export interface RoleStats {
   calls: number;
   total_bytes: number | null;
   total_latency_us: number | null;
+  blocking_calls: number | null;
 }
 
 export interface RunEntry {

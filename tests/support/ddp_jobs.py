@@ -49,16 +49,23 @@ def train_step(model, optimizer, batch_size=4):
     optimizer.step()
 
 
-def trace_steps(step, folder, skip, active=2, shapes=True):
+def trace_steps(step, folder, skip, active=2, shapes=True, memory=False):
     with profile(
         activities=[ProfilerActivity.CPU],
         schedule=schedule(wait=0, warmup=skip, active=active, repeat=1),
         on_trace_ready=tensorboard_trace_handler(str(folder), f"rank{dist.get_rank()}"),
         record_shapes=shapes,
+        profile_memory=memory,
     ) as profiler:
         for _ in range(skip + active):
             step()
             profiler.step()
+
+
+def profile_steps(step, folder, skip=3, active=4):
+    """As ``trace_steps``, with memory. All ranks' files are whole when it returns."""
+    trace_steps(step, folder, skip, active, memory=True)
+    dist.barrier()
 
 
 def exported(profiler, **options):

@@ -11,7 +11,7 @@ from ddp_buckets_plugin.analysis.communication.matching import Matching
 from ddp_buckets_plugin.analysis.evidence import Evidence
 from ddp_buckets_plugin.analysis.link import fitted_link, interpolated_us, link_from_tests, nominal_link, size_point
 from ddp_buckets_plugin.analysis.statistics import rate_of
-from ddp_buckets_plugin.model.collective import POINT_TO_POINT, SEND_RECV, SYMMETRIC, bus_factor
+from ddp_buckets_plugin.model.collective import PACKET_BYTES, POINT_TO_POINT, SEND_RECV, bus_factor
 from ddp_buckets_plugin.model.side_files import LinkTest
 from ddp_buckets_plugin.model.trace import Amounts, Flags, Numbers, Times
 from ddp_buckets_plugin.model.units import counted, format_bytes, format_gbit, format_rate, format_time
@@ -29,8 +29,6 @@ _WARMUP_RATIO = 2
 _MISLEADING = 0.8
 #: The share of a timer's reading from which a cause is named.
 _WORTH_NAMING = 0.05
-#: A message up to this size is a single packet on any link.
-_TINY_BYTES = 1024
 
 
 class _Reference(Struct, frozen=True):
@@ -99,7 +97,7 @@ def _series(
         yardstick_pct=100 * due_us / taken_us if judged else None,
         lost_us_per_step=float(max(0.0, taken_us - due_us) * busiest_rank / steps) if judged else None,
     )
-    summary = _describe_bandwidth(bandwidth, operation, _timer_reading(matching, rows))
+    summary = _describe_bandwidth(bandwidth, _timer_reading(matching, rows))
     return structs.replace(bandwidth, summary=summary)
 
 
@@ -180,10 +178,10 @@ def _timer_reading(matching: Matching, rows: Numbers) -> _TimerReading:
     )
 
 
-def _describe_bandwidth(bandwidth: Bandwidth, operation: str, timer: _TimerReading) -> str:
+def _describe_bandwidth(bandwidth: Bandwidth, timer: _TimerReading) -> str:
     steady = [point for point in bandwidth.points if not point.warmup]
     largest = steady[-1]
-    if largest.size_bytes <= _TINY_BYTES:
+    if largest.size_bytes <= PACKET_BYTES:
         return _latency_only(bandwidth, largest)
     overall = sum(p.calls * p.size_bytes for p in steady) / sum(p.calls * p.time_us for p in steady) * 1e6
     as_timed = timer.size_bytes / timer.total_us * 1e6
@@ -194,8 +192,6 @@ def _describe_bandwidth(bandwidth: Bandwidth, operation: str, timer: _TimerReadi
         sentences.append(
             f"A timer around the calls would read {format_rate(as_timed)}, because it also counts {extras}."
         )
-    if operation not in SYMMETRIC and operation != SEND_RECV:
-        sentences.append("Ranks leave this operation at different times, so its rate can read high.")
     fit = None if bandwidth.lower_bound else bandwidth.fit
     if fit and fit.latency_us and steady[0].size_bytes < (half_bytes := fit.latency_us * fit.algbw_bytes_per_s / 1e6):
         sentences.append(

@@ -21,7 +21,7 @@ from ddp_buckets_plugin.analysis.communication.channels import (
     subgroup_sizes,
 )
 from ddp_buckets_plugin.analysis.run import Run
-from ddp_buckets_plugin.model.collective import bus_factor, is_gathering
+from ddp_buckets_plugin.model.collective import PACKET_BYTES, ROOTED, bus_factor, is_gathering
 from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.trace import Amounts, Flags, Numbers, Times
 from ddp_buckets_plugin.model.units import counted
@@ -52,8 +52,8 @@ class Matching(Struct, frozen=True, kw_only=True):
     group_size: Numbers
     #: Whether it was timed on every rank of its group. Otherwise its transfer time may still hold waiting.
     whole: Flags
-    #: The shortest duration on any rank, or for a message the time to the receiver's end. Its own duration where no
-    #: other rank's is known, and NaN if it is untimed.
+    #: The shortest duration on any rank or, where some ranks only send, the time to the last receiver's end. Its own
+    #: duration where no other rank's is known, and NaN if it is untimed.
     transfer_us: Times
     transfer_start_us: Times
     transfer_end_us: Times
@@ -91,11 +91,16 @@ def match_collectives(run: Run) -> Matching:
     np.minimum.at(shortest_us, label[timed], calls.duration_us[timed])
     transfer_us, transfer_end_us = np.where(timed, shortest_us[label], np.nan), calls.end_us.copy()
     _time_messages(calls, label, offset_us, transfer_us, transfer_end_us)
+    _time_rooted(calls, label, offset_us, transfer_us, transfer_end_us)
+    whole = timed & (group_size > 0) & (np.bincount(label[timed], minlength=count)[label] >= group_size)
     members = np.bincount(label, minlength=count)
     missing = find_missing_calls(run, calls, channels, label, members[label] < group_size, offsets_us)
     kinds = list(zip((call.operation for call in calls.kinds), group_size.tolist(), strict=True))
     scales = {kind: _scales(*kind) for kind in set(kinds)}
     message_scale, bus_scale = np.array([scales[kind] for kind in kinds], np.float64).reshape(-1, 2).T
+    # gloo buffers megabytes, so the time of a rank that may only have sent bounds nothing.
+    may_only_send = np.array([k.name.startswith("gloo") and k.operation != "recv" for k in calls.kinds], np.bool_)
+    message_scale[may_only_send & ~calls.symmetric & ~whole] = np.nan
     message_bytes, transfer_start_us = calls.size_bytes * message_scale, transfer_end_us - transfer_us
     return Matching(
         problems=describe_missing_calls(run, calls, missing),
@@ -105,7 +110,7 @@ def match_collectives(run: Run) -> Matching:
         calls=calls,
         label=label,
         group_size=group_size,
-        whole=timed & (group_size > 0) & (np.bincount(label[timed], minlength=count)[label] >= group_size),
+        whole=whole,
         transfer_us=transfer_us,
         transfer_start_us=transfer_start_us,
         transfer_end_us=transfer_end_us,
@@ -171,6 +176,21 @@ def _time_messages(calls: Calls, label: Numbers, offset_us: Times, transfer_us: 
     buffered = arrival_us - receive_us > calls.end_us[sends]
     transfer_us[sends] = transfer_us[receives] = np.where(buffered, np.maximum(send_us, receive_us), timed_us)
     transfer_end_us[sends] = np.where(buffered, calls.end_us[sends], arrival_us)
+
+
+def _time_rooted(calls: Calls, label: Numbers, offset_us: Times, transfer_us: Times, transfer_end_us: Times) -> None:
+    """Time a broadcast and its like from the last rank's arrival to the last end, since a sender can leave early."""
+    rooted = np.array([kind.operation in ROOTED for kind in calls.kinds], np.bool_)
+    rows = np.flatnonzero(rooted & ~np.isnan(calls.end_us) & ~(calls.size_bytes <= PACKET_BYTES))
+    last_start_us, last_end_us, longest_us = np.full((3, len(label)), -np.inf)
+    np.maximum.at(last_start_us, label[rows], (calls.start_us - offset_us)[rows])
+    np.maximum.at(last_end_us, label[rows], (calls.end_us - offset_us)[rows])
+    np.maximum.at(longest_us, label[rows], calls.duration_us[rows])
+    own = label[rows]
+    # The bounds hold on any clock, and so limit the harm of an error in the offsets.
+    timed_us = np.clip(last_end_us[own] - last_start_us[own], transfer_us[rows], longest_us[own])
+    transfer_us[rows] = timed_us
+    transfer_end_us[rows] = np.maximum(calls.end_us[rows], calls.start_us[rows] + timed_us)
 
 
 def _scales(operation: str, group_size: int) -> tuple[float, float]:

@@ -8,7 +8,7 @@ from msgspec import Struct
 from ddp_buckets_plugin.analysis.communication.bandwidth import bandwidth_by_size
 from ddp_buckets_plugin.analysis.communication.matching import Matching
 from ddp_buckets_plugin.analysis.communication.stragglers import find_stragglers, why_no_arrivals
-from ddp_buckets_plugin.analysis.communication.table import TRUNCATED, operation_stats
+from ddp_buckets_plugin.analysis.communication.table import NO_KERNELS, TRUNCATED, operation_stats
 from ddp_buckets_plugin.analysis.evidence import Evidence
 from ddp_buckets_plugin.analysis.intervals import Intervals
 from ddp_buckets_plugin.analysis.run import RankSummary, Run
@@ -88,14 +88,19 @@ def _of_rank(matching: Matching, rank: int, own: RankSummary, steady: frozenset[
     if own.overlap_pct is None:
         unknown["overlap_pct"] = _why_untimed(operations)
     if typical is None:
-        unknown["typical_step"] = "The trace has no steps. Call the profiler's `step()` once in each iteration."
+        no_steps = "The trace has no steps. Call the profiler's `step()` once in each iteration."
+        unknown["typical_step"] = NO_KERNELS if own.steps else no_steps
     elif typical.wait_us is None:
         unknown["wait_us"] = unknown.get("overlap_pct", _WAIT_UNKNOWN)
     return RankCommunication(
         overlap_pct=own.overlap_pct,
         operations=operations,
         typical_step=typical,
-        steps=tuple(as_step_times(step.number, line) for step, line in zip(own.steps, lines.tolist(), strict=True)),
+        steps=tuple(
+            as_step_times(step.number, line)
+            for step, line in zip(own.steps, lines.tolist(), strict=True)
+            if step.number not in own.untimed_steps
+        ),
         bucket_times=time_buckets(matching, rank, own, numbers),
         unknown=unknown,
     )
@@ -103,16 +108,16 @@ def _of_rank(matching: Matching, rank: int, own: RankSummary, steady: frozenset[
 
 def _why_untimed(operations: tuple[OperationStats, ...]) -> str:
     reasons = (row.unknown.get("total_latency_us") for row in operations)
-    return next(filter(None, reasons), "The trace holds no communication.")
+    return next(filter(None, reasons), "The trace holds no communication of a kind that is known.")
 
 
 def steady_steps(run: Run) -> frozenset[int]:
-    """Return the numbers of the steps that are neither warm-up nor a stub on any rank."""
+    """Return the numbers of the steps that are timed, and neither warm-up nor a stub on any rank."""
     numbers: set[int] = set()
     left_out: set[int] = set()
     for own in run.ranks.values():
         numbers.update(step.number for step in own.steps)
-        left_out.update(own.warmup_steps)
+        left_out.update(own.warmup_steps, own.untimed_steps)
         if own.complete and own.ends_in_stub:
             left_out.add(own.steps[-1].number)
     return frozenset(numbers - left_out)
@@ -121,7 +126,8 @@ def steady_steps(run: Run) -> frozenset[int]:
 def typical_numbers(own: RankSummary, steady: frozenset[int]) -> frozenset[int]:
     """Return the steps that a rank's typical figures rest on: the steady ones, or the rest if there are none."""
     numbers = [step.number for step in own.steps]
-    return steady.intersection(numbers) or frozenset(numbers[:-1] if own.ends_in_stub else numbers)
+    rest = frozenset(numbers[:-1] if own.ends_in_stub else numbers).difference(own.untimed_steps)
+    return steady.intersection(numbers) or rest
 
 
 def describe_steps(run: Run, steady: frozenset[int], timed: list[StepTimes]) -> tuple[StepInfo, ...]:
@@ -152,7 +158,8 @@ def measure_steps(matching: Matching, rank: int, own: RankSummary) -> Times:
     numbers = [step.number for step in own.steps]
     blind = set(calls.step[rows].tolist()).difference(calls.step[rows[matching.whole[rows]]].tolist())
     unknown = np.array([np.nan if number in blind else 0.0 for number in numbers])
-    if not matching.whole[rows].any() and len(own.calls.kind):
+    # A rank of several that shows no call may communicate in ways that the trace does not name.
+    if not matching.whole[rows].any() and (len(own.calls.kind) or (own.header.world_size or 1) > 1):
         unknown[:] = np.nan
     tail_us = np.minimum(own.compute.uncovered_us(moving_us, end_us), matching.link_us[rows])
     buckets = matching.calls.is_bucket[rows]
@@ -220,7 +227,6 @@ def time_buckets(matching: Matching, rank: int, own: RankSummary, typical: froze
         calls.exposed_us,
         matching.message_bytes[rows],
         matching.bus_bytes[rows],
-        matching.link_us[rows],
     )
     lines: list[list[float]] = np.array(columns).T.tolist()
     carriers: dict[tuple[int, int], list[list[float]]] = defaultdict(list)
@@ -238,13 +244,15 @@ def time_buckets(matching: Matching, rank: int, own: RankSummary, typical: froze
 def _medians(lines: list[list[float]]) -> BucketTimes:
     if not lines:
         return UNTIMED_BUCKET
-    transfer_us, wait_us, exposed_us, message_bytes, bus_bytes, link_us = (
+    transfer_us, wait_us, exposed_us, message_bytes, bus_bytes = (
         median_of(map(known, column)) for column in zip(*lines, strict=True)
     )
+    if any(line[3] != message_bytes for line in lines):  # A hook such as PowerSGD sends no one size.
+        message_bytes = bus_bytes = None
     return BucketTimes(
         transfer_us=transfer_us,
         wait_us=wait_us,
         exposed_us=exposed_us,
-        algbw_bytes_per_s=rate_of(message_bytes or 0, link_us or 0),
-        busbw_bytes_per_s=rate_of(bus_bytes or 0, link_us or 0),
+        algbw_bytes_per_s=rate_of(message_bytes or 0, transfer_us or 0),
+        busbw_bytes_per_s=rate_of(bus_bytes or 0, transfer_us or 0),
     )

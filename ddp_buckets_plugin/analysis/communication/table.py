@@ -12,8 +12,10 @@ from ddp_buckets_plugin.model.reduction import Role
 from ddp_buckets_plugin.model.trace import Numbers, Times
 from ddp_buckets_plugin.schema.communication import OperationStats, RoleStats
 
-TRUNCATED = "The trace is cut short, so its timings cannot be trusted."
+TRUNCATED = "The trace is cut short or lacks events, so its timings cannot be trusted."
+NO_KERNELS = "The trace lacks the kernels to time this. Profile with `ProfilerActivity.CUDA` among the activities."
 
+_ONE_SIDED = "A sender returns once its data is buffered, so the rate needs the traces of the ranks that receive it."
 _ROLE_LABELS: dict[Role, str] = {
     "bucket": "gradient buckets",
     "used_parameter_map": "map of used parameters",
@@ -63,6 +65,7 @@ def _row(matching: Matching, summary: RankSummary, name: str, rows: Numbers) -> 
         busbw_bytes_per_s=rate_of(matching.bus_bytes[basis].sum(), basis_us or 0),
         lower_bound=transfer_us is not None and not matching.whole[rows].any(),
         roles=_roles(matching, rows, total_bytes, latency_us),
+        notes=_notes(matching, rows, basis, latency_us, transfer_us),
         unknown=_unknown(matching, summary, rows, total_bytes, latency_us, algbw),
     )
 
@@ -78,12 +81,34 @@ def _roles(
             role=role,
             label=label,
             calls=len(own),
+            blocking_calls=_blocking_calls(matching, own),
             total_bytes=total_bytes if len(by_role) == 1 else _total_bytes(matching, np.array(own)),
             total_latency_us=latency_us if len(by_role) == 1 else _latency_us(matching, np.array(own)),
         )
         for role, label in _ROLE_LABELS.items()
         if (own := by_role.get(role))
     )
+
+
+def _blocking_calls(matching: Matching, rows: list[int]) -> int | None:
+    flags = [matching.calls.kinds[row].is_async for row in rows]
+    return None if None in flags else flags.count(False)
+
+
+def _notes(
+    matching: Matching, rows: Numbers, basis: Numbers, latency_us: float | None, transfer_us: float | None
+) -> tuple[str, ...]:
+    """Say why a row's figures do not follow from each other as they usually do."""
+    notes = []
+    if (transfer_us or 0) > (latency_us or 0) + 1:
+        notes.append("Transfer exceeds latency because a sender returns early, and its data is timed to its arrival.")
+    if 0 < len(basis) < len(rows):
+        notes.append(
+            f"Bandwidth is that of the {len(basis):,} calls that have a size and were timed on the most ranks."
+        )
+    if matching.message_bytes[basis].sum() > matching.calls.size_bytes[basis].sum():
+        notes.append("Bandwidth counts the gathered result, as nccl-tests does; the size is this rank's piece of it.")
+    return tuple(notes)
 
 
 def _total_bytes(matching: Matching, rows: Numbers) -> int | None:
@@ -117,10 +142,9 @@ def _unknown(
             else "The trace has no sizes. Profile with `record_shapes=True`."
         )
     if latency_us is None:
-        reason = "The trace has no kernels for these calls. Profile with `ProfilerActivity.CUDA` among the activities."
-        reason = alone or (reason if summary.complete else TRUNCATED)
+        reason = alone or (NO_KERNELS if summary.complete else TRUNCATED)
         unknown |= dict.fromkeys(("total_latency_us", "avg_latency_us", "transfer_us", "avg_transfer_us"), reason)
     if algbw is None:
-        reason = alone or next(iter(unknown.values()), "These calls carry no data.")
+        reason = alone or next(iter(unknown.values()), _ONE_SIDED if total_bytes else "These calls carry no data.")
         unknown["algbw_bytes_per_s"] = unknown["busbw_bytes_per_s"] = reason
     return unknown

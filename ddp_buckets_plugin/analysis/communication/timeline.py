@@ -14,7 +14,7 @@ from ddp_buckets_plugin.analysis.communication.activity import (
 from ddp_buckets_plugin.analysis.communication.matching import Matching
 from ddp_buckets_plugin.analysis.communication.stragglers import measure_lateness, outliers_and_sample
 from ddp_buckets_plugin.analysis.communication.summary import steady_steps, typical_numbers
-from ddp_buckets_plugin.analysis.communication.table import TRUNCATED
+from ddp_buckets_plugin.analysis.communication.table import NO_KERNELS, TRUNCATED
 from ddp_buckets_plugin.analysis.evidence import Evidence
 from ddp_buckets_plugin.analysis.intervals import Intervals
 from ddp_buckets_plugin.analysis.run import RankDetail, RankSummary
@@ -54,8 +54,8 @@ def step_timeline(evidence: Evidence, rank: int, step: int | None) -> Timeline:
     own = evidence.run.ranks.get(rank)
     if own is None:
         raise UsageError(f"The run has no trace of rank {rank}.")
-    if not own.complete or not own.steps:
-        note = "The trace has no steps." if own.complete else TRUNCATED
+    if not own.complete or not typical_numbers(own, frozenset()) or step in own.untimed_steps:
+        note = (NO_KERNELS if own.steps else "The trace has no steps.") if own.complete else TRUNCATED
         return Timeline(rank=rank, step=step, duration_us=0.0, phases=(), transfers=(), notes=(note,))
     position = _typical_position(evidence, rank) if step is None else _position(own, step)
     if position is None:
@@ -64,7 +64,9 @@ def step_timeline(evidence: Evidence, rank: int, step: int | None) -> Timeline:
 
 
 def ranks_timeline(evidence: Evidence, step: int | None) -> RanksTimeline:
-    timed = {rank: own for rank, own in evidence.run.ranks.items() if own.complete and own.steps}
+    timed = {
+        rank: own for rank, own in evidence.run.ranks.items() if own.complete and typical_numbers(own, frozenset())
+    }
     if not timed:
         return RanksTimeline(
             step=step or 0, duration_us=0.0, lanes=(), rank_count=0, notes=("No rank has timed steps.",)
@@ -74,6 +76,8 @@ def ranks_timeline(evidence: Evidence, step: int | None) -> RanksTimeline:
         step = timed[rank].steps[_typical_position(evidence, rank)].number
     positions = {rank: at for rank, own in timed.items() if (at := _position(own, step)) is not None}
     if not positions:
+        if any(step in own.untimed_steps for own in timed.values()):
+            return RanksTimeline(step=step, duration_us=0.0, lanes=(), rank_count=0, notes=(NO_KERNELS,))
         raise UsageError(f"The run has no step {step}.")
     matching = evidence.matching
     shown = _choose_lanes(evidence, matching, list(positions), step)
@@ -96,7 +100,8 @@ def _view(evidence: Evidence, rank: int, position: int, origin_us: float) -> _Vi
 
 
 def _position(own: RankSummary, number: int) -> int | None:
-    return next((position for position, step in enumerate(own.steps) if step.number == number), None)
+    timed = number not in own.untimed_steps
+    return next((position for position, step in enumerate(own.steps) if timed and step.number == number), None)
 
 
 def _typical_position(evidence: Evidence, rank: int) -> int:
@@ -220,7 +225,7 @@ def _transfer(
         end_us=end_us - view.origin_us,
         exposed=_spans(Intervals(exposed.start_us[visible], exposed.end_us[visible]), view.origin_us, gap_us / 4),
         exposed_us=exposed.length_us,
-        algbw_bytes_per_s=rate_of(matching.message_bytes[row], matching.link_us[row]),
+        algbw_bytes_per_s=rate_of(matching.message_bytes[row], matching.transfer_us[row]),
     )
 
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.analysis.evidence import Evidence
-from ddp_buckets_plugin.analysis.memory.blocks import Category, allocator_blocks, with_gradients
+from ddp_buckets_plugin.analysis.memory.blocks import allocator_blocks, with_gradients
 from ddp_buckets_plugin.analysis.memory.contexts import (
     attribution_note,
     extra_contexts,
@@ -21,7 +21,7 @@ from ddp_buckets_plugin.analysis.strategies.strategy import ADD_RECORDER, Figure
 from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.reduction import Reduction
 from ddp_buckets_plugin.model.side_files import Capture
-from ddp_buckets_plugin.model.trace import Trace
+from ddp_buckets_plugin.model.trace import NO_INDEX, Trace
 from ddp_buckets_plugin.model.units import MIB, counted, format_bytes, name_gpu, name_ranks
 from ddp_buckets_plugin.schema.memory import (
     ExtraContext,
@@ -149,6 +149,7 @@ def _rank_memory(
         optimizer_bytes=tensors.optimizer.size_bytes,
         peak_allocated_bytes=allocated.size_bytes,
         peak_reserved_bytes=reserved.size_bytes,
+        uncounted_gradient_bytes=usage.uncounted_gradient_bytes,
         extra_contexts=contexts,
         parts=stack.parts,
         total_bytes=stack.total_bytes,
@@ -228,15 +229,14 @@ def _with_view_saving(summary: Memory, evidence: Evidence, usage: Usage) -> Memo
 
 def _peak_saving_bytes(trace: Trace, reduction: Reduction, saving_bytes: int) -> int | None:
     """With views a gradient lives only until its hook has copied it, so a peak before the gradients stays."""
-    blocks, passes = allocator_blocks(trace.allocations, allocator_device(trace)), reduction.passes
-    one_per_step = 0 < len({backward.step for backward in passes}) == len(passes)
+    blocks, passes = allocator_blocks(trace, allocator_device(trace)), reduction.passes
+    one_per_step = 0 < len({backward.step for backward in passes}) == len(passes) and not reduction.setups_repeat
     if not (blocks and one_per_step and all(any(bucket.slots for bucket in one.buckets) for one in passes)):
         return None
     blocks, copied = with_gradients(blocks, trace, reduction)
-    is_gradient = blocks.category == Category.GRADIENT
-    if not is_gradient.any() or reduction.setups_repeat:
-        # With `set_to_none=False` the gradients are there at every moment. Without a steady step, assume so.
-        return saving_bytes
+    is_gradient = copied != NO_INDEX
+    if not is_gradient.any():
+        return saving_bytes  # `set_to_none=False`: the gradients are there at every moment.
     # Before the first pass, the window may still show the gradients of a step that it does not show.
     first = max(int(copied[is_gradient].min()) - 1, 0)
     return min(blocks.peak_bytes(first) - blocks.with_freed(is_gradient, copied).peak_bytes(first), saving_bytes)

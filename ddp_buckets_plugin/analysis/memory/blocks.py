@@ -4,7 +4,7 @@ Peaks, savings and what-ifs all ask what is alive at some moment. Moments are po
 since many of those can share a timestamp.
 """
 
-from bisect import bisect_left, insort
+from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict, deque
 from enum import IntEnum
 
@@ -13,10 +13,23 @@ from msgspec import Struct
 from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
+from ddp_buckets_plugin.analysis.intervals import Intervals
 from ddp_buckets_plugin.model.reduction import Reduction
-from ddp_buckets_plugin.model.trace import NO_INDEX, NO_SIZE, Allocations, Flags, Indices, Numbers, Sizes, Times, Trace
+from ddp_buckets_plugin.model.trace import (
+    CPU,
+    NO_INDEX,
+    NO_SIZE,
+    Flags,
+    Indices,
+    Numbers,
+    Sizes,
+    Times,
+    Trace,
+)
 from ddp_buckets_plugin.model.units import MIB
 
+#: The peak is convex in the batch size, so a line between two of these lies above it.
+BATCH_FACTORS = tuple(2 ** (half / 2) for half in range(25))
 #: CUDA's allocator rounds a request up, and does not split off a remainder of this size or less.
 _ROUNDING_BYTES = MIB
 
@@ -38,6 +51,7 @@ class Blocks(Struct, frozen=True, kw_only=True):
     #: ``NO_INDEX`` for a block from before the window, and the number of events for one that outlives it.
     born: Numbers
     freed: Numbers
+    seen_freed: Flags
     category: Indices
 
     def event_at(self, time_us: ArrayLike) -> Numbers:
@@ -64,8 +78,9 @@ class Blocks(Struct, frozen=True, kw_only=True):
         return replace(changed, allocated_bytes=self.allocated_bytes - saved_bytes)
 
 
-def allocator_blocks(events: Allocations, device: int | None) -> Blocks | None:
+def allocator_blocks(trace: Trace, device: int | None) -> Blocks | None:
     """Pair each allocation on a device with its free. Return None if the trace has no event for the device."""
+    events = trace.allocations
     on_device = events.device == device
     has_totals = bool((events.allocated_bytes[on_device] >= 0).any())
     rows = np.flatnonzero(on_device & (events.allocated_bytes >= 0) if has_totals else on_device)
@@ -74,7 +89,7 @@ def allocator_blocks(events: Allocations, device: int | None) -> Blocks | None:
     change = events.size_bytes[rows]
     born, freed = _lifetimes(change, events.address[rows])
     level = np.cumsum(change)
-    return Blocks(
+    blocks = Blocks(
         time_us=events.time_us[rows],
         allocated_bytes=events.allocated_bytes[rows] if has_totals else level - min(int(level.min()), 0),
         reserved_bytes=events.reserved_bytes[rows],
@@ -82,8 +97,31 @@ def allocator_blocks(events: Allocations, device: int | None) -> Blocks | None:
         size_bytes=np.abs(change[np.where(born == NO_INDEX, freed, born)]),
         born=born,
         freed=freed,
+        seen_freed=np.append(change, 0)[freed] < 0,
         category=np.full(len(born), Category.OTHER, np.int32),
     )
+    return _with_unseen_frees(blocks, trace) if device == CPU and has_totals else blocks
+
+
+def _with_unseen_frees(blocks: Blocks, trace: Trace) -> Blocks:
+    """The host's counter misses what gloo's threads free, and carries over between windows. So count the blocks."""
+    freed = blocks.freed.copy()
+    unfreed: dict[int, list[int]] = defaultdict(list)
+    for block in np.flatnonzero(~blocks.seen_freed).tolist():
+        unfreed[int(blocks.size_bytes[block])].append(block)
+    phase_starts_us = [-np.inf, *(phase.start_us for phase in trace.phases)]
+    for call in trace.collectives:
+        # A buffer that is made for one call is born in the same phase, and goes with the call's work.
+        candidates = unfreed.get(call.size_bytes or 0)
+        if candidates and call.end_us is not None:
+            since_us = phase_starts_us[bisect_right(phase_starts_us, call.launch_us) - 1]
+            since, launch, end = blocks.event_at([since_us, call.launch_us, call.end_us]).tolist()
+            at = bisect_left(candidates, launch, key=blocks.born.item) - 1
+            if at >= 0 and blocks.born[candidates[at]] >= since:
+                block = candidates.pop(at)
+                freed[block] = min(freed[block], end)
+    blocks = replace(blocks, freed=freed)
+    return replace(blocks, allocated_bytes=blocks.alive_bytes(np.ones(len(freed), np.bool_)))
 
 
 def _lifetimes(change: Sizes, address: Sizes) -> tuple[Numbers, Numbers]:
@@ -91,11 +129,12 @@ def _lifetimes(change: Sizes, address: Sizes) -> tuple[Numbers, Numbers]:
     place = address if (address != NO_SIZE).all() else _stand_in_addresses(change)
     order = np.argsort(place, kind="stable")
     first, second = order[:-1], order[1:]
-    pairs = (place[first] == place[second]) & (change[first] > 0) & (change[second] < 0)
     freed = np.full(count, count)
-    freed[first[pairs]] = second[pairs]
+    # A block whose address is given out again has gone by then, even if the trace lacks its free.
+    ends = (place[first] == place[second]) & (change[first] > 0)
+    freed[first[ends]] = second[ends]
     is_older = change < 0
-    is_older[second[pairs]] = False
+    is_older[second[ends]] = False
     older, born = np.flatnonzero(is_older), np.flatnonzero(change > 0)
     return np.concatenate((np.full(len(older), NO_INDEX), born)), np.concatenate((older, freed[born]))
 
@@ -112,24 +151,43 @@ def _stand_in_addresses(change: Sizes) -> Sizes:
 
 
 def with_gradients(blocks: Blocks, trace: Trace, reduction: Reduction) -> tuple[Blocks, Numbers]:
-    """Mark the blocks that are bucketed gradients, and return for each such block when its hook had copied it.
+    """Mark the blocks that are gradients, and return for each one in a bucket when its hook had copied it.
 
     A gradient is the youngest block of its size when its hook ends, among those that outlive the backward pass.
     """
-    copied = np.full(len(blocks.born), NO_INDEX)
+    copied, category = np.full(len(blocks.born), NO_INDEX), blocks.category.copy()
+    sizes = [*(tensor.size_bytes for tensor in trace.tensors), None]
+    starts_us = [phase.start_us for phase in trace.phases if phase.kind == "backward"]
     for backward in reduction.passes:
         hooks_us = trace.gradients.end_us[backward.first_gradient : backward.end_gradient]
-        begun_us = max(p.start_us for p in trace.phases if p.kind == "backward" and p.start_us <= hooks_us[0])
+        begun_us = starts_us[bisect_right(starts_us, hooks_us[0]) - 1]
         hooks, first = blocks.event_at(hooks_us).tolist(), int(blocks.time_us.searchsorted(begun_us))
         young = np.arange(*blocks.born.searchsorted([first, hooks[-1]]))
         coming = deque(young[blocks.freed[young] >= hooks[-1]].tolist())
-        slots = (slot for bucket in backward.buckets for slot in bucket.slots if not slot.sparse)
+        bucketed = {slot.ready for bucket in backward.buckets for slot in bucket.slots if not slot.sparse}
         waiting: list[tuple[int, int]] = []
-        for ready, size_bytes in sorted((s.ready, s.tensor.size_bytes or 0) for s in slots if s.ready is not None):
+        for ready, tensor in enumerate(
+            trace.gradients.tensor[backward.first_gradient : backward.end_gradient].tolist()
+        ):
+            if (size_bytes := sizes[tensor]) is None:
+                continue
             while coming and blocks.born[coming[0]] < hooks[ready]:
                 insort(waiting, (int(blocks.size_bytes[coming[0]]), -coming.popleft()))
             at = bisect_left(waiting, (size_bytes,))
             if at < len(waiting) and waiting[at][0] <= size_bytes + _ROUNDING_BYTES * trace.has_kernels:
-                copied[-waiting.pop(at)[1]] = hooks[ready]
-    category = np.where(copied == NO_INDEX, blocks.category, Category.GRADIENT).astype(np.int32)
+                block = -waiting.pop(at)[1]
+                category[block], copied[block] = Category.GRADIENT, hooks[ready] if ready in bucketed else NO_INDEX
     return replace(blocks, category=category), copied
+
+
+def peaks_by_batch(blocks: Blocks, trace: Trace) -> tuple[int, ...]:
+    """Return the peak at each of ``BATCH_FACTORS``. It moves between phases as the batch grows.
+
+    Whatever is born outside the optimizer and is no gradient is taken to grow with the batch, to be on the safe side.
+    """
+    updates = Intervals.of((phase.start_us, phase.end_us) for phase in trace.phases if phase.kind == "optimizer")
+    born_us = blocks.time_us[blocks.born]
+    in_update = updates.start_us.searchsorted(born_us, "right") > updates.end_us.searchsorted(born_us)
+    grows = (blocks.born != NO_INDEX) & ~in_update & (blocks.category != Category.GRADIENT)
+    growing_bytes = blocks.alive_bytes(grows)
+    return tuple(int((blocks.allocated_bytes + (factor - 1) * growing_bytes).max()) for factor in BATCH_FACTORS)

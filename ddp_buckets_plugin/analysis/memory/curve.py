@@ -20,7 +20,7 @@ def memory_curve(evidence: Evidence, rank: int) -> MemoryCurve:
     """Times count from the start of the window."""
     detail = evidence.run.detail(rank)
     trace, device = detail.trace, allocator_device(detail.trace)
-    if (blocks := allocator_blocks(trace.allocations, device)) is None:
+    if (blocks := allocator_blocks(trace, device)) is None:
         reason = "The trace has no allocator events for this rank's device. Profile with `profile_memory=True`."
         return MemoryCurve(rank=rank, unknown=reason)
     notes = [CPU_TOTALS] if device == CPU else []

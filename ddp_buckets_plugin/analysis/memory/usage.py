@@ -4,9 +4,10 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.analysis.memory.blocks import allocator_blocks
+from ddp_buckets_plugin.analysis.memory.blocks import Category, allocator_blocks, peaks_by_batch, with_gradients
 from ddp_buckets_plugin.analysis.strategies.strategy import TensorMemory
 from ddp_buckets_plugin.model.record import Record, RecordedGpu
+from ddp_buckets_plugin.model.reduction import Reduction
 from ddp_buckets_plugin.model.trace import CPU, Device, Trace
 from ddp_buckets_plugin.schema.statistics import Source
 
@@ -52,6 +53,9 @@ class Usage(Struct, frozen=True, kw_only=True):
     allocator: Allocator | None
     other_gpus: dict[int, OtherGpuUse]
     tensors: TensorMemory
+    uncounted_gradient_bytes: int
+    #: The allocator's peak at each of ``BATCH_FACTORS``, where its events are known.
+    peaks_by_batch: tuple[int, ...]
     #: Without the wrappers, which are large and the same on every rank.
     record: Record | None
 
@@ -67,15 +71,19 @@ class Usage(Struct, frozen=True, kw_only=True):
         return reserved_bytes or self.tensors.parameters.size_bytes or 0
 
 
-def usage_of(trace: Trace, tensors: TensorMemory) -> Usage:
+def usage_of(trace: Trace, reduction: Reduction, tensors: TensorMemory) -> Usage:
     record = trace.record
     ordinal = _own_ordinal(trace)
     recorded = recorded_gpu(record, ordinal)
     visible = {gpu.ordinal for gpu in record.gpus if gpu.ordinal is not None} if record else set()
+    blocks = allocator_blocks(trace, allocator_device(trace))
+    blocks = with_gradients(blocks, trace, reduction)[0] if blocks and blocks.has_totals and trace.has_shapes else None
+    on_gpu = trace.has_kernels or ordinal is not None
+    kept_gradients = blocks and not on_gpu and reduction.passes and not (blocks.category == Category.GRADIENT).any()
     return Usage(
         host=(record and record.host) or trace.header.host,
         pid=(record and record.pid) or trace.header.pid,
-        on_gpu=trace.has_kernels or ordinal is not None,
+        on_gpu=on_gpu,
         ordinal=ordinal,
         device=_device(trace, ordinal, recorded),
         visible_gpus=max(len(trace.header.devices), len(visible)),
@@ -83,6 +91,8 @@ def usage_of(trace: Trace, tensors: TensorMemory) -> Usage:
         allocator=_allocator(trace, allocator_device(trace), recorded),
         other_gpus={} if ordinal is None else _other_gpus(trace, ordinal),
         tensors=tensors,
+        uncounted_gradient_bytes=(tensors.gradients.size_bytes or 0) if kept_gradients else 0,
+        peaks_by_batch=peaks_by_batch(blocks, trace) if blocks and on_gpu else (),
         record=record and replace(record, wrappers=(), environment={}),
     )
 
@@ -134,7 +144,7 @@ def _device(trace: Trace, ordinal: int | None, recorded: RecordedGpu | None) -> 
 
 
 def _allocator(trace: Trace, device: int | None, recorded: RecordedGpu | None) -> Allocator | None:
-    if (blocks := allocator_blocks(trace.allocations, device)) and blocks.has_totals:
+    if (blocks := allocator_blocks(trace, device)) and blocks.has_totals:
         reserved = blocks.reserved_bytes[blocks.reserved_bytes > 0]
         return Allocator(
             peak_allocated_bytes=blocks.peak_bytes(),

@@ -8,8 +8,9 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from ddp_buckets_plugin.analysis.evidence import Evidence
+from ddp_buckets_plugin.analysis.memory.blocks import BATCH_FACTORS
 from ddp_buckets_plugin.analysis.planning.passes import device_compute_us
-from ddp_buckets_plugin.analysis.statistics import gain_noise_us, median_of
+from ddp_buckets_plugin.analysis.statistics import gain_noise_us
 from ddp_buckets_plugin.model.trace import Trace
 from ddp_buckets_plugin.model.units import counted, format_bytes, format_time
 from ddp_buckets_plugin.schema.balance import Balance, RankShare
@@ -75,7 +76,7 @@ def make_balance(evidence: Evidence, report: RunReport) -> Balance:
     if reason := _why_no_advice(evidence, report, workloads):
         return _without_advice(workloads, reason)
     steps = sorted(set.intersection(*(set(workload.compute_us) for workload in workloads)))
-    step_us = median_of(step.duration_us for step in report.steps if step.number in steps)
+    step_us = report.summary.step_us if steps else None
     if not step_us:
         return _without_advice(workloads, "No steady step was timed everywhere. Profile a few steps after the third.")
     shares = work_out_shares(workloads, steps, step_us, trace.has_kernels)
@@ -227,6 +228,9 @@ def _lines_to_apply(shares: Shares, data_parallel: bool) -> str | None:
         return None
     per_process = [
         f"# One process per GPU: torchrun --nproc-per-node {len(shares.suggested)} train.py",
+        "import os",
+        "import torch",
+        "from torch.nn.parallel import DistributedDataParallel",
         'local_rank = int(os.environ["LOCAL_RANK"])',
         "torch.cuda.set_device(local_rank)",
         'torch.distributed.init_process_group("nccl")',
@@ -234,13 +238,13 @@ def _lines_to_apply(shares: Shares, data_parallel: bool) -> str | None:
     ]
     return "\n".join(
         [
+            "from torch.utils.data import DataLoader",
             "from ddp_buckets_plugin.recorder import UnevenSampler",
             *(per_process if data_parallel else []),
             f"sampler = UnevenSampler(dataset, batch_sizes={shares.suggested})",
             "loader = DataLoader(dataset, batch_sampler=sampler)",
-            "sampler.set_epoch(epoch)  # before each epoch",
-            "for step, (inputs, targets) in enumerate(loader):",
-            "    loss = criterion(model(inputs), targets) * sampler.loss_weight(step)",
+            "# Before each epoch: sampler.set_epoch(epoch)",
+            "# In each step of the epoch, counted from 0: loss = loss * sampler.loss_weight(step)",
         ]
     )
 
@@ -282,7 +286,7 @@ def rank_workloads(evidence: Evidence, report: RunReport) -> list[Workload]:
             batch_size=rank.batch_size or None,
             device=rank.device_name,
             capacity_bytes=rank.memory.capacity_bytes,
-            max_batch_size=_rank_max_batch(rank),
+            max_batch_size=_rank_max_batch(rank, evidence.run.ranks[rank.rank].usage.peaks_by_batch),
             compute_us=_steady(evidence.run.ranks[rank.rank].compute_us, report),
         )
         for rank in report.ranks
@@ -321,11 +325,16 @@ def _chunks(batch_size: int | None, count: int) -> list[int | None]:
     return [*[size] * (count - 1), rest] if size and rest > 0 else [None] * count
 
 
-def _rank_max_batch(rank: RankReport) -> int | None:
-    parts = rank.memory.parts
-    growing_bytes = sum(part.bytes for part in parts if part.category == "activations")
-    fixed_bytes = sum(part.bytes for part in parts if part.category not in ("activations", "cache"))
-    return _max_batch(rank.batch_size, rank.memory.capacity_bytes, fixed_bytes, growing_bytes)
+def _rank_max_batch(rank: RankReport, peaks_by_batch: Sequence[int]) -> int | None:
+    memory = rank.memory
+    activation_bytes = sum(part.bytes for part in memory.parts if part.category == "activations")
+    fixed_bytes = sum(part.bytes for part in memory.parts if part.category not in ("activations", "cache"))
+    if not (len(set(peaks_by_batch)) > 1 and rank.batch_size and memory.capacity_bytes):
+        # The peak may come before the gradients exist, and then activations take their room too.
+        growing_bytes = activation_bytes and activation_bytes + (memory.gradient_bytes or 0)
+        return _max_batch(rank.batch_size, memory.capacity_bytes, fixed_bytes, growing_bytes)
+    room_bytes = USABLE_SHARE * memory.capacity_bytes - (fixed_bytes + activation_bytes - peaks_by_batch[0])
+    return math.floor(rank.batch_size * np.interp(room_bytes, peaks_by_batch, BATCH_FACTORS))
 
 
 def _device_max_batch(trace: Trace, device: int, batch_size: int | None, capacity_bytes: int | None) -> int | None:

@@ -32,6 +32,7 @@ def steady_passes(trace: Trace, reduction: Reduction) -> dict[PassKey, BackwardP
     by_step = defaultdict(list)
     for backward in reduction.passes:
         wanted = (backward.steady and backward.buckets) or not reduction.has_reducer
+        wanted = wanted and trace.steps[backward.step].number not in trace.untimed_steps
         if wanted and backward.step not in reduction.warmup_steps and backward.end_gradient > backward.first_gradient:
             by_step[backward.step].append(backward)
     return {
@@ -118,7 +119,7 @@ def _by_step(trace: Trace, spans: Intervals, lengths_us: Times) -> dict[int, flo
     times_us = {}
     for step in trace.steps:
         first, end = np.searchsorted(spans.start_us, (step.start_us, step.end_us))
-        if totals_us[end] > totals_us[first]:
+        if totals_us[end] > totals_us[first] and step.number not in trace.untimed_steps:
             times_us[step.number] = float(totals_us[end] - totals_us[first])
     return times_us
 

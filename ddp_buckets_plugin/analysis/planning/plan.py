@@ -6,10 +6,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.analysis.evidence import Evidence
+from ddp_buckets_plugin.analysis.planning.hooks import COMPRESSION_HOOKS, compression_hook, compression_lines
 from ddp_buckets_plugin.analysis.planning.planner import Estimate, Planner, check_what_if, with_changes
 from ddp_buckets_plugin.analysis.planning.replay import BucketSizes
 from ddp_buckets_plugin.analysis.strategies.ddp.rule import always_limits_first_bucket
-from ddp_buckets_plugin.analysis.strategies.strategy import SET_SHAPES
+from ddp_buckets_plugin.analysis.strategies.strategy import why_no_sizes
+from ddp_buckets_plugin.model.record import RecordedWrapper
 from ddp_buckets_plugin.model.units import MIB, counted, format_bytes, format_rate, format_time
 from ddp_buckets_plugin.schema.buckets import Bucket
 from ddp_buckets_plugin.schema.plan import CapChoice, CapPoint, Plan, Recommendation, WhatIf
@@ -26,7 +28,6 @@ _TIE = 0.005
 #: favour whichever changes least.
 _CAUTION = 0.25
 _NOTE = "A replay, not a measurement. It ends when the optimizer can start."
-_HOOK_IMPORT = "from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook"
 
 
 class _SameRun:
@@ -101,9 +102,7 @@ def _why_no_layout(planner: Planner) -> str:
         return "The trace shows no backward pass, so there are no gradients to plan for. Profile a few training steps."
     if planner.reduction.has_reducer and (reason := planner.report.buckets.unknown.get("predicted")):
         return reason
-    if planner.trace.has_shapes:
-        return "The trace has the parameters' shapes but not their types. Profile with a more recent torch."
-    return f"The trace does not show the parameters' sizes. {SET_SHAPES}"
+    return why_no_sizes(planner.trace)
 
 
 def _as_sent(
@@ -292,19 +291,43 @@ def summarise(
 
 
 def lines_to_paste(settings: WhatIf, planner: Planner) -> str:
-    arguments = ["model", "device_ids=[local_rank]"] if planner.trace.has_kernels else ["model"]
+    trace, reduction = planner.trace, planner.reduction
+    recorded = trace.record.wrappers[-1] if trace.record and trace.record.wrappers else None
+    arguments = ["model", "device_ids=[local_rank]"] if trace.has_kernels else ["model"]
     if settings.bucket_cap_mb not in (None, "default"):
         arguments.append(f"bucket_cap_mb={settings.bucket_cap_mb:g}")
+    elif settings.bucket_cap_mb is None and recorded and recorded.has_cap_list:
+        arguments.append(f"bucket_cap_mb_list={[limit / MIB for limit in recorded.limits_bytes]}")
     switches = {
         "gradient_as_bucket_view": settings.bucket_views,
-        "find_unused_parameters": planner.reduction.find_unused_parameters,
-        "static_graph": planner.reduction.static_graph,
+        "find_unused_parameters": reduction.find_unused_parameters,
+        "static_graph": reduction.static_graph,
     }
     arguments += [f"{name}=True" for name, is_on in switches.items() if is_on]
-    line = f"model = DistributedDataParallel({', '.join(arguments)})"
-    if settings.compress and not planner.current.compress:
-        return f"{_HOOK_IMPORT}\n{line}\nmodel.register_comm_hook(None, fp16_compress_hook)"
-    return line
+    if recorded:
+        arguments += recorded.other_arguments
+    elif planner.has_other_ranks and trace.has_batch_norm and "buffers" not in reduction.roles:
+        arguments.append("broadcast_buffers=False")
+    lines = [f"model = DistributedDataParallel({', '.join(arguments)})"]
+    if settings.compress and (hook := _compression_hook(planner, recorded)):
+        lines += compression_lines(hook)
+    elif planner.current.compress:
+        lines.append("# Remove the call of register_comm_hook.")
+    return "\n".join(lines)
+
+
+def _compression_hook(planner: Planner, recorded: RecordedWrapper | None) -> str | None:
+    own = recorded.comm_hook if recorded else None
+    if own in COMPRESSION_HOOKS.values():
+        return own
+    sent = {
+        call.dtype
+        for call, role in zip(planner.trace.collectives, planner.reduction.roles, strict=True)
+        if role == "bucket"
+    }
+    if planner.current.compress and len(sent) == 1:
+        return COMPRESSION_HOOKS.get(sent.pop() or "")
+    return compression_hook({slot.tensor.dtype for slot in planner.reduction.parameters}, planner.trace.header.backend)
 
 
 def layout_notes(planner: Planner, what_if: WhatIf, settings: WhatIf) -> list[str]:
@@ -315,9 +338,13 @@ def layout_notes(planner: Planner, what_if: WhatIf, settings: WhatIf) -> list[st
         notes.append("The run's own cap is not known, so the torch version changes nothing until a cap is chosen.")
     if planner.trace.compiled or not planner.replayable:
         notes.append("The layout assumes that gradients become ready in the traced order, which may change here.")
+    if planner.reduction.has_reducer and planner.trace.record is None:
+        notes.append("A plain trace does not show all of DDP's arguments, so keep any others that you pass.")
     if planner.report.buckets.agreement == "mismatch":
         notes.append("No cap explains the run's own layout, so its cause may change other layouts too.")
-    if settings.compress and not planner.current.compress:
+    if settings.compress and not _compression_hook(planner, None):
+        notes.append("No built-in hook compresses these gradients on this backend, so no line for it is given.")
+    elif settings.compress and not planner.current.compress:
         notes.append(
             "Compression rounds the gradients to 16 bits, so check that the job still converges. The memory figure "
             "counts a 16-bit copy of the largest bucket; a link that falls behind keeps more of them alive."

@@ -58,7 +58,7 @@ class PassEvents(Struct, frozen=True, kw_only=True):
 
 def find_passes(trace: Trace) -> list[PassEvents]:
     """Return the whole backward passes that produced gradients."""
-    if not trace.steps:
+    if not trace.steps or trace.thinned:
         return []
     launches = [call.launch_us for call in trace.collectives]
     forwards = [phase.start_us for phase in trace.phases if phase.kind == "ddp_forward" and not phase.without_gradients]
@@ -184,18 +184,20 @@ def trained_parameters(trace: Trace, buckets: Sequence[BucketContents], pattern:
     """Return the buckets' parameters, with those that are trained outside them."""
     slots = [slot for bucket in buckets for slot in bucket.slots]
     left_out = Counter(slot.tensor for slot in slots) + Counter(trace.checkpoint_inputs)
+    outside = []
     for slot in gradient_slots(pattern, only_copied=False) if pattern else ():
-        if left_out[slot.tensor]:
-            left_out[slot.tensor] -= 1
-        elif not (buckets and _is_input(trace, slot)):
-            slots.append(slot)
+        left_out[slot.tensor] -= 1
+        if left_out[slot.tensor] < 0:
+            outside.append(slot)
+    # A batch that requires a gradient gets one just as a parameter does.
+    batch = next((slot for slot in reversed(outside) if _is_batch(trace, slot.tensor)), None) if buckets else None
+    slots += [slot for slot in outside if slot is not batch]
     return tuple(sorted(slots, key=lambda slot: (slot.ready is None, slot.ready or 0)))
 
 
-def _is_input(trace: Trace, slot: Slot) -> bool:
-    """A batch that requires a gradient gets one just as a parameter does, but in no bucket."""
-    shape = slot.tensor.shape
-    return len(shape) > 1 and trace.batch_size in shape[:2]
+def _is_batch(trace: Trace, tensor: Tensor) -> bool:
+    first = trace.first_input
+    return first is not None and tensor.elements == first.elements and first.shape[0] in tensor.shape[:2]
 
 
 def role_by_call(call: Collective, in_forward: bool) -> Role:

@@ -23,7 +23,6 @@ from ddp_buckets_plugin.schema.statistics import Source
 
 ADD_RECORDER = "`record(ddp_model, optimizer)`"
 TRAINED_ONLY = "Covers the trained parameters only: a plain trace does not show frozen ones."
-NO_SHAPES = "The trace does not show the parameters' sizes. Profile a backward pass with `record_shapes=True`."
 SET_SHAPES = "Profile with `record_shapes=True`."
 _SHARDED = "The parameters appear to be sharded across ranks, so their shapes do not tell what one rank holds."
 
@@ -47,6 +46,14 @@ class TensorMemory(Struct, frozen=True, kw_only=True):
     @property
     def known_bytes(self) -> int:
         return sum(figure.size_bytes or 0 for figure in (self.parameters, self.gradients, self.buckets, self.optimizer))
+
+
+def why_no_sizes(trace: Trace) -> str:
+    if not trace.has_shapes:
+        return "The trace does not show the parameters' sizes. Profile a backward pass with `record_shapes=True`."
+    if trace.tensors and all(tensor.dtype is None for tensor in trace.tensors):
+        return "The trace has the parameters' shapes but not their types. Profile with a more recent torch."
+    return "The trace does not show the gradients of a whole backward pass. Profile a few training steps."
 
 
 def gradient_figure(size_bytes: int) -> Figure:
@@ -94,7 +101,7 @@ def whole_model(trace: Trace, reduction: Reduction) -> TensorMemory:
         buckets = Figure(None, "The trace is cut short, so it may have lost its buckets.")
     trained_bytes = total_if_known(slot.tensor.size_bytes for slot in reduction.parameters)
     sharded = {"all_gather", "reduce_scatter"} <= {call.operation for call in trace.collectives}
-    parameters = gradients = Figure(None, _SHARDED if sharded else NO_SHAPES)
+    parameters = gradients = Figure(None, _SHARDED if sharded else why_no_sizes(trace))
     if trained_bytes and not sharded:
         parameters, gradients = Figure(trained_bytes, TRAINED_ONLY), gradient_figure(trained_bytes)
     return TensorMemory(

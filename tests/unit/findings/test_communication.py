@@ -1,14 +1,20 @@
+import shutil
+
 import pytest
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.analysis.evidence import gather_evidence
+from ddp_buckets_plugin.analysis.planning.hooks import compression_hook
+from ddp_buckets_plugin.cli.demo import EXAMPLES
 from ddp_buckets_plugin.findings.rule import Figures
 from ddp_buckets_plugin.findings.table import blind_spot, find_all
+from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from ddp_buckets_plugin.model.side_files import LinkSample, LinkTest
 from ddp_buckets_plugin.report.build import build_report
 from ddp_buckets_plugin.schema.communication import RoleStats
 from tests.support.calls import Script
 from tests.support.nccl_traces import Job, Rank
+from tests.support.planning import plan_of
 from tests.support.run_reports import operation
 from tests.support.shared import DATA, needs_shared, shared_names
 from tests.support.synthetic_runs import evidence_of
@@ -123,7 +129,7 @@ def test_compression_is_advised_only_where_it_would_send_less(changes, advised):
 
     (found,) = communication_findings(replace(report, buckets=replace(report.buckets, observed=observed)))
 
-    assert ("bf16_compress_hook" in found.fix) == advised
+    assert ("fp16_compress_hook" in found.fix) == advised
 
 
 @pytest.mark.parametrize("buckets_hidden", [True, False])
@@ -178,3 +184,49 @@ def test_healthy_gloo_runs_from_a_noisy_machine_have_no_finding():
     found = {name: findings(gather_evidence(run_of(DATA / "ddp" / name))) for name in names}
 
     assert [(name, finding.title) for name, own in found.items() for finding in own.values()] == []
+
+
+def test_one_ranks_trace_says_that_all_may_be_waiting_and_advises_nothing_yet(tmp_path):
+    shutil.copy(EXAMPLES / "straggler/rank0.pt.trace.json.gz", tmp_path)
+
+    run = load_run(str(tmp_path), LoadOptions())
+
+    (found,) = communication_findings(run.report)
+    assert "all of the time may be waiting" in found.detail
+    assert "one host" not in found.detail
+    assert (found.fix.startswith("Change nothing yet"), found.code) == (True, None)
+    assert plan_of(run).recommendation is None or plan_of(run).recommendation.keep
+
+
+@pytest.mark.parametrize(
+    ("blocking_calls", "call_bytes", "advised"),
+    [(0, 64 << 20, set()), (30, 64 << 20, {"async_op"}), (0, 64, {"together"}), (30, 64, {"async_op", "together"})],
+)
+def test_exposed_calls_get_only_the_advice_that_the_job_does_not_follow_yet(blocking_calls, call_bytes, advised):
+    report = build_report(evidence_of(SLOW_LINK))
+    calls = {"calls": 30, "total_bytes": 30 * call_bytes, "total_latency_us": 1e6}
+    row = operation(
+        "nccl:all_gather", roles=(RoleStats(role="other", label="", blocking_calls=blocking_calls, **calls),)
+    )
+    hidden = [tuple(replace(times, exposed_us=0) for times in rank.bucket_times) for rank in report.ranks]
+    ranks = (replace(r, communication=(row,), bucket_times=t) for r, t in zip(report.ranks, hidden, strict=True))
+
+    (found,) = communication_findings(replace(report, ranks=tuple(ranks)))
+
+    assert {word for word in ("async_op", "together", "DistributedDataParallel") if word in found.fix} == advised
+
+
+@pytest.mark.parametrize(
+    ("dtypes", "backend", "hook"),
+    [
+        (["float32"], "gloo", "fp16_compress_hook"),
+        (["float32"], "nccl", "fp16_compress_hook"),
+        (["bfloat16"], "nccl", None),
+        (["float16"], "nccl", None),
+        (["float32", "bfloat16"], "nccl", "bf16_compress_hook"),
+        (["float32", "bfloat16"], "gloo", None),
+        (["float32", "complex64"], "nccl", None),
+    ],
+)
+def test_a_hook_is_offered_only_where_it_runs_and_sends_less(dtypes, backend, hook):
+    assert compression_hook(dtypes, backend) == hook

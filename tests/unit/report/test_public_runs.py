@@ -6,6 +6,7 @@ from functools import cache
 
 import pytest
 
+from ddp_buckets_plugin import load
 from ddp_buckets_plugin.analysis.evidence import gather_evidence
 from ddp_buckets_plugin.model.run import Assumptions
 from ddp_buckets_plugin.report.build import build_report
@@ -138,3 +139,25 @@ def test_unused_parameters_are_members_of_their_bucket():
 def test_stacks_give_the_owning_module():
     last_layer = report_of("ddp/resnet50_stack").buckets.observed[0].parameters
     assert {parameter.module.rpartition("/")[2] for parameter in last_layer} == {"Linear_0"}
+
+
+@needs_shared
+def test_weights_as_wide_as_the_batch_are_parameters_and_their_all_reduce_is_in_the_headline():
+    (run,) = load(DATA / "traces/ddp-recsys-a100-ws8-rank3").runs
+
+    # The elements of the step's three all-reduces, from the raw events.
+    assert run.ranks[0].memory.parameter_bytes == pytest.approx(4 * (45_310_188 + 267_040 + 4_432_073), abs=256)
+    assert run.verdict.startswith("2 buckets, exactly as predicted, and 1 other all-reduce per step.")
+
+
+@needs_shared
+def test_the_all_reduces_of_symmetric_memory_are_counted():
+    (run,) = load(DATA / "traces/tp-inference-b200-ws8").runs
+
+    row = run.ranks[0].communication[0]
+    assert (row.name, row.calls, round(row.total_latency_us)) == ("symm_mem::multimem_all_reduce_", 73, 2120)
+
+
+@needs_shared
+def test_a_trace_with_shapes_is_not_told_to_record_them():
+    assert "record_shapes" not in repr(load(DATA / "traces/single-resnet50-2020-12").runs[0].ranks[0].memory.unknown)

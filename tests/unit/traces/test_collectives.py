@@ -42,7 +42,7 @@ def test_a_kernel_without_a_call_is_communication_but_no_collective():
     events.kernel("ncclDevKernel_Generic", 20, 25, events.launch())
     trace = read_data(events.document())
 
-    assert trace.collectives == ()
+    assert (trace.collectives, trace.stray_kernels) == ((), 2)
     assert (trace.communication.end_us - trace.communication.start_us).tolist() == [9, 5]
     assert len(trace.compute.start_us) == 0
 
@@ -199,3 +199,40 @@ def test_without_kernels_operators_compute_but_labels_and_calls_do_not():
 
     assert (trace.compute.start_us.tolist(), trace.compute.end_us.tolist()) == ([10, 60], [30, 70])
     assert (trace.communication.start_us.tolist(), trace.communication.launch_us.tolist()) == ([45], [40])
+
+
+JOB_OF_EIGHT = {"distributedInfo": {"backend": "nccl", "rank": 0, "world_size": 8}}
+
+
+def test_symmetric_memory_counts_as_communication():
+    events = Events()
+    with events.span("symm_mem::multimem_all_reduce_", [[1000], []]):
+        correlation = events.launch()
+    events.kernel("void (anonymous namespace)::multimem_all_reduce_kernel<float, 16>(float*)", 20, 50, correlation)
+    trace = read_data(events.document(**JOB_OF_EIGHT))
+
+    (call,) = trace.collectives
+    assert (call.name, call.operation, call.size_bytes) == ("symm_mem::multimem_all_reduce_", "all_reduce", 4000)
+    assert (call.duration_us, len(trace.compute.start_us)) == (30, 0)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "name"),
+    [
+        ("ncclDevKernel_AllReduce_Sum_f32_RING_LL(ncclDevComm*)", "nccl:all_reduce"),
+        ("ncclDevKernel_Generic(ncclDevComm*)", "nccl:coalesced"),
+        ("void vllm::cross_device_reduce_1stage<half, 8>(vllm::RankData*)", "custom:all_reduce"),
+        ("void deep_ep::intranode::dispatch<8, 768, 8192>(int4*)", "deep_ep:all_to_all"),
+        ("void deep_ep::internode_ll::combine<false, 7168, 9>(void*)", "deep_ep:all_to_all"),
+    ],
+)
+def test_each_communication_kernel_of_a_cuda_graph_is_a_call(kernel, name):
+    events = Events()
+    events.operator("aten::add")
+    graph = events.launch("cudaGraphLaunch")
+    for start_us, each in ((20, kernel), (40, "void at::native::reduce_kernel<512, 1>()"), (60, kernel)):
+        events.kernel(each, start_us, start_us + 10, graph)
+    trace = read_data(events.document(**JOB_OF_EIGHT))
+
+    assert [(call.name, call.duration_us) for call in trace.collectives] == [(name, 10)] * 2
+    assert (len(trace.compute.start_us), trace.stray_kernels) == (1, 0)

@@ -60,6 +60,7 @@ def recover_reduction(trace: Trace) -> Reduction:
         first_iteration=_named(first_iteration, layout).buckets,
         setups=setups,
         setups_repeat=repeating,
+        nesting=max((cut.nesting for _, cut in passes), default=1),
         notes=_recovery_notes(trace, settled, layout, setups, source),
     )
     return _with_options(reduction, trace, passes)
@@ -207,6 +208,8 @@ def _name_joins(trace: Trace, roles: list[Role], forward_of: dict[int, Phase]) -
 
 
 def _why_no_buckets(trace: Trace, passes: CutPasses, early: CutPasses) -> str:
+    if trace.thinned:
+        return "Events are missing from the trace, so its backward passes cannot be followed."
     methods = {cut.method for _, cut in passes}
     own_calls = sum(call.caller == "AccumulateGrad" for call in trace.collectives)
     if any(own_calls >= len(events.pattern.tensors) > 1 for events, _ in passes) or (

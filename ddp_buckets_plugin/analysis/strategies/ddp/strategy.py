@@ -21,7 +21,6 @@ from ddp_buckets_plugin.analysis.strategies.ddp.recovery import USE_RECORDER, re
 from ddp_buckets_plugin.analysis.strategies.ddp.rule import FIRST_LIMIT_BYTES
 from ddp_buckets_plugin.analysis.strategies.strategy import (
     ADD_RECORDER,
-    NO_SHAPES,
     SET_SHAPES,
     TRAINED_ONLY,
     Figure,
@@ -30,6 +29,7 @@ from ddp_buckets_plugin.analysis.strategies.strategy import (
     gradient_figure,
     observed_layout,
     optimizer_figure,
+    why_no_sizes,
 )
 from ddp_buckets_plugin.model.record import Record, RecordedParameter, RecordedWrapper
 from ddp_buckets_plugin.model.reduction import BackwardPass, Reduction
@@ -233,9 +233,11 @@ def _most_unused(trace: Trace, reduction: Reduction) -> int | None:
 
 def _with_extra_rounds(buckets: Buckets, trace: Trace, reduction: Reduction) -> Buckets:
     """Count the passes that send the same buckets between two optimizer steps."""
-    updates = [phase.start_us for phase in trace.phases if phase.kind == "optimizer"]
-    if not updates or reduction.setups_repeat:
+    if not any(phase.kind == "optimizer" for phase in trace.phases) or reduction.setups_repeat:
         return buckets
+    # A step that began before the window has no label, and nor has one that GradScaler skipped.
+    cleared = (phase.start_us for phase in trace.phases if phase.kind in ("optimizer", "zero_grad"))
+    updates = sorted([*cleared, *trace.scaler_updates_us])
     rounds: defaultdict[int, list[BackwardPass]] = defaultdict(list)
     for found in reduction.passes:
         if found.steady:
@@ -273,9 +275,20 @@ def _opening(report: RunReport) -> str:
     repeated = buckets.rebuilds.repeated or (buckets.syncs_per_step or 1) > 1
     one_call_each = not repeated and all(map(_is_one_call, buckets.observed))
     sent = f"{counted(count, 'all-reduce')} per step" if one_call_each else counted(count, "bucket")
+    if one_call_each and (others := _other_all_reduces(report)):
+        agreement = f", {AGREEMENT_WORDS[buckets.agreement]}," if buckets.agreement in AGREEMENT_WORDS else ""
+        return f"{counted(count, 'bucket')}{agreement} and {counted(others, 'other all-reduce')} per step."
     if buckets.total_bytes is None:
         return f"{sent}, of unknown size."
     return f"{sent}, {AGREEMENT_WORDS.get(buckets.agreement) or f'{format_bytes(buckets.total_bytes)} in all'}."
+
+
+def _other_all_reduces(report: RunReport) -> int:
+    """Return how many more all-reduces than its buckets a step has."""
+    rank = next((rank for rank in report.ranks if rank.rank == report.buckets.rank), report.ranks[0])
+    rows = (row for row in rank.communication if "allreduce" in row.name.replace("_", ""))
+    calls = sum(role.calls for row in rows for role in row.roles if role.role != "bucket")
+    return round(calls / max(len(report.steps), 1))
 
 
 def _is_one_call(bucket: Bucket) -> bool:
@@ -286,11 +299,11 @@ def _is_one_call(bucket: Bucket) -> bool:
 def ddp_holdings(trace: Trace, reduction: Reduction) -> TensorMemory:
     if trace.record and trace.record.wrappers:
         return _from_record(trace.record, reduction)
-    buckets = _traced_buckets(reduction)
+    buckets = _traced_buckets(trace, reduction)
     optimizer = optimizer_figure(trace.record)
     trained_bytes = total_if_known(slot.tensor.size_bytes for slot in reduction.parameters) or buckets.size_bytes
     if not trained_bytes:
-        unknown = Figure(None, NO_SHAPES)
+        unknown = Figure(None, why_no_sizes(trace))
         gradients = gradient_figure(0) if reduction.bucket_views else unknown
         return TensorMemory(
             parameters=unknown, gradients=gradients, buckets=buckets, optimizer=optimizer, duplicate_bytes=None
@@ -315,11 +328,18 @@ def ddp_holdings(trace: Trace, reduction: Reduction) -> TensorMemory:
     )
 
 
-def _traced_buckets(reduction: Reduction) -> Figure:
+def _traced_buckets(trace: Trace, reduction: Reduction) -> Figure:
     # A sparse gradient is sent as it is, with no buffer.
     dense = [bucket for bucket in reduction.buckets if not any(slot.sparse for slot in bucket.slots)]
     size_bytes = total_if_known(bucket.size_bytes for bucket in dense) if reduction.buckets else None
-    return Figure(size_bytes, NO_SHAPES if size_bytes is None else "The sum of the observed buckets.", "measured")
+    if size_bytes and reduction.nesting > 1:
+        note = f"The buckets of {reduction.nesting} wrappers, one around the other."
+        return Figure(size_bytes * reduction.nesting, note, "measured")
+    return Figure(
+        size_bytes,
+        (reduction.unknown or why_no_sizes(trace)) if size_bytes is None else "The sum of the observed buckets.",
+        "measured",
+    )
 
 
 def _unused_bytes(reduction: Reduction) -> int:

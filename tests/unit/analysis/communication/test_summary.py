@@ -211,3 +211,31 @@ def test_the_typical_step_rests_on_the_steps_that_all_ranks_profiled():
     typical = summarise(script.run(steps={1: range(1, 2)})).ranks[0].typical_step
 
     assert (typical.transfer_us, typical.wait_us, typical.exposed_us) == (100, 900, 1000)
+
+
+def broadcasts_on_a_slow_link():
+    """The root hands a megabyte to its socket in 800 µs, and it takes 8 ms to arrive."""
+    script = Script(2, backend="gloo")
+    for at_us in range(0, 3 * STEP_US, STEP_US):
+        script.collective({0: at_us + 1000, 1: at_us + 1000}, 100)
+        script.call(0, at_us + 50_000, at_us + 50_800, "broadcast", 1_000_000)
+        script.call(1, at_us + 47_000, at_us + 58_000, "broadcast", 1_000_000)
+    return script
+
+
+def test_a_broadcast_is_timed_to_its_arrival_and_the_root_is_told_why_that_exceeds_its_latency():
+    result = summarise(broadcasts_on_a_slow_link().run(shifts_us={1: 300_000}))
+
+    root, receiver = (next(row for row in own.operations if "broadcast" in row.name) for own in result.ranks.values())
+
+    assert (root.algbw_bytes_per_s, receiver.algbw_bytes_per_s) == pytest.approx((125e6, 125e6))
+    assert (len(root.notes), root.transfer_us > root.total_latency_us, receiver.notes) == (1, True, ())
+
+
+def test_the_root_alone_gives_no_rate_for_a_broadcast():
+    operations = summarise(broadcasts_on_a_slow_link().run(only=[0])).ranks[0].operations
+
+    (row,) = (row for row in operations if "broadcast" in row.name)
+
+    assert row.algbw_bytes_per_s is None
+    assert "receive" in row.unknown["algbw_bytes_per_s"]

@@ -3,6 +3,7 @@ import pytest
 
 from ddp_buckets_plugin.analysis.memory.blocks import allocator_blocks
 from ddp_buckets_plugin.model.trace import NO_SIZE, Allocations
+from tests.support.traces import make_trace
 
 
 def blocks_of(*events, with_addresses=True):
@@ -11,7 +12,7 @@ def blocks_of(*events, with_addresses=True):
     address = address if with_addresses else np.full(len(events), NO_SIZE)
     totals = 1000 + np.cumsum(change)
     times, device = np.arange(len(events), dtype=float), np.zeros(len(events), np.int32)
-    return allocator_blocks(Allocations(times, change, totals, totals, device, address), 0)
+    return allocator_blocks(make_trace(allocations=Allocations(times, change, totals, totals, device, address)), 0)
 
 
 @pytest.mark.parametrize("with_addresses", [True, False])

@@ -135,3 +135,14 @@ def test_host_times_must_differ_clearly_and_steadily(fast_ms, slow_ms, expected)
     ]
 
     assert work_out_shares(workloads, range(len(fast_ms)), 110e3, on_kernels=False).suggested == expected
+
+
+@pytest.mark.parametrize("activation_bytes", [64 << 10, 1 << 20, 8 << 20])
+def test_the_largest_batch_fits_and_leaves_little_room_even_when_the_peak_moves(activation_bytes):
+    def run_at(batch_size):
+        ranks = dict.fromkeys((0, 1), Rank(batch_size=batch_size, gpu_bytes=2 << 30))
+        return simulate(Job(profile_memory=True, activation_bytes_per_sample=activation_bytes, ranks=ranks))
+
+    largest = balance_of(run_at(16)).ranks[0].max_batch_size
+
+    assert 0.85 < run_at(largest).report.ranks[0].memory.peak_allocated_bytes / (2 << 30) <= 0.9

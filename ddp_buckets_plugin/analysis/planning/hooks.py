@@ -1,0 +1,22 @@
+"""Which of torch's compressing hooks a job can use."""
+
+from collections.abc import Collection
+
+#: By the type that each one sends.
+COMPRESSION_HOOKS = {"float16": "fp16_compress_hook", "bfloat16": "bf16_compress_hook"}
+
+
+def compression_hook(dtypes: Collection[str | None], backend: str | None) -> str | None:
+    """fp16 works on every backend and GPU. It would overflow bfloat16 gradients, whose own hook needs NCCL."""
+    if not {"float32", "float64"}.intersection(dtypes) or any("complex" in (dtype or "") for dtype in dtypes):
+        return None
+    if "bfloat16" not in dtypes:
+        return COMPRESSION_HOOKS["float16"]
+    return COMPRESSION_HOOKS["bfloat16"] if "nccl" in (backend or "") else None
+
+
+def compression_lines(hook: str) -> list[str]:
+    return [
+        f"from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import {hook}",
+        f"model.register_comm_hook(None, {hook})",
+    ]

@@ -1,0 +1,265 @@
+"""Every line of code that we offer is taken from the output and run, on the real gloo job that drew it."""
+
+import io
+import logging
+import os
+import re
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from msgspec.structs import replace
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ddp_buckets_plugin.findings.rule import Figures
+from ddp_buckets_plugin.findings.table import RULES
+from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
+from ddp_buckets_plugin.recorder import record
+from tests.support.ddp_jobs import Net, backward, profile_steps, train_step
+from tests.support.gloo import run_ranks
+from tests.support.planning import balance_of, plan_of
+
+
+def analysed(folder):
+    return load_run(str(folder), LoadOptions(use_cache=False, jobs=1))
+
+
+def finding_of(run, id):
+    return next((finding for finding in run.report.findings if finding.id == id), None)
+
+
+def quoted(text, word):
+    """The piece of code in a sentence that holds a word."""
+    return next(code for code in re.findall("`([^`]+)`", text) if word in code)
+
+
+def wrap(net, *arguments):
+    return eval(f"DistributedDataParallel(net, {', '.join(arguments)})")
+
+
+def train(model, folder, step=train_step, **window):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    profile_steps(lambda: step(model, optimizer), folder, **window)
+    return analysed(folder)
+
+
+def silence_the_rebuild(folder):
+    logger, log = logging.getLogger("torch.nn.parallel.distributed"), io.StringIO()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(logging.StreamHandler(log))
+    found = finding_of(train(wrap(Net()), folder, skip=0), "buckets-rebuilt")
+    before = log.getvalue().count("have been rebuilt")
+    exec(quoted(found.fix, "getLogger"))
+    train(wrap(Net()), folder / "after", skip=0)
+    return before, log.getvalue().count("have been rebuilt") - before
+
+
+def wrap_once(folder):
+    net = Net()
+    found = finding_of(train(net, folder / "before", lambda _, opt: train_step(wrap(net), opt)), "repeated-rebuild")
+    model = eval(quoted(found.fix, "DistributedDataParallel"), {**globals(), "model": Net()})
+    return found.id, finding_of(train(model, folder / "after"), found.id)
+
+
+def stop_searching(folder, has_unused):
+    def net():
+        made = Net()
+        made.spare = nn.Linear(2, 2) if has_unused else None
+        return made
+
+    search = "find_unused_parameters=True"
+    found = finding_of(train(wrap(net(), search), folder / "before"), "unused-parameter-search")
+    arguments = [quoted(found.fix, "static_graph")] if has_unused else {search} - {quoted(found.fix, "find_unused")}
+    return found.id, finding_of(train(wrap(net(), *arguments), folder / "after"), found.id)
+
+
+def accumulate_without_sending(folder, arguments):
+    def every_pass_sends(model, optimizer):
+        optimizer.zero_grad()
+        for _ in range(3):
+            backward(model)
+        optimizer.step()
+
+    found = finding_of(train(wrap(Net(), arguments), folder / "before", every_pass_sends), "redundant-sync")
+    steps = iter(range(99))
+
+    def as_advised(model, optimizer):
+        optimizer.zero_grad()
+        names = {"batches": torch.randn(3, 4, 96), "compute_loss": lambda model, batch: model(batch).sum()}
+        exec(found.code, {"model": model, "step": next(steps), **names})
+        optimizer.step()
+
+    return found.id, finding_of(train(wrap(Net(), arguments), folder / "after", as_advised), found.id)
+
+
+def accumulate_under_accelerate(folder):
+    from accelerate import Accelerator
+
+    os.environ.update(LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=3)
+
+    def train_within(line, folder):
+        def step(model, optimizer):
+            for _ in range(3):
+                exec(f"{line}\n    backward(model)", globals(), {"accelerator": accelerator, "model": model})
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return train(accelerator.prepare(Net()), folder, step)
+
+    found = finding_of(train_within("if True:", folder / "before"), "redundant-sync")
+    return found.id, finding_of(train_within(quoted(found.fix, "accumulate(model)"), folder / "after"), found.id)
+
+
+def use_views(folder, accumulates):
+    def train_with(arguments, clear, folder):
+        def step(model, optimizer):
+            exec(f"optimizer.{clear}")
+            if accumulates:
+                with model.no_sync():
+                    backward(model)
+            backward(model)
+            optimizer.step()
+
+        return train(wrap(Net(), arguments), folder, step)
+
+    before = train_with("", "zero_grad()", folder / "before")
+    fix = finding_of(before, "duplicate-gradients").fix
+    after = train_with(
+        quoted(fix, "_view"), quoted(fix, "zero_grad") if accumulates else "zero_grad()", folder / "after"
+    )
+    peaks = [run.report.ranks[0].memory.peak_allocated_bytes for run in (before, after)]
+    return peaks[1] < peaks[0], finding_of(after, "duplicate-gradients")
+
+
+def as_if_on_a_slow_link(report, buckets_exposed):
+    """A test cannot slow the loopback, so the job's own report is given an exposed time that draws the advice."""
+    exposed_us = report.summary.step_us + 1e6
+    communication = replace(
+        report.communication, exposed_us=exposed_us, exposed_wait_us=0.0, last_bucket_exposed_us=0.0
+    )
+    ranks = tuple(
+        replace(
+            rank,
+            typical_step=replace(rank.typical_step, exposed_us=exposed_us),
+            bucket_times=tuple(replace(times, exposed_us=exposed_us * buckets_exposed) for times in rank.bucket_times),
+        )
+        for rank in report.ranks
+    )
+    return RULES["exposed-communication"].apply(Figures(replace(report, communication=communication, ranks=ranks)))
+
+
+def sent_bytes(run):
+    return sum(row.total_bytes for row in run.report.ranks[0].communication)
+
+
+def compress(folder):
+    before = train(wrap(Net()), folder / "before")
+    model = wrap(Net())
+    exec(as_if_on_a_slow_link(before.report, buckets_exposed=True).code, {"model": model})
+    return sent_bytes(train(model, folder / "after")) / sent_bytes(before), None
+
+
+def normed():
+    return nn.Sequential(Net(), nn.BatchNorm1d(10))
+
+
+def stop_broadcasting(folder):
+    before = train(wrap(normed()), folder / "before")
+    argument = quoted(as_if_on_a_slow_link(before.report, buckets_exposed=False).fix, "broadcast_buffers")
+    after = train(wrap(normed(), argument), folder / "after")
+    return [len(run.report.ranks[0].communication) for run in (before, after)], None
+
+
+def reduce_in_the_background(folder):
+    def train_with(argument, folder):
+        def step(model, optimizer):
+            work = eval(f"dist.all_reduce(torch.ones(1 << 19), {argument})")
+            train_step(model, optimizer)
+            return work and work.wait()
+
+        return as_if_on_a_slow_link(train(wrap(Net()), folder, step).report, buckets_exposed=False).fix
+
+    argument = quoted(train_with("", folder / "before"), "async_op")
+    return argument, "async_op" in train_with(argument, folder / "after") or None
+
+
+def paste_the_plan(folder, recorded):
+    def pasted(run, **what_if):
+        plan, names = plan_of(run, **what_if), {"model": normed(), "DistributedDataParallel": DistributedDataParallel}
+        exec(plan.code, names)
+        after = train(names["model"], folder / "-".join(map(str, what_if.values())))
+        sizes = [[(one.bytes, one.wire_bytes) for one in own] for own in (plan.buckets, after.report.buckets.observed)]
+        assert sizes[0] == sizes[1], plan.code
+        return after, (names["model"].broadcast_buffers, names["model"].gradient_as_bucket_view)
+
+    model = wrap(normed(), "broadcast_buffers=False", "gradient_as_bucket_view=True")
+    if recorded:
+        record(model)
+    compressed, first = pasted(train(model, folder / "before"), bucket_cap_mb=0.05, compress=True)
+    _, second = pasted(compressed, bucket_cap_mb=0.1)
+    _, third = pasted(compressed, compress=False)
+    return {first, second, third}, None
+
+
+def split_the_batch(folder):
+    dataset, net = torch.randn(48 * 9, 8), nn.Linear(8, 8)
+    # Sleeping stands in for work, so that a busy machine hardly changes the ratio.
+    net.register_forward_hook(lambda _, inputs, __: time.sleep(0.003 * (1 + 2 * dist.get_rank()) * len(inputs[0])))
+    model, batches = wrap(net), iter(dataset.split(24))
+    before = train(model, folder / "before", lambda *_: model(next(batches)).mean().backward())
+    code, names = balance_of(before).code, {"dataset": dataset}
+    exec(code, names)
+    each_epoch, each_step = re.findall(r"^#.*?: (.*)$", code, re.MULTILINE)
+    exec(each_epoch, names | {"epoch": 0})
+    batches = enumerate(names["loader"])
+
+    def step(*_):
+        names["step"], batch = next(batches)
+        names["loss"] = model(batch).mean()
+        exec(each_step, names)
+        names["loss"].backward()
+
+    after = train(model, folder / "after", step)
+    gain = 1 - after.report.summary.step_us / before.report.summary.step_us
+    return (finding_of(before, "uneven-load").id, gain > 0.25), None
+
+
+#: Each job with its arguments and what it must find first. The second result, what is left afterwards, must be nothing.
+JOBS = {
+    "silence": (silence_the_rebuild, (), 1),
+    "wrap once": (wrap_once, (), "repeated-rebuild"),
+    "no search": (stop_searching, (False,), "unused-parameter-search"),
+    "static graph": (stop_searching, (True,), "unused-parameter-search"),
+    "no_sync": (accumulate_without_sending, ("",), "redundant-sync"),
+    "no_sync, static": (accumulate_without_sending, ("static_graph=True",), "redundant-sync"),
+    "views": (use_views, (False,), True),
+    "views, accumulating": (use_views, (True,), True),
+    "compress": (compress, (), 0.5),
+    "buffers": (stop_broadcasting, (), [2, 1]),
+    "async": (reduce_in_the_background, (), "async_op=True"),
+    "balance": (split_the_batch, (), ("uneven-load", True)),
+    "accelerate": (accumulate_under_accelerate, (), "redundant-sync"),
+    "plan": (paste_the_plan, (False,), {(False, True)}),
+    # The recorder stays for the rest of the process.
+    "plan, recorded": (paste_the_plan, (True,), {(False, True)}),
+}
+
+
+def all_jobs(root):
+    return {name: job(root / name, *arguments) for name, (job, arguments, _) in JOBS.items()}
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    return run_ranks(all_jobs, 2, tmp_path_factory.mktemp("advice"))[0]
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_the_advice_runs_and_removes_what_drew_it(results, name):
+    drawn, left = results[name]
+
+    assert drawn == JOBS[name][2]
+    assert not left

@@ -1,0 +1,166 @@
+"""What must hold of every run. Each function yields a sentence for each place where it does not."""
+
+import csv
+import io
+import json
+import math
+
+import numpy as np
+
+from ddp_buckets_plugin.analysis.planning.plan import make_plan
+from ddp_buckets_plugin.analysis.statistics import median_of
+from ddp_buckets_plugin.model.units import format_time
+from ddp_buckets_plugin.render.exports import export
+from ddp_buckets_plugin.report.queries import answer
+from ddp_buckets_plugin.review.comparison import compare_runs
+from tests.support.planning import balance_of, plan_of
+
+
+def _differ(one, other, relative=1e-6, absolute=0.02):
+    if one is None or other is None:
+        return one != other
+    return not math.isclose(one, other, rel_tol=relative, abs_tol=absolute)
+
+
+def _timelines(run):
+    return [answer("timeline", run, {"rank": str(rank.rank)}) for rank in run.report.ranks[:2]]
+
+
+def parts_add_up(run):
+    for rank in run.report.ranks:
+        for step in filter(None, (rank.typical_step, *rank.steps)):
+            if _differ(step.compute_us + step.overlapped_us + step.exposed_us + step.other_us, step.duration_us):
+                yield f"the parts of step {step.step} on rank {rank.rank}"
+            if step.wait_us is not None and step.transfer_us + step.wait_us > step.overlapped_us + step.exposed_us + 1:
+                yield f"transfer and waiting in step {step.step} on rank {rank.rank}"
+        if sum(part.bytes for part in rank.memory.parts) != (rank.memory.total_bytes or 0):
+            yield f"the memory of rank {rank.rank}"
+        for row in rank.communication:
+            sizes = [role.total_bytes for role in row.roles]
+            if sum(role.calls for role in row.roles) != row.calls or (
+                None not in sizes and sum(sizes) != row.total_bytes
+            ):
+                yield f"the purposes of {row.name}"
+    buckets = run.report.buckets
+    for bucket in (*buckets.observed, *buckets.predicted):
+        if bucket.parameters and sum(parameter.bytes for parameter in bucket.parameters) != bucket.bytes:
+            yield "a bucket's parameters"
+    if buckets.total_bytes not in (None, sum(bucket.bytes or 0 for bucket in buckets.observed)):
+        yield "the buckets' total"
+
+
+def a_rate_is_size_over_time(run):
+    shown = []
+    for rank in run.report.ranks:
+        for row in rank.communication:
+            # A row whose notes name another size or time says so beside the rate.
+            if not any(note.startswith("Bandwidth") for note in row.notes):
+                shown.append((row.name, row.algbw_bytes_per_s, row.total_bytes, row.transfer_us))
+            if (row.transfer_us or 0) > (row.total_latency_us or 0) + 1 and not row.notes:
+                yield f"{row.name} transfers for longer than it runs"
+        for bucket, times in zip(run.report.buckets.observed, rank.bucket_times, strict=False):
+            shown.append(("a bucket", times.algbw_bytes_per_s, bucket.wire_bytes or bucket.bytes, times.transfer_us))
+    for series in run.report.communication.bandwidth:
+        shown += [(series.name, point.algbw_bytes_per_s, point.size_bytes, point.time_us) for point in series.points]
+    for one in (one for timeline in _timelines(run) for one in timeline.transfers):
+        if one.role == "bucket" and one.transfer_start_us is not None:
+            shown.append(("the timeline", one.algbw_bytes_per_s, one.bytes, one.end_us - one.transfer_start_us))
+    yield from (name for name, rate, size, us in shown if rate and _differ(rate, size / us * 1e6, 1e-4))
+
+
+def parameters_cover_the_gradients_sent(run):
+    trace, reduction = run.evidence.reference.trace, run.evidence.reference.reduction
+    memory = next(rank.memory for rank in run.report.ranks if rank.rank == run.evidence.reference_rank)
+    calls = zip(trace.collectives, reduction.roles, strict=True)
+    outside = sum(call.size_bytes or 0 for call, role in calls if role == "gradient_outside_buckets")
+    sent_bytes = (run.report.buckets.total_bytes or 0) + outside / max(len(reduction.passes), 1)
+    if memory.parameter_bytes is not None and memory.parameter_bytes < sent_bytes:
+        yield f"{memory.parameter_bytes:,} bytes of parameters for {sent_bytes:,.0f} sent"
+
+
+def a_figure_is_the_same_everywhere(run):
+    report = run.report
+    compared = {metric.id: metric.run for metric in compare_runs(report, report).metrics}
+    (saved,) = json.loads(export("json", run).body)["runs"]
+    steps = {"compare": compared["step_time"], "JSON": saved["summary"]["step_us"]}
+    for name, result in (("plan", plan_of(run)), ("balance", balance_of(run))):
+        steps[name] = result.step_ms and 1e3 * result.step_ms
+    yield from (f"the step in {name}" for name, us in steps.items() if us and _differ(us, report.summary.step_us))
+    if report.summary.step_us and format_time(report.summary.step_us) not in export("markdown", run).body.decode():
+        yield "the step in Markdown"
+    overlap_pct = median_of(rank.overlap_pct for rank in report.ranks)
+    if _differ(compared.get("overlap"), overlap_pct):
+        yield "the overlap in compare"
+    if (
+        report.summary.exposed_us
+        and compared.get("exposed")
+        and _differ(compared["exposed"], report.summary.exposed_us)
+    ):
+        yield "the exposed time in compare"
+    rows = csv.DictReader(io.StringIO(export("csv", run, table="communication").body.decode("utf-8-sig")))
+    calls = [row.calls for rank in report.ranks for row in rank.communication]
+    if [int(row["calls"]) for row in rows] != calls:
+        yield "the calls in CSV"
+    for rank in report.ranks[:2]:
+        curve = answer("memory_curve", run, {"rank": str(rank.rank)})
+        if (
+            rank.memory.sources.get("peak_allocated_bytes") == "measured"
+            and max(curve.allocated_bytes) != rank.memory.peak_allocated_bytes
+        ):
+            yield "the peak in the curve"
+
+
+def the_runs_own_settings_change_nothing(run):
+    if run.report.buckets.observed:
+        own = plan_of(run).current
+        plan = make_plan(run.evidence, run.report, own)
+        if plan.step_change_ms or plan.memory_change_bytes or plan.code:
+            yield f"{plan.step_change_ms} ms, {plan.memory_change_bytes} bytes, {plan.code!r}"
+        if plan.buckets and [one.bytes for one in plan.buckets] != [one.bytes for one in run.report.buckets.observed]:
+            yield "other buckets"
+
+
+def no_rate_exceeds_the_link(run, link_bytes_per_s):
+    rated = [row for rank in run.report.ranks for row in (*rank.communication, *rank.bucket_times)]
+    rated += [point for series in run.report.communication.bandwidth for point in series.points]
+    yield from (repr(one) for one in rated if (one.busbw_bytes_per_s or 0) > link_bytes_per_s)
+
+
+def the_peak_does_not_grow(run):
+    """The last two steady steps against the first two, in a job whose memory does not grow."""
+    curve = answer("memory_curve", run, {})
+    steady = {step.number for step in run.report.steps if step.steady}
+    starts_us = [mark.time_us for mark in curve.marks if mark.kind == "step" and mark.number in steady]
+    if len(starts_us) >= 4:
+        time_us, level = np.array(curve.time_us), np.array(curve.allocated_bytes)
+        early = level[(starts_us[0] <= time_us) & (time_us < starts_us[2])].max()
+        if (late := level[time_us >= starts_us[-2]].max()) > 1.01 * early:
+            yield f"from {early:,} to {late:,} bytes"
+
+
+def every_kernel_has_a_call_or_is_reported(run):
+    for rank in run.report.ranks[:2]:
+        trace = run.evidence.run.detail(rank.rank).trace
+        spans = [(call.start_us, call.end_us) for call in trace.collectives if call.end_us is not None]
+        edges = {edge for span in spans for edge in span}
+        kernels = zip(trace.communication.start_us.tolist(), trace.communication.end_us.tolist(), strict=True)
+        loose = [one for one in kernels if one[0] not in edges and not any(a <= one[0] < b for a, b in spans)]
+        if len(loose) != rank.unmatched_kernels:
+            yield f"{len(loose)} without a call on rank {rank.rank}, and {rank.unmatched_kernels} reported"
+
+
+OF_ANY_RUN = (
+    parts_add_up,
+    a_rate_is_size_over_time,
+    parameters_cover_the_gradients_sent,
+    a_figure_is_the_same_everywhere,
+    the_runs_own_settings_change_nothing,
+    every_kernel_has_a_call_or_is_reported,
+)
+
+
+def violations(run, memory_grows=False, link_bytes_per_s=math.inf):
+    checks = {check.__name__: check(run) for check in OF_ANY_RUN}
+    checks["no_rate_exceeds_the_link"] = no_rate_exceeds_the_link(run, link_bytes_per_s)
+    checks["the_peak_does_not_grow"] = () if memory_grows else the_peak_does_not_grow(run)
+    return {name: found for name, check in checks.items() if (found := list(check))}

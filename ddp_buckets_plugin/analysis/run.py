@@ -3,12 +3,14 @@
 A worker makes each rank's summary. The whole trace stays on disk until its rank is shown.
 """
 
+import zlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ddp_buckets_plugin.analysis.communication.activity import (
     RankActivity,
@@ -23,7 +25,9 @@ from ddp_buckets_plugin.analysis.memory.usage import Usage, usage_of
 from ddp_buckets_plugin.analysis.planning.passes import PassKey, PassTimes, pass_times, rank_compute_us, steady_passes
 from ddp_buckets_plugin.analysis.strategies.strategy import Strategy
 from ddp_buckets_plugin.analysis.strategies.table import strategy_of
+from ddp_buckets_plugin.analysis.sync.audit import Audit, audit_rank
 from ddp_buckets_plugin.model.problem import Problem
+from ddp_buckets_plugin.model.record import Record
 from ddp_buckets_plugin.model.reduction import BucketContents, Reduction, Role
 from ddp_buckets_plugin.model.run import Window
 from ddp_buckets_plugin.model.trace import NO_INDEX, Flags, Indices, Numbers, Step, Times, Trace, TraceHeader
@@ -92,6 +96,19 @@ class StepActivity(Struct, frozen=True, kw_only=True):
     own_us: Times
 
 
+class Weights(Struct, frozen=True, kw_only=True):
+    """What the recorder saw of the trained parameters as the window closed. See ``Record``."""
+
+    #: Equal on ranks that train parameters of the same names and shapes.
+    model: int
+    iteration: int
+    optimizer_steps: int
+    learning_rates: tuple[float, ...]
+    #: One for each parameter; ``NO_INDEX`` where there is none.
+    fingerprint: Numbers
+    replica_group: Numbers
+
+
 class RankSummary(Struct, frozen=True, kw_only=True):
     """The fields that ``Trace`` has too mean the same here."""
 
@@ -127,6 +144,9 @@ class RankSummary(Struct, frozen=True, kw_only=True):
     #: By step number: the forward and backward passes without waiting.
     compute_us: dict[int, float]
     usage: Usage
+    #: Without its parameters, which are the same on many ranks.
+    audit: Audit
+    weights: Weights | None
     #: Roughly what its ``RankDetail`` takes in memory.
     detail_bytes: int
 
@@ -188,9 +208,25 @@ def summarise_rank(trace: Trace, strategy: Strategy | None = None) -> tuple[Rank
         steady_passes={key: times for key, times in passes.items() if times},
         compute_us=rank_compute_us(trace, reduction),
         usage=usage_of(trace, reduction, strategy.holdings(trace, reduction)),
+        audit=replace(audit_rank(trace, reduction), unsynced=()),
+        weights=_weights(trace.record) if trace.record and trace.record.trained else None,
         detail_bytes=_ROW_BYTES * rows + _OBJECT_BYTES * (len(trace.collectives) + len(trace.gradients.start_us)),
     )
     return summary, RankDetail(trace, reduction)
+
+
+def _weights(record: Record) -> Weights:
+    def column(values: Iterable[int | None]) -> Numbers:
+        return np.array([NO_INDEX if value is None else value for value in values], np.int64)
+
+    return Weights(
+        model=zlib.crc32(repr([(one.name, one.tensor) for one in record.trained]).encode()),
+        iteration=record.iteration,
+        optimizer_steps=record.optimizer_steps,
+        learning_rates=record.learning_rates,
+        fingerprint=column(one.fingerprint for one in record.trained),
+        replica_group=column(one.replica_group for one in record.trained),
+    )
 
 
 def _tabulate(trace: Trace, reduction: Reduction, activity: RankActivity) -> RankCalls:

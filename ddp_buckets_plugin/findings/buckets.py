@@ -13,6 +13,7 @@ _NO_SYNC_LINES = """import contextlib
 for index, batch in enumerate(batches):  # the micro-batches of one optimizer step
     with contextlib.nullcontext() if {condition} else model.no_sync():
         compute_loss(model, batch).backward()"""
+_WRAP_ONCE = "Call `DistributedDataParallel(model)` once, before the training loop, and do not copy or reset it inside."
 _MESSAGE = "“Reducer buckets have been rebuilt in this iteration”"
 
 
@@ -129,6 +130,14 @@ def repeated_rebuild(figures: Figures) -> Advice | None:
     """The model is wrapped in DDP, or its buckets are rebuilt, again and again."""
     report = figures.report
     rebuilds = report.buckets.rebuilds
+    if rebuilds.nested and not rebuilds.repeated:
+        return Advice(
+            severity="critical",
+            title=f"The model has {rebuilds.nesting} DDP wrappers, one around the other",
+            detail="Each wrapper keeps buckets of its own and sends every gradient again.",
+            fix=_WRAP_ONCE,
+            cost_us_per_step=rebuilds.lost_us_per_step,
+        )
     if not rebuilds.repeated:
         return None
     wrappers = max(rebuilds.wrappers_built, rebuilds.count)
@@ -147,7 +156,7 @@ def repeated_rebuild(figures: Figures) -> Advice | None:
         severity="critical" if rebuilds.nested else "warning",
         title=f"The model was wrapped in DDP {counted(wrappers, 'time')} in {counted(len(report.steps), 'step')}",
         detail=f"A wrapper is meant to be made once, but this job keeps making or copying one. {effects}",
-        fix="Call `DistributedDataParallel(model)` once, before the training loop, and do not copy or reset it inside.",
+        fix=_WRAP_ONCE,
         cost_us_per_step=rebuilds.lost_us_per_step,
     )
 

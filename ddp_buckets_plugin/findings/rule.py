@@ -8,6 +8,7 @@ from msgspec import Struct, structs
 from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.units import counted
 from ddp_buckets_plugin.schema.balance import Balance
+from ddp_buckets_plugin.schema.plan import Plan
 from ddp_buckets_plugin.schema.report import Finding, RunReport, Severity, View
 
 #: Says why a run could not have raised a finding even if its cause were there.
@@ -23,6 +24,8 @@ class Figures(Struct, frozen=True):
     #: As yet without findings.
     report: RunReport
     balance: Balance | None = None
+    #: What DDP would do for a job that sends its gradients in another way.
+    plan: Plan | None = None
 
 
 class Advice(Struct, frozen=True, kw_only=True):

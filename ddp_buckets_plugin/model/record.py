@@ -6,6 +6,8 @@ from ddp_buckets_plugin.model.tensor import Tensor
 
 #: The top-level key of a trace under which the record travels.
 RECORD_KEY = "ddp_buckets"
+#: What the trace holds from this label on is the recorder's work, and not the job's.
+RECORDER_LABEL = "DDP Buckets: fingerprints"
 
 
 class RecordedParameter(Struct, frozen=True, kw_only=True):
@@ -41,6 +43,21 @@ class RecordedWrapper(Struct, frozen=True, kw_only=True):
     buffer_bytes: int = 0
     #: Those that differ from their defaults, as code, such as ``broadcast_buffers=False``.
     other_arguments: tuple[str, ...] = ()
+
+
+class TrainedParameter(Struct, frozen=True, kw_only=True):
+    """A parameter that an optimizer holds, as the window closed."""
+
+    #: None outside every wrapper.
+    name: str | None = None
+    tensor: Tensor
+    #: "reduced" by a wrapper; "ignored" by it on purpose; "late", in a wrapper but not in its reducer; "idle", in a
+    #: wrapper that has never run; or "unwrapped".
+    place: str
+    #: The lowest rank of its wrapper's process group. Only the ranks of one group hold the same weights.
+    replica_group: int | None = None
+    #: The sum of its bits as 32-bit words. None for a sharded tensor.
+    fingerprint: int | None = None
 
 
 class AllocatorStats(Struct, frozen=True, kw_only=True):
@@ -102,3 +119,8 @@ class Record(Struct, frozen=True, kw_only=True):
     environment: dict[str, str] = {}
     #: What could not be recorded, and why.
     gaps: tuple[str, ...] = ()
+    trained: tuple[TrainedParameter, ...] = ()
+    #: Since the recorder started, over all optimizers.
+    optimizer_steps: int = 0
+    #: One for each group of parameters.
+    learning_rates: tuple[float, ...] = ()

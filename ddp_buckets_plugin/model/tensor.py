@@ -25,6 +25,10 @@ def size_in_bytes(elements: int | None, dtype: str | None) -> int | None:
     return None if elements is None or width is None else elements * width
 
 
+#: None where the trace has no shapes.
+Shape = tuple[int, ...] | None
+
+
 class Tensor(Struct, frozen=True, gc=False):
     shape: tuple[int, ...]
     dtype: str | None

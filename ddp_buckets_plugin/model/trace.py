@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ddp_buckets_plugin.model.collective import Collective
 from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.record import Record
-from ddp_buckets_plugin.model.tensor import Tensor
+from ddp_buckets_plugin.model.tensor import Shape, Tensor
 
 #: Microseconds; NaN where unknown.
 Times = NDArray[np.float64]
@@ -55,6 +55,15 @@ class Phase(Struct, frozen=True, gc=False):
     without_gradients: bool = False
 
 
+class Update(Struct, frozen=True):
+    """One call of an optimizer's ``step``."""
+
+    start_us: float
+    end_us: float
+    #: How many parameters of each shape it changed. None if its operators do not tell.
+    shapes: tuple[tuple[Shape, int], ...] | None
+
+
 class Activity(Struct, frozen=True):
     """Spans of work. Kernels are kept one by one; host operators are merged into their union."""
 
@@ -77,6 +86,8 @@ class Gradients(Struct, frozen=True):
     tensor: Indices
     #: Into ``Trace.modules``.
     module: Indices
+    #: Whether it was added to a gradient that was there, rather than being the first since they were cleared.
+    added: Flags
 
 
 class ReducerAction(IntEnum):
@@ -213,3 +224,5 @@ class Trace(Struct, frozen=True, kw_only=True):
     stray_kernels: int = 0
     scaler_updates_us: tuple[float, ...] = ()
     has_batch_norm: bool = False
+    updates: tuple[Update, ...] = ()
+    checkpoints_per_pass: int = 0

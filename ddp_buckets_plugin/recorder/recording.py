@@ -23,6 +23,7 @@ from ddp_buckets_plugin.recorder import internals
 from ddp_buckets_plugin.recorder.gaps import Gaps
 from ddp_buckets_plugin.recorder.gpus import ContextLog, current_device, read_gpus
 from ddp_buckets_plugin.recorder.tensors import tensors_in
+from ddp_buckets_plugin.recorder.trained import describe_trained
 from ddp_buckets_plugin.recorder.wrapper import WrapperWatch
 from ddp_buckets_plugin.records.codec import encode_record
 
@@ -69,13 +70,13 @@ class OptimizerWatch:
         self.optimizer = weakref.ref(optimizer)
         self.name = type(optimizer).__name__
         self.device = device
-        self._steps = 0
+        self.steps = 0
         self._state_bytes = self.state_bytes()
 
     def after_step(self) -> None:
-        self._steps += 1
+        self.steps += 1
         # The optimizer may be gone by the time that a window closes, so measure at steps 1, 2, 4, 8 and so on.
-        if self._steps.bit_count() == 1:
+        if self.steps.bit_count() == 1:
             self._state_bytes = self.state_bytes()
 
     def state_bytes(self) -> int:
@@ -96,6 +97,8 @@ class Recorder:
         self.on_forward: Callable[[DistributedDataParallel], None] | None = None
         self._wrappers: list[WrapperWatch] = []
         self._optimizers: list[OptimizerWatch] = []
+        #: Those built since the recorder started. One that the script goes round is never seen to run.
+        self._built: list[weakref.ref[DistributedDataParallel]] = []
         #: The only wrapper, once it has nothing more to teach outside a window. Its passes are merely counted.
         self._settled: WrapperWatch | None = None
         self._passes = 0
@@ -111,6 +114,7 @@ class Recorder:
             internals.supply_python_export(self._last_written)
         with self.gaps.attempt("forward passes"):
             internals.call_before(DistributedDataParallel, "forward", self._before_forward)
+            internals.call_before(DistributedDataParallel, "__init__", self._before_construction)
         with self.gaps.attempt("optimizer steps"):
             register_optimizer_step_post_hook(internals.outside_compiler(self._after_optimizer_step))
 
@@ -155,7 +159,26 @@ class Recorder:
         with self.gaps.attempt("the GPUs"):
             device = current_device() if self._current_device is None else self._current_device
             record = replace(record, gpus=read_gpus(self.contexts, self.gaps), current_device=device)
+        # Last, so that the allocator's figures are the job's own.
+        with self.gaps.attempt("the weights' fingerprints"):
+            record = self._with_trained(record)
         return replace(record, gaps=self.gaps.sentences)
+
+    def _with_trained(self, record: Record) -> Record:
+        optimizers = [optimizer for watch in self._optimizers if (optimizer := watch.optimizer()) is not None]
+        known = (reference() for reference in (*self._built, *(watch.ddp for watch in self._wrappers)))
+        # A constructor that failed leaves a wrapper without a module.
+        wrappers = dict.fromkeys(ddp for ddp in known if ddp is not None and hasattr(ddp, "module"))
+        rates = (group.get("lr") for optimizer in optimizers for group in optimizer.param_groups)
+        return replace(
+            record,
+            trained=describe_trained(optimizers, wrappers, self._wrappers) if optimizers else (),
+            optimizer_steps=sum(watch.steps for watch in self._optimizers),
+            learning_rates=tuple(float(rate) for rate in rates if isinstance(rate, int | float)),
+        )
+
+    def _before_construction(self, args: tuple[Any, ...], _: dict[str, Any]) -> None:
+        self._built = [*(kept for kept in self._built if kept() is not None), weakref.ref(args[0])]
 
     def _write(self) -> None:
         with self.gaps.attempt("anything in the trace"):

@@ -46,6 +46,10 @@ class WrapperWatch:
     def has_settled(self) -> bool:
         return self._synchronised_passes >= _PASSES_TO_SETTLE and self._ready is None
 
+    @property
+    def reduced_names(self) -> set[str]:
+        return {self._described.parameters[position].name for position in self._reduced}
+
     def describe(self) -> RecordedWrapper:
         self._refresh()
         if self._described.ready_order or self._ready is None:

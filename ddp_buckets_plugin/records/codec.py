@@ -10,7 +10,7 @@ import re
 from typing import Any
 
 from google.protobuf.message import DecodeError, Message
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from ddp_buckets_plugin.errors import InputError
 from ddp_buckets_plugin.model.record import (
@@ -21,6 +21,7 @@ from ddp_buckets_plugin.model.record import (
     RecordedParameter,
     RecordedProcess,
     RecordedWrapper,
+    TrainedParameter,
 )
 from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.records import record_pb2 as pb
@@ -41,6 +42,8 @@ def encode_record(record: Record) -> str:
         gpus=map(_encode_gpu, record.gpus),
         environment=record.environment,
         gaps=record.gaps,
+        trained=map(_encode_trained, record.trained),
+        learning_rates=record.learning_rates,
     )
     payload = base64.b64encode(message.SerializeToString(deterministic=True)).decode("ascii")
     return json.dumps({"v": VERSION, "pb": payload})
@@ -67,6 +70,8 @@ def decode_record(value: object) -> Record:
         gpus=tuple(map(_decode_gpu, message.gpus)),
         environment=dict(sorted(message.environment.items())),
         gaps=tuple(message.gaps),
+        trained=tuple(map(_decode_trained, message.trained)),
+        learning_rates=tuple(message.learning_rates),
     )
 
 
@@ -129,13 +134,29 @@ def _encode_parameter(parameter: RecordedParameter) -> pb.Parameter:
     )
 
 
-def _decode_parameter(message: pb.Parameter) -> RecordedParameter:
+def _decode_tensor(message: pb.Parameter | pb.TrainedParameter) -> Tensor:
     tensor = Tensor(tuple(message.shape), message.dtype or None)
     if len(tensor.shape) > _MAX_DIMENSIONS or tensor.elements > _MAX_ELEMENTS:
         raise InputError("the recorder's record is damaged: a parameter has an impossible shape")
+    return tensor
+
+
+def _encode_trained(parameter: TrainedParameter) -> pb.TrainedParameter:
+    fields = structs.asdict(parameter)
+    tensor = fields.pop("tensor")
+    return pb.TrainedParameter(**fields, shape=tensor.shape, dtype=tensor.dtype)
+
+
+def _decode_trained(message: pb.TrainedParameter) -> TrainedParameter:
+    fields = _scalars_in(message)
+    del fields["dtype"]
+    return TrainedParameter(**fields, tensor=_decode_tensor(message))
+
+
+def _decode_parameter(message: pb.Parameter) -> RecordedParameter:
     return RecordedParameter(
         name=message.name,
-        tensor=tensor,
+        tensor=_decode_tensor(message),
         trainable=message.trainable,
         in_reducer=message.in_reducer,
         sparse=message.sparse,

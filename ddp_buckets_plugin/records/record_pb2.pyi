@@ -130,8 +130,24 @@ class Gpu(_message.Message):
     process_list: ProcessList
     def __init__(self, ordinal: _Optional[int] = ..., index: _Optional[int] = ..., uuid: _Optional[str] = ..., name: _Optional[str] = ..., total_bytes: _Optional[int] = ..., used_bytes: _Optional[int] = ..., has_context: bool = ..., context: _Optional[_Union[Context, _Mapping]] = ..., allocator: _Optional[_Union[AllocatorStats, _Mapping]] = ..., process_list: _Optional[_Union[ProcessList, _Mapping]] = ...) -> None: ...
 
+class TrainedParameter(_message.Message):
+    __slots__ = ("name", "shape", "dtype", "place", "replica_group", "fingerprint")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    REPLICA_GROUP_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    dtype: str
+    place: str
+    replica_group: int
+    fingerprint: int
+    def __init__(self, name: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., place: _Optional[str] = ..., replica_group: _Optional[int] = ..., fingerprint: _Optional[int] = ...) -> None: ...
+
 class Record(_message.Message):
-    __slots__ = ("torch_version", "host", "pid", "wrappers", "optimizer", "optimizer_bytes", "batch_size", "iteration", "model_device", "current_device", "gpus", "environment", "gaps")
+    __slots__ = ("torch_version", "host", "pid", "wrappers", "optimizer", "optimizer_bytes", "batch_size", "iteration", "model_device", "current_device", "gpus", "environment", "gaps", "trained", "optimizer_steps", "learning_rates")
     class EnvironmentEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -152,6 +168,9 @@ class Record(_message.Message):
     GPUS_FIELD_NUMBER: _ClassVar[int]
     ENVIRONMENT_FIELD_NUMBER: _ClassVar[int]
     GAPS_FIELD_NUMBER: _ClassVar[int]
+    TRAINED_FIELD_NUMBER: _ClassVar[int]
+    OPTIMIZER_STEPS_FIELD_NUMBER: _ClassVar[int]
+    LEARNING_RATES_FIELD_NUMBER: _ClassVar[int]
     torch_version: str
     host: str
     pid: int
@@ -165,4 +184,7 @@ class Record(_message.Message):
     gpus: _containers.RepeatedCompositeFieldContainer[Gpu]
     environment: _containers.ScalarMap[str, str]
     gaps: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, torch_version: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., wrappers: _Optional[_Iterable[_Union[Wrapper, _Mapping]]] = ..., optimizer: _Optional[str] = ..., optimizer_bytes: _Optional[int] = ..., batch_size: _Optional[int] = ..., iteration: _Optional[int] = ..., model_device: _Optional[int] = ..., current_device: _Optional[int] = ..., gpus: _Optional[_Iterable[_Union[Gpu, _Mapping]]] = ..., environment: _Optional[_Mapping[str, str]] = ..., gaps: _Optional[_Iterable[str]] = ...) -> None: ...
+    trained: _containers.RepeatedCompositeFieldContainer[TrainedParameter]
+    optimizer_steps: int
+    learning_rates: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, torch_version: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., wrappers: _Optional[_Iterable[_Union[Wrapper, _Mapping]]] = ..., optimizer: _Optional[str] = ..., optimizer_bytes: _Optional[int] = ..., batch_size: _Optional[int] = ..., iteration: _Optional[int] = ..., model_device: _Optional[int] = ..., current_device: _Optional[int] = ..., gpus: _Optional[_Iterable[_Union[Gpu, _Mapping]]] = ..., environment: _Optional[_Mapping[str, str]] = ..., gaps: _Optional[_Iterable[str]] = ..., trained: _Optional[_Iterable[_Union[TrainedParameter, _Mapping]]] = ..., optimizer_steps: _Optional[int] = ..., learning_rates: _Optional[_Iterable[float]] = ...) -> None: ...

@@ -73,6 +73,9 @@ def report_documents(report: Report) -> Iterator[Document]:
 
 def run_document(run: RunReport) -> Document:
     opening: list[Block] = [Sentence(run.verdict, "strong"), Sentence(_facts(run), "quiet")]
+    if run.summary.sync and run.sync.status != "diverging":
+        tag = Cell("In sync:", "good") if run.sync.status == "synced" else Cell("Sync not checked:", "warning")
+        opening.append(Item(Sentence(run.sync.summary), tag))
     if run.simulated:
         opening.insert(0, Item(Sentence(run.simulated), Cell("Simulated:", "warning")))
     return Document(

@@ -8,8 +8,10 @@ from ddp_buckets_plugin.analysis.communication.summary import CommunicationResul
 from ddp_buckets_plugin.analysis.evidence import Evidence
 from ddp_buckets_plugin.analysis.memory.account import MemoryAccount, account_memory
 from ddp_buckets_plugin.analysis.planning.balance import make_balance
+from ddp_buckets_plugin.analysis.planning.plan import make_plan
 from ddp_buckets_plugin.analysis.statistics import spread_of
-from ddp_buckets_plugin.analysis.strategies.strategy import SET_SHAPES, Strategy
+from ddp_buckets_plugin.analysis.strategies.strategy import SET_SHAPES, Strategy, describe_bucket
+from ddp_buckets_plugin.analysis.sync.status import judge_sync
 from ddp_buckets_plugin.findings.communication import WORTH_WARNING
 from ddp_buckets_plugin.findings.rule import Figures
 from ddp_buckets_plugin.findings.table import find_all
@@ -17,8 +19,10 @@ from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.record import Record
 from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.schema.buckets import Buckets
+from ddp_buckets_plugin.schema.plan import WhatIf
 from ddp_buckets_plugin.schema.report import Finding, RankReport, RunReport, RunSummary, Setting
 from ddp_buckets_plugin.schema.statistics import Source, Spread
+from ddp_buckets_plugin.schema.sync import Sync
 
 #: Variables that differ from rank to rank or from launch to launch, and so are no setting of the job.
 _PER_PROCESS = ("RANK", "WORLD_SIZE", "VISIBLE_DEVICES", "SLURM_", "TORCHELASTIC_")
@@ -31,6 +35,7 @@ def build_report(evidence: Evidence) -> RunReport:
         name=run.name,
         world_size=run.world_size,
         kind=None,
+        sync=Sync(summary="No trace of this run could be read."),
         problems=run.problems,
         window=run.window,
         windows=run.windows,
@@ -40,7 +45,8 @@ def build_report(evidence: Evidence) -> RunReport:
     elif run.side_evidence:
         memory = account_memory(evidence)
         report = replace(report, memory=memory.summary, gpus=memory.gpus)
-    report = replace(report, findings=find_all(Figures(report, make_balance(evidence, report))))
+    plan = make_plan(evidence, report, WhatIf()) if report.units and not report.buckets.observed else None
+    report = replace(report, findings=find_all(Figures(report, make_balance(evidence, report), plan)))
     worst = report.findings[0] if report.findings else None
     summary = replace(
         report.summary,
@@ -59,15 +65,19 @@ def _with_figures(report: RunReport, evidence: Evidence, strategy: Strategy) -> 
     communication = summarise_communication(evidence)
     memory = account_memory(evidence)
     ranks = tuple(_rank_report(evidence, rank, communication, memory) for rank in traces)
-    spread = _spread(ranks)
+    spread, sync = _spread(ranks), judge_sync(evidence)
     return replace(
         report,
         kind=strategy.kind,
+        strategy=strategy.id,
+        sync=sync,
+        units=buckets.observed or tuple(map(describe_bucket, reference.reduction.buckets)),
         backend=traces[evidence.reference_rank].header.backend,
         simulated=next((trace.header.simulated for trace in traces.values() if trace.header.simulated), None),
         problems=(*report.problems, *_evidence_problems(evidence), *evidence.matching.problems, *memory.problems),
         summary=RunSummary(
             rank_count=len(ranks),
+            sync=sync.status if (evidence.run.world_size or len(ranks)) > 1 or sync.status != "synced" else None,
             bucket_count=len(buckets.observed) or None,
             step_us=spread["step_us"].median if "step_us" in spread else None,
             exposed_us=communication.summary.exposed_us,
@@ -196,6 +206,8 @@ def _recorded(record: Record) -> dict[str, str | None]:
 def write_verdict(report: RunReport, strategy: Strategy | None) -> str:
     if strategy is None:
         return "No trace in this run could be read."
+    if report.sync.status == "diverging":
+        return f"{report.sync.summary} Fix that before anything else."
     headline = report.memory.headline
     told = {"layout-mismatch", "extra-context"} if headline else {"layout-mismatch"}
     titles = (f"{one.title}." for one in report.findings if one.id not in told and _stands_out(one, report))

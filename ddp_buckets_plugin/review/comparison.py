@@ -50,12 +50,19 @@ def compare_runs(base: RunReport, run: RunReport) -> Comparison:
     findings = compare_findings(base, run)
     same_work = not layouts.different_models and not {"world_size", "batch_size"} & {each.name for each in settings}
     metrics = compare_metrics(base, run, same_work=same_work, same_model=not layouts.different_models)
-    outcome = outcome_of(metrics, findings)
+    outcome, drift = outcome_of(metrics, findings), _drift(base, run)
+    verdict = _changes_sentence(metrics, settings, findings, layouts.different_models)
+    if drift:
+        # A job that sends less because it is wrong is not better, and one that is mended is not worse.
+        outcome, sentence = drift
+        verdict = f"{sentence} Apart from that, {verdict}"
     return Comparison(
         base=base.name,
         run=run.name,
         outcome=outcome,
-        verdict=verdict_sentence(outcome, metrics, settings, findings, layouts.different_models),
+        verdict=f"{_OPENINGS[outcome]}: {verdict}",
+        base_sync=base.sync.status,
+        run_sync=run.sync.status,
         caveats=(*caveats_of(base, run, layouts, settings), *findings.caveats),
         settings=settings,
         metrics=metrics,
@@ -67,6 +74,14 @@ def compare_runs(base: RunReport, run: RunReport) -> Comparison:
         new_findings=findings.new,
         resolved_findings=findings.resolved,
     )
+
+
+def _drift(base: RunReport, run: RunReport) -> tuple[Outcome, str] | None:
+    if (base.sync.status, run.sync.status) == ("synced", "diverging"):
+        return "worse", "the replicas were in sync, and now drift apart."
+    if (base.sync.status, run.sync.status) == ("diverging", "synced"):
+        return "better", "the replicas drifted apart, and are now in sync."
+    return None
 
 
 def outcome_of(metrics: Sequence[MetricChange], findings: FindingChanges) -> Outcome:
@@ -86,8 +101,7 @@ def outcome_of(metrics: Sequence[MetricChange], findings: FindingChanges) -> Out
     return "unclear" if _too_noisy(_time(metrics)) else "same"
 
 
-def verdict_sentence(
-    outcome: Outcome,
+def _changes_sentence(
     metrics: Sequence[MetricChange],
     settings: Sequence[SettingChange],
     findings: FindingChanges,
@@ -110,7 +124,7 @@ def verdict_sentence(
         sentence += f"; {_some(ids, 'more finding')} appeared"
     if ids := _alarms(findings.resolved):
         sentence += f"; {_some(ids, 'more finding')} went away"
-    return f"{_OPENINGS[outcome]}: {sentence}."
+    return f"{sentence}."
 
 
 def _time(metrics: Sequence[MetricChange]) -> MetricChange:

@@ -34,6 +34,7 @@ def compare_metrics(base: RunReport, run: RunReport, *, same_work: bool, same_mo
         total_change(base, run),
         peak_change(base, run),
         *tensor_changes(base, run),
+        *_unsynced_change(base, run),
         unjudged(metric_change("sent", "Sent in buckets", "bytes", _sent_bytes(base), _sent_bytes(run))),
         unjudged(metric_change("buckets", "Buckets", "count", base.summary.bucket_count, run.summary.bucket_count)),
     ]
@@ -42,6 +43,11 @@ def compare_metrics(base: RunReport, run: RunReport, *, same_work: bool, same_mo
         if same_model:
             metrics.insert(1, sample_change(base, run))
     return tuple(each for each in metrics if each.id == "step_time" or (each.base, each.run) != (None, None))
+
+
+def _unsynced_change(base: RunReport, run: RunReport) -> list[MetricChange]:
+    before, after = base.sync.unsynced_bytes, run.sync.unsynced_bytes
+    return [metric_change("unsynced", "Unsynced parameters", "bytes", before, after)] if before or after else []
 
 
 def _sent_bytes(report: RunReport) -> int | None:

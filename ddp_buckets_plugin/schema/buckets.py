@@ -63,6 +63,8 @@ class Rebuilds(Struct, frozen=True, kw_only=True):
     wrappers_built: int = 0
     #: Whether each new wrapper goes around the last one, so that the all-reduces multiply.
     nested: bool = False
+    #: The most wrappers around one another.
+    nesting: int = 1
     #: Whether they recur step after step.
     repeated: bool = False
     lost_us_per_step: float | None = None

@@ -9,6 +9,15 @@ from ddp_buckets_plugin.model.reduction import Role
 StepPhase = Literal["input", "forward", "backward", "optimizer"]
 
 
+class SizeStats(Struct, frozen=True, kw_only=True):
+    """The calls of one purpose that have one size."""
+
+    calls: int
+    total_bytes: int | None
+    total_latency_us: float | None
+    transfer_us: float | None
+
+
 class RoleStats(Struct, frozen=True, kw_only=True):
     """The calls of one operation that served one purpose."""
 
@@ -19,6 +28,9 @@ class RoleStats(Struct, frozen=True, kw_only=True):
     total_latency_us: float | None
     #: The calls without ``async_op=True``, where the trace has their arguments.
     blocking_calls: int | None = None
+    transfer_us: float | None = None
+    #: For calls that carry no gradients: the most frequent sizes, the largest first.
+    sizes: tuple[SizeStats, ...] = ()
 
 
 class OperationStats(Struct, frozen=True, kw_only=True):

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from ddp_buckets_plugin.schema.buckets import Bucket, Parameter
 from ddp_buckets_plugin.schema.report import Finding
+from ddp_buckets_plugin.schema.sync import SyncStatus
 
 #: "changed": a real difference that is neither good nor bad, or that cannot be set against noise.
 MetricVerdict = Literal["better", "worse", "same", "changed", "within_noise", "unknown"]
@@ -68,6 +69,8 @@ class Comparison(Struct, frozen=True, kw_only=True):
     outcome: Outcome = "unclear"
     #: How the layout changed, as a sentence.
     layout_summary: str = ""
+    base_sync: SyncStatus = "unknown"
+    run_sync: SyncStatus = "unknown"
 
 
 class TbProfilerCell(Struct, frozen=True, kw_only=True):

@@ -6,15 +6,17 @@ from msgspec import Struct
 
 from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.run import Window
-from ddp_buckets_plugin.schema.buckets import Buckets
+from ddp_buckets_plugin.schema.buckets import Bucket, Buckets
 from ddp_buckets_plugin.schema.communication import BucketTimes, Communication, OperationStats, StepTimes
 from ddp_buckets_plugin.schema.memory import Gpu, Memory, RankMemory
 from ddp_buckets_plugin.schema.statistics import Source, Spread
+from ddp_buckets_plugin.schema.sync import Sync, SyncStatus
 
 Severity = Literal["info", "warning", "critical"]
 #: From the mildest to the worst.
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
 RunKind = Literal["ddp", "data_parallel", "other_distributed", "single_process"]
+StrategyId = Literal["ddp", "manual", "data_parallel", "none"]
 View = Literal["buckets", "memory", "communication", "plan"]
 
 
@@ -83,6 +85,8 @@ class RunSummary(Struct, frozen=True, kw_only=True):
     worst_severity: Severity | None = None
     worst_finding: str | None = None
     problem_count: int = 0
+    #: None for one process, which has no replicas.
+    sync: SyncStatus | None = None
 
 
 class RunReport(Struct, frozen=True, kw_only=True):
@@ -103,6 +107,11 @@ class RunReport(Struct, frozen=True, kw_only=True):
     steps: tuple[StepInfo, ...] = ()
     #: By the name of the argument or variable; only those that are known.
     settings: dict[str, Setting] = {}
+    #: None when it is not recognised.
+    strategy: StrategyId | None = None
+    sync: Sync = Sync()
+    #: What the strategy sends as one: DDP's buckets, or each call of a hand-written loop.
+    units: tuple[Bucket, ...] = ()
     buckets: Buckets = Buckets()
     communication: Communication = Communication()
     memory: Memory = Memory()

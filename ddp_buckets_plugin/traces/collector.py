@@ -12,6 +12,8 @@ import numpy as np
 from msgspec import Raw
 from numpy.typing import NDArray
 
+from ddp_buckets_plugin.model.record import RECORDER_LABEL
+from ddp_buckets_plugin.model.trace import Flags
 from ddp_buckets_plugin.traces import events as kineto
 from ddp_buckets_plugin.traces.events import ArgsDecoder, Batch, CallArgs, Event, SkimmedOperators
 from ddp_buckets_plugin.traces.vocabulary import (
@@ -127,6 +129,7 @@ class Collector:
         #: By row of ``kernels``.
         self.communication_kernels: dict[int, CallArgs] = {}
         self.communication_names: dict[int, int] = {}
+        self.ignored_kernels: Flags | None = None
         self.modules = Columns(start="d", duration="d", thread="i", name="i")
         self.memory = Columns(time="d", size="q", allocated="q", reserved="q", device_type="i", device="i", address="q")
         self.pid: int | None = None
@@ -296,3 +299,17 @@ def rebase(collected: Collector) -> int:
         # Traces count whole nanoseconds; this drops the error of holding them in a double.
         column.round(3, out=column)
     return collected.shift_us + origin_us
+
+
+def drop_recorders_work(collected: Collector) -> None:
+    """The recorder reads the weights after the last step, while the profiler still runs."""
+    if RECORDER_LABEL not in collected.names:
+        return
+    operators, launches = collected.operators, collected.launches
+    label = int(np.argmax(operators["name"] == collected.names[RECORDER_LABEL]))
+    from_us, thread = operators["start"][label], operators["thread"][label]
+    own_launches = launches["start"] >= from_us
+    collected.ignored_kernels = np.isin(collected.kernels["correlation"], launches["correlation"][own_launches])
+    launches["start"][own_launches] = np.nan
+    collected.memory["time"][collected.memory["time"] >= from_us] = np.nan
+    operators["start"][(operators["start"] >= from_us) & (operators["thread"] == thread)] = np.nan

@@ -43,6 +43,8 @@ class Kernels:
         # Kineto writes a duration of 0 when it lost the end. Taken as the shortest, it would be every rank's transfer.
         timed = np.where(communicates, self.end_us > self.start_us, self.end_us >= self.start_us)
         self.untimed_count = int(np.count_nonzero(~timed))
+        if collected.ignored_kernels is not None:
+            timed &= ~collected.ignored_kernels
         self.communication_rows: Rows = np.flatnonzero(timed & communicates)
         self.compute_rows: Rows = np.flatnonzero(timed & ~communicates)
 

@@ -36,13 +36,14 @@ def read_gradients(host: HostEvents, kernels: Kernels) -> tuple[Gradients, Reduc
     start_us = np.where(node >= 0, take(nodes.start_us, node, np.nan), bodies.start_us)
     end_us = np.where(node >= 0, take(nodes.end_us, node, np.nan), bodies.end_us)
     module, paths = owning_modules(host, bodies)
-    order = np.argsort(start_us, kind="stable")
+    order, additions = np.argsort(start_us, kind="stable"), host.spans(EventKind.UPDATE)
     gradients = Gradients(
         start_us=start_us[order],
         end_us=end_us[order],
         device_ready_us=kernels.done_by(end_us[order]),
         tensor=host.first_tensors(bodies.rows[order]),
         module=module[order],
+        added=np.isin(order, bodies.around(additions.thread, additions.middle_us)),
     )
     body_end_us = np.full(len(nodes), np.inf)
     body_end_us[node[node >= 0]] = bodies.end_us[node >= 0]

@@ -102,7 +102,7 @@ class HostEvents:
         return Spans(rows, start_us, start_us + self.duration_us[rows], self.thread[rows], self.name[rows])
 
     def inputs(self, rows: Rows) -> list[Inputs]:
-        return [self._parsed(number) for number in self._input_numbers(rows).tolist()]
+        return [self._parsed(number) for number in self.input_numbers(rows).tolist()]
 
     def is_tracked(self, rows: Rows) -> NDArray[np.bool_]:
         """Say which operators ran with gradients enabled. Only those whose shapes are read can tell."""
@@ -110,7 +110,7 @@ class HostEvents:
 
     def first_tensors(self, rows: Rows) -> NDArray[np.int32]:
         """Return the number in ``tensors`` of each operator's first input."""
-        numbers, firsts, positions = np.unique(self._input_numbers(rows), return_index=True, return_inverse=True)
+        numbers, firsts, positions = np.unique(self.input_numbers(rows), return_index=True, return_inverse=True)
         tensors = np.full(len(numbers), NO_INDEX, np.int32)
         # Numbered by first use, so that the result does not depend on the order of the file.
         for position in np.argsort(firsts).tolist():
@@ -119,7 +119,7 @@ class HostEvents:
                 tensors[position] = self.tensors[inputs[0][0]]
         return tensors[positions]
 
-    def _input_numbers(self, rows: Rows) -> NDArray[Any]:
+    def input_numbers(self, rows: Rows) -> NDArray[Any]:
         return look_up(self.collected.shapes["row"], self.collected.shapes["inputs"], rows)
 
     def _parsed(self, number: int) -> Inputs:

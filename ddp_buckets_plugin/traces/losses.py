@@ -31,7 +31,9 @@ def steps_without_kernels(host: HostEvents, kernels: Kernels, steps: Sequence[St
     launches, edges_us = host.collected.launches, [step.start_us for step in steps[1:]]
 
     def by_step(times_us: Times) -> Numbers:
-        return np.bincount(np.searchsorted(edges_us, times_us, "right"), minlength=len(steps))[: len(steps)]
+        return np.bincount(np.searchsorted(edges_us, times_us[~np.isnan(times_us)], "right"), minlength=len(steps))[
+            : len(steps)
+        ]
 
     answered = np.isin(launches["correlation"], host.collected.kernels["correlation"])
     lost = by_step(launches["start"][~answered]) >= np.maximum(
@@ -40,7 +42,7 @@ def steps_without_kernels(host: HostEvents, kernels: Kernels, steps: Sequence[St
     if answered.any():
         # A full buffer loses the launches too.
         work_us = host.spans(*host.node_roles, EventKind.LAYER).start_us
-        late = by_step(work_us[work_us > launches["start"][answered].max()])
+        late = by_step(work_us[work_us > np.fmax.reduce(launches["start"][answered])])
         lost |= late >= np.maximum(_LEAST_COUNT, _UNANSWERED_SHARE * by_step(work_us))
     elif host.collected.has_categories and not host.collected.kernels.rows and _ran_on_gpu(host):
         lost[:] = True

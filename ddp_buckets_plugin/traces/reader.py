@@ -8,7 +8,7 @@ from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.run import Limits
 from ddp_buckets_plugin.model.trace import Trace
 from ddp_buckets_plugin.traces.collectives import read_collectives
-from ddp_buckets_plugin.traces.collector import Collector, rebase
+from ddp_buckets_plugin.traces.collector import Collector, drop_recorders_work, rebase
 from ddp_buckets_plugin.traces.device import Kernels, communication_activity, compute_activity, read_allocations
 from ddp_buckets_plugin.traces.document import JsonDocument
 from ddp_buckets_plugin.traces.gradients import read_checkpoint_inputs, read_gradients
@@ -18,6 +18,7 @@ from ddp_buckets_plugin.traces.losses import is_thinned, steps_without_kernels
 from ddp_buckets_plugin.traces.phases import inferred_steps, marked_steps, read_first_input, read_phases
 from ddp_buckets_plugin.traces.sniff import has_trace_name, has_trace_suffix
 from ddp_buckets_plugin.traces.source import Damage, OverLimitError, text_blocks
+from ddp_buckets_plugin.traces.updates import read_updates
 from ddp_buckets_plugin.traces.vocabulary import EventKind
 
 #: Small enough to stay in the processor's cache, large enough to spread the cost of each call to numpy.
@@ -85,6 +86,7 @@ def _explain_nothing(document: JsonDocument, has_events: bool, damage: Damage, f
 
 def _interpret(collected: Collector, members: dict[str, bytes], damage: Damage, file: str) -> Trace:
     header = read_header(members, file, collected.pid, rebase(collected))
+    drop_recorders_work(collected)
     host, kernels = HostEvents(collected), Kernels(collected)
     damage.untimed_kernels = kernels.untimed_count
     phases = read_phases(host, kernels)
@@ -134,6 +136,8 @@ def _interpret(collected: Collector, members: dict[str, bytes], damage: Damage, 
         modules=modules,
         checkpoint_inputs=read_checkpoint_inputs(host, phases),
         first_input=first_input,
+        updates=read_updates(host, phases),
+        checkpoints_per_pass=len(host.spans(EventKind.CHECKPOINT)) // max(sum(p.kind == "backward" for p in phases), 1),
         thinned=damage.thinned,
         untimed_steps=damage.steps_without_kernels,
         stray_kernels=stray_kernels,

@@ -4,6 +4,8 @@ import re
 from enum import IntEnum, IntFlag, auto
 from functools import lru_cache
 
+from ddp_buckets_plugin.model.record import RECORDER_LABEL
+
 LAUNCH_CATEGORIES = ("Runtime", "cuda_runtime", "cuda_driver", "xpu_runtime", "mtia_runtime", "privateuse1_runtime")
 LAUNCH_WORD = "Launch"
 NODE_PREFIX = "autograd::engine::evaluate_function: "
@@ -27,6 +29,7 @@ _BY_PATTERN = re.compile(
     r"|(?P<ZERO_GRAD>Optimizer\.zero_grad#)"
     r"|(?P<COMPILED>Torch-Compiled Region|CompiledFunction$|## Call CompiledFxGraph)"
     r"|(?P<NODE_BODY>\w+Backward\d*$|torch::autograd::)"
+    r"|(?P<UPDATE>aten::((_foreach_)?(add|sub|mul|addcmul|addcdiv)|_fused_(adamw?|sgd|adagrad))_$)"
     r"|(?P<DISPATCH>c10d::\w+$)"
     r"|(?P<WAIT>_?c10d_functional\w*::)"
     r"|(?P<WORK>[a-z]\w*:\w+( \d{1,9} ?(->|<-) ?\d{1,9})?$"
@@ -79,6 +82,10 @@ class EventKind(IntEnum):
     ZERO = auto()
     #: An operator whose input shows the batch.
     LAYER = auto()
+    #: Changes a tensor in place, as optimizers do.
+    UPDATE = auto()
+    #: The recorder's own work as a window closes.
+    RECORDER = auto()
     #: Reorders a tensor's dimensions, as attention does with the batch.
     TRANSPOSE = auto()
     #: Follows each of ``GradScaler``'s steps, also those that it skipped.
@@ -115,12 +122,14 @@ _SHAPED_ROLES = CALL_ROLES | {
     EventKind.ZERO,
     EventKind.LAYER,
     EventKind.TRANSPOSE,
+    EventKind.UPDATE,
     EventKind.CHECKPOINT,
 }
 
 
 _SEQUENCED_ROLES = frozenset(
     {
+        EventKind.UPDATE,
         EventKind.TRANSPOSE,
         EventKind.OTHER,
         EventKind.NODE,
@@ -149,6 +158,7 @@ _BY_NAME = {
     "aten::transpose": EventKind.TRANSPOSE,
     "aten::permute": EventKind.TRANSPOSE,
     "aten::_amp_update_scale_": EventKind.SCALER_UPDATE,
+    RECORDER_LABEL: EventKind.RECORDER,
     "SyncBatchNorm": EventKind.SYNC_BATCH_NORM,
     "CheckpointFunction": EventKind.CHECKPOINT,
     "record_param_comms": EventKind.PARAMETERS,

@@ -131,6 +131,8 @@ export interface Comparison {
   resolved_findings: Finding[];
   outcome: "better" | "mixed" | "same" | "unclear" | "worse";
   layout_summary: string;
+  base_sync: "diverging" | "synced" | "unknown";
+  run_sync: "diverging" | "synced" | "unknown";
 }
 
 export interface ExtraContext {
@@ -360,6 +362,7 @@ export interface Rebuilds {
   steps: number[];
   wrappers_built: number;
   nested: boolean;
+  nesting: number;
   repeated: boolean;
   lost_us_per_step: number | null;
 }
@@ -385,6 +388,8 @@ export interface RoleStats {
   total_bytes: number | null;
   total_latency_us: number | null;
   blocking_calls: number | null;
+  transfer_us: number | null;
+  sizes: SizeStats[];
 }
 
 export interface RunEntry {
@@ -420,6 +425,9 @@ export interface RunReport {
   windows: Window[];
   steps: StepInfo[];
   settings: Partial<Record<string, Setting>>;
+  strategy: "data_parallel" | "ddp" | "manual" | "none" | null;
+  sync: Sync;
+  units: Bucket[];
   buckets: Buckets;
   communication: Communication;
   memory: Memory;
@@ -439,6 +447,7 @@ export interface RunSummary {
   worst_severity: "critical" | "info" | "warning" | null;
   worst_finding: string | null;
   problem_count: number;
+  sync: "diverging" | "synced" | "unknown" | null;
 }
 
 export interface Setting {
@@ -460,6 +469,13 @@ export interface SizePoint {
   busbw_bytes_per_s: number;
   warmup: boolean;
   expected_busbw_bytes_per_s: number | null;
+}
+
+export interface SizeStats {
+  calls: number;
+  total_bytes: number | null;
+  total_latency_us: number | null;
+  transfer_us: number | null;
 }
 
 export interface Span {
@@ -504,6 +520,19 @@ export interface Straggler {
   phase_excess_us: number | null;
   late_steps: number;
   consistent: boolean;
+}
+
+export interface Sync {
+  status: "diverging" | "synced" | "unknown";
+  unsynced_bytes: number | null;
+  parameters: Parameter[];
+  parameter_count: number | null;
+  cause: "bypass" | "hooks_lost" | "last_pass" | "missed_by_hand" | "outside_wrapper" | "silent_hook" | "unfrozen" | "weights" | null;
+  ranks: number[];
+  proven: boolean;
+  has_loose_gradients: boolean;
+  ignored: Parameter[];
+  summary: string;
 }
 
 export interface TbProfilerCell {

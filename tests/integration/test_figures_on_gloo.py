@@ -14,22 +14,24 @@ from ddp_buckets_plugin.review.comparison import compare_runs
 from tests.support.ddp_jobs import Net, backward, profile_steps, tensor_bytes, train_step
 from tests.support.gloo import run_ranks
 
-MODEL_BYTES = tensor_bytes(Net().parameters())
-
 
 def sgd(model):
     return torch.optim.SGD(model.parameters(), lr=0.01)
 
 
-def wrapped_again_and_again(folder):
-    models = [DistributedDataParallel(Net())]
+def nested(folder, wraps):
+    """With eight wrappers, their first buckets together have the size of the whole model."""
+    models = [nn.Sequential(*(nn.Linear(512, 512) for _ in range(8)))]
     optimizer = sgd(models[0])
 
     def step():
-        models.append(DistributedDataParallel(models[-1]))
-        train_step(models[-1], optimizer)
+        if len(models) <= wraps:
+            models.append(DistributedDataParallel(models[-1]))
+        optimizer.zero_grad()
+        backward(models[-1], width=512)
+        optimizer.step()
 
-    profile_steps(step, folder, skip=3, active=2)
+    profile_steps(step, folder, skip=6, active=3)
 
 
 def with_hook_and_buffers(folder, active):
@@ -104,8 +106,10 @@ def lightning_with_its_own_profiler(folder):
 
 
 def all_jobs(root):
-    for job in (wrapped_again_and_again, attention, input_with_gradient, skipped_steps, sharded):
+    for job in (attention, input_with_gradient, skipped_steps, sharded):
         job(root / job.__name__)
+    for wraps in (4, 9):
+        nested(root / f"nested-{wraps}", wraps)
     for active in (3, 12):
         with_hook_and_buffers(root / f"hook-{active}", active)
     for set_to_none in (True, False):
@@ -121,12 +125,14 @@ def runs(tmp_path_factory):
     return {run.name: run for run in load(root).runs}
 
 
-def test_nested_wrappers_hold_one_set_of_gradients_and_a_set_of_buckets_each(runs):
-    memory = runs["wrapped_again_and_again"].ranks[0].memory
+@pytest.mark.parametrize("wraps", [4, 9])
+def test_nested_wrappers_hold_one_set_of_gradients_and_a_set_of_buckets_each(runs, wraps):
+    run, model_bytes = runs[f"nested-{wraps}"], 8 * 4 * 513 * 512
+    memory = run.ranks[0].memory
 
-    assert (memory.parameter_bytes, memory.gradient_bytes) == (MODEL_BYTES, MODEL_BYTES)
-    assert memory.bucket_bytes == 6 * MODEL_BYTES
-    assert not any("no gradient" in note for note in memory.notes)
+    assert (memory.parameter_bytes, memory.gradient_bytes) == (model_bytes, model_bytes)
+    assert (memory.bucket_bytes, len(run.buckets.observed)) == (wraps * model_bytes, 2)
+    assert (run.findings[0].id, run.findings[0].severity) == ("repeated-rebuild", "critical")
 
 
 def test_buffers_that_gloos_threads_free_do_not_make_the_peak_grow_with_the_window(runs):

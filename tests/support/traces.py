@@ -98,7 +98,7 @@ def make_trace(**overrides):
         "collectives": (),
         "compute": Activity(times, times, times, indices),
         "communication": Activity(times, times, times, indices),
-        "gradients": Gradients(times, times, times, indices, indices),
+        "gradients": Gradients(times, times, times, indices, indices, np.empty(0, bool)),
         "reducer": ReducerEvents(times, times, indices, indices),
         "allocations": Allocations(times, sizes, sizes, sizes, indices, sizes),
         "tensors": (),

@@ -45,9 +45,10 @@ def test_a_new_strategy_is_a_declaration_and_a_line_in_the_table(tmp_path, monke
 
     gossip = Strategy(
         name="gossip",
+        id=None,
         kind="other_distributed",
         recognises=lambda trace: trace.header.backend == "gloo",
-        opening=lambda report: f"Gossip in {len(report.buckets.observed)} unit.",
+        opening=lambda report: f"Gossip in {len(report.units)} unit.",
         recover=one_unit,
         holdings=lambda *both: replace(whole_model(*both), parameters=Figure(1234, "Its shard.")),
     )
@@ -57,9 +58,9 @@ def test_a_new_strategy_is_a_declaration_and_a_line_in_the_table(tmp_path, monke
     report = only_report(tmp_path, use_cache=False)
 
     assert report.verdict == "Gossip in 1 unit."
-    assert [bucket.bytes for bucket in report.buckets.observed] == [4000]
+    assert [bucket.bytes for bucket in report.units] == [4000]
     assert [rank.memory.parameter_bytes for rank in report.ranks] == [1234, 1234]
-    assert "3.9 KiB" in ddp_buckets("report", tmp_path, "--no-cache").stdout
+    assert "Gossip in 1 unit." in ddp_buckets("report", tmp_path, "--no-cache").stdout
 
 
 class Note(Struct):

@@ -4,17 +4,19 @@ from collections import defaultdict
 
 import numpy as np
 
+from ddp_buckets_plugin.analysis.communication.calls import rows_by_label
 from ddp_buckets_plugin.analysis.communication.matching import Matching
 from ddp_buckets_plugin.analysis.intervals import Intervals
 from ddp_buckets_plugin.analysis.run import RankSummary
 from ddp_buckets_plugin.analysis.statistics import rate_of
 from ddp_buckets_plugin.model.reduction import Role
 from ddp_buckets_plugin.model.trace import Numbers, Times
-from ddp_buckets_plugin.schema.communication import OperationStats, RoleStats
+from ddp_buckets_plugin.schema.communication import OperationStats, RoleStats, SizeStats
 
 TRUNCATED = "The trace is cut short or lacks events, so its timings cannot be trusted."
 NO_KERNELS = "The trace lacks the kernels to time this. Profile with `ProfilerActivity.CUDA` among the activities."
 
+_MOST_SIZES = 8
 _ONE_SIDED = "A sender returns once its data is buffered, so the rate needs the traces of the ranks that receive it."
 _ROLE_LABELS: dict[Role, str] = {
     "bucket": "gradient buckets",
@@ -43,14 +45,14 @@ def operation_stats(matching: Matching, rank: int, summary: RankSummary) -> tupl
 def _row(matching: Matching, summary: RankSummary, name: str, rows: Numbers) -> OperationStats:
     count = len(rows)
     total_bytes, latency_us = _total_bytes(matching, rows), _latency_us(matching, rows)
-    transfer_us = _union_us(matching.transfer_start_us[rows], matching.transfer_end_us[rows])
+    transfer_us = _transfer_us(matching, rows)
     # A call that lacks a peer may hold waiting, and must not spoil the rate of those that do not.
     measured = rows[~np.isnan(matching.message_bytes[rows] + matching.transfer_us[rows])]
     whole = measured[matching.whole[measured]]
     basis = whole if len(whole) else measured
     basis_us = transfer_us
     if len(basis) < count:
-        basis_us = _union_us(matching.transfer_start_us[basis], matching.transfer_end_us[basis])
+        basis_us = _transfer_us(matching, basis)
     algbw = rate_of(matching.message_bytes[basis].sum(), basis_us or 0)
     return OperationStats(
         name=name,
@@ -64,14 +66,14 @@ def _row(matching: Matching, summary: RankSummary, name: str, rows: Numbers) -> 
         algbw_bytes_per_s=algbw,
         busbw_bytes_per_s=rate_of(matching.bus_bytes[basis].sum(), basis_us or 0),
         lower_bound=transfer_us is not None and not matching.whole[rows].any(),
-        roles=_roles(matching, rows, total_bytes, latency_us),
+        roles=_roles(matching, rows, total_bytes, latency_us, transfer_us),
         notes=_notes(matching, rows, basis, latency_us, transfer_us),
         unknown=_unknown(matching, summary, rows, total_bytes, latency_us, algbw),
     )
 
 
 def _roles(
-    matching: Matching, rows: Numbers, total_bytes: int | None, latency_us: float | None
+    matching: Matching, rows: Numbers, total_bytes: int | None, latency_us: float | None, transfer_us: float | None
 ) -> tuple[RoleStats, ...]:
     by_role: dict[Role, list[int]] = defaultdict(list)
     for row in rows.tolist():
@@ -82,12 +84,32 @@ def _roles(
             label=label,
             calls=len(own),
             blocking_calls=_blocking_calls(matching, own),
+            transfer_us=transfer_us if len(by_role) == 1 else _transfer_us(matching, np.array(own)),
+            sizes=() if matching.calls.is_bucket[own].any() or role == "bucket" else _sizes(matching, np.array(own)),
             total_bytes=total_bytes if len(by_role) == 1 else _total_bytes(matching, np.array(own)),
             total_latency_us=latency_us if len(by_role) == 1 else _latency_us(matching, np.array(own)),
         )
         for role, label in _ROLE_LABELS.items()
         if (own := by_role.get(role))
     )
+
+
+def _sizes(matching: Matching, rows: Numbers) -> tuple[SizeStats, ...]:
+    sizes = np.nan_to_num(matching.calls.size_bytes[rows]).astype(np.int64)
+    frequent = sorted(rows_by_label(-sizes), key=len, reverse=True)[:_MOST_SIZES]
+    return tuple(
+        SizeStats(
+            calls=len(own),
+            total_bytes=_total_bytes(matching, rows[own]),
+            total_latency_us=_latency_us(matching, rows[own]),
+            transfer_us=_transfer_us(matching, rows[own]),
+        )
+        for own in sorted(frequent, key=lambda own: -sizes[own[0]])
+    )
+
+
+def _transfer_us(matching: Matching, rows: Numbers) -> float | None:
+    return _union_us(matching.transfer_start_us[rows], matching.transfer_end_us[rows])
 
 
 def _blocking_calls(matching: Matching, rows: list[int]) -> int | None:

@@ -56,7 +56,7 @@ class Usage(Struct, frozen=True, kw_only=True):
     uncounted_gradient_bytes: int
     #: The allocator's peak at each of ``BATCH_FACTORS``, where its events are known.
     peaks_by_batch: tuple[int, ...]
-    #: Without the wrappers, which are large and the same on every rank.
+    #: Without the parameters, which are large and the same on every rank.
     record: Record | None
 
     @property
@@ -93,7 +93,7 @@ def usage_of(trace: Trace, reduction: Reduction, tensors: TensorMemory) -> Usage
         tensors=tensors,
         uncounted_gradient_bytes=(tensors.gradients.size_bytes or 0) if kept_gradients else 0,
         peaks_by_batch=peaks_by_batch(blocks, trace) if blocks and on_gpu else (),
-        record=record and replace(record, wrappers=(), environment={}),
+        record=record and replace(record, wrappers=(), trained=(), environment={}),
     )
 
 

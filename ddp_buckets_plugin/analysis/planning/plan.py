@@ -69,7 +69,9 @@ def make_plan(evidence: Evidence, report: RunReport, what_if: WhatIf) -> Plan:
         memory_change_bytes=memory_change_bytes,
         summary=summarise(planner, settings, len(buckets), estimate, memory_change_bytes),
         code=_code(planner, settings),
-        current_timeline=_replay_timeline(planner, planner.current) if planner.has_other_ranks else None,
+        current_timeline=_replay_timeline(planner, planner.current)
+        if planner.has_other_ranks and planner.reduction.has_reducer
+        else None,
         timeline=_replay_timeline(planner, settings),
         curve=curve,
         recommendation=_recommend(planner, settings, curve),
@@ -254,7 +256,7 @@ def _replay_timeline(planner: Planner, settings: WhatIf) -> Timeline | None:
 
 
 def cap_label(cap: CapChoice | None, planner: Planner) -> str:
-    if cap is None and planner.reduction.buckets:
+    if cap is None and planner.report.buckets.observed:
         return "the run's own layout"
     if cap is None or cap == "default":
         return "DDP's default cap"

@@ -83,7 +83,7 @@ class Planner:
         self.trace, self.reduction, self.report = evidence.reference.trace, evidence.reference.reduction, report
         self.replayable = evidence.strategy is not None and evidence.strategy.replayable
         #: False for one process, whose step holds no transfers yet.
-        self.has_other_ranks = self.reduction.has_reducer and report.world_size != 1
+        self.has_other_ranks = bool(self.reduction.has_reducer or self.reduction.buckets) and report.world_size != 1
         #: Without them there is no layout to ask about.
         self.knows_parameters = can_predict(self.reduction.wrappers) and self.reduction.omissions is None
         self.hardware = measure_hardware(evidence, self.has_other_ranks)
@@ -96,14 +96,20 @@ class Planner:
         self._own_layout = BucketSizes.of(self.reduction.buckets)
         self._layouts: dict[tuple[int, ...], BucketSizes] = {}
         self._refusal = _why_not_replayable(evidence, report) or (None if self.passes and self.step_us else _NO_PASSES)
-        if self.knows_parameters and self.hardware.link and self.step_us and not self._refusal:
+        if (
+            self.knows_parameters
+            and self.reduction.has_reducer
+            and self.hardware.link
+            and self.step_us
+            and not self._refusal
+        ):
             conditions = self.hardware.conditions(self.current)
             self.passes = [without_contention(each, self._own_layout, conditions) for each in self.passes]
             self._refusal = _why_unfaithful(self.passes, self._own_layout, conditions, self.step_us)
 
     def keeps_layout(self, settings: WhatIf) -> bool:
         """Whether these are the run's own limits, which need not be known for that."""
-        if not self.reduction.buckets:
+        if not (self.reduction.has_reducer and self.reduction.buckets):
             return False
         if self.current.bucket_cap_mb is None:
             return settings.bucket_cap_mb is None
@@ -132,7 +138,7 @@ class Planner:
         """Return the change in step time from the measured step, or from the step under ``against``."""
         if self.why_no_time(settings):
             return None
-        baseline = against or (self.current if self.has_other_ranks else None)
+        baseline = against or (self.current if self.has_other_ranks and self.reduction.has_reducer else None)
         likely_us = self._changes_us(settings, baseline, None)
         change_us = _typical_us(likely_us)
         doubts_us = (
@@ -146,7 +152,12 @@ class Planner:
         """Both sides are replayed, so that what the model gets wrong about both cancels out."""
         changes_us = []
         for passes in self.passes:
-            before_us = passes.end_us if baseline is None else self.replay(passes, baseline, doubt).finish_us
+            # Without DDP the pass is over when it ends, or when the last call of a hand-written loop does.
+            before_us = (
+                np.fmax(passes.end_us, passes.arrived_us)
+                if baseline is None
+                else self.replay(passes, baseline, doubt).finish_us
+            )
             changes_us.append(passes.per_step * (self.replay(passes, settings, doubt).finish_us - before_us))
         return changes_us
 
@@ -262,7 +273,8 @@ def _why_not_replayable(evidence: Evidence, report: RunReport) -> str | None:
             "times. Time each cap and use `ddp-buckets compare`.",
         ),
         (
-            not (evidence.strategy and evidence.strategy.replayable),
+            not (evidence.strategy and evidence.strategy.replayable)
+            or (not reduction.has_reducer and any(call.operation == "reduce_scatter" for call in trace.collectives)),
             "The job shares its work between devices without DDP, so its gradients are not ready when they would be "
             "under DDP. Plan from a trace of one GPU.",
         ),
@@ -317,7 +329,7 @@ def measure_passes(evidence: Evidence) -> list[MeasuredPasses]:
     others = [
         other.steady_passes
         for rank, other in evidence.run.ranks.items()
-        if reduction.has_reducer
+        if (reduction.has_reducer or reduction.buckets)
         and rank != evidence.reference_rank
         and other.complete
         and other.has_kernels == trace.has_kernels

@@ -16,7 +16,7 @@ from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.trace import Indices, ReducerAction, Trace
 
 #: The most values that an all-reduce of losses or counters is taken to hold.
-_METRIC_ELEMENTS = 64
+METRIC_ELEMENTS = 64
 _REDUCTIONS = ("all_reduce", "sparse_all_reduce")
 
 
@@ -190,14 +190,19 @@ def trained_parameters(trace: Trace, buckets: Sequence[BucketContents], pattern:
         if left_out[slot.tensor] < 0:
             outside.append(slot)
     # A batch that requires a gradient gets one just as a parameter does.
-    batch = next((slot for slot in reversed(outside) if _is_batch(trace, slot.tensor)), None) if buckets else None
+    batch = next((slot for slot in reversed(outside) if is_batch(trace, slot.tensor)), None) if buckets else None
     slots += [slot for slot in outside if slot is not batch]
     return tuple(sorted(slots, key=lambda slot: (slot.ready is None, slot.ready or 0)))
 
 
-def _is_batch(trace: Trace, tensor: Tensor) -> bool:
+def is_batch(trace: Trace, tensor: Tensor | None) -> bool:
     first = trace.first_input
-    return first is not None and tensor.elements == first.elements and first.shape[0] in tensor.shape[:2]
+    return (
+        first is not None
+        and tensor is not None
+        and tensor.elements == first.elements
+        and first.shape[0] in tensor.shape[:2]
+    )
 
 
 def role_by_call(call: Collective, in_forward: bool) -> Role:
@@ -208,5 +213,5 @@ def role_by_call(call: Collective, in_forward: bool) -> Role:
         return "gradient_outside_buckets"
     if call.operation == "broadcast" and in_forward and call.caller is None:
         return "buffers"
-    small = call.elements is not None and call.elements <= _METRIC_ELEMENTS
+    small = call.elements is not None and call.elements <= METRIC_ELEMENTS
     return "metric" if call.operation == "all_reduce" and small and call.caller is None else "other"

@@ -18,7 +18,7 @@ from ddp_buckets_plugin.model.run import Assumptions
 from ddp_buckets_plugin.model.tensor import total_if_known
 from ddp_buckets_plugin.model.trace import Trace
 from ddp_buckets_plugin.schema.buckets import Bucket, Buckets, Parameter
-from ddp_buckets_plugin.schema.report import RunKind, RunReport
+from ddp_buckets_plugin.schema.report import RunKind, RunReport, StrategyId
 from ddp_buckets_plugin.schema.statistics import Source
 
 ADD_RECORDER = "`record(ddp_model, optimizer)`"
@@ -94,13 +94,13 @@ def recover_passes(trace: Trace) -> Reduction:
     )
 
 
-def whole_model(trace: Trace, reduction: Reduction) -> TensorMemory:
+def whole_model(trace: Trace, reduction: Reduction, may_be_sharded: bool = True) -> TensorMemory:
     """Return the holdings of a rank that has all parameters, a gradient for each, and no bucket."""
     buckets = Figure(0, "The run does not use DDP's buckets.")
     if not trace.complete:
         buckets = Figure(None, "The trace is cut short, so it may have lost its buckets.")
     trained_bytes = total_if_known(slot.tensor.size_bytes for slot in reduction.parameters)
-    sharded = {"all_gather", "reduce_scatter"} <= {call.operation for call in trace.collectives}
+    sharded = may_be_sharded and {"all_gather", "reduce_scatter"} <= {call.operation for call in trace.collectives}
     parameters = gradients = Figure(None, _SHARDED if sharded else why_no_sizes(trace))
     if trained_bytes and not sharded:
         parameters, gradients = Figure(trained_bytes, TRAINED_ONLY), gradient_figure(trained_bytes)
@@ -115,13 +115,13 @@ def whole_model(trace: Trace, reduction: Reduction) -> TensorMemory:
 
 
 def observed_layout(_: Trace, reduction: Reduction, __: Assumptions) -> Buckets:
-    """Return the buckets as they were sent, with no prediction."""
-    if not (reduction.buckets or reduction.has_reducer):
+    """Return DDP's buckets as they were sent, with no prediction."""
+    if not reduction.has_reducer:
         reason = "The job does not use `DistributedDataParallel`, so it has no buckets."
         return Buckets(unknown={"observed": reason, "predicted": reason})
     return Buckets(
-        observed=tuple(map(_describe_bucket, reduction.buckets)),
-        first_iteration=tuple(map(_describe_bucket, reduction.first_iteration)),
+        observed=tuple(map(describe_bucket, reduction.buckets)),
+        first_iteration=tuple(map(describe_bucket, reduction.first_iteration)),
         total_bytes=total_if_known(bucket.size_bytes for bucket in reduction.buckets) if reduction.buckets else None,
         wrappers=len({bucket.wrapper for bucket in reduction.buckets}),
         notes=(*filter(None, [reduction.omissions]), *reduction.notes),
@@ -129,7 +129,7 @@ def observed_layout(_: Trace, reduction: Reduction, __: Assumptions) -> Buckets:
     )
 
 
-def _describe_bucket(contents: BucketContents) -> Bucket:
+def describe_bucket(contents: BucketContents) -> Bucket:
     return Bucket(
         bytes=contents.size_bytes,
         dtype=contents.dtype,
@@ -154,6 +154,8 @@ class Strategy(Struct, frozen=True, kw_only=True):
     """One way of keeping ranks in step."""
 
     name: str
+    #: What the report calls it. None for a job whose way of keeping in step is not recognised.
+    id: StrategyId | None
     kind: RunKind
     recognises: Callable[[Trace], bool]
     #: The first sentence of the verdict.

@@ -6,6 +6,7 @@ Those that send no buckets are declared here too.
 from collections.abc import Collection
 
 from ddp_buckets_plugin.analysis.strategies.ddp.strategy import DDP
+from ddp_buckets_plugin.analysis.strategies.manual import MANUAL
 from ddp_buckets_plugin.analysis.strategies.strategy import Strategy
 from ddp_buckets_plugin.model.trace import Trace
 from ddp_buckets_plugin.model.units import counted, format_time
@@ -13,6 +14,7 @@ from ddp_buckets_plugin.schema.report import RunReport
 
 DATA_PARALLEL = Strategy(
     name="data_parallel",
+    id="data_parallel",
     kind="data_parallel",
     recognises=lambda trace: any(phase.kind == "data_parallel_forward" for phase in trace.phases),
     opening=lambda _: "One process drives several GPUs with `nn.DataParallel`, which has no buckets.",
@@ -21,7 +23,7 @@ DATA_PARALLEL = Strategy(
 
 
 def _communicates(trace: Trace) -> bool:
-    return bool(trace.collectives or len(trace.communication.start_us)) or (trace.header.world_size or 1) > 1
+    return bool(trace.collectives or len(trace.communication.start_us))
 
 
 def _distributed_opening(report: RunReport) -> str:
@@ -43,18 +45,32 @@ def strategy_among(names: Collection[str]) -> Strategy:
 
 
 OTHER_DISTRIBUTED = Strategy(
-    name="other_distributed", kind="other_distributed", recognises=_communicates, opening=_distributed_opening
+    name="other_distributed", id=None, kind="other_distributed", recognises=_communicates, opening=_distributed_opening
 )
 
 
+SILENT_RANKS = Strategy(
+    name="silent",
+    id="none",
+    kind="other_distributed",
+    recognises=lambda trace: (trace.header.world_size or 1) > 1,
+    opening=_distributed_opening,
+)
 SINGLE_PROCESS = Strategy(
-    name="single_process", kind="single_process", recognises=lambda _: True, opening=_single_opening, replayable=True
+    name="single_process",
+    id="none",
+    kind="single_process",
+    recognises=lambda _: True,
+    opening=_single_opening,
+    replayable=True,
 )
 
 
 STRATEGIES = (
     DDP,
     DATA_PARALLEL,
+    MANUAL,
     OTHER_DISTRIBUTED,
+    SILENT_RANKS,
     SINGLE_PROCESS,
 )

@@ -147,7 +147,7 @@ def test_weights_as_wide_as_the_batch_are_parameters_and_their_all_reduce_is_in_
 
     # The elements of the step's three all-reduces, from the raw events.
     assert run.ranks[0].memory.parameter_bytes == pytest.approx(4 * (45_310_188 + 267_040 + 4_432_073), abs=256)
-    assert run.verdict.startswith("2 buckets, exactly as predicted, and 1 other all-reduce per step.")
+    assert run.verdict.startswith("2 buckets and 1 other all-reduce per step.")
 
 
 @needs_shared

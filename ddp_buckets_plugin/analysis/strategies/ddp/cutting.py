@@ -105,6 +105,9 @@ def _cut_by_size(
 ) -> tuple[Method, list[Piece]] | None:
     sparse, gradients = _take_sparse(pattern, calls, gradients)
     dense = [index for index in calls if not pattern.calls[index].sparse]
+    if nesting > 1:
+        # Each wrapper sends its own copy of a bucket from the same hook, the innermost first.
+        dense = sorted({(pattern.calls[i].elements, pattern.calls[i].after): i for i in reversed(dense)}.values())
     tensors = [tensor for tensor in pattern.copied_back[: len(pattern.copied_back) // nesting] if tensor]
     if not tensors:
         pieces = _cut_ready_order(pattern, dense, gradients) if gradients else []

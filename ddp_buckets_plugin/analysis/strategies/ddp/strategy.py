@@ -186,9 +186,9 @@ def _rebuilds(trace: Trace, reduction: Reduction) -> Rebuilds:
     rebuilds = [setup for setup in reduction.setups if setup.kind == "rebuild"]
     carried = {index for found in reduction.passes for calls in found.sent_by for index in calls}
     copies = [i for i, role in enumerate(reduction.roles) if role == "bucket" and i not in carried]
-    nested = reduction.setups_repeat and bool(copies) and bool(reduction.buckets)
+    nested = reduction.nesting > 1 and bool(copies)
     lost_us = None
-    if reduction.setups_repeat and trace.complete:
+    if (reduction.setups_repeat or nested) and trace.complete:
         setups = Intervals.of((setup.start_us, setup.end_us) for setup in reduction.setups)
         lost_us = (setups.length_us + (_exposed_us(trace, copies) if nested else 0.0)) / len(trace.steps)
     return Rebuilds(
@@ -196,6 +196,7 @@ def _rebuilds(trace: Trace, reduction: Reduction) -> Rebuilds:
         steps=tuple(sorted({trace.steps[setup.step].number for setup in rebuilds})),
         wrappers_built=len(reduction.setups) - len(rebuilds),
         nested=nested,
+        nesting=reduction.nesting,
         repeated=reduction.setups_repeat,
         lost_us_per_step=lost_us,
     )
@@ -272,15 +273,17 @@ def _opening(report: RunReport) -> str:
             return "A DDP job that all-reduces its gradients without buckets."
         return "A DDP job, but this window does not show steady buckets."
     count = len(buckets.observed)
-    repeated = buckets.rebuilds.repeated or (buckets.syncs_per_step or 1) > 1
+    repeated = buckets.rebuilds.repeated or buckets.rebuilds.nested or (buckets.syncs_per_step or 1) > 1
     one_call_each = not repeated and all(map(_is_one_call, buckets.observed))
     sent = f"{counted(count, 'all-reduce')} per step" if one_call_each else counted(count, "bucket")
+    # "As predicted" reassures, so it is said only if no gradient is unaccounted for.
+    words = None if report.sync.has_loose_gradients else AGREEMENT_WORDS.get(buckets.agreement)
     if one_call_each and (others := _other_all_reduces(report)):
-        agreement = f", {AGREEMENT_WORDS[buckets.agreement]}," if buckets.agreement in AGREEMENT_WORDS else ""
+        agreement = f", {words}," if words else ""
         return f"{counted(count, 'bucket')}{agreement} and {counted(others, 'other all-reduce')} per step."
     if buckets.total_bytes is None:
         return f"{sent}, of unknown size."
-    return f"{sent}, {AGREEMENT_WORDS.get(buckets.agreement) or f'{format_bytes(buckets.total_bytes)} in all'}."
+    return f"{sent}, {words or f'{format_bytes(buckets.total_bytes)} in all'}."
 
 
 def _other_all_reduces(report: RunReport) -> int:
@@ -408,6 +411,7 @@ def _dense_gradient_bytes(parameter: RecordedParameter) -> int:
 
 DDP = Strategy(
     name="ddp",
+    id="ddp",
     kind="ddp",
     recognises=uses_ddp,
     opening=_opening,

@@ -1,0 +1,139 @@
+"""Which collective carried each gradient of a backward pass: a bucket, a call that the script makes, or none."""
+
+import math
+from bisect import bisect_left
+from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+import numpy as np
+from msgspec import Struct
+
+from ddp_buckets_plugin.analysis.strategies.passes import METRIC_ELEMENTS
+from ddp_buckets_plugin.model.collective import POINT_TO_POINT, Collective
+from ddp_buckets_plugin.model.reduction import BackwardPass, Reduction
+from ddp_buckets_plugin.model.tensor import Tensor
+from ddp_buckets_plugin.model.trace import NO_INDEX, ReducerAction, Trace
+
+_REDUCTIONS = ("all_reduce", "sparse_all_reduce", "reduce_scatter", "reduce")
+#: The calls that may be the script's own.
+_OPEN_ROLES = ("gradient_outside_buckets", "metric", "other")
+
+
+class Carried(Struct, frozen=True, kw_only=True):
+    """One pass. A gradient is named by its place in the ready order."""
+
+    #: None when buckets were sent but the trace does not show what they held.
+    in_buckets: frozenset[int] | None
+    #: Positions in ``Trace.collectives``, each with its gradients.
+    by_hand: dict[int, tuple[int, ...]] = {}
+    left: tuple[int, ...] = ()
+    #: Calls that are large enough to hold some of ``left``, but fit no choice of them.
+    unexplained: tuple[int, ...] = ()
+
+
+def follow_gradients(trace: Trace, reduction: Reduction) -> list[Carried]:
+    """Return one entry for each of ``Reduction.passes``."""
+    launches_us = [call.launch_us for call in trace.collectives]
+    starts_us = [*(float(trace.gradients.start_us[one.first_gradient]) for one in reduction.passes), math.inf]
+    update_starts_us = [update.start_us for update in trace.updates]
+    followed = []
+    for backward, (start_us, next_us) in zip(reduction.passes, pairwise(starts_us), strict=True):
+        # A call counts until the optimizers that follow the pass have finished.
+        updates = trace.updates[bisect_left(update_starts_us, start_us) : bisect_left(update_starts_us, next_us)]
+        calls = range(
+            bisect_left(launches_us, start_us), bisect_left(launches_us, updates[-1].end_us if updates else next_us)
+        )
+        in_buckets = _in_buckets(trace, backward, any(reduction.roles[call] == "bucket" for call in calls))
+        if in_buckets is None or len(in_buckets) == backward.end_gradient - backward.first_gradient:
+            followed.append(Carried(in_buckets=in_buckets))
+            continue
+        own = [call for call in calls if reduction.roles[call] in _OPEN_ROLES and reduces(trace.collectives[call])]
+        followed.append(_match(trace, backward, in_buckets, own))
+    return followed
+
+
+def reduces(call: Collective) -> bool:
+    return call.operation in _REDUCTIONS and call.group_size != 1
+
+
+def gradient_tensors(trace: Trace, backward: BackwardPass) -> list[Tensor | None]:
+    numbers = trace.gradients.tensor[backward.first_gradient : backward.end_gradient].tolist()
+    return [None if number == NO_INDEX else trace.tensors[number] for number in numbers]
+
+
+def _in_buckets(trace: Trace, backward: BackwardPass, sent_buckets: bool) -> frozenset[int] | None:
+    if not sent_buckets:
+        return frozenset()
+    if trace.has_shapes and backward.buckets and all(bucket.slots for bucket in backward.buckets):
+        return frozenset(slot.ready for bucket in backward.buckets for slot in bucket.slots if slot.ready is not None)
+    # Otherwise the reducer's copy in a gradient's hook shows that it went into a bucket.
+    rows, events = slice(backward.first_gradient, backward.end_gradient), trace.reducer
+    start_us, end_us = trace.gradients.start_us[rows], trace.gradients.end_us[rows]
+    near = slice(*events.start_us.searchsorted((start_us[0], end_us[-1] + 1)))
+    copies_us = events.start_us[near][events.action[near] == ReducerAction.COPY_IN]
+    copied = copies_us.searchsorted(start_us) < copies_us.searchsorted(end_us, "right")
+    return frozenset(np.flatnonzero(copied).tolist()) or None
+
+
+def _match(trace: Trace, backward: BackwardPass, in_buckets: frozenset[int], calls: Sequence[int]) -> Carried:
+    tensors, hooks_us = gradient_tensors(trace, backward), trace.gradients.start_us[backward.first_gradient :]
+    not_parameters = Counter(trace.checkpoint_inputs)
+    left: dict[int, Tensor | None] = {}
+    for ready, tensor in enumerate(tensors):
+        if ready in in_buckets or (trace.has_shapes and not (tensor and tensor.elements)):
+            continue  # With shapes, a gradient that has none is undefined.
+        if tensor and not_parameters[tensor]:
+            not_parameters[tensor] -= 1
+        else:
+            left[ready] = tensor
+    by_size: dict[int | None, deque[int]] = defaultdict(deque)
+    for ready, tensor in left.items():
+        by_size[tensor.elements if tensor else None].append(ready)
+    by_hand: dict[int, tuple[int, ...]] = {}
+    for index in calls:
+        call = trace.collectives[index]
+        # Without shapes, only as many calls as gradients prove anything.
+        countable = trace.has_shapes or len(calls) == len(tensors) - len(in_buckets)
+        queue = by_size[call.elements if trace.has_shapes else None]
+        if countable and queue and hooks_us[queue[0]] <= call.launch_us:
+            by_hand[index] = (queue.popleft(),)
+            del left[by_hand[index][0]]
+    for index in (index for index in calls if index not in by_hand and left and trace.has_shapes):
+        call = trace.collectives[index]
+        waiting = {ready: tensor for ready, tensor in left.items() if tensor and hooks_us[ready] <= call.launch_us}
+        if call.elements and (members := _flattened(waiting, call.elements)):
+            by_hand[index] = members
+            left = {ready: tensor for ready, tensor in left.items() if ready not in members}
+    least = min((tensor.elements if tensor else METRIC_ELEMENTS + 1 for tensor in left.values()), default=math.inf)
+    unexplained = [i for i in calls if i not in by_hand and (trace.collectives[i].elements or math.inf) >= least]
+    return Carried(
+        in_buckets=in_buckets,
+        by_hand=dict(sorted(by_hand.items())),
+        left=tuple(left),
+        unexplained=tuple(unexplained) if left else (),
+    )
+
+
+def _flattened(waiting: dict[int, Tensor], elements: int) -> tuple[int, ...] | None:
+    """Find neighbours that add up to a call: among all that wait, or among those of one type or one shape."""
+    groups: dict[object, list[int]] = defaultdict(list)
+    for ready, tensor in waiting.items():
+        for key in ("all", ("dtype", tensor.dtype), tensor.shape):
+            groups[key].append(ready)
+    for members in groups.values():
+        totals = [0, *accumulate(waiting[ready].elements for ready in members)]
+        end_at = {total: end for end, total in enumerate(totals)}
+        for start, total in enumerate(totals):
+            if end := end_at.get(total + elements):
+                return tuple(members[start:end])
+    return None
+
+
+def splits_the_model(trace: Trace) -> bool:
+    """Whether ranks exchange activations, as under tensor, pipeline and expert parallelism or sharded parameters."""
+    return any(
+        call.operation in ("all_to_all", "coalesced", *POINT_TO_POINT)
+        or (call.caller not in (None, "AccumulateGrad") and "SyncBatchNorm" not in (call.caller or ""))
+        for call in trace.collectives
+    )

@@ -1,0 +1,33 @@
+"""Whether the replicas stay in sync."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from ddp_buckets_plugin.schema.buckets import Parameter
+
+SyncStatus = Literal["synced", "diverging", "unknown"]
+#: Why they do not. "weights" means that the gradients arrive and the weights differ all the same.
+SyncCause = Literal[
+    "bypass", "outside_wrapper", "unfrozen", "hooks_lost", "silent_hook", "last_pass", "missed_by_hand", "weights"
+]
+
+
+class Sync(Struct, frozen=True, kw_only=True):
+    status: SyncStatus = "unknown"
+    #: Of the parameters whose update uses a gradient, or part of one, that no collective carried.
+    unsynced_bytes: int | None = None
+    #: Those parameters or, where all gradients arrive, the ones whose weights differ. Empty without shapes.
+    parameters: tuple[Parameter, ...] = ()
+    parameter_count: int | None = None
+    cause: SyncCause | None = None
+    #: The ranks whose traces show it, or whose weights differ from the first rank's.
+    ranks: tuple[int, ...] = ()
+    #: Whether the recorder's fingerprints of the weights confirm the status.
+    proven: bool = False
+    #: Whether some gradients could not be followed, as opposed to there being no optimizer step to judge.
+    has_loose_gradients: bool = False
+    #: Those that DDP was told to ignore and no collective carries. Each rank has its own, on purpose.
+    ignored: tuple[Parameter, ...] = ()
+    #: The status as a sentence, with what it rests on or what would settle it.
+    summary: str = "This report was saved before replicas were checked."

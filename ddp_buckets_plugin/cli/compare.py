@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> int:
     judged = load_judged_run(args)
     base = load_base(args, report_of(judged))
     if args.html is not None:
-        output.write_file(args.html, comparison_page(base, judged))
+        output.write_page(args.html, comparison_page(base, judged))
         return 0
     comparison = compare_runs(report_of(base), report_of(judged))
     if args.json:

@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     elif args.html is not None:
         from ddp_buckets_plugin.render.html_page import runs_page
 
-        output.write_file(args.html, runs_page(_with_traces(args.logdir, report, load_options), len(report.runs)))
+        output.write_page(args.html, runs_page(_with_traces(args.logdir, report, load_options), len(report.runs)))
     else:
         output.print_documents(report_documents(report), args.markdown)
     return 0

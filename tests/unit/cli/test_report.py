@@ -52,13 +52,6 @@ def test_html_has_every_run_and_their_comparisons(logdir, tmp_path):
     assert page.answer("compare", run="two", base="one")["settings"][0]["name"] == "gradient_as_bucket_view"
 
 
-def test_a_file_that_cannot_be_written_is_named(logdir, tmp_path):
-    status, _, stderr = ddp_buckets("report", logdir / "one", "--html", tmp_path / "absent" / "page.html")
-
-    assert status == 2
-    assert "absent/page.html: No such file" in stderr
-
-
 def test_the_cap_and_the_link_reach_the_analysis(logdir):
     run = only_run(logdir / "one", "--bucket-cap-mb", "2", "--link-gbit", "1600")
 

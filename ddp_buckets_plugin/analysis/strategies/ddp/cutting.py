@@ -4,11 +4,12 @@ The reducer's copies back into the gradients come in bucket order, so they are t
 is cut by the order in which the gradients became ready.
 """
 
+from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate, chain, groupby, pairwise
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -57,9 +58,10 @@ def cut_pass(pattern: Pattern) -> Cut:
         keeps_definition_order=keeps_definition_order,
         order_is_known=method == "copy_back",
     )
+    dtypes = {tensor.dtype for tensor in pattern.tensors if tensor}
     return Cut(
         method=method,
-        buckets=tuple(_contents(pattern, piece, number) for piece, number in zip(pieces, numbers, strict=True)),
+        buckets=tuple(_contents(pattern, piece, number, dtypes) for piece, number in zip(pieces, numbers, strict=True)),
         calls=tuple(piece.calls for piece in pieces),
         wrappers=wrappers,
         used_maps=used_maps,
@@ -117,15 +119,25 @@ def _cut_by_size(
 
 def _take_sparse(pattern: Pattern, calls: list[int], gradients: list[Slot]) -> tuple[list[Piece], list[Slot]]:
     """A sparse gradient is sent alone and is never copied back. Its call gives no size."""
-    pieces, rest = [], list(gradients)
+    left_out = Counter(slot.tensor for slot in gradients) - Counter(filter(None, pattern.copied_back))
+    coming, pieces, taken = deque(gradients), [], set()
+    fitting: list[Slot] = []
     for index in calls:
         if pattern.calls[index].sparse:
-            left_out = Counter(slot.tensor for slot in rest) - Counter(filter(None, pattern.copied_back))
-            fitting = [s for s in rest if left_out[s.tensor] and (s.ready or 0) < pattern.calls[index].after]
-            if fitting:
-                rest.remove(fitting[-1])
-            pieces.append(Piece(calls=(index,), slots=tuple(replace(slot, sparse=True) for slot in fitting[-1:])))
-    return pieces, rest
+            fitting += _ready_by(pattern.calls[index].after, coming)
+            while fitting and not left_out[fitting[-1].tensor]:
+                fitting.pop()
+            slots = [fitting.pop()] if fitting else []
+            left_out.subtract(slot.tensor for slot in slots)
+            taken.update(slots)
+            pieces.append(Piece(calls=(index,), slots=tuple(replace(slot, sparse=True) for slot in slots)))
+    return pieces, [slot for slot in gradients if slot not in taken]
+
+
+def _ready_by(after: int, coming: deque[Slot]) -> Iterator[Slot]:
+    """Take from ``coming`` those that are among the first ``after`` gradients of the pass."""
+    while coming and (coming[0].ready or 0) < after:
+        yield coming.popleft()
 
 
 def _bare_pieces(pattern: Pattern, calls: Sequence[int]) -> list[Piece]:
@@ -146,7 +158,7 @@ def _bare_pieces(pattern: Pattern, calls: Sequence[int]) -> list[Piece]:
     ]
 
 
-def _contents(pattern: Pattern, piece: Piece, wrapper: int) -> BucketContents:
+def _contents(pattern: Pattern, piece: Piece, wrapper: int, dtypes: set[str | None]) -> BucketContents:
     calls = [pattern.calls[index] for index in piece.calls]
     wire_bytes = total_if_known([None if call.sparse else size_in_bytes(call.elements, call.dtype) for call in calls])
     if piece.slots:
@@ -155,7 +167,7 @@ def _contents(pattern: Pattern, piece: Piece, wrapper: int) -> BucketContents:
             piece.slots[0].tensor.dtype,
         )
     else:
-        dtype = _buffer_dtype(pattern, calls[0])
+        dtype = _buffer_dtype(calls[0], dtypes)
         size_bytes = size_in_bytes(calls[0].elements, dtype)
     return BucketContents(
         wrapper=wrapper,
@@ -167,13 +179,12 @@ def _contents(pattern: Pattern, piece: Piece, wrapper: int) -> BucketContents:
     )
 
 
-def _buffer_dtype(pattern: Pattern, call: AllReduce) -> str | None:
-    """A 16-bit call may carry a compressed bucket of a wider type."""
-    dtypes = {tensor.dtype for tensor in pattern.tensors if tensor}
+def _buffer_dtype(call: AllReduce, dtypes: set[str | None]) -> str | None:
+    """A 16-bit call may carry a compressed bucket of a wider type. ``dtypes`` are those of the gradients."""
     if call.dtype not in ("float16", "bfloat16") or call.dtype in dtypes:
         return call.dtype
     if dtypes:
-        return dtypes.pop() if len(dtypes) == 1 else None
+        return next(iter(dtypes)) if len(dtypes) == 1 else None
     # A comm hook scales the whole bucket itself, which is one more operation than the reducer's copy.
     return None if call.prepared > 1 else call.dtype
 
@@ -254,26 +265,96 @@ def _disorder(slots: Sequence[Slot]) -> int:
     return sum(abs(actual - expected) for actual, expected in zip(ready, sorted(ready), strict=True))
 
 
+class _Choice(NamedTuple):
+    """Some of the waiting gradients. The likeliest choice sorts first."""
+
+    order: tuple[int, ...]
+    start: int
+    end: int
+    skipped: int | None = None
+
+
+class _Waiting:
+    """The gradients of one dtype that are in no bucket yet. Running totals spare each call a walk through them."""
+
+    def __init__(self, unused: list[Slot]) -> None:
+        self._slots: list[Slot] = []
+        self._totals = [0]
+        #: The slots before this one have been taken.
+        self._first = 0
+        self._unused = unused
+        self._dead_ends = 0
+
+    def __len__(self) -> int:
+        return len(self._slots) - self._first
+
+    def add(self, slot: Slot) -> None:
+        self._slots.append(slot)
+        self._totals.append(self._totals[-1] + sent_elements(slot.tensor))
+
+    def take(self, elements: int) -> list[Slot]:
+        """Remove the gradients that add up to ``elements``, with unused parameters if need be."""
+        if choice := min(self._choices(elements), default=None):
+            return self._remove(choice)
+        if not self._unused or self._dead_ends >= _MOST_RETREATS:
+            return []
+        fillers = _sums_of(self._unused)
+        found = min(((one, total) for total in fillers for one in self._choices(elements - total)), default=None)
+        if found is None:
+            self._dead_ends += 1
+            return []
+        choice, positions = found[0], fillers[found[1]]
+        filler = [self._unused[position] for position in positions]
+        self._unused = [slot for position, slot in enumerate(self._unused) if position not in positions]
+        return self._remove(choice) + filler
+
+    def _choices(self, elements: int) -> Iterator[_Choice]:
+        totals, first, count = self._totals, self._first, len(self._slots)
+        goal = totals[first] + elements
+        if not 0 <= elements <= totals[count] - totals[first]:
+            return
+        reached = bisect_right(totals, goal, first) - 1
+        if totals[reached] == goal:
+            yield _Choice((0, -reached), first, reached)
+        # Another wrapper's gradients may still be waiting.
+        start = bisect_left(totals, totals[count] - elements, first + 1)
+        if start < count and totals[count] - totals[start] == elements:
+            yield _Choice((1, start), start, count)
+        for end in range(reached + 1, min(reached + 1 + _SWAP_REACH, count) + 1):
+            for skipped in range(max(end - 1 - _SWAP_REACH, first), end - 1):
+                if totals[end] - totals[skipped + 1] + totals[skipped] == goal:
+                    yield _Choice((2, -end, skipped), first, end, skipped)
+
+    def _remove(self, choice: _Choice) -> list[Slot]:
+        _, start, end, skipped = choice
+        members = [self._slots[position] for position in range(start, end) if position != skipped]
+        if start > self._first:
+            del self._slots[start:], self._totals[start + 1 :]
+        elif skipped is None:
+            self._first = end
+        else:
+            self._first = end - 1
+            self._slots[end - 1] = self._slots[skipped]
+            self._totals[end - 1] = self._totals[end] - sent_elements(self._slots[skipped].tensor)
+        return members
+
+
 def _cut_ready_order(pattern: Pattern, calls: Sequence[int], gradients: Sequence[Slot]) -> list[Piece] | None:
     """Find for each call the waiting gradients that add up to it. Return None unless every gradient is placed."""
-    unused = [Slot(tensor=tensor) for tensor in pattern.unused]
-    waiting: dict[str | None, list[Slot]] = {tensor.dtype: [] for tensor in pattern.unused}
-    arrived, pieces = 0, []
+    waiting = {
+        dtype: _Waiting([Slot(tensor=tensor) for tensor in pattern.unused if tensor.dtype == dtype])
+        for dtype in dict.fromkeys(tensor.dtype for tensor in (*pattern.unused, *(slot.tensor for slot in gradients)))
+    }
+    coming, pieces = deque(gradients), []
     for index in calls:
         call = pattern.calls[index]
-        while arrived < len(gradients) and (gradients[arrived].ready or 0) < call.after:
-            waiting.setdefault(gradients[arrived].tensor.dtype, []).append(gradients[arrived])
-            arrived += 1
-        dtypes = sorted(waiting, key=lambda dtype: dtype != call.dtype)
-        for dtype in dtypes:
-            spare = [slot for slot in unused if slot.tensor.dtype == dtype]
-            if members := _members(call, waiting[dtype], spare):
-                placed = set(map(id, members))
-                waiting[dtype] = [slot for slot in waiting[dtype] if id(slot) not in placed]
-                unused = [slot for slot in unused if id(slot) not in placed]
+        for slot in _ready_by(call.after, coming):
+            waiting[slot.tensor.dtype].add(slot)
+        for dtype in sorted(waiting, key=lambda dtype: dtype != call.dtype):
+            if call.elements and (members := waiting[dtype].take(call.elements)):
                 pieces.append(Piece(calls=(index,), slots=tuple(members)))
                 break
-    return pieces if pieces and arrived == len(gradients) and not any(waiting.values()) else None
+    return pieces if pieces and not coming and not any(waiting.values()) else None
 
 
 def _cut_at_launches(pattern: Pattern, calls: Sequence[int], gradients: Sequence[Slot]) -> list[Piece] | None:
@@ -282,51 +363,27 @@ def _cut_at_launches(pattern: Pattern, calls: Sequence[int], gradients: Sequence
     # Uneven groups mean that follow-up calls came from another thread, at moments that say nothing.
     if len({len(group) for _, group in groups}) != 1:
         return None
-    pieces, start = [], 0
+    coming, pieces = deque(gradients), []
     for after, group in groups:
-        slots = tuple(slot for slot in gradients if start <= (slot.ready or 0) < after)
+        slots = tuple(_ready_by(after, coming))
         if len({slot.tensor.dtype for slot in slots}) != 1:
             return None
         pieces.append(Piece(calls=group, slots=slots))
-        start = after
-    return pieces if sum(len(piece.slots) for piece in pieces) == len(gradients) else None
+    return None if coming else pieces
 
 
-def _members(call: AllReduce, waiting: list[Slot], unused: list[Slot]) -> list[Slot] | None:
-    if not call.elements:
-        return None
-    totals = [0, *accumulate(sent_elements(slot.tensor) for slot in waiting)]
-    if totals[-1] == call.elements:
-        return waiting
-    for fillers in (_sums_of([]), _sums_of(unused)):
-        for total, start, end, skipped in _runs(totals):
-            if (filler := fillers.get(call.elements - total)) is not None:
-                return [waiting[index] for index in range(start, end) if index != skipped] + filler
-    return None
-
-
-def _runs(totals: Sequence[int]) -> Iterator[tuple[int, int, int, int | None]]:
-    """Yield the likely choices among the waiting gradients as (elements, start, end, the one left out)."""
-    count = len(totals) - 1
-    for end in range(count, -1, -1):
-        yield totals[end], 0, end, None
-    for start in range(1, count):  # Another wrapper's gradients are still waiting.
-        yield totals[count] - totals[start], start, count, None
-    for end in range(count, 1, -1):
-        for skipped in range(max(end - 1 - _SWAP_REACH, 0), end - 1):
-            yield totals[end] - totals[skipped + 1] + totals[skipped], 0, end, skipped
-
-
-def _sums_of(unused: list[Slot]) -> dict[int, list[Slot]]:
-    sums: dict[int, list[Slot]] = {0: []}
-    if len(unused) <= _MOST_UNUSED_TO_COMBINE:
-        for slot in unused:
-            sums = {total + sent_elements(slot.tensor): [*chosen, slot] for total, chosen in sums.items()} | sums
+def _sums_of(unused: list[Slot]) -> dict[int, Sequence[int]]:
+    """Return the positions of the parameters that make up each total."""
+    sizes = [sent_elements(slot.tensor) for slot in unused]
+    sums: dict[int, Sequence[int]] = {0: ()}
+    if len(sizes) <= _MOST_UNUSED_TO_COMBINE:
+        for position, size in enumerate(sizes):
+            sums = {total + size: (*chosen, position) for total, chosen in sums.items()} | sums
         return sums
-    totals = [0, *accumulate(sent_elements(slot.tensor) for slot in unused)]
+    totals = [0, *accumulate(sizes)]
     for position, total in enumerate(totals):
-        sums.setdefault(total, unused[:position])
-        sums.setdefault(totals[-1] - total, unused[position:])
+        sums.setdefault(total, range(position))
+        sums.setdefault(totals[-1] - total, range(position, len(sizes)))
     return sums
 
 

@@ -73,8 +73,10 @@ def list_local(root: str) -> tuple[list[StoredFile], list[str]]:
         seen = {_identity(parent.stat()) for parent in Path(root).resolve().parents}
     except (OSError, ValueError) as error:
         raise InputError(_cannot_list(root, error)) from None
-    if not stat.S_ISDIR(status.st_mode):
+    if stat.S_ISREG(status.st_mode):
         return _regular_file(printable(Path(root).name), root), []
+    if not stat.S_ISDIR(status.st_mode):
+        raise InputError(f"{printable(root)} is a pipe or a device, which cannot be read twice. Save it to a file.")
 
     files: list[StoredFile] = []
     errors = []

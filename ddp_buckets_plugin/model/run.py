@@ -7,6 +7,8 @@ from ddp_buckets_plugin.model.units import GIB, MIB
 
 #: Far above any real setting, and low enough that no product with a unit overflows.
 LARGEST_SETTING = 1e9
+#: 1 kbit/s: far below any real link, and high enough that no time or share overflows.
+SLOWEST_LINK_GBIT = 1e-6
 
 
 class Window(Struct, frozen=True, kw_only=True):
@@ -28,8 +30,8 @@ class Assumptions(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.bucket_cap_mb is not None and not 0 <= self.bucket_cap_mb <= LARGEST_SETTING:
             raise UsageError(f"bucket_cap_mb must be from 0 to {LARGEST_SETTING:,.0f}, not {self.bucket_cap_mb}")
-        if self.link_gbit is not None and not 0 < self.link_gbit <= LARGEST_SETTING:
-            raise UsageError(f"link_gbit must be above 0 and at most {LARGEST_SETTING:,.0f}, not {self.link_gbit}")
+        if self.link_gbit is not None and not SLOWEST_LINK_GBIT <= self.link_gbit <= LARGEST_SETTING:
+            raise UsageError(f"link_gbit must be from 1 kbit/s to {LARGEST_SETTING:,.0f} Gbit/s, not {self.link_gbit}")
 
 
 class Limits(Struct, frozen=True):

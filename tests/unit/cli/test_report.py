@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 
 import msgspec
 import pytest
@@ -106,3 +107,21 @@ def test_one_unreadable_run_costs_only_itself(tmp_path):
         assert "rank0.pt.trace.json" in stdout.partition("Run bad")[2]
         assert "as predicted" in stdout.partition("Run good")[2]
     assert ddp_buckets("report", tmp_path, "--html", tmp_path / "page.html").status == 0
+
+
+@pytest.mark.parametrize("words", ["report", "plan", "check --fail-on info"])
+def test_a_pipe_as_input_is_called_a_pipe(tmp_path, words):
+    os.mkfifo(tmp_path / "63")
+
+    status, _, stderr = ddp_buckets(*words.split(), tmp_path / "63")
+
+    assert status == 2
+    assert "63 is a pipe" in stderr
+
+
+@pytest.mark.parametrize("gbit", ["1e-300", "5e-324", "1e-7"])
+def test_a_link_too_slow_to_be_real_is_refused(logdir, gbit):
+    status, stdout, stderr = ddp_buckets("report", logdir / "one", "--link-gbit", gbit)
+
+    assert (status, stdout) == (2, "")
+    assert "1 kbit/s" in stderr

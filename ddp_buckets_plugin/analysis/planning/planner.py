@@ -28,11 +28,12 @@ from ddp_buckets_plugin.analysis.strategies.ddp.rule import (
     FIRST_LIMIT_BYTES,
     always_limits_first_bucket,
     limits_for,
+    names_release,
 )
 from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.model.collective import bus_factor
 from ddp_buckets_plugin.model.reduction import BackwardPass, Reduction
-from ddp_buckets_plugin.model.run import LARGEST_SETTING
+from ddp_buckets_plugin.model.run import LARGEST_SETTING, SLOWEST_LINK_GBIT
 from ddp_buckets_plugin.model.side_files import LinkSample
 from ddp_buckets_plugin.model.trace import NO_INDEX, ReducerAction, Times, Trace
 from ddp_buckets_plugin.model.units import MIB, format_time
@@ -47,7 +48,6 @@ _NO_LINK = "The run has no timed transfer to learn the link's speed from. Give t
 _LAST_WITH_FIRST_LIMIT = "2.3"
 #: Undoes the rounding of a cap such as 0.1 MiB to whole bytes.
 _CAP_DECIMALS = 5
-_SLOWEST_LINK_GBIT = 1e-6
 #: The share of the step by which the replay of the run's own settings may miss what happened.
 _LARGEST_MISS = 0.25
 #: A quantity to take at the bad end of what the run allows.
@@ -200,7 +200,7 @@ def check_what_if(what_if: WhatIf) -> None:
     cap, link_gbit = what_if.bucket_cap_mb, what_if.link_gbit
     if cap is not None and cap != "default" and not 0 <= cap <= LARGEST_SETTING:
         raise UsageError(f"the cap must be `default` or from 0 to {LARGEST_SETTING:,.0f} MiB, not {cap:g}")
-    if link_gbit is not None and not _SLOWEST_LINK_GBIT <= link_gbit <= LARGEST_SETTING:
+    if link_gbit is not None and not SLOWEST_LINK_GBIT <= link_gbit <= LARGEST_SETTING:
         raise UsageError(f"the link's speed must be from 1 kbit/s to {LARGEST_SETTING:,.0f} Gbit/s, not {link_gbit:g}")
     if what_if.torch_version is not None:
         always_limits_first_bucket(what_if.torch_version)
@@ -208,7 +208,8 @@ def check_what_if(what_if: WhatIf) -> None:
 
 def _current_settings(trace: Trace, reduction: Reduction, report: RunReport) -> WhatIf:
     """Return the run's settings, apart from the link's speed."""
-    own = WhatIf(torch_version=trace.record.torch_version if trace.record else None)
+    recorded = trace.record.torch_version if trace.record else ""
+    own = WhatIf(torch_version=recorded if names_release(recorded) else None)
     if not reduction.has_reducer:
         return own
     own = replace(own, bucket_views=reduction.bucket_views, compress=_compresses(reduction))

@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from ddp_buckets_plugin.model.record import RECORD_KEY, Record
+from ddp_buckets_plugin.records.codec import encode_record
 from tests.support.command_line import ddp_buckets, flowing
 from tests.support.nccl_traces import MIB, Job, Rank, write_run
 
@@ -83,3 +85,13 @@ def test_a_run_with_nothing_readable_names_its_file(tmp_path, command):
 
     assert (result.status, result.stdout) == (2, "")
     assert "rank0.pt.trace.json" in result.stderr
+
+
+@pytest.mark.parametrize("version", ["unknown", "2", "nightly-2.9"])
+def test_a_recorded_version_that_names_no_release_counts_as_not_known(tmp_path, version):
+    header = {RECORD_KEY: encode_record(Record(torch_version=version))}
+    write_run(tmp_path, Job(ranks={rank: Rank(header=header) for rank in range(2)}))
+
+    status, stdout, _ = ddp_buckets("plan", tmp_path, "--bucket-cap-mb", "100", "--json")
+
+    assert (status, [bucket["bytes"] for bucket in json.loads(stdout)["buckets"]]) == (0, [sum(Job().parameter_bytes)])

@@ -12,6 +12,7 @@ from ddp_buckets_plugin.model.units import MIB
 
 DEFAULT_CAP_BYTES = 25 * MIB
 FIRST_LIMIT_BYTES = MIB
+_VERSION = re.compile(r"\s*v?(\d{1,4})\.(\d{1,4})(?!\d)")
 
 
 class Rule(Struct, frozen=True):
@@ -28,9 +29,14 @@ class Assignment(Struct, frozen=True):
     closed_by: Literal["limit", "first_limit", "end", "sparse"]
 
 
+def names_release(torch_version: str) -> bool:
+    """A build from source can call itself anything."""
+    return _VERSION.match(torch_version) is not None
+
+
 def always_limits_first_bucket(torch_version: str) -> bool:
     """Before 2.4 the first bucket closes at 1 MiB even when a cap is passed."""
-    match = re.match(r"v?(\d{1,4})\.(\d{1,4})(?!\d)", torch_version.strip())
+    match = _VERSION.match(torch_version)
     if match is None:
         raise UsageError(f"{torch_version!r} is not a torch version such as 2.3 or 2.13.0")
     return (int(match[1]), int(match[2])) < (2, 4)

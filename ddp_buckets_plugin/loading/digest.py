@@ -1,5 +1,6 @@
 """Reading one file into a form that can cross processes and rest in the cache, and getting that from either."""
 
+import io
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from itertools import islice
@@ -97,17 +98,19 @@ class DigestSource(Struct, frozen=True, kw_only=True):
 def digest_file(file: StoredFile, limits: Limits) -> Digest:
     """Never raises: one bad file costs one file."""
     reader = reader_of(file)
-    if reader.limit_bytes and file.size_bytes > (limit_bytes := reader.limit_bytes(limits)):
-        message = (
-            f"{file.name} has {format_bytes(file.size_bytes)}, and the limit for a file that is no trace is "
-            f"{format_bytes(limit_bytes)}. Raise it with `--max-side-file-mib`."
-        )
-        return Digest(problem=ProblemKind.OVER_LIMIT.at(file.name, message))
+    limit_bytes = reader.limit_bytes(limits) if reader.limit_bytes else file.size_bytes
+    if file.size_bytes > limit_bytes and not reader.excerpt:
+        return _over_limit(file, limit_bytes)
     watched = None
     try:
         with open_file(file) as stream:
             watched = _Watched(stream, file)
-            result = reader.read(cast(BinaryIO, watched), file.name, limits)
+            source = cast(BinaryIO, watched)
+            if file.size_bytes > limit_bytes and reader.excerpt:
+                if (excerpt := reader.excerpt(source, limits)) is None:
+                    return _over_limit(file, limit_bytes)
+                source = io.BytesIO(excerpt)
+            result = reader.read(source, file.name, limits)
         if result is None or isinstance(result, Problem):
             return Digest(problem=result)
         packed_detail = pack(result.detail) if result.detail else b""
@@ -124,6 +127,14 @@ def failed_digest(file: StoredFile, cause: str) -> Digest:
     return Digest(
         problem=ProblemKind.UNREADABLE.at(file.name, f"{file.name} could not be read: {cause}."), passing=True
     )
+
+
+def _over_limit(file: StoredFile, limit_bytes: int) -> Digest:
+    message = (
+        f"{file.name} has {format_bytes(file.size_bytes)}, and the limit for a file that is no trace is "
+        f"{format_bytes(limit_bytes)}. Raise it with `--max-side-file-mib`."
+    )
+    return Digest(problem=ProblemKind.OVER_LIMIT.at(file.name, message))
 
 
 def _unreadable(file: StoredFile, error: OSError | InputError) -> Problem:

@@ -43,6 +43,8 @@ class Reader(Struct, frozen=True, kw_only=True):
     holds: type | None = None
     #: The largest file. None for a reader that streams, and keeps to its limits itself.
     limit_bytes: Callable[[Limits], int] | None = attrgetter("side_file_bytes")
+    #: For a kind that may be a small part of a larger file: picks that part, or gives None if it too is too large.
+    excerpt: Callable[[BinaryIO, Limits], bytes | None] | None = None
     #: Whether such a file alone makes its folder a run.
     makes_run: bool = False
 
@@ -70,12 +72,24 @@ def _read_link_tests(stream: BinaryIO, file: str, _: Limits) -> Contents:
     return Contents(read_link_tests(stream.read(-1), file))
 
 
+def _link_test_lines(stream: BinaryIO, limits: Limits) -> bytes | None:
+    from ddp_buckets_plugin.sidefiles.link_tests import pick_test_lines
+
+    return pick_test_lines(stream, limits)
+
+
 TRACES = Reader(name="trace", recognises=may_be_trace, read=_read_trace, limit_bytes=None, makes_run=True)
 #: A file goes to the first that recognises it.
 READERS = (
     TRACES,
     Reader(name="capture", recognises=lambda name, _: is_capture_name(name), read=_read_capture, holds=Capture),
-    Reader(name="link_test", recognises=may_be_link_test, read=_read_link_tests, holds=LinkTest),
+    Reader(
+        name="link_test",
+        recognises=may_be_link_test,
+        read=_read_link_tests,
+        holds=LinkTest,
+        excerpt=_link_test_lines,
+    ),
 )
 
 

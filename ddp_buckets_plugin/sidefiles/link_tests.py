@@ -3,13 +3,16 @@
 import re
 import statistics
 from collections import defaultdict
-from typing import Annotated
+from collections.abc import Iterator
+from typing import Annotated, BinaryIO
 
 import msgspec
 from msgspec import Meta, Struct
 
 from ddp_buckets_plugin.errors import InputError
+from ddp_buckets_plugin.model.run import Limits
 from ddp_buckets_plugin.model.side_files import LinkSample, LinkTest
+from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.sidefiles.sniff import FORMAT_KEY, is_from_probe
 from ddp_buckets_plugin.sidefiles.text import decode_text
 
@@ -23,6 +26,7 @@ _DEBUG_LINE = re.compile(r"(?<!\S)\S+:\d+:\d+ \[\d+\] (?:\S+ )?NCCL (?:INFO|WARN
 _RANK = re.compile(r"\bRank\s+(\d{1,7})\s+(?:Group\s+(\d+)\s+)?Pid\b")
 _START = re.compile(r"\bnThreads?\b.*\bnGpus\b")
 _PROGRAM = re.compile(r"\b([a-z_]{1,20})_perf(?:_mpi)?\b")
+_HEAD = re.compile("|".join([_RANK.pattern, _START.pattern, _PROGRAM.pattern, r"algbw\s+busbw|\(us\)\s+\(GB/s\)"]))
 _OPERATIONS = {
     "allreduce": "all_reduce",
     "allgather": "all_gather",
@@ -37,6 +41,10 @@ _OPERATIONS = {
 }
 #: Bandwidths are printed to 0.01 GB/s.
 _PRINTED_TO = 0.006
+_LONGEST_LINE = 1000
+_BLOCK_BYTES = MIB // 4
+#: How much debug output may lie between the start of a test and its last row. A test that failed has no end mark.
+_TEST_REACH_BYTES = 16 * MIB
 _VERSION = 1
 _Microseconds = Annotated[float, Meta(ge=1e-3, le=1e12)]
 
@@ -81,6 +89,42 @@ def read_link_tests(data: bytes, file: str) -> tuple[LinkTest, ...]:
     return read_probe_results(text, file) if is_from_probe(text) else read_nccl_tests(text, file)
 
 
+def pick_test_lines(stream: BinaryIO, limits: Limits) -> bytes | None:
+    """Return what a long log has of nccl-tests, or None if the measurement itself is past the limit."""
+    picked = bytearray()
+    reach_bytes = _BLOCK_BYTES
+    for number, block in enumerate(_blocks(stream, limits.trace_bytes)):
+        if number == 0 and is_from_probe(decode_text(block)):
+            return None
+        # Decoding is slow, so it is kept for the blocks that a test reaches into. Without its zeros, UTF-16 is ASCII.
+        narrow = block.replace(b"\0", b"")
+        start, end = max(narrow.rfind(b"nThread"), narrow.rfind(b"(GB/s)")), narrow.rfind(b"Avg bus bandwidth")
+        if start >= 0:
+            reach_bytes = _TEST_REACH_BYTES
+        if reach_bytes > 0:
+            lines = _DEBUG_LINE.sub("", decode_text(block)).split("\n")
+            picked += "".join(f"{line}\n" for line in lines if _is_of_test(line)).encode()
+        if len(picked) > limits.side_file_bytes:
+            return None
+        reach_bytes = 0 if end > start else reach_bytes - len(block)
+    return bytes(picked)
+
+
+def _blocks(stream: BinaryIO, most_bytes: int) -> Iterator[bytes]:
+    """Yield whole lines, unless one is longer than a block."""
+    rest = b""
+    while most_bytes > 0 and (data := stream.read(_BLOCK_BYTES)):
+        most_bytes -= len(data)
+        end = data.rfind(b"\n") + 1 or len(data)
+        yield rest + data[:end]
+        rest = data[end:]
+    yield rest
+
+
+def _is_of_test(line: str) -> bool:
+    return len(line) <= _LONGEST_LINE and bool(_HEAD.search(line) or _row(line))
+
+
 def read_nccl_tests(text: str, file: str) -> tuple[LinkTest, ...]:
     tables = [table for table in _tables(_DEBUG_LINE.sub("", text)) if table.rows]
     if not tables and (("busbw" in text and "algbw" in text and "(us)" in text) or _START.search(text)):
@@ -91,7 +135,7 @@ def read_nccl_tests(text: str, file: str) -> tuple[LinkTest, ...]:
 def _tables(text: str) -> list[_Table]:
     tables = [_Table()]
     for line in text.splitlines():
-        if len(line) > 1000:
+        if len(line) > _LONGEST_LINE:
             continue
         if row := _row(line):
             tables[-1].rows.append(row)

@@ -1,13 +1,18 @@
 import gzip
 import json
+import tracemalloc
 from pathlib import Path
 
 import pytest
 
 from ddp_buckets_plugin.errors import InputError
-from ddp_buckets_plugin.model.side_files import LinkSample
+from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
+from ddp_buckets_plugin.model.run import Limits
+from ddp_buckets_plugin.model.side_files import LinkSample, LinkTest
 from ddp_buckets_plugin.sidefiles.link_tests import ProbeResults, ProbeTiming, encode_probe_results, read_link_tests
 from ddp_buckets_plugin.sidefiles.sniff import may_be_link_test
+from tests.support.command_line import ddp_buckets
+from tests.support.logdirs import Job, file_problems
 from tests.support.shared import DATA, needs_shared
 
 SAMPLES = (LinkSample(1024, 20.48), LinkSample(1_048_576, 131.1), LinkSample(67_108_864, 3355.0))
@@ -148,6 +153,45 @@ def test_the_probes_yardstick_is_its_random_data():
 def test_an_unusable_result_of_the_probe_is_named(data):
     with pytest.raises(InputError, match=r"probe\.json"):
         read(data, "probe.json")
+
+
+def beside_traces(folder, data, name="slurm-1.out", **limits):
+    Job().write_all(folder)
+    (folder / name).write_bytes(data)
+    run = load_run(str(folder), LoadOptions(limits=Limits(**limits))).evidence.run
+    return [(test.operation, test.world_size, test.samples) for test in run.all_of(LinkTest)], file_problems(run)
+
+
+@pytest.mark.parametrize("line", [b"step 100 loss 0.52\n", b"\r 45%|####  | 450/1000", b"\xff\x00"], ids=str)
+def test_a_long_job_log_passes_a_check_and_is_never_held_whole(tmp_path, line):
+    Job().write_all(tmp_path)
+    assert ddp_buckets("check", tmp_path, "--fail-on", "critical,over-limit").status == 0
+    (tmp_path / "slurm-1.out").write_bytes(b"Starting\n" * 100 + line * (18_000_000 // len(line)))
+
+    tracemalloc.start()
+    status = ddp_buckets("check", tmp_path, "--fail-on", "critical,over-limit").status
+    _, peak_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+
+    assert (status, peak_bytes < 9_000_000) == (0, True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_the_tests_in_a_long_job_log_are_found(tmp_path, encoding):
+    training = "step 100 loss 0.52\n" * 40_000
+    debugged = log().replace("\n  ", "\n" + "node:1:2 [0] NCCL INFO Connected all rings\n" * 3000 + "  ")
+    text = training + debugged + training + log("none      -1", 0.75) + training
+
+    found = beside_traces(tmp_path, text.encode(encoding), side_file_bytes=10_000)
+
+    assert found == ([("all_reduce", 4, SAMPLES), ("all_gather", 4, SAMPLES)], set())
+
+
+@pytest.mark.parametrize(
+    ("name", "data"), [("a.log", log().encode()), ("a.json", probe_file(random=7.0))], ids=["log", "probe"]
+)
+def test_a_measurement_that_is_itself_too_large_is_named(tmp_path, name, data):
+    assert beside_traces(tmp_path, data, name, side_file_bytes=100) == ([], {("over-limit", name)})
 
 
 @needs_shared

@@ -6,9 +6,9 @@ their names only say which questions to ask, and the starts of their traces deci
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -139,18 +139,36 @@ def merge_folders(traces: Mapping[str, Sequence[StoredFile]], peek: Peek) -> dic
     """Map each run's folder to the folders that make it up, itself first. ``traces`` is by folder."""
     runs = {folder: [folder] for folder in traces}
     for depth in range(max((folder.count("/") for folder in traces), default=-1), -1, -1):
-        children: dict[str, dict[str, list[StoredFile]]] = defaultdict(dict)
-        for folder in sorted(runs, key=natural_order):
-            if folder and folder.count("/") == depth:
-                parent, _, name = folder.rpartition("/")
-                children[parent][name] = [file for part in runs[folder] for file in traces.get(part, ())]
-        for parent, siblings in children.items():
+        for parent, children in _children(runs, depth).items():
+            siblings = {
+                name: [file for part in runs[run] for file in traces.get(part, ())] for name, run in children.items()
+            }
             jobs = [] if parent in runs else _jobs_among(siblings, peek)
             # With two jobs in it, the parent's name could stand for neither.
-            if len(jobs) == 1:
-                folders = [f"{parent}/{name}" if parent else name for name in jobs[0]]
-                runs[parent] = [parent, *(part for folder in folders for part in runs.pop(folder))]
+            folders = [children[name] for name in jobs[0]] if len(jobs) == 1 else []
+            if len({tuple(filter(_EXPERIMENT.fullmatch, folder.split("/"))) for folder in folders}) == 1:
+                parts = (part for folder in folders for part in (*_way_to(folder)[depth:-1], *runs.pop(folder)))
+                runs[parent] = [parent, *parts]
     return runs
+
+
+def _children(runs: Collection[str], depth: int) -> dict[str, dict[str, str]]:
+    """Map each folder at ``depth``, by its parent and name, to the run that it is or else to the only one in it."""
+    below: dict[str, list[str]] = defaultdict(list)
+    for run in sorted(runs, key=natural_order):
+        if run and run.count("/") >= depth:
+            below[_way_to(run)[depth]].append(run)
+    children: dict[str, dict[str, str]] = defaultdict(dict)
+    for folder, held in below.items():
+        if folder in runs or len(held) == 1:
+            parent, _, name = folder.rpartition("/")
+            children[parent][name] = folder if folder in runs else held[0]
+    return children
+
+
+def _way_to(folder: str) -> list[str]:
+    """``a``, ``a/b`` and ``a/b/c`` for ``a/b/c``."""
+    return list(accumulate(folder.split("/"), "{}/{}".format))
 
 
 def _jobs_among(siblings: Family, peek: Peek) -> list[Family]:

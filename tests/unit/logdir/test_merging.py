@@ -2,14 +2,29 @@ import shutil
 
 import pytest
 
-from tests.support.logdirs import Job, file_problems, files_by_rank, reports_in
+from tests.support.logdirs import Job, file_problems, files_by_rank, only_report, reports_in
+from tests.support.nvidia_smi import Card, Process, table
 from tests.support.shared import DATA, needs_shared
 
 
-@pytest.mark.parametrize("names", [("rank0", "rank1"), ("0", "1"), ("worker_1", "worker_2"), ("ada", "grace")])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("rank0", "rank1"),
+        ("0", "1"),
+        ("worker_1", "worker_2"),
+        ("ada", "grace"),
+        ("host0/rank0", "host1/rank1"),
+        ("rank0/profiler", "rank1/profiler"),
+        ("rank0/version_0/plugins/profile/12_00_01", "rank1/version_0/plugins/profile/12_00_02"),
+        ("ada/gpu0/traces", "grace/gpu0/traces"),
+        ("node0/rank0", "node0/rank1", "node1/rank2"),
+    ],
+    ids=" ".join,
+)
 def test_a_folder_for_each_rank_is_one_run(tmp_path, names):
     for rank, name in enumerate(names):
-        Job().write(tmp_path / "job" / name / "trace.json", rank)
+        Job(len(names)).write(tmp_path / "job" / name / "trace.json", rank)
 
     reports = reports_in(tmp_path)
 
@@ -30,6 +45,15 @@ def test_a_folder_for_each_host_is_one_run_named_for_the_logdir(tmp_path):
     assert len(reports_in(tmp_path / "logs")["logs"].ranks) == 4
 
 
+def test_a_capture_on_the_way_to_a_ranks_folder_belongs_to_the_run(tmp_path):
+    Job().write_all(tmp_path, "host{0}/rank{0}/trace.json")
+    (tmp_path / "host1/nvidia-smi.txt").write_text(table([Card(0, [Process(101, 500)])]))
+
+    (gpu,) = only_report(tmp_path).gpus
+
+    assert [(process.pid, process.rank) for process in gpu.processes] == [(101, 1)]
+
+
 def test_rank_folders_are_joined_despite_a_wrong_clock_an_empty_file_and_a_neighbour(tmp_path):
     job = Job(world_size=3)
     job.write(tmp_path / "job/rank0/trace.json", 0)
@@ -44,7 +68,13 @@ def test_rank_folders_are_joined_despite_a_wrong_clock_an_empty_file_and_a_neigh
 
 
 @pytest.mark.parametrize(
-    "pattern", ["iteration_{step}/rank{{}}.json", "step{step}/rank{{}}/t.json", "rank{{}}/{step}/t.json"]
+    "pattern",
+    [
+        "iteration_{step}/rank{{}}.json",
+        "step{step}/rank{{}}/t.json",
+        "rank{{}}/{step}/t.json",
+        "rank{{}}/a/step{step}/b/t.json",
+    ],
 )
 def test_a_folder_for_each_step_is_one_run_with_windows(tmp_path, pattern):
     for step in (9, 10, 100):
@@ -74,6 +104,10 @@ def test_a_folder_for_each_step_is_one_run_with_windows(tmp_path, pattern):
             {"step_1": (Job(), [0, 1]), "step_2": (Job(pid=500, start_s=9), [0, 1])}, id="stages of a pipeline"
         ),
         pytest.param({"gpu0": (Job(None), [0]), "gpu1": (Job(None, pid=500), [0])}, id="single processes"),
+        pytest.param({"a/profiler": (Job(), [0, 1]), "b/profiler": (Job(pid=500), [0, 1])}, id="nested whole jobs"),
+        pytest.param({"a/rank0": (Job(), [0]), "b/rank1": (Job(pid=500, start_s=10), [1])}, id="nested, and later"),
+        pytest.param({"run1/rank0": (Job(), [0]), "run2/rank1": (Job(pid=500), [1])}, id="ranks in experiments"),
+        pytest.param({"rank0/run1": (Job(), [0]), "rank1/run2": (Job(pid=500), [1])}, id="experiments in ranks"),
     ],
 )
 def test_separate_jobs_stay_separate(tmp_path, folders):

@@ -2,7 +2,8 @@
 
 Step numbers tell the windows of one job apart, but a restarted job repeats them; time tells jobs apart, but the
 clocks of hosts can disagree. So traces that agree in both are grouped first. What is left over is joined across a
-gap in time only if that gap can be a clock's error.
+gap in time only if that gap can be a clock's error. Two jobs that ran at once agree in both, and only their
+processes and their all-reduces tell them apart.
 """
 
 from __future__ import annotations
@@ -10,10 +11,13 @@ from __future__ import annotations
 import io
 import math
 import re
+import zlib
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import count, pairwise
+from itertools import accumulate, count, islice, pairwise
+from statistics import median
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -26,7 +30,7 @@ from ddp_buckets_plugin.model.run import Window
 from ddp_buckets_plugin.model.units import counted
 
 if TYPE_CHECKING:
-    from ddp_buckets_plugin.model.trace import Trace
+    from ddp_buckets_plugin.model.trace import Trace, TraceHeader
 
 _KEPT_ALL_REDUCES = 128
 #: The header can be long: it lists the process groups, and holds the recorder's record.
@@ -39,6 +43,9 @@ _USUAL_CLOCK_ERROR_S = 5.0
 _LARGEST_CLOCK_ERROR_S = 600.0
 #: Clocks drift apart within a window, and a kernel's end is stamped a little late.
 _LOCKSTEP_SLACK_US = 200.0
+#: Parting traces that ran at the same time takes more: this drift is allowed, and this share of all-reduces may miss.
+_LARGEST_DRIFT = 5e-4
+_STRAY_SHARE = 0.1
 
 
 class Outline(Struct, frozen=True, kw_only=True):
@@ -52,10 +59,17 @@ class Outline(Struct, frozen=True, kw_only=True):
     steps: tuple[int, int] | None = None
     #: Start and end in seconds since 1970, by its own host's clock.
     span_s: tuple[float, float] | None = None
+    #: Likewise, the trace's own time 0.
+    origin_s: float | None = None
     communicates: bool = False
     all_reduce_count: int = 0
     #: Start and end of an even sample of them, on the trace's own time axis.
     all_reduces_us: tuple[tuple[float, float], ...] = ()
+    #: Whether every rank's trace must show the same ones: each is over the whole world, and none lost its times.
+    all_reduces_shared: bool = False
+    all_reduce_sizes: frozenset[int] = frozenset()
+    #: A checksum of the step and size of each.
+    all_reduce_order: int = 0
 
 
 class WindowTraces(Struct, frozen=True, kw_only=True):
@@ -87,11 +101,11 @@ class Group:
 def outline_of(trace: Trace) -> Outline:
     header, steps = trace.header, trace.steps
     numbers = [step.number for step in steps] if trace.has_step_marks else []
-    all_reduces = [
-        (call.start_us, call.end_us)
-        for call in trace.collectives
-        if call.operation == "all_reduce" and call.start_us is not None and call.end_us is not None
-    ]
+    calls = [call for call in trace.collectives if call.operation == "all_reduce"]
+    all_reduces = [(c.start_us, c.end_us) for c in calls if c.start_us is not None and c.end_us is not None]
+    step_starts_us = [step.start_us for step in steps] if trace.has_step_marks else []
+    order = [(bisect_right(step_starts_us, c.launch_us), c.elements) for c in calls]
+    over_world = all(_spans_world(size, header) for size in {call.group_size for call in calls})
     return Outline(
         file=trace.file,
         rank=header.rank,
@@ -101,10 +115,20 @@ def outline_of(trace: Trace) -> Outline:
         complete=trace.complete,
         steps=(min(numbers), max(numbers)) if numbers else None,
         span_s=_span_s(trace),
+        origin_s=None if header.origin_ns is None else header.origin_ns / 1e9,
         communicates=bool(trace.collectives) or len(trace.communication.start_us) > 0,
         all_reduce_count=len(all_reduces),
         all_reduces_us=tuple(all_reduces[:: len(all_reduces) // _KEPT_ALL_REDUCES + 1]),
+        all_reduces_shared=over_world and len(all_reduces) == len(calls),
+        all_reduce_sizes=frozenset(call.elements for call in calls if call.elements),
+        all_reduce_order=zlib.crc32(repr(order).encode()),
     )
+
+
+def _spans_world(group_size: int | None, header: TraceHeader) -> bool:
+    """Gloo's calls do not name their group, and older traces list no groups. Two ranks leave no room for another."""
+    sizes = {group_size} if group_size else {group.size for group in header.groups}
+    return (sizes or {2}) == {header.world_size}
 
 
 def peek_outline(file: StoredFile) -> Outline | None:
@@ -163,9 +187,18 @@ def problems_of_choice(chosen: WindowTraces, windows: Sequence[WindowTraces]) ->
             state = f"{cut} is cut short" if cut else f"it has {len(other.outlines)} of {other.world_size} ranks"
             message = f"Window {other.window.index} is not complete: {state}."
             yield ProblemKind.INCOMPLETE_WINDOW.at(cut, f"{message} This report is on window {chosen.window.index}.")
+    rivals = [found for found in windows if found is not chosen and _ran_beside(found, chosen)]
+    if rivals:
+        file = next(iter(rivals[0].outlines.values())).file
+        message = (
+            f"{file} is from another job that was profiled at the same time. Nothing in a trace names its job, so "
+            f"window {chosen.window.index}, which this report is on, may mix them. Give each job a folder of its own."
+        )
+        yield ProblemKind.MIXED_JOBS.at(file, message)
     strangers = [
         outline.file
         for found in windows
+        if found not in rivals
         for rank, outline in found.outlines.items()
         if rank in chosen.outlines and _other_process(outline, chosen.outlines[rank])
     ]
@@ -177,8 +210,23 @@ def problems_of_choice(chosen: WindowTraces, windows: Sequence[WindowTraces]) ->
         yield ProblemKind.RESTARTED.at(strangers[0], message)
 
 
+def _ran_beside(one: WindowTraces, other: WindowTraces) -> bool:
+    """Whether two windows are of different jobs, and overlap in time."""
+    twins = ((outline, other.outlines[rank]) for rank, outline in one.outlines.items() if rank in other.outlines)
+    firsts = zip(one.outlines.values(), other.outlines.values(), strict=False)
+    return any(_are_rivals(*pair) for pair in twins) or any(
+        _gap_s(*pair) == 0 and _cannot_be_one_job(*pair) for pair in islice(firsts, 1)
+    )
+
+
+def _are_rivals(one: Outline, other: Outline) -> bool:
+    """Whether two processes had the same rank at the same time."""
+    known = None not in (one.rank, other.rank, one.span_s, other.span_s)
+    return known and _gap_s(one, other) == 0 and _other_process(one, other)
+
+
 def _other_process(one: Outline, other: Outline) -> bool:
-    return None not in (one.pid, other.pid) and one.pid != other.pid
+    return any(len(set(pair) - {None}) > 1 for pair in ((one.pid, other.pid), (one.host, other.host)))
 
 
 def _whole_traces(found: WindowTraces) -> int:
@@ -259,8 +307,9 @@ def _no_rank(outline: Outline, rank: int | None) -> Problem:
 def group_windows(outlines: Iterable[Outline]) -> list[Group]:
     """Return the windows, oldest first."""
     alike: dict[int | None, list[Group]] = defaultdict(list)
-    # Whole traces go first, so that they anchor the groups and win over their duplicates.
-    for outline in sorted(outlines, key=lambda one: (not one.complete, one.rank is None, natural_order(one.file))):
+    # Whole traces go first, so that they anchor the groups and win over their duplicates. Going by rank, every job has
+    # its group before the next rank chooses one.
+    for outline in sorted(outlines, key=lambda o: (not o.complete, o.rank is None, o.rank, natural_order(o.file))):
         _place(outline, alike[outline.steps[0] if outline.steps else None])
     windows: list[Group] = []
     for group in sorted((group for groups in alike.values() for group in groups), key=_age):
@@ -277,15 +326,15 @@ def _place(outline: Outline, groups: list[Group]) -> None:
     concurrent = [
         group for group in groups if _gap_s(group.anchor, outline) == 0 and _same_world(group.anchor, outline)
     ]
-    # Windows that follow each other closely can both touch a rank that lags.
-    concurrent.sort(key=lambda group: abs(_start_s(group.anchor) - _start_s(outline)))
+    # Windows that follow each other closely can both touch a rank that lags, and so can those of two jobs.
+    concurrent.sort(key=lambda group: _distance(group.anchor, outline))
     for group in concurrent:
         if identity not in group.members and _may_only_seem_concurrent(group.anchor, outline):
             continue
         holder = group.members.setdefault(identity, outline)
         if holder is outline:
             return
-        if _gap_s(holder, outline) == 0:
+        if _gap_s(holder, outline) == 0 and not _are_rivals(holder, outline):
             group.duplicates.append((outline, holder))
             return
     groups.append(Group({identity: outline}))
@@ -293,7 +342,16 @@ def _place(outline: Outline, groups: list[Group]) -> None:
 
 def _may_only_seem_concurrent(one: Outline, other: Outline) -> bool:
     """Without step numbers, a wrong clock can lay one window over the next."""
-    return one.steps is None and one.host != other.host and _in_lockstep(one, other) is False
+    overlaid = one.steps is None and one.host != other.host and _in_lockstep(one, other) is False
+    return overlaid or _cannot_be_one_job(one, other)
+
+
+def _distance(one: Outline, other: Outline) -> tuple[bool, float]:
+    """Least for the traces that are likeliest to be of one window."""
+    if _in_lockstep(one, other) and one.origin_s is not None and other.origin_s is not None:
+        pairs = zip(one.all_reduces_us, other.all_reduces_us, strict=True)
+        return False, median(abs(one.origin_s - other.origin_s + (ours[1] - theirs[1]) / 1e6) for ours, theirs in pairs)
+    return True, abs(_start_s(one) - _start_s(other))
 
 
 def _best_window(group: Group, windows: Sequence[Group]) -> Group | None:
@@ -306,6 +364,7 @@ def _best_window(group: Group, windows: Sequence[Group]) -> Group | None:
         and window.members.keys().isdisjoint(group.members.keys())
         and _same_world(window.anchor, one)
         and _may_be_concurrent(window.anchor, one)
+        and not _cannot_be_one_job(window.anchor, one)
     ]
     return windows[min(fitting)[-1]] if fitting else None
 
@@ -337,6 +396,34 @@ def _in_lockstep(one: Outline, other: Outline) -> bool | None:
     least_offset_us = max(theirs[0] - ours[1] for ours, theirs in pairs)
     greatest_offset_us = min(theirs[1] - ours[0] for ours, theirs in pairs)
     return least_offset_us <= greatest_offset_us + _LOCKSTEP_SLACK_US
+
+
+def _cannot_be_one_job(one: Outline, other: Outline) -> bool:
+    """Whether the all-reduces differ in a way that subgroups, lost events and bad clocks do not explain."""
+    comparable = one.steps == other.steps and one.world_size == other.world_size
+    if not (comparable and all(each.complete and each.all_reduces_shared for each in (one, other))):
+        return False
+    sizes = one.all_reduce_sizes, other.all_reduce_sizes
+    if 2 * len(sizes[0] & sizes[1]) < min(map(len, sizes)):
+        return True
+    if one.all_reduce_order != other.all_reduce_order or _in_lockstep(one, other) is not False:
+        return False
+    ours, theirs = one.all_reduces_us, other.all_reduces_us
+    if one.steps:
+        return not _mostly_overlap(ours, theirs)
+    # Without step marks the traces may begin at different calls, which a sample of them would not show.
+    return len(ours) == one.all_reduce_count and not any(
+        _mostly_overlap(ours[skipped:], theirs) or _mostly_overlap(ours, theirs[skipped:])
+        for skipped in range(len(ours) // 2 + 1)
+    )
+
+
+def _mostly_overlap(ours: Sequence[tuple[float, float]], theirs: Sequence[tuple[float, float]]) -> bool:
+    """Whether one clock offset makes nearly all pairs overlap."""
+    pairs = list(zip(ours, theirs, strict=False))
+    slack_us = _LOCKSTEP_SLACK_US + _LARGEST_DRIFT * (ours[-1][1] - ours[0][0])
+    edges = [edge for a, b in pairs for edge in ((b[0] - a[1], 1), (b[1] - a[0] + slack_us, -1))]
+    return max(accumulate(change for _, change in sorted(edges))) >= (1 - _STRAY_SHARE) * len(pairs)
 
 
 def _share_steps(one: Outline, other: Outline) -> bool:

@@ -23,6 +23,7 @@ class ProblemKind(Enum):
     NO_RANK = ("A trace does not say which rank wrote it", "logdirs.md#problems")
     INCOMPLETE_WINDOW = ("Another window has a cut trace, or a later one lacks ranks", "logdirs.md#problems", _DAMAGE)
     RESTARTED = ("The folder also holds traces from another start of the job", "logdirs.md#windows")
+    MIXED_JOBS = ("The folder holds traces of two jobs that ran at the same time", "logdirs.md#windows", _DAMAGE)
     UNFINISHED = ("A `*.tmp` trace is still being written", "logdirs.md#problems")
     UNREADABLE = (
         "A trace, a capture or a link test could not be read, or holds nothing usable",

@@ -52,9 +52,9 @@ def test_files_are_read_again_only_when_they_or_the_code_or_the_limits_change(fo
 
 def test_a_copy_of_the_same_size_and_time_is_not_taken_for_the_original(folder, logs):
     only_report(logs)
-    before = (logs / "rank0.json").stat()
-    Job(elements=2000).write(logs / "rank0.json", 0)
-    os.utime(logs / "rank0.json", ns=(before.st_atime_ns, before.st_mtime_ns))
+    before = [path.stat() for path in sorted(logs.iterdir())]
+    for path, status in zip(Job(elements=2000).write_all(logs), before, strict=True):
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
     assert only_report(logs).ranks[0].communication[0].total_bytes == 4 * 2000 * 4
 

@@ -1,8 +1,10 @@
+import json
 import shutil
 
 import pytest
 
 from ddp_buckets_plugin.errors import UsageError
+from tests.support.command_line import ddp_buckets
 from tests.support.logdirs import Job, file_problems, files_by_rank, only_report
 from tests.support.shared import DATA, needs_shared
 
@@ -98,6 +100,67 @@ def test_a_gap_in_the_first_job_is_not_filled_from_the_restart(tmp_path):
     Job(pid=500, start_s=2).write_all(tmp_path, "new{}.json")
 
     assert files_by_rank(only_report(tmp_path)) == {0: "new0.json", 1: "new1.json"}
+
+
+@pytest.mark.parametrize("step_marks", [True, False])
+@pytest.mark.parametrize(
+    ("pid", "host"), [(500, "node"), (100, "other")], ids=["on one host", "in step, in containers with the same pids"]
+)
+def test_two_jobs_at_once_get_a_window_each_and_pass_no_check(tmp_path, pid, host, step_marks):
+    one, other = Job(step_marks=step_marks), Job(pid=pid, start_s=0.02, step_marks=step_marks)
+    one.write(tmp_path / "a.json", 0)
+    other.write(tmp_path / "b.json", 1, host=host)
+    other.write(tmp_path / "c.json", 0, host=host)
+    one.write(tmp_path / "d.json", 1)
+
+    reports = [only_report(tmp_path, window=window) for window in (0, 1)]
+
+    assert [files_by_rank(each) for each in reports] == [{0: "a.json", 1: "d.json"}, {0: "c.json", 1: "b.json"}]
+    assert [file_problems(each) for each in reports] == [{("mixed-jobs", "c.json")}, {("mixed-jobs", "a.json")}]
+    assert ddp_buckets("check", tmp_path, "--fail-on", "critical").status == 1
+
+
+@pytest.mark.parametrize("step_marks", [True, False])
+@pytest.mark.parametrize("other", [{"pid": 500}, {"elements": 999}], ids=["other times", "other sizes"])
+def test_two_jobs_at_once_that_overwrote_each_other_are_not_paired(tmp_path, other, step_marks):
+    Job(step_marks=step_marks).write(tmp_path / "rank0.json", 0, steps=range(4))
+    Job(step_marks=step_marks, **other).write(tmp_path / "rank1.json", 1, steps=range(4))
+
+    assert [window.rank_count for window in only_report(tmp_path).windows] == [1, 1]
+    assert ddp_buckets("check", tmp_path, "--fail-on", "critical", "--allow-missing-ranks").status == 1
+
+
+def in_subgroups(trace, rank):
+    trace["distributedInfo"]["pg_config"] = [{"pg_name": "0", "pg_size": 2}, {"pg_name": "1", "pg_size": 1}]
+    for event in trace["traceEvents"]:
+        if event["name"] == "gloo:all_reduce":
+            event["args"]["Input Dims"] = [[10 + rank]]
+
+
+def with_a_lost_call(trace, rank):
+    del trace["traceEvents"][2 + 2 * rank : 4 + 2 * rank]
+
+
+def with_a_drifting_clock(trace, rank):
+    for event in trace["traceEvents"]:
+        event["ts"] *= 1 + rank * 3e-4
+
+
+def begun_at_another_step(trace, rank):
+    events = trace["traceEvents"][6:] if rank else trace["traceEvents"][:-6]
+    trace["traceEvents"] = [event for event in events if not event["name"].startswith("ProfilerStep")]
+
+
+@pytest.mark.parametrize("change", [in_subgroups, with_a_lost_call, with_a_drifting_clock, begun_at_another_step])
+def test_ranks_of_one_job_stay_together_though_their_all_reduces_differ(tmp_path, change):
+    for rank in (0, 1):
+        trace = json.loads(Job().text(rank, steps=range(60)))
+        change(trace, rank)
+        (tmp_path / f"rank{rank}.json").write_text(json.dumps(trace))
+
+    report = only_report(tmp_path)
+
+    assert ([window.rank_count for window in report.windows], file_problems(report)) == ([2], set())
 
 
 def test_a_duplicate_is_named_and_the_whole_copy_is_used(tmp_path):

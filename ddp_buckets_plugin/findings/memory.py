@@ -19,7 +19,7 @@ _ADVICE: dict[ContextCause | None, tuple[str, str]] = {
     "empty_cache": ("`empty_cache` acts on the current device, which was not yet the rank's own.", f"{_SET_DEVICE}."),
     "barrier": (
         "A barrier puts a small tensor on the current device, which was not yet the rank's own.",
-        f"{_SET_DEVICE}, or pass `device_ids=[local_rank]` to `barrier`.",
+        f"{_SET_DEVICE}. Passing `device_ids` to `barrier` does not prevent this before torch 2.7.1.",
     ),
     "pinning": (
         "Pinning host memory needs a context, and took one on the current device.",
@@ -27,7 +27,7 @@ _ADVICE: dict[ContextCause | None, tuple[str, str]] = {
     ),
     "memory_query": (
         "Asking CUDA for a GPU's free memory creates a context on it.",
-        "Ask only about the rank's own GPU, as in `torch.cuda.mem_get_info(local_rank)`, or ask NVML.",
+        f"{_SET_DEVICE}, and ask only about that GPU, with `torch.cuda.mem_get_info()`.",
     ),
     "object_collective": (
         "An object collective unpickles CUDA tensors onto the GPU of the rank that sent them.",
@@ -40,7 +40,8 @@ _ADVICE: dict[ContextCause | None, tuple[str, str]] = {
     ),
     "before_script": (
         "The likely cause is a module that calls CUDA when it is imported.",
-        "Give each process one GPU through `CUDA_VISIBLE_DEVICES`, or set the device before that import.",
+        "Call `torch.cuda.set_device(local_rank)` before that import. Or give each process one GPU through "
+        "`CUDA_VISIBLE_DEVICES`, and then use device 0 in place of `local_rank`.",
     ),
     "during_training": (
         "The likely cause is a background thread, such as one that pins or prefetches batches: threads start on GPU 0.",
@@ -52,7 +53,7 @@ _ADVICE: dict[ContextCause | None, tuple[str, str]] = {
     ),
     "stray_tensor": (
         'Tensors are made there during training, likely by `.cuda()` or `"cuda"` without a number.',
-        f"{_SET_DEVICE}, create tensors on the model's device, and pass `map_location` to `torch.load`.",
+        f'{_SET_DEVICE}, create tensors on the model\'s device, and load checkpoints with `map_location="cpu"`.',
     ),
     None: (
         "The usual cause is a CUDA call made while GPU 0 is still the current device, or `torch.load` without "
@@ -60,7 +61,7 @@ _ADVICE: dict[ContextCause | None, tuple[str, str]] = {
         f'{_SET_DEVICE}, and load checkpoints with `map_location="cpu"`.',
     ),
 }
-_FIND_THE_LINE = "To find the line, launch with `-m ddp_buckets_plugin.run --watch-startup`."
+_FIND_THE_LINE = "To find the line, launch with `-m ddp_buckets_plugin.run --watch-startup --logdir DIR`."
 _USE_VIEWS = "Pass `gradient_as_bucket_view=True` to `DistributedDataParallel`"
 
 
@@ -81,7 +82,7 @@ def _needs_contexts(report: RunReport) -> str | None:
     blind = [rank.memory for rank in report.ranks if rank.memory.extra_contexts is None]
     if not blind:
         return None
-    return blind[0].unknown.get("extra_contexts", "Contexts were not recorded: use the recorder, or save `nvidia-smi`.")
+    return blind[0].unknown.get("extra_contexts", "Contexts were not recorded: use the recorder.")
 
 
 @finding(

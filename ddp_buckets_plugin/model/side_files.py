@@ -34,6 +34,8 @@ class Capture(Struct, frozen=True, kw_only=True):
     #: What the file's name gives as the host. It may be any other label, such as "after-warmup".
     host: str | None
     samples: tuple[Sample, ...]
+    #: Its first and last timestamp in seconds since 1970. They are in local time, and are read as if in UTC.
+    span_s: tuple[float, float] | None = None
 
 
 class LinkSample(Struct, frozen=True):

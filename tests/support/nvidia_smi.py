@@ -50,7 +50,7 @@ def _size(process: Process, space: str = " ") -> str:
 def table(cards: list[Card]) -> str:
     border, cells = f"+{'-' * 89}+", f"+{'-' * 41}+{'-' * 24}+{'-' * 22}+"
     lines = [
-        "Mon Jan  5 10:00:00 2026",
+        "Fri May 17 16:52:00 2024",
         border,
         f"| {'NVIDIA-SMI 550.54.15':<33}{'Driver Version: 550.54.15':<31}{'CUDA Version: 12.4':<24}|",
         cells,
@@ -77,7 +77,7 @@ def table(cards: list[Card]) -> str:
 
 
 def query(cards: list[Card]) -> str:
-    lines = ["==============NVSMI LOG==============", "", "Timestamp       : Mon Jan  5 10:00:00 2026"]
+    lines = ["==============NVSMI LOG==============", "", "Timestamp       : Fri May 17 16:52:00 2024"]
     lines += ["Driver Version  : 550.54.15", "", f"Attached GPUs   : {len(cards)}"]
     for card in cards:
         lines += [f"GPU {card.bus_id}", f"    Product Name    : {card.name}", f"    GPU UUID        : {card.uuid}"]

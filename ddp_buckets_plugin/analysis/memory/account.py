@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.analysis.evidence import Evidence
 from ddp_buckets_plugin.analysis.memory.blocks import Category, allocator_blocks, with_gradients
 from ddp_buckets_plugin.analysis.memory.contexts import (
+    age_note,
     attribution_note,
     extra_contexts,
     list_gpus,
@@ -38,9 +39,11 @@ from ddp_buckets_plugin.schema.memory import (
 _TIGHT_SHARE = 0.9
 #: With a capture for each of many hosts, further notes would repeat the same thing.
 _MOST_NOTES = 8
-HOW_TO_RECORD_CONTEXTS = (
+_HOW_TO_RECORD_CONTEXTS = (
     f"Save `nvidia-smi > nvidia-smi.txt` in the run's folder while the job runs, or add {ADD_RECORDER}."
 )
+#: The output of AMD's tools is not read, and the recorder cannot ask ROCm for contexts.
+_HOW_TO_LOOK_ON_ROCM = "On ROCm, run `amd-smi process` while the job runs, and look for a process on several GPUs."
 #: Healthy ranks differ by less than either.
 _NOTABLE_DIFFERENCE_BYTES = 64 * MIB
 _NOTABLE_DIFFERENCE_SHARE = 0.02
@@ -72,6 +75,8 @@ class Placement(Struct, frozen=True):
     device_name: str | None
     #: Those that share its GPU, the largest first.
     other_processes: Sequence[GpuProcess]
+    #: Whether its process was found on the card, so that the card's figures are sure to be of this run.
+    identified: bool
 
 
 class MemoryAccount(Struct, frozen=True, kw_only=True):
@@ -86,8 +91,13 @@ def account_memory(evidence: Evidence) -> MemoryAccount:
     run = evidence.run
     usages = {rank: replace(own.usage, rank=rank) for rank, own in run.ranks.items()}
     ranks_missing = (run.world_size or 0) > len(usages)
-    grouped, problems = group_by_host(list(usages.values()), run.all_of(Capture), ranks_missing)
-    hosts = [join_host(host) for host in grouped]
+    headers = [own.header for own in run.ranks.values()]
+    traced_s = next((header.origin_ns / 1e9 for header in headers if header.origin_ns), None)
+    grouped, problems = group_by_host(list(usages.values()), run.all_of(Capture), ranks_missing, traced_s)
+    # A job on NCCL uses GPUs even if only the host was profiled.
+    may_use_gpus = any(usage.on_gpu for usage in usages.values()) or {h.backend for h in headers} != {"gloo"}
+    hosts = [join_host(host, may_use_gpus) for host in grouped]
+    how_to_record = _HOW_TO_LOOK_ON_ROCM if any(header.rocm for header in headers) else _HOW_TO_RECORD_CONTEXTS
     ranks_unplaced = any(process.pid is None for host in hosts for process in host.rank_processes.values())
     ranks: dict[int, RankMemory] = {}
     placements: dict[int, Placement] = {}
@@ -101,12 +111,12 @@ def account_memory(evidence: Evidence) -> MemoryAccount:
         cards: dict[int | None, Gpu] = {gpu.index: gpu for gpu in host_gpus} if host.cards.gpus else {}
         for usage in host.ranks:
             card = cards.get(host.rank_processes[usage.rank].gpu)
-            ranks[usage.rank] = _rank_memory(usage, host, card, contexts[usage.rank])
+            ranks[usage.rank] = _rank_memory(usage, host, card, contexts[usage.rank], how_to_record)
             placements[usage.rank] = _placement(usage, host, card)
         gpus += host_gpus
         unattributed += strays
     ranks = dict(sorted(ranks.items()))
-    summary = _summary(ranks, placements, hosts, unattributed)
+    summary = _summary(ranks, placements, hosts, unattributed, how_to_record)
     if usages:
         summary = _with_view_saving(summary, evidence, usages[evidence.reference_rank])
     return MemoryAccount(
@@ -119,12 +129,13 @@ def _placement(usage: Usage, host: JoinedHost, card: Gpu | None) -> Placement:
     if gpu is None and usage.visible_gpus > 1:
         gpu = usage.ordinal
     name = (usage.device.name if usage.device else None) or (card.name if card else None)
-    others = other_processes(usage.rank, card, bool(host.holdings_of(usage.rank))) if card else []
-    return Placement(usage.host or host.name, usage.pid, gpu, name, others)
+    identified = bool(host.holdings_of(usage.rank))
+    others = other_processes(usage.rank, card, identified) if card else []
+    return Placement(usage.host or host.name, usage.pid, gpu, name, others, identified)
 
 
 def _rank_memory(
-    usage: Usage, host: JoinedHost, card: Gpu | None, contexts: tuple[ExtraContext, ...] | None
+    usage: Usage, host: JoinedHost, card: Gpu | None, contexts: tuple[ExtraContext, ...] | None, how_to_record: str
 ) -> RankMemory:
     stack = stack_parts(usage, host, card)
     tensors = usage.tensors
@@ -139,7 +150,8 @@ def _rank_memory(
     }
     unknown = {key: figure.note for key, figure in figures.items() if figure.size_bytes is None}
     if contexts is None:
-        unknown["extra_contexts"] = f"Not recorded: a trace does not show an idle context. {HOW_TO_RECORD_CONTEXTS}"
+        untied = None if host.holdings_of(usage.rank) else attribution_note(host)
+        unknown["extra_contexts"] = untied or f"Not recorded: a trace does not show an idle context. {how_to_record}"
     card_bytes = card.total_bytes if card and stack.scope == "gpu" and not usage.on_mig else None
     capacity_bytes = card_bytes or (usage.device.total_bytes if usage.device else None)
     return RankMemory(
@@ -191,11 +203,13 @@ def _summary(
     placements: dict[int, Placement],
     hosts: list[JoinedHost],
     unattributed: list[UnattributedContext],
+    how_to_record: str,
 ) -> Memory:
-    notes = list(dict.fromkeys(note for host in hosts for note in (attribution_note(host), *host.cards.notes) if note))
+    of_hosts = (note for host in hosts for note in (attribution_note(host), age_note(host), *host.cards.notes))
+    notes = list(dict.fromkeys(filter(None, of_hosts)))
     if len(notes) > _MOST_NOTES:
         notes[_MOST_NOTES:] = [f"{len(notes) - _MOST_NOTES:,} more notes on other hosts are left out."]
-    summary, headline = _describe(ranks, placements, unattributed, any(host.cards.listing for host in hosts))
+    summary, headline = _describe(ranks, placements, unattributed, _why_no_contexts(hosts) or how_to_record)
     equal = buckets_equal(ranks)
     return Memory(
         summary=summary,
@@ -205,6 +219,15 @@ def _summary(
         notes=tuple(notes),
         unknown={"buckets_equal": "It takes the bucket sizes of two ranks or more."} if equal is None else {},
     )
+
+
+def _why_no_contexts(hosts: list[JoinedHost]) -> str | None:
+    captured = [host for host in hosts if host.cards.listing]
+    if not captured:
+        return None
+    if all(host.foreign for host in captured):
+        return "The saved list of processes is not of this run."
+    return "The list of processes could not be tied to ranks."
 
 
 def _with_view_saving(summary: Memory, evidence: Evidence, usage: Usage) -> Memory:
@@ -246,14 +269,17 @@ def _describe(
     ranks: dict[int, RankMemory],
     placements: dict[int, Placement],
     unattributed: list[UnattributedContext],
-    captured: bool,
+    why_unknown: str,
 ) -> tuple[str, str | None]:
     strays = {rank: [c for c in memory.extra_contexts or () if not c.working] for rank, memory in ranks.items()}
     holders = [rank for rank, contexts in strays.items() if contexts]
-    count = sum(map(len, strays.values())) + sum(context.likely_ours for context in unattributed)
+    ours = [context for context in unattributed if context.likely_ours]
+    count = sum(map(len, strays.values())) + len(ours)
     totals, headline, cause = _compare_totals(ranks, placements)
-    contexts = "" if cause == "extra_context" else _contexts_sentence(ranks, holders, unattributed, captured)
-    if count and cause != "extra_context":
+    contexts = "" if cause == "extra_context" else _contexts_sentence(ranks, holders, ours, why_unknown)
+    if cause == "extra_context" and not count:
+        headline = None
+    elif count and cause != "extra_context":
         headline = f"{counted(count, 'extra CUDA context')} {'takes' if count == 1 else 'take'} GPU memory."
     return " ".join(filter(None, (totals, _buckets_sentence(ranks), contexts))), headline
 
@@ -280,9 +306,8 @@ def _compare_totals(
     more, less = _names(high, low, placements, by_gpu=scope == "gpu")
     cause, reason = _reason(ranks[high], ranks[low], difference_bytes, placements[high])
     sentence = f"{more} holds {format_bytes(totals[high])} and {less} holds {format_bytes(totals[low])}: {reason}."
-    puzzling = (
-        cause == "unexplained" and scope == "gpu" and difference_bytes >= _HEADLINE_DIFFERENCE_SHARE * totals[high]
-    )
+    large = difference_bytes >= _HEADLINE_DIFFERENCE_SHARE * totals[high]
+    puzzling = cause == "unexplained" and scope == "gpu" and large and placements[high].identified
     stands_out = cause == "extra_context" or puzzling
     return sentence, f"{more} holds {format_bytes(difference_bytes)} more than {less}." if stands_out else None, cause
 
@@ -333,7 +358,7 @@ def _buckets_sentence(ranks: dict[int, RankMemory]) -> str:
 
 
 def _contexts_sentence(
-    ranks: dict[int, RankMemory], holders: list[int], unattributed: list[UnattributedContext], captured: bool
+    ranks: dict[int, RankMemory], holders: list[int], unattributed: list[UnattributedContext], why_unknown: str
 ) -> str:
     if holders:
         return f"{name_ranks(holders).capitalize()} {'hold' if len(holders) > 1 else 'holds'} memory on another GPU."
@@ -346,6 +371,5 @@ def _contexts_sentence(
     unknown = [rank for rank, memory in ranks.items() if memory.extra_contexts is None]
     if unknown:
         which = "" if len(unknown) == len(ranks) else f" for {name_ranks(unknown)}"
-        advice = "The list of processes could not be tied to ranks." if captured else HOW_TO_RECORD_CONTEXTS
-        return f"Contexts on other GPUs are not recorded{which}. {advice}"
+        return f"Contexts on other GPUs are not recorded{which}. {why_unknown}"
     return "No rank holds an extra CUDA context."

@@ -3,6 +3,8 @@
 import re
 from collections import Counter
 
+from msgspec.structs import replace
+
 from ddp_buckets_plugin.analysis.memory.hosts import Holdings, JoinedHost, largest
 from ddp_buckets_plugin.analysis.memory.usage import OtherGpuUse, Usage, recorded_gpu
 from ddp_buckets_plugin.model.record import RecordedContext
@@ -42,9 +44,13 @@ def extra_contexts(host: JoinedHost, usage: Usage, homes: set[int | None]) -> tu
     if not found:
         return () if _all_gpus_checked(host, usage, homes) else None
     on_every_gpu = len(found) > 1 and len(found) + 1 >= max(usage.visible_gpus, len(homes))
-    return tuple(
+    contexts = (
         _context(usage, gpu, ordinal, None if gpu is None else sizes.get(gpu), gpu in homes, on_every_gpu)
         for gpu, ordinal in sorted(found, key=lambda pair: (pair[0] is None, pair[0] or 0))
+    )
+    seen = age_note(host)
+    return tuple(
+        replace(context, since=context.since or (seen if context.gpu in sizes else None)) for context in contexts
     )
 
 
@@ -119,7 +125,7 @@ def unattributed_contexts(host: JoinedHost, ranks_missing: bool, ranks_unplaced:
 
     ``ranks_unplaced`` tells whether any rank of the run lacks a process, on whichever host.
     """
-    if any(usage.data_parallel for usage in host.ranks):
+    if host.foreign or any(usage.data_parallel for usage in host.ranks):
         return []
     holdings = host.cards.holdings
     names = {process.pid: process.name for gpu in host.cards.gpus.values() for process in gpu.processes or ()}
@@ -143,7 +149,7 @@ def unattributed_contexts(host: JoinedHost, ranks_missing: bool, ranks_unplaced:
                 gpu=gpu,
                 bytes=size_bytes,
                 main_gpu=main,
-                likely_ours=not host.foreign and mains[main] == 1 and bool({gpu, main, None} & (occupied | vacant)),
+                likely_ours=mains[main] == 1 and bool({gpu, main, None} & (occupied | vacant)),
             )
             for gpu, size_bytes in _beside_other_owners(held, set(mains)).items()
         ]
@@ -213,6 +219,16 @@ def _traced_gpus(host: JoinedHost) -> list[Gpu]:
     ]
 
 
+def age_note(host: JoinedHost) -> str | None:
+    listing = host.cards.listing
+    if listing is None or not listing.age or host.foreign:
+        return None
+    return (
+        f"{listing.origin} is {listing.age}. It has their process ids, but in a container those repeat, so it may be "
+        "from another launch."
+    )
+
+
 def attribution_note(host: JoinedHost) -> str | None:
     """Say why processes were not tied to ranks by their ids, if they were not."""
     listing = host.cards.listing
@@ -225,8 +241,8 @@ def attribution_note(host: JoinedHost) -> str | None:
         return f"{origin} fits the host of no trace, so its processes are not attributed to ranks."
     if host.foreign:
         return (
-            f"{origin} does not fit this run's GPUs or their memory, and lists none of its processes: it is from "
-            "another job or another time. Its figures are not attributed to ranks."
+            f"{origin} is not of this run, but of another job or another time: it lists none of the run's processes, "
+            f"and {host.foreign}. Its figures are not attributed to ranks."
         )
     if absent and not listing.pids:
         return (

@@ -1,5 +1,6 @@
 """Sort ranks and listings of GPUs by host, merge each host's listings, and find each rank's GPU and process there."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,11 @@ from ddp_buckets_plugin.model.units import MIB
 
 #: ``nvidia-smi`` rounds every size to whole MiB.
 ROUNDING_BYTES = MIB
+#: Less than any process takes that has a CUDA context.
+_SMALLEST_PROCESS_BYTES = 100 * MIB
+#: ``nvidia-smi`` prints local time without its zone, and no zone is this far from UTC.
+_BEYOND_TIME_ZONES_S = 15 * 3600
+_DAY_S = 24 * 3600
 #: The bytes of one process on each GPU that lists it; None where the driver gave no size.
 Holdings = dict[int, int | None]
 
@@ -27,6 +33,15 @@ class GpuListing(Struct, frozen=True):
     gpus: Sample
     #: The capture's; None for a record.
     file: str | None
+    #: By how many days the capture follows the traces; below 0 if it is older, and 0 if no difference is certain.
+    days_later: int = 0
+
+    @property
+    def age(self) -> str | None:
+        days = "a day" if abs(self.days_later) == 1 else f"{abs(self.days_later):,} days"
+        return (
+            f"about {days} {'newer' if self.days_later > 0 else 'older'} than the traces" if self.days_later else None
+        )
 
     @property
     def origin(self) -> str:
@@ -161,8 +176,8 @@ class JoinedHost(Struct, frozen=True, kw_only=True):
     rank_processes: dict[int, RankProcess]
     #: The host's number for each ordinal, where all ranks count alike.
     numbering: dict[int, int]
-    #: Whether the capture cannot be of this job as it trained.
-    foreign: bool
+    #: Why the capture is not of this job as it trained, if it is not.
+    foreign: str | None
 
     def gpu_of(self, usage: Usage, ordinal: int) -> int | None:
         recorded = _recorded_number(usage, ordinal, self.cards)
@@ -174,13 +189,15 @@ class JoinedHost(Struct, frozen=True, kw_only=True):
 
 
 def group_by_host(
-    usages: Sequence[Usage], captures: Sequence[Capture], ranks_missing: bool
+    usages: Sequence[Usage], captures: Sequence[Capture], ranks_missing: bool, traced_s: float | None
 ) -> tuple[list[HostEvidence], list[Problem]]:
+    """``traced_s`` is when the traces were made, in seconds since 1970."""
     directory = _Directory(usages, captures, ranks_missing)
     rank_pids = {usage.pid for usage in usages}
     for capture in captures:
         for sample in capture.samples:
-            directory.place(_right_way_round(GpuListing(sample, capture.file), rank_pids), capture.host)
+            listing = GpuListing(sample, capture.file, _days_later(capture, traced_s))
+            directory.place(_right_way_round(listing, rank_pids), capture.host)
     problems = [
         ProblemKind.AMBIGUOUS_CAPTURE.at(
             file,
@@ -189,6 +206,13 @@ def group_by_host(
         for file in sorted(directory.ambiguous_files)
     ]
     return directory.hosts(), problems
+
+
+def _days_later(capture: Capture, traced_s: float | None) -> int:
+    if capture.span_s is None or traced_s is None:
+        return 0
+    later_s = max(capture.span_s[0] - traced_s, 0) + min(capture.span_s[1] - traced_s, 0)
+    return round(later_s / _DAY_S) if abs(later_s) > _BEYOND_TIME_ZONES_S else 0
 
 
 def _right_way_round(listing: GpuListing, rank_pids: set[int | None]) -> GpuListing:
@@ -200,7 +224,7 @@ def _right_way_round(listing: GpuListing, rank_pids: set[int | None]) -> GpuList
         return replace(process, pid=(process.size_bytes or 0) // MIB, size_bytes=process.pid * MIB)
 
     gpus = tuple(replace(gpu, processes=tuple(map(swap, gpu.processes or ()))) for gpu in listing.gpus)
-    swapped = GpuListing(gpus, listing.file)
+    swapped = replace(listing, gpus=gpus)
     return swapped if swapped.pids & rank_pids else listing
 
 
@@ -232,7 +256,7 @@ def _record_listings(usage: Usage) -> Iterator[GpuListing]:
         yield GpuListing(gpus, None)
 
 
-def join_host(host: HostEvidence) -> JoinedHost:
+def join_host(host: HostEvidence, may_use_gpus: bool) -> JoinedHost:
     cards = merge_cards(host)
     pid_counts = Counter(usage.pid for usage in host.ranks)
     listed = {
@@ -242,7 +266,7 @@ def join_host(host: HostEvidence) -> JoinedHost:
     }
     numbering = _numbering(host.ranks, cards, listed)
     gpus = {usage.rank: _own_gpu(usage, cards, numbering, listed.get(usage.rank)) for usage in host.ranks}
-    foreign = not listed and _is_foreign(host.ranks, cards, gpus)
+    foreign = None if listed else _why_foreign(host.ranks, cards, gpus, may_use_gpus)
     # One rank found by its id shows that the ids are the host's, so then a rank that is not listed is not there.
     by_size = {} if listed or foreign else _pids_by_size(host.ranks, cards, gpus)
     rank_processes = {
@@ -299,19 +323,37 @@ def _may_be_main(holdings: Holdings, gpu: int) -> bool:
     return gpu in holdings and 2 * (holdings[gpu] or 0) >= (holdings[largest(holdings)] or 0)
 
 
-def _is_foreign(ranks: list[Usage], cards: Cards, gpus: dict[int, int | None]) -> bool:
+def _why_foreign(ranks: list[Usage], cards: Cards, gpus: dict[int, int | None], may_use_gpus: bool) -> str | None:
+    """Judge a capture that lists no rank's pid. Unless something speaks against it, it is a container's view."""
     if cards.listing is None or cards.listing.file is None:
-        return False
+        return None
+    if cards.listing.age:
+        return f"it is {cards.listing.age}"
+    if not may_use_gpus:
+        return "the traces show no use of a GPU"
     traced = {_model(usage.device.name) for usage in ranks if usage.device and usage.device.name}
     captured = {_model(gpu.name) for gpu in cards.gpus.values() if gpu.name}
     if traced and captured and not any(one in other or other in one for one in traced for other in captured):
-        return True
+        return "it shows other kinds of card"
     for usage in ranks:
         index = gpus[usage.rank]
-        card = None if index is None else cards.gpus.get(index)
-        if card and card.used_bytes is not None and card.used_bytes + ROUNDING_BYTES < usage.least_bytes:
-            return True
-    return False
+        # A rank whose GPU is not known may be on any, also on one that the capture leaves out.
+        anywhere = list(cards.gpus) if len(cards.gpus) >= usage.visible_gpus else []
+        places = anywhere if index is None else [index] if index in cards.gpus else []
+        if places and not any(_has_room(cards.gpus[place], usage) for place in places):
+            return "too little memory is in use"
+    return None
+
+
+def _has_room(card: CapturedGpu, usage: Usage) -> bool:
+    """Whether what is in use on a card can include the rank. A container can hide processes, or give 0 for each."""
+    rows = card.processes or ()
+    sizes = [row.size_bytes or 0 for row in rows if not row.graphics_only]
+    if card.used_bytes is None:
+        hidden_bytes = 0 if sizes and all(sizes) else math.inf
+    else:
+        hidden_bytes = card.used_bytes - sum(row.size_bytes or 0 for row in rows)
+    return max([hidden_bytes, *sizes]) + ROUNDING_BYTES >= max(usage.least_bytes, _SMALLEST_PROCESS_BYTES)
 
 
 def _model(name: str) -> str:
@@ -351,6 +393,11 @@ def merge_cards(host: HostEvidence) -> Cards:
         notes.append(f"{best.file} has no header or units; of each row's two numbers, the first was taken as the pid.")
     if not sure:
         notes.append(f"{best.origin} does not number its GPUs, so their numbers may differ from `nvidia-smi`'s table.")
+    # Without a rank's pid to go by, only its date tells against a file.
+    listed = (each for each in ranked if any(gpu.processes is not None for gpu in each.gpus))
+    suspects = {each.file for each in listed if each.file and (each.days_later or best.pids & rank_pids)}
+    unused = suspects - {each.file for each in ranked if each is best or each.pids & rank_pids}
+    notes += [f"{file} lists no process of this run, so it is not used." for file in sorted(unused)]
     return Cards(gpus=numbered, listing=best, holdings=_holdings(numbered), notes=tuple(notes))
 
 
@@ -370,6 +417,7 @@ def _worth(listing: GpuListing, rank_pids: set[int | None]) -> tuple[int, ...]:
     own_sizes = [row.size_bytes for row in rows if row.pid in rank_pids and row.size_bytes]
     return (
         len(listing.pids & rank_pids),
+        not listing.days_later,
         len(own_sizes),
         any(row.size_bytes for row in rows),
         listing.file is None and not own_sizes,

@@ -1,6 +1,8 @@
 """Read saved ``nvidia-smi`` output: the table, ``-q``, ``-q -x`` and the CSV queries."""
 
 import re
+from contextlib import suppress
+from datetime import datetime, timezone
 from pathlib import PurePosixPath
 
 from ddp_buckets_plugin.errors import InputError
@@ -19,6 +21,17 @@ _FAILURE = re.compile(
     re.IGNORECASE,
 )
 _CONTROL_CHARACTER = re.compile(r"[\x01-\x06\x10-\x19]")
+_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
+_CLOCK = r"(?P<hour>\d\d):(?P<minute>\d\d):(?P<second>\d\d)"
+#: Above a table or in a report; and in a cell of a CSV. A report has other dates too, such as that of its last fault.
+_TIMESTAMPS = (
+    re.compile(
+        r"(?:^[ \t]*(?:Timestamp[ \t]+: )?|<timestamp>)[A-Z][a-z]{2} "
+        rf"(?P<month>{'|'.join(_MONTHS)}) +(?P<day>\d\d?) {_CLOCK} (?P<year>\d{{4}})",
+        re.MULTILINE,
+    ),
+    re.compile(rf'(?:^ *|[,;] ?|\t)"?(?P<year>\d{{4}})[/-](?P<month>\d\d)[/-](?P<day>\d\d)[ T]{_CLOCK}', re.MULTILINE),
+)
 _HOW_TO_SAVE = "Run `nvidia-smi > nvidia-smi.txt` on the training host while the job runs."
 
 
@@ -31,7 +44,17 @@ def read_capture(data: bytes, file: str) -> Capture:
         raise InputError(f"{file}: {error}") from None
     if not samples:
         raise InputError(f"{file}: {_why_no_samples(text)} {_HOW_TO_SAVE}")
-    return Capture(file=file, host=_host_in_name(file), samples=tuple(samples))
+    return Capture(file=file, host=_host_in_name(file), samples=tuple(samples), span_s=_span_s(text))
+
+
+def _span_s(text: str) -> tuple[float, float] | None:
+    times_s = []
+    for found in (found for pattern in _TIMESTAMPS for found in pattern.finditer(text)):
+        month = _MONTHS.index(found["month"]) + 1 if found["month"] in _MONTHS else int(found["month"])
+        year, day, hour, minute, second = map(int, found.group("year", "day", "hour", "minute", "second"))
+        with suppress(ValueError):
+            times_s.append(datetime(year, month, day, hour, minute, second, tzinfo=timezone.utc).timestamp())
+    return (min(times_s), max(times_s)) if times_s else None
 
 
 def _host_in_name(file: str) -> str | None:

@@ -1,18 +1,21 @@
 """The memory findings, from files in a folder to the report."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
+import msgspec
 import pytest
 
 import ddp_buckets_plugin
-from ddp_buckets_plugin.model.record import RECORD_KEY, RecordedGpu
+from ddp_buckets_plugin.model.record import RECORD_KEY, RecordedContext, RecordedGpu
 from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.records.codec import encode_record
+from tests.support import logdirs
 from tests.support.memory import allocator, record, recorded_gpu
 from tests.support.nccl_traces import Job, Rank, write_run
-from tests.support.nvidia_smi import FORMS, Card, Process, stray_context_cards, table
+from tests.support.nvidia_smi import FORMS, Card, Process, apps_csv, query, stray_context_cards, table
 from tests.support.shared import DATA, needs_shared
 
 EXAMPLE = Path(ddp_buckets_plugin.__file__).parent / "examples" / "extra-context-simulated"
@@ -114,11 +117,87 @@ def test_a_process_on_two_gpus_is_reported_without_a_rank(tmp_path, pids, only_r
     assert "could not be attributed" in found.detail
 
 
-def test_a_capture_of_other_cards_gives_no_warning(tmp_path):
-    cards = [Card(card.index, card.processes, name="NVIDIA A10G") for card in stray_context_cards(70, 71)]
-    found = finding(report_of(tmp_path, capture=table(cards)))
-    assert found.severity == "info"
-    assert "another job" in found.detail
+AFTER_THE_JOB = [Card(0, [Process(9, 900, "Xorg", "G")]), Card(1, [], unlisted_mib=60)]
+OTHER_PIDS = stray_context_cards(70, 71)
+STRANGE_CAPTURES = {
+    "other-cards": table([Card(card.index, card.processes, name="NVIDIA A10G") for card in OTHER_PIDS]),
+    "after-the-job": table(AFTER_THE_JOB),
+    "after-the-job-on-more-gpus": table([*AFTER_THE_JOB, Card(2, [])]),
+    "a-job-on-one-gpu": query([Card(0, [Process(70, 9000)]), Card(1, [])]),
+    "next-day": table(OTHER_PIDS).replace("Fri May 17", "Sat May 18"),
+    "last-week": query(OTHER_PIDS).replace("Fri May 17", "Fri May 10"),
+}
+
+
+def assert_not_of_this_run(run):
+    assert (finding(run), run.memory.headline) == (None, None)
+    assert "nvidia-smi.txt is not of this run" in run.memory.notes[0]
+    assert "not of this run" in run.memory.summary
+    assert {rank.memory.unknown["extra_contexts"] for rank in run.ranks} == {run.memory.notes[0]}
+    assert "gpu" not in {rank.memory.scope for rank in run.ranks}
+    assert {process.rank for gpu in run.gpus for process in gpu.processes} == {None}
+
+
+@pytest.mark.parametrize("job", [{}, {"profile_memory": True}, {"record_shapes": False}], ids=str)
+@pytest.mark.parametrize("case", STRANGE_CAPTURES)
+def test_a_capture_of_another_job_or_time_is_only_listed(tmp_path, case, job):
+    assert_not_of_this_run(report_of(tmp_path, job, STRANGE_CAPTURES[case]))
+
+
+def test_a_job_on_the_cpu_is_not_blamed_for_what_the_gpus_hold(tmp_path):
+    logdirs.Job().write_all(tmp_path)
+    (tmp_path / "nvidia-smi.txt").write_text(apps_csv(OTHER_PIDS))
+    assert_not_of_this_run(load(tmp_path))
+
+
+@pytest.mark.parametrize("clock", ["Fri May 17 04:52", "Sat May 18 06:52"], ids=["UTC-12", "UTC+14"])
+def test_no_time_zone_makes_a_capture_strange(tmp_path, clock):
+    capture = table(OTHER_PIDS).replace("Fri May 17 16:52", clock)
+    assert finding(report_of(tmp_path, {"profile_memory": True}, capture)).ranks == (1,)
+
+
+def test_processes_that_may_be_of_another_job_do_not_make_the_verdict(tmp_path):
+    cards = [Card(0, [Process(70, 3614), Process(99, 575)]), Card(1, [Process(71, 3614), Process(99, 3000)])]
+    run = report_of(tmp_path, capture=table(cards))
+    assert (finding(run).severity, run.memory.headline) == ("info", None)
+    assert "another job" in finding(run).detail
+
+
+@pytest.mark.parametrize("pids", [(1000, 1001), (80, 81)], ids=["own-pids", "container"])
+def test_a_larger_capture_of_another_day_gives_way_to_the_runs_own(tmp_path, pids):
+    larger = [Card(gpu, [Process(70 + gpu, 9000)]) for gpu in range(2)]
+    (tmp_path / "nvidia-smi.log").write_text(table(larger).replace("Fri May 17", "Fri May 10"))
+    run = report_of(tmp_path, {"profile_memory": True}, table(stray_context_cards(*pids)))
+    assert finding(run).title == "Rank 1 holds 575 MiB on GPU 0"
+    assert "nvidia-smi.log lists no process of this run, so it is not used." in run.memory.notes
+
+
+@needs_shared
+def test_a_real_capture_from_two_days_before_the_traces(tmp_path):
+    for path in (DATA / "sharded" / "nanogpt-h100-ws8").glob("*.gz"):
+        (tmp_path / path.name).symlink_to(path)
+    capture = (DATA / "sharded" / "capture" / "h100-seven-contexts.txt").read_text()
+    (tmp_path / "nvidia-smi.txt").write_text(capture)
+    own = load(tmp_path)
+    (tmp_path / "nvidia-smi.txt").write_text(re.sub(r"  (\d\d +C )", r"41\1", capture))
+
+    assert finding(own).title == "Ranks 1–7 hold 4,298 MiB on GPU 0"
+    assert all("2 days older than the traces" in text for text in (finding(own).detail, own.memory.notes[0]))
+    assert_not_of_this_run(load(tmp_path))
+
+
+def test_an_amd_run_is_not_sent_to_nvidias_tool(tmp_path):
+    run = report_of(tmp_path, headers=[{"hip_runtime_version": 60443482}] * 2)
+    assert "amd-smi" in run.memory.summary
+    assert b"nvidia-smi" not in msgspec.json.encode(run)
+
+
+def test_a_barriers_context_is_met_with_set_device_which_works_on_every_torch(tmp_path):
+    context = RecordedContext(stage="startup", location="train.py:3", call="torch.distributed.barrier")
+    gpus = [RecordedGpu(ordinal=gpu, has_context=True, context=context) for gpu in range(2)]
+    found = finding(report_of(tmp_path, headers=[{}, with_record(1, gpus)]))
+    assert found.fix.startswith("Call `torch.cuda.set_device(local_rank)` before any other CUDA call.")
+    assert "device_ids=" not in found.fix
 
 
 def test_a_context_on_a_nearly_full_gpu_is_critical(tmp_path):

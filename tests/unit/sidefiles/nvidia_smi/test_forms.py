@@ -176,3 +176,22 @@ def test_the_file_name_gives_the_host(file, host):
 @pytest.mark.parametrize("file", ["smi.txt", "my-nvidia-smi.txt", "nvidia-smi.sh", "nvidia-smi/notes.txt"])
 def test_other_files_are_no_captures(file):
     assert not is_capture_name(file)
+
+
+DATED = {
+    "table": table(CARDS),
+    "query": query(CARDS) + "        Latest Timestamp   : 2019/01/02 03:04:05.678\n",
+    "xml": xml(CARDS).replace("<attached_gpus>", "<timestamp>Fri May 17 16:52:00 2024</timestamp>\n<attached_gpus>"),
+    "csv": "timestamp, gpu_uuid, pid, used_gpu_memory [MiB]\n2024/05/17 16:52:00.123, GPU-ab, 1000, 575 MiB\n",
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_SAVE)
+@pytest.mark.parametrize("form", DATED)
+def test_the_time_of_a_capture_is_read(form, way):
+    assert read_capture(WAYS_TO_SAVE[way](DATED[form]), "nvidia-smi.txt").span_s == (1_715_964_720,) * 2
+
+
+def test_an_impossible_date_costs_only_the_time():
+    capture = read_capture(table(CARDS).replace("May 17", "Feb 31").encode(), "nvidia-smi.txt")
+    assert (capture.span_s, sizes(capture.samples[0])) == (None, EXPECTED)

@@ -23,8 +23,8 @@ _WHERE: dict[StepPhase | None, str] = {
     None: "between its collectives",
 }
 _COMPUTE_FIX = (
-    "Check whether it gets larger or longer samples, shares its device, or is throttled (`nvidia-smi -q -d "
-    "PERFORMANCE`). If its device is simply slower, `ddp-buckets balance` gives a batch split."
+    "Check whether it gets larger or longer samples, shares its device, or is throttled by heat or a power "
+    "limit. If its device is simply slower, `ddp-buckets balance` gives a batch split."
 )
 _FIXES: dict[StepPhase | None, str] = {
     "input": "Look at that rank's data loading: its storage, `num_workers`, and the CPU cores that it gets.",

@@ -89,7 +89,7 @@ def test_a_run_with_nothing_readable_names_its_file(tmp_path, command):
 
 @pytest.mark.parametrize("version", ["unknown", "2", "nightly-2.9"])
 def test_a_recorded_version_that_names_no_release_counts_as_not_known(tmp_path, version):
-    header = {RECORD_KEY: encode_record(Record(torch_version=version))}
+    header = {RECORD_KEY: json.loads(encode_record(Record(torch_version=version)))}
     write_run(tmp_path, Job(ranks={rank: Rank(header=header) for rank in range(2)}))
 
     status, stdout, _ = ddp_buckets("plan", tmp_path, "--bucket-cap-mb", "100", "--json")

@@ -161,7 +161,8 @@ def _facts(run: RunReport) -> str:
         steady = sum(step.steady for step in run.steps)
         facts.append(counted(len(run.steps), "step") + ("" if steady == len(run.steps) else f" ({steady} steady)"))
     if run.summary.step_us is not None:
-        facts.append(f"typical step {format_time(run.summary.step_us)}")
+        whose = " (median over ranks)" if len(run.ranks) > 1 else ""
+        facts.append(f"typical step {format_time(run.summary.step_us)}{whose}")
     if run.window and len(run.windows) > 1:
         facts.append(f"window {run.window.index} (0 to {len(run.windows) - 1}: choose with `--window`)")
     return " · ".join(facts)

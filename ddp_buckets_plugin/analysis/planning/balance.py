@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ddp_buckets_plugin.analysis.evidence import Evidence
 from ddp_buckets_plugin.analysis.planning.passes import device_compute_us
-from ddp_buckets_plugin.analysis.statistics import gain_noise_us, median_of
+from ddp_buckets_plugin.analysis.statistics import gain_noise_us
 from ddp_buckets_plugin.model.trace import Trace
 from ddp_buckets_plugin.model.units import counted, format_bytes, format_time
 from ddp_buckets_plugin.schema.balance import Balance, RankShare
@@ -75,8 +75,8 @@ def make_balance(evidence: Evidence, report: RunReport) -> Balance:
     if reason := _why_no_advice(evidence, report, workloads):
         return _without_advice(workloads, reason)
     steps = sorted(set.intersection(*(set(workload.compute_us) for workload in workloads)))
-    step_us = median_of(step.duration_us for step in report.steps if step.number in steps)
-    if not step_us:
+    step_us = report.summary.step_us
+    if not steps or not step_us:
         return _without_advice(workloads, "No steady step was timed everywhere. Profile a few steps after the third.")
     shares = work_out_shares(workloads, steps, step_us, trace.has_kernels)
     remedy = "Add `record(ddp_model)`." if trace.has_shapes else "Profile with `record_shapes=True`."

@@ -21,7 +21,7 @@ from ddp_buckets_plugin.analysis.planning.replay import (
     replay,
     without_contention,
 )
-from ddp_buckets_plugin.analysis.statistics import median_of, step_noise_us
+from ddp_buckets_plugin.analysis.statistics import step_noise_us
 from ddp_buckets_plugin.analysis.strategies.ddp.prediction import PlannedBucket, can_predict, rebucket
 from ddp_buckets_plugin.analysis.strategies.ddp.rule import (
     DEFAULT_CAP_BYTES,
@@ -90,7 +90,7 @@ class Planner:
         self.current = replace(_current_settings(self.trace, self.reduction, report), link_gbit=self.hardware.link_gbit)
         self.passes = measure_passes(evidence)
         steps_us = [step.duration_us for step in report.steps if step.steady and step.duration_us]
-        self.step_us = median_of(steps_us)
+        self.step_us = report.summary.step_us if steps_us else None
         #: The least change worth acting on.
         self.noise_us = step_noise_us(steps_us)
         self._own_layout = BucketSizes.of(self.reduction.buckets)

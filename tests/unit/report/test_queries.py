@@ -1,5 +1,6 @@
 import pytest
 
+from ddp_buckets_plugin.cli.demo import EXAMPLES
 from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from ddp_buckets_plugin.report.queries import answer
@@ -51,3 +52,10 @@ def test_plan_arguments_become_a_what_if(run, monkeypatch):
         bucket_cap_mb="default", torch_version="2.3", bucket_views=True, compress=False, link_gbit=2.5
     )
     assert answer("plan", run, {"cap": "0"}) == WhatIf(bucket_cap_mb=0)
+
+
+@pytest.mark.parametrize("route", ["plan", "balance"])
+def test_advice_starts_from_the_step_that_the_report_shows(route):
+    run = load_run(str(EXAMPLES / "slow-link"), LoadOptions())
+
+    assert answer(route, run, {}).step_ms == run.report.summary.step_us / 1e3

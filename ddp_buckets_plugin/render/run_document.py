@@ -129,13 +129,18 @@ def _run_list(runs: Sequence[RunReport]) -> Document:
             _rank_count(run),
             shown(run.summary.bucket_count, str) if run.kind == "ddp" else "",
             shown(run.summary.step_us, format_time),
-            shown(run.summary.exposed_us, format_time),
+            _exposed(run),
             ("≥ " if run.summary.memory_is_partial else "") + shown(run.summary.peak_memory_bytes, format_bytes),
             _worst(run),
         ]
         for run in listed
     ]
     return Document(counted(len(runs), "run"), [Section(None, [Table(columns, rows), *more])])
+
+
+def _exposed(run: RunReport) -> str:
+    rank = run.communication.exposed_rank
+    return shown(run.summary.exposed_us, format_time) + ("" if rank is None else f" on rank {rank}")
 
 
 def _worst(run: RunReport) -> Cell:

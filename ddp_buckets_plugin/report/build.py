@@ -15,7 +15,7 @@ from ddp_buckets_plugin.findings.rule import Figures
 from ddp_buckets_plugin.findings.table import find_all
 from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.record import Record
-from ddp_buckets_plugin.model.units import MIB
+from ddp_buckets_plugin.model.units import MIB, format_time
 from ddp_buckets_plugin.schema.buckets import Buckets
 from ddp_buckets_plugin.schema.report import Finding, RankReport, RunReport, RunSummary, Setting
 from ddp_buckets_plugin.schema.statistics import Source, Spread
@@ -71,6 +71,7 @@ def _with_figures(report: RunReport, evidence: Evidence, strategy: Strategy) -> 
             bucket_count=len(buckets.observed) or None,
             step_us=spread["step_us"].median if "step_us" in spread else None,
             exposed_us=communication.summary.exposed_us,
+            exposed_scope=_exposed_scope(communication.summary.exposed_rank, spread.get("exposed_us")),
             peak_memory_bytes=int(spread["memory_bytes"].maximum) if "memory_bytes" in spread else None,
             memory_is_partial=any(rank.memory.scope == "tensors" for rank in ranks),
         ),
@@ -120,6 +121,13 @@ def _spread(ranks: Iterable[RankReport]) -> dict[str, Spread]:
         "memory_bytes": spread_of(rank.memory.total_bytes for rank in ranks),
     }
     return {name: spread for name, spread in spreads.items() if spread}
+
+
+def _exposed_scope(rank: int | None, spread: Spread | None) -> str | None:
+    if rank is None or spread is None:
+        return None
+    least, most = format_time(spread.minimum), format_time(spread.maximum)
+    return f"on rank {rank}" + ("" if least == most else f" ({least} to {most} across ranks)")
 
 
 def _evidence_problems(evidence: Evidence) -> list[Problem]:

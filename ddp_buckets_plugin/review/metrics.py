@@ -24,6 +24,8 @@ class _Series(NamedTuple):
     typical: float | None
     #: For each steady step, the median over ranks.
     steps: list[float]
+    #: Whose the typical figure is, where it is not the median over ranks.
+    scope: str | None = None
 
 
 def compare_metrics(base: RunReport, run: RunReport, *, same_work: bool, same_model: bool) -> tuple[MetricChange, ...]:
@@ -127,9 +129,12 @@ def _timed(id: str, label: str, base: _Series, run: _Series, least_noise: float 
     metric = metric_change(
         id, label, "us", base.typical, run.typical, None if noise is None else max(noise, least_noise)
     )
-    if not metric.change or noise is not None:
-        return metric
-    return replace(unjudged(metric), note="One steady step does not show the noise.")
+    if metric.change and noise is None:
+        metric = replace(unjudged(metric), note="One steady step does not show the noise.")
+    if base.scope and run.scope:
+        whose = f"The base's is {base.scope}, and the run's {run.scope}."
+        metric = replace(metric, note=" ".join(filter(None, (whose, metric.note))))
+    return metric
 
 
 def _series(report: RunReport, part: Callable[[StepTimes], float | None]) -> _Series:
@@ -149,7 +154,8 @@ def _durations(report: RunReport) -> _Series:
 
 def _exposed(report: RunReport) -> _Series:
     series = _series(report, lambda step: step.exposed_us)
-    return series._replace(typical=report.communication.exposed_us) if series.steps else series
+    own = series._replace(typical=report.communication.exposed_us, scope=report.summary.exposed_scope)
+    return own if series.steps else series
 
 
 def _per_sample(report: RunReport) -> _Series:

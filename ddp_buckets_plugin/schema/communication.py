@@ -139,6 +139,8 @@ class Communication(Struct, frozen=True, kw_only=True):
     last_bucket_exposed_us: float | None = None
     #: The part of ``exposed_us`` that is waiting for other ranks.
     exposed_wait_us: float | None = None
+    #: The rank that those three are of: the middle one by exposed time, or the lower of two.
+    exposed_rank: int | None = None
     #: Whether steps are timed by kernels. Otherwise host operators stand in for them.
     on_gpu: bool = False
     #: Whether the window holds a backward pass.

@@ -72,6 +72,8 @@ class RunSummary(Struct, frozen=True, kw_only=True):
     bucket_count: int | None = None
     step_us: float | None = None
     exposed_us: float | None = None
+    #: Whose that is, in words that follow it: "on rank 1 (5.6 ms to 232 ms across ranks)".
+    exposed_scope: str | None = None
     #: The largest ``total_bytes`` of any rank.
     peak_memory_bytes: int | None = None
     #: Whether some rank's total covers only its known tensors, which makes that peak a lower bound.

@@ -110,6 +110,7 @@ export interface Communication {
   exposed_us: number | null;
   last_bucket_exposed_us: number | null;
   exposed_wait_us: number | null;
+  exposed_rank: number | null;
   on_gpu: boolean;
   trains: boolean;
   unknown: Partial<Record<string, string>>;
@@ -429,6 +430,7 @@ export interface RunSummary {
   bucket_count: number | null;
   step_us: number | null;
   exposed_us: number | null;
+  exposed_scope: string | null;
   peak_memory_bytes: number | null;
   memory_is_partial: boolean;
   worst_severity: "critical" | "info" | "warning" | null;

@@ -49,8 +49,9 @@ def summarise_communication(evidence: Evidence) -> CommunicationResult:
     bandwidth = bandwidth_by_size(evidence, matching, steady)
     last_arrivers = find_stragglers(run, matching, steady, step_us)
     # One rank's step, so that the parts belong together. The lower middle one, because of two ranks it waits less.
-    communicating = sorted((s for s in typical if s.overlap_pct is not None), key=lambda step: step.exposed_us)
-    middle = communicating[(len(communicating) - 1) // 2] if communicating else None
+    communicating = [(r, s) for r, own in ranks.items() if (s := own.typical_step) and s.overlap_pct is not None]
+    communicating.sort(key=lambda pair: pair[1].exposed_us)
+    middle_rank, middle = communicating[(len(communicating) - 1) // 2] if communicating else (None, None)
     unknown = {}
     if not bandwidth:
         reasons = (row.unknown.get("algbw_bytes_per_s") for own in ranks.values() for row in own.operations)
@@ -67,6 +68,7 @@ def summarise_communication(evidence: Evidence) -> CommunicationResult:
         exposed_us=middle.exposed_us if middle else None,
         last_bucket_exposed_us=middle.last_bucket_exposed_us if middle else None,
         exposed_wait_us=middle.exposed_wait_us if middle else None,
+        exposed_rank=middle_rank,
         on_gpu=any(own.has_kernels for own in run.ranks.values()),
         trains=any(own.trains for own in run.ranks.values()),
         unknown=unknown,

@@ -5,6 +5,9 @@ from importlib.resources import files
 import pytest
 
 from ddp_buckets_plugin import load
+from ddp_buckets_plugin.render.run_document import report_documents
+from ddp_buckets_plugin.review.comparison import compare_runs
+from ddp_buckets_plugin.schema.report import Report
 
 #: The findings that are not about every default job, and whether something was injected or made up.
 EXPECTED = {
@@ -41,3 +44,14 @@ def test_the_link_of_1_gbit_reads_in_full_for_send_and_recv_and_half_for_all_red
     assert rates["gloo:send/recv"] == pytest.approx(125e6, rel=0.1)
     assert rates["gloo:all_reduce"] == pytest.approx(62.5e6, rel=0.1)
     assert runs["slow-link"].communication.bandwidth[0].yardstick_pct == pytest.approx(100, abs=10)
+
+
+def test_the_exposed_time_says_whose_it_is_in_the_list_and_in_a_comparison(runs):
+    run, scope = runs["uneven-split"], "on rank 1 (5.6 ms to 232 ms across ranks)"
+    listed = next(report_documents(Report(runs=(run, run)))).sections[0].blocks[0]
+    compared = next(metric for metric in compare_runs(run, run).metrics if metric.id == "exposed")
+
+    assert run.communication.exposed_us == run.ranks[run.communication.exposed_rank].typical_step.exposed_us
+    assert run.summary.exposed_scope == scope
+    assert "5.6 ms on rank 1" in listed.rows[0]
+    assert compared.note.count(scope) == 2

@@ -86,6 +86,7 @@ def run_document(run: RunReport) -> Document:
             time_section(run),
             memory_section(run),
             gpus_section(run),
+            gaps_section(run),
             Section("Not known", _unknowns(run), folded=True),
         ],
     )
@@ -95,6 +96,11 @@ def problems_section(run: RunReport) -> Section:
     problems, more = first_of(run.problems, _MOST_ITEMS, "problems")
     items = [Item(Sentence(describe_problem(problem)), Cell(f"[{problem.id}]", "warning")) for problem in problems]
     return Section("Problems with the evidence", [*items, *more])
+
+
+def gaps_section(run: RunReport) -> Section:
+    gaps, more = first_of(run.record_gaps, _MOST_ITEMS, "gaps")
+    return Section("Not recorded", [*(Item(Sentence(gap)) for gap in gaps), *more], folded=True)
 
 
 def finding_items(findings: Sequence[Finding], explained: bool = True) -> list[Block]:

@@ -15,7 +15,7 @@ from ddp_buckets_plugin.findings.rule import Figures
 from ddp_buckets_plugin.findings.table import find_all
 from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.record import Record
-from ddp_buckets_plugin.model.units import MIB, format_time
+from ddp_buckets_plugin.model.units import MIB, format_time, name_ranks
 from ddp_buckets_plugin.schema.buckets import Buckets
 from ddp_buckets_plugin.schema.report import Finding, RankReport, RunReport, RunSummary, Setting
 from ddp_buckets_plugin.schema.statistics import Source, Spread
@@ -66,6 +66,7 @@ def _with_figures(report: RunReport, evidence: Evidence, strategy: Strategy) -> 
         backend=traces[evidence.reference_rank].header.backend,
         simulated=next((trace.header.simulated for trace in traces.values() if trace.header.simulated), None),
         problems=(*report.problems, *_evidence_problems(evidence), *evidence.matching.problems, *memory.problems),
+        record_gaps=_record_gaps(evidence),
         summary=RunSummary(
             rank_count=len(ranks),
             bucket_count=len(buckets.observed) or None,
@@ -142,6 +143,16 @@ def _evidence_problems(evidence: Evidence) -> list[Problem]:
     if reason := reduction.unknown or reduction.omissions:
         problems.append(ProblemKind.LAYOUT_UNKNOWN.at(None, reason))
     return problems
+
+
+def _record_gaps(evidence: Evidence) -> tuple[str, ...]:
+    """Each once, with the ranks that have it unless all do."""
+    ranks: dict[str, list[int]] = {}
+    for rank, own in evidence.run.ranks.items():
+        for gap in own.usage.record.gaps if own.usage.record else ():
+            ranks.setdefault(gap, []).append(rank)
+    everyone = list(evidence.run.ranks)
+    return tuple(gap if own == everyone else f"On {name_ranks(own)}: {gap}" for gap, own in ranks.items())
 
 
 def collect_settings(evidence: Evidence, buckets: Buckets, ranks: Iterable[RankReport]) -> dict[str, Setting]:

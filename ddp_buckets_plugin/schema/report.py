@@ -93,6 +93,8 @@ class RunReport(Struct, frozen=True, kw_only=True):
     #: What was made up, if anything was.
     simulated: str | None = None
     problems: tuple[Problem, ...] = ()
+    #: What the recorder could not record, and why.
+    record_gaps: tuple[str, ...] = ()
     #: The costliest first.
     findings: tuple[Finding, ...] = ()
     summary: RunSummary = RunSummary()

@@ -410,6 +410,7 @@ export interface RunReport {
   backend: string | null;
   simulated: string | null;
   problems: Problem[];
+  record_gaps: string[];
   findings: Finding[];
   summary: RunSummary;
   window: Window | null;

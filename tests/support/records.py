@@ -1,5 +1,7 @@
 """A made-up record that sets every field. fixtures/records/version-1.json is its encoding by release 0.1.0."""
 
+import json
+
 from ddp_buckets_plugin.model.record import (
     AllocatorStats,
     Record,
@@ -11,6 +13,7 @@ from ddp_buckets_plugin.model.record import (
 )
 from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.units import GIB, MIB
+from ddp_buckets_plugin.records.codec import encode_record
 
 _PARAMETERS = (
     RecordedParameter(name="table.weight", tensor=Tensor((1000, 64), "float32"), sparse=True),
@@ -66,3 +69,8 @@ FULL_RECORD = Record(
     environment={"CUDA_VISIBLE_DEVICES": "2,3", "LOCAL_RANK": "1"},
     gaps=("NVML gave no process list for GPU 0: Insufficient Permissions.",),
 )
+
+
+def header_with_gaps(*gaps):
+    """For ``Rank(header=...)``."""
+    return {"ddp_buckets": json.loads(encode_record(Record(torch_version="2.13.0", gaps=gaps)))}

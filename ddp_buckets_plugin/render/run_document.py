@@ -6,7 +6,7 @@ from itertools import zip_longest
 
 from ddp_buckets_plugin.analysis.statistics import spread_of
 from ddp_buckets_plugin.findings.rule import describe_problem
-from ddp_buckets_plugin.model.units import counted, format_bytes, format_rate, format_time
+from ddp_buckets_plugin.model.units import counted, format_bytes, format_rate, format_time, name_ranks
 from ddp_buckets_plugin.render.document import (
     UNKNOWN,
     Block,
@@ -23,7 +23,7 @@ from ddp_buckets_plugin.render.document import (
     shortened,
     shown,
 )
-from ddp_buckets_plugin.review.metrics import SCOPES, fullest_rank
+from ddp_buckets_plugin.review.metrics import SCOPES
 from ddp_buckets_plugin.schema.buckets import AGREEMENT_WORDS, Bucket, Buckets, Parameter
 from ddp_buckets_plugin.schema.communication import BucketTimes, OperationStats
 from ddp_buckets_plugin.schema.memory import Gpu, GpuProcess
@@ -333,8 +333,10 @@ def time_section(run: RunReport) -> Section:
 
 def memory_section(run: RunReport) -> Section:
     blocks = _by_rank(run, _SIZES, Column("Extra contexts", "text", spare=3), _extra_contexts)
-    if scope := fullest_rank(run).scope:
-        blocks.append(Sentence(f"Total covers {SCOPES[scope]}.", "quiet"))
+    covered = {words: [each.rank for each in run.ranks if each.memory.scope == key] for key, words in SCOPES.items()}
+    if scopes := [(words, ranks) for words, ranks in covered.items() if ranks]:
+        named = (f"{words} on {name_ranks(ranks)}" if len(scopes) > 1 else words for words, ranks in scopes)
+        blocks.append(Sentence(f"Total covers {'; '.join(named)}.", "quiet"))
     if blocks and run.memory.summary:
         blocks.insert(0, Sentence(run.memory.summary))
     notes = dict.fromkeys([*run.memory.notes, *(note for rank in run.ranks[:1] for note in rank.memory.notes)])

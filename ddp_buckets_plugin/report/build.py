@@ -16,6 +16,7 @@ from ddp_buckets_plugin.findings.table import find_all
 from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.record import Record
 from ddp_buckets_plugin.model.units import MIB, format_time, name_ranks
+from ddp_buckets_plugin.report.queries import notable_ranks
 from ddp_buckets_plugin.schema.buckets import Buckets
 from ddp_buckets_plugin.schema.report import Finding, RankReport, RunReport, RunSummary, Setting
 from ddp_buckets_plugin.schema.statistics import Source, Spread
@@ -48,7 +49,9 @@ def build_report(evidence: Evidence) -> RunReport:
         worst_finding=worst.title if worst else None,
         problem_count=len(report.problems),
     )
-    return replace(report, summary=summary, verdict=write_verdict(report, evidence.strategy))
+    return replace(
+        report, summary=summary, verdict=write_verdict(report, evidence.strategy), notable_ranks=notable_ranks(report)
+    )
 
 
 def _with_figures(report: RunReport, evidence: Evidence, strategy: Strategy) -> RunReport:

@@ -21,16 +21,16 @@ if TYPE_CHECKING:
 #: A request's arguments. An empty one counts as left out.
 Params = Mapping[str, str]
 MAX_RANKS = 32
-#: Findings can name every rank, and must leave room for the other outliers.
+#: Findings can name many ranks, and must leave room for the other outliers.
 _RANKS_PER_FINDING = 2
 _LAST_ARRIVERS = 3
 _DAMAGED_RANKS = 3
 _MEASURES: tuple[Callable[[RankReport], float | None], ...] = (
-    lambda rank: rank.typical_step.duration_us if rank.typical_step else None,
-    lambda rank: rank.typical_step.compute_us if rank.typical_step else None,
-    lambda rank: rank.typical_step.exposed_us if rank.typical_step else None,
-    lambda rank: rank.typical_step.wait_us if rank.typical_step else None,
     lambda rank: rank.memory.total_bytes,
+    lambda rank: rank.typical_step.wait_us if rank.typical_step else None,
+    lambda rank: rank.typical_step.compute_us if rank.typical_step else None,
+    lambda rank: rank.typical_step.duration_us if rank.typical_step else None,
+    lambda rank: rank.typical_step.exposed_us if rank.typical_step else None,
 )
 
 
@@ -134,16 +134,24 @@ def thin_report(report: RunReport, asked_rank: int | None = None) -> RunReport:
     """Keep the outliers, an even sample and the asked rank. ``spread`` and ``rank_numbers`` still cover all."""
     if len(report.ranks) <= MAX_RANKS:
         return report
-    kept = set(list(dict.fromkeys(_outliers(report)))[:MAX_RANKS])
+    kept = set(notable_ranks(report))
     kept.update(_sample([rank.rank for rank in report.ranks if rank.rank not in kept], MAX_RANKS - len(kept)))
     ranks = tuple(rank for rank in report.ranks if rank.rank in kept or rank.rank == asked_rank)
     return replace(report, ranks=ranks, gpus=_gpus_of(ranks, report.gpus))
 
 
+def notable_ranks(report: RunReport) -> tuple[int, ...]:
+    """The most telling first. A finding may name a rank that has no trace, and so nothing to show."""
+    traced = {rank.rank for rank in report.ranks}
+    return tuple(rank for rank in dict.fromkeys(_outliers(report)) if rank in traced)[:MAX_RANKS]
+
+
 def _outliers(report: RunReport) -> Iterator[int]:
-    """The most telling first, with repeats."""
     if report.buckets.rank is not None:
         yield report.buckets.rank
+    for finding in report.findings:
+        if len(finding.ranks) < len(report.ranks):
+            yield from finding.ranks[:_RANKS_PER_FINDING]
     for measure in _MEASURES:
         values = {rank.rank: value for rank in report.ranks if (value := measure(rank)) is not None}
         if values:
@@ -151,8 +159,6 @@ def _outliers(report: RunReport) -> Iterator[int]:
             yield min(values, key=values.__getitem__)
     yield from (straggler.rank for straggler in report.communication.last_arrivers[:_LAST_ARRIVERS])
     yield from [rank.rank for rank in report.ranks if not rank.complete][:_DAMAGED_RANKS]
-    for finding in report.findings:
-        yield from finding.ranks[:_RANKS_PER_FINDING]
 
 
 def _sample(ranks: Sequence[int], count: int) -> list[int]:

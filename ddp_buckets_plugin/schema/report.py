@@ -108,6 +108,8 @@ class RunReport(Struct, frozen=True, kw_only=True):
     memory: Memory = Memory()
     #: Every rank that has a trace. With many ranks the tab gets only some of them in ``ranks`` and ``gpus``.
     rank_numbers: tuple[int, ...] = ()
+    #: The ranks to show where not all fit, the most telling first.
+    notable_ranks: tuple[int, ...] = ()
     #: Over all ranks: ``step_us``, ``compute_us``, ``exposed_us``, ``wait_us`` and ``memory_bytes``.
     spread: dict[str, Spread] = {}
     ranks: tuple[RankReport, ...] = ()

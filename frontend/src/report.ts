@@ -421,6 +421,7 @@ export interface RunReport {
   communication: Communication;
   memory: Memory;
   rank_numbers: number[];
+  notable_ranks: number[];
   spread: Partial<Record<string, Spread>>;
   ranks: RankReport[];
   gpus: Gpu[];

@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.report.queries import thin_report
+from ddp_buckets_plugin.report.queries import notable_ranks, thin_report
 from ddp_buckets_plugin.schema.memory import Gpu, GpuProcess, RankMemory
 from ddp_buckets_plugin.schema.report import Finding
 from tests.support.logdirs import Job, only_report
@@ -51,3 +51,13 @@ def test_the_outliers_and_the_asked_rank_are_kept_beside_an_even_sample(with_ran
     assert {rank // 128 for rank in kept} == set(range(8))
     assert [gpu.host for gpu in thinned.gpus] == [f"h{rank}" for rank in kept]
     assert len(thinned.rank_numbers) == 1024
+
+
+def test_ranks_that_a_finding_singles_out_come_before_the_extremes(with_ranks):
+    findings = [
+        Finding(id="x", severity="info", ranks=ranks, title="", detail="", fix="", view="memory")
+        for ranks in (tuple(range(20)), (13, 99))
+    ]
+    report = replace(with_ranks(20, {7: {"memory": RankMemory(total_bytes=1 << 40)}}), findings=tuple(findings))
+
+    assert notable_ranks(report)[:2] == (13, 7)

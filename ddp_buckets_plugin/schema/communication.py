@@ -159,3 +159,5 @@ class Arrivals(Struct, frozen=True, kw_only=True):
     last_rank: tuple[int | None, ...]
     unknown: str | None = None
     rank_count: int = 0
+    #: By rank and then step: the ``Transfer.call`` at which the others waited longest for it, if it was ever last.
+    latest_call: tuple[tuple[int | None, ...], ...] = ()

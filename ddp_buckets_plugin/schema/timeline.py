@@ -31,6 +31,8 @@ class Transfer(Struct, frozen=True, kw_only=True):
     exposed: tuple[Span, ...] = ()
     exposed_us: float = 0.0
     algbw_bytes_per_s: float | None = None
+    #: Its position among the calls in the rank's trace; None in a replay.
+    call: int | None = None
 
 
 class Timeline(Struct, frozen=True, kw_only=True):

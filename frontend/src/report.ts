@@ -9,6 +9,7 @@ export interface Arrivals {
   last_rank: (number | null)[];
   unknown: string | null;
   rank_count: number;
+  latest_call: ((number | null)[])[];
 }
 
 export interface Balance {
@@ -550,6 +551,7 @@ export interface Transfer {
   exposed: Span[];
   exposed_us: number;
   algbw_bytes_per_s: number | null;
+  call: number | null;
 }
 
 export interface UnattributedContext {

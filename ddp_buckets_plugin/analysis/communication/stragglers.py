@@ -12,7 +12,7 @@ from ddp_buckets_plugin.analysis.communication.matching import Matching
 from ddp_buckets_plugin.analysis.evidence import Evidence
 from ddp_buckets_plugin.analysis.run import Run
 from ddp_buckets_plugin.analysis.statistics import known
-from ddp_buckets_plugin.model.trace import Flags, Numbers, Times
+from ddp_buckets_plugin.model.trace import NO_INDEX, Flags, Numbers, Times
 from ddp_buckets_plugin.schema.communication import Arrivals, Straggler
 
 _MAP_RANKS = 64
@@ -39,6 +39,8 @@ class Lateness(Struct, frozen=True, kw_only=True):
     late_us: Times
     #: For each rank, the collectives at which it arrived last.
     last_count: Numbers
+    #: Like ``late_us``: of its calls that came last, the position of the one that was waited for longest.
+    latest_call: Numbers
 
 
 class _Meetings(Struct, frozen=True, kw_only=True):
@@ -75,6 +77,9 @@ def arrival_map(evidence: Evidence) -> Arrivals:
         last_rank=tuple(lateness.ranks[int(column.argmax())] if column.any() else None for column in late_us.T),
         unknown=None if lateness.steps else why_no_arrivals(evidence.run),
         rank_count=len(lateness.ranks),
+        latest_call=tuple(
+            tuple(None if call == NO_INDEX else call for call in line) for line in lateness.latest_call[shown].tolist()
+        ),
     )
 
 
@@ -125,8 +130,18 @@ def measure_lateness(run: Run, matching: Matching) -> Lateness:
     table_us[line[in_step], column] = 0.0
     np.add.at(table_us, (line[in_step], column), (late_us - held_us)[in_step])
     last_count = np.bincount(line[meetings.last], minlength=len(ranks))
+    last = meetings.last[in_step[meetings.last]]
+    # Of the calls that share a cell, the one that is assigned last stays.
+    last = last[np.lexsort((-last, meetings.late_us[last]))]
+    first_rows = np.array([calls.rows[rank].start for rank in ranks.tolist()], np.int64)
+    latest_call = np.full(table_us.shape, NO_INDEX)
+    latest_call[line[last], steps.searchsorted(calls.step[rows[last]])] = rows[last] - first_rows[line[last]]
     return Lateness(
-        ranks=ranks.tolist(), steps=steps.tolist(), late_us=table_us.clip(0).round(3), last_count=last_count
+        ranks=ranks.tolist(),
+        steps=steps.tolist(),
+        late_us=table_us.clip(0).round(3),
+        last_count=last_count,
+        latest_call=latest_call,
     )
 
 

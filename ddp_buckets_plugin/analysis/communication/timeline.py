@@ -221,6 +221,7 @@ def _transfer(
         exposed=_spans(Intervals(exposed.start_us[visible], exposed.end_us[visible]), view.origin_us, gap_us / 4),
         exposed_us=exposed.length_us,
         algbw_bytes_per_s=rate_of(matching.message_bytes[row], matching.link_us[row]),
+        call=row - calls.rows[view.rank].start,
     )
 
 

@@ -5,6 +5,7 @@ from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from ddp_buckets_plugin.report.queries import answer
 from ddp_buckets_plugin.schema.plan import WhatIf
+from tests.support import nccl_traces
 from tests.support.logdirs import Job
 
 
@@ -59,3 +60,15 @@ def test_advice_starts_from_the_step_that_the_report_shows(route):
     run = load_run(str(EXAMPLES / "slow-link"), LoadOptions())
 
     assert answer(route, run, {}).step_ms == run.report.summary.step_us / 1e3
+
+
+def test_the_map_of_arrivals_names_the_call_at_which_the_others_waited(tmp_path):
+    nccl_traces.write_run(tmp_path, nccl_traces.Job(world_size=3, ranks={1: nccl_traces.Rank(delay_us=9000)}))
+    run = load_run(str(tmp_path), LoadOptions())
+
+    calls = answer("arrivals", run, {}).latest_call
+    timeline = answer("timeline", run, {"rank": "1", "step": "6"})
+
+    # Each step sends three buckets, and the others wait the whole 9 ms at the first.
+    assert calls == ((None,) * 3, (0, 3, 6), (None,) * 3)
+    assert [(transfer.call, transfer.bucket) for transfer in timeline.transfers] == [(3, 0), (4, 1), (5, 2)]

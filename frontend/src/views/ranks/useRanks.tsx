@@ -1,7 +1,6 @@
 import { useState } from "preact/hooks";
 import { formatCount } from "../../format";
 import type { ViewProps } from "../view";
-import { notableRanks } from "./notable";
 
 const ALL_UP_TO = 16;
 const NOTABLE_COUNT = 6;
@@ -11,7 +10,9 @@ export function useRanks({ report, rank }: ViewProps) {
   const [expanded, setExpanded] = useState(false);
   const total = report.rank_numbers.length;
   if (total <= ALL_UP_TO) return { ranks: report.ranks, isSample: false, remark: null };
-  const ranks = expanded ? report.ranks : notableRanks(report, rank, NOTABLE_COUNT);
+  const byInterest = new Set([rank.rank, ...report.notable_ranks, ...report.ranks.map((each) => each.rank)]);
+  const notable = [...byInterest].slice(0, NOTABLE_COUNT);
+  const ranks = report.ranks.filter((each) => expanded || notable.includes(each.rank));
   const remark = (
     <p class="pager">
       <button type="button" class="small" aria-expanded={expanded} onClick={() => setExpanded(!expanded)}>

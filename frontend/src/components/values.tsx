@@ -1,5 +1,6 @@
 import { formatBytesAligned, formatExactBytes, formatPercent, formatRate, formatTime, lines } from "../format";
 import type { Setting } from "../report";
+import { Sentence } from "./Sentence";
 
 export type Provenance = Setting["source"];
 
@@ -23,6 +24,15 @@ export function SimulatedTag({ what }: { what: string | null }) {
     <span class="tag simulated" data-tip={what}>
       simulated
     </span>
+  ) : null;
+}
+
+/** Stands under a figure, and says whose it is or what it covers. */
+export function Qualifier({ text }: { text: string | false | null }) {
+  return text ? (
+    <div class="qualifier">
+      <Sentence text={text} />
+    </div>
   ) : null;
 }
 

@@ -6,7 +6,7 @@ import { addressOfPlace } from "../data/usePlace";
 import { formatTime, joined } from "../format";
 import type { RankReport, RunReport, Window } from "../report";
 import { runOption } from "../views/runs/runOption";
-import { type RunView, VIEW_NAMES, type ViewProps } from "../views/view";
+import { type RunView, timesAt, VIEW_NAMES, type ViewProps } from "../views/view";
 import { ExportMenu } from "./ExportMenu";
 
 const VIEWS_BY_STEP: RunView[] = ["overview", "buckets", "communication"];
@@ -58,12 +58,11 @@ function windowOption({ index, first_step, last_step, complete }: Window): Optio
 function Pickers({ report, rank, view }: ViewProps & { view: RunView }) {
   const { place, go, source } = usePage();
   const rankNumbers = source.exported ? report.ranks.map((each) => each.rank) : report.rank_numbers;
-  const steps = report.steps.map(
-    ({ number, steady, duration_us }): Option => [
-      String(number),
-      joined(`step ${number}`, steady ? duration_us !== null && formatTime(duration_us) : "warm-up"),
-    ],
-  );
+  const steps = report.steps.map(({ number, steady }): Option => {
+    const times = timesAt(rank, String(number));
+    const duration = times && `${formatTime(times.duration_us)} on rank ${rank.rank}`;
+    return [String(number), joined(`step ${number}`, steady ? duration : "warm-up")];
+  });
   return (
     <>
       {report.windows.length > 1 && (

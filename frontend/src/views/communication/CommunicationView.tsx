@@ -1,5 +1,6 @@
 import { Link } from "../../components/Link";
 import { formatPercent, formatTime, joined } from "../../format";
+import type { RunSummary } from "../../report";
 import { ViewFindings } from "../Findings";
 import { Headline } from "../Headline";
 import type { ViewProps } from "../view";
@@ -10,20 +11,19 @@ import { RanksTimelineCard } from "./RanksTimelineCard";
 import { StatsCard } from "./StatsCard";
 import { TbProfilerCard } from "./TbProfilerCard";
 
+const exposedPerStep = ({ exposed_us, exposed_scope }: RunSummary): string | null =>
+  exposed_us === null ? null : `${formatTime(exposed_us)} exposed per step ${exposed_scope ?? "on the middle rank"}`;
+
 function answerOf({ report: { communication, summary } }: ViewProps): string {
-  const { exposed_us, bandwidth, unknown } = communication;
-  const exposed =
-    exposed_us !== null && summary.step_us !== null
-      ? `Communication adds ${formatTime(exposed_us)} to a step of ${formatTime(summary.step_us)}.`
-      : undefined;
+  const { bandwidth, unknown } = communication;
+  const exposed = summary.exposed_us !== null && `Communication leaves ${exposedPerStep(summary)}.`;
   return bandwidth[0]?.summary || exposed || unknown.bandwidth || "The run's communication could not be timed.";
 }
 
-function facts({ report: { communication }, rank }: ViewProps): string {
-  const { exposed_us, last_bucket_exposed_us: last_us } = communication;
+function facts({ report: { communication, summary }, rank }: ViewProps): string {
+  const [exposed, last_us] = [exposedPerStep(summary), communication.last_bucket_exposed_us];
   return joined(
-    exposed_us !== null &&
-      `${formatTime(exposed_us)} exposed per step${last_us ? `, ${formatTime(last_us)} of it the last bucket` : ""}`,
+    exposed && last_us ? `${exposed}, ${formatTime(last_us)} of it the last bucket` : exposed,
     rank.overlap_pct !== null && `${formatPercent(rank.overlap_pct)} overlap on rank ${rank.rank}`,
   );
 }

@@ -1,3 +1,4 @@
+import { groups } from "d3-array";
 import { Card } from "../../components/Card";
 import { Headings, numeric } from "../../components/Headings";
 import { Notes } from "../../components/Sentence";
@@ -22,6 +23,12 @@ const COLUMNS = [
   "Verdict",
 ];
 
+/** Each note once, after the measures that it is about. */
+function notesOf(metrics: MetricChange[]): string[] {
+  const noted = metrics.filter(({ note, verdict }) => note && verdict !== "unknown");
+  return groups(noted, ({ note }) => note).map(([note, own]) => `${own.map(({ label }) => label).join("; ")}: ${note}`);
+}
+
 export function MetricsCard({ metrics }: { metrics: MetricChange[] }) {
   return (
     <Card title="Time and memory" major>
@@ -33,7 +40,7 @@ export function MetricsCard({ metrics }: { metrics: MetricChange[] }) {
           ))}
         </tbody>
       </table>
-      <Notes notes={metrics.map(({ note, verdict }) => verdict !== "unknown" && note)} />
+      <Notes notes={notesOf(metrics)} />
     </Card>
   );
 }

@@ -18,8 +18,11 @@ import { rankParam, type ViewProps } from "../view";
 const HEADROOM = 1.15;
 const READOUT_PX = 12;
 const BUCKET_TICK_PX = 12;
+const HOST_TIME =
+  "The allocator runs on the host, which queues work ahead of the GPU. Steps and buckets are marked when the host " +
+  "reaches them, so their times differ from those in the other views.";
 
-export function AllocatorCard({ rank }: ViewProps) {
+export function AllocatorCard({ report, rank }: ViewProps) {
   const curve = useAnswer("memory_curve", { rank: rankParam(usePage().place, rank) });
   const peak = rank.memory.peak_allocated_bytes;
   return (
@@ -31,7 +34,7 @@ export function AllocatorCard({ rank }: ViewProps) {
       <Awaited answer={curve}>
         {(value) =>
           value.time_us.length > 0 ? (
-            <Curve curve={value} />
+            <Curve curve={value} onGpu={report.communication.on_gpu} />
           ) : (
             <Absent reason={value.unknown ?? "Profile with `profile_memory=True` to see it."} />
           )
@@ -41,7 +44,7 @@ export function AllocatorCard({ rank }: ViewProps) {
   );
 }
 
-function Curve({ curve }: { curve: MemoryCurve }) {
+function Curve({ curve, onGpu }: { curve: MemoryCurve; onGpu: boolean }) {
   const { time_us, allocated_bytes, reserved_bytes, marks } = curve;
   const zoom = useZoom([0, time_us.at(-1) ?? 1]);
   const top = max([...allocated_bytes, ...(reserved_bytes ?? [])]) ?? 0;
@@ -54,7 +57,7 @@ function Curve({ curve }: { curve: MemoryCurve }) {
         <Plot
           x={linearAxis(zoom.domain, TIME_UNITS)}
           y={linearAxis([0, top * HEADROOM], BYTE_UNITS)}
-          xTitle="Time in the window"
+          xTitle="Host time in the window"
           yTitle="Memory"
           height={260}
         >
@@ -80,7 +83,7 @@ function Curve({ curve }: { curve: MemoryCurve }) {
         />
         <ZoomButtons zoom={zoom} />
       </div>
-      <Notes notes={curve.notes} />
+      <Notes notes={[onGpu && HOST_TIME, ...curve.notes]} />
     </>
   );
 }

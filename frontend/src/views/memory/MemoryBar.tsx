@@ -1,12 +1,31 @@
 import { max } from "d3-array";
 import type { LegendItem } from "../../charts/Legend";
 import { BarMarker, StackedBar } from "../../charts/StackedBar";
-import { SOURCE_MEANINGS } from "../../components/values";
+import { Bytes, Qualifier, SOURCE_MEANINGS } from "../../components/values";
 import { formatBytes, formatCount, formatSize, joined, lines, MIB } from "../../format";
 import { legendOf, toneLabel } from "../../palette";
-import type { MemoryPart, RankMemory, RankReport } from "../../report";
+import type { MemoryPart, RankMemory, RankReport, RunReport } from "../../report";
 
 export const SCOPE_NAMES = { gpu: "In use on the GPU", allocator: "Held by PyTorch", tensors: "Known tensors" };
+
+/** As when a capture covers one host of several. */
+export const hasMixedScopes = ({ ranks }: RunReport): boolean =>
+  new Set(ranks.flatMap(({ memory }) => memory.scope ?? [])).size > 1;
+
+/** The heading of a column of `MemoryTotal`s. */
+export function totalName(report: RunReport): string {
+  const scope = report.ranks.find(({ memory }) => memory.scope)?.memory.scope;
+  return scope && !hasMixedScopes(report) ? SCOPE_NAMES[scope] : "Total";
+}
+
+export function MemoryTotal({ report, memory }: { report: RunReport; memory: RankMemory }) {
+  return (
+    <>
+      <Bytes value={memory.total_bytes} why={whyNoMemory(memory)} />
+      <Qualifier text={hasMixedScopes(report) && memory.scope && SCOPE_NAMES[memory.scope]} />
+    </>
+  );
+}
 
 export const largestTotal = (ranks: RankReport[]): number => max(ranks, ({ memory }) => memory.total_bytes) ?? 0;
 

@@ -1,4 +1,5 @@
 import { ViewFindings } from "../Findings";
+import { GapsCard } from "../GapsCard";
 import { Headline } from "../Headline";
 import type { ViewProps } from "../view";
 import { AccountCard } from "./AccountCard";
@@ -23,6 +24,7 @@ export function MemoryView(props: ViewProps) {
         <AccountCard {...props} />
       </div>
       <AllocatorCard {...props} />
+      <GapsCard gaps={report.record_gaps} />
     </>
   );
 }

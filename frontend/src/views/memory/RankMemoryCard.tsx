@@ -14,7 +14,7 @@ import { RankName } from "../ranks/RankName";
 import { Spreads } from "../ranks/Spreads";
 import { useRanks } from "../ranks/useRanks";
 import type { ViewProps } from "../view";
-import { largestTotal, MemoryBar, memoryLegend, SCOPE_NAMES, whyNoMemory } from "./MemoryBar";
+import { largestTotal, MemoryBar, MemoryTotal, memoryLegend, totalName, whyNoMemory } from "./MemoryBar";
 
 /** On the scale of a card that is emptier than this, the parts would be too thin to read. */
 const READABLE_SHARE = 0.4;
@@ -31,6 +31,7 @@ export function RankMemoryCard({ report, rank: chosen }: ViewProps) {
     return (
       <Card title="Memory by rank">
         <Absent reason={whyNoMemory(chosen.memory)} />
+        <Notes notes={report.memory.notes} />
       </Card>
     );
   }
@@ -52,14 +53,7 @@ export function RankMemoryCard({ report, rank: chosen }: ViewProps) {
     <Card title="Memory by rank" scope="on one scale" controls={scaleChoice}>
       {isSample && <Spreads report={report} only={["memory_bytes"]} />}
       <table class="bars tall">
-        <Headings
-          columns={[
-            "Rank",
-            "Parts (MiB)",
-            numeric(SCOPE_NAMES[chosen.memory.scope ?? "tensors"]),
-            capacity > 0 && numeric("Capacity"),
-          ]}
-        />
+        <Headings columns={["Rank", "Parts (MiB)", numeric(totalName(report)), capacity > 0 && numeric("Capacity")]} />
         <tbody>
           {ranks.map((rank) => (
             <tr key={rank.rank}>
@@ -70,7 +64,7 @@ export function RankMemoryCard({ report, rank: chosen }: ViewProps) {
                 <MemoryBar memory={rank.memory} scale={scale} withCapacity />
               </td>
               <td class="number strong">
-                <Bytes value={rank.memory.total_bytes} why={whyNoMemory(rank.memory)} />
+                <MemoryTotal report={report} memory={rank.memory} />
               </td>
               {capacity > 0 && (
                 <td class="number">

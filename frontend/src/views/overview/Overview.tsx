@@ -7,6 +7,7 @@ import { counted, formatBytes, formatCount, formatTime, joined } from "../../for
 import type { RunReport } from "../../report";
 import { StatsCard } from "../communication/StatsCard";
 import { FindingTeasers } from "../Findings";
+import { GapsCard } from "../GapsCard";
 import { Headline } from "../Headline";
 import { StepStrip } from "../timeline/StepStrip";
 import { KIND_NAMES, rankParam, stepName, type ViewProps } from "../view";
@@ -21,7 +22,8 @@ function facts({ kind, rank_numbers, world_size, backend, summary, buckets }: Ru
       ? `${formatCount(rank_numbers.length)} of ${counted(world_size, "rank")}`
       : counted(rank_numbers.length, "rank"),
     backend?.replace(/^[nr]ccl$/, (name) => name.toUpperCase()),
-    summary.step_us !== null && `step ${formatTime(summary.step_us)}`,
+    summary.step_us !== null &&
+      `step ${formatTime(summary.step_us)}${rank_numbers.length > 1 ? " (median over ranks)" : ""}`,
     buckets.total_bytes ? `${formatBytes(buckets.total_bytes)} of gradients` : null,
     buckets.cap.description,
   );
@@ -37,6 +39,7 @@ export function Overview(props: ViewProps) {
       <RanksCard {...props} />
       <BackwardCard {...props} />
       <SettingsCard settings={report.settings} />
+      <GapsCard gaps={report.record_gaps} />
     </>
   );
 }

@@ -4,9 +4,9 @@ import { Card } from "../../components/Card";
 import { Headings, numeric } from "../../components/Headings";
 import { Link } from "../../components/Link";
 import { Absent } from "../../components/Sentence";
-import { Bytes, Time } from "../../components/values";
+import { Time } from "../../components/values";
 import { usePage } from "../../data/page";
-import { largestTotal, MemoryBar, memoryLegend, SCOPE_NAMES, whyNoMemory } from "../memory/MemoryBar";
+import { largestTotal, MemoryBar, MemoryTotal, memoryLegend, totalName, whyNoMemory } from "../memory/MemoryBar";
 import { RankName } from "../ranks/RankName";
 import { Spreads } from "../ranks/Spreads";
 import { STEP_LEGEND, StepBar } from "../ranks/StepBar";
@@ -19,7 +19,6 @@ export function RanksCard({ report, rank: chosen }: ViewProps) {
   const { ranks, isSample, remark } = useRanks({ report, rank: chosen });
   const timeScale = max(ranks, (rank) => timesAt(rank, step)?.duration_us) ?? 0;
   const memoryScale = largestTotal(ranks);
-  const memoryName = SCOPE_NAMES[chosen.memory.scope ?? "tensors"];
   return (
     <Card title="Ranks" scope={stepName(step)} controls={<Link to={{ view: "memory" }}>Memory in full ›</Link>}>
       {isSample && <Spreads report={report} />}
@@ -33,7 +32,7 @@ export function RanksCard({ report, rank: chosen }: ViewProps) {
               name: "Memory (MiB)",
               tip: "Each part says where it comes from when you point at it.",
             },
-            memoryScale > 0 && numeric(memoryName),
+            memoryScale > 0 && numeric(totalName(report)),
           ]}
         />
         <tbody>
@@ -56,7 +55,7 @@ export function RanksCard({ report, rank: chosen }: ViewProps) {
                       <MemoryBar memory={rank.memory} scale={memoryScale} />
                     </td>
                     <td class="number">
-                      <Bytes value={rank.memory.total_bytes} why={whyNoMemory(rank.memory)} />
+                      <MemoryTotal report={report} memory={rank.memory} />
                     </td>
                   </>
                 )}

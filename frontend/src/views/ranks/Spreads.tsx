@@ -1,6 +1,8 @@
 import { Whiskers } from "../../charts/Whiskers";
+import { Qualifier } from "../../components/values";
 import { formatBytes, formatCount, formatTime, lines } from "../../format";
 import type { RunReport } from "../../report";
+import { hasMixedScopes } from "../memory/MemoryBar";
 
 const MEASURES = {
   step_us: { name: "Step", tone: "other", format: formatTime },
@@ -49,6 +51,9 @@ export function Spreads({ report, only }: { report: RunReport; only?: (keyof typ
               <span>{format(minimum)}</span>
               <span>{format(maximum)}</span>
             </div>
+            <Qualifier
+              text={key === "memory_bytes" && hasMixedScopes(report) && "The totals cover different things."}
+            />
           </div>
         );
       })}

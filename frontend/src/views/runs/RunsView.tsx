@@ -4,7 +4,7 @@ import { Card } from "../../components/Card";
 import { Link } from "../../components/Link";
 import { Absent, Sentence } from "../../components/Sentence";
 import { usePages } from "../../components/usePages";
-import { Bytes, Quantity, SimulatedTag, Time } from "../../components/values";
+import { Bytes, Qualifier, Quantity, SimulatedTag, Time } from "../../components/values";
 import { usePage } from "../../data/page";
 import { counted, formatCount, joined } from "../../format";
 import type { RunEntry, RunSummary } from "../../report";
@@ -29,7 +29,8 @@ const SORT_KEYS = {
 type ColumnName = keyof typeof SORT_KEYS;
 
 const COLUMN_TIPS: Partial<Record<ColumnName, string>> = {
-  "Exposed communication": "Communication in a typical step that no compute hides.",
+  "Step time": "The median over ranks.",
+  "Exposed communication": "Communication in a typical step that no compute hides, on the middle rank by that time.",
   "Peak memory":
     "The fullest rank, as far as the run's files show it: the whole GPU, PyTorch's allocator, or only the known tensors.",
 };
@@ -161,6 +162,7 @@ function SummaryCells({ run: { kind, world_size }, summary }: { run: RunEntry; s
         ) : (
           <Time value={summary.exposed_us} why={WHY_UNKNOWN} />
         )}
+        <Qualifier text={summary.exposed_scope} />
       </td>
       <td class="number">
         {summary.memory_is_partial && <span data-tip={ONLY_TENSORS}>≥ </span>}

@@ -13,6 +13,7 @@ from msgspec import inspect as types
 
 from ddp_buckets_plugin import schema
 from ddp_buckets_plugin.schema.buckets import AGREEMENT_WORDS
+from ddp_buckets_plugin.server.wording import FLAG_WORDS
 
 TARGET = Path(__file__).resolve().parents[1] / "frontend" / "src" / "report.ts"
 HEADER = "// Generated from ddp_buckets_plugin/schema by scripts/typescript_types.py. Do not edit.\n"
@@ -70,7 +71,10 @@ def generate() -> str:
     interfaces: dict[str, str] = {}
     for struct in schema_structs():
         typescript_of(types.type_info(struct), interfaces)
-    words = f"export const AGREEMENT_WORDS: Partial<Record<string, string>> = {json.dumps(AGREEMENT_WORDS)};\n"
+    words = "".join(
+        f"export const {name}: Partial<Record<string, string>> = {json.dumps(table)};\n"
+        for name, table in (("AGREEMENT_WORDS", AGREEMENT_WORDS), ("FLAG_WORDS", FLAG_WORDS))
+    )
     return "\n".join([HEADER, words, *(interfaces[name] for name in sorted(interfaces))])
 
 

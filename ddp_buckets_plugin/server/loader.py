@@ -7,7 +7,7 @@ import argparse
 from tensorboard.plugins import base_plugin
 
 #: The command line's flags of the same names, under the prefix that keeps them apart from other plugins' flags.
-_FLAGS = (
+FLAGS = (
     ("jobs", int, "Processes that read traces (default: one for each core, at most 8)."),
     ("max_trace_gib", float, "The most JSON in one trace, in GiB (default: 32)."),
     ("max_event_mib", float, "The largest event, in MiB (default: 64)."),
@@ -19,11 +19,11 @@ _FLAGS = (
 class DdpBucketsLoader(base_plugin.TBLoader):  # type: ignore[misc]
     def define_flags(self, parser: argparse.ArgumentParser) -> None:
         group = parser.add_argument_group("DDP Buckets")
-        for name, kind, description in _FLAGS:
+        for name, kind, description in FLAGS:
             group.add_argument(f"--ddp_buckets_{name}", type=kind, metavar="N", help=description)
 
     def fix_flags(self, flags: argparse.Namespace) -> None:
-        for name, _, _ in _FLAGS:
+        for name, _, _ in FLAGS:
             value = getattr(flags, f"ddp_buckets_{name}", None)
             if value is not None and not 0 < value <= 1e9:
                 raise base_plugin.FlagsError(f"--ddp_buckets_{name} must be a number above 0, not {value}")

@@ -1,3 +1,13 @@
+import { FLAG_WORDS } from "./report";
+
+/** Puts the tab's own field, or TensorBoard's flag, in place of each flag of the command line. */
+export const rewordFlags = (text: string): string =>
+  text.replace(/`(--[a-z-]+)(?:[ =]([^`]+))?`/g, (code, flag: string, value?: string) => {
+    const words = FLAG_WORDS[flag];
+    if (!words) return code;
+    return value ? `${words} set to ${value}` : words;
+  });
+
 /** Plain text at even positions and code at odd ones. A backtick without a partner stays in the text. */
 export const splitCode = (text: string): string[] => text.split(/`([^`]+)`/);
 

@@ -1,6 +1,6 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { splitCode, splitFirstSentence, splitQuantities } from "../src/text";
+import { rewordFlags, splitCode, splitFirstSentence, splitQuantities } from "../src/text";
 
 test("code stands between pairs of backticks", () => {
   assert.deepEqual(splitCode("Pass `a=<b>` once ` only"), ["Pass ", "a=<b>", " once ` only"]);
@@ -22,4 +22,10 @@ test("a number stays with its unit, but not with a word that starts like one", (
     "1.2 GB/s",
     ".",
   ]);
+});
+
+test("our flags become the tab's fields or TensorBoard's flags, and those of other programs stay", () => {
+  assert.equal(rewordFlags("Give it (`--link-gbit`)."), "Give it (the field for the link's speed).");
+  assert.equal(rewordFlags("Raise `--max-trace-gib`."), "Raise TensorBoard's `--ddp_buckets_max_trace_gib`.");
+  assert.equal(rewordFlags("Start it with `--pid=host`."), "Start it with `--pid=host`.");
 });

@@ -63,3 +63,13 @@ def test_a_note_on_a_capture_shows_where_no_rank_has_a_bar(tab, logdir):
 
     expect(tab.card("Memory by rank").locator(".bar")).to_have_count(0)
     expect(tab.card("Memory by rank").locator(".notes")).to_be_visible()
+
+
+def test_the_tab_names_its_own_fields_and_tensorboards_flags(tab, logdir):
+    write_run(logdir / "too-deep")
+    (logdir / "too-deep" / "deep.pt.trace.json").write_text('{"traceEvents": [{"args": ' + "[" * 99 + "]" * 99 + "}]}")
+
+    tab.show(run="too-deep", view="plan")
+
+    expect(tab.card("Problems with the run's files")).to_contain_text("TensorBoard's --ddp_buckets_max_nesting")
+    expect(tab.card("What if")).to_contain_text("closes at 1 MiB (the torch menu set to 2.3)")

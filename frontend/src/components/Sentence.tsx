@@ -1,4 +1,6 @@
-import { splitCode, splitQuantities } from "../text";
+import { useContext } from "preact/hooks";
+import { PageContext } from "../data/page";
+import { rewordFlags, splitCode, splitQuantities } from "../text";
 
 const prose = (text: string) =>
   splitQuantities(text).map((piece, index) =>
@@ -13,7 +15,9 @@ const prose = (text: string) =>
 
 /** Text from the backend. What stands between backticks is code; nothing in it is ever markup. */
 export function Sentence({ text }: { text: string }) {
-  return <>{splitCode(text).map((piece, index) => (index % 2 ? <code key={index}>{piece}</code> : prose(piece)))}</>;
+  // An exported page has neither the fields nor a TensorBoard, so there the command line is the way.
+  const worded = useContext(PageContext)?.source.exported ? text : rewordFlags(text);
+  return <>{splitCode(worded).map((piece, index) => (index % 2 ? <code key={index}>{piece}</code> : prose(piece)))}</>;
 }
 
 export function Notes({ notes }: { notes: (string | false | null | undefined)[] }) {

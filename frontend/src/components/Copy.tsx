@@ -25,16 +25,23 @@ async function copy(text: string): Promise<boolean> {
   }
 }
 
-export function CopyButton({ label, text, small }: { label: string; text: () => string; small?: boolean }) {
+interface Props {
+  label: string;
+  text: () => string;
+  small?: boolean;
+  disabled?: boolean;
+}
+
+export function CopyButton({ label, text, small, disabled }: Props) {
   const [outcome, setOutcome] = useState<"copied" | "refused" | null>(null);
   useEffect(() => {
     const timer = outcome === "copied" ? setTimeout(() => setOutcome(null), CONFIRMATION_MS) : undefined;
     return () => clearTimeout(timer);
   }, [outcome]);
-  const onClick = async () => setOutcome((await copy(text())) ? "copied" : "refused");
+  const onClick = async () => disabled || setOutcome((await copy(text())) ? "copied" : "refused");
   return (
     <>
-      <button type="button" class={small ? "small" : ""} aria-live="polite" onClick={onClick}>
+      <button type="button" class={small ? "small" : ""} aria-live="polite" aria-disabled={disabled} onClick={onClick}>
         {outcome === "copied" ? "Copied" : label}
       </button>
       {outcome === "refused" && (
@@ -44,12 +51,14 @@ export function CopyButton({ label, text, small }: { label: string; text: () => 
   );
 }
 
-export function CodeBlock({ code }: { code: string | null }) {
+/** While `pending`, the code belongs to the settings before the last change, and cannot be copied. */
+export function CodeBlock({ code, pending }: { code: string | null; pending?: boolean }) {
   if (!code) return null;
   return (
     <div class="code-block">
       <pre>{code}</pre>
-      <CopyButton label="Copy" text={() => code} small />
+      {/* The key takes back "Copied" once the code is another. */}
+      <CopyButton key={pending || code} label="Copy" text={() => code} small disabled={pending} />
     </div>
   );
 }

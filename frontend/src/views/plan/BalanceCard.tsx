@@ -33,7 +33,7 @@ export function BalanceCard({ answer, withSummary }: { answer: Answer<Balance>; 
             {balance.ranks.some(({ suggested_batch_size }) => suggested_batch_size !== null) && (
               <Shares balance={balance} />
             )}
-            <CodeBlock code={balance.code} />
+            <CodeBlock code={balance.code} pending={answer.pending} />
             <Notes
               notes={[
                 ...balance.notes,

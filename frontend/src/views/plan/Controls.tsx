@@ -35,7 +35,7 @@ function Switch({ label, name, own }: { label: string; name: "views" | "compress
       <input
         type="checkbox"
         checked={checked}
-        onChange={() => go({ [name]: !checked === own ? "" : checked ? "0" : "1" })}
+        onChange={() => go({ [name]: checked !== Boolean(own) ? "" : checked ? "0" : "1" })}
       />
       {label}
     </label>
@@ -108,7 +108,10 @@ export function Controls({ own, ownCap }: Props) {
           <input
             type="checkbox"
             checked={chosenCap(place, ownCap) === "default"}
-            onChange={(event) => go({ cap: event.currentTarget.checked ? "default" : String(DEFAULT_CAP_MB) })}
+            onChange={({ currentTarget: { checked } }) => {
+              const isAsRun = checked === (ownCap === "default");
+              go({ cap: isAsRun ? "" : checked ? "default" : String(DEFAULT_CAP_MB) });
+            }}
           />
           Pass no cap
         </label>

@@ -4,7 +4,7 @@ import { CodeBlock } from "../../components/Copy";
 import { Link } from "../../components/Link";
 import { Absent, Sentence } from "../../components/Sentence";
 import { usePage } from "../../data/page";
-import { useAnswer } from "../../data/useAnswer";
+import { type Answer, useAnswer } from "../../data/useAnswer";
 import type { Plan } from "../../report";
 import { splitFirstSentence } from "../../text";
 import { ViewFindings } from "../Findings";
@@ -32,7 +32,7 @@ export function PlanView({ report }: ViewProps) {
   return (
     <>
       <Headline report={report} answer={answer} />
-      {!splitLeads && <CodeBlock code={advice.value?.recommendation?.code ?? null} />}
+      {!splitLeads && <CodeBlock code={advice.value?.recommendation?.code ?? null} pending={advice.pending} />}
       <ViewFindings report={report} view="plan" />
       {splitLeads && split}
       <Awaited answer={advice}>
@@ -40,7 +40,7 @@ export function PlanView({ report }: ViewProps) {
           own.buckets.length > 0 ? (
             <>
               <WhatIfCard report={report} own={own} answer={whatIf} />
-              <CurveCard plan={whatIf.value ?? own} withAdvice={splitLeads || Boolean(torch || compress || link)} />
+              <CurveCard answer={whatIf} withAdvice={splitLeads || Boolean(torch || compress || link)} />
             </>
           ) : (
             <Card title="What if">
@@ -55,8 +55,8 @@ export function PlanView({ report }: ViewProps) {
   );
 }
 
-function CurveCard({ plan, withAdvice }: { plan: Plan; withAdvice: boolean }) {
-  if (plan.curve.length === 0) return null;
+function CurveCard({ answer: { value: plan, pending }, withAdvice }: { answer: Answer<Plan>; withAdvice: boolean }) {
+  if (!plan?.curve.length) return null;
   return (
     <Card title="Every cap" scope="with the other settings above" source="predicted">
       <CapCurve plan={plan} />
@@ -65,7 +65,7 @@ function CurveCard({ plan, withAdvice }: { plan: Plan; withAdvice: boolean }) {
           <p>
             <Sentence text={plan.recommendation.text} />
           </p>
-          <CodeBlock code={plan.recommendation.code} />
+          <CodeBlock code={plan.recommendation.code} pending={pending} />
         </>
       )}
     </Card>

@@ -32,21 +32,16 @@ export function WhatIfCard({ report, own, answer }: Props) {
     <Card title="What if" source="predicted" controls={reset}>
       <Controls own={own} ownCap={own.current.bucket_cap_mb ?? (report.kind === "ddp" ? null : "default")} />
       <Awaited answer={answer}>
-        {(plan) => (
-          <Outcome
-            plan={plan}
-            observed={report.buckets.observed}
-            awaitedCap={answer.pending ? numberOf(place.cap) : null}
-          />
-        )}
+        {(plan) => <Outcome plan={plan} observed={report.buckets.observed} pending={answer.pending} />}
       </Awaited>
     </Card>
   );
 }
 
-function Outcome({ plan, observed, awaitedCap }: { plan: Plan; observed: Bucket[]; awaitedCap: number | null }) {
+function Outcome({ plan, observed, pending }: { plan: Plan; observed: Bucket[]; pending: boolean }) {
+  const cap = numberOf(usePage().place.cap);
   // The curve has the main figures for each stop of the slider, so they need not wait for the server.
-  const ahead = plan.curve.find(({ bucket_cap_mb }) => bucket_cap_mb === awaitedCap);
+  const ahead = plan.curve.find(({ bucket_cap_mb }) => pending && bucket_cap_mb === cap);
   const { step_change_ms, uncertainty_ms } = ahead ?? plan;
   const { step_ms, memory_change_bytes, current_timeline, timeline, unknown } = plan;
   return (
@@ -91,7 +86,7 @@ function Outcome({ plan, observed, awaitedCap }: { plan: Plan; observed: Bucket[
           fromBackward
         />
       )}
-      <CodeBlock code={plan.code} />
+      <CodeBlock code={plan.code} pending={pending} />
       <Notes notes={[...plan.notes, ...Object.values(unknown)]} />
     </>
   );

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.model.run import LARGEST_SETTING, Assumptions
 from ddp_buckets_plugin.schema.memory import Gpu
-from ddp_buckets_plugin.schema.plan import WhatIf
+from ddp_buckets_plugin.schema.plan import CapChoice, WhatIf
 from ddp_buckets_plugin.schema.report import RankReport, RunReport
 
 if TYPE_CHECKING:
@@ -32,6 +32,14 @@ _MEASURES: tuple[Callable[[RankReport], float | None], ...] = (
     lambda rank: rank.typical_step.duration_us if rank.typical_step else None,
     lambda rank: rank.typical_step.exposed_us if rank.typical_step else None,
 )
+
+
+class RefusedValueError(UsageError):
+    """Says which parameter is at fault, so that the tab can put the message at its field."""
+
+    def __init__(self, message: str, parameter: str) -> None:
+        super().__init__(message)
+        self.parameter = parameter
 
 
 class AnalysedRun(Struct, frozen=True):
@@ -73,7 +81,10 @@ def answer_run(report: RunReport, params: Params) -> RunReport:
 
 
 def assumptions_in(params: Params) -> Assumptions:
-    return Assumptions(bucket_cap_mb=_number(params, "bucket_cap_mb"), link_gbit=_number(params, "link_gbit"))
+    return Assumptions(
+        bucket_cap_mb=_number(params, "bucket_cap_mb", lambda mb: Assumptions(bucket_cap_mb=mb)),
+        link_gbit=_number(params, "link_gbit", lambda gbit: Assumptions(link_gbit=gbit)),
+    )
 
 
 def asked_rank(report: RunReport, params: Params) -> int | None:
@@ -98,7 +109,8 @@ def switch(params: Params, name: str) -> bool | None:
     return text == "1" if text else None
 
 
-def _number(params: Params, name: str) -> float | None:
+def _number(params: Params, name: str, check: Callable[[float], object]) -> float | None:
+    """``check`` raises UsageError for a number that the analysis does not take."""
     text = params.get(name)
     if not text:
         return None
@@ -107,7 +119,11 @@ def _number(params: Params, name: str) -> float | None:
     except ValueError:
         number = math.nan
     if not 0 <= number <= LARGEST_SETTING:
-        raise UsageError(f"`{name}` must be a number from 0 to {LARGEST_SETTING:,.0f}, not {text!r}.")
+        raise RefusedValueError(f"`{name}` must be a number from 0 to {LARGEST_SETTING:,.0f}, not {text!r}.", name)
+    try:
+        check(number)
+    except UsageError as error:
+        raise RefusedValueError(str(error), name) from None
     return number
 
 
@@ -117,16 +133,22 @@ def _rank(run: AnalysedRun, params: Params) -> int:
 
 
 def _what_if(params: Params) -> WhatIf:
-    cap: float | Literal["default"] | None = "default" if params.get("cap") == "default" else _number(params, "cap")
-    link_gbit = _number(params, "link")
-    if link_gbit == 0:
-        raise UsageError("`link` must be above 0 Gbit/s.")
+    from ddp_buckets_plugin.analysis.planning.planner import check_what_if
+
+    def check_link(gbit: float) -> None:
+        if gbit == 0:
+            raise UsageError("`link` must be above 0 Gbit/s.")
+        check_what_if(WhatIf(link_gbit=gbit))
+
+    cap: CapChoice | None = "default"
+    if params.get("cap") != "default":
+        cap = _number(params, "cap", lambda mb: check_what_if(WhatIf(bucket_cap_mb=mb)))
     return WhatIf(
         bucket_cap_mb=cap,
         torch_version=params.get("torch") or None,
         bucket_views=switch(params, "views"),
         compress=switch(params, "compress"),
-        link_gbit=link_gbit,
+        link_gbit=_number(params, "link", check_link),
     )
 
 

@@ -55,6 +55,8 @@ class Routes:
             return json_response(request, self._answer(route, request.args))
         except StillLoadingError as loading:
             return json_response(request, loading.progress, 202)
+        except queries.RefusedValueError as error:
+            return error_response(request, str(error), 400, parameter=error.parameter)
         except DdpBucketsError as error:
             status = next(status for kind, status in _STATUSES if isinstance(error, kind))
             return error_response(request, str(error), status)
@@ -144,8 +146,8 @@ def json_response(request: Request, body: object, status: int = 200) -> Response
     return response
 
 
-def error_response(request: Request, message: str, status: int) -> Response:
-    return json_response(request, {"error": message.encode("utf-8", "backslashreplace").decode()}, status)
+def error_response(request: Request, message: str, status: int, **details: str) -> Response:
+    return json_response(request, {"error": message.encode("utf-8", "backslashreplace").decode(), **details}, status)
 
 
 def bundle_response(request: Request) -> Response:

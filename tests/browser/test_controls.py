@@ -1,5 +1,7 @@
 """What the fields and boxes do with a change that is taken back, refused or still on its way."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
@@ -40,3 +42,52 @@ def test_a_line_cannot_be_copied_while_the_next_is_on_its_way(tab):
     copy.click()
     expect(tab.frame.get_by_role("button", name="Copied")).to_be_visible()
     assert "bucket_cap_mb=7" in tab.page.evaluate("navigator.clipboard.readText()")
+
+
+def assert_only_refusals(tab):
+    assert all("status of 400" in fault for fault in tab.faults)
+    tab.faults.clear()
+
+
+@pytest.mark.parametrize(
+    ("view", "label", "refused"),
+    [
+        ("buckets", "The job's bucket_cap_mb", "1e30"),
+        ("communication", "The link's nominal speed", "0"),
+        ("plan", "Exact cap", "-1"),
+        ("plan", "Link speed", "1e-300"),
+    ],
+)
+def test_a_refused_number_gets_a_message_at_its_field_and_the_page_stays(tab, view, label, refused):
+    tab.show(run="context", view=view)
+    field, cards = tab.frame.get_by_label(label), tab.frame.locator(".card h2")
+    tab.enter(label, "5")
+    tab.settle()
+    before = tab.page.evaluate("location.hash"), cards.all_inner_texts()
+
+    tab.enter(label, refused)
+
+    expect(field).to_have_accessible_description(re.compile("^Not applied: .* must be"))
+    tab.settle()
+    expect(tab.frame.get_by_role("alert")).to_have_count(1)
+    assert (tab.page.evaluate("location.hash"), cards.all_inner_texts()) == before
+    tab.enter(label, "")
+    expect(tab.frame.get_by_role("alert")).to_have_count(0)
+    assert_only_refusals(tab)
+
+
+def test_text_that_is_no_number_gets_a_message_too(tab):
+    tab.show(run="context", view="plan")
+    field = tab.frame.get_by_label("Exact cap")
+
+    field.press_sequentially("1e\n")
+
+    expect(field).to_have_accessible_description("Not applied: this is not a number.")
+
+
+def test_a_link_with_refused_numbers_opens_without_them_and_says_so(tab):
+    tab.show(run="context", view="memory", link_gbit="fast", bucket_cap_mb="1e30")
+
+    expect(tab.card("Memory by rank")).to_be_visible()
+    expect(tab.frame.get_by_role("alert")).to_contain_text("Not applied")
+    assert_only_refusals(tab)

@@ -1,4 +1,8 @@
 import { useId } from "preact/hooks";
+import { usePage } from "../data/page";
+import { Refusal } from "../data/source";
+import { numberOf, type Place } from "../place";
+import { Sentence } from "./Sentence";
 
 export type Option = readonly [value: string, label: string];
 
@@ -28,10 +32,26 @@ export function Select({ label, value = "", options, onChange, disabled }: Field
   );
 }
 
-/** A positive number, applied on Enter or on leaving the field. Emptying it takes the value back. */
-export function NumberField(props: FieldProps & { unit: string; placeholder?: string }) {
-  const { label, value = "", onChange, disabled, unit, placeholder } = props;
+interface NumberProps {
+  label: string;
+  /** Where the place holds its value. */
+  parameter: keyof Place;
+  unit: string;
+  placeholder?: string;
+}
+
+/** Applied on Enter or on leaving the field, and judged by the server. Emptying it takes the value back. */
+export function NumberField({ label, parameter, unit, placeholder }: NumberProps) {
+  const { place, go, refuse, refusal } = usePage();
   const id = useId();
+  const refused = refusal?.parameter === parameter ? refusal : undefined;
+  const value = place[parameter] ?? "";
+
+  function apply({ value: typed, validity }: HTMLInputElement) {
+    if (validity.badInput) refuse(new Refusal("this is not a number.", parameter, value));
+    else go({ [parameter]: typed });
+  }
+
   return (
     <span class="field">
       <label for={id}>{label}</label>
@@ -39,18 +59,29 @@ export function NumberField(props: FieldProps & { unit: string; placeholder?: st
         {/* Uncontrolled while it has the focus, so that a redraw does not wipe what is being typed. */}
         <input
           ref={(input) => {
-            if (input && document.activeElement !== input) input.value = value;
+            if (input && document.activeElement !== input)
+              input.value = String(numberOf(refused?.value ?? value) ?? "");
           }}
           id={id}
           type="number"
-          min="0.001"
+          min="0"
           step="any"
           placeholder={placeholder}
-          disabled={disabled}
-          onChange={({ currentTarget }) => currentTarget.reportValidity() && onChange(currentTarget.value)}
+          aria-invalid={Boolean(refused)}
+          aria-describedby={refused && `${id}-refusal`}
+          onChange={({ currentTarget }) => apply(currentTarget)}
+          // Text that is no number reads as empty, so in an empty field it is no change.
+          onKeyDown={({ key, currentTarget }) =>
+            key === "Enter" && currentTarget.validity.badInput && apply(currentTarget)
+          }
         />
         {unit}
       </span>
+      {refused && (
+        <span id={`${id}-refusal`} class="refusal" role="alert">
+          <Sentence text={`Not applied: ${refused.message}`} />
+        </span>
+      )}
     </span>
   );
 }

@@ -3,12 +3,11 @@ import { useContext } from "preact/hooks";
 import { type Place, withoutEmpty } from "../place";
 import type { RunListing } from "../report";
 import type { Params, Source } from "./source";
+import type { Navigation } from "./usePlace";
 
-export interface Page {
+export interface Page extends Navigation {
   source: Source;
   listing: RunListing;
-  place: Place;
-  go(change: Place): void;
   /** Changes when answers must be asked for again: files changed, or the reader pressed reload. */
   revision: string;
   reload(): void;

@@ -1,4 +1,4 @@
-import type { Params, Source } from "./source";
+import { type Params, Refusal, type Source } from "./source";
 
 const STILL_LOADING = 202;
 const POLL_MS = 400;
@@ -12,6 +12,7 @@ async function request(route: string, params: Params): Promise<Response> {
   });
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
+  if (body?.parameter) throw new Refusal(body.error, body.parameter, params[body.parameter] ?? "");
   throw new Error(body?.error ?? `TensorBoard answered with status ${response.status}. Its log may say why.`);
 }
 

@@ -29,3 +29,14 @@ export interface Source {
 
 /** The exported page does not hold this answer. That is no failure, so it is shown as a note. */
 export class LeftOut extends Error {}
+
+/** The value of one parameter will not do. Without it the page can be shown. */
+export class Refusal extends Error {
+  constructor(
+    message: string,
+    readonly parameter: keyof Place,
+    readonly value: string,
+  ) {
+    super(message);
+  }
+}

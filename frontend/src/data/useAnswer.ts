@@ -3,7 +3,7 @@ import { withoutEmpty } from "../place";
 import type { Progress } from "../report";
 import { runParams, usePage } from "./page";
 import { untilNextPoll } from "./server";
-import type { Answers, Route } from "./source";
+import { type Answers, Refusal, type Route } from "./source";
 
 const REMEMBERED_ANSWERS = 40;
 
@@ -28,7 +28,7 @@ export function useAnswer<R extends Route>(
   extra: Record<string, string | undefined> = {},
 ): Answer<Answers[R]> {
   type State = Omit<Answer<Answers[R]>, "pending"> & { key?: string };
-  const { source, place, revision } = usePage();
+  const { source, place, revision, refuse } = usePage();
   const params = { ...runParams(place), ...withoutEmpty(extra) };
   const key = JSON.stringify([route, params, revision]);
   const [state, setState] = useState<State>({});
@@ -49,7 +49,9 @@ export function useAnswer<R extends Route>(
         await untilNextPoll();
       }
     }
-    queue.current = queue.current.then(ask).catch((error: Error) => setState({ key, error }));
+    queue.current = queue.current
+      .then(ask)
+      .catch((error: Error) => (error instanceof Refusal ? refuse(error) : setState({ key, error })));
     return () => {
       wanted = false;
     };

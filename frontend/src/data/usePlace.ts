@@ -1,17 +1,34 @@
 import { useCallback, useEffect, useRef, useState } from "preact/hooks";
 import { addressOf, onHashChange, readHash, writeHash } from "../host";
 import { hashOfPlace, move, type Place, placeFromHash } from "../place";
+import type { Refusal } from "./source";
+
+export interface Navigation {
+  place: Place;
+  go(change: Place): void;
+  /** Takes a refused value out of the place again. The `refusal` stays until the next move. */
+  refuse(refusal: Refusal): void;
+  refusal?: Refusal;
+}
 
 export const addressOfPlace = (place: Place): string => addressOf(hashOfPlace(place, readHash()));
 
 /** The place in the address bar. Another run or view is a step that Back undoes; smaller changes are not. */
-export function usePlace(initial: Place | undefined): [Place, (change: Place) => void] {
+export function usePlace(initial: Place | undefined): Navigation {
   const read = useCallback(() => ({ ...initial, ...placeFromHash(readHash()) }), [initial]);
-  const [place, setPlace] = useState<Place>(read);
+  const [{ place, refusal }, setState] = useState<Pick<Navigation, "place" | "refusal">>(() => ({ place: read() }));
   const latest = useRef(place);
   latest.current = place;
+  const previous = useRef<Place>({});
 
-  useEffect(() => onHashChange(() => setPlace(read())), [read]);
+  useEffect(
+    () =>
+      onHashChange(() => {
+        previous.current = {};
+        setState({ place: read() });
+      }),
+    [read],
+  );
 
   const go = useCallback((change: Place) => {
     const from = latest.current;
@@ -19,9 +36,20 @@ export function usePlace(initial: Place | undefined): [Place, (change: Place) =>
     const leavesPage = Boolean(from.run) && (to.run !== from.run || to.view !== from.view);
     writeHash(hashOfPlace(to, readHash()), leavesPage);
     if (leavesPage) window.scrollTo(0, 0);
+    previous.current = from;
     latest.current = to;
-    setPlace(to);
+    setState({ place: to });
   }, []);
 
-  return [place, go];
+  function refuse(refused: Refusal) {
+    const { parameter, value } = refused;
+    // Several requests carry the same value, and each is refused.
+    if ((latest.current[parameter] ?? "") !== value) return;
+    const before = previous.current[parameter];
+    go({ [parameter]: before === value ? "" : before });
+    previous.current = {};
+    setState({ place: latest.current, refusal: refused });
+  }
+
+  return { place, go, refuse, refusal };
 }

@@ -10,7 +10,8 @@ import { NoRuns } from "./NoRuns";
 import { Workspace } from "./Workspace";
 
 export function App({ source }: { source: Source }) {
-  const [place, go] = usePlace(source.exported?.initial);
+  const navigation = usePlace(source.exported?.initial);
+  const { place, go } = navigation;
   const [reloads, setReloads] = useState(0);
   const reload = useCallback(() => setReloads((count) => count + 1), []);
   const { listing, error } = useListing(source, place.view === "runs", reloads);
@@ -36,7 +37,7 @@ export function App({ source }: { source: Source }) {
   const base = listing.runs.find(({ name }) => name === place.base);
   const revision = [reloads, entry?.revision, base?.revision].join();
   return (
-    <PageContext.Provider value={{ source, listing, place, go, revision, reload }}>
+    <PageContext.Provider value={{ ...navigation, source, listing, revision, reload }}>
       <Workspace listingError={error} />
       <Tooltip />
     </PageContext.Provider>

@@ -34,7 +34,7 @@ function chosenRank({ ranks, buckets }: RunReport, asked: number | null): RankRe
 }
 
 export function Workspace({ listingError }: { listingError?: Error }) {
-  const { place, listing } = usePage();
+  const { place, listing, refusal } = usePage();
   const answer = useAnswer("run", { rank: place.rank });
   const report = answer.value?.name === place.run ? answer.value : undefined;
   const rank = report && chosenRank(report, numberOf(place.rank));
@@ -48,6 +48,11 @@ export function Workspace({ listingError }: { listingError?: Error }) {
         {errors.map((error) => (
           <Failure key={error.message} error={error} />
         ))}
+        {refusal && (
+          <div class="link-refusal">
+            <Failure error={new Error(`Not applied: ${refusal.message}`)} />
+          </div>
+        )}
         {view === "runs" ? (
           <RunsView />
         ) : (

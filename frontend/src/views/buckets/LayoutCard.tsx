@@ -145,15 +145,8 @@ function contentsOf(bucket: Bucket, wrappers: number): string {
 
 /** Only where a given cap would be used: not against a recorded one, without parameters, or in an exported page. */
 function CapField({ buckets: { cap, predicted } }: { buckets: Buckets }) {
-  const { place, go, source } = usePage();
+  const { place, source } = usePage();
   const isUseful = cap.source !== "recorded" && predicted.length > 0 && !source.exported;
   if (!isUseful && !place.bucket_cap_mb) return null;
-  return (
-    <NumberField
-      label="The job's bucket_cap_mb, if you know it"
-      unit="MiB"
-      value={place.bucket_cap_mb}
-      onChange={(bucket_cap_mb) => go({ bucket_cap_mb })}
-    />
-  );
+  return <NumberField label="The job's bucket_cap_mb, if you know it" unit="MiB" parameter="bucket_cap_mb" />;
 }

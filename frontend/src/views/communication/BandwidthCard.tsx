@@ -20,7 +20,7 @@ type Measure = keyof typeof MEASURES;
 const nameOf = ({ name, group_size }: Bandwidth) => joined(name, group_size !== null && counted(group_size, "rank"));
 
 export function BandwidthCard({ communication }: { communication: Communication }) {
-  const { place, go, source } = usePage();
+  const { source } = usePage();
   const [position, setPosition] = useState("0");
   const [measure, setMeasure] = useState<Measure>("busbw_bytes_per_s");
   const all = communication.bandwidth;
@@ -80,14 +80,7 @@ export function BandwidthCard({ communication }: { communication: Communication 
               )}
             </Figures>
           )}
-          {!source.exported && (
-            <NumberField
-              label="The link's nominal speed"
-              unit="Gbit/s"
-              value={place.link_gbit}
-              onChange={(link_gbit) => go({ link_gbit })}
-            />
-          )}
+          {!source.exported && <NumberField label="The link's nominal speed" unit="Gbit/s" parameter="link_gbit" />}
         </div>
       </div>
     </Card>

@@ -81,25 +81,14 @@ export function Controls({ own, ownCap }: Props) {
   return (
     <div class="form">
       <CapSlider own={own} ownCap={ownCap} />
-      <NumberField
-        label="Exact cap"
-        unit="MiB"
-        value={place.cap === "default" ? "" : place.cap}
-        onChange={(cap) => go({ cap })}
-      />
+      <NumberField label="Exact cap" unit="MiB" parameter="cap" />
       <Select
         label="torch"
         value={place.torch}
         options={[["", torch_version ? `as run (${torch_version})` : "as run"], ...TORCH_VERSIONS]}
         onChange={(torch) => go({ torch })}
       />
-      <NumberField
-        label="Link speed"
-        unit="Gbit/s"
-        placeholder="as run"
-        value={place.link}
-        onChange={(link) => go({ link })}
-      />
+      <NumberField label="Link speed" unit="Gbit/s" placeholder="as run" parameter="link" />
       <div class="switches">
         <label
           class="switch"

@@ -9,6 +9,7 @@ const WITHIN_RUN = [
   "rank",
   "step",
   "bucket",
+  "call",
   "bucket_cap_mb",
   "link_gbit",
   "cap",
@@ -39,6 +40,8 @@ export function move(from: Place, change: Place): Place {
   const kept = { ...from };
   if (from.run && change.run && change.run !== from.run) for (const key of WITHIN_RUN) delete kept[key];
   if ("window" in change && change.window !== from.window) delete kept.step;
+  // A call is numbered within one trace, and is marked until the reader chooses something else.
+  if (["window", "rank", "step", "bucket"].some((key) => key in change)) delete kept.call;
   return withoutEmpty({ ...kept, ...change });
 }
 

@@ -92,6 +92,20 @@ def test_communication_pins_a_delay_on_its_rank_and_phase(tab):
     expect(ranks.get_by_role("img", name="rank 0, communication").locator("[data-tone=wait]").first).to_be_visible()
 
 
+@pytest.mark.parametrize("clicked", [".ruled a", ".heat td[data-marked]"], ids=["name", "cell"])
+def test_the_last_arriver_leads_to_its_timeline_at_the_collective_where_the_others_waited(tab, clicked):
+    tab.show(run="straggler", view="communication")
+
+    tab.card("Who arrives last").locator(clicked).first.click()
+
+    timeline = tab.card("Timeline")
+    expect(timeline).to_contain_text("rank 2 · step 5")
+    expect(timeline).to_contain_text("Outlined: nccl:all_reduce: bucket 0")
+    expect(timeline.locator(".block[data-selected]")).to_be_in_viewport()
+    tab.frame.get_by_label("Rank", exact=True).select_option("1")
+    expect(timeline.locator(".block[data-selected]")).to_have_count(0)
+
+
 def test_a_nominal_speed_becomes_the_yardstick(tab):
     tab.show(run="straggler", view="communication")
     card = tab.card("Bandwidth by message size")

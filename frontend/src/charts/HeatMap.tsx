@@ -14,6 +14,7 @@ export interface HeatCell {
   text: string;
   tip: string;
   marked?: boolean;
+  onSelect?: () => void;
 }
 
 interface Props {
@@ -46,12 +47,15 @@ export function HeatMap({ corner, columns, rows, tone, fullAt }: Props) {
         {rows.map(({ name, heading, cells }) => (
           <tr key={name}>
             <th scope="row">{heading}</th>
-            {cells.map(({ value, text, tip, marked }, index) => (
+            {cells.map(({ value, text, tip, marked, onSelect }, index) => (
               <td
                 key={columns[index]}
                 style={{ "--tint": `${(STRONGEST_TINT_PERCENT * (value ?? 0)) / top}%` }}
                 data-marked={marked || undefined}
                 data-tip={tip}
+                data-selectable={onSelect && true}
+                onClick={onSelect}
+                onKeyDown={(event) => event.key === "Enter" && onSelect?.()}
               >
                 <span class={labelEvery > 1 ? "unseen" : ""}>{text}</span>
               </td>

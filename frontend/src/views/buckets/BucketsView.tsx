@@ -1,14 +1,16 @@
+import { useEffect, useRef } from "preact/hooks";
 import { Awaited } from "../../components/Awaited";
 import { Card } from "../../components/Card";
 import { Link } from "../../components/Link";
 import { Absent, Notes } from "../../components/Sentence";
 import { usePage } from "../../data/page";
 import { useAnswer } from "../../data/useAnswer";
-import { counted, formatBytes, joined } from "../../format";
+import { counted, formatBytes, formatTime, joined } from "../../format";
 import { numberOf } from "../../place";
-import { AGREEMENT_WORDS, type Buckets, type RunReport } from "../../report";
+import { AGREEMENT_WORDS, type Buckets, type RunReport, type Timeline } from "../../report";
 import { ViewFindings } from "../Findings";
 import { Headline } from "../Headline";
+import { transferName } from "../timeline/marks";
 import { Waterfall } from "../timeline/Waterfall";
 import { rankParam, stepName, type ViewProps } from "../view";
 import { LayoutCard } from "./LayoutCard";
@@ -55,7 +57,7 @@ function NoBuckets({ report: { buckets, verdict } }: { report: RunReport }) {
 }
 
 function TimelineCard({ report, rank }: ViewProps) {
-  const { place, go } = usePage();
+  const { place } = usePage();
   const timeline = useAnswer("timeline", { rank: rankParam(place, rank), step: place.step });
   const scope = joined(
     `rank ${rank.rank}`,
@@ -64,15 +66,35 @@ function TimelineCard({ report, rank }: ViewProps) {
   );
   return (
     <Card title="Timeline" scope={scope} source="measured" controls={<WarmUpSteps report={report} />}>
-      <Awaited answer={timeline}>
-        {(value) => (
-          <Waterfall
-            timeline={value}
-            selected={numberOf(place.bucket)}
-            onSelect={(bucket) => go({ bucket: String(bucket) })}
-          />
-        )}
-      </Awaited>
+      <Awaited answer={timeline}>{(value) => <MarkedWaterfall timeline={value} />}</Awaited>
     </Card>
+  );
+}
+
+/** Points out the collective that a link names, and brings it into view. */
+function MarkedWaterfall({ timeline }: { timeline: Timeline }) {
+  const { place, go } = usePage();
+  const call = String(timeline.rank) === place.rank ? numberOf(place.call) : null;
+  const marked = call === null ? undefined : timeline.transfers.find((transfer) => transfer.call === call);
+  const caption = useRef<HTMLParagraphElement>(null);
+  useEffect(() => {
+    caption.current?.closest(".card")?.scrollIntoView({ block: "nearest" });
+  }, [call]);
+  return (
+    <>
+      {call !== null && (
+        <p ref={caption}>
+          {marked
+            ? `Outlined: ${transferName(marked)}, which this rank starts at ${formatTime(marked.start_us)}.`
+            : "The collective that the link names is not among those drawn."}
+        </p>
+      )}
+      <Waterfall
+        timeline={timeline}
+        selected={numberOf(place.bucket)}
+        marked={marked}
+        onSelect={(bucket) => go({ bucket: String(bucket) })}
+      />
+    </>
   );
 }

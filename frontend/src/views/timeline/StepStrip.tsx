@@ -1,18 +1,19 @@
 import { type Lane, Lanes } from "../../charts/Lanes";
 import { Legend } from "../../charts/Legend";
 import { Absent, Notes } from "../../components/Sentence";
-import type { Timeline } from "../../report";
+import type { Timeline, Transfer } from "../../report";
 import { computeMarks, domainOf, legendOfLanes, phaseMarks, rebuildMarks, sendLanes } from "./marks";
 
 interface Props {
   /** A timeline that is drawn alone needs no name. */
   timelines: [name: string, timeline: Timeline][];
   fromBackward?: boolean;
+  marked?: Transfer;
 }
 
-function lanesOf([name, timeline]: [string, Timeline], position: number): Lane[] {
+function lanesOf([name, timeline]: [string, Timeline], position: number, marked?: Transfer): Lane[] {
   const work = timeline.phases.length > 0 ? phaseMarks(timeline) : computeMarks(timeline);
-  const sent = sendLanes(name ? `${name}, communication` : "communication", timeline.transfers);
+  const sent = sendLanes(name ? `${name}, communication` : "communication", timeline.transfers, marked);
   return [
     {
       name: name || (timeline.phases.length > 0 ? "phase" : "compute"),
@@ -24,8 +25,8 @@ function lanesOf([name, timeline]: [string, Timeline], position: number): Lane[]
 }
 
 /** For each timeline, what computes above what is sent. */
-export function StepStrip({ timelines, fromBackward }: Props) {
-  const lanes = timelines.flatMap(lanesOf);
+export function StepStrip({ timelines, fromBackward, marked }: Props) {
+  const lanes = timelines.flatMap((named, position) => lanesOf(named, position, marked));
   const domain = domainOf(
     timelines.map(([, timeline]) => timeline),
     fromBackward,

@@ -22,17 +22,20 @@ const BUCKET_LANES = 20;
 interface Props {
   timeline: Timeline;
   selected: number | null;
+  /** One collective to point out, in place of the selected bucket. */
+  marked?: Transfer;
   onSelect: (bucket: number) => void;
 }
 
-function bucketLanes({ timeline, selected, onSelect }: Props): Lane[] {
+function bucketLanes({ timeline, selected, marked, onSelect }: Props): Lane[] {
   const sent = timeline.transfers.filter(
     (transfer): transfer is Transfer & { bucket: number } => transfer.bucket !== null,
   );
   const count = (max(sent, ({ bucket }) => bucket) ?? 0) + 1;
   const perLane = Math.ceil(count / BUCKET_LANES);
   // Before the rebuild, the same number stands for another bucket than in the layout.
-  const isSelected = (bucket: number) => bucket === selected && !timeline.first_iteration;
+  const isSelected = (transfer: Transfer) =>
+    marked ? transfer === marked : transfer.bucket === selected && !timeline.first_iteration;
   return groups(sent, ({ bucket }) => Math.floor(bucket / perLane) * perLane)
     .sort(([a], [b]) => a - b)
     .map(([first, transfers], position) => {
@@ -40,16 +43,15 @@ function bucketLanes({ timeline, selected, onSelect }: Props): Lane[] {
       const marks = transfers.flatMap((transfer) => {
         const { bucket, bytes } = transfer;
         const labels = perLane > 1 ? [String(bucket)] : bytes === null ? [] : [formatBytes(bytes)];
-        return sendMarks(transfer, labels).map((mark) => ({
+        return sendMarks(transfer, labels, isSelected(transfer)).map((mark) => ({
           ...mark,
-          selected: isSelected(bucket) && mark.tone === "transfer",
           onSelect: timeline.first_iteration ? undefined : () => onSelect(bucket),
         }));
       });
       return {
         name: first === last ? `bucket ${first}` : `buckets ${first}–${last}`,
-        marks: [...transfers.filter(({ bucket }) => perLane === 1 || isSelected(bucket)).flatMap(leadMarks), ...marks],
-        selected: transfers.some(({ bucket }) => isSelected(bucket)),
+        marks: [...transfers.filter((each) => perLane === 1 || isSelected(each)).flatMap(leadMarks), ...marks],
+        selected: transfers.some(isSelected),
         startsGroup: position === 0,
       };
     });
@@ -57,16 +59,16 @@ function bucketLanes({ timeline, selected, onSelect }: Props): Lane[] {
 
 /** One step with a lane for each bucket, from its first gradient to the end of its all-reduce. */
 export function Waterfall(props: Props) {
-  const { timeline } = props;
+  const { timeline, marked } = props;
   const buckets = bucketLanes(props);
-  if (buckets.length === 0) return <StepStrip timelines={[["", timeline]]} />;
+  if (buckets.length === 0) return <StepStrip timelines={[["", timeline]]} marked={marked} />;
   const others = timeline.transfers.filter(({ bucket }) => bucket === null);
   const lanes: Lane[] = [
     { name: "phase", marks: phaseMarks(timeline) },
     { name: "compute", marks: computeMarks(timeline) },
     { name: "rebuild", marks: rebuildMarks(timeline) },
     ...buckets,
-    ...sendLanes("other collectives", others),
+    ...sendLanes("other collectives", others, marked),
   ].filter(({ marks }) => marks.length > 0);
   const domain = domainOf([timeline]);
   return (

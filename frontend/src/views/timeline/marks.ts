@@ -42,11 +42,15 @@ export const rebuildMarks = ({ rebuilds }: Timeline): Mark[] => rebuilds.map((sp
 export const computeMarks = ({ compute }: Timeline): Mark[] =>
   compute.map(({ start_us, end_us }) => ({ start: start_us, end: end_us, tone: "compute", shape: "thin" }));
 
-function transferTip(transfer: Transfer): string {
-  const { name, role, bucket, bytes, ready_us, start_us, transfer_start_us, end_us, exposed_us } = transfer;
+export function transferName({ name, role, bucket }: Transfer): string {
   const purpose = bucket === null ? ROLE_NAMES[role] : `bucket ${bucket}`;
+  return purpose ? `${name}: ${purpose}` : name;
+}
+
+function transferTip(transfer: Transfer): string {
+  const { bytes, ready_us, start_us, transfer_start_us, end_us, exposed_us } = transfer;
   return lines(
-    purpose ? `${name}: ${purpose}` : name,
+    transferName(transfer),
     formatSize(bytes),
     ready_us !== null && `Ready at ${formatTime(ready_us)}, queued for ${formatTime(Math.max(0, start_us - ready_us))}`,
     transfer_start_us === null
@@ -58,12 +62,12 @@ function transferTip(transfer: Transfer): string {
 }
 
 /** The collective itself: waiting, transfer, and under them what no compute hides. */
-export function sendMarks(transfer: Transfer, labels?: string[]): Mark[] {
+export function sendMarks(transfer: Transfer, labels: string[], selected: boolean): Mark[] {
   const tip = transferTip(transfer);
   const moving = transfer.transfer_start_us ?? transfer.start_us;
   return [
     { start: transfer.start_us, end: moving, tone: "wait", tip },
-    { start: moving, end: transfer.end_us, tone: "transfer", tip, labels },
+    { start: moving, end: transfer.end_us, tone: "transfer", tip, labels, selected },
     ...transfer.exposed.map(
       ({ start_us, end_us }): Mark => ({ start: start_us, end: end_us, tone: "exposed", shape: "under" }),
     ),
@@ -71,13 +75,16 @@ export function sendMarks(transfer: Transfer, labels?: string[]): Mark[] {
 }
 
 /** Collectives that run at once, as on gloo or in two process groups, get lanes of their own. */
-export function sendLanes(name: string, transfers: Transfer[]): Lane[] {
+export function sendLanes(name: string, transfers: Transfer[], marked?: Transfer): Lane[] {
   // Rounding can make neighbours overlap by a hair.
   const rows = packRows(transfers, ({ start_us, end_us }) => [start_us, end_us - 1], CONCURRENT_LANES);
   return rows.map((row, index) => ({
     name: index === 0 ? name : `${name} ${index + 1}`,
     heading: index === 0 ? undefined : "",
-    marks: row.flatMap((transfer) => sendMarks(transfer, [String(transfer.bucket ?? transfer.name)])),
+    marks: row.flatMap((transfer) =>
+      sendMarks(transfer, [String(transfer.bucket ?? transfer.name)], transfer === marked),
+    ),
+    selected: row.some((transfer) => transfer === marked),
   }));
 }
 

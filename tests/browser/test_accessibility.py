@@ -1,8 +1,10 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
+from tests.support import nvidia_smi
 from tests.support.browser import VIEWS
 from tests.support.nccl_traces import Job, Rank, write_run
 
@@ -17,6 +19,12 @@ PLACES = {
     "compare": {"run": "vgg16-cap25-views", "base": "vgg16"},
     "runs": {"run": "context"},
 }
+#: Charts redraw in the frame after the one in which their width changed.
+CUT_OFF = """async () => {
+    for (const _ of [1, 2]) await new Promise(requestAnimationFrame);
+    const boxes = [...document.querySelectorAll("html, .card, .finding, .banner")];
+    return boxes.filter(box => box.scrollWidth > box.clientWidth).map(box => box.ariaLabel ?? box.tagName);
+}"""
 
 
 @pytest.mark.skipif(not AXE.is_file(), reason="axe-core is missing: run `npm ci` in frontend/")
@@ -34,15 +42,28 @@ def test_axe_finds_no_serious_violation(tab, theme, view):
     assert [(each["id"], node["html"], node["failureSummary"]) for each in serious for node in each["nodes"]] == []
 
 
+@pytest.fixture(scope="module")
+def crowded(logdir):
+    """Long names, large figures, and as many steps and GPUs as get a column each."""
+    name = "team/" + "an_experiment_with_a_long_name_" * 4
+    rank = Rank(host="ip-10-200-113-254.us-west-2.compute.internal", gpu_name="NVIDIA RTX PRO 6000 Blackwell Max-Q")
+    ranks = {**dict.fromkeys(range(4), rank), 2: replace(rank, delay_us=150_000, slowdown=2)}
+    write_run(logdir / name, Job(world_size=4, steps=14, profile_memory=True, ranks=ranks))
+    cards = [nvidia_smi.Card(gpu, [nvidia_smi.Process(1000 + gpu, 13_614)], total_mib=40_960) for gpu in range(10)]
+    (logdir / name / "nvidia-smi.txt").write_text(nvidia_smi.table(cards))
+    return name
+
+
 @pytest.mark.parametrize("view", VIEWS)
-def test_no_card_is_cut_off_on_a_small_laptop(tab, view):
-    size = tab.page.viewport_size
-    tab.page.set_viewport_size({"width": 1280, "height": 800})
+def test_nothing_is_cut_off_in_a_narrow_window(tab, crowded, view):
+    size, cut_off = tab.page.viewport_size, []
     try:
-        tab.show(view=view, **PLACES[view])
-        cut_off = tab.frame.locator(".card").evaluate_all(
-            "cards => cards.filter(card => card.scrollWidth > card.clientWidth).map(card => card.ariaLabel)"
-        )
+        # A wrong cap makes the bucket tables as wide as they get.
+        for place in (PLACES[view], {"run": crowded, "base": "vgg16", "bucket": 1, "bucket_cap_mb": 5}):
+            tab.show(view=view, **place)
+            for width in (1280, 1024, 820):
+                tab.page.set_viewport_size({"width": width, "height": 800})
+                cut_off += [(width, name) for name in tab.frame.evaluate(CUT_OFF)]
     finally:
         tab.page.set_viewport_size(size)
 

@@ -37,8 +37,16 @@ export function ParameterTable({ bucket, whyNone }: { bucket: Bucket; whyNone?: 
           {shown.map(([{ name, module, shape, bytes, unused }, index]) => (
             <tr key={index}>
               <td class="number muted">{index + 1}</td>
-              {hasNames && <td>{name}</td>}
-              {hasModules && <td>{module}</td>}
+              {hasNames && (
+                <td>
+                  <span class="name">{name}</span>
+                </td>
+              )}
+              {hasModules && (
+                <td>
+                  <span class="name">{module}</span>
+                </td>
+              )}
               <td>
                 {formatShape(shape)}{" "}
                 {unused && (

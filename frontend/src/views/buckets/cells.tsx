@@ -47,12 +47,10 @@ export function LargestParameter({ bucket: { parameters } }: { bucket: Bucket })
   const largest = greatest(parameters, ({ bytes }) => bytes ?? 0);
   if (!largest) return null;
   return (
-    <>
-      <span class="clipped" data-tip={parameterTip(largest)}>
-        {parameterName(largest)}
-      </span>
-      {parameters.length > 1 && <span class="muted"> + {parameters.length - 1} more</span>}
-    </>
+    <span class="name">
+      <span data-tip={parameterTip(largest)}>{parameterName(largest)}</span>{" "}
+      {parameters.length > 1 && <span class="muted unbroken">+ {parameters.length - 1} more</span>}
+    </span>
   );
 }
 
@@ -61,7 +59,7 @@ export function Agreement({ buckets, index }: { buckets: Buckets; index: number 
   const predicted = buckets.predicted[index]?.bytes;
   if (agrees === false) {
     return (
-      <span class="bad" data-tip={predicted ? `Predicted: ${formatSize(predicted)}` : undefined}>
+      <span class="bad name" data-tip={predicted ? `Predicted: ${formatSize(predicted)}` : undefined}>
         {predicted ? `≠ predicted ${formatBytes(predicted)}` : "not predicted"}
       </span>
     );

@@ -19,6 +19,8 @@ import { stepName, timesAt, type ViewProps, whyUnknown } from "../view";
 /** A wait of this share of the step gets the strongest tint, so that a harmless one stays pale. */
 export const ALARMING_SHARE = 0.2;
 
+const PLACEMENT = ["device_name", "host"] as const;
+
 const BY_STEP = {
   wait_us: { name: "Wait", tone: "wait", format: formatTime },
   exposed_us: { name: "Exposed", tone: "exposed", format: formatTime },
@@ -32,11 +34,13 @@ export function OverlapCard(props: ViewProps) {
   const { step } = usePage().place;
   const { ranks, isSample, remark } = useRanks(props);
   const scale = max(ranks, (rank) => timesAt(rank, step)?.duration_us) ?? 0;
-  const hasDevices = ranks.some(({ host, device_name }) => host || device_name);
+  // What all ranks share is said once, as it is long.
+  const varying = PLACEMENT.filter((field) => ranks.some((rank) => rank[field] !== chosen[field]));
+  const shared = PLACEMENT.filter((field) => !varying.includes(field)).map((field) => chosen[field]);
   const sends = ranks.some(({ communication }) => communication.length > 0);
   const columns = [
     "Rank",
-    hasDevices && "Runs on",
+    varying.length > 0 && "Runs on",
     "Step time",
     numeric("Step"),
     ...(sends
@@ -52,7 +56,11 @@ export function OverlapCard(props: ViewProps) {
       : []),
   ];
   return (
-    <Card title={sends ? "Overlap and waiting" : "Step time"} scope={stepName(step)} source="measured">
+    <Card
+      title={sends ? "Overlap and waiting" : "Step time"}
+      scope={joined(stepName(step), ...shared)}
+      source="measured"
+    >
       {isSample && <Spreads report={report} only={["step_us", "compute_us", "exposed_us", "wait_us"]} />}
       <table class="bars">
         <Headings columns={columns} />
@@ -68,11 +76,9 @@ export function OverlapCard(props: ViewProps) {
                 <th scope="row">
                   <RankName rank={rank} chosen={chosen} />
                 </th>
-                {hasDevices && (
+                {varying.length > 0 && (
                   <td class="muted">
-                    <span class="clipped" data-tip={joined(rank.device_name, rank.host)}>
-                      {joined(rank.device_name, rank.host)}
-                    </span>
+                    <span class="name">{joined(...varying.map((field) => rank[field]))}</span>
                   </td>
                 )}
                 <td class="wide">{times && <StepBar times={times} scale={scale} />}</td>

@@ -138,7 +138,7 @@ function AverageSize({ bytes, why }: { bytes: number | null; why?: string }) {
   return (
     <>
       <Bytes value={bytes} why={why} />
-      {bytes !== null && bytes >= MIB && <span class="muted"> ({formatMegabytes(bytes)})</span>}
+      {bytes !== null && bytes >= MIB && <span class="muted aside"> ({formatMegabytes(bytes)})</span>}
     </>
   );
 }

@@ -1,4 +1,4 @@
-import { ascending, groups } from "d3-array";
+import { ascending, groups, range } from "d3-array";
 import { Legend } from "../../charts/Legend";
 import { Card } from "../../components/Card";
 import { Absent, Notes } from "../../components/Sentence";
@@ -11,6 +11,7 @@ import { gpuName } from "../ranks/RankName";
 import type { ViewProps } from "../view";
 
 const HOSTS_PER_PAGE = 2;
+const GPUS_PER_MATRIX = 8;
 const LISTED_ORIGINS = 8;
 const NOT_RECORDED =
   "Which processes hold memory on which GPU was not recorded. Save `nvidia-smi > nvidia-smi.txt` in the run's " +
@@ -32,9 +33,11 @@ export function GpuCard({ report, rank }: ViewProps) {
   return (
     <Card title="Who holds memory on which GPU" source={hosts.length > 0 ? "measured" : undefined}>
       {hosts.length === 0 && <Absent reason={whyNone} />}
-      {shown.map(([[host, gpus]]) => (
-        <Matrix key={host} host={host} gpus={gpus} />
-      ))}
+      {shown.flatMap(([[host, gpus]]) =>
+        range(0, gpus.length, GPUS_PER_MATRIX).map((first) => (
+          <Matrix key={`${host} ${first}`} host={host} gpus={gpus.slice(first, first + GPUS_PER_MATRIX)} />
+        )),
+      )}
       {hasExtraContext(recorded) && <Legend items={legendOf(["extra_context"])} />}
       {pager}
       <Notes notes={origins.slice(0, LISTED_ORIGINS)} />
@@ -59,7 +62,9 @@ function Matrix({ host, gpus }: { host: string | null; gpus: Gpu[] }) {
     <table class="matrix" aria-label={joined("Memory by process and GPU", host)}>
       <thead>
         <tr>
-          <th>{host ?? "Process"}</th>
+          <th>
+            <span class="name">{host ?? "Process"}</span>
+          </th>
           {gpus.map((gpu) => (
             <th key={gpu.index} data-tip={gpu.name}>
               {gpuName(gpu.index) ?? "GPU"}
@@ -70,7 +75,9 @@ function Matrix({ host, gpus }: { host: string | null; gpus: Gpu[] }) {
       <tbody>
         {[...holders].map((holder) => (
           <tr key={holder}>
-            <th scope="row">{holder}</th>
+            <th scope="row">
+              <span class="name">{holder}</span>
+            </th>
             {gpus.map((gpu) => (
               <HeldCell key={gpu.index} process={gpu.processes?.find((process) => holderName(process) === holder)} />
             ))}

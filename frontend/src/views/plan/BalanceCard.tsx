@@ -72,7 +72,11 @@ function Shares({ balance: { ranks, unknown } }: { balance: Balance }) {
           {shown.map(([share]) => (
             <tr key={share.rank}>
               <th scope="row">rank {share.rank}</th>
-              {has("device") && <td class="muted">{share.device}</td>}
+              {has("device") && (
+                <td class="muted">
+                  <span class="name">{share.device}</span>
+                </td>
+              )}
               <td class="number">
                 <Quantity value={share.batch_size} why={unknown.suggested_batch_size} format={formatCount} />
               </td>

@@ -35,6 +35,8 @@ def peer_runs(url):
 
 
 def their_table(tab, run):
+    # Leaving the view forgets that the table was asked for.
+    tab.show(run=run)
     tab.show(run=run, view="communication")
     card = tab.card("Beside torch-tb-profiler")
     card.get_by_role("button", name="Get its table").click()
@@ -55,6 +57,19 @@ def test_on_gloo_both_tables_have_the_same_calls_and_sizes(both_tabs):
 
     assert ours[2:5] == theirs[1:4]
     assert ours[3].endswith("MiB")
+
+
+def test_its_table_follows_the_chosen_rank_and_fits_a_narrow_window(both_tabs):
+    card = their_table(both_tabs, "team/rebuild")
+    first = cell_texts(card.locator("tbody").filter(has_text="gloo:all_reduce"), "torch-tb-profiler")
+
+    both_tabs.page.set_viewport_size({"width": 820, "height": 900})
+    both_tabs.show(run="team/rebuild", view="communication", rank=1)
+
+    table = card.locator("tbody").filter(has_text="gloo:all_reduce")
+    ours, theirs = cell_texts(table, "DDP Buckets"), cell_texts(table, "torch-tb-profiler")
+    assert ours[5] == theirs[4] != first[4]
+    assert card.evaluate("card => card.scrollWidth - card.clientWidth") == 0
 
 
 @needs_shared

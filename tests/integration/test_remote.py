@@ -1,47 +1,29 @@
-"""S3 against a moto server on loopback. No setting here lets a client look for a real cloud or its metadata service."""
+"""S3 against a moto server on loopback."""
 
 import json
-import os
 import sys
 
 import boto3
 import fsspec
 import pytest
-import s3fs
-from moto.server import ThreadedMotoServer
 
 from ddp_buckets_plugin import load
 from ddp_buckets_plugin.errors import InputError
 from tests.support import nvidia_smi
 from tests.support.logdirs import Job, file_problems, files_by_rank, only_report
+from tests.support.s3 import running_moto, use_only_moto
 from tests.support.tensorboard import ask_json, fetch, run_names, running_tensorboard, wait_for
 
 
 @pytest.fixture(scope="module")
 def endpoint():
-    server = ThreadedMotoServer(ip_address="127.0.0.1", port=0, verbose=False)
-    server.start()
-    yield "http://{}:{}".format(*server.get_host_and_port())
-    server.stop()
+    with running_moto() as url:
+        yield url
 
 
 @pytest.fixture(autouse=True)
 def only_moto(endpoint, monkeypatch, tmp_path):
-    for name in list(os.environ):
-        if name.startswith("AWS_") or name.lower().endswith("_proxy"):
-            monkeypatch.delenv(name)
-    settings = {
-        "AWS_ACCESS_KEY_ID": "dummy",
-        "AWS_SECRET_ACCESS_KEY": "dummy",
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_ENDPOINT_URL": endpoint,
-        "S3_ENDPOINT": endpoint,
-        **dict.fromkeys(("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"), str(tmp_path / "absent")),
-    }
-    for name, value in settings.items():
-        monkeypatch.setenv(name, value)
-    s3fs.S3FileSystem.clear_instance_cache()
+    use_only_moto(endpoint, monkeypatch, tmp_path)
 
 
 @pytest.fixture

@@ -57,6 +57,7 @@ class Catalog:
         from ddp_buckets_plugin.logdir.discovery import Scanner
 
         scanner = Scanner(self._logdirs)
+        previous_s = 0.0
         while not self._closed:
             with self._changed:
                 self._scans_begun += 1
@@ -67,7 +68,10 @@ class Catalog:
             except Exception as error:
                 logger.exception("The scan for runs failed")
                 self.errors = (f"The scan for runs failed: {type(error).__name__}: {error}",)
-            pause_s = min(max(_LEAST_PAUSE_S, _PAUSE_PER_SCAN_TIME * (time.monotonic() - started)), _LONGEST_PAUSE_S)
+            scan_s = time.monotonic() - started
+            # One slow scan says little: the first also imports a bucket's client and connects.
+            pause_s = min(max(_LEAST_PAUSE_S, _PAUSE_PER_SCAN_TIME * min(scan_s, previous_s)), _LONGEST_PAUSE_S)
+            previous_s = scan_s
             with self._changed:
                 self._scans_ended += 1
                 self._changed.notify_all()

@@ -6,7 +6,7 @@ from itertools import zip_longest
 
 from ddp_buckets_plugin.analysis.statistics import spread_of
 from ddp_buckets_plugin.findings.rule import describe_problem
-from ddp_buckets_plugin.model.units import counted, format_bytes, format_rate, format_time
+from ddp_buckets_plugin.model.units import counted, format_bytes, format_rate, format_time, name_ranks
 from ddp_buckets_plugin.render.document import (
     UNKNOWN,
     Block,
@@ -23,7 +23,7 @@ from ddp_buckets_plugin.render.document import (
     shortened,
     shown,
 )
-from ddp_buckets_plugin.review.metrics import SCOPES, fullest_rank
+from ddp_buckets_plugin.review.metrics import SCOPES
 from ddp_buckets_plugin.schema.buckets import AGREEMENT_WORDS, Bucket, Buckets, Parameter
 from ddp_buckets_plugin.schema.communication import BucketTimes, OperationStats
 from ddp_buckets_plugin.schema.memory import Gpu, GpuProcess
@@ -89,6 +89,7 @@ def run_document(run: RunReport) -> Document:
             time_section(run),
             memory_section(run),
             gpus_section(run),
+            gaps_section(run),
             Section("Not known", _unknowns(run), folded=True),
         ],
     )
@@ -98,6 +99,11 @@ def problems_section(run: RunReport) -> Section:
     problems, more = first_of(run.problems, _MOST_ITEMS, "problems")
     items = [Item(Sentence(describe_problem(problem)), Cell(f"[{problem.id}]", "warning")) for problem in problems]
     return Section("Problems with the evidence", [*items, *more])
+
+
+def gaps_section(run: RunReport) -> Section:
+    gaps, more = first_of(run.record_gaps, _MOST_ITEMS, "gaps")
+    return Section("Not recorded", [*(Item(Sentence(gap)) for gap in gaps), *more], folded=True)
 
 
 def finding_items(findings: Sequence[Finding], explained: bool = True) -> list[Block]:
@@ -133,13 +139,18 @@ def _run_list(runs: Sequence[RunReport]) -> Document:
             _rank_count(run),
             shown(run.summary.bucket_count, str) if run.kind == "ddp" else "",
             shown(run.summary.step_us, format_time),
-            shown(run.summary.exposed_us, format_time),
+            _exposed(run),
             ("≥ " if run.summary.memory_is_partial else "") + shown(run.summary.peak_memory_bytes, format_bytes),
             _worst(run),
         ]
         for run in listed
     ]
     return Document(counted(len(runs), "run"), [Section(None, [Table(columns, rows), *more])])
+
+
+def _exposed(run: RunReport) -> str:
+    rank = run.communication.exposed_rank
+    return shown(run.summary.exposed_us, format_time) + ("" if rank is None else f" on rank {rank}")
 
 
 def _worst(run: RunReport) -> Cell:
@@ -165,7 +176,8 @@ def _facts(run: RunReport) -> str:
         steady = sum(step.steady for step in run.steps)
         facts.append(counted(len(run.steps), "step") + ("" if steady == len(run.steps) else f" ({steady} steady)"))
     if run.summary.step_us is not None:
-        facts.append(f"typical step {format_time(run.summary.step_us)}")
+        whose = " (median over ranks)" if len(run.ranks) > 1 else ""
+        facts.append(f"typical step {format_time(run.summary.step_us)}{whose}")
     if run.window and len(run.windows) > 1:
         facts.append(f"window {run.window.index} (0 to {len(run.windows) - 1}: choose with `--window`)")
     return " · ".join(facts)
@@ -329,8 +341,10 @@ def time_section(run: RunReport) -> Section:
 
 def memory_section(run: RunReport) -> Section:
     blocks = _by_rank(run, _SIZES, Column("Extra contexts", "text", spare=3), _extra_contexts)
-    if scope := fullest_rank(run).scope:
-        blocks.append(Sentence(f"Total covers {SCOPES[scope]}.", "quiet"))
+    covered = {words: [each.rank for each in run.ranks if each.memory.scope == key] for key, words in SCOPES.items()}
+    if scopes := [(words, ranks) for words, ranks in covered.items() if ranks]:
+        named = (f"{words} on {name_ranks(ranks)}" if len(scopes) > 1 else words for words, ranks in scopes)
+        blocks.append(Sentence(f"Total covers {'; '.join(named)}.", "quiet"))
     if blocks and run.memory.summary:
         blocks.insert(0, Sentence(run.memory.summary))
     notes = dict.fromkeys([*run.memory.notes, *(note for rank in run.ranks[:1] for note in rank.memory.notes)])

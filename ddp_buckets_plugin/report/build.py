@@ -17,7 +17,8 @@ from ddp_buckets_plugin.findings.rule import Figures
 from ddp_buckets_plugin.findings.table import find_all
 from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.record import Record
-from ddp_buckets_plugin.model.units import MIB
+from ddp_buckets_plugin.model.units import MIB, format_time, name_ranks
+from ddp_buckets_plugin.report.queries import notable_ranks
 from ddp_buckets_plugin.schema.buckets import Buckets
 from ddp_buckets_plugin.schema.plan import WhatIf
 from ddp_buckets_plugin.schema.report import Finding, RankReport, RunReport, RunSummary, Setting
@@ -54,7 +55,9 @@ def build_report(evidence: Evidence) -> RunReport:
         worst_finding=worst.title if worst else None,
         problem_count=len(report.problems),
     )
-    return replace(report, summary=summary, verdict=write_verdict(report, evidence.strategy))
+    return replace(
+        report, summary=summary, verdict=write_verdict(report, evidence.strategy), notable_ranks=notable_ranks(report)
+    )
 
 
 def _with_figures(report: RunReport, evidence: Evidence, strategy: Strategy) -> RunReport:
@@ -75,12 +78,14 @@ def _with_figures(report: RunReport, evidence: Evidence, strategy: Strategy) -> 
         backend=traces[evidence.reference_rank].header.backend,
         simulated=next((trace.header.simulated for trace in traces.values() if trace.header.simulated), None),
         problems=(*report.problems, *_evidence_problems(evidence), *evidence.matching.problems, *memory.problems),
+        record_gaps=_record_gaps(evidence),
         summary=RunSummary(
             rank_count=len(ranks),
             sync=sync.status if (evidence.run.world_size or len(ranks)) > 1 or sync.status != "synced" else None,
             bucket_count=len(buckets.observed) or None,
             step_us=spread["step_us"].median if "step_us" in spread else None,
             exposed_us=communication.summary.exposed_us,
+            exposed_scope=_exposed_scope(communication.summary.exposed_rank, spread.get("exposed_us")),
             peak_memory_bytes=int(spread["memory_bytes"].maximum) if "memory_bytes" in spread else None,
             memory_is_partial=any(rank.memory.scope == "tensors" for rank in ranks),
         ),
@@ -133,6 +138,13 @@ def _spread(ranks: Iterable[RankReport]) -> dict[str, Spread]:
     return {name: spread for name, spread in spreads.items() if spread}
 
 
+def _exposed_scope(rank: int | None, spread: Spread | None) -> str | None:
+    if rank is None or spread is None:
+        return None
+    least, most = format_time(spread.minimum), format_time(spread.maximum)
+    return f"on rank {rank}" + ("" if least == most else f" ({least} to {most} across ranks)")
+
+
 def _evidence_problems(evidence: Evidence) -> list[Problem]:
     problems = []
     bare = [trace for trace in evidence.run.ranks.values() if trace.complete and not trace.has_shapes]
@@ -145,6 +157,16 @@ def _evidence_problems(evidence: Evidence) -> list[Problem]:
     if reason := reduction.unknown or reduction.omissions:
         problems.append(ProblemKind.LAYOUT_UNKNOWN.at(None, reason))
     return problems
+
+
+def _record_gaps(evidence: Evidence) -> tuple[str, ...]:
+    """Each once, with the ranks that have it unless all do."""
+    ranks: dict[str, list[int]] = {}
+    for rank, own in evidence.run.ranks.items():
+        for gap in own.usage.record.gaps if own.usage.record else ():
+            ranks.setdefault(gap, []).append(rank)
+    everyone = list(evidence.run.ranks)
+    return tuple(gap if own == everyone else f"On {name_ranks(own)}: {gap}" for gap, own in ranks.items())
 
 
 def collect_settings(evidence: Evidence, buckets: Buckets, ranks: Iterable[RankReport]) -> dict[str, Setting]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.model.run import LARGEST_SETTING, Assumptions
 from ddp_buckets_plugin.schema.memory import Gpu
-from ddp_buckets_plugin.schema.plan import WhatIf
+from ddp_buckets_plugin.schema.plan import CapChoice, WhatIf
 from ddp_buckets_plugin.schema.report import RankReport, RunReport
 
 if TYPE_CHECKING:
@@ -21,17 +21,25 @@ if TYPE_CHECKING:
 #: A request's arguments. An empty one counts as left out.
 Params = Mapping[str, str]
 MAX_RANKS = 32
-#: Findings can name every rank, and must leave room for the other outliers.
+#: Findings can name many ranks, and must leave room for the other outliers.
 _RANKS_PER_FINDING = 2
 _LAST_ARRIVERS = 3
 _DAMAGED_RANKS = 3
 _MEASURES: tuple[Callable[[RankReport], float | None], ...] = (
-    lambda rank: rank.typical_step.duration_us if rank.typical_step else None,
-    lambda rank: rank.typical_step.compute_us if rank.typical_step else None,
-    lambda rank: rank.typical_step.exposed_us if rank.typical_step else None,
-    lambda rank: rank.typical_step.wait_us if rank.typical_step else None,
     lambda rank: rank.memory.total_bytes,
+    lambda rank: rank.typical_step.wait_us if rank.typical_step else None,
+    lambda rank: rank.typical_step.compute_us if rank.typical_step else None,
+    lambda rank: rank.typical_step.duration_us if rank.typical_step else None,
+    lambda rank: rank.typical_step.exposed_us if rank.typical_step else None,
 )
+
+
+class RefusedValueError(UsageError):
+    """Says which parameter is at fault, so that the tab can put the message at its field."""
+
+    def __init__(self, message: str, parameter: str) -> None:
+        super().__init__(message)
+        self.parameter = parameter
 
 
 class AnalysedRun(Struct, frozen=True):
@@ -73,7 +81,10 @@ def answer_run(report: RunReport, params: Params) -> RunReport:
 
 
 def assumptions_in(params: Params) -> Assumptions:
-    return Assumptions(bucket_cap_mb=_number(params, "bucket_cap_mb"), link_gbit=_number(params, "link_gbit"))
+    return Assumptions(
+        bucket_cap_mb=_number(params, "bucket_cap_mb", lambda mb: Assumptions(bucket_cap_mb=mb)),
+        link_gbit=_number(params, "link_gbit", lambda gbit: Assumptions(link_gbit=gbit)),
+    )
 
 
 def asked_rank(report: RunReport, params: Params) -> int | None:
@@ -98,7 +109,8 @@ def switch(params: Params, name: str) -> bool | None:
     return text == "1" if text else None
 
 
-def _number(params: Params, name: str) -> float | None:
+def _number(params: Params, name: str, check: Callable[[float], object]) -> float | None:
+    """``check`` raises UsageError for a number that the analysis does not take."""
     text = params.get(name)
     if not text:
         return None
@@ -107,7 +119,11 @@ def _number(params: Params, name: str) -> float | None:
     except ValueError:
         number = math.nan
     if not 0 <= number <= LARGEST_SETTING:
-        raise UsageError(f"`{name}` must be a number from 0 to {LARGEST_SETTING:,.0f}, not {text!r}.")
+        raise RefusedValueError(f"`{name}` must be a number from 0 to {LARGEST_SETTING:,.0f}, not {text!r}.", name)
+    try:
+        check(number)
+    except UsageError as error:
+        raise RefusedValueError(str(error), name) from None
     return number
 
 
@@ -117,16 +133,22 @@ def _rank(run: AnalysedRun, params: Params) -> int:
 
 
 def _what_if(params: Params) -> WhatIf:
-    cap: float | Literal["default"] | None = "default" if params.get("cap") == "default" else _number(params, "cap")
-    link_gbit = _number(params, "link")
-    if link_gbit == 0:
-        raise UsageError("`link` must be above 0 Gbit/s.")
+    from ddp_buckets_plugin.analysis.planning.planner import check_what_if
+
+    def check_link(gbit: float) -> None:
+        if gbit == 0:
+            raise UsageError("`link` must be above 0 Gbit/s.")
+        check_what_if(WhatIf(link_gbit=gbit))
+
+    cap: CapChoice | None = "default"
+    if params.get("cap") != "default":
+        cap = _number(params, "cap", lambda mb: check_what_if(WhatIf(bucket_cap_mb=mb)))
     return WhatIf(
         bucket_cap_mb=cap,
         torch_version=params.get("torch") or None,
         bucket_views=switch(params, "views"),
         compress=switch(params, "compress"),
-        link_gbit=link_gbit,
+        link_gbit=_number(params, "link", check_link),
     )
 
 
@@ -134,16 +156,24 @@ def thin_report(report: RunReport, asked_rank: int | None = None) -> RunReport:
     """Keep the outliers, an even sample and the asked rank. ``spread`` and ``rank_numbers`` still cover all."""
     if len(report.ranks) <= MAX_RANKS:
         return report
-    kept = set(list(dict.fromkeys(_outliers(report)))[:MAX_RANKS])
+    kept = set(notable_ranks(report))
     kept.update(_sample([rank.rank for rank in report.ranks if rank.rank not in kept], MAX_RANKS - len(kept)))
     ranks = tuple(rank for rank in report.ranks if rank.rank in kept or rank.rank == asked_rank)
     return replace(report, ranks=ranks, gpus=_gpus_of(ranks, report.gpus))
 
 
+def notable_ranks(report: RunReport) -> tuple[int, ...]:
+    """The most telling first. A finding may name a rank that has no trace, and so nothing to show."""
+    traced = {rank.rank for rank in report.ranks}
+    return tuple(rank for rank in dict.fromkeys(_outliers(report)) if rank in traced)[:MAX_RANKS]
+
+
 def _outliers(report: RunReport) -> Iterator[int]:
-    """The most telling first, with repeats."""
     if report.buckets.rank is not None:
         yield report.buckets.rank
+    for finding in report.findings:
+        if len(finding.ranks) < len(report.ranks):
+            yield from finding.ranks[:_RANKS_PER_FINDING]
     for measure in _MEASURES:
         values = {rank.rank: value for rank in report.ranks if (value := measure(rank)) is not None}
         if values:
@@ -151,8 +181,6 @@ def _outliers(report: RunReport) -> Iterator[int]:
             yield min(values, key=values.__getitem__)
     yield from (straggler.rank for straggler in report.communication.last_arrivers[:_LAST_ARRIVERS])
     yield from [rank.rank for rank in report.ranks if not rank.complete][:_DAMAGED_RANKS]
-    for finding in report.findings:
-        yield from finding.ranks[:_RANKS_PER_FINDING]
 
 
 def _sample(ranks: Sequence[int], count: int) -> list[int]:

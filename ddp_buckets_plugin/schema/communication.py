@@ -155,6 +155,8 @@ class Communication(Struct, frozen=True, kw_only=True):
     last_bucket_exposed_us: float | None = None
     #: The part of ``exposed_us`` that is waiting for other ranks.
     exposed_wait_us: float | None = None
+    #: The rank that those three are of: the middle one by exposed time, or the lower of two.
+    exposed_rank: int | None = None
     #: Whether steps are timed by kernels. Otherwise host operators stand in for them.
     on_gpu: bool = False
     #: Whether the window holds a backward pass.
@@ -173,3 +175,5 @@ class Arrivals(Struct, frozen=True, kw_only=True):
     last_rank: tuple[int | None, ...]
     unknown: str | None = None
     rank_count: int = 0
+    #: By rank and then step: the ``Transfer.call`` at which the others waited longest for it, if it was ever last.
+    latest_call: tuple[tuple[int | None, ...], ...] = ()

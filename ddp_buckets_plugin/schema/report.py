@@ -78,6 +78,8 @@ class RunSummary(Struct, frozen=True, kw_only=True):
     bucket_count: int | None = None
     step_us: float | None = None
     exposed_us: float | None = None
+    #: Whose that is, in words that follow it: "on rank 1 (5.6 ms to 232 ms across ranks)".
+    exposed_scope: str | None = None
     #: The largest ``total_bytes`` of any rank.
     peak_memory_bytes: int | None = None
     #: Whether some rank's total covers only its known tensors, which makes that peak a lower bound.
@@ -99,6 +101,8 @@ class RunReport(Struct, frozen=True, kw_only=True):
     #: What was made up, if anything was.
     simulated: str | None = None
     problems: tuple[Problem, ...] = ()
+    #: What the recorder could not record, and why.
+    record_gaps: tuple[str, ...] = ()
     #: The costliest first.
     findings: tuple[Finding, ...] = ()
     summary: RunSummary = RunSummary()
@@ -117,6 +121,8 @@ class RunReport(Struct, frozen=True, kw_only=True):
     memory: Memory = Memory()
     #: Every rank that has a trace. With many ranks the tab gets only some of them in ``ranks`` and ``gpus``.
     rank_numbers: tuple[int, ...] = ()
+    #: The ranks to show where not all fit, the most telling first.
+    notable_ranks: tuple[int, ...] = ()
     #: Over all ranks: ``step_us``, ``compute_us``, ``exposed_us``, ``wait_us`` and ``memory_bytes``.
     spread: dict[str, Spread] = {}
     ranks: tuple[RankReport, ...] = ()

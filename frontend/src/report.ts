@@ -1,6 +1,7 @@
 // Generated from ddp_buckets_plugin/schema by scripts/typescript_types.py. Do not edit.
 
 export const AGREEMENT_WORDS: Partial<Record<string, string>> = {"exact": "exactly as predicted", "consistent": "consistent with DDP's rule", "mismatch": "not as predicted"};
+export const FLAG_WORDS: Partial<Record<string, string>> = {"--bucket-cap-mb": "the field for the cap", "--link-gbit": "the field for the link's speed", "--torch-version": "the torch menu", "--window": "the Profiling window menu", "--jobs": "TensorBoard's `--ddp_buckets_jobs`", "--max-trace-gib": "TensorBoard's `--ddp_buckets_max_trace_gib`", "--max-event-mib": "TensorBoard's `--ddp_buckets_max_event_mib`", "--max-nesting": "TensorBoard's `--ddp_buckets_max_nesting`", "--max-side-file-mib": "TensorBoard's `--ddp_buckets_max_side_file_mib`"};
 
 export interface Arrivals {
   ranks: number[];
@@ -9,6 +10,7 @@ export interface Arrivals {
   last_rank: (number | null)[];
   unknown: string | null;
   rank_count: number;
+  latest_call: ((number | null)[])[];
 }
 
 export interface Balance {
@@ -110,6 +112,7 @@ export interface Communication {
   exposed_us: number | null;
   last_bucket_exposed_us: number | null;
   exposed_wait_us: number | null;
+  exposed_rank: number | null;
   on_gpu: boolean;
   trains: boolean;
   unknown: Partial<Record<string, string>>;
@@ -419,6 +422,7 @@ export interface RunReport {
   backend: string | null;
   simulated: string | null;
   problems: Problem[];
+  record_gaps: string[];
   findings: Finding[];
   summary: RunSummary;
   window: Window | null;
@@ -432,6 +436,7 @@ export interface RunReport {
   communication: Communication;
   memory: Memory;
   rank_numbers: number[];
+  notable_ranks: number[];
   spread: Partial<Record<string, Spread>>;
   ranks: RankReport[];
   gpus: Gpu[];
@@ -442,6 +447,7 @@ export interface RunSummary {
   bucket_count: number | null;
   step_us: number | null;
   exposed_us: number | null;
+  exposed_scope: string | null;
   peak_memory_bytes: number | null;
   memory_is_partial: boolean;
   worst_severity: "critical" | "info" | "warning" | null;
@@ -580,6 +586,7 @@ export interface Transfer {
   exposed: Span[];
   exposed_us: number;
   algbw_bytes_per_s: number | null;
+  call: number | null;
 }
 
 export interface UnattributedContext {

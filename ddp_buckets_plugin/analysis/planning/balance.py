@@ -76,8 +76,8 @@ def make_balance(evidence: Evidence, report: RunReport) -> Balance:
     if reason := _why_no_advice(evidence, report, workloads):
         return _without_advice(workloads, reason)
     steps = sorted(set.intersection(*(set(workload.compute_us) for workload in workloads)))
-    step_us = report.summary.step_us if steps else None
-    if not step_us:
+    step_us = report.summary.step_us
+    if not steps or not step_us:
         return _without_advice(workloads, "No steady step was timed everywhere. Profile a few steps after the third.")
     shares = work_out_shares(workloads, steps, step_us, trace.has_kernels)
     remedy = "Add `record(ddp_model)`." if trace.has_shapes else "Profile with `record_shapes=True`."

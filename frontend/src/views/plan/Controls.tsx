@@ -35,7 +35,7 @@ function Switch({ label, name, own }: { label: string; name: "views" | "compress
       <input
         type="checkbox"
         checked={checked}
-        onChange={() => go({ [name]: !checked === own ? "" : checked ? "0" : "1" })}
+        onChange={() => go({ [name]: checked !== Boolean(own) ? "" : checked ? "0" : "1" })}
       />
       {label}
     </label>
@@ -81,25 +81,14 @@ export function Controls({ own, ownCap }: Props) {
   return (
     <div class="form">
       <CapSlider own={own} ownCap={ownCap} />
-      <NumberField
-        label="Exact cap"
-        unit="MiB"
-        value={place.cap === "default" ? "" : place.cap}
-        onChange={(cap) => go({ cap })}
-      />
+      <NumberField label="Exact cap" unit="MiB" parameter="cap" />
       <Select
         label="torch"
         value={place.torch}
         options={[["", torch_version ? `as run (${torch_version})` : "as run"], ...TORCH_VERSIONS]}
         onChange={(torch) => go({ torch })}
       />
-      <NumberField
-        label="Link speed"
-        unit="Gbit/s"
-        placeholder="as run"
-        value={place.link}
-        onChange={(link) => go({ link })}
-      />
+      <NumberField label="Link speed" unit="Gbit/s" placeholder="as run" parameter="link" />
       <div class="switches">
         <label
           class="switch"
@@ -108,7 +97,10 @@ export function Controls({ own, ownCap }: Props) {
           <input
             type="checkbox"
             checked={chosenCap(place, ownCap) === "default"}
-            onChange={(event) => go({ cap: event.currentTarget.checked ? "default" : String(DEFAULT_CAP_MB) })}
+            onChange={({ currentTarget: { checked } }) => {
+              const isAsRun = checked === (ownCap === "default");
+              go({ cap: isAsRun ? "" : checked ? "default" : String(DEFAULT_CAP_MB) });
+            }}
           />
           Pass no cap
         </label>

@@ -18,7 +18,7 @@ from tests.support.tensorboard import wait_for
 
 PARENT = """
 import sys
-from ddp_buckets_plugin.model.limits import Limits
+from ddp_buckets_plugin.model.run import Limits
 from ddp_buckets_plugin.logdir.files import StoredFile
 from ddp_buckets_plugin.loading.workers import WorkerPool
 list(WorkerPool(1).read([StoredFile(name="", location=sys.argv[1], size_bytes=0, version="")], Limits()))

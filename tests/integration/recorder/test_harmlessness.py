@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import logging
+import math
 import threading
 import warnings
 import weakref
@@ -14,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from ddp_buckets_plugin.model.record import RECORDER_LABEL
 from ddp_buckets_plugin.recorder import record
 from tests.support.ddp_jobs import CAP_MB, Net, backward, reducer_buckets, train_step, window
 from tests.support.gloo import run_ranks
@@ -43,6 +45,10 @@ def observed_training(with_recorder):
         for _ in range(7):
             train_step(ddp, optimizer)
     events = [event for event in trace["traceEvents"] if event.get("tid") == threading.get_native_id()]
+    # The fingerprints are taken as the window closes, after the last step.
+    closing_us = min((event["ts"] for event in events if event["name"] == RECORDER_LABEL), default=math.inf)
+    events = [event for event in events if event.get("ts", 0) < closing_us]
+    assert not [event for event in trace["traceEvents"] if "c10d" in event["name"] and event["ts"] >= closing_us]
     operators = Counter(event["name"] for event in events if event.get("cat") in ("cpu_op", "user_annotation"))
     allocations = Counter(event["args"]["Bytes"] for event in events if event["name"] == "[memory]")
     return ddp.state_dict(), operators, {size: n for size, n in allocations.items() if size > 0}, trace["record"]

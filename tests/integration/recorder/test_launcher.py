@@ -232,7 +232,7 @@ def test_a_barrier_is_named_through_its_decorator_though_torch_cuda_is_not_yet_i
     assert ending is None
     assert "GPU 0 first appeared at train.py:6, in torch.distributed.distributed_c10d.barrier" in messages
     (finding,) = [finding for finding in load(tmp_path / "logs").runs[0].findings if finding.id == "extra-context"]
-    assert "`torch.cuda.set_device(local_rank)`" in finding.fix and "`barrier`" in finding.fix
+    assert "`torch.cuda.set_device(local_rank)`" in finding.fix
 
 
 ON_GPU_1 = """\

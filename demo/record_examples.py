@@ -42,6 +42,7 @@ RUNS = {
     "straggler": (4, ["train_straggler.py", "--steps", "10"]),
     "slow-link": (2, ["train_slow_link.py", "--steps", "5", "--simulated", LINK_NOTE]),
     "uneven-split": (2, ["train_uneven_split.py", "--steps", "6"]),
+    "unsynced": (2, ["train_unsynced.py", "--steps", "4"]),
 }
 
 

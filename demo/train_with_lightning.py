@@ -1,4 +1,4 @@
-"""A Lightning Trainer on a small perceptron with random data.
+"""A Lightning Trainer on a small perceptron with random data, with accumulation, mixed precision and clipping.
 
 torchrun --nproc-per-node 2 demo/train_with_lightning.py --logdir logs/lightning --record
 torchrun --nproc-per-node 2 -m ddp_buckets_plugin.run --logdir logs/lightning demo/train_with_lightning.py
@@ -50,6 +50,9 @@ def main() -> None:
         devices=local_ranks(),
         strategy=DDPStrategy(bucket_cap_mb=2),
         max_steps=8,
+        accumulate_grad_batches=2,
+        precision="bf16-mixed",
+        gradient_clip_val=1.0,
         profiler=PyTorchProfiler(args.logdir, "profile", record_shapes=True) if args.logdir else None,
         callbacks=[Record()] if args.record else [],
         logger=False,

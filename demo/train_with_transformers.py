@@ -1,4 +1,4 @@
-"""A `transformers` Trainer on a small GPT-2 with random weights and data.
+"""A `transformers` Trainer on a small GPT-2 with random data, accumulation, mixed precision and clipping.
 
 torchrun --nproc-per-node 2 demo/train_with_transformers.py --logdir logs/trainer --record
 torchrun --nproc-per-node 2 -m ddp_buckets_plugin.run --logdir logs/trainer demo/train_with_transformers.py
@@ -55,6 +55,9 @@ def main() -> None:
             output_dir,
             max_steps=8,
             per_device_train_batch_size=4,
+            gradient_accumulation_steps=2,
+            bf16=True,
+            max_grad_norm=1.0,
             ddp_bucket_cap_mb=1,
             use_cpu=choose_accelerator() == "cpu",
             save_strategy="no",

@@ -22,6 +22,7 @@ SCREENSHOTS: dict[str, tuple[dict[str, object], str]] = {
     "rebuild": ({"run": "rebuild", "view": "buckets", "step": 1}, "Timeline"),
     "memory": ({"run": "extra-context-simulated", "view": "memory"}, "How it adds up"),
     "bandwidth": ({"run": "slow-link", "view": "communication"}, "Communication Operations Stats"),
+    "unsynced": ({"run": "unsynced", "view": "buckets"}, "Layout"),
     "balance": ({"run": "uneven-split", "view": "plan"}, "Batch balance"),
 }
 

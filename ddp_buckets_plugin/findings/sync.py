@@ -1,6 +1,8 @@
 """The finding that the replicas drift apart."""
 
 from ddp_buckets_plugin.findings.rule import Advice, Figures, finding
+from ddp_buckets_plugin.model.tensor import total_if_known
+from ddp_buckets_plugin.model.units import counted, format_bytes
 from ddp_buckets_plugin.schema.buckets import parameter_label
 from ddp_buckets_plugin.schema.report import RunReport
 from ddp_buckets_plugin.schema.sync import Sync, SyncCause
@@ -65,7 +67,7 @@ def unsynced_gradients(figures: Figures) -> Advice | None:
     if sync.status != "diverging":
         return None
     cause, fix = _ADVICE[sync.cause]
-    sentences = ["Each rank trains a model of its own, although the loss may still fall.", _which(sync), cause]
+    sentences = ["The ranks train different models, although the loss may still fall.", _which(sync), cause]
     if sync.proven and sync.cause != "weights":
         sentences.append("The recorder confirms that the ranks' weights differ.")
     elif not sync.proven:
@@ -73,11 +75,16 @@ def unsynced_gradients(figures: Figures) -> Advice | None:
     return Advice(
         severity="critical",
         ranks=sync.ranks,
-        title=sync.summary.removesuffix("."),
+        title=_title(sync),
         detail=" ".join(sentences),
         fix=fix,
-        cost_bytes=sync.unsynced_bytes or None,
     )
+
+
+def _title(sync: Sync) -> str:
+    size_bytes = total_if_known(parameter.bytes for parameter in sync.parameters)
+    which = counted(sync.parameter_count or 0, "parameter") + (f" ({format_bytes(size_bytes)})" if size_bytes else "")
+    return f"Each rank has its own copy of {which}"
 
 
 def _which(sync: Sync) -> str:

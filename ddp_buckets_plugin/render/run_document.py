@@ -24,10 +24,18 @@ from ddp_buckets_plugin.render.document import (
     shown,
 )
 from ddp_buckets_plugin.review.metrics import SCOPES
-from ddp_buckets_plugin.schema.buckets import AGREEMENT_WORDS, Bucket, Buckets, Parameter
+from ddp_buckets_plugin.schema.buckets import Bucket, Buckets, Parameter
 from ddp_buckets_plugin.schema.communication import BucketTimes, OperationStats
 from ddp_buckets_plugin.schema.memory import Gpu, GpuProcess
-from ddp_buckets_plugin.schema.report import SEVERITIES, Finding, RankReport, Report, RunReport, Severity
+from ddp_buckets_plugin.schema.report import (
+    SEVERITIES,
+    Finding,
+    RankReport,
+    Report,
+    RunReport,
+    Severity,
+    agreement_words,
+)
 
 _SEVERITY_TONES: dict[Severity, Tone] = {"info": "info", "warning": "warning", "critical": "bad"}
 _MOST_RUNS = 60
@@ -247,7 +255,7 @@ def buckets_section(run: RunReport) -> Section:
     ]
     rows = [_bucket_row(index, *member, largest_bytes) for index, member in enumerate(listed)]
     blocks: list[Block] = [Sentence(_layout_facts(layout)), known_columns(columns, rows), *more]
-    if words := AGREEMENT_WORDS.get(layout.agreement):
+    if words := agreement_words(run):
         blocks.append(Sentence(f"The observed layout is {words}.", _AGREEMENT_TONES.get(layout.agreement)))
     if layout.first_iteration:
         blocks.append(Sentence(f"Before the rebuild: {_bucket_sizes(layout.first_iteration)}."))

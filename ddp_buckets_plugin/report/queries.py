@@ -154,6 +154,8 @@ def _what_if(params: Params) -> WhatIf:
 
 def thin_report(report: RunReport, asked_rank: int | None = None) -> RunReport:
     """Keep the outliers, an even sample and the asked rank. ``spread`` and ``rank_numbers`` still cover all."""
+    if report.buckets.observed:
+        report = replace(report, units=())  # They are the buckets once more.
     if len(report.ranks) <= MAX_RANKS:
         return report
     kept = set(notable_ranks(report))

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.run import Window
-from ddp_buckets_plugin.schema.buckets import Bucket, Buckets
+from ddp_buckets_plugin.schema.buckets import AGREEMENT_WORDS, Bucket, Buckets
 from ddp_buckets_plugin.schema.communication import BucketTimes, Communication, OperationStats, StepTimes
 from ddp_buckets_plugin.schema.memory import Gpu, Memory, RankMemory
 from ddp_buckets_plugin.schema.statistics import Source, Spread
@@ -136,3 +136,13 @@ class Report(Struct, frozen=True, kw_only=True):
 
 def at_least(finding: Finding, severity: Severity) -> bool:
     return SEVERITIES.index(finding.severity) >= SEVERITIES.index(severity)
+
+
+def agreement_words(report: RunReport) -> str | None:
+    """A match with the prediction reassures, so it is said only if no gradient is unaccounted for."""
+    is_doubtful = report.sync.has_loose_gradients or report.sync.status == "diverging"
+    return (
+        None
+        if is_doubtful and report.buckets.agreement != "mismatch"
+        else AGREEMENT_WORDS.get(report.buckets.agreement)
+    )

@@ -17,6 +17,7 @@ export const TONES = {
   parameters: ["parameters", "The model's weights."],
   gradients: ["gradients", "Gradients held apart from the buckets."],
   buckets: ["buckets", "DDP's flat buffers, into which gradients are gathered for the all-reduce."],
+  unsynced: ["not synced", "Parameters whose gradients reach no collective, so that each rank has its own."],
   optimizer: ["optimizer", "The optimizer: its state in memory, its step in time."],
   activations: ["activations, rest", "The other tensors alive at the allocator's peak."],
   cache: ["cache", "Reserved by PyTorch's allocator and not in use."],

@@ -178,3 +178,16 @@ def test_runs_can_be_filtered_sorted_and_opened(tab):
     assert cell_texts(tab.card("Runs"), "vgg16-cap25-views")[1:3] == ["2", "5"]
     tab.link("vgg16").click()
     expect(tab.heading).to_contain_text("6 all-reduces")
+
+
+def test_unsynced_parameters_are_on_the_first_screen_beside_the_buckets_and_in_the_list(tab):
+    tab.show(run="unsynced")
+    tab.frame.get_by_role("link", name="Replicas: diverging").click()
+
+    card = tab.card("Replicas")
+    assert cell_texts(card, "head.0.weight")[1:] == ["768 × 1024", "3.0 MiB"]
+    sent, unsynced = (card.locator(f".block[data-tone={tone}]").last for tone in ("buckets", "unsynced"))
+    assert unsynced.bounding_box()["width"] == pytest.approx(sent.bounding_box()["width"] / 4, rel=0.03)
+    tab.show(view="runs")
+    expect(tab.frame.get_by_role("row", name="unsynced")).to_contain_text("diverging")
+    expect(tab.frame.get_by_role("row", name="vgg16-cap25-views")).to_contain_text("in sync")

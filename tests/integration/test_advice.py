@@ -227,6 +227,60 @@ def split_the_batch(folder):
     return (finding_of(before, "uneven-load").id, gain > 0.25), None
 
 
+def stop_broadcasting_a_table(folder):
+    def with_table(values):
+        net = Net()
+        net.register_buffer("mask", torch.ones(values))
+        return net
+
+    assert finding_of(train(wrap(with_table(1000)), folder / "small"), "buffer-broadcast") is None
+    found = finding_of(train(wrap(with_table(1 << 20)), folder / "before"), "buffer-broadcast")
+    after = train(wrap(with_table(1 << 20), quoted(found.fix, "broadcast_buffers")), folder / "after")
+    return found.title, finding_of(after, found.id)
+
+
+def stack_the_metrics(folder):
+    def train_with(code, count):
+        def step(model, optimizer):
+            train_step(model, optimizer)
+            names = {"torch": torch, "values": [torch.tensor(float(number)) for number in range(count)]}
+            exec(code, names)
+            assert [float(value) for value in names["values"]] == [2.0 * number for number in range(count)]
+
+        return finding_of(train(wrap(Net()), folder / f"{len(code)}-{count}", step), "small-collectives")
+
+    one_by_one = "for value in values: torch.distributed.all_reduce(value)"
+    assert train_with(one_by_one, 4) is None
+    found = train_with(one_by_one, 25)
+    return found.title, train_with(found.code, 25)
+
+
+def let_ddp_average(folder):
+    def by_hand(model, optimizer):
+        optimizer.zero_grad()
+        backward(model)
+        for parameter in model.parameters():
+            dist.all_reduce(parameter.grad)
+        optimizer.step()
+
+    before = train(Net(), folder / "before", by_hand)
+    found, names = finding_of(before, "unbucketed-gradients"), {"model": Net()}
+    exec(found.code, names)
+    after = train(names["model"], folder / "after")
+    sizes = [[one.bytes for one in own] for own in (before.report.buckets.predicted, after.report.buckets.observed)]
+    return (before.report.strategy, len(before.report.units), sizes[0] == sizes[1]), finding_of(after, found.id)
+
+
+def wrap_again_after_unfreezing(folder):
+    net = Net()
+    net.head.requires_grad_(False)
+    names = {"model": wrap(net), "DistributedDataParallel": DistributedDataParallel}
+    net.head.requires_grad_(True)
+    found = finding_of(train(names["model"], folder / "before"), "unsynced-gradients")
+    exec(quoted(found.fix, "model.module"), names)
+    return (found.id, train(names["model"], folder / "after").report.sync.status), None
+
+
 #: Each job with its arguments and what it must find first. The second result, what is left afterwards, must be nothing.
 JOBS = {
     "silence": (silence_the_rebuild, (), 1),
@@ -240,6 +294,10 @@ JOBS = {
     "compress": (compress, (), 0.5),
     "buffers": (stop_broadcasting, (), [2, 1]),
     "async": (reduce_in_the_background, (), "async_op=True"),
+    "table": (stop_broadcasting_a_table, (), "DDP broadcasts 4 MiB of buffers in every step"),
+    "metrics": (stack_the_metrics, (), "25 small collectives are sent one by one in every step"),
+    "by hand": (let_ddp_average, (), ("manual", 12, True)),
+    "unfrozen": (wrap_again_after_unfreezing, (), ("unsynced-gradients", "synced")),
     "balance": (split_the_batch, (), ("uneven-load", True)),
     "accelerate": (accumulate_under_accelerate, (), "redundant-sync"),
     "plan": (paste_the_plan, (False,), {(False, True)}),

@@ -12,7 +12,7 @@ from msgspec import Struct
 from ddp_buckets_plugin.analysis.strategies.passes import METRIC_ELEMENTS
 from ddp_buckets_plugin.model.collective import POINT_TO_POINT, Collective
 from ddp_buckets_plugin.model.reduction import BackwardPass, Reduction
-from ddp_buckets_plugin.model.tensor import Tensor
+from ddp_buckets_plugin.model.tensor import Tensor, total_if_known
 from ddp_buckets_plugin.model.trace import NO_INDEX, ReducerAction, Trace
 
 _REDUCTIONS = ("all_reduce", "sparse_all_reduce", "reduce_scatter", "reduce")
@@ -44,7 +44,9 @@ def follow_gradients(trace: Trace, reduction: Reduction) -> list[Carried]:
         calls = range(
             bisect_left(launches_us, start_us), bisect_left(launches_us, updates[-1].end_us if updates else next_us)
         )
-        in_buckets = _in_buckets(trace, backward, any(reduction.roles[call] == "bucket" for call in calls))
+        in_buckets = _in_buckets(
+            trace, backward, [trace.collectives[i] for i in calls if reduction.roles[i] == "bucket"]
+        )
         if in_buckets is None or len(in_buckets) == backward.end_gradient - backward.first_gradient:
             followed.append(Carried(in_buckets=in_buckets))
             continue
@@ -62,8 +64,8 @@ def gradient_tensors(trace: Trace, backward: BackwardPass) -> list[Tensor | None
     return [None if number == NO_INDEX else trace.tensors[number] for number in numbers]
 
 
-def _in_buckets(trace: Trace, backward: BackwardPass, sent_buckets: bool) -> frozenset[int] | None:
-    if not sent_buckets:
+def _in_buckets(trace: Trace, backward: BackwardPass, sent: Sequence[Collective]) -> frozenset[int] | None:
+    if not sent:
         return frozenset()
     if trace.has_shapes and backward.buckets and all(bucket.slots for bucket in backward.buckets):
         return frozenset(slot.ready for bucket in backward.buckets for slot in bucket.slots if slot.ready is not None)
@@ -73,6 +75,14 @@ def _in_buckets(trace: Trace, backward: BackwardPass, sent_buckets: bool) -> fro
     near = slice(*events.start_us.searchsorted((start_us[0], end_us[-1] + 1)))
     copies_us = events.start_us[near][events.action[near] == ReducerAction.COPY_IN]
     copied = copies_us.searchsorted(start_us) < copies_us.searchsorted(end_us, "right")
+    if not copied.all() and not (events.action == ReducerAction.COPY_BACK).any():
+        # A gradient that is a view of its bucket needs no copy, so only the sizes can tell.
+        elements = np.array([tensor.elements if tensor else 0 for tensor in gradient_tensors(trace, backward)])
+        sent_elements = total_if_known(call.elements for call in sent)
+        if sent_elements == elements.sum() - sum(tensor.elements for tensor in trace.checkpoint_inputs):
+            return frozenset(range(len(copied)))
+        if sent_elements != elements[copied].sum():
+            return None
     return frozenset(np.flatnonzero(copied).tolist()) or None
 
 

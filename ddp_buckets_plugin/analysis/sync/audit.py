@@ -80,7 +80,8 @@ class _Ledger:
         unsynced = min(max(used - self.clean, 0), self.most_left)
         if unsynced > self.dirty and self.ever_carried >= used:
             return self.dirty, True
-        return unsynced, unsynced < min(self.dirty, used)
+        # Gradients that pile up, while the optimizer's own are cleared, belong to no optimizer.
+        return unsynced, self.is_cleared and unsynced < min(self.dirty, used)
 
 
 def audit_rank(trace: Trace, reduction: Reduction) -> Audit:

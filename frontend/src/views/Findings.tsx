@@ -1,3 +1,4 @@
+import { CodeBlock } from "../components/Copy";
 import { Link } from "../components/Link";
 import { Sentence } from "../components/Sentence";
 import { formatBytes, formatExactBytes, formatTime } from "../format";
@@ -51,6 +52,7 @@ export function FindingList({ findings }: { findings: Finding[] }) {
               </p>
             )}
           </div>
+          <CodeBlock code={finding.code} />
         </article>
       ))}
     </>

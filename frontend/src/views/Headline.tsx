@@ -2,6 +2,7 @@ import { Sentence } from "../components/Sentence";
 import { counted } from "../format";
 import type { Problem, RunReport } from "../report";
 import { splitFirstSentence } from "../text";
+import { SyncStatus } from "./SyncStatus";
 
 const PROBLEMS_IN_FULL = 3;
 /** An answer longer than this is too much to set in bold, so only its first sentence is. */
@@ -12,10 +13,11 @@ interface Props {
   /** The view's answer to its question. */
   answer: string;
   facts?: string;
+  withSync?: boolean;
 }
 
 /** Opens every view of a run: the answer, and whatever qualifies all figures below it. */
-export function Headline({ report, answer, facts }: Props) {
+export function Headline({ report, answer, facts, withSync }: Props) {
   const [heading, rest] = answer.length > LONGEST_HEADING ? splitFirstSentence(answer) : [answer, ""];
   return (
     <>
@@ -29,6 +31,7 @@ export function Headline({ report, answer, facts }: Props) {
           </p>
         )}
         <div class="row">
+          {withSync && report.summary.sync && <SyncStatus sync={report.sync} />}
           <p class="muted">
             {report.name}
             {facts && <Sentence text={` · ${facts}`} />}

@@ -47,6 +47,9 @@ def test_a_frameworks_trainer_gives_the_reducers_buckets_plain_recorded_and_laun
     runs = {run.name: run for run in load(tmp_path).runs}
     assert len(real["plain"]) >= 3
     assert [bucket.bytes for bucket in runs["plain"].buckets.observed] == [size for size, _ in real["plain"]]
+    assert [(run.sync.status, run.sync.proven) for _, run in sorted(runs.items())] == [
+        ("synced", name != "plain") for name in sorted(runs)
+    ]
     for name in ("recorded", "launched"):
         assert reported(runs[name].buckets.observed) == reported(runs[name].buckets.predicted) == real[name]
         assert [rank.memory.optimizer_bytes > 0 for rank in runs[name].ranks] == [True, True]

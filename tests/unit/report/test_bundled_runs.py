@@ -19,6 +19,7 @@ EXPECTED = {
     "link-probe": (set(), True),
     "straggler": ({"straggler"}, True),
     "uneven-split": ({"uneven-load", "straggler"}, True),
+    "unsynced": ({"unsynced-gradients"}, False),
     "extra-context-simulated": ({"extra-context", "oversized-parameter"}, True),
 }
 
@@ -36,6 +37,14 @@ def test_each_run_is_whole_and_has_its_own_findings(runs):
 
     assert found == EXPECTED
     assert [problem for run in runs.values() for problem in run.problems] == []
+
+
+def test_parameters_that_were_unfrozen_late_are_named_and_their_gradients_counted(runs):
+    run, head_bytes = runs["unsynced"], 4 * (1024 * 768 + 768 + 768 * 10 + 10)
+
+    assert (run.sync.unsynced_bytes, run.sync.proven) == (head_bytes, True)
+    assert {parameter.name.partition(".")[0] for parameter in run.sync.parameters} == {"head"}
+    assert run.ranks[0].memory.gradient_bytes == run.buckets.total_bytes + head_bytes
 
 
 def test_the_link_of_1_gbit_reads_in_full_for_send_and_recv_and_half_for_all_reduce(runs):

@@ -267,7 +267,7 @@ def _recovery_notes(
     elif any(bucket.wire_bytes not in (None, bucket.size_bytes) for bucket in layout.buckets):
         notes.append("A comm hook compresses the buckets. Sizes are those of the buffers; fewer bytes are sent.")
     if any(cut.nesting > 1 for _, cut in settled):
-        notes.append("The model is wrapped several times over. This is one wrapper's layout; each sends its own copy.")
+        notes.append("This is one wrapper's layout. The model has several, and each sends its own copy.")
     if any(slot.sparse for bucket in layout.buckets for slot in bucket.slots):
         notes.append("A sparse bucket is shown at its dense size. Only the rows that have a gradient are sent.")
     if source == "measured":

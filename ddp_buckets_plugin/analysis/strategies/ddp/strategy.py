@@ -37,8 +37,8 @@ from ddp_buckets_plugin.model.run import Assumptions
 from ddp_buckets_plugin.model.tensor import total_if_known
 from ddp_buckets_plugin.model.trace import ReducerAction, Trace
 from ddp_buckets_plugin.model.units import MIB, counted, format_bytes
-from ddp_buckets_plugin.schema.buckets import AGREEMENT_WORDS, Agreement, Bucket, Buckets, Cap, Rebuilds
-from ddp_buckets_plugin.schema.report import RunReport
+from ddp_buckets_plugin.schema.buckets import Agreement, Bucket, Buckets, Cap, Rebuilds
+from ddp_buckets_plugin.schema.report import RunReport, agreement_words
 
 _CAP_ORIGINS = {"recorded": "recorded", "given": "given by you", "default": "DDP's default"}
 
@@ -276,8 +276,7 @@ def _opening(report: RunReport) -> str:
     repeated = buckets.rebuilds.repeated or buckets.rebuilds.nested or (buckets.syncs_per_step or 1) > 1
     one_call_each = not repeated and all(map(_is_one_call, buckets.observed))
     sent = f"{counted(count, 'all-reduce')} per step" if one_call_each else counted(count, "bucket")
-    # "As predicted" reassures, so it is said only if no gradient is unaccounted for.
-    words = None if report.sync.has_loose_gradients else AGREEMENT_WORDS.get(buckets.agreement)
+    words = agreement_words(report)
     if one_call_each and (others := _other_all_reduces(report)):
         agreement = f", {words}," if words else ""
         return f"{counted(count, 'bucket')}{agreement} and {counted(others, 'other all-reduce')} per step."
@@ -372,7 +371,12 @@ def _from_record(record: Record, reduction: Reduction) -> TensorMemory:
         _dense_gradient_bytes(p) for w, p in held if _is_bucketed(w, p) and not w.gradient_as_bucket_view
     )
     copied_bytes = max(copied_bytes - _unused_bytes(reduction), 0)
-    parameter_bytes = total_if_known(parameter.tensor.size_bytes for _, parameter in held)
+    # An optimizer may train parameters that were unfrozen after wrapping, or that lie in no wrapper which runs.
+    was_trainable = {(parameter.name, parameter.tensor): parameter.trainable for _, parameter in held}
+    beside = [one for one in record.trained if one.place != "reduced" and not was_trainable.get((one.name, one.tensor))]
+    unbucketed_bytes += sum(one.tensor.size_bytes or 0 for one in beside)
+    tensors = [one.tensor for _, one in held] + [p.tensor for p in beside if (p.name, p.tensor) not in was_trainable]
+    parameter_bytes = total_if_known(tensor.size_bytes for tensor in tensors)
     if parameter_bytes is None:
         parameters = gradients = buckets = Figure(None, "A parameter has a type whose size is not known.")
     else:

@@ -7,7 +7,7 @@ import { usePage } from "../../data/page";
 import { useAnswer } from "../../data/useAnswer";
 import { counted, formatBytes, formatTime, joined } from "../../format";
 import { numberOf } from "../../place";
-import { AGREEMENT_WORDS, type Buckets, type RunReport, type Timeline } from "../../report";
+import { AGREEMENT_WORDS, type RunReport, type Timeline } from "../../report";
 import { ViewFindings } from "../Findings";
 import { Headline } from "../Headline";
 import { transferName } from "../timeline/marks";
@@ -15,10 +15,18 @@ import { Waterfall } from "../timeline/Waterfall";
 import { rankParam, stepName, type ViewProps } from "../view";
 import { LayoutCard } from "./LayoutCard";
 import { RebuildCard, showsRebuild, WarmUpSteps } from "./RebuildCard";
+import { SyncCard } from "./SyncCard";
+import { UnitLayouts } from "./UnitLayouts";
 
-function answerOf({ observed, total_bytes, agreement }: Buckets): string {
+function answerOf({ buckets: { observed, total_bytes, agreement }, sync, units }: RunReport): string {
+  if (sync.status === "diverging") return sync.summary;
+  if (observed.length === 0) {
+    return units.length > 0
+      ? `The gradients are sent by hand, in ${counted(units.length, "call")}.`
+      : "This run shows no DDP buckets.";
+  }
   const gradients = total_bytes ? `${formatBytes(total_bytes)} of gradients` : "The gradients";
-  const words = AGREEMENT_WORDS[agreement];
+  const words = !sync.has_loose_gradients && AGREEMENT_WORDS[agreement];
   return `${gradients} travel in ${counted(observed.length, "bucket")}${words ? `, ${words}` : ""}.`;
 }
 
@@ -26,27 +34,27 @@ export function BucketsView(props: ViewProps) {
   const { report } = props;
   const { buckets } = report;
   const hasBuckets = buckets.observed.length > 0;
+  const drifts = report.sync.status === "diverging";
   const facts = joined(buckets.cap.description, buckets.wrappers > 1 && counted(buckets.wrappers, "DDP wrapper"));
   return (
     <>
-      <Headline
-        report={report}
-        answer={hasBuckets ? answerOf(buckets) : "This run shows no DDP buckets."}
-        facts={facts}
-      />
+      <Headline report={report} answer={answerOf(report)} facts={facts} />
       <ViewFindings report={report} view="buckets" />
+      {drifts && <SyncCard report={report} />}
       {showsRebuild(buckets) && <RebuildCard buckets={buckets} />}
       {hasBuckets ? <LayoutCard {...props} /> : <NoBuckets report={report} />}
+      {report.summary.sync && !drifts && <SyncCard report={report} />}
       <TimelineCard {...props} />
       {report.kind === "ddp" && !showsRebuild(buckets) && <RebuildCard buckets={buckets} />}
     </>
   );
 }
 
-function NoBuckets({ report: { buckets, verdict } }: { report: RunReport }) {
+function NoBuckets({ report }: { report: RunReport }) {
+  const { buckets, verdict, units } = report;
   return (
     <Card title="Layout">
-      <Absent reason={buckets.unknown.observed ?? verdict} />
+      {units.length > 0 ? <UnitLayouts report={report} /> : <Absent reason={buckets.unknown.observed ?? verdict} />}
       <Notes notes={buckets.notes} />
       <p class="row">
         <Link to={{ view: "plan" }}>See the buckets that DDP would make ›</Link>

@@ -3,6 +3,7 @@ import type { LegendItem } from "../../charts/Legend";
 import { BarMarker, type Segment, StackedBar } from "../../charts/StackedBar";
 import { groupSlivers } from "../../charts/slivers";
 import { counted, formatBytes, formatShape, formatSize, lines } from "../../format";
+import type { Tone } from "../../palette";
 import type { Bucket, Parameter } from "../../report";
 
 const NARROWEST_PARAMETER_PX = 7;
@@ -21,7 +22,7 @@ export const LIMIT_LEGEND: LegendItem = {
   tip: "A bucket closes with the parameter that takes it to its limit or past it. A parameter is never split.",
 };
 
-export const totalBytes = (buckets: Bucket[]): number => sum(buckets, ({ bytes }) => bytes);
+export const totalBytes = (sized: { bytes: number | null }[]): number => sum(sized, ({ bytes }) => bytes);
 
 /** The size of the largest bucket, with room for a limit that lies a little beyond it. */
 export function bucketScale(buckets: Bucket[]): number {
@@ -47,15 +48,19 @@ export function LimitMarker({ bucket: { limit_bytes }, scale }: { bucket: Bucket
   return <BarMarker shape="tick" at={limit_bytes} scale={scale} tip={`Limit: ${formatSize(limit_bytes)}`} />;
 }
 
-export function parameterSegments({ parameters, bytes }: Bucket, bytesPerPx: number): Segment[] {
-  if (parameters.length === 0) return [{ size: bytes ?? 0, tone: "buckets", tip: formatSize(bytes) }];
+export function parameterSegments(
+  { parameters, bytes }: Pick<Bucket, "parameters" | "bytes">,
+  bytesPerPx: number,
+  tone: Tone = "buckets",
+): Segment[] {
+  if (parameters.length === 0) return [{ size: bytes ?? 0, tone, tip: formatSize(bytes) }];
   const sizes = parameters.map((parameter) => parameter.bytes ?? 0);
   return groupSlivers(sizes, NARROWEST_PARAMETER_PX * bytesPerPx).map(({ first, last, size }) => {
     const only = first === last ? parameters[first] : undefined;
     const name = only ? parameterName(only) : counted(last - first + 1, "parameter");
     return {
       size,
-      tone: "buckets",
+      tone,
       labels: [`${name} · ${formatBytes(size)}`, name, formatBytes(size)],
       tip: only ? parameterTip(only) : lines(name, formatSize(size)),
     };
@@ -72,10 +77,13 @@ function bucketGroups(buckets: Bucket[], bytesPerPx: number) {
 export function LayoutBar({
   buckets,
   scale,
+  noun = "bucket",
   onSelect,
 }: {
   buckets: Bucket[];
   scale: number;
+  /** What the job's strategy calls one. */
+  noun?: string;
   onSelect?: (bucket: number) => void;
 }) {
   const segments = (bytesPerPx: number) =>
@@ -86,36 +94,32 @@ export function LayoutBar({
       return {
         size,
         tone: "buckets",
-        labels: [
-          `${only ? "bucket" : "buckets"} ${name} · ${formatBytes(size)}`,
-          `${name} · ${formatBytes(size)}`,
-          name,
-        ],
+        labels: [`${noun}${only ? "" : "s"} ${name} · ${formatBytes(size)}`, `${name} · ${formatBytes(size)}`, name],
         onSelect: onSelect && (() => onSelect(first)),
         tip: lines(
-          `${only ? "Bucket" : "Buckets"} ${name}: ${formatSize(size)}`,
+          `${noun}${only ? "" : "s"} ${name}: ${formatSize(size)}`,
           parameters > 0 && counted(parameters, "parameter"),
           only?.reason,
         ),
       };
     });
-  return <StackedBar scale={scale} segments={segments} label={`${counted(buckets.length, "bucket")} to scale`} />;
+  return <StackedBar scale={scale} segments={segments} label={`${counted(buckets.length, noun)} to scale`} />;
 }
 
 /** Layouts one above the other, on one scale. Empty ones are left out. */
-export function Layouts({ layouts }: { layouts: [name: string, buckets: Bucket[]][] }) {
+export function Layouts({ layouts }: { layouts: [name: string, buckets: Bucket[], noun?: string][] }) {
   const scale = max(layouts, ([, buckets]) => totalBytes(buckets)) ?? 0;
   return (
     <table class="bars layouts">
       <tbody>
         {layouts
           .filter(([, buckets]) => buckets.length > 0)
-          .map(([name, buckets]) => (
+          .map(([name, buckets, noun = "bucket"]) => (
             <tr key={name}>
               <th scope="row">{name}</th>
-              <td class="number">{counted(buckets.length, "bucket")}</td>
+              <td class="number">{counted(buckets.length, noun)}</td>
               <td class="wide muted">
-                {totalBytes(buckets) > 0 ? <LayoutBar buckets={buckets} scale={scale} /> : "sizes unknown"}
+                {totalBytes(buckets) > 0 ? <LayoutBar {...{ buckets, scale, noun }} /> : "sizes unknown"}
               </td>
             </tr>
           ))}

@@ -3,10 +3,10 @@ import { useState } from "preact/hooks";
 import { Card } from "../../components/Card";
 import { Headings, numeric } from "../../components/Headings";
 import { Link } from "../../components/Link";
-import { Absent, Sentence } from "../../components/Sentence";
+import { Absent, Notes, Sentence } from "../../components/Sentence";
 import { Bytes, Rate, Time } from "../../components/values";
-import { counted, formatCount, formatMegabytes, joined, MIB } from "../../format";
-import type { OperationStats, RoleStats } from "../../report";
+import { counted, formatBytes, formatCount, formatMegabytes, joined, MIB } from "../../format";
+import type { OperationStats, RoleStats, SizeStats } from "../../report";
 import type { ViewProps } from "../view";
 
 /** The columns of torch-tb-profiler's table, under the names that people know. */
@@ -32,9 +32,12 @@ interface Props extends ViewProps {
 }
 
 const isBucketRole = ({ role }: RoleStats) => role === "bucket";
+const carriesGradients = ({ role }: RoleStats) => role === "gradient_outside_buckets";
 
 export function StatsCard({ report, rank, overlay, withBandwidth }: Props) {
-  const carrier = rank.communication.find(({ roles }) => roles.some(isBucketRole));
+  const carrier =
+    rank.communication.find(({ roles }) => roles.some(isBucketRole)) ??
+    rank.communication.find(({ roles }) => roles.some(carriesGradients));
   const operations = carrier ? [carrier, ...rank.communication.filter((row) => row !== carrier)] : rank.communication;
   const scope = joined(
     `rank ${rank.rank}`,
@@ -62,6 +65,15 @@ export function StatsCard({ report, rank, overlay, withBandwidth }: Props) {
         </table>
       )}
       {!carrier && overlay}
+      {withBandwidth && (
+        <Notes
+          notes={[
+            ...operations.flatMap(({ notes }) => notes),
+            rank.unmatched_kernels > 0 &&
+              `${counted(rank.unmatched_kernels, "communication kernel")} had no call in the window, and count only towards overlap.`,
+          ]}
+        />
+      )}
     </Card>
   );
 }
@@ -71,7 +83,7 @@ function Operation({
   overlay,
   withBandwidth,
 }: { row: OperationStats } & Pick<Props, "overlay" | "withBandwidth">) {
-  const opens = Boolean(overlay) || row.roles.length > 1;
+  const opens = Boolean(overlay) || row.roles.length > 1 || row.roles.some(({ sizes }) => sizes.length > 1);
   const purpose = opens ? undefined : row.roles.find(({ role }) => role !== "other")?.label;
   const [isOpen, setOpen] = useState(opens && Boolean(overlay || withBandwidth));
   const width = COLUMNS.length + (withBandwidth ? BANDWIDTH_COLUMNS.length : 0);
@@ -129,7 +141,12 @@ function Operation({
       {isOpen &&
         row.roles
           .filter((role) => !(overlay && isBucketRole(role)))
-          .map((role) => <RoleRow key={role.role} role={role} row={row} width={width} />)}
+          .flatMap((role) => [
+            <PartRow key={role.role} name={role.label} part={role} {...{ row, width }} />,
+            ...(role.sizes.length > 1 ? role.sizes : []).map((size, index) => (
+              <PartRow key={`${role.role} ${index}`} name="" part={size} {...{ row, width }} />
+            )),
+          ])}
     </tbody>
   );
 }
@@ -143,21 +160,28 @@ function AverageSize({ bytes, why }: { bytes: number | null; why?: string }) {
   );
 }
 
-function RoleRow({ role, row, width }: { role: RoleStats; row: OperationStats; width: number }) {
+/** The calls of one purpose or, without a name, those of them that have one size. */
+function PartRow({ name, part, row, width }: { name: string; part: SizeStats; row: OperationStats; width: number }) {
+  const { calls, total_bytes, total_latency_us, transfer_us } = part;
+  const each = (total: number | null) => (total === null ? null : total / calls);
+  const whyNoTransfer = row.unknown.transfer_us ?? row.unknown.total_latency_us;
   return (
     <tr class="part muted">
-      <th scope="row">
-        <Sentence text={role.label} />
+      <th scope="row" class={name ? "" : "nested"}>
+        <Sentence text={name || `of ${formatBytes(each(total_bytes) ?? 0)} each`} />
       </th>
-      <td class="number">{formatCount(role.calls)}</td>
-      <td class="number">
-        <Bytes value={role.total_bytes} why={row.unknown.total_bytes} />
-      </td>
-      <td />
-      <td class="number">
-        <Time value={role.total_latency_us} why={row.unknown.total_latency_us} />
-      </td>
-      <td colSpan={width - 5} />
+      <td class="number">{formatCount(calls)}</td>
+      {[total_bytes, each(total_bytes)].map((bytes, column) => (
+        <td key={column} class="number">
+          <Bytes value={bytes && Math.round(bytes)} why={row.unknown.total_bytes} />
+        </td>
+      ))}
+      {[total_latency_us, each(total_latency_us), transfer_us, each(transfer_us)].map((us, column) => (
+        <td key={column} class="number">
+          <Time value={us} why={column < 2 ? row.unknown.total_latency_us : whyNoTransfer} />
+        </td>
+      ))}
+      {width > COLUMNS.length && <td colSpan={width - COLUMNS.length} />}
     </tr>
   );
 }

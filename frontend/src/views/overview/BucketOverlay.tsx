@@ -5,13 +5,27 @@ import { HeadingCell } from "../../components/Headings";
 import { Notes } from "../../components/Sentence";
 import { usePages } from "../../components/usePages";
 import { Bytes } from "../../components/values";
-import { formatSize, lines } from "../../format";
+import { counted, formatSize, lines } from "../../format";
+import type { Buckets } from "../../report";
 import { Agreement, BucketName, LargestParameter, TIME_COLUMNS, TimeCells } from "../buckets/cells";
 import { bucketScale, LayoutBar, LIMIT_LEGEND, LimitMarker, PREDICTED_LEGEND, totalBytes } from "../buckets/layout";
 import type { ViewProps } from "../view";
 
 /** As many as leave room for the ranks on a laptop's first screen. */
 const BUCKETS_PER_PAGE = 8;
+
+/** Why the row above counts more calls than these buckets make in each step. */
+function whyMoreCalls({ rebuilds, notes, syncs_per_step }: Buckets): string[] {
+  const { nested, repeated, wrappers_built, count } = rebuilds;
+  const rewrapped = `The window has ${counted(wrappers_built, "new wrapper")}, and each broadcasts the model. Buckets were rebuilt ${counted(count, "time")}.`;
+  return [
+    ...(nested ? notes : []),
+    ...(repeated ? [rewrapped] : []),
+    ...(syncs_per_step && syncs_per_step > 1
+      ? [`Each bucket is sent ${counted(syncs_per_step, "time")} in a step.`]
+      : []),
+  ];
+}
 
 /** The all-reduce row opened into its buckets, with the prediction drawn over what was observed. */
 export function BucketOverlay({ report: { buckets }, rank }: ViewProps) {
@@ -89,7 +103,7 @@ export function BucketOverlay({ report: { buckets }, rank }: ViewProps) {
           )}
         </div>
       )}
-      {!isPredicted && <Notes notes={[buckets.unknown.predicted]} />}
+      <Notes notes={[!isPredicted && buckets.unknown.predicted, ...whyMoreCalls(buckets)]} />
     </>
   );
 }

@@ -5,6 +5,7 @@ import { usePage } from "../../data/page";
 import { useAnswer } from "../../data/useAnswer";
 import { counted, formatBytes, formatCount, formatTime, joined } from "../../format";
 import type { RunReport } from "../../report";
+import { UnitLayouts } from "../buckets/UnitLayouts";
 import { StatsCard } from "../communication/StatsCard";
 import { FindingTeasers } from "../Findings";
 import { GapsCard } from "../GapsCard";
@@ -31,11 +32,17 @@ function facts({ kind, rank_numbers, world_size, backend, summary, buckets }: Ru
 
 export function Overview(props: ViewProps) {
   const { report } = props;
+  const overlay =
+    report.buckets.observed.length > 0 ? (
+      <BucketOverlay {...props} />
+    ) : (
+      report.units.length > 0 && <UnitLayouts report={report} />
+    );
   return (
     <>
-      <Headline report={report} answer={report.verdict} facts={facts(report)} />
+      <Headline report={report} answer={report.verdict} facts={facts(report)} withSync />
       <FindingTeasers findings={report.findings} />
-      <StatsCard {...props} overlay={report.buckets.observed.length > 0 && <BucketOverlay {...props} />} />
+      <StatsCard {...props} overlay={overlay} />
       <RanksCard {...props} />
       <BackwardCard {...props} />
       <SettingsCard settings={report.settings} />

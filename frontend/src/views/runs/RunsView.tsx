@@ -9,16 +9,19 @@ import { usePage } from "../../data/page";
 import { counted, formatCount, joined } from "../../format";
 import type { RunEntry, RunSummary } from "../../report";
 import { SeverityMark } from "../Findings";
+import { SYNC_WORDS, SyncMark } from "../SyncStatus";
 import { KIND_NAMES } from "../view";
 
 const RUNS_PER_PAGE = 50;
 const SEVERITY_ORDER = { info: 1, warning: 2, critical: 3 };
+const SYNC_ORDER = { synced: 1, unknown: 2, diverging: 3 };
 const WHY_UNKNOWN = "The run's files do not show this. Open the run to see what would.";
 const ONLY_TENSORS = "Only the known tensors are counted. The run's Memory view says how to record the rest.";
 
 const SORT_KEYS = {
   Run: (run: RunEntry) => run.name,
   Ranks: (run: RunEntry) => run.world_size ?? run.summary?.rank_count,
+  Replicas: ({ summary }: RunEntry) => summary?.sync && SYNC_ORDER[summary.sync],
   Buckets: (run: RunEntry) => run.summary?.bucket_count,
   "Step time": (run: RunEntry) => run.summary?.step_us,
   "Exposed communication": (run: RunEntry) => run.summary?.exposed_us,
@@ -29,6 +32,7 @@ const SORT_KEYS = {
 type ColumnName = keyof typeof SORT_KEYS;
 
 const COLUMN_TIPS: Partial<Record<ColumnName, string>> = {
+  Replicas: "Whether every gradient reaches a collective, so that all ranks train one model.",
   "Step time": "The median over ranks.",
   "Exposed communication": "Communication in a typical step that no compute hides, on the middle rank by that time.",
   "Peak memory":
@@ -48,6 +52,7 @@ function matches({ name, kind, simulated, summary }: RunEntry, filter: string): 
     name,
     kind && KIND_NAMES[kind],
     simulated && "simulated",
+    summary?.sync && SYNC_WORDS[summary.sync],
     summary?.worst_severity,
     summary?.worst_finding,
   );
@@ -90,7 +95,7 @@ export function RunsView() {
               {(Object.keys(SORT_KEYS) as ColumnName[]).map((name) => (
                 <th
                   key={name}
-                  class={name === "Run" || name === "Worst finding" ? "" : "number"}
+                  class={["Run", "Replicas", "Worst finding"].includes(name) ? "" : "number"}
                   aria-sort={name === column ? (rising ? "ascending" : "descending") : undefined}
                 >
                   <button
@@ -128,7 +133,7 @@ function RunRow({ run }: { run: RunEntry }) {
       {run.summary ? (
         <SummaryCells run={run} summary={run.summary} />
       ) : (
-        <td colSpan={6} class="muted prose">
+        <td colSpan={7} class="muted prose">
           <Sentence text={run.error ?? waiting} />
         </td>
       )}
@@ -144,6 +149,7 @@ function SummaryCells({ run: { kind, world_size }, summary }: { run: RunEntry; s
         {formatCount(summary.rank_count)}
         {ranksMissing && ` of ${formatCount(world_size)}`}
       </td>
+      <td>{summary.sync ? <SyncMark status={summary.sync} /> : <span class="muted">–</span>}</td>
       <td class="number">
         {kind && kind !== "ddp" ? (
           <span class="muted" data-tip={KIND_NAMES[kind]}>

@@ -1,0 +1,35 @@
+"""Run 200 random training loops on real gloo ranks, and hold the sync status to whether their weights differ.
+
+Exits with 1 if any status is wrong, or too many are unknown.
+"""
+
+import argparse
+import sys
+import tempfile
+from collections import Counter
+
+from tests.support.random_loops import draw_loop, is_wrong, judge_loops
+
+LOOPS = 200
+MOST_UNKNOWN = 0.15
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    # The audit was developed on the seeds below this one.
+    parser.add_argument("--first-seed", type=int, default=1000)
+    first = parser.parse_args().first_seed
+    with tempfile.TemporaryDirectory() as folder:
+        results = judge_loops([draw_loop(seed) for seed in range(first, first + LOOPS)], folder)
+    counts = Counter((sync.status, len(differing) > len(sync.ignored)) for _, sync, differing in results)
+    print("| Status | Weights equal | Weights differ |\n|---|---|---|")
+    for status in ("synced", "diverging", "unknown"):
+        print(f"| {status} | {counts[status, False]} | {counts[status, True]} |")
+    wrong = [loop for loop, sync, differing in results if is_wrong(sync, differing)]
+    for loop in wrong:
+        print("Wrong:", loop)
+    return int(bool(wrong) or counts["unknown", False] + counts["unknown", True] > MOST_UNKNOWN * LOOPS)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

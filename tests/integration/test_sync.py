@@ -1,0 +1,124 @@
+"""The sync status of real gloo jobs, against whether their ranks' weights really differ."""
+
+import pytest
+
+from ddp_buckets_plugin import load
+from tests.support.command_line import ddp_buckets, flowing
+from tests.support.random_loops import draw_loop, healthy_loop, is_wrong, judge_loops, sync_of
+
+#: What is done to a healthy loop, and the cause that must be named.
+FAULTS = {
+    "bypass": ({"passes": ["bypass"]}, "bypass"),
+    "no wrapper": ({"wrapping": "none", "metric": True}, "bypass"),
+    "head bypassed": ({"wrapping": "each", "passes": ["bypass_head"]}, "outside_wrapper"),
+    "head unfrozen": ({"head": "unfrozen_late", "optimizer": "momentum"}, "outside_wrapper"),
+    "moved": ({"moved": True}, "hooks_lost"),
+    "silent hook": ({"hook": "noop"}, "silent_hook"),
+    "first pass sent": ({"passes": ["sync", "no_sync"]}, "last_pass"),
+    "one forgotten": ({"wrapping": "none", "by_hand": "all_but_one"}, "missed_by_hand"),
+    "recorded, head bypassed": ({"wrapping": "each", "passes": ["bypass_head"], "recorded": True}, "bypass"),
+    "recorded, head unfrozen": ({"head": "unfrozen_late", "recorded": True}, "unfrozen"),
+}
+NEAR_MISSES = {
+    "healthy": {},
+    "last pass sent": {"passes": ["no_sync", "bypass", "sync"]},
+    "frozen": {"head": "frozen"},
+    "head in no optimizer": {"wrapping": "body", "head": "not_optimized"},
+    "input with a gradient": {"input_gradient": True, "optimizer": "sgd"},
+    "checkpoints and views": {"checkpoint": True, "views": True, "keeps_gradients": True, "hook": "fp16"},
+    "head flattened by hand": {"wrapping": "body", "by_hand": "flat"},
+    "scaled and clipped": {"scales": True, "clips": True},
+    "no shapes": {"shapeless": True},
+}
+OTHERS = {
+    "no shapes, head unfrozen": {"head": "unfrozen_late", "shapeless": True},
+    "proven": {"recorded": True},
+    "ignored": {"recorded": True, "head": "ignored"},
+    "start": {"recorded": True, "unlike": "start"},
+    "rate": {"recorded": True, "unlike": "rate"},
+    "steps": {"recorded": True, "unlike": "steps"},
+    "same data": {"recorded": True, "unlike": "nothing", "passes": ["bypass"]},
+}
+NAMED = {name: changes for name, (changes, _) in FAULTS.items()} | NEAR_MISSES | OTHERS
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("loops")
+
+
+@pytest.fixture(scope="module")
+def judged(folder):
+    loops = [healthy_loop(seed, **changes) for seed, changes in enumerate(NAMED.values())]
+    return {name: result[1:] for name, result in zip(NAMED, judge_loops(loops, folder), strict=True)}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_is_given_to_the_byte_with_its_cause(judged, name):
+    sync, differing = judged[name]
+
+    assert (sync.status, sync.cause) == ("diverging", FAULTS[name][1])
+    assert sync.unsynced_bytes == sum(differing.values())
+    assert sync.proven == name.startswith("recorded")
+    if sync.proven:
+        assert {one.name.removeprefix("1.") for one in sync.parameters} == {"weight", "bias"}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_a_near_miss_is_synced(judged, name):
+    sync, differing = judged[name]
+
+    assert (sync.status, sync.unsynced_bytes, sync.proven, differing) == ("synced", 0, False, {})
+
+
+def test_without_shapes_the_gradients_are_counted(judged):
+    sync, differing = judged["no shapes, head unfrozen"]
+
+    assert (sync.status, sync.parameter_count, sync.unsynced_bytes) == ("diverging", len(differing), None)
+
+
+def test_the_recorder_proves_that_weights_are_equal_and_names_those_ignored_on_purpose(judged):
+    (proven, none), (ignoring, differing) = judged["proven"], judged["ignored"]
+
+    assert (proven.status, proven.proven, none) == ("synced", True, {})
+    assert (ignoring.status, {one.name: one.bytes for one in ignoring.ignored}) == ("synced", differing)
+
+
+@pytest.mark.parametrize(("name", "words"), [("start", "differ"), ("rate", "learning rates"), ("steps", "steps")])
+def test_the_recorder_finds_weights_that_differ_although_all_gradients_arrive(judged, name, words):
+    sync, differing = judged[name]
+
+    assert (sync.status, sync.cause, sync.unsynced_bytes, sync.ranks) == ("diverging", "weights", 0, (1,))
+    assert {one.name for one in sync.parameters} == set(differing)
+    assert words in sync.summary
+
+
+def test_unsent_gradients_with_equal_weights_are_neither_cleared_nor_called_diverging(judged):
+    sync, differing = judged["same data"]
+
+    assert (sync.status, differing) == ("unknown", {})
+    assert "same data" in sync.summary
+
+
+@pytest.mark.usefixtures("judged")
+def test_the_gate_fails_the_verdict_leads_with_it_and_compare_shows_the_change(folder):
+    healthy, faulty = (folder / str(list(NAMED).index(name)) for name in ("healthy", "head unfrozen"))
+
+    assert [ddp_buckets("check", run, "--fail-on", "critical").status for run in (healthy, faulty)] == [0, 1]
+    (run,) = load(faulty).runs
+    assert run.verdict.startswith("The replicas drift apart")
+    assert "as predicted" not in run.verdict
+    assert "drift apart" in flowing(ddp_buckets("compare", healthy, faulty).stdout)
+
+
+def test_one_ranks_trace_is_enough(judged, folder):
+    (trace,) = (folder / str(list(NAMED).index("first pass sent"))).glob("rank1*")
+
+    assert sync_of(trace).unsynced_bytes == sum(judged["first pass sent"][1].values())
+
+
+def test_drawn_loops_are_never_judged_wrongly(tmp_path):
+    results = judge_loops([draw_loop(seed) for seed in range(12)], tmp_path, world_size=3)
+
+    assert [loop for loop, sync, differing in results if is_wrong(sync, differing)] == []
+    assert {sync.status for _, sync, _ in results} >= {"synced", "diverging"}

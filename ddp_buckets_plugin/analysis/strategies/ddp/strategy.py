@@ -34,7 +34,7 @@ from ddp_buckets_plugin.analysis.strategies.strategy import (
 from ddp_buckets_plugin.model.record import Record, RecordedParameter, RecordedWrapper
 from ddp_buckets_plugin.model.reduction import BackwardPass, Reduction
 from ddp_buckets_plugin.model.run import Assumptions
-from ddp_buckets_plugin.model.tensor import total_if_known
+from ddp_buckets_plugin.model.tensor import Tensor, total_if_known
 from ddp_buckets_plugin.model.trace import ReducerAction, Trace
 from ddp_buckets_plugin.model.units import MIB, counted, format_bytes
 from ddp_buckets_plugin.schema.buckets import Agreement, Bucket, Buckets, Cap, Rebuilds
@@ -372,7 +372,7 @@ def _from_record(record: Record, reduction: Reduction) -> TensorMemory:
     )
     copied_bytes = max(copied_bytes - _unused_bytes(reduction), 0)
     # An optimizer may train parameters that were unfrozen after wrapping, or that lie in no wrapper which runs.
-    was_trainable = {(parameter.name, parameter.tensor): parameter.trainable for _, parameter in held}
+    was_trainable: dict[tuple[str | None, Tensor], bool] = {(one.name, one.tensor): one.trainable for _, one in held}
     beside = [one for one in record.trained if one.place != "reduced" and not was_trainable.get((one.name, one.tensor))]
     unbucketed_bytes += sum(one.tensor.size_bytes or 0 for one in beside)
     tensors = [one.tensor for _, one in held] + [p.tensor for p in beside if (p.name, p.tensor) not in was_trainable]

@@ -56,6 +56,14 @@ class Intervals(Struct, frozen=True):
         either = Intervals.union(np.append(self.start_us, other.start_us), np.append(self.end_us, other.end_us))
         return either.covered_us(start_us, end_us) - other.covered_us(start_us, end_us)
 
+    def without(self, other: "Intervals") -> "Intervals":
+        if not len(self.start_us):
+            return self
+        span_us = float(self.start_us[0]), float(self.end_us[-1])
+        outside = self.gaps(*span_us)
+        either = Intervals.union(np.append(outside.start_us, other.start_us), np.append(outside.end_us, other.end_us))
+        return either.gaps(*span_us)
+
     def touching(self, other: "Intervals") -> "Intervals":
         """Return the spans that share any time with the other set."""
         shared = other.end_us.searchsorted(self.start_us) < other.start_us.searchsorted(self.end_us, "right")

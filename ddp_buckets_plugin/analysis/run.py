@@ -12,10 +12,12 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ddp_buckets_plugin.analysis.causes.charging import OwnCauses, own_causes
 from ddp_buckets_plugin.analysis.communication.activity import (
     RankActivity,
     on_device,
     own_time_us,
+    phases_at,
     rank_activity,
     trains,
     unshared_start_us,
@@ -30,7 +32,7 @@ from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.record import Record
 from ddp_buckets_plugin.model.reduction import BucketContents, Reduction, Role
 from ddp_buckets_plugin.model.run import Window
-from ddp_buckets_plugin.model.trace import NO_INDEX, Flags, Indices, Numbers, Step, Times, Trace, TraceHeader
+from ddp_buckets_plugin.model.trace import NO_INDEX, Amounts, Flags, Indices, Numbers, Step, Times, Trace, TraceHeader
 
 #: The last step is only the profiler stopping if it trains nothing and is this much shorter than the others.
 _STUB_SHARE = 0.5
@@ -82,6 +84,8 @@ class RankCalls(Struct, frozen=True, kw_only=True):
     #: For a bucket, its position in ``Reduction.passes`` and, if that pass is steady, in ``Reduction.buckets``.
     backward_pass: Indices
     bucket: Indices
+    #: Into ``PHASES``: where the program made the call.
+    phase: Indices
 
 
 class StepActivity(Struct, frozen=True, kw_only=True):
@@ -94,6 +98,12 @@ class StepActivity(Struct, frozen=True, kw_only=True):
     exposed_us: Times
     #: A column for each of ``PHASES``, without the time that collectives held the rank.
     own_us: Times
+    causes: OwnCauses
+    #: The backward passes that began in the step, and the samples and input elements that led to them. NaN if unknown.
+    passes: Numbers
+    samples: Amounts
+    elements: Amounts
+    layers: Numbers
 
 
 class Weights(Struct, frozen=True, kw_only=True):
@@ -274,6 +284,7 @@ def _tabulate(trace: Trace, reduction: Reduction, activity: RankActivity) -> Ran
         exposed_us=activity.compute.uncovered_us(unshared_start_us(start_us, end_us), end_us),
         backward_pass=backward_pass,
         bucket=bucket,
+        phase=phases_at(trace, launch_us),
     )
 
 
@@ -296,7 +307,18 @@ def _follows_call_of_same_pass(trace: Trace, launch_us: Times) -> Flags:
 
 def _step_activity(trace: Trace, activity: RankActivity, calls: RankCalls) -> StepActivity:
     steps_us = activity.step_start_us, activity.step_end_us
+    at = np.searchsorted([step.start_us for step in trace.steps], [one.backward_us for one in trace.batches], "right")
+
+    def per_step(values: list[float]) -> Amounts:
+        return np.bincount(at, values, len(trace.steps) + 1)[1:].astype(np.float64)
+
+    tensors = [batch.tensor for batch in trace.batches]
     return StepActivity(
+        causes=own_causes(trace, activity),
+        passes=per_step([1] * len(tensors)).astype(np.int64),
+        samples=per_step([tensor.shape[0] if tensor else np.nan for tensor in tensors]),
+        elements=per_step([tensor.elements if tensor else np.nan for tensor in tensors]),
+        layers=np.array(trace.layer_counts or [0] * len(trace.steps), np.int64),
         start_us=activity.step_start_us,
         end_us=activity.step_end_us,
         compute_us=activity.compute.covered_us(*steps_us),

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 from msgspec import Struct
@@ -29,6 +29,24 @@ NO_SIZE = -1
 #: The ``device`` of host memory and host operators.
 CPU = -1
 PhaseKind = Literal["input", "ddp_forward", "data_parallel_forward", "backward", "optimizer", "zero_grad"]
+#: What a part of a step is charged to.
+Cause = Literal[
+    "compute",
+    "transfer",
+    "waiting",
+    "input",
+    "launch",
+    "host_sync",
+    "copy",
+    "allocator",
+    "gc",
+    "compile",
+    "host",
+    "unknown",
+]
+CAUSES: tuple[Cause, ...] = get_args(Cause)
+#: Begins the name of a place that lies in no operator or range.
+BEFORE = "before "
 
 
 class Step(Struct, frozen=True, gc=False):
@@ -72,6 +90,25 @@ class Activity(Struct, frozen=True):
     #: The host time of a kernel's launch: NaN if that came before the window. For host operators, their start.
     launch_us: Times
     device: Indices
+
+
+class Holdups(Struct, frozen=True):
+    """Stretches in which the host did something else than feed the device. They may overlap."""
+
+    start_us: Times
+    end_us: Times
+    #: Into ``CAUSES``.
+    cause: Indices
+    #: Into ``places``: the operator, range or line.
+    where: Indices
+    places: tuple[str, ...]
+
+
+class Batch(Struct, frozen=True, gc=False):
+    """The data that led to one backward pass, as the model's first layer was given it."""
+
+    backward_us: float
+    tensor: Tensor | None
 
 
 class Gradients(Struct, frozen=True):
@@ -226,3 +263,10 @@ class Trace(Struct, frozen=True, kw_only=True):
     has_batch_norm: bool = False
     updates: tuple[Update, ...] = ()
     checkpoints_per_pass: int = 0
+    #: Copies and fills on the GPU.
+    copies: Activity | None = None
+    holdups: Holdups | None = None
+    #: One for each backward pass.
+    batches: tuple[Batch, ...] = ()
+    #: For each step, how many layers ran outside the backward pass. Evaluation shows as more of them.
+    layer_counts: tuple[int, ...] = ()

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from ddp_buckets_plugin.model.reduction import Role
+from ddp_buckets_plugin.model.trace import Cause
 
 StepPhase = Literal["input", "forward", "backward", "optimizer"]
 
@@ -54,6 +55,15 @@ class OperationStats(Struct, frozen=True, kw_only=True):
     unknown: dict[str, str] = {}
 
 
+class CauseTime(Struct, frozen=True, gc=False):
+    cause: Cause
+    #: None in a run that does not train.
+    phase: StepPhase | None
+    us: float
+    #: The operator, range or line; for a transfer or a wait, the calls' purpose.
+    where: str | None = None
+
+
 class StepTimes(Struct, frozen=True, kw_only=True):
     """``compute_us``, ``overlapped_us``, ``exposed_us`` and ``other_us`` add up to ``duration_us``."""
 
@@ -70,6 +80,8 @@ class StepTimes(Struct, frozen=True, kw_only=True):
     #: Two separate parts of ``exposed_us``: waiting for other ranks, and the transfer of the step's last bucket.
     exposed_wait_us: float | None = None
     last_bucket_exposed_us: float | None = None
+    #: All of ``duration_us``, by what the device did or waited for.
+    causes: tuple[CauseTime, ...] = ()
 
 
 class BucketTimes(Struct, frozen=True, kw_only=True):

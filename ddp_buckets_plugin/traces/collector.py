@@ -17,8 +17,10 @@ from ddp_buckets_plugin.model.trace import Flags
 from ddp_buckets_plugin.traces import events as kineto
 from ddp_buckets_plugin.traces.events import ArgsDecoder, Batch, CallArgs, Event, SkimmedOperators
 from ddp_buckets_plugin.traces.vocabulary import (
+    COPY_CATEGORIES,
     LAUNCH_CATEGORIES,
     LAUNCH_WORD,
+    LONG_US,
     MEMORY_NAME,
     MODULE_PREFIX,
     Detail,
@@ -26,6 +28,7 @@ from ddp_buckets_plugin.traces.vocabulary import (
     communication_library,
     details_of,
     kind_of,
+    runtime_cause,
 )
 
 #: Longer names, as Python code can give to a label, are not kept whole.
@@ -131,6 +134,12 @@ class Collector:
         self.communication_names: dict[int, int] = {}
         self.ignored_kernels: Flags | None = None
         self.modules = Columns(start="d", duration="d", thread="i", name="i")
+        #: The names of the next three tables.
+        self.texts: Numbering[str] = Numbering()
+        self.copies = Columns(start="d", duration="d", correlation="q", name="i")
+        self.runtime_calls = Columns(start="d", duration="d", thread="i", name="i", correlation="q")
+        #: Long Python functions, and the profiler's own notes, which have no thread.
+        self.frames = Columns(start="d", duration="d", thread="i", name="i")
         self.memory = Columns(time="d", size="q", allocated="q", reserved="q", device_type="i", device="i", address="q")
         self.pid: int | None = None
         self.has_categories = False
@@ -146,7 +155,9 @@ class Collector:
             "kernel": self._add_kernels,
             "Kernel": self._add_kernels,
             "cpu_instant_event": self._add_memory,
-            "python_function": self._add_modules,
+            "python_function": self._add_functions,
+            "overhead": self._add_frames,
+            **dict.fromkeys(COPY_CATEGORIES, self._add_copies),
             **dict.fromkeys(LAUNCH_CATEGORIES, self._add_launches),
         }
 
@@ -229,7 +240,16 @@ class Collector:
         self.shapes.extend(rows, [inputs[text] for text in texts], [a.sequence is not absent for a in found])
 
     def _add_launches(self, events: list[Event]) -> None:
-        events, threads = [event for event in events if LAUNCH_WORD in event.name], self._threads
+        threads = self._threads
+        if calls := [event for event in events if runtime_cause(event.name)]:
+            self.runtime_calls.extend(
+                [event.ts for event in calls],
+                [event.dur for event in calls],
+                [threads[event.tid] for event in calls],
+                [self.texts[event.name[:_MAX_NAME]] for event in calls],
+                [args.correlation for args in _launch_args([event.args for event in calls])],
+            )
+        events = [event for event in events if LAUNCH_WORD in event.name]
         correlations = [args.correlation for args in _launch_args([event.args for event in events])]
         self.launches.extend([e.ts for e in events], [threads[e.tid] for e in events], correlations)
 
@@ -245,8 +265,25 @@ class Collector:
             [args.device for args in details],
         )
 
-    def _add_modules(self, events: list[Event]) -> None:
+    def _add_copies(self, events: list[Event]) -> None:
+        self.copies.extend(
+            [event.ts for event in events],
+            [event.dur for event in events],
+            [args.correlation for args in _launch_args([event.args for event in events])],
+            [self.texts[event.name[:_MAX_NAME]] for event in events],
+        )
+
+    def _add_functions(self, events: list[Event]) -> None:
         self._add_spans(self.modules, [event for event in events if MODULE_PREFIX in event.name])
+        self._add_frames([event for event in events if (event.dur or 0) >= LONG_US])
+
+    def _add_frames(self, events: list[Event]) -> None:
+        self.frames.extend(
+            [event.ts for event in events],
+            [event.dur for event in events],
+            [None if event.cat == "overhead" else self._threads[event.tid] for event in events],
+            [self.texts[event.name[:_MAX_NAME]] for event in events],
+        )
 
     def _add_memory(self, events: list[Event]) -> None:
         events = [event for event in events if event.name == MEMORY_NAME]
@@ -286,10 +323,12 @@ def rebase(collected: Collector) -> int:
     kernel_starts = collected.kernels["start"]
     kernel_starts[kernel_starts == 0] = np.nan
     spans = (collected.operators, collected.kernels, collected.modules)
+    extras = (collected.copies, collected.runtime_calls, collected.frames)
     columns = [table["start"] for table in (*spans, collected.launches)] + [collected.memory["time"]]
+    columns += [table["start"] for table in extras]
     for column in columns:
         column[(column < -_MAX_US) | (column > _MAX_US)] = np.nan
-    for table in spans:
+    for table in (*spans, *extras):
         table["duration"][table["duration"] > _MAX_DURATION_US] = np.nan
     # The host's operators decide where they exist: a kernel from before the window then has a negative time.
     firsts_us = (np.fmin.reduce(column, initial=np.inf) for column in columns)
@@ -311,5 +350,8 @@ def drop_recorders_work(collected: Collector) -> None:
     own_launches = launches["start"] >= from_us
     collected.ignored_kernels = np.isin(collected.kernels["correlation"], launches["correlation"][own_launches])
     launches["start"][own_launches] = np.nan
+    own_calls = collected.runtime_calls["start"] >= from_us
+    own_copies = np.isin(collected.copies["correlation"], collected.runtime_calls["correlation"][own_calls])
+    collected.runtime_calls["start"][own_calls] = collected.copies["start"][own_copies] = np.nan
     collected.memory["time"][collected.memory["time"] >= from_us] = np.nan
     operators["start"][(operators["start"] >= from_us) & (operators["thread"] == thread)] = np.nan

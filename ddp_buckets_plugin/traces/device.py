@@ -102,8 +102,8 @@ def compute_activity(host: HostEvents, kernels: Kernels) -> Activity:
     pieces = [(np.empty(0), np.empty(0))]
     for first in range(0, len(computes), _CHUNK_ROWS):
         rows = first + np.flatnonzero(computes[first : first + _CHUNK_ROWS])
-        pieces.append(_merged(host.start_us[rows], host.start_us[rows] + host.duration_us[rows]))
-    start_us, end_us = _merged(*(np.concatenate(column) for column in zip(*pieces, strict=True)))
+        pieces.append(merged(host.start_us[rows], host.start_us[rows] + host.duration_us[rows]))
+    start_us, end_us = merged(*(np.concatenate(column) for column in zip(*pieces, strict=True)))
     return Activity(start_us, end_us, start_us, np.full(len(start_us), CPU, np.int32))
 
 
@@ -121,6 +121,16 @@ def communication_activity(kernels: Kernels, on_host: Sequence[Collective]) -> A
     )
 
 
+def copy_activity(collected: Collector) -> Activity:
+    copies, calls = collected.copies, collected.runtime_calls
+    rows = np.flatnonzero((copies["duration"] >= 0) & ~np.isnan(copies["start"]))
+    rows = rows[np.argsort(copies["start"][rows], kind="stable")]
+    order = np.argsort(calls["correlation"], kind="stable")
+    launch_us = take(calls["start"], look_up(calls["correlation"][order], order, copies["correlation"][rows]), np.nan)
+    start_us = copies["start"][rows]
+    return Activity(start_us, start_us + copies["duration"][rows], launch_us, np.zeros(len(rows), np.int32))
+
+
 def _computes(host: HostEvents, name: int) -> bool:
     role, labels = host.collected.names.roles[name], host.collected.label_names
     if role in _NEVER_COMPUTE or name in labels:
@@ -129,7 +139,7 @@ def _computes(host: HostEvents, name: int) -> bool:
     return bool(labels) or role != EventKind.OTHER or "::" in host.names[name]
 
 
-def _merged(start_us: Times, end_us: Times) -> tuple[Times, Times]:
+def merged(start_us: Times, end_us: Times) -> tuple[Times, Times]:
     order = np.argsort(start_us, kind="stable")
     start_us, reach_us = start_us[order], np.maximum.accumulate(end_us[order])
     opens = np.flatnonzero(start_us > np.concatenate(([-np.inf], reach_us[:-1])))

@@ -2,12 +2,11 @@
 
 from bisect import bisect_right
 from collections import Counter
-from itertools import compress
 
 import numpy as np
 
 from ddp_buckets_plugin.model.tensor import Tensor
-from ddp_buckets_plugin.model.trace import Phase, PhaseKind, Step
+from ddp_buckets_plugin.model.trace import Batch, Phase, PhaseKind, Step
 from ddp_buckets_plugin.traces.device import Kernels
 from ddp_buckets_plugin.traces.host import HostEvents, Spans
 from ddp_buckets_plugin.traces.inputs import Inputs
@@ -125,40 +124,67 @@ def _backward_passes(host: HostEvents) -> list[tuple[float, float]]:
     return list(zip(start_us[firsts].tolist(), reach_us[np.roll(firsts, -1) - 1].tolist(), strict=True))
 
 
-def read_first_input(host: HostEvents, steps: tuple[Step, ...], phases: tuple[Phase, ...]) -> Tensor | None:
-    """Return the data of the first layer, with the batch size that most steps agree on as its first dimension."""
-    if not host.has_shapes:
-        return None
+def read_batches(
+    host: HostEvents, steps: tuple[Step, ...], phases: tuple[Phase, ...]
+) -> tuple[Tensor | None, tuple[Batch, ...], tuple[int, ...]]:
+    """Return ``Trace.first_input``, ``batches`` and ``layer_counts``."""
     layers = host.spans(EventKind.LAYER)
     layers = layers.where(host.nodes.around(layers.thread, layers.middle_us) < 0)
-    order = np.argsort(layers.start_us, kind="stable")
+    edges_us = np.array([(step.start_us, step.end_us) for step in steps]).reshape(-1, 2)
+    counts = tuple(np.diff(np.sort(layers.start_us).searchsorted(edges_us)).ravel().tolist())
     forwards = [phase for phase in phases if phase.kind in ("ddp_forward", "data_parallel_forward")]
     forward_starts = np.array([phase.start_us for phase in forwards])
     firsts = []
     for step in steps:
         # A second model of the same step may be fed something else, so only the first speaks.
         position = int(forward_starts.searchsorted(step.start_us))
-        if forwards and (position == len(forwards) or forwards[position].start_us > step.end_us):
+        if not forwards or (position < len(forwards) and forwards[position].start_us <= step.end_us):
+            stretch = forwards[position] if forwards else step
+            firsts.append((stretch.start_us, stretch.end_us))
+    passes = _forward_stretches(phases)
+    found = _first_data(host, layers, [*firsts, *passes.values()])
+    in_steps = [found[at] for at in range(len(firsts)) if at in found]
+    sizes = Counter(data.shape[0] for data in in_steps if data)
+    first_input = next((data for data in in_steps if data and 2 * sizes[data.shape[0]] > len(in_steps)), None)
+    return first_input, tuple(Batch(us, found.get(len(firsts) + at)) for at, us in enumerate(passes)), counts
+
+
+def _forward_stretches(phases: tuple[Phase, ...]) -> dict[float, tuple[float, float]]:
+    """Return, by the start of each backward pass, the stretch in which its forward pass began."""
+    stretches: dict[float, tuple[float, float]] = {}
+    since_us, forward, backward_end_us = -np.inf, None, -np.inf
+    for phase in phases:
+        if phase.start_us < backward_end_us:
             continue
-        stretch = forwards[position] if forwards else step
-        firsts.append((stretch.start_us, stretch.end_us))
-    bounds = layers.start_us[order].searchsorted(np.array(firsts).reshape(-1, 2))
-    has_layer = bounds[:, 0] < bounds[:, 1]
-    chosen, turns = order[bounds[has_layer, 0]], host.spans(EventKind.TRANSPOSE)
-    found = []
-    for (start_us, _), at, inputs in zip(
-        compress(firsts, has_layer), chosen, host.inputs(layers.rows[chosen]), strict=True
-    ):
+        if phase.kind == "backward":
+            stretches[phase.start_us] = (forward.start_us, forward.end_us) if forward else (since_us, phase.start_us)
+            since_us, forward, backward_end_us = phase.end_us, None, phase.end_us
+        elif phase.kind in ("input", "optimizer"):
+            since_us, forward = phase.end_us, None
+        elif phase.kind != "zero_grad" and forward is None and not phase.without_gradients:
+            forward = phase
+    return stretches
+
+
+def _first_data(host: HostEvents, layers: Spans, stretches: list[tuple[float, float]]) -> dict[int, Tensor | None]:
+    """Return the first layer's data, by the position of each stretch that has a layer."""
+    if not host.has_shapes:
+        return {}
+    order = np.argsort(layers.start_us, kind="stable")
+    bounds = layers.start_us[order].searchsorted(np.array(stretches).reshape(-1, 2))
+    positions = np.flatnonzero(bounds[:, 0] < bounds[:, 1])
+    chosen, turns = order[bounds[positions, 0]], host.spans(EventKind.TRANSPOSE)
+    turn_order = np.argsort(turns.start_us, kind="stable")
+    turns_us, found = turns.start_us[turn_order], {}
+    for position, at, inputs in zip(positions.tolist(), chosen, host.inputs(layers.rows[chosen]), strict=True):
         data = _layer_data(host.names[layers.name[at]], inputs)
         # Attention moves the batch out of the first place before its first layer sees it.
-        earlier = host.inputs(turns.rows[(start_us <= turns.start_us) & (turns.start_us < layers.start_us[at])])
-        turned = (each[0][0] for each in earlier if each and each[0])
-        found.append(
-            data
-            and next((one for one in turned if len(one.shape) > 2 and sorted(one.shape) == sorted(data.shape)), data)
+        earlier = turn_order[slice(*turns_us.searchsorted((stretches[position][0], layers.start_us[at])))]
+        turned = (each[0][0] for each in (host.inputs(turns.rows[earlier]) if len(earlier) else ()) if each and each[0])
+        found[position] = data and next(
+            (one for one in turned if len(one.shape) > 2 and sorted(one.shape) == sorted(data.shape)), data
         )
-    sizes = Counter(data.shape[0] for data in found if data)
-    return next((data for data in found if data and 2 * sizes[data.shape[0]] > len(found)), None)
+    return found
 
 
 def _layer_data(layer: str, inputs: Inputs) -> Tensor | None:

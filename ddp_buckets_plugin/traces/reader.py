@@ -9,13 +9,20 @@ from ddp_buckets_plugin.model.run import Limits
 from ddp_buckets_plugin.model.trace import Trace
 from ddp_buckets_plugin.traces.collectives import read_collectives
 from ddp_buckets_plugin.traces.collector import Collector, drop_recorders_work, rebase
-from ddp_buckets_plugin.traces.device import Kernels, communication_activity, compute_activity, read_allocations
+from ddp_buckets_plugin.traces.device import (
+    Kernels,
+    communication_activity,
+    compute_activity,
+    copy_activity,
+    read_allocations,
+)
 from ddp_buckets_plugin.traces.document import JsonDocument
 from ddp_buckets_plugin.traces.gradients import read_checkpoint_inputs, read_gradients
 from ddp_buckets_plugin.traces.header import may_have_stacks, read_header, read_record
+from ddp_buckets_plugin.traces.holdups import read_holdups
 from ddp_buckets_plugin.traces.host import HostEvents
 from ddp_buckets_plugin.traces.losses import is_thinned, steps_without_kernels
-from ddp_buckets_plugin.traces.phases import inferred_steps, marked_steps, read_first_input, read_phases
+from ddp_buckets_plugin.traces.phases import inferred_steps, marked_steps, read_batches, read_phases
 from ddp_buckets_plugin.traces.sniff import has_trace_name, has_trace_suffix
 from ddp_buckets_plugin.traces.source import Damage, OverLimitError, text_blocks
 from ddp_buckets_plugin.traces.updates import read_updates
@@ -97,7 +104,7 @@ def _interpret(collected: Collector, members: dict[str, bytes], damage: Damage, 
         damage.steps_without_kernels = tuple(step.number for step in untimed)
         kernels.drop_launched_in(untimed)
         phases = read_phases(host, kernels)
-    first_input = read_first_input(host, steps, phases)
+    first_input, batches, layer_counts = read_batches(host, steps, phases)
     collectives, on_host, stray_kernels = read_collectives(host, kernels, header, steps)
     gradients, reducer, modules = read_gradients(host, kernels)
 
@@ -113,6 +120,8 @@ def _interpret(collected: Collector, members: dict[str, bytes], damage: Damage, 
             "or kernels. Profile with `torch.profiler` on an official build to get them."
         )
         problems.append(ProblemKind.LEGACY_EXPORT.at(file, message))
+    compute, communication = compute_activity(host, kernels), communication_activity(kernels, on_host)
+    copies = copy_activity(collected)
     return Trace(
         file=file,
         header=header,
@@ -127,8 +136,12 @@ def _interpret(collected: Collector, members: dict[str, bytes], damage: Damage, 
         steps=steps,
         phases=phases,
         collectives=collectives,
-        compute=compute_activity(host, kernels),
-        communication=communication_activity(kernels, on_host),
+        compute=compute,
+        communication=communication,
+        copies=copies,
+        holdups=read_holdups(host, phases, (compute, communication, copies), kernels.present),
+        batches=batches,
+        layer_counts=layer_counts,
         gradients=gradients,
         reducer=reducer,
         allocations=read_allocations(collected.memory),

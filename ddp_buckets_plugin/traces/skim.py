@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ddp_buckets_plugin.traces.events import BAD_JSON, Batch, Event, SkimmedOperators, decode_batch
-from ddp_buckets_plugin.traces.vocabulary import CALL_ROLES, is_useless, kind_of
+from ddp_buckets_plugin.traces.vocabulary import CALL_ROLES, LONG_US, is_useless, kind_of
 
 Array = NDArray[Any]
 
@@ -76,7 +76,8 @@ class Skimmer:
         heads, uses = self._heads.look_up(text, bounds[spans], head_ends)
 
         wanted = ~is_flow
-        wanted[spans] = uses == _DECODE
+        is_long = args_starts - head_ends >= len(self._timestamp) + len(self._fraction) + len(str(LONG_US))
+        wanted[spans] = (uses == _DECODE) | ((uses == _DROP) & is_long)
         batch = decode_batch(_joined(text, bounds, wanted))
         if batch and len(chosen := np.flatnonzero(uses == _OPERATOR)):
             places = (head_ends[chosen], args_starts[chosen], bounds[spans[chosen] + 1])

@@ -3,11 +3,25 @@
 import re
 from enum import IntEnum, IntFlag, auto
 from functools import lru_cache
+from typing import cast
 
 from ddp_buckets_plugin.model.record import RECORDER_LABEL
+from ddp_buckets_plugin.model.trace import Cause
 
 LAUNCH_CATEGORIES = ("Runtime", "cuda_runtime", "cuda_driver", "xpu_runtime", "mtia_runtime", "privateuse1_runtime")
 LAUNCH_WORD = "Launch"
+COPY_CATEGORIES = ("gpu_memcpy", "gpu_memset", "Memcpy", "Memset")
+#: From this length on, a Python function or a stretch without work is worth a name of its own.
+LONG_US = 1000
+#: The runtime's calls, besides launches, that start work on the GPU or can hold the host up.
+_RUNTIME_CALL = re.compile(
+    r"(?P<copy>Memcpy|Memset)|(?P<host_sync>Synchronize)|(?P<allocator>Malloc|Free|HostAlloc|Mem(Create|Map|Unmap|Release))"
+)
+_RANGE = re.compile(
+    r"(?P<gc>Python GC$|<built-in function collect>)"
+    r"|(?P<compile>.*\(dynamo_timed\)$|Lazy Function Loading|Runtime Triggered Module Loading)"
+    r"|(?P<input>enumerate\(Data(Loader|Pipe)\)#)"
+)
 NODE_PREFIX = "autograd::engine::evaluate_function: "
 ACCUMULATE_NAME = "torch::autograd::AccumulateGrad"
 MODULE_PREFIX = "nn.Module: "
@@ -182,12 +196,27 @@ def details_of(role: EventKind) -> Detail:
     return details
 
 
+@lru_cache(maxsize=1024)
+def runtime_cause(name: str) -> Cause | None:
+    found = _RUNTIME_CALL.search(name)
+    return cast(Cause, found.lastgroup) if found else None
+
+
+def range_cause(name: str) -> Cause | None:
+    """Return what an operator, a label or a Python function stands for, if its name alone tells."""
+    found = _RANGE.match(name)
+    return cast(Cause, found.lastgroup) if found else None
+
+
 def is_useless(category: str | None, name: str) -> bool:
-    """Say whether an event is of a common kind that is never used, and whose ``args`` Kineto never gets wrong."""
+    """Say whether an event is of a common kind that is never used, and whose ``args`` Kineto never gets wrong.
+
+    A Python function is of use all the same if it lasts ``LONG_US``.
+    """
     if category == "python_function":
         return MODULE_PREFIX not in name
     if category in LAUNCH_CATEGORIES:
-        return LAUNCH_WORD not in name
+        return LAUNCH_WORD not in name and not runtime_cause(name)
     return category == "gpu_user_annotation"
 
 

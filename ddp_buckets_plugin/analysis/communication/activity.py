@@ -13,7 +13,7 @@ from msgspec import Struct
 from numpy.typing import ArrayLike
 
 from ddp_buckets_plugin.analysis.intervals import Intervals
-from ddp_buckets_plugin.model.trace import NO_INDEX, Activity, Flags, Numbers, Step, Times, Trace
+from ddp_buckets_plugin.model.trace import NO_INDEX, Activity, Flags, Indices, Numbers, Step, Times, Trace
 from ddp_buckets_plugin.schema.communication import StepPhase
 
 PHASES: tuple[StepPhase, ...] = get_args(StepPhase)
@@ -113,6 +113,12 @@ def own_time_us(trace: Trace, activity: RankActivity, start_us: Times, end_us: T
     table_us = np.zeros((len(trace.steps), len(PHASES)))
     np.add.at(table_us, (lines, stretches.phase), stretches.end_us - stretches.start_us - blocked_us)
     return table_us
+
+
+def phases_at(trace: Trace, host_us: Times) -> Indices:
+    marks = _marks(trace)
+    found = np.searchsorted([time_us for time_us, _ in marks], host_us, side="right")
+    return np.array([INPUT, *(phase for _, phase in marks)], np.int32)[found]
 
 
 def _marks(trace: Trace) -> list[tuple[float, int]]:

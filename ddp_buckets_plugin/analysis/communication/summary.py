@@ -1,10 +1,13 @@
 """All communication results of a run: where the time of each step and bucket goes, and which steps are typical."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 from msgspec import Struct
 
+from ddp_buckets_plugin.analysis.causes.charging import Key
+from ddp_buckets_plugin.analysis.causes.collectives import describe_causes, with_communication
 from ddp_buckets_plugin.analysis.communication.bandwidth import bandwidth_by_size
 from ddp_buckets_plugin.analysis.communication.matching import Matching
 from ddp_buckets_plugin.analysis.communication.stragglers import find_stragglers, why_no_arrivals
@@ -84,8 +87,10 @@ def _of_rank(matching: Matching, rank: int, own: RankSummary, steady: frozenset[
         untimed = (UNTIMED_BUCKET,) * own.bucket_count
         return RankCommunication(operations=operations, bucket_times=untimed, unknown=unknown)
     lines = measure_steps(matching, rank, own)
+    keys, causes_us = with_communication(matching, rank, own, lines[:, 3], lines[:, 7])
+    lines = np.column_stack((lines, causes_us))
     numbers = typical_numbers(own, steady)
-    typical = typical_step(lines[[step.number in numbers for step in own.steps]]) if numbers else None
+    typical = typical_step(lines[[step.number in numbers for step in own.steps]], keys) if numbers else None
     unknown = {}
     if own.overlap_pct is None:
         unknown["overlap_pct"] = _why_untimed(operations)
@@ -99,7 +104,7 @@ def _of_rank(matching: Matching, rank: int, own: RankSummary, steady: frozenset[
         operations=operations,
         typical_step=typical,
         steps=tuple(
-            as_step_times(step.number, line)
+            as_step_times(step.number, line, keys)
             for step, line in zip(own.steps, lines.tolist(), strict=True)
             if step.number not in own.untimed_steps
         ),
@@ -181,8 +186,9 @@ def measure_steps(matching: Matching, rank: int, own: RankSummary) -> Times:
     return np.maximum(np.array(columns).T, 0.0).round(3)
 
 
-def as_step_times(number: int | None, line: list[float]) -> StepTimes:
-    duration, compute, overlapped, exposed, other, transfer, wait, exposed_wait, last_bucket = line
+def as_step_times(number: int | None, line: list[float], keys: Sequence[Key] = ()) -> StepTimes:
+    """The line ends with a column for each of ``keys``."""
+    duration, compute, overlapped, exposed, other, transfer, wait, exposed_wait, last_bucket, *causes_us = line
     return StepTimes(
         step=number,
         duration_us=duration,
@@ -195,10 +201,11 @@ def as_step_times(number: int | None, line: list[float]) -> StepTimes:
         overlap_pct=100 * overlapped / (overlapped + exposed) if overlapped + exposed > 0 else None,
         exposed_wait_us=known(exposed_wait),
         last_bucket_exposed_us=known(last_bucket),
+        causes=describe_causes(keys, causes_us),
     )
 
 
-def typical_step(lines: Times) -> StepTimes:
+def typical_step(lines: Times, keys: Sequence[Key] = ()) -> StepTimes:
     """Return the median duration, divided as the middle half of the steps divide theirs. Medians would not add up.
 
     Where only some steps communicate, as under gradient accumulation, no step is typical, and the mean stands in.
@@ -216,7 +223,9 @@ def typical_step(lines: Times) -> StepTimes:
         lines = lines[outer : len(lines) - outer]
     present = ~np.isnan(lines)
     mean = np.where(present.any(0), np.where(present, lines, 0).sum(0) / np.maximum(present.sum(0), 1), np.nan)
-    return as_step_times(None, (mean if mixed or mean[0] <= 0 else mean * (median_us / mean[0])).round(3).tolist())
+    return as_step_times(
+        None, (mean if mixed or mean[0] <= 0 else mean * (median_us / mean[0])).round(3).tolist(), keys
+    )
 
 
 def time_buckets(matching: Matching, rank: int, own: RankSummary, typical: frozenset[int]) -> tuple[BucketTimes, ...]:

@@ -18,7 +18,7 @@ NO_KERNELS = "The trace lacks the kernels to time this. Profile with `ProfilerAc
 
 _MOST_SIZES = 8
 _ONE_SIDED = "A sender returns once its data is buffered, so the rate needs the traces of the ranks that receive it."
-_ROLE_LABELS: dict[Role, str] = {
+ROLE_LABELS: dict[Role, str] = {
     "bucket": "gradient buckets",
     "used_parameter_map": "map of used parameters",
     "rebuild": "bucket order, sent at the rebuild",
@@ -89,7 +89,7 @@ def _roles(
             total_bytes=total_bytes if len(by_role) == 1 else _total_bytes(matching, np.array(own)),
             total_latency_us=latency_us if len(by_role) == 1 else _latency_us(matching, np.array(own)),
         )
-        for role, label in _ROLE_LABELS.items()
+        for role, label in ROLE_LABELS.items()
         if (own := by_role.get(role))
     )
 

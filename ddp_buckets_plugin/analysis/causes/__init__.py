@@ -1,0 +1,1 @@
+"""Where all of a step goes, and what would be gained without each cause."""

@@ -1,5 +1,7 @@
 """What the recorder saw from inside the training process."""
 
+import re
+
 from msgspec import Struct
 
 from ddp_buckets_plugin.model.tensor import Tensor
@@ -8,6 +10,8 @@ from ddp_buckets_plugin.model.tensor import Tensor
 RECORD_KEY = "ddp_buckets"
 #: What the trace holds from this label on is the recorder's work, and not the job's.
 RECORDER_LABEL = "DDP Buckets: fingerprints"
+#: A git commit's whole name, by SHA-1 or SHA-256.
+COMMIT_PATTERN = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 
 
 class RecordedParameter(Struct, frozen=True, kw_only=True):
@@ -124,3 +128,10 @@ class Record(Struct, frozen=True, kw_only=True):
     optimizer_steps: int = 0
     #: One for each group of parameters.
     learning_rates: tuple[float, ...] = ()
+    #: The median wall time of the latest steps that no profiler touched, leaving out the job's first ten. None if
+    #: there were under five. It is the host's time, so it reads low while the host is still getting ahead of a GPU.
+    unprofiled_step_us: float | None = None
+    #: How many such steps there were, up to 50.
+    unprofiled_steps: int = 0
+    #: Of the training script's checkout when the recorder started. Uncommitted changes do not show.
+    commit: str | None = None

@@ -3,7 +3,7 @@
 Nothing here initialises CUDA: doing so before the script does would fix the visible devices and break forks.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -42,6 +42,16 @@ def is_cuda_in_use() -> bool:
 
 def current_device() -> int | None:
     return int(torch.cuda.current_device()) if _ordinals() else None
+
+
+def working_device(parameters: Iterable[torch.Tensor]) -> torch.device:
+    """Where a model without a wrapper computes. Offloaded parameters lie on the host, while it works on a GPU."""
+    device = next((parameter.device for parameter in parameters if not parameter.is_meta), torch.device("cpu"))
+    ordinal = current_device() if device.type == "cpu" else None
+    if ordinal is None or internals.has_primary_context(ordinal) is False:
+        return device
+    allocator = _read_allocator(ordinal)
+    return torch.device("cuda", ordinal) if allocator and allocator.peak_allocated_bytes else device
 
 
 def read_gpus(contexts: ContextLog, gaps: Gaps) -> tuple[RecordedGpu, ...]:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch
@@ -14,8 +15,11 @@ from ddp_buckets_plugin.analysis.strategies.ddp.rule import (
     FIRST_LIMIT_BYTES,
     always_limits_first_bucket,
 )
+from ddp_buckets_plugin.recorder.patching import surround
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+#: The allocator's latest events, which each take some kilobytes of a snapshot.
+_HISTORY_ENTRIES = 10_000
 
 
 def _find(path: str) -> Any:
@@ -94,6 +98,17 @@ def before_profiler_starts(callback: Callable[[], None]) -> None:
             call_before(torch.autograd.profiler, name, lambda *_: callback())
 
 
+def follow_profilers(on_warm_up: Callable[[], None], on_start: Callable[[], None], on_stop: Callable[[], None]) -> None:
+    """Call back before each stage of any profiler. Raises AttributeError where torch does not show the stages."""
+    call_before(torch.autograd.profiler, "_prepare_profiler", lambda *_: on_warm_up())
+    call_before(torch.autograd.profiler, "_enable_profiler", lambda *_: on_start())
+    before_profiler_stops(on_stop)
+
+
+#: A number that grows as this thread runs operators that have a backward pass. None where torch keeps it to itself.
+autograd_operations: Callable[[], int | None] = _find("_C._autograd._get_sequence_nr") or (lambda: None)
+
+
 def add_trace_metadata(key: str, json_text: str) -> None:
     add = _find("autograd._add_metadata_json") or _find("_C._autograd._add_metadata_json")
     if add is None:
@@ -122,6 +137,43 @@ def has_primary_context(ordinal: int) -> bool | None:
     """Ask the driver, which creates nothing. ROCm's answer is not documented to mean the same, so it is not used."""
     ask = _find("_C._cuda_hasPrimaryContext")
     return None if ask is None or torch.version.hip else bool(ask(ordinal))
+
+
+def once_cuda_is_initialised(callback: Callable[[], None]) -> None:
+    """Call back now, or inside the script's first call that initialises CUDA."""
+    if _find("cuda.is_initialized")():
+        callback()
+    else:
+        _find("cuda._lazy_call")(callback)
+
+
+def on_out_of_memory(callback: Callable[..., None]) -> None:
+    """The allocator calls back before it raises, with its lock released. Other allocators refuse with an error."""
+    cast(Any, torch._C)._cuda_attach_out_of_memory_observer(callback)
+
+
+def keep_memory_history(enabled: bool) -> None:
+    """Blocks keep their lines after the history is turned off. C++ frames would take seconds to resolve."""
+    keep = _find("cuda.memory._record_memory_history")
+    if enabled:
+        keep("all", context="alloc", stacks="python", max_entries=_HISTORY_ENTRIES)
+    else:
+        keep(None)
+
+
+def before_memory_history_changes(callback: Callable[[], None]) -> None:
+    for name in ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy"):
+        if hasattr(torch._C, name):
+            surround(torch._C, name, before=lambda *_: callback())
+
+
+def dump_memory_snapshot(path: Path) -> None:
+    _find("cuda.memory._dump_snapshot")(str(path))
+
+
+def is_flattened(parameter: torch.Tensor) -> bool:
+    """Whether FSDP1 manages it."""
+    return bool(getattr(parameter, "_fsdp_flattened", False))
 
 
 def ignored_names(module: torch.nn.Module) -> set[str]:

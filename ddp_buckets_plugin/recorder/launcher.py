@@ -3,54 +3,85 @@
 import argparse
 import builtins
 import importlib.machinery
+import os
 import runpy
 import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from ddp_buckets_plugin.errors import UsageError
+from ddp_buckets_plugin.launch.options import LaunchOptions, add_launch_arguments, launch_options
+from ddp_buckets_plugin.model.units import counted
+from ddp_buckets_plugin.recorder import internals
+from ddp_buckets_plugin.recorder.boundaries import StepBoundaries
+from ddp_buckets_plugin.recorder.gaps import tell
+from ddp_buckets_plugin.recorder.out_of_memory import OutOfMemoryWatch
 from ddp_buckets_plugin.recorder.recording import process_recorder
 from ddp_buckets_plugin.recorder.startup import StartupWatch
-from ddp_buckets_plugin.recorder.window import ProfilingSchedule, StepBoundaries, WindowOptions
+from ddp_buckets_plugin.recorder.window import ProfilingSchedule
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args = _parse(argv)
+    args, options = _parse(argv)
     recorder = process_recorder()
-    options = WindowOptions(args.logdir, args.skip, args.steps, args.with_stack, not args.no_memory)
-    window = ProfilingSchedule(options, recorder)
-    boundaries = StepBoundaries(window.begin, window.step)
+    window = ProfilingSchedule(options, recorder, on_change=lambda: None)
     startup = StartupWatch(recorder.contexts)
+    memory = OutOfMemoryWatch(
+        lambda: Path(options.logdir, f"oom-rank{dist.get_rank() if dist.is_initialized() else 0}.pickle")
+    )
+
+    def step_ended() -> None:
+        startup.stop(own_device=recorder.model_device)
+        memory.step_ended()
+        recorder.step_times.step_ended()
+        window.step()
+
+    boundaries = StepBoundaries(window.begin, step_ended, window.stop_if_stalled)
 
     def before_forward(ddp: DistributedDataParallel) -> None:
         startup.stop(own_device=recorder.model_device)
         boundaries.before_forward(ddp)
 
-    recorder.on_forward = before_forward
+    boundaries.install()
+    internals.before_profiler_starts(window.give_way)
+    memory.notice_scripts_history()
+    memory.install()
+    recorder.on_forward, recorder.leading_optimizer = before_forward, None
     recorder.contexts.poll("start")
-    if args.watch_startup:
+    if options.watch_startup:
         startup.start()
+    pid = os.getpid()
     try:
         (_run_module if args.module else _run_script)(*args.command)
     finally:
         startup.stop(own_device=recorder.model_device)
-        window.finish()
+        if os.getpid() == pid:
+            window.finish()
+            memory.finish()
+            _explain(window)
 
 
-def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+def _explain(window: ProfilingSchedule) -> None:
+    if window.trace or window.obstacle:
+        return
+    if not window.steps_done:
+        tell("the script ended without completing a training step, so there is no trace.")
+    else:
+        tell(
+            f"the script ended after {counted(window.steps_done, 'step')}, before the window, so there is no trace. "
+            f"Pass --skip {window.steps_done - 1} or less."
+        )
+
+
+def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, LaunchOptions]:
     parser = argparse.ArgumentParser(
         prog="torchrun ... -m ddp_buckets_plugin.run", description=__doc__, allow_abbrev=False
     )
-    parser.add_argument("--logdir", required=True, help="the run's folder, where each rank writes its trace")
-    parser.add_argument("--skip", type=_at_least(0), default=2, help="optimizer steps before the window (default: 2)")
-    parser.add_argument("--steps", type=_at_least(1), default=5, help="optimizer steps in the window (default: 5)")
-    parser.add_argument("--with-stack", action="store_true", help="record Python stacks, which slows the window")
-    parser.add_argument("--no-memory", action="store_true", help="leave out the allocator's events")
-    parser.add_argument(
-        "--watch-startup", action="store_true", help="name the line that makes each CUDA context; slows start-up"
-    )
+    add_launch_arguments(parser)
     parser.add_argument("--module", action="store_true", help="run a module, as `python -m` does")
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]")
     args = parser.parse_args(argv)
@@ -60,23 +91,10 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error("name the script to run")
     if not args.module and not Path(args.command[0]).is_file():
         parser.error(f"there is no script {args.command[0]}")
-    if "://" in args.logdir:
-        parser.error("the profiler writes only to local folders: record locally, and copy the folder afterwards")
-    args.logdir = Path(args.logdir).absolute()  # The script may change directory.
     try:
-        args.logdir.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        parser.error(f"cannot make the folder {args.logdir}: {error.strerror}")
-    return args
-
-
-def _at_least(minimum: int) -> Callable[[str], int]:
-    def count(text: str) -> int:
-        if int(text) < minimum:
-            raise argparse.ArgumentTypeError(f"must be at least {minimum}")
-        return int(text)
-
-    return count
+        return args, launch_options(args)
+    except UsageError as error:
+        parser.error(str(error))
 
 
 def _run_script(script: str, *arguments: str) -> None:

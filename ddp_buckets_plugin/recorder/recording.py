@@ -20,8 +20,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ddp_buckets_plugin.model.record import RECORD_KEY, Record
 from ddp_buckets_plugin.recorder import internals
+from ddp_buckets_plugin.recorder.commit import script_commit
 from ddp_buckets_plugin.recorder.gaps import Gaps
-from ddp_buckets_plugin.recorder.gpus import ContextLog, current_device, read_gpus
+from ddp_buckets_plugin.recorder.gpus import ContextLog, current_device, read_gpus, working_device
+from ddp_buckets_plugin.recorder.optimizers import OptimizerWatch, holds_flat_shards, inner_optimizer, parameters_of
+from ddp_buckets_plugin.recorder.step_times import FIRST_STEPS, LeadingOptimizer, StepTimes
 from ddp_buckets_plugin.recorder.tensors import tensors_in
 from ddp_buckets_plugin.recorder.trained import describe_trained
 from ddp_buckets_plugin.recorder.wrapper import WrapperWatch
@@ -65,36 +68,17 @@ RECORDED_VARIABLES = (
 )
 
 
-class OptimizerWatch:
-    def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
-        self.optimizer = weakref.ref(optimizer)
-        self.name = type(optimizer).__name__
-        self.device = device
-        self.steps = 0
-        self._state_bytes = self.state_bytes()
-
-    def after_step(self) -> None:
-        self.steps += 1
-        # The optimizer may be gone by the time that a window closes, so measure at steps 1, 2, 4, 8 and so on.
-        if self.steps.bit_count() == 1:
-            self._state_bytes = self.state_bytes()
-
-    def state_bytes(self) -> int:
-        """Count what lies on the model's kind of device: beside a GPU, Adam keeps its step counters on the host."""
-        optimizer = self.optimizer()
-        if optimizer is None:
-            return self._state_bytes
-        tensors = {id(tensor): tensor for tensor in tensors_in(optimizer.state)}.values()
-        parts = [part for tensor in tensors for part in internals.local_tensors(tensor)]
-        return sum(part.numel() * part.element_size() for part in parts if part.device.type == self.device.type)
-
-
 class Recorder:
     def __init__(self) -> None:
         self.gaps = Gaps()
         self.contexts = ContextLog()
         #: For the launcher, which finds the script's steps by it.
         self.on_forward: Callable[[DistributedDataParallel], None] | None = None
+        self.step_times = StepTimes()
+        #: None once the launcher tells ``step_times`` where steps end.
+        self.leading_optimizer: LeadingOptimizer | None = LeadingOptimizer()
+        #: Of a model that was passed to ``record`` without a wrapper.
+        self._bare_device: torch.device | None = None
         self._wrappers: list[WrapperWatch] = []
         self._optimizers: list[OptimizerWatch] = []
         #: Those built since the recorder started. One that the script goes round is never seen to run.
@@ -117,26 +101,39 @@ class Recorder:
             internals.call_before(DistributedDataParallel, "__init__", self._before_construction)
         with self.gaps.attempt("optimizer steps"):
             register_optimizer_step_post_hook(internals.outside_compiler(self._after_optimizer_step))
+        with self.gaps.attempt("the time of unprofiled steps"):
+            self.step_times.install()
+
+    @functools.cached_property
+    def commit(self) -> str | None:
+        """Read for the first window, and kept: the checkout may move on while the job runs."""
+        return script_commit()
 
     @property
     def model_device(self) -> int | None:
         devices = [watch.device for watch in self._wrappers] or [watch.device for watch in self._optimizers]
         return next((device.index for device in devices if device.type == "cuda"), None)
 
-    def watch_wrappers_in(self, model: torch.nn.Module) -> None:
+    def watch_model(self, model: torch.nn.Module) -> None:
+        if not isinstance(model, torch.nn.Module):
+            raise TypeError(f"expected a module, not {type(model).__name__}")
         # Looking inside finds the wrapper under `torch.compile`'s, under a framework's, and under another wrapper.
         wrappers = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
         if not wrappers:
-            raise TypeError(f"`record` needs the DistributedDataParallel wrapper, not a bare {type(model).__name__}")
+            self._bare_device = working_device(model.parameters())
+            self._poll_contexts()
         for ddp in reversed(wrappers):
             self._watch_wrapper(ddp)
 
-    def watch_optimizer(self, optimizer: Optimizer) -> OptimizerWatch:
+    def watch_optimizer(self, outermost: Optimizer) -> OptimizerWatch:
+        optimizer = inner_optimizer(outermost)
         watch = next((watch for watch in self._optimizers if watch.optimizer() is optimizer), None)
         if watch is None:
-            trained = self._wrappers[-1] if self._wrappers else optimizer.param_groups[0]["params"][0]
-            watch = OptimizerWatch(optimizer, trained.device)
+            device = self._wrappers[-1].device if self._wrappers else self._bare_device
+            watch = OptimizerWatch(optimizer, device or working_device(parameters_of(optimizer)))
             self._optimizers = [*(kept for kept in self._optimizers if kept.optimizer() is not None), watch]
+        if outermost is not optimizer:
+            watch.outermost = weakref.ref(outermost)
         return watch
 
     def snapshot(self) -> Record:
@@ -149,6 +146,9 @@ class Recorder:
             iteration=self._iteration,
             model_device=self.model_device,
             environment=recorded_environment(),
+            unprofiled_step_us=self.step_times.median_us,
+            unprofiled_steps=self.step_times.count,
+            commit=self.commit,
         )
         if self._optimizers:
             with self.gaps.attempt("the optimizer"):
@@ -165,14 +165,17 @@ class Recorder:
         return replace(record, gaps=self.gaps.sentences)
 
     def _with_trained(self, record: Record) -> Record:
-        optimizers = [optimizer for watch in self._optimizers if (optimizer := watch.optimizer()) is not None]
+        optimizers = [each for watch in self._optimizers if (each := watch.outermost() or watch.optimizer())]
         known = (reference() for reference in (*self._built, *(watch.ddp for watch in self._wrappers)))
         # A constructor that failed leaves a wrapper without a module.
         wrappers = dict.fromkeys(ddp for ddp in known if ddp is not None and hasattr(ddp, "module"))
         rates = (group.get("lr") for optimizer in optimizers for group in optimizer.param_groups)
+        trained = describe_trained(optimizers, wrappers, self._wrappers) if optimizers else ()
+        if not wrappers and any(map(holds_flat_shards, optimizers)):
+            trained = tuple(replace(parameter, fingerprint=None) for parameter in trained)
         return replace(
             record,
-            trained=describe_trained(optimizers, wrappers, self._wrappers) if optimizers else (),
+            trained=trained,
             optimizer_steps=sum(watch.steps for watch in self._optimizers),
             learning_rates=tuple(float(rate) for rate in rates if isinstance(rate, int | float)),
         )
@@ -204,7 +207,8 @@ class Recorder:
 
     def _poll_contexts(self) -> None:
         with self.gaps.attempt("the GPUs"):
-            self.contexts.poll("training" if self._iteration else "startup", self._iteration)
+            done = self._iteration or max((watch.steps for watch in self._optimizers), default=0)
+            self.contexts.poll("training" if done else "startup", done)
 
     def _note_current_device(self) -> None:
         with self.gaps.attempt("the GPUs"):
@@ -241,23 +245,30 @@ class Recorder:
     def _after_optimizer_step(self, optimizer: Optimizer, *_: object) -> None:
         with self.gaps.attempt("the optimizer"):
             is_latest = self._optimizers and self._optimizers[-1].optimizer() is optimizer
-            (self._optimizers[-1] if is_latest else self.watch_optimizer(inner_optimizer(optimizer))).after_step()
-        if not self._wrappers:
-            self._note_current_device()
+            watch = self._optimizers[-1] if is_latest else self.watch_optimizer(optimizer)
+            if not self._wrappers and (watch.steps < FIRST_STEPS or watch.steps % _SETTLED_POLL_ITERATIONS == 0):
+                self._poll_contexts()
+                self._note_current_device()
+            # An optimizer that steps another has been counted by it.
+            if watch.optimizer() is optimizer:
+                watch.after_step()
+            if self.leading_optimizer and self.leading_optimizer.is_new_step(optimizer):
+                self.step_times.step_ended()
 
 
 def record(ddp_model: torch.nn.Module, optimizer: Optimizer | None = None) -> None:
     """Add a record of this job to every profiler trace that the process writes from now on.
 
-    ``ddp_model`` is the ``DistributedDataParallel``, compiled or not. Any other wrapper or optimizer is added when it
-    first runs. This never raises: a failure is logged, and noted in the record.
+    ``ddp_model`` is the ``DistributedDataParallel``, compiled or not, or the model of a job that keeps its ranks in
+    step some other way. Any other wrapper or optimizer is added when it first runs. This never raises: a failure is
+    logged, and noted in the record.
     """
     recorder = process_recorder()
     with recorder.gaps.attempt("the model"):
-        recorder.watch_wrappers_in(ddp_model)
+        recorder.watch_model(ddp_model)
     if optimizer is not None:
         with recorder.gaps.attempt("the optimizer"):
-            recorder.watch_optimizer(inner_optimizer(optimizer))
+            recorder.watch_optimizer(optimizer)
 
 
 @functools.cache
@@ -265,17 +276,6 @@ def process_recorder() -> "Recorder":
     recorder = Recorder()
     recorder.install()
     return recorder
-
-
-def inner_optimizer(optimizer: Any) -> Optimizer:
-    """See through the wrappers of Accelerate and Lightning (``optimizer``) and of ZeRO (``optim``)."""
-    for attribute in ("optimizer", "optim"):
-        inner = getattr(optimizer, attribute, None)
-        if isinstance(inner, Optimizer) and inner is not optimizer:
-            return inner_optimizer(inner)
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"expected an optimizer, not {type(optimizer).__name__}")
-    return optimizer
 
 
 def recorded_environment() -> dict[str, str]:

@@ -1,207 +1,178 @@
-"""The launcher's one profiling window, and where each step ends in a script that does not say."""
+"""The launcher's profiling window."""
 
 import contextlib
-import functools
-import os
 import socket
 import time
-import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
-from msgspec import Struct
-from msgspec.structs import replace
-from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
 from torch.profiler import ProfilerAction, ProfilerActivity, profile, supported_activities
 
+from ddp_buckets_plugin.launch.options import STEADY_SKIP, LaunchOptions
 from ddp_buckets_plugin.model.units import counted
-from ddp_buckets_plugin.recorder import internals
 from ddp_buckets_plugin.recorder.gaps import tell
 from ddp_buckets_plugin.recorder.gpus import is_cuda_in_use
 from ddp_buckets_plugin.recorder.recording import Recorder
+from ddp_buckets_plugin.recorder.step_times import FIRST_STEPS
+
+#: The first steps after DDP has rebuilt its buckets.
+_EARLY_SKIP = 2
+#: A profiler holds every event in memory. It stops if a step lasts this long, and this many times any before it.
+_STALL_S, _STALL_FACTOR = 120, 10
 
 
-class StepBoundaries:
-    """A step ends as the optimizer's ``step`` returns, so that loading the next batch belongs to the next step.
-
-    With several optimizers it is the last of their round. With none, it is the next forward pass of the first wrapper.
-    """
-
-    def __init__(self, on_first_forward: Callable[[], None], on_boundary: Callable[[], None]) -> None:
-        self._on_first_forward, self._on_boundary = on_first_forward, on_boundary
-        self._has_optimizer = False
-        self._depth = 0
-        self._round: list[weakref.ref[Optimizer]] = []
-        self._round_is_known = False
-        self._first_wrapper: weakref.ref[DistributedDataParallel] | None = None
-        self._last_pass_synchronised = False
-        internals.wrap_optimizer_steps(self._wrap_step)
-
-    def before_forward(self, ddp: DistributedDataParallel) -> None:
-        if not torch.is_grad_enabled():
-            return
-        if self._first_wrapper is None:
-            self._on_first_forward()
-        if self._first_wrapper is None or self._first_wrapper() is None:
-            self._first_wrapper = weakref.ref(ddp)
-        if self._first_wrapper() is ddp:
-            if self._last_pass_synchronised and not self._has_optimizer:
-                self._on_boundary()
-            self._last_pass_synchronised = ddp.require_backward_grad_sync
-
-    def _wrap_step(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        self._has_optimizer = True
-        enter, leave = internals.outside_compiler(self._enter), internals.outside_compiler(self._leave)
-        stepped = internals.outside_compiler(self._stepped)
-
-        @functools.wraps(step)
-        @internals.never_compiled
-        def bounded_step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            enter()
-            try:
-                result = step(optimizer, *args, **kwargs)
-            finally:
-                leave()
-            stepped(optimizer)
-            return result
-
-        return bounded_step
-
-    def _enter(self) -> None:
-        self._depth += 1
-
-    def _leave(self) -> None:
-        self._depth -= 1
-
-    def _stepped(self, optimizer: Optimizer) -> None:
-        # An optimizer may step another inside its own step, as ZeRO does.
-        if self._depth == 0 and self._ends_round(optimizer):
-            self._on_boundary()
-
-    def _ends_round(self, optimizer: Optimizer) -> bool:
-        if not self._round or self._round[-1]() is None:
-            self._round, self._round_is_known = [weakref.ref(optimizer)], False
-            return True
-        if not self._round_is_known and all(known() is not optimizer for known in self._round):
-            self._round.append(weakref.ref(optimizer))
-            return False
-        self._round_is_known = True
-        return self._round[-1]() is optimizer
-
-
-class WindowOptions(Struct, frozen=True):
-    logdir: Path
-    skip: int
-    steps: int
-    with_stack: bool
-    profile_memory: bool
+def planned_windows(options: LaunchOptions) -> list[range]:
+    """Nothing tells how long a job will be. So by default an early window is kept until a steady one replaces it."""
+    firsts = [options.skip]
+    if options.skip is None:
+        firsts = [_EARLY_SKIP, STEADY_SKIP + max(_EARLY_SKIP + options.steps + 1 - FIRST_STEPS, 0)]
+    return [range(first, first + options.steps) for first in firsts if first is not None]
 
 
 class ProfilingSchedule:
     """Nothing here raises: if profiling fails, the script trains on without it."""
 
-    def __init__(self, options: WindowOptions, recorder: Recorder) -> None:
-        self._options, self._recorder = options, recorder
+    def __init__(self, options: LaunchOptions, recorder: Recorder, on_change: Callable[[], None]) -> None:
+        self._options, self._recorder, self._on_change = options, recorder, on_change
+        self.steps_done = 0
+        self.trace: Path | None = None
+        self.trace_steps = range(0)
+        #: Why a window was given up.
+        self.obstacle: str | None = None
+        #: Those still to come, the current one first.
+        self.windows = planned_windows(options)
         self._profiler: profile | None = None
-        self._steps_done = 0
-        self._is_over = False
+        self._replaced: Path | None = None
         self._is_in_own_call = False
-        self._pid = os.getpid()
+        self._step_started_s: float | None = None
+        self._longest_step_s = 0.0
         self._worker = socket.gethostname()
-        internals.before_profiler_starts(self._give_way)
 
     def begin(self) -> None:
-        """Start only now: the profiler reads the rank from the process group, which the script has to make first."""
-        if self._profiler is not None or self._is_over:
+        """Start no sooner: the profiler reads the rank from the process group, which the script has to make first."""
+        self._step_started_s = self._step_started_s or time.monotonic()
+        if self._profiler is not None or not self.windows or self._action() == ProfilerAction.NONE:
             return
         with self._own_call():
             # Profiling CUDA in a job on the CPU would give every rank a context on GPU 0.
             unused = set() if is_cuda_in_use() else {ProfilerActivity.CUDA}
             self._profiler = profile(
                 activities=supported_activities() - unused,  # type: ignore[no-untyped-call]
-                schedule=self._action,
+                schedule=lambda _: self._action(),
                 on_trace_ready=self._save,
                 record_shapes=True,
                 profile_memory=self._options.profile_memory,
                 with_stack=self._options.with_stack,
             )
+            self._profiler.step_num = self.steps_done
             self._profiler.start()
 
     def step(self) -> None:
-        if self._is_over:
+        self.steps_done += 1
+        self._remove_replaced()
+        if not self.windows:
             return
-        if self._profiler is None:
-            # Without DDP there is no forward pass to begin at, so the first step has already gone by.
-            self._options = replace(self._options, skip=max(self._options.skip, 1))
-            self.begin()
-        self._steps_done += 1
+        now_s = time.monotonic()
+        self._longest_step_s = max(self._longest_step_s, now_s - (self._step_started_s or now_s))
+        self._step_started_s = now_s
         if self._profiler is not None:
             with self._own_call():
                 self._profiler.step()
-        if self._steps_done >= self._options.skip + self._options.steps:
-            self._close()
+        elif self.windows[0].start < self.steps_done:
+            # Without DDP there is no forward pass to begin at, so the first step has already gone by.
+            self.windows[0] = range(self.steps_done, self.steps_done + self._options.steps)
+        if self.windows and self.steps_done >= self.windows[0].stop:
+            self._stop_profiler()
+            del self.windows[:1]
+        self.begin()
+        if self.steps_done == 1:
+            self._on_change()
+
+    def stop_if_stalled(self) -> None:
+        """For a job that works on without steps that can be seen, as in a long evaluation after training."""
+        if self._profiler is not None and self._step_started_s and self._longest_step_s:
+            waited_s = time.monotonic() - self._step_started_s
+            if waited_s > max(_STALL_S, _STALL_FACTOR * self._longest_step_s):
+                self._give_up(f"no training step ended for {waited_s:,.0f} s, so profiling stopped.")
+
+    def give_way(self) -> None:
+        """Only one profiler can run at a time."""
+        if not self._is_in_own_call and self.windows:
+            self._give_up(
+                "the script starts a profiler of its own. The record goes into its traces, wherever it saves them."
+            )
 
     def finish(self) -> None:
         """Save what there is of the window when the script ends, however it ends."""
-        if self._is_over or os.getpid() != self._pid:
-            return
-        self._close()
-        if not self._steps_done:
-            tell("the script ended without completing a training step, so there is no trace.")
-        elif self._steps_in_window() <= 0:
-            tell(
-                f"the script ended after {counted(self._steps_done, 'step')}, before the window, so there is no trace. "
-                f"Pass --skip {self._steps_done - 1} or less."
-            )
+        self._stop_profiler()
+        self._remove_replaced()
 
-    def _give_way(self) -> None:
-        """Only one profiler can run at a time."""
-        if not self._is_in_own_call and not self._is_over:
-            self._close()
-            tell("the script starts a profiler of its own. The record goes into its traces, wherever it saves them.")
+    def discard(self) -> None:
+        """Leave no trace, and start no further window."""
+        self.finish()
+        self.windows = []
+        self._replaced, self.trace = self.trace, None
+        self._remove_replaced()
 
-    def _close(self) -> None:
-        self._is_over = True
-        if self._profiler is not None:
+    def _give_up(self, obstacle: str) -> None:
+        self._stop_profiler()
+        self.windows, self.obstacle = [], obstacle
+        tell(obstacle)
+        self._on_change()
+
+    def _stop_profiler(self) -> None:
+        profiler, self._profiler = self._profiler, None
+        if profiler is not None:
             with self._own_call():
-                self._profiler.stop()
-            self._profiler = None
+                profiler.stop()
 
-    def _action(self, step: int) -> ProfilerAction:
-        position = step - self._options.skip
-        if position == -1:
+    def _action(self) -> ProfilerAction:
+        window = self.windows[0]
+        if self.steps_done == window.start - 1:
             return ProfilerAction.WARMUP
-        if position == self._options.steps - 1:
+        if self.steps_done == window[-1]:
             return ProfilerAction.RECORD_AND_SAVE
-        return ProfilerAction.RECORD if 0 <= position < self._options.steps else ProfilerAction.NONE
-
-    def _steps_in_window(self) -> int:
-        return self._steps_done - self._options.skip
+        return ProfilerAction.RECORD if self.steps_done in window else ProfilerAction.NONE
 
     def _save(self, profiler: profile) -> None:
-        if self._steps_in_window() > 0:
-            path = self._options.logdir / f"{self._worker}.{time.time_ns()}.pt.trace.json.gz"
-            profiler.export_chrome_trace(str(path))
-            tell(f"wrote {counted(self._steps_in_window(), 'step')} to {path}")
+        steps = range(self.windows[0].start, self.steps_done) if self.windows else range(0)
+        # Part of a window replaces no whole one: the ranks of a job that fails do not all get as far.
+        if not steps or (self.trace and steps != self.windows[0]):
+            return
+        path = Path(self._options.logdir, f"{self._worker}.{time.time_ns()}.pt.trace.json.gz")
+        profiler.export_chrome_trace(str(path))
+        self._replaced, self.trace, self.trace_steps = self.trace, path, steps
+        if len(self.windows) == 1 or steps != self.windows[0]:
+            tell(f"wrote {counted(len(steps), 'step')} to {path}")
+        self._on_change()
+
+    def _remove_replaced(self) -> None:
+        """Called a step late, when every rank that is still alive has saved the steady window."""
+        if self._replaced is not None:
+            with contextlib.suppress(OSError):
+                self._replaced.unlink()
+            self._replaced = None
 
     @contextlib.contextmanager
     def _own_call(self) -> Iterator[None]:
-        # On stopping, the profiler synchronises the current device. In a script that never calls `set_device` that is
-        # GPU 0, and the profiler would create the very context that people come here to look for.
-        device = self._recorder.model_device
-        # Noted early, because the script may have left the group by the time that the trace is saved.
-        if dist.is_available() and dist.is_initialized():
-            self._worker = f"rank{dist.get_rank()}"
         self._is_in_own_call = True
         try:
+            # Noted early, because the script may have left the group by the time that the trace is saved.
+            if dist.is_available() and dist.is_initialized():
+                self._worker = f"rank{dist.get_rank()}"
+            # On stopping, the profiler synchronises the current device. In a script that never calls `set_device` that
+            # is GPU 0, and the profiler would create the very context that people come here to look for.
+            device = self._recorder.model_device
             with contextlib.nullcontext() if device is None else torch.cuda.device(device):
                 yield
         except Exception as error:
-            self._is_over = True
-            tell(f"profiling failed, and training goes on without it: {type(error).__name__}: {error}")
+            self.windows = []
+            profiler, self._profiler = self._profiler, None
+            if profiler is not None:
+                with contextlib.suppress(Exception):
+                    profiler.stop()
+            self._give_up(f"profiling failed, and training goes on without it: {type(error).__name__}: {error}")
         finally:
             self._is_in_own_call = False

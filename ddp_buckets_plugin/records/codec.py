@@ -14,6 +14,7 @@ from msgspec import Struct, structs
 
 from ddp_buckets_plugin.errors import InputError
 from ddp_buckets_plugin.model.record import (
+    COMMIT_PATTERN,
     AllocatorStats,
     Record,
     RecordedContext,
@@ -64,6 +65,10 @@ def decode_record(value: object) -> Record:
         raise InputError(f"the recorder's record is damaged: {error}") from error
     if not message.torch_version:
         raise InputError("the recorder's record is damaged: it has no torch version")
+    if not 0 < message.unprofiled_step_us < math.inf:
+        message.ClearField("unprofiled_step_us")
+    if not COMMIT_PATTERN.fullmatch(message.commit):
+        message.ClearField("commit")
     return Record(
         **_scalars_in(message),
         wrappers=tuple(map(_decode_wrapper, message.wrappers)),

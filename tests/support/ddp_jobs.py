@@ -33,7 +33,7 @@ class Net(nn.Module):
         if hasattr(self, "phase"):
             x = (x * self.phase).abs()
         for index, layer in enumerate(self.layers):
-            x = x.to(next(layer.parameters()).dtype)
+            x = x.to(layer.weight.dtype)
             checkpointed = index > 0 and self.reentrant is not None
             x = (checkpoint(layer, x, use_reentrant=self.reentrant) if checkpointed else layer(x)).tanh()
         return self.head(x.to(self.head.weight.dtype))

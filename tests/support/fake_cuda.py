@@ -68,3 +68,26 @@ class FakeCuda:
         sizes_mib = (1000, 2000, 2500, 3000) if ordinal == 1 else (0, 0, 0, 0)
         keys = [f"{kind}_bytes.all.{time}" for kind in ("allocated", "reserved") for time in ("current", "peak")]
         return {key: size * MIB for key, size in zip(keys, sizes_mib, strict=True)}
+
+
+class FakeAllocator:
+    """The C++ side of the caching allocator. ``torch.cuda``'s own code initialises it, and pickles its snapshots."""
+
+    def __init__(self):
+        self.observers, self.blocks, self.keeps_history = [], [], False
+        torch.cuda._cudart = object()
+        torch._C._cuda_init = lambda: None
+        torch._C._cuda_getDeviceCount = lambda: 0
+        torch._C._cuda_attach_out_of_memory_observer = self.observers.append
+        torch._C._cuda_memorySnapshot = lambda *_: {"segments": [{"blocks": list(self.blocks)}], "device_traces": []}
+        torch._C._cuda_record_memory_history = lambda enabled, *_: setattr(self, "keeps_history", bool(enabled))
+
+    def allocate(self, size):
+        torch.cuda.init()
+        self.blocks.append({"size": size, "frames": ["a line"] if self.keeps_history else []})
+
+    def run_out(self):
+        for observer in self.observers:
+            observer(0, 1 << 30, 12 << 30, 0)
+        self.blocks.clear()  # As the frames that hold them unwind.
+        raise torch.OutOfMemoryError("CUDA out of memory.")

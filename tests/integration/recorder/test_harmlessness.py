@@ -141,8 +141,7 @@ def test_training_goes_on_when_the_trace_takes_no_metadata():
 
 
 def wrong_arguments():
-    record(Net(), optimizer="adam")
-    record(None)
+    record(None, optimizer="adam")
     with window() as trace:
         backward(Net())
     return trace["record"]
@@ -151,7 +150,7 @@ def wrong_arguments():
 def test_wrong_arguments_are_named_and_raise_nothing():
     (result,) = run_ranks(wrong_arguments, 1)
     assert result.wrappers == ()
-    assert "not a bare Net" in result.gaps[0]
+    assert "expected a module, not NoneType" in result.gaps[0]
     assert "expected an optimizer, not str" in result.gaps[1]
 
 

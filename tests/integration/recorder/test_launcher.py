@@ -1,9 +1,5 @@
 """The launcher. One test starts it under the real torchrun; the others call it in ranks that have torch loaded."""
 
-import contextlib
-import ctypes
-import gzip
-import io
 import json
 import os
 import subprocess
@@ -18,17 +14,10 @@ from ddp_buckets_plugin.recorder.launcher import main
 from ddp_buckets_plugin.records.codec import decode_record
 from tests.support.fake_cuda import build_driver
 from tests.support.gloo import run_ranks
+from tests.support.launching import ADAM, FORWARD, LOOP, SETUP, events_by_step, launch, launch_here, traces_in
 from tests.support.layouts import reported
 
 ROOT = Path(__file__).parents[3]
-SETUP = """\
-import torch
-from torch.nn.parallel import DistributedDataParallel
-from tests.support.ddp_jobs import *
-ddp = DistributedDataParallel(Net(), bucket_cap_mb=CAP_MB)
-"""
-ADAM = "optimizer = torch.optim.Adam(ddp.parameters())\n"
-LOOP = SETUP + ADAM + "for _ in range({}): train_step(ddp, optimizer)\n"
 
 WHOLE_SCRIPT = f"""\
 import atexit, json, os, pickle, sys
@@ -46,44 +35,6 @@ os.chdir("..")
 dist.barrier()
 dist.destroy_process_group()
 """
-
-
-def launch_here(folder, words):
-    os.chdir(folder)
-    for library in folder.glob("libcuda.*"):
-        ctypes.CDLL(str(library))
-    messages, ending = io.StringIO(), None
-    try:
-        with contextlib.redirect_stderr(messages):
-            main(words)
-    except BaseException as error:
-        ending = repr(error)
-    return ending, messages.getvalue()
-
-
-def launch(folder, script, *options):
-    """Return how the script ended, what went to stderr, and the traces."""
-    (folder / "train.py").write_text(script)
-    ((ending, messages),) = run_ranks(launch_here, 1, folder, ["--logdir", "logs", *options, "train.py"])
-    return ending, messages, traces_in(folder / "logs")
-
-
-def traces_in(folder):
-    return [json.loads(gzip.decompress(path.read_bytes())) for path in sorted(folder.glob("*.gz"))]
-
-
-def events_by_step(trace, prefix):
-    """For each step's number, the names that start with ``prefix`` among the events that lie wholly inside it."""
-    events = sorted((event for event in trace["traceEvents"] if event["ph"] == "X"), key=lambda event: event["ts"])
-    return {
-        int(step["name"].partition("#")[2]): [
-            event["name"]
-            for event in events
-            if event["name"].startswith(prefix) and step["ts"] <= event["ts"] <= step["ts"] + step["dur"] - event["dur"]
-        ]
-        for step in events
-        if step["name"].startswith("ProfilerStep#")
-    }
 
 
 def test_under_torchrun_the_script_runs_as_it_would_alone_and_the_report_has_the_reducers_buckets(tmp_path):
@@ -104,17 +55,24 @@ def test_under_torchrun_the_script_runs_as_it_would_alone_and_the_report_has_the
 
 
 @pytest.mark.parametrize(
-    ("options", "steps"),
-    [([], [2, 3, 4, 5, 6]), (["--skip", "0", "--steps", "1"], [0]), (["--skip", "6", "--steps", "2"], [6, 7])],
+    ("length", "options", "steps"),
+    [
+        (30, [], range(20, 25)),
+        (25, [], range(20, 25)),
+        (24, [], range(2, 7)),
+        (9, [], range(2, 7)),
+        (40, ["--steps", "12"], range(25, 37)),
+        (30, ["--skip", "0", "--steps", "1"], [0]),
+        (30, ["--skip", "6", "--steps", "2"], [6, 7]),
+    ],
 )
-def test_the_window_holds_whole_optimizer_steps(tmp_path, options, steps):
-    ending, _, (trace,) = launch(tmp_path, LOOP.format(9), *options)
+def test_the_window_holds_whole_steps_and_by_default_steady_ones_if_the_job_has_them(tmp_path, length, options, steps):
+    ending, _, (trace,) = launch(tmp_path, LOOP.format(length), *options)
     assert ending is None
     assert events_by_step(trace, "Optimizer.step") == {step: ["Optimizer.step#Adam.step"] for step in steps}
     assert decode_record(trace["ddp_buckets"]).optimizer == "Adam"
 
 
-FORWARD = "DistributedDataParallel.forward"
 STYLES = {
     "accumulation": (
         SETUP + ADAM + "for _ in range(5): backward(ddp); backward(ddp); backward(ddp); optimizer.step()",

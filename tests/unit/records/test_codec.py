@@ -30,6 +30,15 @@ def test_a_record_in_the_released_format_still_opens():
     assert decode_record(json.loads(RELEASED.read_text())) == FULL_RECORD
 
 
+@pytest.mark.parametrize(
+    ("time_us", "commit", "is_kept"), [(1250.5, "0f" * 20, True), (float("nan"), "`main`", False), (-1.0, "0f", False)]
+)
+def test_a_step_time_and_a_commit_come_back_unless_they_are_impossible(time_us, commit, is_kept):
+    record = replace(FULL_RECORD, unprofiled_step_us=time_us, unprofiled_steps=9, commit=commit)
+    expected = record if is_kept else replace(record, unprofiled_step_us=None, commit=None)
+    assert decode_record(json.loads(encode_record(record))) == expected
+
+
 def test_the_text_has_no_backslash_for_kineto_to_corrupt():
     assert "\\" not in encode_record(replace(FULL_RECORD, host='C:\\"é"\n'))
 

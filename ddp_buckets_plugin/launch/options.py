@@ -1,0 +1,62 @@
+"""The flags of both launchers."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from ddp_buckets_plugin.errors import UsageError
+
+#: Ten steps to settle, nine to be timed, and one to warm the profiler up.
+STEADY_SKIP = 20
+
+
+class LaunchOptions(NamedTuple):
+    logdir: str
+    #: None for steady steps, or early ones if the job ends sooner.
+    skip: int | None
+    steps: int
+    with_stack: bool
+    profile_memory: bool
+    watch_startup: bool
+
+
+def add_launch_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--logdir", required=True, metavar="DIR", help="the run's folder, where each rank writes its trace"
+    )
+    parser.add_argument(
+        "--skip",
+        type=_at_least(0),
+        metavar="N",
+        help=f"optimizer steps before the window (default: {STEADY_SKIP}, or 2 in a job that ends sooner)",
+    )
+    parser.add_argument(
+        "--steps", type=_at_least(1), default=5, metavar="N", help="optimizer steps in the window (default: 5)"
+    )
+    parser.add_argument("--with-stack", action="store_true", help="record Python stacks, which slows the window")
+    parser.add_argument("--no-memory", action="store_true", help="leave out the allocator's events")
+    parser.add_argument(
+        "--watch-startup", action="store_true", help="name the line that makes each CUDA context; slows start-up"
+    )
+
+
+def launch_options(args: argparse.Namespace) -> LaunchOptions:
+    """Also make the run's folder. Raises UsageError if that cannot be done."""
+    if "://" in args.logdir:
+        raise UsageError("the profiler writes only to local folders: record locally, and copy the folder afterwards")
+    logdir = Path(args.logdir).absolute()  # The script may change directory.
+    try:
+        logdir.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot make the folder {logdir}: {error.strerror}") from error
+    return LaunchOptions(str(logdir), args.skip, args.steps, args.with_stack, not args.no_memory, args.watch_startup)
+
+
+def _at_least(minimum: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if int(text) < minimum:
+            raise argparse.ArgumentTypeError(f"must be at least {minimum}")
+        return int(text)
+
+    return count

@@ -1,0 +1,61 @@
+"""What is learnt about one optimizer. It is held weakly, and nothing is stored on it."""
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from ddp_buckets_plugin.recorder import internals
+from ddp_buckets_plugin.recorder.tensors import tensors_in
+
+
+class OptimizerWatch:
+    def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
+        #: The one that holds the state.
+        self.optimizer = weakref.ref(optimizer)
+        #: The one that holds all the parameters. Under ZeroRedundancyOptimizer the other has only this rank's.
+        self.outermost = self.optimizer
+        self.name = type(optimizer).__name__
+        self.device = device
+        self.steps = 0
+        self._state_bytes = self.state_bytes()
+
+    def after_step(self) -> None:
+        self.steps += 1
+        # The optimizer may be gone by the time that a window closes, so measure at steps 1, 2, 4, 8 and so on.
+        if self.steps.bit_count() == 1:
+            self._state_bytes = self.state_bytes()
+
+    def state_bytes(self) -> int:
+        """Count what lies on the model's kind of device: beside a GPU, Adam keeps its step counters on the host."""
+        optimizer = self.optimizer()
+        if optimizer is None:
+            return self._state_bytes
+        tensors = {id(tensor): tensor for tensor in tensors_in(optimizer.state)}.values()
+        parts = [part for tensor in tensors for part in internals.local_tensors(tensor)]
+        return sum(part.numel() * part.element_size() for part in parts if part.device.type == self.device.type)
+
+
+def inner_optimizer(optimizer: Any) -> Optimizer:
+    """See through the wrappers of Accelerate, Lightning and DeepSpeed (``optimizer``) and of ZeRO (``optim``)."""
+    for attribute in ("optimizer", "optim"):
+        inner = getattr(optimizer, attribute, None)
+        if inner is not optimizer and hasattr(inner, "param_groups"):
+            return inner_optimizer(inner)
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"expected an optimizer, not {type(optimizer).__name__}")
+    return optimizer
+
+
+def parameters_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
+def holds_flat_shards(optimizer: Optimizer) -> bool:
+    """FSDP1 and DeepSpeed give it each rank's own slice, as a tensor that does not say that it is one."""
+    return any(
+        internals.is_flattened(tensor) or (tensor.dim() == 1 and not isinstance(tensor, torch.nn.Parameter))
+        for tensor in parameters_of(optimizer)
+    )

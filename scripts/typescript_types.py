@@ -13,6 +13,7 @@ from msgspec import inspect as types
 
 from ddp_buckets_plugin import schema
 from ddp_buckets_plugin.schema.buckets import AGREEMENT_WORDS
+from ddp_buckets_plugin.schema.communication import CAUSE_NAMES
 from ddp_buckets_plugin.server.wording import FLAG_WORDS
 
 TARGET = Path(__file__).resolve().parents[1] / "frontend" / "src" / "report.ts"
@@ -73,7 +74,11 @@ def generate() -> str:
         typescript_of(types.type_info(struct), interfaces)
     words = "".join(
         f"export const {name}: Partial<Record<string, string>> = {json.dumps(table)};\n"
-        for name, table in (("AGREEMENT_WORDS", AGREEMENT_WORDS), ("FLAG_WORDS", FLAG_WORDS))
+        for name, table in (
+            ("AGREEMENT_WORDS", AGREEMENT_WORDS),
+            ("CAUSE_NAMES", CAUSE_NAMES),
+            ("FLAG_WORDS", FLAG_WORDS),
+        )
     )
     return "\n".join([HEADER, words, *(interfaces[name] for name in sorted(interfaces))])
 

@@ -2,7 +2,7 @@
 
 import math
 
-from ddp_buckets_plugin.findings.rule import Advice, Figures, finding, needs_ddp, needs_parameters
+from ddp_buckets_plugin.findings.rule import Advice, Figures, finding, needs_ddp, needs_parameters, saving
 from ddp_buckets_plugin.model.units import MIB, counted, format_bytes, format_time, name_numbers
 from ddp_buckets_plugin.schema.buckets import parameter_label
 from ddp_buckets_plugin.schema.report import RunReport
@@ -137,6 +137,7 @@ def repeated_rebuild(figures: Figures) -> Advice | None:
             detail="Each wrapper keeps buckets of its own and sends every gradient again.",
             fix=_WRAP_ONCE,
             cost_us_per_step=rebuilds.lost_us_per_step,
+            change=saving("Wrap the model once", rebuilds.lost_us_per_step),
         )
     if not rebuilds.repeated:
         return None
@@ -158,6 +159,7 @@ def repeated_rebuild(figures: Figures) -> Advice | None:
         detail=f"A wrapper is meant to be made once, but this job keeps making or copying one. {effects}",
         fix=_WRAP_ONCE,
         cost_us_per_step=rebuilds.lost_us_per_step,
+        change=saving("Wrap the model once", rebuilds.lost_us_per_step),
     )
 
 
@@ -183,6 +185,7 @@ def unused_parameter_search(figures: Figures) -> Advice | None:
             else "Remove `find_unused_parameters=True`, unless steps outside this window skip parts of the model."
         ),
         cost_us_per_step=search_us,
+        change=saving("Stop the search for unused parameters", search_us),
     )
 
 
@@ -216,4 +219,5 @@ def redundant_sync(figures: Figures) -> Advice | None:
         ),
         code=_NO_SYNC_LINES.format(condition=condition),
         cost_us_per_step=buckets.redundant_us,
+        change=saving("Accumulate under `no_sync()`", buckets.redundant_us),
     )

@@ -3,6 +3,7 @@
 from ddp_buckets_plugin.analysis.planning.hooks import compression_hook, compression_lines
 from ddp_buckets_plugin.findings.rule import STEPS_TO_RULE_OUT_CHANCE, Advice, Figures, finding, missing_ranks
 from ddp_buckets_plugin.model.units import MIB, counted, format_bytes, format_rate, format_time
+from ddp_buckets_plugin.schema.changes import Change, describe_gain
 from ddp_buckets_plugin.schema.communication import Bandwidth, RoleStats, Yardstick
 from ddp_buckets_plugin.schema.report import RankReport, RunReport, Setting
 
@@ -14,15 +15,19 @@ _SHARE_OF_NOMINAL_PCT = 40
 _LOSS_WORTH_SAYING = 0.01
 _LOSS_WORTH_WARNING = 0.05
 #: Shares of the step.
+_WORTH_A_SETTING = 0.05
 _WORTH_SAYING = 0.10
 WORTH_WARNING = 0.20
 #: Below this size a call is mostly latency on any link, so joining calls gains.
 _SMALL_CALL_BYTES = MIB
 _STEPS_TO_WARN = 2
+_OTHERWISE = "A larger batch on each rank, or accumulation under `no_sync()`, sends less for each sample."
 #: On one host's CPU a transfer waits for a core, and the scheduler alone exposes tens of milliseconds in a step.
 _SHARED_CORES_FLOOR_US = 100_000.0
 #: No scheduler explains this much of a step, so a single step shows it.
 _OVERWHELMING = 0.50
+#: From this share of a link test's speed, the link is the limit.
+_AT_THE_LIMIT_PCT = 80
 
 
 def _needs_link_speed(report: RunReport) -> str | None:
@@ -62,6 +67,7 @@ def low_bandwidth(figures: Figures) -> Advice | None:
         detail=" ".join(sentences),
         fix=_link_fix(worst, worst.yardstick),
         cost_us_per_step=cost_us,
+        change=Change(action="Find out why the link is slow", gain_us=cost_us, certainty="at_most"),
     )
 
 
@@ -136,14 +142,19 @@ def exposed_communication(figures: Figures) -> Advice | None:
     shares_cores = _ranks_share_cores(report)
     convincing = cost_us >= _OVERWHELMING * step_us or (costly and steps >= STEPS_TO_RULE_OUT_CHANCE)
     beyond_noise = convincing and cost_us >= _SHARED_CORES_FLOOR_US
+    best = next(iter(figures.planned), None)
     if cost_us < _WORTH_SAYING * step_us or (shares_cores and not beyond_noise):
-        return None
+        if best is None or best.gain_us < _WORTH_A_SETTING * step_us or best.certainty != "likely":
+            return None
+        # The last bucket cannot be hidden, but the planner knows how to shorten it.
+        splittable, cost_us = True, avoidable_us + last_us
     warn = costly and steps >= _STEPS_TO_WARN and not shares_cores and communication.exposed_wait_us is not None
     culprit = None if splittable else _culprit_beside_buckets(report, avoidable_us)
-    what, (fix, code) = "communication", _fix(report, splittable, culprit)
+    what, (fix, code) = "communication", _fix(figures, splittable, culprit)
     if communication.exposed_wait_us is None:
         what, code = "communication or waiting", None
-        fix = "Change nothing yet. Profile every rank into this folder, to tell a slow link from a slow rank."
+        fix = "First profile every rank into this folder, to tell a slow link from a slow rank."
+        fix += f" If it is the link, {best.action[0].lower()}{best.action[1:]}." if best else ""
     return Advice(
         severity="warning" if warn else "info",
         title=f"{format_time(cost_us)} of each {format_time(step_us)} step is {what} that no compute hides",
@@ -151,6 +162,7 @@ def exposed_communication(figures: Figures) -> Advice | None:
         fix=fix,
         code=code,
         cost_us_per_step=cost_us,
+        change=None if culprit else best,
     )
 
 
@@ -190,16 +202,13 @@ def _accounting(report: RunReport, splittable: bool) -> list[str]:
     if last_us and not splittable:
         left_out.append(f"{format_time(last_us)} for the last bucket, which cannot start before the backward pass ends")
     if wait_us:
-        left_out.append(f"{format_time(wait_us)} of waiting for other ranks")
+        left_out.append(f"{format_time(wait_us)} in which a rank only waits for others")
     sentences = ["During that time a rank only communicates, so the step is that much longer."]
     if left_out:
         sentences.append(f"Not counted here: {', and '.join(left_out)}.")
     if last_us and splittable:
         size = format_bytes(report.buckets.observed[-1].bytes or 0)
-        sentences.append(
-            f"The last bucket holds most of the gradients, {size}, and takes {format_time(last_us)} after the "
-            "backward pass has ended."
-        )
+        sentences.append(f"The last bucket, {size}, takes {format_time(last_us)} after the backward pass has ended.")
     if wait_us is None:
         sentences.append("Ranks are missing, so all of the time may be waiting for a slower one.")
     return sentences
@@ -213,21 +222,24 @@ def _causes(report: RunReport, culprit: _Calls | None, shares_cores: bool) -> li
         sentences.append(f"Most of it is not DDP's buckets. Of the other calls, {calls} takes longest.")
     if (bandwidth := report.communication.bandwidth) and (series := bandwidth[0]).fit and not series.lower_bound:
         sentences.append(f"`{series.name}` runs at a bus bandwidth of {format_rate(series.fit.busbw_bytes_per_s)}.")
+    if full := _at_the_limit(report):
+        sentences.append(f"The link is the limit: that is {full.yardstick_pct:.0f}% of what it can carry.")
     if shares_cores and not missing_ranks(report):
         sentences.append("The ranks are on one host's CPU, so the limit may be its cores and not the link.")
     return sentences
 
 
-def _fix(report: RunReport, splittable: bool, culprit: _Calls | None) -> tuple[str, str | None]:
-    """Return the advice, and its code if it has any."""
-    buckets = report.buckets.observed
+def _fix(figures: Figures, splittable: bool, culprit: _Calls | None) -> tuple[str, str | None]:
+    """Return the advice, and its code if it has any. Rules of thumb are for runs that the planner cannot replay."""
+    report, buckets = figures.report, figures.report.buckets.observed
     if calls := culprit or (None if buckets else _longest_calls(report.ranks[0])):
         return _fix_by_hand(report, *calls), None
+    if best := next(iter(figures.planned), None):
+        return f"{best.action}, which would gain {describe_gain(best, report.summary.step_us)}. {_OTHERWISE}", best.code
+    if figures.plan and figures.plan.recommendation:
+        return f"Neither another cap nor compression would gain much. {_OTHERWISE}", None
     if splittable:
-        return (
-            "Lower `bucket_cap_mb`, so that gradients leave while backward still runs. The Plan view tries caps.",
-            None,
-        )
+        return "Try a lower `bucket_cap_mb`, so that gradients leave while the backward pass still runs.", None
     is_hooked = any(bucket.wire_bytes not in (None, bucket.bytes) for bucket in buckets)
     is_hooked |= report.settings.get("comm_hook", Setting("none", "derived")).value != "none"
     hook = None if is_hooked else compression_hook({bucket.dtype for bucket in buckets}, report.backend)
@@ -258,4 +270,10 @@ def _fix_by_hand(report: RunReport, name: str, calls: RoleStats) -> str:
 
 def _ranks_share_cores(report: RunReport) -> bool:
     """Whether all ranks are on one host's CPU, where the scheduler's noise looks like exposed communication."""
-    return not report.communication.on_gpu and len({rank.host for rank in report.ranks if rank.host}) <= 1
+    on_one_host = len({rank.host for rank in report.ranks if rank.host}) <= 1
+    return not report.communication.on_gpu and on_one_host and not _at_the_limit(report)
+
+
+def _at_the_limit(report: RunReport) -> Bandwidth | None:
+    series = next(iter(report.communication.bandwidth), None)
+    return series if series and not series.lower_bound and (series.yardstick_pct or 0) >= _AT_THE_LIMIT_PCT else None

@@ -1,5 +1,9 @@
-"""Findings about ranks that keep the others waiting."""
+"""Findings about ranks that keep the others waiting, and steps that stall."""
 
+from itertools import pairwise
+
+from ddp_buckets_plugin.analysis.causes.delays import lag_of, shifting_delays, stalls
+from ddp_buckets_plugin.findings.idle import HOST_WORK
 from ddp_buckets_plugin.findings.rule import (
     STEPS_TO_RULE_OUT_CHANCE,
     Advice,
@@ -7,21 +11,19 @@ from ddp_buckets_plugin.findings.rule import (
     damaged_files,
     finding,
     missing_ranks,
+    needs_causes,
+    replayed,
+    saving,
 )
-from ddp_buckets_plugin.model.units import counted, format_time
+from ddp_buckets_plugin.findings.wording import IN_PHASE, describe_cause
+from ddp_buckets_plugin.model.trace import Cause
+from ddp_buckets_plugin.model.units import counted, format_time, name_numbers, name_ranks
 from ddp_buckets_plugin.schema.communication import StepPhase, Straggler
 from ddp_buckets_plugin.schema.report import RunReport
 
 #: Shares of the step.
 _WORTH_WARNING = 0.05
 _WORTH_A_HINT = 0.20
-_WHERE: dict[StepPhase | None, str] = {
-    "input": "before the forward pass, where input is loaded",
-    "forward": "in the forward pass",
-    "backward": "in the backward pass",
-    "optimizer": "in or after the optimizer's step",
-    None: "between its collectives",
-}
 _COMPUTE_FIX = (
     "Check whether it gets larger or longer samples, shares its device, or is throttled by heat or a power "
     "limit. If its device is simply slower, `ddp-buckets balance` gives a batch split."
@@ -33,7 +35,32 @@ _FIXES: dict[StepPhase | None, str] = {
     "optimizer": "Look for work that only that rank does at the end of a step, such as logging or saving checkpoints.",
     None: "Look for work that only that rank does, and check whether it shares its device or is throttled.",
 }
+_ACTIONS: dict[Cause, str] = {
+    "input": "Speed up the data loading of {}",
+    "compute": "Give {} less work or a faster device",
+    "launch": "Relieve the host of {}",
+}
+_FIXES_BY_CAUSE: dict[Cause, str] = {
+    "input": _FIXES["input"],
+    "launch": (
+        "Check that the rank's process has a free core near its GPU, and look for Python work that only that rank does."
+    ),
+    "host_sync": "Look for values that only that rank reads from its GPU, as for logging, and read them less often.",
+    **{cause: fix for cause, (_, _, fix, _) in HOST_WORK.items() if cause != "host"},
+}
 _LEAST_GAIN_OF_STEP = 0.1
+_SAVE_IN_BACKGROUND = (
+    'import threading\nstate = {name: value.to("cpu", copy=True) for name, value in model.state_dict().items()}\n'
+    "threading.Thread(target=torch.save, args=(state, path)).start()"
+)
+_GROUP_BY_LENGTH = (
+    "import random\n"
+    "order = sorted(range(len(lengths)), key=lengths.__getitem__)\n"
+    "size = batch_size * world_size\n"
+    "groups = [order[start : start + size] for start in range(0, len(order) - size + 1, size)]\n"
+    "random.Random(epoch).shuffle(groups)\n"
+    "loader = DataLoader(dataset, batch_sampler=[group[rank::world_size] for group in groups], collate_fn=pad)"
+)
 
 
 def _needs_all_ranks(report: RunReport) -> str | None:
@@ -57,7 +84,7 @@ def straggler(figures: Figures) -> Advice | None:
     late = sorted(report.communication.last_arrivers, key=lambda one: -one.late_us_per_step)
     sure = [one for one in late if one.consistent and one.late_us_per_step >= _WORTH_WARNING * step_us]
     if sure:
-        return _warning(report, sure, step_us)
+        return _warning(figures, sure, step_us)
     # A short window can only hint, and on the CPU the scheduler alone makes delays of this size.
     may_hint = report.communication.on_gpu and 0 < sum(step.steady for step in report.steps) < STEPS_TO_RULE_OUT_CHANCE
     if may_hint and late and late[0].late_steps and late[0].late_us_per_step >= _WORTH_A_HINT * step_us:
@@ -65,8 +92,11 @@ def straggler(figures: Figures) -> Advice | None:
     return None
 
 
-def _warning(report: RunReport, ranks: list[Straggler], step_us: float) -> Advice:
-    worst = ranks[0]
+def _warning(figures: Figures, ranks: list[Straggler], step_us: float) -> Advice:
+    report, worst = figures.report, ranks[0]
+    lag = lag_of(figures.ledger, [one.rank for one in ranks]) if figures.ledger else None
+    cause = worst.excess.cause if worst.excess else "unknown"
+    action = _ACTIONS.get(cause, "Remove what holds up {}")
     detail = (
         f"{_evidence(report, worst)} They wait for it inside their collectives, which looks like a slow link and "
         f"costs {worst.late_us_per_step / step_us:.0%} of the step."
@@ -79,7 +109,8 @@ def _warning(report: RunReport, ranks: list[Straggler], step_us: float) -> Advic
         ranks=tuple(one.rank for one in ranks),
         title=f"Rank {worst.rank} is late by {format_time(worst.late_us_per_step)} a step{_in_phase(worst)}",
         detail=detail,
-        fix=_FIXES[worst.phase],
+        fix=_FIXES_BY_CAUSE.get(cause, _FIXES[worst.phase]),
+        change=replayed(action.format(name_ranks(one.rank for one in ranks)), lag.gain) if lag else None,
         cost_us_per_step=worst.late_us_per_step,
     )
 
@@ -111,7 +142,8 @@ def _evidence(report: RunReport, late: Straggler) -> str:
     )
     if late.phase_excess_us is None:
         return text
-    return f"{text} It spends {format_time(late.phase_excess_us)} longer than the others {_WHERE[late.phase]}."
+    text += f" It spends {format_time(late.phase_excess_us)} longer than the others {IN_PHASE[late.phase]}."
+    return f"{text} For most of that time {describe_cause(late.excess)}." if late.excess else text
 
 
 @finding("uneven-load", "plan", "warning", needs=_needs_all_ranks, page="planning.md#uneven-load")
@@ -148,4 +180,91 @@ def uneven_load(figures: Figures) -> Advice | None:
         detail=balance.summary,
         fix=f"{fix} The Plan view and `ddp-buckets balance` have the lines to paste.",
         cost_us_per_step=gain_ms * 1e3,
+        change=saving("Split the batch by speed", gain_ms * 1e3),
+    )
+
+
+@finding("shifting-straggler", "plan", "warning", needs=_needs_all_ranks, page="time.md#findings")
+def shifting_straggler(figures: Figures) -> Advice | None:
+    """In most steps one rank keeps the others waiting, but each time another."""
+    report, ledger = figures.report, figures.ledger
+    found = ledger and shifting_delays(ledger, report.summary.step_us or 0, report.communication.on_gpu)
+    if not ledger or not found:
+        return None
+    why, code = f"For that time {describe_cause(found.excess)}.", None
+    if found.kind == "longer_input":
+        why = "The late rank is the one with the longest input, so another split of the batch would not help."
+        action, code = "Group samples by length", _GROUP_BY_LENGTH
+        fix = "Group the samples by length, so that in each step all ranks get about as many tokens."
+    elif found.kind == "compute":
+        action = "Give all ranks the same work in each step"
+        fix = "Check whether inputs differ in length, with `record_shapes=True`, and whether the GPUs are throttled."
+    elif found.excess.cause in ("gc", "host"):
+        _, action, fix, code = HOST_WORK["gc"]
+        if found.excess.cause == "host":
+            why += " That is most often Python's garbage collection; `with_stack=True` would show the line."
+    else:
+        action, fix = "Even out the ranks' hosts", _FIXES_BY_CAUSE.get(found.excess.cause, _FIXES[None])
+        fix = (
+            "Give the DataLoader more workers and a larger `prefetch_factor`." if found.excess.cause == "input" else fix
+        )
+    return Advice(
+        severity="warning",
+        ranks=tuple(found.ranks),
+        title=f"A different rank is late in each step, which costs {format_time(found.cost_us_per_step)} a step",
+        detail=(
+            f"In {len(found.steps):,} of {counted(len(ledger.steps), 'step')} one of {name_ranks(found.ranks)} takes "
+            f"{format_time(found.excess.us)} longer than the others, which wait for it. {why}"
+        ),
+        fix=fix,
+        code=code,
+        cost_us_per_step=found.cost_us_per_step,
+        change=replayed(action, found.gain, sure=found.kind == "longer_input" or found.excess.cause == "gc"),
+    )
+
+
+def _needs_steps(report: RunReport) -> str | None:
+    steady = sum(step.steady for step in report.steps)
+    few = f"It has {counted(steady, 'steady step')}, and telling a stall from the usual step takes three."
+    return needs_causes(report) or (few if steady < STEPS_TO_RULE_OUT_CHANCE else None)
+
+
+@finding("periodic-stall", "plan", "info", "warning", needs=_needs_steps, page="time.md#findings")
+def periodic_stall(figures: Figures) -> Advice | None:
+    """Some steps stop for a checkpoint, an evaluation or the like, which the typical step does not show."""
+    report, ledger = figures.report, figures.ledger
+    found = stalls(ledger, report.communication.on_gpu) if ledger and not _needs_steps(report) else None
+    if not ledger or not found or found.cost_us_per_step < _WORTH_WARNING * (report.summary.step_us or 0):
+        return None
+    gaps = {later - earlier for earlier, later in pairwise(found.steps)}
+    recurs = len(found.steps) > 1
+    when = f"every {gaps.pop():,} steps" if len(gaps) == 1 else f"in {name_numbers('step', found.steps)}"
+    who = "The job" if len(found.ranks) == len(ledger.ranks) else name_ranks(found.ranks).capitalize()
+    cause, code = found.excess.cause, None
+    why = f"For that time {describe_cause(found.excess)}."
+    if found.kind == "evaluation":
+        why = "The model runs there without a backward pass, as in an evaluation."
+        action, fix = "Evaluate less often", "Evaluate less often, on fewer batches, or shared out over all ranks."
+    elif cause == "input":
+        action = "Keep the DataLoader's workers alive"
+        fix = (
+            "If an epoch ends there, pass `persistent_workers=True` to the DataLoader. If not, raise `prefetch_factor`."
+        )
+    elif cause in ("gc", "compile", "allocator"):
+        _, action, fix, code = HOST_WORK[cause]
+    else:
+        action, code = "Move the stall into the background", _SAVE_IN_BACKGROUND
+        fix = "If that is a checkpoint or a log, write it from another thread, or less often."
+    weight = f"On average that adds {format_time(found.cost_us_per_step)} to a step, which the median does not show."
+    if not recurs:
+        weight = "The window shows it once, so profile more steps to see how often it recurs."
+    return Advice(
+        severity="warning" if recurs else "info",
+        ranks=tuple(found.ranks),
+        title=f"{who} stop{'s' * (not who.startswith('Ranks'))} for {format_time(found.excess.us)} {when}",
+        detail=f"{why} {weight}",
+        fix=fix,
+        code=code,
+        cost_us_per_step=found.cost_us_per_step,
+        change=replayed(action, found.gain, sure=False) if recurs else None,
     )

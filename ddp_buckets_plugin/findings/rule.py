@@ -2,20 +2,24 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Literal
 
 from msgspec import Struct, structs
 
+from ddp_buckets_plugin.analysis.causes.ledger import Gain, Ledger
 from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.units import counted
 from ddp_buckets_plugin.schema.balance import Balance
+from ddp_buckets_plugin.schema.changes import Change, View
 from ddp_buckets_plugin.schema.plan import Plan
-from ddp_buckets_plugin.schema.report import Finding, RunReport, Severity, View
+from ddp_buckets_plugin.schema.report import Finding, RunReport, Severity
 
 #: Says why a run could not have raised a finding even if its cause were there.
 Need = Callable[[RunReport], str | None]
 _DAMAGE = {kind.id for kind in ProblemKind if kind.is_damage}
 #: Times scatter so much that two steady steps can agree by chance.
 STEPS_TO_RULE_OUT_CHANCE = 3
+_DOUBT_OF_A_SAVING = 0.3
 
 
 class Figures(Struct, frozen=True):
@@ -24,8 +28,11 @@ class Figures(Struct, frozen=True):
     #: As yet without findings.
     report: RunReport
     balance: Balance | None = None
-    #: What DDP would do for a job that sends its gradients in another way.
+    #: Under the run's own settings or, for a job that sends its gradients by hand, under DDP's defaults.
     plan: Plan | None = None
+    #: The changes of DDP's settings that the planner is sure of, the largest gain first.
+    planned: tuple[Change, ...] = ()
+    ledger: Ledger | None = None
 
 
 class Advice(Struct, frozen=True, kw_only=True):
@@ -39,6 +46,7 @@ class Advice(Struct, frozen=True, kw_only=True):
     cost_us_per_step: float | None = None
     cost_bytes: int | None = None
     code: str | None = None
+    change: Change | None = None
 
 
 class FindingRule(Struct, frozen=True):
@@ -53,7 +61,12 @@ class FindingRule(Struct, frozen=True):
 
     def apply(self, figures: Figures) -> Finding | None:
         advice = self.advise(figures)
-        return Finding(id=self.id, view=self.view, **structs.asdict(advice)) if advice else None
+        if advice is None:
+            return None
+        change = advice.change
+        if change and not change.id:
+            change = structs.replace(change, id=self.id, view=self.view, code=advice.code)
+        return Finding(id=self.id, view=self.view, **structs.asdict(structs.replace(advice, change=change)))
 
 
 def finding(
@@ -61,6 +74,23 @@ def finding(
 ) -> Callable[[Callable[[Figures], Advice | None]], FindingRule]:
     """Declare a finding. The report, ``--fail-on``, ``compare`` and the docs' table all derive from this."""
     return partial(FindingRule, id, view, severities, needs, page)
+
+
+def replayed(action: str, gain: Gain, sure: bool = True) -> Change:
+    certainty: Literal["likely", "at_most"] = "likely" if sure else "at_most"
+    return Change(action=action, gain_us=gain.us, uncertainty_us=gain.uncertainty_us, certainty=certainty)
+
+
+def saving(action: str, cost_us: float | None) -> Change | None:
+    """For a cost that all ranks bear alike, and that the change removes."""
+    return Change(action=action, gain_us=cost_us, uncertainty_us=_DOUBT_OF_A_SAVING * cost_us) if cost_us else None
+
+
+def needs_causes(report: RunReport) -> str | None:
+    if report.backend == "nccl" and not report.communication.on_gpu:
+        return "Its traces have no GPU kernels: add `ProfilerActivity.CUDA` to the profiler's activities."
+    is_timed = any(step.steady and step.duration_us for step in report.steps)
+    return None if is_timed else "It has no timed steady step."
 
 
 def damaged_files(report: RunReport) -> str | None:

@@ -1,35 +1,65 @@
 """Every declared finding."""
 
-from ddp_buckets_plugin.findings import buckets, communication, memory, ranks, sync, traffic
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from ddp_buckets_plugin.analysis.causes.delays import lag_of
+from ddp_buckets_plugin.analysis.statistics import LEAST_NOISE
+from ddp_buckets_plugin.findings import buckets, communication, idle, memory, ranks, sync, traffic
 from ddp_buckets_plugin.findings.rule import Figures, FindingRule
+from ddp_buckets_plugin.schema.changes import Change
 from ddp_buckets_plugin.schema.report import SEVERITIES, Finding, RunReport
 
 RULES = {
     rule.id: rule
-    for module in (sync, buckets, memory, communication, traffic, ranks)
+    for module in (sync, buckets, memory, communication, traffic, ranks, idle)
     for rule in vars(module).values()
     if isinstance(rule, FindingRule)
 }
 
 
 def find_all(figures: Figures) -> tuple[Finding, ...]:
-    """Return the most severe first, and of those the costliest. A wrong model comes before any cost."""
+    """Return the most severe first, and of those the largest gain. A wrong model comes before any cost."""
 
     def weight(one: Finding) -> tuple[float, ...]:
         return (
             SEVERITIES.index(one.severity),
             RULES[one.id] is sync.unsynced_gradients,
+            one.change.gain_us if one.change else 0,
             one.cost_us_per_step or 0,
             one.cost_bytes or 0,
         )
 
-    found = [one for rule in RULES.values() if (one := rule.apply(figures))]
-    # Exposed time is not reported a second time where a finding names the traffic that makes up most of it.
-    named_us = sum(one.cost_us_per_step or 0 for one in found if RULES[one.id].advise.__module__ == traffic.__name__)
-    is_named = any(one.id == traffic.unbucketed_gradients.id for one in found)
-    general = [one for one in found if one.id == communication.exposed_communication.id]
-    repeated = [one for one in general if is_named or 2 * named_us >= (one.cost_us_per_step or 0)]
-    return tuple(sorted((one for one in found if one not in repeated), key=weight, reverse=True))
+    found = {rule.id: one for rule in RULES.values() if (one := rule.apply(figures))}
+    for kept, repeating in _repeats(figures, dict(found)):
+        if kept in found and repeating in found:
+            found[kept] = replace(found[kept], covers=(*found[kept].covers, found.pop(repeating).id))
+    return tuple(sorted(found.values(), key=weight, reverse=True))
+
+
+def _repeats(figures: Figures, found: dict[str, Finding]) -> Iterator[tuple[str, str]]:
+    """Name the pairs of findings that report the same time, the one that explains it better first."""
+    named = [one for one in found.values() if RULES[one.id].advise.__module__ == traffic.__name__]
+    if named and (exposed := found.get("exposed-communication")):
+        is_most = 2 * sum(one.cost_us_per_step or 0 for one in named) >= (exposed.cost_us_per_step or 0)
+        if is_most or "unbucketed-gradients" in found:
+            yield max(named, key=lambda one: one.cost_us_per_step or 0).id, exposed.id
+    yield "shifting-straggler", "periodic-stall"
+    yield "shifting-straggler", "uneven-load"
+    if late := found.get("straggler"):
+        stall = found.get("periodic-stall")
+        if stall and stall.ranks == late.ranks and 2 * (stall.cost_us_per_step or 0) >= (late.cost_us_per_step or 0):
+            yield stall.id, late.id
+        lag = lag_of(figures.ledger, late.ranks) if figures.ledger else None
+        yield ("uneven-load", late.id) if lag is None or lag.grows_with_batch else (late.id, "uneven-load")
+
+
+def rank_changes(figures: Figures, findings: Sequence[Finding]) -> tuple[Change, ...]:
+    """Return the changes of all findings and of the planner that are worth making, the largest gain first."""
+    changes = {one.id: one for one in (*figures.planned, *(finding.change for finding in findings if finding.change))}
+    least_us = LEAST_NOISE * (figures.report.summary.step_us or 0)
+    return tuple(sorted((one for one in changes.values() if one.gain_us > least_us), key=lambda one: -one.gain_us))
 
 
 def blind_spot(report: RunReport, finding_id: str) -> str | None:

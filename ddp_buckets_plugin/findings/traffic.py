@@ -5,9 +5,13 @@ from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
-from ddp_buckets_plugin.findings.rule import Advice, Figures, finding, missing_ranks
+from ddp_buckets_plugin.analysis.causes.ledger import COMMUNICATION, Gain
+from ddp_buckets_plugin.analysis.communication.table import ROLE_LABELS
+from ddp_buckets_plugin.findings.rule import Advice, Figures, finding, missing_ranks, replayed
+from ddp_buckets_plugin.model.reduction import Role
 from ddp_buckets_plugin.model.tensor import total_if_known
 from ddp_buckets_plugin.model.units import MIB, counted, format_bytes, format_time
+from ddp_buckets_plugin.schema.changes import Change
 from ddp_buckets_plugin.schema.communication import RoleStats, SizeStats
 from ddp_buckets_plugin.schema.report import RunReport, Severity
 
@@ -50,6 +54,15 @@ def _severity(report: RunReport, cost_us: float | None) -> Severity:
     return "warning" if costly and not missing_ranks(report) else "info"
 
 
+def _without(figures: Figures, action: str, roles: Sequence[Role], share: float = 1.0) -> Change | None:
+    """Replay the steps without these calls, of whose time ``share`` goes away."""
+    if figures.ledger is None:
+        return None
+    labels = [ROLE_LABELS[role] for role in roles]
+    gain = figures.ledger.gain_without(lambda key: key[0] in COMMUNICATION and key[2] in labels)
+    return replayed(action, Gain(share * gain.us, share * gain.uncertainty_us), not missing_ranks(figures.report))
+
+
 def _taking(own: _PerStep) -> str:
     return f" That takes {format_time(own.time_us)} a step." if own.time_us else ""
 
@@ -88,14 +101,15 @@ def unbucketed_gradients(figures: Figures) -> Advice | None:
     if plan and gain_us is not None:
         change = f"{format_time(abs(gain_us))} ± {format_time(1e3 * (plan.uncertainty_ms or 0))}"
         sentences.append(f"The step would be {change} {'shorter' if gain_us >= 0 else 'longer'}.")
-    is_sure = plan is not None and (gain_us or 0) > 1e3 * (plan.uncertainty_ms or 0)
+    doubt_us = 1e3 * (plan.uncertainty_ms or 0) if plan else 0.0
     return Advice(
-        severity=_severity(report, gain_us) if is_sure else "info",
+        severity=_severity(report, gain_us) if (gain_us or 0) > doubt_us else "info",
         title=f"Gradients are all-reduced by hand, in {counted(len(report.units), 'call')} a step",
         detail=" ".join(sentences),
         fix="Wrap the model in `DistributedDataParallel`, and remove the loop that averages the gradients.",
         code=_WRAP.format(plan.code) if plan and plan.code else None,
         cost_us_per_step=None if gain_us is None else max(gain_us, 0.0),
+        change=replayed("Let DDP send the gradients", Gain(gain_us, doubt_us)) if gain_us and gain_us > 0 else None,
     )
 
 
@@ -117,6 +131,7 @@ def buffer_broadcast(figures: Figures) -> Advice | None:
             "`DistributedDataParallel`. BatchNorm's running statistics then stay on each rank."
         ),
         cost_us_per_step=own.time_us,
+        change=_without(figures, "Stop broadcasting constant buffers", ["buffers"]),
     )
 
 
@@ -139,6 +154,8 @@ def small_collectives(figures: Figures) -> Advice | None:
     own = _per_step(report, small)
     if own is None or own.calls < _MANY_CALLS or not report.communication.trains:
         return None
+    alike = _per_step(report, lambda role: [role] * (role.role in ("metric", "other")))
+    share = min((own.time_us or 0) / ((alike and alike.time_us) or math.inf), 1) * (1 - 1 / own.calls)
     return Advice(
         severity=_severity(report, own.time_us),
         title=f"{own.calls:,.0f} small collectives are sent one by one in every step",
@@ -149,6 +166,7 @@ def small_collectives(figures: Figures) -> Advice | None:
         fix="Stack the values and send them in one call, or log them less often.",
         code="stacked = torch.stack(values)\ntorch.distributed.all_reduce(stacked)\nvalues = stacked.unbind()",
         cost_us_per_step=own.time_us,
+        change=_without(figures, "Send the small tensors in one call", ["metric", "other"], share),
     )
 
 
@@ -170,4 +188,5 @@ def sync_batch_norm(figures: Figures) -> Advice | None:
             "leave out `convert_sync_batchnorm`. Check that the model's accuracy holds."
         ),
         cost_us_per_step=own.time_us,
+        change=_without(figures, "Use plain BatchNorm", ["sync_batch_norm"]),
     )

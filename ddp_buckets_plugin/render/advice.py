@@ -26,7 +26,10 @@ _MOST_RANKS = 16
 
 
 def plan_document(plan: Plan, run: RunReport) -> Document:
-    opening: list[Block] = [*caveat_blocks(run), Sentence(plan.summary, "strong")]
+    opening: list[Block] = [
+        *caveat_blocks(run),
+        *(Sentence(one, "strong") for one in (plan.headline, plan.summary) if one),
+    ]
     if plan.recommendation:
         opening.append(Sentence(plan.recommendation.text, "good"))
     return Document(

@@ -25,7 +25,8 @@ from ddp_buckets_plugin.render.document import (
 )
 from ddp_buckets_plugin.review.metrics import SCOPES
 from ddp_buckets_plugin.schema.buckets import Bucket, Buckets, Parameter
-from ddp_buckets_plugin.schema.communication import BucketTimes, OperationStats
+from ddp_buckets_plugin.schema.changes import describe_gain
+from ddp_buckets_plugin.schema.communication import CAUSE_NAMES, BucketTimes, OperationStats
 from ddp_buckets_plugin.schema.memory import Gpu, GpuProcess
 from ddp_buckets_plugin.schema.report import (
     SEVERITIES,
@@ -91,6 +92,7 @@ def run_document(run: RunReport) -> Document:
         [
             Section(None, opening),
             problems_section(run),
+            changes_section(run),
             Section("Findings", finding_items(run.findings)),
             operations_section(run),
             buckets_section(run),
@@ -101,6 +103,19 @@ def run_document(run: RunReport) -> Document:
             Section("Not known", _unknowns(run), folded=True),
         ],
     )
+
+
+def changes_section(run: RunReport) -> Section:
+    items: list[Block] = [
+        Item(
+            Sentence(f"{change.action} to gain {describe_gain(change, run.summary.mean_step_us)}."),
+            Cell(f"{place}.", "strong"),
+            [],
+            None if any(finding.change == change for finding in run.findings) else change.code,
+        )
+        for place, change in enumerate(run.changes, 1)
+    ]
+    return Section("What to change first", items)
 
 
 def problems_section(run: RunReport) -> Section:
@@ -344,6 +359,28 @@ def _of_step(field: str) -> Callable[[RankReport], float | None]:
 
 def time_section(run: RunReport) -> Section:
     blocks = _by_rank(run, _TIMES, Column("Device", "text", spare=1), _device)
+    rank = _speaking_rank(run)
+    if rank and (step := rank.typical_step) and step.causes:
+        longest, more = first_of(sorted(step.causes, key=lambda one: -one.us), _MOST_ITEMS, "causes")
+        columns = [
+            Column(f"Cause on rank {rank.rank}", "text"),
+            Column("Phase", "text"),
+            Column("Time"),
+            Column("Share"),
+        ]
+        rows = [
+            [
+                CAUSE_NAMES[one.cause],
+                one.phase or "",
+                format_time(one.us),
+                f"{one.us / step.duration_us:.0%}",
+                shortened(one.where or "", _LONGEST_NAME),
+            ]
+            for one in longest
+        ]
+        blocks += [known_columns([*columns, Column("Where", "text", spare=1)], rows), *more]
+    if run.summary.unprofiled_step_us:
+        blocks.append(Sentence(f"Without the profiler a step takes {format_time(run.summary.unprofiled_step_us)}."))
     return Section("Time in a typical step", blocks, folded=True)
 
 

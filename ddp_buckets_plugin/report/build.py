@@ -2,26 +2,29 @@
 
 from collections.abc import Iterable
 
+import numpy as np
 from msgspec.structs import replace
 
+from ddp_buckets_plugin.analysis.causes.delays import lag_of
+from ddp_buckets_plugin.analysis.causes.ledger import open_ledger
 from ddp_buckets_plugin.analysis.communication.summary import CommunicationResult, summarise_communication
 from ddp_buckets_plugin.analysis.evidence import Evidence
 from ddp_buckets_plugin.analysis.memory.account import MemoryAccount, account_memory
 from ddp_buckets_plugin.analysis.planning.balance import make_balance
-from ddp_buckets_plugin.analysis.planning.plan import make_plan
-from ddp_buckets_plugin.analysis.statistics import spread_of
+from ddp_buckets_plugin.analysis.planning.plan import make_plan, planned_changes
+from ddp_buckets_plugin.analysis.statistics import LEAST_NOISE, median_of, spread_of
 from ddp_buckets_plugin.analysis.strategies.strategy import SET_SHAPES, Strategy, describe_bucket
 from ddp_buckets_plugin.analysis.sync.status import judge_sync
-from ddp_buckets_plugin.findings.communication import WORTH_WARNING
 from ddp_buckets_plugin.findings.rule import Figures
-from ddp_buckets_plugin.findings.table import find_all
+from ddp_buckets_plugin.findings.table import find_all, rank_changes
 from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.record import Record
 from ddp_buckets_plugin.model.units import MIB, format_time, name_ranks
 from ddp_buckets_plugin.report.queries import notable_ranks
+from ddp_buckets_plugin.report.verdict import write_verdict
 from ddp_buckets_plugin.schema.buckets import Buckets
 from ddp_buckets_plugin.schema.plan import WhatIf
-from ddp_buckets_plugin.schema.report import Finding, RankReport, RunReport, RunSummary, Setting
+from ddp_buckets_plugin.schema.report import RankReport, RunReport, RunSummary, Setting
 from ddp_buckets_plugin.schema.statistics import Source, Spread
 from ddp_buckets_plugin.schema.sync import Sync
 
@@ -46,8 +49,9 @@ def build_report(evidence: Evidence) -> RunReport:
     elif run.side_evidence:
         memory = account_memory(evidence)
         report = replace(report, memory=memory.summary, gpus=memory.gpus)
-    plan = make_plan(evidence, report, WhatIf()) if report.units and not report.buckets.observed else None
-    report = replace(report, findings=find_all(Figures(report, make_balance(evidence, report), plan)))
+    figures = _figures_of(evidence, report)
+    findings = find_all(figures)
+    report = replace(figures.report, findings=findings, changes=rank_changes(figures, findings))
     worst = report.findings[0] if report.findings else None
     summary = replace(
         report.summary,
@@ -55,9 +59,28 @@ def build_report(evidence: Evidence) -> RunReport:
         worst_finding=worst.title if worst else None,
         problem_count=len(report.problems),
     )
-    return replace(
-        report, summary=summary, verdict=write_verdict(report, evidence.strategy), notable_ranks=notable_ranks(report)
-    )
+    verdict = write_verdict(report, evidence.strategy) if evidence.strategy else "No trace in this run could be read."
+    return replace(report, summary=summary, verdict=verdict, notable_ranks=notable_ranks(report))
+
+
+def _figures_of(evidence: Evidence, report: RunReport) -> Figures:
+    ledger = open_ledger(evidence.run, report)
+    if ledger:
+        late = tuple(
+            replace(one, excess=lag.excess) if one.late_steps and (lag := lag_of(ledger, [one.rank])) else one
+            for one in report.communication.last_arrivers
+        )
+        mean_step_us = float(np.median(ledger.by_step(lambda _: True).mean(axis=1)))
+        report = replace(
+            report,
+            communication=replace(report.communication, last_arrivers=late),
+            summary=replace(report.summary, mean_step_us=round(mean_step_us, 3)),
+        )
+    # No setting can gain more than what is exposed, and planning takes time.
+    is_exposed = (report.communication.exposed_us or 0) > LEAST_NOISE * (report.summary.step_us or 0)
+    plan = make_plan(evidence, report, WhatIf()) if report.units and (is_exposed or report.kind != "ddp") else None
+    planned = planned_changes(evidence, report, plan) if plan and report.kind == "ddp" else ()
+    return Figures(report, make_balance(evidence, report), plan, planned, ledger)
 
 
 def _with_figures(report: RunReport, evidence: Evidence, strategy: Strategy) -> RunReport:
@@ -84,6 +107,9 @@ def _with_figures(report: RunReport, evidence: Evidence, strategy: Strategy) -> 
             sync=sync.status if (evidence.run.world_size or len(ranks)) > 1 or sync.status != "synced" else None,
             bucket_count=len(buckets.observed) or None,
             step_us=spread["step_us"].median if "step_us" in spread else None,
+            unprofiled_step_us=median_of(
+                own.usage.record.unprofiled_step_us for own in traces.values() if own.usage.record
+            ),
             exposed_us=communication.summary.exposed_us,
             exposed_scope=_exposed_scope(communication.summary.exposed_rank, spread.get("exposed_us")),
             peak_memory_bytes=int(spread["memory_bytes"].maximum) if "memory_bytes" in spread else None,
@@ -223,22 +249,3 @@ def _recorded(record: Record) -> dict[str, str | None]:
         "comm_hook": _distinct(wrapper.comm_hook or "none" for wrapper in record.wrappers),
         **{name: value for name, value in record.environment.items() if not any(part in name for part in _PER_PROCESS)},
     }
-
-
-def write_verdict(report: RunReport, strategy: Strategy | None) -> str:
-    if strategy is None:
-        return "No trace in this run could be read."
-    if report.sync.status == "diverging":
-        return f"{report.sync.summary} Fix that before anything else."
-    headline = report.memory.headline
-    told = {"layout-mismatch", "extra-context"} if headline else {"layout-mismatch"}
-    titles = (f"{one.title}." for one in report.findings if one.id not in told and _stands_out(one, report))
-    return " ".join(filter(None, (strategy.opening(report), headline, next(titles, None))))
-
-
-def _stands_out(finding: Finding, report: RunReport) -> bool:
-    if finding.severity != "info":
-        return True
-    # It is only a note where its cause is in doubt, but the time is lost all the same.
-    least_us = WORTH_WARNING * (report.summary.step_us or float("inf"))
-    return finding.id == "exposed-communication" and (finding.cost_us_per_step or 0) >= least_us

@@ -24,6 +24,7 @@ MAX_RANKS = 32
 #: Findings can name many ranks, and must leave room for the other outliers.
 _RANKS_PER_FINDING = 2
 _LAST_ARRIVERS = 3
+_MOST_CAUSES = 1000
 _DAMAGED_RANKS = 3
 _MEASURES: tuple[Callable[[RankReport], float | None], ...] = (
     lambda rank: rank.memory.total_bytes,
@@ -157,11 +158,26 @@ def thin_report(report: RunReport, asked_rank: int | None = None) -> RunReport:
     if report.buckets.observed:
         report = replace(report, units=())  # They are the buckets once more.
     if len(report.ranks) <= MAX_RANKS:
-        return report
+        return replace(
+            report, ranks=_with_few_causes(report.ranks, report.buckets.rank if asked_rank is None else asked_rank)
+        )
     kept = set(notable_ranks(report))
     kept.update(_sample([rank.rank for rank in report.ranks if rank.rank not in kept], MAX_RANKS - len(kept)))
     ranks = tuple(rank for rank in report.ranks if rank.rank in kept or rank.rank == asked_rank)
+    ranks = _with_few_causes(ranks, report.buckets.rank if asked_rank is None else asked_rank)
     return replace(report, ranks=ranks, gpus=_gpus_of(ranks, report.gpus))
+
+
+def _with_few_causes(ranks: tuple[RankReport, ...], chosen: int | None) -> tuple[RankReport, ...]:
+    """With many ranks or steps, only the chosen rank keeps the causes of each single step."""
+    if sum(len(step.causes) for rank in ranks for step in rank.steps) <= _MOST_CAUSES:
+        return ranks
+    return tuple(
+        rank
+        if rank.rank == (ranks[0].rank if chosen is None else chosen)
+        else replace(rank, steps=tuple(replace(step, causes=()) for step in rank.steps))
+        for rank in ranks
+    )
 
 
 def notable_ranks(report: RunReport) -> tuple[int, ...]:

@@ -13,7 +13,7 @@ from ddp_buckets_plugin.findings.rule import damaged_files, missing_ranks
 from ddp_buckets_plugin.findings.table import blind_spot
 from ddp_buckets_plugin.model.units import counted, format_bytes, format_time
 from ddp_buckets_plugin.review.layouts import Alignment, align_layouts
-from ddp_buckets_plugin.review.metrics import compare_metrics, steady_steps_us
+from ddp_buckets_plugin.review.metrics import CAUSE_PREFIX, compare_metrics, steady_steps_us
 from ddp_buckets_plugin.schema.buckets import Cap
 from ddp_buckets_plugin.schema.comparison import Comparison, MetricChange, Outcome, SettingChange
 from ddp_buckets_plugin.schema.report import Finding, RunReport, at_least
@@ -108,7 +108,7 @@ def _changes_sentence(
     different_models: bool,
 ) -> str:
     time, memory = _time(metrics), _memory(metrics)
-    effects = [_time_phrase(time)]
+    effects = [_time_phrase(time) + _cause_phrase(time, metrics)]
     if memory:
         leads = any(map(_moved, memory)) and not _moved(time)
         effects.insert(0 if leads else 1, _memory_phrase(memory))
@@ -166,6 +166,16 @@ def _time_phrase(metric: MetricChange) -> str:
     direction = "more" if metric.run > metric.base else "less"
     doubt = ", noise unknown" if metric.noise is None else ""
     return f"{subject} takes {abs(metric.change_pct or 0):,.0f}% {direction} time ({times}{doubt})"
+
+
+def _cause_phrase(time: MetricChange, metrics: Sequence[MetricChange]) -> str:
+    """Credit the cause that moved most in the direction of the step. Waiting is only the echo of another cause."""
+    if not _moved(time) or time.id != "step_time":
+        return ""
+    causes = (one for one in metrics if one.id.startswith(CAUSE_PREFIX) and one.id != f"{CAUSE_PREFIX}waiting")
+    along = [one for one in causes if (one.change or 0) * (time.change or 0) > 0]
+    most = max(along, key=lambda one: abs(one.change or 0), default=None)
+    return f", most of all in {most.label.partition(': ')[2]}" if most else ""
 
 
 def _memory_phrase(metrics: Sequence[MetricChange]) -> str:

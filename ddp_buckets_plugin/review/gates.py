@@ -92,7 +92,9 @@ def memory_gate(base: RunReport, run: RunReport, limit_pct: float, allow_missing
 
 def _hits(run: RunReport, trigger: str) -> tuple[str, ...]:
     severity = next((each for each in SEVERITIES if each == trigger), None)
-    findings = [each for each in run.findings if each.id == trigger or (severity and at_least(each, severity))]
+    findings = [
+        each for each in run.findings if trigger in (each.id, *each.covers) or (severity and at_least(each, severity))
+    ]
     problems = [problem for problem in run.problems if problem.id == trigger]
     return (
         *(f"{finding.title.rstrip('.')} (`{finding.id}`, {finding.severity}). {finding.fix}" for finding in findings),

@@ -1,14 +1,16 @@
 """The figures of two runs side by side, each difference set against its noise. Memory is that of the fullest rank."""
 
-from collections import defaultdict
+import statistics
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.analysis.statistics import LEAST_NOISE, median_of, noise_between
+from ddp_buckets_plugin.model.trace import CAUSES, Cause
 from ddp_buckets_plugin.model.units import format_bytes, format_time
-from ddp_buckets_plugin.schema.communication import StepTimes
+from ddp_buckets_plugin.schema.communication import CAUSE_NAMES, StepTimes
 from ddp_buckets_plugin.schema.comparison import MetricChange, MetricVerdict
 from ddp_buckets_plugin.schema.memory import RankMemory
 from ddp_buckets_plugin.schema.report import RunReport
@@ -16,6 +18,7 @@ from ddp_buckets_plugin.schema.report import RunReport
 Unit = Literal["us", "bytes", "pct", "count"]
 SCOPES = {"gpu": "the whole GPU", "allocator": "the allocator", "tensors": "only the tensors that are known"}
 _TOTAL_LABELS = {"gpu": "GPU memory", "allocator": "Allocator memory", "tensors": "Known tensor memory"}
+CAUSE_PREFIX = "cause_"
 _Size = Callable[[RankMemory], int | None]
 
 
@@ -33,6 +36,7 @@ def compare_metrics(base: RunReport, run: RunReport, *, same_work: bool, same_mo
     metrics = [
         step_change(base, run),
         *part_changes(base, run),
+        *cause_changes(base, run),
         total_change(base, run),
         peak_change(base, run),
         *tensor_changes(base, run),
@@ -129,6 +133,32 @@ def part_changes(base: RunReport, run: RunReport) -> list[MetricChange]:
         # More overlap is not always better: a slower backward pass hides more.
         unjudged(metric_change("overlap", "Overlap", "pct", overlaps[0], overlaps[1], noise)),
     ]
+
+
+def cause_changes(base: RunReport, run: RunReport) -> list[MetricChange]:
+    """Return the causes that take a noticeable share of either run's mean step."""
+    sides = [_causes(report) for report in (base, run)]
+    least_us = LEAST_NOISE * max(base.summary.mean_step_us or 0.0, run.summary.mean_step_us or 0.0)
+    changes = []
+    for cause in CAUSES if all(sides) else ():
+        before, after = (_Series(statistics.fmean(side[cause]), side[cause]) for side in sides)
+        if max(before.typical or 0.0, after.typical or 0.0) > least_us:
+            changes.append(
+                _timed(f"{CAUSE_PREFIX}{cause}", f"Mean step: {CAUSE_NAMES[cause]}", before, after, least_us)
+            )
+    return changes
+
+
+def _causes(report: RunReport) -> dict[Cause, list[float]]:
+    """For each steady step, the mean over ranks. Empty for a report that was saved without causes."""
+    steady = {step.number for step in report.steps if step.steady}
+    totals_us: dict[tuple[int | None, Cause], float] = defaultdict(float)
+    ranks: Counter[int | None] = Counter()
+    for step in (step for rank in report.ranks for step in rank.steps if step.step in steady and step.causes):
+        ranks[step.step] += 1
+        for one in step.causes:
+            totals_us[step.step, one.cause] += one.us
+    return {cause: [totals_us[step, cause] / count for step, count in ranks.items()] for cause in CAUSES if ranks}
 
 
 def steady_steps_us(report: RunReport) -> list[float]:

@@ -10,6 +10,23 @@ from ddp_buckets_plugin.model.trace import Cause
 StepPhase = Literal["input", "forward", "backward", "optimizer"]
 
 
+#: What each cause is called wherever it is shown.
+CAUSE_NAMES: dict[Cause, str] = {
+    "compute": "compute",
+    "transfer": "transfer",
+    "waiting": "waiting for other ranks",
+    "input": "DataLoader",
+    "launch": "kernel launches",
+    "host_sync": "synchronisation",
+    "copy": "blocking copies",
+    "allocator": "allocator",
+    "gc": "garbage collection",
+    "compile": "compilation",
+    "host": "host work",
+    "unknown": "unknown",
+}
+
+
 class SizeStats(Struct, frozen=True, kw_only=True):
     """The calls of one purpose that have one size."""
 
@@ -88,6 +105,7 @@ class BucketTimes(Struct, frozen=True, kw_only=True):
     """Medians over the steady steps. Buckets that are in flight together share the link, so each shows a lower rate."""
 
     transfer_us: float | None
+    #: Its part of the typical step's ``wait_us``.
     wait_us: float | None
     exposed_us: float | None
     algbw_bytes_per_s: float | None
@@ -154,6 +172,8 @@ class Straggler(Struct, frozen=True, kw_only=True):
     late_steps: int = 0
     #: Whether the delay is too regular to be noise.
     consistent: bool = False
+    #: What its extra time goes to, in a step in which it is late.
+    excess: CauseTime | None = None
 
 
 class Communication(Struct, frozen=True, kw_only=True):

@@ -7,6 +7,7 @@ from msgspec import Struct
 from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.run import Window
 from ddp_buckets_plugin.schema.buckets import AGREEMENT_WORDS, Bucket, Buckets
+from ddp_buckets_plugin.schema.changes import Change, View
 from ddp_buckets_plugin.schema.communication import BucketTimes, Communication, OperationStats, StepTimes
 from ddp_buckets_plugin.schema.memory import Gpu, Memory, RankMemory
 from ddp_buckets_plugin.schema.statistics import Source, Spread
@@ -17,7 +18,6 @@ Severity = Literal["info", "warning", "critical"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
 RunKind = Literal["ddp", "data_parallel", "other_distributed", "single_process"]
 StrategyId = Literal["ddp", "manual", "data_parallel", "none"]
-View = Literal["buckets", "memory", "communication", "plan"]
 
 
 class Finding(Struct, frozen=True, kw_only=True):
@@ -33,6 +33,10 @@ class Finding(Struct, frozen=True, kw_only=True):
     cost_bytes: int | None = None
     #: The lines that apply ``fix``, where a sentence cannot hold them.
     code: str | None = None
+    #: What ``fix`` would gain, if it saves time.
+    change: Change | None = None
+    #: The ids of findings that would have reported the same time. A gate on one of them fails on this.
+    covers: tuple[str, ...] = ()
 
 
 class Setting(Struct, frozen=True):
@@ -89,6 +93,10 @@ class RunSummary(Struct, frozen=True, kw_only=True):
     problem_count: int = 0
     #: None for one process, which has no replicas.
     sync: SyncStatus | None = None
+    #: Over the steady steps, so with the stalls that the median hides.
+    mean_step_us: float | None = None
+    #: From the recorder: a step that no profiler slowed.
+    unprofiled_step_us: float | None = None
 
 
 class RunReport(Struct, frozen=True, kw_only=True):
@@ -103,8 +111,10 @@ class RunReport(Struct, frozen=True, kw_only=True):
     problems: tuple[Problem, ...] = ()
     #: What the recorder could not record, and why.
     record_gaps: tuple[str, ...] = ()
-    #: The costliest first.
+    #: The most severe first, and of those the one whose fix gains most.
     findings: tuple[Finding, ...] = ()
+    #: Every change that would shorten the step, the largest gain first.
+    changes: tuple[Change, ...] = ()
     summary: RunSummary = RunSummary()
     window: Window | None = None
     windows: tuple[Window, ...] = ()

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from ddp_buckets_plugin.model.reduction import Role
+from ddp_buckets_plugin.model.trace import Cause
 from ddp_buckets_plugin.schema.communication import StepPhase
 from ddp_buckets_plugin.schema.statistics import Span
 
@@ -11,6 +12,16 @@ class PhaseSpan(Struct, frozen=True):
     kind: StepPhase
     start_us: float
     end_us: float
+
+
+class Holdup(Struct, frozen=True, kw_only=True):
+    """A stretch in which the device idles for ``us``, between short kernels or all through."""
+
+    cause: Cause
+    where: str | None
+    start_us: float
+    end_us: float
+    us: float
 
 
 class Transfer(Struct, frozen=True, kw_only=True):
@@ -47,6 +58,7 @@ class Timeline(Struct, frozen=True, kw_only=True):
     first_iteration: bool = False
     #: When the buckets were rebuilt.
     rebuilds: tuple[Span, ...] = ()
+    holdups: tuple[Holdup, ...] = ()
     notes: tuple[str, ...] = ()
 
 

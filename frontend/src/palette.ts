@@ -1,5 +1,6 @@
 // What each colour means. The colours themselves are in styles/tones.css, under the same names.
 import type { LegendItem } from "./charts/Legend";
+import type { CauseTime } from "./report";
 
 export const TONES = {
   compute: ["compute", "Kernels (on the CPU, operators) run and no communication does."],
@@ -13,6 +14,14 @@ export const TONES = {
   overlapped: ["overlapped", "Communication runs behind compute, so it costs no time."],
   exposed: ["exposed", "Communication runs and no compute hides it, so the step is longer by this much."],
   other: ["other", "Neither compute nor communication: data loading, Python, launching kernels, idling."],
+  loader: ["DataLoader", "The device idles while the script waits for its next batch."],
+  launch: ["kernel launches", "The GPU idles between kernels, because the host issues them too slowly."],
+  host_sync: ["synchronisation", "The host waited for the GPU, as `.item()` does, and the GPU then ran out of work."],
+  copy: ["blocking copies", "The host waited for a copy to the GPU, and the GPU then ran out of work."],
+  host: ["host work", "The device idles while other code runs on the host."],
+  allocator: ["allocator", "The device idles while GPU memory is allocated or freed."],
+  gc: ["garbage collection", "The device idles while Python collects garbage."],
+  compile: ["compilation", "The device idles while code is compiled or loaded."],
   rebuild: ["rebuild", "DDP reorders its buckets to follow the order in which gradients arrived."],
   parameters: ["parameters", "The model's weights."],
   gradients: ["gradients", "Gradients held apart from the buckets."],
@@ -24,10 +33,15 @@ export const TONES = {
   outside_allocator: ["outside allocator", "The process's own CUDA context, NCCL's buffers and libraries."],
   extra_context: ["extra context", "Held on this GPU by a rank that trains on another one."],
   other_processes: ["other processes", "Held by processes that are no rank of this run."],
-  unexplained: ["unexplained", "In use, but no evidence says by what."],
+  unexplained: ["unexplained", "No evidence says what this is."],
 } as const;
 
 export type Tone = keyof typeof TONES;
+
+const CAUSE_TONES = { transfer: "exposed", waiting: "wait", input: "loader", unknown: "unexplained" } as const;
+
+export const toneOfCause = (cause: CauseTime["cause"]): Tone =>
+  cause in CAUSE_TONES ? CAUSE_TONES[cause as keyof typeof CAUSE_TONES] : (cause as Tone);
 
 export const toneLabel = (tone: Tone): string => TONES[tone][0];
 

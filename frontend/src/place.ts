@@ -10,6 +10,7 @@ const WITHIN_RUN = [
   "step",
   "bucket",
   "call",
+  "cause",
   "bucket_cap_mb",
   "link_gbit",
   "cap",
@@ -42,6 +43,7 @@ export function move(from: Place, change: Place): Place {
   if ("window" in change && change.window !== from.window) delete kept.step;
   // A call is numbered within one trace, and is marked until the reader chooses something else.
   if (["window", "rank", "step", "bucket"].some((key) => key in change)) delete kept.call;
+  if (["view", "bucket", "call"].some((key) => key in change)) delete kept.cause;
   return withoutEmpty({ ...kept, ...change });
 }
 

@@ -1,6 +1,7 @@
 // Generated from ddp_buckets_plugin/schema by scripts/typescript_types.py. Do not edit.
 
 export const AGREEMENT_WORDS: Partial<Record<string, string>> = {"exact": "exactly as predicted", "consistent": "consistent with DDP's rule", "mismatch": "not as predicted"};
+export const CAUSE_NAMES: Partial<Record<string, string>> = {"compute": "compute", "transfer": "transfer", "waiting": "waiting for other ranks", "input": "DataLoader", "launch": "kernel launches", "host_sync": "synchronisation", "copy": "blocking copies", "allocator": "allocator", "gc": "garbage collection", "compile": "compilation", "host": "host work", "unknown": "unknown"};
 export const FLAG_WORDS: Partial<Record<string, string>> = {"--bucket-cap-mb": "the field for the cap", "--link-gbit": "the field for the link's speed", "--torch-version": "the torch menu", "--window": "the Profiling window menu", "--jobs": "TensorBoard's `--ddp_buckets_jobs`", "--max-trace-gib": "TensorBoard's `--ddp_buckets_max_trace_gib`", "--max-event-mib": "TensorBoard's `--ddp_buckets_max_event_mib`", "--max-nesting": "TensorBoard's `--ddp_buckets_max_nesting`", "--max-side-file-mib": "TensorBoard's `--ddp_buckets_max_side_file_mib`"};
 
 export interface Arrivals {
@@ -104,6 +105,23 @@ export interface CapPoint {
   uncertainty_ms: number | null;
 }
 
+export interface CauseTime {
+  cause: "allocator" | "compile" | "compute" | "copy" | "gc" | "host" | "host_sync" | "input" | "launch" | "transfer" | "unknown" | "waiting";
+  phase: "backward" | "forward" | "input" | "optimizer" | null;
+  us: number;
+  where: string | null;
+}
+
+export interface Change {
+  id: string;
+  action: string;
+  gain_us: number;
+  uncertainty_us: number | null;
+  certainty: "at_most" | "likely";
+  code: string | null;
+  view: "buckets" | "communication" | "memory" | "plan";
+}
+
 export interface Communication {
   bandwidth: Bandwidth[];
   matched: number;
@@ -158,6 +176,8 @@ export interface Finding {
   cost_us_per_step: number | null;
   cost_bytes: number | null;
   code: string | null;
+  change: Change | null;
+  covers: string[];
 }
 
 export interface Gpu {
@@ -176,6 +196,14 @@ export interface GpuProcess {
   name: string | null;
   extra: boolean;
   graphics_only: boolean;
+}
+
+export interface Holdup {
+  cause: "allocator" | "compile" | "compute" | "copy" | "gc" | "host" | "host_sync" | "input" | "launch" | "transfer" | "unknown" | "waiting";
+  where: string | null;
+  start_us: number;
+  end_us: number;
+  us: number;
 }
 
 export interface LinkFit {
@@ -280,6 +308,7 @@ export interface Plan {
   uncertainty_ms: number | null;
   step_ms: number | null;
   memory_change_bytes: number | null;
+  headline: string | null;
   summary: string;
   code: string | null;
   current_timeline: Timeline | null;
@@ -424,6 +453,7 @@ export interface RunReport {
   problems: Problem[];
   record_gaps: string[];
   findings: Finding[];
+  changes: Change[];
   summary: RunSummary;
   window: Window | null;
   windows: Window[];
@@ -454,6 +484,8 @@ export interface RunSummary {
   worst_finding: string | null;
   problem_count: number;
   sync: "diverging" | "synced" | "unknown" | null;
+  mean_step_us: number | null;
+  unprofiled_step_us: number | null;
 }
 
 export interface Setting {
@@ -516,6 +548,7 @@ export interface StepTimes {
   overlap_pct: number | null;
   exposed_wait_us: number | null;
   last_bucket_exposed_us: number | null;
+  causes: CauseTime[];
 }
 
 export interface Straggler {
@@ -526,6 +559,7 @@ export interface Straggler {
   phase_excess_us: number | null;
   late_steps: number;
   consistent: boolean;
+  excess: CauseTime | null;
 }
 
 export interface Sync {
@@ -570,6 +604,7 @@ export interface Timeline {
   compute: Span[];
   first_iteration: boolean;
   rebuilds: Span[];
+  holdups: Holdup[];
   notes: string[];
 }
 

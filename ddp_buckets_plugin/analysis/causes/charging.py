@@ -11,6 +11,7 @@ from ddp_buckets_plugin.analysis.communication.activity import PHASES, RankActiv
 from ddp_buckets_plugin.analysis.intervals import Intervals
 from ddp_buckets_plugin.model.trace import CAUSES, NO_INDEX, Activity, Cause, Holdups, Numbers, Times, Trace
 from ddp_buckets_plugin.schema.communication import StepPhase
+from ddp_buckets_plugin.schema.timeline import Holdup
 
 #: A cause, a phase and a place.
 Key = tuple[Cause, StepPhase | None, str | None]
@@ -20,6 +21,7 @@ _PRECEDENCE: tuple[Cause, ...] = ("host", "host_sync", "copy", "input", "allocat
 _QUEUED_GAP_US = 1000.0
 #: The longest places keep their names, which bounds the size of a report.
 _MOST_PLACES = 20
+_MOST_DRAWN = 500
 QUEUED, IN_GRAPH = "gaps between queued kernels", "gaps inside CUDA graphs"
 COPIES, ELSEWHERE = "copies and fills", "other places"
 _OWN_PLACES = (QUEUED, IN_GRAPH, COPIES, ELSEWHERE, None)
@@ -31,7 +33,7 @@ class OwnCauses(Struct, frozen=True):
     time_us: Times
 
 
-class Charge(Struct, frozen=True):
+class _Charge(Struct, frozen=True):
     """The part of each segment that lies in ``during`` goes to that segment's cause and place."""
 
     during: Intervals
@@ -39,23 +41,23 @@ class Charge(Struct, frozen=True):
     where: Numbers
 
 
-class Segments(Struct, frozen=True, kw_only=True):
+class _Segments(Struct, frozen=True, kw_only=True):
     start_us: Times
     end_us: Times
     #: Positions in ``Trace.steps`` and in ``PHASES``.
     step: Numbers
     phase: Numbers
-    charges: tuple[Charge, ...]
+    charges: tuple[_Charge, ...]
     #: ``NO_INDEX`` finds the last, which is None.
     places: tuple[str | None, ...]
 
 
 def own_causes(trace: Trace, activity: RankActivity) -> OwnCauses:
-    segments = charge_segments(trace, activity)
+    segments = _charge(trace, activity, activity.step_start_us.min(initial=0.0), activity.step_end_us.max(initial=0.0))
     amounts_us = np.concatenate([one.during.covered_us(segments.start_us, segments.end_us) for one in segments.charges])
     cause = np.concatenate([one.cause for one in segments.charges])
     where = np.concatenate([one.where for one in segments.charges]) % len(segments.places)
-    totals_us = np.bincount(where, amounts_us, len(segments.places))
+    totals_us = np.bincount(where, amounts_us, len(segments.places)).astype(np.float64)
     totals_us[-len(_OWN_PLACES) :] = np.inf
     where[np.isin(where, np.argsort(-totals_us, kind="stable")[_MOST_PLACES:])] = segments.places.index(ELSEWHERE)
     step, phase = (np.tile(column, len(segments.charges)) for column in (segments.step, segments.phase))
@@ -71,11 +73,31 @@ def own_causes(trace: Trace, activity: RankActivity) -> OwnCauses:
     return OwnCauses(tuple(keys), time_us)
 
 
-def charge_segments(trace: Trace, activity: RankActivity) -> Segments:
+def holdups_in_step(trace: Trace, activity: RankActivity, position: int, origin_us: float) -> tuple[Holdup, ...]:
+    """Return the longest stretches of a step in which the device idles, counted from ``origin_us``."""
+    from_us, to_us = float(activity.step_start_us[position]), float(activity.step_end_us[position])
+    segments, found = _charge(trace, activity, from_us, to_us), list[Holdup]()
+    for charge in segments.charges:
+        amounts_us = charge.during.covered_us(segments.start_us, segments.end_us)
+        drawn = (segments.step == position) & (amounts_us >= (to_us - from_us) / _MOST_DRAWN)
+        for row in np.flatnonzero(drawn & (charge.cause != CAUSES.index("compute"))):
+            idle = charge.during.clipped(segments.start_us[row], segments.end_us[row])
+            holdup = Holdup(
+                cause=CAUSES[charge.cause[row]],
+                where=segments.places[charge.where[row]],
+                start_us=float(idle.start_us[0]) - origin_us,
+                end_us=float(idle.end_us[-1]) - origin_us,
+                us=float(amounts_us[row]),
+            )
+            found.append(holdup)
+    # Those that span a phase thinly come first, to lie under the rest.
+    return tuple(sorted(found, key=lambda one: one.us / (one.end_us - one.start_us)))
+
+
+def _charge(trace: Trace, activity: RankActivity, *span_us: float) -> _Segments:
     nothing = np.empty(0)
     holdups = trace.holdups or Holdups(nothing, nothing, nothing.astype(np.int32), nothing.astype(np.int32), ())
     places = (*holdups.places, *_OWN_PLACES)
-    span_us = activity.step_start_us.min(initial=0.0), activity.step_end_us.max(initial=0.0)
     layers = [(holdups.cause == CAUSES.index(cause), holdups.end_us) for cause in _PRECEDENCE]
     if trace.has_kernels:
         starved, queued, in_graph, stuck = _idle(trace, *span_us)
@@ -95,24 +117,25 @@ def charge_segments(trace: Trace, activity: RankActivity) -> Segments:
         held = rows[found[found >= 0]]
         cause[found >= 0], where[found >= 0] = holdups.cause[held], holdups.where[held]
 
-    def always(during: Intervals, own: Cause, place: str | None = None) -> Charge:
-        return Charge(during, np.full_like(cause, CAUSES.index(own)), np.full_like(where, places.index(place)))
+    def always(during: Intervals, own: Cause, place: str | None = None) -> _Charge:
+        return _Charge(during, np.full_like(cause, CAUSES.index(own)), np.full_like(where, places.index(place)))
 
     if trace.has_kernels:
         copying = Intervals.union(trace.copies.start_us, trace.copies.end_us) if trace.copies else Intervals.of(())
-        charges: tuple[Charge, ...] = (
-            Charge(starved, cause, where),
+        compute, communication = activity.compute.clipped(*span_us), activity.communication.clipped(*span_us)
+        charges: tuple[_Charge, ...] = (
+            _Charge(starved, cause, where),
             always(queued, "launch", QUEUED),
             always(in_graph, "launch", IN_GRAPH),
             always(stuck, "unknown"),
-            always(activity.compute, "compute"),
-            always(copying.without(activity.compute).without(activity.communication), "compute", COPIES),
+            always(compute, "compute"),
+            always(copying.clipped(*span_us).without(compute).without(communication), "compute", COPIES),
         )
     else:
-        charges = (Charge(activity.communication.without(activity.compute).gaps(*span_us), cause, where),)
+        charges = (_Charge(activity.communication.without(activity.compute).gaps(*span_us), cause, where),)
     position = {step.number: line for line, step in enumerate(trace.steps)}
     step = np.array([position[number] for number in phases.step.tolist()], np.int64)[stretch]
-    return Segments(
+    return _Segments(
         start_us=start_us, end_us=end_us, step=step, phase=phases.phase[stretch], charges=charges, places=places
     )
 
@@ -131,6 +154,8 @@ def _idle(trace: Trace, from_us: float, to_us: float) -> list[Intervals]:
     start_us, end_us, launch_us = (
         np.concatenate([getattr(own, column) for own in work]) for column in ("start_us", "end_us", "launch_us")
     )
+    near = (end_us >= from_us) & ~(launch_us > to_us)
+    start_us, end_us, launch_us = start_us[near], end_us[near], launch_us[near]
     gaps = Intervals.union(start_us, end_us).gaps(from_us, to_us)
     order = np.argsort(start_us, kind="stable")
     ended_by = np.append(order, NO_INDEX)[start_us[order].searchsorted(gaps.end_us)]

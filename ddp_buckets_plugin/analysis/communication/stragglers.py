@@ -27,6 +27,8 @@ _CPU_FLOOR_US = 10_000.0
 #: The share of the delay that the rank's own work must account for.
 _EXPLAINED = 0.5
 _RECURRING_SHARE = 0.75
+_DOMINANT_SHARE = 0.1
+_MANY_RANKS = 4
 #: The chance of blaming some rank of a run in which delays strike at random.
 _FALSE_ALARM = 0.002
 
@@ -228,7 +230,12 @@ def find_stragglers(run: Run, matching: Matching, steady: frozenset[int], step_u
             own_us=own_us(line),
             usual_us=_median_of_known(np.array([own_us(other) for other in others if other != line])),
         )
-        found.append(_judge(suspect, floor_us, _beyond_chance(is_late, line)))
+        # No scheduler delays a GPU, so there a rank stands out once it costs more than all the others together.
+        dominates = (
+            floor_us == _GPU_FLOOR_US and len(late_us) >= _MANY_RANKS and 2 * late_us[line].sum() > late_us.sum()
+        )
+        dominates &= int((late_us[line] >= _DOMINANT_SHARE * step_us).sum()) >= max(3, _RECURRING_SHARE * len(columns))
+        found.append(_judge(suspect, floor_us, bool(dominates) or _beyond_chance(is_late, line)))
     return tuple(sorted(found, key=lambda one: (-one.last_count, -one.late_us_per_step, one.rank)))
 
 

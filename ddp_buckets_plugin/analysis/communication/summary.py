@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from ddp_buckets_plugin.analysis.causes.charging import Key
 from ddp_buckets_plugin.analysis.causes.collectives import describe_causes, with_communication
+from ddp_buckets_plugin.analysis.communication.activity import unshared_start_us
 from ddp_buckets_plugin.analysis.communication.bandwidth import bandwidth_by_size
 from ddp_buckets_plugin.analysis.communication.matching import Matching
 from ddp_buckets_plugin.analysis.communication.stragglers import find_stragglers, why_no_arrivals
@@ -90,7 +91,13 @@ def _of_rank(matching: Matching, rank: int, own: RankSummary, steady: frozenset[
     keys, causes_us = with_communication(matching, rank, own, lines[:, 3], lines[:, 7])
     lines = np.column_stack((lines, causes_us))
     numbers = typical_numbers(own, steady)
-    typical = typical_step(lines[[step.number in numbers for step in own.steps]], keys) if numbers else None
+    chosen = lines[[step.number in numbers for step in own.steps]]
+    typical = typical_step(chosen, keys) if numbers else None
+    weights = (
+        dict(zip((s.number for s in own.steps if s.number in numbers), typical_weights(chosen), strict=True))
+        if numbers
+        else {}
+    )
     unknown = {}
     if own.overlap_pct is None:
         unknown["overlap_pct"] = _why_untimed(operations)
@@ -108,7 +115,7 @@ def _of_rank(matching: Matching, rank: int, own: RankSummary, steady: frozenset[
             for step, line in zip(own.steps, lines.tolist(), strict=True)
             if step.number not in own.untimed_steps
         ),
-        bucket_times=time_buckets(matching, rank, own, numbers),
+        bucket_times=time_buckets(matching, rank, own, weights),
         unknown=unknown,
     )
 
@@ -205,36 +212,43 @@ def as_step_times(number: int | None, line: list[float], keys: Sequence[Key] = (
     )
 
 
-def typical_step(lines: Times, keys: Sequence[Key] = ()) -> StepTimes:
-    """Return the median duration, divided as the middle half of the steps divide theirs. Medians would not add up.
+def typical_weights(lines: Times) -> Times:
+    """Weigh the middle half of the steps so that they make up the median duration. Medians would not add up.
 
     Where only some steps communicate, as under gradient accumulation, no step is typical, and the mean stands in.
     """
     # A step that another rank's window lacks counts its waiting as transfer, so it must not mix with the rest.
-    knows_wait = ~np.isnan(lines[:, 6])
-    if (knows_wait & (lines[:, 2] + lines[:, 3] > 0)).any():
-        lines = lines[knows_wait]
-    lines = lines[np.argsort(lines[:, 0], kind="stable")]
-    median_us = (lines[len(lines) // 2, 0] + lines[(len(lines) - 1) // 2, 0]) / 2
-    communicates = lines[:, 2] + lines[:, 3] > 0
-    mixed = communicates.any() and not communicates.all()
-    if not mixed:
-        outer = (len(lines) + 1) // 4
-        lines = lines[outer : len(lines) - outer]
-    present = ~np.isnan(lines)
-    mean = np.where(present.any(0), np.where(present, lines, 0).sum(0) / np.maximum(present.sum(0), 1), np.nan)
-    return as_step_times(
-        None, (mean if mixed or mean[0] <= 0 else mean * (median_us / mean[0])).round(3).tolist(), keys
-    )
+    knows_wait, communicates = ~np.isnan(lines[:, 6]), lines[:, 2] + lines[:, 3] > 0
+    rows = np.flatnonzero(knows_wait if (knows_wait & communicates).any() else np.ones(len(lines), np.bool_))
+    rows = rows[np.argsort(lines[rows, 0], kind="stable")]
+    weights, median_us = np.zeros(len(lines)), float(np.median(lines[rows, 0]))
+    if communicates[rows].any() and not communicates[rows].all():
+        weights[rows] = 1 / len(rows)
+    else:
+        middle = rows[(len(rows) + 1) // 4 : len(rows) - (len(rows) + 1) // 4]
+        total_us = lines[middle, 0].sum()
+        weights[middle] = median_us / total_us if total_us > 0 else 1 / len(middle)
+    return weights
 
 
-def time_buckets(matching: Matching, rank: int, own: RankSummary, typical: frozenset[int]) -> tuple[BucketTimes, ...]:
-    """Return one entry for each of ``Reduction.buckets``."""
+def typical_step(lines: Times, keys: Sequence[Key] = ()) -> StepTimes:
+    weights = typical_weights(lines)
+    present = weights @ ~np.isnan(lines)
+    mean = weights @ np.nan_to_num(lines) * weights.sum() / np.where(present > 0, present, np.nan)
+    return as_step_times(None, mean.round(3).tolist(), keys)
+
+
+def time_buckets(matching: Matching, rank: int, own: RankSummary, typical: dict[int, float]) -> tuple[BucketTimes, ...]:
+    """Return one entry for each of ``Reduction.buckets``. ``typical`` has the weight of each typical step."""
     calls, rows = own.calls, matching.calls.rows[rank]
     transfer_us = matching.transfer_us[rows]
+    # Waits are counted as the step counts them, so that they add up: once, and only while nothing moves.
+    moving_us, timed = np.clip(matching.transfer_start_us[rows], calls.start_us, calls.end_us), ~np.isnan(calls.end_us)
+    moving = Intervals.union(moving_us[timed], calls.end_us[timed])
+    wait_us = moving.uncovered_us(unshared_start_us(calls.start_us, calls.end_us), calls.end_us)
     columns = (
         transfer_us,
-        np.where(matching.whole[rows], calls.end_us - calls.start_us - transfer_us, np.nan),
+        np.where(matching.whole[rows], wait_us, np.nan),
         calls.exposed_us,
         matching.message_bytes[rows],
         matching.bus_bytes[rows],
@@ -248,16 +262,20 @@ def time_buckets(matching: Matching, rank: int, own: RankSummary, typical: froze
     samples: list[list[list[float]]] = [[] for _ in range(own.bucket_count)]
     for key in in_typical or carriers:
         sent = carriers[key]
-        samples[key[0]].append(sent[0] if len(sent) == 1 else np.sum(sent, axis=0).tolist())
-    return tuple(map(_medians, samples))
+        line = sent[0] if len(sent) == 1 else np.sum(sent, axis=0).tolist()
+        samples[key[0]].append([*line, typical.get(own.pass_steps[key[1]], 0.0)])
+    return tuple(_medians(own_lines, sum(typical.values())) for own_lines in samples)
 
 
-def _medians(lines: list[list[float]]) -> BucketTimes:
+def _medians(lines: list[list[float]], total_weight: float) -> BucketTimes:
     if not lines:
         return UNTIMED_BUCKET
-    transfer_us, wait_us, exposed_us, message_bytes, bus_bytes = (
+    transfer_us, wait_us, exposed_us, message_bytes, bus_bytes, _ = (
         median_of(map(known, column)) for column in zip(*lines, strict=True)
     )
+    weighed = [(line[1], line[-1]) for line in lines if line[-1] and known(line[1]) is not None]
+    if weighed:
+        wait_us = float(total_weight * sum(us * weight for us, weight in weighed) / sum(w for _, w in weighed))
     if any(line[3] != message_bytes for line in lines):  # A hook such as PowerSGD sends no one size.
         message_bytes = bus_bytes = None
     return BucketTimes(

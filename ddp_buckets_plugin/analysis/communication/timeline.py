@@ -2,7 +2,9 @@
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
+from ddp_buckets_plugin.analysis.causes.charging import holdups_in_step
 from ddp_buckets_plugin.analysis.communication.activity import (
     PHASES,
     RankActivity,
@@ -60,7 +62,9 @@ def step_timeline(evidence: Evidence, rank: int, step: int | None) -> Timeline:
     position = _typical_position(evidence, rank) if step is None else _position(own, step)
     if position is None:
         raise UsageError(f"The trace of rank {rank} has no step {step}.")
-    return _draw(evidence, _view(evidence, rank, position, float(own.activity.start_us[position])), _RESOLUTION)
+    view = _view(evidence, rank, position, float(own.activity.start_us[position]))
+    holdups = holdups_in_step(view.detail.trace, view.activity, position, view.origin_us)
+    return replace(_draw(evidence, view, _RESOLUTION), holdups=holdups)
 
 
 def ranks_timeline(evidence: Evidence, step: int | None) -> RanksTimeline:

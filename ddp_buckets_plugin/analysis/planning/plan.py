@@ -14,6 +14,7 @@ from ddp_buckets_plugin.analysis.strategies.strategy import why_no_sizes
 from ddp_buckets_plugin.model.record import RecordedWrapper
 from ddp_buckets_plugin.model.units import MIB, counted, format_bytes, format_rate, format_time
 from ddp_buckets_plugin.schema.buckets import Bucket
+from ddp_buckets_plugin.schema.changes import Change, describe_gain
 from ddp_buckets_plugin.schema.plan import CapChoice, CapPoint, Plan, Recommendation, WhatIf
 from ddp_buckets_plugin.schema.report import RunReport
 from ddp_buckets_plugin.schema.statistics import Span
@@ -44,6 +45,10 @@ class _SameRun:
 
 
 def make_plan(evidence: Evidence, report: RunReport, what_if: WhatIf) -> Plan:
+    return replace(_plan_buckets(evidence, report, what_if), headline=_headline(report))
+
+
+def _plan_buckets(evidence: Evidence, report: RunReport, what_if: WhatIf) -> Plan:
     check_what_if(what_if)
     if not evidence.run.ranks:
         return _without_layout(what_if, WhatIf(), "No trace of this run could be read.")
@@ -92,6 +97,41 @@ def make_recommended_plan(evidence: Evidence, report: RunReport, what_if: WhatIf
 @lru_cache(maxsize=2)
 def _planner_of(run: _SameRun) -> Planner:
     return Planner(run.evidence, run.report)
+
+
+def planned_changes(evidence: Evidence, report: RunReport, plan: Plan) -> tuple[Change, ...]:
+    """Return another cap and compression, each if it gains beyond the noise. ``plan`` is that of no what-if."""
+    planner, changes = _planner_of(_SameRun(evidence, report)), []
+    if plan.recommendation is None or report.sync.status == "diverging":
+        return ()
+    options = [("compression", "Compress the gradients to 16 bits", replace(planner.current, compress=True))]
+    if planner.current.compress is not False or not _compression_hook(planner, None):
+        options = []
+    if not plan.recommendation.keep:
+        cap = plan.recommendation.bucket_cap_mb
+        options.append(("bucket-cap", f"Use `bucket_cap_mb={cap:g}`", replace(planner.current, bucket_cap_mb=cap)))
+    for id, action, settings in options:
+        estimate = planner.estimate(settings)
+        # On the CPU, casting and summing 16-bit numbers costs more than the replay knows.
+        margin = 2 if id == "compression" and planner.hardware.on_cpu else 1
+        if estimate and -estimate.change_us > max(margin * estimate.uncertainty_us, planner.noise_us):
+            change = Change(
+                id=id,
+                action=action,
+                gain_us=-estimate.change_us,
+                uncertainty_us=estimate.uncertainty_us,
+                certainty="at_most" if planner.hardware.ranks_missing else "likely",
+                code=lines_to_paste(settings, planner),
+            )
+            changes.append(change)
+    return tuple(sorted(changes, key=lambda change: -change.gain_us))
+
+
+def _headline(report: RunReport) -> str | None:
+    if report.sync.status == "diverging":
+        return "Fix the replicas before anything else: they drift apart."
+    first = next(iter(report.changes), None)
+    return f"{first.action} to gain {describe_gain(first, report.summary.mean_step_us)}." if first else None
 
 
 def _without_layout(what_if: WhatIf, current: WhatIf, reason: str) -> Plan:

@@ -2,7 +2,7 @@ import { CodeBlock } from "../components/Copy";
 import { Link } from "../components/Link";
 import { Sentence } from "../components/Sentence";
 import { formatBytes, formatExactBytes, formatTime } from "../format";
-import type { Finding, RunReport } from "../report";
+import type { Change, Finding, RunReport } from "../report";
 import { splitFirstSentence } from "../text";
 import { VIEW_NAMES } from "./view";
 
@@ -17,7 +17,11 @@ export function SeverityMark({ severity }: { severity: Finding["severity"] }) {
   );
 }
 
-function Cost({ finding: { cost_us_per_step: us, cost_bytes: bytes } }: { finding: Finding }) {
+export const gainOf = ({ certainty, gain_us }: Change): string =>
+  `${certainty === "at_most" ? "up to " : ""}${formatTime(gain_us)}`;
+
+function Cost({ finding: { change, cost_us_per_step: us, cost_bytes: bytes } }: { finding: Finding }) {
+  if (change?.gain_us) return <span class="tag">the fix gains {gainOf(change)} per step</span>;
   if (us) return <span class="tag">costs {formatTime(us)} per step</span>;
   return bytes ? (
     <span class="tag" data-tip={formatExactBytes(bytes)}>
@@ -77,7 +81,11 @@ export function FindingTeasers({ findings }: { findings: Finding[] }) {
               <Sentence text={finding.title} />
             </h2>
             <p>
-              <Sentence text={splitFirstSentence(finding.severity === "info" ? finding.detail : finding.fix)[0]} />{" "}
+              <Sentence
+                text={
+                  splitFirstSentence(finding.severity === "info" && !finding.change ? finding.detail : finding.fix)[0]
+                }
+              />{" "}
               <Link to={{ view: finding.view }} class="covering">
                 {VIEW_NAMES[finding.view]} ›
               </Link>

@@ -86,7 +86,7 @@ def test_a_last_bucket_that_cannot_be_split_is_no_finding():
 def test_one_bucket_of_many_parameters_asks_for_a_lower_cap():
     job = Job(shapes=((1024, 1024),) * 8, bucket_lengths=(8,), link_bytes_per_s=1e9)
 
-    assert "Lower `bucket_cap_mb`" in findings(evidence_of(job))["exposed-communication"].fix
+    assert "lower `bucket_cap_mb`" in findings(evidence_of(job))["exposed-communication"].fix
 
 
 @pytest.mark.parametrize(("job", "only"), [(SLOW_LINK, [0]), (Job(link_bytes_per_s=1e9, steps=1), None)])
@@ -194,7 +194,7 @@ def test_one_ranks_trace_says_that_all_may_be_waiting_and_advises_nothing_yet(tm
     (found,) = communication_findings(run.report)
     assert "all of the time may be waiting" in found.detail
     assert "one host" not in found.detail
-    assert (found.fix.startswith("Change nothing yet"), found.code) == (True, None)
+    assert (found.fix.startswith("First profile every rank"), found.code) == (True, None)
     assert plan_of(run).recommendation is None or plan_of(run).recommendation.keep
 
 

@@ -1,3 +1,4 @@
+import { greatest } from "d3-array";
 import { useEffect, useRef } from "preact/hooks";
 import { Awaited } from "../../components/Awaited";
 import { Card } from "../../components/Card";
@@ -7,7 +8,7 @@ import { usePage } from "../../data/page";
 import { useAnswer } from "../../data/useAnswer";
 import { counted, formatBytes, formatTime, joined } from "../../format";
 import { numberOf } from "../../place";
-import { AGREEMENT_WORDS, type RunReport, type Timeline } from "../../report";
+import { AGREEMENT_WORDS, CAUSE_NAMES, type RunReport, type Timeline, type Transfer } from "../../report";
 import { ViewFindings } from "../Findings";
 import { Headline } from "../Headline";
 import { transferName } from "../timeline/marks";
@@ -79,15 +80,37 @@ function TimelineCard({ report, rank }: ViewProps) {
   );
 }
 
-/** Points out the collective that a link names, and brings it into view. */
+/** The collective that is most to blame for exposed transfer or waiting. */
+function transferBehind({ transfers }: Timeline, cause?: string): Transfer | undefined {
+  if (cause === "transfer") return greatest(transfers, ({ exposed_us }) => exposed_us);
+  if (cause !== "waiting") return undefined;
+  return greatest(transfers, ({ start_us, transfer_start_us }) => (transfer_start_us ?? start_us) - start_us);
+}
+
+function pointOut({ holdups }: Timeline, cause: string, marked?: Transfer): string {
+  const name = CAUSE_NAMES[cause] ?? cause;
+  if (marked) return `Outlined: ${transferName(marked)}, which has the most ${name}.`;
+  if (cause === "compute") return "The compute lane shows when the device works.";
+  const longest = greatest(
+    holdups.filter((holdup) => holdup.cause === cause),
+    ({ us }) => us,
+  );
+  if (!longest) return `In this step, no stretch of ${name} is long enough to draw.`;
+  const where = longest.where ? ` (${longest.where})` : "";
+  return `Outlined: ${name}. The longest stretch loses ${formatTime(longest.us)}, from ${formatTime(longest.start_us)} on${where}.`;
+}
+
+/** Points out the collective or the cause that a link names, and brings it into view. */
 function MarkedWaterfall({ timeline }: { timeline: Timeline }) {
   const { place, go } = usePage();
   const call = String(timeline.rank) === place.rank ? numberOf(place.call) : null;
-  const marked = call === null ? undefined : timeline.transfers.find((transfer) => transfer.call === call);
+  const { cause } = place;
+  const marked =
+    call === null ? transferBehind(timeline, cause) : timeline.transfers.find((each) => each.call === call);
   const caption = useRef<HTMLParagraphElement>(null);
   useEffect(() => {
     caption.current?.closest(".card")?.scrollIntoView({ block: "nearest" });
-  }, [call]);
+  }, [call, cause]);
   return (
     <>
       {call !== null && (
@@ -97,7 +120,9 @@ function MarkedWaterfall({ timeline }: { timeline: Timeline }) {
             : "The collective that the link names is not among those drawn."}
         </p>
       )}
+      {cause && call === null && <p ref={caption}>{pointOut(timeline, cause, marked)}</p>}
       <Waterfall
+        cause={cause}
         timeline={timeline}
         selected={numberOf(place.bucket)}
         marked={marked}

@@ -9,7 +9,10 @@ import { parameterName, parameterTip } from "./layout";
 
 export const TIME_COLUMNS = [
   numeric("Transfer", "The shortest duration on any rank. Measured, median over the steady steps."),
-  numeric("Wait", "How long this rank waited for the others. Measured, median over the steady steps."),
+  numeric(
+    "Wait",
+    "How long this rank waited for the others while nothing moved. The buckets' waits add up to the step's.",
+  ),
   numeric("Exposed", "The part that no compute hides. Measured, median over the steady steps."),
   numeric("Bandwidth", "Bytes sent over transfer time: nccl-tests' algorithm bandwidth."),
 ];

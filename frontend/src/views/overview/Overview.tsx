@@ -1,3 +1,4 @@
+import { sum } from "d3-array";
 import { Awaited } from "../../components/Awaited";
 import { Card } from "../../components/Card";
 import { Link } from "../../components/Link";
@@ -16,6 +17,8 @@ import { BucketOverlay } from "./BucketOverlay";
 import { RanksCard } from "./RanksCard";
 import { SettingsCard } from "./SettingsCard";
 
+const IDLE_SHARE = 0.2;
+
 function facts({ kind, rank_numbers, world_size, backend, summary, buckets }: RunReport): string {
   return joined(
     kind !== "ddp" && kind && KIND_NAMES[kind],
@@ -25,6 +28,7 @@ function facts({ kind, rank_numbers, world_size, backend, summary, buckets }: Ru
     backend?.replace(/^[nr]ccl$/, (name) => name.toUpperCase()),
     summary.step_us !== null &&
       `step ${formatTime(summary.step_us)}${rank_numbers.length > 1 ? " (median over ranks)" : ""}`,
+    summary.unprofiled_step_us !== null && `${formatTime(summary.unprofiled_step_us)} without the profiler`,
     buckets.total_bytes ? `${formatBytes(buckets.total_bytes)} of gradients` : null,
     buckets.cap.description,
   );
@@ -54,7 +58,9 @@ export function Overview(props: ViewProps) {
 function BackwardCard({ report, rank }: ViewProps) {
   const { place } = usePage();
   const timeline = useAnswer("timeline", { rank: rankParam(place, rank), step: place.step });
-  const hasBuckets = report.buckets.rank !== null;
+  // Where the device idles, the whole step matters more than the backward pass.
+  const idleUs = sum(timeline.value?.holdups ?? [], ({ us }) => us);
+  const hasBuckets = report.buckets.rank !== null && idleUs < IDLE_SHARE * (timeline.value?.duration_us ?? Infinity);
   return (
     <Card
       title={hasBuckets ? "Backward pass" : "One step"}

@@ -7,9 +7,9 @@ import { Absent } from "../../components/Sentence";
 import { Time } from "../../components/values";
 import { usePage } from "../../data/page";
 import { largestTotal, MemoryBar, MemoryTotal, memoryLegend, totalName, whyNoMemory } from "../memory/MemoryBar";
+import { CauseBar, causeLegend } from "../ranks/CauseBar";
 import { RankName } from "../ranks/RankName";
 import { Spreads } from "../ranks/Spreads";
-import { STEP_LEGEND, StepBar } from "../ranks/StepBar";
 import { useRanks } from "../ranks/useRanks";
 import { stepName, timesAt, type ViewProps, whyUnknown } from "../view";
 
@@ -43,15 +43,15 @@ export function RanksCard({ report, rank: chosen }: ViewProps) {
                 <th scope="row">
                   <RankName rank={rank} chosen={chosen} />
                 </th>
-                <td class={memoryScale > 0 ? "third" : "wide"}>
-                  {times && <StepBar times={times} scale={timeScale} />}
+                <td class={memoryScale > 0 ? "half" : "wide"}>
+                  {times && <CauseBar rank={rank.rank} times={times} scale={timeScale} />}
                 </td>
                 <td class="number">
                   <Time value={times?.duration_us} why={whyUnknown(rank, "typical_step")} />
                 </td>
                 {memoryScale > 0 && (
                   <>
-                    <td class="half">
+                    <td class="third">
                       <MemoryBar memory={rank.memory} scale={memoryScale} />
                     </td>
                     <td class="number">
@@ -67,7 +67,7 @@ export function RanksCard({ report, rank: chosen }: ViewProps) {
           <tr>
             <td />
             <td colSpan={2}>
-              <Legend items={STEP_LEGEND} />
+              <Legend items={causeLegend(ranks.map((rank) => timesAt(rank, step)))} />
             </td>
             {memoryScale > 0 && (
               <td colSpan={2}>

@@ -12,6 +12,7 @@ import { Headline } from "../Headline";
 import type { ViewProps } from "../view";
 import { BalanceCard } from "./BalanceCard";
 import { CapCurve } from "./CapCurve";
+import { ChangesCard } from "./ChangesCard";
 import { WhatIfCard } from "./WhatIfCard";
 
 const headlineOf = ({ buckets, recommendation, summary }: Plan): string =>
@@ -27,12 +28,19 @@ export function PlanView({ report }: ViewProps) {
   const splitLeads = isUneven || report.kind === "data_parallel";
   const capAdvice = advice.value && headlineOf(advice.value);
   const [splitAdvice] = splitFirstSentence(balance.value?.summary ?? "");
-  const answer = (splitLeads ? splitAdvice : capAdvice) || "What would another setting do?";
+  const first = report.changes[0]?.id;
+  // The cap and the split have fuller sentences of their own.
+  const other = first !== "bucket-cap" && first !== "uneven-load" && advice.value?.headline;
+  const answer =
+    other || (splitLeads && first !== "bucket-cap" ? splitAdvice : capAdvice) || "What would another setting do?";
   const split = <BalanceCard answer={balance} withSummary={!isUneven} />;
   return (
     <>
       <Headline report={report} answer={answer} />
-      {!splitLeads && <CodeBlock code={advice.value?.recommendation?.code ?? null} pending={advice.pending} />}
+      {!splitLeads && !other && (
+        <CodeBlock code={advice.value?.recommendation?.code ?? null} pending={advice.pending} />
+      )}
+      <ChangesCard report={report} />
       <ViewFindings report={report} view="plan" />
       {splitLeads && split}
       <Awaited answer={advice}>
@@ -40,7 +48,7 @@ export function PlanView({ report }: ViewProps) {
           own.buckets.length > 0 ? (
             <>
               <WhatIfCard report={report} own={own} answer={whatIf} />
-              <CurveCard answer={whatIf} withAdvice={splitLeads || Boolean(torch || compress || link)} />
+              <CurveCard answer={whatIf} withAdvice={splitLeads || Boolean(other || torch || compress || link)} />
             </>
           ) : (
             <Card title="What if">

@@ -2,16 +2,18 @@ import { type Lane, Lanes } from "../../charts/Lanes";
 import { Legend } from "../../charts/Legend";
 import { Absent, Notes } from "../../components/Sentence";
 import type { Timeline, Transfer } from "../../report";
-import { computeMarks, domainOf, legendOfLanes, phaseMarks, rebuildMarks, sendLanes } from "./marks";
+import { computeMarks, domainOf, holdupMarks, legendOfLanes, phaseMarks, rebuildMarks, sendLanes } from "./marks";
 
 interface Props {
   /** A timeline that is drawn alone needs no name. */
   timelines: [name: string, timeline: Timeline][];
   fromBackward?: boolean;
   marked?: Transfer;
+  /** The cause to point out. */
+  cause?: string;
 }
 
-function lanesOf([name, timeline]: [string, Timeline], position: number, marked?: Transfer): Lane[] {
+function lanesOf([name, timeline]: [string, Timeline], position: number, marked?: Transfer, cause?: string): Lane[] {
   const work = timeline.phases.length > 0 ? phaseMarks(timeline) : computeMarks(timeline);
   const sent = sendLanes(name ? `${name}, communication` : "communication", timeline.transfers, marked);
   return [
@@ -20,13 +22,14 @@ function lanesOf([name, timeline]: [string, Timeline], position: number, marked?
       marks: [...work, ...rebuildMarks(timeline)],
       startsGroup: position > 0,
     },
+    { name: "idle", marks: name ? [] : holdupMarks(timeline, cause) },
     ...(name ? sent.map((lane) => ({ ...lane, heading: "" })) : sent),
   ].filter(({ marks }) => marks.length > 0);
 }
 
 /** For each timeline, what computes above what is sent. */
-export function StepStrip({ timelines, fromBackward, marked }: Props) {
-  const lanes = timelines.flatMap((named, position) => lanesOf(named, position, marked));
+export function StepStrip({ timelines, fromBackward, marked, cause }: Props) {
+  const lanes = timelines.flatMap((named, position) => lanesOf(named, position, marked, cause));
   const domain = domainOf(
     timelines.map(([, timeline]) => timeline),
     fromBackward,

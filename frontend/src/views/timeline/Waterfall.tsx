@@ -7,6 +7,7 @@ import type { Timeline, Transfer } from "../../report";
 import {
   computeMarks,
   domainOf,
+  holdupMarks,
   leadMarks,
   legendOfLanes,
   phaseMarks,
@@ -24,6 +25,8 @@ interface Props {
   selected: number | null;
   /** One collective to point out, in place of the selected bucket. */
   marked?: Transfer;
+  /** The cause to point out. */
+  cause?: string;
   onSelect: (bucket: number) => void;
 }
 
@@ -59,13 +62,14 @@ function bucketLanes({ timeline, selected, marked, onSelect }: Props): Lane[] {
 
 /** One step with a lane for each bucket, from its first gradient to the end of its all-reduce. */
 export function Waterfall(props: Props) {
-  const { timeline, marked } = props;
+  const { timeline, marked, cause } = props;
   const buckets = bucketLanes(props);
-  if (buckets.length === 0) return <StepStrip timelines={[["", timeline]]} marked={marked} />;
+  if (buckets.length === 0) return <StepStrip timelines={[["", timeline]]} marked={marked} cause={cause} />;
   const others = timeline.transfers.filter(({ bucket }) => bucket === null);
   const lanes: Lane[] = [
     { name: "phase", marks: phaseMarks(timeline) },
     { name: "compute", marks: computeMarks(timeline) },
+    { name: "idle", marks: holdupMarks(timeline, cause) },
     { name: "rebuild", marks: rebuildMarks(timeline) },
     ...buckets,
     ...sendLanes("other collectives", others, marked),

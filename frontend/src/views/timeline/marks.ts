@@ -4,7 +4,7 @@ import type { Lane } from "../../charts/Lanes";
 import type { LegendItem } from "../../charts/Legend";
 import { type Mark, packRows } from "../../charts/marks";
 import { formatRate, formatSize, formatTime, lines } from "../../format";
-import { legendOf, TONES, type Tone, toneLabel } from "../../palette";
+import { legendOf, TONES, type Tone, toneLabel, toneOfCause } from "../../palette";
 import type { Span, Timeline, Transfer } from "../../report";
 
 const CONCURRENT_LANES = 3;
@@ -38,6 +38,16 @@ export function phaseMarks({ phases, transfers }: Timeline): Mark[] {
 }
 
 export const rebuildMarks = ({ rebuilds }: Timeline): Mark[] => rebuilds.map((span) => spanMark("rebuild", span));
+
+/** A stretch that the device idles through is solid, and one in which it idles between kernels is thin. */
+export const holdupMarks = ({ holdups }: Timeline, chosen?: string): Mark[] =>
+  holdups.map(({ cause, where, start_us: start, end_us: end, us }) => {
+    const tone = toneOfCause(cause);
+    const text = `${toneLabel(tone)}, ${formatTime(us)}`;
+    const isThin = us < (end - start) / 2;
+    const tip = lines(text, where, TONES[tone][1]);
+    return { start, end, tone, tip, selected: cause === chosen, ...(isThin ? { shape: "thin" } : { labels: [text] }) };
+  });
 
 export const computeMarks = ({ compute }: Timeline): Mark[] =>
   compute.map(({ start_us, end_us }) => ({ start: start_us, end: end_us, tone: "compute", shape: "thin" }));

@@ -1,0 +1,68 @@
+import { StackedBar } from "../../charts/StackedBar";
+import { Card } from "../../components/Card";
+import { CopyButton } from "../../components/Copy";
+import { Headings, numeric } from "../../components/Headings";
+import { Link } from "../../components/Link";
+import { Sentence } from "../../components/Sentence";
+import { formatTime, lines } from "../../format";
+import type { RunReport } from "../../report";
+import { gainOf } from "../Findings";
+import { VIEW_NAMES } from "../view";
+
+const HOW_SURE = {
+  likely: "The step was replayed on all ranks without this cost.",
+  at_most: "This takes for granted that the whole cost goes away, which the trace cannot show.",
+};
+
+export function ChangesCard({ report: { changes, summary } }: { report: RunReport }) {
+  if (changes.length === 0) return null;
+  const step = summary.mean_step_us ?? summary.step_us ?? 0;
+  return (
+    <Card title="What to change first" scope="each gain by itself, so they need not add up" source="predicted">
+      <table class="bars ruled">
+        <Headings columns={["Change", numeric("Gain per step"), `Of the mean step, ${formatTime(step)}`, "Apply"]} />
+        <tbody>
+          {changes.map((change, place) => (
+            <tr key={change.id}>
+              <th scope="row" class="prose third">
+                {place + 1}. <Sentence text={change.action} />
+              </th>
+              <td class="number">
+                <span data-tip={HOW_SURE[change.certainty]}>{gainOf(change)}</span>
+                {change.uncertainty_us !== null && change.certainty === "likely" && (
+                  <span class="muted"> ± {formatTime(change.uncertainty_us)}</span>
+                )}
+              </td>
+              <td class="half">
+                <StackedBar
+                  scale={step}
+                  segments={[
+                    {
+                      size: Math.max(step - change.gain_us, 0),
+                      tone: "other",
+                      labels: [`${formatTime(Math.max(step - change.gain_us, 0))} left`],
+                    },
+                    {
+                      size: Math.min(change.gain_us, step),
+                      tone: "gain",
+                      tip: lines(gainOf(change), HOW_SURE[change.certainty]),
+                    },
+                  ]}
+                  label={`Gains ${gainOf(change)}`}
+                />
+              </td>
+              <td>
+                {change.code && (
+                  <span data-tip={change.code}>
+                    <CopyButton label="Copy code" text={() => change.code ?? ""} small />{" "}
+                  </span>
+                )}
+                {change.view !== "plan" && <Link to={{ view: change.view }}>{VIEW_NAMES[change.view]} ›</Link>}
+              </td>
+            </tr>
+          ))}
+        </tbody>
+      </table>
+    </Card>
+  );
+}

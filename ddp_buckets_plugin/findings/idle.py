@@ -6,7 +6,7 @@ from ddp_buckets_plugin.analysis.causes.charging import ELSEWHERE, IN_GRAPH, Key
 from ddp_buckets_plugin.analysis.causes.ledger import Choice, Ledger, of
 from ddp_buckets_plugin.findings.rule import Advice, Figures, finding, needs_causes, replayed
 from ddp_buckets_plugin.findings.wording import IN_PHASE, name_place
-from ddp_buckets_plugin.model.trace import Cause
+from ddp_buckets_plugin.model.causes import Cause
 from ddp_buckets_plugin.model.units import format_time
 from ddp_buckets_plugin.schema.report import RunReport, Severity
 

@@ -16,7 +16,7 @@ from ddp_buckets_plugin.findings.rule import (
     saving,
 )
 from ddp_buckets_plugin.findings.wording import IN_PHASE, describe_cause
-from ddp_buckets_plugin.model.trace import Cause
+from ddp_buckets_plugin.model.causes import Cause
 from ddp_buckets_plugin.model.units import counted, format_time, name_numbers, name_ranks
 from ddp_buckets_plugin.schema.communication import StepPhase, Straggler
 from ddp_buckets_plugin.schema.report import RunReport
@@ -174,7 +174,7 @@ def uneven_load(figures: Figures) -> Advice | None:
         severity="warning",
         ranks=() if report.kind == "data_parallel" else overloaded,
         title=(
-            f"The load is uneven: {noun} {slowest.rank} computes {slow_ms / fast_ms:.1f}× as long as {noun} "
+            f"{noun[0].upper()}{noun[1:]} {slowest.rank} computes {slow_ms / fast_ms:.1f}× as long as {noun} "
             f"{fastest.rank}, which costs {format_time(gain_ms * 1e3)} per step"
         ),
         detail=balance.summary,

@@ -1,6 +1,6 @@
 """Causes and gains in words, so that every finding, the verdict and the plan say them alike."""
 
-from ddp_buckets_plugin.model.trace import BEFORE, Cause
+from ddp_buckets_plugin.model.causes import BEFORE, Cause
 from ddp_buckets_plugin.schema.communication import CauseTime, StepPhase
 
 _DOING: dict[Cause, str] = {

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
-from typing import Literal, get_args
+from typing import Literal
 
 import numpy as np
 from msgspec import Struct
@@ -29,24 +29,6 @@ NO_SIZE = -1
 #: The ``device`` of host memory and host operators.
 CPU = -1
 PhaseKind = Literal["input", "ddp_forward", "data_parallel_forward", "backward", "optimizer", "zero_grad"]
-#: What a part of a step is charged to.
-Cause = Literal[
-    "compute",
-    "transfer",
-    "waiting",
-    "input",
-    "launch",
-    "host_sync",
-    "copy",
-    "allocator",
-    "gc",
-    "compile",
-    "host",
-    "unknown",
-]
-CAUSES: tuple[Cause, ...] = get_args(Cause)
-#: Begins the name of a place that lies in no operator or range.
-BEFORE = "before "
 
 
 class Step(Struct, frozen=True, gc=False):
@@ -104,7 +86,7 @@ class Holdups(Struct, frozen=True):
     places: tuple[str, ...]
 
 
-class Batch(Struct, frozen=True, gc=False):
+class PassInput(Struct, frozen=True, gc=False):
     """The data that led to one backward pass, as the model's first layer was given it."""
 
     backward_us: float
@@ -267,6 +249,6 @@ class Trace(Struct, frozen=True, kw_only=True):
     copies: Activity | None = None
     holdups: Holdups | None = None
     #: One for each backward pass.
-    batches: tuple[Batch, ...] = ()
+    batches: tuple[PassInput, ...] = ()
     #: For each step, how many layers ran outside the backward pass. Evaluation shows as more of them.
     layer_counts: tuple[int, ...] = ()

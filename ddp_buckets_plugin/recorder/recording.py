@@ -24,7 +24,7 @@ from ddp_buckets_plugin.recorder.commit import script_commit
 from ddp_buckets_plugin.recorder.gaps import Gaps
 from ddp_buckets_plugin.recorder.gpus import ContextLog, current_device, read_gpus, working_device
 from ddp_buckets_plugin.recorder.optimizers import OptimizerWatch, holds_flat_shards, inner_optimizer, parameters_of
-from ddp_buckets_plugin.recorder.step_times import FIRST_STEPS, LeadingOptimizer, StepTimes
+from ddp_buckets_plugin.recorder.step_times import FIRST_STEPS, LeadingOptimizer, StepTimer
 from ddp_buckets_plugin.recorder.tensors import tensors_in
 from ddp_buckets_plugin.recorder.trained import describe_trained
 from ddp_buckets_plugin.recorder.wrapper import WrapperWatch
@@ -74,7 +74,7 @@ class Recorder:
         self.contexts = ContextLog()
         #: For the launcher, which finds the script's steps by it.
         self.on_forward: Callable[[DistributedDataParallel], None] | None = None
-        self.step_times = StepTimes()
+        self.step_times = StepTimer()
         #: None once the launcher tells ``step_times`` where steps end.
         self.leading_optimizer: LeadingOptimizer | None = LeadingOptimizer()
         #: Of a model that was passed to ``record`` without a wrapper.

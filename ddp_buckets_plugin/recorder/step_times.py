@@ -15,7 +15,7 @@ _FEWEST_STEPS = 5
 _RECENT_STEPS = 50
 
 
-class StepTimes:
+class StepTimer:
     def __init__(self) -> None:
         self._recent_ns: deque[int] = deque(maxlen=_RECENT_STEPS)
         self._steps = 0

@@ -4,8 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from ddp_buckets_plugin.model.causes import Cause
 from ddp_buckets_plugin.model.reduction import Role
-from ddp_buckets_plugin.model.trace import Cause
 
 StepPhase = Literal["input", "forward", "backward", "optimizer"]
 

@@ -6,7 +6,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from ddp_buckets_plugin.model.trace import BEFORE, CAUSES, NO_INDEX, Activity, Cause, Flags, Holdups, Phase, Times
+from ddp_buckets_plugin.model.causes import BEFORE, CAUSES, Cause
+from ddp_buckets_plugin.model.trace import NO_INDEX, Activity, Flags, Holdups, Phase, Times
 from ddp_buckets_plugin.traces.collector import Columns, Numbering
 from ddp_buckets_plugin.traces.device import merged
 from ddp_buckets_plugin.traces.host import HostEvents, Rows, look_up, take

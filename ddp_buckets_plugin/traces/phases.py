@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 
 from ddp_buckets_plugin.model.tensor import Tensor
-from ddp_buckets_plugin.model.trace import Batch, Phase, PhaseKind, Step
+from ddp_buckets_plugin.model.trace import PassInput, Phase, PhaseKind, Step
 from ddp_buckets_plugin.traces.device import Kernels
 from ddp_buckets_plugin.traces.host import HostEvents, Spans
 from ddp_buckets_plugin.traces.inputs import Inputs
@@ -126,7 +126,7 @@ def _backward_passes(host: HostEvents) -> list[tuple[float, float]]:
 
 def read_batches(
     host: HostEvents, steps: tuple[Step, ...], phases: tuple[Phase, ...]
-) -> tuple[Tensor | None, tuple[Batch, ...], tuple[int, ...]]:
+) -> tuple[Tensor | None, tuple[PassInput, ...], tuple[int, ...]]:
     """Return ``Trace.first_input``, ``batches`` and ``layer_counts``."""
     layers = host.spans(EventKind.LAYER)
     layers = layers.where(host.nodes.around(layers.thread, layers.middle_us) < 0)
@@ -146,7 +146,7 @@ def read_batches(
     in_steps = [found[at] for at in range(len(firsts)) if at in found]
     sizes = Counter(data.shape[0] for data in in_steps if data)
     first_input = next((data for data in in_steps if data and 2 * sizes[data.shape[0]] > len(in_steps)), None)
-    return first_input, tuple(Batch(us, found.get(len(firsts) + at)) for at, us in enumerate(passes)), counts
+    return first_input, tuple(PassInput(us, found.get(len(firsts) + at)) for at, us in enumerate(passes)), counts
 
 
 def _forward_stretches(phases: tuple[Phase, ...]) -> dict[float, tuple[float, float]]:

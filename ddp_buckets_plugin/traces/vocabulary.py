@@ -5,8 +5,8 @@ from enum import IntEnum, IntFlag, auto
 from functools import lru_cache
 from typing import cast
 
+from ddp_buckets_plugin.model.causes import Cause
 from ddp_buckets_plugin.model.record import RECORDER_LABEL
-from ddp_buckets_plugin.model.trace import Cause
 
 LAUNCH_CATEGORIES = ("Runtime", "cuda_runtime", "cuda_driver", "xpu_runtime", "mtia_runtime", "privateuse1_runtime")
 LAUNCH_WORD = "Launch"

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import math
+import re
 
 import numpy as np
 
@@ -31,6 +32,8 @@ def parts_add_up(run):
         for step in filter(None, (rank.typical_step, *rank.steps)):
             if _differ(step.compute_us + step.overlapped_us + step.exposed_us + step.other_us, step.duration_us):
                 yield f"the parts of step {step.step} on rank {rank.rank}"
+            if _differ(sum(cause.us for cause in step.causes), step.duration_us, absolute=0.1):
+                yield f"the causes of step {step.step} on rank {rank.rank}"
             if step.wait_us is not None and step.transfer_us + step.wait_us > step.overlapped_us + step.exposed_us + 1:
                 yield f"transfer and waiting in step {step.step} on rank {rank.rank}"
         if sum(part.bytes for part in rank.memory.parts) != (rank.memory.total_bytes or 0):
@@ -149,6 +152,37 @@ def every_kernel_has_a_call_or_is_reported(run):
             yield f"{len(loose)} without a call on rank {rank.rank}, and {rank.unmatched_kernels} reported"
 
 
+def all_advice_agrees(run):
+    report, plan = run.report, plan_of(run)
+    gains = [change.gain_us for change in report.changes]
+    if gains != sorted(gains, reverse=True):
+        yield "the list is not ranked"
+    for severity in ("info", "warning", "critical"):
+        own = [one.change.gain_us for one in report.findings if one.severity == severity and one.change]
+        if own != sorted(own, reverse=True):
+            yield f"the findings of severity {severity} are not ranked"
+    if report.changes and report.sync.status != "diverging":
+        first, *rest = (change.action for change in report.changes)
+        if not plan.headline.startswith(first):
+            yield "the plan leads with another change"
+        is_urgent = any(one.severity == "critical" and not one.change for one in report.findings)
+        warns = any(one.severity == "warning" and one.change in report.changes for one in report.findings)
+        if any(action in report.verdict for action in rest) or (
+            warns and not is_urgent and first not in report.verdict
+        ):
+            yield "the verdict leads with another change"
+    advised = {
+        cap
+        for one in report.findings
+        for cap in re.findall(r"bucket_cap_mb(?:=([\d.]+))?`", one.fix)
+        if one.id == "exposed-communication"
+    }
+    if plan.recommendation and advised - (
+        set() if plan.recommendation.keep else {f"{plan.recommendation.bucket_cap_mb:g}"}
+    ):
+        yield "a finding advises another cap than the plan"
+
+
 OF_ANY_RUN = (
     parts_add_up,
     a_rate_is_size_over_time,
@@ -156,6 +190,7 @@ OF_ANY_RUN = (
     a_figure_is_the_same_everywhere,
     the_runs_own_settings_change_nothing,
     every_kernel_has_a_call_or_is_reported,
+    all_advice_agrees,
 )
 
 

@@ -11,6 +11,7 @@ from ddp_buckets_plugin.analysis.planning import planner
 from ddp_buckets_plugin.analysis.strategies.ddp import strategy
 from ddp_buckets_plugin.cli.demo import EXAMPLES
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
+from ddp_buckets_plugin.report import build
 from ddp_buckets_plugin.review import metrics
 from ddp_buckets_plugin.traces import calls
 from tests.support.invariants import violations
@@ -75,6 +76,7 @@ FAULTS = {
     "parameters_cover_the_gradients_sent": altered(strategy, "total_if_known", lambda size: size and size - 4),
     "a_figure_is_the_same_everywhere": altered(metrics, "_durations", lambda own: own._replace(typical=max(own.steps))),
     "the_runs_own_settings_change_nothing": altered(planner, "_typical_us", lambda change_us: change_us + 1),
+    "all_advice_agrees": altered(build, "rank_changes", lambda changes: changes[::-1]),
     "no_rate_exceeds_the_link": altered(matching, "_share_link", lambda times_us: times_us / 4),
     "the_peak_does_not_grow": altered(blocks, "_lifetimes", lambda both: (both[0], both[1] * 0 + both[1].max())),
 }

@@ -9,7 +9,8 @@ from msgspec import Struct
 
 from ddp_buckets_plugin.analysis.communication.activity import PHASES, RankActivity, divide_into_phases, trains
 from ddp_buckets_plugin.analysis.intervals import Intervals
-from ddp_buckets_plugin.model.trace import CAUSES, NO_INDEX, Activity, Cause, Holdups, Numbers, Times, Trace
+from ddp_buckets_plugin.model.causes import CAUSES, Cause
+from ddp_buckets_plugin.model.trace import NO_INDEX, Activity, Holdups, Numbers, Times, Trace
 from ddp_buckets_plugin.schema.communication import StepPhase
 from ddp_buckets_plugin.schema.timeline import Holdup
 
@@ -162,6 +163,9 @@ def _idle(trace: Trace, from_us: float, to_us: float) -> list[Intervals]:
     # Without its launch, a kernel was queued before the window. After the last kernel nothing is.
     is_starved = np.append(launch_us, np.inf)[ended_by] > gaps.start_us
     is_short = gaps.end_us - gaps.start_us < _QUEUED_GAP_US
+    if trace.copies:
+        # A copy from pageable memory starts only once the host has staged its data.
+        is_starved |= ~is_short & np.isin(gaps.end_us, trace.copies.start_us)
     # All kernels of a CUDA graph have one launch.
     _, launch, counts = np.unique(launch_us, return_inverse=True, return_counts=True)
     of_graph = (counts[launch] > 1) & ~np.isnan(launch_us)

@@ -9,7 +9,8 @@ from ddp_buckets_plugin.analysis.communication.activity import BACKWARD, PHASES,
 from ddp_buckets_plugin.analysis.communication.matching import Matching
 from ddp_buckets_plugin.analysis.communication.table import ROLE_LABELS
 from ddp_buckets_plugin.analysis.run import RankSummary
-from ddp_buckets_plugin.model.trace import CAUSES, Cause, Times
+from ddp_buckets_plugin.model.causes import CAUSES, Cause
+from ddp_buckets_plugin.model.trace import Times
 from ddp_buckets_plugin.schema.communication import CauseTime
 
 #: A smaller share of the step is added to the largest entry of its cause.

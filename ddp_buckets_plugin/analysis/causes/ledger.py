@@ -10,7 +10,8 @@ from ddp_buckets_plugin.analysis.causes.charging import Key
 from ddp_buckets_plugin.analysis.communication.activity import FORWARD, INPUT, PHASES
 from ddp_buckets_plugin.analysis.communication.table import ROLE_LABELS
 from ddp_buckets_plugin.analysis.run import Run
-from ddp_buckets_plugin.model.trace import Amounts, Cause, Flags, Numbers, Step, Times
+from ddp_buckets_plugin.model.causes import Cause
+from ddp_buckets_plugin.model.trace import Amounts, Flags, Numbers, Step, Times
 from ddp_buckets_plugin.schema.communication import CauseTime
 from ddp_buckets_plugin.schema.report import RunReport
 
@@ -71,9 +72,9 @@ class Ledger(Struct, frozen=True, kw_only=True):
         Ranks meet after each phase in which they communicate. The meeting moves forward only as far as the rank that
         then comes last allows, so time that another rank's delay would swallow is no gain.
         """
-        meets = self.table(lambda key: key[0] in COMMUNICATION and not dropped(key)).sum(axis=0) > 0
-        slack_us = self.table(lambda key: key[0] == "waiting" and not dropped(key))
-        slack_us -= slack_us.min(axis=0)
+        held_us = self.table(lambda key: key[0] in COMMUNICATION and not dropped(key))
+        # All leave a meeting together, so a rank came as much earlier than the last as it was held longer.
+        meets, slack_us = held_us.sum(axis=0) > 0, held_us - held_us.min(axis=0)
         ahead_us, reached_us = np.zeros(len(self.ranks)), []
         # The first lap only brings about the state in which a step begins.
         for step in 2 * list(range(len(self.steps))):

@@ -18,7 +18,7 @@ EXPECTED = {
     "slow-link": ({"exposed-communication"}, True),
     "link-probe": (set(), True),
     "straggler": ({"straggler"}, True),
-    "uneven-split": ({"uneven-load", "straggler"}, True),
+    "uneven-split": ({"uneven-load"}, True),
     "unsynced": ({"unsynced-gradients"}, False),
     "extra-context-simulated": ({"extra-context", "oversized-parameter"}, True),
 }

@@ -11,3 +11,7 @@ class UsageError(DdpBucketsError):
 
 class InputError(DdpBucketsError):
     """A file or folder cannot be read."""
+
+
+class OverLimitError(InputError):
+    """A file is past a stated limit. The message continues the sentence "<file> was not read: ..."."""

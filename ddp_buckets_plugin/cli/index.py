@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
         for problem in report.problems:
             if problem.id in _FAILURES:
                 print(plain(f"{report.name}: {problem.message}"), file=sys.stderr)
-    if not any(report.ranks for report in found):
+    if not any(report.ranks or report.summary.untraced for report in found):
         raise InputError(f"No trace in {args.logdir} could be read.")
     total = sum(len(files.all) for files in runs)
     outcome = f"{counted(len(found), 'run')}: {counted(read, 'file')} read, {total - read:,} already in the cache"

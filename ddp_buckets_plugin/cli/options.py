@@ -45,7 +45,7 @@ def _non_negative_integer(text: str) -> int:
     return int(number)
 
 
-def _positive_integer(text: str) -> int:
+def positive_integer(text: str) -> int:
     return int(_above_zero(_non_negative_integer(text)))
 
 
@@ -64,17 +64,22 @@ def add_load_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the profiling window, counted from 0 (default: the latest complete one)",
     )
-    reading.add_argument("--jobs", type=_positive_integer, metavar="N", help="processes that read traces")
+    reading.add_argument("--jobs", type=positive_integer, metavar="N", help="processes that read traces")
 
     usual = Limits()
     limits = parser.add_argument_group("limits", "A file past one of these gets an over-limit problem.")
     for flag, kind, default, subject in (
         ("--max-trace-gib", positive_number, usual.trace_bytes / GIB, "JSON in one trace"),
         ("--max-event-mib", positive_number, usual.event_bytes / MIB, "size of one event"),
-        ("--max-nesting", _positive_integer, usual.nesting, "depth of nested JSON"),
-        ("--max-side-file-mib", positive_number, usual.side_file_bytes / MIB, "size of a file that is no trace"),
+        ("--max-nesting", positive_integer, usual.nesting, "depth of nested JSON"),
     ):
         limits.add_argument(flag, type=kind, default=default, metavar="N", help=f"{subject} (default: {default:g})")
+    limits.add_argument(
+        "--max-side-file-mib",
+        type=positive_number,
+        metavar="N",
+        help="size of a file that is no trace (default: 16; 2,048 for a snapshot; a trace's limit for a log)",
+    )
 
 
 def add_assumption_arguments(parser: argparse.ArgumentParser) -> None:
@@ -101,8 +106,7 @@ def load_options(args: argparse.Namespace, assumptions: Assumptions | None = Non
             trace_bytes=math.ceil(args.max_trace_gib * GIB),
             event_bytes=math.ceil(args.max_event_mib * MIB),
             nesting=args.max_nesting,
-            side_file_bytes=math.ceil(args.max_side_file_mib * MIB),
-        ),
+        ).with_side_files(args.max_side_file_mib and math.ceil(args.max_side_file_mib * MIB)),
         use_cache=not args.no_cache,
         jobs=args.jobs,
         on_progress=_show_progress if sys.stderr.isatty() else None,
@@ -137,7 +141,7 @@ def _load(location: str, options: LoadOptions, name: str | None) -> Side:
 
 
 def require_readable(location: str, runs: Sequence[RunReport]) -> None:
-    if any(run.ranks for run in runs):
+    if any(run.ranks or run.summary.untraced for run in runs):
         return
     causes = [
         (f"{run.name}: " if len(runs) > 1 else "") + describe_problem(problem)

@@ -13,6 +13,7 @@ from ddp_buckets_plugin.cli.options import (
     add_run_arguments,
     load_readable_run,
     non_negative_number,
+    positive_integer,
     positive_number,
 )
 from ddp_buckets_plugin.cli.output import print_advice, print_json
@@ -28,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     what_if.add_argument("--bucket-views", action=argparse.BooleanOptionalAction, help="gradient_as_bucket_view")
     what_if.add_argument("--compress", action=argparse.BooleanOptionalAction, help="send gradients in 16 bits")
     what_if.add_argument("--link-gbit", type=positive_number, metavar="N", help="the link's speed in each direction")
+    what_if.add_argument("--batch-size", type=positive_integer, metavar="N", help="samples on each rank in one pass")
     add_load_arguments(parser)
 
 
@@ -42,6 +44,7 @@ def run(args: argparse.Namespace) -> int:
         bucket_views=args.bucket_views,
         compress=args.compress,
         link_gbit=args.link_gbit,
+        batch_size=args.batch_size,
     )
     check_what_if(what_if)
     analysed = load_readable_run(args)

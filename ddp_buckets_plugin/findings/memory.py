@@ -81,7 +81,7 @@ class _Stray(Struct, frozen=True, kw_only=True):
 def _needs_contexts(report: RunReport) -> str | None:
     blind = [rank.memory for rank in report.ranks if rank.memory.extra_contexts is None]
     if not blind:
-        return None
+        return None if report.ranks or any(gpu.processes for gpu in report.gpus) else "Nothing in it lists processes."
     return blind[0].unknown.get("extra_contexts", "Contexts were not recorded: use the recorder.")
 
 
@@ -95,13 +95,21 @@ def extra_context(figures: Figures) -> Advice | None:
     strays = _strays(report)
     if not strays:
         return None
+    room = report.memory.room
     causes = Counter(stray.cause for stray in strays if stray.cause)
     cause = causes.most_common(1)[0][0] if causes else None
     explanation, fix = _ADVICE[cause]
     since = next((stray.since for stray in strays if stray.cause == cause and stray.since), None)
     sizes = [stray.size_bytes for stray in strays if stray.size_bytes is not None]
     several_hosts = len({rank.host for rank in report.ranks} | {stray.host for stray in strays}) > 1
-    sentences = (_what(strays, sizes), since, explanation, _attribution(strays), _buckets(report))
+    sentences = (
+        _what(strays, sizes),
+        since,
+        explanation,
+        _in_samples(room.samples_from_contexts if room else None),
+        _attribution(strays, report),
+        _buckets(report),
+    )
     return Advice(
         severity=_severity(report, strays),
         ranks=tuple(sorted({stray.rank for stray in strays if stray.rank is not None})),
@@ -120,7 +128,7 @@ def _strays(report: RunReport) -> list[_Stray]:
         if not c.working
     ]
     unattributed = [
-        _Stray(rank=None, pid=c.pid, host=c.host, gpu=c.gpu, size_bytes=c.bytes, likely_ours=c.likely_ours)
+        _Stray(rank=c.rank, pid=c.pid, host=c.host, gpu=c.gpu, size_bytes=c.bytes, likely_ours=c.likely_ours)
         for c in report.memory.unattributed_contexts
     ]
     return [stray for stray in (*of_ranks, *unattributed) if stray.likely_ours] or unattributed
@@ -133,7 +141,8 @@ def _severity(report: RunReport, strays: list[_Stray]) -> Severity:
         rank.memory.tight and any(part.category == "extra_context" for part in rank.memory.parts)
         for rank in report.ranks
     )
-    return "critical" if any(crowded) else "warning"
+    fatal = (failure.cause == "other_processes" and not failure.survived for failure in report.memory.out_of_memory)
+    return "critical" if any(crowded) or any(fatal) else "warning"
 
 
 def _who(strays: list[_Stray]) -> str:
@@ -180,13 +189,19 @@ def _what(strays: list[_Stray], sizes: list[int]) -> str:
     return f"{sentence}: {low if low == high else f'{low} to {high}'} each."
 
 
-def _attribution(strays: list[_Stray]) -> str | None:
+def _in_samples(samples: int | None) -> str | None:
+    return f"That is room for {counted(samples, 'more sample')} on each rank." if samples else None
+
+
+def _attribution(strays: list[_Stray], report: RunReport) -> str | None:
     pids = [stray.pid for stray in strays if stray.rank is None and stray.pid is not None]
     if not pids:
         return None
     which = f"Process {pids[0]}" + (f" and {counted(len(set(pids)) - 1, 'other')}" if len(set(pids)) > 1 else "")
     if not strays[0].likely_ours:
         return f"{which} could not be attributed to a rank, and may belong to another job."
+    if report.summary.untraced:
+        return f"{which} could not be attributed to a rank; a log with `NCCL_DEBUG=INFO` would tell."
     return f"{which} could not be attributed to a rank: a container has other process ids, or a trace is missing."
 
 
@@ -221,6 +236,8 @@ def duplicate_gradients(figures: Figures) -> Advice | None:
     saving_bytes = memory.view_saving_bytes if memory.view_peak_saving_bytes is None else memory.view_peak_saving_bytes
     tight = [rank.rank for rank in report.ranks if rank.memory.tight]
     detail = f"DDP copies each gradient into a bucket and back, so every rank holds both. {_saving(memory, size)}"
+    if samples := _in_samples(memory.room.samples_from_views if memory.room and memory.view_saving_bytes else None):
+        detail += f" {samples}"
     if tight:
         detail += f" Memory is tight on {name_ranks(tight)}."
     if memory.view_saving_bytes:

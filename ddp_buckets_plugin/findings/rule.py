@@ -66,7 +66,7 @@ def finding(
 def damaged_files(report: RunReport) -> str | None:
     damage = [problem for problem in report.problems if problem.id in _DAMAGE]
     if not damage:
-        return None if report.ranks else "No trace could be read."
+        return None if report.ranks and report.kind else "No trace could be read."
     return describe_problem(damage[0]) + (f" And {counted(len(damage) - 1, 'more problem')}." if damage[1:] else "")
 
 

@@ -1,12 +1,12 @@
 """Every declared finding."""
 
-from ddp_buckets_plugin.findings import buckets, communication, memory, ranks, sync, traffic
+from ddp_buckets_plugin.findings import buckets, capacity, communication, memory, ranks, sync, traffic, transport
 from ddp_buckets_plugin.findings.rule import Figures, FindingRule
 from ddp_buckets_plugin.schema.report import SEVERITIES, Finding, RunReport
 
 RULES = {
     rule.id: rule
-    for module in (sync, buckets, memory, communication, traffic, ranks)
+    for module in (sync, buckets, capacity, memory, communication, transport, traffic, ranks)
     for rule in vars(module).values()
     if isinstance(rule, FindingRule)
 }
@@ -19,6 +19,7 @@ def find_all(figures: Figures) -> tuple[Finding, ...]:
         return (
             SEVERITIES.index(one.severity),
             RULES[one.id] is sync.unsynced_gradients,
+            RULES[one.id] is capacity.out_of_memory,
             one.cost_us_per_step or 0,
             one.cost_bytes or 0,
         )

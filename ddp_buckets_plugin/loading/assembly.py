@@ -14,6 +14,7 @@ from ddp_buckets_plugin.loading.digest import Digest, DigestSource, failed_diges
 from ddp_buckets_plugin.logdir.files import RunFiles, StoredFile
 from ddp_buckets_plugin.logdir.readers import reader_of
 from ddp_buckets_plugin.logdir.windows import Outline, choose_window, problems_of_choice, sort_into_windows
+from ddp_buckets_plugin.model.crash import SkippedOutput
 from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.units import MIB
 
@@ -59,13 +60,19 @@ class Assembly:
             # A file went bad between the two reads. Its digest now says so, which changes the windows.
             return self.assemble(window)
         problems = [*self._problems(files.traces), *map(_unfinished, files.unfinished)]
-        if not (ranks or problems or any(reader_of(file).makes_run for file in files.side_files)):
+        if not (ranks or problems or any(self._makes_run(file, items[file]) for file in files.side_files)):
             return None
         if chosen:
             problems += [*chosen.problems, *problems_of_choice(chosen, windows)]
         problems += [
             *(problem for own in ranks.values() for problem in own.problems),
             *self._problems(files.side_files),
+            *(
+                ProblemKind.SKIPPED_OUTPUT.at(item.file, item.message)
+                for file in files.side_files
+                for item in items[file]
+                if isinstance(item, SkippedOutput)
+            ),
         ]
         unpack_detail, outlines = self._details.unpack, chosen.outlines if chosen else {}
         return Run(
@@ -79,6 +86,12 @@ class Assembly:
             problems=tuple(problems),
             held_bytes=_estimate_bytes(ranks.values()),
         )
+
+    def _makes_run(self, file: StoredFile, items: Sequence[object]) -> bool:
+        reader, problem = reader_of(file), self._digests[file].problem
+        # A log that cannot be used may as well be no job's, but one that was too large to look at must be named.
+        counts = problem and (reader.may_make_run is None or problem.id == ProblemKind.OVER_LIMIT.id)
+        return reader.makes_run and bool(counts or any(isinstance(item, reader.run_items) for item in items))
 
     def _recall(self, file: StoredFile) -> bool:
         if digest := self._source.cached_digest(file):
@@ -122,7 +135,7 @@ class Assembly:
             summary,
             header=replace(header, devices=shared(header.devices), groups=tuple(map(shared, header.groups))),
             calls=replace(calls, kinds=tuple(map(shared, calls.kinds))),
-            usage=replace(usage, tensors=shared(usage.tensors)),
+            usage=replace(usage, tensors=shared(usage.tensors), peak=shared(usage.peak)),
         )
 
     def _problems(self, files: Sequence[StoredFile]) -> Iterator[Problem]:

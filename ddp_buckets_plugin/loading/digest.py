@@ -9,7 +9,7 @@ from typing import BinaryIO, cast
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.errors import InputError
+from ddp_buckets_plugin.errors import InputError, OverLimitError
 from ddp_buckets_plugin.loading.cache import Cache, cache_key, pack
 from ddp_buckets_plugin.logdir.files import StoredFile
 from ddp_buckets_plugin.logdir.readers import reader_of
@@ -115,6 +115,8 @@ def digest_file(file: StoredFile, limits: Limits) -> Digest:
             return Digest(problem=result)
         packed_detail = pack(result.detail) if result.detail else b""
         return Digest(outline=result.outline, packed_items=pack(result.items), packed_detail=packed_detail)
+    except OverLimitError as error:
+        return Digest(problem=ProblemKind.OVER_LIMIT.at(file.name, f"{file.name} was not read: {error}."))
     except (OSError, InputError) as error:
         return Digest(problem=_unreadable(file, error), passing=watched is None or watched.failed)
     except MemoryError:
@@ -131,7 +133,7 @@ def failed_digest(file: StoredFile, cause: str) -> Digest:
 
 def _over_limit(file: StoredFile, limit_bytes: int) -> Digest:
     message = (
-        f"{file.name} has {format_bytes(file.size_bytes)}, and the limit for a file that is no trace is "
+        f"{file.name} has {format_bytes(file.size_bytes)}, and the limit for such a file is "
         f"{format_bytes(limit_bytes)}. Raise it with `--max-side-file-mib`."
     )
     return Digest(problem=ProblemKind.OVER_LIMIT.at(file.name, message))

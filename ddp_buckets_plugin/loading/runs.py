@@ -74,6 +74,9 @@ def load_run(folder: str, options: LoadOptions) -> AnalysedRun:
     """Analyse the run in ``folder``, or the only one below it."""
     runs = find_runs(folder)
     runs = [run for run in runs if run.location == absolute(folder)] or runs
+    if len(runs) > 1 and any(run.tentative for run in runs):
+        with local_source(options) as source:
+            runs = [run for run in runs if not run.tentative or report_on(Request(run), source)] or runs[:1]
     if len(runs) > 1:
         names = first_names([run.name for run in runs])
         raise UsageError(f"{printable(folder)} holds {len(runs)} runs ({names}). Give the folder of one of them.")
@@ -129,7 +132,8 @@ def local_source(options: LoadOptions) -> Iterator[DigestSource]:
 def _no_traces(logdir: str) -> InputError:
     return InputError(
         f"No profiler trace was found in {printable(logdir)}. Record one with `torch.profiler.profile` and "
-        "`on_trace_ready=tensorboard_trace_handler(LOGDIR)`."
+        "`on_trace_ready=tensorboard_trace_handler(LOGDIR)`. A log with an out-of-memory message, an allocator "
+        "snapshot or saved `nvidia-smi` output would do too."
     )
 
 
@@ -146,7 +150,7 @@ def analyse(request: Request, source: DigestSource, report: RunReport | None = N
     assembly = Assembly(request.files, source)
     run = assembly.assemble(request.window)
     if run is None:
-        raise NoTracesError(f"No file in {request.files.name} is a profiler trace.")
+        raise NoTracesError(f"No file in {request.files.name} is a profiler trace or tells of GPU memory.")
     with _blamed_on(run.name):
         evidence = gather_evidence(run, request.assumptions)
         if run.ranks:

@@ -1,4 +1,4 @@
-"""Finding the runs below logdirs. Files are told apart by their first bytes; none is read in full.
+"""Finding the runs below logdirs. Files are told apart by their first bytes; only a short log is read in full.
 
 A job may write a folder for each rank, host or step. Neighbouring folders are just as often separate experiments, so
 their names only say which questions to ask, and the starts of their traces decide.
@@ -16,10 +16,12 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.errors import InputError
 from ddp_buckets_plugin.logdir import storage
 from ddp_buckets_plugin.logdir.files import Logdir, RunFiles, StoredFile, natural_order
-from ddp_buckets_plugin.logdir.readers import OTHER, READERS, TRACES, UNFINISHED, kind_by_head, sniff_kind
+from ddp_buckets_plugin.logdir.readers import OTHER, READERS, TRACES, UNFINISHED, kind_by_head, reader_of, sniff_kind
 from ddp_buckets_plugin.logdir.windows import Outline, peek_outline, rank_in_name
 
 _REMOTE_REQUESTS = 16
+#: A scan looks through a log of this size, so that a folder of notes is not listed as a run until it is read.
+_SHORT_FILE_BYTES = 1 << 18
 Peek = Callable[[StoredFile], Outline | None]
 #: Folders with a common parent: their traces by their own names.
 Family = Mapping[str, Sequence[StoredFile]]
@@ -46,6 +48,7 @@ class Scanner:
         self._logdirs = logdirs
         self._kinds: dict[StoredFile, str] = {}
         self._outlines: dict[StoredFile, Outline | None] = {}
+        self._promising: dict[tuple[str, str], bool] = {}
 
     def scan(self) -> Scan:
         runs: list[RunFiles] = []
@@ -61,6 +64,8 @@ class Scanner:
             runs += self._runs_among(files, logdir)
         self._kinds = {file: kind for file, kind in self._kinds.items() if file in present}
         self._outlines = {file: outline for file, outline in self._outlines.items() if file in present}
+        versions = {(file.location, file.version) for file in present} if self._promising else set()
+        self._promising = {key: answer for key, answer in self._promising.items() if key in versions}
         return Scan(_with_distinct_names(runs), tuple(errors))
 
     def _runs_among(self, files: Sequence[StoredFile], logdir: Logdir) -> list[RunFiles]:
@@ -72,9 +77,14 @@ class Scanner:
             by_folder[file.name.rpartition("/")[0]].append(file)
         traces = {folder: [file for file in held if kinds[file] == TRACES.name] for folder, held in by_folder.items()}
         merged = merge_folders({folder: held for folder, held in traces.items() if held}, self._peek)
-        makers = {reader.name for reader in READERS if reader.makes_run}
-        loose = [f for f, held in by_folder.items() if not traces[f] and any(kinds[file] in makers for file in held)]
-        merged |= {folder: [folder] for folder in loose if not any(_nested(folder, run) for run in merged)}
+        around_runs = {"", *(above for run in merged for above in _way_to(run))} if merged else set()
+        merged |= {
+            folder: [folder]
+            for folder, held in by_folder.items()
+            if folder not in around_runs
+            and merged.keys().isdisjoint(("", *_way_to(folder)))
+            and any(self._may_make_run(replace(file, kind=kinds[file])) for file in held if kinds[file] != UNFINISHED)
+        }
         return [
             _run_files(logdir, folder, [file for part in merged[folder] for file in by_folder.get(part, ())], kinds)
             for folder in sorted(merged, key=natural_order)
@@ -88,16 +98,22 @@ class Scanner:
         # A file that would not open is judged by its name for now, and tried again in the next scan.
         return {file: self._kinds.get(file) or kind_by_head(file, b"") for file in files}
 
+    def _may_make_run(self, file: StoredFile) -> bool:
+        reader = reader_of(file)
+        if not reader.makes_run or reader.may_make_run is None or file.size_bytes > _SHORT_FILE_BYTES:
+            return reader.makes_run
+        key = file.location, file.version
+        if key not in self._promising:
+            try:
+                self._promising[key] = reader.may_make_run(storage.read_start(file, _SHORT_FILE_BYTES))
+            except (OSError, InputError):
+                return False
+        return self._promising[key]
+
     def _peek(self, file: StoredFile) -> Outline | None:
         if file not in self._outlines:
             self._outlines[file] = peek_outline(file)
         return self._outlines[file]
-
-
-def _nested(one: str, other: str) -> bool:
-    """Whether either folder lies in the other."""
-    shorter, longer = sorted((one, other), key=len)
-    return not shorter or f"{longer}/".startswith(f"{shorter}/")
 
 
 def _run_files(logdir: Logdir, folder: str, files: Sequence[StoredFile], kinds: dict[StoredFile, str]) -> RunFiles:
@@ -117,6 +133,7 @@ def _run_files(logdir: Logdir, folder: str, files: Sequence[StoredFile], kinds: 
         traces=traces,
         side_files=side_files,
         unfinished=tuple(file.name for file in of_kind(UNFINISHED)),
+        tentative=not traces and all(r.may_make_run or not r.makes_run for r in map(reader_of, side_files)),
     )
 
 

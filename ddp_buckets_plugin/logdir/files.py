@@ -30,6 +30,8 @@ class RunFiles(Struct, frozen=True, kw_only=True):
     side_files: tuple[StoredFile, ...] = ()
     #: Traces that the profiler has not yet given their final name.
     unfinished: tuple[str, ...] = ()
+    #: Whether it has only logs, of which most turn out to make no run.
+    tentative: bool = False
 
     @property
     def all(self) -> tuple[StoredFile, ...]:

@@ -3,21 +3,31 @@
 A parser loads only when it is needed, since a report from the cache needs none.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import BinaryIO
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ddp_buckets_plugin.errors import InputError
 from ddp_buckets_plugin.logdir import storage
 from ddp_buckets_plugin.logdir.files import StoredFile
-from ddp_buckets_plugin.logdir.windows import Outline, outline_of
+from ddp_buckets_plugin.logdir.windows import Outline, outline_of, rank_in_name
+from ddp_buckets_plugin.model.crash import JobLog, NcclLog, OomMessage, SkippedOutput, Snapshot
 from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.run import Limits
 from ddp_buckets_plugin.model.side_files import Capture, LinkTest
-from ddp_buckets_plugin.sidefiles.sniff import is_capture_name, may_be_link_test
+from ddp_buckets_plugin.sidefiles.sniff import (
+    is_capture_name,
+    log_may_make_run,
+    may_be_job_log,
+    may_be_link_test,
+    may_be_snapshot,
+)
 from ddp_buckets_plugin.traces.sniff import HEAD_BYTES, has_trace_name, may_be_trace
+from ddp_buckets_plugin.traces.source import Damage, text_blocks
 
 #: What a file is besides a reader's: a trace that the profiler has not yet given its final name, or nothing of ours.
 UNFINISHED, OTHER = "unfinished", "other"
@@ -40,13 +50,17 @@ class Reader(Struct, frozen=True, kw_only=True):
     #: Gives None for a file that turns out to be something else, and may raise InputError for one that is unusable.
     read: Callable[[BinaryIO, str, Limits], Contents | Problem | None]
     #: The type of the items. Those of a trace are ``RankSummary``, which needs numpy.
-    holds: type | None = None
+    holds: object = None
     #: The largest file. None for a reader that streams, and keeps to its limits itself.
     limit_bytes: Callable[[Limits], int] | None = attrgetter("side_file_bytes")
     #: For a kind that may be a small part of a larger file: picks that part, or gives None if it too is too large.
     excerpt: Callable[[BinaryIO, Limits], bytes | None] | None = None
     #: Whether such a file alone makes its folder a run.
     makes_run: bool = False
+    #: For a kind that does so only by some of what it can hold: the types of those items, and a quick look at a whole
+    #: short file that may rule them out.
+    run_items: tuple[type, ...] = (object,)
+    may_make_run: Callable[[bytes], bool] | None = None
 
 
 def _read_trace(stream: BinaryIO, file: str, limits: Limits) -> Contents | Problem | None:
@@ -61,9 +75,24 @@ def _read_trace(stream: BinaryIO, file: str, limits: Limits) -> Contents | Probl
 
 
 def _read_capture(stream: BinaryIO, file: str, _: Limits) -> Contents:
-    from ddp_buckets_plugin.sidefiles.nvidia_smi import read_capture
+    from ddp_buckets_plugin.sidefiles.captures import read_capture
 
     return Contents([read_capture(stream.read(-1), file)])
+
+
+def _read_snapshot(stream: BinaryIO, file: str, limits: Limits) -> Contents | None:
+    from ddp_buckets_plugin.sidefiles.snapshot import read_snapshot
+
+    snapshot = read_snapshot(stream.read(-1), file, rank_in_name(file), limits)
+    return Contents([snapshot]) if snapshot else None
+
+
+def _read_job_log(stream: BinaryIO, file: str, limits: Limits) -> Contents:
+    from ddp_buckets_plugin.sidefiles.job_log import BLOCK_BYTES, read_job_log
+
+    # Its size has been judged already.
+    blocks = text_blocks(stream, replace(limits, trace_bytes=sys.maxsize), Damage(), BLOCK_BYTES)
+    return Contents(read_job_log(blocks, file, limits, rank_in_name(file)))
 
 
 def _read_link_tests(stream: BinaryIO, file: str, _: Limits) -> Contents:
@@ -82,7 +111,31 @@ TRACES = Reader(name="trace", recognises=may_be_trace, read=_read_trace, limit_b
 #: A file goes to the first that recognises it.
 READERS = (
     TRACES,
-    Reader(name="capture", recognises=lambda name, _: is_capture_name(name), read=_read_capture, holds=Capture),
+    Reader(
+        name="capture",
+        recognises=lambda name, _: is_capture_name(name),
+        read=_read_capture,
+        holds=Capture,
+        makes_run=True,
+    ),
+    Reader(
+        name="snapshot",
+        recognises=may_be_snapshot,
+        read=_read_snapshot,
+        holds=Snapshot,
+        limit_bytes=attrgetter("snapshot_bytes"),
+        makes_run=True,
+    ),
+    Reader(
+        name="job_log",
+        recognises=may_be_job_log,
+        read=_read_job_log,
+        holds=JobLog | OomMessage | NcclLog | Capture | LinkTest | SkippedOutput,
+        limit_bytes=lambda limits: limits.log_bytes or limits.trace_bytes,
+        makes_run=True,
+        run_items=(OomMessage, Capture),
+        may_make_run=log_may_make_run,
+    ),
     Reader(
         name="link_test",
         recognises=may_be_link_test,

@@ -26,10 +26,11 @@ class ProblemKind(Enum):
     MIXED_JOBS = ("The folder holds traces of two jobs that ran at the same time", "logdirs.md#windows", _DAMAGE)
     UNFINISHED = ("A `*.tmp` trace is still being written", "logdirs.md#problems")
     UNREADABLE = (
-        "A trace, a capture or a link test could not be read, or holds nothing usable",
+        "A trace or a file beside it could not be read, or holds nothing usable",
         "logdirs.md#problems",
         _DAMAGE,
     )
+    SKIPPED_OUTPUT = ("A job's log has a failed link test or a cut table, which is left out", "memory.md#the-jobs-log")
     OVER_LIMIT = ("A file is past a limit on size or nesting", "logdirs.md#limits", _DAMAGE)
     ANALYSIS_FAILED = ("A fault in DDP Buckets stopped the analysis of this run", "logdirs.md#problems")
     TRUNCATED = ("A trace is empty or cut short, so its timings are not judged", "traces.md#damage", _DAMAGE)

@@ -1,6 +1,7 @@
 """A run's profiling windows, what the user says about it, and how much of a file is read before it is refused."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.model.units import GIB, MIB
@@ -41,4 +42,14 @@ class Limits(Struct, frozen=True):
     event_bytes: int = 64 * MIB
     #: Arrays and objects inside each other.
     nesting: int = 64
+    #: A capture or a link test.
     side_file_bytes: int = 16 * MIB
+    snapshot_bytes: int = 2 * GIB
+    #: None for the limit of a trace.
+    log_bytes: int | None = None
+
+    def with_side_files(self, size_bytes: int | None) -> "Limits":
+        """A limit that the user gives bounds every file that is no trace."""
+        if size_bytes is None:
+            return self
+        return replace(self, side_file_bytes=size_bytes, snapshot_bytes=size_bytes, log_bytes=size_bytes)

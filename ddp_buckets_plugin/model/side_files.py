@@ -1,4 +1,4 @@
-"""What the files beside the traces say: a host's GPUs from ``nvidia-smi``, and a measurement of the link."""
+"""What the files beside the traces say: a host's GPUs as a tool listed them, and a measurement of the link."""
 
 from typing import Literal
 
@@ -29,13 +29,15 @@ class CapturedGpu(Struct, frozen=True, kw_only=True):
 Sample = tuple[CapturedGpu, ...]
 
 
-class Capture(Struct, frozen=True, kw_only=True):
+class Capture(Struct, frozen=True, kw_only=True, tag=True):
     file: str
     #: What the file's name gives as the host. It may be any other label, such as "after-warmup".
     host: str | None
     samples: tuple[Sample, ...]
     #: Its first and last timestamp in seconds since 1970. They are in local time, and are read as if in UTC.
     span_s: tuple[float, float] | None = None
+    #: What the tool left out, and how to get it.
+    note: str | None = None
 
 
 class LinkSample(Struct, frozen=True):
@@ -44,7 +46,7 @@ class LinkSample(Struct, frozen=True):
     time_us: float
 
 
-class LinkTest(Struct, frozen=True, kw_only=True):
+class LinkTest(Struct, frozen=True, kw_only=True, tag=True):
     file: str
     tool: Literal["nccl-tests", "probe"]
     #: As ``Collective.operation``, or ``send_recv``.

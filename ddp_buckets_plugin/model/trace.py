@@ -62,6 +62,8 @@ class Update(Struct, frozen=True):
     end_us: float
     #: How many parameters of each shape it changed. None if its operators do not tell.
     shapes: tuple[tuple[Shape, int], ...] | None
+    #: How often it ran each operator that tells optimizers apart, by plain names such as ``addcmul``.
+    verbs: tuple[tuple[str, int], ...] = ()
 
 
 class Activity(Struct, frozen=True):
@@ -117,6 +119,30 @@ class Allocations(Struct, frozen=True):
     device: Indices
     #: ``NO_SIZE`` before torch 1.10.
     address: Sizes
+
+
+class Origin(Struct, frozen=True, gc=False, kw_only=True):
+    """What made a block of memory."""
+
+    #: The outermost operator, and the autograd node that called it.
+    operator: str | None
+    node: str | None
+    module: str | None
+    #: False for an operator that only makes or moves data.
+    computes: bool
+    communicates: bool
+    #: Whether it is a copy of a weight, a mask or the like, whose size does not follow the batch.
+    batchless: bool
+
+
+class Origins(Struct, frozen=True):
+    """One row for each of ``Allocations``."""
+
+    kinds: tuple[Origin, ...]
+    #: Into ``kinds``; none for a free.
+    kind: Indices
+    #: When the operator returned.
+    call_end_us: Times
 
 
 class Device(Struct, frozen=True):
@@ -226,3 +252,4 @@ class Trace(Struct, frozen=True, kw_only=True):
     has_batch_norm: bool = False
     updates: tuple[Update, ...] = ()
     checkpoints_per_pass: int = 0
+    origins: Origins | None = None

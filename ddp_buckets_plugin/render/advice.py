@@ -29,6 +29,8 @@ def plan_document(plan: Plan, run: RunReport) -> Document:
     opening: list[Block] = [*caveat_blocks(run), Sentence(plan.summary, "strong")]
     if plan.recommendation:
         opening.append(Sentence(plan.recommendation.text, "good"))
+    if plan.fit and plan.fit.summary != plan.summary and plan.max_batch_size is not None:
+        opening.append(Sentence(plan.fit.summary))
     return Document(
         f"Plan for {run.name}",
         [

@@ -84,7 +84,7 @@ def run_responses(run: AnalysedRun | RunReport, room_bytes: int) -> list[bytes]:
     """A saved report has no traces behind it, and so no details."""
     report = report_of(run)
     responses = [_response("run", {"run": report.name}, answer_run(report, {}))]
-    if isinstance(run, AnalysedRun) and report.ranks:
+    if isinstance(run, AnalysedRun) and report.kind:
         responses += _within(room_bytes, _MOST_DETAILS, _details(run))
     return responses
 

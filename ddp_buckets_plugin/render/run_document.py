@@ -23,6 +23,7 @@ from ddp_buckets_plugin.render.document import (
     shortened,
     shown,
 )
+from ddp_buckets_plugin.render.memory_sections import failure_section, peak_section
 from ddp_buckets_plugin.review.metrics import SCOPES
 from ddp_buckets_plugin.schema.buckets import AGREEMENT_WORDS, Bucket, Buckets, Parameter
 from ddp_buckets_plugin.schema.communication import BucketTimes, OperationStats
@@ -88,6 +89,8 @@ def run_document(run: RunReport) -> Document:
             buckets_section(run),
             time_section(run),
             memory_section(run),
+            peak_section(run),
+            failure_section(run),
             gpus_section(run),
             gaps_section(run),
             Section("Not known", _unknowns(run), folded=True),
@@ -163,15 +166,21 @@ def _worst(run: RunReport) -> Cell:
 
 def _rank_count(run: RunReport) -> str:
     present = len(run.ranks)
+    if run.summary.untraced:
+        return shown(run.world_size or present or None, "{:,}".format)
     return f"{present:,}" if run.world_size in (None, present) else f"{present:,} of {run.world_size:,}"
 
 
 def _facts(run: RunReport) -> str:
+    if run.summary.untraced:
+        return "There is no trace: this rests on the logs, snapshots and captures in the run's folder."
     if not run.ranks:
         return "No trace could be read."
     facts = [_rank_count(run) + (" rank" if (run.world_size or len(run.ranks)) == 1 else " ranks")]
     if run.backend:
         facts.append(run.backend.replace("nccl", "NCCL"))
+    if run.logs.transports:
+        facts.append(f"through {', '.join(run.logs.transports)}")
     if run.steps:
         steady = sum(step.steady for step in run.steps)
         facts.append(counted(len(run.steps), "step") + ("" if steady == len(run.steps) else f" ({steady} steady)"))

@@ -12,6 +12,7 @@ from ddp_buckets_plugin.analysis.planning.plan import make_plan
 from ddp_buckets_plugin.analysis.statistics import spread_of
 from ddp_buckets_plugin.analysis.strategies.strategy import SET_SHAPES, Strategy, describe_bucket
 from ddp_buckets_plugin.analysis.sync.status import judge_sync
+from ddp_buckets_plugin.analysis.transport import summarise_logs
 from ddp_buckets_plugin.findings.communication import WORTH_WARNING
 from ddp_buckets_plugin.findings.rule import Figures
 from ddp_buckets_plugin.findings.table import find_all
@@ -19,6 +20,7 @@ from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.record import Record
 from ddp_buckets_plugin.model.units import MIB, format_time, name_ranks
 from ddp_buckets_plugin.report.queries import notable_ranks
+from ddp_buckets_plugin.report.untraced import untraced_verdict, with_side_evidence
 from ddp_buckets_plugin.schema.buckets import Buckets
 from ddp_buckets_plugin.schema.plan import WhatIf
 from ddp_buckets_plugin.schema.report import Finding, RankReport, RunReport, RunSummary, Setting
@@ -40,12 +42,12 @@ def build_report(evidence: Evidence) -> RunReport:
         problems=run.problems,
         window=run.window,
         windows=run.windows,
+        logs=summarise_logs(run),
     )
     if evidence.strategy:
         report = _with_figures(report, evidence, evidence.strategy)
     elif run.side_evidence:
-        memory = account_memory(evidence)
-        report = replace(report, memory=memory.summary, gpus=memory.gpus)
+        report = with_side_evidence(report, evidence)
     plan = make_plan(evidence, report, WhatIf()) if report.units and not report.buckets.observed else None
     report = replace(report, findings=find_all(Figures(report, make_balance(evidence, report), plan)))
     worst = report.findings[0] if report.findings else None
@@ -227,7 +229,7 @@ def _recorded(record: Record) -> dict[str, str | None]:
 
 def write_verdict(report: RunReport, strategy: Strategy | None) -> str:
     if strategy is None:
-        return "No trace in this run could be read."
+        return untraced_verdict(report)
     if report.sync.status == "diverging":
         return f"{report.sync.summary} Fix that before anything else."
     headline = report.memory.headline

@@ -27,6 +27,7 @@ _LAST_ARRIVERS = 3
 _DAMAGED_RANKS = 3
 _MEASURES: tuple[Callable[[RankReport], float | None], ...] = (
     lambda rank: rank.memory.total_bytes,
+    lambda rank: rank.memory.at_peak.bytes if rank.memory.at_peak else None,
     lambda rank: rank.typical_step.wait_us if rank.typical_step else None,
     lambda rank: rank.typical_step.compute_us if rank.typical_step else None,
     lambda rank: rank.typical_step.duration_us if rank.typical_step else None,
@@ -52,7 +53,7 @@ def answer(route: str, analysed: AnalysedRun, params: Params) -> Struct:
     if route == "run":
         return answer_run(analysed.report, params)
     if not analysed.evidence.run.ranks:
-        raise UsageError(f"No trace of {analysed.report.name} could be read.")
+        raise UsageError(f"{analysed.report.name} has no trace that could be read.")
     return _answer_from_traces(route, analysed, params)
 
 
@@ -149,7 +150,17 @@ def _what_if(params: Params) -> WhatIf:
         bucket_views=switch(params, "views"),
         compress=switch(params, "compress"),
         link_gbit=_number(params, "link", check_link),
+        batch_size=_batch_size(params),
     )
+
+
+def _batch_size(params: Params) -> int | None:
+    def check(size: float) -> None:
+        if size < 1 or not size.is_integer():
+            raise UsageError(f"the batch size must be a whole number from 1, not {size:g}")
+
+    size = _number(params, "batch", check)
+    return None if size is None else int(size)
 
 
 def thin_report(report: RunReport, asked_rank: int | None = None) -> RunReport:

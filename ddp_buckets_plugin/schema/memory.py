@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from ddp_buckets_plugin.schema.statistics import Source
+from ddp_buckets_plugin.schema.timeline import PhaseSpan
 
 MemoryCategory = Literal[
     "parameters",
@@ -17,6 +18,44 @@ MemoryCategory = Literal[
     "extra_context",
     "other_processes",
     "unexplained",
+]
+
+#: What a block of the allocator is. "retained" outlives the step after its own; "before_window" has no event in it.
+PeakCategory = Literal[
+    "parameters",
+    "buckets",
+    "optimizer",
+    "before_window",
+    "retained",
+    "gradients",
+    "inputs",
+    "activations",
+    "communication",
+    "temporaries",
+]
+PeakPhase = Literal["input", "forward", "backward", "optimizer", "other"]
+PEAK_WORDS: dict[PeakCategory, str] = {
+    "parameters": "parameters",
+    "buckets": "buckets",
+    "optimizer": "optimizer state",
+    "before_window": "blocks from before the window",
+    "retained": "tensors kept from earlier steps",
+    "gradients": "gradients",
+    "inputs": "inputs",
+    "activations": "activations",
+    "communication": "communication buffers",
+    "temporaries": "temporaries",
+}
+PHASE_WORDS: dict[PeakPhase, str] = {
+    "input": "while loading the batch",
+    "forward": "in the forward pass",
+    "backward": "in the backward pass",
+    "optimizer": "in the optimizer",
+    "other": "outside the passes",
+}
+#: "too_large" is a real lack; "limit" is the cap that the process set itself; "host" is the machine's own memory.
+OutOfMemoryCause = Literal[
+    "other_processes", "fragmentation", "too_large", "outside_allocator", "limit", "wrong_gpu", "host", "unknown"
 ]
 
 #: What the evidence suggests made a context on another GPU.
@@ -57,6 +96,101 @@ class ExtraContext(Struct, frozen=True, kw_only=True):
     cause: ContextCause | None = None
 
 
+class PeakPart(Struct, frozen=True, gc=False):
+    category: PeakCategory
+    bytes: int
+
+
+class BlockGroup(Struct, frozen=True, gc=False, kw_only=True):
+    """Blocks that have one maker."""
+
+    category: PeakCategory
+    #: Of all of them together.
+    bytes: int
+    count: int
+    operator: str | None = None
+    module: str | None = None
+    #: ``file:line``, from an allocator snapshot.
+    line: str | None = None
+
+
+class AtPeak(Struct, frozen=True, kw_only=True):
+    step: int | None
+    phase: PeakPhase | None
+    #: The sum of ``parts``. On the CPU it includes the parameters, buckets and optimizer state.
+    bytes: int
+    parts: tuple[PeakPart, ...]
+    #: The largest first.
+    blocks: tuple[BlockGroup, ...] = ()
+
+
+class SnapshotTotals(Struct, frozen=True, kw_only=True):
+    """An allocator snapshot. Sizes of tensors are as requested, before the allocator rounds them."""
+
+    file: str
+    #: When it was taken.
+    allocated_bytes: int
+    reserved_bytes: int
+    #: The lines whose blocks were alive at the peak of its history.
+    lines: tuple[BlockGroup, ...]
+
+
+class OutOfMemory(Struct, frozen=True, kw_only=True):
+    file: str
+    rank: int | None
+    host: str | None
+    gpu: int | None
+    cause: OutOfMemoryCause
+    #: Whether the job seems to have gone on, or the report is from another start of it.
+    survived: bool = False
+    requested_bytes: int | None = None
+    free_bytes: int | None = None
+    capacity_bytes: int | None = None
+    #: What filled the card.
+    parts: tuple[MemoryPart, ...] = ()
+    #: Whether the allocator held so much unused that the request would have fitted in one piece of it.
+    fragmented: bool = False
+    #: The cause with its figures, as sentences.
+    explanation: str = ""
+
+
+class MemoryGrowth(Struct, frozen=True, kw_only=True):
+    """That of the rank that grows fastest."""
+
+    rank: int
+    #: All that grow.
+    ranks: tuple[int, ...]
+    bytes_per_step: int
+    #: The steps over which it was seen.
+    steps: int
+    source: BlockGroup | None
+    #: Until its GPU is full. None on the CPU.
+    steps_left: int | None
+
+
+class Fragmentation(Struct, frozen=True, kw_only=True):
+    """The allocator had to give its cache back to the driver to serve a request."""
+
+    ranks: tuple[int, ...]
+    #: On the worst of them.
+    times: int
+    unused_bytes: int
+
+
+class BatchRoom(Struct, frozen=True, kw_only=True):
+    """How many samples each rank has room for, by the rank that has the least."""
+
+    rank: int
+    batch_size: int
+    #: What one more sample adds to the peak.
+    bytes_per_sample: int
+    #: None without a GPU of known size.
+    max_batch_size: int | None
+    #: How many more would fit with bucket views, and without the extra contexts.
+    samples_from_views: int | None
+    samples_from_contexts: int | None
+
+
 class RankMemory(Struct, frozen=True, kw_only=True):
     parameter_bytes: int | None = None
     gradient_bytes: int | None = None
@@ -75,6 +209,9 @@ class RankMemory(Struct, frozen=True, kw_only=True):
     capacity_bytes: int | None = None
     #: Whether its GPU is nearly full apart from the allocator's cache, or an allocation had to be retried.
     tight: bool = False
+    at_peak: AtPeak | None = None
+    growth_bytes_per_step: int | None = None
+    snapshot: SnapshotTotals | None = None
     notes: tuple[str, ...] = ()
     sources: dict[str, Source] = {}
     unknown: dict[str, str] = {}
@@ -109,9 +246,12 @@ class UnattributedContext(Struct, frozen=True, kw_only=True):
     name: str | None
     gpu: int
     bytes: int
-    main_gpu: int
+    #: None for a process that only an out-of-memory message lists.
+    main_gpu: int | None
     #: False when it may as well belong to another job.
     likely_ours: bool
+    #: Its rank by NCCL's lines in the job's log, though that rank has no trace.
+    rank: int | None = None
 
 
 class Memory(Struct, frozen=True, kw_only=True):
@@ -127,6 +267,14 @@ class Memory(Struct, frozen=True, kw_only=True):
     #: By how much that would lower the allocator's peak, which can come before the gradients exist.
     view_peak_saving_bytes: int | None = None
     unattributed_contexts: tuple[UnattributedContext, ...] = ()
+    #: What the highest peak is made of, why the ranks' peaks differ and what the cache is for, as sentences.
+    peak_summary: str | None = None
+    growth: MemoryGrowth | None = None
+    fragmentation: Fragmentation | None = None
+    room: BatchRoom | None = None
+    #: The most telling first. With many, only some are listed, but all their ranks are.
+    out_of_memory: tuple[OutOfMemory, ...] = ()
+    out_of_memory_ranks: tuple[int, ...] = ()
     #: What the figures rest on, and what could not be attributed.
     notes: tuple[str, ...] = ()
     unknown: dict[str, str] = {}
@@ -139,6 +287,24 @@ class MemoryMark(Struct, frozen=True, kw_only=True):
     number: int | None
 
 
+class MemoryLayer(Struct, frozen=True):
+    category: PeakCategory
+    bytes: tuple[int, ...]
+
+
+class PeakStep(Struct, frozen=True, kw_only=True):
+    """The step that has the peak, by category. Times count from its start."""
+
+    step: int | None
+    time_us: tuple[float, ...]
+    #: In stacking order.
+    layers: tuple[MemoryLayer, ...]
+    peak_time_us: float
+    peak_bytes: int
+    phases: tuple[PhaseSpan, ...]
+    marks: tuple[MemoryMark, ...]
+
+
 class MemoryCurve(Struct, frozen=True, kw_only=True):
     """The allocator over the window, thinned so that every peak and trough survives."""
 
@@ -147,5 +313,6 @@ class MemoryCurve(Struct, frozen=True, kw_only=True):
     allocated_bytes: tuple[int, ...] = ()
     reserved_bytes: tuple[int, ...] | None = None
     marks: tuple[MemoryMark, ...] = ()
+    peak_step: PeakStep | None = None
     notes: tuple[str, ...] = ()
     unknown: str | None = None

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from ddp_buckets_plugin.schema.buckets import Bucket
+from ddp_buckets_plugin.schema.memory import PeakPhase
 from ddp_buckets_plugin.schema.timeline import Timeline
 
 #: "default" leaves the argument out, which from torch 2.4 is not the same as passing 25.
@@ -19,6 +20,22 @@ class WhatIf(Struct, frozen=True, kw_only=True):
     bucket_views: bool | None = None
     compress: bool | None = None
     link_gbit: float | None = None
+    #: The samples on each rank in one forward pass.
+    batch_size: int | None = None
+
+
+class BatchFit(Struct, frozen=True, kw_only=True):
+    """The peak of the fullest rank under a plan, beside the run's own."""
+
+    rank: int
+    batch_size: int
+    own_batch_size: int
+    peak_bytes: int
+    own_peak_bytes: int
+    phase: PeakPhase
+    #: None without a GPU of known size.
+    fits: bool | None
+    summary: str = ""
 
 
 class CapPoint(Struct, frozen=True, kw_only=True):
@@ -50,6 +67,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     #: The measured step that the change applies to.
     step_ms: float | None = None
     memory_change_bytes: int | None = None
+    max_batch_size: int | None = None
+    fit: BatchFit | None = None
     #: The outcome as a sentence, and the lines that apply it.
     summary: str = ""
     code: str | None = None

@@ -8,6 +8,7 @@ from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.run import Window
 from ddp_buckets_plugin.schema.buckets import Bucket, Buckets
 from ddp_buckets_plugin.schema.communication import BucketTimes, Communication, OperationStats, StepTimes
+from ddp_buckets_plugin.schema.logs import Logs
 from ddp_buckets_plugin.schema.memory import Gpu, Memory, RankMemory
 from ddp_buckets_plugin.schema.statistics import Source, Spread
 from ddp_buckets_plugin.schema.sync import Sync, SyncStatus
@@ -89,12 +90,14 @@ class RunSummary(Struct, frozen=True, kw_only=True):
     problem_count: int = 0
     #: None for one process, which has no replicas.
     sync: SyncStatus | None = None
+    #: Whether it rests on a log, a snapshot or a capture alone.
+    untraced: bool = False
 
 
 class RunReport(Struct, frozen=True, kw_only=True):
     name: str
     world_size: int | None
-    #: None when no trace could be read.
+    #: None for a run without a readable trace.
     kind: RunKind | None
     verdict: str = ""
     backend: str | None = None
@@ -119,6 +122,7 @@ class RunReport(Struct, frozen=True, kw_only=True):
     buckets: Buckets = Buckets()
     communication: Communication = Communication()
     memory: Memory = Memory()
+    logs: Logs = Logs()
     #: Every rank that has a trace. With many ranks the tab gets only some of them in ``ranks`` and ``gpus``.
     rank_numbers: tuple[int, ...] = ()
     #: The ranks to show where not all fit, the most telling first.

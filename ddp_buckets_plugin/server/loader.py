@@ -12,7 +12,11 @@ FLAGS = (
     ("max_trace_gib", float, "The most JSON in one trace, in GiB (default: 32)."),
     ("max_event_mib", float, "The largest event, in MiB (default: 64)."),
     ("max_nesting", int, "The deepest nesting of JSON (default: 64)."),
-    ("max_side_file_mib", float, "The largest file that is no trace, in MiB (default: 16)."),
+    (
+        "max_side_file_mib",
+        float,
+        "The largest file that is no trace, in MiB (default: 16; more for snapshots and logs).",
+    ),
 )
 
 

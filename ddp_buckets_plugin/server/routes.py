@@ -93,7 +93,7 @@ class Routes:
         task = self._task("run", params, with_traces=False)
         report = task.report
         assert report
-        if not report.ranks:
+        if report.kind is None:
             raise UsageError(f"No trace of {report.name} could be read.")
         ranks = (queries.asked_rank(report, params), report.buckets.rank, report.ranks[0].rank)
         with self._peer_lock:
@@ -136,8 +136,7 @@ def _limits(flags: object) -> Limits:
         trace_bytes=limit("trace_gib", GIB, usual.trace_bytes),
         event_bytes=limit("event_mib", MIB, usual.event_bytes),
         nesting=limit("nesting", 1, usual.nesting),
-        side_file_bytes=limit("side_file_mib", MIB, usual.side_file_bytes),
-    )
+    ).with_side_files(limit("side_file_mib", MIB, 0) or None)
 
 
 def json_response(request: Request, body: object, status: int = 200) -> Response:

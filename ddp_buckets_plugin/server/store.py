@@ -133,15 +133,21 @@ class Store:
         self._to_retry: set[str] = set()
         self._retries: Counter[str] = Counter()
         self._summarising = False
+        #: The folders of logs that proved to be runs. They stay listed while a growing log is read again.
+        self._confirmed: set[str] = set()
 
     def entries(self) -> Iterator[RunEntry]:
         with self._lock:
             loading = {task.revision for task in self._tasks.values() if task.running}
             entries = dict(self._entries)
         for files, revision in self._catalog.runs.values():
+            if files.tentative and revision not in entries:
+                self.summarise_all(only_tentative=True)
+                if files.name not in self._confirmed:
+                    continue
             unread = RunEntry(
                 name=files.name,
-                file_count=len(files.traces),
+                file_count=len(files.traces or files.side_files),
                 revision=revision,
                 state="loading" if revision in loading else "unread",
             )
@@ -177,12 +183,13 @@ class Store:
             self._retries.update(self._to_retry)
             self._to_retry.clear()
 
-    def summarise_all(self) -> None:
+    def summarise_all(self, only_tentative: bool = False) -> None:
         """Read the unread runs one by one, behind any that a client has open."""
         with self._lock:
             if not self._summarising:
                 self._summarising = True
-                threading.Thread(target=self._summarise, name="ddp_buckets_summaries", daemon=True).start()
+                summarise = partial(self._summarise, only_tentative)
+                threading.Thread(target=summarise, name="ddp_buckets_summaries", daemon=True).start()
 
     def close(self) -> None:
         self._catalog.close()
@@ -232,6 +239,8 @@ class Store:
                 current = {revision for _, revision in self._catalog.runs.values()}
                 self._entries = {revision: self._entries[revision] for revision in current & self._entries.keys()}
                 self._entries[task.revision] = _entry(task)
+                if task.report:
+                    self._confirmed.add(task.report.name)
                 if task.passing_failure:
                     self._to_retry.add(task.revision)
             self._forget_old_tasks()
@@ -246,12 +255,12 @@ class Store:
             if is_surplus and not in_use:
                 del self._tasks[key]
 
-    def _summarise(self) -> None:
+    def _summarise(self, only_tentative: bool) -> None:
         try:
             for name in list(self._catalog.runs):
                 with self._lock:
                     found = self._catalog.runs.get(name)
-                    if found is None or found[1] in self._entries:
+                    if found is None or found[1] in self._entries or (only_tentative and not found[0].tentative):
                         continue
                     task = self._task(Request(found[0]), found[1])
                     if not task.running:
@@ -269,7 +278,7 @@ def _entry(task: Task) -> RunEntry | None:
     files, report = task.request.files, task.report
     if isinstance(task.error, NoTracesError):
         return None
-    entry = partial(RunEntry, name=files.name, file_count=len(files.traces), revision=task.revision)
+    entry = partial(RunEntry, name=files.name, file_count=len(files.traces or files.side_files), revision=task.revision)
     if report is None:
         return entry(state="failed", error=str(task.error))
     return entry(

@@ -5,6 +5,7 @@ from ddp_buckets_plugin.server.loader import FLAGS
 #: What stands in the tab for each flag. The tab gets this table with its types.
 FLAG_WORDS = {
     "--bucket-cap-mb": "the field for the cap",
+    "--batch-size": "the field for the batch size",
     "--link-gbit": "the field for the link's speed",
     "--torch-version": "the torch menu",
     "--window": "the Profiling window menu",

@@ -45,6 +45,8 @@ _LONGEST_LINE = 1000
 _BLOCK_BYTES = MIB // 4
 #: How much debug output may lie between the start of a test and its last row. A test that failed has no end mark.
 _TEST_REACH_BYTES = 16 * MIB
+#: A test's head has at least one of these.
+TEST_PHRASES = (b"# nThread 1", b"warmup iters", b"out-of-place", b"algbw   busbw")
 _VERSION = 1
 _Microseconds = Annotated[float, Meta(ge=1e-3, le=1e12)]
 
@@ -89,25 +91,40 @@ def read_link_tests(data: bytes, file: str) -> tuple[LinkTest, ...]:
     return read_probe_results(text, file) if is_from_probe(text) else read_nccl_tests(text, file)
 
 
-def pick_test_lines(stream: BinaryIO, limits: Limits) -> bytes | None:
-    """Return what a long log has of nccl-tests, or None if the measurement itself is past the limit."""
-    picked = bytearray()
-    reach_bytes = _BLOCK_BYTES
-    for number, block in enumerate(_blocks(stream, limits.trace_bytes)):
-        if number == 0 and is_from_probe(decode_text(block)):
-            return None
-        # Decoding is slow, so it is kept for the blocks that a test reaches into. Without its zeros, UTF-16 is ASCII.
+class PickedTests:
+    """The lines of nccl-tests among a long log's. Decoding is slow, so it is kept for the blocks of a test."""
+
+    def __init__(self) -> None:
+        self.lines = bytearray()
+        # A table without its head is found only at the start of a file.
+        self._reach_bytes = 1
+
+    @property
+    def is_open(self) -> bool:
+        return self._reach_bytes > 0
+
+    def add(self, block: bytes) -> None:
+        # Without its zeros, UTF-16 is ASCII.
         narrow = block.replace(b"\0", b"")
         start, end = max(narrow.rfind(b"nThread"), narrow.rfind(b"(GB/s)")), narrow.rfind(b"Avg bus bandwidth")
         if start >= 0:
-            reach_bytes = _TEST_REACH_BYTES
-        if reach_bytes > 0:
+            self._reach_bytes = _TEST_REACH_BYTES
+        if self.is_open:
             lines = _DEBUG_LINE.sub("", decode_text(block)).split("\n")
-            picked += "".join(f"{line}\n" for line in lines if _is_of_test(line)).encode()
-        if len(picked) > limits.side_file_bytes:
+            self.lines += "".join(f"{line}\n" for line in lines if _is_of_test(line)).encode(errors="replace")
+        self._reach_bytes = 0 if end > start else self._reach_bytes - len(block)
+
+
+def pick_test_lines(stream: BinaryIO, limits: Limits) -> bytes | None:
+    """Return what a long log has of nccl-tests, or None if the measurement itself is past the limit."""
+    picked = PickedTests()
+    for number, block in enumerate(_blocks(stream, limits.trace_bytes)):
+        if number == 0 and is_from_probe(decode_text(block)):
             return None
-        reach_bytes = 0 if end > start else reach_bytes - len(block)
-    return bytes(picked)
+        picked.add(block)
+        if len(picked.lines) > limits.side_file_bytes:
+            return None
+    return bytes(picked.lines)
 
 
 def _blocks(stream: BinaryIO, most_bytes: int) -> Iterator[bytes]:

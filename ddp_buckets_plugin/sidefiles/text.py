@@ -36,13 +36,17 @@ def decode_text(data: bytes) -> str:
 
     The lines of tasks that printed at the same time are put back together, one task after another.
     """
-    text = _INVISIBLE.sub("", _TERMINAL_ESCAPE.sub("", _decode(data))).replace("\xa0", " ")
+    text = without_escapes(_decode(data)).replace("\xa0", " ")
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     lines = text.split("\n")
     for margin in _MARGINS:
         if _starts_most(margin, lines):
             lines = [line[found.end() :] if (found := margin.match(line)) else line for line in lines]
     return "\n".join("" if _FENCE.fullmatch(line) else line for line in _without_labels(lines))
+
+
+def without_escapes(text: str) -> str:
+    return _INVISIBLE.sub("", _TERMINAL_ESCAPE.sub("", text))
 
 
 def _decode(data: bytes) -> str:

@@ -131,7 +131,9 @@ class Collector:
         self.communication_names: dict[int, int] = {}
         self.ignored_kernels: Flags | None = None
         self.modules = Columns(start="d", duration="d", thread="i", name="i")
-        self.memory = Columns(time="d", size="q", allocated="q", reserved="q", device_type="i", device="i", address="q")
+        self.memory = Columns(
+            time="d", size="q", allocated="q", reserved="q", device_type="i", device="i", address="q", thread="i"
+        )
         self.pid: int | None = None
         self.has_categories = False
         #: What was subtracted from all times.
@@ -261,6 +263,7 @@ class Collector:
             [args.device_type for args in details],
             [args.device for args in details],
             [args.address for args in details],
+            [self._threads[event.tid] for event in events],
         )
 
 

@@ -81,9 +81,13 @@ class Kernels:
         return take(done_us, np.searchsorted(self._launch_order_us, host_us, side="right") - 1, np.nan)
 
 
-def read_allocations(memory: Columns) -> Allocations:
+def allocation_rows(memory: Columns) -> Rows:
     rows = np.flatnonzero(np.isfinite(memory["time"]))
-    rows = rows[np.argsort(memory["time"][rows], kind="stable")]
+    return rows[np.argsort(memory["time"][rows], kind="stable")]
+
+
+def read_allocations(memory: Columns) -> Allocations:
+    rows = allocation_rows(memory)
     on_host = (memory["device_type"][rows] == _HOST_DEVICE_TYPE) | (memory["device"][rows] < 0)
     return Allocations(
         time_us=memory["time"][rows],

@@ -8,12 +8,13 @@ free. Only text that fails is walked event by event, and mended where it has to 
 import re
 from collections.abc import Iterator
 
+from ddp_buckets_plugin.errors import OverLimitError
 from ddp_buckets_plugin.model.run import Limits
 from ddp_buckets_plugin.model.units import MIB, format_bytes
 from ddp_buckets_plugin.traces.events import BAD_JSON, Batch, decode_batch, decode_members
 from ddp_buckets_plugin.traces.repair import mend
 from ddp_buckets_plugin.traces.skim import Skimmer
-from ddp_buckets_plugin.traces.source import Damage, OverLimitError
+from ddp_buckets_plugin.traces.source import Damage
 from ddp_buckets_plugin.traces.syntax import check_nesting, open_depth, scan_value
 
 _EVENTS_START = re.compile(rb'"traceEvents"\s*:\s*\[')

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 import numpy as np
 
 from ddp_buckets_plugin.model.tensor import Tensor
-from ddp_buckets_plugin.model.trace import NO_INDEX, Gradients, Indices, Phase, ReducerAction, ReducerEvents
+from ddp_buckets_plugin.model.trace import NO_INDEX, Gradients, Indices, Phase, ReducerAction, ReducerEvents, Times
 from ddp_buckets_plugin.traces.collector import Numbering
 from ddp_buckets_plugin.traces.device import Kernels
 from ddp_buckets_plugin.traces.host import HostEvents, Rows, Spans, latest, look_up, take
@@ -82,24 +82,29 @@ def _bare_writes(host: HostEvents, hooks: Spans, named: Spans) -> Rows:
 
 def owning_modules(host: HostEvents, gradients: Spans) -> tuple[Indices, tuple[str, ...]]:
     """Return each gradient's position among the paths, and the paths."""
-    table = host.collected.modules
-    rows = np.flatnonzero(np.isfinite(table["start"]) & (table["duration"] >= 0))
-    if not len(rows) or not len(gradients):
+    calls, paths = module_calls(host)
+    if not len(calls) or not len(gradients):
         return np.full(len(gradients), NO_INDEX, np.int32), ()
-    start_us = table["start"][rows]
-    calls = Spans(rows, start_us, start_us + table["duration"][rows], table["thread"][rows], table["name"][rows])
-    forward = _forward_operators(host, gradients)
+    forward = forward_operators(host, gradients.thread, gradients.start_us)
     call = np.where(forward >= 0, calls.around(host.thread[forward], host.start_us[forward]), NO_INDEX)
-    paths = _paths(host, calls)
     used: Numbering[str] = Numbering()
     module = [used[paths[position]] if paths[position] else NO_INDEX for position in call.tolist()]
     return np.array(module, np.int32), tuple(used)
 
 
-def _forward_operators(host: HostEvents, gradients: Spans) -> Rows:
+def module_calls(host: HostEvents) -> tuple[Spans, list[str]]:
+    table = host.collected.modules
+    rows = np.flatnonzero(np.isfinite(table["start"]) & (table["duration"] >= 0))
+    start_us = table["start"][rows]
+    calls = Spans(rows, start_us, start_us + table["duration"][rows], table["thread"][rows], table["name"][rows])
+    return calls, _paths(host, calls)
+
+
+def forward_operators(host: HostEvents, thread: Rows, time_us: Times) -> Rows:
+    """Return, for each moment of a backward pass, the operator that made the latest autograd node."""
     sequences = host.collected.sequences
     nodes = host.nodes.where(host.role[host.nodes.rows] == EventKind.NODE)
-    node = take(nodes.rows, latest(nodes.thread, nodes.start_us, gradients.thread, gradients.start_us), NO_INDEX)
+    node = take(nodes.rows, latest(nodes.thread, nodes.start_us, thread, time_us), NO_INDEX)
     wanted = look_up(sequences["row"], sequences["number"], node)
     is_forward = (sequences["forward_thread"] == 0) & (sequences["number"] >= 0) & host.usable[sequences["row"]]
     rows, numbers = sequences["row"][is_forward], sequences["number"][is_forward]

@@ -7,12 +7,11 @@ from typing import TypeVar
 import msgspec
 from msgspec import Raw, Struct, field
 
-from ddp_buckets_plugin.errors import InputError
+from ddp_buckets_plugin.errors import InputError, OverLimitError
 from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.record import RECORD_KEY, Record
 from ddp_buckets_plugin.model.trace import Device, ProcessGroup, RankList, TraceHeader
 from ddp_buckets_plugin.traces.events import BAD_JSON, decode_leniently
-from ddp_buckets_plugin.traces.source import OverLimitError
 
 MAX_WORLD_SIZE = 1 << 20
 

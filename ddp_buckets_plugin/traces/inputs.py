@@ -6,9 +6,9 @@ from typing import Annotated
 
 import msgspec
 
+from ddp_buckets_plugin.errors import OverLimitError
 from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.traces.events import BAD_JSON
-from ddp_buckets_plugin.traces.source import OverLimitError
 
 #: Far more than any memory holds, and small enough that sums of bytes fit 64 bits.
 MAX_ELEMENTS = 1 << 44

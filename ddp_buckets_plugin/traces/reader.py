@@ -4,6 +4,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from ddp_buckets_plugin.errors import OverLimitError
 from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.run import Limits
 from ddp_buckets_plugin.model.trace import Trace
@@ -15,9 +16,10 @@ from ddp_buckets_plugin.traces.gradients import read_checkpoint_inputs, read_gra
 from ddp_buckets_plugin.traces.header import may_have_stacks, read_header, read_record
 from ddp_buckets_plugin.traces.host import HostEvents
 from ddp_buckets_plugin.traces.losses import is_thinned, steps_without_kernels
+from ddp_buckets_plugin.traces.origins import read_origins
 from ddp_buckets_plugin.traces.phases import inferred_steps, marked_steps, read_first_input, read_phases
 from ddp_buckets_plugin.traces.sniff import has_trace_name, has_trace_suffix
-from ddp_buckets_plugin.traces.source import Damage, OverLimitError, text_blocks
+from ddp_buckets_plugin.traces.source import Damage, text_blocks
 from ddp_buckets_plugin.traces.updates import read_updates
 from ddp_buckets_plugin.traces.vocabulary import EventKind
 
@@ -142,6 +144,7 @@ def _interpret(collected: Collector, members: dict[str, bytes], damage: Damage, 
         untimed_steps=damage.steps_without_kernels,
         stray_kernels=stray_kernels,
         scaler_updates_us=tuple(sorted(host.spans(EventKind.SCALER_UPDATE).start_us.tolist())),
+        origins=read_origins(host),
         has_batch_norm="aten::batch_norm" in collected.names,
     )
 

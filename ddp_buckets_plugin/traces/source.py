@@ -2,11 +2,10 @@
 
 import codecs
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import chain
 from typing import TYPE_CHECKING, BinaryIO
 
-from ddp_buckets_plugin.errors import InputError
+from ddp_buckets_plugin.errors import OverLimitError
 from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.run import Limits
 from ddp_buckets_plugin.model.units import counted, format_bytes, name_numbers
@@ -26,11 +25,6 @@ _GZIP_WINDOW = 31
 _MARK_BYTES = 4
 
 
-class OverLimitError(InputError):
-    """The trace is past a stated limit. The message continues the sentence "<file> was not read: ..."."""
-
-
-@dataclass
 class Damage:
     #: Events, or runs of top-level keys, that were not valid JSON but could be mended.
     repairs: int = 0

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 from msgspec import Raw
 
-from ddp_buckets_plugin.traces.source import OverLimitError
+from ddp_buckets_plugin.errors import OverLimitError
 
 _skip_value = msgspec.json.Decoder(Raw).decode
 _FAULT_POSITION = re.compile(r"\(byte (\d+)\)")

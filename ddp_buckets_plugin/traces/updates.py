@@ -1,5 +1,6 @@
 """The parameters that each optimizer step changed, from the shapes that its operators were given."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -13,6 +14,9 @@ from ddp_buckets_plugin.traces.vocabulary import EventKind
 
 #: The optimizers of the Adam family call one of these once for each parameter.
 _ONCE_EACH = ("addcmul", "addcdiv", "fused")
+_TELLING = re.compile(
+    r"aten::(_foreach_|_(?=fused))?(add|sub|mul|neg|clone|lerp|addcmul|addcdiv|maximum|sqrt|fused_[a-z]+)_?"
+)
 
 
 def read_updates(host: HostEvents, phases: Sequence[Phase]) -> tuple[Update, ...]:
@@ -24,14 +28,29 @@ def read_updates(host: HostEvents, phases: Sequence[Phase]) -> tuple[Update, ...
     start_us, names, rows = operators.start_us[order], operators.name[order], operators.rows[order]
     known: dict[bytes, tuple[tuple[Shape, int], ...] | None] = {}
     updates = []
-    for step in steps:
+    for step, verbs in zip(steps, _verbs(host, steps), strict=True):
         inside = slice(*start_us.searchsorted((step.start_us, step.end_us)))
         if (key := names[inside].tobytes() + host.input_numbers(rows[inside]).tobytes()) not in known:
             known[key] = _count(
                 zip((host.names[name] for name in names[inside]), host.inputs(rows[inside]), strict=True)
             )
-        updates.append(Update(step.start_us, step.end_us, known[key]))
+        updates.append(Update(step.start_us, step.end_us, known[key], verbs))
     return tuple(updates)
+
+
+def _verbs(host: HostEvents, steps: Sequence[Phase]) -> list[tuple[tuple[str, int], ...]]:
+    matches = [_TELLING.fullmatch(name) for name in host.names]
+    rows = np.flatnonzero(np.array([bool(match) for match in matches], bool)[host.name] & host.usable)
+    rows = rows[np.argsort(host.start_us[rows], kind="stable")]
+    start_us, found = host.start_us[rows], []
+    for step in steps:
+        counts = np.bincount(host.name[rows[slice(*start_us.searchsorted((step.start_us, step.end_us)))]])
+        verbs: dict[str, int] = {}
+        for name in np.flatnonzero(counts).tolist():
+            if match := matches[name]:
+                verbs[match[2]] = max(verbs.get(match[2], 0), int(counts[name]))
+        found.append(tuple(sorted(verbs.items())))
+    return found
 
 
 def _count(operators: Iterable[tuple[str, Inputs]]) -> tuple[tuple[Shape, int], ...] | None:

@@ -7,7 +7,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.analysis.evidence import Evidence
-from ddp_buckets_plugin.analysis.memory.blocks import allocator_blocks, with_gradients
 from ddp_buckets_plugin.analysis.memory.contexts import (
     age_note,
     attribution_note,
@@ -15,14 +14,18 @@ from ddp_buckets_plugin.analysis.memory.contexts import (
     list_gpus,
     unattributed_contexts,
 )
+from ddp_buckets_plugin.analysis.memory.failures import add_logs
 from ddp_buckets_plugin.analysis.memory.hosts import JoinedHost, group_by_host, join_host
+from ddp_buckets_plugin.analysis.memory.outlook import with_outlook
 from ddp_buckets_plugin.analysis.memory.parts import Stack, name_processes, other_processes, stack_parts
-from ddp_buckets_plugin.analysis.memory.usage import CPU_TOTALS, Usage, allocator_device, recorded_gpu
+from ddp_buckets_plugin.analysis.memory.peak import PeakSummary
+from ddp_buckets_plugin.analysis.memory.snapshots import snapshot_totals, snapshots_by_rank, usage_from, with_snapshot
+from ddp_buckets_plugin.analysis.memory.usage import CPU_TOTALS, Usage, recorded_gpu
+from ddp_buckets_plugin.analysis.run import Run
 from ddp_buckets_plugin.analysis.strategies.strategy import ADD_RECORDER, Figure
+from ddp_buckets_plugin.model.crash import Snapshot
 from ddp_buckets_plugin.model.problem import Problem
-from ddp_buckets_plugin.model.reduction import Reduction
 from ddp_buckets_plugin.model.side_files import Capture
-from ddp_buckets_plugin.model.trace import NO_INDEX, Trace
 from ddp_buckets_plugin.model.units import MIB, counted, format_bytes, name_gpu, name_ranks
 from ddp_buckets_plugin.schema.memory import (
     ExtraContext,
@@ -39,11 +42,13 @@ from ddp_buckets_plugin.schema.memory import (
 _TIGHT_SHARE = 0.9
 #: With a capture for each of many hosts, further notes would repeat the same thing.
 _MOST_NOTES = 8
+_MOST_FAILURES = 8
 _HOW_TO_RECORD_CONTEXTS = (
     f"Save `nvidia-smi > nvidia-smi.txt` in the run's folder while the job runs, or add {ADD_RECORDER}."
 )
-#: The output of AMD's tools is not read, and the recorder cannot ask ROCm for contexts.
-_HOW_TO_LOOK_ON_ROCM = "On ROCm, run `amd-smi process` while the job runs, and look for a process on several GPUs."
+#: The recorder cannot ask ROCm for contexts.
+_HOW_TO_LOOK_ON_ROCM = "On ROCm, save `amd-smi process > amd-smi.txt` in the run's folder while the job runs."
+_NEEDS_EVENTS = "The trace has no allocator events. Profile with `profile_memory=True`."
 #: Healthy ranks differ by less than either.
 _NOTABLE_DIFFERENCE_BYTES = 64 * MIB
 _NOTABLE_DIFFERENCE_SHARE = 0.02
@@ -89,7 +94,11 @@ class MemoryAccount(Struct, frozen=True, kw_only=True):
 
 def account_memory(evidence: Evidence) -> MemoryAccount:
     run = evidence.run
-    usages = {rank: replace(own.usage, rank=rank) for rank, own in run.ranks.items()}
+    snapshots = snapshots_by_rank(run.all_of(Snapshot))
+    usages = {
+        rank: with_snapshot(replace(own.usage, rank=rank), snapshots.get(rank)) for rank, own in run.ranks.items()
+    }
+    usages = usages or {rank: usage_from(snapshot, rank) for rank, snapshot in snapshots.items()}
     ranks_missing = (run.world_size or 0) > len(usages)
     headers = [own.header for own in run.ranks.values()]
     traced_s = next((header.origin_ns / 1e9 for header in headers if header.origin_ns), None)
@@ -106,7 +115,7 @@ def account_memory(evidence: Evidence) -> MemoryAccount:
     for host in hosts:
         homes = {process.gpu for process in host.rank_processes.values()}
         contexts = {usage.rank: extra_contexts(host, usage, homes) for usage in host.ranks}
-        strays = unattributed_contexts(host, ranks_missing, ranks_unplaced)
+        strays = unattributed_contexts(host, ranks_missing, ranks_unplaced, untraced=not run.ranks)
         host_gpus = list_gpus(host, contexts, strays)
         cards: dict[int | None, Gpu] = {gpu.index: gpu for gpu in host_gpus} if host.cards.gpus else {}
         for usage in host.ranks:
@@ -115,13 +124,34 @@ def account_memory(evidence: Evidence) -> MemoryAccount:
             placements[usage.rank] = _placement(usage, host, card)
         gpus += host_gpus
         unattributed += strays
-    ranks = dict(sorted(ranks.items()))
-    summary = _summary(ranks, placements, hosts, unattributed, how_to_record)
-    if usages:
-        summary = _with_view_saving(summary, evidence, usages[evidence.reference_rank])
-    return MemoryAccount(
-        ranks=ranks, gpus=tuple(gpus), summary=summary, placements=placements, problems=tuple(problems)
+    ranks = {
+        rank: replace(memory, snapshot=snapshot_totals(snapshots[rank])) if rank in snapshots else memory
+        for rank, memory in sorted(ranks.items())
+    }
+    logged = add_logs(run, snapshots, ranks, gpus, unattributed)
+    summary = _summary(logged.ranks, placements, hosts, logged.unattributed, how_to_record)
+    summary = replace(
+        with_outlook(summary, run, usages, logged.ranks),
+        out_of_memory=tuple(logged.failures[:_MOST_FAILURES]),
+        out_of_memory_ranks=tuple(sorted(each.rank for each in logged.failures if each.rank is not None)),
+        notes=(*summary.notes, *_file_notes(run, {snapshots[rank].file for rank in snapshots.keys() & usages})),
     )
+    if run.ranks:
+        summary = _with_view_saving(summary, evidence, usages)
+    return MemoryAccount(
+        ranks=logged.ranks, gpus=tuple(logged.gpus), summary=summary, placements=placements, problems=tuple(problems)
+    )
+
+
+def _file_notes(run: Run, shown_snapshots: set[str]) -> list[str]:
+    notes = [capture.note for capture in run.all_of(Capture) if capture.note][:_MOST_NOTES]
+    if left_out := [each.file for each in run.all_of(Snapshot) if each.file not in shown_snapshots]:
+        others = f" and {counted(len(left_out) - 1, 'other snapshot')}" if left_out[1:] else ""
+        notes.append(
+            f"Not shown: {left_out[0]}{others}. A rank shows its fullest snapshot, and only if it has a trace or none "
+            "has. A name such as `rank3.pickle` tells the rank."
+        )
+    return notes
 
 
 def _placement(usage: Usage, host: JoinedHost, card: Gpu | None) -> Placement:
@@ -149,6 +179,11 @@ def _rank_memory(
         "peak_reserved_bytes": reserved,
     }
     unknown = {key: figure.note for key, figure in figures.items() if figure.size_bytes is None}
+    growth = usage.peak.growth if usage.peak else None
+    if usage.peak is None:
+        unknown["at_peak"] = allocated.note if usage.allocator is None else _NEEDS_EVENTS
+    if growth is None:
+        unknown["growth_bytes_per_step"] = unknown.get("at_peak", "It takes a trace of three steady steps or more.")
     if contexts is None:
         untied = None if host.holdings_of(usage.rank) else attribution_note(host)
         unknown["extra_contexts"] = untied or f"Not recorded: a trace does not show an idle context. {how_to_record}"
@@ -168,6 +203,8 @@ def _rank_memory(
         scope=stack.scope,
         capacity_bytes=capacity_bytes,
         tight=_is_tight(usage, stack, capacity_bytes),
+        at_peak=usage.peak.at_peak if usage.peak else None,
+        growth_bytes_per_step=growth.bytes_per_step if growth else None,
         notes=(*tensors.notes, *([allocated.note] if usage.allocator else []), *stack.notes),
         sources={key: figure.source for key, figure in figures.items() if figure.size_bytes is not None},
         unknown=unknown,
@@ -184,7 +221,7 @@ def _peaks(usage: Usage) -> tuple[Figure, Figure]:
         )
         return unknown, unknown
     span = "the profiled window" if allocator.source == "measured" else "the time from the start to the record"
-    note = f"The allocator's peak covers {span}." if usage.on_gpu else CPU_TOTALS
+    note = allocator.note or (f"The allocator's peak covers {span}." if usage.on_gpu else CPU_TOTALS)
     return (
         Figure(allocator.peak_allocated_bytes, note, allocator.source),
         Figure(allocator.peak_reserved_bytes, "This allocator does not report reserved memory.", allocator.source),
@@ -206,7 +243,11 @@ def _summary(
     unattributed: list[UnattributedContext],
     how_to_record: str,
 ) -> Memory:
-    of_hosts = (note for host in hosts for note in (attribution_note(host), age_note(host), *host.cards.notes))
+    of_hosts = (
+        note
+        for host in hosts
+        for note in (attribution_note(host) if ranks else None, age_note(host), *host.cards.notes)
+    )
     notes = list(dict.fromkeys(filter(None, of_hosts)))
     if len(notes) > _MOST_NOTES:
         notes[_MOST_NOTES:] = [f"{len(notes) - _MOST_NOTES:,} more notes on other hosts are left out."]
@@ -231,15 +272,15 @@ def _why_no_contexts(hosts: list[JoinedHost]) -> str | None:
     return "The list of processes could not be tied to ranks."
 
 
-def _with_view_saving(summary: Memory, evidence: Evidence, usage: Usage) -> Memory:
-    trace, reduction = evidence.reference.trace, evidence.reference.reduction
+def _with_view_saving(summary: Memory, evidence: Evidence, usages: dict[int, Usage]) -> Memory:
+    reduction, usage = evidence.reference.reduction, usages[evidence.reference_rank]
     duplicate_bytes = usage.tensors.duplicate_bytes
     if duplicate_bytes is None:
         reason = usage.tensors.gradients.note if reduction.has_reducer else usage.tensors.buckets.note
         return replace(summary, unknown=summary.unknown | {"view_saving_bytes": reason})
     # After the default `zero_grad`, passes under `no_sync` accumulate into gradients of their own, views or not.
     saving_bytes = 0 if reduction.accumulates else duplicate_bytes
-    peak_bytes = _peak_saving_bytes(trace, reduction, saving_bytes) if saving_bytes else 0
+    peak_bytes = _peak_saving_bytes([each.peak for each in usages.values() if each.peak]) if saving_bytes else 0
     reason = "It takes `profile_memory=True`, `record_shapes=True` and one backward pass in each step."
     return replace(
         summary,
@@ -250,19 +291,11 @@ def _with_view_saving(summary: Memory, evidence: Evidence, usage: Usage) -> Memo
     )
 
 
-def _peak_saving_bytes(trace: Trace, reduction: Reduction, saving_bytes: int) -> int | None:
-    """With views a gradient lives only until its hook has copied it, so a peak before the gradients stays."""
-    blocks, passes = allocator_blocks(trace, allocator_device(trace)), reduction.passes
-    one_per_step = 0 < len({backward.step for backward in passes}) == len(passes) and not reduction.setups_repeat
-    if not (blocks and one_per_step and all(any(bucket.slots for bucket in one.buckets) for one in passes)):
+def _peak_saving_bytes(peaks: list[PeakSummary]) -> int | None:
+    if not peaks or not all(peak.moments_with_views for peak in peaks):
         return None
-    blocks, copied = with_gradients(blocks, trace, reduction)
-    is_gradient = copied != NO_INDEX
-    if not is_gradient.any():
-        return saving_bytes  # `set_to_none=False`: the gradients are there at every moment.
-    # Before the first pass, the window may still show the gradients of a step that it does not show.
-    first = max(int(copied[is_gradient].min()) - 1, 0)
-    return min(blocks.peak_bytes(first) - blocks.with_freed(is_gradient, copied).peak_bytes(first), saving_bytes)
+    with_views = max(moment.at(1) for peak in peaks for moment in peak.moments_with_views)
+    return max(peak.at_peak.bytes for peak in peaks) - with_views
 
 
 def _describe(
@@ -364,9 +397,10 @@ def _contexts_sentence(
         return f"{name_ranks(holders).capitalize()} {'hold' if len(holders) > 1 else 'holds'} memory on another GPU."
     if unattributed:
         first = unattributed[0]
+        who = f"Process {first.pid}, which could not be tied to a rank," if first.rank is None else f"Rank {first.rank}"
         return (
-            f"Process {first.pid}, which could not be tied to a rank, holds {format_bytes(first.bytes)} on "
-            f"GPU {first.gpu} beside its main GPU {first.main_gpu}."
+            f"{who} holds {format_bytes(first.bytes)} on "
+            f"GPU {first.gpu} beside its main GPU{'' if first.main_gpu is None else f' {first.main_gpu}'}."
         )
     unknown = [rank for rank, memory in ranks.items() if memory.extra_contexts is None]
     if unknown:

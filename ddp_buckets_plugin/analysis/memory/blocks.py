@@ -6,14 +6,13 @@ since many of those can share a timestamp.
 
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict, deque
-from enum import IntEnum
+from enum import IntEnum, auto
 
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
-from ddp_buckets_plugin.analysis.intervals import Intervals
 from ddp_buckets_plugin.model.reduction import Reduction
 from ddp_buckets_plugin.model.trace import (
     CPU,
@@ -28,15 +27,23 @@ from ddp_buckets_plugin.model.trace import (
 )
 from ddp_buckets_plugin.model.units import MIB
 
-#: The peak is convex in the batch size, so a line between two of these lies above it.
-BATCH_FACTORS = tuple(2 ** (half / 2) for half in range(25))
 #: CUDA's allocator rounds a request up, and does not split off a remainder of this size or less.
-_ROUNDING_BYTES = MIB
+ROUNDING_BYTES = MIB
 
 
 class Category(IntEnum):
-    OTHER = 0
-    GRADIENT = 1
+    """In stacking order, the longest-lived first. The names are those of ``PeakCategory``."""
+
+    PARAMETERS = 0
+    BUCKETS = auto()
+    OPTIMIZER = auto()
+    BEFORE_WINDOW = auto()
+    RETAINED = auto()
+    GRADIENTS = auto()
+    INPUTS = auto()
+    ACTIVATIONS = auto()
+    COMMUNICATION = auto()
+    TEMPORARIES = auto()
 
 
 class Blocks(Struct, frozen=True, kw_only=True):
@@ -53,6 +60,10 @@ class Blocks(Struct, frozen=True, kw_only=True):
     freed: Numbers
     seen_freed: Flags
     category: Indices
+    address: Sizes
+    #: As ``Origins.kind`` and ``Origins.call_end_us``.
+    origin: Indices
+    call_end_us: Times
 
     def event_at(self, time_us: ArrayLike) -> Numbers:
         """Return the first event after each time."""
@@ -88,17 +99,20 @@ def allocator_blocks(trace: Trace, device: int | None) -> Blocks | None:
         return None
     change = events.size_bytes[rows]
     born, freed = _lifetimes(change, events.address[rows])
-    level = np.cumsum(change)
+    level, own = np.cumsum(change), rows[np.where(born == NO_INDEX, freed, born)]
     blocks = Blocks(
         time_us=events.time_us[rows],
         allocated_bytes=events.allocated_bytes[rows] if has_totals else level - min(int(level.min()), 0),
         reserved_bytes=events.reserved_bytes[rows],
         has_totals=has_totals,
-        size_bytes=np.abs(change[np.where(born == NO_INDEX, freed, born)]),
+        size_bytes=np.abs(events.size_bytes[own]),
         born=born,
         freed=freed,
         seen_freed=np.append(change, 0)[freed] < 0,
-        category=np.full(len(born), Category.OTHER, np.int32),
+        category=np.full(len(born), Category.TEMPORARIES, np.int32),
+        address=events.address[own],
+        origin=trace.origins.kind[own] if trace.origins else np.full(len(own), NO_INDEX, np.int32),
+        call_end_us=trace.origins.call_end_us[own] if trace.origins else np.full(len(own), np.nan),
     )
     return _with_unseen_frees(blocks, trace) if device == CPU and has_totals else blocks
 
@@ -174,20 +188,7 @@ def with_gradients(blocks: Blocks, trace: Trace, reduction: Reduction) -> tuple[
             while coming and blocks.born[coming[0]] < hooks[ready]:
                 insort(waiting, (int(blocks.size_bytes[coming[0]]), -coming.popleft()))
             at = bisect_left(waiting, (size_bytes,))
-            if at < len(waiting) and waiting[at][0] <= size_bytes + _ROUNDING_BYTES * trace.has_kernels:
+            if at < len(waiting) and waiting[at][0] <= size_bytes + ROUNDING_BYTES * trace.has_kernels:
                 block = -waiting.pop(at)[1]
-                category[block], copied[block] = Category.GRADIENT, hooks[ready] if ready in bucketed else NO_INDEX
+                category[block], copied[block] = Category.GRADIENTS, hooks[ready] if ready in bucketed else NO_INDEX
     return replace(blocks, category=category), copied
-
-
-def peaks_by_batch(blocks: Blocks, trace: Trace) -> tuple[int, ...]:
-    """Return the peak at each of ``BATCH_FACTORS``. It moves between phases as the batch grows.
-
-    Whatever is born outside the optimizer and is no gradient is taken to grow with the batch, to be on the safe side.
-    """
-    updates = Intervals.of((phase.start_us, phase.end_us) for phase in trace.phases if phase.kind == "optimizer")
-    born_us = blocks.time_us[blocks.born]
-    in_update = updates.start_us.searchsorted(born_us, "right") > updates.end_us.searchsorted(born_us)
-    grows = (blocks.born != NO_INDEX) & ~in_update & (blocks.category != Category.GRADIENT)
-    growing_bytes = blocks.alive_bytes(grows)
-    return tuple(int((blocks.allocated_bytes + (factor - 1) * growing_bytes).max()) for factor in BATCH_FACTORS)

@@ -12,9 +12,9 @@ from ddp_buckets_plugin.model.units import GIB, MIB, name_ranks
 from ddp_buckets_plugin.schema.memory import ContextCause, ExtraContext, Gpu, GpuProcess, UnattributedContext
 
 #: Contexts take 100 MiB or more. Rows of 0 or a few MiB are NCCL's mappings of peer GPUs, and occur in correct jobs.
-_SMALLEST_CONTEXT_BYTES = 32 * MIB
+SMALLEST_CONTEXT_BYTES = 32 * MIB
 #: No bare context has been reported larger.
-_LARGEST_CONTEXT_BYTES = 2 * GIB
+LARGEST_CONTEXT_BYTES = 2 * GIB
 #: More than a barrier's or a metric's tensor.
 _SMALLEST_CHECKPOINT_BYTES = MIB
 _CAUSES_BY_CALL: tuple[tuple[str, ContextCause], ...] = (
@@ -55,7 +55,7 @@ def extra_contexts(host: JoinedHost, usage: Usage, homes: set[int | None]) -> tu
 
 
 def _is_context(size_bytes: int | None) -> bool:
-    return size_bytes is None or size_bytes >= _SMALLEST_CONTEXT_BYTES
+    return size_bytes is None or size_bytes >= SMALLEST_CONTEXT_BYTES
 
 
 def _all_gpus_checked(host: JoinedHost, usage: Usage, homes: set[int | None]) -> bool:
@@ -120,10 +120,13 @@ def _cause(
     return next((cause for shows, cause in signs if shows), None)
 
 
-def unattributed_contexts(host: JoinedHost, ranks_missing: bool, ranks_unplaced: bool) -> list[UnattributedContext]:
+def unattributed_contexts(
+    host: JoinedHost, ranks_missing: bool, ranks_unplaced: bool, untraced: bool = False
+) -> list[UnattributedContext]:
     """Find processes that look like a rank with an extra context, but cannot be tied to one.
 
-    ``ranks_unplaced`` tells whether any rank of the run lacks a process, on whichever host.
+    ``ranks_unplaced`` tells whether any rank of the run lacks a process, on whichever host. In an ``untraced`` run
+    the listing is all that there is of the job.
     """
     if host.foreign or any(usage.data_parallel for usage in host.ranks):
         return []
@@ -139,7 +142,7 @@ def unattributed_contexts(host: JoinedHost, ranks_missing: bool, ranks_unplaced:
         main = largest(held)
         is_traced_rank = bool({main, None} & vacant) if host.ranks else ranks_unplaced
         is_missing_rank = ranks_missing and (not rank_names or names[pid] in rank_names)
-        if pid in rank_pids or main in occupied or not (is_traced_rank or is_missing_rank):
+        if pid in rank_pids or main in occupied or not (is_traced_rank or is_missing_rank or untraced):
             continue
         found += [
             UnattributedContext(
@@ -149,7 +152,7 @@ def unattributed_contexts(host: JoinedHost, ranks_missing: bool, ranks_unplaced:
                 gpu=gpu,
                 bytes=size_bytes,
                 main_gpu=main,
-                likely_ours=mains[main] == 1 and bool({gpu, main, None} & (occupied | vacant)),
+                likely_ours=mains[main] == 1 and (untraced or bool({gpu, main, None} & (occupied | vacant))),
             )
             for gpu, size_bytes in _beside_other_owners(held, set(mains)).items()
         ]
@@ -159,9 +162,9 @@ def unattributed_contexts(host: JoinedHost, ranks_missing: bool, ranks_unplaced:
 def _beside_other_owners(held: Holdings, mains: set[int]) -> dict[int, int]:
     """A stray context sits on another's main GPU, and is small. A process that spreads its work does neither."""
     main = largest(held)
-    most_bytes = max(_LARGEST_CONTEXT_BYTES, (held[main] or 0) // 2)
+    most_bytes = max(LARGEST_CONTEXT_BYTES, (held[main] or 0) // 2)
     sizes = {gpu: size or 0 for gpu, size in held.items() if gpu in mains and gpu != main}
-    return {gpu: size for gpu, size in sizes.items() if _SMALLEST_CONTEXT_BYTES <= size <= most_bytes}
+    return {gpu: size for gpu, size in sizes.items() if SMALLEST_CONTEXT_BYTES <= size <= most_bytes}
 
 
 def list_gpus(

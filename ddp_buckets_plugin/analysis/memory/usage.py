@@ -4,7 +4,9 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.analysis.memory.blocks import Category, allocator_blocks, peaks_by_batch, with_gradients
+from ddp_buckets_plugin.analysis.memory.blocks import Blocks, allocator_blocks
+from ddp_buckets_plugin.analysis.memory.optimizer import derive_optimizer_state
+from ddp_buckets_plugin.analysis.memory.peak import Ledger, PeakSummary
 from ddp_buckets_plugin.analysis.strategies.strategy import TensorMemory
 from ddp_buckets_plugin.model.record import Record, RecordedGpu
 from ddp_buckets_plugin.model.reduction import Reduction
@@ -27,6 +29,8 @@ class Allocator(Struct, frozen=True, kw_only=True):
     #: The least that it was seen to reserve, which its process holds at any time after warm-up.
     least_reserved_bytes: int | None
     source: Source
+    #: What the peak covers, where that is not the window or the record's span.
+    note: str | None = None
 
 
 class OtherGpuUse(Struct, frozen=True, kw_only=True):
@@ -54,8 +58,8 @@ class Usage(Struct, frozen=True, kw_only=True):
     other_gpus: dict[int, OtherGpuUse]
     tensors: TensorMemory
     uncounted_gradient_bytes: int
-    #: The allocator's peak at each of ``BATCH_FACTORS``, where its events are known.
-    peaks_by_batch: tuple[int, ...]
+    #: None where the allocator's events are not known.
+    peak: PeakSummary | None
     #: Without the parameters, which are large and the same on every rank.
     record: Record | None
 
@@ -77,9 +81,12 @@ def usage_of(trace: Trace, reduction: Reduction, tensors: TensorMemory) -> Usage
     recorded = recorded_gpu(record, ordinal)
     visible = {gpu.ordinal for gpu in record.gpus if gpu.ordinal is not None} if record else set()
     blocks = allocator_blocks(trace, allocator_device(trace))
-    blocks = with_gradients(blocks, trace, reduction)[0] if blocks and blocks.has_totals and trace.has_shapes else None
     on_gpu = trace.has_kernels or ordinal is not None
-    kept_gradients = blocks and not on_gpu and reduction.passes and not (blocks.category == Category.GRADIENT).any()
+    if tensors.optimizer.size_bytes is None:
+        derived = derive_optimizer_state(trace, reduction, tensors.parameters.size_bytes)
+        tensors = replace(tensors, optimizer=derived or tensors.optimizer)
+    ledger = Ledger(blocks, trace, reduction, tensors, on_gpu) if blocks and blocks.has_totals else None
+    kept_gradients = ledger and not on_gpu and trace.has_shapes and ledger.keeps_gradients
     return Usage(
         host=(record and record.host) or trace.header.host,
         pid=(record and record.pid) or trace.header.pid,
@@ -88,11 +95,11 @@ def usage_of(trace: Trace, reduction: Reduction, tensors: TensorMemory) -> Usage
         device=_device(trace, ordinal, recorded),
         visible_gpus=max(len(trace.header.devices), len(visible)),
         data_parallel=any(phase.kind == "data_parallel_forward" for phase in trace.phases),
-        allocator=_allocator(trace, allocator_device(trace), recorded),
+        allocator=_allocator(blocks, recorded),
         other_gpus={} if ordinal is None else _other_gpus(trace, ordinal),
         tensors=tensors,
         uncounted_gradient_bytes=(tensors.gradients.size_bytes or 0) if kept_gradients else 0,
-        peaks_by_batch=peaks_by_batch(blocks, trace) if blocks and on_gpu else (),
+        peak=ledger.summary() if ledger else None,
         record=record and replace(record, wrappers=(), trained=(), environment={}),
     )
 
@@ -143,8 +150,8 @@ def _device(trace: Trace, ordinal: int | None, recorded: RecordedGpu | None) -> 
     return next((device for device in devices if device.index == ordinal), None)
 
 
-def _allocator(trace: Trace, device: int | None, recorded: RecordedGpu | None) -> Allocator | None:
-    if (blocks := allocator_blocks(trace, device)) and blocks.has_totals:
+def _allocator(blocks: Blocks | None, recorded: RecordedGpu | None) -> Allocator | None:
+    if blocks and blocks.has_totals:
         reserved = blocks.reserved_bytes[blocks.reserved_bytes > 0]
         return Allocator(
             peak_allocated_bytes=blocks.peak_bytes(),
@@ -171,7 +178,7 @@ def _other_gpus(trace: Trace, own: int) -> dict[int, OtherGpuUse]:
     other_gpus = {}
     for ordinal in sorted(ordinal for ordinal in ordinals if ordinal is not None and ordinal != own):
         recorded = recorded_gpu(trace.record, ordinal)
-        peaks = [_allocator(trace, device, recorded) for device in (ordinal, None)]
+        peaks = [_allocator(blocks, recorded) for blocks in (allocator_blocks(trace, ordinal), None)]
         other_gpus[ordinal] = OtherGpuUse(
             allocated_bytes=max((peak.peak_allocated_bytes for peak in peaks if peak), default=None),
             active=ordinal in kernel_us or ordinal in counts,

@@ -8,7 +8,8 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from ddp_buckets_plugin.analysis.evidence import Evidence
-from ddp_buckets_plugin.analysis.memory.blocks import BATCH_FACTORS
+from ddp_buckets_plugin.analysis.memory.peak import PeakSummary
+from ddp_buckets_plugin.analysis.memory.room import USABLE_SHARE, budget_bytes, largest_batch
 from ddp_buckets_plugin.analysis.planning.passes import device_compute_us
 from ddp_buckets_plugin.analysis.statistics import gain_noise_us
 from ddp_buckets_plugin.model.trace import Trace
@@ -21,8 +22,6 @@ _NO_MEMORY = "The largest batch that fits needs a GPU trace with `record_shapes=
 _MOST_LISTED = 8
 #: Cards of one model report slightly different totals.
 _BIGGER_CARD = 1.05
-#: The rest of a card is left for fragmentation, and for what the allocator does not see.
-USABLE_SHARE = 0.9
 #: Stands in for unknown batch sizes, which are taken to be equal.
 _NOMINAL_BATCH = 1000
 #: Like cards differ by a few percent in their kernels. Like processes on a busy host differ by far more.
@@ -286,7 +285,7 @@ def rank_workloads(evidence: Evidence, report: RunReport) -> list[Workload]:
             batch_size=rank.batch_size or None,
             device=rank.device_name,
             capacity_bytes=rank.memory.capacity_bytes,
-            max_batch_size=_rank_max_batch(rank, evidence.run.ranks[rank.rank].usage.peaks_by_batch),
+            max_batch_size=_rank_max_batch(rank, evidence.run.ranks[rank.rank].usage.peak),
             compute_us=_steady(evidence.run.ranks[rank.rank].compute_us, report),
         )
         for rank in report.ranks
@@ -325,16 +324,15 @@ def _chunks(batch_size: int | None, count: int) -> list[int | None]:
     return [*[size] * (count - 1), rest] if size and rest > 0 else [None] * count
 
 
-def _rank_max_batch(rank: RankReport, peaks_by_batch: Sequence[int]) -> int | None:
+def _rank_max_batch(rank: RankReport, peak: PeakSummary | None) -> int | None:
     memory = rank.memory
+    if peak and (replayed := largest_batch(peak.moments, rank.batch_size, budget_bytes(memory))):
+        return replayed
     activation_bytes = sum(part.bytes for part in memory.parts if part.category == "activations")
     fixed_bytes = sum(part.bytes for part in memory.parts if part.category not in ("activations", "cache"))
-    if not (len(set(peaks_by_batch)) > 1 and rank.batch_size and memory.capacity_bytes):
-        # The peak may come before the gradients exist, and then activations take their room too.
-        growing_bytes = activation_bytes and activation_bytes + (memory.gradient_bytes or 0)
-        return _max_batch(rank.batch_size, memory.capacity_bytes, fixed_bytes, growing_bytes)
-    room_bytes = USABLE_SHARE * memory.capacity_bytes - (fixed_bytes + activation_bytes - peaks_by_batch[0])
-    return math.floor(rank.batch_size * np.interp(room_bytes, peaks_by_batch, BATCH_FACTORS))
+    # The peak may come before the gradients exist, and then activations take their room too.
+    growing_bytes = activation_bytes and activation_bytes + (memory.gradient_bytes or 0)
+    return _max_batch(rank.batch_size, memory.capacity_bytes, fixed_bytes, growing_bytes)
 
 
 def _device_max_batch(trace: Trace, device: int, batch_size: int | None, capacity_bytes: int | None) -> int | None:

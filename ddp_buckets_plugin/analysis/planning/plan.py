@@ -6,6 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.analysis.evidence import Evidence
+from ddp_buckets_plugin.analysis.planning.batch import with_batch
 from ddp_buckets_plugin.analysis.planning.hooks import COMPRESSION_HOOKS, compression_hook, compression_lines
 from ddp_buckets_plugin.analysis.planning.planner import Estimate, Planner, check_what_if, with_changes
 from ddp_buckets_plugin.analysis.planning.replay import BucketSizes
@@ -45,8 +46,13 @@ class _SameRun:
 
 def make_plan(evidence: Evidence, report: RunReport, what_if: WhatIf) -> Plan:
     check_what_if(what_if)
+    plan = _plan_at_own_batch(evidence, report, replace(what_if, batch_size=None))
+    return with_batch(plan, evidence, report, what_if.batch_size)
+
+
+def _plan_at_own_batch(evidence: Evidence, report: RunReport, what_if: WhatIf) -> Plan:
     if not evidence.run.ranks:
-        return _without_layout(what_if, WhatIf(), "No trace of this run could be read.")
+        return _without_layout(what_if, WhatIf(), "The run has no readable trace, and a plan takes one.")
     planner = _planner_of(_SameRun(evidence, report))
     if not planner.knows_parameters:
         return _without_layout(what_if, planner.current, _why_no_layout(planner))
@@ -129,7 +135,8 @@ def _memory_change_bytes(planner: Planner, settings: WhatIf, layout: BucketSizes
         return None
     if not settings.bucket_views:
         return hook_bytes + total_bytes
-    saving_bytes = planner.report.memory.view_saving_bytes
+    memory = planner.report.memory
+    saving_bytes = memory.view_saving_bytes if memory.view_peak_saving_bytes is None else memory.view_peak_saving_bytes
     return hook_bytes - (total_bytes if saving_bytes is None else saving_bytes)
 
 

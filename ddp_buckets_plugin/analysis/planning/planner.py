@@ -213,6 +213,8 @@ def check_what_if(what_if: WhatIf) -> None:
         raise UsageError(f"the cap must be `default` or from 0 to {LARGEST_SETTING:,.0f} MiB, not {cap:g}")
     if link_gbit is not None and not SLOWEST_LINK_GBIT <= link_gbit <= LARGEST_SETTING:
         raise UsageError(f"the link's speed must be from 1 kbit/s to {LARGEST_SETTING:,.0f} Gbit/s, not {link_gbit:g}")
+    if what_if.batch_size is not None and not 1 <= what_if.batch_size <= LARGEST_SETTING:
+        raise UsageError(f"the batch size must be from 1 to {LARGEST_SETTING:,.0f}, not {what_if.batch_size}")
     if what_if.torch_version is not None:
         always_limits_first_bucket(what_if.torch_version)
 

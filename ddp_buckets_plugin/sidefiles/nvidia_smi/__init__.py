@@ -3,18 +3,15 @@
 import re
 from contextlib import suppress
 from datetime import datetime, timezone
-from pathlib import PurePosixPath
 
 from ddp_buckets_plugin.errors import InputError
 from ddp_buckets_plugin.model.side_files import Capture
 from ddp_buckets_plugin.sidefiles.nvidia_smi.csv_query import read_csv_query
 from ddp_buckets_plugin.sidefiles.nvidia_smi.full_query import read_text_query, read_xml_query
 from ddp_buckets_plugin.sidefiles.nvidia_smi.table import read_tables
-from ddp_buckets_plugin.sidefiles.sniff import CAPTURE_NAME
+from ddp_buckets_plugin.sidefiles.sniff import host_in_name
 from ddp_buckets_plugin.sidefiles.text import decode_text
 
-#: Parts of a file name that tell its form rather than its host.
-_FORM_WORDS = {"txt", "log", "out", "csv", "tsv", "xml", "md", "table", "query", "apps", "q", "output"}
 _FAILURE = re.compile(
     r"NVIDIA-SMI has failed|Failed to initialize NVML|No devices were found|Unable to determine the device handle"
     r"|not found|No such file|is not recognized|is not a valid field|Invalid combination|couldn't find|^\s*error\b",
@@ -44,7 +41,7 @@ def read_capture(data: bytes, file: str) -> Capture:
         raise InputError(f"{file}: {error}") from None
     if not samples:
         raise InputError(f"{file}: {_why_no_samples(text)} {_HOW_TO_SAVE}")
-    return Capture(file=file, host=_host_in_name(file), samples=tuple(samples), span_s=_span_s(text))
+    return Capture(file=file, host=host_in_name(file), samples=tuple(samples), span_s=_span_s(text))
 
 
 def _span_s(text: str) -> tuple[float, float] | None:
@@ -55,12 +52,6 @@ def _span_s(text: str) -> tuple[float, float] | None:
         with suppress(ValueError):
             times_s.append(datetime(year, month, day, hour, minute, second, tzinfo=timezone.utc).timestamp())
     return (min(times_s), max(times_s)) if times_s else None
-
-
-def _host_in_name(file: str) -> str | None:
-    found = CAPTURE_NAME.match(PurePosixPath(file).name)
-    parts = found[1].split(".") if found else []
-    return ".".join(part for part in parts if part and part.lower() not in _FORM_WORDS) or None
 
 
 def _why_no_samples(text: str) -> str:

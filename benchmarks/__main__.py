@@ -9,11 +9,12 @@ import tempfile
 from pathlib import Path
 
 import ddp_buckets_plugin
+from benchmarks.memory import MEMORY_ROWS
 from benchmarks.reading import READING_ROWS
 from benchmarks.serving import SERVING_ROWS
 from benchmarks.workspace import Workspace
 
-ROWS = READING_ROWS | SERVING_ROWS
+ROWS = READING_ROWS | SERVING_ROWS | MEMORY_ROWS
 
 
 def main() -> int:
@@ -23,7 +24,7 @@ def main() -> int:
         "--work",
         type=Path,
         default=Path(tempfile.gettempdir(), "ddp-buckets-benchmarks"),
-        help="where inputs and the peers' environments are made, and kept for the next time (about 3 GB)",
+        help="where inputs and the peers' environments are made, and kept for the next time (about 4 GB)",
     )
     parser.add_argument(
         "--shared",

@@ -57,7 +57,7 @@ def one_trace(name: str, workspace: Workspace) -> Iterator[Figure]:
 
 
 def ten_times(workspace: Workspace) -> Iterator[Figure]:
-    small, large = _in_turn(workspace.traces("nccl-300mb"), workspace.traces("nccl-3gb"))
+    small, large = in_turn(workspace.traces("nccl-300mb"), workspace.traces("nccl-3gb"))
     yield Figure("`report`, cold", large)
     yield _inflation(workspace.traces("nccl-3gb"))
     yield at_most("CPU over that for 300 MB", large.cpu_s / small.cpu_s, 11)
@@ -77,14 +77,14 @@ def many_ranks(workspace: Workspace) -> Iterator[Figure]:
 
 
 def thousand_ranks(workspace: Workspace) -> Iterator[Figure]:
-    quarter, whole = _in_turn(workspace.traces("ranks-256"), workspace.traces("ranks-1024"))
+    quarter, whole = in_turn(workspace.traces("ranks-256"), workspace.traces("ranks-1024"))
     yield Figure("`report`, cold", whole)
     yield at_most("CPU for each rank, over that for 256 ranks", whole.cpu_s / 4 / quarter.cpu_s, 1.15)
     yield at_most("Memory", whole.peak_mib, 1024, " MiB")
 
 
 def ten_thousand_ranks(workspace: Workspace) -> Iterator[Figure]:
-    (quarter,), (whole,) = (_cold_runs(workspace.traces(name), 1) for name in ("ranks-2500", "ranks-10000"))
+    (quarter,), (whole,) = (cold_runs(workspace.traces(name), 1) for name in ("ranks-2500", "ranks-10000"))
     yield Figure("`report` on 2,500 ranks, cold", quarter)
     yield Figure("`report`, cold", whole)
     yield at_most("Memory for each rank, over that for 2,500 ranks", whole.peak_mib / 4 / quarter.peak_mib, 1.1)
@@ -107,23 +107,23 @@ def _side_by_side(
     workspace: Workspace, traces: Path, peers: Iterable[str], repeats: int
 ) -> tuple[Cost, dict[str, Cost]]:
     """Measure ours before and after each peer, so that the machine's drift falls on both."""
-    ours, theirs = _cold_runs(traces, repeats), {}
+    ours, theirs = cold_runs(traces, repeats), {}
     for peer in peers if workspace.with_peers else ():
         label, script = _PEERS[peer]
         theirs[label] = measure([workspace.peer_python(peer), "-I", "-c", script, traces])
-        ours += _cold_runs(traces, repeats)
+        ours += cold_runs(traces, repeats)
     return median(ours), theirs
 
 
-def _in_turn(small: Path, large: Path) -> tuple[Cost, Cost]:
-    small_costs, large_costs = _cold_runs(small, 1), []
+def in_turn(small: Path, large: Path) -> tuple[Cost, Cost]:
+    small_costs, large_costs = cold_runs(small, 1), []
     for _ in range(3):
-        large_costs += _cold_runs(large, 1)
-        small_costs += _cold_runs(small, 1)
+        large_costs += cold_runs(large, 1)
+        small_costs += cold_runs(small, 1)
     return median(small_costs), median(large_costs)
 
 
-def _cold_runs(traces: Path, repeats: int) -> list[Cost]:
+def cold_runs(traces: Path, repeats: int) -> list[Cost]:
     """Each with an empty cache, which the command fills as it would for a user."""
     costs = []
     for _ in range(repeats):

@@ -22,6 +22,8 @@ _INPUTS = {
     "ranks-1024": (_NCCL, "10MB", 1024),
     "ranks-2500": (_SMALL, "1KB", 2500),
     "ranks-10000": (_SMALL, "1KB", 10_000),
+    "memory-100k": (_SMALL, "125MB", 1),
+    "memory-1m": (_SMALL, "1250MB", 1),
 }
 
 _REQUIREMENTS = {"torch-tb-profiler": "torch-tb-profiler==0.4.3", "hta": "HolisticTraceAnalysis==0.5.0"}

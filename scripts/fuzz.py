@@ -1,6 +1,6 @@
 """Fuzz one of our parsers with atheris (`pip install atheris`).
 
-    python scripts/fuzz.py {trace,record,nvidia-smi,link-test} CORPUS -max_total_time=600
+    python scripts/fuzz.py {trace,record,nvidia-smi,link-test,job-log,snapshot} CORPUS -max_total_time=600
 
 CORPUS is a folder of small sample inputs, which the fuzzer adds to. The other arguments are libFuzzer's. A parser may
 refuse its input in the way that it documents; any other exception is a bug, and the input is saved as `crash-*`.
@@ -10,7 +10,7 @@ import base64
 import io
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from unittest import mock
 
@@ -21,12 +21,15 @@ with atheris.instrument_imports(include=["ddp_buckets_plugin"]):
     from ddp_buckets_plugin.analysis.evidence import gather_evidence
     from ddp_buckets_plugin.analysis.run import Run, summarise_rank
     from ddp_buckets_plugin.errors import InputError
+    from ddp_buckets_plugin.model.run import Limits
     from ddp_buckets_plugin.model.trace import Trace
     from ddp_buckets_plugin.records.codec import decode_record
     from ddp_buckets_plugin.report.build import build_report
+    from ddp_buckets_plugin.sidefiles.captures import read_capture
+    from ddp_buckets_plugin.sidefiles.job_log import read_job_log
     from ddp_buckets_plugin.sidefiles.link_tests import read_link_tests
-    from ddp_buckets_plugin.sidefiles.nvidia_smi import read_capture
-    from ddp_buckets_plugin.sidefiles.sniff import may_be_link_test
+    from ddp_buckets_plugin.sidefiles.snapshot import read_snapshot
+    from ddp_buckets_plugin.sidefiles.sniff import may_be_link_test, may_be_snapshot
     from ddp_buckets_plugin.traces import document, reader
     from ddp_buckets_plugin.traces.sniff import HEAD_BYTES, may_be_trace
 
@@ -51,9 +54,28 @@ def fuzz_record(data: bytes) -> None:
         decode_record({"v": 1, "pb": base64.b64encode(data).decode()})
 
 
-def fuzz_nvidia_smi(data: bytes) -> None:
+def report_on(items: Sequence[object]) -> None:
+    msgspec.msgpack.encode(items)
+    run = Run(name="fuzz", world_size=None, ranks={}, detail=mock.Mock(), side_evidence=tuple(items))
+    msgspec.json.encode(build_report(gather_evidence(run)))
+
+
+def fuzz_capture(data: bytes) -> None:
+    """The content tells `nvidia-smi` from `gpustat` and AMD's tools, so the corpus chooses which is fuzzed."""
     with suppress(InputError):
-        msgspec.msgpack.encode(read_capture(data, "nvidia-smi.txt"))
+        report_on([read_capture(data, "nvidia-smi.txt")])
+
+
+def fuzz_job_log(data: bytes) -> None:
+    with suppress(InputError):
+        report_on(read_job_log([data], "train.log", Limits()))
+
+
+def fuzz_snapshot(data: bytes) -> None:
+    may_be_snapshot("input.pickle", data[:HEAD_BYTES])
+    with suppress(InputError):
+        if snapshot := read_snapshot(data, "oom-rank0.pickle" if len(data) % 2 else "a.pickle", None, Limits()):
+            report_on([snapshot])
 
 
 def fuzz_link_test(data: bytes) -> None:
@@ -65,8 +87,10 @@ def fuzz_link_test(data: bytes) -> None:
 TARGETS: dict[str, Callable[[bytes], None]] = {
     "trace": fuzz_trace,
     "record": fuzz_record,
-    "nvidia-smi": fuzz_nvidia_smi,
+    "nvidia-smi": fuzz_capture,
     "link-test": fuzz_link_test,
+    "job-log": fuzz_job_log,
+    "snapshot": fuzz_snapshot,
 }
 
 if __name__ == "__main__":

@@ -88,7 +88,7 @@ class HeldByLine(Struct, frozen=True, kw_only=True):
     """The blocks that one line had alive at the peak."""
 
     line: str | None
-    #: The innermost Python function.
+    #: The innermost Python function or autograd node.
     function: str | None
     activity: Activity
     #: Whether they outlive the activity that made them, as gradients and optimizer state do.

@@ -86,7 +86,8 @@ class Routes:
         if queries.switch(params, "summaries"):
             self._store.summarise_all()
         scanning = self._catalog.scanning
-        runs = tuple(self._store.entries())
+        undecided, runs = self._store.undecided, tuple(self._store.entries())
+        scanning |= undecided and not runs
         return RunListing(logdir=self._logdir, scanning=scanning, runs=runs, errors=self._catalog.errors)
 
     def _peer(self, params: Params) -> TbProfilerTable:

@@ -133,8 +133,13 @@ class Store:
         self._to_retry: set[str] = set()
         self._retries: Counter[str] = Counter()
         self._summarising = False
-        #: The folders of logs that proved to be runs. They stay listed while a growing log is read again.
-        self._confirmed: set[str] = set()
+        #: Whether each folder proved to be a run. That stands while a growing log is read again.
+        self._is_run: dict[str, bool] = {}
+
+    @property
+    def undecided(self) -> bool:
+        """Whether a folder of logs has yet to be read for the first time."""
+        return any(files.tentative and name not in self._is_run for name, (files, _) in self._catalog.runs.items())
 
     def entries(self) -> Iterator[RunEntry]:
         with self._lock:
@@ -143,7 +148,7 @@ class Store:
         for files, revision in self._catalog.runs.values():
             if files.tentative and revision not in entries:
                 self.summarise_all(only_tentative=True)
-                if files.name not in self._confirmed:
+                if not self._is_run.get(files.name):
                     continue
             unread = RunEntry(
                 name=files.name,
@@ -239,8 +244,7 @@ class Store:
                 current = {revision for _, revision in self._catalog.runs.values()}
                 self._entries = {revision: self._entries[revision] for revision in current & self._entries.keys()}
                 self._entries[task.revision] = _entry(task)
-                if task.report:
-                    self._confirmed.add(task.report.name)
+                self._is_run[task.request.files.name] = self._entries[task.revision] is not None
                 if task.passing_failure:
                     self._to_retry.add(task.revision)
             self._forget_old_tasks()

@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import chain
 from typing import TYPE_CHECKING, BinaryIO
 
@@ -25,6 +26,7 @@ _GZIP_WINDOW = 31
 _MARK_BYTES = 4
 
 
+@dataclass
 class Damage:
     #: Events, or runs of top-level keys, that were not valid JSON but could be mended.
     repairs: int = 0

@@ -20,11 +20,19 @@ export const TONES = {
   unsynced: ["not synced", "Parameters whose gradients reach no collective, so that each rank has its own."],
   optimizer: ["optimizer", "The optimizer: its state in memory, its step in time."],
   activations: ["activations, rest", "The other tensors alive at the allocator's peak."],
+  before_window: ["from before", "Allocated before the window, and none of the tensors that are known."],
+  retained: ["kept from earlier steps", "Made in the window, and still alive after the step that follows its own."],
+  inputs: ["inputs", "The batch."],
+  saved_activations: ["activations", "Made in the forward pass and kept for the backward pass."],
+  communication: ["communication buffers", "Made for a collective, apart from DDP's buckets."],
+  temporaries: ["temporaries", "Workspaces, the gradients of activations, and whatever else is soon freed."],
+  tensors: ["tensors", "All that PyTorch has allocated: the model, its state and the batch."],
   cache: ["cache", "Reserved by PyTorch's allocator and not in use."],
   outside_allocator: ["outside allocator", "The process's own CUDA context, NCCL's buffers and libraries."],
   extra_context: ["extra context", "Held on this GPU by a rank that trains on another one."],
   other_processes: ["other processes", "Held by processes that are no rank of this run."],
   unexplained: ["unexplained", "In use, but no evidence says by what."],
+  requested: ["failed request", "The allocation that did not fit."],
 } as const;
 
 export type Tone = keyof typeof TONES;

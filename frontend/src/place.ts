@@ -17,6 +17,7 @@ const WITHIN_RUN = [
   "views",
   "compress",
   "link",
+  "batch",
 ] as const;
 const KEYS = ["run", "view", "base", ...WITHIN_RUN] as const;
 

@@ -1,7 +1,7 @@
 // Generated from ddp_buckets_plugin/schema by scripts/typescript_types.py. Do not edit.
 
 export const AGREEMENT_WORDS: Partial<Record<string, string>> = {"exact": "exactly as predicted", "consistent": "consistent with DDP's rule", "mismatch": "not as predicted"};
-export const FLAG_WORDS: Partial<Record<string, string>> = {"--bucket-cap-mb": "the field for the cap", "--link-gbit": "the field for the link's speed", "--torch-version": "the torch menu", "--window": "the Profiling window menu", "--jobs": "TensorBoard's `--ddp_buckets_jobs`", "--max-trace-gib": "TensorBoard's `--ddp_buckets_max_trace_gib`", "--max-event-mib": "TensorBoard's `--ddp_buckets_max_event_mib`", "--max-nesting": "TensorBoard's `--ddp_buckets_max_nesting`", "--max-side-file-mib": "TensorBoard's `--ddp_buckets_max_side_file_mib`"};
+export const FLAG_WORDS: Partial<Record<string, string>> = {"--bucket-cap-mb": "the field for the cap", "--batch-size": "the field for the batch size", "--link-gbit": "the field for the link's speed", "--torch-version": "the torch menu", "--window": "the Profiling window menu", "--jobs": "TensorBoard's `--ddp_buckets_jobs`", "--max-trace-gib": "TensorBoard's `--ddp_buckets_max_trace_gib`", "--max-event-mib": "TensorBoard's `--ddp_buckets_max_event_mib`", "--max-nesting": "TensorBoard's `--ddp_buckets_max_nesting`", "--max-side-file-mib": "TensorBoard's `--ddp_buckets_max_side_file_mib`"};
 
 export interface Arrivals {
   ranks: number[];
@@ -11,6 +11,14 @@ export interface Arrivals {
   unknown: string | null;
   rank_count: number;
   latest_call: ((number | null)[])[];
+}
+
+export interface AtPeak {
+  step: number | null;
+  phase: "backward" | "forward" | "input" | "optimizer" | "other" | null;
+  bytes: number;
+  parts: PeakPart[];
+  blocks: BlockGroup[];
 }
 
 export interface Balance {
@@ -38,6 +46,35 @@ export interface Bandwidth {
   summary: string;
   yardstick_pct: number | null;
   lost_us_per_step: number | null;
+}
+
+export interface BatchFit {
+  rank: number;
+  batch_size: number;
+  own_batch_size: number;
+  peak_bytes: number;
+  own_peak_bytes: number;
+  phase: "backward" | "forward" | "input" | "optimizer" | "other";
+  fits: boolean | null;
+  summary: string;
+}
+
+export interface BatchRoom {
+  rank: number;
+  batch_size: number;
+  bytes_per_sample: number;
+  max_batch_size: number | null;
+  samples_from_views: number | null;
+  samples_from_contexts: number | null;
+}
+
+export interface BlockGroup {
+  category: "activations" | "before_window" | "buckets" | "communication" | "gradients" | "inputs" | "optimizer" | "parameters" | "retained" | "temporaries";
+  bytes: number;
+  count: number;
+  operator: string | null;
+  module: string | null;
+  line: string | null;
 }
 
 export interface Bucket {
@@ -160,6 +197,12 @@ export interface Finding {
   code: string | null;
 }
 
+export interface Fragmentation {
+  ranks: number[];
+  times: number;
+  unused_bytes: number;
+}
+
 export interface Gpu {
   host: string | null;
   index: number | null;
@@ -185,6 +228,15 @@ export interface LinkFit {
   curve: SizePoint[];
 }
 
+export interface Logs {
+  count: number;
+  transports: string[];
+  uses_sockets: boolean | null;
+  socket_ranks: number[];
+  hosts: number;
+  obstacles: string[];
+}
+
 export interface Memory {
   summary: string;
   headline: string | null;
@@ -193,6 +245,12 @@ export interface Memory {
   view_saving_bytes: number | null;
   view_peak_saving_bytes: number | null;
   unattributed_contexts: UnattributedContext[];
+  peak_summary: string | null;
+  growth: MemoryGrowth | null;
+  fragmentation: Fragmentation | null;
+  room: BatchRoom | null;
+  out_of_memory: OutOfMemory[];
+  out_of_memory_ranks: number[];
   notes: string[];
   unknown: Partial<Record<string, string>>;
 }
@@ -203,8 +261,23 @@ export interface MemoryCurve {
   allocated_bytes: number[];
   reserved_bytes: number[] | null;
   marks: MemoryMark[];
+  peak_step: PeakStep | null;
   notes: string[];
   unknown: string | null;
+}
+
+export interface MemoryGrowth {
+  rank: number;
+  ranks: number[];
+  bytes_per_step: number;
+  steps: number;
+  source: BlockGroup | null;
+  steps_left: number | null;
+}
+
+export interface MemoryLayer {
+  category: "activations" | "before_window" | "buckets" | "communication" | "gradients" | "inputs" | "optimizer" | "parameters" | "retained" | "temporaries";
+  bytes: number[];
 }
 
 export interface MemoryMark {
@@ -257,12 +330,42 @@ export interface OperationStats {
   unknown: Partial<Record<string, string>>;
 }
 
+export interface OutOfMemory {
+  file: string;
+  rank: number | null;
+  host: string | null;
+  gpu: number | null;
+  cause: "fragmentation" | "host" | "limit" | "other_processes" | "outside_allocator" | "too_large" | "unknown" | "wrong_gpu";
+  survived: boolean;
+  requested_bytes: number | null;
+  free_bytes: number | null;
+  capacity_bytes: number | null;
+  parts: MemoryPart[];
+  fragmented: boolean;
+  explanation: string;
+}
+
 export interface Parameter {
   name: string | null;
   shape: number[];
   bytes: number | null;
   module?: string | null;
   unused?: boolean;
+}
+
+export interface PeakPart {
+  category: "activations" | "before_window" | "buckets" | "communication" | "gradients" | "inputs" | "optimizer" | "parameters" | "retained" | "temporaries";
+  bytes: number;
+}
+
+export interface PeakStep {
+  step: number | null;
+  time_us: number[];
+  layers: MemoryLayer[];
+  peak_time_us: number;
+  peak_bytes: number;
+  phases: PhaseSpan[];
+  marks: MemoryMark[];
 }
 
 export interface PhaseSpan {
@@ -280,6 +383,8 @@ export interface Plan {
   uncertainty_ms: number | null;
   step_ms: number | null;
   memory_change_bytes: number | null;
+  max_batch_size: number | null;
+  fit: BatchFit | null;
   summary: string;
   code: string | null;
   current_timeline: Timeline | null;
@@ -316,6 +421,9 @@ export interface RankMemory {
   scope: "allocator" | "gpu" | "tensors" | null;
   capacity_bytes: number | null;
   tight: boolean;
+  at_peak: AtPeak | null;
+  growth_bytes_per_step: number | null;
+  snapshot: SnapshotTotals | null;
   notes: string[];
   sources: Partial<Record<string, "derived" | "measured" | "predicted" | "recorded">>;
   unknown: Partial<Record<string, string>>;
@@ -435,6 +543,7 @@ export interface RunReport {
   buckets: Buckets;
   communication: Communication;
   memory: Memory;
+  logs: Logs;
   rank_numbers: number[];
   notable_ranks: number[];
   spread: Partial<Record<string, Spread>>;
@@ -454,6 +563,7 @@ export interface RunSummary {
   worst_finding: string | null;
   problem_count: number;
   sync: "diverging" | "synced" | "unknown" | null;
+  untraced: boolean;
 }
 
 export interface Setting {
@@ -482,6 +592,13 @@ export interface SizeStats {
   total_bytes: number | null;
   total_latency_us: number | null;
   transfer_us: number | null;
+}
+
+export interface SnapshotTotals {
+  file: string;
+  allocated_bytes: number;
+  reserved_bytes: number;
+  lines: BlockGroup[];
 }
 
 export interface Span {
@@ -595,8 +712,9 @@ export interface UnattributedContext {
   name: string | null;
   gpu: number;
   bytes: number;
-  main_gpu: number;
+  main_gpu: number | null;
   likely_ours: boolean;
+  rank: number | null;
 }
 
 export interface WhatIf {
@@ -605,6 +723,7 @@ export interface WhatIf {
   bucket_views: boolean | null;
   compress: boolean | null;
   link_gbit: number | null;
+  batch_size: number | null;
 }
 
 export interface Window {

@@ -34,7 +34,9 @@ def read_data(data, name="rank0.pt.trace.json", **limits):
 def figures(trace):
     """All that a trace says but its file and problems, in a form that can be compared."""
     assert isinstance(trace, Trace), trace
-    bare = msgspec.structs.replace(trace, file="", problems=())
+    # Tests put odd text in place of the name of the optimizer's operator.
+    updates = [replace(update, verbs=()) for update in trace.updates]
+    bare = msgspec.structs.replace(trace, file="", problems=(), updates=updates)
     # Through JSON, which turns NaN into None.
     return json.loads(msgspec.json.encode(bare, enc_hook=np.ndarray.tolist))
 

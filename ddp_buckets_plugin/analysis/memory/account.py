@@ -183,7 +183,9 @@ def _rank_memory(
     if usage.peak is None:
         unknown["at_peak"] = allocated.note if usage.allocator is None else _NEEDS_EVENTS
     if growth is None:
-        unknown["growth_bytes_per_step"] = unknown.get("at_peak", "It takes a trace of three steady steps or more.")
+        unknown["growth_bytes_per_step"] = unknown.get(
+            "at_peak", "Growth is judged on a trace of three steady steps or more."
+        )
     if contexts is None:
         untied = None if host.holdings_of(usage.rank) else attribution_note(host)
         unknown["extra_contexts"] = untied or f"Not recorded: a trace does not show an idle context. {how_to_record}"

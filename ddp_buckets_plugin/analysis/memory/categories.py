@@ -78,6 +78,8 @@ def sort_blocks(blocks: Blocks, trace: Trace, reduction: Reduction, on_gpu: bool
     lives = _Lives(blocks, trace, on_gpu)
     weight, weight_counts = _weight_sizes(lives, reduction)
     is_gradient = (marked.category == Category.GRADIENTS) | _are_passing_gradients(lives, weight)
+    if not trace.has_shapes:
+        is_gradient |= lives.in_backward & (lives.freed_us > _end_around(lives.backward, lives.born_us))
     is_state = lives.in_optimizer & (lives.freed_us > _end_around(phase_spans(trace, "optimizer"), lives.born_us))
     is_bucket = _are_buckets(lives, reduction) & ~is_gradient
     is_input = _are_inputs(lives)

@@ -41,7 +41,7 @@ class Growth(Struct, frozen=True):
     source: BlockGroup | None
 
 
-class Cache(Struct, frozen=True):
+class CacheUse(Struct, frozen=True):
     """How a GPU's allocator used what it reserved."""
 
     #: What held a block at any time in the window. None without addresses.
@@ -62,7 +62,7 @@ class PeakSummary(Struct, frozen=True, kw_only=True):
     #: With ``gradient_as_bucket_view``. Empty where that cannot be replayed.
     moments_with_views: tuple[Moment, ...]
     growth: Growth | None
-    cache: Cache | None
+    cache: CacheUse | None
 
 
 def category_name(category: int) -> PeakCategory:
@@ -84,7 +84,8 @@ class Ledger:
         self.total_bytes = blocks.allocated_bytes
         if not on_gpu:
             self.total_bytes = self.total_bytes + sum(self._older_bytes.values()) + self._unseen_buckets()
-        self.peak_event = int(self.total_bytes.argmax())
+        #: The last of equals, since the CPU's first step lacks what the step before left.
+        self.peak_event = len(self.total_bytes) - 1 - int(self.total_bytes[::-1].argmax())
 
     def _of(self, category: Category) -> Flags:
         return np.asarray(self.blocks.category == category)
@@ -248,7 +249,7 @@ class Ledger:
             rate = rate if 2 * rise >= rate else max(rise, 0)
         return Growth(round(rate), len(steps), next(iter(self._largest(kept)), None) if rate else None)
 
-    def _cache(self) -> Cache:
+    def _cache(self) -> CacheUse:
         blocks = self.blocks
         used_bytes = None
         if (blocks.address >= 0).all():
@@ -264,8 +265,8 @@ class Ledger:
         requested_bytes = blocks.allocated_bytes[births] - blocks.allocated_bytes[births - 1]
         before = births[unused_bytes[births - 1] >= requested_bytes] - 1
         if not len(before):
-            return Cache(used_bytes, largest_bytes, 0)
+            return CacheUse(used_bytes, largest_bytes, 0)
         worst = before[unused_bytes[before].argmax()]
-        return Cache(
+        return CacheUse(
             used_bytes, largest_bytes, len(before), int(unused_bytes[worst]), int(blocks.reserved_bytes[worst])
         )

@@ -61,6 +61,7 @@ def with_batch(plan: Plan, evidence: Evidence, report: RunReport, batch_size: in
     plan = replace(plan, max_batch_size=largest, fit=fit, unknown=unknown)
     if all(factor == 1 for factor in factors):
         return plan
+    plan = plan if report.buckets.observed else replace(plan, buckets=(), code=None)
     return _for_batch(replace(plan, memory_change_bytes=fit.peak_bytes - now_bytes), fit.summary)
 
 
@@ -71,7 +72,8 @@ def _ranks(plan: Plan, evidence: Evidence, report: RunReport) -> list[_Rank]:
         peak = evidence.run.ranks[rank.rank].usage.peak if rank.rank in evidence.run.ranks else None
         if not (peak and rank.batch_size and any(moment.growing_bytes for moment in peak.moments)):
             continue
-        moments, added_bytes = peak.moments, plan.memory_change_bytes or 0
+        # For a job without DDP the rest of the plan is about wrapping it, but the batch is that of the job as it runs.
+        moments, added_bytes = peak.moments, (plan.memory_change_bytes or 0) * bool(report.buckets.observed)
         if to_views and peak.moments_with_views:
             moments, added_bytes = peak.moments_with_views, added_bytes + (report.memory.view_peak_saving_bytes or 0)
         shifted = [replace(moment, fixed_bytes=moment.fixed_bytes + added_bytes) for moment in moments]

@@ -9,7 +9,7 @@ from ddp_buckets_plugin.model.crash import Activity
 _ACTIVITIES: dict[Activity, str] = {
     "buckets": r"initialize_buckets|parallel/distributed\.py _ddp_init_helper",
     "optimizer": r"torch/(?:distributed/)?optim/|nn/utils/clip_grad\.py",
-    "model": r"modules/module\.py (?:_apply|to_empty)$|torch/nn/modules/\w+\.py __init__$",
+    "model": r"modules/module\.py (?:_apply|to_empty)$|torch/nn/modules/\w+\.py __init__$|_init_sharded_param$",
     "input": r"torch/utils/data/",
     "communication": r"distributed_c10d\.py|_fsdp_collectives\.py|ddp_comm_hooks/| c10d::ProcessGroup",
     "backward": r" torch::autograd::Engine::|torch/autograd/\w+\.py (?:backward|grad|_engine_run_backward)$",
@@ -19,6 +19,7 @@ _PATTERNS = [re.compile(pattern) for pattern in _ACTIVITIES.values()]
 _NAMES: list[Activity] = [*_ACTIVITIES, "unknown"]
 _TORCH = re.compile(r"(?:^|/)torch/")
 _PACKAGES = re.compile(r".*/(?:site|dist)-packages/")
+_NODE = re.compile(r"torch::autograd::generated::(\w+)::apply")
 _LONGEST_TEXT = 200
 
 
@@ -33,7 +34,8 @@ class _Frame(NamedTuple):
     activity: int
     #: None for a frame of C++.
     line: str | None
-    function: str
+    #: Of C++ frames, only autograd's nodes have one.
+    function: str | None
     in_torch: bool
 
 
@@ -55,7 +57,8 @@ class Stacks:
             python = [frame for frame in known if frame.line]
             own = next((frame for frame in python if not frame.in_torch), python[0] if python else None)
             activity = _NAMES[min((frame.activity for frame in known), default=-1)]
-            self._sites[id(frames)] = Site(own and own.line, python[0].function if python else None, activity)
+            function = next((frame.function for frame in known if frame.function), None)
+            self._sites[id(frames)] = Site(own.line if own else None, function, activity)
         return self._sites[id(frames)]
 
     def _learn(self, frame: dict[Any, Any]) -> _Frame:
@@ -68,6 +71,7 @@ class Stacks:
         is_python = (file.endswith(".py") or file.startswith("<")) and type(line) is int and 0 <= line < 1 << 32
         # A home folder's name is nobody else's business.
         short = _PACKAGES.sub("", file) if _PACKAGES.match(file) else file.rpartition("/")[2]
-        found = _Frame(activity, f"{short}:{line}" if is_python else None, name, bool(_TORCH.search(file)))
+        function = name if is_python else node[1] if (node := _NODE.match(name)) else None
+        found = _Frame(activity, f"{short}:{line}" if is_python else None, function, bool(_TORCH.search(file)))
         self._frames[id(frame)] = found
         return found

@@ -2,8 +2,8 @@ import { Failure } from "../components/Awaited";
 import { Card } from "../components/Card";
 import { CodeBlock } from "../components/Copy";
 import type { RunListing } from "../report";
+import { LAUNCH } from "../views/view";
 
-const LAUNCH = "torchrun --nproc-per-node 2 -m ddp_buckets_plugin.run --logdir logs/my-run train.py";
 const PROFILE = `with torch.profiler.profile(
     schedule=torch.profiler.schedule(wait=2, warmup=1, active=5, repeat=1),
     on_trace_ready=torch.profiler.tensorboard_trace_handler("logs/my-run"),

@@ -14,6 +14,7 @@ import { MemoryView } from "../views/memory/MemoryView";
 import { Overview } from "../views/overview/Overview";
 import { PlanView } from "../views/plan/PlanView";
 import { RunsView } from "../views/runs/RunsView";
+import { UntracedRun } from "../views/UntracedRun";
 import type { RunView, ViewProps } from "../views/view";
 import { Sidebar } from "./Sidebar";
 
@@ -69,6 +70,9 @@ function OpenRun({ answer, rank, view }: { answer: Answer<RunReport>; rank?: Ran
   const error = drawingError ? new Error(`This view could not be drawn: ${drawingError}`) : answer.error;
   if (error) return <RunFailure error={error} />;
   if (!report) return <Loading progress={progress} />;
+  if (report.summary.untraced) {
+    return view === "compare" ? <CompareView report={report} /> : <UntracedRun {...{ report, rank, view }} />;
+  }
   if (!rank) return <Headline report={report} answer={NOTHING_READ} />;
   const View = VIEWS[view];
   return (

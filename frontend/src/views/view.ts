@@ -25,6 +25,8 @@ export const KIND_NAMES = {
   single_process: "single process",
 };
 
+export const LAUNCH = "torchrun --nproc-per-node 2 -m ddp_buckets_plugin.run --logdir logs/my-run train.py";
+
 export const timesAt = (rank: RankReport, step: string | undefined): StepTimes | null =>
   step ? (rank.steps.find((times) => String(times.step) === step) ?? null) : rank.typical_step;
 

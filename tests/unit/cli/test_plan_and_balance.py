@@ -44,6 +44,7 @@ def test_plan_passes_on_the_other_settings(run):
         "bucket_views": True,
         "compress": False,
         "link_gbit": 10,
+        "batch_size": None,
     }
 
 

@@ -1,5 +1,6 @@
 import json
 import os
+import pickle
 
 import pytest
 
@@ -46,8 +47,8 @@ def test_traces_are_known_by_content_and_ranks_by_header(tmp_path):
 def test_other_files_never_make_a_run(tmp_path):
     Job().write_all(tmp_path / "real")
     (tmp_path / "side").mkdir()
-    (tmp_path / "side/nvidia-smi.txt").write_text("| NVIDIA-SMI 550.54 |")
-    (tmp_path / "side/nvidia-smi.json").write_text("")
+    (tmp_path / "side/train.log").write_text("To avoid running out of memory, we use a small batch.")
+    (tmp_path / "side/config.pkl").write_bytes(pickle.dumps(tmp_path))
     (tmp_path / "side/metrics.json").write_text(json.dumps([{"name": "loss", "value": 1}]))
     Job().write(tmp_path / "side/rank0.json.tmp", 0)
 

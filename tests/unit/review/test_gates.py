@@ -61,7 +61,9 @@ def test_a_severity_gate_names_the_findings_that_could_not_have_shown():
     result = trigger_gate(run_report(), "warning")
 
     assert result.status == "pass"
-    assert "could not show `unsynced-gradients`, `extra-context`, `low-bandwidth`." in result.reasons[1]
+    assert result.reasons[1].startswith("The evidence could not show `unsynced-gradients`, ")
+    assert all(f"`{id}`" in result.reasons[1] for id in ("out-of-memory", "extra-context", "low-bandwidth"))
+    assert "`straggler`" not in result.reasons[1]
 
 
 def test_missing_ranks_can_be_allowed_but_not_for_a_gate_that_needs_them():

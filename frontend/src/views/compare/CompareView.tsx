@@ -9,11 +9,10 @@ import type { Comparison, Finding, RunReport } from "../../report";
 import { FindingList } from "../Findings";
 import { Headline, Simulation } from "../Headline";
 import { runOption } from "../runs/runOption";
-import type { ViewProps } from "../view";
 import { LayoutsCard } from "./LayoutsCard";
 import { MetricsCard } from "./MetricsCard";
 
-export function CompareView({ report }: ViewProps) {
+export function CompareView({ report }: { report: RunReport }) {
   const { place, listing, source } = usePage();
   const base = place.base === report.name ? undefined : place.base;
   if (base) return <Compared report={report} base={base} />;

@@ -1,4 +1,4 @@
-import { bisectRight, max, range } from "d3-array";
+import { max } from "d3-array";
 import { area, curveStepAfter } from "d3-shape";
 import { BYTE_UNITS, linearAxis, TIME_UNITS } from "../../charts/axis";
 import { Legend } from "../../charts/Legend";
@@ -14,9 +14,9 @@ import { useAnswer } from "../../data/useAnswer";
 import { formatBytes, formatSize, formatTime, joined, lines } from "../../format";
 import type { MemoryCurve, MemoryMark } from "../../report";
 import { rankParam, type ViewProps } from "../view";
+import { Readouts } from "./Readouts";
 
 const HEADROOM = 1.15;
-const READOUT_PX = 12;
 const BUCKET_TICK_PX = 12;
 const HOST_TIME =
   "The allocator runs on the host, which queues work ahead of the GPU. Steps and buckets are marked when the host " +
@@ -51,6 +51,11 @@ function Curve({ curve, onGpu }: { curve: MemoryCurve; onGpu: boolean }) {
   const has = (kind: MemoryMark["kind"]) => marks.some((mark) => mark.kind === kind);
   const shape = (bytes: number[], { x, y }: Frame) =>
     area<number>((_, index) => x(time_us[index] ?? 0), y(0), y).curve(curveStepAfter)(bytes) ?? "";
+  const describe = (point: number) =>
+    lines(
+      `Allocated: ${formatSize(allocated_bytes[point] ?? null)}`,
+      reserved_bytes && `Reserved: ${formatSize(reserved_bytes[point] ?? null)}`,
+    );
   return (
     <>
       <ZoomSurface zoom={zoom} margins={PLOT_MARGINS}>
@@ -65,7 +70,13 @@ function Curve({ curve, onGpu }: { curve: MemoryCurve; onGpu: boolean }) {
             <>
               {reserved_bytes && <path class="area" data-tone="cache" d={shape(reserved_bytes, frame)} />}
               <path class="area outlined" data-tone="other" d={shape(allocated_bytes, frame)} />
-              <Readouts curve={curve} frame={frame} from={zoom.domain[0]} to={zoom.domain[1]} />
+              <Readouts
+                times={time_us}
+                levels={allocated_bytes}
+                frame={frame}
+                domain={zoom.domain}
+                describe={describe}
+              />
               <Marks marks={marks} frame={frame} />
             </>
           )}
@@ -85,36 +96,6 @@ function Curve({ curve, onGpu }: { curve: MemoryCurve; onGpu: boolean }) {
       </div>
       <Notes notes={[onGpu && HOST_TIME, ...curve.notes]} />
     </>
-  );
-}
-
-/** Unseen columns, each with a tooltip for the highest point in it. */
-function Readouts({ curve, frame, from, to }: { curve: MemoryCurve; frame: Frame; from: number; to: number }) {
-  const count = Math.ceil(frame.width / READOUT_PX);
-  const timeAt = (column: number) => from + ((to - from) * column) / count;
-  return (
-    <g>
-      {range(count).map((column) => {
-        const [first, end] = [column, column + 1].map((edge) => bisectRight(curve.time_us, timeAt(edge)));
-        const highest = (bytes: number[] | null) => max(bytes?.slice(Math.max(0, (first ?? 0) - 1), end) ?? []);
-        const [allocated, reserved] = [highest(curve.allocated_bytes), highest(curve.reserved_bytes)];
-        const tip = lines(
-          `Around ${formatTime(timeAt(column))}`,
-          allocated !== undefined && `Allocated: ${formatSize(allocated)}`,
-          reserved !== undefined && `Reserved: ${formatSize(reserved)}`,
-        );
-        return (
-          <rect
-            key={column}
-            class="readout"
-            x={frame.x(timeAt(column))}
-            width={frame.width / count}
-            height={frame.height}
-            data-tip={tip}
-          />
-        );
-      })}
-    </g>
   );
 }
 

@@ -6,9 +6,8 @@ import { usePages } from "../../components/usePages";
 import { Bytes } from "../../components/values";
 import { joined } from "../../format";
 import { legendOf } from "../../palette";
-import type { Gpu, GpuProcess } from "../../report";
+import type { Gpu, GpuProcess, RankReport, RunReport } from "../../report";
 import { gpuName } from "../ranks/RankName";
-import type { ViewProps } from "../view";
 
 const HOSTS_PER_PAGE = 2;
 const GPUS_PER_MATRIX = 8;
@@ -19,7 +18,7 @@ const NOT_RECORDED =
 
 const hasExtraContext = (gpus: Gpu[]) => gpus.some(({ processes }) => processes?.some(({ extra }) => extra));
 
-export function GpuCard({ report, rank }: ViewProps) {
+export function GpuCard({ report, rank }: { report: RunReport; rank?: RankReport }) {
   const recorded = report.gpus.filter(({ processes }) => processes !== null);
   const hosts = groups(recorded, ({ host }) => host).sort(([, a], [, b]) => +hasExtraContext(b) - +hasExtraContext(a));
   const { shown, pager } = usePages(hosts, HOSTS_PER_PAGE, "hosts");
@@ -29,7 +28,7 @@ export function GpuCard({ report, rank }: ViewProps) {
     ),
   );
   const usesGpus = report.gpus.length > 0 || report.ranks.some(({ gpu }) => gpu !== null);
-  const whyNone = usesGpus ? (rank.memory.unknown.extra_contexts ?? NOT_RECORDED) : "This run's traces show no GPU.";
+  const whyNone = usesGpus ? (rank?.memory.unknown.extra_contexts ?? NOT_RECORDED) : "This run's traces show no GPU.";
   return (
     <Card title="Who holds memory on which GPU" source={hosts.length > 0 ? "measured" : undefined}>
       {hosts.length === 0 && <Absent reason={whyNone} />}

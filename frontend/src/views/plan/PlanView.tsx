@@ -11,6 +11,7 @@ import { ViewFindings } from "../Findings";
 import { Headline } from "../Headline";
 import type { ViewProps } from "../view";
 import { BalanceCard } from "./BalanceCard";
+import { BatchCard } from "./BatchCard";
 import { CapCurve } from "./CapCurve";
 import { WhatIfCard } from "./WhatIfCard";
 
@@ -50,6 +51,7 @@ export function PlanView({ report }: ViewProps) {
           )
         }
       </Awaited>
+      {advice.value && <BatchCard own={advice.value} room={report.memory.room} />}
       {!splitLeads && split}
     </>
   );

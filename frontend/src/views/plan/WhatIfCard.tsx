@@ -44,6 +44,7 @@ function Outcome({ plan, observed, pending }: { plan: Plan; observed: Bucket[]; 
   const ahead = plan.curve.find(({ bucket_cap_mb }) => pending && bucket_cap_mb === cap);
   const { step_change_ms, uncertainty_ms } = ahead ?? plan;
   const { step_ms, memory_change_bytes, current_timeline, timeline, unknown } = plan;
+  const { max_batch_size: _shownWithTheBatch, ...reasons } = unknown;
   return (
     <>
       <Figures>
@@ -87,7 +88,7 @@ function Outcome({ plan, observed, pending }: { plan: Plan; observed: Bucket[]; 
         />
       )}
       <CodeBlock code={plan.code} pending={pending} />
-      <Notes notes={[...plan.notes, ...Object.values(unknown)]} />
+      <Notes notes={[...plan.notes, ...Object.values(reasons)]} />
     </>
   );
 }

@@ -13,6 +13,8 @@ import { SYNC_WORDS, SyncMark } from "../SyncStatus";
 import { KIND_NAMES } from "../view";
 
 const RUNS_PER_PAGE = 50;
+/** The run, its ranks, its memory and its worst finding. */
+const COLUMNS_WITHOUT_TRACE = 4;
 const SEVERITY_ORDER = { info: 1, warning: 2, critical: 3 };
 const SYNC_ORDER = { synced: 1, unknown: 2, diverging: 3 };
 const WHY_UNKNOWN = "The run's files do not show this. Open the run to see what would.";
@@ -143,6 +145,19 @@ function RunRow({ run }: { run: RunEntry }) {
 
 function SummaryCells({ run: { kind, world_size }, summary }: { run: RunEntry; summary: RunSummary }) {
   const ranksMissing = world_size !== null && summary.rank_count < world_size;
+  if (summary.untraced) {
+    return (
+      <>
+        <td class="number">
+          <Quantity value={world_size ?? (summary.rank_count || null)} why={WHY_UNKNOWN} format={formatCount} />
+        </td>
+        <td colSpan={Object.keys(SORT_KEYS).length - COLUMNS_WITHOUT_TRACE} class="number muted">
+          <span data-tip="The run has only a log, an allocator snapshot or a capture of the GPUs.">no trace</span>
+        </td>
+        <MemoryAndFinding summary={summary} />
+      </>
+    );
+  }
   return (
     <>
       <td class="number">
@@ -170,6 +185,14 @@ function SummaryCells({ run: { kind, world_size }, summary }: { run: RunEntry; s
         )}
         <Qualifier text={summary.exposed_scope} />
       </td>
+      <MemoryAndFinding summary={summary} />
+    </>
+  );
+}
+
+function MemoryAndFinding({ summary }: { summary: RunSummary }) {
+  return (
+    <>
       <td class="number">
         {summary.memory_is_partial && <span data-tip={ONLY_TENSORS}>≥ </span>}
         <Bytes value={summary.peak_memory_bytes} why={WHY_UNKNOWN} />

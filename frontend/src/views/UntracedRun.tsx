@@ -1,0 +1,71 @@
+import { Card } from "../components/Card";
+import { CodeBlock } from "../components/Copy";
+import { Link } from "../components/Link";
+import { Notes, Sentence } from "../components/Sentence";
+import { counted, joined } from "../format";
+import type { RankReport, RunReport } from "../report";
+import { FindingList, ViewFindings } from "./Findings";
+import { Headline } from "./Headline";
+import { FailureCard } from "./memory/FailureCard";
+import { GpuCard } from "./memory/GpuCard";
+import { PeakCard } from "./memory/PeakCard";
+import { LAUNCH } from "./view";
+
+const ANSWERS = {
+  buckets: "This run has no trace, so its buckets are not known.",
+  communication: "This run has no trace, so its communication was not timed.",
+  plan: "This run has no trace, so there is nothing to plan from.",
+};
+const HOW_TO_TRACE =
+  "Profile a few steps at a batch size that runs. The trace shows the buckets and the communication, what makes up " +
+  "the peak, and the largest batch that fits.";
+
+interface Props {
+  report: RunReport;
+  /** Only a snapshot gives one. */
+  rank?: RankReport;
+  view: "overview" | "memory" | keyof typeof ANSWERS;
+}
+
+const facts = ({ world_size, logs }: RunReport) =>
+  joined("no trace", world_size !== null && counted(world_size, "rank"), logs.transports.join(", "));
+
+/** A run that has only a crash log, an allocator snapshot or a capture of the GPUs. */
+export function UntracedRun({ report, rank, view }: Props) {
+  if (view !== "overview" && view !== "memory") {
+    return (
+      <>
+        <Headline report={report} answer={ANSWERS[view]} facts={facts(report)} />
+        <ViewFindings report={report} view={view} />
+        <TraceCard />
+        <p>
+          <Link to={{ view: "memory" }}>See what is known of its memory ›</Link>
+        </p>
+      </>
+    );
+  }
+  const findings = report.findings.filter((finding) => view === "overview" || finding.view === view);
+  const listsProcesses = report.gpus.some(({ processes }) => processes !== null);
+  return (
+    <>
+      <Headline report={report} answer={report.verdict} facts={facts(report)} />
+      <FindingList findings={findings} />
+      <FailureCard report={report} />
+      {rank && <PeakCard report={report} rank={rank} />}
+      {listsProcesses && <GpuCard report={report} rank={rank} />}
+      <Notes notes={[...report.memory.notes, ...(rank?.memory.notes ?? [])]} />
+      {view === "overview" && <TraceCard />}
+    </>
+  );
+}
+
+function TraceCard() {
+  return (
+    <Card title="What a trace would add">
+      <p class="measure">
+        <Sentence text={HOW_TO_TRACE} />
+      </p>
+      <CodeBlock code={LAUNCH} />
+    </Card>
+  );
+}

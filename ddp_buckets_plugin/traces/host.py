@@ -130,7 +130,12 @@ class HostEvents:
 
 def take(values: NDArray[Any], positions: NDArray[Any], missing: float) -> NDArray[Any]:
     """Return ``values[positions]``, with ``missing`` for ``NO_INDEX``."""
-    return np.asarray(np.append(values, np.array([missing], values.dtype))[positions])
+    if len(positions) > len(values) // 8 or not len(values):
+        return np.asarray(np.append(values, np.array([missing], values.dtype))[positions])
+    # Copying a whole column for each step's few rows would take quadratic time.
+    found = values.take(positions, mode="clip")
+    found[positions == NO_INDEX] = missing
+    return found
 
 
 def latest(keys: NDArray[Any], times_us: Times, query_keys: NDArray[Any], query_us: Times) -> Rows:

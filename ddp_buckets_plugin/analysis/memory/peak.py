@@ -130,11 +130,12 @@ class Ledger:
         return np.maximum(self._older_buckets - self.blocks.alive_bytes(self._of(Category.BUCKETS)), 0)
 
     def levels(self, events: Numbers) -> Sizes:
-        """Return a row for each category, with a column for each event that adds up to the total after it."""
-        levels = np.zeros((len(Category), len(events)), np.int64)
-        for category in np.unique(self.blocks.category).tolist():
-            if category != Category.BEFORE_WINDOW:
-                levels[category] = self.blocks.alive_bytes(self._of(category))[events]
+        """Return a row for each category, with a column for each of some rising events that adds up to its total."""
+        blocks, changes = self.blocks, np.zeros((len(Category), len(events) + 1), np.int64)
+        np.add.at(changes, (blocks.category, events.searchsorted(blocks.born)), blocks.size_bytes)
+        np.subtract.at(changes, (blocks.category, events.searchsorted(blocks.freed)), blocks.size_bytes)
+        levels = changes[:, :-1].cumsum(axis=1)
+        levels[Category.BEFORE_WINDOW] = 0
         levels[Category.BUCKETS] = np.maximum(levels[Category.BUCKETS], self._older_buckets)
         for category, size_bytes in self._older_bytes.items():
             levels[category] += size_bytes

@@ -11,35 +11,36 @@ from numpy.typing import NDArray
 
 SHORTEST_PHRASE = 11
 _TABLE_BITS = 16
-_MIX_32 = np.uint32(0x9E3779B1)
+#: The second has no low half, so a product with it forgets the last four bytes of a word.
+_MIX_WORD, _MIX_QUAD = np.uint64(0x9E3779B97F4A7C15), np.uint64(0x9E3779B1 << 32)
+#: In this byte order the first four bytes are the low half.
+_WORD = np.dtype("<u8")
 
 
 class Sieve:
     def __init__(self, phrases: Sequence[bytes]) -> None:
         assert min(map(len, phrases)) >= SHORTEST_PHRASE
         self._phrases = phrases
-        self._has_quad = np.zeros(1 << _TABLE_BITS, np.bool_)
-        owners: dict[int, set[bytes]] = {}
+        self._has_quad, self._has_word = np.zeros((2, 1 << _TABLE_BITS), np.bool_)
+        self._owners: dict[int, set[bytes]] = {}
         for phrase in phrases:
-            for offset in range(8):
-                self._has_quad[_slots(np.frombuffer(phrase, np.uint32, 1, offset))] = True
-            for offset in range(4):
-                owners.setdefault(int(np.frombuffer(phrase, np.uint64, 1, offset)[0]), set()).add(phrase)
-        self._owners, self._words = owners, np.array(sorted(owners), np.uint64)
+            words = np.array([int.from_bytes(phrase[at : at + 8], "little") for at in range(8)], np.uint64)
+            self._has_quad[_slots(words, _MIX_QUAD)] = self._has_word[_slots(words[:4], _MIX_WORD)] = True
+            for word in words[:4].tolist():
+                self._owners.setdefault(word, set()).add(phrase)
 
     def sift(self, text: bytes, start: int, end: int) -> set[bytes]:
         """Return the phrases that may begin from ``start`` to ``end``. None that does is left out."""
-        count = min(end - start + 15, len(text) - start - 8) // 8
-        if start < 4 or count < 1 or end + 24 > len(text):
+        if start < 4 or end + 24 > len(text):
             return {phrase for phrase in self._phrases if text.find(phrase, start, end + len(phrase)) >= 0}
-        quads = np.frombuffer(text, np.uint32, 2 * count, start)[::2]
-        hits = np.flatnonzero(self._has_quad.take(_slots(quads)))
-        words = np.concatenate([np.frombuffer(text, np.uint64, count, start - back).take(hits) for back in (0, 4)])
-        known = self._words.take(self._words.searchsorted(words), mode="clip") == words
-        return {phrase for word in set(words[known].tolist()) for phrase in self._owners[word]}
+        words, before = (np.frombuffer(text, _WORD, (end - start + 15) // 8, at) for at in (start, start - 4))
+        hits = np.flatnonzero(self._has_quad.take(_slots(words, _MIX_QUAD), mode="wrap"))
+        around = np.concatenate((words[hits], before[hits]))
+        likely = set(around[self._has_word.take(_slots(around, _MIX_WORD))].tolist())
+        return {phrase for word in likely for phrase in self._owners.get(word, ())}
 
 
-def _slots(quads: NDArray[np.uint32]) -> NDArray[np.uint32]:
-    mixed = quads * _MIX_32
-    mixed >>= np.uint32(32 - _TABLE_BITS)
-    return mixed
+def _slots(words: NDArray[np.uint64], mix: np.uint64) -> NDArray[np.int64]:
+    mixed = words * mix
+    mixed >>= np.uint64(64 - _TABLE_BITS)
+    return mixed.view(np.int64)

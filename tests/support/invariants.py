@@ -138,6 +138,31 @@ def the_peak_does_not_grow(run):
             yield f"from {early:,} to {late:,} bytes"
 
 
+def the_peak_adds_up(run):
+    for rank in run.report.ranks[:2]:
+        memory = rank.memory
+        if (peak := memory.at_peak) is None:
+            continue
+        if sum(part.bytes for part in peak.parts) != peak.bytes or min(part.bytes for part in peak.parts) <= 0:
+            yield f"the parts of rank {rank.rank}'s peak"
+        known_bytes = sum(size or 0 for size in (memory.parameter_bytes, memory.bucket_bytes, memory.optimizer_bytes))
+        unseen_bytes = 0 if memory.peak_reserved_bytes else known_bytes + memory.uncounted_gradient_bytes
+        if not 0 <= peak.bytes - memory.peak_allocated_bytes <= unseen_bytes:
+            yield f"{peak.bytes:,} bytes at the peak against the allocator's {memory.peak_allocated_bytes:,}"
+        step = answer("memory_curve", run, {"rank": str(rank.rank)}).peak_step
+        if max(map(sum, zip(*(layer.bytes for layer in step.layers), strict=True))) != peak.bytes:
+            yield "the top of the stacked step"
+    if (room := run.report.memory.room) is not None:
+        shares = [share.max_batch_size for share in balance_of(run).ranks if share.max_batch_size]
+        if {plan_of(run).max_batch_size, min(shares, default=room.max_batch_size)} != {room.max_batch_size}:
+            yield "the largest batch in the report, the plan and the balance"
+        half, double = (
+            plan_of(run, batch_size=size).fit.peak_bytes for size in (max(room.batch_size // 2, 1), 2 * room.batch_size)
+        )
+        if not half <= plan_of(run, batch_size=room.batch_size).fit.peak_bytes <= double:
+            yield "a larger batch with a smaller peak"
+
+
 def every_kernel_has_a_call_or_is_reported(run):
     for rank in run.report.ranks[:2]:
         trace = run.evidence.run.detail(rank.rank).trace
@@ -156,6 +181,7 @@ OF_ANY_RUN = (
     a_figure_is_the_same_everywhere,
     the_runs_own_settings_change_nothing,
     every_kernel_has_a_call_or_is_reported,
+    the_peak_adds_up,
 )
 
 

@@ -67,8 +67,7 @@ def _tensors_per_parameter(label: str, verbs: dict[str, int]) -> int | None:
         return _BY_CLASS[label]
     if label == "rmsprop":
         # It scales its average, and its momentum if it has one. Only the centred form interpolates.
-        centred = "lerp" in verbs
-        return 1 + centred + (verbs.get("mul", 0) * (1 + centred) > verbs.get("addcmul", 0))
+        return 1 + ("lerp" in verbs) + (verbs.get("mul", 0) > verbs.get("addcmul", 0))
     if verbs.keys() & {"fused_adam", "fused_adamw"} or ("addcmul" in verbs and ("lerp" in verbs or "adam" in label)):
         return 2 + ("maximum" in verbs)
     if "fused_sgd" in verbs:

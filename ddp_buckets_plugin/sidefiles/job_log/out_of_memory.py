@@ -28,7 +28,7 @@ _FROM_2_1 = re.compile(
     rf"(?: of which (?P<free>{_SIZE}) is free\.)?"
 )
 _PROCESS = re.compile(
-    rf" (?:Process (?P<pid>\d{{1,10}})|Including non-PyTorch memory, this process) "
+    rf" (?:Process (?P<pid>\d{{1,10}})|Including non- ?PyTorch memory, this process) "
     rf"has (?P<size>{_SIZE}) memory in use\."
 )
 _ALLOCATOR = re.compile(

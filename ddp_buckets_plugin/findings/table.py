@@ -6,14 +6,14 @@ from msgspec.structs import replace
 
 from ddp_buckets_plugin.analysis.causes.delays import lag_of
 from ddp_buckets_plugin.analysis.statistics import LEAST_NOISE
-from ddp_buckets_plugin.findings import buckets, communication, idle, memory, ranks, sync, traffic
+from ddp_buckets_plugin.findings import buckets, capacity, communication, idle, memory, ranks, sync, traffic, transport
 from ddp_buckets_plugin.findings.rule import Figures, FindingRule
 from ddp_buckets_plugin.schema.changes import Change
 from ddp_buckets_plugin.schema.report import SEVERITIES, Finding, RunReport
 
 RULES = {
     rule.id: rule
-    for module in (sync, buckets, memory, communication, traffic, ranks, idle)
+    for module in (sync, buckets, capacity, memory, communication, transport, traffic, ranks, idle)
     for rule in vars(module).values()
     if isinstance(rule, FindingRule)
 }
@@ -26,6 +26,7 @@ def find_all(figures: Figures) -> tuple[Finding, ...]:
         return (
             SEVERITIES.index(one.severity),
             RULES[one.id] is sync.unsynced_gradients,
+            RULES[one.id] is capacity.out_of_memory,
             one.change.gain_us if one.change else 0,
             one.cost_us_per_step or 0,
             one.cost_bytes or 0,

@@ -15,12 +15,14 @@ from ddp_buckets_plugin.analysis.planning.plan import make_plan, planned_changes
 from ddp_buckets_plugin.analysis.statistics import LEAST_NOISE, median_of, spread_of
 from ddp_buckets_plugin.analysis.strategies.strategy import SET_SHAPES, Strategy, describe_bucket
 from ddp_buckets_plugin.analysis.sync.status import judge_sync
+from ddp_buckets_plugin.analysis.transport import summarise_logs
 from ddp_buckets_plugin.findings.rule import Figures
 from ddp_buckets_plugin.findings.table import find_all, rank_changes
 from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.record import Record
 from ddp_buckets_plugin.model.units import MIB, format_time, name_ranks
 from ddp_buckets_plugin.report.queries import notable_ranks
+from ddp_buckets_plugin.report.untraced import untraced_verdict, with_side_evidence
 from ddp_buckets_plugin.report.verdict import write_verdict
 from ddp_buckets_plugin.schema.buckets import Buckets
 from ddp_buckets_plugin.schema.plan import WhatIf
@@ -43,12 +45,12 @@ def build_report(evidence: Evidence) -> RunReport:
         problems=run.problems,
         window=run.window,
         windows=run.windows,
+        logs=summarise_logs(run),
     )
     if evidence.strategy:
         report = _with_figures(report, evidence, evidence.strategy)
     elif run.side_evidence:
-        memory = account_memory(evidence)
-        report = replace(report, memory=memory.summary, gpus=memory.gpus)
+        report = with_side_evidence(report, evidence)
     figures = _figures_of(evidence, report)
     findings = find_all(figures)
     report = replace(figures.report, findings=findings, changes=rank_changes(figures, findings))
@@ -59,7 +61,7 @@ def build_report(evidence: Evidence) -> RunReport:
         worst_finding=worst.title if worst else None,
         problem_count=len(report.problems),
     )
-    verdict = write_verdict(report, evidence.strategy) if evidence.strategy else "No trace in this run could be read."
+    verdict = write_verdict(report, evidence.strategy) if evidence.strategy else untraced_verdict(report)
     return replace(report, summary=summary, verdict=verdict, notable_ranks=notable_ranks(report))
 
 

@@ -6,12 +6,11 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.errors import InputError, OverLimitError
-from ddp_buckets_plugin.findings.capacity import out_of_memory
 from ddp_buckets_plugin.model.crash import JobLog, OomMessage, SkippedOutput
 from ddp_buckets_plugin.model.run import Limits
 from ddp_buckets_plugin.model.side_files import Capture
 from ddp_buckets_plugin.sidefiles.captures import read_capture
-from ddp_buckets_plugin.sidefiles.job_log import nccl, tables
+from ddp_buckets_plugin.sidefiles.job_log import nccl, out_of_memory, tables
 from ddp_buckets_plugin.sidefiles.job_log.lines import LOOK_BACK_BYTES
 from ddp_buckets_plugin.sidefiles.job_log.sieve import Sieve
 from ddp_buckets_plugin.sidefiles.link_tests import TEST_PHRASES, PickedTests, read_nccl_tests
@@ -63,7 +62,8 @@ def _windows(blocks: Iterable[bytes]) -> Iterator[tuple[bytes, int, int]]:
             yield text, start, end
             start = min(end, LOOK_BACK_BYTES)
             text = text[end - start :]
-        text += block
+        # A log that was copied from a web page has no-break spaces.
+        text += block.replace(b"\xc2\xa0", b" ") if b"\xc2" in block else block
     yield text, start, len(text)
 
 

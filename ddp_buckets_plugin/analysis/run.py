@@ -28,6 +28,7 @@ from ddp_buckets_plugin.analysis.planning.passes import PassKey, PassTimes, pass
 from ddp_buckets_plugin.analysis.strategies.strategy import Strategy
 from ddp_buckets_plugin.analysis.strategies.table import strategy_of
 from ddp_buckets_plugin.analysis.sync.audit import Audit, audit_rank
+from ddp_buckets_plugin.analysis.throughput import Work, measure_work
 from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.record import Record
 from ddp_buckets_plugin.model.reduction import BucketContents, Reduction, Role
@@ -99,11 +100,6 @@ class StepActivity(Struct, frozen=True, kw_only=True):
     #: A column for each of ``PHASES``, without the time that collectives held the rank.
     own_us: Times
     causes: OwnCauses
-    #: The backward passes that began in the step, and the samples and input elements that led to them. NaN if unknown.
-    passes: Numbers
-    samples: Amounts
-    elements: Amounts
-    layers: Numbers
 
 
 class Weights(Struct, frozen=True, kw_only=True):
@@ -147,6 +143,7 @@ class RankSummary(Struct, frozen=True, kw_only=True):
     knows_parameters: bool
     calls: RankCalls
     activity: StepActivity
+    work: Work
     #: Only the compute that runs beside a call.
     compute: Intervals
     overlap_pct: float | None
@@ -211,6 +208,7 @@ def summarise_rank(trace: Trace, strategy: Strategy | None = None) -> tuple[Rank
         knows_parameters=any(bucket.slots for bucket in reduction.buckets),
         calls=calls,
         activity=_step_activity(trace, activity, calls),
+        work=measure_work(trace, _sent_bytes(calls), reduction.warmup_steps),
         compute=activity.compute.touching(Intervals.union(calls.start_us[timed], calls.end_us[timed])),
         overlap_pct=(
             100 * activity.compute.overlap_us(activity.communication) / communication_us if communication_us else None
@@ -223,6 +221,11 @@ def summarise_rank(trace: Trace, strategy: Strategy | None = None) -> tuple[Rank
         detail_bytes=_ROW_BYTES * rows + _OBJECT_BYTES * (len(trace.collectives) + len(trace.gradients.start_us)),
     )
     return summary, RankDetail(trace, reduction)
+
+
+def _sent_bytes(calls: RankCalls) -> Amounts:
+    sizes = [0 if kind.operation in ("recv", "barrier") else kind.size_bytes for kind in calls.kinds]
+    return np.array(sizes, np.float64)[calls.kind]
 
 
 def _weights(record: Record) -> Weights:
@@ -307,18 +310,8 @@ def _follows_call_of_same_pass(trace: Trace, launch_us: Times) -> Flags:
 
 def _step_activity(trace: Trace, activity: RankActivity, calls: RankCalls) -> StepActivity:
     steps_us = activity.step_start_us, activity.step_end_us
-    at = np.searchsorted([step.start_us for step in trace.steps], [one.backward_us for one in trace.batches], "right")
-
-    def per_step(values: list[float]) -> Amounts:
-        return np.bincount(at, values, len(trace.steps) + 1)[1:].astype(np.float64)
-
-    tensors = [batch.tensor for batch in trace.batches]
     return StepActivity(
         causes=own_causes(trace, activity),
-        passes=per_step([1] * len(tensors)).astype(np.int64),
-        samples=per_step([tensor.shape[0] if tensor else np.nan for tensor in tensors]),
-        elements=per_step([tensor.elements if tensor else np.nan for tensor in tensors]),
-        layers=np.array(trace.layer_counts or [0] * len(trace.steps), np.int64),
         start_us=activity.step_start_us,
         end_us=activity.step_end_us,
         compute_us=activity.compute.covered_us(*steps_us),

@@ -40,7 +40,7 @@ def noise_between(base: Sequence[float], run: Sequence[float]) -> float | None:
         return None
     low, high = (first, second) if first.median <= second.median else (second, first)
     facing = math.hypot(low.upper_quartile - low.median, high.median - high.lower_quartile)
-    return max(max(3.0, 9 / (steps - 1)) * facing, LEAST_NOISE * first.median)
+    return max(max(3.0, 9 / (steps - 1)) * facing, LEAST_NOISE * low.median)
 
 
 def known(value: float) -> float | None:

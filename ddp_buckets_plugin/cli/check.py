@@ -14,7 +14,7 @@ from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.render.comparison_document import check_document
 from ddp_buckets_plugin.report.queries import report_of
 from ddp_buckets_plugin.review.comparison import compare_runs
-from ddp_buckets_plugin.review.gates import TRIGGERS, memory_gate, step_gate, trigger_gate
+from ddp_buckets_plugin.review.gates import TRIGGERS, memory_gate, sent_gate, step_gate, throughput_gate, trigger_gate
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,17 +36,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             metavar="PCT",
             help=f"fail if {subject} exceeds the base's by more than this",
         )
+    for flag, text in (
+        ("--max-throughput-drop", "samples (or tokens) a second fall by more than this; the gate to use for speed"),
+        ("--max-sent-increase", "a rank's bytes for each optimizer step rise by more than this"),
+    ):
+        gates.add_argument(flag, type=_percentage, metavar="PCT", help=f"fail if {text}")
     gates.add_argument("--allow-missing-ranks", action="store_true", help="judge by the ranks that were profiled")
     parser.add_argument("--markdown", action="store_true", help="print Markdown for a pull-request comment")
     options.add_assumption_arguments(parser)
-    options.add_load_arguments(parser)
+    options.add_load_arguments(parser, with_base=True)
 
 
 def run(args: argparse.Namespace) -> int:
-    limits = {step_gate: args.max_step_regression, memory_gate: args.max_memory_regression}
+    limits = {
+        throughput_gate: args.max_throughput_drop,
+        sent_gate: args.max_sent_increase,
+        step_gate: args.max_step_regression,
+        memory_gate: args.max_memory_regression,
+    }
     limits = {gate: limit_pct for gate, limit_pct in limits.items() if limit_pct is not None}
     if not limits and not args.fail_on:
-        raise UsageError("No gate was asked for. Pass --fail-on, --max-step-regression or --max-memory-regression.")
+        raise UsageError("No gate was asked for. Pass --fail-on, or a limit such as --max-throughput-drop.")
     if limits and args.base is None:
         raise UsageError("A regression is measured against a base. Pass --base with a run's folder or a saved report.")
 

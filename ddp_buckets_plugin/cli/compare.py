@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="the run to judge, given in the same way")
     output.add_format_arguments(parser)
     options.add_assumption_arguments(parser)
-    options.add_load_arguments(parser)
+    options.add_load_arguments(parser, with_base=True)
 
 
 def run(args: argparse.Namespace) -> int:

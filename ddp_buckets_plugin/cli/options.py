@@ -55,7 +55,7 @@ def _above_zero(number: float) -> float:
     return number
 
 
-def add_load_arguments(parser: argparse.ArgumentParser) -> None:
+def add_load_arguments(parser: argparse.ArgumentParser, with_base: bool = False) -> None:
     reading = parser.add_argument_group("reading")
     reading.add_argument("--no-cache", action="store_true", help="neither read nor write the cache of parsed traces")
     reading.add_argument(
@@ -64,6 +64,8 @@ def add_load_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the profiling window, counted from 0 (default: the latest complete one)",
     )
+    if with_base:
+        reading.add_argument("--base-window", type=_non_negative_integer, metavar="N", help="the same for the base")
     reading.add_argument("--jobs", type=positive_integer, metavar="N", help="processes that read traces")
 
     usual = Limits()
@@ -126,8 +128,8 @@ def load_judged_run(args: argparse.Namespace) -> Side:
 
 
 def load_base(args: argparse.Namespace, run: RunReport) -> Side:
-    """The window and the assumptions are statements about the run, and do not apply to its base."""
-    base = _load(args.base, replace(load_options(args), window=None), run.name)
+    """The assumptions are statements about the run, and do not apply to its base."""
+    base = _load(args.base, replace(load_options(args), window=args.base_window), run.name)
     if report_of(base).name != run.name:
         return base
     report = replace(report_of(base), name=args.base if args.base != run.name else f"{run.name} (base)")

@@ -155,9 +155,10 @@ def exposed_communication(figures: Figures) -> Advice | None:
         what, code = "communication or waiting", None
         fix = "First profile every rank into this folder, to tell a slow link from a slow rank."
         fix += f" If it is the link, {best.action[0].lower()}{best.action[1:]}." if best else ""
+    share = f"{format_time(communication.exposed_us)} of each {format_time(step_us)} step"
     return Advice(
         severity="warning" if warn else "info",
-        title=f"{format_time(cost_us)} of each {format_time(step_us)} step is {what} that no compute hides",
+        title=f"{share} is {what} that no compute hides",
         detail=" ".join([*_accounting(report, splittable), *_causes(report, culprit, shares_cores)]),
         fix=fix,
         code=code,
@@ -205,7 +206,7 @@ def _accounting(report: RunReport, splittable: bool) -> list[str]:
         left_out.append(f"{format_time(wait_us)} in which a rank only waits for others")
     sentences = ["During that time a rank only communicates, so the step is that much longer."]
     if left_out:
-        sentences.append(f"Not counted here: {', and '.join(left_out)}.")
+        sentences.append(f"Not all of it can be hidden: that includes {', and '.join(left_out)}.")
     if last_us and splittable:
         size = format_bytes(report.buckets.observed[-1].bytes or 0)
         sentences.append(f"The last bucket, {size}, takes {format_time(last_us)} after the backward pass has ended.")

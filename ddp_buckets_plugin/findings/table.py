@@ -9,7 +9,7 @@ from ddp_buckets_plugin.analysis.statistics import LEAST_NOISE
 from ddp_buckets_plugin.findings import buckets, capacity, communication, idle, memory, ranks, sync, traffic, transport
 from ddp_buckets_plugin.findings.rule import Figures, FindingRule
 from ddp_buckets_plugin.schema.changes import Change
-from ddp_buckets_plugin.schema.report import SEVERITIES, Finding, RunReport
+from ddp_buckets_plugin.schema.report import SEVERITIES, Finding, RunReport, is_from_first_release
 
 RULES = {
     rule.id: rule
@@ -17,6 +17,12 @@ RULES = {
     for rule in vars(module).values()
     if isinstance(rule, FindingRule)
 }
+
+_IN_FIRST_RELEASE = (
+    *("oversized-parameter", "layout-mismatch", "buckets-rebuilt", "repeated-rebuild", "unused-parameter-search"),
+    *("redundant-sync", "duplicate-gradients", "extra-context", "exposed-communication", "low-bandwidth"),
+    *("straggler", "uneven-load"),
+)
 
 
 def find_all(figures: Figures) -> tuple[Finding, ...]:
@@ -65,4 +71,6 @@ def rank_changes(figures: Figures, findings: Sequence[Finding]) -> tuple[Change,
 
 def blind_spot(report: RunReport, finding_id: str) -> str | None:
     """Say why this run could not have raised the finding even if its cause were there."""
+    if finding_id in RULES and finding_id not in _IN_FIRST_RELEASE and is_from_first_release(report):
+        return "Its report was saved before this was looked for. Save it again."
     return RULES[finding_id].needs(report) if finding_id in RULES else None

@@ -61,12 +61,23 @@ class Scanner:
                 files, skipped = [], [str(error)]
             errors += skipped
             present.update(files)
-            runs += self._runs_among(files, logdir)
+            found = self._runs_among(files, logdir)
+            runs += found
+            errors += self._unfinished(files, found)
         self._kinds = {file: kind for file, kind in self._kinds.items() if file in present}
         self._outlines = {file: outline for file, outline in self._outlines.items() if file in present}
         versions = {(file.location, file.version) for file in present} if self._promising else set()
         self._promising = {key: answer for key, answer in self._promising.items() if key in versions}
         return Scan(_with_distinct_names(runs), tuple(errors))
+
+    def _unfinished(self, files: Sequence[StoredFile], runs: Sequence[RunFiles]) -> list[str]:
+        """Name the folders that would be runs if their traces had been written to the end."""
+        names = [file.name for file in files if self._kinds.get(file) == UNFINISHED]
+        in_runs = tuple(f"/{name}" for run in runs for name in run.unfinished)
+        firsts = {name.rpartition("/")[0]: name for name in names if not f"/{name}".endswith(in_runs)}
+        return [
+            f"{name} is still being written, or its job was stopped, so it is not read." for name in firsts.values()
+        ]
 
     def _runs_among(self, files: Sequence[StoredFile], logdir: Logdir) -> list[RunFiles]:
         kinds = self._classify(files, logdir)

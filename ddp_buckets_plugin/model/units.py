@@ -33,6 +33,11 @@ def format_rate(bytes_per_s: float) -> str:
     return f"{bytes_per_s / 1e3:,.1f} kB/s"
 
 
+def format_count(value: float) -> str:
+    """Write a rate of samples with three significant digits or more."""
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
 

@@ -5,6 +5,7 @@ from itertools import zip_longest
 
 from ddp_buckets_plugin.model.units import counted, format_bytes
 from ddp_buckets_plugin.render.document import (
+    UNKNOWN,
     Block,
     Cell,
     Column,
@@ -49,7 +50,8 @@ def comparison_document(comparison: Comparison) -> Document:
             Section(None, [Sentence(comparison.verdict, "strong")]),
             _caveats(comparison),
             Section("Settings that changed", _settings(comparison)),
-            Section("Time in a typical step, and memory of the fullest rank", _metrics(comparison.metrics)),
+            Section("Throughput, time, and memory of the fullest rank", _metrics(comparison.metrics)),
+            _context(comparison),
             Section("Findings that appeared", finding_items(comparison.new_findings)),
             Section("Findings that went away", finding_items(comparison.resolved_findings, explained=False)),
             Section("Buckets", _layouts(comparison)),
@@ -69,7 +71,12 @@ def check_document(run: RunReport, results: Sequence[GateResult], comparison: Co
     outcome = Sentence(f"Failed: {failed} of {counted(len(results), 'gate')} did not pass.", "bad")
     sections = [Section(None, [outcome if failed else Sentence("Passed every gate.", "good")]), Section(None, items)]
     if comparison:
-        sections += [_caveats(comparison), Section("Settings that changed", _settings(comparison))]
+        sections.append(Section(None, [Sentence(comparison.verdict, "strong")]))
+        sections += [
+            _caveats(comparison),
+            Section("Settings that changed", _settings(comparison)),
+            _context(comparison),
+        ]
     title = f"Check of {run.name}" + (" (simulated)" if run.simulated else "")
     return Document(title, [*sections, problems_section(run)])
 
@@ -77,6 +84,11 @@ def check_document(run: RunReport, results: Sequence[GateResult], comparison: Co
 def _caveats(comparison: Comparison) -> Section:
     caveats, more = first_of(comparison.caveats, _MOST_ROWS, "caveats")
     return Section("How far the runs compare", [*(Item(Sentence(caveat)) for caveat in caveats), *more])
+
+
+def _context(comparison: Comparison) -> Section:
+    rows = [[each.name, each.base or UNKNOWN, each.run or UNKNOWN] for each in comparison.context]
+    return Section("How they were measured", [Table([Column(title, "text") for title in ("", "Base", "Run")], rows)])
 
 
 def _settings(comparison: Comparison) -> list[Block]:

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+import zlib
 
 from msgspec import Struct
 
@@ -12,7 +13,7 @@ from ddp_buckets_plugin.render.html_page import comparison_page, runs_page
 from ddp_buckets_plugin.render.markdown import to_markdown
 from ddp_buckets_plugin.render.run_document import run_document
 from ddp_buckets_plugin.render.safe_text import encode_json
-from ddp_buckets_plugin.report.queries import AnalysedRun
+from ddp_buckets_plugin.report.queries import AnalysedRun, Params
 from ddp_buckets_plugin.review.comparison import compare_runs
 from ddp_buckets_plugin.schema.report import Report
 
@@ -24,6 +25,7 @@ _FORMATS = {
     "csv": ("csv", "text/csv; charset=utf-8"),
 }
 _LONGEST_NAME = 60
+_KEPT_IN_A_PAGE = ("view", "rank", "step", "bucket")
 
 
 class Export(Struct, frozen=True):
@@ -33,8 +35,14 @@ class Export(Struct, frozen=True):
     body: bytes
 
 
-def export(format: str, analysed: AnalysedRun, base: AnalysedRun | None = None, table: str | None = None) -> Export:
-    """With a base the export is the comparison, and a named CSV table has the rows of both runs."""
+def export(
+    format: str,
+    analysed: AnalysedRun,
+    base: AnalysedRun | None = None,
+    table: str | None = None,
+    place: Params | None = None,
+) -> Export:
+    """With a base it is the comparison, and a CSV table has the rows of both runs. A page opens at ``place``."""
     if format not in _FORMATS:
         raise UsageError(f"There is no format {format!r}. The formats are {', '.join(_FORMATS)}.")
     extension, media_type = _FORMATS[format]
@@ -42,16 +50,16 @@ def export(format: str, analysed: AnalysedRun, base: AnalysedRun | None = None, 
         table = None
     elif base is None:
         table = table or "communication"
-    body = _comparison(format, base, analysed, table) if base else _run(format, analysed, table)
+    body = _comparison(format, base, analysed, table) if base else _run(format, analysed, table, place or {})
     parts = ["ddp-buckets", analysed.report.name, base and f"vs-{base.report.name}", table]
     return Export(f"{'-'.join(_slug(part) for part in parts if part)}.{extension}", media_type, body)
 
 
-def _run(format: str, run: AnalysedRun, table: str | None) -> bytes:
+def _run(format: str, run: AnalysedRun, table: str | None, place: Params) -> bytes:
     if table:
         return table_csv([run.report], table)
     if format == "html":
-        return runs_page([run], 1)
+        return runs_page([run], 1, {key: place[key] for key in _KEPT_IN_A_PAGE if place.get(key)})
     if format == "json":
         return encode_json(Report(runs=(run.report,)))
     return to_markdown([run_document(run.report)]).encode()
@@ -72,4 +80,6 @@ def _comparison(format: str, base: AnalysedRun, run: AnalysedRun, table: str | N
 
 def _slug(name: str) -> str:
     unaccented = "".join(each for each in unicodedata.normalize("NFKD", name) if not unicodedata.combining(each))
-    return "-".join(re.findall(r"[A-Za-z0-9_]+", unaccented))[-_LONGEST_NAME:].strip("-") or "run"
+    slug = "-".join(re.findall(r"[A-Za-z0-9_]+", unaccented))[-_LONGEST_NAME:].strip("-") or "run"
+    # Names that differ only in what was dropped must not share a file.
+    return slug if name.isascii() else f"{slug}-{zlib.crc32(name.encode(errors='replace')):08x}"

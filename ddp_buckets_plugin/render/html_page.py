@@ -13,7 +13,7 @@ from msgspec import Struct
 from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.model.units import MIB, counted
 from ddp_buckets_plugin.render.safe_text import encode_json, plain
-from ddp_buckets_plugin.report.queries import AnalysedRun, answer, answer_run, report_of
+from ddp_buckets_plugin.report.queries import AnalysedRun, Params, answer, answer_run, report_of
 from ddp_buckets_plugin.review.comparison import compare_runs
 from ddp_buckets_plugin.schema.plan import Plan
 from ddp_buckets_plugin.schema.report import RunReport
@@ -43,16 +43,16 @@ _MOST_DETAILS = 400
 _MOST_COMPARISONS = 60
 
 
-def runs_page(runs: Iterable[AnalysedRun | RunReport], run_count: int) -> bytes:
+def runs_page(runs: Iterable[AnalysedRun | RunReport], run_count: int, place: Params | None = None) -> bytes:
     """Takes the runs one at a time, so that only one run's traces need be in memory."""
     reports: list[RunReport] = []
     responses: list[bytes] = []
     for run in runs:
         reports.append(report_of(run))
-        responses += run_responses(run, PAGE_ROOM_BYTES // run_count)
+        responses += run_responses(run, PAGE_ROOM_BYTES // run_count, place)
     responses += comparison_responses(reports, PAGE_ROOM_BYTES // 4)
     title = reports[0].name if len(reports) == 1 else counted(len(reports), "run")
-    return _page(title, {"run": reports[0].name, "view": "overview"}, responses)
+    return _page(title, {"run": reports[0].name, "view": "overview", **(place or {})}, responses)
 
 
 def comparison_page(base: AnalysedRun | RunReport, run: AnalysedRun | RunReport) -> bytes:
@@ -80,12 +80,12 @@ def _bundle() -> str:
     return (resources.files("ddp_buckets_plugin") / "static" / "index.js").read_text(encoding="utf-8")
 
 
-def run_responses(run: AnalysedRun | RunReport, room_bytes: int) -> list[bytes]:
+def run_responses(run: AnalysedRun | RunReport, room_bytes: int, place: Params | None = None) -> list[bytes]:
     """A saved report has no traces behind it, and so no details."""
     report = report_of(run)
-    responses = [_response("run", {"run": report.name}, answer_run(report, {}))]
+    responses = [_response("run", {"run": report.name}, answer_run(report, place or {}))]
     if isinstance(run, AnalysedRun) and report.kind:
-        responses += _within(room_bytes, _MOST_DETAILS, _details(run))
+        responses += _within(room_bytes, _MOST_DETAILS, _details(run, place or {}))
     return responses
 
 
@@ -108,7 +108,7 @@ def _within(room_bytes: int, most: int, responses: Iterator[bytes]) -> list[byte
     return kept
 
 
-def _details(run: AnalysedRun) -> Iterator[bytes]:
+def _details(run: AnalysedRun, place: Params) -> Iterator[bytes]:
     def ask(route: str, **params: str) -> Generator[bytes, None, Struct | None]:
         try:
             body = answer(route, run, params)
@@ -118,6 +118,9 @@ def _details(run: AnalysedRun) -> Iterator[bytes]:
         yield _response(route, {"run": run.report.name, **params}, body)
         return body
 
+    for route, keys in (("timeline", ("rank", "step")), ("memory_curve", ("rank",))):
+        if chosen := {key: place[key] for key in keys if key in place}:
+            yield from ask(route, **chosen)
     for route in ("timeline", "memory_curve", "arrivals", "ranks_timeline", "balance"):
         yield from ask(route)
     plan = yield from ask("plan")

@@ -6,7 +6,7 @@ from itertools import zip_longest
 
 from ddp_buckets_plugin.analysis.statistics import spread_of
 from ddp_buckets_plugin.findings.rule import describe_problem
-from ddp_buckets_plugin.model.units import counted, format_bytes, format_rate, format_time, name_ranks
+from ddp_buckets_plugin.model.units import counted, format_bytes, format_count, format_rate, format_time, name_ranks
 from ddp_buckets_plugin.render.document import (
     UNKNOWN,
     Block,
@@ -210,6 +210,10 @@ def _facts(run: RunReport) -> str:
     if run.summary.step_us is not None:
         whose = " (median over ranks)" if len(run.ranks) > 1 else ""
         facts.append(f"typical step {format_time(run.summary.step_us)}{whose}")
+    if run.summary.samples_per_s:
+        facts.append(f"{format_count(run.summary.samples_per_s)} samples a second")
+    if run.summary.elements_per_s:
+        facts.append(f"{format_count(run.summary.elements_per_s)} input elements a second")
     if run.window and len(run.windows) > 1:
         facts.append(f"window {run.window.index} (0 to {len(run.windows) - 1}: choose with `--window`)")
     return " · ".join(facts)

@@ -24,6 +24,7 @@ from ddp_buckets_plugin.model.units import MIB, format_time, name_ranks
 from ddp_buckets_plugin.report.queries import notable_ranks
 from ddp_buckets_plugin.report.untraced import untraced_verdict, with_side_evidence
 from ddp_buckets_plugin.report.verdict import write_verdict
+from ddp_buckets_plugin.report.work import settings_in_work, with_throughput
 from ddp_buckets_plugin.schema.buckets import Buckets
 from ddp_buckets_plugin.schema.plan import WhatIf
 from ddp_buckets_plugin.schema.report import RankReport, RunReport, RunSummary, Setting
@@ -54,11 +55,12 @@ def build_report(evidence: Evidence) -> RunReport:
     figures = _figures_of(evidence, report)
     findings = find_all(figures)
     report = replace(figures.report, findings=findings, changes=rank_changes(figures, findings))
-    worst = report.findings[0] if report.findings else None
+    worst, step_us = report.findings[0] if report.findings else None, report.summary.mean_step_us
     summary = replace(
         report.summary,
         worst_severity=worst.severity if worst else None,
         worst_finding=worst.title if worst else None,
+        worst_cost_pct=100 * (worst.cost_us_per_step or 0) / step_us if worst and step_us else None,
         problem_count=len(report.problems),
     )
     verdict = write_verdict(report, evidence.strategy) if evidence.strategy else untraced_verdict(report)
@@ -78,6 +80,10 @@ def _figures_of(evidence: Evidence, report: RunReport) -> Figures:
             communication=replace(report.communication, last_arrivers=late),
             summary=replace(report.summary, mean_step_us=round(mean_step_us, 3)),
         )
+    if evidence.strategy:
+        shown = settings_in_work(report, evidence.run, evidence.reference_rank)
+        settings = {name: Setting(str(value), "derived") for name, value in shown if value is not None}
+        report = replace(with_throughput(report, evidence.run), settings=report.settings | settings)
     # No setting can gain more than what is exposed, and planning takes time.
     is_exposed = (report.communication.exposed_us or 0) > LEAST_NOISE * (report.summary.step_us or 0)
     plan = make_plan(evidence, report, WhatIf()) if report.units and (is_exposed or report.kind != "ddp") else None
@@ -98,6 +104,7 @@ def _with_figures(report: RunReport, evidence: Evidence, strategy: Strategy) -> 
         report,
         kind=strategy.kind,
         strategy=strategy.id,
+        commit=reference.trace.record.commit if reference.trace.record else None,
         sync=sync,
         units=buckets.observed or tuple(map(describe_bucket, reference.reduction.buckets)),
         backend=traces[evidence.reference_rank].header.backend,

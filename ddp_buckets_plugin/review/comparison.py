@@ -8,12 +8,14 @@ import math
 from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ddp_buckets_plugin.findings.rule import damaged_files, missing_ranks
 from ddp_buckets_plugin.findings.table import blind_spot
-from ddp_buckets_plugin.model.units import counted, format_bytes, format_time
+from ddp_buckets_plugin.model.units import format_rate
+from ddp_buckets_plugin.review.headline import alarms, describe_changes, is_too_noisy, memory_metrics
 from ddp_buckets_plugin.review.layouts import Alignment, align_layouts
-from ddp_buckets_plugin.review.metrics import CAUSE_PREFIX, compare_metrics, steady_steps_us
+from ddp_buckets_plugin.review.metrics import compare_metrics, steady_steps_us, throughput_in
 from ddp_buckets_plugin.schema.buckets import Cap
 from ddp_buckets_plugin.schema.comparison import Comparison, MetricChange, Outcome, SettingChange
 from ddp_buckets_plugin.schema.report import Finding, RunReport, at_least
@@ -25,20 +27,19 @@ _OPENINGS: dict[Outcome, str] = {
     "same": "No measurable change",
     "unclear": "No clear winner",
 }
-_MOST_NAMED = 2
-#: A difference this large that is still within the noise says more about the noise than about the runs.
-_TOO_NOISY_PCT = 20
-_DIFFERENT_WORK = "so a step is not the same work, and the time per sample is the fairer figure."
+_DIFFERENT_WORK = "so a step is not the same work, and throughput is the fairer figure."
 _SETTING_CAVEATS = {
     "world_size": f"The world sizes differ, {_DIFFERENT_WORK}",
     "batch_size": f"The batch sizes differ, {_DIFFERENT_WORK}",
+    "accumulation": f"The numbers of accumulation passes differ, {_DIFFERENT_WORK}",
+    "input_shape": f"The samples differ in shape, {_DIFFERENT_WORK}",
     "device": "The devices differ, so a change in time may come from the hardware alone.",
     "backend": "The backends differ, and gloo's communication is timed on the host, NCCL's on the GPU.",
 }
 
 
 class FindingChanges(Struct, frozen=True, kw_only=True):
-    #: With those that became more severe.
+    #: With those that became more severe, and less.
     new: tuple[Finding, ...]
     resolved: tuple[Finding, ...]
     caveats: tuple[str, ...]
@@ -48,10 +49,12 @@ def compare_runs(base: RunReport, run: RunReport) -> Comparison:
     layouts = align_layouts(base.buckets.observed, run.buckets.observed)
     settings = changed_settings(base, run)
     findings = compare_findings(base, run)
-    same_work = not layouts.different_models and not {"world_size", "batch_size"} & {each.name for each in settings}
-    metrics = compare_metrics(base, run, same_work=same_work, same_model=not layouts.different_models)
-    outcome, drift = outcome_of(metrics, findings), _drift(base, run)
-    verdict = _changes_sentence(metrics, settings, findings, layouts.different_models)
+    same_model = not layouts.different_models
+    metrics = compare_metrics(
+        *on_shared_ranks(base, run), same_work=same_model and is_same_work(settings), same_model=same_model
+    )
+    outcome, drift = outcome_of(metrics, findings, layouts.different_models), _drift(base, run)
+    verdict = describe_changes(metrics, settings, findings.new, findings.resolved, layouts.different_models)
     if drift:
         # A job that sends less because it is wrong is not better, and one that is mended is not worse.
         outcome, sentence = drift
@@ -63,6 +66,9 @@ def compare_runs(base: RunReport, run: RunReport) -> Comparison:
         verdict=f"{_OPENINGS[outcome]}: {verdict}",
         base_sync=base.sync.status,
         run_sync=run.sync.status,
+        context=_context(base, run),
+        base_window=base.window,
+        base_windows=base.windows,
         caveats=(*caveats_of(base, run, layouts, settings), *findings.caveats),
         settings=settings,
         metrics=metrics,
@@ -84,126 +90,49 @@ def _drift(base: RunReport, run: RunReport) -> tuple[Outcome, str] | None:
     return None
 
 
-def outcome_of(metrics: Sequence[MetricChange], findings: FindingChanges) -> Outcome:
-    verdicts = {metric.verdict for metric in (_time(metrics), *_memory(metrics))}
-    if _alarms(findings.new):
-        verdicts.add("worse")
-    if _alarms(findings.resolved):
-        verdicts.add("better")
-    if {"better", "worse"} <= verdicts:
-        return "mixed"
-    if "worse" in verdicts:
-        return "worse"
-    if verdicts & {"changed", "unknown"}:
+def outcome_of(metrics: Sequence[MetricChange], findings: FindingChanges, different_models: bool) -> Outcome:
+    """Every rule here treats better and worse alike, so that swapping the runs mirrors the outcome."""
+    time = throughput_in(metrics)
+    verdicts = {metric.verdict for metric in (time, *memory_metrics(metrics))}
+    moves = {"worse": findings.new, "better": findings.resolved}
+    critical = {way for way, own in moves.items() if any(at_least(one, "critical") for one in own)}
+    if different_models or (time.verdict in ("changed", "unknown") and not critical):
         return "unclear"
-    if "better" in verdicts:
-        return "better"
-    return "unclear" if _too_noisy(_time(metrics)) else "same"
+    ways = (verdicts & moves.keys()) | {way for way, own in moves.items() if alarms(own)}
+    if ways:
+        return "mixed" if len(ways) > 1 else "worse" if "worse" in ways else "better"
+    return "unclear" if "changed" in verdicts or is_too_noisy(time) else "same"
 
 
-def _changes_sentence(
-    metrics: Sequence[MetricChange],
-    settings: Sequence[SettingChange],
-    findings: FindingChanges,
-    different_models: bool,
-) -> str:
-    time, memory = _time(metrics), _memory(metrics)
-    effects = [_time_phrase(time) + _cause_phrase(time, metrics)]
-    if memory:
-        leads = any(map(_moved, memory)) and not _moved(time)
-        effects.insert(0 if leads else 1, _memory_phrase(memory))
-    sentence = " and ".join(effects)
-    if different_models:
-        sentence += ", with a different model"
-    elif settings:
-        sentence += f", after {_some([_setting_phrase(change) for change in settings], 'more setting')}"
-    buckets = next((metric for metric in metrics if metric.id == "buckets"), None)
-    if buckets and buckets.change and not different_models:
-        sentence += f"; {counted(int(buckets.base or 0), 'bucket')} became {buckets.run:,.0f}"
-    if ids := _alarms(findings.new):
-        sentence += f"; {_some(ids, 'more finding')} appeared"
-    if ids := _alarms(findings.resolved):
-        sentence += f"; {_some(ids, 'more finding')} went away"
-    return f"{sentence}."
+def on_shared_ranks(base: RunReport, run: RunReport) -> tuple[RunReport, RunReport]:
+    """A rank that only one side has a trace of would pass for a change."""
+    shared = {rank.rank for rank in base.ranks} & {rank.rank for rank in run.ranks}
+    if base.world_size != run.world_size or not shared:
+        return base, run
+    before, after = (replace(one, ranks=tuple(r for r in one.ranks if r.rank in shared)) for one in (base, run))
+    return before, after
 
 
-def _time(metrics: Sequence[MetricChange]) -> MetricChange:
-    by_id = {metric.id: metric for metric in metrics}
-    per_sample = by_id.get("sample_time")
-    return per_sample if per_sample and per_sample.change is not None else by_id["step_time"]
+def is_same_work(settings: Sequence[SettingChange]) -> bool:
+    return not {"world_size", "batch_size", "accumulation", "input_shape"} & {each.name for each in settings}
 
 
-def _memory(metrics: Sequence[MetricChange]) -> list[MetricChange]:
-    """Return the total and the peak where they compare, or failing both, the gradients."""
-    known = {metric.id: metric for metric in metrics if metric.change is not None}
-    totals = [metric for id, metric in known.items() if id in ("memory", "peak_allocated")]
-    return totals or [metric for id, metric in known.items() if id == "gradient_memory"]
+def _context(base: RunReport, run: RunReport) -> tuple[SettingChange, ...]:
+    def facts(report: RunReport) -> dict[str, str | None]:
+        hosts = sorted({rank.host for rank in report.ranks if rank.host})
+        fit = next((series.fit for series in report.communication.bandwidth if series.fit), None)
+        steady = [step.number for step in report.steps if step.steady]
+        return {
+            "Host": (hosts[0] + f" and {len(hosts) - 1:,} more" * (len(hosts) > 1)) if hosts else None,
+            "Link": f"{report.backend or 'bus'} at {format_rate(fit.busbw_bytes_per_s)}" if fit else None,
+            "Torch": _value(report, "torch_version"),
+            "Steps": f"{len(steady):,} steady, {steady[0]} to {steady[-1]}" if steady else None,
+            "Commit": report.commit and report.commit[:12],
+        }
 
-
-def _moved(metric: MetricChange) -> bool:
-    return metric.verdict in ("better", "worse", "changed")
-
-
-def _too_noisy(metric: MetricChange) -> bool:
-    return metric.verdict == "within_noise" and abs(metric.change_pct or 0) > _TOO_NOISY_PCT
-
-
-def _alarms(findings: Sequence[Finding]) -> list[str]:
-    return list(dict.fromkeys(f"`{finding.id}`" for finding in findings if at_least(finding, "warning")))
-
-
-def _time_phrase(metric: MetricChange) -> str:
-    subject = "a sample" if metric.id == "sample_time" else "a step"
-    if metric.base is None or metric.run is None:
-        return "step times cannot be compared"
-    if metric.verdict == "same":
-        return f"{subject} still takes {format_time(metric.run)}"
-    times = f"{format_time(metric.base)} to {format_time(metric.run)}"
-    if _too_noisy(metric):
-        return f"steps vary too much to compare their time ({times})"
-    if metric.verdict == "within_noise":
-        return f"{metric.label.lower()} is within noise ({times})"
-    direction = "more" if metric.run > metric.base else "less"
-    doubt = ", noise unknown" if metric.noise is None else ""
-    return f"{subject} takes {abs(metric.change_pct or 0):,.0f}% {direction} time ({times}{doubt})"
-
-
-def _cause_phrase(time: MetricChange, metrics: Sequence[MetricChange]) -> str:
-    """Credit the cause that moved most in the direction of the step. Waiting is only the echo of another cause."""
-    if not _moved(time) or time.id != "step_time":
-        return ""
-    causes = (one for one in metrics if one.id.startswith(CAUSE_PREFIX) and one.id != f"{CAUSE_PREFIX}waiting")
-    along = [one for one in causes if (one.change or 0) * (time.change or 0) > 0]
-    most = max(along, key=lambda one: abs(one.change or 0), default=None)
-    return f", most of all in {most.label.partition(': ')[2]}" if most else ""
-
-
-def _memory_phrase(metrics: Sequence[MetricChange]) -> str:
-    def name(metric: MetricChange) -> str:
-        other_names = {"peak_allocated": "peak memory", "gradient_memory": "gradient memory"}
-        return other_names.get(metric.id) or metric.label.lower().replace("gpu", "GPU")
-
-    def amount(change: float | None) -> str:
-        return f"{format_bytes(abs(change or 0))} {'higher' if (change or 0) > 0 else 'lower'}"
-
-    moved = list(filter(_moved, metrics))
-    if not moved:
-        return f"{name(metrics[-1])} is {'about ' if metrics[-1].change else ''}the same"
-    first, last = amount(moved[0].change), amount(moved[-1].change)
-    return f"{name(moved[0])} is {first}" + (f" (the peak {last})" if last != first else "")
-
-
-def _setting_phrase(change: SettingChange) -> str:
-    values = ((value or "unset").replace(" to ", "–") for value in (change.base, change.run))
-    before, after = (f"({value})" if ", " in value else value for value in values)
-    return f"`{change.name}` went from {before} to {after}"
-
-
-def _some(phrases: list[str], noun: str) -> str:
-    if len(phrases) > _MOST_NAMED:
-        rest = counted(len(phrases) - _MOST_NAMED, noun)
-        return f"{', '.join(phrases[:_MOST_NAMED])} (and {rest})"
-    return " and ".join(phrases)
+    before, after = facts(base), facts(run)
+    rows = (SettingChange(name=name, base=before[name], run=after[name]) for name in before)
+    return tuple(row for row in rows if row.base or row.run or row.name != "Commit")
 
 
 def caveats_of(base: RunReport, run: RunReport, layouts: Alignment, settings: Sequence[SettingChange]) -> Iterator[str]:
@@ -227,6 +156,8 @@ def _own_caveats(side: str, report: RunReport) -> Iterator[str]:
     for reason in (damaged_files(report), missing_ranks(report)):
         if reason:
             yield f"The {side} is incomplete. {reason}"
+    if report.buckets.cap.source == "given":
+        yield f"The {side}'s cap was given, not measured: {report.buckets.cap.assumed_mb:g} MiB."
     if report.steps and not steady_steps_us(report):
         yield f"The {side} has no timed steady step, so time is not compared. Profile later steps."
 
@@ -265,6 +196,9 @@ def _is_known(report: RunReport, name: str) -> bool:
 
 def _may_be_equal(name: str, base: RunReport, run: RunReport) -> bool:
     """Whether two different texts can describe one setting."""
+    if name in ("batch_size", "device") and missing_ranks(base) != missing_ranks(run):
+        own, other = ({*(_value(report, name) or "").split(", ")} for report in (base, run))
+        return own <= other or other <= own
     if name == "comm_hook":
         # Only a record names the hook. A plain trace shows no more than whether it compresses.
         named = all(name in each.settings and each.settings[name].source == "recorded" for each in (base, run))
@@ -294,20 +228,43 @@ def _reaches(cap: Cap, other: Cap) -> bool:
 
 
 def compare_findings(base: RunReport, run: RunReport) -> FindingChanges:
-    new = [
-        finding
-        for finding in run.findings
-        if not any(old.id == finding.id and at_least(old, finding.severity) for old in base.findings)
-    ]
-    still_there = {finding.id for finding in run.findings}
-    absent = [finding for finding in base.findings if finding.id not in still_there]
-    unseen_now = {finding.id: why for finding in absent if (why := blind_spot(run, finding.id))}
-    unseen_before = {finding.id: why for finding in new if (why := blind_spot(base, finding.id))}
+    new, unseen_before = _only_in(run, base)
+    resolved, unseen_now = _only_in(base, run)
     return FindingChanges(
-        new=tuple(new),
-        resolved=tuple(finding for finding in absent if finding.id not in unseen_now),
+        new=new,
+        resolved=resolved,
         caveats=(
             *(f"The run cannot show whether the base's `{id}` is gone. {why}" for id, why in unseen_now.items()),
             *(f"The base cannot show whether it had `{id}` too. {why}" for id, why in unseen_before.items()),
         ),
     )
+
+
+def _only_in(report: RunReport, other: RunReport) -> tuple[tuple[Finding, ...], dict[str, str]]:
+    """Return the findings that the other lacks or has more mildly, and apart, with why, those it could not show."""
+    found, unseen = [], {}
+    for finding in report.findings:
+        same = [one for one in other.findings if {one.id, *one.covers} & {finding.id, *finding.covers}]
+        if any(at_least(one, finding.severity) for one in same):
+            continue
+        # With ranks missing, findings about time are milder, or find other culprits.
+        lacks = missing_ranks(other) if finding.cost_us_per_step and not missing_ranks(report) else None
+        if why := blind_spot(other, finding.id) or lacks or _assumed(finding, report, other):
+            unseen[finding.id] = why
+        else:
+            found.append(finding)
+    return tuple(found), unseen
+
+
+def _assumed(finding: Finding, report: RunReport, other: RunReport) -> str | None:
+    """Say which assumption, made for only one of the runs, the finding may rest on."""
+    caps = {one.buckets.cap.assumed_mb if one.buckets.cap.source == "given" else None for one in (report, other)}
+    if finding.id in ("layout-mismatch", "oversized-parameter", "exposed-communication") and len(caps) > 1:
+        sizes = [[bucket.bytes for bucket in one.buckets.observed] for one in (report, other)]
+        return "A cap was given for only one of them, and their buckets are equal." if sizes[0] == sizes[1] else None
+    references = [
+        {one.yardstick and one.yardstick.label for one in own.communication.bandwidth} for own in (report, other)
+    ]
+    if finding.id in ("low-bandwidth", "exposed-communication") and references[0] - {None} != references[1] - {None}:
+        return "Their links are not judged by the same speed."
+    return None

@@ -1,5 +1,6 @@
 """The gates of ``ddp-buckets check``. One that lacks its evidence is undecided, which is not a pass."""
 
+import math
 from collections.abc import Iterable
 from typing import Literal
 
@@ -8,14 +9,19 @@ from msgspec import Struct
 from ddp_buckets_plugin.findings.rule import damaged_files, describe_problem, missing_ranks
 from ddp_buckets_plugin.findings.table import RULES, blind_spot
 from ddp_buckets_plugin.model.problem import ProblemKind
+from ddp_buckets_plugin.review.comparison import changed_settings, is_same_work, on_shared_ranks
+from ddp_buckets_plugin.review.layouts import align_layouts
 from ddp_buckets_plugin.review.metrics import (
     format_quantity,
     fullest_rank,
     peak_change,
+    sent_change,
     steady_steps_us,
     step_change,
+    throughput_changes,
     total_change,
 )
+from ddp_buckets_plugin.review.throughput import compare_throughput, steps_to_settle
 from ddp_buckets_plugin.schema.comparison import MetricChange
 from ddp_buckets_plugin.schema.report import SEVERITIES, RunReport, at_least
 
@@ -71,6 +77,49 @@ def step_gate(base: RunReport, run: RunReport, limit_pct: float, allow_missing_r
     return _pass_if_whole(gate, reasons, sides, allow_missing_ranks)
 
 
+def throughput_gate(base: RunReport, run: RunReport, limit_pct: float, allow_missing_ranks: bool = False) -> GateResult:
+    """A drop past the limit never passes. If noise could explain it, the gate is undecided."""
+    gate, sides = f"--max-throughput-drop {limit_pct:g}", {"base": base, "run": run}
+    same_model = not align_layouts(base.buckets.observed, run.buckets.observed).different_models
+    throughput = compare_throughput(*on_shared_ranks(base, run), same_model)
+    if not (throughput.base and throughput.run):
+        side = "run" if throughput.base else "base"
+        why = damaged_files(sides[side]) or "Profile steps after the first two."
+        return GateResult(gate, "undecided", (f"The {side} has no timed steady step. {why}",))
+    if throughput.measure == "steps" and not is_same_work(changed_settings(base, run)):
+        why = (
+            "A step is not the same work in both runs, and its samples are unknown. Profile with `record_shapes=True`."
+        )
+        return GateResult(gate, "undecided", (why,))
+    metrics = throughput_changes(throughput)
+    reasons = list(map(_describe, metrics))
+    # Where both runs stall, a long evaluation must not water down a loss in the training steps.
+    judged = metrics[: 2 if throughput.base.stalls and throughput.run.stalls else 1]
+    over = [metric for metric in judged if -(metric.change_pct or 0) > limit_pct]
+    if any(metric.verdict == "worse" for metric in over):
+        return GateResult(gate, "fail", tuple(reasons))
+    if over:
+        steps = steps_to_settle(throughput, -(over[0].change_pct or 0) / 100)
+        why = f"That is past the limit, but noise could explain it. About {steps:,} steps on each side would settle it."
+        return GateResult(gate, "undecided", (*reasons, why))
+    room = limit_pct + (metrics[0].change_pct or 0)
+    if metrics[0].change and 100 * (throughput.noise() or math.inf) > room:
+        steps = steps_to_settle(throughput, max(room, 1) / 100)
+        reasons.append(f"Noise could hide a drop past the limit. About {steps:,} steps on each side would settle it.")
+    return _pass_if_whole(gate, reasons, sides, allow_missing_ranks)
+
+
+def sent_gate(base: RunReport, run: RunReport, limit_pct: float, allow_missing_ranks: bool = False) -> GateResult:
+    gate, metric, sides = f"--max-sent-increase {limit_pct:g}", sent_change(base, run), {"base": base, "run": run}
+    if metric.base is None or metric.run is None:
+        side = "base" if metric.base is None else "run"
+        why = damaged_files(sides[side]) or "Profile whole steps with `record_shapes=True`."
+        return GateResult(gate, "undecided", (f"What the {side} sends is not known. {why}",))
+    if 100 * (metric.run - metric.base) > metric.base * limit_pct:
+        return GateResult(gate, "fail", (_describe(metric),))
+    return _pass_if_whole(gate, [_describe(metric)], sides, allow_missing_ranks)
+
+
 def memory_gate(base: RunReport, run: RunReport, limit_pct: float, allow_missing_ranks: bool = False) -> GateResult:
     """Judge the fullest rank's total and its allocator's peak, each where both runs have it in the same sense."""
     gate = f"--max-memory-regression {limit_pct:g}"
@@ -119,6 +168,7 @@ def _pass_if_whole(
 def _describe(metric: MetricChange) -> str:
     before, after = (format_quantity(value or 0, metric.unit) for value in (metric.base, metric.run))
     noise = ""
-    if metric.unit == "us" and metric.noise is not None and metric.base:
+    if metric.unit in ("us", "per_s") and metric.noise is not None and metric.base:
         noise = f", noise ±{100 * metric.noise / metric.base:.1f}%"
-    return f"{metric.label}: {before} to {after} ({metric.change_pct:+.1f}%{noise})."
+    change = "" if metric.change_pct is None else f" ({metric.change_pct:+.1f}%{noise})"
+    return f"{metric.label}: {before} to {after}{change}."

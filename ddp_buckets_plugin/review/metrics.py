@@ -1,23 +1,26 @@
 """The figures of two runs side by side, each difference set against its noise. Memory is that of the fullest rank."""
 
+import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.analysis.statistics import LEAST_NOISE, median_of, noise_between
 from ddp_buckets_plugin.model.causes import CAUSES, Cause
-from ddp_buckets_plugin.model.units import format_bytes, format_time
+from ddp_buckets_plugin.model.units import format_bytes, format_count, format_time
+from ddp_buckets_plugin.review.throughput import Throughput, compare_throughput
 from ddp_buckets_plugin.schema.communication import CAUSE_NAMES, StepTimes
 from ddp_buckets_plugin.schema.comparison import MetricChange, MetricVerdict
 from ddp_buckets_plugin.schema.memory import RankMemory
-from ddp_buckets_plugin.schema.report import RunReport
+from ddp_buckets_plugin.schema.report import RunReport, is_from_first_release
 
-Unit = Literal["us", "bytes", "pct", "count"]
+Unit = Literal["us", "bytes", "pct", "count", "per_s"]
 SCOPES = {"gpu": "the whole GPU", "allocator": "the allocator", "tensors": "only the tensors that are known"}
 _TOTAL_LABELS = {"gpu": "GPU memory", "allocator": "Allocator memory", "tensors": "Known tensor memory"}
+MEASURE_NAMES = {"samples": "samples", "elements": "input elements", "steps": "steps"}
 CAUSE_PREFIX = "cause_"
 _Size = Callable[[RankMemory], int | None]
 
@@ -32,7 +35,7 @@ class _Series(NamedTuple):
 
 
 def compare_metrics(base: RunReport, run: RunReport, *, same_work: bool, same_model: bool) -> tuple[MetricChange, ...]:
-    """Better and worse mean something only for the same work; time per sample needs only the same model."""
+    """Better and worse mean something only for the same work; throughput needs only the same model."""
     metrics = [
         step_change(base, run),
         *part_changes(base, run),
@@ -41,14 +44,53 @@ def compare_metrics(base: RunReport, run: RunReport, *, same_work: bool, same_mo
         peak_change(base, run),
         *tensor_changes(base, run),
         *_unsynced_change(base, run),
+        unjudged(sent_change(base, run)),
         unjudged(metric_change("sent", "Sent in buckets", "bytes", _sent_bytes(base), _sent_bytes(run))),
         unjudged(metric_change("buckets", "Buckets", "count", base.summary.bucket_count, run.summary.bucket_count)),
     ]
+    throughput = compare_throughput(base, run, same_model)
+    paces = throughput_changes(throughput)
     if not same_work:
         metrics = [unjudged(metric) for metric in metrics]
         if same_model:
             metrics.insert(1, sample_change(base, run))
-    return tuple(each for each in metrics if each.id == "step_time" or (each.base, each.run) != (None, None))
+        if not same_model or throughput.measure == "steps":
+            paces = [unjudged(metric) for metric in paces]
+    always = ("step_time", "throughput")
+    return tuple(
+        one for one in (metrics[0], *paces, *metrics[1:]) if one.id in always or (one.base, one.run) != (None, None)
+    )
+
+
+def throughput_changes(throughput: Throughput) -> list[MetricChange]:
+    """Return the throughput and, if some steps stall, that of the training steps and the price of the stalls."""
+    sides, noun = (throughput.base, throughput.run), MEASURE_NAMES[throughput.measure]
+
+    def rate(id: str, label: str, field: str, share: float | None) -> MetricChange:
+        before, after = (getattr(side, field) if side else None for side in sides)
+        noise = share * math.sqrt(before * after) if share and before and after else None
+        metric = metric_change(id, label, "per_s", before, after, noise)
+        if metric.change and noise is None:
+            return replace(unjudged(metric), note="One training step does not show the noise.")
+        return replace(metric, verdict=_verdict(metric.change and -metric.change, noise))
+
+    metrics = [rate("throughput", f"{noun.capitalize()} a second", "per_s", throughput.noise())]
+    if any(side and side.stalls for side in sides):
+        before, after = (side.stall_us_per_step if side else None for side in sides)
+        stalls = metric_change("stalls", "Evaluation and stalls, for each step", "us", before, after)
+        label = f"{noun.capitalize()} a second, in training steps"
+        metrics += [
+            rate("training_throughput", label, "training_per_s", throughput.noise("training_noise")),
+            unjudged(stalls),
+        ]
+    return metrics
+
+
+def sent_change(base: RunReport, run: RunReport) -> MetricChange:
+    sizes = [report.summary.sent_bytes_per_step for report in (base, run)]
+    if any(is_from_first_release(report) for report in (base, run)):
+        sizes = [_sent_bytes(report) for report in (base, run)]
+    return metric_change("sent_per_step", "Sent for each optimizer step", "bytes", sizes[0], sizes[1])
 
 
 def _unsynced_change(base: RunReport, run: RunReport) -> list[MetricChange]:
@@ -92,6 +134,8 @@ def format_quantity(value: float, unit: Unit) -> str:
         return format_time(value)
     if unit == "bytes":
         return format_bytes(value)
+    if unit == "per_s":
+        return format_count(value)
     return f"{value:.1f}%" if unit == "pct" else f"{value:,.0f}"
 
 
@@ -115,7 +159,7 @@ def sample_change(base: RunReport, run: RunReport) -> MetricChange:
 
 def part_changes(base: RunReport, run: RunReport) -> list[MetricChange]:
     # A part that doubles from next to nothing is no news.
-    least_noise = LEAST_NOISE * (_durations(base).typical or 0.0)
+    least_noise = LEAST_NOISE * max(_durations(report).typical or 0.0 for report in (base, run))
     parts: tuple[tuple[str, str, Callable[[RunReport], _Series]], ...] = (
         (
             "compute",
@@ -203,7 +247,8 @@ def _per_sample(report: RunReport) -> _Series:
     sizes = [rank.batch_size for rank in report.ranks if rank.batch_size]
     if not sizes:
         return _Series(None, [])
-    global_batch = sum(sizes) / len(sizes) * (report.world_size or 1)
+    counted = [step.samples for step in report.steps if step.steady and step.samples]
+    global_batch = statistics.fmean(counted) if counted else sum(sizes) / len(sizes) * (report.world_size or 1)
     return _series(report, lambda step: step.duration_us / global_batch)
 
 
@@ -255,7 +300,9 @@ def _largest(
         max((known for rank in report.ranks if (known := size(rank.memory)) is not None), default=None)
         for report in (base, run)
     )
-    return metric_change(id, label, "bytes", before, after, noise_share * before if noise_share and before else None)
+    return metric_change(
+        id, label, "bytes", before, after, noise_share * max(before, after or 0) if noise_share and before else None
+    )
 
 
 def _total_bytes(memory: RankMemory) -> int | None:
@@ -268,3 +315,7 @@ def _gradient_bytes(memory: RankMemory) -> int | None:
 
 def _known_tensors(memory: RankMemory) -> list[bool]:
     return [size is not None for size in (memory.parameter_bytes, memory.gradient_bytes, memory.optimizer_bytes)]
+
+
+def throughput_in(metrics: Sequence[MetricChange]) -> MetricChange:
+    return next(metric for metric in metrics if metric.id == "throughput")

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from ddp_buckets_plugin.model.run import Window
 from ddp_buckets_plugin.schema.buckets import Bucket, Parameter
 from ddp_buckets_plugin.schema.report import Finding
 from ddp_buckets_plugin.schema.sync import SyncStatus
@@ -24,7 +25,7 @@ class SettingChange(Struct, frozen=True, kw_only=True):
 class MetricChange(Struct, frozen=True, kw_only=True):
     id: str
     label: str
-    unit: Literal["us", "bytes", "pct", "count"]
+    unit: Literal["us", "bytes", "pct", "count", "per_s"]
     base: float | None
     run: float | None
     change: float | None
@@ -71,6 +72,10 @@ class Comparison(Struct, frozen=True, kw_only=True):
     layout_summary: str = ""
     base_sync: SyncStatus = "unknown"
     run_sync: SyncStatus = "unknown"
+    #: Where and how each side was measured, whether or not that differs.
+    context: tuple[SettingChange, ...] = ()
+    base_window: Window | None = None
+    base_windows: tuple[Window, ...] = ()
 
 
 class TbProfilerCell(Struct, frozen=True, kw_only=True):

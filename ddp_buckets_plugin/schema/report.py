@@ -51,6 +51,9 @@ class StepInfo(Struct, frozen=True, kw_only=True):
     steady: bool
     #: The median over ranks.
     duration_us: float | None
+    #: Over all ranks and backward passes. Elements are those of the model's input, which for text are tokens.
+    samples: float | None = None
+    elements: float | None = None
 
 
 class RankReport(Struct, frozen=True, kw_only=True):
@@ -96,6 +99,15 @@ class RunSummary(Struct, frozen=True, kw_only=True):
     sync: SyncStatus | None = None
     #: Over the steady steps, so with the stalls that the median hides.
     mean_step_us: float | None = None
+    #: For one optimizer step, over all ranks and accumulation passes.
+    samples_per_step: int | None = None
+    samples_per_s: float | None = None
+    #: Only where the samples' lengths vary.
+    elements_per_s: float | None = None
+    #: For one optimizer step, on the rank that sends most.
+    sent_bytes_per_step: int | None = None
+    #: The share of the step that the worst finding costs.
+    worst_cost_pct: float | None = None
     #: From the recorder: a step that no profiler slowed.
     unprofiled_step_us: float | None = None
     #: Whether it rests on a log, a snapshot or a capture alone.
@@ -109,6 +121,8 @@ class RunReport(Struct, frozen=True, kw_only=True):
     kind: RunKind | None
     verdict: str = ""
     backend: str | None = None
+    #: Of the training script's checkout, from the recorder.
+    commit: str | None = None
     #: What was made up, if anything was.
     simulated: str | None = None
     problems: tuple[Problem, ...] = ()
@@ -160,3 +174,8 @@ def agreement_words(report: RunReport) -> str | None:
         if is_doubtful and report.buckets.agreement != "mismatch"
         else AGREEMENT_WORDS.get(report.buckets.agreement)
     )
+
+
+def is_from_first_release(report: RunReport) -> bool:
+    """Such a report has no sync status, causes or throughput."""
+    return report.sync == Sync()

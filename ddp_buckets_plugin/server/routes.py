@@ -105,7 +105,7 @@ class Routes:
     def _export(self, params: Params) -> Export:
         analysed = self._analysed("run", params)
         base = self._analysed("base", params) if params.get("base") else None
-        return export(params.get("format", ""), analysed, base, params.get("table") or None)
+        return export(params.get("format", ""), analysed, base, params.get("table") or None, params)
 
     def _report(self, role: str, params: Params) -> RunReport:
         report = self._task(role, params, with_traces=False).report
@@ -121,8 +121,8 @@ class Routes:
         name = params.get(role)
         if not name:
             raise UsageError(f"`{role}` must name a run.")
-        # The window and the assumptions are statements about the open run, not about its base.
-        window = queries.integer(params, "window") if role == "run" else None
+        window = queries.integer(params, "window" if role == "run" else "base_window")
+        # The assumptions are statements about the open run, not about its base.
         assumptions = queries.assumptions_in(params) if role == "run" else Assumptions()
         return self._store.loaded(name, window, assumptions, with_traces=with_traces)
 

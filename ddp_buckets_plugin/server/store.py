@@ -211,6 +211,11 @@ class Store:
         raise UnknownRunError(f"There is no run named {name!r} in the logdir.")
 
     def _task(self, request: Request, revision: str) -> Task:
+        # The tab names the window as soon as it has seen it, and that must not load it again.
+        latest = self._tasks.get((request.files.name, None, request.assumptions))
+        window = latest.report.window if latest and latest.report and latest.revision == revision else None
+        if latest and window and window.index == request.window and not latest.cancelled:
+            return latest
         key = request.files.name, request.window, request.assumptions
         task = self._tasks.get(key)
         if task and (task.revision != revision or task.cancelled):
@@ -230,7 +235,11 @@ class Store:
 
     def _start(self, task: Task, *, with_traces: bool) -> None:
         for other in self._tasks.values():
-            same_traces = (other.revision, other.request.window) == (task.revision, task.request.window)
+            windows = [
+                other.request.window,
+                *([other.report.window.index] if other.report and other.report.window else []),
+            ]
+            same_traces = other.revision == task.revision and task.request.window in windows
             if same_traces and other.analysed and not other.passing_failure:
                 task.start(partial(task.derive, other.analysed), self._note_end)
                 return

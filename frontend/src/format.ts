@@ -72,7 +72,17 @@ export function signed(value: number, format: (value: number) => string): string
 export const counted = (count: number, noun: string): string =>
   `${formatCount(count)} ${noun}${count === 1 ? "" : "s"}`;
 
-export const FORMAT_BY_UNIT = { us: formatTime, bytes: formatBytesAligned, pct: formatPercent, count: formatCount };
+/** Samples or elements a second. */
+export const formatPace = (value: number): string =>
+  Math.abs(value) >= 100 ? formatCount(Math.round(value)) : String(Number(value.toPrecision(3)));
+
+export const FORMAT_BY_UNIT = {
+  us: formatTime,
+  bytes: formatBytesAligned,
+  pct: formatPercent,
+  count: formatCount,
+  per_s: formatPace,
+};
 
 type Optional = string | false | null | undefined;
 

@@ -20,7 +20,7 @@ const WITHIN_RUN = [
   "link",
   "batch",
 ] as const;
-const KEYS = ["run", "view", "base", ...WITHIN_RUN] as const;
+const KEYS = ["run", "view", "base", "base_window", "sort", "filter", ...WITHIN_RUN] as const;
 
 export type Place = Partial<Record<(typeof KEYS)[number], string>>;
 
@@ -41,6 +41,10 @@ export function hashOfPlace(place: Place, currentHash: string): string {
 export function move(from: Place, change: Place): Place {
   const kept = { ...from };
   if (from.run && change.run && change.run !== from.run) for (const key of WITHIN_RUN) delete kept[key];
+  // Naming the window that is shown already moves nothing.
+  if (Object.keys(change).join() === "window" && !from.window) return withoutEmpty({ ...kept, ...change });
+  if (change.run && change.run === from.base) delete kept.base;
+  if ("base" in change || !kept.base) delete kept.base_window;
   if ("window" in change && change.window !== from.window) delete kept.step;
   // A call is numbered within one trace, and is marked until the reader chooses something else.
   if (["window", "rank", "step", "bucket"].some((key) => key in change)) delete kept.call;

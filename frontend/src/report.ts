@@ -191,6 +191,9 @@ export interface Comparison {
   layout_summary: string;
   base_sync: "diverging" | "synced" | "unknown";
   run_sync: "diverging" | "synced" | "unknown";
+  context: SettingChange[];
+  base_window: Window | null;
+  base_windows: Window[];
 }
 
 export interface ExtraContext {
@@ -325,7 +328,7 @@ export interface MemoryPart {
 export interface MetricChange {
   id: string;
   label: string;
-  unit: "bytes" | "count" | "pct" | "us";
+  unit: "bytes" | "count" | "pct" | "per_s" | "us";
   base: number | null;
   run: number | null;
   change: number | null;
@@ -557,6 +560,7 @@ export interface RunReport {
   kind: "data_parallel" | "ddp" | "other_distributed" | "single_process" | null;
   verdict: string;
   backend: string | null;
+  commit: string | null;
   simulated: string | null;
   problems: Problem[];
   record_gaps: string[];
@@ -594,6 +598,11 @@ export interface RunSummary {
   problem_count: number;
   sync: "diverging" | "synced" | "unknown" | null;
   mean_step_us: number | null;
+  samples_per_step: number | null;
+  samples_per_s: number | null;
+  elements_per_s: number | null;
+  sent_bytes_per_step: number | null;
+  worst_cost_pct: number | null;
   unprofiled_step_us: number | null;
   untraced: boolean;
 }
@@ -651,6 +660,8 @@ export interface StepInfo {
   number: number;
   steady: boolean;
   duration_us: number | null;
+  samples: number | null;
+  elements: number | null;
 }
 
 export interface StepTimes {

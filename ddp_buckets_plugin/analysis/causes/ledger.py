@@ -38,7 +38,7 @@ class Ledger(Struct, frozen=True, kw_only=True):
     cell: Numbers
     key: Numbers
     time_us: Times
-    #: By rank and step. See ``StepActivity``.
+    #: By rank and step. See ``Work``.
     passes: Amounts
     elements: Amounts
     layers: Amounts
@@ -130,7 +130,7 @@ def open_ledger(run: Run, report: RunReport) -> Ledger | None:
 
     def counts(column: str) -> Amounts:
         owners = [run.ranks[rank.rank] for rank in timed]
-        return np.array([_in_steps(getattr(own.activity, column), own.steps, steps) for own in owners], np.float64)
+        return np.array([_in_steps(getattr(own.work, column), own.steps, steps) for own in owners], np.float64)
 
     return Ledger(
         ranks=[rank.rank for rank in timed],

@@ -3,14 +3,17 @@ import { formatCount } from "../format";
 
 const SPARE_ITEMS = 2;
 
-/** Shows a long list a page at a time, turning to the page of `focus` when that changes. */
-export function usePages<T>(items: T[], usualSize: number, noun: string, focus: number | null = null) {
+/** Shows a long list a page at a time, turning to the page of `focus` when that changes, and to the first when `order` does. */
+export function usePages<T>(items: T[], usualSize: number, noun: string, focus: number | null = null, order = "") {
   // A second page for one or two items is more trouble than a longer first one.
   const size = items.length <= usualSize + SPARE_ITEMS ? usualSize + SPARE_ITEMS : usualSize;
   const [wanted, setWanted] = useState(Math.floor((focus ?? 0) / size));
   useEffect(() => {
     if (focus !== null) setWanted(Math.floor(focus / size));
   }, [focus, size]);
+  useEffect(() => {
+    if (order) setWanted(0);
+  }, [order]);
 
   const lastPage = Math.max(0, Math.ceil(items.length / size) - 1);
   const page = Math.max(0, Math.min(wanted, lastPage));

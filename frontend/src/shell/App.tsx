@@ -1,4 +1,4 @@
-import { useCallback, useEffect, useState } from "preact/hooks";
+import { useCallback, useEffect, useRef, useState } from "preact/hooks";
 import { Failure, Loading } from "../components/Awaited";
 import { Tooltip } from "../components/Tooltip";
 import { PageContext } from "../data/page";
@@ -23,9 +23,21 @@ export function App({ source }: { source: Source }) {
     if (!place.run && firstRun) go({ run: firstRun });
   }, [place.run, firstRun, go]);
 
+  // With no run left, the page promises to open the first that arrives.
+  const isEmpty = listing !== undefined && !listing.scanning && listing.runs.length === 0;
+  useEffect(() => {
+    if (isEmpty && place.run) go({ run: "", base: "", window: "", rank: "", step: "" });
+  }, [isEmpty, place.run, go]);
+
+  // What failed while TensorBoard was away is asked for again once it is back.
+  const wasAway = useRef(false);
+  useEffect(() => {
+    if (wasAway.current && !error) reload();
+    wasAway.current = Boolean(error);
+  }, [error, reload]);
+
   const entry = listing?.runs.find(({ name }) => name === place.run);
   if (!listing || listing.runs.length === 0 || !place.run || (!entry && listing.scanning)) {
-    const isEmpty = listing && !listing.scanning && listing.runs.length === 0;
     return (
       <main class="alone">
         {error && <Failure error={error} />}

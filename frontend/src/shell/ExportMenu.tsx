@@ -18,12 +18,16 @@ function save(file: File): void {
 export function ExportMenu() {
   const { place } = usePage();
   const [state, setState] = useState<{ preparing?: string; error?: Error }>({});
-  const base = withoutEmpty({ base: place.view === "compare" ? place.base : undefined });
+  const { view, rank, step, bucket, base_window } = place;
+  const base = withoutEmpty(
+    view === "compare" && place.base && place.base !== place.run ? { base: place.base, base_window } : {},
+  );
   const downloads: [string, Params][] = [
-    ["HTML page", { format: "html", ...base }],
+    ["HTML page", { format: "html", ...withoutEmpty({ view, rank, step, bucket }), ...base }],
     ["Markdown", { format: "markdown", ...base }],
     ["JSON", { format: "json", ...base }],
-    ...CSV_TABLES.map((table): [string, Params] => [`CSV: ${table}`, { format: "csv", table }]),
+    ...(base.base ? [["CSV: comparison", { format: "csv", ...base }] as [string, Params]] : []),
+    ...CSV_TABLES.map((table): [string, Params] => [`CSV: ${table}`, { format: "csv", table, ...base }]),
   ];
 
   async function download(label: string, params: Params) {

@@ -4,8 +4,8 @@ import { Link } from "../components/Link";
 import { usePage } from "../data/page";
 import { addressOfPlace } from "../data/usePlace";
 import { formatTime, joined } from "../format";
-import type { RankReport, RunReport, Window } from "../report";
-import { runOption } from "../views/runs/runOption";
+import type { RankReport, RunReport } from "../report";
+import { runOption, windowOption } from "../views/runs/runOption";
 import { type RunView, timesAt, VIEW_NAMES, type ViewProps } from "../views/view";
 import { ExportMenu } from "./ExportMenu";
 
@@ -48,11 +48,6 @@ export function Sidebar({ report, rank, view }: Props) {
       )}
     </aside>
   );
-}
-
-function windowOption({ index, first_step, last_step, complete }: Window): Option {
-  const name = first_step === null ? `window ${index + 1}` : `${index + 1}: steps ${first_step}–${last_step}`;
-  return [String(index), joined(name, !complete && "incomplete")];
 }
 
 function Pickers({ report, rank, view }: ViewProps & { view: RunView }) {

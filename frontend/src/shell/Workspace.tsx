@@ -1,5 +1,5 @@
 import type { FunctionComponent } from "preact";
-import { useErrorBoundary } from "preact/hooks";
+import { useEffect, useErrorBoundary } from "preact/hooks";
 import { Failure, Loading } from "../components/Awaited";
 import { Link } from "../components/Link";
 import { usePage } from "../data/page";
@@ -35,12 +35,17 @@ function chosenRank({ ranks, buckets }: RunReport, asked: number | null): RankRe
 }
 
 export function Workspace({ listingError }: { listingError?: Error }) {
-  const { place, listing, refusal } = usePage();
+  const { place, go, listing, refusal, source } = usePage();
   const answer = useAnswer("run", { rank: place.rank });
   const report = answer.value?.name === place.run ? answer.value : undefined;
   const rank = report && chosenRank(report, numberOf(place.rank));
   const view =
     place.view === "runs" || Object.hasOwn(VIEWS, place.view ?? "") ? (place.view as RunView | "runs") : "overview";
+  // Written to the address, so that a link, and the page itself, keep their figures when a later window arrives.
+  const shownWindow = answer.pending || source.exported ? undefined : report?.window?.index;
+  useEffect(() => {
+    if (shownWindow !== undefined && !place.window) go({ window: String(shownWindow) });
+  }, [shownWindow, place.window, go]);
   const errors = [...listing.errors.map((message) => new Error(message)), ...(listingError ? [listingError] : [])];
   return (
     <div class="workspace">
@@ -78,8 +83,28 @@ function OpenRun({ answer, rank, view }: { answer: Answer<RunReport>; rank?: Ran
   return (
     <>
       {progress && <Loading progress={progress} />}
+      {!answer.pending && <Departures report={report} rank={rank} />}
       <View report={report} rank={rank} />
     </>
+  );
+}
+
+/** Says where the page is not what the reader may take it for. */
+function Departures({ report: { window, windows, rank_numbers }, rank }: ViewProps) {
+  const { place, source } = usePage();
+  const later = windows.findLast(({ index, complete }) => complete && window && index > window.index);
+  const lacksRank = place.rank && !rank_numbers.includes(Number(place.rank));
+  if (!lacksRank && (!later || source.exported)) return null;
+  return (
+    <p class="muted" role="status">
+      {lacksRank && `This run has no trace of rank ${place.rank}, so rank ${rank.rank} is shown. `}
+      {later && !source.exported && (
+        <>
+          This is window {window?.index}.{" "}
+          <Link to={{ window: String(later.index) }}>Show the latest, window {later.index} ›</Link>
+        </>
+      )}
+    </p>
   );
 }
 

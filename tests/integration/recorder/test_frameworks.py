@@ -50,6 +50,8 @@ def test_a_frameworks_trainer_gives_the_reducers_buckets_plain_recorded_and_laun
     assert [(run.sync.status, run.sync.proven) for _, run in sorted(runs.items())] == [
         ("synced", name != "plain") for name in sorted(runs)
     ]
+    batch_size = {"transformers": 4, "lightning": 16}[framework]
+    assert {run.summary.samples_per_step for run in runs.values()} == {2 * 2 * batch_size}
     for name in ("recorded", "launched"):
         assert reported(runs[name].buckets.observed) == reported(runs[name].buckets.predicted) == real[name]
         assert [rank.memory.optimizer_bytes > 0 for rank in runs[name].ranks] == [True, True]

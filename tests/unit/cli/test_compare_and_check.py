@@ -47,7 +47,7 @@ def test_a_saved_report_compares_as_its_traces_do(format):
     from_saved = ddp_buckets("compare", "base.json", "late", *format)
 
     assert from_saved == ddp_buckets("compare", "base", "late", *format)
-    assert "Worse: a step takes" in from_saved.stdout
+    assert "Worse: throughput is" in from_saved.stdout
 
 
 def test_an_exported_comparison_keeps_runs_of_one_name_apart(tmp_path):

@@ -14,7 +14,7 @@ def test_a_slower_card_is_named_with_its_cost():
     # Its 32 samples take 48 ms. Split as 37, 37, 18 and 36, the slowest rank takes 37 × 0.75 ms.
     assert (finding.ranks, finding.severity) == ((2,), "warning")
     assert finding.cost_us_per_step == pytest.approx(48_000 - 27_750)
-    assert "rank 2 computes 2.0× as long" in finding.title
+    assert "Rank 2 computes 2.0× as long" in finding.title
 
 
 @pytest.mark.parametrize(

@@ -93,12 +93,12 @@ def test_a_file_name_is_fit_for_a_header(analysed, name):
 @pytest.mark.parametrize(
     ("format", "with_base", "table", "file_name", "start"),
     [
-        ("json", False, None, "ddp-buckets-resume-run-2.json", b'{"schema":1,"runs":['),
-        ("json", True, None, "ddp-buckets-resume-run-2-vs-run.json", b'{"schema":1,"base":"run"'),
-        ("markdown", False, "ranks", "ddp-buckets-resume-run-2.md", b"### Run"),
-        ("csv", False, None, "ddp-buckets-resume-run-2-communication.csv", b"run,rank,name,calls"),
-        ("csv", True, None, "ddp-buckets-resume-run-2-vs-run.csv", b"id,label"),
-        ("csv", True, "ranks", "ddp-buckets-resume-run-2-vs-run-ranks.csv", b"run,rank,file"),
+        ("json", False, None, "ddp-buckets-resume-run-2-24181b9f.json", b'{"schema":1,"runs":['),
+        ("json", True, None, "ddp-buckets-resume-run-2-24181b9f-vs-run.json", b'{"schema":1,"base":"run"'),
+        ("markdown", False, "ranks", "ddp-buckets-resume-run-2-24181b9f.md", b"### Run"),
+        ("csv", False, None, "ddp-buckets-resume-run-2-24181b9f-communication.csv", b"run,rank,name,calls"),
+        ("csv", True, None, "ddp-buckets-resume-run-2-24181b9f-vs-run.csv", b"id,label"),
+        ("csv", True, "ranks", "ddp-buckets-resume-run-2-24181b9f-vs-run-ranks.csv", b"run,rank,file"),
     ],
 )
 def test_each_format_has_its_name_and_contents(analysed, format, with_base, table, file_name, start):

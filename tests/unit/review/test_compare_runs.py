@@ -26,7 +26,7 @@ def test_a_rerun_shows_no_change():
     comparison = compare_runs(run_report(steps_ms=(100, 104, 96)), run_report(steps_ms=(103, 98, 107)))
 
     assert comparison.verdict == (
-        "No measurable change: step time is within noise (100 ms to 103 ms) and peak memory is the same."
+        "No measurable change: throughput is within noise (160 to 156 samples a second) and peak memory is the same."
     )
     assert (comparison.caveats, comparison.settings, comparison.moved) == ((), (), ())
 
@@ -43,7 +43,7 @@ def test_the_verdict_names_effects_causes_and_findings():
     comparison = compare_runs(base, run)
 
     assert comparison.verdict == (
-        "Mixed: a step takes 25% more time (100 ms to 125 ms) and allocator memory is 10 MiB lower, "
+        "Mixed: throughput is 20% lower (160 to 128 samples a second) and allocator memory is 10 MiB lower, "
         "after `gradient_as_bucket_view` went from False to True; `straggler` appeared."
     )
     assert metric(comparison, "gradient_memory").change == -10 * MIB
@@ -94,7 +94,7 @@ def test_a_plain_trace_shows_only_whether_a_hook_compresses():
 def test_a_large_difference_within_larger_noise_is_not_called_no_change():
     comparison = compare_runs(run_report(steps_ms=(40, 50)), run_report(steps_ms=(90, 160)))
 
-    assert comparison.verdict.startswith("No clear winner: steps vary too much to compare their time")
+    assert comparison.verdict.startswith("No clear winner: steps vary too much to compare their speed")
 
 
 @pytest.mark.parametrize(("cap_mb", "changed"), [(10, False), (11, False), (9, True), (12, True)])
@@ -123,7 +123,7 @@ def test_tensors_recorded_on_one_side_only_are_no_regression():
     assert (metric(comparison, "memory").verdict, comparison.outcome) == ("unknown", "same")
 
 
-def test_other_world_sizes_are_judged_by_the_time_per_sample():
+def test_other_world_sizes_are_judged_by_throughput():
     base = run_report(settings={"world_size": "2"})
     run = run_report(steps_ms=(120, 121, 119), rank_count=4, settings={"world_size": "4"})
 
@@ -131,7 +131,7 @@ def test_other_world_sizes_are_judged_by_the_time_per_sample():
 
     assert metric(comparison, "step_time").verdict == "changed"
     assert (metric(comparison, "sample_time").base, metric(comparison, "sample_time").run) == (100e3 / 16, 120e3 / 32)
-    assert comparison.verdict.startswith("Better: a sample takes 40% less time")
+    assert comparison.verdict.startswith("Better: throughput is 67% higher")
     assert "world sizes differ" in comparison.caveats[0]
 
 

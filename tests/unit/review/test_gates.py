@@ -3,7 +3,7 @@ from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.units import MIB
-from ddp_buckets_plugin.review.gates import memory_gate, step_gate, trigger_gate
+from ddp_buckets_plugin.review.gates import memory_gate, step_gate, throughput_gate, trigger_gate
 from ddp_buckets_plugin.schema.buckets import Bucket, Buckets
 from ddp_buckets_plugin.schema.communication import Communication
 from tests.support.run_reports import finding, memory, run_report
@@ -132,3 +132,24 @@ def test_the_fullest_rank_decides():
     run = replace(run, ranks=(run.ranks[0], replace(run.ranks[1], memory=memory(150))))
 
     assert memory_gate(run_report(), run, 5).reasons[0].startswith("Allocator memory: 100 MiB to 150 MiB (+50.0%)")
+
+
+@pytest.mark.parametrize(
+    ("steps_ms", "status", "words"),
+    [
+        ((108, 109, 107), "pass", "-7.4%"),
+        ((113, 114, 112), "fail", "-11.5%"),
+        ((100, 130, 115), "undecided", "steps on each side would settle it"),
+        ((92, 122, 107), "pass", "Noise could hide"),
+    ],
+)
+def test_a_drop_in_throughput_passes_only_within_the_limit(steps_ms, status, words):
+    result = throughput_gate(run_report(), run_report(steps_ms=steps_ms), 10)
+
+    assert (result.status, words in " ".join(result.reasons)) == (status, True)
+
+
+def test_a_gate_on_a_finding_fails_on_the_one_that_took_its_place():
+    run = run_report(findings=(finding("uneven-load", covers=("straggler",)),))
+
+    assert trigger_gate(run, "straggler").status == "fail"

@@ -1,3 +1,4 @@
+import { useEffect } from "preact/hooks";
 import { Awaited } from "../../components/Awaited";
 import { Card } from "../../components/Card";
 import { Select } from "../../components/fields";
@@ -8,7 +9,7 @@ import { useAnswer } from "../../data/useAnswer";
 import type { Comparison, Finding, RunReport } from "../../report";
 import { FindingList } from "../Findings";
 import { Headline, Simulation } from "../Headline";
-import { runOption } from "../runs/runOption";
+import { runOption, windowOption } from "../runs/runOption";
 import { LayoutsCard } from "./LayoutsCard";
 import { MetricsCard } from "./MetricsCard";
 
@@ -27,8 +28,8 @@ export function CompareView({ report }: { report: RunReport }) {
   );
 }
 
-function BasePicker({ run, base }: { run: string; base?: string }) {
-  const { listing, go, source } = usePage();
+function BasePicker({ run, base, comparison }: { run: string; base?: string; comparison?: Comparison }) {
+  const { listing, place, go, source } = usePage();
   const others = listing.runs.filter(({ name }) => name !== run).map(runOption);
   return (
     <div class="row inline-fields">
@@ -38,11 +39,24 @@ function BasePicker({ run, base }: { run: string; base?: string }) {
         options={[["", "choose…"], ...others]}
         onChange={(name) => go({ base: name })}
       />
+      {comparison && comparison.base_windows.length > 1 && (
+        <Select
+          label="The base's window"
+          value={String(comparison.base_window?.index)}
+          options={comparison.base_windows.map(windowOption)}
+          disabled={Boolean(source.exported)}
+          onChange={(base_window) => go({ base_window })}
+        />
+      )}
       <span>
         → <strong>{run}</strong>
       </span>
       {base && !source.exported && (
-        <button type="button" class="small" onClick={() => go({ run: base, base: run })}>
+        <button
+          type="button"
+          class="small"
+          onClick={() => go({ run: base, window: place.base_window, base: run, base_window: place.window })}
+        >
           Swap
         </button>
       )}
@@ -51,19 +65,26 @@ function BasePicker({ run, base }: { run: string; base?: string }) {
 }
 
 function Compared({ report, base }: { report: RunReport; base: string }) {
-  const answer = useAnswer("compare", { base });
-  const baseSimulated = usePage().listing.runs.find(({ name }) => name === base)?.simulated;
+  const { place, go, listing, source } = usePage();
+  const asked = useAnswer("compare", { base, base_window: place.base_window });
+  // The last comparison may be with another base, whose verdict must not stand beside this one's name.
+  const answer = asked.pending && asked.value?.base !== base ? { ...asked, value: undefined } : asked;
+  const baseWindow = answer.pending || source.exported ? undefined : answer.value?.base_window?.index;
+  useEffect(() => {
+    if (baseWindow !== undefined && !place.base_window) go({ base_window: String(baseWindow) });
+  }, [baseWindow, place.base_window, go]);
+  const baseSimulated = listing.runs.find(({ name }) => name === base)?.simulated;
   return (
     <>
       <Headline report={report} answer={answer.value?.verdict ?? `Comparing with ${base}`} />
       <Simulation what={baseSimulated && `The base run: ${baseSimulated}`} />
-      <BasePicker run={report.name} base={base} />
+      <BasePicker run={report.name} base={base} comparison={answer.value} />
       <Awaited answer={answer}>
         {(comparison) => (
           <>
             <Notes notes={comparison.caveats} />
             <div class="columns">
-              <SettingsCard settings={comparison.settings} />
+              <SettingsCard {...comparison} />
               <MetricsCard metrics={comparison.metrics} />
             </div>
             <LayoutsCard comparison={comparison} />
@@ -76,7 +97,7 @@ function Compared({ report, base }: { report: RunReport; base: string }) {
   );
 }
 
-function SettingsCard({ settings }: { settings: Comparison["settings"] }) {
+function SettingsCard({ settings, context }: Comparison) {
   return (
     <Card title="Settings that changed">
       {settings.length === 0 ? (
@@ -97,6 +118,18 @@ function SettingsCard({ settings }: { settings: Comparison["settings"] }) {
           </tbody>
         </table>
       )}
+      <table class="ruled">
+        <Headings columns={["Measured on", "Base", "This run"]} />
+        <tbody>
+          {context.map(({ name, base, run }) => (
+            <tr key={name} class="muted">
+              <th scope="row">{name}</th>
+              <td class="prose">{base ?? "unknown"}</td>
+              <td class="prose">{run ?? "unknown"}</td>
+            </tr>
+          ))}
+        </tbody>
+      </table>
     </Card>
   );
 }

@@ -4,7 +4,7 @@ import { Card } from "../../components/Card";
 import { Link } from "../../components/Link";
 import { usePage } from "../../data/page";
 import { useAnswer } from "../../data/useAnswer";
-import { counted, formatBytes, formatCount, formatTime, joined } from "../../format";
+import { counted, formatBytes, formatCount, formatPace, formatTime, joined } from "../../format";
 import type { RunReport } from "../../report";
 import { UnitLayouts } from "../buckets/UnitLayouts";
 import { StatsCard } from "../communication/StatsCard";
@@ -28,6 +28,8 @@ function facts({ kind, rank_numbers, world_size, backend, summary, buckets }: Ru
     backend?.replace(/^[nr]ccl$/, (name) => name.toUpperCase()),
     summary.step_us !== null &&
       `step ${formatTime(summary.step_us)}${rank_numbers.length > 1 ? " (median over ranks)" : ""}`,
+    summary.samples_per_s !== null && `${formatPace(summary.samples_per_s)} samples/s`,
+    summary.elements_per_s !== null && `${formatPace(summary.elements_per_s)} input elements/s`,
     summary.unprofiled_step_us !== null && `${formatTime(summary.unprofiled_step_us)} without the profiler`,
     buckets.total_bytes ? `${formatBytes(buckets.total_bytes)} of gradients` : null,
     buckets.cap.description,

@@ -1,12 +1,11 @@
 import { ascending, descending } from "d3-array";
-import { useState } from "preact/hooks";
 import { Card } from "../../components/Card";
 import { Link } from "../../components/Link";
 import { Absent, Sentence } from "../../components/Sentence";
 import { usePages } from "../../components/usePages";
 import { Bytes, Qualifier, Quantity, SimulatedTag, Time } from "../../components/values";
 import { usePage } from "../../data/page";
-import { counted, formatCount, joined } from "../../format";
+import { counted, formatCount, formatPace, joined } from "../../format";
 import type { RunEntry, RunSummary } from "../../report";
 import { SeverityMark } from "../Findings";
 import { SYNC_WORDS, SyncMark } from "../SyncStatus";
@@ -20,21 +19,35 @@ const SYNC_ORDER = { synced: 1, unknown: 2, diverging: 3 };
 const WHY_UNKNOWN = "The run's files do not show this. Open the run to see what would.";
 const ONLY_TENSORS = "Only the known tensors are counted. The run's Memory view says how to record the rest.";
 
+const isUnreadable = ({ state, summary }: RunEntry): boolean =>
+  state === "failed" || (summary !== null && summary.rank_count === 0 && !summary.untraced);
+
+/** By severity, and within one by cost. Drifting replicas are the worst. An unreadable run follows the critical ones. */
+function trouble(run: RunEntry): number | undefined {
+  const { summary } = run;
+  if (isUnreadable(run)) return SEVERITY_ORDER.critical - 0.001;
+  if (!summary) return undefined;
+  const cost = summary.sync === "diverging" ? 0.99 : Math.min(summary.worst_cost_pct ?? 0, 100) / 200;
+  return summary.worst_severity ? SEVERITY_ORDER[summary.worst_severity] + cost : 0;
+}
+
 const SORT_KEYS = {
-  Run: (run: RunEntry) => run.name,
+  // Padding the numbers puts exp_2 before exp_10.
+  Run: (run: RunEntry) => run.name.toLowerCase().replace(/\d+/g, (digits) => digits.padStart(24, "0")),
   Ranks: (run: RunEntry) => run.world_size ?? run.summary?.rank_count,
   Replicas: ({ summary }: RunEntry) => summary?.sync && SYNC_ORDER[summary.sync],
   Buckets: (run: RunEntry) => run.summary?.bucket_count,
   "Step time": (run: RunEntry) => run.summary?.step_us,
+  "Samples/s": (run: RunEntry) => run.summary?.samples_per_s,
   "Exposed communication": (run: RunEntry) => run.summary?.exposed_us,
   "Peak memory": (run: RunEntry) => run.summary?.peak_memory_bytes,
-  "Worst finding": ({ summary }: RunEntry) =>
-    summary && (summary.worst_severity ? SEVERITY_ORDER[summary.worst_severity] : 0),
+  "Worst finding": trouble,
 };
 type ColumnName = keyof typeof SORT_KEYS;
 
 const COLUMN_TIPS: Partial<Record<ColumnName, string>> = {
   Replicas: "Whether every gradient reaches a collective, so that all ranks train one model.",
+  "Samples/s": "Over all ranks and accumulation passes, from the mean step.",
   "Step time": "The median over ranks.",
   "Exposed communication": "Communication in a typical step that no compute hides, on the middle rank by that time.",
   "Peak memory":
@@ -65,15 +78,17 @@ function matches({ name, kind, simulated, summary }: RunEntry, filter: string): 
 }
 
 export function RunsView() {
-  const { listing } = usePage();
-  const [filter, setFilter] = useState("");
-  const [[column, rising], setOrder] = useState<[ColumnName, boolean]>(["Run", true]);
+  const { listing, place, go } = usePage();
+  const { filter = "", sort = "-Worst finding" } = place;
+  const rising = !sort.startsWith("-");
+  const asked = sort.replace(/^-/, "");
+  const column = (Object.hasOwn(SORT_KEYS, asked) ? asked : "Run") as ColumnName;
   const runs = sorted(
     listing.runs.filter((run) => matches(run, filter)),
     column,
     rising,
   );
-  const { shown, pager } = usePages(runs, RUNS_PER_PAGE, "runs");
+  const { shown, pager } = usePages(runs, RUNS_PER_PAGE, "runs", null, `${sort} ${filter}`);
   const unread = listing.runs.filter(({ state }) => state === "unread" || state === "loading").length;
   const search = (
     <input
@@ -81,7 +96,7 @@ export function RunsView() {
       aria-label="Filter runs"
       placeholder="Filter by name or finding"
       value={filter}
-      onInput={(event) => setFilter(event.currentTarget.value)}
+      onInput={(event) => go({ filter: event.currentTarget.value })}
     />
   );
   return (
@@ -104,7 +119,7 @@ export function RunsView() {
                     type="button"
                     class="plain"
                     data-tip={COLUMN_TIPS[name]}
-                    onClick={() => setOrder([name, name === column ? !rising : name === "Run"])}
+                    onClick={() => go({ sort: (name === column ? !rising : name === "Run") ? name : `-${name}` })}
                   >
                     {name}
                   </button>
@@ -132,11 +147,12 @@ function RunRow({ run }: { run: RunEntry }) {
       <th scope="row" class="prose">
         <Link to={{ run: run.name, view: "overview" }}>{run.name}</Link> <SimulatedTag what={run.simulated} />
       </th>
-      {run.summary ? (
+      {run.summary && !isUnreadable(run) ? (
         <SummaryCells run={run} summary={run.summary} />
       ) : (
-        <td colSpan={7} class="muted prose">
-          <Sentence text={run.error ?? waiting} />
+        <td colSpan={8} class="muted prose">
+          {isUnreadable(run) && <SeverityMark severity="critical" />}
+          <Sentence text={run.error ?? (run.summary ? "No trace of it could be read." : waiting)} />
         </td>
       )}
     </tr>
@@ -176,6 +192,9 @@ function SummaryCells({ run: { kind, world_size }, summary }: { run: RunEntry; s
       </td>
       <td class="number">
         <Time value={summary.step_us} why={WHY_UNKNOWN} />
+      </td>
+      <td class="number">
+        <Quantity value={summary.samples_per_s} why={WHY_UNKNOWN} format={formatPace} />
       </td>
       <td class="number">
         {kind === "single_process" ? (

@@ -32,6 +32,8 @@ def measure_work(trace: Trace, sent_bytes: Amounts, warmup_steps: Iterable[int])
     """``sent_bytes`` has an entry for each of ``Trace.collectives``, and ``warmup_steps`` are positions."""
     tensors, passes_us = [one.tensor for one in trace.batches], np.array([one.backward_us for one in trace.batches])
     samples = np.array([tensor.shape[0] if tensor else np.nan for tensor in tensors], np.float64)
+    if len(tensors) > 1 and tensors[0] is None:
+        tensors[0], samples[0] = tensors[1], samples[1]  # Its forward pass came before the window.
     recorded = trace.record.batch_size if trace.record else None
     if recorded and recorded != trace.batch_size:
         samples[:] = recorded  # The first layer may see the batch flattened or transposed.
@@ -61,7 +63,7 @@ def measure_work(trace: Trace, sent_bytes: Amounts, warmup_steps: Iterable[int])
 
 
 def _rounds(trace: Trace, passes_us: Amounts, warm_us: float) -> list[tuple[float, float]]:
-    """Return the spans from one update's end to the next. The window's start may cut the first, so it comes last."""
+    """Return the spans from one update's end to the next. With one update, begin where gradients were cleared."""
     after_pass = groupby(trace.updates, key=lambda update: int(passes_us.searchsorted(update.start_us)))
     ends_us = [list(updates)[-1].end_us for passes, updates in after_pass if passes or not len(passes_us)]
     whole = list(pairwise(ends_us))
@@ -69,4 +71,11 @@ def _rounds(trace: Trace, passes_us: Amounts, warm_us: float) -> list[tuple[floa
         whole = [(step.start_us, step.end_us) for step in trace.steps]
     # The last warm-up step ends just after its update.
     steady = [span for span in whole if span[0] + span[1] > 2 * warm_us]
-    return steady or whole or [(-np.inf, np.inf)] * len(ends_us)
+    if steady or whole or not ends_us:
+        return steady or whole
+    last_us, next_us = (
+        max(passes_us[passes_us < ends_us[0]], default=-np.inf),
+        min(passes_us[passes_us > ends_us[0]], default=np.inf),
+    )
+    cleared_us = (one.start_us for one in trace.phases if one.kind == "zero_grad" and one.start_us < last_us)
+    return [(max(cleared_us, default=-np.inf), next_us)]

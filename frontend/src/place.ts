@@ -41,8 +41,6 @@ export function hashOfPlace(place: Place, currentHash: string): string {
 export function move(from: Place, change: Place): Place {
   const kept = { ...from };
   if (from.run && change.run && change.run !== from.run) for (const key of WITHIN_RUN) delete kept[key];
-  // Naming the window that is shown already moves nothing.
-  if (Object.keys(change).join() === "window" && !from.window) return withoutEmpty({ ...kept, ...change });
   if (change.run && change.run === from.base) delete kept.base;
   if ("base" in change || !kept.base) delete kept.base_window;
   if ("window" in change && change.window !== from.window) delete kept.step;

@@ -37,7 +37,7 @@ def test_the_first_screen_holds_the_overlay_and_the_ranks_in_tensorboards_theme(
     first, second = tab.card("Ranks").locator("tbody tr").all()
     expect(first).to_contain_text("4,189 MiB")
     expect(second).to_contain_text("3,614 MiB")
-    expect(first.locator("[data-tone=overlapped]")).to_be_visible()
+    expect(first.locator("[data-tone=compute]")).to_be_visible()
 
 
 def test_observed_and_predicted_are_drawn_to_one_scale(tab):

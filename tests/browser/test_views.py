@@ -172,10 +172,10 @@ def test_runs_can_be_filtered_sorted_and_opened(tab):
     names = tab.card("Runs").locator("tbody th")
 
     tab.frame.get_by_label("Filter runs").fill("VGG")
-    expect(names).to_have_text(["vgg16", "vgg16-cap25-views"])
+    expect(names).to_have_count(2)
     tab.card("Runs").get_by_role("button", name="Buckets").click(click_count=2)
     expect(names).to_have_text(["vgg16-cap25-views", "vgg16"])
-    assert cell_texts(tab.card("Runs"), "vgg16-cap25-views")[1:3] == ["2", "5"]
+    assert cell_texts(tab.card("Runs"), "vgg16-cap25-views")[1:4] == ["2", "✓ in sync", "5"]
     tab.link("vgg16").click()
     expect(tab.heading).to_contain_text("6 all-reduces")
 
@@ -185,9 +185,22 @@ def test_unsynced_parameters_are_on_the_first_screen_beside_the_buckets_and_in_t
     tab.frame.get_by_role("link", name="Replicas: diverging").click()
 
     card = tab.card("Replicas")
-    assert cell_texts(card, "head.0.weight")[1:] == ["768 × 1024", "3.0 MiB"]
+    assert cell_texts(card, "768 × 1024") == ["head.0.weight", "768 × 1024", "3.0 MiB"]
     sent, unsynced = (card.locator(f".block[data-tone={tone}]").last for tone in ("buckets", "unsynced"))
     assert unsynced.bounding_box()["width"] == pytest.approx(sent.bounding_box()["width"] / 4, rel=0.03)
     tab.show(view="runs")
     expect(tab.frame.get_by_role("row", name="unsynced")).to_contain_text("diverging")
     expect(tab.frame.get_by_role("row", name="vgg16-cap25-views")).to_contain_text("in sync")
+
+
+def test_a_cause_in_the_step_bar_leads_to_its_place_and_the_plan_leads_with_its_fix(tab):
+    tab.show(run="straggler")
+    late = tab.card("Ranks").locator("tr").filter(has_text="rank 2")
+
+    late.locator(".block[data-tone=loader]").click()
+
+    expect(tab.card("Timeline")).to_contain_text("Outlined: DataLoader. The longest stretch loses 9.2 ms")
+    expect(tab.card("Timeline").locator(".block[data-tone=loader][data-selected]")).to_be_visible()
+    tab.link("Plan").click()
+    expect(tab.heading).to_contain_text("Speed up the data loading of rank 2")
+    assert cell_texts(tab.card("What to change first"), "1.")[1].startswith("9.0 ms")

@@ -6,6 +6,8 @@ import type { Refusal } from "./source";
 export interface Navigation {
   place: Place;
   go(change: Place): void;
+  /** Writes down what is shown already, which is no move. */
+  pin(shown: Place): void;
   /** Takes a refused value out of the place again. The `refusal` stays until the next move. */
   refuse(refusal: Refusal): void;
   refusal?: Refusal;
@@ -41,6 +43,12 @@ export function usePlace(initial: Place | undefined): Navigation {
     setState({ place: to });
   }, []);
 
+  const pin = useCallback((shown: Place) => {
+    latest.current = { ...latest.current, ...shown };
+    writeHash(hashOfPlace(latest.current, readHash()), false);
+    setState((state) => ({ ...state, place: latest.current }));
+  }, []);
+
   function refuse(refused: Refusal) {
     const { parameter, value } = refused;
     // Several requests carry the same value, and each is refused.
@@ -51,5 +59,5 @@ export function usePlace(initial: Place | undefined): Navigation {
     setState({ place: latest.current, refusal: refused });
   }
 
-  return { place, go, refuse, refusal };
+  return { place, go, pin, refuse, refusal };
 }

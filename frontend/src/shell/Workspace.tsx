@@ -35,7 +35,7 @@ function chosenRank({ ranks, buckets }: RunReport, asked: number | null): RankRe
 }
 
 export function Workspace({ listingError }: { listingError?: Error }) {
-  const { place, go, listing, refusal, source } = usePage();
+  const { place, pin, listing, refusal, source } = usePage();
   const answer = useAnswer("run", { rank: place.rank });
   const report = answer.value?.name === place.run ? answer.value : undefined;
   const rank = report && chosenRank(report, numberOf(place.rank));
@@ -44,8 +44,8 @@ export function Workspace({ listingError }: { listingError?: Error }) {
   // Written to the address, so that a link, and the page itself, keep their figures when a later window arrives.
   const shownWindow = answer.pending || source.exported ? undefined : report?.window?.index;
   useEffect(() => {
-    if (shownWindow !== undefined && !place.window) go({ window: String(shownWindow) });
-  }, [shownWindow, place.window, go]);
+    if (shownWindow !== undefined && !place.window) pin({ window: String(shownWindow) });
+  }, [shownWindow, place.window, pin]);
   const errors = [...listing.errors.map((message) => new Error(message)), ...(listingError ? [listingError] : [])];
   return (
     <div class="workspace">

@@ -65,14 +65,14 @@ function BasePicker({ run, base, comparison }: { run: string; base?: string; com
 }
 
 function Compared({ report, base }: { report: RunReport; base: string }) {
-  const { place, go, listing, source } = usePage();
+  const { place, pin, listing, source } = usePage();
   const asked = useAnswer("compare", { base, base_window: place.base_window });
   // The last comparison may be with another base, whose verdict must not stand beside this one's name.
   const answer = asked.pending && asked.value?.base !== base ? { ...asked, value: undefined } : asked;
   const baseWindow = answer.pending || source.exported ? undefined : answer.value?.base_window?.index;
   useEffect(() => {
-    if (baseWindow !== undefined && !place.base_window) go({ base_window: String(baseWindow) });
-  }, [baseWindow, place.base_window, go]);
+    if (baseWindow !== undefined && !place.base_window) pin({ base_window: String(baseWindow) });
+  }, [baseWindow, place.base_window, pin]);
   const baseSimulated = listing.runs.find(({ name }) => name === base)?.simulated;
   return (
     <>

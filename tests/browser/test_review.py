@@ -1,0 +1,125 @@
+"""What a team relies on: links that keep their figures, both sides' windows, exports and the list of runs."""
+
+import csv
+import shutil
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.browser import cell_texts, opened_tab
+from tests.support.nccl_traces import Job, Rank, write_run
+from tests.support.tensorboard import running_tensorboard
+
+LONG_NAME = "x" * 130
+
+
+@pytest.fixture(scope="module")
+def logs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("review")
+    for name in ("a", "b"):
+        write_run(folder / name, Job(first_step=5), stamp=1)
+    write_run(folder / "a", Job(first_step=20, input_us=30_000), stamp=2)
+    for name, delay_us in (("exp_10", 40_000), ("exp_2", 9000), (LONG_NAME, 0)):
+        write_run(folder / name, Job(world_size=4, steps=6, ranks={2: Rank(delay_us=delay_us)}))
+    (folder / "broken").mkdir()
+    (folder / "broken" / "rank0.pt.trace.json").write_text("not JSON")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def own_tab(browser, logs):
+    with running_tensorboard("--logdir", logs) as url, opened_tab(browser, url) as tab:
+        yield tab
+
+
+def download(tab, label):
+    tab.frame.locator("details.menu").evaluate("menu => menu.open = true")
+    with tab.page.expect_download() as waiting:
+        tab.frame.get_by_role("button", name=label).click()
+    return waiting.value.path()
+
+
+def test_each_side_keeps_its_window_through_a_swap(own_tab):
+    tab = own_tab
+    tab.show(run="a", view="compare", base="b")
+    expect(tab.heading).to_contain_text("Worse")
+    tab.frame.get_by_label("Profiling window").select_option(label="0: steps 5–7")
+    expect(tab.heading).to_contain_text("No measurable change")
+
+    tab.frame.get_by_role("button", name="Swap").click()
+
+    expect(tab.frame.get_by_label("The base's window").locator("option:checked")).to_have_text("0: steps 5–7")
+    expect(tab.heading).to_contain_text("No measurable change")
+    tab.frame.get_by_label("The base's window").select_option("1")
+    expect(tab.heading).to_contain_text("Better")
+
+
+def test_the_tables_of_a_comparison_hold_both_runs_and_the_base_is_not_compared_with_itself(own_tab):
+    tab = own_tab
+    tab.show(run="a", view="compare", base="b")
+
+    with download(tab, "CSV: ranks").open() as table:
+        assert {row["run"] for row in csv.DictReader(table)} == {"a", "b"}
+    tab.frame.get_by_label("Run", exact=True).select_option("b")
+    expect(tab.frame.locator("details.menu summary")).to_have_text("Export")
+
+
+def test_an_exported_page_opens_at_the_view_and_rank(own_tab, browser, tmp_path):
+    own_tab.show(run="exp_2", view="buckets", rank=3)
+    page = shutil.copy(download(own_tab, "HTML page"), tmp_path / "page.html")
+
+    with opened_tab(browser, page.as_uri(), "") as exported:
+        expect(exported.card("Timeline")).to_contain_text("rank 3")
+
+
+def test_a_link_to_a_rank_that_is_missing_says_so(own_tab):
+    own_tab.show(run="b", rank=7)
+
+    expect(own_tab.frame.get_by_text("no trace of rank 7, so rank 0 is shown")).to_be_visible()
+
+
+def test_the_worst_run_is_on_top_and_the_list_survives_going_back(own_tab):
+    tab = own_tab
+    tab.show(view="runs")
+    names = tab.card("Runs").locator("tbody th a")
+
+    expect(names).to_have_text(["broken", "exp_10", "a", "exp_2", LONG_NAME, "b"])
+    assert tab.card("Runs").evaluate("card => card.scrollWidth <= card.clientWidth")
+    assert "none" not in cell_texts(tab.card("Runs"), "broken")[1]
+    tab.frame.get_by_role("button", name="Run", exact=True).click()
+    tab.frame.get_by_label("Filter runs").fill("exp_")
+    expect(names).to_have_text(["exp_2", "exp_10"])
+    tab.link("exp_10").click()
+    tab.page.go_back()
+    expect(names).to_have_text(["exp_2", "exp_10"])
+    assert "filter=exp_" in tab.page.url
+
+
+def test_a_link_and_the_open_page_keep_their_window_when_a_later_one_arrives(own_tab, logs):
+    tab = own_tab
+    tab.show(run="b", step=6)
+    tab.page.wait_for_url("**window=0**")
+    link, facts = tab.page.url, tab.frame.locator(".headline").inner_text()
+
+    write_run(logs / "b", Job(first_step=20, input_us=50_000), stamp=2)
+
+    expect(tab.frame.get_by_role("link", name="Show the latest, window 1")).to_be_visible()
+    assert tab.frame.locator(".headline").inner_text() == facts
+    tab.show(run="exp_2")
+    tab.open(link)
+    expect(tab.frame.locator(".headline")).to_have_text(facts, use_inner_text=True)
+
+
+def test_after_all_runs_are_deleted_the_next_one_opens_and_an_unfinished_trace_is_named(own_tab, logs):
+    tab = own_tab
+    tab.show(run="b")
+    for run in logs.iterdir():
+        shutil.rmtree(run)
+    (logs / "stopped").mkdir()
+    (logs / "stopped" / "rank0.pt.trace.json.tmp").write_text('{"schemaVersion": 1, "traceEvents": [')
+
+    expect(tab.heading).to_have_text("No profiler traces yet")
+    expect(tab.frame.get_by_role("alert")).to_contain_text("stopped/rank0.pt.trace.json.tmp is still being written")
+    write_run(logs / "new")
+    expect(tab.frame.locator(".headline")).to_contain_text("new · 2 of 2 ranks")
+    tab.faults = [fault for fault in tab.faults if "404" not in fault]

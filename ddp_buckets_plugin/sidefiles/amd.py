@@ -173,13 +173,18 @@ def _flattened(key: str, value: object) -> Iterator[tuple[str, str]]:
         yield key, f"{value['value']} {value['unit']}"
     elif isinstance(value, dict):
         yield ("gpu", key) if key.startswith("card") else (key, "")
-        for inner, member in value.items():
+        for inner, member in sorted(value.items(), key=_owners_first):
             yield from _flattened(inner, member)
     elif isinstance(value, list):
         for member in value:
             yield from _flattened(key, member)
-    else:
-        yield key, str(value)
+    elif value is not None:
+        yield key, str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _owners_first(pair: tuple[str, object]) -> bool:
+    """Keys and columns can come in any order, and a size must follow the GPU and the process that it is of."""
+    return pair[0] not in ("gpu", "device", "name", "pid")
 
 
 def _csv_pairs(text: str) -> Iterator[tuple[str, str]]:
@@ -193,5 +198,4 @@ def _csv_pairs(text: str) -> Iterator[tuple[str, str]]:
             if header:
                 columns = cells
             elif len(cells) == len(columns):
-                # Columns can be sorted by name, and a size must follow the process that it is of.
-                yield from sorted(zip(columns, cells, strict=True), key=lambda pair: pair[0] == "vram_mem")
+                yield from sorted(zip(columns, cells, strict=True), key=_owners_first)

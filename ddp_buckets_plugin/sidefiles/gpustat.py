@@ -91,7 +91,7 @@ def _size(mib: str | int | None) -> int | None:
 
 def _from_json(text: str, file: str) -> Capture | None:
     try:
-        listing = msgspec.json.decode(text, type=_Json)
+        listing = msgspec.json.decode(text, type=_Json, strict=False)
     except (msgspec.MsgspecError, RecursionError):
         return None
     gpus = tuple(
@@ -109,4 +109,4 @@ def _from_json(text: str, file: str) -> Capture | None:
         )
         for gpu in listing.gpus
     )
-    return Capture(file=file, host=listing.hostname, samples=(gpus,)) if gpus else None
+    return Capture(file=file, host=listing.hostname or None, samples=(gpus,)) if gpus else None

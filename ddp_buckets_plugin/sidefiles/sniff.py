@@ -78,7 +78,7 @@ def may_be_job_log(name: str, head: bytes) -> bool:
 
 def log_may_make_run(data: bytes) -> bool:
     """Without its zeros, UTF-16 is ASCII."""
-    narrow = data.replace(b"\0", b"")
+    narrow = data.replace(b"\0", b"").replace(b"\xc2\xa0", b" ")
     return any(sign in narrow for sign in (*_RUN_SIGNS, *OTHER_TOOL_SIGNS))
 
 

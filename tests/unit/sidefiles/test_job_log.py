@@ -30,6 +30,7 @@ WORDINGS = {
         "37.50 GiB is allocated by PyTorch, with 512.00 MiB allocated in private pools (e.g., CUDA Graphs), "
         "and 512.00 MiB",
     ),
+    "from a web page": NEW.replace(" ", "\xa0"),
     "ROCm": NEW.replace("CUDA", "HIP"),
     "coloured": NEW.replace("torch.OutOfMemoryError: ", "\x1b[1;35mOutOfMemoryError\x1b[0m: \x1b[35m").replace(
         "2.00", "\x1b[1m2.00\x1b[0m"

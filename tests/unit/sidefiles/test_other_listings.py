@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from ddp_buckets_plugin.errors import InputError
@@ -23,6 +25,14 @@ def test_every_tool_gives_the_same_cards_and_the_extra_context(tmp_path, name):
 
     assert cards(capture) == [(4608, 16384, {41: 4096, 42: 512}), (4096, 16384, {42: 4096})]
     assert finding_of(report_on(tmp_path, {name: LISTINGS[name]}), "extra-context").cost_bytes == 512 * MIB
+
+
+def test_the_order_of_keys_does_not_matter():
+    turned = json.dumps(json.loads(LISTINGS["amd-smi.json"], object_pairs_hook=lambda pairs: dict(pairs[::-1])))
+
+    assert read_capture(turned.encode(), "amd-smi.json") == read_capture(
+        LISTINGS["amd-smi.json"].encode(), "amd-smi.json"
+    )
 
 
 def test_a_listing_is_found_under_a_name_that_does_not_tell(tmp_path):

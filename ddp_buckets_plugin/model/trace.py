@@ -76,6 +76,25 @@ class Activity(Struct, frozen=True):
     device: Indices
 
 
+class Holdups(Struct, frozen=True):
+    """Stretches in which the host did something else than feed the device. They may overlap."""
+
+    start_us: Times
+    end_us: Times
+    #: Into ``CAUSES``.
+    cause: Indices
+    #: Into ``places``: the operator, range or line.
+    where: Indices
+    places: tuple[str, ...]
+
+
+class PassInput(Struct, frozen=True, gc=False):
+    """The data that led to one backward pass, as the model's first layer was given it."""
+
+    backward_us: float
+    tensor: Tensor | None
+
+
 class Gradients(Struct, frozen=True):
     """One row for each time that autograd accumulated a leaf's gradient, in ready order."""
 
@@ -252,4 +271,11 @@ class Trace(Struct, frozen=True, kw_only=True):
     has_batch_norm: bool = False
     updates: tuple[Update, ...] = ()
     checkpoints_per_pass: int = 0
+    #: Copies and fills on the GPU.
+    copies: Activity | None = None
+    holdups: Holdups | None = None
+    #: One for each backward pass.
+    batches: tuple[PassInput, ...] = ()
+    #: For each step, how many layers ran outside the backward pass. Evaluation shows as more of them.
+    layer_counts: tuple[int, ...] = ()
     origins: Origins | None = None

@@ -4,9 +4,27 @@ from typing import Literal
 
 from msgspec import Struct
 
+from ddp_buckets_plugin.model.causes import Cause
 from ddp_buckets_plugin.model.reduction import Role
 
 StepPhase = Literal["input", "forward", "backward", "optimizer"]
+
+
+#: What each cause is called wherever it is shown.
+CAUSE_NAMES: dict[Cause, str] = {
+    "compute": "compute",
+    "transfer": "transfer",
+    "waiting": "waiting for other ranks",
+    "input": "DataLoader",
+    "launch": "kernel launches",
+    "host_sync": "synchronisation",
+    "copy": "blocking copies",
+    "allocator": "allocator",
+    "gc": "garbage collection",
+    "compile": "compilation",
+    "host": "host work",
+    "unknown": "unknown",
+}
 
 
 class SizeStats(Struct, frozen=True, kw_only=True):
@@ -54,6 +72,15 @@ class OperationStats(Struct, frozen=True, kw_only=True):
     unknown: dict[str, str] = {}
 
 
+class CauseTime(Struct, frozen=True, gc=False):
+    cause: Cause
+    #: None in a run that does not train.
+    phase: StepPhase | None
+    us: float
+    #: The operator, range or line; for a transfer or a wait, the calls' purpose.
+    where: str | None = None
+
+
 class StepTimes(Struct, frozen=True, kw_only=True):
     """``compute_us``, ``overlapped_us``, ``exposed_us`` and ``other_us`` add up to ``duration_us``."""
 
@@ -70,12 +97,15 @@ class StepTimes(Struct, frozen=True, kw_only=True):
     #: Two separate parts of ``exposed_us``: waiting for other ranks, and the transfer of the step's last bucket.
     exposed_wait_us: float | None = None
     last_bucket_exposed_us: float | None = None
+    #: All of ``duration_us``, by what the device did or waited for.
+    causes: tuple[CauseTime, ...] = ()
 
 
 class BucketTimes(Struct, frozen=True, kw_only=True):
     """Medians over the steady steps. Buckets that are in flight together share the link, so each shows a lower rate."""
 
     transfer_us: float | None
+    #: Its part of the typical step's ``wait_us``.
     wait_us: float | None
     exposed_us: float | None
     algbw_bytes_per_s: float | None
@@ -142,6 +172,8 @@ class Straggler(Struct, frozen=True, kw_only=True):
     late_steps: int = 0
     #: Whether the delay is too regular to be noise.
     consistent: bool = False
+    #: What its extra time goes to, in a step in which it is late.
+    excess: CauseTime | None = None
 
 
 class Communication(Struct, frozen=True, kw_only=True):

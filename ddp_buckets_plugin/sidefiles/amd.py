@@ -20,7 +20,7 @@ _FIELDS = {
     **dict.fromkeys(("vram total used memory (b)", "used_vram", "vram_used"), "used"),
     **dict.fromkeys(("card series", "market_name"), "name"),
 }
-_SIGN = re.compile(r"VRAM|vram|AMD-SMI")
+_SIGN = re.compile(r"vram|AMD-SMI", re.IGNORECASE)
 _ROCM_FIELD = re.compile(r"GPU\[(\d{1,4})\]\s*: ([^:]+):\s*(.+)")
 _ROCM_PROCESS = re.compile(r"(\d{1,10})\s+(\S.{0,63}?)\s+\d{1,4}\s+(\d{1,15})\s+(?:\d+|UNKNOWN)\s+(?:\d+|UNKNOWN)")
 _ROCM_GPUS_OF = re.compile(r"PID (\d{1,10}) is using [1-9]\d* DRM device")
@@ -191,11 +191,11 @@ def _csv_pairs(text: str) -> Iterator[tuple[str, str]]:
     columns: list[str] = []
     separator = ","
     for line in text.split("\n"):
-        header = re.match(r'"?(?:device|gpu)"?([,;\t])', line)
+        header = re.match(r' *"?(?:device|gpu)"? *([,;\t])', line, re.IGNORECASE)
         separator = header[1] if header else separator
         with suppress(csv.Error):
             cells = [cell.strip() for row in csv.reader([line], delimiter=separator) for cell in row]
             if header:
-                columns = cells
+                columns = [cell.lower() for cell in cells]
             elif len(cells) == len(columns):
                 yield from sorted(zip(columns, cells, strict=True), key=_owners_first)

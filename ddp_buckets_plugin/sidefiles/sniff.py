@@ -67,8 +67,8 @@ def host_in_name(file: str) -> str | None:
 
 
 def may_be_snapshot(name: str, head: bytes) -> bool:
-    """Logdirs hold other pickles too, and those are no fault of the run."""
-    return bool(_SNAPSHOT_START.match(head) or _SNAPSHOT_NAME.fullmatch(name))
+    """Logdirs hold other pickles too, and those are no fault of the run. Nor is one that is still being written."""
+    return not name.endswith(".part") and bool(_SNAPSHOT_START.match(head) or _SNAPSHOT_NAME.fullmatch(name))
 
 
 def may_be_job_log(name: str, head: bytes) -> bool:

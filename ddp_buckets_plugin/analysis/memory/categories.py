@@ -17,6 +17,7 @@ from ddp_buckets_plugin.model.trace import NO_INDEX, Flags, Numbers, Origin, Pha
 _SMALLEST_BLOCK_BYTES = 512
 #: A weight or its gradient may also be held in half or in single precision.
 _CAST_WIDTHS = (2, 4)
+_MOST_PADDING = 0.07
 
 
 class SortedBlocks(Struct, frozen=True):
@@ -75,7 +76,7 @@ def _updating(trace: Trace, backward: Intervals) -> Intervals:
 
 def sort_blocks(blocks: Blocks, trace: Trace, reduction: Reduction, on_gpu: bool) -> SortedBlocks:
     marked, copied = with_gradients(blocks, trace, reduction)
-    lives = _Lives(blocks, trace, on_gpu)
+    lives = _Lives(marked, trace, on_gpu)
     weight, weight_counts = _weight_sizes(lives, reduction)
     is_gradient = (marked.category == Category.GRADIENTS) | _are_passing_gradients(lives, weight)
     if not trace.has_shapes:
@@ -188,6 +189,14 @@ def _are_inputs(lives: _Lives) -> Flags:
     return np.asarray((loading | (moved & ~lives.made("batchless"))) & ~lives.within_call)
 
 
+def _are_padded_weights(lives: _Lives, grows: Flags) -> Flags:
+    """On the CPU, oneDNN copies a weight into a slightly larger layout for the length of one operator."""
+    own, gradients = lives.blocks.size_bytes, lives.blocks.category == Category.GRADIENTS
+    sizes = np.unique(np.append(own[gradients], 0))
+    is_close = own <= (1 + _MOST_PADDING) * sizes[sizes.searchsorted(own, "right") - 1]
+    return np.asarray(is_close & lives.within_call & ~np.isin(own, own[grows & ~lives.within_call]))
+
+
 def _grow_with_batch(lives: _Lives, category: Numbers, weight: Numbers, weight_counts: Numbers) -> Flags:
     """In doubt a block is taken to grow, which errs on the safe side for a larger batch."""
     size_bytes, batch_size = lives.blocks.size_bytes, lives.trace.batch_size
@@ -202,7 +211,7 @@ def _grow_with_batch(lives: _Lives, category: Numbers, weight: Numbers, weight_c
     grows &= np.append(is_shared, True)[weight]
     if lives.on_gpu:
         grows &= size_bytes > _SMALLEST_BLOCK_BYTES
-    elif batch_size:
-        grows &= size_bytes % batch_size == 0
+    else:
+        grows &= (size_bytes % (batch_size or 1) == 0) & ~_are_padded_weights(lives, grows)
     # What the window's first step frees of the step before is like that step's own blocks.
     return np.asarray(grows | ((category == Category.BEFORE_WINDOW) & np.isin(size_bytes, size_bytes[grows])))

@@ -123,6 +123,8 @@ class _Reader:
         """As in torch's viewer, a block lasts until its free has completed, since only then can it be used again."""
         actions = [entry.get("action") for entry in history]
         freeing = next((name for name in ("free_completed", "free_requested") if name in actions), "free")
+        # Autograd's threads run no Python, so among Python stacks a block without one is theirs.
+        stackless = Site(None, None, "backward") if any(entry.get("frames") for entry in history) else NO_SITE
         alive: dict[int, _Block] = {}
         blocks = []
         for at, (action, entry) in enumerate(zip(actions, history, strict=True)):
@@ -131,7 +133,8 @@ class _Reader:
             address, size_bytes = _number(entry, "addr", None, _MOST_ADDRESS), _number(entry, "size")
             ended = alive.pop(address, None)
             if action == "alloc":
-                alive[address] = _Block(size_bytes, self._stacks.site(entry.get("frames")), at)
+                site = self._stacks.site(entry.get("frames"))
+                alive[address] = _Block(size_bytes, stackless if site == NO_SITE else site, at)
                 blocks.append(alive[address])
             elif ended is None:
                 blocks.append(ended := _Block(size_bytes, NO_SITE))

@@ -51,6 +51,18 @@ def test_snapshots_are_ranks_side_by_side_with_their_lines(tmp_path):
     assert report.findings == ()
 
 
+def test_among_python_stacks_a_block_without_one_is_of_the_backward_pass(tmp_path):
+    whole = snapshot()
+    whole["device_traces"][0][3]["frames"] = []
+
+    peak = report_on(tmp_path, {"rank0.pickle": pickle.dumps(whole)}).ranks[0].memory.at_peak
+
+    assert (peak.phase, [part.category for part in peak.parts]) == (
+        "backward",
+        ["parameters", "gradients", "activations"],
+    )
+
+
 def test_a_history_that_lost_its_start_still_counts_the_older_blocks():
     whole = snapshot()
     whole["device_traces"][0][:3] = []
@@ -122,6 +134,7 @@ def test_a_damaged_or_hostile_pickle_is_named_with_its_cause(data, cause):
 
 def test_other_pickles_beside_the_traces_are_no_problem(tmp_path):
     Job().write_all(tmp_path)
+    (tmp_path / ".oom-rank1.pickle.part").write_bytes(pickled()[:200])
 
     report = report_on(tmp_path, {"args.pkl": pickle.dumps(tmp_path), "rank0.pickle": pickle.dumps({"entries": []})})
 

@@ -60,7 +60,8 @@ class Assembly:
             # A file went bad between the two reads. Its digest now says so, which changes the windows.
             return self.assemble(window)
         problems = [*self._problems(files.traces), *map(_unfinished, files.unfinished)]
-        if not (ranks or problems or any(self._makes_run(file, items[file]) for file in files.side_files)):
+        is_traced = ranks or (problems and files.traces)
+        if not (is_traced or any(self._makes_run(file, items[file]) for file in files.side_files)):
             return None
         if chosen:
             problems += [*chosen.problems, *problems_of_choice(chosen, windows)]

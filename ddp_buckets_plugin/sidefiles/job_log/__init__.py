@@ -22,6 +22,8 @@ BLOCK_BYTES = 1 << 19
 _MOST_MESSAGES = 1 << 14
 #: A job that catches the error can print it in every step. The last ones of each block stand for the others.
 _MOST_MESSAGES_PER_BLOCK = 2048
+#: Each real table has two phrases and takes over 1 KiB.
+_MOST_TABLES_PER_BLOCK = 1024
 _SIEVE = Sieve((*out_of_memory.PHRASES, *nccl.PHRASES, *tables.PHRASES, *TEST_PHRASES))
 
 
@@ -40,7 +42,7 @@ def read_job_log(blocks: Iterable[bytes], file: str, limits: Limits, rank: int |
                 _keep(messages, message, rank)
         for at in _places(text, start, end, phrases, nccl.PHRASES):
             nccl_lines.add(text, at)
-        for at in _places(text, start, end, phrases, tables.PHRASES):
+        for at in _places(text, start, end, phrases, tables.PHRASES)[-_MOST_TABLES_PER_BLOCK:]:
             printed.add(text, at)
         if tests.is_open or not phrases.isdisjoint(TEST_PHRASES):
             tests.add(text[start:end])

@@ -40,6 +40,9 @@ _ASYNC = re.compile(
     rf"(?: Currently allocated ?: (?P<allocated>{_SIZE}) Requested ?: (?P<requested>{_SIZE}) Device limit ?: "
     rf"(?P<total>{_SIZE}) Free \(according to \w+\) ?: (?P<free>{_SIZE}))?"
 )
+_GOES_ON = re.compile(r"memory\. Tried|would exceed")
+_ENDING = re.compile(r"but unallocated|by PyTorch\)|cached\)")
+_SPACES = re.compile(r"(?:[ \t\xa0]|\\n){2,}|[\t\xa0]|\\n")
 _BARE = re.compile(r"Error: (?:(?:CUDA|HIP|XPU|MPS backend) out of memory|Allocation on device\b)")
 _DRIVER = re.compile(
     r"(?:CUDA|HIP) (?:driver )?error: out of memory|cuda runtime error \(2\) ?: out of memory"
@@ -74,7 +77,10 @@ def read_message(text: bytes, at: int, file: str) -> OomMessage | None:
     lines = lines_from(text, start, at - start + _MESSAGE_BYTES)
     speaker, first = next(lines)
     own = (line for whose, line in islice(lines, _MOST_LINES) if whose in (speaker, Speaker()))
-    message = re.sub(r"(?:[ \t\xa0\0]|\\n)+", " ", " ".join([first, *own]))
+    message = _flowing([first, *islice(own, 1)])
+    # Following a wrapped message is slow, and a job that catches the error can print it in every step.
+    if _GOES_ON.search(message) and not _ENDING.search(first):
+        message = _flowing([message, *own])
     # Ranks that fail together can write into one line.
     earlier = text.count(b"out of memory. Tried", start, at)
     reach = len(first) + len(" out of memory")
@@ -88,6 +94,10 @@ def read_message(text: bytes, at: int, file: str) -> OomMessage | None:
     if (rank := rank_in(lead)) is not None:
         speaker = replace(speaker, rank=rank)
     return replace(found, speaker=speaker, caught=bool(_CAUGHT.search(lead) and not _NOT_CAUGHT.search(lead)))
+
+
+def _flowing(lines: list[str]) -> str:
+    return _SPACES.sub(" ", " ".join(lines))
 
 
 def _other_messages(message: str, reach: int, file: str) -> Iterator[tuple[OomMessage, str]]:

@@ -19,8 +19,11 @@ TABLE_BYTES = 1 << 17
 #: Of a table that is printed again and again, those at the start and those before the end tell the most.
 _MOST_TABLES = 64
 _ROW = re.compile(r"(?:^|(?<=[\s:\]]))(?:\|[ =-]|\+[-=]{3}).*[|+](?=\s*$)")
+_OPENING = re.compile(rb"\| NVIDIA-SMI +\d|\| Processes: +(?:GPU Memory )?\|")
 _DATE = re.compile(r"[A-Z][a-z]{2} [A-Z][a-z]{2} +\d\d? \d\d:\d\d:\d\d \d{4}")
 _LINES_ABOVE = 3
+#: Other hosts print between the rows. With more than this for each row, the table is taken to have ended.
+_LINES_PER_ROW = 100
 
 
 class Tables:
@@ -31,6 +34,8 @@ class Tables:
         self._begun: set[Speaker] = set()
 
     def add(self, text: bytes, at: int) -> None:
+        if not _OPENING.match(text, at):
+            return
         start = line_start(text, at)
         speaker, _ = next(lines_from(text, start, at - start + 1))
         if text.startswith(BANNER, at):
@@ -39,10 +44,12 @@ class Tables:
             self._begun.remove(speaker)
             return
         rows, in_processes = _date_above(text, start), False
-        for whose, line in lines_from(text, start, TABLE_BYTES):
+        for number, (whose, line) in enumerate(lines_from(text, start, TABLE_BYTES)):
+            if number > _LINES_PER_ROW * len(rows):
+                break
             if whose != speaker or not (row := _ROW.search(line)):
                 continue
-            if len(rows) > 1 and row[0].startswith(BANNER.decode()):
+            if (len(rows) > 1 and row[0].startswith(BANNER.decode())) or (in_processes and "rocesses:" in row[0]):
                 break
             rows.append(row[0])
             if in_processes and row[0].startswith("+"):

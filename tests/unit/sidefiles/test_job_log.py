@@ -3,7 +3,7 @@ import textwrap
 
 import pytest
 
-from ddp_buckets_plugin.model.crash import NcclLog, OomMessage, Speaker
+from ddp_buckets_plugin.model.crash import NcclLog, OomMessage, SkippedOutput, Speaker
 from ddp_buckets_plugin.model.run import Limits
 from ddp_buckets_plugin.model.side_files import Capture
 from ddp_buckets_plugin.model.units import GIB, MIB
@@ -135,6 +135,10 @@ def test_the_tables_of_two_hosts_that_print_at_once_are_told_apart():
     pids = {c.host: [[row.pid for row in gpu.processes] for gpu in c.samples[0]] for c in read(text, Capture)}
 
     assert pids == {"node1": [[10, 11], [11]], "node2": [[20, 21], [21]]}
+
+
+def test_a_trainers_own_table_is_no_capture():
+    assert read("| Processes: 4 | step 1 |\n" * 3, (Capture, SkippedOutput)) == []
 
 
 @pytest.mark.parametrize("shift", [-3000, -1200, -300, -60, 0, 7])

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from ddp_buckets_plugin.analysis.evidence import Evidence
 from ddp_buckets_plugin.analysis.memory.blocks import Blocks, allocator_blocks
-from ddp_buckets_plugin.analysis.memory.peak import Ledger, category_name
+from ddp_buckets_plugin.analysis.memory.peak import MemoryLedger, category_name
 from ddp_buckets_plugin.analysis.memory.usage import CPU_TOTALS, Usage, allocator_device
 from ddp_buckets_plugin.analysis.run import RankDetail
 from ddp_buckets_plugin.model.reduction import Reduction
@@ -57,7 +57,7 @@ def memory_curve(evidence: Evidence, rank: int) -> MemoryCurve:
 
 def _peak_step(blocks: Blocks, detail: RankDetail, usage: Usage) -> PeakStep:
     trace = detail.trace
-    ledger = Ledger(blocks, trace, detail.reduction, usage.tensors, usage.on_gpu)
+    ledger = MemoryLedger(blocks, trace, detail.reduction, usage.tensors, usage.on_gpu)
     peak_us = float(blocks.time_us[ledger.peak_event])
     step = next((step for step in trace.steps if step.start_us <= peak_us <= step.end_us), None)
     start_us, end_us = (step.start_us, step.end_us) if step else (float(blocks.time_us[0]), float(blocks.time_us[-1]))

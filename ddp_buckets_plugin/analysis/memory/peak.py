@@ -69,7 +69,7 @@ def category_name(category: int) -> PeakCategory:
     return cast(PeakCategory, Category(category).name.lower())
 
 
-class Ledger:
+class MemoryLedger:
     """The window's blocks, together with what was there before it."""
 
     def __init__(self, blocks: Blocks, trace: Trace, reduction: Reduction, tensors: TensorMemory, on_gpu: bool) -> None:

@@ -17,7 +17,7 @@ _FIND_THE_BATCH = "Profile a batch that runs with `profile_memory=True`, and the
 _BY_CAUSE: dict[OutOfMemoryCause, tuple[str, str]] = {
     "other_processes": (
         "other processes hold the room that it needs",
-        "Find them with `nvidia-smi` and stop them, or choose a free GPU with `CUDA_VISIBLE_DEVICES`. If they are "
+        "Stop the others, which `nvidia-smi` lists, or choose a free GPU with `CUDA_VISIBLE_DEVICES`. If they are "
         "this job's ranks, give each its own GPU with `torch.cuda.set_device(local_rank)`.",
     ),
     "fragmentation": ("its free memory is in pieces", _EXPANDABLE),
@@ -68,7 +68,7 @@ def out_of_memory(figures: Figures) -> Advice | None:
     elif first.cause == "other_processes" and sizes.get("activations", 0) < _SMALL_SHARE * (first.capacity_bytes or 0):
         fix = f"A smaller batch will not help. {fix}"
     elif first.cause == "too_large" and (room := report.memory.room) and room.max_batch_size:
-        fix = f"{_SMALLER_BATCH} By the trace, a batch of up to {room.max_batch_size:,} fits."
+        fix = f"{_SMALLER_BATCH} Steps like the traced ones fit up to a batch of {room.max_batch_size:,}."
     where = (
         "host memory"
         if first.cause == "host"

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
+from ddp_buckets_plugin.analysis.memory.hosts import short_name
 from ddp_buckets_plugin.analysis.run import Run
 from ddp_buckets_plugin.model.crash import NcclLog, OomMessage
 
@@ -21,9 +22,9 @@ class Member(Struct, frozen=True, kw_only=True):
     file: str | None = None
 
 
-def same_host(one: str | None, other: str | None) -> bool:
+def _same_host(one: str | None, other: str | None) -> bool:
     """NCCL cuts a name at its first dot. A name that is not known fits any."""
-    return one is None or other is None or one.partition(".")[0].lower() == other.partition(".")[0].lower()
+    return one is None or other is None or short_name(one) == short_name(other)
 
 
 class Roster:
@@ -49,7 +50,7 @@ class Roster:
                 self._by_key[key, getattr(member, key)].append(member)
 
     def of_pid(self, pid: int | None, host: str | None) -> Member | None:
-        return _only(member for member in self._by_pid.get(pid or 0, ()) if same_host(member.host, host))
+        return _only(member for member in self._by_pid.get(pid or 0, ()) if _same_host(member.host, host))
 
     def is_of_another_start(self, file: str) -> bool:
         """Whether a log names ranks, and none of them is a process that wrote a trace."""
@@ -72,7 +73,7 @@ class Roster:
         # Where the message says which process is its own, it is none of the others.
         others = {row.pid for row in message.processes} if any(row.pid is None for row in message.processes) else set()
         host = speaker.host or self.host_of(row.pid for row in message.processes)
-        return _only(m for m in on_gpu if m.ordinal == message.gpu and m.pid not in others and same_host(m.host, host))
+        return _only(m for m in on_gpu if m.ordinal == message.gpu and m.pid not in others and _same_host(m.host, host))
 
     def host_of(self, pids: Iterable[int | None]) -> str | None:
         hosts = {member.host for pid in pids if (member := self.of_pid(pid, None))}

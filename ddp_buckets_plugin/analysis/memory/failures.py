@@ -6,7 +6,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.analysis.memory.crash import Failure, explain_failures
-from ddp_buckets_plugin.analysis.roster import Roster, same_host
+from ddp_buckets_plugin.analysis.memory.hosts import short_name
+from ddp_buckets_plugin.analysis.roster import Roster
 from ddp_buckets_plugin.analysis.run import Run
 from ddp_buckets_plugin.model.crash import NcclLog, OomMessage, Snapshot
 from ddp_buckets_plugin.schema.memory import ExtraContext, Gpu, OutOfMemory, RankMemory, UnattributedContext
@@ -69,12 +70,14 @@ def _with_context(memory: RankMemory, context: UnattributedContext) -> RankMemor
 
 def _with_cards(gpus: list[Gpu], failures: list[Failure], keep_listed: bool) -> list[Gpu]:
     """A card is shown as it was at the crash, unless the ranks' own figures rest on another list of its processes."""
-    places: dict[int | None, list[int]] = {}
+    places: dict[tuple[int | None, str | None], list[int]] = {}
     for at, gpu in enumerate(gpus):
-        places.setdefault(gpu.index, []).append(at)
+        # A card whose host is not known fits any, and so is listed under "".
+        for host in (short_name(gpu.host or ""), None):
+            places.setdefault((gpu.index, host), []).append(at)
     added: dict[tuple[str | None, int | None], Gpu] = {}
     for card in (failure.gpu for failure in failures if failure.gpu):
-        same = [at for at in places.get(card.index, ()) if same_host(gpus[at].host, card.host)]
+        same = places.get((card.index, card.host and short_name(card.host))) or places.get((card.index, ""), [])
         if not same:
             added.setdefault((card.host, card.index), card)
         elif len(same) == 1 and card.processes and not (keep_listed and gpus[same[0]].processes):

@@ -81,11 +81,11 @@ class _Directory:
         for usage in usages:
             self._by_pid[usage.pid].append(usage)
             if usage.host is not None:
-                self._settle(usage, self._named.setdefault(_short_name(usage.host), HostEvidence(usage.host)))
-        self._have_own_file = {_short_name(capture.host) for capture in captures if capture.host} & self._named.keys()
+                self._settle(usage, self._named.setdefault(short_name(usage.host), HostEvidence(usage.host)))
+        self._have_own_file = {short_name(capture.host) for capture in captures if capture.host} & self._named.keys()
 
     def place(self, listing: GpuListing, label: str | None) -> None:
-        host = self._named.get(_short_name(label)) if label else None
+        host = self._named.get(short_name(label)) if label else None
         listed = [usage for pid in listing.pids for usage in self._by_pid.get(pid, ())]
         hostless = [usage for usage in listed if usage.host is None and len(self._by_pid[usage.pid]) == 1]
         host = host or self._named_by_pids(listing, label, listed) or self._home_of(hostless, label)
@@ -103,7 +103,7 @@ class _Directory:
             hosts.append(HostEvidence(None))
             for usage in self._hostless.values():
                 self._settle(usage, hosts[-1])
-        labels = {_short_name(label) for _, label in self._unplaced if label}
+        labels = {short_name(label) for _, label in self._unplaced if label}
         rankless: dict[str | None, HostEvidence] = {}
         for listing, label in self._unplaced:
             if len(hosts) == 1 and self._is_only_candidate(hosts[0], label, labels):
@@ -122,7 +122,7 @@ class _Directory:
         """A label that no trace has as its host may be a mere label, such as a date, or another host's name."""
         if label is None or host.name is None:
             return True
-        name, other = _short_name(host.name), _short_name(label)
+        name, other = short_name(host.name), short_name(label)
         if re.match(rf"{re.escape(name)}(?:$|[-_])", other):
             return True
         return name not in self._have_own_file and not _are_named_alike(name, other)
@@ -134,7 +134,7 @@ class _Directory:
         return len(labels) == 1 and self._may_be_of(host, label) and (host.name is None or not self._ranks_missing)
 
     def _named_by_pids(self, listing: GpuListing, label: str | None, listed: list[Usage]) -> HostEvidence | None:
-        votes = Counter(_short_name(usage.host) for usage in listed if usage.host is not None)
+        votes = Counter(short_name(usage.host) for usage in listed if usage.host is not None)
         ranking = [(name, count) for name, count in votes.most_common() if self._may_be_of(self._named[name], label)]
         if len(ranking) > 1 and ranking[0][1] == ranking[1][1]:
             self.ambiguous_files.add(listing.origin)
@@ -228,7 +228,7 @@ def _right_way_round(listing: GpuListing, rank_pids: set[int | None]) -> GpuList
     return swapped if swapped.pids & rank_pids else listing
 
 
-def _short_name(host: str) -> str:
+def short_name(host: str) -> str:
     """Schedulers and ``hostname`` differ in whether they add the domain."""
     return host if host.replace(".", "").isdigit() else host.partition(".")[0].lower()
 

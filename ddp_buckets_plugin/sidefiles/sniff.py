@@ -67,8 +67,8 @@ def host_in_name(file: str) -> str | None:
 
 
 def may_be_snapshot(name: str, head: bytes) -> bool:
-    """Logdirs hold other pickles too, and those are no fault of the run."""
-    return bool(_SNAPSHOT_START.match(head) or _SNAPSHOT_NAME.fullmatch(name))
+    """Logdirs hold other pickles too, and those are no fault of the run. Nor is one that is still being written."""
+    return not name.endswith(".part") and bool(_SNAPSHOT_START.match(head) or _SNAPSHOT_NAME.fullmatch(name))
 
 
 def may_be_job_log(name: str, head: bytes) -> bool:
@@ -78,7 +78,7 @@ def may_be_job_log(name: str, head: bytes) -> bool:
 
 def log_may_make_run(data: bytes) -> bool:
     """Without its zeros, UTF-16 is ASCII."""
-    narrow = data.replace(b"\0", b"")
+    narrow = data.replace(b"\0", b"").replace(b"\xc2\xa0", b" ")
     return any(sign in narrow for sign in (*_RUN_SIGNS, *OTHER_TOOL_SIGNS))
 
 

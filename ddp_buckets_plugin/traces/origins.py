@@ -1,8 +1,11 @@
 """The operator and the module that made each block of memory."""
 
+from collections.abc import Iterable
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ddp_buckets_plugin.model.trace import NO_INDEX, Flags, Origin, Origins, Times
 from ddp_buckets_plugin.traces.device import allocation_rows
@@ -51,14 +54,20 @@ def read_origins(host: HostEvents) -> Origins | None:
         module,
         _copies_weight(host, operator, thread, time_us),
     )
-    key = np.zeros(len(born), np.int64)
-    for column in columns:
-        key = key * (int(column.max(initial=0)) + 2) + column + 1
-    _, firsts, kind = np.unique(key, return_index=True, return_inverse=True)
+    firsts, kind = _distinct_rows(columns)
     kinds = (_origin(host, paths, *(int(column[first]) for column in columns)) for first in firsts.tolist())
     origin, call_end_us = np.full(len(rows), NO_INDEX, np.int32), np.full(len(rows), np.nan)
     origin[born], call_end_us[born] = kind, take(operators.end_us, call, np.nan)
     return Origins(tuple(kinds), origin, call_end_us)
+
+
+def _distinct_rows(columns: Iterable[NDArray[Any]]) -> tuple[Rows, Rows]:
+    """Return the first row of each kind and each row's kind. One key sorts much faster than whole rows do."""
+    key = np.zeros(1, np.int64)
+    for column in columns:
+        key = key * (int(column.max(initial=0)) + 2) + column + 1
+    _, firsts, kind = np.unique(key, return_index=True, return_inverse=True)
+    return firsts, kind
 
 
 def _origin(host: HostEvents, paths: list[str], name: int, node: int, module: int, copies_weight: int) -> Origin:
@@ -114,7 +123,7 @@ def _copies_weight(host: HostEvents, operator: Rows, thread: Rows, time_us: Time
     inside = (call >= 0) & (host.start_us[copy] <= host.start_us[call] + host.duration_us[call])
     block, call, copy = block[inside], call[inside], copy[inside]
     keys = np.stack((host.name[call], host.input_numbers(call), host.input_numbers(copy)), axis=1)
-    _, firsts, kind = np.unique(keys, axis=0, return_index=True, return_inverse=True)
+    firsts, kind = _distinct_rows(keys.T)
     trained = {tuple(sorted(tensor.shape)) for tensor in host.tensors}
     answers = [
         _is_weight(host.names[name], given, copied, trained)
@@ -122,7 +131,7 @@ def _copies_weight(host: HostEvents, operator: Rows, thread: Rows, time_us: Time
             keys[firsts, 0].tolist(), host.inputs(call[firsts]), host.inputs(copy[firsts]), strict=True
         )
     ]
-    found[block] = np.array(answers, bool)[kind.ravel()]
+    found[block] = np.array(answers, bool)[kind]
     return found
 
 

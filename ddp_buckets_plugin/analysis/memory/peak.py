@@ -206,7 +206,9 @@ class MemoryLedger:
     def _moments(self, total_bytes: Sizes, growing_bytes: Sizes) -> tuple[Moment, ...]:
         # Only a moment with more growing bytes than every fuller one can be the peak of a larger batch, and likewise
         # with fixed bytes for a smaller batch.
-        order = np.argsort(-total_bytes, kind="stable")
+        crests = np.flatnonzero(np.diff(total_bytes, append=-1) <= 0)
+        crests = crests[(crests == 0) | (total_bytes[crests] >= total_bytes[crests - 1])]
+        order = crests[np.argsort(-total_bytes[crests], kind="stable")]
         fixed_bytes = total_bytes - growing_bytes
         leads = [np.diff(np.maximum.accumulate(part[order]), prepend=-1) > 0 for part in (growing_bytes, fixed_bytes)]
         rivals = order[leads[0] | leads[1]]

@@ -11,19 +11,22 @@ from collections.abc import Sequence
 from ddp_buckets_plugin.errors import DdpBucketsError
 from ddp_buckets_plugin.render.safe_text import plain, tolerate_narrow_encodings
 
-COMMANDS = ("demo", "report", "plan", "balance", "compare", "check", "index", "show-record")
+COMMANDS = ("demo", "run", "report", "plan", "balance", "compare", "check", "index", "show-record")
 
 _BAD_INPUT = 2
 _INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    # Nothing here multiplies matrices, and OpenBLAS would start a spinning thread per core when numpy loads.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    words = list(sys.argv[1:] if argv is None else argv)
+    # Nothing here multiplies matrices, and OpenBLAS would start a spinning thread per core when numpy loads. But a
+    # training job would inherit the limit.
+    if words[:1] != ["run"]:
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     _replace_closed_streams()
     tolerate_narrow_encodings()
     try:
-        return _run(list(sys.argv[1:] if argv is None else argv))
+        return _run(words)
     except BrokenPipeError:
         return 0
     except KeyboardInterrupt:

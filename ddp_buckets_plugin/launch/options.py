@@ -1,14 +1,21 @@
-"""The flags of both launchers."""
+"""The flags of both launchers, and the environment that carries them to every process of the job."""
 
 import argparse
-from collections.abc import Callable
+import json
+import os
+from collections.abc import Callable, MutableMapping
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote, unquote
 
 from ddp_buckets_plugin.errors import UsageError
 
 #: Ten steps to settle, nine to be timed, and one to warm the profiler up.
 STEADY_SKIP = 20
+#: Of the environment, DeepSpeed's launcher takes to other hosts only a few prefixes, and PYTHON is one.
+OPTIONS_VARIABLE, NOTES_VARIABLE = "PYTHON_DDP_BUCKETS_OPTIONS", "PYTHON_DDP_BUCKETS_NOTES"
+#: Set by a rank, for its descendants.
+RANK_VARIABLE = "DDP_BUCKETS_INSIDE_RANK"
 
 
 class LaunchOptions(NamedTuple):
@@ -19,6 +26,8 @@ class LaunchOptions(NamedTuple):
     with_stack: bool
     profile_memory: bool
     watch_startup: bool
+    #: Whether the launcher says at the end what each rank did, so that the ranks need not.
+    is_summarised: bool = False
 
 
 def add_launch_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,6 +60,20 @@ def launch_options(args: argparse.Namespace) -> LaunchOptions:
     except OSError as error:
         raise UsageError(f"cannot make the folder {logdir}: {error.strerror}") from error
     return LaunchOptions(str(logdir), args.skip, args.steps, args.with_stack, not args.no_memory, args.watch_startup)
+
+
+def follow_descendants(environment: MutableMapping[str, str], options: LaunchOptions, notes_folder: str) -> None:
+    """Make every Python process that inherits ``environment`` run ``boot/sitecustomize.py``."""
+    boot = str(Path(__file__).absolute().with_name("boot"))
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, (boot, environment.get("PYTHONPATH"))))
+    # Quoted, since launchers paste the value into a remote shell's command line.
+    environment[OPTIONS_VARIABLE] = quote(json.dumps(options._asdict()))
+    environment[NOTES_VARIABLE] = notes_folder
+    environment.pop(RANK_VARIABLE, None)
+
+
+def inherited_options() -> LaunchOptions:
+    return LaunchOptions(**json.loads(unquote(os.environ[OPTIONS_VARIABLE])))
 
 
 def _at_least(minimum: int) -> Callable[[str], int]:

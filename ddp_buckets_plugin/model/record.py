@@ -80,7 +80,8 @@ class RecordedProcess(Struct, frozen=True):
 class RecordedContext(Struct, frozen=True, kw_only=True):
     """When a CUDA context was first seen. It appeared at that point or before."""
 
-    #: "start" (before the watched script ran), "startup" (up to the call of ``record``) or "training".
+    #: "start" (before the launched script imported torch),
+    #: "startup" (before training began) or "training".
     stage: str
     #: Forward passes completed by then.
     iteration: int | None = None

@@ -29,6 +29,7 @@ class StepBoundaries:
         self._depth = 0
         self._round: list[weakref.ref[object]] = []
         self._round_is_known = False
+        self._stepped_since_boundary: set[int] = set()
         self._first_wrapper: weakref.ref[DistributedDataParallel] | None = None
         self._last_pass_synchronised = False
         #: Graphs are known by ``id``, which holds none alive. A later one of the same id is captured before it runs.
@@ -36,7 +37,7 @@ class StepBoundaries:
         self._step_graphs: set[int] = set()
 
     def install(self) -> None:
-        internals.wrap_optimizer_steps(self._wrap_step)
+        """The optimizers' steps are for the caller to wrap."""
         after_import("deepspeed.runtime.engine", self._wrap_deepspeed)
         surround(torch.cuda.CUDAGraph, "capture_begin", after=self._capture_began)
         surround(torch.cuda.CUDAGraph, "capture_end", before=self._capture_ends)
@@ -80,9 +81,9 @@ class StepBoundaries:
         """Its engine steps the optimizer once for each group of parameters, and gathers the weights afterwards."""
         engine: Any = getattr(module, "DeepSpeedEngine", None)
         if hasattr(engine, "_take_model_step"):
-            engine._take_model_step = self._wrap_step(engine._take_model_step, is_in_use=False)
+            engine._take_model_step = self.wrap_step(engine._take_model_step, is_in_use=False)
 
-    def _wrap_step(self, step: Callable[..., Any], is_in_use: bool = True) -> Callable[..., Any]:
+    def wrap_step(self, step: Callable[..., Any], is_in_use: bool = True) -> Callable[..., Any]:
         self._has_optimizer |= is_in_use
         enter, leave = internals.outside_compiler(self._enter), internals.outside_compiler(self._leave)
         stepped = internals.outside_compiler(self._stepped)
@@ -109,14 +110,17 @@ class StepBoundaries:
     def _stepped(self, optimizer: object) -> None:
         # An optimizer may step another inside its own step, as ZeRO does.
         if self._depth == 0 and self._ends_round(optimizer):
+            self._stepped_since_boundary.clear()
             self._boundary()
 
     def _ends_round(self, optimizer: object) -> bool:
-        if not self._round or self._round[-1]() is None:
+        # The last of the round may have been dropped, or merely left behind by a later phase of training.
+        if not self._round or self._round[-1]() is None or id(optimizer) in self._stepped_since_boundary:
             self._round, self._round_is_known = [weakref.ref(optimizer)], False
             return True
         if not self._round_is_known and all(known() is not optimizer for known in self._round):
             self._round.append(weakref.ref(optimizer))
             return False
         self._round_is_known = True
+        self._stepped_since_boundary.add(id(optimizer))
         return self._round[-1]() is optimizer

@@ -24,7 +24,7 @@ def script_commit() -> str | None:
     """The checkout comes before CI's variables, since a job may check out another commit than it was started for."""
     try:
         commit = checkout_commit(_script_folder())
-    except (OSError, ValueError):
+    except (OSError, RuntimeError, TypeError, ValueError):
         commit = None
     candidates = (commit or "", *(os.environ.get(name, "").lower() for name in _CI_VARIABLES))
     return next(filter(COMMIT_PATTERN.fullmatch, candidates), None)

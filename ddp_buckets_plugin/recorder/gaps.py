@@ -1,16 +1,25 @@
 """What could not be recorded. A failure of ours becomes a sentence in the record and never reaches training."""
 
+import contextlib
 import logging
 import os
 import sys
 
 _logger = logging.getLogger("ddp_buckets_plugin.recorder")
+#: A rank that a script spawns has no RANK in its environment.
+_rank: str | None = None
+
+
+def speak_as_rank(rank: int) -> None:
+    global _rank
+    _rank = str(rank)
 
 
 def tell(message: str) -> None:
     """The launcher's own messages. They bypass logging, which belongs to the script."""
-    rank = f" (rank {os.environ['RANK']})" if "RANK" in os.environ else ""
-    sys.stderr.write(f"DDP Buckets{rank}: {message}\n")
+    rank = _rank or os.environ.get("RANK")
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # The script may have closed the stream.
+        sys.stderr.write(f"DDP Buckets{f' (rank {rank})' if rank else ''}: {message}\n")
 
 
 class Gaps:

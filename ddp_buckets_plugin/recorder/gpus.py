@@ -3,6 +3,7 @@
 Nothing here initialises CUDA: doing so before the script does would fix the visible devices and break forks.
 """
 
+import functools
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
@@ -34,6 +35,11 @@ class ContextLog:
     def poll(self, stage: str, iteration: int | None = None) -> None:
         for ordinal in self.new_ordinals():
             self.seen[ordinal] = RecordedContext(stage=stage, iteration=iteration)
+
+
+@functools.cache
+def process_contexts() -> ContextLog:
+    return ContextLog()
 
 
 def is_cuda_in_use() -> bool:

@@ -1,12 +1,12 @@
 """Every use of torch's private or undocumented parts, each with what happens on a release that lacks it."""
 
 import functools
+import importlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch
-import torch._dynamo
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
@@ -29,6 +29,7 @@ def _find(path: str) -> Any:
 
 def outside_compiler(observe: Callable[..., None]) -> Callable[..., None]:
     """Return ``observe`` such that ``torch.compile`` never compiles it, and leaves it out of code that it inlines."""
+    _load_compiler()
     disabled = cast(Callable[..., None], _find("_dynamo.disable")(observe))
     is_compiling = _find("compiler.is_compiling") or _find("_dynamo.is_compiling")
     if _code_skipper() is None:
@@ -49,7 +50,13 @@ def never_compiled(function: Function) -> Function:
     return function
 
 
+def _load_compiler() -> None:
+    """Not on import: in torch 2.3 it counts the GPUs for good, and the script may have yet to choose them."""
+    importlib.import_module("torch._dynamo")
+
+
 def _code_skipper() -> Any:
+    _load_compiler()
     return _find("_dynamo.eval_frame.skip_code") or _find("_C._dynamo.eval_frame.skip_code")
 
 
@@ -68,9 +75,11 @@ def call_before(owner: Any, name: str, observe: Callable[..., None]) -> None:
 
 
 def is_profiling() -> bool:
-    """Whether a profiler that writes traces is recording on this thread. If torch does not tell, it may be."""
+    """Whether a profiler that writes traces is recording. If torch does not tell, one may be."""
     try:
-        return bool(torch._C._autograd._profiler_type() == torch._C._profiler.ActiveProfilerType.KINETO)
+        kind, kinds = torch._C._autograd._profiler_type(), torch._C._profiler.ActiveProfilerType
+        # One that covers all threads belongs to none of them.
+        return bool(kind == kinds.KINETO or (kind == kinds.NONE and may_be_profiling()))
     except AttributeError:
         return True
 
@@ -131,6 +140,20 @@ def wrap_optimizer_steps(wrap: Callable[[Any], Any]) -> None:
     annotate = getattr(torch.optim.Optimizer, "profile_hook_step", None)
     if annotate is not None:
         cast(Any, torch.optim.Optimizer).profile_hook_step = staticmethod(lambda step: wrap(annotate(step)))
+
+
+def after_joining_group(callback: Callable[[int, int], None]) -> None:
+    """Call back with the rank and the world size, through whichever name ``init_process_group`` was called."""
+    module = _find("distributed.distributed_c10d")
+
+    def updated(group: Any) -> None:
+        if group is not None:
+            callback(group.rank(), group.size())
+
+    if hasattr(module, "_update_default_pg"):
+        surround(module, "_update_default_pg", after=updated)
+    elif module is not None:
+        surround(dist, "init_process_group", after=lambda *_: callback(dist.get_rank(), dist.get_world_size()))
 
 
 def has_primary_context(ordinal: int) -> bool | None:

@@ -2,79 +2,57 @@
 
 import argparse
 import builtins
+import contextlib
 import importlib.machinery
 import os
 import runpy
+import shutil
 import sys
+import tempfile
 import types
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
-
 from ddp_buckets_plugin.errors import UsageError
-from ddp_buckets_plugin.launch.options import LaunchOptions, add_launch_arguments, launch_options
-from ddp_buckets_plugin.model.units import counted
-from ddp_buckets_plugin.recorder import internals
-from ddp_buckets_plugin.recorder.boundaries import StepBoundaries
+from ddp_buckets_plugin.launch.notes import Note, read_notes, remove_bystanders_traces
+from ddp_buckets_plugin.launch.options import (
+    NOTES_VARIABLE,
+    LaunchOptions,
+    add_launch_arguments,
+    follow_descendants,
+    launch_options,
+)
 from ddp_buckets_plugin.recorder.gaps import tell
-from ddp_buckets_plugin.recorder.out_of_memory import OutOfMemoryWatch
-from ddp_buckets_plugin.recorder.recording import process_recorder
-from ddp_buckets_plugin.recorder.startup import StartupWatch
-from ddp_buckets_plugin.recorder.window import ProfilingSchedule
+from ddp_buckets_plugin.recorder.hook import arm
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args, options = _parse(argv)
-    recorder = process_recorder()
-    window = ProfilingSchedule(options, recorder, on_change=lambda: None)
-    startup = StartupWatch(recorder.contexts)
-    memory = OutOfMemoryWatch(
-        lambda: Path(options.logdir, f"oom-rank{dist.get_rank() if dist.is_initialized() else 0}.pickle")
-    )
-
-    def step_ended() -> None:
-        startup.stop(own_device=recorder.model_device)
-        memory.step_ended()
-        recorder.step_times.step_ended()
-        window.step()
-
-    boundaries = StepBoundaries(window.begin, step_ended, window.stop_if_stalled)
-
-    def before_forward(ddp: DistributedDataParallel) -> None:
-        startup.stop(own_device=recorder.model_device)
-        boundaries.before_forward(ddp)
-
-    boundaries.install()
-    internals.before_profiler_starts(window.give_way)
-    memory.notice_scripts_history()
-    memory.install()
-    recorder.on_forward, recorder.leading_optimizer = before_forward, None
-    recorder.contexts.poll("start")
-    if options.watch_startup:
-        startup.start()
+    # Under `ddp-buckets run`, that command still wants to hear of the ranks.
+    inherited = os.environ.get(NOTES_VARIABLE)
+    notes_folder = inherited or tempfile.mkdtemp(prefix="ddp-buckets-")
+    follow_descendants(os.environ, options, notes_folder)
+    arm()
     pid = os.getpid()
     try:
         (_run_module if args.module else _run_script)(*args.command)
     finally:
-        startup.stop(own_device=recorder.model_device)
-        if os.getpid() == pid:
-            window.finish()
-            memory.finish()
-            _explain(window)
+        if following := sys.modules.get("ddp_buckets_plugin.recorder.following"):
+            following.process_follower().finish()
+        if os.getpid() == pid and not inherited:
+            with contextlib.suppress(OSError):
+                _conclude(read_notes(notes_folder))
+            shutil.rmtree(notes_folder, ignore_errors=True)
 
 
-def _explain(window: ProfilingSchedule) -> None:
-    if window.trace or window.obstacle:
-        return
-    if not window.steps_done:
-        tell("the script ended without completing a training step, so there is no trace.")
-    else:
-        tell(
-            f"the script ended after {counted(window.steps_done, 'step')}, before the window, so there is no trace. "
-            f"Pass --skip {window.steps_done - 1} or less."
-        )
+def _conclude(notes: Sequence[Note]) -> None:
+    """Ranks speak for themselves, be they this process or its children."""
+    remove_bystanders_traces(notes)
+    own = next((note for note in notes if note.pid == os.getpid()), Note())
+    # A process that trains has told of any obstacle as it met it.
+    if not any(note.rank is not None or note.trace for note in notes) and not (own.trains and own.obstacle):
+        own.has_ended = True
+        tell(own.why_no_trace())
 
 
 def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, LaunchOptions]:

@@ -16,10 +16,11 @@ class OutOfMemoryWatch:
     That covers the weights, the optimizer's state, the first blocks of any leak, and a batch that never fits.
     """
 
-    def __init__(self, path: Callable[[], Path], on_change: Callable[[Path | None], None] = lambda _: None) -> None:
+    def __init__(self, path: Callable[[], Path], on_change: Callable[[], object]) -> None:
         self._path, self._on_change = path, on_change
-        self._saved: Path | None = None
+        self.saved: Path | None = None
         self._steps = 0
+        self._is_installed = False
         self._notes_lines = False
         self._script_keeps_history = False
         self._is_in_own_call = False
@@ -31,23 +32,25 @@ class OutOfMemoryWatch:
         internals.before_memory_history_changes(self._give_way)
 
     def install(self) -> None:
-        with self._attempt():
-            internals.once_cuda_is_initialised(self._attach)
+        if not self._is_installed:
+            self._is_installed = True
+            with self._attempt():
+                internals.once_cuda_is_initialised(self._attach)
 
     def step_ended(self) -> None:
         self._steps += 1
         if self._steps == FIRST_STEPS and self._notes_lines:
             self._note_lines(False)
-        if self._saved is not None:
+        if self.saved is not None:
             # The error was caught, as by a search for the batch size or for cuDNN's fastest algorithm.
             with self._attempt():
-                saved, self._saved = self._saved, None
+                saved, self.saved = self.saved, None
                 saved.unlink(missing_ok=True)
-                self._on_change(None)
+                self._on_change()
 
-    def finish(self) -> None:
-        if self._saved is not None:
-            tell(f"a GPU ran out of memory. The allocator's snapshot of that moment is {self._saved}")
+    def forget(self) -> None:
+        """For a forked child, which takes steps and saves a snapshot of its own."""
+        self.saved, self._steps = None, 0
 
     def _attach(self) -> None:
         with self._attempt():
@@ -73,10 +76,10 @@ class OutOfMemoryWatch:
             partial = path.with_name(f".{path.name}.part")
             try:
                 internals.dump_memory_snapshot(partial)
-                self._saved = partial.replace(path)
+                self.saved = partial.replace(path)
             finally:
                 partial.unlink(missing_ok=True)
-            self._on_change(path)
+            self._on_change()
 
     @contextlib.contextmanager
     def _attempt(self) -> Iterator[None]:

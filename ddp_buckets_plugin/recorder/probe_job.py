@@ -16,6 +16,9 @@ from typing import Literal
 
 import torch
 import torch.distributed as dist
+
+# The profiler would import it later, when its default arguments would take hold of the process group for good.
+import torch.distributed.nn
 from msgspec import Struct
 from torch.profiler import ProfilerActivity, profile, schedule, tensorboard_trace_handler
 

@@ -22,7 +22,7 @@ from ddp_buckets_plugin.model.record import RECORD_KEY, Record
 from ddp_buckets_plugin.recorder import internals
 from ddp_buckets_plugin.recorder.commit import script_commit
 from ddp_buckets_plugin.recorder.gaps import Gaps
-from ddp_buckets_plugin.recorder.gpus import ContextLog, current_device, read_gpus, working_device
+from ddp_buckets_plugin.recorder.gpus import current_device, process_contexts, read_gpus, working_device
 from ddp_buckets_plugin.recorder.optimizers import OptimizerWatch, holds_flat_shards, inner_optimizer, parameters_of
 from ddp_buckets_plugin.recorder.step_times import FIRST_STEPS, LeadingOptimizer, StepTimes
 from ddp_buckets_plugin.recorder.tensors import tensors_in
@@ -71,12 +71,14 @@ RECORDED_VARIABLES = (
 class Recorder:
     def __init__(self) -> None:
         self.gaps = Gaps()
-        self.contexts = ContextLog()
+        self.contexts = process_contexts()
         #: For the launcher, which finds the script's steps by it.
         self.on_forward: Callable[[DistributedDataParallel], None] | None = None
         self.step_times = StepTimes()
         #: None once the launcher tells ``step_times`` where steps end.
         self.leading_optimizer: LeadingOptimizer | None = LeadingOptimizer()
+        #: Read once, since the checkout may move on while the job runs.
+        self._commit = script_commit()
         #: Of a model that was passed to ``record`` without a wrapper.
         self._bare_device: torch.device | None = None
         self._wrappers: list[WrapperWatch] = []
@@ -98,21 +100,19 @@ class Recorder:
             internals.supply_python_export(self._last_written)
         with self.gaps.attempt("forward passes"):
             internals.call_before(DistributedDataParallel, "forward", self._before_forward)
-            internals.call_before(DistributedDataParallel, "__init__", self._before_construction)
+            internals.call_before(DistributedDataParallel, "__init__", lambda args, _: self.note_built(args[0]))
         with self.gaps.attempt("optimizer steps"):
             register_optimizer_step_post_hook(internals.outside_compiler(self._after_optimizer_step))
         with self.gaps.attempt("the time of unprofiled steps"):
             self.step_times.install()
 
-    @functools.cached_property
-    def commit(self) -> str | None:
-        """Read for the first window, and kept: the checkout may move on while the job runs."""
-        return script_commit()
-
     @property
     def model_device(self) -> int | None:
         devices = [watch.device for watch in self._wrappers] or [watch.device for watch in self._optimizers]
         return next((device.index for device in devices if device.type == "cuda"), None)
+
+    def note_built(self, ddp: DistributedDataParallel) -> None:
+        self._built = [*(kept for kept in self._built if kept() is not None), weakref.ref(ddp)]
 
     def watch_model(self, model: torch.nn.Module) -> None:
         if not isinstance(model, torch.nn.Module):
@@ -148,7 +148,7 @@ class Recorder:
             environment=recorded_environment(),
             unprofiled_step_us=self.step_times.median_us,
             unprofiled_steps=self.step_times.count,
-            commit=self.commit,
+            commit=self._commit,
         )
         if self._optimizers:
             with self.gaps.attempt("the optimizer"):
@@ -179,9 +179,6 @@ class Recorder:
             optimizer_steps=sum(watch.steps for watch in self._optimizers),
             learning_rates=tuple(float(rate) for rate in rates if isinstance(rate, int | float)),
         )
-
-    def _before_construction(self, args: tuple[Any, ...], _: dict[str, Any]) -> None:
-        self._built = [*(kept for kept in self._built if kept() is not None), weakref.ref(args[0])]
 
     def _write(self) -> None:
         with self.gaps.attempt("anything in the trace"):

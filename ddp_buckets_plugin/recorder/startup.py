@@ -21,20 +21,25 @@ class StartupWatch:
 
     def __init__(self, contexts: ContextLog) -> None:
         self._contexts = contexts
-        self._is_running = False
+        self._is_running = self._is_over = False
         folders = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), _OWN_FOLDER)
         self._library_prefixes = (*(str(Path(folder, "_"))[:-1] for folder in folders), "<")
 
     def start(self) -> None:
-        self._is_running = True
-        sys.setprofile(self._after_event)
+        if not self._is_over:
+            self._is_running = True
+            sys.setprofile(self._after_event)
+
+    def pause(self) -> None:
+        self._is_running = False
+        if sys.getprofile() == self._after_event:
+            sys.setprofile(None)
 
     def stop(self, own_device: int | None) -> None:
         if not self._is_running:
             return
-        self._is_running = False
-        if sys.getprofile() == self._after_event:
-            sys.setprofile(None)
+        self._is_over = True
+        self.pause()
         for ordinal, context in self._contexts.seen.items():
             if ordinal != own_device and context.location:
                 tell(f"a context on GPU {ordinal} first appeared at {context.location}, in {context.call}")

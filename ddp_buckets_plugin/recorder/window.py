@@ -5,6 +5,7 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -14,8 +15,10 @@ from ddp_buckets_plugin.launch.options import STEADY_SKIP, LaunchOptions
 from ddp_buckets_plugin.model.units import counted
 from ddp_buckets_plugin.recorder.gaps import tell
 from ddp_buckets_plugin.recorder.gpus import is_cuda_in_use
-from ddp_buckets_plugin.recorder.recording import Recorder
 from ddp_buckets_plugin.recorder.step_times import FIRST_STEPS
+
+if TYPE_CHECKING:
+    from ddp_buckets_plugin.recorder.recording import Recorder
 
 #: The first steps after DDP has rebuilt its buckets.
 _EARLY_SKIP = 2
@@ -34,7 +37,7 @@ def planned_windows(options: LaunchOptions) -> list[range]:
 class ProfilingSchedule:
     """Nothing here raises: if profiling fails, the script trains on without it."""
 
-    def __init__(self, options: LaunchOptions, recorder: Recorder, on_change: Callable[[], None]) -> None:
+    def __init__(self, options: LaunchOptions, recorder: "Recorder", on_change: Callable[[], object]) -> None:
         self._options, self._recorder, self._on_change = options, recorder, on_change
         self.steps_done = 0
         self.trace: Path | None = None
@@ -42,9 +45,10 @@ class ProfilingSchedule:
         #: Why a window was given up.
         self.obstacle: str | None = None
         #: Those still to come, the current one first.
-        self.windows = planned_windows(options)
+        self._windows = planned_windows(options)
         self._profiler: profile | None = None
         self._replaced: Path | None = None
+        self._announced: Path | None = None
         self._is_in_own_call = False
         self._step_started_s: float | None = None
         self._longest_step_s = 0.0
@@ -53,7 +57,7 @@ class ProfilingSchedule:
     def begin(self) -> None:
         """Start no sooner: the profiler reads the rank from the process group, which the script has to make first."""
         self._step_started_s = self._step_started_s or time.monotonic()
-        if self._profiler is not None or not self.windows or self._action() == ProfilerAction.NONE:
+        if self._profiler is not None or not self._windows or self._action() == ProfilerAction.NONE:
             return
         with self._own_call():
             # Profiling CUDA in a job on the CPU would give every rank a context on GPU 0.
@@ -72,7 +76,7 @@ class ProfilingSchedule:
     def step(self) -> None:
         self.steps_done += 1
         self._remove_replaced()
-        if not self.windows:
+        if not self._windows:
             return
         now_s = time.monotonic()
         self._longest_step_s = max(self._longest_step_s, now_s - (self._step_started_s or now_s))
@@ -80,12 +84,12 @@ class ProfilingSchedule:
         if self._profiler is not None:
             with self._own_call():
                 self._profiler.step()
-        elif self.windows[0].start < self.steps_done:
+        elif self._windows[0].start < self.steps_done:
             # Without DDP there is no forward pass to begin at, so the first step has already gone by.
-            self.windows[0] = range(self.steps_done, self.steps_done + self._options.steps)
-        if self.windows and self.steps_done >= self.windows[0].stop:
+            self._windows[0] = range(self.steps_done, self.steps_done + self._options.steps)
+        if self._windows and self.steps_done >= self._windows[0].stop:
             self._stop_profiler()
-            del self.windows[:1]
+            del self._windows[:1]
         self.begin()
         if self.steps_done == 1:
             self._on_change()
@@ -99,7 +103,7 @@ class ProfilingSchedule:
 
     def give_way(self) -> None:
         """Only one profiler can run at a time."""
-        if not self._is_in_own_call and self.windows:
+        if not self._is_in_own_call and self._windows:
             self._give_up(
                 "the script starts a profiler of its own. The record goes into its traces, wherever it saves them."
             )
@@ -109,16 +113,21 @@ class ProfilingSchedule:
         self._stop_profiler()
         self._remove_replaced()
 
+    def announce(self) -> None:
+        if self.trace != self._announced:
+            self._announced = self.trace
+            tell(f"wrote {counted(len(self.trace_steps), 'step')} to {self.trace}")
+
     def discard(self) -> None:
         """Leave no trace, and start no further window."""
         self.finish()
-        self.windows = []
+        self._windows = []
         self._replaced, self.trace = self.trace, None
         self._remove_replaced()
 
     def _give_up(self, obstacle: str) -> None:
         self._stop_profiler()
-        self.windows, self.obstacle = [], obstacle
+        self._windows, self.obstacle = [], obstacle
         tell(obstacle)
         self._on_change()
 
@@ -129,7 +138,7 @@ class ProfilingSchedule:
                 profiler.stop()
 
     def _action(self) -> ProfilerAction:
-        window = self.windows[0]
+        window = self._windows[0]
         if self.steps_done == window.start - 1:
             return ProfilerAction.WARMUP
         if self.steps_done == window[-1]:
@@ -137,16 +146,17 @@ class ProfilingSchedule:
         return ProfilerAction.RECORD if self.steps_done in window else ProfilerAction.NONE
 
     def _save(self, profiler: profile) -> None:
-        steps = range(self.windows[0].start, self.steps_done) if self.windows else range(0)
+        steps = range(self._windows[0].start, self.steps_done) if self._windows else range(0)
         # Part of a window replaces no whole one: the ranks of a job that fails do not all get as far.
-        if not steps or (self.trace and steps != self.windows[0]):
+        if not steps or (self.trace and steps != self._windows[0]):
             return
         path = Path(self._options.logdir, f"{self._worker}.{time.time_ns()}.pt.trace.json.gz")
+        path.parent.mkdir(parents=True, exist_ok=True)  # It was made on the launcher's host.
         profiler.export_chrome_trace(str(path))
         self._replaced, self.trace, self.trace_steps = self.trace, path, steps
-        if len(self.windows) == 1 or steps != self.windows[0]:
-            tell(f"wrote {counted(len(steps), 'step')} to {path}")
         self._on_change()
+        if self._windows == [steps]:
+            self.announce()
 
     def _remove_replaced(self) -> None:
         """Called a step late, when every rank that is still alive has saved the steady window."""
@@ -168,7 +178,7 @@ class ProfilingSchedule:
             with contextlib.nullcontext() if device is None else torch.cuda.device(device):
                 yield
         except Exception as error:
-            self.windows = []
+            self._windows = []
             profiler, self._profiler = self._profiler, None
             if profiler is not None:
                 with contextlib.suppress(Exception):

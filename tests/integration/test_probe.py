@@ -21,14 +21,24 @@ def train_and_probe(folder):
     probe_group(ProbeOptions(logdir=folder, largest_bytes=2**19, rounds=1), torch.device("cpu"))
 
 
-def test_under_torchrun_it_prints_a_table_and_leaves_a_run(tmp_path):
+#: A thread of gloo that frees a tensor while the interpreter shuts down aborts the process.
+PROBE_AND_LIST_THREADS = """\
+import pathlib, sys
+from ddp_buckets_plugin.probe import main
+status = main()
+names = [file.read_text() for file in pathlib.Path("/proc/self/task").glob("*/comm")]
+sys.exit(status or [name for name in names if "gloo" in name] or 0)
+"""
+
+
+def test_under_torchrun_it_prints_a_table_and_leaves_a_run_and_no_thread(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend", "c10d"]
     torchrun += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
     options = ["--logdir", str(tmp_path), "--backend", "gloo", "--max-mib", "0.0625", "--rounds", "2"]
 
-    done = subprocess.run(
-        [*torchrun, "-m", "ddp_buckets_plugin.probe", *options, "--compare-buffers"], capture_output=True, text=True
-    )
+    probe = ["--no-python", sys.executable, "-c", PROBE_AND_LIST_THREADS]
+
+    done = subprocess.run([*torchrun, *probe, *options, "--compare-buffers"], capture_output=True, text=True)
 
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("gloo all-reduce on 2 ranks, random data") == 1

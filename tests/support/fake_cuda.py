@@ -91,3 +91,22 @@ class FakeAllocator:
             observer(0, 1 << 30, 12 << 30, 0)
         self.blocks.clear()  # As the frames that hold them unwind.
         raise torch.OutOfMemoryError("CUDA out of memory.")
+
+
+class FakeGraphs:
+    """The C++ class behind ``torch.cuda.CUDAGraph``. A profiler's stop waits for the GPU, which a capture forbids."""
+
+    def __init__(self):
+        self.misuses, self._is_capturing = [], False
+        base, stop = torch.cuda.CUDAGraph.__base__, torch.autograd.profiler._disable_profiler
+        base.__new__ = lambda kind, *_: object.__new__(kind)
+        base.__init__ = lambda *_: None
+        base.capture_begin = lambda *_, **__: setattr(self, "_is_capturing", True)
+        base.capture_end = lambda _: setattr(self, "_is_capturing", False)
+        base.replay = torch.profiler.record_function("cudaGraphLaunch")(lambda _: None)
+
+        def checked_stop():
+            self.misuses += ["a wait during a capture"] * self._is_capturing
+            return stop()
+
+        torch.autograd.profiler._disable_profiler = checked_stop

@@ -91,7 +91,7 @@ def _since(appearance: RecordedContext) -> str:
         call = f", in `{appearance.call}`" if appearance.call else ""
         return f"It appeared at `{appearance.location}`{call}."
     if appearance.stage == "start":
-        return "It was there before the script began."
+        return "It was there before the script imported torch."
     if appearance.stage == "startup":
         return "It appeared during start-up, before the first iteration."
     if appearance.iteration is None:

@@ -89,7 +89,12 @@ STYLES = {
         "for _ in range(5): backward(ddp); optimizer.step()",
         [FORWARD, "Optimizer.step#ZeroRedundancyOptimizer.step", "Optimizer.step#SGD.step"],
     ),
-    "no optimizer": (SETUP + "for _ in range(5):\n  with ddp.no_sync(): backward(ddp)\n  backward(ddp)", [FORWARD] * 2),
+    "an optimizer that takes over": (
+        SETUP + ADAM + "other = torch.optim.SGD(ddp.parameters())\n"
+        "for n in range(6): backward(ddp); (optimizer if n < 2 else other).step()",
+        [FORWARD, "Optimizer.step#SGD.step"],
+    ),
+    "no optimizer": (SETUP + "for _ in range(6):\n  with ddp.no_sync(): backward(ddp)\n  backward(ddp)", [FORWARD] * 2),
     "no wrapper": (
         SETUP + "ddp = Net()\n" + ADAM + "for _ in range(5): backward(ddp); optimizer.step()",
         ["Optimizer.step#Adam.step"],
@@ -100,9 +105,9 @@ STYLES = {
 @pytest.mark.parametrize("style", STYLES)
 def test_steps_are_found_in_any_style_of_loop(tmp_path, style):
     script, expected = STYLES[style]
-    ending, _, (trace,) = launch(tmp_path, script, "--steps", "2")
+    ending, _, (trace,) = launch(tmp_path, script, "--skip", "3", "--steps", "2")
     assert ending is None
-    assert events_by_step(trace, (FORWARD, "Optimizer.step")) == {2: expected, 3: expected}
+    assert events_by_step(trace, (FORWARD, "Optimizer.step")) == {3: expected, 4: expected}
 
 
 @pytest.mark.parametrize(
@@ -223,6 +228,57 @@ def test_a_job_on_the_cpu_of_a_host_with_gpus_is_profiled_without_touching_them(
     script = CUDA_BUILD + LOOP.format(8) + "raise SystemExit(cuda.misuses)"
     ending, _, traces = launch(tmp_path, script)
     assert (ending, len(traces)) == ("SystemExit([])", 1)
+
+
+WORKERS = """\
+import sys
+import torch
+from torch.utils.data import DataLoader
+def in_worker(_):
+    torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()
+    return sys.getprofile() is not None
+# Its ranks are forked from a server, whose way of starting processes they would otherwise keep.
+batches = iter(DataLoader(range(9), collate_fn=in_worker, num_workers=1, multiprocessing_context="fork"))
+watched = [sys.getprofile() is not None, any(batches)]
+{}
+raise SystemExit([*watched, sys.getprofile() is not None])"""
+
+
+@pytest.mark.parametrize("loop", [LOOP.format(3), STYLES["no wrapper"][0]], ids=["ddp", "no wrapper"])
+def test_the_start_up_watch_leaves_workers_alone_and_ends_when_training_begins(tmp_path, loop):
+    ending, messages, traces = launch(tmp_path, WORKERS.format(loop), "--watch-startup")
+    assert (ending, len(traces), messages.count("DDP Buckets")) == ("SystemExit([True, False, False])", 1, 1)
+
+
+GRAPHS = f"""\
+from tests.support.fake_cuda import FakeGraphs
+graphs = FakeGraphs()
+{LOOP.format("{}")}
+step, other = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+for graph, work in ((step, lambda: train_step(ddp, optimizer)), (other, lambda: backward(ddp))):
+    graph.capture_begin()
+    work()
+    graph.capture_end()
+for _ in range(30):
+    other.replay()
+    step.replay()
+raise SystemExit(graphs.misuses)"""
+
+
+@pytest.mark.parametrize("steps_before_capture", [6, 11])
+def test_each_replay_of_a_captured_step_is_a_step_and_no_window_closes_during_a_capture(tmp_path, steps_before_capture):
+    ending, _, (trace,) = launch(tmp_path, GRAPHS.format(steps_before_capture))
+    assert ending == "SystemExit([])"
+    assert events_by_step(trace, "cudaGraphLaunch") == {step: ["cudaGraphLaunch"] * 2 for step in range(20, 25)}
+
+
+@pytest.mark.parametrize(("seconds", "is_profiling"), [(100, True), (200, False)])
+def test_a_window_in_which_steps_cease_does_not_stay_open(tmp_path, seconds, is_profiling):
+    script = f"import time\n{LOOP.format(4)}time.monotonic = lambda now=time.monotonic: now() + {seconds}\n"
+    script += "with torch.no_grad(): ddp(torch.ones(1, WIDTH))\nraise SystemExit(torch.autograd._profiler_enabled())"
+    ending, messages, traces = launch(tmp_path, script)
+    assert (ending, len(traces)) == (f"SystemExit({is_profiling})", 1)
+    assert ("no training step ended for" in messages) != is_profiling
 
 
 def test_a_module_can_be_run(tmp_path, monkeypatch):

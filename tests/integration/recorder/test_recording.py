@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from torch.profiler import profile, schedule
+from torch.profiler import _ExperimentalConfig, profile, schedule
 
 from ddp_buckets_plugin.recorder import record
 from ddp_buckets_plugin.records.codec import decode_record
@@ -70,6 +70,19 @@ def other_profilers():
 
 def test_the_older_profiler_and_the_python_exporter_get_the_record_too():
     assert [decode_record(value).iteration for value in run_ranks(other_profilers, 1)[0]] == [1, 2]
+
+
+def profiled_on_all_threads():
+    ddp, optimizer = adam_job()
+    record(ddp, optimizer)
+    with window(experimental_config=_ExperimentalConfig(profile_all_threads=True)) as trace:
+        train_step(ddp, optimizer)
+    return trace["record"]
+
+
+def test_a_profiler_of_all_threads_gets_the_whole_record():
+    (result,) = run_ranks(profiled_on_all_threads, 1)
+    assert (result.batch_size, ready_names(result.wrappers[0]), result.gaps) == (4, READY_NAMES, ())
 
 
 def job_that_ends_inside_the_window():

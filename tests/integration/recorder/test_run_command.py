@@ -1,0 +1,239 @@
+"""``ddp-buckets run`` on real commands. test_gpu_checks.py runs it on ``torchrun`` and ``mp.spawn``."""
+
+import json
+import os
+import pty
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from ddp_buckets_plugin import load
+from ddp_buckets_plugin.launch.notes import Note
+from tests.support import framework_job
+from tests.support.command_line import COMMAND, ddp_buckets
+from tests.support.gloo import run_ranks
+
+ROOT = Path(__file__).parents[3]
+RUN = [*COMMAND, "run", "--logdir", "logs", "--"]
+PYTHON = [sys.executable, "-c"]
+ENVIRONMENT = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+
+
+def start(folder, *command, launcher=RUN, variables=None, **options):
+    environment = {**os.environ, **ENVIRONMENT, **(variables or {})}
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
+    return subprocess.Popen([*launcher, *map(str, command)], cwd=folder, env=environment, **options)
+
+
+def finish(process):
+    stdout, stderr = process.communicate()
+    return process.returncode, stdout, stderr
+
+
+def running_in(folder):
+    processes = psutil.process_iter(["cwd", "cmdline"])
+    return [each.info["cmdline"] for each in processes if each.info["cwd"] == str(folder) and each.info["cmdline"]]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@pytest.mark.parametrize("framework", ["lightning", "accelerate"])
+def test_each_rank_of_a_framework_leaves_one_trace_with_the_reducers_buckets_and_the_same_weights(tmp_path, framework):
+    launcher = [sys.executable]
+    if framework == "accelerate":
+        # Its way of starting ranks on GPUs. On the CPU it would otherwise need MPI.
+        launcher += ["-m", "accelerate.commands.launch", "--multi_gpu", "--gpu_ids=0,1", "--num_processes=2"]
+        launcher += ["--main_process_port", free_port()]
+    status, _, messages = finish(start(tmp_path, *launcher, framework_job.__file__, framework))
+
+    assert status == 0, messages
+    truths = [json.loads((tmp_path / f"truth{rank}.json").read_text()) for rank in (0, 1)]
+    (run,) = load(tmp_path / "logs").runs
+    assert [file.name[:5] for file in sorted((tmp_path / "logs").iterdir())] == ["rank0", "rank1"]
+    assert [bucket.bytes for bucket in run.buckets.observed] == truths[0]["buckets"] != [sum(truths[0]["buckets"])]
+    assert (run.buckets.cap.source, run.problems, run.record_gaps) == ("recorded", (), ())
+    assert [truth["weights"] for truth in truths] == run_ranks(framework_job.by_hand, 2)
+    assert messages.splitlines()[-3:] == [
+        "DDP Buckets: ranks 0 and 1 wrote traces of steps 20–24 to logs",
+        f"DDP Buckets: {run.verdict}",
+        "DDP Buckets: open the tab with `tensorboard --logdir logs`, or read `ddp-buckets report logs`.",
+    ]
+
+
+#: Forks its ranks, which saves importing torch again. The parent and a helper train too, outside the group.
+FORKING_JOB = """\
+import os, sys, time
+import torch
+assert "torch._dynamo" not in sys.modules, "in torch 2.3 that fixes the visible GPUs"
+import torch.distributed as dist, torch.multiprocessing as mp
+from tests.support.ddp_jobs import Net, train_step
+
+def train(model, steps):
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in range(steps):
+        train_step(model, optimizer)
+
+def rank_main(rank):
+    dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+    mp.start_processes(lambda _: train(Net(), 8), start_method="fork")
+    train(torch.nn.parallel.DistributedDataParallel(Net()), int(sys.argv[1]))
+    dist.barrier()
+    exec(sys.argv[2])
+
+train(Net(), 8)
+mp.start_processes(rank_main, nprocs=2, start_method="fork")
+"""
+
+
+def test_the_module_follows_the_ranks_that_a_script_starts_and_nothing_else(tmp_path):
+    (tmp_path / "train.py").write_text(FORKING_JOB)
+    launcher = [sys.executable, "-m", "ddp_buckets_plugin.run", "--logdir", "logs"]
+
+    status, _, messages = finish(start(tmp_path, "train.py", 4, "", launcher=launcher))
+
+    assert status == 0, messages
+    assert [file.name[:5] for file in sorted((tmp_path / "logs").iterdir())] == ["rank0", "rank1"]
+    assert all(f"(rank {rank}): wrote 2 steps" in messages for rank in (0, 1))
+    assert "no trace" not in messages
+
+
+def test_a_job_that_crashes_keeps_its_status_and_output_and_each_rank_is_accounted_for(tmp_path):
+    ending = "print('last words', flush=True) if rank else time.sleep(600); 1 / 0"
+
+    status, output, messages = finish(start(tmp_path, *PYTHON, FORKING_JOB, 2, ending))
+
+    assert (status, output, running_in(tmp_path)) == (1, "last words\n", [])
+    assert "ZeroDivisionError" in messages
+    assert "rank 0: the process was killed before the end of the window" in messages
+    assert "rank 1: the script ended after 2 steps, before the window, so there is no trace. Pass --skip 1" in messages
+    assert list((tmp_path / "logs").iterdir()) == []
+
+
+def test_sigterm_ends_the_job_as_it_would_have_and_leaves_the_early_window_and_no_process(tmp_path):
+    # Deaf to the SIGINT that torch arranges for their parent's death, and the shell passes nothing on.
+    ending = "import signal; signal.signal(2, signal.SIG_IGN); os.write(1, b'ready\\n'); time.sleep(600)"
+    process = start(tmp_path, "sh", "-c", '"$@"; true', "sh", *PYTHON, FORKING_JOB, 9, ending)
+    assert [process.stdout.readline() for _ in range(2)] == ["ready\n"] * 2
+
+    process.terminate()
+    status, output, messages = finish(process)
+
+    assert (status, output, running_in(tmp_path)) == (-signal.SIGTERM, "", [])
+    assert "ranks 0 and 1 wrote traces of steps 2–6 to logs" in messages
+    assert load(tmp_path / "logs").runs[0].verdict in messages
+
+
+LISTENER = """\
+import signal, sys
+signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+print("ready", flush=True)
+while (number := signal.sigwaitinfo(signal.valid_signals()).si_signo) != signal.SIGTERM:
+    print(number, flush=True)
+sys.exit(7)
+"""
+
+
+def test_signals_are_passed_on_and_the_job_decides_what_they_mean(tmp_path):
+    process = start(tmp_path, *PYTHON, LISTENER, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    process.stdout.readline()
+    for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
+        process.send_signal(number)
+        assert int(process.stdout.readline()) == number
+    process.terminate()
+    assert finish(process)[:2] == (7, "")
+
+
+def test_ctrl_c_reaches_the_job_once(tmp_path):
+    keyboard, terminal = pty.openpty()
+
+    def take_terminal():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        os.close(os.open(os.ttyname(0), os.O_RDWR))
+
+    process = start(tmp_path, *PYTHON, LISTENER, stdin=terminal, start_new_session=True, preexec_fn=take_terminal)
+    process.stdout.readline()
+    # Held back, so that a second SIGINT could not merge with the first.
+    process.send_signal(signal.SIGSTOP)
+    os.waitpid(process.pid, os.WUNTRACED)
+    os.write(keyboard, b"\x03")
+    assert int(process.stdout.readline()) == signal.SIGINT
+    process.terminate()
+    process.send_signal(signal.SIGCONT)
+    assert finish(process)[:2] == (7, "")
+
+
+def test_the_job_does_not_outlive_a_launcher_that_is_killed(tmp_path):
+    process = start(tmp_path, *PYTHON, LISTENER)
+    process.stdout.readline()
+    process.kill()
+    # Its output ends only when the job has.
+    assert (finish(process)[0], running_in(tmp_path)) == (-signal.SIGKILL, [])
+
+
+SURROUNDINGS = """\
+import json, os, signal, sitecustomize, sys
+seen = [sys.argv, sys.path, sitecustomize.__file__, input(), os.read(int(sys.argv[1]), 9).decode()]
+seen += [str(signal.getsignal(signal.SIGHUP)), list(signal.pthread_sigmask(signal.SIG_BLOCK, []))]
+print(json.dumps([seen, {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}]))
+"""
+
+
+def test_the_job_keeps_its_sitecustomize_arguments_input_descriptors_signals_and_environment(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import os\nos.environ['CUSTOMISED_IN'] = str(os.getpid() > 0)")
+    monkeypatch.delenv("OPENBLAS_NUM_THREADS", raising=False)
+    reader, writer = os.pipe()
+    results = []
+    for launcher in ([], RUN):
+        os.write(writer, b"piped")
+        command = ["nohup", *launcher, *PYTHON, SURROUNDINGS, reader, "--logdir", "--", "-h"]
+        variables = {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}
+        process = start(tmp_path, *command, launcher=[], variables=variables, stdin=subprocess.PIPE, pass_fds=[reader])
+        results.append(json.loads(process.communicate("typed\n")[0]))
+    assert results[1] == results[0]
+    assert results[1][0][2:5] == [str(tmp_path / "sitecustomize.py"), "typed", "piped"]
+
+
+def noting(*notes):
+    """A command that leaves the notes of ranks on another host."""
+    code = "import os\nfrom ddp_buckets_plugin.launch.notes import Note\n"
+    return [*PYTHON, code + "".join(f"{note!r}.write(os.environ['PYTHON_DDP_BUCKETS_NOTES'])\n" for note in notes)]
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "reason"),
+    [
+        (["sh", "-c", "exit 3"], 3, "started no Python that read our `PYTHONPATH`"),
+        ([sys.executable, "-I", "-c", ""], 0, "`python -I`, `-E` and `-S` ignore it"),
+        ([*PYTHON, "import absent"], 1, "no process that kept our `PYTHONPATH` imported torch"),
+        ([*PYTHON, "import torch"], 0, "no process joined a process group or built an optimizer"),
+        ([*PYTHON, "import sys; sys.modules['msgspec'] = None; import torch"], 0, "Install `ddp-buckets-plugin`"),
+        (noting(Note(host="far", rank=1, world_size=4, has_ended=True)), 0, "nothing was heard of ranks 0, 2 and 3"),
+        (noting(Note(host="far", rank=0, snapshot="logs/oom-rank0.pickle")), 0, "snapshot is logs/oom-rank0.pickle"),
+    ],
+)
+def test_when_nothing_is_recorded_the_reason_is_given(tmp_path, command, status, reason):
+    result = finish(start(tmp_path, *command))
+    assert (result[:2], list((tmp_path / "logs").iterdir())) == ((status, ""), [])
+    assert reason in result[2]
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ([], "Name the job's command"),
+        (["--", "./absent"], "run ./absent: No such file"),
+        (["--skip=-1"], "least"),
+    ],
+)
+def test_bad_usage_exits_with_2(tmp_path, words, cause):
+    result = ddp_buckets("run", "--logdir", tmp_path, *words)
+    assert (result.status, list(tmp_path.iterdir())) == (2, [])
+    assert cause in result.stderr

@@ -72,6 +72,7 @@ class Follower:
         if self.note.has_ended:
             return
         self._startup.stop(own_device=self._recorder.model_device if self._recorder else None)
+        self._memory.close()
         if self._window:
             self._window.finish()
         self.note.has_ended = True

@@ -20,7 +20,7 @@ class OutOfMemoryWatch:
         self._path, self._on_change = path, on_change
         self.saved: Path | None = None
         self._steps = 0
-        self._is_installed = False
+        self._is_installed = self._is_closed = False
         self._notes_lines = False
         self._script_keeps_history = False
         self._is_in_own_call = False
@@ -48,6 +48,10 @@ class OutOfMemoryWatch:
                 saved.unlink(missing_ok=True)
                 self._on_change()
 
+    def close(self) -> None:
+        """The window's last record allocates a little, and a failure of that must not replace the script's."""
+        self._is_closed = True
+
     def forget(self) -> None:
         """For a forked child, which takes steps and saves a snapshot of its own."""
         self.saved, self._steps = None, 0
@@ -70,6 +74,8 @@ class OutOfMemoryWatch:
             self._script_keeps_history, self._notes_lines = True, False
 
     def _save(self, *_: int) -> None:
+        if self._is_closed:
+            return
         with self._lock, self._attempt():
             path = self._path()
             # The other ranks fail soon after, and whoever started them then kills this one, perhaps while it writes.

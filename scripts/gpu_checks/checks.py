@@ -184,11 +184,8 @@ def steady_window(jobs: Jobs) -> str:
 
 def unprofiled_time(jobs: Jobs) -> str:
     jobs.need_gpus()
-    got_us, true_us = (
-        _under_torchrun(jobs).records[0]["unprofiled_step_us"],
-        _under_torchrun(jobs, False).truths[0]["step_us"],
-    )
-    return _expect_near("a step", got_us, true_us, 0.1, format_time)
+    true_us = _under_torchrun(jobs, recorded=False).truths[0]["step_us"]
+    return _expect_near("a step", _under_torchrun(jobs).records[0]["unprofiled_step_us"], true_us, 0.1, format_time)
 
 
 def context_line(jobs: Jobs) -> str:
@@ -229,9 +226,8 @@ def slow_loader(jobs: Jobs) -> str:
 
 def planted_item(jobs: Jobs) -> str:
     jobs.need_gpus()
-    # The GPU takes about as long as the host for each layer, so that each waits for the other in turn.
-    run = jobs.train("item", _SHORT_LAUNCH, read_back=True, batch=jobs.batch // 2, steps=_SHORT_STEPS).succeeded()
-    _expect("calls in the trace", sum(event.get("name") == "cudaStreamSynchronize" for event in run.events) > 3, True)
+    run = jobs.train("item", _SHORT_LAUNCH, read_back=True, steps=_SHORT_STEPS).succeeded()
+    _expect("calls in the trace", sum(event.get("name") == "cudaStreamSynchronize" for event in run.events) >= 3, True)
     _expect("time is put down to host_sync", _cause_us(run, "host_sync") > 0, True)
     return str(_finding(run.report, "host-sync")["title"])
 
@@ -250,15 +246,16 @@ def all_threads(jobs: Jobs) -> str:
     return "the script's own trace has the record"
 
 
-def snapshot(jobs: Jobs, from_step: int, maker: str) -> str:
-    """``maker`` is a function whose blocks are alive at the failure, and must have their lines."""
+def snapshot(jobs: Jobs, from_step: int) -> str:
     run = _overfull(jobs, from_step)
     segments = pickle.loads((run.logdir / "oom-rank0.pickle").read_bytes())["segments"]
     blocks = [block for segment in segments for block in segment["blocks"] if block["state"] == "active_allocated"]
-    functions = {frame["name"] for block in blocks for frame in block["frames"] if "job.py" in frame["filename"]}
-    _expect(f"blocks have lines in {maker}", maker in functions, True)
-    _expect("activations have lines", "forward" in functions, maker == "forward")
     true_bytes = run.truths[0]["allocated_at_failure"]
+    lined = (block for block in blocks if any("job.py" in frame["filename"] for frame in block.get("frames", ())))
+    lined_bytes = sum(block["size"] for block in lined)
+    # After the first ten steps no lines are noted, and only older blocks have them.
+    _expect("the weights have lines", lined_bytes >= jobs.depth * jobs.width**2 * 4, True)
+    _expect("the activations have lines", lined_bytes > true_bytes / 2, from_step < 10)
     return _expect_near("its blocks", sum(block["size"] for block in blocks), true_bytes, 0.05, format_bytes)
 
 
@@ -330,8 +327,8 @@ CHECKS: dict[str, Callable[[Jobs], str]] = {
     "The record reaches a profiler of all threads": all_threads,
     "CUDA graph: the window closes": graph_window,
     "CUDA graph: the weights stay as they are": partial(same_weights, start=_graphed),
-    "Out of memory at once: the snapshot is true": partial(snapshot, from_step=0, maker="forward"),
-    "Out of memory later: the snapshot is true": partial(snapshot, from_step=12, maker="_train_ddp"),
+    "Out of memory at once: the snapshot is true": partial(snapshot, from_step=0),
+    "Out of memory later: the snapshot is true": partial(snapshot, from_step=12),
     "Out of memory: the log alone explains it": partial(failure_from, file="output.log"),
     "Out of memory: the snapshot alone explains it": partial(failure_from, file="logs/oom-rank0.pickle"),
     "The largest batch really fits": largest_batch,

@@ -23,22 +23,22 @@ from torch.utils.data import DataLoader
 
 #: From this step on, the job measures its own step time.
 _STEADY_STEP = 10
+#: The host's work after it reads the loss. Without that wait, the GPU's queue would hide it.
+_LOGGING_S = 0.015
 Truth = dict[str, Any]
 
 
 class Network(nn.Module):
     """Deep, so that a step's launches fill the GPU's queue and the host cannot run many steps ahead."""
 
-    def __init__(self, width: int, depth: int, reads_back: bool) -> None:
+    def __init__(self, width: int, depth: int) -> None:
         super().__init__()
         layers = (nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.GELU()) for _ in range(depth))
-        self.layers, self.reads_back = nn.ModuleList(layers), reads_back
+        self.layers = nn.ModuleList(layers)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         for layer in self.layers:
             x = x + layer(x)
-            if self.reads_back:
-                x.detach().norm().item()
         return x
 
 
@@ -51,14 +51,13 @@ def train(rank: int, args: argparse.Namespace) -> None:
         truth["visible_gpus"] = torch.cuda.device_count()
         device = torch.device("cuda", rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
-    dist.init_process_group(
-        args.backend, init_method=Path("store").absolute().as_uri(), rank=rank, world_size=args.ranks
-    )
+    store = Path("store").absolute().as_uri()
+    dist.init_process_group(args.backend, init_method=store, rank=rank, world_size=args.ranks)
     torch.manual_seed(0)
-    network = Network(args.width, args.depth, args.read_back).to(device)
+    network = Network(args.width, args.depth).to(device)
     torch.manual_seed(1 + rank)
     if args.plant_context:
-        (in_worker,) = DataLoader(range(1), collate_fn=_is_traced, num_workers=1)  # type: ignore[arg-type,var-annotated]
+        (in_worker,) = DataLoader(range(1), collate_fn=_is_traced, num_workers=1)  # type: ignore[arg-type]
         truth["traced"] = {"rank": _is_traced(), "worker": in_worker}
     try:
         (_replay_graph if args.graph else _train_ddp)(network, device, args, truth)
@@ -85,7 +84,11 @@ def _train_ddp(network: Network, device: torch.device, args: argparse.Namespace,
                 torch.cuda.reset_peak_memory_stats()
             batch_size = args.huge_batch if args.huge_batch and step >= args.huge_from else args.batch
             optimizer.zero_grad()
-            ddp(torch.randn(batch_size, args.width, device=device)).square().mean().backward()
+            loss = ddp(torch.randn(batch_size, args.width, device=device)).square().mean()
+            loss.backward()
+            if args.read_back:
+                loss.item()
+                time.sleep(_LOGGING_S)
             optimizer.step()
     if args.gpu:
         torch.cuda.synchronize()
@@ -147,7 +150,7 @@ def _is_traced(*_: object) -> bool:
 def _own_profiler() -> torch.profiler.profile:
     return torch.profiler.profile(
         record_shapes=True,
-        experimental_config=torch._C._profiler._ExperimentalConfig(profile_all_threads=True),  # type: ignore[call-arg]
+        experimental_config=torch._C._profiler._ExperimentalConfig(profile_all_threads=True),
         on_trace_ready=torch.profiler.tensorboard_trace_handler("logs", f"rank{dist.get_rank()}", use_gzip=True),
     )
 

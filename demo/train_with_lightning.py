@@ -1,7 +1,7 @@
 """A Lightning Trainer on a small perceptron with random data, with accumulation, mixed precision and clipping.
 
 torchrun --nproc-per-node 2 demo/train_with_lightning.py --logdir logs/lightning --record
-torchrun --nproc-per-node 2 -m ddp_buckets_plugin.run --logdir logs/lightning demo/train_with_lightning.py
+ddp-buckets run --logdir logs/lightning -- torchrun --nproc-per-node 2 demo/train_with_lightning.py
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """A `transformers` Trainer on a small GPT-2 with random data, accumulation, mixed precision and clipping.
 
 torchrun --nproc-per-node 2 demo/train_with_transformers.py --logdir logs/trainer --record
-torchrun --nproc-per-node 2 -m ddp_buckets_plugin.run --logdir logs/trainer demo/train_with_transformers.py
+ddp-buckets run --logdir logs/trainer -- torchrun --nproc-per-node 2 demo/train_with_transformers.py
 """
 
 import argparse

@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(
             damage
             or f"{args.trace} has no record. Call `ddp_buckets_plugin.recorder.record(model)` in the training script, "
-            "or start it with `torchrun ... -m ddp_buckets_plugin.run`."
+            "or start it with `ddp-buckets run`."
         )
     print_json(trace.record)
     return 0

@@ -61,7 +61,7 @@ _ADVICE: dict[ContextCause | None, tuple[str, str]] = {
         f'{_SET_DEVICE}, and load checkpoints with `map_location="cpu"`.',
     ),
 }
-_FIND_THE_LINE = "To find the line, launch with `-m ddp_buckets_plugin.run --watch-startup --logdir DIR`."
+_FIND_THE_LINE = "To find the line, launch with `ddp-buckets run --watch-startup --logdir DIR -- COMMAND`."
 _USE_VIEWS = "Pass `gradient_as_bucket_view=True` to `DistributedDataParallel`"
 
 

@@ -37,7 +37,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         (_run_module if args.module else _run_script)(*args.command)
     finally:
-        if following := sys.modules.get("ddp_buckets_plugin.recorder.following"):
+        # There is no follower if the script never imported torch, or if it failed to start.
+        following = sys.modules.get("ddp_buckets_plugin.recorder.following")
+        if following and following.process_follower.cache_info().currsize:
             following.process_follower().finish()
         if os.getpid() == pid and not inherited:
             with contextlib.suppress(OSError):

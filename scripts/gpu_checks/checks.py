@@ -259,7 +259,7 @@ def snapshot(jobs: Jobs, from_step: int) -> str:
     return _expect_near("its blocks", sum(block["size"] for block in blocks), true_bytes, 0.05, format_bytes)
 
 
-def failure_from(jobs: Jobs, file: str) -> str:
+def failure_from(jobs: Jobs, file: str, cause: str) -> str:
     run = _overfull(jobs, 0)
     number, unit = re.findall(r"Tried to allocate ([\d.]+) ([MG])iB", run.output)[0]
     with tempfile.TemporaryDirectory() as alone:
@@ -267,7 +267,7 @@ def failure_from(jobs: Jobs, file: str) -> str:
         report = report_on(Path(alone))
     title = _finding(report, "out-of-memory")["title"]
     failure = report["memory"]["out_of_memory"][0]
-    _expect("the cause", failure["cause"], "too_large")
+    _expect("the cause", failure["cause"], cause)
     requested_bytes = float(number) * (MIB if unit == "M" else 1024 * MIB)
     _expect_near("the request", failure["requested_bytes"], requested_bytes, 0.01, format_bytes)
     return str(title)
@@ -329,8 +329,11 @@ CHECKS: dict[str, Callable[[Jobs], str]] = {
     "CUDA graph: the weights stay as they are": partial(same_weights, start=_graphed),
     "Out of memory at once: the snapshot is true": partial(snapshot, from_step=0),
     "Out of memory later: the snapshot is true": partial(snapshot, from_step=12),
-    "Out of memory: the log alone explains it": partial(failure_from, file="output.log"),
-    "Out of memory: the snapshot alone explains it": partial(failure_from, file="logs/oom-rank0.pickle"),
+    "Out of memory: the log alone explains it": partial(failure_from, file="output.log", cause="too_large"),
+    # It does not show who else is on the card.
+    "Out of memory: the snapshot alone reports it": partial(
+        failure_from, file="logs/oom-rank0.pickle", cause="unknown"
+    ),
     "The largest batch really fits": largest_batch,
     "The probe runs on NCCL": probe,
 }

@@ -281,6 +281,17 @@ def test_a_window_in_which_steps_cease_does_not_stay_open(tmp_path, seconds, is_
     assert ("no training step ended for" in messages) != is_profiling
 
 
+def launch_on_a_torch_that_cannot_be_followed(folder):
+    pytest.MonkeyPatch().setattr("ddp_buckets_plugin.recorder.internals.after_joining_group", None)
+    return launch_here(folder, ["--logdir", "logs", "train.py"])
+
+
+def test_the_script_runs_when_the_launcher_cannot_follow_it(tmp_path):
+    (tmp_path / "train.py").write_text(LOOP.format(3) + "raise SystemExit(7)")
+    ((ending, messages),) = run_ranks(launch_on_a_torch_that_cannot_be_followed, 1, tmp_path)
+    assert (ending, messages.count("the recorder failed to start")) == ("SystemExit(7)", 1)
+
+
 def test_a_module_can_be_run(tmp_path, monkeypatch):
     (tmp_path / "trainer.py").write_text(LOOP.format(3) + "import sys; sys.exit((__name__, sys.argv[1:]))")
     monkeypatch.syspath_prepend(tmp_path)

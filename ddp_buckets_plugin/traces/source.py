@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import TYPE_CHECKING, BinaryIO
 
-from ddp_buckets_plugin.errors import InputError
+from ddp_buckets_plugin.errors import OverLimitError
 from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.run import Limits
 from ddp_buckets_plugin.model.units import counted, format_bytes, name_numbers
@@ -24,10 +24,6 @@ GZIP_MAGIC = b"\x1f\x8b"
 MAX_INFLATION = 150
 _GZIP_WINDOW = 31
 _MARK_BYTES = 4
-
-
-class OverLimitError(InputError):
-    """The trace is past a stated limit. The message continues the sentence "<file> was not read: ..."."""
 
 
 @dataclass

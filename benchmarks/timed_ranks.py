@@ -1,4 +1,4 @@
-"""Two gloo ranks on this machine, for benchmarks that time and trace real training steps."""
+"""Gloo ranks on this machine, for benchmarks that time and trace real training steps."""
 
 import os
 import random
@@ -19,18 +19,18 @@ WARMUP_STEPS = 2
 Step = Callable[[], None]
 
 
-def run_on_ranks(job: Callable[[], None]) -> None:
+def run_on_ranks(job: Callable[[], None], ranks: int = RANKS) -> None:
     """Fork the ranks. torchrun would put each in a new session, where Linux ignores the caller's ``nice``."""
     with tempfile.TemporaryDirectory() as folder:
-        start_processes(_rank, (job, folder), RANKS, start_method="fork")  # type: ignore[no-untyped-call]
+        start_processes(_rank, (job, folder, ranks), ranks, start_method="fork")  # type: ignore[no-untyped-call]
 
 
-def _rank(rank: int, job: Callable[[], None], folder: str) -> None:
+def _rank(rank: int, job: Callable[[], None], folder: str, ranks: int) -> None:
     cores = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, cores[rank::RANKS] or cores)
+    os.sched_setaffinity(0, cores[rank::ranks] if ranks <= len(cores) else cores)
     torch.set_num_threads(1)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=RANKS)
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=ranks)
     job()
     dist.destroy_process_group()
 
@@ -58,10 +58,11 @@ def _time_ms(step: Step) -> float:
     return (time.perf_counter() - start) * 1e3
 
 
-def trace(step: Step, folder: Path, step_count: int) -> None:
+def trace(step: Step, folder: Path, step_count: int, memory: bool = False) -> None:
     with profile(
         activities=[ProfilerActivity.CPU],
         record_shapes=True,
+        profile_memory=memory,
         schedule=schedule(wait=0, warmup=1, active=step_count, repeat=1),
         on_trace_ready=tensorboard_trace_handler(str(folder), f"rank{dist.get_rank()}", use_gzip=True),
     ) as profiler:

@@ -3,6 +3,7 @@
 It is fed by the run's own transfers, by a link test (nccl-tests or the probe), or by a nominal speed.
 """
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -22,7 +23,10 @@ _CLOSE_FIT = 0.05
 #: How far beyond its smallest and largest size a link test is taken to hold.
 _REACH = 4
 _LEAST_RATE_DOUBT = 0.1
-_NOMINAL_RATE_DOUBT = 0.4
+NOMINAL_RATE_DOUBT = 0.4
+#: Links are sold in these multiples of a power of ten, and headers take up to this share of that.
+_SOLD_AS = (1, 2, 2.5, 4, 5, 10)
+_HEADER_SHARE = 0.08
 _BYTES_PER_US_AT_ONE_GBIT = 125
 
 
@@ -57,6 +61,59 @@ class Link(Struct, frozen=True, kw_only=True):
             level | (size_bytes <= points[-1].size_bytes * _REACH)
         )
         return np.where(covered, interpolated_us(points, size_bytes, bus_factor(operation, ranks)), np.nan)
+
+
+class Fabric(Struct, frozen=True, kw_only=True):
+    """A link carried over to a group of another size."""
+
+    ranks: int
+    #: Those on which an all-reduce has ``latency_us``.
+    measured_ranks: int
+    latency_us: float
+    hop_us: float
+    us_per_bus_byte: float
+    on_gloo: bool
+    on_one_host: bool
+
+    def wire_factor(self, operation: str) -> float:
+        """Return the bytes that hold up the link for each byte of a message."""
+        if self.ranks == 1:
+            return 0.0
+        if self.on_gloo and operation == "reduce_scatter":
+            operation = "all_reduce"  # Gloo sums the whole, and then keeps one piece.
+        if self.on_gloo and operation == "broadcast":
+            # It sends whole copies down a tree. Within a host, the sender also gets the share of those that listen.
+            return 1 - 1 / self.ranks if self.on_one_host else math.ceil(math.log2(self.ranks))
+        return bus_factor(operation, self.ranks)
+
+    def us_per_byte_of(self, operation: str) -> float:
+        return self.us_per_bus_byte * self.wire_factor(operation)
+
+    def latency_us_of(self, operation: str) -> float:
+        added = self._hops(operation, self.ranks) - self._hops("all_reduce", self.measured_ranks)
+        return max(self.latency_us + added * self.hop_us, 0.0) if self.ranks > 1 else 0.0
+
+    def time_us(self, operation: str, size_bytes: Amounts) -> Times:
+        return self.latency_us_of(operation) + size_bytes * self.us_per_byte_of(operation)
+
+    def _hops(self, operation: str, ranks: int) -> float:
+        """A ring hands data on once for each rank. NCCL can all-reduce over a tree instead, and gloo broadcasts so."""
+        is_tree = operation == ("broadcast" if self.on_gloo else "all_reduce")
+        rounds = 2 if operation == "all_reduce" or (self.on_gloo and operation == "reduce_scatter") else 1
+        return rounds * (math.log2(ranks) if is_tree else ranks - 1)
+
+
+def tested_gbit(tests: Iterable[LinkTest]) -> float:
+    """Return the speed of the link by the fastest of its tests, as its owner would name it. 0 without a test."""
+    rates = [
+        largest.size_bytes * bus_factor(test.operation, test.world_size or 2) / largest.time_us
+        for test in tests
+        if test.operation and (largest := test.samples[-1])
+    ]
+    if not (gbit := max(rates, default=0.0) / _BYTES_PER_US_AT_ONE_GBIT):
+        return 0.0
+    sold = (multiple * 10.0 ** math.floor(math.log10(gbit)) for multiple in _SOLD_AS)
+    return next((nominal for nominal in sold if abs(gbit / nominal - 1) <= _HEADER_SHARE), gbit)
 
 
 def fitted_link(points: Sequence[SizePoint], factor: float) -> Link:
@@ -94,7 +151,7 @@ def measured_link(samples: Iterable[LinkSample], factor: float) -> Link | None:
 def nominal_link(link_gbit: float, factor: float) -> Link:
     """A ring at the link's full rate, which real links fall short of."""
     us_per_byte = factor / (link_gbit * _BYTES_PER_US_AT_ONE_GBIT)
-    return Link(bus_factor=factor, latency_us=None, us_per_byte=us_per_byte, rate_doubt=_NOMINAL_RATE_DOUBT)
+    return Link(bus_factor=factor, latency_us=None, us_per_byte=us_per_byte, rate_doubt=NOMINAL_RATE_DOUBT)
 
 
 def link_from_tests(tests: Iterable[LinkTest], operation: str, ranks: int, sizes: Amounts) -> Link | None:

@@ -1,10 +1,11 @@
-"""Predict the buckets, step time and memory under other settings.
+"""Predict the buckets, step time and memory under other settings, on other ranks or with another strategy.
 
 Without --bucket-cap-mb it sweeps the caps and shows the one that it recommends. It also takes the trace of a single
 GPU, to plan a job that does not exist yet.
 """
 
 import argparse
+from typing import get_args
 
 from ddp_buckets_plugin.analysis.planning.plan import make_recommended_plan
 from ddp_buckets_plugin.analysis.planning.planner import check_what_if
@@ -18,7 +19,7 @@ from ddp_buckets_plugin.cli.options import (
 )
 from ddp_buckets_plugin.cli.output import print_advice, print_json
 from ddp_buckets_plugin.render.advice import plan_document
-from ddp_buckets_plugin.schema.plan import CapChoice, WhatIf
+from ddp_buckets_plugin.schema.plan import CapChoice, PlannedStrategy, WhatIf
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     what_if.add_argument("--compress", action=argparse.BooleanOptionalAction, help="send gradients in 16 bits")
     what_if.add_argument("--link-gbit", type=positive_number, metavar="N", help="the link's speed in each direction")
     what_if.add_argument("--batch-size", type=positive_integer, metavar="N", help="samples on each rank in one pass")
+    scale = parser.add_argument_group("at scale", "Each rank keeps its batch, unless --batch-size names another.")
+    scale.add_argument("--ranks", type=positive_integer, metavar="N", help="the number of ranks")
+    scale.add_argument("--strategy", choices=get_args(PlannedStrategy), help="how they share the model")
+    scale.add_argument("--ranks-per-host", type=positive_integer, metavar="N", help="default: as in the run, or 8")
+    scale.add_argument("--host-link-gbit", type=positive_number, metavar="N", help="the link within a host")
+    scale.add_argument("--network-gbit", type=positive_number, metavar="N", help="all of a host's links to the others")
+    scale.add_argument("--memory-gib", type=positive_number, metavar="N", help="the memory of each GPU")
     add_load_arguments(parser)
 
 
@@ -38,14 +46,7 @@ def _cap(text: str) -> CapChoice:
 
 
 def run(args: argparse.Namespace) -> int:
-    what_if = WhatIf(
-        bucket_cap_mb=args.bucket_cap_mb,
-        torch_version=args.torch_version,
-        bucket_views=args.bucket_views,
-        compress=args.compress,
-        link_gbit=args.link_gbit,
-        batch_size=args.batch_size,
-    )
+    what_if = WhatIf(**{name: getattr(args, name) for name in WhatIf.__struct_fields__})
     check_what_if(what_if)
     analysed = load_readable_run(args)
     plan = make_recommended_plan(analysed.evidence, analysed.report, what_if)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from ddp_buckets_plugin.findings.rule import damaged_files
-from ddp_buckets_plugin.model.units import format_bytes, format_time
+from ddp_buckets_plugin.model.units import counted, format_bytes, format_count, format_time
 from ddp_buckets_plugin.render.document import (
     Block,
     Cell,
@@ -18,7 +18,7 @@ from ddp_buckets_plugin.render.document import (
 )
 from ddp_buckets_plugin.render.safe_text import plain
 from ddp_buckets_plugin.schema.balance import Balance, RankShare
-from ddp_buckets_plugin.schema.plan import CapPoint, Plan
+from ddp_buckets_plugin.schema.plan import CapPoint, Plan, Scale, ScalePoint
 from ddp_buckets_plugin.schema.report import RunReport
 
 _MOST_BUCKETS = 40
@@ -28,22 +28,67 @@ _MOST_RANKS = 16
 def plan_document(plan: Plan, run: RunReport) -> Document:
     opening: list[Block] = [
         *caveat_blocks(run),
-        *(Sentence(one, "strong") for one in (plan.headline, plan.summary) if one),
+        *(Sentence(one, "strong") for one in (None if plan.scale else plan.headline, plan.summary) if one),
     ]
-    if plan.recommendation:
+    if plan.scale:
+        opening += [Sentence(one) for one in (plan.scale.hiding_summary, plan.scale.fit_summary) if one]
+    elif plan.recommendation:
         opening.append(Sentence(plan.recommendation.text, "good"))
     if plan.fit and plan.fit.summary != plan.summary and plan.max_batch_size is not None:
         opening.append(Sentence(plan.fit.summary))
+    reasons = [reason for reason in plan.unknown.values() if not plan.scale or reason != plan.scale.fit_summary]
     return Document(
         f"Plan for {run.name}",
         [
             Section(None, opening),
-            unknown_section(plan.unknown.values(), plan.summary),
-            Section("Buckets, in launch order", _bucket_blocks(plan)),
-            Section("By cap", _curve_blocks(plan)),
+            unknown_section(reasons, plan.summary),
+            *(_scale_sections(plan.scale) if plan.scale else _bucket_sections(plan)),
             notes_section(plan.notes),
         ],
     )
+
+
+def _scale_sections(scale: Scale) -> list[Section]:
+    chosen = [point for curve in scale.curves if curve.strategy == scale.strategy for point in curve.points]
+    rivals = [(curve.label, point) for curve in scale.curves for point in curve.points if point.ranks == scale.ranks]
+    return [
+        Section(
+            f"By strategy, on {counted(scale.ranks, 'rank')}", _scale_blocks("Strategy", rivals * (len(rivals) > 1))
+        ),
+        Section("By ranks", _scale_blocks("Ranks", [(f"{point.ranks:,}", point) for point in chosen])),
+    ]
+
+
+def _scale_blocks(title: str, points: Sequence[tuple[str, ScalePoint]]) -> list[Block]:
+    columns = [
+        Column(title, "text"),
+        Column("Step"),
+        Column("Range", spare=1),
+        Column("Exposed"),
+        Column("Samples/s"),
+        Column("Peak"),
+        Column("State", spare=2),
+        Column("Largest batch", spare=1),
+    ]
+    rows = [
+        [
+            name,
+            shown(point.step_ms, _format_ms),
+            shown(point.step_range_ms, lambda ends: " to ".join(map(_format_ms, ends))),
+            shown(point.exposed_ms, _format_ms),
+            shown(point.samples_per_s, format_count),
+            shown(point.peak_bytes, format_bytes),
+            shown(point.state_bytes, format_bytes),
+            shown(point.max_batch_size, "{:,}".format),
+        ]
+        for name, point in points
+        if point.step_ms or point.peak_bytes or point.state_bytes
+    ]
+    return [known_columns(columns, rows)] if rows else []
+
+
+def _bucket_sections(plan: Plan) -> list[Section]:
+    return [Section("Buckets, in launch order", _bucket_blocks(plan)), Section("By cap", _curve_blocks(plan))]
 
 
 def _bucket_blocks(plan: Plan) -> list[Block]:

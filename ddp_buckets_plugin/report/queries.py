@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.model.run import LARGEST_SETTING, Assumptions
 from ddp_buckets_plugin.schema.memory import Gpu
-from ddp_buckets_plugin.schema.plan import CapChoice, WhatIf
+from ddp_buckets_plugin.schema.plan import CapChoice, PlannedStrategy, WhatIf
 from ddp_buckets_plugin.schema.report import RankReport, RunReport
 
 if TYPE_CHECKING:
@@ -135,7 +135,7 @@ def _rank(run: AnalysedRun, params: Params) -> int:
 
 
 def _what_if(params: Params) -> WhatIf:
-    from ddp_buckets_plugin.analysis.planning.planner import check_what_if
+    from ddp_buckets_plugin.analysis.planning.planner import MOST_RANKS, check_what_if
 
     def check_link(gbit: float) -> None:
         if gbit == 0:
@@ -151,17 +151,23 @@ def _what_if(params: Params) -> WhatIf:
         bucket_views=switch(params, "views"),
         compress=switch(params, "compress"),
         link_gbit=_number(params, "link", check_link),
-        batch_size=_batch_size(params),
+        batch_size=_count(params, "batch", "the batch size", LARGEST_SETTING),
+        ranks=_count(params, "ranks", "the number of ranks", MOST_RANKS),
+        strategy=cast("PlannedStrategy | None", params.get("strategy") or None),
+        ranks_per_host=_count(params, "host_ranks", "the number of ranks", MOST_RANKS),
+        host_link_gbit=_number(params, "host_link", check_link),
+        network_gbit=_number(params, "network", check_link),
+        memory_gib=_number(params, "memory", lambda gib: check_what_if(WhatIf(memory_gib=gib))),
     )
 
 
-def _batch_size(params: Params) -> int | None:
-    def check(size: float) -> None:
-        if size < 1 or not size.is_integer():
-            raise UsageError(f"the batch size must be a whole number from 1, not {size:g}")
+def _count(params: Params, name: str, subject: str, most: float) -> int | None:
+    def check(count: float) -> None:
+        if not (1 <= count <= most and count.is_integer()):
+            raise UsageError(f"{subject} must be a whole number from 1 to {most:,.0f}, not {count:g}")
 
-    size = _number(params, "batch", check)
-    return None if size is None else int(size)
+    count = _number(params, name, check)
+    return None if count is None else int(count)
 
 
 def thin_report(report: RunReport, asked_rank: int | None = None) -> RunReport:

@@ -42,7 +42,7 @@ class _Lives:
         self.next_backward_us = np.append(self.backward.start_us, np.inf)[self.passes_before]
         self.in_backward = inside(self.backward, self.born_us)
         self.in_optimizer = inside(phase_spans(trace, "optimizer"), self.born_us)
-        self.in_update = inside(_updating(trace, self.backward), self.born_us)
+        self.in_update = inside(updating(trace, self.backward), self.born_us)
         self.in_forward = ~(self.is_older | self.in_backward | self.in_update)
         self.within_call = self.freed_us <= blocks.call_end_us
 
@@ -66,7 +66,7 @@ def inside(spans: Intervals, time_us: Times) -> Flags:
     return np.asarray(spans.start_us.searchsorted(time_us, "right") > spans.end_us.searchsorted(time_us))
 
 
-def _updating(trace: Trace, backward: Intervals) -> Intervals:
+def updating(trace: Trace, backward: Intervals) -> Intervals:
     """From the end of a backward pass to that of the optimizer's step, which takes in clipping and unscaling."""
     steps = phase_spans(trace, "optimizer")
     since_us = np.append(-np.inf, backward.end_us)[backward.end_us.searchsorted(steps.start_us, "right")]

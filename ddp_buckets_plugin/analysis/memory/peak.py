@@ -69,6 +69,24 @@ def category_name(category: int) -> PeakCategory:
     return cast(PeakCategory, Category(category).name.lower())
 
 
+def crests(total_bytes: Sizes) -> Numbers:
+    """Return the events after which the total stops rising."""
+    events = np.flatnonzero(np.diff(total_bytes, append=-1) <= 0)
+    return np.asarray(events[(events == 0) | (total_bytes[events] >= total_bytes[events - 1])])
+
+
+def rival_events(total_bytes: Sizes, growing_bytes: Sizes, events: Numbers) -> list[int]:
+    """Return those of ``events`` that are the peak at some batch size."""
+    # Only a moment with more growing bytes than every fuller one can be the peak of a larger batch, and likewise
+    # with fixed bytes for a smaller batch.
+    order = events[np.argsort(-total_bytes[events], kind="stable")]
+    fixed_bytes = total_bytes - growing_bytes
+    leads = [np.diff(np.maximum.accumulate(part[order]), prepend=-1) > 0 for part in (growing_bytes, fixed_bytes)]
+    rivals = order[leads[0] | leads[1]]
+    peaks = (fixed_bytes[rivals] + _BATCH_FACTORS[:, None] * growing_bytes[rivals]).argmax(axis=1)
+    return list(dict.fromkeys(rivals[peaks].tolist()))
+
+
 class MemoryLedger:
     """The window's blocks, together with what was there before it."""
 
@@ -158,10 +176,13 @@ class MemoryLedger:
         trains = len(phase_spans(trace, "backward").start_us) > 0
         return "forward" if following == "backward" or not trains or "ddp_forward" in around else "other"
 
-    def summary(self) -> PeakSummary:
+    def growing_bytes(self) -> Sizes:
+        """Return what follows the batch, after each event."""
         growing_bytes = self.blocks.alive_bytes(self._sorted.grows) + self._older_bytes.get(Category.INPUTS, 0)
-        growing_bytes = np.minimum(growing_bytes, self.total_bytes)
-        saved_bytes = self._saved_by_views()
+        return np.asarray(np.minimum(growing_bytes, self.total_bytes))
+
+    def summary(self) -> PeakSummary:
+        growing_bytes, saved_bytes = self.growing_bytes(), self.saved_by_views()
         return PeakSummary(
             at_peak=self._at_peak(),
             moments=self._moments(self.total_bytes, growing_bytes),
@@ -204,19 +225,12 @@ class MemoryLedger:
         return tuple(groups)
 
     def _moments(self, total_bytes: Sizes, growing_bytes: Sizes) -> tuple[Moment, ...]:
-        # Only a moment with more growing bytes than every fuller one can be the peak of a larger batch, and likewise
-        # with fixed bytes for a smaller batch.
-        crests = np.flatnonzero(np.diff(total_bytes, append=-1) <= 0)
-        crests = crests[(crests == 0) | (total_bytes[crests] >= total_bytes[crests - 1])]
-        order = crests[np.argsort(-total_bytes[crests], kind="stable")]
-        fixed_bytes = total_bytes - growing_bytes
-        leads = [np.diff(np.maximum.accumulate(part[order]), prepend=-1) > 0 for part in (growing_bytes, fixed_bytes)]
-        rivals = order[leads[0] | leads[1]]
-        peaks = (fixed_bytes[rivals] + _BATCH_FACTORS[:, None] * growing_bytes[rivals]).argmax(axis=1)
-        events = dict.fromkeys(rivals[peaks].tolist())
-        return tuple(Moment(int(fixed_bytes[at]), int(growing_bytes[at]), self.phase_at(at)) for at in events)
+        return tuple(
+            Moment(int(total_bytes[at] - growing_bytes[at]), int(growing_bytes[at]), self.phase_at(at))
+            for at in rival_events(total_bytes, growing_bytes, crests(total_bytes))
+        )
 
-    def _saved_by_views(self) -> Sizes | None:
+    def saved_by_views(self) -> Sizes | None:
         """With views a gradient lives only until its hook has copied it, so a peak before the gradients stays."""
         blocks, reduction, copied = self.blocks, self._reduction, self._sorted.copied
         passes, duplicate_bytes = reduction.passes, self._tensors.duplicate_bytes

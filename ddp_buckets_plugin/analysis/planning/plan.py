@@ -7,16 +7,25 @@ from msgspec.structs import replace
 
 from ddp_buckets_plugin.analysis.evidence import Evidence
 from ddp_buckets_plugin.analysis.planning.batch import with_batch
-from ddp_buckets_plugin.analysis.planning.hooks import COMPRESSION_HOOKS, compression_hook, compression_lines
 from ddp_buckets_plugin.analysis.planning.planner import Estimate, Planner, check_what_if, with_changes
 from ddp_buckets_plugin.analysis.planning.replay import BucketSizes
-from ddp_buckets_plugin.analysis.strategies.ddp.rule import always_limits_first_bucket
+from ddp_buckets_plugin.analysis.planning.scale import Scaler
+from ddp_buckets_plugin.analysis.planning.scale_plan import asks_about_scale, with_scale
+from ddp_buckets_plugin.analysis.planning.wording import (
+    cap_label,
+    describe_change,
+    describe_step,
+    hook_to_use,
+    layout_notes,
+    lines_to_paste,
+    summarise,
+    timing_notes,
+)
 from ddp_buckets_plugin.analysis.strategies.strategy import why_no_sizes
-from ddp_buckets_plugin.model.record import RecordedWrapper
-from ddp_buckets_plugin.model.units import MIB, counted, format_bytes, format_rate, format_time
+from ddp_buckets_plugin.model.units import MIB, counted, format_time
 from ddp_buckets_plugin.schema.buckets import Bucket
 from ddp_buckets_plugin.schema.changes import Change, describe_gain
-from ddp_buckets_plugin.schema.plan import CapChoice, CapPoint, Plan, Recommendation, WhatIf
+from ddp_buckets_plugin.schema.plan import CapPoint, Plan, Recommendation, WhatIf
 from ddp_buckets_plugin.schema.report import RunReport
 from ddp_buckets_plugin.schema.statistics import Span
 from ddp_buckets_plugin.schema.timeline import PhaseSpan, Timeline, Transfer
@@ -29,6 +38,9 @@ _TIE = 0.005
 #: The share of its uncertainty that counts against a cap. Most doubts move all caps alike, so the whole would
 #: favour whichever changes least.
 _CAUTION = 0.25
+#: The strategies of jobs for which wrapping the model in DDP is a choice.
+_CAN_WRAP = ("manual", "none", "data_parallel")
+_NOT_DDP = "The job does not use DDP, so it has no buckets to plan. Ask about other ranks (`--ranks`) or another link."
 _NOTE = "A replay, not a measurement. It ends when the optimizer can start."
 
 
@@ -52,6 +64,8 @@ def make_plan(evidence: Evidence, report: RunReport, what_if: WhatIf) -> Plan:
 def _plan_buckets(evidence: Evidence, report: RunReport, what_if: WhatIf) -> Plan:
     check_what_if(what_if)
     plan = _plan_at_own_batch(evidence, report, replace(what_if, batch_size=None))
+    if evidence.run.ranks and asks_about_scale(what_if):
+        return with_scale(plan, _scaler_of(_SameRun(evidence, report)), what_if)
     return with_batch(plan, evidence, report, what_if.batch_size)
 
 
@@ -59,15 +73,18 @@ def _plan_at_own_batch(evidence: Evidence, report: RunReport, what_if: WhatIf) -
     if not evidence.run.ranks:
         return _without_layout(what_if, WhatIf(), "The run has no readable trace, and a plan takes one.")
     planner = _planner_of(_SameRun(evidence, report))
-    if not planner.knows_parameters:
-        return _without_layout(what_if, planner.current, _why_no_layout(planner))
     settings = with_changes(planner.current, what_if)
+    if report.strategy not in _CAN_WRAP and not planner.reduction.has_reducer:
+        return _for_link(planner, what_if, settings, _NOT_DDP)
+    if not planner.knows_parameters:
+        return _for_link(planner, what_if, settings, _why_no_layout(planner))
     buckets, layout = planner.buckets(settings), planner.layout(settings)
     estimate, why_no_time = planner.estimate(settings), planner.why_no_time(settings)
     change_ms, uncertainty_ms = _in_ms(estimate)
     memory_change_bytes = _memory_change_bytes(planner, settings, layout)
     curve = _sweep(planner, settings, int(layout.size_bytes.sum()))
-    unknown = dict.fromkeys(("step_change_ms", "recommendation"), why_no_time) if why_no_time else {}
+    reasons = {"step_change_ms": why_no_time, "recommendation": planner.why_no_advice(settings)}
+    unknown = {key: reason for key, reason in reasons.items() if reason}
     if memory_change_bytes is None:
         unknown["memory_change_bytes"] = "The trace does not tell whether the run uses bucket views; the recorder does."
     return Plan(
@@ -85,16 +102,16 @@ def _plan_at_own_batch(evidence: Evidence, report: RunReport, what_if: WhatIf) -
         else None,
         timeline=_replay_timeline(planner, settings),
         curve=curve,
-        recommendation=_recommend(planner, settings, curve),
+        recommendation=None if "recommendation" in unknown else _recommend(planner, settings, curve),
         notes=(*layout_notes(planner, what_if, settings), *(timing_notes(planner, settings) if estimate else ())),
         unknown=unknown,
     )
 
 
 def make_recommended_plan(evidence: Evidence, report: RunReport, what_if: WhatIf) -> Plan:
-    """Return the plan at the recommended cap, unless ``what_if`` names a cap."""
+    """Return the plan at the recommended cap, unless ``what_if`` names a cap or asks about scale."""
     plan = make_plan(evidence, report, what_if)
-    if what_if.bucket_cap_mb is not None or plan.recommendation is None or plan.recommendation.keep:
+    if what_if.bucket_cap_mb is not None or plan.scale or plan.recommendation is None or plan.recommendation.keep:
         return plan
     return make_plan(evidence, report, replace(what_if, bucket_cap_mb=plan.recommendation.bucket_cap_mb))
 
@@ -105,15 +122,20 @@ def _planner_of(run: _SameRun) -> Planner:
     return Planner(run.evidence, run.report)
 
 
+@lru_cache(maxsize=2)
+def _scaler_of(run: _SameRun) -> Scaler:
+    return Scaler(run.evidence, _planner_of(run))
+
+
 def planned_changes(evidence: Evidence, report: RunReport, plan: Plan) -> tuple[Change, ...]:
     """Return another cap and compression, each if it gains beyond the noise. ``plan`` is that of no what-if."""
     planner, changes = _planner_of(_SameRun(evidence, report)), []
-    if plan.recommendation is None or report.sync.status == "diverging":
+    if plan.step_change_ms is None or report.sync.status == "diverging":
         return ()
     options = [("compression", "Compress the gradients to 16 bits", replace(planner.current, compress=True))]
-    if planner.current.compress is not False or not _compression_hook(planner, None):
+    if planner.current.compress is not False or not hook_to_use(planner, None):
         options = []
-    if not plan.recommendation.keep:
+    if plan.recommendation and not plan.recommendation.keep:
         cap = plan.recommendation.bucket_cap_mb
         options.append(("bucket-cap", f"Use `bucket_cap_mb={cap:g}`", replace(planner.current, bucket_cap_mb=cap)))
     for id, action, settings in options:
@@ -143,6 +165,26 @@ def _headline(report: RunReport) -> str | None:
 def _without_layout(what_if: WhatIf, current: WhatIf, reason: str) -> Plan:
     unknown = dict.fromkeys(("buckets", "step_change_ms", "memory_change_bytes", "recommendation"), reason)
     return Plan(what_if=what_if, current=current, buckets=(), step_change_ms=None, summary=reason, unknown=unknown)
+
+
+def _for_link(planner: Planner, what_if: WhatIf, settings: WhatIf, reason: str) -> Plan:
+    """A run without buckets to plan still has traffic, which another link would change."""
+    plan = _without_layout(what_if, planner.current, reason)
+    if what_if.link_gbit is None or not (planner.refusal and planner.step_us):
+        return plan
+    estimate = Estimate(0.0, 0.0) if settings == planner.current else planner.estimate(settings)
+    if estimate is None:
+        return plan
+    return replace(
+        plan,
+        step_change_ms=estimate.change_us / 1e3,
+        uncertainty_ms=estimate.uncertainty_us / 1e3,
+        step_ms=planner.step_us / 1e3,
+        memory_change_bytes=0,
+        summary=describe_step(estimate, planner.step_us),
+        notes=tuple(timing_notes(planner, settings)),
+        unknown=dict.fromkeys(("buckets", "recommendation"), reason),
+    )
 
 
 def _why_no_layout(planner: Planner) -> str:
@@ -181,9 +223,9 @@ def _memory_change_bytes(planner: Planner, settings: WhatIf, layout: BucketSizes
 
 
 def _code(planner: Planner, settings: WhatIf) -> str | None:
-    """A torch version and a link are no arguments of DDP's, so alone they need no edit."""
-    own = planner.current
-    edited = replace(settings, torch_version=own.torch_version, link_gbit=own.link_gbit) != own
+    """Only these are arguments of DDP's, so the other settings need no edit."""
+    names = ("bucket_cap_mb", "bucket_views", "compress")
+    edited = any(getattr(settings, name) != getattr(planner.current, name) for name in names)
     return lines_to_paste(settings, planner) if edited or not planner.reduction.has_reducer else None
 
 
@@ -261,7 +303,7 @@ def _keep(planner: Planner, own: WhatIf, best: Estimate) -> Recommendation:
 
 
 def _replay_timeline(planner: Planner, settings: WhatIf) -> Timeline | None:
-    if planner.why_no_time(settings):
+    if planner.refusal or planner.why_no_time(settings):
         return None
     layout = planner.layout(settings)
     passes = max(planner.passes, key=lambda each: each.ready_us.shape[1])
@@ -299,152 +341,4 @@ def _replay_timeline(planner: Planner, settings: WhatIf) -> Timeline | None:
         transfers=tuple(transfers),
         compute=(Span(0.0, backward_end_us),),
         notes=(_NOTE,),
-    )
-
-
-def cap_label(cap: CapChoice | None, planner: Planner) -> str:
-    if cap is None and planner.report.buckets.observed:
-        return "the run's own layout"
-    if cap is None or cap == "default":
-        return "DDP's default cap"
-    inferred = cap == planner.current.bucket_cap_mb and planner.report.buckets.cap.source == "inferred"
-    return f"the run's own cap (about {cap:g} MiB)" if inferred else f"`bucket_cap_mb={cap:g}`"
-
-
-def describe_change(estimate: Estimate, step_us: float) -> str:
-    size_us = abs(estimate.change_us)
-    share = f"{size_us / step_us:.0%}" if size_us >= step_us / 100 else "under 1%"
-    direction = "shorter" if estimate.change_us < 0 else "longer"
-    return f"{format_time(size_us)} ± {format_time(estimate.uncertainty_us)} ({share}) {direction}"
-
-
-def summarise(
-    planner: Planner, settings: WhatIf, bucket_count: int, estimate: Estimate | None, memory_change_bytes: int | None
-) -> str:
-    own_count = len(planner.reduction.buckets)
-    layout = f"With {cap_label(settings.bucket_cap_mb, planner)}"
-    if settings.torch_version != planner.current.torch_version:
-        layout += f" on torch {settings.torch_version}"
-    layout += f" the gradients travel in {counted(bucket_count, 'all-reduce')}"
-    sentences = [layout + (f" instead of {own_count:,}." if own_count not in (0, bucket_count) else ".")]
-    if estimate is not None and planner.step_us:
-        measured = f"the measured {format_time(planner.step_us)}"
-        if abs(estimate.change_us) < 1:
-            sentences.append(f"The step stays at {measured}.")
-        else:
-            sentences.append(f"The step would be {describe_change(estimate, planner.step_us)} than {measured}.")
-    if memory_change_bytes:
-        direction = "less" if memory_change_bytes < 0 else "more"
-        sentences.append(f"Each rank would hold {format_bytes(abs(memory_change_bytes))} {direction}.")
-    return " ".join(sentences)
-
-
-def lines_to_paste(settings: WhatIf, planner: Planner) -> str:
-    trace, reduction = planner.trace, planner.reduction
-    recorded = trace.record.wrappers[-1] if trace.record and trace.record.wrappers else None
-    arguments = ["model", "device_ids=[local_rank]"] if trace.has_kernels else ["model"]
-    if settings.bucket_cap_mb not in (None, "default"):
-        arguments.append(f"bucket_cap_mb={settings.bucket_cap_mb:g}")
-    elif settings.bucket_cap_mb is None and recorded and recorded.has_cap_list:
-        arguments.append(f"bucket_cap_mb_list={[limit / MIB for limit in recorded.limits_bytes]}")
-    switches = {
-        "gradient_as_bucket_view": settings.bucket_views,
-        "find_unused_parameters": reduction.find_unused_parameters,
-        "static_graph": reduction.static_graph,
-    }
-    arguments += [f"{name}=True" for name, is_on in switches.items() if is_on]
-    if recorded:
-        arguments += recorded.other_arguments
-    elif planner.has_other_ranks and trace.has_batch_norm and "buffers" not in reduction.roles:
-        arguments.append("broadcast_buffers=False")
-    lines = [f"model = DistributedDataParallel({', '.join(arguments)})"]
-    if settings.compress and (hook := _compression_hook(planner, recorded)):
-        lines += compression_lines(hook)
-    elif planner.current.compress:
-        lines.append("# Remove the call of register_comm_hook.")
-    return "\n".join(lines)
-
-
-def _compression_hook(planner: Planner, recorded: RecordedWrapper | None) -> str | None:
-    own = recorded.comm_hook if recorded else None
-    if own in COMPRESSION_HOOKS.values():
-        return own
-    sent = {
-        call.dtype
-        for call, role in zip(planner.trace.collectives, planner.reduction.roles, strict=True)
-        if role == "bucket"
-    }
-    if planner.current.compress and len(sent) == 1:
-        return COMPRESSION_HOOKS.get(sent.pop() or "")
-    return compression_hook({slot.tensor.dtype for slot in planner.reduction.parameters}, planner.trace.header.backend)
-
-
-def layout_notes(planner: Planner, what_if: WhatIf, settings: WhatIf) -> list[str]:
-    notes = []
-    if what_if.torch_version is None:
-        notes.append(_version_note(planner))
-    elif planner.keeps_layout(settings) and planner.current.bucket_cap_mb is None:
-        notes.append("The run's own cap is not known, so the torch version changes nothing until a cap is chosen.")
-    if planner.trace.compiled or not planner.replayable:
-        notes.append("The layout assumes that gradients become ready in the traced order, which may change here.")
-    if planner.reduction.has_reducer and planner.trace.record is None:
-        notes.append("A plain trace does not show all of DDP's arguments, so keep any others that you pass.")
-    if planner.report.buckets.agreement == "mismatch":
-        notes.append("No cap explains the run's own layout, so its cause may change other layouts too.")
-    if settings.compress and not _compression_hook(planner, None):
-        notes.append("No built-in hook compresses these gradients on this backend, so no line for it is given.")
-    elif settings.compress and not planner.current.compress:
-        notes.append(
-            "Compression rounds the gradients to 16 bits, so check that the job still converges. The memory figure "
-            "counts a 16-bit copy of the largest bucket; a link that falls behind keeps more of them alive."
-        )
-    if settings.bucket_views and not planner.current.bucket_views and planner.reduction.accumulates:
-        notes.append("With `no_sync` accumulation, bucket views save memory only with `zero_grad(set_to_none=False)`.")
-    return notes
-
-
-def _version_note(planner: Planner) -> str:
-    version = planner.current.torch_version
-    if version is None:
-        return (
-            "The run does not say which torch it used, so this assumes 2.4 or later, where a cap that you pass also "
-            "applies to the first bucket. Up to 2.3 that bucket always closes at 1 MiB (`--torch-version 2.3`)."
-        )
-    if planner.trace.record is None:
-        return "The first bucket closed at 1 MiB under a cap of the job's own, so this assumes torch 2.3 or earlier."
-    rule = "always closes at 1 MiB" if always_limits_first_bucket(version) else "follows a cap that you pass"
-    return f"For the run's own torch {version}, where the first bucket {rule}."
-
-
-def timing_notes(planner: Planner, settings: WhatIf) -> list[str]:
-    notes = [_link_note(planner, settings)]
-    if planner.hardware.link is not None and settings.link_gbit != planner.current.link_gbit:
-        notes.append(
-            f"Transfers are scaled from {planner.current.link_gbit:.3g} to {settings.link_gbit:g} Gbit/s, with the "
-            "same latency. That holds only if the link is what limits them."
-        )
-    if planner.hardware.ranks_missing:
-        notes.append("Some ranks have no whole trace. Waiting for them counts as transfer, so gains may be overstated.")
-    copies = (bool(settings.bucket_views), bool(settings.compress))
-    own_copies = (bool(planner.current.bucket_views), bool(planner.current.compress))
-    if planner.hardware.copy_us_per_byte is None and (copies != own_copies or not planner.has_other_ranks):
-        notes.append("The trace times no copy between gradients and buckets, so the time leaves such copies out.")
-    return notes
-
-
-def _link_note(planner: Planner, settings: WhatIf) -> str:
-    link = planner.hardware.link
-    if link is None:
-        return (
-            f"No transfer was measured. This assumes a ring of {planner.hardware.ranks:,} ranks at the full "
-            f"{settings.link_gbit:g} Gbit/s, so a real job will be somewhat slower."
-        )
-    rate = format_rate(1e6 / link.us_per_byte)
-    if link.latency_us is None:
-        return (
-            f"This run's transfers give a rate of {rate} but do not tell the latency, which takes clearly different "
-            "sizes. What more or fewer buckets would do is therefore less certain."
-        )
-    return (
-        f"Fitted to this run's transfers: an all-reduce takes {format_time(link.latency_us)} plus its size at {rate}."
     )

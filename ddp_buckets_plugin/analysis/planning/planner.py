@@ -2,17 +2,16 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from typing import Literal, get_args
+from collections.abc import Callable, Sequence
+from typing import get_args
 
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.analysis.evidence import Evidence
-from ddp_buckets_plugin.analysis.intervals import Intervals
-from ddp_buckets_plugin.analysis.link import Link, measured_link, nominal_link
-from ddp_buckets_plugin.analysis.planning.passes import PassTimes, launching_span, pass_times, steady_passes
+from ddp_buckets_plugin.analysis.planning.hardware import Doubt, measure_hardware
+from ddp_buckets_plugin.analysis.planning.passes import PassTimes, pass_times, steady_passes
 from ddp_buckets_plugin.analysis.planning.replay import (
     BucketSizes,
     Conditions,
@@ -21,6 +20,7 @@ from ddp_buckets_plugin.analysis.planning.replay import (
     replay,
     without_contention,
 )
+from ddp_buckets_plugin.analysis.planning.traffic import Traffic
 from ddp_buckets_plugin.analysis.statistics import step_noise_us
 from ddp_buckets_plugin.analysis.strategies.ddp.prediction import PlannedBucket, can_predict, rebucket
 from ddp_buckets_plugin.analysis.strategies.ddp.rule import (
@@ -31,44 +31,32 @@ from ddp_buckets_plugin.analysis.strategies.ddp.rule import (
     names_release,
 )
 from ddp_buckets_plugin.errors import UsageError
-from ddp_buckets_plugin.model.collective import bus_factor
 from ddp_buckets_plugin.model.reduction import BackwardPass, Reduction
 from ddp_buckets_plugin.model.run import LARGEST_SETTING, SLOWEST_LINK_GBIT
-from ddp_buckets_plugin.model.side_files import LinkSample
-from ddp_buckets_plugin.model.trace import NO_INDEX, ReducerAction, Times, Trace
+from ddp_buckets_plugin.model.trace import Times, Trace
 from ddp_buckets_plugin.model.units import MIB, format_time
 from ddp_buckets_plugin.schema.buckets import Bucket, Cap
-from ddp_buckets_plugin.schema.plan import WhatIf
+from ddp_buckets_plugin.schema.plan import PlannedStrategy, WhatIf
 from ddp_buckets_plugin.schema.report import RunReport
 
 #: The share of any change that is put down to what the replay leaves out.
 _UNMODELLED_SHARE = 0.2
 _NO_PASSES = "The window has no steady backward pass with ready times. Profile a few steps after the third."
 _NO_LINK = "The run has no timed transfer to learn the link's speed from. Give that speed (`--link-gbit`)."
+_SPLITS = (
+    "Under `torch.compile` the cap also decides where the graph is split, which moves the gradients' ready times. "
+    "Time each cap and use `ddp-buckets compare`."
+)
+_SUBGROUPS = "Much of the run's traffic stays within smaller groups, and a trace does not say which of them would grow."
+_BUCKET_SETTINGS = ("bucket_cap_mb", "torch_version", "bucket_views", "compress")
+MOST_RANKS = 1 << 20
 _LAST_WITH_FIRST_LIMIT = "2.3"
 #: Undoes the rounding of a cap such as 0.1 MiB to whole bytes.
 _CAP_DECIMALS = 5
 #: The share of the step by which the replay of the run's own settings may miss what happened.
 _LARGEST_MISS = 0.25
-#: A quantity to take at the bad end of what the run allows.
-Doubt = Literal["rate", "latency", "contention"]
-#: The size of the job that a trace of one process is planned for. From 8 on, a ring's traffic hardly grows.
-_ASSUMED_RANKS = 8
-#: Gloo has two worker threads; NCCL has one stream.
-_GLOO_CHANNELS = 2
-#: High but common latencies, for the uncertainty alone.
-_HIGH_GLOO_LATENCY_US = 3000.0
-_HIGH_NCCL_LATENCY_US = 200.0
-#: Without every rank's trace, a transfer's time may still hold waiting.
-_RATE_DOUBT_WITH_RANKS_MISSING = 0.3
-#: A compressing hook reads and writes a bucket twice, each time three quarters of the bytes that a copy does.
-_COPIES_TO_COMPRESS = 1.5
-#: The CPU time of sending, receiving and summing a byte over TCP, in copies of it. A trace does not show this; it
-#: was fitted with benchmarks/planner.py, where the ranks leave no core idle.
-_COPIES_TO_SEND = 24
-#: The shares by which a fitted latency and that CPU time may be off.
-_LATENCY_DOUBT = 0.25
-_CONTENTION_DOUBT = 0.5
+#: With one graph, the time between the first and last gradient is below this share of the time before them.
+_ONE_GRAPH_SHARE = 0.05
 
 
 class Estimate(Struct, frozen=True):
@@ -83,11 +71,17 @@ class Planner:
         self.trace, self.reduction, self.report = evidence.reference.trace, evidence.reference.reduction, report
         self.replayable = evidence.strategy is not None and evidence.strategy.replayable
         #: False for one process, whose step holds no transfers yet.
-        self.has_other_ranks = bool(self.reduction.has_reducer or self.reduction.buckets) and report.world_size != 1
+        sends = self.reduction.has_reducer or self.reduction.buckets or (self.trace.collectives and not self.replayable)
+        self.has_other_ranks = bool(sends) and report.world_size != 1
         #: Without them there is no layout to ask about.
         self.knows_parameters = can_predict(self.reduction.wrappers) and self.reduction.omissions is None
         self.hardware = measure_hardware(evidence, self.has_other_ranks)
-        self.current = replace(_current_settings(self.trace, self.reduction, report), link_gbit=self.hardware.link_gbit)
+        self.current = replace(
+            _current_settings(self.trace, self.reduction, report),
+            link_gbit=self.hardware.link_gbit,
+            ranks=report.world_size if self.has_other_ranks else None,
+            strategy=next((name for name in get_args(PlannedStrategy) if name == report.strategy), None),
+        )
         self.passes = measure_passes(evidence)
         steps_us = [step.duration_us for step in report.steps if step.steady and step.duration_us]
         self.step_us = report.summary.step_us if steps_us else None
@@ -95,17 +89,25 @@ class Planner:
         self.noise_us = step_noise_us(steps_us)
         self._own_layout = BucketSizes.of(self.reduction.buckets)
         self._layouts: dict[tuple[int, ...], BucketSizes] = {}
-        self._refusal = _why_not_replayable(evidence, report) or (None if self.passes and self.step_us else _NO_PASSES)
+        #: Why the buckets cannot be replayed.
+        self.refusal = _why_not_replayable(evidence, report) or (None if self.passes and self.step_us else _NO_PASSES)
         if (
             self.knows_parameters
             and self.reduction.has_reducer
             and self.hardware.link
             and self.step_us
-            and not self._refusal
+            and not self.refusal
         ):
             conditions = self.hardware.conditions(self.current)
             self.passes = [without_contention(each, self._own_layout, conditions) for each in self.passes]
-            self._refusal = _why_unfaithful(self.passes, self._own_layout, conditions, self.step_us)
+            self.refusal = _why_unfaithful(self.passes, self._own_layout, conditions, self.step_us)
+        compiled = any(each.compiled for each in evidence.run.ranks.values())
+        self._splits_graph = compiled and not _is_one_graph(self.trace, self.reduction)
+        self._traffic = None
+        if self.hardware.link and self.step_us and (self.trace.has_kernels or self.trace.header.backend != "nccl"):
+            steady = [step.number for step in report.steps if step.steady]
+            own = self.hardware.fabric(self.current)
+            self._traffic = Traffic(evidence, steady, own, with_buckets=bool(self.refusal))
 
     def keeps_layout(self, settings: WhatIf) -> bool:
         """Whether these are the run's own limits, which need not be known for that."""
@@ -129,29 +131,63 @@ class Planner:
         return self._layouts[limits]
 
     def why_no_time(self, settings: WhatIf) -> str | None:
-        return self._refusal or (None if settings.link_gbit else _NO_LINK)
+        if settings.ranks != self.current.ranks and self._traffic and self._traffic.uses_subgroups:
+            return _SUBGROUPS
+        if self.refusal:
+            is_own = all(getattr(settings, name) == getattr(self.current, name) for name in _BUCKET_SETTINGS)
+            return None if self._traffic and is_own and self._moves_link(settings) else self.refusal
+        if self._splits_graph and not np.array_equal(self.layout(settings).size_bytes, self._own_layout.size_bytes):
+            return _SPLITS
+        return None if self.hardware.gbit(settings) or settings.ranks == 1 else _NO_LINK
+
+    def why_no_advice(self, settings: WhatIf) -> str | None:
+        """Advice weighs all caps, so it needs a time for each."""
+        return self.refusal or (_SPLITS if self._splits_graph else self.why_no_time(settings))
+
+    def _moves_link(self, settings: WhatIf) -> bool:
+        return self.hardware.fabric(settings) != self.hardware.fabric(self.current)
 
     def replay(self, passes: MeasuredPasses, settings: WhatIf, doubt: Doubt | None = None) -> Replay:
         return replay(passes, self.layout(settings), self.hardware.conditions(settings, doubt))
 
-    def estimate(self, settings: WhatIf, against: WhatIf | None = None) -> Estimate | None:
-        """Return the change in step time from the measured step, or from the step under ``against``."""
+    def estimate(
+        self, settings: WhatIf, against: WhatIf | None = None, added_us: Callable[[Doubt | None], float] | None = None
+    ) -> Estimate | None:
+        """Return the change in step time from the measured step, or from the step under ``against``.
+
+        ``added_us`` gives any further change, so that it is doubted along with the rest.
+        """
         if self.why_no_time(settings):
             return None
         baseline = against or (self.current if self.has_other_ranks and self.reduction.has_reducer else None)
+
+        def total_us(changes_us: list[Times], doubt: Doubt | None) -> float:
+            traffic_us = self._traffic_us(settings, doubt) - self._traffic_us(against or self.current, doubt)
+            return _typical_us(changes_us) + traffic_us + (added_us(doubt) if added_us else 0.0)
+
         likely_us = self._changes_us(settings, baseline, None)
-        change_us = _typical_us(likely_us)
+        change_us = total_us(likely_us, None)
         doubts_us = (
-            *(_typical_us(self._changes_us(settings, baseline, doubt)) - change_us for doubt in get_args(Doubt)),
+            *(total_us(self._changes_us(settings, baseline, doubt), doubt) - change_us for doubt in get_args(Doubt)),
             *(float(each.std()) / math.sqrt(len(each)) for each in likely_us),
             change_us * _UNMODELLED_SHARE,
         )
         return Estimate(change_us, math.hypot(*doubts_us))
 
+    def other_exposed_us(self, settings: WhatIf) -> float:
+        """Return the time of the calls outside the replay that no compute hides."""
+        return self._traffic.exposed_us + self._traffic_us(settings, None) if self._traffic else 0.0
+
+    def _traffic_us(self, settings: WhatIf, doubt: Doubt | None) -> float:
+        if not self._traffic:
+            return 0.0
+        # Nothing tells how long a hidden call could last, so the likely case lies halfway.
+        return self._traffic.change_us(self.hardware.fabric(settings), hiding=0.0 if doubt == "contention" else 0.5)
+
     def _changes_us(self, settings: WhatIf, baseline: WhatIf | None, doubt: Doubt | None) -> list[Times]:
         """Both sides are replayed, so that what the model gets wrong about both cancels out."""
         changes_us = []
-        for passes in self.passes:
+        for passes in () if self.refusal else self.passes:
             # Without DDP the pass is over when it ends, or when the last call of a hand-written loop does.
             before_us = (
                 np.fmax(passes.end_us, passes.arrived_us)
@@ -167,52 +203,24 @@ class Planner:
         return planned
 
 
-class Hardware(Struct, frozen=True, kw_only=True):
-    ranks: int
-    ranks_missing: bool
-    #: None when no transfer was timed.
-    link: Link | None
-    #: What the user says of the link, else the bus bandwidth that it reached.
-    link_gbit: float | None
-    copy_us_per_byte: float | None
-    on_gloo: bool
-    on_cpu: bool
-
-    def conditions(self, settings: WhatIf, doubt: Doubt | None = None) -> Conditions:
-        """Needs a measured link or a link speed in ``settings``."""
-        link_gbit = settings.link_gbit or 1.0
-        link = self.link or nominal_link(link_gbit, bus_factor("all_reduce", self.ranks))
-        us_per_byte = link.us_per_byte_of("all_reduce", self.ranks)
-        # A new link is taken to reach the same share of its speed as the measured one.
-        speedup = link_gbit / self.link_gbit if self.link and self.link_gbit else 1.0
-        latency_us = link.latency_us or 0.0
-        if doubt == "latency":
-            high_us = _HIGH_GLOO_LATENCY_US if self.on_gloo else _HIGH_NCCL_LATENCY_US
-            latency_us = max((1 + _LATENCY_DOUBT) * latency_us, high_us)
-        copy_us = self.copy_us_per_byte or 0.0
-        # A transfer that shares a core with the backward pass gets at most half of it.
-        contention_us = min(_COPIES_TO_SEND * copy_us, us_per_byte / 2) if self.on_cpu and self.link else 0.0
-        contention_us *= 1 + _CONTENTION_DOUBT * (doubt == "contention")
-        return Conditions(
-            latency_us=latency_us,
-            us_per_byte=max(contention_us, us_per_byte / speedup) * (1 + link.rate_doubt * (doubt == "rate")),
-            channels=_GLOO_CHANNELS if self.on_gloo else 1,
-            compress=bool(settings.compress),
-            copy_us_per_byte=copy_us * ((not settings.bucket_views) + _COPIES_TO_COMPRESS * bool(settings.compress)),
-            contention_us_per_byte=contention_us,
-        )
-
-
 def _typical_us(changes_us: list[Times]) -> float:
     return sum(float(np.median(each)) for each in changes_us)
 
 
 def check_what_if(what_if: WhatIf) -> None:
-    cap, link_gbit = what_if.bucket_cap_mb, what_if.link_gbit
+    cap = what_if.bucket_cap_mb
     if cap is not None and cap != "default" and not 0 <= cap <= LARGEST_SETTING:
         raise UsageError(f"the cap must be `default` or from 0 to {LARGEST_SETTING:,.0f} MiB, not {cap:g}")
-    if link_gbit is not None and not SLOWEST_LINK_GBIT <= link_gbit <= LARGEST_SETTING:
-        raise UsageError(f"the link's speed must be from 1 kbit/s to {LARGEST_SETTING:,.0f} Gbit/s, not {link_gbit:g}")
+    for gbit in (what_if.link_gbit, what_if.host_link_gbit, what_if.network_gbit):
+        if gbit is not None and not SLOWEST_LINK_GBIT <= gbit <= LARGEST_SETTING:
+            raise UsageError(f"the link's speed must be from 1 kbit/s to {LARGEST_SETTING:,.0f} Gbit/s, not {gbit:g}")
+    for ranks in (what_if.ranks, what_if.ranks_per_host):
+        if ranks is not None and not 1 <= ranks <= MOST_RANKS:
+            raise UsageError(f"the number of ranks must be from 1 to {MOST_RANKS:,}, not {ranks}")
+    if what_if.memory_gib is not None and not 0 < what_if.memory_gib <= LARGEST_SETTING:
+        raise UsageError(f"the memory must be above 0 and up to {LARGEST_SETTING:,.0f} GiB, not {what_if.memory_gib:g}")
+    if what_if.strategy not in (None, *get_args(PlannedStrategy)):
+        raise UsageError(f"the strategy must be one of {', '.join(get_args(PlannedStrategy))}, not {what_if.strategy}")
     if what_if.batch_size is not None and not 1 <= what_if.batch_size <= LARGEST_SETTING:
         raise UsageError(f"the batch size must be from 1 to {LARGEST_SETTING:,.0f}, not {what_if.batch_size}")
     if what_if.torch_version is not None:
@@ -271,11 +279,6 @@ def _why_not_replayable(evidence: Evidence, report: RunReport) -> str | None:
     faults = (
         (not trace.complete, "The trace was cut short, so its times are incomplete. Profile the job again."),
         (
-            any(each.compiled for each in evidence.run.ranks.values()),
-            "Under `torch.compile` the cap also decides where the graph is split, which moves the gradients' ready "
-            "times. Time each cap and use `ddp-buckets compare`.",
-        ),
-        (
             not (evidence.strategy and evidence.strategy.replayable)
             or (not reduction.has_reducer and any(call.operation == "reduce_scatter" for call in trace.collectives)),
             "The job shares its work between devices without DDP, so its gradients are not ready when they would be "
@@ -306,6 +309,18 @@ def _why_not_replayable(evidence: Evidence, report: RunReport) -> str | None:
         ),
     )
     return next((reason for applies, reason in faults if applies), None)
+
+
+def _is_one_graph(trace: Trace, reduction: Reduction) -> bool:
+    """Whether several buckets get all their gradients at once, which shows that the compiler ignores the cap."""
+    backward = next(reversed(steady_passes(trace, reduction).values()), None)
+    # The compiler may count two buckets as one, since it never cuts a layer in two.
+    if backward is None or len(backward.buckets) < 3:
+        return False
+    rows = slice(backward.first_gradient, backward.end_gradient)
+    starts_us, ends_us = trace.gradients.start_us[rows], trace.gradients.end_us[rows]
+    begun = [phase.start_us for phase in trace.phases if phase.kind == "backward" and phase.start_us <= starts_us[0]]
+    return bool(begun and (starts_us[1:] - ends_us[:-1]).sum() < _ONE_GRAPH_SHARE * (starts_us[0] - begun[-1]))
 
 
 def _why_unfaithful(
@@ -381,72 +396,3 @@ def _stacked(wrappers: tuple[int, ...], per_step: float, rows: Sequence[PassTime
         end_us=np.array([row.end_us for row in rows]) - origin_us,
         arrived_us=np.array([row.arrived_us for row in rows]) - origin_us,
     )
-
-
-def measure_hardware(evidence: Evidence, has_other_ranks: bool) -> Hardware:
-    run, trace = evidence.run, evidence.reference.trace
-    ranks = run.world_size if has_other_ranks and run.world_size else _ASSUMED_RANKS
-    ranks_missing = has_other_ranks and sum(each.complete for each in run.ranks.values()) < ranks
-    on_gloo = has_other_ranks and (trace.header.backend == "gloo" or not trace.has_kernels)
-    samples = _measure_transfers(evidence, shared_link=on_gloo) if has_other_ranks else []
-    link = measured_link(samples, bus_factor("all_reduce", ranks))
-    if link and ranks_missing:
-        link = replace(link, rate_doubt=max(link.rate_doubt, _RATE_DOUBT_WITH_RANKS_MISSING))
-    return Hardware(
-        ranks=ranks,
-        ranks_missing=ranks_missing,
-        link=link,
-        link_gbit=evidence.assumptions.link_gbit or (link.bus_gbit if link else None),
-        copy_us_per_byte=_measure_copying(evidence),
-        on_gloo=on_gloo,
-        on_cpu=not trace.has_kernels,
-    )
-
-
-def _measure_transfers(evidence: Evidence, shared_link: bool) -> list[LinkSample]:
-    """Return the steady buckets' transfers without their waiting. Those that shared the link count as one."""
-    matching, trace = evidence.matching, evidence.reference.trace
-    transfer_us = matching.transfer_us[matching.calls.rows[evidence.reference_rank]]
-    # Without shapes only the record has the sizes, and it also tells that no hook shrank them.
-    unhooked = trace.record is not None and not any(wrapper.comm_hook for wrapper in trace.record.wrappers)
-    spans = [
-        (end_us - float(transfer_us[position]), end_us, size_bytes)
-        for backward in steady_passes(trace, evidence.reference.reduction).values()
-        for bucket, carriers in zip(backward.buckets, backward.sent_by, strict=True)
-        if (size_bytes := bucket.wire_bytes or (bucket.size_bytes if unhooked else None))
-        for position in carriers
-        if (end_us := trace.collectives[position].end_us) is not None and transfer_us[position] > 0
-    ]
-    if not shared_link or not spans:
-        return [LinkSample(size_bytes, end_us - start_us) for start_us, end_us, size_bytes in spans]
-    starts_us, ends_us, sizes = np.array(spans).T
-    busy = Intervals.union(starts_us, ends_us)
-    totals = np.bincount(np.searchsorted(busy.start_us, starts_us, side="right") - 1, weights=sizes)
-    return [LinkSample(int(size), float(time)) for size, time in zip(totals, busy.end_us - busy.start_us, strict=True)]
-
-
-def _measure_copying(evidence: Evidence) -> float | None:
-    """Return the time per byte of a copy between gradients and buckets, on the device that holds them."""
-    trace, reduction = evidence.reference.trace, evidence.reference.reduction
-    passes = [backward for backward in steady_passes(trace, reduction).values() if backward.buckets]
-    for action in (ReducerAction.COPY_BACK, ReducerAction.COPY_IN):
-        rates = [rate for backward in passes if (rate := _copy_us_per_byte(trace, backward, action))]
-        if rates:
-            return float(np.median(rates))
-    return None
-
-
-def _copy_us_per_byte(trace: Trace, backward: BackwardPass, action: ReducerAction) -> float | None:
-    events, step = trace.reducer, trace.steps[backward.step]
-    chosen = (events.action == action) & (events.start_us >= step.start_us) & (events.start_us < step.end_us)
-    chosen &= events.tensor != NO_INDEX
-    sizes = np.array([tensor.size_bytes or 0 for tensor in trace.tensors], np.int64)
-    size_bytes = int(sizes[events.tensor[chosen]].sum())
-    if not size_bytes:
-        return None
-    calls = Intervals.union(events.start_us[chosen], events.end_us[chosen])
-    if not trace.has_kernels:
-        return calls.length_us / size_bytes
-    kernels = trace.compute
-    launched = launching_span(kernels, calls) != NO_INDEX
-    return float((kernels.end_us[launched] - kernels.start_us[launched]).sum()) / size_bytes

@@ -1,0 +1,115 @@
+"""How ZeroRedundancyOptimizer and FSDP2 would share out the parameters of a job that uses neither yet."""
+
+import heapq
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec import Struct
+
+from ddp_buckets_plugin.model.reduction import Slot
+from ddp_buckets_plugin.model.tensor import Tensor
+from ddp_buckets_plugin.model.trace import NO_INDEX, Amounts, Flags, Numbers
+
+#: The most parameters that a repeated block is taken to have.
+_LONGEST_BLOCK = 1024
+
+
+class Owner(Struct, frozen=True):
+    """One rank's part of the optimizer's work."""
+
+    share: float
+    #: The sizes of the two largest tensors that it updates, over that of the model's largest parameter. The second
+    #: is None where they do not follow each other.
+    largest_share: float
+    next_share: float | None = None
+
+
+def zero_owners(tensors: Sequence[Tensor], ranks: int) -> tuple[Owner, Owner]:
+    """Each parameter goes whole to the lightest rank, largest first. Return the fullest rank and the first."""
+    sizes = sorted((tensor.elements for tensor in tensors), reverse=True)
+    loads = sorted((size, rank) for rank, size in enumerate(sizes[:ranks]))
+    seconds: dict[int, int] = {}
+    for size in sizes[ranks:]:
+        load, rank = loads[0]
+        heapq.heapreplace(loads, (load + size, rank))
+        seconds.setdefault(rank, size)
+    total, largest = max(sum(sizes), 1), max(sizes[0], 1)
+    fullest, first = (
+        Owner(load / total, sizes[rank] / largest, seconds.get(rank, 0) / largest)
+        for load, rank in (max(loads), min(loads, key=lambda pair: pair[1]))
+    )
+    return fullest, first
+
+
+class Units(Struct, frozen=True, kw_only=True):
+    """The calls of ``fully_shard``. What belongs to none of them goes to the last, on the whole model."""
+
+    #: Places in the ready order, the end excluded; in the order of the backward pass.
+    first: Numbers
+    end: Numbers
+    #: The number of values in each, if they are repeats of one block. Otherwise they are single layers.
+    block_elements: int | None
+    #: These have an entry for each parameter.
+    unit: Numbers
+    rows: Numbers
+    row_bytes: Amounts
+
+    @property
+    def total_bytes(self) -> float:
+        return float((self.rows * self.row_bytes).sum())
+
+    def gathered_bytes(self, ranks: int) -> tuple[Amounts, float]:
+        """Return the size of each unit and of the rest. Each parameter's rows are padded to a multiple of the ranks."""
+        padded = -(-self.rows // ranks) * ranks * self.row_bytes
+        sizes = np.bincount(self.unit + 1, padded, len(self.first) + 1).astype(np.float64)
+        return sizes[1:], float(sizes[0])
+
+    def share(self, ranks: int) -> float:
+        sizes, root_bytes = self.gathered_bytes(ranks)
+        return float((sizes.sum() + root_bytes) / ranks / max(self.total_bytes, 1))
+
+
+def find_units(parameters: Sequence[Slot]) -> Units:
+    """A trace names no modules, so this wraps what people do: the repeated blocks, or else each layer."""
+    used = [slot for slot in parameters if slot.ready is not None]
+    tensors = [slot.tensor for slot in (*used, *(slot for slot in parameters if slot.ready is None))]
+    is_weight = np.array([len(slot.tensor.shape) > 1 for slot in used], np.bool_)
+    blocks = _repeats(tensors[: len(used)], is_weight)
+    edges = np.array(blocks or _layers(is_weight), np.int64)
+    unit = np.full(len(tensors), NO_INDEX, np.int64)
+    if len(edges):
+        unit[edges[0] : edges[-1]] = np.repeat(np.arange(len(edges) - 1), np.diff(edges))
+    places = np.array([slot.ready for slot in used], np.int64)
+    rows = np.array([max(tensor.shape[0], 1) if tensor.shape else 1 for tensor in tensors], np.int64)
+    return Units(
+        first=places[edges[:-1]],
+        end=places[edges[1:] - 1] + 1,
+        block_elements=sum(tensor.elements for tensor in tensors[blocks[0] : blocks[1]]) if blocks else None,
+        unit=unit,
+        rows=rows,
+        row_bytes=np.array([tensor.size_bytes or 0 for tensor in tensors], np.float64) / rows,
+    )
+
+
+def _repeats(tensors: Sequence[Tensor], is_weight: Flags) -> list[int]:
+    """Return the edges of the run of equal blocks that holds the most weights, if that is over half of them."""
+    numbers: dict[Tensor, int] = {}
+    kinds = np.array([numbers.setdefault(tensor, len(numbers)) for tensor in tensors])
+    weights = np.append(0, np.cumsum(is_weight))
+    best: list[int] = []
+    most = weights[-1] / 2
+    for period in range(1, min(len(kinds) // 2, _LONGEST_BLOCK) + 1):
+        breaks = np.flatnonzero(np.concatenate(([True], kinds[period:] != kinds[:-period], [True])))
+        longest = int(np.diff(breaks).argmax())
+        first, length = int(breaks[longest]), int(breaks[longest + 1] - breaks[longest]) - 1 + period
+        end = first + length // period * period
+        if length >= 2 * period and weights[end] - weights[first] > most:
+            # A "block" with one weight is a layer, and would not tell its module from the others of that size.
+            is_block = weights[first + period] - weights[first] > 1
+            best, most = list(range(first, end + 1, period)) if is_block else [], weights[end] - weights[first]
+    return best
+
+
+def _layers(is_weight: Flags) -> list[int]:
+    """A layer ends with its weight. The first in the backward pass is the model's last, which is best left whole."""
+    return [*(np.flatnonzero(is_weight)[:-1] + 1).tolist(), len(is_weight)] if is_weight.sum() > 1 else []

@@ -124,6 +124,7 @@ def _details(run: AnalysedRun, place: Params) -> Iterator[bytes]:
     for route in ("timeline", "memory_curve", "arrivals", "ranks_timeline", "balance"):
         yield from ask(route)
     plan = yield from ask("plan")
+    yield from ask("plan", ranks=str(run.report.world_size or 1))
     if isinstance(plan, Plan) and plan.curve:
         for cap in dict.fromkeys(["default", *(f"{point.bucket_cap_mb:g}" for point in plan.curve)]):
             yield from ask("plan", cap=cap)

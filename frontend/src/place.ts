@@ -19,6 +19,12 @@ const WITHIN_RUN = [
   "compress",
   "link",
   "batch",
+  "ranks",
+  "strategy",
+  "host_ranks",
+  "host_link",
+  "network",
+  "memory",
 ] as const;
 const KEYS = ["run", "view", "base", "base_window", "sort", "filter", ...WITHIN_RUN] as const;
 

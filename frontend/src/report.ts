@@ -2,7 +2,7 @@
 
 export const AGREEMENT_WORDS: Partial<Record<string, string>> = {"exact": "exactly as predicted", "consistent": "consistent with DDP's rule", "mismatch": "not as predicted"};
 export const CAUSE_NAMES: Partial<Record<string, string>> = {"compute": "compute", "transfer": "transfer", "waiting": "waiting for other ranks", "input": "DataLoader", "launch": "kernel launches", "host_sync": "synchronisation", "copy": "blocking copies", "allocator": "allocator", "gc": "garbage collection", "compile": "compilation", "host": "host work", "unknown": "unknown"};
-export const FLAG_WORDS: Partial<Record<string, string>> = {"--bucket-cap-mb": "the field for the cap", "--batch-size": "the field for the batch size", "--link-gbit": "the field for the link's speed", "--torch-version": "the torch menu", "--window": "the Profiling window menu", "--jobs": "TensorBoard's `--ddp_buckets_jobs`", "--max-trace-gib": "TensorBoard's `--ddp_buckets_max_trace_gib`", "--max-event-mib": "TensorBoard's `--ddp_buckets_max_event_mib`", "--max-nesting": "TensorBoard's `--ddp_buckets_max_nesting`", "--max-side-file-mib": "TensorBoard's `--ddp_buckets_max_side_file_mib`"};
+export const FLAG_WORDS: Partial<Record<string, string>> = {"--bucket-cap-mb": "the field for the cap", "--batch-size": "the field for the batch size", "--link-gbit": "the field for the link's speed", "--memory-gib": "the field for the GPU's memory", "--network-gbit": "the field for the link between hosts", "--ranks": "the field for the ranks", "--torch-version": "the torch menu", "--window": "the Profiling window menu", "--jobs": "TensorBoard's `--ddp_buckets_jobs`", "--max-trace-gib": "TensorBoard's `--ddp_buckets_max_trace_gib`", "--max-event-mib": "TensorBoard's `--ddp_buckets_max_event_mib`", "--max-nesting": "TensorBoard's `--ddp_buckets_max_nesting`", "--max-side-file-mib": "TensorBoard's `--ddp_buckets_max_side_file_mib`"};
 
 export interface Arrivals {
   ranks: number[];
@@ -423,6 +423,7 @@ export interface Plan {
   timeline: Timeline | null;
   curve: CapPoint[];
   recommendation: Recommendation | null;
+  scale: Scale | null;
   notes: string[];
   unknown: Partial<Record<string, string>>;
 }
@@ -607,6 +608,40 @@ export interface RunSummary {
   untraced: boolean;
 }
 
+export interface Scale {
+  ranks: number;
+  strategy: string;
+  measured_ranks: number;
+  curves: ScaleCurve[];
+  ranks_per_host: number;
+  host_link_gbit: number | null;
+  network_gbit: number | null;
+  budget_bytes: number | null;
+  simplest_fit: string | null;
+  fit_summary: string;
+  hiding_summary: string | null;
+}
+
+export interface ScaleCurve {
+  strategy: string;
+  label: string;
+  points: ScalePoint[];
+  exposed_from_ranks: number | null;
+}
+
+export interface ScalePoint {
+  ranks: number;
+  step_ms: number | null;
+  step_range_ms: [number, number] | null;
+  samples_per_s: number | null;
+  samples_range_per_s: [number, number] | null;
+  exposed_ms: number | null;
+  peak_bytes: number | null;
+  state_bytes: number | null;
+  fits: boolean | null;
+  max_batch_size: number | null;
+}
+
 export interface Setting {
   value: string;
   source: "derived" | "measured" | "predicted" | "recorded";
@@ -770,6 +805,12 @@ export interface WhatIf {
   compress: boolean | null;
   link_gbit: number | null;
   batch_size: number | null;
+  ranks: number | null;
+  strategy: "ddp" | "fsdp2" | "zero_redundancy" | null;
+  ranks_per_host: number | null;
+  host_link_gbit: number | null;
+  network_gbit: number | null;
+  memory_gib: number | null;
 }
 
 export interface Window {

@@ -13,7 +13,10 @@ from ddp_buckets_plugin.schema.memory import PHASE_WORDS
 from ddp_buckets_plugin.schema.plan import BatchFit, Plan
 from ddp_buckets_plugin.schema.report import RunReport
 
-_NO_TIME = "The step time at another batch size is not predicted. Profile that batch, and use `ddp-buckets compare`."
+_NO_TIME = (
+    "The step time at another batch size is not predicted. Profile that batch and use `ddp-buckets compare`, or name "
+    "the ranks (`--ranks`) for a rough model."
+)
 _NO_CARD = "The run shows no GPU of known size, so nothing says how much would fit."
 _NOTE = (
     "The peak is replayed from the trace's blocks: those made from the samples grow in proportion. The largest batch "

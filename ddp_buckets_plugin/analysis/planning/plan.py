@@ -66,7 +66,11 @@ def _plan_buckets(evidence: Evidence, report: RunReport, what_if: WhatIf) -> Pla
     plan = _plan_at_own_batch(evidence, report, replace(what_if, batch_size=None))
     if evidence.run.ranks and asks_about_scale(what_if):
         return with_scale(plan, _scaler_of(_SameRun(evidence, report)), what_if)
-    return with_batch(plan, evidence, report, what_if.batch_size)
+    sized = with_batch(plan, evidence, report, what_if.batch_size)
+    if not (what_if.batch_size and sized.fit and sized.fit.fits is False):
+        return sized
+    scale = with_scale(plan, _scaler_of(_SameRun(evidence, report)), what_if).scale
+    return replace(sized, notes=(scale.fit_summary, *sized.notes)) if scale and len(scale.curves) > 1 else sized
 
 
 def _plan_at_own_batch(evidence: Evidence, report: RunReport, what_if: WhatIf) -> Plan:

@@ -30,6 +30,7 @@ from ddp_buckets_plugin.analysis.strategies.ddp.rule import (
     limits_for,
     names_release,
 )
+from ddp_buckets_plugin.analysis.strategies.strategy import why_no_sizes
 from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.model.reduction import BackwardPass, Reduction
 from ddp_buckets_plugin.model.run import LARGEST_SETTING, SLOWEST_LINK_GBIT
@@ -91,13 +92,8 @@ class Planner:
         self._layouts: dict[tuple[int, ...], BucketSizes] = {}
         #: Why the buckets cannot be replayed.
         self.refusal = _why_not_replayable(evidence, report) or (None if self.passes and self.step_us else _NO_PASSES)
-        if (
-            self.knows_parameters
-            and self.reduction.has_reducer
-            and self.hardware.link
-            and self.step_us
-            and not self.refusal
-        ):
+        self.refusal = self.refusal or (None if self.knows_parameters else why_no_sizes(self.trace))
+        if self.reduction.has_reducer and self.hardware.link and self.step_us and not self.refusal:
             conditions = self.hardware.conditions(self.current)
             self.passes = [without_contention(each, self._own_layout, conditions) for each in self.passes]
             self.refusal = _why_unfaithful(self.passes, self._own_layout, conditions, self.step_us)

@@ -19,7 +19,7 @@ def cap_label(cap: CapChoice | None, planner: Planner) -> str:
 
 def describe_change(estimate: Estimate, step_us: float) -> str:
     size_us = abs(estimate.change_us)
-    share = f"{size_us / step_us:.0%}" if size_us >= step_us / 100 else "under 1%"
+    share = f"{size_us / step_us:,.0%}" if size_us >= step_us / 100 else "under 1%"
     direction = "shorter" if estimate.change_us < 0 else "longer"
     return f"{format_time(size_us)} ± {format_time(estimate.uncertainty_us)} ({share}) {direction}"
 
@@ -127,8 +127,8 @@ def timing_notes(planner: Planner, settings: WhatIf) -> list[str]:
     notes = [] if planner.refusal or settings.ranks == 1 else [_link_note(planner, settings)]
     if planner.hardware.link is not None and settings.link_gbit != planner.current.link_gbit:
         notes.append(
-            f"All of the run's traffic is scaled from {planner.current.link_gbit:.3g} to {settings.link_gbit:g} Gbit/s, "
-            "with the same latency. That holds only if the link is what limits it."
+            f"All of the run's traffic is scaled from {planner.current.link_gbit:.3g} to {settings.link_gbit:g} "
+            "Gbit/s, with the same latency. That holds only if the link is what limits it."
         )
     if planner.hardware.ranks_missing:
         notes.append("Some ranks have no whole trace. Waiting for them counts as transfer, so gains may be overstated.")
@@ -143,8 +143,8 @@ def _link_note(planner: Planner, settings: WhatIf) -> str:
     link = planner.hardware.link
     if link is None:
         return (
-            f"No transfer was measured. This assumes a ring of {counted(planner.hardware.ranks_of(settings), 'rank')} at the full "
-            f"{planner.hardware.gbit(settings) or 0:g} Gbit/s, so a real job will be somewhat slower."
+            f"No transfer was measured. This assumes a ring of {planner.hardware.ranks_of(settings):,} ranks at the "
+            f"full {planner.hardware.gbit(settings) or 0:g} Gbit/s, so a real job will be somewhat slower."
         )
     rate = format_rate(1e6 / link.us_per_byte)
     if link.latency_us is None:

@@ -64,6 +64,20 @@ export function log2Axis([low, high]: Domain, units: Units): Axis {
   };
 }
 
+/** Ticks at powers of ten. The values should span more than one. */
+export function decadeAxis([low, high]: Domain, units: Units): Axis {
+  const [first, last] = [Math.ceil(Math.log10(low / LOG_MARGIN)), Math.floor(Math.log10(high * LOG_MARGIN))];
+  return {
+    domain: [low / LOG_MARGIN, high * LOG_MARGIN],
+    log: true,
+    ticks: (count) =>
+      range(first, last + 1, Math.ceil((last - first) / Math.max(count, 1)) || 1).map((power) => {
+        const [size, name] = unitFor(10 ** power, units);
+        return { value: 10 ** power, label: `${formatNumber(10 ** power / size)} ${name}` };
+      }),
+  };
+}
+
 /** A tick at each of the rising values, but for those that would crowd the one before. */
 export function logAxisAt(values: number[]): Axis {
   const domain: Domain = [(values[0] ?? 1) / LOG_MARGIN, (values.at(-1) ?? 1) * LOG_MARGIN];

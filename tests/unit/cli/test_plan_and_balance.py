@@ -35,6 +35,8 @@ def test_plan_prints_the_layout_that_was_asked_for_or_the_recommended_one(run, f
 
 def test_plan_passes_on_the_other_settings(run):
     flags = ["--bucket-cap-mb", "8", "--bucket-views", "--no-compress", "--link-gbit", "10"]
+    flags += ["--ranks", "16", "--strategy", "fsdp2", "--ranks-per-host", "4", "--memory-gib", "24"]
+    flags += ["--host-link-gbit", "900", "--network-gbit", "50"]
 
     what_if = json.loads(ddp_buckets("plan", run, "--json", *flags).stdout)["what_if"]
 
@@ -45,6 +47,12 @@ def test_plan_passes_on_the_other_settings(run):
         "compress": False,
         "link_gbit": 10,
         "batch_size": None,
+        "ranks": 16,
+        "strategy": "fsdp2",
+        "ranks_per_host": 4,
+        "host_link_gbit": 900,
+        "network_gbit": 50,
+        "memory_gib": 24,
     }
 
 

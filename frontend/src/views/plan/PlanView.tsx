@@ -14,6 +14,7 @@ import { BalanceCard } from "./BalanceCard";
 import { BatchCard } from "./BatchCard";
 import { CapCurve } from "./CapCurve";
 import { ChangesCard } from "./ChangesCard";
+import { ScaleCard } from "./ScaleCard";
 import { WhatIfCard } from "./WhatIfCard";
 
 const headlineOf = ({ buckets, recommendation, summary }: Plan): string =>
@@ -60,6 +61,7 @@ export function PlanView({ report }: ViewProps) {
         }
       </Awaited>
       {advice.value && <BatchCard own={advice.value} room={report.memory.room} />}
+      {advice.value && <ScaleCard report={report} />}
       {!splitLeads && split}
     </>
   );

@@ -91,3 +91,20 @@ def test_real_uneven_batches_get_their_loss_weights():
 )
 def test_like_ranks_on_a_busy_host_keep_their_split(name):
     assert balance_of(public(f"ddp/{name}")).keep
+
+
+def test_a_slower_link_slows_all_of_a_runs_traffic():
+    run = public("traces/ddp-recsys-a100-ws8-rank3")
+    # Each step has 644 MB of all-to-all and 200 MB of all-reduce, on 8 ranks.
+    due_ms = (644.2e6 * 7 / 8 + 200e6 * 2 * 7 / 8) / 1.25e9 * 1e3
+
+    plan = plan_of(run, link_gbit=10)
+
+    assert due_ms <= plan.step_ms + plan.step_change_ms <= due_ms + plan.step_ms
+
+
+def test_a_compiler_that_ignores_the_cap_leaves_every_cap_a_time():
+    plan = plan_of(public("ddp/small_compile_no_split"))
+
+    assert None not in [point.step_change_ms for point in plan.curve]
+    assert plan.recommendation

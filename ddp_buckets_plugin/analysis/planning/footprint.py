@@ -105,6 +105,7 @@ class Footprint:
         )
         padded = np.concatenate(([0.0, 0.0], sizes, [0.0, 0.0, 0.0]))
         before, now, following, later = (padded[self._unit + 2 + offset] for offset in (-1, 0, 1, 2))
+        following, later = following * (ranks > 1), later * (ranks > 1)
         # Gloo works on a copy of each message.
         copies = 1 + self._on_gloo
         # While a unit computes, the next is gathered and the input of the last reduce-scatter is kept.

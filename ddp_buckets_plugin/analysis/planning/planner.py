@@ -99,11 +99,13 @@ class Planner:
             self.refusal = _why_unfaithful(self.passes, self._own_layout, conditions, self.step_us)
         compiled = any(each.compiled for each in evidence.run.ranks.values())
         self._splits_graph = compiled and not _is_one_graph(self.trace, self.reduction)
-        self._traffic = None
+        self._traffic = self._ddp_traffic = None
         if self.hardware.link and self.step_us and (self.trace.has_kernels or self.trace.header.backend != "nccl"):
             steady = [step.number for step in report.steps if step.steady]
             own = self.hardware.fabric(self.current)
-            self._traffic = Traffic(evidence, steady, own, with_buckets=bool(self.refusal))
+            roles = {role for role in self.reduction.roles if self.refusal or role != "bucket"}
+            self._traffic = Traffic(evidence, steady, own, roles)
+            self._ddp_traffic = Traffic(evidence, steady, own, roles & {"bucket", "buffers", "used_parameter_map"})
 
     def keeps_layout(self, settings: WhatIf) -> bool:
         """Whether these are the run's own limits, which need not be known for that."""
@@ -131,7 +133,7 @@ class Planner:
             return _SUBGROUPS
         if self.refusal:
             is_own = all(getattr(settings, name) == getattr(self.current, name) for name in _BUCKET_SETTINGS)
-            return None if self._traffic and is_own and self._moves_link(settings) else self.refusal
+            return None if self._traffic and is_own and self._changes_traffic(settings) else self.refusal
         if self._splits_graph and not np.array_equal(self.layout(settings).size_bytes, self._own_layout.size_bytes):
             return _SPLITS
         return None if self.hardware.gbit(settings) or settings.ranks == 1 else _NO_LINK
@@ -140,8 +142,9 @@ class Planner:
         """Advice weighs all caps, so it needs a time for each."""
         return self.refusal or (_SPLITS if self._splits_graph else self.why_no_time(settings))
 
-    def _moves_link(self, settings: WhatIf) -> bool:
-        return self.hardware.fabric(settings) != self.hardware.fabric(self.current)
+    def _changes_traffic(self, settings: WhatIf) -> bool:
+        moves = settings.strategy != self.current.strategy and self.current.compress is not None and bool(self.passes)
+        return moves or self.hardware.fabric(settings) != self.hardware.fabric(self.current)
 
     def replay(self, passes: MeasuredPasses, settings: WhatIf, doubt: Doubt | None = None) -> Replay:
         return replay(passes, self.layout(settings), self.hardware.conditions(settings, doubt))
@@ -158,7 +161,7 @@ class Planner:
         baseline = against or (self.current if self.has_other_ranks and self.reduction.has_reducer else None)
 
         def total_us(changes_us: list[Times], doubt: Doubt | None) -> float:
-            traffic_us = self._traffic_us(settings, doubt) - self._traffic_us(against or self.current, doubt)
+            traffic_us = self.traffic_us(settings, doubt) - self.traffic_us(against or self.current, doubt)
             return _typical_us(changes_us) + traffic_us + (added_us(doubt) if added_us else 0.0)
 
         likely_us = self._changes_us(settings, baseline, None)
@@ -170,15 +173,12 @@ class Planner:
         )
         return Estimate(change_us, math.hypot(*doubts_us))
 
-    def other_exposed_us(self, settings: WhatIf) -> float:
-        """Return the time of the calls outside the replay that no compute hides."""
-        return self._traffic.exposed_us + self._traffic_us(settings, None) if self._traffic else 0.0
-
-    def _traffic_us(self, settings: WhatIf, doubt: Doubt | None) -> float:
-        if not self._traffic:
-            return 0.0
+    def traffic_us(self, settings: WhatIf, doubt: Doubt | None = None, of_ddp: bool = False) -> float:
+        """Return the exposed time of the calls outside the replay, or only of those that DDP itself makes."""
+        traffic = self._ddp_traffic if of_ddp else self._traffic
         # Nothing tells how long a hidden call could last, so the likely case lies halfway.
-        return self._traffic.change_us(self.hardware.fabric(settings), hiding=0.0 if doubt == "contention" else 0.5)
+        hiding = 0.0 if doubt == "contention" else 0.5
+        return traffic.exposed_us(self.hardware.fabric(settings), hiding) if traffic else 0.0
 
     def _changes_us(self, settings: WhatIf, baseline: WhatIf | None, doubt: Doubt | None) -> list[Times]:
         """Both sides are replayed, so that what the model gets wrong about both cancels out."""

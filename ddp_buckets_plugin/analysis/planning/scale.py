@@ -33,6 +33,7 @@ _NO_STATE = (
 _NO_BATCH = "The trace does not show the batch size. Profile with `record_shapes=True`, or use the recorder."
 _NO_SPLIT = "The trace does not show how this job would divide its work among other ranks."
 _NO_MOVE = "Other strategies are planned from a trace of DDP or of one process, with `record_shapes=True`."
+_NO_STEP = "The window has no steady step. Profile a few steps after the third."
 _NO_BATCH_TIME = "The step time at another batch size is predicted only where the backward pass can be replayed."
 _SEVERAL_PASSES = "The job runs backward passes of several models, and the trace does not tell how to shard them."
 
@@ -79,8 +80,9 @@ class Scaler:
         """Return why there is neither a time nor a peak."""
         if settings.strategy not in self.strategies:
             return _NO_MOVE
-        if self.planner.report.strategy in (None, "none", "data_parallel") and not self.planner.replayable:
-            return _NO_SPLIT if settings.ranks != self.planner.current.ranks else None
+        if self.planner.report.strategy in (None, "none", "data_parallel") and not self.can_move:
+            reason = _NO_MOVE if self.planner.replayable else _NO_SPLIT
+            return reason if (settings.ranks or self.own_ranks) != self.own_ranks else None
         if settings.strategy == "fsdp2" and self.can_move and len(self.planner.passes) > 1:
             return _SEVERAL_PASSES
         return _NO_BATCH if settings.batch_size and not self.fullest.batch_size else None
@@ -89,9 +91,11 @@ class Scaler:
         planner = self.planner
         if reason := self.why_not(settings):
             return reason
+        if not planner.step_us:
+            return _NO_STEP
         if planner.refusal and self.factor(settings) != 1:
             return _NO_BATCH_TIME
-        if planner.refusal and self._moves(settings):
+        if planner.refusal and self._moves(settings) and not planner.passes:
             return planner.refusal
         return None if self._is_as_run(settings) else planner.why_no_time(settings)
 
@@ -118,12 +122,11 @@ class Scaler:
         step_us, estimate = self.planner.step_us, None if self.why_no_time(settings) else self._estimate(settings)
         times_ms = paces = exposed_ms = None
         if estimate and step_us:
-            likely_us = step_us + estimate.change_us
-            exposed_us = min(max(self._exposed_us(settings), 0.0), likely_us)
-            # However fast the link, the compute remains.
-            low_us = max(likely_us - estimate.uncertainty_us, (likely_us - exposed_us) * (1 - _PROPORTION_DOUBT), 1.0)
-            times_ms = [each / 1e3 for each in (max(likely_us, 1.0), low_us, likely_us + estimate.uncertainty_us)]
-            exposed_ms = exposed_us / 1e3
+            likely_ms = max(step_us + estimate.change_us, 1.0) / 1e3
+            # The range is a ratio either way, so that a wide one does not reach down to nothing.
+            ratio = 1 + estimate.uncertainty_us / 1e3 / likely_ms
+            times_ms = likely_ms, likely_ms / ratio, likely_ms * ratio
+            exposed_ms = min(max(self._time.exposed_us(settings, factor) / 1e3, 0.0), likely_ms)
             if report.summary.samples_per_s:
                 pace = report.summary.samples_per_s * step_us / 1e3 * factor * ranks / self.own_ranks
                 paces = [pace / each for each in times_ms]
@@ -160,8 +163,11 @@ class Scaler:
 
     def _is_as_run(self, settings: WhatIf) -> bool:
         current, hardware = self.planner.current, self.planner.hardware
-        is_same = replace(settings, batch_size=None, memory_gib=None, ranks_per_host=None) == current
-        return is_same and self.factor(settings) == 1 and hardware.leaves_host(settings) == hardware.spans_hosts
+        kept = ("bucket_cap_mb", "torch_version", "bucket_views", "compress", "strategy")
+        is_same = all(getattr(settings, name) == getattr(current, name) for name in kept) and self.factor(settings) == 1
+        if not self.planner.has_other_ranks:
+            return is_same and settings.ranks == 1
+        return is_same and hardware.fabric(settings) == hardware.fabric(current)
 
     def _zero_owners(self, ranks: int) -> tuple[Owner, Owner]:
         return zero_owners([slot.tensor for slot in self.planner.reduction.parameters], ranks)
@@ -193,10 +199,6 @@ class Scaler:
         distance_us = _DOUBT_PER_DOUBLING * abs(math.log2(ranks / self.own_ranks)) * step_us
         doubts_us = (estimate.uncertainty_us, distance_us, _PROPORTION_DOUBT * math.hypot(optimizer_us, compute_us))
         return Estimate(estimate.change_us, math.hypot(*doubts_us))
-
-    def _exposed_us(self, settings: WhatIf) -> float:
-        replayed_us = 0.0 if self.planner.refusal else self._time.exposed_us(settings, self.factor(settings))
-        return replayed_us + self.planner.other_exposed_us(settings)
 
     def _moments(self, settings: WhatIf, added_bytes: int) -> Sequence[Moment]:
         footprint, ranks, current = self._footprint, self.planner.hardware.ranks_of(settings), self.planner.current

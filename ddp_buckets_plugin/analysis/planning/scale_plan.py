@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.analysis.planning.planner import with_changes
 from ddp_buckets_plugin.analysis.planning.scale import Outcome, Scaler
 from ddp_buckets_plugin.analysis.planning.shards import Units
-from ddp_buckets_plugin.analysis.planning.wording import describe_change, lines_to_paste
+from ddp_buckets_plugin.analysis.planning.wording import describe_change, lines_to_paste, timing_notes
 from ddp_buckets_plugin.model.units import counted, format_bytes, format_count, format_time
 from ddp_buckets_plugin.schema.memory import PHASE_WORDS
 from ddp_buckets_plugin.schema.plan import BatchFit, Plan, Scale, ScaleCurve, ScalePoint, WhatIf
@@ -45,7 +45,8 @@ def with_scale(plan: Plan, scaler: Scaler, what_if: WhatIf) -> Plan:
         # The replays and the advice on the cap hold for DDP at the measured batch.
         kept = plan.buckets if scaler.can_move and settings.strategy != "fsdp2" else ()
         plan = replace(plan, buckets=kept, current_timeline=None, timeline=None, curve=(), recommendation=None)
-        plan = replace(plan, code=plan.code if kept else None, notes=plan.notes if kept else (), unknown={})
+        plan = replace(plan, code=plan.code if kept else None, unknown={})
+    kept_notes = plan.notes if plan.code else ()
     unknown = {key: reason for key, reason in (plan.unknown | reasons).items() if reason}
     return replace(
         plan,
@@ -59,7 +60,15 @@ def with_scale(plan: Plan, scaler: Scaler, what_if: WhatIf) -> Plan:
         summary=scaler.why_not(settings) or _summary(scaler, settings, outcome),
         code=_moving_lines(scaler, settings) if moves and scaler.can_move else plan.code,
         scale=scale,
-        notes=(*_notes(scaler, settings), *plan.notes),
+        notes=tuple(
+            dict.fromkeys(
+                (
+                    *_notes(scaler, settings),
+                    *kept_notes,
+                    *(timing_notes(planner, settings) if estimate and estimate.change_us else ()),
+                )
+            )
+        ),
         unknown=unknown,
     )
 
@@ -219,15 +228,21 @@ def _moving_lines(scaler: Scaler, settings: WhatIf) -> str:
 
 
 def _sharding_lines(units: Units, on_cpu: bool) -> list[str]:
-    chosen = "type(m) in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)][:-1]"
+    chosen = [
+        "layers = torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d",
+        "units = [m for m in model.modules() if type(m) in layers][:-1]",
+    ]
     if units.block_elements:
-        chosen = f"sum(p.numel() for p in m.parameters()) == {units.block_elements:_}]"
+        chosen = [
+            f"# The {len(units.first):,} repeated blocks, found by their size. Their class would do as well.",
+            f"units = [m for m in model.modules() if sum(p.numel() for p in m.parameters()) == {units.block_elements:_}]",
+        ]
     return [
+        "# In place of DistributedDataParallel, and before the optimizer is made.",
         "from torch.distributed.device_mesh import init_device_mesh",
         "from torch.distributed.fsdp import fully_shard",
-        "# In place of DistributedDataParallel, and before the optimizer is made:",
         f'mesh = init_device_mesh("{"cpu" if on_cpu else "cuda"}", (torch.distributed.get_world_size(),))',
-        f"units = [m for m in model.modules() if {chosen.replace('nn.', 'torch.nn.')}",
+        *chosen,
         "for unit in [*reversed(units), model]:",
         "    fully_shard(unit, mesh=mesh)",
     ]

@@ -11,9 +11,10 @@ from ddp_buckets_plugin.analysis.planning.shards import Units
 from ddp_buckets_plugin.model.trace import Amounts
 from ddp_buckets_plugin.schema.plan import WhatIf
 
-#: FSDP2's Python in one pass, for each unit and for each parameter. Fitted with benchmarks/scale.py.
-_FSDP_UNIT_US = 1500.0
-_FSDP_PARAMETER_US = 300.0
+#: The host's work for FSDP2 in one pass, and for one of gloo's broadcasts: CPU times of jobs with tiny tensors.
+_FSDP_UNIT_US = 5000.0
+_FSDP_PARAMETER_US = 500.0
+_GLOO_BROADCAST_US = 500.0
 #: A unit is unpacked for each pass. Gloo also copies each of its three messages.
 _FSDP_COPIES, _GLOO_COPIES = 2, 3
 #: A forward pass takes about this share of its backward pass.
@@ -55,23 +56,27 @@ class StrategyTime:
         """Return the time that the strategy of ``settings`` adds to compute, with ``factor`` times the batch."""
         planner = self._planner
         if settings.strategy == "fsdp2":
-            return self._fsdp_waiting_us(settings, factor, doubt) + self._fsdp_work_us(doubt)
+            return (
+                self._fsdp_waiting_us(settings, factor, doubt)
+                + self._fsdp_work_us(doubt)
+                - planner.traffic_us(settings, doubt, of_ddp=True)
+            )
         total_us = 0.0
-        for passes in (_stretched(each, factor) for each in planner.passes):
+        for passes in (_stretched(each, factor) for each in planner.passes if not planner.refusal):
             total_us += passes.per_step * float(
                 np.median(planner.replay(passes, settings, doubt).finish_us - passes.end_us)
             )
         return total_us + self._broadcasts_us(settings, doubt)
 
     def exposed_us(self, settings: WhatIf, factor: float) -> float:
-        """Return the part of that which is waiting for the link."""
+        """Return all of the step's waiting for the link."""
         planner = self._planner
-        if settings.strategy == "fsdp2":
-            return self._fsdp_waiting_us(settings, factor, None)
-        total_us = self._broadcasts_us(settings, None) - self._broadcasts_us(
-            replace(settings, strategy=planner.current.strategy), None
-        )
-        for passes in (_stretched(each, factor) for each in planner.passes):
+        # The run's traffic has the broadcasts of its own strategy.
+        total_us = planner.traffic_us(settings) + self._broadcasts_us(settings, None)
+        total_us -= self._broadcasts_us(replace(settings, strategy=planner.current.strategy), None)
+        if settings.strategy == "fsdp2" != planner.current.strategy:
+            return total_us + self._fsdp_waiting_us(settings, factor, None) - planner.traffic_us(settings, of_ddp=True)
+        for passes in (_stretched(each, factor) for each in planner.passes if not planner.refusal):
             played = planner.replay(passes, settings)
             total_us += passes.per_step * max(float(np.median(played.end_us[:, -1] - played.backward_end_us)), 0.0)
         return total_us
@@ -81,8 +86,9 @@ class StrategyTime:
         if settings.strategy != "zero_redundancy":
             return 0.0
         fabric = self._planner.hardware.fabric(settings, doubt)
+        calls_us = fabric.time_us("broadcast", self._units.rows * self._units.row_bytes)
         return self._updates_per_step * float(
-            fabric.time_us("broadcast", self._units.rows * self._units.row_bytes).sum()
+            (calls_us + _GLOO_BROADCAST_US * (fabric.on_gloo and fabric.ranks > 1)).sum()
         )
 
     def _fsdp_work_us(self, doubt: Doubt | None) -> float:
@@ -91,7 +97,7 @@ class StrategyTime:
         copying_us = copies * (hardware.copy_us_per_byte or 0.0) * units.total_bytes
         python_us = _FSDP_UNIT_US * (len(units.first) + 1) + _FSDP_PARAMETER_US * len(units.rows)
         # On a GPU, kernels hide the host's work unless the host is the slower of the two.
-        return self._passes_per_step * (copying_us + python_us * (hardware.on_cpu + 0.5 * (doubt == "contention")))
+        return self._passes_per_step * (copying_us + python_us * (hardware.on_cpu + 0.25 * (doubt == "contention")))
 
     def _fsdp_waiting_us(self, settings: WhatIf, factor: float, doubt: Doubt | None) -> float:
         hardware, units = self._planner.hardware, self._units
@@ -108,7 +114,7 @@ class StrategyTime:
         forward_us, backward_us = _forward_and_backward_us(passes)
         edges_us = np.median(np.column_stack((passes.start_us, passes.ready_us)), axis=0)
         edges_us = edges_us[np.minimum(np.append(units.first[0], units.end), len(edges_us) - 1)]
-        lead_us, work_us = factor * (edges_us[0] - np.median(passes.start_us)), factor * np.diff(edges_us)
+        lead_us, work_us = factor * float(edges_us[0] - np.median(passes.start_us)), factor * np.diff(edges_us)
         gather_us, reduce_us = gather_us[:-1], reduce_us[:-1]
         waiting_us += _pipeline_wait_us(work_us[::-1] * forward_us / backward_us, gather_us[::-1], 0 * reduce_us, 0.0)
         return self._passes_per_step * (waiting_us + _pipeline_wait_us(work_us, gather_us, reduce_us, lead_us))

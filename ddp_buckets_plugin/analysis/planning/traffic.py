@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.analysis.evidence import Evidence
 from ddp_buckets_plugin.analysis.link import Fabric
 from ddp_buckets_plugin.model.collective import POINT_TO_POINT, is_gathering
+from ddp_buckets_plugin.model.reduction import Role
 from ddp_buckets_plugin.model.trace import Amounts, Times
 
 #: With more of the bytes than this in smaller groups, the trace does not tell which group the new ranks would join.
@@ -27,12 +28,14 @@ class _Calls(Struct, frozen=True):
 
 
 class Traffic:
-    def __init__(self, evidence: Evidence, steps: Collection[int], own: Fabric, with_buckets: bool) -> None:
+    def __init__(self, evidence: Evidence, steps: Collection[int], own: Fabric, roles: Collection[Role]) -> None:
         """``steps`` are the numbers of the steady ones, and ``own`` is the link as it was."""
         matching, rank = evidence.matching, evidence.run.ranks[evidence.reference_rank]
         rows, self._own, self._steps = matching.calls.rows[evidence.reference_rank], own, max(len(steps), 1)
         chosen = np.isin(matching.calls.step[rows], list(steps)) & (matching.link_us[rows] > 0)
-        chosen &= (matching.group_size[rows] != 1) & (with_buckets | ~matching.calls.is_bucket[rows])
+        chosen &= (matching.group_size[rows] != 1) & np.array(
+            [kind.role in roles for kind in matching.calls.kinds[rows]], np.bool_
+        )
         kinds = defaultdict(list)
         for at in np.flatnonzero(chosen).tolist():
             row = rows.start + at
@@ -42,7 +45,7 @@ class Traffic:
         self._kinds = [_Calls(*kind, sizes[at], link_us[at], exposed_us[at]) for kind, at in kinds.items()]
         #: Beside DDP, an all-gather collects something from each rank. Under sharding it collects one model.
         self._gathers_grow = evidence.reference.reduction.has_reducer
-        self.exposed_us = float(exposed_us[chosen].sum()) / self._steps
+        self._exposed_us = float(exposed_us[chosen].sum()) / self._steps
         steady = np.isin([step.number for step in rank.steps], list(steps))
         hidden_us = rank.activity.communication_us - rank.activity.exposed_us
         #: The compute that hides nothing yet.
@@ -57,7 +60,7 @@ class Traffic:
         apart = (size for size, calls in zip(sizes, self._kinds, strict=True) if not self._joins_all(calls))
         return sum(apart) > _SUBGROUP_SHARE * sum(sizes)
 
-    def change_us(self, fabric: Fabric, hiding: float) -> float:
+    def exposed_us(self, fabric: Fabric, hiding: float) -> float:
         """``hiding`` is the share of the free compute behind which calls that are hidden now can still grow."""
         blocking_us = hidden_us = 0.0
         for calls in self._kinds:
@@ -65,7 +68,7 @@ class Traffic:
             is_hidden = (change_us > 0) & (2 * calls.exposed_us < calls.link_us)
             hidden_us += float(change_us[is_hidden].sum())
             blocking_us += float(np.maximum(change_us, -calls.exposed_us)[~is_hidden].sum())
-        return (blocking_us + hidden_us - hiding * min(hidden_us, self._slack_us)) / self._steps
+        return self._exposed_us + (blocking_us + hidden_us - hiding * min(hidden_us, self._slack_us)) / self._steps
 
     def _joins_all(self, calls: _Calls) -> bool:
         return calls.group_size == self._own.ranks and calls.operation not in POINT_TO_POINT

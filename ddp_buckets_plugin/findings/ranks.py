@@ -98,7 +98,7 @@ def _warning(figures: Figures, ranks: list[Straggler], step_us: float) -> Advice
     cause = worst.excess.cause if worst.excess else "unknown"
     action = _ACTIONS.get(cause, "Remove what holds up {}")
     detail = (
-        f"{_evidence(report, worst)} They wait for it inside their collectives, which looks like a slow link and "
+        f"{_evidence(report, worst)} The others wait inside their collectives, which looks like a slow link and "
         f"costs {worst.late_us_per_step / step_us:.0%} of the step."
     )
     if len(ranks) > 1:
@@ -143,7 +143,9 @@ def _evidence(report: RunReport, late: Straggler) -> str:
     if late.phase_excess_us is None:
         return text
     text += f" It spends {format_time(late.phase_excess_us)} longer than the others {IN_PHASE[late.phase]}."
-    return f"{text} For most of that time {describe_cause(late.excess)}." if late.excess else text
+    if late.excess is None:
+        return text
+    return f"{text} For most of that time {describe_cause(late.excess).removesuffix(' ' + IN_PHASE[late.phase])}."
 
 
 @finding("uneven-load", "plan", "warning", needs=_needs_all_ranks, page="planning.md#uneven-load")

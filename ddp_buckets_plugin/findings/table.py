@@ -59,7 +59,9 @@ def _repeats(figures: Figures, found: dict[str, Finding]) -> Iterator[tuple[str,
         if stall and stall.ranks == late.ranks and 2 * (stall.cost_us_per_step or 0) >= (late.cost_us_per_step or 0):
             yield stall.id, late.id
         lag = lag_of(figures.ledger, late.ranks) if figures.ledger else None
-        yield ("uneven-load", late.id) if lag is None or lag.grows_with_batch else (late.id, "uneven-load")
+        # On the CPU a hook that pauses inside an operator looks like computing. Longer kernels leave no such doubt.
+        computes = lag and lag.excess.cause == "compute" and figures.report.communication.on_gpu
+        yield ("uneven-load", late.id) if lag is None or lag.in_both_passes or computes else (late.id, "uneven-load")
 
 
 def rank_changes(figures: Figures, findings: Sequence[Finding]) -> tuple[Change, ...]:

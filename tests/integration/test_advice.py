@@ -4,7 +4,6 @@ import io
 import logging
 import os
 import re
-import time
 
 import pytest
 import torch
@@ -18,6 +17,7 @@ from ddp_buckets_plugin.findings.table import RULES
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from ddp_buckets_plugin.recorder import record
 from tests.support.ddp_jobs import Net, backward, profile_steps, train_step
+from tests.support.faulty_jobs import Work
 from tests.support.gloo import run_ranks
 from tests.support.planning import balance_of, plan_of
 
@@ -207,7 +207,7 @@ def paste_the_plan(folder, recorded):
 def split_the_batch(folder):
     dataset, net = torch.randn(48 * 9, 8), nn.Linear(8, 8)
     # Sleeping stands in for work, so that a busy machine hardly changes the ratio.
-    net.register_forward_hook(lambda _, inputs, __: time.sleep(0.003 * (1 + 2 * dist.get_rank()) * len(inputs[0])))
+    net.register_forward_hook(lambda _, __, output: Work.apply(output, 0.003 * (1 + 2 * dist.get_rank()) * len(output)))
     model, batches = wrap(net), iter(dataset.split(24))
     before = train(model, folder / "before", lambda *_: model(next(batches)).mean().backward())
     code, names = balance_of(before).code, {"dataset": dataset}

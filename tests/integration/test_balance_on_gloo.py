@@ -1,7 +1,6 @@
-import time
-
 import pytest
 
+from tests.support.faulty_jobs import Work
 from tests.support.gloo import run_ranks
 from tests.support.gloo_jobs import profiled, train_with_delay
 from tests.support.planning import analyse, balance_of, suggested
@@ -17,7 +16,7 @@ def train_with_slow_second_rank(folder):
     """Sleeping stands in for work, so that a busy machine hardly changes the ratio. BatchNorm makes forward wait."""
     seconds_per_sample = 0.008 * (1 + torch.distributed.get_rank())
     module = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8))
-    module.register_forward_hook(lambda _, inputs, __: time.sleep(seconds_per_sample * len(inputs[0])))
+    module.register_forward_hook(lambda _, __, output: Work.apply(output, seconds_per_sample * len(output)))
     model = torch.nn.parallel.DistributedDataParallel(module)
     with profiled(folder, STEPS, skip=2) as profiler:
         for _ in range(2 + STEPS):

@@ -30,8 +30,8 @@ class Lag(Struct, frozen=True, kw_only=True):
 
     excess: CauseTime
     gain: Gain
-    #: Whether it is slower all through its passes, so that a smaller batch would help.
-    grows_with_batch: bool
+    #: A slower device or a larger batch lengthens both passes, where a pause strikes one.
+    in_both_passes: bool
 
 
 class Delays(Struct, frozen=True, kw_only=True):
@@ -64,7 +64,7 @@ def lag_of(ledger: Ledger, ranks: Sequence[int]) -> Lag | None:
     return Lag(
         excess=replace(excess, us=float(excess_us[cells[plane]].sum(axis=1).mean())),
         gain=ledger.replay(removed_us),
-        grows_with_batch=excess.cause == "compute" or bool(in_passes_us.min() > _SHARE_OF_EACH_PASS * excess_us.sum()),
+        in_both_passes=bool(in_passes_us.min() > _SHARE_OF_EACH_PASS * excess_us.sum()),
     )
 
 

@@ -73,7 +73,7 @@ def may_be_snapshot(name: str, head: bytes) -> bool:
 
 def may_be_job_log(name: str, head: bytes) -> bool:
     is_program = head.startswith((b"\x7fELF", *_ARCHIVES))
-    return bool(_LOG_NAME.search(name)) and not is_program and not is_from_probe(decode_text(head))
+    return bool(head and _LOG_NAME.search(name)) and not is_program and not is_from_probe(decode_text(head))
 
 
 def log_may_make_run(data: bytes) -> bool:

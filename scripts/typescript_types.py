@@ -4,6 +4,7 @@ import argparse
 import importlib
 import json
 import pkgutil
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,8 +17,11 @@ from ddp_buckets_plugin.schema.buckets import AGREEMENT_WORDS
 from ddp_buckets_plugin.schema.communication import CAUSE_NAMES
 from ddp_buckets_plugin.server.wording import FLAG_WORDS
 
-TARGET = Path(__file__).resolve().parents[1] / "frontend" / "src" / "report.ts"
-HEADER = "// Generated from ddp_buckets_plugin/schema by scripts/typescript_types.py. Do not edit.\n"
+ROOT = Path(__file__).resolve().parents[1]
+TARGET = ROOT / "frontend" / "src" / "report.ts"
+HEADER = (
+    "// Generated from ddp_buckets_plugin/schema and docs/glossary.md by scripts/typescript_types.py. Do not edit.\n"
+)
 SCALARS = {
     types.BoolType: "boolean",
     types.IntType: "number",
@@ -68,6 +72,13 @@ def declare(struct: types.StructType, interfaces: dict[str, str]) -> None:
     interfaces[name] = f"export interface {name} {{\n{fields}}}\n"
 
 
+def read_glossary() -> dict[str, str]:
+    rows = re.findall(
+        r"^\| (.+?) \| (.+) \|$", (ROOT / "docs" / "glossary.md").read_text(encoding="utf-8"), re.MULTILINE
+    )
+    return {term.lower(): meaning for term, meaning in rows[1:]}
+
+
 def generate() -> str:
     interfaces: dict[str, str] = {}
     for struct in schema_structs():
@@ -78,6 +89,7 @@ def generate() -> str:
             ("AGREEMENT_WORDS", AGREEMENT_WORDS),
             ("CAUSE_NAMES", CAUSE_NAMES),
             ("FLAG_WORDS", FLAG_WORDS),
+            ("GLOSSARY", read_glossary()),
         )
     )
     return "\n".join([HEADER, words, *(interfaces[name] for name in sorted(interfaces))])

@@ -2,11 +2,10 @@
 
 from ddp_buckets_plugin.model.units import format_bytes, name_gpu
 from ddp_buckets_plugin.render.document import Block, Column, Section, Sentence, Table, known_columns, shortened
-from ddp_buckets_plugin.schema.memory import PEAK_WORDS, BlockGroup
+from ddp_buckets_plugin.schema.memory import PART_WORDS, PEAK_WORDS, BlockGroup
 from ddp_buckets_plugin.schema.report import RunReport
 
 _LONGEST_MAKER = 60
-_PART_WORDS = {"activations": "tensors", "outside_allocator": "outside the allocator", "unexplained": "not listed"}
 
 
 def peak_section(run: RunReport) -> Section:
@@ -53,10 +52,7 @@ def failure_section(run: RunReport) -> Section:
     failure = next((each for each in run.memory.out_of_memory if each.parts), None)
     if failure is None:
         return Section(None, [])
-    rows = [
-        [_PART_WORDS.get(part.category, part.category.replace("_", " ")), format_bytes(part.bytes), part.note]
-        for part in failure.parts
-    ]
+    rows = [[PART_WORDS[part.category], format_bytes(part.bytes), part.note] for part in failure.parts]
     sizes = {"free": failure.free_bytes, "requested": failure.requested_bytes}
     rows += [[name, format_bytes(size), ""] for name, size in sizes.items() if size is not None]
     table = Table([Column("Part", "text"), Column("Size"), Column("What it is", "text", spare=1)], rows)

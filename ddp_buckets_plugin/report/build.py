@@ -21,6 +21,7 @@ from ddp_buckets_plugin.findings.table import find_all, rank_changes
 from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.record import Record
 from ddp_buckets_plugin.model.units import MIB, format_time, name_ranks
+from ddp_buckets_plugin.report.answers import answer_all
 from ddp_buckets_plugin.report.queries import notable_ranks
 from ddp_buckets_plugin.report.untraced import untraced_verdict, with_side_evidence
 from ddp_buckets_plugin.report.verdict import write_verdict
@@ -64,7 +65,8 @@ def build_report(evidence: Evidence) -> RunReport:
         problem_count=len(report.problems),
     )
     verdict = write_verdict(report, evidence.strategy) if evidence.strategy else untraced_verdict(report)
-    return replace(report, summary=summary, verdict=verdict, notable_ranks=notable_ranks(report))
+    answers = answer_all(report, figures.ledger)
+    return replace(report, summary=summary, verdict=verdict, answers=answers, notable_ranks=notable_ranks(report))
 
 
 def _figures_of(evidence: Evidence, report: RunReport) -> Figures:

@@ -46,6 +46,18 @@ PEAK_WORDS: dict[PeakCategory, str] = {
     "communication": "communication buffers",
     "temporaries": "temporaries",
 }
+PART_WORDS: dict[MemoryCategory, str] = {
+    "parameters": "parameters",
+    "gradients": "gradients",
+    "buckets": "buckets",
+    "optimizer": "optimizer state",
+    "activations": "tensors",
+    "cache": "cache",
+    "outside_allocator": "outside the allocator",
+    "extra_context": "extra contexts",
+    "other_processes": "other processes",
+    "unexplained": "not listed",
+}
 PHASE_WORDS: dict[PeakPhase, str] = {
     "input": "while loading the batch",
     "forward": "in the forward pass",

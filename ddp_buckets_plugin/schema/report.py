@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.run import Window
+from ddp_buckets_plugin.schema.answers import Answer
 from ddp_buckets_plugin.schema.buckets import AGREEMENT_WORDS, Bucket, Buckets
 from ddp_buckets_plugin.schema.changes import Change, View
 from ddp_buckets_plugin.schema.communication import BucketTimes, Communication, OperationStats, StepTimes
@@ -132,6 +133,8 @@ class RunReport(Struct, frozen=True, kw_only=True):
     findings: tuple[Finding, ...] = ()
     #: Every change that would shorten the step, the largest gain first.
     changes: tuple[Change, ...] = ()
+    #: Is the job correct, where do its time and its memory go, and what should change first.
+    answers: tuple[Answer, ...] = ()
     summary: RunSummary = RunSummary()
     window: Window | None = None
     windows: tuple[Window, ...] = ()

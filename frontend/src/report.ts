@@ -1,8 +1,18 @@
-// Generated from ddp_buckets_plugin/schema by scripts/typescript_types.py. Do not edit.
+// Generated from ddp_buckets_plugin/schema and docs/glossary.md by scripts/typescript_types.py. Do not edit.
 
 export const AGREEMENT_WORDS: Partial<Record<string, string>> = {"exact": "exactly as predicted", "consistent": "consistent with DDP's rule", "mismatch": "not as predicted"};
 export const CAUSE_NAMES: Partial<Record<string, string>> = {"compute": "compute", "transfer": "transfer", "waiting": "waiting for other ranks", "input": "DataLoader", "launch": "kernel launches", "host_sync": "synchronisation", "copy": "blocking copies", "allocator": "allocator", "gc": "garbage collection", "compile": "compilation", "host": "host work", "unknown": "unknown"};
 export const FLAG_WORDS: Partial<Record<string, string>> = {"--bucket-cap-mb": "the field for the cap", "--batch-size": "the field for the batch size", "--link-gbit": "the field for the link's speed", "--torch-version": "the torch menu", "--window": "the Profiling window menu", "--jobs": "TensorBoard's `--ddp_buckets_jobs`", "--max-trace-gib": "TensorBoard's `--ddp_buckets_max_trace_gib`", "--max-event-mib": "TensorBoard's `--ddp_buckets_max_event_mib`", "--max-nesting": "TensorBoard's `--ddp_buckets_max_nesting`", "--max-side-file-mib": "TensorBoard's `--ddp_buckets_max_side_file_mib`"};
+export const GLOSSARY: Partial<Record<string, string>> = {"allocator": "PyTorch's manager of GPU memory. It keeps freed blocks as a cache.", "bucket views": "`gradient_as_bucket_view=True`: gradients live inside the buckets, so they are stored once.", "cap": "`bucket_cap_mb`. DDP closes a bucket once it holds at least this many MiB.", "collective": "A call in which several ranks exchange data, such as an all-reduce.", "comm hook": "A function that replaces DDP's all-reduce of a bucket, usually to compress it.", "cuda context": "The few hundred MiB that a process holds on each GPU that it has touched.", "exposed": "Communication during which nothing computes, so that it makes the step longer.", "kernel launches": "The CPU's requests to run functions on the GPU. Each takes microseconds, however small the work.", "rebuild": "DDP's one regrouping of its buckets, after it has seen the order in which gradients arrive.", "recorder": "Our addition to a training job, through `ddp-buckets run` or `record`. It puts names and settings into the trace.", "reducer": "The part of DDP that fills the buckets and sends them.", "replicas": "The ranks' copies of the model. They must stay equal.", "shard": "The part of a tensor that one rank keeps under ZeRO or FSDP.", "steady step": "A step after the first iterations and the rebuild.", "typical step": "The steady step of median length.", "window": "The steps that the profiler recorded in one go."};
+
+export interface Answer {
+  question: "change" | "correct" | "memory" | "time";
+  title: string;
+  detail: string;
+  mark: "critical" | "good" | "plain" | "unknown" | "warning";
+  view: "buckets" | "communication" | "memory" | "plan";
+  finding: string | null;
+}
 
 export interface Arrivals {
   ranks: number[];
@@ -566,6 +576,7 @@ export interface RunReport {
   record_gaps: string[];
   findings: Finding[];
   changes: Change[];
+  answers: Answer[];
   summary: RunSummary;
   window: Window | null;
   windows: Window[];

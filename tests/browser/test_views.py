@@ -182,7 +182,8 @@ def test_runs_can_be_filtered_sorted_and_opened(tab):
 
 def test_unsynced_parameters_are_on_the_first_screen_beside_the_buckets_and_in_the_list(tab):
     tab.show(run="unsynced")
-    tab.frame.get_by_role("link", name="Replicas: diverging").click()
+    expect(tab.frame.get_by_role("article", name="Is the job correct?")).to_contain_text("No: the replicas differ")
+    tab.link("Is the job correct?").click()
 
     card = tab.card("Replicas")
     assert cell_texts(card, "768 × 1024") == ["head.0.weight", "768 × 1024", "3.0 MiB"]
@@ -204,3 +205,23 @@ def test_a_cause_in_the_step_bar_leads_to_its_place_and_the_plan_leads_with_its_
     tab.link("Plan").click()
     expect(tab.heading).to_contain_text("Speed up the data loading of rank 2")
     assert cell_texts(tab.card("What to change first"), "1.")[1].startswith("9.0 ms")
+
+
+def test_the_first_screen_of_every_run_has_the_four_answers_and_the_start_of_the_overlay(tab):
+    tab.page.set_viewport_size({"width": 1280, "height": 800})
+    for run in ("vgg16", "rebuild", "unsynced", "context", "straggler", "uneven", "no-shapes", "damaged"):
+        tab.show(run=run)
+        cards = tab.frame.get_by_role("region", name="Answers").get_by_role("article").all()
+        overlay = tab.card("Communication Operations Stats").bounding_box()
+
+        assert len(cards) == 4, run
+        assert max(box["y"] + box["height"] for box in (card.bounding_box() for card in cards)) < overlay["y"] < 480, (
+            run
+        )
+
+
+def test_a_term_of_the_glossary_is_explained_on_hover(tab):
+    tab.show(run="vgg16")
+    tab.frame.get_by_text("typical step", exact=True).first.hover()
+
+    expect(tab.frame.get_by_role("tooltip")).to_have_text("The steady step of median length.")

@@ -1,6 +1,6 @@
 import { useContext } from "preact/hooks";
 import { PageContext } from "../data/page";
-import { rewordFlags, splitCode, splitQuantities } from "../text";
+import { meaningOf, rewordFlags, splitCode, splitQuantities, splitTerms } from "../text";
 
 const prose = (text: string) =>
   splitQuantities(text).map((piece, index) =>
@@ -13,11 +13,26 @@ const prose = (text: string) =>
     ),
   );
 
+/** Each term is explained once, since more underlines would be harder to read. */
+const withTerms = (text: string, explained: Set<string>) =>
+  splitTerms(text).map((piece, index) => {
+    const meaning = index % 2 ? meaningOf(piece) : undefined;
+    if (!meaning || explained.has(meaning)) return prose(piece);
+    explained.add(meaning);
+    return (
+      <span key={index} class="explained term" data-tip={meaning}>
+        {piece}
+      </span>
+    );
+  });
+
 /** Text from the backend. What stands between backticks is code; nothing in it is ever markup. */
-export function Sentence({ text }: { text: string }) {
+export function Sentence({ text, plain }: { text: string; plain?: boolean }) {
   // An exported page has neither the fields nor a TensorBoard, so there the command line is the way.
   const worded = useContext(PageContext)?.source.exported ? text : rewordFlags(text);
-  return <>{splitCode(worded).map((piece, index) => (index % 2 ? <code key={index}>{piece}</code> : prose(piece)))}</>;
+  const explained = new Set<string>();
+  const words = (piece: string) => (plain ? prose(piece) : withTerms(piece, explained));
+  return <>{splitCode(worded).map((piece, index) => (index % 2 ? <code key={index}>{piece}</code> : words(piece)))}</>;
 }
 
 export function Notes({ notes }: { notes: (string | false | null | undefined)[] }) {

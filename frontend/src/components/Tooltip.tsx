@@ -48,9 +48,9 @@ export function Tooltip() {
       {tip && (
         <div class="tooltip" role="tooltip" ref={ref}>
           <div class={rest.length ? "strong" : ""}>
-            <Sentence text={first} />
+            <Sentence text={first} plain />
           </div>
-          <Sentence text={rest.join("\n")} />
+          <Sentence text={rest.join("\n")} plain />
         </div>
       )}
     </div>

@@ -2,7 +2,6 @@ import { Sentence } from "../components/Sentence";
 import { counted } from "../format";
 import type { Problem, RunReport } from "../report";
 import { splitFirstSentence } from "../text";
-import { SyncStatus } from "./SyncStatus";
 
 const PROBLEMS_IN_FULL = 3;
 /** An answer longer than this is too much to set in bold, so only its first sentence is. */
@@ -13,17 +12,16 @@ interface Props {
   /** The view's answer to its question. */
   answer: string;
   facts?: string;
-  withSync?: boolean;
 }
 
 /** Opens every view of a run: the answer, and whatever qualifies all figures below it. */
-export function Headline({ report, answer, facts, withSync }: Props) {
+export function Headline({ report, answer, facts }: Props) {
   const [heading, rest] = answer.length > LONGEST_HEADING ? splitFirstSentence(answer) : [answer, ""];
   return (
     <>
       <header class="headline">
         <h1>
-          <Sentence text={heading} />
+          <Sentence text={heading} plain />
         </h1>
         {rest && (
           <p>
@@ -31,7 +29,6 @@ export function Headline({ report, answer, facts, withSync }: Props) {
           </p>
         )}
         <div class="row">
-          {withSync && report.summary.sync && <SyncStatus sync={report.sync} />}
           <p class="muted">
             {report.name}
             {facts && <Sentence text={` · ${facts}`} />}

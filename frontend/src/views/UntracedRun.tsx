@@ -4,6 +4,7 @@ import { Link } from "../components/Link";
 import { Notes, Sentence } from "../components/Sentence";
 import { counted, joined } from "../format";
 import type { RankReport, RunReport } from "../report";
+import { Answers } from "./Answers";
 import { FindingList, ViewFindings } from "./Findings";
 import { Headline } from "./Headline";
 import { FailureCard } from "./memory/FailureCard";
@@ -49,6 +50,7 @@ export function UntracedRun({ report, rank, view }: Props) {
   return (
     <>
       <Headline report={report} answer={report.verdict} facts={facts(report)} />
+      {view === "overview" && <Answers answers={report.answers} />}
       <FindingList findings={findings} />
       <FailureCard report={report} />
       {rank && <PeakCard report={report} rank={rank} />}

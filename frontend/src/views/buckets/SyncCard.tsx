@@ -6,7 +6,7 @@ import { usePages } from "../../components/usePages";
 import { Bytes } from "../../components/values";
 import { counted, formatShape } from "../../format";
 import type { Parameter, RunReport } from "../../report";
-import { SyncMark } from "../SyncStatus";
+import { SyncMark } from "../SyncMark";
 import { LayoutBar, parameterSegments, totalBytes } from "./layout";
 
 const PARAMETERS_PER_PAGE = 8;

@@ -6,9 +6,9 @@ import { usePage } from "../../data/page";
 import { useAnswer } from "../../data/useAnswer";
 import { counted, formatBytes, formatCount, formatPace, formatTime, joined } from "../../format";
 import type { RunReport } from "../../report";
+import { Answers, OtherFindings } from "../Answers";
 import { UnitLayouts } from "../buckets/UnitLayouts";
 import { StatsCard } from "../communication/StatsCard";
-import { FindingTeasers } from "../Findings";
 import { GapsCard } from "../GapsCard";
 import { Headline } from "../Headline";
 import { StepStrip } from "../timeline/StepStrip";
@@ -26,8 +26,7 @@ function facts({ kind, rank_numbers, world_size, backend, summary, buckets }: Ru
       ? `${formatCount(rank_numbers.length)} of ${counted(world_size, "rank")}`
       : counted(rank_numbers.length, "rank"),
     backend?.replace(/^[nr]ccl$/, (name) => name.toUpperCase()),
-    summary.step_us !== null &&
-      `step ${formatTime(summary.step_us)}${rank_numbers.length > 1 ? " (median over ranks)" : ""}`,
+    summary.step_us !== null && `typical step ${formatTime(summary.step_us)}`,
     summary.samples_per_s !== null && `${formatPace(summary.samples_per_s)} samples/s`,
     summary.elements_per_s !== null && `${formatPace(summary.elements_per_s)} input elements/s`,
     summary.unprofiled_step_us !== null && `${formatTime(summary.unprofiled_step_us)} without the profiler`,
@@ -46,8 +45,9 @@ export function Overview(props: ViewProps) {
     );
   return (
     <>
-      <Headline report={report} answer={report.verdict} facts={facts(report)} withSync />
-      <FindingTeasers findings={report.findings} />
+      <Headline report={report} answer={report.verdict} facts={facts(report)} />
+      <Answers answers={report.answers} />
+      <OtherFindings report={report} />
       <StatsCard {...props} overlay={overlay} />
       <RanksCard {...props} />
       <BackwardCard {...props} />

@@ -8,7 +8,7 @@ import { usePage } from "../../data/page";
 import { counted, formatCount, formatPace, joined } from "../../format";
 import type { RunEntry, RunSummary } from "../../report";
 import { SeverityMark } from "../Findings";
-import { SYNC_WORDS, SyncMark } from "../SyncStatus";
+import { SYNC_WORDS, SyncMark } from "../SyncMark";
 import { KIND_NAMES } from "../view";
 
 const RUNS_PER_PAGE = 50;

@@ -1,0 +1,133 @@
+"""Is the job correct, where do its time and its memory go, and what should change first, each in a few words."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from ddp_buckets_plugin.analysis.causes.ledger import Ledger
+from ddp_buckets_plugin.findings.rule import damaged_files, needs_causes
+from ddp_buckets_plugin.model.causes import Cause
+from ddp_buckets_plugin.model.units import format_bytes, format_time
+from ddp_buckets_plugin.report.verdict import leading_change
+from ddp_buckets_plugin.schema.answers import Answer
+from ddp_buckets_plugin.schema.changes import describe_gain
+from ddp_buckets_plugin.schema.communication import CAUSE_NAMES
+from ddp_buckets_plugin.schema.memory import PART_WORDS, PEAK_WORDS, MemoryPart, RankMemory
+from ddp_buckets_plugin.schema.report import RunReport
+
+_MOST_LISTED = 3
+_LEAST_SHARE = 0.02
+_NOT_KNOWN = "Not known"
+_NEEDS_TRACE = "That takes a profiler trace, and this run has none."
+_TOTALS = {"gpu": "{} in use on the GPU", "allocator": "{} held by PyTorch", "tensors": "At least {}"}
+_CAUSE_WORDS: dict[Cause, str] = CAUSE_NAMES | {
+    "transfer": "exposed transfer",
+    "input": "the DataLoader",
+    "allocator": "the allocator",
+    "unknown": "unexplained gaps",
+}
+
+
+def answer_all(report: RunReport, ledger: Ledger | None) -> tuple[Answer, ...]:
+    if report.kind is None and not report.summary.untraced:
+        return ()
+    return _correct(report), _time(report, ledger), _memory(report), _change(report, is_timed=ledger is not None)
+
+
+def _correct(report: RunReport) -> Answer:
+    sync = report.sync
+    if sync.status == "unknown":
+        detail = sync.summary if report.kind else _NEEDS_TRACE
+        return Answer(question="correct", title=_NOT_KNOWN, detail=detail, mark="unknown", view="buckets")
+    if sync.status == "diverging":
+        title = "No: the replicas differ"
+        return Answer(question="correct", title=title, detail=sync.summary, mark="critical", view="buckets")
+    title = "The replicas are in sync" if report.summary.sync else "Nothing to keep in sync"
+    return Answer(question="correct", title=title, detail=sync.summary, mark="good", view="buckets")
+
+
+def _time(report: RunReport, ledger: Ledger | None) -> Answer:
+    by_cause: Counter[str] = Counter()
+    for one in ledger.largest(lambda _: True) if ledger else ():
+        by_cause[_CAUSE_WORDS[one.cause]] += round(one.us * 1e3)
+    if not ledger or not by_cause.total():
+        reason = needs_causes(report) or damaged_files(report) or "Its ranks have no timed step in common."
+        detail = reason if report.kind else _NEEDS_TRACE
+        return Answer(question="time", title=_NOT_KNOWN, detail=detail, mark="unknown", view="communication")
+    first, *rest = (f"{size / by_cause.total():.0%} to {name}" for name, size in _largest(by_cause))
+    detail = f"Then {' and '.join(rest)}. " if rest else ""
+    detail += f"The mean step takes {format_time(report.summary.mean_step_us or 0)}."
+    return Answer(question="time", title=first.replace(" to ", " goes to ", 1), detail=detail, view="buckets")
+
+
+def _memory(report: RunReport) -> Answer:
+    if failures := [one for one in report.memory.out_of_memory if not one.survived]:
+        parts = failures[0].parts
+        detail = f"It was filled by {_listed(_by_word(parts))}." if parts else "The log does not say what filled it."
+        return Answer(question="memory", title="It ran out of memory", detail=detail, mark="critical", view="memory")
+    fullest = max(report.ranks, key=lambda rank: rank.memory.total_bytes or 0, default=None)
+    if fullest and (memory := fullest.memory).scope and memory.total_bytes:
+        title = _TOTALS[memory.scope].format(format_bytes(memory.total_bytes))
+        if len({rank.memory.total_bytes for rank in report.ranks}) > 1:
+            title += f" (rank {fullest.rank})"
+        detail = _explain(memory)
+        return Answer(
+            question="memory", title=title, detail=detail, mark="warning" if memory.tight else "plain", view="memory"
+        )
+    if report.kind is None and report.summary.peak_memory_bytes:
+        title = _TOTALS["gpu"].format(format_bytes(report.summary.peak_memory_bytes))
+        return Answer(question="memory", title=title, detail=report.memory.summary, view="memory")
+    detail = "Profile with `record_shapes=True` and `profile_memory=True`."
+    return Answer(question="memory", title=_NOT_KNOWN, detail=detail, mark="unknown", view="memory")
+
+
+def _explain(memory: RankMemory) -> str:
+    if memory.at_peak and memory.at_peak.bytes:
+        return (
+            f"At the peak: {_listed(Counter({PEAK_WORDS[one.category]: one.bytes for one in memory.at_peak.parts}))}."
+        )
+    lacks = " For the rest, set `profile_memory=True`." if memory.scope == "tensors" else ""
+    return f"It holds {_listed(_by_word(memory.parts))}.{lacks}"
+
+
+def _by_word(parts: Iterable[MemoryPart]) -> Counter[str]:
+    return sum((Counter({PART_WORDS[part.category]: part.bytes}) for part in parts), Counter())
+
+
+def _largest(sizes: Counter[str]) -> list[tuple[str, int]]:
+    return [(name, size) for name, size in sizes.most_common(_MOST_LISTED) if size >= _LEAST_SHARE * sizes.total()]
+
+
+def _listed(sizes_bytes: Counter[str]) -> str:
+    return ", ".join(f"{name} {format_bytes(size)}" for name, size in _largest(sizes_bytes))
+
+
+def _change(report: RunReport, is_timed: bool) -> Answer:
+    """In the verdict's order: a wrong or failing job, then the largest gain, then any other warning."""
+    worst = next((one for one in report.findings if one.severity != "info"), None)
+    is_urgent = worst and worst.severity == "critical" and not worst.change
+    change = None if is_urgent else leading_change(report) or (None if worst else next(iter(report.changes), None))
+    if change:
+        finding = next((one for one in report.findings if one.change == change), None)
+        gain = f"That would gain {describe_gain(change, report.summary.mean_step_us)}."
+        return Answer(
+            question="change",
+            title=change.action,
+            detail=finding.fix if finding and leading_change(report) else gain,
+            mark=finding.severity if finding and finding.severity != "info" else "plain",
+            view=change.view,
+            finding=finding.id if finding else None,
+        )
+    if worst and worst.severity != "info":
+        return Answer(
+            question="change",
+            title=worst.title,
+            detail=worst.fix,
+            mark=worst.severity,
+            view=worst.view,
+            finding=worst.id,
+        )
+    if is_timed:
+        detail = "We know of no change that would shorten the step by more than its noise."
+        return Answer(question="change", title="Nothing for now", detail=detail, mark="good", view="plan")
+    detail = "No fault shows, but the gain of a change is known only from timed steps."
+    return Answer(question="change", title=_NOT_KNOWN, detail=detail, mark="unknown", view="plan")

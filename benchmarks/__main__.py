@@ -26,23 +26,17 @@ def main() -> int:
         default=Path(tempfile.gettempdir(), "ddp-buckets-benchmarks"),
         help="where inputs and the peers' environments are made, and kept for the next time (about 4 GB)",
     )
-    parser.add_argument(
-        "--shared",
-        type=Path,
-        default=Path(__file__).resolve().parents[2] / "shared",
-        help="the folder with `data/` and `tools/scale_trace.py`",
-    )
+    parser.add_argument("--nccl-trace", type=Path, metavar="FILE", help="repeat this trace, not a simulated one")
     parser.add_argument("--no-peers", action="store_true", help="leave out the peers, which take most of the time")
     args = parser.parse_args()
     if unknown := [row for row in args.rows if row not in ROWS]:
         parser.error(f"no row named {unknown[0]!r}; choose from {', '.join(ROWS)}")
-    if not (args.shared / "tools" / "scale_trace.py").is_file():
-        parser.error(f"{args.shared} has no tools/scale_trace.py")
 
     # pip does this for the peers. An editable install may otherwise compile its source at every start.
     compileall.compile_dir(ddp_buckets_plugin.__path__[0], quiet=1)
-    workspace = Workspace(args.work.resolve(), args.shared.resolve(), with_peers=not args.no_peers)
-    print(f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}\n")
+    workspace = Workspace(args.work.resolve(), not args.no_peers, args.nccl_trace)
+    print(f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}")
+    print(f"The traces are generated. Those from NCCL repeat {args.nccl_trace or 'a simulated one'}.\n")
     print("| Row | Figure | Measured | Target | Met |\n|---|---|---|---|---|")
     all_met = True
     for row in args.rows or ROWS:

@@ -49,17 +49,19 @@ def one_trace(name: str, workspace: Workspace) -> Iterator[Figure]:
     traces = workspace.traces(name)
     ours, peers = _side_by_side(workspace, traces, _PEERS, _REPEATS)
     yield Figure("`report`, cold", ours)
-    yield _inflation(traces)
+    inflating = _inflation(traces)
+    yield Figure("Inflating alone", inflating)
+    yield at_most("CPU over that of inflating", ours.cpu_s / inflating.cpu_s, 6)
     for label, theirs in peers.items():
         yield Figure(label, theirs)
-        yield at_least(f"CPU, {label} over ours", theirs.cpu_s / ours.cpu_s, 20)
-        yield at_least(f"Memory, {label} over ours", theirs.peak_mib / ours.peak_mib, 15)
+        yield at_least(f"CPU, {label} over ours", theirs.cpu_s / ours.cpu_s, 30)
+        yield at_least(f"Memory, {label} over ours", theirs.peak_mib / ours.peak_mib, 20)
 
 
 def ten_times(workspace: Workspace) -> Iterator[Figure]:
     small, large = in_turn(workspace.traces("nccl-300mb"), workspace.traces("nccl-3gb"))
     yield Figure("`report`, cold", large)
-    yield _inflation(workspace.traces("nccl-3gb"))
+    yield Figure("Inflating alone", _inflation(workspace.traces("nccl-3gb")))
     yield at_most("CPU over that for 300 MB", large.cpu_s / small.cpu_s, 11)
     yield at_most("Memory", large.peak_mib, 400, " MiB")
 
@@ -69,7 +71,7 @@ def many_ranks(workspace: Workspace) -> Iterator[Figure]:
     # torch-tb-profiler starts a process for every file at once, which no ordinary machine survives here.
     ours, peers = _side_by_side(workspace, traces, ["hta"], 2)
     yield Figure("`report`, cold", ours)
-    yield _inflation(traces)
+    yield Figure("Inflating alone", _inflation(traces))
     yield at_least("Cores busy", ours.cpu_s / ours.wall_s, 0.8 * min(os.cpu_count() or 1, 2), "")
     for label, theirs in peers.items():
         yield Figure(label, theirs)
@@ -137,8 +139,8 @@ def _report(traces: Path, cache_folder: str) -> Cost:
     return measure([command, "report", traces], {"DDP_BUCKETS_CACHE": cache_folder})
 
 
-def _inflation(traces: Path) -> Figure:
-    return Figure("Inflating alone", measure([sys.executable, "-c", _INFLATE, traces]))
+def _inflation(traces: Path) -> Cost:
+    return median([measure([sys.executable, "-c", _INFLATE, traces]) for _ in range(3)])
 
 
 READING_ROWS: dict[str, Callable[[Workspace], Iterator[Figure]]] = {

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-_DEFAULT = Path(__file__).resolve().parents[2] / "shared" / "tools" / "slow_link"
+_DEFAULT = Path(__file__).resolve().parents[1] / "scripts" / "slow-link"
 
 
 def add_slow_link_argument(parser: argparse.ArgumentParser) -> None:

@@ -4,26 +4,30 @@ import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-_NCCL = "traces/ddp-resnet50-a100-ws2/nccl_data.json.gz"
-#: No public GPU trace has Python stacks, so this one is from gloo.
-_STACKS = "ddp/resnet50_stack/rank0.*.json.gz"
-#: The smallest real trace that lists its process groups: 2 MB, from gloo, with shapes and memory.
-_SMALL = "cases/healthy/rank0.*.json.gz"
+from benchmarks.inputs import record_gloo, repeat_trace, simulate_nccl
 
-#: The source, the JSON for each rank, and the number of ranks.
+_NCCL, _STACKS, _SMALL = "nccl", "stacks", "small"
+_SOURCES = {
+    _NCCL: simulate_nccl,
+    _STACKS: partial(record_gloo, with_stack=True),
+    _SMALL: partial(record_gloo, with_stack=False),
+}
+
+#: The source, the bytes of JSON for each rank, and the number of ranks.
 _INPUTS = {
-    "nccl-300mb": (_NCCL, "300MB", 1),
-    "stacks-300mb": (_STACKS, "300MB", 1),
-    "nccl-3gb": (_NCCL, "3GB", 1),
-    "ranks-2": (_NCCL, "10MB", 2),
-    "ranks-256": (_NCCL, "10MB", 256),
-    "ranks-1024": (_NCCL, "10MB", 1024),
-    "ranks-2500": (_SMALL, "1KB", 2500),
-    "ranks-10000": (_SMALL, "1KB", 10_000),
-    "memory-100k": (_SMALL, "125MB", 1),
-    "memory-1m": (_SMALL, "1250MB", 1),
+    "nccl-300mb": (_NCCL, 300e6, 1),
+    "stacks-300mb": (_STACKS, 300e6, 1),
+    "nccl-3gb": (_NCCL, 3e9, 1),
+    "ranks-2": (_NCCL, 10e6, 2),
+    "ranks-256": (_NCCL, 10e6, 256),
+    "ranks-1024": (_NCCL, 10e6, 1024),
+    "ranks-2500": (_SMALL, 0, 2500),
+    "ranks-10000": (_SMALL, 0, 10_000),
+    "memory-100k": (_SMALL, 185e6, 1),
+    "memory-1m": (_SMALL, 1850e6, 1),
 }
 
 _REQUIREMENTS = {"torch-tb-profiler": "torch-tb-profiler==0.4.3", "hta": "HolisticTraceAnalysis==0.5.0"}
@@ -32,34 +36,30 @@ _REQUIREMENTS = {"torch-tb-profiler": "torch-tb-profiler==0.4.3", "hta": "Holist
 @dataclass(frozen=True)
 class Workspace:
     folder: Path
-    shared: Path
     with_peers: bool
+    #: Stands in for the simulated NCCL trace.
+    nccl_trace: Path | None = None
 
     def traces(self, name: str) -> Path:
-        folder = self.folder / "inputs" / name
+        kind, size_bytes, ranks = _INPUTS[name]
+        source = self.nccl_trace if kind == _NCCL and self.nccl_trace else self.folder / f"{kind}.json"
+        folder = self.folder / "inputs" / f"{name}-from-{source.name.partition('.')[0]}"
         if not folder.is_dir():
-            pattern, size, ranks = _INPUTS[name]
-            (source,) = (self.shared / "data").glob(pattern)
-            partial = folder.with_suffix(".partial")
-            _prepare(
-                name,
-                sys.executable,
-                self.shared / "tools/scale_trace.py",
-                source,
-                partial,
-                f"--size={size}",
-                f"--ranks={ranks}",
-            )
-            partial.rename(folder)
+            print(f"Preparing {name}", file=sys.stderr)
+            self.folder.mkdir(parents=True, exist_ok=True)
+            if source != self.nccl_trace and not source.exists():
+                _SOURCES[kind](source)
+            repeat_trace(source, folder.with_suffix(".partial"), size_bytes, ranks)
+            folder.with_suffix(".partial").rename(folder)
         return folder
 
     def many_runs(self, count: int) -> Path:
         folder = self.folder / "inputs" / f"runs-{count}"
         if not folder.is_dir():
-            partial = folder.with_suffix(".partial")
+            unfinished = folder.with_suffix(".partial")
             for number in range(count):
-                shutil.copytree(self.traces("ranks-2"), partial / f"batch_{number}", dirs_exist_ok=True)
-            partial.rename(folder)
+                shutil.copytree(self.traces("ranks-2"), unfinished / f"batch_{number}", dirs_exist_ok=True)
+            unfinished.rename(folder)
         return folder
 
     def peer_python(self, peer: str) -> Path:

@@ -26,12 +26,8 @@ DEMO = Path(__file__).resolve().parent
 EXAMPLES = DEMO.parent / "ddp_buckets_plugin" / "examples"
 HOST = "example-host"
 
-LINK_RATE = "1gbit"
 LINK_NOTE = "A real run over a loopback that was limited to 1 Gbit/s, which both directions share."
-_LIMIT_LOOPBACK = (
-    f"ip link set lo up mtu 9000 && tc qdisc add dev lo root tbf rate {LINK_RATE} burst 256kb latency 100ms"
-)
-ON_SLOW_LINK = ["unshare", "--net", "sh", "-c", f'{_LIMIT_LOOPBACK} && exec "$@"', "sh"]
+ON_SLOW_LINK = [str(DEMO.parent / "scripts" / "slow-link"), "1gbit"]
 
 #: The number of ranks, and the script with its arguments.
 RUNS = {
@@ -50,7 +46,7 @@ def torchrun(ranks: int, arguments: list[str], logdir: Path, slow_link: bool) ->
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks)]
     command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
     command += [*arguments, "--logdir", str(logdir)]
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", **({"GLOO_SOCKET_IFNAME": "lo"} if slow_link else {})}
+    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
     subprocess.run([*ON_SLOW_LINK, *command] if slow_link else command, check=True, cwd=DEMO, env=environment)
 
 

@@ -9,15 +9,12 @@ from ddp_buckets_plugin.findings.table import RULES
 from ddp_buckets_plugin.model.problem import ProblemKind
 
 TARGET = Path(__file__).resolve().parents[1] / "docs" / "findings.md"
-_ROWS = re.compile(r"(?:^\| `.*\n)+", re.MULTILINE)
+_ROWS = re.compile(r"(?:^\| \[?`.*\n)+", re.MULTILINE)
 
 
 def table_rows(*rows: tuple[str, ...]) -> str:
     """Each row starts with an id and ends with a page."""
-    return "".join(
-        f"| `{id}` | {' | '.join(cells)} | [{page.partition('.')[0].capitalize()}]({page}) |\n"
-        for id, *cells, page in rows
-    )
+    return "".join(f"| [`{id}`]({page}) | {' | '.join(cells)} |\n" for id, *cells, page in rows)
 
 
 def generate(text: str) -> str:

@@ -63,7 +63,8 @@ def _windows(blocks: Iterable[bytes]) -> Iterator[tuple[bytes, int, int]]:
             yield text, start, end
             start = min(end, LOOK_BACK_BYTES)
             text = text[end - start :]
-        text += block
+        # A log that was copied from a web page has no-break spaces.
+        text += block.replace(b"\xc2\xa0", b" ") if b"\xc2" in block else block
     yield text, start, len(text)
 
 

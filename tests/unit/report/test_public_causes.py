@@ -15,7 +15,7 @@ GPU_RUNS = [*(f"traces/{name}" for name in shared_names("traces")), "sharded/nan
 
 
 def raw_idle_share(path):
-    """From the first step's start, or the end of the work that was queued before it, until the last step's work is done."""
+    """From the first step, or the end of the work queued before it, until the last step's work is done."""
     text = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
     document = json.loads(text, strict=False)
     events = [

@@ -20,7 +20,7 @@ _FIELDS = {
     **dict.fromkeys(("vram total used memory (b)", "used_vram", "vram_used"), "used"),
     **dict.fromkeys(("card series", "market_name"), "name"),
 }
-_SIGN = re.compile(r"VRAM|vram|AMD-SMI")
+_SIGN = re.compile(r"vram|AMD-SMI", re.IGNORECASE)
 _ROCM_FIELD = re.compile(r"GPU\[(\d{1,4})\]\s*: ([^:]+):\s*(.+)")
 _ROCM_PROCESS = re.compile(r"(\d{1,10})\s+(\S.{0,63}?)\s+\d{1,4}\s+(\d{1,15})\s+(?:\d+|UNKNOWN)\s+(?:\d+|UNKNOWN)")
 _ROCM_GPUS_OF = re.compile(r"PID (\d{1,10}) is using [1-9]\d* DRM device")
@@ -173,25 +173,29 @@ def _flattened(key: str, value: object) -> Iterator[tuple[str, str]]:
         yield key, f"{value['value']} {value['unit']}"
     elif isinstance(value, dict):
         yield ("gpu", key) if key.startswith("card") else (key, "")
-        for inner, member in value.items():
+        for inner, member in sorted(value.items(), key=_owners_first):
             yield from _flattened(inner, member)
     elif isinstance(value, list):
         for member in value:
             yield from _flattened(key, member)
-    else:
-        yield key, str(value)
+    elif value is not None:
+        yield key, str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _owners_first(pair: tuple[str, object]) -> bool:
+    """Keys and columns can come in any order, and a size must follow the GPU and the process that it is of."""
+    return pair[0] not in ("gpu", "device", "name", "pid")
 
 
 def _csv_pairs(text: str) -> Iterator[tuple[str, str]]:
     columns: list[str] = []
     separator = ","
     for line in text.split("\n"):
-        header = re.match(r'"?(?:device|gpu)"?([,;\t])', line)
+        header = re.match(r' *"?(?:device|gpu)"? *([,;\t])', line, re.IGNORECASE)
         separator = header[1] if header else separator
         with suppress(csv.Error):
             cells = [cell.strip() for row in csv.reader([line], delimiter=separator) for cell in row]
             if header:
-                columns = cells
+                columns = [cell.lower() for cell in cells]
             elif len(cells) == len(columns):
-                # Columns can be sorted by name, and a size must follow the process that it is of.
-                yield from sorted(zip(columns, cells, strict=True), key=lambda pair: pair[0] == "vram_mem")
+                yield from sorted(zip(columns, cells, strict=True), key=_owners_first)

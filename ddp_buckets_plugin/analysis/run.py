@@ -25,6 +25,7 @@ from ddp_buckets_plugin.analysis.communication.activity import (
 from ddp_buckets_plugin.analysis.intervals import Intervals
 from ddp_buckets_plugin.analysis.memory.usage import Usage, usage_of
 from ddp_buckets_plugin.analysis.planning.passes import PassKey, PassTimes, pass_times, rank_compute_us, steady_passes
+from ddp_buckets_plugin.analysis.strategies.groups import name_parallel_traffic
 from ddp_buckets_plugin.analysis.strategies.strategy import Strategy
 from ddp_buckets_plugin.analysis.strategies.table import strategy_of
 from ddp_buckets_plugin.analysis.sync.audit import Audit, audit_rank
@@ -85,6 +86,8 @@ class RankCalls(Struct, frozen=True, kw_only=True):
     #: For a bucket, its position in ``Reduction.passes`` and, if that pass is steady, in ``Reduction.buckets``.
     backward_pass: Indices
     bucket: Indices
+    #: Whether it is a bucket that travels while the backward pass goes on.
+    in_background: Flags
     #: Into ``PHASES``: where the program made the call.
     phase: Indices
 
@@ -181,6 +184,7 @@ class Run(Struct, frozen=True, kw_only=True):
 def summarise_rank(trace: Trace, strategy: Strategy | None = None) -> tuple[RankSummary, RankDetail]:
     strategy = strategy or strategy_of(trace)
     reduction, activity = strategy.recover(trace), rank_activity(trace)
+    reduction = replace(reduction, roles=name_parallel_traffic(trace, reduction.roles))
     calls = _tabulate(trace, reduction, activity)
     timed, communication_us = ~np.isnan(calls.end_us), activity.communication.length_us
     passes = {key: pass_times(trace, one) for key, one in steady_passes(trace, reduction).items()}
@@ -252,12 +256,16 @@ def _tabulate(trace: Trace, reduction: Reduction, activity: RankActivity) -> Ran
     sizes = [call.size_bytes for call in calls]
     backward_pass, bucket = np.full((2, len(calls)), NO_INDEX, np.int32)
     position_of = {place: position for position, place in enumerate(_places(reduction.buckets))}
+    has_units = reduction.shards is not None and not reduction.has_reducer
     for number, one in enumerate(reduction.passes):
-        for contents, place, rows in zip(one.buckets, _places(one.buckets), one.sent_by, strict=True):
+        positions = one.positions if has_units else [position_of.get(at, NO_INDEX) for at in _places(one.buckets)]
+        for contents, position, rows in zip(one.buckets, positions, one.sent_by, strict=True):
             for row in rows:
-                backward_pass[row], bucket[row] = number, position_of.get(place, NO_INDEX) if one.steady else NO_INDEX
+                backward_pass[row], bucket[row] = number, position if one.steady else NO_INDEX
                 if sizes[row] is None and len(rows) == 1:
                     sizes[row] = contents.wire_bytes or contents.size_bytes
+    # On the CPU nothing runs beside a unit's call unless it was made asynchronous.
+    blocks = [has_units and not (trace.has_kernels or call.is_async) for call in calls]
     follows = _follows_call_of_same_pass(trace, launch_us).tolist()
     numbers: dict[CallKind, int] = {}
     kinds = (
@@ -283,12 +291,22 @@ def _tabulate(trace: Trace, reduction: Reduction, activity: RankActivity) -> Ran
         launch_us=launch_us,
         start_us=start_us,
         end_us=end_us,
-        ready_us=on_device(trace, launch_us, trace.compute),
+        ready_us=on_device(trace, _ready_on_host_us(trace, reduction, launch_us), trace.compute),
         exposed_us=activity.compute.uncovered_us(unshared_start_us(start_us, end_us), end_us),
         backward_pass=backward_pass,
         bucket=bucket,
+        in_background=(backward_pass != NO_INDEX) & ~np.array(blocks, np.bool_),
         phase=phases_at(trace, launch_us),
     )
+
+
+def _ready_on_host_us(trace: Trace, reduction: Reduction, launch_us: Times) -> Times:
+    """ZeRO's broadcasts count from the start of the update, since a rank with a larger share is not late."""
+    if "parameter_broadcast" not in reduction.roles:
+        return launch_us
+    starts_us = np.array([update.start_us for update in trace.updates])
+    began_us = starts_us[starts_us.searchsorted(launch_us, "right") - 1]
+    return np.where(np.array(reduction.roles) == "parameter_broadcast", began_us, launch_us)
 
 
 def _places(buckets: tuple[BucketContents, ...]) -> list[tuple[int, int]]:
@@ -317,7 +335,7 @@ def _step_activity(trace: Trace, activity: RankActivity, calls: RankCalls) -> St
         compute_us=activity.compute.covered_us(*steps_us),
         communication_us=activity.communication.covered_us(*steps_us),
         exposed_us=activity.communication.apart_from_us(activity.compute, *steps_us),
-        own_us=own_time_us(trace, activity, calls.start_us, calls.end_us, calls.backward_pass != NO_INDEX),
+        own_us=own_time_us(trace, activity, calls.start_us, calls.end_us, calls.in_background),
     )
 
 

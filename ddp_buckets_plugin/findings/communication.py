@@ -2,6 +2,7 @@
 
 from ddp_buckets_plugin.analysis.planning.hooks import compression_hook, compression_lines
 from ddp_buckets_plugin.findings.rule import STEPS_TO_RULE_OUT_CHANCE, Advice, Figures, finding, missing_ranks
+from ddp_buckets_plugin.findings.sharding import less_traffic
 from ddp_buckets_plugin.model.units import MIB, counted, format_bytes, format_rate, format_time
 from ddp_buckets_plugin.schema.changes import Change, describe_gain
 from ddp_buckets_plugin.schema.communication import Bandwidth, RoleStats, Yardstick
@@ -233,6 +234,8 @@ def _causes(report: RunReport, culprit: _Calls | None, shares_cores: bool) -> li
 def _fix(figures: Figures, splittable: bool, culprit: _Calls | None) -> tuple[str, str | None]:
     """Return the advice, and its code if it has any. Rules of thumb are for runs that the planner cannot replay."""
     report, buckets = figures.report, figures.report.buckets.observed
+    if report.sharding and report.kind != "ddp" and (fix := less_traffic(report, report.sharding)):
+        return fix, None
     if calls := culprit or (None if buckets else _longest_calls(report.ranks[0])):
         return _fix_by_hand(report, *calls), None
     if best := next(iter(figures.planned), None):
@@ -255,13 +258,21 @@ def _fix_by_hand(report: RunReport, name: str, calls: RoleStats) -> str:
     """Offer only what the job does not do already."""
     if calls.role == "buffers":
         return "If the module's buffers never change, pass `broadcast_buffers=False` to `DistributedDataParallel`."
+    if calls.role == "parameter_broadcast":
+        if calls.calls > len(report.steps) * (report.world_size or 1):
+            return "Pass `parameters_as_bucket_view=True` to `ZeroRedundancyOptimizer`, so that each rank sends once."
+        return "Accumulate gradients over several batches, so that the updated parameters are sent less often."
+    if calls.role == "tensor_parallel":
+        return "Each split layer waits for these calls. Keep each tensor-parallel group within one host, or shrink it."
+    if calls.role == "pipeline_parallel":
+        return "A stage waits for its neighbours. Use more micro-batches, and give the stages equal work."
     remedies = []
     if calls.blocking_calls != 0 and calls.role != "sync_batch_norm":
         where = "the calls" if calls.blocking_calls else "any call that blocks"
         remedies.append(f"Start {where} with `async_op=True`, and wait only where the result is needed.")
     if calls.calls > len(report.steps) and 0 < (calls.total_bytes or 0) < _SMALL_CALL_BYTES * calls.calls:
         remedies.append("The tensors are small, so send them together.")
-    if report.kind != "ddp" and calls.role == "gradient_outside_buckets":
+    if report.strategy == "manual" and calls.role == "gradient_outside_buckets":
         remedies.append("For gradients, `DistributedDataParallel` overlaps and joins the calls by itself.")
     return " ".join(remedies) or (
         f"The `{name}` calls already run in the background. Put work that does not need their result between each "

@@ -47,6 +47,11 @@ _ADVICE: dict[SyncCause | None, tuple[str, str]] = {
         "The script all-reduces its other gradients by hand, but not these.",
         "Add them to the loop that averages gradients, or let `DistributedDataParallel` do it.",
     ),
+    "outside_units": (
+        "The other gradients are reduced, but these belong to no unit: they were left out of the sharding on purpose, "
+        "as with `ignored_params` or `ignored_states`, or they lie outside the module that is sharded.",
+        "Shard them with the rest, or average their gradients with `torch.distributed.all_reduce` before each step.",
+    ),
     "weights": (
         "Either the ranks started from different weights, their optimizers differ, or something changes weights or "
         "gradients on only some ranks after the all-reduce.",

@@ -46,6 +46,8 @@ class Collective(Struct, frozen=True, gc=False, kw_only=True):
     caller: str | None = None
     #: Whether the caller passed ``async_op=True``, where the trace has the call's arguments.
     is_async: bool | None = None
+    #: The sender of a broadcast, counted within its group, where the trace has the call's arguments.
+    root: int | None = None
 
     @property
     def size_bytes(self) -> int | None:
@@ -66,3 +68,9 @@ def bus_factor(operation: str, group_size: int) -> float:
 def is_gathering(operation: str) -> bool:
     """Whether the input is one rank's piece, while bandwidth counts the pieces of all ranks."""
     return operation in ("all_gather", "gather")
+
+
+def group_size(call: Collective) -> int | None:
+    """gloo does not name a call's group, but the sizes of a shard and of the whole tell how large it is."""
+    sizes = call.elements, call.output_elements
+    return call.group_size or (max(sizes[0], sizes[1]) // min(sizes[0], sizes[1]) if sizes[0] and sizes[1] else None)

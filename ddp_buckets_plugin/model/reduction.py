@@ -16,9 +16,18 @@ Role = Literal[
     "join",
     "sync_batch_norm",
     "gradient_outside_buckets",
+    "unit_gather",
+    "unit_reduce",
+    "replica_reduce",
+    "parameter_broadcast",
+    "tensor_parallel",
+    "pipeline_parallel",
     "metric",
     "other",
 ]
+#: Those of the calls that a sharded strategy makes for its units.
+UNIT_ROLES: tuple[Role, ...] = ("unit_gather", "unit_reduce", "replica_reduce")
+Split = Literal["parameters", "gradients", "optimizer state"]
 
 #: The order in which DDP's rule takes the parameters. "ready": the rebuilt layout. "definition": the layout that
 #: ``find_unused_parameters`` keeps. "ready_reversed": the rebuild under ``DDP_SET_LAST_BUCKET_CAP=1``.
@@ -47,6 +56,9 @@ class BucketContents(Struct, frozen=True, kw_only=True):
     #: In bucket order. Empty when the trace does not show them.
     slots: tuple[Slot, ...] = ()
     parameter_count: int | None = None
+    #: For a sharded strategy's unit: its module, and the size that the strategy's rule gives for ``slots``.
+    name: str | None = None
+    predicted_bytes: int | None = None
 
 
 class Wrapper(Struct, frozen=True, kw_only=True):
@@ -88,6 +100,35 @@ class BackwardPass(Struct, frozen=True, kw_only=True):
     steady: bool = False
     #: For each bucket of a steady pass, its position in ``Reduction.buckets``. A step may have several passes.
     positions: tuple[int, ...] = ()
+    #: Whether the buckets' total shows that they hold every gradient, although not which holds which.
+    sends_all: bool = False
+
+
+class Shards(Struct, frozen=True, kw_only=True):
+    """How a strategy shares the state out, and this rank's share. The first fields are those of ``Sharding``."""
+
+    name: str
+    noun: str
+    ranks: int | None
+    replicas: int | None = 1
+    splits: tuple[Split, ...]
+    rule: str
+    owned_bytes: tuple[int, ...] = ()
+    predicted_owned_bytes: tuple[int, ...] = ()
+    #: By position in ``Trace.collectives``, the position in ``Reduction.buckets`` of the unit that a call gathers.
+    gathers: dict[int, int] = {}
+    parameter_bytes: int | None = None
+    gradient_bytes: int | None = None
+    buffer_bytes: int | None = 0
+    #: What the optimizer works on, and how much of that is a copy of the parameters that it keeps for itself.
+    updated_bytes: int | None = None
+    updated_dtype: str | None = None
+    master_bytes: int = 0
+    #: Whether the units' members or limit were inferred from their sizes.
+    is_fitted: bool = False
+    #: Whether the script makes the calls. A library's optimizer gets only gradients that the library reduced.
+    by_hand: bool = False
+    notes: tuple[str, ...] = ()
 
 
 class Reduction(Struct, frozen=True, kw_only=True):
@@ -125,3 +166,4 @@ class Reduction(Struct, frozen=True, kw_only=True):
     #: The most wrappers that one gradient went through. Each has a copy of ``buckets``.
     nesting: int = 1
     notes: tuple[str, ...] = ()
+    shards: Shards | None = None

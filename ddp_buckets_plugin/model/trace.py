@@ -29,6 +29,10 @@ NO_SIZE = -1
 #: The ``device`` of host memory and host operators.
 CPU = -1
 PhaseKind = Literal["input", "ddp_forward", "data_parallel_forward", "backward", "optimizer", "zero_grad"]
+#: "flattening" is only a hint: DeepSpeed flattens its buckets with an operator that scripts use too.
+Library = Literal["fsdp2", "fsdp", "deepspeed3", "deepspeed", "megatron", "flattening"]
+#: "enter" and "leave" bound a unit's part of the backward pass. "forward" is that of the whole model.
+LabelKind = Literal["gather", "reduce", "enter", "leave", "forward"]
 
 
 class Step(Struct, frozen=True, gc=False):
@@ -209,6 +213,26 @@ class ProcessGroup(Struct, frozen=True):
     size: int | None
     #: None when the trace does not list them.
     ranks: RankList | None
+    #: What its maker called it, such as ``mesh_tp``.
+    description: str | None = None
+
+
+class Label(Struct, frozen=True, gc=False):
+    """One of FSDP's labels. Only FSDP2 names the unit."""
+
+    start_us: float
+    end_us: float
+    kind: LabelKind
+    unit: str
+
+
+class LibraryMarks(Struct, frozen=True):
+    libraries: tuple[Library, ...] = ()
+    labels: tuple[Label, ...] = ()
+    #: The type that FSDP casts reduced gradients to, if it casts them.
+    shard_dtype: str | None = None
+    #: Whether hooks put gradients into slices of a buffer, in a job that flattens tensors.
+    fills_in_hooks: bool = False
 
 
 class TraceHeader(Struct, frozen=True, kw_only=True):
@@ -279,3 +303,4 @@ class Trace(Struct, frozen=True, kw_only=True):
     #: For each step, how many layers ran outside the backward pass. Evaluation shows as more of them.
     layer_counts: tuple[int, ...] = ()
     origins: Origins | None = None
+    marks: LibraryMarks = LibraryMarks()

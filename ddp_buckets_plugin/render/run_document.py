@@ -262,15 +262,17 @@ def operations_section(run: RunReport) -> Section:
 
 
 def buckets_section(run: RunReport) -> Section:
-    layout = run.buckets
+    sharding = run.sharding
+    layout, noun = (sharding.layout, sharding.noun) if sharding and run.kind != "ddp" else (run.buckets, "bucket")
     if not layout.observed:
         return Section(None, [])
     rank = _speaking_rank(run)
     largest_bytes = max(bucket.bytes or 0 for bucket in layout.observed)
     members = list(zip_longest(layout.observed, layout.predicted, rank.bucket_times if rank else ()))
-    listed, more = first_of(members, _MOST_ROWS, "buckets")
+    listed, more = first_of(members, _MOST_ROWS, f"{noun}s")
     columns = [
         Column("#"),
+        Column("Module", "text"),
         Column("Size"),
         Column("", "bar", spare=3),
         Column("Observed bytes"),
@@ -282,13 +284,15 @@ def buckets_section(run: RunReport) -> Section:
         Column("Largest parameter", "text"),
     ]
     rows = [_bucket_row(index, *member, largest_bytes) for index, member in enumerate(listed)]
-    blocks: list[Block] = [Sentence(_layout_facts(layout)), known_columns(columns, rows), *more]
+    blocks: list[Block] = [Sentence(_layout_facts(layout, noun)), known_columns(columns, rows), *more]
     if words := agreement_words(run):
         blocks.append(Sentence(f"The observed layout is {words}.", _AGREEMENT_TONES.get(layout.agreement)))
+    if sharding:
+        blocks.append(Sentence(" ".join(filter(None, (sharding.summary, sharding.rule, sharding.shares)))))
     if layout.first_iteration:
         blocks.append(Sentence(f"Before the rebuild: {_bucket_sizes(layout.first_iteration)}."))
     blocks += [Sentence(note, "quiet") for note in layout.notes]
-    return Section("Buckets", blocks, folded=True)
+    return Section(f"{noun.capitalize()}s", blocks, folded=True)
 
 
 def _bucket_sizes(buckets: Sequence[Bucket]) -> str:
@@ -320,8 +324,8 @@ def _operation_row(stats: OperationStats) -> list[str]:
     ]
 
 
-def _layout_facts(layout: Buckets) -> str:
-    facts = counted(len(layout.observed), "bucket")
+def _layout_facts(layout: Buckets, noun: str) -> str:
+    facts = counted(len(layout.observed), noun)
     if layout.wrappers > 1:
         facts += f" of {layout.wrappers} wrappers"
     if layout.total_bytes is not None:
@@ -333,11 +337,12 @@ def _bucket_row(
     index: int, observed: Bucket | None, predicted: Bucket | None, times: BucketTimes | None, largest_bytes: int
 ) -> list[str | Cell]:
     if observed is None:
-        return [str(index), "", "", "none", Cell(_exact(predicted), "bad"), "", "", "", "", _largest(predicted)]
+        return [str(index), "", "", "", "none", Cell(_exact(predicted), "bad"), "", "", "", "", _largest(predicted)]
     spans = (times.transfer_us, times.wait_us, times.exposed_us) if times else (None, None, None)
-    compressed = observed.wire_bytes not in (None, observed.bytes)
+    compressed = observed.wire_bytes not in (None, 0, observed.bytes)
     return [
         str(index),
+        shortened(observed.name or "", _LONGEST_NAME),
         shown(observed.bytes, format_bytes),
         Cell("█" * round(_BAR_WIDTH * observed.bytes / largest_bytes) or "▏", "info") if observed.bytes else "",
         _exact(observed),

@@ -13,6 +13,7 @@ from ddp_buckets_plugin.analysis.memory.account import MemoryAccount, account_me
 from ddp_buckets_plugin.analysis.planning.balance import make_balance
 from ddp_buckets_plugin.analysis.planning.plan import make_plan, planned_changes
 from ddp_buckets_plugin.analysis.statistics import LEAST_NOISE, median_of, spread_of
+from ddp_buckets_plugin.analysis.strategies.sharded.units import describe_sharding
 from ddp_buckets_plugin.analysis.strategies.strategy import SET_SHAPES, Strategy, describe_bucket
 from ddp_buckets_plugin.analysis.sync.status import judge_sync
 from ddp_buckets_plugin.analysis.transport import summarise_logs
@@ -98,6 +99,10 @@ def _with_figures(report: RunReport, evidence: Evidence, strategy: Strategy) -> 
         buckets = replace(buckets, rank=evidence.reference_rank)
     communication = summarise_communication(evidence)
     memory = account_memory(evidence)
+    sharding = describe_sharding(reference.trace, reference.reduction)
+    if sharding and sharding.layout.observed:
+        sharding = replace(sharding, layout=replace(sharding.layout, rank=evidence.reference_rank))
+    units = buckets.observed or (sharding.layout.observed if sharding else ())
     ranks = tuple(_rank_report(evidence, rank, communication, memory) for rank in traces)
     spread, sync = _spread(ranks), judge_sync(evidence)
     return replace(
@@ -106,7 +111,8 @@ def _with_figures(report: RunReport, evidence: Evidence, strategy: Strategy) -> 
         strategy=strategy.id,
         commit=reference.trace.record.commit if reference.trace.record else None,
         sync=sync,
-        units=buckets.observed or tuple(map(describe_bucket, reference.reduction.buckets)),
+        units=units or tuple(map(describe_bucket, reference.reduction.buckets)),
+        sharding=sharding,
         backend=traces[evidence.reference_rank].header.backend,
         simulated=next((trace.header.simulated for trace in traces.values() if trace.header.simulated), None),
         problems=(*report.problems, *_evidence_problems(evidence), *evidence.matching.problems, *memory.problems),

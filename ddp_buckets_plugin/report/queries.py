@@ -166,7 +166,7 @@ def _batch_size(params: Params) -> int | None:
 
 def thin_report(report: RunReport, asked_rank: int | None = None) -> RunReport:
     """Keep the outliers, an even sample and the asked rank. ``spread`` and ``rank_numbers`` still cover all."""
-    if report.buckets.observed:
+    if report.buckets.observed or report.sharding:
         report = replace(report, units=())  # They are the buckets once more.
     if len(report.ranks) <= MAX_RANKS:
         return replace(

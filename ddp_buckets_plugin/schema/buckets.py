@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from ddp_buckets_plugin.model.reduction import Split
 from ddp_buckets_plugin.schema.statistics import Source
 
 #: "exact": predicted from a cap that did not come from the layout. "consistent": the cap was inferred from it.
@@ -39,6 +40,8 @@ class Bucket(Struct, frozen=True, kw_only=True):
     reason: str | None = None
     #: For an observed bucket, whether the predicted one at the same position equals it.
     as_predicted: bool | None = None
+    #: For a unit of FSDP2, its module.
+    name: str | None = None
 
 
 class Cap(Struct, frozen=True, kw_only=True):
@@ -94,6 +97,30 @@ class Buckets(Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
     sources: dict[str, Source] = {}
     unknown: dict[str, str] = {}
+
+
+class Sharding(Struct, frozen=True, kw_only=True):
+    """How a job shares its state out among the ranks."""
+
+    #: As sentences name it, such as "DeepSpeed ZeRO 2", and its word for what it sends as one.
+    name: str
+    noun: str
+    #: The ranks that share one copy of the state, and how many such copies there are.
+    ranks: int | None
+    replicas: int | None
+    splits: tuple[Split, ...]
+    summary: str
+    #: How it makes its units or shares, as a sentence.
+    rule: str
+    #: Its units, in the order in which their gradients are sent. Empty where DDP's buckets carry those.
+    layout: Buckets = Buckets()
+    #: What the backward passes of a step gather again.
+    regathered_bytes: int = 0
+    #: Under ``ZeroRedundancyOptimizer``, the parameters that each rank updates.
+    owned_bytes: tuple[int, ...] = ()
+    predicted_owned_bytes: tuple[int, ...] = ()
+    #: How those two compare, as a sentence.
+    shares: str | None = None
 
 
 def parameter_label(parameter: Parameter) -> str:

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.run import Window
-from ddp_buckets_plugin.schema.buckets import AGREEMENT_WORDS, Bucket, Buckets
+from ddp_buckets_plugin.schema.buckets import AGREEMENT_WORDS, Bucket, Buckets, Sharding
 from ddp_buckets_plugin.schema.changes import Change, View
 from ddp_buckets_plugin.schema.communication import BucketTimes, Communication, OperationStats, StepTimes
 from ddp_buckets_plugin.schema.logs import Logs
@@ -18,7 +18,9 @@ Severity = Literal["info", "warning", "critical"]
 #: From the mildest to the worst.
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
 RunKind = Literal["ddp", "data_parallel", "other_distributed", "single_process"]
-StrategyId = Literal["ddp", "manual", "data_parallel", "none"]
+StrategyId = Literal[
+    "ddp", "manual", "zero_redundancy", "fsdp", "fsdp2", "deepspeed", "megatron", "data_parallel", "none"
+]
 
 
 class Finding(Struct, frozen=True, kw_only=True):
@@ -141,8 +143,10 @@ class RunReport(Struct, frozen=True, kw_only=True):
     #: None when it is not recognised.
     strategy: StrategyId | None = None
     sync: Sync = Sync()
-    #: What the strategy sends as one: DDP's buckets, or each call of a hand-written loop.
+    #: What the strategy sends as one: DDP's buckets, each call of a hand-written loop, or FSDP's gathered groups.
     units: tuple[Bucket, ...] = ()
+    #: None for a job that is not known to shard its state or to use Megatron's buffers.
+    sharding: Sharding | None = None
     buckets: Buckets = Buckets()
     communication: Communication = Communication()
     memory: Memory = Memory()

@@ -91,6 +91,7 @@ def _describe(
         peer=_peer(call, args, header, group_name) if operation in POINT_TO_POINT else None,
         caller=caller,
         is_async=flags[-1] == "True" if flags else None,
+        root=_rank_argument(call) if operation == "broadcast" else None,
     )
 
 
@@ -130,10 +131,15 @@ def _peer(call: CallEvents, args: CallArgs, header: TraceHeader, group: str | No
     if call.work and (match := _PEER_IN_LABEL.search(call.work.name)):
         peer = int(match[1])
     elif call.dispatch and call.dispatch.name in ("c10d::send", "c10d::recv_"):
-        text = "".join(map(str, (call.dispatch.args.values or ())[2:3]))
-        peer = int(text) if re.fullmatch(r"[0-9]{1,7}", text) else None
+        peer = _rank_argument(call)
     members = next((each.ranks for each in header.groups if each.name == group), None)
     return members[peer] if members and peer is not None and peer < len(members) else peer
+
+
+def _rank_argument(call: CallEvents) -> int | None:
+    """The dispatcher's operators take the other rank after the tensors and the group."""
+    text = "".join(map(str, (call.dispatch.args.values or ())[2:3])) if call.dispatch else ""
+    return int(text) if re.fullmatch(r"[0-9]{1,7}", text) else None
 
 
 def _callers(host: HostEvents, calls: list[CallEvents]) -> list[str | None]:

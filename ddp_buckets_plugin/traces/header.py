@@ -33,6 +33,7 @@ class _Distributed(Struct):
 
 class _Group(Struct):
     pg_name: str | int | None = None
+    pg_desc: str | None = None
     pg_size: int | None = None
     ranks: tuple[int, ...] = ()
 
@@ -118,5 +119,6 @@ def _groups(distributed: _Distributed) -> tuple[ProcessGroup, ...]:
         if group.pg_name is not None:
             listed = bool(group.ranks) and 0 <= min(group.ranks) <= max(group.ranks) <= MAX_WORLD_SIZE
             ranks = RankList.of(group.ranks) if listed else None
-            groups.append(ProcessGroup(str(group.pg_name), _counted(group.pg_size, 1), ranks))
+            description = None if group.pg_desc in ("default_pg", "undefined") else group.pg_desc
+            groups.append(ProcessGroup(str(group.pg_name), _counted(group.pg_size, 1), ranks, description))
     return tuple(groups)

@@ -22,6 +22,7 @@ from ddp_buckets_plugin.traces.gradients import read_checkpoint_inputs, read_gra
 from ddp_buckets_plugin.traces.header import may_have_stacks, read_header, read_record
 from ddp_buckets_plugin.traces.holdups import read_holdups
 from ddp_buckets_plugin.traces.host import HostEvents
+from ddp_buckets_plugin.traces.libraries import read_library_marks
 from ddp_buckets_plugin.traces.losses import is_thinned, steps_without_kernels
 from ddp_buckets_plugin.traces.origins import read_origins
 from ddp_buckets_plugin.traces.phases import inferred_steps, marked_steps, read_batches, read_phases
@@ -159,6 +160,7 @@ def _interpret(collected: Collector, members: dict[str, bytes], damage: Damage, 
         scaler_updates_us=tuple(sorted(host.spans(EventKind.SCALER_UPDATE).start_us.tolist())),
         origins=read_origins(host),
         has_batch_norm="aten::batch_norm" in collected.names,
+        marks=read_library_marks(host, header),
     )
 
 

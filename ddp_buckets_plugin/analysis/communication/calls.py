@@ -50,7 +50,7 @@ def tabulate_calls(run: Run) -> Calls:
     def column(parts: Iterable[NDArray[Any]], dtype: type = np.float64) -> NDArray[Any]:
         return np.concatenate([np.empty(0, dtype), *parts])
 
-    own_pass = column((table.backward_pass for table in tables), np.int64)
+    own_pass = column((np.where(table.in_background, table.backward_pass, NO_INDEX) for table in tables), np.int64)
     passes_before = np.cumsum([0, *(len(own.pass_steps) for own in run.ranks.values())])[:-1]
     origins_ns = {rank: own.header.origin_ns for rank, own in run.ranks.items()}
     first_ns = next(filter(None, origins_ns.values()), 0)

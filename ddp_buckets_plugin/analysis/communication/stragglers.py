@@ -111,6 +111,9 @@ def measure_lateness(run: Run, matching: Matching) -> Lateness:
     on_gpu = np.array([run.ranks[rank].has_kernels for rank in ranks.tolist()], np.bool_)[line]
     # On the CPU a call may queue for one of gloo's threads, but the rank has arrived once it has made the call.
     arrival_us = np.where(on_gpu, calls.start_us[rows], np.minimum(calls.launch_us[rows], calls.start_us[rows]))
+    if any(own.strategy == "zero_redundancy" for own in run.ranks.values()):
+        after_update = np.array([calls.kinds[row].role == "parameter_broadcast" for row in rows.tolist()], np.bool_)
+        arrival_us = np.where(after_update, np.fmin(calls.ready_us[rows], arrival_us), arrival_us)
     offset_us = np.array([matching.offsets_us[rank] for rank in ranks.tolist()])[line]
     meetings = _meetings(run, matching, rows, arrival_us, offset_us)
     behind_us = meetings.late_us

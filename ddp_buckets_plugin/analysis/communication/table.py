@@ -9,7 +9,7 @@ from ddp_buckets_plugin.analysis.communication.matching import Matching
 from ddp_buckets_plugin.analysis.intervals import Intervals
 from ddp_buckets_plugin.analysis.run import RankSummary
 from ddp_buckets_plugin.analysis.statistics import rate_of
-from ddp_buckets_plugin.model.reduction import Role
+from ddp_buckets_plugin.model.reduction import UNIT_ROLES, Role
 from ddp_buckets_plugin.model.trace import Numbers, Times
 from ddp_buckets_plugin.schema.communication import OperationStats, RoleStats, SizeStats
 
@@ -27,6 +27,12 @@ ROLE_LABELS: dict[Role, str] = {
     "join": "Join, for uneven inputs",
     "sync_batch_norm": "SyncBatchNorm statistics",
     "gradient_outside_buckets": "gradients outside DDP's buckets",
+    "unit_gather": "parameters, gathered from their shards",
+    "unit_reduce": "gradients, reduced across ranks",
+    "replica_reduce": "gradient shards, averaged across replicas",
+    "parameter_broadcast": "parameters, sent by the rank that updated them",
+    "tensor_parallel": "tensor-parallel traffic",
+    "pipeline_parallel": "pipeline-parallel traffic",
     "metric": "loss or metric",
     "other": "other calls",
 }
@@ -85,7 +91,7 @@ def _roles(
             calls=len(own),
             blocking_calls=_blocking_calls(matching, own),
             transfer_us=transfer_us if len(by_role) == 1 else _transfer_us(matching, np.array(own)),
-            sizes=() if matching.calls.is_bucket[own].any() or role == "bucket" else _sizes(matching, np.array(own)),
+            sizes=() if matching.calls.is_bucket[own].any() or role in ("bucket", *UNIT_ROLES) else _sizes(matching, np.array(own)),
             total_bytes=total_bytes if len(by_role) == 1 else _total_bytes(matching, np.array(own)),
             total_latency_us=latency_us if len(by_role) == 1 else _latency_us(matching, np.array(own)),
         )

@@ -1,5 +1,7 @@
 """One step on one rank, or on all ranks side by side."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
@@ -165,7 +167,11 @@ def _draw(evidence: Evidence, view: _View, resolution: int) -> Timeline:
     if len(rows) and not matching.whole[rows].any():
         notes.append("Without every rank's trace, waiting cannot be told from transfer.")
     gap_us = (end_us - start_us) / resolution
-    fillings = {own.start + at: filling for one in passes for at, filling in _fillings(trace, one).items()}
+    shards = None if view.detail.reduction.has_reducer else view.detail.reduction.shards
+    fillings = {own.start + at: _Filling(unit, None, None) for at, unit in (shards.gathers if shards else {}).items()}
+    for one in passes:
+        numbers = one.positions if shards else range(len(one.buckets))
+        fillings |= {own.start + at: filling for at, filling in _fillings(trace, one, numbers).items()}
     alone_us = unshared_start_us(calls.start_us[rows], calls.end_us[rows]).tolist()
     transfers = tuple(
         _transfer(matching, view, row, fillings.get(row), from_us, gap_us)
@@ -185,13 +191,13 @@ def _draw(evidence: Evidence, view: _View, resolution: int) -> Timeline:
     )
 
 
-def _fillings(trace: Trace, backward: BackwardPass) -> dict[int, _Filling]:
+def _fillings(trace: Trace, backward: BackwardPass, numbers: Sequence[int]) -> dict[int, _Filling]:
     """Return the bucket behind each of the pass's positions in ``Trace.collectives``."""
     gradients, own = trace.gradients, slice(backward.first_gradient, backward.end_gradient)
     ready_us = gradients.device_ready_us[own] if trace.has_kernels else gradients.start_us[own]
     fillings: dict[int, _Filling] = {}
     taken = 0
-    for number, (bucket, positions) in enumerate(zip(backward.buckets, backward.sent_by, strict=True)):
+    for number, bucket, positions in zip(numbers, backward.buckets, backward.sent_by, strict=True):
         members = [slot.ready for slot in bucket.slots if slot.ready is not None]
         if positions:
             # Without shapes, a bucket's gradients are those since the previous one was sent.

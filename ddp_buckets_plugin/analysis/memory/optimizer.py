@@ -30,29 +30,42 @@ def derive_optimizer_state(trace: Trace, reduction: Reduction, parameter_bytes: 
     trained = [slot.tensor for slot in reduction.parameters]
     # A job's steps repeat, so only those that differ are worked out.
     rounds = {tuple((labels.get(u.start_us, ""), u.shapes, u.verbs) for u in own): own for own in by_pass.values()}
-    found = [
-        _of_round([(labels.get(u.start_us, ""), u) for u in own], trained, parameter_bytes) for own in rounds.values()
-    ]
+    shards = reduction.shards
+    if shards and shards.updated_bytes == 0 and shards.owned_bytes:
+        return Figure(0, "The optimizer has no parameter to update on this rank.")
+    if shards and shards.updated_dtype:
+        trained = [Tensor(tensor.shape, shards.updated_dtype) for tensor in trained]
+    held_bytes = shards.updated_bytes if shards else min(sum(t.size_bytes or 0 for t in trained), parameter_bytes or 0)
+    if not shards and any("ZeroRedundancy" in label for label in labels.values()):
+        held_bytes = None
+    found = [_of_round([(labels.get(u.start_us, ""), u) for u in own], trained, held_bytes) for own in rounds.values()]
     if known := [figure for figure in found if figure]:
         return max(known, key=lambda figure: figure.size_bytes or 0)
     names = " and ".join(dict.fromkeys(filter(None, labels.values()))) or "the optimizer"
     return Figure(None, f"The operators of {names} do not tell its state. Pass the optimizer to {ADD_RECORDER}.")
 
 
-def _of_round(updates: list[tuple[str, Update]], trained: list[Tensor], parameter_bytes: int | None) -> Figure | None:
-    """``updates`` are those of all optimizers after one backward pass."""
+def with_master_copy(state: Figure, reduction: Reduction) -> Figure:
+    """DeepSpeed and Megatron update a copy of their share of the parameters. Offloaded state takes it along."""
+    if not (state.size_bytes and reduction.shards and reduction.shards.master_bytes):
+        return state
+    note = f"{state.note} That includes the float32 copy of the parameters that it updates."
+    return Figure(state.size_bytes + reduction.shards.master_bytes, note, state.source)
+
+
+def _of_round(updates: list[tuple[str, Update]], trained: list[Tensor], held_bytes: int | None) -> Figure | None:
+    """``updates`` are those of all optimizers after one backward pass, and ``held_bytes`` the most that they change."""
     counts = [_tensors_per_parameter(label.lower(), dict(update.verbs)) for label, update in updates]
     known = [count for count in counts if count is not None]
     if len(known) < len(counts):
         return None
     trained_bytes = sum(tensor.size_bytes or 0 for tensor in trained)
-    held_bytes = min(trained_bytes, parameter_bytes or 0)
     sizes = [size for _, update in updates if (size := _changed_bytes(update, trained))]
     names = " and ".join(dict.fromkeys(label for label, _ in updates))
     # Some optimizers run the operator that is counted twice for each parameter.
     if len(sizes) == len(updates) and (sum(sizes) <= trained_bytes or not trained_bytes):
         size_bytes = sum(count * size for count, size in zip(known, sizes, strict=True))
-    elif len(set(known)) == 1 and held_bytes and "ZeroRedundancy" not in names:
+    elif len(set(known)) == 1 and held_bytes:
         size_bytes = known[0] * held_bytes
     else:
         return None
@@ -61,6 +74,8 @@ def _of_round(updates: list[tuple[str, Update]], trained: list[Tensor], paramete
 
 
 def _tensors_per_parameter(label: str, verbs: dict[str, int]) -> int | None:
+    if label == "fusedadam":  # Its one kernel has no operator.
+        return 2
     if not verbs or any(word in label for word in _IRREGULAR):
         return None
     if label in _BY_CLASS:

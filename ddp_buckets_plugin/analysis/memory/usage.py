@@ -5,7 +5,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.analysis.memory.blocks import Blocks, allocator_blocks
-from ddp_buckets_plugin.analysis.memory.optimizer import derive_optimizer_state
+from ddp_buckets_plugin.analysis.memory.optimizer import derive_optimizer_state, with_master_copy
 from ddp_buckets_plugin.analysis.memory.peak import MemoryLedger, PeakSummary
 from ddp_buckets_plugin.analysis.strategies.strategy import TensorMemory
 from ddp_buckets_plugin.model.record import Record, RecordedGpu
@@ -85,6 +85,7 @@ def usage_of(trace: Trace, reduction: Reduction, tensors: TensorMemory) -> Usage
     if tensors.optimizer.size_bytes is None:
         derived = derive_optimizer_state(trace, reduction, tensors.parameters.size_bytes)
         tensors = replace(tensors, optimizer=derived or tensors.optimizer)
+    tensors = replace(tensors, optimizer=with_master_copy(tensors.optimizer, reduction))
     ledger = MemoryLedger(blocks, trace, reduction, tensors, on_gpu) if blocks and blocks.has_totals else None
     kept_gradients = ledger and not on_gpu and trace.has_shapes and ledger.keeps_gradients
     return Usage(

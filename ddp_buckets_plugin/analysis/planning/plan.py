@@ -146,10 +146,14 @@ def _without_layout(what_if: WhatIf, current: WhatIf, reason: str) -> Plan:
 
 
 def _why_no_layout(planner: Planner) -> str:
+    if (sharding := planner.report.sharding) and not planner.reduction.has_reducer:
+        return f"{sharding.summary} The planner changes only DDP's buckets, and this job has none."
     if not len(planner.trace.gradients.end_us):
         return "The trace shows no backward pass, so there are no gradients to plan for. Profile a few training steps."
     if planner.reduction.has_reducer and (reason := planner.report.buckets.unknown.get("predicted")):
         return reason
+    if planner.reduction.parameters and not planner.reduction.wrappers and not planner.reduction.has_reducer:
+        return "The ranks hold different parts of the model, so DDP's buckets do not apply to this job."
     return why_no_sizes(planner.trace)
 
 

@@ -4,20 +4,21 @@ import math
 from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 import numpy as np
 from msgspec import Struct
 
 from ddp_buckets_plugin.analysis.strategies.passes import METRIC_ELEMENTS
-from ddp_buckets_plugin.model.collective import POINT_TO_POINT, Collective
-from ddp_buckets_plugin.model.reduction import BackwardPass, Reduction
+from ddp_buckets_plugin.analysis.strategies.sharded.filling import Padding, neighbours, padded_rows
+from ddp_buckets_plugin.model.collective import POINT_TO_POINT, Collective, group_size
+from ddp_buckets_plugin.model.reduction import UNIT_ROLES, BackwardPass, Reduction, Role
 from ddp_buckets_plugin.model.tensor import Tensor, total_if_known
 from ddp_buckets_plugin.model.trace import NO_INDEX, ReducerAction, Trace
 
 _REDUCTIONS = ("all_reduce", "sparse_all_reduce", "reduce_scatter", "reduce")
 #: The calls that may be the script's own.
-_OPEN_ROLES = ("gradient_outside_buckets", "metric", "other")
+OPEN_ROLES = ("gradient_outside_buckets", "metric", "other")
 
 
 class Carried(Struct, frozen=True, kw_only=True):
@@ -44,13 +45,16 @@ def follow_gradients(trace: Trace, reduction: Reduction) -> list[Carried]:
         calls = range(
             bisect_left(launches_us, start_us), bisect_left(launches_us, updates[-1].end_us if updates else next_us)
         )
-        in_buckets = _in_buckets(
-            trace, backward, [trace.collectives[i] for i in calls if reduction.roles[i] == "bucket"]
-        )
+        if reduction.shards and not reduction.has_reducer and not reduction.shards.by_hand:
+            in_buckets = _in_units(backward)
+        else:
+            sent = [trace.collectives[i] for i in calls if reduction.roles[i] == "bucket"]
+            in_buckets = _in_buckets(trace, backward, sent)
         if in_buckets is None or len(in_buckets) == backward.end_gradient - backward.first_gradient:
             followed.append(Carried(in_buckets=in_buckets))
             continue
-        own = [call for call in calls if reduction.roles[call] in _OPEN_ROLES and reduces(trace.collectives[call])]
+        roles = (*OPEN_ROLES, "unit_reduce") if reduction.shards and reduction.shards.by_hand else OPEN_ROLES
+        own = [call for call in calls if reduction.roles[call] in roles and reduces(trace.collectives[call])]
         followed.append(_match(trace, backward, in_buckets, own))
     return followed
 
@@ -62,6 +66,14 @@ def reduces(call: Collective) -> bool:
 def gradient_tensors(trace: Trace, backward: BackwardPass) -> list[Tensor | None]:
     numbers = trace.gradients.tensor[backward.first_gradient : backward.end_gradient].tolist()
     return [None if number == NO_INDEX else trace.tensors[number] for number in numbers]
+
+
+def _in_units(backward: BackwardPass) -> frozenset[int] | None:
+    if backward.sends_all:
+        return frozenset(range(backward.end_gradient - backward.first_gradient))
+    if not all(unit.slots for unit in backward.buckets):
+        return None
+    return frozenset(slot.ready for unit in backward.buckets for slot in unit.slots if slot.ready is not None)
 
 
 def _in_buckets(trace: Trace, backward: BackwardPass, sent: Sequence[Collective]) -> frozenset[int] | None:
@@ -112,7 +124,7 @@ def _match(trace: Trace, backward: BackwardPass, in_buckets: frozenset[int], cal
     for index in (index for index in calls if index not in by_hand and left and trace.has_shapes):
         call = trace.collectives[index]
         waiting = {ready: tensor for ready, tensor in left.items() if tensor and hooks_us[ready] <= call.launch_us}
-        if call.elements and (members := _flattened(waiting, call.elements)):
+        if members := _joined(waiting, call, trace.header.world_size):
             by_hand[index] = members
             left = {ready: tensor for ready, tensor in left.items() if ready not in members}
     least = min((tensor.elements if tensor else METRIC_ELEMENTS + 1 for tensor in left.values()), default=math.inf)
@@ -125,25 +137,31 @@ def _match(trace: Trace, backward: BackwardPass, in_buckets: frozenset[int], cal
     )
 
 
-def _flattened(waiting: dict[int, Tensor], elements: int) -> tuple[int, ...] | None:
+def _joined(waiting: dict[int, Tensor], call: Collective, world_size: int | None) -> tuple[int, ...]:
     """Find neighbours that add up to a call: among all that wait, or among those of one type or one shape."""
+    # Only a reduce-scatter has to be padded, so that every rank gets an equal part.
+    ranks = (group_size(call) or world_size or 1) if call.operation == "reduce_scatter" else 1
     groups: dict[object, list[int]] = defaultdict(list)
     for ready, tensor in waiting.items():
         for key in ("all", ("dtype", tensor.dtype), tensor.shape):
             groups[key].append(ready)
-    for members in groups.values():
-        totals = [0, *accumulate(waiting[ready].elements for ready in members)]
-        end_at = {total: end for end, total in enumerate(totals)}
-        for start, total in enumerate(totals):
-            if end := end_at.get(total + elements):
-                return tuple(members[start:end])
-    return None
+    count, *rest = call.shape or (0,)
+    if rest and count - ranks < len(stacked := groups.get(tuple(rest), [])[:count]) and stacked:
+        return tuple(stacked)
+    paddings = (Padding(), Padding(multiple=ranks), padded_rows(ranks)) if ranks > 1 else (Padding(),)
+    found = (
+        neighbours({ready: waiting[ready] for ready in members}, call.elements or 0, padding)
+        for padding in paddings
+        for members in groups.values()
+    )
+    return next(filter(None, found), ())
 
 
-def splits_the_model(trace: Trace) -> bool:
+def splits_the_model(trace: Trace, roles: Sequence[Role] = ()) -> bool:
     """Whether ranks exchange activations, as under tensor, pipeline and expert parallelism or sharded parameters."""
     return any(
         call.operation in ("all_to_all", "coalesced", *POINT_TO_POINT)
         or (call.caller not in (None, "AccumulateGrad") and "SyncBatchNorm" not in (call.caller or ""))
-        for call in trace.collectives
+        for index, call in enumerate(trace.collectives)
+        if not roles or roles[index] not in UNIT_ROLES
     )

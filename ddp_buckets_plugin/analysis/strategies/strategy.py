@@ -137,6 +137,7 @@ def describe_bucket(contents: BucketContents) -> Bucket:
         parameter_count=contents.parameter_count,
         wrapper=contents.wrapper,
         wire_bytes=contents.wire_bytes,
+        name=contents.name,
     )
 
 

@@ -5,9 +5,18 @@ Those that send no buckets are declared here too.
 
 from collections.abc import Collection
 
+from msgspec.structs import replace
+
+from ddp_buckets_plugin.analysis.strategies.carrying import splits_the_model
 from ddp_buckets_plugin.analysis.strategies.ddp.strategy import DDP
 from ddp_buckets_plugin.analysis.strategies.manual import MANUAL
-from ddp_buckets_plugin.analysis.strategies.strategy import Strategy
+from ddp_buckets_plugin.analysis.strategies.sharded.by_hand import SHARDED_BY_HAND
+from ddp_buckets_plugin.analysis.strategies.sharded.deepspeed import DEEPSPEED
+from ddp_buckets_plugin.analysis.strategies.sharded.fsdp import FSDP1, FSDP2
+from ddp_buckets_plugin.analysis.strategies.sharded.megatron import MEGATRON
+from ddp_buckets_plugin.analysis.strategies.sharded.zero import ZERO_REDUNDANCY
+from ddp_buckets_plugin.analysis.strategies.strategy import Strategy, recover_passes
+from ddp_buckets_plugin.model.reduction import Reduction
 from ddp_buckets_plugin.model.trace import Trace
 from ddp_buckets_plugin.model.units import counted, format_time
 from ddp_buckets_plugin.schema.report import RunReport
@@ -24,6 +33,13 @@ DATA_PARALLEL = Strategy(
 
 def _communicates(trace: Trace) -> bool:
     return bool(trace.collectives or len(trace.communication.start_us))
+
+
+def _recover_unknown(trace: Trace) -> Reduction:
+    """A job whose ranks hold different parts of the model is not one to wrap in DDP."""
+    reduction = recover_passes(trace)
+    is_split = splits_the_model(trace) or any(call.operation == "reduce_scatter" for call in trace.collectives)
+    return replace(reduction, wrappers=()) if is_split else reduction
 
 
 def _distributed_opening(report: RunReport) -> str:
@@ -45,7 +61,12 @@ def strategy_among(names: Collection[str]) -> Strategy:
 
 
 OTHER_DISTRIBUTED = Strategy(
-    name="other_distributed", id=None, kind="other_distributed", recognises=_communicates, opening=_distributed_opening
+    name="other_distributed",
+    id=None,
+    kind="other_distributed",
+    recognises=_communicates,
+    opening=_distributed_opening,
+    recover=_recover_unknown,
 )
 
 
@@ -67,8 +88,14 @@ SINGLE_PROCESS = Strategy(
 
 
 STRATEGIES = (
+    ZERO_REDUNDANCY,
     DDP,
     DATA_PARALLEL,
+    FSDP2,
+    FSDP1,
+    DEEPSPEED,
+    MEGATRON,
+    SHARDED_BY_HAND,
     MANUAL,
     OTHER_DISTRIBUTED,
     SILENT_RANKS,

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from itertools import chain, groupby, pairwise
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ddp_buckets_plugin.analysis.strategies.carrying import (
     Carried,
@@ -39,6 +40,20 @@ DOUBTS = {
         "local SGD and sharded optimizers do."
     ),
     "unexplained": f"Some gradients fit no collective's size, but calls that could hold them follow. {_SETTLE}",
+    "unmatched": (
+        "The sizes of the calls do not add up to the gradients, as happens when tensor parallelism splits them or a "
+        "fused layer keeps its own. They cannot be followed."
+    ),
+    "no_shapes": "The trace has no tensor shapes, so its gradients cannot be followed. Profile with `record_shapes=True`.",
+    "deferred": (
+        "The last backward pass before the optimizer's step is not reduced, so that step does not get its gradients. "
+        "Turn gradient synchronisation on for the last micro-batch."
+    ),
+    "subgroup": (
+        "The gradients are reduced within a group of only some ranks, and no call joins the groups. Each may be "
+        "training its own model."
+    ),
+    "ungathered": "The gradients are scattered, but no call of their size gathers the updated weights again.",
     "unused": f"Some gradients reach no collective, but the trace does not show if the optimizer uses them. {_SETTLE}",
 }
 
@@ -53,6 +68,8 @@ class Audit(Struct, frozen=True, kw_only=True):
     #: The most of each kind in any one step. The tensor is None without shapes.
     unsynced: tuple[tuple[Tensor | None, int], ...] = ()
     steps: int = 0
+    #: Whether ranks own different parts of the model, so that their weights differ by design.
+    is_split: bool = False
 
 
 class _Ledger:
@@ -85,6 +102,26 @@ class _Ledger:
 
 
 def audit_rank(trace: Trace, reduction: Reduction) -> Audit:
+    audit, shards = _follow(trace, reduction), reduction.shards
+    if shards is None or reduction.has_reducer:
+        return audit
+    is_split, doubt = splits_the_model(trace, reduction.roles), audit.doubt
+    if doubt == "hidden":
+        doubt = "unmatched" if trace.has_shapes else "no_shapes"
+    elif audit.status == "diverging" and not shards.by_hand:
+        # Only FSDP leaves the optimizer to the script, which can give it parameters that are in no unit.
+        is_open = "parameters" in shards.splits and not shards.master_bytes
+        doubt = "deferred" if audit.cause != "outside_units" else None if is_open else "unused"
+    elif audit.status == "synced":
+        covered = shards.ranks and shards.replicas and shards.ranks * shards.replicas
+        if covered and covered < (trace.header.world_size or 0) and not is_split:
+            doubt = "subgroup"
+        elif shards.by_hand and not {"all_gather", "broadcast"} & {call.operation for call in trace.collectives}:
+            doubt = "ungathered"
+    return replace(Audit(status="unknown", doubt=doubt, steps=audit.steps) if doubt else audit, is_split=is_split)
+
+
+def _follow(trace: Trace, reduction: Reduction) -> Audit:
     if not trace.complete:
         return Audit(status="unknown", doubt="damaged")
     rounds = _rounds(trace, reduction)
@@ -124,12 +161,14 @@ def _count_unsynced(
     ledgers: dict[Shape, _Ledger] = defaultdict(_Ledger)
     most: Counter[Tensor | None] = Counter()
     may_be_more = False
+    lasting = set() if never_cleared else _outlasting_steps(trace, reduction, followed, rounds)
     for passes, updates in rounds:
-        used = _used(updates, shapes)
+        used = None if reduction.shards and not reduction.has_reducer else _used(updates, shapes)
         for number in passes:
             _enter(ledgers, trace, reduction.passes[number], followed[number], never_cleared, used is None)
         unsynced: Counter[Tensor | None] = Counter()
-        for shape in [shape for shape in ledgers if used is None or used[shape]]:
+        held_back = lasting - {shape for shape in lasting if ledgers[shape].ever_carried}
+        for shape in [shape for shape in ledgers if (shape not in held_back if used is None else used[shape])]:
             ledger = ledgers.pop(shape)
             count, is_open = ledger.settle(None if used is None else used[shape])
             unsynced.update(ledger.left[:count])
@@ -139,6 +178,20 @@ def _count_unsynced(
             unsynced, may_be_more = Counter(), True
         most |= unsynced
     return most, may_be_more
+
+
+def _outlasting_steps(
+    trace: Trace, reduction: Reduction, followed: Sequence[Carried], rounds: Sequence[tuple[range, list[Update]]]
+) -> set[Shape]:
+    """Return the shapes whose optimizer sits some steps out: their gradients outlast a step, and are sent later."""
+    kept: dict[Shape, bool] = defaultdict(lambda: True)
+    for passes, _ in rounds:
+        backward = reduction.passes[passes[0]]
+        tensors = gradient_tensors(trace, backward)
+        for ready in chain(*followed[passes[0]].by_hand.values()):
+            if tensor := tensors[ready]:
+                kept[tensor.shape] &= bool(trace.gradients.added[backward.first_gradient + ready])
+    return {shape for shape, is_kept in kept.items() if is_kept}
 
 
 def _used(updates: Sequence[Update], gradient_shapes: set[Shape]) -> Counter[Shape] | None:
@@ -179,7 +232,7 @@ def _enter(
 
 
 def _doubt(trace: Trace, reduction: Reduction, followed: Sequence[Carried]) -> str | None:
-    if splits_the_model(trace):
+    if splits_the_model(trace, reduction.roles):
         return "split_model"
     if any(one.unexplained for one in followed):
         return "unexplained"
@@ -200,6 +253,8 @@ def _cause(trace: Trace, reduction: Reduction, followed: Sequence[Carried]) -> S
     sent = [one for one in followed if one.in_buckets or one.by_hand]
     if any(not one.left for one in sent):
         return "last_pass"
+    if sent and reduction.shards and not reduction.has_reducer:
+        return "outside_units"
     if sent:
         return "outside_wrapper" if reduction.has_reducer else "missed_by_hand"
     if not any(phase.kind == "ddp_forward" for phase in trace.phases):

@@ -127,7 +127,7 @@ def _compare_weights(
     if len(alike) < 2:
         return None
     comparable = own.fingerprint != NO_INDEX
-    if audit.doubt in _MEANT_TO_DIFFER:
+    if audit.doubt in _MEANT_TO_DIFFER or audit.is_split:
         comparable &= np.array([one.place == "reduced" and audit.doubt == "split_model" for one in trained])
     differs, differing_ranks = np.zeros(len(trained), np.bool_), []
     firsts: dict[bytes, Weights] = {}

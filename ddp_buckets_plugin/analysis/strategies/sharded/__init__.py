@@ -1,0 +1,1 @@
+"""Strategies under which a rank holds only its share of the parameters, the gradients or the optimizer state."""

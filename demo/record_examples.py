@@ -43,6 +43,7 @@ RUNS = {
     "slow-link": (2, ["train_slow_link.py", "--steps", "5", "--simulated", LINK_NOTE]),
     "uneven-split": (2, ["train_uneven_split.py", "--steps", "6"]),
     "unsynced": (2, ["train_unsynced.py", "--steps", "4"]),
+    "fsdp2": (2, ["train_fsdp2.py", "--steps", "3"]),
 }
 
 

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import inspect as types
 
 from ddp_buckets_plugin import schema
-from ddp_buckets_plugin.schema.buckets import AGREEMENT_WORDS
+from ddp_buckets_plugin.schema.buckets import AGREEMENT_WORDS, UNIT_AGREEMENT_WORDS
 from ddp_buckets_plugin.schema.communication import CAUSE_NAMES
 from ddp_buckets_plugin.server.wording import FLAG_WORDS
 
@@ -76,6 +76,7 @@ def generate() -> str:
         f"export const {name}: Partial<Record<string, string>> = {json.dumps(table)};\n"
         for name, table in (
             ("AGREEMENT_WORDS", AGREEMENT_WORDS),
+            ("UNIT_AGREEMENT_WORDS", UNIT_AGREEMENT_WORDS),
             ("CAUSE_NAMES", CAUSE_NAMES),
             ("FLAG_WORDS", FLAG_WORDS),
         )

@@ -96,8 +96,9 @@ def uneven_shards(figures: Figures) -> Advice | None:
         ranks=(rank,) if len(owned) == figures.report.world_size else (),
         title=f"Rank {rank} updates {most / sum(owned):.0%} of the parameters",
         detail=(
-            f"`ZeroRedundancyOptimizer` never splits a parameter, so that rank keeps the state for {format_bytes(most)} "
-            f"of them, where an even share is {format_bytes(even)}. The others wait for its update in every step."
+            f"`ZeroRedundancyOptimizer` never splits a parameter, so that rank keeps the state for "
+            f"{format_bytes(most)} of them, where an even share is {format_bytes(even)}. The others wait for its "
+            "update in every step."
         ),
         fix="FSDP2's `fully_shard` splits every parameter, and so gives all ranks an equal share.",
         cost_bytes=round(most - even),
@@ -131,7 +132,7 @@ def _remedies(report: RunReport, sharding: Sharding) -> Iterator[str]:
         if any(unit.dtype == "float32" for unit in layout.observed):
             yield f"Where the model can train in 16 bits, {options[2]} halves what is sent."
     elif len(layout.observed) == 1 and report.strategy == "megatron":
-        yield "Set `overlap_grad_reduce=True`, with a `bucket_size` below the model's, to send during the backward pass."
+        yield "Set `overlap_grad_reduce=True` and a `bucket_size` below the model's, to send during the backward pass."
     elif report.strategy == "deepspeed" and (layout.syncs_per_step or 1) > 1:
         yield f"ZeRO stage 1 would reduce the gradients once in a step instead of {layout.syncs_per_step} times."
     elif len(layout.observed) == 1 and "gradients" in sharding.splits:

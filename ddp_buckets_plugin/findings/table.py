@@ -6,7 +6,18 @@ from msgspec.structs import replace
 
 from ddp_buckets_plugin.analysis.causes.delays import lag_of
 from ddp_buckets_plugin.analysis.statistics import LEAST_NOISE
-from ddp_buckets_plugin.findings import buckets, capacity, communication, idle, memory, ranks, sharding, sync, traffic, transport
+from ddp_buckets_plugin.findings import (
+    buckets,
+    capacity,
+    communication,
+    idle,
+    memory,
+    ranks,
+    sharding,
+    sync,
+    traffic,
+    transport,
+)
 from ddp_buckets_plugin.findings.rule import Figures, FindingRule
 from ddp_buckets_plugin.schema.changes import Change
 from ddp_buckets_plugin.schema.report import SEVERITIES, Finding, RunReport, is_from_first_release

@@ -32,7 +32,7 @@ PhaseKind = Literal["input", "ddp_forward", "data_parallel_forward", "backward",
 #: "flattening" is only a hint: DeepSpeed flattens its buckets with an operator that scripts use too.
 Library = Literal["fsdp2", "fsdp", "deepspeed3", "deepspeed", "megatron", "flattening"]
 #: "enter" and "leave" bound a unit's part of the backward pass. "forward" is that of the whole model.
-LabelKind = Literal["gather", "reduce", "enter", "leave", "forward"]
+LabelKind = Literal["gather", "unpack", "reduce", "enter", "leave", "forward"]
 
 
 class Step(Struct, frozen=True, gc=False):

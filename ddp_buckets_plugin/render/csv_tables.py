@@ -10,7 +10,7 @@ from msgspec import Struct
 from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.render.safe_text import plain
 from ddp_buckets_plugin.schema.comparison import Comparison
-from ddp_buckets_plugin.schema.report import RunReport
+from ddp_buckets_plugin.schema.report import RunReport, sent_layout
 
 _Row = list[object]
 
@@ -36,7 +36,8 @@ def _communication(run: RunReport) -> Iterator[_Row]:
 
 
 def _buckets(run: RunReport) -> Iterator[_Row]:
-    for index, (observed, predicted) in enumerate(zip_longest(run.buckets.observed, run.buckets.predicted)):
+    layout = sent_layout(run)
+    for index, (observed, predicted) in enumerate(zip_longest(layout.observed, layout.predicted)):
         members = observed.parameters if observed else ()
         names = " ".join(each.name or f"[{'x'.join(map(str, each.shape))}]" for each in members)
         yield [index, *_fields(observed, _BUCKET), *_fields(predicted, ["bytes"]), names]

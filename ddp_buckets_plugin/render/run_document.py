@@ -37,6 +37,7 @@ from ddp_buckets_plugin.schema.report import (
     RunReport,
     Severity,
     agreement_words,
+    sent_layout,
 )
 
 _SEVERITY_TONES: dict[Severity, Tone] = {"info": "info", "warning": "warning", "critical": "bad"}
@@ -221,7 +222,10 @@ def _facts(run: RunReport) -> str:
 
 def _unknowns(run: RunReport) -> list[Block]:
     """Give each reason once, with all the values that it withholds."""
-    sources = [run.buckets.unknown, run.communication.unknown, run.memory.unknown]
+    layout = sent_layout(run)
+    only_for_ddp = () if layout is run.buckets else ("buckets_equal", "view_saving_bytes")
+    of_memory = {field: reason for field, reason in run.memory.unknown.items() if field not in only_for_ddp}
+    sources = [layout.unknown, run.communication.unknown, of_memory]
     for rank in run.ranks:
         sources += [rank.unknown, rank.memory.unknown, *(operation.unknown for operation in rank.communication)]
     fields: dict[str, dict[str, None]] = defaultdict(dict)
@@ -263,7 +267,7 @@ def operations_section(run: RunReport) -> Section:
 
 def buckets_section(run: RunReport) -> Section:
     sharding = run.sharding
-    layout, noun = (sharding.layout, sharding.noun) if sharding and run.kind != "ddp" else (run.buckets, "bucket")
+    layout, noun = sent_layout(run), sharding.noun if sharding else "bucket"
     if not layout.observed:
         return Section(None, [])
     rank = _speaking_rank(run)

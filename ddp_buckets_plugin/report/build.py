@@ -119,6 +119,7 @@ def _with_figures(report: RunReport, evidence: Evidence, strategy: Strategy) -> 
         record_gaps=_record_gaps(evidence),
         summary=RunSummary(
             rank_count=len(ranks),
+            sharded_by=sharding.name if sharding and strategy.id != "manual" else None,
             sync=sync.status if (evidence.run.world_size or len(ranks)) > 1 or sync.status != "synced" else None,
             bucket_count=len(buckets.observed) or None,
             step_us=spread["step_us"].median if "step_us" in spread else None,

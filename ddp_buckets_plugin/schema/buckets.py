@@ -15,6 +15,7 @@ AGREEMENT_WORDS: dict[Agreement, str] = {
     "consistent": "consistent with DDP's rule",
     "mismatch": "not as predicted",
 }
+UNIT_AGREEMENT_WORDS: dict[Agreement, str] = AGREEMENT_WORDS | {"consistent": "consistent with the library's rule"}
 
 
 class Parameter(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.run import Window
-from ddp_buckets_plugin.schema.buckets import AGREEMENT_WORDS, Bucket, Buckets, Sharding
+from ddp_buckets_plugin.schema.buckets import AGREEMENT_WORDS, UNIT_AGREEMENT_WORDS, Bucket, Buckets, Sharding
 from ddp_buckets_plugin.schema.changes import Change, View
 from ddp_buckets_plugin.schema.communication import BucketTimes, Communication, OperationStats, StepTimes
 from ddp_buckets_plugin.schema.logs import Logs
@@ -114,6 +114,8 @@ class RunSummary(Struct, frozen=True, kw_only=True):
     unprofiled_step_us: float | None = None
     #: Whether it rests on a log, a snapshot or a capture alone.
     untraced: bool = False
+    #: The name of the library that shards its state, if one does.
+    sharded_by: str | None = None
 
 
 class RunReport(Struct, frozen=True, kw_only=True):
@@ -170,14 +172,18 @@ def at_least(finding: Finding, severity: Severity) -> bool:
     return SEVERITIES.index(finding.severity) >= SEVERITIES.index(severity)
 
 
+def sent_layout(report: RunReport) -> Buckets:
+    """Return DDP's buckets, or the units that a sharded strategy has in their place."""
+    return report.sharding.layout if report.sharding and report.kind != "ddp" else report.buckets
+
+
 def agreement_words(report: RunReport) -> str | None:
     """A match with the prediction reassures, so it is said only if no gradient is unaccounted for."""
     is_doubtful = report.sync.has_loose_gradients or report.sync.status == "diverging"
-    return (
-        None
-        if is_doubtful and report.buckets.agreement != "mismatch"
-        else AGREEMENT_WORDS.get(report.buckets.agreement)
-    )
+    layout = sent_layout(report)
+    if is_doubtful and layout.agreement != "mismatch":
+        return None
+    return (AGREEMENT_WORDS if layout is report.buckets else UNIT_AGREEMENT_WORDS).get(layout.agreement)
 
 
 def is_from_first_release(report: RunReport) -> bool:

@@ -9,7 +9,15 @@ from ddp_buckets_plugin.schema.buckets import Parameter
 SyncStatus = Literal["synced", "diverging", "unknown"]
 #: Why they do not. "weights" means that the gradients arrive and the weights differ all the same.
 SyncCause = Literal[
-    "bypass", "outside_wrapper", "unfrozen", "hooks_lost", "silent_hook", "last_pass", "missed_by_hand", "outside_units", "weights",
+    "bypass",
+    "outside_wrapper",
+    "unfrozen",
+    "hooks_lost",
+    "silent_hook",
+    "last_pass",
+    "missed_by_hand",
+    "outside_units",
+    "weights",
 ]
 
 

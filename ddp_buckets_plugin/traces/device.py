@@ -111,6 +111,17 @@ def compute_activity(host: HostEvents, kernels: Kernels) -> Activity:
     return Activity(start_us, end_us, start_us, np.full(len(start_us), CPU, np.int32))
 
 
+def without_blocking_calls(compute: Activity, on_host: Sequence[Collective]) -> Activity:
+    """Sharding libraries wait for their calls inside autograd's operators, which on the CPU would count as work."""
+    blocked = np.array([(call.launch_us, call.end_us) for call in on_host if call.is_async is False]).reshape(-1, 2)
+    pause_from_us, pause_to_us = merged(
+        np.concatenate(([-np.inf], compute.end_us, blocked[:, 0])),
+        np.concatenate((compute.start_us, [np.inf], blocked[:, 1])),
+    )
+    start_us = pause_to_us[:-1]
+    return Activity(start_us, pause_from_us[1:], start_us, np.full(len(start_us), CPU, np.int32))
+
+
 def communication_activity(kernels: Kernels, on_host: Sequence[Collective]) -> Activity:
     """Join the communication kernels and the collectives that the host's own threads carried."""
     spans = np.array([(call.start_us, call.end_us, call.launch_us) for call in on_host], np.float64).reshape(-1, 3)

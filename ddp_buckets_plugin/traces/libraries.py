@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from typing import cast
+from typing import cast, get_args
 
 import numpy as np
 
@@ -22,7 +22,7 @@ _LIBRARY = re.compile(
 )
 _LABEL = re.compile(
     r"(FSDP::|FullyShardedDataParallel\._?)"
-    r"((?P<gather>all_gather)|(?P<reduce>post_backward_(reduce|hook))|(?P<enter>pre_backward)"
+    r"((?P<gather>all_gather)|(?P<unpack>all_gather_copy_out)|(?P<reduce>post_backward_(reduce|hook))|(?P<enter>pre_backward)"
     r"|(?P<leave>post_backward_accumulate)|(?P<forward>forward))( \((?P<unit>.*)\))?(?P<group> \[pg=\d+\])?"
 )
 
@@ -41,15 +41,18 @@ def read_library_marks(host: HostEvents, header: TraceHeader) -> LibraryMarks:
     forwards = spans_of("forward")
     labels = [
         Label(start_us, end_us, *meanings[name])
-        for spans in (spans_of("gather", "reduce", "enter", "leave"), forwards.where(forwards.parent < 0))
-        for start_us, end_us, name in zip(*(c.tolist() for c in (spans.start_us, spans.end_us, spans.name)), strict=True)
+        for spans in (spans_of("gather", "unpack", "reduce", "enter", "leave"), forwards.where(forwards.parent < 0))
+        for start_us, end_us, name in zip(
+            *(c.tolist() for c in (spans.start_us, spans.end_us, spans.name)), strict=True
+        )
     ]
-    return LibraryMarks(found, tuple(sorted(labels, key=lambda one: one.start_us)), _kept_dtype(host, spans_of("reduce")))
+    return LibraryMarks(
+        found, tuple(sorted(labels, key=lambda one: one.start_us)), _kept_dtype(host, spans_of("reduce"))
+    )
 
 
 def _meaning(match: re.Match[str]) -> tuple[LabelKind, str]:
-    kinds: tuple[LabelKind, ...] = ("gather", "reduce", "enter", "leave", "forward")
-    return next(kind for kind in kinds if match[kind]), (match["unit"] or "root") + (match["group"] or "")
+    return next(kind for kind in get_args(LabelKind) if match[kind]), (match["unit"] or "root") + (match["group"] or "")
 
 
 def _slices_in_hooks(host: HostEvents) -> bool:

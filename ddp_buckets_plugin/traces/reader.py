@@ -16,6 +16,7 @@ from ddp_buckets_plugin.traces.device import (
     compute_activity,
     copy_activity,
     read_allocations,
+    without_blocking_calls,
 )
 from ddp_buckets_plugin.traces.document import JsonDocument
 from ddp_buckets_plugin.traces.gradients import read_checkpoint_inputs, read_gradients
@@ -124,6 +125,9 @@ def _interpret(collected: Collector, members: dict[str, bytes], damage: Damage, 
         )
         problems.append(ProblemKind.LEGACY_EXPORT.at(file, message))
     compute, communication = compute_activity(host, kernels), communication_activity(kernels, on_host)
+    library_marks = read_library_marks(host, header)
+    if set(library_marks.libraries) - {"flattening"} or library_marks.fills_in_hooks:
+        compute = compute if kernels.present else without_blocking_calls(compute, on_host)
     copies = copy_activity(collected)
     return Trace(
         file=file,
@@ -160,7 +164,7 @@ def _interpret(collected: Collector, members: dict[str, bytes], damage: Damage, 
         scaler_updates_us=tuple(sorted(host.spans(EventKind.SCALER_UPDATE).start_us.tolist())),
         origins=read_origins(host),
         has_batch_norm="aten::batch_norm" in collected.names,
-        marks=read_library_marks(host, header),
+        marks=library_marks,
     )
 
 

@@ -1,6 +1,7 @@
 // Generated from ddp_buckets_plugin/schema by scripts/typescript_types.py. Do not edit.
 
 export const AGREEMENT_WORDS: Partial<Record<string, string>> = {"exact": "exactly as predicted", "consistent": "consistent with DDP's rule", "mismatch": "not as predicted"};
+export const UNIT_AGREEMENT_WORDS: Partial<Record<string, string>> = {"exact": "exactly as predicted", "consistent": "consistent with the library's rule", "mismatch": "not as predicted"};
 export const CAUSE_NAMES: Partial<Record<string, string>> = {"compute": "compute", "transfer": "transfer", "waiting": "waiting for other ranks", "input": "DataLoader", "launch": "kernel launches", "host_sync": "synchronisation", "copy": "blocking copies", "allocator": "allocator", "gc": "garbage collection", "compile": "compilation", "host": "host work", "unknown": "unknown"};
 export const FLAG_WORDS: Partial<Record<string, string>> = {"--bucket-cap-mb": "the field for the cap", "--batch-size": "the field for the batch size", "--link-gbit": "the field for the link's speed", "--torch-version": "the torch menu", "--window": "the Profiling window menu", "--jobs": "TensorBoard's `--ddp_buckets_jobs`", "--max-trace-gib": "TensorBoard's `--ddp_buckets_max_trace_gib`", "--max-event-mib": "TensorBoard's `--ddp_buckets_max_event_mib`", "--max-nesting": "TensorBoard's `--ddp_buckets_max_nesting`", "--max-side-file-mib": "TensorBoard's `--ddp_buckets_max_side_file_mib`"};
 
@@ -89,6 +90,7 @@ export interface Bucket {
   closed_by: "end" | "first_limit" | "limit" | "sparse" | null;
   reason: string | null;
   as_predicted: boolean | null;
+  name: string | null;
 }
 
 export interface BucketFlow {
@@ -525,7 +527,7 @@ export interface Report {
 }
 
 export interface RoleStats {
-  role: "bucket" | "buffers" | "constructor" | "gradient_outside_buckets" | "join" | "metric" | "other" | "rebuild" | "sync_batch_norm" | "used_parameter_map";
+  role: "bucket" | "buffers" | "constructor" | "gradient_outside_buckets" | "join" | "metric" | "other" | "parameter_broadcast" | "pipeline_parallel" | "rebuild" | "replica_reduce" | "sync_batch_norm" | "tensor_parallel" | "unit_gather" | "unit_reduce" | "used_parameter_map";
   label: string;
   calls: number;
   total_bytes: number | null;
@@ -571,9 +573,10 @@ export interface RunReport {
   windows: Window[];
   steps: StepInfo[];
   settings: Partial<Record<string, Setting>>;
-  strategy: "data_parallel" | "ddp" | "manual" | "none" | null;
+  strategy: "data_parallel" | "ddp" | "deepspeed" | "fsdp" | "fsdp2" | "manual" | "megatron" | "none" | "zero_redundancy" | null;
   sync: Sync;
   units: Bucket[];
+  sharding: Sharding | null;
   buckets: Buckets;
   communication: Communication;
   memory: Memory;
@@ -605,6 +608,7 @@ export interface RunSummary {
   worst_cost_pct: number | null;
   unprofiled_step_us: number | null;
   untraced: boolean;
+  sharded_by: string | null;
 }
 
 export interface Setting {
@@ -616,6 +620,21 @@ export interface SettingChange {
   name: string;
   base: string | null;
   run: string | null;
+}
+
+export interface Sharding {
+  name: string;
+  noun: string;
+  ranks: number | null;
+  replicas: number | null;
+  splits: ("gradients" | "optimizer state" | "parameters")[];
+  summary: string;
+  rule: string;
+  layout: Buckets;
+  regathered_bytes: number;
+  owned_bytes: number[];
+  predicted_owned_bytes: number[];
+  shares: string | null;
 }
 
 export interface SizePoint {
@@ -695,7 +714,7 @@ export interface Sync {
   unsynced_bytes: number | null;
   parameters: Parameter[];
   parameter_count: number | null;
-  cause: "bypass" | "hooks_lost" | "last_pass" | "missed_by_hand" | "outside_wrapper" | "silent_hook" | "unfrozen" | "weights" | null;
+  cause: "bypass" | "hooks_lost" | "last_pass" | "missed_by_hand" | "outside_units" | "outside_wrapper" | "silent_hook" | "unfrozen" | "weights" | null;
   ranks: number[];
   proven: boolean;
   has_loose_gradients: boolean;
@@ -738,7 +757,7 @@ export interface Timeline {
 
 export interface Transfer {
   name: string;
-  role: "bucket" | "buffers" | "constructor" | "gradient_outside_buckets" | "join" | "metric" | "other" | "rebuild" | "sync_batch_norm" | "used_parameter_map";
+  role: "bucket" | "buffers" | "constructor" | "gradient_outside_buckets" | "join" | "metric" | "other" | "parameter_broadcast" | "pipeline_parallel" | "rebuild" | "replica_reduce" | "sync_batch_norm" | "tensor_parallel" | "unit_gather" | "unit_reduce" | "used_parameter_map";
   bucket: number | null;
   bytes: number | null;
   first_gradient_us: number | null;

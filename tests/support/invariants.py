@@ -10,11 +10,17 @@ import numpy as np
 
 from ddp_buckets_plugin.analysis.planning.plan import make_plan
 from ddp_buckets_plugin.analysis.statistics import median_of
+from ddp_buckets_plugin.analysis.strategies.carrying import splits_the_model
 from ddp_buckets_plugin.model.units import format_time
 from ddp_buckets_plugin.render.exports import export
 from ddp_buckets_plugin.report.queries import answer
 from ddp_buckets_plugin.review.comparison import compare_runs
 from tests.support.planning import balance_of, plan_of
+
+_DDPS_OPTIONS = re.compile(
+    r"DistributedDataParallel|bucket_cap_mb|gradient_as_bucket_view|find_unused_parameters|broadcast_buffers"
+    r"|comm_hook|compress_hook|(?<!FSDP's `model\.)no_sync|(with|under|Let|in) DDP"
+)
 
 
 def _differ(one, other, relative=1e-6, absolute=0.02):
@@ -208,7 +214,23 @@ def all_advice_agrees(run):
         yield "a finding advises another cap than the plan"
 
 
+def only_ddp_gets_ddps_advice(run):
+    """One process, `nn.DataParallel`, a model that was never wrapped and a loop of all-reduces are told to take DDP."""
+    report = run.report
+    is_split = report.sharding or (report.strategy is None and splits_the_model(run.evidence.reference.trace))
+    if report.kind != "other_distributed" or not is_split:
+        return
+    plan, balance = plan_of(run), balance_of(run)
+    texts = [report.verdict, report.sync.summary, plan.summary, plan.headline, plan.code, *plan.notes, balance.code]
+    texts += [text for one in report.findings for text in (one.title, one.detail, one.fix, one.code)]
+    texts += [text for one in report.changes for text in (one.action, one.code)]
+    yield from (text for text in texts if _DDPS_OPTIONS.search(text or ""))
+    if report.buckets.predicted or plan.buckets or plan.curve:
+        yield "a layout of DDP's buckets"
+
+
 OF_ANY_RUN = (
+    only_ddp_gets_ddps_advice,
     parts_add_up,
     a_rate_is_size_over_time,
     parameters_cover_the_gradients_sent,

@@ -91,7 +91,9 @@ def _roles(
             calls=len(own),
             blocking_calls=_blocking_calls(matching, own),
             transfer_us=transfer_us if len(by_role) == 1 else _transfer_us(matching, np.array(own)),
-            sizes=() if matching.calls.is_bucket[own].any() or role in ("bucket", *UNIT_ROLES) else _sizes(matching, np.array(own)),
+            sizes=()
+            if matching.calls.is_bucket[own].any() or role in ("bucket", *UNIT_ROLES)
+            else _sizes(matching, np.array(own)),
             total_bytes=total_bytes if len(by_role) == 1 else _total_bytes(matching, np.array(own)),
             total_latency_us=latency_us if len(by_role) == 1 else _latency_us(matching, np.array(own)),
         )

@@ -85,6 +85,7 @@ def sort_blocks(blocks: Blocks, trace: Trace, reduction: Reduction, on_gpu: bool
     is_bucket = _are_buckets(lives, reduction) & ~is_gradient
     is_input = _are_inputs(lives)
     rules = (
+        *_of_fsdp(lives, reduction, is_gradient),
         (is_gradient, Category.GRADIENTS),
         (lives.is_older, Category.BEFORE_WINDOW),
         (is_state, Category.OPTIMIZER),
@@ -98,6 +99,27 @@ def sort_blocks(blocks: Blocks, trace: Trace, reduction: Reduction, on_gpu: bool
     category = np.select([chosen for chosen, _ in rules], [int(kind) for _, kind in rules], Category.TEMPORARIES)
     grows = _grow_with_batch(lives, category, weight, weight_counts)
     return SortedBlocks(replace(blocks, category=category.astype(np.int32)), grows, copied)
+
+
+def _of_fsdp(lives: _Lives, reduction: Reduction, is_gradient: Flags) -> list[tuple[Flags, Category]]:
+    """FSDP gathers parameters and packs gradients into blocks of its own, none of which follows the batch."""
+    if not (labels := lives.trace.marks.labels) or not reduction.shards or reduction.has_reducer:
+        return []
+    gathering, unpacking, reducing = (
+        inside(Intervals.of((one.start_us, one.end_us) for one in labels if one.kind == kind), lives.born_us)
+        for kind in ("gather", "unpack", "reduce")
+    )
+    steps_us = np.append(phase_spans(lives.trace, "optimizer").start_us, np.inf)
+    is_used = lives.freed_us > steps_us[steps_us.searchsorted(lives.born_us)]
+    wholes = [unit.wire_bytes for unit in reduction.buckets]
+    is_shard = reducing & is_used & ((lives.size_among(wholes)[0] < 0) | (reduction.shards.ranks == 1))
+    # FSDP1 has no label for its gathers, but makes one block for the whole unit.
+    is_flat = (lives.size_among(unit.size_bytes for unit in reduction.buckets)[0] >= 0) & ~lives.made("computes")
+    return [
+        (is_shard, Category.GRADIENTS),
+        (gathering | reducing, Category.COMMUNICATION),
+        (unpacking | (is_flat & ~is_gradient & ~lives.is_older), Category.PARAMETERS),
+    ]
 
 
 def _end_around(spans: Intervals, time_us: Times) -> Times:

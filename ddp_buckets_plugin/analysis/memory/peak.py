@@ -103,7 +103,10 @@ class MemoryLedger:
             return max((size_bytes or 0) - int(blocks.size_bytes[self._of(category) & ~blocks.seen_freed].sum()), 0)
 
         known = {
-            Category.PARAMETERS: still_older(Category.PARAMETERS, tensors.parameters.size_bytes),
+            # Gathered parameters come on top of the shards.
+            Category.PARAMETERS: (tensors.parameters.size_bytes or 0)
+            if self._trace.marks.labels
+            else still_older(Category.PARAMETERS, tensors.parameters.size_bytes),
             Category.BUCKETS: tensors.buckets.size_bytes or 0,
             Category.OPTIMIZER: still_older(Category.OPTIMIZER, tensors.optimizer.size_bytes),
             Category.GRADIENTS: (tensors.gradients.size_bytes or 0) * self.keeps_gradients,
@@ -242,6 +245,8 @@ class MemoryLedger:
         edges = blocks.event_at([steps[0].start_us, *(step.end_us for step in steps[:-1])])
         kept = (blocks.freed == len(blocks.time_us)) & (edges[0] <= blocks.born) & (blocks.born < edges[-1])
         kept &= ~np.isin(blocks.category, (Category.PARAMETERS, Category.BUCKETS, Category.OPTIMIZER))
+        if self._reduction.shards and not self._on_gpu:
+            kept &= ~self._of(Category.COMMUNICATION)  # gloo's own thread may free these, which leaves no event.
         born_in = edges.searchsorted(blocks.born[kept], "right") - 1
         left_bytes = np.bincount(born_in, blocks.size_bytes[kept], len(steps) - 1)
         rate = min(half.mean() for half in np.array_split(left_bytes, 2))

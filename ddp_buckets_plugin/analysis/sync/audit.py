@@ -44,7 +44,7 @@ DOUBTS = {
         "The sizes of the calls do not add up to the gradients, as happens when tensor parallelism splits them or a "
         "fused layer keeps its own. They cannot be followed."
     ),
-    "no_shapes": "The trace has no tensor shapes, so its gradients cannot be followed. Profile with `record_shapes=True`.",
+    "no_shapes": "Without tensor shapes the gradients cannot be followed. Profile with `record_shapes=True`.",
     "deferred": (
         "The last backward pass before the optimizer's step is not reduced, so that step does not get its gradients. "
         "Turn gradient synchronisation on for the last micro-batch."

@@ -20,6 +20,7 @@ EXPECTED = {
     "straggler": ({"straggler"}, True),
     "uneven-split": ({"uneven-load"}, True),
     "unsynced": ({"unsynced-gradients"}, False),
+    "fsdp2": (set(), False),
     "extra-context-simulated": ({"extra-context", "oversized-parameter"}, True),
 }
 

@@ -19,9 +19,8 @@ def test_the_unsynced_bytes_are_those_of_the_weights_that_differ(case):
     diverged_bytes = json.loads((DATA / "cases" / case / "truth.json").read_text())["diverged_bytes"]
     report = report_of(f"cases/{case}")
 
-    if case != "fsdp2":
-        assert report.sync.status == ("diverging" if diverged_bytes else "synced")
-        assert report.sync.unsynced_bytes == diverged_bytes
+    assert report.sync.status == ("diverging" if diverged_bytes else "synced")
+    assert report.sync.unsynced_bytes == diverged_bytes
     assert report.verdict.startswith("The replicas drift apart") == bool(diverged_bytes)
 
 

@@ -42,9 +42,13 @@ def _updated_parameters(trace: Trace) -> list[Collective]:
     update = next((one for one in trace.updates if len(hooks_us) and one.start_us > hooks_us[0]), None)
     if update is None:
         return []
-    end_us = min([*hooks_us[hooks_us > update.end_us][:1], *(s.end_us for s in trace.steps if s.end_us > update.end_us)])
+    end_us = min(
+        [*hooks_us[hooks_us > update.end_us][:1], *(s.end_us for s in trace.steps if s.end_us > update.end_us)]
+    )
     first, end = (bisect_left(trace.collectives, us, key=lambda call: call.launch_us) for us in (update.end_us, end_us))
-    return [call for call in trace.collectives[first:end] if call.operation == "all_gather" and len(call.shape or ()) == 1]
+    return [
+        call for call in trace.collectives[first:end] if call.operation == "all_gather" and len(call.shape or ()) == 1
+    ]
 
 
 def _recognises(trace: Trace) -> bool:
@@ -59,7 +63,9 @@ def _recognises(trace: Trace) -> bool:
     ranks = group_size(gathers[0]) or trace.header.world_size or 1
     whole = sum(call.output_elements or ranks * (call.elements or 0) for call in gathers)
     backward = passes_and_traffic(trace).passes[-1:]
-    trained = sum(t.elements for one in backward for t in parameter_gradients(trace, gradient_tensors(trace, one)).values())
+    trained = sum(
+        t.elements for one in backward for t in parameter_gradients(trace, gradient_tensors(trace, one)).values()
+    )
     return 0 < trained <= whole and whole % (2 * ranks) == 0
 
 

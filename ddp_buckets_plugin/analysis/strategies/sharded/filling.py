@@ -54,7 +54,7 @@ def padded_rows(ranks: int) -> Padding:
 
 
 def neighbours(waiting: Waiting, elements: int, padding: Padding) -> tuple[int, ...]:
-    """Return the first stretch of ``waiting`` that is padded to ``elements``, and the longest if several begin there."""
+    """Return the first stretch of ``waiting`` that is padded to ``elements``, and of those the longest."""
     places, totals = list(waiting), [0, *accumulate(map(padding.each, waiting.values()))]
     for start, total in enumerate(totals):
         end = bisect_right(totals, total + elements) - 1

@@ -55,7 +55,7 @@ def _sendings(trace: Trace, passes: Sequence[BackwardPass]) -> list[list[Sending
 def _ranks(trace: Trace, calls: Iterable[int]) -> int | None:
     """Return how many ranks share the largest unit."""
     largest = max((trace.collectives[call] for call in calls), key=lambda call: call.elements or 0, default=None)
-    return largest and (1 if largest.operation == "all_reduce" else group_size(largest))
+    return None if largest is None else 1 if largest.operation == "all_reduce" else group_size(largest)
 
 
 def _owners(trace: Trace, backward: BackwardPass, edges: Sequence[Label]) -> dict[Hashable, list[int]]:
@@ -67,7 +67,9 @@ def _owners(trace: Trace, backward: BackwardPass, edges: Sequence[Label]) -> dic
     inside = ["root"]
     for ready, hook_us in enumerate(hooks_us):
         while at < len(edges) and edges[at].start_us <= hook_us:
-            inside = [unit for unit in inside if unit != edges[at].unit] + [edges[at].unit] * (edges[at].kind == "enter")
+            inside = [unit for unit in inside if unit != edges[at].unit] + [edges[at].unit] * (
+                edges[at].kind == "enter"
+            )
             at += 1
         owned[inside[-1] if inside else None].append(ready)
     return owned

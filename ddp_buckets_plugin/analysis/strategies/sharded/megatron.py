@@ -43,7 +43,7 @@ def _recover(trace: Trace) -> Reduction:
         name="Megatron-Core",
         noun="bucket",
         ranks=ranks,
-        splits=("optimizer state",) * bool(scattered),
+        splits=("optimizer state",) if scattered else (),
         rule=_RULE + _PADDED.format(padding.multiple) * bool(scattered),
     )
     reduction = with_units(trace, base, sent, _gathers(trace, base, list(units.values())), {}, shards)

@@ -26,7 +26,7 @@ from ddp_buckets_plugin.model.tensor import size_in_bytes, total_if_known
 from ddp_buckets_plugin.model.trace import NO_INDEX, Trace
 from ddp_buckets_plugin.model.units import counted, format_bytes
 from ddp_buckets_plugin.schema.buckets import Agreement, Bucket, Buckets, Sharding
-from ddp_buckets_plugin.schema.report import RunReport
+from ddp_buckets_plugin.schema.report import RunReport, agreement_words
 
 _TIMES = {1: "once", 2: "twice"}
 
@@ -48,7 +48,8 @@ def with_units(
     shards: Shards,
 ) -> Reduction:
     """``sent`` has an entry for each of ``base.passes``. ``gathers`` has the key, if any, of each all-gather's unit."""
-    roles, units = list(base.roles), {}
+    roles = list(base.roles)
+    units: dict[Hashable, BucketContents] = {}
     contents = [
         [_contents(trace, backward, one, gathered.get(one.key)) for one in own]
         for backward, own in zip(base.passes, sent, strict=True)
@@ -123,7 +124,7 @@ def holdings(trace: Trace, reduction: Reduction) -> TensorMemory:
     def figure(size_bytes: int | None, what: str, whole: str) -> Figure:
         if size_bytes is None:
             return Figure(None, why_no_sizes(trace))
-        return Figure(size_bytes, f"This rank's shard of the {what}, with padding." if what in shards.splits else whole)
+        return Figure(size_bytes, f"A rank holds only its shard of the {what}." if what in shards.splits else whole)
 
     parameters = figure(shards.parameter_bytes, "parameters", "Every rank holds all the trained parameters.")
     whole = "Every rank holds all the gradients." if shards.gradient_bytes else "The gradients live in the buckets."
@@ -143,7 +144,9 @@ def describe_sharding(trace: Trace, reduction: Reduction) -> Sharding | None:
     if shards is None:
         return None
     # Only the backward pass makes a call from inside an autograd node.
-    regathered = (reduction.buckets[unit].size_bytes or 0 for at, unit in shards.gathers.items() if trace.collectives[at].caller)
+    regathered = (
+        reduction.buckets[unit].size_bytes or 0 for at, unit in shards.gathers.items() if trace.collectives[at].caller
+    )
     steps = max(len({one.step for one in reduction.passes}), 1)
     return Sharding(
         name=shards.name,
@@ -179,7 +182,9 @@ def _summary(shards: Shards) -> str:
 
 
 def _layout(trace: Trace, reduction: Reduction, shards: Shards) -> Buckets:
-    gathers = Counter((unit, step_at(trace, trace.collectives[call].launch_us)) for call, unit in shards.gathers.items())
+    gathers = Counter(
+        (unit, step_at(trace, trace.collectives[call].launch_us)) for call, unit in shards.gathers.items()
+    )
     sends = Counter((unit, one.step) for one in reduction.passes for unit in one.positions)
 
     def usual(counts: Counter[tuple[int, int]], unit: int) -> int:
@@ -241,7 +246,8 @@ def opening(report: RunReport) -> str:
     if not layout.observed:
         return sharding.summary
     size = f" of {format_bytes(layout.total_bytes)} in all" if layout.total_bytes else ""
-    return f"{sharding.summary} It sends {counted(len(layout.observed), sharding.noun)}{size}."
+    words = f", {words}" if (words := agreement_words(report)) else ""
+    return f"{sharding.summary} It sends {counted(len(layout.observed), sharding.noun)}{size}{words}."
 
 
 #: Declares a strategy whose ``recover`` ends in ``with_units``.

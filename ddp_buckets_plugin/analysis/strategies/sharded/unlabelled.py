@@ -43,7 +43,9 @@ def open_calls(trace: Trace, base: Reduction, *operations: str) -> list[int]:
 
 def data_ranks(trace: Trace, base: Reduction) -> int | None:
     """Return the size of the group that shares the gradients."""
-    calls = (trace.collectives[index] for index in open_calls(trace, base, "reduce_scatter", "all_gather", "all_reduce"))
+    calls = (
+        trace.collectives[index] for index in open_calls(trace, base, "reduce_scatter", "all_gather", "all_reduce")
+    )
     sized = [call for call in calls if group_size(call) and (call.elements or 0) > METRIC_ELEMENTS]
     if sized:
         return group_size(max(sized, key=lambda call: call.elements or 0))

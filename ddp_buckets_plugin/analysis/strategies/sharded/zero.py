@@ -50,7 +50,7 @@ def _recover(trace: Trace) -> Reduction:
     # Frozen parameters that the optimizer was given are broadcast too, but get no state.
     shares, rank = owned if sum(owned) <= sum(predicted) else [], trace.header.rank
     shards = Shards(
-        name="`ZeroRedundancyOptimizer`",
+        name="ZeroRedundancyOptimizer",
         noun="bucket",
         ranks=ranks,
         splits=("optimizer state",),

@@ -8,7 +8,7 @@ import { usePage } from "../../data/page";
 import { useAnswer } from "../../data/useAnswer";
 import { counted, formatBytes, formatTime, joined } from "../../format";
 import { numberOf } from "../../place";
-import { AGREEMENT_WORDS, CAUSE_NAMES, type RunReport, type Timeline, type Transfer } from "../../report";
+import { CAUSE_NAMES, type RunReport, type Timeline, type Transfer } from "../../report";
 import { ViewFindings } from "../Findings";
 import { Headline } from "../Headline";
 import { transferName } from "../timeline/marks";
@@ -16,24 +16,33 @@ import { Waterfall } from "../timeline/Waterfall";
 import { rankParam, stepName, type ViewProps } from "../view";
 import { LayoutCard } from "./LayoutCard";
 import { RebuildCard, showsRebuild, WarmUpSteps } from "./RebuildCard";
+import { SharesCard } from "./SharesCard";
 import { SyncCard } from "./SyncCard";
+import { sentBy } from "./sent";
 import { UnitLayouts } from "./UnitLayouts";
 
-function answerOf({ buckets: { observed, total_bytes, agreement }, sync, units }: RunReport): string {
+function answerOf(report: RunReport): string {
+  const { sync, units, sharding } = report;
+  const { buckets, noun, isDdp, agreement } = sentBy(report);
+  const { observed, total_bytes } = buckets;
+  const words = !sync.has_loose_gradients && agreement ? `, ${agreement}` : "";
   if (sync.status === "diverging") return sync.summary;
+  if (sharding && !isDdp) {
+    const size = total_bytes ? ` of ${formatBytes(total_bytes)} in all` : "";
+    return `${sharding.summary} It sends ${counted(observed.length, noun)}${size}${words}.`;
+  }
   if (observed.length === 0) {
     return units.length > 0
       ? `The gradients are sent by hand, in ${counted(units.length, "call")}.`
       : "This run shows no DDP buckets.";
   }
   const gradients = total_bytes ? `${formatBytes(total_bytes)} of gradients` : "The gradients";
-  const words = !sync.has_loose_gradients && AGREEMENT_WORDS[agreement];
-  return `${gradients} travel in ${counted(observed.length, "bucket")}${words ? `, ${words}` : ""}.`;
+  return `${gradients} travel in ${counted(observed.length, "bucket")}${words}.`;
 }
 
 export function BucketsView(props: ViewProps) {
   const { report } = props;
-  const { buckets } = report;
+  const { buckets, isDdp } = sentBy(report);
   const hasBuckets = buckets.observed.length > 0;
   const drifts = report.sync.status === "diverging";
   const facts = joined(buckets.cap.description, buckets.wrappers > 1 && counted(buckets.wrappers, "DDP wrapper"));
@@ -44,6 +53,7 @@ export function BucketsView(props: ViewProps) {
       {drifts && <SyncCard report={report} />}
       {showsRebuild(buckets) && <RebuildCard buckets={buckets} />}
       {hasBuckets ? <LayoutCard {...props} /> : <NoBuckets report={report} />}
+      {report.sharding && isDdp && <SharesCard sharding={report.sharding} />}
       {report.summary.sync && !drifts && <SyncCard report={report} />}
       <TimelineCard {...props} />
       {report.kind === "ddp" && !showsRebuild(buckets) && <RebuildCard buckets={buckets} />}
@@ -52,13 +62,14 @@ export function BucketsView(props: ViewProps) {
 }
 
 function NoBuckets({ report }: { report: RunReport }) {
-  const { buckets, verdict, units } = report;
+  const { verdict, units } = report;
+  const { buckets, isDdp } = sentBy(report);
   return (
     <Card title="Layout">
       {units.length > 0 ? <UnitLayouts report={report} /> : <Absent reason={buckets.unknown.observed ?? verdict} />}
       <Notes notes={buckets.notes} />
       <p class="row">
-        <Link to={{ view: "plan" }}>See the buckets that DDP would make ›</Link>
+        {isDdp && <Link to={{ view: "plan" }}>See the buckets that DDP would make ›</Link>}
         <Link to={{ view: "communication" }}>See what the run sends ›</Link>
       </p>
     </Card>
@@ -75,7 +86,7 @@ function TimelineCard({ report, rank }: ViewProps) {
   );
   return (
     <Card title="Timeline" scope={scope} source="measured" controls={<WarmUpSteps report={report} />}>
-      <Awaited answer={timeline}>{(value) => <MarkedWaterfall timeline={value} />}</Awaited>
+      <Awaited answer={timeline}>{(value) => <MarkedWaterfall timeline={value} noun={sentBy(report).noun} />}</Awaited>
     </Card>
   );
 }
@@ -101,7 +112,7 @@ function pointOut({ holdups }: Timeline, cause: string, marked?: Transfer): stri
 }
 
 /** Points out the collective or the cause that a link names, and brings it into view. */
-function MarkedWaterfall({ timeline }: { timeline: Timeline }) {
+function MarkedWaterfall({ timeline, noun }: { timeline: Timeline; noun: string }) {
   const { place, go } = usePage();
   const call = String(timeline.rank) === place.rank ? numberOf(place.call) : null;
   const { cause } = place;
@@ -123,6 +134,7 @@ function MarkedWaterfall({ timeline }: { timeline: Timeline }) {
       {cause && call === null && <p ref={caption}>{pointOut(timeline, cause, marked)}</p>}
       <Waterfall
         cause={cause}
+        noun={noun}
         timeline={timeline}
         selected={numberOf(place.bucket)}
         marked={marked}

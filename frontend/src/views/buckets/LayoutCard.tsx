@@ -12,43 +12,51 @@ import { counted, formatBytes, joined } from "../../format";
 import { numberOf } from "../../place";
 import type { Bucket, Buckets } from "../../report";
 import type { ViewProps } from "../view";
-import { Agreement } from "./cells";
+import { Agreement, UnitName } from "./cells";
 import {
   bucketScale,
   LayoutBar,
   Layouts,
   LIMIT_LEGEND,
   LimitMarker,
-  PREDICTED_LEGEND,
   parameterCount,
   parameterSegments,
+  predictedLegend,
   totalBytes,
 } from "./layout";
 import { ParameterTable } from "./ParameterTable";
+import { sentBy } from "./sent";
 
 const BUCKETS_PER_PAGE = 10;
+const FROZEN = "A trace shows only the parameters that get a gradient, and none of these does.";
 
-export function LayoutCard({ report: { buckets } }: ViewProps) {
+export function LayoutCard({ report }: ViewProps) {
+  const { buckets, noun, maker, isDdp } = sentBy(report);
   const { place, go } = usePage();
   const selected = numberOf(place.bucket);
-  const { shown, pager } = usePages(buckets.observed, BUCKETS_PER_PAGE, "buckets", selected);
+  const { shown, pager } = usePages(buckets.observed, BUCKETS_PER_PAGE, `${noun}s`, selected);
   const scale = bucketScale([...buckets.observed, ...buckets.predicted]);
   const isPredicted = buckets.predicted.length > 0;
   const hasReasons = buckets.observed.some(({ reason }) => reason);
   const columns = [
-    "Bucket",
+    noun.replace(/^./, (initial) => initial.toUpperCase()),
     numeric("Size"),
     scale > 0 && "Parameters, to scale",
     isPredicted && "Check",
-    hasReasons && "Why it closed",
+    hasReasons && (isDdp ? "Why it closed" : "How it travels"),
   ];
   return (
     <Card
       title="Layout"
-      scope="in launch order"
+      scope={isDdp ? "in launch order" : "in the order in which gradients are sent"}
       source={buckets.sources.observed}
-      controls={<CapField buckets={buckets} />}
+      controls={isDdp && <CapField buckets={buckets} />}
     >
+      {!isDdp && (
+        <p>
+          <Sentence text={report.sharding?.rule ?? ""} />
+        </p>
+      )}
       {buckets.agreement === "mismatch" && scale > 0 && (
         <Layouts
           layouts={[
@@ -61,6 +69,7 @@ export function LayoutCard({ report: { buckets } }: ViewProps) {
         <LayoutBar
           buckets={buckets.observed}
           scale={totalBytes(buckets.observed)}
+          noun={noun}
           onSelect={(bucket) => go({ bucket: String(bucket) })}
         />
       )}
@@ -77,7 +86,7 @@ export function LayoutCard({ report: { buckets } }: ViewProps) {
                     aria-expanded={index === selected}
                     onClick={() => go({ bucket: index === selected ? "" : String(index) })}
                   >
-                    bucket {index}
+                    <UnitName index={index} noun={noun} name={bucket.name} />
                   </button>
                 </th>
                 <td class="number">
@@ -110,7 +119,11 @@ export function LayoutCard({ report: { buckets } }: ViewProps) {
                 <tr>
                   <td colSpan={columns.filter(Boolean).length} class="opened">
                     <p class="muted">{contentsOf(bucket, buckets.wrappers)}</p>
-                    <ParameterTable bucket={bucket} whyNone={buckets.unknown.parameters} />
+                    <ParameterTable
+                      bucket={bucket}
+                      noun={noun}
+                      whyNone={bucket.wire_bytes === 0 ? FROZEN : buckets.unknown.parameters}
+                    />
                   </td>
                 </tr>
               )}
@@ -122,8 +135,8 @@ export function LayoutCard({ report: { buckets } }: ViewProps) {
         <Legend
           items={[
             scale > 0 && { label: "observed", tone: "buckets" },
-            isPredicted && PREDICTED_LEGEND,
-            hasReasons && LIMIT_LEGEND,
+            isPredicted && predictedLegend(maker),
+            isDdp && hasReasons && LIMIT_LEGEND,
           ]}
         />
         {pager}
@@ -139,7 +152,7 @@ function contentsOf(bucket: Bucket, wrappers: number): string {
     parameterCount(bucket) > 0 && counted(parameterCount(bucket), "parameter"),
     dtype,
     wrappers > 1 && `wrapper ${wrapper}`,
-    wire_bytes !== null && wire_bytes !== bytes && `sent as ${formatBytes(wire_bytes)}`,
+    wire_bytes && wire_bytes !== bytes ? `gradients sent as ${formatBytes(wire_bytes)}` : null,
   );
 }
 

@@ -10,7 +10,7 @@ import { bucketScale } from "./layout";
 
 const PARAMETERS_PER_PAGE = 15;
 
-export function ParameterTable({ bucket, whyNone }: { bucket: Bucket; whyNone?: string }) {
+export function ParameterTable({ bucket, noun, whyNone }: { bucket: Bucket; noun: string; whyNone?: string }) {
   const { parameters } = bucket;
   const { shown, pager } = usePages(parameters, PARAMETERS_PER_PAGE, "parameters");
   if (parameters.length === 0) {
@@ -22,7 +22,7 @@ export function ParameterTable({ bucket, whyNone }: { bucket: Bucket; whyNone?: 
   const scale = bucketScale([bucket]);
   return (
     <>
-      <table class="bars parameters" aria-label="Parameters of the bucket">
+      <table class="bars parameters" aria-label={`Parameters of the ${noun}`}>
         <Headings
           columns={[
             numeric("Order"),
@@ -30,7 +30,7 @@ export function ParameterTable({ bucket, whyNone }: { bucket: Bucket; whyNone?: 
             hasModules && "Module",
             "Shape",
             numeric("Size"),
-            "Place in the bucket",
+            `Place in the ${noun}`,
           ]}
         />
         <tbody>

@@ -1,4 +1,5 @@
 import { greatest } from "d3-array";
+import type { ComponentProps } from "preact";
 import { numeric } from "../../components/Headings";
 import { Link } from "../../components/Link";
 import { Rate, Time } from "../../components/values";
@@ -38,10 +39,19 @@ export function TimeCells({ rank, index, whyNoSize }: { rank: RankReport; index:
   );
 }
 
-export function BucketName({ index, current }: { index: number; current?: boolean }) {
+export function UnitName({ index, noun = "bucket", name }: { index: number; noun?: string; name?: string | null }) {
   return (
-    <Link to={{ view: "buckets", bucket: String(index) }} class="quiet" current={current}>
-      bucket {index}
+    <>
+      {noun} {index}
+      {name && <span class="muted"> · {name}</span>}
+    </>
+  );
+}
+
+export function BucketName({ current, ...unit }: ComponentProps<typeof UnitName> & { current?: boolean }) {
+  return (
+    <Link to={{ view: "buckets", bucket: String(unit.index) }} class="quiet" current={current}>
+      <UnitName {...unit} />
     </Link>
   );
 }
@@ -71,12 +81,12 @@ export function Agreement({ buckets, index }: { buckets: Buckets; index: number 
   return buckets.agreement === "consistent" ? (
     <span
       class="good"
-      data-tip="The cap was inferred from these buckets, so this is a consistency check, not a prediction."
+      data-tip="The limit or the members were inferred from these sizes, so this is a consistency check, not a prediction."
     >
       consistent
     </span>
   ) : (
-    <span class="good" data-tip="The predicted bucket has the same size, to the byte.">
+    <span class="good" data-tip="The predicted size is the same, to the byte.">
       = predicted
     </span>
   );

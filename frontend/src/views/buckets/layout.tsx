@@ -11,11 +11,12 @@ const NARROWEST_BUCKET_PX = 9;
 /** Where most buckets are slivers, groups are made wide enough to carry their numbers. */
 const NAMED_GROUP_PX = 56;
 
-export const PREDICTED_LEGEND: LegendItem = {
+export const predictedLegend = (maker: string): LegendItem => ({
   label: "predicted",
   shape: "outline",
-  tip: "What DDP's rule gives for these parameters, in the order in which their gradients arrived.",
-};
+  tip: `What the rule of ${maker} gives for these parameters, in the order in which their gradients arrived.`,
+});
+export const PREDICTED_LEGEND = predictedLegend("DDP");
 export const LIMIT_LEGEND: LegendItem = {
   label: "limit",
   shape: "tick",

@@ -31,7 +31,7 @@ interface Props extends ViewProps {
   withBandwidth?: boolean;
 }
 
-const isBucketRole = ({ role }: RoleStats) => role === "bucket";
+const isBucketRole = ({ role }: RoleStats) => role === "bucket" || role === "unit_reduce";
 const carriesGradients = ({ role }: RoleStats) => role === "gradient_outside_buckets";
 
 export function StatsCard({ report, rank, overlay, withBandwidth }: Props) {

@@ -8,40 +8,42 @@ import { Bytes } from "../../components/values";
 import { counted, formatSize, lines } from "../../format";
 import type { Buckets } from "../../report";
 import { Agreement, BucketName, LargestParameter, TIME_COLUMNS, TimeCells } from "../buckets/cells";
-import { bucketScale, LayoutBar, LIMIT_LEGEND, LimitMarker, PREDICTED_LEGEND, totalBytes } from "../buckets/layout";
+import { bucketScale, LayoutBar, LIMIT_LEGEND, LimitMarker, predictedLegend, totalBytes } from "../buckets/layout";
+import { sentBy } from "../buckets/sent";
 import type { ViewProps } from "../view";
 
 /** As many as leave room for the ranks on a laptop's first screen. */
 const BUCKETS_PER_PAGE = 8;
 
 /** Why the row above counts more calls than these buckets make in each step. */
-function whyMoreCalls({ rebuilds, notes, syncs_per_step }: Buckets): string[] {
+function whyMoreCalls({ rebuilds, notes, syncs_per_step }: Buckets, noun: string): string[] {
   const { nested, repeated, wrappers_built, count } = rebuilds;
   const rewrapped = `The window has ${counted(wrappers_built, "new wrapper")}, and each broadcasts the model. Buckets were rebuilt ${counted(count, "time")}.`;
   return [
     ...(nested ? notes : []),
     ...(repeated ? [rewrapped] : []),
     ...(syncs_per_step && syncs_per_step > 1
-      ? [`Each bucket is sent ${counted(syncs_per_step, "time")} in a step.`]
+      ? [`Each ${noun} is sent ${counted(syncs_per_step, "time")} in a step.`]
       : []),
   ];
 }
 
 /** The all-reduce row opened into its buckets, with the prediction drawn over what was observed. */
-export function BucketOverlay({ report: { buckets }, rank }: ViewProps) {
+export function BucketOverlay({ report, rank }: ViewProps) {
+  const { buckets, noun, maker } = sentBy(report);
   const [focus, setFocus] = useState(
     Math.max(
       0,
       buckets.observed.findIndex(({ as_predicted }) => as_predicted === false),
     ),
   );
-  const { shown, pager } = usePages(buckets.observed, BUCKETS_PER_PAGE, "buckets", focus);
+  const { shown, pager } = usePages(buckets.observed, BUCKETS_PER_PAGE, `${noun}s`, focus);
   const scale = bucketScale([...buckets.observed, ...buckets.predicted]);
   const isPredicted = buckets.predicted.length > 0;
   const hasParameters = buckets.observed.some(({ parameters }) => parameters.length > 0);
   const legend = [
     scale > 0 && { label: "observed", tone: "buckets" },
-    isPredicted && PREDICTED_LEGEND,
+    isPredicted && predictedLegend(maker),
     buckets.observed.some(({ limit_bytes }) => limit_bytes) && LIMIT_LEGEND,
   ];
   return (
@@ -64,15 +66,15 @@ export function BucketOverlay({ report: { buckets }, rank }: ViewProps) {
           {shown.map(([bucket, index]) => {
             const predicted = buckets.predicted[index];
             const tip = lines(
-              `Bucket ${index}`,
+              bucket.name ?? `${noun} ${index}`,
               `Observed: ${formatSize(bucket.bytes)}`,
-              predicted && `Predicted: ${formatSize(predicted.bytes)}`,
+              predicted?.bytes ? `Predicted: ${formatSize(predicted.bytes)}` : null,
               bucket.reason,
             );
             return (
               <tr key={index}>
                 <th scope="row">
-                  <BucketName index={index} />
+                  <BucketName index={index} noun={noun} name={bucket.name} />
                 </th>
                 <td class="number">
                   <Bytes value={bucket.bytes} why={buckets.unknown.bytes} source={buckets.sources.observed} />
@@ -99,11 +101,16 @@ export function BucketOverlay({ report: { buckets }, rank }: ViewProps) {
         <div class="paged-layout">
           {pager}
           {scale > 0 && (
-            <LayoutBar buckets={buckets.observed} scale={totalBytes(buckets.observed)} onSelect={setFocus} />
+            <LayoutBar
+              buckets={buckets.observed}
+              scale={totalBytes(buckets.observed)}
+              noun={noun}
+              onSelect={setFocus}
+            />
           )}
         </div>
       )}
-      <Notes notes={[!isPredicted && buckets.unknown.predicted, ...whyMoreCalls(buckets)]} />
+      <Notes notes={[!isPredicted && buckets.unknown.predicted, ...whyMoreCalls(buckets, noun)]} />
     </>
   );
 }

@@ -6,6 +6,7 @@ import { usePage } from "../../data/page";
 import { useAnswer } from "../../data/useAnswer";
 import { counted, formatBytes, formatCount, formatPace, formatTime, joined } from "../../format";
 import type { RunReport } from "../../report";
+import { sentBy } from "../buckets/sent";
 import { UnitLayouts } from "../buckets/UnitLayouts";
 import { StatsCard } from "../communication/StatsCard";
 import { FindingTeasers } from "../Findings";
@@ -21,7 +22,7 @@ const IDLE_SHARE = 0.2;
 
 function facts({ kind, rank_numbers, world_size, backend, summary, buckets }: RunReport): string {
   return joined(
-    kind !== "ddp" && kind && KIND_NAMES[kind],
+    summary.sharded_by ?? (kind !== "ddp" && kind && KIND_NAMES[kind]),
     world_size && world_size > 1
       ? `${formatCount(rank_numbers.length)} of ${counted(world_size, "rank")}`
       : counted(rank_numbers.length, "rank"),
@@ -39,7 +40,7 @@ function facts({ kind, rank_numbers, world_size, backend, summary, buckets }: Ru
 export function Overview(props: ViewProps) {
   const { report } = props;
   const overlay =
-    report.buckets.observed.length > 0 ? (
+    sentBy(report).buckets.observed.length > 0 ? (
       <BucketOverlay {...props} />
     ) : (
       report.units.length > 0 && <UnitLayouts report={report} />

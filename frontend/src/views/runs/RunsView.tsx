@@ -184,7 +184,7 @@ function SummaryCells({ run: { kind, world_size }, summary }: { run: RunEntry; s
       <td class="number">
         {kind && kind !== "ddp" ? (
           <span class="muted" data-tip={KIND_NAMES[kind]}>
-            not DDP
+            {summary.sharded_by ?? "not DDP"}
           </span>
         ) : (
           <Quantity value={summary.bucket_count} why={WHY_UNKNOWN} format={formatCount} />

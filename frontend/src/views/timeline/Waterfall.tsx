@@ -20,8 +20,17 @@ import { StepStrip } from "./StepStrip";
 /** With more buckets than this, neighbours share a lane. */
 const BUCKET_LANES = 20;
 
+/** A unit's lane has calls of several kinds, so each says what it does rather than how large it is. */
+const UNIT_VERBS: Partial<Record<string, string[]>> = {
+  unit_gather: ["all-gather", "gather", "G"],
+  unit_reduce: ["reduce gradients", "reduce", "R"],
+  replica_reduce: ["across replicas", "replicas"],
+};
+
 interface Props {
   timeline: Timeline;
+  /** What the job's strategy calls a bucket. */
+  noun?: string;
   selected: number | null;
   /** One collective to point out, in place of the selected bucket. */
   marked?: Transfer;
@@ -30,7 +39,7 @@ interface Props {
   onSelect: (bucket: number) => void;
 }
 
-function bucketLanes({ timeline, selected, marked, onSelect }: Props): Lane[] {
+function bucketLanes({ timeline, noun = "bucket", selected, marked, onSelect }: Props): Lane[] {
   const sent = timeline.transfers.filter(
     (transfer): transfer is Transfer & { bucket: number } => transfer.bucket !== null,
   );
@@ -45,14 +54,15 @@ function bucketLanes({ timeline, selected, marked, onSelect }: Props): Lane[] {
       const last = Math.min(first + perLane, count) - 1;
       const marks = transfers.flatMap((transfer) => {
         const { bucket, bytes } = transfer;
-        const labels = perLane > 1 ? [String(bucket)] : bytes === null ? [] : [formatBytes(bytes)];
+        const sized = bytes === null ? [] : [formatBytes(bytes)];
+        const labels = perLane > 1 ? [String(bucket)] : (UNIT_VERBS[transfer.role] ?? sized);
         return sendMarks(transfer, labels, isSelected(transfer)).map((mark) => ({
           ...mark,
           onSelect: timeline.first_iteration ? undefined : () => onSelect(bucket),
         }));
       });
       return {
-        name: first === last ? `bucket ${first}` : `buckets ${first}–${last}`,
+        name: first === last ? `${noun} ${first}` : `${noun}s ${first}–${last}`,
         marks: [...transfers.filter((each) => perLane === 1 || isSelected(each)).flatMap(leadMarks), ...marks],
         selected: transfers.some(isSelected),
         startsGroup: position === 0,

@@ -18,6 +18,12 @@ const ROLE_NAMES: Record<Transfer["role"], string | null> = {
   join: "join",
   sync_batch_norm: "SyncBatchNorm",
   gradient_outside_buckets: "gradient outside the buckets",
+  unit_gather: "parameters",
+  unit_reduce: "gradients",
+  replica_reduce: "gradients across replicas",
+  parameter_broadcast: "updated parameters",
+  tensor_parallel: "tensor parallelism",
+  pipeline_parallel: "pipeline parallelism",
   metric: "metric",
   other: null,
 };
@@ -53,7 +59,8 @@ export const computeMarks = ({ compute }: Timeline): Mark[] =>
   compute.map(({ start_us, end_us }) => ({ start: start_us, end: end_us, tone: "compute", shape: "thin" }));
 
 export function transferName({ name, role, bucket }: Transfer): string {
-  const purpose = bucket === null ? ROLE_NAMES[role] : `bucket ${bucket}`;
+  const ofUnit = role !== "bucket" && role !== "gradient_outside_buckets";
+  const purpose = bucket === null || ofUnit ? ROLE_NAMES[role] : `bucket ${bucket}`;
   return purpose ? `${name}: ${purpose}` : name;
 }
 

@@ -1,0 +1,54 @@
+"""DeepSpeed and Megatron-Core, on traces and truths that ``scripts/record_frameworks.py`` took from real gloo runs."""
+
+import functools
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
+from tests.support.invariants import violations
+
+FIXTURES = Path(__file__).parents[2] / "fixtures" / "frameworks"
+NAMES = sorted(path.name for path in FIXTURES.iterdir())
+BUCKET_SIZE = 6000
+
+
+@functools.cache
+def run_of(name):
+    return load_run(str(FIXTURES / name), LoadOptions(jobs=1))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_buckets_and_shards_equal_the_librarys_own(name):
+    truth, report = json.loads((FIXTURES / name / "truth.json").read_text()), run_of(name).report
+    # Stage 3 counts a bucket before it pads each gradient.
+    is_unpadded = name.startswith("deepspeed-3")
+
+    assert (report.strategy, report.sync.status) == (name.partition("-")[0], "synced")
+    assert [sum(p.bytes for p in one.parameters) if is_unpadded else one.bytes for one in report.units] == truth["units"]
+    for figure in truth.keys() - {"version", "units"}:
+        assert getattr(report.ranks[0].memory, figure) == truth[figure], figure
+    assert violations(run_of(name)) == {}
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("deepspeed")])
+def test_deepspeeds_stage_is_told(name):
+    assert run_of(name).report.sharding.name == f"DeepSpeed ZeRO {name.split('-')[1]}"
+
+
+@pytest.mark.parametrize("name", ["deepspeed-2", "deepspeed-3", "megatron", "megatron-tensor-parallel"])
+def test_the_inferred_bucket_size_includes_the_real_one(name):
+    bounds = re.search(r"from ([\d,]+) to ([\d,]+) elements", run_of(name).report.sharding.layout.notes[0])
+    low, high = (int(text.replace(",", "")) for text in bounds.groups())
+
+    assert low <= BUCKET_SIZE <= high
+
+
+def test_megatrons_tensor_parallel_calls_are_no_buckets():
+    report = run_of("megatron-tensor-parallel").report
+    calls = {role.role: role.calls for row in report.ranks[0].communication for role in row.roles}
+
+    # Two split blocks, each with an all-reduce in both passes.
+    assert (calls["tensor_parallel"], calls["unit_reduce"], report.sharding.ranks) == (4, 2, 2)

@@ -11,6 +11,7 @@ export const TONES = {
   queued: ["queued", "Ready, but an earlier transfer or the launch is still in the way."],
   wait: ["waiting for other ranks", "This rank has started the collective and another has not."],
   transfer: ["transfer", "Data moves. This is the collective's shortest duration on any rank."],
+  gather: ["transfer of parameters", "An all-gather makes a unit's parameters whole from their shards."],
   overlapped: ["overlapped", "Communication runs behind compute, so it costs no time."],
   exposed: ["exposed", "Communication runs and no compute hides it, so the step is longer by this much."],
   other: ["other", "Neither compute nor communication: data loading, Python, launching kernels, idling."],

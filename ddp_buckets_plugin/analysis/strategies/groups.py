@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import cast
 
 from ddp_buckets_plugin.model.collective import POINT_TO_POINT, Collective
 from ddp_buckets_plugin.model.reduction import Role
@@ -11,6 +12,7 @@ from ddp_buckets_plugin.model.trace import Trace
 _DESCRIBED = re.compile(
     r"(?P<tensor_parallel>TENSOR_MODEL_PARALLEL|mesh_(tp|tensor\w*)$)"
     r"|(?P<pipeline_parallel>PIPELINE_MODEL_PARALLEL|(POSITION_)?EMBEDDING_GROUP|mesh_(pp|pipe\w*)$)"
+    r"|(?P<other>CONTEXT_PARALLEL|EXPERT_MODEL|mesh_(cp|ep)$)"
 )
 _OF_LAYERS = ("all_reduce", "all_gather", "reduce_scatter")
 #: The autograd nodes in which sharding libraries and comm hooks send parameters and gradients.
@@ -21,7 +23,7 @@ def name_parallel_traffic(trace: Trace, roles: Sequence[Role]) -> tuple[Role, ..
     """Return ``roles``, with a purpose for those of the unexplained calls that carry activations."""
     groups, world_size = trace.header.groups, trace.header.world_size or 0
     described: dict[str | None, Role] = {
-        group.name: "tensor_parallel" if match["tensor_parallel"] else "pipeline_parallel"
+        group.name: cast(Role, match.lastgroup)
         for group in groups
         if (match := _DESCRIBED.match(group.description or "")) and group.size != 1
     }

@@ -27,7 +27,9 @@ def test_buckets_and_shards_equal_the_librarys_own(name):
     is_unpadded = name.startswith("deepspeed-3")
 
     assert (report.strategy, report.sync.status) == (name.partition("-")[0], "synced")
-    assert [sum(p.bytes for p in one.parameters) if is_unpadded else one.bytes for one in report.units] == truth["units"]
+    assert [sum(p.bytes for p in one.parameters) if is_unpadded else one.bytes for one in report.units] == truth[
+        "units"
+    ]
     for figure in truth.keys() - {"version", "units"}:
         assert getattr(report.ranks[0].memory, figure) == truth[figure], figure
     assert violations(run_of(name)) == {}

@@ -46,10 +46,10 @@ def _recover(trace: Trace) -> Reduction:
     units = {one.key: calls[call] for call, one in scattered.items()}
     shards = Shards(
         name="The script",
-        noun="call",
+        noun="unit",
         ranks=ranks,
         splits=("optimizer state",),
-        rule="Each of the script's calls is listed once, with the gradients that add up to it and its padding.",
+        rule="A unit is what one of the script's calls sends: the gradients that add up to it, and any padding.",
         parameter_bytes=trained_bytes,
         gradient_bytes=trained_bytes,
         updated_bytes=sum(call.size_bytes or 0 for call in units.values()) // ranks if ranks else None,

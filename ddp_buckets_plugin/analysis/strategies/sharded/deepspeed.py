@@ -12,6 +12,7 @@ from ddp_buckets_plugin.analysis.strategies.sharded.filling import Padding, para
 from ddp_buckets_plugin.analysis.strategies.sharded.units import (
     gradient_dtype,
     sharded_strategy,
+    uses,
     with_units,
 )
 from ddp_buckets_plugin.analysis.strategies.sharded.unlabelled import (
@@ -42,9 +43,7 @@ def _updated_parameters(trace: Trace) -> list[Collective]:
     update = next((one for one in trace.updates if len(hooks_us) and one.start_us > hooks_us[0]), None)
     if update is None:
         return []
-    end_us = min(
-        [*hooks_us[hooks_us > update.end_us][:1], *(s.end_us for s in trace.steps if s.end_us > update.end_us)]
-    )
+    end_us = min(hooks_us[hooks_us > update.end_us][:1], default=math.inf)
     first, end = (bisect_left(trace.collectives, us, key=lambda call: call.launch_us) for us in (update.end_us, end_us))
     return [
         call for call in trace.collectives[first:end] if call.operation == "all_gather" and len(call.shape or ()) == 1
@@ -52,10 +51,9 @@ def _updated_parameters(trace: Trace) -> list[Collective]:
 
 
 def _recognises(trace: Trace) -> bool:
-    libraries = trace.marks.libraries
-    if "deepspeed3" in libraries or "deepspeed" in libraries:
+    if uses(trace, "deepspeed3", "deepspeed"):
         return True
-    if "flattening" not in libraries or any(call.operation == "reduce_scatter" for call in trace.collectives):
+    if not uses(trace, "flattening") or any(call.operation == "reduce_scatter" for call in trace.collectives):
         return False
     # It agrees on the gradients' norm, updates its slice of each group, and gathers the groups, padded to 2W.
     if not (gathers := _updated_parameters(trace)) or not any(call.elements == 1 for call in trace.collectives):

@@ -15,7 +15,7 @@ from ddp_buckets_plugin.analysis.strategies.sharded.filling import (
     padded_rows,
     parameter_gradients,
 )
-from ddp_buckets_plugin.analysis.strategies.sharded.units import Gathered, sharded_strategy, with_units
+from ddp_buckets_plugin.analysis.strategies.sharded.units import Gathered, sharded_strategy, uses, with_units
 from ddp_buckets_plugin.analysis.strategies.strategy import recover_passes
 from ddp_buckets_plugin.model.collective import group_size
 from ddp_buckets_plugin.model.reduction import BackwardPass, Reduction, Shards
@@ -117,8 +117,10 @@ def _fsdp1_units(trace: Trace, passes: Sequence[BackwardPass]) -> _Units:
         return call.output_elements or (call.elements and call.elements * ranks)
 
     def is_of_unit(index: int) -> bool:
-        """A layer's own all-gather has more dimensions."""
-        return len(trace.collectives[index].shape or ()) <= 1
+        """A layer's own all-gather has more dimensions, and the first step's check of the order sends integers."""
+        call = trace.collectives[index]
+        is_flat = len(call.shape or ()) <= 1 and not (call.dtype or "").startswith("int")
+        return is_flat and "SyncBatchNorm" not in (call.caller or "")
 
     for _, calls in _calls_under(trace, "forward", "all_gather"):
         seen: Counter[Hashable] = Counter()
@@ -172,6 +174,8 @@ def _recover(trace: Trace) -> Reduction:
     replicas = (across[0].group_size or (world_size and ranks and world_size // ranks)) if across else 1
     sent_dtypes = (trace.collectives[one.calls[0]].dtype for one in units.values())
     dtype = trace.marks.shard_dtype or next(sent_dtypes, None) or next((one.dtype for one in gathered.values()), None)
+    if not trace.has_shapes and dtype != "float32":
+        dtype = None  # Only the shapes of a cast show whether 16 bits are kept, or just sent.
     ignored_bytes = _ignored_bytes(trace, base.passes, sent)
 
     def shard_bytes(sizes: Iterable[tuple[Hashable, int | None]]) -> int | None:
@@ -200,5 +204,5 @@ def _recover(trace: Trace) -> Reduction:
     return with_units(trace, base, sent, gathers, gathered, shards)
 
 
-FSDP2 = sharded_strategy(name="fsdp2", id="fsdp2", recognises=lambda t: "fsdp2" in t.marks.libraries, recover=_recover)
-FSDP1 = sharded_strategy(name="fsdp", id="fsdp", recognises=lambda t: "fsdp" in t.marks.libraries, recover=_recover)
+FSDP2 = sharded_strategy(name="fsdp2", id="fsdp2", recognises=lambda trace: uses(trace, "fsdp2"), recover=_recover)
+FSDP1 = sharded_strategy(name="fsdp", id="fsdp", recognises=lambda trace: uses(trace, "fsdp"), recover=_recover)

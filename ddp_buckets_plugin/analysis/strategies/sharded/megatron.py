@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.analysis.strategies.sharded.filling import Padding, Sending, round_up
-from ddp_buckets_plugin.analysis.strategies.sharded.units import gradient_dtype, sharded_strategy, with_units
+from ddp_buckets_plugin.analysis.strategies.sharded.units import gradient_dtype, sharded_strategy, uses, with_units
 from ddp_buckets_plugin.analysis.strategies.sharded.unlabelled import (
     data_ranks,
     find_buckets,
@@ -26,7 +26,7 @@ _WIDE_PADDING = 1 << 16
 
 
 def _recognises(trace: Trace) -> bool:
-    return "megatron" in trace.marks.libraries and len(trace.gradients.start_us) > 0
+    return uses(trace, "megatron") and len(trace.gradients.start_us) > 0
 
 
 def _recover(trace: Trace) -> Reduction:

@@ -23,7 +23,7 @@ from ddp_buckets_plugin.analysis.strategies.strategy import (
 )
 from ddp_buckets_plugin.model.reduction import BackwardPass, BucketContents, Reduction, Shards, Slot
 from ddp_buckets_plugin.model.tensor import size_in_bytes, total_if_known
-from ddp_buckets_plugin.model.trace import NO_INDEX, Trace
+from ddp_buckets_plugin.model.trace import NO_INDEX, Library, Trace
 from ddp_buckets_plugin.model.units import counted, format_bytes
 from ddp_buckets_plugin.schema.buckets import Agreement, Bucket, Buckets, Sharding
 from ddp_buckets_plugin.schema.report import RunReport, agreement_words
@@ -110,6 +110,12 @@ def _contents(trace: Trace, backward: BackwardPass, sent: Sending, gathered: Gat
     )
 
 
+def uses(trace: Trace, *libraries: Library) -> bool:
+    """One process shards nothing, whatever it imports."""
+    is_distributed = (trace.header.world_size or 0) > 1 or (trace.header.world_size is None and bool(trace.collectives))
+    return is_distributed and any(library in trace.marks.libraries for library in libraries)
+
+
 def gradient_dtype(trace: Trace, reduction: Reduction) -> str | None:
     """Return the type of the largest gradient."""
     tensors = (tensor for one in reduction.passes[-1:] for tensor in gradient_tensors(trace, one) if tensor)
@@ -187,15 +193,24 @@ def _layout(trace: Trace, reduction: Reduction, shards: Shards) -> Buckets:
     )
     sends = Counter((unit, one.step) for one in reduction.passes for unit in one.positions)
 
+    steps = {one.step for one in reduction.passes} or set(range(len(trace.steps)))
+
     def usual(counts: Counter[tuple[int, int]], unit: int) -> int:
-        return median_high([counts[unit, step] for step in range(len(trace.steps)) if counts[unit, step]] or [0])
+        return median_high([counts[unit, step] for step in steps if counts[unit, step]] or [0])
+
+    def story(number: int, unit: BucketContents) -> str:
+        verbs = (("gathered", usual(gathers, number)), ("reduced", usual(sends, number)))
+        moves = " and ".join(f"{verb} {_TIMES.get(count, f'{count} times')}" for verb, count in verbs if count)
+        busy = sum(sends[number, step] > 0 for step in steps)
+        when = f"{busy:,} of the {len(steps):,} steps" if 0 < busy < len(steps) else "a step"
+        return " ".join(filter(None, (moves and f"It is {moves} in {when}.", _rest_of(unit, shards))))
 
     units = reduction.buckets
     observed = tuple(
         replace(
             describe_bucket(unit),
             as_predicted=None if unit.predicted_bytes is None else unit.predicted_bytes == unit.size_bytes,
-            reason=_story(unit, usual(gathers, number), usual(sends, number)),
+            reason=story(number, unit),
         )
         for number, unit in enumerate(units)
     )
@@ -225,17 +240,15 @@ def _layout(trace: Trace, reduction: Reduction, shards: Shards) -> Buckets:
     )
 
 
-def _story(unit: BucketContents, gathers: int, sends: int) -> str:
-    verbs = (("gathered", gathers), ("reduced", sends))
-    moves = " and ".join(f"{verb} {_TIMES.get(count, f'{count} times')}" for verb, count in verbs if count)
-    story = f"It is {moves} in a step."
-    held_bytes = size_in_bytes(sum(slot.tensor.elements for slot in unit.slots), unit.dtype)
+def _rest_of(unit: BucketContents, shards: Shards) -> str | None:
+    """Say what it holds besides its gradients."""
     if unit.wire_bytes == 0:
-        return f"{story} It gets no gradients."
+        return "It gets no gradients."
+    held_bytes = size_in_bytes(sum(slot.tensor.elements for slot in unit.slots), unit.dtype)
     if not (held_bytes and unit.size_bytes and unit.size_bytes > held_bytes):
-        return story
-    rest = "padding" if unit.predicted_bytes else "padding and parameters without a gradient"
-    return f"{story} It has {format_bytes(unit.size_bytes - held_bytes)} of {rest}."
+        return None
+    rest = "padding" if unit.predicted_bytes or shards.by_hand else "padding and parameters without a gradient"
+    return f"It has {format_bytes(unit.size_bytes - held_bytes)} of {rest}."
 
 
 def opening(report: RunReport) -> str:

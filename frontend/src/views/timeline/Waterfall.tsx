@@ -22,10 +22,17 @@ const BUCKET_LANES = 20;
 
 /** A unit's lane has calls of several kinds, so each says what it does rather than how large it is. */
 const UNIT_VERBS: Partial<Record<string, string[]>> = {
-  unit_gather: ["all-gather", "gather", "G"],
-  unit_reduce: ["reduce gradients", "reduce", "R"],
+  unit_gather: ["all-gather", "gather"],
+  unit_reduce: ["reduce gradients", "reduce"],
   replica_reduce: ["across replicas", "replicas"],
 };
+
+const OWN_LANES = new Map([
+  ["unit_gather", "parameters"],
+  ["parameter_broadcast", "parameters"],
+  ["tensor_parallel", "tensor-parallel"],
+  ["pipeline_parallel", "pipeline"],
+]);
 
 interface Props {
   timeline: Timeline;
@@ -82,7 +89,9 @@ export function Waterfall(props: Props) {
     { name: "idle", marks: holdupMarks(timeline, cause) },
     { name: "rebuild", marks: rebuildMarks(timeline) },
     ...buckets,
-    ...sendLanes("other collectives", others, marked),
+    ...groups(others, ({ role }) => OWN_LANES.get(role) ?? "other collectives").flatMap(([name, own]) =>
+      sendLanes(name, own, marked),
+    ),
   ].filter(({ marks }) => marks.length > 0);
   const domain = domainOf([timeline]);
   return (

@@ -84,7 +84,14 @@ export function sendMarks(transfer: Transfer, labels: string[], selected: boolea
   const moving = transfer.transfer_start_us ?? transfer.start_us;
   return [
     { start: transfer.start_us, end: moving, tone: "wait", tip },
-    { start: moving, end: transfer.end_us, tone: "transfer", tip, labels, selected },
+    {
+      start: moving,
+      end: transfer.end_us,
+      tone: transfer.role === "unit_gather" ? "gather" : "transfer",
+      tip,
+      labels,
+      selected,
+    },
     ...transfer.exposed.map(
       ({ start_us, end_us }): Mark => ({ start: start_us, end: end_us, tone: "exposed", shape: "under" }),
     ),

@@ -20,7 +20,7 @@ FSDP = {
     "fsdp2 kept": ShardedJob("fsdp2", hidden=WIDE, reshard=False),
     "fsdp2 every pass": ShardedJob("fsdp2", passes=2, frozen=True),
     "fsdp2 last pass": ShardedJob("fsdp2", passes=2, frozen=True, quiet=(0,)),
-    "fsdp2 hsdp": ShardedJob("fsdp2", replicas=2),
+    "fsdp2 hsdp": ShardedJob("fsdp2", replicas=2, fused=True, hidden=(70,) * 5),
     "fsdp nested": ShardedJob("fsdp", nested=True, passes=2),
     "fsdp mixed kept": ShardedJob("fsdp", nested=True, passes=2, quiet=(0,), mixed_precision=True, reshard=False),
     "fsdp hsdp": ShardedJob("fsdp", replicas=2),

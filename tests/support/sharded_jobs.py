@@ -74,6 +74,8 @@ class ShardedJob:
     #: The head is kept out of FSDP, or out of the hand-written loop.
     ignores_head: bool = False
     shapes: bool = True
+    #: With more than 30 parameters, a fused optimizer's operator does not show their shapes.
+    fused: bool = False
     #: The widths of the blocks, and the rows of the embedding.
     hidden: tuple = (70, 70, 131)
     words: int = 101
@@ -115,7 +117,7 @@ def _fsdp2(net, job):
         units = [sum(one.nbytes for p in group.fsdp_params for one in p.all_gather_outputs) for group in groups]
         return units, sum(p._sharded_param_data.nbytes for group in groups for p in group.fsdp_params)
 
-    return net, torch.optim.AdamW([p for p in net.parameters() if p.requires_grad], foreach=False), truth
+    return net, torch.optim.AdamW([p for p in net.parameters() if p.requires_grad], fused=job.fused or None), truth
 
 
 def _fsdp1(net, job):

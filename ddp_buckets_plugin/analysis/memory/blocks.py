@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
 from ddp_buckets_plugin.model.reduction import Reduction
+from ddp_buckets_plugin.model.tensor import size_in_bytes
 from ddp_buckets_plugin.model.trace import (
     CPU,
     NO_INDEX,
@@ -126,11 +127,18 @@ def _with_unseen_frees(blocks: Blocks, trace: Trace) -> Blocks:
     phase_starts_us = [-np.inf, *(phase.start_us for phase in trace.phases)]
     for call in trace.collectives:
         # A buffer that is made for one call is born in the same phase, and goes with the call's work.
-        candidates = unfreed.get(call.size_bytes or 0)
-        if candidates and call.end_us is not None:
+        buffers = [(call.size_bytes, call.launch_us)]
+        if call.operation in ("all_gather", "reduce_scatter") and call.start_us is not None:
+            # gloo also holds the whole tensor, or a copy that it makes of it before its thread starts.
+            buffers.append(
+                (size_in_bytes(max(call.elements or 0, call.output_elements or 0), call.dtype), call.start_us)
+            )
+        for size_bytes, made_by_us in buffers:
+            if not (candidates := unfreed.get(size_bytes or 0)) or call.end_us is None:
+                continue
             since_us = phase_starts_us[bisect_right(phase_starts_us, call.launch_us) - 1]
-            since, launch, end = blocks.event_at([since_us, call.launch_us, call.end_us]).tolist()
-            at = bisect_left(candidates, launch, key=blocks.born.item) - 1
+            since, made, end = blocks.event_at([since_us, made_by_us, call.end_us]).tolist()
+            at = bisect_left(candidates, made, key=blocks.born.item) - 1
             if at >= 0 and blocks.born[candidates[at]] >= since:
                 block = candidates.pop(at)
                 freed[block] = min(freed[block], end)

@@ -1,5 +1,6 @@
 """FSDP2 and FSDP1, with HSDP. Both label their work, so their calls are known and only the sizes are worked out."""
 
+import math
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -96,10 +97,14 @@ def _fsdp2_units(trace: Trace, passes: Sequence[BackwardPass]) -> _Units:
             lambda one: padded_rows(_ranks(trace, one.calls) or 1),
             latest_first=True,
         )
+        roots: Counter[Hashable] = Counter()
         for at, one in enumerate(filled):
             key = one.key, min(sizes[one.key], key=lambda size: (size < (one.elements or 0), size), default=0)
-            gathered.setdefault(key, Gathered(str(one.key), one.elements, trace.collectives[one.calls[0]].dtype))
-            own[at] = replace(one, key=key)
+            unit = gathered.setdefault(key, Gathered(str(one.key), one.elements, trace.collectives[one.calls[0]].dtype))
+            # Blocks that are sharded without the model around them are all roots, and have no other name.
+            own[at] = replace(one, key=(*key, roots[key]) if roots[key] else key)
+            gathered[own[at].key] = unit
+            roots[key] += one.key == "root"
     return sent, gathers, gathered
 
 
@@ -201,7 +206,23 @@ def _recover(trace: Trace) -> Reduction:
         updated_dtype=dtype,
         notes=() if is_second else ("A trace shows each unit's flat parameter, but not the parameters inside it.",),
     )
-    return with_units(trace, base, sent, gathers, gathered, shards)
+    reduction = with_units(trace, base, sent, gathers, gathered, shards)
+    return _without_padding(trace, reduction) if is_second and not ignored_bytes else reduction
+
+
+def _without_padding(trace: Trace, reduction: Reduction) -> Reduction:
+    """FSDP2's optimizer gets only the rows that exist, so the last ranks of a group have fewer."""
+    shards, rank = reduction.shards, trace.header.rank
+    is_known = all(unit.slots or unit.wire_bytes == 0 for unit in reduction.buckets)
+    if not (shards and shards.ranks and rank is not None and is_known):
+        return reduction
+    if shards.ranks * (shards.replicas or 1) != trace.header.world_size:
+        return reduction  # The rank's place in its group is not known.
+    elements = 0
+    for rows, *rest in (slot.tensor.shape or (1,) for unit in reduction.buckets for slot in unit.slots):
+        each = -(-rows // shards.ranks)
+        elements += min(max(rows - rank % shards.ranks * each, 0), each) * math.prod(rest)
+    return replace(reduction, shards=replace(shards, updated_bytes=size_in_bytes(elements, shards.updated_dtype)))
 
 
 FSDP2 = sharded_strategy(name="fsdp2", id="fsdp2", recognises=lambda trace: uses(trace, "fsdp2"), recover=_recover)

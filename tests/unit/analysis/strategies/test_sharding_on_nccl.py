@@ -63,11 +63,13 @@ def hybrid_fsdp2(record_shapes):
         work(events, NODE + "MmBackward0")
         with events.span(NODE + GRADIENT):
             events.operator(GRADIENT, [[10, 8]])
-        with events.span(NODE + "RegisterPostBackwardFunctionBackward"):
-            with events.label("FSDP::post_backward_reduce (layers.0)"):
-                call(events, "_reduce_scatter_base", 96, 24, "1", 4)
-                call(events, "allreduce", 24, 24, "2", 2)
-                events.operator("aten::copy_", [[24], [24]], {"Input type": ["float", "c10::BFloat16"]})
+        with (
+            events.span(NODE + "RegisterPostBackwardFunctionBackward"),
+            events.label("FSDP::post_backward_reduce (layers.0)"),
+        ):
+            call(events, "_reduce_scatter_base", 96, 24, "1", 4)
+            call(events, "allreduce", 24, 24, "2", 2)
+            events.operator("aten::copy_", [[24], [24]], {"Input type": ["float", "c10::BFloat16"]})
         with events.label("Optimizer.step#AdamW.step"):
             work(events, "aten::_fused_adamw_", dims=[[]])
     return report_of([events], 32, GROUPS)

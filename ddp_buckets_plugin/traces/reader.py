@@ -16,12 +16,14 @@ from ddp_buckets_plugin.traces.device import (
     compute_activity,
     copy_activity,
     read_allocations,
+    without_blocking_calls,
 )
 from ddp_buckets_plugin.traces.document import JsonDocument
 from ddp_buckets_plugin.traces.gradients import read_checkpoint_inputs, read_gradients
 from ddp_buckets_plugin.traces.header import may_have_stacks, read_header, read_record
 from ddp_buckets_plugin.traces.holdups import read_holdups
 from ddp_buckets_plugin.traces.host import HostEvents
+from ddp_buckets_plugin.traces.libraries import read_library_marks
 from ddp_buckets_plugin.traces.losses import is_thinned, steps_without_kernels
 from ddp_buckets_plugin.traces.origins import read_origins
 from ddp_buckets_plugin.traces.phases import inferred_steps, marked_steps, read_batches, read_phases
@@ -123,6 +125,9 @@ def _interpret(collected: Collector, members: dict[str, bytes], damage: Damage, 
         )
         problems.append(ProblemKind.LEGACY_EXPORT.at(file, message))
     compute, communication = compute_activity(host, kernels), communication_activity(kernels, on_host)
+    library_marks = read_library_marks(host, header)
+    if set(library_marks.libraries) - {"flattening"} or library_marks.fills_in_hooks:
+        compute = compute if kernels.present else without_blocking_calls(compute, on_host)
     copies = copy_activity(collected)
     return Trace(
         file=file,
@@ -159,6 +164,7 @@ def _interpret(collected: Collector, members: dict[str, bytes], damage: Damage, 
         scaler_updates_us=tuple(sorted(host.spans(EventKind.SCALER_UPDATE).start_us.tolist())),
         origins=read_origins(host),
         has_batch_norm="aten::batch_norm" in collected.names,
+        marks=library_marks,
     )
 
 

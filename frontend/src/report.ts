@@ -1,6 +1,7 @@
 // Generated from ddp_buckets_plugin/schema and docs/glossary.md by scripts/typescript_types.py. Do not edit.
 
 export const AGREEMENT_WORDS: Partial<Record<string, string>> = {"exact": "exactly as predicted", "consistent": "consistent with DDP's rule", "mismatch": "not as predicted"};
+export const UNIT_AGREEMENT_WORDS: Partial<Record<string, string>> = {"exact": "exactly as predicted", "consistent": "consistent with the library's rule", "mismatch": "not as predicted"};
 export const CAUSE_NAMES: Partial<Record<string, string>> = {"compute": "compute", "transfer": "transfer", "waiting": "waiting for other ranks", "input": "DataLoader", "launch": "kernel launches", "host_sync": "synchronisation", "copy": "blocking copies", "allocator": "allocator", "gc": "garbage collection", "compile": "compilation", "host": "host work", "unknown": "unknown"};
 export const FLAG_WORDS: Partial<Record<string, string>> = {"--bucket-cap-mb": "the field for the cap", "--batch-size": "the field for the batch size", "--link-gbit": "the field for the link's speed", "--memory-gib": "the field for the GPU's memory", "--network-gbit": "the field for the link between hosts", "--ranks": "the field for the ranks", "--torch-version": "the torch menu", "--window": "the Profiling window menu", "--jobs": "TensorBoard's `--ddp_buckets_jobs`", "--max-trace-gib": "TensorBoard's `--ddp_buckets_max_trace_gib`", "--max-event-mib": "TensorBoard's `--ddp_buckets_max_event_mib`", "--max-nesting": "TensorBoard's `--ddp_buckets_max_nesting`", "--max-side-file-mib": "TensorBoard's `--ddp_buckets_max_side_file_mib`"};
 export const GLOSSARY: Partial<Record<string, string>> = {"allocator": "PyTorch's manager of GPU memory. It keeps freed blocks as a cache.", "bucket views": "`gradient_as_bucket_view=True`: gradients live inside the buckets, so they are stored once.", "cap": "`bucket_cap_mb`. DDP closes a bucket once it holds at least this many MiB.", "collective": "A call in which several ranks exchange data, such as an all-reduce.", "comm hook": "A function that replaces DDP's all-reduce of a bucket, usually to compress it.", "cuda context": "The few hundred MiB that a process holds on each GPU that it has touched.", "exposed": "Communication during which nothing computes, so that it makes the step longer.", "kernel launches": "The CPU's requests to run functions on the GPU. Each takes microseconds, however small the work.", "rebuild": "DDP's one regrouping of its buckets, after it has seen the order in which gradients arrive.", "recorder": "Our addition to a training job, through `ddp-buckets run` or `record`. It puts names and settings into the trace.", "reducer": "The part of DDP that fills the buckets and sends them.", "replicas": "The ranks' copies of the model. They must stay equal.", "shard": "The part of a tensor that one rank keeps under ZeRO or FSDP.", "steady step": "A step after the first iterations and the rebuild.", "typical step": "The steady step of median length.", "window": "The steps that the profiler recorded in one go."};
@@ -99,6 +100,7 @@ export interface Bucket {
   closed_by: "end" | "first_limit" | "limit" | "sparse" | null;
   reason: string | null;
   as_predicted: boolean | null;
+  name: string | null;
 }
 
 export interface BucketFlow {
@@ -536,7 +538,7 @@ export interface Report {
 }
 
 export interface RoleStats {
-  role: "bucket" | "buffers" | "constructor" | "gradient_outside_buckets" | "join" | "metric" | "other" | "rebuild" | "sync_batch_norm" | "used_parameter_map";
+  role: "bucket" | "buffers" | "constructor" | "gradient_outside_buckets" | "join" | "metric" | "other" | "parameter_broadcast" | "pipeline_parallel" | "rebuild" | "replica_reduce" | "sync_batch_norm" | "tensor_parallel" | "unit_gather" | "unit_reduce" | "used_parameter_map";
   label: string;
   calls: number;
   total_bytes: number | null;
@@ -583,9 +585,10 @@ export interface RunReport {
   windows: Window[];
   steps: StepInfo[];
   settings: Partial<Record<string, Setting>>;
-  strategy: "data_parallel" | "ddp" | "manual" | "none" | null;
+  strategy: "data_parallel" | "ddp" | "deepspeed" | "fsdp" | "fsdp2" | "manual" | "megatron" | "none" | "zero_redundancy" | null;
   sync: Sync;
   units: Bucket[];
+  sharding: Sharding | null;
   buckets: Buckets;
   communication: Communication;
   memory: Memory;
@@ -617,6 +620,7 @@ export interface RunSummary {
   worst_cost_pct: number | null;
   unprofiled_step_us: number | null;
   untraced: boolean;
+  sharded_by: string | null;
 }
 
 export interface Scale {
@@ -662,6 +666,21 @@ export interface SettingChange {
   name: string;
   base: string | null;
   run: string | null;
+}
+
+export interface Sharding {
+  name: string;
+  noun: string;
+  ranks: number | null;
+  replicas: number | null;
+  splits: ("gradients" | "optimizer state" | "parameters")[];
+  summary: string;
+  rule: string;
+  layout: Buckets;
+  regathered_bytes: number;
+  owned_bytes: number[];
+  predicted_owned_bytes: number[];
+  shares: string | null;
 }
 
 export interface SizePoint {
@@ -741,7 +760,7 @@ export interface Sync {
   unsynced_bytes: number | null;
   parameters: Parameter[];
   parameter_count: number | null;
-  cause: "bypass" | "hooks_lost" | "last_pass" | "missed_by_hand" | "outside_wrapper" | "silent_hook" | "unfrozen" | "weights" | null;
+  cause: "bypass" | "hooks_lost" | "last_pass" | "missed_by_hand" | "outside_units" | "outside_wrapper" | "silent_hook" | "unfrozen" | "weights" | null;
   ranks: number[];
   proven: boolean;
   has_loose_gradients: boolean;
@@ -784,7 +803,7 @@ export interface Timeline {
 
 export interface Transfer {
   name: string;
-  role: "bucket" | "buffers" | "constructor" | "gradient_outside_buckets" | "join" | "metric" | "other" | "rebuild" | "sync_batch_norm" | "used_parameter_map";
+  role: "bucket" | "buffers" | "constructor" | "gradient_outside_buckets" | "join" | "metric" | "other" | "parameter_broadcast" | "pipeline_parallel" | "rebuild" | "replica_reduce" | "sync_batch_norm" | "tensor_parallel" | "unit_gather" | "unit_reduce" | "used_parameter_map";
   bucket: number | null;
   bytes: number | null;
   first_gradient_us: number | null;

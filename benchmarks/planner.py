@@ -20,7 +20,8 @@ from ddp_buckets_plugin.schema.plan import WhatIf
 
 CAPS = ("1", "4", "10", "25", "100")
 RATES = ("2gbit", "4gbit")
-LARGEST_MEAN_ERROR = 0.05
+LARGEST_MEAN_ERROR = 0.03
+LEAST_COVERED = 0.9
 LARGEST_LOSS_TO_BEST = 0.03
 
 
@@ -99,13 +100,16 @@ def judge(cases: list[Case]) -> bool:
     no_change_error = statistics.mean(abs(measured.ms) / step_ms for _, measured, step_ms in pairs)
     noise = statistics.mean(measured.uncertainty_ms / 2 / step_ms for _, measured, step_ms in pairs)
     covered = sum(abs(p.ms - m.ms) <= math.hypot(p.uncertainty_ms, m.uncertainty_ms) for p, m, _ in pairs)
+    inside = sum(abs(p.ms - m.ms) <= p.uncertainty_ms for p, m, _ in pairs)
+    width = statistics.mean(predicted.uncertainty_ms / step_ms for predicted, _, step_ms in pairs)
     advised = sum(case.well_advised for case in cases)
     print(f"\nMean error {mean_error:.1%} of the step; predicting no change would give {no_change_error:.1%}.")
     print(f"The measurements' own standard error is {noise:.1%}. {covered} of {len(pairs)} agree within both bounds.")
+    print(f"{inside} lie inside the stated range alone, which is ± {width:.1%} of the step on average.")
     print(
         f"{advised} of {len(cases)} recommended caps are within {LARGEST_LOSS_TO_BEST:.0%} of the best, or the noise."
     )
-    return mean_error <= LARGEST_MEAN_ERROR and advised == len(cases)
+    return mean_error <= LARGEST_MEAN_ERROR and covered >= LEAST_COVERED * len(pairs) and advised == len(cases)
 
 
 def main() -> int:
@@ -114,10 +118,12 @@ def main() -> int:
     parser.add_argument("--saved", action="store_true", help="score what is in the folder, without measuring")
     add_slow_link_argument(parser)
     parser.add_argument("--rounds", type=int, default=25)
+    parser.add_argument("--rates", nargs="+", default=RATES, metavar="RATE")
+    parser.add_argument("--models", choices=("unseen", "tuned"), default="unseen")
     args = parser.parse_args()
-    for rate in () if args.saved else RATES:
-        job = [sys.executable, "-m", "benchmarks.planner_job", str(args.output / rate)]
-        subprocess.run([slow_link_of(parser, args), rate, *job, str(args.rounds)], check=True, stdout=sys.stderr)
+    for rate in () if args.saved else args.rates:
+        job = [sys.executable, "-m", "benchmarks.planner_job", str(args.output / rate), str(args.rounds), args.models]
+        subprocess.run([slow_link_of(parser, args), rate, *job], check=True, stdout=sys.stderr)
     cases = [score(path.parent) for path in sorted(args.output.glob("*/*/measured.json"))]
     if not cases:
         parser.error(f"{args.output} holds no measurements")

@@ -10,8 +10,14 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import (
+    BertConfig,
+    BertForSequenceClassification,
+    ConvNextConfig,
+    ConvNextForImageClassification,
     GPT2Config,
     GPT2LMHeadModel,
+    LlamaConfig,
+    LlamaForCausalLM,
     ResNetConfig,
     ResNetForImageClassification,
     ViTConfig,
@@ -47,6 +53,34 @@ def vit_tiny() -> Workload:
     return ViTForImageClassification(config), inputs
 
 
+def small_bert() -> Workload:
+    config = BertConfig(
+        vocab_size=4096, hidden_size=320, num_hidden_layers=5, num_attention_heads=5, intermediate_size=1280
+    )
+    return BertForSequenceClassification(config), {
+        "input_ids": torch.randint(4096, (3, 48)),
+        "labels": torch.ones(3).long(),
+    }
+
+
+def small_llama() -> Workload:
+    config = LlamaConfig(
+        vocab_size=2048, hidden_size=320, num_hidden_layers=5, num_attention_heads=5, intermediate_size=864
+    )
+    tokens = torch.randint(2048, (2, 64))
+    return LlamaForCausalLM(config), {"input_ids": tokens, "labels": tokens}
+
+
+def small_convnext() -> Workload:
+    config = ConvNextConfig(hidden_sizes=[56, 112, 224, 448], depths=[2, 2, 5, 3])
+    inputs = {"pixel_values": torch.randn(4, 3, 96, 96), "labels": torch.randint(2, (4,))}
+    return ConvNextForImageClassification(config), inputs
+
+
+#: The planner's contention was fitted on the first three, so only the others can judge it.
+MODELS = {"tuned": (resnet18, small_gpt2, vit_tiny), "unseen": (small_bert, small_llama, small_convnext)}
+
+
 def make_step(workload: Workload, cap: str) -> Step:
     model, inputs = workload
     wrapper = DistributedDataParallel(copy.deepcopy(model), bucket_cap_mb=None if cap == "default" else float(cap))
@@ -79,7 +113,7 @@ def measure(workload: Workload, folder: Path, rounds: int) -> None:
 
 
 def job() -> None:
-    for build in (resnet18, small_gpt2, vit_tiny):
+    for build in MODELS[sys.argv[3]]:
         measure(build(), Path(sys.argv[1], build.__name__), rounds=int(sys.argv[2]))
 
 

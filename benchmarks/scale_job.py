@@ -123,9 +123,9 @@ MODELS: dict[str, Callable[[], Workload]] = {
     **{f"{build.__name__}-2": lambda build=build: build(2) for build in (perceptron, encoder, convolutions)},  # type: ignore[misc]
     "even": lambda: pausing(4, 256, 1024, 15),
     "narrow": lambda: pausing(10, 128, 512, 6),
-    "link-bound": lambda: pausing(3, 384, 1536, 8),
-    "compute-bound": lambda: pausing(6, 192, 768, 25),
-    "deep": lambda: pausing(12, 160, 640, 5, torch.optim.SGD),
+    "link-bound": lambda: pausing(3, 256, 1024, 8),
+    "compute-bound": lambda: pausing(4, 192, 768, 20),
+    "deep": lambda: pausing(8, 128, 640, 5, torch.optim.SGD),
 }
 
 

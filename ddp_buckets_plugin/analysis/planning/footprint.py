@@ -91,9 +91,9 @@ class Footprint:
         made = self._optimizer / max(self._optimizer.max(), 1)
         return np.asarray(made * state_bytes * owner.share - self._optimizer + self._scratch * (scratch - 1))
 
-    def resharded(self, ratio: float, gradient_bytes: int) -> list[Moment]:
-        """For a job that is sharded already, with shards of ``ratio`` times the size."""
-        shards = self._parameters + self._optimizer + self._scratch + gradient_bytes * self._reduced
+    def resharded(self, ratio: float, parameter_bytes: int, gradient_bytes: int) -> list[Moment]:
+        """For a job that is sharded already, with its optimizer and these bytes at ``ratio`` times the size."""
+        shards = parameter_bytes + self._optimizer + self._scratch + gradient_bytes * self._reduced
         return self._moments(self._total + shards * (ratio - 1))
 
     def sharded(self, ranks: int, state_bytes: float, own: Owner) -> list[Moment]:

@@ -134,7 +134,7 @@ def measure_hardware(evidence: Evidence, has_other_ranks: bool) -> Hardware:
     if has_other_ranks and evidence.strategy and evidence.strategy.replayable:
         link = measured_link(_measure_transfers(evidence, shared_link=on_gloo), bus_factor("all_reduce", ranks))
     elif has_other_ranks:
-        link = measured_link(_measure_all_calls(evidence), 1.0)
+        link = measured_link(_measure_all_calls(evidence, on_gloo), 1.0)
     if link and ranks_missing:
         link = replace(link, rate_doubt=max(link.rate_doubt, _RATE_DOUBT_WITH_RANKS_MISSING))
     return Hardware(
@@ -159,11 +159,12 @@ def _ranks_per_host(evidence: Evidence, ranks: int) -> int:
     return visible if 1 < visible < ranks else max(visible, _USUAL_RANKS_PER_HOST)
 
 
-def _measure_all_calls(evidence: Evidence) -> list[LinkSample]:
-    """Calls of any kind, by the bytes that they put on the link."""
+def _measure_all_calls(evidence: Evidence, on_gloo: bool) -> list[LinkSample]:
+    """Calls of any kind, by the bytes that they put on the link. Gloo's reduce-scatter is an all-reduce."""
     matching = evidence.matching
     rows = matching.calls.rows[evidence.reference_rank]
-    calls = zip(matching.bus_bytes[rows].tolist(), matching.link_us[rows].tolist(), strict=True)
+    twice = np.array([on_gloo and kind.operation == "reduce_scatter" for kind in matching.calls.kinds[rows]], np.bool_)
+    calls = zip((matching.bus_bytes[rows] * (1 + twice)).tolist(), matching.link_us[rows].tolist(), strict=True)
     return [LinkSample(round(size), time_us) for size, time_us in calls if size > PACKET_BYTES and time_us > 0]
 
 

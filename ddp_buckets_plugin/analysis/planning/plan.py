@@ -40,7 +40,7 @@ _TIE = 0.005
 _CAUTION = 0.25
 #: The strategies of jobs for which wrapping the model in DDP is a choice.
 _CAN_WRAP = ("manual", "none", "data_parallel")
-_NOT_DDP = "The job does not use DDP, so it has no buckets to plan. Ask about other ranks (`--ranks`) or another link."
+_NOT_DDP = "The job does not use DDP, so it has no buckets to plan."
 _NOTE = "A replay, not a measurement. It ends when the optimizer can start."
 
 
@@ -78,9 +78,7 @@ def _plan_at_own_batch(evidence: Evidence, report: RunReport, what_if: WhatIf) -
         return _without_layout(what_if, WhatIf(), "The run has no readable trace, and a plan takes one.")
     planner = _planner_of(_SameRun(evidence, report))
     settings = with_changes(planner.current, what_if)
-    if report.strategy not in _CAN_WRAP and not planner.reduction.has_reducer:
-        return _for_link(planner, what_if, settings, _NOT_DDP)
-    if not planner.knows_parameters:
+    if not planner.knows_parameters or not (planner.reduction.has_reducer or report.strategy in _CAN_WRAP):
         return _for_link(planner, what_if, settings, _why_no_layout(planner))
     buckets, layout = planner.buckets(settings), planner.layout(settings)
     estimate, why_no_time = planner.estimate(settings), planner.why_no_time(settings)
@@ -193,14 +191,14 @@ def _for_link(planner: Planner, what_if: WhatIf, settings: WhatIf, reason: str) 
 
 def _why_no_layout(planner: Planner) -> str:
     if (sharding := planner.report.sharding) and not planner.reduction.has_reducer:
-        return f"{sharding.summary} The planner changes only DDP's buckets, and this job has none."
+        return f"{sharding.summary} There is no bucket cap to plan, only other ranks (`--ranks`) or links."
     if not len(planner.trace.gradients.end_us):
         return "The trace shows no backward pass, so there are no gradients to plan for. Profile a few training steps."
     if planner.reduction.has_reducer and (reason := planner.report.buckets.unknown.get("predicted")):
         return reason
     if planner.reduction.parameters and not planner.reduction.wrappers and not planner.reduction.has_reducer:
         return "The ranks hold different parts of the model, so DDP's buckets do not apply to this job."
-    return why_no_sizes(planner.trace)
+    return _NOT_DDP if planner.knows_parameters else why_no_sizes(planner.trace)
 
 
 def _as_sent(

@@ -23,15 +23,14 @@ from ddp_buckets_plugin.schema.plan import PlannedStrategy, ScalePoint, WhatIf
 _DOUBT_PER_DOUBLING = 0.03
 #: The share by which compute may miss its proportion to the batch, and the optimizer's work that to its shard.
 _PROPORTION_DOUBT = 0.4
-#: These hold a whole share of every parameter, gradient and optimizer state.
-_FULLY_SHARDED = ("fsdp", "fsdp2")
 _WHOLE = Owner(1.0, 1.0)
-_NO_MEMORY = "The peak under another strategy takes a trace with `profile_memory=True` and `record_shapes=True`."
+_NO_MEMORY = "The peak under another strategy or on other shards takes a trace with `profile_memory=True` and `record_shapes=True`."
 _NO_STATE = (
     "The trace does not tell the size of the optimizer's state. Pass the optimizer to `record(model, optimizer)`."
 )
 _NO_BATCH = "The trace does not show the batch size. Profile with `record_shapes=True`, or use the recorder."
 _NO_SPLIT = "The trace does not show how this job would divide its work among other ranks."
+_PART_OF_WORLD = "The job shards over a part of its ranks, and a trace does not say which of its groups would grow."
 _NO_MOVE = "Other strategies are planned from a trace of DDP or of one process, with `record_shapes=True`."
 _NO_STEP = "The window has no steady step. Profile a few steps after the third."
 _NO_BATCH_TIME = "The step time at another batch size is predicted only where the backward pass can be replayed."
@@ -83,6 +82,9 @@ class Scaler:
         if self.planner.report.strategy in (None, "none", "data_parallel") and not self.can_move:
             reason = _NO_MOVE if self.planner.replayable else _NO_SPLIT
             return reason if (settings.ranks or self.own_ranks) != self.own_ranks else None
+        sharding = self.planner.report.sharding
+        if sharding and sharding.ranks != self.own_ranks and settings.ranks != self.own_ranks:
+            return _PART_OF_WORLD
         if settings.strategy == "fsdp2" and self.can_move and len(self.planner.passes) > 1:
             return _SEVERAL_PASSES
         return _NO_BATCH if settings.batch_size and not self.fullest.batch_size else None
@@ -105,8 +107,6 @@ class Scaler:
         if added_bytes is None and self.can_move and settings.strategy != "fsdp2":
             return "The trace does not tell whether the run uses bucket views; the recorder does."
         if self._moves(settings) or (self._is_sharded and settings.ranks != self.planner.current.ranks):
-            if not (self.can_move or self.planner.report.strategy in _FULLY_SHARDED):
-                return _NO_SPLIT
             if self._state_bytes is None and settings.strategy != "ddp":
                 return _NO_STATE
             if self._footprint is None and (settings.strategy == "fsdp2" or not self.can_move):
@@ -156,7 +156,17 @@ class Scaler:
 
     @property
     def _is_sharded(self) -> bool:
-        return self.planner.report.strategy not in ("ddp", "manual", "none", "data_parallel")
+        sharding = self.planner.report.sharding
+        return bool(sharding and sharding.splits)
+
+    @property
+    def _split_bytes(self) -> tuple[int, int]:
+        """The parameters and the gradients of which the rank holds only a shard."""
+        memory, sharding = self.fullest.memory, self.planner.report.sharding
+        splits = sharding.splits if sharding else ()
+        return (memory.parameter_bytes or 0) * ("parameters" in splits), (memory.gradient_bytes or 0) * (
+            "gradients" in splits
+        )
 
     def _moves(self, settings: WhatIf) -> bool:
         return self.can_move and settings.strategy != (self.planner.current.strategy or "ddp")
@@ -205,7 +215,7 @@ class Scaler:
         if footprint is None:
             return ()
         if not self.can_move:
-            return footprint.resharded(self._owner(None, ranks).share, self.fullest.memory.gradient_bytes or 0)
+            return footprint.resharded(self._owner(None, ranks).share, *self._split_bytes)
         if settings.strategy == "fsdp2":
             return footprint.sharded(ranks, self._state_bytes or 0, self._own)
         with_views = bool(settings.bucket_views) and current.bucket_views is False
@@ -228,12 +238,8 @@ class Scaler:
         if memory.parameter_bytes is None or self._state_bytes is None:
             return None
         if not self.can_move:
-            is_known = self.planner.report.strategy in _FULLY_SHARDED
-            return (
-                round((memory.parameter_bytes + (memory.gradient_bytes or 0) + self._state_bytes) * share)
-                if is_known
-                else None
-            )
+            held_bytes = memory.parameter_bytes + (memory.gradient_bytes or 0) + (memory.bucket_bytes or 0)
+            return round(held_bytes + sum(self._split_bytes) * (share - 1) + self._state_bytes * share)
         if settings.strategy == "fsdp2":
             return round((memory.parameter_bytes + self.units.total_bytes + self._state_bytes) * share)
         gradient_bytes = self.units.total_bytes if memory.gradient_bytes is None else memory.gradient_bytes

@@ -13,7 +13,7 @@ from ddp_buckets_plugin.schema.plan import BatchFit, Plan, Scale, ScaleCurve, Sc
 _CHARTED_RANKS = tuple(2**power for power in range(13))
 #: Communication counts as hidden while no more than this share of the step waits for it.
 _HIDDEN_SHARE = 0.1
-_LABELS = {"ddp": "DDP", "zero_redundancy": "ZeroRedundancyOptimizer", "fsdp2": "FSDP2", "fsdp": "FSDP"}
+_LABELS = {"ddp": "DDP", "zero_redundancy": "ZeroRedundancyOptimizer", "fsdp2": "FSDP2"}
 _OF_SCALE = ("ranks", "strategy", "ranks_per_host", "host_link_gbit", "network_gbit", "memory_gib")
 _MODEL = (
     "This is a model, not a measurement. It keeps each rank's batch and compute, and knows nothing of stragglers or "
@@ -74,7 +74,8 @@ def with_scale(plan: Plan, scaler: Scaler, what_if: WhatIf) -> Plan:
 
 
 def _label(scaler: Scaler, strategy: str | None) -> str:
-    return _LABELS.get(strategy or scaler.planner.report.strategy or "", "the run's own strategy")
+    sharding = scaler.planner.report.sharding
+    return _LABELS[strategy] if strategy else sharding.name if sharding else "the run's own strategy"
 
 
 def _scale(scaler: Scaler, settings: WhatIf, added_bytes: int | None) -> Scale:
@@ -235,7 +236,8 @@ def _sharding_lines(units: Units, on_cpu: bool) -> list[str]:
     if units.block_elements:
         chosen = [
             f"# The {len(units.first):,} repeated blocks, found by their size. Their class would do as well.",
-            f"units = [m for m in model.modules() if sum(p.numel() for p in m.parameters()) == {units.block_elements:_}]",
+            f"size = {units.block_elements:_}",
+            "units = [m for m in model.modules() if sum(p.numel() for p in m.parameters()) == size]",
         ]
     return [
         "# In place of DistributedDataParallel, and before the optimizer is made.",

@@ -91,3 +91,16 @@ def test_a_link_with_refused_numbers_opens_without_them_and_says_so(tab):
     expect(tab.card("Memory by rank")).to_be_visible()
     expect(tab.frame.get_by_role("alert")).to_contain_text("Not applied")
     assert_only_refusals(tab)
+
+
+def test_the_scale_follows_its_fields_and_says_that_it_is_a_model(tab):
+    tab.show(run="context", view="plan")
+    card = tab.card("More ranks, or another strategy")
+
+    tab.enter("Ranks", "64")
+    card.get_by_label("Strategy").select_option("FSDP2")
+
+    expect(card).to_contain_text("With FSDP2 on 64 ranks, the step would be")
+    expect(card).to_contain_text("fully_shard(unit, mesh=mesh)")
+    expect(card).to_contain_text("a model, not a measurement")
+    expect(card.get_by_role("img")).to_have_count(3)

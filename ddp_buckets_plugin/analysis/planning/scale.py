@@ -24,7 +24,7 @@ _DOUBT_PER_DOUBLING = 0.03
 #: The share by which compute may miss its proportion to the batch, and the optimizer's work that to its shard.
 _PROPORTION_DOUBT = 0.4
 _WHOLE = Owner(1.0, 1.0)
-_NO_MEMORY = "The peak under another strategy or on other shards takes a trace with `profile_memory=True` and `record_shapes=True`."
+_NO_MEMORY = "Predicting the peak takes a trace with `profile_memory=True` and `record_shapes=True`."
 _NO_STATE = (
     "The trace does not tell the size of the optimizer's state. Pass the optimizer to `record(model, optimizer)`."
 )

@@ -15,7 +15,6 @@ from tests.support.gloo import run_ranks
 from tests.support.memory_jobs import alive_at_peak
 from tests.support.planning import plan_of
 
-AS_IT_IS = "model = DistributedDataParallel(model)"
 #: Both hold one kind of unit: repeated blocks, or single layers.
 NETS = {
     "blocks": lambda: [
@@ -31,15 +30,14 @@ def train(jobs):
     """Return the bytes that each job's tensors hold between steps, and the number of its FSDP units."""
     found = []
     for folder, net, lines, batch_size in jobs:
-        names = {
-            "torch": torch,
-            "DistributedDataParallel": DistributedDataParallel,
-            "model": nn.Sequential(*NETS[net]()),
-        }
-        names |= {"optimizer_class": torch.optim.AdamW, "optimizer_options": {}}
-        exec(lines, names)
-        model = names["model"]
-        optimizer = names.get("optimizer") or torch.optim.AdamW(model.parameters())
+        model = nn.Sequential(*NETS[net]())
+        if "fully_shard" in lines:
+            exec(lines, {"torch": torch, "model": model})
+            optimizer = torch.optim.AdamW(model.parameters())
+        else:
+            model = DistributedDataParallel(model)
+            exec(lines, names := {"optimizer": torch.optim.AdamW(model.parameters())})
+            optimizer = names["optimizer"]
 
         def step(model=model, optimizer=optimizer, batch_size=batch_size):
             model(torch.randn(batch_size, 24, 64)).square().mean().backward()
@@ -66,7 +64,7 @@ def train(jobs):
 @pytest.fixture(scope="module")
 def moved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scale")
-    run_ranks(train, 2, [(folder / net, net, AS_IT_IS, 16) for net in NETS])
+    run_ranks(train, 2, [(folder / net, net, "", 16) for net in NETS])
     runs = {net: load_run(str(folder / net), LoadOptions(jobs=1)) for net in NETS}
     plans = [plan_of(runs[net], ranks=3, strategy=strategy, batch_size=32) for net, strategy in MOVES]
     jobs = [(folder / "-".join(move), move[0], plan.code, 32) for move, plan in zip(MOVES, plans, strict=True)]

@@ -31,6 +31,7 @@ _NO_STATE = (
 _NO_BATCH = "The trace does not show the batch size. Profile with `record_shapes=True`, or use the recorder."
 _NO_SPLIT = "The trace does not show how this job would divide its work among other ranks."
 _PART_OF_WORLD = "The job shards over a part of its ranks, and a trace does not say which of its groups would grow."
+_NO_RANKS = "The trace does not say how many ranks the job has. Profile it with a more recent torch."
 _NO_MOVE = "Other strategies are planned from a trace of DDP or of one process, with `record_shapes=True`."
 _NO_STEP = "The window has no steady step. Profile a few steps after the third."
 _NO_BATCH_TIME = "The step time at another batch size is predicted only where the backward pass can be replayed."
@@ -49,7 +50,7 @@ class Scaler:
 
     def __init__(self, evidence: Evidence, planner: Planner) -> None:
         self._evidence, self.planner, report = evidence, planner, planner.report
-        self.own_ranks = planner.current.ranks or 1
+        self.own_ranks = report.world_size or 1
         self.can_move = planner.replayable and planner.knows_parameters
         self.units = find_units(planner.reduction.parameters)
         self._time = StrategyTime(planner, self.units)
@@ -79,11 +80,13 @@ class Scaler:
         """Return why there is neither a time nor a peak."""
         if settings.strategy not in self.strategies:
             return _NO_MOVE
+        if self.planner.has_other_ranks and self.planner.report.world_size is None:
+            return _NO_RANKS
         if self.planner.report.strategy in (None, "none", "data_parallel") and not self.can_move:
             reason = _NO_MOVE if self.planner.replayable else _NO_SPLIT
             return reason if (settings.ranks or self.own_ranks) != self.own_ranks else None
         sharding = self.planner.report.sharding
-        if sharding and sharding.ranks != self.own_ranks and settings.ranks != self.own_ranks:
+        if sharding and sharding.splits and sharding.ranks != self.own_ranks and settings.ranks != self.own_ranks:
             return _PART_OF_WORLD
         if settings.strategy == "fsdp2" and self.can_move and len(self.planner.passes) > 1:
             return _SEVERAL_PASSES
@@ -164,9 +167,8 @@ class Scaler:
         """The parameters and the gradients of which the rank holds only a shard."""
         memory, sharding = self.fullest.memory, self.planner.report.sharding
         splits = sharding.splits if sharding else ()
-        return (memory.parameter_bytes or 0) * ("parameters" in splits), (memory.gradient_bytes or 0) * (
-            "gradients" in splits
-        )
+        parameter_bytes, gradient_bytes = memory.parameter_bytes or 0, memory.gradient_bytes or 0
+        return parameter_bytes * ("parameters" in splits), gradient_bytes * ("gradients" in splits)
 
     def _moves(self, settings: WhatIf) -> bool:
         return self.can_move and settings.strategy != (self.planner.current.strategy or "ddp")
@@ -231,10 +233,8 @@ class Scaler:
         ]
 
     def _state(self, settings: WhatIf, added_bytes: int | None) -> int | None:
-        memory, share = (
-            self.fullest.memory,
-            self._owner(settings.strategy, self.planner.hardware.ranks_of(settings)).share,
-        )
+        memory = self.fullest.memory
+        share = self._owner(settings.strategy, self.planner.hardware.ranks_of(settings)).share
         if memory.parameter_bytes is None or self._state_bytes is None:
             return None
         if not self.can_move:

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.analysis.planning.planner import with_changes
 from ddp_buckets_plugin.analysis.planning.scale import Outcome, Scaler
 from ddp_buckets_plugin.analysis.planning.shards import Units
-from ddp_buckets_plugin.analysis.planning.wording import describe_change, lines_to_paste, timing_notes
+from ddp_buckets_plugin.analysis.planning.wording import describe_change, timing_notes
 from ddp_buckets_plugin.model.units import counted, format_bytes, format_count, format_time
 from ddp_buckets_plugin.schema.memory import PHASE_WORDS
 from ddp_buckets_plugin.schema.plan import BatchFit, Plan, Scale, ScaleCurve, ScalePoint, WhatIf
@@ -58,7 +58,7 @@ def with_scale(plan: Plan, scaler: Scaler, what_if: WhatIf) -> Plan:
         max_batch_size=point.max_batch_size,
         fit=_fit(scaler, settings, outcome),
         summary=scaler.why_not(settings) or _summary(scaler, settings, outcome),
-        code=_moving_lines(scaler, settings) if moves and scaler.can_move else plan.code,
+        code=_moving_lines(scaler, settings, plan.code) if moves and scaler.can_move else plan.code,
         scale=scale,
         notes=tuple(
             dict.fromkeys(
@@ -212,19 +212,19 @@ def _notes(scaler: Scaler, settings: WhatIf) -> list[str]:
     return notes
 
 
-def _moving_lines(scaler: Scaler, settings: WhatIf) -> str:
-    planner = scaler.planner
-    if settings.strategy == "fsdp2":
-        return "\n".join(_sharding_lines(scaler.units, planner.hardware.on_cpu))
-    lines = [lines_to_paste(settings, planner)]
+def _moving_lines(scaler: Scaler, settings: WhatIf, wrapping: str | None) -> str:
+    """``wrapping`` has the lines for DDP itself, where those change."""
+    lines = [wrapping] if wrapping else []
+    if scaler.planner.current.strategy == "zero_redundancy":
+        lines.append("# Make the optimizer directly, without ZeroRedundancyOptimizer.")
     if settings.strategy == "zero_redundancy":
         lines += [
+            "# After the optimizer is made. Call optimizer.consolidate_state_dict() on all ranks before saving it.",
             "from torch.distributed.optim import ZeroRedundancyOptimizer",
-            "optimizer = ZeroRedundancyOptimizer(model.parameters(), optimizer_class, **optimizer_options)",
-            "# Before saving its state, call optimizer.consolidate_state_dict() on every rank.",
+            'optimizer = ZeroRedundancyOptimizer(optimizer.param_groups, type(optimizer), lr=optimizer.defaults["lr"])',
         ]
-    elif planner.current.strategy == "zero_redundancy":
-        lines.append("optimizer = optimizer_class(model.parameters(), **optimizer_options)")
+    elif settings.strategy == "fsdp2":
+        lines += _sharding_lines(scaler.units, scaler.planner.hardware.on_cpu)
     return "\n".join(lines)
 
 

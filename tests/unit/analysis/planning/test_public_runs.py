@@ -108,3 +108,16 @@ def test_a_compiler_that_ignores_the_cap_leaves_every_cap_a_time():
 
     assert None not in [point.step_change_ms for point in plan.curve]
     assert plan.recommendation
+
+
+def test_a_sharded_job_is_planned_from_its_shards_and_gets_no_line_of_ddp():
+    run, truth = public("cases/fsdp2"), json.loads((DATA / "cases/fsdp2/truth.json").read_text())
+
+    own, doubled, moved = plan_of(run, ranks=3), plan_of(run, ranks=6), plan_of(run, strategy="ddp")
+
+    assert (own.step_change_ms, own.memory_change_bytes) == (0, 0)
+    # Its parameters and Adam's state halve at every moment, and its gradients while they last.
+    assert 1.5 <= -doubled.memory_change_bytes / truth["shard_bytes"] <= 2
+    assert doubled.step_change_ms is not None
+    assert (moved.step_change_ms, moved.memory_change_bytes) == (None, None)
+    assert {(plan.code, plan.buckets, plan.recommendation) for plan in (own, doubled, moved)} == {(None, (), None)}

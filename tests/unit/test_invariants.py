@@ -91,6 +91,14 @@ def test_each_invariant_notices_a_fault(invariant, monkeypatch):
     assert invariant in violations(run, link_bytes_per_s=LINKS["slow-link"])
 
 
+def test_ddps_advice_on_a_sharded_job_is_noticed(monkeypatch):
+    monkeypatch.setattr(*altered(build, "write_verdict", lambda verdict: f"{verdict} Raise `bucket_cap_mb`."))
+
+    run = load_run(str(EXAMPLES / "fsdp2"), LoadOptions(use_cache=False, jobs=1))
+
+    assert "only_ddp_gets_ddps_advice" in violations(run)
+
+
 def test_a_kernel_that_is_dropped_from_its_call_is_noticed(monkeypatch):
     monkeypatch.setattr(*altered(calls, "_share_batched_kernels", lambda found: found[1:]))
     counted_right = simulate(Job())

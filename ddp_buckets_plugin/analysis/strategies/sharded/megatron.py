@@ -21,6 +21,7 @@ from ddp_buckets_plugin.model.trace import Trace
 
 _RULE = "Parameters fill the gradient buffer from last to first, and a bucket closes on reaching `bucket_size`."
 _PADDED = " Each parameter starts at a multiple of 64 elements, and each bucket is padded to one of {:,}."
+_ALIGNMENT = 64
 #: With ``pad_buckets_for_high_nccl_busbw``.
 _WIDE_PADDING = 1 << 16
 
@@ -36,7 +37,7 @@ def _recover(trace: Trace) -> Reduction:
     padding = Padding()
     if scattered:
         is_wide = all(elements % _WIDE_PADDING == 0 for elements in scattered)
-        padding = Padding(lambda one: round_up(one.elements, 64), math.lcm(ranks, _WIDE_PADDING if is_wide else 128))
+        padding = Padding(lambda one: round_up(one.elements, _ALIGNMENT), math.lcm(ranks, _WIDE_PADDING if is_wide else 128))
     base, sent = find_buckets(trace, base, padding, once_per_update=True)
     units = {one.key: one for own in sent for one in own}
     shards = Shards(
@@ -82,8 +83,9 @@ def _limit(buckets: Sequence[BucketContents], padding: Padding, ranks: int) -> t
         return None, False
     if len(sizes) == 1:
         return "Without `overlap_grad_reduce`, and after the first pipeline stage, the buffer is one bucket.", True
-    # Which parameter came last is not known, so the largest stands in.
-    low, high = max(sum(own) - max(own) for own in sizes), min(map(sum, sizes[:-1]))
+    # Which parameter came last is not known, so the largest stands in. The padding before it does not count.
+    low = max(max(sum(own) - max(own) for own in sizes) - (_ALIGNMENT - 1) * (padding.multiple > 1), 0)
+    high = min(map(sum, sizes[:-1]))
     return limit_note("bucket_size", low, high, max(40_000_000, 1_000_000 * ranks))
 
 

@@ -39,8 +39,13 @@ def _train(path: Path, with_stack: bool) -> None:
     model = nn.parallel.DistributedDataParallel(nn.TransformerEncoderLayer(64, 4, 256, batch_first=True))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     schedule = profiler.schedule(wait=2, warmup=1, active=6, repeat=1)
-    options = {"record_shapes": True, "with_stack": with_stack, "profile_memory": not with_stack}
-    with profiler.profile(activities=[profiler.ProfilerActivity.CPU], schedule=schedule, **options) as profiling:
+    with profiler.profile(
+        activities=[profiler.ProfilerActivity.CPU],
+        schedule=schedule,
+        record_shapes=True,
+        with_stack=with_stack,
+        profile_memory=not with_stack,
+    ) as profiling:
         for _ in range(9):
             optimizer.zero_grad()
             model(torch.randn(8, 16, 64)).sum().backward()

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 from benchmarks.inputs import record_gloo, repeat_trace, simulate_nccl
 
 _NCCL, _STACKS, _SMALL = "nccl", "stacks", "small"
-_SOURCES = {
+_SOURCES: dict[str, Callable[[Path], None]] = {
     _NCCL: simulate_nccl,
     _STACKS: partial(record_gloo, with_stack=True),
     _SMALL: partial(record_gloo, with_stack=False),

@@ -38,7 +38,7 @@ _FIXES: dict[StepPhase | None, str] = {
 _ACTIONS: dict[Cause, str] = {
     "input": "Speed up the data loading of {}",
     "compute": "Give {} less work or a faster device",
-    "launch": "Relieve the host of {}",
+    "launch": "Free up the CPU of {}",
 }
 _FIXES_BY_CAUSE: dict[Cause, str] = {
     "input": _FIXES["input"],
@@ -96,7 +96,8 @@ def _warning(figures: Figures, ranks: list[Straggler], step_us: float) -> Advice
     report, worst = figures.report, ranks[0]
     lag = lag_of(figures.ledger, [one.rank for one in ranks]) if figures.ledger else None
     cause = worst.excess.cause if worst.excess else "unknown"
-    action = _ACTIONS.get(cause, "Remove what holds up {}")
+    is_chore = cause == "compute" and worst.phase in ("input", "optimizer")
+    action = _ACTIONS[cause] if cause in _ACTIONS and not is_chore else "Remove what holds up {}"
     detail = (
         f"{_evidence(report, worst)} The others wait inside their collectives, which looks like a slow link and "
         f"costs {worst.late_us_per_step / step_us:.0%} of the step."

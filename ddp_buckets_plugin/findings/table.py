@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.analysis.causes.delays import lag_of
+from ddp_buckets_plugin.analysis.causes.delays import lag_of, shifting_delays
 from ddp_buckets_plugin.analysis.statistics import LEAST_NOISE
 from ddp_buckets_plugin.findings import buckets, capacity, communication, idle, memory, ranks, sync, traffic, transport
 from ddp_buckets_plugin.findings.rule import Figures, FindingRule
@@ -52,7 +52,11 @@ def _repeats(figures: Figures, found: dict[str, Finding]) -> Iterator[tuple[str,
         is_most = 2 * sum(one.cost_us_per_step or 0 for one in named) >= (exposed.cost_us_per_step or 0)
         if is_most or "unbucketed-gradients" in found:
             yield max(named, key=lambda one: one.cost_us_per_step or 0).id, exposed.id
-    yield "shifting-straggler", "periodic-stall"
+    if figures.ledger and {"shifting-straggler", "periodic-stall"} <= found.keys():
+        report = figures.report
+        delays = shifting_delays(figures.ledger, report.summary.step_us or 0, report.communication.on_gpu)
+        if delays and delays.kind == "pause":
+            yield "shifting-straggler", "periodic-stall"
     yield "shifting-straggler", "uneven-load"
     if late := found.get("straggler"):
         stall = found.get("periodic-stall")

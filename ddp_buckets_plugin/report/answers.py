@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from ddp_buckets_plugin.analysis.causes.ledger import Ledger
+from ddp_buckets_plugin.analysis.causes.charging import IN_GRAPH
+from ddp_buckets_plugin.analysis.causes.ledger import Ledger, of
 from ddp_buckets_plugin.findings.rule import damaged_files, needs_causes
 from ddp_buckets_plugin.model.causes import Cause
 from ddp_buckets_plugin.model.units import format_bytes, format_time
-from ddp_buckets_plugin.report.verdict import leading_change
+from ddp_buckets_plugin.report.verdict import leading_change, stands_out
 from ddp_buckets_plugin.schema.answers import Answer
 from ddp_buckets_plugin.schema.changes import describe_gain
 from ddp_buckets_plugin.schema.communication import CAUSE_NAMES
@@ -16,6 +17,8 @@ from ddp_buckets_plugin.schema.report import RunReport
 
 _MOST_LISTED = 3
 _LEAST_SHARE = 0.02
+#: A job that computes for less of its step is not called fine.
+_BUSY_SHARE = 0.75
 _NOT_KNOWN = "Not known"
 _NEEDS_TRACE = "That takes a profiler trace, and this run has none."
 _TOTALS = {"gpu": "{} in use on the GPU", "allocator": "{} held by PyTorch", "tensors": "At least {}"}
@@ -30,7 +33,7 @@ _CAUSE_WORDS: dict[Cause, str] = CAUSE_NAMES | {
 def answer_all(report: RunReport, ledger: Ledger | None) -> tuple[Answer, ...]:
     if report.kind is None and not report.summary.untraced:
         return ()
-    return _correct(report), _time(report, ledger), _memory(report), _change(report, is_timed=ledger is not None)
+    return _correct(report), _time(report, ledger), _memory(report), _change(report, ledger)
 
 
 def _correct(report: RunReport) -> Answer:
@@ -48,7 +51,7 @@ def _correct(report: RunReport) -> Answer:
 def _time(report: RunReport, ledger: Ledger | None) -> Answer:
     by_cause: Counter[str] = Counter()
     for one in ledger.largest(lambda _: True) if ledger else ():
-        by_cause[_CAUSE_WORDS[one.cause]] += round(one.us * 1e3)
+        by_cause["gaps in CUDA graphs" if one.where == IN_GRAPH else _CAUSE_WORDS[one.cause]] += round(one.us * 1e3)
     if not ledger or not by_cause.total():
         reason = needs_causes(report) or damaged_files(report) or "Its ranks have no timed step in common."
         detail = reason if report.kind else _NEEDS_TRACE
@@ -62,12 +65,12 @@ def _time(report: RunReport, ledger: Ledger | None) -> Answer:
 def _memory(report: RunReport) -> Answer:
     if failures := [one for one in report.memory.out_of_memory if not one.survived]:
         parts = failures[0].parts
-        detail = f"It was filled by {_listed(_by_word(parts))}." if parts else "The log does not say what filled it."
+        detail = f"The card held {_listed(_by_word(parts))}." if parts else "The log does not say what filled it."
         return Answer(question="memory", title="It ran out of memory", detail=detail, mark="critical", view="memory")
-    fullest = max(report.ranks, key=lambda rank: rank.memory.total_bytes or 0, default=None)
-    if fullest and (memory := fullest.memory).scope and memory.total_bytes:
-        title = _TOTALS[memory.scope].format(format_bytes(memory.total_bytes))
-        if len({rank.memory.total_bytes for rank in report.ranks}) > 1:
+    fullest = max(report.ranks, key=lambda rank: _extent(rank.memory)[0], default=None)
+    if fullest and (extent := _extent(memory := fullest.memory))[0]:
+        title = extent[1].format(format_bytes(extent[0]))
+        if len({format_bytes(_extent(rank.memory)[0]) for rank in report.ranks}) > 1:
             title += f" (rank {fullest.rank})"
         detail = _explain(memory)
         return Answer(
@@ -80,10 +83,17 @@ def _memory(report: RunReport) -> Answer:
     return Answer(question="memory", title=_NOT_KNOWN, detail=detail, mark="unknown", view="memory")
 
 
+def _extent(memory: RankMemory) -> tuple[int, str]:
+    """Return the figure that says most about a rank, and the words for it."""
+    if memory.at_peak and memory.scope != "gpu":
+        return memory.at_peak.bytes, "A peak of {}"
+    return memory.total_bytes or 0, _TOTALS[memory.scope or "tensors"]
+
+
 def _explain(memory: RankMemory) -> str:
     if memory.at_peak and memory.at_peak.bytes:
         return (
-            f"At the peak: {_listed(Counter({PEAK_WORDS[one.category]: one.bytes for one in memory.at_peak.parts}))}."
+            f"The peak holds {_listed(Counter({PEAK_WORDS[one.category]: one.bytes for one in memory.at_peak.parts}))}."
         )
     lacks = " For the rest, set `profile_memory=True`." if memory.scope == "tensors" else ""
     return f"It holds {_listed(_by_word(memory.parts))}.{lacks}"
@@ -98,10 +108,11 @@ def _largest(sizes: Counter[str]) -> list[tuple[str, int]]:
 
 
 def _listed(sizes_bytes: Counter[str]) -> str:
-    return ", ".join(f"{name} {format_bytes(size)}" for name, size in _largest(sizes_bytes))
+    *others, last = [f"{name} ({format_bytes(size)})" for name, size in _largest(sizes_bytes)] or ["nothing"]
+    return f"{', '.join(others)} and {last}" if others else last
 
 
-def _change(report: RunReport, is_timed: bool) -> Answer:
+def _change(report: RunReport, ledger: Ledger | None) -> Answer:
     """In the verdict's order: a wrong or failing job, then the largest gain, then any other warning."""
     worst = next((one for one in report.findings if one.severity != "info"), None)
     is_urgent = worst and worst.severity == "critical" and not worst.change
@@ -126,7 +137,12 @@ def _change(report: RunReport, is_timed: bool) -> Answer:
             view=worst.view,
             finding=worst.id,
         )
-    if is_timed:
+    if note := next((one for one in report.findings if stands_out(one, report)), None):
+        return Answer(question="change", title=note.title, detail=note.fix, view=note.view, finding=note.id)
+    if ledger and (busy := ledger.table(of("compute")).sum() / (ledger.table(lambda _: True).sum() or 1)) < _BUSY_SHARE:
+        detail = f"Computing takes only {busy:.0%} of the step, but we know of no change that is sure to shorten it."
+        return Answer(question="change", title="No sure gain", detail=detail, view="plan")
+    if ledger:
         detail = "We know of no change that would shorten the step by more than its noise."
         return Answer(question="change", title="Nothing for now", detail=detail, mark="good", view="plan")
     detail = "No fault shows, but the gain of a change is known only from timed steps."

@@ -23,7 +23,7 @@ def write_verdict(report: RunReport, strategy: Strategy) -> str:
         return f"{report.sync.summary} Fix that before anything else."
     # The other sentences say these already.
     told = {"layout-mismatch", *(["extra-context"] if report.memory.headline else [])}
-    notable = [one for one in report.findings if one.id not in told and _stands_out(one, report)]
+    notable = [one for one in report.findings if one.id not in told and stands_out(one, report)]
     facts = [strategy.opening(report), report.memory.headline]
     if notable and notable[0].severity == "critical" and not notable[0].change:
         sentences = [f"{notable[0].title}.", *facts]
@@ -50,7 +50,7 @@ def leading_change(report: RunReport) -> Change | None:
     return first if first and (warns or (is_large and first.certainty == "likely")) else None
 
 
-def _stands_out(finding: Finding, report: RunReport) -> bool:
+def stands_out(finding: Finding, report: RunReport) -> bool:
     # A note says that the cause is in doubt, but the time is lost all the same.
     least_us = WORTH_WARNING * (report.summary.step_us or float("inf"))
     return finding.severity != "info" or (finding.cost_us_per_step or 0) >= least_us

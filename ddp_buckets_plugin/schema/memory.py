@@ -53,10 +53,10 @@ PART_WORDS: dict[MemoryCategory, str] = {
     "optimizer": "optimizer state",
     "activations": "tensors",
     "cache": "cache",
-    "outside_allocator": "outside the allocator",
+    "outside_allocator": "CUDA and libraries",
     "extra_context": "extra contexts",
     "other_processes": "other processes",
-    "unexplained": "not listed",
+    "unexplained": "unlisted memory",
 }
 PHASE_WORDS: dict[PeakPhase, str] = {
     "input": "while loading the batch",

@@ -196,6 +196,12 @@ def all_advice_agrees(run):
             warns and not is_urgent and first not in report.verdict
         ):
             yield "the verdict leads with another change"
+    if len(report.answers) != 4:
+        yield "the first screen lacks an answer"
+    elif any(change.action in report.verdict and change.action != report.answers[3].title for change in report.changes):
+        yield "the first screen leads with another change"
+    elif report.answers[3].mark == "good" and any(one.severity != "info" for one in report.findings):
+        yield "the first screen reassures beside a warning"
     advised = {
         cap
         for one in report.findings

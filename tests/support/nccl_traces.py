@@ -31,6 +31,8 @@ class Rank:
     batch_size: int = 32
     #: Added to each step's input loading.
     delay_us: float = 0
+    #: Added to that of every fourth step.
+    stall_us: float = 0
     #: Multiplies the time of each compute kernel.
     slowdown: float = 1
     #: How far this host's clock is ahead.
@@ -141,6 +143,7 @@ class _Process:
         zero_us = 4e12 + self.own.clock_shift_us + job.first_step * 1e7
         self.events = Events(self.own.pid or 1000 + rank, zero_us, job.record_shapes, DTYPES[job.dtype][1])
         self.gpu_us = self.step_start_us = 0
+        self.steps = itertools.count()
         copies = 1 if job.data_parallel else 2
         self.allocated = self.reserved = copies * sum(job.parameter_bytes)
         self.gradients, self.activations, self.addresses = [], [], itertools.count(1 << 40, 1 << 32)
@@ -150,7 +153,7 @@ class _Process:
         job, events = self.job, self.events
         self.step_start_us = events.now_us
         with events.label("enumerate(DataLoader)#_MultiProcessingDataLoaderIter.__next__"):
-            events.now_us += job.input_us + self.own.delay_us
+            events.now_us += job.input_us + self.own.delay_us + self.own.stall_us * (next(self.steps) % 4 == 1)
         with events.label("Optimizer.zero_grad#SGD.zero_grad"):
             while self.gradients:
                 self._free(self.gradients)

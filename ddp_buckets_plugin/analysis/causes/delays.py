@@ -52,6 +52,10 @@ def lag_of(ledger: Ledger, ranks: Sequence[int]) -> Lag | None:
         return None
     plane, choices = ledger.ranks.index(ranks[0]), (is_holdup, of("compute"))
     tables_us = np.array([table_us - _lower_median(table_us[~late]) for table_us in map(ledger.table, choices)])
+    # A stall of the others hides a steady holdup in that step, and does not undo it.
+    tables_us[0] = np.maximum(
+        tables_us[0], np.minimum(np.median(tables_us[0], axis=1, keepdims=True), ledger.table(is_holdup))
+    )
     # On a CPU, the ranks that wait also compute faster or slower, which no fix of the late one takes away.
     culprits = tables_us.sum(axis=(2, 3)).argmax(axis=0)
     removed_us = tables_us[culprits, np.arange(len(late))] * late[:, None, None]
@@ -74,6 +78,8 @@ def shifting_delays(ledger: Ledger, step_us: float, on_gpu: bool) -> Delays | No
     steps = np.arange(len(ledger.steps))
     for choice in (is_holdup, of("compute")) if len(ledger.ranks) > 1 else ():
         table_us = ledger.table(choice)
+        # What holds a rank up in every step does not shift.
+        table_us -= _least_common(table_us) if choice is is_holdup else 0
         excess_us = table_us - _lower_median(table_us)
         late = excess_us.sum(axis=2).argmax(axis=0)
         delay_us = excess_us[late, steps].sum(axis=1)

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from ddp_buckets_plugin.analysis.causes.charging import Key
-from ddp_buckets_plugin.analysis.communication.activity import FORWARD, INPUT, PHASES
+from ddp_buckets_plugin.analysis.communication.activity import BACKWARD, FORWARD, INPUT, OPTIMIZER, PHASES
 from ddp_buckets_plugin.analysis.communication.table import ROLE_LABELS
 from ddp_buckets_plugin.analysis.run import Run
 from ddp_buckets_plugin.model.causes import Cause
@@ -75,13 +75,19 @@ class Ledger(Struct, frozen=True, kw_only=True):
         held_us = self.table(lambda key: key[0] in COMMUNICATION and not dropped(key))
         # All leave a meeting together, so a rank came as much earlier than the last as it was held longer.
         meets, slack_us = held_us.sum(axis=0) > 0, held_us - held_us.min(axis=0)
+        # Ranks leave the backward pass together. One that ends the step later did that much after its last collective,
+        # as when it saves a checkpoint after the loss was averaged.
+        ending_us, after_us = self.table(lambda _: True)[:, :, OPTIMIZER], np.zeros_like(removed_us)
+        tail_us = (ending_us - ending_us.min(axis=0)) * meets[:, BACKWARD]
+        after_us[:, :, OPTIMIZER] = np.clip(removed_us[:, :, OPTIMIZER], 0.0, tail_us)
         ahead_us, reached_us = np.zeros(len(self.ranks)), []
         # The first lap only brings about the state in which a step begins.
         for step in 2 * list(range(len(self.steps))):
             for phase in range(len(PHASES)):
-                ahead_us += removed_us[:, step, phase]
+                ahead_us += removed_us[:, step, phase] - after_us[:, step, phase]
                 if meets[step, phase]:
                     ahead_us[:] = (ahead_us + slack_us[:, step, phase]).min()
+                ahead_us += after_us[:, step, phase]
             reached_us.append(float(ahead_us.mean()))
         gains_us = np.diff(reached_us[len(self.steps) - 1 :])
         mean_us = max(float(gains_us.mean()), 0.0)

@@ -64,6 +64,8 @@ class _Suspect(Struct, frozen=True, kw_only=True):
     has_phases: bool
     late_us: Times
     is_late: Flags
+    #: The steps in which it was not late because another rank was later still.
+    is_masked: Flags
     own_us: Times
     usual_us: Times
 
@@ -227,6 +229,7 @@ def find_stragglers(run: Run, matching: Matching, steady: frozenset[int], step_u
             has_phases=run.ranks[lateness.ranks[line]].trains,
             late_us=late_us[line],
             is_late=is_late[line],
+            is_masked=is_late.any(axis=0) & ~is_late[line],
             own_us=own_us(line),
             usual_us=_median_of_known(np.array([own_us(other) for other in others if other != line])),
         )
@@ -275,15 +278,35 @@ def _judge(suspect: _Suspect, floor_us: float, beyond_chance: bool) -> Straggler
         consistent = beyond_chance or (
             recurs and (_is_regular(proven_us) or _is_many_times_slower(proven_us, usual_us, floor_us))
         )
+    late_us = float(np.median(suspect.late_us) if mostly else suspect.late_us.mean())
+    if not consistent and (steady := _masked_excess(suspect, floor_us)):
+        phase, phase_excess_us, consistent = PHASES[steady[0]] if suspect.has_phases else None, steady[1], True
+        late_us = min(late_us, phase_excess_us)
     return Straggler(
         rank=suspect.rank,
         last_count=suspect.last_count,
-        late_us_per_step=float(np.median(suspect.late_us) if mostly else suspect.late_us.mean()),
+        late_us_per_step=late_us,
         phase=phase,
         phase_excess_us=phase_excess_us,
         late_steps=late_steps,
         consistent=consistent,
     )
+
+
+def _masked_excess(suspect: _Suspect, floor_us: float) -> tuple[int, float] | None:
+    """Find a phase that is longer in every step, in a rank that is late whenever no other delay hides it."""
+    late_steps, open_steps = int(suspect.is_late.sum()), int((~suspect.is_masked).sum())
+    compared = ~np.isnan(suspect.own_us + suspect.usual_us).any(axis=1)
+    if not suspect.is_masked.any() or min(late_steps, compared.sum()) < max(3, _RECURRING_SHARE * open_steps):
+        return None
+    # The others' usual step, since their own delays would cancel this one.
+    excess_us = suspect.own_us[compared] - np.median(suspect.usual_us[compared], axis=0)
+    least_us = np.percentile(excess_us, 25, axis=0)
+    worst = int(least_us.argmax())
+    # Time that merely moved from one phase to another delays nobody.
+    is_net = np.percentile(excess_us.sum(axis=1), 75) >= least_us[worst]
+    is_steady = is_net and least_us[worst] >= 2 * floor_us and _is_regular(excess_us[:, worst])
+    return (worst, float(np.median(excess_us[:, worst]))) if is_steady else None
 
 
 def _is_regular(excess_us: Times) -> bool:

@@ -3,8 +3,11 @@
 import json
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pytest
 
+from ddp_buckets_plugin.analysis.causes.ledger import Ledger, of
+from ddp_buckets_plugin.analysis.communication.activity import PHASES
 from ddp_buckets_plugin.analysis.evidence import gather_evidence
 from ddp_buckets_plugin.model.record import RECORD_KEY, Record
 from ddp_buckets_plugin.records.codec import encode_record
@@ -158,3 +161,34 @@ def test_a_gain_that_a_slower_rank_would_swallow_is_not_promised():
     gains = {change.id: change.gain_us for change in slow.changes}
     assert gains["input-bound"] == pytest.approx(slow.summary.step_us - fast.summary.step_us, rel=0.05)
     assert gains["input-bound"] < 20_000
+
+
+def test_another_ranks_stalls_do_not_hide_a_rank_that_is_always_late():
+    def report(delay_us):
+        ranks = {0: nccl_traces.Rank(stall_us=100_000), 1: nccl_traces.Rank(delay_us=delay_us)}
+        return build_report(evidence_of(nccl_traces.Job(steps=10, ranks=ranks)))
+
+    slow, fast = report(12_000), report(0)
+
+    gains = {change.id: change.gain_us for change in slow.changes}
+    assert list(gains)[:2] == ["periodic-stall", "straggler"]
+    assert gains["straggler"] == pytest.approx(slow.summary.mean_step_us - fast.summary.mean_step_us, rel=0.05)
+    assert "straggler" not in {finding.id for finding in fast.findings}
+
+
+@pytest.mark.parametrize("waiting_in", ["backward", "optimizer"])
+def test_a_pause_gains_as_much_after_the_steps_last_collective_as_before_it(waiting_in):
+    keys = [("transfer", "backward", None), ("transfer", "optimizer", None), ("waiting", waiting_in, None)]
+    keys.append(("host", "optimizer", "save"))
+    entries = [(0, 0, 5), (0, 1, 1), (0, 2, 40), (1, 0, 5), (1, 1, 1), (1, 3, 40)]
+    ledger = Ledger(
+        ranks=[0, 1],
+        steps=[0],
+        keys=keys,
+        cell=np.array([rank * len(PHASES) + PHASES.index(keys[key][1]) for rank, key, _ in entries]),
+        key=np.array([key for _, key, _ in entries]),
+        time_us=np.array([float(us) for *_, us in entries]),
+        **dict.fromkeys(("passes", "elements", "layers"), np.ones((2, 1))),
+    )
+
+    assert ledger.gain_without(of("host")).us == 40

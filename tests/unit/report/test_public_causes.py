@@ -83,7 +83,7 @@ def test_the_late_h100_is_named_with_its_cause():
     found = report_of("sharded/nanogpt-h100-ws8").findings[0]
 
     assert (found.id, found.ranks, found.cost_us_per_step) == ("straggler", (1,), pytest.approx(9700, rel=0.15))
-    assert "its GPU waits for kernel launches in or after the optimizer's step" in found.detail
+    assert "optimizer's step. For most of that time its GPU waits for kernel launches." in found.detail
 
 
 @pytest.mark.parametrize("folder", ["cases/healthy", "cases/healthy_batch64", "traces/ddp-resnet18-bf16-mi300x-ws8"])

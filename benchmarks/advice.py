@@ -70,7 +70,7 @@ def judge(seed: int) -> tuple[bool, list[float]]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     # The method was developed on the seeds below this one.
-    parser.add_argument("--first-seed", type=int, default=1000)
+    parser.add_argument("--first-seed", type=int, default=2000)
     first = parser.parse_args().first_seed
     print("| Seed | Step (ms) | Predicted / measured gain (ms) | The same | First advice |\n|---|---|---|---|---|")
     results = [judge(seed) for seed in range(first, first + JOBS)]

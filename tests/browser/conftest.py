@@ -18,7 +18,7 @@ def browser():
 def logdir(tmp_path_factory):
     """Real gloo runs from the bundled examples, and synthetic NCCL runs whose figures follow by arithmetic."""
     folder = tmp_path_factory.mktemp("logdir")
-    for name in ("vgg16", "vgg16-cap25-views", "rebuild", "unsynced"):
+    for name in ("vgg16", "vgg16-cap25-views", "rebuild", "unsynced", "fsdp2"):
         (folder / name).symlink_to(files("ddp_buckets_plugin") / "examples" / name)
     write_run(folder / "context", Job(profile_memory=True))
     (folder / "context" / "nvidia-smi.txt").write_text(nvidia_smi.table(nvidia_smi.stray_context_cards()))

@@ -225,3 +225,12 @@ def test_a_term_of_the_glossary_is_explained_on_hover(tab):
     tab.frame.get_by_text("typical step", exact=True).first.hover()
 
     expect(tab.frame.get_by_role("tooltip")).to_have_text("The steady step of median length.")
+
+
+def test_an_fsdp2_run_shows_its_units_and_their_gathers_and_no_setting_of_ddp(tab):
+    tab.show(run="fsdp2", view="buckets")
+
+    expect(tab.card("Layout").get_by_text("= predicted")).to_have_count(5)
+    expect(tab.card("Layout").get_by_role("button", name="unit 0 · blocks.3")).to_be_visible()
+    expect(tab.card("Timeline")).to_contain_text("transfer of parameters")
+    expect(tab.frame.get_by_text("bucket_cap_mb")).to_have_count(0)

@@ -37,7 +37,9 @@ def _recover(trace: Trace) -> Reduction:
     padding = Padding()
     if scattered:
         is_wide = all(elements % _WIDE_PADDING == 0 for elements in scattered)
-        padding = Padding(lambda one: round_up(one.elements, _ALIGNMENT), math.lcm(ranks, _WIDE_PADDING if is_wide else 128))
+        padding = Padding(
+            lambda one: round_up(one.elements, _ALIGNMENT), math.lcm(ranks, _WIDE_PADDING if is_wide else 128)
+        )
     base, sent = find_buckets(trace, base, padding, once_per_update=True)
     units = {one.key: one for own in sent for one in own}
     shards = Shards(

@@ -19,8 +19,10 @@ class Intervals(Struct, frozen=True):
         starts, ends = np.asarray(start_us, np.float64), np.asarray(end_us, np.float64)
         if not len(starts):
             return cls(starts, ends)
-        order = np.argsort(starts, kind="stable")
-        starts, reach = starts[order], np.maximum.accumulate(ends[order])
+        if not (starts[1:] >= starts[:-1]).all():
+            order = np.argsort(starts, kind="stable")
+            starts, ends = starts[order], ends[order]
+        reach = np.maximum.accumulate(ends)
         apart = starts[1:] > reach[:-1] + gap_us
         return cls(starts[np.concatenate(([True], apart))], reach[np.concatenate((apart, [True]))])
 

@@ -13,7 +13,9 @@ _NO_SYNC_LINES = """import contextlib
 for index, batch in enumerate(batches):  # the micro-batches of one optimizer step
     with contextlib.nullcontext() if {condition} else model.no_sync():
         compute_loss(model, batch).backward()"""
-_WRAP_ONCE = "Call `DistributedDataParallel(model)` once, before the training loop, and do not copy or reset it inside."
+_WRAP_ONCE = (
+    "Call `DistributedDataParallel(model)` once, before the training loop, and do not copy the wrapper inside it."
+)
 _MESSAGE = "“Reducer buckets have been rebuilt in this iteration”"
 
 
@@ -83,14 +85,12 @@ def layout_mismatch(figures: Figures) -> Advice | None:
     return Advice(
         # With no cap known, the job may be using DDP exactly as meant.
         severity="info" if buckets.cap.source == "default" else "warning",
-        title="The buckets are not the predicted ones",
+        title="The buckets differ from our prediction",
         detail=(
-            f"The job sent {counted(len(observed), 'bucket')}; DDP's rule gives {len(predicted):,} with "
-            f"{buckets.cap.description}.{difference} {causes}"
+            f"The job sent {counted(len(observed), 'bucket')}; we predicted {len(predicted):,} with "
+            f"{buckets.cap.description}.{difference} {causes} That does not harm training."
         ),
-        fix=fixes.get(
-            buckets.cap.source or "", "Add `record(ddp_model)` to the training script to record its settings."
-        ),
+        fix=fixes.get(buckets.cap.source or "", "Start the job with `ddp-buckets run`, which records its settings."),
     )
 
 
@@ -116,7 +116,7 @@ def buckets_rebuilt(figures: Figures) -> Advice | None:
         ),
         fix=(
             'To silence the message: `logging.getLogger("torch.nn.parallel.distributed").setLevel(logging.WARNING)`. '
-            "Up to torch 1.11 it comes from the root logger."
+            "Up to torch 1.11, set the root logger's level instead."
         ),
     )
 
@@ -180,7 +180,8 @@ def unused_parameter_search(figures: Figures) -> Advice | None:
             "sends one more all-reduce, and never reorders its buckets to follow the backward pass."
         ),
         fix=(
-            "If the same parameters are unused in every step, freeze them or pass `static_graph=True` instead."
+            "If the same parameters are unused in every step, remove the flag, "
+            "and either freeze them or pass `static_graph=True`. The Buckets view marks them."
             if unused
             else "Remove `find_unused_parameters=True`, unless steps outside this window skip parts of the model."
         ),
@@ -206,7 +207,10 @@ def redundant_sync(figures: Figures) -> Advice | None:
     static, condition, caveat = report.settings.get("static_graph"), "index == len(batches) - 1", ""
     if static is None or static.value == "True":
         condition = f"step == 0 or {condition}"
-        caveat = " With `static_graph=True` the job's first step must stay outside it, or torch fails an assertion."
+        caveat = (
+            " With `static_graph=True` the process's first step (`step == 0` below) must stay outside it, "
+            "or torch fails an assertion."
+        )
     wait = f" Waiting for it takes {format_time(buckets.redundant_us)} per step." if buckets.redundant_us else ""
     return Advice(
         severity="warning",

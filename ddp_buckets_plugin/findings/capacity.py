@@ -7,24 +7,25 @@ from ddp_buckets_plugin.schema.report import RunReport
 
 _EXPANDABLE = (
     "Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` before the job starts, so that the allocator can join its "
-    "free pieces. Before torch 2.1, and on Windows, use `max_split_size_mb:128` there instead."
+    "free pieces. Before torch 2.1, and on Windows, set it to `max_split_size_mb:128` instead."
 )
 _SMALLER_BATCH = (
     "Lower the batch on each rank and accumulate gradients, or recompute activations with `torch.utils.checkpoint`."
 )
-_FIND_THE_BATCH = "Profile a batch that runs with `profile_memory=True`, and the Plan gives the largest that fits."
+_FIND_THE_BATCH = "Record a smaller batch with `ddp-buckets run`, and the Plan view gives the largest that fits."
 #: The end of the title, and the fix.
 _BY_CAUSE: dict[OutOfMemoryCause, tuple[str, str]] = {
     "other_processes": (
         "other processes hold the room that it needs",
-        "Stop the others, which `nvidia-smi` lists, or choose a free GPU with `CUDA_VISIBLE_DEVICES`. If they are "
+        "See whose they are with `nvidia-smi`, "
+        "and have them stopped or choose a free GPU with `CUDA_VISIBLE_DEVICES`. If they are "
         "this job's ranks, give each its own GPU with `torch.cuda.set_device(local_rank)`.",
     ),
     "fragmentation": ("its free memory is in pieces", _EXPANDABLE),
     "too_large": ("the job needs more than the card has", f"{_SMALLER_BATCH} {_FIND_THE_BATCH}"),
     "outside_allocator": (
         "another library in the process holds the room",
-        "Look for TensorFlow, JAX, CuPy or DALI in the process, which take GPU memory of their own, and limit it.",
+        "Look for TensorFlow, JAX, CuPy or DALI in the process, and turn off its preallocation of GPU memory.",
     ),
     "limit": ("it reached its own limit", "Raise the share given to `torch.cuda.set_per_process_memory_fraction`."),
     "wrong_gpu": (
@@ -38,7 +39,7 @@ _BY_CAUSE: dict[OutOfMemoryCause, tuple[str, str]] = {
     "unknown": (
         "the cause is unknown",
         "Run it again with `ddp-buckets run`, which saves the allocator's snapshot at the crash, and keep the whole "
-        "log in the same folder.",
+        "log in the run's folder.",
     ),
 }
 #: With fewer steps left than this, the job will not see out an ordinary run.
@@ -79,7 +80,7 @@ def out_of_memory(figures: Figures) -> Advice | None:
         first.explanation,
         _largest_line(report, first),
         f"It also happened on {name_ranks(others)}." if others else None,
-        f"The report is in `{first.file}`"
+        f"PyTorch's error is in `{first.file}`"
         + ("; the job seems to have gone on, or to have been started again." if first.survived else "."),
     )
     return Advice(
@@ -157,11 +158,14 @@ def memory_growth(figures: Figures) -> Advice | None:
     return Advice(
         severity="critical" if left is not None and left < _FEW_STEPS else "warning",
         ranks=growth.ranks,
-        title=f"Memory grows by {format_bytes(growth.bytes_per_step)} a step",
+        title=(
+            f"{'GPU memory' if figures.report.communication.on_gpu else 'Memory'} grows by "
+            f"{format_bytes(growth.bytes_per_step)} a step"
+        ),
         detail=" ".join(filter(None, sentences)),
         fix=(
             "Find the list, dictionary or running sum that keeps these tensors. Keep `tensor.item()` instead, or "
-            "`tensor.detach().cpu()` on a GPU, and clear what is collected once it is used."
+            "`tensor.detach().cpu()` if the tensor is on a GPU, and clear what is collected once it is used."
         ),
         cost_bytes=growth.bytes_per_step,
     )

@@ -21,7 +21,10 @@ WORTH_WARNING = 0.20
 #: Below this size a call is mostly latency on any link, so joining calls gains.
 _SMALL_CALL_BYTES = MIB
 _STEPS_TO_WARN = 2
-_OTHERWISE = "A larger batch on each rank, or accumulation under `no_sync()`, sends less for each sample."
+_OTHERWISE = (
+    "A larger batch on each rank, or accumulation under `no_sync()`, would also help, "
+    "since gradients are then sent less often."
+)
 #: On one host's CPU a transfer waits for a core, and the scheduler alone exposes tens of milliseconds in a step.
 _SHARED_CORES_FLOOR_US = 100_000.0
 #: No scheduler explains this much of a step, so a single step shows it.
@@ -85,7 +88,7 @@ def _is_slow(series: Bandwidth, step_us: float) -> bool:
 def _doubts(series: Bandwidth, reference: Yardstick) -> list[str]:
     doubts = []
     if series.lower_bound:
-        doubts.append("Ranks are missing, so the time may be spent waiting for one of them and not on the link.")
+        doubts.append("Some ranks have no trace, so the time may be spent waiting for one of them and not on the link.")
     if reference.world_size not in (None, series.group_size):
         doubts.append(
             f"The link test ran on {reference.world_size} ranks and these calls on {series.group_size}, "
@@ -98,15 +101,16 @@ def _link_fix(series: Bandwidth, reference: Yardstick) -> str:
     transport = (
         "Check that `GLOO_SOCKET_IFNAME` names the fast interface; on GPUs, use the NCCL backend."
         if series.name.startswith("gloo")
-        else "Run with `NCCL_DEBUG=INFO`: `via NET/Socket` in the log means that NCCL fell back to TCP."
+        else (
+            "Run with `NCCL_DEBUG=INFO`: `via NET/Socket` in the log means that NCCL fell back to TCP, "
+            "and with that log in the run's folder we say why."
+        )
     )
     if reference.source == "nominal":
         return (
             f"{transport} To measure the idle link, run `torchrun ... -m ddp_buckets_plugin.probe` on the same ranks."
         )
-    return (
-        f"{transport} Compare the hosts and environment with the link test's, and look for other traffic on the link."
-    )
+    return f"{transport} Compare the hosts and their variables with those of the link test, and look for other traffic."
 
 
 def _needs_exposed_time(report: RunReport) -> str | None:
@@ -153,12 +157,12 @@ def exposed_communication(figures: Figures) -> Advice | None:
     what, (fix, code) = "communication", _fix(figures, splittable, culprit)
     if communication.exposed_wait_us is None:
         what, code = "communication or waiting", None
-        fix = "First profile every rank into this folder, to tell a slow link from a slow rank."
+        fix = "First profile every rank, to tell a slow link from a slow rank."
         fix += f" If it is the link, {best.action[0].lower()}{best.action[1:]}." if best else ""
     share = f"{format_time(communication.exposed_us)} of each {format_time(step_us)} step"
     return Advice(
         severity="warning" if warn else "info",
-        title=f"{share} is {what} that no compute hides",
+        title=f"{share} is {what} that nothing overlaps",
         detail=" ".join([*_accounting(report, splittable), *_causes(report, culprit, shares_cores)]),
         fix=fix,
         code=code,
@@ -206,12 +210,12 @@ def _accounting(report: RunReport, splittable: bool) -> list[str]:
         left_out.append(f"{format_time(wait_us)} in which a rank only waits for others")
     sentences = ["During that time a rank only communicates, so the step is that much longer."]
     if left_out:
-        sentences.append(f"Not all of it can be hidden: that includes {', and '.join(left_out)}.")
+        sentences.append(f"It includes {', and '.join(left_out)}.")
     if last_us and splittable:
         size = format_bytes(report.buckets.observed[-1].bytes or 0)
         sentences.append(f"The last bucket, {size}, takes {format_time(last_us)} after the backward pass has ended.")
     if wait_us is None:
-        sentences.append("Ranks are missing, so all of the time may be waiting for a slower one.")
+        sentences.append("Some ranks have no trace, so all of the time may be waiting for a slower one.")
     return sentences
 
 
@@ -226,7 +230,7 @@ def _causes(report: RunReport, culprit: _Calls | None, shares_cores: bool) -> li
     if full := _at_the_limit(report):
         sentences.append(f"The link is the limit: that is {full.yardstick_pct:.0f}% of what it can carry.")
     if shares_cores and not missing_ranks(report):
-        sentences.append("The ranks are on one host's CPU, so the limit may be its cores and not the link.")
+        sentences.append("All ranks share one host's CPU, so its cores may be the limit, and the gain smaller.")
     return sentences
 
 
@@ -245,7 +249,7 @@ def _fix(figures: Figures, splittable: bool, culprit: _Calls | None) -> tuple[st
     is_hooked |= report.settings.get("comm_hook", Setting("none", "derived")).value != "none"
     hook = None if is_hooked else compression_hook({bucket.dtype for bucket in buckets}, report.backend)
     fix = (
-        f"Send less for each sample: {f'`{hook}`, ' if hook else ''}a larger batch on each rank, or accumulation under "
+        f"Send less, or less often: {f'`{hook}`, ' if hook else ''}a larger batch on each rank, or accumulation under "
         "`no_sync()`. The Plan view predicts what another cap, compression or a faster link would gain."
     )
     return fix, "\n".join(compression_lines(hook)) if hook else None

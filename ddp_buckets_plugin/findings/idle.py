@@ -28,14 +28,16 @@ HOST_WORK: dict[Cause, tuple[str, str, str, str | None]] = {
     "host": (
         "work on the host",
         "Take the host's work out of the step",
-        "Do that work less often, on the device, or in a DataLoader worker or another thread. To see its line, "
-        "profile with `with_stack=True`.",
+        "First find its line, by profiling with `with_stack=True`. If it is your code, run it less often, "
+        "on the device, "
+        "or in a DataLoader worker or another thread.",
         None,
     ),
     "copy": (
         "blocking copies to the GPU",
         "Copy from pinned memory without blocking",
-        "Pass `pin_memory=True` to the DataLoader, and `non_blocking=True` to `.to()`.",
+        "Pass `pin_memory=True` to the DataLoader, and `non_blocking=True` to `.to()`. "
+        "Indexing with a CPU tensor copies too, so keep indices on the GPU.",
         "batch = batch.to(device, non_blocking=True)",
     ),
     "allocator": (
@@ -48,7 +50,8 @@ HOST_WORK: dict[Cause, tuple[str, str, str, str | None]] = {
     "gc": (
         "Python's garbage collection",
         "Collect garbage rarely, and on all ranks at once",
-        "Turn the automatic collection off, and collect on all ranks at the same step.",
+        "Turn the automatic collection off, and collect on all ranks at the same step. "
+        "Do that more often if memory grows in between.",
         COLLECT_TOGETHER,
     ),
     "compile": (
@@ -77,11 +80,14 @@ def _of_step(report: RunReport, cost_us: float) -> str:
     return f"{format_time(cost_us)} of each {format_time(report.summary.step_us or 0)} step"
 
 
-def _places(ledger: Ledger, choice: Choice) -> str:
+def _places(ledger: Ledger, choice: Choice, cost_us: float) -> str:
+    """The places are means and the cost is a median, so they are scaled to fit within it."""
     by_place: dict[str, float] = {}
-    for one in ledger.largest(choice):
+    parts = ledger.largest(choice)
+    scale = min(cost_us / sum(one.us for one in parts), 1)
+    for one in parts:
         if one.where and one.where != ELSEWHERE:
-            by_place[one.where] = by_place.get(one.where, 0.0) + one.us
+            by_place[one.where] = by_place.get(one.where, 0.0) + scale * one.us
     longest = sorted(by_place.items(), key=lambda pair: -pair[1])[:_NAMED_PLACES]
     return " and ".join(f"{format_time(us)} {name_place(where)}" for where, us in longest if 10 * us >= longest[0][1])
 
@@ -100,7 +106,7 @@ def input_bound(figures: Figures) -> Advice | None:
     has_workers = "_MultiProcessing" in (ledger.largest(of("input"))[0].where or "")
     # Each worker must make a batch in the time that the rest of a step takes, times the number of workers.
     factor = math.ceil(1.5 * cost_us / max((report.summary.step_us or 0) - cost_us, cost_us / 20)) + 1
-    workers = f"{factor} * loader.num_workers" if has_workers else str(factor)
+    workers = f"{factor} * workers_until_now" if has_workers else str(factor)
     arguments = f"num_workers={workers}, persistent_workers=True" + ", pin_memory=True" * report.communication.on_gpu
     return Advice(
         severity=_severity(report, gain.us),
@@ -131,7 +137,7 @@ def launch_bound(figures: Figures) -> Advice | None:
     if not ledger or not (seen_us := _cost_us(figures, _is_launch, _OVERHEAD_FACTOR)):
         return None
     cost_us = seen_us
-    caveat = "The profiler slows the host and so adds to this; `ddp-buckets run` measures by how much."
+    caveat = "The profiler slows the host and so adds to this; a job started with `ddp-buckets run` shows by how much."
     if summary.unprofiled_step_us and summary.step_us:
         profiler_us = min(max(summary.step_us - summary.unprofiled_step_us, 0.0), seen_us)
         cost_us -= profiler_us
@@ -140,7 +146,11 @@ def launch_bound(figures: Figures) -> Advice | None:
             return None
     gain, worst = ledger.replay(ledger.table(_is_launch) * cost_us / seen_us), ledger.largest(_is_launch)[0]
     is_compiled = report.settings["compiled"].value == "True" if "compiled" in report.settings else False
-    fix = "Replay the kernels as CUDA graphs" if is_compiled else "Compile the model, which fuses and replays kernels"
+    fix = (
+        "Compile in the mode below, which replays the kernels as CUDA graphs"
+        if is_compiled
+        else "Compile the model, which fuses and replays kernels"
+    )
     return Advice(
         severity=_severity(report, gain.us, _OVERHEAD_FACTOR),
         title=f"The GPU waits for kernel launches for {_of_step(report, cost_us)}",
@@ -150,7 +160,7 @@ def launch_bound(figures: Figures) -> Advice | None:
         ),
         fix=f"{fix}, or raise the batch size, which costs little until the GPU is busy."
         + " Pass `fused=True` to the optimizer." * (worst.phase == "optimizer"),
-        code='model = torch.compile(model, mode="reduce-overhead")',
+        code='model = torch.compile(model, mode="reduce-overhead")  # After wrapping it in DDP, if you use that.',
         cost_us_per_step=cost_us,
         change=replayed("Launch fewer, larger kernels", gain, sure=False),
     )
@@ -168,7 +178,7 @@ def host_sync(figures: Figures) -> Advice | None:
         title=f"Synchronising with the host idles the GPU for {_of_step(report, cost_us)}",
         detail=(
             "The host waits until the GPU has finished, and the GPU then waits for new launches. That costs "
-            f"{_places(ledger, of('host_sync'))}."
+            f"{_places(ledger, of('host_sync'), cost_us)}."
         ),
         fix="Keep values on the GPU and read them less often. `torch.cuda.set_sync_debug_mode(1)` shows the lines.",
         code=_READ_LESS_OFTEN,
@@ -195,7 +205,9 @@ def host_work(figures: Figures) -> Advice | None:
     return Advice(
         severity=_severity(report, gain.us, factors[cause]),
         title=f"{_of_step(report, cost_us)} goes to {what}",
-        detail=f"The model makes no progress during that time. It includes {_places(ledger, choice_of(cause))}.",
+        detail=(
+            f"The model makes no progress during that time. It includes {_places(ledger, choice_of(cause), cost_us)}."
+        ),
         fix=fix,
         code=code,
         cost_us_per_step=cost_us,
@@ -212,9 +224,9 @@ def gaps_in_graphs(figures: Figures) -> Advice | None:
         severity="info",
         title=f"The trace shows no kernel for {_of_step(figures.report, cost_us)}, inside CUDA graphs",
         detail=(
-            "The graph was queued by then, so the host is not the cause. The GPU is probably running kernels that the "
-            "profiler did not record, and no gain is promised for this time."
+            "This is probably a gap in the recording and not wasted time: the graph had been launched, and the "
+            "profiler can miss its kernels."
         ),
-        fix="Profile once without CUDA graphs, or with a newer CUDA, to see those kernels.",
+        fix='To see those kernels, profile once without CUDA graphs, which `mode="reduce-overhead"` turns on too.',
         cost_us_per_step=cost_us,
     )

@@ -34,7 +34,7 @@ _ADVICE: dict[ContextCause | None, tuple[str, str]] = {
         f"Move tensors to the CPU before sending them as objects. {_SET_DEVICE}.",
     ),
     "device_not_set": (
-        "That GPU is still the current device, so `torch.cuda.set_device` was likely never called; "
+        "The process still has that GPU as its current device, so `torch.cuda.set_device` was likely never called; "
         "`.to(device)` and `device_ids` do not replace it.",
         f"{_SET_DEVICE}.",
     ),
@@ -190,7 +190,7 @@ def _what(strays: list[_Stray], sizes: list[int]) -> str:
 
 
 def _in_samples(samples: int | None) -> str | None:
-    return f"That is room for {counted(samples, 'more sample')} on each rank." if samples else None
+    return f"Freeing it makes room for {counted(samples, 'more sample')} on each rank." if samples else None
 
 
 def _attribution(strays: list[_Stray], report: RunReport) -> str | None:
@@ -201,7 +201,10 @@ def _attribution(strays: list[_Stray], report: RunReport) -> str | None:
     if not strays[0].likely_ours:
         return f"{which} could not be attributed to a rank, and may belong to another job."
     if report.summary.untraced:
-        return f"{which} could not be attributed to a rank; a log with `NCCL_DEBUG=INFO` would tell."
+        return (
+            f"{which} could not be attributed to a rank; for that, "
+            "put a log with `NCCL_DEBUG=INFO` in the run's folder."
+        )
     return f"{which} could not be attributed to a rank: a container has other process ids, or a trace is missing."
 
 
@@ -258,7 +261,7 @@ def _saving(memory: Memory, size: str) -> str:
     if not memory.view_saving_bytes:
         return (
             "Bucket views alone would save nothing: this run accumulates under `no_sync`, and after the default "
-            f"`zero_grad` those passes allocate their own gradients. With `set_to_none=False` they would save {size}."
+            f"`zero_grad` those passes allocate their own gradients. Both changes together save {size}."
         )
     peak_bytes = memory.view_peak_saving_bytes
     if peak_bytes is None:

@@ -43,7 +43,8 @@ _ACTIONS: dict[Cause, str] = {
 _FIXES_BY_CAUSE: dict[Cause, str] = {
     "input": _FIXES["input"],
     "launch": (
-        "Check that the rank's process has a free core near its GPU, and look for Python work that only that rank does."
+        "Check with `top` that the rank's process has a core to itself, "
+        "and look for Python work that only that rank does."
     ),
     "host_sync": "Look for values that only that rank reads from its GPU, as for logging, and read them less often.",
     **{cause: fix for cause, (_, _, fix, _) in HOST_WORK.items() if cause != "host"},
@@ -54,6 +55,8 @@ _SAVE_IN_BACKGROUND = (
     "threading.Thread(target=torch.save, args=(state, path)).start()"
 )
 _GROUP_BY_LENGTH = (
+    "# In each epoch, in place of DistributedSampler. `lengths` has each sample's length, "
+    "and `pad` is your collate_fn.\n"
     "import random\n"
     "order = sorted(range(len(lengths)), key=lengths.__getitem__)\n"
     "size = batch_size * world_size\n"
@@ -99,8 +102,8 @@ def _warning(figures: Figures, ranks: list[Straggler], step_us: float) -> Advice
     is_chore = cause == "compute" and worst.phase in ("input", "optimizer")
     action = _ACTIONS[cause] if cause in _ACTIONS and not is_chore else "Remove what holds up {}"
     detail = (
-        f"{_evidence(report, worst)} The others wait inside their collectives, which looks like a slow link and "
-        f"costs {worst.late_us_per_step / step_us:.0%} of the step."
+        f"{_evidence(report, worst)} The others lose {worst.late_us_per_step / step_us:.0%} of the step waiting for it "
+        "inside their collectives; the network is not the cause."
     )
     if len(ranks) > 1:
         others = ", ".join(f"{one.rank} ({format_time(one.late_us_per_step)}{_in_phase(one)})" for one in ranks[1:])
@@ -119,7 +122,7 @@ def _warning(figures: Figures, ranks: list[Straggler], step_us: float) -> Advice
 def _hint(report: RunReport, late: Straggler) -> Advice:
     detail = _evidence(report, late)
     if late.phase_excess_us is None:
-        detail += " Its own work does not explain that: it may have begun the window later."
+        detail += " Its own work does not explain that: its profiler may have started later."
     return Advice(
         severity="info",
         ranks=(late.rank,),
@@ -143,7 +146,7 @@ def _evidence(report: RunReport, late: Straggler) -> str:
     )
     if late.phase_excess_us is None:
         return text
-    text += f" It spends {format_time(late.phase_excess_us)} longer than the others {IN_PHASE[late.phase]}."
+    text += f" Its largest delay is {format_time(late.phase_excess_us)}, {IN_PHASE[late.phase]}."
     if late.excess is None:
         return text
     return f"{text} For most of that time {describe_cause(late.excess).removesuffix(' ' + IN_PHASE[late.phase])}."
@@ -181,7 +184,7 @@ def uneven_load(figures: Figures) -> Advice | None:
             f"{fastest.rank}, which costs {format_time(gain_ms * 1e3)} per step"
         ),
         detail=balance.summary,
-        fix=f"{fix} The Plan view and `ddp-buckets balance` have the lines to paste.",
+        fix=f"{fix} The Plan view and `ddp-buckets balance` have each rank's share and the lines to paste.",
         cost_us_per_step=gain_ms * 1e3,
         change=saving("Split the batch by speed", gain_ms * 1e3),
     )
@@ -196,7 +199,7 @@ def shifting_straggler(figures: Figures) -> Advice | None:
         return None
     why, code = f"For that time {describe_cause(found.excess)}.", None
     if found.kind == "longer_input":
-        why = "The late rank is the one with the longest input, so another split of the batch would not help."
+        why = "The late rank is the one with the longest input, so other batch sizes for each rank would not help."
         action, code = "Group samples by length", _GROUP_BY_LENGTH
         fix = "Group the samples by length, so that in each step all ranks get about as many tokens."
     elif found.kind == "compute":
@@ -257,10 +260,15 @@ def periodic_stall(figures: Figures) -> Advice | None:
         _, action, fix, code = HOST_WORK[cause]
     else:
         action, code = "Move the stall into the background", _SAVE_IN_BACKGROUND
-        fix = "If that is a checkpoint or a log, write it from another thread, or less often."
-    weight = f"On average that adds {format_time(found.cost_us_per_step)} to a step, which the median does not show."
+        fix = (
+            "If that is a checkpoint or a log, write it from another thread, or less often. If not, "
+            "`with_stack=True` names the line."
+        )
+    weight = (
+        f"Over this window that adds {format_time(found.cost_us_per_step)} to a step, which the median does not show."
+    )
     if not recurs:
-        weight = "The window shows it once, so profile more steps to see how often it recurs."
+        weight, fix = "The window shows it once.", f"First profile more steps, to see whether it recurs. {fix}"
     return Advice(
         severity="warning" if recurs else "info",
         ranks=tuple(found.ranks),

@@ -2,17 +2,20 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct, structs
 
-from ddp_buckets_plugin.analysis.causes.ledger import Gain, Ledger
 from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.units import counted
 from ddp_buckets_plugin.schema.balance import Balance
 from ddp_buckets_plugin.schema.changes import Change, View
 from ddp_buckets_plugin.schema.plan import Plan
 from ddp_buckets_plugin.schema.report import Finding, RunReport, Severity
+
+# A report from the cache needs this module's sentences, and must not wait for numpy.
+if TYPE_CHECKING:
+    from ddp_buckets_plugin.analysis.causes.ledger import Gain, Ledger
 
 #: Says why a run could not have raised a finding even if its cause were there.
 Need = Callable[[RunReport], str | None]
@@ -32,7 +35,7 @@ class Figures(Struct, frozen=True):
     plan: Plan | None = None
     #: The changes of DDP's settings that the planner is sure of, the largest gain first.
     planned: tuple[Change, ...] = ()
-    ledger: Ledger | None = None
+    ledger: "Ledger | None" = None
 
 
 class Advice(Struct, frozen=True, kw_only=True):
@@ -76,7 +79,7 @@ def finding(
     return partial(FindingRule, id, view, severities, needs, page)
 
 
-def replayed(action: str, gain: Gain, sure: bool = True) -> Change:
+def replayed(action: str, gain: "Gain", sure: bool = True) -> Change:
     certainty: Literal["likely", "at_most"] = "likely" if sure else "at_most"
     return Change(action=action, gain_us=gain.us, uncertainty_us=gain.uncertainty_us, certainty=certainty)
 

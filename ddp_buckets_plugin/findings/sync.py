@@ -17,7 +17,7 @@ _ADVICE: dict[SyncCause | None, tuple[str, str]] = {
         "`DistributedDataParallel`.",
     ),
     "outside_wrapper": (
-        "The other gradients are sent, so these are not in a reducer that runs. Either the forward pass goes round "
+        "DDP sends the other gradients, but not these. Either the forward pass bypasses "
         "their wrapper through `.module`, they were frozen or not yet there when the model was wrapped, or they are "
         "in no wrapper.",
         "Put every trained parameter into a wrapper and call that wrapper itself. After unfreezing or adding "
@@ -28,8 +28,8 @@ _ADVICE: dict[SyncCause | None, tuple[str, str]] = {
         "After unfreezing or adding parameters, wrap again with `model = DistributedDataParallel(model.module)`.",
     ),
     "hooks_lost": (
-        "DDP's forward pass runs, but its hooks never fire. Moving or casting a model after wrapping it, as `.to()` "
-        "and `.float()` do, drops them. Running every pass under `no_sync()` looks the same.",
+        "DDP's forward pass runs, but it sends no gradients. Moving or casting a model after wrapping it, as `.to()` "
+        "and `.float()` do, can cause that. Running every pass under `no_sync()` looks the same.",
         "Move and cast the model before you wrap it, or wrap again afterwards with "
         "`model = DistributedDataParallel(model.module)`. Keep the last pass of each step outside `no_sync()`.",
     ),
@@ -71,7 +71,7 @@ def unsynced_gradients(figures: Figures) -> Advice | None:
     if sync.proven and sync.cause != "weights":
         sentences.append("The recorder confirms that the ranks' weights differ.")
     elif not sync.proven:
-        sentences.append("If this is local SGD between two averages, it is meant.")
+        sentences.append("Ignore this if the script averages the weights itself every few steps.")
     return Advice(
         severity="critical",
         ranks=sync.ranks,
@@ -84,7 +84,7 @@ def unsynced_gradients(figures: Figures) -> Advice | None:
 def _title(sync: Sync) -> str:
     size_bytes = total_if_known(parameter.bytes for parameter in sync.parameters)
     which = counted(sync.parameter_count or 0, "parameter") + (f" ({format_bytes(size_bytes)})" if size_bytes else "")
-    return f"Each rank has its own copy of {which}"
+    return f"The ranks drift apart in {which}"
 
 
 def _which(sync: Sync) -> str:

@@ -128,7 +128,8 @@ def buffer_broadcast(figures: Figures) -> Advice | None:
         detail=f"Before each forward pass, rank 0 sends all of the module's buffers to the others.{_taking(own)}",
         fix=(
             "If the buffers are constant, as masks and position tables are, pass `broadcast_buffers=False` to "
-            "`DistributedDataParallel`. BatchNorm's running statistics then stay on each rank."
+            "`DistributedDataParallel`. If the model has BatchNorm, "
+            "its running statistics will then differ between ranks."
         ),
         cost_us_per_step=own.time_us,
         change=_without(figures, "Stop broadcasting constant buffers", ["buffers"]),
@@ -163,7 +164,10 @@ def small_collectives(figures: Figures) -> Advice | None:
             f"Together they carry only {format_bytes(own.size_bytes or 0)}, but each pays the link's latency and makes "
             f"the ranks wait for each other.{_taking(own)}"
         ),
-        fix="Stack the values and send them in one call, or log them less often.",
+        fix=(
+            "If these are metrics that the script averages, stack them and send them in one call, "
+            "or log them less often."
+        ),
         code="stacked = torch.stack(values)\ntorch.distributed.all_reduce(stacked)\nvalues = stacked.unbind()",
         cost_us_per_step=own.time_us,
         change=_without(figures, "Send the small tensors in one call", ["metric", "other"], share),

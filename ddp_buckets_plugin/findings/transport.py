@@ -25,13 +25,13 @@ def slow_transport(figures: Figures) -> Advice | None:
     else:
         why = "It found no InfiniBand or RoCE device." if "NET/IB" in logs.obstacles else ""
         fix = (
-            "If the hosts have InfiniBand, RoCE or EFA, give the job's container their devices and libraries, and "
-            "check with `ibv_devinfo`. If not, point `NCCL_SOCKET_IFNAME` at the fastest interface."
+            "If the hosts have InfiniBand, RoCE or EFA, make it available in the job's container: `ibv_devinfo` should "
+            "list an active port there. If not, point `NCCL_SOCKET_IFNAME` at the fastest interface."
         )
     return Advice(
         severity="warning",
         ranks=logs.socket_ranks,
         title="NCCL sends data through TCP sockets",
-        detail=f"Its log shows `NET/Socket`, which copies every message through the host and its kernel. {why}".strip(),
+        detail=f"Its log shows `NET/Socket`, which copies every message through the operating system. {why}".strip(),
         fix=fix,
     )

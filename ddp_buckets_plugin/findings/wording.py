@@ -33,6 +33,6 @@ def name_place(where: str) -> str:
 def describe_cause(one: CauseTime) -> str:
     """Say what a rank does, as a clause."""
     if one.cause == "host" and one.where and one.where.startswith(BEFORE):
-        return f"it pauses outside any operator, {name_place(one.where)}"
+        return f"it waits or runs Python outside any operator, {name_place(one.where)}"
     has_place = one.where and one.cause not in ("compute", "launch", "input", "gc")
     return f"{_DOING[one.cause]} {name_place(one.where or '') if has_place else IN_PHASE[one.phase]}"

@@ -20,7 +20,7 @@ _SAME_COPY_US = 100
 _TRAINING = (EventKind.STEP, EventKind.DDP_FORWARD, EventKind.OPTIMIZER, EventKind.NODE, EventKind.NODE_BODY)
 #: Python functions that say less than their caller does.
 _PLUMBING = ("<", "torch/", "nn.Module: ", "contextlib.py")
-_CHUNK_ROWS = 1 << 18
+_CHUNK_ROWS = 1 << 16
 #: A cause, a place, and when.
 _Found = tuple[Cause, str, float, float]
 
@@ -102,7 +102,7 @@ class _Places:
     def __init__(self, host: HostEvents) -> None:
         self._host, self._texts = host, list(host.collected.texts)
         marked = [host.thread[host.role == int(role)] for role in _TRAINING if host.has(role)]
-        self._threads = np.unique(np.concatenate([*marked, host.collected.launches["thread"], [NO_INDEX]]))
+        self._threads = np.flatnonzero(np.bincount(np.concatenate([*marked, host.collected.launches["thread"]])))
 
     def trains(self, threads: Rows) -> Flags:
         return np.isin(threads, self._threads)

@@ -91,6 +91,13 @@ class HostEvents:
     def has(self, role: EventKind) -> bool:
         return role in self.collected.names.roles
 
+    def on_threads(self, threads: NDArray[Any]) -> NDArray[np.bool_]:
+        """Say which operators ran on these few threads. `np.isin` would take eight bytes for each."""
+        chosen = np.zeros(len(self.thread), bool)
+        for thread in set(threads.tolist()):
+            chosen |= self.thread == thread
+        return chosen
+
     def spans(self, *roles: EventKind) -> Spans:
         chosen = np.zeros(len(self.role), bool)
         for role in filter(self.has, roles):

@@ -35,7 +35,9 @@ def steps_without_kernels(host: HostEvents, kernels: Kernels, steps: Sequence[St
             : len(steps)
         ]
 
-    answered = np.isin(launches["correlation"], host.collected.kernels["correlation"])
+    # Several times faster than `np.isin`, whose table or hash is built for far more values than these.
+    ran = np.sort(host.collected.kernels["correlation"])
+    answered = ran.searchsorted(launches["correlation"], "right") > ran.searchsorted(launches["correlation"])
     lost = by_step(launches["start"][~answered]) >= np.maximum(
         _LEAST_COUNT, _UNANSWERED_SHARE * by_step(launches["start"])
     )

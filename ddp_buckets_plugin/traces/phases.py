@@ -109,13 +109,14 @@ def _backward_passes(host: HostEvents) -> list[tuple[float, float]]:
     order = np.argsort(host.nodes.start_us, kind="stable")
     start_us, reach_us = host.nodes.start_us[order], np.maximum.accumulate(host.nodes.end_us[order])
     marks = host.spans(EventKind.STEP, EventKind.SEED, *_LABELLED)
-    mark_us = marks.start_us
+    mark_us = marks.start_us.copy()
     if host.has_node_spans:
         # Hooks run inside the nodes, so any operator between two, on a thread that trains, is the user's.
         seeds = host.role[marks.rows] == EventKind.SEED
-        trains = np.isin(host.thread, marks.thread[seeds if seeds.all() else ~seeds])
-        mark_us = np.concatenate((mark_us, host.start_us[trains & host.usable]))
-    mark_us = np.sort(mark_us, kind="stable")
+        trains = host.on_threads(marks.thread[seeds if seeds.all() else ~seeds])
+        trains[marks.rows] = True
+        mark_us = host.start_us[trains & host.usable]
+    mark_us.sort()
     # The margin keeps an operator that rounding has moved past its node's end from counting.
     apart = mark_us.searchsorted(start_us[1:] - 1) > mark_us.searchsorted(reach_us[:-1] + 1, side="right")
     roots = [host.collected.names[name] for name in _ROOT_NAMES if name in host.collected.names]

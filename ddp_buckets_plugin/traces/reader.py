@@ -1,5 +1,7 @@
 """Read one PyTorch profiler trace."""
 
+import ctypes
+import sys
 from typing import BinaryIO
 
 import numpy as np
@@ -57,7 +59,10 @@ def read_trace(stream: BinaryIO, file: str, limits: Limits = _DEFAULT_LIMITS) ->
         # Without work a rank has no place in any window, so it is only named. One process alone is still a run.
         stands_alone = has_events and damage.complete and _KINETO_KEYS & keys and "distributedInfo" not in keys
         if _has_work(collected) or stands_alone:
-            return _interpret(collected, document.members, damage, file)
+            trace = _interpret(collected, document.members, damage, file)
+            del collected
+            _return_freed_blocks()
+            return trace
     except OverLimitError as error:
         return ProblemKind.OVER_LIMIT.at(file, f"{file} was not read: {error}.")
     except OSError as error:
@@ -75,6 +80,12 @@ def _keep_freed_blocks() -> None:
     It keeps up to twice the largest allocation that it has seen freed. This one is never touched, so it costs nothing.
     """
     bytes(8 * BLOCK_BYTES)
+
+
+def _return_freed_blocks() -> None:
+    """What glibc has kept is in pieces too small for the next stage, and would only add to its peak."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _explain_nothing(document: JsonDocument, has_events: bool, damage: Damage, file: str) -> Problem | None:
@@ -123,7 +134,8 @@ def _interpret(collected: Collector, members: dict[str, bytes], damage: Damage, 
         )
         problems.append(ProblemKind.LEGACY_EXPORT.at(file, message))
     compute, communication = compute_activity(host, kernels), communication_activity(kernels, on_host)
-    copies = copy_activity(collected)
+    copies, has_kernels = copy_activity(collected), kernels.present
+    del kernels
     return Trace(
         file=file,
         header=header,
@@ -132,7 +144,7 @@ def _interpret(collected: Collector, members: dict[str, bytes], damage: Damage, 
         complete=damage.complete,
         has_shapes=host.has_shapes,
         has_step_marks=bool(marks),
-        has_kernels=kernels.present,
+        has_kernels=has_kernels,
         compiled=host.has(EventKind.COMPILED),
         batch_size=first_input.shape[0] if first_input else None,
         steps=steps,
@@ -141,7 +153,7 @@ def _interpret(collected: Collector, members: dict[str, bytes], damage: Damage, 
         compute=compute,
         communication=communication,
         copies=copies,
-        holdups=read_holdups(host, phases, (compute, communication, copies), kernels.present),
+        holdups=read_holdups(host, phases, (compute, communication, copies), has_kernels),
         batches=batches,
         layer_counts=layer_counts,
         gradients=gradients,

@@ -151,28 +151,35 @@ def _holding(start_us: Times, end_us: Times, times_us: Times) -> Numbers:
 
 def _idle(trace: Trace, from_us: float, to_us: float) -> list[Intervals]:
     """Return when the GPU had nothing to run, was between two queued kernels, paused in a graph, or stood still."""
-    work: list[Activity] = [trace.compute, trace.communication, *filter(None, [trace.copies])]
-    start_us, end_us, launch_us = (
-        np.concatenate([getattr(own, column) for own in work]) for column in ("start_us", "end_us", "launch_us")
-    )
-    near = (end_us >= from_us) & ~(launch_us > to_us)
-    start_us, end_us, launch_us = start_us[near], end_us[near], launch_us[near]
+    start_us, end_us, launch_us = _work_by_start(trace, from_us, to_us)
     gaps = Intervals.union(start_us, end_us).gaps(from_us, to_us)
-    order = np.argsort(start_us, kind="stable")
-    ended_by = np.append(order, NO_INDEX)[start_us[order].searchsorted(gaps.end_us)]
+    del end_us
     # Without its launch, a kernel was queued before the window. After the last kernel nothing is.
-    is_starved = np.append(launch_us, np.inf)[ended_by] > gaps.start_us
-    is_short = gaps.end_us - gaps.start_us < _QUEUED_GAP_US
+    is_starved = np.append(launch_us, np.inf)[start_us.searchsorted(gaps.end_us)] > gaps.start_us
+    long = np.flatnonzero(gaps.end_us - gaps.start_us >= _QUEUED_GAP_US)
+    kinds = np.where(is_starved, np.int8(0), np.int8(1))
+    kinds[long] *= 3
     if trace.copies:
         # A copy from pageable memory starts only once the host has staged its data.
-        is_starved |= ~is_short & np.isin(gaps.end_us, trace.copies.start_us)
+        kinds[long[np.isin(gaps.end_us[long], trace.copies.start_us)]] = 0
     # All kernels of a CUDA graph have one launch.
-    _, launch, counts = np.unique(launch_us, return_inverse=True, return_counts=True)
-    of_graph = (counts[launch] > 1) & ~np.isnan(launch_us)
+    ordered_us = np.sort(launch_us)
+    of_graph = np.isin(launch_us, ordered_us[1:][ordered_us[1:] == ordered_us[:-1]])
     pending = Intervals.union(launch_us[of_graph], start_us[of_graph])
-    in_graph = ~is_short & (pending.uncovered_us(gaps.start_us, gaps.end_us) < _QUEUED_GAP_US)
-    kinds = np.select([in_graph, is_starved, is_short], [2, 0, 1], 3)
+    kinds[long[pending.uncovered_us(gaps.start_us[long], gaps.end_us[long]) < _QUEUED_GAP_US]] = 2
     return [Intervals(gaps.start_us[kinds == kind], gaps.end_us[kinds == kind]) for kind in range(4)]
+
+
+def _work_by_start(trace: Trace, from_us: float, to_us: float) -> list[Times]:
+    """Return the starts, ends and launches of the kernels and copies that bear on a span."""
+    work: list[Activity] = [trace.compute, trace.communication, *filter(None, [trace.copies])]
+
+    def joined(column: str) -> Times:
+        return np.concatenate([getattr(own, column) for own in work])
+
+    rows = np.flatnonzero((joined("end_us") >= from_us) & ~(joined("launch_us") > to_us))
+    rows = rows[np.argsort(joined("start_us")[rows], kind="stable")]
+    return [joined(column)[rows] for column in ("start_us", "end_us", "launch_us")]
 
 
 def _lead_spent_us(holdups: Holdups, starved: Intervals) -> Times:

@@ -226,7 +226,10 @@ def _cause(
         return "wrong_gpu", f"{asked} NCCL's lines give this rank another GPU, so it should not allocate here at all."
     if requested <= free:
         if message.allowed_bytes is not None:
-            return "limit", f"{asked} The process is limited to {format_bytes(message.allowed_bytes)}."
+            return (
+                "limit",
+                f"{asked} With what it held, that would pass its limit of {format_bytes(message.allowed_bytes)}.",
+            )
         return "unknown", f"{asked} That is enough, so another process had just let go, or the driver refused it."
     cause, reason = _what_was_in_the_way(message, {part.category: part.bytes for part in parts}, rows, requested - free)
     return cause, f"{asked} {reason}"
@@ -244,7 +247,7 @@ def _cause_without_figures(message: OomMessage) -> tuple[OutOfMemoryCause, str]:
     if message.allocated_bytes is not None:
         held = f"Its tensors took {format_bytes(message.allocated_bytes)}, but the failed request is not recorded"
         return "unknown", f"{held}, so the cause is unknown. The job's log would show it."
-    lack = "The message is cut short or has no figures of the card, so the cause is unknown."
+    lack = "PyTorch's error is cut short or lacks the GPU's totals, so the cause is unknown."
     return "unknown", f"{size} {lack} {_WHAT_WOULD_TELL}".strip()
 
 
@@ -279,7 +282,7 @@ def _what_was_in_the_way(
     rest = f"other processes held {format_bytes(others)}" if others else "no other process held much"
     return "too_large", (
         f"Its tensors took {tensors} of the card's {format_bytes(total)}; {unused} was cached and {rest}. "
-        f"It is a real lack, of at least {format_bytes(missing_bytes)}."
+        f"The job needs at least {format_bytes(missing_bytes)} more than the card has."
     )
 
 

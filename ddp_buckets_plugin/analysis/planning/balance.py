@@ -154,7 +154,7 @@ def _summarise_shares(workloads: Sequence[Workload], shares: Shares, step_us: fl
     else:
         new, old = _split_text(shares.suggested, shares), _split_text(shares.current, shares)
         sentences = [
-            f"Split the batch as {new} instead of {old}: {_speed_text(shares, names)}.",
+            f"Split the batch as {new} instead of {old}, in {noun} order: {_speed_text(shares, names)}.",
             f"The step would be about {format_time(shares.gain_us)} ({shares.gain_us / step_us:.0%}) shorter.",
         ]
     if shares.memory_binds:
@@ -166,7 +166,10 @@ def _summarise_shares(workloads: Sequence[Workload], shares: Shares, step_us: fl
     else:
         sentences.extend(_about_cards(workloads, shares, names))
     if len(set(shares.suggested)) > 1:
-        sentences.append(f"Multiply each {noun}'s mean loss by its weight, so that every sample counts the same.")
+        sentences.append(
+            f"Multiply each {noun}'s mean loss by its share of the batch times the number of {noun}s, "
+            "so that every sample counts the same."
+        )
     return " ".join(sentences)
 
 

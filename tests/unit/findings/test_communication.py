@@ -168,7 +168,10 @@ def test_a_little_over_half_of_the_yardstick_is_not_low(yardstick):
 
 @pytest.mark.parametrize(
     ("options", "doubt"),
-    [({"only": [0], "link_gbit": 100}, "Ranks are missing"), ({"link_tests": measured_at(10e9, 8)}, "on 8 ranks")],
+    [
+        ({"only": [0], "link_gbit": 100}, "Some ranks have no trace"),
+        ({"link_tests": measured_at(10e9, 8)}, "on 8 ranks"),
+    ],
 )
 def test_low_bandwidth_in_doubt_is_only_noted(options, doubt):
     found = findings(evidence_of(SLOW_LINK, **options))["low-bandwidth"]

@@ -30,7 +30,6 @@ class Pace(Struct, frozen=True, kw_only=True):
     per_s: float
     #: Without the time by which the steps that are set apart exceed the others.
     training_per_s: float
-    work_per_step: float
     training_steps: int
     stalls: int
     stall_us_per_step: float
@@ -105,7 +104,6 @@ def _pace(report: RunReport, work: dict[int, float]) -> Pace | None:
     return Pace(
         per_s=total_work / total_us * 1e6,
         training_per_s=1e6 / cost_us,
-        work_per_step=total_work / len(steps),
         training_steps=len(training),
         stalls=len(stalls_us),
         stall_us_per_step=sum(stalls_us) / len(steps),

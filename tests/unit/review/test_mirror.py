@@ -2,7 +2,6 @@
 
 import itertools
 import json
-from functools import cache
 from importlib.resources import files
 
 import pytest
@@ -13,20 +12,16 @@ from ddp_buckets_plugin.model.run import Assumptions
 from ddp_buckets_plugin.report.build import build_report
 from ddp_buckets_plugin.review.comparison import compare_runs
 from tests.support.shared import DATA, needs_shared, shared_names
-from tests.support.traces import make_run, run_of, traces_in
+from tests.support.traces import make_run, traces_in
+from tests.unit.report.test_public_runs import report_of
 
 EXAMPLES = files("ddp_buckets_plugin") / "examples"
 MIRROR = {"better": "worse", "worse": "better"}
 
 
-@cache
-def report_in(folder):
-    return build_report(gather_evidence(run_of(folder)))
-
-
 def test_every_pair_mirrors():
-    shared = [DATA / kind / name for kind in ("cases", "traces") for name in shared_names(kind) if DATA.is_dir()]
-    reports = [report_in(folder) for folder in (*EXAMPLES.iterdir(), *shared)]
+    shared = [f"{kind}/{name}" for kind in ("cases", "traces") for name in shared_names(kind) if DATA.is_dir()]
+    reports = [report_of(folder) for folder in (*EXAMPLES.iterdir(), *shared)]
 
     outcomes = {
         (base.name, run.name): compare_runs(base, run).outcome for base, run in itertools.product(reports, repeat=2)
@@ -67,4 +62,4 @@ def test_a_missing_rank_makes_no_finding_new(name):
 def test_samples_per_step_counts_all_ranks_and_passes(case):
     truth = json.loads((DATA / "cases" / case / "truth.json").read_text())
 
-    assert report_in(DATA / "cases" / case).summary.samples_per_step == truth["ranks"] * truth["batch"]
+    assert report_of(f"cases/{case}").summary.samples_per_step == truth["ranks"] * truth["batch"]

@@ -7,6 +7,7 @@ import math
 import re
 
 import numpy as np
+from msgspec.structs import replace
 
 from ddp_buckets_plugin.analysis.planning.plan import make_plan
 from ddp_buckets_plugin.analysis.statistics import median_of
@@ -122,9 +123,10 @@ def a_figure_is_the_same_everywhere(run):
 def the_runs_own_settings_change_nothing(run):
     if run.report.buckets.observed:
         own = plan_of(run).current
-        plan = make_plan(run.evidence, run.report, own)
-        if plan.step_change_ms or plan.memory_change_bytes or plan.code:
-            yield f"{plan.step_change_ms} ms, {plan.memory_change_bytes} bytes, {plan.code!r}"
+        for what_if in (own, replace(own, ranks=None, strategy=None)):
+            plan = make_plan(run.evidence, run.report, what_if)
+            if plan.step_change_ms or plan.memory_change_bytes or plan.code:
+                yield f"{plan.step_change_ms} ms, {plan.memory_change_bytes} bytes, {plan.code!r}"
         if plan.buckets and [one.bytes for one in plan.buckets] != [one.bytes for one in run.report.buckets.observed]:
             yield "other buckets"
 

@@ -115,7 +115,7 @@ def megatron_job(folder: Path, tensor_parallel: int = 1, **options: bool) -> Tru
         for block in list(net.blocks)[:2]:
             block.up = split.ColumnParallelLinear(WIDTH, 70, **common)
             block.down = split.RowParallelLinear(70, WIDTH, input_is_parallel=True, **common)
-            for layer in (block.up, block.down):
+            for layer in (block.get_submodule("up"), block.get_submodule("down")):
                 layer.register_forward_hook(lambda _layer, _inputs, outputs: outputs[0])
     settings = distributed.DistributedDataParallelConfig(bucket_size=BUCKET_SIZE, **options)
     model = distributed.DistributedDataParallel(config, settings, net)

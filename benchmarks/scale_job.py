@@ -65,7 +65,12 @@ def gpt2() -> Workload:
 def llama() -> Workload:
     import transformers
 
-    sizes = {"hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 5, "num_attention_heads": 4}
+    sizes: dict[str, Any] = {
+        "hidden_size": 256,
+        "intermediate_size": 688,
+        "num_hidden_layers": 5,
+        "num_attention_heads": 4,
+    }
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=2000, use_cache=False, **sizes))
     return Workload(model, _of_type(model, "LlamaDecoderLayer"), lambda: torch.randint(2000, (4, 64)))
 
@@ -73,7 +78,12 @@ def llama() -> Workload:
 def vit() -> Workload:
     import transformers
 
-    sizes = {"hidden_size": 192, "intermediate_size": 768, "num_hidden_layers": 6, "num_attention_heads": 3}
+    sizes: dict[str, Any] = {
+        "hidden_size": 192,
+        "intermediate_size": 768,
+        "num_hidden_layers": 6,
+        "num_attention_heads": 3,
+    }
     model = transformers.ViTForImageClassification(transformers.ViTConfig(image_size=64, **sizes))
     return Workload(model, _of_type(model, "ViTLayer"), lambda: torch.randn(4, 3, 64, 64))
 
@@ -120,7 +130,7 @@ def pausing(count: int, width: int, inner: int, block_ms: float, optimizer: Any 
 
 MODELS: dict[str, Callable[[], Workload]] = {
     **{build.__name__: build for build in (perceptron, encoder, convolutions, gpt2, llama, vit, vgg)},
-    **{f"{build.__name__}-2": lambda build=build: build(2) for build in (perceptron, encoder, convolutions)},  # type: ignore[misc]
+    **{f"{build.__name__}-2": lambda build=build: build(2) for build in (perceptron, encoder, convolutions)},
     "even": lambda: pausing(4, 256, 1024, 15),
     "narrow": lambda: pausing(10, 128, 512, 6),
     "link-bound": lambda: pausing(3, 256, 1024, 8),

@@ -97,8 +97,9 @@ def test_the_scale_follows_its_fields_and_says_that_it_is_a_model(tab):
     tab.show(run="context", view="plan")
     card = tab.card("More ranks, or another strategy")
 
-    tab.enter("Ranks", "64")
-    card.get_by_label("Strategy").select_option("FSDP2")
+    card.get_by_label("Ranks", exact=True).fill("64")
+    tab.page.keyboard.press("Enter")
+    card.get_by_label("Strategy", exact=True).select_option("FSDP2")
 
     expect(card).to_contain_text("With FSDP2 on 64 ranks, the step would be")
     expect(card).to_contain_text("fully_shard(unit, mesh=mesh)")

@@ -4,7 +4,7 @@ import { CodeBlock } from "../../components/Copy";
 import { NumberField, Select } from "../../components/fields";
 import { Headings, numeric } from "../../components/Headings";
 import { Notes, Sentence } from "../../components/Sentence";
-import { Quantity } from "../../components/values";
+import { Qualifier, Quantity } from "../../components/values";
 import { usePage } from "../../data/page";
 import { useAnswer } from "../../data/useAnswer";
 import { counted, formatBytesAligned, formatCount, formatMs, formatPace, joined } from "../../format";
@@ -88,13 +88,12 @@ function Strategies({ plan: { unknown }, scale }: { plan: Plan; scale: Scale }) 
   const hasBudget = scale.budget_bytes !== null;
   const columns = [
     `On ${counted(scale.ranks, "rank")}`,
-    numeric("Step"),
-    numeric("Likely range"),
+    numeric("Step", "With its likely range below."),
     numeric("Exposed", "Communication that no compute hides."),
-    numeric("Samples a second"),
+    numeric("Samples/s"),
     numeric("Peak", "On the fullest rank."),
-    numeric("Model state", "Parameters, gradients, buckets and the optimizer's state on the fullest rank."),
-    hasBudget && numeric("Largest batch"),
+    numeric("State", "Parameters, gradients, buckets and the optimizer's state on the fullest rank."),
+    hasBudget && numeric("Fits", "The largest batch that fits."),
   ];
   const rows = scale.curves.flatMap(({ label, points }) =>
     points.filter(({ ranks }) => ranks === scale.ranks).map((point) => ({ label, ...point })),
@@ -111,8 +110,10 @@ function Strategies({ plan: { unknown }, scale }: { plan: Plan; scale: Scale }) 
         {rows.map((row) => (
           <tr key={row.label}>
             <th scope="row">{row.label}</th>
-            {cell(row.step_ms, formatMs, unknown.step_change_ms)}
-            <td class="number muted">{rangeOf(row.step_range_ms, formatMs)}</td>
+            <td class="number">
+              <Quantity value={row.step_ms} format={formatMs} why={unknown.step_change_ms} />
+              <Qualifier text={rangeOf(row.step_range_ms, formatMs)} />
+            </td>
             {cell(row.exposed_ms, formatMs, unknown.step_change_ms)}
             {cell(row.samples_per_s, formatPace, unknown.step_change_ms)}
             {cell(row.peak_bytes, formatBytesAligned, unknown.memory_change_bytes ?? unknown.max_batch_size)}

@@ -94,8 +94,8 @@ def main() -> int:
             ["cc", "-O2", "-shared", "-fPIC", "-o", library, Path(__file__).with_name("live_bytes.c")], check=True
         )
     for ranks in () if args.saved else RANK_COUNTS:
-        link = [slow_link_of(parser, args), f"{MBIT_PER_RANK * ranks}mbit"] if args.kind == "time" else []
-        job = [sys.executable, "-m", "benchmarks.scale_job", args.kind, args.output, str(ranks), *models]
+        link = [str(slow_link_of(parser, args)), f"{MBIT_PER_RANK * ranks}mbit"] if args.kind == "time" else []
+        job = [sys.executable, "-m", "benchmarks.scale_job", args.kind, str(args.output), str(ranks), *models]
         subprocess.run([*link, *job], check=True, stdout=sys.stderr, env=environment)
     return 0 if judge(args.kind, [cell for name in models for cell in score(args.kind, args.output / name)]) else 1
 

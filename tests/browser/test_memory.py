@@ -58,5 +58,5 @@ def test_the_plan_takes_a_batch_size(tab):
 
     tab.enter("Batch size", "2.5")
     expect(card.get_by_role("alert")).to_contain_text("whole number")
-    assert ["400" in fault for fault in tab.faults] == [True]
+    assert ["400" in fault for fault in tab.faults] == [True, True]
     tab.faults.clear()

@@ -28,7 +28,8 @@ export function PlanView({ report }: ViewProps) {
   const balance = useAnswer("balance");
   const isUneven = report.findings.some(({ id }) => id === "uneven-load");
   const splitLeads = isUneven || report.kind === "data_parallel";
-  const capAdvice = advice.value && headlineOf(advice.value);
+  const hasNoCap = report.sharding !== null && report.kind !== "ddp";
+  const capAdvice = hasNoCap ? "What would other ranks or another link do?" : advice.value && headlineOf(advice.value);
   const [splitAdvice] = splitFirstSentence(balance.value?.summary ?? "");
   const first = report.changes[0]?.id;
   // The cap and the split have fuller sentences of their own.
@@ -52,7 +53,7 @@ export function PlanView({ report }: ViewProps) {
               <WhatIfCard report={report} own={own} answer={whatIf} />
               <CurveCard answer={whatIf} withAdvice={splitLeads || Boolean(other || torch || compress || link)} />
             </>
-          ) : (
+          ) : hasNoCap ? null : (
             <Card title="What if">
               <Absent reason={own.unknown.buckets ?? own.summary} />
               <Link to={{ view: "communication" }}>See what the run sends ›</Link>

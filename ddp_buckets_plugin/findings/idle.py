@@ -160,7 +160,8 @@ def launch_bound(figures: Figures) -> Advice | None:
         ),
         fix=f"{fix}, or raise the batch size, which costs little until the GPU is busy."
         + " Pass `fused=True` to the optimizer." * (worst.phase == "optimizer"),
-        code='model = torch.compile(model, mode="reduce-overhead")  # After wrapping it in DDP, if you use that.',
+        code='model = torch.compile(model, mode="reduce-overhead")'
+        + "  # After wrapping it in DDP." * (report.kind == "ddp"),
         cost_us_per_step=cost_us,
         change=replayed("Launch fewer, larger kernels", gain, sure=False),
     )

@@ -146,7 +146,7 @@ def _evidence(report: RunReport, late: Straggler) -> str:
     )
     if late.phase_excess_us is None:
         return text
-    text += f" Its largest delay is {format_time(late.phase_excess_us)}, {IN_PHASE[late.phase]}."
+    text += f" The largest part of its delay, {format_time(late.phase_excess_us)}, arises {IN_PHASE[late.phase]}."
     if late.excess is None:
         return text
     return f"{text} For most of that time {describe_cause(late.excess).removesuffix(' ' + IN_PHASE[late.phase])}."

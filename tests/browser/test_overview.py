@@ -69,7 +69,7 @@ def test_vgg16_says_why_it_has_6_all_reduces_and_not_22(tab):
     tab.frame.get_by_text("88.0 MiB").hover()
     expect(tab.frame.get_by_role("tooltip")).to_have_text("92,243,995 bytes")
 
-    tab.frame.get_by_role("article").filter(has_text="not 22").get_by_role("link").click()
+    tab.link("Why 6 buckets and not 22").click()
     expect(tab.link("Buckets")).to_have_attribute("aria-current", "true")
     expect(tab.frame.get_by_role("article").filter(has_text="not 22")).to_contain_text("never split")
 

@@ -122,3 +122,12 @@ def test_drawn_loops_are_never_judged_wrongly(tmp_path):
 
     assert [loop for loop, sync, differing in results if is_wrong(sync, differing)] == []
     assert {sync.status for _, sync, _ in results} >= {"synced", "diverging"}
+
+
+def test_a_rank_that_skipped_an_update_is_not_called_synced_without_a_wrapper(tmp_path):
+    loop = healthy_loop(1, wrapping="none", by_hand="flat", recorded=True, unlike="steps")
+
+    ((_, sync, differing),) = judge_loops([loop], tmp_path)
+
+    assert differing
+    assert (sync.status, "different numbers of optimizer steps" in sync.summary) == ("unknown", True)

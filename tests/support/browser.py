@@ -10,7 +10,7 @@ from urllib.parse import quote, urljoin
 
 from playwright.sync_api import Browser, ConsoleMessage, Dialog, Frame, Locator, Page, Route, expect, sync_playwright
 
-PATIENCE_MS = 120_000
+PATIENCE_MS = 60_000
 VIEWS = ("overview", "buckets", "memory", "communication", "plan", "compare", "runs")
 
 _FLAGS = (

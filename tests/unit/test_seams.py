@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 import ddp_buckets_plugin
 from ddp_buckets_plugin.analysis.link import link_from_tests
-from ddp_buckets_plugin.analysis.planning.planner import measure_hardware
+from ddp_buckets_plugin.analysis.planning.hardware import measure_hardware
 from ddp_buckets_plugin.analysis.run import RankDetail
 from ddp_buckets_plugin.analysis.strategies import table as strategies
 from ddp_buckets_plugin.analysis.strategies.strategy import Figure, Strategy, recover_passes, whole_model

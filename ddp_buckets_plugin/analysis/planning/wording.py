@@ -7,6 +7,11 @@ from ddp_buckets_plugin.model.record import RecordedWrapper
 from ddp_buckets_plugin.model.units import MIB, counted, format_bytes, format_rate, format_time
 from ddp_buckets_plugin.schema.plan import CapChoice, WhatIf
 
+_INSTEAD_OF_WRAPPING = (
+    "# That replaces your own call. If a framework wraps the model, leave the line out, and give any new\n"
+    "# argument to Accelerate's DistributedDataParallelKwargs or Lightning's DDPStrategy."
+)
+
 
 def cap_label(cap: CapChoice | None, planner: Planner) -> str:
     if cap is None and planner.report.buckets.observed:
@@ -65,6 +70,9 @@ def lines_to_paste(settings: WhatIf, planner: Planner) -> str:
     elif planner.has_other_ranks and trace.has_batch_norm and "buffers" not in reduction.roles:
         arguments.append("broadcast_buffers=False")
     lines = [f"model = DistributedDataParallel({', '.join(arguments)})"]
+    if reduction.has_reducer:
+        # Pasted beside a wrapper that a framework made, the line would wrap the model twice.
+        lines.append(_INSTEAD_OF_WRAPPING)
     if settings.compress and (hook := hook_to_use(planner, recorded)):
         lines += compression_lines(hook)
     elif planner.current.compress:

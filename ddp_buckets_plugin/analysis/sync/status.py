@@ -58,6 +58,10 @@ def judge_sync(evidence: Evidence) -> Sync:
     parameters = tuple(map(_parameter, ignored or meant))
     if proof and proof.is_whole:
         return _synced(f"The weights are identical on all {len(ranks):,} ranks.", parameters, proven=True)
+    counts = {own.weights.optimizer_steps for own in ranks.values() if own.weights and not own.weights.iteration}
+    if len(counts) > 1:
+        summary = "The ranks have taken different numbers of optimizer steps, so their weights cannot be compared."
+        return Sync(summary=f"{summary} If they were profiled in the same steps, one has skipped an update.")
     if audit.doubt:
         return Sync(summary=DOUBTS[audit.doubt], has_loose_gradients=rank in doubted)
     return _synced(f"Every gradient of {counted(audit.steps, 'optimizer step')} reached a collective.", parameters)

@@ -67,7 +67,7 @@ class ProblemKind(Enum):
     )
     UNMATCHED_COLLECTIVES = (
         "A rank's trace lacks a call that other ranks made while it was being profiled",
-        "communication.md#matching-across-ranks",
+        "communication.md#waiting-and-transfer",
     )
     AMBIGUOUS_CAPTURE = (
         "The process ids in `nvidia-smi` output fit ranks on several hosts",

@@ -2,7 +2,7 @@
 
 from ddp_buckets_plugin.analysis.planning.hooks import compression_hook, compression_lines
 from ddp_buckets_plugin.findings.rule import STEPS_TO_RULE_OUT_CHANCE, Advice, Figures, finding, missing_ranks
-from ddp_buckets_plugin.findings.sharding import less_traffic
+from ddp_buckets_plugin.findings.sharding import keep_gathered, less_traffic
 from ddp_buckets_plugin.model.units import MIB, counted, format_bytes, format_rate, format_time
 from ddp_buckets_plugin.schema.changes import Change, describe_gain
 from ddp_buckets_plugin.schema.communication import Bandwidth, RoleStats, Yardstick
@@ -168,7 +168,7 @@ def exposed_communication(figures: Figures) -> Advice | None:
         fix=fix,
         code=code,
         cost_us_per_step=cost_us,
-        change=None if culprit else best,
+        change=None if culprit else best or keep_gathered(figures),
     )
 
 

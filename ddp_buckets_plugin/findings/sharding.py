@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from ddp_buckets_plugin.findings.rule import Advice, Figures, finding
+from ddp_buckets_plugin.analysis.communication.table import ROLE_LABELS
+from ddp_buckets_plugin.findings.rule import Advice, Figures, finding, missing_ranks, replayed
 from ddp_buckets_plugin.model.reduction import UNIT_ROLES, Role
 from ddp_buckets_plugin.model.units import MIB, format_bytes
 from ddp_buckets_plugin.schema.buckets import Sharding
+from ddp_buckets_plugin.schema.changes import Change
 from ddp_buckets_plugin.schema.report import RunReport
 
 _MOST_OF_THE_MODEL = 0.8
@@ -113,6 +115,16 @@ def less_traffic(report: RunReport, sharding: Sharding) -> str | None:
     if next((role for role, _ in by_role.most_common(1)), None) != "unit_reduce" or report.strategy == "manual":
         return None
     return " ".join([*_remedies(report, sharding), _LARGER_BATCH])
+
+
+def keep_gathered(figures: Figures) -> Change | None:
+    """Replay an FSDP job's steps without the all-gathers of the backward pass."""
+    report, sharding = figures.report, figures.report.sharding
+    options = _FSDP_OPTIONS.get(report.strategy or "")
+    if not (options and sharding and figures.ledger and sharding.regathered_bytes and sharding.replicas == 1):
+        return None
+    gain = figures.ledger.gain_without(lambda key: key == ("transfer", "backward", ROLE_LABELS["unit_gather"]))
+    return replayed(f"Keep the parameters gathered with {options[0]}", gain, sure=not missing_ranks(report))
 
 
 def _remedies(report: RunReport, sharding: Sharding) -> Iterator[str]:

@@ -39,8 +39,9 @@ def describe_changes(
     elif settings:
         levers = (*_LEVERS.get(cause.id.removeprefix(CAUSE_PREFIX), ()), *_OTHER_LEVERS) if cause else _OTHER_LEVERS
         ordered = sorted(settings, key=lambda one: levers.index(one.name) if one.name in levers else len(levers))
-        credited = [one for one in ordered if one.name in levers or not cause] or ordered
-        sentence += f", after {_some([_setting_phrase(one) for one in credited], 'more setting', len(settings))}"
+        credited = [one for one in ordered if one.name in levers or not cause]
+        named = _some([_setting_phrase(one) for one in credited or ordered], "more setting", len(settings))
+        sentence += f", after {named}" if credited else f"; {named}, which hardly explains that"
     buckets = next((metric for metric in metrics if metric.id == "buckets"), None)
     if buckets and buckets.change and not different_models:
         sentence += f"; {counted(int(buckets.base or 0), 'bucket')} became {buckets.run:,.0f}"

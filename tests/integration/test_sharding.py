@@ -4,7 +4,9 @@ import functools
 
 import pytest
 
-from ddp_buckets_plugin.findings.sharding import less_traffic
+from ddp_buckets_plugin.analysis.causes.ledger import open_ledger
+from ddp_buckets_plugin.findings.rule import Figures
+from ddp_buckets_plugin.findings.sharding import keep_gathered, less_traffic
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from ddp_buckets_plugin.report.queries import answer
 from tests.support.gloo import run_ranks
@@ -166,3 +168,18 @@ def test_each_option_sends_less_and_is_not_offered_to_a_job_that_has_it(job, bef
 @pytest.mark.parametrize("name", ["fsdp2 hsdp", "fsdp mixed kept", "zero", "tensor", "no shapes", *IGNORING])
 def test_the_invariants_hold(job, name):
     assert violations(job(name)[0]) == {}
+
+
+def test_keeping_the_parameters_gathered_is_promised_no_more_than_the_backward_passs_gathers(job):
+    def change_for(run):
+        return keep_gathered(Figures(run.report, ledger=open_ledger(run.evidence.run, run.report)))
+
+    run = job("fsdp2")[0]
+    gathers_us = [
+        sum(one.us for one in step.causes if one.phase == "backward" and "gathered" in (one.where or ""))
+        for rank in run.report.ranks
+        for step in rank.steps
+    ]
+
+    assert 0 < change_for(run).gain_us <= max(gathers_us)
+    assert change_for(job("fsdp2 kept")[0]) is None

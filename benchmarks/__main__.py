@@ -31,6 +31,8 @@ def main() -> int:
     args = parser.parse_args()
     if unknown := [row for row in args.rows if row not in ROWS]:
         parser.error(f"no row named {unknown[0]!r}; choose from {', '.join(ROWS)}")
+    if args.nccl_trace and not args.nccl_trace.is_file():
+        parser.error(f"there is no {args.nccl_trace}")
 
     # pip does this for the peers. An editable install may otherwise compile its source at every start.
     compileall.compile_dir(ddp_buckets_plugin.__path__[0], quiet=1)

@@ -3,19 +3,12 @@
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 
-from benchmarks.inputs import record_gloo, repeat_trace, simulate_nccl
-
 _NCCL, _STACKS, _SMALL = "nccl", "stacks", "small"
-_SOURCES: dict[str, Callable[[Path], None]] = {
-    _NCCL: simulate_nccl,
-    _STACKS: partial(record_gloo, with_stack=True),
-    _SMALL: partial(record_gloo, with_stack=False),
-}
 
 #: The source, the bytes of JSON for each rank, and the number of ranks.
 _INPUTS = {
@@ -48,9 +41,9 @@ class Workspace:
         if not folder.is_dir():
             print(f"Preparing {name}", file=sys.stderr)
             self.folder.mkdir(parents=True, exist_ok=True)
-            if source != self.nccl_trace and not source.exists():
-                _SOURCES[kind](source)
-            repeat_trace(source, folder.with_suffix(".partial"), size_bytes, ranks)
+            # A measured process inherits this one's peak memory, so the work is done in another.
+            with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+                pool.submit(_generate, kind, source, folder.with_suffix(".partial"), size_bytes, ranks).result()
             folder.with_suffix(".partial").rename(folder)
         return folder
 
@@ -71,6 +64,14 @@ class Workspace:
             _prepare(_REQUIREMENTS[peer], python, "-m", "pip", "install", "--quiet", _REQUIREMENTS[peer])
             (environment / "installed").touch()
         return python
+
+
+def _generate(kind: str, source: Path, folder: Path, size_bytes: float, ranks: int) -> None:
+    from benchmarks.inputs import record_gloo, repeat_trace, simulate_nccl
+
+    if not source.exists():
+        simulate_nccl(source) if kind == _NCCL else record_gloo(source, with_stack=kind == _STACKS)
+    repeat_trace(source, folder, size_bytes, ranks)
 
 
 def _prepare(subject: str, *command: str | Path) -> None:

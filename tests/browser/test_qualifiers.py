@@ -27,7 +27,7 @@ def test_a_step_has_the_duration_of_the_chosen_rank_in_its_menu_and_in_its_row(t
     duration = cell_texts(tab.card("Ranks"), "rank 1")[2]
     chosen = tab.frame.get_by_label("Step", exact=True).locator("option:checked")
     expect(chosen).to_have_text(f"step 3 · {duration} on rank 1")
-    expect(tab.frame.locator(".headline")).to_contain_text("step 582 ms (median over ranks)")
+    expect(tab.frame.locator(".headline")).to_contain_text("typical step 582 ms")
 
 
 def test_the_allocator_says_that_it_runs_on_host_time(tab):

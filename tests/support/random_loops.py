@@ -60,6 +60,8 @@ def draw_loop(seed):
     loop |= {name: rng.random() < chance for name, chance in chances.items()}
     # Only the weights show these, so a plain trace is not asked to.
     loop["unlike"] = pick(None, "start", "rate", "steps", chance=0.2 * loop["recorded"])
+    if (loop["unlike"], loop["optimizer"]) == ("steps", "zero"):
+        loop["unlike"] = None  # Its update has collectives, so the job would hang.
     if loop["checkpoint"]:
         loop["unused"] = False  # Torch refuses the pair.
     if loop["hook"] == "powersgd":

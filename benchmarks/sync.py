@@ -17,7 +17,7 @@ MOST_UNKNOWN = 0.15
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     # The audit was developed on the seeds below this one.
-    parser.add_argument("--first-seed", type=int, default=1000)
+    parser.add_argument("--first-seed", type=int, default=3000)
     first = parser.parse_args().first_seed
     with tempfile.TemporaryDirectory() as folder:
         results = judge_loops([draw_loop(seed) for seed in range(first, first + LOOPS)], folder)

@@ -131,3 +131,10 @@ def test_a_rank_that_skipped_an_update_is_not_called_synced_without_a_wrapper(tm
 
     assert differing
     assert (sync.status, "different numbers of optimizer steps" in sync.summary) == ("unknown", True)
+
+
+def test_unsent_gradients_under_zero_are_named_but_its_equal_weights_are_not_called_diverging(tmp_path):
+    ((_, sync, differing),) = judge_loops([healthy_loop(2, optimizer="zero", passes=["no_sync"])], tmp_path)
+
+    assert not differing
+    assert (sync.status, "one rank's data" in sync.summary) == ("unknown", True)

@@ -20,6 +20,11 @@ _CAUSE_BY_PLACE: dict[str, SyncCause] = {"idle": "bypass", "late": "unfrozen"}
 #: Under these doubts the weights differ by design.
 _MEANT_TO_DIFFER = ("split_model", "averaged")
 
+_HIDDEN_BY_ZERO = (
+    "Some gradients reach no all-reduce. `ZeroRedundancyOptimizer` keeps the weights equal, but those parameters learn "
+    "from one rank's data alone. Check `no_sync()` and any comm hook."
+)
+
 
 class _Proof(Struct, frozen=True):
     #: Positions in ``Record.trained``.
@@ -52,6 +57,8 @@ def judge_sync(evidence: Evidence) -> Sync:
         if proof and proof.is_whole and not differing:
             summary = "Some gradients reach no collective, yet the weights are equal. Every rank may get the same data."
             return Sync(summary=summary, has_loose_gradients=True)
+        if not faulty and evidence.strategy and evidence.strategy.id == "zero_redundancy":
+            return Sync(summary=_HIDDEN_BY_ZERO, has_loose_gradients=True)
         return _diverging(audit, unsynced, diverging, proven=bool(faulty))
     if proof and faulty:
         return _differing(evidence.run, audit, faulty, proof)

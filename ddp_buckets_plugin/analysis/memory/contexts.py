@@ -5,7 +5,8 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.analysis.memory.hosts import Holdings, JoinedHost, largest
+from ddp_buckets_plugin.analysis.memory.cards import Holdings, largest
+from ddp_buckets_plugin.analysis.memory.hosts import JoinedHost
 from ddp_buckets_plugin.analysis.memory.usage import OtherGpuUse, Usage, recorded_gpu
 from ddp_buckets_plugin.model.record import RecordedContext
 from ddp_buckets_plugin.model.units import GIB, MIB, name_ranks

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.analysis.planning.balance import Workload, work_out_shares
+from ddp_buckets_plugin.analysis.planning.split import Workload, work_out_shares
 from tests.support.nccl_traces import MIB, Job, Rank
 from tests.support.planning import balance_of, simulate, suggested
 

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from ddp_buckets_plugin.analysis.planning.balance import loss_weights, split_batch
+from ddp_buckets_plugin.analysis.planning.split import loss_weights, split_batch
 
 
 def finish(shares, speeds):

@@ -233,6 +233,8 @@ def _why_no_contexts(hosts: list[JoinedHost]) -> str | None:
         return None
     if all(host.foreign for host in captured):
         return "The saved list of processes is not of this run."
+    if not any(host.is_of_this_run for host in captured):
+        return "The saved list of processes may be of another job."
     return "The list of processes could not be tied to ranks."
 
 

@@ -21,6 +21,8 @@ class GpuListing(Struct, frozen=True):
     file: str | None
     #: By how many days the capture follows the traces; below 0 if it is older, and 0 if no difference is certain.
     days_later: int = 0
+    #: Whether the capture is dated at the moment of the traces, when their GPUs can have run no other job instead.
+    simultaneous: bool = False
 
     @property
     def age(self) -> str | None:
@@ -41,6 +43,16 @@ class GpuListing(Struct, frozen=True):
     def pids(self) -> set[int]:
         return {process.pid for gpu in self.gpus for process in gpu.processes or () if not process.graphics_only}
 
+    def main_sizes(self, card: CapturedGpu) -> list[int]:
+        """Return the sizes of the processes that have their main GPU there, or else all that is in use on it."""
+        rows = [row for row in card.processes or () if row.size_bytes]
+        if all(row.graphics_only for row in rows):
+            return [(card.used_bytes or 0) - sum(row.size_bytes or 0 for row in rows)]
+        most: dict[int, int] = {}
+        for row in (row for gpu in self.gpus for row in gpu.processes or ()):
+            most[row.pid] = max(most.get(row.pid, 0), row.size_bytes or 0)
+        return [most[row.pid] for row in rows if not row.graphics_only and row.size_bytes == most[row.pid]]
+
 
 class Cards(Struct, frozen=True, kw_only=True):
     #: By the number that ``nvidia-smi`` prints.
@@ -56,7 +68,7 @@ def merge_cards(listings: Sequence[GpuListing], ranks: Sequence[Usage]) -> Cards
     if not listings:
         return Cards()
     rank_pids = {usage.pid for usage in ranks}
-    ranked = sorted(listings, key=lambda listing: _worth(listing, rank_pids), reverse=True)
+    ranked = sorted(listings, key=lambda listing: _worth(listing, ranks), reverse=True)
     best = ranked[0]
     gpus = list(best.gpus)
     for other in {listing.file: listing for listing in reversed(ranked[1:])}.values():
@@ -69,10 +81,13 @@ def merge_cards(listings: Sequence[GpuListing], ranks: Sequence[Usage]) -> Cards
         notes.append(f"{best.file} has no header or units; of each row's two numbers, the first was taken as the pid.")
     if not sure:
         notes.append(f"{best.origin} does not number its GPUs, so their numbers may differ from `nvidia-smi`'s table.")
-    # Without a rank's pid to go by, only its date tells against a file.
+    # In a container the record, or a capture of the same moment, gives the job's pids as the host has them.
+    known_pids = best.pids if best.file is None or best.simultaneous else set()
+    own_pids = rank_pids if best.pids & rank_pids or not known_pids else rank_pids | known_pids
+    # Without such pids to go by, only its date tells against a file.
     listed = (each for each in ranked if any(gpu.processes is not None for gpu in each.gpus))
-    suspects = {each.file for each in listed if each.file and (each.days_later or best.pids & rank_pids)}
-    unused = suspects - {each.file for each in ranked if each is best or each.pids & rank_pids}
+    suspects = {each.file for each in listed if each.file and (each.days_later or best.pids & own_pids)}
+    unused = suspects - {each.file for each in ranked if each is best or each.pids & own_pids}
     notes += [f"{file} lists no process of this run, so it is not used." for file in sorted(unused)]
     return Cards(gpus=numbered, listing=best, holdings=_holdings(numbered), notes=tuple(notes))
 
@@ -87,8 +102,9 @@ def same_uuid(one: str | None, other: str | None) -> bool:
     return bool(one and other and one.lower().removeprefix("gpu-") == other.lower().removeprefix("gpu-"))
 
 
-def _worth(listing: GpuListing, rank_pids: set[int | None]) -> tuple[int, ...]:
+def _worth(listing: GpuListing, ranks: Sequence[Usage]) -> tuple[int, ...]:
     """Prefer the moment at which the job was fully under way, which also finds a context that came late."""
+    rank_pids = {usage.pid for usage in ranks}
     rows = [process for gpu in listing.gpus for process in gpu.processes or ()]
     own_sizes = [row.size_bytes for row in rows if row.pid in rank_pids and row.size_bytes]
     return (
@@ -98,6 +114,8 @@ def _worth(listing: GpuListing, rank_pids: set[int | None]) -> tuple[int, ...]:
         any(row.size_bytes for row in rows),
         listing.file is None and not own_sizes,
         sum(own_sizes),
+        listing.simultaneous,
+        any(usage.explains(size) for usage in ranks[:1] for gpu in listing.gpus for size in listing.main_sizes(gpu)),
         any(gpu.used_bytes is not None for gpu in listing.gpus),
         sum(row.size_bytes or 0 for row in rows),
         sum(gpu.used_bytes or 0 for gpu in listing.gpus),

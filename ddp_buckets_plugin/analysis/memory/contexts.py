@@ -153,7 +153,9 @@ def unattributed_contexts(
                 gpu=gpu,
                 bytes=size_bytes,
                 main_gpu=main,
-                likely_ours=mains[main] == 1 and (untraced or bool({gpu, main, None} & (occupied | vacant))),
+                likely_ours=not host.doubt
+                and mains[main] == 1
+                and (untraced or bool({gpu, main, None} & (occupied | vacant))),
             )
             for gpu, size_bytes in _beside_other_owners(held, set(mains)).items()
         ]
@@ -252,6 +254,11 @@ def attribution_note(host: JoinedHost) -> str | None:
         return (
             f"{origin} lists no compute processes, so nothing is attributed to ranks. Either the job was not running, "
             "or a container hid them: run `nvidia-smi` on the host, or start the container with `--pid=host`."
+        )
+    if host.doubt:
+        return (
+            f"{origin} may be of another job, so its figures are not attributed to ranks: it lists none of the run's "
+            f"process ids, and {host.doubt}. If the job ran in a container, start that with `--pid=host`."
         )
     if absent:
         return (

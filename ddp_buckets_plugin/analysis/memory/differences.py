@@ -59,10 +59,9 @@ def describe_differences(
     """Return the sentences, and a short form if the verdict should have one."""
     strays = {rank: [c for c in memory.extra_contexts or () if not c.working] for rank, memory in ranks.items()}
     holders = [rank for rank, contexts in strays.items() if contexts]
-    ours = [context for context in unattributed if context.likely_ours]
-    count = sum(map(len, strays.values())) + len(ours)
+    count = sum(map(len, strays.values())) + sum(context.likely_ours for context in unattributed)
     totals, headline, cause = _compare_totals(ranks, placements)
-    contexts = "" if cause == "extra_context" else _contexts_sentence(ranks, holders, ours, why_unknown)
+    contexts = "" if cause == "extra_context" else _contexts_sentence(ranks, holders, unattributed, why_unknown)
     if cause == "extra_context" and not count:
         headline = None
     elif count and cause != "extra_context":
@@ -148,14 +147,16 @@ def _contexts_sentence(
 ) -> str:
     if holders:
         return f"{name_ranks(holders).capitalize()} {'hold' if len(holders) > 1 else 'holds'} memory on another GPU."
-    if unattributed:
-        first = unattributed[0]
+    if first := next((context for context in unattributed if context.likely_ours), None):
         who = f"Process {first.pid}, which could not be tied to a rank," if first.rank is None else f"Rank {first.rank}"
         return (
             f"{who} holds {format_bytes(first.bytes)} on "
             f"GPU {first.gpu} beside its main GPU{'' if first.main_gpu is None else f' {first.main_gpu}'}."
         )
     unknown = [rank for rank, memory in ranks.items() if memory.extra_contexts is None]
+    if unknown and unattributed:
+        contexts = counted(len(unattributed), "extra CUDA context")
+        return f"The list of processes shows {contexts}, which may be another job's."
     if unknown:
         which = "" if len(unknown) == len(ranks) else f" for {name_ranks(unknown)}"
         return f"Contexts on other GPUs are not recorded{which}. {why_unknown}"

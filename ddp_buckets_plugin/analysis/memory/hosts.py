@@ -23,6 +23,8 @@ _SMALLEST_PROCESS_BYTES = 100 * MIB
 #: ``nvidia-smi`` prints local time without its zone, and no zone is this far from UTC.
 _BEYOND_TIME_ZONES_S = 15 * 3600
 _DAY_S = 24 * 3600
+#: Too short for one job to end and another to fill the same GPUs.
+_SAME_MOMENT_S = 60
 
 
 class HostEvidence(Struct):
@@ -137,6 +139,12 @@ class JoinedHost(Struct, frozen=True, kw_only=True):
     numbering: dict[int, int]
     #: Why the capture is not of this job as it trained, if it is not.
     foreign: str | None
+    #: Why it may be of another job, if nothing shows that it is of this one.
+    doubt: str | None
+
+    @property
+    def is_of_this_run(self) -> bool:
+        return not (self.foreign or self.doubt)
 
     def gpu_of(self, usage: Usage, ordinal: int) -> int | None:
         recorded = _recorded_number(usage, ordinal, self.cards)
@@ -155,7 +163,9 @@ def group_by_host(
     rank_pids = {usage.pid for usage in usages}
     for capture in captures:
         for sample in capture.samples:
-            listing = GpuListing(sample, capture.file, _days_later(capture, traced_s))
+            listing = GpuListing(
+                sample, capture.file, _days_later(capture, traced_s), _is_simultaneous(capture, traced_s)
+            )
             directory.place(_right_way_round(listing, rank_pids), capture.host)
     problems = [
         ProblemKind.AMBIGUOUS_CAPTURE.at(
@@ -172,6 +182,13 @@ def _days_later(capture: Capture, traced_s: float | None) -> int:
         return 0
     later_s = max(capture.span_s[0] - traced_s, 0) + min(capture.span_s[1] - traced_s, 0)
     return round(later_s / _DAY_S) if abs(later_s) > _BEYOND_TIME_ZONES_S else 0
+
+
+def _is_simultaneous(capture: Capture, traced_s: float | None) -> bool:
+    """Only a host on UTC can show this: with some zone or other, too many times of day would fit."""
+    if capture.span_s is None or traced_s is None:
+        return False
+    return all(abs(time_s - traced_s) <= _SAME_MOMENT_S for time_s in capture.span_s)
 
 
 def _right_way_round(listing: GpuListing, rank_pids: set[int | None]) -> GpuListing:
@@ -226,8 +243,9 @@ def join_host(host: HostEvidence, may_use_gpus: bool) -> JoinedHost:
     numbering = _numbering(host.ranks, cards, listed)
     gpus = {usage.rank: _own_gpu(usage, cards, numbering, listed.get(usage.rank)) for usage in host.ranks}
     foreign = None if listed else _why_foreign(host.ranks, cards, gpus, may_use_gpus)
+    doubt = None if listed or foreign else _why_in_doubt(host.ranks, cards, gpus)
     # One rank found by its id shows that the ids are the host's, so then a rank that is not listed is not there.
-    by_size = {} if listed or foreign else _pids_by_size(host.ranks, cards, gpus)
+    by_size = {} if listed or foreign or doubt else _pids_by_size(host.ranks, cards, gpus)
     rank_processes = {
         usage.rank: RankProcess(gpus[usage.rank], usage.pid if usage.rank in listed else by_size.get(usage.rank))
         for usage in host.ranks
@@ -239,6 +257,7 @@ def join_host(host: HostEvidence, may_use_gpus: bool) -> JoinedHost:
         rank_processes=rank_processes,
         numbering=numbering,
         foreign=foreign,
+        doubt=doubt,
     )
 
 
@@ -283,7 +302,7 @@ def _may_be_main(holdings: Holdings, gpu: int) -> bool:
 
 
 def _why_foreign(ranks: list[Usage], cards: Cards, gpus: dict[int, int | None], may_use_gpus: bool) -> str | None:
-    """Judge a capture that lists no rank's pid. Unless something speaks against it, it is a container's view."""
+    """Judge a capture that lists no rank's pid, as a container's does too, by what speaks against it."""
     if cards.listing is None or cards.listing.file is None:
         return None
     if cards.listing.age:
@@ -295,13 +314,36 @@ def _why_foreign(ranks: list[Usage], cards: Cards, gpus: dict[int, int | None], 
     if traced and captured and not any(one in other or other in one for one in traced for other in captured):
         return "it shows other kinds of card"
     for usage in ranks:
-        index = gpus[usage.rank]
-        # A rank whose GPU is not known may be on any, also on one that the capture leaves out.
-        anywhere = list(cards.gpus) if len(cards.gpus) >= usage.visible_gpus else []
-        places = anywhere if index is None else [index] if index in cards.gpus else []
-        if places and not any(_has_room(cards.gpus[place], usage) for place in places):
+        # A rank whose GPU is not known may also be on one that the capture leaves out.
+        is_shown = gpus[usage.rank] is not None or len(cards.gpus) >= usage.visible_gpus
+        places = _places(cards, gpus[usage.rank])
+        if is_shown and places and not any(_has_room(card, usage) for card in places):
             return "too little memory is in use"
     return None
+
+
+def _why_in_doubt(ranks: list[Usage], cards: Cards, gpus: dict[int, int | None]) -> str | None:
+    """A capture without the ranks' pids needs another sign that it is of this job: its time, or its sizes.
+
+    Names tell nothing, since every job is ``python`` and some rename themselves. Nor does a process that is too large
+    rule the job out: another library may hold the rest, or the allocator may have grown since the window.
+    """
+    listing = cards.listing
+    if not ranks or listing is None or listing.file is None or listing.simultaneous:
+        return None
+    sized = [usage for usage in ranks if usage.on_gpu and usage.allocator and usage.allocator.peak_reserved_bytes]
+    if not sized:
+        return "without `profile_memory=True` the traces have no sizes to compare with it"
+    shown = [(usage, places) for usage in sized if (places := _places(cards, gpus[usage.rank]))]
+    fitting = sum(
+        any(usage.explains(size) for card in places for size in listing.main_sizes(card)) for usage, places in shown
+    )
+    # Where processes are hidden, a card's figure also has the other ranks' contexts, so not every rank need fit.
+    return None if fitting and 2 * fitting >= len(shown) else "its sizes are not those that the ranks reserved"
+
+
+def _places(cards: Cards, index: int | None) -> list[CapturedGpu]:
+    return [card for number, card in cards.gpus.items() if index in (None, number)]
 
 
 def _has_room(card: CapturedGpu, usage: Usage) -> bool:

@@ -33,7 +33,7 @@ class Stack(Struct, frozen=True):
 def stack_parts(usage: Usage, host: JoinedHost, gpu: Gpu | None) -> Stack:
     """``gpu`` is the rank's own, where a capture or NVML saw it."""
     own_bytes = None if gpu is None or gpu.index is None else host.holdings_of(usage.rank).get(gpu.index)
-    if gpu and host.cards.listing and not host.foreign and (own_bytes or (gpu.used_bytes and not usage.on_mig)):
+    if gpu and host.cards.listing and host.is_of_this_run and (own_bytes or (gpu.used_bytes and not usage.on_mig)):
         source: Source = "measured" if host.cards.listing.file else "recorded"
         return _card_stack(usage, gpu, own_bytes, source, host.cards.listing.origin)
     parts, notes = _allocator_parts(usage, limit_bytes=None)

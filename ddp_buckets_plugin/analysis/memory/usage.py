@@ -11,6 +11,7 @@ from ddp_buckets_plugin.analysis.strategies.strategy import TensorMemory
 from ddp_buckets_plugin.model.record import Record, RecordedGpu
 from ddp_buckets_plugin.model.reduction import Reduction
 from ddp_buckets_plugin.model.trace import CPU, Device, Trace
+from ddp_buckets_plugin.model.units import GIB
 from ddp_buckets_plugin.schema.statistics import Source
 
 CPU_TOTALS = (
@@ -21,6 +22,9 @@ CPU_TOTALS = (
 _WORKING_SHARE = 0.05
 #: Where allocations stand in for work, fewer than these prove nothing.
 _WORKING_ALLOCATIONS = 20
+#: A context, NCCL's buffers and library handles usually take less than the larger of these. Large cards need more.
+_USUAL_OVERHEAD_BYTES = 2 * GIB
+_USUAL_OVERHEAD_OF_CARD = 0.05
 
 
 class Allocator(Struct, frozen=True, kw_only=True):
@@ -73,6 +77,14 @@ class Usage(Struct, frozen=True, kw_only=True):
         """What its process must hold on its GPU while it trains."""
         reserved_bytes = self.allocator.least_reserved_bytes if self.allocator else None
         return reserved_bytes or self.tensors.parameters.size_bytes or 0
+
+    def explains(self, size_bytes: int) -> bool:
+        """Whether a process of that size holds what the allocator reserved, and no more beside it than is usual."""
+        if not (self.allocator and self.allocator.peak_reserved_bytes):
+            return False
+        card_bytes = (self.device.total_bytes if self.device else None) or 0
+        overhead_bytes = max(_USUAL_OVERHEAD_BYTES, _USUAL_OVERHEAD_OF_CARD * card_bytes)
+        return self.least_bytes <= size_bytes <= self.allocator.peak_reserved_bytes + overhead_bytes
 
 
 def usage_of(trace: Trace, reduction: Reduction, tensors: TensorMemory) -> Usage:

@@ -152,8 +152,38 @@ def test_a_job_on_the_cpu_is_not_blamed_for_what_the_gpus_hold(tmp_path):
 
 @pytest.mark.parametrize("clock", ["Fri May 17 04:52", "Sat May 18 06:52"], ids=["UTC-12", "UTC+14"])
 def test_no_time_zone_makes_a_capture_strange(tmp_path, clock):
-    capture = table(OTHER_PIDS).replace("Fri May 17 16:52", clock)
+    capture = table(OTHER_PIDS).replace("Fri May 17 16:52", clock).replace("3614MiB", "1614MiB")
     assert finding(report_of(tmp_path, {"profile_memory": True}, capture)).ranks == (1,)
+
+
+LATER = ("Fri May 17 16:52", "Fri May 17 19:20")
+LARGER_JOB = [Card(0, [Process(70, 12000), Process(71, 575)]), Card(1, [Process(71, 12000)])]
+
+
+@pytest.mark.parametrize(
+    ("job", "capture", "reason"),
+    [
+        ({"profile_memory": True}, table(LARGER_JOB).replace(*LATER), "its sizes are not those"),
+        ({"profile_memory": True}, apps_csv(LARGER_JOB), "its sizes are not those"),
+        ({}, table(OTHER_PIDS).replace(*LATER), "no sizes to compare"),
+    ],
+    ids=["larger", "larger-and-undated", "no-sizes"],
+)
+def test_a_job_of_the_same_day_on_the_same_cards_is_not_taken_for_this_one(tmp_path, job, capture, reason):
+    run, alone = report_of(tmp_path / "with", job, capture), report_of(tmp_path / "without", job)
+    assert run.verdict == alone.verdict
+    assert [rank.memory.parts for rank in run.ranks] == [rank.memory.parts for rank in alone.ranks]
+    assert (finding(run).severity, finding(run).ranks) == ("info", ())
+    assert run.memory.summary.endswith("shows 1 extra CUDA context, which may be another job's.")
+    assert run.memory.notes[0].startswith("nvidia-smi.txt may be of another job")
+    assert reason in run.memory.notes[0]
+
+
+def test_a_healthy_capture_that_may_be_of_another_job_gives_no_all_clear(tmp_path):
+    cards = [Card(gpu, [Process(70 + gpu, 12000)]) for gpu in range(2)]
+    run = report_of(tmp_path, {"profile_memory": True}, table(cards).replace(*LATER))
+    assert [rank.memory.extra_contexts for rank in run.ranks] == [None, None]
+    assert run.memory.summary.endswith("may be of another job.")
 
 
 def test_processes_that_may_be_of_another_job_do_not_make_the_verdict(tmp_path):

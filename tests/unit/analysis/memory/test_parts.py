@@ -75,7 +75,7 @@ def test_hidden_processes_leave_the_cards_total():
 def test_a_display_server_explains_a_gap_and_makes_no_headline(first_pid):
     cards = [Card(gpu, [Process(first_pid + gpu, 3614)]) for gpu in range(2)]
     cards[0].processes.append(Process(9, 575, "Xorg", "G"))
-    summary = account(two_ranks(profiled=False), {"nvidia-smi.txt": table(cards)}).summary
+    summary = account(two_ranks(), {"nvidia-smi.txt": table(cards)}).summary
     assert "the difference of 575 MiB is held by process 9 (Xorg)." in summary.summary
     assert summary.headline is None
 

@@ -10,17 +10,19 @@ from collections import Counter
 
 from tests.support.random_loops import draw_loop, is_wrong, judge_loops
 
-LOOPS = 200
 MOST_UNKNOWN = 0.15
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     # The audit was developed on the seeds below this one.
-    parser.add_argument("--first-seed", type=int, default=3000)
-    first = parser.parse_args().first_seed
+    parser.add_argument("--first-seed", type=int, default=5000)
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--loops", type=int, default=200)
+    args = parser.parse_args()
+    loops = [draw_loop(args.first_seed + number) for number in range(args.loops)]
     with tempfile.TemporaryDirectory() as folder:
-        results = judge_loops([draw_loop(seed) for seed in range(first, first + LOOPS)], folder)
+        results = judge_loops(loops, folder, args.ranks)
     counts = Counter((sync.status, len(differing) > len(sync.ignored)) for _, sync, differing in results)
     print("| Status | Weights equal | Weights differ |\n|---|---|---|")
     for status in ("synced", "diverging", "unknown"):
@@ -28,7 +30,7 @@ def main() -> int:
     wrong = [loop for loop, sync, differing in results if is_wrong(sync, differing)]
     for loop in wrong:
         print("Wrong:", loop)
-    return int(bool(wrong) or counts["unknown", False] + counts["unknown", True] > MOST_UNKNOWN * LOOPS)
+    return int(bool(wrong) or counts["unknown", False] + counts["unknown", True] > MOST_UNKNOWN * args.loops)
 
 
 if __name__ == "__main__":

@@ -138,3 +138,12 @@ def test_unsent_gradients_under_zero_are_named_but_its_equal_weights_are_not_cal
 
     assert not differing
     assert (sync.status, "one rank's data" in sync.summary) == ("unknown", True)
+
+
+def test_an_unused_parameter_does_not_stand_in_for_an_unsent_one_of_its_shape(tmp_path):
+    loop = healthy_loop(4038, wrapping="body", unused=True, passes=["sync", "sync"], by_hand="too_soon")
+
+    ((_, sync, differing),) = judge_loops([loop], tmp_path)
+
+    assert set(differing) == {"1.weight", "1.bias"}
+    assert sync.status != "synced"

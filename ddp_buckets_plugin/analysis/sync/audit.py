@@ -78,14 +78,16 @@ class _Ledger:
     def __init__(self) -> None:
         #: Those whose last accumulation was carried, and those whose was not.
         self.clean = self.dirty = 0
+        #: The most clean ones that a pass did not reach. They may have no gradient, and then no update.
+        self.unreached = 0
         #: The most that any pass left, and all that the passes carried.
         self.most_left = self.ever_carried = 0
         self.left: list[Tensor | None] = []
         #: Whether one that was left had been cleared before, as an optimizer's ``zero_grad`` does.
         self.is_cleared = False
 
-    def add(self, carried: int, left: list[Tensor | None], is_cleared: bool) -> None:
-        met = carried + len(left)
+    def add(self, carried: int, unreached: int, left: list[Tensor | None], is_cleared: bool) -> None:
+        met, self.unreached = carried + len(left), max(self.unreached, unreached)
         self.clean, self.dirty = max(self.clean - met, 0) + carried, max(self.dirty - met, 0) + len(left)
         self.most_left, self.ever_carried = max(self.most_left, len(left)), self.ever_carried + carried
         self.left, self.is_cleared = max(left, self.left, key=len), self.is_cleared or is_cleared
@@ -98,7 +100,8 @@ class _Ledger:
         if unsynced > self.dirty and self.ever_carried >= used:
             return self.dirty, True
         # Gradients that pile up, while the optimizer's own are cleared, belong to no optimizer.
-        return unsynced, self.is_cleared and unsynced < min(self.dirty, used)
+        most = used if self.is_cleared else used - self.clean + self.unreached
+        return unsynced, unsynced < min(self.dirty, most)
 
 
 def audit_rank(trace: Trace, reduction: Reduction) -> Audit:
@@ -218,7 +221,8 @@ def _enter(
     ]
     # A parameter that this pass did not reach still sends what earlier passes gave it.
     slots = (slot for bucket in backward.buckets for slot in bucket.slots if slot.ready is None and trace.has_shapes)
-    counts = Counter(tensor.shape if tensor else None for tensor in chain(sent, (slot.tensor for slot in slots)))
+    unreached: Counter[Shape] = Counter(slot.tensor.shape for slot in slots)
+    counts = Counter(tensor.shape if tensor else None for tensor in sent) + unreached
     batch = next((r for r in reversed(carried.left) if skip_batch and is_batch(trace, tensors[r])), None)
     left: dict[Shape, list[int]] = defaultdict(list)
     for ready in carried.left:
@@ -228,7 +232,8 @@ def _enter(
         is_cleared = never_cleared or not all(trace.gradients.added[backward.first_gradient + r] for r in left[shape])
         # After a pass that was sent, whatever is added to the same gradients is the optimizer's too.
         is_cleared |= not counts[shape] and ledgers[shape].clean > 0
-        ledgers[shape].add(counts[shape], [tensors[ready] for ready in left[shape]], is_cleared and bool(left[shape]))
+        unsent = [tensors[ready] for ready in left[shape]]
+        ledgers[shape].add(counts[shape], unreached[shape], unsent, is_cleared and bool(unsent))
 
 
 def _doubt(trace: Trace, reduction: Reduction, followed: Sequence[Carried]) -> str | None:

@@ -12,8 +12,9 @@ from ddp_buckets_plugin.errors import InputError
 from ddp_buckets_plugin.loading.cache import unpack
 from ddp_buckets_plugin.loading.digest import Digest, DigestSource, failed_digest, read_here
 from ddp_buckets_plugin.logdir.files import RunFiles, StoredFile
+from ddp_buckets_plugin.logdir.outline import Outline
 from ddp_buckets_plugin.logdir.readers import reader_of
-from ddp_buckets_plugin.logdir.windows import Outline, choose_window, problems_of_choice, sort_into_windows
+from ddp_buckets_plugin.logdir.windows import choose_window, problems_of_choice, sort_into_windows
 from ddp_buckets_plugin.model.crash import SkippedOutput
 from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.units import MIB

@@ -16,8 +16,8 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.errors import InputError
 from ddp_buckets_plugin.logdir import storage
 from ddp_buckets_plugin.logdir.files import Logdir, RunFiles, StoredFile, natural_order
+from ddp_buckets_plugin.logdir.outline import Outline, peek_outline, rank_in_name
 from ddp_buckets_plugin.logdir.readers import OTHER, READERS, TRACES, UNFINISHED, kind_by_head, reader_of, sniff_kind
-from ddp_buckets_plugin.logdir.windows import Outline, peek_outline, rank_in_name
 
 _REMOTE_REQUESTS = 16
 #: A scan looks through a log of this size, so that a folder of notes is not listed as a run until it is read.

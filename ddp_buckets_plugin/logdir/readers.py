@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.errors import InputError
 from ddp_buckets_plugin.logdir import storage
 from ddp_buckets_plugin.logdir.files import StoredFile
-from ddp_buckets_plugin.logdir.windows import Outline, outline_of, rank_in_name
+from ddp_buckets_plugin.logdir.outline import Outline, outline_of, rank_in_name
 from ddp_buckets_plugin.model.crash import JobLog, NcclLog, OomMessage, SkippedOutput, Snapshot
 from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.run import Limits

@@ -23,10 +23,10 @@ RANK_COUNTS = (2, 3, 4)
 LARGEST_ERROR = {"memory": 0.05, "time": 0.1}
 #: The models that the planner was developed on, and those kept apart to judge it.
 TUNED = {
-    "memory": ("perceptron", "encoder", "convolutions", "perceptron-2", "encoder-2", "convolutions-2"),
+    "memory": ("perceptron", "encoder", "convolutions", "perceptron-2", "encoder-2", "convolutions-2", "vgg"),
     "time": ("even", "narrow"),
 }
-UNSEEN = {"memory": ("gpt2", "llama", "vit", "vgg"), "time": ("link-bound", "compute-bound", "deep")}
+UNSEEN = {"memory": ("gpt2", "llama", "vit", "autoencoder"), "time": ("link-bound", "compute-bound", "deep")}
 #: The limited loopback shares one rate among all ranks, so it is given this much for each.
 MBIT_PER_RANK = 250
 

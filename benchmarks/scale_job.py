@@ -7,6 +7,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -97,6 +98,12 @@ def vgg() -> Workload:
     return Workload(model, layers, lambda: torch.randn(16, 3, 32, 32), torch.optim.SGD, {"momentum": 0.9})
 
 
+def autoencoder() -> Workload:
+    widths = (784, 1250, 500, 30, 500, 1250, 784)
+    model = nn.Sequential(*(m for a, b in pairwise(widths) for m in (nn.Linear(a, b), nn.Sigmoid())))
+    return Workload(model, _of_type(model, "Linear")[:-1], lambda: torch.randn(64, 784), torch.optim.RMSprop)
+
+
 class _Pause(torch.autograd.Function):
     """Stands in for compute, so that ranks can outnumber cores. The backward pass takes twice as long."""
 
@@ -129,7 +136,7 @@ def pausing(count: int, width: int, inner: int, block_ms: float, optimizer: Any 
 
 
 MODELS: dict[str, Callable[[], Workload]] = {
-    **{build.__name__: build for build in (perceptron, encoder, convolutions, gpt2, llama, vit, vgg)},
+    **{build.__name__: build for build in (perceptron, encoder, convolutions, gpt2, llama, vit, vgg, autoencoder)},
     **{f"{build.__name__}-2": lambda build=build: build(2) for build in (perceptron, encoder, convolutions)},
     "even": lambda: pausing(4, 256, 1024, 15),
     "narrow": lambda: pausing(10, 128, 512, 6),

@@ -21,7 +21,15 @@ NETS = {
         *(nn.TransformerEncoderLayer(64, 2, 160, 0.0, batch_first=True) for _ in range(3)),
         nn.Linear(64, 10),
     ],
-    "layers": lambda: [nn.Linear(64, 200), nn.GELU(), nn.Linear(200, 300), nn.GELU(), nn.Linear(300, 10)],
+    # The largest layer's rows need padding on three ranks.
+    "layers": lambda: [
+        nn.Flatten(),
+        nn.Linear(24 * 64, 200),
+        nn.GELU(),
+        nn.Linear(200, 300),
+        nn.GELU(),
+        nn.Linear(300, 10),
+    ],
 }
 MOVES = [(net, strategy) for net in NETS for strategy in ("zero_redundancy", "fsdp2")]
 

@@ -23,7 +23,7 @@ class Footprint:
         assert blocks, "The rank has a peak, so it has blocks."
         self._ledger = ledger = MemoryLedger(blocks, trace, detail.reduction, usage.tensors, usage.on_gpu)
         self._trace, self._units, self._phases = trace, units, dict[int, PeakPhase]()
-        self._on_gloo = trace.header.backend == "gloo" or not usage.on_gpu
+        self._on_gpu, self._on_gloo = usage.on_gpu, trace.header.backend == "gloo" or not usage.on_gpu
         hooks = np.maximum(blocks.event_at(trace.gradients.end_us) - 1, 0)
         self._events = events = _telling_events(ledger, trace, hooks)
         levels, time_us = ledger.levels(events).astype(np.float64), blocks.time_us[events]
@@ -111,13 +111,15 @@ class Footprint:
         # While a unit computes, the next is gathered and the input of the last reduce-scatter is kept.
         backward = root + self._whole + before + now + following
         # A unit that ends joins its gradients and reduces them. The next is unpacked, and a third is gathered.
-        handing_over = (
-            root + self._whole + following + now / ranks + np.maximum.reduce([now, following, copies * later])
-        )
+        reducing = now / ranks + np.maximum.reduce([now, following, copies * later])
+        # Only the GPU has a kernel that joins gradients without first making padded copies of them.
+        uneven, uneven_root = self._units.uneven_bytes(1 if self._on_gpu else ranks)
+        joining = now + np.append(uneven, 0.0)[self._unit]
+        handing_over = root + self._whole + following + np.maximum(reducing, joining)
         backward = np.where(self._ends_unit, np.maximum(backward, handing_over), backward)
         # The root is reduced last, and the last unit of the forward pass keeps its message until the pass ends.
         is_last = self._in_backward & ~np.append(self._in_backward[1:], False)
-        backward = np.where(is_last, np.maximum(backward, root * (2 + 1 / ranks) + now), backward)
+        backward = np.where(is_last, np.maximum(backward, 2 * root + max(root / ranks, uneven_root) + now), backward)
         forward = np.where(self._in_update | (self._growing == 0), 0.0, root + padded[2])
         return self._moments(base + np.where(self._in_backward, backward, forward))
 

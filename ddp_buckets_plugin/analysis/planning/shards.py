@@ -60,8 +60,14 @@ class Units(Struct, frozen=True, kw_only=True):
 
     def gathered_bytes(self, ranks: int) -> tuple[Amounts, float]:
         """Return the size of each unit and of the rest. Each parameter's rows are padded to a multiple of the ranks."""
-        padded = -(-self.rows // ranks) * ranks * self.row_bytes
-        sizes = np.bincount(self.unit + 1, padded, len(self.first) + 1).astype(np.float64)
+        return self._by_unit(-(-self.rows // ranks) * ranks * self.row_bytes)
+
+    def uneven_bytes(self, ranks: int) -> tuple[Amounts, float]:
+        """Likewise, for only the parameters that need padding."""
+        return self._by_unit(-(-self.rows // ranks) * ranks * self.row_bytes * (self.rows % ranks > 0))
+
+    def _by_unit(self, size_bytes: Amounts) -> tuple[Amounts, float]:
+        sizes = np.bincount(self.unit + 1, size_bytes, len(self.first) + 1).astype(np.float64)
         return sizes[1:], float(sizes[0])
 
     def share(self, ranks: int) -> float:

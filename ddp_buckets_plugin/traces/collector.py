@@ -150,18 +150,6 @@ class Collector:
         self._may_have_stacks = may_have_stacks
         self._threads = Threads()
         self._heads = Columns(thread="i", name="i")
-        self._readers: dict[str | None, Callable[[list[Event]], object]] = {
-            "cpu_op": self._add_operators,
-            "Operator": self._add_operators,
-            "user_annotation": self._add_labels,
-            "kernel": self._add_kernels,
-            "Kernel": self._add_kernels,
-            "cpu_instant_event": self._add_memory,
-            "python_function": self._add_functions,
-            "overhead": self._add_frames,
-            **dict.fromkeys(COPY_CATEGORIES, self._add_copies),
-            **dict.fromkeys(LAUNCH_CATEGORIES, self._add_launches),
-        }
 
     def add(self, batch: Batch) -> None:
         if not (
@@ -179,8 +167,8 @@ class Collector:
         if batch.skimmed:
             self._add_skimmed(batch.skimmed)
         for category, events in by_category.items():
-            if reader := self._readers.get(category):
-                reader(events)
+            if reader := _READERS.get(category):
+                reader(self, events)
             elif not category:
                 self._add_uncategorised(events, batch)
 
@@ -302,6 +290,21 @@ class Collector:
             [args.address for args in details],
             [self._threads[event.tid] for event in events],
         )
+
+
+#: Kept off the instance, where they would make a cycle that holds its columns until the next full collection.
+_READERS: dict[str | None, Callable[[Collector, list[Event]], object]] = {
+    "cpu_op": Collector._add_operators,
+    "Operator": Collector._add_operators,
+    "user_annotation": Collector._add_labels,
+    "kernel": Collector._add_kernels,
+    "Kernel": Collector._add_kernels,
+    "cpu_instant_event": Collector._add_memory,
+    "python_function": Collector._add_functions,
+    "overhead": Collector._add_frames,
+    **dict.fromkeys(COPY_CATEGORIES, Collector._add_copies),
+    **dict.fromkeys(LAUNCH_CATEGORIES, Collector._add_launches),
+}
 
 
 def _fitted(value: float | None, code: str) -> float:

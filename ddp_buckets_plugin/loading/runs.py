@@ -145,12 +145,14 @@ def analyse(request: Request, source: DigestSource, report: RunReport | None = N
     """Read and analyse a run. ``report`` is its cached report, if there is one."""
     from ddp_buckets_plugin.analysis.evidence import gather_evidence
     from ddp_buckets_plugin.loading.assembly import Assembly
-    from ddp_buckets_plugin.report.build import build_report
 
     assembly = Assembly(request.files, source)
     run = assembly.assemble(request.window)
     if run is None:
         raise NoTracesError(f"No file in {request.files.name} is a profiler trace or tells of GPU memory.")
+    # Imported only now, the analyses reuse the memory that reading has freed.
+    from ddp_buckets_plugin.report.build import build_report
+
     with _blamed_on(run.name):
         evidence = gather_evidence(run, request.assumptions)
         if run.ranks:

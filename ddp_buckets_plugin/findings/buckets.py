@@ -2,6 +2,7 @@
 
 import math
 
+from ddp_buckets_plugin.analysis.planning.frameworks import argument_code, framework_of
 from ddp_buckets_plugin.findings.rule import Advice, Figures, finding, needs_ddp, needs_parameters, saving
 from ddp_buckets_plugin.model.units import MIB, counted, format_bytes, format_time, name_numbers
 from ddp_buckets_plugin.schema.buckets import parameter_label
@@ -14,7 +15,8 @@ for index, batch in enumerate(batches):  # the micro-batches of one optimizer st
     with contextlib.nullcontext() if {condition} else model.no_sync():
         compute_loss(model, batch).backward()"""
 _WRAP_ONCE = (
-    "Call `DistributedDataParallel(model)` once, before the training loop, and do not copy the wrapper inside it."
+    "Call `DistributedDataParallel(model)` once, before the training loop, and do not copy the wrapper inside it. "
+    "Accelerate, Lightning and the Trainer make that call themselves, so under them remove yours."
 )
 _MESSAGE = "“Reducer buckets have been rebuilt in this iteration”"
 
@@ -172,6 +174,8 @@ def unused_parameter_search(figures: Figures) -> Advice | None:
         return None
     costly = search_us is not None and search_us > _COSTLY_SEARCH * (report.summary.step_us or float("inf"))
     takes = f" ({format_time(search_us)} per step)" if search_us is not None else ""
+    # The Trainer turns the search on unless it is told not to.
+    arguments = {"find_unused_parameters": "False"} | ({"static_graph": "True"} if unused else {})
     return Advice(
         severity="warning" if costly and not unused else "info",
         title=f"DDP searches for unused parameters in every step and finds {f'{unused:,}' if unused else 'none'}",
@@ -185,6 +189,7 @@ def unused_parameter_search(figures: Figures) -> Advice | None:
             if unused
             else "Remove `find_unused_parameters=True`, unless steps outside this window skip parts of the model."
         ),
+        code=argument_code(report, **arguments),
         cost_us_per_step=search_us,
         change=saving("Stop the search for unused parameters", search_us),
     )
@@ -218,10 +223,10 @@ def redundant_sync(figures: Figures) -> Advice | None:
         detail=f"Every backward pass sends the same buckets, though only the last before the update must.{size}{wait}",
         fix=(
             f"Run all but the last forward and backward pass of each update inside `model.no_sync()`.{caveat} Under "
-            "Accelerate use `with accelerator.accumulate(model):` instead, and under Lightning "
-            "`accumulate_grad_batches`."
+            "Accelerate use `with accelerator.accumulate(model):` instead, under Lightning `accumulate_grad_batches`, "
+            "and under the Trainer `gradient_accumulation_steps`."
         ),
-        code=_NO_SYNC_LINES.format(condition=condition),
+        code=None if framework_of(report) else _NO_SYNC_LINES.format(condition=condition),
         cost_us_per_step=buckets.redundant_us,
         change=saving("Accumulate under `no_sync()`", buckets.redundant_us),
     )

@@ -1,6 +1,7 @@
 """Findings about transfers: those that no compute hides, and those that are slower than the link allows."""
 
-from ddp_buckets_plugin.analysis.planning.hooks import compression_hook, compression_lines
+from ddp_buckets_plugin.analysis.planning.frameworks import hook_lines
+from ddp_buckets_plugin.analysis.planning.hooks import compression_hook
 from ddp_buckets_plugin.findings.rule import STEPS_TO_RULE_OUT_CHANCE, Advice, Figures, finding, missing_ranks
 from ddp_buckets_plugin.findings.sharding import keep_gathered, less_traffic
 from ddp_buckets_plugin.model.units import MIB, counted, format_bytes, format_rate, format_time
@@ -243,7 +244,8 @@ def _fix(figures: Figures, splittable: bool, culprit: _Calls | None) -> tuple[st
     if calls := culprit or (None if buckets else _longest_calls(report.ranks[0])):
         return _fix_by_hand(report, *calls), None
     if best := next(iter(figures.planned), None):
-        return f"{best.action}, which would gain {describe_gain(best, report.summary.step_us)}. {_OTHERWISE}", best.code
+        gain = describe_gain(best, report.summary.mean_step_us)
+        return f"{best.action}, which would gain {gain}. {_OTHERWISE}", best.code
     if figures.plan and figures.plan.recommendation:
         return f"Neither another cap nor compression would gain much. {_OTHERWISE}", None
     if splittable:
@@ -255,7 +257,7 @@ def _fix(figures: Figures, splittable: bool, culprit: _Calls | None) -> tuple[st
         f"Send less, or less often: {f'`{hook}`, ' if hook else ''}a larger batch on each rank, or accumulation under "
         "`no_sync()`. The Plan view predicts what another cap, compression or a faster link would gain."
     )
-    return fix, "\n".join(compression_lines(hook)) if hook else None
+    return fix, "\n".join(hook_lines(report, hook)) if hook else None
 
 
 def _fix_by_hand(report: RunReport, name: str, calls: RoleStats) -> str:

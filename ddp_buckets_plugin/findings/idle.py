@@ -4,6 +4,7 @@ import math
 
 from ddp_buckets_plugin.analysis.causes.charging import ELSEWHERE, IN_GRAPH, Key
 from ddp_buckets_plugin.analysis.causes.ledger import Choice, Ledger, of
+from ddp_buckets_plugin.analysis.planning.frameworks import framework_of, trainer_lines
 from ddp_buckets_plugin.findings.rule import Advice, Figures, finding, needs_causes, replayed
 from ddp_buckets_plugin.findings.wording import IN_PHASE, name_place
 from ddp_buckets_plugin.model.causes import Cause
@@ -108,6 +109,10 @@ def input_bound(figures: Figures) -> Advice | None:
     factor = math.ceil(1.5 * cost_us / max((report.summary.step_us or 0) - cost_us, cost_us / 20)) + 1
     workers = f"{factor} * workers_until_now" if has_workers else str(factor)
     arguments = f"num_workers={workers}, persistent_workers=True" + ", pin_memory=True" * report.communication.on_gpu
+    code = f"# Add to the DataLoader's arguments:\n{arguments}"
+    if framework_of(report) == "transformers":
+        workers = workers.replace("workers_until_now", "training_args.dataloader_num_workers")
+        code = "\n".join(trainer_lines({"dataloader_num_workers": workers, "dataloader_persistent_workers": "True"}))
     return Advice(
         severity=_severity(report, gain.us),
         title=f"Waiting for the DataLoader takes {_of_step(report, cost_us)}",
@@ -120,7 +125,7 @@ def input_bound(figures: Figures) -> Advice | None:
             f"Give the DataLoader {'more ' * has_workers}workers. If the host has no free cores, or the storage is the "
             "limit, make each sample cheaper to load instead."
         ),
-        code=f"# Add to the DataLoader's arguments:\n{arguments}",
+        code=code,
         cost_us_per_step=cost_us,
         change=replayed(f"Load batches in {'more ' * has_workers}worker processes", gain, sure=not has_workers),
     )
@@ -160,11 +165,19 @@ def launch_bound(figures: Figures) -> Advice | None:
         ),
         fix=f"{fix}, or raise the batch size, which costs little until the GPU is busy."
         + " Pass `fused=True` to the optimizer." * (worst.phase == "optimizer"),
-        code='model = torch.compile(model, mode="reduce-overhead")'
-        + "  # After wrapping it in DDP." * (report.kind == "ddp"),
+        code=_compiling_line(report),
         cost_us_per_step=cost_us,
         change=replayed("Launch fewer, larger kernels", gain, sure=False),
     )
+
+
+def _compiling_line(report: RunReport) -> str:
+    framework, line = framework_of(report), 'import torch\nmodel = torch.compile(model, mode="reduce-overhead")'
+    if framework == "transformers":
+        return '# Add to TrainingArguments:\ntorch_compile_mode="reduce-overhead"'
+    if framework and "lightning" in framework:
+        return f"{line}  # Before trainer.fit(model)."
+    return line + "  # After wrapping it in DDP." * (report.kind == "ddp")
 
 
 @finding("host-sync", "plan", "info", "warning", needs=_needs_kernels, page=_PAGE)

@@ -4,6 +4,7 @@ from collections import Counter
 
 from msgspec import Struct
 
+from ddp_buckets_plugin.analysis.planning.frameworks import argument_code
 from ddp_buckets_plugin.findings.rule import Advice, Figures, finding, needs_ddp, needs_parameters
 from ddp_buckets_plugin.model.units import counted, format_bytes, name_gpu, name_numbers, name_ranks
 from ddp_buckets_plugin.schema.memory import ContextCause, Memory
@@ -253,6 +254,7 @@ def duplicate_gradients(figures: Figures) -> Advice | None:
         title=f"Gradients are stored twice: {size} per rank",
         detail=detail,
         fix=fix,
+        code=argument_code(report, gradient_as_bucket_view="True"),
         cost_bytes=saving_bytes,
     )
 

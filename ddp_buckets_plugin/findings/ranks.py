@@ -3,6 +3,7 @@
 from itertools import pairwise
 
 from ddp_buckets_plugin.analysis.causes.delays import lag_of, shifting_delays, stalls
+from ddp_buckets_plugin.analysis.planning.frameworks import sampler_caveat
 from ddp_buckets_plugin.findings.idle import HOST_WORK
 from ddp_buckets_plugin.findings.rule import (
     STEPS_TO_RULE_OUT_CHANCE,
@@ -51,13 +52,15 @@ _FIXES_BY_CAUSE: dict[Cause, str] = {
 }
 _LEAST_GAIN_OF_STEP = 0.1
 _SAVE_IN_BACKGROUND = (
-    'import threading\nstate = {name: value.to("cpu", copy=True) for name, value in model.state_dict().items()}\n'
+    'import threading\nimport torch\n'
+    'state = {name: value.to("cpu", copy=True) for name, value in model.state_dict().items()}\n'
     "threading.Thread(target=torch.save, args=(state, path)).start()"
 )
 _GROUP_BY_LENGTH = (
     "# In each epoch, in place of DistributedSampler. `lengths` has each sample's length, "
     "and `pad` is your collate_fn.\n"
     "import random\n"
+    "from torch.utils.data import DataLoader\n"
     "order = sorted(range(len(lengths)), key=lengths.__getitem__)\n"
     "size = batch_size * world_size\n"
     "groups = [order[start : start + size] for start in range(0, len(order) - size + 1, size)]\n"
@@ -200,7 +203,7 @@ def shifting_straggler(figures: Figures) -> Advice | None:
     why, code = f"For that time {describe_cause(found.excess)}.", None
     if found.kind == "longer_input":
         why = "The late rank is the one with the longest input, so other batch sizes for each rank would not help."
-        action, code = "Group samples by length", _GROUP_BY_LENGTH
+        action, code = "Group samples by length", _GROUP_BY_LENGTH + sampler_caveat(report)
         fix = "Group the samples by length, so that in each step all ranks get about as many tokens."
     elif found.kind == "compute":
         action = "Give all ranks the same work in each step"

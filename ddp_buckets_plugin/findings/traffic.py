@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from ddp_buckets_plugin.analysis.causes.ledger import COMMUNICATION, Gain
 from ddp_buckets_plugin.analysis.communication.table import ROLE_LABELS
+from ddp_buckets_plugin.analysis.planning.frameworks import argument_code
 from ddp_buckets_plugin.findings.rule import Advice, Figures, finding, missing_ranks, replayed
 from ddp_buckets_plugin.model.reduction import Role
 from ddp_buckets_plugin.model.tensor import total_if_known
@@ -23,7 +24,6 @@ _LARGE_BUFFERS_BYTES = MIB
 _MANY_CALLS = 10
 #: Up to this size a call is nearly all latency on any link.
 _SMALL_CALL_BYTES = 16 << 10
-_WRAP = "from torch.nn.parallel import DistributedDataParallel\n{}\n# Remove the loop that all-reduces the gradients."
 
 
 class _PerStep(Struct, frozen=True):
@@ -107,7 +107,7 @@ def unbucketed_gradients(figures: Figures) -> Advice | None:
         title=f"Gradients are all-reduced by hand, in {counted(len(report.units), 'call')} a step",
         detail=" ".join(sentences),
         fix="Wrap the model in `DistributedDataParallel`, and remove the loop that averages the gradients.",
-        code=_WRAP.format(plan.code) if plan and plan.code else None,
+        code=f"{plan.code}\n# Remove the loop that all-reduces the gradients." if plan and plan.code else None,
         cost_us_per_step=None if gain_us is None else max(gain_us, 0.0),
         change=replayed("Let DDP send the gradients", Gain(gain_us, doubt_us)) if gain_us and gain_us > 0 else None,
     )
@@ -131,6 +131,7 @@ def buffer_broadcast(figures: Figures) -> Advice | None:
             "`DistributedDataParallel`. If the model has BatchNorm, "
             "its running statistics will then differ between ranks."
         ),
+        code=argument_code(report, broadcast_buffers="False"),
         cost_us_per_step=own.time_us,
         change=_without(figures, "Stop broadcasting constant buffers", ["buffers"]),
     )
@@ -168,7 +169,7 @@ def small_collectives(figures: Figures) -> Advice | None:
             "If these are metrics that the script averages, stack them and send them in one call, "
             "or log them less often."
         ),
-        code="stacked = torch.stack(values)\ntorch.distributed.all_reduce(stacked)\nvalues = stacked.unbind()",
+        code="import torch\nstacked = torch.stack(values)\ntorch.distributed.all_reduce(stacked)\nvalues = stacked.unbind()",
         cost_us_per_step=own.time_us,
         change=_without(figures, "Send the small tensors in one call", ["metric", "other"], share),
     )

@@ -12,6 +12,8 @@ RECORD_KEY = "ddp_buckets"
 RECORDER_LABEL = "DDP Buckets: fingerprints"
 #: A git commit's whole name, by SHA-1 or SHA-256.
 COMMIT_PATTERN = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+#: The packages that wrap a model in DDP for its script. One that builds on another comes before it.
+FRAMEWORKS = ("pytorch_lightning", "lightning.pytorch", "transformers", "accelerate")
 
 
 class RecordedParameter(Struct, frozen=True, kw_only=True):
@@ -47,6 +49,8 @@ class RecordedWrapper(Struct, frozen=True, kw_only=True):
     buffer_bytes: int = 0
     #: Those that differ from their defaults, as code, such as ``broadcast_buffers=False``.
     other_arguments: tuple[str, ...] = ()
+    #: The one of ``FRAMEWORKS`` that drives it, if any does.
+    framework: str | None = None
 
 
 class TrainedParameter(Struct, frozen=True, kw_only=True):

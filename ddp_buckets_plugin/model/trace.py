@@ -233,6 +233,8 @@ class LibraryMarks(Struct, frozen=True):
     shard_dtype: str | None = None
     #: Whether hooks put gradients into slices of a buffer, in a job that flattens tensors.
     fills_in_hooks: bool = False
+    #: One of ``FRAMEWORKS``, from Python stacks or Lightning's labels.
+    framework: str | None = None
 
 
 class TraceHeader(Struct, frozen=True, kw_only=True):

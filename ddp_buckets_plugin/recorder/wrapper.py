@@ -1,5 +1,6 @@
 """What is learnt about one ``DistributedDataParallel``. It is held weakly, and nothing is stored on it."""
 
+import traceback
 import weakref
 from collections.abc import Collection, Iterable, Sequence
 from functools import partial
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_buckets_plugin.model.record import RecordedParameter, RecordedWrapper
+from ddp_buckets_plugin.model.record import FRAMEWORKS, RecordedParameter, RecordedWrapper
 from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.recorder import internals
@@ -18,6 +19,13 @@ from ddp_buckets_plugin.recorder.gaps import Gaps
 
 #: The reducer has reported its layout before its sixth synchronised pass, if it is going to.
 _PASSES_TO_SETTLE = 6
+
+
+def _framework(ddp: DistributedDataParallel) -> str | None:
+    """Asked inside a forward pass, which a framework's trainer has called. Accelerate leaves the loop to the script."""
+    callers = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None)]
+    driving = (name for name in FRAMEWORKS if any(caller.startswith(f"{name}.trainer") for caller in callers))
+    return next(driving, "accelerate" if getattr(ddp, "_is_accelerate_prepared", False) else None)
 
 
 class WrapperWatch:
@@ -57,6 +65,8 @@ class WrapperWatch:
         return replace(self._described, ready_order=self._ready.positions)
 
     def before_forward(self, ddp: DistributedDataParallel, pass_number: int) -> None:
+        if self.first_pass is None:
+            self._described = replace(self._described, framework=_framework(ddp))
         self.first_pass, self.last_pass = self.first_pass or pass_number, pass_number
         synchronised = bool(ddp.require_backward_grad_sync)
         if synchronised and self._synchronised_passes < _PASSES_TO_SETTLE:

@@ -35,7 +35,7 @@ class Layout(_message.Message):
     def __init__(self, buckets: _Optional[_Iterable[_Union[Bucket, _Mapping]]] = ...) -> None: ...
 
 class Wrapper(_message.Message):
-    __slots__ = ("parameters", "bucket_cap_mb", "limits_bytes", "has_cap_list", "find_unused_parameters", "skip_unused_buckets", "static_graph", "gradient_as_bucket_view", "comm_hook", "has_reducer", "ready_order", "layout", "buffer_bytes", "other_arguments")
+    __slots__ = ("parameters", "bucket_cap_mb", "limits_bytes", "has_cap_list", "find_unused_parameters", "skip_unused_buckets", "static_graph", "gradient_as_bucket_view", "comm_hook", "has_reducer", "ready_order", "layout", "buffer_bytes", "other_arguments", "framework")
     PARAMETERS_FIELD_NUMBER: _ClassVar[int]
     BUCKET_CAP_MB_FIELD_NUMBER: _ClassVar[int]
     LIMITS_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -50,6 +50,7 @@ class Wrapper(_message.Message):
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     BUFFER_BYTES_FIELD_NUMBER: _ClassVar[int]
     OTHER_ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
+    FRAMEWORK_FIELD_NUMBER: _ClassVar[int]
     parameters: _containers.RepeatedCompositeFieldContainer[Parameter]
     bucket_cap_mb: float
     limits_bytes: _containers.RepeatedScalarFieldContainer[int]
@@ -64,7 +65,8 @@ class Wrapper(_message.Message):
     layout: Layout
     buffer_bytes: int
     other_arguments: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, parameters: _Optional[_Iterable[_Union[Parameter, _Mapping]]] = ..., bucket_cap_mb: _Optional[float] = ..., limits_bytes: _Optional[_Iterable[int]] = ..., has_cap_list: bool = ..., find_unused_parameters: bool = ..., skip_unused_buckets: bool = ..., static_graph: bool = ..., gradient_as_bucket_view: bool = ..., comm_hook: _Optional[str] = ..., has_reducer: bool = ..., ready_order: _Optional[_Iterable[int]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., buffer_bytes: _Optional[int] = ..., other_arguments: _Optional[_Iterable[str]] = ...) -> None: ...
+    framework: str
+    def __init__(self, parameters: _Optional[_Iterable[_Union[Parameter, _Mapping]]] = ..., bucket_cap_mb: _Optional[float] = ..., limits_bytes: _Optional[_Iterable[int]] = ..., has_cap_list: bool = ..., find_unused_parameters: bool = ..., skip_unused_buckets: bool = ..., static_graph: bool = ..., gradient_as_bucket_view: bool = ..., comm_hook: _Optional[str] = ..., has_reducer: bool = ..., ready_order: _Optional[_Iterable[int]] = ..., layout: _Optional[_Union[Layout, _Mapping]] = ..., buffer_bytes: _Optional[int] = ..., other_arguments: _Optional[_Iterable[str]] = ..., framework: _Optional[str] = ...) -> None: ...
 
 class AllocatorStats(_message.Message):
     __slots__ = ("allocated_bytes", "peak_allocated_bytes", "reserved_bytes", "peak_reserved_bytes", "retries")

@@ -11,6 +11,7 @@ from ddp_buckets_plugin.analysis.communication.summary import CommunicationResul
 from ddp_buckets_plugin.analysis.evidence import Evidence
 from ddp_buckets_plugin.analysis.memory.account import MemoryAccount, account_memory
 from ddp_buckets_plugin.analysis.planning.balance import make_balance
+from ddp_buckets_plugin.analysis.planning.frameworks import framework_in
 from ddp_buckets_plugin.analysis.planning.plan import make_plan, planned_changes
 from ddp_buckets_plugin.analysis.statistics import LEAST_NOISE, median_of, spread_of
 from ddp_buckets_plugin.analysis.strategies.sharded.units import describe_sharding
@@ -225,6 +226,7 @@ def collect_settings(evidence: Evidence, buckets: Buckets, ranks: Iterable[RankR
         ("batch_size", _distinct(rank.batch_size for rank in ranks), option_source),
         ("optimizer", _distinct(phase.label for phase in trace.phases if phase.kind == "optimizer"), "measured"),
         ("compiled", trace.compiled if trace.phases else None, "measured"),
+        ("framework", framework_in(trace), option_source),
         ("bucket_cap_mb", _cap(buckets), "derived"),
         ("gradient_as_bucket_view", reduction.bucket_views, option_source),
         ("find_unused_parameters", reduction.find_unused_parameters, option_source),

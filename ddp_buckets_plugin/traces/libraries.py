@@ -20,6 +20,13 @@ _LIBRARY = re.compile(
     r"|LinearWithGradAccumulationAndAsyncCommunication|_VocabParallelCrossEntropy)"
     r"|(?P<flattening>aten::flatten_dense_tensors)"
 )
+#: By the names in ``FRAMEWORKS``, and in their order.
+_FRAMEWORKS = {
+    "pytorch_lightning": re.compile(r"(\S*/)?pytorch_lightning/strategies/"),
+    "lightning.pytorch": re.compile(r"(\S*/)?lightning/pytorch/strategies/|\[pl\]\["),
+    "transformers": re.compile(r"(\S*/)?transformers/trainer\.py"),
+    "accelerate": re.compile(r"(\S*/)?accelerate/accelerator\.py\(\d+\): backward"),
+}
 _LABEL = re.compile(
     r"(FSDP::|FullyShardedDataParallel\._?)"
     r"((?P<gather>all_gather)|(?P<unpack>all_gather_copy_out)|(?P<reduce>post_backward_(reduce|hook))|(?P<enter>pre_backward)"
@@ -31,7 +38,8 @@ def read_library_marks(host: HostEvents, header: TraceHeader) -> LibraryMarks:
     names = (*host.names, *host.collected.texts, *(group.description or "" for group in header.groups))
     found = tuple(sorted({cast(Library, match.lastgroup) for match in map(_LIBRARY.match, names) if match}))
     if "fsdp" not in found and "fsdp2" not in found:
-        return LibraryMarks(found, fills_in_hooks="flattening" in found and _slices_in_hooks(host))
+        framework = next((name for name, mark in _FRAMEWORKS.items() if any(map(mark.match, names))), None)
+        return LibraryMarks(found, fills_in_hooks="flattening" in found and _slices_in_hooks(host), framework=framework)
     meanings = {number: _meaning(match) for number, name in enumerate(host.names) if (match := _LABEL.fullmatch(name))}
 
     def spans_of(*kinds: LabelKind) -> Spans:

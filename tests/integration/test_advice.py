@@ -21,6 +21,7 @@ from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from ddp_buckets_plugin.recorder import record
 from tests.support.ddp_jobs import Net, backward, profile_steps, train_step
 from tests.support.faulty_jobs import WIDTH, Paced, Work
+from tests.support.framework_advice import check_the_plan, follow_the_advice, profiled
 from tests.support.gloo import run_ranks
 from tests.support.planning import balance_of, plan_of
 
@@ -116,6 +117,13 @@ def accumulate_under_accelerate(folder):
     return found.id, finding_of(train_within(quoted(found.fix, "accumulate(model)"), folder / "after"), found.id)
 
 
+def paste_the_plan_under_accelerate(folder, with_stack):
+    """Without stacks the trace hides the framework, and the plain script's lines must not wrap its wrapper."""
+    before = profiled("accelerate", folder / "before", with_stack=with_stack, recorded=False)
+    check_the_plan("accelerate", folder, before, recorded=False)
+    return "framework" in before.report.settings, None
+
+
 def use_views(folder, accumulates):
     def train_with(arguments, clear, folder):
         def step(model, optimizer):
@@ -191,7 +199,7 @@ def reduce_in_the_background(folder):
 
 def paste_the_plan(folder, recorded):
     def pasted(run, **what_if):
-        plan, names = plan_of(run, **what_if), {"model": normed(), "DistributedDataParallel": DistributedDataParallel}
+        plan, names = plan_of(run, **what_if), {"model": normed()}
         exec(plan.code, names)
         after = train(names["model"], folder / "-".join(map(str, what_if.values())))
         sizes = [[(one.bytes, one.wire_bytes) for one in own] for own in (plan.buckets, after.report.buckets.observed)]
@@ -246,13 +254,13 @@ def stack_the_metrics(folder):
     def train_with(code, count):
         def step(model, optimizer):
             train_step(model, optimizer)
-            names = {"torch": torch, "values": [torch.tensor(float(number)) for number in range(count)]}
+            names = {"values": [torch.tensor(float(number)) for number in range(count)]}
             exec(code, names)
             assert [float(value) for value in names["values"]] == [2.0 * number for number in range(count)]
 
         return finding_of(train(wrap(Net()), folder / f"{len(code)}-{count}", step), "small-collectives")
 
-    one_by_one = "for value in values: torch.distributed.all_reduce(value)"
+    one_by_one = "import torch\nfor value in values: torch.distributed.all_reduce(value)"
     assert train_with(one_by_one, 4) is None
     found = train_with(one_by_one, 25)
     return found.title, train_with(found.code, 25)
@@ -322,7 +330,7 @@ def group_by_length(folder):
         train_on(DataLoader(dataset, sampler=range(rank, 40, 2)), folder / "before"), "shifting-straggler"
     )
     names = {"lengths": dataset.lengths, "batch_size": 1, "world_size": 2, "rank": rank, "epoch": 0, "pad": torch.stack}
-    exec(found.code, names := {**names, "dataset": dataset, "DataLoader": DataLoader})
+    exec(found.code, names := {**names, "dataset": dataset})
     return found.id, finding_of(train_on(names["loader"], folder / "after"), found.id)
 
 
@@ -358,11 +366,11 @@ def save_in_the_background(folder):
     def train_with(code, folder):
         def chore(step, model):
             if step % 3 == 0 and dist.get_rank() == 0:
-                exec(code, {"torch": torch, "model": model, "path": SlowDisk()})
+                exec(code, {"model": model, "path": SlowDisk()})
 
         return finding_of(train_on(DataLoader(SlowSamples()), folder, chore, active=6), "periodic-stall")
 
-    found = train_with("torch.save(model.state_dict(), path)", folder / "before")
+    found = train_with("import torch\ntorch.save(model.state_dict(), path)", folder / "before")
     left = train_with(found.code, folder / "after")
     return found.severity, left and left.cost_us_per_step > found.cost_us_per_step / 2
 
@@ -391,8 +399,11 @@ JOBS = {
     "checkpoint": (save_in_the_background, (), "warning"),
     "accelerate": (accumulate_under_accelerate, (), "redundant-sync"),
     "plan": (paste_the_plan, (False,), {(False, True)}),
+    "plan, accelerate unseen": (paste_the_plan_under_accelerate, (False,), False),
+    "plan, accelerate in stacks": (paste_the_plan_under_accelerate, (True,), True),
     # The recorder stays for the rest of the process.
     "plan, recorded": (paste_the_plan, (True,), {(False, True)}),
+    "accelerate, recorded": (lambda folder: (follow_the_advice("accelerate", folder), None), (), "accelerate"),
 }
 
 

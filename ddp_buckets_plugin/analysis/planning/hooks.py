@@ -13,10 +13,3 @@ def compression_hook(dtypes: Collection[str | None], backend: str | None) -> str
     if "bfloat16" not in dtypes:
         return COMPRESSION_HOOKS["float16"]
     return COMPRESSION_HOOKS["bfloat16"] if "nccl" in (backend or "") else None
-
-
-def compression_lines(hook: str) -> list[str]:
-    return [
-        f"from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import {hook}",
-        f"model.register_comm_hook(None, {hook})",
-    ]

@@ -1,16 +1,12 @@
 """The sentences, notes and lines to paste of a plan for DDP's settings."""
 
-from ddp_buckets_plugin.analysis.planning.hooks import COMPRESSION_HOOKS, compression_hook, compression_lines
+from ddp_buckets_plugin.analysis.planning.frameworks import argument_lines, framework_of, hook_lines, wrapping_lines
+from ddp_buckets_plugin.analysis.planning.hooks import COMPRESSION_HOOKS, compression_hook
 from ddp_buckets_plugin.analysis.planning.planner import Estimate, Planner
 from ddp_buckets_plugin.analysis.strategies.ddp.rule import always_limits_first_bucket
 from ddp_buckets_plugin.model.record import RecordedWrapper
 from ddp_buckets_plugin.model.units import MIB, counted, format_bytes, format_rate, format_time
 from ddp_buckets_plugin.schema.plan import CapChoice, WhatIf
-
-_INSTEAD_OF_WRAPPING = (
-    "# That replaces your own call. If a framework wraps the model, leave the line out, and give any new\n"
-    "# argument to Accelerate's DistributedDataParallelKwargs or Lightning's DDPStrategy."
-)
 
 
 def cap_label(cap: CapChoice | None, planner: Planner) -> str:
@@ -52,32 +48,43 @@ def summarise(
 
 
 def lines_to_paste(settings: WhatIf, planner: Planner) -> str:
-    trace, reduction = planner.trace, planner.reduction
+    trace, report = planner.trace, planner.report
     recorded = trace.record.wrappers[-1] if trace.record and trace.record.wrappers else None
-    arguments = ["model", "device_ids=[local_rank]"] if trace.has_kernels else ["model"]
+    own, new = (_arguments(each, planner, recorded) for each in (planner.current, settings))
+    hook = hook_to_use(planner, recorded) if settings.compress else None
+    if framework_of(report) and planner.reduction.has_reducer:
+        changed = {name: new.get(name) for name in own | new if own.get(name) != new.get(name)}
+        lines = argument_lines(report, changed, {name: new[name] for name in new if name != "device_ids"})
+        # The job's own hook stays, and a second is an error.
+        hook = None if planner.current.compress else hook
+    else:
+        lines = wrapping_lines(new, planner.reduction.has_reducer)
+    if hook:
+        lines += hook_lines(report, hook)
+    elif planner.current.compress and not settings.compress:
+        lines.append("# Remove the call of register_comm_hook, or the framework's argument for it.")
+    return "\n".join(lines)
+
+
+def _arguments(settings: WhatIf, planner: Planner, recorded: RecordedWrapper | None) -> dict[str, str]:
+    """Return those that differ from DDP's defaults, as code."""
+    trace, reduction = planner.trace, planner.reduction
+    arguments = {"device_ids": "[local_rank]"} if trace.has_kernels else {}
     if settings.bucket_cap_mb not in (None, "default"):
-        arguments.append(f"bucket_cap_mb={settings.bucket_cap_mb:g}")
+        arguments["bucket_cap_mb"] = f"{settings.bucket_cap_mb:g}"
     elif settings.bucket_cap_mb is None and recorded and recorded.has_cap_list:
-        arguments.append(f"bucket_cap_mb_list={[limit / MIB for limit in recorded.limits_bytes]}")
+        arguments["bucket_cap_mb_list"] = str([limit / MIB for limit in recorded.limits_bytes])
     switches = {
         "gradient_as_bucket_view": settings.bucket_views,
         "find_unused_parameters": reduction.find_unused_parameters,
         "static_graph": reduction.static_graph,
     }
-    arguments += [f"{name}=True" for name, is_on in switches.items() if is_on]
+    arguments |= {name: "True" for name, is_on in switches.items() if is_on}
     if recorded:
-        arguments += recorded.other_arguments
+        arguments |= dict(argument.split("=") for argument in recorded.other_arguments)
     elif planner.has_other_ranks and trace.has_batch_norm and "buffers" not in reduction.roles:
-        arguments.append("broadcast_buffers=False")
-    lines = [f"model = DistributedDataParallel({', '.join(arguments)})"]
-    if reduction.has_reducer:
-        # Pasted beside a wrapper that a framework made, the line would wrap the model twice.
-        lines.append(_INSTEAD_OF_WRAPPING)
-    if settings.compress and (hook := hook_to_use(planner, recorded)):
-        lines += compression_lines(hook)
-    elif planner.current.compress:
-        lines.append("# Remove the call of register_comm_hook.")
-    return "\n".join(lines)
+        arguments["broadcast_buffers"] = "False"
+    return arguments
 
 
 def hook_to_use(planner: Planner, recorded: RecordedWrapper | None) -> str | None:

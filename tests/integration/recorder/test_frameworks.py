@@ -14,23 +14,26 @@ from ddp_buckets_plugin import load
 from ddp_buckets_plugin.recorder import predict
 from ddp_buckets_plugin.recorder.launcher import main as launch
 from tests.support.ddp_jobs import reducer_buckets
+from tests.support.framework_advice import follow_the_advice
 from tests.support.gloo import run_ranks
 from tests.support.layouts import reported
 
 DEMO = Path(__file__).parents[3] / "demo"
 
 
-def framework_runs(script, folder):
-    """One process does all three, as importing a framework takes longer than they do. The recorder comes last."""
+def framework_runs(framework, folder):
+    """One process does them all, as importing a framework takes longer than they do. The recorder comes last."""
     os.environ.update(LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT="0", HF_HUB_OFFLINE="1")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.chdir(folder)
+    script = DEMO / f"train_with_{framework}.py"
     sys.path.insert(0, str(DEMO))
     wrappers, construct = [], DistributedDataParallel.__init__
     DistributedDataParallel.__init__ = lambda ddp, *a, **k: wrappers.append(ddp) or construct(ddp, *a, **k)
     buckets = {}
     for name, flags in (("plain", []), ("recorded", ["--record"]), ("launched", None)):
         if flags is None:
+            buckets["advised"] = follow_the_advice(framework, folder.parent / "advice")
             del torch.optim.AdamW.step  # As in a new process, where no optimizer was made before the launcher starts.
             launch(["--logdir", name, str(script)])
         else:
@@ -42,9 +45,13 @@ def framework_runs(script, folder):
 
 
 @pytest.mark.parametrize("framework", ["transformers", "lightning"])
-def test_a_frameworks_trainer_gives_the_reducers_buckets_plain_recorded_and_launched(framework, tmp_path):
-    real, _ = run_ranks(framework_runs, 2, DEMO / f"train_with_{framework}.py", tmp_path)
-    runs = {run.name: run for run in load(tmp_path).runs}
+def test_a_frameworks_trainer_gives_the_reducers_buckets_and_code_that_runs_under_it(framework, tmp_path):
+    (folder := tmp_path / "demo").mkdir()
+    real, _ = run_ranks(framework_runs, 2, framework, folder)
+    runs = {run.name: run for run in load(folder).runs}
+    # Of the plain traces, only those from Lightning's profiler name their framework.
+    named = {run.settings["framework"].value for run in runs.values() if framework == "lightning" or run.sync.proven}
+    assert {real["advised"], *named} == {{"lightning": "lightning.pytorch"}.get(framework, framework)}
     assert len(real["plain"]) >= 3
     assert [bucket.bytes for bucket in runs["plain"].buckets.observed] == [size for size, _ in real["plain"]]
     assert [(run.sync.status, run.sync.proven) for _, run in sorted(runs.items())] == [

@@ -70,8 +70,8 @@ def test_a_run_with_a_16_bit_hook_is_known_to_compress():
 def test_the_line_to_paste_keeps_an_option_that_the_job_needs():
     plan = plan_of(public("ddp/small_find_unused_default"), bucket_cap_mb=2)
 
-    assert plan.code.startswith(
-        "model = DistributedDataParallel(model, bucket_cap_mb=2, find_unused_parameters=True)\n#"
+    assert plan.code.endswith(
+        "model = DistributedDataParallel(model, bucket_cap_mb=2, find_unused_parameters=True)"
     )
 
 

@@ -1,0 +1,107 @@
+"""The lines that give DDP an argument or a comm hook, in a plain script or under the framework that wraps the model."""
+
+from collections.abc import Mapping
+
+from ddp_buckets_plugin.model.record import FRAMEWORKS
+from ddp_buckets_plugin.model.trace import Trace
+from ddp_buckets_plugin.schema.report import RunReport
+
+#: Code by name. None stands for DDP's default.
+Arguments = Mapping[str, str | None]
+_KEEP = "Keep your other arguments."
+_IMPORT_DDP = "from torch.nn.parallel import DistributedDataParallel"
+_IMPORT_HOOK = "from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import {}"
+_TRAINER_ARGUMENTS = ("bucket_cap_mb", "find_unused_parameters", "broadcast_buffers")
+
+
+def framework_in(trace: Trace) -> str | None:
+    recorded = (wrapper.framework for wrapper in (trace.record.wrappers if trace.record else ()))
+    return next((name for name in recorded if name in FRAMEWORKS), trace.marks.framework)
+
+
+def framework_of(report: RunReport) -> str | None:
+    return report.settings["framework"].value if "framework" in report.settings else None
+
+
+def wrapping_lines(arguments: Arguments, is_wrapped: bool) -> list[str]:
+    """For a plain script. A plain trace may hide a framework, so the lines must do no harm after its wrapping."""
+    line = f"model = DistributedDataParallel({_listed(arguments, 'model')})"
+    if not is_wrapped:
+        return [_IMPORT_DDP, line]
+    unwrap = "model = model.module if isinstance(model, DistributedDataParallel) else model"
+    return [f"# In place of the lines that set up DDP, or right after them. {_KEEP}", _IMPORT_DDP, unwrap, line]
+
+
+def argument_lines(report: RunReport, changed: Arguments, kept: Arguments = {}) -> list[str]:
+    """For a job whose framework wraps the model, and empty for any other."""
+    framework = framework_of(report)
+    if framework is None or not changed:
+        return []
+    if "lightning" in framework:
+        return [
+            f"from {framework}.strategies import DDPStrategy  # From the same package as your Trainer.",
+            f"strategy = DDPStrategy({_listed({**kept, **changed})})  # For Trainer(strategy=strategy). {_KEEP}",
+        ]
+    if changed.get("bucket_cap_mb") == "25":
+        # Accelerate drops an argument that equals its own default, and no cap is not the same as 25.
+        changed = {**changed, "bucket_cap_mb": "25.001"}
+    if framework == "accelerate":
+        return [
+            "from accelerate import Accelerator, DistributedDataParallelKwargs",
+            f"ddp_kwargs = DistributedDataParallelKwargs({_listed({**kept, **changed})})",
+            f"accelerator = Accelerator(kwargs_handlers=[ddp_kwargs])  # {_KEEP}",
+        ]
+    named = {f"ddp_{name}": value for name, value in changed.items() if name in _TRAINER_ARGUMENTS}
+    others = [
+        f"trainer.accelerator.ddp_handler.{name} = {value or False}"
+        for name, value in changed.items()
+        if name not in _TRAINER_ARGUMENTS
+    ]
+    return [*trainer_lines(named), *["# Before trainer.train(), from transformers 5.2."] * bool(others), *others]
+
+
+def argument_code(report: RunReport, **changed: str) -> str | None:
+    """For a finding whose fix names these arguments of DDP's, which a framework takes elsewhere."""
+    return "\n".join(argument_lines(report, changed)) or None
+
+
+def trainer_lines(arguments: Arguments) -> list[str]:
+    """For the Trainer of ``transformers``."""
+    assignments = [f"training_args.{name} = {value}" for name, value in arguments.items()]
+    return ["# Before the Trainer is made from these TrainingArguments.", *assignments] if arguments else []
+
+
+def hook_lines(report: RunReport, hook: str) -> list[str]:
+    """The Trainer takes no hook, and Lightning ignores its ``ddp_comm_hook`` on the CPU, so both get a callback."""
+    framework, register = framework_of(report), f"register_comm_hook(None, {hook})"
+    if framework == "transformers":
+        lines = [
+            "from transformers import TrainerCallback",
+            "class Compress(TrainerCallback):",
+            "    def on_train_begin(self, *args, **kwargs):",
+            f"        trainer.model_wrapped.{register}",
+            "trainer.add_callback(Compress())  # Before trainer.train().",
+        ]
+    elif framework and "lightning" in framework:
+        lines = [
+            f"from {framework}.callbacks import LambdaCallback",
+            "# For Trainer(callbacks=[compress]).",
+            f"compress = LambdaCallback(on_train_start=lambda trainer, _: trainer.strategy.model.{register})",
+        ]
+    else:
+        lines = [*["# After accelerator.prepare."] * bool(framework), f"model.{register}"]
+    return [_IMPORT_HOOK.format(hook), *lines]
+
+
+def sampler_caveat(report: RunReport) -> str:
+    """The comment to end on, for lines that make a loader which already has only this rank's samples."""
+    framework = framework_of(report)
+    if framework == "accelerate":
+        return "\n# Leave the loader out of accelerator.prepare, which would share it out again; move batches yourself."
+    if framework == "transformers":
+        return "\n# Return the loader from get_train_dataloader in a subclass of Trainer."
+    return "\n# Pass use_distributed_sampler=False to the Trainer." if framework else ""
+
+
+def _listed(arguments: Arguments, *positional: str) -> str:
+    return ", ".join([*positional, *(f"{name}={value}" for name, value in arguments.items() if value is not None)])

@@ -111,6 +111,8 @@ def _warning(figures: Figures, ranks: list[Straggler], step_us: float) -> Advice
     if len(ranks) > 1:
         others = ", ".join(f"{one.rank} ({format_time(one.late_us_per_step)}{_in_phase(one)})" for one in ranks[1:])
         detail += f" Also late: rank{'s' if len(ranks) > 2 else ''} {others}."
+    # On the CPU a hook that pauses inside an operator looks like computing. Longer kernels leave no such doubt.
+    pauses = lag and not (lag.in_both_passes or (lag.excess.cause == "compute" and report.communication.on_gpu))
     return Advice(
         severity="warning",
         ranks=tuple(one.rank for one in ranks),
@@ -119,6 +121,7 @@ def _warning(figures: Figures, ranks: list[Straggler], step_us: float) -> Advice
         fix=_FIXES_BY_CAUSE.get(cause, _FIXES[worst.phase]),
         change=replayed(action.format(name_ranks(one.rank for one in ranks)), lag.gain) if lag else None,
         cost_us_per_step=worst.late_us_per_step,
+        covers=("uneven-load",) if pauses else (),
     )
 
 
@@ -229,6 +232,7 @@ def shifting_straggler(figures: Figures) -> Advice | None:
         code=code,
         cost_us_per_step=found.cost_us_per_step,
         change=replayed(action, found.gain, sure=found.kind == "longer_input" or found.excess.cause == "gc"),
+        covers=("periodic-stall", "uneven-load") if found.kind == "pause" else ("uneven-load",),
     )
 
 

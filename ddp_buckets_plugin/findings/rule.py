@@ -50,6 +50,8 @@ class Advice(Struct, frozen=True, kw_only=True):
     cost_bytes: int | None = None
     code: str | None = None
     change: Change | None = None
+    #: The findings that, if the run has them, report the same time and explain it less well.
+    covers: tuple[str, ...] = ()
 
 
 class FindingRule(Struct, frozen=True):

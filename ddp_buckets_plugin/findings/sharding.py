@@ -17,15 +17,8 @@ _UNEVEN = 1.5
 _WORTH_SAYING_BYTES = MIB
 _LARGER_BATCH = "A larger batch on each rank sends less for each sample."
 _SPLIT_UNITS = {
-    "fsdp2": (
-        "Call `fully_shard` on each of the model's blocks, and then on the whole model.",
-        "for block in model.blocks:\n    fully_shard(block)\nfully_shard(model)",
-    ),
-    "fsdp": (
-        "Pass an `auto_wrap_policy` that names the class of the model's blocks.",
-        "from torch.distributed.fsdp.wrap import ModuleWrapPolicy\n"
-        "model = FullyShardedDataParallel(model, auto_wrap_policy=ModuleWrapPolicy({Block}))",
-    ),
+    "fsdp2": "Call `fully_shard` on each of the model's blocks, and then on the whole model.",
+    "fsdp": "Pass an `auto_wrap_policy` that names the class of the model's blocks.",
 }
 #: To keep parameters gathered, to accumulate without sending, and to gather in 16 bits.
 _FSDP_OPTIONS = {
@@ -62,7 +55,6 @@ def oversized_unit(figures: Figures) -> Advice | None:
     can_split = 2 * max(one.bytes or 0 for one in unit.parameters) <= size_bytes if is_seen else len(units) == 1
     if not can_split or size_bytes < max(_MOST_OF_THE_MODEL * total_bytes, _WORTH_SAYING_BYTES):
         return None
-    fix, code = _SPLIT_UNITS[report.strategy or ""]
     return Advice(
         severity="info",
         title=f"One unit holds {size_bytes / total_bytes:.0%} of the parameters",
@@ -70,8 +62,7 @@ def oversized_unit(figures: Figures) -> Advice | None:
             f"FSDP gathers a unit as a whole. Every rank therefore holds all {format_bytes(size_bytes)} of it through "
             "the backward pass, with gradients of the same size, and no compute can hide its transfers."
         ),
-        fix=fix,
-        code=code,
+        fix=_SPLIT_UNITS[report.strategy or ""],
         cost_bytes=size_bytes,
     )
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.analysis.causes.delays import lag_of, shifting_delays
 from ddp_buckets_plugin.analysis.statistics import LEAST_NOISE
 from ddp_buckets_plugin.findings import (
     buckets,
@@ -50,33 +49,27 @@ def find_all(figures: Figures) -> tuple[Finding, ...]:
         )
 
     found = {rule.id: one for rule in RULES.values() if (one := rule.apply(figures))}
-    for kept, repeating in _repeats(figures, dict(found)):
+    repeats, found = list(_repeats(found)), {id: replace(one, covers=()) for id, one in found.items()}
+    for kept, repeating in repeats:
         if kept in found and repeating in found:
             found[kept] = replace(found[kept], covers=(*found[kept].covers, found.pop(repeating).id))
     return tuple(sorted(found.values(), key=weight, reverse=True))
 
 
-def _repeats(figures: Figures, found: dict[str, Finding]) -> Iterator[tuple[str, str]]:
+def _repeats(found: dict[str, Finding]) -> Iterator[tuple[str, str]]:
     """Name the pairs of findings that report the same time, the one that explains it better first."""
     named = [one for one in found.values() if RULES[one.id].advise.__module__ == traffic.__name__]
     if named and (exposed := found.get("exposed-communication")):
         is_most = 2 * sum(one.cost_us_per_step or 0 for one in named) >= (exposed.cost_us_per_step or 0)
         if is_most or "unbucketed-gradients" in found:
             yield max(named, key=lambda one: one.cost_us_per_step or 0).id, exposed.id
-    if figures.ledger and {"shifting-straggler", "periodic-stall"} <= found.keys():
-        report = figures.report
-        delays = shifting_delays(figures.ledger, report.summary.step_us or 0, report.communication.on_gpu)
-        if delays and delays.kind == "pause":
-            yield "shifting-straggler", "periodic-stall"
-    yield "shifting-straggler", "uneven-load"
-    if late := found.get("straggler"):
-        stall = found.get("periodic-stall")
+    late, stall = found.get("straggler"), found.get("periodic-stall")
+    if shifting := found.get("shifting-straggler"):
+        yield from ((shifting.id, id) for id in shifting.covers)
+    if late:
         if stall and stall.ranks == late.ranks and 2 * (stall.cost_us_per_step or 0) >= (late.cost_us_per_step or 0):
             yield stall.id, late.id
-        lag = lag_of(figures.ledger, late.ranks) if figures.ledger else None
-        # On the CPU a hook that pauses inside an operator looks like computing. Longer kernels leave no such doubt.
-        computes = lag and lag.excess.cause == "compute" and figures.report.communication.on_gpu
-        yield ("uneven-load", late.id) if lag is None or lag.in_both_passes or computes else (late.id, "uneven-load")
+        yield (late.id, "uneven-load") if "uneven-load" in late.covers else ("uneven-load", late.id)
 
 
 def rank_changes(figures: Figures, findings: Sequence[Finding]) -> tuple[Change, ...]:

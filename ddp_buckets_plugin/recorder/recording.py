@@ -149,6 +149,7 @@ class Recorder:
             unprofiled_step_us=self.step_times.median_us,
             unprofiled_steps=self.step_times.count,
             commit=self._commit,
+            cpu_wait_pct=self.step_times.cpu_wait_pct,
         )
         if self._optimizers:
             with self.gaps.attempt("the optimizer"):

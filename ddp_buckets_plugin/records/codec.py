@@ -67,6 +67,8 @@ def decode_record(value: object) -> Record:
         raise InputError("the recorder's record is damaged: it has no torch version")
     if not 0 < message.unprofiled_step_us < math.inf:
         message.ClearField("unprofiled_step_us")
+    if not 0 <= message.cpu_wait_pct <= 100:
+        message.ClearField("cpu_wait_pct")
     if not COMMIT_PATTERN.fullmatch(message.commit):
         message.ClearField("commit")
     return Record(

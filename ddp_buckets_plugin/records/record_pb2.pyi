@@ -149,7 +149,7 @@ class TrainedParameter(_message.Message):
     def __init__(self, name: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., place: _Optional[str] = ..., replica_group: _Optional[int] = ..., fingerprint: _Optional[int] = ...) -> None: ...
 
 class Record(_message.Message):
-    __slots__ = ("torch_version", "host", "pid", "wrappers", "optimizer", "optimizer_bytes", "batch_size", "iteration", "model_device", "current_device", "gpus", "environment", "gaps", "trained", "optimizer_steps", "learning_rates", "unprofiled_step_us", "unprofiled_steps", "commit")
+    __slots__ = ("torch_version", "host", "pid", "wrappers", "optimizer", "optimizer_bytes", "batch_size", "iteration", "model_device", "current_device", "gpus", "environment", "gaps", "trained", "optimizer_steps", "learning_rates", "unprofiled_step_us", "unprofiled_steps", "commit", "cpu_wait_pct")
     class EnvironmentEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -176,6 +176,7 @@ class Record(_message.Message):
     UNPROFILED_STEP_US_FIELD_NUMBER: _ClassVar[int]
     UNPROFILED_STEPS_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
+    CPU_WAIT_PCT_FIELD_NUMBER: _ClassVar[int]
     torch_version: str
     host: str
     pid: int
@@ -195,4 +196,5 @@ class Record(_message.Message):
     unprofiled_step_us: float
     unprofiled_steps: int
     commit: str
-    def __init__(self, torch_version: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., wrappers: _Optional[_Iterable[_Union[Wrapper, _Mapping]]] = ..., optimizer: _Optional[str] = ..., optimizer_bytes: _Optional[int] = ..., batch_size: _Optional[int] = ..., iteration: _Optional[int] = ..., model_device: _Optional[int] = ..., current_device: _Optional[int] = ..., gpus: _Optional[_Iterable[_Union[Gpu, _Mapping]]] = ..., environment: _Optional[_Mapping[str, str]] = ..., gaps: _Optional[_Iterable[str]] = ..., trained: _Optional[_Iterable[_Union[TrainedParameter, _Mapping]]] = ..., optimizer_steps: _Optional[int] = ..., learning_rates: _Optional[_Iterable[float]] = ..., unprofiled_step_us: _Optional[float] = ..., unprofiled_steps: _Optional[int] = ..., commit: _Optional[str] = ...) -> None: ...
+    cpu_wait_pct: float
+    def __init__(self, torch_version: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., wrappers: _Optional[_Iterable[_Union[Wrapper, _Mapping]]] = ..., optimizer: _Optional[str] = ..., optimizer_bytes: _Optional[int] = ..., batch_size: _Optional[int] = ..., iteration: _Optional[int] = ..., model_device: _Optional[int] = ..., current_device: _Optional[int] = ..., gpus: _Optional[_Iterable[_Union[Gpu, _Mapping]]] = ..., environment: _Optional[_Mapping[str, str]] = ..., gaps: _Optional[_Iterable[str]] = ..., trained: _Optional[_Iterable[_Union[TrainedParameter, _Mapping]]] = ..., optimizer_steps: _Optional[int] = ..., learning_rates: _Optional[_Iterable[float]] = ..., unprofiled_step_us: _Optional[float] = ..., unprofiled_steps: _Optional[int] = ..., commit: _Optional[str] = ..., cpu_wait_pct: _Optional[float] = ...) -> None: ...

@@ -108,6 +108,7 @@ def _with_figures(report: RunReport, evidence: Evidence, strategy: Strategy) -> 
     units = buckets.observed or (sharding.layout.observed if sharding else ())
     ranks = tuple(_rank_report(evidence, rank, communication, memory) for rank in traces)
     spread, sync = _spread(ranks), judge_sync(evidence)
+    records = [own.usage.record for own in traces.values() if own.usage.record]
     return replace(
         report,
         kind=strategy.kind,
@@ -126,9 +127,8 @@ def _with_figures(report: RunReport, evidence: Evidence, strategy: Strategy) -> 
             sync=sync.status if (evidence.run.world_size or len(ranks)) > 1 or sync.status != "synced" else None,
             bucket_count=len(buckets.observed) or None,
             step_us=spread["step_us"].median if "step_us" in spread else None,
-            unprofiled_step_us=median_of(
-                own.usage.record.unprofiled_step_us for own in traces.values() if own.usage.record
-            ),
+            unprofiled_step_us=median_of(record.unprofiled_step_us for record in records),
+            cpu_wait_pct=max((one.cpu_wait_pct for one in records if one.cpu_wait_pct is not None), default=None),
             exposed_us=communication.summary.exposed_us,
             exposed_scope=_exposed_scope(communication.summary.exposed_rank, spread.get("exposed_us")),
             peak_memory_bytes=int(spread["memory_bytes"].maximum) if "memory_bytes" in spread else None,

@@ -59,6 +59,10 @@ def settings_in_work(report: RunReport, run: Run, rank: int) -> Iterator[tuple[s
     if report.kind == "ddp" and own.steps and (run.world_size or 1) > 1:
         # What happens, not what was asked for: a module without buffers sends none.
         yield "broadcast_buffers", any(role.role == "buffers" for row in own.communication for role in row.roles)
+    if report.strategy in ("fsdp", "fsdp2") and report.sharding and report.sharding.layout.total_bytes:
+        # Likewise: the outermost unit stays gathered whatever was asked for.
+        yield "reshard_after_forward", report.sharding.regathered_bytes > 0
+        yield "param_dtype", ", ".join(sorted({unit.dtype for unit in report.units if unit.dtype})) or None
     if work.sample_shape is not None:
         yield "input_shape", " × ".join(map(str, work.sample_shape)) or None
     loaders = [one.where or "" for step in own.steps for one in step.causes if one.cause == "input"]

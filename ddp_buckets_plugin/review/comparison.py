@@ -13,9 +13,10 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.findings.rule import damaged_files, missing_ranks
 from ddp_buckets_plugin.findings.table import blind_spot
 from ddp_buckets_plugin.model.units import format_rate
+from ddp_buckets_plugin.review.doubts import doubt_about_time
 from ddp_buckets_plugin.review.headline import alarms, describe_changes, is_too_noisy, memory_metrics
 from ddp_buckets_plugin.review.layouts import Alignment, align_layouts
-from ddp_buckets_plugin.review.metrics import compare_metrics, steady_steps_us, throughput_in
+from ddp_buckets_plugin.review.metrics import compare_metrics, steady_steps_us, throughput_in, unjudged
 from ddp_buckets_plugin.schema.buckets import Cap
 from ddp_buckets_plugin.schema.comparison import Comparison, MetricChange, Outcome, SettingChange
 from ddp_buckets_plugin.schema.report import Finding, RunReport, at_least
@@ -50,11 +51,15 @@ def compare_runs(base: RunReport, run: RunReport) -> Comparison:
     settings = changed_settings(base, run)
     findings = compare_findings(base, run)
     same_model = not layouts.different_models
-    metrics = compare_metrics(
-        *on_shared_ranks(base, run), same_work=same_model and is_same_work(settings), same_model=same_model
-    )
+    same_work = same_model and is_same_work(settings)
+    metrics = compare_metrics(*on_shared_ranks(base, run), same_work=same_work, same_model=same_model)
+    doubt = doubt_about_time(base, run, same_work) if same_model else None
+    if doubt:
+        metrics = tuple(unjudged(metric) if metric.unit in ("us", "per_s") else metric for metric in metrics)
     outcome, drift = outcome_of(metrics, findings, layouts.different_models), _drift(base, run)
     verdict = describe_changes(metrics, settings, findings.new, findings.resolved, layouts.different_models)
+    if doubt:
+        outcome, verdict = "unclear" if outcome == "same" else outcome, f"{verdict} But {doubt}."
     if drift:
         # A job that sends less because it is wrong is not better, and one that is mended is not worse.
         outcome, sentence = drift
@@ -69,7 +74,7 @@ def compare_runs(base: RunReport, run: RunReport) -> Comparison:
         context=_context(base, run),
         base_window=base.window,
         base_windows=base.windows,
-        caveats=(*caveats_of(base, run, layouts, settings), *findings.caveats),
+        caveats=(*caveats_of(base, run, layouts, settings), *findings.caveats, *_unexplained(base, run, metrics, settings)),
         settings=settings,
         metrics=metrics,
         layout_summary=layouts.summary,
@@ -148,6 +153,14 @@ def caveats_of(base: RunReport, run: RunReport, layouts: Alignment, settings: Se
         yield f"Only the {'base' if base.kind == 'ddp' else 'run'} uses DistributedDataParallel."
     if not layouts.caveat and layouts.flows and _has_stacks(base) != _has_stacks(run):
         yield f"Only the {'base' if _has_stacks(base) else 'run'} has `with_stack=True`, which slows profiled steps."
+
+
+def _unexplained(
+    base: RunReport, run: RunReport, metrics: Sequence[MetricChange], settings: Sequence[SettingChange]
+) -> Iterator[str]:
+    is_blind = None in (base.summary.cpu_wait_pct, run.summary.cpu_wait_pct)
+    if is_blind and not settings and throughput_in(metrics).verdict in ("better", "worse"):
+        yield "No setting is seen to differ, and a busier machine would look the same. `ddp-buckets run` records that."
 
 
 def _own_caveats(side: str, report: RunReport) -> Iterator[str]:

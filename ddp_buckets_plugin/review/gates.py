@@ -10,6 +10,7 @@ from ddp_buckets_plugin.findings.rule import damaged_files, describe_problem, mi
 from ddp_buckets_plugin.findings.table import RULES, blind_spot
 from ddp_buckets_plugin.model.problem import ProblemKind
 from ddp_buckets_plugin.review.comparison import changed_settings, is_same_work, on_shared_ranks
+from ddp_buckets_plugin.review.doubts import doubt_about_time
 from ddp_buckets_plugin.review.layouts import align_layouts
 from ddp_buckets_plugin.review.metrics import (
     format_quantity,
@@ -67,12 +68,11 @@ def step_gate(base: RunReport, run: RunReport, limit_pct: float, allow_missing_r
         reasons.append("One steady step does not show the noise, so the limit alone decides.")
     if metric.change_pct > limit_pct:
         if metric.verdict != "within_noise":
-            return GateResult(gate, "fail", tuple(reasons))
+            return _fail_on_time(gate, reasons, base, run)
         # The noise of two or three steps is so uncertain that it could excuse a doubling.
         if min(steady_steps_us(run)) > max(steady_steps_us(base)) * (1 + limit_pct / 100):
-            return GateResult(
-                gate, "fail", (*reasons, "Even its fastest step is over the limit against the base's slowest.")
-            )
+            reasons.append("Even its fastest step is over the limit against the base's slowest.")
+            return _fail_on_time(gate, reasons, base, run)
         reasons.append("That is over the limit but within the noise. Profile more steps, on a quieter machine.")
     return _pass_if_whole(gate, reasons, sides, allow_missing_ranks)
 
@@ -97,7 +97,7 @@ def throughput_gate(base: RunReport, run: RunReport, limit_pct: float, allow_mis
     judged = metrics[: 2 if throughput.base.stalls and throughput.run.stalls else 1]
     over = [metric for metric in judged if -(metric.change_pct or 0) > limit_pct]
     if any(metric.verdict == "worse" for metric in over):
-        return GateResult(gate, "fail", tuple(reasons))
+        return _fail_on_time(gate, reasons, base, run)
     if over:
         steps = steps_to_settle(throughput, -(over[0].change_pct or 0) / 100)
         why = f"That is past the limit, but noise could explain it. About {steps:,} steps on each side would settle it."
@@ -137,6 +137,12 @@ def memory_gate(base: RunReport, run: RunReport, limit_pct: float, allow_missing
     if fullest_rank(base).scope != fullest_rank(run).scope or not judged:
         return GateResult(gate, "undecided", (f"{total.label}: {total.note}", *reasons))
     return _pass_if_whole(gate, reasons, sides, allow_missing_ranks)
+
+
+def _fail_on_time(gate: str, reasons: Iterable[str], base: RunReport, run: RunReport) -> GateResult:
+    """A doubt does not undo the failure: a job can crowd its own cores, or slow down only after its first steps."""
+    doubt = doubt_about_time(base, run, is_same_work(changed_settings(base, run)))
+    return GateResult(gate, "fail", (*reasons, *[f"But {doubt}. Run it again."] * bool(doubt)))
 
 
 def _hits(run: RunReport, trigger: str) -> tuple[str, ...]:

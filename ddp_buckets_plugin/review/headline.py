@@ -11,7 +11,10 @@ _MOST_NAMED = 2
 #: A difference by this factor that is still within the noise says more about the noise than about the runs.
 _TOO_NOISY = 1.2
 #: The settings that can move each cause, the strongest lever first.
-_SENDING = ("no_sync", "accumulation", "strategy", "comm_hook", "broadcast_buffers", "world_size", "backend")
+_SENDING = (
+    *("no_sync", "accumulation", "strategy", "comm_hook", "param_dtype", "reshard_after_forward"),
+    *("broadcast_buffers", "world_size", "backend"),
+)
 _LEVERS = {
     "transfer": (*_SENDING, "bucket_cap_mb", "batch_size"),
     "input": ("loader_workers", "batch_size", "input_shape"),

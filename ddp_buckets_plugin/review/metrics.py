@@ -38,6 +38,7 @@ def compare_metrics(base: RunReport, run: RunReport, *, same_work: bool, same_mo
     """Better and worse mean something only for the same work; throughput needs only the same model."""
     metrics = [
         step_change(base, run),
+        *_unprofiled_change(base, run),
         *part_changes(base, run),
         *cause_changes(base, run),
         total_change(base, run),
@@ -151,6 +152,12 @@ def _verdict(change: float | None, noise: float | None) -> MetricVerdict:
 
 def step_change(base: RunReport, run: RunReport) -> MetricChange:
     return _timed("step_time", "Step time", _durations(base), _durations(run))
+
+
+def _unprofiled_change(base: RunReport, run: RunReport) -> list[MetricChange]:
+    before, after = base.summary.unprofiled_step_us, run.summary.unprofiled_step_us
+    metric = metric_change("unprofiled_step_time", "Step time without the profiler", "us", before, after)
+    return [unjudged(metric)] if before and after else []
 
 
 def sample_change(base: RunReport, run: RunReport) -> MetricChange:

@@ -113,6 +113,8 @@ class RunSummary(Struct, frozen=True, kw_only=True):
     worst_cost_pct: float | None = None
     #: From the recorder: a step that no profiler slowed.
     unprofiled_step_us: float | None = None
+    #: From the recorder: the largest share of the window in which a rank was ready to run but had no CPU core.
+    cpu_wait_pct: float | None = None
     #: Whether it rests on a log, a snapshot or a capture alone.
     untraced: bool = False
     #: The name of the library that shards its state, if one does.

@@ -140,6 +140,7 @@ def repeated_rebuild(figures: Figures) -> Advice | None:
             fix=_WRAP_ONCE,
             cost_us_per_step=rebuilds.lost_us_per_step,
             change=saving("Wrap the model once", rebuilds.lost_us_per_step),
+            covers=("exposed-communication",),
         )
     if not rebuilds.repeated:
         return None
@@ -162,6 +163,7 @@ def repeated_rebuild(figures: Figures) -> Advice | None:
         fix=_WRAP_ONCE,
         cost_us_per_step=rebuilds.lost_us_per_step,
         change=saving("Wrap the model once", rebuilds.lost_us_per_step),
+        covers=("exposed-communication",) if rebuilds.nested else (),
     )
 
 

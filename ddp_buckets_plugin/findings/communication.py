@@ -16,7 +16,6 @@ _SHARE_OF_NOMINAL_PCT = 40
 #: Shares of the step.
 _LOSS_WORTH_SAYING = 0.01
 _LOSS_WORTH_WARNING = 0.05
-#: Shares of the step.
 _WORTH_A_SETTING = 0.05
 _WORTH_SAYING = 0.10
 WORTH_WARNING = 0.20
@@ -243,6 +242,8 @@ def _fix(figures: Figures, splittable: bool, culprit: _Calls | None) -> tuple[st
         return fix, None
     if calls := culprit or (None if buckets else _longest_calls(report.ranks[0])):
         return _fix_by_hand(report, *calls), None
+    if report.kind != "ddp":
+        return "Send less, or less often, as a larger batch on each rank does.", None
     if best := next(iter(figures.planned), None):
         gain = describe_gain(best, report.summary.mean_step_us)
         return f"{best.action}, which would gain {gain}. {_OTHERWISE}", best.code

@@ -5,7 +5,7 @@ import math
 from ddp_buckets_plugin.analysis.causes.charging import ELSEWHERE, IN_GRAPH, Key
 from ddp_buckets_plugin.analysis.causes.ledger import Choice, Ledger, of
 from ddp_buckets_plugin.analysis.planning.frameworks import framework_of, trainer_lines
-from ddp_buckets_plugin.findings.rule import Advice, Figures, finding, needs_causes, replayed
+from ddp_buckets_plugin.findings.rule import STEPS_TO_RULE_OUT_CHANCE, Advice, Figures, finding, needs_causes, replayed
 from ddp_buckets_plugin.findings.wording import IN_PHASE, name_place
 from ddp_buckets_plugin.model.causes import Cause
 from ddp_buckets_plugin.model.units import format_time
@@ -214,6 +214,9 @@ def host_work(figures: Figures) -> Advice | None:
     factors = {cause: _OVERHEAD_FACTOR if cause == "host" else 1 for cause in HOST_WORK}
     cost_us, cause = max((_cost_us(figures, choice_of(cause), factors[cause]), cause) for cause in HOST_WORK)
     if not ledger or not cost_us or report.buckets.rebuilds.repeated:
+        return None
+    # Time in which a rank has no core looks like work on the host.
+    if cause == "host" and not report.communication.on_gpu and len(ledger.steps) < STEPS_TO_RULE_OUT_CHANCE:
         return None
     gain, (what, action, fix, code) = ledger.gain_without(choice_of(cause)), HOST_WORK[cause]
     return Advice(

@@ -25,10 +25,7 @@ from ddp_buckets_plugin.schema.report import RunReport
 #: Shares of the step.
 _WORTH_WARNING = 0.05
 _WORTH_A_HINT = 0.20
-_COMPUTE_FIX = (
-    "Check whether it gets larger or longer samples, shares its device, or is throttled by heat or a power "
-    "limit. If its device is simply slower, `ddp-buckets balance` gives a batch split."
-)
+_COMPUTE_FIX = "Check whether it gets larger or longer samples, shares its device, or is throttled by heat or a power limit."
 _FIXES: dict[StepPhase | None, str] = {
     "input": "Look at that rank's data loading: its storage, `num_workers`, and the CPU cores that it gets.",
     "forward": _COMPUTE_FIX,
@@ -111,6 +108,9 @@ def _warning(figures: Figures, ranks: list[Straggler], step_us: float) -> Advice
     if len(ranks) > 1:
         others = ", ".join(f"{one.rank} ({format_time(one.late_us_per_step)}{_in_phase(one)})" for one in ranks[1:])
         detail += f" Also late: rank{'s' if len(ranks) > 2 else ''} {others}."
+    fix = _FIXES_BY_CAUSE.get(cause, _FIXES[worst.phase])
+    if fix == _COMPUTE_FIX and report.kind == "ddp":
+        fix += " If its device is simply slower, `ddp-buckets balance` gives a batch split."
     # On the CPU a hook that pauses inside an operator looks like computing. Longer kernels leave no such doubt.
     pauses = lag and not (lag.in_both_passes or (lag.excess.cause == "compute" and report.communication.on_gpu))
     return Advice(
@@ -118,7 +118,7 @@ def _warning(figures: Figures, ranks: list[Straggler], step_us: float) -> Advice
         ranks=tuple(one.rank for one in ranks),
         title=f"Rank {worst.rank} is late by {format_time(worst.late_us_per_step)} a step{_in_phase(worst)}",
         detail=detail,
-        fix=_FIXES_BY_CAUSE.get(cause, _FIXES[worst.phase]),
+        fix=fix,
         change=replayed(action.format(name_ranks(one.rank for one in ranks)), lag.gain) if lag else None,
         cost_us_per_step=worst.late_us_per_step,
         covers=("uneven-load",) if pauses else (),

@@ -64,8 +64,7 @@ def _repeats(found: dict[str, Finding]) -> Iterator[tuple[str, str]]:
         if is_most or "unbucketed-gradients" in found:
             yield max(named, key=lambda one: one.cost_us_per_step or 0).id, exposed.id
     late, stall = found.get("straggler"), found.get("periodic-stall")
-    if shifting := found.get("shifting-straggler"):
-        yield from ((shifting.id, id) for id in shifting.covers)
+    yield from ((one.id, id) for one in found.values() if one is not late for id in one.covers)
     if late:
         if stall and stall.ranks == late.ranks and 2 * (stall.cost_us_per_step or 0) >= (late.cost_us_per_step or 0):
             yield stall.id, late.id

@@ -1,6 +1,6 @@
 """Causes and gains in words, so that every finding, the verdict and the plan say them alike."""
 
-from ddp_buckets_plugin.model.causes import BEFORE, Cause
+from ddp_buckets_plugin.model.causes import BEFORE, WINDOWS_END, Cause
 from ddp_buckets_plugin.schema.communication import CauseTime, StepPhase
 
 _DOING: dict[Cause, str] = {
@@ -27,6 +27,8 @@ IN_PHASE: dict[StepPhase | None, str] = {
 def name_place(where: str) -> str:
     """Write "in `aten::item`" or "before `aten::linear`". A name from a trace must not end the code span."""
     name = where.removeprefix(BEFORE).replace("`", "'")
+    if name == WINDOWS_END:
+        return f"before {name}"
     return f"{'before' if where.startswith(BEFORE) else 'in'} `{name}`"
 
 

@@ -19,3 +19,4 @@ Cause = Literal[
 CAUSES: tuple[Cause, ...] = get_args(Cause)
 #: Begins the name of a place that lies in no operator or range.
 BEFORE = "before "
+WINDOWS_END = "the window's end"

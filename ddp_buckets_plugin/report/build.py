@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.analysis.causes.delays import lag_of
+from ddp_buckets_plugin.analysis.causes.delays import with_cause
 from ddp_buckets_plugin.analysis.causes.ledger import open_ledger
 from ddp_buckets_plugin.analysis.communication.summary import CommunicationResult, summarise_communication
 from ddp_buckets_plugin.analysis.evidence import Evidence
@@ -74,10 +74,7 @@ def build_report(evidence: Evidence) -> RunReport:
 def _figures_of(evidence: Evidence, report: RunReport) -> Figures:
     ledger = open_ledger(evidence.run, report)
     if ledger:
-        late = tuple(
-            replace(one, excess=lag.excess) if one.late_steps and (lag := lag_of(ledger, [one.rank])) else one
-            for one in report.communication.last_arrivers
-        )
+        late = tuple(with_cause(one, ledger, report.communication.on_gpu) for one in report.communication.last_arrivers)
         mean_step_us = float(np.median(ledger.by_step(lambda _: True).mean(axis=1)))
         report = replace(
             report,

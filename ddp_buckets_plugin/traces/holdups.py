@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from ddp_buckets_plugin.model.causes import BEFORE, CAUSES, Cause
+from ddp_buckets_plugin.model.causes import BEFORE, CAUSES, WINDOWS_END, Cause
 from ddp_buckets_plugin.model.trace import NO_INDEX, Activity, Flags, Holdups, Phase, Times
 from ddp_buckets_plugin.traces.collector import Columns, Numbering
 from ddp_buckets_plugin.traces.device import merged
@@ -179,6 +179,6 @@ class _Places:
         found, name = [""] * len(times_us), NO_INDEX
         for position in reversed(range(len(times_us))):
             name = name if names[position] == NO_INDEX else names[position]
-            text = "the window's end" if name == NO_INDEX else host.names[name].removeprefix(NODE_PREFIX)
+            text = WINDOWS_END if name == NO_INDEX else host.names[name].removeprefix(NODE_PREFIX)
             found[order[position]] = f"{BEFORE}{text}"
         return found

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.analysis.causes.ledger import Choice, Gain, Ledger, is_holdup, is_own, of
 from ddp_buckets_plugin.analysis.communication.activity import BACKWARD, FORWARD
 from ddp_buckets_plugin.model.trace import Flags, Times
-from ddp_buckets_plugin.schema.communication import CauseTime
+from ddp_buckets_plugin.schema.communication import CauseTime, Straggler
 
 #: A delay counts from this share of the step, and a stall from that.
 _DELAY_SHARE = 0.1
@@ -23,6 +23,8 @@ _LEAST_DELAYS = 3
 _LONGER_INPUT = 1.2
 #: The least share of a rank's excess that each pass has, if the rank is slow rather than pausing.
 _SHARE_OF_EACH_PASS = 0.15
+#: A pause of the script's own repeats within this share of its length, which a crowded core does not manage.
+_LIKE_CLOCKWORK = 0.15
 
 
 class Lag(Struct, frozen=True, kw_only=True):
@@ -32,6 +34,8 @@ class Lag(Struct, frozen=True, kw_only=True):
     gain: Gain
     #: A slower device or a larger batch lengthens both passes, where a pause strikes one.
     in_both_passes: bool
+    #: It does the same work as the others, unevenly and less than twice as slowly, as on a core that is shared.
+    like_crowded_core: bool
 
 
 class Delays(Struct, frozen=True, kw_only=True):
@@ -43,6 +47,13 @@ class Delays(Struct, frozen=True, kw_only=True):
     excess: CauseTime
     cost_us_per_step: float
     gain: Gain
+
+
+def with_cause(late: Straggler, ledger: Ledger, on_gpu: bool) -> Straggler:
+    lag = lag_of(ledger, [late.rank]) if late.late_steps else None
+    if lag is None:
+        return late
+    return replace(late, excess=lag.excess, consistent=late.consistent and (on_gpu or not lag.like_crowded_core))
 
 
 def lag_of(ledger: Ledger, ranks: Sequence[int]) -> Lag | None:
@@ -69,7 +80,18 @@ def lag_of(ledger: Ledger, ranks: Sequence[int]) -> Lag | None:
         excess=replace(excess, us=float(excess_us[cells[plane]].sum(axis=1).mean())),
         gain=ledger.replay(removed_us),
         in_both_passes=bool(in_passes_us.min() > _SHARE_OF_EACH_PASS * excess_us.sum()),
+        like_crowded_core=excess.cause == "compute" and _is_like_crowded_core(ledger, plane, late, excess_us, cells),
     )
+
+
+def _is_like_crowded_core(ledger: Ledger, plane: int, late: Flags, excess_us: Times, cells: Flags) -> bool:
+    if any(work[plane].sum() > _LONGER_INPUT * work[~late].sum(axis=1).min() for work in (ledger.elements, ledger.layers)):
+        return False
+    phase = int(excess_us.sum(axis=0).argmax())
+    low_us, middle_us, high_us = np.percentile(excess_us[:, phase], (25, 50, 75))
+    usual_us = np.median(_lower_median(ledger.table(of("compute"))[~late])[:, phase])
+    is_doubled = np.median(excess_us[cells[plane], phase]) >= usual_us
+    return not (is_doubled or high_us - low_us < _LIKE_CLOCKWORK * middle_us)
 
 
 def shifting_delays(ledger: Ledger, step_us: float, on_gpu: bool) -> Delays | None:

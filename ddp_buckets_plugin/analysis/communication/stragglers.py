@@ -278,9 +278,9 @@ def _judge(suspect: _Suspect, floor_us: float, beyond_chance: bool) -> Straggler
         # What a step proves is the delay that both the phase and the others' waiting show.
         proven_us = np.minimum(excess_us[compared, worst], suspect.late_us[compared] / _EXPLAINED)
         recurs = late_steps >= _RECURRING_SHARE * len(suspect.is_late)
-        consistent = beyond_chance or (
-            recurs and (_is_regular(proven_us) or _is_many_times_slower(proven_us, usual_us, floor_us))
-        )
+        recurs = recurs and (_is_regular(proven_us) or _is_many_times_slower(proven_us, usual_us, floor_us))
+        # On the CPU, a little in each phase is how one core differs from another.
+        consistent = (beyond_chance or recurs) and (floor_us == _GPU_FLOOR_US or phase_excess_us >= floor_us)
     late_us = float(np.median(suspect.late_us) if mostly else suspect.late_us.mean())
     if not consistent and (steady := _masked_excess(suspect, floor_us)):
         phase, phase_excess_us, consistent = PHASES[steady[0]] if suspect.has_phases else None, steady[1], True

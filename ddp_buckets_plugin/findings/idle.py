@@ -1,6 +1,7 @@
 """Findings about time in which the device waits for its own host, in most steps and on most ranks."""
 
 import math
+import re
 
 from ddp_buckets_plugin.analysis.causes.charging import ELSEWHERE, IN_GRAPH, Key
 from ddp_buckets_plugin.analysis.causes.ledger import Choice, Ledger, of
@@ -21,9 +22,10 @@ _CPU_FLOOR_US = 10_000.0
 _NAMED_PLACES = 2
 _PAGE = "time.md#findings"
 _READ_LESS_OFTEN = (
-    "total += loss.detach()  # It stays on the GPU.\nif step % 100 == 99:\n    print(total.item() / 100)\n    total = 0"
+    "# With total = 0 before the loop:\ntotal += loss.detach()  # It stays on the GPU.\n"
+    "if step % 100 == 99:\n    print(total.item() / 100)\n    total = 0"
 )
-COLLECT_TOGETHER = "import gc\ngc.disable()\n# In every step, on all ranks:\nif step % 1000 == 999:\n    gc.collect()"
+_COLLECT_TOGETHER = "import gc\ngc.disable()\n# In every step, on all ranks:\nif step % 1000 == 999:\n    gc.collect()"
 #: What the time is called, the action, the fix and its code.
 HOST_WORK: dict[Cause, tuple[str, str, str, str | None]] = {
     "host": (
@@ -53,7 +55,7 @@ HOST_WORK: dict[Cause, tuple[str, str, str, str | None]] = {
         "Collect garbage rarely, and on all ranks at once",
         "Turn the automatic collection off, and collect on all ranks at the same step. "
         "Do that more often if memory grows in between.",
-        COLLECT_TOGETHER,
+        _COLLECT_TOGETHER,
     ),
     "compile": (
         "compiling",
@@ -164,11 +166,18 @@ def launch_bound(figures: Figures) -> Advice | None:
             f"({format_time(worst.us)}). {caveat}"
         ),
         fix=f"{fix}, or raise the batch size, which costs little until the GPU is busy."
-        + " Pass `fused=True` to the optimizer." * (worst.phase == "optimizer"),
+        + _fusing(report) * (worst.phase == "optimizer"),
         code=_compiling_line(report),
         cost_us_per_step=cost_us,
         change=replayed("Launch fewer, larger kernels", gain, sure=False),
     )
+
+
+def _fusing(report: RunReport) -> str:
+    """No other optimizer of torch's has fused kernels for a GPU."""
+    names = re.findall(r"\w+", report.settings["optimizer"].value if "optimizer" in report.settings else "")
+    name = next((name for name in names if name in ("Adam", "AdamW", "SGD")), None)
+    return f" Pass `fused=True` to `torch.optim.{name}`{', from torch 2.3' * (name == 'SGD')}." if name else ""
 
 
 def _compiling_line(report: RunReport) -> str:

@@ -25,7 +25,9 @@ from ddp_buckets_plugin.schema.report import RunReport
 #: Shares of the step.
 _WORTH_WARNING = 0.05
 _WORTH_A_HINT = 0.20
-_COMPUTE_FIX = "Check whether it gets larger or longer samples, shares its device, or is throttled by heat or a power limit."
+_COMPUTE_FIX = (
+    "Check whether it gets larger or longer samples, shares its device, or is throttled by heat or a power limit."
+)
 _FIXES: dict[StepPhase | None, str] = {
     "input": "Look at that rank's data loading: its storage, `num_workers`, and the CPU cores that it gets.",
     "forward": _COMPUTE_FIX,
@@ -49,7 +51,7 @@ _FIXES_BY_CAUSE: dict[Cause, str] = {
 }
 _LEAST_GAIN_OF_STEP = 0.1
 _SAVE_IN_BACKGROUND = (
-    'import threading\nimport torch\n'
+    "import threading\nimport torch\n"
     'state = {name: value.to("cpu", copy=True) for name, value in model.state_dict().items()}\n'
     "threading.Thread(target=torch.save, args=(state, path)).start()"
 )

@@ -93,7 +93,7 @@ def uneven_shards(figures: Figures) -> Advice | None:
             f"{format_bytes(most)} of them, where an even share is {format_bytes(even)}. The others wait for its "
             "update in every step."
         ),
-        fix="FSDP2's `fully_shard` splits every parameter, and so gives all ranks an equal share.",
+        fix="FSDP2's `fully_shard`, from torch 2.6, splits every parameter, and so gives all ranks an equal share.",
         cost_bytes=round(most - even),
     )
 

@@ -24,6 +24,10 @@ _LARGE_BUFFERS_BYTES = MIB
 _MANY_CALLS = 10
 #: Up to this size a call is nearly all latency on any link.
 _SMALL_CALL_BYTES = 16 << 10
+_SEND_TOGETHER = """import torch
+stacked = torch.stack(values)
+torch.distributed.all_reduce(stacked)
+values = stacked.unbind()"""
 
 
 class _PerStep(Struct, frozen=True):
@@ -128,8 +132,8 @@ def buffer_broadcast(figures: Figures) -> Advice | None:
         detail=f"Before each forward pass, rank 0 sends all of the module's buffers to the others.{_taking(own)}",
         fix=(
             "If the buffers are constant, as masks and position tables are, pass `broadcast_buffers=False` to "
-            "`DistributedDataParallel`. If the model has BatchNorm, "
-            "its running statistics will then differ between ranks."
+            "`DistributedDataParallel`; from torch 2.13 it prefers `forward_sync_buffers=False`. If the model has "
+            "BatchNorm, its running statistics will then differ between ranks."
         ),
         code=argument_code(report, broadcast_buffers="False"),
         cost_us_per_step=own.time_us,
@@ -169,7 +173,7 @@ def small_collectives(figures: Figures) -> Advice | None:
             "If these are metrics that the script averages, stack them and send them in one call, "
             "or log them less often."
         ),
-        code="import torch\nstacked = torch.stack(values)\ntorch.distributed.all_reduce(stacked)\nvalues = stacked.unbind()",
+        code=_SEND_TOGETHER,
         cost_us_per_step=own.time_us,
         change=_without(figures, "Send the small tensors in one call", ["metric", "other"], share),
     )

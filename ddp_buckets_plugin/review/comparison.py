@@ -74,7 +74,11 @@ def compare_runs(base: RunReport, run: RunReport) -> Comparison:
         context=_context(base, run),
         base_window=base.window,
         base_windows=base.windows,
-        caveats=(*caveats_of(base, run, layouts, settings), *findings.caveats, *_unexplained(base, run, metrics, settings)),
+        caveats=(
+            *caveats_of(base, run, layouts, settings),
+            *findings.caveats,
+            *_unexplained(base, run, metrics, settings),
+        ),
         settings=settings,
         metrics=metrics,
         layout_summary=layouts.summary,
@@ -158,7 +162,7 @@ def caveats_of(base: RunReport, run: RunReport, layouts: Alignment, settings: Se
 def _unexplained(
     base: RunReport, run: RunReport, metrics: Sequence[MetricChange], settings: Sequence[SettingChange]
 ) -> Iterator[str]:
-    is_blind = None in (base.summary.cpu_wait_pct, run.summary.cpu_wait_pct)
+    is_blind = None in (base.summary.cpu_wait_pct, run.summary.cpu_wait_pct) and not (base.simulated or run.simulated)
     if is_blind and not settings and throughput_in(metrics).verdict in ("better", "worse"):
         yield "No setting is seen to differ, and a busier machine would look the same. `ddp-buckets run` records that."
 

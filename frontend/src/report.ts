@@ -619,6 +619,7 @@ export interface RunSummary {
   sent_bytes_per_step: number | null;
   worst_cost_pct: number | null;
   unprofiled_step_us: number | null;
+  cpu_wait_pct: number | null;
   untraced: boolean;
   sharded_by: string | null;
 }

@@ -247,7 +247,8 @@ def stop_broadcasting_a_table(folder):
     assert finding_of(train(wrap(with_table(1000)), folder / "small"), "buffer-broadcast") is None
     found = finding_of(train(wrap(with_table(1 << 20)), folder / "before"), "buffer-broadcast")
     after = train(wrap(with_table(1 << 20), quoted(found.fix, "broadcast_buffers")), folder / "after")
-    return found.title, finding_of(after, found.id)
+    renamed = train(wrap(with_table(1 << 20), quoted(found.fix, "forward_sync")), folder / "renamed")
+    return found.title, finding_of(after, found.id) or finding_of(renamed, found.id)
 
 
 def stack_the_metrics(folder):

@@ -40,7 +40,7 @@ def train(jobs):
     for folder, net, lines, batch_size in jobs:
         model = nn.Sequential(*NETS[net]())
         if "fully_shard" in lines:
-            exec(lines, {"torch": torch, "model": model})
+            exec(lines, {"model": model})
             optimizer = torch.optim.AdamW(model.parameters())
         else:
             model = DistributedDataParallel(model)

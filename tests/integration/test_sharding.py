@@ -9,6 +9,7 @@ from ddp_buckets_plugin.findings.rule import Figures
 from ddp_buckets_plugin.findings.sharding import keep_gathered, less_traffic
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from ddp_buckets_plugin.report.queries import answer
+from ddp_buckets_plugin.review.comparison import compare_runs
 from tests.support.gloo import run_ranks
 from tests.support.invariants import violations
 from tests.support.sharded_jobs import PROFILED, ShardedJob, train_all
@@ -183,3 +184,17 @@ def test_keeping_the_parameters_gathered_is_promised_no_more_than_the_backward_p
 
     assert 0 < change_for(run).gain_us <= max(gathers_us)
     assert change_for(job("fsdp2 kept")[0]) is None
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "changed"),
+    [
+        ("fsdp2", "fsdp2 kept", {"reshard_after_forward": "False"}),
+        ("fsdp2", "fsdp2 mixed", {"param_dtype": "bfloat16"}),
+        ("fsdp nested", "fsdp mixed kept", {"reshard_after_forward": "False", "param_dtype": "bfloat16"}),
+    ],
+)
+def test_compare_sees_fsdps_options_change(job, before, after, changed):
+    settings = compare_runs(job(before)[0].report, job(after)[0].report).settings
+
+    assert {one.name: one.run for one in settings} == changed

@@ -34,7 +34,7 @@ class Lag(Struct, frozen=True, kw_only=True):
     gain: Gain
     #: A slower device or a larger batch lengthens both passes, where a pause strikes one.
     in_both_passes: bool
-    #: It does the same work as the others, unevenly and less than twice as slowly, as on a core that is shared.
+    #: It is a little slower at the same work, here and there and now more and now less, as on a core that is shared.
     like_crowded_core: bool
 
 
@@ -80,18 +80,27 @@ def lag_of(ledger: Ledger, ranks: Sequence[int]) -> Lag | None:
         excess=replace(excess, us=float(excess_us[cells[plane]].sum(axis=1).mean())),
         gain=ledger.replay(removed_us),
         in_both_passes=bool(in_passes_us.min() > _SHARE_OF_EACH_PASS * excess_us.sum()),
-        like_crowded_core=excess.cause == "compute" and _is_like_crowded_core(ledger, plane, late, excess_us, cells),
+        like_crowded_core=_is_like_crowded_core(ledger, late, cells, excess),
     )
 
 
-def _is_like_crowded_core(ledger: Ledger, plane: int, late: Flags, excess_us: Times, cells: Flags) -> bool:
-    if any(work[plane].sum() > _LONGER_INPUT * work[~late].sum(axis=1).min() for work in (ledger.elements, ledger.layers)):
+def _is_like_crowded_core(ledger: Ledger, late: Flags, cells: Flags, excess: CauseTime) -> bool:
+    """``cells`` are the steps in which one rank lags."""
+    plane, steps = int(cells.any(axis=1).argmax()), cells.any(axis=0)
+    totals = (work.sum(axis=1) for work in (ledger.elements, ledger.layers))
+    if excess.cause not in ("compute", "host") or any(own[plane] > _LONGER_INPUT * own[~late].min() for own in totals):
         return False
+    own_us = ledger.table(is_own)
+    usual_us = _lower_median(own_us[~late])
+    excess_us = own_us[plane] - usual_us
     phase = int(excess_us.sum(axis=0).argmax())
     low_us, middle_us, high_us = np.percentile(excess_us[:, phase], (25, 50, 75))
-    usual_us = np.median(_lower_median(ledger.table(of("compute"))[~late])[:, phase])
-    is_doubled = np.median(excess_us[cells[plane], phase]) >= usual_us
-    return not (is_doubled or high_us - low_us < _LIKE_CLOCKWORK * middle_us)
+    is_doubled = np.median(excess_us[steps, phase]) >= np.median(usual_us[:, phase])
+    # The scheduler strikes anywhere, and a pause at one place. Compute has no places.
+    place_us = ledger.by_step(lambda key: key == (excess.cause, excess.phase, excess.where))
+    at_place_us = np.median((place_us[plane] - _lower_median(place_us[~late]))[steps])
+    has_place = excess.cause == "host" and 2 * at_place_us >= np.median(excess_us[steps, phase])
+    return not (is_doubled or has_place or high_us - low_us < _LIKE_CLOCKWORK * middle_us)
 
 
 def shifting_delays(ledger: Ledger, step_us: float, on_gpu: bool) -> Delays | None:

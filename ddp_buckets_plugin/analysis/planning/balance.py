@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ddp_buckets_plugin.analysis.evidence import Evidence
 from ddp_buckets_plugin.analysis.memory.room import USABLE_SHARE
+from ddp_buckets_plugin.analysis.planning.frameworks import sampler_caveat
 from ddp_buckets_plugin.analysis.planning.split import (
     Shares,
     Workload,
@@ -49,7 +50,7 @@ def make_balance(evidence: Evidence, report: RunReport) -> Balance:
         step_change_ms=-shares.gain_us / 1e3 or 0.0,
         limit="memory" if shares.memory_binds else "speed",
         summary=_summarise_shares(workloads, shares, step_us, "GPU" if data_parallel else "rank"),
-        code=_lines_to_apply(shares, data_parallel),
+        code=(lines := _lines_to_apply(shares, data_parallel)) and lines + sampler_caveat(report),
         notes=_share_notes(workloads, shares, data_parallel),
         unknown=unknown,
     )

@@ -32,7 +32,7 @@ def wrapping_lines(arguments: Arguments, is_wrapped: bool) -> list[str]:
     return [f"# In place of the lines that set up DDP, or right after them. {_KEEP}", _IMPORT_DDP, unwrap, line]
 
 
-def argument_lines(report: RunReport, changed: Arguments, kept: Arguments = {}) -> list[str]:
+def argument_lines(report: RunReport, changed: Arguments, kept: Arguments) -> list[str]:
     """For a job whose framework wraps the model, and empty for any other."""
     framework = framework_of(report)
     if framework is None or not changed:
@@ -57,12 +57,12 @@ def argument_lines(report: RunReport, changed: Arguments, kept: Arguments = {}) 
         for name, value in changed.items()
         if name not in _TRAINER_ARGUMENTS
     ]
-    return [*trainer_lines(named), *["# Before trainer.train(), from transformers 5.2."] * bool(others), *others]
+    return [*trainer_lines(named), *["# Before trainer.train(), from transformers 5.3."] * bool(others), *others]
 
 
 def argument_code(report: RunReport, **changed: str) -> str | None:
     """For a finding whose fix names these arguments of DDP's, which a framework takes elsewhere."""
-    return "\n".join(argument_lines(report, changed)) or None
+    return "\n".join(argument_lines(report, changed, {})) or None
 
 
 def trainer_lines(arguments: Arguments) -> list[str]:

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from ddp_buckets_plugin.analysis.planning.frameworks import framework_of
 from ddp_buckets_plugin.analysis.planning.planner import with_changes
 from ddp_buckets_plugin.analysis.planning.scale import Outcome, Scaler
 from ddp_buckets_plugin.analysis.planning.shards import Units
@@ -214,6 +215,8 @@ def _notes(scaler: Scaler, settings: WhatIf) -> list[str]:
 
 def _moving_lines(scaler: Scaler, settings: WhatIf, wrapping: str | None) -> str:
     """``wrapping`` has the lines for DDP itself, where those change."""
+    if framework_of(scaler.planner.report):
+        return "# The framework wraps the model and the optimizer, so choose the strategy in its own settings."
     lines = [wrapping] if wrapping else []
     if scaler.planner.current.strategy == "zero_redundancy":
         lines.append("# Make the optimizer directly, without ZeroRedundancyOptimizer.")
@@ -240,7 +243,8 @@ def _sharding_lines(units: Units, on_cpu: bool) -> list[str]:
             "units = [m for m in model.modules() if sum(p.numel() for p in m.parameters()) == size]",
         ]
     return [
-        "# In place of DistributedDataParallel, and before the optimizer is made.",
+        "# From torch 2.6. In place of DistributedDataParallel, and before the optimizer is made.",
+        "import torch",
         "from torch.distributed.device_mesh import init_device_mesh",
         "from torch.distributed.fsdp import fully_shard",
         f'mesh = init_device_mesh("{"cpu" if on_cpu else "cuda"}", (torch.distributed.get_world_size(),))',

@@ -1,5 +1,7 @@
 """The time of unprofiled steps. The clock is made up, so that each step's length is known."""
 
+import os
+import subprocess
 import time
 
 import pytest
@@ -10,7 +12,7 @@ from torch.profiler import profile, schedule
 
 from ddp_buckets_plugin.recorder import record
 from ddp_buckets_plugin.records.codec import decode_record
-from tests.support.ddp_jobs import Net, backward, exported
+from tests.support.ddp_jobs import Net, backward, exported, window
 from tests.support.gloo import run_ranks
 from tests.support.launching import ADAM, SETUP, launch, record_in
 
@@ -76,3 +78,26 @@ def test_the_launchers_default_window_comes_after_enough_timed_steps(tmp_path, s
     _, _, (trace,) = launch(tmp_path, script)
     # Steps 10 to 18.
     assert (record_in(trace).unprofiled_steps, record_in(trace).unprofiled_step_us) == (9, 14_000)
+
+
+def share_a_core(busy_s):
+    """With one other process that never rests, a busy thread gets half of the core at most."""
+    ddp = DistributedDataParallel(Net())
+    record(ddp)
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    with subprocess.Popen(["sh", "-c", "while :; do :; done"]) as other:
+        try:
+            with window() as trace:
+                until_s = time.monotonic() + busy_s
+                while time.monotonic() < until_s:
+                    pass
+                time.sleep(0.5 - busy_s)
+        finally:
+            other.kill()
+    return trace["record"].cpu_wait_pct
+
+
+def test_the_record_says_how_long_the_rank_waited_for_a_core():
+    (busy,), (resting,) = (run_ranks(share_a_core, 1, busy_s) for busy_s in (0.5, 0))
+
+    assert busy > 35 > resting

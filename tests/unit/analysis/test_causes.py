@@ -6,13 +6,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 
+from ddp_buckets_plugin.analysis.causes.delays import with_cause
 from ddp_buckets_plugin.analysis.causes.ledger import Ledger, of
 from ddp_buckets_plugin.analysis.communication.activity import PHASES
 from ddp_buckets_plugin.analysis.evidence import gather_evidence
+from ddp_buckets_plugin.findings.rule import Figures
+from ddp_buckets_plugin.findings.table import RULES
 from ddp_buckets_plugin.model.record import RECORD_KEY, Record
 from ddp_buckets_plugin.records.codec import encode_record
 from ddp_buckets_plugin.report.build import build_report
 from ddp_buckets_plugin.review.comparison import compare_runs
+from ddp_buckets_plugin.schema.communication import Straggler
+from ddp_buckets_plugin.schema.report import Setting
 from tests.support import nccl_traces
 from tests.support.kineto import NODE, Events, kineto_text
 from tests.support.synthetic_runs import evidence_of
@@ -192,3 +197,59 @@ def test_a_pause_gains_as_much_after_the_steps_last_collective_as_before_it(wait
     )
 
     assert ledger.gain_without(of("host")).us == 40
+
+
+#: What one of three healthy ranks on two cores spent beyond the others, in ms.
+CROWDED = (36, 45, 35, 40, 29, 17)
+
+
+@pytest.mark.parametrize(
+    ("excess_ms", "places", "elements", "on_gpu", "is_straggler"),
+    [
+        (CROWDED, [None], 1, False, False),
+        (CROWDED, ["before aten::mm", "before aten::add", "before aten::t"], 1, False, False),
+        (CROWDED, ["before aten::mm"], 1, False, True),
+        (CROWDED, [None], 1.5, False, True),
+        (CROWDED, [None], 1, True, True),
+        ([3 * ms for ms in CROWDED], [None], 1, False, True),
+        ((30, 31, 29, 30, 32, 30), [None], 1, False, True),
+    ],
+    ids=["compute", "here and there", "one place", "more work", "a GPU", "doubled", "clockwork"],
+)
+def test_a_rank_on_a_crowded_core_is_no_straggler(excess_ms, places, elements, on_gpu, is_straggler):
+    keys = [("compute", "forward", None), *(("host" if place else "compute", "forward", place) for place in places)]
+    entries = [(rank, step, 0, 44) for rank in range(2) for step in range(6)]
+    entries += [(1, step, key, ms / len(places)) for step, ms in enumerate(excess_ms) for key in range(1, len(keys))]
+    ledger = Ledger(
+        ranks=[0, 1],
+        steps=list(range(6)),
+        keys=keys,
+        cell=np.array([(6 * rank + step) * len(PHASES) + PHASES.index("forward") for rank, step, *_ in entries]),
+        key=np.array([key for *_, key, _ in entries]),
+        time_us=np.array([1e3 * ms for *_, ms in entries]),
+        elements=np.array([[1] * 6, [elements] * 6]),
+        **dict.fromkeys(("passes", "layers"), np.ones((2, 6))),
+    )
+    late = Straggler(rank=1, last_count=6, late_us_per_step=35e3, phase="forward", late_steps=6, consistent=True)
+
+    assert with_cause(late, ledger, on_gpu).consistent == is_straggler
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "advice"),
+    [("AdamW", "`torch.optim.AdamW`."), ("SGD", "`torch.optim.SGD`, from torch 2.3."), ("NAdam", "the GPU is busy.")],
+)
+def test_fusing_is_advised_only_where_torch_has_it(optimizer, advice):
+    report = report_of(Loop(kernel_us=30))
+    ledger = Ledger(
+        ranks=[0],
+        steps=[0],
+        keys=[("launch", "optimizer", None)],
+        cell=np.array([PHASES.index("optimizer")]),
+        key=np.array([0]),
+        time_us=np.array([7000.0]),
+        **dict.fromkeys(("passes", "elements", "layers"), np.ones((1, 1))),
+    )
+    report.settings["optimizer"] = Setting(optimizer, "measured")
+
+    assert RULES["launch-bound"].apply(Figures(report, ledger=ledger)).fix.endswith(advice)

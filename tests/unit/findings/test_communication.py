@@ -7,10 +7,11 @@ from ddp_buckets_plugin.analysis.evidence import gather_evidence
 from ddp_buckets_plugin.analysis.planning.hooks import compression_hook
 from ddp_buckets_plugin.cli.demo import EXAMPLES
 from ddp_buckets_plugin.findings.rule import Figures
-from ddp_buckets_plugin.findings.table import blind_spot, find_all
+from ddp_buckets_plugin.findings.table import RULES, blind_spot, find_all
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from ddp_buckets_plugin.model.side_files import LinkSample, LinkTest
 from ddp_buckets_plugin.report.build import build_report
+from ddp_buckets_plugin.schema.buckets import Rebuilds
 from ddp_buckets_plugin.schema.communication import RoleStats
 from tests.support.calls import Script
 from tests.support.nccl_traces import Job, Rank
@@ -233,3 +234,29 @@ def test_exposed_calls_get_only_the_advice_that_the_job_does_not_follow_yet(bloc
 )
 def test_a_hook_is_offered_only_where_it_runs_and_sends_less(dtypes, backend, hook):
     assert compression_hook(dtypes, backend) == hook
+
+
+def test_a_gain_is_the_same_share_in_the_fix_as_in_the_ranked_list():
+    report = build_report(evidence_of(Job(link_bytes_per_s=1e9, steps=8, ranks={0: Rank(stall_us=40_000)})))
+
+    found = next(one for one in report.findings if one.id == "exposed-communication")
+
+    assert report.summary.mean_step_us > 1.1 * report.summary.step_us
+    assert f"({found.change.gain_us / report.summary.mean_step_us:.0%})" in found.fix
+
+
+def test_what_a_second_wrapper_sends_is_not_blamed_on_anything_else():
+    report = build_report(evidence_of(SLOW_LINK))
+    nested = replace(report, buckets=replace(report.buckets, rebuilds=Rebuilds(nested=True, nesting=2)))
+
+    found = {one.id: one.covers for one in find_all(Figures(nested)) if one.severity != "info"}
+
+    assert found == {"repeated-rebuild": ("exposed-communication",)}
+
+
+def test_a_batch_split_is_offered_only_where_balance_gives_one():
+    report = build_report(evidence_of(Job(ranks={1: Rank(slowdown=1.5)})))
+
+    fixes = [RULES["straggler"].apply(Figures(replace(report, kind=kind))).fix for kind in ("ddp", "other_distributed")]
+
+    assert ["balance" in fix for fix in fixes] == [True, False]

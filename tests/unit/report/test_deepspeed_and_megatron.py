@@ -33,6 +33,7 @@ def test_buckets_and_shards_equal_the_librarys_own(name):
     for figure in truth.keys() - {"version", "units"}:
         assert getattr(report.ranks[0].memory, figure) == truth[figure], figure
     assert violations(run_of(name)) == {}
+    assert [one.title for one in report.findings if one.severity != "info"] == []
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("deepspeed")])

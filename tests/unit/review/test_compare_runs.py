@@ -4,6 +4,7 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.review.comparison import compare_runs
+from ddp_buckets_plugin.review.gates import throughput_gate
 from ddp_buckets_plugin.schema.buckets import Cap
 from ddp_buckets_plugin.schema.report import Setting
 from tests.support.run_reports import bucket, finding, memory, run_report
@@ -174,3 +175,41 @@ def test_a_run_with_nothing_readable_has_no_winner():
     empty = run_report(kind=None, ranks=(), steps=(), buckets=[])
 
     assert compare_runs(run_report(), empty).verdict == "No clear winner: step times cannot be compared."
+
+
+def recorded(step_ms, **figures):
+    report = run_report(steps_ms=(step_ms, step_ms + 1, step_ms - 1))
+    return replace(report, summary=replace(report.summary, mean_step_us=1e3 * step_ms, **figures))
+
+
+@pytest.mark.parametrize(
+    ("step_ms", "figures", "outcome", "doubt"),
+    [
+        (150, {"cpu_wait_pct": 35, "unprofiled_step_us": 120e3}, "unclear", "a CPU core for 35% of the time"),
+        (400, {"cpu_wait_pct": 15, "unprofiled_step_us": 320e3}, "worse", None),
+        (150, {"cpu_wait_pct": 3, "unprofiled_step_us": 82e3}, "unclear", "went from 80.0 ms to 82.0 ms"),
+        (100, {"cpu_wait_pct": 3, "unprofiled_step_us": 99e3}, "unclear", "went from 80.0 ms to 99.0 ms"),
+        (150, {"cpu_wait_pct": 3, "unprofiled_step_us": 130e3}, "worse", None),
+        (100, {"cpu_wait_pct": 3, "unprofiled_step_us": 84e3}, "same", None),
+    ],
+)
+def test_a_busier_machine_or_unprofiled_steps_that_disagree_leave_no_winner(step_ms, figures, outcome, doubt):
+    base, run = recorded(100, cpu_wait_pct=2, unprofiled_step_us=80e3), recorded(step_ms, **figures)
+
+    comparison = compare_runs(base, run)
+
+    assert (comparison.outcome, comparison.caveats) == (outcome, ())
+    assert compare_runs(run, base).outcome == outcome.replace("worse", "better")
+    assert doubt in comparison.verdict if doubt else "But" not in comparison.verdict
+    assert metric(comparison, "unprofiled_step_time").run == figures["unprofiled_step_us"]
+    gate = throughput_gate(base, run, 10)
+    assert (gate.status, "Run it again" in gate.reasons[-1]) == (
+        "fail" if step_ms > 100 else "pass",
+        bool(doubt) and step_ms > 100,
+    )
+
+
+def test_plain_traces_cannot_tell_a_busier_machine_and_say_so():
+    (caveat,) = compare_runs(recorded(100), recorded(150)).caveats
+
+    assert "a busier machine would look the same" in caveat

@@ -103,3 +103,10 @@ def test_on_dlrm_rank_7_is_last_most_often():
     first = summarise(run_of(DATA / "traces" / "ddp-dlrm-v100-ws8")).summary.last_arrivers[0]
 
     assert (first.rank, first.last_count, first.consistent) == (7, 5, False)
+
+
+@needs_shared
+def test_a_few_milliseconds_in_each_phase_make_no_straggler_on_the_cpu():
+    found = worst(summarise(run_of(DATA / "cases" / "leak")))
+
+    assert (found.rank, found.late_steps, found.consistent) == (1, 6, False)

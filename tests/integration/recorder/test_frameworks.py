@@ -1,5 +1,6 @@
 """Jobs that other people's code drives: `transformers` models and Trainer, and Lightning."""
 
+import collections
 import gc
 import os
 import runpy
@@ -33,7 +34,10 @@ def framework_runs(framework, folder):
     buckets = {}
     for name, flags in (("plain", []), ("recorded", ["--record"]), ("launched", None)):
         if flags is None:
+            # Wrappers that were kept alive would be in the later jobs' records too.
+            kept, wrappers = wrappers, collections.deque(maxlen=0)
             buckets["advised"] = follow_the_advice(framework, folder.parent / "advice")
+            wrappers = kept
             del torch.optim.AdamW.step  # As in a new process, where no optimizer was made before the launcher starts.
             launch(["--logdir", name, str(script)])
         else:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from ddp_buckets_plugin.analysis.evidence import Evidence
 from ddp_buckets_plugin.analysis.planning.batch import with_batch
-from ddp_buckets_plugin.analysis.planning.planner import Estimate, Planner, check_what_if, with_changes
+from ddp_buckets_plugin.analysis.planning.planner import VIEWS_UNKNOWN, Estimate, Planner, check_what_if, with_changes
 from ddp_buckets_plugin.analysis.planning.replay import BucketSizes
 from ddp_buckets_plugin.analysis.planning.scale import Scaler
 from ddp_buckets_plugin.analysis.planning.scale_plan import asks_about_scale, with_scale
@@ -88,7 +88,7 @@ def _plan_at_own_batch(evidence: Evidence, report: RunReport, what_if: WhatIf) -
     reasons = {"step_change_ms": why_no_time, "recommendation": planner.why_no_advice(settings)}
     unknown = {key: reason for key, reason in reasons.items() if reason}
     if memory_change_bytes is None:
-        unknown["memory_change_bytes"] = "The trace does not tell whether the run uses bucket views; the recorder does."
+        unknown["memory_change_bytes"] = VIEWS_UNKNOWN
     return Plan(
         what_if=what_if,
         current=planner.current,

@@ -49,7 +49,8 @@ _SPLITS = (
     "Time each cap and use `ddp-buckets compare`."
 )
 _SUBGROUPS = "Much of the run's traffic stays within smaller groups, and a trace does not say which of them would grow."
-_BUCKET_SETTINGS = ("bucket_cap_mb", "torch_version", "bucket_views", "compress")
+VIEWS_UNKNOWN = "The trace does not tell whether the run uses bucket views; the recorder does."
+BUCKET_SETTINGS = ("bucket_cap_mb", "torch_version", "bucket_views", "compress")
 MOST_RANKS = 1 << 20
 _LAST_WITH_FIRST_LIMIT = "2.3"
 #: Undoes the rounding of a cap such as 0.1 MiB to whole bytes.
@@ -132,7 +133,7 @@ class Planner:
         if settings.ranks != self.current.ranks and self._traffic and self._traffic.uses_subgroups:
             return _SUBGROUPS
         if self.refusal:
-            is_own = all(getattr(settings, name) == getattr(self.current, name) for name in _BUCKET_SETTINGS)
+            is_own = all(getattr(settings, name) == getattr(self.current, name) for name in BUCKET_SETTINGS)
             return None if self._traffic and is_own and self._changes_traffic(settings) else self.refusal
         if self._splits_graph and not np.array_equal(self.layout(settings).size_bytes, self._own_layout.size_bytes):
             return _SPLITS

@@ -13,7 +13,7 @@ from ddp_buckets_plugin.analysis.memory.peak import Moment
 from ddp_buckets_plugin.analysis.memory.room import budget_bytes, largest_batch, peak_moment
 from ddp_buckets_plugin.analysis.planning.footprint import Footprint
 from ddp_buckets_plugin.analysis.planning.hardware import Doubt
-from ddp_buckets_plugin.analysis.planning.planner import Estimate, Planner
+from ddp_buckets_plugin.analysis.planning.planner import BUCKET_SETTINGS, VIEWS_UNKNOWN, Estimate, Planner
 from ddp_buckets_plugin.analysis.planning.shards import Owner, find_units, zero_owners
 from ddp_buckets_plugin.analysis.planning.strategy_time import StrategyTime
 from ddp_buckets_plugin.model.units import GIB
@@ -108,7 +108,7 @@ class Scaler:
         if reason := self.why_not(settings):
             return reason
         if added_bytes is None and self.can_move and settings.strategy != "fsdp2":
-            return "The trace does not tell whether the run uses bucket views; the recorder does."
+            return VIEWS_UNKNOWN
         if self._moves(settings) or (self._is_sharded and settings.ranks != self.planner.current.ranks):
             if self._state_bytes is None and settings.strategy != "ddp":
                 return _NO_STATE
@@ -175,7 +175,7 @@ class Scaler:
 
     def _is_as_run(self, settings: WhatIf) -> bool:
         current, hardware = self.planner.current, self.planner.hardware
-        kept = ("bucket_cap_mb", "torch_version", "bucket_views", "compress", "strategy")
+        kept = (*BUCKET_SETTINGS, "strategy")
         is_same = all(getattr(settings, name) == getattr(current, name) for name in kept) and self.factor(settings) == 1
         if not self.planner.has_other_ranks:
             return is_same and settings.ranks == 1

@@ -22,7 +22,7 @@ def read_capture(data: bytes, file: str) -> Capture:
     """The content tells the tool. Raises InputError if it has no usable sample."""
     text = decode_text(data)
     if "NVIDIA-SMI" not in text and (capture := read_gpustat(text, file) or read_amd(text, file)):
-        return replace(capture, host=host_in_name(file) or capture.host)
+        return replace(capture, host=host_in_name(file) or capture.host, span_s=nvidia_smi.time_span_s(text))
     name = file.rpartition("/")[2].lower()
     command = next((command for tool, command in _HOW_TO_SAVE.items() if name.startswith(tool)), None)
     try:

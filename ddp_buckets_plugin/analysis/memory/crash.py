@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from ddp_buckets_plugin.analysis.memory.contexts import LARGEST_CONTEXT_BYTES, SMALLEST_CONTEXT_BYTES
 from ddp_buckets_plugin.analysis.memory.parts import name_processes
+from ddp_buckets_plugin.analysis.memory.usage import most_overhead_bytes
 from ddp_buckets_plugin.analysis.roster import Member, Roster
 from ddp_buckets_plugin.model.crash import ListedProcess, OomMessage
 from ddp_buckets_plugin.model.units import GIB, MIB, counted, format_bytes, name_ranks
@@ -23,8 +24,6 @@ from ddp_buckets_plugin.schema.memory import (
 
 #: The message rounds each size to 0.01 GiB.
 _ROUNDING_BYTES = 11 * MIB
-#: A process's context, NCCL's buffers and library handles take less than the larger of these.
-_MOST_OVERHEAD_BYTES, _MOST_OVERHEAD_SHARE = 2 * GIB, 0.06
 #: Every allocator has some unused memory. From the smaller of these on, it is worth winning back.
 _MUCH_UNUSED_BYTES, _MUCH_UNUSED_SHARE = GIB, 0.05
 #: A display takes less, and freeing that would save no job.
@@ -176,7 +175,7 @@ def _parts(message: OomMessage, own: ListedProcess | None, rows: list[GpuProcess
         ("activations", allocated, "All the tensors of the process: the model, its state and the batch."),
         ("cache", reserved - allocated, "Reserved by the allocator and not in use."),
         ("outside_allocator", own.size_bytes - reserved if own else 0, "Its CUDA context, NCCL and other libraries."),
-        ("extra_context", _held(strays), f"Held by {_holders(strays)}, which train on other GPUs."),
+        ("extra_context", _held(strays), f"Held by {_holders(strays)}, whose work is on other GPUs."),
         ("other_processes", _held(strangers), f"Held by {_holders(strangers)}."),
     ]
     if message.total_bytes is not None and message.free_bytes is not None:
@@ -257,7 +256,7 @@ def _what_was_in_the_way(
     """Of what could have made room for the request, take the largest."""
     total, unused_bytes = message.total_bytes, _unused_bytes(message)
     tensors, unused = format_bytes(sizes.get("activations", 0)), format_bytes(max(unused_bytes, 0))
-    overhead_bytes = max(_MOST_OVERHEAD_BYTES, _MOST_OVERHEAD_SHARE * (total or 0))
+    overhead_bytes = most_overhead_bytes(total)
     unlisted_bytes = sizes.get("unexplained", 0) * (sizes.get("unexplained", 0) > overhead_bytes)
     outside_bytes = sizes.get("outside_allocator", 0) * (sizes.get("outside_allocator", 0) > overhead_bytes)
     options: dict[OutOfMemoryCause, int] = {

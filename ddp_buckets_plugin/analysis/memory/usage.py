@@ -22,9 +22,6 @@ CPU_TOTALS = (
 _WORKING_SHARE = 0.05
 #: Where allocations stand in for work, fewer than these prove nothing.
 _WORKING_ALLOCATIONS = 20
-#: A context, NCCL's buffers and library handles usually take less than the larger of these. Large cards need more.
-_USUAL_OVERHEAD_BYTES = 2 * GIB
-_USUAL_OVERHEAD_OF_CARD = 0.05
 
 
 class Allocator(Struct, frozen=True, kw_only=True):
@@ -82,9 +79,13 @@ class Usage(Struct, frozen=True, kw_only=True):
         """Whether a process of that size holds what the allocator reserved, and no more beside it than is usual."""
         if not (self.allocator and self.allocator.peak_reserved_bytes):
             return False
-        card_bytes = (self.device.total_bytes if self.device else None) or 0
-        overhead_bytes = max(_USUAL_OVERHEAD_BYTES, _USUAL_OVERHEAD_OF_CARD * card_bytes)
+        overhead_bytes = most_overhead_bytes(self.device.total_bytes if self.device else None)
         return self.least_bytes <= size_bytes <= self.allocator.peak_reserved_bytes + overhead_bytes
+
+
+def most_overhead_bytes(card_bytes: int | None) -> float:
+    """A process's context, NCCL's buffers and library handles take less than this."""
+    return max(2 * GIB, 0.06 * (card_bytes or 0))
 
 
 def usage_of(trace: Trace, reduction: Reduction, tensors: TensorMemory) -> Usage:

@@ -20,14 +20,18 @@ _FAILURE = re.compile(
 _CONTROL_CHARACTER = re.compile(r"[\x01-\x06\x10-\x19]")
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 _CLOCK = r"(?P<hour>\d\d):(?P<minute>\d\d):(?P<second>\d\d)"
-#: Above a table or in a report; and in a cell of a CSV. A report has other dates too, such as that of its last fault.
+#: Above a table, after gpustat's host or in a report; and in a CSV or gpustat's JSON.
+#: A report has other dates too, such as that of its last fault.
 _TIMESTAMPS = (
     re.compile(
-        r"(?:^[ \t]*(?:Timestamp[ \t]+: )?|<timestamp>)[A-Z][a-z]{2} "
+        r"(?:^[ \t]*(?:Timestamp[ \t]+: )?|<timestamp>|^[\w.-]{1,64} +)[A-Z][a-z]{2} "
         rf"(?P<month>{'|'.join(_MONTHS)}) +(?P<day>\d\d?) {_CLOCK} (?P<year>\d{{4}})",
         re.MULTILINE,
     ),
-    re.compile(rf'(?:^ *|[,;] ?|\t)"?(?P<year>\d{{4}})[/-](?P<month>\d\d)[/-](?P<day>\d\d)[ T]{_CLOCK}', re.MULTILINE),
+    re.compile(
+        rf'(?:^ *|[,;] ?|\t|"query_time": ?)"?(?P<year>\d{{4}})[/-](?P<month>\d\d)[/-](?P<day>\d\d)[ T]{_CLOCK}',
+        re.MULTILINE,
+    ),
 )
 _HOW_TO_SAVE = "Run `nvidia-smi > nvidia-smi.txt` on the training host while the job runs."
 
@@ -41,10 +45,10 @@ def read_capture(data: bytes, file: str) -> Capture:
         raise InputError(f"{file}: {error}") from None
     if not samples:
         raise InputError(f"{file}: {_why_no_samples(text)} {_HOW_TO_SAVE}")
-    return Capture(file=file, host=host_in_name(file), samples=tuple(samples), span_s=_span_s(text))
+    return Capture(file=file, host=host_in_name(file), samples=tuple(samples), span_s=time_span_s(text))
 
 
-def _span_s(text: str) -> tuple[float, float] | None:
+def time_span_s(text: str) -> tuple[float, float] | None:
     times_s = []
     for found in (found for pattern in _TIMESTAMPS for found in pattern.finditer(text)):
         month = _MONTHS.index(found["month"]) + 1 if found["month"] in _MONTHS else int(found["month"])

@@ -1,4 +1,5 @@
 import json
+from datetime import datetime, timezone
 
 import pytest
 
@@ -25,6 +26,14 @@ def test_every_tool_gives_the_same_cards_and_the_extra_context(tmp_path, name):
 
     assert cards(capture) == [(4608, 16384, {41: 4096, 42: 512}), (4096, 16384, {42: 4096})]
     assert finding_of(report_on(tmp_path, {name: LISTINGS[name]}), "extra-context").cost_bytes == 512 * MIB
+
+
+def test_gpustats_time_is_read_so_that_a_listing_of_another_day_is_known():
+    dated_json = LISTINGS["gpustat.json"].replace('"gpus"', '"query_time": "2026-03-03T10:15:02.5", "gpus"')
+    time_s = datetime(2026, 3, 3, 10, 15, 2, tzinfo=timezone.utc).timestamp()
+
+    for text in (LISTINGS["gpustat.txt"], dated_json):
+        assert read_capture(text.encode(), "gpustat.txt").span_s == (time_s, time_s)
 
 
 def test_the_order_of_keys_does_not_matter():

@@ -17,6 +17,12 @@ def test_a_slower_card_is_named_with_its_cost():
     assert "Rank 2 computes 2.0× as long" in finding.title
 
 
+def test_a_rank_that_always_computes_longer_is_one_finding():
+    found = {finding.id for finding in simulate(Job(steps=6, ranks={1: Rank(slowdown=2)})).report.findings}
+
+    assert found & {"uneven-load", "straggler"} == {"uneven-load"}
+
+
 @pytest.mark.parametrize(
     "rank",
     [Rank(), Rank(slowdown=1.15), Rank(delay_us=30_000), Rank(batch_size=16, slowdown=2), Rank(gpu_bytes=1 << 33)],

@@ -133,6 +133,14 @@ def test_compression_is_advised_only_where_it_would_send_less(changes, advised):
     assert ("fp16_compress_hook" in found.fix) == advised
 
 
+def test_compression_leads_where_a_quarter_of_the_step_is_exposed():
+    report = build_report(evidence_of(Job(link_bytes_per_s=3e9)))
+
+    assert report.summary.exposed_us / report.summary.step_us == pytest.approx(0.25, abs=0.03)
+    assert report.changes[0].id == "compression"
+    assert report.changes[0].action in report.verdict
+
+
 @pytest.mark.parametrize("buckets_hidden", [True, False])
 def test_buckets_are_not_blamed_for_the_time_of_other_collectives(buckets_hidden):
     report = build_report(evidence_of(SLOW_LINK))

@@ -65,3 +65,25 @@ def test_the_exposed_time_says_whose_it_is_in_the_list_and_in_a_comparison(runs)
     assert run.summary.exposed_scope == scope
     assert "5.6 ms on rank 1" in listed.rows[0]
     assert compared.note.count(scope) == 2
+
+
+def test_a_slow_link_is_called_the_limit_and_its_waits_agree(runs):
+    run = runs["slow-link"]
+
+    assert "The link is the limit" in run.findings[0].detail
+    for rank in run.ranks:
+        assert sum(times.wait_us for times in rank.bucket_times) == pytest.approx(rank.typical_step.wait_us, abs=1)
+
+
+def test_the_late_rank_comes_before_the_cap(runs):
+    run = runs["straggler"]
+    first = run.changes[0]
+
+    assert (first.id, first.gain_us / run.summary.step_us) == ("straggler", pytest.approx(0.78, abs=0.05))
+
+
+def test_each_wrap_in_the_loop_is_counted_with_its_rebuild(runs):
+    rebuilds = runs["rewrapped"].buckets.rebuilds
+
+    assert (rebuilds.wrappers_built, rebuilds.count) == (4, 4)
+    assert "rebuilt 4 times" in runs["rewrapped"].findings[0].detail

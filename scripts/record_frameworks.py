@@ -145,19 +145,11 @@ def megatron_job(folder: Path, tensor_parallel: int = 1, **options: bool) -> Tru
 
 JOBS: dict[str, Callable[[Path], Truth]] = {
     "deepspeed-1": partial(deepspeed_job, stage=1),
+    "deepspeed-1-overlap": partial(deepspeed_job, stage=1, passes=2, overlap_comm=True),
     "deepspeed-2": partial(deepspeed_job, stage=2),
     "deepspeed-2-bf16": partial(deepspeed_job, stage=2, bf16=True, passes=2, overlap_comm=True),
     "deepspeed-2-reduce": partial(deepspeed_job, stage=2, use_multi_rank_bucket_allreduce=False),
     "deepspeed-3": partial(deepspeed_job, stage=3, stage3_param_persistence_threshold=100),
-    "deepspeed-3-bf16": partial(
-        deepspeed_job,
-        stage=3,
-        bf16=True,
-        passes=2,
-        stage3_param_persistence_threshold=100,
-        stage3_max_reuse_distance=0,
-        stage3_prefetch_bucket_size=5000,
-    ),
     "megatron": partial(megatron_job, overlap_grad_reduce=True),
     "megatron-one": partial(megatron_job, use_distributed_optimizer=True),
     "megatron-tensor-parallel": partial(

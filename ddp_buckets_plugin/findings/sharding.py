@@ -9,12 +9,13 @@ from ddp_buckets_plugin.model.reduction import UNIT_ROLES, Role
 from ddp_buckets_plugin.model.units import MIB, format_bytes
 from ddp_buckets_plugin.schema.buckets import Sharding
 from ddp_buckets_plugin.schema.changes import Change
-from ddp_buckets_plugin.schema.report import RunReport
+from ddp_buckets_plugin.schema.report import RankReport, RunReport
 
 _MOST_OF_THE_MODEL = 0.8
 #: The fullest rank's share over an even one.
 _UNEVEN = 1.5
 _WORTH_SAYING_BYTES = MIB
+_NO_OVERLAP_PCT = 1
 _LARGER_BATCH = "A larger batch on each rank sends less for each sample."
 _SPLIT_UNITS = {
     "fsdp2": "Call `fully_shard` on each of the model's blocks, and then on the whole model.",
@@ -134,9 +135,25 @@ def _remedies(report: RunReport, sharding: Sharding) -> Iterator[str]:
             )
         if any(unit.dtype == "float32" for unit in layout.observed):
             yield f"Where the model can train in 16 bits, {options[2]} halves what is sent."
-    elif len(layout.observed) == 1 and report.strategy == "megatron":
-        yield "Set `overlap_grad_reduce=True` and a `bucket_size` below the model's, to send during the backward pass."
-    elif report.strategy == "deepspeed" and (layout.syncs_per_step or 1) > 1:
-        yield f"ZeRO stage 1 would reduce the gradients once in a step instead of {layout.syncs_per_step} times."
-    elif len(layout.observed) == 1 and "gradients" in sharding.splits:
+    elif report.strategy == "deepspeed":
+        yield from _deepspeed_remedies(report.ranks[0], sharding)
+    elif report.strategy == "megatron" and len(layout.observed) == 1:
+        yield (
+            "Set `overlap_grad_reduce=True`, and a `bucket_size` below the number of parameters, to send during the "
+            "backward pass. Run all but the last micro-batch under `model.no_sync()`."
+        )
+
+
+def _deepspeed_remedies(rank: RankReport, sharding: Sharding) -> Iterator[str]:
+    layout = sharding.layout
+    if (layout.syncs_per_step or 1) > 1:
+        whole = "parameters and gradients" if "parameters" in sharding.splits else "gradients"
+        yield (
+            f"ZeRO stage 1 would reduce the gradients once in a step instead of {layout.syncs_per_step} times, but "
+            f"each rank would hold all {whole}."
+        )
+    if len(layout.observed) == 1:
         yield "Lower `reduce_bucket_size` and set `overlap_comm`, so that gradients leave during the backward pass."
+    # Without a GPU it has no second stream to send on.
+    elif rank.device_name and rank.overlap_pct is not None and rank.overlap_pct < _NO_OVERLAP_PCT:
+        yield "No compute hides the transfers, as when `overlap_comm` is off: set it in `zero_optimization`."

@@ -12,6 +12,7 @@ from ddp_buckets_plugin.report.queries import answer
 from ddp_buckets_plugin.review.comparison import compare_runs
 from tests.support.gloo import run_ranks
 from tests.support.invariants import violations
+from tests.support.planning import plan_of
 from tests.support.sharded_jobs import PROFILED, ShardedJob, train_all
 
 WIDE = (2000, 2000, 2001)
@@ -26,6 +27,7 @@ FSDP = {
     "fsdp2 hsdp": ShardedJob("fsdp2", replicas=2, fused=True, hidden=(70,) * 5),
     "fsdp nested": ShardedJob("fsdp", nested=True, passes=2),
     "fsdp mixed kept": ShardedJob("fsdp", nested=True, passes=2, quiet=(0,), mixed_precision=True, reshard=False),
+    "fsdp original frozen": ShardedJob("fsdp", original_parameters=True, frozen=True),
     "fsdp hsdp": ShardedJob("fsdp", replicas=2),
 }
 ZERO = {
@@ -98,6 +100,7 @@ def test_stacks_that_are_padded_by_hand_are_followed(job):
     assert (report.strategy, report.sync.status) == ("manual", "synced")
     assert [unit.bytes for unit in report.units] == truth["units"]
     assert report.ranks[0].memory.parameter_bytes == truth["parameter_bytes"]
+    assert plan_of(run, ranks=8).summary.startswith("With the run's own strategy on 8 ranks")
 
 
 @pytest.mark.parametrize("name", IGNORING)

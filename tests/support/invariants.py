@@ -20,7 +20,7 @@ from tests.support.planning import balance_of, plan_of
 
 _DDPS_OPTIONS = re.compile(
     r"DistributedDataParallel|bucket_cap_mb|gradient_as_bucket_view|find_unused_parameters|broadcast_buffers"
-    r"|comm_hook|compress_hook|(?<!FSDP's `model\.)no_sync|(with|under|Let|in) DDP"
+    r"|ddp_model|comm_hook|compress_hook|(?<!FSDP's `model\.)no_sync|(with|under|Let|in) DDP"
 )
 
 
@@ -230,6 +230,7 @@ def only_ddp_gets_ddps_advice(run):
         return
     plan, balance = plan_of(run), balance_of(run)
     texts = [report.verdict, report.sync.summary, plan.summary, plan.headline, plan.code, *plan.notes, balance.code]
+    texts += [report.memory.summary, *(text for rank in report.ranks for text in rank.memory.unknown.values())]
     texts += [text for one in report.findings for text in (one.title, one.detail, one.fix, one.code)]
     texts += [text for one in report.changes for text in (one.action, one.code)]
     yield from (text for text in texts if _DDPS_OPTIONS.search(text or ""))

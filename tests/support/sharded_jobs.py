@@ -251,11 +251,13 @@ def _train(folder, job):
     # DDP rebuilds its buckets in the second step.
     record_steps(step, folder, 1 + (job.strategy == "zero"), record_shapes=job.shapes, profile_memory=True)
     units, parameter_bytes = truth()
+    # With `use_orig_params` a flat parameter keeps its gradient even where the rank's slice of it is all frozen.
+    flat = [unit._flat_param for unit in fsdp.FullyShardedDataParallel.fsdp_modules(model)]
     head_bytes = sum(p.nbytes for p in net.head.parameters()) if job.ignores_head else 0
     return {
         "units": units,
         "parameter_bytes": parameter_bytes + (head_bytes if job.strategy != "by_hand" else 0),
-        "gradient_bytes": _storage_bytes(p.grad for p in model.parameters()),
+        "gradient_bytes": _storage_bytes(p.grad for p in (*model.parameters(), *flat)),
         "optimizer_bytes": state_bytes(optimizer),
         "head_bytes": head_bytes,
         "head": _local(net.head.weight).sum().item() if job.ignores_head else None,

@@ -37,7 +37,7 @@ def make_balance(evidence: Evidence, report: RunReport) -> Balance:
     if not steps or not step_us:
         return _without_advice(workloads, "No steady step was timed everywhere. Profile a few steps after the third.")
     shares = work_out_shares(workloads, steps, step_us, trace.has_kernels)
-    remedy = "Add `record(ddp_model)`." if trace.has_shapes else "Profile with `record_shapes=True`."
+    remedy = "Add `record(model)`." if trace.has_shapes else "Profile with `record_shapes=True`."
     unknown = {} if shares.sizes_known else {"suggested_batch_size": f"{_NO_BATCH_SIZE} {remedy}"}
     if any(workload.max_batch_size is None for workload in workloads):
         unknown["max_batch_size"] = _NO_MEMORY
@@ -60,8 +60,10 @@ def _why_no_advice(evidence: Evidence, report: RunReport, workloads: Sequence[Wo
     traces, split_over = evidence.run.ranks.values(), evidence.strategy and evidence.strategy.splits_batch_over
     if not all(trace.complete for trace in traces):
         return "A trace was cut short, so its times are incomplete. Profile the job again."
-    if split_over is None:
-        return "The run uses neither `DistributedDataParallel` nor `nn.DataParallel`, so it has no batch to split."
+    if {"tensor_parallel", "pipeline_parallel"} & set(evidence.reference.reduction.roles):
+        return "Under tensor or pipeline parallelism several ranks work on the same samples, so no split is worked out."
+    if split_over is None and report.kind != "single_process":
+        return "An uneven split is worked out only for DDP, FSDP and `nn.DataParallel`, and the run uses none of them."
     if len(traces) < (report.world_size or 0):
         return (
             f"A split needs the speed of every rank. It has traces of {len(traces):,} of {report.world_size:,} ranks."

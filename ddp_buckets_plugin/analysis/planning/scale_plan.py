@@ -75,8 +75,9 @@ def with_scale(plan: Plan, scaler: Scaler, what_if: WhatIf) -> Plan:
 
 
 def _label(scaler: Scaler, strategy: str | None) -> str:
-    sharding = scaler.planner.report.sharding
-    return _LABELS[strategy] if strategy else sharding.name if sharding else "the run's own strategy"
+    report = scaler.planner.report
+    library = report.sharding.name if report.sharding and report.strategy != "manual" else None
+    return _LABELS[strategy] if strategy else library or "the run's own strategy"
 
 
 def _scale(scaler: Scaler, settings: WhatIf, added_bytes: int | None) -> Scale:

@@ -21,7 +21,7 @@ from ddp_buckets_plugin.schema.buckets import Bucket, Buckets, Parameter
 from ddp_buckets_plugin.schema.report import RunKind, RunReport, StrategyId
 from ddp_buckets_plugin.schema.statistics import Source
 
-ADD_RECORDER = "`record(ddp_model, optimizer)`"
+ADD_RECORDER = "`record(model, optimizer)`"
 TRAINED_ONLY = "Covers the trained parameters only: a plain trace does not show frozen ones."
 SET_SHAPES = "Profile with `record_shapes=True`."
 _SHARDED = "The parameters appear to be sharded across ranks, so their shapes do not tell what one rank holds."

@@ -24,7 +24,7 @@ from ddp_buckets_plugin.model.tensor import Shape, Tensor
 from ddp_buckets_plugin.model.trace import ReducerAction, Trace, Update
 from ddp_buckets_plugin.schema.sync import SyncCause, SyncStatus
 
-_SETTLE = "Add `record(ddp_model, optimizer)`, which compares the ranks' weights."
+_SETTLE = "Add `record(model, optimizer)`, which compares the ranks' weights."
 #: Why a gradient without a collective need be no fault.
 DOUBTS = {
     "damaged": "The trace is cut short or lacks events, so its gradients cannot be followed.",

@@ -8,7 +8,7 @@ from itertools import pairwise
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.analysis.strategies.carrying import gradient_tensors
-from ddp_buckets_plugin.analysis.strategies.sharded.filling import Padding, parameter_gradients, round_up
+from ddp_buckets_plugin.analysis.strategies.sharded.filling import Padding, Sending, parameter_gradients, round_up
 from ddp_buckets_plugin.analysis.strategies.sharded.units import (
     gradient_dtype,
     sharded_strategy,
@@ -34,7 +34,10 @@ _STAGES: dict[int, tuple[Split, ...]] = {
     2: ("gradients", "optimizer state"),
     3: ("parameters", "gradients", "optimizer state"),
 }
-_STAGE_DOUBT = "Stage 1 with `overlap_comm` sends the same calls as stage 2, but each rank then keeps all gradients."
+_STAGE_DOUBT = (
+    "With one backward pass in a step, stage 1 with `overlap_comm` makes the same calls as stage 2. With the default "
+    "`contiguous_gradients` it also keeps only its shard of the gradients."
+)
 
 
 def _updated_parameters(trace: Trace) -> list[Collective]:
@@ -67,17 +70,37 @@ def _recognises(trace: Trace) -> bool:
     return 0 < trained <= whole and whole % (2 * ranks) == 0
 
 
+def _has_hooks(trace: Trace) -> bool:
+    """Only with a hook on each gradient does it copy them into a bucket, or send one, while the pass runs."""
+    return trace.marks.fills_in_hooks or any(call.caller == "AccumulateGrad" for call in trace.collectives)
+
+
+def _lower_stage(trace: Trace, base: Reduction, sent: Sequence[Sequence[Sending]]) -> int | None:
+    """Stage 2 reduces in every backward pass, and stage 1 only in the last before an update. None if both fit."""
+    if not _has_hooks(trace):
+        return 1
+    updates_us = [update.start_us for update in trace.updates]
+    updates = (bisect_left(updates_us, trace.gradients.start_us[one.first_gradient]) for one in base.passes)
+    # Of each pass that another follows before the same update.
+    sends = [
+        bool(own)
+        for (update, own), (following, _) in pairwise(zip(updates, sent, strict=True))
+        if update == following < len(updates_us)
+    ]
+    return None if not sends else 2 if any(sends) else 1
+
+
 def _recover(trace: Trace) -> Reduction:
     base = passes_and_traffic(trace)
     ranks, dtype = data_ranks(trace, base), gradient_dtype(trace, base)
-    # Only with a hook on each gradient does it copy them into a bucket, or send one, while the pass runs.
-    has_hooks = trace.marks.fills_in_hooks or any(call.caller == "AccumulateGrad" for call in trace.collectives)
-    stage = 3 if "deepspeed3" in trace.marks.libraries else 2 if has_hooks else 1
-    padding = Padding(lambda tensor: round_up(tensor.elements, ranks or 1)) if stage == 3 else Padding()
+    is_third = "deepspeed3" in trace.marks.libraries
+    padding = Padding(lambda tensor: round_up(tensor.elements, ranks or 1)) if is_third else Padding()
     base, sent = find_buckets(trace, base, padding)
+    told = 3 if is_third else _lower_stage(trace, base, sent)
+    stage = told or 2
     gathers = dict.fromkeys(open_calls(trace, base, "all_gather"))
     shards = Shards(
-        name=f"DeepSpeed ZeRO {stage}",
+        name=f"DeepSpeed ZeRO {told or '1 or 2'}",
         noun="bucket",
         ranks=ranks,
         splits=_STAGES[stage],
@@ -99,7 +122,7 @@ def _recover(trace: Trace) -> Reduction:
         updated_dtype="float32",
         master_bytes=size_in_bytes(share, "float32") or 0,
         is_fitted=not is_default,
-        notes=tuple(filter(None, (note if stage > 1 else None, _STAGE_DOUBT if stage == 2 else None))),
+        notes=tuple(filter(None, (note if _has_hooks(trace) or is_third else None, None if told else _STAGE_DOUBT))),
     )
     return replace(reduction, shards=shards)
 

@@ -225,5 +225,7 @@ def _without_padding(trace: Trace, reduction: Reduction) -> Reduction:
     return replace(reduction, shards=replace(shards, updated_bytes=size_in_bytes(elements, shards.updated_dtype)))
 
 
-FSDP2 = sharded_strategy(name="fsdp2", id="fsdp2", recognises=lambda trace: uses(trace, "fsdp2"), recover=_recover)
-FSDP1 = sharded_strategy(name="fsdp", id="fsdp", recognises=lambda trace: uses(trace, "fsdp"), recover=_recover)
+FSDP2 = sharded_strategy(
+    name="fsdp2", id="fsdp2", recognises=lambda trace: uses(trace, "fsdp2"), recover=_recover, splits_batch_over="rank"
+)
+FSDP1 = replace(FSDP2, name="fsdp", id="fsdp", recognises=lambda trace: uses(trace, "fsdp"))

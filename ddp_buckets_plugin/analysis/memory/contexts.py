@@ -263,8 +263,8 @@ def attribution_note(host: JoinedHost) -> str | None:
     if absent:
         return (
             f"{origin} has no process that can be tied to {name_ranks(absent)}, so that memory is not attributed. "
-            "It may be from another time, or list the host's process ids while the job saw a container's: start the "
-            "container with `--pid=host`."
+            f"It may {'' if listing.simultaneous else 'be from another time, or '}list the host's process ids while "
+            "the job saw a container's: start the container with `--pid=host`."
         )
     if by_size:
         return (

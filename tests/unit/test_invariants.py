@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.analysis.communication import matching, summary
 from ddp_buckets_plugin.analysis.memory import blocks
 from ddp_buckets_plugin.analysis.planning import planner
-from ddp_buckets_plugin.analysis.strategies.ddp import strategy
+from ddp_buckets_plugin.analysis.strategies.ddp import holdings
 from ddp_buckets_plugin.cli.demo import EXAMPLES
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from ddp_buckets_plugin.report import build
@@ -73,7 +73,7 @@ def altered(module, name, change):
 FAULTS = {
     "parts_add_up": altered(summary, "as_step_times", lambda step: replace(step, other_us=0.0)),
     "a_rate_is_size_over_time": altered(summary, "rate_of", lambda rate: rate and rate / 2),
-    "parameters_cover_the_gradients_sent": altered(strategy, "total_if_known", lambda size: size and size - 4),
+    "parameters_cover_the_gradients_sent": altered(holdings, "total_if_known", lambda size: size and size - 4),
     "a_figure_is_the_same_everywhere": altered(metrics, "_durations", lambda own: own._replace(typical=max(own.steps))),
     "the_runs_own_settings_change_nothing": altered(planner, "_typical_us", lambda change_us: change_us + 1),
     "all_advice_agrees": altered(build, "rank_changes", lambda changes: changes[::-1]),

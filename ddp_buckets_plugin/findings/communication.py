@@ -2,7 +2,14 @@
 
 from ddp_buckets_plugin.analysis.planning.frameworks import hook_lines
 from ddp_buckets_plugin.analysis.planning.hooks import compression_hook
-from ddp_buckets_plugin.findings.rule import STEPS_TO_RULE_OUT_CHANCE, Advice, Figures, finding, missing_ranks
+from ddp_buckets_plugin.findings.rule import (
+    STEPS_TO_RULE_OUT_CHANCE,
+    Advice,
+    Figures,
+    finding,
+    missing_ranks,
+    steady_count,
+)
 from ddp_buckets_plugin.findings.sharding import keep_gathered, less_traffic
 from ddp_buckets_plugin.model.units import MIB, counted, format_bytes, format_rate, format_time
 from ddp_buckets_plugin.schema.changes import Change, describe_gain
@@ -117,7 +124,7 @@ def _link_fix(series: Bandwidth, reference: Yardstick) -> str:
 def _needs_exposed_time(report: RunReport) -> str | None:
     if report.communication.exposed_us is None:
         return report.communication.unknown.get("exposed_us", "It has no timed communication in a steady step.")
-    if _ranks_share_cores(report) and (steady := sum(step.steady for step in report.steps)) < STEPS_TO_RULE_OUT_CHANCE:
+    if _ranks_share_cores(report) and (steady := steady_count(report)) < STEPS_TO_RULE_OUT_CHANCE:
         return f"It has {counted(steady, 'steady step')}, and on one host's CPU telling a cost from noise takes three."
     return None
 
@@ -143,7 +150,7 @@ def exposed_communication(figures: Figures) -> Advice | None:
     avoidable_us = max(0.0, communication.exposed_us - (communication.exposed_wait_us or 0.0) - last_us)
     splittable = last_us >= WORTH_WARNING * step_us and _last_bucket_is_most(report)
     cost_us = avoidable_us + (last_us if splittable else 0.0)
-    costly, steps = cost_us >= WORTH_WARNING * step_us, sum(step.steady for step in report.steps)
+    costly, steps = cost_us >= WORTH_WARNING * step_us, steady_count(report)
     shares_cores = _ranks_share_cores(report)
     convincing = cost_us >= _OVERWHELMING * step_us or (costly and steps >= STEPS_TO_RULE_OUT_CHANCE)
     beyond_noise = convincing and cost_us >= _SHARED_CORES_FLOOR_US

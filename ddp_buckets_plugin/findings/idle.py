@@ -6,7 +6,15 @@ import re
 from ddp_buckets_plugin.analysis.causes.charging import ELSEWHERE, IN_GRAPH, Key
 from ddp_buckets_plugin.analysis.causes.ledger import Choice, Ledger, of
 from ddp_buckets_plugin.analysis.planning.frameworks import framework_of, trainer_lines
-from ddp_buckets_plugin.findings.rule import STEPS_TO_RULE_OUT_CHANCE, Advice, Figures, finding, needs_causes, replayed
+from ddp_buckets_plugin.findings.rule import (
+    STEPS_TO_RULE_OUT_CHANCE,
+    Advice,
+    Figures,
+    finding,
+    needs_causes,
+    replayed,
+    steady_count,
+)
 from ddp_buckets_plugin.findings.wording import IN_PHASE, name_place
 from ddp_buckets_plugin.model.causes import Cause
 from ddp_buckets_plugin.model.units import format_time
@@ -210,7 +218,13 @@ def host_sync(figures: Figures) -> Advice | None:
     )
 
 
-@finding("host-work", "plan", "info", "warning", needs=needs_causes, page=_PAGE)
+def _needs_host_steps(report: RunReport) -> str | None:
+    if report.communication.on_gpu or steady_count(report) >= STEPS_TO_RULE_OUT_CHANCE:
+        return needs_causes(report)
+    return needs_causes(report) or "On the CPU, telling work on the host from a wait for a core takes three steps."
+
+
+@finding("host-work", "plan", "info", "warning", needs=_needs_host_steps, page=_PAGE)
 def host_work(figures: Figures) -> Advice | None:
     """The device waits while the host runs other code, copies, allocates, collects garbage or compiles."""
     report, ledger = figures.report, figures.ledger
@@ -222,10 +236,7 @@ def host_work(figures: Figures) -> Advice | None:
 
     factors = {cause: _OVERHEAD_FACTOR if cause == "host" else 1 for cause in HOST_WORK}
     cost_us, cause = max((_cost_us(figures, choice_of(cause), factors[cause]), cause) for cause in HOST_WORK)
-    if not ledger or not cost_us or report.buckets.rebuilds.repeated:
-        return None
-    # Time in which a rank has no core looks like work on the host.
-    if cause == "host" and not report.communication.on_gpu and len(ledger.steps) < STEPS_TO_RULE_OUT_CHANCE:
+    if not ledger or not cost_us or report.buckets.rebuilds.repeated or (cause == "host" and _needs_host_steps(report)):
         return None
     gain, (what, action, fix, code) = ledger.gain_without(choice_of(cause)), HOST_WORK[cause]
     return Advice(

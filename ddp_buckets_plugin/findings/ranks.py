@@ -15,6 +15,7 @@ from ddp_buckets_plugin.findings.rule import (
     needs_causes,
     replayed,
     saving,
+    steady_count,
 )
 from ddp_buckets_plugin.findings.wording import IN_PHASE, describe_cause
 from ddp_buckets_plugin.model.causes import Cause
@@ -75,7 +76,7 @@ def _needs_all_ranks(report: RunReport) -> str | None:
         return damaged_files(report)
     if len(report.ranks) > 1 and not report.communication.matched:
         return "No collective could be matched across its ranks."
-    if (steady := sum(step.steady for step in report.steps)) < STEPS_TO_RULE_OUT_CHANCE:
+    if (steady := steady_count(report)) < STEPS_TO_RULE_OUT_CHANCE:
         return f"It has {counted(steady, 'steady step')}, and telling a slow rank from chance takes three."
     return None
 
@@ -91,7 +92,7 @@ def straggler(figures: Figures) -> Advice | None:
     if sure:
         return _warning(figures, sure, step_us)
     # A short window can only hint, and on the CPU the scheduler alone makes delays of this size.
-    may_hint = report.communication.on_gpu and 0 < sum(step.steady for step in report.steps) < STEPS_TO_RULE_OUT_CHANCE
+    may_hint = report.communication.on_gpu and 0 < steady_count(report) < STEPS_TO_RULE_OUT_CHANCE
     if may_hint and late and late[0].late_steps and late[0].late_us_per_step >= _WORTH_A_HINT * step_us:
         return _hint(report, late[0])
     return None
@@ -146,7 +147,7 @@ def _in_phase(late: Straggler) -> str:
 
 
 def _evidence(report: RunReport, late: Straggler) -> str:
-    steps = sum(step.steady for step in report.steps) or len(report.steps)
+    steps = steady_count(report) or len(report.steps)
     collectives = counted(report.communication.matched, "collective")
     text = (
         f"Rank {late.rank} arrives last at {late.last_count:,} of {collectives}, "
@@ -239,7 +240,7 @@ def shifting_straggler(figures: Figures) -> Advice | None:
 
 
 def _needs_steps(report: RunReport) -> str | None:
-    steady = sum(step.steady for step in report.steps)
+    steady = steady_count(report)
     few = f"It has {counted(steady, 'steady step')}, and telling a stall from the usual step takes three."
     return needs_causes(report) or (few if steady < STEPS_TO_RULE_OUT_CHANCE else None)
 

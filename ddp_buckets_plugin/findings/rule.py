@@ -91,6 +91,10 @@ def saving(action: str, cost_us: float | None) -> Change | None:
     return Change(action=action, gain_us=cost_us, uncertainty_us=_DOUBT_OF_A_SAVING * cost_us) if cost_us else None
 
 
+def steady_count(report: RunReport) -> int:
+    return sum(step.steady for step in report.steps)
+
+
 def needs_causes(report: RunReport) -> str | None:
     if report.backend == "nccl" and not report.communication.on_gpu:
         return "Its traces have no GPU kernels: add `ProfilerActivity.CUDA` to the profiler's activities."

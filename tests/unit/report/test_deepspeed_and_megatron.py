@@ -9,6 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.findings.sharding import less_traffic
+from ddp_buckets_plugin.findings.table import blind_spot
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from tests.support.invariants import violations
 from tests.support.planning import balance_of
@@ -37,6 +38,7 @@ def test_buckets_and_shards_equal_the_librarys_own(name):
         assert getattr(report.ranks[0].memory, figure) == truth[figure], figure
     assert violations(run_of(name)) == {}
     assert [one.title for one in report.findings if one.severity != "info"] == []
+    assert "takes three steps" in blind_spot(report, "host-work")
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("deepspeed")])

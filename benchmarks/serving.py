@@ -68,7 +68,7 @@ def many_ranks(traces: str, workspace: Workspace) -> Iterator[Figure]:
 
 def _body(url: str, route: str, run: str) -> bytes:
     """Polls as the tab does, for as long as it takes."""
-    while (reply := fetch(f"{url}data/plugin/ddp_buckets/{route}?run={run}"))[0] == 202:
+    while (reply := fetch(f"{url}data/plugin/ddp_buckets/{route}?run={run}&thin=1"))[0] == 202:
         time.sleep(0.25)
     status, _, body = reply
     if status != 200:

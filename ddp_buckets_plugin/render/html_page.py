@@ -121,8 +121,9 @@ def _details(run: AnalysedRun, place: Params) -> Iterator[bytes]:
     for route, keys in (("timeline", ("rank", "step")), ("memory_curve", ("rank",))):
         if chosen := {key: place[key] for key in keys if key in place}:
             yield from ask(route, **chosen)
-    for route in ("timeline", "memory_curve", "arrivals", "ranks_timeline", "balance"):
+    for route in ("timeline", "memory_curve", "arrivals", "ranks_timeline"):
         yield from ask(route)
+    yield from ask("balance", thin="1")
     plan = yield from ask("plan")
     yield from ask("plan", ranks=str(run.report.world_size or 1))
     if isinstance(plan, Plan) and plan.curve:

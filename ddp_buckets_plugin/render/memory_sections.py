@@ -1,11 +1,77 @@
-"""The parts of a written report that explain the peak and a failed allocation."""
+"""The parts of a written report on memory: by rank, at the peak, as an allocation failed, and by GPU."""
 
-from ddp_buckets_plugin.model.units import format_bytes, name_gpu
-from ddp_buckets_plugin.render.document import Block, Column, Section, Sentence, Table, known_columns, shortened
-from ddp_buckets_plugin.schema.memory import PART_WORDS, PEAK_WORDS, BlockGroup
-from ddp_buckets_plugin.schema.report import RunReport
+from collections.abc import Callable, Sequence
+
+from ddp_buckets_plugin.model.units import format_bytes, name_gpu, name_ranks
+from ddp_buckets_plugin.render.document import (
+    UNKNOWN,
+    Block,
+    Cell,
+    Column,
+    Section,
+    Sentence,
+    Table,
+    first_of,
+    known_columns,
+    shortened,
+    shown,
+)
+from ddp_buckets_plugin.render.rank_table import MOST_RANKS, Measure, by_rank
+from ddp_buckets_plugin.review.metrics import SCOPES
+from ddp_buckets_plugin.schema.memory import PART_WORDS, PEAK_WORDS, BlockGroup, Gpu, GpuProcess, RankMemory
+from ddp_buckets_plugin.schema.report import RankReport, RunReport
 
 _LONGEST_MAKER = 60
+_MOST_NOTES = 8
+_MOST_PROCESSES = 4
+
+
+def _on_gpu(value: Callable[[RankMemory], int | None]) -> Callable[[RankReport], int | None]:
+    """The CPU's counters leave out the model, so they would be smaller than the parts beside them."""
+    return lambda rank: None if rank.memory.scope == "tensors" else value(rank.memory)
+
+
+def _peak_bytes(rank: RankReport) -> int | None:
+    at_peak = rank.memory.at_peak
+    return at_peak.bytes if at_peak else _on_gpu(lambda memory: memory.peak_allocated_bytes)(rank)
+
+
+def _total_bytes(rank: RankReport) -> int | None:
+    """A peak holds the known tensors, so their sum would say less than it."""
+    return None if rank.memory.scope == "tensors" and rank.memory.at_peak else rank.memory.total_bytes
+
+
+_SIZES: tuple[Measure, ...] = (
+    (Column("Parameters"), format_bytes, lambda rank: rank.memory.parameter_bytes),
+    (Column("Gradients"), format_bytes, lambda rank: rank.memory.gradient_bytes),
+    (Column("Buckets"), format_bytes, lambda rank: rank.memory.bucket_bytes or None),
+    (Column("Optimizer", spare=1), format_bytes, lambda rank: rank.memory.optimizer_bytes),
+    (Column("Peak"), format_bytes, _peak_bytes),
+    (Column("Reserved", spare=2), format_bytes, _on_gpu(lambda memory: memory.peak_reserved_bytes)),
+    (Column("Total"), format_bytes, _total_bytes),
+)
+
+
+def memory_section(run: RunReport) -> Section:
+    blocks = by_rank(run, _SIZES, Column("Extra contexts", "text", spare=3), _extra_contexts)
+    totalled = [rank for rank in run.ranks if _total_bytes(rank) is not None]
+    covered = {words: [each.rank for each in totalled if each.memory.scope == key] for key, words in SCOPES.items()}
+    if scopes := [(words, ranks) for words, ranks in covered.items() if ranks]:
+        named = (f"{words} on {name_ranks(ranks)}" if len(scopes) > 1 else words for words, ranks in scopes)
+        blocks.append(Sentence(f"Total covers {'; '.join(named)}.", "quiet"))
+    if blocks and run.memory.summary:
+        blocks.insert(0, Sentence(run.memory.summary))
+    notes = dict.fromkeys([*run.memory.notes, *(note for rank in run.ranks[:1] for note in rank.memory.notes)])
+    blocks += [Sentence(note, "quiet") for note in list(notes)[:_MOST_NOTES]]
+    return Section("Memory", blocks, folded=True)
+
+
+def _extra_contexts(rank: RankReport) -> str | Cell:
+    contexts = rank.memory.extra_contexts
+    if not contexts:
+        return UNKNOWN if contexts is None else "none"
+    gpus = ", ".join(f"GPU {shown(context.gpu, str)}" for context in contexts)
+    return Cell(gpus, None if all(context.working for context in contexts) else "bad")
 
 
 def peak_section(run: RunReport) -> Section:
@@ -57,3 +123,36 @@ def failure_section(run: RunReport) -> Section:
     rows += [[name, format_bytes(size), ""] for name, size in sizes.items() if size is not None]
     table = Table([Column("Part", "text"), Column("Size"), Column("What it is", "text", spare=1)], rows)
     return Section(f"On {name_gpu(failure.gpu, failure.host)} as the allocation failed", [table], folded=True)
+
+
+def gpus_section(run: RunReport) -> Section:
+    gpus = [gpu for gpu in run.gpus if gpu.processes]
+    return Section("Processes on each GPU", _gpu_table(gpus) if gpus else [], folded=True)
+
+
+def _gpu_table(gpus: Sequence[Gpu]) -> list[Block]:
+    crowded_first = sorted(gpus, key=lambda gpu: -len(gpu.processes or ())) if len(gpus) > MOST_RANKS else gpus
+    listed, more = first_of(crowded_first, MOST_RANKS, "GPUs")
+    several_hosts = len({gpu.host for gpu in gpus}) > 1
+    columns = [Column("Host", "text"), Column("GPU"), Column("In use"), Column("Capacity"), Column("Held by", "text")]
+    rows = [
+        [
+            (gpu.host or UNKNOWN) if several_hosts else "",
+            shown(gpu.index, str),
+            shown(gpu.used_bytes, format_bytes),
+            shown(gpu.total_bytes, format_bytes),
+            _holders(gpu.processes or ()),
+        ]
+        for gpu in listed
+    ]
+    return [known_columns(columns, rows), *more]
+
+
+def _holders(processes: Sequence[GpuProcess]) -> str:
+    holders = [
+        (f"pid {shown(each.pid, str)}" if each.rank is None else f"rank {each.rank}")
+        + f": {shown(each.bytes, format_bytes)}{' (extra context)' if each.extra else ''}"
+        for each in processes[:_MOST_PROCESSES]
+    ]
+    rest = len(processes) - len(holders)
+    return "; ".join(holders) + (f"; {rest} more" if rest else "")

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.model.run import LARGEST_SETTING, Assumptions
+from ddp_buckets_plugin.schema.balance import Balance, RankShare
 from ddp_buckets_plugin.schema.memory import Gpu
 from ddp_buckets_plugin.schema.plan import CapChoice, PlannedStrategy, WhatIf
 from ddp_buckets_plugin.schema.report import RankReport, RunReport
@@ -71,7 +72,7 @@ def _answer_from_traces(route: str, run: AnalysedRun, params: Params) -> Struct:
         "ranks_timeline": lambda: ranks_timeline(run.evidence, integer(params, "step")),
         "arrivals": lambda: arrival_map(run.evidence),
         "memory_curve": lambda: memory_curve(run.evidence, _rank(run, params)),
-        "balance": lambda: make_balance(run.evidence, run.report),
+        "balance": lambda: thin_balance(make_balance(run.evidence, run.report), switch(params, "thin")),
         "plan": lambda: make_plan(run.evidence, run.report, _what_if(params)),
     }
     return answers[route]()
@@ -183,6 +184,17 @@ def thin_report(report: RunReport, asked_rank: int | None = None) -> RunReport:
     ranks = tuple(rank for rank in report.ranks if rank.rank in kept or rank.rank == asked_rank)
     ranks = _with_few_causes(ranks, report.buckets.rank if asked_rank is None else asked_rank)
     return replace(report, ranks=ranks, gpus=_gpus_of(ranks, report.gpus))
+
+
+def thin_balance(balance: Balance, wanted: bool | None) -> Balance:
+    """Keep the ranks whose batch changes most, and of equals the slowest. ``code`` still has every rank's batch."""
+
+    def interest(share: RankShare) -> tuple[int, float]:
+        return abs((share.suggested_batch_size or 0) - (share.batch_size or 0)), share.compute_ms or 0
+
+    if not wanted or len(balance.ranks) <= MAX_RANKS:
+        return balance
+    return replace(balance, ranks=tuple(sorted(balance.ranks, key=interest, reverse=True)[:MAX_RANKS]))
 
 
 def _with_few_causes(ranks: tuple[RankReport, ...], chosen: int | None) -> tuple[RankReport, ...]:

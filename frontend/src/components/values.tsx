@@ -36,7 +36,7 @@ export function Qualifier({ text }: { text: string | false | null }) {
   ) : null;
 }
 
-export function Unknown({ why }: { why?: string | null }) {
+function Unknown({ why }: { why?: string | null }) {
   return (
     <span class="unknown" data-tip={why ?? "The run's files do not show this."}>
       unknown

@@ -1,7 +1,8 @@
 import pytest
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.report.queries import notable_ranks, thin_report
+from ddp_buckets_plugin.report.queries import notable_ranks, thin_balance, thin_report
+from ddp_buckets_plugin.schema.balance import Balance, RankShare
 from ddp_buckets_plugin.schema.memory import Gpu, GpuProcess, RankMemory
 from ddp_buckets_plugin.schema.report import Finding
 from tests.support.logdirs import Job, only_report
@@ -61,3 +62,18 @@ def test_ranks_that_a_finding_singles_out_come_before_the_extremes(with_ranks):
     report = replace(with_ranks(20, {7: {"memory": RankMemory(total_bytes=1 << 40)}}), findings=tuple(findings))
 
     assert notable_ranks(report)[:2] == (13, 7)
+
+
+def test_a_thin_balance_keeps_the_largest_changes_and_then_the_slowest():
+    suggested = {500: 4, 700: 10}
+    shares = tuple(
+        RankShare(rank=rank, batch_size=8, suggested_batch_size=suggested.get(rank, 8), loss_weight=1, compute_ms=rank)
+        for rank in range(1000)
+    )
+    balance = Balance(ranks=shares, code="all of them")
+
+    thinned = thin_balance(balance, wanted=True)
+
+    assert [share.rank for share in thinned.ranks] == [500, 700, *range(999, 969, -1)]
+    assert thinned.code == "all of them"
+    assert thin_balance(balance, wanted=None) == balance

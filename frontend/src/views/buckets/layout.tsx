@@ -16,7 +16,6 @@ export const predictedLegend = (maker: string): LegendItem => ({
   shape: "outline",
   tip: `What the rule of ${maker} gives for these parameters, in the order in which their gradients arrived.`,
 });
-export const PREDICTED_LEGEND = predictedLegend("DDP");
 export const LIMIT_LEGEND: LegendItem = {
   label: "limit",
   shape: "tick",

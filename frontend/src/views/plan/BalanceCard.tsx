@@ -14,7 +14,14 @@ import type { Balance } from "../../report";
 
 const RANKS_PER_PAGE = 8;
 
-export function BalanceCard({ answer, withSummary }: { answer: Answer<Balance>; withSummary: boolean }) {
+interface Props {
+  answer: Answer<Balance>;
+  /** Of the run. With many, the answer lists only some. */
+  rankCount: number;
+  withSummary: boolean;
+}
+
+export function BalanceCard({ answer, rankCount, withSummary }: Props) {
   const { global_batch_size, step_change_ms } = answer.value ?? {};
   const scope = joined(
     global_batch_size ? `global batch ${formatCount(global_batch_size)}` : null,
@@ -31,7 +38,7 @@ export function BalanceCard({ answer, withSummary }: { answer: Answer<Balance>; 
               </p>
             )}
             {balance.ranks.some(({ suggested_batch_size }) => suggested_batch_size !== null) && (
-              <Shares balance={balance} />
+              <Shares balance={balance} rankCount={rankCount} />
             )}
             <CodeBlock code={balance.code} pending={answer.pending} />
             <Notes
@@ -47,11 +54,12 @@ export function BalanceCard({ answer, withSummary }: { answer: Answer<Balance>; 
   );
 }
 
-function Shares({ balance: { ranks, unknown } }: { balance: Balance }) {
+function Shares({ balance: { ranks, unknown }, rankCount }: { balance: Balance; rankCount: number }) {
   const moves = ({ batch_size, suggested_batch_size }: Balance["ranks"][number]) =>
     Math.abs((suggested_batch_size ?? 0) - (batch_size ?? 0));
   const ordered = ranks.length > RANKS_PER_PAGE ? ranks.toSorted((a, b) => moves(b) - moves(a)) : ranks;
-  const { shown, pager } = usePages(ordered, RANKS_PER_PAGE, "ranks, the largest change first");
+  const of = ranks.length < rankCount ? `of ${formatCount(rankCount)} ` : "";
+  const { shown, pager } = usePages(ordered, RANKS_PER_PAGE, `${of}ranks, the largest change first`);
   const scale = max(ranks, (share) => Math.max(share.compute_ms ?? 0, share.predicted_compute_ms ?? 0)) ?? 0;
   const has = (field: "device" | "max_batch_size" | "limit") => ranks.some((share) => share[field] !== null);
   const columns = [

@@ -25,7 +25,7 @@ export function PlanView({ report }: ViewProps) {
   // The advice does not follow the controls, so that the page holds still under the slider.
   const advice = useAnswer("plan");
   const whatIf = useAnswer("plan", { cap, torch, views, compress, link });
-  const balance = useAnswer("balance");
+  const balance = useAnswer("balance", { thin: "1" });
   const isUneven = report.findings.some(({ id }) => id === "uneven-load");
   const splitLeads = isUneven || report.kind === "data_parallel";
   const hasNoCap = report.sharding !== null && report.kind !== "ddp";
@@ -36,7 +36,7 @@ export function PlanView({ report }: ViewProps) {
   const other = first !== "bucket-cap" && first !== "uneven-load" && advice.value?.headline;
   const answer =
     other || (splitLeads && first !== "bucket-cap" ? splitAdvice : capAdvice) || "What would another setting do?";
-  const split = <BalanceCard answer={balance} withSummary={!isUneven} />;
+  const split = <BalanceCard answer={balance} rankCount={report.rank_numbers.length} withSummary={!isUneven} />;
   return (
     <>
       <Headline report={report} answer={answer} />

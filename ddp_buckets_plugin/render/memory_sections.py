@@ -36,9 +36,13 @@ def _peak_bytes(rank: RankReport) -> int | None:
     return at_peak.bytes if at_peak else _on_gpu(lambda memory: memory.peak_allocated_bytes)(rank)
 
 
+def has_cpu_peak(rank: RankReport) -> bool:
+    return rank.memory.scope == "tensors" and rank.memory.at_peak is not None
+
+
 def _total_bytes(rank: RankReport) -> int | None:
-    """A peak holds the known tensors, so their sum would say less than it."""
-    return None if rank.memory.scope == "tensors" and rank.memory.at_peak else rank.memory.total_bytes
+    """The sum of the known tensors is no total beside a peak that holds more."""
+    return None if has_cpu_peak(rank) else rank.memory.total_bytes
 
 
 _SIZES: tuple[Measure, ...] = (
@@ -59,6 +63,9 @@ def memory_section(run: RunReport) -> Section:
     if scopes := [(words, ranks) for words, ranks in covered.items() if ranks]:
         named = (f"{words} on {name_ranks(ranks)}" if len(scopes) > 1 else words for words, ranks in scopes)
         blocks.append(Sentence(f"Total covers {'; '.join(named)}.", "quiet"))
+    if any(map(has_cpu_peak, run.ranks)):
+        peak = "The peak is one moment: it also holds activations and temporaries, and may come before some gradients."
+        blocks.append(Sentence(peak, "quiet"))
     if blocks and run.memory.summary:
         blocks.insert(0, Sentence(run.memory.summary))
     notes = dict.fromkeys([*run.memory.notes, *(note for rank in run.ranks[:1] for note in rank.memory.notes)])

@@ -22,7 +22,13 @@ from ddp_buckets_plugin.render.document import (
     shortened,
     shown,
 )
-from ddp_buckets_plugin.render.memory_sections import failure_section, gpus_section, memory_section, peak_section
+from ddp_buckets_plugin.render.memory_sections import (
+    failure_section,
+    gpus_section,
+    has_cpu_peak,
+    memory_section,
+    peak_section,
+)
 from ddp_buckets_plugin.render.rank_table import Measure, by_rank
 from ddp_buckets_plugin.schema.buckets import Bucket, Buckets, Parameter
 from ddp_buckets_plugin.schema.changes import describe_gain
@@ -211,7 +217,10 @@ def _unknowns(run: RunReport) -> list[Block]:
     of_memory = {field: reason for field, reason in run.memory.unknown.items() if field not in only_for_ddp}
     sources = [layout.unknown, run.communication.unknown, of_memory]
     for rank in run.ranks:
-        sources += [rank.unknown, rank.memory.unknown, *(operation.unknown for operation in rank.communication)]
+        of_rank = dict(rank.memory.unknown)
+        if has_cpu_peak(rank):
+            of_rank.pop("peak_reserved_bytes", None)  # The CPU has no caching allocator that could reserve any.
+        sources += [rank.unknown, of_rank, *(operation.unknown for operation in rank.communication)]
     fields: dict[str, dict[str, None]] = defaultdict(dict)
     for unknown in sources:
         for field, reason in unknown.items():
@@ -361,6 +370,9 @@ def _largest(bucket: Bucket | None) -> str:
 
 def time_section(run: RunReport) -> Section:
     blocks = by_rank(run, _TIMES, Column("Device", "text", spare=1), _device)
+    if blocks and any(rank.communication for rank in run.ranks):
+        adds_up = "Compute, Exposed and Other add up to the step. Waiting and Overlapped are counted within them."
+        blocks.append(Sentence(adds_up, "quiet"))
     if (rank := _speaking_rank(run)) and rank.typical_step:
         blocks += _cause_blocks(rank.rank, rank.typical_step)
     if run.summary.unprofiled_step_us:
@@ -398,12 +410,24 @@ def _of_step(value: Callable[[StepTimes], float | None]) -> Callable[[RankReport
     return lambda rank: value(rank.typical_step) if rank.typical_step else None
 
 
-#: Compute, Exposed and Other add up to Step. Compute is all of it, as in the table of causes.
+def _compute_us(step: StepTimes) -> float:
+    """As in the table of causes, which counts the shortest gaps between operators as compute."""
+    return sum(one.us for one in step.causes if one.cause == "compute") or step.compute_us + step.overlapped_us
+
+
+def _other_us(step: StepTimes) -> float:
+    return max(step.duration_us - _compute_us(step) - step.exposed_us, 0)
+
+
 _TIMES: tuple[Measure, ...] = (
     (Column("Step"), format_time, _of_step(lambda step: step.duration_us)),
-    (Column("Compute"), format_time, _of_step(lambda step: step.compute_us + step.overlapped_us)),
+    (Column("Compute"), format_time, _of_step(_compute_us)),
     (Column("Exposed"), format_time, _of_step(lambda step: step.exposed_us)),
-    (Column("Other"), format_time, _of_step(lambda step: step.other_us)),
+    (
+        Column("Other"),
+        format_time,
+        _of_step(_other_us),
+    ),
     (Column("Waiting"), format_time, _of_step(lambda step: step.wait_us)),
     (Column("Overlapped"), format_time, _of_step(lambda step: step.overlapped_us)),
     (Column("Overlap"), "{:.1f}%".format, lambda rank: rank.overlap_pct),

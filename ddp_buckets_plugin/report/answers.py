@@ -1,5 +1,6 @@
 """Is the job correct, where do its time and its memory go, and what should change first, each in a few words."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 
@@ -22,6 +23,17 @@ _BUSY_SHARE = 0.75
 _NOT_KNOWN = "Not known"
 _NEEDS_TRACE = "That takes a profiler trace, and this run has none."
 _TOTALS = {"gpu": "{} in use on the GPU", "allocator": "{} held by PyTorch", "tensors": "At least {}"}
+#: A full stop inside code or a number ends nothing.
+_FIRST_SENTENCE = re.compile(r"(?:`[^`]*`|[^`])*?[.?!](?=\s+[^a-z])")
+_BESIDE_TENSORS = ("cache", "outside_allocator", "extra_context", "other_processes", "unexplained")
+#: For findings that come without a timed change, which would have named the action.
+_ACTIONS = {
+    "unsynced-gradients": "Bring the replicas back in sync",
+    "out-of-memory": "Make the job fit its memory",
+    "extra-context": "Remove the extra CUDA contexts",
+    "memory-growth": "Stop the memory from growing",
+    "exposed-communication": "Shorten the exposed communication",
+}
 _CAUSE_WORDS: dict[Cause, str] = CAUSE_NAMES | {
     "transfer": "exposed transfer",
     "input": "the DataLoader",
@@ -50,8 +62,10 @@ def _correct(report: RunReport) -> Answer:
 
 def _time(report: RunReport, ledger: Ledger | None) -> Answer:
     by_cause: Counter[str] = Counter()
+    # Only the other ranks' traces tell a transfer from waiting for them.
+    words = _CAUSE_WORDS | ({"transfer": "transfer or waiting"} if len(report.ranks) < (report.world_size or 0) else {})
     for one in ledger.largest(lambda _: True) if ledger else ():
-        by_cause["gaps in CUDA graphs" if one.where == IN_GRAPH else _CAUSE_WORDS[one.cause]] += round(one.us * 1e3)
+        by_cause["gaps in CUDA graphs" if one.where == IN_GRAPH else words[one.cause]] += round(one.us * 1e3)
     if not ledger or not by_cause.total():
         reason = needs_causes(report) or damaged_files(report) or "Its ranks have no timed step in common."
         detail = reason if report.kind else _NEEDS_TRACE
@@ -72,9 +86,12 @@ def _memory(report: RunReport) -> Answer:
         title = extent[1].format(format_bytes(extent[0]))
         if len({format_bytes(_extent(rank.memory)[0]) for rank in report.ranks}) > 1:
             title += f" (rank {fullest.rank})"
-        detail = _explain(memory)
+        detail, growth = _explain(memory), report.memory.growth
+        if grows := growth and any(one.id == "memory-growth" for one in report.findings):
+            detail = f"It grows by {format_bytes(growth.bytes_per_step)} a step. {detail}"
+        is_risky = memory.tight or grows
         return Answer(
-            question="memory", title=title, detail=detail, mark="warning" if memory.tight else "plain", view="memory"
+            question="memory", title=title, detail=detail, mark="warning" if is_risky else "plain", view="memory"
         )
     if report.kind is None and report.summary.peak_memory_bytes:
         title = _TOTALS["gpu"].format(format_bytes(report.summary.peak_memory_bytes))
@@ -91,12 +108,14 @@ def _extent(memory: RankMemory) -> tuple[int, str]:
 
 
 def _explain(memory: RankMemory) -> str:
-    if memory.at_peak and memory.at_peak.bytes:
-        return (
-            f"The peak holds {_listed(Counter({PEAK_WORDS[one.category]: one.bytes for one in memory.at_peak.parts}))}."
-        )
+    """Name the parts of the figure that ``_extent`` gives."""
+    rest = _by_word(part for part in memory.parts if part.category in _BESIDE_TENSORS)
+    if memory.at_peak and memory.scope == "gpu" and 0 < rest.total() < (total_bytes := memory.total_bytes or 0):
+        return f"Tensors take {format_bytes(total_bytes - rest.total())}, then come {_listed(rest)}."
+    if memory.at_peak and memory.at_peak.bytes and memory.scope != "gpu":
+        return f"Largest: {_listed(Counter({PEAK_WORDS[one.category]: one.bytes for one in memory.at_peak.parts}))}."
     lacks = " For the rest, set `profile_memory=True`." if memory.scope == "tensors" else ""
-    return f"It holds {_listed(_by_word(memory.parts))}.{lacks}"
+    return f"Largest: {_listed(_by_word(memory.parts))}.{lacks}"
 
 
 def _by_word(parts: Iterable[MemoryPart]) -> Counter[str]:
@@ -119,31 +138,39 @@ def _change(report: RunReport, ledger: Ledger | None) -> Answer:
     change = None if is_urgent else leading_change(report) or (None if worst else next(iter(report.changes), None))
     if change:
         finding = next((one for one in report.findings if one.change == change), None)
-        gain = f"That would gain {describe_gain(change, report.summary.mean_step_us)}."
+        opening = "That" if leading_change(report) else "This is optional, and"
+        gain = f"{opening} would gain {describe_gain(change, report.summary.mean_step_us)}."
+        # Beside the verdict, which has the gain, there is room to say how.
+        how = _first_sentence(finding.fix) if finding and leading_change(report) else ""
         return Answer(
             question="change",
             title=change.action,
-            detail=finding.fix if finding and leading_change(report) else gain,
+            detail=how if how and not how.startswith(change.action) else gain,
             mark=finding.severity if finding and finding.severity != "info" else "plain",
             view=change.view,
             finding=finding.id if finding else None,
         )
-    if worst and worst.severity != "info":
+    if notable := worst or next((one for one in report.findings if stands_out(one, report)), None):
         return Answer(
             question="change",
-            title=worst.title,
-            detail=worst.fix,
-            mark=worst.severity,
-            view=worst.view,
-            finding=worst.id,
+            title=_ACTIONS.get(notable.id, notable.title),
+            detail=_first_sentence(notable.fix),
+            mark="plain" if notable.severity == "info" else notable.severity,
+            view=notable.view,
+            finding=notable.id,
         )
-    if note := next((one for one in report.findings if stands_out(one, report)), None):
-        return Answer(question="change", title=note.title, detail=note.fix, view=note.view, finding=note.id)
+    if ledger and report.kind == "other_distributed" and not report.communication.trains:
+        detail = "The window has no backward pass, so there is no training step to speed up."
+        return Answer(question="change", title="Nothing to judge", detail=detail, mark="unknown", view="communication")
     if ledger and (busy := ledger.table(of("compute")).sum() / (ledger.table(lambda _: True).sum() or 1)) < _BUSY_SHARE:
-        detail = f"Computing takes only {busy:.0%} of the step, but we know of no change that is sure to shorten it."
+        detail = f"Compute takes only {busy:.0%} of the step, but no change that we can test is sure to shorten it."
         return Answer(question="change", title="No sure gain", detail=detail, view="plan")
     if ledger:
-        detail = "We know of no change that would shorten the step by more than its noise."
-        return Answer(question="change", title="Nothing for now", detail=detail, mark="good", view="plan")
+        detail = "The step is mostly compute, and no setting would gain more than the steps vary."
+        return Answer(question="change", title="Nothing to speed up", detail=detail, mark="good", view="plan")
     detail = "No fault shows, but the gain of a change is known only from timed steps."
     return Answer(question="change", title=_NOT_KNOWN, detail=detail, mark="unknown", view="plan")
+
+
+def _first_sentence(text: str) -> str:
+    return first[0] if (first := _FIRST_SENTENCE.match(text)) else text

@@ -29,6 +29,7 @@ from ddp_buckets_plugin.report.untraced import untraced_verdict, with_side_evide
 from ddp_buckets_plugin.report.verdict import write_verdict
 from ddp_buckets_plugin.report.work import settings_in_work, with_throughput
 from ddp_buckets_plugin.schema.buckets import Buckets
+from ddp_buckets_plugin.schema.memory import RankMemory
 from ddp_buckets_plugin.schema.plan import WhatIf
 from ddp_buckets_plugin.schema.report import RankReport, RunReport, RunSummary, Setting
 from ddp_buckets_plugin.schema.statistics import Source, Spread
@@ -128,7 +129,7 @@ def _with_figures(report: RunReport, evidence: Evidence, strategy: Strategy) -> 
             cpu_wait_pct=max((one.cpu_wait_pct for one in records if one.cpu_wait_pct is not None), default=None),
             exposed_us=communication.summary.exposed_us,
             exposed_scope=_exposed_scope(communication.summary.exposed_rank, spread.get("exposed_us")),
-            peak_memory_bytes=int(spread["memory_bytes"].maximum) if "memory_bytes" in spread else None,
+            peak_memory_bytes=max((_peak_bytes(rank.memory) for rank in ranks), default=0) or None,
             memory_is_partial=any(rank.memory.scope == "tensors" for rank in ranks),
         ),
         steps=communication.steps,
@@ -165,6 +166,11 @@ def _rank_report(
         unmatched_kernels=trace.stray_kernels,
         unknown=times.unknown,
     )
+
+
+def _peak_bytes(memory: RankMemory) -> int:
+    """On the CPU the total covers only the known tensors."""
+    return memory.at_peak.bytes if memory.at_peak and memory.scope == "tensors" else memory.total_bytes or 0
 
 
 def _spread(ranks: Iterable[RankReport]) -> dict[str, Spread]:

@@ -104,3 +104,33 @@ def test_a_simulated_run_is_labelled_in_every_view_and_a_real_one_is_not(tab, vi
 
     tab.show(run="rebuild", view=view)
     expect(tab.frame.locator(".headline")).not_to_contain_text("simulated")
+
+
+@pytest.mark.parametrize("run", ["vgg16", "fsdp2", "unsynced", "straggler", "no-shapes"])
+def test_a_laptops_screen_holds_the_answers_the_overlay_and_a_ranks_memory(tab, run):
+    usual = tab.page.viewport_size
+    tab.page.set_viewport_size({"width": 1280, "height": 800})
+    try:
+        tab.show(run=run)
+        expect(tab.card("Answers").get_by_role("article")).to_have_count(4)
+        for part in (tab.card("Answers"), overlay(tab), tab.card("Ranks").locator("tbody tr").first):
+            expect(part).to_be_in_viewport(ratio=0.99)
+    finally:
+        tab.page.set_viewport_size(usual)
+
+
+def test_the_answers_agree_with_the_ranks_and_lead_to_their_evidence(tab):
+    tab.show(run="vgg16")
+
+    expect(tab.card("Answers")).to_contain_text("Nothing to speed up")
+    peak = cell_texts(tab.card("Ranks"), "rank 0")[-1]
+    expect(tab.card("Answers")).to_contain_text(f"A peak of {peak}")
+
+    tab.link("Where does the memory go?").click()
+    expect(tab.heading).to_contain_text(peak)
+    tab.show(run="vgg16", view="runs")
+    expect(tab.card("Runs")).to_contain_text(peak)
+    tab.show(run="vgg16")
+
+    tab.link("Where does the time go?").click()
+    expect(tab.card("Timeline").get_by_text("The compute lane")).to_be_in_viewport()

@@ -78,7 +78,8 @@ def test_memory_without_evidence_says_how_to_record_it(tab):
     tab.show(run="straggler", view="memory")
 
     expect(tab.card("Who holds memory on which GPU")).to_contain_text(re.compile("not recorded.*nvidia-smi", re.I))
-    expect(tab.card("Allocator over time")).to_contain_text("profile_memory=True")
+    expect(tab.card("What is alive at the peak")).to_contain_text("profile_memory=True")
+    expect(tab.card("Allocator over time")).to_have_count(0)
 
 
 def test_communication_pins_a_delay_on_its_rank_and_phase(tab):

@@ -159,7 +159,7 @@ def _draw(evidence: Evidence, view: _View, resolution: int) -> Timeline:
     notes = []
     if len(rows) < len(launched):
         notes.append(
-            f"{len(launched) - len(rows):,} of the step's calls have no kernel in the trace and are not drawn."
+            f"Not drawn: {len(launched) - len(rows):,} of the step's calls, for lack of a kernel in the trace."
         )
     if len(rows) > _MOST_TRANSFERS:
         notes.append(f"These are the longest {_MOST_TRANSFERS} of the step's {len(rows):,} calls.")

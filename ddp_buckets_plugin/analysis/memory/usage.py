@@ -15,8 +15,8 @@ from ddp_buckets_plugin.model.units import GIB
 from ddp_buckets_plugin.schema.statistics import Source
 
 CPU_TOTALS = (
-    "Host memory totals count only blocks that were allocated while profiling, so they leave out the parameters and "
-    "the buckets."
+    "On the CPU the profiler's counter has only the blocks that were allocated while profiling. The peak adds the "
+    "parameters, buckets and optimizer state to it."
 )
 #: A second GPU with this share of the main one's work is part of the training, not a slip.
 _WORKING_SHARE = 0.05

@@ -1,7 +1,7 @@
+import { greatest, rollups, sum } from "d3-array";
 import { Link } from "../components/Link";
 import { Sentence } from "../components/Sentence";
-import type { Answer, RunReport } from "../report";
-import { splitFirstSentence } from "../text";
+import type { Answer, RunReport, StepTimes } from "../report";
 import { SeverityMark } from "./Findings";
 
 const QUESTIONS = {
@@ -11,10 +11,21 @@ const QUESTIONS = {
   change: "What should I change first?",
 };
 
-function AnswerCard({ answer: { question, title, detail, mark, view } }: { answer: Answer }) {
+/** A link that names a cause opens the timeline there. */
+function mainCause(step: StepTimes | null | undefined): string | undefined {
+  const totals = rollups(
+    step?.causes ?? [],
+    (parts) => sum(parts, ({ us }) => us),
+    ({ cause }) => cause,
+  );
+  return greatest(totals, ([, us]) => us)?.[0];
+}
+
+function AnswerCard({ answer, step }: { answer: Answer; step?: StepTimes | null }) {
+  const { question, title, detail, mark, view } = answer;
   return (
     <article class="finding answer" data-severity={mark} aria-label={QUESTIONS[question]}>
-      <Link to={{ view }} class="covering">
+      <Link to={{ view, cause: question === "time" ? mainCause(step) : undefined }} class="covering">
         {QUESTIONS[question]}
       </Link>
       <h2>
@@ -22,18 +33,18 @@ function AnswerCard({ answer: { question, title, detail, mark, view } }: { answe
         <Sentence text={title} />
       </h2>
       <p>
-        <Sentence text={question === "change" ? splitFirstSentence(detail)[0] : detail} />
+        <Sentence text={detail} />
       </p>
     </article>
   );
 }
 
 /** Each card leads to the view that has its evidence. */
-export function Answers({ answers }: { answers: Answer[] }) {
+export function Answers({ answers, step }: { answers: Answer[]; step?: StepTimes | null }) {
   return (
     <section aria-label="Answers" class="answers">
       {answers.map((answer) => (
-        <AnswerCard key={answer.question} answer={answer} />
+        <AnswerCard key={answer.question} answer={answer} step={step} />
       ))}
     </section>
   );

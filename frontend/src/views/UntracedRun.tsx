@@ -53,7 +53,7 @@ export function UntracedRun({ report, rank, view }: Props) {
       {view === "overview" && <Answers answers={report.answers} />}
       <FindingList findings={findings} />
       <FailureCard report={report} />
-      {rank && <PeakCard report={report} rank={rank} />}
+      {rank && <PeakCard report={report} rank={rank} said={report.verdict} />}
       {listsProcesses && <GpuCard report={report} rank={rank} />}
       <Notes notes={[...report.memory.notes, ...(rank?.memory.notes ?? [])]} />
       {view === "overview" && <TraceCard />}

@@ -10,6 +10,8 @@ from ddp_buckets_plugin.render.run_document import report_documents
 from ddp_buckets_plugin.render.safe_text import plain
 from ddp_buckets_plugin.render.text import print_text
 from ddp_buckets_plugin.review.comparison import compare_runs
+from ddp_buckets_plugin.schema.communication import CauseTime
+from ddp_buckets_plugin.schema.memory import AtPeak, PeakPart
 from ddp_buckets_plugin.schema.report import Report
 from tests.support.run_reports import HOSTILE_NAMES, bucket, memory, named_everywhere, operation, run_report, step_times
 
@@ -88,7 +90,7 @@ def test_many_ranks_show_their_spread_and_outliers():
     text = report_text(replace(run, ranks=tuple(ranks)))
 
     assert [row(text, label)[1] for label in ("median", "maximum", "123")] == ["100 ms", "300 ms", "300 ms"]
-    assert row(text, "456")[-1] == "700 MiB"
+    assert row(text.partition("\nMemory\n")[2], "456")[-1] == "700 MiB"
     assert len(text.splitlines()) < 50
 
 
@@ -97,3 +99,24 @@ def test_a_simulated_run_is_labelled_in_the_list_and_on_top():
 
     assert "fake (simulated)" in text
     assert text.partition("Run fake")[2].splitlines()[2] == "- Simulated: All GPU times are made up."
+
+
+def test_compute_is_the_same_in_the_table_of_ranks_and_in_that_of_causes():
+    causes = (CauseTime("compute", "forward", 82_000, None), CauseTime("transfer", "backward", 10_000, None))
+    step = replace(step_times(None, 100_000), causes=(*causes, CauseTime("host", "input", 8000, None)))
+
+    text = report_text(run_report(rank={"typical_step": step})).partition("Time in a typical step")[2]
+
+    assert row(text, "0")[1:5] == ["100 ms", "82.0 ms", "10.0 ms", "8.0 ms"]
+    assert row(text, "compute")[2] == "82.0 ms"
+
+
+def test_on_the_cpu_the_only_peak_is_the_one_that_holds_the_model():
+    peak = AtPeak(step=1, phase="backward", bytes=45 << 20, parts=(PeakPart("parameters", 45 << 20),))
+    unknown = {"peak_reserved_bytes": "No reserved memory."}
+    on_cpu = memory(7, total_bytes=30 << 20, scope="tensors", at_peak=peak, unknown=unknown)
+
+    text = report_text(run_report(rank={"memory": on_cpu})).partition("\nMemory\n")[2]
+
+    assert row(text, "0")[1:] == ["10 MiB", "10 MiB", "10 MiB", "45 MiB"]
+    assert "reserved" not in text

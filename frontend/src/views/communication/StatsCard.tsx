@@ -57,7 +57,7 @@ export function StatsCard({ report, rank, overlay, withBandwidth }: Props) {
           {report.kind === "single_process" && <Link to={{ view: "plan" }}>See what it would send under DDP ›</Link>}
         </div>
       ) : (
-        <table class="stats" aria-label="Operations">
+        <table class={withBandwidth ? "stats with-bandwidth" : "stats"} aria-label="Operations">
           <Headings columns={[...COLUMNS, ...(withBandwidth ? BANDWIDTH_COLUMNS : [])]} />
           {operations.map((row) => (
             <Operation key={row.name} row={row} withBandwidth={withBandwidth} overlay={row === carrier && overlay} />

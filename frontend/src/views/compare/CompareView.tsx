@@ -103,7 +103,7 @@ function SettingsCard({ settings, context }: Comparison) {
       {settings.length === 0 ? (
         <Absent reason="None of the settings that both runs show." />
       ) : (
-        <table class="ruled">
+        <table class="ruled thirds">
           <Headings columns={["Setting", "Base", "This run"]} />
           <tbody>
             {settings.map(({ name, base, run }) => (
@@ -118,7 +118,7 @@ function SettingsCard({ settings, context }: Comparison) {
           </tbody>
         </table>
       )}
-      <table class="ruled">
+      <table class="ruled thirds">
         <Headings columns={["Measured on", "Base", "This run"]} />
         <tbody>
           {context.map(({ name, base, run }) => (

@@ -14,15 +14,16 @@ const MOVED_PER_PAGE = 10;
 export function LayoutsCard({ comparison }: { comparison: Comparison }) {
   const { base_buckets, run_buckets, flows, moved, layout_summary } = comparison;
   const scale = Math.max(totalBytes(base_buckets), totalBytes(run_buckets));
-  const side = (name: string, buckets: Bucket[]) => (
-    <tr>
-      <th scope="row">{name}</th>
-      <td class="number">{counted(buckets.length, "bucket")}</td>
-      <td class="wide">
-        <LayoutBar buckets={buckets} scale={scale} />
-      </td>
-    </tr>
-  );
+  const side = (name: string, buckets: Bucket[]) =>
+    buckets.length > 0 && (
+      <tr>
+        <th scope="row">{name}</th>
+        <td class="number">{counted(buckets.length, "bucket")}</td>
+        <td class="wide">
+          <LayoutBar buckets={buckets} scale={scale} />
+        </td>
+      </tr>
+    );
   return (
     <Card title="Bucket layouts">
       <p class="measure">

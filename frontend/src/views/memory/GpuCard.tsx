@@ -28,10 +28,10 @@ export function GpuCard({ report, rank }: { report: RunReport; rank?: RankReport
     ),
   );
   const usesGpus = report.gpus.length > 0 || report.ranks.some(({ gpu }) => gpu !== null);
-  const whyNone = usesGpus ? (rank?.memory.unknown.extra_contexts ?? NOT_RECORDED) : "This run's traces show no GPU.";
+  if (!usesGpus) return null;
   return (
     <Card title="Who holds memory on which GPU" source={hosts.length > 0 ? "measured" : undefined}>
-      {hosts.length === 0 && <Absent reason={whyNone} />}
+      {hosts.length === 0 && <Absent reason={rank?.memory.unknown.extra_contexts ?? NOT_RECORDED} />}
       {shown.flatMap(([[host, gpus]]) =>
         range(0, gpus.length, GPUS_PER_MATRIX).map((first) => (
           <Matrix key={`${host} ${first}`} host={host} gpus={gpus.slice(first, first + GPUS_PER_MATRIX)} />

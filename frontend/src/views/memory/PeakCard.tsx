@@ -7,7 +7,7 @@ import { Absent, Sentence } from "../../components/Sentence";
 import { Bytes } from "../../components/values";
 import { formatBytes, formatCount, formatShare, formatSize, joined, lines } from "../../format";
 import { legendOf, TONES, toneLabel } from "../../palette";
-import type { AtPeak, BlockGroup } from "../../report";
+import type { AtPeak, BlockGroup, RankReport } from "../../report";
 import { RankName } from "../ranks/RankName";
 import { useRanks } from "../ranks/useRanks";
 import type { ViewProps } from "../view";
@@ -18,7 +18,11 @@ const TITLE = "What is alive at the peak";
 
 const when = ({ step, phase }: AtPeak) => joined(step !== null && `step ${step}`, phase && PHASE_NAMES[phase]);
 
-export function PeakCard({ report, rank: chosen }: ViewProps) {
+export const peakLegend = (ranks: RankReport[]) =>
+  legendOf(ranks.flatMap(({ memory }) => memory.at_peak?.parts.map(({ category }) => peakTone(category)) ?? []));
+
+/** `said` is the view's headline, which the card does not repeat. */
+export function PeakCard({ report, rank: chosen, said }: ViewProps & { said: string }) {
   const { ranks, remark } = useRanks({ report, rank: chosen });
   const peaks = ranks.flatMap((rank) => (rank.memory.at_peak ? [{ rank, peak: rank.memory.at_peak }] : []));
   const { at_peak: own, snapshot, unknown } = chosen.memory;
@@ -34,7 +38,7 @@ export function PeakCard({ report, rank: chosen }: ViewProps) {
   const hasOwnLines = own?.blocks.some(({ line }) => line);
   return (
     <Card title={TITLE} source="derived">
-      {report.memory.peak_summary !== report.verdict && (
+      {report.memory.peak_summary !== said && (
         <p class="measure">
           <Sentence text={report.memory.peak_summary ?? ""} />
         </p>
@@ -63,7 +67,7 @@ export function PeakCard({ report, rank: chosen }: ViewProps) {
           ))}
         </tbody>
       </table>
-      <Legend items={legendOf(peaks.flatMap(({ peak }) => peak.parts.map(({ category }) => peakTone(category))))} />
+      <Legend items={peakLegend(ranks)} />
       {remark}
       {own && !report.summary.untraced && <PeakStepChart rank={chosen} />}
       {own && <Blocks title={`The largest blocks on rank ${chosen.rank}`} groups={own.blocks} />}
@@ -74,7 +78,7 @@ export function PeakCard({ report, rank: chosen }: ViewProps) {
   );
 }
 
-function PeakBar({ peak, scale }: { peak: AtPeak; scale: number }) {
+export function PeakBar({ peak, scale }: { peak: AtPeak; scale: number }) {
   const segments = peak.parts.map(({ category, bytes }) => {
     const tone = peakTone(category);
     const [name, meaning] = TONES[tone];

@@ -13,7 +13,7 @@ import { sentBy } from "../buckets/sent";
 import type { ViewProps } from "../view";
 
 /** As many as leave room for the ranks on a laptop's first screen. */
-const BUCKETS_PER_PAGE = 8;
+const BUCKETS_PER_PAGE = 6;
 
 /** Why the row above counts more calls than these buckets make in each step. */
 function whyMoreCalls({ rebuilds, notes, syncs_per_step }: Buckets, noun: string): string[] {

@@ -47,7 +47,7 @@ export function Overview(props: ViewProps) {
   return (
     <>
       <Headline report={report} answer={report.verdict} facts={facts(report)} />
-      <Answers answers={report.answers} />
+      <Answers answers={report.answers} step={props.rank.typical_step} />
       <OtherFindings report={report} />
       <StatsCard {...props} overlay={overlay} />
       <RanksCard {...props} />

@@ -4,9 +4,10 @@ import { Card } from "../../components/Card";
 import { Headings, numeric } from "../../components/Headings";
 import { Link } from "../../components/Link";
 import { Absent } from "../../components/Sentence";
-import { Time } from "../../components/values";
+import { Bytes, Time } from "../../components/values";
 import { usePage } from "../../data/page";
 import { largestTotal, MemoryBar, MemoryTotal, memoryLegend, totalName, whyNoMemory } from "../memory/MemoryBar";
+import { PeakBar, peakLegend } from "../memory/PeakCard";
 import { CauseBar, causeLegend } from "../ranks/CauseBar";
 import { RankName } from "../ranks/RankName";
 import { Spreads } from "../ranks/Spreads";
@@ -18,7 +19,9 @@ export function RanksCard({ report, rank: chosen }: ViewProps) {
   const { step } = usePage().place;
   const { ranks, isSample, remark } = useRanks({ report, rank: chosen });
   const timeScale = max(ranks, (rank) => timesAt(rank, step)?.duration_us) ?? 0;
-  const memoryScale = largestTotal(ranks);
+  // As in the answer above: the whole GPU where that is known, and else the peak.
+  const byPeak = ranks.every(({ memory }) => memory.scope !== "gpu" && memory.at_peak);
+  const memoryScale = byPeak ? (max(ranks, ({ memory }) => memory.at_peak?.bytes) ?? 0) : largestTotal(ranks);
   return (
     <Card title="Ranks" scope={stepName(step)} controls={<Link to={{ view: "memory" }}>Memory in full ›</Link>}>
       {isSample && <Spreads report={report} />}
@@ -29,15 +32,16 @@ export function RanksCard({ report, rank: chosen }: ViewProps) {
             { name: "Step time", tip: "Measured. The typical step leaves out the first iterations and the rebuild." },
             numeric("Step"),
             memoryScale > 0 && {
-              name: "Memory (MiB)",
-              tip: "Each part says where it comes from when you point at it.",
+              name: byPeak ? "Memory at the peak" : "Memory (MiB)",
+              tip: "Point at a part to see what it is.",
             },
-            memoryScale > 0 && numeric(totalName(report)),
+            memoryScale > 0 && numeric(byPeak ? "Peak" : totalName(report)),
           ]}
         />
         <tbody>
           {ranks.map((rank) => {
             const times = timesAt(rank, step);
+            const peak = byPeak && rank.memory.at_peak;
             return (
               <tr key={rank.rank}>
                 <th scope="row">
@@ -52,10 +56,14 @@ export function RanksCard({ report, rank: chosen }: ViewProps) {
                 {memoryScale > 0 && (
                   <>
                     <td class="third">
-                      <MemoryBar memory={rank.memory} scale={memoryScale} />
+                      {peak ? (
+                        <PeakBar peak={peak} scale={memoryScale} />
+                      ) : (
+                        <MemoryBar memory={rank.memory} scale={memoryScale} />
+                      )}
                     </td>
                     <td class="number">
-                      <MemoryTotal report={report} memory={rank.memory} />
+                      {peak ? <Bytes value={peak.bytes} /> : <MemoryTotal report={report} memory={rank.memory} />}
                     </td>
                   </>
                 )}
@@ -71,7 +79,7 @@ export function RanksCard({ report, rank: chosen }: ViewProps) {
             </td>
             {memoryScale > 0 && (
               <td colSpan={2}>
-                <Legend items={memoryLegend(ranks)} />
+                <Legend items={byPeak ? peakLegend(ranks) : memoryLegend(ranks)} />
               </td>
             )}
           </tr>

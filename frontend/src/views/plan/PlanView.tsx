@@ -69,7 +69,7 @@ export function PlanView({ report }: ViewProps) {
 }
 
 function CurveCard({ answer: { value: plan, pending }, withAdvice }: { answer: Answer<Plan>; withAdvice: boolean }) {
-  if (!plan?.curve.length) return null;
+  if (!plan || plan.curve.length < 2) return null;
   return (
     <Card title="Every cap" scope="with the other settings above" source="predicted">
       <CapCurve plan={plan} />

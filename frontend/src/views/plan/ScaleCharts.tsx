@@ -65,7 +65,7 @@ export function ScaleCharts({ scale }: { scale: Scale }) {
       ? { title: "Peak memory", value: ({ peak_bytes }) => peak_bytes, units: BYTE_UNITS, limit: scale.budget_bytes }
       : { title: "Model state, without activations", value: ({ state_bytes }) => state_bytes, units: BYTE_UNITS },
   ];
-  const drawn = measures.filter(({ value }) => points.filter((point) => value(point)).length > 1);
+  const drawn = measures.filter(({ value }) => scale.curves.some((curve) => curve.points.filter(value).length > 1));
   if (drawn.length === 0) return null;
   const isTimed = drawn[0] === measures[0];
   const exposes = scale.curves.some(({ exposed_from_ranks }) => exposed_from_ranks !== null);

@@ -2,7 +2,7 @@ import { Whiskers } from "../../charts/Whiskers";
 import { Qualifier } from "../../components/values";
 import { formatBytes, formatCount, formatTime, lines } from "../../format";
 import type { RunReport } from "../../report";
-import { hasMixedScopes } from "../memory/MemoryBar";
+import { hasMixedScopes, totalName } from "../memory/MemoryBar";
 
 const MEASURES = {
   step_us: { name: "Step", tone: "other", format: formatTime },
@@ -17,7 +17,8 @@ export function Spreads({ report, only }: { report: RunReport; only?: (keyof typ
   return (
     <div class="spreads">
       {(only ?? (Object.keys(MEASURES) as (keyof typeof MEASURES)[])).map((key) => {
-        const { name, tone, format } = MEASURES[key];
+        const { tone, format } = MEASURES[key];
+        const name = key === "memory_bytes" && !hasMixedScopes(report) ? totalName(report) : MEASURES[key].name;
         const spread = report.spread[key];
         if (!spread) return null;
         const { minimum, lower_quartile, median, upper_quartile, maximum, count } = spread;

@@ -17,7 +17,7 @@ const COLUMNS_WITHOUT_TRACE = 4;
 const SEVERITY_ORDER = { info: 1, warning: 2, critical: 3 };
 const SYNC_ORDER = { synced: 1, unknown: 2, diverging: 3 };
 const WHY_UNKNOWN = "The run's files do not show this. Open the run to see what would.";
-const ONLY_TENSORS = "Only the known tensors are counted. The run's Memory view says how to record the rest.";
+const ONLY_TENSORS = "Only the tensors that the traces show are counted. The run's Memory view says which.";
 
 const isUnreadable = ({ state, summary }: RunEntry): boolean =>
   state === "failed" || (summary !== null && summary.rank_count === 0 && !summary.untraced);

@@ -16,13 +16,13 @@ from ddp_buckets_plugin.render.document import (
     known_columns,
     shown,
 )
+from ddp_buckets_plugin.render.rank_table import MOST_RANKS
 from ddp_buckets_plugin.render.safe_text import plain
 from ddp_buckets_plugin.schema.balance import Balance, RankShare
 from ddp_buckets_plugin.schema.plan import CapPoint, Plan, Scale, ScalePoint
 from ddp_buckets_plugin.schema.report import RunReport
 
 _MOST_BUCKETS = 40
-_MOST_RANKS = 16
 
 
 def plan_document(plan: Plan, run: RunReport) -> Document:
@@ -155,7 +155,7 @@ def _share_blocks(balance: Balance, title: str) -> list[Block]:
     if balance.keep is None:
         return []
     slowest_first = sorted(balance.ranks, key=lambda share: -(share.compute_ms or 0))
-    shares, more = first_of(slowest_first, _MOST_RANKS, "ranks, none of them slower,")
+    shares, more = first_of(slowest_first, MOST_RANKS, "ranks, none of them slower,")
     columns = [
         Column(title),
         Column("Device", "text", spare=2),

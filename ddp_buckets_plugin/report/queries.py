@@ -175,15 +175,13 @@ def thin_report(report: RunReport, asked_rank: int | None = None) -> RunReport:
     """Keep the outliers, an even sample and the asked rank. ``spread`` and ``rank_numbers`` still cover all."""
     if report.buckets.observed or report.sharding:
         report = replace(report, units=())  # They are the buckets once more.
-    if len(report.ranks) <= MAX_RANKS:
-        return replace(
-            report, ranks=_with_few_causes(report.ranks, report.buckets.rank if asked_rank is None else asked_rank)
-        )
-    kept = set(notable_ranks(report))
-    kept.update(_sample([rank.rank for rank in report.ranks if rank.rank not in kept], MAX_RANKS - len(kept)))
-    ranks = tuple(rank for rank in report.ranks if rank.rank in kept or rank.rank == asked_rank)
-    ranks = _with_few_causes(ranks, report.buckets.rank if asked_rank is None else asked_rank)
-    return replace(report, ranks=ranks, gpus=_gpus_of(ranks, report.gpus))
+    if len(report.ranks) > MAX_RANKS:
+        kept = set(notable_ranks(report))
+        kept.update(_sample([rank.rank for rank in report.ranks if rank.rank not in kept], MAX_RANKS - len(kept)))
+        ranks = tuple(rank for rank in report.ranks if rank.rank in kept or rank.rank == asked_rank)
+        report = replace(report, ranks=ranks, gpus=_gpus_of(ranks, report.gpus))
+    chosen = report.buckets.rank if asked_rank is None else asked_rank
+    return replace(report, ranks=_with_few_causes(report.ranks, chosen))
 
 
 def thin_balance(balance: Balance, wanted: bool | None) -> Balance:

@@ -7,7 +7,6 @@ export interface Segment {
   /** Longest first; the first that fits is shown. */
   labels?: string[];
   tip?: string;
-  selected?: boolean;
   onSelect?: () => void;
 }
 
@@ -32,12 +31,12 @@ export function StackedBar({ scale, segments, label, children }: Props) {
     <div class="bar" ref={ref} role="img" aria-label={label}>
       {drawn
         .filter(({ size }) => size > 0)
-        .map(({ size, tone, labels, tip, selected, onSelect }) => {
+        .map(({ size, tone, labels, tip, onSelect }) => {
           const left = share(offset, scale);
           const caption = fittingLabel(labels, size / sizePerPx);
           offset += size;
           return (
-            <Block key={left} {...{ tone, tip, selected, onSelect }} left={left} width={share(size, scale)}>
+            <Block key={left} {...{ tone, tip, onSelect }} left={left} width={share(size, scale)}>
               {caption && <span class="caption">{caption}</span>}
             </Block>
           );
@@ -47,7 +46,8 @@ export function StackedBar({ scale, segments, label, children }: Props) {
   );
 }
 
-interface BlockProps extends Pick<Segment, "tone" | "tip" | "selected" | "onSelect"> {
+interface BlockProps extends Pick<Segment, "tone" | "tip" | "onSelect"> {
+  selected?: boolean;
   left: string;
   width: string;
   shape?: string;

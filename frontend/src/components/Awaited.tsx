@@ -27,14 +27,13 @@ export function Loading({ progress }: { progress?: Progress }) {
   );
 }
 
-export function Failure({ error, children }: { error: Error; children?: ComponentChildren }) {
+export function Failure({ error }: { error: Error }) {
   if (error instanceof LeftOut) return <Absent reason={error.message} />;
   return (
     <div class="banner failure" role="alert">
       <span>
         <Sentence text={error.message} />
       </span>
-      {children}
     </div>
   );
 }

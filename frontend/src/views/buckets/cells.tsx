@@ -48,9 +48,9 @@ export function UnitName({ index, noun = "bucket", name }: { index: number; noun
   );
 }
 
-export function BucketName({ current, ...unit }: ComponentProps<typeof UnitName> & { current?: boolean }) {
+export function BucketName(unit: ComponentProps<typeof UnitName>) {
   return (
-    <Link to={{ view: "buckets", bucket: String(unit.index) }} class="quiet" current={current}>
+    <Link to={{ view: "buckets", bucket: String(unit.index) }} class="quiet">
       <UnitName {...unit} />
     </Link>
   );

@@ -52,6 +52,9 @@ def test_the_step_is_stacked_with_its_peak_and_buckets_marked(tab):
 def test_the_plan_takes_a_batch_size(tab):
     tab.show(run="context", view="plan")
     card = tab.card("What would fit")
+    expect(card).not_to_be_in_viewport(ratio=1)
+    tab.frame.get_by_role("button", name="What would fit").click()
+    expect(card).to_be_in_viewport(ratio=0.99)
 
     tab.enter("Batch size", "1000000")
     expect(card).to_contain_text("That is too much for the card")

@@ -23,7 +23,7 @@ const IDLE_SHARE = 0.2;
 function facts({ kind, rank_numbers, world_size, backend, summary, buckets }: RunReport): string {
   return joined(
     summary.sharded_by ?? (kind !== "ddp" && kind && KIND_NAMES[kind]),
-    world_size && world_size > 1
+    world_size && world_size > rank_numbers.length
       ? `${formatCount(rank_numbers.length)} of ${counted(world_size, "rank")}`
       : counted(rank_numbers.length, "rank"),
     backend?.replace(/^[nr]ccl$/, (name) => name.toUpperCase()),

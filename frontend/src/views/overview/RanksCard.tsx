@@ -14,6 +14,8 @@ import { Spreads } from "../ranks/Spreads";
 import { useRanks } from "../ranks/useRanks";
 import { stepName, timesAt, type ViewProps, whyUnknown } from "../view";
 
+const TIME_SPREADS = ["step_us", "exposed_us", "wait_us"] as const;
+
 /** Each rank's step time beside its memory. */
 export function RanksCard({ report, rank: chosen }: ViewProps) {
   const { step } = usePage().place;
@@ -24,7 +26,7 @@ export function RanksCard({ report, rank: chosen }: ViewProps) {
   const memoryScale = byPeak ? (max(ranks, ({ memory }) => memory.at_peak?.bytes) ?? 0) : largestTotal(ranks);
   return (
     <Card title="Ranks" scope={stepName(step)} controls={<Link to={{ view: "memory" }}>Memory in full ›</Link>}>
-      {isSample && <Spreads report={report} />}
+      {isSample && <Spreads report={report} only={byPeak ? TIME_SPREADS : [...TIME_SPREADS, "memory_bytes"]} />}
       <table class="bars">
         <Headings
           columns={[

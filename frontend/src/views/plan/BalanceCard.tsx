@@ -12,6 +12,7 @@ import type { Answer } from "../../data/useAnswer";
 import { formatCount, formatMs, formatNumber, joined, signed } from "../../format";
 import type { Balance } from "../../report";
 
+export const BALANCE_TITLE = "Batch balance";
 const RANKS_PER_PAGE = 8;
 
 interface Props {
@@ -28,7 +29,7 @@ export function BalanceCard({ answer, rankCount, withSummary }: Props) {
     step_change_ms ? `step time ${signed(step_change_ms, formatMs)}` : null,
   );
   return (
-    <Card title="Batch balance" scope={scope} source={global_batch_size ? "predicted" : undefined}>
+    <Card title={BALANCE_TITLE} scope={scope} source={global_batch_size ? "predicted" : undefined}>
       <Awaited answer={answer}>
         {(balance) => (
           <>

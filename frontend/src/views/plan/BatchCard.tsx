@@ -9,7 +9,7 @@ import { useAnswer } from "../../data/useAnswer";
 import { formatBytes, formatCount, signed } from "../../format";
 import type { BatchFit, BatchRoom, Plan } from "../../report";
 
-const TITLE = "What would fit";
+export const BATCH_TITLE = "What would fit";
 
 /** `own` is the plan that changes nothing. */
 export function BatchCard({ own, room }: { own: Plan; room: BatchRoom | null }) {
@@ -17,13 +17,13 @@ export function BatchCard({ own, room }: { own: Plan; room: BatchRoom | null }) 
   const answer = useAnswer("plan", source.exported ? {} : { batch: place.batch, views: place.views });
   if (!own.fit) {
     return (
-      <Card title={TITLE}>
+      <Card title={BATCH_TITLE}>
         <Absent reason={own.unknown.max_batch_size ?? "Profile with `profile_memory=True` to see it."} />
       </Card>
     );
   }
   return (
-    <Card title={TITLE} scope={place.views === "1" ? "with bucket views" : undefined} source="predicted">
+    <Card title={BATCH_TITLE} scope={place.views === "1" ? "with bucket views" : undefined} source="predicted">
       {!source.exported && (
         <div class="form">
           <NumberField
@@ -57,7 +57,8 @@ function Outcome({ plan, fit, room }: { plan: Plan; fit: BatchFit; room: BatchRo
         {room && <Figure name="One more sample">{formatBytes(room.bytes_per_sample)}</Figure>}
         {gains.map(
           ([name, samples]) =>
-            typeof samples === "number" && (
+            typeof samples === "number" &&
+            (samples > 0 || plan.max_batch_size !== null) && (
               <Figure key={name} name={name} remark="more samples fit">
                 {formatCount(samples)}
               </Figure>

@@ -10,11 +10,11 @@ import { splitFirstSentence } from "../../text";
 import { ViewFindings } from "../Findings";
 import { Headline } from "../Headline";
 import type { ViewProps } from "../view";
-import { BalanceCard } from "./BalanceCard";
-import { BatchCard } from "./BatchCard";
+import { BALANCE_TITLE, BalanceCard } from "./BalanceCard";
+import { BATCH_TITLE, BatchCard } from "./BatchCard";
 import { CapCurve } from "./CapCurve";
 import { ChangesCard } from "./ChangesCard";
-import { ScaleCard } from "./ScaleCard";
+import { SCALE_TITLE, ScaleCard } from "./ScaleCard";
 import { WhatIfCard } from "./WhatIfCard";
 
 const headlineOf = ({ buckets, recommendation, summary }: Plan): string =>
@@ -43,6 +43,7 @@ export function PlanView({ report }: ViewProps) {
       {!splitLeads && !other && (
         <CodeBlock code={advice.value?.recommendation?.code ?? null} pending={advice.pending} />
       )}
+      <Shortcuts titles={[BATCH_TITLE, SCALE_TITLE, BALANCE_TITLE]} />
       <ChangesCard report={report} />
       <ViewFindings report={report} view="plan" />
       {splitLeads && split}
@@ -65,6 +66,24 @@ export function PlanView({ report }: ViewProps) {
       {advice.value && <ScaleCard report={report} />}
       {!splitLeads && split}
     </>
+  );
+}
+
+/** The view is long, and these cards answer questions of their own. */
+function Shortcuts({ titles }: { titles: string[] }) {
+  function reveal(title: string) {
+    const card = document.querySelector<HTMLElement>(`.card[aria-label="${title}"]`);
+    card?.focus({ preventScroll: true });
+    card?.scrollIntoView();
+  }
+  return (
+    <nav class="pager" aria-label="Further down">
+      {titles.map((title) => (
+        <button key={title} type="button" class="small" onClick={() => reveal(title)}>
+          {title} ↓
+        </button>
+      ))}
+    </nav>
   );
 }
 

@@ -11,6 +11,7 @@ import { counted, formatBytesAligned, formatCount, formatMs, formatPace, joined 
 import type { Plan, RunReport, Scale } from "../../report";
 import { rangeOf, ScaleCharts } from "./ScaleCharts";
 
+export const SCALE_TITLE = "More ranks, or another strategy";
 const AS_RUN = { ranks: "", strategy: "", host_ranks: "", host_link: "", network: "", memory: "" };
 
 export function ScaleCard({ report }: { report: RunReport }) {
@@ -31,7 +32,7 @@ export function ScaleCard({ report }: { report: RunReport }) {
     (views || compress || link) && "with the switches and the link above",
   );
   return (
-    <Card title="More ranks, or another strategy" scope={scope} source="predicted" controls={!source.exported && reset}>
+    <Card title={SCALE_TITLE} scope={scope} source="predicted" controls={!source.exported && reset}>
       {!source.exported && <Fields scale={answer.value?.scale} own={own} />}
       <Awaited answer={answer}>
         {(plan) => plan.scale && <Outcome plan={plan} scale={plan.scale} pending={answer.pending} />}

@@ -13,10 +13,10 @@ const MEASURES = {
 };
 
 /** How each measure is spread over all ranks, including those that have no row. */
-export function Spreads({ report, only }: { report: RunReport; only?: (keyof typeof MEASURES)[] }) {
+export function Spreads({ report, only }: { report: RunReport; only: readonly (keyof typeof MEASURES)[] }) {
   return (
     <div class="spreads">
-      {(only ?? (Object.keys(MEASURES) as (keyof typeof MEASURES)[])).map((key) => {
+      {only.map((key) => {
         const { tone, format } = MEASURES[key];
         const name = key === "memory_bytes" && !hasMixedScopes(report) ? totalName(report) : MEASURES[key].name;
         const spread = report.spread[key];
@@ -26,7 +26,7 @@ export function Spreads({ report, only }: { report: RunReport; only?: (keyof typ
           return (
             <div key={key}>
               <div>
-                {name}: <strong>{format(median)}</strong>
+                {name}: <strong class="unbroken">{format(median)}</strong>
               </div>
               <span class="muted">on all {formatCount(count)} ranks</span>
             </div>
@@ -40,7 +40,7 @@ export function Spreads({ report, only }: { report: RunReport; only?: (keyof typ
         return (
           <div key={key}>
             <div>
-              {name}: <strong>{format(median)}</strong> <span class="muted">median</span>
+              {name}: <strong class="unbroken">{format(median)}</strong> <span class="muted">median</span>
             </div>
             <Whiskers
               extent={[minimum, maximum]}

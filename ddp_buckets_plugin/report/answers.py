@@ -166,7 +166,7 @@ def _change(report: RunReport, ledger: Ledger | None) -> Answer:
         detail = f"Compute takes only {busy:.0%} of the step, but no change that we can test is sure to shorten it."
         return Answer(question="change", title="No sure gain", detail=detail, view="plan")
     if ledger:
-        detail = "The step is mostly compute, and no setting would gain more than the steps vary."
+        detail = "The step is mostly compute, and no change that we model would gain more than the noise."
         return Answer(question="change", title="Nothing to speed up", detail=detail, mark="good", view="plan")
     detail = "No fault shows, but the gain of a change is known only from timed steps."
     return Answer(question="change", title=_NOT_KNOWN, detail=detail, mark="unknown", view="plan")

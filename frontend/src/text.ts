@@ -19,7 +19,7 @@ export function splitFirstSentence(text: string): [string, string] {
 
 /** Plain text at even positions, and at odd ones a number with its unit, which a line break must not part. */
 export const splitQuantities = (text: string): string[] =>
-  text.split(/(\d[\d,.]* (?:[KMG]iB|[kMG]?B(?:\/s)?|[MG]bit\/s|[mµ]?s)(?![\w/]))/);
+  text.split(/((?:± )?\d[\d,.]* (?:[KMG]iB|[kMG]?B(?:\/s)?|[MG]bit\/s|[mµ]?s)(?![\w/]))/);
 
 const TERM = new RegExp(`(?<![\\w-])((?:${Object.keys(GLOSSARY).join("|")})s?)(?![\\w-])`, "i");
 

@@ -100,4 +100,4 @@ def test_files_that_arrive_late_show_by_themselves_or_on_reload(browser, empty_s
         write_run(tmp_path / "late", job, only_ranks=[2])
         with tab.page.expect_request("**/runs?rescan=1"):
             tab.page.locator("app-header-reload").get_by_role("button").click()
-        expect(facts).to_contain_text("3 of 3 ranks")
+        expect(facts).to_contain_text("late · 3 ranks")

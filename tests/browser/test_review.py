@@ -121,5 +121,5 @@ def test_after_all_runs_are_deleted_the_next_one_opens_and_an_unfinished_trace_i
     expect(tab.heading).to_have_text("No profiler traces yet")
     expect(tab.frame.get_by_role("alert")).to_contain_text("stopped/rank0.pt.trace.json.tmp is still being written")
     write_run(logs / "new")
-    expect(tab.frame.locator(".headline")).to_contain_text("new · 2 of 2 ranks")
+    expect(tab.frame.locator(".headline")).to_contain_text("new · 2 ranks")
     tab.faults = [fault for fault in tab.faults if "404" not in fault]

@@ -8,6 +8,7 @@ const VISIBLE_GAP_PX = 2;
 export interface Mark extends Omit<Segment, "size"> {
   start: number;
   end: number;
+  selected?: boolean;
   /** "thin" runs along the middle of the lane and "under" along its foot. */
   shape?: "thin" | "under";
 }

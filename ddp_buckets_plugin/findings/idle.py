@@ -162,7 +162,7 @@ def launch_bound(figures: Figures) -> Advice | None:
     gain, worst = ledger.replay(ledger.table(_is_launch) * cost_us / seen_us), ledger.largest(_is_launch)[0]
     is_compiled = report.settings["compiled"].value == "True" if "compiled" in report.settings else False
     fix = (
-        "Compile in the mode below, which replays the kernels as CUDA graphs"
+        'Compile with `mode="reduce-overhead"`, which replays the kernels as CUDA graphs'
         if is_compiled
         else "Compile the model, which fuses and replays kernels"
     )

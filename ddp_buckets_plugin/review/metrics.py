@@ -278,8 +278,12 @@ def total_change(base: RunReport, run: RunReport) -> MetricChange:
 
 
 def peak_change(base: RunReport, run: RunReport) -> MetricChange:
-    """On the CPU, gradients that one run keeps from before the window would otherwise look like a saving."""
-    kept = {fullest_rank(report).uncounted_gradient_bytes > 0 for report in (base, run)}
+    """On the CPU the profiler's counter lacks what is older than the window, which must not look like a saving."""
+    before, after = fullest_rank(base), fullest_rank(run)
+    is_whole = all(memory.scope == "tensors" and memory.at_peak for memory in (before, after))
+    if is_whole and _known_tensors(before) == _known_tensors(after):
+        return _largest("peak_allocated", "Peak allocated", base, run, _bytes_at_peak, LEAST_NOISE)
+    kept = {memory.uncounted_gradient_bytes > 0 for memory in (before, after)}
 
     def peak_bytes(memory: RankMemory) -> int | None:
         counted_bytes = memory.peak_allocated_bytes
@@ -314,6 +318,10 @@ def _largest(
 
 def _total_bytes(memory: RankMemory) -> int | None:
     return memory.total_bytes
+
+
+def _bytes_at_peak(memory: RankMemory) -> int | None:
+    return memory.at_peak.bytes if memory.at_peak else None
 
 
 def _gradient_bytes(memory: RankMemory) -> int | None:

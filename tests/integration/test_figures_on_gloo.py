@@ -150,6 +150,19 @@ def test_gradients_from_before_the_window_are_no_saving(runs):
     assert "lower" not in comparison.verdict
 
 
+def test_compare_gives_the_peak_that_the_first_screen_gives(runs):
+    base, run = runs["hook-3"], runs["hook-12"]
+
+    (peak,) = (metric for metric in compare_runs(base, run).metrics if metric.id == "peak_allocated")
+    assert [peak.base, peak.run] == [max(rank.memory.at_peak.bytes for rank in each.ranks) for each in (base, run)]
+
+
+def test_a_job_on_the_cpu_is_not_sent_to_nvidia_smi(runs):
+    run = runs["hook-3"]
+
+    assert "nvidia-smi" not in run.memory.summary + run.ranks[0].memory.unknown["extra_contexts"]
+
+
 def test_attention_does_not_turn_the_sequence_length_into_the_batch_size(runs):
     assert runs["attention"].ranks[0].batch_size == 8
 

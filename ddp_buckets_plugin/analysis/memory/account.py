@@ -43,6 +43,7 @@ _HOW_TO_RECORD_CONTEXTS = (
 )
 #: The recorder cannot ask ROCm for contexts.
 _HOW_TO_LOOK_ON_ROCM = "On ROCm, save `amd-smi process > amd-smi.txt` in the run's folder while the job runs."
+_NO_GPU = "The traces show no use of a GPU."
 _NEEDS_EVENTS = "The trace has no allocator events. Profile with `profile_memory=True`."
 
 
@@ -69,6 +70,7 @@ def account_memory(evidence: Evidence) -> MemoryAccount:
     may_use_gpus = any(usage.on_gpu for usage in usages.values()) or {h.backend for h in headers} != {"gloo"}
     hosts = [join_host(host, may_use_gpus) for host in grouped]
     how_to_record = _HOW_TO_LOOK_ON_ROCM if any(header.rocm for header in headers) else _HOW_TO_RECORD_CONTEXTS
+    how_to_record = how_to_record if may_use_gpus else ""
     ranks_unplaced = any(process.pid is None for host in hosts for process in host.rank_processes.values())
     ranks: dict[int, RankMemory] = {}
     placements: dict[int, Placement] = {}
@@ -150,7 +152,8 @@ def _rank_memory(
         )
     if contexts is None:
         untied = None if host.holdings_of(usage.rank) else attribution_note(host)
-        unknown["extra_contexts"] = untied or f"Not recorded: a trace does not show an idle context. {how_to_record}"
+        unrecorded = f"Not recorded: a trace does not show an idle context. {how_to_record}"
+        unknown["extra_contexts"] = untied or (unrecorded if how_to_record else _NO_GPU)
     card_bytes = card.total_bytes if card and stack.scope == "gpu" and not usage.on_mig else None
     capacity_bytes = card_bytes or (usage.device.total_bytes if usage.device else None)
     return RankMemory(

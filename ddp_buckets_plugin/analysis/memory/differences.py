@@ -56,7 +56,7 @@ def describe_differences(
     unattributed: list[UnattributedContext],
     why_unknown: str,
 ) -> tuple[str, str | None]:
-    """Return the sentences, and a short form if the verdict should have one."""
+    """Return the sentences, and a short form if the verdict should have one. ``why_unknown`` is empty on the CPU."""
     strays = {rank: [c for c in memory.extra_contexts or () if not c.working] for rank, memory in ranks.items()}
     holders = [rank for rank, contexts in strays.items() if contexts]
     count = sum(map(len, strays.values())) + sum(context.likely_ours for context in unattributed)
@@ -159,5 +159,5 @@ def _contexts_sentence(
         return f"The list of processes shows {contexts}, which may be another job's."
     if unknown:
         which = "" if len(unknown) == len(ranks) else f" for {name_ranks(unknown)}"
-        return f"Contexts on other GPUs are not recorded{which}. {why_unknown}"
+        return f"Contexts on other GPUs are not recorded{which}. {why_unknown}" if why_unknown else ""
     return "No rank holds an extra CUDA context."

@@ -16,6 +16,9 @@ _ABOUT_BUCKETS = (
     "repeated-rebuild",
     "unused-parameter-search",
 )
+#: Their cost is a median over steps and ranks, while a gain is a mean.
+_WITH_USUAL_COST = ("input-bound", "launch-bound", "host-sync", "host-work")
+_VISIBLY_MORE = 1.1
 
 
 def write_verdict(report: RunReport, strategy: Strategy) -> str:
@@ -29,7 +32,7 @@ def write_verdict(report: RunReport, strategy: Strategy) -> str:
         sentences = [f"{notable[0].title}.", *facts]
     elif first := leading_change(report):
         finding = next((one for one in report.findings if one.change == first), None)
-        advice = f"{first.action} to gain {describe_gain(first, report.summary.mean_step_us)}."
+        advice = f"{first.action} to gain {describe_gain(first, report.summary.mean_step_us)}{_why_more(finding)}."
         if finding and finding.id == "unbucketed-gradients":
             facts.pop(0)
         problem = f"{finding.title}." if finding else None
@@ -40,6 +43,12 @@ def write_verdict(report: RunReport, strategy: Strategy) -> str:
     else:
         sentences = [*facts, *(f"{one.title}." for one in notable[:1])]
     return " ".join(filter(None, sentences))
+
+
+def _why_more(finding: Finding | None) -> str:
+    if not (finding and finding.id in _WITH_USUAL_COST and finding.change and finding.cost_us_per_step):
+        return ""
+    return ", as some steps or ranks lose more" * (finding.change.gain_us > _VISIBLY_MORE * finding.cost_us_per_step)
 
 
 def leading_change(report: RunReport) -> Change | None:

@@ -225,7 +225,9 @@ def test_a_term_of_the_glossary_is_explained_on_hover(tab):
     tab.show(run="vgg16")
     tab.frame.locator(".headline").get_by_text("typical step", exact=True).hover()
 
-    expect(tab.frame.get_by_role("tooltip")).to_have_text("The steady step of median length.")
+    expect(tab.frame.get_by_role("tooltip")).to_have_text(
+        "A step of median length, divided as the steady steps near that length are."
+    )
 
 
 def test_an_fsdp2_run_shows_its_units_and_their_gathers_and_no_setting_of_ddp(tab):

@@ -21,6 +21,8 @@ from ddp_buckets_plugin.model.trace import NO_INDEX, Times
 from ddp_buckets_plugin.schema.communication import BucketTimes, Communication, OperationStats, StepTimes
 from ddp_buckets_plugin.schema.report import StepInfo
 
+#: How far a step's duration may be from the median for its parts to be scaled to it.
+_TYPICAL_SPREAD = 0.1
 _WAIT_UNKNOWN = (
     "Waiting shows only against the other ranks' calls. Put every rank's trace of the same steps in the run's folder."
 )
@@ -226,6 +228,9 @@ def typical_weights(lines: Times) -> Times:
         weights[rows] = 1 / len(rows)
     else:
         middle = rows[(len(rows) + 1) // 4 : len(rows) - (len(rows) + 1) // 4]
+        # In a short window a stalled step can be in the middle half, and scaling it down would shrink the compute.
+        off_us = np.abs(lines[middle, 0] - median_us)
+        middle = middle[off_us <= off_us.min() + _TYPICAL_SPREAD * median_us]
         total_us = lines[middle, 0].sum()
         weights[middle] = median_us / total_us if total_us > 0 else 1 / len(middle)
     return weights

@@ -34,6 +34,8 @@ class Loop:
     kernel_us: float = 300
     #: What the host does first in each step: the category, the name and the time.
     pause: tuple | None = None
+    #: How many times as long the pause is in each step.
+    pause_factors: tuple = (1,) * 6
     #: After every tenth kernel the host waits for the GPU, and then takes this long to go on.
     item_us: float | None = None
     uploads: bool = False
@@ -50,10 +52,11 @@ def trace_of(loop):
         events.now_us = max(events.now_us, until_us)
         return correlation
 
-    for number in range(6):
+    for number, factor in enumerate(loop.pause_factors):
         start_us = events.now_us
         if loop.pause:
             category, name, time_us = loop.pause
+            time_us *= factor
             events.add(category, name, events.now_us + 1, events.now_us + time_us)
             events.now_us += time_us + 1
         if loop.uploads:
@@ -253,3 +256,18 @@ def test_fusing_is_advised_only_where_torch_has_it(optimizer, advice):
     report.settings["optimizer"] = Setting(optimizer, "measured")
 
     assert RULES["launch-bound"].apply(Figures(report, ledger=ledger)).fix.endswith(advice)
+
+
+LOADING = Loop(host_us=300, pause=("cpu_op", "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__", 50_000))
+TWO_SLOW_BATCHES = replace(LOADING, pause_factors=(1, 1, 3, 1, 4, 1))
+
+
+def test_two_slow_steps_in_six_do_not_shrink_the_typical_step_s_compute():
+    typical = report_of(TWO_SLOW_BATCHES).ranks[0].typical_step
+
+    assert typical.compute_us == pytest.approx(KERNELS * LOADING.kernel_us, rel=0.02)
+
+
+def test_the_verdict_says_why_a_gain_exceeds_the_usual_cost():
+    assert "as some steps or ranks lose more" in report_of(TWO_SLOW_BATCHES).verdict
+    assert "lose more" not in report_of(LOADING).verdict

@@ -34,15 +34,21 @@ def _timelines(run):
     return [answer("timeline", run, {"rank": str(rank.rank)}) for rank in run.report.ranks[:2]]
 
 
+def _step_faults(step):
+    if _differ(step.compute_us + step.overlapped_us + step.exposed_us + step.other_us, step.duration_us):
+        yield "the parts of"
+    if _differ(sum(cause.us for cause in step.causes), step.duration_us, absolute=0.1):
+        yield "the causes of"
+    if step.wait_us is not None and step.transfer_us + step.wait_us > step.overlapped_us + step.exposed_us + 1:
+        yield "transfer and waiting in"
+    if (step.last_bucket_exposed_us or 0) > step.exposed_us + 1:
+        yield "the last bucket of"
+
+
 def parts_add_up(run):
     for rank in run.report.ranks:
         for step in filter(None, (rank.typical_step, *rank.steps)):
-            if _differ(step.compute_us + step.overlapped_us + step.exposed_us + step.other_us, step.duration_us):
-                yield f"the parts of step {step.step} on rank {rank.rank}"
-            if _differ(sum(cause.us for cause in step.causes), step.duration_us, absolute=0.1):
-                yield f"the causes of step {step.step} on rank {rank.rank}"
-            if step.wait_us is not None and step.transfer_us + step.wait_us > step.overlapped_us + step.exposed_us + 1:
-                yield f"transfer and waiting in step {step.step} on rank {rank.rank}"
+            yield from (f"{what} step {step.step} on rank {rank.rank}" for what in _step_faults(step))
         if sum(part.bytes for part in rank.memory.parts) != (rank.memory.total_bytes or 0):
             yield f"the memory of rank {rank.rank}"
         for row in rank.communication:

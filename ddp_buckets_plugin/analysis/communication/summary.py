@@ -190,7 +190,8 @@ def measure_steps(matching: Matching, rank: int, own: RankSummary) -> Times:
         transfer_us,
         calls_us - transfer_us + unknown,
         exposed_calls_us - exposed_transfer_us + unknown,
-        np.array([last_bucket_us.get(number, 0.0 if last_bucket_us else np.nan) for number in numbers]),
+        # A gloo thread that waits for a core can stamp its call's end after the step's.
+        np.minimum([last_bucket_us.get(n, 0.0 if last_bucket_us else np.nan) for n in numbers], exposed_transfer_us),
     )
     return np.maximum(np.array(columns).T, 0.0).round(3)
 

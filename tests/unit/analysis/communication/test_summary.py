@@ -172,6 +172,17 @@ def test_bucket_times_follow_from_the_job():
     assert sum(b.exposed_us for b in result.ranks[0].bucket_times) == pytest.approx(result.summary.exposed_us, abs=1)
 
 
+def test_a_last_bucket_that_is_stamped_after_its_step_counts_only_within_it():
+    script = Script(2, "gloo")
+    script.collective(dict.fromkeys((0, 1), STEP_US - 3000), 4000)
+    evidence = gather_evidence(script.run())
+    evidence.matching.calls.is_bucket[:] = True
+
+    (step,) = summarise_communication(evidence).ranks[0].steps
+
+    assert step.last_bucket_exposed_us == step.exposed_us == 3000
+
+
 def test_a_run_without_traces_has_an_empty_summary():
     result = summarise(make_run({}, None))
 

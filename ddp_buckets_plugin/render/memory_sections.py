@@ -18,7 +18,15 @@ from ddp_buckets_plugin.render.document import (
 )
 from ddp_buckets_plugin.render.rank_table import MOST_RANKS, Measure, by_rank
 from ddp_buckets_plugin.review.metrics import SCOPES
-from ddp_buckets_plugin.schema.memory import PART_WORDS, PEAK_WORDS, BlockGroup, Gpu, GpuProcess, RankMemory
+from ddp_buckets_plugin.schema.memory import (
+    PART_WORDS,
+    PEAK_WORDS,
+    BlockGroup,
+    Gpu,
+    GpuProcess,
+    RankMemory,
+    cpu_peak_bytes,
+)
 from ddp_buckets_plugin.schema.report import RankReport, RunReport
 
 _LONGEST_MAKER = 60
@@ -37,7 +45,7 @@ def _peak_bytes(rank: RankReport) -> int | None:
 
 
 def has_cpu_peak(rank: RankReport) -> bool:
-    return rank.memory.scope == "tensors" and rank.memory.at_peak is not None
+    return cpu_peak_bytes(rank.memory) is not None
 
 
 def _total_bytes(rank: RankReport) -> int | None:

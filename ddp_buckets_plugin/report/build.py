@@ -29,7 +29,7 @@ from ddp_buckets_plugin.report.untraced import untraced_verdict, with_side_evide
 from ddp_buckets_plugin.report.verdict import write_verdict
 from ddp_buckets_plugin.report.work import settings_in_work, with_throughput
 from ddp_buckets_plugin.schema.buckets import Buckets
-from ddp_buckets_plugin.schema.memory import RankMemory
+from ddp_buckets_plugin.schema.memory import RankMemory, cpu_peak_bytes
 from ddp_buckets_plugin.schema.plan import WhatIf
 from ddp_buckets_plugin.schema.report import RankReport, RunReport, RunSummary, Setting
 from ddp_buckets_plugin.schema.statistics import Source, Spread
@@ -169,8 +169,7 @@ def _rank_report(
 
 
 def _peak_bytes(memory: RankMemory) -> int:
-    """On the CPU the total covers only the known tensors."""
-    return memory.at_peak.bytes if memory.at_peak and memory.scope == "tensors" else memory.total_bytes or 0
+    return cpu_peak_bytes(memory) or memory.total_bytes or 0
 
 
 def _spread(ranks: Iterable[RankReport]) -> dict[str, Spread]:

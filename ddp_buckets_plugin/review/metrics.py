@@ -14,7 +14,7 @@ from ddp_buckets_plugin.model.units import format_bytes, format_count, format_ti
 from ddp_buckets_plugin.review.throughput import Throughput, compare_throughput
 from ddp_buckets_plugin.schema.communication import CAUSE_NAMES, StepTimes
 from ddp_buckets_plugin.schema.comparison import MetricChange, MetricVerdict
-from ddp_buckets_plugin.schema.memory import RankMemory
+from ddp_buckets_plugin.schema.memory import RankMemory, cpu_peak_bytes
 from ddp_buckets_plugin.schema.report import RunReport, is_from_first_release
 
 Unit = Literal["us", "bytes", "pct", "count", "per_s"]
@@ -280,9 +280,9 @@ def total_change(base: RunReport, run: RunReport) -> MetricChange:
 def peak_change(base: RunReport, run: RunReport) -> MetricChange:
     """On the CPU the profiler's counter lacks what is older than the window, which must not look like a saving."""
     before, after = fullest_rank(base), fullest_rank(run)
-    is_whole = all(memory.scope == "tensors" and memory.at_peak for memory in (before, after))
+    is_whole = all(cpu_peak_bytes(memory) is not None for memory in (before, after))
     if is_whole and _known_tensors(before) == _known_tensors(after):
-        return _largest("peak_allocated", "Peak allocated", base, run, _bytes_at_peak, LEAST_NOISE)
+        return _largest("peak_allocated", "Peak allocated", base, run, cpu_peak_bytes, LEAST_NOISE)
     kept = {memory.uncounted_gradient_bytes > 0 for memory in (before, after)}
 
     def peak_bytes(memory: RankMemory) -> int | None:
@@ -318,10 +318,6 @@ def _largest(
 
 def _total_bytes(memory: RankMemory) -> int | None:
     return memory.total_bytes
-
-
-def _bytes_at_peak(memory: RankMemory) -> int | None:
-    return memory.at_peak.bytes if memory.at_peak else None
 
 
 def _gradient_bytes(memory: RankMemory) -> int | None:

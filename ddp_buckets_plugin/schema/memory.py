@@ -328,3 +328,8 @@ class MemoryCurve(Struct, frozen=True, kw_only=True):
     peak_step: PeakStep | None = None
     notes: tuple[str, ...] = ()
     unknown: str | None = None
+
+
+def cpu_peak_bytes(memory: RankMemory) -> int | None:
+    """On the CPU the total covers only the known tensors, so the peak stands in for it."""
+    return memory.at_peak.bytes if memory.at_peak and memory.scope == "tensors" else None

@@ -1,0 +1,86 @@
+"""Puts processes on paper GPUs: torch's real CUDA build on a simulated driver. README.md says what is real."""
+
+import fcntl
+import functools
+import hashlib
+import importlib.metadata
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+SOURCES = Path(__file__).parent
+BUILDS = SOURCES.parents[2] / "build" / "paper-gpu"
+#: The name of every paper GPU, in torch and in NVML.
+NAME = "Paper GPU (simulated)"
+
+_LIBRARY = "libcuda.so.1"
+_OTHER_NAMES = ("libcuda.so", "libnvidia-ml.so.1")
+_FLAGS = ("-std=c++20", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-Wno-deprecated-declarations")
+#: The library is compiled against the headers in these. The first two come with torch's CUDA build.
+_HEADER_PACKAGES = ("nvidia-cuda-runtime", "nvidia-cuda-cupti", "nvidia-cuda-crt")
+
+
+def why_unavailable():
+    """Return why this machine cannot run the paper GPU, or None if it can."""
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        return "the paper GPU needs torch's CUDA build for Linux on x86_64"
+    for package in _HEADER_PACKAGES:
+        if not any(importlib.metadata.distributions(name=package)):
+            return f"the paper GPU needs torch's CUDA build, and {package} is not installed"
+    return None if shutil.which("g++") else "the paper GPU is built with g++, which is not installed"
+
+
+needs_paper_gpu = pytest.mark.skipif(why_unavailable() is not None, reason=why_unavailable() or "")
+
+
+def environment(folder, *, cards=2, mib=40960, slowdown=1, link_gbytes=20):
+    """Return the variables to add to a process's environment to put it, and its children, on a new simulated host.
+
+    The host keeps its state in a new folder inside ``folder``. Processes share cards if they got the result of the same
+    call. ``mib`` and ``slowdown`` may be lists, with a value for each card.
+    """
+    built = build()
+    return {
+        "PAPER_GPU_DIR": tempfile.mkdtemp(prefix="paper-gpu-", dir=Path(folder).resolve()),
+        "PAPER_GPU_COUNT": str(cards),
+        "PAPER_GPU_MIB": _for_each_card(mib),
+        "PAPER_GPU_SLOWDOWN": _for_each_card(slowdown),
+        "PAPER_GPU_LINK_GBYTES": str(link_gbytes),
+        "LD_PRELOAD": str(built / _LIBRARY),
+        "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(built), os.environ.get("LD_LIBRARY_PATH")])),
+        "TRITON_LIBCUDA_PATH": str(built),
+        "TORCH_CUDNN_V8_API_DISABLED": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+    }
+
+
+def _for_each_card(value):
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+
+
+@functools.cache
+def build():
+    """Return the folder with the library. It is compiled once for each version of the sources."""
+    sources = sorted([*SOURCES.glob("*.cpp"), *SOURCES.glob("*.h")])
+    headers = importlib.metadata.distribution(_HEADER_PACKAGES[0]).locate_file("nvidia/cu13/include")
+    digest = hashlib.sha256(b"".join(map(Path.read_bytes, sources)) + repr(_FLAGS).encode()).hexdigest()
+    folder = BUILDS / digest[:16]
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / _LIBRARY).exists():
+            units = [source for source in sources if source.suffix == ".cpp"]
+            command = ["g++", *_FLAGS, "-isystem", headers, *units, f"-Wl,-soname,{_LIBRARY}", "-ldl", "-lpthread"]
+            subprocess.run([*command, "-o", folder / "unfinished"], check=True)
+            for name in _OTHER_NAMES:
+                (folder / name).unlink(missing_ok=True)
+                (folder / name).symlink_to(_LIBRARY)
+            (folder / "unfinished").rename(folder / _LIBRARY)
+    return folder

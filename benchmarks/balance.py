@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.planner import measured_change
 from benchmarks.timed_ranks import RANKS, Step, run_on_ranks, time_rounds, trace, warm_up
-from ddp_buckets_plugin.analysis.planning.balance import make_balance
+from ddp_buckets_plugin.advice.plans.balance import make_balance
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from ddp_buckets_plugin.recorder.sampler import UnevenSampler
 

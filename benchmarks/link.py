@@ -19,9 +19,9 @@ from torch.nn.parallel import DistributedDataParallel
 from benchmarks.slow_link import add_slow_link_argument, slow_link_of
 from benchmarks.timed_ranks import run_on_ranks, trace, warm_up
 from ddp_buckets_plugin import load
+from ddp_buckets_plugin.readers.link_tests import read_link_tests
 from ddp_buckets_plugin.recorder.probe_job import ProbeOptions, probe_group
 from ddp_buckets_plugin.schema.report import RunReport
-from ddp_buckets_plugin.sidefiles.link_tests import read_link_tests
 
 LARGEST_ERROR = 0.10
 WIDTH = 1536

@@ -26,7 +26,7 @@ from transformers import (
 
 from benchmarks.planner import CAPS
 from benchmarks.timed_ranks import Step, run_on_ranks, time_rounds, trace, warm_up
-from ddp_buckets_plugin.analysis.planning.plan import make_recommended_plan
+from ddp_buckets_plugin.advice.plans.plan import make_recommended_plan
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from ddp_buckets_plugin.schema.plan import WhatIf
 

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.timed_ranks import run_on_ranks, trace, warm_up
-from ddp_buckets_plugin.analysis.planning.plan import make_plan
+from ddp_buckets_plugin.advice.plans.plan import make_plan
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from ddp_buckets_plugin.schema.plan import WhatIf
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.slow_link import add_slow_link_argument, slow_link_of
-from ddp_buckets_plugin.analysis.planning.plan import make_plan
+from ddp_buckets_plugin.advice.plans.plan import make_plan
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from ddp_buckets_plugin.schema.plan import WhatIf
 

@@ -5,7 +5,7 @@ import re
 import sys
 from pathlib import Path
 
-from ddp_buckets_plugin.findings.table import RULES
+from ddp_buckets_plugin.advice.findings.registry import RULES
 from ddp_buckets_plugin.model.problem import ProblemKind
 
 TARGET = Path(__file__).resolve().parents[1] / "docs" / "findings.md"

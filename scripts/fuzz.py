@@ -18,20 +18,21 @@ import atheris
 import msgspec
 
 with atheris.instrument_imports(include=["ddp_buckets_plugin"]):
-    from ddp_buckets_plugin.analysis.evidence import gather_evidence
-    from ddp_buckets_plugin.analysis.run import Run, summarise_rank
     from ddp_buckets_plugin.errors import InputError
+    from ddp_buckets_plugin.job.evidence import gather_evidence
+    from ddp_buckets_plugin.job.run import Run
     from ddp_buckets_plugin.model.run import Limits
     from ddp_buckets_plugin.model.trace import Trace
+    from ddp_buckets_plugin.rank.summary import summarise_rank
+    from ddp_buckets_plugin.readers.captures import read_capture
+    from ddp_buckets_plugin.readers.job_log import read_job_log
+    from ddp_buckets_plugin.readers.link_tests import read_link_tests
+    from ddp_buckets_plugin.readers.snapshot import read_snapshot
+    from ddp_buckets_plugin.readers.sniff import may_be_link_test, may_be_snapshot
+    from ddp_buckets_plugin.readers.traces import document, reader
+    from ddp_buckets_plugin.readers.traces.sniff import HEAD_BYTES, may_be_trace
     from ddp_buckets_plugin.records.codec import decode_record
     from ddp_buckets_plugin.report.build import build_report
-    from ddp_buckets_plugin.sidefiles.captures import read_capture
-    from ddp_buckets_plugin.sidefiles.job_log import read_job_log
-    from ddp_buckets_plugin.sidefiles.link_tests import read_link_tests
-    from ddp_buckets_plugin.sidefiles.snapshot import read_snapshot
-    from ddp_buckets_plugin.sidefiles.sniff import may_be_link_test, may_be_snapshot
-    from ddp_buckets_plugin.traces import document, reader
-    from ddp_buckets_plugin.traces.sniff import HEAD_BYTES, may_be_trace
 
 
 def fuzz_trace(data: bytes) -> None:

@@ -6,7 +6,7 @@ expected gain, and the loss weights that keep the gradient right.
 
 import argparse
 
-from ddp_buckets_plugin.analysis.planning.balance import make_balance
+from ddp_buckets_plugin.advice.plans.balance import make_balance
 from ddp_buckets_plugin.cli.options import add_load_arguments, add_run_arguments, load_readable_run
 from ddp_buckets_plugin.cli.output import print_advice, print_json
 from ddp_buckets_plugin.render.advice import balance_document

@@ -17,8 +17,8 @@ from ddp_buckets_plugin.errors import InputError, UsageError
 from ddp_buckets_plugin.loading.cache import Cache, cache_folder
 from ddp_buckets_plugin.loading.cluster import cluster_source
 from ddp_buckets_plugin.loading.digest import DigestSource
+from ddp_buckets_plugin.loading.logdir.files import RunFiles
 from ddp_buckets_plugin.loading.runs import LoadOptions, Request, find_runs, local_source, report_on
-from ddp_buckets_plugin.logdir.files import RunFiles
 from ddp_buckets_plugin.model.units import counted
 from ddp_buckets_plugin.render.safe_text import plain
 

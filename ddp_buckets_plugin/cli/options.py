@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from ddp_buckets_plugin.advice.findings.rule import describe_problem
 from ddp_buckets_plugin.errors import InputError
-from ddp_buckets_plugin.findings.rule import describe_problem
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from ddp_buckets_plugin.loading.saved import is_saved_report, load_saved_run
 from ddp_buckets_plugin.model.run import LARGEST_SETTING, Assumptions, Limits

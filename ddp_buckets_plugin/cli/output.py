@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ddp_buckets_plugin.errors import UsageError
-from ddp_buckets_plugin.logdir.readers import READERS
+from ddp_buckets_plugin.loading.logdir.readers import READERS
 from ddp_buckets_plugin.render.advice import pasteable
 from ddp_buckets_plugin.render.document import Document
 from ddp_buckets_plugin.render.markdown import to_markdown

@@ -7,8 +7,7 @@ GPU, to plan a job that does not exist yet.
 import argparse
 from typing import get_args
 
-from ddp_buckets_plugin.analysis.planning.plan import make_recommended_plan
-from ddp_buckets_plugin.analysis.planning.planner import check_what_if
+from ddp_buckets_plugin.advice.plans.plan import make_recommended_plan
 from ddp_buckets_plugin.cli.options import (
     add_load_arguments,
     add_run_arguments,
@@ -20,6 +19,7 @@ from ddp_buckets_plugin.cli.options import (
 from ddp_buckets_plugin.cli.output import print_advice, print_json
 from ddp_buckets_plugin.render.advice import plan_document
 from ddp_buckets_plugin.schema.plan import CapChoice, PlannedStrategy, WhatIf
+from ddp_buckets_plugin.whatif.planner import check_what_if
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from ddp_buckets_plugin.cli.output import print_json
 from ddp_buckets_plugin.errors import InputError
 from ddp_buckets_plugin.model.problem import Problem
-from ddp_buckets_plugin.traces.reader import read_trace
+from ddp_buckets_plugin.readers.traces.reader import read_trace
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,17 +7,18 @@ from typing import Any, TypeVar, cast
 import msgspec
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.analysis.run import RankDetail, RankSummary, Run
 from ddp_buckets_plugin.errors import InputError
+from ddp_buckets_plugin.job.run import Run
 from ddp_buckets_plugin.loading.cache import unpack
 from ddp_buckets_plugin.loading.digest import Digest, DigestSource, failed_digest, read_here
-from ddp_buckets_plugin.logdir.files import RunFiles, StoredFile
-from ddp_buckets_plugin.logdir.outline import Outline
-from ddp_buckets_plugin.logdir.readers import reader_of
-from ddp_buckets_plugin.logdir.windows import choose_window, problems_of_choice, sort_into_windows
+from ddp_buckets_plugin.loading.logdir.files import RunFiles, StoredFile
+from ddp_buckets_plugin.loading.logdir.outline import Outline
+from ddp_buckets_plugin.loading.logdir.readers import reader_of
+from ddp_buckets_plugin.loading.logdir.windows import choose_window, problems_of_choice, sort_into_windows
 from ddp_buckets_plugin.model.crash import SkippedOutput
 from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.units import MIB
+from ddp_buckets_plugin.rank.summary import RankDetail, RankSummary
 
 #: The ranks that one screen can show, and the one that speaks for the run.
 _MOST_UNPACKED = 17

@@ -10,7 +10,7 @@ from typing import Any
 from ddp_buckets_plugin.errors import InputError, UsageError
 from ddp_buckets_plugin.loading.cache import CODE_FINGERPRINT, Cache
 from ddp_buckets_plugin.loading.digest import Digest, DigestSource, digest_file, failed_digest
-from ddp_buckets_plugin.logdir.files import StoredFile
+from ddp_buckets_plugin.loading.logdir.files import StoredFile
 from ddp_buckets_plugin.model.run import Limits
 
 _CONNECT_TIMEOUT_S = 15

@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from ddp_buckets_plugin.errors import InputError, OverLimitError
 from ddp_buckets_plugin.loading.cache import Cache, cache_key, pack
-from ddp_buckets_plugin.logdir.files import StoredFile
-from ddp_buckets_plugin.logdir.outline import Outline
-from ddp_buckets_plugin.logdir.readers import reader_of
-from ddp_buckets_plugin.logdir.storage import open_file
+from ddp_buckets_plugin.loading.logdir.files import StoredFile
+from ddp_buckets_plugin.loading.logdir.outline import Outline
+from ddp_buckets_plugin.loading.logdir.readers import reader_of
+from ddp_buckets_plugin.loading.logdir.storage import open_file
 from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.run import Limits
 from ddp_buckets_plugin.model.units import format_bytes

@@ -13,10 +13,10 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.errors import DdpBucketsError, InputError, UsageError
 from ddp_buckets_plugin.loading.cache import Cache, cache_folder, cache_key, pack
 from ddp_buckets_plugin.loading.digest import Digest, DigestSource, read_here
+from ddp_buckets_plugin.loading.logdir.discovery import Scanner
+from ddp_buckets_plugin.loading.logdir.files import Logdir, RunFiles, StoredFile, first_names, printable
+from ddp_buckets_plugin.loading.logdir.storage import absolute
 from ddp_buckets_plugin.loading.workers import WorkerPool, default_jobs
-from ddp_buckets_plugin.logdir.discovery import Scanner
-from ddp_buckets_plugin.logdir.files import Logdir, RunFiles, StoredFile, first_names, printable
-from ddp_buckets_plugin.logdir.storage import absolute
 from ddp_buckets_plugin.model.problem import ProblemKind
 from ddp_buckets_plugin.model.run import Assumptions, Limits
 from ddp_buckets_plugin.model.units import MIB
@@ -143,7 +143,7 @@ def cached_report(request: Request, source: DigestSource) -> RunReport | None:
 
 def analyse(request: Request, source: DigestSource, report: RunReport | None = None) -> Loaded:
     """Read and analyse a run. ``report`` is its cached report, if there is one."""
-    from ddp_buckets_plugin.analysis.evidence import gather_evidence
+    from ddp_buckets_plugin.job.evidence import gather_evidence
     from ddp_buckets_plugin.loading.assembly import Assembly
 
     assembly = Assembly(request.files, source)

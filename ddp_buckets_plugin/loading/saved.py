@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from ddp_buckets_plugin.errors import InputError, UsageError
-from ddp_buckets_plugin.logdir.files import first_names
+from ddp_buckets_plugin.loading.logdir.files import first_names
 from ddp_buckets_plugin.model.units import counted
 from ddp_buckets_plugin.schema.report import Report, RunReport
 

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from typing import IO
 
 from ddp_buckets_plugin.loading.digest import Digest, digest_file, failed_digest
-from ddp_buckets_plugin.logdir.files import StoredFile
+from ddp_buckets_plugin.loading.logdir.files import StoredFile
 from ddp_buckets_plugin.model.run import Limits
 
 #: The viewer often runs on a login node that others need too.

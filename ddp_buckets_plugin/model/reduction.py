@@ -25,6 +25,24 @@ Role = Literal[
     "metric",
     "other",
 ]
+ROLE_LABELS: dict[Role, str] = {
+    "bucket": "gradient buckets",
+    "used_parameter_map": "map of used parameters",
+    "rebuild": "bucket order, sent at the rebuild",
+    "constructor": "DDP's constructor",
+    "buffers": "module buffers",
+    "join": "Join, for uneven inputs",
+    "sync_batch_norm": "SyncBatchNorm statistics",
+    "gradient_outside_buckets": "gradients outside DDP's buckets",
+    "unit_gather": "parameters, gathered from their shards",
+    "unit_reduce": "gradients, reduced across ranks",
+    "replica_reduce": "gradient shards, averaged across replicas",
+    "parameter_broadcast": "parameters, sent by the rank that updated them",
+    "tensor_parallel": "tensor-parallel traffic",
+    "pipeline_parallel": "pipeline-parallel traffic",
+    "metric": "loss or metric",
+    "other": "other calls",
+}
 #: Those of the calls that a sharded strategy makes for its units.
 UNIT_ROLES: tuple[Role, ...] = ("unit_gather", "unit_reduce", "replica_reduce")
 Split = Literal["parameters", "gradients", "optimizer state"]

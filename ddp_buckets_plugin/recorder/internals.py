@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_buckets_plugin.analysis.strategies.ddp.rule import (
+from ddp_buckets_plugin.recorder.patching import surround
+from ddp_buckets_plugin.strategies.ddp.rule import (
     DEFAULT_CAP_BYTES,
     FIRST_LIMIT_BYTES,
     always_limits_first_bucket,
 )
-from ddp_buckets_plugin.recorder.patching import surround
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 #: The allocator's latest events, which each take some kilobytes of a snapshot.

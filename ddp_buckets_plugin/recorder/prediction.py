@@ -13,8 +13,6 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_buckets_plugin.analysis.strategies.ddp.prediction import describe_assignment
-from ddp_buckets_plugin.analysis.strategies.ddp.rule import Rule, assign_buckets, limits_for
 from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.model.reduction import Slot, Walk
 from ddp_buckets_plugin.model.units import MIB, counted
@@ -22,6 +20,8 @@ from ddp_buckets_plugin.recorder import internals
 from ddp_buckets_plugin.recorder.tensors import tensors_in
 from ddp_buckets_plugin.recorder.wrapper import ReadyOrder, list_parameters
 from ddp_buckets_plugin.schema.buckets import Bucket
+from ddp_buckets_plugin.strategies.ddp.prediction import describe_assignment
+from ddp_buckets_plugin.strategies.ddp.rule import Rule, assign_buckets, limits_for
 
 
 def predict(

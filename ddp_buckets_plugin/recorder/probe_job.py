@@ -24,7 +24,7 @@ from torch.profiler import ProfilerActivity, profile, schedule, tensorboard_trac
 
 from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.model.units import MIB, counted
-from ddp_buckets_plugin.sidefiles.link_tests import ProbeResults, ProbeTiming, encode_probe_results
+from ddp_buckets_plugin.readers.link_tests import ProbeResults, ProbeTiming, encode_probe_results
 
 #: Starts the name of everything that the probe writes.
 _PREFIX = "link-probe"

@@ -4,7 +4,7 @@ from itertools import groupby
 
 from ddp_buckets_plugin.model.collective import SEND_RECV, bus_factor
 from ddp_buckets_plugin.model.units import format_bytes, format_gbit, format_rate, format_time
-from ddp_buckets_plugin.sidefiles.link_tests import ProbeResults, ProbeTiming
+from ddp_buckets_plugin.readers.link_tests import ProbeResults, ProbeTiming
 
 _COLUMNS = ("size", "first call", "median", "fastest", "slowest", "algbw", "busbw")
 #: Contents differ when their medians are this far apart, and their timed calls do not overlap.

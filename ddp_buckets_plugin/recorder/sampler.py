@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import Sampler
 
-from ddp_buckets_plugin.analysis.planning.split import loss_weights, split_batch
+from ddp_buckets_plugin.whatif.split import loss_weights, split_batch
 
 
 class UnevenSampler(Sampler[list[int]]):

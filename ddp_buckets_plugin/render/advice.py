@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from ddp_buckets_plugin.findings.rule import damaged_files
+from ddp_buckets_plugin.advice.findings.rule import damaged_files
 from ddp_buckets_plugin.model.units import counted, format_bytes, format_count, format_time
 from ddp_buckets_plugin.render.document import (
     Block,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from ddp_buckets_plugin.analysis.statistics import spread_of
+from ddp_buckets_plugin.model.statistics import spread_of
 from ddp_buckets_plugin.render.document import Block, Cell, Column, Sentence, known_columns, shown
 from ddp_buckets_plugin.report.queries import notable_ranks
 from ddp_buckets_plugin.schema.report import RankReport, RunReport

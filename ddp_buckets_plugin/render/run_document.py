@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import zip_longest
 
-from ddp_buckets_plugin.findings.rule import describe_problem
+from ddp_buckets_plugin.advice.findings.rule import describe_problem
 from ddp_buckets_plugin.model.units import counted, format_bytes, format_count, format_rate, format_time
 from ddp_buckets_plugin.render.document import (
     UNKNOWN,

@@ -4,11 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-from ddp_buckets_plugin.analysis.causes.charging import IN_GRAPH
-from ddp_buckets_plugin.analysis.causes.ledger import Ledger, of
-from ddp_buckets_plugin.findings.rule import damaged_files, needs_causes
+from ddp_buckets_plugin.advice.findings.rule import damaged_files, needs_causes
+from ddp_buckets_plugin.job.step_table import Ledger, of
 from ddp_buckets_plugin.model.causes import Cause
 from ddp_buckets_plugin.model.units import format_bytes, format_time
+from ddp_buckets_plugin.rank.causes import IN_GRAPH
 from ddp_buckets_plugin.report.verdict import leading_change, stands_out
 from ddp_buckets_plugin.schema.answers import Answer
 from ddp_buckets_plugin.schema.changes import describe_gain

@@ -5,24 +5,22 @@ from collections.abc import Iterable
 import numpy as np
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.analysis.causes.delays import with_cause
-from ddp_buckets_plugin.analysis.causes.ledger import open_ledger
-from ddp_buckets_plugin.analysis.communication.summary import CommunicationResult, summarise_communication
-from ddp_buckets_plugin.analysis.evidence import Evidence
-from ddp_buckets_plugin.analysis.memory.account import MemoryAccount, account_memory
-from ddp_buckets_plugin.analysis.planning.balance import make_balance
-from ddp_buckets_plugin.analysis.planning.frameworks import framework_in
-from ddp_buckets_plugin.analysis.planning.plan import make_plan, planned_changes
-from ddp_buckets_plugin.analysis.statistics import LEAST_NOISE, median_of, spread_of
-from ddp_buckets_plugin.analysis.strategies.sharded.units import describe_sharding
-from ddp_buckets_plugin.analysis.strategies.strategy import SET_SHAPES, Strategy, describe_bucket
-from ddp_buckets_plugin.analysis.sync.status import judge_sync
-from ddp_buckets_plugin.analysis.transport import summarise_logs
-from ddp_buckets_plugin.findings.rule import Figures
-from ddp_buckets_plugin.findings.table import find_all, rank_changes
+from ddp_buckets_plugin.advice.findings.registry import find_all, rank_changes
+from ddp_buckets_plugin.advice.findings.rule import Figures
+from ddp_buckets_plugin.advice.frameworks import framework_in
+from ddp_buckets_plugin.advice.plans.balance import make_balance
+from ddp_buckets_plugin.advice.plans.plan import make_plan, planned_changes
+from ddp_buckets_plugin.job.evidence import Evidence
+from ddp_buckets_plugin.job.step_table import open_ledger
 from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.record import Record
+from ddp_buckets_plugin.model.statistics import LEAST_NOISE, Spread, median_of, spread_of
 from ddp_buckets_plugin.model.units import MIB, format_time, name_ranks
+from ddp_buckets_plugin.questions.communication.summary import CommunicationResult, summarise_communication
+from ddp_buckets_plugin.questions.memory.account import MemoryAccount, account_memory
+from ddp_buckets_plugin.questions.sync import judge_sync
+from ddp_buckets_plugin.questions.time.delays import with_cause
+from ddp_buckets_plugin.questions.transport import summarise_logs
 from ddp_buckets_plugin.report.answers import answer_all
 from ddp_buckets_plugin.report.queries import notable_ranks
 from ddp_buckets_plugin.report.untraced import untraced_verdict, with_side_evidence
@@ -32,8 +30,10 @@ from ddp_buckets_plugin.schema.buckets import Buckets
 from ddp_buckets_plugin.schema.memory import RankMemory, cpu_peak_bytes
 from ddp_buckets_plugin.schema.plan import WhatIf
 from ddp_buckets_plugin.schema.report import RankReport, RunReport, RunSummary, Setting
-from ddp_buckets_plugin.schema.statistics import Source, Spread
+from ddp_buckets_plugin.schema.statistics import Source
 from ddp_buckets_plugin.schema.sync import Sync
+from ddp_buckets_plugin.strategies.sharded.units import describe_sharding
+from ddp_buckets_plugin.strategies.strategy import SET_SHAPES, Strategy, describe_bucket
 
 #: Variables that differ from rank to rank or from launch to launch, and so are no setting of the job.
 _PER_PROCESS = ("RANK", "WORLD_SIZE", "VISIBLE_DEVICES", "SLURM_", "TORCHELASTIC_")

@@ -17,7 +17,7 @@ from ddp_buckets_plugin.schema.plan import CapChoice, PlannedStrategy, WhatIf
 from ddp_buckets_plugin.schema.report import RankReport, RunReport
 
 if TYPE_CHECKING:
-    from ddp_buckets_plugin.analysis.evidence import Evidence
+    from ddp_buckets_plugin.job.evidence import Evidence
 
 #: A request's arguments. An empty one counts as left out.
 Params = Mapping[str, str]
@@ -61,11 +61,11 @@ def answer(route: str, analysed: AnalysedRun, params: Params) -> Struct:
 
 def _answer_from_traces(route: str, run: AnalysedRun, params: Params) -> Struct:
     # Whoever shows only a cached report imports this module too, and needs none of these.
-    from ddp_buckets_plugin.analysis.communication.stragglers import arrival_map
-    from ddp_buckets_plugin.analysis.communication.timeline import ranks_timeline, step_timeline
-    from ddp_buckets_plugin.analysis.memory.curve import memory_curve
-    from ddp_buckets_plugin.analysis.planning.balance import make_balance
-    from ddp_buckets_plugin.analysis.planning.plan import make_plan
+    from ddp_buckets_plugin.advice.plans.balance import make_balance
+    from ddp_buckets_plugin.advice.plans.plan import make_plan
+    from ddp_buckets_plugin.questions.memory.curve import memory_curve
+    from ddp_buckets_plugin.questions.time.arrivals import arrival_map
+    from ddp_buckets_plugin.questions.time.timeline import ranks_timeline, step_timeline
 
     answers: dict[str, Callable[[], Struct]] = {
         "timeline": lambda: step_timeline(run.evidence, _rank(run, params), integer(params, "step")),
@@ -136,7 +136,7 @@ def _rank(run: AnalysedRun, params: Params) -> int:
 
 
 def _what_if(params: Params) -> WhatIf:
-    from ddp_buckets_plugin.analysis.planning.planner import MOST_RANKS, check_what_if
+    from ddp_buckets_plugin.whatif.planner import MOST_RANKS, check_what_if
 
     def check_link(gbit: float) -> None:
         if gbit == 0:

@@ -2,11 +2,11 @@
 
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.analysis.evidence import Evidence
-from ddp_buckets_plugin.analysis.memory.account import MemoryAccount, account_memory
-from ddp_buckets_plugin.analysis.roster import Roster
-from ddp_buckets_plugin.analysis.statistics import spread_of
+from ddp_buckets_plugin.job.evidence import Evidence
+from ddp_buckets_plugin.job.roster import Roster
+from ddp_buckets_plugin.model.statistics import spread_of
 from ddp_buckets_plugin.model.units import counted, format_bytes, name_gpu
+from ddp_buckets_plugin.questions.memory.account import MemoryAccount, account_memory
 from ddp_buckets_plugin.schema.memory import Gpu
 from ddp_buckets_plugin.schema.report import RankReport, RunReport, RunSummary
 from ddp_buckets_plugin.schema.sync import Sync

@@ -2,10 +2,10 @@
 
 import re
 
-from ddp_buckets_plugin.analysis.strategies.strategy import Strategy
-from ddp_buckets_plugin.findings.communication import WORTH_WARNING
+from ddp_buckets_plugin.advice.findings.communication import WORTH_WARNING
 from ddp_buckets_plugin.schema.changes import Change, describe_gain
 from ddp_buckets_plugin.schema.report import Finding, RunReport, at_least
+from ddp_buckets_plugin.strategies.strategy import Strategy
 
 #: The share of the step from which a gain leads the verdict even without a warning.
 _WORTH_LEADING = 0.10

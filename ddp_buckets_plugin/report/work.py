@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.analysis.run import Run
-from ddp_buckets_plugin.analysis.statistics import known
+from ddp_buckets_plugin.job.run import Run
+from ddp_buckets_plugin.model.statistics import known
 from ddp_buckets_plugin.schema.report import RunReport
 
 

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.findings.rule import damaged_files, missing_ranks
-from ddp_buckets_plugin.findings.table import blind_spot
+from ddp_buckets_plugin.advice.findings.registry import blind_spot
+from ddp_buckets_plugin.advice.findings.rule import damaged_files, missing_ranks
 from ddp_buckets_plugin.model.units import format_rate
 from ddp_buckets_plugin.review.doubts import doubt_about_time
 from ddp_buckets_plugin.review.headline import alarms, describe_changes, is_too_noisy, memory_metrics

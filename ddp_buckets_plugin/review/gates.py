@@ -6,8 +6,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ddp_buckets_plugin.findings.rule import damaged_files, describe_problem, missing_ranks
-from ddp_buckets_plugin.findings.table import RULES, blind_spot
+from ddp_buckets_plugin.advice.findings.registry import RULES, blind_spot
+from ddp_buckets_plugin.advice.findings.rule import damaged_files, describe_problem, missing_ranks
 from ddp_buckets_plugin.model.problem import ProblemKind
 from ddp_buckets_plugin.review.comparison import changed_settings, is_same_work, on_shared_ranks
 from ddp_buckets_plugin.review.doubts import doubt_about_time

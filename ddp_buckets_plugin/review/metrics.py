@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.analysis.statistics import LEAST_NOISE, median_of, noise_between
 from ddp_buckets_plugin.model.causes import CAUSES, Cause
+from ddp_buckets_plugin.model.statistics import LEAST_NOISE, median_of, noise_between
 from ddp_buckets_plugin.model.units import format_bytes, format_count, format_time
 from ddp_buckets_plugin.review.throughput import Throughput, compare_throughput
 from ddp_buckets_plugin.schema.communication import CAUSE_NAMES, StepTimes

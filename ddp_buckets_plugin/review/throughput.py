@@ -11,7 +11,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ddp_buckets_plugin.analysis.statistics import LEAST_NOISE
+from ddp_buckets_plugin.model.statistics import LEAST_NOISE
 from ddp_buckets_plugin.schema.report import RunReport
 
 Measure = Literal["samples", "elements", "steps"]

@@ -6,13 +6,14 @@ from msgspec import Struct
 
 from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.run import Window
+from ddp_buckets_plugin.model.statistics import Spread
 from ddp_buckets_plugin.schema.answers import Answer
 from ddp_buckets_plugin.schema.buckets import AGREEMENT_WORDS, UNIT_AGREEMENT_WORDS, Bucket, Buckets, Sharding
 from ddp_buckets_plugin.schema.changes import Change, View
 from ddp_buckets_plugin.schema.communication import BucketTimes, Communication, OperationStats, StepTimes
 from ddp_buckets_plugin.schema.logs import Logs
 from ddp_buckets_plugin.schema.memory import Gpu, Memory, RankMemory
-from ddp_buckets_plugin.schema.statistics import Source, Spread
+from ddp_buckets_plugin.schema.statistics import Source
 from ddp_buckets_plugin.schema.sync import Sync, SyncStatus
 
 Severity = Literal["info", "warning", "critical"]

@@ -5,8 +5,8 @@ import threading
 import time
 from collections.abc import Sequence
 
-from ddp_buckets_plugin.logdir.files import Logdir, RunFiles
-from ddp_buckets_plugin.logdir.storage import is_remote
+from ddp_buckets_plugin.loading.logdir.files import Logdir, RunFiles
+from ddp_buckets_plugin.loading.logdir.storage import is_remote
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class Catalog:
 
     def _keep_scanning(self) -> None:
         # Imported on this thread, which TensorBoard's start does not wait for.
-        from ddp_buckets_plugin.logdir.discovery import Scanner
+        from ddp_buckets_plugin.loading.logdir.discovery import Scanner
 
         scanner = Scanner(self._logdirs)
         previous_s = 0.0

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from tensorboard.plugins import base_plugin
 from werkzeug import Request, Response
 
-from ddp_buckets_plugin.logdir.files import Logdir, printable
-from ddp_buckets_plugin.logdir.storage import absolute, parse_logdir_spec
+from ddp_buckets_plugin.loading.logdir.files import Logdir, printable
+from ddp_buckets_plugin.loading.logdir.storage import absolute, parse_logdir_spec
 from ddp_buckets_plugin.server.catalog import Catalog
 
 if TYPE_CHECKING:

@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.errors import DdpBucketsError, UsageError
 from ddp_buckets_plugin.loading.cache import Cache, cache_folder
 from ddp_buckets_plugin.loading.digest import DigestSource
+from ddp_buckets_plugin.loading.logdir.files import RunFiles
 from ddp_buckets_plugin.loading.runs import AnalysisError, NoTracesError, Request, analyse, cached_report, reanalyse
 from ddp_buckets_plugin.loading.workers import WorkerPool
-from ddp_buckets_plugin.logdir.files import RunFiles
 from ddp_buckets_plugin.model.run import Assumptions, Limits
 from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.report.queries import AnalysedRun

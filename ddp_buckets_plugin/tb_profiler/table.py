@@ -14,8 +14,8 @@ import msgspec
 from msgspec import Struct
 
 from ddp_buckets_plugin.errors import UsageError
+from ddp_buckets_plugin.loading.logdir.storage import absolute
 from ddp_buckets_plugin.loading.workers import ONE_THREAD
-from ddp_buckets_plugin.logdir.storage import absolute
 from ddp_buckets_plugin.model.collective import ROOTED
 from ddp_buckets_plugin.model.units import counted
 from ddp_buckets_plugin.schema.communication import OperationStats

@@ -13,8 +13,8 @@ from typing import Any
 
 import msgspec
 
-from ddp_buckets_plugin.logdir.files import StoredFile
-from ddp_buckets_plugin.logdir.storage import list_files, open_file
+from ddp_buckets_plugin.loading.logdir.files import StoredFile
+from ddp_buckets_plugin.loading.logdir.storage import list_files, open_file
 from ddp_buckets_plugin.tb_profiler.table import RESULT_FILE, TbProfilerOperation, TbProfilerReading, TbProfilerRequest
 
 _GZIP_MAGIC = b"\x1f\x8b"

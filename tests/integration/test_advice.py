@@ -15,8 +15,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
 
-from ddp_buckets_plugin.findings.rule import Figures
-from ddp_buckets_plugin.findings.table import RULES
+from ddp_buckets_plugin.advice.findings.registry import RULES
+from ddp_buckets_plugin.advice.findings.rule import Figures
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from ddp_buckets_plugin.recorder import record
 from tests.support.ddp_jobs import Net, backward, profile_steps, train_step

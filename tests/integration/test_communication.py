@@ -6,7 +6,7 @@ import json
 import pytest
 
 from ddp_buckets_plugin import load
-from ddp_buckets_plugin.analysis.communication.matching import match_collectives
+from ddp_buckets_plugin.job.matching import match_collectives
 from tests.support.gloo import run_ranks
 from tests.support.gloo_jobs import PHASES, reduce_in_pairs, send_to_early_receiver, train_with_delay
 from tests.support.traces import run_of

@@ -4,9 +4,9 @@ import functools
 
 import pytest
 
-from ddp_buckets_plugin.analysis.causes.ledger import open_ledger
-from ddp_buckets_plugin.findings.rule import Figures
-from ddp_buckets_plugin.findings.sharding import keep_gathered, less_traffic
+from ddp_buckets_plugin.advice.findings.rule import Figures
+from ddp_buckets_plugin.advice.findings.sharding import keep_gathered, less_traffic
+from ddp_buckets_plugin.job.step_table import open_ledger
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from ddp_buckets_plugin.report.queries import answer
 from ddp_buckets_plugin.review.comparison import compare_runs

@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from ddp_buckets_plugin.loading import runs
+from ddp_buckets_plugin.loading.logdir.files import StoredFile
 from ddp_buckets_plugin.loading.workers import WorkerPool
-from ddp_buckets_plugin.logdir.files import StoredFile
 from ddp_buckets_plugin.model.run import Limits
 from tests.support.logdirs import Job, only_report
 from tests.support.tensorboard import wait_for
@@ -19,7 +19,7 @@ from tests.support.tensorboard import wait_for
 PARENT = """
 import sys
 from ddp_buckets_plugin.model.run import Limits
-from ddp_buckets_plugin.logdir.files import StoredFile
+from ddp_buckets_plugin.loading.logdir.files import StoredFile
 from ddp_buckets_plugin.loading.workers import WorkerPool
 list(WorkerPool(1).read([StoredFile(name="", location=sys.argv[1], size_bytes=0, version="")], Limits()))
 """

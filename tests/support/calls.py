@@ -4,11 +4,11 @@ import random
 
 import numpy as np
 
-from ddp_buckets_plugin.analysis.communication.summary import summarise_communication
-from ddp_buckets_plugin.analysis.evidence import gather_evidence
+from ddp_buckets_plugin.job.evidence import gather_evidence
 from ddp_buckets_plugin.model.collective import Collective
 from ddp_buckets_plugin.model.run import Assumptions
 from ddp_buckets_plugin.model.trace import Activity, ProcessGroup, RankList, Step, TraceHeader
+from ddp_buckets_plugin.questions.communication.summary import summarise_communication
 from tests.support.traces import make_run, make_trace
 
 STEP_US = 1_000_000

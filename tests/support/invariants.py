@@ -9,13 +9,13 @@ import re
 import numpy as np
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.analysis.planning.plan import make_plan
-from ddp_buckets_plugin.analysis.statistics import median_of
-from ddp_buckets_plugin.analysis.strategies.carrying import splits_the_model
+from ddp_buckets_plugin.advice.plans.plan import make_plan
+from ddp_buckets_plugin.model.statistics import median_of
 from ddp_buckets_plugin.model.units import format_time
 from ddp_buckets_plugin.render.exports import export
 from ddp_buckets_plugin.report.queries import answer
 from ddp_buckets_plugin.review.comparison import compare_runs
+from ddp_buckets_plugin.strategies.carrying import splits_the_model
 from tests.support.planning import balance_of, plan_of
 
 _DDPS_OPTIONS = re.compile(

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from ddp_buckets_plugin.analysis.evidence import gather_evidence
-from ddp_buckets_plugin.analysis.memory.account import account_memory
+from ddp_buckets_plugin.job.evidence import gather_evidence
 from ddp_buckets_plugin.model.record import AllocatorStats, Record, RecordedGpu, RecordedProcess
 from ddp_buckets_plugin.model.reduction import BucketContents, Reduction, Slot
 from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.trace import NO_SIZE, Activity, Allocations, Device, TraceHeader
 from ddp_buckets_plugin.model.units import MIB
-from ddp_buckets_plugin.sidefiles.nvidia_smi import read_capture
+from ddp_buckets_plugin.questions.memory.account import account_memory
+from ddp_buckets_plugin.readers.nvidia_smi import read_capture
 from tests.support.nvidia_smi import Card
 from tests.support.traces import make_run, make_trace
 

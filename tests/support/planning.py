@@ -3,13 +3,13 @@
 import io
 import json
 
-from ddp_buckets_plugin.analysis.evidence import gather_evidence
-from ddp_buckets_plugin.analysis.planning.balance import make_balance
-from ddp_buckets_plugin.analysis.planning.plan import make_plan
+from ddp_buckets_plugin.advice.plans.balance import make_balance
+from ddp_buckets_plugin.advice.plans.plan import make_plan
+from ddp_buckets_plugin.job.evidence import gather_evidence
+from ddp_buckets_plugin.readers.traces.reader import read_trace
 from ddp_buckets_plugin.report.build import build_report
 from ddp_buckets_plugin.report.queries import AnalysedRun
 from ddp_buckets_plugin.schema.plan import WhatIf
-from ddp_buckets_plugin.traces.reader import read_trace
 from tests.support.nccl_traces import build_traces
 from tests.support.traces import make_run
 

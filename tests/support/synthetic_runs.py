@@ -3,9 +3,9 @@
 import io
 import json
 
-from ddp_buckets_plugin.analysis.evidence import gather_evidence
+from ddp_buckets_plugin.job.evidence import gather_evidence
 from ddp_buckets_plugin.model.run import Assumptions
-from ddp_buckets_plugin.traces.reader import read_trace
+from ddp_buckets_plugin.readers.traces.reader import read_trace
 from tests.support.nccl_traces import build_traces
 from tests.support.traces import make_run
 

@@ -8,13 +8,14 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.analysis.run import Run, summarise_rank
-from ddp_buckets_plugin.analysis.strategies.ddp.strategy import DDP
-from ddp_buckets_plugin.analysis.strategies.table import OTHER_DISTRIBUTED
+from ddp_buckets_plugin.job.run import Run
 from ddp_buckets_plugin.model.run import Limits
 from ddp_buckets_plugin.model.trace import Activity, Allocations, Gradients, ReducerEvents, Trace, TraceHeader
-from ddp_buckets_plugin.traces.reader import read_trace
-from ddp_buckets_plugin.traces.sniff import HEAD_BYTES, may_be_trace
+from ddp_buckets_plugin.rank.summary import summarise_rank
+from ddp_buckets_plugin.readers.traces.reader import read_trace
+from ddp_buckets_plugin.readers.traces.sniff import HEAD_BYTES, may_be_trace
+from ddp_buckets_plugin.strategies.ddp.strategy import DDP
+from ddp_buckets_plugin.strategies.registry import OTHER_DISTRIBUTED
 
 
 def read(path):

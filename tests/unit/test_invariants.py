@@ -5,15 +5,16 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.analysis.communication import matching, summary
-from ddp_buckets_plugin.analysis.memory import blocks
-from ddp_buckets_plugin.analysis.planning import planner
-from ddp_buckets_plugin.analysis.strategies.ddp import holdings
 from ddp_buckets_plugin.cli.demo import EXAMPLES
+from ddp_buckets_plugin.job import matching
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
+from ddp_buckets_plugin.questions.communication import summary
+from ddp_buckets_plugin.rank.memory import blocks
+from ddp_buckets_plugin.readers.traces import calls
 from ddp_buckets_plugin.report import build
 from ddp_buckets_plugin.review import metrics
-from ddp_buckets_plugin.traces import calls
+from ddp_buckets_plugin.strategies.ddp import holdings
+from ddp_buckets_plugin.whatif import planner
 from tests.support.invariants import violations
 from tests.support.nccl_traces import Job, Rank
 from tests.support.planning import simulate

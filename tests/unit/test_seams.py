@@ -11,26 +11,26 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 import ddp_buckets_plugin
-from ddp_buckets_plugin.analysis.link import link_from_tests
-from ddp_buckets_plugin.analysis.planning.hardware import measure_hardware
-from ddp_buckets_plugin.analysis.run import RankDetail
-from ddp_buckets_plugin.analysis.strategies import table as strategies
-from ddp_buckets_plugin.analysis.strategies.strategy import Figure, Strategy, recover_passes, whole_model
+from ddp_buckets_plugin.advice.findings import registry as findings
+from ddp_buckets_plugin.advice.findings.rule import Advice, finding
 from ddp_buckets_plugin.errors import InputError
-from ddp_buckets_plugin.findings import table as findings
-from ddp_buckets_plugin.findings.rule import Advice, finding
+from ddp_buckets_plugin.job.link import link_from_tests
 from ddp_buckets_plugin.loading import assembly
+from ddp_buckets_plugin.loading.logdir import discovery, readers
+from ddp_buckets_plugin.loading.logdir.readers import Contents, Reader
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
-from ddp_buckets_plugin.logdir import discovery, readers
-from ddp_buckets_plugin.logdir.readers import Contents, Reader
 from ddp_buckets_plugin.model.reduction import BucketContents
 from ddp_buckets_plugin.model.run import Limits
 from ddp_buckets_plugin.model.side_files import LinkSample, LinkTest
 from ddp_buckets_plugin.model.trace import RankList
+from ddp_buckets_plugin.rank.summary import RankDetail
 from ddp_buckets_plugin.report.build import build_report
 from ddp_buckets_plugin.report.queries import answer
 from ddp_buckets_plugin.review.gates import trigger_gate
 from ddp_buckets_plugin.schema.plan import WhatIf
+from ddp_buckets_plugin.strategies import registry as strategies
+from ddp_buckets_plugin.strategies.strategy import Figure, Strategy, recover_passes, whole_model
+from ddp_buckets_plugin.whatif.hardware import measure_hardware
 from tests.support import nccl_traces
 from tests.support.command_line import ddp_buckets
 from tests.support.logdirs import Job, only_report, reports_in

@@ -9,8 +9,8 @@ from ddp_buckets_plugin.errors import InputError, UsageError
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from ddp_buckets_plugin.model.run import Limits
 from ddp_buckets_plugin.model.side_files import Capture
+from ddp_buckets_plugin.readers.traces import reader
 from ddp_buckets_plugin.report import build
-from ddp_buckets_plugin.traces import reader
 from tests.support.logdirs import Job, file_problems, files_by_rank, only_report, reports_in
 
 CAPTURE = "index, name, memory.total [MiB], memory.used [MiB]\n0, Some GPU, 16384 MiB, 4189 MiB\n"

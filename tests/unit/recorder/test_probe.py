@@ -1,8 +1,8 @@
 import pytest
 
+from ddp_buckets_plugin.readers.link_tests import ProbeResults, ProbeTiming
 from ddp_buckets_plugin.recorder.probe_command import main
 from ddp_buckets_plugin.recorder.probe_table import format_results
-from ddp_buckets_plugin.sidefiles.link_tests import ProbeResults, ProbeTiming
 
 
 def timing(operation, contents, time_us, spread_us=10):

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.findings.sharding import less_traffic
-from ddp_buckets_plugin.findings.table import blind_spot
+from ddp_buckets_plugin.advice.findings.registry import blind_spot
+from ddp_buckets_plugin.advice.findings.sharding import less_traffic
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from tests.support.invariants import violations
 from tests.support.planning import balance_of

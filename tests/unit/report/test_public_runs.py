@@ -7,7 +7,7 @@ from functools import cache
 import pytest
 
 from ddp_buckets_plugin import load
-from ddp_buckets_plugin.analysis.evidence import gather_evidence
+from ddp_buckets_plugin.job.evidence import gather_evidence
 from ddp_buckets_plugin.model.run import Assumptions
 from ddp_buckets_plugin.report.build import build_report
 from tests.support.shared import DATA, needs_shared, shared_names

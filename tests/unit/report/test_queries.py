@@ -44,9 +44,7 @@ def test_a_bad_argument_is_named(run, route, params, complaint):
 
 
 def test_plan_arguments_become_a_what_if(run, monkeypatch):
-    monkeypatch.setattr(
-        "ddp_buckets_plugin.analysis.planning.plan.make_plan", lambda _evidence, _report, what_if: what_if
-    )
+    monkeypatch.setattr("ddp_buckets_plugin.advice.plans.plan.make_plan", lambda _evidence, _report, what_if: what_if)
     params = {"cap": "default", "torch": "2.3", "views": "1", "compress": "0", "link": "2.5"}
 
     assert answer("plan", run, params) == WhatIf(

@@ -1,9 +1,9 @@
 import pytest
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.analysis.strategies.ddp.strategy import DDP
 from ddp_buckets_plugin.report.verdict import write_verdict
 from ddp_buckets_plugin.schema.communication import RoleStats
+from ddp_buckets_plugin.strategies.ddp.strategy import DDP
 from tests.support.run_reports import bucket, finding, operation, run_report
 
 SENT = "1 all-reduce per step, exactly as predicted."

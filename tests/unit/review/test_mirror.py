@@ -7,7 +7,7 @@ from importlib.resources import files
 import pytest
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.analysis.evidence import gather_evidence
+from ddp_buckets_plugin.job.evidence import gather_evidence
 from ddp_buckets_plugin.model.run import Assumptions
 from ddp_buckets_plugin.report.build import build_report
 from ddp_buckets_plugin.review.comparison import compare_runs

@@ -1,8 +1,8 @@
 import threading
 import time
 
-from ddp_buckets_plugin.logdir.discovery import Scanner
-from ddp_buckets_plugin.logdir.files import Logdir
+from ddp_buckets_plugin.loading.logdir.discovery import Scanner
+from ddp_buckets_plugin.loading.logdir.files import Logdir
 from ddp_buckets_plugin.server import catalog
 
 

@@ -5,8 +5,8 @@ from contextlib import closing
 import pytest
 
 from ddp_buckets_plugin.loading import digest, workers
+from ddp_buckets_plugin.loading.logdir.files import Logdir
 from ddp_buckets_plugin.loading.runs import AnalysisError
-from ddp_buckets_plugin.logdir.files import Logdir
 from ddp_buckets_plugin.model.run import Assumptions, Limits
 from ddp_buckets_plugin.report import build
 from ddp_buckets_plugin.server import store

@@ -1,0 +1,1 @@
+"""Findings, sentences and the lines of code to paste."""

@@ -1,0 +1,180 @@
+"""Findings about running out of memory: that it happened, or that growth or fragmentation will bring it about."""
+
+from ddp_buckets_plugin.advice.findings.rule import Advice, Figures, finding
+from ddp_buckets_plugin.model.units import counted, format_bytes, name_gpu, name_ranks
+from ddp_buckets_plugin.schema.memory import BlockGroup, OutOfMemory, OutOfMemoryCause
+from ddp_buckets_plugin.schema.report import RunReport
+
+_EXPANDABLE = (
+    "Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` before the job starts, so that the allocator can join its "
+    "free pieces. Before torch 2.1, and on Windows, set it to `max_split_size_mb:128` instead."
+)
+_SMALLER_BATCH = (
+    "Lower the batch on each rank and accumulate gradients, or recompute activations with `torch.utils.checkpoint`."
+)
+_FIND_THE_BATCH = "Record a smaller batch with `ddp-buckets run`, and the Plan view gives the largest that fits."
+#: The end of the title, and the fix.
+_BY_CAUSE: dict[OutOfMemoryCause, tuple[str, str]] = {
+    "other_processes": (
+        "other processes hold the room that it needs",
+        "See whose they are with `nvidia-smi`, "
+        "and have them stopped or choose a free GPU with `CUDA_VISIBLE_DEVICES`. If they are "
+        "this job's ranks, give each its own GPU with `torch.cuda.set_device(local_rank)`.",
+    ),
+    "fragmentation": ("its free memory is in pieces", _EXPANDABLE),
+    "too_large": ("the job needs more than the card has", f"{_SMALLER_BATCH} {_FIND_THE_BATCH}"),
+    "outside_allocator": (
+        "another library in the process holds the room",
+        "Look for TensorFlow, JAX, CuPy or DALI in the process, and turn off its preallocation of GPU memory.",
+    ),
+    "limit": ("it reached its own limit", "Raise the share given to `torch.cuda.set_per_process_memory_fraction`."),
+    "wrong_gpu": (
+        "that is not its own GPU",
+        'Call `torch.cuda.set_device(local_rank)` first, and load checkpoints with `map_location="cpu"`.',
+    ),
+    "host": (
+        "",
+        "Ask the scheduler for more memory, or use fewer `DataLoader` workers: every rank starts its own.",
+    ),
+    "unknown": (
+        "the cause is unknown",
+        "Run it again with `ddp-buckets run`, which saves the allocator's snapshot at the crash, and keep the whole "
+        "log in the run's folder.",
+    ),
+}
+#: With fewer steps left than this, the job will not see out an ordinary run.
+_FEW_STEPS = 1000
+#: Below this share of the card, no smaller batch makes up for what the others hold.
+_SMALL_SHARE = 0.25
+
+
+def _needs_log(report: RunReport) -> str | None:
+    if report.logs.count or any(rank.memory.snapshot for rank in report.ranks):
+        return None
+    return "Its folder has no log of the job: put the `*.log`, `*.out` or `*.err` there."
+
+
+@finding("out-of-memory", "memory", "warning", "critical", needs=_needs_log, page="memory.md#out-of-memory")
+def out_of_memory(figures: Figures) -> Advice | None:
+    """An allocation failed, by the job's log or an allocator snapshot."""
+    report = figures.report
+    if not report.memory.out_of_memory:
+        return None
+    first, ranks = report.memory.out_of_memory[0], report.memory.out_of_memory_ranks
+    reason, fix = _BY_CAUSE[first.cause]
+    sizes = {part.category: part.bytes for part in first.parts}
+    if first.cause == "other_processes" and sizes.get("extra_context", 0) > sizes.get("other_processes", 0):
+        reason = "the other ranks' contexts hold the room that it needs"
+        fix = "Remove the extra contexts: call `torch.cuda.set_device(local_rank)` before any other CUDA call."
+    elif first.cause == "other_processes" and sizes.get("activations", 0) < _SMALL_SHARE * (first.capacity_bytes or 0):
+        fix = f"A smaller batch will not help. {fix}"
+    elif first.cause == "too_large" and (room := report.memory.room) and room.max_batch_size:
+        fix = f"{_SMALLER_BATCH} Steps like the traced ones fit up to a batch of {room.max_batch_size:,}."
+    where = (
+        "host memory"
+        if first.cause == "host"
+        else "memory" + ("" if first.gpu is None else f" on {name_gpu(first.gpu)}")
+    )
+    others = [rank for rank in ranks if rank != first.rank]
+    sentences = (
+        first.explanation,
+        _largest_line(report, first),
+        f"It also happened on {name_ranks(others)}." if others else None,
+        f"PyTorch's error is in `{first.file}`"
+        + ("; the job seems to have gone on, or to have been started again." if first.survived else "."),
+    )
+    return Advice(
+        severity="warning" if first.survived else "critical",
+        ranks=ranks,
+        title=f"{_who(first)} ran out of {where}" + (f": {reason}" if reason else ""),
+        detail=" ".join(filter(None, sentences)),
+        fix=fix,
+    )
+
+
+def _who(failure: OutOfMemory) -> str:
+    return "The job" if failure.rank is None else f"Rank {failure.rank}"
+
+
+def _largest_line(report: RunReport, failure: OutOfMemory) -> str | None:
+    snapshot = next((rank.memory.snapshot for rank in report.ranks if rank.rank == failure.rank), None)
+    held = next((group for group in snapshot.lines if group.line), None) if snapshot else None
+    return f"By its snapshot, `{held.line}` held the most: {format_bytes(held.bytes)}." if held else None
+
+
+def _needs_allocator(report: RunReport) -> str | None:
+    has_figures = any(failure.parts for failure in report.memory.out_of_memory)
+    if has_figures or any(rank.memory.peak_reserved_bytes and rank.memory.capacity_bytes for rank in report.ranks):
+        return None
+    return "It shows no GPU's allocator: profile with `profile_memory=True`."
+
+
+@finding("fragmentation", "memory", "warning", needs=_needs_allocator, page="memory.md#fragmentation")
+def fragmentation(figures: Figures) -> Advice | None:
+    """A request did not fit, though the allocator held enough unused memory."""
+    memory = figures.report.memory
+    if failures := [failure for failure in memory.out_of_memory if failure.fragmented]:
+        unused_bytes = sum(part.bytes for part in failures[0].parts if part.category == "cache")
+        ranks = tuple(sorted(failure.rank for failure in failures if failure.rank is not None))
+        detail = (
+            f"A request for {format_bytes(failures[0].requested_bytes or 0)} failed, as no free piece was so large."
+        )
+    elif memory.fragmentation:
+        unused_bytes, ranks = memory.fragmentation.unused_bytes, memory.fragmentation.ranks
+        detail = (
+            f"No free piece fitted a request, so the allocator gave its cache back to the driver and tried again, "
+            f"{counted(memory.fragmentation.times, 'time')}. That stalls the GPU, and the next try may fail."
+        )
+    else:
+        return None
+    return Advice(
+        severity="warning",
+        ranks=ranks,
+        title=f"{format_bytes(unused_bytes)} is reserved in pieces too small to use",
+        detail=f"{detail} Tensors whose sizes change from step to step are the usual cause.",
+        fix=_EXPANDABLE,
+        cost_bytes=unused_bytes,
+    )
+
+
+def _needs_steps(report: RunReport) -> str | None:
+    if any(rank.memory.growth_bytes_per_step is not None for rank in report.ranks):
+        return None
+    return "It takes three steady steps, profiled with `profile_memory=True`."
+
+
+@finding("memory-growth", "memory", "warning", "critical", needs=_needs_steps, page="memory.md#memory-growth")
+def memory_growth(figures: Figures) -> Advice | None:
+    """Every step leaves memory behind."""
+    growth = figures.report.memory.growth
+    if growth is None:
+        return None
+    left = growth.steps_left
+    sentences = (
+        f"Over {growth.steps:,} steps, rank {growth.rank} kept blocks from each one and never freed them.",
+        _maker(growth.source),
+        None if left is None else f"At this rate its GPU is full in {counted(left, 'step')}.",
+    )
+    return Advice(
+        severity="critical" if left is not None and left < _FEW_STEPS else "warning",
+        ranks=growth.ranks,
+        title=(
+            f"{'GPU memory' if figures.report.communication.on_gpu else 'Memory'} grows by "
+            f"{format_bytes(growth.bytes_per_step)} a step"
+        ),
+        detail=" ".join(filter(None, sentences)),
+        fix=(
+            "Find the list, dictionary or running sum that keeps these tensors. Keep `tensor.item()` instead, or "
+            "`tensor.detach().cpu()` if the tensor is on a GPU, and clear what is collected once it is used."
+        ),
+        cost_bytes=growth.bytes_per_step,
+    )
+
+
+def _maker(source: BlockGroup | None) -> str | None:
+    if source is None:
+        return None
+    maker = f", made by `{source.operator}`" if source.operator else ""
+    module = f" in `{source.module}`" if source.module else ""
+    hint = "" if source.module else " `with_stack=True` would name the module, if one makes them."
+    return f"Most of it is blocks of {format_bytes(source.bytes / source.count)}{maker}{module}.{hint}"

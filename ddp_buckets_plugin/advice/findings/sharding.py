@@ -1,0 +1,158 @@
+"""Findings about how a job shards its state, and what each library offers against exposed communication."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from ddp_buckets_plugin.advice.findings.rule import Advice, Figures, finding, missing_ranks, replayed
+from ddp_buckets_plugin.model.reduction import ROLE_LABELS, UNIT_ROLES, Role
+from ddp_buckets_plugin.model.units import MIB, format_bytes
+from ddp_buckets_plugin.schema.buckets import Sharding
+from ddp_buckets_plugin.schema.changes import Change
+from ddp_buckets_plugin.schema.report import RankReport, RunReport
+
+_MOST_OF_THE_MODEL = 0.8
+#: The fullest rank's share over an even one.
+_UNEVEN = 1.5
+_WORTH_SAYING_BYTES = MIB
+_NO_OVERLAP_PCT = 1
+_LARGER_BATCH = "A larger batch on each rank sends less for each sample."
+_SPLIT_UNITS = {
+    "fsdp2": "Call `fully_shard` on each of the model's blocks, and then on the whole model.",
+    "fsdp": "Pass an `auto_wrap_policy` that names the class of the model's blocks.",
+}
+#: To keep parameters gathered, to accumulate without sending, and to gather in 16 bits.
+_FSDP_OPTIONS = {
+    "fsdp2": (
+        "`reshard_after_forward=False`",
+        "`model.set_requires_gradient_sync(False)`",
+        "`mp_policy=MixedPrecisionPolicy(param_dtype=torch.bfloat16)`",
+    ),
+    "fsdp": (
+        "`sharding_strategy=ShardingStrategy.SHARD_GRAD_OP`",
+        "FSDP's `model.no_sync()`",
+        "`mixed_precision=MixedPrecision(param_dtype=torch.bfloat16)`",
+    ),
+}
+
+
+def _needs_units(report: RunReport) -> str | None:
+    if report.strategy not in _SPLIT_UNITS or not report.sharding:
+        return "Its traces show no FSDP."
+    return None if report.sharding.layout.total_bytes else "Its units have no sizes: profile with `record_shapes=True`."
+
+
+@finding("oversized-unit", "buckets", "info", needs=_needs_units, page="strategies.md#findings")
+def oversized_unit(figures: Figures) -> Advice | None:
+    """One FSDP unit holds most of the model, so every rank gathers nearly all of it at once."""
+    report, sharding = figures.report, figures.report.sharding
+    if _needs_units(report) or not sharding or "parameters" not in sharding.splits:
+        return None
+    units, total_bytes = sharding.layout.observed, sharding.layout.total_bytes or 0
+    unit = max(units, key=lambda unit: unit.bytes or 0)
+    size_bytes = unit.bytes or 0
+    # Smaller units help only if no single parameter makes up this one. FSDP1 does not show its parameters.
+    is_seen = report.strategy == "fsdp2" and unit.as_predicted
+    can_split = 2 * max(one.bytes or 0 for one in unit.parameters) <= size_bytes if is_seen else len(units) == 1
+    if not can_split or size_bytes < max(_MOST_OF_THE_MODEL * total_bytes, _WORTH_SAYING_BYTES):
+        return None
+    return Advice(
+        severity="info",
+        title=f"One unit holds {size_bytes / total_bytes:.0%} of the parameters",
+        detail=(
+            f"FSDP gathers a unit as a whole. Every rank therefore holds all {format_bytes(size_bytes)} of it through "
+            "the backward pass, with gradients of the same size, and no compute can hide its transfers."
+        ),
+        fix=_SPLIT_UNITS[report.strategy or ""],
+        cost_bytes=size_bytes,
+    )
+
+
+def _needs_shares(report: RunReport) -> str | None:
+    if report.strategy != "zero_redundancy" or not report.sharding:
+        return "Its traces show no ZeroRedundancyOptimizer."
+    return None if report.sharding.owned_bytes else "Its broadcasts have no sizes: profile with `record_shapes=True`."
+
+
+@finding("uneven-shards", "buckets", "info", needs=_needs_shares, page="strategies.md#findings")
+def uneven_shards(figures: Figures) -> Advice | None:
+    """`ZeroRedundancyOptimizer` gives one rank far more than its share of the parameters to update."""
+    sharding = figures.report.sharding
+    if not sharding or not sharding.owned_bytes:
+        return None
+    owned = sharding.owned_bytes
+    most, even = max(owned), sum(owned) / len(owned)
+    if most < _UNEVEN * even or most - even < _WORTH_SAYING_BYTES:
+        return None
+    rank = owned.index(most)
+    return Advice(
+        severity="info",
+        ranks=(rank,) if len(owned) == figures.report.world_size else (),
+        title=f"Rank {rank} updates {most / sum(owned):.0%} of the parameters",
+        detail=(
+            f"`ZeroRedundancyOptimizer` never splits a parameter, so that rank keeps the state for "
+            f"{format_bytes(most)} of them, where an even share is {format_bytes(even)}. The others wait for its "
+            "update in every step."
+        ),
+        fix="FSDP2's `fully_shard`, from torch 2.6, splits every parameter, and so gives all ranks an equal share.",
+        cost_bytes=round(most - even),
+    )
+
+
+def less_traffic(report: RunReport, sharding: Sharding) -> str | None:
+    """Advise a job without DDP in its own library's terms. None if other calls than its units' take longest."""
+    by_role: Counter[Role] = Counter()
+    for role in (role for row in report.ranks[0].communication for role in row.roles):
+        by_role["unit_reduce" if role.role in UNIT_ROLES else role.role] += round(role.total_latency_us or 0)
+    if next((role for role, _ in by_role.most_common(1)), None) != "unit_reduce" or report.strategy == "manual":
+        return None
+    return " ".join([*_remedies(report, sharding), _LARGER_BATCH])
+
+
+def keep_gathered(figures: Figures) -> Change | None:
+    """Replay an FSDP job's steps without the all-gathers of the backward pass."""
+    report, sharding = figures.report, figures.report.sharding
+    options = _FSDP_OPTIONS.get(report.strategy or "")
+    if not (options and sharding and figures.ledger and sharding.regathered_bytes and sharding.replicas == 1):
+        return None
+    gain = figures.ledger.gain_without(lambda key: key == ("transfer", "backward", ROLE_LABELS["unit_gather"]))
+    return replayed(f"Keep the parameters gathered with {options[0]}", gain, sure=not missing_ranks(report))
+
+
+def _remedies(report: RunReport, sharding: Sharding) -> Iterator[str]:
+    """Offer only what the job does not do already."""
+    layout = sharding.layout
+    if options := _FSDP_OPTIONS.get(report.strategy or ""):
+        if sharding.regathered_bytes and sharding.replicas == 1:
+            yield (
+                f"With {options[0]} the backward pass need not gather {format_bytes(sharding.regathered_bytes)} "
+                "again, but each rank holds all parameters until then."
+            )
+        if (layout.syncs_per_step or 1) > 1:
+            yield (
+                f"Using {options[1]} for all but the last micro-batch reduces the gradients once instead of "
+                f"{layout.syncs_per_step} times, but each rank holds them whole in between."
+            )
+        if any(unit.dtype == "float32" for unit in layout.observed):
+            yield f"Where the model can train in 16 bits, {options[2]} halves what is sent."
+    elif report.strategy == "deepspeed":
+        yield from _deepspeed_remedies(report.ranks[0], sharding)
+    elif report.strategy == "megatron" and len(layout.observed) == 1:
+        yield (
+            "Set `overlap_grad_reduce=True`, and a `bucket_size` below the number of parameters, to send during the "
+            "backward pass. Run all but the last micro-batch under `model.no_sync()`."
+        )
+
+
+def _deepspeed_remedies(rank: RankReport, sharding: Sharding) -> Iterator[str]:
+    layout = sharding.layout
+    if (layout.syncs_per_step or 1) > 1:
+        whole = "parameters and gradients" if "parameters" in sharding.splits else "gradients"
+        yield (
+            f"ZeRO stage 1 would reduce the gradients once in a step instead of {layout.syncs_per_step} times, but "
+            f"each rank would hold all {whole}."
+        )
+    if len(layout.observed) == 1:
+        yield "Lower `reduce_bucket_size` and set `overlap_comm`, so that gradients leave during the backward pass."
+    # Without a GPU it has no second stream to send on.
+    elif rank.device_name and rank.overlap_pct is not None and rank.overlap_pct < _NO_OVERLAP_PCT:
+        yield "No compute hides the transfers, as when `overlap_comm` is off: set it in `zero_optimization`."

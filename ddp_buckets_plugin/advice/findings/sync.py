@@ -1,0 +1,102 @@
+"""The finding that the replicas drift apart."""
+
+from ddp_buckets_plugin.advice.findings.rule import Advice, Figures, finding
+from ddp_buckets_plugin.model.tensor import total_if_known
+from ddp_buckets_plugin.model.units import counted, format_bytes
+from ddp_buckets_plugin.schema.buckets import parameter_label
+from ddp_buckets_plugin.schema.report import RunReport
+from ddp_buckets_plugin.schema.sync import Sync, SyncCause
+
+_NAMED = 3
+#: The likely cause and the fix.
+_ADVICE: dict[SyncCause | None, tuple[str, str]] = {
+    "bypass": (
+        "DDP only sends the gradients of a forward pass that went through the wrapper, and this one did not: the "
+        "script calls `model.module`, a method other than `forward`, or the model from before it was wrapped.",
+        "Call the wrapper itself, as `model(inputs)`. If the model is not wrapped yet, wrap it in "
+        "`DistributedDataParallel`.",
+    ),
+    "outside_wrapper": (
+        "DDP sends the other gradients, but not these. Either the forward pass bypasses "
+        "their wrapper through `.module`, they were frozen or not yet there when the model was wrapped, or they are "
+        "in no wrapper.",
+        "Put every trained parameter into a wrapper and call that wrapper itself. After unfreezing or adding "
+        "parameters, wrap again with `model = DistributedDataParallel(model.module)`.",
+    ),
+    "unfrozen": (
+        "They were frozen, or not yet there, when the model was wrapped, and DDP only reduces what it saw then.",
+        "After unfreezing or adding parameters, wrap again with `model = DistributedDataParallel(model.module)`.",
+    ),
+    "hooks_lost": (
+        "DDP's forward pass runs, but it sends no gradients. Moving or casting a model after wrapping it, as `.to()` "
+        "and `.float()` do, can cause that. Running every pass under `no_sync()` looks the same.",
+        "Move and cast the model before you wrap it, or wrap again afterwards with "
+        "`model = DistributedDataParallel(model.module)`. Keep the last pass of each step outside `no_sync()`.",
+    ),
+    "silent_hook": (
+        "DDP fills its buckets, but a comm hook such as `noop_hook` sends nothing.",
+        "Remove the call of `register_comm_hook`, or make the hook all-reduce its bucket.",
+    ),
+    "last_pass": (
+        "Some backward passes are sent, but the last one before the optimizer's step is not, so what it adds stays "
+        "on its rank.",
+        "Make the last micro-batch the synchronised one: run all the others under `no_sync()`, and the last through "
+        "the wrapper outside it.",
+    ),
+    "missed_by_hand": (
+        "The script all-reduces its other gradients by hand, but not these.",
+        "Add them to the loop that averages gradients, or let `DistributedDataParallel` do it.",
+    ),
+    "outside_units": (
+        "The other gradients are reduced, but these belong to no unit: they were left out of the sharding on purpose, "
+        "as with `ignored_params` or `ignored_states`, or they lie outside the module that is sharded.",
+        "Shard them with the rest, or average their gradients with `torch.distributed.all_reduce` before each step.",
+    ),
+    "weights": (
+        "Either the ranks started from different weights, their optimizers differ, or something changes weights or "
+        "gradients on only some ranks after the all-reduce.",
+        "Initialise or load the weights before wrapping the model, give every rank the same learning rate, and step "
+        "on all ranks or on none.",
+    ),
+}
+
+
+def _needs_audit(report: RunReport) -> str | None:
+    return report.sync.summary if report.sync.status == "unknown" else None
+
+
+@finding("unsynced-gradients", "buckets", "critical", needs=_needs_audit, page="sync.md")
+def unsynced_gradients(figures: Figures) -> Advice | None:
+    """The ranks train different models, because some gradients reach no collective or the weights differ."""
+    sync = figures.report.sync
+    if sync.status != "diverging":
+        return None
+    cause, fix = _ADVICE[sync.cause]
+    sentences = ["The ranks train different models, although the loss may still fall.", _which(sync), cause]
+    if sync.proven and sync.cause != "weights":
+        sentences.append("The recorder confirms that the ranks' weights differ.")
+    elif not sync.proven:
+        sentences.append("Ignore this if the script averages the weights itself every few steps.")
+    return Advice(
+        severity="critical",
+        ranks=sync.ranks,
+        title=_title(sync),
+        detail=" ".join(sentences),
+        fix=fix,
+    )
+
+
+def _title(sync: Sync) -> str:
+    size_bytes = total_if_known(parameter.bytes for parameter in sync.parameters)
+    which = counted(sync.parameter_count or 0, "parameter") + (f" ({format_bytes(size_bytes)})" if size_bytes else "")
+    return f"The ranks drift apart in {which}"
+
+
+def _which(sync: Sync) -> str:
+    if not sync.parameters:
+        return "To see which parameters they are, profile with `record_shapes=True`."
+    largest = sorted(sync.parameters, key=lambda parameter: -(parameter.bytes or 0))
+    names = [parameter_label(parameter) for parameter in largest[:_NAMED]]
+    if len(largest) > _NAMED:
+        names.append(f"{len(largest) - _NAMED:,} more")
+    return f"This affects {' and '.join(filter(None, (', '.join(names[:-1]), names[-1])))}."

@@ -1,0 +1,241 @@
+"""The advice on splitting a batch over unequal ranks or devices, in words and code."""
+
+from collections.abc import Sequence
+
+from ddp_buckets_plugin.advice.frameworks import sampler_caveat
+from ddp_buckets_plugin.job.evidence import Evidence
+from ddp_buckets_plugin.model.units import counted, format_bytes, format_time
+from ddp_buckets_plugin.questions.memory.room import USABLE_SHARE
+from ddp_buckets_plugin.schema.balance import Balance, RankShare
+from ddp_buckets_plugin.schema.report import RunReport
+from ddp_buckets_plugin.whatif.split import (
+    Shares,
+    Workload,
+    device_workloads,
+    loss_weights,
+    rank_workloads,
+    work_out_shares,
+)
+
+_NO_BATCH_SIZE = "The batch sizes are not known, and are taken to be equal."
+_NO_MEMORY = "The largest batch that fits needs a GPU trace with `record_shapes=True` and `profile_memory=True`."
+_MOST_LISTED = 8
+#: Cards of one model report slightly different totals.
+_BIGGER_CARD = 1.05
+
+
+def make_balance(evidence: Evidence, report: RunReport) -> Balance:
+    if evidence.strategy is None:
+        return _without_advice([], "No trace of this run could be read.")
+    trace = evidence.reference.trace
+    data_parallel = evidence.strategy.splits_batch_over == "GPU"
+    workloads = device_workloads(trace, report) if data_parallel else rank_workloads(evidence, report)
+    if reason := _why_no_advice(evidence, report, workloads):
+        return _without_advice(workloads, reason)
+    steps = sorted(set.intersection(*(set(workload.compute_us) for workload in workloads)))
+    step_us = report.summary.step_us
+    if not steps or not step_us:
+        return _without_advice(workloads, "No steady step was timed everywhere. Profile a few steps after the third.")
+    shares = work_out_shares(workloads, steps, step_us, trace.has_kernels)
+    remedy = "Add `record(model)`." if trace.has_shapes else "Profile with `record_shapes=True`."
+    unknown = {} if shares.sizes_known else {"suggested_batch_size": f"{_NO_BATCH_SIZE} {remedy}"}
+    if any(workload.max_batch_size is None for workload in workloads):
+        unknown["max_batch_size"] = _NO_MEMORY
+    return Balance(
+        ranks=_rank_shares(workloads, shares),
+        global_batch_size=sum(shares.current) if shares.sizes_known else None,
+        keep=shares.suggested == shares.current,
+        step_count=len(steps),
+        step_ms=step_us / 1e3,
+        step_change_ms=-shares.gain_us / 1e3 or 0.0,
+        limit="memory" if shares.memory_binds else "speed",
+        summary=_summarise_shares(workloads, shares, step_us, "GPU" if data_parallel else "rank"),
+        code=(lines := _lines_to_apply(shares, data_parallel)) and lines + sampler_caveat(report),
+        notes=_share_notes(workloads, shares, data_parallel),
+        unknown=unknown,
+    )
+
+
+def _why_no_advice(evidence: Evidence, report: RunReport, workloads: Sequence[Workload]) -> str | None:
+    traces, split_over = evidence.run.ranks.values(), evidence.strategy and evidence.strategy.splits_batch_over
+    if not all(trace.complete for trace in traces):
+        return "A trace was cut short, so its times are incomplete. Profile the job again."
+    if {"tensor_parallel", "pipeline_parallel"} & set(evidence.reference.reduction.roles):
+        return "Under tensor or pipeline parallelism several ranks work on the same samples, so no split is worked out."
+    if split_over is None and report.kind != "single_process":
+        return "An uneven split is worked out only for DDP, FSDP and `nn.DataParallel`, and the run uses none of them."
+    if len(traces) < (report.world_size or 0):
+        return (
+            f"A split needs the speed of every rank. It has traces of {len(traces):,} of {report.world_size:,} ranks."
+        )
+    if any(not trace.has_kernels and (trace.header.backend == "nccl" or split_over == "GPU") for trace in traces):
+        return "The trace has no GPU kernels to time. Add `ProfilerActivity.CUDA` to the profiler's activities."
+    if len(workloads) < 2:
+        return "The run has only one device, so there is nothing to split."
+    if any(each.operation == "all_to_all" for each in evidence.reference.trace.collectives):
+        return "The ranks exchange activations with all-to-all, so a rank's work does not follow its own batch size."
+    return None
+
+
+def _without_advice(workloads: Sequence[Workload], reason: str) -> Balance:
+    ranks = tuple(
+        RankShare(rank=w.number, batch_size=w.batch_size, suggested_batch_size=None, loss_weight=None, device=w.device)
+        for w in workloads
+    )
+    return Balance(ranks=ranks, summary=reason, unknown={"suggested_batch_size": reason})
+
+
+def _rank_shares(workloads: Sequence[Workload], shares: Shares) -> tuple[RankShare, ...]:
+    weights, predicted_us = loss_weights(shares.suggested), shares.predicted_us
+    return tuple(
+        RankShare(
+            rank=workload.number,
+            batch_size=workload.batch_size,
+            suggested_batch_size=shares.suggested[index] if shares.sizes_known else None,
+            loss_weight=weights[index] if shares.sizes_known else None,
+            device=workload.device,
+            compute_ms=shares.compute_us[index] / 1e3,
+            predicted_compute_ms=predicted_us[index] / 1e3,
+            max_batch_size=workload.max_batch_size,
+            limit="memory" if _held_back(workload, shares.by_speed[index]) else "speed",
+        )
+        for index, workload in enumerate(workloads)
+    )
+
+
+def _held_back(workload: Workload, by_speed: int) -> bool:
+    return workload.max_batch_size is not None and by_speed > workload.max_batch_size
+
+
+def _summarise_shares(workloads: Sequence[Workload], shares: Shares, step_us: float, noun: str) -> str:
+    names = [f"{noun} {workload.number}" for workload in workloads]
+    if shares.suggested == shares.current:
+        sentences = [_why_keep(shares, names, noun)]
+    else:
+        new, old = _split_text(shares.suggested, shares), _split_text(shares.current, shares)
+        sentences = [
+            f"Split the batch as {new} instead of {old}, in {noun} order: {_speed_text(shares, names)}.",
+            f"The step would be about {format_time(shares.gain_us)} ({shares.gain_us / step_us:.0%}) shorter.",
+        ]
+    if shares.memory_binds:
+        full = max(range(len(workloads)), key=lambda index: shares.by_speed[index] - shares.suggested[index])
+        sentences.append(
+            f"Memory is the limit: by speed {names[full]} would take {shares.by_speed[full]:,}, but its card fits "
+            f"{workloads[full].max_batch_size:,}."
+        )
+    else:
+        sentences.extend(_about_cards(workloads, shares, names))
+    if len(set(shares.suggested)) > 1:
+        sentences.append(
+            f"Multiply each {noun}'s mean loss by its share of the batch times the number of {noun}s, "
+            "so that every sample counts the same."
+        )
+    return " ".join(sentences)
+
+
+def _why_keep(shares: Shares, names: Sequence[str], noun: str) -> str:
+    keep = f"Keep the split of {_split_text(shares.current, shares)}" if shares.sizes_known else "Keep the split"
+    if shares.memory_binds:
+        return f"{keep}, although {_speed_text(shares, names)}."
+    extremes = dict.fromkeys(format_time(extreme(shares.compute_us)) for extreme in (min, max))
+    times = f"{noun}s compute for {' to '.join(extremes)} a step"
+    if shares.uneven:
+        steps = counted(shares.step_count, "steady step")
+        return f"{keep}: the {times}, but over {steps} no other split gains more than the noise."
+    return f"{keep}: the {times}, which is even to within the noise."
+
+
+def _speed_text(shares: Shares, names: Sequence[str]) -> str:
+    slow, fast = (shares.compute_us.index(extreme(shares.compute_us)) for extreme in (max, min))
+    samples = [
+        f" on {counted(shares.current[index], 'sample')}" if shares.sizes_known else "" for index in (slow, fast)
+    ]
+    return (
+        f"{names[slow]} computes for {format_time(shares.compute_us[slow])}{samples[0]} and {names[fast]} for "
+        f"{format_time(shares.compute_us[fast])}{samples[1]}"
+    )
+
+
+def _split_text(sizes: Sequence[int], shares: Shares) -> str:
+    def text(size: int) -> str:
+        return f"{size:,}" if shares.sizes_known else f"{100 * size / sum(sizes):.{2 if len(sizes) > 8 else 3}g}%"
+
+    if len(sizes) <= _MOST_LISTED:
+        return " + ".join(map(text, sizes))
+    return f"{text(sizes[0])} each" if len(set(sizes)) == 1 else f"{text(min(sizes))} to {text(max(sizes))} each"
+
+
+def _about_cards(workloads: Sequence[Workload], shares: Shares, names: Sequence[str]) -> list[str]:
+    capacities = [workload.capacity_bytes or 0 for workload in workloads]
+    big, small = (capacities.index(extreme(capacities)) for extreme in (max, min))
+    if not capacities[small] or capacities[big] < _BIGGER_CARD * capacities[small]:
+        return []
+    card, other = (f"{names[index]}'s {format_bytes(capacities[index])} card" for index in (big, small))
+    if shares.by_speed[big] > shares.by_speed[small]:
+        sentences = [f"Speed sets the shares, not the size of {card}."]
+    else:
+        sentences = [
+            f"The step waits for the slowest, and {card} is no faster than {other}, so it gets no bigger share."
+        ]
+    if workloads[big].max_batch_size and workloads[small].max_batch_size:
+        sentences.append(
+            f"For a larger global batch, it has room for {workloads[big].max_batch_size:,} samples and the smaller "
+            f"card for {workloads[small].max_batch_size:,}."
+        )
+    return sentences
+
+
+def _lines_to_apply(shares: Shares, data_parallel: bool) -> str | None:
+    if not shares.sizes_known or (len(set(shares.suggested)) == 1 and shares.suggested == shares.current):
+        return None
+    per_process = [
+        f"# One process per GPU: torchrun --nproc-per-node {len(shares.suggested)} train.py",
+        "import os",
+        "import torch",
+        "from torch.nn.parallel import DistributedDataParallel",
+        'local_rank = int(os.environ["LOCAL_RANK"])',
+        "torch.cuda.set_device(local_rank)",
+        'torch.distributed.init_process_group("nccl")',
+        "model = DistributedDataParallel(model.cuda(), device_ids=[local_rank])",
+    ]
+    return "\n".join(
+        [
+            "from torch.utils.data import DataLoader",
+            "from ddp_buckets_plugin.recorder import UnevenSampler",
+            *(per_process if data_parallel else []),
+            f"sampler = UnevenSampler(dataset, batch_sizes={shares.suggested})",
+            "loader = DataLoader(dataset, batch_sampler=sampler)",
+            "# Before each epoch: sampler.set_epoch(epoch)",
+            "# In each step of the epoch, counted from 0: loss = loss * sampler.loss_weight(step)",
+        ]
+    )
+
+
+def _share_notes(workloads: Sequence[Workload], shares: Shares, data_parallel: bool) -> tuple[str, ...]:
+    changes = shares.suggested != shares.current
+    notes = (
+        (
+            data_parallel and len(set(shares.suggested)) > 1,
+            "`nn.DataParallel` always splits evenly. To apply this split, run one process per GPU with "
+            "`DistributedDataParallel`, whose step time also differs in other ways.",
+        ),
+        (
+            changes,
+            f"From {counted(shares.step_count, 'steady step')}, taking time to grow in proportion to the batch. "
+            "Profile again after the change: a part that does not grow calls for a further shift.",
+        ),
+        (
+            changes and any(each.max_batch_size is None for each in workloads),
+            "Memory was not checked on every card, so make sure that the larger batches fit.",
+        ),
+        (
+            any(workload.max_batch_size for workload in workloads),
+            f"The largest batch fills {USABLE_SHARE:.0%} of its card, with activations growing in proportion.",
+        ),
+        (
+            len(set(shares.suggested)) > 1,
+            "With the weights the gradient is that of one large batch, except under BatchNorm, whose statistics stay "
+            "per rank. For a loss that is a mean over tokens, weight by tokens instead.",
+        ),
+    )
+    return tuple(note for applies, note in notes if applies)

@@ -1,1 +1,0 @@
-"""Pure functions from the model to results: no files, clocks or threads."""

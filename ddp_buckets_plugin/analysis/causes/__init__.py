@@ -1,1 +1,0 @@
-"""Where all of a step goes, and what would be gained without each cause."""

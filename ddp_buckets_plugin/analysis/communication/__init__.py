@@ -1,1 +1,0 @@
-"""Collectives across ranks: time, overlap, bandwidth and who arrives last."""

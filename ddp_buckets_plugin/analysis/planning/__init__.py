@@ -1,1 +1,0 @@
-"""What another setting or another split of the batch would do."""

@@ -1,0 +1,92 @@
+"""Which process is which rank, by the traces and by NCCL's lines in the job's logs."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from ddp_buckets_plugin.job.hosts import short_name
+from ddp_buckets_plugin.job.run import Run
+from ddp_buckets_plugin.model.crash import NcclLog, OomMessage
+
+
+class Member(Struct, frozen=True, kw_only=True):
+    rank: int
+    host: str | None
+    pid: int
+    #: Its GPU by its own numbering, and by the host's.
+    ordinal: int | None
+    gpu: int | None = None
+    task: int | None = None
+    #: The log that names it; None for a trace.
+    file: str | None = None
+
+
+def _same_host(one: str | None, other: str | None) -> bool:
+    """NCCL cuts a name at its first dot. A name that is not known fits any."""
+    return one is None or other is None or short_name(one) == short_name(other)
+
+
+class Roster:
+    def __init__(self, run: Run) -> None:
+        logged = [(log.file, process) for log in run.all_of(NcclLog) for process in log.processes]
+        self.world_size = max((process.world_size for _, process in logged), default=None)
+        traced = [
+            Member(rank=rank, host=own.usage.host, pid=own.usage.pid, ordinal=own.usage.ordinal)
+            for rank, own in run.ranks.items()
+            if own.usage.pid is not None
+        ]
+        self._traced_pids = {member.pid for member in traced}
+        self._by_pid: dict[int, list[Member]] = defaultdict(list)
+        self._by_key: dict[tuple[str, int | None], list[Member]] = defaultdict(list)
+        self._pids_by_file: dict[str | None, set[int]] = defaultdict(set)
+        for member in traced + [
+            Member(rank=p.rank, host=p.host, pid=p.pid, ordinal=p.ordinal, gpu=p.gpu, task=p.task, file=file)
+            for file, p in logged
+        ]:
+            self._by_pid[member.pid].append(member)
+            self._pids_by_file[member.file].add(member.pid)
+            for key in ("rank", "task", "ordinal"):
+                self._by_key[key, getattr(member, key)].append(member)
+
+    def of_pid(self, pid: int | None, host: str | None) -> Member | None:
+        return _only(member for member in self._by_pid.get(pid or 0, ()) if _same_host(member.host, host))
+
+    def is_of_another_start(self, file: str) -> bool:
+        """Whether a log names ranks, and none of them is a process that wrote a trace."""
+        named = self._pids_by_file.get(file)
+        return bool(named and self._traced_pids and named.isdisjoint(self._traced_pids))
+
+    def author_of(self, message: OomMessage) -> Member | None:
+        speaker = message.speaker
+        if speaker.rank is not None:
+            same_rank = self._in_file(message, self._by_key.get(("rank", speaker.rank), []))
+            return same_rank[-1] if same_rank else None
+        same_task = (
+            self._in_file(message, self._by_key.get(("task", speaker.task), [])) if speaker.task is not None else []
+        )
+        if only := _only(same_task):
+            return only
+        if message.gpu is None:
+            return None
+        on_gpu = same_task or self._in_file(message, self._by_key.get(("ordinal", message.gpu), []))
+        # Where the message says which process is its own, it is none of the others.
+        others = {row.pid for row in message.processes} if any(row.pid is None for row in message.processes) else set()
+        host = speaker.host or self.host_of(row.pid for row in message.processes)
+        return _only(m for m in on_gpu if m.ordinal == message.gpu and m.pid not in others and _same_host(m.host, host))
+
+    def host_of(self, pids: Iterable[int | None]) -> str | None:
+        hosts = {member.host for pid in pids if (member := self.of_pid(pid, None))}
+        return hosts.pop() if len(hosts) == 1 else None
+
+    @staticmethod
+    def _in_file(message: OomMessage, members: list[Member]) -> list[Member]:
+        """A folder can hold the logs of several starts. Output and errors of one start differ only in their suffix."""
+        stem = message.file.rpartition(".")[0]
+        return [member for member in members if (member.file or "").rpartition(".")[0] == stem] or members
+
+
+def _only(members: Iterable[Member]) -> Member | None:
+    """The latest of them, if all are one rank."""
+    found = list(members)
+    return found[-1] if len({member.rank for member in found}) == 1 else None

@@ -1,0 +1,171 @@
+"""The kinds of file that are read. All take the same way: told by name and first bytes, read by a worker, cached.
+
+A parser loads only when it is needed, since a report from the cache needs none.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import BinaryIO
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ddp_buckets_plugin.errors import InputError
+from ddp_buckets_plugin.loading.logdir import storage
+from ddp_buckets_plugin.loading.logdir.files import StoredFile
+from ddp_buckets_plugin.loading.logdir.outline import Outline, outline_of, rank_in_name
+from ddp_buckets_plugin.model.crash import JobLog, NcclLog, OomMessage, SkippedOutput, Snapshot
+from ddp_buckets_plugin.model.problem import Problem
+from ddp_buckets_plugin.model.run import Limits
+from ddp_buckets_plugin.model.side_files import Capture, LinkTest
+from ddp_buckets_plugin.readers.sniff import (
+    is_capture_name,
+    log_may_make_run,
+    may_be_job_log,
+    may_be_link_test,
+    may_be_snapshot,
+)
+from ddp_buckets_plugin.readers.traces.sniff import HEAD_BYTES, has_trace_name, may_be_trace
+from ddp_buckets_plugin.readers.traces.source import Damage, text_blocks
+
+#: What a file is besides a reader's: a trace that the profiler has not yet given its final name, or nothing of ours.
+UNFINISHED, OTHER = "unfinished", "other"
+
+
+class Contents(Struct, frozen=True):
+    """What a file holds."""
+
+    #: For the run as a whole.
+    items: Sequence[object]
+    #: A trace also has its place in a window, and a part that stays in the cache until its rank is shown.
+    outline: Outline | None = None
+    detail: object = None
+
+
+class Reader(Struct, frozen=True, kw_only=True):
+    name: str
+    #: From a file's name and its first bytes.
+    recognises: Callable[[str, bytes], bool]
+    #: Gives None for a file that turns out to be something else, and may raise InputError for one that is unusable.
+    read: Callable[[BinaryIO, str, Limits], Contents | Problem | None]
+    #: The type of the items. Those of a trace are ``RankSummary``, which needs numpy.
+    holds: object = None
+    #: The largest file. None for a reader that streams, and keeps to its limits itself.
+    limit_bytes: Callable[[Limits], int] | None = attrgetter("side_file_bytes")
+    #: For a kind that may be a small part of a larger file: picks that part, or gives None if it too is too large.
+    excerpt: Callable[[BinaryIO, Limits], bytes | None] | None = None
+    #: Whether such a file alone makes its folder a run.
+    makes_run: bool = False
+    #: For a kind that does so only by some of what it can hold: the types of those items, and a quick look at a whole
+    #: short file that may rule them out.
+    run_items: tuple[type, ...] = (object,)
+    may_make_run: Callable[[bytes], bool] | None = None
+
+
+def _read_trace(stream: BinaryIO, file: str, limits: Limits) -> Contents | Problem | None:
+    from ddp_buckets_plugin.rank.summary import summarise_rank
+    from ddp_buckets_plugin.readers.traces.reader import read_trace
+
+    trace = read_trace(stream, file, limits)
+    if trace is None or isinstance(trace, Problem):
+        return trace
+    summary, detail = summarise_rank(trace)
+    return Contents([summary], outline_of(trace), detail)
+
+
+def _read_capture(stream: BinaryIO, file: str, _: Limits) -> Contents:
+    from ddp_buckets_plugin.readers.captures import read_capture
+
+    return Contents([read_capture(stream.read(-1), file)])
+
+
+def _read_snapshot(stream: BinaryIO, file: str, limits: Limits) -> Contents | None:
+    from ddp_buckets_plugin.readers.snapshot import read_snapshot
+
+    snapshot = read_snapshot(stream.read(-1), file, rank_in_name(file), limits)
+    return Contents([snapshot]) if snapshot else None
+
+
+def _read_job_log(stream: BinaryIO, file: str, limits: Limits) -> Contents:
+    from ddp_buckets_plugin.readers.job_log import BLOCK_BYTES, read_job_log
+
+    # Its size has been judged already.
+    blocks = text_blocks(stream, replace(limits, trace_bytes=sys.maxsize), Damage(), BLOCK_BYTES)
+    return Contents(read_job_log(blocks, file, limits, rank_in_name(file)))
+
+
+def _read_link_tests(stream: BinaryIO, file: str, _: Limits) -> Contents:
+    from ddp_buckets_plugin.readers.link_tests import read_link_tests
+
+    return Contents(read_link_tests(stream.read(-1), file))
+
+
+def _link_test_lines(stream: BinaryIO, limits: Limits) -> bytes | None:
+    from ddp_buckets_plugin.readers.link_tests import pick_test_lines
+
+    return pick_test_lines(stream, limits)
+
+
+TRACES = Reader(name="trace", recognises=may_be_trace, read=_read_trace, limit_bytes=None, makes_run=True)
+#: A file goes to the first that recognises it.
+READERS = (
+    TRACES,
+    Reader(
+        name="capture",
+        recognises=lambda name, _: is_capture_name(name),
+        read=_read_capture,
+        holds=Capture,
+        makes_run=True,
+    ),
+    Reader(
+        name="snapshot",
+        recognises=may_be_snapshot,
+        read=_read_snapshot,
+        holds=Snapshot,
+        limit_bytes=attrgetter("snapshot_bytes"),
+        makes_run=True,
+    ),
+    Reader(
+        name="job_log",
+        recognises=may_be_job_log,
+        read=_read_job_log,
+        holds=JobLog | OomMessage | NcclLog | Capture | LinkTest | SkippedOutput,
+        limit_bytes=lambda limits: limits.log_bytes or limits.trace_bytes,
+        makes_run=True,
+        run_items=(OomMessage, Capture),
+        may_make_run=log_may_make_run,
+    ),
+    Reader(
+        name="link_test",
+        recognises=may_be_link_test,
+        read=_read_link_tests,
+        holds=LinkTest,
+        excerpt=_link_test_lines,
+    ),
+)
+
+
+def reader_of(file: StoredFile) -> Reader:
+    return next(reader for reader in READERS if reader.name == file.kind)
+
+
+def sniff_kind(file: StoredFile) -> str | None:
+    """None if the file would not open. The commonest names decide alone, which spares a request for each file."""
+    name = file.name.rpartition("/")[2]
+    # macOS puts a ._ companion beside each file that it copies to a foreign disk or into an archive.
+    if ".tfevents." in name or name.startswith("._"):
+        return OTHER
+    if has_trace_name(name):
+        return TRACES.name
+    try:
+        return kind_by_head(file, storage.read_start(file, HEAD_BYTES))
+    except (OSError, InputError):
+        return None
+
+
+def kind_by_head(file: StoredFile, head: bytes) -> str:
+    name = file.name.rpartition("/")[2]
+    if name.lower().endswith(".tmp"):
+        return UNFINISHED if may_be_trace(name[: -len(".tmp")], head) else OTHER
+    return next((reader.name for reader in READERS if reader.recognises(name, head)), OTHER)

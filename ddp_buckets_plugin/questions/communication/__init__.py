@@ -1,0 +1,1 @@
+"""What the collectives carried, and how fast."""

@@ -1,0 +1,117 @@
+"""Allocator snapshots as ranks, so that they are set side by side as traces are."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from ddp_buckets_plugin.model.crash import Activity, HeldByLine, Snapshot
+from ddp_buckets_plugin.rank.memory.blocks import Category
+from ddp_buckets_plugin.rank.memory.peak import MOST_BLOCK_GROUPS, PeakSummary, category_name
+from ddp_buckets_plugin.rank.memory.usage import Allocator, OtherGpuUse, Usage
+from ddp_buckets_plugin.schema.memory import AtPeak, BlockGroup, PeakCategory, PeakPart, PeakPhase, SnapshotTotals
+from ddp_buckets_plugin.strategies.strategy import Figure, TensorMemory
+
+#: By the code that made a block: its category if it lasts beyond that code, and if it does not.
+_CATEGORIES: dict[Activity, tuple[PeakCategory, PeakCategory]] = {
+    "model": ("parameters", "parameters"),
+    "buckets": ("buckets", "buckets"),
+    "optimizer": ("optimizer", "temporaries"),
+    "input": ("inputs", "inputs"),
+    "communication": ("communication", "communication"),
+    "forward": ("activations", "temporaries"),
+    "backward": ("gradients", "temporaries"),
+    "unknown": ("before_window", "before_window"),
+}
+_PHASES: dict[Activity, PeakPhase] = {name: name for name in ("input", "forward", "backward", "optimizer")}
+#: A second GPU with this share of the main one's memory is part of the training, not a slip.
+_WORKING_SHARE = 0.25
+_UNKNOWN = Figure(None, "A snapshot does not show which tensors are parameters. Profile with `record_shapes=True`.")
+_NO_TENSORS = TensorMemory(
+    parameters=_UNKNOWN, gradients=_UNKNOWN, buckets=_UNKNOWN, optimizer=_UNKNOWN, duplicate_bytes=None
+)
+
+
+def snapshots_by_rank(snapshots: Sequence[Snapshot]) -> dict[int, Snapshot]:
+    """A file's name gives its rank. Without one, files of different GPUs are taken for those GPUs' ranks."""
+    by_gpu = len({snapshot.ordinal for snapshot in snapshots}) > 1
+    chosen = {}
+    for snapshot in sorted(snapshots, key=lambda each: (each.out_of_memory is not None, each.peak_allocated_bytes)):
+        chosen[snapshot.ordinal * by_gpu if snapshot.rank is None else snapshot.rank] = snapshot
+    return dict(sorted(chosen.items()))
+
+
+def usage_from(snapshot: Snapshot, rank: int) -> Usage:
+    others = {
+        ordinal: OtherGpuUse(
+            allocated_bytes=size, active=False, working=size >= _WORKING_SHARE * snapshot.reserved_bytes
+        )
+        for ordinal, size in snapshot.other_gpus.items()
+    }
+    bare = Usage(
+        rank=rank,
+        host=None,
+        pid=None,
+        on_gpu=True,
+        ordinal=snapshot.ordinal,
+        device=None,
+        visible_gpus=0,
+        data_parallel=False,
+        allocator=None,
+        other_gpus=others,
+        tensors=_NO_TENSORS,
+        uncounted_gradient_bytes=0,
+        peak=None,
+        record=None,
+    )
+    return with_snapshot(bare, snapshot)
+
+
+def with_snapshot(usage: Usage, snapshot: Snapshot | None) -> Usage:
+    """A trace's own allocator figures come first, since its other figures are of the same moments."""
+    if snapshot is None or usage.allocator or not usage.on_gpu:
+        return usage
+    sizes: Counter[PeakCategory] = Counter()
+    for held in snapshot.at_peak:
+        sizes[_category(held)] += held.size_bytes
+    at_peak = AtPeak(
+        step=None,
+        phase=_PHASES.get(snapshot.peak_activity),
+        bytes=snapshot.peak_allocated_bytes,
+        parts=tuple(PeakPart(name, sizes[name]) for name in map(category_name, Category) if sizes[name]),
+        blocks=_lines(snapshot),
+    )
+    allocator = Allocator(
+        peak_allocated_bytes=snapshot.peak_allocated_bytes,
+        peak_reserved_bytes=snapshot.peak_reserved_bytes,
+        least_reserved_bytes=snapshot.reserved_bytes,
+        source="measured",
+        note=f"The peak is that of the history in {snapshot.file}, with sizes as requested and kinds told by stack."
+        if snapshot.has_history
+        else f"{snapshot.file} has no history, so it shows one moment and no peak. Call "
+        "`torch.cuda.memory._record_memory_history()` before training.",
+    )
+    peak = PeakSummary(at_peak=at_peak, moments=(), moments_with_views=(), growth=None, cache=None)
+    return replace(usage, allocator=allocator, peak=peak)
+
+
+def snapshot_totals(snapshot: Snapshot) -> SnapshotTotals:
+    return SnapshotTotals(
+        file=snapshot.file,
+        allocated_bytes=snapshot.allocated_bytes,
+        reserved_bytes=snapshot.reserved_bytes,
+        lines=_lines(snapshot),
+    )
+
+
+def _category(held: HeldByLine) -> PeakCategory:
+    return _CATEGORIES[held.activity][not held.lasting]
+
+
+def _lines(snapshot: Snapshot) -> tuple[BlockGroup, ...]:
+    return tuple(
+        BlockGroup(
+            category=_category(held), bytes=held.size_bytes, count=held.count, operator=held.function, line=held.line
+        )
+        for held in snapshot.at_peak[:MOST_BLOCK_GROUPS]
+    )

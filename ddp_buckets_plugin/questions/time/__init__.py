@@ -1,0 +1,1 @@
+"""Where the steps go, and who waits for whom."""

@@ -1,0 +1,150 @@
+"""When one rank computed and communicated, and how its steps divide into phases, on its device's clock.
+
+A delay often lies between the profiler's annotations, so each phase lasts until the next begins: the loss counts as
+forward, and whatever follows the optimizer until the step ends counts as optimizer.
+"""
+
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import get_args
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import ArrayLike
+
+from ddp_buckets_plugin.model.intervals import Intervals
+from ddp_buckets_plugin.model.trace import NO_INDEX, Activity, Flags, Indices, Numbers, Step, Times, Trace
+from ddp_buckets_plugin.schema.communication import StepPhase
+
+PHASES: tuple[StepPhase, ...] = get_args(StepPhase)
+INPUT, FORWARD, BACKWARD, OPTIMIZER = range(len(PHASES))
+_BEGINS = {
+    "input": INPUT,
+    "ddp_forward": FORWARD,
+    "data_parallel_forward": FORWARD,
+    "backward": BACKWARD,
+    "optimizer": OPTIMIZER,
+}
+
+
+class RankActivity(Struct, frozen=True, kw_only=True):
+    compute: Intervals
+    communication: Intervals
+    #: One for each of ``Trace.steps``.
+    step_start_us: Times
+    step_end_us: Times
+
+
+class Stretches(Struct, frozen=True, kw_only=True):
+    """On the device's clock."""
+
+    #: Into ``PHASES``.
+    phase: Numbers
+    step: Numbers
+    start_us: Times
+    end_us: Times
+
+
+def rank_activity(trace: Trace) -> RankActivity:
+    edges_us = np.array([(step.start_us, step.end_us) for step in trace.steps], np.float64).reshape(-1, 2)
+    edges_us = on_device(trace, edges_us, trace.compute, trace.communication)
+    return RankActivity(
+        compute=Intervals.union(trace.compute.start_us, trace.compute.end_us),
+        communication=Intervals.union(trace.communication.start_us, trace.communication.end_us),
+        step_start_us=edges_us[:, 0],
+        step_end_us=edges_us[:, 1],
+    )
+
+
+def on_device(trace: Trace, host_us: ArrayLike, *work: Activity) -> Times:
+    """Return when the GPU reached each point of the program: once the work launched before that point was done."""
+    times_us = np.asarray(host_us, np.float64)
+    for kernels in work if trace.has_kernels else ():
+        launch_us = np.where(np.isnan(kernels.launch_us), -np.inf, kernels.launch_us)
+        order = np.argsort(launch_us, kind="stable")
+        done_us = np.concatenate(([-np.inf], np.maximum.accumulate(kernels.end_us[order])))
+        times_us = np.maximum(times_us, done_us[np.searchsorted(launch_us[order], host_us)])
+    return times_us
+
+
+def unshared_start_us(start_us: Times, end_us: Times) -> Times:
+    """Cut each call's span down to the time after all earlier ones ended, so that no moment counts twice."""
+    order = np.argsort(start_us, kind="stable")
+    earlier_end_us = np.empty_like(end_us)
+    earlier_end_us[order] = np.fmax.accumulate(np.concatenate(([-np.inf], end_us[order])))[:-1]
+    return np.minimum(np.maximum(start_us, earlier_end_us), end_us)
+
+
+def trains(trace: Trace) -> bool:
+    return any(phase.kind == "backward" for phase in trace.phases)
+
+
+def divide_into_phases(trace: Trace, activity: RankActivity) -> Stretches:
+    marks = _marks(trace)
+    host_us = np.array([time_us for time_us, _ in marks], np.float64)
+    step = step_numbers_at(trace.steps, host_us)
+    inside = step >= 0
+    host_us, step = host_us[inside], step[inside]
+    position = np.searchsorted([one.start_us for one in trace.steps], host_us, side="right") - 1
+    first_us, last_us = activity.step_start_us[position], activity.step_end_us[position]
+    start_us = np.clip(on_device(trace, host_us, trace.compute), first_us, last_us)
+    return Stretches(
+        phase=np.array([phase for _, phase in marks], np.int64)[inside],
+        step=step,
+        start_us=start_us,
+        end_us=np.minimum(np.append(start_us[1:], np.inf)[: len(step)], last_us),
+    )
+
+
+def own_time_us(trace: Trace, activity: RankActivity, start_us: Times, end_us: Times, is_bucket: Flags) -> Times:
+    """Return a line for each step with the time in each of ``PHASES``, less the time that the given calls held it."""
+    stretches = divide_into_phases(trace, activity)
+    spans_us, timed = (stretches.start_us, stretches.end_us), ~np.isnan(end_us)
+
+    def held_us(which: Flags) -> Times:
+        spans = Intervals.union(start_us[which], end_us[which])
+        # On the CPU an operator may itself be blocked in the collective, so it does not hide it.
+        return spans.apart_from_us(activity.compute, *spans_us) if trace.has_kernels else spans.covered_us(*spans_us)
+
+    # Buckets travel beside the backward pass and hold a rank only after it.
+    blocked_us = np.where(stretches.phase == BACKWARD, held_us(timed & ~is_bucket), held_us(timed))
+    line_of = {step.number: line for line, step in enumerate(trace.steps)}
+    lines = np.array([line_of[number] for number in stretches.step.tolist()], np.int64)
+    table_us = np.zeros((len(trace.steps), len(PHASES)))
+    np.add.at(table_us, (lines, stretches.phase), stretches.end_us - stretches.start_us - blocked_us)
+    return table_us
+
+
+def phases_at(trace: Trace, host_us: Times) -> Indices:
+    marks = _marks(trace)
+    found = np.searchsorted([time_us for time_us, _ in marks], host_us, side="right")
+    return np.array([INPUT, *(phase for _, phase in marks)], np.int32)[found]
+
+
+def _marks(trace: Trace) -> list[tuple[float, int]]:
+    """Return the host times at which a phase begins."""
+    phases = [phase for phase in trace.phases if phase.kind in _BEGINS]
+    has_forward = any(_BEGINS[phase.kind] == FORWARD for phase in phases)
+    has_input = any(phase.kind == "input" for phase in phases)
+    marks = [(step.start_us, INPUT if has_forward or has_input else FORWARD) for step in trace.steps]
+    backward_end_us = -np.inf
+    for phase, following in zip_longest(phases, phases[1:]):
+        # A checkpoint runs its forward again inside the backward pass.
+        if phase.start_us >= backward_end_us:
+            marks.append((phase.start_us, _BEGINS[phase.kind]))
+        if phase.kind == "input" and not has_forward:
+            marks.append((phase.end_us, FORWARD))
+        if phase.kind == "backward" and phase.end_us > backward_end_us:
+            backward_end_us = phase.end_us
+            accumulates = following is not None and following.kind != "optimizer"
+            marks.append((phase.end_us, INPUT if accumulates else OPTIMIZER))
+    return sorted(marks, key=lambda mark: mark[0])
+
+
+def step_numbers_at(steps: Sequence[Step], times_us: Times) -> Numbers:
+    """Return the step that each host time falls in. The gap between two steps counts for the earlier one."""
+    if not steps:
+        return np.full(len(times_us), NO_INDEX, np.int64)
+    edges_us = [*(step.start_us for step in steps), steps[-1].end_us]
+    numbers = np.array([NO_INDEX, *(step.number for step in steps), NO_INDEX], np.int64)
+    return numbers[np.searchsorted(edges_us, times_us, side="right")]

@@ -1,0 +1,267 @@
+"""Follow every gradient that an optimizer step uses to a collective that ran after its last accumulation.
+
+A trace does not name parameters, so those of one shape are counted rather than told apart. Where the counts leave
+open which of them the optimizer holds, that is a doubt and not a fault.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from itertools import chain, groupby, pairwise
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ddp_buckets_plugin.model.reduction import BackwardPass, Reduction
+from ddp_buckets_plugin.model.tensor import Shape, Tensor
+from ddp_buckets_plugin.model.trace import ReducerAction, Trace, Update
+from ddp_buckets_plugin.schema.sync import SyncCause, SyncStatus
+from ddp_buckets_plugin.strategies.carrying import (
+    Carried,
+    follow_gradients,
+    gradient_tensors,
+    splits_the_model,
+)
+from ddp_buckets_plugin.strategies.passes import METRIC_ELEMENTS, is_batch
+
+_SETTLE = "Add `record(model, optimizer)`, which compares the ranks' weights."
+#: Why a gradient without a collective need be no fault.
+DOUBTS = {
+    "damaged": "The trace is cut short or lacks events, so its gradients cannot be followed.",
+    "no_step": "The window has no optimizer step after a backward pass. Profile a few whole training steps.",
+    "in_backward": f"The optimizer steps inside the backward pass, where its gradients cannot be followed. {_SETTLE}",
+    "hidden": f"The trace does not show which gradients the buckets held. {_SETTLE}",
+    "split_model": (
+        "Some gradients reach no all-reduce, but the ranks also exchange activations, so each may own different "
+        "parameters. That is no fault if it is meant."
+    ),
+    "averaged": (
+        "Some gradients reach no all-reduce, but the ranks exchange weights in or after the optimizer's step, as "
+        "local SGD and sharded optimizers do."
+    ),
+    "unexplained": f"Some gradients fit no collective's size, but calls that could hold them follow. {_SETTLE}",
+    "unmatched": (
+        "The sizes of the calls do not add up to the gradients, as happens when tensor parallelism splits them or a "
+        "fused layer keeps its own. They cannot be followed."
+    ),
+    "no_shapes": "Without tensor shapes the gradients cannot be followed. Profile with `record_shapes=True`.",
+    "deferred": (
+        "The last backward pass before the optimizer's step is not reduced, so that step does not get its gradients. "
+        "Turn gradient synchronisation on for the last micro-batch."
+    ),
+    "subgroup": (
+        "The gradients are reduced within a group of only some ranks, and no call joins the groups. Each may be "
+        "training its own model."
+    ),
+    "ungathered": "The gradients are scattered, but no call of their size gathers the updated weights again.",
+    "unused": f"Some gradients reach no collective, but the trace does not show if the optimizer uses them. {_SETTLE}",
+}
+
+
+class Audit(Struct, frozen=True, kw_only=True):
+    """One rank."""
+
+    status: SyncStatus
+    #: A key of ``DOUBTS``.
+    doubt: str | None = None
+    cause: SyncCause | None = None
+    #: The most of each kind in any one step. The tensor is None without shapes.
+    unsynced: tuple[tuple[Tensor | None, int], ...] = ()
+    steps: int = 0
+    #: Whether ranks own different parts of the model, so that their weights differ by design.
+    is_split: bool = False
+
+
+class _Ledger:
+    """The gradients of one shape since an optimizer last used them. Passes are taken to meet the same ones again."""
+
+    def __init__(self) -> None:
+        #: Those whose last accumulation was carried, and those whose was not.
+        self.clean = self.dirty = 0
+        #: The most clean ones that a pass did not reach. They may have no gradient, and then no update.
+        self.unreached = 0
+        #: The most that any pass left, and all that the passes carried.
+        self.most_left = self.ever_carried = 0
+        self.left: list[Tensor | None] = []
+        #: Whether one that was left had been cleared before, as an optimizer's ``zero_grad`` does.
+        self.is_cleared = False
+
+    def add(self, carried: int, unreached: int, left: list[Tensor | None], is_cleared: bool) -> None:
+        met, self.unreached = carried + len(left), max(self.unreached, unreached)
+        self.clean, self.dirty = max(self.clean - met, 0) + carried, max(self.dirty - met, 0) + len(left)
+        self.most_left, self.ever_carried = max(self.most_left, len(left)), self.ever_carried + carried
+        self.left, self.is_cleared = max(left, self.left, key=len), self.is_cleared or is_cleared
+
+    def settle(self, used: int | None) -> tuple[int, bool]:
+        """Return how many of the ``used`` gradients are sure to be unsynced, and whether more may be."""
+        if used is None:
+            return (self.dirty, False) if self.is_cleared else (0, self.dirty > 0)
+        unsynced = min(max(used - self.clean, 0), self.most_left)
+        if unsynced > self.dirty and self.ever_carried >= used:
+            return self.dirty, True
+        # Gradients that pile up, while the optimizer's own are cleared, belong to no optimizer.
+        most = used if self.is_cleared else used - self.clean + self.unreached
+        return unsynced, unsynced < min(self.dirty, most)
+
+
+def audit_rank(trace: Trace, reduction: Reduction) -> Audit:
+    audit, shards = _follow(trace, reduction), reduction.shards
+    if shards is None or reduction.has_reducer:
+        return audit
+    is_split, doubt = splits_the_model(trace, reduction.roles), audit.doubt
+    if doubt == "hidden":
+        doubt = "unmatched" if trace.has_shapes else "no_shapes"
+    elif audit.status == "diverging" and not shards.by_hand:
+        # Only FSDP leaves the optimizer to the script, which can give it parameters that are in no unit.
+        is_open = "parameters" in shards.splits and not shards.master_bytes
+        doubt = "deferred" if audit.cause != "outside_units" else None if is_open else "unused"
+    elif audit.status == "synced":
+        covered = shards.ranks and shards.replicas and shards.ranks * shards.replicas
+        if covered and covered < (trace.header.world_size or 0) and not is_split:
+            doubt = "subgroup"
+        elif shards.by_hand and not {"all_gather", "broadcast"} & {call.operation for call in trace.collectives}:
+            doubt = "ungathered"
+    return replace(Audit(status="unknown", doubt=doubt, steps=audit.steps) if doubt else audit, is_split=is_split)
+
+
+def _follow(trace: Trace, reduction: Reduction) -> Audit:
+    if not trace.complete:
+        return Audit(status="unknown", doubt="damaged")
+    rounds = _rounds(trace, reduction)
+    if not rounds:
+        return Audit(status="unknown", doubt="no_step")
+    last_hooks_us = [trace.gradients.end_us[reduction.passes[own[-1]].end_gradient - 1] for own, _ in rounds]
+    if any(updates[0].end_us <= hook_us for (_, updates), hook_us in zip(rounds, last_hooks_us, strict=True)):
+        return Audit(status="unknown", doubt="in_backward")
+    followed = follow_gradients(trace, reduction)
+    if any(followed[number].in_buckets is None for own, _ in rounds for number in own):
+        return Audit(status="unknown", doubt="hidden")
+    if not any(one.left for one in followed):
+        return Audit(status="synced", steps=len(rounds))
+    unsynced, may_be_more = _count_unsynced(trace, reduction, followed, rounds)
+    if not unsynced and not may_be_more:
+        return Audit(status="synced", steps=len(rounds))
+    if doubt := _doubt(trace, reduction, followed) or (None if unsynced else "unused"):
+        return Audit(status="unknown", doubt=doubt, steps=len(rounds))
+    cause = _cause(trace, reduction, followed)
+    return Audit(status="diverging", cause=cause, unsynced=tuple(unsynced.items()), steps=len(rounds))
+
+
+def _rounds(trace: Trace, reduction: Reduction) -> list[tuple[range, list[Update]]]:
+    """Return the backward passes before each optimizer step. Optimizers that follow each other make one step."""
+    starts_us = [trace.gradients.start_us[one.first_gradient] for one in reduction.passes]
+    grouped = groupby(trace.updates, key=lambda update: bisect_left(starts_us, update.start_us))
+    after = {passes: list(updates) for passes, updates in grouped if passes}
+    return [(range(first, end), after[end]) for first, end in pairwise([0, *after])]
+
+
+def _count_unsynced(
+    trace: Trace, reduction: Reduction, followed: Sequence[Carried], rounds: Sequence[tuple[range, list[Update]]]
+) -> tuple[Counter[Tensor | None], bool]:
+    shapes: set[Shape] = {tensor.shape for tensor in trace.tensors} if trace.has_shapes else {None}
+    # Where no gradient is ever set to None, nothing can be read from one that is not.
+    never_cleared = bool(trace.gradients.added.all())
+    ledgers: dict[Shape, _Ledger] = defaultdict(_Ledger)
+    most: Counter[Tensor | None] = Counter()
+    may_be_more = False
+    lasting = set() if never_cleared else _outlasting_steps(trace, reduction, followed, rounds)
+    for passes, updates in rounds:
+        used = None if reduction.shards and not reduction.has_reducer else _used(updates, shapes)
+        for number in passes:
+            _enter(ledgers, trace, reduction.passes[number], followed[number], never_cleared, used is None)
+        unsynced: Counter[Tensor | None] = Counter()
+        held_back = lasting - {shape for shape in lasting if ledgers[shape].ever_carried}
+        for shape in [shape for shape in ledgers if (shape not in held_back if used is None else used[shape])]:
+            ledger = ledgers.pop(shape)
+            count, is_open = ledger.settle(None if used is None else used[shape])
+            unsynced.update(ledger.left[:count])
+            may_be_more |= is_open
+        # Without shapes, a lone gradient may be the input's, and a checkpoint's inputs cannot be told either.
+        if used is None and 0 < unsynced[None] <= 1 + trace.checkpoints_per_pass:
+            unsynced, may_be_more = Counter(), True
+        most |= unsynced
+    return most, may_be_more
+
+
+def _outlasting_steps(
+    trace: Trace, reduction: Reduction, followed: Sequence[Carried], rounds: Sequence[tuple[range, list[Update]]]
+) -> set[Shape]:
+    """Return the shapes whose optimizer sits some steps out: their gradients outlast a step, and are sent later."""
+    kept: dict[Shape, bool] = defaultdict(lambda: True)
+    for passes, _ in rounds:
+        backward = reduction.passes[passes[0]]
+        tensors = gradient_tensors(trace, backward)
+        for ready in chain(*followed[passes[0]].by_hand.values()):
+            if tensor := tensors[ready]:
+                kept[tensor.shape] &= bool(trace.gradients.added[backward.first_gradient + ready])
+    return {shape for shape, is_kept in kept.items() if is_kept}
+
+
+def _used(updates: Sequence[Update], gradient_shapes: set[Shape]) -> Counter[Shape] | None:
+    """Return the parameters that the optimizers changed, unless they work on other tensors, such as shards."""
+    used: Counter[Shape] = Counter()
+    for update in updates:
+        if update.shapes is None:
+            return None
+        used.update(dict(update.shapes))
+    return used if used.keys() - {()} and used.keys() - {()} <= gradient_shapes else None
+
+
+def _enter(
+    ledgers: dict[Shape, _Ledger],
+    trace: Trace,
+    backward: BackwardPass,
+    carried: Carried,
+    never_cleared: bool,
+    skip_batch: bool,
+) -> None:
+    tensors = gradient_tensors(trace, backward)
+    sent = [
+        tensors[ready] for ready in chain(carried.in_buckets or (), *carried.by_hand.values()) if ready < len(tensors)
+    ]
+    # A parameter that this pass did not reach still sends what earlier passes gave it.
+    slots = (slot for bucket in backward.buckets for slot in bucket.slots if slot.ready is None and trace.has_shapes)
+    unreached: Counter[Shape] = Counter(slot.tensor.shape for slot in slots)
+    counts = Counter(tensor.shape if tensor else None for tensor in sent) + unreached
+    batch = next((r for r in reversed(carried.left) if skip_batch and is_batch(trace, tensors[r])), None)
+    left: dict[Shape, list[int]] = defaultdict(list)
+    for ready in carried.left:
+        if ready != batch:
+            left[tensor.shape if (tensor := tensors[ready]) else None].append(ready)
+    for shape in dict.fromkeys([*left, *counts]):
+        is_cleared = never_cleared or not all(trace.gradients.added[backward.first_gradient + r] for r in left[shape])
+        # After a pass that was sent, whatever is added to the same gradients is the optimizer's too.
+        is_cleared |= not counts[shape] and ledgers[shape].clean > 0
+        unsent = [tensors[ready] for ready in left[shape]]
+        ledgers[shape].add(counts[shape], unreached[shape], unsent, is_cleared and bool(unsent))
+
+
+def _doubt(trace: Trace, reduction: Reduction, followed: Sequence[Carried]) -> str | None:
+    if splits_the_model(trace, reduction.roles):
+        return "split_model"
+    if any(one.unexplained for one in followed):
+        return "unexplained"
+    explained = {call for one in followed for call in one.by_hand}
+    starts_us = [update.start_us for update in trace.updates]
+    gradient_sizes = {tensor.elements for tensor in trace.tensors}
+    for index, (call, role) in enumerate(zip(trace.collectives, reduction.roles, strict=True)):
+        if role != "other" or index in explained or call.operation == "barrier" or call.launch_us < starts_us[0]:
+            continue
+        in_update = call.launch_us <= trace.updates[bisect_right(starts_us, call.launch_us) - 1].end_us
+        # Weights go one by one or flattened. Anything smaller than the largest of them is a metric.
+        if in_update or call.elements is None or call.elements >= max(gradient_sizes, default=METRIC_ELEMENTS):
+            return "averaged"
+    return None
+
+
+def _cause(trace: Trace, reduction: Reduction, followed: Sequence[Carried]) -> SyncCause:
+    sent = [one for one in followed if one.in_buckets or one.by_hand]
+    if any(not one.left for one in sent):
+        return "last_pass"
+    if sent and reduction.shards and not reduction.has_reducer:
+        return "outside_units"
+    if sent:
+        return "outside_wrapper" if reduction.has_reducer else "missed_by_hand"
+    if not any(phase.kind == "ddp_forward" for phase in trace.phases):
+        return "bypass"
+    return "silent_hook" if (trace.reducer.action == ReducerAction.COPY_BACK).any() else "hooks_lost"

@@ -1,0 +1,197 @@
+"""Charge every moment of one rank's steps to a cause. Communication is left for later, as it takes all ranks.
+
+The timeline is cut into segments wherever a step, a phase or a holdup begins or ends. Kernels are far too many for
+that, so each segment only asks how much of it they cover.
+"""
+
+import numpy as np
+from msgspec import Struct
+
+from ddp_buckets_plugin.model.causes import CAUSES, Cause
+from ddp_buckets_plugin.model.intervals import Intervals
+from ddp_buckets_plugin.model.trace import NO_INDEX, Activity, Holdups, Numbers, Times, Trace
+from ddp_buckets_plugin.rank.activity import PHASES, RankActivity, divide_into_phases, trains
+from ddp_buckets_plugin.schema.communication import StepPhase
+from ddp_buckets_plugin.schema.timeline import Holdup
+
+#: A cause, a phase and a place.
+Key = tuple[Cause, StepPhase | None, str | None]
+#: Where holdups overlap, the later one here is charged.
+_PRECEDENCE: tuple[Cause, ...] = ("host", "host_sync", "copy", "input", "allocator", "compile", "gc")
+#: A kernel that is queued starts well within this time of the last, unless something unseen holds it.
+_QUEUED_GAP_US = 1000.0
+#: The longest places keep their names, which bounds the size of a report.
+_MOST_PLACES = 20
+_MOST_DRAWN = 500
+QUEUED, IN_GRAPH = "gaps between queued kernels", "gaps inside CUDA graphs"
+COPIES, ELSEWHERE = "copies and fills", "other places"
+_OWN_PLACES = (QUEUED, IN_GRAPH, COPIES, ELSEWHERE, None)
+
+
+class OwnCauses(Struct, frozen=True):
+    keys: tuple[Key, ...]
+    #: A line for each step and a column for each key. With its exposed communication, a line adds up to the step.
+    time_us: Times
+
+
+class _Charge(Struct, frozen=True):
+    """The part of each segment that lies in ``during`` goes to that segment's cause and place."""
+
+    during: Intervals
+    cause: Numbers
+    where: Numbers
+
+
+class _Segments(Struct, frozen=True, kw_only=True):
+    start_us: Times
+    end_us: Times
+    #: Positions in ``Trace.steps`` and in ``PHASES``.
+    step: Numbers
+    phase: Numbers
+    charges: tuple[_Charge, ...]
+    #: ``NO_INDEX`` finds the last, which is None.
+    places: tuple[str | None, ...]
+
+
+def own_causes(trace: Trace, activity: RankActivity) -> OwnCauses:
+    segments = _charge(trace, activity, activity.step_start_us.min(initial=0.0), activity.step_end_us.max(initial=0.0))
+    amounts_us = np.concatenate([one.during.covered_us(segments.start_us, segments.end_us) for one in segments.charges])
+    cause = np.concatenate([one.cause for one in segments.charges])
+    where = np.concatenate([one.where for one in segments.charges]) % len(segments.places)
+    totals_us = np.bincount(where, amounts_us, len(segments.places)).astype(np.float64)
+    totals_us[-len(_OWN_PLACES) :] = np.inf
+    where[np.isin(where, np.argsort(-totals_us, kind="stable")[_MOST_PLACES:])] = segments.places.index(ELSEWHERE)
+    step, phase = (np.tile(column, len(segments.charges)) for column in (segments.step, segments.phase))
+    kept, shape = amounts_us > 1e-6, (len(CAUSES), len(PHASES), len(segments.places))
+    codes, column = np.unique(np.ravel_multi_index((cause, phase, where), shape)[kept], return_inverse=True)
+    time_us = np.zeros((len(trace.steps), len(codes)))
+    np.add.at(time_us, (step[kept], column), amounts_us[kept])
+    has_phases = trains(trace)
+    keys = (
+        (CAUSES[own_cause], PHASES[own_phase] if has_phases else None, segments.places[place])
+        for own_cause, own_phase, place in zip(*np.unravel_index(codes, shape), strict=True)
+    )
+    return OwnCauses(tuple(keys), time_us)
+
+
+def holdups_in_step(trace: Trace, activity: RankActivity, position: int, origin_us: float) -> tuple[Holdup, ...]:
+    """Return the longest stretches of a step in which the device idles, counted from ``origin_us``."""
+    from_us, to_us = float(activity.step_start_us[position]), float(activity.step_end_us[position])
+    segments, found = _charge(trace, activity, from_us, to_us), list[Holdup]()
+    for charge in segments.charges:
+        amounts_us = charge.during.covered_us(segments.start_us, segments.end_us)
+        drawn = (segments.step == position) & (amounts_us >= (to_us - from_us) / _MOST_DRAWN)
+        for row in np.flatnonzero(drawn & (charge.cause != CAUSES.index("compute"))):
+            idle = charge.during.clipped(segments.start_us[row], segments.end_us[row])
+            holdup = Holdup(
+                cause=CAUSES[charge.cause[row]],
+                where=segments.places[charge.where[row]],
+                start_us=float(idle.start_us[0]) - origin_us,
+                end_us=float(idle.end_us[-1]) - origin_us,
+                us=float(amounts_us[row]),
+            )
+            found.append(holdup)
+    # Those that span a phase thinly come first, to lie under the rest.
+    return tuple(sorted(found, key=lambda one: one.us / (one.end_us - one.start_us)))
+
+
+def _charge(trace: Trace, activity: RankActivity, *span_us: float) -> _Segments:
+    nothing = np.empty(0)
+    holdups = trace.holdups or Holdups(nothing, nothing, nothing.astype(np.int32), nothing.astype(np.int32), ())
+    places = (*holdups.places, *_OWN_PLACES)
+    layers = [(holdups.cause == CAUSES.index(cause), holdups.end_us) for cause in _PRECEDENCE]
+    if trace.has_kernels:
+        starved, queued, in_graph, stuck = _idle(trace, *span_us)
+        blocking = np.isin(holdups.cause, [CAUSES.index("host_sync"), CAUSES.index("copy")])
+        layers.insert(0, (blocking, _lead_spent_us(holdups, starved)))
+    phases = divide_into_phases(trace, activity)
+    edges_us = np.unique(
+        np.concatenate([phases.start_us, phases.end_us, holdups.start_us, *(end_us[own] for own, end_us in layers)])
+    )
+    stretch = _holding(phases.start_us, phases.end_us, edges_us[:-1])
+    start_us, end_us, stretch = edges_us[:-1][stretch >= 0], edges_us[1:][stretch >= 0], stretch[stretch >= 0]
+    cause = np.full(len(start_us), CAUSES.index("launch" if trace.has_kernels else "compute"))
+    where = np.full(len(start_us), NO_INDEX)
+    for chosen, until_us in layers:
+        rows = np.flatnonzero(chosen)
+        found = _holding(holdups.start_us[rows], until_us[rows], start_us)
+        held = rows[found[found >= 0]]
+        cause[found >= 0], where[found >= 0] = holdups.cause[held], holdups.where[held]
+
+    def always(during: Intervals, own: Cause, place: str | None = None) -> _Charge:
+        return _Charge(during, np.full_like(cause, CAUSES.index(own)), np.full_like(where, places.index(place)))
+
+    if trace.has_kernels:
+        copying = Intervals.union(trace.copies.start_us, trace.copies.end_us) if trace.copies else Intervals.of(())
+        compute, communication = activity.compute.clipped(*span_us), activity.communication.clipped(*span_us)
+        charges: tuple[_Charge, ...] = (
+            _Charge(starved, cause, where),
+            always(queued, "launch", QUEUED),
+            always(in_graph, "launch", IN_GRAPH),
+            always(stuck, "unknown"),
+            always(compute, "compute"),
+            always(copying.clipped(*span_us).without(compute).without(communication), "compute", COPIES),
+        )
+    else:
+        charges = (_Charge(activity.communication.without(activity.compute).gaps(*span_us), cause, where),)
+    position = {step.number: line for line, step in enumerate(trace.steps)}
+    step = np.array([position[number] for number in phases.step.tolist()], np.int64)[stretch]
+    return _Segments(
+        start_us=start_us, end_us=end_us, step=step, phase=phases.phase[stretch], charges=charges, places=places
+    )
+
+
+def _holding(start_us: Times, end_us: Times, times_us: Times) -> Numbers:
+    """Return, of spans that are sorted by their start, the one that holds each time and reaches furthest."""
+    reach_us = np.maximum.accumulate(end_us)
+    furthest = np.maximum.accumulate(np.where(end_us >= reach_us, np.arange(len(end_us)), 0))
+    last = start_us.searchsorted(times_us, "right") - 1
+    return np.where(np.append(reach_us, -np.inf)[last] > times_us, np.append(furthest, NO_INDEX)[last], NO_INDEX)
+
+
+def _idle(trace: Trace, from_us: float, to_us: float) -> list[Intervals]:
+    """Return when the GPU had nothing to run, was between two queued kernels, paused in a graph, or stood still."""
+    start_us, end_us, launch_us = _work_by_start(trace, from_us, to_us)
+    gaps = Intervals.union(start_us, end_us).gaps(from_us, to_us)
+    del end_us
+    # Without its launch, a kernel was queued before the window. After the last kernel nothing is.
+    is_starved = np.append(launch_us, np.inf)[start_us.searchsorted(gaps.end_us)] > gaps.start_us
+    long = np.flatnonzero(gaps.end_us - gaps.start_us >= _QUEUED_GAP_US)
+    kinds = np.where(is_starved, np.int8(0), np.int8(1))
+    kinds[long] *= 3
+    if trace.copies:
+        # A copy from pageable memory starts only once the host has staged its data.
+        kinds[long[np.isin(gaps.end_us[long], trace.copies.start_us)]] = 0
+    # All kernels of a CUDA graph have one launch.
+    ordered_us = np.sort(launch_us)
+    of_graph = np.isin(launch_us, ordered_us[1:][ordered_us[1:] == ordered_us[:-1]])
+    pending = Intervals.union(launch_us[of_graph], start_us[of_graph])
+    kinds[long[pending.uncovered_us(gaps.start_us[long], gaps.end_us[long]) < _QUEUED_GAP_US]] = 2
+    return [Intervals(gaps.start_us[kinds == kind], gaps.end_us[kinds == kind]) for kind in range(4)]
+
+
+def _work_by_start(trace: Trace, from_us: float, to_us: float) -> list[Times]:
+    """Return the starts, ends and launches of the kernels and copies that bear on a span."""
+    work: list[Activity] = [trace.compute, trace.communication, *filter(None, [trace.copies])]
+
+    def joined(column: str) -> Times:
+        return np.concatenate([getattr(own, column) for own in work])
+
+    rows = np.flatnonzero((joined("end_us") >= from_us) & ~(joined("launch_us") > to_us))
+    rows = rows[np.argsort(joined("start_us")[rows], kind="stable")]
+    return [joined(column)[rows] for column in ("start_us", "end_us", "launch_us")]
+
+
+def _lead_spent_us(holdups: Holdups, starved: Intervals) -> Times:
+    """Return until when each call is to blame for a starving GPU.
+
+    While the host waits for the GPU, the GPU is busy. It idles afterwards, because the host has lost its lead, and
+    that lead would have bridged as much idle time as the host has waited.
+    """
+    if not len(starved.start_us):
+        return holdups.end_us
+    done_us = np.cumsum(starved.end_us - starved.start_us)
+    allowed_us = starved.covered_us(np.full_like(holdups.end_us, -np.inf), holdups.end_us)
+    allowed_us += starved.uncovered_us(holdups.start_us, holdups.end_us)
+    gap = np.minimum(done_us.searchsorted(allowed_us), len(done_us) - 1)
+    return np.asarray(np.maximum(starved.end_us[gap] - np.maximum(done_us[gap] - allowed_us, 0.0), holdups.end_us))

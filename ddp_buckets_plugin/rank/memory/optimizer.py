@@ -1,0 +1,108 @@
+"""The size of the optimizer's state, from the operators that its step ran and the parameters that they changed."""
+
+import math
+from bisect import bisect_right
+from collections import defaultdict
+
+from ddp_buckets_plugin.model.reduction import Reduction
+from ddp_buckets_plugin.model.tensor import Tensor, size_in_bytes
+from ddp_buckets_plugin.model.trace import Trace, Update
+from ddp_buckets_plugin.strategies.strategy import ADD_RECORDER, Figure
+
+#: Tensors kept for each parameter, by optimizers whose operators could be taken for another's.
+_BY_CLASS = {"adadelta": 2, "adamax": 2, "rprop": 2, "adagrad": 1, "asgd": 1, "muon": 1, "lion": 1}
+#: Their state is factored, quantised or a history, so it is no multiple of the parameters.
+_IRREGULAR = ("adafactor", "lbfgs", "8bit", "4bit", "fp8", "shampoo", "soap", "galore", "sparse")
+#: All that SGD runs: with weight decay, momentum, or ``maximize``.
+_PLAIN_VERBS = {"add", "sub", "mul", "neg", "clone"}
+_COUNT_WORDS = {0: "no tensor", 1: "one tensor", 2: "two tensors", 3: "three tensors"}
+
+
+def derive_optimizer_state(trace: Trace, reduction: Reduction, parameter_bytes: int | None) -> Figure | None:
+    """Return None if the window has no optimizer step. ``parameter_bytes`` is what the rank holds, if that is known."""
+    labels = {phase.start_us: phase.label or "" for phase in trace.phases if phase.kind == "optimizer"}
+    backward_ends_us = [phase.end_us for phase in trace.phases if phase.kind == "backward"]
+    by_pass: dict[int, list[Update]] = defaultdict(list)
+    for update in trace.updates:
+        by_pass[bisect_right(backward_ends_us, update.end_us)].append(update)
+    if not by_pass or not trace.has_shapes:
+        return None
+    trained = [slot.tensor for slot in reduction.parameters]
+    # A job's steps repeat, so only those that differ are worked out.
+    rounds = {tuple((labels.get(u.start_us, ""), u.shapes, u.verbs) for u in own): own for own in by_pass.values()}
+    shards = reduction.shards
+    if shards and shards.updated_bytes == 0 and shards.owned_bytes:
+        return Figure(0, "The optimizer has no parameter to update on this rank.")
+    if shards and shards.updated_dtype:
+        trained = [Tensor(tensor.shape, shards.updated_dtype) for tensor in trained]
+    held_bytes = shards.updated_bytes if shards else min(sum(t.size_bytes or 0 for t in trained), parameter_bytes or 0)
+    if not shards and any("ZeroRedundancy" in label for label in labels.values()):
+        held_bytes = None
+    found = [_of_round([(labels.get(u.start_us, ""), u) for u in own], trained, held_bytes) for own in rounds.values()]
+    if known := [figure for figure in found if figure]:
+        return max(known, key=lambda figure: figure.size_bytes or 0)
+    names = " and ".join(dict.fromkeys(filter(None, labels.values()))) or "the optimizer"
+    return Figure(None, f"The operators of {names} do not tell its state. Pass the optimizer to {ADD_RECORDER}.")
+
+
+def with_master_copy(state: Figure, reduction: Reduction) -> Figure:
+    """DeepSpeed and Megatron update a copy of their share of the parameters. Offloaded state takes it along."""
+    if not (state.size_bytes and reduction.shards and reduction.shards.master_bytes):
+        return state
+    note = f"{state.note} That includes the float32 copy of the parameters that it updates."
+    return Figure(state.size_bytes + reduction.shards.master_bytes, note, state.source)
+
+
+def _of_round(updates: list[tuple[str, Update]], trained: list[Tensor], held_bytes: int | None) -> Figure | None:
+    """``updates`` are those of all optimizers after one backward pass, and ``held_bytes`` the most that they change."""
+    counts = [_tensors_per_parameter(label.lower(), dict(update.verbs)) for label, update in updates]
+    known = [count for count in counts if count is not None]
+    if len(known) < len(counts):
+        return None
+    trained_bytes = sum(tensor.size_bytes or 0 for tensor in trained)
+    sizes = [size for _, update in updates if (size := _changed_bytes(update, trained))]
+    names = " and ".join(dict.fromkeys(label for label, _ in updates))
+    # Some optimizers run the operator that is counted twice for each parameter.
+    if len(sizes) == len(updates) and (sum(sizes) <= trained_bytes or not trained_bytes):
+        size_bytes = sum(count * size for count, size in zip(known, sizes, strict=True))
+    elif len(set(known)) == 1 and held_bytes:
+        size_bytes = known[0] * held_bytes
+    else:
+        return None
+    kept = f"{_COUNT_WORDS[known[0]]} for each parameter" if len(set(known)) == 1 else "these tensors"
+    return Figure(size_bytes, f"The operators of {names} show that it keeps {kept}.")
+
+
+def _tensors_per_parameter(label: str, verbs: dict[str, int]) -> int | None:
+    if label == "fusedadam":  # Its one kernel has no operator.
+        return 2
+    if not verbs or any(word in label for word in _IRREGULAR):
+        return None
+    if label in _BY_CLASS:
+        return _BY_CLASS[label]
+    if label == "rmsprop":
+        # It scales its average, and its momentum if it has one. Only the centred form interpolates.
+        return 1 + ("lerp" in verbs) + (verbs.get("mul", 0) > verbs.get("addcmul", 0))
+    if verbs.keys() & {"fused_adam", "fused_adamw"} or ("addcmul" in verbs and ("lerp" in verbs or "adam" in label)):
+        return 2 + ("maximum" in verbs)
+    if "fused_sgd" in verbs:
+        return None
+    if label == "sgd" or (verbs.keys() <= _PLAIN_VERBS and "zeroredundancy" in label):
+        # The first step copies the gradient into the momentum, and the later ones scale it.
+        return int("mul" in verbs or "clone" in verbs)
+    return None
+
+
+def _changed_bytes(update: Update, trained: list[Tensor]) -> int | None:
+    if not update.shapes or not trained:
+        return None
+    dtypes = {tensor.shape: tensor.dtype for tensor in trained}
+    usual = max(trained, key=lambda tensor: tensor.elements).dtype
+    total = 0
+    for shape, count in update.shapes:
+        size_bytes = None if shape is None else size_in_bytes(math.prod(shape), dtypes.get(shape, usual))
+        if size_bytes is None:
+            return None
+        # A count of steps is updated like a parameter.
+        total += count * size_bytes if shape or shape in dtypes else 0
+    return total

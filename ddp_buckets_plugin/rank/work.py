@@ -1,0 +1,81 @@
+"""How much work a step does: samples, input elements and bytes sent, for each profiler step and optimizer step."""
+
+import statistics
+from collections.abc import Iterable
+from itertools import groupby, pairwise
+
+import numpy as np
+from msgspec import Struct
+
+from ddp_buckets_plugin.model.statistics import known
+from ddp_buckets_plugin.model.trace import Amounts, Numbers, Trace
+
+
+class Work(Struct, frozen=True, kw_only=True):
+    """One rank's. The arrays have an entry for each of ``Trace.steps``, and NaN where the trace does not tell."""
+
+    #: The backward passes that began in the step, and the samples and input elements that led to them.
+    passes: Numbers
+    samples: Amounts
+    elements: Amounts
+    #: Layers that ran outside the backward pass.
+    layers: Numbers
+    #: From one optimizer step to the next, which may span several profiler steps.
+    passes_per_update: int | None
+    samples_per_update: int | None
+    sent_bytes_per_update: int | None
+    #: One sample as the first layer gets it. None if that is not the same in all passes.
+    sample_shape: tuple[int, ...] | None
+
+
+def measure_work(trace: Trace, sent_bytes: Amounts, warmup_steps: Iterable[int]) -> Work:
+    """``sent_bytes`` has an entry for each of ``Trace.collectives``, and ``warmup_steps`` are positions."""
+    tensors, passes_us = [one.tensor for one in trace.batches], np.array([one.backward_us for one in trace.batches])
+    samples = np.array([tensor.shape[0] if tensor else np.nan for tensor in tensors], np.float64)
+    if len(tensors) > 1 and tensors[0] is None:
+        tensors[0], samples[0] = tensors[1], samples[1]  # Its forward pass came before the window.
+    recorded = trace.record.batch_size if trace.record else None
+    if recorded and recorded != trace.batch_size:
+        samples[:] = recorded  # The first layer may see the batch flattened or transposed.
+    position = np.searchsorted([step.start_us for step in trace.steps], passes_us, "right")
+
+    def per_step(values: Amounts) -> Amounts:
+        return np.bincount(position, values, len(trace.steps) + 1)[1:].astype(np.float64)
+
+    launches_us = np.array([call.launch_us for call in trace.collectives])
+    rounds = _rounds(trace, passes_us, max((trace.steps[one].end_us for one in warmup_steps), default=-np.inf))
+
+    def per_update(times_us: Amounts, values: Amounts) -> int | None:
+        totals = [known(values[slice(*times_us.searchsorted(span))].sum()) for span in rounds]
+        return None if not totals or None in totals else round(statistics.median_low(one or 0 for one in totals))
+
+    shapes = {tensor.shape[1:] if tensor else None for tensor in tensors}
+    return Work(
+        passes=per_step(np.ones(len(tensors))).astype(np.int64),
+        samples=per_step(samples),
+        elements=per_step(np.array([tensor.elements if tensor else np.nan for tensor in tensors], np.float64)),
+        layers=np.array(trace.layer_counts or [0] * len(trace.steps), np.int64),
+        passes_per_update=per_update(passes_us, np.ones(len(tensors))) or None,
+        samples_per_update=per_update(passes_us, samples) or None,
+        sent_bytes_per_update=per_update(launches_us, sent_bytes) if trace.complete else None,
+        sample_shape=shapes.pop() if len(shapes) == 1 else None,
+    )
+
+
+def _rounds(trace: Trace, passes_us: Amounts, warm_us: float) -> list[tuple[float, float]]:
+    """Return the spans from one update's end to the next. With one update, begin where gradients were cleared."""
+    after_pass = groupby(trace.updates, key=lambda update: int(passes_us.searchsorted(update.start_us)))
+    ends_us = [list(updates)[-1].end_us for passes, updates in after_pass if passes or not len(passes_us)]
+    whole = list(pairwise(ends_us))
+    if not ends_us:
+        whole = [(step.start_us, step.end_us) for step in trace.steps]
+    # The last warm-up step ends just after its update.
+    steady = [span for span in whole if span[0] + span[1] > 2 * warm_us]
+    if steady or whole or not ends_us:
+        return steady or whole
+    last_us, next_us = (
+        max(passes_us[passes_us < ends_us[0]], default=-np.inf),
+        min(passes_us[passes_us > ends_us[0]], default=np.inf),
+    )
+    cleared_us = (one.start_us for one in trace.phases if one.kind == "zero_grad" and one.start_us < last_us)
+    return [(max(cleared_us, default=-np.inf), next_us)]

@@ -1,0 +1,55 @@
+"""The lines around a place in a log, without what launchers and terminals added to them."""
+
+import re
+from collections.abc import Iterator
+
+from ddp_buckets_plugin.model.crash import Speaker
+from ddp_buckets_plugin.readers.text import without_escapes
+
+#: How far before a place its line may begin.
+LOOK_BACK_BYTES = 2048
+#: One label or timestamp. Launchers nest, so a line can start with several.
+_PREFIX = re.compile(
+    r" *(?:\[rank(?P<rank>\d{1,7})\]: ?"
+    r"|\[\d+,(?P<mpi>\d{1,7})\] ?<std(?:out|err)>: ?"
+    r"|(?P<task>\d{1,7}):(?: |$)"
+    r"|\[[a-z]{0,20}(?P<local>\d{1,7})\](?::| (?=\S+:\d+:\d+ |\[rank))"
+    r"|\[?\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?\]?(?: |$)"
+    r"|(?P<host>[a-z][a-z0-9.-]{0,60}\d[a-z0-9.-]{0,60}):(?: |$)"
+    r"|[\w.-]{1,60} +\|(?: |$)"
+    r"|>(?: |$))"
+)
+_MOST_PREFIXES = 5
+_RANK_IN_TEXT = re.compile(r"\[rank ?(\d{1,7})\]", re.IGNORECASE)
+_LINE_END = re.compile(rb"\r*\n|\r")
+
+
+def line_start(text: bytes, at: int) -> int:
+    """A progress bar ends its line with a bare carriage return."""
+    earliest = max(at - LOOK_BACK_BYTES, 0)
+    return max(text.rfind(b"\n", earliest, at), text.rfind(b"\r", earliest, at), earliest - 1) + 1
+
+
+def lines_from(text: bytes, start: int, most_bytes: int) -> Iterator[tuple[Speaker, str]]:
+    end = min(start + most_bytes, len(text))
+    while start < end:
+        found = _LINE_END.search(text, start, end)
+        yield split_prefixes(without_escapes(text[start : found.start() if found else end].decode(errors="replace")))
+        start = found.end() if found else end
+
+
+def split_prefixes(line: str) -> tuple[Speaker, str]:
+    labels: dict[str, str] = {}
+    for _ in range(_MOST_PREFIXES):
+        if not (found := _PREFIX.match(line)):
+            break
+        labels = {name: value for name, value in found.groupdict().items() if value} | labels
+        line = line[found.end() :]
+    rank, task = labels.get("rank") or labels.get("mpi"), labels.get("task") or labels.get("local")
+    return Speaker(rank=int(rank) if rank else None, task=int(task) if task else None, host=labels.get("host")), line
+
+
+def rank_in(text: str) -> int | None:
+    """For a label that follows a progress bar, or that a logger wrote in its own way."""
+    ranks = _RANK_IN_TEXT.findall(text)
+    return int(ranks[-1]) if ranks else None

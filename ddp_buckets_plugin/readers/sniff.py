@@ -1,0 +1,102 @@
+"""Tell side files by their names and first bytes, without loading their parsers."""
+
+import re
+from pathlib import PurePosixPath
+
+from ddp_buckets_plugin.readers.text import decode_text
+
+FORMAT_KEY = "ddp_buckets_probe"
+CAPTURE_NAME = re.compile(r"(?:(?:nvidia|rocm|amd)[-_]smi|gpustat)[-_. ]*(.*)", re.IGNORECASE | re.DOTALL)
+#: Parts of a file name that tell its form rather than its host.
+_FORM_WORDS = {
+    "txt",
+    "log",
+    "out",
+    "csv",
+    "tsv",
+    "xml",
+    "json",
+    "md",
+    "table",
+    "query",
+    "apps",
+    "q",
+    "output",
+    "process",
+}
+#: What ``gpustat``, ``rocm-smi`` and ``amd-smi`` print.
+OTHER_TOOL_SIGNS = (b" MB |", b"VRAM Total", b"VRAM USED", b"VRAM_MEM", b"_VRAM: ", b'"memory.used"')
+#: A log with none of these has no out-of-memory message and no listing of GPUs.
+_RUN_SIGNS = (
+    b"out of",
+    b"Allocation on",
+    b"_ALLOC_FAILED",
+    b"CPUAllocator",
+    b"kill event",
+    b"NVIDIA-SMI",
+    b"| Processes:",
+)
+#: Also as rotated, and as PBS and container runtimes name them.
+_LOG_NAME = re.compile(r"\.(?:log|out|err|txt|stdout|stderr)(?:\.\d+)?$|\.[oe]\d+$|^std(?:out|err)$", re.IGNORECASE)
+_LINK_TEST_NAME = re.compile(r"ccl[-_]?test|_perf|all[-_]?(?:reduce|gather)|reduce[-_]?scatter|sendrecv", re.IGNORECASE)
+_SNAPSHOT_NAME = re.compile(
+    r"(?:oom[-_.].*|rank[-_]?\d+\.|snapshot[-_.]*(?:rank[-_]?)?\d*\.|.*(?:mem|cuda|alloc).*snapshot.*)p(?:ickle|kl)",
+    re.IGNORECASE,
+)
+_SNAPSHOT_START = re.compile(
+    rb"\x80[\x02-\x05](?:.{0,24}segments|.*(?:device_traces|allocator_settings|segment_type))", re.DOTALL
+)
+_PROGRAM_SUFFIXES = (".sh", ".py", ".exe", ".bat", ".ps1", ".sbatch")
+#: In a job's log the table can come after any amount of other output, so the name alone must be enough.
+_LIKELY_NAME = re.compile(r"nccl|rccl|_perf|all[-_]?(reduce|gather)|sendrecv|^slurm-.*\.out$", re.IGNORECASE)
+_OTHER_FORMAT = re.compile(r"\.(json|gz|py|sh|sbatch|xml)$|tfevents|^nvidia[-_]smi", re.IGNORECASE)
+_NOT_A_LOG = re.compile(r"\s*(\{|\[\s*\{|#!)|.{0,256}[\x01-\x06]", re.DOTALL)
+_ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"BZh", b"\xfd7zXZ")
+_SIGNS = ("nThread", "busbw", "Collective test starting", "NCCL INFO", "NCCL version", "ccl-tests", "_perf ")
+
+
+def is_capture_name(name: str) -> bool:
+    file_name = PurePosixPath(name).name
+    return bool(CAPTURE_NAME.match(file_name)) and not file_name.lower().endswith(_PROGRAM_SUFFIXES)
+
+
+def host_in_name(file: str) -> str | None:
+    found = CAPTURE_NAME.match(PurePosixPath(file).name)
+    parts = found[1].split(".") if found else []
+    return ".".join(part for part in parts if part and part.lower() not in _FORM_WORDS) or None
+
+
+def may_be_snapshot(name: str, head: bytes) -> bool:
+    """Logdirs hold other pickles too, and those are no fault of the run. Nor is one that is still being written."""
+    return not name.endswith(".part") and bool(_SNAPSHOT_START.match(head) or _SNAPSHOT_NAME.fullmatch(name))
+
+
+def may_be_job_log(name: str, head: bytes) -> bool:
+    is_program = head.startswith((b"\x7fELF", *_ARCHIVES))
+    return bool(head and _LOG_NAME.search(name)) and not is_program and not is_from_probe(decode_text(head))
+
+
+def log_may_make_run(data: bytes) -> bool:
+    """Without its zeros, UTF-16 is ASCII."""
+    narrow = data.replace(b"\0", b"").replace(b"\xc2\xa0", b" ")
+    return any(sign in narrow for sign in (*_RUN_SIGNS, *OTHER_TOOL_SIGNS))
+
+
+def is_link_test_name(name: str) -> bool:
+    return bool(_LINK_TEST_NAME.search(name.rpartition("/")[2]))
+
+
+def may_be_link_test(name: str, head: bytes) -> bool:
+    text = decode_text(head)
+    if is_from_probe(text):
+        return True
+    name = name.rpartition("/")[2]
+    # A trace can have any name, and names NCCL in its head.
+    if not head or _NOT_A_LOG.match(text) or head.startswith(_ARCHIVES) or _OTHER_FORMAT.search(name):
+        return False
+    return bool(_LIKELY_NAME.search(name)) or any(sign in text for sign in _SIGNS)
+
+
+def is_from_probe(text: str) -> bool:
+    """A tool that reorders the keys may put the timings first."""
+    return FORMAT_KEY in text[:256] or ('"timings"' in text[:256] and '"fastest_us"' in text[:1024])

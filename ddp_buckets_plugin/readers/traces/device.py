@@ -1,0 +1,161 @@
+"""Kernels and their launches, the allocator's events, and when a rank computed and communicated."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ddp_buckets_plugin.model.collective import Collective
+from ddp_buckets_plugin.model.trace import CPU, NO_INDEX, NO_SIZE, Activity, Allocations, Step, Times
+from ddp_buckets_plugin.readers.traces.collector import Collector, Columns
+from ddp_buckets_plugin.readers.traces.host import HostEvents, Rows, look_up, take
+from ddp_buckets_plugin.readers.traces.vocabulary import EventKind
+
+_HOST_DEVICE_TYPE = 0
+_NEVER_COMPUTE = frozenset(
+    {
+        EventKind.STEP,
+        EventKind.INPUT,
+        EventKind.DDP_FORWARD,
+        EventKind.DATA_PARALLEL_FORWARD,
+        EventKind.OPTIMIZER,
+        EventKind.ZERO_GRAD,
+    }
+    | {EventKind.DISPATCH, EventKind.PARAMETERS, EventKind.WORK, EventKind.WAIT}
+)
+#: Operators are merged this many at a time, which keeps the sort's scratch memory small.
+_CHUNK_ROWS = 1 << 16
+
+
+class Kernels:
+    def __init__(self, collected: Collector) -> None:
+        table, launches = collected.kernels, collected.launches
+        self.start_us: Times = table["start"]
+        self.end_us: Times = self.start_us + table["duration"]
+        self.device = np.maximum(table["device"], 0)
+        order = np.argsort(launches["correlation"], kind="stable")
+        launch = look_up(launches["correlation"][order], order, table["correlation"])
+        launch[table["correlation"] <= 0] = NO_INDEX
+        self.launch_us: Times = take(launches["start"], launch, np.nan)
+        self.launch_thread = take(launches["thread"], launch, NO_INDEX)
+
+        communicates = np.zeros(table.rows, bool)
+        communicates[list(collected.communication_kernels)] = True
+        # Kineto writes a duration of 0 when it lost the end. Taken as the shortest, it would be every rank's transfer.
+        timed = np.where(communicates, self.end_us > self.start_us, self.end_us >= self.start_us)
+        self.untimed_count = int(np.count_nonzero(~timed))
+        if collected.ignored_kernels is not None:
+            timed &= ~collected.ignored_kernels
+        self.communication_rows: Rows = np.flatnonzero(timed & communicates)
+        self.compute_rows: Rows = np.flatnonzero(timed & ~communicates)
+
+        #: Stays true when the steps that lost some are dropped.
+        self.present = bool(timed.any())
+        self._sort_by_launch()
+
+    def drop_launched_in(self, steps: Sequence[Step]) -> None:
+        kept = np.ones(len(self.launch_us), bool)
+        for step in steps:
+            kept &= ~((step.start_us <= self.launch_us) & (self.launch_us <= step.end_us))
+        self.communication_rows = self.communication_rows[kept[self.communication_rows]]
+        self.compute_rows = self.compute_rows[kept[self.compute_rows]]
+        self._sort_by_launch()
+
+    def _sort_by_launch(self) -> None:
+        launched = self.compute_rows[np.isfinite(self.launch_us[self.compute_rows])]
+        self._by_launch = launched[np.argsort(self.launch_us[launched], kind="stable")]
+        self._launch_order_us = self.launch_us[self._by_launch]
+
+    def activity(self, rows: Rows) -> Activity:
+        rows = rows[np.argsort(self.start_us[rows], kind="stable")]
+        return Activity(self.start_us[rows], self.end_us[rows], self.launch_us[rows], self.device[rows])
+
+    def span_launched_in(self, start_us: float, end_us: float) -> tuple[float, float] | tuple[None, None]:
+        """Return when the compute kernels that were launched in a stretch of host time ran."""
+        launches = self._launch_order_us
+        rows = self._by_launch[launches.searchsorted(start_us) : launches.searchsorted(end_us, side="right")]
+        return (float(self.start_us[rows].min()), float(self.end_us[rows].max())) if len(rows) else (None, None)
+
+    def done_by(self, host_us: Times) -> Times:
+        """Return when the compute kernels that were launched up to each host time had all finished."""
+        done_us = np.maximum.accumulate(self.end_us[self._by_launch])
+        return take(done_us, np.searchsorted(self._launch_order_us, host_us, side="right") - 1, np.nan)
+
+
+def allocation_rows(memory: Columns) -> Rows:
+    rows = np.flatnonzero(np.isfinite(memory["time"]))
+    return rows[np.argsort(memory["time"][rows], kind="stable")]
+
+
+def read_allocations(memory: Columns) -> Allocations:
+    rows = allocation_rows(memory)
+    on_host = (memory["device_type"][rows] == _HOST_DEVICE_TYPE) | (memory["device"][rows] < 0)
+    return Allocations(
+        time_us=memory["time"][rows],
+        size_bytes=memory["size"][rows],
+        allocated_bytes=np.maximum(memory["allocated"][rows], NO_SIZE),
+        reserved_bytes=np.maximum(memory["reserved"][rows], NO_SIZE),
+        device=np.where(on_host, CPU, memory["device"][rows]).astype(np.int32),
+        address=memory["address"][rows],
+    )
+
+
+def compute_activity(host: HostEvents, kernels: Kernels) -> Activity:
+    if kernels.present:
+        return kernels.activity(kernels.compute_rows)
+    computes = np.array([_computes(host, number) for number in range(len(host.names))], bool)[host.name] & host.usable
+    pieces = [(np.empty(0), np.empty(0))]
+    for first in range(0, len(computes), _CHUNK_ROWS):
+        rows = first + np.flatnonzero(computes[first : first + _CHUNK_ROWS])
+        pieces.append(merged(host.start_us[rows], host.start_us[rows] + host.duration_us[rows]))
+    start_us, end_us = merged(*(np.concatenate(column) for column in zip(*pieces, strict=True)))
+    return Activity(start_us, end_us, start_us, np.full(len(start_us), CPU, np.int32))
+
+
+def without_blocking_calls(compute: Activity, on_host: Sequence[Collective]) -> Activity:
+    """Sharding libraries wait for their calls inside autograd's operators, which on the CPU would count as work."""
+    blocked = np.array([(call.launch_us, call.end_us) for call in on_host if call.is_async is False]).reshape(-1, 2)
+    pause_from_us, pause_to_us = merged(
+        np.concatenate(([-np.inf], compute.end_us, blocked[:, 0])),
+        np.concatenate((compute.start_us, [np.inf], blocked[:, 1])),
+    )
+    start_us = pause_to_us[:-1]
+    return Activity(start_us, pause_from_us[1:], start_us, np.full(len(start_us), CPU, np.int32))
+
+
+def communication_activity(kernels: Kernels, on_host: Sequence[Collective]) -> Activity:
+    """Join the communication kernels and the collectives that the host's own threads carried."""
+    spans = np.array([(call.start_us, call.end_us, call.launch_us) for call in on_host], np.float64).reshape(-1, 3)
+    on_device = kernels.activity(kernels.communication_rows)
+    start_us = np.concatenate((on_device.start_us, spans[:, 0]))
+    order = np.argsort(start_us, kind="stable")
+    return Activity(
+        start_us[order],
+        np.concatenate((on_device.end_us, spans[:, 1]))[order],
+        np.concatenate((on_device.launch_us, spans[:, 2]))[order],
+        np.concatenate((on_device.device, np.full(len(spans), CPU, np.int32)))[order],
+    )
+
+
+def copy_activity(collected: Collector) -> Activity:
+    copies, calls = collected.copies, collected.runtime_calls
+    rows = np.flatnonzero((copies["duration"] >= 0) & ~np.isnan(copies["start"]))
+    rows = rows[np.argsort(copies["start"][rows], kind="stable")]
+    order = np.argsort(calls["correlation"], kind="stable")
+    launch_us = take(calls["start"], look_up(calls["correlation"][order], order, copies["correlation"][rows]), np.nan)
+    start_us = copies["start"][rows]
+    return Activity(start_us, start_us + copies["duration"][rows], launch_us, np.zeros(len(rows), np.int32))
+
+
+def _computes(host: HostEvents, name: int) -> bool:
+    role, labels = host.collected.names.roles[name], host.collected.label_names
+    if role in _NEVER_COMPUTE or name in labels:
+        return False
+    # Before torch 1.12 labels have no category of their own, but operators have a namespace.
+    return bool(labels) or role != EventKind.OTHER or "::" in host.names[name]
+
+
+def merged(start_us: Times, end_us: Times) -> tuple[Times, Times]:
+    order = np.argsort(start_us, kind="stable")
+    start_us, reach_us = start_us[order], np.maximum.accumulate(end_us[order])
+    opens = np.flatnonzero(start_us > np.concatenate(([-np.inf], reach_us[:-1])))
+    return start_us[opens], reach_us[np.roll(opens, -1) - 1]

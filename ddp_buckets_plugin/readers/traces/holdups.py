@@ -1,0 +1,184 @@
+"""What the host did when it was not feeding the device, and the operator, range or line in which it did so."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+
+from ddp_buckets_plugin.model.causes import BEFORE, CAUSES, WINDOWS_END, Cause
+from ddp_buckets_plugin.model.trace import NO_INDEX, Activity, Flags, Holdups, Phase, Times
+from ddp_buckets_plugin.readers.traces.collector import Columns, Numbering
+from ddp_buckets_plugin.readers.traces.device import merged
+from ddp_buckets_plugin.readers.traces.host import HostEvents, Rows, look_up, take
+from ddp_buckets_plugin.readers.traces.vocabulary import LONG_US, NODE_PREFIX, EventKind, range_cause, runtime_cause
+
+#: A call that returns sooner than this found nothing to wait for.
+_BLOCKED_US = 50
+#: Torch follows a blocking copy with a synchronisation within this time.
+_SAME_COPY_US = 100
+_TRAINING = (EventKind.STEP, EventKind.DDP_FORWARD, EventKind.OPTIMIZER, EventKind.NODE, EventKind.NODE_BODY)
+#: Python functions that say less than their caller does.
+_PLUMBING = ("<", "torch/", "nn.Module: ", "contextlib.py")
+_CHUNK_ROWS = 1 << 16
+#: A cause, a place, and when.
+_Found = tuple[Cause, str, float, float]
+
+
+def read_holdups(host: HostEvents, phases: Sequence[Phase], work: Sequence[Activity], has_kernels: bool) -> Holdups:
+    """``work`` is all that the device did, communication included."""
+    places = _Places(host)
+    found = [*places.named_ranges(), *_blocking_calls(host, places)]
+    found += places.name("host", *_quiet_stretches(host, work, found, has_kernels))
+    if not has_kernels:
+        found += places.name("host", *_between_passes(host, phases))
+    found.sort(key=lambda one: one[2:])
+    numbers: Numbering[str] = Numbering()
+    return Holdups(
+        start_us=np.array([one[2] for one in found], np.float64),
+        end_us=np.array([one[3] for one in found], np.float64),
+        cause=np.array([CAUSES.index(one[0]) for one in found], np.int32),
+        where=np.array([numbers[one[1]] for one in found], np.int32),
+        places=tuple(numbers),
+    )
+
+
+def _quiet_stretches(
+    host: HostEvents, work: Sequence[Activity], explained: Sequence[_Found], has_kernels: bool
+) -> tuple[Times, Times]:
+    """On a GPU, the long times between launches. On the CPU, those in which nothing runs."""
+    steps = host.spans(EventKind.STEP)
+    spans = [(own.launch_us, own.launch_us) if has_kernels else (own.start_us, own.end_us) for own in work]
+    spans += [(steps.start_us, steps.start_us), (steps.end_us, steps.end_us)]
+    spans.append((np.array([one[2] for one in explained]), np.array([one[3] for one in explained])))
+    # Merged one by one, they are few by the time that they are joined.
+    busy = [merged(starts[~np.isnan(starts)], ends[~np.isnan(starts)] + LONG_US) for starts, ends in spans]
+    start_us, end_us = merged(*(np.concatenate(column) for column in zip(*busy, strict=True)))
+    return end_us[:-1] - LONG_US, start_us[1:]
+
+
+def _between_passes(host: HostEvents, phases: Sequence[Phase]) -> tuple[Times, Times]:
+    """On the CPU, operators between one step's update and the next forward pass are the script's own."""
+    pairs = [
+        (done.end_us, following.start_us)
+        for done, following in pairwise(phases)
+        if done.kind in ("optimizer", "zero_grad", "input") and following.kind in ("zero_grad", "input", "ddp_forward")
+    ]
+    start_us, end_us = np.array(pairs, np.float64).reshape(-1, 2).T
+    # Another model may run there, such as a teacher.
+    layers_us = np.sort(host.start_us[host.role == int(EventKind.LAYER)])
+    kept = (end_us - start_us >= LONG_US) & (layers_us.searchsorted(start_us) == layers_us.searchsorted(end_us))
+    return start_us[kept], end_us[kept]
+
+
+def _blocking_calls(host: HostEvents, places: "_Places") -> list[_Found]:
+    calls, copies, texts = host.collected.runtime_calls, host.collected.copies, list(host.collected.texts)
+    rows = np.flatnonzero(places.trains(calls["thread"]) & (calls["duration"] >= 0) & ~np.isnan(calls["start"]))
+    rows = rows[np.lexsort((calls["start"][rows], calls["thread"][rows]))]
+    start_us, end_us = calls["start"][rows], calls["start"][rows] + calls["duration"][rows]
+    order = np.argsort(copies["correlation"], kind="stable")
+    copied = look_up(copies["correlation"][order], copies["name"][order], calls["correlation"][rows])
+    is_upload, is_download = (
+        take(np.array([word in text for text in texts], bool), copied, False) for word in ("HtoD", "DtoH")
+    )
+    follows_upload = np.append(False, is_upload[:-1] & (np.abs(start_us[1:] - end_us[:-1]) < _SAME_COPY_US))
+    chosen = np.flatnonzero(end_us - start_us >= _BLOCKED_US)
+    found: list[_Found] = []
+    for at, operator in zip(chosen.tolist(), places.callers(start_us[chosen], end_us[chosen]), strict=True):
+        name = texts[calls["name"][rows[at]]]
+        cause = runtime_cause(name)
+        if cause == "copy" and not is_upload[at]:
+            cause = "host_sync" if is_download[at] else None
+        elif cause == "host_sync" and follows_upload[at]:
+            cause = "copy"
+        if cause:
+            found.append((cause, name if cause == "allocator" else operator or name, start_us[at], end_us[at]))
+    return found
+
+
+class _Places:
+    """Names stretches of time by the operators, labels and Python functions of the threads that train."""
+
+    def __init__(self, host: HostEvents) -> None:
+        self._host, self._texts = host, list(host.collected.texts)
+        marked = [host.thread[host.role == int(role)] for role in _TRAINING if host.has(role)]
+        self._threads = np.flatnonzero(np.bincount(np.concatenate([*marked, host.collected.launches["thread"]])))
+
+    def trains(self, threads: Rows) -> Flags:
+        return np.isin(threads, self._threads)
+
+    def named_ranges(self) -> list[_Found]:
+        found: list[_Found] = []
+        for table, texts in self._tables():
+            causes = [range_cause(text) for text in texts]
+            rows = np.flatnonzero(np.array([cause is not None for cause in causes], bool)[table["name"]])
+            for row in rows[self.trains(table["thread"][rows]) & (table["duration"][rows] > 0)].tolist():
+                name, start_us = table["name"][row], table["start"][row]
+                if (cause := causes[name]) and not np.isnan(start_us):
+                    found.append((cause, texts[name], start_us, start_us + table["duration"][row]))
+        return found
+
+    def name(self, cause: Cause, start_us: Times, end_us: Times) -> list[_Found]:
+        """Take the innermost span that covers half of each stretch or, failing that, the operator that follows."""
+        middle_us, best = (start_us + end_us) / 2, dict[int, tuple[float, str]]()
+        for at, text, from_us, to_us in self._around(middle_us, LONG_US / 2):
+            covers = 2 * (min(to_us, end_us[at]) - max(from_us, start_us[at])) >= end_us[at] - start_us[at]
+            if covers and not text.startswith(_PLUMBING):
+                best[at] = min(best.get(at, (np.inf, "")), (to_us - from_us, text.removeprefix(NODE_PREFIX)))
+        following = self._following(middle_us) if len(best) < len(middle_us) else []
+        return [
+            (cause, best[at][1] if at in best else following[at], start_us[at], end_us[at])
+            for at in range(len(middle_us))
+        ]
+
+    def callers(self, start_us: Times, end_us: Times) -> list[str | None]:
+        """Return the outermost of torch's operators around each call, or else the innermost range."""
+        best: dict[int, tuple[bool, float, str]] = {}
+        for at, text, from_us, to_us in self._around((start_us + end_us) / 2, _BLOCKED_US):
+            if not text.startswith(_PLUMBING):
+                is_operator = text.startswith("aten::")
+                rank = (not is_operator, from_us - to_us if is_operator else to_us - from_us, text)
+                best[at] = min(best.get(at, rank), rank)
+        return [best[at][2].removeprefix(NODE_PREFIX) if at in best else None for at in range(len(start_us))]
+
+    def _tables(self) -> list[tuple[Columns, list[str]]]:
+        return [(self._host.collected.operators, self._host.names), (self._host.collected.frames, self._texts)]
+
+    def _around(self, times_us: Times, least_us: float) -> list[tuple[int, str, float, float]]:
+        """Return each span of some length that holds one of the times, with that time's position."""
+        order = np.argsort(times_us, kind="stable")
+        ordered_us, found = times_us[order], []
+        for table, texts in self._tables() if len(times_us) else ():
+            rows = np.flatnonzero(table["duration"] >= least_us)
+            from_us, to_us = table["start"][rows], table["start"][rows] + table["duration"][rows]
+            first, end = ordered_us.searchsorted(from_us), ordered_us.searchsorted(to_us)
+            for own in np.flatnonzero((first < end) & self.trains(table["thread"][rows])).tolist():
+                text = texts[table["name"][rows[own]]]
+                # A frame that lasts for the whole window would be met at every time, and tells nothing.
+                if not text.startswith("ProfilerStep#") and to_us[own] - from_us[own] < self._longest_us:
+                    found += [(at, text, from_us[own], to_us[own]) for at in order[first[own] : end[own]].tolist()]
+        return found
+
+    @cached_property
+    def _longest_us(self) -> float:
+        steps = self._host.spans(EventKind.STEP)
+        return float((steps.end_us - steps.start_us).max()) if len(steps) else np.inf
+
+    def _following(self, times_us: Times) -> list[str]:
+        host, order = self._host, np.argsort(times_us, kind="stable")
+        # Each time's next operator, and so that of any earlier time which has none of its own.
+        first_us, names = np.full(len(times_us) + 1, np.inf), np.full(len(times_us) + 1, NO_INDEX)
+        for first in range(0, len(host.start_us), _CHUNK_ROWS):
+            chunk = slice(first, first + _CHUNK_ROWS)
+            usable = host.usable[chunk] & (host.role[chunk] != int(EventKind.STEP)) & self.trains(host.thread[chunk])
+            start_us, name = host.start_us[chunk][usable], host.name[chunk][usable]
+            after = times_us[order].searchsorted(start_us) - 1
+            np.minimum.at(first_us, after, start_us)
+            is_first = first_us[after] == start_us
+            names[after[is_first]] = name[is_first]
+        found, name = [""] * len(times_us), NO_INDEX
+        for position in reversed(range(len(times_us))):
+            name = name if names[position] == NO_INDEX else names[position]
+            text = WINDOWS_END if name == NO_INDEX else host.names[name].removeprefix(NODE_PREFIX)
+            found[order[position]] = f"{BEFORE}{text}"
+        return found

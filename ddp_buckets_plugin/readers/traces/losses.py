@@ -1,0 +1,56 @@
+"""Events that a trace should have and lacks, although its JSON is whole."""
+
+from collections.abc import Sequence
+from itertools import compress
+
+import numpy as np
+
+from ddp_buckets_plugin.model.trace import Numbers, Step, Times
+from ddp_buckets_plugin.readers.traces.device import Kernels
+from ddp_buckets_plugin.readers.traces.host import HostEvents
+from ddp_buckets_plugin.readers.traces.vocabulary import EventKind
+
+#: Fewer missing events than this, or a smaller share, can be the edge of the window.
+_LEAST_COUNT = 5
+_ORPHAN_SHARE = 0.004
+_UNANSWERED_SHARE = 0.1
+
+
+def is_thinned(host: HostEvents) -> bool:
+    """The engine wraps every autograd node in a span of its own, so nodes without one show that events were dropped."""
+    bodies = host.spans(EventKind.NODE_BODY, EventKind.ACCUMULATE)
+    bodies = bodies.where(~np.isin(bodies.name, list(host.collected.label_names)))
+    if not host.has_node_spans or not len(bodies):
+        return False
+    orphans = np.count_nonzero(host.nodes.around(bodies.thread, bodies.middle_us) < 0)
+    return bool(orphans >= max(_LEAST_COUNT, _ORPHAN_SHARE * len(bodies)))
+
+
+def steps_without_kernels(host: HostEvents, kernels: Kernels, steps: Sequence[Step]) -> list[Step]:
+    """Return the steps in which launches go unanswered, or the host trains on after the last kernel."""
+    launches, edges_us = host.collected.launches, [step.start_us for step in steps[1:]]
+
+    def by_step(times_us: Times) -> Numbers:
+        return np.bincount(np.searchsorted(edges_us, times_us[~np.isnan(times_us)], "right"), minlength=len(steps))[
+            : len(steps)
+        ]
+
+    # Several times faster than `np.isin`, whose table or hash is built for far more values than these.
+    ran = np.sort(host.collected.kernels["correlation"])
+    answered = ran.searchsorted(launches["correlation"], "right") > ran.searchsorted(launches["correlation"])
+    lost = by_step(launches["start"][~answered]) >= np.maximum(
+        _LEAST_COUNT, _UNANSWERED_SHARE * by_step(launches["start"])
+    )
+    if answered.any():
+        # A full buffer loses the launches too.
+        work_us = host.spans(*host.node_roles, EventKind.LAYER).start_us
+        late = by_step(work_us[work_us > np.fmax.reduce(launches["start"][answered])])
+        lost |= late >= np.maximum(_LEAST_COUNT, _UNANSWERED_SHARE * by_step(work_us))
+    elif host.collected.has_categories and not host.collected.kernels.rows and _ran_on_gpu(host):
+        lost[:] = True
+    return list(compress(steps, lost))
+
+
+def _ran_on_gpu(host: HostEvents) -> bool:
+    on_gpu = (host.collected.memory["device_type"] > 0).any() or host.collected.launches.rows
+    return bool(on_gpu) or any(name.startswith("nccl:") for name in host.names)

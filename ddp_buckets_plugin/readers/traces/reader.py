@@ -1,0 +1,185 @@
+"""Read one PyTorch profiler trace."""
+
+import ctypes
+import sys
+from typing import BinaryIO
+
+import numpy as np
+
+from ddp_buckets_plugin.errors import OverLimitError
+from ddp_buckets_plugin.model.problem import Problem, ProblemKind
+from ddp_buckets_plugin.model.run import Limits
+from ddp_buckets_plugin.model.trace import Trace
+from ddp_buckets_plugin.readers.traces.collectives import read_collectives
+from ddp_buckets_plugin.readers.traces.collector import Collector, drop_recorders_work, rebase
+from ddp_buckets_plugin.readers.traces.device import (
+    Kernels,
+    communication_activity,
+    compute_activity,
+    copy_activity,
+    read_allocations,
+    without_blocking_calls,
+)
+from ddp_buckets_plugin.readers.traces.document import JsonDocument
+from ddp_buckets_plugin.readers.traces.gradients import read_checkpoint_inputs, read_gradients
+from ddp_buckets_plugin.readers.traces.header import may_have_stacks, read_header, read_record
+from ddp_buckets_plugin.readers.traces.holdups import read_holdups
+from ddp_buckets_plugin.readers.traces.host import HostEvents
+from ddp_buckets_plugin.readers.traces.libraries import read_library_marks
+from ddp_buckets_plugin.readers.traces.losses import is_thinned, steps_without_kernels
+from ddp_buckets_plugin.readers.traces.origins import read_origins
+from ddp_buckets_plugin.readers.traces.phases import inferred_steps, marked_steps, read_batches, read_phases
+from ddp_buckets_plugin.readers.traces.sniff import has_trace_name, has_trace_suffix
+from ddp_buckets_plugin.readers.traces.source import Damage, text_blocks
+from ddp_buckets_plugin.readers.traces.updates import read_updates
+from ddp_buckets_plugin.readers.traces.vocabulary import EventKind
+
+#: Small enough to stay in the processor's cache, large enough to spread the cost of each call to numpy.
+BLOCK_BYTES = 1 << 19
+_DEFAULT_LIMITS = Limits()
+#: Chrome's format has other writers, TensorFlow's profiler among them. Only Kineto writes these keys.
+_KINETO_KEYS = frozenset({"deviceProperties", "distributedInfo", "baseTimeNanoseconds", "traceName"})
+_NO_OPERATORS = "has no PyTorch operators or kernels. Check the profiler's `schedule` and `activities`."
+
+
+def read_trace(stream: BinaryIO, file: str, limits: Limits = _DEFAULT_LIMITS) -> Trace | Problem | None:
+    """Return the trace, a problem if it holds nothing usable, or None if the file is no trace at all.
+
+    ``file`` is the name to report. The stream is read once, from where it stands, and need not seek.
+    """
+    _keep_freed_blocks()
+    damage = Damage()
+    # An event's size is checked between blocks.
+    block_bytes = min(BLOCK_BYTES, limits.event_bytes // 8 + 1)
+    document = JsonDocument(text_blocks(stream, limits, damage, block_bytes), limits, damage)
+    try:
+        has_events = document.open()
+        collected = Collector(may_have_stacks(document.members))
+        for batch in document.batches() if has_events else ():
+            collected.add(batch)
+        keys = document.members.keys()
+        # Without work a rank has no place in any window, so it is only named. One process alone is still a run.
+        stands_alone = has_events and damage.complete and _KINETO_KEYS & keys and "distributedInfo" not in keys
+        if _has_work(collected) or stands_alone:
+            trace = _interpret(collected, document.members, damage, file)
+            del collected
+            _return_freed_blocks()
+            return trace
+    except OverLimitError as error:
+        return ProblemKind.OVER_LIMIT.at(file, f"{file} was not read: {error}.")
+    except OSError as error:
+        return ProblemKind.UNREADABLE.at(file, f"{file} could not be read: {error.strerror or error}.")
+    return _explain_nothing(document, has_events, damage, file)
+
+
+def _has_work(collected: Collector) -> bool:
+    return bool(collected.operators.rows or collected.kernels.rows or collected.memory.rows)
+
+
+def _keep_freed_blocks() -> None:
+    """Stop glibc from returning each block's memory to the system, which costs a sixth of the time in page faults.
+
+    It keeps up to twice the largest allocation that it has seen freed. This one is never touched, so it costs nothing.
+    """
+    bytes(8 * BLOCK_BYTES)
+
+
+def _return_freed_blocks() -> None:
+    """What glibc has kept is in pieces too small for the next stage, and would only add to its peak."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+def _explain_nothing(document: JsonDocument, has_events: bool, damage: Damage, file: str) -> Problem | None:
+    is_kineto = has_trace_suffix(file) or bool(_KINETO_KEYS & document.members.keys())
+    if not (is_kineto or has_trace_name(file)):
+        return None
+    if damage.corrupt:
+        return ProblemKind.UNREADABLE.at(file, f"{file} is damaged gzip data. Copy it again.")
+    if damage.truncated:
+        state = "is empty" if document.is_empty else "stops before its first operator"
+        return ProblemKind.TRUNCATED.at(file, f"{file} {state}: it is still being written, or the job was interrupted.")
+    if not document.is_json:
+        return ProblemKind.UNREADABLE.at(file, f"{file} is named like a trace, but is neither JSON nor gzipped JSON.")
+    if is_kineto and has_events and not document.is_bare_array:
+        return ProblemKind.UNREADABLE.at(file, f"{file} {_NO_OPERATORS}")
+    return None
+
+
+def _interpret(collected: Collector, members: dict[str, bytes], damage: Damage, file: str) -> Trace:
+    header = read_header(members, file, collected.pid, rebase(collected))
+    drop_recorders_work(collected)
+    host, kernels = HostEvents(collected), Kernels(collected)
+    damage.untimed_kernels = kernels.untimed_count
+    phases = read_phases(host, kernels)
+    marks = marked_steps(host)
+    steps = marks or (inferred_steps(phases, _last_time_us(host, kernels)) if _has_work(collected) else ())
+    damage.thinned = damage.complete and is_thinned(host)
+    if damage.complete and (untimed := steps_without_kernels(host, kernels, steps)):
+        damage.steps_without_kernels = tuple(step.number for step in untimed)
+        kernels.drop_launched_in(untimed)
+        phases = read_phases(host, kernels)
+    first_input, batches, layer_counts = read_batches(host, steps, phases)
+    collectives, on_host, stray_kernels = read_collectives(host, kernels, header, steps)
+    gradients, reducer, modules = read_gradients(host, kernels)
+
+    problems, record = damage.problems(file), read_record(members, file)
+    if isinstance(record, Problem):
+        problems.append(record)
+        record = None
+    if not _has_work(collected):
+        problems.append(ProblemKind.NO_OPERATORS.at(file, f"{file} {_NO_OPERATORS}"))
+    if collected.operators.rows and not collected.has_categories:
+        message = (
+            f"{file} comes from the legacy profiler, or a torch built without Kineto, so it has no rank, shapes "
+            "or kernels. Profile with `torch.profiler` on an official build to get them."
+        )
+        problems.append(ProblemKind.LEGACY_EXPORT.at(file, message))
+    compute, communication = compute_activity(host, kernels), communication_activity(kernels, on_host)
+    copies, has_kernels = copy_activity(collected), kernels.present
+    del kernels
+    library_marks = read_library_marks(host, header)
+    if not has_kernels and (set(library_marks.libraries) - {"flattening"} or library_marks.fills_in_hooks):
+        compute = without_blocking_calls(compute, on_host)
+    return Trace(
+        file=file,
+        header=header,
+        record=record,
+        problems=tuple(problems),
+        complete=damage.complete,
+        has_shapes=host.has_shapes,
+        has_step_marks=bool(marks),
+        has_kernels=has_kernels,
+        compiled=host.has(EventKind.COMPILED),
+        batch_size=first_input.shape[0] if first_input else None,
+        steps=steps,
+        phases=phases,
+        collectives=collectives,
+        compute=compute,
+        communication=communication,
+        copies=copies,
+        holdups=read_holdups(host, phases, (compute, communication, copies), has_kernels),
+        batches=batches,
+        layer_counts=layer_counts,
+        gradients=gradients,
+        reducer=reducer,
+        allocations=read_allocations(collected.memory),
+        tensors=tuple(host.tensors),
+        modules=modules,
+        checkpoint_inputs=read_checkpoint_inputs(host, phases),
+        first_input=first_input,
+        updates=read_updates(host, phases),
+        checkpoints_per_pass=len(host.spans(EventKind.CHECKPOINT)) // max(sum(p.kind == "backward" for p in phases), 1),
+        thinned=damage.thinned,
+        untimed_steps=damage.steps_without_kernels,
+        stray_kernels=stray_kernels,
+        scaler_updates_us=tuple(sorted(host.spans(EventKind.SCALER_UPDATE).start_us.tolist())),
+        origins=read_origins(host),
+        has_batch_norm="aten::batch_norm" in collected.names,
+        marks=library_marks,
+    )
+
+
+def _last_time_us(host: HostEvents, kernels: Kernels) -> float:
+    ends_us = host.start_us + host.duration_us if len(host.start_us) else kernels.end_us
+    return float(np.fmax.reduce(ends_us, initial=0.0))

@@ -1,0 +1,69 @@
+"""The parameters that each optimizer step changed, from the shapes that its operators were given."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from ddp_buckets_plugin.model.tensor import Shape
+from ddp_buckets_plugin.model.trace import Phase, Update
+from ddp_buckets_plugin.readers.traces.host import HostEvents
+from ddp_buckets_plugin.readers.traces.inputs import Inputs
+from ddp_buckets_plugin.readers.traces.vocabulary import EventKind
+
+#: The optimizers of the Adam family call one of these once for each parameter.
+_ONCE_EACH = ("addcmul", "addcdiv", "fused")
+_TELLING = re.compile(
+    r"aten::(_foreach_|_(?=fused))?(add|sub|mul|neg|clone|lerp|addcmul|addcdiv|maximum|sqrt|fused_[a-z]+)_?"
+)
+
+
+def read_updates(host: HostEvents, phases: Sequence[Phase]) -> tuple[Update, ...]:
+    steps = [phase for phase in phases if phase.kind == "optimizer"]
+    operators = host.spans(EventKind.UPDATE)
+    # On the CPU a foreach operator calls the plain one for each tensor, and those always have their shapes.
+    operators = operators.where(~np.isin(np.arange(len(operators)), operators.parent))
+    order = np.argsort(operators.start_us, kind="stable")
+    start_us, names, rows = operators.start_us[order], operators.name[order], operators.rows[order]
+    known: dict[bytes, tuple[tuple[Shape, int], ...] | None] = {}
+    updates = []
+    for step, verbs in zip(steps, _verbs(host, steps), strict=True):
+        inside = slice(*start_us.searchsorted((step.start_us, step.end_us)))
+        if (key := names[inside].tobytes() + host.input_numbers(rows[inside]).tobytes()) not in known:
+            known[key] = _count(
+                zip((host.names[name] for name in names[inside]), host.inputs(rows[inside]), strict=True)
+            )
+        updates.append(Update(step.start_us, step.end_us, known[key], verbs))
+    return tuple(updates)
+
+
+def _verbs(host: HostEvents, steps: Sequence[Phase]) -> list[tuple[tuple[str, int], ...]]:
+    matches = [_TELLING.fullmatch(name) for name in host.names]
+    rows = np.flatnonzero(np.array([bool(match) for match in matches], bool)[host.name] & host.usable)
+    rows = rows[np.argsort(host.start_us[rows], kind="stable")]
+    start_us, found = host.start_us[rows], []
+    for step in steps:
+        counts = np.bincount(host.name[rows[slice(*start_us.searchsorted((step.start_us, step.end_us)))]])
+        verbs: dict[str, int] = {}
+        for name in np.flatnonzero(counts).tolist():
+            if match := matches[name]:
+                verbs[match[2]] = max(verbs.get(match[2], 0), int(counts[name]))
+        found.append(tuple(sorted(verbs.items())))
+    return found
+
+
+def _count(operators: Iterable[tuple[str, Inputs]]) -> tuple[tuple[Shape, int], ...] | None:
+    counts: defaultdict[str, Counter[Shape]] = defaultdict(Counter)
+    for name, inputs in operators:
+        shapes: list[Shape] = [tensor.shape for tensor in inputs[0]] if inputs else []
+        # Kineto leaves out the shapes of a list of more than 30 tensors.
+        if not shapes and "::_f" in name:
+            return None
+        verb = "fused" if "_fused" in name else name.removeprefix("aten::").removeprefix("_foreach_").rstrip("_")
+        counts[verb].update(shapes or [None])
+    if verb_once := next((verb for verb in _ONCE_EACH if verb in counts), None):
+        return tuple(counts[verb_once].items())
+    # SGD adds to each parameter, and to each momentum that it has just scaled.
+    added = counts["add"] + counts["sub"]
+    return tuple((shape, max(count - counts["mul"][shape], 1)) for shape, count in added.items()) or None

@@ -1,1 +1,0 @@
-"""Readers of the other evidence in a run's folder, from bytes to the model."""

@@ -1,0 +1,167 @@
+"""Which collective carried each gradient of a backward pass: a bucket, a call that the script makes, or none."""
+
+import math
+from bisect import bisect_left
+from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+from msgspec import Struct
+
+from ddp_buckets_plugin.model.collective import POINT_TO_POINT, Collective, group_size
+from ddp_buckets_plugin.model.reduction import UNIT_ROLES, BackwardPass, Reduction, Role
+from ddp_buckets_plugin.model.tensor import Tensor, total_if_known
+from ddp_buckets_plugin.model.trace import NO_INDEX, ReducerAction, Trace
+from ddp_buckets_plugin.strategies.passes import METRIC_ELEMENTS
+from ddp_buckets_plugin.strategies.sharded.filling import Padding, neighbours, padded_rows
+
+_REDUCTIONS = ("all_reduce", "sparse_all_reduce", "reduce_scatter", "reduce")
+#: The calls that may be the script's own.
+OPEN_ROLES = ("gradient_outside_buckets", "metric", "other")
+
+
+class Carried(Struct, frozen=True, kw_only=True):
+    """One pass. A gradient is named by its place in the ready order."""
+
+    #: None when buckets were sent but the trace does not show what they held.
+    in_buckets: frozenset[int] | None
+    #: Positions in ``Trace.collectives``, each with its gradients.
+    by_hand: dict[int, tuple[int, ...]] = {}
+    left: tuple[int, ...] = ()
+    #: Calls that are large enough to hold some of ``left``, but fit no choice of them.
+    unexplained: tuple[int, ...] = ()
+
+
+def follow_gradients(trace: Trace, reduction: Reduction) -> list[Carried]:
+    """Return one entry for each of ``Reduction.passes``."""
+    launches_us = [call.launch_us for call in trace.collectives]
+    starts_us = [*(float(trace.gradients.start_us[one.first_gradient]) for one in reduction.passes), math.inf]
+    update_starts_us = [update.start_us for update in trace.updates]
+    followed = []
+    for backward, (start_us, next_us) in zip(reduction.passes, pairwise(starts_us), strict=True):
+        # A call counts until the optimizers that follow the pass have finished.
+        updates = trace.updates[bisect_left(update_starts_us, start_us) : bisect_left(update_starts_us, next_us)]
+        calls = range(
+            bisect_left(launches_us, start_us), bisect_left(launches_us, updates[-1].end_us if updates else next_us)
+        )
+        if reduction.shards and not reduction.has_reducer and not reduction.shards.by_hand:
+            in_buckets = _in_units(backward)
+        else:
+            sent = [trace.collectives[i] for i in calls if reduction.roles[i] == "bucket"]
+            in_buckets = _in_buckets(trace, backward, sent)
+        if in_buckets is None or len(in_buckets) == backward.end_gradient - backward.first_gradient:
+            followed.append(Carried(in_buckets=in_buckets))
+            continue
+        roles = (*OPEN_ROLES, "unit_reduce") if reduction.shards and reduction.shards.by_hand else OPEN_ROLES
+        own = [call for call in calls if reduction.roles[call] in roles and reduces(trace.collectives[call])]
+        followed.append(_match(trace, backward, in_buckets, own))
+    return followed
+
+
+def reduces(call: Collective) -> bool:
+    return call.operation in _REDUCTIONS and call.group_size != 1
+
+
+def gradient_tensors(trace: Trace, backward: BackwardPass) -> list[Tensor | None]:
+    numbers = trace.gradients.tensor[backward.first_gradient : backward.end_gradient].tolist()
+    return [None if number == NO_INDEX else trace.tensors[number] for number in numbers]
+
+
+def _in_units(backward: BackwardPass) -> frozenset[int] | None:
+    if backward.sends_all:
+        return frozenset(range(backward.end_gradient - backward.first_gradient))
+    if not all(unit.slots for unit in backward.buckets):
+        return None
+    return frozenset(slot.ready for unit in backward.buckets for slot in unit.slots if slot.ready is not None)
+
+
+def _in_buckets(trace: Trace, backward: BackwardPass, sent: Sequence[Collective]) -> frozenset[int] | None:
+    if not sent:
+        return frozenset()
+    if trace.has_shapes and backward.buckets and all(bucket.slots for bucket in backward.buckets):
+        return frozenset(slot.ready for bucket in backward.buckets for slot in bucket.slots if slot.ready is not None)
+    # Otherwise the reducer's copy in a gradient's hook shows that it went into a bucket.
+    rows, events = slice(backward.first_gradient, backward.end_gradient), trace.reducer
+    start_us, end_us = trace.gradients.start_us[rows], trace.gradients.end_us[rows]
+    near = slice(*events.start_us.searchsorted((start_us[0], end_us[-1] + 1)))
+    copies_us = events.start_us[near][events.action[near] == ReducerAction.COPY_IN]
+    copied = copies_us.searchsorted(start_us) < copies_us.searchsorted(end_us, "right")
+    if not copied.all() and not (events.action == ReducerAction.COPY_BACK).any():
+        # A gradient that is a view of its bucket needs no copy, so only the sizes can tell.
+        elements = np.array([tensor.elements if tensor else 0 for tensor in gradient_tensors(trace, backward)])
+        sent_elements = total_if_known(call.elements for call in sent)
+        if sent_elements == elements.sum() - sum(tensor.elements for tensor in trace.checkpoint_inputs):
+            return frozenset(range(len(copied)))
+        if sent_elements != elements[copied].sum():
+            return None
+    return frozenset(np.flatnonzero(copied).tolist()) or None
+
+
+def _match(trace: Trace, backward: BackwardPass, in_buckets: frozenset[int], calls: Sequence[int]) -> Carried:
+    tensors, hooks_us = gradient_tensors(trace, backward), trace.gradients.start_us[backward.first_gradient :]
+    not_parameters = Counter(trace.checkpoint_inputs)
+    left: dict[int, Tensor | None] = {}
+    for ready, tensor in enumerate(tensors):
+        if ready in in_buckets or (trace.has_shapes and not (tensor and tensor.elements)):
+            continue  # With shapes, a gradient that has none is undefined.
+        if tensor and not_parameters[tensor]:
+            not_parameters[tensor] -= 1
+        else:
+            left[ready] = tensor
+    by_size: dict[int | None, deque[int]] = defaultdict(deque)
+    for ready, tensor in left.items():
+        by_size[tensor.elements if tensor else None].append(ready)
+    by_hand: dict[int, tuple[int, ...]] = {}
+    for index in calls:
+        call = trace.collectives[index]
+        # Without shapes, only as many calls as gradients prove anything.
+        countable = trace.has_shapes or len(calls) == len(tensors) - len(in_buckets)
+        queue = by_size[call.elements if trace.has_shapes else None]
+        if countable and queue and hooks_us[queue[0]] <= call.launch_us:
+            by_hand[index] = (queue.popleft(),)
+            del left[by_hand[index][0]]
+    for index in (index for index in calls if index not in by_hand and left and trace.has_shapes):
+        call = trace.collectives[index]
+        waiting = {ready: tensor for ready, tensor in left.items() if tensor and hooks_us[ready] <= call.launch_us}
+        if members := _joined(waiting, call, trace.header.world_size):
+            by_hand[index] = members
+            left = {ready: tensor for ready, tensor in left.items() if ready not in members}
+    least = min((tensor.elements if tensor else METRIC_ELEMENTS + 1 for tensor in left.values()), default=math.inf)
+    unexplained = [i for i in calls if i not in by_hand and (trace.collectives[i].elements or math.inf) >= least]
+    return Carried(
+        in_buckets=in_buckets,
+        by_hand=dict(sorted(by_hand.items())),
+        left=tuple(left),
+        unexplained=tuple(unexplained) if left else (),
+    )
+
+
+def _joined(waiting: dict[int, Tensor], call: Collective, world_size: int | None) -> tuple[int, ...]:
+    """Find neighbours that add up to a call: among all that wait, or among those of one type or one shape."""
+    # Only a reduce-scatter has to be padded, so that every rank gets an equal part.
+    ranks = (group_size(call) or world_size or 1) if call.operation == "reduce_scatter" else 1
+    groups: dict[object, list[int]] = defaultdict(list)
+    for ready, tensor in waiting.items():
+        for key in ("all", ("dtype", tensor.dtype), tensor.shape):
+            groups[key].append(ready)
+    count, *rest = call.shape or (0,)
+    if rest and count - ranks < len(stacked := groups.get(tuple(rest), [])[:count]) and stacked:
+        return tuple(stacked)
+    paddings = (Padding(), Padding(multiple=ranks), padded_rows(ranks)) if ranks > 1 else (Padding(),)
+    found = (
+        neighbours({ready: waiting[ready] for ready in members}, call.elements or 0, padding)
+        for padding in paddings
+        for members in groups.values()
+    )
+    return next(filter(None, found), ())
+
+
+def splits_the_model(trace: Trace, roles: Sequence[Role] = ()) -> bool:
+    """Whether ranks exchange activations, as under tensor, pipeline and expert parallelism or sharded parameters."""
+    return any(
+        call.operation in ("all_to_all", "coalesced", *POINT_TO_POINT)
+        or (call.caller not in (None, "AccumulateGrad") and "SyncBatchNorm" not in (call.caller or ""))
+        for index, call in enumerate(trace.collectives)
+        if not roles or roles[index] not in UNIT_ROLES
+    )

@@ -1,0 +1,98 @@
+"""A script that averages its gradients itself. Each of its calls is a unit."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from ddp_buckets_plugin.model.collective import Collective
+from ddp_buckets_plugin.model.reduction import BucketContents, Reduction, Slot
+from ddp_buckets_plugin.model.run import Assumptions
+from ddp_buckets_plugin.model.tensor import Tensor, total_if_known
+from ddp_buckets_plugin.model.trace import Trace
+from ddp_buckets_plugin.model.units import counted
+from ddp_buckets_plugin.schema.buckets import Buckets
+from ddp_buckets_plugin.schema.report import RunReport
+from ddp_buckets_plugin.strategies.carrying import (
+    follow_gradients,
+    gradient_tensors,
+    reduces,
+    splits_the_model,
+)
+from ddp_buckets_plugin.strategies.ddp.prediction import rebucket
+from ddp_buckets_plugin.strategies.ddp.rule import limits_for
+from ddp_buckets_plugin.strategies.strategy import (
+    Strategy,
+    TensorMemory,
+    recover_passes,
+    whole_model,
+    why_no_sizes,
+)
+
+
+def _recognises(trace: Trace) -> bool:
+    if not (len(trace.gradients.start_us) and any(map(reduces, trace.collectives))) or splits_the_model(trace):
+        return False
+    followed = follow_gradients(trace, recover_passes(trace))
+    return any(sum(map(len, one.by_hand.values())) > len(one.left) for one in followed)
+
+
+def _recover(trace: Trace) -> Reduction:
+    reduction = recover_passes(trace)
+    roles, passes = list(reduction.roles), []
+    for backward, carried in zip(reduction.passes, follow_gradients(trace, reduction), strict=True):
+        tensors = gradient_tensors(trace, backward)
+        units = tuple(_unit(trace.collectives[call], members, tensors) for call, members in carried.by_hand.items())
+        passes.append(replace(backward, buckets=units, sent_by=tuple((call,) for call in carried.by_hand)))
+        for call in carried.by_hand:
+            roles[call] = "gradient_outside_buckets"
+    fullest = max(
+        (one.buckets for one in reversed(passes)), key=lambda units: sum(u.parameter_count or 0 for u in units)
+    )
+    whole = tuple(range(len(fullest)))
+    steady = (replace(one, steady=True, positions=whole) if one.buckets == fullest else one for one in passes)
+    return replace(reduction, passes=tuple(steady), buckets=fullest, roles=tuple(roles))
+
+
+def _unit(call: Collective, members: Sequence[int], tensors: Sequence[Tensor | None]) -> BucketContents:
+    slots = tuple(Slot(tensor=tensor, ready=ready) for ready in members if (tensor := tensors[ready]))
+    return BucketContents(
+        wrapper=0,
+        size_bytes=total_if_known(slot.tensor.size_bytes for slot in slots) if slots else call.size_bytes,
+        wire_bytes=call.size_bytes,
+        dtype=slots[0].tensor.dtype if slots else call.dtype,
+        slots=slots,
+        parameter_count=len(members),
+    )
+
+
+def _holdings(trace: Trace, reduction: Reduction) -> TensorMemory:
+    """Calls that fit the gradients show those to be whole, even where the optimizer's state is sharded."""
+    return whole_model(trace, reduction, may_be_sharded=False)
+
+
+def _layout(trace: Trace, reduction: Reduction, assumptions: Assumptions) -> Buckets:
+    """DDP's layout stands as the prediction, since that is what the job would get."""
+    planned = rebucket(trace, reduction, limits_for(assumptions.bucket_cap_mb)) or []
+    reason = "The job averages its gradients by hand, so it has no buckets."
+    return Buckets(
+        predicted=tuple(each.bucket for each in planned),
+        sources={"predicted": "predicted"} if planned else {},
+        unknown={"observed": reason} | ({} if planned else {"predicted": why_no_sizes(trace)}),
+    )
+
+
+def _opening(report: RunReport) -> str:
+    return f"The script averages its gradients by hand, in {counted(len(report.units), 'call')} per step."
+
+
+MANUAL = Strategy(
+    name="manual",
+    id="manual",
+    kind="other_distributed",
+    recognises=_recognises,
+    opening=_opening,
+    recover=_recover,
+    holdings=_holdings,
+    layout=_layout,
+    replayable=True,
+)

@@ -1,0 +1,103 @@
+"""Every strategy. A trace has the first that recognises it, and a run the first that any of its ranks has.
+
+Those that send no buckets are declared here too.
+"""
+
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from ddp_buckets_plugin.model.reduction import Reduction
+from ddp_buckets_plugin.model.trace import Trace
+from ddp_buckets_plugin.model.units import counted, format_time
+from ddp_buckets_plugin.schema.report import RunReport
+from ddp_buckets_plugin.strategies.carrying import splits_the_model
+from ddp_buckets_plugin.strategies.ddp.strategy import DDP
+from ddp_buckets_plugin.strategies.manual import MANUAL
+from ddp_buckets_plugin.strategies.sharded.by_hand import SHARDED_BY_HAND
+from ddp_buckets_plugin.strategies.sharded.deepspeed import DEEPSPEED
+from ddp_buckets_plugin.strategies.sharded.fsdp import FSDP1, FSDP2
+from ddp_buckets_plugin.strategies.sharded.megatron import MEGATRON
+from ddp_buckets_plugin.strategies.sharded.zero import ZERO_REDUNDANCY
+from ddp_buckets_plugin.strategies.strategy import Strategy, recover_passes
+
+DATA_PARALLEL = Strategy(
+    name="data_parallel",
+    id="data_parallel",
+    kind="data_parallel",
+    recognises=lambda trace: any(phase.kind == "data_parallel_forward" for phase in trace.phases),
+    opening=lambda _: "One process drives several GPUs with `nn.DataParallel`, which has no buckets.",
+    splits_batch_over="GPU",
+)
+
+
+def _communicates(trace: Trace) -> bool:
+    return bool(trace.collectives or len(trace.communication.start_us))
+
+
+def _recover_unknown(trace: Trace) -> Reduction:
+    """A job whose ranks hold different parts of the model is not one to wrap in DDP."""
+    reduction = recover_passes(trace)
+    is_split = splits_the_model(trace) or any(call.operation == "reduce_scatter" for call in trace.collectives)
+    return replace(reduction, wrappers=()) if is_split else reduction
+
+
+def _distributed_opening(report: RunReport) -> str:
+    calls = max((sum(row.calls for row in rank.communication) for rank in report.ranks), default=0)
+    return f"A distributed job without DDP: {counted(calls, 'collective')} in the window, and no buckets."
+
+
+def _single_opening(report: RunReport) -> str:
+    step = f", {format_time(report.summary.step_us)} per step" if report.summary.step_us else ""
+    return f"One process without DDP{step}: there are no buckets."
+
+
+def strategy_of(trace: Trace) -> Strategy:
+    return next(strategy for strategy in STRATEGIES if strategy.recognises(trace))
+
+
+def strategy_among(names: Collection[str]) -> Strategy:
+    return next(strategy for strategy in STRATEGIES if strategy.name in names)
+
+
+OTHER_DISTRIBUTED = Strategy(
+    name="other_distributed",
+    id=None,
+    kind="other_distributed",
+    recognises=_communicates,
+    opening=_distributed_opening,
+    recover=_recover_unknown,
+)
+
+
+SILENT_RANKS = Strategy(
+    name="silent",
+    id="none",
+    kind="other_distributed",
+    recognises=lambda trace: (trace.header.world_size or 1) > 1,
+    opening=_distributed_opening,
+)
+SINGLE_PROCESS = Strategy(
+    name="single_process",
+    id="none",
+    kind="single_process",
+    recognises=lambda _: True,
+    opening=_single_opening,
+    replayable=True,
+)
+
+
+STRATEGIES = (
+    ZERO_REDUNDANCY,
+    DDP,
+    DATA_PARALLEL,
+    FSDP2,
+    FSDP1,
+    DEEPSPEED,
+    MEGATRON,
+    SHARDED_BY_HAND,
+    MANUAL,
+    OTHER_DISTRIBUTED,
+    SILENT_RANKS,
+    SINGLE_PROCESS,
+)

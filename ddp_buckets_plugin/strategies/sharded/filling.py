@@ -1,0 +1,127 @@
+"""Which gradients of a backward pass each of its reductions held, by how the strategy pads them."""
+
+import math
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import accumulate
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ddp_buckets_plugin.model.tensor import Tensor, total_if_known
+from ddp_buckets_plugin.model.trace import Trace
+from ddp_buckets_plugin.strategies.passes import METRIC_ELEMENTS
+
+#: Gradients by their place in the ready order.
+Waiting = dict[int, Tensor]
+
+
+class Padding(Struct, frozen=True):
+    """A unit has ``each`` elements for every gradient, and their sum is rounded up to ``multiple``."""
+
+    each: Callable[[Tensor], int] = lambda tensor: tensor.elements
+    multiple: int = 1
+
+    def elements(self, tensors: Iterable[Tensor]) -> int:
+        return round_up(sum(map(self.each, tensors)), self.multiple)
+
+
+class Sending(Struct, frozen=True, kw_only=True):
+    """One unit's gradients, leaving once."""
+
+    #: Equal whenever the same unit is sent.
+    key: Hashable
+    #: Positions in ``Trace.collectives``.
+    calls: tuple[int, ...]
+    elements: int | None
+    #: The all-reduce across replicas that follows under HSDP.
+    replica_calls: tuple[int, ...] = ()
+    members: tuple[int, ...] = ()
+    #: What the strategy's rule makes of ``members``.
+    predicted_elements: int | None = None
+    #: Whether ``members`` were picked because they fit, which makes the prediction a consistency check.
+    is_fitted: bool = False
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def padded_rows(ranks: int) -> Padding:
+    """Each tensor is cut along its first dimension."""
+    return Padding(lambda tensor: round_up(math.prod(tensor.shape[:1]), ranks) * math.prod(tensor.shape[1:]))
+
+
+def neighbours(waiting: Waiting, elements: int, padding: Padding) -> tuple[int, ...]:
+    """Return the first stretch of ``waiting`` that is padded to ``elements``, and of those the longest."""
+    places, totals = list(waiting), [0, *accumulate(map(padding.each, waiting.values()))]
+    for start, total in enumerate(totals):
+        end = bisect_right(totals, total + elements) - 1
+        if end > start and round_up(totals[end] - total, padding.multiple) == elements:
+            return tuple(sorted(places[start:end]))
+    return ()
+
+
+def parameter_gradients(trace: Trace, tensors: Sequence[Tensor | None]) -> Waiting:
+    """Leave out undefined gradients, and the inputs of reentrant checkpoints."""
+    inputs, found = Counter(trace.checkpoint_inputs), {}
+    for ready, tensor in enumerate(tensors):
+        if tensor and inputs[tensor]:
+            inputs[tensor] -= 1
+        elif tensor and tensor.elements:
+            found[ready] = tensor
+    return found
+
+
+def fill(
+    trace: Trace,
+    first_gradient: int,
+    gradients: Waiting,
+    sendings: Sequence[Sending],
+    padding: Callable[[Sending], Padding],
+    latest_first: bool = False,
+) -> list[Sending]:
+    """Give each sending its members. Those that it names already are kept if they fit."""
+    coming, hooks_us = list(reversed(gradients)), trace.gradients.start_us[first_gradient:]
+    waiting: Waiting = {}
+    filled = []
+    for one in sendings:
+        while coming and hooks_us[coming[-1]] <= trace.collectives[one.calls[0]].launch_us:
+            ready = coming.pop()
+            waiting[ready] = gradients[ready]
+        rule, named = padding(one), tuple(ready for ready in one.members if ready in waiting)
+        members = named
+        if rule.elements(waiting[ready] for ready in named) != one.elements:
+            order = dict(reversed(waiting.items())) if latest_first else waiting
+            members = neighbours(order, one.elements or 0, rule)
+        predicted = rule.elements(waiting.pop(ready) for ready in members) or None
+        filled.append(replace(one, members=members, predicted_elements=predicted, is_fitted=members != named))
+    return filled
+
+
+def keep_gradient_calls(gradients: Waiting, filled: Sequence[Sending], padding: Padding) -> tuple[list[Sending], bool]:
+    """Of calls that no label vouches for, return those that hold gradients, and whether only their total shows that."""
+    kept: list[Sending] = []
+    missing = len(gradients)
+    for one in filled:
+        if (missing or not gradients) and (one.members or (one.elements or math.inf) > METRIC_ELEMENTS):
+            kept.append(one)
+            missing -= len(one.members)
+    if all(one.members for one in kept) or not gradients:
+        return kept, False
+    # The library takes the parameters in the order of their definition, which need not be that of their gradients.
+    wanted = sum(map(padding.each, gradients.values()))
+    for count in range(1, len(filled) + 1):
+        if 0 <= (total_if_known(one.elements for one in filled[:count]) or 0) - wanted < count * padding.multiple:
+            return [replace(one, members=(), predicted_elements=None) for one in filled[:count]], True
+    return kept, False
+
+
+def numbered(sendings: Iterable[Sending], seen: Counter[Hashable]) -> list[Sending]:
+    """Units without names are told apart by their size, and then by their order."""
+    keyed = []
+    for one in sendings:
+        keyed.append(replace(one, key=(one.elements, seen[one.elements])))
+        seen[one.elements] += 1
+    return keyed

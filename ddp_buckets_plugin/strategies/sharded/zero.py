@@ -1,0 +1,76 @@
+"""``ZeroRedundancyOptimizer``: DDP's buckets as ever, but each rank updates its own parameters and broadcasts them."""
+
+import heapq
+from bisect import bisect_left
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from ddp_buckets_plugin.model.reduction import Reduction, Shards
+from ddp_buckets_plugin.model.tensor import Tensor
+from ddp_buckets_plugin.model.trace import Phase, Trace
+from ddp_buckets_plugin.schema.report import RunReport
+from ddp_buckets_plugin.strategies.ddp.strategy import DDP
+
+_RULE = "Within each group of parameters, the largest goes first, and always to the rank that has the fewest elements."
+
+
+def _steps(trace: Trace) -> list[Phase]:
+    return [one for one in trace.phases if one.kind == "optimizer" and "ZeroRedundancy" in (one.label or "")]
+
+
+def partition(tensors: Iterable[Tensor], ranks: int) -> tuple[int, ...]:
+    """Return the bytes of parameters that each rank updates, if all are in one group."""
+    loads, owned = [(0, rank) for rank in range(ranks)], [0] * ranks
+    for tensor in sorted(tensors, key=lambda tensor: -tensor.elements):
+        elements, rank = loads[0]
+        heapq.heapreplace(loads, (elements + tensor.elements, rank))
+        owned[rank] += tensor.size_bytes or 0
+    return tuple(owned)
+
+
+def _recover(trace: Trace) -> Reduction:
+    reduction = DDP.recover(trace)
+    roles, launches_us = list(reduction.roles), [call.launch_us for call in trace.collectives]
+    sent: list[list[int]] = []
+    for step in _steps(trace):
+        inside = range(bisect_left(launches_us, step.start_us), bisect_left(launches_us, step.end_us))
+        sent.append([index for index in inside if trace.collectives[index].operation == "broadcast"])
+        for index in sent[-1]:
+            roles[index] = "parameter_broadcast"
+    calls = [trace.collectives[index] for index in max(sent, key=len)]
+    ranks = next((call.group_size for call in calls if call.group_size), trace.header.world_size)
+    owned = [0] * (ranks or 0)
+    if not calls or any(call.root is None or call.root >= len(owned) or call.size_bytes is None for call in calls):
+        owned = []
+    for call in calls if owned else ():
+        owned[call.root or 0] += call.size_bytes or 0
+    trained = [slot.tensor for slot in reduction.parameters]
+    predicted = partition(trained, ranks) if ranks and trained else ()
+    # Frozen parameters that the optimizer was given are broadcast too, but get no state.
+    shares, rank = owned if sum(owned) <= sum(predicted) else [], trace.header.rank
+    shards = Shards(
+        name="ZeroRedundancyOptimizer",
+        noun="bucket",
+        ranks=ranks,
+        splits=("optimizer state",),
+        rule=_RULE,
+        owned_bytes=tuple(owned),
+        predicted_owned_bytes=predicted,
+        updated_bytes=shares[rank] if shares and rank is not None and ranks == trace.header.world_size else None,
+    )
+    return replace(reduction, roles=tuple(roles), shards=shards)
+
+
+def _opening(report: RunReport) -> str:
+    return f"{DDP.opening(report)} {report.sharding.summary if report.sharding else ''}".rstrip()
+
+
+ZERO_REDUNDANCY = replace(
+    DDP,
+    name="zero_redundancy",
+    id="zero_redundancy",
+    recognises=lambda trace: bool(_steps(trace)) and DDP.recognises(trace),
+    opening=_opening,
+    recover=_recover,
+)

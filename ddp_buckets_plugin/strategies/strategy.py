@@ -1,0 +1,170 @@
+"""What a strategy declares, and the parts that serve any job whose own way of sending gradients is not known."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from msgspec import Struct
+
+from ddp_buckets_plugin.model.record import Record
+from ddp_buckets_plugin.model.reduction import BackwardPass, BucketContents, Reduction, Slot, Wrapper
+from ddp_buckets_plugin.model.run import Assumptions
+from ddp_buckets_plugin.model.tensor import total_if_known
+from ddp_buckets_plugin.model.trace import Trace
+from ddp_buckets_plugin.schema.buckets import Bucket, Buckets, Parameter
+from ddp_buckets_plugin.schema.report import RunKind, RunReport, StrategyId
+from ddp_buckets_plugin.schema.statistics import Source
+from ddp_buckets_plugin.strategies.passes import (
+    find_passes,
+    fullest_pattern,
+    role_by_call,
+    step_at,
+    trained_parameters,
+)
+
+ADD_RECORDER = "`record(model, optimizer)`"
+TRAINED_ONLY = "Covers the trained parameters only: a plain trace does not show frozen ones."
+SET_SHAPES = "Profile with `record_shapes=True`."
+_SHARDED = "The parameters appear to be sharded across ranks, so their shapes do not tell what one rank holds."
+
+
+class Figure(Struct, frozen=True):
+    size_bytes: int | None
+    #: How it was worked out or, if it is unknown, why and what would supply it.
+    note: str
+    source: Source = "derived"
+
+
+class TensorMemory(Struct, frozen=True, kw_only=True):
+    parameters: Figure
+    gradients: Figure
+    buckets: Figure
+    optimizer: Figure
+    #: The gradients that also have a copy in a bucket.
+    duplicate_bytes: int | None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def known_bytes(self) -> int:
+        return sum(figure.size_bytes or 0 for figure in (self.parameters, self.gradients, self.buckets, self.optimizer))
+
+
+def why_no_sizes(trace: Trace) -> str:
+    if not trace.has_shapes:
+        return "The trace does not show the parameters' sizes. Profile a backward pass with `record_shapes=True`."
+    if trace.tensors and all(tensor.dtype is None for tensor in trace.tensors):
+        return "The trace has the parameters' shapes but not their types. Profile with a more recent torch."
+    return "The trace does not show the gradients of a whole backward pass. Profile a few training steps."
+
+
+def gradient_figure(size_bytes: int) -> Figure:
+    if size_bytes:
+        return Figure(size_bytes, "Gradients apart from the buckets, held from the backward pass to `zero_grad`.")
+    return Figure(0, "With `gradient_as_bucket_view=True` the gradients live in the buckets.")
+
+
+def optimizer_figure(record: Record | None) -> Figure:
+    if record is None or record.optimizer_bytes is None:
+        return Figure(None, f"Optimizer state is not recorded. Pass the optimizer to {ADD_RECORDER}.")
+    return Figure(record.optimizer_bytes, f"The state of {record.optimizer or 'the optimizer'}.", "recorded")
+
+
+def recover_passes(trace: Trace) -> Reduction:
+    """Return the backward passes and the trained parameters, with no bucket sent."""
+    passes = find_passes(trace)
+    parameters = trained_parameters(trace, (), fullest_pattern(passes))
+    roles = [role_by_call(call, in_forward=False) for call in trace.collectives]
+    for events in passes:
+        for call, index in zip(events.pattern.calls, events.collectives, strict=True):
+            if call.in_hook:
+                roles[index] = "gradient_outside_buckets"
+    return Reduction(
+        has_reducer=False,
+        passes=tuple(
+            BackwardPass(
+                step=step_at(trace, events.start_us),
+                first_gradient=events.first_gradient,
+                end_gradient=events.first_gradient + len(events.pattern.tensors),
+            )
+            for events in passes
+        ),
+        buckets=(),
+        roles=tuple(roles),
+        parameters=parameters,
+        wrappers=(Wrapper(walk="ready", slots=parameters),) if parameters else (),
+    )
+
+
+def whole_model(trace: Trace, reduction: Reduction, may_be_sharded: bool = True) -> TensorMemory:
+    """Return the holdings of a rank that has all parameters, a gradient for each, and no bucket."""
+    buckets = Figure(0, "The run does not use DDP's buckets.")
+    if not trace.complete:
+        buckets = Figure(None, "The trace is cut short, so it may have lost its buckets.")
+    trained_bytes = total_if_known(slot.tensor.size_bytes for slot in reduction.parameters)
+    sharded = may_be_sharded and {"all_gather", "reduce_scatter"} <= {call.operation for call in trace.collectives}
+    parameters = gradients = Figure(None, _SHARDED if sharded else why_no_sizes(trace))
+    if trained_bytes and not sharded:
+        parameters, gradients = Figure(trained_bytes, TRAINED_ONLY), gradient_figure(trained_bytes)
+    return TensorMemory(
+        parameters=parameters,
+        gradients=gradients,
+        buckets=buckets,
+        optimizer=optimizer_figure(trace.record),
+        duplicate_bytes=None,
+        notes=(TRAINED_ONLY,) if parameters.size_bytes else (),
+    )
+
+
+def observed_layout(_: Trace, reduction: Reduction, __: Assumptions) -> Buckets:
+    """Return DDP's buckets as they were sent, with no prediction."""
+    if not reduction.has_reducer:
+        reason = "The job does not use `DistributedDataParallel`, so it has no buckets."
+        return Buckets(unknown={"observed": reason, "predicted": reason})
+    return Buckets(
+        observed=tuple(map(describe_bucket, reduction.buckets)),
+        first_iteration=tuple(map(describe_bucket, reduction.first_iteration)),
+        total_bytes=total_if_known(bucket.size_bytes for bucket in reduction.buckets) if reduction.buckets else None,
+        wrappers=len({bucket.wrapper for bucket in reduction.buckets}),
+        notes=(*filter(None, [reduction.omissions]), *reduction.notes),
+        sources={"observed": reduction.source} if reduction.buckets else {},
+    )
+
+
+def describe_bucket(contents: BucketContents) -> Bucket:
+    return Bucket(
+        bytes=contents.size_bytes,
+        dtype=contents.dtype,
+        parameters=tuple(map(describe_parameter, contents.slots)),
+        parameter_count=contents.parameter_count,
+        wrapper=contents.wrapper,
+        wire_bytes=contents.wire_bytes,
+        name=contents.name,
+    )
+
+
+def describe_parameter(slot: Slot) -> Parameter:
+    return Parameter(
+        name=slot.name,
+        shape=slot.tensor.shape,
+        bytes=slot.tensor.size_bytes,
+        module=slot.module,
+        unused=slot.ready is None,
+    )
+
+
+class Strategy(Struct, frozen=True, kw_only=True):
+    """One way of keeping ranks in step."""
+
+    name: str
+    #: What the report calls it. None for a job whose way of keeping in step is not recognised.
+    id: StrategyId | None
+    kind: RunKind
+    recognises: Callable[[Trace], bool]
+    #: The first sentence of the verdict.
+    opening: Callable[[RunReport], str]
+    recover: Callable[[Trace], Reduction] = recover_passes
+    holdings: Callable[[Trace, Reduction], TensorMemory] = whole_model
+    layout: Callable[[Trace, Reduction, Assumptions], Buckets] = observed_layout
+    #: What the batch is split over, if ``balance`` can split it otherwise.
+    splits_batch_over: Literal["rank", "GPU"] | None = None
+    #: Whether gradients become ready when they would under DDP, so that the planner can replay them.
+    replayable: bool = False

@@ -1,0 +1,1 @@
+"""What other settings would do, by replaying the run."""

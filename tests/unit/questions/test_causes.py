@@ -1,0 +1,273 @@
+"""Causes and gains on a made-up GPU, whose steps follow by arithmetic, and which can be run again without a fault."""
+
+import json
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+
+from ddp_buckets_plugin.advice.findings.registry import RULES
+from ddp_buckets_plugin.advice.findings.rule import Figures
+from ddp_buckets_plugin.job.evidence import gather_evidence
+from ddp_buckets_plugin.job.step_table import Ledger, of
+from ddp_buckets_plugin.model.record import RECORD_KEY, Record
+from ddp_buckets_plugin.questions.time.delays import with_cause
+from ddp_buckets_plugin.rank.activity import PHASES
+from ddp_buckets_plugin.records.codec import encode_record
+from ddp_buckets_plugin.report.build import build_report
+from ddp_buckets_plugin.review.comparison import compare_runs
+from ddp_buckets_plugin.schema.communication import Straggler
+from ddp_buckets_plugin.schema.report import Setting
+from tests.support import nccl_traces
+from tests.support.kineto import NODE, Events, kineto_text
+from tests.support.synthetic_runs import evidence_of
+from tests.support.traces import make_run, read_data
+
+KERNELS = 100
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Each step has 100 kernels. The host needs ``host_us`` to issue one, and the GPU ``kernel_us`` to run it."""
+
+    host_us: float = 100
+    kernel_us: float = 300
+    #: What the host does first in each step: the category, the name and the time.
+    pause: tuple | None = None
+    #: How many times as long the pause is in each step.
+    pause_factors: tuple = (1,) * 6
+    #: After every tenth kernel the host waits for the GPU, and then takes this long to go on.
+    item_us: float | None = None
+    uploads: bool = False
+    in_graph_gap_us: float = 0
+    unprofiled_step_us: float | None = None
+
+
+def trace_of(loop):
+    events, gpu_us = Events(), 0
+
+    def call(name, until_us):
+        correlation = events.launch(name)
+        events.all()[-2]["dur"] += max(until_us - events.now_us, 0)
+        events.now_us = max(events.now_us, until_us)
+        return correlation
+
+    for number, factor in enumerate(loop.pause_factors):
+        start_us = events.now_us
+        if loop.pause:
+            category, name, time_us = loop.pause
+            time_us *= factor
+            events.add(category, name, events.now_us + 1, events.now_us + time_us)
+            events.now_us += time_us + 1
+        if loop.uploads:
+            with events.span("aten::to"):
+                correlation = call("cudaMemcpyAsync", gpu_us + 5000)
+                copy = "Memcpy HtoD (Pageable -> Device)"
+                events.kernel(copy, events.now_us - 1000, events.now_us, correlation, cat="gpu_memcpy")
+        graph = events.launch("cudaGraphLaunch") if loop.in_graph_gap_us else None
+        for kernel in range(KERNELS):
+            with events.span(NODE + "MmBackward0" if kernel >= KERNELS // 2 else "aten::mm"):
+                events.now_us += loop.host_us - 8
+                correlation = graph or events.launch()
+            gpu_us = max(gpu_us, events.now_us) + loop.kernel_us + loop.in_graph_gap_us * (kernel == 50)
+            events.kernel("gemm", gpu_us - loop.kernel_us, gpu_us, correlation)
+            if loop.item_us is not None and kernel % 10 == 9:
+                with events.span("aten::item"), events.span("aten::_local_scalar_dense"):
+                    call("cudaStreamSynchronize", gpu_us)
+                events.now_us += loop.item_us
+        events.add("user_annotation", f"ProfilerStep#{number}", start_us, events.now_us)
+    record = Record(torch_version="2.13.0", unprofiled_step_us=loop.unprofiled_step_us)
+    return events.document(**{RECORD_KEY: json.loads(encode_record(record))} if loop.unprofiled_step_us else {})
+
+
+def report_of(loop):
+    text = kineto_text(trace_of(loop))
+    return build_report(gather_evidence(make_run({0: read_data(text)}, 1)))
+
+
+def causes_of(report):
+    totals = {}
+    for one in report.ranks[0].typical_step.causes:
+        totals[one.cause] = totals.get(one.cause, 0) + one.us
+    return totals
+
+
+def test_a_busy_gpu_has_no_cause_but_compute_and_no_advice_although_the_host_pauses():
+    report = report_of(Loop(pause=("user_annotation", "enumerate(DataLoader)#_X.__next__", 15_000)))
+
+    assert causes_of(report) == {"compute": pytest.approx(KERNELS * 300)}
+    assert report.findings == ()
+
+
+@pytest.mark.parametrize(
+    ("pause", "cause", "finding"),
+    [
+        (("user_annotation", "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__"), "input", "input-bound"),
+        (("python_function", "Python GC"), "gc", "host-work"),
+        (("python_function", "train.py(40): augment"), "host", "host-work"),
+        (("cpu_op", "aten::sort"), "host", "host-work"),
+        (("user_annotation", "_compile.compile_inner (dynamo_timed)"), "compile", "host-work"),
+        (("cuda_runtime", "cudaFree"), "allocator", "host-work"),
+    ],
+)
+def test_only_the_part_of_a_pause_that_starves_the_gpu_is_charged_and_promised(pause, cause, finding):
+    slow, fast = report_of(Loop(pause=(*pause, 50_000))), report_of(Loop())
+
+    gained_us = slow.summary.step_us - fast.summary.step_us
+    assert gained_us == pytest.approx(50_000 - KERNELS * (300 - 100), rel=0.02)
+    assert causes_of(slow)[cause] == pytest.approx(gained_us, rel=0.02)
+    assert {one.where for one in slow.ranks[0].typical_step.causes if one.cause == cause} == {pause[1]}
+    # The first step has no lead to lose.
+    assert (slow.changes[0].id, slow.changes[0].gain_us) == (finding, pytest.approx(gained_us, rel=0.12))
+
+
+def test_short_kernels_are_launch_bound_less_what_the_profiler_adds():
+    loop = Loop(kernel_us=30)
+    seen, discounted, excused = (report_of(replace(loop, unprofiled_step_us=us)) for us in (None, 8000, 3100))
+
+    assert causes_of(seen) == pytest.approx({"compute": KERNELS * 30, "launch": KERNELS * 70}, rel=0.01)
+    assert (seen.changes[0].id, seen.changes[0].certainty) == ("launch-bound", "at_most")
+    assert discounted.changes[0].gain_us == pytest.approx(8000 - KERNELS * 30, rel=0.03)
+    assert excused.findings == ()
+
+
+def test_the_idle_time_after_item_is_charged_to_it_and_a_cheap_one_is_not_mentioned():
+    slow, fast = report_of(Loop(item_us=700)), report_of(Loop())
+
+    (found,) = slow.findings
+    assert (found.id, "`aten::item`" in found.detail) == ("host-sync", True)
+    assert found.change.gain_us == pytest.approx(slow.summary.step_us - fast.summary.step_us, rel=0.05)
+    assert report_of(Loop(item_us=0)).findings == ()
+    assert "most of all in synchronisation" in compare_runs(fast, slow).verdict
+
+
+def test_item_is_not_blamed_where_the_gpu_had_finished_anyway():
+    assert "host_sync" not in causes_of(report_of(Loop(kernel_us=30, item_us=0)))
+
+
+def test_a_blocking_upload_is_a_copy():
+    report = report_of(Loop(uploads=True))
+
+    assert causes_of(report)["copy"] == pytest.approx(4000, rel=0.05)
+    assert "non_blocking=True" in report.findings[0].fix
+
+
+def test_a_gap_inside_a_cuda_graph_is_not_blamed_on_the_host():
+    report = report_of(Loop(host_us=10, in_graph_gap_us=40_000))
+
+    assert ([found.id for found in report.findings], report.changes) == (["gaps-in-graphs"], ())
+
+
+def test_a_gain_that_a_slower_rank_would_swallow_is_not_promised():
+    def report(input_us):
+        # Rank 0 waits for its input, and rank 1 computes 12 ms longer.
+        ranks = {0: nccl_traces.Rank(delay_us=input_us), 1: nccl_traces.Rank(slowdown=1.5, delay_us=input_us / 3)}
+        return build_report(evidence_of(nccl_traces.Job(steps=6, ranks=ranks)))
+
+    slow, fast = report(30_000), report(0)
+
+    gains = {change.id: change.gain_us for change in slow.changes}
+    assert gains["input-bound"] == pytest.approx(slow.summary.step_us - fast.summary.step_us, rel=0.05)
+    assert gains["input-bound"] < 20_000
+
+
+def test_another_ranks_stalls_do_not_hide_a_rank_that_is_always_late():
+    def report(delay_us):
+        ranks = {0: nccl_traces.Rank(stall_us=100_000), 1: nccl_traces.Rank(delay_us=delay_us)}
+        return build_report(evidence_of(nccl_traces.Job(steps=10, ranks=ranks)))
+
+    slow, fast = report(12_000), report(0)
+
+    gains = {change.id: change.gain_us for change in slow.changes}
+    assert list(gains)[:2] == ["periodic-stall", "straggler"]
+    assert gains["straggler"] == pytest.approx(slow.summary.mean_step_us - fast.summary.mean_step_us, rel=0.05)
+    assert "straggler" not in {finding.id for finding in fast.findings}
+
+
+@pytest.mark.parametrize("waiting_in", ["backward", "optimizer"])
+def test_a_pause_gains_as_much_after_the_steps_last_collective_as_before_it(waiting_in):
+    keys = [("transfer", "backward", None), ("transfer", "optimizer", None), ("waiting", waiting_in, None)]
+    keys.append(("host", "optimizer", "save"))
+    entries = [(0, 0, 5), (0, 1, 1), (0, 2, 40), (1, 0, 5), (1, 1, 1), (1, 3, 40)]
+    ledger = Ledger(
+        ranks=[0, 1],
+        steps=[0],
+        keys=keys,
+        cell=np.array([rank * len(PHASES) + PHASES.index(keys[key][1]) for rank, key, _ in entries]),
+        key=np.array([key for _, key, _ in entries]),
+        time_us=np.array([float(us) for *_, us in entries]),
+        **dict.fromkeys(("passes", "elements", "layers"), np.ones((2, 1))),
+    )
+
+    assert ledger.gain_without(of("host")).us == 40
+
+
+#: What one of three healthy ranks on two cores spent beyond the others, in ms.
+CROWDED = (36, 45, 35, 40, 29, 17)
+
+
+@pytest.mark.parametrize(
+    ("excess_ms", "places", "elements", "on_gpu", "is_straggler"),
+    [
+        (CROWDED, [None], 1, False, False),
+        (CROWDED, ["before aten::mm", "before aten::add", "before aten::t"], 1, False, False),
+        (CROWDED, ["before aten::mm"], 1, False, True),
+        (CROWDED, [None], 1.5, False, True),
+        (CROWDED, [None], 1, True, True),
+        ([3 * ms for ms in CROWDED], [None], 1, False, True),
+        ((30, 31, 29, 30, 32, 30), [None], 1, False, True),
+    ],
+    ids=["compute", "here and there", "one place", "more work", "a GPU", "doubled", "clockwork"],
+)
+def test_a_rank_on_a_crowded_core_is_no_straggler(excess_ms, places, elements, on_gpu, is_straggler):
+    keys = [("compute", "forward", None), *(("host" if place else "compute", "forward", place) for place in places)]
+    entries = [(rank, step, 0, 44) for rank in range(2) for step in range(6)]
+    entries += [(1, step, key, ms / len(places)) for step, ms in enumerate(excess_ms) for key in range(1, len(keys))]
+    ledger = Ledger(
+        ranks=[0, 1],
+        steps=list(range(6)),
+        keys=keys,
+        cell=np.array([(6 * rank + step) * len(PHASES) + PHASES.index("forward") for rank, step, *_ in entries]),
+        key=np.array([key for *_, key, _ in entries]),
+        time_us=np.array([1e3 * ms for *_, ms in entries]),
+        elements=np.array([[1] * 6, [elements] * 6]),
+        **dict.fromkeys(("passes", "layers"), np.ones((2, 6))),
+    )
+    late = Straggler(rank=1, last_count=6, late_us_per_step=35e3, phase="forward", late_steps=6, consistent=True)
+
+    assert with_cause(late, ledger, on_gpu).consistent == is_straggler
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "advice"),
+    [("AdamW", "`torch.optim.AdamW`."), ("SGD", "`torch.optim.SGD`, from torch 2.3."), ("NAdam", "the GPU is busy.")],
+)
+def test_fusing_is_advised_only_where_torch_has_it(optimizer, advice):
+    report = report_of(Loop(kernel_us=30))
+    ledger = Ledger(
+        ranks=[0],
+        steps=[0],
+        keys=[("launch", "optimizer", None)],
+        cell=np.array([PHASES.index("optimizer")]),
+        key=np.array([0]),
+        time_us=np.array([7000.0]),
+        **dict.fromkeys(("passes", "elements", "layers"), np.ones((1, 1))),
+    )
+    report.settings["optimizer"] = Setting(optimizer, "measured")
+
+    assert RULES["launch-bound"].apply(Figures(report, ledger=ledger)).fix.endswith(advice)
+
+
+LOADING = Loop(host_us=300, pause=("cpu_op", "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__", 50_000))
+TWO_SLOW_BATCHES = replace(LOADING, pause_factors=(1, 1, 3, 1, 4, 1))
+
+
+def test_two_slow_steps_in_six_do_not_shrink_the_typical_step_s_compute():
+    typical = report_of(TWO_SLOW_BATCHES).ranks[0].typical_step
+
+    assert typical.compute_us == pytest.approx(KERNELS * LOADING.kernel_us, rel=0.02)
+
+
+def test_the_verdict_says_why_a_gain_exceeds_the_usual_cost():
+    assert "as some steps or ranks lose more" in report_of(TWO_SLOW_BATCHES).verdict
+    assert "lose more" not in report_of(LOADING).verdict

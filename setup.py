@@ -13,7 +13,7 @@ setup(
     python_requires=">=3.10",
     packages=find_packages(include=["ddp_buckets_plugin", "ddp_buckets_plugin.*"]),
     package_data={
-        "ddp_buckets_plugin": ["py.typed", "static/*", "examples/**/*", "records/*.proto", "records/*.pyi"],
+        "ddp_buckets_plugin": ["py.typed", "static/*", "examples/**/*", "records/*.proto"],
     },
     install_requires=[
         "fsspec>=2024.2",

@@ -78,7 +78,7 @@ class AllocatorStats(Struct, frozen=True, kw_only=True):
 
 class RecordedProcess(Struct, frozen=True):
     pid: int
-    size_bytes: int | None
+    size_bytes: int | None = None
 
 
 class RecordedContext(Struct, frozen=True, kw_only=True):

@@ -10,6 +10,7 @@ import socket
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from math import isfinite
 from typing import Any
 
 import torch
@@ -178,7 +179,7 @@ class Recorder:
             record,
             trained=trained,
             optimizer_steps=sum(watch.steps for watch in self._optimizers),
-            learning_rates=tuple(float(rate) for rate in rates if isinstance(rate, int | float)),
+            learning_rates=tuple(float(rate) for rate in rates if isinstance(rate, int | float) and isfinite(rate)),
         )
 
     def _write(self) -> None:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.errors import InputError
 from ddp_buckets_plugin.model.record import Record, RecordedParameter
 from ddp_buckets_plugin.model.tensor import Tensor
+from ddp_buckets_plugin.records import record_pb2
 from ddp_buckets_plugin.records.codec import decode_record, encode_record
 from tests.support.records import FULL_RECORD
 
@@ -37,6 +38,12 @@ def test_a_step_time_and_a_commit_come_back_unless_they_are_impossible(time_us, 
     record = replace(FULL_RECORD, unprofiled_step_us=time_us, unprofiled_steps=9, commit=commit)
     expected = record if is_kept else replace(record, unprofiled_step_us=None, commit=None)
     assert decode_record(json.loads(encode_record(record))) == expected
+
+
+@pytest.mark.parametrize("number", [float("nan"), float("inf"), float("-inf")])
+def test_a_stored_time_that_is_not_finite_becomes_unknown(number):
+    message = record_pb2.Record(torch_version="2.3.1", unprofiled_step_us=number, cpu_wait_pct=number)
+    assert decode_record(value_of(message.SerializeToString())) == Record(torch_version="2.3.1")
 
 
 def test_the_text_has_no_backslash_for_kineto_to_corrupt():
@@ -71,7 +78,7 @@ def test_a_bad_value_is_refused_with_its_cause(value, cause):
         {"ready_order": (0, 9)},
         {"buckets": ((0,), (0,))},
         {"buckets": ((),)},
-        {"bucket_cap_mb": float("nan")},
+        {"bucket_cap_mb": -1.0},
         {"parameters": (RecordedParameter(name="w", tensor=Tensor((1 << 40, 1 << 40), "float32")),) * 4},
     ],
 )

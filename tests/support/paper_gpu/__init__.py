@@ -61,6 +61,12 @@ def environment(folder, *, cards=2, mib=40960, slowdown=1, link_gbytes=20):
     }
 
 
+def torchrun(ranks):
+    """Return the start of a command that runs ranks, which meet on a free port of the loopback."""
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous]
+
+
 def _for_each_card(value):
     return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 

@@ -1,0 +1,101 @@
+"""Record the fixtures of CUDA jobs on the paper GPU, each with torch's own figures in truth.<rank>.json.
+
+    python -m scripts.record_paper_gpu [NAME ...]
+
+Record on an idle machine: the host's times are real, so other work on it shows in the traces.
+"""
+
+import argparse
+import gzip
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from ddp_buckets_plugin.records.codec import decode_record, encode_record
+from tests.support import paper_gpu
+
+ROOT = Path(__file__).resolve().parents[1]
+FIXTURES = ROOT / "tests" / "fixtures" / "paper_gpu"
+HOST = "paper-host"
+LABEL = "Recorded on the paper GPU. Operators, collectives and memory are torch's own; the GPU's times are made up."
+
+
+class Job(NamedTuple):
+    arguments: str
+    #: Two keep a fixture small. Those that are about time have three, the least that gives a median.
+    steps: int = 2
+    #: Enough to keep the GPU busier than a profiled host.
+    slowdown: int = 12
+    is_launched: bool = False
+
+
+JOBS = {
+    "healthy": Job("healthy --layers 1", steps=3),
+    "healthy-launched": Job("healthy --layers 1", steps=3, is_launched=True),
+    "accumulate": Job("accumulate --layers 1"),
+    "fsdp2": Job("fsdp2 --layers 2"),
+    "context": Job("load_context --layers 1", is_launched=True),
+    # Only a GPU that is about as fast as the host runs dry.
+    "item": Job("item --layers 2 --vocabulary 1000 --batch 6", steps=3, slowdown=1),
+    # The optimizer's list then has over 30 tensors, and the profiler drops their shapes.
+    "lora": Job("lora --layers 4"),
+    "compiled": Job("compiled --layers 1"),
+    "tensor": Job("tensor --layers 1"),
+    "pipeline": Job("pipeline --layers 2 --micro-batches 2", steps=3, slowdown=4),
+    "sync_bn": Job("sync_bn --net convnet --layers 4 --vocabulary 1000", steps=3, slowdown=1),
+}
+
+
+def run(job: Job, logdir: Path) -> None:
+    command = [*paper_gpu.torchrun(2), "-m", "tests.support.cuda_job", *job.arguments.split(), logdir]
+    if job.is_launched:
+        launcher = [sys.executable, "-m", "ddp_buckets_plugin", "run", "--logdir", logdir, f"--steps={job.steps}"]
+        command = [*launcher, "--", *command]
+    else:
+        command += ["--profile", f"--profiled-steps={job.steps}", "--steps=16"]
+    environment = os.environ | paper_gpu.environment(logdir.parent, slowdown=job.slowdown)
+    subprocess.run(command, check=True, cwd=ROOT, env=environment)
+
+
+def scrubbed(text: str, name: str) -> str:
+    """Return the trace with the label, and with nothing that names this machine."""
+    trace = {"ddp_buckets_simulated": LABEL, **json.loads(text), "traceName": name}
+    if "ddp_buckets" in trace:
+        record = replace(decode_record(trace["ddp_buckets"]), host=HOST, commit=None)
+        trace["ddp_buckets"] = json.loads(encode_record(record))
+    text = json.dumps(trace, separators=(",", ":")).replace(json.dumps(socket.gethostname()), json.dumps(HOST))
+    # Compiled kernels name their files in the compiler's cache.
+    return re.sub(r'"/[^"]*/([^"/]+)"', r'"\1"', text)
+
+
+def keep(logdir: Path, fixture: Path) -> None:
+    shutil.rmtree(fixture, ignore_errors=True)
+    fixture.mkdir(parents=True)
+    for truth in logdir.glob("truth.*.json"):
+        shutil.copy(truth, fixture)
+    for trace in logdir.glob("*.pt.trace.json.gz"):
+        name = f"{trace.name.partition('.')[0]}.pt.trace.json"
+        text = scrubbed(gzip.decompress(trace.read_bytes()).decode(), name)
+        (fixture / f"{name}.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(JOBS)} (default: all)")
+    for name in parser.parse_args().names or JOBS:
+        with tempfile.TemporaryDirectory() as folder:
+            run(JOBS[name], Path(folder, name))
+            keep(Path(folder, name), FIXTURES / name)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,34 +1,46 @@
-"""Real gloo ranks over loopback, forked from one server process so that torch is imported only once."""
+"""Real ranks over loopback, forked from a server process so that torch is imported only once."""
 
+import functools
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.forkserver
 import os
 import pickle
 import tempfile
 import time
 import traceback
 from datetime import timedelta
+from unittest import mock
+
+from tests.support import paper_gpu
 
 # DDP's constructor imports the compiler, which takes as long as torch itself.
 PRELOADED = ["torch", "torch._dynamo", "torch._inductor.config", "pytest"]
 
 
-def run_ranks(function, world_size, *args, timeout_s=400):
+def run_ranks(function, world_size, *args, gpus=None, backend="gloo", timeout_s=400):
     """Return, by rank, the results of ``function(*args)`` in fresh processes that form the default process group.
 
     ``function`` must be at the top level of a module, and learns its rank from ``torch.distributed.get_rank()``.
+    With ``gpus``, the ranks share a new host with paper GPUs. It holds the options of ``paper_gpu.environment``, if
+    any. On gloo, CUDA is not yet initialised when ``function`` starts.
     """
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(PRELOADED)
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "WORLD_SIZE": str(world_size)}
+    server = _server(on_paper_gpus=gpus is not None)
     processes, ranks = [], {}
     with tempfile.TemporaryDirectory() as folder:
+        environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "WORLD_SIZE": str(world_size)}
+        if gpus is not None:
+            environment |= paper_gpu.environment(folder, **gpus)
         try:
             for rank in range(world_size):
                 receiver, sender = context.Pipe(duplex=False)
                 variables = {**environment, "RANK": str(rank), "LOCAL_RANK": str(rank)}
-                process = context.Process(target=_rank, args=(function, args, variables, folder, timeout_s, sender))
-                process.start()
+                arguments = (function, args, variables, backend, folder, timeout_s, sender)
+                process = context.Process(target=_rank, args=arguments)
+                # multiprocessing has one server, and no public way to choose another.
+                with mock.patch("multiprocessing.forkserver.connect_to_new_process", server.connect_to_new_process):
+                    process.start()
                 sender.close()
                 processes.append(process)
                 ranks[receiver] = rank
@@ -37,6 +49,16 @@ def run_ranks(function, world_size, *args, timeout_s=400):
             for process in processes:
                 process.kill()
                 process.join()
+
+
+@functools.cache
+def _server(on_paper_gpus):
+    """The paper GPU is loaded before torch, so its ranks need a server of their own."""
+    server = multiprocessing.forkserver.ForkServer()
+    server.set_forkserver_preload(PRELOADED)
+    with mock.patch.dict(os.environ, paper_gpu.preloading() if on_paper_gpus else {}):
+        server.ensure_running()
+    return server
 
 
 def _collect(ranks, deadline):
@@ -55,7 +77,7 @@ def _collect(ranks, deadline):
     return [results[rank] for rank in sorted(results)]
 
 
-def _rank(function, args, variables, folder, timeout_s, sender):
+def _rank(function, args, variables, backend, folder, timeout_s, sender):
     import torch
     import torch.distributed as dist
 
@@ -64,7 +86,7 @@ def _rank(function, args, variables, folder, timeout_s, sender):
     torch.set_num_threads(1)
     try:
         dist.init_process_group(
-            "gloo",
+            backend,
             init_method=f"file://{folder}/store",
             rank=int(variables["RANK"]),
             world_size=int(variables["WORLD_SIZE"]),

@@ -1,5 +1,6 @@
 """Puts processes on paper GPUs: torch's real CUDA build on a simulated driver. README.md says what is real."""
 
+import ctypes
 import fcntl
 import functools
 import hashlib
@@ -14,10 +15,25 @@ from pathlib import Path
 
 import pytest
 
-SOURCES = Path(__file__).parent
-BUILDS = SOURCES.parents[2] / "build" / "paper-gpu"
+SOURCES = Path(__file__).parent / "src"
+BUILDS = SOURCES.parents[3] / "build" / "paper-gpu"
 #: The name of every paper GPU, in torch and in NVML.
 NAME = "Paper GPU (simulated)"
+#: What a context and each of NCCL's communicators take on a card, apart from the allocator's memory.
+CONTEXT_MIB, COMMUNICATOR_MIB = 414, 192
+#: The ways in which NVML misbehaves on real hosts. README.md describes them.
+QUIRKS = (
+    "host_pids",
+    "lost_gpu",
+    "mig",
+    "mps",
+    "no_nvml",
+    "no_permission",
+    "no_sizes",
+    "old_driver",
+    "reserved",
+    "scrambled",
+)
 
 _LIBRARY = "libcuda.so.1"
 _OTHER_NAMES = ("libcuda.so", "libnvidia-ml.so.1")
@@ -39,19 +55,33 @@ def why_unavailable():
 needs_paper_gpu = pytest.mark.skipif(why_unavailable() is not None, reason=why_unavailable() or "")
 
 
-def environment(folder, *, cards=2, mib=40960, slowdown=1, link_gbytes=20):
+def environment(folder, *, cards=2, visible=None, mib=40960, slowdown=1, link_gbytes=20, quirks=(), cupti_records=0):
     """Return the variables to add to a process's environment to put it, and its children, on a new simulated host.
 
     The host keeps its state in a new folder inside ``folder``. Processes share cards if they got the result of the same
-    call. ``mib`` and ``slowdown`` may be lists, with a value for each card.
+    call. ``mib`` and ``slowdown`` may be lists, with a value for each card. ``visible`` is a value of
+    CUDA_VISIBLE_DEVICES. With ``cupti_records``, the profiler's buffer for the GPU is full after about that many
+    records, of which a kernel makes three.
     """
-    built = build()
+    if unknown := set(quirks) - set(QUIRKS):
+        raise ValueError(f"the paper GPU has no quirks {sorted(unknown)}")
     return {
         "PAPER_GPU_DIR": tempfile.mkdtemp(prefix="paper-gpu-", dir=Path(folder).resolve()),
+        "CUDA_VISIBLE_DEVICES": _for_each_card(list(range(cards))) if visible is None else visible,
         "PAPER_GPU_COUNT": str(cards),
         "PAPER_GPU_MIB": _for_each_card(mib),
         "PAPER_GPU_SLOWDOWN": _for_each_card(slowdown),
         "PAPER_GPU_LINK_GBYTES": str(link_gbytes),
+        "PAPER_GPU_QUIRKS": ",".join(quirks),
+        "PAPER_GPU_CUPTI_RECORDS": str(cupti_records),
+        **preloading(),
+    }
+
+
+def preloading():
+    """Return the variables that a process needs from its very start. It reads the others when it first uses CUDA."""
+    built = build()
+    return {
         "LD_PRELOAD": str(built / _LIBRARY),
         "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(built), os.environ.get("LD_LIBRARY_PATH")])),
         "TRITON_LIBCUDA_PATH": str(built),
@@ -59,6 +89,16 @@ def environment(folder, *, cards=2, mib=40960, slowdown=1, link_gbytes=20):
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
     }
+
+
+def is_cuda_initialised():
+    """In a process on paper GPUs: whether anything has started the driver, after which a fork cannot use CUDA."""
+    return ctypes.CDLL(_LIBRARY).cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0
+
+
+def is_cupti_attached():
+    """In a process on paper GPUs: whether the profiler's hooks are in the driver, where they slow a real job down."""
+    return bool(ctypes.CDLL(_LIBRARY).paperGpuIsCuptiAttached())
 
 
 def torchrun(ranks):

@@ -35,6 +35,7 @@ API cudaError_t cudaStreamGetPriority(cudaStream_t, int* priority) {
 }
 
 API cudaError_t cudaStreamQuery(cudaStream_t handle) {
+  TRACE(cudaStreamQuery_v3020);
   if (stream_of(handle)->capture) return refuse_during_capture();
   return is_reached(*mark(stream_of(handle))) ? cudaSuccess : cudaErrorNotReady;
 }

@@ -8,111 +8,177 @@ import argparse
 import contextlib
 import os
 import shlex
-import shutil
-import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ddp_buckets_plugin.errors import UsageError
-from ddp_buckets_plugin.launch.job import end_as, run_job
-from ddp_buckets_plugin.launch.notes import Note, python_releases, ranks_among, read_notes, remove_bystanders_traces
-from ddp_buckets_plugin.launch.options import add_launch_arguments, follow_descendants, launch_options
-from ddp_buckets_plugin.model.units import name_numbers, name_ranks
+from ddp_buckets_plugin.model.units import MIB, counted, name_numbers, name_ranks
+from ddp_buckets_plugin.recorder.gaps import tell
+from ddp_buckets_plugin.recorder.launch.job import end_as, if_killed, run_job, until_signalled
+from ddp_buckets_plugin.recorder.launch.notes import ranks_among
+from ddp_buckets_plugin.recorder.launch.options import STEADY_SKIP, LaunchOptions, job_environment
+from ddp_buckets_plugin.recorder.launch.outcome import Outcome, Results
 from ddp_buckets_plugin.render.safe_text import plain
+
+_CANNOT_RUN, _NOT_FOUND = 126, 127
+#: The job's allocation is held while we read its traces, so we read no more than takes a second or two.
+_VERDICT_TRACES, _VERDICT_BYTES = 16, 24 * MIB
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_launch_arguments(parser)
+    parser.add_argument(
+        "--logdir", required=True, metavar="DIR", help="the run's folder, where each rank writes its trace"
+    )
+    parser.add_argument(
+        "--skip",
+        type=_at_least(0),
+        metavar="N",
+        help=f"optimizer steps before the window (default: {STEADY_SKIP}, or 2 in a job that ends sooner)",
+    )
+    parser.add_argument(
+        "--steps", type=_at_least(1), default=5, metavar="N", help="optimizer steps in the window (default: 5)"
+    )
+    parser.add_argument(
+        "--budget-mib",
+        type=_at_least(1),
+        default=1024,
+        metavar="N",
+        help="host memory that profiling may take on each rank; the window is shortened to fit (default: 1024)",
+    )
+    parser.add_argument("--with-stack", action="store_true", help="record Python stacks, which slows the window")
+    parser.add_argument("--no-memory", action="store_true", help="leave out the allocator's events")
+    parser.add_argument(
+        "--watch-startup", action="store_true", help="name the line that makes each CUDA context; slows start-up"
+    )
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...")
+
+
+def _at_least(minimum: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if int(text) < minimum:
+            raise argparse.ArgumentTypeError(f"must be at least {minimum}")
+        return int(text)
+
+    return count
+
+
+def launch_options(args: argparse.Namespace) -> LaunchOptions:
+    if "://" in args.logdir:
+        raise UsageError("The profiler writes only to local folders: record locally, and copy the folder afterwards.")
+    return LaunchOptions(
+        logdir=str(Path(args.logdir).absolute()),  # The script may change directory.
+        skip=args.skip,
+        steps=args.steps,
+        budget_bytes=args.budget_mib * MIB,
+        with_stack=args.with_stack,
+        profile_memory=not args.no_memory,
+        watch_startup=args.watch_startup,
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command:
         raise UsageError("Name the job's command, as in `ddp-buckets run --logdir logs/baseline -- python train.py`.")
-    options = launch_options(args)._replace(is_summarised=True)
+    options = launch_options(args)
     try:
-        # In the run's folder, which is the likeliest to be shared with the job's other hosts.
-        notes_folder = tempfile.mkdtemp(prefix=".ddp-buckets-", dir=options.logdir)
+        scratch = Path(tempfile.mkdtemp(prefix="ddp-buckets-")).absolute()
     except OSError as error:
-        raise UsageError(f"Cannot write to {options.logdir}: {error.strerror}.") from error
-    environment = dict(os.environ)
-    follow_descendants(environment, options, notes_folder)
-    try:
-        status = run_job(command, environment, notes_folder)
-        # Nothing that happens from here on may change the status.
-        with contextlib.suppress(KeyboardInterrupt, OSError):
-            notes, releases = read_notes(notes_folder), python_releases(notes_folder)
-            shutil.rmtree(notes_folder, ignore_errors=True)
-            remove_bystanders_traces(notes)
-            for line in _summary(notes, releases):
-                print("DDP Buckets:", plain(line), file=sys.stderr)
-    finally:
-        shutil.rmtree(notes_folder, ignore_errors=True)
+        _say([f"the job runs without profiling, which needs a temporary folder: {error.strerror}."])
+        return end_as(_run(command, os.environ)[0])
+    results = Results(Path(options.logdir), scratch)
+    with if_killed(lambda: results.collect(has_succeeded=False)):
+        status, has_started = _run(command, job_environment(options, scratch))
+        outcome = results.collect(has_succeeded=status == 0)
+    if has_started:
+        _say(_summary(outcome, options.logdir))
+        until_signalled(lambda: _say(_next_steps(outcome, options.logdir)))
     return end_as(status)
 
 
-def _summary(notes: Sequence[Note], releases: Sequence[str]) -> Iterator[str]:
-    yield from (
-        f"a GPU ran out of memory. The allocator's snapshot is {_shown(snapshot)}"
-        for snapshot in sorted({note.snapshot for note in notes if note.snapshot})
-    )
-    ranks = ranks_among(notes)
-    if not ranks:
-        yield f"nothing was recorded: {_why_no_rank(notes, releases)}"
-        return
-    written: dict[tuple[int, int], list[int]] = defaultdict(list)
+def _run(command: Sequence[str], environment: Mapping[str, str]) -> tuple[int, bool]:
+    """Return the status, and whether the command could be started."""
+    try:
+        return run_job(command, environment), True
+    except OSError as error:
+        _say([f"cannot run {command[0]}: {error.strerror}."])
+        return _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN, False
+
+
+def _say(lines: Iterable[str]) -> None:
+    with contextlib.suppress(OSError):
+        for line in lines:
+            tell(plain(line))
+
+
+def _summary(outcome: Outcome, logdir: str) -> Iterator[str]:
+    if outcome.error:
+        yield f"cannot write to {_shown(logdir)}: {outcome.error.strerror or outcome.error}."
+    for snapshot in outcome.snapshots:
+        yield f"a GPU ran out of memory. The allocator's snapshot is {_shown(snapshot)}"
+    ranks, names = ranks_among(outcome.notes), {trace.name for trace in outcome.traces}
+    written: dict[range, list[int]] = defaultdict(list)
     reasons: dict[str, list[int]] = defaultdict(list)
     for rank, note in ranks.items():
-        (written[note.trace_first_step, note.trace_steps] if note.trace else reasons[note.why_no_trace()]).append(rank)
-    traces = [Path(note.trace) for note in ranks.values() if note.trace]
-    for (first, count), numbers in written.items():
-        steps = name_numbers("step", range(first, first + count))
+        traces = [trace for trace in note.traces if trace.name in names]
+        for trace in traces:
+            written[trace.steps].append(rank)
+        if note.obstacle or not traces:
+            reasons[note.why_no_trace()].append(rank)
+    for steps, numbers in written.items():
         what = "traces" if len(numbers) > 1 else "a trace"
-        yield f"{name_ranks(numbers)} wrote {what} of {steps} to {_shown(traces[0].parent)}"
+        yield f"{name_ranks(numbers)} wrote {what} of {name_numbers('step', steps)} to {_shown(logdir)}"
     yield from (f"{name_ranks(numbers)}: {reason}" for reason, numbers in reasons.items())
-    if unseen := set(range(max(note.world_size for note in ranks.values()))) - ranks.keys():
+    if others := names - {trace.name for note in outcome.notes for trace in note.traces}:
+        yield f"other hosts wrote {counted(len(others), 'trace')} to {_shown(logdir)}"
+    elif not ranks:
+        yield f"nothing was recorded: {_why_no_rank(outcome)}"
+    elif unseen := set(range(max(note.world_size for note in ranks.values()))) - ranks.keys():
         yield (
             f"nothing was heard of {name_ranks(unseen)}. Start every host's part of the job with `ddp-buckets run`, "
             "and gather the traces in one folder."
         )
-    elif not reasons and len(written) == 1:
-        yield _verdict(traces)
-    if saved := traces or [Path(note.snapshot) for note in notes if note.snapshot]:
-        folder = shlex.quote(_shown(saved[0].parent))
-        yield f"open the tab with `tensorboard --logdir {folder}`, or read `ddp-buckets report {folder}`."
 
 
-def _why_no_rank(notes: Sequence[Note], releases: Sequence[str]) -> str:
-    if obstacle := next((note.obstacle for note in notes if note.obstacle), None):
+def _why_no_rank(outcome: Outcome) -> str:
+    if obstacle := next((note.obstacle for note in outcome.notes if note.obstacle), None):
         return obstacle
-    if notes:
+    if outcome.notes:
         return (
-            "torch was imported, but no process joined a process group or built an optimizer. Ranks are followed only "
-            "if they inherit the environment, and heard of only if they share the run's folder."
+            "torch was imported, but no process on this host joined a process group or built an optimizer. Ranks are "
+            "followed only if they inherit the environment."
         )
-    if any(tuple(map(int, release.split("."))) >= (3, 10) for release in releases):
+    if any(tuple(map(int, release.split("."))) >= (3, 10) for release in outcome.releases):
         return "Python started, but no process that kept our `PYTHONPATH` imported torch."
-    if releases:
-        return f"the job runs Python {releases[0]}, and the recorder needs 3.10 or newer."
+    if outcome.releases:
+        return f"the job runs Python {outcome.releases[0]}, and the recorder needs 3.10 or newer."
     return (
-        "the command started no Python that read our `PYTHONPATH`. `python -I`, `-E` and `-S` ignore it, and a "
-        "container or a batch queue needs `ddp-buckets run` inside it."
+        "the command started no Python on this host that read our `PYTHONPATH`. `python -I`, `-E` and `-S` ignore it, "
+        "and a container or a batch queue needs `ddp-buckets run` inside it."
     )
 
 
-def _verdict(traces: Sequence[Path]) -> str:
+def _next_steps(outcome: Outcome, logdir: str) -> Iterator[str]:
+    traces = outcome.traces
+    is_whole = traces and len(traces) >= max((note.world_size for note in outcome.notes), default=1)
+    if is_whole and len(traces) <= _VERDICT_TRACES and sum(file.stat().st_size for file in traces) <= _VERDICT_BYTES:
+        yield _verdict(logdir, traces)
+    if traces or outcome.snapshots:
+        folder = shlex.quote(_shown(logdir))
+        yield f"open the tab with `tensorboard --logdir {folder}`, or read `ddp-buckets report {folder}`."
+
+
+def _verdict(logdir: str, traces: Sequence[Path]) -> str:
+    if set(Path(logdir).glob("*.pt.trace.json*")) != set(traces):
+        return "the folder also holds another job's traces, so there is no verdict. Give each run a folder of its own."
     try:
         from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 
-        report = load_run(str(traces[0].parent), LoadOptions()).report
+        return load_run(logdir, LoadOptions()).report.verdict
     except Exception as error:
         return f"the traces could not be read: {error}"
-    if {rank.file for rank in report.ranks} != {trace.name for trace in traces}:
-        return "the folder also holds another job's traces, so there is no verdict. Give each run a folder of its own."
-    return report.verdict
 
 
 def _shown(path: str | Path) -> str:

@@ -8,8 +8,6 @@ from ddp_buckets_plugin.model.tensor import Tensor
 
 #: The top-level key of a trace under which the record travels.
 RECORD_KEY = "ddp_buckets"
-#: What the trace holds from this label on is the recorder's work, and not the job's.
-RECORDER_LABEL = "DDP Buckets: fingerprints"
 #: A git commit's whole name, by SHA-1 or SHA-256.
 COMMIT_PATTERN = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 #: The packages that wrap a model in DDP for its script. One that builds on another comes before it.

@@ -1,17 +1,18 @@
 """Follows one process of a launched job from its import of torch on, and profiles it if it turns out to be a rank.
 
 A rank is a process that joins a process group. One that trains outside any group is profiled too, unless it is a
-helper: a fork, a child of ``multiprocessing`` or a descendant of a rank. The recorder itself is loaded only with the
-first optimizer or DDP wrapper, as the compiler that it needs would fix the visible GPUs before the script does.
+helper: a fork, a child of ``multiprocessing`` or a descendant of a rank. A fork inherits our patches, but no window, no
+profiler and no file. The clock starts only with the first optimizer or DDP wrapper, because it imports the compiler.
+
+Traces need only torch and the standard library. The record needs this package's dependencies, which the job may lack.
 """
 
 import atexit
-import contextlib
 import functools
 import multiprocessing.util
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,48 +20,61 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_buckets_plugin.launch.notes import Note
-from ddp_buckets_plugin.launch.options import NOTES_VARIABLE, RANK_VARIABLE, LaunchOptions, inherited_options
 from ddp_buckets_plugin.recorder import internals
-from ddp_buckets_plugin.recorder.boundaries import StepBoundaries
-from ddp_buckets_plugin.recorder.gaps import speak_as_rank, tell
-from ddp_buckets_plugin.recorder.gpus import process_contexts
-from ddp_buckets_plugin.recorder.hook import failure_to_load
+from ddp_buckets_plugin.recorder.clock import process_clock
+from ddp_buckets_plugin.recorder.gaps import Guard, describe_error, speak_as_rank, tell
+from ddp_buckets_plugin.recorder.launch.files import results_folder, snapshot_name
+from ddp_buckets_plugin.recorder.launch.notes import Note
+from ddp_buckets_plugin.recorder.launch.options import RANK_VARIABLE, LaunchOptions, inherited_options
 from ddp_buckets_plugin.recorder.out_of_memory import OutOfMemoryWatch
 from ddp_buckets_plugin.recorder.patching import surround
-from ddp_buckets_plugin.recorder.startup import StartupWatch
-from ddp_buckets_plugin.recorder.window import ProfilingSchedule
+from ddp_buckets_plugin.recorder.safe_points import SafePoints
+from ddp_buckets_plugin.recorder.window import Windows
+from ddp_buckets_plugin.recorder.writing import TraceWriter
 
 if TYPE_CHECKING:
     from ddp_buckets_plugin.recorder.recording import Recorder
+    from ddp_buckets_plugin.recorder.startup import StartupWatch
 
 
 class Follower:
-    def __init__(self, options: LaunchOptions, notes_folder: str | None) -> None:
-        self._options, self._notes_folder = options, notes_folder
-        self.note = Note()
+    def __init__(self, options: LaunchOptions, scratch: Path) -> None:
+        self._options, self._scratch = options, scratch
         self._descends_from_rank = RANK_VARIABLE in os.environ
         # A spawned child imports its parent's script, and so torch, before it is told who its parent is.
         self._is_child = multiprocessing.parent_process() is not None or "--multiprocessing-fork" in sys.orig_argv
-        #: Whether it has been found to be a rank, or to train alone.
-        self.is_followed = False
-        self._startup = StartupWatch(process_contexts())
-        self._memory = OutOfMemoryWatch(self._snapshot_path, self._update_note)
-        self._boundaries = StepBoundaries(self._begin, self._step_ended, self._stop_if_stalled)
+        self._memory = OutOfMemoryWatch(self._snapshot_path)
+        self._safe_points: SafePoints | None = None
         self._recorder: Recorder | None = None
-        self._window: ProfilingSchedule | None = None
+        self._startup: StartupWatch | None = None
+        #: Why the traces will have no record.
+        self._recorder_error: Exception | None = None
+        self._has_own_profiler = False
+        self._begin_process(trains=False)
+
+    def _begin_process(self, trains: bool) -> None:
+        """Set all that a forked child does not share with its parent."""
+        self._note = Note(trains=trains)
+        #: Whether it has been found to be a rank, or to train alone.
+        self._is_followed = False
+        self._windows: Windows | None = None
+        self._writer = TraceWriter(Path(self._options.logdir), self._scratch, self._note, self._send_note)
 
     def install(self) -> None:
-        process_contexts().poll("start")
+        with Guard(self._lose_recorder):
+            from ddp_buckets_plugin.recorder.startup import StartupWatch
+
+            self._startup = StartupWatch(self._options.watch_startup)
         internals.wrap_optimizer_steps(self._wrap_step)
-        surround(DistributedDataParallel, "__init__", before=self._before_wrapping)
         internals.after_joining_group(self._joined)
+        internals.before_profiler_starts(self._give_way)
+        surround(DistributedDataParallel, "__init__", before=self._before_wrapping)
         self._memory.notice_scripts_history()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forked)
-        if not self._is_helper:
-            self.note.write(self._notes_folder)
-        if self._options.watch_startup:
+        if not (self._is_child or self._descends_from_rank):
+            self._send_note()
+        if self._startup and self._options.watch_startup:
             surround(BaseProcess, "_bootstrap", before=self._before_childs_work)
             if not self._descends_from_rank and multiprocessing.parent_process() is None:
                 self._startup.start()
@@ -68,143 +82,151 @@ class Follower:
             self._joined(dist.get_rank(), dist.get_world_size())
 
     def finish(self) -> None:
-        """Called at least once as the process ends, unless a signal ends it."""
-        if self.note.has_ended:
+        """Called at least once as the process ends, unless a signal or ``os._exit`` ends it."""
+        if self._note.has_ended or not self._is_followed:
             return
-        self._startup.stop(own_device=self._recorder.model_device if self._recorder else None)
+        self._stop_startup_watch()
         self._memory.close()
-        if self._window:
-            self._window.finish()
-        self.note.has_ended = True
-        if not self.is_followed or (self._update_note() and self._options.is_summarised):
-            return
-        if self._window:
-            self._window.announce()
-        if self.note.snapshot:
-            tell(f"a GPU ran out of memory. The allocator's snapshot of that moment is {self.note.snapshot}")
-        if self.note.rank is not None and not self.note.trace and not self.note.obstacle:
-            tell(self.note.why_no_trace())
-
-    @property
-    def _is_helper(self) -> bool:
-        return self._is_child or self._descends_from_rank
+        if self._windows:
+            self._windows.finish()
+        self._note.has_ended, self._note.has_raised = True, hasattr(sys, "last_value")
+        if not self._send_note():
+            if self._memory.saved:
+                tell(f"a GPU ran out of memory. The allocator's snapshot of that moment is {self._memory.saved}")
+            if self._note.rank is not None and not self._note.traces and not self._note.obstacle:
+                tell(self._note.why_no_trace())
 
     def _joined(self, rank: int, world_size: int) -> None:
-        with self._attempt():
-            if self.note.rank is None and self._window:
-                self._window.discard()  # What it trained alone was preparation.
-                self._window = None
-            self.note.rank, self.note.world_size = rank, world_size
+        with Guard(self._fail):
+            if self._note.rank is None and self._windows:
+                # What it trained alone was preparation.
+                self._windows.finish()
+                self._writer.remove_all()
+                self._windows = None
+            self._note.rank, self._note.world_size = rank, world_size
             speak_as_rank(rank)
             self._follow_if_rank()
 
     def _before_wrapping(self, ddp: DistributedDataParallel, *_: object) -> None:
-        is_first = self._recorder is None
+        is_first = self._safe_points is None
         self._starts_training()
-        if is_first and self._recorder:
-            self._recorder.note_built(ddp)  # Its own watch on the constructor came too late for this call.
+        if is_first and self._safe_points:
+            process_clock().counts_passes = True
+            if self._recorder:
+                self._recorder.note_built(ddp)  # Its own watch on the constructor came too late for this call.
 
     def _wrap_step(self, step: Callable[..., Any]) -> Callable[..., Any]:
         # Even in a helper: it may yet join a group, and a scheduler keeps hold of the step that it was built with.
         self._starts_training()
-        return self._boundaries.wrap_step(step) if self._recorder else step
+        if self._safe_points is None:
+            return step
+        process_clock().counts_passes = False
+        return self._safe_points.wrap_step(step)
 
     def _starts_training(self) -> None:
-        with self._attempt():
-            self.note.trains = True
-            if self._recorder is None and self.note.obstacle is None:
-                self._load_recorder()
+        with Guard(self._fail):
+            if not self._note.trains:
+                self._note.trains = True
+                with Guard(self._lose_recorder):
+                    from ddp_buckets_plugin.recorder.recording import process_recorder
+
+                    self._recorder = process_recorder()
+                # Last, so that the recorder has counted a step before a window closes on it.
+                self._safe_points = SafePoints(process_clock(), self._at_safe_point)
             self._follow_if_rank()
-
-    def _load_recorder(self) -> None:
-        from ddp_buckets_plugin.recorder.recording import process_recorder
-
-        recorder = process_recorder()
-        self._boundaries.install()
-        internals.before_profiler_starts(self._give_way)
-        recorder.on_forward, recorder.leading_optimizer = self._before_forward, None
-        self._recorder = recorder
 
     def _follow_if_rank(self) -> None:
         # An inference server or a checkpoint writer that a rank starts may form a group too, but does not train.
-        has_joined = self.note.rank is not None and (self.note.trains or not self._descends_from_rank)
-        if not has_joined and (self._is_helper or not self.note.trains):
+        has_joined = self._note.rank is not None and (self._note.trains or not self._descends_from_rank)
+        if not has_joined and (self._is_child or self._descends_from_rank or not self._note.trains):
             return
-        if not self.is_followed:
-            self.is_followed = True
+        if not self._is_followed:
+            self._is_followed = True
             os.environ[RANK_VARIABLE] = "1"
             self._memory.install()
             atexit.register(self.finish)
             # A forked child of multiprocessing runs these, and not the handlers of atexit.
             multiprocessing.util.Finalize(None, self.finish, exitpriority=0)
-            if self._options.watch_startup:
+            if self._startup:
                 self._startup.start()
-        if self._recorder and self._window is None:
-            self._window = ProfilingSchedule(self._options, self._recorder, self._update_note)
-        self._update_note()
+        if self._safe_points and self._windows is None:
+            self._plan_windows(self._safe_points)
+        self._send_note()
+
+    def _plan_windows(self, safe_points: SafePoints) -> None:
+        process_clock().restart()
+        safe_points.is_due = True
+        self._windows = Windows(
+            self._options, self._scratch, self._note, self._writer, safe_points.interrupt, self._before_stop
+        )
+        if self._has_own_profiler:
+            self._windows.give_way(is_safe_here=True)
+        if self._recorder_error and not self._note.rank:
+            tell(
+                f"the traces will have no record: {describe_error(self._recorder_error)}. "
+                "Install `ddp-buckets-plugin` in the job's environment."
+            )
 
     def _forked(self) -> None:
-        self._descends_from_rank |= self.note.rank is not None
-        self.note, self._window = Note(trains=self.note.trains), None
-        self._is_child, self.is_followed = True, False
-        self._startup.pause()
-        self._memory.forget()
+        if self._windows and self._windows.abandon():
+            internals.mark_profiler_stopped()
+        self._descends_from_rank |= self._note.rank is not None
+        self._is_child = True
+        self._begin_process(self._note.trains)
+        self._memory.saved = None
+        if self._startup:
+            self._startup.pause()
 
     def _before_childs_work(self, process: BaseProcess, *_: object) -> None:
         """DataLoader workers and pools must run at full speed. Any that joins a group is watched from then on."""
         target = getattr(process, "_target", None)
         is_rank = getattr(target, "__module__", None) == "torch.multiprocessing.spawn" and not self._descends_from_rank
-        (self._startup.start if is_rank else self._startup.pause)()
+        if self._startup:
+            (self._startup.start if is_rank else self._startup.pause)()
 
-    def _before_forward(self, ddp: DistributedDataParallel) -> None:
-        if self._recorder and self._window:
-            self._startup.stop(own_device=self._recorder.model_device)
-            self._boundaries.before_forward(ddp)
+    def _at_safe_point(self) -> bool:
+        if self._windows is None:
+            return True
+        steps, obstacle = process_clock().steps, self._note.obstacle
+        self._stop_startup_watch()
+        self._memory.steps_ended(steps)
+        is_done = self._windows.advance()
+        if (steps and not self._note.steps) or obstacle != self._note.obstacle:
+            self._send_note()
+        return is_done
 
-    def _step_ended(self) -> None:
-        if self._recorder and self._window:
-            self._startup.stop(own_device=self._recorder.model_device)
-            self._memory.step_ended()
-            self._recorder.step_times.step_ended()
-            self._window.step()
-
-    def _begin(self) -> None:
-        if self._window:
-            self._window.begin()
-
-    def _stop_if_stalled(self) -> None:
-        if self._window:
-            self._window.stop_if_stalled()
+    def _stop_startup_watch(self) -> None:
+        if self._startup and self._startup.is_running:
+            self._startup.stop(own_device=self._recorder.model_device if self._recorder else None)
 
     def _give_way(self) -> None:
-        if self._window:
-            self._window.give_way()
+        if self._windows and self._safe_points:
+            self._windows.give_way(self._safe_points.is_here())
+        else:
+            self._has_own_profiler = True
+
+    def _before_stop(self, can_read_weights: bool, cut_reason: str | None) -> None:
+        if self._recorder:
+            self._recorder.prepare_for_stop(can_read_weights, cut_reason)
 
     def _snapshot_path(self) -> Path:
-        return Path(self._options.logdir, f"oom-rank{self.note.rank or 0}.pickle")
+        return results_folder(Path(self._options.logdir), self._scratch) / snapshot_name(self._note.rank)
 
-    def _update_note(self) -> bool:
-        note, window = self.note, self._window
-        note.snapshot = str(self._memory.saved) if self._memory.saved else None
-        if window:
-            note.steps, note.obstacle = window.steps_done, window.obstacle
-            note.trace = str(window.trace) if window.trace else None
-            note.trace_first_step, note.trace_steps = window.trace_steps.start, len(window.trace_steps)
-        return note.write(self._notes_folder)
+    def _send_note(self) -> bool:
+        self._note.steps = process_clock().steps if self._windows else 0
+        return self._note.write(self._scratch)
 
-    @contextlib.contextmanager
-    def _attempt(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.note.obstacle = failure_to_load(error)
-            self._startup.pause()
-            self.note.write(self._notes_folder)
-            tell(self.note.obstacle)
+    def _lose_recorder(self, error: Exception) -> None:
+        self._recorder_error = error
+
+    def _fail(self, error: Exception) -> None:
+        self._note.obstacle = f"profiling failed to start, and the job goes on without it: {describe_error(error)}"
+        self._send_note()
+        tell(self._note.obstacle)
 
 
 @functools.cache
 def process_follower() -> Follower:
-    follower = Follower(inherited_options(), os.environ.get(NOTES_VARIABLE))
+    follower = Follower(*inherited_options())
     follower.install()
     return follower

@@ -1,28 +1,64 @@
-"""What could not be recorded. A failure of ours becomes a sentence in the record and never reaches training."""
+"""Failures of ours, which never reach training. Each becomes a message, or a sentence in the record."""
 
 import contextlib
+import itertools
 import logging
 import os
 import sys
+import traceback
+from collections.abc import Callable
+from functools import partial
 
 _logger = logging.getLogger("ddp_buckets_plugin.recorder")
-#: A rank that a script spawns has no RANK in its environment.
-_rank: str | None = None
+_speaker = "DDP Buckets"
 
 
 def speak_as_rank(rank: int) -> None:
-    global _rank
-    _rank = str(rank)
+    global _speaker
+    _speaker = f"DDP Buckets (rank {rank})"
 
 
 def tell(message: str) -> None:
-    """The launcher's own messages. They bypass logging, which belongs to the script."""
-    rank = _rank or os.environ.get("RANK")
-    with contextlib.suppress(AttributeError, OSError, ValueError):  # The script may have closed the stream.
-        sys.stderr.write(f"DDP Buckets{f' (rank {rank})' if rank else ''}: {message}\n")
+    """Write to the process's own stderr. ``sys.stderr`` and logging are the script's, and may lead to its files."""
+    with contextlib.suppress(OSError, ValueError):  # The script may have closed the stream.
+        if stream := sys.__stderr__:
+            os.write(stream.fileno(), f"{_speaker}: {message}\n".encode(stream.encoding, "replace"))
+
+
+def describe_error(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+class Guard:
+    """A context that hands an error of ours to ``on_error``, and lets those of the job's signal handlers pass."""
+
+    def __init__(self, on_error: Callable[[Exception], None]) -> None:
+        self._on_error = on_error
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> bool:
+        if not isinstance(error, Exception) or _is_from_signal_handler(error):
+            return False
+        self._on_error(error)
+        return True
+
+
+def _is_from_signal_handler(error: Exception) -> bool:
+    """Python runs a handler inside whatever code is running, and passes it that code's frame as an argument."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(
+        argument is caller
+        for caller, called in itertools.pairwise(frames)
+        for value in called.f_locals.values()
+        for argument in (value if type(value) is tuple else (value,))
+    )
 
 
 class Gaps:
+    """What the record lacks, and why."""
+
     def __init__(self) -> None:
         self._sentences: dict[str, str] = {}
 
@@ -33,25 +69,12 @@ class Gaps:
     def add(self, sentence: str) -> None:
         self._sentences[sentence] = sentence
 
-    def attempt(self, subject: str) -> "_Attempt":
+    def attempt(self, subject: str) -> Guard:
         """Return a context that swallows an error, and tells of the first one for each subject."""
-        return _Attempt(self._sentences, subject)
+        return Guard(partial(self._note_failure, subject))
 
-
-class _Attempt:
-    """A class and not a generator, which would cost each training step several times as much."""
-
-    def __init__(self, sentences: dict[str, str], subject: str) -> None:
-        self._sentences, self._subject = sentences, subject
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        if not isinstance(error, Exception):
-            return False
-        if self._subject not in self._sentences:
-            self._sentences[self._subject] = f"Could not record {self._subject}: {type(error).__name__}: {error}"
+    def _note_failure(self, subject: str, error: Exception) -> None:
+        if subject not in self._sentences:
+            self._sentences[subject] = f"Could not record {subject}: {describe_error(error)}"
             # Not `warnings.warn`, which a filter can turn into an exception.
-            _logger.warning("DDP Buckets: %s", self._sentences[self._subject])
-        return True
+            _logger.warning("DDP Buckets: %s", self._sentences[subject])

@@ -1,21 +1,18 @@
-"""Every use of torch's private or undocumented parts, each with what happens on a release that lacks it."""
+"""Uses of torch's private or undocumented parts, each with what happens on a release that lacks it.
+
+Those of DDP are in ``reducer.py``, and those that run the launcher's profiler are in ``profiling.py``.
+"""
 
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 from ddp_buckets_plugin.recorder.patching import surround
-from ddp_buckets_plugin.strategies.ddp.rule import (
-    DEFAULT_CAP_BYTES,
-    FIRST_LIMIT_BYTES,
-    always_limits_first_bucket,
-)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 #: The allocator's latest events, which each take some kilobytes of a snapshot.
@@ -31,7 +28,7 @@ def outside_compiler(observe: Callable[..., None]) -> Callable[..., None]:
     """Return ``observe`` such that ``torch.compile`` never compiles it, and leaves it out of code that it inlines."""
     _load_compiler()
     disabled = cast(Callable[..., None], _find("_dynamo.disable")(observe))
-    is_compiling = _find("compiler.is_compiling") or _find("_dynamo.is_compiling")
+    is_compiling = compiler_check()
     if _code_skipper() is None:
         return disabled  # Costs a graph break where it is inlined.
 
@@ -43,6 +40,12 @@ def outside_compiler(observe: Callable[..., None]) -> Callable[..., None]:
     return call
 
 
+def compiler_check() -> Callable[[], bool]:
+    """Return torch's function that is true only in code that ``torch.compile`` is inlining."""
+    _load_compiler()
+    return cast(Callable[[], bool], _find("compiler.is_compiling") or _find("_dynamo.is_compiling"))
+
+
 def never_compiled(function: Function) -> Function:
     """Keep the compiler from starting a graph at ``function``. What it calls is compiled as before."""
     if skip_code := _code_skipper():
@@ -51,7 +54,7 @@ def never_compiled(function: Function) -> Function:
 
 
 def _load_compiler() -> None:
-    """Not on import: in torch 2.3 it counts the GPUs for good, and the script may have yet to choose them."""
+    """Not done on import: in torch 2.3 it fixes the visible GPUs, which the script may not have chosen yet."""
     importlib.import_module("torch._dynamo")
 
 
@@ -89,6 +92,11 @@ def may_be_profiling() -> bool:
     return bool(getattr(torch.autograd.profiler, "_is_profiler_enabled", True))
 
 
+def mark_profiler_stopped() -> None:
+    """Clear the flag that ``may_be_profiling`` reads, as do the compiler and the DataLoader."""
+    torch.autograd.profiler._is_profiler_enabled = False
+
+
 def before_profiler_stops(callback: Callable[[], None]) -> None:
     """Call back at the last moment at which a window still takes metadata, whoever owns the profiler."""
     module = torch.autograd.profiler
@@ -101,21 +109,43 @@ def before_profiler_stops(callback: Callable[[], None]) -> None:
 
 def before_profiler_starts(callback: Callable[[], None]) -> None:
     """Call back before any profiler, or ``emit_nvtx``, takes over. At the least, ``torch.profiler``'s is seen."""
-    call_before(torch.profiler.profile, "start", lambda *_: callback())
-    for name in ("_prepare_profiler", "_enable_profiler"):
-        if hasattr(torch.autograd.profiler, name):
-            call_before(torch.autograd.profiler, name, lambda *_: callback())
+    for owner, name in (
+        (torch.profiler.profile, "start"),
+        (torch.autograd.profiler, "_prepare_profiler"),
+        (torch.autograd.profiler, "_enable_profiler"),
+        (_find("autograd.profiler_legacy"), "_enable_profiler_legacy"),
+    ):
+        if hasattr(owner, name):
+            surround(owner, name, before=lambda *_: callback())
 
 
-def follow_profilers(on_warm_up: Callable[[], None], on_start: Callable[[], None], on_stop: Callable[[], None]) -> None:
-    """Call back before each stage of any profiler. Raises AttributeError where torch does not show the stages."""
-    call_before(torch.autograd.profiler, "_prepare_profiler", lambda *_: on_warm_up())
+def follow_profilers(
+    on_warm_up: Callable[[set[object]], None], on_start: Callable[[], None], on_stop: Callable[[], None]
+) -> None:
+    """Call back before each stage of any profiler; first with its activities. Raises if torch hides the stages."""
+    call_before(torch.autograd.profiler, "_prepare_profiler", lambda args, _: on_warm_up(args[1]))
     call_before(torch.autograd.profiler, "_enable_profiler", lambda *_: on_start())
     before_profiler_stops(on_stop)
 
 
-#: A number that grows as this thread runs operators that have a backward pass. None where torch keeps it to itself.
-autograd_operations: Callable[[], int | None] = _find("_C._autograd._get_sequence_nr") or (lambda: None)
+def autograd_nodes() -> int:
+    """Return how many nodes this thread has added to autograd's graphs, or 0 where torch does not tell."""
+    return int((_find("_C._autograd._get_sequence_nr") or int)())
+
+
+def is_inside_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_being_traced() -> bool:
+    """Whether a compiler or another dispatch mode would see the operators that this thread runs."""
+    return bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call back as ``backward`` returns. Before torch 2.3 there is no such call."""
+    if hasattr(torch.autograd, "_engine_run_backward"):
+        surround(torch.autograd, "_engine_run_backward", after=outside_compiler(lambda *_: callback()))
 
 
 def add_trace_metadata(key: str, json_text: str) -> None:
@@ -197,77 +227,6 @@ def dump_memory_snapshot(path: Path) -> None:
 def is_flattened(parameter: torch.Tensor) -> bool:
     """Whether FSDP1 manages it."""
     return bool(getattr(parameter, "_fsdp_flattened", False))
-
-
-def ignored_names(module: torch.nn.Module) -> set[str]:
-    """The names that a wrapper leaves out of its reducer, or that one built around this module would."""
-    attribute = "_ddp_params_and_buffers_to_ignore"
-    if isinstance(module, DistributedDataParallel):
-        attribute = "parameters_to_ignore"
-    return set(getattr(module, attribute, ()))
-
-
-def has_reducer(ddp: DistributedDataParallel) -> bool:
-    return hasattr(ddp, "reducer") and not getattr(ddp, "_use_python_reducer", False)
-
-
-def first_limit_bytes() -> int:
-    return int(getattr(dist, "_DEFAULT_FIRST_BUCKET_BYTES", FIRST_LIMIT_BYTES))
-
-
-def cap_list_bytes(ddp: DistributedDataParallel) -> tuple[int, ...]:
-    return tuple(getattr(ddp, "bucket_bytes_cap_list", None) or ())
-
-
-def passed_cap_bytes(ddp: DistributedDataParallel) -> int | None:
-    """None if ``bucket_cap_mb`` was left out, or gave way to a list. Before 2.4 its default was simply 25."""
-    cap = _cap_bytes(ddp)
-    left_out = not always_limits_first_bucket(torch.__version__) and _first_bucket_bytes(ddp, cap) != cap
-    return None if left_out or cap_list_bytes(ddp) else cap
-
-
-def limits_bytes(ddp: DistributedDataParallel) -> tuple[int, ...]:
-    """The limits of the layout that the reducer keeps."""
-    cap = _cap_bytes(ddp)
-    first = _first_bucket_bytes(ddp, cap)
-    if hasattr(ddp, "_bucket_config") and keeps_initial_layout(ddp):
-        first = min(first, cap)
-    return cap_list_bytes(ddp) or ((cap,) if first == cap else (first, cap))
-
-
-def _cap_bytes(ddp: DistributedDataParallel) -> int:
-    return int(getattr(ddp, "bucket_bytes_cap", DEFAULT_CAP_BYTES))
-
-
-def _first_bucket_bytes(ddp: DistributedDataParallel, cap: int) -> int:
-    configured = getattr(getattr(ddp, "_bucket_config", None), "first_bucket_bytes_cap", None)
-    if configured is not None:
-        return int(configured)
-    # Releases before 2.4 lack the attribute and always apply the first limit.
-    return first_limit_bytes() if getattr(ddp, "bucket_bytes_cap_default", True) else cap
-
-
-def other_arguments(ddp: DistributedDataParallel) -> tuple[str, ...]:
-    """The plain arguments that the record has no field for, where this release has them and they were changed."""
-    defaults = {"dim": 0, "broadcast_buffers": True, "skip_all_reduce_unused_params": False, "batched_grad_copy": False}
-    values = {name: getattr(ddp, name, default) for name, default in defaults.items()}
-    return tuple(f"{name}={value}" for name, value in values.items() if value != defaults[name])
-
-
-def keeps_initial_layout(ddp: DistributedDataParallel) -> bool:
-    return bool(ddp.find_unused_parameters and not getattr(ddp, "static_graph", False))
-
-
-def logging_data(ddp: DistributedDataParallel) -> dict[str, Any]:
-    """What the reducer says of itself. It lags two iterations, and its indices count the reducer's parameters."""
-    read = getattr(ddp, "_get_ddp_logging_data", None)
-    return dict(read()) if read and getattr(ddp, "logger", None) else {}
-
-
-def initial_buckets(parameters: Sequence[torch.Tensor], limits: Sequence[int], sparse: list[bool]) -> list[list[int]]:
-    """Repeat the constructor's call, which allocates nothing. In launch order; empty if torch lacks the function."""
-    assign = _find("distributed._compute_bucket_assignment_by_size")
-    return list(reversed(assign(list(parameters), list(limits), sparse)[0])) if assign else []
 
 
 def local_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:

@@ -19,14 +19,11 @@ class OptimizerWatch:
         self.outermost = self.optimizer
         self.name = type(optimizer).__name__
         self.device = device
-        self.steps = 0
-        self._state_bytes = self.state_bytes()
+        self.measure()
 
-    def after_step(self) -> None:
-        self.steps += 1
-        # The optimizer may be gone by the time that a window closes, so measure at steps 1, 2, 4, 8 and so on.
-        if self.steps.bit_count() == 1:
-            self._state_bytes = self.state_bytes()
+    def measure(self) -> None:
+        """Keep the figure, since the optimizer may be gone by the time that a window closes."""
+        self._state_bytes: int = self.state_bytes()
 
     def state_bytes(self) -> int:
         """Count what lies on the model's kind of device: beside a GPU, Adam keeps its step counters on the host."""

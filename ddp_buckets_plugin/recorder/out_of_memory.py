@@ -1,13 +1,16 @@
 """The allocator's snapshot at the moment at which a GPU runs out of memory, before the exception frees anything."""
 
-import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
+from ddp_buckets_plugin.atomic import replacing
 from ddp_buckets_plugin.recorder import internals
-from ddp_buckets_plugin.recorder.gaps import tell
-from ddp_buckets_plugin.recorder.step_times import FIRST_STEPS
+from ddp_buckets_plugin.recorder.clock import FIRST_STEPS
+from ddp_buckets_plugin.recorder.gaps import Guard, describe_error, tell
+
+#: An error of ours would take the place of the script's own, or fail its first CUDA call.
+_GUARD = Guard(lambda error: tell(f"cannot keep a snapshot for when memory runs out: {describe_error(error)}"))
 
 
 class OutOfMemoryWatch:
@@ -16,8 +19,8 @@ class OutOfMemoryWatch:
     That covers the weights, the optimizer's state, the first blocks of any leak, and a batch that never fits.
     """
 
-    def __init__(self, path: Callable[[], Path], on_change: Callable[[], object]) -> None:
-        self._path, self._on_change = path, on_change
+    def __init__(self, path: Callable[[], Path]) -> None:
+        self._path = path
         self.saved: Path | None = None
         self._steps = 0
         self._is_installed = self._is_closed = False
@@ -34,39 +37,33 @@ class OutOfMemoryWatch:
     def install(self) -> None:
         if not self._is_installed:
             self._is_installed = True
-            with self._attempt():
+            with _GUARD:
                 internals.once_cuda_is_initialised(self._attach)
 
-    def step_ended(self) -> None:
-        self._steps += 1
-        if self._steps == FIRST_STEPS and self._notes_lines:
+    def steps_ended(self, steps: int) -> None:
+        if steps >= FIRST_STEPS and self._notes_lines:
             self._note_lines(False)
-        if self.saved is not None:
+        if self.saved and steps > self._steps:
             # The error was caught, as by a search for the batch size or for cuDNN's fastest algorithm.
-            with self._attempt():
-                saved, self.saved = self.saved, None
+            saved, self.saved = self.saved, None
+            with _GUARD:
                 saved.unlink(missing_ok=True)
-                self._on_change()
+        self._steps = steps
 
     def close(self) -> None:
-        """The window's last record allocates a little, and a failure of that must not replace the script's."""
+        """The window's last record allocates a little. If that fails, its snapshot must not replace the script's."""
         self._is_closed = True
 
-    def forget(self) -> None:
-        """For a forked child, which takes steps and saves a snapshot of its own."""
-        self.saved, self._steps = None, 0
-
     def _attach(self) -> None:
-        with self._attempt():
+        with _GUARD:
             internals.on_out_of_memory(self._save)
             if self._steps < FIRST_STEPS and not self._script_keeps_history:
                 self._note_lines(True)
 
     def _note_lines(self, enabled: bool) -> None:
-        self._is_in_own_call = True
-        with self._attempt():
+        self._is_in_own_call, self._notes_lines = True, enabled
+        with _GUARD:
             internals.keep_memory_history(enabled)
-            self._notes_lines = enabled
         self._is_in_own_call = False
 
     def _give_way(self) -> None:
@@ -76,21 +73,8 @@ class OutOfMemoryWatch:
     def _save(self, *_: int) -> None:
         if self._is_closed:
             return
-        with self._lock, self._attempt():
+        with self._lock, _GUARD:
             path = self._path()
-            # The other ranks fail soon after, and whoever started them then kills this one, perhaps while it writes.
-            partial = path.with_name(f".{path.name}.part")
-            try:
+            with replacing(path) as partial:
                 internals.dump_memory_snapshot(partial)
-                self.saved = partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
-            self._on_change()
-
-    @contextlib.contextmanager
-    def _attempt(self) -> Iterator[None]:
-        """An error of ours would take the place of the script's own, or fail its first CUDA call."""
-        try:
-            yield
-        except Exception as error:
-            tell(f"cannot keep a snapshot for when memory runs out: {type(error).__name__}: {error}")
+            self.saved = path

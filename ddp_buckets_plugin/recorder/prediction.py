@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.model.reduction import Slot, Walk
 from ddp_buckets_plugin.model.units import MIB, counted
-from ddp_buckets_plugin.recorder import internals
+from ddp_buckets_plugin.recorder import reducer
 from ddp_buckets_plugin.recorder.tensors import tensors_in
 from ddp_buckets_plugin.recorder.wrapper import ReadyOrder, list_parameters
 from ddp_buckets_plugin.schema.buckets import Bucket
@@ -45,7 +45,7 @@ def predict(
     limits = _limits(bucket_cap_mb, bucket_cap_mb_list, torch_version or str(torch.__version__))
     if any(map(nn.parameter.is_lazy, module.parameters())):
         raise UsageError("The module has lazy parameters, which DDP refuses: run one forward pass first.")
-    listed = [entry for entry in list_parameters(module, internals.ignored_names(module)) if entry[1].in_reducer]
+    listed = [entry for entry in list_parameters(module, reducer.ignored_names(module)) if entry[1].in_reducer]
     if not listed:
         raise UsageError("The module has no parameter that requires a gradient, so DDP would have nothing to send.")
 

@@ -9,7 +9,6 @@ import os
 import socket
 import weakref
 from collections import Counter
-from collections.abc import Callable
 from math import isfinite
 from typing import Any
 
@@ -17,21 +16,21 @@ import torch
 from msgspec.structs import replace
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ddp_buckets_plugin.model.record import RECORD_KEY, Record
 from ddp_buckets_plugin.recorder import internals
+from ddp_buckets_plugin.recorder.clock import FIRST_STEPS, process_clock
 from ddp_buckets_plugin.recorder.commit import script_commit
 from ddp_buckets_plugin.recorder.gaps import Gaps
 from ddp_buckets_plugin.recorder.gpus import current_device, process_contexts, read_gpus, working_device
 from ddp_buckets_plugin.recorder.optimizers import OptimizerWatch, holds_flat_shards, inner_optimizer, parameters_of
-from ddp_buckets_plugin.recorder.step_times import FIRST_STEPS, LeadingOptimizer, StepTimer
+from ddp_buckets_plugin.recorder.step_times import StepTimer
 from ddp_buckets_plugin.recorder.tensors import tensors_in
 from ddp_buckets_plugin.recorder.trained import describe_trained
 from ddp_buckets_plugin.recorder.wrapper import WrapperWatch
 from ddp_buckets_plugin.records.codec import encode_record
 
-#: With the processor's caches cold after a step, looking for new contexts is much of the recorder's cost.
+#: Looking for new CUDA contexts is most of the recorder's cost, so settled training looks only this often.
 _SETTLED_POLL_ITERATIONS = 10
 #: The only environment variables that are recorded. None of them holds a secret, a path or an address.
 RECORDED_VARIABLES = (
@@ -73,17 +72,16 @@ class Recorder:
     def __init__(self) -> None:
         self.gaps = Gaps()
         self.contexts = process_contexts()
-        #: For the launcher, which finds the script's steps by it.
-        self.on_forward: Callable[[DistributedDataParallel], None] | None = None
-        self.step_times = StepTimer()
-        #: None once the launcher tells ``step_times`` where steps end.
-        self.leading_optimizer: LeadingOptimizer | None = LeadingOptimizer()
+        self._clock = process_clock()
+        self._step_times = StepTimer()
         #: Read once, since the checkout may move on while the job runs.
         self._commit = script_commit()
         #: Of a model that was passed to ``record`` without a wrapper.
         self._bare_device: torch.device | None = None
         self._wrappers: list[WrapperWatch] = []
-        self._optimizers: list[OptimizerWatch] = []
+        #: By the ``id`` of the optimizer that holds the state.
+        self._optimizers: dict[int, OptimizerWatch] = {}
+        self._steps_with_same_optimizers = 0
         #: Those built since the recorder started. One that the script goes round is never seen to run.
         self._built: list[weakref.ref[DistributedDataParallel]] = []
         #: The only wrapper, once it has nothing more to teach outside a window. Its passes are merely counted.
@@ -91,8 +89,11 @@ class Recorder:
         self._passes = 0
         self._iteration = 0
         self._batch_sizes: Counter[int] = Counter()
-        #: Noted as training runs, because the launcher closes its window with the model's GPU made current.
+        #: The training thread's. A window may close on another thread.
         self._current_device: int | None = None
+        #: What the launcher has said of the window that is about to close.
+        self._can_read_weights = True
+        self._window_gaps: tuple[str, ...] = ()
         self._last_written: dict[str, str] = {}
 
     def install(self) -> None:
@@ -100,17 +101,22 @@ class Recorder:
             internals.before_profiler_stops(self._write)
             internals.supply_python_export(self._last_written)
         with self.gaps.attempt("forward passes"):
-            internals.call_before(DistributedDataParallel, "forward", self._before_forward)
             internals.call_before(DistributedDataParallel, "__init__", lambda args, _: self.note_built(args[0]))
-        with self.gaps.attempt("optimizer steps"):
-            register_optimizer_step_post_hook(internals.outside_compiler(self._after_optimizer_step))
+        self._clock.on_forward.append(self._before_forward)
+        self._clock.on_new_optimizer.append(self.watch_optimizer)
+        self._clock.on_step.append(self._step_ended)
         with self.gaps.attempt("the time of unprofiled steps"):
-            self.step_times.install()
+            self._step_times.install()
 
     @property
     def model_device(self) -> int | None:
-        devices = [watch.device for watch in self._wrappers] or [watch.device for watch in self._optimizers]
+        devices = [watch.device for watch in self._wrappers] or [watch.device for watch in self._optimizers.values()]
         return next((device.index for device in devices if device.type == "cuda"), None)
+
+    def prepare_for_stop(self, can_read_weights: bool, cut_reason: str | None) -> None:
+        """The weights cannot be compared in the middle of a step, or read from a GPU that is stuck."""
+        self._can_read_weights = can_read_weights
+        self._window_gaps = (f"The window ended early: {cut_reason}.",) if cut_reason else ()
 
     def note_built(self, ddp: DistributedDataParallel) -> None:
         self._built = [*(kept for kept in self._built if kept() is not None), weakref.ref(ddp)]
@@ -126,16 +132,16 @@ class Recorder:
         for ddp in reversed(wrappers):
             self._watch_wrapper(ddp)
 
-    def watch_optimizer(self, outermost: Optimizer) -> OptimizerWatch:
-        optimizer = inner_optimizer(outermost)
-        watch = next((watch for watch in self._optimizers if watch.optimizer() is optimizer), None)
-        if watch is None:
-            device = self._wrappers[-1].device if self._wrappers else self._bare_device
-            watch = OptimizerWatch(optimizer, device or working_device(parameters_of(optimizer)))
-            self._optimizers = [*(kept for kept in self._optimizers if kept.optimizer() is not None), watch]
-        if outermost is not optimizer:
-            watch.outermost = weakref.ref(outermost)
-        return watch
+    def watch_optimizer(self, outermost: Optimizer) -> None:
+        with self.gaps.attempt("the optimizer"):
+            optimizer = inner_optimizer(outermost)
+            watch = self._optimizers.get(id(optimizer))
+            if watch is None or watch.optimizer() is not optimizer:
+                device = self._wrappers[-1].device if self._wrappers else self._bare_device
+                watch = OptimizerWatch(optimizer, device or working_device(parameters_of(optimizer)))
+                self._optimizers[id(optimizer)], self._steps_with_same_optimizers = watch, 0
+            if outermost is not optimizer:
+                watch.outermost = weakref.ref(outermost)
 
     def snapshot(self) -> Record:
         record = Record(
@@ -147,15 +153,15 @@ class Recorder:
             iteration=self._iteration,
             model_device=self.model_device,
             environment=recorded_environment(),
-            unprofiled_step_us=self.step_times.median_us,
-            unprofiled_steps=self.step_times.count,
+            unprofiled_step_us=self._step_times.median_us,
+            unprofiled_steps=self._step_times.count,
             commit=self._commit,
-            cpu_wait_pct=self.step_times.cpu_wait_pct,
+            cpu_wait_pct=self._step_times.cpu_wait_pct,
         )
         if self._optimizers:
             with self.gaps.attempt("the optimizer"):
-                names = " + ".join(dict.fromkeys(watch.name for watch in self._optimizers))
-                state_bytes = sum(watch.state_bytes() for watch in self._optimizers)
+                names = " + ".join(dict.fromkeys(watch.name for watch in self._optimizers.values()))
+                state_bytes = sum(watch.state_bytes() for watch in self._optimizers.values())
                 record = replace(record, optimizer=names, optimizer_bytes=state_bytes)
         self._poll_contexts()
         with self.gaps.attempt("the GPUs"):
@@ -164,21 +170,21 @@ class Recorder:
         # Last, so that the allocator's figures are the job's own.
         with self.gaps.attempt("the weights' fingerprints"):
             record = self._with_trained(record)
-        return replace(record, gaps=self.gaps.sentences)
+        return replace(record, gaps=(*self.gaps.sentences, *self._window_gaps))
 
     def _with_trained(self, record: Record) -> Record:
-        optimizers = [each for watch in self._optimizers if (each := watch.outermost() or watch.optimizer())]
+        optimizers = [each for watch in self._optimizers.values() if (each := watch.outermost() or watch.optimizer())]
         known = (reference() for reference in (*self._built, *(watch.ddp for watch in self._wrappers)))
         # A constructor that failed leaves a wrapper without a module.
         wrappers = dict.fromkeys(ddp for ddp in known if ddp is not None and hasattr(ddp, "module"))
         rates = (group.get("lr") for optimizer in optimizers for group in optimizer.param_groups)
-        trained = describe_trained(optimizers, wrappers, self._wrappers) if optimizers else ()
-        if not wrappers and any(map(holds_flat_shards, optimizers)):
-            trained = tuple(replace(parameter, fingerprint=None) for parameter in trained)
+        is_sharded = not wrappers and any(map(holds_flat_shards, optimizers))
+        has_fingerprints = self._can_read_weights and not is_sharded
+        trained = describe_trained(optimizers, wrappers, self._wrappers, has_fingerprints) if optimizers else ()
         return replace(
             record,
             trained=trained,
-            optimizer_steps=sum(watch.steps for watch in self._optimizers),
+            optimizer_steps=self._clock.updates,
             learning_rates=tuple(float(rate) for rate in rates if isinstance(rate, int | float) and isfinite(rate)),
         )
 
@@ -188,6 +194,7 @@ class Recorder:
                 self._last_written[RECORD_KEY] = encode_record(self.snapshot())
                 self._batch_sizes.clear()
                 internals.add_trace_metadata(RECORD_KEY, self._last_written[RECORD_KEY])
+        self.prepare_for_stop(can_read_weights=True, cut_reason=None)
 
     def _watch_wrapper(self, ddp: DistributedDataParallel) -> WrapperWatch:
         watch = next((watch for watch in self._wrappers if watch.ddp() is ddp), None)
@@ -206,7 +213,7 @@ class Recorder:
 
     def _poll_contexts(self) -> None:
         with self.gaps.attempt("the GPUs"):
-            done = self._iteration or max((watch.steps for watch in self._optimizers), default=0)
+            done = self._iteration or self._clock.steps
             self.contexts.poll("training" if done else "startup", done)
 
     def _note_current_device(self) -> None:
@@ -217,8 +224,6 @@ class Recorder:
         with self.gaps.attempt("forward passes"):
             ddp, settled = args[0], self._settled
             watch = settled if settled and settled.ddp() is ddp else self._watch_wrapper(ddp)
-            if self.on_forward is not None:
-                self.on_forward(ddp)
             if not torch.is_grad_enabled():
                 return
             if watch is self._settled and not internals.may_be_profiling():
@@ -241,18 +246,19 @@ class Recorder:
             if batch is not None and not batch.is_nested:
                 self._batch_sizes[batch.shape[batch_dimension]] += 1
 
-    def _after_optimizer_step(self, optimizer: Optimizer, *_: object) -> None:
-        with self.gaps.attempt("the optimizer"):
-            is_latest = self._optimizers and self._optimizers[-1].optimizer() is optimizer
-            watch = self._optimizers[-1] if is_latest else self.watch_optimizer(optimizer)
-            if not self._wrappers and (watch.steps < FIRST_STEPS or watch.steps % _SETTLED_POLL_ITERATIONS == 0):
-                self._poll_contexts()
-                self._note_current_device()
-            # An optimizer that steps another has been counted by it.
-            if watch.optimizer() is optimizer:
-                watch.after_step()
-            if self.leading_optimizer and self.leading_optimizer.is_new_step(optimizer):
-                self.step_times.step_ended()
+    def _step_ended(self) -> None:
+        steps = self._clock.steps
+        self._step_times.step_ended(steps)
+        if not self._wrappers and (steps <= FIRST_STEPS or steps % _SETTLED_POLL_ITERATIONS == 0):
+            self._poll_contexts()
+            self._note_current_device()
+        self._steps_with_same_optimizers += 1
+        # After 1, 2, 4, 8 steps and so on, which soon costs nothing.
+        if self._steps_with_same_optimizers.bit_count() == 1:
+            with self.gaps.attempt("the optimizer"):
+                self._optimizers = {key: watch for key, watch in self._optimizers.items() if watch.optimizer()}
+                for watch in self._optimizers.values():
+                    watch.measure()
 
 
 def record(ddp_model: torch.nn.Module, optimizer: Optimizer | None = None) -> None:
@@ -266,8 +272,7 @@ def record(ddp_model: torch.nn.Module, optimizer: Optimizer | None = None) -> No
     with recorder.gaps.attempt("the model"):
         recorder.watch_model(ddp_model)
     if optimizer is not None:
-        with recorder.gaps.attempt("the optimizer"):
-            recorder.watch_optimizer(optimizer)
+        recorder.watch_optimizer(optimizer)
 
 
 @functools.cache

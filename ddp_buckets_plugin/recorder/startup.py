@@ -9,35 +9,35 @@ from types import CodeType, FrameType
 from typing import Any
 
 from ddp_buckets_plugin.model.record import RecordedContext
-from ddp_buckets_plugin.recorder.gaps import tell
-from ddp_buckets_plugin.recorder.gpus import ContextLog
+from ddp_buckets_plugin.recorder.gaps import Guard, describe_error, tell
+from ddp_buckets_plugin.recorder.gpus import process_contexts
 
 _OWN_FOLDER = str(Path(__file__).parents[1])
 _TAKES_ANY_ARGUMENTS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 
 class StartupWatch:
-    """Only the main thread is watched: a context that another makes is put down to the line running meanwhile."""
+    """Only the main thread is watched. A context that another thread makes is blamed on the main thread's line."""
 
-    def __init__(self, contexts: ContextLog) -> None:
-        self._contexts = contexts
-        self._is_running = self._is_over = False
+    def __init__(self, is_wanted: bool) -> None:
+        """Even if it is not wanted, it notes the contexts that exist already."""
+        self._contexts = process_contexts()
+        self._contexts.poll("start")
+        self.is_running, self._is_over = False, not is_wanted
         folders = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), _OWN_FOLDER)
         self._library_prefixes = (*(str(Path(folder, "_"))[:-1] for folder in folders), "<")
 
     def start(self) -> None:
         if not self._is_over:
-            self._is_running = True
+            self.is_running = True
             sys.setprofile(self._after_event)
 
     def pause(self) -> None:
-        self._is_running = False
+        self.is_running = False
         if sys.getprofile() == self._after_event:
             sys.setprofile(None)
 
     def stop(self, own_device: int | None) -> None:
-        if not self._is_running:
-            return
         self._is_over = True
         self.pause()
         for ordinal, context in self._contexts.seen.items():
@@ -47,12 +47,13 @@ class StartupWatch:
     def _after_event(self, frame: FrameType, event: str, argument: Any) -> None:
         if event not in ("return", "c_return", "c_exception"):
             return
-        try:
+        with Guard(self._fail):  # The error would surface in whatever the script was calling.
             for ordinal in self._contexts.new_ordinals():
                 self._contexts.seen[ordinal] = self._blame(frame, None if event == "return" else argument)
-        except Exception as error:  # It would surface in whatever the script was calling.
-            sys.setprofile(None)
-            tell(f"stopped watching start-up: {type(error).__name__}: {error}")
+
+    def _fail(self, error: Exception) -> None:
+        self.pause()
+        tell(f"stopped watching start-up: {describe_error(error)}")
 
     def _blame(self, frame: FrameType, builtin: Any) -> RecordedContext:
         """Name the innermost line outside installed libraries, and the function that it called."""

@@ -8,16 +8,20 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from ddp_buckets_plugin.model.record import RECORDER_LABEL, TrainedParameter
+from ddp_buckets_plugin.model.labels import RECORDER_LABEL
+from ddp_buckets_plugin.model.record import TrainedParameter
 from ddp_buckets_plugin.model.tensor import Tensor
-from ddp_buckets_plugin.recorder import internals
+from ddp_buckets_plugin.recorder import reducer
 from ddp_buckets_plugin.recorder.wrapper import WrapperWatch
 
 _WORD_BYTES = 4
 
 
 def describe_trained(
-    optimizers: Iterable[Optimizer], wrappers: Iterable[DistributedDataParallel], watches: Iterable[WrapperWatch]
+    optimizers: Iterable[Optimizer],
+    wrappers: Iterable[DistributedDataParallel],
+    watches: Iterable[WrapperWatch],
+    has_fingerprints: bool,
 ) -> tuple[TrainedParameter, ...]:
     """``wrappers`` are all that are known to exist, and ``watches`` follow those that were recorded or have run."""
     groups = (group for optimizer in optimizers for group in optimizer.param_groups)
@@ -29,7 +33,7 @@ def describe_trained(
             watch_of.get(ddp),
             min(dist.get_process_group_ranks(ddp.process_group)) if dist.is_initialized() else 0,
         )
-        reduced, ignored = watch.reduced_names if watch else set(), internals.ignored_names(ddp)
+        reduced, ignored = watch.reduced_names if watch else set(), reducer.ignored_names(ddp)
         for name, parameter in ddp.module.named_parameters():
             if name in ignored or f".{name}" in ignored:
                 place = "ignored"
@@ -38,7 +42,8 @@ def describe_trained(
             if place == "reduced" or id(parameter) not in places:
                 places[id(parameter)] = name, place, group
     described = []
-    for parameter, fingerprint in zip(parameters, _fingerprints(parameters), strict=True):
+    fingerprints = _fingerprints(parameters) if has_fingerprints else [None] * len(parameters)
+    for parameter, fingerprint in zip(parameters, fingerprints, strict=True):
         own_name, place, own_group = places.get(id(parameter), (None, "unwrapped", None))
         tensor = Tensor(tuple(parameter.shape), str(parameter.dtype).removeprefix("torch."))
         described.append(

@@ -1,188 +1,215 @@
-"""The launcher's profiling window."""
+"""The launcher's profiling windows: when each opens, and when it closes."""
 
 import contextlib
-import socket
-import time
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-import torch
-import torch.distributed as dist
-from torch.profiler import ProfilerAction, ProfilerActivity, profile, supported_activities
-
-from ddp_buckets_plugin.launch.options import STEADY_SKIP, LaunchOptions
-from ddp_buckets_plugin.model.units import counted
-from ddp_buckets_plugin.recorder.gaps import tell
-from ddp_buckets_plugin.recorder.gpus import is_cuda_in_use
-from ddp_buckets_plugin.recorder.step_times import FIRST_STEPS
-
-if TYPE_CHECKING:
-    from ddp_buckets_plugin.recorder.recording import Recorder
+from ddp_buckets_plugin.model.labels import UNFINISHED_LABEL
+from ddp_buckets_plugin.model.units import MIB, name_numbers
+from ddp_buckets_plugin.recorder import internals
+from ddp_buckets_plugin.recorder.budget import Budget
+from ddp_buckets_plugin.recorder.clock import FIRST_STEPS, process_clock
+from ddp_buckets_plugin.recorder.gaps import Guard, describe_error, tell
+from ddp_buckets_plugin.recorder.launch.notes import Note, propose_length, shortest_length
+from ddp_buckets_plugin.recorder.launch.options import STEADY_SKIP, LaunchOptions
+from ddp_buckets_plugin.recorder.profiling import Session
+from ddp_buckets_plugin.recorder.writing import TraceWriter
 
 #: The first steps after DDP has rebuilt its buckets.
 _EARLY_SKIP = 2
-#: A profiler holds every event in memory. It stops if a step lasts this long, and this many times any before it.
-_STALL_S, _STALL_FACTOR = 120, 10
+#: Of the budget: what the early window may take, as it is only a reserve, and what the steady one is planned to take.
+#: The rest keeps noise from making one rank end its window before the others.
+_EARLY_SHARE, _PLANNED_SHARE = 0.5, 0.9
+#: How long to wait for the GPU to finish a window's work. A job that is ending may have a collective that never will.
+_PATIENCE_S, _PATIENCE_AT_EXIT_S = 60, 5
 
 
-def planned_windows(options: LaunchOptions) -> list[range]:
+def first_steps(options: LaunchOptions) -> list[int]:
     """Nothing tells how long a job will be. So by default an early window is kept until a steady one replaces it."""
-    firsts = [options.skip]
-    if options.skip is None:
-        firsts = [_EARLY_SKIP, STEADY_SKIP + max(_EARLY_SKIP + options.steps + 1 - FIRST_STEPS, 0)]
-    return [range(first, first + options.steps) for first in firsts if first is not None]
+    if options.skip is not None:
+        return [options.skip]
+    return [_EARLY_SKIP, STEADY_SKIP + max(_EARLY_SKIP + options.steps + 1 - FIRST_STEPS, 0)]
 
 
-class ProfilingSchedule:
+class Windows:
     """Nothing here raises: if profiling fails, the script trains on without it."""
 
-    def __init__(self, options: LaunchOptions, recorder: "Recorder", on_change: Callable[[], object]) -> None:
-        self._options, self._recorder, self._on_change = options, recorder, on_change
-        self.steps_done = 0
-        self.trace: Path | None = None
-        self.trace_steps = range(0)
-        #: Why a window was given up.
-        self.obstacle: str | None = None
-        #: Those still to come, the current one first.
-        self._windows = planned_windows(options)
-        self._profiler: profile | None = None
-        self._replaced: Path | None = None
-        self._announced: Path | None = None
-        self._is_in_own_call = False
-        self._step_started_s: float | None = None
-        self._longest_step_s = 0.0
-        self._worker = socket.gethostname()
+    def __init__(
+        self,
+        options: LaunchOptions,
+        scratch: Path,
+        note: Note,
+        writer: TraceWriter,
+        on_overrun: Callable[[], None],
+        before_stop: Callable[[bool, str | None], None],
+    ) -> None:
+        """``before_stop`` is told whether the weights can be read, and why the window was cut short if it was."""
+        self._options, self._scratch, self._note, self._writer = options, scratch, note, writer
+        self._clock = process_clock()
+        self._on_overrun, self._before_stop = on_overrun, before_stop
+        #: Where those still to come begin, the open one first.
+        self._firsts = first_steps(options)
+        self._length = options.steps
+        self._open: tuple[Session, Budget] | None = None
+        #: The clock at the open window's latest safe point, and the steps that it has whole.
+        self._step, self._whole = 0, range(0)
+        #: Why the open window must close as soon as its own thread reaches a safe point.
+        self._interruption: str | None = None
+        self._is_superseded = False
+        self._lock = threading.Lock()
 
-    def begin(self) -> None:
-        """Start no sooner: the profiler reads the rank from the process group, which the script has to make first."""
-        self._step_started_s = self._step_started_s or time.monotonic()
-        if self._profiler is not None or not self._windows or self._action() == ProfilerAction.NONE:
+    def advance(self) -> bool:
+        """Call at a safe point. Return False if there is work left for the window's own thread."""
+        if not (self._firsts or self._open):
+            return True
+        with self._own_call() as has_lock:
+            if not has_lock:
+                return False
+            if self._open and not self._open[0].is_on_this_thread:
+                if self._clock.steps > self._step and not self._interruption:
+                    self._interruption = "training moved to another thread"
+                    self._open[0].stop_gpu_events()
+                return False
+            if self._open:
+                self._follow(*self._open)
+            if not self._open and self._firsts and self._clock.steps >= self._firsts[0] - 1:
+                self._warm_up()
+        return True
+
+    def give_way(self, is_safe_here: bool) -> None:
+        """Call before another profiler starts. Only one can run at a time."""
+        with self._own_call() as has_lock:
+            if has_lock and self._firsts:
+                if self._open and self._open[0].is_on_this_thread and is_safe_here:
+                    self._close(is_ending=True)
+                self._firsts, self._is_superseded = [], True
+                self._writer.wait()  # A new profiler changes the clock by which Kineto writes the old one's events.
+                self._give_up(
+                    "the script starts a profiler of its own. The record goes into its traces, wherever it saves them."
+                )
+
+    def finish(self, is_for_good: bool = True) -> None:
+        """Save the whole steps of a window whose thread is ending."""
+        with self._own_call() as has_lock:
+            if has_lock and self._open and self._open[0].is_on_this_thread:
+                self._close(is_ending=True)
+        if is_for_good:
+            self._firsts = []
+            self._writer.wait()
+
+    def abandon(self) -> bool:
+        """Drop the open window without a trace, as a forked child must. Return whether there was one."""
+        if self._open is None:
+            return False
+        (session, budget), self._open = self._open, None
+        budget.close()
+        session.abandon()
+        return True
+
+    def _warm_up(self) -> None:
+        self._writer.wait()  # It holds the previous window's memory.
+        if len(self._firsts) == 1:
+            self._length = shortest_length(self._scratch, self._length)
+        session = Session(self._options, on_thread_end=lambda: self.finish(is_for_good=False))
+        self._step, self._whole, self._interruption = self._clock.steps, range(0), None
+        is_late = self._step >= self._firsts[0]
+        self._open = session, Budget(self._options.budget_bytes, session.uses_gpu and not is_late, self._on_overrun)
+        if is_late:
+            self._begin_step(session)
+
+    def _follow(self, session: Session, budget: Budget) -> None:
+        if self._interruption or self._is_superseded:
+            self._close(self._interruption)
+        elif budget.is_exceeded and self._clock.steps == self._step:
+            self._close(self._over_budget(f"step {self._step}"))
+        elif self._clock.steps > self._step and session.has_lost_kernels:
+            self._close(f"the profiler's buffer for GPU events filled in step {self._step}")
+        elif self._clock.steps > self._step:
+            self._step = self._clock.steps
+            budget.step_ended()
+            if session.is_recording:
+                self._whole = range(self._whole.start, self._step)
+            self._go_on_if_it_fits(session, budget)
+
+    def _go_on_if_it_fits(self, session: Session, budget: Budget) -> None:
+        count, limit_bytes = len(self._whole), self._options.budget_bytes
+        step_bytes = budget.bytes_per_step(count)
+        is_early = len(self._firsts) > 1
+        fitting = min(int(limit_bytes * (_EARLY_SHARE if is_early else 1) / step_bytes), self._length)
+        if not count and step_bytes > limit_bytes:
+            self._close(self._over_budget(f"a step, at {step_bytes / MIB:,.0f} MiB or more,"))
+        elif not count or count < fitting:
+            self._begin_step(session)
+        else:
+            if is_early and (length := max(int(limit_bytes * _PLANNED_SHARE / step_bytes), 1)) < self._length:
+                self._length = length
+                propose_length(self._scratch, length)
+            if count < self._options.steps:
+                self._say(
+                    f"the window is shortened to {name_numbers('step', self._whole)}, as each step takes about "
+                    f"{step_bytes / MIB:,.0f} MiB of host memory to profile. --budget-mib allows more."
+                )
+            self._close()
+
+    def _begin_step(self, session: Session) -> None:
+        if not session.is_recording:
+            self._whole = range(self._step, self._step)
+        session.begin_range(f"ProfilerStep#{self._step}")
+
+    def _over_budget(self, what: str) -> str:
+        return f"{what} needs more host memory to profile than --budget-mib {self._options.budget_bytes // MIB} allows"
+
+    def _close(self, cut_reason: str | None = None, is_ending: bool = False) -> None:
+        if self._open is None or self._is_superseded:
+            self.abandon()
             return
-        with self._own_call():
-            # Profiling CUDA in a job on the CPU would give every rank a context on GPU 0.
-            unused = set() if is_cuda_in_use() else {ProfilerActivity.CUDA}
-            self._profiler = profile(
-                activities=supported_activities() - unused,  # type: ignore[no-untyped-call]
-                schedule=lambda _: self._action(),
-                on_trace_ready=self._save,
-                record_shapes=True,
-                profile_memory=self._options.profile_memory,
-                with_stack=self._options.with_stack,
-            )
-            self._profiler.step_num = self.steps_done
-            self._profiler.start()
-
-    def step(self) -> None:
-        self.steps_done += 1
-        self._remove_replaced()
-        if not self._windows:
-            return
-        now_s = time.monotonic()
-        self._longest_step_s = max(self._longest_step_s, now_s - (self._step_started_s or now_s))
-        self._step_started_s = now_s
-        if self._profiler is not None:
-            with self._own_call():
-                self._profiler.step()
-        elif self._windows[0].start < self.steps_done:
-            # Without DDP there is no forward pass to begin at, so the first step has already gone by.
-            self._windows[0] = range(self.steps_done, self.steps_done + self._options.steps)
-        if self._windows and self.steps_done >= self._windows[0].stop:
-            self._stop_profiler()
-            del self._windows[:1]
-        self.begin()
-        if self.steps_done == 1:
-            self._on_change()
-
-    def stop_if_stalled(self) -> None:
-        """For a job that works on without steps that can be seen, as in a long evaluation after training."""
-        if self._profiler is not None and self._step_started_s and self._longest_step_s:
-            waited_s = time.monotonic() - self._step_started_s
-            if waited_s > max(_STALL_S, _STALL_FACTOR * self._longest_step_s):
-                self._give_up(f"no training step ended for {waited_s:,.0f} s, so profiling stopped.")
-
-    def give_way(self) -> None:
-        """Only one profiler can run at a time."""
-        if not self._is_in_own_call and self._windows:
-            self._give_up(
-                "the script starts a profiler of its own. The record goes into its traces, wherever it saves them."
-            )
-
-    def finish(self) -> None:
-        """Save what there is of the window when the script ends, however it ends."""
-        self._stop_profiler()
-        self._remove_replaced()
-
-    def announce(self) -> None:
-        if self.trace != self._announced:
-            self._announced = self.trace
-            tell(f"wrote {counted(len(self.trace_steps), 'step')} to {self.trace}")
-
-    def discard(self) -> None:
-        """Leave no trace, and start no further window."""
-        self.finish()
-        self._windows = []
-        self._replaced, self.trace = self.trace, None
-        self._remove_replaced()
+        (session, budget), self._open = self._open, None
+        budget.close()
+        del self._firsts[:1]
+        # The ranks of a job that is ending do not all get as far, so their steps replace no earlier window.
+        steps = range(0) if is_ending and self._note.traces else self._whole
+        if cut_reason:
+            kept = f"The window holds only {name_numbers('step', steps)}" if steps else "The window is given up"
+            self._give_up(f"{cut_reason}. {kept}.")
+        if steps and not is_ending:
+            self._say(f"training pauses while the profiler collects {name_numbers('step', steps)}.")
+        try:
+            session.begin_range(UNFINISHED_LABEL)
+            is_idle = session.wait_for_gpus(_PATIENCE_AT_EXIT_S if is_ending else _PATIENCE_S)
+            self._before_stop(bool(steps) and is_idle and not cut_reason, cut_reason if steps else None)
+            result = session.stop()
+        except BaseException:
+            session.abandon()
+            internals.mark_profiler_stopped()
+            raise
+        if steps:
+            self._writer.write(result, steps, is_last=not self._firsts)
 
     def _give_up(self, obstacle: str) -> None:
-        self._stop_profiler()
-        self._windows, self.obstacle = [], obstacle
+        self._note.obstacle = obstacle
         tell(obstacle)
-        self._on_change()
 
-    def _stop_profiler(self) -> None:
-        profiler, self._profiler = self._profiler, None
-        if profiler is not None:
-            with self._own_call():
-                profiler.stop()
-
-    def _action(self) -> ProfilerAction:
-        window = self._windows[0]
-        if self.steps_done == window.start - 1:
-            return ProfilerAction.WARMUP
-        if self.steps_done == window[-1]:
-            return ProfilerAction.RECORD_AND_SAVE
-        return ProfilerAction.RECORD if self.steps_done in window else ProfilerAction.NONE
-
-    def _save(self, profiler: profile) -> None:
-        steps = range(self._windows[0].start, self.steps_done) if self._windows else range(0)
-        # Part of a window replaces no whole one: the ranks of a job that fails do not all get as far.
-        if not steps or (self.trace and steps != self._windows[0]):
-            return
-        path = Path(self._options.logdir, f"{self._worker}.{time.time_ns()}.pt.trace.json.gz")
-        path.parent.mkdir(parents=True, exist_ok=True)  # It was made on the launcher's host.
-        profiler.export_chrome_trace(str(path))
-        self._replaced, self.trace, self.trace_steps = self.trace, path, steps
-        self._on_change()
-        if self._windows == [steps]:
-            self.announce()
-
-    def _remove_replaced(self) -> None:
-        """Called a step late, when every rank that is still alive has saved the steady window."""
-        if self._replaced is not None:
-            with contextlib.suppress(OSError):
-                self._replaced.unlink()
-            self._replaced = None
+    def _say(self, message: str) -> None:
+        """For what happens on all ranks alike."""
+        if not self._note.rank:
+            tell(message)
 
     @contextlib.contextmanager
-    def _own_call(self) -> Iterator[None]:
-        self._is_in_own_call = True
+    def _own_call(self) -> Iterator[bool]:
+        """Yield False if another thread is at work here, or if this one is and has come back through a patch."""
+        if not self._lock.acquire(blocking=False):
+            yield False
+            return
         try:
-            # Noted early, because the script may have left the group by the time that the trace is saved.
-            if dist.is_available() and dist.is_initialized():
-                self._worker = f"rank{dist.get_rank()}"
-            # On stopping, the profiler synchronises the current device. In a script that never calls `set_device` that
-            # is GPU 0, and the profiler would create the very context that people come here to look for.
-            device = self._recorder.model_device
-            with contextlib.nullcontext() if device is None else torch.cuda.device(device):
-                yield
-        except Exception as error:
-            self._windows = []
-            profiler, self._profiler = self._profiler, None
-            if profiler is not None:
-                with contextlib.suppress(Exception):
-                    profiler.stop()
-            self._give_up(f"profiling failed, and training goes on without it: {type(error).__name__}: {error}")
+            with Guard(self._fail):
+                yield True
         finally:
-            self._is_in_own_call = False
+            self._lock.release()
+
+    def _fail(self, error: Exception) -> None:
+        self._give_up(f"profiling failed, and training goes on without it: {describe_error(error)}")
+        with contextlib.suppress(Exception):
+            self._whole = range(0)
+            self._close(is_ending=True)
+        self._firsts = []

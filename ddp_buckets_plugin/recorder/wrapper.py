@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ddp_buckets_plugin.model.record import FRAMEWORKS, RecordedParameter, RecordedWrapper
 from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.units import MIB
-from ddp_buckets_plugin.recorder import internals
+from ddp_buckets_plugin.recorder import internals, reducer
 from ddp_buckets_plugin.recorder.gaps import Gaps
 
 #: The reducer has reported its layout before its sixth synchronised pass, if it is going to.
@@ -32,7 +32,7 @@ class WrapperWatch:
     def __init__(self, ddp: DistributedDataParallel, gaps: Gaps) -> None:
         self.ddp = weakref.ref(ddp)
         self._gaps = gaps
-        listed = list_parameters(ddp.module, internals.ignored_names(ddp))
+        listed = list_parameters(ddp.module, reducer.ignored_names(ddp))
         tensors = [tensor for tensor, _ in listed]
         self.device = tensors[0].device
         #: When it first and last ran, counted in forward passes of all wrappers.
@@ -41,7 +41,7 @@ class WrapperWatch:
         self._synchronised_passes = 0
         self._last_pass_synchronised = False
         self._described = RecordedWrapper(
-            parameters=tuple(parameter for _, parameter in listed), has_reducer=internals.has_reducer(ddp)
+            parameters=tuple(parameter for _, parameter in listed), has_reducer=reducer.has_reducer(ddp)
         )
         self._reduced = [position for position, (_, parameter) in enumerate(listed) if parameter.in_reducer]
         self._indices_agree = self._check_parameter_count(ddp)
@@ -101,21 +101,21 @@ class WrapperWatch:
         with self._gaps.attempt("DDP's arguments"):
             self._read_arguments(ddp)
         with self._gaps.attempt("the reducer's buckets"):
-            self._read_logging_data(internals.logging_data(ddp))
+            self._read_logging_data(reducer.logging_data(ddp))
 
     def _read_arguments(self, ddp: DistributedDataParallel) -> None:
-        passed_cap_bytes = internals.passed_cap_bytes(ddp)
+        passed_cap_bytes = reducer.passed_cap_bytes(ddp)
         self._described = replace(
             self._described,
             bucket_cap_mb=None if passed_cap_bytes is None else _shortest_mb(passed_cap_bytes),
-            limits_bytes=internals.limits_bytes(ddp),
-            has_cap_list=bool(internals.cap_list_bytes(ddp)),
+            limits_bytes=reducer.limits_bytes(ddp),
+            has_cap_list=bool(reducer.cap_list_bytes(ddp)),
             find_unused_parameters=bool(ddp.find_unused_parameters),
             skip_unused_buckets=bool(getattr(ddp, "skip_all_reduce_unused_params", False)),
             static_graph=bool(getattr(ddp, "static_graph", False)),
             gradient_as_bucket_view=bool(ddp.gradient_as_bucket_view),
             buffer_bytes=sum(buffer.numel() * buffer.element_size() for buffer in ddp.module.buffers()),
-            other_arguments=internals.other_arguments(ddp),
+            other_arguments=reducer.other_arguments(ddp),
         )
 
     def _read_logging_data(self, data: dict[str, Any]) -> None:
@@ -130,23 +130,23 @@ class WrapperWatch:
 
     def _read_initial_layout(self, ddp: DistributedDataParallel, tensors: Sequence[torch.Tensor]) -> None:
         """A reducer that never rebuilds reports only its buckets' sizes. Those confirm the repeated assignment."""
-        if not (self._described.has_reducer and self._indices_agree and internals.keeps_initial_layout(ddp)):
+        if not (self._described.has_reducer and self._indices_agree and reducer.keeps_initial_layout(ddp)):
             return
         parameters = self._described.parameters
-        indices = internals.initial_buckets(
+        indices = reducer.initial_buckets(
             [tensors[position] for position in self._reduced],
             self._described.limits_bytes,
             [parameters[position].sparse for position in self._reduced],
         )
         buckets = tuple(map(self._positions, indices))
         sizes = [_total_bytes([parameters[position] for position in bucket]) for bucket in buckets]
-        if buckets and sizes == _numbers(internals.logging_data(ddp).get("bucket_sizes", "")):
+        if buckets and sizes == _numbers(reducer.logging_data(ddp).get("bucket_sizes", "")):
             self._described = replace(self._described, buckets=buckets)
 
     def _check_parameter_count(self, ddp: DistributedDataParallel) -> bool:
         count = len(self._reduced)
         with self._gaps.attempt("the reducer's buckets"):
-            count = int(internals.logging_data(ddp).get("num_parameter_tensors", count))
+            count = int(reducer.logging_data(ddp).get("num_parameter_tensors", count))
         if count != len(self._reduced):
             self._gaps.add(
                 f"The reducer holds {count} parameters but the model now has {len(self._reduced)} to reduce, so its "

@@ -1,13 +1,20 @@
-"""Scripts under ``-m ddp_buckets_plugin.run``, in ranks that have torch loaded, and the traces that they leave."""
+"""Launched scripts in ranks that have torch loaded already, and the traces that they leave."""
 
+import argparse
 import contextlib
-import ctypes
 import gzip
-import io
 import json
 import os
+import runpy
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
 
-from ddp_buckets_plugin.recorder.launcher import main
+from ddp_buckets_plugin.cli import run
+from ddp_buckets_plugin.recorder.hook import arm
+from ddp_buckets_plugin.recorder.launch.options import job_environment
+from ddp_buckets_plugin.recorder.launch.outcome import Results
 from ddp_buckets_plugin.records.codec import decode_record
 from tests.support.gloo import run_ranks
 
@@ -20,26 +27,71 @@ ddp = DistributedDataParallel(Net(), bucket_cap_mb=CAP_MB)
 """
 ADAM = "optimizer = torch.optim.Adam(ddp.parameters())\n"
 LOOP = SETUP + ADAM + "for _ in range({}): train_step(ddp, optimizer)\n"
+#: As ``LOOP``, on GPU 1. It never calls `set_device`.
+GPU_LOOP = """\
+import torch
+ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64, device="cuda:1"), device_ids=[1])
+optimizer, inputs = torch.optim.SGD(ddp.parameters(), momentum=0.9), torch.ones(8, 64, device="cuda:1")
+def train(steps):
+    for _ in range(steps):
+        ddp(inputs).sum().backward()
+        optimizer.step()
+train({})
+"""
 
 
 def launch_here(folder, words):
+    """Be both the launcher and its rank, for ``words``: flags, a script and its arguments.
+
+    Return how the script ended, and what went to stderr. It changes the process for good.
+    """
+    from ddp_buckets_plugin.recorder import following
+
     os.chdir(folder)
-    for library in folder.glob("libcuda.*"):
-        ctypes.CDLL(str(library))
-    messages, ending = io.StringIO(), None
-    try:
-        with contextlib.redirect_stderr(messages):
-            main(words)
-    except BaseException as error:
-        ending = repr(error)
-    return ending, messages.getvalue()
+    run.add_arguments(parser := argparse.ArgumentParser())
+    args = parser.parse_args(words)
+    options, scratch, ending = run.launch_options(args), Path(tempfile.mkdtemp()), None
+    results = Results(Path(options.logdir), scratch)
+    os.environ.update(job_environment(options, scratch))
+    with captured_stderr() as messages:
+        # Only the follower's own, so that the process lives on to report.
+        at_exits = []
+        following.atexit = SimpleNamespace(register=at_exits.append)
+        arm()
+        sys.argv[:] = args.command
+        try:
+            _still_alive = runpy.run_path(args.command[0], run_name="__main__")
+        except BaseException as error:
+            ending = repr(error)
+        for at_exit in at_exits:
+            at_exit()
+        run._say(run._summary(results.collect(has_succeeded=ending is None), options.logdir))
+    return ending, messages[0]
 
 
-def launch(folder, script, *options):
+@contextlib.contextmanager
+def captured_stderr():
+    captured, original = [], os.dup(2)
+    with tempfile.TemporaryFile("w+") as file:
+        os.dup2(file.fileno(), 2)
+        try:
+            yield captured
+        finally:
+            os.dup2(original, 2)
+            file.seek(0)
+            captured.append(file.read())
+
+
+def launch(folder, script, *options, **ranks_options):
     """Return how the script ended, what went to stderr, and the traces."""
     (folder / "train.py").write_text(script)
-    ((ending, messages),) = run_ranks(launch_here, 1, folder, ["--logdir", "logs", *options, "train.py"])
+    words = ["--logdir", "logs", *options, "train.py"]
+    ((ending, messages),) = run_ranks(launch_here, 1, folder, words, **ranks_options)
     return ending, messages, traces_in(folder / "logs")
+
+
+def launch_on_gpu(folder, script, *options, **gpus):
+    return launch(folder, script, *options, gpus=gpus, backend="nccl")
 
 
 def traces_in(folder):
@@ -56,7 +108,7 @@ def events_by_step(trace, prefix):
             if event["name"].startswith(prefix) and step["ts"] <= event["ts"] <= step["ts"] + step["dur"] - event["dur"]
         ]
         for step in events
-        if step["name"].startswith("ProfilerStep#")
+        if step["name"].startswith("ProfilerStep#") and step["cat"] == "user_annotation"
     }
 
 

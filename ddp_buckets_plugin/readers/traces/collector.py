@@ -12,7 +12,7 @@ import numpy as np
 from msgspec import Raw
 from numpy.typing import NDArray
 
-from ddp_buckets_plugin.model.record import RECORDER_LABEL
+from ddp_buckets_plugin.model.labels import RECORDER_LABEL, UNFINISHED_LABEL
 from ddp_buckets_plugin.model.trace import Flags
 from ddp_buckets_plugin.readers.traces import events as kineto
 from ddp_buckets_plugin.readers.traces.events import ArgsDecoder, Batch, CallArgs, Event, SkimmedOperators
@@ -347,12 +347,12 @@ def rebase(collected: Collector) -> int:
 
 
 def drop_recorders_work(collected: Collector) -> None:
-    """The recorder reads the weights after the last step, while the profiler still runs."""
-    if RECORDER_LABEL not in collected.names:
+    """Leave out what follows the last whole step: the recorder's reading of the weights, and any unfinished step."""
+    labels = [collected.names[label] for label in (RECORDER_LABEL, UNFINISHED_LABEL) if label in collected.names]
+    if not labels:
         return
     operators, launches = collected.operators, collected.launches
-    label = int(np.argmax(operators["name"] == collected.names[RECORDER_LABEL]))
-    from_us, thread = operators["start"][label], operators["thread"][label]
+    from_us = np.fmin.reduce(operators["start"][np.isin(operators["name"], labels)], initial=np.inf)
     own_launches = launches["start"] >= from_us
     collected.ignored_kernels = np.isin(collected.kernels["correlation"], launches["correlation"][own_launches])
     launches["start"][own_launches] = np.nan
@@ -360,4 +360,4 @@ def drop_recorders_work(collected: Collector) -> None:
     own_copies = np.isin(collected.copies["correlation"], collected.runtime_calls["correlation"][own_calls])
     collected.runtime_calls["start"][own_calls] = collected.copies["start"][own_copies] = np.nan
     collected.memory["time"][collected.memory["time"] >= from_us] = np.nan
-    operators["start"][(operators["start"] >= from_us) & (operators["thread"] == thread)] = np.nan
+    operators["start"][operators["start"] >= from_us] = np.nan

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import cast
 
 from ddp_buckets_plugin.model.causes import Cause
-from ddp_buckets_plugin.model.record import RECORDER_LABEL
+from ddp_buckets_plugin.model.labels import RECORDER_LABEL, UNFINISHED_LABEL
 
 LAUNCH_CATEGORIES = ("Runtime", "cuda_runtime", "cuda_driver", "xpu_runtime", "mtia_runtime", "privateuse1_runtime")
 LAUNCH_WORD = "Launch"
@@ -173,6 +173,7 @@ _BY_NAME = {
     "aten::permute": EventKind.TRANSPOSE,
     "aten::_amp_update_scale_": EventKind.SCALER_UPDATE,
     RECORDER_LABEL: EventKind.RECORDER,
+    UNFINISHED_LABEL: EventKind.RECORDER,
     "SyncBatchNorm": EventKind.SYNC_BATCH_NORM,
     "CheckpointFunction": EventKind.CHECKPOINT,
     "record_param_comms": EventKind.PARAMETERS,

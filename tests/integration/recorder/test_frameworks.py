@@ -13,10 +13,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ddp_buckets_plugin import load
 from ddp_buckets_plugin.recorder import predict
-from ddp_buckets_plugin.recorder.launcher import main as launch
 from tests.support.ddp_jobs import reducer_buckets
 from tests.support.framework_advice import follow_the_advice
 from tests.support.gloo import run_ranks
+from tests.support.launching import launch_here
 from tests.support.layouts import reported
 
 DEMO = Path(__file__).parents[3] / "demo"
@@ -39,7 +39,7 @@ def framework_runs(framework, folder):
             buckets["advised"] = follow_the_advice(framework, folder.parent / "advice")
             wrappers = kept
             del torch.optim.AdamW.step  # As in a new process, where no optimizer was made before the launcher starts.
-            launch(["--logdir", name, str(script)])
+            assert launch_here(folder, ["--logdir", name, str(script)])[0] is None
         else:
             sys.argv[:] = [str(script), "--logdir", name, *flags]
             runpy.run_path(str(script), run_name="__main__")

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_buckets_plugin.model.record import RECORDER_LABEL
+from ddp_buckets_plugin.model.labels import RECORDER_LABEL
 from ddp_buckets_plugin.recorder import record
 from tests.support.ddp_jobs import CAP_MB, Net, backward, reducer_buckets, train_step, window
 from tests.support.gloo import run_ranks

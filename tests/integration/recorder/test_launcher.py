@@ -1,57 +1,26 @@
-"""The launcher. One test starts it under the real torchrun; the others call it in ranks that have torch loaded."""
+"""The launcher's windows, in ranks that have torch loaded already."""
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
+import re
 
 import pytest
 
 from ddp_buckets_plugin import load
-from ddp_buckets_plugin.model.record import RecordedContext
-from ddp_buckets_plugin.recorder.launcher import main
 from ddp_buckets_plugin.records.codec import decode_record
-from tests.support.fake_cuda import build_driver
 from tests.support.gloo import run_ranks
-from tests.support.launching import ADAM, FORWARD, LOOP, SETUP, events_by_step, launch, launch_here, traces_in
-from tests.support.layouts import reported
-
-ROOT = Path(__file__).parents[3]
-
-WHOLE_SCRIPT = f"""\
-import atexit, json, os, pickle, sys
-import torch.distributed as dist
-import neighbour
-
-class Local: pass
-
-dist.init_process_group("gloo")
-{LOOP.format(5)}
-facts = [sys.argv, __name__, __file__, sys.path[0], reducer_buckets(ddp)]
-out = open(f"facts{{dist.get_rank()}}.json", "w")
-atexit.register(lambda: (pickle.dumps(Local()), json.dump(facts, out), out.close()))
-os.chdir("..")
-dist.barrier()
-dist.destroy_process_group()
-"""
-
-
-def test_under_torchrun_the_script_runs_as_it_would_alone_and_the_report_has_the_reducers_buckets(tmp_path):
-    (tmp_path / "code").mkdir()
-    (tmp_path / "code" / "neighbour.py").touch()
-    (tmp_path / "code" / "train.py").write_text(WHOLE_SCRIPT)
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--local-addr", "127.0.0.1"]
-    command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "-m", "ddp_buckets_plugin.run"]
-    arguments = ["code/train.py", "--logdir", "its own", "--steps=9", "-h"]
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
-    subprocess.run([*command, "--logdir", "logs", *arguments], cwd=tmp_path, env=environment, check=True)
-
-    *facts, buckets = json.loads((tmp_path / "facts1.json").read_text())
-    assert facts == [arguments, "__main__", str(tmp_path / "code" / "train.py"), str(tmp_path / "code")]
-    (run,) = load(tmp_path / "logs").runs
-    assert reported(run.buckets.observed) == list(map(tuple, buckets))
-    assert ([rank.rank for rank in run.ranks], run.buckets.cap.source) == ([0, 1], "recorded")
+from tests.support.launching import (
+    ADAM,
+    FORWARD,
+    GPU_LOOP,
+    LOOP,
+    SETUP,
+    events_by_step,
+    launch,
+    launch_here,
+    launch_on_gpu,
+    record_in,
+)
+from tests.support.paper_gpu import needs_paper_gpu
 
 
 @pytest.mark.parametrize(
@@ -94,6 +63,22 @@ STYLES = {
         "for n in range(6): backward(ddp); (optimizer if n < 2 else other).step()",
         [FORWARD, "Optimizer.step#SGD.step"],
     ),
+    "a subclass that calls its parent": (
+        SETUP + "class Mine(torch.optim.SGD):\n  def step(self): super().step()\n"
+        "torch.optim.SGD(ddp.parameters()); optimizer = Mine(ddp.parameters())\n"
+        "for _ in range(5): backward(ddp); optimizer.step()",
+        [FORWARD] + ["Optimizer.step#Mine.step"] * 2,
+    ),
+    "a new optimizer in each step": (
+        SETUP + "for _ in range(5): backward(ddp); torch.optim.SGD(ddp.parameters()).step()",
+        [FORWARD, "Optimizer.step#SGD.step"],
+    ),
+    "optimizers inside the backward pass": (
+        SETUP + "for p in ddp.parameters():\n"
+        "  p.register_post_accumulate_grad_hook(lambda _, own=torch.optim.SGD([p]): own.step())\n"
+        "for _ in range(5): backward(ddp)",
+        [FORWARD] + ["Optimizer.step#SGD.step"] * 12,
+    ),
     "no optimizer": (SETUP + "for _ in range(6):\n  with ddp.no_sync(): backward(ddp)\n  backward(ddp)", [FORWARD] * 2),
     "no wrapper": (
         SETUP + "ddp = Net()\n" + ADAM + "for _ in range(5): backward(ddp); optimizer.step()",
@@ -117,8 +102,8 @@ def test_steps_are_found_in_any_style_of_loop(tmp_path, style):
 def test_a_script_that_ends_inside_the_window_keeps_its_ending_and_its_steps(tmp_path, last_line, expected):
     ending, messages, (trace,) = launch(tmp_path, LOOP.format(4) + last_line)
     assert ending == expected
-    assert [step for step, passes in events_by_step(trace, FORWARD).items() if passes] == [2, 3]
-    assert "wrote 2 steps" in messages
+    assert events_by_step(trace, FORWARD) == {2: [FORWARD], 3: [FORWARD]}
+    assert "rank 0 wrote a trace of steps 2 and 3 to logs" in messages
 
 
 @pytest.mark.parametrize(("steps", "advice"), [(2, "Pass --skip 1 or less"), (0, "without completing a training step")])
@@ -139,95 +124,162 @@ def test_the_scripts_own_profiler_takes_over_and_gets_the_record(tmp_path, profi
     assert (ending, len(traces)) == (None, our_traces)
     assert sum(event["name"] == FORWARD for event in own["traceEvents"]) == 8
     assert decode_record(own["ddp_buckets"]).iteration == steps_before + 8
-    assert messages.count("a profiler of its own") == 1
+    assert messages.count("(rank 0): the script starts a profiler of its own") == 1
 
 
-def test_training_goes_on_when_profiling_fails(tmp_path):
+@pytest.mark.parametrize("stage", ["prepare_trace", "start_trace", "stop_trace"])
+def test_training_goes_on_when_profiling_fails(tmp_path, stage):
+    script = f"import torch\ntorch.profiler.profile.{stage} = None\n{LOOP.format(27)}"
+    ending, messages, traces = launch(tmp_path, script + "raise SystemExit(torch.autograd._profiler_enabled())")
+    assert (ending, traces) == ("SystemExit(False)", [])
+    assert messages.count("(rank 0): profiling failed") == 1
+
+
+#: The steps of a job with this many small layers take about 150 MiB each to profile.
+DEEP = """\
+import torch
+net = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(200)))
+ddp, inputs = torch.nn.parallel.DistributedDataParallel(net), torch.ones(2, 4)
+optimizer = torch.optim.SGD(net.parameters())
+def train(steps):
+    for _ in range(steps):
+        for _ in range(3): ddp(inputs).sum().backward()
+        optimizer.step()
+def memory_mib(kind):
+    return next(int(line.split()[1]) // 1024 for line in open("/proc/self/status") if line.startswith(kind))
+train(1)
+before_mib = memory_mib("VmRSS")
+"""
+GROWTH = "\nraise SystemExit(memory_mib('VmHWM') - before_mib)"
+
+
+def growth_mib(ending):
+    return int(re.fullmatch(r"SystemExit\((\d+)\)", ending)[1])
+
+
+def test_a_window_that_would_not_fit_the_budget_is_shortened_and_says_so(tmp_path):
+    ending, messages, (trace,) = launch(tmp_path, DEEP + "train(25)" + GROWTH, "--budget-mib", "450")
+    assert (list(events_by_step(trace, FORWARD)), growth_mib(ending) < 450) == ([20, 21], True)
+    assert "the window is shortened to steps 20 and 21" in messages
+    assert "training pauses while the profiler collects steps 20 and 21" in messages
+
+
+def test_a_step_far_over_the_budget_is_not_profiled(tmp_path):
+    ending, messages, traces = launch(tmp_path, DEEP + "train(4)" + GROWTH, "--budget-mib", "40")
+    assert (traces, growth_mib(ending) < 40) == ([], True)
+    assert "needs more host memory to profile than --budget-mib 40 allows" in messages
+
+
+@pytest.mark.parametrize("model", ["ddp", "net"])
+def test_a_long_evaluation_ends_the_window_within_the_budget_and_is_no_step(tmp_path, model):
+    script = DEEP + f"train(2)\nwith torch.no_grad():\n  for _ in range(400): {model}(inputs)\ntrain(2)" + GROWTH
+    ending, messages, (trace,) = launch(tmp_path, script, "--skip", "2", "--budget-mib", "300")
+    assert (events_by_step(trace, FORWARD), growth_mib(ending) < 330) == ({2: [FORWARD] * 3}, True)
+    assert "The window holds only step 2" in messages
+    (run,) = load(tmp_path / "logs").runs
+    assert run.summary.samples_per_step == 3 * 2
+
+
+def test_a_job_that_goes_on_does_not_wait_for_its_early_trace(tmp_path):
+    # The profiler's output goes into a pipe that only the job reads, and only after more training.
     script = (
-        "import torch\ntorch.profiler.profile.export_chrome_trace = None\n" + LOOP.format(9) + "raise SystemExit(0)"
+        """\
+import os, time
+from ddp_buckets_plugin.recorder import profiling
+save, pipes = profiling.save, []
+def save_to_pipe(result, path):
+    os.mkfifo(f"{path}.tmp")
+    pipes.append(path)
+    save(result, path)
+profiling.save = save_to_pipe
+"""
+        + LOOP.format(7)
+        + """\
+while not pipes: time.sleep(0.01)
+with open(f"{pipes[0]}.tmp") as pipe:
+    text = pipe.read(1)
+    for _ in range(5): train_step(ddp, optimizer)
+    text += pipe.read()
+while not pipes[0].exists(): time.sleep(0.01)
+pipes[0].write_text(text)
+"""
     )
-    ending, messages, traces = launch(tmp_path, script)
-    assert (ending, traces) == ("SystemExit(0)", [])
-    assert messages.count("profiling failed") == 1
+    ending, _, (trace,) = launch(tmp_path, script)
+    assert (ending, list(events_by_step(trace, FORWARD))) == (None, [2, 3, 4, 5, 6])
 
 
 STRAY_SCRIPT = f"""\
-import pickle
-from tests.support.fake_cuda import FakeCuda
-cuda = FakeCuda()
-cuda.contexts.add(1)
-class Checkpoint:
-    def __reduce__(self): return eval, ("__import__('__main__').cuda.contexts.add(0)",)
-saved = pickle.dumps(Checkpoint())
+import io, torch
 def resume():
-    return pickle._loads(saved)
+    return torch.ones(4, device="cuda:0")
 resume()
-{LOOP.format(4)}"""
+{GPU_LOOP.format(4)}"""
 
 
+@needs_paper_gpu
 def test_the_start_up_watch_names_the_scripts_line_and_the_library_call(tmp_path):
-    ending, messages, (trace,) = launch(tmp_path, STRAY_SCRIPT, "--watch-startup")
-    contexts = [gpu.context for gpu in decode_record(trace["ddp_buckets"]).gpus]
-    assert ending is None
-    assert contexts[:2] == [
-        RecordedContext(stage="startup", iteration=0, location="train.py:9", call="pickle._loads"),
-        RecordedContext(stage="startup", iteration=0, location="train.py:4", call="set.add"),
-    ]
-    assert "a context on GPU 0 first appeared at train.py:9, in pickle._loads" in messages
+    ending, messages, (trace,) = launch_on_gpu(tmp_path, STRAY_SCRIPT, "--watch-startup")
+    stray = record_in(trace).gpus[0].context
+    assert (ending, stray.stage, stray.location, stray.call) == (None, "startup", "train.py:3", "torch.ones")
+    assert "a context on GPU 0 first appeared at train.py:3, in torch.ones" in messages
 
 
-BARRIER_SCRIPT = f"""\
-import ctypes, torch.distributed as dist
-from tests.support.fake_cuda import FakeCuda
-cuda, driver = FakeCuda(), ctypes.CDLL("libcuda.so.1")
-group = dist.group.WORLD
-type(group).barrier = staticmethod(eval(compile("lambda opts: driver.make_context(0) and None", "<C++>", "eval")))
-dist.barrier()
-cuda.contexts.update((0, 1))
-from ddp_buckets_plugin.recorder.recording import Recorder
-Recorder.model_device = 1
-{LOOP.format(4)}"""
-
-
+@needs_paper_gpu
 def test_a_barrier_is_named_through_its_decorator_though_torch_cuda_is_not_yet_initialised(tmp_path):
-    build_driver(tmp_path, "NORMAL", "libcuda.so.1")
-    ending, messages, _ = launch(tmp_path, BARRIER_SCRIPT, "--watch-startup")
+    script = "import torch.distributed as dist\ndist.barrier()\n" + GPU_LOOP.format(4)
+    ending, messages, _ = launch_on_gpu(tmp_path, script, "--watch-startup")
     assert ending is None
-    assert "GPU 0 first appeared at train.py:6, in torch.distributed.distributed_c10d.barrier" in messages
+    assert "GPU 0 first appeared at train.py:2, in torch.distributed.distributed_c10d.barrier" in messages
     (finding,) = [finding for finding in load(tmp_path / "logs").runs[0].findings if finding.id == "extra-context"]
     assert "`torch.cuda.set_device(local_rank)`" in finding.fix
 
 
-ON_GPU_1 = """\
-import torch
-from ddp_buckets_plugin.recorder.recording import Recorder
-from tests.support.fake_cuda import FakeCuda
-cuda = FakeCuda()
-cuda.contexts.update((0, 1))
-Recorder.model_device = 1
-"""
+@needs_paper_gpu
+def test_a_script_that_never_sets_its_device_gets_no_context_on_gpu_0(tmp_path):
+    script = GPU_LOOP.format(27) + "raise SystemExit(torch._C._cuda_hasPrimaryContext(0))"
+    ending, _, (trace,) = launch_on_gpu(tmp_path, script)
+    assert (ending, record_in(trace).model_device, record_in(trace).current_device) == ("SystemExit(False)", 1, 0)
 
 
-def test_the_record_has_the_scripts_current_device_and_not_the_one_that_the_window_closes_on(tmp_path):
-    _, _, (trace,) = launch(tmp_path, ON_GPU_1 + "cuda.current = 0\n" + LOOP.format(4))
-    record = decode_record(trace["ddp_buckets"])
-    assert (record.model_device, record.current_device) == (1, 0)
-
-
-CUDA_BUILD = """\
-import torch
-from torch.profiler import ProfilerActivity
-from tests.support.fake_cuda import FakeCuda
-cuda = FakeCuda()
-torch.cuda.is_available = lambda: True
-torch.autograd._supported_activities = lambda: {ProfilerActivity.CPU, ProfilerActivity.CUDA}
-"""
-
-
+@needs_paper_gpu
 def test_a_job_on_the_cpu_of_a_host_with_gpus_is_profiled_without_touching_them(tmp_path):
-    script = CUDA_BUILD + LOOP.format(8) + "raise SystemExit(cuda.misuses)"
-    ending, _, traces = launch(tmp_path, script)
-    assert (ending, len(traces)) == ("SystemExit([])", 1)
+    # Adam would initialise CUDA itself, to ask whether a graph is being captured.
+    script = LOOP.format(8).replace("Adam", "SGD")
+    script += "raise SystemExit([torch.cuda.is_initialized(), torch._C._cuda_hasPrimaryContext(0)])"
+    ending, _, traces = launch(tmp_path, script, gpus={})
+    assert (ending, len(traces)) == ("SystemExit([False, False])", 1)
+
+
+@needs_paper_gpu
+@pytest.mark.parametrize(
+    ("first_line", "is_attached", "timed_steps"),
+    [("", False, 9), ("torch.version.cuda = '12.4'", True, 0), ("os.environ['TEARDOWN_CUPTI'] = '0'", True, 0)],
+)
+def test_cupti_is_detached_where_that_is_safe_and_else_no_step_counts_as_unprofiled(
+    tmp_path, first_line, is_attached, timed_steps
+):
+    script = f"import os, torch\nfrom tests.support.paper_gpu import is_cupti_attached\n{first_line}\n"
+    script += "before = dict(os.environ)\n" + GPU_LOOP.format(12) + "between = is_cupti_attached()\ntrain(15)\n"
+    ending, _, (trace,) = launch_on_gpu(
+        tmp_path, script + "raise SystemExit([between, is_cupti_attached(), os.environ == before])"
+    )
+    assert (ending, record_in(trace).unprofiled_steps) == (
+        f"SystemExit({[is_attached, is_attached, True]})",
+        timed_steps,
+    )
+    assert any(event.get("cat") == "kernel" for event in trace["traceEvents"])
+
+
+@needs_paper_gpu
+def test_when_cuptis_buffer_fills_the_steady_steps_that_fitted_are_kept_with_the_reason(tmp_path):
+    # 1,000 more kernels make 3,000 records in each step, so the third overflows.
+    script = GPU_LOOP.format(0) + "for _ in range(27):\n  for _ in range(1000): inputs.neg_()\n  train(1)"
+    ending, messages, (trace,) = launch_on_gpu(tmp_path, script, cupti_records=11_000)
+    (run,) = load(tmp_path / "logs").runs
+    assert (ending, list(events_by_step(trace, FORWARD))) == (None, [20, 21])
+    assert "buffer for GPU events filled in step 22" in messages
+    assert "buffer for GPU events filled in step 22" in record_in(trace).gaps[0]
+    assert [row.calls for row in run.ranks[0].communication if "all_reduce" in row.name] == [2]
 
 
 WORKERS = """\
@@ -247,38 +299,33 @@ raise SystemExit([*watched, sys.getprofile() is not None])"""
 @pytest.mark.parametrize("loop", [LOOP.format(3), STYLES["no wrapper"][0]], ids=["ddp", "no wrapper"])
 def test_the_start_up_watch_leaves_workers_alone_and_ends_when_training_begins(tmp_path, loop):
     ending, messages, traces = launch(tmp_path, WORKERS.format(loop), "--watch-startup")
-    assert (ending, len(traces), messages.count("DDP Buckets")) == ("SystemExit([True, False, False])", 1, 1)
+    assert (ending, len(traces), "start-up" in messages) == ("SystemExit([True, False, False])", 1, False)
 
 
-GRAPHS = f"""\
-from tests.support.fake_cuda import FakeGraphs
-graphs = FakeGraphs()
-{LOOP.format("{}")}
+GRAPHS = """\
+import torch
+net, inputs = torch.nn.Linear(64, 64, device="cuda"), torch.ones(8, 64, device="cuda")
+optimizer = torch.optim.SGD(net.parameters())
+def train():
+    net(inputs).sum().backward()
+    optimizer.step()
+with torch.cuda.stream(stream := torch.cuda.Stream()):
+    for _ in range({}): train()
 step, other = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
-for graph, work in ((step, lambda: train_step(ddp, optimizer)), (other, lambda: backward(ddp))):
-    graph.capture_begin()
-    work()
-    graph.capture_end()
+with torch.cuda.graph(step, stream=stream): train()
+with torch.cuda.graph(other, stream=stream): net(inputs)
 for _ in range(30):
     other.replay()
     step.replay()
-raise SystemExit(graphs.misuses)"""
+"""
 
 
-@pytest.mark.parametrize("steps_before_capture", [6, 11])
+@needs_paper_gpu
+@pytest.mark.parametrize("steps_before_capture", [6, 7, 11])
 def test_each_replay_of_a_captured_step_is_a_step_and_no_window_closes_during_a_capture(tmp_path, steps_before_capture):
-    ending, _, (trace,) = launch(tmp_path, GRAPHS.format(steps_before_capture))
-    assert ending == "SystemExit([])"
+    ending, _, (trace,) = launch_on_gpu(tmp_path, GRAPHS.format(steps_before_capture))
+    assert ending is None
     assert events_by_step(trace, "cudaGraphLaunch") == {step: ["cudaGraphLaunch"] * 2 for step in range(20, 25)}
-
-
-@pytest.mark.parametrize(("seconds", "is_profiling"), [(100, True), (200, False)])
-def test_a_window_in_which_steps_cease_does_not_stay_open(tmp_path, seconds, is_profiling):
-    script = f"import time\n{LOOP.format(4)}time.monotonic = lambda now=time.monotonic: now() + {seconds}\n"
-    script += "with torch.no_grad(): ddp(torch.ones(1, WIDTH))\nraise SystemExit(torch.autograd._profiler_enabled())"
-    ending, messages, traces = launch(tmp_path, script)
-    assert (ending, len(traces)) == (f"SystemExit({is_profiling})", 1)
-    assert ("no training step ended for" in messages) != is_profiling
 
 
 def launch_on_a_torch_that_cannot_be_followed(folder):
@@ -289,27 +336,4 @@ def launch_on_a_torch_that_cannot_be_followed(folder):
 def test_the_script_runs_when_the_launcher_cannot_follow_it(tmp_path):
     (tmp_path / "train.py").write_text(LOOP.format(3) + "raise SystemExit(7)")
     ((ending, messages),) = run_ranks(launch_on_a_torch_that_cannot_be_followed, 1, tmp_path)
-    assert (ending, messages.count("the recorder failed to start")) == ("SystemExit(7)", 1)
-
-
-def test_a_module_can_be_run(tmp_path, monkeypatch):
-    (tmp_path / "trainer.py").write_text(LOOP.format(3) + "import sys; sys.exit((__name__, sys.argv[1:]))")
-    monkeypatch.syspath_prepend(tmp_path)
-    ((ending, _),) = run_ranks(launch_here, 1, tmp_path, ["--logdir", "logs", "--module", "trainer", "-x"])
-    assert (ending, len(traces_in(tmp_path / "logs"))) == ("SystemExit('__main__', ['-x'])", 1)
-
-
-@pytest.mark.parametrize(
-    ("words", "cause"),
-    [
-        (["--logdir", "logs"], "name the script"),
-        (["--logdir", "logs", "absent.py"], "there is no script absent.py"),
-        (["--logdir", "logs", "--steps", "0", __file__], "at least 1"),
-        (["--logdir", "memory://logs", __file__], "only to local folders"),
-        (["--logdir", f"{__file__}/logs", __file__], "cannot make the folder"),
-    ],
-)
-def test_bad_usage_exits_with_2_before_the_script_starts(words, cause, capsys):
-    with pytest.raises(SystemExit, match="2"):
-        main(words)
-    assert cause in capsys.readouterr().err
+    assert (ending, messages.count("cannot follow this process")) == ("SystemExit(7)", 1)

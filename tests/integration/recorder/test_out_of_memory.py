@@ -1,59 +1,57 @@
-"""The snapshot that the launcher saves when a GPU runs out, on a stand-in allocator. scripts/test-gpu fills a card."""
+"""The snapshot that the launcher saves when a paper GPU runs out of memory."""
 
-import os
 import pickle
 
-from tests.support.fake_cuda import FakeAllocator
-from tests.support.gloo import run_ranks
-from tests.support.launching import ADAM, SETUP, launch_here
+import pytest
 
-JOB = SETUP + ADAM + "def train(steps):\n  for _ in range(steps): train_step(ddp, optimizer)\n"
+from tests.support.launching import GPU_LOOP, launch_on_gpu
+from tests.support.paper_gpu import needs_paper_gpu
 
+pytestmark = needs_paper_gpu
 
-def launch_on_stand_in(folder, refuses):
-    import builtins
-
-    import torch
-
-    builtins.allocator = FakeAllocator()
-    if refuses:
-        torch._C._cuda_attach_out_of_memory_observer = None
-    os.environ["RANK"] = "7"  # The process group knows better.
-    return *launch_here(folder, ["--logdir", "logs", "train.py"]), builtins.allocator.keeps_history
+MIB = 1 << 20
+START = """\
+import torch
+kept = []
+def allocate(mib): kept.append(torch.empty(mib << 20, dtype=torch.uint8, device="cuda:1"))
+"""
+CAUGHT = "try: allocate(9000)\nexcept torch.OutOfMemoryError: {}"
 
 
-def launch(folder, script, ranks=1, refuses=False):
-    (folder / "train.py").write_text(script)
-    results = run_ranks(launch_on_stand_in, ranks, folder, refuses)
-    snapshots = {path.name: pickle.loads(path.read_bytes()) for path in (folder / "logs").glob("*oom*")}
-    return *results[-1], {name: snapshot["segments"][0]["blocks"] for name, snapshot in snapshots.items()}
+def launch(folder, script):
+    """Also return, for each snapshot, whether each of its large blocks has a line, by size in MiB."""
+    ending, messages, _ = launch_on_gpu(folder, START + script, mib=4000)
+    snapshots = {}
+    for path in (folder / "logs").glob("*oom*"):
+        blocks = [block for segment in pickle.loads(path.read_bytes())["segments"] for block in segment["blocks"]]
+        snapshots[path.name] = {each["size"] // MIB: bool(each["frames"]) for each in blocks if each["size"] > 99 * MIB}
+    return ending, messages, snapshots
 
 
 def test_the_snapshot_is_of_the_moment_and_has_lines_for_blocks_from_before_the_timed_steps(tmp_path):
-    script = "allocator.allocate(1)\n" + JOB + "train(9); allocator.allocate(2); train(1); allocator.allocate(3)\n"
-    ending, messages, _, snapshots = launch(tmp_path, script + "if dist.get_rank(): allocator.run_out()", ranks=2)
-    blocks = [{"size": 1, "frames": ["a line"]}, {"size": 2, "frames": ["a line"]}, {"size": 3, "frames": []}]
-    assert (ending, snapshots) == ("OutOfMemoryError('CUDA out of memory.')", {"oom-rank1.pickle": blocks})
-    assert "logs/oom-rank1.pickle" in messages
+    script = "allocate(100)\n" + GPU_LOOP.format(9) + "allocate(200); train(1); allocate(300); allocate(9000)"
+    ending, messages, snapshots = launch(tmp_path, script)
+    assert ending.startswith("OutOfMemoryError")
+    assert snapshots == {"oom-rank0.pickle": {100: True, 200: True, 300: False}}
+    assert "logs/oom-rank0.pickle" in messages
 
 
-def test_a_model_that_does_not_fit_leaves_a_snapshot(tmp_path):
-    *_, snapshots = launch(tmp_path, "allocator.allocate(1); allocator.run_out()")
-    assert snapshots == {"oom-rank0.pickle": [{"size": 1, "frames": ["a line"]}]}
+@pytest.mark.parametrize("last_lines", ["allocate(9000)", CAUGHT.format("raise SystemExit(1)")])
+def test_a_model_that_does_not_fit_leaves_a_snapshot(tmp_path, last_lines):
+    assert launch(tmp_path, "allocate(100)\n" + last_lines)[2] == {"oom-rank0.pickle": {100: True}}
 
 
-def test_an_error_that_the_job_gets_over_leaves_nothing(tmp_path):
-    script = JOB + "allocator.allocate(1)\ntry: allocator.run_out()\nexcept torch.OutOfMemoryError: train(1)"
-    ending, messages, _, snapshots = launch(tmp_path, script)
-    assert (ending, snapshots, "out of memory" in messages) == (None, {}, False)
+@pytest.mark.parametrize("handler", ["pass", "train(1); raise KeyError"])
+def test_an_error_that_the_job_gets_over_leaves_nothing(tmp_path, handler):
+    _, messages, snapshots = launch(tmp_path, GPU_LOOP.format(8) + CAUGHT.format(handler))
+    assert (snapshots, "ran out of memory" in messages) == ({}, False)
 
 
 def test_a_history_that_the_script_keeps_stays_on(tmp_path):
-    script = JOB + "allocator.allocate(1); torch.cuda.memory._record_memory_history(); train(12)"
-    ending, _, keeps_history, _ = launch(tmp_path, script)
-    assert (ending, keeps_history) == (None, True)
+    script = GPU_LOOP.format(1) + "torch.cuda.memory._record_memory_history(); train(12); allocate(100); allocate(9000)"
+    assert launch(tmp_path, script)[2] == {"oom-rank0.pickle": {100: True}}
 
 
 def test_an_allocator_that_takes_no_observer_costs_only_the_snapshot(tmp_path):
-    ending, messages, keeps_history, _ = launch(tmp_path, JOB + "allocator.allocate(1); train(3)", refuses=True)
-    assert (ending, keeps_history, messages.count("cannot keep a snapshot")) == (None, False, 1)
+    ending, messages, _ = launch(tmp_path, "torch._C._cuda_attach_out_of_memory_observer = None\n" + GPU_LOOP.format(3))
+    assert (ending, messages.count("cannot keep a snapshot")) == (None, 1)

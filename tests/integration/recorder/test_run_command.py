@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from ddp_buckets_plugin import load
-from ddp_buckets_plugin.launch.notes import Note
+from ddp_buckets_plugin.recorder.launch.notes import Note
 from tests.support import framework_job
 from tests.support.command_line import COMMAND, ddp_buckets
 from tests.support.gloo import run_ranks
@@ -93,15 +93,14 @@ mp.start_processes(rank_main, nprocs=2, start_method="fork")
 """
 
 
-def test_the_module_follows_the_ranks_that_a_script_starts_and_nothing_else(tmp_path):
+def test_it_follows_the_ranks_that_a_script_starts_and_nothing_else(tmp_path):
     (tmp_path / "train.py").write_text(FORKING_JOB)
-    launcher = [sys.executable, "-m", "ddp_buckets_plugin.run", "--logdir", "logs"]
 
-    status, _, messages = finish(start(tmp_path, "train.py", 4, "", launcher=launcher))
+    status, _, messages = finish(start(tmp_path, sys.executable, "train.py", 4, ""))
 
     assert status == 0, messages
     assert [file.name[:5] for file in sorted((tmp_path / "logs").iterdir())] == ["rank0", "rank1"]
-    assert all(f"(rank {rank}): wrote 2 steps" in messages for rank in (0, 1))
+    assert "ranks 0 and 1 wrote traces of steps 2 and 3" in messages
     assert "no trace" not in messages
 
 
@@ -114,21 +113,7 @@ def test_a_job_that_crashes_keeps_its_status_and_output_and_each_rank_is_account
     assert "ZeroDivisionError" in messages
     assert "rank 0: the process was killed before the end of the window" in messages
     assert "rank 1: the script ended after 2 steps, before the window, so there is no trace. Pass --skip 1" in messages
-    assert list((tmp_path / "logs").iterdir()) == []
-
-
-def test_sigterm_ends_the_job_as_it_would_have_and_leaves_the_early_window_and_no_process(tmp_path):
-    # Deaf to the SIGINT that torch arranges for their parent's death, and the shell passes nothing on.
-    ending = "import signal; signal.signal(2, signal.SIG_IGN); os.write(1, b'ready\\n'); time.sleep(600)"
-    process = start(tmp_path, "sh", "-c", '"$@"; true', "sh", *PYTHON, FORKING_JOB, 9, ending)
-    assert [process.stdout.readline() for _ in range(2)] == ["ready\n"] * 2
-
-    process.terminate()
-    status, output, messages = finish(process)
-
-    assert (status, output, running_in(tmp_path)) == (-signal.SIGTERM, "", [])
-    assert "ranks 0 and 1 wrote traces of steps 2–6 to logs" in messages
-    assert load(tmp_path / "logs").runs[0].verdict in messages
+    assert list(tmp_path.glob("logs/*")) == []
 
 
 LISTENER = """\
@@ -203,25 +188,29 @@ def test_the_job_keeps_its_sitecustomize_arguments_input_descriptors_signals_and
 
 def noting(*notes):
     """A command that leaves the notes of ranks on another host."""
-    code = "import os\nfrom ddp_buckets_plugin.launch.notes import Note\n"
-    return [*PYTHON, code + "".join(f"{note!r}.write(os.environ['PYTHON_DDP_BUCKETS_NOTES'])\n" for note in notes)]
+    code = "import os, pathlib\nfrom ddp_buckets_plugin.recorder.launch.notes import Note\n"
+    code += "scratch = pathlib.Path(os.environ['PYTHON_DDP_BUCKETS_SCRATCH'])\n"
+    return [
+        *PYTHON,
+        code + "".join(f"{note!r}.write(scratch)\n" for note in notes),
+    ]
 
 
 @pytest.mark.parametrize(
     ("command", "status", "reason"),
     [
-        (["sh", "-c", "exit 3"], 3, "started no Python that read our `PYTHONPATH`"),
+        (["sh", "-c", "exit 3"], 3, "started no Python on this host that read our `PYTHONPATH`"),
         ([sys.executable, "-I", "-c", ""], 0, "`python -I`, `-E` and `-S` ignore it"),
         ([*PYTHON, "import absent"], 1, "no process that kept our `PYTHONPATH` imported torch"),
-        ([*PYTHON, "import torch"], 0, "no process joined a process group or built an optimizer"),
-        ([*PYTHON, "import sys; sys.modules['msgspec'] = None; import torch"], 0, "Install `ddp-buckets-plugin`"),
+        ([*PYTHON, "import torch"], 0, "no process on this host joined a process group or built an optimizer"),
         (noting(Note(host="far", rank=1, world_size=4, has_ended=True)), 0, "nothing was heard of ranks 0, 2 and 3"),
-        (noting(Note(host="far", rank=0, snapshot="logs/oom-rank0.pickle")), 0, "snapshot is logs/oom-rank0.pickle"),
+        (["./absent"], 127, "cannot run ./absent: No such file"),
+        (["/dev/null"], 126, "cannot run /dev/null: Permission denied"),
     ],
 )
 def test_when_nothing_is_recorded_the_reason_is_given(tmp_path, command, status, reason):
     result = finish(start(tmp_path, *command))
-    assert (result[:2], list((tmp_path / "logs").iterdir())) == ((status, ""), [])
+    assert (result[:2], list(tmp_path.iterdir())) == ((status, ""), [])
     assert reason in result[2]
 
 
@@ -229,7 +218,7 @@ def test_when_nothing_is_recorded_the_reason_is_given(tmp_path, command, status,
     ("words", "cause"),
     [
         ([], "Name the job's command"),
-        (["--", "./absent"], "run ./absent: No such file"),
+        (["--logdir", "memory://logs", "true"], "only to local folders"),
         (["--skip=-1"], "least"),
     ],
 )

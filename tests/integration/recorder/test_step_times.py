@@ -25,7 +25,6 @@ def optimizers_of(style, parameters):
         "one": ([one], [one]),
         "two": ([one, other], [one, other]),
         "nested": ([zero], [zero]),
-        "once for each group": ([one, one], [one, one]),
         "replaced": ([one], [other]),
     }[style]
 
@@ -52,7 +51,7 @@ def timed_job(style, wait, warmup, record_first=True):
     return [(each.unprofiled_steps, each.unprofiled_step_us) for each in records]
 
 
-@pytest.mark.parametrize("style", ["one", "two", "nested", "once for each group"])
+@pytest.mark.parametrize("style", ["one", "two", "nested"])
 def test_the_median_leaves_out_the_first_steps_the_warm_up_the_window_and_the_step_that_saves_it(style):
     # Steps 10 to 16, and then also 22 to 37.
     assert run_ranks(timed_job, 1, style, 17, 2) == [[(7, 13_000), (23, 26_000)]]

@@ -14,6 +14,7 @@ from ddp_buckets_plugin.recorder import record
 from tests.support.ddp_jobs import Net, backward, tensor_bytes, window
 from tests.support.gloo import run_ranks
 from tests.support.launching import events_by_step, launch_here, record_in, traces_in
+from tests.support.paper_gpu import needs_paper_gpu
 
 #: Whether each rank holds whole parameters, which can be fingerprinted.
 STRATEGIES = {"by hand": True, "zero": True, "fsdp2": False, "fsdp1": False, "fsdp1 original": False, "engine": False}
@@ -116,15 +117,14 @@ def test_record_takes_a_model_without_a_wrapper(strategy):
 
 
 def offloaded():
-    from tests.support.fake_cuda import FakeCuda
-
-    cuda = FakeCuda()
-    cuda.contexts.add(1)
+    torch.cuda.set_device(1)
+    _activations = torch.ones(8, device="cuda")
     with window() as trace:
         train("by hand", 2, before=record)
-    return trace["record"], cuda.misuses
+    return trace["record"], torch._C._cuda_hasPrimaryContext(0)
 
 
+@needs_paper_gpu
 def test_state_that_is_offloaded_to_the_host_is_not_put_down_to_the_gpu():
-    ((result, misuses),) = run_ranks(offloaded, 1)
-    assert (result.model_device, result.optimizer_bytes, misuses) == (1, 0, [])
+    ((result, has_stray_context),) = run_ranks(offloaded, 1, gpus={})
+    assert (result.model_device, result.optimizer_bytes, has_stray_context) == (1, 0, False)

@@ -7,7 +7,7 @@ import os
 import sys
 
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
-_PACKAGE = os.path.dirname(os.path.dirname(_FOLDER))
+_PACKAGE = os.path.normpath(os.path.join(_FOLDER, "..", "..", ".."))
 
 
 def _run_hidden_sitecustomize() -> None:
@@ -27,10 +27,10 @@ def _arm() -> None:
         return
     with contextlib.suppress(KeyError, OSError):
         release = ".".join(map(str, sys.version_info[:2]))
-        open(os.path.join(os.environ["PYTHON_DDP_BUCKETS_NOTES"], "python-" + release), "a").close()
+        open(os.path.join(os.environ["PYTHON_DDP_BUCKETS_SCRATCH"], "python-" + release), "a").close()
     if sys.version_info < (3, 10):  # noqa: UP036
         return
-    # By its place: the job may run in another environment, whose other packages must not be hidden by ours.
+    # Load the package by its path. Adding our site-packages to sys.path could hide packages of the job.
     name = os.path.basename(_PACKAGE)
     spec = importlib.util.spec_from_file_location(name, os.path.join(_PACKAGE, "__init__.py"))
     if name not in sys.modules and spec and spec.loader:

@@ -120,7 +120,7 @@ class StepClock:
             self._last = None
 
     def _before_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        ddp = args[0]
+        ddp: DistributedDataParallel = args[0]
         if self.counts_passes and torch.is_grad_enabled():
             if self._first_wrapper is None or self._first_wrapper() is None:
                 self._first_wrapper = weakref.ref(ddp)

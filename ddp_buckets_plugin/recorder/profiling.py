@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.profiler import ProfilerActivity, _ExperimentalConfig, profile, record_function, supported_activities
+from torch._C._profiler import _ExperimentalConfig
+from torch.profiler import ProfilerActivity, profile, record_function, supported_activities
 
 from ddp_buckets_plugin.recorder import internals
 from ddp_buckets_plugin.recorder.launch.options import LaunchOptions
@@ -97,11 +98,11 @@ class Session:
     def abandon(self) -> None:
         """Turn the profiler off on this thread and leave Kineto alone, which a forked child must not touch."""
         self._token = None
-        if self.is_on_this_thread and self.is_recording and torch.autograd._profiler_enabled():
+        if self.is_on_this_thread and self.is_recording and torch._C._autograd._profiler_enabled():
             if disable := _native_function(_DISABLE_ON_THIS_THREAD):
                 disable()
             else:
-                torch.autograd._enable_record_function(False)
+                torch._C._autograd._enable_record_function(False)
             if self._profiler.with_stack:
                 sys.setprofile(None)
 

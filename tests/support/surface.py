@@ -43,8 +43,7 @@ def flags():
     DdpBucketsLoader().define_flags(tensorboard)
     texts = {command: help_of(main, command) for command in COMMANDS}
     texts |= {"ddp-buckets": help_of(main), "tensorboard": tensorboard.format_help()}
-    for module in ("run", "probe"):
-        texts[f"-m {module}"] = help_of(importlib.import_module(f"ddp_buckets_plugin.{module}").main)
+    texts["-m probe"] = help_of(importlib.import_module("ddp_buckets_plugin.probe").main)
     return {name: sorted(set(re.findall(r"--[\w-]+", text.partition("\n\n")[0]))) for name, text in texts.items()}
 
 

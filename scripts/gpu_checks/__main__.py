@@ -15,8 +15,8 @@ from pathlib import Path
 from gpu_checks.checks import CHECKS
 from gpu_checks.runs import FailedError, Jobs, Machine, NotCheckedError
 
-#: Jobs stop then, which leaves time to judge and pack them within eight minutes.
-_LIMIT_S = 440
+#: Jobs stop this long before the limit, which leaves time to judge and pack them.
+_PACKING_S = 40
 _MOST_GPUS = 2
 _SEEN_CHARACTERS = 300
 
@@ -24,9 +24,8 @@ _SEEN_CHARACTERS = 300
 def main() -> int:
     started_s = time.monotonic()
     parser = argparse.ArgumentParser(prog="scripts/test-gpu", description=__doc__)
-    mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--cpu", action="store_true", help="run the part that needs no GPU")
-    mode.add_argument("--again", type=Path, metavar="DIR", help="judge an unpacked runs.tar.gz anew, starting no job")
+    parser.add_argument("--again", type=Path, metavar="DIR", help="judge an unpacked runs.tar.gz anew, starting no job")
+    parser.add_argument("--minutes", type=float, default=8, help="the longest that it may take (default: %(default)s)")
     parser.add_argument("--out", type=Path, default=Path("build/test-gpu"), metavar="DIR", help="default: %(default)s")
     parser.add_argument("--only", default="", metavar="WORD", help="check only the claims that contain it")
     args = parser.parse_args()
@@ -38,22 +37,22 @@ def main() -> int:
             parser.error(f"{args.again} is no unpacked runs.tar.gz: it has no machine.json")
         machine = Machine(**json.loads((args.again / "machine.json").read_text()))
         return _print_table(Jobs(machine, args.again, None), claims, [])
-    machine = Machine(f"The CPU, Python {platform.python_version()}") if args.cpu else _machine_with_gpus()
-    if not args.cpu and not machine.gpus:
-        parser.error("torch sees no GPU. Pass --cpu for the part that needs none")
+    machine = _this_machine()
+    if not machine.gpus:
+        parser.error("torch sees no GPU. `scripts/paper-gpu scripts/test-gpu` runs the checks on simulated ones")
     args.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "machine.json").write_text(json.dumps(machine._asdict()))
         lines: list[str] = []
         try:
-            return _print_table(Jobs(machine, Path(folder), started_s + _LIMIT_S), claims, lines)
+            return _print_table(Jobs(machine, Path(folder), started_s + 60 * args.minutes - _PACKING_S), claims, lines)
         finally:
             (args.out / "table.txt").write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
             archive = shutil.make_archive(str(args.out / "runs"), "gztar", folder)
             print(f"Took {time.monotonic() - started_s:.0f} s. Each job's traces, output and truth are in {archive}")
 
 
-def _machine_with_gpus() -> Machine:
+def _this_machine() -> Machine:
     import torch
 
     cards = [torch.cuda.get_device_properties(index) for index in range(min(torch.cuda.device_count(), _MOST_GPUS))]
@@ -64,6 +63,7 @@ def _machine_with_gpus() -> Machine:
         gpus=len(cards),
         gpu_bytes=min((card.total_memory for card in cards), default=0),
         visible=",".join(visible),
+        is_simulated="(simulated)" in names,
     )
 
 

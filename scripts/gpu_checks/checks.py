@@ -49,20 +49,27 @@ def _cause_us(run: Run, cause: str) -> float:
 
 
 def _under_torchrun(jobs: Jobs, recorded: bool = True) -> Run:
-    """NCCL where there is a GPU. It refuses two ranks on one."""
-    if not jobs.machine.gpus and not recorded:
-        return _spawned(jobs, recorded)
+    """NCCL refuses two ranks on one GPU."""
     name, launch = ("torchrun", _LAUNCH) if recorded else ("torchrun-plain", None)
-    return jobs.train(name, launch, torchrun=True, ranks=jobs.machine.gpus or 2, steps=_WINDOW.stop).succeeded()
+    return jobs.train(name, launch, torchrun=True, ranks=jobs.machine.gpus, steps=_WINDOW.stop).succeeded()
 
 
 def _spawned(jobs: Jobs, recorded: bool = True) -> Run:
+    """Two ranks on gloo, which can share a GPU. It copies every gradient to the host, so the network is shallow."""
     name, launch = ("spawn", _LAUNCH) if recorded else ("spawn-plain", None)
-    return jobs.train(name, launch, spawn=True, ranks=2, backend="gloo", steps=_WINDOW.stop).succeeded()
+    return jobs.train(name, launch, spawn=True, ranks=2, backend="gloo", depth=2, steps=_WINDOW.stop).succeeded()
+
+
+def _with_true_values(jobs: Jobs, recorded: bool = True) -> Run:
+    """The spawned job, on the CPU if the GPUs compute nothing."""
+    if not jobs.machine.is_simulated:
+        return _spawned(jobs, recorded)
+    name, launch = ("cpu", _LAUNCH) if recorded else ("cpu-plain", None)
+    small = {"gpu": False, "width": 128, "depth": 2, "batch": 8}
+    return jobs.train(name, launch, None, spawn=True, ranks=2, backend="gloo", steps=_WINDOW.stop, **small).succeeded()
 
 
 def _graphed(jobs: Jobs, recorded: bool = True) -> Run:
-    jobs.need_gpus()
     name, launch = ("graph", _LAUNCH) if recorded else ("graph-plain", None)
     return jobs.train(name, launch, graph=True, backend="gloo", batch=256, steps=30).succeeded()
 
@@ -74,7 +81,7 @@ def _watched(jobs: Jobs) -> Run:
         f"{_SHORT_LAUNCH} --watch-startup",
         {"CUDA_VISIBLE_DEVICES": ""},
         torchrun=jobs.machine.gpus > 1,
-        ranks=jobs.machine.gpus or 1,
+        ranks=jobs.machine.gpus,
         choose_gpus=jobs.machine.visible,
         plant_context=True,
         loader_delay_ms=_LOADER_DELAY_MS,
@@ -84,12 +91,17 @@ def _watched(jobs: Jobs) -> Run:
 
 
 def _overfull(jobs: Jobs, from_step: int) -> Run:
-    jobs.need_gpus()
     # Each layer keeps three tensors of this size for the backward pass, which makes three times the card.
     batch = jobs.machine.gpu_bytes // (jobs.depth * jobs.width * 4)
     run = jobs.train(f"oom-in-step-{from_step}", _LAUNCH, huge_batch=batch, huge_from=from_step, steps=from_step + 1)
     _expect("the job's status, and whether it ran out", (run.status, "CUDA out of memory" in run.output), (1, True))
     return run
+
+
+def _size_in_message(run: Run, words: str) -> float:
+    """Only torch's message has the figures of the moment: tensors are freed as the error unwinds."""
+    number, unit = re.findall(rf"{words} ([\d.]+) ([MG])iB", run.output)[0]
+    return float(number) * (MIB if unit == "M" else 1024 * MIB)
 
 
 def one_trace_for_each_rank(jobs: Jobs, start: Pair) -> str:
@@ -113,9 +125,13 @@ def buckets(jobs: Jobs, start: Pair) -> str:
 
 
 def same_weights(jobs: Jobs, start: Pair) -> str:
-    plain, recorded = ([truth["weights"] for truth in start(jobs, flag).truths] for flag in (False, True))
-    _expect("the weights' hashes", recorded, plain)
-    return f"SHA-256 {plain[0][:12]} with and without"
+    plain, recorded = start(jobs, False), start(jobs, True)
+    for key in ("writes_to_weights", "random_state", "weights"):
+        _expect(key, [truth[key] for truth in recorded.truths], [truth[key] for truth in plain.truths])
+    truth = plain.truths[0]
+    if jobs.machine.is_simulated and truth["device"] != "cpu":
+        return f"{truth['writes_to_weights']:,} writes and the same random state; their values need a real GPU"
+    return f"SHA-256 {truth['weights'][:12]} with and without, on {truth['device']}"
 
 
 def tensor_sizes(jobs: Jobs, start: Pair) -> str:
@@ -126,7 +142,6 @@ def tensor_sizes(jobs: Jobs, start: Pair) -> str:
 
 
 def peak(jobs: Jobs, start: Pair) -> str:
-    jobs.need_gpus()
     run = start(jobs, True)
     seen = [
         _expect_near("peak", rank["memory"]["peak_allocated_bytes"], truth["peak_allocated_bytes"], 0.01, format_bytes)
@@ -136,14 +151,13 @@ def peak(jobs: Jobs, start: Pair) -> str:
 
 
 def replicas_in_sync(jobs: Jobs) -> str:
-    run = _spawned(jobs)
+    run = _with_true_values(jobs)
     _expect("distinct weights", len({truth["weights"] for truth in run.truths}), 1)
     _expect("status and proof", (run.report["sync"]["status"], run.report["sync"]["proven"]), ("synced", True))
-    return f"{len(run.records[0]['trained'])} fingerprints agree"
+    return f"{len(run.records[0]['trained'])} fingerprints agree, on {run.truths[0]['device']}"
 
 
 def parts_of_the_peak(jobs: Jobs) -> str:
-    jobs.need_gpus()
     run = _under_torchrun(jobs)
     parts = run.report["ranks"][0]["memory"]["at_peak"]["parts"]
     _expect("the largest part", max(parts, key=lambda part: part["bytes"])["category"], "activations")
@@ -152,7 +166,6 @@ def parts_of_the_peak(jobs: Jobs) -> str:
 
 
 def process_size(jobs: Jobs) -> str:
-    jobs.need_gpus()
     run = _under_torchrun(jobs)
     if run.truths[0]["nvml_bytes"] is None:
         raise NotCheckedError("NVML gives no size for the process on this machine")
@@ -162,7 +175,6 @@ def process_size(jobs: Jobs) -> str:
 
 
 def no_alarm(jobs: Jobs) -> str:
-    jobs.need_gpus()
     report = _under_torchrun(jobs).report
     contexts = [rank["memory"]["extra_contexts"] for rank in report["ranks"]]
     _expect("extra contexts", contexts, [[]] * len(contexts))
@@ -174,22 +186,17 @@ def no_alarm(jobs: Jobs) -> str:
 def steady_window(jobs: Jobs) -> str:
     run = _under_torchrun(jobs)
     _expect("steps", [step["number"] for step in run.report["steps"]], list(_WINDOW))
-    seen = f"steps {_WINDOW[0]} to {_WINDOW[-1]}"
-    if not jobs.machine.gpus:
-        return seen
     _expect("the trace has kernels", any(event.get("cat") == "kernel" for event in run.events), True)
     _expect("waits for an event", sum(event.get("name") == "cudaEventSynchronize" for event in run.events), 0)
-    return f"{seen}, without the waits of DDP's logging"
+    return f"steps {_WINDOW[0]} to {_WINDOW[-1]}, without the waits of DDP's logging"
 
 
 def unprofiled_time(jobs: Jobs) -> str:
-    jobs.need_gpus()
     true_us = _under_torchrun(jobs, recorded=False).truths[0]["step_us"]
     return _expect_near("a step", _under_torchrun(jobs).records[0]["unprofiled_step_us"], true_us, 0.1, format_time)
 
 
 def context_line(jobs: Jobs) -> str:
-    jobs.need_gpus()
     run = _watched(jobs)
     context = next(gpu["context"] for gpu in run.records[-1]["gpus"] if gpu["ordinal"] == 0)
     _expect("the line", Path(context["location"] or "").name, f"job.py:{run.truths[-1]['context_line']}")
@@ -197,7 +204,7 @@ def context_line(jobs: Jobs) -> str:
 
 
 def extra_context(jobs: Jobs) -> str:
-    jobs.need_gpus(2)
+    jobs.need_two_gpus()
     report = _watched(jobs).report
     contexts = [[each["gpu"] for each in rank["memory"]["extra_contexts"]] for rank in report["ranks"]]
     _expect("each rank's extra contexts", contexts, [[], [report["ranks"][0]["gpu"]]])
@@ -210,7 +217,6 @@ def workers_unwatched(jobs: Jobs) -> str:
 
 
 def script_chooses_gpus(jobs: Jobs) -> str:
-    jobs.need_gpus()
     _expect("GPUs in sight", _watched(jobs).truths[0]["visible_gpus"], jobs.machine.gpus)
     return f"from none to {jobs.machine.gpus}"
 
@@ -225,10 +231,12 @@ def slow_loader(jobs: Jobs) -> str:
 
 
 def planted_item(jobs: Jobs) -> str:
-    jobs.need_gpus()
-    run = jobs.train("item", _SHORT_LAUNCH, read_back=True, steps=_SHORT_STEPS).succeeded()
-    _expect("calls in the trace", sum(event.get("name") == "cudaStreamSynchronize" for event in run.events) >= 3, True)
-    _expect("time is put down to host_sync", _cause_us(run, "host_sync") > 0, True)
+    run = jobs.train(
+        "item", _SHORT_LAUNCH, read_back=True, depth=4, batch=2 * jobs.batch, steps=_SHORT_STEPS
+    ).succeeded()
+    waits_us = [event["dur"] for event in run.events if event.get("name") == "cudaStreamSynchronize"]
+    if not 0 < (cost_us := _cause_us(run, "host_sync")) <= max(waits_us):
+        raise FailedError(f"{format_time(cost_us)} is put down to a wait of at most {format_time(max(waits_us))}")
     return str(_finding(run.report, "host-sync")["title"])
 
 
@@ -250,31 +258,29 @@ def snapshot(jobs: Jobs, from_step: int) -> str:
     run = _overfull(jobs, from_step)
     segments = pickle.loads((run.logdir / "oom-rank0.pickle").read_bytes())["segments"]
     blocks = [block for segment in segments for block in segment["blocks"] if block["state"] == "active_allocated"]
-    true_bytes = run.truths[0]["allocated_at_failure"]
+    true_bytes = _size_in_message(run, "Of the allocated memory")
     lined = (block for block in blocks if any("job.py" in frame["filename"] for frame in block.get("frames", ())))
     lined_bytes = sum(block["size"] for block in lined)
     # After the first ten steps no lines are noted, and only older blocks have them.
     _expect("the weights have lines", lined_bytes >= jobs.depth * jobs.width**2 * 4, True)
     _expect("the activations have lines", lined_bytes > true_bytes / 2, from_step < 10)
-    return _expect_near("its blocks", sum(block["size"] for block in blocks), true_bytes, 0.05, format_bytes)
+    return _expect_near("its blocks", sum(block["size"] for block in blocks), true_bytes, 0.01, format_bytes)
 
 
 def failure_from(jobs: Jobs, file: str, cause: str) -> str:
     run = _overfull(jobs, 0)
-    number, unit = re.findall(r"Tried to allocate ([\d.]+) ([MG])iB", run.output)[0]
     with tempfile.TemporaryDirectory() as alone:
         shutil.copy(run.folder / file, alone)
         report = report_on(Path(alone))
     title = _finding(report, "out-of-memory")["title"]
     failure = report["memory"]["out_of_memory"][0]
     _expect("the cause", failure["cause"], cause)
-    requested_bytes = float(number) * (MIB if unit == "M" else 1024 * MIB)
+    requested_bytes = _size_in_message(run, "Tried to allocate")
     _expect_near("the request", failure["requested_bytes"], requested_bytes, 0.01, format_bytes)
     return str(title)
 
 
 def largest_batch(jobs: Jobs) -> str:
-    jobs.need_gpus()
     run = _under_torchrun(jobs)
     largest = ask("plan", run.logdir, "--batch-size", jobs.batch, "--json", "--no-cache")["max_batch_size"]
     _expect("there is a largest batch", largest is not None, True)
@@ -290,7 +296,7 @@ def largest_batch(jobs: Jobs) -> str:
 
 
 def probe(jobs: Jobs) -> str:
-    jobs.need_gpus(2)
+    jobs.need_two_gpus()
     flags = ["--logdir", "logs", "--backend", "nccl", "--max-mib", "16", "--rounds", "2"]
     run = jobs.run("probe", [*torchrun(2), "-m", "ddp_buckets_plugin.probe", *flags]).succeeded()
     rates = {each["name"]: each["busbw_bytes_per_s"] for each in run.report["ranks"][0]["communication"]}
@@ -302,7 +308,6 @@ def _for_both_launches() -> dict[str, Callable[[Jobs], str]]:
     claims = {
         "one recorded trace for each rank": one_trace_for_each_rank,
         "buckets equal the reducer's": buckets,
-        "recording leaves the weights as they are": same_weights,
         "tensor sizes equal torch's": tensor_sizes,
         "the peak equals torch.cuda's": peak,
     }
@@ -312,6 +317,8 @@ def _for_both_launches() -> dict[str, Callable[[Jobs], str]]:
 
 CHECKS: dict[str, Callable[[Jobs], str]] = {
     **_for_both_launches(),
+    "torchrun: recording leaves the weights as they are": partial(same_weights, start=_under_torchrun),
+    "mp.spawn: recording leaves the weights as they are": partial(same_weights, start=_with_true_values),
     "Fingerprints prove the replicas equal": replicas_in_sync,
     "The default window is steady": steady_window,
     "Unprofiled steps take what they do without us": unprofiled_time,

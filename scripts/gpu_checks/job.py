@@ -23,8 +23,9 @@ from torch.utils.data import DataLoader
 
 #: From this step on, the job measures its own step time.
 _STEADY_STEP = 10
-#: The host's work after it reads the loss. Without that wait, the GPU's queue would hide it.
-_LOGGING_S = 0.015
+#: After it reads the loss, the job launches tiny kernels at the pace of slow Python code. Without that wait, the GPU's
+#: queue would hide them. One long pause would not do: that is work on the host, and is reported as such.
+_METRICS, _METRIC_S = 100, 1e-4
 Truth = dict[str, Any]
 
 
@@ -59,15 +60,13 @@ def train(rank: int, args: argparse.Namespace) -> None:
     if args.plant_context:
         (in_worker,) = DataLoader(range(1), collate_fn=_is_traced, num_workers=1)  # type: ignore[arg-type]
         truth["traced"] = {"rank": _is_traced(), "worker": in_worker}
-    try:
-        (_replay_graph if args.graph else _train_ddp)(network, device, args, truth)
-        values = (parameter.detach().cpu().numpy().tobytes() for parameter in network.parameters())
-        truth["weights"] = hashlib.sha256(b"".join(values)).hexdigest()
-    except torch.cuda.OutOfMemoryError:
-        truth["allocated_at_failure"] = torch.cuda.memory_allocated()
-        raise
-    finally:
-        Path(f"truth{rank}.json").write_text(json.dumps(truth))
+    (_replay_graph if args.graph else _train_ddp)(network, device, args, truth)
+    values = (parameter.detach().cpu().numpy().tobytes() for parameter in network.parameters())
+    truth["device"], truth["weights"] = device.type, hashlib.sha256(b"".join(values)).hexdigest()
+    truth["writes_to_weights"] = sum(parameter._version for parameter in network.parameters())
+    random_state = torch.cuda.get_rng_state() if args.gpu else torch.get_rng_state()
+    truth["random_state"] = hashlib.sha256(random_state.numpy().tobytes()).hexdigest()
+    Path(f"truth{rank}.json").write_text(json.dumps(truth))
     dist.barrier()
     dist.destroy_process_group()
 
@@ -88,7 +87,9 @@ def _train_ddp(network: Network, device: torch.device, args: argparse.Namespace,
             loss.backward()
             if args.read_back:
                 loss.item()
-                time.sleep(_LOGGING_S)
+                for _ in range(_METRICS):
+                    loss.detach().square()
+                    time.sleep(_METRIC_S)
             optimizer.step()
     if args.gpu:
         torch.cuda.synchronize()

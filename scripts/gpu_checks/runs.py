@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 
 _DDP_BUCKETS = [sys.executable, "-m", "ddp_buckets_plugin"]
 _JOB = str(Path(__file__).with_name("job.py"))
-_JOB_LIMIT_S = 150
+#: Of the whole time, so that one job that hangs leaves some for the others.
+_JOB_SHARE = 1 / 3
 _GRACE_S = 5
 #: The probe's and the jobs' ranks talk only to each other.
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
@@ -31,11 +32,13 @@ class FailedError(Exception):
 
 class Machine(NamedTuple):
     description: str
-    gpus: int = 0
+    gpus: int
     #: Of the smallest of the GPUs that are used.
-    gpu_bytes: int = 0
+    gpu_bytes: int
     #: A value of CUDA_VISIBLE_DEVICES that shows them.
-    visible: str = ""
+    visible: str
+    #: The paper GPU computes no values, so its weights and fingerprints are equal whatever happens.
+    is_simulated: bool
 
 
 class Run:
@@ -98,23 +101,23 @@ class Jobs:
 
     def __init__(self, machine: Machine, folder: Path, deadline_s: float | None) -> None:
         self.machine, self._folder, self._deadline_s = machine, folder, deadline_s
+        self._job_limit_s = _JOB_SHARE * ((deadline_s or 0) - time.monotonic())
         self._runs: dict[str, Run] = {}
-        self.width, self.depth = (1024, 32) if machine.gpus else (384, 3)
+        self.width, self.depth = 1024, 32
         #: Takes about a twentieth of a card, and keeps it busier than the host.
-        self.batch = 128 * max(machine.gpu_bytes >> 30, 8) if machine.gpus else 8
+        self.batch = 128 * max(machine.gpu_bytes >> 30, 8)
 
-    def need_gpus(self, count: int = 1) -> None:
-        if self.machine.gpus < count:
-            raise NotCheckedError("needs a GPU" if count == 1 else f"needs {count} GPUs")
+    def need_two_gpus(self) -> None:
+        if self.machine.gpus < 2:
+            raise NotCheckedError("needs 2 GPUs")
 
     def train(
         self, name: str, launch: str | None, variables: Mapping[str, str] | None = None, **options: object
     ) -> Run:
         """``options`` are the job's flags. ``launch`` holds those of `ddp-buckets run`, or is None to go without it."""
-        on_gpu = self.machine.gpus > 0
         options = {
-            "gpu": on_gpu,
-            "backend": "nccl" if on_gpu else "gloo",
+            "gpu": True,
+            "backend": "nccl",
             "ranks": 1,
             "width": self.width,
             "depth": self.depth,
@@ -132,12 +135,11 @@ class Jobs:
         if not (folder / "status").exists():
             if self._deadline_s is None:
                 raise NotCheckedError(f"the job {name} is not among the saved ones")
-            limit_s = min(_JOB_LIMIT_S, self._deadline_s - time.monotonic())
+            limit_s = min(self._job_limit_s, self._deadline_s - time.monotonic())
             if limit_s <= 0:
                 raise FailedError("no time was left for it")
-            hidden = {} if self.machine.gpus else {"CUDA_VISIBLE_DEVICES": ""}
             folder.mkdir()
-            status = _wait_for(command, folder, {**os.environ, **_LOOPBACK, **hidden, **(variables or {})}, limit_s)
+            status = _wait_for(command, folder, {**os.environ, **_LOOPBACK, **(variables or {})}, limit_s)
             (folder / "status").write_text(str(status))
         return self._runs.setdefault(name, Run(folder))
 

@@ -71,8 +71,10 @@ def _starts_without_gradients(host: HostEvents, forwards: Spans) -> set[float]:
 def marked_steps(host: HostEvents) -> tuple[Step, ...]:
     marks = sorted(_listed(host.spans(EventKind.STEP)))
     steps = [Step(int(host.names[name].partition("#")[2]), start, end) for start, end, name in marks]
-    # Leaving the profiler right after its `step()` opens one more step, in which nothing runs.
-    if len(steps) > 1 and not np.any((host.start_us >= steps[-1].start_us) & (host.role != int(EventKind.STEP))):
+    # Leaving the profiler right after its `step()` opens one more step, in which nothing runs. A step that only
+    # replays a CUDA graph has a launch, but no operator.
+    work_us = (host.start_us[host.role != int(EventKind.STEP)], host.collected.launches["start"])
+    if len(steps) > 1 and not any(np.any(start_us >= steps[-1].start_us) for start_us in work_us):
         steps.pop()
     return tuple(steps)
 

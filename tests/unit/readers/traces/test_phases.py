@@ -110,6 +110,16 @@ def test_an_empty_last_step_is_dropped(last_has_work, numbers):
     assert [step.number for step in read_data(events.document()).steps] == numbers
 
 
+def test_a_last_step_that_only_replays_a_graph_is_kept():
+    events = Events()
+    for number in (3, 4):
+        with events.label(f"ProfilerStep#{number}"):
+            correlation = events.launch("cudaGraphLaunch")
+        events.kernel("gemm", events.now_us, events.now_us + 1, correlation)
+
+    assert [step.number for step in read_data(events.document()).steps] == [3, 4]
+
+
 @pytest.mark.parametrize(
     ("layer", "dims", "size"),
     [

@@ -6,26 +6,18 @@ Record on an idle machine: the host's times are real, so other work on it shows 
 """
 
 import argparse
-import gzip
-import json
 import os
-import re
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from ddp_buckets_plugin.records.codec import decode_record, encode_record
+from scripts.fixture_traces import FIXTURES, keep_traces
 from tests.support import paper_gpu
 
 ROOT = Path(__file__).resolve().parents[1]
-FIXTURES = ROOT / "tests" / "fixtures" / "paper_gpu"
-HOST = "paper-host"
 LABEL = "Recorded on the paper GPU. Operators, collectives and memory are torch's own; the GPU's times are made up."
 
 
@@ -66,35 +58,16 @@ def run(job: Job, logdir: Path) -> None:
     subprocess.run(command, check=True, cwd=ROOT, env=environment)
 
 
-def scrubbed(text: str, name: str) -> str:
-    """Return the trace with the label, and with nothing that names this machine."""
-    trace = {"ddp_buckets_simulated": LABEL, **json.loads(text), "traceName": name}
-    if "ddp_buckets" in trace:
-        record = replace(decode_record(trace["ddp_buckets"]), host=HOST, commit=None)
-        trace["ddp_buckets"] = json.loads(encode_record(record))
-    text = json.dumps(trace, separators=(",", ":")).replace(json.dumps(socket.gethostname()), json.dumps(HOST))
-    # Compiled kernels name their files in the compiler's cache.
-    return re.sub(r'"/[^"]*/([^"/]+)"', r'"\1"', text)
-
-
-def keep(logdir: Path, fixture: Path) -> None:
-    shutil.rmtree(fixture, ignore_errors=True)
-    fixture.mkdir(parents=True)
-    for truth in logdir.glob("truth.*.json"):
-        shutil.copy(truth, fixture)
-    for trace in logdir.glob("*.pt.trace.json.gz"):
-        name = f"{trace.name.partition('.')[0]}.pt.trace.json"
-        text = scrubbed(gzip.decompress(trace.read_bytes()).decode(), name)
-        (fixture / f"{name}.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(JOBS)} (default: all)")
     for name in parser.parse_args().names or JOBS:
         with tempfile.TemporaryDirectory() as folder:
-            run(JOBS[name], Path(folder, name))
-            keep(Path(folder, name), FIXTURES / name)
+            logdir, fixture = Path(folder, name), FIXTURES / "paper_gpu" / name
+            run(JOBS[name], logdir)
+            keep_traces(logdir, fixture, LABEL)
+            for truth in logdir.glob("truth.*.json"):
+                shutil.copy(truth, fixture)
 
 
 if __name__ == "__main__":

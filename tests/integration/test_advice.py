@@ -1,11 +1,12 @@
-"""Every line of code that we offer is taken from the output and run, on the real gloo job that drew it."""
+"""Every line of code that we offer is taken from the output and run, on the real gloo job that drew it.
 
-import gc
+Advice that only a job's times draw is in test_advice_on_time.py.
+"""
+
 import io
 import logging
 import os
 import re
-import time
 
 import pytest
 import torch
@@ -13,17 +14,15 @@ import torch.distributed as dist
 from msgspec.structs import replace
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, Dataset
 
 from ddp_buckets_plugin.advice.findings.registry import RULES
 from ddp_buckets_plugin.advice.findings.rule import Figures
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from ddp_buckets_plugin.recorder import record
 from tests.support.ddp_jobs import Net, backward, profile_steps, train_step
-from tests.support.faulty_jobs import WIDTH, Paced, Work
 from tests.support.framework_advice import check_the_plan, follow_the_advice, profiled
 from tests.support.gloo import run_ranks
-from tests.support.planning import balance_of, plan_of
+from tests.support.planning import plan_of
 
 
 def analysed(folder):
@@ -124,6 +123,10 @@ def paste_the_plan_under_accelerate(folder, with_stack):
     return "framework" in before.report.settings, None
 
 
+def follow_all_advice_under_accelerate(folder):
+    return follow_the_advice("accelerate", folder), None
+
+
 def use_views(folder, accumulates):
     def train_with(arguments, clear, folder):
         def step(model, optimizer):
@@ -215,29 +218,6 @@ def paste_the_plan(folder, recorded):
     return {first, second, third}, None
 
 
-def split_the_batch(folder):
-    dataset, net = torch.randn(48 * 9, 8), nn.Linear(8, 8)
-    # Sleeping stands in for work, so that a busy machine hardly changes the ratio.
-    net.register_forward_hook(lambda _, __, output: Work.apply(output, 0.003 * (1 + 2 * dist.get_rank()) * len(output)))
-    model, batches = wrap(net), iter(dataset.split(24))
-    before = train(model, folder / "before", lambda *_: model(next(batches)).mean().backward())
-    code, names = balance_of(before).code, {"dataset": dataset}
-    exec(code, names)
-    each_epoch, each_step = re.findall(r"^#.*?: (.*)$", code, re.MULTILINE)
-    exec(each_epoch, names | {"epoch": 0})
-    batches = enumerate(names["loader"])
-
-    def step(*_):
-        names["step"], batch = next(batches)
-        names["loss"] = model(batch).mean()
-        exec(each_step, names)
-        names["loss"].backward()
-
-    after = train(model, folder / "after", step)
-    gain = 1 - after.report.summary.step_us / before.report.summary.step_us
-    return (finding_of(before, "uneven-load").id, gain > 0.25), None
-
-
 def stop_broadcasting_a_table(folder):
     def with_table(values):
         net = Net()
@@ -293,89 +273,6 @@ def wrap_again_after_unfreezing(folder):
     return (found.id, train(names["model"], folder / "after").report.sync.status), None
 
 
-class SlowSamples(Dataset):
-    """Two ranks that take turns never both have a long sample."""
-
-    def __init__(self, load_s=0.0, long=8):
-        self.load_s, self.lengths = load_s, [long if index % 4 in (1, 2) else 8 for index in range(40)]
-
-    def __len__(self):
-        return len(self.lengths)
-
-    def __getitem__(self, index):
-        time.sleep(self.load_s)
-        return torch.ones(self.lengths[index], WIDTH)
-
-
-def train_on(loader, folder, chore=lambda step, model: None, active=4):
-    batches = enumerate(loader)
-
-    def step(model, _):
-        number, batch = next(batches)
-        model(batch).sum().backward()
-        chore(number, model)
-
-    return train(wrap(Paced(0.03)), folder, step, skip=2, active=active)
-
-
-def load_in_workers(folder):
-    found = finding_of(train_on(DataLoader(SlowSamples(0.06)), folder / "before"), "input-bound")
-    loader = eval(f"DataLoader(SlowSamples(0.06), multiprocessing_context='fork', {found.code.splitlines()[-1]})")
-    left = finding_of(train_on(loader, folder / "after"), found.id)
-    return found.id, left and left.cost_us_per_step > found.cost_us_per_step / 2
-
-
-def group_by_length(folder):
-    dataset, rank = SlowSamples(long=48), dist.get_rank()
-    found = finding_of(
-        train_on(DataLoader(dataset, sampler=range(rank, 40, 2)), folder / "before"), "shifting-straggler"
-    )
-    names = {"lengths": dataset.lengths, "batch_size": 1, "world_size": 2, "rank": rank, "epoch": 0, "pad": torch.stack}
-    exec(found.code, names := {**names, "dataset": dataset})
-    return found.id, finding_of(train_on(names["loader"], folder / "after"), found.id)
-
-
-def collect_together(folder):
-    def pause_at_each_collection(phase, _):
-        time.sleep(0.15 * (phase == "start"))
-
-    def make_garbage(step, _):
-        if step % 2 == dist.get_rank():
-            _ = [[] for _ in range(30_000)]
-
-    def as_advised(step, model):
-        exec(found.code, {"step": step})
-        make_garbage(step, model)
-
-    thresholds = gc.get_threshold()
-    gc.collect()
-    gc.set_threshold(20_000)
-    gc.callbacks.append(pause_at_each_collection)
-    found = finding_of(train_on(DataLoader(SlowSamples()), folder / "before", make_garbage), "shifting-straggler")
-    after = train_on(DataLoader(SlowSamples()), folder / "after", as_advised)
-    gc.callbacks.pop()
-    gc.set_threshold(*thresholds)
-    gc.enable()
-    return found.change.action, finding_of(after, found.id)
-
-
-def save_in_the_background(folder):
-    class SlowDisk(io.BytesIO):
-        def flush(self):
-            time.sleep(0.3)
-
-    def train_with(code, folder):
-        def chore(step, model):
-            if step % 3 == 0 and dist.get_rank() == 0:
-                exec(code, {"model": model, "path": SlowDisk()})
-
-        return finding_of(train_on(DataLoader(SlowSamples()), folder, chore, active=6), "periodic-stall")
-
-    found = train_with("import torch\ntorch.save(model.state_dict(), path)", folder / "before")
-    left = train_with(found.code, folder / "after")
-    return found.severity, left and left.cost_us_per_step > found.cost_us_per_step / 2
-
-
 #: Each job with its arguments and what it must find first. The second result, what is left afterwards, must be nothing.
 JOBS = {
     "silence": (silence_the_rebuild, (), 1),
@@ -393,33 +290,20 @@ JOBS = {
     "metrics": (stack_the_metrics, (), "25 small collectives are sent one by one in every step"),
     "by hand": (let_ddp_average, (), ("manual", 12, True)),
     "unfrozen": (wrap_again_after_unfreezing, (), ("unsynced-gradients", "synced")),
-    "balance": (split_the_batch, (), ("uneven-load", True)),
-    "workers": (load_in_workers, (), "input-bound"),
-    "lengths": (group_by_length, (), "shifting-straggler"),
-    "gc": (collect_together, (), "Collect garbage rarely, and on all ranks at once"),
-    "checkpoint": (save_in_the_background, (), "warning"),
     "accelerate": (accumulate_under_accelerate, (), "redundant-sync"),
     "plan": (paste_the_plan, (False,), {(False, True)}),
     "plan, accelerate unseen": (paste_the_plan_under_accelerate, (False,), False),
     "plan, accelerate in stacks": (paste_the_plan_under_accelerate, (True,), True),
-    # The recorder stays for the rest of the process.
     "plan, recorded": (paste_the_plan, (True,), {(False, True)}),
-    "accelerate, recorded": (lambda folder: (follow_the_advice("accelerate", folder), None), (), "accelerate"),
+    "accelerate, recorded": (follow_all_advice_under_accelerate, (), "accelerate"),
 }
 
 
-def all_jobs(root):
-    return {name: job(root / name, *arguments) for name, (job, arguments, _) in JOBS.items()}
-
-
-@pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    return run_ranks(all_jobs, 2, tmp_path_factory.mktemp("advice"))[0]
-
-
 @pytest.mark.parametrize("name", JOBS)
-def test_the_advice_runs_and_removes_what_drew_it(results, name):
-    drawn, left = results[name]
+def test_the_advice_runs_and_removes_what_drew_it(name, tmp_path):
+    job, arguments, expected = JOBS[name]
 
-    assert drawn == JOBS[name][2]
+    drawn, left = run_ranks(job, 2, tmp_path, *arguments)[0]
+
+    assert drawn == expected
     assert not left

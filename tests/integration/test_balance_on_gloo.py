@@ -1,46 +1,15 @@
+"""Recorded runs of two gloo ranks with 24 samples each."""
+
 import pytest
 
-from tests.support.faulty_jobs import Work
-from tests.support.gloo import run_ranks
-from tests.support.gloo_jobs import profiled, train_with_delay
 from tests.support.planning import analyse, balance_of, suggested
+from tests.support.timed_runs import TIMED_RUNS
 from tests.support.traces import run_of
 
-torch = pytest.importorskip("torch")
 
-BATCH_SIZE = 24
-STEPS = 5
-
-
-def train_with_slow_second_rank(folder, wrap, unit_s):
-    """Sleeping stands in for work, so that a busy machine hardly changes the ratio. BatchNorm makes forward wait."""
-    seconds_per_sample = unit_s * (1 + torch.distributed.get_rank())
-    module = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8))
-    module.register_forward_hook(lambda _, __, output: Work.apply(output, seconds_per_sample * len(output)))
-    model = wrap(module)
-    with profiled(folder, STEPS, skip=2) as profiler:
-        for _ in range(2 + STEPS):
-            model(torch.randn(BATCH_SIZE, 8)).sum().backward()
-            profiler.step()
-
-
-def shard(module):
-    from torch.distributed import device_mesh, fsdp
-
-    return fsdp.fully_shard(module, mesh=device_mesh.init_device_mesh("cpu", (2,)))
-
-
-def all_jobs(folder):
-    train_with_slow_second_rank(folder / "slow", torch.nn.parallel.DistributedDataParallel, 0.008)
-    train_with_slow_second_rank(folder / "sharded", shard, 0.006)
-    train_with_delay(folder / "late", slow_rank=0, phase="input", delay_s=0.3, batch_norm=True)
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("runs")
-    run_ranks(all_jobs, 2, folder)
-    return folder
+@pytest.fixture
+def folder():
+    return TIMED_RUNS / "balance"
 
 
 def uneven_ranks(run):

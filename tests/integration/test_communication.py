@@ -1,4 +1,4 @@
-"""Real gloo ranks. Delays are long against the machine's noise, so that load cannot change the verdict."""
+"""Recorded runs of four gloo ranks, in which one sleeps at a known place."""
 
 import gzip
 import json
@@ -7,29 +7,13 @@ import pytest
 
 from ddp_buckets_plugin import load
 from ddp_buckets_plugin.job.matching import match_collectives
-from tests.support.gloo import run_ranks
-from tests.support.gloo_jobs import PHASES, reduce_in_pairs, send_to_early_receiver, train_with_delay
+from tests.support.timed_runs import DELAY_S, SLOW_RANKS, TIMED_RUNS
 from tests.support.traces import run_of
 
-pytest.importorskip("torch")
 
-DELAY_S = 0.4
-SLOW_RANKS = dict(zip(PHASES, (2, 0, 3, 1), strict=True))
-
-
-def jobs(root):
-    for phase, rank in SLOW_RANKS.items():
-        train_with_delay(root / phase, rank, phase, DELAY_S, batch_norm=phase in ("input", "forward"))
-    train_with_delay(root / "healthy", None, None, 0)
-    reduce_in_pairs(root / "pairs", DELAY_S)
-    send_to_early_receiver(root / "send", DELAY_S)
-
-
-@pytest.fixture(scope="module")
-def root(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("gloo")
-    run_ranks(jobs, 4, folder)
-    return folder
+@pytest.fixture
+def root():
+    return TIMED_RUNS / "delays"
 
 
 def with_shifted_clock(folder, target, rank, seconds):

@@ -3,8 +3,6 @@
 import contextlib
 import time
 
-PHASES = ("input", "forward", "backward", "optimizer")
-
 
 @contextlib.contextmanager
 def profiled(folder, steps, skip=1):
@@ -44,35 +42,4 @@ def train_with_delay(folder, slow_rank, phase, delay_s, steps=5, batch_norm=Fals
             model(torch.randn(8, width)).sum().backward()
             optimizer.step()
             optimizer.zero_grad()
-            profiler.step()
-
-
-def reduce_in_pairs(folder, delay_s, steps=4):
-    """On four ranks: an all-reduce of the world, then one of the same size in each pair, with rank 3 late."""
-    import torch
-    import torch.distributed as dist
-
-    pairs = [dist.new_group([0, 1]), dist.new_group([2, 3])]
-    with profiled(folder, steps) as profiler:
-        for _ in range(1 + steps):
-            dist.all_reduce(torch.ones(1000))
-            if dist.get_rank() == 3:
-                time.sleep(delay_s)
-            dist.all_reduce(torch.ones(1000), group=pairs[dist.get_rank() // 2])
-            profiler.step()
-
-
-def send_to_early_receiver(folder, delay_s, steps=4):
-    """Rank 0 sends 1 MiB to the last rank, which has been waiting for ``delay_s`` by then."""
-    import torch
-    import torch.distributed as dist
-
-    message, receiver = torch.ones(2**18), dist.get_world_size() - 1
-    with profiled(folder, steps) as profiler:
-        for _ in range(1 + steps):
-            if dist.get_rank() == 0:
-                time.sleep(delay_s)
-                dist.send(message, receiver)
-            elif dist.get_rank() == receiver:
-                dist.recv(message, 0)
             profiler.step()

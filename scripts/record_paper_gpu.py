@@ -14,8 +14,8 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from scripts.fixture_traces import FIXTURES, keep_traces
 from tests.support import paper_gpu
+from tests.support.fixture_traces import FIXTURES, keep_traces
 
 ROOT = Path(__file__).resolve().parents[1]
 LABEL = "Recorded on the paper GPU. Operators, collectives and memory are torch's own; the GPU's times are made up."

@@ -9,7 +9,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from scripts.fixture_traces import keep_traces
+from tests.support.fixture_traces import keep_traces
 from tests.support.gloo import run_ranks
 from tests.support.timed_jobs import JOBS
 from tests.support.timed_runs import TIMED_RUNS

@@ -11,7 +11,7 @@ import pytest
 
 from tests.support import paper_gpu
 
-pytestmark = [paper_gpu.needs_paper_gpu, pytest.mark.slow, pytest.mark.timeout(1500)]
+pytestmark = [paper_gpu.needs_paper_gpu, pytest.mark.timeout(1500)]
 SCRIPT = Path(__file__).parents[3] / "scripts" / "test-gpu"
 #: Each job is given the traces of another, in which what the claims look for differs.
 OTHER_TRACES = {

@@ -11,11 +11,11 @@ from msgspec.structs import replace
 
 from ddp_buckets_plugin.records.codec import decode_record, encode_record
 
-FIXTURES = Path(__file__).resolve().parents[1] / "tests" / "fixtures"
+FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
 HOST = "fixture-host"
 
 
-def keep_traces(logdir: Path, fixture: Path, simulated: str | None = None) -> None:
+def keep_traces(logdir, fixture, simulated=None):
     """Replace ``fixture`` by the traces in ``logdir``. Reports on them then show the sentence ``simulated``."""
     shutil.rmtree(fixture, ignore_errors=True)
     fixture.mkdir(parents=True)

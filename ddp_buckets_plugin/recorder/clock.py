@@ -12,13 +12,13 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ddp_buckets_plugin.recorder import internals
-from ddp_buckets_plugin.recorder.patching import after_import, surround
+from ddp_buckets_plugin.recorder.patching import PicklesAsNone, after_import, surround
 
 #: Caches fill in these, and DDP's own logging waits for the GPU in each of its first ten iterations.
 FIRST_STEPS = 10
 
 
-class StepClock:
+class StepClock(PicklesAsNone):
     """A step ends with the optimizer's update, so that loading the next batch belongs to the next step.
 
     With several optimizers it ends with the last of them. If the update was captured into a CUDA graph, a step ends
@@ -47,18 +47,19 @@ class StepClock:
         self._is_innermost = self._is_inside_engine = False
         self._first_wrapper: weakref.ref[DistributedDataParallel] | None = None
         self._last_pass_synchronised = False
+        self.note_update = internals.outside_compiler(self._note_update)
 
     def install(self) -> None:
-        is_compiling, note_update = internals.compiler_check(), internals.outside_compiler(self._note_update)
+        is_compiling = internals.compiler_check()
 
         @internals.never_compiled
         def before_update(*_: object) -> None:
-            if not is_compiling():
+            if self is not None and not is_compiling():
                 self._is_innermost = True
 
         @internals.never_compiled
         def after_update(optimizer: Optimizer, *_: object) -> None:
-            if is_compiling():
+            if self is None or is_compiling():
                 return
             # A job may have an optimizer for each parameter, so one that keeps its turn must cost very little.
             key = id(optimizer)
@@ -66,7 +67,7 @@ class StepClock:
                 self._is_innermost, self._updated_in[key] = False, self.steps
                 self.updates += 1
             else:
-                note_update(optimizer)
+                self.note_update(optimizer, self._is_innermost)
 
         register_optimizer_step_pre_hook(before_update)
         register_optimizer_step_post_hook(after_update)
@@ -89,14 +90,14 @@ class StepClock:
         for listener in self.on_step:
             listener()
 
-    def _note_update(self, optimizer: Optimizer) -> None:
+    def _note_update(self, optimizer: Optimizer, is_innermost: bool) -> None:
+        """Of nested calls only the innermost counts. ZeRO's ``step`` calls another's, and a subclass's its parent's."""
         key = id(optimizer)
         if key not in self._optimizers:
             self._optimizers[key] = weakref.ref(optimizer, lambda _: self._forget(key))
             for listener in self.on_new_optimizer:
                 listener(optimizer)
-        # ZeroRedundancyOptimizer's `step` calls another's, and a subclass's may call its parent's.
-        is_innermost, self._is_innermost = self._is_innermost, False
+        self._is_innermost = False
         self.updates += is_innermost
         if is_innermost and not self._is_inside_engine and self._ends_step(key):
             self._end_step()

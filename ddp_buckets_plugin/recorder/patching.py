@@ -14,6 +14,16 @@ from types import ModuleType
 from typing import Any
 
 
+class PicklesAsNone:
+    """For an object that a hook refers to. cloudpickle copies the hooks along with a script's own optimizer class.
+
+    A hook that does nothing when it finds None makes a copy that trains as usual, and loads without this package.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
 def surround(
     owner: Any, name: str, before: Callable[..., None] | None = None, after: Callable[..., None] | None = None
 ) -> None:

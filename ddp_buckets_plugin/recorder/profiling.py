@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import gc
 import os
 import sys
@@ -51,6 +52,7 @@ class Session:
         self._thread, self._local = threading.get_ident(), threading.local()
         self._local.token = _ThreadToken()
         self._token: object = weakref.ref(self._local.token, lambda _: on_thread_end())
+        _protect_forks()
         self._profiler.prepare_trace()
 
     @property
@@ -141,6 +143,21 @@ def save(result: Any, path: Path) -> None:
     text = ctypes.create_string_buffer(os.fsencode(path))
     string = (ctypes.c_size_t * 4)(ctypes.addressof(text), len(text.value), len(text.value))
     native(this, string)
+
+
+@functools.cache
+def _protect_forks() -> None:
+    """Once Kineto has started its thread, a fork lacks that thread, and its ``exit`` would wait for it for ever."""
+    if sys.platform == "linux":
+        os.register_at_fork(after_in_child=_skip_destructors_at_exit)
+
+
+def _skip_destructors_at_exit() -> None:
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):
+        # These run in reverse order, after Python has shut down: flush C's streams, then leave with the status.
+        libc.on_exit(libc._exit, None)
+        libc["__cxa_atexit"](libc.fflush, None, None)
 
 
 def _native_function(symbol: str) -> Any:

@@ -10,7 +10,6 @@ A safe point is therefore on a Python thread, outside all of those. Work that fa
 import functools
 import threading
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -19,41 +18,41 @@ from torch.utils.hooks import RemovableHandle
 
 from ddp_buckets_plugin.recorder import internals
 from ddp_buckets_plugin.recorder.clock import StepClock
+from ddp_buckets_plugin.recorder.patching import PicklesAsNone
 
 
-class SafePoints:
+class SafePoints(PicklesAsNone):
     def __init__(self, clock: StepClock, work: Callable[[], bool]) -> None:
         """``work`` returns False if it has to be done on another thread."""
         self._clock, self._work = clock, work
         self.is_due = True
         #: How many calls of an optimizer's ``step`` are under way.
-        self.depth = 0
-        self.reach = internals.outside_compiler(self._reach)
+        self._depth = 0
+        self._reach_uncompiled = internals.outside_compiler(self._reach)
         self._follows_backward = False
         self._module_hooks: list[RemovableHandle] = []
         clock.on_step.append(self._step_ended)
         clock.on_forward.insert(0, self._before_forward)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """cloudpickle copies a script's class whole, with our wrapper. The copy is inert, and loads without us."""
-        return functools.partial(SimpleNamespace, is_due=False, depth=0), ()
-
     def wrap_step(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        """Add a safe point after an optimizer's ``step``. To be pickled, it may use only ``self`` and torch."""
+        """Add a safe point after an optimizer's ``step``."""
         is_compiling = internals.compiler_check()
 
         @functools.wraps(step)
         @internals.never_compiled
-        def step_with_safe_point(*args: Any, **kwargs: Any) -> Any:
-            if is_compiling():
-                return step(*args, **kwargs)
-            self.depth += 1
+        def step_with_safe_point(optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if self is None or is_compiling():
+                return step(optimizer, *args, **kwargs)
+            updates = self._clock.updates
+            self._depth += 1
             try:
-                result = step(*args, **kwargs)
+                result = step(optimizer, *args, **kwargs)
             finally:
-                self.depth -= 1
+                self._depth -= 1
+            if self._clock.updates == updates:  # `step` was compiled, which leaves the clock's hooks out.
+                self._clock.note_update(optimizer, True)
             if self.is_due:
-                self.reach()
+                self._reach_uncompiled()
             return result
 
         return step_with_safe_point
@@ -94,6 +93,6 @@ class SafePoints:
             self._module_hooks.pop().remove()
 
     def _reach(self) -> None:
-        if self.is_due and not self.depth and self.is_here():
+        if self.is_due and not self._depth and self.is_here():
             self._remove_module_hooks()
             self.is_due = not self._work()

@@ -126,7 +126,7 @@ class _PausingBlock(nn.Module):
         self.seconds = seconds
 
     def forward(self, data: torch.Tensor) -> Any:
-        return _Pause.apply(data + self.layers(data), self.seconds)  # type: ignore[no-untyped-call]
+        return _Pause.apply(data + self.layers(data), self.seconds)
 
 
 def pausing(count: int, width: int, inner: int, block_ms: float, optimizer: Any = torch.optim.AdamW) -> Workload:

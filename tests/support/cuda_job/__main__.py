@@ -14,9 +14,9 @@ from tests.support import cuda_job
 from tests.support.cuda_job.networks import NETS
 from tests.support.cuda_job.training import Training
 
-#: The job times itself over these, before any profiler starts. The allocator's peak is counted from the first.
+#: The job times itself over these, before any profiler starts.
 TIMED_STEPS = range(4, 10)
-#: DDP waits for the GPU in each of its first ten steps, to time it.
+#: DDP waits for the GPU in each of its first ten steps, to time it. The allocator's peak is counted from here.
 FIRST_PROFILED_STEP = 12
 NUMBERS = {
     "batch": 8,
@@ -76,11 +76,12 @@ def train(args):
         for step in range(steps):
             if step == TIMED_STEPS.start:
                 torch.cuda.synchronize()
-                torch.cuda.reset_peak_memory_stats()
                 began_s = time.perf_counter()
             elif step == TIMED_STEPS.stop:
                 torch.cuda.synchronize()
                 step_ms = 1000 * (time.perf_counter() - began_s) / len(TIMED_STEPS)
+            elif step == FIRST_PROFILED_STEP:
+                torch.cuda.reset_peak_memory_stats()
             training.load_batch(step)
             if args.case in cuda_job.FATAL and step == args.steps - 3:
                 training.fatal_step()
@@ -94,7 +95,7 @@ def train(args):
     dist.destroy_process_group()
 
 
-def main():
+def main(words=None):
     parser = argparse.ArgumentParser(
         description=cuda_job.__doc__,
         formatter_class=argparse.RawTextHelpFormatter,
@@ -107,7 +108,7 @@ def main():
         parser.add_argument(f"--{flag}", action="store_true")
     for flag, default in NUMBERS.items():
         parser.add_argument(f"--{flag}", type=int, default=default)
-    train(parser.parse_args())
+    train(parser.parse_args(words))
 
 
 if __name__ == "__main__":

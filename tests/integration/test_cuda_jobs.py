@@ -1,0 +1,60 @@
+"""The CUDA jobs that are not kept as fixtures, run on the paper GPU with a plain profiler."""
+
+import json
+
+import pytest
+import torch.distributed as dist
+
+from ddp_buckets_plugin import load
+from tests.support import paper_gpu
+from tests.support.cuda_job.__main__ import main
+from tests.support.gloo import run_ranks
+
+pytestmark = paper_gpu.needs_paper_gpu
+SMALL = "--layers 2 --width 128 --length 64 --vocabulary 500 --batch 4"
+#: The number of ranks, the strategy and whether the replicas stay in sync.
+CASES = {
+    "scaler": (2, "ddp", "synced"),
+    "recompute": (2, "ddp", "synced"),
+    "ema": (2, "ddp", "synced"),
+    "gan": (2, "ddp", "synced"),
+    "zero": (2, "zero_redundancy", "synced"),
+    "fsdp1": (2, "fsdp", "synced"),
+    "hsdp": (4, "fsdp2", "synced"),
+    "bypass_head": (2, "ddp", "diverging"),
+    "unfrozen_late": (2, "ddp", "diverging"),
+}
+
+
+def run_job(words):
+    """The rank has joined its group already."""
+    dist.init_process_group = lambda *_, **__: None
+    main(words)
+
+
+def truths_of(case, folder, flags, ranks=2, **gpus):
+    words = [case, str(folder), *f"{SMALL} {flags}".split()]
+    run_ranks(run_job, ranks, words, gpus={"cards": ranks, **gpus}, backend="nccl")
+    return [json.loads((folder / f"truth.{rank}.json").read_text()) for rank in range(ranks)]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_strategy_the_sync_and_the_peak_are_the_jobs_own(case, tmp_path):
+    ranks, strategy, sync = CASES[case]
+    truths = truths_of(case, tmp_path, "--profile --profiled-steps 2 --steps 14", ranks)
+    (run,) = load(tmp_path).runs
+    assert (run.strategy, run.sync.status, run.problems) == (strategy, sync, ())
+    assert [rank.memory.peak_allocated_bytes for rank in run.ranks] == [each["peak_allocated_bytes"] for each in truths]
+
+
+def test_kept_logits_are_growth_of_their_own_size(tmp_path):
+    # NCCL's watchdog holds DDP's first buckets for a tenth of a second, which must be over before the window.
+    truths_of("leak", tmp_path, "--profile --steps 16 --vocabulary 16384", slowdown=200)
+    (run,) = load(tmp_path).runs
+    assert [rank.memory.growth_bytes_per_step for rank in run.ranks] == [4 * 64 * 16384 * 2] * 2
+    assert "memory-growth" in [finding.id for finding in run.findings]
+
+
+@pytest.mark.parametrize("case", ["barrier_context", "thread_context"])
+def test_a_call_without_a_device_leaves_rank_1_a_context_on_gpu_0(case, tmp_path):
+    assert [truth["contexts"] for truth in truths_of(case, tmp_path, "--steps 1")] == [[0], [0, 1]]

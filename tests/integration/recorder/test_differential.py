@@ -14,8 +14,6 @@ from tests.support import framework_job, paper_gpu
 from tests.support.differential import EARLY, SCRIPT, STEADY, Job, check
 from tests.support.warm_python import warm_python
 
-pytestmark = pytest.mark.slow
-
 PYTHON = shlex.quote(sys.executable)
 PR_CAPBSET_DROP, CAP_DAC_OVERRIDE = 24, 1
 #: Says which signals its handler ran for, and ends a moment after the first.

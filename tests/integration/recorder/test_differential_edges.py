@@ -8,8 +8,6 @@ from tests.support import paper_gpu
 from tests.support.differential import EARLY, Job, check
 from tests.support.warm_python import warm_python
 
-pytestmark = pytest.mark.slow
-
 JOBS = {
     "a range that spans both windows": Job("range_across_windows"),
     "a signal handler that raises": Job("signal_handler_raises", traces=[EARLY]),

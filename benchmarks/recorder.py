@@ -1,92 +1,102 @@
-"""The recorder's cost outside profiling, as a share of step time. Run as ``python -m benchmarks.recorder``.
+"""The cost of a step outside the window, under the launcher. Run as ``python -m benchmarks.recorder``.
 
-One model takes steps in turn with the recorder and with torch as it was before ``record``, then a second time without
-it to show the noise. The clock is the training thread's CPU time in a job of one rank: the recorder runs in no other
-thread, and any waiting for peers would only make its share smaller.
+One model takes steps in turn with our patches and with torch's own functions, then a second time without them to show
+the noise. That is done before the launcher's window and again after it. The clock is the training thread's CPU time in
+a job of one rank: nothing of ours runs in another thread then, and waiting for peers would only make our share smaller.
 """
 
+import inspect
 import operator
 import random
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import _global_optimizer_post_hooks as optimizer_hooks
-
-from ddp_buckets_plugin.recorder import record
+from torch.optim import SGD
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 TARGET_PCT = 1.0
-ROUNDS = 1000
-#: The recorder reads the reducer's state during its first steps, and does less afterwards.
-SETTLING_ROUNDS = 10
-#: Width, layers and batch size. The cost is fixed for each step, so short steps are the worst case.
-MODELS = ((512, 4, 128), (64, 150, 64))
+#: The launcher does more in a job's first ten steps, which no window or timing uses.
+SETTLING_STEPS = 12
+#: Width, layers, batch size, whether each parameter has its own optimizer, and rounds. The cost is fixed for each step
+#: and each optimizer, so short steps are the worst case.
+MODELS = ((512, 4, 128, False, 600), (64, 150, 64, False, 400), (16, 1500, 4, True, 100))
 
-#: DDP's ``forward`` and the optimizers' global hooks, which is all that the recorder changes in a step.
-Setup = tuple[Callable[..., Any], dict[int, Any]]
-
-
-def current_setup() -> Setup:
-    return DistributedDataParallel.forward, dict(optimizer_hooks)
+#: All that we change in a step: DDP's ``forward``, the optimizer's ``step``, and the optimizers' global hooks.
+Setup = tuple[Any, Any, dict[int, Any], dict[int, Any]]
 
 
 def use(setup: Setup) -> None:
-    DistributedDataParallel.forward = setup[0]  # type: ignore[method-assign]
-    optimizer_hooks.clear()
-    optimizer_hooks.update(setup[1])
+    DistributedDataParallel.forward, SGD.step = setup[:2]  # type: ignore[method-assign]
+    for hooks, wanted in zip((_global_optimizer_pre_hooks, _global_optimizer_post_hooks), setup[2:], strict=True):
+        hooks.clear()
+        hooks.update(wanted)
 
 
-def time_steps_ms(ddp: nn.Module, inputs: torch.Tensor, setups: dict[str, Setup]) -> dict[str, list[float]]:
-    optimizer = torch.optim.SGD(ddp.parameters(), lr=0, momentum=0.9)
-    times: dict[str, list[float]] = {name: [] for name in setups}
-    for number in range(SETTLING_ROUNDS + ROUNDS):
-        for name in random.Random(number).sample(list(setups), len(setups)):
-            use(setups[name])
-            start = time.thread_time()
-            optimizer.zero_grad()
-            ddp(inputs).sum().backward()
+def measure(width: int, layers: int, batch_size: int, is_split: bool, rounds: int) -> bool:
+    """Print a row, and return whether it meets the target."""
+    ddp = DistributedDataParallel(nn.Sequential(*(nn.Linear(width, width) for _ in range(layers))))
+    groups = [[parameter] for parameter in ddp.parameters()] if is_split else [list(ddp.parameters())]
+    optimizers, inputs = [SGD(group, lr=0, momentum=0.9) for group in groups], torch.randn(batch_size, width)
+    step: Any = SGD.step
+    ours = (
+        DistributedDataParallel.forward,
+        step,
+        dict(_global_optimizer_pre_hooks),
+        dict(_global_optimizer_post_hooks),
+    )
+    plain: Setup = (inspect.unwrap(DistributedDataParallel.forward), step.__wrapped__, {}, {})
+
+    def step_ms(setup: Setup) -> float:
+        use(setup)
+        start_s = time.thread_time()
+        ddp(inputs).sum().backward()
+        for optimizer in optimizers:
             optimizer.step()
-            times[name].append((time.thread_time() - start) * 1e3)
-    return {name: values[SETTLING_ROUNDS:] for name, values in times.items()}
+            optimizer.zero_grad()
+        return (time.thread_time() - start_s) * 1e3
 
-
-def compare() -> float:
-    """Print a row for each model, and return the largest cost in per cent."""
-    plain = current_setup()
-    models = [
-        DistributedDataParallel(nn.Sequential(*(nn.Linear(width, width) for _ in range(layers))))
-        for width, layers, _ in MODELS
-    ]
-    record(models[0])
-    setups = {"plain": plain, "recorded": current_setup(), "again": plain}
-    print("| Parameter tensors | Step | With the recorder | Without it again |\n|---|---|---|---|")
-    costs_pct: list[float] = []
-    for width, layers, batch_size in MODELS:
-        times = time_steps_ms(models.pop(0), torch.randn(batch_size, width), setups)
-        cost_pct, noise_pct = (
-            100 * (statistics.median(map(operator.truediv, times[name], times["plain"])) - 1)
-            for name in ("recorded", "again")
-        )
-        print(f"| {2 * layers} | {statistics.median(times['plain']):.1f} ms | {cost_pct:+.2f}% | {noise_pct:+.2f}% |")
-        costs_pct.append(cost_pct)
-    return max(costs_pct)
+    costs_pct = []
+    for _ in ("before", "after"):
+        for _ in range(SETTLING_STEPS):
+            step_ms(ours)
+        setups = {"plain": plain, "ours": ours, "again": plain}
+        times: dict[str, list[float]] = {name: [] for name in setups}
+        for number in range(rounds):
+            for name in random.Random(number).sample(list(setups), len(setups)):
+                times[name].append(step_ms(setups[name]))
+        ratios = (map(operator.truediv, times[name], times["plain"]) for name in ("ours", "again"))
+        costs_pct.append([100 * (statistics.median(each) - 1) for each in ratios])
+    (before_pct, _), (after_pct, _) = costs_pct
+    noise_pct = max(abs(again_pct) for _, again_pct in costs_pct)
+    cells = f"{statistics.median(times['plain']):.1f} ms | {before_pct:+.2f}% | {after_pct:+.2f}% | {noise_pct:.2f}%"
+    print(f"| {2 * layers:,} | {len(optimizers):,} | {cells} |")
+    return max(before_pct, after_pct) < TARGET_PCT
 
 
 def main() -> int:
-    torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as folder:
-        dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=0, world_size=1)
-        worst_pct = compare()
-        dist.destroy_process_group()
-    print(f"\nTarget: under {TARGET_PCT:g}%. {'Met' if worst_pct < TARGET_PCT else 'Not met'}.")
-    return int(worst_pct >= TARGET_PCT)
+    if sys.argv[1:]:
+        torch.set_num_threads(1)
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        return int(not measure(*MODELS[int(sys.argv[1])]))
+    print("| Parameter tensors | Optimizers | Step | Before the window | After it | Noise |\n|---|---|---|---|---|---|")
+    sys.stdout.flush()
+    misses = 0
+    for number, (*_, rounds) in enumerate(MODELS):
+        with tempfile.TemporaryDirectory() as folder:
+            # The window falls among the settling steps between the two measurements.
+            flags = ["--logdir", folder, "--skip", str(SETTLING_STEPS + rounds + 2), "--steps", "1"]
+            job = [sys.executable, "-m", "benchmarks.recorder", str(number)]
+            misses += subprocess.call([sys.executable, "-m", "ddp_buckets_plugin", "run", *flags, "--", *job])
+    print(f"\nTarget: under {TARGET_PCT:g}%. {'Not met' if misses else 'Met'}.")
+    return int(misses > 0)
 
 
 if __name__ == "__main__":

@@ -19,43 +19,31 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import SGD
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim import SGD, AdamW
 
 TARGET_PCT = 1.0
 #: The launcher does more in a job's first ten steps, which no window or timing uses.
 SETTLING_STEPS = 12
 #: Width, layers, batch size, whether each parameter has its own optimizer, and rounds. The cost is fixed for each step
 #: and each optimizer, so short steps are the worst case.
-MODELS = ((512, 4, 128, False, 600), (64, 150, 64, False, 400), (16, 1500, 4, True, 100))
+MODELS = ((512, 4, 128, False, 400), (64, 150, 64, False, 300), (16, 1500, 4, True, 40))
 
-#: All that we change in a step: DDP's ``forward``, the optimizer's ``step``, and the optimizers' global hooks.
-Setup = tuple[Any, Any, dict[int, Any], dict[int, Any]]
-
-
-def use(setup: Setup) -> None:
-    DistributedDataParallel.forward, SGD.step = setup[:2]  # type: ignore[method-assign]
-    for hooks, wanted in zip((_global_optimizer_pre_hooks, _global_optimizer_post_hooks), setup[2:], strict=True):
-        hooks.clear()
-        hooks.update(wanted)
+#: All that we change in a step: DDP's ``forward`` and the optimizer's ``step``.
+Setup = tuple[Any, Any]
 
 
 def measure(width: int, layers: int, batch_size: int, is_split: bool, rounds: int) -> bool:
     """Print a row, and return whether it meets the target."""
     ddp = DistributedDataParallel(nn.Sequential(*(nn.Linear(width, width) for _ in range(layers))))
-    groups = [[parameter] for parameter in ddp.parameters()] if is_split else [list(ddp.parameters())]
-    optimizers, inputs = [SGD(group, lr=0, momentum=0.9) for group in groups], torch.randn(batch_size, width)
-    step: Any = SGD.step
-    ours = (
-        DistributedDataParallel.forward,
-        step,
-        dict(_global_optimizer_pre_hooks),
-        dict(_global_optimizer_post_hooks),
-    )
-    plain: Setup = (inspect.unwrap(DistributedDataParallel.forward), step.__wrapped__, {}, {})
+    inputs = torch.randn(batch_size, width)
+    optimizers = [AdamW([each], lr=0) for each in ddp.parameters()] if is_split else [SGD(ddp.parameters(), 0, 0.9)]
+    kind: Any = type(optimizers[0])
+    step = kind.step
+    ours = (DistributedDataParallel.forward, step)
+    plain = (inspect.unwrap(DistributedDataParallel.forward), step.__wrapped__)
 
     def step_ms(setup: Setup) -> float:
-        use(setup)
+        DistributedDataParallel.forward, kind.step = setup  # type: ignore[method-assign]
         start_s = time.thread_time()
         ddp(inputs).sum().backward()
         for optimizer in optimizers:

@@ -10,12 +10,15 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from ddp_buckets_plugin.recorder import internals
 from ddp_buckets_plugin.recorder.patching import PicklesAsNone, after_import, surround
 
 #: Caches fill in these, and DDP's own logging waits for the GPU in each of its first ten iterations.
 FIRST_STEPS = 10
+#: A job may have an optimizer for each parameter, and watching thousands would slow it.
+_WATCHED_OPTIMIZERS = 16
 
 
 class StepClock(PicklesAsNone):
@@ -27,8 +30,10 @@ class StepClock(PicklesAsNone):
 
     def __init__(self) -> None:
         self.steps = 0
-        #: Calls of any optimizer's ``step``. One that only calls another's does not count.
+        #: Calls of any optimizer's ``step``. Nested ones count once, as when ZeRO's calls another's.
         self.updates = 0
+        #: How many wrapped calls of ``step`` are under way.
+        self.depth = 0
         #: For a job without an optimizer: whether a step ends as the forward pass after a synchronised one begins.
         self.counts_passes = False
         self.on_step: list[Callable[[], None]] = []
@@ -39,17 +44,22 @@ class StepClock(PicklesAsNone):
         self.capturing: int | None = None
         self._step_graphs: set[int] = set()
         self._optimizers: dict[int, weakref.ref[Optimizer]] = {}
-        #: The step in which each optimizer last made an update, and the optimizer whose update ends a step.
-        self._updated_in: dict[int, int] = {}
+        #: The optimizer whose update ends a step, and the step in which each other one last made an update.
         self._last: int | None = None
+        self._updated_in: dict[int, int] = {}
+        #: Those in the middle of a long round. Their updates are taken for granted.
+        self._unwatched: set[int] = set()
         #: During this step, a new optimizer is taken to follow the others in every step.
         self._learning_step = 0
-        self._is_innermost = self._is_inside_engine = False
+        self._is_inside_engine = False
         self._first_wrapper: weakref.ref[DistributedDataParallel] | None = None
         self._last_pass_synchronised = False
-        self.note_update = internals.outside_compiler(self._note_update)
+        self._note_update = internals.outside_compiler(self._update)
+        self._hooks: list[RemovableHandle] = []
+        self._is_innermost = False
 
     def install(self) -> None:
+        # Hooks see optimizers that exist already, as they do when a script calls `record`.
         is_compiling = internals.compiler_check()
 
         @internals.never_compiled
@@ -59,66 +69,88 @@ class StepClock(PicklesAsNone):
 
         @internals.never_compiled
         def after_update(optimizer: Optimizer, *_: object) -> None:
-            if self is None or is_compiling():
-                return
-            # A job may have an optimizer for each parameter, so one that keeps its turn must cost very little.
-            key = id(optimizer)
-            if self._is_innermost and key != self._last and self._updated_in.get(key) == self.steps - 1:
-                self._is_innermost, self._updated_in[key] = False, self.steps
-                self.updates += 1
-            else:
-                self.note_update(optimizer, self._is_innermost)
+            if self is not None and not is_compiling() and id(optimizer) not in self._unwatched:
+                counts, self._is_innermost = self._is_innermost, False
+                self._note_update(optimizer, counts)
 
-        register_optimizer_step_pre_hook(before_update)
-        register_optimizer_step_post_hook(after_update)
+        self._hooks = [register_optimizer_step_pre_hook(before_update), register_optimizer_step_post_hook(after_update)]
         internals.call_before(DistributedDataParallel, "forward", self._before_forward)
         surround(torch.cuda.CUDAGraph, "capture_begin", after=self._capture_began)
         surround(torch.cuda.CUDAGraph, "capture_end", before=self._capture_ends)
         surround(torch.cuda.CUDAGraph, "replay", after=internals.outside_compiler(self._replayed))
         after_import("deepspeed.runtime.engine", self._wrap_deepspeed)
 
+    def wrap_step(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        """For the launcher, which can wrap every class of optimizer before its first use, in place of the hooks.
+
+        A step then ends after the optimizer's range in the trace, and also if ``torch.compile`` leaves hooks out.
+        """
+        while self._hooks:
+            self._hooks.pop().remove()
+        self.counts_passes, is_compiling = False, internals.compiler_check()
+
+        @functools.wraps(step)
+        @internals.never_compiled
+        def counted_step(*args: Any, **kwargs: Any) -> Any:
+            if self is None or is_compiling() or id(args[0]) in self._unwatched:
+                return step(*args, **kwargs)
+            self.depth += 1
+            try:
+                result = step(*args, **kwargs)
+            finally:
+                self.depth -= 1
+            self._note_update(args[0], self.depth == 0)
+            return result
+
+        return counted_step
+
     def restart(self) -> None:
         """Count from 0 again, as a process becomes a rank."""
         self.steps = self.updates = 0
-        self._last, self._updated_in = None, {}
+        self._begin_round(None)
 
     def _end_step(self) -> None:
         if self.capturing is not None:
             self._step_graphs.add(self.capturing)  # Nothing has run yet.
             return
         self.steps += 1
+        self.updates += len(self._unwatched)
         for listener in self.on_step:
             listener()
 
-    def _note_update(self, optimizer: Optimizer, is_innermost: bool) -> None:
-        """Of nested calls only the innermost counts. ZeRO's ``step`` calls another's, and a subclass's its parent's."""
+    def _update(self, optimizer: Optimizer, counts: bool) -> None:
         key = id(optimizer)
         if key not in self._optimizers:
             self._optimizers[key] = weakref.ref(optimizer, lambda _: self._forget(key))
             for listener in self.on_new_optimizer:
                 listener(optimizer)
-        self._is_innermost = False
-        self.updates += is_innermost
-        if is_innermost and not self._is_inside_engine and self._ends_step(key):
+        self.updates += counts
+        if counts and not self._is_inside_engine and (key == self._last or self._starts_new_round(key)):
             self._end_step()
 
-    def _ends_step(self, key: int) -> bool:
+    def _starts_new_round(self, key: int) -> bool:
+        """A round is the optimizers that update in each step. Learn it, and notice when training moves to another."""
         previous, self._updated_in[key] = self._updated_in.get(key), self.steps
-        if key == self._last:
-            return True
-        # The first optimizer, or one that has come round again without the last: a new phase of training has begun.
+        # The first optimizer of all, or one that has come round again without the last.
         if self._last is None or previous == self.steps:
-            self._last, self._updated_in, self._learning_step = key, {key: self.steps}, self.steps + 1
+            self._begin_round(key)
             return True
         if previous is None and self.steps == self._learning_step:
+            if len(self._updated_in) > _WATCHED_OPTIMIZERS:
+                self._unwatched.add(self._last)
             self._last, self._updated_in[key] = key, self.steps - 1
         return False
+
+    def _begin_round(self, key: int | None) -> None:
+        self._last, self._learning_step = key, self.steps + 1
+        self._updated_in, self._unwatched = {} if key is None else {key: self.steps}, set()
 
     def _forget(self, key: int) -> None:
         del self._optimizers[key]
         self._updated_in.pop(key, None)
+        self._unwatched.discard(key)
         if key == self._last:
-            self._last = None
+            self._begin_round(None)
 
     def _before_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         ddp: DistributedDataParallel = args[0]

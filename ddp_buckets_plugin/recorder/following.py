@@ -9,6 +9,7 @@ Traces need only torch and the standard library. The record needs this package's
 
 import atexit
 import functools
+import math
 import multiprocessing.util
 import os
 import sys
@@ -21,7 +22,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ddp_buckets_plugin.recorder import internals
-from ddp_buckets_plugin.recorder.clock import process_clock
+from ddp_buckets_plugin.recorder.clock import FIRST_STEPS, process_clock
 from ddp_buckets_plugin.recorder.gaps import Guard, describe_error, speak_as_rank, tell
 from ddp_buckets_plugin.recorder.launch.files import results_folder, snapshot_name
 from ddp_buckets_plugin.recorder.launch.notes import Note
@@ -118,10 +119,7 @@ class Follower:
     def _wrap_step(self, step: Callable[..., Any]) -> Callable[..., Any]:
         # Even in a helper: it may yet join a group, and a scheduler keeps hold of the step that it was built with.
         self._starts_training()
-        if self._safe_points is None:
-            return step
-        process_clock().counts_passes = False
-        return self._safe_points.wrap_step(step)
+        return process_clock().wrap_step(step) if self._safe_points else step
 
     def _starts_training(self) -> None:
         with Guard(self._fail):
@@ -131,6 +129,7 @@ class Follower:
                     from ddp_buckets_plugin.recorder.recording import process_recorder
 
                     self._recorder = process_recorder()
+                process_clock().on_step.append(self._memory.step_ended)
                 # Last, so that the recorder has counted a step before a window closes on it.
                 self._safe_points = SafePoints(process_clock(), self._at_safe_point)
             self._follow_if_rank()
@@ -155,7 +154,7 @@ class Follower:
 
     def _plan_windows(self, safe_points: SafePoints) -> None:
         process_clock().restart()
-        safe_points.is_due = True
+        safe_points.due_step = 0
         self._windows = Windows(
             self._options, self._scratch, self._note, self._writer, safe_points.interrupt, self._before_stop
         )
@@ -184,16 +183,17 @@ class Follower:
         if self._startup:
             (self._startup.start if is_rank else self._startup.pause)()
 
-    def _at_safe_point(self) -> bool:
+    def _at_safe_point(self) -> float:
         if self._windows is None:
-            return True
+            return math.inf
         steps, obstacle = process_clock().steps, self._note.obstacle
         self._stop_startup_watch()
-        self._memory.steps_ended(steps)
-        is_done = self._windows.advance()
+        if steps >= FIRST_STEPS:
+            self._memory.stop_noting_lines()
+        due_step = self._windows.advance()
         if (steps and not self._note.steps) or obstacle != self._note.obstacle:
             self._send_note()
-        return is_done
+        return min(due_step, steps + 1) if steps < FIRST_STEPS else due_step
 
     def _stop_startup_watch(self) -> None:
         if self._startup and self._startup.is_running:

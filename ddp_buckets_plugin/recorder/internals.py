@@ -29,13 +29,15 @@ def outside_compiler(observe: Callable[..., None]) -> Callable[..., None]:
     _load_compiler()
     disabled = cast(Callable[..., None], _find("_dynamo.disable")(observe))
     is_compiling = compiler_check()
+    # Turning the compiler off takes time, and is needed only inside a compiled call. Older releases do not tell.
+    current_compiler = _find("_C._dynamo.eval_frame.get_eval_frame_callback") or object
     if _code_skipper() is None:
         return disabled  # Costs a graph break where it is inlined.
 
     @never_compiled
     def call(*args: Any) -> None:
         if not is_compiling():
-            disabled(*args)
+            (observe if current_compiler() is None else disabled)(*args)
 
     return call
 
@@ -43,7 +45,7 @@ def outside_compiler(observe: Callable[..., None]) -> Callable[..., None]:
 def compiler_check() -> Callable[[], bool]:
     """Return torch's function that is true only in code that ``torch.compile`` is inlining."""
     _load_compiler()
-    return cast(Callable[[], bool], _find("compiler.is_compiling") or _find("_dynamo.is_compiling"))
+    return cast(Callable[[], bool], _find("compiler.is_dynamo_compiling") or _find("_dynamo.is_compiling"))
 
 
 def never_compiled(function: Function) -> Function:
@@ -225,7 +227,7 @@ def dump_memory_snapshot(path: Path) -> None:
 
 
 def is_flattened(parameter: torch.Tensor) -> bool:
-    """Whether FSDP1 manages it."""
+    """Whether FSDP1 has flattened the parameter into a shard."""
     return bool(getattr(parameter, "_fsdp_flattened", False))
 
 

@@ -13,9 +13,9 @@ from ddp_buckets_plugin.recorder.tensors import tensors_in
 
 class OptimizerWatch:
     def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
-        #: The one that holds the state.
+        #: The optimizer that holds the state.
         self.optimizer = weakref.ref(optimizer)
-        #: The one that holds all the parameters. Under ZeroRedundancyOptimizer the other has only this rank's.
+        #: The optimizer that holds all parameters. The one inside ZeroRedundancyOptimizer has only this rank's.
         self.outermost = self.optimizer
         self.name = type(optimizer).__name__
         self.device = device
@@ -51,7 +51,7 @@ def parameters_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
 
 
 def holds_flat_shards(optimizer: Optimizer) -> bool:
-    """FSDP1 and DeepSpeed give it each rank's own slice, as a tensor that does not say that it is one."""
+    """FSDP1 and DeepSpeed give the optimizer a flat slice of the weights, which differs from rank to rank."""
     return any(
         internals.is_flattened(tensor) or (tensor.dim() == 1 and not isinstance(tensor, torch.nn.Parameter))
         for tensor in parameters_of(optimizer)

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from ddp_buckets_plugin.atomic import replacing
 from ddp_buckets_plugin.recorder import internals
-from ddp_buckets_plugin.recorder.clock import FIRST_STEPS
 from ddp_buckets_plugin.recorder.gaps import Guard, describe_error, tell
 
 #: An error of ours would take the place of the script's own, or fail its first CUDA call.
@@ -22,10 +21,10 @@ class OutOfMemoryWatch:
     def __init__(self, path: Callable[[], Path]) -> None:
         self._path = path
         self.saved: Path | None = None
-        self._steps = 0
         self._is_installed = self._is_closed = False
         self._notes_lines = False
-        self._script_keeps_history = False
+        #: False after the first steps, and if the script keeps a history itself.
+        self._may_note_lines = True
         self._is_in_own_call = False
         # The backward pass has a thread for each GPU.
         self._lock = threading.Lock()
@@ -40,15 +39,17 @@ class OutOfMemoryWatch:
             with _GUARD:
                 internals.once_cuda_is_initialised(self._attach)
 
-    def steps_ended(self, steps: int) -> None:
-        if steps >= FIRST_STEPS and self._notes_lines:
+    def stop_noting_lines(self) -> None:
+        self._may_note_lines = False
+        if self._notes_lines:
             self._note_lines(False)
-        if self.saved and steps > self._steps:
+
+    def step_ended(self) -> None:
+        if self.saved:
             # The error was caught, as by a search for the batch size or for cuDNN's fastest algorithm.
             saved, self.saved = self.saved, None
             with _GUARD:
                 saved.unlink(missing_ok=True)
-        self._steps = steps
 
     def close(self) -> None:
         """The window's last record allocates a little. If that fails, its snapshot must not replace the script's."""
@@ -57,7 +58,7 @@ class OutOfMemoryWatch:
     def _attach(self) -> None:
         with _GUARD:
             internals.on_out_of_memory(self._save)
-            if self._steps < FIRST_STEPS and not self._script_keeps_history:
+            if self._may_note_lines:
                 self._note_lines(True)
 
     def _note_lines(self, enabled: bool) -> None:
@@ -68,7 +69,7 @@ class OutOfMemoryWatch:
 
     def _give_way(self) -> None:
         if not self._is_in_own_call:
-            self._script_keeps_history, self._notes_lines = True, False
+            self._may_note_lines = self._notes_lines = False
 
     def _save(self, *_: int) -> None:
         if self._is_closed:

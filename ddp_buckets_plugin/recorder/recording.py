@@ -76,20 +76,20 @@ class Recorder:
         self._step_times = StepTimer()
         #: Read once, since the checkout may move on while the job runs.
         self._commit = script_commit()
-        #: Of a model that was passed to ``record`` without a wrapper.
+        #: The device of a model that was passed to ``record`` without a wrapper.
         self._bare_device: torch.device | None = None
         self._wrappers: list[WrapperWatch] = []
         #: By the ``id`` of the optimizer that holds the state.
         self._optimizers: dict[int, OptimizerWatch] = {}
         self._steps_with_same_optimizers = 0
-        #: Those built since the recorder started. One that the script goes round is never seen to run.
+        #: Every wrapper built since the recorder started, including those that the script bypasses.
         self._built: list[weakref.ref[DistributedDataParallel]] = []
-        #: The only wrapper, once it has nothing more to teach outside a window. Its passes are merely counted.
+        #: The only wrapper, once its layout is known. Outside a window its passes are then only counted.
         self._settled: WrapperWatch | None = None
         self._passes = 0
         self._iteration = 0
         self._batch_sizes: Counter[int] = Counter()
-        #: The training thread's. A window may close on another thread.
+        #: The training thread's current GPU, noted as it trains.
         self._current_device: int | None = None
         #: What the launcher has said of the window that is about to close.
         self._can_read_weights = True
@@ -206,7 +206,7 @@ class Recorder:
         return watch
 
     def _current_wrappers(self) -> list[WrapperWatch]:
-        """Leave out those that never ran beside one that did, and those that were dropped for a later one."""
+        """Return the wrappers that have run, except any that a later one replaced. If none has run, return all."""
         ran = [watch for watch in self._wrappers if watch.first_pass]
         newest = max((watch.first_pass or 0 for watch in ran), default=0)
         return [watch for watch in ran if watch.ddp() is not None or watch.last_pass >= newest] or self._wrappers

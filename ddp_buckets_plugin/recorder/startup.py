@@ -66,7 +66,7 @@ class StartupWatch:
                 call = _function_name(caller)
             caller = caller.f_back
         own = [entry for entry in callers if not entry[0].f_code.co_filename.startswith(self._library_prefixes)]
-        # An installed program has no such line. Its `__main__` is then the best there is.
+        # A program that is itself installed has no such line, so fall back on its `__main__`.
         main = [entry for entry in callers if entry[0].f_globals.get("__name__") == "__main__"]
         blamed, call = (own or main or callers)[0]
         location = f"{_shortened(blamed.f_code.co_filename)}:{blamed.f_lineno}"

@@ -29,16 +29,16 @@ def describe_trained(
     watch_of = {watch.ddp(): watch for watch in watches}
     places: dict[int, tuple[str, str, int]] = {}
     for ddp in wrappers:
-        watch, group = (
-            watch_of.get(ddp),
-            min(dist.get_process_group_ranks(ddp.process_group)) if dist.is_initialized() else 0,
-        )
+        watch = watch_of.get(ddp)
+        group = min(dist.get_process_group_ranks(ddp.process_group)) if dist.is_initialized() else 0
         reduced, ignored = watch.reduced_names if watch else set(), reducer.ignored_names(ddp)
         for name, parameter in ddp.module.named_parameters():
             if name in ignored or f".{name}" in ignored:
                 place = "ignored"
+            elif watch and watch.first_pass:
+                place = "reduced" if name in reduced else "late"
             else:
-                place = "idle" if not (watch and watch.first_pass) else "reduced" if name in reduced else "late"
+                place = "idle"
             if place == "reduced" or id(parameter) not in places:
                 places[id(parameter)] = name, place, group
     described = []

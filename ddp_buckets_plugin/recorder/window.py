@@ -1,6 +1,7 @@
 """The launcher's profiling windows: when each opens, and when it closes."""
 
 import contextlib
+import math
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -59,23 +60,23 @@ class Windows:
         self._is_superseded = False
         self._lock = threading.Lock()
 
-    def advance(self) -> bool:
-        """Call at a safe point. Return False if there is work left for the window's own thread."""
-        if not (self._firsts or self._open):
-            return True
+    def advance(self) -> float:
+        """Call at a safe point. Return the count of steps at which to call again."""
         with self._own_call() as has_lock:
             if not has_lock:
-                return False
+                return 0
             if self._open and not self._open[0].is_on_this_thread:
                 if self._clock.steps > self._step and not self._interruption:
                     self._interruption = "training moved to another thread"
                     self._open[0].stop_gpu_events()
-                return False
+                return 0
             if self._open:
                 self._follow(*self._open)
             if not self._open and self._firsts and self._clock.steps >= self._firsts[0] - 1:
                 self._warm_up()
-        return True
+        if self._open:
+            return self._step + 1
+        return self._firsts[0] - 1 if self._firsts else math.inf
 
     def give_way(self, is_safe_here: bool) -> None:
         """Call before another profiler starts. Only one can run at a time."""

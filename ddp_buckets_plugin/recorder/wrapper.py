@@ -17,12 +17,12 @@ from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.recorder import internals, reducer
 from ddp_buckets_plugin.recorder.gaps import Gaps
 
-#: The reducer has reported its layout before its sixth synchronised pass, if it is going to.
+#: A reducer that rebuilds its buckets has reported the new layout by this many synchronised passes.
 _PASSES_TO_SETTLE = 6
 
 
 def _framework(ddp: DistributedDataParallel) -> str | None:
-    """Asked inside a forward pass, which a framework's trainer has called. Accelerate leaves the loop to the script."""
+    """Call inside a forward pass, to find a framework's trainer on the stack. Accelerate marks the wrapper."""
     callers = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None)]
     driving = (name for name in FRAMEWORKS if any(caller.startswith(f"{name}.trainer") for caller in callers))
     return next(driving, "accelerate" if getattr(ddp, "_is_accelerate_prepared", False) else None)
@@ -129,7 +129,7 @@ class WrapperWatch:
             self._described = replace(self._described, buckets=buckets)
 
     def _read_initial_layout(self, ddp: DistributedDataParallel, tensors: Sequence[torch.Tensor]) -> None:
-        """A reducer that never rebuilds reports only its buckets' sizes. Those confirm the repeated assignment."""
+        """A reducer that never rebuilds reports only sizes. So repeat its assignment, and check the sizes."""
         if not (self._described.has_reducer and self._indices_agree and reducer.keeps_initial_layout(ddp)):
             return
         parameters = self._described.parameters
@@ -206,7 +206,7 @@ def _shortest_mb(cap_bytes: int) -> float:
 
 
 def list_parameters(module: nn.Module, ignored: Collection[str]) -> list[tuple[nn.Parameter, RecordedParameter]]:
-    """Return each parameter once, in an order in which those of the reducer stand as they do there."""
+    """Return each parameter once. Those that the reducer holds come in the reducer's order."""
     listed: dict[int, tuple[nn.Parameter, RecordedParameter]] = {}
     for owner_name, owner in module.named_modules():
         for own_name, parameter in owner.named_parameters(recurse=False):

@@ -1,7 +1,7 @@
 """Runs a job's command as the shell would have.
 
 The command stays in our process group and keeps our descriptors, so terminals, debuggers and MPI work as without us.
-We start no signal and end no process. We only stand in for the command: it gets, once, each signal that is sent to us.
+We only stand in for it: it gets each signal that is sent to us, once. No other process of the job is ours to signal.
 """
 
 import contextlib
@@ -61,6 +61,8 @@ def run_job(command: Sequence[str], environment: Mapping[str, str]) -> int:
         except OSError:
             restore_signals()
             raise
+        for number in signal.sigpending() & _PASSED_ON:  # These came before there was a job to get them.
+            job.send_signal(number)
         while job.poll() is None:
             if (number := signal.sigwait(awaited)) != signal.SIGCHLD:
                 _pass_on(number, job, witness)
@@ -111,8 +113,8 @@ def if_killed(tidy: Callable[[], object]) -> Iterator[None]:
     try:
         yield
     finally:
-        os.kill(pid, signal.SIGKILL)
-        with contextlib.suppress(ChildProcessError):
+        with contextlib.suppress(OSError):
+            os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
         os.close(reader)
         os.close(writer)

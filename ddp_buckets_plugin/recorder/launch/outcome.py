@@ -12,7 +12,7 @@ from ddp_buckets_plugin.recorder.launch.files import WAITING, compress_trace, js
 from ddp_buckets_plugin.recorder.launch.notes import Note, ranks_among, read_notes
 
 #: A rank may outlive the command by a moment, as Lightning's do. One that takes longer is left to finish by itself.
-_STRAGGLER_S = 10
+_STRAGGLER_S = 5
 
 
 @dataclass

@@ -79,6 +79,11 @@ STYLES = {
         "for _ in range(5): backward(ddp)",
         [FORWARD] + ["Optimizer.step#SGD.step"] * 12,
     ),
+    "many optimizers": (
+        SETUP + "many = [torch.optim.SGD(ddp.parameters()) for _ in range(40)]\n"
+        "for _ in range(5): backward(ddp); [each.step() for each in many]",
+        [FORWARD] + ["Optimizer.step#SGD.step"] * 40,
+    ),
     "no optimizer": (SETUP + "for _ in range(6):\n  with ddp.no_sync(): backward(ddp)\n  backward(ddp)", [FORWARD] * 2),
     "no wrapper": (
         SETUP + "ddp = Net()\n" + ADAM + "for _ in range(5): backward(ddp); optimizer.step()",
@@ -337,3 +342,25 @@ def test_the_script_runs_when_the_launcher_cannot_follow_it(tmp_path):
     (tmp_path / "train.py").write_text(LOOP.format(3) + "raise SystemExit(7)")
     ((ending, messages),) = run_ranks(launch_on_a_torch_that_cannot_be_followed, 1, tmp_path)
     assert (ending, messages.count("cannot follow this process")) == ("SystemExit(7)", 1)
+
+
+def test_a_rank_on_another_host_keeps_one_trace_and_speaks_for_itself(tmp_path):
+    script = "import os\nos.rename(scratch := os.environ['PYTHON_DDP_BUCKETS_SCRATCH'], 'elsewhere')\n" + LOOP.format(
+        27
+    )
+    _, messages, (trace,) = launch(tmp_path, script)
+    assert list(events_by_step(trace, FORWARD)) == [20, 21, 22, 23, 24]
+    assert "(rank 0): wrote steps 20–24 to" in messages
+    assert "other hosts wrote 1 trace to logs" in messages
+
+
+def test_a_rank_that_evaluates_alone_ends_its_window_sooner_and_raises_no_alarm(tmp_path):
+    script = LOOP.format(22) + "with torch.no_grad():\n"
+    script += "  for _ in range(0 if dist.get_rank() else 9000): ddp.module(torch.ones(1, WIDTH))\n"
+    (tmp_path / "train.py").write_text(script + "for _ in range(5): train_step(ddp, optimizer)")
+    run_ranks(launch_here, 2, tmp_path, ["--logdir", "logs", "--budget-mib", "100", "train.py"])
+    (run,) = load(tmp_path / "logs").runs
+    assert (run.sync.status, [finding.id for finding in run.findings if finding.severity == "critical"]) == (
+        "synced",
+        [],
+    )

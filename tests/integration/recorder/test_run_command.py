@@ -1,5 +1,6 @@
-"""``ddp-buckets run`` on real commands. test_gpu_checks.py runs it on ``torchrun`` and ``mp.spawn``."""
+"""``ddp-buckets run`` on real commands. The differential tests have many more."""
 
+import gzip
 import json
 import os
 import pty
@@ -45,14 +46,11 @@ def free_port():
         return server.getsockname()[1]
 
 
-@pytest.mark.parametrize("framework", ["lightning", "accelerate"])
-def test_each_rank_of_a_framework_leaves_one_trace_with_the_reducers_buckets_and_the_same_weights(tmp_path, framework):
-    launcher = [sys.executable]
-    if framework == "accelerate":
-        # Its way of starting ranks on GPUs. On the CPU it would otherwise need MPI.
-        launcher += ["-m", "accelerate.commands.launch", "--multi_gpu", "--gpu_ids=0,1", "--num_processes=2"]
-        launcher += ["--main_process_port", free_port()]
-    status, _, messages = finish(start(tmp_path, *launcher, framework_job.__file__, framework))
+def test_each_rank_of_accelerate_leaves_one_trace_with_the_reducers_buckets_and_the_same_weights(tmp_path):
+    # Its way of starting ranks on GPUs. On the CPU it would otherwise need MPI.
+    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--gpu_ids=0,1", "--num_processes=2"]
+    launcher += ["--main_process_port", free_port()]
+    status, _, messages = finish(start(tmp_path, *launcher, framework_job.__file__, "accelerate"))
 
     assert status == 0, messages
     truths = [json.loads((tmp_path / f"truth{rank}.json").read_text()) for rank in (0, 1)]
@@ -155,12 +153,46 @@ def test_ctrl_c_reaches_the_job_once(tmp_path):
     assert finish(process)[:2] == (7, "")
 
 
-def test_the_job_does_not_outlive_a_launcher_that_is_killed(tmp_path):
-    process = start(tmp_path, *PYTHON, LISTENER)
+#: Leaves what a rank does that is killed while it compresses its trace.
+HALF_WRITTEN = """\
+import os, pathlib
+from ddp_buckets_plugin.recorder.launch.notes import Note, TraceFile
+scratch = pathlib.Path(os.environ["PYTHON_DDP_BUCKETS_SCRATCH"])
+Note(rank=0, trains=True, traces=[TraceFile("rank0.1.pt.trace.json.gz", 20, 5)]).write(scratch)
+(scratch / "rank0.1.pt.trace.json").write_text('{"traceEvents": []}')
+os.mkdir("logs")
+pathlib.Path(f"logs/.rank0.1.pt.trace.json.gz.1.{os.getpid()}.part").touch()
+"""
+
+
+@pytest.mark.parametrize("kill", [os.kill, os.killpg], ids=["the launcher", "its group"])
+def test_after_sigkill_the_job_is_gone_and_a_half_written_trace_is_finished(tmp_path, tmp_path_factory, kill):
+    variables = {"TMPDIR": str(temporary := tmp_path_factory.mktemp("temporary"))}
+    process = start(tmp_path, *PYTHON, HALF_WRITTEN + LISTENER, variables=variables, start_new_session=True)
     process.stdout.readline()
-    process.kill()
-    # Its output ends only when the job has.
-    assert (finish(process)[0], running_in(tmp_path)) == (-signal.SIGKILL, [])
+    kill(process.pid, signal.SIGKILL)
+    # Its output ends only when all of its processes have.
+    assert (finish(process)[0], list(temporary.iterdir())) == (-signal.SIGKILL, [])
+    assert [gzip.decompress(file.read_bytes()) for file in (tmp_path / "logs").iterdir()] == [b'{"traceEvents": []}']
+
+
+def test_sigterm_while_the_traces_are_read_leaves_the_jobs_status(tmp_path):
+    slow_reader = (
+        "import sys, time; from ddp_buckets_plugin.cli import main, run\n"
+        "run._verdict = lambda *_: (print('reading', flush=True), time.sleep(600))\n"
+        "sys.exit(main.main())"
+    )
+    launcher = [*PYTHON, slow_reader, "run", "--logdir", "logs", "--"]
+    process = start(tmp_path, "sh", "-c", "mkdir logs; touch logs/rank0.1.pt.trace.json.gz", launcher=launcher)
+    assert process.stdout.readline() == "reading\n"
+    process.terminate()
+    assert finish(process)[0] == 0
+
+
+def test_a_script_without_a_first_line_runs_as_in_a_shell(tmp_path):
+    (tmp_path / "start").write_text("echo $1; exit 6")
+    (tmp_path / "start").chmod(0o755)
+    assert finish(start(tmp_path, "./start", "word"))[:2] == (6, "word\n")
 
 
 SURROUNDINGS = """\

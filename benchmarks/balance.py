@@ -71,7 +71,7 @@ def job(output: Path, rounds: int) -> None:
     trace(even, output, TRACED_STEPS)
     dist.barrier()
     analysed = load_run(str(output), LoadOptions(use_cache=False, jobs=1))
-    balance = make_balance(analysed.evidence, analysed.report)
+    balance = make_balance(analysed.analysis)
     sizes = [share.suggested_batch_size or EVEN_BATCH for share in balance.ranks]
     times = time_rounds({"even": even, "advised": make_step(wrapper, sizes)}, rounds)
     if dist.get_rank() == 0:

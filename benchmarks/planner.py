@@ -65,7 +65,7 @@ def score(folder: Path) -> Case:
     analysed = load_run(str(folder), LoadOptions(use_cache=False, jobs=1))
     predicted = {}
     for cap in CAPS:
-        plan = make_plan(analysed.evidence, analysed.report, WhatIf(bucket_cap_mb=float(cap)))
+        plan = make_plan(analysed.analysis, WhatIf(bucket_cap_mb=float(cap)))
         if plan.step_change_ms is None or plan.uncertainty_ms is None:
             sys.exit(f"{folder}: {plan.unknown['step_change_ms']}")
         predicted[cap] = Change(plan.step_change_ms, plan.uncertainty_ms)

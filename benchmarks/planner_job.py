@@ -97,7 +97,7 @@ def make_step(workload: Workload, cap: str) -> Step:
 def recommended_cap(folder: Path) -> str:
     dist.barrier()
     analysed = load_run(str(folder), LoadOptions(use_cache=False, jobs=1))
-    cap = make_recommended_plan(analysed.evidence, analysed.report, WhatIf()).what_if.bucket_cap_mb
+    cap = make_recommended_plan(analysed.analysis, WhatIf()).what_if.bucket_cap_mb
     return "default" if cap is None else f"{cap:g}"
 
 

@@ -33,11 +33,11 @@ def main() -> int:
 
     def answer_ms(cap_mb: float) -> float:
         start = time.process_time()
-        msgspec.json.encode(make_plan(analysed.evidence, analysed.report, WhatIf(bucket_cap_mb=cap_mb)))
+        msgspec.json.encode(make_plan(analysed.analysis, WhatIf(bucket_cap_mb=cap_mb)))
         return (time.process_time() - start) * 1e3
 
     first_ms, *later_ms = (answer_ms(cap_mb) for cap_mb in range(3, 90, 4))
-    plan = make_plan(analysed.evidence, analysed.report, WhatIf())
+    plan = make_plan(analysed.analysis, WhatIf())
     print(f"{sum(len(bucket.parameters) for bucket in plan.buckets):,} parameters. {plan.summary}")
     print(f"CPU time: {first_ms:.0f} ms for the first answer, then a median of {statistics.median(later_ms):.0f} ms.")
     # An answer that refuses to give a time would be quick for the wrong reason.

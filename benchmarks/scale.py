@@ -48,7 +48,7 @@ def score(kind: str, folder: Path) -> Iterator[Cell]:
     run = load_run(str(folder / "ddp"), LoadOptions(use_cache=False, jobs=1))
     for ranks in RANK_COUNTS:
         for strategy, measured in json.loads((folder / f"{ranks}-ranks.json").read_text()).items():
-            plan = make_plan(run.evidence, run.report, WhatIf(ranks=ranks, strategy=strategy))
+            plan = make_plan(run.analysis, WhatIf(ranks=ranks, strategy=strategy))
             peak = max(rank.memory.at_peak.bytes if rank.memory.at_peak else 0 for rank in run.report.ranks)
             own, change = (plan.step_ms, plan.step_change_ms) if kind == "time" else (peak, plan.memory_change_bytes)
             if own is None or change is None:

@@ -33,6 +33,7 @@ with atheris.instrument_imports(include=["ddp_buckets_plugin"]):
     from ddp_buckets_plugin.readers.traces.sniff import HEAD_BYTES, may_be_trace
     from ddp_buckets_plugin.records.codec import decode_record
     from ddp_buckets_plugin.report.build import build_report
+    from ddp_buckets_plugin.whatif.analysis import Analysis
 
 
 def fuzz_trace(data: bytes) -> None:
@@ -47,7 +48,7 @@ def fuzz_trace(data: bytes) -> None:
         summary, detail = summarise_rank(trace)
         ranks = {trace.header.rank or 0: summary}
         run = Run(name="fuzz", world_size=trace.header.world_size, ranks=ranks, detail=lambda _: detail)
-        msgspec.json.encode(build_report(gather_evidence(run)))
+        msgspec.json.encode(build_report(Analysis(gather_evidence(run))))
 
 
 def fuzz_record(data: bytes) -> None:
@@ -58,7 +59,7 @@ def fuzz_record(data: bytes) -> None:
 def report_on(items: Sequence[object]) -> None:
     msgspec.msgpack.encode(items)
     run = Run(name="fuzz", world_size=None, ranks={}, detail=mock.Mock(), side_evidence=tuple(items))
-    msgspec.json.encode(build_report(gather_evidence(run)))
+    msgspec.json.encode(build_report(Analysis(gather_evidence(run))))
 
 
 def fuzz_capture(data: bytes) -> None:

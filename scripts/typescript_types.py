@@ -13,8 +13,8 @@ import msgspec
 from msgspec import inspect as types
 
 from ddp_buckets_plugin import schema
-from ddp_buckets_plugin.schema.buckets import AGREEMENT_WORDS, UNIT_AGREEMENT_WORDS
 from ddp_buckets_plugin.schema.communication import CAUSE_NAMES
+from ddp_buckets_plugin.schema.figures import STRATEGY_NAMES, Figures
 from ddp_buckets_plugin.server.wording import FLAG_WORDS
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -34,7 +34,12 @@ SCALARS = {
 def schema_structs() -> Iterator[type[msgspec.Struct]]:
     for listed in pkgutil.iter_modules(schema.__path__, f"{schema.__name__}."):
         for value in vars(importlib.import_module(listed.name)).values():
-            if isinstance(value, type) and issubclass(value, msgspec.Struct) and value.__module__ == listed.name:
+            if (
+                isinstance(value, type)
+                and issubclass(value, msgspec.Struct)
+                and value.__module__ == listed.name
+                and value is not Figures
+            ):
                 yield value
 
 
@@ -86,8 +91,7 @@ def generate() -> str:
     words = "".join(
         f"export const {name}: Partial<Record<string, string>> = {json.dumps(table)};\n"
         for name, table in (
-            ("AGREEMENT_WORDS", AGREEMENT_WORDS),
-            ("UNIT_AGREEMENT_WORDS", UNIT_AGREEMENT_WORDS),
+            ("STRATEGY_NAMES", STRATEGY_NAMES),
             ("CAUSE_NAMES", CAUSE_NAMES),
             ("FLAG_WORDS", FLAG_WORDS),
             ("GLOSSARY", read_glossary()),

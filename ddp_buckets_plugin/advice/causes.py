@@ -1,7 +1,10 @@
 """Causes and gains in words, so that every finding, the verdict and the plan say them alike."""
 
-from ddp_buckets_plugin.model.causes import BEFORE, WINDOWS_END, Cause
-from ddp_buckets_plugin.schema.communication import CauseTime, StepPhase
+from ddp_buckets_plugin.model.causes import Cause, Key, Place, StepPhase
+from ddp_buckets_plugin.model.limits import NOTABLE_SHARE, SMALL_SHARE
+from ddp_buckets_plugin.model.units import format_time
+from ddp_buckets_plugin.questions.time.steps import Pace
+from ddp_buckets_plugin.schema.findings import Change
 
 _DOING: dict[Cause, str] = {
     "compute": "it computes",
@@ -24,17 +27,37 @@ IN_PHASE: dict[StepPhase | None, str] = {
 }
 
 
-def name_place(where: str) -> str:
+def name_place(place: Place) -> str:
     """Write "in `aten::item`" or "before `aten::linear`". A name from a trace must not end the code span."""
-    name = where.removeprefix(BEFORE).replace("`", "'")
-    if name == WINDOWS_END:
-        return f"before {name}"
-    return f"{'before' if where.startswith(BEFORE) else 'in'} `{name}`"
+    if place.name:
+        name = place.name.replace("`", "'")
+        return f"before `{name}`" if place.kind == "before" else f"in `{name}`"
+    return place.label if place.kind == "window_end" else f"in {place.label}"
 
 
-def describe_cause(one: CauseTime) -> str:
+def describe_cause(key: Key) -> str:
     """Say what a rank does, as a clause."""
-    if one.cause == "host" and one.where and one.where.startswith(BEFORE):
-        return f"it waits or runs Python outside any operator, {name_place(one.where)}"
-    has_place = one.where and one.cause not in ("compute", "launch", "input", "gc")
-    return f"{_DOING[one.cause]} {name_place(one.where or '') if has_place else IN_PHASE[one.phase]}"
+    if key.place and key.is_at("before", "window_end"):
+        return f"it waits or runs Python outside any operator, {name_place(key.place)}"
+    is_placed = key.cause not in ("compute", "launch", "input", "gc")
+    return f"{_DOING[key.cause]} {name_place(key.place) if key.place and is_placed else IN_PHASE[key.phase]}"
+
+
+def describe_gain(change: Change, step_us: float | None) -> str:
+    share = f" ({min(change.gain_us / step_us, 1):.0%})" if step_us else ""
+    return f"{'up to' if change.certainty == 'at_most' else 'about'} {format_time(change.gain_us)} a step{share}"
+
+
+def gain_sentence(change: Change, step_us: float | None) -> str:
+    return f"{change.action} to gain {describe_gain(change, step_us)}."
+
+
+def describe_step_time(pace: Pace, on_gpu: bool) -> str | None:
+    if not (mean_us := pace.mean_step_us):
+        return None
+    others = []
+    if pace.step_us and abs(pace.step_us - mean_us) > NOTABLE_SHARE * mean_us:
+        others.append(f"median {format_time(pace.step_us)}")
+    if on_gpu and pace.host_step_us and abs(pace.host_step_us - mean_us) > SMALL_SHARE * mean_us:
+        others.append(f"by the GPU's clock; `ProfilerStep` takes {format_time(pace.host_step_us)} on the host")
+    return f"mean step {format_time(mean_us)}" + (f" ({', '.join(others)})" if others else "")

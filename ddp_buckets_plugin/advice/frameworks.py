@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 
 from ddp_buckets_plugin.model.record import FRAMEWORKS
-from ddp_buckets_plugin.model.trace import Trace
-from ddp_buckets_plugin.schema.report import RunReport
+from ddp_buckets_plugin.questions.facts import Facts
 
 #: Code by name. None stands for DDP's default.
 Arguments = Mapping[str, str | None]
@@ -14,13 +13,10 @@ _IMPORT_HOOK = "from torch.distributed.algorithms.ddp_comm_hooks.default_hooks i
 _TRAINER_ARGUMENTS = ("bucket_cap_mb", "find_unused_parameters", "broadcast_buffers")
 
 
-def framework_in(trace: Trace) -> str | None:
+def framework_of(facts: Facts) -> str | None:
+    trace = facts.evidence.reference.trace
     recorded = (wrapper.framework for wrapper in (trace.record.wrappers if trace.record else ()))
     return next((name for name in recorded if name in FRAMEWORKS), trace.marks.framework)
-
-
-def framework_of(report: RunReport) -> str | None:
-    return report.settings["framework"].value if "framework" in report.settings else None
 
 
 def wrapping_lines(arguments: Arguments, is_wrapped: bool) -> list[str]:
@@ -32,9 +28,9 @@ def wrapping_lines(arguments: Arguments, is_wrapped: bool) -> list[str]:
     return [f"# In place of the lines that set up DDP, or right after them. {_KEEP}", _IMPORT_DDP, unwrap, line]
 
 
-def argument_lines(report: RunReport, changed: Arguments, kept: Arguments) -> list[str]:
+def argument_lines(facts: Facts, changed: Arguments, kept: Arguments) -> list[str]:
     """For a job whose framework wraps the model, and empty for any other."""
-    framework = framework_of(report)
+    framework = framework_of(facts)
     if framework is None or not changed:
         return []
     if "lightning" in framework:
@@ -57,12 +53,14 @@ def argument_lines(report: RunReport, changed: Arguments, kept: Arguments) -> li
         for name, value in changed.items()
         if name not in _TRAINER_ARGUMENTS
     ]
-    return [*trainer_lines(named), *["# Before trainer.train(), from transformers 5.3."] * bool(others), *others]
+    if others:
+        others.insert(0, "# Before trainer.train(), from transformers 5.3.")
+    return [*trainer_lines(named), *others]
 
 
-def argument_code(report: RunReport, **changed: str) -> str | None:
+def argument_code(facts: Facts, **changed: str) -> str | None:
     """For a finding whose fix names these arguments of DDP's, which a framework takes elsewhere."""
-    return "\n".join(argument_lines(report, changed, {})) or None
+    return "\n".join(argument_lines(facts, changed, {})) or None
 
 
 def trainer_lines(arguments: Arguments) -> list[str]:
@@ -71,9 +69,9 @@ def trainer_lines(arguments: Arguments) -> list[str]:
     return ["# Before the Trainer is made from these TrainingArguments.", *assignments] if arguments else []
 
 
-def hook_lines(report: RunReport, hook: str) -> list[str]:
+def hook_lines(facts: Facts, hook: str) -> list[str]:
     """The Trainer takes no hook, and Lightning ignores its ``ddp_comm_hook`` on the CPU, so both get a callback."""
-    framework, register = framework_of(report), f"register_comm_hook(None, {hook})"
+    framework, register = framework_of(facts), f"register_comm_hook(None, {hook})"
     if framework == "transformers":
         lines = [
             "from transformers import TrainerCallback",
@@ -89,13 +87,13 @@ def hook_lines(report: RunReport, hook: str) -> list[str]:
             f"compress = LambdaCallback(on_train_start=lambda trainer, _: trainer.strategy.model.{register})",
         ]
     else:
-        lines = [*["# After accelerator.prepare."] * bool(framework), f"model.{register}"]
+        lines = ["# After accelerator.prepare.", f"model.{register}"] if framework else [f"model.{register}"]
     return [_IMPORT_HOOK.format(hook), *lines]
 
 
-def sampler_caveat(report: RunReport) -> str:
+def sampler_caveat(facts: Facts) -> str:
     """The comment to end on, for lines that make a loader which already has only this rank's samples."""
-    framework = framework_of(report)
+    framework = framework_of(facts)
     if framework == "accelerate":
         return "\n# Leave the loader out of accelerator.prepare, which would share it out again; move batches yourself."
     if framework == "transformers":

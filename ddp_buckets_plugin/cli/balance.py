@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     analysed = load_readable_run(args)
-    balance = make_balance(analysed.evidence, analysed.report)
+    balance = make_balance(analysed.analysis)
     if args.json:
         print_json(balance)
     else:

@@ -14,7 +14,7 @@ from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.render.comparison_document import check_document
 from ddp_buckets_plugin.report.queries import report_of
 from ddp_buckets_plugin.review.comparison import compare_runs
-from ddp_buckets_plugin.review.gates import TRIGGERS, memory_gate, sent_gate, step_gate, throughput_gate, trigger_gate
+from ddp_buckets_plugin.review.gates import TRIGGERS, memory_gate, sent_gate, throughput_gate, trigger_gate
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,15 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="ID_OR_SEVERITY",
         help=f"fail on this finding or problem, or on this severity and above; may be repeated: {', '.join(TRIGGERS)}",
     )
-    for flag, subject in (("step", "the typical step, beyond its noise,"), ("memory", "the fullest rank's memory")):
-        gates.add_argument(
-            f"--max-{flag}-regression",
-            type=_percentage,
-            metavar="PCT",
-            help=f"fail if {subject} exceeds the base's by more than this",
-        )
     for flag, text in (
-        ("--max-throughput-drop", "samples (or tokens) a second fall by more than this; the gate to use for speed"),
+        ("--max-throughput-drop", "samples (or tokens) a second fall by more than this"),
+        ("--max-memory-regression", "the fullest rank's memory exceeds the base's by more than this"),
         ("--max-sent-increase", "a rank's bytes for each optimizer step rise by more than this"),
     ):
         gates.add_argument(flag, type=_percentage, metavar="PCT", help=f"fail if {text}")
@@ -51,7 +45,6 @@ def run(args: argparse.Namespace) -> int:
     limits = {
         throughput_gate: args.max_throughput_drop,
         sent_gate: args.max_sent_increase,
-        step_gate: args.max_step_regression,
         memory_gate: args.max_memory_regression,
     }
     limits = {gate: limit_pct for gate, limit_pct in limits.items() if limit_pct is not None}

@@ -6,7 +6,9 @@ import signal
 import time
 from pathlib import Path
 
+from ddp_buckets_plugin.cli.options import number_in
 from ddp_buckets_plugin.errors import UsageError
+from ddp_buckets_plugin.model.numbers import NumberRange
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -38,6 +40,4 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _port(text: str) -> int:
-    if not (text.isdecimal() and int(text) <= 65535):
-        raise argparse.ArgumentTypeError(f"expected a port from 0 to 65535, not {text!r}")
-    return int(text)
+    return int(number_in(NumberRange(highest=65535, whole=True), text))

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.advice.findings.rule import describe_problem
+from ddp_buckets_plugin.advice.evidence import describe_problem
 from ddp_buckets_plugin.errors import InputError
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from ddp_buckets_plugin.loading.saved import is_saved_report, load_saved_run
-from ddp_buckets_plugin.model.run import LARGEST_SETTING, Assumptions, Limits
+from ddp_buckets_plugin.model.numbers import NumberRange
+from ddp_buckets_plugin.model.run import Assumptions, Limits
 from ddp_buckets_plugin.model.units import GIB, MIB
 from ddp_buckets_plugin.render.safe_text import plain
 from ddp_buckets_plugin.report.queries import AnalysedRun, report_of
@@ -24,35 +25,27 @@ Side = AnalysedRun | RunReport
 _PROBLEMS_LISTED = 10
 
 
-def non_negative_number(text: str) -> float:
+def number_in(allowed: NumberRange, text: str) -> float:
     try:
-        number = float(text)
-    except ValueError:
-        number = math.nan
-    if not 0 <= number <= LARGEST_SETTING:
-        raise argparse.ArgumentTypeError(f"expected a number from 0 to {LARGEST_SETTING:,.0f}, not {text!r}")
-    return number
+        return allowed.parse(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"expected {error}") from None
+
+
+def non_negative_number(text: str) -> float:
+    return number_in(NumberRange(), text)
+
+
+def non_negative_integer(text: str) -> int:
+    return int(number_in(NumberRange(whole=True), text))
 
 
 def positive_number(text: str) -> float:
-    return _above_zero(non_negative_number(text))
-
-
-def _non_negative_integer(text: str) -> int:
-    number = non_negative_number(text)
-    if not number.is_integer():
-        raise argparse.ArgumentTypeError(f"expected a whole number, not {text!r}")
-    return int(number)
+    return number_in(NumberRange(above=True), text)
 
 
 def positive_integer(text: str) -> int:
-    return int(_above_zero(_non_negative_integer(text)))
-
-
-def _above_zero(number: float) -> float:
-    if number == 0:
-        raise argparse.ArgumentTypeError("expected a number above 0")
-    return number
+    return int(number_in(NumberRange(1, whole=True), text))
 
 
 def add_load_arguments(parser: argparse.ArgumentParser, with_base: bool = False) -> None:
@@ -60,12 +53,12 @@ def add_load_arguments(parser: argparse.ArgumentParser, with_base: bool = False)
     reading.add_argument("--no-cache", action="store_true", help="neither read nor write the cache of parsed traces")
     reading.add_argument(
         "--window",
-        type=_non_negative_integer,
+        type=non_negative_integer,
         metavar="N",
         help="the profiling window, counted from 0 (default: the latest complete one)",
     )
     if with_base:
-        reading.add_argument("--base-window", type=_non_negative_integer, metavar="N", help="the same for the base")
+        reading.add_argument("--base-window", type=non_negative_integer, metavar="N", help="the same for the base")
     reading.add_argument("--jobs", type=positive_integer, metavar="N", help="processes that read traces")
 
     usual = Limits()

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from ddp_buckets_plugin.atomic import replacing
 from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.loading.logdir.readers import READERS
 from ddp_buckets_plugin.render.advice import pasteable
@@ -98,16 +99,10 @@ def _file_to_replace(path: str) -> Path | None:
 
 
 def _replace(file: Path, body: bytes) -> None:
-    """A write that fails leaves the earlier file as it was."""
-    partial = file.with_name(f".{os.urandom(8).hex()}.part")
-    try:
-        with partial.open("xb") as stream:
-            if file.exists():
-                shutil.copymode(file, partial)
-            stream.write(body)
-        partial.replace(file)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(file) as partial, partial.open("wb") as stream:
+        if file.exists():
+            shutil.copymode(file, partial)
+        stream.write(body)
 
 
 @contextmanager

@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     what_if = WhatIf(**{name: getattr(args, name) for name in WhatIf.__struct_fields__})
     check_what_if(what_if)
     analysed = load_readable_run(args)
-    plan = make_recommended_plan(analysed.evidence, analysed.report, what_if)
+    plan = make_recommended_plan(analysed.analysis, what_if)
     if args.json:
         print_json(plan)
     else:

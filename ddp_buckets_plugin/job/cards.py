@@ -19,21 +19,6 @@ class GpuListing(Struct, frozen=True):
     gpus: Sample
     #: The capture's; None for a record.
     file: str | None
-    #: By how many days the capture follows the traces; below 0 if it is older, and 0 if no difference is certain.
-    days_later: int = 0
-    #: Whether the capture is dated at the moment of the traces, when their GPUs can have run no other job instead.
-    simultaneous: bool = False
-
-    @property
-    def age(self) -> str | None:
-        days = "a day" if abs(self.days_later) == 1 else f"{abs(self.days_later):,} days"
-        return (
-            f"about {days} {'newer' if self.days_later > 0 else 'older'} than the traces" if self.days_later else None
-        )
-
-    @property
-    def origin(self) -> str:
-        return self.file or "the record's NVML list"
 
     @property
     def order_assumed(self) -> bool:
@@ -43,53 +28,45 @@ class GpuListing(Struct, frozen=True):
     def pids(self) -> set[int]:
         return {process.pid for gpu in self.gpus for process in gpu.processes or () if not process.graphics_only}
 
-    def main_sizes(self, card: CapturedGpu) -> list[int]:
-        """Return the sizes of the processes that have their main GPU there, or else all that is in use on it."""
-        rows = [row for row in card.processes or () if row.size_bytes]
-        if all(row.graphics_only for row in rows):
-            return [(card.used_bytes or 0) - sum(row.size_bytes or 0 for row in rows)]
-        most: dict[int, int] = {}
-        for row in (row for gpu in self.gpus for row in gpu.processes or ()):
-            most[row.pid] = max(most.get(row.pid, 0), row.size_bytes or 0)
-        return [most[row.pid] for row in rows if not row.graphics_only and row.size_bytes == most[row.pid]]
-
 
 class Cards(Struct, frozen=True, kw_only=True):
-    #: By the number that ``nvidia-smi`` prints.
+    #: By the number that ``nvidia-smi`` prints, unless ``numbers_assumed``.
     gpus: dict[int, CapturedGpu] = {}
-    #: The one moment from which the processes are taken.
+    numbers_assumed: bool = False
+    #: The one moment from which the processes are taken, and how many its file has.
     listing: GpuListing | None = None
+    moments: int = 0
     #: By pid, for compute processes.
     holdings: dict[int, Holdings] = {}
-    notes: tuple[str, ...] = ()
+    #: Whether ``listing`` is from a rank's own record, or lists a process of the run.
+    is_of_this_run: bool = False
+    #: The captures that list only other processes, where ``listing`` has those of the run.
+    unused_files: tuple[str, ...] = ()
 
 
-def merge_cards(listings: Sequence[GpuListing], ranks: Sequence[Usage]) -> Cards:
+def merge_cards(listings: Sequence[GpuListing], ranks: Sequence[Usage], pids: set[int]) -> Cards:
+    """``pids`` are those of the run's processes on this host."""
     if not listings:
         return Cards()
-    rank_pids = {usage.pid for usage in ranks}
-    ranked = sorted(listings, key=lambda listing: _worth(listing, ranks), reverse=True)
-    best = ranked[0]
-    gpus = list(best.gpus)
+    # In a container the job has other pids than the host lists, but a record is of the job whatever it lists.
+    recorded = {pid for listing in listings if listing.file is None for pid in listing.pids}
+    ranked = sorted(listings, key=lambda listing: _worth(listing, pids), reverse=True)
+    best, gpus = ranked[0], list(ranked[0].gpus)
     for other in {listing.file: listing for listing in reversed(ranked[1:])}.values():
         _add_details(gpus, other, best)
-    numbered, sure = _number(gpus, ranks)
-    notes = []
-    if (samples := sum(listing.file == best.file for listing in ranked)) > 1 and best.file:
-        notes.append(f"{best.file} has {samples:,} samples; the one in which the ranks hold the most is shown.")
-    if best.order_assumed and not best.pids & rank_pids:
-        notes.append(f"{best.file} has no header or units; of each row's two numbers, the first was taken as the pid.")
-    if not sure:
-        notes.append(f"{best.origin} does not number its GPUs, so their numbers may differ from `nvidia-smi`'s table.")
-    # In a container the record, or a capture of the same moment, gives the job's pids as the host has them.
-    known_pids = best.pids if best.file is None or best.simultaneous else set()
-    own_pids = rank_pids if best.pids & rank_pids or not known_pids else rank_pids | known_pids
-    # Without such pids to go by, only its date tells against a file.
-    listed = (each for each in ranked if any(gpu.processes is not None for gpu in each.gpus))
-    suspects = {each.file for each in listed if each.file and (each.days_later or best.pids & own_pids)}
-    unused = suspects - {each.file for each in ranked if each is best or each.pids & own_pids}
-    notes += [f"{file} lists no process of this run, so it is not used." for file in sorted(unused)]
-    return Cards(gpus=numbered, listing=best, holdings=_holdings(numbered), notes=tuple(notes))
+    numbered, is_sure = _number(gpus, ranks)
+    is_of_this_run = best.file is None or bool(best.pids & pids)
+    with_processes = {each.file for each in ranked if each.file and each.pids and is_of_this_run}
+    own_pids = pids if best.pids & pids else recorded
+    return Cards(
+        gpus=numbered,
+        numbers_assumed=not is_sure,
+        listing=best,
+        moments=sum(listing.file == best.file for listing in ranked),
+        holdings=_holdings(numbered),
+        is_of_this_run=is_of_this_run,
+        unused_files=tuple(sorted(with_processes - {each.file for each in ranked if each.pids & own_pids})),
+    )
 
 
 def largest(holdings: Holdings) -> int:
@@ -102,20 +79,16 @@ def same_uuid(one: str | None, other: str | None) -> bool:
     return bool(one and other and one.lower().removeprefix("gpu-") == other.lower().removeprefix("gpu-"))
 
 
-def _worth(listing: GpuListing, ranks: Sequence[Usage]) -> tuple[int, ...]:
+def _worth(listing: GpuListing, pids: set[int]) -> tuple[int, ...]:
     """Prefer the moment at which the job was fully under way, which also finds a context that came late."""
-    rank_pids = {usage.pid for usage in ranks}
     rows = [process for gpu in listing.gpus for process in gpu.processes or ()]
-    own_sizes = [row.size_bytes for row in rows if row.pid in rank_pids and row.size_bytes]
+    own_sizes = [row.size_bytes for row in rows if row.pid in pids and row.size_bytes]
     return (
-        len(listing.pids & rank_pids),
-        not listing.days_later,
+        len(listing.pids & pids),
         len(own_sizes),
         any(row.size_bytes for row in rows),
         listing.file is None and not own_sizes,
         sum(own_sizes),
-        listing.simultaneous,
-        any(usage.explains(size) for usage in ranks[:1] for gpu in listing.gpus for size in listing.main_sizes(gpu)),
         any(gpu.used_bytes is not None for gpu in listing.gpus),
         sum(row.size_bytes or 0 for row in rows),
         sum(gpu.used_bytes or 0 for gpu in listing.gpus),
@@ -134,7 +107,9 @@ def _add_details(gpus: list[CapturedGpu], other: GpuListing, best: GpuListing) -
     """Take names, numbers and capacities from another listing, which a CSV of processes lacks."""
     comparable = all(gpu.index is not None for gpu in gpus) or any(_is_same(a, b) for a in gpus for b in other.gpus)
     omits_idle_gpus = all(gpu.index is None and gpu.used_bytes is None for gpu in best.gpus)
-    for extra in other.gpus if comparable else ():
+    if not comparable:
+        return
+    for extra in other.gpus:
         at = next((at for at, gpu in enumerate(gpus) if _is_same(gpu, extra)), None)
         taken = {gpu.index for gpu in gpus}
         if at is not None:

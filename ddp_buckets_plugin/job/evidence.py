@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from ddp_buckets_plugin.job.matching import Matching, match_collectives
 from ddp_buckets_plugin.job.run import Run
+from ddp_buckets_plugin.job.timing import Timing, time_steps
 from ddp_buckets_plugin.model.run import Assumptions
 from ddp_buckets_plugin.rank.summary import RankDetail
 from ddp_buckets_plugin.strategies.registry import strategy_among
@@ -14,6 +15,7 @@ class Evidence(Struct, frozen=True, kw_only=True):
     run: Run
     assumptions: Assumptions
     matching: Matching
+    timing: Timing
     #: None for a run without a trace.
     strategy: Strategy | None
     #: The rank that speaks for the run: the lowest of those whose trace tells the most.
@@ -30,10 +32,12 @@ def gather_evidence(run: Run, assumptions: Assumptions | None = None) -> Evidenc
         own = run.ranks[rank]
         return own.complete, own.knows_parameters, own.has_record, -rank
 
+    matching = match_collectives(run)
     return Evidence(
         run=run,
         assumptions=assumptions or Assumptions(),
-        matching=match_collectives(run),
+        matching=matching,
+        timing=time_steps(run, matching),
         strategy=strategy_among({own.strategy for own in run.ranks.values()}) if run.ranks else None,
         reference_rank=max(run.ranks, key=worth, default=0),
     )

@@ -22,8 +22,8 @@ _WIDE_RANGE = 16
 _CLOSE_FIT = 0.05
 #: How far beyond its smallest and largest size a link test is taken to hold.
 _REACH = 4
-_LEAST_RATE_DOUBT = 0.1
-NOMINAL_RATE_DOUBT = 0.4
+_LEAST_RATE_ERROR = 0.1
+NOMINAL_RATE_ERROR = 0.4
 #: Links are sold in these multiples of a power of ten, and headers take up to this share of that.
 _SOLD_AS = (1, 2, 2.5, 4, 5, 10)
 _HEADER_SHARE = 0.08
@@ -38,7 +38,7 @@ class Link(Struct, frozen=True, kw_only=True):
     latency_us: float | None
     us_per_byte: float
     #: The share by which ``us_per_byte`` may be off.
-    rate_doubt: float
+    rate_error: float
     #: A link test's own times say more than the line through them.
     test: LinkTest | None = None
 
@@ -103,15 +103,12 @@ class Fabric(Struct, frozen=True, kw_only=True):
         return rounds * (math.log2(ranks) if is_tree else ranks - 1)
 
 
-def tested_gbit(tests: Iterable[LinkTest]) -> float:
-    """Return the speed of the link by the fastest of its tests, as its owner would name it. 0 without a test."""
-    rates = [
-        largest.size_bytes * bus_factor(test.operation, test.world_size or 2) / largest.time_us
-        for test in tests
-        if test.operation and (largest := test.samples[-1])
-    ]
-    if not (gbit := max(rates, default=0.0) / _BYTES_PER_US_AT_ONE_GBIT):
-        return 0.0
+def sold_gbit(link: Link) -> float:
+    """Return a tested link's speed as its owner would name it, by the test's largest message."""
+    gbit = link.bus_gbit
+    if link.test:
+        largest = link.test.samples[-1]
+        gbit = largest.size_bytes * link.bus_factor / largest.time_us / _BYTES_PER_US_AT_ONE_GBIT
     sold = (multiple * 10.0 ** math.floor(math.log10(gbit)) for multiple in _SOLD_AS)
     return next((nominal for nominal in sold if abs(gbit / nominal - 1) <= _HEADER_SHARE), gbit)
 
@@ -136,8 +133,8 @@ def fitted_link(points: Sequence[SizePoint], factor: float) -> Link:
             latency_us, us_per_byte = intercept_us, slope
     misses_us = [abs((latency_us or 0) + point.size_bytes * us_per_byte - point.time_us) for point in points]
     misfit = sum(misses_us) / sum(point.time_us for point in points)
-    doubt = max(misfit, _LEAST_RATE_DOUBT * (2 if latency_us is None else 1))
-    return Link(bus_factor=factor, latency_us=latency_us, us_per_byte=us_per_byte, rate_doubt=doubt)
+    error = max(misfit, _LEAST_RATE_ERROR * (2 if latency_us is None else 1))
+    return Link(bus_factor=factor, latency_us=latency_us, us_per_byte=us_per_byte, rate_error=error)
 
 
 def measured_link(samples: Iterable[LinkSample], factor: float) -> Link | None:
@@ -151,22 +148,28 @@ def measured_link(samples: Iterable[LinkSample], factor: float) -> Link | None:
 def nominal_link(link_gbit: float, factor: float) -> Link:
     """A ring at the link's full rate, which real links fall short of."""
     us_per_byte = factor / (link_gbit * _BYTES_PER_US_AT_ONE_GBIT)
-    return Link(bus_factor=factor, latency_us=None, us_per_byte=us_per_byte, rate_doubt=NOMINAL_RATE_DOUBT)
+    return Link(bus_factor=factor, latency_us=None, us_per_byte=us_per_byte, rate_error=NOMINAL_RATE_ERROR)
 
 
-def link_from_tests(tests: Iterable[LinkTest], operation: str, ranks: int, sizes: Amounts) -> Link | None:
-    """Prefer the test with as many ranks, and then the one that covers the most of these sizes."""
+def link_from_tests(
+    tests: Iterable[LinkTest], operation: str, ranks: int, sizes: Amounts, spans_hosts: bool | None
+) -> Link | None:
+    """Return the tested link for a group. A test within one host says nothing of the network, nor the other way round.
+
+    Of the rest, prefer the test with as many ranks, and then the one that covers the most of these sizes.
+    """
     links = []
     for test in tests:
-        if test.operation == operation:
+        if test.operation == operation and {test.spans_hosts, spans_hosts} != {True, False}:
             test = replace(test, world_size=2) if operation == SEND_RECV else test
             factor = bus_factor(operation, test.world_size or ranks)
             points = [size_point(sample.size_bytes, sample.time_us, factor) for sample in test.samples]
             links.append(replace(fitted_link(points, factor), test=test))
 
-    def worth(link: Link) -> tuple[bool, float]:
+    def worth(link: Link) -> tuple[bool, bool, float]:
+        assert link.test
         covered = ~np.isnan(link.time_us(operation, sizes, ranks))
-        return link.test is not None and link.test.world_size == ranks, float(sizes[covered].sum())
+        return link.test.spans_hosts == spans_hosts, link.test.world_size == ranks, float(sizes[covered].sum())
 
     return max(links, key=worth, default=None)
 

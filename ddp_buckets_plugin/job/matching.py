@@ -23,7 +23,7 @@ from ddp_buckets_plugin.job.channels import (
 from ddp_buckets_plugin.job.run import Run
 from ddp_buckets_plugin.model.collective import PACKET_BYTES, ROOTED, bus_factor, is_gathering
 from ddp_buckets_plugin.model.problem import Problem, ProblemKind
-from ddp_buckets_plugin.model.trace import Amounts, Flags, Numbers, Times
+from ddp_buckets_plugin.model.trace import NO_INDEX, Amounts, Flags, Numbers, Times
 from ddp_buckets_plugin.model.units import counted
 
 #: A call with less than this share of the bytes in flight is held up by the others, and tells nothing of their rate.
@@ -50,6 +50,9 @@ class Matching(Struct, frozen=True, kw_only=True):
     label: Numbers
     #: 0 where it is unknown.
     group_size: Numbers
+    #: Whether its ranks are known to be on several hosts, and whether they are known to be on one.
+    across_hosts: Flags
+    within_host: Flags
     #: Whether it was timed on every rank of its group. Otherwise its transfer time may still hold waiting.
     whole: Flags
     #: The shortest duration on any rank or, where some ranks only send, the time to the last receiver's end. Its own
@@ -102,6 +105,7 @@ def match_collectives(run: Run) -> Matching:
     may_only_send = np.array([k.name.startswith("gloo") and k.operation != "recv" for k in calls.kinds], np.bool_)
     message_scale[may_only_send & ~calls.symmetric & ~whole] = np.nan
     message_bytes, transfer_start_us = calls.size_bytes * message_scale, transfer_end_us - transfer_us
+    across_hosts, is_named = _spans_hosts(run, calls, label)
     return Matching(
         problems=describe_missing_calls(run, calls, missing),
         offsets_us=offsets_us,
@@ -110,6 +114,8 @@ def match_collectives(run: Run) -> Matching:
         calls=calls,
         label=label,
         group_size=group_size,
+        across_hosts=across_hosts,
+        within_host=is_named & whole & ~across_hosts,
         whole=whole,
         transfer_us=transfer_us,
         transfer_start_us=transfer_start_us,
@@ -118,6 +124,18 @@ def match_collectives(run: Run) -> Matching:
         message_bytes=message_bytes,
         bus_bytes=message_bytes * bus_scale,
     )
+
+
+def _spans_hosts(run: Run, calls: Calls, label: Numbers) -> tuple[Flags, Flags]:
+    """Mark the collectives whose traces name several hosts, and those whose traces all name one."""
+    numbers: dict[str | None, int] = {None: NO_INDEX}
+    by_rank = [numbers.setdefault(own.usage.host or None, len(numbers)) for own in run.ranks.values()]
+    host = np.repeat(by_rank, [rows.stop - rows.start for rows in calls.rows.values()]).astype(np.int64)
+    lowest, highest = np.full(len(label), len(numbers)), np.full(len(label), NO_INDEX)
+    np.minimum.at(lowest, label, host)
+    np.maximum.at(highest, label, host)
+    is_named = lowest[label] != NO_INDEX
+    return is_named & (lowest != highest)[label], is_named
 
 
 def _label_calls(run: Run, calls: Calls, channels: Channels) -> Numbers:

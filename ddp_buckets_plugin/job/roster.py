@@ -5,7 +5,6 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from ddp_buckets_plugin.job.hosts import short_name
 from ddp_buckets_plugin.job.run import Run
 from ddp_buckets_plugin.model.crash import NcclLog, OomMessage
 
@@ -20,6 +19,15 @@ class Member(Struct, frozen=True, kw_only=True):
     task: int | None = None
     #: The log that names it; None for a trace.
     file: str | None = None
+
+    @property
+    def home(self) -> int | None:
+        return self.ordinal if self.gpu is None else self.gpu
+
+
+def short_name(host: str) -> str:
+    """Schedulers and ``hostname`` differ in whether they add the domain."""
+    return host if host.replace(".", "").isdigit() else host.partition(".")[0].lower()
 
 
 def _same_host(one: str | None, other: str | None) -> bool:
@@ -40,6 +48,7 @@ class Roster:
         self._by_pid: dict[int, list[Member]] = defaultdict(list)
         self._by_key: dict[tuple[str, int | None], list[Member]] = defaultdict(list)
         self._pids_by_file: dict[str | None, set[int]] = defaultdict(set)
+        self._hosts = {short_name(host) for host in (*(m.host for m in traced), *(p.host for _, p in logged)) if host}
         for member in traced + [
             Member(rank=p.rank, host=p.host, pid=p.pid, ordinal=p.ordinal, gpu=p.gpu, task=p.task, file=file)
             for file, p in logged
@@ -72,8 +81,12 @@ class Roster:
         on_gpu = same_task or self._in_file(message, self._by_key.get(("ordinal", message.gpu), []))
         # Where the message says which process is its own, it is none of the others.
         others = {row.pid for row in message.processes} if any(row.pid is None for row in message.processes) else set()
-        host = speaker.host or self.host_of(row.pid for row in message.processes)
+        host = self.known_host(speaker.host) or self.host_of(row.pid for row in message.processes)
         return _only(m for m in on_gpu if m.ordinal == message.gpu and m.pid not in others and _same_host(m.host, host))
+
+    def known_host(self, label: str | None) -> str | None:
+        """What stands before a log's line may be a host's name or any other word, so another source must confirm it."""
+        return label if label and short_name(label) in self._hosts else None
 
     def host_of(self, pids: Iterable[int | None]) -> str | None:
         hosts = {member.host for pid in pids if (member := self.of_pid(pid, None))}

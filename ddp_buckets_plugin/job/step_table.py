@@ -1,163 +1,189 @@
-"""The causes of all ranks' steady steps as one table, and a replay of those steps without some of them."""
+"""The table of rank × step × cause. Every typical time, every finding about time and most gains come from it.
+
+It knows nothing of traces, so anything that can time steps can fill it.
+"""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
 
-from ddp_buckets_plugin.job.run import Run
-from ddp_buckets_plugin.model.causes import Cause
-from ddp_buckets_plugin.model.reduction import ROLE_LABELS
-from ddp_buckets_plugin.model.trace import Amounts, Flags, Numbers, Step, Times
-from ddp_buckets_plugin.rank.activity import BACKWARD, FORWARD, INPUT, OPTIMIZER, PHASES
-from ddp_buckets_plugin.rank.causes import Key
-from ddp_buckets_plugin.schema.communication import CauseTime
-from ddp_buckets_plugin.schema.report import RunReport
+from ddp_buckets_plugin.job.calls import rows_by_label
+from ddp_buckets_plugin.model.causes import BACKWARD, COMMUNICATION, FORWARD, INPUT, OPTIMIZER, PHASES, Cause, Key
+from ddp_buckets_plugin.model.statistics import Estimate, noise_of
+from ddp_buckets_plugin.model.trace import Amounts, Flags, Times
 
 Choice = Callable[[Key], bool]
-COMMUNICATION: tuple[Cause, ...] = ("transfer", "waiting")
-#: The share of any gain that is put down to what the replay leaves out.
-_UNMODELLED_SHARE = 0.1
 
 
-class Gain(Struct, frozen=True):
-    """For the mean step."""
+def of(*causes: Cause) -> Choice:
+    return lambda key: key.cause in causes
 
+
+def removable(cause: Cause) -> Choice:
+    """Like ``of``, but a gap inside a CUDA graph counts as unknown, since no faster host would close it."""
+    return lambda key: cause == ("unknown" if key.is_at("graph") else key.cause)
+
+
+def is_own(key: Key) -> bool:
+    return key.cause not in COMMUNICATION
+
+
+def is_idle(key: Key) -> bool:
+    return is_own(key) and key.cause != "compute"
+
+
+class KeyTime(NamedTuple):
+    key: Key
     us: float
-    uncertainty_us: float
 
 
-class Ledger(Struct, frozen=True, kw_only=True):
-    """A table has a plane for each rank, a line for each step and a column for each of ``PHASES``."""
+class RankSteps(Struct, frozen=True, kw_only=True):
+    """One rank's timed steps. The arrays have a row for each of ``numbers``."""
 
-    ranks: list[int]
-    steps: list[int]
-    keys: list[Key]
-    #: One entry for each cause of each step. ``cell`` is its flat position in a table.
-    cell: Numbers
-    key: Numbers
+    numbers: list[int]
+    keys: Sequence[Key]
+    #: A column for each of ``keys``. A row adds up to its step.
     time_us: Times
-    #: By rank and step. See ``Work``.
+    #: All waiting for other ranks, also where compute hides it. NaN where it cannot be told from transfer.
+    wait_us: Times
+    #: Backward passes, elements of their input, and layers that ran outside them. See ``Work``.
     passes: Amounts
     elements: Amounts
     layers: Amounts
+    #: Equal for ranks that do the same work. Only those are compared with each other.
+    work_kind: Hashable = None
+    #: The share of its time in which it waited for a CPU core, where that was measured.
+    cpu_wait_share: float | None = None
 
-    def table(self, choice: Choice) -> Times:
+    def rows_of(self, numbers: Iterable[int]) -> list[int]:
+        rows = {number: row for row, number in enumerate(self.numbers)}
+        return [rows[number] for number in numbers]
+
+
+class StepTable:
+    """The same steps of some ranks. Its arrays are indexed by rank and then by step, both as positions."""
+
+    def __init__(self, ranks: Mapping[int, RankSteps], steps: Sequence[int]) -> None:
+        self.ranks, self.steps = list(ranks), list(steps)
+        owners = list(ranks.values())
+        rows = [own.rows_of(steps) for own in owners]
+        self.wait_us, self.passes, self.elements, self.layers = (
+            np.array([getattr(own, name)[at] for own, at in zip(owners, rows, strict=True)], np.float64)
+            for name in ("wait_us", "passes", "elements", "layers")
+        )
+        self.cpu_wait_share = np.array([own.cpu_wait_share for own in owners], np.float64)
+        kinds: dict[Hashable, int] = {}
+        self._peers = rows_by_label(np.array([kinds.setdefault(own.work_kind, len(kinds)) for own in owners]))
+
+        # Each rank has keys of its own, so only the entries that are not 0 are kept.
+        numbers: dict[Key, int] = {}
+        entries = []
+        for position, (own, at) in enumerate(zip(owners, rows, strict=True)):
+            time_us = own.time_us[at]
+            step, column = np.nonzero(time_us)
+            key = np.array([numbers.setdefault(key, len(numbers)) for key in own.keys], np.int64)[column]
+            entries.append((position * len(steps) + step, key, time_us[step, column]))
+        self.keys = list(numbers)
+        self._cell, self._key, self._time_us = (np.concatenate(column) for column in zip(*entries, strict=True))
+        self._phase = np.array([_phase_of(key) for key in self.keys], np.int64)[self._key]
+
+        self.duration_us = self.by_step(lambda _: True)
+        #: The typical step. Costs, gains and rates are all of this one.
+        self.mean_step_us = float(self.duration_us.mean())
+        #: Limits are shares of this one, so that a stall in one step hides no cost in the others.
+        self.median_step_us = float(np.median(self.duration_us))
+
+    def by_phase(self, choice: Choice) -> Times:
+        """Return the time of the chosen keys by rank, step and position in ``PHASES``."""
         chosen, shape = self._chosen(choice), (len(self.ranks), len(self.steps), len(PHASES))
-        return np.bincount(self.cell[chosen], self.time_us[chosen], math.prod(shape)).reshape(shape).astype(np.float64)
+        cells = self._cell[chosen] * len(PHASES) + self._phase[chosen]
+        return np.bincount(cells, self._time_us[chosen], math.prod(shape)).reshape(shape).astype(np.float64)
 
     def by_step(self, choice: Choice) -> Times:
-        return np.asarray(self.table(choice).sum(axis=2))
+        return np.asarray(self.by_phase(choice).sum(axis=2))
 
-    def usual_us(self, choice: Choice) -> float:
-        """What most ranks spend in most steps. Of two halves it is the lesser: the other is a delay or a stall."""
-        return float(np.quantile(np.quantile(self.by_step(choice), 0.5, axis=1, method="lower"), 0.5, method="lower"))
+    def mean_us(self, choice: Choice) -> float:
+        return float(self.by_step(choice).mean())
 
-    def largest(self, choice: Choice, cells: Flags | None = None) -> list[CauseTime]:
-        """Return the mean of each key over some ranks' steps, the longest first."""
-        cells = np.ones((len(self.ranks), len(self.steps)), np.bool_) if cells is None else cells
-        chosen = self._chosen(choice) & cells.ravel()[self.cell // len(PHASES)]
-        means_us = np.bincount(self.key[chosen], self.time_us[chosen], len(self.keys)) / max(int(cells.sum()), 1)
-        order = (number for number in np.argsort(-means_us, kind="stable") if means_us[number] > 0)
-        found = ((self.keys[number], float(means_us[number])) for number in order)
-        return [CauseTime(cause, phase, us, where) for (cause, phase, where), us in found]
+    def largest(self, choice: Choice, cells: Flags | None = None) -> list[KeyTime]:
+        """Return the mean of each chosen key, the longest first. ``cells`` limits it to some ranks' steps."""
+        cells = np.ones(self.duration_us.shape, np.bool_) if cells is None else cells
+        chosen = self._chosen(choice) & cells.ravel()[self._cell]
+        means_us = np.bincount(self._key[chosen], self._time_us[chosen], len(self.keys)) / max(int(cells.sum()), 1)
+        order = np.argsort(-means_us, kind="stable")
+        return [KeyTime(self.keys[number], float(means_us[number])) for number in order if means_us[number] > 0]
 
-    def gain_without(self, choice: Choice) -> Gain:
-        return self.replay(self.table(choice), choice)
+    def among_peers(self, values: Times) -> Times:
+        """Return for each rank what is usual among the ranks that do its work. The first axis is the rank's.
 
-    def replay(self, removed_us: Times, dropped: Choice = lambda _: False) -> Gain:
-        """Play the steps again with less time in some cells, and without the calls that ``dropped`` chooses.
-
-        Ranks meet after each phase in which they communicate. The meeting moves forward only as far as the rank that
-        then comes last allows, so time that another rank's delay would swallow is no gain.
+        That is their lower quartile, which stays put when a whole host is slow.
         """
-        held_us = self.table(lambda key: key[0] in COMMUNICATION and not dropped(key))
-        # All leave a meeting together, so a rank came as much earlier than the last as it was held longer.
-        meets, slack_us = held_us.sum(axis=0) > 0, held_us - held_us.min(axis=0)
-        # Ranks leave the backward pass together. One that ends the step later did that much after its last collective,
-        # as when it saves a checkpoint after the loss was averaged.
-        ending_us, after_us = self.table(lambda _: True)[:, :, OPTIMIZER], np.zeros_like(removed_us)
-        tail_us = (ending_us - ending_us.min(axis=0)) * meets[:, BACKWARD]
+        usual = np.empty_like(values)
+        for peers in self._peers:
+            usual[peers] = lower_quartile(values[peers], axis=0)
+        return usual
+
+    def excess_us(self) -> Times:
+        """Return by how much each rank's own part of each step exceeds that of its peers."""
+        own_us = self.by_step(is_own)
+        return own_us - self.among_peers(own_us)
+
+    def without(self, choice: Choice, most_us: float = math.inf) -> Estimate:
+        """Replay the steps without the chosen keys, or with ``most_us`` less of them in the mean step."""
+        time_us = self.by_phase(choice)
+        if (mean_us := float(time_us.sum(axis=2).mean())) > most_us:
+            return self.replay(time_us * most_us / mean_us)
+        return self.replay(time_us, dropped=choice)
+
+    def replay(self, removed_us: Times, dropped: Choice = lambda _: False) -> Estimate:
+        """Play the steps again with less time by rank, step and phase, and without the calls that are ``dropped``.
+
+        Each phase in which the ranks communicate ends in a synchronisation point. That moves forward only as far as
+        the rank that then comes last, so time that another rank's delay would swallow is no gain.
+        """
+        held_us = self.by_phase(lambda key: key.cause in COMMUNICATION and not dropped(key))
+        synchronises = held_us.sum(axis=0) > 0
+        # A collective ends on all ranks at once, so a rank's slack is its time in it less the shortest time in it.
+        # Time that it spent on earlier buckets of a busy link is no slack, so its waiting bounds that.
+        slack_us = np.fmin(held_us - held_us.min(axis=0), self.wait_us[:, :, None])
+        # Ranks leave the backward pass together. What one spends longer on the optimizer's phase than the others
+        # lies after the step's last collective, as a checkpoint does, and holds them up only in the next step.
+        ending_us = self.by_phase(lambda _: True)[:, :, OPTIMIZER]
+        tail_us = (ending_us - ending_us.min(axis=0)) * synchronises[:, BACKWARD]
+        after_us = np.zeros_like(removed_us)
         after_us[:, :, OPTIMIZER] = np.clip(removed_us[:, :, OPTIMIZER], 0.0, tail_us)
+
         ahead_us, reached_us = np.zeros(len(self.ranks)), []
-        # The first lap only brings about the state in which a step begins.
+        # The steps are played twice. The first time only sets how far ahead each rank is as the window begins.
         for step in 2 * list(range(len(self.steps))):
             for phase in range(len(PHASES)):
                 ahead_us += removed_us[:, step, phase] - after_us[:, step, phase]
-                if meets[step, phase]:
+                if synchronises[step, phase]:
                     ahead_us[:] = (ahead_us + slack_us[:, step, phase]).min()
                 ahead_us += after_us[:, step, phase]
             reached_us.append(float(ahead_us.mean()))
         gains_us = np.diff(reached_us[len(self.steps) - 1 :])
-        mean_us = max(float(gains_us.mean()), 0.0)
-        return Gain(mean_us, math.hypot(gains_us.std() / math.sqrt(len(gains_us)), _UNMODELLED_SHARE * mean_us))
+        return Estimate(-float(gains_us.mean()), noise_of(gains_us.tolist()))
 
     def _chosen(self, choice: Choice) -> Flags:
-        return np.array([choice(key) for key in self.keys], np.bool_)[self.key]
+        return np.array([choice(key) for key in self.keys], np.bool_).take(self._key)
 
 
-def of(*causes: Cause) -> Choice:
-    return lambda key: key[0] in causes
+def shared_steps(ranks: Iterable[RankSteps]) -> list[int]:
+    numbers = [set(own.numbers) for own in ranks]
+    return sorted(set.intersection(*numbers)) if numbers else []
 
 
-def is_own(key: Key) -> bool:
-    return key[0] not in COMMUNICATION
+def lower_quartile(values: Times, axis: int) -> Times:
+    """Return one of the values, with the axis kept. Delays only add time, and this ignores up to three in four."""
+    return np.take(np.sort(values, axis=axis), [(values.shape[axis] - 1) // 4], axis=axis)
 
 
-def is_holdup(key: Key) -> bool:
-    return is_own(key) and key[0] != "compute"
-
-
-def open_ledger(run: Run, report: RunReport) -> Ledger | None:
-    """Take the steady steps that all timed ranks have. Without kernels, a GPU job's host times prove nothing."""
-    timed = [rank for rank in report.ranks if rank.steps]
-    shared = set.intersection(*({step.step for step in rank.steps} for rank in timed)) if timed else set()
-    steps = [step.number for step in report.steps if step.steady and step.number in shared]
-    if not steps or (report.backend == "nccl" and not report.communication.on_gpu):
-        return None
-    line_of: dict[int | None, int] = {number: line for line, number in enumerate(steps)}
-    numbers: dict[Key, int] = {}
-    entries = np.fromiter(
-        (
-            (
-                (plane * len(steps) + line_of[step.step]) * len(PHASES) + _column(one),
-                numbers.setdefault(key, len(numbers)),
-                one.us,
-            )
-            for plane, rank in enumerate(timed)
-            for step in rank.steps
-            if step.step in line_of
-            for one in step.causes
-            if (key := (one.cause, one.phase, one.where))
-        ),
-        [("cell", np.int64), ("key", np.int64), ("us", np.float64)],
-    )
-
-    def counts(column: str) -> Amounts:
-        owners = [run.ranks[rank.rank] for rank in timed]
-        return np.array([_in_steps(getattr(own.work, column), own.steps, steps) for own in owners], np.float64)
-
-    return Ledger(
-        ranks=[rank.rank for rank in timed],
-        steps=steps,
-        keys=list(numbers),
-        cell=entries["cell"],
-        key=entries["key"],
-        time_us=entries["us"],
-        passes=counts("passes"),
-        elements=counts("elements"),
-        layers=counts("layers"),
-    )
-
-
-def _in_steps(values: Amounts, own: Sequence[Step], numbers: list[int]) -> list[float]:
-    by_number = dict(zip((step.number for step in own), values.tolist(), strict=True))
-    return [by_number[number] for number in numbers]
-
-
-def _column(one: CauseTime) -> int:
-    """DDP broadcasts buffers before the forward pass does anything, so ranks meet there with only their input done."""
-    if one.cause in COMMUNICATION and one.where == ROLE_LABELS["buffers"]:
+def _phase_of(key: Key) -> int:
+    """DDP broadcasts buffers before the forward pass does anything, so that synchronises ranks after their input."""
+    if key.is_at("buffers"):
         return INPUT
-    return PHASES.index(one.phase) if one.phase else FORWARD
+    return PHASES.index(key.phase) if key.phase else FORWARD

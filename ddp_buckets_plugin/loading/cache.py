@@ -10,13 +10,14 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from ddp_buckets_plugin.atomic import replacing
 from ddp_buckets_plugin.model.units import GIB
 
 T = TypeVar("T")
 MAX_CACHE_BYTES = 4 * GIB
 _CHECKSUM_BYTES = 4
 #: The folder may be one that the user also keeps other things in, so only these names are ever deleted.
-_OUR_NAMES = re.compile(r"[0-9a-f]{40}\.(entry|\w+\.part)")
+_OUR_NAMES = re.compile(r"[0-9a-f]{40}\.entry|\.[0-9a-f]{40}\.entry\.[\d.]+\.part")
 
 
 class Cache:
@@ -82,15 +83,10 @@ def cache_folder() -> Path:
 
 
 def _write(folder: Path, key: str, payload: bytes) -> None:
-    """Readers see the whole entry or none of it. Its permissions follow the umask, so a team can share a cache."""
-    partial = folder / f"{key}.{os.urandom(8).hex()}.part"
-    try:
-        with partial.open("xb") as stream:
-            stream.write(_checksum(key, payload))
-            stream.write(payload)
-        partial.replace(folder / f"{key}.entry")
-    finally:
-        partial.unlink(missing_ok=True)
+    """Its permissions follow the umask, so a team can share a cache."""
+    with replacing(folder / f"{key}.entry") as partial, partial.open("xb") as stream:
+        stream.write(_checksum(key, payload))
+        stream.write(payload)
 
 
 def _checksum(key: str, payload: bytes | memoryview) -> bytes:

@@ -105,7 +105,7 @@ def report_on(request: Request, source: DigestSource) -> RunReport | None:
         return RunReport(
             name=request.files.name,
             world_size=None,
-            kind=None,
+            traced=False,
             verdict=str(error),
             problems=(ProblemKind.ANALYSIS_FAILED.at(None, str(error)),),
             summary=RunSummary(problem_count=1),
@@ -152,26 +152,28 @@ def analyse(request: Request, source: DigestSource, report: RunReport | None = N
         raise NoTracesError(f"No file in {request.files.name} is a profiler trace or tells of GPU memory.")
     # Imported only now, the analyses reuse the memory that reading has freed.
     from ddp_buckets_plugin.report.build import build_report
+    from ddp_buckets_plugin.whatif.analysis import Analysis
 
     with _blamed_on(run.name):
-        evidence = gather_evidence(run, request.assumptions)
+        analysis = Analysis(gather_evidence(run, request.assumptions))
         if run.ranks:
             # Nearly every question needs it, and the server must not read a file while a request waits.
-            run.detail(evidence.reference_rank)
+            run.detail(analysis.evidence.reference_rank)
         if report is None or assembly.passing_failure:
-            report = build_report(evidence)
+            report = build_report(analysis)
             if not assembly.passing_failure:
                 source.cache.put(_key(request, source), pack(report))
-    return Loaded(AnalysedRun(evidence, report), assembly.passing_failure)
+    return Loaded(AnalysedRun(analysis, report), assembly.passing_failure)
 
 
 def reanalyse(analysed: AnalysedRun, assumptions: Assumptions) -> AnalysedRun:
     """Report on a run that is already in memory, under other assumptions."""
     from ddp_buckets_plugin.report.build import build_report
+    from ddp_buckets_plugin.whatif.analysis import Analysis
 
-    evidence = replace(analysed.evidence, assumptions=assumptions)
-    with _blamed_on(evidence.run.name):
-        return AnalysedRun(evidence, build_report(evidence))
+    analysis = Analysis(replace(analysed.evidence, assumptions=assumptions))
+    with _blamed_on(analysed.report.name):
+        return AnalysedRun(analysis, build_report(analysis))
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Reports that ``report --json`` saved, which stand in for traces that nobody wants to keep."""
 
+import json
 import re
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import msgspec
 
 from ddp_buckets_plugin.errors import InputError, UsageError
 from ddp_buckets_plugin.loading.logdir.files import first_names
+from ddp_buckets_plugin.loading.migration import from_schema_1
 from ddp_buckets_plugin.model.units import counted
 from ddp_buckets_plugin.schema.report import Report, RunReport
 
@@ -42,15 +44,17 @@ def load_saved_run(path: str, name: str | None = None) -> RunReport:
 
 
 def _decode(path: str) -> Report:
-    data = Path(path).read_bytes()
     try:
-        # PowerShell's `>` writes UTF-16, and some editors add a byte-order mark.
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        schema = msgspec.json.decode(text, type=_Version).schema
+        # Given bytes, json tells their encoding. PowerShell's `>` writes UTF-16.
+        saved = json.loads(Path(path).read_bytes())
+        schema = msgspec.convert(saved, _Version).schema
         if schema > _SCHEMA:
             raise InputError(
                 f"{path} has report schema {schema}, and this release reads up to {_SCHEMA}. Upgrade DDP Buckets."
             )
-        return msgspec.json.decode(text, type=Report)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise InputError(f"{path} is not a report saved by `ddp-buckets report --json`: {error}.") from None
+        return msgspec.convert(from_schema_1(saved) if schema == 1 else saved, Report)
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        cause = str(error)
+    except (LookupError, TypeError, AttributeError, ArithmeticError) as error:
+        cause = f"it lacks the parts of one ({error!r})"
+    raise InputError(f"{path} is not a report saved by `ddp-buckets report --json`: {cause}.")

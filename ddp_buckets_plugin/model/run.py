@@ -4,10 +4,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.errors import UsageError
+from ddp_buckets_plugin.model.numbers import LARGEST_SETTING
 from ddp_buckets_plugin.model.units import GIB, MIB
 
-#: Far above any real setting, and low enough that no product with a unit overflows.
-LARGEST_SETTING = 1e9
 #: 1 kbit/s: far below any real link, and high enough that no time or share overflows.
 SLOWEST_LINK_GBIT = 1e-6
 

@@ -6,10 +6,9 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
-#: One step shows no scatter, so this share of it stands in.
-_NOISE_OF_ONE_STEP = 0.03
 #: Clocks and temperature move even a steady job by this share between runs.
 LEAST_NOISE = 0.01
+_CHANCE = 0.05
 
 
 class Spread(Struct, frozen=True, kw_only=True):
@@ -19,6 +18,18 @@ class Spread(Struct, frozen=True, kw_only=True):
     median: float
     upper_quartile: float
     maximum: float
+
+
+class Estimate(Struct, frozen=True):
+    """What a change would do to the mean step. A negative change is a gain."""
+
+    change_us: float
+    #: None where a single step shows no scatter.
+    uncertainty_us: float | None
+
+    @property
+    def gain_us(self) -> float:
+        return -self.change_us
 
 
 def median_of(values: Iterable[float | None]) -> float | None:
@@ -37,19 +48,23 @@ def spread_of(values: Iterable[float | None]) -> Spread | None:
     )
 
 
-def noise_between(base: Sequence[float], run: Sequence[float]) -> float | None:
-    """Return the noise, or None unless each side has two steps.
+def margin_of(standard_error: float, degrees_of_freedom: int, tests: int = 1) -> float:
+    """Return how far an estimate can be off by chance. Of ``tests`` such estimates, all hold 19 times in 20.
 
-    Only the spread of each side towards the other counts, so that one slow step in the slower run cannot hide a
-    regression. The factor keeps false alarms at or under about 5% from two steps up. It stops shrinking with more
-    steps, since what drifts between two runs does not average out.
+    This is the one test of whether a difference exceeds noise. Student's t comes from Wallace's approximation.
     """
-    first, second = spread_of(base), spread_of(run)
-    if first is None or second is None or (steps := min(first.count, second.count)) < 2:
+    z = statistics.NormalDist().inv_cdf(1 - _CHANCE / 2 / tests)
+    z *= (8 * degrees_of_freedom + 3) / (8 * degrees_of_freedom + 1)
+    return standard_error * math.sqrt(degrees_of_freedom * math.expm1(z**2 / degrees_of_freedom))
+
+
+def noise_of(samples: Sequence[float]) -> float | None:
+    """Return how far the mean of the samples can be off by chance. One sample does not tell."""
+    if len(samples) < 2:
         return None
-    low, high = (first, second) if first.median <= second.median else (second, first)
-    facing = math.hypot(low.upper_quartile - low.median, high.median - high.lower_quartile)
-    return max(max(3.0, 9 / (steps - 1)) * facing, LEAST_NOISE * low.median)
+    mean = statistics.fmean(samples)
+    variance = math.fsum((sample - mean) ** 2 for sample in samples) / (len(samples) - 1)
+    return margin_of(math.sqrt(variance / len(samples)), len(samples) - 1)
 
 
 def known(value: float) -> float | None:
@@ -59,22 +74,3 @@ def known(value: float) -> float | None:
 
 def rate_of(size_bytes: float, time_us: float) -> float | None:
     return float(size_bytes / time_us * 1e6) if size_bytes > 0 and time_us > 0 else None
-
-
-def step_noise_us(steps_us: Sequence[float]) -> float:
-    """Return the least change of the typical step that is worth acting on."""
-    if len(steps_us) < 2:
-        return _NOISE_OF_ONE_STEP * sum(steps_us)
-    return max(statistics.stdev(steps_us) / math.sqrt(len(steps_us)), LEAST_NOISE * statistics.median(steps_us))
-
-
-def gain_noise_us(gains_us: Sequence[float], on_kernels: bool) -> float:
-    """Return a 95% bound on the typical gain. Only steps that gain less count against it."""
-    count = len(gains_us)
-    if count == 1:
-        # Kernels take the same time in each step, but one step on the host proves nothing.
-        return 0.0 if on_kernels else math.inf
-    middle_us = statistics.median(gains_us)
-    deviation_us = math.sqrt(2 * sum(max(middle_us - gain_us, 0) ** 2 for gain_us in gains_us) / (count - 1))
-    students_t = 2 + 10 / (count - 1) ** 2
-    return students_t * deviation_us / math.sqrt(count)

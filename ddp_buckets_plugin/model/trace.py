@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from ddp_buckets_plugin.model.causes import Place
 from ddp_buckets_plugin.model.collective import Collective
 from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.record import Record
@@ -89,7 +90,7 @@ class Holdups(Struct, frozen=True):
     cause: Indices
     #: Into ``places``: the operator, range or line.
     where: Indices
-    places: tuple[str, ...]
+    places: tuple[Place, ...]
 
 
 class PassInput(Struct, frozen=True, gc=False):

@@ -1,6 +1,6 @@
 """How sizes, times, rates, ranks and GPUs are written in a sentence."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 MIB = 1 << 20
@@ -51,8 +51,7 @@ def name_numbers(noun: str, numbers: Iterable[int]) -> str:
         stretches += [f"{stretch[0]}–{stretch[-1]}"] if len(stretch) > 2 else stretch
     if not 0 < len(stretches) <= _MOST_STRETCHES:
         return counted(len(ordered), noun)
-    listed = " and ".join(filter(None, (", ".join(stretches[:-1]), stretches[-1])))
-    return f"{noun}{'s' if len(ordered) > 1 else ''} {listed}"
+    return f"{noun}{'s' if len(ordered) > 1 else ''} {listed(stretches)}"
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -69,3 +68,12 @@ def format_gbit(bytes_per_s: float) -> str:
     if gbit < 1:
         return f"{gbit * 1e3:.{0 if gbit >= 0.01 else 2}f} Mbit/s"
     return f"{gbit:,.0f} Gbit/s" if gbit >= 100 else f"{gbit:.3g} Gbit/s"
+
+
+def listed(phrases: Sequence[str]) -> str:
+    """Write "a, b and c"."""
+    return " and ".join(filter(None, (", ".join(phrases[:-1]), *phrases[-1:])))
+
+
+def sentence_case(phrase: str) -> str:
+    return phrase[:1].upper() + phrase[1:]

@@ -5,26 +5,23 @@ from collections.abc import Sequence
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ddp_buckets_plugin.job.evidence import Evidence
-from ddp_buckets_plugin.job.run import Run
 from ddp_buckets_plugin.model.record import TrainedParameter
 from ddp_buckets_plugin.model.tensor import Shape, total_if_known
 from ddp_buckets_plugin.model.trace import NO_INDEX
-from ddp_buckets_plugin.model.units import counted, format_bytes
-from ddp_buckets_plugin.rank.audit import DOUBTS, Audit, audit_rank
+from ddp_buckets_plugin.rank.audit import Audit, audit_rank
 from ddp_buckets_plugin.rank.summary import RankSummary, Weights
 from ddp_buckets_plugin.schema.buckets import Parameter
 from ddp_buckets_plugin.schema.sync import Sync, SyncCause
 
 _CAUSE_BY_PLACE: dict[str, SyncCause] = {"idle": "bypass", "late": "unfrozen"}
-#: Under these doubts the weights differ by design.
+#: For these reasons the weights differ by design.
 _MEANT_TO_DIFFER = ("split_model", "averaged")
 
-_HIDDEN_BY_ZERO = (
-    "Some gradients reach no all-reduce. `ZeroRedundancyOptimizer` keeps the weights equal, but those parameters learn "
-    "from one rank's data alone. Check `no_sync()` and any comm hook."
-)
+
+_SYNCED = Sync(status="synced", unsynced_bytes=0, parameter_count=0)
 
 
 class _Proof(Struct, frozen=True):
@@ -37,48 +34,42 @@ class _Proof(Struct, frozen=True):
 
 def judge_sync(evidence: Evidence) -> Sync:
     ranks = evidence.run.ranks
+    if not ranks:
+        return Sync(reason="no_trace")
     if (evidence.run.world_size or len(ranks)) == 1:
         if evidence.run.world_size or not any(len(own.calls.kind) for own in ranks.values()):
-            return _synced("The job has one process, so there are no replicas to drift apart.")
-        return Sync(summary="The trace does not say how many ranks the job has.")
+            return _SYNCED
+        return Sync(reason="no_world_size")
     diverging = tuple(rank for rank, own in ranks.items() if own.audit.status == "diverging")
-    judged = [rank for rank, own in ranks.items() if own.audit.doubt not in ("damaged", "no_step")]
-    doubted = [rank for rank in judged if ranks[rank].audit.doubt]
-    rank = (diverging or doubted or judged or [evidence.reference_rank])[0]
+    judged = [rank for rank, own in ranks.items() if own.audit.reason not in ("damaged", "no_step")]
+    unsure = [rank for rank in judged if ranks[rank].audit.reason]
+    rank = (diverging or unsure or judged or [evidence.reference_rank])[0]
     detail = evidence.run.detail(rank)
     audit, record = audit_rank(detail.trace, detail.reduction), detail.trace.record
     trained = record.trained if record else ()
     if record and any("localsgd" in (wrapper.comm_hook or "").lower() for wrapper in record.wrappers):
-        return Sync(summary=DOUBTS["averaged"], has_loose_gradients=True)
+        return Sync(reason="averaged", has_loose_gradients=True)
     proof = _compare_weights(ranks, rank, trained, audit, evidence.run.world_size)
     differing = [trained[position] for position in proof.differing] if proof else []
     meant, faulty = ([one for one in differing if (one.place == "ignored") is wanted] for wanted in (True, False))
     unsynced, ignored = _name(audit, trained, differing)
     if unsynced or (audit.status == "diverging" and not (trained and ignored)):
         if proof and proof.is_whole and not differing:
-            summary = "Some gradients reach no collective, yet the weights are equal. Every rank may get the same data."
-            return Sync(summary=summary, has_loose_gradients=True)
+            return Sync(reason="equal_weights", has_loose_gradients=True)
         if not faulty and evidence.strategy and evidence.strategy.id == "zero_redundancy":
-            return Sync(summary=_HIDDEN_BY_ZERO, has_loose_gradients=True)
+            return Sync(reason="hidden_by_zero", has_loose_gradients=True)
         return _diverging(audit, unsynced, diverging, proven=bool(faulty))
     if proof and faulty:
-        return _differing(evidence.run, audit, faulty, proof)
+        return _differing(audit, faulty, proof)
     parameters = tuple(map(_parameter, ignored or meant))
     if proof and proof.is_whole:
-        return _synced(f"The weights are identical on all {len(ranks):,} ranks.", parameters, proven=True)
+        return replace(_SYNCED, ignored=parameters, steps=audit.steps, proven=True)
     counts = {own.weights.optimizer_steps for own in ranks.values() if own.weights and not own.weights.iteration}
     if len(counts) > 1:
-        summary = "The ranks have taken different numbers of optimizer steps, so their weights cannot be compared."
-        return Sync(summary=f"{summary} If they were profiled in the same steps, one has skipped an update.")
-    if audit.doubt:
-        return Sync(summary=DOUBTS[audit.doubt], has_loose_gradients=rank in doubted)
-    return _synced(f"Every gradient of {counted(audit.steps, 'optimizer step')} reached a collective.", parameters)
-
-
-def _synced(summary: str, ignored: tuple[Parameter, ...] = (), proven: bool = False) -> Sync:
-    if ignored:
-        summary += f" That leaves out {counted(len(ignored), 'parameter')} that DDP was told to ignore."
-    return Sync(status="synced", unsynced_bytes=0, parameter_count=0, proven=proven, ignored=ignored, summary=summary)
+        return Sync(reason="unequal_steps")
+    if audit.reason:
+        return Sync(reason=audit.reason, has_loose_gradients=rank in unsure)
+    return replace(_SYNCED, ignored=parameters, steps=audit.steps)
 
 
 def _diverging(audit: Audit, named: Sequence[TrainedParameter], ranks: tuple[int, ...], proven: bool) -> Sync:
@@ -87,7 +78,6 @@ def _diverging(audit: Audit, named: Sequence[TrainedParameter], ranks: tuple[int
     size_bytes = total_if_known(one.bytes for one in parameters) if parameters else None
     places = {one.place for one in named}
     cause = _CAUSE_BY_PLACE.get(places.pop()) if len(places) == 1 and audit.cause == "outside_wrapper" else None
-    which = counted(count, "parameter") + (f" ({format_bytes(size_bytes)})" if size_bytes else "")
     return Sync(
         status="diverging",
         unsynced_bytes=size_bytes,
@@ -96,30 +86,23 @@ def _diverging(audit: Audit, named: Sequence[TrainedParameter], ranks: tuple[int
         cause=cause or audit.cause,
         ranks=ranks,
         proven=proven,
-        summary=f"The replicas drift apart: {which} {'gets' if count == 1 else 'get'} no synced gradient.",
+        steps=audit.steps,
     )
 
 
-def _differing(run: Run, audit: Audit, differing: Sequence[TrainedParameter], proof: _Proof) -> Sync:
-    weights = [own.weights for own in run.ranks.values() if own.weights]
-    reason = ""
-    if len({own.learning_rates for own in weights}) > 1:
-        reason = ", and so do the learning rates"
-    elif len({own.optimizer_steps for own in weights}) > 1:
-        reason = ", and so do the numbers of optimizer steps"
+def _differing(audit: Audit, differing: Sequence[TrainedParameter], proof: _Proof) -> Sync:
     parameters = tuple(map(_parameter, differing))
     # Where the audit lost some gradients, the weights show that no collective had them.
-    lost = audit.doubt in ("unused", "unexplained")
-    which = counted(len(parameters), "parameter")
+    lost = audit.reason in ("unused", "unexplained")
     return Sync(
         status="diverging",
-        unsynced_bytes=total_if_known(one.bytes for one in parameters) if lost else None if audit.doubt else 0,
+        unsynced_bytes=total_if_known(one.bytes for one in parameters) if lost else None if audit.reason else 0,
         parameters=parameters,
         parameter_count=len(parameters),
         cause="outside_wrapper" if lost else "weights",
         ranks=proof.ranks,
         proven=True,
-        summary=f"The replicas have drifted apart: their weights differ in {which}{reason}.",
+        steps=audit.steps,
     )
 
 
@@ -139,8 +122,8 @@ def _compare_weights(
     if len(alike) < 2:
         return None
     comparable = own.fingerprint != NO_INDEX
-    if audit.doubt in _MEANT_TO_DIFFER or audit.is_split:
-        comparable &= np.array([one.place == "reduced" and audit.doubt == "split_model" for one in trained])
+    if audit.reason in _MEANT_TO_DIFFER or audit.is_split:
+        comparable &= np.array([one.place == "reduced" and audit.reason == "split_model" for one in trained])
     differs, differing_ranks = np.zeros(len(trained), np.bool_), []
     firsts: dict[bytes, Weights] = {}
     for other, weights in alike.items():

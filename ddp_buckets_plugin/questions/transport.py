@@ -8,11 +8,10 @@ from ddp_buckets_plugin.schema.logs import Logs
 _SOCKETS = "NET/Socket"
 
 
-def summarise_logs(run: Run) -> Logs:
+def summarise_logs(run: Run, roster: Roster) -> Logs:
     logs = run.all_of(NcclLog)
     if not logs:
         return Logs(count=len(run.all_of(JobLog)))
-    roster = Roster(run)
     logs = tuple(log for log in logs if not roster.is_of_another_start(log.file))
     hosts = {host for log in logs for host in log.hosts}
     transports = {name for log in logs for name in log.transports}

@@ -6,18 +6,15 @@ forward, and whatever follows the optimizer until the step ends counts as optimi
 
 from collections.abc import Sequence
 from itertools import zip_longest
-from typing import get_args
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import ArrayLike
 
+from ddp_buckets_plugin.model.causes import BACKWARD, FORWARD, INPUT, OPTIMIZER
 from ddp_buckets_plugin.model.intervals import Intervals
-from ddp_buckets_plugin.model.trace import NO_INDEX, Activity, Flags, Indices, Numbers, Step, Times, Trace
-from ddp_buckets_plugin.schema.communication import StepPhase
+from ddp_buckets_plugin.model.trace import NO_INDEX, Activity, Indices, Numbers, Step, Times, Trace
 
-PHASES: tuple[StepPhase, ...] = get_args(StepPhase)
-INPUT, FORWARD, BACKWARD, OPTIMIZER = range(len(PHASES))
 _BEGINS = {
     "input": INPUT,
     "ddp_forward": FORWARD,
@@ -94,25 +91,6 @@ def divide_into_phases(trace: Trace, activity: RankActivity) -> Stretches:
         start_us=start_us,
         end_us=np.minimum(np.append(start_us[1:], np.inf)[: len(step)], last_us),
     )
-
-
-def own_time_us(trace: Trace, activity: RankActivity, start_us: Times, end_us: Times, is_bucket: Flags) -> Times:
-    """Return a line for each step with the time in each of ``PHASES``, less the time that the given calls held it."""
-    stretches = divide_into_phases(trace, activity)
-    spans_us, timed = (stretches.start_us, stretches.end_us), ~np.isnan(end_us)
-
-    def held_us(which: Flags) -> Times:
-        spans = Intervals.union(start_us[which], end_us[which])
-        # On the CPU an operator may itself be blocked in the collective, so it does not hide it.
-        return spans.apart_from_us(activity.compute, *spans_us) if trace.has_kernels else spans.covered_us(*spans_us)
-
-    # Buckets travel beside the backward pass and hold a rank only after it.
-    blocked_us = np.where(stretches.phase == BACKWARD, held_us(timed & ~is_bucket), held_us(timed))
-    line_of = {step.number: line for line, step in enumerate(trace.steps)}
-    lines = np.array([line_of[number] for number in stretches.step.tolist()], np.int64)
-    table_us = np.zeros((len(trace.steps), len(PHASES)))
-    np.add.at(table_us, (lines, stretches.phase), stretches.end_us - stretches.start_us - blocked_us)
-    return table_us
 
 
 def phases_at(trace: Trace, host_us: Times) -> Indices:

@@ -1,7 +1,7 @@
 """Follow every gradient that an optimizer step uses to a collective that ran after its last accumulation.
 
 A trace does not name parameters, so those of one shape are counted rather than told apart. Where the counts leave
-open which of them the optimizer holds, that is a doubt and not a fault.
+open which of them the optimizer holds, the status is unknown.
 """
 
 from bisect import bisect_left, bisect_right
@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.model.reduction import BackwardPass, Reduction
 from ddp_buckets_plugin.model.tensor import Shape, Tensor
 from ddp_buckets_plugin.model.trace import ReducerAction, Trace, Update
-from ddp_buckets_plugin.schema.sync import SyncCause, SyncStatus
+from ddp_buckets_plugin.schema.sync import SyncCause, SyncStatus, UnknownSync
 from ddp_buckets_plugin.strategies.carrying import (
     Carried,
     follow_gradients,
@@ -24,46 +24,12 @@ from ddp_buckets_plugin.strategies.carrying import (
 )
 from ddp_buckets_plugin.strategies.passes import METRIC_ELEMENTS, is_batch
 
-_SETTLE = "Add `record(model, optimizer)`, which compares the ranks' weights."
-#: Why a gradient without a collective need be no fault.
-DOUBTS = {
-    "damaged": "The trace is cut short or lacks events, so its gradients cannot be followed.",
-    "no_step": "The window has no optimizer step after a backward pass. Profile a few whole training steps.",
-    "in_backward": f"The optimizer steps inside the backward pass, where its gradients cannot be followed. {_SETTLE}",
-    "hidden": f"The trace does not show which gradients the buckets held. {_SETTLE}",
-    "split_model": (
-        "Some gradients reach no all-reduce, but the ranks also exchange activations, so each may own different "
-        "parameters. That is no fault if it is meant."
-    ),
-    "averaged": (
-        "Some gradients reach no all-reduce, but the ranks exchange weights in or after the optimizer's step, as "
-        "local SGD and sharded optimizers do."
-    ),
-    "unexplained": f"Some gradients fit no collective's size, but calls that could hold them follow. {_SETTLE}",
-    "unmatched": (
-        "The sizes of the calls do not add up to the gradients, as happens when tensor parallelism splits them or a "
-        "fused layer keeps its own. They cannot be followed."
-    ),
-    "no_shapes": "Without tensor shapes the gradients cannot be followed. Profile with `record_shapes=True`.",
-    "deferred": (
-        "The last backward pass before the optimizer's step is not reduced, so that step does not get its gradients. "
-        "Turn gradient synchronisation on for the last micro-batch."
-    ),
-    "subgroup": (
-        "The gradients are reduced within a group of only some ranks, and no call joins the groups. Each may be "
-        "training its own model."
-    ),
-    "ungathered": "The gradients are scattered, but no call of their size gathers the updated weights again.",
-    "unused": f"Some gradients reach no collective, but the trace does not show if the optimizer uses them. {_SETTLE}",
-}
-
 
 class Audit(Struct, frozen=True, kw_only=True):
     """One rank."""
 
     status: SyncStatus
-    #: A key of ``DOUBTS``.
-    doubt: str | None = None
+    reason: UnknownSync | None = None
     cause: SyncCause | None = None
     #: The most of each kind in any one step. The tensor is None without shapes.
     unsynced: tuple[tuple[Tensor | None, int], ...] = ()
@@ -72,7 +38,7 @@ class Audit(Struct, frozen=True, kw_only=True):
     is_split: bool = False
 
 
-class _Ledger:
+class _Tally:
     """The gradients of one shape since an optimizer last used them. Passes are taken to meet the same ones again."""
 
     def __init__(self) -> None:
@@ -108,41 +74,41 @@ def audit_rank(trace: Trace, reduction: Reduction) -> Audit:
     audit, shards = _follow(trace, reduction), reduction.shards
     if shards is None or reduction.has_reducer:
         return audit
-    is_split, doubt = splits_the_model(trace, reduction.roles), audit.doubt
-    if doubt == "hidden":
-        doubt = "unmatched" if trace.has_shapes else "no_shapes"
+    is_split, reason = splits_the_model(trace, reduction.roles), audit.reason
+    if reason == "hidden":
+        reason = "unmatched" if trace.has_shapes else "no_shapes"
     elif audit.status == "diverging" and not shards.by_hand:
         # Only FSDP leaves the optimizer to the script, which can give it parameters that are in no unit.
         is_open = "parameters" in shards.splits and not shards.master_bytes
-        doubt = "deferred" if audit.cause != "outside_units" else None if is_open else "unused"
+        reason = "deferred" if audit.cause != "outside_units" else None if is_open else "unused"
     elif audit.status == "synced":
         covered = shards.ranks and shards.replicas and shards.ranks * shards.replicas
         if covered and covered < (trace.header.world_size or 0) and not is_split:
-            doubt = "subgroup"
+            reason = "subgroup"
         elif shards.by_hand and not {"all_gather", "broadcast"} & {call.operation for call in trace.collectives}:
-            doubt = "ungathered"
-    return replace(Audit(status="unknown", doubt=doubt, steps=audit.steps) if doubt else audit, is_split=is_split)
+            reason = "ungathered"
+    return replace(Audit(status="unknown", reason=reason, steps=audit.steps) if reason else audit, is_split=is_split)
 
 
 def _follow(trace: Trace, reduction: Reduction) -> Audit:
     if not trace.complete:
-        return Audit(status="unknown", doubt="damaged")
+        return Audit(status="unknown", reason="damaged")
     rounds = _rounds(trace, reduction)
     if not rounds:
-        return Audit(status="unknown", doubt="no_step")
+        return Audit(status="unknown", reason="no_step")
     last_hooks_us = [trace.gradients.end_us[reduction.passes[own[-1]].end_gradient - 1] for own, _ in rounds]
     if any(updates[0].end_us <= hook_us for (_, updates), hook_us in zip(rounds, last_hooks_us, strict=True)):
-        return Audit(status="unknown", doubt="in_backward")
+        return Audit(status="unknown", reason="in_backward")
     followed = follow_gradients(trace, reduction)
     if any(followed[number].in_buckets is None for own, _ in rounds for number in own):
-        return Audit(status="unknown", doubt="hidden")
+        return Audit(status="unknown", reason="hidden")
     if not any(one.left for one in followed):
         return Audit(status="synced", steps=len(rounds))
     unsynced, may_be_more = _count_unsynced(trace, reduction, followed, rounds)
     if not unsynced and not may_be_more:
         return Audit(status="synced", steps=len(rounds))
-    if doubt := _doubt(trace, reduction, followed) or (None if unsynced else "unused"):
-        return Audit(status="unknown", doubt=doubt, steps=len(rounds))
+    if reason := _why_unknown(trace, reduction, followed) or (None if unsynced else "unused"):
+        return Audit(status="unknown", reason=reason, steps=len(rounds))
     cause = _cause(trace, reduction, followed)
     return Audit(status="diverging", cause=cause, unsynced=tuple(unsynced.items()), steps=len(rounds))
 
@@ -161,20 +127,20 @@ def _count_unsynced(
     shapes: set[Shape] = {tensor.shape for tensor in trace.tensors} if trace.has_shapes else {None}
     # Where no gradient is ever set to None, nothing can be read from one that is not.
     never_cleared = bool(trace.gradients.added.all())
-    ledgers: dict[Shape, _Ledger] = defaultdict(_Ledger)
+    tallies: dict[Shape, _Tally] = defaultdict(_Tally)
     most: Counter[Tensor | None] = Counter()
     may_be_more = False
     lasting = set() if never_cleared else _outlasting_steps(trace, reduction, followed, rounds)
     for passes, updates in rounds:
         used = None if reduction.shards and not reduction.has_reducer else _used(updates, shapes)
         for number in passes:
-            _enter(ledgers, trace, reduction.passes[number], followed[number], never_cleared, used is None)
+            _enter(tallies, trace, reduction.passes[number], followed[number], never_cleared, used is None)
         unsynced: Counter[Tensor | None] = Counter()
-        held_back = lasting - {shape for shape in lasting if ledgers[shape].ever_carried}
-        for shape in [shape for shape in ledgers if (shape not in held_back if used is None else used[shape])]:
-            ledger = ledgers.pop(shape)
-            count, is_open = ledger.settle(None if used is None else used[shape])
-            unsynced.update(ledger.left[:count])
+        held_back = lasting - {shape for shape in lasting if tallies[shape].ever_carried}
+        for shape in [shape for shape in tallies if (shape not in held_back if used is None else used[shape])]:
+            tally = tallies.pop(shape)
+            count, is_open = tally.settle(None if used is None else used[shape])
+            unsynced.update(tally.left[:count])
             may_be_more |= is_open
         # Without shapes, a lone gradient may be the input's, and a checkpoint's inputs cannot be told either.
         if used is None and 0 < unsynced[None] <= 1 + trace.checkpoints_per_pass:
@@ -208,7 +174,7 @@ def _used(updates: Sequence[Update], gradient_shapes: set[Shape]) -> Counter[Sha
 
 
 def _enter(
-    ledgers: dict[Shape, _Ledger],
+    tallies: dict[Shape, _Tally],
     trace: Trace,
     backward: BackwardPass,
     carried: Carried,
@@ -231,12 +197,12 @@ def _enter(
     for shape in dict.fromkeys([*left, *counts]):
         is_cleared = never_cleared or not all(trace.gradients.added[backward.first_gradient + r] for r in left[shape])
         # After a pass that was sent, whatever is added to the same gradients is the optimizer's too.
-        is_cleared |= not counts[shape] and ledgers[shape].clean > 0
+        is_cleared |= not counts[shape] and tallies[shape].clean > 0
         unsent = [tensors[ready] for ready in left[shape]]
-        ledgers[shape].add(counts[shape], unreached[shape], unsent, is_cleared and bool(unsent))
+        tallies[shape].add(counts[shape], unreached[shape], unsent, is_cleared and bool(unsent))
 
 
-def _doubt(trace: Trace, reduction: Reduction, followed: Sequence[Carried]) -> str | None:
+def _why_unknown(trace: Trace, reduction: Reduction, followed: Sequence[Carried]) -> UnknownSync | None:
     if splits_the_model(trace, reduction.roles):
         return "split_model"
     if any(one.unexplained for one in followed):

@@ -4,33 +4,42 @@ The timeline is cut into segments wherever a step, a phase or a holdup begins or
 that, so each segment only asks how much of it they cover.
 """
 
+from enum import IntEnum
+
 import numpy as np
 from msgspec import Struct
 
-from ddp_buckets_plugin.model.causes import CAUSES, Cause
+from ddp_buckets_plugin.model.causes import CAUSES, LONG_US, PHASES, Cause, Key, Place
 from ddp_buckets_plugin.model.intervals import Intervals
 from ddp_buckets_plugin.model.trace import NO_INDEX, Activity, Holdups, Numbers, Times, Trace
-from ddp_buckets_plugin.rank.activity import PHASES, RankActivity, divide_into_phases, trains
-from ddp_buckets_plugin.schema.communication import StepPhase
+from ddp_buckets_plugin.rank.activity import RankActivity, divide_into_phases, trains
 from ddp_buckets_plugin.schema.timeline import Holdup
 
-#: A cause, a phase and a place.
-Key = tuple[Cause, StepPhase | None, str | None]
 #: Where holdups overlap, the later one here is charged.
 _PRECEDENCE: tuple[Cause, ...] = ("host", "host_sync", "copy", "input", "allocator", "compile", "gc")
-#: A kernel that is queued starts well within this time of the last, unless something unseen holds it.
-_QUEUED_GAP_US = 1000.0
 #: The longest places keep their names, which bounds the size of a report.
 _MOST_PLACES = 20
 _MOST_DRAWN = 500
-QUEUED, IN_GRAPH = "gaps between queued kernels", "gaps inside CUDA graphs"
-COPIES, ELSEWHERE = "copies and fills", "other places"
-_OWN_PLACES = (QUEUED, IN_GRAPH, COPIES, ELSEWHERE, None)
+_QUEUED, _IN_GRAPH, _COPIES, _ELSEWHERE = Place("queued"), Place("graph"), Place("copies"), Place("elsewhere")
+_OWN_PLACES = (_QUEUED, _IN_GRAPH, _COPIES, _ELSEWHERE, None)
+
+
+class _Gap(IntEnum):
+    """Why the GPU ran nothing."""
+
+    #: The host had launched nothing more.
+    STARVED = 0
+    #: The next kernel was queued, and started soon.
+    QUEUED = 1
+    #: A CUDA graph had been launched. The profiler can miss its kernels.
+    IN_GRAPH = 2
+    #: The next kernel was queued, and something unseen held it.
+    STUCK = 3
 
 
 class OwnCauses(Struct, frozen=True):
     keys: tuple[Key, ...]
-    #: A line for each step and a column for each key. With its exposed communication, a line adds up to the step.
+    #: A row for each step and a column for each key. With its exposed communication, a row adds up to the step.
     time_us: Times
 
 
@@ -50,7 +59,7 @@ class _Segments(Struct, frozen=True, kw_only=True):
     phase: Numbers
     charges: tuple[_Charge, ...]
     #: ``NO_INDEX`` finds the last, which is None.
-    places: tuple[str | None, ...]
+    places: tuple[Place | None, ...]
 
 
 def own_causes(trace: Trace, activity: RankActivity) -> OwnCauses:
@@ -60,7 +69,7 @@ def own_causes(trace: Trace, activity: RankActivity) -> OwnCauses:
     where = np.concatenate([one.where for one in segments.charges]) % len(segments.places)
     totals_us = np.bincount(where, amounts_us, len(segments.places)).astype(np.float64)
     totals_us[-len(_OWN_PLACES) :] = np.inf
-    where[np.isin(where, np.argsort(-totals_us, kind="stable")[_MOST_PLACES:])] = segments.places.index(ELSEWHERE)
+    where[np.isin(where, np.argsort(-totals_us, kind="stable")[_MOST_PLACES:])] = segments.places.index(_ELSEWHERE)
     step, phase = (np.tile(column, len(segments.charges)) for column in (segments.step, segments.phase))
     kept, shape = amounts_us > 1e-6, (len(CAUSES), len(PHASES), len(segments.places))
     codes, column = np.unique(np.ravel_multi_index((cause, phase, where), shape)[kept], return_inverse=True)
@@ -68,7 +77,7 @@ def own_causes(trace: Trace, activity: RankActivity) -> OwnCauses:
     np.add.at(time_us, (step[kept], column), amounts_us[kept])
     has_phases = trains(trace)
     keys = (
-        (CAUSES[own_cause], PHASES[own_phase] if has_phases else None, segments.places[place])
+        Key(CAUSES[own_cause], PHASES[own_phase] if has_phases else None, segments.places[place])
         for own_cause, own_phase, place in zip(*np.unravel_index(codes, shape), strict=True)
     )
     return OwnCauses(tuple(keys), time_us)
@@ -83,15 +92,16 @@ def holdups_in_step(trace: Trace, activity: RankActivity, position: int, origin_
         drawn = (segments.step == position) & (amounts_us >= (to_us - from_us) / _MOST_DRAWN)
         for row in np.flatnonzero(drawn & (charge.cause != CAUSES.index("compute"))):
             idle = charge.during.clipped(segments.start_us[row], segments.end_us[row])
+            place = segments.places[charge.where[row]]
             holdup = Holdup(
                 cause=CAUSES[charge.cause[row]],
-                where=segments.places[charge.where[row]],
+                where=place.label if place else None,
                 start_us=float(idle.start_us[0]) - origin_us,
                 end_us=float(idle.end_us[-1]) - origin_us,
                 us=float(amounts_us[row]),
             )
             found.append(holdup)
-    # Those that span a phase thinly come first, to lie under the rest.
+    # Many short gaps over a long stretch come first, so that solid ones are drawn on top of them.
     return tuple(sorted(found, key=lambda one: one.us / (one.end_us - one.start_us)))
 
 
@@ -118,7 +128,7 @@ def _charge(trace: Trace, activity: RankActivity, *span_us: float) -> _Segments:
         held = rows[found[found >= 0]]
         cause[found >= 0], where[found >= 0] = holdups.cause[held], holdups.where[held]
 
-    def always(during: Intervals, own: Cause, place: str | None = None) -> _Charge:
+    def always(during: Intervals, own: Cause, place: Place | None = None) -> _Charge:
         return _Charge(during, np.full_like(cause, CAUSES.index(own)), np.full_like(where, places.index(place)))
 
     if trace.has_kernels:
@@ -126,15 +136,15 @@ def _charge(trace: Trace, activity: RankActivity, *span_us: float) -> _Segments:
         compute, communication = activity.compute.clipped(*span_us), activity.communication.clipped(*span_us)
         charges: tuple[_Charge, ...] = (
             _Charge(starved, cause, where),
-            always(queued, "launch", QUEUED),
-            always(in_graph, "launch", IN_GRAPH),
+            always(queued, "launch", _QUEUED),
+            always(in_graph, "launch", _IN_GRAPH),
             always(stuck, "unknown"),
             always(compute, "compute"),
-            always(copying.clipped(*span_us).without(compute).without(communication), "compute", COPIES),
+            always(copying.clipped(*span_us).without(compute).without(communication), "compute", _COPIES),
         )
     else:
         charges = (_Charge(activity.communication.without(activity.compute).gaps(*span_us), cause, where),)
-    position = {step.number: line for line, step in enumerate(trace.steps)}
+    position = {step.number: row for row, step in enumerate(trace.steps)}
     step = np.array([position[number] for number in phases.step.tolist()], np.int64)[stretch]
     return _Segments(
         start_us=start_us, end_us=end_us, step=step, phase=phases.phase[stretch], charges=charges, places=places
@@ -150,24 +160,23 @@ def _holding(start_us: Times, end_us: Times, times_us: Times) -> Numbers:
 
 
 def _idle(trace: Trace, from_us: float, to_us: float) -> list[Intervals]:
-    """Return when the GPU had nothing to run, was between two queued kernels, paused in a graph, or stood still."""
+    """Return when the GPU ran nothing: one set of times for each kind of ``_Gap``."""
     start_us, end_us, launch_us = _work_by_start(trace, from_us, to_us)
     gaps = Intervals.union(start_us, end_us).gaps(from_us, to_us)
     del end_us
-    # Without its launch, a kernel was queued before the window. After the last kernel nothing is.
+    # A kernel without a launch was queued before the window. After the last kernel, nothing is queued.
     is_starved = np.append(launch_us, np.inf)[start_us.searchsorted(gaps.end_us)] > gaps.start_us
-    long = np.flatnonzero(gaps.end_us - gaps.start_us >= _QUEUED_GAP_US)
-    kinds = np.where(is_starved, np.int8(0), np.int8(1))
-    kinds[long] *= 3
-    if trace.copies:
-        # A copy from pageable memory starts only once the host has staged its data.
-        kinds[long[np.isin(gaps.end_us[long], trace.copies.start_us)]] = 0
+    kinds = np.where(is_starved, np.int8(_Gap.STARVED), np.int8(_Gap.QUEUED))
+    long = np.flatnonzero(gaps.end_us - gaps.start_us >= LONG_US)
     # All kernels of a CUDA graph have one launch.
     ordered_us = np.sort(launch_us)
     of_graph = np.isin(launch_us, ordered_us[1:][ordered_us[1:] == ordered_us[:-1]])
     pending = Intervals.union(launch_us[of_graph], start_us[of_graph])
-    kinds[long[pending.uncovered_us(gaps.start_us[long], gaps.end_us[long]) < _QUEUED_GAP_US]] = 2
-    return [Intervals(gaps.start_us[kinds == kind], gaps.end_us[kinds == kind]) for kind in range(4)]
+    in_graph = pending.uncovered_us(gaps.start_us[long], gaps.end_us[long]) < LONG_US
+    # A copy from pageable memory starts only once the host has staged its data.
+    before_copy = np.isin(gaps.end_us[long], trace.copies.start_us if trace.copies else [])
+    kinds[long] = np.select([in_graph, is_starved[long] | before_copy], [_Gap.IN_GRAPH, _Gap.STARVED], _Gap.STUCK)
+    return [Intervals(gaps.start_us[kinds == kind], gaps.end_us[kinds == kind]) for kind in _Gap]
 
 
 def _work_by_start(trace: Trace, from_us: float, to_us: float) -> list[Times]:

@@ -89,27 +89,10 @@ def _batch_spans(trace: Trace) -> Intervals:
     return Intervals.of(spans)
 
 
-def rank_compute_us(trace: Trace, reduction: Reduction) -> dict[int, float]:
-    """Return by step number the forward and backward passes without waiting."""
-    spans = _batch_spans(trace)
-    if not trace.complete or not len(spans.start_us):
-        return {}
-    if trace.has_kernels:
-        return _by_step(trace, spans, _kernel_time_us(trace, spans))
-    # Buckets travel in the background, but the host sits out every other collective.
-    waits = Intervals.of(
-        (collective.launch_us, collective.end_us)
-        for collective, role in zip(trace.collectives, reduction.roles, strict=True)
-        if role not in ("bucket", "used_parameter_map") and collective.end_us is not None
-    )
-    lengths_us = spans.end_us - spans.start_us - waits.covered_us(spans.start_us, spans.end_us)
-    return _by_step(trace, spans, lengths_us)
-
-
-def _kernel_time_us(trace: Trace, spans: Intervals, device: int | None = None) -> Times:
+def _kernel_time_us(trace: Trace, spans: Intervals, device: int) -> Times:
     kernels = trace.compute
     span = launching_span(kernels, spans)
-    chosen = (span != NO_INDEX) & (True if device is None else kernels.device == device)
+    chosen = (span != NO_INDEX) & (kernels.device == device)
     durations_us = (kernels.end_us - kernels.start_us)[chosen]
     return np.asarray(np.bincount(span[chosen], durations_us, len(spans.start_us)), np.float64)
 
@@ -125,7 +108,7 @@ def _by_step(trace: Trace, spans: Intervals, lengths_us: Times) -> dict[int, flo
 
 
 def device_compute_us(trace: Trace) -> dict[int, dict[int, float]]:
-    """Return the same for each device, where one process drives several."""
+    """Return the kernel time of the passes by device and step number, for a process that drives several GPUs."""
     spans = _batch_spans(trace)
     if not (trace.complete and trace.has_kernels and len(spans.start_us)):
         return {}

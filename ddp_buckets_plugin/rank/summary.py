@@ -16,7 +16,6 @@ from ddp_buckets_plugin.model.trace import NO_INDEX, Amounts, Flags, Indices, Nu
 from ddp_buckets_plugin.rank.activity import (
     RankActivity,
     on_device,
-    own_time_us,
     phases_at,
     rank_activity,
     trains,
@@ -25,7 +24,7 @@ from ddp_buckets_plugin.rank.activity import (
 from ddp_buckets_plugin.rank.audit import Audit, audit_rank
 from ddp_buckets_plugin.rank.causes import OwnCauses, own_causes
 from ddp_buckets_plugin.rank.memory.usage import Usage, usage_of
-from ddp_buckets_plugin.rank.passes import PassKey, PassTimes, pass_times, rank_compute_us, steady_passes
+from ddp_buckets_plugin.rank.passes import PassKey, PassTimes, pass_times, steady_passes
 from ddp_buckets_plugin.rank.work import Work, measure_work
 from ddp_buckets_plugin.strategies.groups import name_parallel_traffic
 from ddp_buckets_plugin.strategies.registry import strategy_of
@@ -94,8 +93,6 @@ class StepActivity(Struct, frozen=True, kw_only=True):
     compute_us: Times
     communication_us: Times
     exposed_us: Times
-    #: A column for each of ``PHASES``, without the time that collectives held the rank.
-    own_us: Times
     causes: OwnCauses
 
 
@@ -145,8 +142,6 @@ class RankSummary(Struct, frozen=True, kw_only=True):
     compute: Intervals
     overlap_pct: float | None
     steady_passes: dict[PassKey, PassTimes]
-    #: By step number: the forward and backward passes without waiting.
-    compute_us: dict[int, float]
     usage: Usage
     #: Without its parameters, which are the same on many ranks.
     audit: Audit
@@ -185,14 +180,13 @@ def summarise_rank(trace: Trace, strategy: Strategy | None = None) -> tuple[Rank
         bucket_count=len(reduction.buckets),
         knows_parameters=any(bucket.slots for bucket in reduction.buckets),
         calls=calls,
-        activity=_step_activity(trace, activity, calls),
+        activity=_step_activity(trace, activity),
         work=measure_work(trace, _sent_bytes(calls), reduction.warmup_steps),
         compute=activity.compute.touching(Intervals.union(calls.start_us[timed], calls.end_us[timed])),
         overlap_pct=(
             100 * activity.compute.overlap_us(activity.communication) / communication_us if communication_us else None
         ),
         steady_passes={key: times for key, times in passes.items() if times},
-        compute_us=rank_compute_us(trace, reduction),
         usage=usage_of(trace, reduction, strategy.holdings(trace, reduction)),
         audit=replace(audit_rank(trace, reduction), unsynced=()),
         weights=_weights(trace.record) if trace.record and trace.record.trained else None,
@@ -300,7 +294,7 @@ def _follows_call_of_same_pass(trace: Trace, launch_us: Times) -> Flags:
     return np.asarray((number != NO_INDEX) & (np.diff(number, prepend=NO_INDEX) == 0))
 
 
-def _step_activity(trace: Trace, activity: RankActivity, calls: RankCalls) -> StepActivity:
+def _step_activity(trace: Trace, activity: RankActivity) -> StepActivity:
     steps_us = activity.step_start_us, activity.step_end_us
     return StepActivity(
         causes=own_causes(trace, activity),
@@ -309,7 +303,6 @@ def _step_activity(trace: Trace, activity: RankActivity, calls: RankCalls) -> St
         compute_us=activity.compute.covered_us(*steps_us),
         communication_us=activity.communication.covered_us(*steps_us),
         exposed_us=activity.communication.apart_from_us(activity.compute, *steps_us),
-        own_us=own_time_us(trace, activity, calls.start_us, calls.end_us, calls.in_background),
     )
 
 

@@ -23,7 +23,7 @@ _ROW = re.compile(
 _FIGURE = re.compile(rf"-?{_NUMBER}")
 #: Debug output of other threads lands in the middle of rows, between the size and the times.
 _DEBUG_LINE = re.compile(r"(?<!\S)\S+:\d+:\d+ \[\d+\] (?:\S+ )?NCCL (?:INFO|WARN).*\n?|NCCL version \d.*\n?")
-_RANK = re.compile(r"\bRank\s+(\d{1,7})\s+(?:Group\s+(\d+)\s+)?Pid\b")
+_RANK = re.compile(r"\bRank\s+(\d{1,7})\s+(?:Group\s+(\d+)\s+)?Pid\b(?:\s+\d+\s+on\s+(\S+))?")
 _START = re.compile(r"\bnThreads?\b.*\bnGpus\b")
 _PROGRAM = re.compile(r"\b([a-z_]{1,20})_perf(?:_mpi)?\b")
 _HEAD = re.compile("|".join([_RANK.pattern, _START.pattern, _PROGRAM.pattern, r"algbw\s+busbw|\(us\)\s+\(GB/s\)"]))
@@ -63,6 +63,7 @@ class _Row(Struct, frozen=True):
 class _Table(Struct):
     program: str | None = None
     ranks: set[int] = set()
+    hosts: set[str | None] = set()
     rows: list[_Row] = []
 
 
@@ -165,6 +166,7 @@ def _tables(text: str) -> list[_Table]:
         # Split into groups, the test runs in each at once, and the first one's size is what counts.
         if rank and int(rank[2] or 0) == 0:
             tables[-1].ranks.add(int(rank[1]))
+            tables[-1].hosts.add(rank[3])
     return tables
 
 
@@ -204,6 +206,7 @@ def _as_test(table: _Table, file: str) -> LinkTest:
         tool="nccl-tests",
         operation=operation,
         world_size=world_size or _world_size(operation, fastest),
+        spans_hosts=len(table.hosts) > 1 if table.hosts and None not in table.hosts else None,
         samples=tuple(LinkSample(size, statistics.median(own)) for size, own in sorted(times_us.items())),
     )
 

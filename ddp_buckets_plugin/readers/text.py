@@ -1,14 +1,8 @@
 """Turn a tool's output, saved in whatever way, back into the text that the tool printed."""
 
-import codecs
+import json
 import re
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _TERMINAL_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[()][0-9A-B]|[=>78c])")
 _INVISIBLE = re.compile("[\x00\x1a\ufeff\u200b]")
 _FENCE = re.compile(r"\s*(?:```|~~~)[`~]*[\w-]*\s*")
@@ -36,7 +30,7 @@ def decode_text(data: bytes) -> str:
 
     The lines of tasks that printed at the same time are put back together, one task after another.
     """
-    text = without_escapes(_decode(data)).replace("\xa0", " ")
+    text = without_escapes(data.decode(json.detect_encoding(data), "replace")).replace("\xa0", " ")
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     lines = text.split("\n")
     for margin in _MARGINS:
@@ -47,20 +41,6 @@ def decode_text(data: bytes) -> str:
 
 def without_escapes(text: str) -> str:
     return _INVISIBLE.sub("", _TERMINAL_ESCAPE.sub("", text))
-
-
-def _decode(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding, "replace")
-    head = data[:512]
-    for zeros, encoding in ((head[1::2], "utf-16-le"), (head[::2], "utf-16-be")):
-        if zeros.count(0) > len(head) / 4:
-            return data.decode(encoding, "replace")
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
 
 
 def _starts_most(prefix: re.Pattern[str], lines: list[str]) -> bool:

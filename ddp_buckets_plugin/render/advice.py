@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from ddp_buckets_plugin.advice.findings.rule import damaged_files
+from ddp_buckets_plugin.advice.causes import gain_sentence
+from ddp_buckets_plugin.advice.evidence import damaged_files
 from ddp_buckets_plugin.model.units import counted, format_bytes, format_count, format_time
 from ddp_buckets_plugin.render.document import (
     Block,
@@ -28,8 +29,18 @@ _MOST_BUCKETS = 40
 def plan_document(plan: Plan, run: RunReport) -> Document:
     opening: list[Block] = [
         *caveat_blocks(run),
-        *(Sentence(one, "strong") for one in (None if plan.scale else plan.headline, plan.summary) if one),
+        Sentence(plan.summary, "strong"),
     ]
+    if not plan.scale and (run.changes or run.sync.status == "diverging"):
+        opening.insert(
+            -1,
+            Sentence(
+                run.verdict
+                if run.sync.status == "diverging"
+                else gain_sentence(run.changes[0], run.summary.mean_step_us),
+                "strong",
+            ),
+        )
     if plan.scale:
         opening += [Sentence(one) for one in (plan.scale.hiding_summary, plan.scale.fit_summary) if one]
     elif plan.recommendation:
@@ -53,7 +64,8 @@ def _scale_sections(scale: Scale) -> list[Section]:
     rivals = [(curve.label, point) for curve in scale.curves for point in curve.points if point.ranks == scale.ranks]
     return [
         Section(
-            f"By strategy, on {counted(scale.ranks, 'rank')}", _scale_blocks("Strategy", rivals * (len(rivals) > 1))
+            f"By strategy, on {counted(scale.ranks, 'rank')}",
+            _scale_blocks("Strategy", rivals if len(rivals) > 1 else []),
         ),
         Section("By ranks", _scale_blocks("Ranks", [(f"{point.ranks:,}", point) for point in chosen])),
     ]
@@ -124,7 +136,7 @@ def _curve_blocks(plan: Plan) -> list[Block]:
             shown(
                 point.step_change_ms, lambda change_ms: ("+" if change_ms > 0 else "") + format_time(change_ms * 1e3)
             ),
-            shown(point.uncertainty_ms, lambda doubt_ms: format_time(doubt_ms * 1e3)),
+            shown(point.uncertainty_ms, lambda error_ms: format_time(error_ms * 1e3)),
             _mark(plan, point),
         ]
         for point in plan.curve
@@ -144,7 +156,7 @@ def balance_document(balance: Balance, run: RunReport) -> Document:
         f"Batch split for {run.name}",
         [
             Section(None, [*caveat_blocks(run), Sentence(balance.summary, "strong")]),
-            Section(None, _share_blocks(balance, "GPU" if run.kind == "data_parallel" else "Rank")),
+            Section(None, _share_blocks(balance, "GPU" if run.strategy == "data_parallel" else "Rank")),
             unknown_section(balance.unknown.values(), balance.summary),
             notes_section(balance.notes),
         ],

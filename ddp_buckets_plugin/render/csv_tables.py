@@ -8,9 +8,11 @@ from itertools import zip_longest
 from msgspec import Struct
 
 from ddp_buckets_plugin.errors import UsageError
+from ddp_buckets_plugin.model.causes import CAUSES
 from ddp_buckets_plugin.render.safe_text import plain
+from ddp_buckets_plugin.schema.communication import StepTimes
 from ddp_buckets_plugin.schema.comparison import Comparison
-from ddp_buckets_plugin.schema.report import RunReport, sent_layout
+from ddp_buckets_plugin.schema.report import RunReport
 
 _Row = list[object]
 
@@ -18,7 +20,8 @@ _OPERATION = ("name", "calls", "total_bytes", "avg_bytes", "total_latency_us", "
 _OPERATION_RATES = ("avg_transfer_us", "algbw_bytes_per_s", "busbw_bytes_per_s", "lower_bound")
 _BUCKET = ("wrapper", "bytes", "wire_bytes", "dtype", "parameter_count", "as_predicted")
 _RANK = ("rank", "file", "complete", "host", "gpu", "device_name", "batch_size", "overlap_pct")
-_STEP = ("duration_us", "compute_us", "overlapped_us", "exposed_us", "other_us", "transfer_us", "wait_us")
+_STEP = ("duration_us", "transfer_us", "wait_us")
+_CAUSES = tuple(f"cause_{cause}_us" for cause in CAUSES)
 _TENSORS = ("parameter_bytes", "gradient_bytes", "bucket_bytes", "optimizer_bytes")
 _MEMORY = (*_TENSORS, "peak_allocated_bytes", "peak_reserved_bytes", "total_bytes", "scope")
 _FINDING = ("id", "severity", "title", "detail", "fix", "cost_us_per_step", "cost_bytes")
@@ -29,6 +32,10 @@ def _fields(item: Struct | None, names: Iterable[str]) -> _Row:
     return [None if item is None else getattr(item, name) for name in names]
 
 
+def _times(step: StepTimes | None) -> _Row:
+    return [*_fields(step, _STEP), *(step and round(step.time_of(cause), 3) for cause in CAUSES)]
+
+
 def _communication(run: RunReport) -> Iterator[_Row]:
     for rank in run.ranks:
         for operation in rank.communication:
@@ -36,7 +43,7 @@ def _communication(run: RunReport) -> Iterator[_Row]:
 
 
 def _buckets(run: RunReport) -> Iterator[_Row]:
-    layout = sent_layout(run)
+    layout = run.buckets
     for index, (observed, predicted) in enumerate(zip_longest(layout.observed, layout.predicted)):
         members = observed.parameters if observed else ()
         names = " ".join(each.name or f"[{'x'.join(map(str, each.shape))}]" for each in members)
@@ -45,14 +52,14 @@ def _buckets(run: RunReport) -> Iterator[_Row]:
 
 def _ranks(run: RunReport) -> Iterator[_Row]:
     for rank in run.ranks:
-        yield [*_fields(rank, _RANK), *_fields(rank.typical_step, _STEP), *_fields(rank.memory, _MEMORY)]
+        yield [*_fields(rank, _RANK), *_times(rank.typical_step), *_fields(rank.memory, _MEMORY)]
 
 
 def _steps(run: RunReport) -> Iterator[_Row]:
     steady: dict[int | None, bool] = {step.number: step.steady for step in run.steps}
     for rank in run.ranks:
         for step in rank.steps:
-            yield [rank.rank, step.step, steady.get(step.step), *_fields(step, _STEP), step.overlap_pct]
+            yield [rank.rank, step.step, steady.get(step.step), *_times(step), step.overlap_pct]
 
 
 def _findings(run: RunReport) -> Iterator[_Row]:
@@ -63,8 +70,8 @@ def _findings(run: RunReport) -> Iterator[_Row]:
 _TABLES: dict[str, tuple[tuple[str, ...], Callable[[RunReport], Iterator[_Row]]]] = {
     "communication": (("rank", *_OPERATION, *_OPERATION_RATES), _communication),
     "buckets": (("bucket", *_BUCKET, "predicted_bytes", "parameters"), _buckets),
-    "ranks": ((*_RANK, *_STEP, *_MEMORY), _ranks),
-    "steps": (("rank", "step", "steady", *_STEP, "overlap_pct"), _steps),
+    "ranks": ((*_RANK, *_STEP, *_CAUSES, *_MEMORY), _ranks),
+    "steps": (("rank", "step", "steady", *_STEP, *_CAUSES, "overlap_pct"), _steps),
     "findings": ((*_FINDING, "ranks"), _findings),
 }
 

@@ -84,7 +84,7 @@ def run_responses(run: AnalysedRun | RunReport, room_bytes: int, place: Params |
     """A saved report has no traces behind it, and so no details."""
     report = report_of(run)
     responses = [_response("run", {"run": report.name}, answer_run(report, place or {}))]
-    if isinstance(run, AnalysedRun) and report.kind:
+    if isinstance(run, AnalysedRun) and report.traced:
         responses += _within(room_bytes, _MOST_DETAILS, _details(run, place or {}))
     return responses
 

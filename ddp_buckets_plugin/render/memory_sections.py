@@ -1,6 +1,6 @@
 """The parts of a written report on memory: by rank, at the peak, as an allocation failed, and by GPU."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from ddp_buckets_plugin.model.units import format_bytes, name_gpu, name_ranks
 from ddp_buckets_plugin.render.document import (
@@ -18,39 +18,13 @@ from ddp_buckets_plugin.render.document import (
 )
 from ddp_buckets_plugin.render.rank_table import MOST_RANKS, Measure, by_rank
 from ddp_buckets_plugin.review.metrics import SCOPES
-from ddp_buckets_plugin.schema.memory import (
-    PART_WORDS,
-    PEAK_WORDS,
-    BlockGroup,
-    Gpu,
-    GpuProcess,
-    RankMemory,
-    cpu_peak_bytes,
-)
-from ddp_buckets_plugin.schema.report import RankReport, RunReport
+from ddp_buckets_plugin.schema.figures import RankReport
+from ddp_buckets_plugin.schema.memory import CATEGORY_WORDS, BlockGroup, Gpu, GpuProcess
+from ddp_buckets_plugin.schema.report import RunReport
 
 _LONGEST_MAKER = 60
 _MOST_NOTES = 8
 _MOST_PROCESSES = 4
-
-
-def _on_gpu(value: Callable[[RankMemory], int | None]) -> Callable[[RankReport], int | None]:
-    """The CPU's counters leave out the model, so they would be smaller than the parts beside them."""
-    return lambda rank: None if rank.memory.scope == "tensors" else value(rank.memory)
-
-
-def _peak_bytes(rank: RankReport) -> int | None:
-    at_peak = rank.memory.at_peak
-    return at_peak.bytes if at_peak else _on_gpu(lambda memory: memory.peak_allocated_bytes)(rank)
-
-
-def has_cpu_peak(rank: RankReport) -> bool:
-    return cpu_peak_bytes(rank.memory) is not None
-
-
-def _total_bytes(rank: RankReport) -> int | None:
-    """The sum of the known tensors is no total beside a peak that holds more."""
-    return None if has_cpu_peak(rank) else rank.memory.total_bytes
 
 
 _SIZES: tuple[Measure, ...] = (
@@ -58,20 +32,19 @@ _SIZES: tuple[Measure, ...] = (
     (Column("Gradients"), format_bytes, lambda rank: rank.memory.gradient_bytes),
     (Column("Buckets"), format_bytes, lambda rank: rank.memory.bucket_bytes or None),
     (Column("Optimizer", spare=1), format_bytes, lambda rank: rank.memory.optimizer_bytes),
-    (Column("Peak"), format_bytes, _peak_bytes),
-    (Column("Reserved", spare=2), format_bytes, _on_gpu(lambda memory: memory.peak_reserved_bytes)),
-    (Column("Total"), format_bytes, _total_bytes),
+    (Column("Peak"), format_bytes, lambda rank: rank.memory.peak_allocated_bytes),
+    (Column("Reserved", spare=2), format_bytes, lambda rank: rank.memory.peak_reserved_bytes),
+    (Column("Total"), format_bytes, lambda rank: rank.memory.total_bytes),
 )
 
 
 def memory_section(run: RunReport) -> Section:
     blocks = by_rank(run, _SIZES, Column("Extra contexts", "text", spare=3), _extra_contexts)
-    totalled = [rank for rank in run.ranks if _total_bytes(rank) is not None]
-    covered = {words: [each.rank for each in totalled if each.memory.scope == key] for key, words in SCOPES.items()}
+    covered = {words: [each.rank for each in run.ranks if each.memory.scope == key] for key, words in SCOPES.items()}
     if scopes := [(words, ranks) for words, ranks in covered.items() if ranks]:
         named = (f"{words} on {name_ranks(ranks)}" if len(scopes) > 1 else words for words, ranks in scopes)
         blocks.append(Sentence(f"Total covers {'; '.join(named)}.", "quiet"))
-    if any(map(has_cpu_peak, run.ranks)):
+    if any(rank.memory.at_peak for rank in run.ranks):
         peak = "The peak is one moment: it also holds activations and temporaries, and may come before some gradients."
         blocks.append(Sentence(peak, "quiet"))
     if blocks and run.memory.summary:
@@ -90,21 +63,18 @@ def _extra_contexts(rank: RankReport) -> str | Cell:
 
 
 def peak_section(run: RunReport) -> Section:
-    rank = max(run.ranks, key=lambda each: each.memory.at_peak.bytes if each.memory.at_peak else 0, default=None)
+    rank = run.highest_peak
     if rank is None or not (peak := rank.memory.at_peak) or not peak.bytes:
         return Section(None, [])
     rows = [
-        [PEAK_WORDS[part.category], format_bytes(part.bytes), f"{part.bytes / peak.bytes:.1%}"] for part in peak.parts
+        [CATEGORY_WORDS[part.category], format_bytes(part.bytes), f"{part.bytes / peak.bytes:.1%}"]
+        for part in peak.parts
     ]
     blocks: list[Block] = [Table([Column("Alive at the peak", "text"), Column("Size"), Column("Share")], rows)]
     if run.memory.peak_summary and run.memory.peak_summary != run.verdict:
         blocks.insert(0, Sentence(run.memory.peak_summary))
     lines = rank.memory.snapshot.lines if rank.memory.snapshot else ()
     blocks += [_block_table(groups) for groups in dict.fromkeys((peak.blocks, lines)) if groups]
-    if (room := run.memory.room) and room.max_batch_size:
-        blocks.append(
-            Sentence(f"The batch is {room.batch_size:,}, and the largest that fits is {room.max_batch_size:,}.")
-        )
     return Section(f"The peak, rank {rank.rank}", blocks, folded=True)
 
 
@@ -120,7 +90,7 @@ def _block_table(groups: tuple[BlockGroup, ...]) -> Table:
         [
             format_bytes(group.bytes),
             f"{group.count:,}",
-            PEAK_WORDS[group.category],
+            CATEGORY_WORDS[group.category],
             shortened(group.operator or "", _LONGEST_MAKER),
             shortened(group.line or group.module or "", _LONGEST_MAKER),
         ]
@@ -133,7 +103,7 @@ def failure_section(run: RunReport) -> Section:
     failure = next((each for each in run.memory.out_of_memory if each.parts), None)
     if failure is None:
         return Section(None, [])
-    rows = [[PART_WORDS[part.category], format_bytes(part.bytes), part.note] for part in failure.parts]
+    rows = [[CATEGORY_WORDS[part.category], format_bytes(part.bytes), part.note or ""] for part in failure.parts]
     sizes = {"free": failure.free_bytes, "requested": failure.requested_bytes}
     rows += [[name, format_bytes(size), ""] for name, size in sizes.items() if size is not None]
     table = Table([Column("Part", "text"), Column("Size"), Column("What it is", "text", spare=1)], rows)

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from ddp_buckets_plugin.model.statistics import spread_of
 from ddp_buckets_plugin.render.document import Block, Cell, Column, Sentence, known_columns, shown
-from ddp_buckets_plugin.report.queries import notable_ranks
-from ddp_buckets_plugin.schema.report import RankReport, RunReport
+from ddp_buckets_plugin.schema.figures import RankReport
+from ddp_buckets_plugin.schema.report import RunReport
 
 MOST_RANKS = 16
 _MOST_OUTLIERS = 8
@@ -39,6 +39,6 @@ def by_rank(
         cells = [shown(value, write) for value, (_, write, _) in zip(values, measures, strict=True)]
         summary.append([Cell(statistic, "quiet"), *cells, ""])
     return [
-        known_columns(columns, summary + [rows[rank] for rank in sorted(notable_ranks(run)[:_MOST_OUTLIERS])]),
+        known_columns(columns, summary + [rows[rank] for rank in sorted(run.notable_ranks[:_MOST_OUTLIERS])]),
         Sentence(f"The spread over {len(rows):,} ranks, and the outliers.", "quiet"),
     ]

@@ -4,7 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import zip_longest
 
-from ddp_buckets_plugin.advice.findings.rule import describe_problem
+from ddp_buckets_plugin.advice.causes import gain_sentence
+from ddp_buckets_plugin.advice.evidence import describe_problem
+from ddp_buckets_plugin.advice.layout import name_buckets
+from ddp_buckets_plugin.model.causes import CAUSES, COMMUNICATION
 from ddp_buckets_plugin.model.units import counted, format_bytes, format_count, format_rate, format_time
 from ddp_buckets_plugin.render.document import (
     UNKNOWN,
@@ -22,32 +25,18 @@ from ddp_buckets_plugin.render.document import (
     shortened,
     shown,
 )
-from ddp_buckets_plugin.render.memory_sections import (
-    failure_section,
-    gpus_section,
-    has_cpu_peak,
-    memory_section,
-    peak_section,
-)
+from ddp_buckets_plugin.render.memory_sections import failure_section, gpus_section, memory_section, peak_section
 from ddp_buckets_plugin.render.rank_table import Measure, by_rank
 from ddp_buckets_plugin.schema.buckets import Bucket, Buckets, Parameter
-from ddp_buckets_plugin.schema.changes import describe_gain
 from ddp_buckets_plugin.schema.communication import CAUSE_NAMES, BucketTimes, OperationStats, StepTimes
-from ddp_buckets_plugin.schema.report import (
-    SEVERITIES,
-    Finding,
-    RankReport,
-    Report,
-    RunReport,
-    Severity,
-    agreement_words,
-    sent_layout,
-)
+from ddp_buckets_plugin.schema.figures import RankReport
+from ddp_buckets_plugin.schema.findings import SEVERITIES, Finding, Severity
+from ddp_buckets_plugin.schema.report import Report, RunReport
 
 _SEVERITY_TONES: dict[Severity, Tone] = {"info": "info", "warning": "warning", "critical": "bad"}
 _MOST_RUNS = 60
 _MOST_ITEMS = 12
-_FIELD_LABELS = {"name": "parameter names", "wait_us": "waiting", "view_peak_saving_bytes": "saving at the peak"}
+_FIELD_LABELS = {"name": "parameter names", "wait_us": "waiting", "view_saving_bytes": "saving from bucket views"}
 _UNIT_SUFFIXES = ("_bytes_per_s", "_us", "_pct")
 _MOST_ROWS = 40
 _BAR_WIDTH = 12
@@ -73,7 +62,10 @@ def report_documents(report: Report) -> Iterator[Document]:
 
 
 def run_document(run: RunReport) -> Document:
-    opening: list[Block] = [Sentence(run.verdict, "strong"), Sentence(_facts(run), "quiet")]
+    opening: list[Block] = [Sentence(run.verdict, "strong")]
+    if run.traced and run.buckets.summary != run.verdict:
+        opening.append(Sentence(run.buckets.summary))
+    opening.append(Sentence(_facts(run), "quiet"))
     if run.summary.sync and run.sync.status != "diverging":
         tag = Cell("In sync:", "good") if run.sync.status == "synced" else Cell("Sync not checked:", "warning")
         opening.append(Item(Sentence(run.sync.summary), tag))
@@ -102,7 +94,7 @@ def run_document(run: RunReport) -> Document:
 def changes_section(run: RunReport) -> Section:
     items: list[Block] = [
         Item(
-            Sentence(f"{change.action} to gain {describe_gain(change, run.summary.mean_step_us)}."),
+            Sentence(gain_sentence(change, run.summary.mean_step_us)),
             Cell(f"{place}.", "strong"),
             [],
             None if any(finding.change == change for finding in run.findings) else change.code,
@@ -154,20 +146,15 @@ def _run_list(runs: Sequence[RunReport]) -> Document:
         [
             run.name + (" (simulated)" if run.simulated else ""),
             _rank_count(run),
-            shown(run.summary.bucket_count, str) if run.kind == "ddp" else "",
-            shown(run.summary.step_us, format_time),
-            _exposed(run),
+            shown(run.summary.bucket_count, str) if run.summary.bucket_count or run.uses_ddp else "",
+            shown(run.summary.mean_step_us, format_time),
+            shown(run.summary.exposed_us, format_time),
             ("≥ " if run.summary.memory_is_partial else "") + shown(run.summary.peak_memory_bytes, format_bytes),
             _worst(run),
         ]
         for run in listed
     ]
     return Document(counted(len(runs), "run"), [Section(None, [Table(columns, rows), *more])])
-
-
-def _exposed(run: RunReport) -> str:
-    rank = run.communication.exposed_rank
-    return shown(run.summary.exposed_us, format_time) + ("" if rank is None else f" on rank {rank}")
 
 
 def _worst(run: RunReport) -> Cell:
@@ -198,9 +185,8 @@ def _facts(run: RunReport) -> str:
     if run.steps:
         steady = sum(step.steady for step in run.steps)
         facts.append(counted(len(run.steps), "step") + ("" if steady == len(run.steps) else f" ({steady} steady)"))
-    if run.summary.step_us is not None:
-        whose = " (median over ranks)" if len(run.ranks) > 1 else ""
-        facts.append(f"typical step {format_time(run.summary.step_us)}{whose}")
+    if run.summary.step_words:
+        facts.append(run.summary.step_words)
     if run.summary.samples_per_s:
         facts.append(f"{format_count(run.summary.samples_per_s)} samples a second")
     if run.summary.elements_per_s:
@@ -212,13 +198,12 @@ def _facts(run: RunReport) -> str:
 
 def _unknowns(run: RunReport) -> list[Block]:
     """Give each reason once, with all the values that it withholds."""
-    layout = sent_layout(run)
-    only_for_ddp = () if layout is run.buckets else ("buckets_equal", "view_saving_bytes")
+    only_for_ddp = () if run.uses_ddp else ("buckets_equal", "view_saving_bytes")
     of_memory = {field: reason for field, reason in run.memory.unknown.items() if field not in only_for_ddp}
-    sources = [layout.unknown, run.communication.unknown, of_memory]
+    sources = [run.buckets.unknown, run.communication.unknown, of_memory]
     for rank in run.ranks:
         of_rank = dict(rank.memory.unknown)
-        if has_cpu_peak(rank):
+        if rank.memory.at_peak and not run.communication.on_gpu:
             of_rank.pop("peak_reserved_bytes", None)  # The CPU has no caching allocator that could reserve any.
         sources += [rank.unknown, of_rank, *(operation.unknown for operation in rank.communication)]
     fields: dict[str, dict[str, None]] = defaultdict(dict)
@@ -254,18 +239,24 @@ def operations_section(run: RunReport) -> Section:
     if rank.unmatched_kernels:
         kernels = counted(rank.unmatched_kernels, "communication kernel")
         blocks.append(Sentence(f"The table leaves out {kernels} whose call is not in the trace.", "quiet"))
-    blocks += [Sentence(each.summary) for each in run.communication.bandwidth[:_MOST_ROWS] if each.yardstick]
+    blocks += [
+        Sentence(" ".join([each.summary, *each.notes]))
+        for each in run.communication.bandwidth[:_MOST_ROWS]
+        if each.yardstick
+    ]
     return Section(f"Communication Operations Stats, rank {rank.rank}", blocks, folded=True)
 
 
 def buckets_section(run: RunReport) -> Section:
     sharding = run.sharding
-    layout, noun = sent_layout(run), sharding.noun if sharding else "bucket"
+    layout, noun = run.buckets, run.buckets.noun
     if not layout.observed:
         return Section(None, [])
     rank = _speaking_rank(run)
     largest_bytes = max(bucket.bytes or 0 for bucket in layout.observed)
-    members = list(zip_longest(layout.observed, layout.predicted, rank.bucket_times if rank else ()))
+    # For a script's own calls, the prediction is of the buckets that DDP would make.
+    predicted = layout.predicted if run.uses_ddp or sharding else ()
+    members = list(zip_longest(layout.observed, predicted, rank.bucket_times if rank else ()))
     listed, more = first_of(members, _MOST_ROWS, f"{noun}s")
     columns = [
         Column("#"),
@@ -282,19 +273,14 @@ def buckets_section(run: RunReport) -> Section:
     ]
     rows = [_bucket_row(index, *member, largest_bytes) for index, member in enumerate(listed)]
     blocks: list[Block] = [Sentence(_layout_facts(layout, noun)), known_columns(columns, rows), *more]
-    if words := agreement_words(run):
+    if words := layout.agreement_words:
         blocks.append(Sentence(f"The observed layout is {words}.", _AGREEMENT_TONES.get(layout.agreement)))
     if sharding:
         blocks.append(Sentence(" ".join(filter(None, (sharding.summary, sharding.rule, sharding.shares)))))
     if layout.first_iteration:
-        blocks.append(Sentence(f"Before the rebuild: {_bucket_sizes(layout.first_iteration)}."))
+        blocks.append(Sentence(f"Before the rebuild: {name_buckets(layout.first_iteration)}."))
     blocks += [Sentence(note, "quiet") for note in layout.notes]
     return Section(f"{noun.capitalize()}s", blocks, folded=True)
-
-
-def _bucket_sizes(buckets: Sequence[Bucket]) -> str:
-    sizes = ", ".join(shown(bucket.bytes, format_bytes) for bucket in buckets[:8])
-    return f"{counted(len(buckets), 'bucket')} ({sizes}{', …' if len(buckets) > 8 else ''})"
 
 
 def parameter_name(parameter: Parameter) -> str:
@@ -371,13 +357,13 @@ def _largest(bucket: Bucket | None) -> str:
 def time_section(run: RunReport) -> Section:
     blocks = by_rank(run, _TIMES, Column("Device", "text", spare=1), _device)
     if blocks and any(rank.communication for rank in run.ranks):
-        adds_up = "Compute, Exposed and Other add up to the step. Waiting and Overlapped are counted within them."
+        adds_up = "Compute, Transfer, Waiting and Idle add up to the step. Communication behind compute is left out."
         blocks.append(Sentence(adds_up, "quiet"))
     if (rank := _speaking_rank(run)) and rank.typical_step:
         blocks += _cause_blocks(rank.rank, rank.typical_step)
     if run.summary.unprofiled_step_us:
         blocks.append(Sentence(f"Without the profiler a step takes {format_time(run.summary.unprofiled_step_us)}."))
-    return Section("Time in a typical step", blocks, folded=True)
+    return Section("Time in the mean step", blocks, folded=True)
 
 
 def _cause_blocks(rank: int, step: StepTimes) -> list[Block]:
@@ -410,25 +396,12 @@ def _of_step(value: Callable[[StepTimes], float | None]) -> Callable[[RankReport
     return lambda rank: value(rank.typical_step) if rank.typical_step else None
 
 
-def _compute_us(step: StepTimes) -> float:
-    """As in the table of causes, which counts the shortest gaps between operators as compute."""
-    return sum(one.us for one in step.causes if one.cause == "compute") or step.compute_us + step.overlapped_us
-
-
-def _other_us(step: StepTimes) -> float:
-    return max(step.duration_us - _compute_us(step) - step.exposed_us, 0)
-
-
+_IDLE = [cause for cause in CAUSES if cause not in ("compute", *COMMUNICATION)]
 _TIMES: tuple[Measure, ...] = (
     (Column("Step"), format_time, _of_step(lambda step: step.duration_us)),
-    (Column("Compute"), format_time, _of_step(_compute_us)),
-    (Column("Exposed"), format_time, _of_step(lambda step: step.exposed_us)),
-    (
-        Column("Other"),
-        format_time,
-        _of_step(_other_us),
-    ),
-    (Column("Waiting"), format_time, _of_step(lambda step: step.wait_us)),
-    (Column("Overlapped"), format_time, _of_step(lambda step: step.overlapped_us)),
+    (Column("Compute"), format_time, _of_step(lambda step: step.time_of("compute"))),
+    (Column("Transfer"), format_time, _of_step(lambda step: step.time_of("transfer"))),
+    (Column("Waiting"), format_time, _of_step(lambda step: None if step.wait_us is None else step.time_of("waiting"))),
+    (Column("Idle"), format_time, _of_step(lambda step: step.time_of(*_IDLE))),
     (Column("Overlap"), "{:.1f}%".format, lambda rank: rank.overlap_pct),
 )

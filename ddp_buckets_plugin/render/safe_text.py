@@ -1,6 +1,5 @@
 """JSON and terminal output that a trace's text cannot break or control."""
 
-import codecs
 import io
 import json
 import os
@@ -15,8 +14,6 @@ if TYPE_CHECKING:
 
 #: Control codes, line separators, overrides of the writing direction, and the lone surrogates of undecodable names.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-#: One character each, so that columns stay aligned.
-_ASCII_FOR = str.maketrans("µ×−–—·█░▏─→…±≥≤≈", "ux---|#.|->.~><~")
 _PIPE_WIDTH = 120
 #: What JSON leaves unescaped although a terminal acts on it: DEL, C1 codes, line separators, direction overrides.
 _ACTIVE = re.compile(rb"\x7f|\xc2[\x80-\x9f]|\xe2\x80[\xa8-\xae]|\xe2\x81[\xa6-\xa9]")
@@ -42,18 +39,9 @@ def console() -> "Console":
 
 
 def tolerate_narrow_encodings() -> None:
-    """Make the standard streams substitute for characters that their encoding lacks."""
-    codecs.register_error("ddp_buckets", _substitute)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="ddp_buckets")
-
-
-def _substitute(error: UnicodeError) -> tuple[str, int]:
-    if not isinstance(error, UnicodeEncodeError):
-        raise error
-    lacking = error.object[error.start : error.end]
-    return lacking.translate(_ASCII_FOR).encode("ascii", "backslashreplace").decode(), error.end
+            stream.reconfigure(errors="replace")
 
 
 def encode_json(value: object) -> bytes:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from rich.cells import cell_len
 from rich.console import Console, Group, JustifyMethod, RenderableType
+from rich.rule import Rule
 from rich.table import Table as RichTable
 from rich.text import Text
 
@@ -33,7 +34,7 @@ def print_text(console: Console, documents: Iterable[Document]) -> None:
             console.line(2)
         title = Text(plain(document.title), "bold")
         _print(console, title, width)
-        _print(console, Text("─" * width, "dim"), width)
+        _print(console, Rule(characters="-" if console.options.ascii_only else "─", style="dim"), width)
         for index, section in enumerate(each for each in document.sections if each.blocks):
             if index:
                 console.line()

@@ -2,39 +2,24 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, cast
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from ddp_buckets_plugin.errors import UsageError
-from ddp_buckets_plugin.model.run import LARGEST_SETTING, Assumptions
-from ddp_buckets_plugin.schema.balance import Balance, RankShare
-from ddp_buckets_plugin.schema.memory import Gpu
+from ddp_buckets_plugin.model.numbers import LARGEST_SETTING, NumberRange
+from ddp_buckets_plugin.model.run import Assumptions
+from ddp_buckets_plugin.report.thinning import thin_balance, thin_report
 from ddp_buckets_plugin.schema.plan import CapChoice, PlannedStrategy, WhatIf
-from ddp_buckets_plugin.schema.report import RankReport, RunReport
+from ddp_buckets_plugin.schema.report import RunReport
 
 if TYPE_CHECKING:
     from ddp_buckets_plugin.job.evidence import Evidence
+    from ddp_buckets_plugin.whatif.analysis import Analysis
 
 #: A request's arguments. An empty one counts as left out.
 Params = Mapping[str, str]
-MAX_RANKS = 32
-#: Findings can name many ranks, and must leave room for the other outliers.
-_RANKS_PER_FINDING = 2
-_LAST_ARRIVERS = 3
-_MOST_CAUSES = 1000
-_DAMAGED_RANKS = 3
-_MEASURES: tuple[Callable[[RankReport], float | None], ...] = (
-    lambda rank: rank.memory.total_bytes,
-    lambda rank: rank.memory.at_peak.bytes if rank.memory.at_peak else None,
-    lambda rank: rank.typical_step.wait_us if rank.typical_step else None,
-    lambda rank: rank.typical_step.compute_us if rank.typical_step else None,
-    lambda rank: rank.typical_step.duration_us if rank.typical_step else None,
-    lambda rank: rank.typical_step.exposed_us if rank.typical_step else None,
-)
 
 
 class RefusedValueError(UsageError):
@@ -46,8 +31,12 @@ class RefusedValueError(UsageError):
 
 
 class AnalysedRun(Struct, frozen=True):
-    evidence: Evidence
+    analysis: Analysis
     report: RunReport
+
+    @property
+    def evidence(self) -> Evidence:
+        return self.analysis.evidence
 
 
 def answer(route: str, analysed: AnalysedRun, params: Params) -> Struct:
@@ -72,8 +61,8 @@ def _answer_from_traces(route: str, run: AnalysedRun, params: Params) -> Struct:
         "ranks_timeline": lambda: ranks_timeline(run.evidence, integer(params, "step")),
         "arrivals": lambda: arrival_map(run.evidence),
         "memory_curve": lambda: memory_curve(run.evidence, _rank(run, params)),
-        "balance": lambda: thin_balance(make_balance(run.evidence, run.report), switch(params, "thin")),
-        "plan": lambda: make_plan(run.evidence, run.report, _what_if(params)),
+        "balance": lambda: thin_balance(make_balance(run.analysis), switch(params, "thin")),
+        "plan": lambda: make_plan(run.analysis, _what_if(params)),
     }
     return answers[route]()
 
@@ -85,8 +74,8 @@ def answer_run(report: RunReport, params: Params) -> RunReport:
 
 def assumptions_in(params: Params) -> Assumptions:
     return Assumptions(
-        bucket_cap_mb=_number(params, "bucket_cap_mb", lambda mb: Assumptions(bucket_cap_mb=mb)),
-        link_gbit=_number(params, "link_gbit", lambda gbit: Assumptions(link_gbit=gbit)),
+        bucket_cap_mb=_number(params, "bucket_cap_mb", NumberRange(), lambda mb: Assumptions(bucket_cap_mb=mb)),
+        link_gbit=_number(params, "link_gbit", NumberRange(), lambda gbit: Assumptions(link_gbit=gbit)),
     )
 
 
@@ -112,21 +101,17 @@ def switch(params: Params, name: str) -> bool | None:
     return text == "1" if text else None
 
 
-def _number(params: Params, name: str, check: Callable[[float], object]) -> float | None:
+def _number(params: Params, name: str, allowed: NumberRange, check: Callable[[float], object] = float) -> float | None:
     """``check`` raises UsageError for a number that the analysis does not take."""
     text = params.get(name)
     if not text:
         return None
     try:
-        number = float(text)
-    except ValueError:
-        number = math.nan
-    if not 0 <= number <= LARGEST_SETTING:
-        raise RefusedValueError(f"`{name}` must be a number from 0 to {LARGEST_SETTING:,.0f}, not {text!r}.", name)
-    try:
-        check(number)
+        check(number := allowed.parse(text))
     except UsageError as error:
         raise RefusedValueError(str(error), name) from None
+    except ValueError as error:
+        raise RefusedValueError(f"`{name}` must be {error}.", name) from None
     return number
 
 
@@ -139,110 +124,30 @@ def _what_if(params: Params) -> WhatIf:
     from ddp_buckets_plugin.whatif.planner import MOST_RANKS, check_what_if
 
     def check_link(gbit: float) -> None:
-        if gbit == 0:
-            raise UsageError("`link` must be above 0 Gbit/s.")
         check_what_if(WhatIf(link_gbit=gbit))
 
     cap: CapChoice | None = "default"
     if params.get("cap") != "default":
-        cap = _number(params, "cap", lambda mb: check_what_if(WhatIf(bucket_cap_mb=mb)))
+        cap = _number(params, "cap", NumberRange(), lambda mb: check_what_if(WhatIf(bucket_cap_mb=mb)))
     return WhatIf(
         bucket_cap_mb=cap,
         torch_version=params.get("torch") or None,
         bucket_views=switch(params, "views"),
         compress=switch(params, "compress"),
-        link_gbit=_number(params, "link", check_link),
-        batch_size=_count(params, "batch", "the batch size", LARGEST_SETTING),
-        ranks=_count(params, "ranks", "the number of ranks", MOST_RANKS),
+        link_gbit=_number(params, "link", NumberRange(above=True), check_link),
+        batch_size=_count(params, "batch", LARGEST_SETTING),
+        ranks=_count(params, "ranks", MOST_RANKS),
         strategy=cast("PlannedStrategy | None", params.get("strategy") or None),
-        ranks_per_host=_count(params, "host_ranks", "the number of ranks", MOST_RANKS),
-        host_link_gbit=_number(params, "host_link", check_link),
-        network_gbit=_number(params, "network", check_link),
-        memory_gib=_number(params, "memory", lambda gib: check_what_if(WhatIf(memory_gib=gib))),
+        ranks_per_host=_count(params, "host_ranks", MOST_RANKS),
+        host_link_gbit=_number(params, "host_link", NumberRange(above=True), check_link),
+        network_gbit=_number(params, "network", NumberRange(above=True), check_link),
+        memory_gib=_number(params, "memory", NumberRange(), lambda gib: check_what_if(WhatIf(memory_gib=gib))),
     )
 
 
-def _count(params: Params, name: str, subject: str, most: float) -> int | None:
-    def check(count: float) -> None:
-        if not (1 <= count <= most and count.is_integer()):
-            raise UsageError(f"{subject} must be a whole number from 1 to {most:,.0f}, not {count:g}")
-
-    count = _number(params, name, check)
+def _count(params: Params, name: str, most: float) -> int | None:
+    count = _number(params, name, NumberRange(1, most, whole=True))
     return None if count is None else int(count)
-
-
-def thin_report(report: RunReport, asked_rank: int | None = None) -> RunReport:
-    """Keep the outliers, an even sample and the asked rank. ``spread`` and ``rank_numbers`` still cover all."""
-    if report.buckets.observed or report.sharding:
-        report = replace(report, units=())  # They are the buckets once more.
-    if len(report.ranks) > MAX_RANKS:
-        kept = set(notable_ranks(report))
-        kept.update(_sample([rank.rank for rank in report.ranks if rank.rank not in kept], MAX_RANKS - len(kept)))
-        ranks = tuple(rank for rank in report.ranks if rank.rank in kept or rank.rank == asked_rank)
-        report = replace(report, ranks=ranks, gpus=_gpus_of(ranks, report.gpus))
-    chosen = report.buckets.rank if asked_rank is None else asked_rank
-    return replace(report, ranks=_with_few_causes(report.ranks, chosen))
-
-
-def thin_balance(balance: Balance, wanted: bool | None) -> Balance:
-    """Keep the ranks whose batch changes most, and of equals the slowest. ``code`` still has every rank's batch."""
-
-    def interest(share: RankShare) -> tuple[int, float]:
-        return abs((share.suggested_batch_size or 0) - (share.batch_size or 0)), share.compute_ms or 0
-
-    if not wanted or len(balance.ranks) <= MAX_RANKS:
-        return balance
-    return replace(balance, ranks=tuple(sorted(balance.ranks, key=interest, reverse=True)[:MAX_RANKS]))
-
-
-def _with_few_causes(ranks: tuple[RankReport, ...], chosen: int | None) -> tuple[RankReport, ...]:
-    """With many ranks or steps, only the chosen rank keeps the causes of each single step."""
-    if sum(len(step.causes) for rank in ranks for step in rank.steps) <= _MOST_CAUSES:
-        return ranks
-    return tuple(
-        rank
-        if rank.rank == (ranks[0].rank if chosen is None else chosen)
-        else replace(rank, steps=tuple(replace(step, causes=()) for step in rank.steps))
-        for rank in ranks
-    )
-
-
-def notable_ranks(report: RunReport) -> tuple[int, ...]:
-    """The most telling first. A finding may name a rank that has no trace, and so nothing to show."""
-    traced = {rank.rank for rank in report.ranks}
-    return tuple(rank for rank in dict.fromkeys(_outliers(report)) if rank in traced)[:MAX_RANKS]
-
-
-def _outliers(report: RunReport) -> Iterator[int]:
-    if report.buckets.rank is not None:
-        yield report.buckets.rank
-    for finding in report.findings:
-        if len(finding.ranks) < len(report.ranks):
-            yield from finding.ranks[:_RANKS_PER_FINDING]
-    for measure in _MEASURES:
-        values = {rank.rank: value for rank in report.ranks if (value := measure(rank)) is not None}
-        if values:
-            yield max(values, key=values.__getitem__)
-            yield min(values, key=values.__getitem__)
-    yield from (straggler.rank for straggler in report.communication.last_arrivers[:_LAST_ARRIVERS])
-    yield from [rank.rank for rank in report.ranks if not rank.complete][:_DAMAGED_RANKS]
-
-
-def _sample(ranks: Sequence[int], count: int) -> list[int]:
-    return [ranks[position * len(ranks) // count] for position in range(count)]
-
-
-def _gpus_of(ranks: Sequence[RankReport], gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
-    """The GPUs on which these ranks run or hold a context."""
-    numbers = {rank.rank for rank in ranks}
-    homes = {(rank.host, rank.gpu) for rank in ranks}
-    kept = [
-        gpu
-        for gpu in gpus
-        if any(process.rank in numbers for process in gpu.processes or ())
-        or ((gpu.host, gpu.index) in homes and gpu.host is not None)
-    ]
-    return tuple(kept or gpus[:MAX_RANKS])
 
 
 def report_of(run: AnalysedRun | RunReport) -> RunReport:

@@ -1,25 +1,25 @@
 """What changed between two runs, in one word and one sentence, and how far the two can be compared.
 
-A setting that is known for only one run has not been seen to change, and a finding that can no longer be seen has not
-gone.
+A setting that is known for only one run has not been seen to change.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.advice.findings.registry import blind_spot
-from ddp_buckets_plugin.advice.findings.rule import damaged_files, missing_ranks
+from ddp_buckets_plugin.advice.evidence import damaged_files, missing_ranks
 from ddp_buckets_plugin.model.units import format_rate
-from ddp_buckets_plugin.review.doubts import doubt_about_time
+from ddp_buckets_plugin.review.findings import FindingChanges, compare_findings
 from ddp_buckets_plugin.review.headline import alarms, describe_changes, is_too_noisy, memory_metrics
+from ddp_buckets_plugin.review.interference import caveat_on_time
 from ddp_buckets_plugin.review.layouts import Alignment, align_layouts
-from ddp_buckets_plugin.review.metrics import compare_metrics, steady_steps_us, throughput_in, unjudged
+from ddp_buckets_plugin.review.metrics import compare_metrics, throughput_in, unjudged
+from ddp_buckets_plugin.review.throughput import steady_steps
 from ddp_buckets_plugin.schema.buckets import Cap
 from ddp_buckets_plugin.schema.comparison import Comparison, MetricChange, Outcome, SettingChange
-from ddp_buckets_plugin.schema.report import Finding, RunReport, at_least
+from ddp_buckets_plugin.schema.findings import at_least
+from ddp_buckets_plugin.schema.report import RunReport
 
 _OPENINGS: dict[Outcome, str] = {
     "better": "Better",
@@ -39,13 +39,6 @@ _SETTING_CAVEATS = {
 }
 
 
-class FindingChanges(Struct, frozen=True, kw_only=True):
-    #: With those that became more severe, and less.
-    new: tuple[Finding, ...]
-    resolved: tuple[Finding, ...]
-    caveats: tuple[str, ...]
-
-
 def compare_runs(base: RunReport, run: RunReport) -> Comparison:
     layouts = align_layouts(base.buckets.observed, run.buckets.observed)
     settings = changed_settings(base, run)
@@ -53,13 +46,13 @@ def compare_runs(base: RunReport, run: RunReport) -> Comparison:
     same_model = not layouts.different_models
     same_work = same_model and is_same_work(settings)
     metrics = compare_metrics(*on_shared_ranks(base, run), same_work=same_work, same_model=same_model)
-    doubt = doubt_about_time(base, run, same_work) if same_model else None
-    if doubt:
+    caveat = caveat_on_time(base, run, same_work) if same_model else None
+    if caveat:
         metrics = tuple(unjudged(metric) if metric.unit in ("us", "per_s") else metric for metric in metrics)
     outcome, drift = outcome_of(metrics, findings, layouts.different_models), _drift(base, run)
     verdict = describe_changes(metrics, settings, findings.new, findings.resolved, layouts.different_models)
-    if doubt:
-        outcome, verdict = "unclear" if outcome == "same" else outcome, f"{verdict} But {doubt}."
+    if caveat:
+        outcome, verdict = "unclear" if outcome == "same" else outcome, f"{verdict} But {caveat}."
     if drift:
         # A job that sends less because it is wrong is not better, and one that is mended is not worse.
         outcome, sentence = drift
@@ -132,7 +125,7 @@ def _context(base: RunReport, run: RunReport) -> tuple[SettingChange, ...]:
         fit = next((series.fit for series in report.communication.bandwidth if series.fit), None)
         steady = [step.number for step in report.steps if step.steady]
         return {
-            "Host": (hosts[0] + f" and {len(hosts) - 1:,} more" * (len(hosts) > 1)) if hosts else None,
+            "Host": f"{hosts[0]} and {len(hosts) - 1:,} more" if hosts[1:] else next(iter(hosts), None),
             "Link": f"{report.backend or 'bus'} at {format_rate(fit.busbw_bytes_per_s)}" if fit else None,
             "Torch": _value(report, "torch_version"),
             "Steps": f"{len(steady):,} steady, {steady[0]} to {steady[-1]}" if steady else None,
@@ -153,8 +146,8 @@ def caveats_of(base: RunReport, run: RunReport, layouts: Alignment, settings: Se
         yield layouts.caveat
     if not layouts.different_models:
         yield from (_SETTING_CAVEATS[change.name] for change in settings if change.name in _SETTING_CAVEATS)
-    if base.kind and run.kind and (base.kind == "ddp") != (run.kind == "ddp"):
-        yield f"Only the {'base' if base.kind == 'ddp' else 'run'} uses DistributedDataParallel."
+    if base.traced and run.traced and base.uses_ddp != run.uses_ddp:
+        yield f"Only the {'base' if base.uses_ddp else 'run'} uses DistributedDataParallel."
     if not layouts.caveat and layouts.flows and _has_stacks(base) != _has_stacks(run):
         yield f"Only the {'base' if _has_stacks(base) else 'run'} has `with_stack=True`, which slows profiled steps."
 
@@ -175,7 +168,7 @@ def _own_caveats(side: str, report: RunReport) -> Iterator[str]:
             yield f"The {side} is incomplete. {reason}"
     if report.buckets.cap.source == "given":
         yield f"The {side}'s cap was given, not measured: {report.buckets.cap.assumed_mb:g} MiB."
-    if report.steps and not steady_steps_us(report):
+    if report.steps and not steady_steps(report):
         yield f"The {side} has no timed steady step, so time is not compared. Profile later steps."
 
 
@@ -214,7 +207,8 @@ def _is_known(report: RunReport, name: str) -> bool:
 def _may_be_equal(name: str, base: RunReport, run: RunReport) -> bool:
     """Whether two different texts can describe one setting."""
     if name in ("batch_size", "device") and missing_ranks(base) != missing_ranks(run):
-        own, other = ({*(_value(report, name) or "").split(", ")} for report in (base, run))
+        field = "device_name" if name == "device" else name
+        own, other = ({getattr(rank, field) for rank in report.ranks} for report in (base, run))
         return own <= other or other <= own
     if name == "comm_hook":
         # Only a record names the hook. A plain trace shows no more than whether it compresses.
@@ -225,7 +219,7 @@ def _may_be_equal(name: str, base: RunReport, run: RunReport) -> bool:
 
 def _compresses(report: RunReport) -> bool | None:
     sent = [bucket for bucket in report.buckets.observed if bucket.parameters and bucket.wire_bytes]
-    return any(bucket.wire_bytes != bucket.bytes for bucket in sent) if sent else None
+    return any(bucket.wire_bytes != bucket.bytes for bucket in sent) if sent and report.uses_ddp else None
 
 
 def _cap_may_be_equal(base: RunReport, run: RunReport) -> bool:
@@ -242,46 +236,3 @@ def _cap_may_be_equal(base: RunReport, run: RunReport) -> bool:
 def _reaches(cap: Cap, other: Cap) -> bool:
     high_mb, low_mb = math.inf if cap.high_mb is None else cap.high_mb, other.low_mb or 0.0
     return high_mb > low_mb if other.source == "inferred" else high_mb >= low_mb
-
-
-def compare_findings(base: RunReport, run: RunReport) -> FindingChanges:
-    new, unseen_before = _only_in(run, base)
-    resolved, unseen_now = _only_in(base, run)
-    return FindingChanges(
-        new=new,
-        resolved=resolved,
-        caveats=(
-            *(f"The run cannot show whether the base's `{id}` is gone. {why}" for id, why in unseen_now.items()),
-            *(f"The base cannot show whether it had `{id}` too. {why}" for id, why in unseen_before.items()),
-        ),
-    )
-
-
-def _only_in(report: RunReport, other: RunReport) -> tuple[tuple[Finding, ...], dict[str, str]]:
-    """Return the findings that the other lacks or has more mildly, and apart, with why, those it could not show."""
-    found, unseen = [], {}
-    for finding in report.findings:
-        same = [one for one in other.findings if {one.id, *one.covers} & {finding.id, *finding.covers}]
-        if any(at_least(one, finding.severity) for one in same):
-            continue
-        # With ranks missing, findings about time are milder, or find other culprits.
-        lacks = missing_ranks(other) if finding.cost_us_per_step and not missing_ranks(report) else None
-        if why := blind_spot(other, finding.id) or lacks or _assumed(finding, report, other):
-            unseen[finding.id] = why
-        else:
-            found.append(finding)
-    return tuple(found), unseen
-
-
-def _assumed(finding: Finding, report: RunReport, other: RunReport) -> str | None:
-    """Say which assumption, made for only one of the runs, the finding may rest on."""
-    caps = {one.buckets.cap.assumed_mb if one.buckets.cap.source == "given" else None for one in (report, other)}
-    if finding.id in ("layout-mismatch", "oversized-parameter", "exposed-communication") and len(caps) > 1:
-        sizes = [[bucket.bytes for bucket in one.buckets.observed] for one in (report, other)]
-        return "A cap was given for only one of them, and their buckets are equal." if sizes[0] == sizes[1] else None
-    references = [
-        {one.yardstick and one.yardstick.label for one in own.communication.bandwidth} for own in (report, other)
-    ]
-    if finding.id in ("low-bandwidth", "exposed-communication") and references[0] - {None} != references[1] - {None}:
-        return "Their links are not judged by the same speed."
-    return None

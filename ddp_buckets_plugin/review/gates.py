@@ -6,25 +6,25 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ddp_buckets_plugin.advice.findings.registry import RULES, blind_spot
-from ddp_buckets_plugin.advice.findings.rule import damaged_files, describe_problem, missing_ranks
+from ddp_buckets_plugin.advice.evidence import damaged_files, describe_problem, missing_ranks
+from ddp_buckets_plugin.advice.findings.registry import RULES, SPECIAL_CASES
 from ddp_buckets_plugin.model.problem import ProblemKind
 from ddp_buckets_plugin.review.comparison import changed_settings, is_same_work, on_shared_ranks
-from ddp_buckets_plugin.review.doubts import doubt_about_time
+from ddp_buckets_plugin.review.findings import blind_spot
+from ddp_buckets_plugin.review.interference import caveat_on_time
 from ddp_buckets_plugin.review.layouts import align_layouts
 from ddp_buckets_plugin.review.metrics import (
     format_quantity,
-    fullest_rank,
+    fullest_memory,
     peak_change,
     sent_change,
-    steady_steps_us,
-    step_change,
     throughput_changes,
     total_change,
 )
 from ddp_buckets_plugin.review.throughput import compare_throughput, steps_to_settle
 from ddp_buckets_plugin.schema.comparison import MetricChange
-from ddp_buckets_plugin.schema.report import SEVERITIES, RunReport, at_least
+from ddp_buckets_plugin.schema.findings import SEVERITIES, at_least
+from ddp_buckets_plugin.schema.report import RunReport
 
 PROBLEM_IDS = tuple(sorted(kind.id for kind in ProblemKind))
 #: Everything that ``--fail-on`` accepts.
@@ -45,36 +45,17 @@ def trigger_gate(run: RunReport, trigger: str, allow_missing_ranks: bool = False
         return GateResult(gate, "fail", hits)
     if trigger in PROBLEM_IDS:
         return GateResult(gate, "pass", (f"No `{trigger}` problem.",))
-    if blind := blind_spot(run, trigger):
+    if trigger in RULES and (blind := blind_spot(run, trigger)):
         return GateResult(gate, "undecided", (f"The run cannot show `{trigger}`. {blind}",))
     if trigger in RULES:
         return _pass_if_whole(gate, [f"No `{trigger}` finding."], {"run": run}, allow_missing_ranks)
     reasons = [f"No finding of severity {trigger} or above."]
-    if unseen := [f"`{id}`" for id in RULES if blind_spot(run, id)]:
+    severe = SEVERITIES[SEVERITIES.index(trigger) :]
+    if unseen := [
+        f"`{id}`" for id, rule in RULES.items() if set(rule.severities) & set(severe) and blind_spot(run, id)
+    ]:
         reasons.append(f"The evidence could not show {', '.join(unseen)}. Name an id to require its evidence.")
     return _pass_if_whole(gate, reasons, {"run": run}, allow_missing_ranks)
-
-
-def step_gate(base: RunReport, run: RunReport, limit_pct: float, allow_missing_ranks: bool = False) -> GateResult:
-    gate = f"--max-step-regression {limit_pct:g}"
-    metric = step_change(base, run)
-    sides = {"base": base, "run": run}
-    if metric.change_pct is None:
-        side = "base" if metric.run is not None else "run"
-        why = damaged_files(sides[side]) or "Profile steps after the first two."
-        return GateResult(gate, "undecided", (f"The {side} has no timed steady step. {why}",))
-    reasons = [_describe(metric)]
-    if metric.noise is None:
-        reasons.append("One steady step does not show the noise, so the limit alone decides.")
-    if metric.change_pct > limit_pct:
-        if metric.verdict != "within_noise":
-            return _fail_on_time(gate, reasons, base, run)
-        # The noise of two or three steps is so uncertain that it could excuse a doubling.
-        if min(steady_steps_us(run)) > max(steady_steps_us(base)) * (1 + limit_pct / 100):
-            reasons.append("Even its fastest step is over the limit against the base's slowest.")
-            return _fail_on_time(gate, reasons, base, run)
-        reasons.append("That is over the limit but within the noise. Profile more steps, on a quieter machine.")
-    return _pass_if_whole(gate, reasons, sides, allow_missing_ranks)
 
 
 def throughput_gate(base: RunReport, run: RunReport, limit_pct: float, allow_missing_ranks: bool = False) -> GateResult:
@@ -131,25 +112,24 @@ def memory_gate(base: RunReport, run: RunReport, limit_pct: float, allow_missing
     sides = {"base": base, "run": run}
     for side, peak_bytes in (("base", peak.base), ("run", peak.run)):
         # The known tensors leave out the activations, so they can fail the gate but not pass it.
-        if peak_bytes is None and fullest_rank(sides[side]).scope in (None, "tensors"):
+        if peak_bytes is None and fullest_memory(sides[side]).scope in (None, "tensors"):
             why = damaged_files(sides[side]) or "Profile it with `profile_memory=True`."
             return GateResult(gate, "undecided", (f"The {side}'s memory was not measured. {why}", *reasons))
-    if fullest_rank(base).scope != fullest_rank(run).scope or not judged:
+    if fullest_memory(base).scope != fullest_memory(run).scope or not judged:
         return GateResult(gate, "undecided", (f"{total.label}: {total.note}", *reasons))
     return _pass_if_whole(gate, reasons, sides, allow_missing_ranks)
 
 
 def _fail_on_time(gate: str, reasons: Iterable[str], base: RunReport, run: RunReport) -> GateResult:
-    """A doubt does not undo the failure: a job can crowd its own cores, or slow down only after its first steps."""
-    doubt = doubt_about_time(base, run, is_same_work(changed_settings(base, run)))
-    return GateResult(gate, "fail", (*reasons, *[f"But {doubt}. Run it again."] * bool(doubt)))
+    """A caveat does not undo the failure: a job can crowd its own cores, or slow down only after its first steps."""
+    caveat = caveat_on_time(base, run, is_same_work(changed_settings(base, run)))
+    return GateResult(gate, "fail", (*reasons, f"But {caveat}. Run it again.") if caveat else tuple(reasons))
 
 
 def _hits(run: RunReport, trigger: str) -> tuple[str, ...]:
+    ids = (trigger, *SPECIAL_CASES.get(trigger, ()))
     severity = next((each for each in SEVERITIES if each == trigger), None)
-    findings = [
-        each for each in run.findings if trigger in (each.id, *each.covers) or (severity and at_least(each, severity))
-    ]
+    findings = [each for each in run.findings if each.id in ids or (severity and at_least(each, severity))]
     problems = [problem for problem in run.problems if problem.id == trigger]
     return (
         *(f"{finding.title.rstrip('.')} (`{finding.id}`, {finding.severity}). {finding.fix}" for finding in findings),

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+from ddp_buckets_plugin.model.causes import Cause
 from ddp_buckets_plugin.model.units import counted, format_bytes, format_count, format_time
-from ddp_buckets_plugin.review.metrics import CAUSE_PREFIX, throughput_in
+from ddp_buckets_plugin.review.metrics import throughput_in
+from ddp_buckets_plugin.schema.communication import CAUSE_NAMES
 from ddp_buckets_plugin.schema.comparison import MetricChange, SettingChange
-from ddp_buckets_plugin.schema.report import Finding, at_least
+from ddp_buckets_plugin.schema.findings import Finding, at_least
 
 _MOST_NAMED = 2
 #: A difference by this factor that is still within the noise says more about the noise than about the runs.
@@ -32,7 +34,7 @@ def describe_changes(
 ) -> str:
     time, memory = throughput_in(metrics), memory_metrics(metrics)
     cause = _main_cause(metrics) if _moved(time) and not different_models else None
-    effects = [_time_phrase(metrics) + (f", most of all in {cause.label.partition(': ')[2]}" if cause else "")]
+    effects = [_time_phrase(metrics) + (f", most of all in {CAUSE_NAMES[cause]}" if cause else "")]
     if memory:
         leads = any(map(_moved, memory)) and not _moved(time)
         effects.insert(0 if leads else 1, _memory_phrase(memory))
@@ -40,7 +42,7 @@ def describe_changes(
     if different_models:
         sentence += ", with a different model"
     elif settings:
-        levers = (*_LEVERS.get(cause.id.removeprefix(CAUSE_PREFIX), ()), *_OTHER_LEVERS) if cause else _OTHER_LEVERS
+        levers = (*_LEVERS.get(cause, ()), *_OTHER_LEVERS) if cause else _OTHER_LEVERS
         ordered = sorted(settings, key=lambda one: levers.index(one.name) if one.name in levers else len(levers))
         credited = [one for one in ordered if one.name in levers or not cause]
         named = _some([_setting_phrase(one) for one in credited or ordered], "more setting", len(settings))
@@ -55,9 +57,9 @@ def describe_changes(
     return f"{sentence}."
 
 
-def _main_cause(metrics: Sequence[MetricChange]) -> MetricChange | None:
+def _main_cause(metrics: Sequence[MetricChange]) -> Cause | None:
     """Return the cause that moved most for each unit of work. Waiting is only the echo of another cause."""
-    rate, causes = throughput_in(metrics), [one for one in metrics if one.id.startswith(CAUSE_PREFIX)]
+    rate, causes = throughput_in(metrics), [one for one in metrics if one.cause]
     if not (causes and rate.base and rate.run):
         return None
     base_work, run_work = (sum(getattr(one, side) for one in causes) * getattr(rate, side) for side in ("base", "run"))
@@ -65,8 +67,8 @@ def _main_cause(metrics: Sequence[MetricChange]) -> MetricChange | None:
     def moved(one: MetricChange) -> float:
         return float(((one.base or 0) / base_work - (one.run or 0) / run_work) * (rate.change or 0))
 
-    most = max((one for one in causes if one.id != f"{CAUSE_PREFIX}waiting"), key=moved, default=None)
-    return most if most and moved(most) > 0 else None
+    most = max((one for one in causes if one.cause != "waiting"), key=moved, default=None)
+    return most.cause if most and moved(most) > 0 else None
 
 
 def is_too_noisy(metric: MetricChange) -> bool:
@@ -85,9 +87,9 @@ def _time_phrase(metrics: Sequence[MetricChange]) -> str:
         return f"steps vary too much to compare their speed ({figures})"
     if rate.verdict == "within_noise":
         return f"throughput is within noise ({figures})"
-    doubt = ", noise unknown" if rate.noise is None else ""
+    caveat = ", noise unknown" if rate.noise is None else ""
     direction = "higher" if rate.run > rate.base else "lower"
-    return f"throughput is {abs(rate.change_pct or 0):,.0f}% {direction} ({figures}{doubt})"
+    return f"throughput is {abs(rate.change_pct or 0):,.0f}% {direction} ({figures}{caveat})"
 
 
 def memory_metrics(metrics: Sequence[MetricChange]) -> list[MetricChange]:
@@ -107,8 +109,7 @@ def alarms(findings: Sequence[Finding]) -> list[str]:
 
 def _memory_phrase(metrics: Sequence[MetricChange]) -> str:
     def name(metric: MetricChange) -> str:
-        other_names = {"peak_allocated": "peak memory", "gradient_memory": "gradient memory"}
-        return other_names.get(metric.id) or metric.label.lower().replace("gpu", "GPU")
+        return {"peak_allocated": "peak memory", "gradient_memory": "gradient memory"}.get(metric.id, "memory in use")
 
     def amount(change: float | None) -> str:
         return f"{format_bytes(abs(change or 0))} {'higher' if (change or 0) > 0 else 'lower'}"
@@ -121,7 +122,7 @@ def _memory_phrase(metrics: Sequence[MetricChange]) -> str:
 
 
 def _setting_phrase(change: SettingChange) -> str:
-    values = ((value or "unset").replace(" to ", "–") for value in (change.base, change.run))
+    values = (value or "unset" for value in (change.base, change.run))
     before, after = (f"({value})" if ", " in value else value for value in values)
     return f"`{change.name}` went from {before} to {after}"
 

@@ -2,59 +2,49 @@
 
 import math
 import statistics
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from operator import methodcaller
+from typing import Literal
 
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.model.causes import CAUSES, Cause
-from ddp_buckets_plugin.model.statistics import LEAST_NOISE, median_of, noise_between
+from ddp_buckets_plugin.model.causes import CAUSES, COMMUNICATION
+from ddp_buckets_plugin.model.statistics import LEAST_NOISE, median_of, noise_of
 from ddp_buckets_plugin.model.units import format_bytes, format_count, format_time
-from ddp_buckets_plugin.review.throughput import Throughput, compare_throughput
+from ddp_buckets_plugin.review.throughput import Throughput, compare_throughput, steady_steps
 from ddp_buckets_plugin.schema.communication import CAUSE_NAMES, StepTimes
 from ddp_buckets_plugin.schema.comparison import MetricChange, MetricVerdict
-from ddp_buckets_plugin.schema.memory import RankMemory, cpu_peak_bytes
-from ddp_buckets_plugin.schema.report import RunReport, is_from_first_release
+from ddp_buckets_plugin.schema.memory import RankMemory
+from ddp_buckets_plugin.schema.report import RunReport
 
 Unit = Literal["us", "bytes", "pct", "count", "per_s"]
 SCOPES = {"gpu": "the whole GPU", "allocator": "the allocator", "tensors": "only the tensors that are known"}
 _TOTAL_LABELS = {"gpu": "GPU memory", "allocator": "Allocator memory", "tensors": "Known tensor memory"}
 MEASURE_NAMES = {"samples": "samples", "elements": "input elements", "steps": "steps"}
-CAUSE_PREFIX = "cause_"
+#: The ``RULES_VERSION`` since which a step is divided among the causes as it is today.
+_CAUSES_SINCE = 2
+_Part = Callable[[StepTimes], float | None]
 _Size = Callable[[RankMemory], int | None]
-
-
-class _Series(NamedTuple):
-    #: The figure that the run's own report shows; None without a steady step.
-    typical: float | None
-    #: For each steady step, the median over ranks.
-    steps: list[float]
-    #: Whose the typical figure is, where it is not the median over ranks.
-    scope: str | None = None
 
 
 def compare_metrics(base: RunReport, run: RunReport, *, same_work: bool, same_model: bool) -> tuple[MetricChange, ...]:
     """Better and worse mean something only for the same work; throughput needs only the same model."""
+    throughput = compare_throughput(base, run, same_model)
+    paces, total, peak = throughput_changes(throughput), total_change(base, run), peak_change(base, run)
     metrics = [
-        step_change(base, run),
+        _step_change(base, run, throughput),
         *_unprofiled_change(base, run),
-        *part_changes(base, run),
-        *cause_changes(base, run),
-        total_change(base, run),
-        peak_change(base, run),
+        *_communication_changes(base, run),
+        *_cause_changes(base, run),
+        *([] if (total.base, total.run) == (peak.base, peak.run) else [total]),
+        peak,
         *tensor_changes(base, run),
         *_unsynced_change(base, run),
         unjudged(sent_change(base, run)),
-        unjudged(metric_change("sent", "Sent in buckets", "bytes", _sent_bytes(base), _sent_bytes(run))),
         unjudged(metric_change("buckets", "Buckets", "count", base.summary.bucket_count, run.summary.bucket_count)),
     ]
-    throughput = compare_throughput(base, run, same_model)
-    paces = throughput_changes(throughput)
     if not same_work:
         metrics = [unjudged(metric) for metric in metrics]
-        if same_model:
-            metrics.insert(1, sample_change(base, run))
         if not same_model or throughput.measure == "steps":
             paces = [unjudged(metric) for metric in paces]
     always = ("step_time", "throughput")
@@ -89,8 +79,6 @@ def throughput_changes(throughput: Throughput) -> list[MetricChange]:
 
 def sent_change(base: RunReport, run: RunReport) -> MetricChange:
     sizes = [report.summary.sent_bytes_per_step for report in (base, run)]
-    if any(is_from_first_release(report) for report in (base, run)):
-        sizes = [_sent_bytes(report) for report in (base, run)]
     return metric_change("sent_per_step", "Sent for each optimizer step", "bytes", sizes[0], sizes[1])
 
 
@@ -99,19 +87,12 @@ def _unsynced_change(base: RunReport, run: RunReport) -> list[MetricChange]:
     return [metric_change("unsynced", "Unsynced parameters", "bytes", before, after)] if before or after else []
 
 
-def _sent_bytes(report: RunReport) -> int | None:
-    """Return what one step sends, which a compressing hook lowers and a redundant sync multiplies."""
-    sizes = [bucket.wire_bytes for bucket in report.buckets.observed]
-    if not sizes or None in sizes:
-        return None
-    return sum(filter(None, sizes)) * (report.buckets.syncs_per_step or 1)
-
-
 def metric_change(
     id: str, label: str, unit: Unit, base: float | None, run: float | None, noise: float | None = None
 ) -> MetricChange:
     """Less is better."""
-    change = None if base is None or run is None else run - base
+    # Times are stored to the nanosecond, and a difference below that is rounding.
+    change = None if base is None or run is None else round(run - base, 2 if unit == "us" else 9)
     return MetricChange(
         id=id,
         label=label,
@@ -150,8 +131,13 @@ def _verdict(change: float | None, noise: float | None) -> MetricVerdict:
     return "worse" if change > 0 else "better"
 
 
-def step_change(base: RunReport, run: RunReport) -> MetricChange:
-    return _timed("step_time", "Step time", _durations(base), _durations(run))
+def _step_change(base: RunReport, run: RunReport, throughput: Throughput) -> MetricChange:
+    """Its noise is that of the throughput, which does not take a stall for scatter."""
+    sides = [_by_step(report, lambda step: step.duration_us) for report in (base, run)]
+    before, after = (statistics.fmean(side) if side else None for side in sides)
+    share = throughput.noise()
+    noise_us = share * math.sqrt(before * after) if share and before and after else None
+    return _judged(metric_change("step_time", "Step time", "us", before, after, noise_us))
 
 
 def _unprofiled_change(base: RunReport, run: RunReport) -> list[MetricChange]:
@@ -160,137 +146,87 @@ def _unprofiled_change(base: RunReport, run: RunReport) -> list[MetricChange]:
     return [unjudged(metric)] if before and after else []
 
 
-def sample_change(base: RunReport, run: RunReport) -> MetricChange:
-    return _timed("sample_time", "Time per sample", _per_sample(base), _per_sample(run))
-
-
-def part_changes(base: RunReport, run: RunReport) -> list[MetricChange]:
-    # A part that doubles from next to nothing is no news.
-    least_noise = LEAST_NOISE * max(_durations(report).typical or 0.0 for report in (base, run))
-    parts: tuple[tuple[str, str, Callable[[RunReport], _Series]], ...] = (
-        (
-            "compute",
-            "Compute and overlapped",
-            lambda report: _series(report, lambda step: step.compute_us + step.overlapped_us),
-        ),
-        ("exposed", "Exposed communication", _exposed),
-        ("wait", "Waiting for other ranks", lambda report: _series(report, lambda step: step.wait_us)),
-    )
-    before, after = (_series(report, lambda step: step.overlap_pct) for report in (base, run))
-    noise = noise_between(before.steps, after.steps)
+def _communication_changes(base: RunReport, run: RunReport) -> list[MetricChange]:
     overlaps = [median_of(rank.overlap_pct for rank in report.ranks) for report in (base, run)]
+    noise_pct = _noise_between(*(_by_step(report, lambda step: step.overlap_pct) for report in (base, run)))
     return [
-        *(_timed(id, label, series(base), series(run), least_noise) for id, label, series in parts),
+        _timed("exposed", "Exposed communication", base, run, lambda step: step.time_of(*COMMUNICATION)),
+        _timed("wait", "Waiting for other ranks", base, run, lambda step: step.wait_us),
         # More overlap is not always better: a slower backward pass hides more.
-        unjudged(metric_change("overlap", "Overlap", "pct", overlaps[0], overlaps[1], noise)),
+        unjudged(metric_change("overlap", "Overlap", "pct", overlaps[0], overlaps[1], noise_pct)),
     ]
 
 
-def cause_changes(base: RunReport, run: RunReport) -> list[MetricChange]:
-    """Return the causes that take a noticeable share of either run's mean step."""
-    sides = [_causes(report) for report in (base, run)]
-    least_us = LEAST_NOISE * max(base.summary.mean_step_us or 0.0, run.summary.mean_step_us or 0.0)
-    changes = []
-    for cause in CAUSES if all(sides) else ():
-        before, after = (_Series(statistics.fmean(side[cause]), side[cause]) for side in sides)
-        if max(before.typical or 0.0, after.typical or 0.0) > least_us:
-            changes.append(
-                _timed(f"{CAUSE_PREFIX}{cause}", f"Mean step: {CAUSE_NAMES[cause]}", before, after, least_us)
-            )
-    return changes
+def _cause_changes(base: RunReport, run: RunReport) -> Iterator[MetricChange]:
+    """Yield the causes that take a noticeable share of either run's mean step."""
+    if min(base.rules, run.rules) < _CAUSES_SINCE:
+        return
+    for cause in CAUSES:
+        metric = _timed(f"cause_{cause}", f"Mean step: {CAUSE_NAMES[cause]}", base, run, methodcaller("time_of", cause))
+        if metric.change is not None and max(metric.base or 0, metric.run or 0) > _least_noise_us(base, run):
+            yield replace(metric, cause=cause)
 
 
-def _causes(report: RunReport) -> dict[Cause, list[float]]:
-    """For each steady step, the mean over ranks. Empty for a report that was saved without causes."""
-    steady = {step.number for step in report.steps if step.steady}
-    totals_us: dict[tuple[int | None, Cause], float] = defaultdict(float)
-    ranks: Counter[int | None] = Counter()
-    for step in (step for rank in report.ranks for step in rank.steps if step.step in steady and step.causes):
-        ranks[step.step] += 1
-        for one in step.causes:
-            totals_us[step.step, one.cause] += one.us
-    return {cause: [totals_us[step, cause] / count for step, count in ranks.items()] for cause in CAUSES if ranks}
+def _timed(id: str, label: str, base: RunReport, run: RunReport, part: _Part) -> MetricChange:
+    sides = [_by_step(report, part) for report in (base, run)]
+    before, after = (statistics.fmean(side) if side else None for side in sides)
+    noise_us = _noise_between(*sides)
+    # A part that doubles from next to nothing is no news.
+    noise_us = None if noise_us is None else max(noise_us, _least_noise_us(base, run))
+    return _judged(metric_change(id, label, "us", before, after, noise_us))
 
 
-def steady_steps_us(report: RunReport) -> list[float]:
-    return _durations(report).steps
-
-
-def _timed(id: str, label: str, base: _Series, run: _Series, least_noise: float = 0.0) -> MetricChange:
-    noise = noise_between(base.steps, run.steps)
-    metric = metric_change(
-        id, label, "us", base.typical, run.typical, None if noise is None else max(noise, least_noise)
-    )
-    if metric.change and noise is None:
-        metric = replace(unjudged(metric), note="One steady step does not show the noise.")
-    if base.scope and run.scope:
-        whose = f"The base's is {base.scope}, and the run's {run.scope}."
-        metric = replace(metric, note=" ".join(filter(None, (whose, metric.note))))
+def _judged(metric: MetricChange) -> MetricChange:
+    if metric.change and metric.noise is None:
+        return replace(unjudged(metric), note="One steady step does not show the noise.")
     return metric
 
 
-def _series(report: RunReport, part: Callable[[StepTimes], float | None]) -> _Series:
-    by_step: dict[int | None, list[float | None]] = defaultdict(list)
-    for rank in report.ranks:
-        for step in rank.steps:
-            by_step[step.step].append(part(step))
-    medians = (median_of(by_step[step.number]) for step in report.steps if step.steady)
-    steps = [median for median in medians if median is not None]
-    typical = median_of(part(rank.typical_step) for rank in report.ranks if rank.typical_step)
-    return _Series(typical if steps else None, steps)
+def _noise_between(base: Sequence[float], run: Sequence[float]) -> float | None:
+    before, after = noise_of(base), noise_of(run)
+    return None if before is None or after is None else math.hypot(before, after)
 
 
-def _durations(report: RunReport) -> _Series:
-    return _series(report, lambda step: step.duration_us)
+def _least_noise_us(base: RunReport, run: RunReport) -> float:
+    return LEAST_NOISE * max(base.summary.step_us or 0.0, run.summary.step_us or 0.0)
 
 
-def _exposed(report: RunReport) -> _Series:
-    series = _series(report, lambda step: step.exposed_us)
-    own = series._replace(typical=report.communication.exposed_us, scope=report.summary.exposed_scope)
-    return own if series.steps else series
-
-
-def _per_sample(report: RunReport) -> _Series:
-    sizes = [rank.batch_size for rank in report.ranks if rank.batch_size]
-    if not sizes:
-        return _Series(None, [])
-    counted = [step.samples for step in report.steps if step.steady and step.samples]
-    global_batch = statistics.fmean(counted) if counted else sum(sizes) / len(sizes) * (report.world_size or 1)
-    return _series(report, lambda step: step.duration_us / global_batch)
+def _by_step(report: RunReport, part: _Part) -> list[float]:
+    """Return the mean over the ranks, for each steady step in which the part is known."""
+    values = ([value for own in ranks if (value := part(own)) is not None] for ranks in steady_steps(report).values())
+    return [statistics.fmean(known) for known in values if known]
 
 
 def total_change(base: RunReport, run: RunReport) -> MetricChange:
     """Totals compare only where they cover the same things."""
-    before, after = fullest_rank(base), fullest_rank(run)
+    before, after = fullest_memory(base), fullest_memory(run)
     scope = before.scope or after.scope
     noise_share = None if scope == "tensors" else LEAST_NOISE
     metric = _largest("memory", _TOTAL_LABELS.get(scope or "", "Memory"), base, run, _total_bytes, noise_share)
-    if before.scope is None or after.scope is None:
-        return metric
-    if before.scope != after.scope:
+    if before.scope and after.scope and before.scope != after.scope:
         cause = f"the base's figure covers {SCOPES[before.scope]}, the run's {SCOPES[after.scope]}"
-    elif scope == "tensors" and _known_tensors(before) != _known_tensors(after):
-        cause = "the two runs do not show the same kinds of tensor"
-    else:
-        return metric
-    unknown = replace(metric, change=None, change_pct=None, noise=None, verdict="unknown")
-    return replace(unknown, label="Memory", note=f"Not comparable: {cause}.")
+        return replace(_not_comparable(metric, cause), label="Memory")
+    return _if_alike(metric, base, run)
 
 
 def peak_change(base: RunReport, run: RunReport) -> MetricChange:
-    """On the CPU the profiler's counter lacks what is older than the window, which must not look like a saving."""
-    before, after = fullest_rank(base), fullest_rank(run)
-    is_whole = all(cpu_peak_bytes(memory) is not None for memory in (before, after))
-    if is_whole and _known_tensors(before) == _known_tensors(after):
-        return _largest("peak_allocated", "Peak allocated", base, run, cpu_peak_bytes, LEAST_NOISE)
-    kept = {memory.uncounted_gradient_bytes > 0 for memory in (before, after)}
+    metric = _largest("peak_allocated", "Peak allocated", base, run, lambda own: own.peak_allocated_bytes, LEAST_NOISE)
+    return _if_alike(metric, base, run)
 
-    def peak_bytes(memory: RankMemory) -> int | None:
-        counted_bytes = memory.peak_allocated_bytes
-        return counted_bytes and counted_bytes + memory.uncounted_gradient_bytes * (len(kept) > 1)
 
-    label = "Peak allocated" + ", with all gradients" * (len(kept) > 1)
-    return _largest("peak_allocated", label, base, run, peak_bytes, LEAST_NOISE)
+def _if_alike(metric: MetricChange, base: RunReport, run: RunReport) -> MetricChange:
+    """On the CPU a figure includes the tensors that are known, so knowing fewer must not look like a saving."""
+    before, after = fullest_memory(base), fullest_memory(run)
+    is_counted = any(one.scope == "gpu" or one.peak_reserved_bytes for one in (before, after))
+    if metric.change is None or is_counted or _known_tensors(before) == _known_tensors(after):
+        return metric
+    return _not_comparable(metric, "the two runs do not show the same kinds of tensor")
+
+
+def _not_comparable(metric: MetricChange, cause: str) -> MetricChange:
+    return replace(
+        metric, change=None, change_pct=None, noise=None, verdict="unknown", note=f"Not comparable: {cause}."
+    )
 
 
 def tensor_changes(base: RunReport, run: RunReport) -> list[MetricChange]:
@@ -300,8 +236,8 @@ def tensor_changes(base: RunReport, run: RunReport) -> list[MetricChange]:
     ]
 
 
-def fullest_rank(report: RunReport) -> RankMemory:
-    return max((rank.memory for rank in report.ranks), key=lambda each: each.total_bytes or 0, default=RankMemory())
+def fullest_memory(report: RunReport) -> RankMemory:
+    return fullest.memory if (fullest := report.fullest) else RankMemory()
 
 
 def _largest(

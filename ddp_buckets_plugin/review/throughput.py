@@ -6,25 +6,21 @@ among them they would look like noise, and excuse any loss.
 
 import math
 import statistics
-from collections import defaultdict
 from typing import Literal
 
 from msgspec import Struct
 
-from ddp_buckets_plugin.model.statistics import LEAST_NOISE
+from ddp_buckets_plugin.model.limits import LARGE_SHARE, STALL_SHARE
+from ddp_buckets_plugin.model.statistics import LEAST_NOISE, noise_of
+from ddp_buckets_plugin.schema.communication import StepTimes
 from ddp_buckets_plugin.schema.report import RunReport
 
 Measure = Literal["samples", "elements", "steps"]
-#: A step is set apart if it takes this many times as long as the quicker ones, for the same work.
-_STALL_FACTOR = 1.5
-#: How far a stall is taken to vary, and the length in steps from which it is no accident.
-_NOISE_OF_A_STALL = 0.1
+#: A stall that lasts this many steps is no accident.
 _UNMISTAKABLE_STEPS = 2
-#: Samples count as equally long within this share.
-_SAME_LENGTH = 0.01
 
 
-class Pace(Struct, frozen=True, kw_only=True):
+class Speed(Struct, frozen=True, kw_only=True):
     """One run's steady steps."""
 
     per_s: float
@@ -40,8 +36,8 @@ class Pace(Struct, frozen=True, kw_only=True):
 
 class Throughput(Struct, frozen=True):
     measure: Measure
-    base: Pace | None
-    run: Pace | None
+    base: Speed | None
+    run: Speed | None
 
     def noise(self, of: Literal["noise", "training_noise"] = "noise") -> float | None:
         """As a share. It is the same whichever run is the base."""
@@ -51,19 +47,25 @@ class Throughput(Struct, frozen=True):
 
 def compare_throughput(base: RunReport, run: RunReport, same_model: bool) -> Throughput:
     samples, elements = ([_work(report, measure) for report in (base, run)] for measure in ("samples", "elements"))
-    if not all(samples):
-        # A report from before passes were counted has only each rank's batch size.
-        samples = [_batches(report) for report in (base, run)]
     measure: Measure = "samples" if all(samples) else "steps"
     if all(elements) and same_model:
         lengths = [
             sum(own.values()) / sum(count.values()) for own, count in zip(elements, samples, strict=True) if count
         ]
         vary = base.summary.elements_per_s or run.summary.elements_per_s
-        if vary or not math.isclose(min(lengths, default=1), max(lengths, default=1), rel_tol=_SAME_LENGTH):
+        if vary or not math.isclose(min(lengths, default=1), max(lengths, default=1), rel_tol=LEAST_NOISE):
             measure = "elements"
     work = elements if measure == "elements" else samples if measure == "samples" else [{}, {}]
-    return Throughput(measure, _pace(base, work[0]), _pace(run, work[1]))
+    return Throughput(measure, _speed(base, work[0]), _speed(run, work[1]))
+
+
+def steady_steps(report: RunReport) -> dict[int, list[StepTimes]]:
+    """Return, by their numbers, the steady steps that all timed ranks have, with each rank's times."""
+    timed = [{step.step: step for step in rank.steps} for rank in report.ranks if rank.steps]
+    numbers = [
+        step.number for step in report.steps if step.steady and timed and all(step.number in own for own in timed)
+    ]
+    return {number: [own[number] for own in timed] for number in numbers}
 
 
 def _work(report: RunReport, measure: str) -> dict[int, float]:
@@ -71,22 +73,16 @@ def _work(report: RunReport, measure: str) -> dict[int, float]:
     return work if any(work.values()) and None not in work.values() else {}
 
 
-def _batches(report: RunReport) -> dict[int, float]:
-    sizes = [rank.batch_size for rank in report.ranks if rank.batch_size]
-    return {step.number: statistics.fmean(sizes) * (report.world_size or 1) for step in report.steps if sizes}
-
-
-def _pace(report: RunReport, work: dict[int, float]) -> Pace | None:
-    by_step: dict[int | None, list[float]] = defaultdict(list)
-    for step in (step for rank in report.ranks for step in rank.steps):
-        by_step[step.step].append(step.duration_us)
-    numbers = [step.number for step in report.steps if step.steady and by_step[step.number]]
-    steps = [(statistics.fmean(by_step[number]), work.get(number, 1.0)) for number in numbers]
+def _speed(report: RunReport, work: dict[int, float]) -> Speed | None:
+    steps = [
+        (statistics.fmean(own.duration_us for own in ranks), work.get(number, 1.0))
+        for number, ranks in steady_steps(report).items()
+    ]
     total_us, total_work = sum(us for us, _ in steps), sum(amount for _, amount in steps)
     if not (total_us and total_work):
         return None
     costs_us = sorted(us / amount for us, amount in steps if amount)
-    limit_us = _STALL_FACTOR * costs_us[len(costs_us) // 4]
+    limit_us = (1 + STALL_SHARE) * costs_us[len(costs_us) // 4]
     training = [(us, amount) for us, amount in steps if us <= limit_us * amount]
     if len(training) < 2:
         training, limit_us = steps, math.inf
@@ -94,14 +90,14 @@ def _pace(report: RunReport, work: dict[int, float]) -> Pace | None:
     stalls_us = [us - cost_us * amount for us, amount in steps if us > limit_us * amount]
     training_noise = noise = None
     if len(training) > 1:
-        error_us = _error_of_sum([us - cost_us * amount for us, amount in training])
-        training_noise = error_us / sum(us for us, _ in training)
+        error_us = noise_of([us - cost_us * amount for us, amount in training]) or 0.0
+        training_noise = error_us / statistics.fmean(us for us, _ in training)
         # A slow step that nothing in the trace explains may be the machine's doing.
-        is_explained = any("periodic-stall" in (one.id, *one.covers) for one in report.findings)
+        is_explained = any(one.id in ("periodic-stall", "shifting-straggler") for one in report.findings)
         is_firm = is_explained or min(stalls_us, default=0) > _UNMISTAKABLE_STEPS * cost_us * total_work / len(steps)
-        stall_error_us = math.hypot(*stalls_us) * (_NOISE_OF_A_STALL if is_firm else 1)
+        stall_error_us = math.hypot(*stalls_us) * (LARGE_SHARE if is_firm else 1)
         noise = math.hypot(training_noise * cost_us * total_work, stall_error_us) / total_us
-    return Pace(
+    return Speed(
         per_s=total_work / total_us * 1e6,
         training_per_s=1e6 / cost_us,
         training_steps=len(training),
@@ -110,11 +106,6 @@ def _pace(report: RunReport, work: dict[int, float]) -> Pace | None:
         noise=noise,
         training_noise=training_noise,
     )
-
-
-def _error_of_sum(values: list[float]) -> float:
-    students_t = 2 + 10 / (len(values) - 1) ** 2
-    return students_t * statistics.stdev(values) * math.sqrt(len(values))
 
 
 def steps_to_settle(throughput: Throughput, change: float) -> int:

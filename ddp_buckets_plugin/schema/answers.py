@@ -4,7 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ddp_buckets_plugin.schema.changes import View
+from ddp_buckets_plugin.model.causes import Cause
+from ddp_buckets_plugin.schema.findings import View
 
 
 class Answer(Struct, frozen=True, kw_only=True):
@@ -18,3 +19,5 @@ class Answer(Struct, frozen=True, kw_only=True):
     view: View
     #: The id of the finding that it repeats.
     finding: str | None = None
+    #: The cause to point out there.
+    cause: Cause | None = None

@@ -9,13 +9,6 @@ from ddp_buckets_plugin.schema.statistics import Source
 
 #: "exact": predicted from a cap that did not come from the layout. "consistent": the cap was inferred from it.
 Agreement = Literal["exact", "consistent", "mismatch", "unknown"]
-#: How a sentence says it. The tab gets this table with its types.
-AGREEMENT_WORDS: dict[Agreement, str] = {
-    "exact": "exactly as predicted",
-    "consistent": "consistent with DDP's rule",
-    "mismatch": "not as predicted",
-}
-UNIT_AGREEMENT_WORDS: dict[Agreement, str] = AGREEMENT_WORDS | {"consistent": "consistent with the library's rule"}
 
 
 class Parameter(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -55,6 +48,8 @@ class Cap(Struct, frozen=True, kw_only=True):
     assumed_mb: float | None = None
     #: The limit of the first bucket where that is not the cap.
     first_limit_bytes: int | None = None
+    #: The limit of each bucket in turn. The last one repeats.
+    limits_bytes: tuple[int, ...] = ()
     #: In a few words, such as "cap 25 MiB, first bucket 1 MiB (DDP's default)".
     description: str | None = None
 
@@ -75,10 +70,21 @@ class Rebuilds(Struct, frozen=True, kw_only=True):
 
 
 class Buckets(Struct, frozen=True, kw_only=True):
+    """What the job's strategy sends as one: DDP's buckets, a sharded strategy's units, or a script's own calls."""
+
+    #: The strategy's word for one.
+    noun: str = "bucket"
+    #: What is sent, as a sentence.
+    summary: str = ""
     observed: tuple[Bucket, ...] = ()
+    #: For a script's own calls, the buckets that DDP would make.
     predicted: tuple[Bucket, ...] = ()
+    #: That of the largest wrapper, and by their numbers those of the wrappers that have another.
     cap: Cap = Cap()
+    wrapper_caps: dict[int, Cap] = {}
     agreement: Agreement = "unknown"
+    #: How a sentence says that. None where it is unknown, or would reassure although gradients are unaccounted for.
+    agreement_words: str | None = None
     #: The layout before the rebuild, where the window includes it.
     first_iteration: tuple[Bucket, ...] = ()
     #: The rank whose trace the layout was read from.
@@ -103,18 +109,15 @@ class Buckets(Struct, frozen=True, kw_only=True):
 class Sharding(Struct, frozen=True, kw_only=True):
     """How a job shares its state out among the ranks."""
 
-    #: As sentences name it, such as "DeepSpeed ZeRO 2", and its word for what it sends as one.
+    #: As sentences name it, such as "DeepSpeed ZeRO 2".
     name: str
-    noun: str
     #: The ranks that share one copy of the state, and how many such copies there are.
     ranks: int | None
     replicas: int | None
     splits: tuple[Split, ...]
-    summary: str
+    summary: str = ""
     #: How it makes its units or shares, as a sentence.
     rule: str
-    #: Its units, in the order in which their gradients are sent. Empty where DDP's buckets carry those.
-    layout: Buckets = Buckets()
     #: What the backward passes of a step gather again.
     regathered_bytes: int = 0
     #: Under ``ZeroRedundancyOptimizer``, the parameters that each rank updates.
@@ -122,14 +125,3 @@ class Sharding(Struct, frozen=True, kw_only=True):
     predicted_owned_bytes: tuple[int, ...] = ()
     #: How those two compare, as a sentence.
     shares: str | None = None
-
-
-def parameter_label(parameter: Parameter) -> str:
-    """Name a parameter in a sentence by the best that is known of it."""
-    if parameter.name:
-        return f"`{parameter.name}`"
-    shape = "×".join(map(str, parameter.shape)) or "scalar"
-    if len(parameter.shape) == 1:
-        shape += "-element"
-    owner = f" of `{parameter.module.rpartition('/')[2]}`" if parameter.module else ""
-    return f"the {shape} parameter{owner}"

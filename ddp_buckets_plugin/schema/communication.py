@@ -4,11 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ddp_buckets_plugin.model.causes import Cause
+from ddp_buckets_plugin.model.causes import Cause, StepPhase
 from ddp_buckets_plugin.model.reduction import Role
-
-StepPhase = Literal["input", "forward", "backward", "optimizer"]
-
 
 #: What each cause is called wherever it is shown.
 CAUSE_NAMES: dict[Cause, str] = {
@@ -82,34 +79,28 @@ class CauseTime(Struct, frozen=True, gc=False):
 
 
 class StepTimes(Struct, frozen=True, kw_only=True):
-    """``compute_us``, ``overlapped_us``, ``exposed_us`` and ``other_us`` add up to ``duration_us``."""
-
-    #: None for the typical step.
+    #: None for the typical step, which is the mean of the steady ones.
     step: int | None
     duration_us: float
-    compute_us: float
-    overlapped_us: float
-    exposed_us: float
-    other_us: float
+    #: All of ``duration_us``, by what the device did or waited for.
+    causes: tuple[CauseTime, ...]
+    #: Unlike the causes of these names, they include what compute hides.
     transfer_us: float | None
     wait_us: float | None
     overlap_pct: float | None
-    #: Two separate parts of ``exposed_us``: waiting for other ranks, and the transfer of the step's last bucket.
-    exposed_wait_us: float | None = None
-    last_bucket_exposed_us: float | None = None
-    #: All of ``duration_us``, by what the device did or waited for.
-    causes: tuple[CauseTime, ...] = ()
+
+    def time_of(self, *causes: Cause) -> float:
+        return sum(one.us for one in self.causes if one.cause in causes)
 
 
 class BucketTimes(Struct, frozen=True, kw_only=True):
-    """Medians over the steady steps. Buckets that are in flight together share the link, so each shows a lower rate."""
+    """Means over the steady steps. Buckets that are in flight together share the link, so each shows a lower rate."""
 
-    transfer_us: float | None
-    #: Its part of the typical step's ``wait_us``.
-    wait_us: float | None
-    exposed_us: float | None
-    algbw_bytes_per_s: float | None
-    busbw_bytes_per_s: float | None
+    transfer_us: float | None = None
+    wait_us: float | None = None
+    exposed_us: float | None = None
+    algbw_bytes_per_s: float | None = None
+    busbw_bytes_per_s: float | None = None
 
 
 class SizePoint(Struct, frozen=True, kw_only=True):
@@ -143,37 +134,45 @@ class Yardstick(Struct, frozen=True, kw_only=True):
     world_size: int | None = None
 
 
+class TimerReading(Struct, frozen=True, kw_only=True):
+    """What a timer around each call would add up to, on the rank that spends longest in it."""
+
+    size_bytes: float
+    total_us: float
+    #: Two parts of ``total_us``: waiting for other ranks, and time in which the link served other calls.
+    waiting_us: float
+    sharing_us: float
+
+
 class Bandwidth(Struct, frozen=True, kw_only=True):
     name: str
     group_size: int | None
+    #: Whether its groups each lie within a host, in a job whose other groups cross the network.
+    within_host: bool = False
     points: tuple[SizePoint, ...]
     fit: LinkFit | None
     lower_bound: bool
     yardstick: Yardstick | None = None
-    #: What the chart says, as a sentence.
+    #: What the chart says, as a sentence, and what qualifies that.
     summary: str = ""
+    notes: tuple[str, ...] = ()
+    timer: TimerReading | None = None
     #: Over the steady calls, each against the yardstick at its own size: the share of its speed that they reach,
     #: and how much longer they take in a step.
     yardstick_pct: float | None = None
     lost_us_per_step: float | None = None
 
 
-class Straggler(Struct, frozen=True, kw_only=True):
+class LastArriver(Struct, frozen=True, kw_only=True):
     rank: int
     #: Of the matched collectives, those at which it arrived last.
     last_count: int
-    #: The median of the steady steps if it is late in most of them, and otherwise their mean.
-    late_us_per_step: float
-    #: Where it falls behind; None if its own work does not explain the delay, or the run does not train.
+    #: By how much its own part of the mean step exceeds that of the ranks that do the same work.
+    late_us_per_step: float | None
+    #: Whether it is late in most steps, and by more than their noise.
+    consistent: bool
+    #: Where it then falls behind.
     phase: StepPhase | None
-    #: How much longer than on the other ranks that phase takes, in a step in which it is late.
-    phase_excess_us: float | None = None
-    #: The steady steps in which it is late by enough to matter.
-    late_steps: int = 0
-    #: Whether the delay is too regular to be noise.
-    consistent: bool = False
-    #: What its extra time goes to, in a step in which it is late.
-    excess: CauseTime | None = None
 
 
 class Communication(Struct, frozen=True, kw_only=True):
@@ -181,14 +180,12 @@ class Communication(Struct, frozen=True, kw_only=True):
     matched: int = 0
     unmatched: int = 0
     #: The ranks that most often arrive last, the most frequent first.
-    last_arrivers: tuple[Straggler, ...] = ()
-    #: In a typical step: communication that no compute hides, and the part of it that is the last bucket.
+    last_arrivers: tuple[LastArriver, ...] = ()
+    #: In the mean step of all ranks: communication that no compute hides, and the last bucket's transfer within that.
     exposed_us: float | None = None
     last_bucket_exposed_us: float | None = None
     #: The part of ``exposed_us`` that is waiting for other ranks.
     exposed_wait_us: float | None = None
-    #: The rank that those three are of: the middle one by exposed time, or the lower of two.
-    exposed_rank: int | None = None
     #: Whether steps are timed by kernels. Otherwise host operators stand in for them.
     on_gpu: bool = False
     #: Whether the window holds a backward pass.
@@ -201,8 +198,8 @@ class Arrivals(Struct, frozen=True, kw_only=True):
 
     ranks: tuple[int, ...]
     steps: tuple[int, ...]
-    #: By rank and then step: how long the others waited for this rank.
-    late_us: tuple[tuple[float | None, ...], ...]
+    #: By rank and then step: by how much its own part of the step exceeds that of the ranks that do the same work.
+    late_us: tuple[tuple[float, ...], ...]
     #: By step.
     last_rank: tuple[int | None, ...]
     unknown: str | None = None

@@ -4,9 +4,10 @@ from typing import Literal
 
 from msgspec import Struct
 
+from ddp_buckets_plugin.model.causes import Cause
 from ddp_buckets_plugin.model.run import Window
 from ddp_buckets_plugin.schema.buckets import Bucket, Parameter
-from ddp_buckets_plugin.schema.report import Finding
+from ddp_buckets_plugin.schema.findings import Finding
 from ddp_buckets_plugin.schema.sync import SyncStatus
 
 #: "changed": a real difference that is neither good nor bad, or that cannot be set against noise.
@@ -34,6 +35,8 @@ class MetricChange(Struct, frozen=True, kw_only=True):
     noise: float | None
     verdict: MetricVerdict
     note: str | None = None
+    #: For a part of the mean step.
+    cause: Cause | None = None
 
 
 class MovedParameter(Struct, frozen=True, kw_only=True):
@@ -52,7 +55,7 @@ class BucketFlow(Struct, frozen=True, kw_only=True):
 
 
 class Comparison(Struct, frozen=True, kw_only=True):
-    schema: int = 1
+    schema: int = 2
     base: str
     run: str
     verdict: str

@@ -4,37 +4,37 @@ from typing import Literal
 
 from msgspec import Struct
 
+from ddp_buckets_plugin.model.record import RecordedContext
 from ddp_buckets_plugin.schema.statistics import Source
 from ddp_buckets_plugin.schema.timeline import PhaseSpan
 
+#: In stacking order. Those up to "tensors" are blocks of the allocator.
 MemoryCategory = Literal[
     "parameters",
-    "gradients",
     "buckets",
     "optimizer",
-    "activations",
-    "cache",
-    "outside_allocator",
-    "extra_context",
-    "other_processes",
-    "unexplained",
-]
-
-#: What a block of the allocator is. "retained" outlives the step after its own; "before_window" has no event in it.
-PeakCategory = Literal[
-    "parameters",
-    "buckets",
-    "optimizer",
+    # It has no event in the window.
     "before_window",
+    # It outlives the step after its own.
     "retained",
     "gradients",
     "inputs",
     "activations",
     "communication",
     "temporaries",
+    # Nothing tells of what kind it is.
+    "tensors",
+    "cache",
+    "outside_allocator",
+    "extra_context",
+    "other_processes",
+    "unexplained",
 ]
+#: What is on a GPU apart from its rank's allocator.
+OUTSIDE_ALLOCATOR: tuple[MemoryCategory, ...] = ("outside_allocator", "extra_context", "other_processes", "unexplained")
+
 PeakPhase = Literal["input", "forward", "backward", "optimizer", "other"]
-PEAK_WORDS: dict[PeakCategory, str] = {
+CATEGORY_WORDS: dict[MemoryCategory, str] = {
     "parameters": "parameters",
     "buckets": "buckets",
     "optimizer": "optimizer state",
@@ -45,13 +45,7 @@ PEAK_WORDS: dict[PeakCategory, str] = {
     "activations": "activations",
     "communication": "communication buffers",
     "temporaries": "temporaries",
-}
-PART_WORDS: dict[MemoryCategory, str] = {
-    "parameters": "parameters",
-    "gradients": "gradients",
-    "buckets": "buckets",
-    "optimizer": "optimizer state",
-    "activations": "tensors",
+    "tensors": "tensors",
     "cache": "cache",
     "outside_allocator": "CUDA and libraries",
     "extra_context": "extra contexts",
@@ -86,20 +80,34 @@ ContextCause = Literal[
 ]
 
 
+class GpuProcess(Struct, frozen=True, kw_only=True):
+    pid: int | None
+    rank: int | None
+    bytes: int | None
+    name: str | None = None
+    #: Whether this is a context on a GPU that is not the process's own.
+    extra: bool = False
+    #: Whether it only draws, as a display server does.
+    graphics_only: bool = False
+
+
 class MemoryPart(Struct, frozen=True, kw_only=True):
     category: MemoryCategory
     bytes: int
     source: Source
     #: How it was worked out, or whose it is.
-    note: str
+    note: str | None = None
     #: The rank that holds an extra context.
     rank: int | None = None
+    #: For an extra context and for other processes, the largest first.
+    holders: tuple[GpuProcess, ...] = ()
 
 
 class ExtraContext(Struct, frozen=True, kw_only=True):
     gpu: int | None
     bytes: int | None
-    #: When and where it appeared, as a sentence.
+    #: When and where the recorder first saw it, and that as a sentence.
+    appeared: RecordedContext | None = None
     since: str | None = None
     #: Whether the rank does part of its training there, as under ``nn.DataParallel``. That is no mistake.
     working: bool = False
@@ -109,14 +117,14 @@ class ExtraContext(Struct, frozen=True, kw_only=True):
 
 
 class PeakPart(Struct, frozen=True, gc=False):
-    category: PeakCategory
+    category: MemoryCategory
     bytes: int
 
 
 class BlockGroup(Struct, frozen=True, gc=False, kw_only=True):
     """Blocks that have one maker."""
 
-    category: PeakCategory
+    category: MemoryCategory
     #: Of all of them together.
     bytes: int
     count: int
@@ -129,7 +137,7 @@ class BlockGroup(Struct, frozen=True, gc=False, kw_only=True):
 class AtPeak(Struct, frozen=True, kw_only=True):
     step: int | None
     phase: PeakPhase | None
-    #: The sum of ``parts``. On the CPU it includes the parameters, buckets and optimizer state.
+    #: The sum of ``parts``.
     bytes: int
     parts: tuple[PeakPart, ...]
     #: The largest first.
@@ -190,14 +198,12 @@ class Fragmentation(Struct, frozen=True, kw_only=True):
 
 
 class BatchRoom(Struct, frozen=True, kw_only=True):
-    """How many samples each rank has room for, by the rank that has the least."""
+    """What memory is worth in samples, on the rank that has the least room. A plan has the largest batch."""
 
     rank: int
     batch_size: int
     #: What one more sample adds to the peak.
     bytes_per_sample: int
-    #: None without a GPU of known size.
-    max_batch_size: int | None
     #: How many more would fit with bucket views, and without the extra contexts.
     samples_from_views: int | None
     samples_from_contexts: int | None
@@ -208,12 +214,11 @@ class RankMemory(Struct, frozen=True, kw_only=True):
     gradient_bytes: int | None = None
     bucket_bytes: int | None = None
     optimizer_bytes: int | None = None
+    #: On the CPU it includes the parameters, buckets and optimizer state, which are older than the profiler's counter.
     peak_allocated_bytes: int | None = None
     peak_reserved_bytes: int | None = None
-    #: On the CPU, gradients that the peak leaves out because they were allocated before the window.
-    uncounted_gradient_bytes: int = 0
     extra_contexts: tuple[ExtraContext, ...] | None = None
-    #: What is on this rank's GPU, in stacking order. They add up to ``total_bytes``.
+    #: What is on this rank's GPU at its peak, in stacking order. They add up to ``total_bytes``.
     parts: tuple[MemoryPart, ...] = ()
     total_bytes: int | None = None
     #: What ``total_bytes`` covers: the whole card, the allocator, or only the tensors that are known.
@@ -228,16 +233,8 @@ class RankMemory(Struct, frozen=True, kw_only=True):
     sources: dict[str, Source] = {}
     unknown: dict[str, str] = {}
 
-
-class GpuProcess(Struct, frozen=True, kw_only=True):
-    pid: int | None
-    rank: int | None
-    bytes: int | None
-    name: str | None = None
-    #: Whether this is a context on a GPU that is not the process's own.
-    extra: bool = False
-    #: Whether it only draws, as a display server does.
-    graphics_only: bool = False
+    def bytes_of(self, *categories: MemoryCategory) -> int:
+        return sum(part.bytes for part in self.parts if part.category in categories)
 
 
 class Gpu(Struct, frozen=True, kw_only=True):
@@ -248,6 +245,10 @@ class Gpu(Struct, frozen=True, kw_only=True):
     used_bytes: int | None = None
     #: None when they were not recorded.
     processes: tuple[GpuProcess, ...] | None = None
+
+    @property
+    def held_bytes(self) -> int:
+        return self.used_bytes or sum(process.bytes or 0 for process in self.processes or ())
 
 
 class UnattributedContext(Struct, frozen=True, kw_only=True):
@@ -269,15 +270,9 @@ class UnattributedContext(Struct, frozen=True, kw_only=True):
 class Memory(Struct, frozen=True, kw_only=True):
     #: Whether and why the ranks differ, as a sentence.
     summary: str = ""
-    #: A few words for the run's verdict, when there is something to say.
-    headline: str | None = None
     buckets_equal: bool | None = None
-    #: The gradients that each rank holds both on their own and in buckets.
-    duplicate_gradient_bytes: int | None = None
-    #: What ``gradient_as_bucket_view=True`` would save on each rank after the backward pass.
+    #: By how much ``gradient_as_bucket_view=True`` would lower the peak. Without allocator events, at most this.
     view_saving_bytes: int | None = None
-    #: By how much that would lower the allocator's peak, which can come before the gradients exist.
-    view_peak_saving_bytes: int | None = None
     unattributed_contexts: tuple[UnattributedContext, ...] = ()
     #: What the highest peak is made of, why the ranks' peaks differ and what the cache is for, as sentences.
     peak_summary: str | None = None
@@ -300,7 +295,7 @@ class MemoryMark(Struct, frozen=True, kw_only=True):
 
 
 class MemoryLayer(Struct, frozen=True):
-    category: PeakCategory
+    category: MemoryCategory
     bytes: tuple[int, ...]
 
 
@@ -328,8 +323,3 @@ class MemoryCurve(Struct, frozen=True, kw_only=True):
     peak_step: PeakStep | None = None
     notes: tuple[str, ...] = ()
     unknown: str | None = None
-
-
-def cpu_peak_bytes(memory: RankMemory) -> int | None:
-    """On the CPU the total covers only the known tensors, so the peak stands in for it."""
-    return memory.at_peak.bytes if memory.at_peak and memory.scope == "tensors" else None

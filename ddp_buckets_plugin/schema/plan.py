@@ -122,8 +122,6 @@ class Plan(Struct, frozen=True, kw_only=True):
     #: The measured step that the change applies to.
     step_ms: float | None = None
     memory_change_bytes: int | None = None
-    #: The first of the run's ranked changes, whatever the what-if.
-    headline: str | None = None
     max_batch_size: int | None = None
     fit: BatchFit | None = None
     #: The outcome as a sentence, and the lines that apply it.

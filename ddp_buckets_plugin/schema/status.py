@@ -4,7 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ddp_buckets_plugin.schema.report import RunKind, RunSummary
+from ddp_buckets_plugin.schema.figures import StrategyId
+from ddp_buckets_plugin.schema.report import RunSummary
 
 
 class Progress(Struct, frozen=True, kw_only=True):
@@ -20,7 +21,7 @@ class RunEntry(Struct, frozen=True, kw_only=True):
     #: Changes whenever the run's files do.
     revision: str
     state: Literal["unread", "loading", "ready", "failed"]
-    kind: RunKind | None = None
+    strategy: StrategyId | None = None
     world_size: int | None = None
     simulated: str | None = None
     summary: RunSummary | None = None

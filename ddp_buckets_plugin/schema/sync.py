@@ -21,6 +21,29 @@ SyncCause = Literal[
 ]
 
 
+#: Why it is not known. Under most of these, a gradient without a collective need be no fault.
+UnknownSync = Literal[
+    "no_trace",
+    "no_world_size",
+    "damaged",
+    "no_step",
+    "no_shapes",
+    "in_backward",
+    "hidden",
+    "split_model",
+    "averaged",
+    "unexplained",
+    "unmatched",
+    "deferred",
+    "subgroup",
+    "ungathered",
+    "unused",
+    "equal_weights",
+    "hidden_by_zero",
+    "unequal_steps",
+]
+
+
 class Sync(Struct, frozen=True, kw_only=True):
     status: SyncStatus = "unknown"
     #: Of the parameters whose update uses a gradient, or part of one, that no collective carried.
@@ -29,6 +52,9 @@ class Sync(Struct, frozen=True, kw_only=True):
     parameters: tuple[Parameter, ...] = ()
     parameter_count: int | None = None
     cause: SyncCause | None = None
+    reason: UnknownSync | None = None
+    #: The optimizer steps whose gradients were followed.
+    steps: int = 0
     #: The ranks whose traces show it, or whose weights differ from the first rank's.
     ranks: tuple[int, ...] = ()
     #: Whether the recorder's fingerprints of the weights confirm the status.
@@ -38,4 +64,4 @@ class Sync(Struct, frozen=True, kw_only=True):
     #: Those that DDP was told to ignore and no collective carries. Each rank has its own, on purpose.
     ignored: tuple[Parameter, ...] = ()
     #: The status as a sentence, with what it rests on or what would settle it.
-    summary: str = "This report was saved before replicas were checked."
+    summary: str = ""

@@ -2,9 +2,8 @@
 
 from msgspec import Struct
 
-from ddp_buckets_plugin.model.causes import Cause
+from ddp_buckets_plugin.model.causes import Cause, StepPhase
 from ddp_buckets_plugin.model.reduction import Role
-from ddp_buckets_plugin.schema.communication import StepPhase
 from ddp_buckets_plugin.schema.statistics import Span
 
 

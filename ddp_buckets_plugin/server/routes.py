@@ -94,7 +94,7 @@ class Routes:
         task = self._task("run", params, with_traces=False)
         report = task.report
         assert report
-        if report.kind is None:
+        if not report.traced:
             raise UsageError(f"No trace of {report.name} could be read.")
         ranks = (queries.asked_rank(report, params), report.buckets.rank, report.ranks[0].rank)
         with self._peer_lock:

@@ -296,7 +296,7 @@ def _entry(task: Task) -> RunEntry | None:
         return entry(state="failed", error=str(task.error))
     return entry(
         state="ready",
-        kind=report.kind,
+        strategy=report.strategy,
         world_size=report.world_size,
         simulated=report.simulated,
         summary=report.summary,

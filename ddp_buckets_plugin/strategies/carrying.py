@@ -13,8 +13,8 @@ from ddp_buckets_plugin.model.collective import POINT_TO_POINT, Collective, grou
 from ddp_buckets_plugin.model.reduction import UNIT_ROLES, BackwardPass, Reduction, Role
 from ddp_buckets_plugin.model.tensor import Tensor, total_if_known
 from ddp_buckets_plugin.model.trace import NO_INDEX, ReducerAction, Trace
+from ddp_buckets_plugin.strategies.filling import Padding, neighbours, padded_rows
 from ddp_buckets_plugin.strategies.passes import METRIC_ELEMENTS
-from ddp_buckets_plugin.strategies.sharded.filling import Padding, neighbours, padded_rows
 
 _REDUCTIONS = ("all_reduce", "sparse_all_reduce", "reduce_scatter", "reduce")
 #: The calls that may be the script's own.

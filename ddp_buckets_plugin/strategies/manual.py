@@ -1,4 +1,4 @@
-"""A script that averages its gradients itself. Each of its calls is a unit."""
+"""A script that averages its gradients itself. Each of its calls stands for a bucket."""
 
 from collections.abc import Sequence
 
@@ -9,9 +9,7 @@ from ddp_buckets_plugin.model.reduction import BucketContents, Reduction, Slot
 from ddp_buckets_plugin.model.run import Assumptions
 from ddp_buckets_plugin.model.tensor import Tensor, total_if_known
 from ddp_buckets_plugin.model.trace import Trace
-from ddp_buckets_plugin.model.units import counted
 from ddp_buckets_plugin.schema.buckets import Buckets
-from ddp_buckets_plugin.schema.report import RunReport
 from ddp_buckets_plugin.strategies.carrying import (
     follow_gradients,
     gradient_tensors,
@@ -23,6 +21,7 @@ from ddp_buckets_plugin.strategies.ddp.rule import limits_for
 from ddp_buckets_plugin.strategies.strategy import (
     Strategy,
     TensorMemory,
+    describe_bucket,
     recover_passes,
     whole_model,
     why_no_sizes,
@@ -73,24 +72,20 @@ def _holdings(trace: Trace, reduction: Reduction) -> TensorMemory:
 def _layout(trace: Trace, reduction: Reduction, assumptions: Assumptions) -> Buckets:
     """DDP's layout stands as the prediction, since that is what the job would get."""
     planned = rebucket(trace, reduction, limits_for(assumptions.bucket_cap_mb)) or []
-    reason = "The job averages its gradients by hand, so it has no buckets."
     return Buckets(
+        noun="call",
+        observed=tuple(map(describe_bucket, reduction.buckets)),
         predicted=tuple(each.bucket for each in planned),
-        sources={"predicted": "predicted"} if planned else {},
-        unknown={"observed": reason} | ({} if planned else {"predicted": why_no_sizes(trace)}),
+        total_bytes=total_if_known(call.size_bytes for call in reduction.buckets),
+        sources={"observed": "measured", "predicted": "predicted"} if planned else {"observed": "measured"},
+        unknown={} if planned else {"predicted": why_no_sizes(trace)},
     )
-
-
-def _opening(report: RunReport) -> str:
-    return f"The script averages its gradients by hand, in {counted(len(report.units), 'call')} per step."
 
 
 MANUAL = Strategy(
     name="manual",
     id="manual",
-    kind="other_distributed",
     recognises=_recognises,
-    opening=_opening,
     recover=_recover,
     holdings=_holdings,
     layout=_layout,

@@ -9,8 +9,6 @@ from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.reduction import Reduction
 from ddp_buckets_plugin.model.trace import Trace
-from ddp_buckets_plugin.model.units import counted, format_time
-from ddp_buckets_plugin.schema.report import RunReport
 from ddp_buckets_plugin.strategies.carrying import splits_the_model
 from ddp_buckets_plugin.strategies.ddp.strategy import DDP
 from ddp_buckets_plugin.strategies.manual import MANUAL
@@ -24,9 +22,7 @@ from ddp_buckets_plugin.strategies.strategy import Strategy, recover_passes
 DATA_PARALLEL = Strategy(
     name="data_parallel",
     id="data_parallel",
-    kind="data_parallel",
     recognises=lambda trace: any(phase.kind == "data_parallel_forward" for phase in trace.phases),
-    opening=lambda _: "One process drives several GPUs with `nn.DataParallel`, which has no buckets.",
     splits_batch_over="GPU",
 )
 
@@ -42,16 +38,6 @@ def _recover_unknown(trace: Trace) -> Reduction:
     return replace(reduction, wrappers=()) if is_split else reduction
 
 
-def _distributed_opening(report: RunReport) -> str:
-    calls = max((sum(row.calls for row in rank.communication) for rank in report.ranks), default=0)
-    return f"A distributed job without DDP: {counted(calls, 'collective')} in the window, and no buckets."
-
-
-def _single_opening(report: RunReport) -> str:
-    step = f", {format_time(report.summary.step_us)} per step" if report.summary.step_us else ""
-    return f"One process without DDP{step}: there are no buckets."
-
-
 def strategy_of(trace: Trace) -> Strategy:
     return next(strategy for strategy in STRATEGIES if strategy.recognises(trace))
 
@@ -63,9 +49,7 @@ def strategy_among(names: Collection[str]) -> Strategy:
 OTHER_DISTRIBUTED = Strategy(
     name="other_distributed",
     id=None,
-    kind="other_distributed",
     recognises=_communicates,
-    opening=_distributed_opening,
     recover=_recover_unknown,
 )
 
@@ -73,16 +57,12 @@ OTHER_DISTRIBUTED = Strategy(
 SILENT_RANKS = Strategy(
     name="silent",
     id="none",
-    kind="other_distributed",
     recognises=lambda trace: (trace.header.world_size or 1) > 1,
-    opening=_distributed_opening,
 )
 SINGLE_PROCESS = Strategy(
     name="single_process",
     id="none",
-    kind="single_process",
     recognises=lambda _: True,
-    opening=_single_opening,
     replayable=True,
 )
 

@@ -5,13 +5,14 @@ from typing import Literal
 
 from msgspec import Struct
 
+from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.record import Record
 from ddp_buckets_plugin.model.reduction import BackwardPass, BucketContents, Reduction, Slot, Wrapper
 from ddp_buckets_plugin.model.run import Assumptions
 from ddp_buckets_plugin.model.tensor import total_if_known
 from ddp_buckets_plugin.model.trace import Trace
 from ddp_buckets_plugin.schema.buckets import Bucket, Buckets, Parameter
-from ddp_buckets_plugin.schema.report import RunKind, RunReport, StrategyId
+from ddp_buckets_plugin.schema.figures import StrategyId
 from ddp_buckets_plugin.schema.statistics import Source
 from ddp_buckets_plugin.strategies.passes import (
     find_passes,
@@ -20,11 +21,6 @@ from ddp_buckets_plugin.strategies.passes import (
     step_at,
     trained_parameters,
 )
-
-ADD_RECORDER = "`record(model, optimizer)`"
-TRAINED_ONLY = "Covers the trained parameters only: a plain trace does not show frozen ones."
-SET_SHAPES = "Profile with `record_shapes=True`."
-_SHARDED = "The parameters appear to be sharded across ranks, so their shapes do not tell what one rank holds."
 
 
 class Figure(Struct, frozen=True):
@@ -50,22 +46,22 @@ class TensorMemory(Struct, frozen=True, kw_only=True):
 
 def why_no_sizes(trace: Trace) -> str:
     if not trace.has_shapes:
-        return "The trace does not show the parameters' sizes. Profile a backward pass with `record_shapes=True`."
+        return Reason.NO_PARAMETER_SIZES
     if trace.tensors and all(tensor.dtype is None for tensor in trace.tensors):
-        return "The trace has the parameters' shapes but not their types. Profile with a more recent torch."
-    return "The trace does not show the gradients of a whole backward pass. Profile a few training steps."
+        return Reason.NO_TYPES
+    return Reason.NO_WHOLE_PASS
 
 
 def gradient_figure(size_bytes: int) -> Figure:
     if size_bytes:
-        return Figure(size_bytes, "Gradients apart from the buckets, held from the backward pass to `zero_grad`.")
-    return Figure(0, "With `gradient_as_bucket_view=True` the gradients live in the buckets.")
+        return Figure(size_bytes, Reason.GRADIENTS_APART)
+    return Figure(0, Reason.GRADIENTS_ARE_VIEWS)
 
 
 def optimizer_figure(record: Record | None) -> Figure:
     if record is None or record.optimizer_bytes is None:
-        return Figure(None, f"Optimizer state is not recorded. Pass the optimizer to {ADD_RECORDER}.")
-    return Figure(record.optimizer_bytes, f"The state of {record.optimizer or 'the optimizer'}.", "recorded")
+        return Figure(None, Reason.STATE_NOT_RECORDED)
+    return Figure(record.optimizer_bytes, Reason.RECORDED_STATE, "recorded")
 
 
 def recover_passes(trace: Trace) -> Reduction:
@@ -96,28 +92,28 @@ def recover_passes(trace: Trace) -> Reduction:
 
 def whole_model(trace: Trace, reduction: Reduction, may_be_sharded: bool = True) -> TensorMemory:
     """Return the holdings of a rank that has all parameters, a gradient for each, and no bucket."""
-    buckets = Figure(0, "The run does not use DDP's buckets.")
+    buckets = Figure(0, Reason.NO_BUCKET_MEMORY)
     if not trace.complete:
-        buckets = Figure(None, "The trace is cut short, so it may have lost its buckets.")
+        buckets = Figure(None, Reason.BUCKETS_MAY_BE_LOST)
     trained_bytes = total_if_known(slot.tensor.size_bytes for slot in reduction.parameters)
     sharded = may_be_sharded and {"all_gather", "reduce_scatter"} <= {call.operation for call in trace.collectives}
-    parameters = gradients = Figure(None, _SHARDED if sharded else why_no_sizes(trace))
+    parameters = gradients = Figure(None, Reason.SEEMS_SHARDED if sharded else why_no_sizes(trace))
     if trained_bytes and not sharded:
-        parameters, gradients = Figure(trained_bytes, TRAINED_ONLY), gradient_figure(trained_bytes)
+        parameters, gradients = Figure(trained_bytes, Reason.TRAINED_ONLY), gradient_figure(trained_bytes)
     return TensorMemory(
         parameters=parameters,
         gradients=gradients,
         buckets=buckets,
         optimizer=optimizer_figure(trace.record),
         duplicate_bytes=None,
-        notes=(TRAINED_ONLY,) if parameters.size_bytes else (),
+        notes=(Reason.TRAINED_ONLY,) if parameters.size_bytes else (),
     )
 
 
 def observed_layout(_: Trace, reduction: Reduction, __: Assumptions) -> Buckets:
     """Return DDP's buckets as they were sent, with no prediction."""
     if not reduction.has_reducer:
-        reason = "The job does not use `DistributedDataParallel`, so it has no buckets."
+        reason = Reason.NOT_DDP
         return Buckets(unknown={"observed": reason, "predicted": reason})
     return Buckets(
         observed=tuple(map(describe_bucket, reduction.buckets)),
@@ -157,10 +153,7 @@ class Strategy(Struct, frozen=True, kw_only=True):
     name: str
     #: What the report calls it. None for a job whose way of keeping in step is not recognised.
     id: StrategyId | None
-    kind: RunKind
     recognises: Callable[[Trace], bool]
-    #: The first sentence of the verdict.
-    opening: Callable[[RunReport], str]
     recover: Callable[[Trace], Reduction] = recover_passes
     holdings: Callable[[Trace, Reduction], TensorMemory] = whole_model
     layout: Callable[[Trace, Reduction, Assumptions], Buckets] = observed_layout

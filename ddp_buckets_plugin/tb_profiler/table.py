@@ -20,7 +20,8 @@ from ddp_buckets_plugin.model.collective import ROOTED
 from ddp_buckets_plugin.model.units import counted
 from ddp_buckets_plugin.schema.communication import OperationStats
 from ddp_buckets_plugin.schema.comparison import TbProfilerCell, TbProfilerRow, TbProfilerTable
-from ddp_buckets_plugin.schema.report import RankReport, RunReport
+from ddp_buckets_plugin.schema.figures import RankReport
+from ddp_buckets_plugin.schema.report import RunReport
 
 RESULT_FILE = "reading.msgpack"
 _TIMEOUT_S = 300.0

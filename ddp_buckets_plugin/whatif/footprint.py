@@ -7,7 +7,7 @@ from ddp_buckets_plugin.model.reduction import BackwardPass
 from ddp_buckets_plugin.model.trace import NO_INDEX, Amounts, Numbers, Trace
 from ddp_buckets_plugin.rank.memory.blocks import Blocks, Category, allocator_blocks
 from ddp_buckets_plugin.rank.memory.categories import inside, phase_spans, updating
-from ddp_buckets_plugin.rank.memory.peak import MemoryLedger, Moment, crests, rival_events
+from ddp_buckets_plugin.rank.memory.peak import MemoryTimeline, Moment, local_maxima, rival_events
 from ddp_buckets_plugin.rank.memory.usage import allocator_device
 from ddp_buckets_plugin.schema.memory import PeakPhase
 from ddp_buckets_plugin.whatif.shards import Owner, Units
@@ -21,20 +21,20 @@ class Footprint:
         trace, passes = detail.trace, detail.reduction.passes
         blocks = allocator_blocks(trace, allocator_device(trace))
         assert blocks, "The rank has a peak, so it has blocks."
-        self._ledger = ledger = MemoryLedger(blocks, trace, detail.reduction, usage.tensors, usage.on_gpu)
+        self._timeline = timeline = MemoryTimeline(blocks, trace, detail.reduction, usage.tensors, usage.on_gpu)
         self._trace, self._units, self._phases = trace, units, dict[int, PeakPhase]()
         self._on_gpu, self._on_gloo = usage.on_gpu, trace.header.backend == "gloo" or not usage.on_gpu
         hooks = np.maximum(blocks.event_at(trace.gradients.end_us) - 1, 0)
-        self._events = events = _telling_events(ledger, trace, hooks)
-        levels, time_us = ledger.levels(events).astype(np.float64), blocks.time_us[events]
-        self._total, self._growing = ledger.total_bytes[events].astype(np.float64), ledger.growing_bytes()[events]
+        self._events = events = _telling_events(timeline, trace, hooks)
+        levels, time_us = timeline.levels(events).astype(np.float64), blocks.time_us[events]
+        self._total, self._growing = timeline.total_bytes[events].astype(np.float64), timeline.growing_bytes()[events]
         self._parameters, self._optimizer = levels[Category.PARAMETERS], levels[Category.OPTIMIZER]
         self._gradients, self._buckets = levels[Category.GRADIENTS], levels[Category.BUCKETS]
         self._in_update = inside(updating(trace, phase_spans(trace, "backward")), time_us)
-        made_there = (ledger.blocks.category == Category.TEMPORARIES) & (blocks.born != NO_INDEX)
+        made_there = (timeline.blocks.category == Category.TEMPORARIES) & (blocks.born != NO_INDEX)
         made_there &= inside(phase_spans(trace, "optimizer"), blocks.time_us[blocks.born])
-        self._scratch = ledger.blocks.alive_bytes(made_there)[events].astype(np.float64)
-        at_most = ledger.blocks.alive_at(int(events[self._scratch.argmax()]))
+        self._scratch = timeline.blocks.alive_bytes(made_there)[events].astype(np.float64)
+        at_most = timeline.blocks.alive_at(int(events[self._scratch.argmax()]))
         #: Whether the optimizer takes all parameters at once, as with `foreach`, rather than one after another.
         self._all_at_once = (made_there & at_most).sum() >= len(detail.reduction.parameters)
         self._trained_bytes = units.total_bytes
@@ -78,7 +78,7 @@ class Footprint:
         total = self._total + added_bytes
         if state_bytes is not None:
             total = total + self._optimizer_change(state_bytes, owner, own)
-        if with_views and (saved_bytes := self._ledger.saved_by_views()) is not None:
+        if with_views and (saved_bytes := self._timeline.saved_by_views()) is not None:
             total = total - saved_bytes[self._events]
         return self._moments(total)
 
@@ -127,16 +127,20 @@ class Footprint:
         total_bytes = np.maximum(total.round().astype(np.int64), self._growing)
         chosen = rival_events(total_bytes, self._growing, np.arange(len(total)))
         for at in set(chosen) - self._phases.keys():
-            self._phases[at] = self._ledger.phase_at(int(self._events[at]))
+            self._phases[at] = self._timeline.phase_at(int(self._events[at]))
         return [
             Moment(int(total_bytes[at] - self._growing[at]), int(self._growing[at]), self._phases[at]) for at in chosen
         ]
 
 
-def _telling_events(ledger: MemoryLedger, trace: Trace, hooks: Numbers) -> Numbers:
-    """The crests and hooks of the peak's step, and of those of the last backward pass and the last update."""
-    events, time_us = np.union1d(crests(ledger.total_bytes), hooks), ledger.blocks.time_us
+def _telling_events(timeline: MemoryTimeline, trace: Trace, hooks: Numbers) -> Numbers:
+    """The local_maxima and hooks of the peak's step, and of those of the last backward pass and the last update."""
+    events, time_us = np.union1d(local_maxima(timeline.total_bytes), hooks), timeline.blocks.time_us
     starts_us = np.array([step.start_us for step in trace.steps])
-    marks_us = [time_us[ledger.peak_event], *trace.gradients.end_us[-1:], *(one.start_us for one in trace.updates[-1:])]
+    marks_us = [
+        time_us[timeline.peak_event],
+        *trace.gradients.end_us[-1:],
+        *(one.start_us for one in trace.updates[-1:]),
+    ]
     steps = starts_us.searchsorted(time_us[events], "right")
     return np.asarray(events[np.isin(steps, starts_us.searchsorted(marks_us, "right"))])

@@ -9,7 +9,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.job.evidence import Evidence
-from ddp_buckets_plugin.job.link import NOMINAL_RATE_DOUBT, Fabric, Link, measured_link, nominal_link, tested_gbit
+from ddp_buckets_plugin.job.link import (
+    NOMINAL_RATE_ERROR,
+    Fabric,
+    Link,
+    link_from_tests,
+    measured_link,
+    nominal_link,
+    sold_gbit,
+)
 from ddp_buckets_plugin.model.collective import PACKET_BYTES, bus_factor
 from ddp_buckets_plugin.model.intervals import Intervals
 from ddp_buckets_plugin.model.reduction import BackwardPass
@@ -17,10 +25,11 @@ from ddp_buckets_plugin.model.side_files import LinkSample, LinkTest
 from ddp_buckets_plugin.model.trace import NO_INDEX, ReducerAction, Trace
 from ddp_buckets_plugin.rank.passes import launching_span, steady_passes
 from ddp_buckets_plugin.schema.plan import WhatIf
+from ddp_buckets_plugin.strategies.ddp.rule import DEFAULT_CAP_BYTES
 from ddp_buckets_plugin.whatif.replay import Conditions
 
 #: A quantity to take at the bad end of what the run allows.
-Doubt = Literal["rate", "latency", "contention"]
+WorstCase = Literal["rate", "latency", "contention"]
 #: The size of the job that a trace of one process is planned for. From 8 on, a ring's traffic hardly grows.
 _ASSUMED_RANKS = 8
 _USUAL_RANKS_PER_HOST = 8
@@ -34,26 +43,27 @@ _HIGH_NCCL_LATENCY_US = 200.0
 #: What each further hand-over between ranks adds to a collective.
 _GLOO_HOP_US = 200.0
 _NCCL_HOP_US = 3.0
-#: Without every rank's trace, a transfer's time may still hold waiting.
-_RATE_DOUBT_WITH_RANKS_MISSING = 0.3
 #: A compressing hook reads and writes a bucket twice, each time three quarters of the bytes that a copy does.
 _COPIES_TO_COMPRESS = 1.5
 #: The CPU time of sending, receiving and summing a byte over TCP, in copies of it. A trace does not show this; it
 #: was fitted with benchmarks/planner.py, where the ranks leave no core idle.
 _COPIES_TO_SEND = 24
 #: The shares by which a fitted latency and that CPU time may be off.
-_LATENCY_DOUBT = 0.25
-_CONTENTION_DOUBT = 0.5
+_LATENCY_ERROR = 0.25
+_CONTENTION_ERROR = 0.5
 
 
 class Hardware(Struct, frozen=True, kw_only=True):
     ranks: int
     ranks_per_host: int
     ranks_missing: bool
-    #: None when no transfer was timed.
+    #: From the run's own transfers or, where it has none, from a link test. None without either.
     link: Link | None
     #: What the user or a link test says of the link, else the bus bandwidth that it reached.
     link_gbit: float | None
+    #: The speeds of the link tests within a host and between hosts.
+    tested_host_gbit: float | None
+    tested_network_gbit: float | None
     copy_us_per_byte: float | None
     on_gloo: bool
     on_cpu: bool
@@ -71,36 +81,37 @@ class Hardware(Struct, frozen=True, kw_only=True):
     def network_gbit(self, settings: WhatIf) -> float | None:
         is_guess = not (self.spans_hosts or self.on_cpu) and settings.link_gbit == self.link_gbit
         if is_guess and settings.link_gbit:
-            return settings.network_gbit or min(settings.link_gbit, _USUAL_NETWORK_GBIT)
+            return settings.network_gbit or self.tested_network_gbit or min(settings.link_gbit, _USUAL_NETWORK_GBIT)
         return settings.network_gbit or settings.link_gbit
 
     def gbit(self, settings: WhatIf) -> float | None:
         """A ring goes at the pace of its slowest link."""
         if not self.leaves_host(settings):
-            return settings.host_link_gbit or settings.link_gbit or settings.network_gbit
+            tested_gbit = self.tested_host_gbit if self.spans_hosts else None
+            return settings.host_link_gbit or tested_gbit or settings.link_gbit or settings.network_gbit
         within = settings.host_link_gbit or (None if self.spans_hosts else settings.link_gbit)
         between = self.network_gbit(settings)
         return between and min(between, within if within and settings.ranks_per_host != 1 else math.inf)
 
-    def fabric(self, settings: WhatIf, doubt: Doubt | None = None) -> Fabric:
+    def fabric(self, settings: WhatIf, worst: WorstCase | None = None) -> Fabric:
         """Needs a measured link or a link speed in ``settings``."""
         link_gbit = self.gbit(settings) or 1.0
         link = self.link or nominal_link(link_gbit, bus_factor("all_reduce", self.ranks))
         # A new link is taken to reach the same share of its speed as the measured one.
         speedup = link_gbit / self.link_gbit if self.link and self.link_gbit else 1.0
         is_measured = self.leaves_host(settings) == self.spans_hosts
-        rate_doubt = max(link.rate_doubt, 0 if is_measured else NOMINAL_RATE_DOUBT) * (doubt == "rate")
+        rate_error = max(link.rate_error, 0 if is_measured else NOMINAL_RATE_ERROR) * (worst == "rate")
         latency_us, hop_us = link.latency_us or 0.0, _GLOO_HOP_US if self.on_gloo else _NCCL_HOP_US
-        if doubt == "latency":
+        if worst == "latency":
             high_us = _HIGH_GLOO_LATENCY_US if self.on_gloo else _HIGH_NCCL_LATENCY_US
-            latency_us, hop_us = max((1 + _LATENCY_DOUBT) * latency_us, high_us), 2 * hop_us
+            latency_us, hop_us = max((1 + _LATENCY_ERROR) * latency_us, high_us), 2 * hop_us
         return Fabric(
             ranks=self.ranks_of(settings),
             measured_ranks=self.ranks,
             latency_us=latency_us,
             hop_us=hop_us,
             us_per_bus_byte=max(self._contention_us_per_bus_byte, link.us_per_byte / link.bus_factor / speedup)
-            * (1 + rate_doubt),
+            * (1 + rate_error),
             on_gloo=self.on_gloo,
             on_one_host=not self.leaves_host(settings),
         )
@@ -112,9 +123,9 @@ class Hardware(Struct, frozen=True, kw_only=True):
             return 0.0
         return min(_COPIES_TO_SEND * (self.copy_us_per_byte or 0.0), self.link.us_per_byte / self.link.bus_factor / 2)
 
-    def conditions(self, settings: WhatIf, doubt: Doubt | None = None) -> Conditions:
-        fabric, copy_us = self.fabric(settings, doubt), self.copy_us_per_byte or 0.0
-        contention_us = self._contention_us_per_bus_byte * (1 + _CONTENTION_DOUBT * (doubt == "contention"))
+    def conditions(self, settings: WhatIf, worst: WorstCase | None = None) -> Conditions:
+        fabric, copy_us = self.fabric(settings, worst), self.copy_us_per_byte or 0.0
+        contention_us = self._contention_us_per_bus_byte * (1 + _CONTENTION_ERROR * (worst == "contention"))
         return Conditions(
             latency_us=fabric.latency_us_of("all_reduce"),
             us_per_byte=fabric.us_per_byte_of("all_reduce"),
@@ -128,6 +139,7 @@ class Hardware(Struct, frozen=True, kw_only=True):
 def measure_hardware(evidence: Evidence, has_other_ranks: bool) -> Hardware:
     run, trace = evidence.run, evidence.reference.trace
     ranks = run.world_size if has_other_ranks and run.world_size else _ASSUMED_RANKS
+    ranks_per_host = _ranks_per_host(evidence, ranks)
     ranks_missing = has_other_ranks and sum(each.complete for each in run.ranks.values()) < ranks
     on_gloo = has_other_ranks and (trace.header.backend == "gloo" or not trace.has_kernels)
     link = None
@@ -136,14 +148,26 @@ def measure_hardware(evidence: Evidence, has_other_ranks: bool) -> Hardware:
     elif has_other_ranks:
         link = measured_link(_measure_all_calls(evidence, on_gloo), 1.0)
     if link and ranks_missing:
-        link = replace(link, rate_doubt=max(link.rate_doubt, _RATE_DOUBT_WITH_RANKS_MISSING))
+        # Without every rank's trace, a transfer's time may still hold waiting.
+        link = replace(link, rate_error=max(link.rate_error, NOMINAL_RATE_ERROR))
+
+    tests, sizes = run.all_of(LinkTest), np.array([float(DEFAULT_CAP_BYTES)])
+    within, across = (link_from_tests(tests, "all_reduce", ranks, sizes, spans) for spans in (False, True))
+    tested = across if ranks > ranks_per_host else within
+    if not has_other_ranks and (tested := within or across) and tested.test:
+        # A job that does not exist yet is planned for the ranks that the link was tested on.
+        ranks = tested.test.world_size or ranks
+        ranks_per_host = max(ranks, ranks_per_host) if tested is within else min(ranks_per_host, max(ranks // 2, 1))
+    link = link or tested
+    speeds = [link.bus_gbit] if link and not link.test else []
     return Hardware(
         ranks=ranks,
-        ranks_per_host=_ranks_per_host(evidence, ranks),
+        ranks_per_host=ranks_per_host,
         ranks_missing=ranks_missing,
         link=link,
-        link_gbit=evidence.assumptions.link_gbit
-        or (max(link.bus_gbit, tested_gbit(run.all_of(LinkTest))) if link else None),
+        link_gbit=evidence.assumptions.link_gbit or max([*speeds, sold_gbit(tested) if tested else 0.0]) or None,
+        tested_host_gbit=sold_gbit(within) if within and within.test and within.test.spans_hosts is False else None,
+        tested_network_gbit=sold_gbit(across) if across and across.test and across.test.spans_hosts else None,
         copy_us_per_byte=_measure_copying(evidence),
         on_gloo=on_gloo,
         on_cpu=not trace.has_kernels,

@@ -2,6 +2,9 @@
 
 from collections.abc import Collection
 
+from ddp_buckets_plugin.model.record import RecordedWrapper
+from ddp_buckets_plugin.whatif.planner import Planner
+
 #: By the type that each one sends.
 COMPRESSION_HOOKS = {"float16": "fp16_compress_hook", "bfloat16": "bf16_compress_hook"}
 
@@ -13,3 +16,17 @@ def compression_hook(dtypes: Collection[str | None], backend: str | None) -> str
     if "bfloat16" not in dtypes:
         return COMPRESSION_HOOKS["float16"]
     return COMPRESSION_HOOKS["bfloat16"] if "nccl" in (backend or "") else None
+
+
+def hook_to_use(planner: Planner, recorded: RecordedWrapper | None) -> str | None:
+    own = recorded.comm_hook if recorded else None
+    if own in COMPRESSION_HOOKS.values():
+        return own
+    sent = {
+        call.dtype
+        for call, role in zip(planner.trace.collectives, planner.reduction.roles, strict=True)
+        if role == "bucket"
+    }
+    if planner.current.compress and len(sent) == 1:
+        return COMPRESSION_HOOKS.get(sent.pop() or "")
+    return compression_hook({slot.tensor.dtype for slot in planner.reduction.parameters}, planner.trace.header.backend)

@@ -6,20 +6,22 @@ from collections.abc import Callable, Sequence
 from typing import get_args
 
 import numpy as np
-from msgspec import Struct
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.job.evidence import Evidence
+from ddp_buckets_plugin.model.limits import NOTABLE_SHARE
+from ddp_buckets_plugin.model.numbers import LARGEST_SETTING
+from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.reduction import BackwardPass, Reduction
-from ddp_buckets_plugin.model.run import LARGEST_SETTING, SLOWEST_LINK_GBIT
-from ddp_buckets_plugin.model.statistics import step_noise_us
+from ddp_buckets_plugin.model.run import SLOWEST_LINK_GBIT
+from ddp_buckets_plugin.model.statistics import Estimate
 from ddp_buckets_plugin.model.trace import Times, Trace
-from ddp_buckets_plugin.model.units import MIB, format_time
+from ddp_buckets_plugin.model.units import MIB
+from ddp_buckets_plugin.questions.facts import Facts
 from ddp_buckets_plugin.rank.passes import PassTimes, pass_times, steady_passes
 from ddp_buckets_plugin.schema.buckets import Bucket, Cap
 from ddp_buckets_plugin.schema.plan import PlannedStrategy, WhatIf
-from ddp_buckets_plugin.schema.report import RunReport
 from ddp_buckets_plugin.strategies.ddp.prediction import PlannedBucket, can_predict, rebucket
 from ddp_buckets_plugin.strategies.ddp.rule import (
     DEFAULT_CAP_BYTES,
@@ -29,7 +31,7 @@ from ddp_buckets_plugin.strategies.ddp.rule import (
     names_release,
 )
 from ddp_buckets_plugin.strategies.strategy import why_no_sizes
-from ddp_buckets_plugin.whatif.hardware import Doubt, measure_hardware
+from ddp_buckets_plugin.whatif.hardware import WorstCase, measure_hardware
 from ddp_buckets_plugin.whatif.replay import (
     BucketSizes,
     Conditions,
@@ -42,14 +44,6 @@ from ddp_buckets_plugin.whatif.traffic import Traffic
 
 #: The share of any change that is put down to what the replay leaves out.
 _UNMODELLED_SHARE = 0.2
-_NO_PASSES = "The window has no steady backward pass with ready times. Profile a few steps after the third."
-_NO_LINK = "The run has no timed transfer to learn the link's speed from. Give that speed (`--link-gbit`)."
-_SPLITS = (
-    "Under `torch.compile` the cap also decides where the graph is split, which moves the gradients' ready times. "
-    "Time each cap and use `ddp-buckets compare`."
-)
-_SUBGROUPS = "Much of the run's traffic stays within smaller groups, and a trace does not say which of them would grow."
-VIEWS_UNKNOWN = "The trace does not tell whether the run uses bucket views; the recorder does."
 BUCKET_SETTINGS = ("bucket_cap_mb", "torch_version", "bucket_views", "compress")
 MOST_RANKS = 1 << 20
 _LAST_WITH_FIRST_LIMIT = "2.3"
@@ -57,42 +51,35 @@ _LAST_WITH_FIRST_LIMIT = "2.3"
 _CAP_DECIMALS = 5
 #: The share of the step by which the replay of the run's own settings may miss what happened.
 _LARGEST_MISS = 0.25
-#: With one graph, the time between the first and last gradient is below this share of the time before them.
-_ONE_GRAPH_SHARE = 0.05
-
-
-class Estimate(Struct, frozen=True):
-    change_us: float
-    uncertainty_us: float
 
 
 class Planner:
     """Measures a run once and remembers layouts, so that each further question is quick."""
 
-    def __init__(self, evidence: Evidence, report: RunReport) -> None:
-        self.trace, self.reduction, self.report = evidence.reference.trace, evidence.reference.reduction, report
+    def __init__(self, facts: Facts) -> None:
+        evidence, table = facts.evidence, facts.table
+        self.trace, self.reduction, self.facts = evidence.reference.trace, evidence.reference.reduction, facts
         self.replayable = evidence.strategy is not None and evidence.strategy.replayable
         #: False for one process, whose step holds no transfers yet.
         sends = self.reduction.has_reducer or self.reduction.buckets or (self.trace.collectives and not self.replayable)
-        self.has_other_ranks = bool(sends) and report.world_size != 1
+        self.has_other_ranks = bool(sends) and facts.world_size != 1
         #: Without them there is no layout to ask about.
         self.knows_parameters = can_predict(self.reduction.wrappers) and self.reduction.omissions is None
         self.hardware = measure_hardware(evidence, self.has_other_ranks)
         self.current = replace(
-            _current_settings(self.trace, self.reduction, report),
+            _current_settings(self.trace, self.reduction, facts.buckets.cap),
             link_gbit=self.hardware.link_gbit,
-            ranks=report.world_size if self.has_other_ranks else None,
-            strategy=next((name for name in get_args(PlannedStrategy) if name == report.strategy), None),
+            ranks=facts.world_size if self.has_other_ranks else None,
+            strategy=next((name for name in get_args(PlannedStrategy) if name == facts.strategy), None),
         )
         self.passes = measure_passes(evidence)
-        steps_us = [step.duration_us for step in report.steps if step.steady and step.duration_us]
-        self.step_us = report.summary.step_us if steps_us else None
+        self.step_us = table.mean_step_us if table else None
         #: The least change worth acting on.
-        self.noise_us = step_noise_us(steps_us)
+        self.noise_us = facts.delays.step_noise_us() if facts.delays else 0.0
         self._own_layout = BucketSizes.of(self.reduction.buckets)
         self._layouts: dict[tuple[int, ...], BucketSizes] = {}
         #: Why the buckets cannot be replayed.
-        self.refusal = _why_not_replayable(evidence, report) or (None if self.passes and self.step_us else _NO_PASSES)
+        self.refusal = _why_not_replayable(facts) or (None if self.passes and self.step_us else Reason.NO_STEADY_PASS)
         self.refusal = self.refusal or (None if self.knows_parameters else why_no_sizes(self.trace))
         if self.reduction.has_reducer and self.hardware.link and self.step_us and not self.refusal:
             conditions = self.hardware.conditions(self.current)
@@ -101,12 +88,11 @@ class Planner:
         compiled = any(each.compiled for each in evidence.run.ranks.values())
         self._splits_graph = compiled and not _is_one_graph(self.trace, self.reduction)
         self._traffic = self._ddp_traffic = None
-        if self.hardware.link and self.step_us and (self.trace.has_kernels or self.trace.header.backend != "nccl"):
-            steady = [step.number for step in report.steps if step.steady]
+        if self.hardware.link and table:
             own = self.hardware.fabric(self.current)
             roles = {role for role in self.reduction.roles if self.refusal or role != "bucket"}
-            self._traffic = Traffic(evidence, steady, own, roles)
-            self._ddp_traffic = Traffic(evidence, steady, own, roles & {"bucket", "buffers", "used_parameter_map"})
+            self._traffic = Traffic(evidence, table.steps, own, roles)
+            self._ddp_traffic = Traffic(evidence, table.steps, own, roles & {"bucket", "buffers", "used_parameter_map"})
 
     def keeps_layout(self, settings: WhatIf) -> bool:
         """Whether these are the run's own limits, which need not be known for that."""
@@ -118,7 +104,7 @@ class Planner:
 
     def buckets(self, settings: WhatIf) -> tuple[Bucket, ...]:
         if self.keeps_layout(settings):
-            return self.report.buckets.observed
+            return self.facts.buckets.observed
         return tuple(each.bucket for each in self._rebucket(_limits_of(settings)))
 
     def layout(self, settings: WhatIf) -> BucketSizes:
@@ -131,57 +117,68 @@ class Planner:
 
     def why_no_time(self, settings: WhatIf) -> str | None:
         if settings.ranks != self.current.ranks and self._traffic and self._traffic.uses_subgroups:
-            return _SUBGROUPS
+            return Reason.SUBGROUPS
         if self.refusal:
             is_own = all(getattr(settings, name) == getattr(self.current, name) for name in BUCKET_SETTINGS)
             return None if self._traffic and is_own and self._changes_traffic(settings) else self.refusal
         if self._splits_graph and not np.array_equal(self.layout(settings).size_bytes, self._own_layout.size_bytes):
-            return _SPLITS
-        return None if self.hardware.gbit(settings) or settings.ranks == 1 else _NO_LINK
+            return Reason.CAP_SPLITS_GRAPH
+        return None if self.hardware.gbit(settings) or settings.ranks == 1 else Reason.NO_LINK
 
     def why_no_advice(self, settings: WhatIf) -> str | None:
         """Advice weighs all caps, so it needs a time for each."""
-        return self.refusal or (_SPLITS if self._splits_graph else self.why_no_time(settings))
+        return self.refusal or (Reason.CAP_SPLITS_GRAPH if self._splits_graph else self.why_no_time(settings))
 
     def _changes_traffic(self, settings: WhatIf) -> bool:
         moves = settings.strategy != self.current.strategy and self.current.compress is not None and bool(self.passes)
-        return moves or self.hardware.fabric(settings) != self.hardware.fabric(self.current)
+        return (
+            moves
+            or settings.host_link_gbit is not None
+            or self.hardware.fabric(settings) != self.hardware.fabric(self.current)
+        )
 
-    def replay(self, passes: MeasuredPasses, settings: WhatIf, doubt: Doubt | None = None) -> Replay:
-        return replay(passes, self.layout(settings), self.hardware.conditions(settings, doubt))
+    def replay(self, passes: MeasuredPasses, settings: WhatIf, worst: WorstCase | None = None) -> Replay:
+        return replay(passes, self.layout(settings), self.hardware.conditions(settings, worst))
 
     def estimate(
-        self, settings: WhatIf, against: WhatIf | None = None, added_us: Callable[[Doubt | None], float] | None = None
+        self,
+        settings: WhatIf,
+        against: WhatIf | None = None,
+        added_us: Callable[[WorstCase | None], float] | None = None,
     ) -> Estimate | None:
         """Return the change in step time from the measured step, or from the step under ``against``.
 
-        ``added_us`` gives any further change, so that it is doubted along with the rest.
+        ``added_us`` gives any further change, so that its error is counted with the rest.
         """
         if self.why_no_time(settings):
             return None
         baseline = against or (self.current if self.has_other_ranks and self.reduction.has_reducer else None)
 
-        def total_us(changes_us: list[Times], doubt: Doubt | None) -> float:
-            traffic_us = self.traffic_us(settings, doubt) - self.traffic_us(against or self.current, doubt)
-            return _typical_us(changes_us) + traffic_us + (added_us(doubt) if added_us else 0.0)
+        def total_us(changes_us: list[Times], worst: WorstCase | None) -> float:
+            traffic_us = self.traffic_us(settings, worst) - self.traffic_us(against or self.current, worst)
+            return _typical_us(changes_us) + traffic_us + (added_us(worst) if added_us else 0.0)
 
         likely_us = self._changes_us(settings, baseline, None)
         change_us = total_us(likely_us, None)
-        doubts_us = (
-            *(total_us(self._changes_us(settings, baseline, doubt), doubt) - change_us for doubt in get_args(Doubt)),
+        errors_us = (
+            *(
+                total_us(self._changes_us(settings, baseline, worst), worst) - change_us
+                for worst in get_args(WorstCase)
+            ),
             *(float(each.std()) / math.sqrt(len(each)) for each in likely_us),
             change_us * _UNMODELLED_SHARE,
         )
-        return Estimate(change_us, math.hypot(*doubts_us))
+        return Estimate(change_us, math.hypot(*errors_us))
 
-    def traffic_us(self, settings: WhatIf, doubt: Doubt | None = None, of_ddp: bool = False) -> float:
+    def traffic_us(self, settings: WhatIf, worst: WorstCase | None = None, of_ddp: bool = False) -> float:
         """Return the exposed time of the calls outside the replay, or only of those that DDP itself makes."""
         traffic = self._ddp_traffic if of_ddp else self._traffic
-        # Nothing tells how long a hidden call could last, so the likely case lies halfway.
-        hiding = 0.0 if doubt == "contention" else 0.5
-        return traffic.exposed_us(self.hardware.fabric(settings), hiding) if traffic else 0.0
+        # A hidden call can grow behind none of the free compute or behind all of it, and a trace does not tell which.
+        # The estimate is the midpoint, and its error reaches to the worse end.
+        hiding = 0.0 if worst == "contention" else 0.5
+        return traffic.exposed_us(self.hardware.fabric(settings), settings.host_link_gbit, hiding) if traffic else 0.0
 
-    def _changes_us(self, settings: WhatIf, baseline: WhatIf | None, doubt: Doubt | None) -> list[Times]:
+    def _changes_us(self, settings: WhatIf, baseline: WhatIf | None, worst: WorstCase | None) -> list[Times]:
         """Both sides are replayed, so that what the model gets wrong about both cancels out."""
         changes_us = []
         for passes in () if self.refusal else self.passes:
@@ -189,9 +186,9 @@ class Planner:
             before_us = (
                 np.fmax(passes.end_us, passes.arrived_us)
                 if baseline is None
-                else self.replay(passes, baseline, doubt).finish_us
+                else self.replay(passes, baseline, worst).finish_us
             )
-            changes_us.append(passes.per_step * (self.replay(passes, settings, doubt).finish_us - before_us))
+            changes_us.append(passes.per_step * (self.replay(passes, settings, worst).finish_us - before_us))
         return changes_us
 
     def _rebucket(self, limits: tuple[int, ...]) -> list[PlannedBucket]:
@@ -224,14 +221,14 @@ def check_what_if(what_if: WhatIf) -> None:
         always_limits_first_bucket(what_if.torch_version)
 
 
-def _current_settings(trace: Trace, reduction: Reduction, report: RunReport) -> WhatIf:
+def _current_settings(trace: Trace, reduction: Reduction, cap: Cap) -> WhatIf:
     """Return the run's settings, apart from the link's speed."""
     recorded = trace.record.torch_version if trace.record else ""
     own = WhatIf(torch_version=recorded if names_release(recorded) else None)
     if not reduction.has_reducer:
         return own
     own = replace(own, bucket_views=reduction.bucket_views, compress=_compresses(reduction))
-    with_cap = _with_cap(own, report.buckets.cap)
+    with_cap = _with_cap(own, cap)
     # No single cap stands for a list of caps, for wrappers that differ, or for a layout that the rule does not explain.
     planned = rebucket(trace, reduction, _limits_of(with_cap)) or []
     explained = Counter(each.bucket.bytes for each in planned) == Counter(each.size_bytes for each in reduction.buckets)
@@ -268,41 +265,38 @@ def _limits_of(settings: WhatIf) -> tuple[int, ...]:
     return limits_for(None if cap == "default" else cap, settings.torch_version)
 
 
-def _why_not_replayable(evidence: Evidence, report: RunReport) -> str | None:
+def _why_not_replayable(facts: Facts) -> str | None:
+    evidence = facts.evidence
     trace, reduction = evidence.reference.trace, evidence.reference.reduction
     passes = steady_passes(trace, reduction).values()
     carriers = [len(positions) for backward in passes for positions in backward.sent_by]
     hook = " ".join(wrapper.comm_hook or "" for wrapper in trace.record.wrappers) if trace.record else ""
     faults = (
-        (not trace.complete, "The trace was cut short, so its times are incomplete. Profile the job again."),
+        (not trace.complete, Reason.TIMES_INCOMPLETE),
         (
             not (evidence.strategy and evidence.strategy.replayable)
             or (not reduction.has_reducer and any(call.operation == "reduce_scatter" for call in trace.collectives)),
-            "The job shares its work between devices without DDP, so its gradients are not ready when they would be "
-            "under DDP. Plan from a trace of one GPU.",
+            Reason.NOT_READY_AS_UNDER_DDP,
         ),
         (
             max(carriers, default=1) > 1 or _compresses(reduction) is None or "powersgd" in hook.lower(),
-            "A comm hook such as PowerSGD transforms the buckets before it sends them, which the replay does not "
-            "model. Time each setting and use `ddp-buckets compare`.",
+            Reason.HOOK_NOT_MODELLED,
         ),
         (
             min(carriers, default=1) == 0,
-            "Some buckets were not sent, and with another cap others would be skipped. Time each cap and use "
-            "`ddp-buckets compare`.",
+            Reason.SKIPPING_NOT_MODELLED,
         ),
         (
             any(slot.sparse for bucket in reduction.buckets for slot in bucket.slots),
-            "The trace does not say how many bytes a sparse gradient sends, and its transfer holds up the others.",
+            Reason.SPARSE_NOT_MODELLED,
         ),
         (
-            report.buckets.rebuilds.repeated,
-            "The buckets are rebuilt again and again, so there is no steady step to replay. Wrap the model once.",
+            facts.buckets.rebuilds.repeated,
+            Reason.REBUILT_AGAIN,
         ),
         (
             trace.header.backend == "nccl" and not trace.has_kernels,
-            "The trace has no GPU kernels, and the host's times only show when work was queued. Add "
-            "`ProfilerActivity.CUDA` to the profiler's activities.",
+            Reason.HOST_TIMES_ONLY,
         ),
     )
     return next((reason for applies, reason in faults if applies), None)
@@ -317,7 +311,7 @@ def _is_one_graph(trace: Trace, reduction: Reduction) -> bool:
     rows = slice(backward.first_gradient, backward.end_gradient)
     starts_us, ends_us = trace.gradients.start_us[rows], trace.gradients.end_us[rows]
     begun = [phase.start_us for phase in trace.phases if phase.kind == "backward" and phase.start_us <= starts_us[0]]
-    return bool(begun and (starts_us[1:] - ends_us[:-1]).sum() < _ONE_GRAPH_SHARE * (starts_us[0] - begun[-1]))
+    return bool(begun and (starts_us[1:] - ends_us[:-1]).sum() < NOTABLE_SHARE * (starts_us[0] - begun[-1]))
 
 
 def _why_unfaithful(
@@ -327,12 +321,8 @@ def _why_unfaithful(
     for passes in groups:
         misses_us = replay(passes, layout, conditions).end_us[:, -1] - passes.arrived_us
         misses_us = misses_us[~np.isnan(misses_us)]
-        if len(misses_us) and (miss_us := abs(float(np.median(misses_us)))) > _LARGEST_MISS * step_us:
-            return (
-                f"A replay of the run's own settings misses the last bucket's arrival by {format_time(miss_us)} of a "
-                f"{format_time(step_us)} step. Something besides size and ready time decides when buckets arrive, "
-                "such as other traffic, a busy host or a rank whose trace is missing."
-            )
+        if len(misses_us) and abs(float(np.median(misses_us))) > _LARGEST_MISS * step_us:
+            return Reason.REPLAY_MISSES
     return None
 
 

@@ -2,43 +2,33 @@
 
 import math
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.job.evidence import Evidence
+from ddp_buckets_plugin.model.reasons import Reason
+from ddp_buckets_plugin.model.statistics import Estimate
 from ddp_buckets_plugin.model.units import GIB
+from ddp_buckets_plugin.questions.memory.account import peak_saving_bytes
 from ddp_buckets_plugin.questions.memory.room import budget_bytes, largest_batch, peak_moment
 from ddp_buckets_plugin.rank.memory.peak import Moment
 from ddp_buckets_plugin.schema.plan import PlannedStrategy, ScalePoint, WhatIf
 from ddp_buckets_plugin.whatif.footprint import Footprint
-from ddp_buckets_plugin.whatif.hardware import Doubt
-from ddp_buckets_plugin.whatif.planner import BUCKET_SETTINGS, VIEWS_UNKNOWN, Estimate, Planner
+from ddp_buckets_plugin.whatif.hardware import WorstCase
+from ddp_buckets_plugin.whatif.planner import BUCKET_SETTINGS, Planner
 from ddp_buckets_plugin.whatif.shards import Owner, find_units, zero_owners
 from ddp_buckets_plugin.whatif.strategy_time import StrategyTime
 
 #: Stragglers and congestion are not modelled. Each doubling of the ranks adds this share of the step to the range.
-_DOUBT_PER_DOUBLING = 0.03
+_ERROR_PER_DOUBLING = 0.03
 #: The share by which compute may miss its proportion to the batch, and the optimizer's work that to its shard.
-_PROPORTION_DOUBT = 0.4
+_PROPORTION_ERROR = 0.4
 _WHOLE = Owner(1.0, 1.0)
-_NO_MEMORY = "Predicting the peak takes a trace with `profile_memory=True` and `record_shapes=True`."
-_NO_STATE = (
-    "The trace does not tell the size of the optimizer's state. Pass the optimizer to `record(model, optimizer)`."
-)
-_NO_BATCH = "The trace does not show the batch size. Profile with `record_shapes=True`, or use the recorder."
-_NO_SPLIT = "The trace does not show how this job would divide its work among other ranks."
-_PART_OF_WORLD = "The job shards over a part of its ranks, and a trace does not say which of its groups would grow."
-_NO_RANKS = "The trace does not say how many ranks the job has. Profile it with a more recent torch."
-_NO_MOVE = "Other strategies are planned from a trace of DDP or of one process, with `record_shapes=True`."
-_NO_STEP = "The window has no steady step. Profile a few steps after the third."
-_NO_BATCH_TIME = "The step time at another batch size is predicted only where the backward pass can be replayed."
-_SEVERAL_PASSES = "The job runs backward passes of several models, and the trace does not tell how to shard them."
 
 
-class Outcome(Struct, frozen=True, kw_only=True):
+class Projection(Struct, frozen=True, kw_only=True):
     point: ScalePoint
     estimate: Estimate | None
     moment: Moment | None
@@ -48,16 +38,19 @@ class Outcome(Struct, frozen=True, kw_only=True):
 class Scaler:
     """In its ``settings``, the strategy is None for one that the job has and that cannot be planned for others."""
 
-    def __init__(self, evidence: Evidence, planner: Planner) -> None:
-        self._evidence, self.planner, report = evidence, planner, planner.report
-        self.own_ranks = report.world_size or 1
+    def __init__(self, planner: Planner) -> None:
+        self._evidence, self.planner, facts = planner.facts.evidence, planner, planner.facts
+        self.own_ranks = facts.world_size or 1
         self.can_move = planner.replayable and planner.knows_parameters
         self.units = find_units(planner.reduction.parameters)
         self._time = StrategyTime(planner, self.units)
-        self.fullest = max(report.ranks, key=lambda rank: rank.memory.at_peak.bytes if rank.memory.at_peak else 0)
-        self._owners = lru_cache(maxsize=64)(self._zero_owners)
+        assert facts.highest_peak, "A run with a trace has a rank."
+        self.fullest = facts.highest_peak
+        self._owners = lru_cache(maxsize=64)(
+            partial(zero_owners, [slot.tensor for slot in planner.reduction.parameters])
+        )
         self._own = self._owner(planner.current.strategy, self.own_ranks) if self.can_move else _WHOLE
-        state = [rank.memory.optimizer_bytes for rank in report.ranks]
+        state = [rank.memory.optimizer_bytes for rank in facts.ranks]
         #: Of the whole model.
         self._state_bytes = None if None in state else max(filter(None, state), default=0) / self._own.share
 
@@ -74,32 +67,32 @@ class Scaler:
         if settings.memory_gib:
             capacity_bytes = max(round(settings.memory_gib * GIB), 1)
             return budget_bytes(replace(self.fullest.memory, capacity_bytes=capacity_bytes, peak_allocated_bytes=None))
-        return min(filter(None, (budget_bytes(rank.memory) for rank in self.planner.report.ranks)), default=None)
+        return min(filter(None, (budget_bytes(rank.memory) for rank in self.planner.facts.ranks)), default=None)
 
     def why_not(self, settings: WhatIf) -> str | None:
         """Return why there is neither a time nor a peak."""
         if settings.strategy not in self.strategies:
-            return _NO_MOVE
-        if self.planner.has_other_ranks and self.planner.report.world_size is None:
-            return _NO_RANKS
-        if self.planner.report.strategy in (None, "none", "data_parallel") and not self.can_move:
-            reason = _NO_MOVE if self.planner.replayable else _NO_SPLIT
+            return Reason.CANNOT_CHANGE_STRATEGY
+        if self.planner.has_other_ranks and self.planner.facts.world_size is None:
+            return Reason.NO_WORLD_SIZE
+        if self.planner.facts.strategy in (None, "none", "data_parallel") and not self.can_move:
+            reason = Reason.CANNOT_CHANGE_STRATEGY if self.planner.replayable else Reason.DIVISION_UNKNOWN
             return reason if (settings.ranks or self.own_ranks) != self.own_ranks else None
-        sharding = self.planner.report.sharding
+        sharding = self.planner.facts.sharding
         if sharding and sharding.splits and sharding.ranks != self.own_ranks and settings.ranks != self.own_ranks:
-            return _PART_OF_WORLD
+            return Reason.SHARDS_OVER_PART
         if settings.strategy == "fsdp2" and self.can_move and len(self.planner.passes) > 1:
-            return _SEVERAL_PASSES
-        return _NO_BATCH if settings.batch_size and not self.fullest.batch_size else None
+            return Reason.SEVERAL_MODELS
+        return Reason.NO_BATCH_SIZE if settings.batch_size and not self.fullest.batch_size else None
 
     def why_no_time(self, settings: WhatIf) -> str | None:
         planner = self.planner
         if reason := self.why_not(settings):
             return reason
         if not planner.step_us:
-            return _NO_STEP
+            return Reason.NO_STEADY_STEP
         if planner.refusal and self.factor(settings) != 1:
-            return _NO_BATCH_TIME
+            return Reason.BATCH_TIME_NEEDS_REPLAY
         if planner.refusal and self._moves(settings) and not planner.passes:
             return planner.refusal
         return None if self._is_as_run(settings) else planner.why_no_time(settings)
@@ -108,30 +101,30 @@ class Scaler:
         if reason := self.why_not(settings):
             return reason
         if added_bytes is None and self.can_move and settings.strategy != "fsdp2":
-            return VIEWS_UNKNOWN
+            return Reason.VIEWS_UNKNOWN
         if self._moves(settings) or (self._is_sharded and settings.ranks != self.planner.current.ranks):
             if self._state_bytes is None and settings.strategy != "ddp":
-                return _NO_STATE
+                return Reason.STATE_UNKNOWN
             if self._footprint is None and (settings.strategy == "fsdp2" or not self.can_move):
-                return _NO_MEMORY
-        return _NO_MEMORY if self._footprint is None and self.factor(settings) != 1 else None
+                return Reason.PEAK_NEEDS_EVENTS
+        return Reason.PEAK_NEEDS_EVENTS if self._footprint is None and self.factor(settings) != 1 else None
 
     def factor(self, settings: WhatIf) -> float:
         return settings.batch_size / self.fullest.batch_size if settings.batch_size and self.fullest.batch_size else 1.0
 
-    def outcome(self, settings: WhatIf, added_bytes: int | None) -> Outcome:
+    def outcome(self, settings: WhatIf, added_bytes: int | None) -> Projection:
         """``added_bytes`` is what the settings of the buckets change."""
-        report, ranks, factor = self.planner.report, self.planner.hardware.ranks_of(settings), self.factor(settings)
+        facts, ranks, factor = self.planner.facts, self.planner.hardware.ranks_of(settings), self.factor(settings)
         step_us, estimate = self.planner.step_us, None if self.why_no_time(settings) else self._estimate(settings)
         times_ms = paces = exposed_ms = None
         if estimate and step_us:
             likely_ms = max(step_us + estimate.change_us, 1.0) / 1e3
             # The range is a ratio either way, so that a wide one does not reach down to nothing.
-            ratio = 1 + estimate.uncertainty_us / 1e3 / likely_ms
+            ratio = 1 + (estimate.uncertainty_us or 0.0) / 1e3 / likely_ms
             times_ms = likely_ms, likely_ms / ratio, likely_ms * ratio
             exposed_ms = min(max(self._time.exposed_us(settings, factor) / 1e3, 0.0), likely_ms)
-            if report.summary.samples_per_s:
-                pace = report.summary.samples_per_s * step_us / 1e3 * factor * ranks / self.own_ranks
+            if facts.pace.samples_per_s:
+                pace = facts.pace.samples_per_s * step_us / 1e3 * factor * ranks / self.own_ranks
                 paces = [pace / each for each in times_ms]
         is_known = self.why_no_memory(settings, added_bytes) is None
         moments = self._moments(settings, added_bytes or 0) if is_known else ()
@@ -155,17 +148,17 @@ class Scaler:
             fits=moment.at(factor) <= budget if moment and budget is not None else None,
             max_batch_size=largest_batch(moments, self.fullest.batch_size, budget),
         )
-        return Outcome(point=point, estimate=estimate, moment=moment, memory_change_bytes=change_bytes)
+        return Projection(point=point, estimate=estimate, moment=moment, memory_change_bytes=change_bytes)
 
     @property
     def _is_sharded(self) -> bool:
-        sharding = self.planner.report.sharding
+        sharding = self.planner.facts.sharding
         return bool(sharding and sharding.splits)
 
     @property
     def _split_bytes(self) -> tuple[int, int]:
         """The parameters and the gradients of which the rank holds only a shard."""
-        memory, sharding = self.fullest.memory, self.planner.report.sharding
+        memory, sharding = self.fullest.memory, self.planner.facts.sharding
         splits = sharding.splits if sharding else ()
         parameter_bytes, gradient_bytes = memory.parameter_bytes or 0, memory.gradient_bytes or 0
         return parameter_bytes * ("parameters" in splits), gradient_bytes * ("gradients" in splits)
@@ -180,9 +173,6 @@ class Scaler:
         if not self.planner.has_other_ranks:
             return is_same and settings.ranks == 1
         return is_same and hardware.fabric(settings) == hardware.fabric(current)
-
-    def _zero_owners(self, ranks: int) -> tuple[Owner, Owner]:
-        return zero_owners([slot.tensor for slot in self.planner.reduction.parameters], ranks)
 
     def _owner(self, strategy: PlannedStrategy | None, ranks: int) -> Owner:
         if not self.can_move:
@@ -199,18 +189,22 @@ class Scaler:
         optimizer_us = time.optimizer_us * (self._owner(settings.strategy, ranks).share / self._own.share - 1)
         compute_us = (factor - 1) * time.compute_us if factor != 1 else 0.0
 
-        def added_us(doubt: Doubt | None) -> float:
+        def added_us(worst: WorstCase | None) -> float:
             if not self._moves(settings) and factor == 1:
                 return optimizer_us
-            moving_us = time.beyond_compute_us(settings, factor, doubt) - time.beyond_compute_us(staying, 1.0, doubt)
+            moving_us = time.beyond_compute_us(settings, factor, worst) - time.beyond_compute_us(staying, 1.0, worst)
             return optimizer_us + compute_us + moving_us
 
         if (estimate := planner.estimate(settings, added_us=added_us)) is None:
             return None
         step_us = (planner.step_us or 0.0) + estimate.change_us
-        distance_us = _DOUBT_PER_DOUBLING * abs(math.log2(ranks / self.own_ranks)) * step_us
-        doubts_us = (estimate.uncertainty_us, distance_us, _PROPORTION_DOUBT * math.hypot(optimizer_us, compute_us))
-        return Estimate(estimate.change_us, math.hypot(*doubts_us))
+        distance_us = _ERROR_PER_DOUBLING * abs(math.log2(ranks / self.own_ranks)) * step_us
+        errors_us = (
+            estimate.uncertainty_us or 0.0,
+            distance_us,
+            _PROPORTION_ERROR * math.hypot(optimizer_us, compute_us),
+        )
+        return Estimate(estimate.change_us, math.hypot(*errors_us))
 
     def _moments(self, settings: WhatIf, added_bytes: int) -> Sequence[Moment]:
         footprint, ranks, current = self._footprint, self.planner.hardware.ranks_of(settings), self.planner.current
@@ -221,7 +215,7 @@ class Scaler:
         if settings.strategy == "fsdp2":
             return footprint.sharded(ranks, self._state_bytes or 0, self._own)
         with_views = bool(settings.bucket_views) and current.bucket_views is False
-        if with_views and (saving_bytes := self.planner.report.memory.view_peak_saving_bytes) is not None:
+        if with_views and (saving_bytes := peak_saving_bytes(self.planner.facts.account.usages.values())) is not None:
             added_bytes += saving_bytes  # The blocks tell what views save at each moment.
         owners: Sequence[Owner] = self._owners(ranks) if settings.strategy == "zero_redundancy" else [_WHOLE]
         if settings.strategy == (current.strategy or "ddp") and (ranks == self.own_ranks or not self._is_sharded):

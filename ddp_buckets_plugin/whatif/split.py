@@ -7,19 +7,20 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from ddp_buckets_plugin.job.evidence import Evidence
-from ddp_buckets_plugin.model.statistics import gain_noise_us
-from ddp_buckets_plugin.model.trace import Trace
-from ddp_buckets_plugin.questions.memory.room import USABLE_SHARE, budget_bytes, largest_batch
-from ddp_buckets_plugin.rank.memory.peak import PeakSummary
+from ddp_buckets_plugin.job.step_table import RankSteps, StepTable, is_own, of
+from ddp_buckets_plugin.model.causes import INPUT, OPTIMIZER, Key
+from ddp_buckets_plugin.model.limits import SMALL_SHARE, STALL_SHARE
+from ddp_buckets_plugin.model.reasons import Reason
+from ddp_buckets_plugin.model.statistics import Estimate
+from ddp_buckets_plugin.model.trace import Times, Trace
+from ddp_buckets_plugin.questions.facts import Facts
+from ddp_buckets_plugin.questions.memory.room import max_batch_size
+from ddp_buckets_plugin.questions.time.delays import Delays
 from ddp_buckets_plugin.rank.passes import device_compute_us
-from ddp_buckets_plugin.schema.report import RankReport, RunReport
+from ddp_buckets_plugin.schema.figures import RankReport
 
 #: Stands in for unknown batch sizes, which are taken to be equal.
 _NOMINAL_BATCH = 1000
-#: Like cards differ by a few percent in their kernels. Like processes on a busy host differ by far more.
-_LEAST_IMBALANCE = {"kernels": 1.08, "host": 1.25}
-_LEAST_GAIN_OF_STEP = 0.02
 _BISECTIONS = 64
 
 
@@ -30,8 +31,6 @@ class Workload(Struct, frozen=True, kw_only=True):
     device: str | None
     capacity_bytes: int | None
     max_batch_size: int | None
-    #: Forward and backward passes without waiting, by the number of each steady step that has them.
-    compute_us: dict[int, float]
 
 
 class Shares(Struct, frozen=True, kw_only=True):
@@ -43,11 +42,9 @@ class Shares(Struct, frozen=True, kw_only=True):
     suggested: list[int]
     #: The split if memory set no limit.
     by_speed: list[int]
+    #: The forward and backward passes of the mean step, without waiting.
     compute_us: list[float]
-    #: The median over steps; 0 when the current split is kept.
-    gain_us: float
-    #: Whether the times differ by more than like devices' do, be it steadily or not.
-    uneven: bool
+    gain: Estimate
     step_count: int
 
     @property
@@ -59,43 +56,132 @@ class Shares(Struct, frozen=True, kw_only=True):
         return self.suggested != self.by_speed
 
 
-def rank_workloads(evidence: Evidence, report: RunReport) -> list[Workload]:
+class BatchSplit(Struct, frozen=True):
+    workloads: list[Workload]
+    #: None for the reason that follows.
+    shares: Shares | None
+    unknown: str | None = None
+
+
+def split_by_speed(facts: Facts) -> BatchSplit:
+    if not facts.traced:
+        return BatchSplit([], None, Reason.NO_READABLE_TRACE)
+    table, delays = facts.table, facts.delays
+    if facts.strategy == "data_parallel":
+        by_device = device_compute_us(facts.evidence.reference.trace)
+        workloads = _device_workloads(facts.evidence.reference.trace, list(by_device))
+        table = _device_table(by_device, table) if table and by_device else None
+        delays = Delays(table, on_gpu=True) if table else None
+    else:
+        workloads = [_rank_workload(facts, rank) for rank in facts.ranks]
+    if reason := _why_no_split(facts, workloads):
+        return BatchSplit(workloads, None, reason)
+    # On the CPU, the model's own work includes the Python between its operators.
+    passes_us = (
+        table.by_phase(of("compute") if facts.communication.on_gpu else is_own) if table else np.zeros((1, 1, 4))
+    )
+    passes_us[:, :, [INPUT, OPTIMIZER]] = 0
+    if not (table and delays and facts.communication.trains and passes_us.any(axis=(1, 2)).all()) or len(
+        table.ranks
+    ) < len(workloads):
+        return BatchSplit(workloads, None, Reason.NO_STEADY_STEP)
+    is_uneven = delays.steady is not None and delays.steady.in_both_passes
+    return BatchSplit(workloads, _work_out_shares(workloads, table, passes_us, is_uneven))
+
+
+def _why_no_split(facts: Facts, workloads: Sequence[Workload]) -> str | None:
+    evidence = facts.evidence
+    traces, split_over = evidence.run.ranks.values(), evidence.strategy and evidence.strategy.splits_batch_over
+    if not all(trace.complete for trace in traces):
+        return Reason.TIMES_INCOMPLETE
+    if {"tensor_parallel", "pipeline_parallel"} & set(evidence.reference.reduction.roles):
+        return Reason.SHARED_SAMPLES
+    if split_over is None and (facts.strategy != "none" or (facts.world_size or 1) > 1):
+        return Reason.STRATEGY_HAS_NO_SPLIT
+    if len(traces) < (facts.world_size or 0):
+        return Reason.SPLIT_NEEDS_RANKS
+    if any(not trace.has_kernels and (trace.header.backend == "nccl" or split_over == "GPU") for trace in traces):
+        return Reason.HOST_TIMES_ONLY
+    if len(workloads) < 2:
+        return Reason.ONE_DEVICE
+    if any(each.operation == "all_to_all" for each in evidence.reference.trace.collectives):
+        return Reason.ALL_TO_ALL
+    return None
+
+
+def _rank_workload(facts: Facts, rank: RankReport) -> Workload:
+    return Workload(
+        number=rank.rank,
+        batch_size=rank.batch_size or None,
+        device=rank.device_name,
+        capacity_bytes=rank.memory.capacity_bytes,
+        max_batch_size=max_batch_size(rank, facts.account.usages[rank.rank].peak),
+    )
+
+
+def _device_workloads(trace: Trace, devices: Sequence[int]) -> list[Workload]:
+    # ROCm's kernels and its allocator number the devices differently.
+    cards = {} if trace.header.rocm else {device.index: device for device in trace.header.devices}
     return [
         Workload(
-            number=rank.rank,
-            batch_size=rank.batch_size or None,
-            device=rank.device_name,
-            capacity_bytes=rank.memory.capacity_bytes,
-            max_batch_size=_rank_max_batch(rank, evidence.run.ranks[rank.rank].usage.peak),
-            compute_us=_steady(evidence.run.ranks[rank.rank].compute_us, report),
+            number=number,
+            batch_size=batch_size,
+            device=cards[number].name if number in cards else None,
+            capacity_bytes=cards[number].total_bytes if number in cards else None,
+            max_batch_size=None,
         )
-        for rank in report.ranks
+        for number, batch_size in zip(devices, _chunks(trace.batch_size, len(devices)), strict=True)
     ]
 
 
-def device_workloads(trace: Trace, report: RunReport) -> list[Workload]:
-    compute_us = device_compute_us(trace)
-    # ROCm's kernels and its allocator number the devices differently.
-    cards = {} if trace.header.rocm else {device.index: device for device in trace.header.devices}
-    workloads = []
-    for number, batch_size in zip(compute_us, _chunks(trace.batch_size, len(compute_us)), strict=True):
-        card = cards.get(number)
-        capacity_bytes = card.total_bytes if card else None
-        workloads.append(
-            Workload(
-                number=number,
-                batch_size=batch_size,
-                device=card.name if card else None,
-                capacity_bytes=capacity_bytes,
-                max_batch_size=_device_max_batch(trace, number, batch_size, capacity_bytes),
-                compute_us=_steady(compute_us[number], report),
-            )
+def _device_table(compute_us: dict[int, dict[int, float]], of_process: StepTable) -> StepTable:
+    """Treat the devices of one process as ranks, which wait for the slowest. ``compute_us`` is by device and step."""
+    steps = of_process.steps
+    own_us = np.array([[by_step.get(step, 0.0) for step in steps] for by_step in compute_us.values()])
+    rest_us, ones = (of_process.duration_us[0] - own_us.max(axis=0)).clip(0.0), np.ones(len(steps))
+    keys = [Key("compute", "forward"), Key("compute", "backward"), Key("waiting", "backward"), Key("host", "optimizer")]
+    devices = {
+        device: RankSteps(
+            numbers=steps,
+            keys=keys,
+            time_us=np.column_stack((passes_us / 2, passes_us / 2, wait_us, rest_us)),
+            wait_us=wait_us,
+            passes=ones,
+            elements=ones,
+            layers=ones,
         )
-    return workloads
+        for device, passes_us, wait_us in zip(compute_us, own_us, own_us.max(axis=0) - own_us, strict=True)
+    }
+    return StepTable(devices, steps)
 
 
-def _steady(times_us: dict[int, float], report: RunReport) -> dict[int, float]:
-    return {step.number: times_us[step.number] for step in report.steps if step.steady and step.number in times_us}
+def _work_out_shares(workloads: Sequence[Workload], table: StepTable, passes_us: Times, is_uneven: bool) -> Shares:
+    sizes_known = all(workload.batch_size for workload in workloads)
+    current = [(sizes_known and workload.batch_size) or _NOMINAL_BATCH for workload in workloads]
+    # A hiccup in one step says nothing of a device's speed.
+    usual_us = np.median(passes_us, axis=1, keepdims=True)
+    passes_us = np.where(passes_us > (1 + STALL_SHARE) * usual_us, usual_us, passes_us)
+    total, compute_us = sum(current), passes_us.sum(axis=2).mean(axis=1)
+    kept = current, Estimate(0.0, 0.0)
+
+    def worthwhile(most: list[int]) -> tuple[list[int], Estimate]:
+        split = split_batch(total, (np.array(current) / compute_us).tolist(), most)
+        gain = table.replay(passes_us * (1 - np.array(split) / current)[:, None, None])
+        least_us = max(gain.uncertainty_us or 0.0, SMALL_SHARE * table.median_step_us)
+        return (split, gain) if gain.gain_us > least_us else kept
+
+    by_speed, _ = worthwhile([total] * len(workloads)) if is_uneven else kept
+    fitting = [min(total, (sizes_known and workload.max_batch_size) or total) for workload in workloads]
+    suggested, gain = worthwhile(fitting) if by_speed != current else kept
+    return Shares(
+        sizes_known=sizes_known,
+        current=current,
+        suggested=suggested,
+        by_speed=by_speed,
+        compute_us=compute_us.tolist(),
+        gain=gain,
+        step_count=len(table.steps),
+    )
 
 
 def _chunks(batch_size: int | None, count: int) -> list[int | None]:
@@ -103,63 +189,6 @@ def _chunks(batch_size: int | None, count: int) -> list[int | None]:
     size = math.ceil(batch_size / count) if batch_size and count else 0
     rest = (batch_size or 0) - size * (count - 1)
     return [*[size] * (count - 1), rest] if size and rest > 0 else [None] * count
-
-
-def _rank_max_batch(rank: RankReport, peak: PeakSummary | None) -> int | None:
-    memory = rank.memory
-    if peak and (replayed := largest_batch(peak.moments, rank.batch_size, budget_bytes(memory))):
-        return replayed
-    activation_bytes = sum(part.bytes for part in memory.parts if part.category == "activations")
-    fixed_bytes = sum(part.bytes for part in memory.parts if part.category not in ("activations", "cache"))
-    # The peak may come before the gradients exist, and then activations take their room too.
-    growing_bytes = activation_bytes and activation_bytes + (memory.gradient_bytes or 0)
-    return _max_batch(rank.batch_size, memory.capacity_bytes, fixed_bytes, growing_bytes)
-
-
-def _device_max_batch(trace: Trace, device: int, batch_size: int | None, capacity_bytes: int | None) -> int | None:
-    held = trace.allocations.allocated_bytes[trace.allocations.device == device]
-    held = held[held >= 0]
-    return _max_batch(batch_size, capacity_bytes, int(held.min()), int(np.ptp(held))) if len(held) else None
-
-
-def _max_batch(batch_size: int | None, capacity_bytes: int | None, fixed_bytes: int, growing_bytes: int) -> int | None:
-    if not batch_size or not capacity_bytes or growing_bytes <= 0:
-        return None
-    fitting = math.floor((USABLE_SHARE * capacity_bytes - fixed_bytes) / growing_bytes * batch_size)
-    # The batch that ran did fit, however tightly.
-    return max(batch_size, fitting)
-
-
-def work_out_shares(workloads: Sequence[Workload], steps: Sequence[int], step_us: float, on_kernels: bool) -> Shares:
-    sizes_known = all(workload.batch_size for workload in workloads)
-    current = [(sizes_known and workload.batch_size) or _NOMINAL_BATCH for workload in workloads]
-    total = sum(current)
-    times_us = np.array([[workload.compute_us[step] for step in steps] for workload in workloads])
-    compute_us = np.median(times_us, axis=1)
-    speeds = (np.array(current) / compute_us).tolist()
-    uneven = bool(compute_us.max() >= compute_us.min() * _LEAST_IMBALANCE["kernels" if on_kernels else "host"])
-
-    def worthwhile(most: list[int]) -> tuple[list[int], float]:
-        split = split_batch(total, speeds, most)
-        # Tried on each step, so that ranks which take turns at being slow gain nothing.
-        gains_us = times_us.max(axis=0) - (times_us * (np.array(split) / current)[:, None]).max(axis=0)
-        gain_us = float(np.median(gains_us))
-        noise_us = max(gain_noise_us(gains_us.tolist(), on_kernels), _LEAST_GAIN_OF_STEP * step_us)
-        return (split, gain_us) if uneven and gain_us > noise_us else (current, 0.0)
-
-    by_speed, _ = worthwhile([total] * len(workloads))
-    fitting = [min(total, (sizes_known and workload.max_batch_size) or total) for workload in workloads]
-    suggested, gain_us = worthwhile(fitting) if by_speed != current else (current, 0.0)
-    return Shares(
-        sizes_known=sizes_known,
-        current=current,
-        suggested=suggested,
-        by_speed=by_speed,
-        compute_us=compute_us.tolist(),
-        gain_us=gain_us,
-        uneven=uneven,
-        step_count=len(steps),
-    )
 
 
 def split_batch(total: int, speeds: Sequence[float], most: Sequence[int]) -> list[int]:

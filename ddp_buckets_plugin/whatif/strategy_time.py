@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.model.intervals import Intervals
 from ddp_buckets_plugin.model.trace import Amounts
 from ddp_buckets_plugin.schema.plan import WhatIf
-from ddp_buckets_plugin.whatif.hardware import Doubt
+from ddp_buckets_plugin.whatif.hardware import WorstCase
 from ddp_buckets_plugin.whatif.planner import Planner
 from ddp_buckets_plugin.whatif.replay import MeasuredPasses
 from ddp_buckets_plugin.whatif.shards import Units
@@ -25,7 +25,7 @@ class StrategyTime:
     def __init__(self, planner: Planner, units: Units) -> None:
         self._planner, self._units = planner, units
         trace, reduction = planner.trace, planner.reduction
-        steady = {step.number for step in planner.report.steps if step.steady}
+        steady = set(planner.facts.table.steps if planner.facts.table else ())
         steps = [step for step in trace.steps if step.number in steady]
         #: All backward passes, with or without ``no_sync``. FSDP gathers and reduces in each.
         self._passes_per_step = sum(trace.steps[one.step].number in steady for one in reduction.passes) / max(
@@ -52,21 +52,21 @@ class StrategyTime:
         repeats = self._passes_per_step / sum(passes.per_step for passes in groups)
         return repeats * sum(passes.per_step * sum(_forward_and_backward_us(passes)) for passes in groups)
 
-    def beyond_compute_us(self, settings: WhatIf, factor: float, doubt: Doubt | None = None) -> float:
+    def beyond_compute_us(self, settings: WhatIf, factor: float, worst: WorstCase | None = None) -> float:
         """Return the time that the strategy of ``settings`` adds to compute, with ``factor`` times the batch."""
         planner = self._planner
         if settings.strategy == "fsdp2":
             return (
-                self._fsdp_waiting_us(settings, factor, doubt)
-                + self._fsdp_work_us(doubt)
-                - planner.traffic_us(settings, doubt, of_ddp=True)
+                self._fsdp_waiting_us(settings, factor, worst)
+                + self._fsdp_work_us(worst)
+                - planner.traffic_us(settings, worst, of_ddp=True)
             )
         total_us = 0.0
         for passes in (_stretched(each, factor) for each in planner.passes if not planner.refusal):
             total_us += passes.per_step * float(
-                np.median(planner.replay(passes, settings, doubt).finish_us - passes.end_us)
+                np.median(planner.replay(passes, settings, worst).finish_us - passes.end_us)
             )
-        return total_us + self._broadcasts_us(settings, doubt)
+        return total_us + self._broadcasts_us(settings, worst)
 
     def exposed_us(self, settings: WhatIf, factor: float) -> float:
         """Return all of the step's waiting for the link."""
@@ -81,27 +81,27 @@ class StrategyTime:
             total_us += passes.per_step * max(float(np.median(played.end_us[:, -1] - played.backward_end_us)), 0.0)
         return total_us
 
-    def _broadcasts_us(self, settings: WhatIf, doubt: Doubt | None) -> float:
+    def _broadcasts_us(self, settings: WhatIf, worst: WorstCase | None) -> float:
         """After each update, every parameter is sent by its owner in a call of its own."""
         if settings.strategy != "zero_redundancy":
             return 0.0
-        fabric = self._planner.hardware.fabric(settings, doubt)
+        fabric = self._planner.hardware.fabric(settings, worst)
         calls_us = fabric.time_us("broadcast", self._units.rows * self._units.row_bytes)
         return self._updates_per_step * float(
             (calls_us + _GLOO_BROADCAST_US * (fabric.on_gloo and fabric.ranks > 1)).sum()
         )
 
-    def _fsdp_work_us(self, doubt: Doubt | None) -> float:
+    def _fsdp_work_us(self, worst: WorstCase | None) -> float:
         hardware, units = self._planner.hardware, self._units
         copies = _FSDP_COPIES + _GLOO_COPIES * hardware.on_gloo
         copying_us = copies * (hardware.copy_us_per_byte or 0.0) * units.total_bytes
         python_us = _FSDP_UNIT_US * (len(units.first) + 1) + _FSDP_PARAMETER_US * len(units.rows)
         # On a GPU, kernels hide the host's work unless the host is the slower of the two.
-        return self._passes_per_step * (copying_us + python_us * (hardware.on_cpu + 0.25 * (doubt == "contention")))
+        return self._passes_per_step * (copying_us + python_us * (hardware.on_cpu + 0.25 * (worst == "contention")))
 
-    def _fsdp_waiting_us(self, settings: WhatIf, factor: float, doubt: Doubt | None) -> float:
+    def _fsdp_waiting_us(self, settings: WhatIf, factor: float, worst: WorstCase | None) -> float:
         hardware, units = self._planner.hardware, self._units
-        fabric = hardware.fabric(settings, doubt)
+        fabric = hardware.fabric(settings, worst)
         sizes, root_bytes = units.gathered_bytes(fabric.ranks)
         sizes = np.append(sizes, root_bytes)
         gather_us, reduce_us = (fabric.time_us(name, sizes) * (sizes > 0) for name in ("all_gather", "reduce_scatter"))

@@ -8,8 +8,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.job.evidence import Evidence
-from ddp_buckets_plugin.job.link import Fabric
-from ddp_buckets_plugin.model.collective import POINT_TO_POINT, is_gathering
+from ddp_buckets_plugin.job.link import Fabric, nominal_link
+from ddp_buckets_plugin.model.collective import POINT_TO_POINT, bus_factor, is_gathering
 from ddp_buckets_plugin.model.reduction import Role
 from ddp_buckets_plugin.model.trace import Amounts, Times
 
@@ -18,10 +18,12 @@ _SUBGROUP_SHARE = 0.1
 
 
 class _Calls(Struct, frozen=True):
-    """Those of one operation and group size, in all steady steps."""
+    """Those of one operation, group size and kind of link, in all steady steps."""
 
     operation: str
     group_size: int
+    #: Whether they stay within a host, in a job that also uses the network.
+    within_host: bool
     message_bytes: Amounts
     link_us: Times
     exposed_us: Times
@@ -36,10 +38,12 @@ class Traffic:
         chosen &= (matching.group_size[rows] != 1) & np.array(
             [kind.role in roles for kind in matching.calls.kinds[rows]], np.bool_
         )
-        kinds = defaultdict(list)
+        kinds, within_host = defaultdict(list), matching.within_host & matching.across_hosts.any()
         for at in np.flatnonzero(chosen).tolist():
             row = rows.start + at
-            kinds[matching.calls.kinds[row].operation, int(matching.group_size[row]) or own.ranks].append(at)
+            kinds[
+                matching.calls.kinds[row].operation, int(matching.group_size[row]) or own.ranks, bool(within_host[row])
+            ].append(at)
         sizes, link_us = np.nan_to_num(matching.message_bytes[rows]), matching.link_us[rows]
         exposed_us = np.minimum(np.nan_to_num(rank.calls.exposed_us), link_us)
         self._kinds = [_Calls(*kind, sizes[at], link_us[at], exposed_us[at]) for kind, at in kinds.items()]
@@ -60,11 +64,11 @@ class Traffic:
         apart = (size for size, calls in zip(sizes, self._kinds, strict=True) if not self._joins_all(calls))
         return sum(apart) > _SUBGROUP_SHARE * sum(sizes)
 
-    def exposed_us(self, fabric: Fabric, hiding: float) -> float:
+    def exposed_us(self, fabric: Fabric, host_link_gbit: float | None, hiding: float) -> float:
         """``hiding`` is the share of the free compute behind which calls that are hidden now can still grow."""
         blocking_us = hidden_us = 0.0
         for calls in self._kinds:
-            change_us = self._changes_us(calls, fabric)
+            change_us = _within_host_us(calls, host_link_gbit) if calls.within_host else self._changes_us(calls, fabric)
             is_hidden = (change_us > 0) & (2 * calls.exposed_us < calls.link_us)
             hidden_us += float(change_us[is_hidden].sum())
             blocking_us += float(np.maximum(change_us, -calls.exposed_us)[~is_hidden].sum())
@@ -87,3 +91,11 @@ class Traffic:
         lead_us = np.maximum(due_us - calls.link_us, 0.0)
         latency_us = fabric.latency_us_of(operation) - replace(fabric, ranks=own.ranks).latency_us_of(operation)
         return np.asarray(due_us * (ratio - 1) + lead_us * (1 - min(ratio, 1 / ratio)) + latency_us)
+
+
+def _within_host_us(calls: _Calls, link_gbit: float | None) -> Times:
+    """Return what another link within the hosts would change. The network does not matter to these calls."""
+    if link_gbit is None:
+        return np.zeros_like(calls.link_us)
+    link = nominal_link(link_gbit, bus_factor(calls.operation, calls.group_size))
+    return link.time_us(calls.operation, calls.message_bytes, calls.group_size) - calls.link_us

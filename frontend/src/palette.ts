@@ -3,7 +3,7 @@ import type { LegendItem } from "./charts/Legend";
 import type { CauseTime } from "./report";
 
 export const TONES = {
-  compute: ["compute", "Kernels (on the CPU, operators) run and no communication does."],
+  compute: ["compute", "Kernels run, or on the CPU operators. Communication may run beside them."],
   input: ["input", "Loading the batch."],
   forward: ["forward", "The forward pass."],
   backward: ["backward", "The backward pass."],
@@ -12,7 +12,6 @@ export const TONES = {
   wait: ["waiting for other ranks", "This rank has started the collective and another has not."],
   transfer: ["transfer", "Data moves. This is the collective's shortest duration on any rank."],
   gather: ["transfer of parameters", "An all-gather makes a unit's parameters whole from their shards."],
-  overlapped: ["overlapped", "Communication runs behind compute, so it costs no time."],
   exposed: ["exposed", "Communication runs and no compute hides it, so the step is longer by this much."],
   other: ["other", "Neither compute nor communication: data loading, Python, launching kernels, idling."],
   loader: ["DataLoader", "The device idles while the script waits for its next batch."],
@@ -29,14 +28,13 @@ export const TONES = {
   buckets: ["buckets", "DDP's flat buffers, into which gradients are gathered for the all-reduce."],
   unsynced: ["not synced", "Parameters whose gradients reach no collective, so that each rank has its own."],
   optimizer: ["optimizer", "The optimizer: its state in memory, its step in time."],
-  activations: ["activations, rest", "The other tensors alive at the allocator's peak."],
   before_window: ["from before", "Allocated before the window, and none of the tensors that are known."],
   retained: ["kept from earlier steps", "Made in the window, and still alive after the step that follows its own."],
   inputs: ["inputs", "The batch."],
-  saved_activations: ["activations", "Made in the forward pass and kept for the backward pass."],
+  activations: ["activations", "Made in the forward pass and kept for the backward pass."],
   communication: ["communication buffers", "Made for a collective, apart from DDP's buckets."],
   temporaries: ["temporaries", "Workspaces, the gradients of activations, and whatever else is soon freed."],
-  tensors: ["tensors", "All that PyTorch has allocated: the model, its state and the batch."],
+  tensors: ["tensors", "Tensors of which nothing tells the kind."],
   cache: ["cache", "Reserved by PyTorch's allocator and not in use."],
   outside_allocator: ["outside allocator", "The process's own CUDA context, NCCL's buffers and libraries."],
   extra_context: ["extra context", "Held on this GPU by a rank that trains on another one."],

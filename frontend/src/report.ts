@@ -1,10 +1,9 @@
 // Generated from ddp_buckets_plugin/schema and docs/glossary.md by scripts/typescript_types.py. Do not edit.
 
-export const AGREEMENT_WORDS: Partial<Record<string, string>> = {"exact": "exactly as predicted", "consistent": "consistent with DDP's rule", "mismatch": "not as predicted"};
-export const UNIT_AGREEMENT_WORDS: Partial<Record<string, string>> = {"exact": "exactly as predicted", "consistent": "consistent with the library's rule", "mismatch": "not as predicted"};
+export const STRATEGY_NAMES: Partial<Record<string, string>> = {"ddp": "DDP", "manual": "by hand", "zero_redundancy": "ZeroRedundancyOptimizer", "fsdp": "FSDP", "fsdp2": "FSDP2", "deepspeed": "DeepSpeed", "megatron": "Megatron-Core", "data_parallel": "nn.DataParallel", "none": "no DDP"};
 export const CAUSE_NAMES: Partial<Record<string, string>> = {"compute": "compute", "transfer": "transfer", "waiting": "waiting for other ranks", "input": "DataLoader", "launch": "kernel launches", "host_sync": "synchronisation", "copy": "blocking copies", "allocator": "allocator", "gc": "garbage collection", "compile": "compilation", "host": "host work", "unknown": "unknown"};
 export const FLAG_WORDS: Partial<Record<string, string>> = {"--bucket-cap-mb": "the field for the cap", "--batch-size": "the field for the batch size", "--link-gbit": "the field for the link's speed", "--memory-gib": "the field for the GPU's memory", "--network-gbit": "the field for the link between hosts", "--ranks": "the field for the ranks", "--torch-version": "the torch menu", "--window": "the Profiling window menu", "--jobs": "TensorBoard's `--ddp_buckets_jobs`", "--max-trace-gib": "TensorBoard's `--ddp_buckets_max_trace_gib`", "--max-event-mib": "TensorBoard's `--ddp_buckets_max_event_mib`", "--max-nesting": "TensorBoard's `--ddp_buckets_max_nesting`", "--max-side-file-mib": "TensorBoard's `--ddp_buckets_max_side_file_mib`"};
-export const GLOSSARY: Partial<Record<string, string>> = {"allocator": "PyTorch's manager of GPU memory. It keeps freed blocks as a cache.", "bucket views": "`gradient_as_bucket_view=True`: gradients live inside the buckets, so they are stored once.", "bus bandwidth": "The speed that the network link carries, as nccl-tests counts it. Compare it with the link's rating.", "cap": "`bucket_cap_mb`. DDP closes a bucket once it holds at least this many MiB.", "collective": "A call in which several ranks exchange data, such as an all-reduce.", "comm hook": "A function that replaces DDP's all-reduce of a bucket, usually to compress it.", "cuda context": "What a process holds on each GPU that it has touched, from a few hundred MiB up.", "cuda graph": "Many kernels that are recorded once and then launched as one.", "exposed": "Communication during which nothing computes, so that it makes the step longer.", "kernel launches": "The CPU's requests to run functions on the GPU. Each takes microseconds, however small the work.", "operator": "One of PyTorch's functions, as the profiler names it. `aten::mm` is a matrix product.", "rebuild": "DDP's one regrouping of its buckets, after it has seen the order in which gradients arrive.", "recorder": "Our addition to a training job, through `ddp-buckets run` or `record`. It puts names and settings into the trace.", "reducer": "The part of DDP that fills the buckets and sends them.", "replicas": "The ranks' copies of the model. They must stay equal.", "shard": "The part of a tensor that one rank keeps under ZeRO or FSDP.", "steady step": "A step after the first iterations and the rebuild.", "typical step": "A step of median length, divided as the steady steps near that length are.", "window": "The steps that the profiler recorded in one go."};
+export const GLOSSARY: Partial<Record<string, string>> = {"allocator": "PyTorch's manager of GPU memory. It keeps freed blocks as a cache.", "bucket views": "`gradient_as_bucket_view=True`: gradients live inside the buckets, so they are stored once.", "bus bandwidth": "The speed that the network link carries, as nccl-tests counts it. Compare it with the link's rating.", "cap": "`bucket_cap_mb`. DDP closes a bucket once it holds at least this many MiB.", "collective": "A call in which several ranks exchange data, such as an all-reduce.", "comm hook": "A function that replaces DDP's all-reduce of a bucket, usually to compress it.", "cuda context": "What a process holds on each GPU that it has touched, from a few hundred MiB up.", "cuda graph": "Many kernels that are recorded once and then launched as one.", "exposed": "Communication during which nothing computes, so that it makes the step longer.", "kernel launches": "The CPU's requests to run functions on the GPU. Each takes microseconds, however small the work.", "operator": "One of PyTorch's functions, as the profiler names it. `aten::mm` is a matrix product.", "rebuild": "DDP's one regrouping of its buckets, after it has seen the order in which gradients arrive.", "recorder": "Our addition to a training job, through `ddp-buckets run` or `record`. It puts names and settings into the trace.", "reducer": "The part of DDP that fills the buckets and sends them.", "replicas": "The ranks' copies of the model. They must stay equal.", "shard": "The part of a tensor that one rank keeps under ZeRO or FSDP.", "steady step": "A step after the first iterations and the rebuild.", "typical step": "The mean of the steady steps that all ranks share, stalls included.", "window": "The steps that the profiler recorded in one go."};
 
 export interface Answer {
   question: "change" | "correct" | "memory" | "time";
@@ -13,12 +12,13 @@ export interface Answer {
   mark: "critical" | "good" | "plain" | "unknown" | "warning";
   view: "buckets" | "communication" | "memory" | "plan";
   finding: string | null;
+  cause: "allocator" | "compile" | "compute" | "copy" | "gc" | "host" | "host_sync" | "input" | "launch" | "transfer" | "unknown" | "waiting" | null;
 }
 
 export interface Arrivals {
   ranks: number[];
   steps: number[];
-  late_us: ((number | null)[])[];
+  late_us: number[][];
   last_rank: (number | null)[];
   unknown: string | null;
   rank_count: number;
@@ -51,11 +51,14 @@ export interface Balance {
 export interface Bandwidth {
   name: string;
   group_size: number | null;
+  within_host: boolean;
   points: SizePoint[];
   fit: LinkFit | null;
   lower_bound: boolean;
   yardstick: Yardstick | null;
   summary: string;
+  notes: string[];
+  timer: TimerReading | null;
   yardstick_pct: number | null;
   lost_us_per_step: number | null;
 }
@@ -75,13 +78,12 @@ export interface BatchRoom {
   rank: number;
   batch_size: number;
   bytes_per_sample: number;
-  max_batch_size: number | null;
   samples_from_views: number | null;
   samples_from_contexts: number | null;
 }
 
 export interface BlockGroup {
-  category: "activations" | "before_window" | "buckets" | "communication" | "gradients" | "inputs" | "optimizer" | "parameters" | "retained" | "temporaries";
+  category: "activations" | "before_window" | "buckets" | "cache" | "communication" | "extra_context" | "gradients" | "inputs" | "optimizer" | "other_processes" | "outside_allocator" | "parameters" | "retained" | "temporaries" | "tensors" | "unexplained";
   bytes: number;
   count: number;
   operator: string | null;
@@ -119,10 +121,14 @@ export interface BucketTimes {
 }
 
 export interface Buckets {
+  noun: string;
+  summary: string;
   observed: Bucket[];
   predicted: Bucket[];
   cap: Cap;
+  wrapper_caps: Partial<Record<string, Cap>>;
   agreement: "consistent" | "exact" | "mismatch" | "unknown";
+  agreement_words: string | null;
   first_iteration: Bucket[];
   rank: number | null;
   total_bytes: number | null;
@@ -144,6 +150,7 @@ export interface Cap {
   high_mb: number | null;
   assumed_mb: number | null;
   first_limit_bytes: number | null;
+  limits_bytes: number[];
   description: string | null;
 }
 
@@ -175,11 +182,10 @@ export interface Communication {
   bandwidth: Bandwidth[];
   matched: number;
   unmatched: number;
-  last_arrivers: Straggler[];
+  last_arrivers: LastArriver[];
   exposed_us: number | null;
   last_bucket_exposed_us: number | null;
   exposed_wait_us: number | null;
-  exposed_rank: number | null;
   on_gpu: boolean;
   trains: boolean;
   unknown: Partial<Record<string, string>>;
@@ -211,6 +217,7 @@ export interface Comparison {
 export interface ExtraContext {
   gpu: number | null;
   bytes: number | null;
+  appeared: RecordedContext | null;
   since: string | null;
   working: boolean;
   allocated_bytes: number | null;
@@ -229,7 +236,6 @@ export interface Finding {
   cost_bytes: number | null;
   code: string | null;
   change: Change | null;
-  covers: string[];
 }
 
 export interface Fragmentation {
@@ -264,6 +270,14 @@ export interface Holdup {
   us: number;
 }
 
+export interface LastArriver {
+  rank: number;
+  last_count: number;
+  late_us_per_step: number | null;
+  consistent: boolean;
+  phase: "backward" | "forward" | "input" | "optimizer" | null;
+}
+
 export interface LinkFit {
   latency_us: number | null;
   algbw_bytes_per_s: number;
@@ -282,11 +296,8 @@ export interface Logs {
 
 export interface Memory {
   summary: string;
-  headline: string | null;
   buckets_equal: boolean | null;
-  duplicate_gradient_bytes: number | null;
   view_saving_bytes: number | null;
-  view_peak_saving_bytes: number | null;
   unattributed_contexts: UnattributedContext[];
   peak_summary: string | null;
   growth: MemoryGrowth | null;
@@ -319,7 +330,7 @@ export interface MemoryGrowth {
 }
 
 export interface MemoryLayer {
-  category: "activations" | "before_window" | "buckets" | "communication" | "gradients" | "inputs" | "optimizer" | "parameters" | "retained" | "temporaries";
+  category: "activations" | "before_window" | "buckets" | "cache" | "communication" | "extra_context" | "gradients" | "inputs" | "optimizer" | "other_processes" | "outside_allocator" | "parameters" | "retained" | "temporaries" | "tensors" | "unexplained";
   bytes: number[];
 }
 
@@ -330,11 +341,12 @@ export interface MemoryMark {
 }
 
 export interface MemoryPart {
-  category: "activations" | "buckets" | "cache" | "extra_context" | "gradients" | "optimizer" | "other_processes" | "outside_allocator" | "parameters" | "unexplained";
+  category: "activations" | "before_window" | "buckets" | "cache" | "communication" | "extra_context" | "gradients" | "inputs" | "optimizer" | "other_processes" | "outside_allocator" | "parameters" | "retained" | "temporaries" | "tensors" | "unexplained";
   bytes: number;
   source: "derived" | "measured" | "predicted" | "recorded";
-  note: string;
+  note: string | null;
   rank: number | null;
+  holders: GpuProcess[];
 }
 
 export interface MetricChange {
@@ -348,6 +360,7 @@ export interface MetricChange {
   noise: number | null;
   verdict: "better" | "changed" | "same" | "unknown" | "within_noise" | "worse";
   note: string | null;
+  cause: "allocator" | "compile" | "compute" | "copy" | "gc" | "host" | "host_sync" | "input" | "launch" | "transfer" | "unknown" | "waiting" | null;
 }
 
 export interface MovedParameter {
@@ -397,7 +410,7 @@ export interface Parameter {
 }
 
 export interface PeakPart {
-  category: "activations" | "before_window" | "buckets" | "communication" | "gradients" | "inputs" | "optimizer" | "parameters" | "retained" | "temporaries";
+  category: "activations" | "before_window" | "buckets" | "cache" | "communication" | "extra_context" | "gradients" | "inputs" | "optimizer" | "other_processes" | "outside_allocator" | "parameters" | "retained" | "temporaries" | "tensors" | "unexplained";
   bytes: number;
 }
 
@@ -426,7 +439,6 @@ export interface Plan {
   uncertainty_ms: number | null;
   step_ms: number | null;
   memory_change_bytes: number | null;
-  headline: string | null;
   max_batch_size: number | null;
   fit: BatchFit | null;
   summary: string;
@@ -459,7 +471,6 @@ export interface RankMemory {
   optimizer_bytes: number | null;
   peak_allocated_bytes: number | null;
   peak_reserved_bytes: number | null;
-  uncounted_gradient_bytes: number;
   extra_contexts: ExtraContext[] | null;
   parts: MemoryPart[];
   total_bytes: number | null;
@@ -532,6 +543,13 @@ export interface Recommendation {
   code: string | null;
 }
 
+export interface RecordedContext {
+  stage: string;
+  iteration: number | null;
+  location: string | null;
+  call: string | null;
+}
+
 export interface Report {
   schema: number;
   runs: RunReport[];
@@ -553,7 +571,7 @@ export interface RunEntry {
   file_count: number;
   revision: string;
   state: "failed" | "loading" | "ready" | "unread";
-  kind: "data_parallel" | "ddp" | "other_distributed" | "single_process" | null;
+  strategy: "data_parallel" | "ddp" | "deepspeed" | "fsdp" | "fsdp2" | "manual" | "megatron" | "none" | "zero_redundancy" | null;
   world_size: number | null;
   simulated: string | null;
   summary: RunSummary | null;
@@ -570,12 +588,23 @@ export interface RunListing {
 export interface RunReport {
   name: string;
   world_size: number | null;
-  kind: "data_parallel" | "ddp" | "other_distributed" | "single_process" | null;
-  verdict: string;
+  traced: boolean;
   backend: string | null;
+  strategy: "data_parallel" | "ddp" | "deepspeed" | "fsdp" | "fsdp2" | "manual" | "megatron" | "none" | "zero_redundancy" | null;
+  problems: Problem[];
+  steps: StepInfo[];
+  sync: Sync;
+  buckets: Buckets;
+  sharding: Sharding | null;
+  communication: Communication;
+  memory: Memory;
+  logs: Logs;
+  ranks: RankReport[];
+  gpus: Gpu[];
+  rules: number;
+  verdict: string;
   commit: string | null;
   simulated: string | null;
-  problems: Problem[];
   record_gaps: string[];
   findings: Finding[];
   changes: Change[];
@@ -583,36 +612,26 @@ export interface RunReport {
   summary: RunSummary;
   window: Window | null;
   windows: Window[];
-  steps: StepInfo[];
   settings: Partial<Record<string, Setting>>;
-  strategy: "data_parallel" | "ddp" | "deepspeed" | "fsdp" | "fsdp2" | "manual" | "megatron" | "none" | "zero_redundancy" | null;
-  sync: Sync;
-  units: Bucket[];
-  sharding: Sharding | null;
-  buckets: Buckets;
-  communication: Communication;
-  memory: Memory;
-  logs: Logs;
   rank_numbers: number[];
   notable_ranks: number[];
   spread: Partial<Record<string, Spread>>;
-  ranks: RankReport[];
-  gpus: Gpu[];
 }
 
 export interface RunSummary {
   rank_count: number;
   bucket_count: number | null;
+  mean_step_us: number | null;
   step_us: number | null;
+  host_step_us: number | null;
+  step_words: string | null;
   exposed_us: number | null;
-  exposed_scope: string | null;
   peak_memory_bytes: number | null;
   memory_is_partial: boolean;
   worst_severity: "critical" | "info" | "warning" | null;
   worst_finding: string | null;
   problem_count: number;
   sync: "diverging" | "synced" | "unknown" | null;
-  mean_step_us: number | null;
   samples_per_step: number | null;
   samples_per_s: number | null;
   elements_per_s: number | null;
@@ -621,7 +640,6 @@ export interface RunSummary {
   unprofiled_step_us: number | null;
   cpu_wait_pct: number | null;
   untraced: boolean;
-  sharded_by: string | null;
 }
 
 export interface Scale {
@@ -671,13 +689,11 @@ export interface SettingChange {
 
 export interface Sharding {
   name: string;
-  noun: string;
   ranks: number | null;
   replicas: number | null;
   splits: ("gradients" | "optimizer state" | "parameters")[];
   summary: string;
   rule: string;
-  layout: Buckets;
   regathered_bytes: number;
   owned_bytes: number[];
   predicted_owned_bytes: number[];
@@ -733,27 +749,10 @@ export interface StepInfo {
 export interface StepTimes {
   step: number | null;
   duration_us: number;
-  compute_us: number;
-  overlapped_us: number;
-  exposed_us: number;
-  other_us: number;
+  causes: CauseTime[];
   transfer_us: number | null;
   wait_us: number | null;
   overlap_pct: number | null;
-  exposed_wait_us: number | null;
-  last_bucket_exposed_us: number | null;
-  causes: CauseTime[];
-}
-
-export interface Straggler {
-  rank: number;
-  last_count: number;
-  late_us_per_step: number;
-  phase: "backward" | "forward" | "input" | "optimizer" | null;
-  phase_excess_us: number | null;
-  late_steps: number;
-  consistent: boolean;
-  excess: CauseTime | null;
 }
 
 export interface Sync {
@@ -762,6 +761,8 @@ export interface Sync {
   parameters: Parameter[];
   parameter_count: number | null;
   cause: "bypass" | "hooks_lost" | "last_pass" | "missed_by_hand" | "outside_units" | "outside_wrapper" | "silent_hook" | "unfrozen" | "weights" | null;
+  reason: "averaged" | "damaged" | "deferred" | "equal_weights" | "hidden" | "hidden_by_zero" | "in_backward" | "no_shapes" | "no_step" | "no_trace" | "no_world_size" | "split_model" | "subgroup" | "unequal_steps" | "unexplained" | "ungathered" | "unmatched" | "unused" | null;
+  steps: number;
   ranks: number[];
   proven: boolean;
   has_loose_gradients: boolean;
@@ -800,6 +801,13 @@ export interface Timeline {
   rebuilds: Span[];
   holdups: Holdup[];
   notes: string[];
+}
+
+export interface TimerReading {
+  size_bytes: number;
+  total_us: number;
+  waiting_us: number;
+  sharing_us: number;
 }
 
 export interface Transfer {

@@ -11,12 +11,6 @@ export const rewordFlags = (text: string): string =>
 /** Plain text at even positions and code at odd ones. A backtick without a partner stays in the text. */
 export const splitCode = (text: string): string[] => text.split(/`([^`]+)`/);
 
-/** The first sentence and the rest. A full stop inside code or a number ends nothing. */
-export function splitFirstSentence(text: string): [string, string] {
-  const first = /^(?:`[^`]*`|[^`])*?[.?!](?=\s+[^a-z])/.exec(text)?.[0] ?? text;
-  return [first, text.slice(first.length).trim()];
-}
-
 /** Plain text at even positions, and at odd ones a number with its unit, which a line break must not part. */
 export const splitQuantities = (text: string): string[] =>
   text.split(/((?:± )?\d[\d,.]* (?:[KMG]iB|[kMG]?B(?:\/s)?|[MG]bit\/s|[mµ]?s)(?![\w/]))/);

@@ -1,17 +1,9 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { rewordFlags, splitCode, splitFirstSentence, splitQuantities } from "../src/text";
+import { rewordFlags, splitCode, splitQuantities } from "../src/text";
 
 test("code stands between pairs of backticks", () => {
   assert.deepEqual(splitCode("Pass `a=<b>` once ` only"), ["Pass ", "a=<b>", " once ` only"]);
-});
-
-test("a full stop in code or in a number ends no sentence", () => {
-  assert.deepEqual(splitFirstSentence("Run `torchrun ... X` for 1.5 s. Then stop."), [
-    "Run `torchrun ... X` for 1.5 s.",
-    "Then stop.",
-  ]);
-  assert.deepEqual(splitFirstSentence("Only one."), ["Only one.", ""]);
 });
 
 test("a number stays with its unit, but not with a word that starts like one", () => {

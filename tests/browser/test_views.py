@@ -55,7 +55,7 @@ def test_memory_names_the_rank_that_holds_a_context_on_another_gpu(tab):
     tab.show(run="context", view="memory")
 
     expect(tab.frame.get_by_role("heading", name="Rank 1 holds 575 MiB on GPU 0")).to_be_visible()
-    expect(tab.frame.locator(".headline")).to_contain_text("Buckets are equal")
+    expect(tab.frame.get_by_text("Buckets are equal").first).to_be_visible()
     matrix = tab.card("Who holds memory on which GPU")
     assert cell_texts(matrix, "rank 0")[1:] == ["3,614 MiB", "–"]
     assert cell_texts(matrix, "In use")[1:] == ["4,189 MiB", "3,614 MiB"]

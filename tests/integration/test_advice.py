@@ -11,18 +11,18 @@ import re
 import pytest
 import torch
 import torch.distributed as dist
-from msgspec.structs import replace
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ddp_buckets_plugin.advice.findings.registry import RULES
-from ddp_buckets_plugin.advice.findings.rule import Figures
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from ddp_buckets_plugin.recorder import record
+from ddp_buckets_plugin.whatif.analysis import Analysis
 from tests.support.ddp_jobs import Net, backward, profile_steps, train_step
 from tests.support.framework_advice import check_the_plan, follow_the_advice, profiled
 from tests.support.gloo import run_ranks
 from tests.support.planning import plan_of
+from tests.support.step_tables import with_transfer
 
 
 def analysed(folder):
@@ -148,21 +148,11 @@ def use_views(folder, accumulates):
     return peaks[1] < peaks[0], finding_of(after, "duplicate-gradients")
 
 
-def as_if_on_a_slow_link(report, buckets_exposed):
-    """A test cannot slow the loopback, so the job's own report is given an exposed time that draws the advice."""
-    exposed_us = report.summary.step_us + 1e6
-    communication = replace(
-        report.communication, exposed_us=exposed_us, exposed_wait_us=0.0, last_bucket_exposed_us=0.0
-    )
-    ranks = tuple(
-        replace(
-            rank,
-            typical_step=replace(rank.typical_step, exposed_us=exposed_us),
-            bucket_times=tuple(replace(times, exposed_us=exposed_us * buckets_exposed) for times in rank.bucket_times),
-        )
-        for rank in report.ranks
-    )
-    return RULES["exposed-communication"].apply(Figures(replace(report, communication=communication, ranks=ranks)))
+def as_if_on_a_slow_link(run, role):
+    """A test cannot slow the loopback, so the job's own steps are given a transfer that draws the advice."""
+    analysis = Analysis(with_transfer(run.evidence, role, 1e7))
+    analysis.better_settings, analysis.planner.knows_parameters = [], False
+    return RULES["exposed-communication"].apply(analysis)
 
 
 def sent_bytes(run):
@@ -172,7 +162,7 @@ def sent_bytes(run):
 def compress(folder):
     before = train(wrap(Net()), folder / "before")
     model = wrap(Net())
-    exec(as_if_on_a_slow_link(before.report, buckets_exposed=True).code, {"model": model})
+    exec(as_if_on_a_slow_link(before, "bucket").code, {"model": model})
     return sent_bytes(train(model, folder / "after")) / sent_bytes(before), None
 
 
@@ -182,7 +172,7 @@ def normed():
 
 def stop_broadcasting(folder):
     before = train(wrap(normed()), folder / "before")
-    argument = quoted(as_if_on_a_slow_link(before.report, buckets_exposed=False).fix, "broadcast_buffers")
+    argument = quoted(as_if_on_a_slow_link(before, "buffers").fix, "broadcast_buffers")
     after = train(wrap(normed(), argument), folder / "after")
     return [len(run.report.ranks[0].communication) for run in (before, after)], None
 
@@ -194,7 +184,7 @@ def reduce_in_the_background(folder):
             train_step(model, optimizer)
             return work and work.wait()
 
-        return as_if_on_a_slow_link(train(wrap(Net()), folder, step).report, buckets_exposed=False).fix
+        return as_if_on_a_slow_link(train(wrap(Net()), folder, step), "other").fix
 
     argument = quoted(train_with("", folder / "before"), "async_op")
     return argument, "async_op" in train_with(argument, folder / "after") or None
@@ -260,7 +250,9 @@ def let_ddp_average(folder):
     exec(found.code, names)
     after = train(names["model"], folder / "after")
     sizes = [[one.bytes for one in own] for own in (before.report.buckets.predicted, after.report.buckets.observed)]
-    return (before.report.strategy, len(before.report.units), sizes[0] == sizes[1]), finding_of(after, found.id)
+    return (before.report.strategy, len(before.report.buckets.observed), sizes[0] == sizes[1]), finding_of(
+        after, found.id
+    )
 
 
 def wrap_again_after_unfreezing(folder):

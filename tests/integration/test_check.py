@@ -7,7 +7,7 @@ import pytest
 from tests.support.command_line import ddp_buckets
 from tests.support.timed_runs import TIMED_RUNS
 
-GATES = ("--max-step-regression", "100", "--max-memory-regression", "10")
+GATES = ("--max-throughput-drop", "50", "--max-memory-regression", "10")
 
 
 @pytest.fixture

@@ -44,7 +44,7 @@ def test_under_torchrun_it_prints_a_table_and_leaves_a_run_and_no_thread(tmp_pat
     assert done.stdout.count("gloo all-reduce on 2 ranks, random data") == 1
     assert "With untouched memory:" in done.stdout
     (run,) = load(str(tmp_path)).runs
-    assert (run.kind, run.problems) == ("other_distributed", ())
+    assert (run.traced, run.strategy, run.problems) == (True, None, ())
     assert {s.name: [(p.size_bytes, p.calls) for p in s.points] for s in run.communication.bandwidth} == {
         name: [(1024, 2), (4096, 2), (16_384, 2), (65_536, 2)] for name in ("gloo:all_reduce", "gloo:send/recv")
     }

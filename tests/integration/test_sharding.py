@@ -4,9 +4,7 @@ import functools
 
 import pytest
 
-from ddp_buckets_plugin.advice.findings.rule import Figures
 from ddp_buckets_plugin.advice.findings.sharding import keep_gathered, less_traffic
-from ddp_buckets_plugin.job.step_table import open_ledger
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from ddp_buckets_plugin.report.queries import answer
 from ddp_buckets_plugin.review.comparison import compare_runs
@@ -70,13 +68,13 @@ def test_units_and_shards_equal_fsdps_own(job, name):
     report = run.report
 
     assert report.strategy == JOBS[name].strategy
-    assert sorted(unit.bytes for unit in report.units) == sorted(truths[0]["units"])
+    assert sorted(unit.bytes for unit in report.buckets.observed) == sorted(truths[0]["units"])
     assert (report.sharding.ranks, report.sharding.replicas) == (4 // JOBS[name].replicas, JOBS[name].replicas)
     for rank, truth in zip(report.ranks, truths, strict=True):
         for figure in ("parameter_bytes", "gradient_bytes", "optimizer_bytes"):
             assert getattr(rank.memory, figure) == truth[figure], (rank.rank, figure)
     if name in FSDP:
-        assert (report.sync.status, report.sharding.layout.agreement) == ("synced", "exact")
+        assert (report.sync.status, report.buckets.agreement) == ("synced", "exact")
 
 
 @pytest.mark.parametrize("name", ZERO)
@@ -84,7 +82,7 @@ def test_zeros_shares_equal_its_own(job, name):
     run, truths = job(name)
     report = run.report
 
-    assert (report.kind, report.strategy, report.sync.status) == ("ddp", "zero_redundancy", "synced")
+    assert (report.uses_ddp, report.strategy, report.sync.status) == (True, "zero_redundancy", "synced")
     assert list(report.sharding.owned_bytes) == truths[0]["units"]
     assert (report.sharding.predicted_owned_bytes == report.sharding.owned_bytes) == (name != "zero groups")
     assert [rank.memory.optimizer_bytes for rank in report.ranks] == [truth["optimizer_bytes"] for truth in truths]
@@ -98,7 +96,7 @@ def test_stacks_that_are_padded_by_hand_are_followed(job):
     report = run.report
 
     assert (report.strategy, report.sync.status) == ("manual", "synced")
-    assert [unit.bytes for unit in report.units] == truth["units"]
+    assert [unit.bytes for unit in report.buckets.observed] == truth["units"]
     assert report.ranks[0].memory.parameter_bytes == truth["parameter_bytes"]
     assert plan_of(run, ranks=8).summary.startswith("With the run's own strategy on 8 ranks")
 
@@ -124,13 +122,13 @@ def test_tensor_parallel_calls_are_told_from_the_units(job):
 
     # The block all-reduces a batch of 4 × 5 × 37 floats in each pass.
     assert sent(run, "tensor_parallel") == (2, 2 * 4 * 5 * 37 * 4)
-    assert sorted(unit.bytes for unit in run.report.units) == sorted(truth["units"])
+    assert sorted(unit.bytes for unit in run.report.buckets.observed) == sorted(truth["units"])
     assert run.report.ranks[0].memory.parameter_bytes == truth["parameter_bytes"]
 
 
 def test_the_timeline_ties_each_call_to_its_unit(job):
     run, _ = job("fsdp2 hsdp")
-    names = [unit.name for unit in run.report.units]
+    names = [unit.name for unit in run.report.buckets.observed]
     calls = [(names[one.bucket], one.role) for one in answer("timeline", run, {}).transfers]
 
     def roles(name):
@@ -176,7 +174,7 @@ def test_the_invariants_hold(job, name):
 
 def test_keeping_the_parameters_gathered_is_promised_no_more_than_the_backward_passs_gathers(job):
     def change_for(run):
-        return keep_gathered(Figures(run.report, ledger=open_ledger(run.evidence.run, run.report)))
+        return keep_gathered(run.analysis.facts)
 
     run = job("fsdp2")[0]
     gathers_us = [

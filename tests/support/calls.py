@@ -8,7 +8,7 @@ from ddp_buckets_plugin.job.evidence import gather_evidence
 from ddp_buckets_plugin.model.collective import Collective
 from ddp_buckets_plugin.model.run import Assumptions
 from ddp_buckets_plugin.model.trace import Activity, ProcessGroup, RankList, Step, TraceHeader
-from ddp_buckets_plugin.questions.communication.summary import summarise_communication
+from tests.support.synthetic_runs import report_on
 from tests.support.traces import make_run, make_trace
 
 STEP_US = 1_000_000
@@ -82,4 +82,4 @@ class Script:
 
 
 def summarise(run, link_gbit=None):
-    return summarise_communication(gather_evidence(run, Assumptions(link_gbit=link_gbit)))
+    return report_on(gather_evidence(run, Assumptions(link_gbit=link_gbit)))

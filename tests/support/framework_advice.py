@@ -127,7 +127,7 @@ def profiled(framework, folder, code="", with_stack=False, **options):
 
 
 def findings_of(run):
-    return {id: one for one in run.report.findings for id in (one.id, *one.covers)}
+    return {one.id: one for one in run.report.findings}
 
 
 def check_the_plan(framework, folder, before, **options):

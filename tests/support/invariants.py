@@ -5,6 +5,7 @@ import io
 import json
 import math
 import re
+import statistics
 
 import numpy as np
 from msgspec.structs import replace
@@ -22,6 +23,8 @@ _DDPS_OPTIONS = re.compile(
     r"DistributedDataParallel|bucket_cap_mb|gradient_as_bucket_view|find_unused_parameters|broadcast_buffers"
     r"|ddp_model|comm_hook|compress_hook|(?<!FSDP's `model\.)no_sync|(with|under|Let|in) DDP"
 )
+_DELAYS = ("straggler", "uneven-load", "shifting-straggler", "periodic-stall")
+_CAUSE_OF = {"input-bound": "input", "launch-bound": "launch", "host-sync": "host_sync"}
 
 
 def _differ(one, other, relative=1e-6, absolute=0.02):
@@ -35,18 +38,19 @@ def _timelines(run):
 
 
 def _step_faults(step):
-    if _differ(step.compute_us + step.overlapped_us + step.exposed_us + step.other_us, step.duration_us):
-        yield "the parts of"
     if _differ(sum(cause.us for cause in step.causes), step.duration_us, absolute=0.1):
         yield "the causes of"
-    if step.wait_us is not None and step.transfer_us + step.wait_us > step.overlapped_us + step.exposed_us + 1:
-        yield "transfer and waiting in"
-    if (step.last_bucket_exposed_us or 0) > step.exposed_us + 1:
-        yield "the last bucket of"
+    if step.wait_us is not None and step.time_of("waiting") > step.wait_us + 1:
+        yield "the waiting in"
 
 
 def parts_add_up(run):
     for rank in run.report.ranks:
+        spans = run.evidence.run.ranks[rank.rank].activity
+        if rank.steps and _differ(
+            sum(step.duration_us for step in rank.steps), (spans.end_us - spans.start_us).sum(), 1e-4
+        ):
+            yield f"the steps of rank {rank.rank}"
         for step in filter(None, (rank.typical_step, *rank.steps)):
             yield from (f"{what} step {step.step} on rank {rank.rank}" for what in _step_faults(step))
         if sum(part.bytes for part in rank.memory.parts) != (rank.memory.total_bytes or 0):
@@ -58,7 +62,8 @@ def parts_add_up(run):
             ):
                 yield f"the purposes of {row.name}"
     buckets = run.report.buckets
-    for bucket in (*buckets.observed, *buckets.predicted):
+    # A sharded strategy's units are padded.
+    for bucket in (*buckets.observed, *buckets.predicted) if run.report.uses_ddp else ():
         if bucket.parameters and sum(parameter.bytes for parameter in bucket.parameters) != bucket.bytes:
             yield "a bucket's parameters"
     if buckets.total_bytes not in (None, sum(bucket.bytes or 0 for bucket in buckets.observed)):
@@ -74,7 +79,9 @@ def a_rate_is_size_over_time(run):
                 shown.append((row.name, row.algbw_bytes_per_s, row.total_bytes, row.transfer_us))
             if (row.transfer_us or 0) > (row.total_latency_us or 0) + 1 and not row.notes:
                 yield f"{row.name} transfers for longer than it runs"
-        for bucket, times in zip(run.report.buckets.observed, rank.bucket_times, strict=False):
+        for bucket, times in zip(
+            run.report.buckets.observed if run.report.uses_ddp else (), rank.bucket_times, strict=False
+        ):
             shown.append(("a bucket", times.algbw_bytes_per_s, bucket.wire_bytes or bucket.bytes, times.transfer_us))
     for series in run.report.communication.bandwidth:
         shown += [(series.name, point.algbw_bytes_per_s, point.size_bytes, point.time_us) for point in series.points]
@@ -89,7 +96,9 @@ def parameters_cover_the_gradients_sent(run):
     memory = next(rank.memory for rank in run.report.ranks if rank.rank == run.evidence.reference_rank)
     calls = zip(trace.collectives, reduction.roles, strict=True)
     outside = sum(call.size_bytes or 0 for call, role in calls if role == "gradient_outside_buckets")
-    sent_bytes = (run.report.buckets.total_bytes or 0) + outside / max(len(reduction.passes), 1)
+    sent_bytes = ((run.report.uses_ddp and run.report.buckets.total_bytes) or 0) + outside / max(
+        len(reduction.passes), 1
+    )
     if memory.parameter_bytes is not None and memory.parameter_bytes < sent_bytes:
         yield f"{memory.parameter_bytes:,} bytes of parameters for {sent_bytes:,.0f} sent"
 
@@ -98,11 +107,14 @@ def a_figure_is_the_same_everywhere(run):
     report = run.report
     compared = {metric.id: metric.run for metric in compare_runs(report, report).metrics}
     (saved,) = json.loads(export("json", run).body)["runs"]
-    steps = {"compare": compared["step_time"], "JSON": saved["summary"]["step_us"]}
+    steps = {"compare": compared["step_time"], "JSON": saved["summary"]["mean_step_us"]}
     for name, result in (("plan", plan_of(run)), ("balance", balance_of(run))):
         steps[name] = result.step_ms and 1e3 * result.step_ms
-    yield from (f"the step in {name}" for name, us in steps.items() if us and _differ(us, report.summary.step_us))
-    if report.summary.step_us and format_time(report.summary.step_us) not in export("markdown", run).body.decode():
+    yield from (f"the step in {name}" for name, us in steps.items() if us and _differ(us, report.summary.mean_step_us))
+    if (
+        report.summary.mean_step_us
+        and format_time(report.summary.mean_step_us) not in export("markdown", run).body.decode()
+    ):
         yield "the step in Markdown"
     overlap_pct = median_of(rank.overlap_pct for rank in report.ranks)
     if _differ(compared.get("overlap"), overlap_pct):
@@ -126,11 +138,32 @@ def a_figure_is_the_same_everywhere(run):
             yield "the peak in the curve"
 
 
+def costs_gains_and_rate_are_of_the_same_steps(run):
+    report, summary = run.report, run.report.summary
+    typical = [rank.typical_step for rank in report.ranks if rank.typical_step]
+    if not (typical and report.steady_count):
+        return
+    if _differ(statistics.fmean(step.duration_us for step in typical), summary.mean_step_us, 1e-4):
+        yield "the bars and the mean step"
+    samples = [step.samples for step in report.steps if step.steady and step.duration_us]
+    if summary.samples_per_s and _differ(statistics.fmean(samples) / summary.mean_step_us * 1e6, summary.samples_per_s):
+        yield "the rate and the mean step"
+    has_delays = any(one.id in _DELAYS for one in report.findings)
+    for one in report.findings:
+        # The planner's gains come from its own replay.
+        if one.change and one.change.id == one.id and one.change.gain_us > one.cost_us_per_step + 1:
+            yield f"{one.id} promises more than it costs"
+        if one.id in _CAUSE_OF and not has_delays:
+            in_bars_us = statistics.fmean(step.time_of(_CAUSE_OF[one.id]) for step in typical)
+            if _differ(one.cost_us_per_step, in_bars_us, 1e-4):
+                yield f"{one.id} and the bars"
+
+
 def the_runs_own_settings_change_nothing(run):
-    if run.report.buckets.observed:
+    if run.report.uses_ddp and run.report.buckets.observed:
         own = plan_of(run).current
         for what_if in (own, replace(own, ranks=None, strategy=None)):
-            plan = make_plan(run.evidence, run.report, what_if)
+            plan = make_plan(run.analysis, what_if)
             if plan.step_change_ms or plan.memory_change_bytes or plan.code:
                 yield f"{plan.step_change_ms} ms, {plan.memory_change_bytes} bytes, {plan.code!r}"
         if plan.buckets and [one.bytes for one in plan.buckets] != [one.bytes for one in run.report.buckets.observed]:
@@ -162,17 +195,15 @@ def the_peak_adds_up(run):
             continue
         if sum(part.bytes for part in peak.parts) != peak.bytes or min(part.bytes for part in peak.parts) <= 0:
             yield f"the parts of rank {rank.rank}'s peak"
-        known_bytes = sum(size or 0 for size in (memory.parameter_bytes, memory.bucket_bytes, memory.optimizer_bytes))
-        unseen_bytes = 0 if memory.peak_reserved_bytes else known_bytes + memory.uncounted_gradient_bytes
-        if not 0 <= peak.bytes - memory.peak_allocated_bytes <= unseen_bytes:
+        if peak.bytes != memory.peak_allocated_bytes:
             yield f"{peak.bytes:,} bytes at the peak against the allocator's {memory.peak_allocated_bytes:,}"
         step = answer("memory_curve", run, {"rank": str(rank.rank)}).peak_step
         if max(map(sum, zip(*(layer.bytes for layer in step.layers), strict=True))) != peak.bytes:
             yield "the top of the stacked step"
     if (room := run.report.memory.room) is not None:
         shares = [share.max_batch_size for share in balance_of(run).ranks if share.max_batch_size]
-        if {plan_of(run).max_batch_size, min(shares, default=room.max_batch_size)} != {room.max_batch_size}:
-            yield "the largest batch in the report, the plan and the balance"
+        if plan_of(run).max_batch_size != min(shares, default=plan_of(run).max_batch_size):
+            yield "the largest batch in the plan and the balance"
         half, double = (
             plan_of(run, batch_size=size).fit.peak_bytes for size in (max(room.batch_size // 2, 1), 2 * room.batch_size)
         )
@@ -202,8 +233,6 @@ def all_advice_agrees(run):
             yield f"the findings of severity {severity} are not ranked"
     if report.changes and report.sync.status != "diverging":
         first, *rest = (change.action for change in report.changes)
-        if not plan.headline.startswith(first):
-            yield "the plan leads with another change"
         is_urgent = any(one.severity == "critical" and not one.change for one in report.findings)
         warns = any(one.severity == "warning" and one.change in report.changes for one in report.findings)
         if any(action in report.verdict for action in rest) or (
@@ -232,15 +261,15 @@ def only_ddp_gets_ddps_advice(run):
     """One process, `nn.DataParallel`, a model that was never wrapped and a loop of all-reduces are told to take DDP."""
     report = run.report
     is_split = report.sharding or (report.strategy is None and splits_the_model(run.evidence.reference.trace))
-    if report.kind != "other_distributed" or not is_split:
+    if report.uses_ddp or not is_split:
         return
     plan, balance = plan_of(run), balance_of(run)
-    texts = [report.verdict, report.sync.summary, plan.summary, plan.headline, plan.code, *plan.notes, balance.code]
+    texts = [report.verdict, report.sync.summary, plan.summary, plan.code, *plan.notes, balance.code]
     texts += [report.memory.summary, *(text for rank in report.ranks for text in rank.memory.unknown.values())]
     texts += [text for one in report.findings for text in (one.title, one.detail, one.fix, one.code)]
     texts += [text for one in report.changes for text in (one.action, one.code)]
     yield from (text for text in texts if _DDPS_OPTIONS.search(text or ""))
-    if report.buckets.predicted or plan.buckets or plan.curve:
+    if report.buckets.cap.source or plan.buckets or plan.curve:
         yield "a layout of DDP's buckets"
 
 
@@ -250,6 +279,7 @@ OF_ANY_RUN = (
     a_rate_is_size_over_time,
     parameters_cover_the_gradients_sent,
     a_figure_is_the_same_everywhere,
+    costs_gains_and_rate_are_of_the_same_steps,
     the_runs_own_settings_change_nothing,
     every_kernel_has_a_call_or_is_reported,
     all_advice_agrees,

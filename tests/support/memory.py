@@ -1,14 +1,16 @@
 """Ranks built in memory, with only what the memory analysis reads. Sizes are in MiB."""
 
 import numpy as np
+from msgspec.structs import replace
 
+from ddp_buckets_plugin.advice.memory.account import describe_memory, describe_rank_memory
 from ddp_buckets_plugin.job.evidence import gather_evidence
 from ddp_buckets_plugin.model.record import AllocatorStats, Record, RecordedGpu, RecordedProcess
 from ddp_buckets_plugin.model.reduction import BucketContents, Reduction, Slot
 from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.trace import NO_SIZE, Activity, Allocations, Device, TraceHeader
 from ddp_buckets_plugin.model.units import MIB
-from ddp_buckets_plugin.questions.memory.account import account_memory
+from ddp_buckets_plugin.questions.facts import find_facts
 from ddp_buckets_plugin.readers.nvidia_smi import read_capture
 from tests.support.nvidia_smi import Card
 from tests.support.traces import make_run, make_trace
@@ -91,7 +93,9 @@ def evidence_of(traces, files=None, world_size=None, reduced=None):
 
 def account(traces, files=None, **options):
     """Account for the ranks, and check what must hold for any evidence."""
-    result = account_memory(evidence_of(traces, files, **options))
+    facts = find_facts(evidence_of(traces, files, **options))
+    ranks = {rank.rank: describe_rank_memory(rank.memory) for rank in facts.ranks}
+    result = replace(facts.account, ranks=ranks, summary=describe_memory(facts))
     for memory in result.ranks.values():
         assert all(part.bytes > 0 for part in memory.parts)
         assert sum(part.bytes for part in memory.parts) == (memory.total_bytes or 0)

@@ -12,7 +12,8 @@ import gzip
 import itertools
 import json
 import math
-from dataclasses import dataclass, field
+import random
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tests.support.kineto import BASE_NS, NODE, Events
@@ -48,6 +49,15 @@ class Rank:
 
 
 @dataclass(frozen=True)
+class Group:
+    ranks: tuple
+    size_bytes: int = 16 * MIB
+    #: The bus bandwidth between its ranks.
+    link_bytes_per_s: float = 100e9
+    description: str = "undefined"
+
+
+@dataclass(frozen=True)
 class Job:
     world_size: int = 2
     steps: int = 3
@@ -72,6 +82,11 @@ class Job:
     gpus_per_host: int = 8
     #: Whether the host waits for each kernel to start, rather than queue a whole step at once.
     host_keeps_pace: bool = False
+    #: The standard deviation of each compute kernel's time, as a share of it, and the seed that draws them.
+    jitter: float = 0
+    seed: int = 0
+    #: Further process groups. Each all-reduces once in a step, before the optimizer.
+    groups: tuple = ()
     #: Those that differ from ``Rank()``.
     ranks: dict = field(default_factory=dict)
     #: One process under ``nn.DataParallel`` that drives ``world_size`` GPUs; rank 0 has the whole batch.
@@ -121,7 +136,16 @@ def build_traces(job=None):
             for start_us, ranks_buckets in zip(starts, arrivals, strict=True):
                 ranks_buckets[bucket][1](start_us, done_us)
         for process in processes:
-            process.finish_step(number, done_us)
+            process.gpu_us = max(process.gpu_us, done_us)
+        for name, group in enumerate(job.groups, 1):
+            calls = [processes[rank].all_reduce(group.size_bytes, str(name), group.ranks) for rank in group.ranks]
+            over = replace(job, world_size=len(group.ranks), link_bytes_per_s=group.link_bytes_per_s)
+            end_us = max(start_us for start_us, _ in calls) + over.transfer_us(group.size_bytes)
+            for rank, (start_us, write_kernel) in zip(group.ranks, calls, strict=True):
+                write_kernel(start_us, end_us)
+                processes[rank].gpu_us = end_us
+        for process in processes:
+            process.finish_step(number)
     return [process.document() for process in processes]
 
 
@@ -143,7 +167,7 @@ class _Process:
         zero_us = 4e12 + self.own.clock_shift_us + job.first_step * 1e7
         self.events = Events(self.own.pid or 1000 + rank, zero_us, job.record_shapes, DTYPES[job.dtype][1])
         self.gpu_us = self.step_start_us = 0
-        self.steps = itertools.count()
+        self.steps, self.chance = itertools.count(), random.Random(f"{job.seed} {rank}")
         copies = 1 if job.data_parallel else 2
         self.allocated = self.reserved = copies * sum(job.parameter_bytes)
         self.gradients, self.activations, self.addresses = [], [], itertools.count(1 << 40, 1 << 32)
@@ -162,9 +186,8 @@ class _Process:
         with events.on_thread(events.pid + 100_000):
             return self._backward()
 
-    def finish_step(self, number, exchanged_us):
+    def finish_step(self, number):
         job, events = self.job, self.events
-        self.gpu_us = max(self.gpu_us, exchanged_us)
         if not (job.bucket_views or job.data_parallel):
             with events.on_thread(events.pid + 100_000):
                 for shape in job.shapes:
@@ -178,8 +201,23 @@ class _Process:
     def document(self):
         job, own, size = self.job, self.own, self.job.world_size
         gpus = range(max(min(size, job.gpus_per_host), self.device + 1))
-        group = {"pg_name": "0", "pg_desc": "default_pg", "pg_size": size, "ranks": list(range(size))}
-        distributed = {"backend": "nccl", "rank": self.rank, "world_size": size, "pg_count": 1, "pg_config": [group]}
+        groups = [
+            {
+                "pg_name": str(name),
+                "pg_desc": group.description,
+                "pg_size": len(group.ranks),
+                "ranks": list(group.ranks),
+            }
+            for name, group in enumerate([Group(range(size), description="default_pg"), *job.groups])
+            if self.rank in group.ranks
+        ]
+        distributed = {
+            "backend": "nccl",
+            "rank": self.rank,
+            "world_size": size,
+            "pg_count": len(groups),
+            "pg_config": groups,
+        }
         return {
             "schemaVersion": 1,
             "deviceProperties": [{"id": gpu, "name": own.gpu_name, "totalGlobalMem": own.gpu_bytes} for gpu in gpus],
@@ -227,7 +265,7 @@ class _Process:
                 if job.bucket_views:
                     self._free(self.gradients)
                 if position in closers:
-                    arrivals.append(self._all_reduce(closers[position] // DTYPES[job.dtype][0]))
+                    arrivals.append(self.all_reduce(closers[position], "0", range(job.world_size)))
         return arrivals
 
     def _differentiate(self):
@@ -236,16 +274,16 @@ class _Process:
             self._compute(pass_us / len(self.job.shapes), replicated=True)
             self._free(self.activations)
 
-    def _all_reduce(self, elements):
-        events, size = self.events, self.job.world_size
+    def all_reduce(self, size_bytes, group_name, ranks):
+        events, size, elements = self.events, len(ranks), size_bytes // DTYPES[self.job.dtype][0]
         details = {
             "Collective name": "allreduce",
             "dtype": DTYPES[self.job.dtype][2],
             "In msg nelems": elements,
             "Out msg nelems": elements,
             "Group size": size,
-            "Process Group Name": "0",
-            "Process Group Description": "default_pg",
+            "Process Group Name": group_name,
+            "Process Group Description": "default_pg" if group_name == "0" else "undefined",
         }
         with (
             events.span("c10d::allreduce_", [[[elements]]]),
@@ -270,7 +308,7 @@ class _Process:
         devices = self._devices() if replicated else [self.device]
         correlations = [self.events.launch() for _ in devices]
         start_us = max(self.gpu_us, self.events.now_us)
-        self.gpu_us = start_us + time_us * self.own.slowdown
+        self.gpu_us = start_us + time_us * self.own.slowdown * self.chance.gauss(1, self.job.jitter)
         for device, correlation in zip(devices, correlations, strict=True):
             self.events.kernel(name, start_us, self.gpu_us, correlation, device)
         if self.job.host_keeps_pace:

@@ -10,6 +10,7 @@ from ddp_buckets_plugin.readers.traces.reader import read_trace
 from ddp_buckets_plugin.report.build import build_report
 from ddp_buckets_plugin.report.queries import AnalysedRun
 from ddp_buckets_plugin.schema.plan import WhatIf
+from ddp_buckets_plugin.whatif.analysis import Analysis
 from tests.support.nccl_traces import build_traces
 from tests.support.traces import make_run
 
@@ -20,8 +21,8 @@ def traces_of(job):
 
 
 def analyse(run, assumptions=None):
-    evidence = gather_evidence(run, assumptions)
-    return AnalysedRun(evidence=evidence, report=build_report(evidence))
+    analysis = Analysis(gather_evidence(run, assumptions))
+    return AnalysedRun(analysis, build_report(analysis))
 
 
 def simulate(job, change=lambda traces: traces, assumptions=None):
@@ -31,11 +32,11 @@ def simulate(job, change=lambda traces: traces, assumptions=None):
 
 
 def plan_of(analysed, **what_if):
-    return make_plan(analysed.evidence, analysed.report, WhatIf(**what_if))
+    return make_plan(analysed.analysis, WhatIf(**what_if))
 
 
 def balance_of(analysed):
-    return make_balance(analysed.evidence, analysed.report)
+    return make_balance(analysed.analysis)
 
 
 def suggested(balance):

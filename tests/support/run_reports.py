@@ -1,15 +1,18 @@
 """Run reports built in code, for whatever reads a report and not traces."""
 
 import math
+import statistics
 
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.schema.buckets import Bucket, Buckets, Cap, Parameter
-from ddp_buckets_plugin.schema.communication import Communication, OperationStats, StepTimes
+from ddp_buckets_plugin.schema.communication import CauseTime, Communication, OperationStats, StepTimes
+from ddp_buckets_plugin.schema.figures import RankReport, StepInfo
+from ddp_buckets_plugin.schema.findings import Finding
 from ddp_buckets_plugin.schema.memory import Gpu, GpuProcess, RankMemory
-from ddp_buckets_plugin.schema.report import Finding, RankReport, RunReport, RunSummary, Setting, StepInfo
+from ddp_buckets_plugin.schema.report import RunReport, RunSummary, Setting
 
 HOSTILE_NAMES = [
     "<img src=x onerror=alert(1)>",
@@ -58,15 +61,22 @@ def memory(peak_mib=100, **overrides):
 
 
 def step_times(step, duration_us):
-    parts = {"compute_us": 0.7, "overlapped_us": 0.1, "exposed_us": 0.1, "other_us": 0.1, "wait_us": 0.05}
-    shares = {name: share * duration_us for name, share in parts.items()}
-    return StepTimes(step=step, duration_us=duration_us, transfer_us=None, overlap_pct=50.0, **shares)
+    shares = {"compute": 0.8, "transfer": 0.05, "waiting": 0.05, "host": 0.1}
+    causes = tuple(CauseTime(cause, None, share * duration_us) for cause, share in shares.items())
+    return StepTimes(
+        step=step,
+        duration_us=duration_us,
+        causes=causes,
+        transfer_us=None,
+        wait_us=0.05 * duration_us,
+        overlap_pct=50.0,
+    )
 
 
 def run_report(name="run", steps_ms=(100, 101, 99), rank_count=2, buckets=None, settings=None, rank=None, **overrides):
     """A healthy DDP run. ``rank`` overrides fields of every rank, and ``settings`` maps names to recorded values."""
     steps = tuple(step_times(number, 1e3 * time_ms) for number, time_ms in enumerate(steps_ms))
-    typical = step_times(None, 1e3 * sorted(steps_ms)[len(steps_ms) // 2])
+    typical = step_times(None, 1e3 * statistics.fmean(steps_ms))
     layout = tuple([bucket((10,), (10, 20)), bucket((20,), (20, 30))] if buckets is None else buckets)
     first = RankReport(
         **dict.fromkeys(["host", "pid", "gpu", "device_name"]),
@@ -81,18 +91,33 @@ def run_report(name="run", steps_ms=(100, 101, 99), rank_count=2, buckets=None, 
         bucket_times=(),
         memory=memory(),
     )
+    first = replace(first, **rank or {})
     cap = Cap(source="recorded", low_mb=25, high_mb=25, description="cap 25 MiB")
     report = RunReport(
         name=name,
         world_size=rank_count,
-        kind="ddp",
+        traced=True,
+        strategy="ddp",
         verdict="Two all-reduces per step.",
-        summary=RunSummary(rank_count=rank_count, bucket_count=len(layout) or None, step_us=typical.duration_us),
-        steps=tuple(StepInfo(number=step.step, steady=True, duration_us=step.duration_us) for step in steps),
+        summary=RunSummary(
+            rank_count=rank_count,
+            bucket_count=len(layout) or None,
+            step_us=1e3 * statistics.median(steps_ms),
+            mean_step_us=typical.duration_us,
+        ),
+        steps=tuple(
+            StepInfo(
+                number=step.step,
+                steady=True,
+                duration_us=step.duration_us,
+                samples=first.batch_size and first.batch_size * rank_count,
+            )
+            for step in steps
+        ),
         settings={key: Setting(value, "recorded") for key, value in (settings or {}).items()},
         buckets=Buckets(observed=layout, predicted=layout, agreement="exact", cap=cap, syncs_per_step=1),
-        communication=Communication(matched=4, exposed_us=typical.exposed_us),
-        ranks=tuple(replace(first, rank=n, file=f"rank{n}.json", **rank or {}) for n in range(rank_count)),
+        communication=Communication(matched=4, exposed_us=0.1 * typical.duration_us),
+        ranks=tuple(replace(first, rank=n, file=f"rank{n}.json") for n in range(rank_count)),
     )
     return replace(report, **overrides)
 

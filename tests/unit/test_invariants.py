@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.cli.demo import EXAMPLES
 from ddp_buckets_plugin.job import matching
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
-from ddp_buckets_plugin.questions.communication import summary
+from ddp_buckets_plugin.questions import facts
+from ddp_buckets_plugin.questions.communication import operations
 from ddp_buckets_plugin.rank.memory import blocks
 from ddp_buckets_plugin.readers.traces import calls
 from ddp_buckets_plugin.report import build
@@ -72,10 +73,15 @@ def altered(module, name, change):
 
 
 FAULTS = {
-    "parts_add_up": altered(summary, "as_step_times", lambda step: replace(step, other_us=0.0)),
-    "a_rate_is_size_over_time": altered(summary, "rate_of", lambda rate: rate and rate / 2),
+    "parts_add_up": altered(facts, "typical_step", lambda step: replace(step, causes=step.causes[1:])),
+    "a_rate_is_size_over_time": altered(operations, "rate_of", lambda rate: rate and rate / 2),
     "parameters_cover_the_gradients_sent": altered(holdings, "total_if_known", lambda size: size and size - 4),
-    "a_figure_is_the_same_everywhere": altered(metrics, "_durations", lambda own: own._replace(typical=max(own.steps))),
+    "a_figure_is_the_same_everywhere": altered(
+        metrics, "metric_change", lambda one: replace(one, run=one.run and 2 * one.run)
+    ),
+    "costs_gains_and_rate_are_of_the_same_steps": altered(
+        facts, "measure_pace", lambda pace: replace(pace, mean_step_us=pace.step_us)
+    ),
     "the_runs_own_settings_change_nothing": altered(planner, "_typical_us", lambda change_us: change_us + 1),
     "all_advice_agrees": altered(build, "rank_changes", lambda changes: changes[::-1]),
     "no_rate_exceeds_the_link": altered(matching, "_share_link", lambda times_us: times_us / 4),

@@ -2,6 +2,7 @@
 
 import ast
 import gc
+import weakref
 from collections import Counter
 from pathlib import Path
 
@@ -24,18 +25,19 @@ from ddp_buckets_plugin.model.run import Limits
 from ddp_buckets_plugin.model.side_files import LinkSample, LinkTest
 from ddp_buckets_plugin.model.trace import RankList
 from ddp_buckets_plugin.rank.summary import RankDetail
-from ddp_buckets_plugin.report.build import build_report
 from ddp_buckets_plugin.report.queries import answer
 from ddp_buckets_plugin.review.gates import trigger_gate
+from ddp_buckets_plugin.schema.buckets import Buckets
 from ddp_buckets_plugin.schema.plan import WhatIf
+from ddp_buckets_plugin.schema.report import RULES_VERSION
 from ddp_buckets_plugin.strategies import registry as strategies
-from ddp_buckets_plugin.strategies.strategy import Figure, Strategy, recover_passes, whole_model
+from ddp_buckets_plugin.strategies.strategy import Figure, Strategy, describe_bucket, recover_passes, whole_model
 from ddp_buckets_plugin.whatif.hardware import measure_hardware
 from tests.support import nccl_traces
 from tests.support.command_line import ddp_buckets
 from tests.support.logdirs import Job, only_report, reports_in
 from tests.support.nvidia_smi import stray_context_cards, table
-from tests.support.synthetic_runs import evidence_of
+from tests.support.synthetic_runs import evidence_of, report_on
 
 
 def test_a_new_strategy_is_a_declaration_and_a_line_in_the_table(tmp_path, monkeypatch):
@@ -46,10 +48,9 @@ def test_a_new_strategy_is_a_declaration_and_a_line_in_the_table(tmp_path, monke
     gossip = Strategy(
         name="gossip",
         id=None,
-        kind="other_distributed",
         recognises=lambda trace: trace.header.backend == "gloo",
-        opening=lambda report: f"Gossip in {len(report.units)} unit.",
         recover=one_unit,
+        layout=lambda _, found, __: Buckets(observed=tuple(map(describe_bucket, found.buckets)), noun="unit"),
         holdings=lambda *both: replace(whole_model(*both), parameters=Figure(1234, "Its shard.")),
     )
     monkeypatch.setattr(strategies, "STRATEGIES", (gossip, *strategies.STRATEGIES))
@@ -57,10 +58,9 @@ def test_a_new_strategy_is_a_declaration_and_a_line_in_the_table(tmp_path, monke
 
     report = only_report(tmp_path, use_cache=False)
 
-    assert report.verdict == "Gossip in 1 unit."
-    assert [bucket.bytes for bucket in report.units] == [4000]
+    assert [bucket.bytes for bucket in report.buckets.observed] == [4000]
     assert [rank.memory.parameter_bytes for rank in report.ranks] == [1234, 1234]
-    assert "Gossip in 1 unit." in ddp_buckets("report", tmp_path, "--no-cache").stdout
+    assert report.verdict in ddp_buckets("report", tmp_path, "--no-cache").stdout
 
 
 class Note(Struct):
@@ -103,13 +103,13 @@ def test_a_reader_can_make_a_run_of_a_folder_without_traces(tmp_path, monkeypatc
     reports = reports_in(tmp_path, use_cache=False)
 
     assert sorted(reports) == ["crashed", "traced"]
-    assert (reports["crashed"].kind, [gpu.index for gpu in reports["crashed"].gpus]) == (None, [0, 1])
+    assert (reports["crashed"].traced, [gpu.index for gpu in reports["crashed"].gpus]) == (False, [0, 1])
 
 
 def test_a_new_finding_reaches_the_report_and_the_gates_by_its_declaration(tmp_path, monkeypatch):
-    @finding("two-ranks", "plan", "warning", needs=lambda report: None if report.backend == "gloo" else "No.", page="")
-    def two_ranks(figures):
-        return Advice(severity="warning", title="Two", detail="", fix="") if figures.report.world_size == 2 else None
+    @finding("two-ranks", "plan", "warning", needs=("all_ranks",), since=RULES_VERSION, page="")
+    def two_ranks(analysis):
+        return Advice(severity="warning", title="Two", detail="", fix="") if analysis.facts.world_size == 2 else None
 
     monkeypatch.setitem(findings.RULES, two_ranks.id, two_ranks)
     for world_size in (2, 3):
@@ -118,7 +118,7 @@ def test_a_new_finding_reaches_the_report_and_the_gates_by_its_declaration(tmp_p
     two, three = reports_in(tmp_path, use_cache=False).values()
 
     assert [(found.id, found.view) for found in two.findings] == [("two-ranks", "plan")]
-    statuses = [trigger_gate(run, "two-ranks").status for run in (two, three, replace(three, backend="nccl"))]
+    statuses = [trigger_gate(run, "two-ranks").status for run in (two, three, replace(three, world_size=4))]
     assert statuses == ["fail", "pass", "undecided"]
 
 
@@ -128,8 +128,8 @@ def test_the_planner_and_low_bandwidth_expect_the_same_of_a_link(source):
     samples = tuple(LinkSample(1 << n, (1 << n) / 125) for n in range(16, 30))
     test = LinkTest(file="t.log", tool="nccl-tests", operation="all_reduce", world_size=2, samples=samples)
     evidence = evidence_of(nccl_traces.Job(), **{"link_gbit": 1} if source == "nominal" else {"link_tests": (test,)})
-    point = build_report(evidence).communication.bandwidth[0].points[-1]
-    link = link_from_tests(evidence.run.all_of(LinkTest), "all_reduce", 2, np.array([point.size_bytes]))
+    point = report_on(evidence).communication.bandwidth[0].points[-1]
+    link = link_from_tests(evidence.run.all_of(LinkTest), "all_reduce", 2, np.array([point.size_bytes]), None)
 
     planned = replace(measure_hardware(evidence, True), link=link, link_gbit=1).conditions(WhatIf(link_gbit=1))
 
@@ -181,3 +181,16 @@ def test_no_two_classes_share_a_name():
     names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef) and not node.name.startswith("_"))
 
     assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_nothing_keeps_a_run_alive_once_its_caller_drops_it(tmp_path):
+    nccl_traces.write_run(tmp_path, nccl_traces.Job(link_bytes_per_s=1e9, profile_memory=True))
+    run = load_run(str(tmp_path), LoadOptions(jobs=1))
+    for route, params in (("plan", {"cap": "5"}), ("plan", {"ranks": "16"}), ("balance", {}), ("arrivals", {})):
+        answer(route, run, params)
+    parts = [weakref.ref(part) for part in (run.analysis, run.analysis.planner, run.evidence.timing.table)]
+
+    del run
+    gc.collect()
+
+    assert [part() for part in parts] == [None] * 3

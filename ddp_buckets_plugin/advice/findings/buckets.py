@@ -2,14 +2,14 @@
 
 import math
 
-from ddp_buckets_plugin.advice.findings.rule import Advice, Figures, finding, needs_ddp, needs_parameters, saving
+from ddp_buckets_plugin.advice.findings.rule import Advice, finding, removing, warning_if
 from ddp_buckets_plugin.advice.frameworks import argument_code, framework_of
+from ddp_buckets_plugin.advice.layout import describe_cap, parameter_label
+from ddp_buckets_plugin.job.step_table import is_idle, is_own, of
+from ddp_buckets_plugin.model.limits import SMALL_SHARE
 from ddp_buckets_plugin.model.units import MIB, counted, format_bytes, format_time, name_numbers
-from ddp_buckets_plugin.schema.buckets import parameter_label
-from ddp_buckets_plugin.schema.report import RunReport
+from ddp_buckets_plugin.whatif.analysis import Analysis
 
-#: The share of a step from which the search for unused parameters is worth a warning.
-_COSTLY_SEARCH = 0.02
 _NO_SYNC_LINES = """import contextlib
 for index, batch in enumerate(batches):  # the micro-batches of one optimizer step
     with contextlib.nullcontext() if {condition} else model.no_sync():
@@ -21,10 +21,10 @@ _WRAP_ONCE = (
 _MESSAGE = "“Reducer buckets have been rebuilt in this iteration”"
 
 
-@finding("oversized-parameter", "buckets", "info", needs=needs_parameters, page="buckets.md#findings")
-def oversized_parameter(figures: Figures) -> Advice | None:
+@finding("oversized-parameter", "buckets", "info", needs=("ddp", "parameters"), since=1, page="buckets.md#findings")
+def oversized_parameter(analysis: Analysis) -> Advice | None:
     """A parameter is larger than the cap, so there are fewer buckets than the total over the cap."""
-    buckets = figures.report.buckets
+    buckets = analysis.facts.buckets
     parameters = [parameter for bucket in buckets.observed for parameter in bucket.parameters]
     if not parameters or not buckets.total_bytes or not buckets.cap.assumed_mb or buckets.agreement == "mismatch":
         return None
@@ -51,17 +51,13 @@ def oversized_parameter(figures: Figures) -> Advice | None:
     )
 
 
-def _needs_prediction(report: RunReport) -> str | None:
-    if report.buckets.agreement != "unknown":
-        return None
-    return needs_parameters(report) or report.buckets.unknown.get("predicted", "No layout could be predicted.")
-
-
-@finding("layout-mismatch", "buckets", "info", "warning", needs=_needs_prediction, page="buckets.md#findings")
-def layout_mismatch(figures: Figures) -> Advice | None:
+@finding(
+    "layout-mismatch", "buckets", "info", "warning", needs=("ddp", "prediction"), since=1, page="buckets.md#findings"
+)
+def layout_mismatch(analysis: Analysis) -> Advice | None:
     """The observed buckets are not the predicted ones."""
-    buckets = figures.report.buckets
-    if buckets.agreement != "mismatch":
+    buckets = analysis.facts.buckets
+    if buckets.agreement != "mismatch" or not analysis.facts.uses_ddp:
         return None
     observed, predicted = buckets.observed, buckets.predicted
     index = next((index for index, bucket in enumerate(observed) if not bucket.as_predicted), len(observed))
@@ -90,17 +86,17 @@ def layout_mismatch(figures: Figures) -> Advice | None:
         title="The buckets differ from our prediction",
         detail=(
             f"The job sent {counted(len(observed), 'bucket')}; we predicted {len(predicted):,} with "
-            f"{buckets.cap.description}.{difference} {causes} That does not harm training."
+            f"{describe_cap(buckets.cap)}.{difference} {causes} That does not harm training."
         ),
         fix=fixes.get(buckets.cap.source or "", "Start the job with `ddp-buckets run`, which records its settings."),
     )
 
 
-@finding("buckets-rebuilt", "buckets", "info", needs=needs_ddp, page="buckets.md#findings")
-def buckets_rebuilt(figures: Figures) -> Advice | None:
+@finding("buckets-rebuilt", "buckets", "info", needs=("ddp",), since=1, page="buckets.md#findings")
+def buckets_rebuilt(analysis: Analysis) -> Advice | None:
     """The window holds the one rebuild that is normal for each wrapper."""
-    report = figures.report
-    buckets, rebuilds = report.buckets, report.buckets.rebuilds
+    facts = analysis.facts
+    buckets, rebuilds = facts.buckets, facts.buckets.rebuilds
     if not rebuilds.count or rebuilds.repeated:
         return None
     often = "once" if rebuilds.count == 1 else f"once for each of {rebuilds.count} wrappers"
@@ -123,15 +119,19 @@ def buckets_rebuilt(figures: Figures) -> Advice | None:
     )
 
 
-def _needs_two_steps(report: RunReport) -> str | None:
-    return needs_ddp(report) or (None if len(report.steps) > 1 else "Its window has one step: profile several.")
-
-
-@finding("repeated-rebuild", "buckets", "warning", "critical", needs=_needs_two_steps, page="buckets.md#findings")
-def repeated_rebuild(figures: Figures) -> Advice | None:
+@finding(
+    "repeated-rebuild",
+    "buckets",
+    "warning",
+    "critical",
+    needs=("ddp", "two_steps"),
+    since=1,
+    page="buckets.md#findings",
+)
+def repeated_rebuild(analysis: Analysis) -> Advice | None:
     """The model is wrapped in DDP, or its buckets are rebuilt, again and again."""
-    report = figures.report
-    rebuilds = report.buckets.rebuilds
+    facts = analysis.facts
+    rebuilds = facts.buckets.rebuilds
     if rebuilds.nested and not rebuilds.repeated:
         return Advice(
             severity="critical",
@@ -139,8 +139,7 @@ def repeated_rebuild(figures: Figures) -> Advice | None:
             detail="Each wrapper keeps buckets of its own and sends every gradient again.",
             fix=_WRAP_ONCE,
             cost_us_per_step=rebuilds.lost_us_per_step,
-            change=saving("Wrap the model once", rebuilds.lost_us_per_step),
-            covers=("exposed-communication",),
+            change=removing(facts, "Wrap the model once", lambda _: True, rebuilds.lost_us_per_step),
         )
     if not rebuilds.repeated:
         return None
@@ -158,28 +157,31 @@ def repeated_rebuild(figures: Figures) -> Advice | None:
         effects += f" That costs at least {format_time(rebuilds.lost_us_per_step)} per step."
     return Advice(
         severity="critical" if rebuilds.nested else "warning",
-        title=f"The model was wrapped in DDP {counted(wrappers, 'time')} in {counted(len(report.steps), 'step')}",
+        title=f"The model was wrapped in DDP {counted(wrappers, 'time')} in {counted(len(facts.steps), 'step')}",
         detail=f"A wrapper is meant to be made once, but this job keeps making or copying one. {effects}",
         fix=_WRAP_ONCE,
         cost_us_per_step=rebuilds.lost_us_per_step,
-        change=saving("Wrap the model once", rebuilds.lost_us_per_step),
-        covers=("exposed-communication",) if rebuilds.nested else (),
+        change=removing(facts, "Wrap the model once", lambda _: True, rebuilds.lost_us_per_step),
     )
 
 
-@finding("unused-parameter-search", "buckets", "info", "warning", needs=needs_ddp, page="buckets.md#findings")
-def unused_parameter_search(figures: Figures) -> Advice | None:
+@finding("unused-parameter-search", "buckets", "info", "warning", needs=("ddp",), since=3, page="buckets.md#findings")
+def unused_parameter_search(analysis: Analysis) -> Advice | None:
     """`find_unused_parameters=True` walks the graph in every step."""
-    report = figures.report
-    unused, search_us = report.buckets.unused_parameters, report.buckets.unused_search_us
+    facts = analysis.facts
+    unused, search_us = facts.buckets.unused_parameters, facts.buckets.unused_search_us
     if unused is None:
         return None
-    costly = search_us is not None and search_us > _COSTLY_SEARCH * (report.summary.step_us or float("inf"))
+    # The search runs on the host, so it costs nothing while a GPU has work queued.
+    change = removing(
+        facts, "Stop the search for unused parameters", is_idle if facts.communication.on_gpu else is_own, search_us
+    )
+    costly = change is not None and facts.share_of_step(change.gain_us) > SMALL_SHARE
     takes = f" ({format_time(search_us)} per step)" if search_us is not None else ""
     # The Trainer turns the search on unless it is told not to.
     arguments = {"find_unused_parameters": "False"} | ({"static_graph": "True"} if unused else {})
     return Advice(
-        severity="warning" if costly and not unused else "info",
+        severity=warning_if(costly and not unused),
         title=f"DDP searches for unused parameters in every step and finds {f'{unused:,}' if unused else 'none'}",
         detail=(
             f"With `find_unused_parameters=True` DDP walks the whole autograd graph after each forward pass{takes}, "
@@ -191,28 +193,22 @@ def unused_parameter_search(figures: Figures) -> Advice | None:
             if unused
             else "Remove `find_unused_parameters=True`, unless steps outside this window skip parts of the model."
         ),
-        code=argument_code(report, **arguments),
+        code=argument_code(facts, **arguments),
         cost_us_per_step=search_us,
-        change=saving("Stop the search for unused parameters", search_us),
+        change=change,
     )
 
 
-def _needs_sync_count(report: RunReport) -> str | None:
-    if report.buckets.syncs_per_step is not None:
-        return None
-    return needs_ddp(report) or "Its window holds no whole optimizer step: profile more steps."
-
-
-@finding("redundant-sync", "buckets", "warning", needs=_needs_sync_count, page="buckets.md#findings")
-def redundant_sync(figures: Figures) -> Advice | None:
+@finding("redundant-sync", "buckets", "warning", needs=("ddp", "whole_update"), since=1, page="buckets.md#findings")
+def redundant_sync(analysis: Analysis) -> Advice | None:
     """Gradients are all-reduced more than once for each optimizer step."""
-    report = figures.report
-    buckets = report.buckets
-    if (buckets.syncs_per_step or 0) < 2:
+    facts = analysis.facts
+    buckets = facts.buckets
+    if (buckets.syncs_per_step or 0) < 2 or not facts.uses_ddp:
         return None
     size = f" That is {format_bytes(buckets.redundant_bytes)} more than needed." if buckets.redundant_bytes else ""
-    static, condition, caveat = report.settings.get("static_graph"), "index == len(batches) - 1", ""
-    if static is None or static.value == "True":
+    condition, caveat = "index == len(batches) - 1", ""
+    if facts.evidence.reference.reduction.static_graph is not False:
         condition = f"step == 0 or {condition}"
         caveat = (
             " With `static_graph=True` the process's first step (`step == 0` below) must stay outside it, "
@@ -228,7 +224,7 @@ def redundant_sync(figures: Figures) -> Advice | None:
             "Accelerate use `with accelerator.accumulate(model):` instead, under Lightning `accumulate_grad_batches`, "
             "and under the Trainer `gradient_accumulation_steps`."
         ),
-        code=None if framework_of(report) else _NO_SYNC_LINES.format(condition=condition),
+        code=None if framework_of(facts) else _NO_SYNC_LINES.format(condition=condition),
         cost_us_per_step=buckets.redundant_us,
-        change=saving("Accumulate under `no_sync()`", buckets.redundant_us),
+        change=removing(facts, "Accumulate under `no_sync()`", of("transfer"), buckets.redundant_us),
     )

@@ -1,9 +1,13 @@
 """Findings about running out of memory: that it happened, or that growth or fragmentation will bring it about."""
 
-from ddp_buckets_plugin.advice.findings.rule import Advice, Figures, finding
+from ddp_buckets_plugin.advice.findings.rule import Advice, finding
+from ddp_buckets_plugin.advice.memory.out_of_memory import explain_failure
+from ddp_buckets_plugin.model.limits import MOST
 from ddp_buckets_plugin.model.units import counted, format_bytes, name_gpu, name_ranks
+from ddp_buckets_plugin.questions.facts import Facts
+from ddp_buckets_plugin.questions.memory.room import max_batch_size
 from ddp_buckets_plugin.schema.memory import BlockGroup, OutOfMemory, OutOfMemoryCause
-from ddp_buckets_plugin.schema.report import RunReport
+from ddp_buckets_plugin.whatif.analysis import Analysis
 
 _EXPANDABLE = (
     "Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` before the job starts, so that the allocator can join its "
@@ -44,32 +48,24 @@ _BY_CAUSE: dict[OutOfMemoryCause, tuple[str, str]] = {
 }
 #: With fewer steps left than this, the job will not see out an ordinary run.
 _FEW_STEPS = 1000
-#: Below this share of the card, no smaller batch makes up for what the others hold.
-_SMALL_SHARE = 0.25
 
 
-def _needs_log(report: RunReport) -> str | None:
-    if report.logs.count or any(rank.memory.snapshot for rank in report.ranks):
-        return None
-    return "Its folder has no log of the job: put the `*.log`, `*.out` or `*.err` there."
-
-
-@finding("out-of-memory", "memory", "warning", "critical", needs=_needs_log, page="memory.md#out-of-memory")
-def out_of_memory(figures: Figures) -> Advice | None:
+@finding("out-of-memory", "memory", "warning", "critical", needs=("log",), since=2, page="memory.md#out-of-memory")
+def out_of_memory(analysis: Analysis) -> Advice | None:
     """An allocation failed, by the job's log or an allocator snapshot."""
-    report = figures.report
-    if not report.memory.out_of_memory:
+    facts = analysis.facts
+    if not facts.memory.out_of_memory:
         return None
-    first, ranks = report.memory.out_of_memory[0], report.memory.out_of_memory_ranks
+    first, ranks = facts.memory.out_of_memory[0], facts.memory.out_of_memory_ranks
     reason, fix = _BY_CAUSE[first.cause]
     sizes = {part.category: part.bytes for part in first.parts}
     if first.cause == "other_processes" and sizes.get("extra_context", 0) > sizes.get("other_processes", 0):
         reason = "the other ranks' contexts hold the room that it needs"
         fix = "Remove the extra contexts: call `torch.cuda.set_device(local_rank)` before any other CUDA call."
-    elif first.cause == "other_processes" and sizes.get("activations", 0) < _SMALL_SHARE * (first.capacity_bytes or 0):
+    elif first.cause == "other_processes" and sizes.get("tensors", 0) < (1 - MOST) * (first.capacity_bytes or 0):
         fix = f"A smaller batch will not help. {fix}"
-    elif first.cause == "too_large" and (room := report.memory.room) and room.max_batch_size:
-        fix = f"{_SMALLER_BATCH} Steps like the traced ones fit up to a batch of {room.max_batch_size:,}."
+    elif first.cause == "too_large" and (largest := _largest_batch(facts)):
+        fix = f"{_SMALLER_BATCH} Steps like the traced ones fit up to a batch of {largest:,}."
     where = (
         "host memory"
         if first.cause == "host"
@@ -77,8 +73,8 @@ def out_of_memory(figures: Figures) -> Advice | None:
     )
     others = [rank for rank in ranks if rank != first.rank]
     sentences = (
-        first.explanation,
-        _largest_line(report, first),
+        explain_failure(facts.account.failures[0]),
+        _largest_line(facts, first),
         f"It also happened on {name_ranks(others)}." if others else None,
         f"PyTorch's error is in `{first.file}`"
         + ("; the job seems to have gone on, or to have been started again." if first.survived else "."),
@@ -92,27 +88,25 @@ def out_of_memory(figures: Figures) -> Advice | None:
     )
 
 
+def _largest_batch(facts: Facts) -> int | None:
+    limits = (max_batch_size(rank, facts.account.usages[rank.rank].peak) for rank in facts.ranks)
+    return min(filter(None, limits), default=None)
+
+
 def _who(failure: OutOfMemory) -> str:
     return "The job" if failure.rank is None else f"Rank {failure.rank}"
 
 
-def _largest_line(report: RunReport, failure: OutOfMemory) -> str | None:
-    snapshot = next((rank.memory.snapshot for rank in report.ranks if rank.rank == failure.rank), None)
+def _largest_line(facts: Facts, failure: OutOfMemory) -> str | None:
+    snapshot = next((rank.memory.snapshot for rank in facts.ranks if rank.rank == failure.rank), None)
     held = next((group for group in snapshot.lines if group.line), None) if snapshot else None
     return f"By its snapshot, `{held.line}` held the most: {format_bytes(held.bytes)}." if held else None
 
 
-def _needs_allocator(report: RunReport) -> str | None:
-    has_figures = any(failure.parts for failure in report.memory.out_of_memory)
-    if has_figures or any(rank.memory.peak_reserved_bytes and rank.memory.capacity_bytes for rank in report.ranks):
-        return None
-    return "It shows no GPU's allocator: profile with `profile_memory=True`."
-
-
-@finding("fragmentation", "memory", "warning", needs=_needs_allocator, page="memory.md#fragmentation")
-def fragmentation(figures: Figures) -> Advice | None:
+@finding("fragmentation", "memory", "warning", needs=("allocator",), since=2, page="memory.md#fragmentation")
+def fragmentation(analysis: Analysis) -> Advice | None:
     """A request did not fit, though the allocator held enough unused memory."""
-    memory = figures.report.memory
+    memory = analysis.facts.memory
     if failures := [failure for failure in memory.out_of_memory if failure.fragmented]:
         unused_bytes = sum(part.bytes for part in failures[0].parts if part.category == "cache")
         ranks = tuple(sorted(failure.rank for failure in failures if failure.rank is not None))
@@ -137,16 +131,10 @@ def fragmentation(figures: Figures) -> Advice | None:
     )
 
 
-def _needs_steps(report: RunReport) -> str | None:
-    if any(rank.memory.growth_bytes_per_step is not None for rank in report.ranks):
-        return None
-    return "It takes three steady steps, profiled with `profile_memory=True`."
-
-
-@finding("memory-growth", "memory", "warning", "critical", needs=_needs_steps, page="memory.md#memory-growth")
-def memory_growth(figures: Figures) -> Advice | None:
+@finding("memory-growth", "memory", "warning", "critical", needs=("growth",), since=2, page="memory.md#memory-growth")
+def memory_growth(analysis: Analysis) -> Advice | None:
     """Every step leaves memory behind."""
-    growth = figures.report.memory.growth
+    growth = analysis.facts.memory.growth
     if growth is None:
         return None
     left = growth.steps_left
@@ -159,7 +147,7 @@ def memory_growth(figures: Figures) -> Advice | None:
         severity="critical" if left is not None and left < _FEW_STEPS else "warning",
         ranks=growth.ranks,
         title=(
-            f"{'GPU memory' if figures.report.communication.on_gpu else 'Memory'} grows by "
+            f"{'GPU memory' if analysis.facts.communication.on_gpu else 'Memory'} grows by "
             f"{format_bytes(growth.bytes_per_step)} a step"
         ),
         detail=" ".join(filter(None, sentences)),

@@ -1,32 +1,25 @@
 """Findings about time in which the device waits for its own host, in most steps and on most ranks."""
 
 import math
-import re
+from collections import defaultdict
+
+import numpy as np
+from msgspec import Struct
 
 from ddp_buckets_plugin.advice.causes import IN_PHASE, name_place
-from ddp_buckets_plugin.advice.findings.rule import (
-    STEPS_TO_RULE_OUT_CHANCE,
-    Advice,
-    Figures,
-    finding,
-    needs_causes,
-    replayed,
-    steady_count,
-)
+from ddp_buckets_plugin.advice.evidence import lacks
+from ddp_buckets_plugin.advice.findings.rule import Advice, finding, of_the_step, priced, warning_if
 from ddp_buckets_plugin.advice.frameworks import framework_of, trainer_lines
-from ddp_buckets_plugin.job.step_table import Choice, Ledger, of
-from ddp_buckets_plugin.model.causes import Cause
-from ddp_buckets_plugin.model.units import format_time
-from ddp_buckets_plugin.rank.causes import ELSEWHERE, IN_GRAPH, Key
-from ddp_buckets_plugin.schema.report import RunReport, Severity
+from ddp_buckets_plugin.job.step_table import StepTable, removable
+from ddp_buckets_plugin.model.causes import BACKWARD, FORWARD, PHASES, Cause, Place
+from ddp_buckets_plugin.model.limits import LARGE_SHARE, NOTABLE_SHARE, TIME_SLICE_US
+from ddp_buckets_plugin.model.trace import Times
+from ddp_buckets_plugin.model.units import format_time, listed
+from ddp_buckets_plugin.questions.facts import Facts
+from ddp_buckets_plugin.questions.time.steps import loader_has_workers
+from ddp_buckets_plugin.schema.findings import Change, Severity
+from ddp_buckets_plugin.whatif.analysis import Analysis
 
-#: Shares of the step.
-_WORTH_SAYING = 0.05
-_WORTH_WARNING = 0.10
-#: Every job spends some time on launches and Python, and the profiler adds to both, so these need twice as much.
-_OVERHEAD_FACTOR = 2
-#: Below this the scheduler could be the cause.
-_CPU_FLOOR_US = 10_000.0
 _NAMED_PLACES = 2
 _PAGE = "time.md#findings"
 _READ_LESS_OFTEN = (
@@ -75,191 +68,187 @@ HOST_WORK: dict[Cause, tuple[str, str, str, str | None]] = {
 }
 
 
-def _cost_us(figures: Figures, choice: Choice, factor: float = 1) -> float:
-    """Return the usual time, or 0 if it is not worth saying."""
-    report = figures.report
-    cost_us = figures.ledger.usual_us(choice) if figures.ledger else 0.0
-    floor_us = 0.0 if report.communication.on_gpu else _CPU_FLOOR_US
-    return cost_us if cost_us >= max(factor * _WORTH_SAYING * (report.summary.step_us or math.inf), floor_us) else 0.0
+class _Cost(Struct, frozen=True):
+    """What all ranks spend on one cause, apart from the delays that other findings report."""
+
+    table: StepTable
+    cause: Cause
+    #: By rank, step and phase.
+    time_us: Times
+    mean_us: float
+    #: The share of the step from which it is worth a finding. A warning takes twice as much.
+    limit: float
+
+    def priced(self, action: str, sure: bool = True, share: float = 1.0) -> Change:
+        return priced(action, self.table.replay(self.time_us * share), self.mean_us * share, sure)
+
+    def severity(self, change: Change) -> Severity:
+        return warning_if(change.gain_us >= 2 * self.limit * self.table.median_step_us)
 
 
-def _severity(report: RunReport, gain_us: float, factor: float = 1) -> Severity:
-    return "warning" if gain_us >= factor * _WORTH_WARNING * (report.summary.step_us or math.inf) else "info"
-
-
-def _of_step(report: RunReport, cost_us: float) -> str:
-    return f"{format_time(cost_us)} of each {format_time(report.summary.step_us or 0)} step"
-
-
-def _places(ledger: Ledger, choice: Choice, cost_us: float) -> str:
-    """The places are means and the cost is a median, so they are scaled to fit within it."""
-    by_place: dict[str, float] = {}
-    parts = ledger.largest(choice)
-    scale = min(cost_us / sum(one.us for one in parts), 1)
-    for one in parts:
-        if one.where and one.where != ELSEWHERE:
-            by_place[one.where] = by_place.get(one.where, 0.0) + scale * one.us
-    longest = sorted(by_place.items(), key=lambda pair: -pair[1])[:_NAMED_PLACES]
-    return " and ".join(f"{format_time(us)} {name_place(where)}" for where, us in longest if 10 * us >= longest[0][1])
-
-
-def _needs_kernels(report: RunReport) -> str | None:
-    return needs_causes(report) or (None if report.communication.on_gpu else "Its traces have no GPU kernels.")
-
-
-@finding("input-bound", "plan", "info", "warning", needs=needs_causes, page=_PAGE)
-def input_bound(figures: Figures) -> Advice | None:
-    """The ranks wait for their DataLoader."""
-    report, ledger = figures.report, figures.ledger
-    if not ledger or not (cost_us := _cost_us(figures, of("input"))):
+def _cost_of(facts: Facts, cause: Cause) -> _Cost | None:
+    """Return None unless most ranks lose enough to the cause in most steps."""
+    if not (facts.table and facts.delays):
         return None
-    gain = ledger.gain_without(of("input"))
-    has_workers = "_MultiProcessing" in (ledger.largest(of("input"))[0].where or "")
+    time_us, on_gpu = facts.delays.common_us(cause), facts.communication.on_gpu
+    if cause == "host" and not on_gpu:
+        # On the CPU, what the host does within the passes is the model's own work.
+        time_us[:, :, [FORWARD, BACKWARD]] = 0
+    by_step_us = time_us.sum(axis=2)
+    usual_us = float(np.quantile(np.quantile(by_step_us, 0.5, axis=1, method="lower"), 0.5, method="lower"))
+    # Every job spends some time on launches and Python, and the profiler adds to both.
+    limit = LARGE_SHARE if cause in ("launch", "host") else NOTABLE_SHARE
+    if facts.share_of_step(usual_us) < limit or (not on_gpu and usual_us < TIME_SLICE_US):
+        return None
+    return _Cost(facts.table, cause, time_us, float(by_step_us.mean()), limit)
+
+
+def _places(cost: _Cost) -> str:
+    by_place: dict[Place, float] = defaultdict(float)
+    share = cost.mean_us / cost.table.mean_us(removable(cost.cause))
+    for key, us in cost.table.largest(removable(cost.cause)):
+        if key.place and not key.is_at("elsewhere"):
+            by_place[key.place] += share * us
+    longest = sorted(by_place.items(), key=lambda pair: -pair[1])[:_NAMED_PLACES]
+    return listed([f"{format_time(us)} {name_place(at)}" for at, us in longest if us >= LARGE_SHARE * longest[0][1]])
+
+
+@finding("input-bound", "plan", "info", "warning", needs=("timed_steps",), since=3, page=_PAGE)
+def input_bound(analysis: Analysis) -> Advice | None:
+    """The ranks wait for their DataLoader."""
+    facts = analysis.facts
+    if not (cost := _cost_of(facts, "input")):
+        return None
+    has_workers = loader_has_workers(cost.table)
     # Each worker must make a batch in the time that the rest of a step takes, times the number of workers.
-    factor = math.ceil(1.5 * cost_us / max((report.summary.step_us or 0) - cost_us, cost_us / 20)) + 1
-    workers = f"{factor} * workers_until_now" if has_workers else str(factor)
-    arguments = f"num_workers={workers}, persistent_workers=True" + ", pin_memory=True" * report.communication.on_gpu
-    code = f"# Add to the DataLoader's arguments:\n{arguments}"
-    if framework_of(report) == "transformers":
-        workers = workers.replace("workers_until_now", "training_args.dataloader_num_workers")
+    factor = math.ceil(1.5 * cost.mean_us / max(cost.table.mean_step_us - cost.mean_us, cost.mean_us / 20)) + 1
+    workers, more = (f"{factor} * workers_until_now", "more ") if has_workers else (str(factor), "")
+    pinning = ", pin_memory=True" if facts.communication.on_gpu else ""
+    code = f"# Add to the DataLoader's arguments:\nnum_workers={workers}, persistent_workers=True{pinning}"
+    if framework_of(facts) == "transformers":
+        workers = f"{factor} * training_args.dataloader_num_workers" if has_workers else workers
         code = "\n".join(trainer_lines({"dataloader_num_workers": workers, "dataloader_persistent_workers": "True"}))
+    change = cost.priced(f"Load batches in {more}worker processes", sure=not has_workers)
     return Advice(
-        severity=_severity(report, gain.us),
-        title=f"Waiting for the DataLoader takes {_of_step(report, cost_us)}",
+        severity=cost.severity(change),
+        title=f"Waiting for the DataLoader takes {of_the_step(facts, cost.mean_us)}",
         detail=(
             "Its workers make batches more slowly than the model uses them."
             if has_workers
             else "It has no workers, so each batch is loaded in the training process while the model stands still."
         ),
         fix=(
-            f"Give the DataLoader {'more ' * has_workers}workers. If the host has no free cores, or the storage is the "
+            f"Give the DataLoader {more}workers. If the host has no free cores, or the storage is the "
             "limit, make each sample cheaper to load instead."
         ),
         code=code,
-        cost_us_per_step=cost_us,
-        change=replayed(f"Load batches in {'more ' * has_workers}worker processes", gain, sure=not has_workers),
+        cost_us_per_step=cost.mean_us,
+        change=change,
     )
 
 
-def _is_launch(key: Key) -> bool:
-    return key[0] == "launch" and key[2] != IN_GRAPH
-
-
-@finding("launch-bound", "plan", "info", "warning", needs=_needs_kernels, page=_PAGE)
-def launch_bound(figures: Figures) -> Advice | None:
+@finding("launch-bound", "plan", "info", "warning", needs=("timed_steps", "kernels"), since=3, page=_PAGE)
+def launch_bound(analysis: Analysis) -> Advice | None:
     """The host launches kernels more slowly than the GPU runs them."""
-    report, ledger, summary = figures.report, figures.ledger, figures.report.summary
-    if not ledger or not (seen_us := _cost_us(figures, _is_launch, _OVERHEAD_FACTOR)):
+    facts = analysis.facts
+    if not (cost := _cost_of(facts, "launch")):
         return None
-    cost_us = seen_us
+    own_us = cost.mean_us
     caveat = "The profiler slows the host and so adds to this; a job started with `ddp-buckets run` shows by how much."
-    if summary.unprofiled_step_us and summary.step_us:
-        profiler_us = min(max(summary.step_us - summary.unprofiled_step_us, 0.0), seen_us)
-        cost_us -= profiler_us
-        caveat = f"The trace shows {format_time(seen_us)}, of which {format_time(profiler_us)} is the profiler's doing."
-        if cost_us < _OVERHEAD_FACTOR * _WORTH_SAYING * summary.unprofiled_step_us:
+    if unprofiled_us := facts.pace.unprofiled_step_us:
+        profiler_us = min(max(cost.table.median_step_us - unprofiled_us, 0.0), cost.mean_us)
+        own_us, caveat = own_us - profiler_us, f"Of that, {format_time(profiler_us)} is the profiler's doing."
+        if own_us < cost.limit * unprofiled_us:
             return None
-    gain, worst = ledger.replay(ledger.table(_is_launch) * cost_us / seen_us), ledger.largest(_is_launch)[0]
-    is_compiled = report.settings["compiled"].value == "True" if "compiled" in report.settings else False
-    fix = (
-        'Compile with `mode="reduce-overhead"`, which replays the kernels as CUDA graphs'
-        if is_compiled
-        else "Compile the model, which fuses and replays kernels"
-    )
+    by_phase_us = cost.time_us.mean(axis=(0, 1))
+    phase = PHASES[int(by_phase_us.argmax())] if facts.communication.trains else None
+    fix = "Compile the model, which fuses and replays kernels"
+    if facts.evidence.reference.trace.compiled:
+        fix = 'Compile with `mode="reduce-overhead"`, which replays the kernels as CUDA graphs'
+    fusing = _fusing(facts) if phase == "optimizer" else ""
+    change = cost.priced("Launch fewer, larger kernels", sure=False, share=own_us / cost.mean_us)
     return Advice(
-        severity=_severity(report, gain.us, _OVERHEAD_FACTOR),
-        title=f"The GPU waits for kernel launches for {_of_step(report, cost_us)}",
+        severity=cost.severity(change),
+        title=f"The GPU waits for kernel launches for {of_the_step(facts, cost.mean_us)}",
         detail=(
-            f"The kernels are too short for the host to keep up, most of all {IN_PHASE[worst.phase]} "
-            f"({format_time(worst.us)}). {caveat}"
+            f"The kernels are too short for the host to keep up, most of all {IN_PHASE[phase]} "
+            f"({format_time(by_phase_us.max())}). {caveat}"
         ),
-        fix=f"{fix}, or raise the batch size, which costs little until the GPU is busy."
-        + _fusing(report) * (worst.phase == "optimizer"),
-        code=_compiling_line(report),
-        cost_us_per_step=cost_us,
-        change=replayed("Launch fewer, larger kernels", gain, sure=False),
+        fix=f"{fix}, or raise the batch size, which costs little until the GPU is busy.{fusing}",
+        code=_compiling_line(facts),
+        cost_us_per_step=cost.mean_us,
+        change=change,
     )
 
 
-def _fusing(report: RunReport) -> str:
+def _fusing(facts: Facts) -> str:
     """No other optimizer of torch's has fused kernels for a GPU."""
-    names = re.findall(r"\w+", report.settings["optimizer"].value if "optimizer" in report.settings else "")
-    name = next((name for name in names if name in ("Adam", "AdamW", "SGD")), None)
-    return f" Pass `fused=True` to `torch.optim.{name}`{', from torch 2.3' * (name == 'SGD')}." if name else ""
+    names = {phase.label for phase in facts.evidence.reference.trace.phases if phase.kind == "optimizer"}
+    since = {"Adam": "", "AdamW": "", "SGD": ", from torch 2.3"}
+    return next((f" Pass `fused=True` to `torch.optim.{name}`{since[name]}." for name in since if name in names), "")
 
 
-def _compiling_line(report: RunReport) -> str:
-    framework, line = framework_of(report), 'import torch\nmodel = torch.compile(model, mode="reduce-overhead")'
+def _compiling_line(facts: Facts) -> str:
+    framework, line = framework_of(facts), 'import torch\nmodel = torch.compile(model, mode="reduce-overhead")'
     if framework == "transformers":
         return '# Add to TrainingArguments:\ntorch_compile_mode="reduce-overhead"'
     if framework and "lightning" in framework:
         return f"{line}  # Before trainer.fit(model)."
-    return line + "  # After wrapping it in DDP." * (report.kind == "ddp")
+    return f"{line}  # After wrapping it in DDP." if facts.uses_ddp else line
 
 
-@finding("host-sync", "plan", "info", "warning", needs=_needs_kernels, page=_PAGE)
-def host_sync(figures: Figures) -> Advice | None:
+@finding("host-sync", "plan", "info", "warning", needs=("timed_steps", "kernels"), since=3, page=_PAGE)
+def host_sync(analysis: Analysis) -> Advice | None:
     """Calls such as `.item()` make the host wait for the GPU, which then runs out of work."""
-    report, ledger = figures.report, figures.ledger
-    if not ledger or not (cost_us := _cost_us(figures, of("host_sync"))):
+    if not (cost := _cost_of(analysis.facts, "host_sync")):
         return None
-    gain = ledger.gain_without(of("host_sync"))
+    change = cost.priced("Read values from the GPU less often")
     return Advice(
-        severity=_severity(report, gain.us),
-        title=f"Synchronising with the host idles the GPU for {_of_step(report, cost_us)}",
+        severity=cost.severity(change),
+        title=f"Synchronising with the host idles the GPU for {of_the_step(analysis.facts, cost.mean_us)}",
         detail=(
             "The host waits until the GPU has finished, and the GPU then waits for new launches. That costs "
-            f"{_places(ledger, of('host_sync'), cost_us)}."
+            f"{_places(cost)}."
         ),
         fix="Keep values on the GPU and read them less often. `torch.cuda.set_sync_debug_mode(1)` shows the lines.",
         code=_READ_LESS_OFTEN,
-        cost_us_per_step=cost_us,
-        change=replayed("Read values from the GPU less often", gain),
+        cost_us_per_step=cost.mean_us,
+        change=change,
     )
 
 
-def _needs_host_steps(report: RunReport) -> str | None:
-    if report.communication.on_gpu or steady_count(report) >= STEPS_TO_RULE_OUT_CHANCE:
-        return needs_causes(report)
-    return needs_causes(report) or "On the CPU, telling work on the host from a wait for a core takes three steps."
-
-
-@finding("host-work", "plan", "info", "warning", needs=_needs_host_steps, page=_PAGE)
-def host_work(figures: Figures) -> Advice | None:
+@finding("host-work", "plan", "info", "warning", needs=("timed_steps", "three_cpu_steps"), since=3, page=_PAGE)
+def host_work(analysis: Analysis) -> Advice | None:
     """The device waits while the host runs other code, copies, allocates, collects garbage or compiles."""
-    report, ledger = figures.report, figures.ledger
-
-    def choice_of(cause: Cause) -> Choice:
-        # On the CPU, what the host does within the passes is the model's own work.
-        anywhere = report.communication.on_gpu or cause != "host"
-        return lambda key: key[0] == cause and (anywhere or key[1] in ("input", "optimizer"))
-
-    factors = {cause: _OVERHEAD_FACTOR if cause == "host" else 1 for cause in HOST_WORK}
-    cost_us, cause = max((_cost_us(figures, choice_of(cause), factors[cause]), cause) for cause in HOST_WORK)
-    if not ledger or not cost_us or report.buckets.rebuilds.repeated or (cause == "host" and _needs_host_steps(report)):
+    facts = analysis.facts
+    costs = filter(None, (_cost_of(facts, cause) for cause in HOST_WORK))
+    cost = max(costs, key=lambda cost: cost.mean_us, default=None)
+    # Wrapping a model again and again is work on the host too, and has its own finding.
+    if cost is None or facts.buckets.rebuilds.repeated or (cost.cause == "host" and lacks(facts, ["three_cpu_steps"])):
         return None
-    gain, (what, action, fix, code) = ledger.gain_without(choice_of(cause)), HOST_WORK[cause]
+    what, action, fix, code = HOST_WORK[cost.cause]
+    change = cost.priced(action, sure=cost.cause != "host")
     return Advice(
-        severity=_severity(report, gain.us, factors[cause]),
-        title=f"{_of_step(report, cost_us)} goes to {what}",
-        detail=(
-            f"The model makes no progress during that time. It includes {_places(ledger, choice_of(cause), cost_us)}."
-        ),
+        severity=cost.severity(change),
+        title=f"{of_the_step(facts, cost.mean_us)} goes to {what}",
+        detail=f"The model makes no progress during that time. It includes {_places(cost)}.",
         fix=fix,
         code=code,
-        cost_us_per_step=cost_us,
-        change=replayed(action, gain, sure=cause != "host"),
+        cost_us_per_step=cost.mean_us,
+        change=change,
     )
 
 
-@finding("gaps-in-graphs", "plan", "info", needs=_needs_kernels, page=_PAGE)
-def gaps_in_graphs(figures: Figures) -> Advice | None:
+@finding("gaps-in-graphs", "plan", "info", needs=("timed_steps", "kernels"), since=3, page=_PAGE)
+def gaps_in_graphs(analysis: Analysis) -> Advice | None:
     """The trace shows nothing on the GPU for long stretches of a CUDA graph."""
-    if not (cost_us := _cost_us(figures, lambda key: key[2] == IN_GRAPH)):
+    facts = analysis.facts
+    cost_us = facts.table.mean_us(lambda key: key.is_at("graph")) if facts.table else 0.0
+    if facts.share_of_step(cost_us) < NOTABLE_SHARE:
         return None
     return Advice(
         severity="info",
-        title=f"The trace shows no kernel for {_of_step(figures.report, cost_us)}, inside CUDA graphs",
+        title=f"The trace shows no kernel for {of_the_step(facts, cost_us)}, inside CUDA graphs",
         detail=(
             "This is probably a gap in the recording and not wasted time: the graph had been launched, and the "
             "profiler can miss its kernels."

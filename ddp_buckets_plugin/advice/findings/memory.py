@@ -4,11 +4,15 @@ from collections import Counter
 
 from msgspec import Struct
 
-from ddp_buckets_plugin.advice.findings.rule import Advice, Figures, finding, needs_ddp, needs_parameters
+from ddp_buckets_plugin.advice.findings.rule import Advice, finding
 from ddp_buckets_plugin.advice.frameworks import argument_code
+from ddp_buckets_plugin.advice.memory.processes import since_when
 from ddp_buckets_plugin.model.units import counted, format_bytes, name_gpu, name_numbers, name_ranks
-from ddp_buckets_plugin.schema.memory import ContextCause, Memory
-from ddp_buckets_plugin.schema.report import RunReport, Severity
+from ddp_buckets_plugin.questions.facts import Facts
+from ddp_buckets_plugin.questions.memory.account import peak_saving_bytes
+from ddp_buckets_plugin.schema.findings import Severity
+from ddp_buckets_plugin.schema.memory import ContextCause
+from ddp_buckets_plugin.whatif.analysis import Analysis
 
 _SET_DEVICE = "Call `torch.cuda.set_device(local_rank)` before any other CUDA call"
 #: The likely cause and the fix.
@@ -79,40 +83,40 @@ class _Stray(Struct, frozen=True, kw_only=True):
     likely_ours: bool = True
 
 
-def _needs_contexts(report: RunReport) -> str | None:
-    blind = [rank.memory for rank in report.ranks if rank.memory.extra_contexts is None]
-    if not blind:
-        return None if report.ranks or any(gpu.processes for gpu in report.gpus) else "Nothing in it lists processes."
-    return blind[0].unknown.get("extra_contexts", "Contexts were not recorded: use the recorder.")
-
-
 @finding(
-    "extra-context", "memory", "info", "warning", "critical", needs=_needs_contexts, page="memory.md#extra-context"
+    "extra-context",
+    "memory",
+    "info",
+    "warning",
+    "critical",
+    needs=("contexts",),
+    since=1,
+    page="memory.md#extra-context",
 )
-def extra_context(figures: Figures) -> Advice | None:
+def extra_context(analysis: Analysis) -> Advice | None:
     """A process holds memory on a GPU that it does not train on."""
     # One finding covers all contexts, since they nearly always come from one line of code.
-    report = figures.report
-    strays = _strays(report)
+    facts = analysis.facts
+    strays = _strays(facts)
     if not strays:
         return None
-    room = report.memory.room
+    room = facts.memory.room
     causes = Counter(stray.cause for stray in strays if stray.cause)
     cause = causes.most_common(1)[0][0] if causes else None
     explanation, fix = _ADVICE[cause]
     since = next((stray.since for stray in strays if stray.cause == cause and stray.since), None)
     sizes = [stray.size_bytes for stray in strays if stray.size_bytes is not None]
-    several_hosts = len({rank.host for rank in report.ranks} | {stray.host for stray in strays}) > 1
+    several_hosts = len({rank.host for rank in facts.ranks} | {stray.host for stray in strays}) > 1
     sentences = (
         _what(strays, sizes),
         since,
         explanation,
         _in_samples(room.samples_from_contexts if room else None),
-        _attribution(strays, report),
-        _buckets(report),
+        _attribution(strays, facts),
+        _buckets(facts),
     )
     return Advice(
-        severity=_severity(report, strays),
+        severity=_severity(facts, strays),
         ranks=tuple(sorted({stray.rank for stray in strays if stray.rank is not None})),
         title=f"{_who(strays)} {_amount(strays, sizes)} on {_where(strays, several_hosts)}",
         detail=" ".join(filter(None, sentences)),
@@ -121,28 +125,33 @@ def extra_context(figures: Figures) -> Advice | None:
     )
 
 
-def _strays(report: RunReport) -> list[_Stray]:
+def _strays(facts: Facts) -> list[_Stray]:
     of_ranks = [
-        _Stray(rank=r.rank, pid=r.pid, host=r.host, gpu=c.gpu, size_bytes=c.bytes, since=c.since, cause=c.cause)
-        for r in report.ranks
+        _Stray(
+            rank=r.rank,
+            pid=r.pid,
+            host=r.host,
+            gpu=c.gpu,
+            size_bytes=c.bytes,
+            since=since_when(c.appeared) if c.appeared else None,
+            cause=c.cause,
+        )
+        for r in facts.ranks
         for c in r.memory.extra_contexts or ()
         if not c.working
     ]
     unattributed = [
         _Stray(rank=c.rank, pid=c.pid, host=c.host, gpu=c.gpu, size_bytes=c.bytes, likely_ours=c.likely_ours)
-        for c in report.memory.unattributed_contexts
+        for c in facts.memory.unattributed_contexts
     ]
     return [stray for stray in (*of_ranks, *unattributed) if stray.likely_ours] or unattributed
 
 
-def _severity(report: RunReport, strays: list[_Stray]) -> Severity:
+def _severity(facts: Facts, strays: list[_Stray]) -> Severity:
     if not strays[0].likely_ours:
         return "info"
-    crowded = (
-        rank.memory.tight and any(part.category == "extra_context" for part in rank.memory.parts)
-        for rank in report.ranks
-    )
-    fatal = (failure.cause == "other_processes" and not failure.survived for failure in report.memory.out_of_memory)
+    crowded = (rank.memory.tight and rank.memory.bytes_of("extra_context") for rank in facts.ranks)
+    fatal = (failure.cause == "other_processes" and not failure.survived for failure in facts.memory.out_of_memory)
     return "critical" if any(crowded) or any(fatal) else "warning"
 
 
@@ -194,14 +203,14 @@ def _in_samples(samples: int | None) -> str | None:
     return f"Freeing it makes room for {counted(samples, 'more sample')} on each rank." if samples else None
 
 
-def _attribution(strays: list[_Stray], report: RunReport) -> str | None:
+def _attribution(strays: list[_Stray], facts: Facts) -> str | None:
     pids = [stray.pid for stray in strays if stray.rank is None and stray.pid is not None]
     if not pids:
         return None
     which = f"Process {pids[0]}" + (f" and {counted(len(set(pids)) - 1, 'other')}" if len(set(pids)) > 1 else "")
     if not strays[0].likely_ours:
         return f"{which} could not be attributed to a rank, and may belong to another job."
-    if report.summary.untraced:
+    if not facts.traced:
         return (
             f"{which} could not be attributed to a rank; for that, "
             "put a log with `NCCL_DEBUG=INFO` in the run's folder."
@@ -209,17 +218,11 @@ def _attribution(strays: list[_Stray], report: RunReport) -> str | None:
     return f"{which} could not be attributed to a rank: a container has other process ids, or a trace is missing."
 
 
-def _buckets(report: RunReport) -> str | None:
-    if not report.memory.buckets_equal:
+def _buckets(facts: Facts) -> str | None:
+    if not facts.memory.buckets_equal:
         return None
-    size_bytes = max(rank.memory.bucket_bytes or 0 for rank in report.ranks)
+    size_bytes = max(rank.memory.bucket_bytes or 0 for rank in facts.ranks)
     return f"It is not the buckets: they are equal on all ranks, {format_bytes(size_bytes)} each."
-
-
-def _needs_gradient_memory(report: RunReport) -> str | None:
-    if any(rank.memory.gradient_bytes is not None for rank in report.ranks):
-        return needs_ddp(report)
-    return needs_parameters(report) or "Its traces do not show whether gradients are views of the buckets."
 
 
 @finding(
@@ -227,49 +230,55 @@ def _needs_gradient_memory(report: RunReport) -> str | None:
     "memory",
     "info",
     "warning",
-    needs=_needs_gradient_memory,
+    needs=("ddp", "gradient_memory"),
+    since=1,
     page="memory.md#duplicate-gradients",
 )
-def duplicate_gradients(figures: Figures) -> Advice | None:
+def duplicate_gradients(analysis: Analysis) -> Advice | None:
     """Each gradient is held twice, by itself and in its bucket."""
-    report = figures.report
-    memory = report.memory
-    if not memory.duplicate_gradient_bytes:
+    facts = analysis.facts
+    memory = facts.memory
+    if memory.view_saving_bytes is None:
         return None
-    size = format_bytes(memory.duplicate_gradient_bytes)
-    saving_bytes = memory.view_saving_bytes if memory.view_peak_saving_bytes is None else memory.view_peak_saving_bytes
-    tight = [rank.rank for rank in report.ranks if rank.memory.tight]
-    detail = f"DDP copies each gradient into a bucket and back, so every rank holds both. {_saving(memory, size)}"
-    if samples := _in_samples(memory.room.samples_from_views if memory.room and memory.view_saving_bytes else None):
+    duplicate_bytes = facts.account.usages[facts.evidence.reference_rank].tensors.duplicate_bytes
+    if not duplicate_bytes:
+        return None
+    size, saving_bytes = format_bytes(duplicate_bytes), memory.view_saving_bytes
+    accumulates = facts.evidence.reference.reduction.accumulates
+    tight = [rank.rank for rank in facts.ranks if rank.memory.tight]
+    saving = _saving(facts, duplicate_bytes, accumulates)
+    detail = f"DDP copies each gradient into a bucket and back, so every rank holds both. {saving}"
+    if samples := _in_samples(memory.room.samples_from_views if memory.room and not accumulates else None):
         detail += f" {samples}"
     if tight:
         detail += f" Memory is tight on {name_ranks(tight)}."
-    if memory.view_saving_bytes:
+    if not accumulates:
         fix = f"{_USE_VIEWS}. Code that calls `detach_()` on a gradient has to change."
     else:
         fix = f"{_USE_VIEWS} and call `zero_grad(set_to_none=False)`; the first without the second saves nothing here."
     return Advice(
         severity="warning" if tight and saving_bytes else "info",
-        ranks=tuple(rank.rank for rank in report.ranks),
+        ranks=tuple(rank.rank for rank in facts.ranks),
         title=f"Gradients are stored twice: {size} per rank",
         detail=detail,
         fix=fix,
-        code=argument_code(report, gradient_as_bucket_view="True"),
+        code=argument_code(facts, gradient_as_bucket_view="True"),
         cost_bytes=saving_bytes,
     )
 
 
-def _saving(memory: Memory, size: str) -> str:
-    if not memory.view_saving_bytes:
+def _saving(facts: Facts, duplicate_bytes: int, accumulates: bool) -> str:
+    size = format_bytes(duplicate_bytes)
+    if accumulates:
         return (
             "Bucket views alone would save nothing: this run accumulates under `no_sync`, and after the default "
             f"`zero_grad` those passes allocate their own gradients. Both changes together save {size}."
         )
-    peak_bytes = memory.view_peak_saving_bytes
+    peak_bytes = peak_saving_bytes(facts.account.usages.values())
     if peak_bytes is None:
         return f"Bucket views would save {size} after the backward pass, and at most that at the peak."
     if peak_bytes == 0:
         return f"Bucket views would save {size} after the backward pass, but nothing at the peak, which comes earlier."
-    if peak_bytes == memory.view_saving_bytes:
+    if peak_bytes == duplicate_bytes:
         return f"Bucket views would lower the peak by {size}."
     return f"Bucket views would save {size} after the backward pass, and lower the peak by {format_bytes(peak_bytes)}."

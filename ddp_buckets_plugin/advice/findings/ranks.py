@@ -2,30 +2,18 @@
 
 from itertools import pairwise
 
-from ddp_buckets_plugin.advice.causes import IN_PHASE, describe_cause
+from ddp_buckets_plugin.advice.causes import describe_cause
 from ddp_buckets_plugin.advice.findings.idle import HOST_WORK
-from ddp_buckets_plugin.advice.findings.rule import (
-    STEPS_TO_RULE_OUT_CHANCE,
-    Advice,
-    Figures,
-    damaged_files,
-    finding,
-    missing_ranks,
-    needs_causes,
-    replayed,
-    saving,
-    steady_count,
-)
+from ddp_buckets_plugin.advice.findings.rule import Advice, finding, priced
 from ddp_buckets_plugin.advice.frameworks import sampler_caveat
-from ddp_buckets_plugin.model.causes import Cause
-from ddp_buckets_plugin.model.units import counted, format_time, name_numbers, name_ranks
-from ddp_buckets_plugin.questions.time.delays import lag_of, shifting_delays, stalls
-from ddp_buckets_plugin.schema.communication import StepPhase, Straggler
-from ddp_buckets_plugin.schema.report import RunReport
+from ddp_buckets_plugin.advice.plans.balance import make_balance
+from ddp_buckets_plugin.model.causes import PHASES, Cause, StepPhase
+from ddp_buckets_plugin.model.limits import DOMINANT_SHARE, NOTABLE_SHARE, STEPS_TO_RULE_OUT_CHANCE
+from ddp_buckets_plugin.model.units import counted, format_time, listed, name_numbers, name_ranks, sentence_case
+from ddp_buckets_plugin.questions.facts import Facts
+from ddp_buckets_plugin.questions.time.delays import SteadyDelay
+from ddp_buckets_plugin.whatif.analysis import Analysis
 
-#: Shares of the step.
-_WORTH_WARNING = 0.05
-_WORTH_A_HINT = 0.20
 _COMPUTE_FIX = (
     "Check whether it gets larger or longer samples, shares its device, or is throttled by heat or a power limit."
 )
@@ -50,7 +38,7 @@ _FIXES_BY_CAUSE: dict[Cause, str] = {
     "host_sync": "Look for values that only that rank reads from its GPU, as for logging, and read them less often.",
     **{cause: fix for cause, (_, _, fix, _) in HOST_WORK.items() if cause != "host"},
 }
-_LEAST_GAIN_OF_STEP = 0.1
+_NAMED_RANKS = 4
 _SAVE_IN_BACKGROUND = (
     "import threading\nimport torch\n"
     'state = {name: value.to("cpu", copy=True) for name, value in model.state_dict().items()}\n'
@@ -69,195 +57,162 @@ _GROUP_BY_LENGTH = (
 )
 
 
-def _needs_all_ranks(report: RunReport) -> str | None:
-    if reason := missing_ranks(report):
-        return reason
-    if not all(rank.complete for rank in report.ranks):
-        return damaged_files(report)
-    if len(report.ranks) > 1 and not report.communication.matched:
-        return "No collective could be matched across its ranks."
-    if (steady := steady_count(report)) < STEPS_TO_RULE_OUT_CHANCE:
-        return f"It has {counted(steady, 'steady step')}, and telling a slow rank from chance takes three."
-    return None
-
-
-@finding("straggler", "communication", "info", "warning", needs=_needs_all_ranks, page="communication.md#straggler")
-def straggler(figures: Figures) -> Advice | None:
+@finding(
+    "straggler",
+    "communication",
+    "info",
+    "warning",
+    needs=("all_ranks", "three_steps"),
+    since=3,
+    page="communication.md#straggler",
+)
+def straggler(analysis: Analysis) -> Advice | None:
     """A rank keeps the others waiting."""
-    report, step_us = figures.report, figures.report.summary.step_us
-    if not step_us:
+    facts = analysis.facts
+    delay = facts.delays.steady if facts.delays else None
+    if delay is None or _split_helps(analysis):
         return None
-    late = sorted(report.communication.last_arrivers, key=lambda one: -one.late_us_per_step)
-    sure = [one for one in late if one.consistent and one.late_us_per_step >= _WORTH_WARNING * step_us]
-    if sure:
-        return _warning(figures, sure, step_us)
-    # A short window can only hint, and on the CPU the scheduler alone makes delays of this size.
-    may_hint = report.communication.on_gpu and 0 < steady_count(report) < STEPS_TO_RULE_OUT_CHANCE
-    if may_hint and late and late[0].late_steps and late[0].late_us_per_step >= _WORTH_A_HINT * step_us:
-        return _hint(report, late[0])
-    return None
-
-
-def _warning(figures: Figures, ranks: list[Straggler], step_us: float) -> Advice:
-    report, worst = figures.report, ranks[0]
-    lag = lag_of(figures.ledger, [one.rank for one in ranks]) if figures.ledger else None
-    cause = worst.excess.cause if worst.excess else "unknown"
-    is_chore = cause == "compute" and worst.phase in ("input", "optimizer")
-    action = _ACTIONS[cause] if cause in _ACTIONS and not is_chore else "Remove what holds up {}"
+    worst, cause, cost_us = delay.ranks[0], delay.excess.key.cause, delay.gain.gain_us
+    phases = [PHASES[phase] if facts.communication.trains else None for phase in delay.phases]
+    lateness = [
+        format_time(late_us) + (f" a step, in the {phase} phase" if phase else " a step")
+        for late_us, phase in zip(delay.late_us, phases, strict=True)
+    ]
+    if facts.steady_count < STEPS_TO_RULE_OUT_CHANCE:
+        if facts.share_of_step(cost_us) < DOMINANT_SHARE:
+            return None
+        return Advice(
+            severity="info",
+            ranks=(worst,),
+            title=f"The others wait {format_time(cost_us)} for rank {worst}, in too few steps to judge",
+            detail=_evidence(facts, delay),
+            fix=f"Profile at least {STEPS_TO_RULE_OUT_CHANCE} steps, to tell a slow rank from chance.",
+            cost_us_per_step=cost_us,
+        )
     detail = (
-        f"{_evidence(report, worst)} The others lose {worst.late_us_per_step / step_us:.0%} of the step waiting for it "
-        "inside their collectives; the network is not the cause."
+        f"{_evidence(facts, delay)} The others lose {cost_us / (facts.pace.mean_step_us or cost_us):.0%} of the step "
+        "waiting for it inside their collectives; the network is not the cause."
     )
-    if len(ranks) > 1:
-        others = ", ".join(f"{one.rank} ({format_time(one.late_us_per_step)}{_in_phase(one)})" for one in ranks[1:])
-        detail += f" Also late: rank{'s' if len(ranks) > 2 else ''} {others}."
-    fix = _FIXES_BY_CAUSE.get(cause, _FIXES[worst.phase])
-    if fix == _COMPUTE_FIX and report.kind == "ddp":
-        fix += " If its device is simply slower, `ddp-buckets balance` gives a batch split."
-    # On the CPU a hook that pauses inside an operator looks like computing. Longer kernels leave no such doubt.
-    pauses = lag and not (lag.in_both_passes or (lag.excess.cause == "compute" and report.communication.on_gpu))
+    if others := [f"rank {rank} ({late})" for rank, late in zip(delay.ranks[1:], lateness[1:], strict=True)]:
+        if len(others) > _NAMED_RANKS:
+            others[_NAMED_RANKS:] = [counted(len(others) - _NAMED_RANKS, "more rank")]
+        detail += f" Also late: {listed(others)}."
+    is_chore = cause == "compute" and phases[0] in ("input", "optimizer")
+    action = _ACTIONS[cause] if cause in _ACTIONS and not is_chore else "Remove what holds up {}"
     return Advice(
         severity="warning",
-        ranks=tuple(one.rank for one in ranks),
-        title=f"Rank {worst.rank} is late by {format_time(worst.late_us_per_step)} a step{_in_phase(worst)}",
+        ranks=tuple(delay.ranks),
+        title=f"Rank {worst} is late by {lateness[0]}",
         detail=detail,
-        fix=fix,
-        change=replayed(action.format(name_ranks(one.rank for one in ranks)), lag.gain) if lag else None,
-        cost_us_per_step=worst.late_us_per_step,
-        covers=("uneven-load",) if pauses else (),
+        fix=_FIXES_BY_CAUSE.get(cause, _FIXES[phases[0]]),
+        change=priced(action.format(name_ranks(delay.ranks)), delay.gain, cost_us),
+        cost_us_per_step=cost_us,
     )
 
 
-def _hint(report: RunReport, late: Straggler) -> Advice:
-    detail = _evidence(report, late)
-    if late.phase_excess_us is None:
-        detail += " Its own work does not explain that: its profiler may have started later."
-    return Advice(
-        severity="info",
-        ranks=(late.rank,),
-        title=f"The others wait {format_time(late.late_us_per_step)} for rank {late.rank}, in too few steps to judge",
-        detail=detail,
-        fix=f"Profile at least {STEPS_TO_RULE_OUT_CHANCE} steps, to tell a slow rank from chance.",
-        cost_us_per_step=late.late_us_per_step,
+def _evidence(facts: Facts, delay: SteadyDelay) -> str:
+    rank, communication = delay.ranks[0], facts.communication
+    count = next((one.last_count for one in communication.last_arrivers if one.rank == rank), None)
+    last = f"arrives last at {count:,} of {counted(communication.matched, 'collective')}, and " if count else ""
+    return (
+        f"Rank {rank} {last}is late in {len(delay.steps):,} of {counted(facts.steady_count, 'steady step')}. "
+        f"For most of that time {describe_cause(delay.excess.key)}."
     )
 
 
-def _in_phase(late: Straggler) -> str:
-    return f", in the {late.phase} phase" if late.phase else ""
+def _split_helps(analysis: Analysis) -> bool:
+    """Whether the steady delay is reported as `uneven-load`. Otherwise it is a `straggler`."""
+    shares = analysis.split.shares
+    if shares is None or analysis.facts.steady_count < STEPS_TO_RULE_OUT_CHANCE:
+        return False
+    return analysis.facts.share_of_step(shares.gain.gain_us) >= NOTABLE_SHARE
 
 
-def _evidence(report: RunReport, late: Straggler) -> str:
-    steps = steady_count(report) or len(report.steps)
-    collectives = counted(report.communication.matched, "collective")
-    text = (
-        f"Rank {late.rank} arrives last at {late.last_count:,} of {collectives}, "
-        f"and is late in {late.late_steps:,} of {counted(steps, 'steady step')}."
-    )
-    if late.phase_excess_us is None:
-        return text
-    text += f" The largest part of its delay, {format_time(late.phase_excess_us)}, arises {IN_PHASE[late.phase]}."
-    if late.excess is None:
-        return text
-    return f"{text} For most of that time {describe_cause(late.excess).removesuffix(' ' + IN_PHASE[late.phase])}."
-
-
-@finding("uneven-load", "plan", "warning", needs=_needs_all_ranks, page="planning.md#uneven-load")
-def uneven_load(figures: Figures) -> Advice | None:
-    """Another split of the batch would shorten the step by 10% or more."""
-    report, balance = figures.report, figures.balance
-    if balance is None:
+@finding("uneven-load", "plan", "warning", needs=("all_ranks", "three_steps"), since=3, page="planning.md#uneven-load")
+def uneven_load(analysis: Analysis) -> Advice | None:
+    """Another split of the batch would shorten the step by 5% or more."""
+    facts, workloads, shares = analysis.facts, analysis.split.workloads, analysis.split.shares
+    if shares is None or not _split_helps(analysis):
         return None
-    gain_ms = -(balance.step_change_ms or 0)
-    on_cpu = all(rank.gpu is None for rank in report.ranks)
-    if not balance.step_ms or gain_ms < _LEAST_GAIN_OF_STEP * balance.step_ms:
-        return None
-    if on_cpu and balance.step_count < STEPS_TO_RULE_OUT_CHANCE:
-        return None
-    by_time = sorted(balance.ranks, key=lambda share: share.compute_ms or 0)
-    fastest, slowest = by_time[0], by_time[-1]
-    slow_ms, fast_ms = slowest.compute_ms or 0, fastest.compute_ms or 0
-    overloaded = tuple(share.rank for share in balance.ranks if (share.compute_ms or 0) > slow_ms - gain_ms / 2)
-    noun = "GPU" if report.kind == "data_parallel" else "rank"
-    fix = (
-        "Give each rank its share with `UnevenSampler`, and multiply its loss by `sampler.loss_weight(step)`."
-        if balance.global_batch_size
-        else "Profile with `record_shapes=True` to get the batch sizes, and apply them with `UnevenSampler`."
-    )
-    if report.kind == "data_parallel":
-        fix = f"`nn.DataParallel` always splits evenly, so run one process per GPU with DDP. {fix}"
+    slow_us, fast_us, cost_us = max(shares.compute_us), min(shares.compute_us), shares.gain.gain_us
+    slowest, fastest = (workloads[shares.compute_us.index(time_us)].number for time_us in (slow_us, fast_us))
+    noun, ranks = "rank", tuple(facts.delays.steady.ranks if facts.delays and facts.delays.steady else ())
+    fix = "Profile with `record_shapes=True` to get the batch sizes, and apply them with `UnevenSampler`."
+    if shares.sizes_known:
+        fix = "Give each rank its share with `UnevenSampler`, and multiply its loss by `sampler.loss_weight(step)`."
+    if facts.strategy == "data_parallel":
+        noun, fix = "GPU", f"`nn.DataParallel` always splits evenly, so run one process per GPU with DDP. {fix}"
     return Advice(
         severity="warning",
-        ranks=() if report.kind == "data_parallel" else overloaded,
+        ranks=tuple(sorted(ranks)),
         title=(
-            f"{noun[0].upper()}{noun[1:]} {slowest.rank} computes {slow_ms / fast_ms:.1f}× as long as {noun} "
-            f"{fastest.rank}, which costs {format_time(gain_ms * 1e3)} per step"
+            f"{sentence_case(noun)} {slowest} computes {slow_us / fast_us:.1f}× as long as {noun} {fastest}, "
+            f"which costs {format_time(cost_us)} per step"
         ),
-        detail=balance.summary,
+        detail=make_balance(analysis).summary,
         fix=f"{fix} The Plan view and `ddp-buckets balance` have each rank's share and the lines to paste.",
-        cost_us_per_step=gain_ms * 1e3,
-        change=saving("Split the batch by speed", gain_ms * 1e3),
+        cost_us_per_step=cost_us,
+        change=priced("Split the batch by speed", shares.gain, cost_us),
     )
 
 
-@finding("shifting-straggler", "plan", "warning", needs=_needs_all_ranks, page="time.md#findings")
-def shifting_straggler(figures: Figures) -> Advice | None:
+@finding("shifting-straggler", "plan", "warning", needs=("all_ranks", "three_steps"), since=3, page="time.md#findings")
+def shifting_straggler(analysis: Analysis) -> Advice | None:
     """In most steps one rank keeps the others waiting, but each time another."""
-    report, ledger = figures.report, figures.ledger
-    found = ledger and shifting_delays(ledger, report.summary.step_us or 0, report.communication.on_gpu)
-    if not ledger or not found:
+    facts = analysis.facts
+    if not (facts.delays and (found := facts.delays.shifting)):
         return None
-    why, code = f"For that time {describe_cause(found.excess)}.", None
+    cost_us = found.gain.gain_us
+    why, code = f"For that time {describe_cause(found.excess.key)}.", None
     if found.kind == "longer_input":
         why = "The late rank is the one with the longest input, so other batch sizes for each rank would not help."
-        action, code = "Group samples by length", _GROUP_BY_LENGTH + sampler_caveat(report)
+        action, code = "Group samples by length", _GROUP_BY_LENGTH + sampler_caveat(facts)
         fix = "Group the samples by length, so that in each step all ranks get about as many tokens."
     elif found.kind == "compute":
         action = "Give all ranks the same work in each step"
         fix = "Check whether inputs differ in length, with `record_shapes=True`, and whether the GPUs are throttled."
-    elif found.excess.cause in ("gc", "host"):
+    elif found.excess.key.cause in ("gc", "host"):
         _, action, fix, code = HOST_WORK["gc"]
-        if found.excess.cause == "host":
+        if found.excess.key.cause == "host":
             why += " That is most often Python's garbage collection; `with_stack=True` would show the line."
     else:
-        action, fix = "Even out the ranks' hosts", _FIXES_BY_CAUSE.get(found.excess.cause, _FIXES[None])
+        action, fix = "Even out the ranks' hosts", _FIXES_BY_CAUSE.get(found.excess.key.cause, _FIXES[None])
         fix = (
-            "Give the DataLoader more workers and a larger `prefetch_factor`." if found.excess.cause == "input" else fix
+            "Give the DataLoader more workers and a larger `prefetch_factor`."
+            if found.excess.key.cause == "input"
+            else fix
         )
     return Advice(
         severity="warning",
-        ranks=tuple(found.ranks),
-        title=f"A different rank is late in each step, which costs {format_time(found.cost_us_per_step)} a step",
+        ranks=tuple(sorted(found.ranks)),
+        title=f"A different rank is late in each step, which costs {format_time(cost_us)} a step",
         detail=(
-            f"In {len(found.steps):,} of {counted(len(ledger.steps), 'step')} one of {name_ranks(found.ranks)} takes "
+            f"In {len(found.steps):,} of {counted(facts.steady_count, 'step')} one of {name_ranks(found.ranks)} takes "
             f"{format_time(found.excess.us)} longer than the others, which wait for it. {why}"
         ),
         fix=fix,
         code=code,
-        cost_us_per_step=found.cost_us_per_step,
-        change=replayed(action, found.gain, sure=found.kind == "longer_input" or found.excess.cause == "gc"),
-        covers=("periodic-stall", "uneven-load") if found.kind == "pause" else ("uneven-load",),
+        cost_us_per_step=cost_us,
+        change=priced(action, found.gain, cost_us, sure=found.kind == "longer_input" or found.excess.key.cause == "gc"),
     )
 
 
-def _needs_steps(report: RunReport) -> str | None:
-    steady = steady_count(report)
-    few = f"It has {counted(steady, 'steady step')}, and telling a stall from the usual step takes three."
-    return needs_causes(report) or (few if steady < STEPS_TO_RULE_OUT_CHANCE else None)
-
-
-@finding("periodic-stall", "plan", "info", "warning", needs=_needs_steps, page="time.md#findings")
-def periodic_stall(figures: Figures) -> Advice | None:
-    """Some steps stop for a checkpoint, an evaluation or the like, which the typical step does not show."""
-    report, ledger = figures.report, figures.ledger
-    found = stalls(ledger, report.communication.on_gpu) if ledger and not _needs_steps(report) else None
-    if not ledger or not found or found.cost_us_per_step < _WORTH_WARNING * (report.summary.step_us or 0):
+@finding(
+    "periodic-stall", "plan", "info", "warning", needs=("timed_steps", "three_steps"), since=3, page="time.md#findings"
+)
+def periodic_stall(analysis: Analysis) -> Advice | None:
+    """Some steps stop for a checkpoint, an evaluation or the like, which the median step does not show."""
+    facts = analysis.facts
+    if not (facts.table and facts.delays and (found := facts.delays.stall)):
         return None
+    cost_us = found.gain.gain_us
     gaps = {later - earlier for earlier, later in pairwise(found.steps)}
     recurs = len(found.steps) > 1
     when = f"every {gaps.pop():,} steps" if len(gaps) == 1 else f"in {name_numbers('step', found.steps)}"
-    who = "The job" if len(found.ranks) == len(ledger.ranks) else name_ranks(found.ranks).capitalize()
-    cause, code = found.excess.cause, None
-    why = f"For that time {describe_cause(found.excess)}."
+    who = "The job" if len(found.ranks) == len(facts.table.ranks) else name_ranks(found.ranks).capitalize()
+    verb = "stop" if 1 < len(found.ranks) < len(facts.table.ranks) else "stops"
+    cause, code = found.excess.key.cause, None
+    why = f"For that time {describe_cause(found.excess.key)}."
     if found.kind == "evaluation":
         why = "The model runs there without a backward pass, as in an evaluation."
         action, fix = "Evaluate less often", "Evaluate less often, on fewer batches, or shared out over all ranks."
@@ -274,18 +229,16 @@ def periodic_stall(figures: Figures) -> Advice | None:
             "If that is a checkpoint or a log, write it from another thread, or less often. If not, "
             "`with_stack=True` names the line."
         )
-    weight = (
-        f"Over this window that adds {format_time(found.cost_us_per_step)} to a step, which the median does not show."
-    )
+    weight = f"Over this window that adds {format_time(cost_us)} to the mean step."
     if not recurs:
         weight, fix = "The window shows it once.", f"First profile more steps, to see whether it recurs. {fix}"
     return Advice(
         severity="warning" if recurs else "info",
-        ranks=tuple(found.ranks),
-        title=f"{who} stop{'s' * (not who.startswith('Ranks'))} for {format_time(found.excess.us)} {when}",
+        ranks=tuple(sorted(found.ranks)),
+        title=f"{who} {verb} for {format_time(found.excess.us)} {when}",
         detail=f"{why} {weight}",
         fix=fix,
         code=code,
-        cost_us_per_step=found.cost_us_per_step,
-        change=replayed(action, found.gain, sure=False) if recurs else None,
+        cost_us_per_step=cost_us,
+        change=priced(action, found.gain, cost_us, sure=False) if recurs else None,
     )

@@ -1,41 +1,17 @@
-"""How a finding is declared, and what a run's evidence cannot show, so that silence is not taken for health."""
+"""How a finding is declared."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct, structs
 
-from ddp_buckets_plugin.model.problem import Problem, ProblemKind
-from ddp_buckets_plugin.model.units import counted
-from ddp_buckets_plugin.schema.balance import Balance
-from ddp_buckets_plugin.schema.changes import Change, View
-from ddp_buckets_plugin.schema.plan import Plan
-from ddp_buckets_plugin.schema.report import Finding, RunReport, Severity
-
-# A report from the cache needs this module's sentences, and must not wait for numpy.
-if TYPE_CHECKING:
-    from ddp_buckets_plugin.job.step_table import Gain, Ledger
-
-#: Says why a run could not have raised a finding even if its cause were there.
-Need = Callable[[RunReport], str | None]
-_DAMAGE = {kind.id for kind in ProblemKind if kind.is_damage}
-#: Times scatter so much that two steady steps can agree by chance.
-STEPS_TO_RULE_OUT_CHANCE = 3
-_DOUBT_OF_A_SAVING = 0.3
-
-
-class Figures(Struct, frozen=True):
-    """What the rules judge."""
-
-    #: As yet without findings.
-    report: RunReport
-    balance: Balance | None = None
-    #: Under the run's own settings or, for a job that sends its gradients by hand, under DDP's defaults.
-    plan: Plan | None = None
-    #: The changes of DDP's settings that the planner is sure of, the largest gain first.
-    planned: tuple[Change, ...] = ()
-    ledger: "Ledger | None" = None
+from ddp_buckets_plugin.advice.evidence import Need
+from ddp_buckets_plugin.job.step_table import Choice
+from ddp_buckets_plugin.model.statistics import Estimate
+from ddp_buckets_plugin.model.units import format_time
+from ddp_buckets_plugin.questions.facts import Facts
+from ddp_buckets_plugin.schema.findings import Change, Finding, Severity, View
+from ddp_buckets_plugin.whatif.analysis import Analysis
 
 
 class Advice(Struct, frozen=True, kw_only=True):
@@ -50,22 +26,23 @@ class Advice(Struct, frozen=True, kw_only=True):
     cost_bytes: int | None = None
     code: str | None = None
     change: Change | None = None
-    #: The findings that, if the run has them, report the same time and explain it less well.
-    covers: tuple[str, ...] = ()
 
 
 class FindingRule(Struct, frozen=True):
     id: str
     view: View
     severities: tuple[Severity, ...]
-    needs: Need
+    #: Without these, a run could not raise the finding even if its cause were there.
+    needs: tuple[Need, ...]
+    #: The ``RULES_VERSION`` in which it last changed.
+    since: int
     #: Its page in the docs.
     page: str
     #: Its docstring is the finding's help text.
-    advise: Callable[[Figures], Advice | None]
+    advise: Callable[[Analysis], Advice | None]
 
-    def apply(self, figures: Figures) -> Finding | None:
-        advice = self.advise(figures)
+    def apply(self, analysis: Analysis) -> Finding | None:
+        advice = self.advise(analysis)
         if advice is None:
             return None
         change = advice.change
@@ -75,57 +52,30 @@ class FindingRule(Struct, frozen=True):
 
 
 def finding(
-    id: str, view: View, *severities: Severity, needs: Need, page: str
-) -> Callable[[Callable[[Figures], Advice | None]], FindingRule]:
+    id: str, view: View, *severities: Severity, needs: tuple[Need, ...], since: int, page: str
+) -> Callable[[Callable[[Analysis], Advice | None]], FindingRule]:
     """Declare a finding. The report, ``--fail-on``, ``compare`` and the docs' table all derive from this."""
-    return partial(FindingRule, id, view, severities, needs, page)
+    return partial(FindingRule, id, view, severities, needs, since, page)
 
 
-def replayed(action: str, gain: "Gain", sure: bool = True) -> Change:
-    certainty: Literal["likely", "at_most"] = "likely" if sure else "at_most"
-    return Change(action=action, gain_us=gain.us, uncertainty_us=gain.uncertainty_us, certainty=certainty)
+def priced(action: str, estimate: Estimate, cost_us: float, sure: bool = True) -> Change:
+    """A replay also wins back the waiting that a cost causes on other ranks. Only the cost itself is promised."""
+    return Change(
+        action=action,
+        gain_us=min(max(estimate.gain_us, 0.0), cost_us),
+        uncertainty_us=estimate.uncertainty_us,
+        certainty="likely" if sure else "at_most",
+    )
 
 
-def saving(action: str, cost_us: float | None) -> Change | None:
-    """For a cost that all ranks bear alike, and that the change removes."""
-    return Change(action=action, gain_us=cost_us, uncertainty_us=_DOUBT_OF_A_SAVING * cost_us) if cost_us else None
+def removing(facts: Facts, action: str, choice: Choice, most_us: float | None, sure: bool = True) -> Change | None:
+    """Price a change that takes up to ``most_us`` of the chosen keys out of the mean step."""
+    return priced(action, facts.table.without(choice, most_us), most_us, sure) if facts.table and most_us else None
 
 
-def steady_count(report: RunReport) -> int:
-    return sum(step.steady for step in report.steps)
+def warning_if(condition: bool) -> Severity:
+    return "warning" if condition else "info"
 
 
-def needs_causes(report: RunReport) -> str | None:
-    if report.backend == "nccl" and not report.communication.on_gpu:
-        return "Its traces have no GPU kernels: add `ProfilerActivity.CUDA` to the profiler's activities."
-    is_timed = any(step.steady and step.duration_us for step in report.steps)
-    return None if is_timed else "It has no timed steady step."
-
-
-def damaged_files(report: RunReport) -> str | None:
-    damage = [problem for problem in report.problems if problem.id in _DAMAGE]
-    if not damage:
-        return None if report.ranks and report.kind else "No trace could be read."
-    return describe_problem(damage[0]) + (f" And {counted(len(damage) - 1, 'more problem')}." if damage[1:] else "")
-
-
-def describe_problem(problem: Problem) -> str:
-    named = problem.file is None or problem.file in problem.message
-    return problem.message if named else f"`{problem.file}`: {problem.message}"
-
-
-def missing_ranks(report: RunReport) -> str | None:
-    present = len(report.ranks)
-    if report.world_size is None or present >= report.world_size:
-        return None
-    return f"It has traces of {present:,} of {report.world_size:,} ranks."
-
-
-def needs_ddp(report: RunReport) -> str | None:
-    return None if report.kind == "ddp" else "Its traces show no DistributedDataParallel."
-
-
-def needs_parameters(report: RunReport) -> str | None:
-    if any(bucket.parameters for bucket in report.buckets.observed):
-        return None
-    return needs_ddp(report) or "Its traces do not show the parameters: profile with `record_shapes=True`."
+def of_the_step(facts: Facts, cost_us: float) -> str:
+    return f"{format_time(cost_us)} of the {format_time(facts.pace.mean_step_us or 0)} step"

@@ -3,18 +3,19 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from ddp_buckets_plugin.advice.findings.rule import Advice, Figures, finding, missing_ranks, replayed
-from ddp_buckets_plugin.model.reduction import ROLE_LABELS, UNIT_ROLES, Role
+from ddp_buckets_plugin.advice.findings.rule import Advice, finding, priced
+from ddp_buckets_plugin.model.causes import Key, Place
+from ddp_buckets_plugin.model.limits import MOST
+from ddp_buckets_plugin.model.reduction import UNIT_ROLES, Role
 from ddp_buckets_plugin.model.units import MIB, format_bytes
-from ddp_buckets_plugin.schema.buckets import Sharding
-from ddp_buckets_plugin.schema.changes import Change
-from ddp_buckets_plugin.schema.report import RankReport, RunReport
+from ddp_buckets_plugin.questions.facts import Facts
+from ddp_buckets_plugin.schema.buckets import Buckets, Sharding
+from ddp_buckets_plugin.schema.figures import RankReport
+from ddp_buckets_plugin.schema.findings import Change
+from ddp_buckets_plugin.whatif.analysis import Analysis
 
-_MOST_OF_THE_MODEL = 0.8
 #: The fullest rank's share over an even one.
 _UNEVEN = 1.5
-_WORTH_SAYING_BYTES = MIB
-_NO_OVERLAP_PCT = 1
 _LARGER_BATCH = "A larger batch on each rank sends less for each sample."
 _SPLIT_UNITS = {
     "fsdp2": "Call `fully_shard` on each of the model's blocks, and then on the whole model.",
@@ -35,25 +36,24 @@ _FSDP_OPTIONS = {
 }
 
 
-def _needs_units(report: RunReport) -> str | None:
-    if report.strategy not in _SPLIT_UNITS or not report.sharding:
-        return "Its traces show no FSDP."
-    return None if report.sharding.layout.total_bytes else "Its units have no sizes: profile with `record_shapes=True`."
-
-
-@finding("oversized-unit", "buckets", "info", needs=_needs_units, page="strategies.md#findings")
-def oversized_unit(figures: Figures) -> Advice | None:
+@finding("oversized-unit", "buckets", "info", needs=("fsdp_units",), since=3, page="strategies.md#findings")
+def oversized_unit(analysis: Analysis) -> Advice | None:
     """One FSDP unit holds most of the model, so every rank gathers nearly all of it at once."""
-    report, sharding = figures.report, figures.report.sharding
-    if _needs_units(report) or not sharding or "parameters" not in sharding.splits:
+    facts, sharding = analysis.facts, analysis.facts.sharding
+    if (
+        facts.strategy not in _SPLIT_UNITS
+        or not facts.buckets.total_bytes
+        or not sharding
+        or "parameters" not in sharding.splits
+    ):
         return None
-    units, total_bytes = sharding.layout.observed, sharding.layout.total_bytes or 0
+    units, total_bytes = facts.buckets.observed, facts.buckets.total_bytes
     unit = max(units, key=lambda unit: unit.bytes or 0)
     size_bytes = unit.bytes or 0
     # Smaller units help only if no single parameter makes up this one. FSDP1 does not show its parameters.
-    is_seen = report.strategy == "fsdp2" and unit.as_predicted
+    is_seen = facts.strategy == "fsdp2" and unit.as_predicted
     can_split = 2 * max(one.bytes or 0 for one in unit.parameters) <= size_bytes if is_seen else len(units) == 1
-    if not can_split or size_bytes < max(_MOST_OF_THE_MODEL * total_bytes, _WORTH_SAYING_BYTES):
+    if not can_split or size_bytes < max(MOST * total_bytes, MIB):
         return None
     return Advice(
         severity="info",
@@ -62,31 +62,25 @@ def oversized_unit(figures: Figures) -> Advice | None:
             f"FSDP gathers a unit as a whole. Every rank therefore holds all {format_bytes(size_bytes)} of it through "
             "the backward pass, with gradients of the same size, and no compute can hide its transfers."
         ),
-        fix=_SPLIT_UNITS[report.strategy or ""],
+        fix=_SPLIT_UNITS[facts.strategy or ""],
         cost_bytes=size_bytes,
     )
 
 
-def _needs_shares(report: RunReport) -> str | None:
-    if report.strategy != "zero_redundancy" or not report.sharding:
-        return "Its traces show no ZeroRedundancyOptimizer."
-    return None if report.sharding.owned_bytes else "Its broadcasts have no sizes: profile with `record_shapes=True`."
-
-
-@finding("uneven-shards", "buckets", "info", needs=_needs_shares, page="strategies.md#findings")
-def uneven_shards(figures: Figures) -> Advice | None:
+@finding("uneven-shards", "buckets", "info", needs=("zero_shares",), since=2, page="strategies.md#findings")
+def uneven_shards(analysis: Analysis) -> Advice | None:
     """`ZeroRedundancyOptimizer` gives one rank far more than its share of the parameters to update."""
-    sharding = figures.report.sharding
+    sharding = analysis.facts.sharding
     if not sharding or not sharding.owned_bytes:
         return None
     owned = sharding.owned_bytes
     most, even = max(owned), sum(owned) / len(owned)
-    if most < _UNEVEN * even or most - even < _WORTH_SAYING_BYTES:
+    if most < _UNEVEN * even or most - even < MIB:
         return None
     rank = owned.index(most)
     return Advice(
         severity="info",
-        ranks=(rank,) if len(owned) == figures.report.world_size else (),
+        ranks=(rank,) if len(owned) == analysis.facts.world_size else (),
         title=f"Rank {rank} updates {most / sum(owned):.0%} of the parameters",
         detail=(
             f"`ZeroRedundancyOptimizer` never splits a parameter, so that rank keeps the state for "
@@ -98,30 +92,33 @@ def uneven_shards(figures: Figures) -> Advice | None:
     )
 
 
-def less_traffic(report: RunReport, sharding: Sharding) -> str | None:
+def less_traffic(facts: Facts, sharding: Sharding) -> str | None:
     """Advise a job without DDP in its own library's terms. None if other calls than its units' take longest."""
     by_role: Counter[Role] = Counter()
-    for role in (role for row in report.ranks[0].communication for role in row.roles):
+    for role in (role for row in facts.ranks[0].communication for role in row.roles):
         by_role["unit_reduce" if role.role in UNIT_ROLES else role.role] += round(role.total_latency_us or 0)
-    if next((role for role, _ in by_role.most_common(1)), None) != "unit_reduce" or report.strategy == "manual":
+    if next((role for role, _ in by_role.most_common(1)), None) != "unit_reduce" or facts.strategy == "manual":
         return None
-    return " ".join([*_remedies(report, sharding), _LARGER_BATCH])
+    return " ".join([*_remedies(facts, sharding), _LARGER_BATCH])
 
 
-def keep_gathered(figures: Figures) -> Change | None:
+def keep_gathered(facts: Facts) -> Change | None:
     """Replay an FSDP job's steps without the all-gathers of the backward pass."""
-    report, sharding = figures.report, figures.report.sharding
-    options = _FSDP_OPTIONS.get(report.strategy or "")
-    if not (options and sharding and figures.ledger and sharding.regathered_bytes and sharding.replicas == 1):
+    sharding, table, options = facts.sharding, facts.table, _FSDP_OPTIONS.get(facts.strategy or "")
+    if not (options and sharding and table and sharding.regathered_bytes and sharding.replicas == 1):
         return None
-    gain = figures.ledger.gain_without(lambda key: key == ("transfer", "backward", ROLE_LABELS["unit_gather"]))
-    return replayed(f"Keep the parameters gathered with {options[0]}", gain, sure=not missing_ranks(report))
+
+    def is_regathering(key: Key) -> bool:
+        return key == Key("transfer", "backward", Place("unit_gather"))
+
+    action = f"Keep the parameters gathered with {options[0]}"
+    return priced(action, table.without(is_regathering), table.mean_us(is_regathering), sure=not facts.lacks_ranks)
 
 
-def _remedies(report: RunReport, sharding: Sharding) -> Iterator[str]:
+def _remedies(facts: Facts, sharding: Sharding) -> Iterator[str]:
     """Offer only what the job does not do already."""
-    layout = sharding.layout
-    if options := _FSDP_OPTIONS.get(report.strategy or ""):
+    layout = facts.buckets
+    if options := _FSDP_OPTIONS.get(facts.strategy or ""):
         if sharding.regathered_bytes and sharding.replicas == 1:
             yield (
                 f"With {options[0]} the backward pass need not gather {format_bytes(sharding.regathered_bytes)} "
@@ -134,17 +131,16 @@ def _remedies(report: RunReport, sharding: Sharding) -> Iterator[str]:
             )
         if any(unit.dtype == "float32" for unit in layout.observed):
             yield f"Where the model can train in 16 bits, {options[2]} halves what is sent."
-    elif report.strategy == "deepspeed":
-        yield from _deepspeed_remedies(report.ranks[0], sharding)
-    elif report.strategy == "megatron" and len(layout.observed) == 1:
+    elif facts.strategy == "deepspeed":
+        yield from _deepspeed_remedies(facts.ranks[0], sharding, layout)
+    elif facts.strategy == "megatron" and len(layout.observed) == 1:
         yield (
             "Set `overlap_grad_reduce=True`, and a `bucket_size` below the number of parameters, to send during the "
             "backward pass. Run all but the last micro-batch under `model.no_sync()`."
         )
 
 
-def _deepspeed_remedies(rank: RankReport, sharding: Sharding) -> Iterator[str]:
-    layout = sharding.layout
+def _deepspeed_remedies(rank: RankReport, sharding: Sharding, layout: Buckets) -> Iterator[str]:
     if (layout.syncs_per_step or 1) > 1:
         whole = "parameters and gradients" if "parameters" in sharding.splits else "gradients"
         yield (
@@ -154,5 +150,5 @@ def _deepspeed_remedies(rank: RankReport, sharding: Sharding) -> Iterator[str]:
     if len(layout.observed) == 1:
         yield "Lower `reduce_bucket_size` and set `overlap_comm`, so that gradients leave during the backward pass."
     # Without a GPU it has no second stream to send on.
-    elif rank.device_name and rank.overlap_pct is not None and rank.overlap_pct < _NO_OVERLAP_PCT:
+    elif rank.device_name and rank.overlap_pct is not None and round(rank.overlap_pct) == 0:
         yield "No compute hides the transfers, as when `overlap_comm` is off: set it in `zero_optimization`."

@@ -1,11 +1,11 @@
 """The finding that the replicas drift apart."""
 
-from ddp_buckets_plugin.advice.findings.rule import Advice, Figures, finding
+from ddp_buckets_plugin.advice.findings.rule import Advice, finding
+from ddp_buckets_plugin.advice.layout import parameter_label
 from ddp_buckets_plugin.model.tensor import total_if_known
-from ddp_buckets_plugin.model.units import counted, format_bytes
-from ddp_buckets_plugin.schema.buckets import parameter_label
-from ddp_buckets_plugin.schema.report import RunReport
+from ddp_buckets_plugin.model.units import counted, format_bytes, listed
 from ddp_buckets_plugin.schema.sync import Sync, SyncCause
+from ddp_buckets_plugin.whatif.analysis import Analysis
 
 _NAMED = 3
 #: The likely cause and the fix.
@@ -61,14 +61,10 @@ _ADVICE: dict[SyncCause | None, tuple[str, str]] = {
 }
 
 
-def _needs_audit(report: RunReport) -> str | None:
-    return report.sync.summary if report.sync.status == "unknown" else None
-
-
-@finding("unsynced-gradients", "buckets", "critical", needs=_needs_audit, page="sync.md")
-def unsynced_gradients(figures: Figures) -> Advice | None:
+@finding("unsynced-gradients", "buckets", "critical", needs=("audit",), since=2, page="sync.md")
+def unsynced_gradients(analysis: Analysis) -> Advice | None:
     """The ranks train different models, because some gradients reach no collective or the weights differ."""
-    sync = figures.report.sync
+    sync = analysis.facts.sync
     if sync.status != "diverging":
         return None
     cause, fix = _ADVICE[sync.cause]
@@ -99,4 +95,4 @@ def _which(sync: Sync) -> str:
     names = [parameter_label(parameter) for parameter in largest[:_NAMED]]
     if len(largest) > _NAMED:
         names.append(f"{len(largest) - _NAMED:,} more")
-    return f"This affects {' and '.join(filter(None, (', '.join(names[:-1]), names[-1])))}."
+    return f"This affects {listed(names)}."

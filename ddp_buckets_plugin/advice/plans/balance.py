@@ -3,40 +3,24 @@
 from collections.abc import Sequence
 
 from ddp_buckets_plugin.advice.frameworks import sampler_caveat
-from ddp_buckets_plugin.job.evidence import Evidence
+from ddp_buckets_plugin.model.limits import NOTABLE_SHARE
 from ddp_buckets_plugin.model.units import counted, format_bytes, format_time
 from ddp_buckets_plugin.questions.memory.room import USABLE_SHARE
 from ddp_buckets_plugin.schema.balance import Balance, RankShare
-from ddp_buckets_plugin.schema.report import RunReport
-from ddp_buckets_plugin.whatif.split import (
-    Shares,
-    Workload,
-    device_workloads,
-    loss_weights,
-    rank_workloads,
-    work_out_shares,
-)
+from ddp_buckets_plugin.whatif.analysis import Analysis
+from ddp_buckets_plugin.whatif.split import Shares, Workload, loss_weights
 
 _NO_BATCH_SIZE = "The batch sizes are not known, and are taken to be equal."
 _NO_MEMORY = "The largest batch that fits needs a GPU trace with `record_shapes=True` and `profile_memory=True`."
 _MOST_LISTED = 8
-#: Cards of one model report slightly different totals.
-_BIGGER_CARD = 1.05
 
 
-def make_balance(evidence: Evidence, report: RunReport) -> Balance:
-    if evidence.strategy is None:
-        return _without_advice([], "No trace of this run could be read.")
-    trace = evidence.reference.trace
-    data_parallel = evidence.strategy.splits_batch_over == "GPU"
-    workloads = device_workloads(trace, report) if data_parallel else rank_workloads(evidence, report)
-    if reason := _why_no_advice(evidence, report, workloads):
-        return _without_advice(workloads, reason)
-    steps = sorted(set.intersection(*(set(workload.compute_us) for workload in workloads)))
-    step_us = report.summary.step_us
-    if not steps or not step_us:
-        return _without_advice(workloads, "No steady step was timed everywhere. Profile a few steps after the third.")
-    shares = work_out_shares(workloads, steps, step_us, trace.has_kernels)
+def make_balance(analysis: Analysis) -> Balance:
+    facts, workloads, shares = analysis.facts, analysis.split.workloads, analysis.split.shares
+    if shares is None:
+        return _without_advice(workloads, analysis.split.unknown or "")
+    trace, data_parallel = facts.evidence.reference.trace, facts.strategy == "data_parallel"
+    step_us = facts.pace.mean_step_us or 0.0
     remedy = "Add `record(model)`." if trace.has_shapes else "Profile with `record_shapes=True`."
     unknown = {} if shares.sizes_known else {"suggested_batch_size": f"{_NO_BATCH_SIZE} {remedy}"}
     if any(workload.max_batch_size is None for workload in workloads):
@@ -45,36 +29,15 @@ def make_balance(evidence: Evidence, report: RunReport) -> Balance:
         ranks=_rank_shares(workloads, shares),
         global_batch_size=sum(shares.current) if shares.sizes_known else None,
         keep=shares.suggested == shares.current,
-        step_count=len(steps),
+        step_count=shares.step_count,
         step_ms=step_us / 1e3,
-        step_change_ms=-shares.gain_us / 1e3 or 0.0,
+        step_change_ms=-shares.gain.gain_us / 1e3 or 0.0,
         limit="memory" if shares.memory_binds else "speed",
         summary=_summarise_shares(workloads, shares, step_us, "GPU" if data_parallel else "rank"),
-        code=(lines := _lines_to_apply(shares, data_parallel)) and lines + sampler_caveat(report),
+        code=(lines := _lines_to_apply(shares, data_parallel)) and lines + sampler_caveat(facts),
         notes=_share_notes(workloads, shares, data_parallel),
         unknown=unknown,
     )
-
-
-def _why_no_advice(evidence: Evidence, report: RunReport, workloads: Sequence[Workload]) -> str | None:
-    traces, split_over = evidence.run.ranks.values(), evidence.strategy and evidence.strategy.splits_batch_over
-    if not all(trace.complete for trace in traces):
-        return "A trace was cut short, so its times are incomplete. Profile the job again."
-    if {"tensor_parallel", "pipeline_parallel"} & set(evidence.reference.reduction.roles):
-        return "Under tensor or pipeline parallelism several ranks work on the same samples, so no split is worked out."
-    if split_over is None and report.kind != "single_process":
-        return "An uneven split is worked out only for DDP, FSDP and `nn.DataParallel`, and the run uses none of them."
-    if len(traces) < (report.world_size or 0):
-        return (
-            f"A split needs the speed of every rank. It has traces of {len(traces):,} of {report.world_size:,} ranks."
-        )
-    if any(not trace.has_kernels and (trace.header.backend == "nccl" or split_over == "GPU") for trace in traces):
-        return "The trace has no GPU kernels to time. Add `ProfilerActivity.CUDA` to the profiler's activities."
-    if len(workloads) < 2:
-        return "The run has only one device, so there is nothing to split."
-    if any(each.operation == "all_to_all" for each in evidence.reference.trace.collectives):
-        return "The ranks exchange activations with all-to-all, so a rank's work does not follow its own batch size."
-    return None
 
 
 def _without_advice(workloads: Sequence[Workload], reason: str) -> Balance:
@@ -112,10 +75,11 @@ def _summarise_shares(workloads: Sequence[Workload], shares: Shares, step_us: fl
     if shares.suggested == shares.current:
         sentences = [_why_keep(shares, names, noun)]
     else:
+        gain_us = shares.gain.gain_us
         new, old = _split_text(shares.suggested, shares), _split_text(shares.current, shares)
         sentences = [
             f"Split the batch as {new} instead of {old}, in {noun} order: {_speed_text(shares, names)}.",
-            f"The step would be about {format_time(shares.gain_us)} ({shares.gain_us / step_us:.0%}) shorter.",
+            f"The step would be about {format_time(gain_us)} ({gain_us / step_us:.0%}) shorter.",
         ]
     if shares.memory_binds:
         full = max(range(len(workloads)), key=lambda index: shares.by_speed[index] - shares.suggested[index])
@@ -139,10 +103,8 @@ def _why_keep(shares: Shares, names: Sequence[str], noun: str) -> str:
         return f"{keep}, although {_speed_text(shares, names)}."
     extremes = dict.fromkeys(format_time(extreme(shares.compute_us)) for extreme in (min, max))
     times = f"{noun}s compute for {' to '.join(extremes)} a step"
-    if shares.uneven:
-        steps = counted(shares.step_count, "steady step")
-        return f"{keep}: the {times}, but over {steps} no other split gains more than the noise."
-    return f"{keep}: the {times}, which is even to within the noise."
+    steps = counted(shares.step_count, "steady step")
+    return f"{keep}: the {times}, and over {steps} no other split gains more than the noise."
 
 
 def _speed_text(shares: Shares, names: Sequence[str]) -> str:
@@ -168,7 +130,8 @@ def _split_text(sizes: Sequence[int], shares: Shares) -> str:
 def _about_cards(workloads: Sequence[Workload], shares: Shares, names: Sequence[str]) -> list[str]:
     capacities = [workload.capacity_bytes or 0 for workload in workloads]
     big, small = (capacities.index(extreme(capacities)) for extreme in (max, min))
-    if not capacities[small] or capacities[big] < _BIGGER_CARD * capacities[small]:
+    # Cards of one model report slightly different totals.
+    if not capacities[small] or capacities[big] < (1 + NOTABLE_SHARE) * capacities[small]:
         return []
     card, other = (f"{names[index]}'s {format_bytes(capacities[index])} card" for index in (big, small))
     if shares.by_speed[big] > shares.by_speed[small]:

@@ -1,17 +1,14 @@
-"""What another batch size would do to the peak, and the largest that fits."""
+"""A plan for another batch size."""
 
-from collections.abc import Sequence
-
-from msgspec import Struct
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.job.evidence import Evidence
 from ddp_buckets_plugin.model.units import format_bytes
-from ddp_buckets_plugin.questions.memory.room import USABLE_SHARE, budget_bytes, largest_batch, peak_moment
-from ddp_buckets_plugin.rank.memory.peak import Moment
+from ddp_buckets_plugin.questions.facts import Facts
+from ddp_buckets_plugin.questions.memory.room import USABLE_SHARE
 from ddp_buckets_plugin.schema.memory import PHASE_WORDS
 from ddp_buckets_plugin.schema.plan import BatchFit, Plan
-from ddp_buckets_plugin.schema.report import RunReport
+from ddp_buckets_plugin.whatif.batch import fit_batch
 
 _NO_TIME = (
     "The step time at another batch size is not predicted. Profile that batch and use `ddp-buckets compare`, or name "
@@ -24,64 +21,21 @@ _NOTE = (
 )
 
 
-class _Rank(Struct, frozen=True):
-    rank: int
-    batch_size: int
-    peak_bytes: int
-    #: Under the plan's other settings.
-    moments: Sequence[Moment]
-    budget_bytes: float | None
-
-
-def with_batch(plan: Plan, evidence: Evidence, report: RunReport, batch_size: int | None) -> Plan:
-    """``plan`` has the other settings. Its ``memory_change_bytes`` is what they add at every moment, views aside."""
-    ranks = _ranks(plan, evidence, report)
+def with_batch(plan: Plan, facts: Facts, batch_size: int | None) -> Plan:
+    """``plan`` has the other settings."""
+    fit, largest = fit_batch(plan, facts, batch_size)
     plan = replace(plan, what_if=replace(plan.what_if, batch_size=batch_size))
-    if not ranks:
-        reason = _why_not(evidence)
+    if fit is None:
+        reason = _why_not(facts.evidence)
         plan = replace(plan, unknown=plan.unknown | {"max_batch_size": reason})
         return plan if batch_size is None else _for_batch(replace(plan, memory_change_bytes=None), reason)
-    limits = [largest_batch(own.moments, own.batch_size, own.budget_bytes) for own in ranks]
-    largest = min((limit for limit in limits if limit is not None), default=None)
-    factors = [(batch_size or own.batch_size) / own.batch_size for own in ranks]
-    own, factor = max(
-        zip(ranks, factors, strict=True), key=lambda pair: peak_moment(pair[0].moments, pair[1]).at(pair[1])
-    )
-    moment, now_bytes = peak_moment(own.moments, factor), max(each.peak_bytes for each in ranks)
-    fit = BatchFit(
-        rank=own.rank,
-        batch_size=batch_size or own.batch_size,
-        own_batch_size=own.batch_size,
-        peak_bytes=moment.at(factor),
-        own_peak_bytes=now_bytes,
-        phase=moment.phase,
-        fits=None
-        if largest is None
-        else (batch_size or own.batch_size) <= largest or (not batch_size and moment.at(1) <= now_bytes),
-    )
     fit = replace(fit, summary=_summary(fit, largest))
     unknown = plan.unknown | ({"max_batch_size": _NO_CARD} if largest is None else {})
     plan = replace(plan, max_batch_size=largest, fit=fit, unknown=unknown)
-    if all(factor == 1 for factor in factors):
+    if batch_size is None or all(rank.batch_size in (None, batch_size) for rank in facts.ranks):
         return plan
-    plan = plan if report.buckets.observed else replace(plan, buckets=(), code=None)
-    return _for_batch(replace(plan, memory_change_bytes=fit.peak_bytes - now_bytes), fit.summary)
-
-
-def _ranks(plan: Plan, evidence: Evidence, report: RunReport) -> list[_Rank]:
-    to_views = bool(plan.what_if.bucket_views) and plan.current.bucket_views is False
-    ranks = []
-    for rank in report.ranks:
-        peak = evidence.run.ranks[rank.rank].usage.peak if rank.rank in evidence.run.ranks else None
-        if not (peak and rank.batch_size and any(moment.growing_bytes for moment in peak.moments)):
-            continue
-        # For a job without DDP the rest of the plan is about wrapping it, but the batch is that of the job as it runs.
-        moments, added_bytes = peak.moments, (plan.memory_change_bytes or 0) * bool(report.buckets.observed)
-        if to_views and peak.moments_with_views:
-            moments, added_bytes = peak.moments_with_views, added_bytes + (report.memory.view_peak_saving_bytes or 0)
-        shifted = [replace(moment, fixed_bytes=moment.fixed_bytes + added_bytes) for moment in moments]
-        ranks.append(_Rank(rank.rank, rank.batch_size, peak.at_peak.bytes, shifted, budget_bytes(rank.memory)))
-    return ranks
+    plan = plan if facts.uses_ddp else replace(plan, buckets=(), code=None)
+    return _for_batch(replace(plan, memory_change_bytes=fit.peak_bytes - fit.own_peak_bytes), fit.summary)
 
 
 def _why_not(evidence: Evidence) -> str:

@@ -2,19 +2,20 @@
 
 from ddp_buckets_plugin.advice.frameworks import argument_lines, framework_of, hook_lines, wrapping_lines
 from ddp_buckets_plugin.model.record import RecordedWrapper
+from ddp_buckets_plugin.model.statistics import Estimate
 from ddp_buckets_plugin.model.units import MIB, counted, format_bytes, format_rate, format_time
 from ddp_buckets_plugin.schema.plan import CapChoice, WhatIf
 from ddp_buckets_plugin.strategies.ddp.rule import always_limits_first_bucket
-from ddp_buckets_plugin.whatif.hooks import COMPRESSION_HOOKS, compression_hook
-from ddp_buckets_plugin.whatif.planner import Estimate, Planner
+from ddp_buckets_plugin.whatif.hooks import hook_to_use
+from ddp_buckets_plugin.whatif.planner import Planner
 
 
 def cap_label(cap: CapChoice | None, planner: Planner) -> str:
-    if cap is None and planner.report.buckets.observed:
+    if cap is None and planner.facts.uses_ddp and planner.facts.buckets.observed:
         return "the run's own layout"
     if cap is None or cap == "default":
         return "DDP's default cap"
-    inferred = cap == planner.current.bucket_cap_mb and planner.report.buckets.cap.source == "inferred"
+    inferred = cap == planner.current.bucket_cap_mb and planner.facts.buckets.cap.source == "inferred"
     return f"the run's own cap (about {cap:g} MiB)" if inferred else f"`bucket_cap_mb={cap:g}`"
 
 
@@ -22,7 +23,7 @@ def describe_change(estimate: Estimate, step_us: float) -> str:
     size_us = abs(estimate.change_us)
     share = f"{size_us / step_us:,.0%}" if size_us >= step_us / 100 else "under 1%"
     direction = "shorter" if estimate.change_us < 0 else "longer"
-    return f"{format_time(size_us)} ± {format_time(estimate.uncertainty_us)} ({share}) {direction}"
+    return f"{format_time(size_us)} ± {format_time(estimate.uncertainty_us or 0.0)} ({share}) {direction}"
 
 
 def describe_step(estimate: Estimate, step_us: float) -> str:
@@ -48,19 +49,19 @@ def summarise(
 
 
 def lines_to_paste(settings: WhatIf, planner: Planner) -> str:
-    trace, report = planner.trace, planner.report
+    trace, facts = planner.trace, planner.facts
     recorded = trace.record.wrappers[-1] if trace.record and trace.record.wrappers else None
     own, new = (_arguments(each, planner, recorded) for each in (planner.current, settings))
     hook = hook_to_use(planner, recorded) if settings.compress else None
-    if framework_of(report) and planner.reduction.has_reducer:
+    if framework_of(facts) and planner.reduction.has_reducer:
         changed = {name: new.get(name) for name in own | new if own.get(name) != new.get(name)}
-        lines = argument_lines(report, changed, {name: new[name] for name in new if name != "device_ids"})
+        lines = argument_lines(facts, changed, {name: new[name] for name in new if name != "device_ids"})
         # The job's own hook stays, and a second is an error.
         hook = None if planner.current.compress else hook
     else:
         lines = wrapping_lines(new, planner.reduction.has_reducer)
     if hook:
-        lines += hook_lines(report, hook)
+        lines += hook_lines(facts, hook)
     elif planner.current.compress and not settings.compress:
         lines.append("# Remove the call of register_comm_hook, or the framework's argument for it.")
     return "\n".join(lines)
@@ -87,20 +88,6 @@ def _arguments(settings: WhatIf, planner: Planner, recorded: RecordedWrapper | N
     return arguments
 
 
-def hook_to_use(planner: Planner, recorded: RecordedWrapper | None) -> str | None:
-    own = recorded.comm_hook if recorded else None
-    if own in COMPRESSION_HOOKS.values():
-        return own
-    sent = {
-        call.dtype
-        for call, role in zip(planner.trace.collectives, planner.reduction.roles, strict=True)
-        if role == "bucket"
-    }
-    if planner.current.compress and len(sent) == 1:
-        return COMPRESSION_HOOKS.get(sent.pop() or "")
-    return compression_hook({slot.tensor.dtype for slot in planner.reduction.parameters}, planner.trace.header.backend)
-
-
 def layout_notes(planner: Planner, what_if: WhatIf, settings: WhatIf) -> list[str]:
     notes = []
     if what_if.torch_version is None:
@@ -111,7 +98,7 @@ def layout_notes(planner: Planner, what_if: WhatIf, settings: WhatIf) -> list[st
         notes.append("The layout assumes that gradients become ready in the traced order, which may change here.")
     if planner.reduction.has_reducer and planner.trace.record is None:
         notes.append("A plain trace does not show all of DDP's arguments, so keep any others that you pass.")
-    if planner.report.buckets.agreement == "mismatch":
+    if planner.facts.buckets.agreement == "mismatch":
         notes.append("No cap explains the run's own layout, so its cause may change other layouts too.")
     if settings.compress and not hook_to_use(planner, None):
         notes.append("No built-in hook compresses these gradients on this backend, so no line for it is given.")
@@ -162,6 +149,9 @@ def _link_note(planner: Planner, settings: WhatIf) -> str:
             f"full {planner.hardware.gbit(settings) or 0:g} Gbit/s, so a real job will be somewhat slower."
         )
     rate = format_rate(1e6 / link.us_per_byte)
+    if link.test:
+        ranks = counted(planner.hardware.ranks, "rank")
+        return f"From the link test in {link.test.file}, where an all-reduce on {ranks} reaches {rate}."
     if link.latency_us is None:
         return (
             f"This run's transfers give a rate of {rate} but do not tell the latency, which takes clearly different "

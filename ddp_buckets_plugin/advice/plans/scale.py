@@ -4,16 +4,16 @@ from msgspec.structs import replace
 
 from ddp_buckets_plugin.advice.frameworks import framework_of
 from ddp_buckets_plugin.advice.plans.bucket_settings import describe_change, timing_notes
+from ddp_buckets_plugin.model.limits import LARGE_SHARE
 from ddp_buckets_plugin.model.units import counted, format_bytes, format_count, format_time
 from ddp_buckets_plugin.schema.memory import PHASE_WORDS
 from ddp_buckets_plugin.schema.plan import BatchFit, Plan, Scale, ScaleCurve, ScalePoint, WhatIf
+from ddp_buckets_plugin.whatif.bucket_settings import in_ms
 from ddp_buckets_plugin.whatif.planner import with_changes
-from ddp_buckets_plugin.whatif.scale import Outcome, Scaler
+from ddp_buckets_plugin.whatif.scale import Projection, Scaler
 from ddp_buckets_plugin.whatif.shards import Units
 
 _CHARTED_RANKS = tuple(2**power for power in range(13))
-#: Communication counts as hidden while no more than this share of the step waits for it.
-_HIDDEN_SHARE = 0.1
 _LABELS = {"ddp": "DDP", "zero_redundancy": "ZeroRedundancyOptimizer", "fsdp2": "FSDP2"}
 _OF_SCALE = ("ranks", "strategy", "ranks_per_host", "host_link_gbit", "network_gbit", "memory_gib")
 _MODEL = (
@@ -53,7 +53,7 @@ def with_scale(plan: Plan, scaler: Scaler, what_if: WhatIf) -> Plan:
         plan,
         what_if=what_if,
         step_change_ms=estimate.change_us / 1e3 if estimate else None,
-        uncertainty_ms=estimate.uncertainty_us / 1e3 if estimate else None,
+        uncertainty_ms=in_ms(estimate)[1],
         step_ms=planner.step_us and planner.step_us / 1e3,
         memory_change_bytes=outcome.memory_change_bytes,
         max_batch_size=point.max_batch_size,
@@ -75,13 +75,13 @@ def with_scale(plan: Plan, scaler: Scaler, what_if: WhatIf) -> Plan:
 
 
 def _label(scaler: Scaler, strategy: str | None) -> str:
-    report = scaler.planner.report
-    library = report.sharding.name if report.sharding and report.strategy != "manual" else None
+    facts = scaler.planner.facts
+    library = facts.sharding.name if facts.sharding and facts.strategy != "manual" else None
     return _LABELS[strategy] if strategy else library or "the run's own strategy"
 
 
 def _scale(scaler: Scaler, settings: WhatIf, added_bytes: int | None) -> Scale:
-    hardware, own = scaler.planner.hardware, scaler.planner.report.strategy or "none"
+    hardware, own = scaler.planner.hardware, scaler.planner.facts.strategy or "none"
     ranks, budget = hardware.ranks_of(settings), scaler.budget_bytes(settings)
     counts = sorted({*_CHARTED_RANKS, ranks, scaler.own_ranks})
     curves = []
@@ -89,7 +89,7 @@ def _scale(scaler: Scaler, settings: WhatIf, added_bytes: int | None) -> Scale:
         points = tuple(
             scaler.outcome(replace(settings, strategy=strategy, ranks=each), added_bytes).point for each in counts
         )
-        exposed = (one.ranks for one in points if (one.exposed_ms or 0) > _HIDDEN_SHARE * (one.step_ms or 0))
+        exposed = (one.ranks for one in points if (one.exposed_ms or 0) > LARGE_SHARE * (one.step_ms or 0))
         label = _label(scaler, strategy)
         curves.append(
             ScaleCurve(strategy=strategy or own, label=label, points=points, exposed_from_ranks=next(exposed, None))
@@ -152,7 +152,7 @@ def _hiding_summary(curve: ScaleCurve) -> str | None:
     return f"With {curve.label}, communication stops hiding at {point.ranks:,} ranks, where {share}."
 
 
-def _fit(scaler: Scaler, settings: WhatIf, outcome: Outcome) -> BatchFit | None:
+def _fit(scaler: Scaler, settings: WhatIf, outcome: Projection) -> BatchFit | None:
     own, peak_bytes = scaler.fullest, outcome.point.peak_bytes
     if not (outcome.moment and own.batch_size and own.memory.at_peak) or peak_bytes is None:
         return None
@@ -169,7 +169,7 @@ def _fit(scaler: Scaler, settings: WhatIf, outcome: Outcome) -> BatchFit | None:
     )
 
 
-def _summary(scaler: Scaler, settings: WhatIf, outcome: Outcome) -> str:
+def _summary(scaler: Scaler, settings: WhatIf, outcome: Projection) -> str:
     point, estimate, step_us = outcome.point, outcome.estimate, scaler.planner.step_us
     job = f"With {_label(scaler, settings.strategy)} on {counted(point.ranks, 'rank')}"
     job += f" and a batch of {settings.batch_size:,} on each," if settings.batch_size else ","
@@ -216,7 +216,7 @@ def _notes(scaler: Scaler, settings: WhatIf) -> list[str]:
 
 def _moving_lines(scaler: Scaler, settings: WhatIf, wrapping: str | None) -> str:
     """``wrapping`` has the lines for DDP itself, where those change."""
-    if framework_of(scaler.planner.report):
+    if framework_of(scaler.planner.facts):
         return "# The framework wraps the model and the optimizer, so choose the strategy in its own settings."
     lines = [wrapping] if wrapping else []
     if scaler.planner.current.strategy == "zero_redundancy":

@@ -1,7 +1,8 @@
-"""Bandwidth by message size for each operation, with waiting and warm-up set apart, and what it shows in words."""
+"""Bandwidth by message size for each operation, with waiting and warm-up set apart."""
 
 from collections import defaultdict
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct, structs
@@ -10,12 +11,11 @@ from ddp_buckets_plugin.job.calls import rows_by_label
 from ddp_buckets_plugin.job.evidence import Evidence
 from ddp_buckets_plugin.job.link import fitted_link, interpolated_us, link_from_tests, nominal_link, size_point
 from ddp_buckets_plugin.job.matching import Matching
-from ddp_buckets_plugin.model.collective import PACKET_BYTES, POINT_TO_POINT, SEND_RECV, bus_factor
+from ddp_buckets_plugin.model.collective import POINT_TO_POINT, SEND_RECV, bus_factor
 from ddp_buckets_plugin.model.side_files import LinkTest
 from ddp_buckets_plugin.model.statistics import rate_of
 from ddp_buckets_plugin.model.trace import Amounts, Flags, Numbers, Times
-from ddp_buckets_plugin.model.units import counted, format_bytes, format_gbit, format_rate, format_time
-from ddp_buckets_plugin.schema.communication import Bandwidth, LinkFit, SizePoint, Yardstick
+from ddp_buckets_plugin.schema.communication import Bandwidth, LinkFit, SizePoint, TimerReading, Yardstick
 
 _CURVE_POINTS = 24
 #: A nominal speed says nothing about latency. Without an allowance every small message would fail against it.
@@ -25,10 +25,13 @@ _MOST_SERIES = 12
 _MOST_POINTS = 40
 #: The first calls of a size are warm-up for as long as they take this much longer than its median.
 _WARMUP_RATIO = 2
-#: A reading is worth a sentence when it is this far from the true rate.
-_MISLEADING = 0.8
-#: The share of a timer's reading from which a cause is named.
-_WORTH_NAMING = 0.05
+
+
+class _Series(NamedTuple):
+    name: str
+    operation: str
+    group_size: int
+    within_host: bool
 
 
 class _Reference(Struct, frozen=True):
@@ -38,40 +41,32 @@ class _Reference(Struct, frozen=True):
     time_us: Callable[[Amounts], Times]
 
 
-class _TimerReading(Struct, frozen=True, kw_only=True):
-    """What a timer around each call would add up to, on the rank that spends longest in it."""
-
-    size_bytes: float
-    total_us: float
-    #: Two parts of ``total_us``: waiting for other ranks, and time in which the link served other calls.
-    waiting_us: float
-    sharing_us: float
-
-
 def bandwidth_by_size(evidence: Evidence, matching: Matching, steady: frozenset[int]) -> tuple[Bandwidth, ...]:
-    """Return a series for each operation and group size, the one that moves the most bytes first."""
+    """Return a series for each operation, group size and kind of link, the one that moves the most bytes first."""
     rows = np.flatnonzero((matching.message_bytes > 0) & (matching.link_us > 0) & (matching.group_size > 1))
+    has_network = bool(matching.across_hosts.any())
     _, once = np.unique(matching.label[rows], return_index=True)
-    series: dict[tuple[str, str, int], list[int]] = defaultdict(list)
+    series: dict[_Series, list[int]] = defaultdict(list)
     for row, group_size in zip(rows[once].tolist(), matching.group_size[rows[once]].tolist(), strict=True):
         call = matching.calls.kinds[row]
-        if call.operation in POINT_TO_POINT:
-            series[call.name.partition(":")[0] + ":send/recv", SEND_RECV, group_size].append(row)
-        else:
-            series[call.name, call.operation, group_size].append(row)
+        name, operation = call.name, call.operation
+        if operation in POINT_TO_POINT:
+            name, operation = name.partition(":")[0] + ":send/recv", SEND_RECV
+        # Only a job on several hosts has two kinds of link.
+        is_inside = has_network and bool(matching.within_host[row])
+        series[_Series(name, operation, group_size, is_inside)].append(row)
     busiest = sorted(series, key=lambda key: -matching.message_bytes[series[key]].sum())[:_MOST_SERIES]
     return tuple(_series(evidence, matching, steady, key, np.array(series[key])) for key in busiest)
 
 
-def _series(
-    evidence: Evidence, matching: Matching, steady: frozenset[int], key: tuple[str, str, int], rows: Numbers
-) -> Bandwidth:
-    name, operation, group_size = key
+def _series(evidence: Evidence, matching: Matching, steady: frozenset[int], key: _Series, rows: Numbers) -> Bandwidth:
+    name, operation, group_size, is_inside = key
     whole = matching.whole[rows]
     rows = rows[whole] if whole.any() else rows
     factor = bus_factor(operation, group_size)
     sizes = matching.message_bytes[rows]
-    reference = _reference(evidence, operation, group_size, sizes)
+    spans_hosts = True if matching.across_hosts[rows].any() else False if matching.within_host[rows].all() else None
+    reference = _reference(evidence, key, sizes, spans_hosts)
     points: list[SizePoint] = []
     settled = np.ones(len(rows), np.bool_)
     in_warmup_step = (matching.calls.step[rows] >= 0) & ~np.isin(matching.calls.step[rows], list(steady))
@@ -87,31 +82,32 @@ def _series(
     # Groups of one size run side by side, so a step holds the calls of only one of them.
     busiest_rank = np.bincount(matching.calls.rank[rows[settled]]).max() / settled.sum()
     steps = len(np.unique(matching.calls.step[rows[settled]]))
-    bandwidth = Bandwidth(
+    return Bandwidth(
         name=name,
         group_size=group_size,
+        within_host=is_inside,
         points=tuple(points),
         fit=_fit([point for point in points if not point.warmup], operation, group_size),
         lower_bound=not whole.any(),
         yardstick=reference.drawn if reference else None,
         yardstick_pct=100 * due_us / taken_us if judged else None,
         lost_us_per_step=float(max(0.0, taken_us - due_us) * busiest_rank / steps) if judged else None,
+        timer=_timer_reading(matching, rows),
     )
-    summary = _describe_bandwidth(bandwidth, _timer_reading(matching, rows))
-    return structs.replace(bandwidth, summary=summary)
 
 
-def _reference(evidence: Evidence, operation: str, ranks: int, sizes: Amounts) -> _Reference | None:
-    """A speed that the user gives comes before any link test."""
+def _reference(evidence: Evidence, key: _Series, sizes: Amounts, spans_hosts: bool | None) -> _Reference | None:
+    """A speed that the user gives comes before any link test. For a job on several hosts it is the network's."""
+    operation, ranks = key.operation, key.group_size
     factor = bus_factor(operation, ranks)
-    if link_gbit := evidence.assumptions.link_gbit:
+    if (link_gbit := evidence.assumptions.link_gbit) and not key.within_host:
         shown = _NOMINAL_SIZES[(sizes.min() / 4 <= _NOMINAL_SIZES) & (sizes.max() * 4 >= _NOMINAL_SIZES)]
         shown = np.union1d(shown, [sizes.min(), sizes.max()])
         times_us = _LATENCY_ALLOWANCE_US + nominal_link(link_gbit, factor).time_us(operation, shown, ranks)
         points = tuple(size_point(size, time_us, factor) for size, time_us in zip(shown, times_us, strict=True))
         drawn = Yardstick(source="nominal", label=f"a {link_gbit:g} Gbit/s link", points=points)
         return _Reference(drawn, lambda size_bytes: interpolated_us(points, size_bytes, factor))
-    link = link_from_tests(evidence.run.all_of(LinkTest), operation, ranks, sizes)
+    link = link_from_tests(evidence.run.all_of(LinkTest), operation, ranks, sizes, spans_hosts)
     if link is None or (test := link.test) is None:
         return None
     drawn = Yardstick(
@@ -164,74 +160,15 @@ def _point(matching: Matching, rows: Numbers, factor: float, warmup: bool, refer
     return structs.replace(point, expected_busbw_bytes_per_s=expected)
 
 
-def _timer_reading(matching: Matching, rows: Numbers) -> _TimerReading:
+def _timer_reading(matching: Matching, rows: Numbers) -> TimerReading:
     label = matching.label
     members = np.flatnonzero(np.isin(label, label[rows]))
     longest_us = np.zeros(len(label))
     np.fmax.at(longest_us, label[members], matching.calls.duration_us[members])
     total_us, transfer_us = float(longest_us[label[rows]].sum()), float(matching.transfer_us[rows].sum())
-    return _TimerReading(
+    return TimerReading(
         size_bytes=float(matching.message_bytes[rows].sum()),
         total_us=total_us,
         waiting_us=total_us - transfer_us,
         sharing_us=transfer_us - float(matching.link_us[rows].sum()),
     )
-
-
-def _describe_bandwidth(bandwidth: Bandwidth, timer: _TimerReading) -> str:
-    steady = [point for point in bandwidth.points if not point.warmup]
-    largest = steady[-1]
-    if largest.size_bytes <= PACKET_BYTES:
-        return _latency_only(bandwidth, largest)
-    overall = sum(p.calls * p.size_bytes for p in steady) / sum(p.calls * p.time_us for p in steady) * 1e6
-    as_timed = timer.size_bytes / timer.total_us * 1e6
-    sentences = [_rate(bandwidth, largest)]
-    if bandwidth.lower_bound:
-        sentences.append("Ranks are missing, so that may include waiting for them: add their traces.")
-    elif as_timed < _MISLEADING * overall and (extras := _counted_by_timer(bandwidth, timer)):
-        sentences.append(
-            f"A timer around the calls would read {format_rate(as_timed)}, because it also counts {extras}."
-        )
-    fit = None if bandwidth.lower_bound else bandwidth.fit
-    if fit and fit.latency_us and steady[0].size_bytes < (half_bytes := fit.latency_us * fit.algbw_bytes_per_s / 1e6):
-        sentences.append(
-            f"Below {format_bytes(half_bytes)} a message is mostly latency, {format_time(fit.latency_us)} a call."
-        )
-    return " ".join([*sentences, _verdict(bandwidth)])
-
-
-def _rate(bandwidth: Bandwidth, point: SizePoint) -> str:
-    gbit = format_gbit(point.busbw_bytes_per_s)
-    if point.busbw_bytes_per_s != point.algbw_bytes_per_s:
-        gbit = f"bus bandwidth {format_rate(point.busbw_bytes_per_s)}, or {gbit}"
-    return (
-        f"`{bandwidth.name}` moves its largest messages, of {format_bytes(point.size_bytes)}, at "
-        f"{'no less than ' if bandwidth.lower_bound else ''}{format_rate(point.algbw_bytes_per_s)} ({gbit})."
-    )
-
-
-def _latency_only(bandwidth: Bandwidth, point: SizePoint) -> str:
-    sentence = (
-        f"`{bandwidth.name}` takes {'up to ' if bandwidth.lower_bound else ''}{format_time(point.time_us)} for its "
-        f"largest messages, of {format_bytes(point.size_bytes)}. They are too small to show the link's bandwidth."
-    )
-    return f"{sentence} {_verdict(bandwidth)}" if bandwidth.yardstick else sentence
-
-
-def _counted_by_timer(bandwidth: Bandwidth, timer: _TimerReading) -> str:
-    causes = []
-    if timer.waiting_us >= _WORTH_NAMING * timer.total_us:
-        causes.append(f"waiting for {'the other rank' if bandwidth.group_size == 2 else 'other ranks'}")
-    if timer.sharing_us >= _WORTH_NAMING * timer.total_us:
-        causes.append("time spent on other calls in flight")
-    if calls := sum(point.calls for point in bandwidth.points if point.warmup):
-        causes.append(counted(calls, "warm-up call"))
-    return " and ".join(filter(None, (", ".join(causes[:-1]), *causes[-1:])))
-
-
-def _verdict(bandwidth: Bandwidth) -> str:
-    if bandwidth.yardstick is None:
-        return "To judge the rate, give the link's speed, or save an nccl-tests log or the probe's result with the run."
-    if bandwidth.yardstick_pct is None:
-        return f"These sizes lie outside those of {bandwidth.yardstick.label}."
-    return f"Size for size, the transfers reach {bandwidth.yardstick_pct:,.0f}% of {bandwidth.yardstick.label}."

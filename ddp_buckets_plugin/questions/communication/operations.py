@@ -7,17 +7,14 @@ import numpy as np
 from ddp_buckets_plugin.job.calls import rows_by_label
 from ddp_buckets_plugin.job.matching import Matching
 from ddp_buckets_plugin.model.intervals import Intervals
+from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.reduction import ROLE_LABELS, UNIT_ROLES, Role
 from ddp_buckets_plugin.model.statistics import rate_of
 from ddp_buckets_plugin.model.trace import Numbers, Times
 from ddp_buckets_plugin.rank.summary import RankSummary
 from ddp_buckets_plugin.schema.communication import OperationStats, RoleStats, SizeStats
 
-TRUNCATED = "The trace is cut short or lacks events, so its timings cannot be trusted."
-NO_KERNELS = "The trace lacks the kernels to time this. Profile with `ProfilerActivity.CUDA` among the activities."
-
 _MOST_SIZES = 8
-_ONE_SIDED = "A sender returns once its data is buffered, so the rate needs the traces of the ranks that receive it."
 
 
 def operation_stats(matching: Matching, rank: int, summary: RankSummary) -> tuple[OperationStats, ...]:
@@ -113,13 +110,11 @@ def _notes(
     """Say why a row's figures do not follow from each other as they usually do."""
     notes = []
     if (transfer_us or 0) > (latency_us or 0) + 1:
-        notes.append("Transfer exceeds latency because a sender returns early, and its data is timed to its arrival.")
+        notes.append(Reason.TRANSFER_EXCEEDS_LATENCY)
     if 0 < len(basis) < len(rows):
-        notes.append(
-            f"Bandwidth is that of the {len(basis):,} calls that have a size and were timed on the most ranks."
-        )
+        notes.append(Reason.RATE_OF_SOME_CALLS)
     if matching.message_bytes[basis].sum() > matching.calls.size_bytes[basis].sum():
-        notes.append("Bandwidth counts the gathered result, as nccl-tests does; the size is this rank's piece of it.")
+        notes.append(Reason.RATE_OF_GATHERED)
     return tuple(notes)
 
 
@@ -145,18 +140,16 @@ def _unknown(
     latency_us: float | None,
     algbw: float | None,
 ) -> dict[str, str]:
-    unknown = {}
-    alone = "The group has one rank, so nothing is sent." if (matching.group_size[rows] == 1).all() else None
+    unknown: dict[str, str] = {}
+    alone = Reason.GROUP_OF_ONE if (matching.group_size[rows] == 1).all() else None
     if total_bytes is None:
         unknown["total_bytes"] = unknown["avg_bytes"] = (
-            "The trace does not give the size of every call of this kind."
-            if summary.has_shapes
-            else "The trace has no sizes. Profile with `record_shapes=True`."
+            Reason.CALL_WITHOUT_SIZE if summary.has_shapes else Reason.NO_SIZES
         )
     if latency_us is None:
-        reason = alone or (NO_KERNELS if summary.complete else TRUNCATED)
+        reason: str = alone or (Reason.NO_KERNELS if summary.complete else Reason.TRUNCATED)
         unknown |= dict.fromkeys(("total_latency_us", "avg_latency_us", "transfer_us", "avg_transfer_us"), reason)
     if algbw is None:
-        reason = alone or next(iter(unknown.values()), _ONE_SIDED if total_bytes else "These calls carry no data.")
+        reason = alone or next(iter(unknown.values()), Reason.ONE_SIDED if total_bytes else Reason.NO_DATA)
         unknown["algbw_bytes_per_s"] = unknown["busbw_bytes_per_s"] = reason
     return unknown

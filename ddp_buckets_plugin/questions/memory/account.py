@@ -1,29 +1,26 @@
 """Account for each rank's memory and each GPU's from whatever evidence the run has."""
 
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
 from msgspec import Struct
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.job.evidence import Evidence
-from ddp_buckets_plugin.job.hosts import JoinedHost, group_by_host, join_host
-from ddp_buckets_plugin.job.run import Run
-from ddp_buckets_plugin.model.crash import Snapshot
+from ddp_buckets_plugin.job.hosts import Host, join_hosts
+from ddp_buckets_plugin.job.roster import Roster, short_name
+from ddp_buckets_plugin.model.crash import OomMessage, Snapshot
 from ddp_buckets_plugin.model.problem import Problem
-from ddp_buckets_plugin.model.side_files import Capture
-from ddp_buckets_plugin.model.units import counted
-from ddp_buckets_plugin.questions.memory.contexts import (
-    age_note,
-    attribution_note,
-    extra_contexts,
-    list_gpus,
-    unattributed_contexts,
-)
-from ddp_buckets_plugin.questions.memory.differences import Placement, buckets_equal, describe_differences
-from ddp_buckets_plugin.questions.memory.failures import add_logs
-from ddp_buckets_plugin.questions.memory.outlook import with_outlook
-from ddp_buckets_plugin.questions.memory.parts import Stack, other_processes, stack_parts
+from ddp_buckets_plugin.model.reasons import Reason
+from ddp_buckets_plugin.questions.memory.contexts import extra_contexts
+from ddp_buckets_plugin.questions.memory.out_of_memory import Failure, explain_failures
+from ddp_buckets_plugin.questions.memory.outlook import find_fragmentation, find_growth
+from ddp_buckets_plugin.questions.memory.parts import Stack, stack_parts
+from ddp_buckets_plugin.questions.memory.processes import contexts_on, list_gpus
+from ddp_buckets_plugin.questions.memory.room import USABLE_SHARE, batch_room
 from ddp_buckets_plugin.questions.memory.snapshots import snapshot_totals, snapshots_by_rank, usage_from, with_snapshot
-from ddp_buckets_plugin.rank.memory.peak import PeakSummary
-from ddp_buckets_plugin.rank.memory.usage import CPU_TOTALS, Usage, recorded_gpu
+from ddp_buckets_plugin.rank.memory.usage import Usage, recorded_gpu
 from ddp_buckets_plugin.schema.memory import (
     ExtraContext,
     Gpu,
@@ -31,105 +28,174 @@ from ddp_buckets_plugin.schema.memory import (
     RankMemory,
     UnattributedContext,
 )
-from ddp_buckets_plugin.strategies.strategy import ADD_RECORDER, Figure
+from ddp_buckets_plugin.strategies.strategy import Figure
 
-#: From this share of a card in use, the allocator's cache aside, a larger batch or a long sequence may not fit.
-_TIGHT_SHARE = 0.9
-#: With a capture for each of many hosts, further notes would repeat the same thing.
-_MOST_NOTES = 8
 _MOST_FAILURES = 8
-_HOW_TO_RECORD_CONTEXTS = (
-    f"Save `nvidia-smi > nvidia-smi.txt` in the run's folder while the job runs, or add {ADD_RECORDER}."
-)
-#: The recorder cannot ask ROCm for contexts.
-_HOW_TO_LOOK_ON_ROCM = "On ROCm, save `amd-smi process > amd-smi.txt` in the run's folder while the job runs."
-_NO_GPU = "The traces show no use of a GPU."
-_NEEDS_EVENTS = "The trace has no allocator events. Profile with `profile_memory=True`."
+
+
+class Placement(Struct, frozen=True):
+    host: str | None
+    pid: int | None
+    #: By the host's numbering where that is known, else by the process's own. None on the CPU, or if unknown.
+    gpu: int | None
+    device_name: str | None
 
 
 class MemoryAccount(Struct, frozen=True, kw_only=True):
+    #: These three are by rank. A run without traces has a rank for each allocator snapshot.
     ranks: dict[int, RankMemory]
-    gpus: tuple[Gpu, ...]
-    summary: Memory
+    usages: dict[int, Usage]
     placements: dict[int, Placement]
+    hosts: list[Host]
+    gpus: tuple[Gpu, ...]
+    #: The most telling first.
+    failures: list[Failure]
+    summary: Memory
+    may_use_gpus: bool
     problems: tuple[Problem, ...]
 
 
-def account_memory(evidence: Evidence) -> MemoryAccount:
+def account_memory(evidence: Evidence, roster: Roster) -> MemoryAccount:
     run = evidence.run
     snapshots = snapshots_by_rank(run.all_of(Snapshot))
     usages = {
         rank: with_snapshot(replace(own.usage, rank=rank), snapshots.get(rank)) for rank, own in run.ranks.items()
     }
     usages = usages or {rank: usage_from(snapshot, rank) for rank, snapshot in snapshots.items()}
-    ranks_missing = (run.world_size or 0) > len(usages)
+    hosts, problems = join_hosts(run, list(usages.values()), roster)
+    failures = explain_failures([*run.all_of(OomMessage), *_failures_in(snapshots, usages)], roster)
+    current = [failure for failure in failures if not roster.is_of_another_start(failure.report.file)]
+    strays = _distinct([*(contexts_on(host, run) for host in hosts), *(failure.contexts for failure in current)])
+    by_rank: dict[int | None, list[UnattributedContext]] = defaultdict(list)
+    for context in strays:
+        by_rank[context.rank if context.rank in run.ranks else None].append(context)
+
     headers = [own.header for own in run.ranks.values()]
-    traced_s = next((header.origin_ns / 1e9 for header in headers if header.origin_ns), None)
-    grouped, problems = group_by_host(list(usages.values()), run.all_of(Capture), ranks_missing, traced_s)
     # A job on NCCL uses GPUs even if only the host was profiled.
-    may_use_gpus = any(usage.on_gpu for usage in usages.values()) or {h.backend for h in headers} != {"gloo"}
-    hosts = [join_host(host, may_use_gpus) for host in grouped]
-    how_to_record = _HOW_TO_LOOK_ON_ROCM if any(header.rocm for header in headers) else _HOW_TO_RECORD_CONTEXTS
-    how_to_record = how_to_record if may_use_gpus else ""
-    ranks_unplaced = any(process.pid is None for host in hosts for process in host.rank_processes.values())
+    may_use_gpus = any(usage.on_gpu for usage in usages.values()) or {one.backend for one in headers} != {"gloo"}
+    how_to_record = (
+        Reason.CONTEXTS_NOT_RECORDED_ON_ROCM if any(header.rocm for header in headers) else Reason.CONTEXTS_NOT_RECORDED
+    )
     ranks: dict[int, RankMemory] = {}
     placements: dict[int, Placement] = {}
     gpus: list[Gpu] = []
-    unattributed: list[UnattributedContext] = []
     for host in hosts:
-        homes = {process.gpu for process in host.rank_processes.values()}
-        contexts = {usage.rank: extra_contexts(host, usage, homes) for usage in host.ranks}
-        strays = unattributed_contexts(host, ranks_missing, ranks_unplaced, untraced=not run.ranks)
-        host_gpus = list_gpus(host, contexts, strays)
+        contexts = {usage.rank: extra_contexts(host, usage, by_rank[usage.rank]) for usage in host.ranks}
+        extra: set[tuple[int | None, int | None]] = {
+            (one.pid, one.gpu) for one in by_rank[None] if one.host == host.name
+        }
+        extra |= {(usage.pid, one.gpu) for usage in host.ranks for one in contexts[usage.rank] or () if not one.working}
+        gpus += (host_gpus := list_gpus(host, extra))
         cards: dict[int | None, Gpu] = {gpu.index: gpu for gpu in host_gpus} if host.cards.gpus else {}
         for usage in host.ranks:
-            card = cards.get(host.rank_processes[usage.rank].gpu)
-            ranks[usage.rank] = _rank_memory(usage, host, card, contexts[usage.rank], how_to_record)
+            card = cards.get(host.gpus[usage.rank])
+            why_unknown = Reason.PID_NOT_LISTED if host.cards.listing and not host.holdings_of(usage) else how_to_record
+            memory = _rank_memory(
+                usage, host, card, contexts[usage.rank], why_unknown if may_use_gpus else Reason.NO_GPU
+            )
+            snapshot = snapshots.get(usage.rank)
+            ranks[usage.rank] = replace(memory, snapshot=snapshot_totals(snapshot)) if snapshot else memory
             placements[usage.rank] = _placement(usage, host, card)
-        gpus += host_gpus
-        unattributed += strays
-    ranks = {
-        rank: replace(memory, snapshot=snapshot_totals(snapshots[rank])) if rank in snapshots else memory
-        for rank, memory in sorted(ranks.items())
-    }
-    logged = add_logs(run, snapshots, ranks, gpus, unattributed)
-    summary = _summary(logged.ranks, placements, hosts, logged.unattributed, how_to_record)
-    summary = replace(
-        with_outlook(summary, run, usages, logged.ranks),
-        out_of_memory=tuple(logged.failures[:_MOST_FAILURES]),
-        out_of_memory_ranks=tuple(sorted(each.rank for each in logged.failures if each.rank is not None)),
-        notes=(*summary.notes, *_file_notes(run, {snapshots[rank].file for rank in snapshots.keys() & usages})),
-    )
-    if run.ranks:
-        summary = _with_view_saving(summary, evidence, usages)
+    ranks = dict(sorted(ranks.items()))
     return MemoryAccount(
-        ranks=logged.ranks, gpus=tuple(logged.gpus), summary=summary, placements=placements, problems=tuple(problems)
+        ranks=ranks,
+        usages=usages,
+        placements=placements,
+        hosts=hosts,
+        gpus=_with_failed_cards(gpus, current, keep_listed=bool(run.ranks)),
+        failures=failures,
+        summary=_summary(evidence, usages, ranks, by_rank[None], failures),
+        may_use_gpus=may_use_gpus,
+        problems=tuple(problems),
     )
 
 
-def _file_notes(run: Run, shown_snapshots: set[str]) -> list[str]:
-    notes = [capture.note for capture in run.all_of(Capture) if capture.note][:_MOST_NOTES]
-    if left_out := [each.file for each in run.all_of(Snapshot) if each.file not in shown_snapshots]:
-        others = f" and {counted(len(left_out) - 1, 'other snapshot')}" if left_out[1:] else ""
-        notes.append(
-            f"Not shown: {left_out[0]}{others}. A rank shows its fullest snapshot, and only if it has a trace or none "
-            "has. A name such as `rank3.pickle` tells the rank."
-        )
-    return notes
+def _failures_in(snapshots: dict[int, Snapshot], usages: dict[int, Usage]) -> Iterator[OomMessage]:
+    for rank, snapshot in snapshots.items():
+        if message := snapshot.out_of_memory:
+            device = usages[rank].device if rank in usages else None
+            speaker = replace(message.speaker, rank=rank)
+            yield replace(message, speaker=speaker, total_bytes=device.total_bytes if device else None)
 
 
-def _placement(usage: Usage, host: JoinedHost, card: Gpu | None) -> Placement:
-    gpu = host.rank_processes[usage.rank].gpu
+def _distinct(listings: Iterable[Iterable[UnattributedContext]]) -> list[UnattributedContext]:
+    """Several listings can show one context, and not all of them name their host."""
+    kept: dict[tuple[int, int, str | None], UnattributedContext] = {}
+    for context in chain.from_iterable(listings):
+        if (context.pid, context.gpu, None) not in kept:
+            kept.setdefault((context.pid, context.gpu, context.host and short_name(context.host)), context)
+    return list(kept.values())
+
+
+def _with_failed_cards(gpus: list[Gpu], failures: list[Failure], keep_listed: bool) -> tuple[Gpu, ...]:
+    """A card is shown as it was at the crash, unless the ranks' own figures rest on another list of its processes."""
+    places: dict[tuple[int | None, str | None], list[int]] = defaultdict(list)
+    for at, gpu in enumerate(gpus):
+        # A message that names no host fits any card, and a card without a host fits any message.
+        places[gpu.index, None].append(at)
+        places[gpu.index, short_name(gpu.host or "")].append(at)
+    added: dict[tuple[str | None, int | None], Gpu] = {}
+    for card in (failure.gpu for failure in failures if failure.gpu):
+        same = places[card.index, card.host and short_name(card.host)] or places[card.index, ""]
+        if not same:
+            added.setdefault((card.host, card.index), card)
+        elif len(same) == 1 and card.processes and not (keep_listed and gpus[same[0]].processes):
+            gpus[same[0]] = replace(card, host=gpus[same[0]].host, name=gpus[same[0]].name)
+    return (*gpus, *added.values())
+
+
+def _summary(
+    evidence: Evidence,
+    usages: dict[int, Usage],
+    ranks: dict[int, RankMemory],
+    unattributed: list[UnattributedContext],
+    failures: list[Failure],
+) -> Memory:
+    sizes = [memory.bucket_bytes for memory in ranks.values() if memory.bucket_bytes]
+    unknown: dict[str, str] = {"buckets_equal": Reason.BUCKETS_OF_ONE_RANK} if ranks and len(sizes) < 2 else {}
+    saving_bytes = None
+    if evidence.run.ranks:
+        reduction, tensors = evidence.reference.reduction, usages[evidence.reference_rank].tensors
+        if tensors.duplicate_bytes is None:
+            unknown["view_saving_bytes"] = tensors.gradients.note if reduction.has_reducer else tensors.buckets.note
+        elif reduction.accumulates:
+            # After the default `zero_grad`, passes under `no_sync` accumulate into gradients of their own.
+            saving_bytes = 0
+        else:
+            at_peak_bytes = peak_saving_bytes(usages.values())
+            saving_bytes = tensors.duplicate_bytes if at_peak_bytes is None else at_peak_bytes
+    return Memory(
+        buckets_equal=len(set(sizes)) == 1 if len(sizes) > 1 else None,
+        view_saving_bytes=saving_bytes,
+        unattributed_contexts=tuple(unattributed),
+        growth=find_growth(usages, ranks),
+        fragmentation=find_fragmentation(usages, ranks),
+        room=batch_room(evidence.run, ranks),
+        out_of_memory=tuple(failure.report for failure in failures[:_MOST_FAILURES]),
+        out_of_memory_ranks=tuple(sorted(one.report.rank for one in failures if one.report.rank is not None)),
+        unknown=unknown,
+    )
+
+
+def peak_saving_bytes(usages: Iterable[Usage]) -> int | None:
+    """Return by how much bucket views would lower the highest peak, if the blocks can be replayed with them."""
+    peaks = [usage.peak for usage in usages if usage.peak]
+    if not peaks or not all(peak.moments_with_views for peak in peaks):
+        return None
+    with_views = max(moment.at(1) for peak in peaks for moment in peak.moments_with_views)
+    return max(peak.at_peak.bytes for peak in peaks) - with_views
+
+
+def _placement(usage: Usage, host: Host, card: Gpu | None) -> Placement:
+    gpu = host.gpus[usage.rank]
     if gpu is None and usage.visible_gpus > 1:
         gpu = usage.ordinal
-    name = (usage.device.name if usage.device else None) or (card.name if card else None)
-    identified = bool(host.holdings_of(usage.rank))
-    others = other_processes(usage.rank, card, identified) if card else []
-    return Placement(usage.host or host.name, usage.pid, gpu, name, others, identified)
+    name = (usage.device.name if usage.device else None) or (card.name if card and host.cards.is_of_this_run else None)
+    return Placement(usage.host or host.name, usage.pid, gpu, name)
 
 
 def _rank_memory(
-    usage: Usage, host: JoinedHost, card: Gpu | None, contexts: tuple[ExtraContext, ...] | None, how_to_record: str
+    usage: Usage, host: Host, card: Gpu | None, contexts: tuple[ExtraContext, ...] | None, why_unknown: str
 ) -> RankMemory:
     stack = stack_parts(usage, host, card)
     tensors = usage.tensors
@@ -145,15 +211,11 @@ def _rank_memory(
     unknown = {key: figure.note for key, figure in figures.items() if figure.size_bytes is None}
     growth = usage.peak.growth if usage.peak else None
     if usage.peak is None:
-        unknown["at_peak"] = allocated.note if usage.allocator is None else _NEEDS_EVENTS
+        unknown["at_peak"] = allocated.note if usage.allocator is None else Reason.NO_ALLOCATOR_EVENTS
     if growth is None:
-        unknown["growth_bytes_per_step"] = unknown.get(
-            "at_peak", "Growth is judged on a trace of three steady steps or more."
-        )
+        unknown["growth_bytes_per_step"] = unknown.get("at_peak", Reason.GROWTH_NEEDS_STEPS)
     if contexts is None:
-        untied = None if host.holdings_of(usage.rank) else attribution_note(host)
-        unrecorded = f"Not recorded: a trace does not show an idle context. {how_to_record}"
-        unknown["extra_contexts"] = untied or (unrecorded if how_to_record else _NO_GPU)
+        unknown["extra_contexts"] = why_unknown
     card_bytes = card.total_bytes if card and stack.scope == "gpu" and not usage.on_mig else None
     capacity_bytes = card_bytes or (usage.device.total_bytes if usage.device else None)
     return RankMemory(
@@ -163,7 +225,6 @@ def _rank_memory(
         optimizer_bytes=tensors.optimizer.size_bytes,
         peak_allocated_bytes=allocated.size_bytes,
         peak_reserved_bytes=reserved.size_bytes,
-        uncounted_gradient_bytes=usage.uncounted_gradient_bytes,
         extra_contexts=contexts,
         parts=stack.parts,
         total_bytes=stack.total_bytes,
@@ -183,15 +244,16 @@ def _peaks(usage: Usage) -> tuple[Figure, Figure]:
     if allocator is None:
         unknown = Figure(
             None,
-            "The trace has no allocator totals for the rank's device. Profile with `profile_memory=True` on a current "
-            f"PyTorch, or add {ADD_RECORDER}.",
+            Reason.NO_ALLOCATOR_TOTALS,
         )
         return unknown, unknown
-    span = "the profiled window" if allocator.source == "measured" else "the time from the start to the record"
-    note = allocator.note or (f"The allocator's peak covers {span}." if usage.on_gpu else CPU_TOTALS)
+    note: str = Reason.PEAK_OF_WINDOW
+    if allocator.source == "recorded":
+        note = Reason.PEAK_SINCE_START
+    note = allocator.note or (note if usage.on_gpu else Reason.CPU_TOTALS)
     return (
         Figure(allocator.peak_allocated_bytes, note, allocator.source),
-        Figure(allocator.peak_reserved_bytes, "This allocator does not report reserved memory.", allocator.source),
+        Figure(allocator.peak_reserved_bytes, Reason.NO_RESERVED, allocator.source),
     )
 
 
@@ -200,68 +262,4 @@ def _is_tight(usage: Usage, stack: Stack, capacity_bytes: int | None) -> bool:
     if recorded and recorded.allocator and recorded.allocator.retries:
         return True
     needed_bytes = sum(part.bytes for part in stack.parts if part.category != "cache")
-    return bool(capacity_bytes and needed_bytes >= _TIGHT_SHARE * capacity_bytes)
-
-
-def _summary(
-    ranks: dict[int, RankMemory],
-    placements: dict[int, Placement],
-    hosts: list[JoinedHost],
-    unattributed: list[UnattributedContext],
-    how_to_record: str,
-) -> Memory:
-    of_hosts = (
-        note
-        for host in hosts
-        for note in (attribution_note(host) if ranks else None, age_note(host), *host.cards.notes)
-    )
-    notes = list(dict.fromkeys(filter(None, of_hosts)))
-    if len(notes) > _MOST_NOTES:
-        notes[_MOST_NOTES:] = [f"{len(notes) - _MOST_NOTES:,} more notes on other hosts are left out."]
-    summary, headline = describe_differences(ranks, placements, unattributed, _why_no_contexts(hosts) or how_to_record)
-    equal = buckets_equal(ranks)
-    return Memory(
-        summary=summary,
-        headline=headline,
-        buckets_equal=equal,
-        unattributed_contexts=tuple(unattributed),
-        notes=tuple(notes),
-        unknown={"buckets_equal": "It takes the bucket sizes of two ranks or more."} if equal is None else {},
-    )
-
-
-def _why_no_contexts(hosts: list[JoinedHost]) -> str | None:
-    captured = [host for host in hosts if host.cards.listing]
-    if not captured:
-        return None
-    if all(host.foreign for host in captured):
-        return "The saved list of processes is not of this run."
-    if not any(host.is_of_this_run for host in captured):
-        return "The saved list of processes may be of another job."
-    return "The list of processes could not be tied to ranks."
-
-
-def _with_view_saving(summary: Memory, evidence: Evidence, usages: dict[int, Usage]) -> Memory:
-    reduction, usage = evidence.reference.reduction, usages[evidence.reference_rank]
-    duplicate_bytes = usage.tensors.duplicate_bytes
-    if duplicate_bytes is None:
-        reason = usage.tensors.gradients.note if reduction.has_reducer else usage.tensors.buckets.note
-        return replace(summary, unknown=summary.unknown | {"view_saving_bytes": reason})
-    # After the default `zero_grad`, passes under `no_sync` accumulate into gradients of their own, views or not.
-    saving_bytes = 0 if reduction.accumulates else duplicate_bytes
-    peak_bytes = _peak_saving_bytes([each.peak for each in usages.values() if each.peak]) if saving_bytes else 0
-    reason = "It takes `profile_memory=True`, `record_shapes=True` and one backward pass in each step."
-    return replace(
-        summary,
-        duplicate_gradient_bytes=duplicate_bytes,
-        view_saving_bytes=saving_bytes,
-        view_peak_saving_bytes=peak_bytes,
-        unknown=summary.unknown | ({"view_peak_saving_bytes": reason} if peak_bytes is None else {}),
-    )
-
-
-def _peak_saving_bytes(peaks: list[PeakSummary]) -> int | None:
-    if not peaks or not all(peak.moments_with_views for peak in peaks):
-        return None
-    with_views = max(moment.at(1) for peak in peaks for moment in peak.moments_with_views)
-    return max(peak.at_peak.bytes for peak in peaks) - with_views
+    return bool(capacity_bytes and needed_bytes >= USABLE_SHARE * capacity_bytes)

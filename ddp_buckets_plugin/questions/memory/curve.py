@@ -4,13 +4,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ddp_buckets_plugin.job.evidence import Evidence
+from ddp_buckets_plugin.model.causes import StepPhase
+from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.reduction import Reduction
 from ddp_buckets_plugin.model.trace import CPU, PhaseKind, Sizes, Times, Trace
-from ddp_buckets_plugin.rank.memory.blocks import Blocks, allocator_blocks
-from ddp_buckets_plugin.rank.memory.peak import MemoryLedger, category_name
-from ddp_buckets_plugin.rank.memory.usage import CPU_TOTALS, Usage, allocator_device
+from ddp_buckets_plugin.rank.memory.blocks import allocator_blocks
+from ddp_buckets_plugin.rank.memory.peak import MemoryTimeline, category_name
+from ddp_buckets_plugin.rank.memory.usage import allocator_device
 from ddp_buckets_plugin.rank.summary import RankDetail
-from ddp_buckets_plugin.schema.communication import StepPhase
 from ddp_buckets_plugin.schema.memory import MemoryCurve, MemoryLayer, MemoryMark, PeakStep
 from ddp_buckets_plugin.schema.timeline import PhaseSpan
 
@@ -34,14 +35,19 @@ def memory_curve(evidence: Evidence, rank: int) -> MemoryCurve:
     detail = evidence.run.detail(rank)
     trace, device = detail.trace, allocator_device(detail.trace)
     if (blocks := allocator_blocks(trace, device)) is None:
-        reason = "The trace has no allocator events for this rank's device. Profile with `profile_memory=True`."
+        reason = Reason.NO_ALLOCATOR_EVENTS
         return MemoryCurve(rank=rank, unknown=reason)
-    notes = [CPU_TOTALS] if device == CPU else []
+    notes = [Reason.CPU_TOTALS] if device == CPU else []
     if not blocks.has_totals:
-        notes.append("This trace has no totals, so the curve shows the bytes above the window's lowest point.")
+        notes.append(Reason.CURVE_IS_RELATIVE)
     if not trace.complete:
-        notes.append("The trace is cut short, so the curve may end early.")
-    time_us, allocated, reserved = blocks.time_us, blocks.allocated_bytes, blocks.reserved_bytes
+        notes.append(Reason.CURVE_ENDS_EARLY)
+    usage = evidence.run.ranks[rank].usage
+    timeline = (
+        MemoryTimeline(blocks, trace, detail.reduction, usage.tensors, usage.on_gpu) if blocks.has_totals else None
+    )
+    time_us, reserved = blocks.time_us, blocks.reserved_bytes
+    allocated = timeline.total_bytes if timeline else blocks.allocated_bytes
     origin_us = min([float(time_us[0]), *(step.start_us for step in trace.steps[:1])])
     kept = _extremes(time_us, allocated, reserved)
     return MemoryCurve(
@@ -50,22 +56,21 @@ def memory_curve(evidence: Evidence, rank: int) -> MemoryCurve:
         allocated_bytes=tuple(allocated[kept].tolist()),
         reserved_bytes=tuple(reserved[kept].tolist()) if reserved.min() >= 0 and reserved.any() else None,
         marks=_marks(trace, detail.reduction, origin_us),
-        peak_step=_peak_step(blocks, detail, evidence.run.ranks[rank].usage) if blocks.has_totals else None,
+        peak_step=_peak_step(timeline, detail) if timeline else None,
         notes=tuple(notes),
     )
 
 
-def _peak_step(blocks: Blocks, detail: RankDetail, usage: Usage) -> PeakStep:
-    trace = detail.trace
-    ledger = MemoryLedger(blocks, trace, detail.reduction, usage.tensors, usage.on_gpu)
-    peak_us = float(blocks.time_us[ledger.peak_event])
+def _peak_step(timeline: MemoryTimeline, detail: RankDetail) -> PeakStep:
+    trace, blocks = detail.trace, timeline.blocks
+    peak_us = float(blocks.time_us[timeline.peak_event])
     step = next((step for step in trace.steps if step.start_us <= peak_us <= step.end_us), None)
     start_us, end_us = (step.start_us, step.end_us) if step else (float(blocks.time_us[0]), float(blocks.time_us[-1]))
     # The event before the step gives the level at its start.
     first, end = max(int(blocks.time_us.searchsorted(start_us)) - 1, 0), int(blocks.event_at(end_us))
-    total_bytes = ledger.total_bytes[first:end]
+    total_bytes = timeline.total_bytes[first:end]
     events = first + _extremes(blocks.time_us[first:end], total_bytes, total_bytes, _STEP_SLICES)
-    levels = ledger.levels(np.append(events, events[-1]))
+    levels = timeline.levels(np.append(events, events[-1]))
     time_us = np.append(np.maximum(blocks.time_us[events], start_us), end_us) - start_us
     inside = [phase for phase in trace.phases if start_us <= phase.start_us < end_us and phase.kind in _PHASES]
     return PeakStep(

@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.crash import Activity, HeldByLine, Snapshot
+from ddp_buckets_plugin.model.limits import DOMINANT_SHARE
+from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.rank.memory.blocks import Category
 from ddp_buckets_plugin.rank.memory.peak import MOST_BLOCK_GROUPS, PeakSummary, category_name
 from ddp_buckets_plugin.rank.memory.usage import Allocator, OtherGpuUse, Usage
-from ddp_buckets_plugin.schema.memory import AtPeak, BlockGroup, PeakCategory, PeakPart, PeakPhase, SnapshotTotals
+from ddp_buckets_plugin.schema.memory import AtPeak, BlockGroup, MemoryCategory, PeakPart, PeakPhase, SnapshotTotals
 from ddp_buckets_plugin.strategies.strategy import Figure, TensorMemory
 
 #: By the code that made a block: its category if it lasts beyond that code, and if it does not.
-_CATEGORIES: dict[Activity, tuple[PeakCategory, PeakCategory]] = {
+_CATEGORIES: dict[Activity, tuple[MemoryCategory, MemoryCategory]] = {
     "model": ("parameters", "parameters"),
     "buckets": ("buckets", "buckets"),
     "optimizer": ("optimizer", "temporaries"),
@@ -24,9 +26,7 @@ _CATEGORIES: dict[Activity, tuple[PeakCategory, PeakCategory]] = {
     "unknown": ("before_window", "before_window"),
 }
 _PHASES: dict[Activity, PeakPhase] = {name: name for name in ("input", "forward", "backward", "optimizer")}
-#: A second GPU with this share of the main one's memory is part of the training, not a slip.
-_WORKING_SHARE = 0.25
-_UNKNOWN = Figure(None, "A snapshot does not show which tensors are parameters. Profile with `record_shapes=True`.")
+_UNKNOWN = Figure(None, Reason.SNAPSHOT_HAS_NO_KINDS)
 _NO_TENSORS = TensorMemory(
     parameters=_UNKNOWN, gradients=_UNKNOWN, buckets=_UNKNOWN, optimizer=_UNKNOWN, duplicate_bytes=None
 )
@@ -44,7 +44,7 @@ def snapshots_by_rank(snapshots: Sequence[Snapshot]) -> dict[int, Snapshot]:
 def usage_from(snapshot: Snapshot, rank: int) -> Usage:
     others = {
         ordinal: OtherGpuUse(
-            allocated_bytes=size, active=False, working=size >= _WORKING_SHARE * snapshot.reserved_bytes
+            allocated_bytes=size, active=False, working=size >= DOMINANT_SHARE * snapshot.reserved_bytes
         )
         for ordinal, size in snapshot.other_gpus.items()
     }
@@ -60,7 +60,6 @@ def usage_from(snapshot: Snapshot, rank: int) -> Usage:
         allocator=None,
         other_gpus=others,
         tensors=_NO_TENSORS,
-        uncounted_gradient_bytes=0,
         peak=None,
         record=None,
     )
@@ -71,7 +70,7 @@ def with_snapshot(usage: Usage, snapshot: Snapshot | None) -> Usage:
     """A trace's own allocator figures come first, since its other figures are of the same moments."""
     if snapshot is None or usage.allocator or not usage.on_gpu:
         return usage
-    sizes: Counter[PeakCategory] = Counter()
+    sizes: Counter[MemoryCategory] = Counter()
     for held in snapshot.at_peak:
         sizes[_category(held)] += held.size_bytes
     at_peak = AtPeak(
@@ -86,10 +85,7 @@ def with_snapshot(usage: Usage, snapshot: Snapshot | None) -> Usage:
         peak_reserved_bytes=snapshot.peak_reserved_bytes,
         least_reserved_bytes=snapshot.reserved_bytes,
         source="measured",
-        note=f"The peak is that of the history in {snapshot.file}, with sizes as requested and kinds told by stack."
-        if snapshot.has_history
-        else f"{snapshot.file} has no history, so it shows one moment and no peak. Call "
-        "`torch.cuda.memory._record_memory_history()` before training.",
+        note=Reason.PEAK_OF_HISTORY if snapshot.has_history else Reason.SNAPSHOT_WITHOUT_HISTORY,
     )
     peak = PeakSummary(at_peak=at_peak, moments=(), moments_with_views=(), growth=None, cache=None)
     return replace(usage, allocator=allocator, peak=peak)
@@ -104,7 +100,7 @@ def snapshot_totals(snapshot: Snapshot) -> SnapshotTotals:
     )
 
 
-def _category(held: HeldByLine) -> PeakCategory:
+def _category(held: HeldByLine) -> MemoryCategory:
     return _CATEGORIES[held.activity][not held.lasting]
 
 

@@ -1,209 +1,231 @@
-"""Delays that strike only some ranks or some steps, which every median hides."""
+"""Split the ranks' own time into stalls, delays that shift among ranks, steadily late ranks, and what is common.
 
-from collections import Counter
-from collections.abc import Sequence
+Each part is taken out of what the earlier ones left, so no moment is reported twice.
+"""
+
+import math
 from typing import Literal
 
 import numpy as np
 from msgspec import Struct
-from msgspec.structs import replace
 
-from ddp_buckets_plugin.job.step_table import Choice, Gain, Ledger, is_holdup, is_own, of
+from ddp_buckets_plugin.job.step_table import KeyTime, StepTable, lower_quartile, of, removable
+from ddp_buckets_plugin.model.causes import BACKWARD, CAUSES, COMMUNICATION, FORWARD, Cause
+from ddp_buckets_plugin.model.limits import (
+    CROWDED_HOST_US,
+    LARGE_SHARE,
+    MOST,
+    NOTABLE_SHARE,
+    STALL_SHARE,
+    STEPS_TO_RULE_OUT_CHANCE,
+    TIME_SLICE_US,
+)
+from ddp_buckets_plugin.model.statistics import LEAST_NOISE, Estimate, margin_of, noise_of
 from ddp_buckets_plugin.model.trace import Flags, Times
-from ddp_buckets_plugin.rank.activity import BACKWARD, FORWARD
-from ddp_buckets_plugin.schema.communication import CauseTime, Straggler
 
-#: A delay counts from this share of the step, and a stall from that.
-_DELAY_SHARE = 0.1
-_STALL_SHARE = 0.5
-#: The scheduler alone stops a rank on a busy CPU for tens of milliseconds, though not at one place each time.
-_GPU_FLOOR_US, _CPU_FLOOR_US, _CPU_FLOOR_ANYWHERE_US = 500.0, 30_000.0, 100_000.0
-_MOSTLY = 0.75
-_LEAST_DELAYS = 3
-_LONGER_INPUT = 1.2
-#: The least share of a rank's excess that each pass has, if the rank is slow rather than pausing.
-_SHARE_OF_EACH_PASS = 0.15
-#: A pause of the script's own repeats within this share of its length, which a crowded core does not manage.
-_LIKE_CLOCKWORK = 0.15
+_OWN_CAUSES = tuple(cause for cause in CAUSES if cause not in COMMUNICATION)
+#: These select from the arrays of this module, which are indexed by rank, step, own cause and phase.
+_WORK = np.array([cause == "compute" for cause in _OWN_CAUSES])[:, None]
+_IDLE = ~_WORK
+
+DelayKind = Literal["pause", "evaluation", "longer_input", "compute"]
 
 
-class Lag(Struct, frozen=True, kw_only=True):
-    """What one rank spends beyond the others."""
+class Delay(Struct, frozen=True, kw_only=True):
+    kind: DelayKind
+    #: The numbers of the ranks, the worst first, and of the steps that are struck.
+    ranks: list[int]
+    steps: list[int]
+    #: The key that has most of it, with the length of one delay.
+    excess: KeyTime
+    #: What the mean step would gain without it.
+    gain: Estimate
 
-    excess: CauseTime
-    gain: Gain
+
+class SteadyDelay(Delay, frozen=True, kw_only=True):
+    #: For each of ``ranks``: by how much it is late, and in which phase most of all.
+    late_us: list[float]
+    phases: list[int]
     #: A slower device or a larger batch lengthens both passes, where a pause strikes one.
     in_both_passes: bool
-    #: It is a little slower at the same work, here and there and now more and now less, as on a core that is shared.
-    like_crowded_core: bool
 
 
-class Delays(Struct, frozen=True, kw_only=True):
-    kind: Literal["pause", "longer_input", "compute", "evaluation"]
-    #: The numbers of the steps that are struck, and the ranks on which the time goes.
-    steps: list[int]
-    ranks: list[int]
-    #: Their largest cause, with the length of one delay.
-    excess: CauseTime
-    cost_us_per_step: float
-    gain: Gain
+class Delays:
+    def __init__(self, table: StepTable, on_gpu: bool) -> None:
+        self._table, self._on_gpu = table, on_gpu
+        self._left_us = np.stack([table.by_phase(removable(cause)) for cause in _OWN_CAUSES], axis=2)
+        #: Pauses in most steps, each time on another rank.
+        pauses = self._take_shifting(_IDLE)
+        #: Pauses or evaluations in a few steps.
+        self.stall = self._take_stall()
+        #: Ranks that are late in most steps.
+        self.steady = self._take_steady()
+        self.shifting = pauses or self._take_shifting(_WORK)
 
+    def common_us(self, cause: Cause) -> Times:
+        """Return what no delay accounts for, by rank, step and phase."""
+        return self._left_us[:, :, _OWN_CAUSES.index(cause)].clip(0.0)
 
-def with_cause(late: Straggler, ledger: Ledger, on_gpu: bool) -> Straggler:
-    lag = lag_of(ledger, [late.rank]) if late.late_steps else None
-    if lag is None:
-        return late
-    return replace(late, excess=lag.excess, consistent=late.consistent and (on_gpu or not lag.like_crowded_core))
+    def step_noise_us(self) -> float:
+        """Return the least change of the mean step that stands out from the scatter of the steps without a stall."""
+        table = self._table
+        if self._on_gpu:
+            # Kernels take the same time in each step, so a replay of them shows a change as it is.
+            return LEAST_NOISE * table.median_step_us
+        usual = ~np.isin(table.steps, self.stall.steps if self.stall else [])
+        # Steps that do more work, as the last pass of an accumulation does, are no scatter.
+        works = table.by_step(of(*COMMUNICATION)).any(axis=0)
+        usual &= works if (works & usual).any() else True
+        return max(noise_of(table.duration_us.mean(axis=0)[usual].tolist()) or 0.0, LEAST_NOISE * table.median_step_us)
 
-
-def lag_of(ledger: Ledger, ranks: Sequence[int]) -> Lag | None:
-    """The first of ``ranks`` is described. The gain is that of bringing them all level with the rest."""
-    late = np.isin(ledger.ranks, ranks)
-    if ranks[0] not in ledger.ranks or late.all():
-        return None
-    plane, choices = ledger.ranks.index(ranks[0]), (is_holdup, of("compute"))
-    tables_us = np.array([table_us - _lower_median(table_us[~late]) for table_us in map(ledger.table, choices)])
-    # A stall of the others hides a steady holdup in that step, and does not undo it.
-    tables_us[0] = np.maximum(
-        tables_us[0], np.minimum(np.median(tables_us[0], axis=1, keepdims=True), ledger.table(is_holdup))
-    )
-    # On a CPU, the ranks that wait also compute faster or slower, which no fix of the late one takes away.
-    culprits = tables_us.sum(axis=(2, 3)).argmax(axis=0)
-    removed_us = tables_us[culprits, np.arange(len(late))] * late[:, None, None]
-    excess_us = removed_us[plane]
-    cells = np.zeros(ledger.passes.shape, np.bool_)
-    cells[plane] = excess_us.sum(axis=1) >= excess_us.sum(axis=1).mean() / 2
-    if excess_us.sum() <= 0 or not (excess := _excess(ledger, choices[culprits[plane]], cells)):
-        return None
-    in_passes_us = excess_us.sum(axis=0)[[FORWARD, BACKWARD]]
-    return Lag(
-        excess=replace(excess, us=float(excess_us[cells[plane]].sum(axis=1).mean())),
-        gain=ledger.replay(removed_us),
-        in_both_passes=bool(in_passes_us.min() > _SHARE_OF_EACH_PASS * excess_us.sum()),
-        like_crowded_core=_is_like_crowded_core(ledger, late, cells, excess),
-    )
-
-
-def _is_like_crowded_core(ledger: Ledger, late: Flags, cells: Flags, excess: CauseTime) -> bool:
-    """``cells`` are the steps in which one rank lags."""
-    plane, steps = int(cells.any(axis=1).argmax()), cells.any(axis=0)
-    totals = (work.sum(axis=1) for work in (ledger.elements, ledger.layers))
-    if excess.cause not in ("compute", "host") or any(own[plane] > _LONGER_INPUT * own[~late].min() for own in totals):
-        return False
-    own_us = ledger.table(is_own)
-    usual_us = _lower_median(own_us[~late])
-    excess_us = own_us[plane] - usual_us
-    phase = int(excess_us.sum(axis=0).argmax())
-    low_us, middle_us, high_us = np.percentile(excess_us[:, phase], (25, 50, 75))
-    is_doubled = np.median(excess_us[steps, phase]) >= np.median(usual_us[:, phase])
-    # The scheduler strikes anywhere, and a pause at one place. Compute has no places.
-    place_us = ledger.by_step(lambda key: key == (excess.cause, excess.phase, excess.where))
-    at_place_us = np.median((place_us[plane] - _lower_median(place_us[~late]))[steps])
-    has_place = excess.cause == "host" and 2 * at_place_us >= np.median(excess_us[steps, phase])
-    return not (is_doubled or has_place or high_us - low_us < _LIKE_CLOCKWORK * middle_us)
-
-
-def shifting_delays(ledger: Ledger, step_us: float, on_gpu: bool) -> Delays | None:
-    """Find that in most steps some rank is late, but not the same one, and for a reason that the trace shows."""
-    wait_us = float(np.median(ledger.by_step(of("waiting")).mean(axis=1)))
-    steps = np.arange(len(ledger.steps))
-    for choice in (is_holdup, of("compute")) if len(ledger.ranks) > 1 else ():
-        table_us = ledger.table(choice)
-        # What holds a rank up in every step does not shift.
-        table_us -= _least_common(table_us) if choice is is_holdup else 0
-        excess_us = table_us - _lower_median(table_us)
-        late = excess_us.sum(axis=2).argmax(axis=0)
-        delay_us = excess_us[late, steps].sum(axis=1)
-        struck = delay_us >= max(_DELAY_SHARE * step_us, _GPU_FLOOR_US if on_gpu else _CPU_FLOOR_US)
-        count, cost_us = int(struck.sum()), float(delay_us[struck].sum()) / len(steps)
-        if count < max(_LEAST_DELAYS, len(steps) / 2) or np.bincount(late[struck]).max() >= _MOSTLY * count:
-            continue
-        cells = np.zeros(ledger.passes.shape, np.bool_)
+    def _take_shifting(self, causes: Flags) -> Delay | None:
+        table, time_us = self._table, self._left_us * causes
+        # What a rank spends in every step does not shift.
+        if causes is _IDLE:
+            time_us = time_us - _usual_step(time_us)
+        excess_us = time_us - table.among_peers(time_us)
+        total_us = _totals(excess_us)
+        late, steps = total_us.argmax(axis=0), np.arange(len(table.steps))
+        struck = total_us[late, steps] >= np.maximum(LARGE_SHARE * table.median_step_us, self._by_scheduler_us()[late])
+        count = int(struck.sum())
+        if count < max(STEPS_TO_RULE_OUT_CHANCE, len(steps) / 2) or np.bincount(late[struck]).max() >= MOST * count:
+            return None
+        cells = np.zeros(total_us.shape, np.bool_)
         cells[late[struck], steps[struck]] = True
-        excess = _excess(ledger, choice, cells)
-        # Where nobody waits, the ranks merely do the same work at other moments.
-        if excess is None or 4 * wait_us < cost_us:
-            continue
-        longer = ledger.elements[late, steps] >= _LONGER_INPUT * _lower_median(ledger.elements)
-        if choice is is_holdup:
-            if not (on_gpu or _is_beyond_the_scheduler(ledger, cells, float(np.median(delay_us[struck])))):
-                continue
-            kind: Literal["pause", "longer_input", "compute"] = "pause"
-        elif longer[struck].mean() >= _MOSTLY or on_gpu:
-            kind = "longer_input" if longer[struck].mean() >= _MOSTLY else "compute"
+
+        kind: DelayKind = "pause"
+        if causes is _IDLE:
+            part_us = _scaled(excess_us, total_us * (total_us >= LARGE_SHARE * table.median_step_us) * struck)
         else:
-            continue
-        # Work cannot be removed, only shared out evenly.
-        removed_us = excess_us * cells[:, :, None] if kind == "pause" else table_us - table_us.mean(axis=0)
-        return _delays(ledger, kind, cells, replace(excess, us=cost_us * len(steps) / count), cost_us, removed_us)
-    return None
+            is_longer = (table.elements > table.among_peers(table.elements))[cells].mean() >= MOST
+            # On the CPU, equal work takes longer on whichever rank shares its core just then.
+            if not (is_longer or self._on_gpu):
+                return None
+            # Work cannot be removed, only shared out evenly.
+            kind, part_us = "longer_input" if is_longer else "compute", excess_us - excess_us.mean(axis=0)
+        return self._take(kind, part_us, cells, float(total_us[cells].mean()))
 
-
-def stalls(ledger: Ledger, on_gpu: bool) -> Delays | None:
-    """Find the steps in which a rank stops, or runs the model more often than it trains it."""
-    usual_us = float(np.quantile(ledger.by_step(lambda _: True), 0.25))
-    least_us = max(_STALL_SHARE * usual_us, 10 * _GPU_FLOOR_US if on_gpu else 2 * _CPU_FLOOR_US)
-    evaluates = ledger.layers > _least_common(ledger.layers)
-    evaluates &= ledger.passes <= np.median(ledger.passes, axis=1, keepdims=True)
-    found = []
-    for choice, may_be in ((is_own, evaluates), (is_holdup, ~evaluates)):
-        table_us = ledger.table(choice)
-        excess_us = np.maximum(table_us - _least_common(table_us), 0.0)
-        cells = may_be & (table_us.sum(axis=2) - _least_common(table_us.sum(axis=2)) >= least_us)
-        count = int(cells.any(axis=0).sum())
+    def _take_stall(self) -> Delay | None:
+        table = self._table
+        evaluates = table.layers > lower_quartile(table.layers, axis=1)
+        evaluates &= table.passes <= np.median(table.passes, axis=1, keepdims=True)
+        time_us = self._left_us * (_IDLE | evaluates[:, :, None, None])
+        excess_us = time_us - _usual_step(self._left_us) * (_IDLE | evaluates[:, :, None, None])
+        total_us = _totals(excess_us)
+        usual_us = float(np.quantile(table.duration_us, 0.25))
+        cells = total_us >= np.maximum(STALL_SHARE * usual_us, self._by_scheduler_us()[:, None])
+        struck = cells.any(axis=0)
         # The profiler starts up in the first step.
-        if not count or count >= _MOSTLY * len(ledger.steps) or not cells[:, 1:].any():
-            continue
-        if excess := _excess(ledger, choice, cells):
-            removed_us = excess_us * cells[:, :, None]
-            total_us = float(removed_us.sum(axis=2).max(axis=0).sum())
-            excess, cost_us = replace(excess, us=total_us / count), total_us / len(ledger.steps)
-            found.append(
-                _delays(ledger, "evaluation" if choice is is_own else "pause", cells, excess, cost_us, removed_us)
-            )
-    return max(found, key=lambda one: one.cost_us_per_step, default=None)
+        if len(table.steps) < STEPS_TO_RULE_OUT_CHANCE or struck.mean() >= MOST or not struck[1:].any():
+            return None
+        kind: DelayKind = "evaluation" if 2 * total_us[cells & evaluates].sum() > total_us[cells].sum() else "pause"
+        length_us = float((total_us * cells).max(axis=0)[struck].mean())
+        return self._take(kind, _scaled(excess_us, total_us * cells), cells, length_us)
+
+    def _take_steady(self) -> SteadyDelay | None:
+        table, total_us = self._table, _totals(self._left_us)
+        excess_us = total_us - table.among_peers(total_us)
+        usual_us = np.quantile(excess_us, 0.5, axis=1, method="lower")
+        usual_us -= table.among_peers(usual_us)
+        noise_us = _noise_between_ranks_us(excess_us)
+        least_us = max(NOTABLE_SHARE * table.median_step_us, 0.0 if self._on_gpu else TIME_SLICE_US)
+        shared_core_us = self._by_shared_core_us(noise_us)
+        is_late = usual_us - shared_core_us >= max(least_us, noise_us)
+        if len(table.steps) > STEPS_TO_RULE_OUT_CHANCE:
+            # One very slow step looks like noise, but cannot excuse a rank that is late in every one.
+            is_late |= excess_us.min(axis=1) - shared_core_us >= least_us
+        if not is_late.any() or not (self._on_gpu or len(table.steps) >= STEPS_TO_RULE_OUT_CHANCE):
+            return None
+        late_us = excess_us.clip(0.0) * is_late[:, None]
+        part_us = _scaled(self._left_us - table.among_peers(self._left_us), late_us)
+        order = np.argsort(-late_us.mean(axis=1), kind="stable")[: is_late.sum()]
+        cells = np.zeros(total_us.shape, np.bool_)
+        cells[order[0]] = True
+        by_cause_us = part_us[order[0]].sum(axis=0)
+        work_us = (by_cause_us * _WORK).sum(axis=0)
+        kind: DelayKind = "compute" if 2 * work_us.sum() > by_cause_us.sum() else "pause"
+        # On the CPU, the model's own work includes the Python between its operators.
+        in_passes_us = (work_us if self._on_gpu else by_cause_us.sum(axis=0))[[FORWARD, BACKWARD]]
+        delay = self._take(kind, part_us, cells, float(late_us[order[0]].mean()))
+        if delay is None:
+            return None
+        return SteadyDelay(
+            kind=kind,
+            ranks=[table.ranks[at] for at in order],
+            steps=[table.steps[at] for at in np.flatnonzero(excess_us[order[0]] >= usual_us[order[0]] / 2)],
+            excess=delay.excess,
+            gain=delay.gain,
+            late_us=late_us.mean(axis=1)[order].tolist(),
+            phases=part_us.sum(axis=(1, 2))[order].argmax(axis=1).tolist(),
+            in_both_passes=bool(in_passes_us.min() > LARGE_SHARE * by_cause_us.sum()),
+        )
+
+    def _take(self, kind: DelayKind, part_us: Times, cells: Flags, length_us: float) -> Delay | None:
+        """Take a part out of the table, unless the job would hardly gain without it."""
+        table = self._table
+        gain = table.replay(part_us.sum(axis=2))
+        if gain.gain_us < NOTABLE_SHARE * table.median_step_us:
+            return None
+        self._left_us = self._left_us - part_us
+        cause = _OWN_CAUSES[int(part_us[cells].sum(axis=(0, 2)).argmax())]
+        elsewhere_us = dict(table.largest(removable(cause), ~cells))
+        key, _ = max(table.largest(removable(cause), cells), key=lambda one: one.us - elsewhere_us.get(one.key, 0.0))
+        by_rank_us = (_totals(part_us) * cells).sum(axis=1)
+        return Delay(
+            kind=kind,
+            ranks=[table.ranks[at] for at in np.argsort(-by_rank_us, kind="stable") if cells[at].any()],
+            steps=[table.steps[at] for at in np.flatnonzero(cells.any(axis=0))],
+            excess=KeyTime(key, length_us),
+            gain=gain,
+        )
+
+    def _by_scheduler_us(self) -> Times:
+        """Return the longest pause that waiting for a CPU core could explain, for each rank."""
+        table = self._table
+        if self._on_gpu:
+            return np.zeros(len(table.ranks))
+        waited_us = table.cpu_wait_share * table.duration_us.sum(axis=1)
+        return np.asarray(np.fmin(waited_us, CROWDED_HOST_US).clip(TIME_SLICE_US))
+
+    def _by_shared_core_us(self, noise_us: float) -> Times:
+        """Return by how much sharing its CPU core could make each rank late in every step.
+
+        The recorder measures that. Without it, a rank that computes up to twice as long on the same input may have
+        half of a core, unless it is late by the same time in each step.
+        """
+        table = self._table
+        if self._on_gpu:
+            return np.zeros(len(table.ranks))
+        measured_us = (table.cpu_wait_share - table.among_peers(table.cpu_wait_share)) * table.mean_step_us
+        work_us = _totals(self._left_us * _WORK).mean(axis=1)
+        usual_us, elements = table.among_peers(work_us), table.elements.sum(axis=1)
+        slower_us = (work_us - usual_us).clip(0.0)
+        may_share = (slower_us < usual_us) & ~(elements > table.among_peers(elements))
+        may_share &= noise_us > LARGE_SHARE * slower_us
+        return np.where(np.isnan(measured_us), slower_us * may_share, measured_us.clip(0.0))
 
 
-def _delays(
-    ledger: Ledger,
-    kind: Literal["pause", "longer_input", "compute", "evaluation"],
-    cells: Flags,
-    excess: CauseTime,
-    cost_us: float,
-    removed_us: Times,
-) -> Delays:
-    return Delays(
-        kind=kind,
-        steps=[ledger.steps[line] for line in np.flatnonzero(cells.any(axis=0))],
-        ranks=[ledger.ranks[plane] for plane in np.flatnonzero(cells.any(axis=1))],
-        excess=excess,
-        cost_us_per_step=cost_us,
-        gain=ledger.replay(removed_us),
-    )
+def _totals(time_us: Times) -> Times:
+    return np.asarray(time_us.sum(axis=(2, 3)))
 
 
-def _excess(ledger: Ledger, choice: Choice, cells: Flags) -> CauseTime | None:
-    """Return the key on which these cells spend most beyond the others."""
-    usual_us = {(one.cause, one.phase, one.where): one.us for one in ledger.largest(choice, ~cells)}
-    own = ledger.largest(choice, cells)
-    return max(own, key=lambda one: one.us - usual_us.get((one.cause, one.phase, one.where), 0.0), default=None)
+def _usual_step(time_us: Times) -> Times:
+    """Return each rank's step at the lower quartile of its totals."""
+    position = np.argsort(_totals(time_us), axis=1, kind="stable")[:, (time_us.shape[1] - 1) // 4]
+    return np.asarray(time_us[np.arange(len(time_us)), position][:, None])
 
 
-def _is_beyond_the_scheduler(ledger: Ledger, cells: Flags, delay_us: float) -> bool:
-    if delay_us >= _CPU_FLOOR_ANYWHERE_US:
-        return True
-    places: Counter[str | None] = Counter()
-    for position in np.flatnonzero(cells):
-        alone = (np.arange(cells.size) == position).reshape(cells.shape)
-        places.update(one.where for one in ledger.largest(is_holdup, alone)[:1])
-    return max(places.values(), default=0) >= _MOSTLY * int(cells.sum())
+def _scaled(excess_us: Times, total_us: Times) -> Times:
+    """Share each step's total out among the causes and phases that are in excess there."""
+    excess_us = excess_us.clip(0.0)
+    return np.asarray(excess_us * (total_us / np.maximum(_totals(excess_us), 1e-9))[:, :, None, None])
 
 
-def _lower_median(table: Times) -> Times:
-    """Over the ranks."""
-    return np.asarray(np.sort(table, axis=0)[(len(table) - 1) // 2])
-
-
-def _least_common(table: Times) -> Times:
-    """The lower quartile over each rank's steps, which stalls in most of them do not move."""
-    return np.asarray(np.quantile(table, 0.25, axis=1, keepdims=True, method="lower"))
+def _noise_between_ranks_us(time_us: Times) -> float:
+    """Return how far two ranks' means can lie apart by chance, from what neither the rank nor the step explains."""
+    ranks, steps = time_us.shape
+    if (degrees_of_freedom := (ranks - 1) * (steps - 1)) == 0:
+        return 0.0
+    residual_us = time_us - time_us.mean(axis=0) - time_us.mean(axis=1, keepdims=True) + time_us.mean()
+    variance = float((residual_us**2).sum()) / degrees_of_freedom
+    return margin_of(math.sqrt(2 * variance / steps), degrees_of_freedom, tests=ranks - 1)

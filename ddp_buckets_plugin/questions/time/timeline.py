@@ -9,21 +9,15 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.job.evidence import Evidence
 from ddp_buckets_plugin.job.matching import Matching
+from ddp_buckets_plugin.job.step_table import StepTable
+from ddp_buckets_plugin.model.causes import PHASES
 from ddp_buckets_plugin.model.intervals import Intervals
+from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.reduction import BackwardPass
 from ddp_buckets_plugin.model.statistics import known, rate_of
 from ddp_buckets_plugin.model.trace import NO_INDEX, Trace
-from ddp_buckets_plugin.questions.communication.operations import NO_KERNELS, TRUNCATED
-from ddp_buckets_plugin.questions.communication.summary import steady_steps, typical_numbers
-from ddp_buckets_plugin.questions.time.arrivals import measure_lateness, outliers_and_sample
-from ddp_buckets_plugin.rank.activity import (
-    PHASES,
-    RankActivity,
-    divide_into_phases,
-    rank_activity,
-    trains,
-    unshared_start_us,
-)
+from ddp_buckets_plugin.questions.time.arrivals import outliers_and_sample
+from ddp_buckets_plugin.rank.activity import RankActivity, divide_into_phases, rank_activity, trains, unshared_start_us
 from ddp_buckets_plugin.rank.causes import holdups_in_step
 from ddp_buckets_plugin.rank.summary import RankDetail, RankSummary
 from ddp_buckets_plugin.schema.statistics import Span
@@ -58,8 +52,8 @@ def step_timeline(evidence: Evidence, rank: int, step: int | None) -> Timeline:
     own = evidence.run.ranks.get(rank)
     if own is None:
         raise UsageError(f"The run has no trace of rank {rank}.")
-    if not own.complete or not typical_numbers(own, frozenset()) or step in own.untimed_steps:
-        note = (NO_KERNELS if own.steps else "The trace has no steps.") if own.complete else TRUNCATED
+    if not evidence.timing.typical.get(rank) or step in own.untimed_steps:
+        note = (Reason.NO_KERNELS if own.steps else Reason.NO_STEPS) if own.complete else Reason.TRUNCATED
         return Timeline(rank=rank, step=step, duration_us=0.0, phases=(), transfers=(), notes=(note,))
     position = _typical_position(evidence, rank) if step is None else _position(own, step)
     if position is None:
@@ -70,32 +64,28 @@ def step_timeline(evidence: Evidence, rank: int, step: int | None) -> Timeline:
 
 
 def ranks_timeline(evidence: Evidence, step: int | None) -> RanksTimeline:
-    timed = {
-        rank: own for rank, own in evidence.run.ranks.items() if own.complete and typical_numbers(own, frozenset())
-    }
+    timed = {rank: own for rank, own in evidence.run.ranks.items() if evidence.timing.typical.get(rank)}
     if not timed:
-        return RanksTimeline(
-            step=step or 0, duration_us=0.0, lanes=(), rank_count=0, notes=("No rank has timed steps.",)
-        )
+        return RanksTimeline(step=step or 0, duration_us=0.0, lanes=(), rank_count=0, notes=(Reason.NO_TIMED_RANK,))
     if step is None:
         rank = evidence.reference_rank if evidence.reference_rank in timed else min(timed)
         step = timed[rank].steps[_typical_position(evidence, rank)].number
     positions = {rank: at for rank, own in timed.items() if (at := _position(own, step)) is not None}
     if not positions:
         if any(step in own.untimed_steps for own in timed.values()):
-            return RanksTimeline(step=step, duration_us=0.0, lanes=(), rank_count=0, notes=(NO_KERNELS,))
+            return RanksTimeline(step=step, duration_us=0.0, lanes=(), rank_count=0, notes=(Reason.NO_KERNELS,))
         raise UsageError(f"The run has no step {step}.")
     matching = evidence.matching
-    shown = _choose_lanes(evidence, matching, list(positions), step)
+    shown = _choose_lanes(evidence, list(positions), step)
     offsets_us = _offsets_in_step(matching, shown, step)
     origin_us = min(float(timed[rank].activity.start_us[positions[rank]]) - offsets_us[rank] for rank in shown)
     views = (_view(evidence, rank, positions[rank], origin_us + offsets_us[rank]) for rank in shown)
     lanes = tuple(_draw(evidence, view, _LANE_RESOLUTION) for view in views)
     notes = []
     if len(shown) < len(positions):
-        notes.append(f"These are the latest of {len(positions):,} ranks, and a sample of the rest.")
+        notes.append(Reason.SAMPLE_OF_RANKS)
     if len(shown) > 1 and not evidence.matching.matched:
-        notes.append("The ranks share no collective, so they are placed by their own clocks, which may disagree.")
+        notes.append(Reason.OWN_CLOCKS)
     duration_us = max(lane.duration_us for lane in lanes)
     return RanksTimeline(step=step, duration_us=duration_us, lanes=lanes, rank_count=len(positions), notes=tuple(notes))
 
@@ -113,7 +103,7 @@ def _position(own: RankSummary, number: int) -> int | None:
 def _typical_position(evidence: Evidence, rank: int) -> int:
     """Return the steady step of median length, among those that communicate if any do."""
     own, calls = evidence.run.ranks[rank], evidence.matching.calls
-    numbers = typical_numbers(own, steady_steps(evidence.run))
+    numbers = set(evidence.timing.typical[rank])
     synced = {own.pass_steps[one] for one in own.calls.backward_pass.tolist() if one != NO_INDEX}
     numbers = numbers & synced or numbers.intersection(calls.step[calls.rows[rank]].tolist()) or numbers
     durations_us = own.activity.end_us - own.activity.start_us
@@ -121,14 +111,11 @@ def _typical_position(evidence: Evidence, rank: int) -> int:
     return sorted(positions, key=durations_us.__getitem__)[(len(positions) - 1) // 2]
 
 
-def _choose_lanes(evidence: Evidence, matching: Matching, ranks: list[int], step: int) -> list[int]:
+def _choose_lanes(evidence: Evidence, ranks: list[int], step: int) -> list[int]:
     if len(ranks) <= _MOST_LANES:
         return ranks
-    lateness = measure_lateness(evidence.run, matching)
-    late_us = {}
-    if step in lateness.steps:
-        late_us = dict(zip(lateness.ranks, np.nan_to_num(lateness.late_us[:, lateness.steps.index(step)]), strict=True))
-    return [ranks[line] for line in outliers_and_sample(np.array([late_us.get(r, 0.0) for r in ranks]), _MOST_LANES)]
+    table = StepTable({rank: evidence.timing.ranks[rank] for rank in ranks}, [step])
+    return [ranks[at] for at in outliers_and_sample(table.excess_us()[:, 0], _MOST_LANES)]
 
 
 def _offsets_in_step(matching: Matching, ranks: list[int], step: int) -> dict[int, float]:
@@ -158,14 +145,12 @@ def _draw(evidence: Evidence, view: _View, resolution: int) -> Timeline:
     rows = launched[~np.isnan(calls.end_us[launched])]
     notes = []
     if len(rows) < len(launched):
-        notes.append(
-            f"Not drawn: {len(launched) - len(rows):,} of the step's calls, for lack of a kernel in the trace."
-        )
+        notes.append(Reason.CALLS_NOT_DRAWN)
     if len(rows) > _MOST_TRANSFERS:
-        notes.append(f"These are the longest {_MOST_TRANSFERS} of the step's {len(rows):,} calls.")
+        notes.append(Reason.LONGEST_CALLS_DRAWN)
         rows = np.sort(rows[np.lexsort((calls.duration_us[rows], matching.calls.is_bucket[rows]))[-_MOST_TRANSFERS:]])
     if len(rows) and not matching.whole[rows].any():
-        notes.append("Without every rank's trace, waiting cannot be told from transfer.")
+        notes.append(Reason.WAIT_NOT_DRAWN)
     gap_us = (end_us - start_us) / resolution
     shards = None if view.detail.reduction.has_reducer else view.detail.reduction.shards
     fillings = {own.start + at: _Filling(unit, None, None) for at, unit in (shards.gathers if shards else {}).items()}

@@ -33,7 +33,7 @@ ROUNDING_BYTES = MIB
 
 
 class Category(IntEnum):
-    """In stacking order, the longest-lived first. The names are those of ``PeakCategory``."""
+    """In stacking order, the longest-lived first. The names are those of ``MemoryCategory``."""
 
     PARAMETERS = 0
     BUCKETS = auto()

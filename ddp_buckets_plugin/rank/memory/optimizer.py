@@ -4,10 +4,11 @@ import math
 from bisect import bisect_right
 from collections import defaultdict
 
+from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.reduction import Reduction
 from ddp_buckets_plugin.model.tensor import Tensor, size_in_bytes
 from ddp_buckets_plugin.model.trace import Trace, Update
-from ddp_buckets_plugin.strategies.strategy import ADD_RECORDER, Figure
+from ddp_buckets_plugin.strategies.strategy import Figure
 
 #: Tensors kept for each parameter, by optimizers whose operators could be taken for another's.
 _BY_CLASS = {"adadelta": 2, "adamax": 2, "rprop": 2, "adagrad": 1, "asgd": 1, "muon": 1, "lion": 1}
@@ -32,7 +33,7 @@ def derive_optimizer_state(trace: Trace, reduction: Reduction, parameter_bytes: 
     rounds = {tuple((labels.get(u.start_us, ""), u.shapes, u.verbs) for u in own): own for own in by_pass.values()}
     shards = reduction.shards
     if shards and shards.updated_bytes == 0 and shards.owned_bytes:
-        return Figure(0, "The optimizer has no parameter to update on this rank.")
+        return Figure(0, Reason.NOTHING_TO_UPDATE)
     if shards and shards.updated_dtype:
         trained = [Tensor(tensor.shape, shards.updated_dtype) for tensor in trained]
     held_bytes = shards.updated_bytes if shards else min(sum(t.size_bytes or 0 for t in trained), parameter_bytes or 0)
@@ -41,8 +42,7 @@ def derive_optimizer_state(trace: Trace, reduction: Reduction, parameter_bytes: 
     found = [_of_round([(labels.get(u.start_us, ""), u) for u in own], trained, held_bytes) for own in rounds.values()]
     if known := [figure for figure in found if figure]:
         return max(known, key=lambda figure: figure.size_bytes or 0)
-    names = " and ".join(dict.fromkeys(filter(None, labels.values()))) or "the optimizer"
-    return Figure(None, f"The operators of {names} do not tell its state. Pass the optimizer to {ADD_RECORDER}.")
+    return Figure(None, Reason.STATE_NOT_DERIVED)
 
 
 def with_master_copy(state: Figure, reduction: Reduction) -> Figure:

@@ -11,7 +11,7 @@ from ddp_buckets_plugin.model.reduction import Reduction
 from ddp_buckets_plugin.model.trace import NO_INDEX, Flags, Numbers, Sizes, Trace
 from ddp_buckets_plugin.rank.memory.blocks import Blocks, Category
 from ddp_buckets_plugin.rank.memory.categories import inside, phase_spans, sort_blocks
-from ddp_buckets_plugin.schema.memory import AtPeak, BlockGroup, PeakCategory, PeakPart, PeakPhase
+from ddp_buckets_plugin.schema.memory import AtPeak, BlockGroup, MemoryCategory, PeakPart, PeakPhase
 from ddp_buckets_plugin.strategies.strategy import TensorMemory
 
 MOST_BLOCK_GROUPS = 6
@@ -65,11 +65,11 @@ class PeakSummary(Struct, frozen=True, kw_only=True):
     cache: CacheUse | None
 
 
-def category_name(category: int) -> PeakCategory:
-    return cast(PeakCategory, Category(category).name.lower())
+def category_name(category: int) -> MemoryCategory:
+    return cast(MemoryCategory, Category(category).name.lower())
 
 
-def crests(total_bytes: Sizes) -> Numbers:
+def local_maxima(total_bytes: Sizes) -> Numbers:
     """Return the events after which the total stops rising."""
     events = np.flatnonzero(np.diff(total_bytes, append=-1) <= 0)
     return np.asarray(events[(events == 0) | (total_bytes[events] >= total_bytes[events - 1])])
@@ -87,7 +87,7 @@ def rival_events(total_bytes: Sizes, growing_bytes: Sizes, events: Numbers) -> l
     return list(dict.fromkeys(rivals[peaks].tolist()))
 
 
-class MemoryLedger:
+class MemoryTimeline:
     """The window's blocks, together with what was there before it."""
 
     def __init__(self, blocks: Blocks, trace: Trace, reduction: Reduction, tensors: TensorMemory, on_gpu: bool) -> None:
@@ -95,7 +95,7 @@ class MemoryLedger:
         self._sorted = sort_blocks(blocks, trace, reduction, on_gpu)
         self.blocks = blocks = self._sorted.blocks
         #: Whether the gradients live on from before the window, as after ``zero_grad(set_to_none=False)``.
-        self.keeps_gradients = bool(reduction.passes) and not self._lasting_gradients().any()
+        self._keeps_gradients = bool(reduction.passes) and not self._lasting_gradients().any()
         self._older_bytes = self._lasting_from_before()
         self._older_buckets = self._older_bytes.pop(Category.BUCKETS, 0)
         #: After each event. On the CPU it is more than the allocator's own count.
@@ -127,7 +127,7 @@ class MemoryLedger:
             else still_older(Category.PARAMETERS, tensors.parameters.size_bytes),
             Category.BUCKETS: tensors.buckets.size_bytes or 0,
             Category.OPTIMIZER: still_older(Category.OPTIMIZER, tensors.optimizer.size_bytes),
-            Category.GRADIENTS: (tensors.gradients.size_bytes or 0) * self.keeps_gradients,
+            Category.GRADIENTS: (tensors.gradients.size_bytes or 0) * self._keeps_gradients,
         }
         if any(setup.kind == "constructor" for setup in self._reduction.setups):
             known[Category.BUCKETS] *= self._reduction.setups_repeat
@@ -230,7 +230,7 @@ class MemoryLedger:
     def _moments(self, total_bytes: Sizes, growing_bytes: Sizes) -> tuple[Moment, ...]:
         return tuple(
             Moment(int(total_bytes[at] - growing_bytes[at]), int(growing_bytes[at]), self.phase_at(at))
-            for at in rival_events(total_bytes, growing_bytes, crests(total_bytes))
+            for at in rival_events(total_bytes, growing_bytes, local_maxima(total_bytes))
         )
 
     def saved_by_views(self) -> Sizes | None:

@@ -7,17 +7,12 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.model.record import Record, RecordedGpu
 from ddp_buckets_plugin.model.reduction import Reduction
 from ddp_buckets_plugin.model.trace import CPU, Device, Trace
-from ddp_buckets_plugin.model.units import GIB
 from ddp_buckets_plugin.rank.memory.blocks import Blocks, allocator_blocks
 from ddp_buckets_plugin.rank.memory.optimizer import derive_optimizer_state, with_master_copy
-from ddp_buckets_plugin.rank.memory.peak import MemoryLedger, PeakSummary
+from ddp_buckets_plugin.rank.memory.peak import MemoryTimeline, PeakSummary
 from ddp_buckets_plugin.schema.statistics import Source
 from ddp_buckets_plugin.strategies.strategy import TensorMemory
 
-CPU_TOTALS = (
-    "On the CPU the profiler's counter has only the blocks that were allocated while profiling. The peak adds the "
-    "parameters, buckets and optimizer state to it."
-)
 #: A second GPU with this share of the main one's work is part of the training, not a slip.
 _WORKING_SHARE = 0.05
 #: Where allocations stand in for work, fewer than these prove nothing.
@@ -58,7 +53,6 @@ class Usage(Struct, frozen=True, kw_only=True):
     allocator: Allocator | None
     other_gpus: dict[int, OtherGpuUse]
     tensors: TensorMemory
-    uncounted_gradient_bytes: int
     #: None where the allocator's events are not known.
     peak: PeakSummary | None
     #: Without the parameters, which are large and the same on every rank.
@@ -75,18 +69,6 @@ class Usage(Struct, frozen=True, kw_only=True):
         reserved_bytes = self.allocator.least_reserved_bytes if self.allocator else None
         return reserved_bytes or self.tensors.parameters.size_bytes or 0
 
-    def explains(self, size_bytes: int) -> bool:
-        """Whether a process of that size holds what the allocator reserved, and no more beside it than is usual."""
-        if not (self.allocator and self.allocator.peak_reserved_bytes):
-            return False
-        overhead_bytes = most_overhead_bytes(self.device.total_bytes if self.device else None)
-        return self.least_bytes <= size_bytes <= self.allocator.peak_reserved_bytes + overhead_bytes
-
-
-def most_overhead_bytes(card_bytes: int | None) -> float:
-    """A process's context, NCCL's buffers and library handles take less than this."""
-    return max(2 * GIB, 0.06 * (card_bytes or 0))
-
 
 def usage_of(trace: Trace, reduction: Reduction, tensors: TensorMemory) -> Usage:
     record = trace.record
@@ -99,8 +81,10 @@ def usage_of(trace: Trace, reduction: Reduction, tensors: TensorMemory) -> Usage
         derived = derive_optimizer_state(trace, reduction, tensors.parameters.size_bytes)
         tensors = replace(tensors, optimizer=derived or tensors.optimizer)
     tensors = replace(tensors, optimizer=with_master_copy(tensors.optimizer, reduction))
-    ledger = MemoryLedger(blocks, trace, reduction, tensors, on_gpu) if blocks and blocks.has_totals else None
-    kept_gradients = ledger and not on_gpu and trace.has_shapes and ledger.keeps_gradients
+    timeline = MemoryTimeline(blocks, trace, reduction, tensors, on_gpu) if blocks and blocks.has_totals else None
+    peak, allocator = timeline.summary() if timeline else None, _allocator(blocks, recorded)
+    if peak and allocator:
+        allocator = replace(allocator, peak_allocated_bytes=peak.at_peak.bytes)
     return Usage(
         host=(record and record.host) or trace.header.host,
         pid=(record and record.pid) or trace.header.pid,
@@ -109,11 +93,10 @@ def usage_of(trace: Trace, reduction: Reduction, tensors: TensorMemory) -> Usage
         device=_device(trace, ordinal, recorded),
         visible_gpus=max(len(trace.header.devices), len(visible)),
         data_parallel=any(phase.kind == "data_parallel_forward" for phase in trace.phases),
-        allocator=_allocator(blocks, recorded),
+        allocator=allocator,
         other_gpus={} if ordinal is None else _other_gpus(trace, ordinal),
         tensors=tensors,
-        uncounted_gradient_bytes=(tensors.gradients.size_bytes or 0) if kept_gradients else 0,
-        peak=ledger.summary() if ledger else None,
+        peak=peak,
         record=record and replace(record, wrappers=(), trained=(), environment={}),
     )
 

@@ -12,6 +12,7 @@ import numpy as np
 from msgspec import Raw
 from numpy.typing import NDArray
 
+from ddp_buckets_plugin.model.causes import LONG_US
 from ddp_buckets_plugin.model.labels import RECORDER_LABEL, UNFINISHED_LABEL
 from ddp_buckets_plugin.model.trace import Flags
 from ddp_buckets_plugin.readers.traces import events as kineto
@@ -20,7 +21,6 @@ from ddp_buckets_plugin.readers.traces.vocabulary import (
     COPY_CATEGORIES,
     LAUNCH_CATEGORIES,
     LAUNCH_WORD,
-    LONG_US,
     MEMORY_NAME,
     MODULE_PREFIX,
     Detail,

@@ -6,12 +6,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from ddp_buckets_plugin.model.causes import BEFORE, CAUSES, WINDOWS_END, Cause
+from ddp_buckets_plugin.model.causes import CAUSES, LONG_US, Cause, Place
 from ddp_buckets_plugin.model.trace import NO_INDEX, Activity, Flags, Holdups, Phase, Times
 from ddp_buckets_plugin.readers.traces.collector import Columns, Numbering
 from ddp_buckets_plugin.readers.traces.device import merged
 from ddp_buckets_plugin.readers.traces.host import HostEvents, Rows, look_up, take
-from ddp_buckets_plugin.readers.traces.vocabulary import LONG_US, NODE_PREFIX, EventKind, range_cause, runtime_cause
+from ddp_buckets_plugin.readers.traces.vocabulary import NODE_PREFIX, EventKind, range_cause, runtime_cause
 
 #: A call that returns sooner than this found nothing to wait for.
 _BLOCKED_US = 50
@@ -22,7 +22,7 @@ _TRAINING = (EventKind.STEP, EventKind.DDP_FORWARD, EventKind.OPTIMIZER, EventKi
 _PLUMBING = ("<", "torch/", "nn.Module: ", "contextlib.py")
 _CHUNK_ROWS = 1 << 16
 #: A cause, a place, and when.
-_Found = tuple[Cause, str, float, float]
+_Found = tuple[Cause, Place, float, float]
 
 
 def read_holdups(host: HostEvents, phases: Sequence[Phase], work: Sequence[Activity], has_kernels: bool) -> Holdups:
@@ -33,7 +33,7 @@ def read_holdups(host: HostEvents, phases: Sequence[Phase], work: Sequence[Activ
     if not has_kernels:
         found += places.name("host", *_between_passes(host, phases))
     found.sort(key=lambda one: one[2:])
-    numbers: Numbering[str] = Numbering()
+    numbers: Numbering[Place] = Numbering()
     return Holdups(
         start_us=np.array([one[2] for one in found], np.float64),
         end_us=np.array([one[3] for one in found], np.float64),
@@ -92,7 +92,8 @@ def _blocking_calls(host: HostEvents, places: "_Places") -> list[_Found]:
         elif cause == "host_sync" and follows_upload[at]:
             cause = "copy"
         if cause:
-            found.append((cause, name if cause == "allocator" else operator or name, start_us[at], end_us[at]))
+            place = Place("inside", name if cause == "allocator" else operator or name)
+            found.append((cause, place, start_us[at], end_us[at]))
     return found
 
 
@@ -115,7 +116,7 @@ class _Places:
             for row in rows[self.trains(table["thread"][rows]) & (table["duration"][rows] > 0)].tolist():
                 name, start_us = table["name"][row], table["start"][row]
                 if (cause := causes[name]) and not np.isnan(start_us):
-                    found.append((cause, texts[name], start_us, start_us + table["duration"][row]))
+                    found.append((cause, Place("inside", texts[name]), start_us, start_us + table["duration"][row]))
         return found
 
     def name(self, cause: Cause, start_us: Times, end_us: Times) -> list[_Found]:
@@ -127,7 +128,7 @@ class _Places:
                 best[at] = min(best.get(at, (np.inf, "")), (to_us - from_us, text.removeprefix(NODE_PREFIX)))
         following = self._following(middle_us) if len(best) < len(middle_us) else []
         return [
-            (cause, best[at][1] if at in best else following[at], start_us[at], end_us[at])
+            (cause, Place("inside", best[at][1]) if at in best else following[at], start_us[at], end_us[at])
             for at in range(len(middle_us))
         ]
 
@@ -164,7 +165,7 @@ class _Places:
         steps = self._host.spans(EventKind.STEP)
         return float((steps.end_us - steps.start_us).max()) if len(steps) else np.inf
 
-    def _following(self, times_us: Times) -> list[str]:
+    def _following(self, times_us: Times) -> list[Place]:
         host, order = self._host, np.argsort(times_us, kind="stable")
         # Each time's next operator, and so that of any earlier time which has none of its own.
         first_us, names = np.full(len(times_us) + 1, np.inf), np.full(len(times_us) + 1, NO_INDEX)
@@ -176,9 +177,9 @@ class _Places:
             np.minimum.at(first_us, after, start_us)
             is_first = first_us[after] == start_us
             names[after[is_first]] = name[is_first]
-        found, name = [""] * len(times_us), NO_INDEX
+        found, name = [Place("window_end")] * len(times_us), NO_INDEX
         for position in reversed(range(len(times_us))):
             name = name if names[position] == NO_INDEX else names[position]
-            text = WINDOWS_END if name == NO_INDEX else host.names[name].removeprefix(NODE_PREFIX)
-            found[order[position]] = f"{BEFORE}{text}"
+            if name != NO_INDEX:
+                found[order[position]] = Place("before", host.names[name].removeprefix(NODE_PREFIX))
         return found

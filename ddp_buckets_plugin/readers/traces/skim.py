@@ -17,8 +17,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from ddp_buckets_plugin.model.causes import LONG_US
 from ddp_buckets_plugin.readers.traces.events import BAD_JSON, Batch, Event, SkimmedOperators, decode_batch
-from ddp_buckets_plugin.readers.traces.vocabulary import CALL_ROLES, LONG_US, is_useless, kind_of
+from ddp_buckets_plugin.readers.traces.vocabulary import CALL_ROLES, is_useless, kind_of
 
 Array = NDArray[Any]
 

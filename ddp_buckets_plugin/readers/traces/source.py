@@ -1,6 +1,7 @@
 """A file's bytes as blocks of UTF-8 text, whatever its compression and encoding, and the damage met on the way."""
 
 import codecs
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -97,9 +98,7 @@ def text_blocks(stream: BinaryIO, limits: Limits, damage: Damage, block_bytes: i
     head, blocks = _peek(iter(lambda: stream.read(block_bytes), b""))
     if head.startswith(GZIP_MAGIC):
         head, blocks = _peek(_inflated(blocks, limits, damage, block_bytes))
-    if head.startswith(codecs.BOM_UTF8):
-        blocks = chain([next(blocks).removeprefix(codecs.BOM_UTF8)], blocks)
-    elif encoding := _wide_encoding(head):
+    if (encoding := json.detect_encoding(head)) != "utf-8":
         blocks = (text.encode() for text in codecs.iterdecode(blocks, encoding, "replace"))
     total_bytes = 0
     for block in blocks:
@@ -116,16 +115,6 @@ def _peek(blocks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
     while len(head) < _MARK_BYTES and (block := next(blocks, None)) is not None:
         head += block
     return head, chain([head], blocks)
-
-
-def _wide_encoding(head: bytes) -> str | None:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # JSON starts with ASCII, so without a mark the zero bytes tell the byte order.
-    zeros = tuple(byte == 0 for byte in head[:2])
-    return "utf-16-le" if zeros == (False, True) else "utf-16-be" if zeros == (True, False) else None
 
 
 def _inflated(blocks: Iterator[bytes], limits: Limits, damage: Damage, block_bytes: int) -> Iterator[bytes]:

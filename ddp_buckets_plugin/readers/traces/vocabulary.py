@@ -11,8 +11,6 @@ from ddp_buckets_plugin.model.labels import RECORDER_LABEL, UNFINISHED_LABEL
 LAUNCH_CATEGORIES = ("Runtime", "cuda_runtime", "cuda_driver", "xpu_runtime", "mtia_runtime", "privateuse1_runtime")
 LAUNCH_WORD = "Launch"
 COPY_CATEGORIES = ("gpu_memcpy", "gpu_memset", "Memcpy", "Memset")
-#: From this length on, a Python function or a stretch without work is worth a name of its own.
-LONG_US = 1000
 #: The runtime's calls, besides launches, that start work on the GPU or can hold the host up.
 _RUNTIME_CALL = re.compile(
     r"(?P<copy>Memcpy|Memset)|(?P<host_sync>Synchronize)|(?P<allocator>Malloc|Free|HostAlloc|Mem(Create|Map|Unmap|Release))"

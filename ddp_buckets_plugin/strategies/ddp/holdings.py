@@ -1,13 +1,11 @@
 """What a rank holds under DDP: its parameters, its gradients and their copies in the buckets."""
 
+from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.record import Record, RecordedParameter, RecordedWrapper
 from ddp_buckets_plugin.model.reduction import Reduction
 from ddp_buckets_plugin.model.tensor import Tensor, total_if_known
 from ddp_buckets_plugin.model.trace import Trace
-from ddp_buckets_plugin.model.units import format_bytes
 from ddp_buckets_plugin.strategies.strategy import (
-    ADD_RECORDER,
-    TRAINED_ONLY,
     Figure,
     TensorMemory,
     gradient_figure,
@@ -28,7 +26,7 @@ def ddp_holdings(trace: Trace, reduction: Reduction) -> TensorMemory:
         return TensorMemory(
             parameters=unknown, gradients=gradients, buckets=buckets, optimizer=optimizer, duplicate_bytes=None
         )
-    parameters = Figure(trained_bytes, TRAINED_ONLY)
+    parameters = Figure(trained_bytes, Reason.TRAINED_ONLY)
     sparse_bytes = sum(slot.tensor.size_bytes or 0 for slot in reduction.parameters if slot.sparse)
     dense_bytes = trained_bytes - sparse_bytes
     # DDP can be told to ignore parameters, and another framework may train some beside it.
@@ -37,7 +35,7 @@ def ddp_holdings(trace: Trace, reduction: Reduction) -> TensorMemory:
     copied_bytes = 0 if reduction.bucket_views else copied_bytes
     gradients = gradient_figure(copied_bytes + unbucketed_bytes)
     if reduction.bucket_views is None:
-        gradients = Figure(None, f"The trace does not show whether gradients are views of buckets. Add {ADD_RECORDER}.")
+        gradients = Figure(None, Reason.VIEWS_NOT_SHOWN)
     return TensorMemory(
         parameters=parameters,
         gradients=gradients,
@@ -53,11 +51,11 @@ def _traced_buckets(trace: Trace, reduction: Reduction) -> Figure:
     dense = [bucket for bucket in reduction.buckets if not any(slot.sparse for slot in bucket.slots)]
     size_bytes = total_if_known(bucket.size_bytes for bucket in dense) if reduction.buckets else None
     if size_bytes and reduction.nesting > 1:
-        note = f"The buckets of {reduction.nesting} wrappers, one around the other."
+        note = Reason.NESTED_BUCKETS
         return Figure(size_bytes * reduction.nesting, note, "measured")
     return Figure(
         size_bytes,
-        (reduction.unknown or why_no_sizes(trace)) if size_bytes is None else "The sum of the observed buckets.",
+        (reduction.unknown or why_no_sizes(trace)) if size_bytes is None else Reason.SUM_OF_BUCKETS,
         "measured",
     )
 
@@ -71,11 +69,9 @@ def _unused_bytes(reduction: Reduction) -> int:
 
 
 def _gradient_notes(reduction: Reduction, has_sparse: bool) -> list[str]:
-    notes = ["Sparse gradients change size with each batch and are not counted as gradients."] if has_sparse else []
-    if (unused_bytes := _unused_bytes(reduction)) and not reduction.bucket_views:
-        notes.append(
-            f"{format_bytes(unused_bytes)} of parameters got no gradient on this rank, and none is counted for them."
-        )
+    notes: list[str] = [Reason.SPARSE_NOT_COUNTED] if has_sparse else []
+    if _unused_bytes(reduction) and not reduction.bucket_views:
+        notes.append(Reason.UNUSED_NOT_COUNTED)
     return notes
 
 
@@ -96,11 +92,11 @@ def _from_record(record: Record, reduction: Reduction) -> TensorMemory:
     tensors = [one.tensor for _, one in held] + [p.tensor for p in beside if (p.name, p.tensor) not in was_trainable]
     parameter_bytes = total_if_known(tensor.size_bytes for tensor in tensors)
     if parameter_bytes is None:
-        parameters = gradients = buckets = Figure(None, "A parameter has a type whose size is not known.")
+        parameters = gradients = buckets = Figure(None, Reason.UNKNOWN_TYPE)
     else:
-        parameters = Figure(parameter_bytes, "All parameters, frozen ones too; a tied one counts once.", "recorded")
+        parameters = Figure(parameter_bytes, Reason.ALL_PARAMETERS, "recorded")
         gradients = gradient_figure(copied_bytes + unbucketed_bytes)
-        buckets = Figure(bucketed_bytes, "One slot for each parameter that DDP reduces.", "recorded")
+        buckets = Figure(bucketed_bytes, Reason.ONE_SLOT_EACH, "recorded")
     return TensorMemory(
         parameters=parameters,
         gradients=gradients,

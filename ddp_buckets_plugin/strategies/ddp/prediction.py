@@ -8,8 +8,7 @@ from msgspec import Struct
 
 from ddp_buckets_plugin.model.reduction import BucketContents, Reduction, Slot, Wrapper
 from ddp_buckets_plugin.model.trace import Trace
-from ddp_buckets_plugin.model.units import format_bytes
-from ddp_buckets_plugin.schema.buckets import Bucket, Parameter, parameter_label
+from ddp_buckets_plugin.schema.buckets import Bucket
 from ddp_buckets_plugin.strategies.ddp.rule import (
     FIRST_LIMIT_BYTES,
     Assignment,
@@ -180,20 +179,4 @@ def describe_assignment(slots: Sequence[Slot], assignment: Assignment, wrapper: 
         wrapper=wrapper,
         limit_bytes=assignment.limit_bytes,
         closed_by=assignment.closed_by,
-        reason=_reason(assignment, parameters[-1]),
     )
-
-
-def _reason(assignment: Assignment, last: Parameter) -> str:
-    if assignment.limit_bytes is None:
-        return "A sparse gradient always gets a bucket of its own."
-    limit = format_bytes(assignment.limit_bytes)
-    if assignment.closed_by == "end":
-        return f"No parameters were left, so it stayed under the {limit} limit."
-    limit = f"the first bucket's {limit} limit" if assignment.closed_by == "first_limit" else f"the {limit} limit"
-    last_bytes = last.bytes or 0
-    closer = f"{parameter_label(last)} ({format_bytes(last_bytes)})"
-    if len(assignment.members) == 1:
-        return f"It holds only {closer}, which reaches {limit} alone and is never split."
-    reached = "to" if assignment.size_bytes == assignment.limit_bytes else "past"
-    return f"It held {format_bytes(assignment.size_bytes - last_bytes)} until {closer} took it {reached} {limit}."

@@ -5,9 +5,9 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.reduction import BackwardPass, BucketContents, Reduction, Role, Setup, Wrapper
 from ddp_buckets_plugin.model.trace import Phase, ReducerAction, Trace
-from ddp_buckets_plugin.model.units import counted
 from ddp_buckets_plugin.strategies.ddp.cutting import CutPasses, cut_pass
 from ddp_buckets_plugin.strategies.ddp.recorded import apply_record
 from ddp_buckets_plugin.strategies.ddp.steady import (
@@ -28,8 +28,6 @@ from ddp_buckets_plugin.strategies.passes import (
     step_at,
     trained_parameters,
 )
-
-USE_RECORDER = "Add `record(ddp_model)` to the training script to get the reducer's own layout."
 
 
 def recover_reduction(trace: Trace) -> Reduction:
@@ -209,30 +207,22 @@ def _name_joins(trace: Trace, roles: list[Role], forward_of: dict[int, Phase]) -
 
 def _why_no_buckets(trace: Trace, passes: CutPasses, early: CutPasses) -> str:
     if trace.thinned:
-        return "Events are missing from the trace, so its backward passes cannot be followed."
+        return Reason.EVENTS_MISSING
     methods = {cut.method for _, cut in passes}
     own_calls = sum(call.caller == "AccumulateGrad" for call in trace.collectives)
     if any(own_calls >= len(events.pattern.tensors) > 1 for events, _ in passes) or (
         trace.record and any(not w.has_reducer for w in trace.record.wrappers)
     ):
-        return "Each gradient is all-reduced on its own, as DDP's Python reducer does, so there are no buckets."
+        return Reason.PYTHON_REDUCER
     if "unexplained" in methods:
-        return (
-            f"The all-reduces do not add up to the gradients, so a comm hook is changing what is sent. {USE_RECORDER}"
-        )
+        return Reason.HOOK_CHANGES_SIZES
     if early:
-        return (
-            "The window ends before DDP rebuilds its buckets, so it shows only the first layout. "
-            "Profile from the fourth iteration on, for example with `schedule(wait=1, warmup=2, active=3)`."
-        )
+        return Reason.BEFORE_REBUILD
     if not trace.complete:
-        return "The trace is cut off before a whole backward pass."
+        return Reason.CUT_BEFORE_PASS
     if passes:
-        return (
-            "No backward pass in the window sent its gradients, as happens under `no_sync()`. "
-            "Profile a window that includes an optimizer step."
-        )
-    return "The window has no backward pass. Profile whole training steps, with `ProfilerActivity.CPU` on."
+        return Reason.NO_PASS_SENDS
+    return Reason.NO_BACKWARD_PASS
 
 
 def _skipped_buckets_note(settled: CutPasses, layout: RecoveredLayout) -> str | None:
@@ -243,10 +233,7 @@ def _skipped_buckets_note(settled: CutPasses, layout: RecoveredLayout) -> str | 
     skipped = min(len(events.pattern.unused) for events, _ in settled) - placed
     if skipped <= 0:
         return None
-    return (
-        f"Only the buckets that were sent are known. Those that hold {counted(skipped, 'unused parameter')} were "
-        f"skipped (`skip_all_reduce_unused_params`), and the trace does not show them. {USE_RECORDER}"
-    )
+    return Reason.BUCKETS_SKIPPED
 
 
 def _recovery_notes(
@@ -254,41 +241,31 @@ def _recovery_notes(
 ) -> tuple[str, ...]:
     if not layout.buckets:
         return ()
-    notes = []
+    notes: list[str] = []
     named = any(slot.name for slot in layout.buckets[0].slots)
     if source == "derived":
-        notes.append(
-            "The reducer had not reported its buckets yet; they follow from the recorded ready order by DDP's rule."
-            if named
-            else "The sizes are those of the allocations made while the buckets were rebuilt."
-        )
+        notes.append(Reason.LAYOUT_FROM_READY_ORDER if named else Reason.SIZES_FROM_ALLOCATIONS)
     if any(len(calls) > 1 for _, cut in settled for calls in cut.calls):
-        notes.append("A comm hook sends each bucket in several smaller all-reduces. Sizes are those of the buffers.")
+        notes.append(Reason.HOOK_SPLITS)
     elif any(bucket.wire_bytes not in (None, bucket.size_bytes) for bucket in layout.buckets):
-        notes.append("A comm hook compresses the buckets. Sizes are those of the buffers; fewer bytes are sent.")
+        notes.append(Reason.HOOK_COMPRESSES)
     if any(cut.nesting > 1 for _, cut in settled):
-        notes.append("This is one wrapper's layout. The model has several, and each sends its own copy.")
+        notes.append(Reason.ONE_OF_NESTED_WRAPPERS)
     if any(slot.sparse for bucket in layout.buckets for slot in bucket.slots):
-        notes.append("A sparse bucket is shown at its dense size. Only the rows that have a gradient are sent.")
+        notes.append(Reason.SPARSE_BUCKET)
     if source == "measured":
         notes += _plain_trace_notes(trace, settled, layout, setups)
     return tuple(notes)
 
 
 def _plain_trace_notes(trace: Trace, settled: CutPasses, layout: RecoveredLayout, setups: Sequence[Setup]) -> list[str]:
-    notes = []
+    notes: list[str] = []
     if len(layout.wrappers) > 1:
-        notes.append(
-            f"The step has {len(layout.wrappers)} DDP wrappers. A trace does not label them, so they were told apart "
-            "by the order and sizes of their buckets."
-        )
+        notes.append(Reason.WRAPPERS_TOLD_APART)
     if any(not wrapper.exact_order for wrapper in layout.wrappers):
-        notes.append("The sizes are measured, but which parameters fill each bucket was worked out from their sums.")
+        notes.append(Reason.MEMBERS_FROM_SUMS)
     order_shown = any(cut.method == "copy_back" for _, cut in settled)
     may_be_first = len(settled) <= 2 and not setups and trace.steps[0].number == 0
     if may_be_first and not order_shown and len(layout.buckets) == 1:
-        notes.append(
-            "If this window is the job's first iteration, its single bucket is not the layout that DDP keeps. "
-            "Profile from the fourth iteration on to be sure."
-        )
+        notes.append(Reason.MAY_BE_FIRST_ITERATION)
     return notes

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.intervals import Intervals
+from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.reduction import BackwardPass, Reduction
 from ddp_buckets_plugin.model.run import Assumptions
 from ddp_buckets_plugin.model.statistics import median_of
 from ddp_buckets_plugin.model.trace import ReducerAction, Trace
-from ddp_buckets_plugin.model.units import MIB, counted, format_bytes
+from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.schema.buckets import Agreement, Bucket, Buckets, Cap, Rebuilds
-from ddp_buckets_plugin.schema.report import RunReport, agreement_words
 from ddp_buckets_plugin.strategies.ddp.holdings import ddp_holdings
 from ddp_buckets_plugin.strategies.ddp.prediction import (
     Prediction,
@@ -24,15 +24,11 @@ from ddp_buckets_plugin.strategies.ddp.prediction import (
     members_of,
     predict_wrapper,
 )
-from ddp_buckets_plugin.strategies.ddp.recovery import USE_RECORDER, recover_reduction, uses_ddp
-from ddp_buckets_plugin.strategies.ddp.rule import FIRST_LIMIT_BYTES
+from ddp_buckets_plugin.strategies.ddp.recovery import recover_reduction, uses_ddp
 from ddp_buckets_plugin.strategies.strategy import (
-    SET_SHAPES,
     Strategy,
     observed_layout,
 )
-
-_CAP_ORIGINS = {"recorded": "recorded", "given": "given by you", "default": "DDP's default"}
 
 
 def ddp_layout(trace: Trace, reduction: Reduction, assumptions: Assumptions) -> Buckets:
@@ -47,17 +43,13 @@ def _unknown(trace: Trace, reduction: Reduction) -> dict[str, str]:
     if reason := reduction.unknown or reduction.omissions:
         unknown["observed"] = reason
     if any(bucket.size_bytes is None for bucket in reduction.buckets):
-        unknown["bytes"] = unknown["total_bytes"] = f"The trace does not give the size of every bucket. {SET_SHAPES}"
+        unknown["bytes"] = unknown["total_bytes"] = Reason.BUCKET_WITHOUT_SIZE
     if any(not bucket.slots for bucket in reduction.buckets):
-        unknown["parameters"] = (
-            f"The trace does not show which gradients each bucket holds. {USE_RECORDER}"
-            if trace.has_shapes
-            else f"The trace has no tensor shapes, so the parameters are unknown. {SET_SHAPES}"
-        )
+        unknown["parameters"] = Reason.BUCKET_MEMBERS_HIDDEN if trace.has_shapes else Reason.NO_SHAPES
     elif reduction.buckets and not any(slot.name for slot in reduction.buckets[0].slots):
-        unknown["name"] = "A trace has shapes but no parameter names. Add `record(ddp_model)` to the training script."
+        unknown["name"] = Reason.NO_NAMES
     if not can_predict(reduction.wrappers) or reduction.omissions:
-        unknown["predicted"] = unknown["cap"] = next(iter(unknown.values()), SET_SHAPES)
+        unknown["predicted"] = unknown["cap"] = next(iter(unknown.values()), Reason.NO_SHAPES)
     return unknown
 
 
@@ -68,10 +60,7 @@ def _with_prediction(buckets: Buckets, reduction: Reduction, given_mb: float | N
     ]
     wrappers = list(zip(reduction.wrappers, predictions, strict=True))
     if any(found.matches is False and not wrapper.exact_order for wrapper, found in wrappers):
-        reason = (
-            "With `find_unused_parameters` DDP takes the parameters in definition order, which a trace does not "
-            f"show under `gradient_as_bucket_view`. {USE_RECORDER}"
-        )
+        reason = Reason.DEFINITION_ORDER_HIDDEN
         return replace(buckets, unknown={**buckets.unknown, "predicted": reason, "cap": reason})
     rows = launch_order(reduction, [found.assignments for found in predictions])
     if all(found.matches for found in predictions):
@@ -93,7 +82,7 @@ def _with_prediction(buckets: Buckets, reduction: Reduction, given_mb: float | N
         predicted=predicted,
         cap=_cap(largest),
         agreement=_agreement(predictions),
-        notes=(*buckets.notes, *_cap_notes(predictions, largest, given_mb)),
+        wrapper_caps={n: _cap(own) for n, own in enumerate(predictions) if own.limits_bytes != largest.limits_bytes},
         sources={**buckets.sources, "predicted": "predicted"},
     )
 
@@ -104,7 +93,6 @@ def _explained(observed: Bucket, predicted: Bucket) -> Bucket:
         as_predicted=True,
         limit_bytes=predicted.limit_bytes,
         closed_by=predicted.closed_by,
-        reason=predicted.reason,
     )
 
 
@@ -116,51 +104,17 @@ def _agreement(predictions: Sequence[Prediction]) -> Agreement:
     return "consistent" if any(found.source == "inferred" for found in predictions) else "exact"
 
 
-def _bounds(low_bytes: float, high_bytes: float) -> str:
-    if not math.isfinite(high_bytes):
-        return f"above {format_bytes(low_bytes)}"
-    low, high = format_bytes(low_bytes), format_bytes(high_bytes)
-    return f"about {high}" if low == high else f"between {low} and {high}"
-
-
 def _cap(prediction: Prediction) -> Cap:
     limits, interval = prediction.limits_bytes, prediction.interval
-    first_limit = limits[0] if limits[0] != limits[-1] else None
-    first = f", first bucket {format_bytes(first_limit)}" if first_limit else ""
-    low = high = limits[-1] / MIB
-    if interval:
-        low, high = interval.low_bytes / MIB, interval.high_bytes / MIB
-        description = f"cap {_bounds(interval.low_bytes, interval.high_bytes)}{first} (inferred)"
-    elif len(limits) > 2 or (first_limit and first_limit != FIRST_LIMIT_BYTES):
-        description = f"caps {', '.join(map(format_bytes, limits))} (recorded)"
-    else:
-        description = f"cap {format_bytes(limits[-1])}{first} ({_CAP_ORIGINS[prediction.source]})"
+    low_bytes, high_bytes = (interval.low_bytes, interval.high_bytes) if interval else (limits[-1], limits[-1])
     return Cap(
         source=prediction.source,
-        low_mb=low,
-        high_mb=high if math.isfinite(high) else None,
+        low_mb=low_bytes / MIB,
+        high_mb=high_bytes / MIB if math.isfinite(high_bytes) else None,
         assumed_mb=limits[-1] / MIB,
-        first_limit_bytes=first_limit,
-        description=description,
+        first_limit_bytes=limits[0] if limits[0] != limits[-1] else None,
+        limits_bytes=tuple(limits),
     )
-
-
-def _cap_notes(predictions: Sequence[Prediction], largest: Prediction, given_mb: float | None) -> list[str]:
-    notes = []
-    if largest.source == "inferred":
-        notes.append(
-            "DDP's default does not give this layout, so the cap was inferred from it and "
-            f"{format_bytes(largest.limits_bytes[-1])} is assumed. The match is a consistency check, not a prediction; "
-            "give the job's `bucket_cap_mb` to make it one."
-        )
-    if given_mb is not None and largest.source == "recorded":
-        notes.append("The recorded cap is used rather than the one that you gave. The planner shows other caps.")
-    notes += [
-        f"Wrapper {number} has its own setting: {_cap(found).description}."
-        for number, found in enumerate(predictions)
-        if found.limits_bytes != largest.limits_bytes
-    ]
-    return notes
 
 
 def _with_overheads(buckets: Buckets, trace: Trace, reduction: Reduction) -> Buckets:
@@ -182,7 +136,7 @@ def _rebuilds(trace: Trace, reduction: Reduction) -> Rebuilds:
     lost_us = None
     if (reduction.setups_repeat or nested) and trace.complete:
         setups = Intervals.of((setup.start_us, setup.end_us) for setup in reduction.setups)
-        lost_us = (setups.length_us + (_exposed_us(trace, copies) if nested else 0.0)) / len(trace.steps)
+        lost_us = (setups.length_us + (_exposed_us(trace, copies) if nested else 0.0)) / max(len(trace.steps), 1)
     return Rebuilds(
         count=len(rebuilds),
         steps=tuple(sorted({trace.steps[setup.step].number for setup in rebuilds})),
@@ -221,7 +175,7 @@ def _most_unused(trace: Trace, reduction: Reduction) -> int | None:
         )
         if max(in_layout, short) > 0:
             return max(in_layout, short)
-    return round(int((trace.reducer.action == ReducerAction.ZERO_FILL).sum()) / len(sent) + 0.49)
+    return math.ceil(int((trace.reducer.action == ReducerAction.ZERO_FILL).sum()) / len(sent))
 
 
 def _with_extra_rounds(buckets: Buckets, trace: Trace, reduction: Reduction) -> Buckets:
@@ -257,45 +211,10 @@ def _with_extra_rounds(buckets: Buckets, trace: Trace, reduction: Reduction) -> 
     )
 
 
-def _opening(report: RunReport) -> str:
-    buckets = report.buckets
-    if not buckets.observed:
-        roles = {role.role for rank in report.ranks for row in rank.communication for role in row.roles}
-        if "gradient_outside_buckets" in roles and "bucket" not in roles:
-            return "A DDP job that all-reduces its gradients without buckets."
-        return "A DDP job, but this window does not show steady buckets."
-    count = len(buckets.observed)
-    repeated = buckets.rebuilds.repeated or buckets.rebuilds.nested or (buckets.syncs_per_step or 1) > 1
-    one_call_each = not repeated and all(map(_is_one_call, buckets.observed))
-    sent = f"{counted(count, 'all-reduce')} per step" if one_call_each else counted(count, "bucket")
-    words = agreement_words(report)
-    if one_call_each and (others := _other_all_reduces(report)):
-        agreement = f", {words}," if words else ""
-        return f"{counted(count, 'bucket')}{agreement} and {counted(others, 'other all-reduce')} per step."
-    if buckets.total_bytes is None:
-        return f"{sent}, of unknown size."
-    return f"{sent}, {words or f'{format_bytes(buckets.total_bytes)} in all'}."
-
-
-def _other_all_reduces(report: RunReport) -> int:
-    """Return how many more all-reduces than its buckets a step has."""
-    rank = next((rank for rank in report.ranks if rank.rank == report.buckets.rank), report.ranks[0])
-    rows = (row for row in rank.communication if "allreduce" in row.name.replace("_", ""))
-    calls = sum(role.calls for row in rows for role in row.roles if role.role != "bucket")
-    return round(calls / max(len(report.steps), 1))
-
-
-def _is_one_call(bucket: Bucket) -> bool:
-    """Whether it is sent whole or cast to 16 bits. A hook that sends less, as PowerSGD does, takes several rounds."""
-    return not bucket.bytes or bucket.bytes in [(bucket.wire_bytes or 0) * ratio for ratio in (1, 2, 4)]
-
-
 DDP = Strategy(
     name="ddp",
     id="ddp",
-    kind="ddp",
     recognises=uses_ddp,
-    opening=_opening,
     recover=recover_reduction,
     holdings=ddp_holdings,
     layout=ddp_layout,

@@ -8,8 +8,8 @@ from ddp_buckets_plugin.model.reduction import Reduction, Shards
 from ddp_buckets_plugin.model.tensor import total_if_known
 from ddp_buckets_plugin.model.trace import Trace
 from ddp_buckets_plugin.strategies.carrying import follow_gradients
+from ddp_buckets_plugin.strategies.filling import Sending, numbered
 from ddp_buckets_plugin.strategies.manual import MANUAL
-from ddp_buckets_plugin.strategies.sharded.filling import Sending, numbered
 from ddp_buckets_plugin.strategies.sharded.units import sharded_strategy, with_units
 from ddp_buckets_plugin.strategies.strategy import recover_passes
 

@@ -8,11 +8,12 @@ from itertools import pairwise
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.collective import Collective, group_size
+from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.reduction import BucketContents, Reduction, Shards, Split
 from ddp_buckets_plugin.model.tensor import size_in_bytes, total_if_known
 from ddp_buckets_plugin.model.trace import Trace
 from ddp_buckets_plugin.strategies.carrying import gradient_tensors
-from ddp_buckets_plugin.strategies.sharded.filling import Padding, Sending, parameter_gradients, round_up
+from ddp_buckets_plugin.strategies.filling import Padding, Sending, parameter_gradients, round_up
 from ddp_buckets_plugin.strategies.sharded.units import (
     gradient_dtype,
     sharded_strategy,
@@ -34,10 +35,6 @@ _STAGES: dict[int, tuple[Split, ...]] = {
     2: ("gradients", "optimizer state"),
     3: ("parameters", "gradients", "optimizer state"),
 }
-_STAGE_DOUBT = (
-    "With one backward pass in a step, stage 1 with `overlap_comm` makes the same calls as stage 2. With the default "
-    "`contiguous_gradients` it also keeps only its shard of the gradients."
-)
 
 
 def _updated_parameters(trace: Trace) -> list[Collective]:
@@ -122,7 +119,9 @@ def _recover(trace: Trace) -> Reduction:
         updated_dtype="float32",
         master_bytes=size_in_bytes(share, "float32") or 0,
         is_fitted=not is_default,
-        notes=tuple(filter(None, (note if _has_hooks(trace) or is_third else None, None if told else _STAGE_DOUBT))),
+        notes=tuple(
+            filter(None, (note if _has_hooks(trace) or is_third else None, None if told else Reason.ZERO_STAGE_UNKNOWN))
+        ),
     )
     return replace(reduction, shards=shards)
 

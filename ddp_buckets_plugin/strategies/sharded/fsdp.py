@@ -8,18 +8,19 @@ from collections.abc import Hashable, Iterable, Sequence
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.collective import group_size
+from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.reduction import BackwardPass, Reduction, Shards
 from ddp_buckets_plugin.model.tensor import size_in_bytes, total_if_known
 from ddp_buckets_plugin.model.trace import Label, LabelKind, Trace
 from ddp_buckets_plugin.strategies.carrying import gradient_tensors
-from ddp_buckets_plugin.strategies.passes import is_batch
-from ddp_buckets_plugin.strategies.sharded.filling import (
+from ddp_buckets_plugin.strategies.filling import (
     Padding,
     Sending,
     fill,
     padded_rows,
     parameter_gradients,
 )
+from ddp_buckets_plugin.strategies.passes import is_batch
 from ddp_buckets_plugin.strategies.sharded.units import Gathered, sharded_strategy, uses, with_units
 from ddp_buckets_plugin.strategies.strategy import recover_passes
 
@@ -204,7 +205,7 @@ def _recover(trace: Trace) -> Reduction:
         gradient_bytes=shard_bytes(trained.items()),
         updated_bytes=shard_bytes(trained.items()),
         updated_dtype=dtype,
-        notes=() if is_second else ("A trace shows each unit's flat parameter, but not the parameters inside it.",),
+        notes=() if is_second else (Reason.FLAT_PARAMETER,),
     )
     reduction = with_units(trace, base, sent, gathers, gathered, shards)
     return _without_padding(trace, reduction) if is_second and not ignored_bytes else reduction

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.model.reduction import BucketContents, Reduction, Shards
 from ddp_buckets_plugin.model.tensor import size_in_bytes, total_if_known
 from ddp_buckets_plugin.model.trace import Trace
-from ddp_buckets_plugin.strategies.sharded.filling import Padding, Sending, round_up
+from ddp_buckets_plugin.strategies.filling import Padding, Sending, round_up
 from ddp_buckets_plugin.strategies.sharded.units import gradient_dtype, sharded_strategy, uses, with_units
 from ddp_buckets_plugin.strategies.sharded.unlabelled import (
     data_ranks,

@@ -8,21 +8,22 @@ from statistics import median_high
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.reduction import BackwardPass, BucketContents, Reduction, Shards, Slot
+from ddp_buckets_plugin.model.run import Assumptions
 from ddp_buckets_plugin.model.tensor import size_in_bytes, total_if_known
 from ddp_buckets_plugin.model.trace import NO_INDEX, Library, Trace
-from ddp_buckets_plugin.model.units import counted, format_bytes
+from ddp_buckets_plugin.model.units import format_bytes
 from ddp_buckets_plugin.schema.buckets import Agreement, Bucket, Buckets, Sharding
-from ddp_buckets_plugin.schema.report import RunReport, agreement_words
 from ddp_buckets_plugin.strategies.carrying import gradient_tensors
+from ddp_buckets_plugin.strategies.filling import Sending
 from ddp_buckets_plugin.strategies.passes import step_at
-from ddp_buckets_plugin.strategies.sharded.filling import Sending
 from ddp_buckets_plugin.strategies.strategy import (
-    SET_SHAPES,
     Figure,
     Strategy,
     TensorMemory,
     describe_bucket,
+    observed_layout,
     optimizer_figure,
     whole_model,
     why_no_sizes,
@@ -132,9 +133,9 @@ def holdings(trace: Trace, reduction: Reduction) -> TensorMemory:
             return Figure(None, why_no_sizes(trace))
         return Figure(size_bytes, f"A rank holds only its shard of the {what}." if what in shards.splits else whole)
 
-    parameters = figure(shards.parameter_bytes, "parameters", "Every rank holds all the trained parameters.")
-    whole = "Every rank holds all the gradients." if shards.gradient_bytes else "The gradients live in the buckets."
-    kept = "The gradient buffers, with padding." if shards.buffer_bytes else "No buffer outlasts the backward pass."
+    parameters = figure(shards.parameter_bytes, "parameters", Reason.WHOLE_PARAMETERS)
+    whole = Reason.WHOLE_GRADIENTS if shards.gradient_bytes else Reason.GRADIENTS_IN_BUFFERS
+    kept = Reason.PADDED_BUFFERS if shards.buffer_bytes else Reason.NO_LASTING_BUFFER
     return TensorMemory(
         parameters=parameters,
         gradients=figure(shards.gradient_bytes, "gradients", whole),
@@ -156,38 +157,19 @@ def describe_sharding(trace: Trace, reduction: Reduction) -> Sharding | None:
     steps = max(len({one.step for one in reduction.passes}), 1)
     return Sharding(
         name=shards.name,
-        noun=shards.noun,
         ranks=shards.ranks,
         replicas=shards.replicas,
         splits=shards.splits,
         rule=shards.rule,
-        summary=_summary(shards),
-        layout=Buckets() if reduction.has_reducer else _layout(trace, reduction, shards),
         regathered_bytes=sum(regathered) // steps,
         owned_bytes=shards.owned_bytes,
         predicted_owned_bytes=shards.predicted_owned_bytes,
-        shares=_shares(shards) if shards.owned_bytes else None,
     )
 
 
-def _shares(shards: Shards) -> str:
-    least, most = format_bytes(min(shards.owned_bytes)), format_bytes(max(shards.owned_bytes))
-    each = f"Each rank updates {most if least == most else f'{least} to {most}'} of the parameters"
-    if shards.owned_bytes == shards.predicted_owned_bytes:
-        return f"{each}, exactly as predicted."
-    return f"{each}. The prediction differs, since a trace shows neither the groups nor frozen parameters."
-
-
-def _summary(shards: Shards) -> str:
-    if not shards.splits:
-        return f"{shards.name} averages the gradients, and shards nothing."
-    what = " and ".join(filter(None, (", ".join(shards.splits[:-1]), shards.splits[-1])))
-    over = counted(shards.ranks, "rank") if shards.ranks else "the ranks"
-    copies = f", in each of {shards.replicas:,} replicas" if (shards.replicas or 1) > 1 else ""
-    return f"{shards.name} shards the {what} over {over}{copies}."
-
-
-def _layout(trace: Trace, reduction: Reduction, shards: Shards) -> Buckets:
+def _layout(trace: Trace, reduction: Reduction, assumptions: Assumptions) -> Buckets:
+    if (shards := reduction.shards) is None:
+        return observed_layout(trace, reduction, assumptions)
     gathers = Counter(
         (unit, step_at(trace, trace.collectives[call].launch_us)) for call, unit in shards.gathers.items()
     )
@@ -217,18 +199,15 @@ def _layout(trace: Trace, reduction: Reduction, shards: Shards) -> Buckets:
     checks = [one.as_predicted for one in observed if one.as_predicted is not None]
     is_unexplained = any(unit.wire_bytes != 0 and not unit.slots for unit in units)
     agreement: Agreement = "mismatch" if not all(checks) else "consistent" if shards.is_fitted else "exact"
-    unknown = {}
+    unknown: dict[str, str] = {}
     if is_unexplained:
-        unknown["parameters"] = (
-            f"The trace does not show which gradients each {shards.noun} holds."
-            if trace.has_shapes
-            else f"The trace has no tensor shapes, so the parameters are unknown. {SET_SHAPES}"
-        )
+        unknown["parameters"] = Reason.UNIT_MEMBERS_HIDDEN if trace.has_shapes else Reason.NO_SHAPES
     if any(unit.size_bytes is None for unit in units):
-        unknown["bytes"] = f"The trace does not give the size of every {shards.noun}. {SET_SHAPES}"
+        unknown["bytes"] = Reason.BUCKET_WITHOUT_SIZE
     if not units:
-        unknown["observed"] = "The window has no step that sends its gradients. Profile a few whole training steps."
+        unknown["observed"] = Reason.NO_STEP_SENDS
     return Buckets(
+        noun=shards.noun,
         observed=observed,
         predicted=tuple(Bucket(bytes=one.predicted_bytes, dtype=one.dtype, parameters=()) for one in units if checks),
         agreement=agreement if checks and not is_unexplained else "unknown",
@@ -251,19 +230,5 @@ def _rest_of(unit: BucketContents, shards: Shards) -> str | None:
     return f"It has {format_bytes(unit.size_bytes - held_bytes)} of {rest}."
 
 
-def opening(report: RunReport) -> str:
-    sharding = report.sharding
-    if sharding is None:
-        return "A sharded job, but the trace of the rank that speaks for it does not show its units."
-    layout = sharding.layout
-    if not layout.observed:
-        return sharding.summary
-    size = f" of {format_bytes(layout.total_bytes)} in all" if layout.total_bytes else ""
-    words = f", {words}" if (words := agreement_words(report)) else ""
-    return f"{sharding.summary} It sends {counted(len(layout.observed), sharding.noun)}{size}{words}."
-
-
 #: Declares a strategy whose ``recover`` ends in ``with_units``.
-sharded_strategy: Callable[..., Strategy] = partial(
-    Strategy, kind="other_distributed", opening=opening, holdings=holdings
-)
+sharded_strategy: Callable[..., Strategy] = partial(Strategy, holdings=holdings, layout=_layout)

@@ -13,9 +13,7 @@ from ddp_buckets_plugin.model.reduction import Reduction
 from ddp_buckets_plugin.model.tensor import total_if_known
 from ddp_buckets_plugin.model.trace import Trace
 from ddp_buckets_plugin.strategies.carrying import OPEN_ROLES, gradient_tensors, reduces
-from ddp_buckets_plugin.strategies.groups import name_parallel_traffic
-from ddp_buckets_plugin.strategies.passes import METRIC_ELEMENTS
-from ddp_buckets_plugin.strategies.sharded.filling import (
+from ddp_buckets_plugin.strategies.filling import (
     Padding,
     Sending,
     fill,
@@ -23,6 +21,8 @@ from ddp_buckets_plugin.strategies.sharded.filling import (
     numbered,
     parameter_gradients,
 )
+from ddp_buckets_plugin.strategies.groups import name_parallel_traffic
+from ddp_buckets_plugin.strategies.passes import METRIC_ELEMENTS
 from ddp_buckets_plugin.strategies.strategy import recover_passes
 
 

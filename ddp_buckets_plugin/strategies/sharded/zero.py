@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.model.reduction import Reduction, Shards
 from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.trace import Phase, Trace
-from ddp_buckets_plugin.schema.report import RunReport
 from ddp_buckets_plugin.strategies.ddp.strategy import DDP
 
 _RULE = "Within each group of parameters, the largest goes first, and always to the rank that has the fewest elements."
@@ -62,15 +61,10 @@ def _recover(trace: Trace) -> Reduction:
     return replace(reduction, roles=tuple(roles), shards=shards)
 
 
-def _opening(report: RunReport) -> str:
-    return f"{DDP.opening(report)} {report.sharding.summary if report.sharding else ''}".rstrip()
-
-
 ZERO_REDUNDANCY = replace(
     DDP,
     name="zero_redundancy",
     id="zero_redundancy",
     recognises=lambda trace: bool(_steps(trace)) and DDP.recognises(trace),
-    opening=_opening,
     recover=_recover,
 )

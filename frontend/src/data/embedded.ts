@@ -17,11 +17,11 @@ function keyOf(route: Route, params: Params): string {
 }
 
 function listingOf(reports: RunReport[]): RunListing {
-  const runs = reports.map(({ name, kind, world_size, simulated, summary, rank_numbers }) => {
+  const runs = reports.map(({ name, strategy, world_size, simulated, summary, rank_numbers }) => {
     const file_count = rank_numbers.length;
     return {
       name,
-      kind,
+      strategy,
       world_size,
       simulated,
       summary,

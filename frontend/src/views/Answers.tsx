@@ -1,7 +1,6 @@
-import { greatest, rollups, sum } from "d3-array";
 import { Link } from "../components/Link";
 import { Sentence } from "../components/Sentence";
-import type { Answer, RunReport, StepTimes } from "../report";
+import type { Answer, RunReport } from "../report";
 import { SeverityMark } from "./Findings";
 
 const QUESTIONS = {
@@ -11,21 +10,11 @@ const QUESTIONS = {
   change: "What should I change first?",
 };
 
-/** A link that names a cause opens the timeline there. */
-function mainCause(step: StepTimes | null | undefined): string | undefined {
-  const totals = rollups(
-    step?.causes ?? [],
-    (parts) => sum(parts, ({ us }) => us),
-    ({ cause }) => cause,
-  );
-  return greatest(totals, ([, us]) => us)?.[0];
-}
-
-function AnswerCard({ answer, step }: { answer: Answer; step?: StepTimes | null }) {
-  const { question, title, detail, mark, view } = answer;
+function AnswerCard({ answer }: { answer: Answer }) {
+  const { question, title, detail, mark, view, cause } = answer;
   return (
     <article class="finding answer" data-severity={mark} aria-label={QUESTIONS[question]}>
-      <Link to={{ view, cause: question === "time" ? mainCause(step) : undefined }} class="covering">
+      <Link to={{ view, cause: cause ?? undefined }} class="covering">
         {QUESTIONS[question]}
       </Link>
       <h2>
@@ -40,11 +29,11 @@ function AnswerCard({ answer, step }: { answer: Answer; step?: StepTimes | null 
 }
 
 /** Each card leads to the view that has its evidence. */
-export function Answers({ answers, step }: { answers: Answer[]; step?: StepTimes | null }) {
+export function Answers({ answers }: { answers: Answer[] }) {
   return (
     <section aria-label="Answers" class="answers">
       {answers.map((answer) => (
-        <AnswerCard key={answer.question} answer={answer} step={step} />
+        <AnswerCard key={answer.question} answer={answer} />
       ))}
     </section>
   );

@@ -1,31 +1,31 @@
 import { Sentence } from "../components/Sentence";
 import { counted } from "../format";
 import type { Problem, RunReport } from "../report";
-import { splitFirstSentence } from "../text";
 
 const PROBLEMS_IN_FULL = 3;
-/** An answer longer than this is too much to set in bold, so only its first sentence is. */
+/** An answer longer than this is set in smaller type. */
 const LONGEST_HEADING = 130;
 
 interface Props {
   report: RunReport;
   /** The view's answer to its question. */
   answer: string;
+  /** A sentence that goes on from it. */
+  detail?: string | false | null;
   facts?: string;
 }
 
 /** Opens every view of a run: the answer, and whatever qualifies all figures below it. */
-export function Headline({ report, answer, facts }: Props) {
-  const [heading, rest] = answer.length > LONGEST_HEADING ? splitFirstSentence(answer) : [answer, ""];
+export function Headline({ report, answer, detail, facts }: Props) {
   return (
     <>
       <header class="headline">
-        <h1>
-          <Sentence text={heading} plain />
+        <h1 class={answer.length > LONGEST_HEADING ? "long" : undefined}>
+          <Sentence text={answer} plain />
         </h1>
-        {rest && (
+        {detail && detail !== answer && (
           <p>
-            <Sentence text={rest} />
+            <Sentence text={detail} />
           </p>
         )}
         <div class="row">

@@ -1,3 +1,4 @@
+import { sum } from "d3-array";
 import type { Place } from "../place";
 import type { RankReport, RunReport, StepTimes } from "../report";
 
@@ -18,20 +19,21 @@ export interface ViewProps {
   rank: RankReport;
 }
 
-export const KIND_NAMES = {
-  ddp: "DDP",
-  data_parallel: "nn.DataParallel",
-  other_distributed: "distributed, not DDP",
-  single_process: "single process",
-};
+export const usesDdp = ({ strategy }: RunReport): boolean => strategy === "ddp" || strategy === "zero_redundancy";
 
-export const LAUNCH = "torchrun --nproc-per-node 2 -m ddp_buckets_plugin.run --logdir logs/my-run train.py";
+/** Whether the script all-reduces its gradients itself. Its predicted buckets are then those that DDP would make. */
+export const sendsByHand = ({ strategy, sharding }: RunReport): boolean => strategy === "manual" && !sharding;
+
+/** Whose rule makes the predicted layout. */
+export const makerOf = (report: RunReport): string => (!usesDdp(report) && report.sharding?.name) || "DDP";
+
+export const LAUNCH = "ddp-buckets run --logdir logs/my-run -- torchrun --nproc-per-node 2 train.py";
 
 export const timesAt = (rank: RankReport, step: string | undefined): StepTimes | null =>
   step ? (rank.steps.find((times) => String(times.step) === step) ?? null) : rank.typical_step;
 
 export const stepName = (step: string | number | null | undefined): string =>
-  step === null || step === undefined ? "typical step" : `step ${step}`;
+  step === null || step === undefined ? "mean step" : `step ${step}`;
 
 /** Why a rank has no value for a field. */
 export const whyUnknown = (rank: RankReport, field: string): string | undefined =>
@@ -39,3 +41,7 @@ export const whyUnknown = (rank: RankReport, field: string): string | undefined 
 
 /** The rank to ask for. A link may name one that the run lacks, and the view then shows another. */
 export const rankParam = (place: Place, { rank }: RankReport): string | undefined => place.rank && String(rank);
+
+/** The communication that no compute hides: the step's causes `transfer` and `waiting`. */
+export const exposedIn = ({ causes }: StepTimes): number =>
+  sum(causes, ({ cause, us }) => (cause === "transfer" || cause === "waiting" ? us : 0));

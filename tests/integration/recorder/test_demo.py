@@ -49,7 +49,7 @@ def test_vgg16_bn_sends_6_buckets_as_predicted_and_the_report_says_why_not_22(tm
 def test_the_other_scripts_leave_a_recorded_run(tmp_path, script, arguments, batch_sizes):
     run_ranks(run_demo, 2, script, "--logdir", tmp_path, "--steps", 2, *arguments)
     (run,) = load(tmp_path).runs
-    assert (run.kind, run.buckets.cap.source) == ("ddp", "recorded")
+    assert (run.strategy, run.buckets.cap.source) == ("ddp", "recorded")
     assert [rank.batch_size for rank in run.ranks] == batch_sizes
 
 

@@ -13,7 +13,7 @@ JOBS = {
     "late": Job(profile_memory=True, ranks={1: Rank(delay_us=9000)}),
     "hungry": Job(profile_memory=True, activation_bytes_per_sample=12 * MIB),
 }
-REGRESSION_GATES = ("--max-step-regression", "10", "--max-memory-regression", "5%")
+REGRESSION_GATES = ("--max-throughput-drop", "10", "--max-memory-regression", "5%")
 
 
 @pytest.fixture(scope="module")
@@ -62,12 +62,12 @@ def test_an_exported_comparison_keeps_runs_of_one_name_apart(tmp_path):
 @pytest.mark.parametrize(
     ("words", "status"),
     [
-        ("base --base base.json --max-step-regression 0 --max-memory-regression 0 --fail-on warning", 0),
-        ("late --base base.json --max-step-regression 10", 1),
-        ("late --base base.json --max-step-regression 100", 0),
+        ("base --base base.json --max-throughput-drop 0 --max-memory-regression 0 --fail-on warning", 0),
+        ("late --base base.json --max-throughput-drop 10", 1),
+        ("late --base base.json --max-throughput-drop 50", 0),
         ("late --base base.json --max-memory-regression 5", 0),
         ("hungry --base base.json --max-memory-regression 5%", 1),
-        ("hungry --base base.json --max-step-regression 10", 0),
+        ("hungry --base base.json --max-throughput-drop 10", 0),
         ("late --fail-on straggler", 1),
         ("late --fail-on critical --fail-on redundant-sync", 0),
         ("late --fail-on critical,straggler", 1),
@@ -85,9 +85,9 @@ def test_only_the_gates_asked_for_apply(words, status):
         ("base", "No gate"),
         ("base --base late", "No gate"),
         ("base --fail-on stragler", "straggler"),
-        ("base --max-step-regression 5", "--base"),
-        ("base --base late --max-step-regression nan", "number"),
-        ("base --base absent.json --max-step-regression 5", "absent.json"),
+        ("base --max-throughput-drop 5", "--base"),
+        ("base --base late --max-throughput-drop nan", "number"),
+        ("base --base absent.json --max-throughput-drop 5", "absent.json"),
         (". --fail-on warning", "4 runs"),
     ],
 )

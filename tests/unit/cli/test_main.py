@@ -97,7 +97,7 @@ def test_a_closed_stdout_is_silent_and_keeps_the_status(run, words, status):
 def test_a_closed_stderr_leaves_only_results_on_stdout(run):
     done, failed = (with_closed("2>&-", "report", logdir, "--json") for logdir in (run, run / "absent"))
 
-    assert (done.returncode, json.loads(done.stdout)["schema"]) == (0, 1)
+    assert (done.returncode, json.loads(done.stdout)["schema"]) == (0, 2)
     assert (failed.returncode, failed.stdout) == (2, b"")
 
 
@@ -107,8 +107,7 @@ def test_an_ascii_terminal_gets_substitutes(run):
     )
 
     text = process.stdout.decode("ascii")
-    assert "Run \\xe9\\u65e5\\u672c" in text
-    assert " us " in text
+    assert (process.returncode, text.splitlines()[:2]) == (0, ["Run ???", "-" * len(text.splitlines()[1])])
 
 
 def test_json_is_utf8_in_any_locale_and_needs_no_heavy_module(run):

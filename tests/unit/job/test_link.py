@@ -17,7 +17,7 @@ def test_one_size_gives_the_rate_alone_with_more_doubt():
     two = measured_link([LinkSample(MB, 150), LinkSample(50 * MB, 5050)], 1)
 
     assert (one.latency_us, one.us_per_byte) == (None, pytest.approx(1e-4))
-    assert one.rate_doubt > two.rate_doubt
+    assert one.rate_error > two.rate_error
 
 
 def test_a_nominal_link_carries_each_byte_of_a_ring_almost_twice():

@@ -89,7 +89,7 @@ def test_a_run_with_nothing_readable_says_why(tmp_path):
 
     report = only_report(tmp_path)
 
-    assert (report.kind, file_problems(report)) == (None, {("unreadable", "rank0.pt.trace.json")})
+    assert (report.traced, file_problems(report)) == (False, {("unreadable", "rank0.pt.trace.json")})
 
 
 def test_a_passing_failure_is_not_remembered(tmp_path, monkeypatch):
@@ -105,7 +105,7 @@ def test_a_fault_in_the_analysis_costs_one_run(tmp_path, monkeypatch):
     Job().write_all(tmp_path / "bad")
     Job().write_all(tmp_path / "good")
     real = build.build_report
-    monkeypatch.setattr(build, "build_report", lambda facts: real(facts) if facts.run.name == "good" else 1 / 0)
+    monkeypatch.setattr(build, "build_report", lambda one: real(one) if one.evidence.run.name == "good" else 1 / 0)
 
     reports = reports_in(tmp_path)
 

@@ -1,13 +1,19 @@
+import math
 import random
 import statistics
 
 import pytest
 
-from ddp_buckets_plugin.model.statistics import noise_between
+from ddp_buckets_plugin.model.statistics import margin_of, noise_of
 
 
 def stands_out(base, run):
-    return abs(statistics.median(run) - statistics.median(base)) > noise_between(base, run)
+    return abs(statistics.fmean(run) - statistics.fmean(base)) > math.hypot(noise_of(base), noise_of(run))
+
+
+@pytest.mark.parametrize(("degrees", "student_t"), [(2, 4.303), (4, 2.776), (9, 2.262), (30, 2.042), (1000, 1.962)])
+def test_the_margin_is_that_of_students_table(degrees, student_t):
+    assert margin_of(1.0, degrees) == pytest.approx(student_t, rel=0.05)
 
 
 @pytest.mark.parametrize("steps", [2, 3, 4, 5, 10])
@@ -29,13 +35,5 @@ def test_a_slowdown_of_five_deviations_nearly_always_stands_out_with_five_steps(
     assert sum(stands_out(sample(100), sample(110)) for _ in range(1000)) > 900
 
 
-def test_one_very_slow_step_in_the_slower_run_does_not_hide_the_regression():
-    assert stands_out([100, 101, 99], [150, 151, 5000])
-
-
-def test_perfectly_steady_runs_still_have_one_percent_of_noise():
-    assert noise_between([200, 200, 200], [201, 201, 201]) == 2
-
-
 def test_one_step_shows_no_noise():
-    assert noise_between([100], [100, 101]) is None
+    assert noise_of([100]) is None

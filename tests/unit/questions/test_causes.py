@@ -3,24 +3,15 @@
 import json
 from dataclasses import dataclass, replace
 
-import numpy as np
 import pytest
 
-from ddp_buckets_plugin.advice.findings.registry import RULES
-from ddp_buckets_plugin.advice.findings.rule import Figures
 from ddp_buckets_plugin.job.evidence import gather_evidence
-from ddp_buckets_plugin.job.step_table import Ledger, of
 from ddp_buckets_plugin.model.record import RECORD_KEY, Record
-from ddp_buckets_plugin.questions.time.delays import with_cause
-from ddp_buckets_plugin.rank.activity import PHASES
 from ddp_buckets_plugin.records.codec import encode_record
-from ddp_buckets_plugin.report.build import build_report
 from ddp_buckets_plugin.review.comparison import compare_runs
-from ddp_buckets_plugin.schema.communication import Straggler
-from ddp_buckets_plugin.schema.report import Setting
 from tests.support import nccl_traces
 from tests.support.kineto import NODE, Events, kineto_text
-from tests.support.synthetic_runs import evidence_of
+from tests.support.synthetic_runs import evidence_of, report_on
 from tests.support.traces import make_run, read_data
 
 KERNELS = 100
@@ -41,6 +32,8 @@ class Loop:
     uploads: bool = False
     in_graph_gap_us: float = 0
     unprofiled_step_us: float | None = None
+    #: The name of an optimizer, whose step has twice as many kernels again.
+    optimizer: str | None = None
 
 
 def trace_of(loop):
@@ -75,6 +68,14 @@ def trace_of(loop):
                 with events.span("aten::item"), events.span("aten::_local_scalar_dense"):
                     call("cudaStreamSynchronize", gpu_us)
                 events.now_us += loop.item_us
+        if loop.optimizer:
+            with events.span(f"Optimizer.step#{loop.optimizer}.step", cat="user_annotation"):
+                for _ in range(2 * KERNELS):
+                    with events.span("aten::add_"):
+                        events.now_us += loop.host_us - 8
+                        correlation = events.launch()
+                    gpu_us = max(gpu_us, events.now_us) + loop.kernel_us
+                    events.kernel("add", gpu_us - loop.kernel_us, gpu_us, correlation)
         events.add("user_annotation", f"ProfilerStep#{number}", start_us, events.now_us)
     record = Record(torch_version="2.13.0", unprofiled_step_us=loop.unprofiled_step_us)
     return events.document(**{RECORD_KEY: json.loads(encode_record(record))} if loop.unprofiled_step_us else {})
@@ -82,7 +83,7 @@ def trace_of(loop):
 
 def report_of(loop):
     text = kineto_text(trace_of(loop))
-    return build_report(gather_evidence(make_run({0: read_data(text)}, 1)))
+    return report_on(gather_evidence(make_run({0: read_data(text)}, 1)))
 
 
 def causes_of(report):
@@ -95,7 +96,7 @@ def causes_of(report):
 def test_a_busy_gpu_has_no_cause_but_compute_and_no_advice_although_the_host_pauses():
     report = report_of(Loop(pause=("user_annotation", "enumerate(DataLoader)#_X.__next__", 15_000)))
 
-    assert causes_of(report) == {"compute": pytest.approx(KERNELS * 300)}
+    assert (causes_of(report)["compute"], report.summary.step_us) == pytest.approx((KERNELS * 300,) * 2)
     assert report.findings == ()
 
 
@@ -115,10 +116,11 @@ def test_only_the_part_of_a_pause_that_starves_the_gpu_is_charged_and_promised(p
 
     gained_us = slow.summary.step_us - fast.summary.step_us
     assert gained_us == pytest.approx(50_000 - KERNELS * (300 - 100), rel=0.02)
+    # The first step has no lead to lose, so the mean step gains more than the usual one.
+    gained_us = slow.summary.mean_step_us - fast.summary.mean_step_us
     assert causes_of(slow)[cause] == pytest.approx(gained_us, rel=0.02)
     assert {one.where for one in slow.ranks[0].typical_step.causes if one.cause == cause} == {pause[1]}
-    # The first step has no lead to lose.
-    assert (slow.changes[0].id, slow.changes[0].gain_us) == (finding, pytest.approx(gained_us, rel=0.12))
+    assert (slow.changes[0].id, slow.changes[0].gain_us) == (finding, pytest.approx(gained_us, rel=0.02))
 
 
 def test_short_kernels_are_launch_bound_less_what_the_profiler_adds():
@@ -162,19 +164,18 @@ def test_a_gain_that_a_slower_rank_would_swallow_is_not_promised():
     def report(input_us):
         # Rank 0 waits for its input, and rank 1 computes 12 ms longer.
         ranks = {0: nccl_traces.Rank(delay_us=input_us), 1: nccl_traces.Rank(slowdown=1.5, delay_us=input_us / 3)}
-        return build_report(evidence_of(nccl_traces.Job(steps=6, ranks=ranks)))
+        return report_on(evidence_of(nccl_traces.Job(steps=6, ranks=ranks)))
 
     slow, fast = report(30_000), report(0)
 
     gains = {change.id: change.gain_us for change in slow.changes}
-    assert gains["input-bound"] == pytest.approx(slow.summary.step_us - fast.summary.step_us, rel=0.05)
-    assert gains["input-bound"] < 20_000
+    assert 0.9 < gains["input-bound"] / (slow.summary.mean_step_us - fast.summary.mean_step_us) <= 1
 
 
 def test_another_ranks_stalls_do_not_hide_a_rank_that_is_always_late():
     def report(delay_us):
         ranks = {0: nccl_traces.Rank(stall_us=100_000), 1: nccl_traces.Rank(delay_us=delay_us)}
-        return build_report(evidence_of(nccl_traces.Job(steps=10, ranks=ranks)))
+        return report_on(evidence_of(nccl_traces.Job(steps=10, ranks=ranks)))
 
     slow, fast = report(12_000), report(0)
 
@@ -184,78 +185,14 @@ def test_another_ranks_stalls_do_not_hide_a_rank_that_is_always_late():
     assert "straggler" not in {finding.id for finding in fast.findings}
 
 
-@pytest.mark.parametrize("waiting_in", ["backward", "optimizer"])
-def test_a_pause_gains_as_much_after_the_steps_last_collective_as_before_it(waiting_in):
-    keys = [("transfer", "backward", None), ("transfer", "optimizer", None), ("waiting", waiting_in, None)]
-    keys.append(("host", "optimizer", "save"))
-    entries = [(0, 0, 5), (0, 1, 1), (0, 2, 40), (1, 0, 5), (1, 1, 1), (1, 3, 40)]
-    ledger = Ledger(
-        ranks=[0, 1],
-        steps=[0],
-        keys=keys,
-        cell=np.array([rank * len(PHASES) + PHASES.index(keys[key][1]) for rank, key, _ in entries]),
-        key=np.array([key for _, key, _ in entries]),
-        time_us=np.array([float(us) for *_, us in entries]),
-        **dict.fromkeys(("passes", "elements", "layers"), np.ones((2, 1))),
-    )
-
-    assert ledger.gain_without(of("host")).us == 40
-
-
-#: What one of three healthy ranks on two cores spent beyond the others, in ms.
-CROWDED = (36, 45, 35, 40, 29, 17)
-
-
-@pytest.mark.parametrize(
-    ("excess_ms", "places", "elements", "on_gpu", "is_straggler"),
-    [
-        (CROWDED, [None], 1, False, False),
-        (CROWDED, ["before aten::mm", "before aten::add", "before aten::t"], 1, False, False),
-        (CROWDED, ["before aten::mm"], 1, False, True),
-        (CROWDED, [None], 1.5, False, True),
-        (CROWDED, [None], 1, True, True),
-        ([3 * ms for ms in CROWDED], [None], 1, False, True),
-        ((30, 31, 29, 30, 32, 30), [None], 1, False, True),
-    ],
-    ids=["compute", "here and there", "one place", "more work", "a GPU", "doubled", "clockwork"],
-)
-def test_a_rank_on_a_crowded_core_is_no_straggler(excess_ms, places, elements, on_gpu, is_straggler):
-    keys = [("compute", "forward", None), *(("host" if place else "compute", "forward", place) for place in places)]
-    entries = [(rank, step, 0, 44) for rank in range(2) for step in range(6)]
-    entries += [(1, step, key, ms / len(places)) for step, ms in enumerate(excess_ms) for key in range(1, len(keys))]
-    ledger = Ledger(
-        ranks=[0, 1],
-        steps=list(range(6)),
-        keys=keys,
-        cell=np.array([(6 * rank + step) * len(PHASES) + PHASES.index("forward") for rank, step, *_ in entries]),
-        key=np.array([key for *_, key, _ in entries]),
-        time_us=np.array([1e3 * ms for *_, ms in entries]),
-        elements=np.array([[1] * 6, [elements] * 6]),
-        **dict.fromkeys(("passes", "layers"), np.ones((2, 6))),
-    )
-    late = Straggler(rank=1, last_count=6, late_us_per_step=35e3, phase="forward", late_steps=6, consistent=True)
-
-    assert with_cause(late, ledger, on_gpu).consistent == is_straggler
-
-
 @pytest.mark.parametrize(
     ("optimizer", "advice"),
     [("AdamW", "`torch.optim.AdamW`."), ("SGD", "`torch.optim.SGD`, from torch 2.3."), ("NAdam", "the GPU is busy.")],
 )
 def test_fusing_is_advised_only_where_torch_has_it(optimizer, advice):
-    report = report_of(Loop(kernel_us=30))
-    ledger = Ledger(
-        ranks=[0],
-        steps=[0],
-        keys=[("launch", "optimizer", None)],
-        cell=np.array([PHASES.index("optimizer")]),
-        key=np.array([0]),
-        time_us=np.array([7000.0]),
-        **dict.fromkeys(("passes", "elements", "layers"), np.ones((1, 1))),
-    )
-    report.settings["optimizer"] = Setting(optimizer, "measured")
+    report = report_of(Loop(kernel_us=30, optimizer=optimizer))
 
-    assert RULES["launch-bound"].apply(Figures(report, ledger=ledger)).fix.endswith(advice)
+    assert next(one for one in report.findings if one.id == "launch-bound").fix.endswith(advice)
 
 
 LOADING = Loop(host_us=300, pause=("cpu_op", "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__", 50_000))
@@ -265,9 +202,13 @@ TWO_SLOW_BATCHES = replace(LOADING, pause_factors=(1, 1, 3, 1, 4, 1))
 def test_two_slow_steps_in_six_do_not_shrink_the_typical_step_s_compute():
     typical = report_of(TWO_SLOW_BATCHES).ranks[0].typical_step
 
-    assert typical.compute_us == pytest.approx(KERNELS * LOADING.kernel_us, rel=0.02)
+    assert typical.time_of("compute") == pytest.approx(KERNELS * LOADING.kernel_us, rel=0.02)
 
 
-def test_the_verdict_says_why_a_gain_exceeds_the_usual_cost():
-    assert "as some steps or ranks lose more" in report_of(TWO_SLOW_BATCHES).verdict
-    assert "lose more" not in report_of(LOADING).verdict
+def test_slow_batches_in_some_steps_are_told_apart_from_the_usual_wait_and_gain_no_more_than_they_cost():
+    found = {one.id: one for one in report_of(TWO_SLOW_BATCHES).findings}
+
+    # Two of the five timed steps wait 100 and 150 ms longer than the usual 50.
+    assert found["periodic-stall"].cost_us_per_step == pytest.approx(250_000 / 5, rel=0.02)
+    assert found["input-bound"].cost_us_per_step == pytest.approx(50_000, rel=0.02)
+    assert all(one.change.gain_us <= one.cost_us_per_step for one in found.values())

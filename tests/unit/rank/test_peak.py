@@ -6,7 +6,6 @@ from ddp_buckets_plugin.job.evidence import gather_evidence
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from ddp_buckets_plugin.model.trace import Allocations, Step
 from ddp_buckets_plugin.model.units import GIB, MIB
-from ddp_buckets_plugin.report.build import build_report
 from tests.support.command_line import ddp_buckets, flowing
 from tests.support.crashes import finding_of, write_files
 from tests.support.logdirs import only_report
@@ -15,6 +14,7 @@ from tests.support.nccl_traces import Job, Rank, write_run
 from tests.support.nvidia_smi import Card, stray_context_cards, table
 from tests.support.planning import plan_of, simulate
 from tests.support.shared import DATA, needs_shared
+from tests.support.synthetic_runs import report_on
 
 CARD_MIB = Card.total_mib
 
@@ -34,7 +34,7 @@ def report_of(*steps, reserved_mib=None):
             Step(number, start, end) for number, (start, end) in enumerate(zip([0, *ends], ends, strict=False))
         ),
     )
-    return build_report(gather_evidence(evidence_of([trace]).run))
+    return report_on(gather_evidence(evidence_of([trace]).run))
 
 
 WORK = [(500, 0), (-500, 0)]

@@ -81,7 +81,7 @@ def test_a_gradient_outside_the_buckets_is_no_duplicate(views, gradient_mib, dup
     reduced, ignored = Slot(tensor=tensor_of(8), ready=0), Slot(tensor=tensor_of(2), ready=1)
     result = account([make_trace()], reduced=reduction(8, parameters=(reduced, ignored), bucket_views=views))
     assert result.ranks[0].gradient_bytes == gradient_mib * MIB
-    assert result.summary.duplicate_gradient_bytes == duplicate_mib * MIB
+    assert result.summary.view_saving_bytes == duplicate_mib * MIB
 
 
 def wrapper_of(**mib_by_name):

@@ -36,7 +36,7 @@ def test_snapshots_are_ranks_side_by_side_with_their_lines(tmp_path):
     report = report_on(tmp_path, {"rank0.pickle": pickled(), "memory.rank1.pkl": pickled(activation_mib=500, device=1)})
 
     peak = report.ranks[1].memory.at_peak
-    assert (report.kind, [rank.memory.peak_allocated_bytes / MIB for rank in report.ranks]) == (None, [500, 700])
+    assert (report.traced, [rank.memory.peak_allocated_bytes / MIB for rank in report.ranks]) == (False, [500, 700])
     assert {part.category: part.bytes / MIB for part in peak.parts} == {
         "parameters": 100,
         "gradients": 100,

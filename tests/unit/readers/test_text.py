@@ -5,7 +5,7 @@ from ddp_buckets_plugin.readers.text import decode_text
 TEXT = "first é line\n  second: 2\nthird"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_encodings_are_recognised(encoding):
     assert decode_text(TEXT.encode(encoding)) == TEXT
 

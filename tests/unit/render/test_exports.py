@@ -93,8 +93,8 @@ def test_a_file_name_is_fit_for_a_header(analysed, name):
 @pytest.mark.parametrize(
     ("format", "with_base", "table", "file_name", "start"),
     [
-        ("json", False, None, "ddp-buckets-resume-run-2-24181b9f.json", b'{"schema":1,"runs":['),
-        ("json", True, None, "ddp-buckets-resume-run-2-24181b9f-vs-run.json", b'{"schema":1,"base":"run"'),
+        ("json", False, None, "ddp-buckets-resume-run-2-24181b9f.json", b'{"schema":2,"runs":['),
+        ("json", True, None, "ddp-buckets-resume-run-2-24181b9f-vs-run.json", b'{"schema":2,"base":"run"'),
         ("markdown", False, "ranks", "ddp-buckets-resume-run-2-24181b9f.md", b"### Run"),
         ("csv", False, None, "ddp-buckets-resume-run-2-24181b9f-communication.csv", b"run,rank,name,calls"),
         ("csv", True, None, "ddp-buckets-resume-run-2-24181b9f-vs-run.csv", b"id,label"),

@@ -11,7 +11,6 @@ from ddp_buckets_plugin.render.safe_text import plain
 from ddp_buckets_plugin.render.text import print_text
 from ddp_buckets_plugin.review.comparison import compare_runs
 from ddp_buckets_plugin.schema.communication import CauseTime
-from ddp_buckets_plugin.schema.memory import AtPeak, PeakPart
 from ddp_buckets_plugin.schema.report import Report
 from tests.support.run_reports import HOSTILE_NAMES, bucket, memory, named_everywhere, operation, run_report, step_times
 
@@ -87,7 +86,7 @@ def test_many_ranks_show_their_spread_and_outliers():
     ranks[123] = replace(ranks[123], typical_step=step_times(None, 300e3))
     ranks[456] = replace(ranks[456], memory=memory(700))
 
-    text = report_text(replace(run, ranks=tuple(ranks)))
+    text = report_text(replace(run, ranks=tuple(ranks), notable_ranks=(123, 456)))
 
     assert [row(text, label)[1] for label in ("median", "maximum", "123")] == ["100 ms", "300 ms", "300 ms"]
     assert row(text.partition("\nMemory\n")[2], "456")[-1] == "700 MiB"
@@ -105,18 +104,7 @@ def test_compute_is_the_same_in_the_table_of_ranks_and_in_that_of_causes():
     causes = (CauseTime("compute", "forward", 82_000, None), CauseTime("transfer", "backward", 10_000, None))
     step = replace(step_times(None, 100_000), causes=(*causes, CauseTime("host", "input", 8000, None)))
 
-    text = report_text(run_report(rank={"typical_step": step})).partition("Time in a typical step")[2]
+    text = report_text(run_report(rank={"typical_step": step})).partition("Time in the mean step")[2]
 
-    assert row(text, "0")[1:5] == ["100 ms", "82.0 ms", "10.0 ms", "8.0 ms"]
+    assert row(text, "0")[1:6] == ["100 ms", "82.0 ms", "10.0 ms", "0 µs", "8.0 ms"]
     assert row(text, "compute")[2] == "82.0 ms"
-
-
-def test_on_the_cpu_the_only_peak_is_the_one_that_holds_the_model():
-    peak = AtPeak(step=1, phase="backward", bytes=45 << 20, parts=(PeakPart("parameters", 45 << 20),))
-    unknown = {"peak_reserved_bytes": "No reserved memory."}
-    on_cpu = memory(7, total_bytes=30 << 20, scope="tensors", at_peak=peak, unknown=unknown)
-
-    text = report_text(run_report(rank={"memory": on_cpu})).partition("\nMemory\n")[2]
-
-    assert row(text, "0")[1:] == ["10 MiB", "10 MiB", "10 MiB", "45 MiB"]
-    assert "reserved" not in text

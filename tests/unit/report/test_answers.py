@@ -1,73 +1,58 @@
 """The four answers, on reports built in code and on jobs whose figures follow by arithmetic."""
 
 import pytest
-from msgspec.structs import replace
 
+from ddp_buckets_plugin.advice.answers import answer_all, choose_lead
 from ddp_buckets_plugin.model.units import MIB
-from ddp_buckets_plugin.report.answers import answer_all
-from ddp_buckets_plugin.schema.changes import Change
-from ddp_buckets_plugin.schema.memory import AtPeak, Memory, MemoryGrowth, MemoryPart, PeakPart
+from ddp_buckets_plugin.schema.findings import Change
+from ddp_buckets_plugin.schema.memory import MemoryGrowth, MemoryPart
 from tests.support.logdirs import only_report
 from tests.support.nccl_traces import Job, write_run
 from tests.support.run_reports import finding, memory, run_report
+from tests.support.synthetic_runs import analysis_with, evidence_of
 
-PEAK = AtPeak(step=1, phase="backward", bytes=60 * MIB, parts=(PeakPart("activations", 60 * MIB),))
 COMPRESS = Change(action="Compress the gradients", gain_us=4000)
 
 
-def answer_to(question, report):
-    return next(answer for answer in answer_all(report, None) if answer.question == question)
+def answer_to(question, findings=(), changes=(), rank_memory=None, **others):
+    """Of a job whose steps take 100 ms."""
+    ranks = run_report(rank={"memory": rank_memory or memory()}).ranks
+    facts = analysis_with(evidence_of(Job()), ranks=ranks, pace={"step_us": 1e5, "mean_step_us": 1e5}, **others).facts
+    answers = answer_all(facts, choose_lead(facts, findings, changes), changes)
+    return next(answer for answer in answers if answer.question == question)
 
 
-def test_the_use_of_a_whole_gpu_is_explained_by_parts_that_add_up_to_it():
+def test_the_use_of_a_whole_gpu_is_explained_by_its_largest_parts():
     sizes_mib = {"parameters": 10, "activations": 50, "extra_context": 30, "cache": 10}
     parts = tuple(
         MemoryPart(category=name, bytes=mib * MIB, source="derived", note="") for name, mib in sizes_mib.items()
     )
 
-    answer = answer_to("memory", run_report(rank={"memory": memory(100, scope="gpu", parts=parts, at_peak=PEAK)}))
+    answer = answer_to("memory", rank_memory=memory(100, scope="gpu", parts=parts))
 
     assert answer.title == "100 MiB in use on the GPU"
-    assert answer.detail == "Tensors take 60 MiB, then come extra contexts (30 MiB) and cache (10 MiB)."
+    assert answer.detail == "Largest: activations (50 MiB), extra contexts (30 MiB) and parameters (10 MiB)."
 
 
-@pytest.mark.parametrize(
-    ("findings", "mark", "opening"),
-    [((finding("memory-growth"),), "warning", "It grows by 3 MiB a step."), ((), "plain", "Largest: activations")],
-)
-def test_growth_shows_in_the_answer_on_memory_if_it_is_a_finding(findings, mark, opening):
+def test_growth_shows_in_the_answer_on_memory():
     growth = MemoryGrowth(rank=0, ranks=(0,), bytes_per_step=3 * MIB, steps=3, source=None, steps_left=None)
-    report = run_report(rank={"memory": memory(at_peak=PEAK)}, memory=Memory(growth=growth), findings=findings)
 
-    answer = answer_to("memory", report)
+    answer = answer_to("memory", memory={"growth": growth})
 
-    assert (answer.mark, answer.detail[: len(opening)]) == (mark, opening)
+    assert (answer.mark, answer.detail.partition(".")[0]) == ("warning", "It grows by 3 MiB a step")
 
 
-def test_a_fault_is_answered_with_an_action_and_the_first_sentence_of_its_fix():
-    fault = finding("unsynced-gradients", "critical", fix="Call `model. Forward` on v2.1 only. Then wait.")
+def test_a_fault_is_answered_with_an_action_and_its_fix():
+    answer = answer_to("change", [finding("unsynced-gradients", "critical", fix="Call the wrapper.")])
 
-    answer = answer_to("change", run_report(findings=(fault,)))
-
-    assert (answer.title, answer.detail) == ("Bring the replicas back in sync", "Call `model. Forward` on v2.1 only.")
+    assert (answer.title, answer.detail) == ("Bring the replicas back in sync", "Call the wrapper.")
 
 
 @pytest.mark.parametrize(
-    ("findings", "detail"),
-    [
-        ((), "This is optional, and would gain about 4.0 ms a step (4%)."),
-        ((finding("x", change=COMPRESS, fix="Register a hook. Or not."),), "Register a hook."),
-        (
-            (finding("x", change=COMPRESS, fix="Compress the gradients now."),),
-            "That would gain about 4.0 ms a step (4%).",
-        ),
-    ],
+    ("findings", "opening"), [((), "This is optional, and would"), ((finding("x", change=COMPRESS),), "That would")]
 )
-def test_a_change_says_whether_it_is_needed_and_does_not_repeat_its_title(findings, detail):
-    report = run_report(changes=(COMPRESS,), findings=findings)
-    report = replace(report, summary=replace(report.summary, mean_step_us=100_000))
-
-    assert answer_to("change", report).detail == detail
+def test_a_change_says_whether_it_is_needed(findings, opening):
+    assert answer_to("change", findings, [COMPRESS]).detail == f"{opening} gain about 4.0 ms a step (4%)."
 
 
 def test_with_ranks_missing_no_time_is_put_down_to_transfer_alone(tmp_path):

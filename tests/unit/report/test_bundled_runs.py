@@ -5,6 +5,7 @@ from importlib.resources import files
 import pytest
 
 from ddp_buckets_plugin import load
+from ddp_buckets_plugin.model.units import format_time
 from ddp_buckets_plugin.render.run_document import report_documents
 from ddp_buckets_plugin.review.comparison import compare_runs
 from ddp_buckets_plugin.schema.report import Report
@@ -56,15 +57,14 @@ def test_the_link_of_1_gbit_reads_in_full_for_send_and_recv_and_half_for_all_red
     assert runs["slow-link"].communication.bandwidth[0].yardstick_pct == pytest.approx(100, abs=10)
 
 
-def test_the_exposed_time_says_whose_it_is_in_the_list_and_in_a_comparison(runs):
-    run, scope = runs["uneven-split"], "on rank 1 (5.6 ms to 232 ms across ranks)"
+def test_the_exposed_time_is_the_mean_of_the_ranks_in_the_list_and_in_a_comparison(runs):
+    run = runs["uneven-split"]
     listed = next(report_documents(Report(runs=(run, run)))).sections[0].blocks[0]
     compared = next(metric for metric in compare_runs(run, run).metrics if metric.id == "exposed")
 
-    assert run.communication.exposed_us == run.ranks[run.communication.exposed_rank].typical_step.exposed_us
-    assert run.summary.exposed_scope == scope
-    assert "5.6 ms on rank 1" in listed.rows[0]
-    assert compared.note.count(scope) == 2
+    mean_us = sum(rank.typical_step.time_of("transfer", "waiting") for rank in run.ranks) / 2
+    assert (run.summary.exposed_us, compared.run) == pytest.approx((mean_us, mean_us))
+    assert format_time(mean_us) in listed.rows[0]
 
 
 def test_a_slow_link_is_called_the_limit_and_its_waits_agree(runs):

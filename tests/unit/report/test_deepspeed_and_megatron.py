@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.advice.findings.registry import blind_spot
 from ddp_buckets_plugin.advice.findings.sharding import less_traffic
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
+from ddp_buckets_plugin.review.findings import blind_spot
 from tests.support.invariants import violations
 from tests.support.planning import balance_of
 
@@ -31,14 +31,14 @@ def test_buckets_and_shards_equal_the_librarys_own(name):
     is_unpadded = name.startswith("deepspeed-3")
 
     assert (report.strategy, report.sync.status) == (name.partition("-")[0], "synced")
-    assert [sum(p.bytes for p in one.parameters) if is_unpadded else one.bytes for one in report.units] == truth[
-        "units"
-    ]
+    assert [
+        sum(p.bytes for p in one.parameters) if is_unpadded else one.bytes for one in report.buckets.observed
+    ] == truth["units"]
     for figure in truth.keys() - {"version", "units"}:
         assert getattr(report.ranks[0].memory, figure) == truth[figure], figure
     assert violations(run_of(name)) == {}
     assert [one.title for one in report.findings if one.severity != "info"] == []
-    assert "takes three steps" in blind_spot(report, "host-work")
+    assert "takes three" in blind_spot(report, "host-work")
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("deepspeed")])
@@ -63,7 +63,7 @@ def test_each_option_is_offered_only_to_a_job_that_lacks_it():
 
 @pytest.mark.parametrize("name", ["deepspeed-2", "deepspeed-3", "megatron", "megatron-tensor-parallel"])
 def test_the_inferred_bucket_size_includes_the_real_one(name):
-    bounds = re.search(r"from ([\d,]+) to ([\d,]+) elements", run_of(name).report.sharding.layout.notes[0])
+    bounds = re.search(r"from ([\d,]+) to ([\d,]+) elements", run_of(name).report.buckets.notes[0])
     low, high = (int(text.replace(",", "")) for text in bounds.groups())
 
     assert low <= BUCKET_SIZE <= high

@@ -9,8 +9,8 @@ import pytest
 from ddp_buckets_plugin import load
 from ddp_buckets_plugin.job.evidence import gather_evidence
 from ddp_buckets_plugin.model.run import Assumptions
-from ddp_buckets_plugin.report.build import build_report
 from tests.support.shared import DATA, needs_shared, shared_names
+from tests.support.synthetic_runs import report_on
 from tests.support.traces import run_of
 
 pytestmark = needs_shared
@@ -25,7 +25,7 @@ UNKNOWABLE = {
 
 @cache
 def report_of(folder, cap=None):
-    return build_report(gather_evidence(run_of(DATA / folder), Assumptions(bucket_cap_mb=cap)))
+    return report_on(gather_evidence(run_of(DATA / folder), Assumptions(bucket_cap_mb=cap)))
 
 
 def finding_ids(report):
@@ -36,7 +36,8 @@ def finding_ids(report):
 def test_gpu_runs_have_the_expected_buckets(name):
     expected = json.loads((DATA / "traces/expected.json").read_text())[name]
     report = report_of(f"traces/{name}")
-    assert (report.kind, report.world_size) == (expected["kind"], expected["world_size"])
+    kind = {"none": "single_process", None: "other_distributed"}.get(report.strategy, report.strategy)
+    assert (kind, report.world_size) == (expected["kind"], expected["world_size"])
     assert [bucket.bytes for bucket in report.buckets.observed] == expected["bucket_bytes"]
     assert "layout-mismatch" not in finding_ids(report)
 

@@ -16,7 +16,7 @@ def test_fsdp2s_units_and_shards():
     report, truth = report_of("cases/fsdp2"), truth_of("fsdp2")
 
     assert report.strategy == "fsdp2"
-    assert {unit.name: unit.bytes for unit in report.units} == truth["unit_bytes"]
+    assert {unit.name: unit.bytes for unit in report.buckets.observed} == truth["unit_bytes"]
     assert {rank.memory.parameter_bytes for rank in report.ranks} == {truth["shard_bytes"]}
     assert [rank.memory.optimizer_bytes for rank in report.ranks] == truth["optimizer_bytes_by_rank"]
     # On the CPU, FSDP2 waits for each of its calls.
@@ -38,5 +38,5 @@ def test_a_hand_written_sharded_optimizer_that_skips_every_other_step():
     stacks = [8 * 12 * 2, 16 * 6 * 12 * 2, *[16 * 3072 * 768 * 4] * 2]
 
     assert (report.strategy, report.sync.status, report.sharding.splits) == ("manual", "synced", ("optimizer state",))
-    assert sorted(unit.bytes for unit in report.units) == sorted([*[50304 * 768 * 2] * 5, 64 * 4, *stacks])
-    assert sum(len(unit.parameters) for unit in report.units) == 49
+    assert sorted(unit.bytes for unit in report.buckets.observed) == sorted([*[50304 * 768 * 2] * 5, 64 * 4, *stacks])
+    assert sum(len(unit.parameters) for unit in report.buckets.observed) == 49

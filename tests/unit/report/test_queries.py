@@ -34,7 +34,7 @@ def test_rank_and_step_are_passed_on_and_default_to_the_reference_rank(run):
         ("run", {"rank": "9" * 5000}, "`rank` must be a whole number"),
         ("plan", {"cap": "nan"}, "`cap` must be a number"),
         ("plan", {"cap": "-1"}, "`cap` must be a number"),
-        ("plan", {"link": "0"}, "`link` must be above 0"),
+        ("plan", {"link": "0"}, "`link` must be a number above 0"),
         ("plan", {"views": "yes"}, "`views` must be 0 or 1"),
     ],
 )
@@ -44,7 +44,7 @@ def test_a_bad_argument_is_named(run, route, params, complaint):
 
 
 def test_plan_arguments_become_a_what_if(run, monkeypatch):
-    monkeypatch.setattr("ddp_buckets_plugin.advice.plans.plan.make_plan", lambda _evidence, _report, what_if: what_if)
+    monkeypatch.setattr("ddp_buckets_plugin.advice.plans.plan.make_plan", lambda _, what_if: what_if)
     params = {"cap": "default", "torch": "2.3", "views": "1", "compress": "0", "link": "2.5"}
 
     assert answer("plan", run, params) == WhatIf(
@@ -57,7 +57,7 @@ def test_plan_arguments_become_a_what_if(run, monkeypatch):
 def test_advice_starts_from_the_step_that_the_report_shows(route):
     run = load_run(str(EXAMPLES / "slow-link"), LoadOptions())
 
-    assert answer(route, run, {}).step_ms == run.report.summary.step_us / 1e3
+    assert answer(route, run, {}).step_ms == pytest.approx(run.report.summary.mean_step_us / 1e3)
 
 
 def test_the_map_of_arrivals_names_the_call_at_which_the_others_waited(tmp_path):

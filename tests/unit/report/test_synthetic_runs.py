@@ -20,7 +20,7 @@ def test_the_default_layout_is_predicted(tmp_path):
     assert [bucket.bytes for bucket in report.buckets.observed] == DEFAULT_BYTES
     assert [bucket.bytes for bucket in report.buckets.predicted] == DEFAULT_BYTES
     assert [bucket.closed_by for bucket in report.buckets.observed] == ["first_limit", "limit", "end"]
-    assert (report.kind, report.buckets.cap.source, report.settings["bucket_cap_mb"].value) == (
+    assert (report.strategy, report.buckets.cap.source, report.settings["bucket_cap_mb"].value) == (
         "ddp",
         "default",
         "default",
@@ -68,4 +68,4 @@ def test_a_truncated_trace_never_gives_a_wrong_layout(tmp_path, kept):
 
 def test_data_parallel_has_no_buckets(tmp_path):
     report = report_of(tmp_path, Job(data_parallel=True))
-    assert (report.kind, report.buckets.observed, report.buckets.predicted) == ("data_parallel", (), ())
+    assert (report.strategy, report.buckets.observed, report.buckets.predicted) == ("data_parallel", (), ())

@@ -1,11 +1,12 @@
 import pytest
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.report.queries import notable_ranks, thin_balance, thin_report
+from ddp_buckets_plugin.report.thinning import notable_ranks, thin_balance, thin_report
 from ddp_buckets_plugin.schema.balance import Balance, RankShare
+from ddp_buckets_plugin.schema.findings import Finding
 from ddp_buckets_plugin.schema.memory import Gpu, GpuProcess, RankMemory
-from ddp_buckets_plugin.schema.report import Finding
 from tests.support.logdirs import Job, only_report
+from tests.support.run_reports import step_times
 
 
 @pytest.fixture(scope="module")
@@ -37,14 +38,16 @@ def test_up_to_32_ranks_all_are_kept(with_ranks):
 
 
 def test_the_outliers_and_the_asked_rank_are_kept_beside_an_even_sample(with_ranks):
-    slow = replace(with_ranks(1).ranks[0].typical_step, compute_us=1e9)
+    slow = step_times(None, 1e9)
     changes = {101: {"typical_step": slow}, 503: {"memory": RankMemory(total_bytes=1 << 40)}, 707: {"complete": False}}
     findings = [
         Finding(id="x", severity="info", ranks=ranks, title="", detail="", fix="", view="memory")
         for ranks in (tuple(range(1024)), (909,))
     ]
 
-    thinned = thin_report(replace(with_ranks(1024, changes), findings=tuple(findings)), asked_rank=1001)
+    report = replace(with_ranks(1024, changes), findings=tuple(findings))
+
+    thinned = thin_report(replace(report, notable_ranks=notable_ranks(report, findings)), asked_rank=1001)
 
     kept = [rank.rank for rank in thinned.ranks]
     assert {101, 503, 707, 909, 1001} <= set(kept)
@@ -61,7 +64,7 @@ def test_ranks_that_a_finding_singles_out_come_before_the_extremes(with_ranks):
     ]
     report = replace(with_ranks(20, {7: {"memory": RankMemory(total_bytes=1 << 40)}}), findings=tuple(findings))
 
-    assert notable_ranks(report)[:2] == (13, 7)
+    assert notable_ranks(report, findings)[:2] == (13, 7)
 
 
 def test_a_thin_balance_keeps_the_largest_changes_and_then_the_slowest():

@@ -44,8 +44,9 @@ def test_the_verdict_names_effects_causes_and_findings():
     comparison = compare_runs(base, run)
 
     assert comparison.verdict == (
-        "Mixed: throughput is 20% lower (160 to 128 samples a second) and allocator memory is 10 MiB lower, "
-        "after `gradient_as_bucket_view` went from False to True; `straggler` appeared."
+        "Mixed: throughput is 20% lower (160 to 128 samples a second), most of all in compute, and peak memory is "
+        "10 MiB lower; `gradient_as_bucket_view` went from False to True, which hardly explains that; "
+        "`straggler` appeared."
     )
     assert metric(comparison, "gradient_memory").change == -10 * MIB
 
@@ -131,7 +132,9 @@ def test_other_world_sizes_are_judged_by_throughput():
     comparison = compare_runs(base, run)
 
     assert metric(comparison, "step_time").verdict == "changed"
-    assert (metric(comparison, "sample_time").base, metric(comparison, "sample_time").run) == (100e3 / 16, 120e3 / 32)
+    assert (metric(comparison, "throughput").base, metric(comparison, "throughput").run) == pytest.approx(
+        (160, 32 / 0.12)
+    )
     assert comparison.verdict.startswith("Better: throughput is 67% higher")
     assert "world sizes differ" in comparison.caveats[0]
 
@@ -172,7 +175,7 @@ def test_simulated_and_incomplete_runs_say_so():
 
 
 def test_a_run_with_nothing_readable_has_no_winner():
-    empty = run_report(kind=None, ranks=(), steps=(), buckets=[])
+    empty = run_report(traced=False, strategy=None, ranks=(), steps=(), buckets=[])
 
     assert compare_runs(run_report(), empty).verdict == "No clear winner: step times cannot be compared."
 

@@ -3,7 +3,7 @@ from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.units import MIB
-from ddp_buckets_plugin.review.gates import memory_gate, step_gate, throughput_gate, trigger_gate
+from ddp_buckets_plugin.review.gates import memory_gate, throughput_gate, trigger_gate
 from ddp_buckets_plugin.schema.buckets import Bucket, Buckets
 from ddp_buckets_plugin.schema.communication import Communication
 from tests.support.run_reports import finding, memory, run_report
@@ -38,7 +38,7 @@ def test_a_problem_can_be_a_gate():
         ("straggler", run_report(steps_ms=(100, 101)), "2 steady steps"),
         ("low-bandwidth", run_report(), "--link-gbit"),
         ("oversized-parameter", run_report(buckets=[Bucket(bytes=8, dtype=None, parameters=())]), "record_shapes"),
-        ("layout-mismatch", replace(run_report(kind="single_process"), buckets=Buckets()), "no DistributedDataP"),
+        ("layout-mismatch", replace(run_report(strategy="none"), buckets=Buckets()), "no DistributedDataP"),
         ("repeated-rebuild", run_report(steps_ms=(100,)), "one step"),
         ("redundant-sync", run_report(problems=TRUNCATED), "rank1.json"),
         ("critical", run_report(problems=TRUNCATED), "rank1.json"),
@@ -69,36 +69,15 @@ def test_a_severity_gate_names_the_findings_that_could_not_have_shown():
 def test_missing_ranks_can_be_allowed_but_not_for_a_gate_that_needs_them():
     run = run_report(world_size=8)
 
-    allowed = step_gate(run, run, 5, allow_missing_ranks=True)
+    allowed = throughput_gate(run, run, 5, allow_missing_ranks=True)
 
     assert allowed.status == "pass"
     assert "2 of 8 ranks" in allowed.reasons[-1]
     assert trigger_gate(run, "straggler", allow_missing_ranks=True).status == "undecided"
-    assert step_gate(run, replace(run, problems=TRUNCATED), 5, allow_missing_ranks=True).status == "undecided"
+    assert throughput_gate(run, replace(run, problems=TRUNCATED), 5, allow_missing_ranks=True).status == "undecided"
 
 
-@pytest.mark.parametrize(
-    ("steps_ms", "status"),
-    [((111, 112, 110), "fail"), ((109, 110, 108), "pass"), ((50, 51, 49), "pass"), ((111,), "fail"), ((109,), "pass")],
-)
-def test_a_step_fails_above_the_limit(steps_ms, status):
-    assert step_gate(run_report(), run_report(steps_ms=steps_ms), 10).status == status
-
-
-def test_a_step_over_the_limit_but_within_noise_passes_and_says_so():
-    result = step_gate(run_report(steps_ms=(80, 100, 120)), run_report(steps_ms=(90, 115, 140)), 10)
-
-    assert result.status == "pass"
-    assert "over the limit but within the noise" in result.reasons[-1]
-
-
-def test_noise_does_not_excuse_a_run_whose_every_step_is_over_the_limit():
-    base, run = run_report(steps_ms=(40, 50)), run_report(steps_ms=(90, 160))
-
-    assert [step_gate(base, run, limit_pct).status for limit_pct in (79, 81)] == ["fail", "pass"]
-
-
-@pytest.mark.parametrize("gate", [step_gate, memory_gate])
+@pytest.mark.parametrize("gate", [throughput_gate, memory_gate])
 @pytest.mark.parametrize("flaw", [{"problems": TRUNCATED}, {"world_size": 4}, {"steps": (), "ranks": ()}])
 def test_a_flaw_on_either_side_leaves_a_regression_undecided(gate, flaw):
     whole, flawed = run_report(), run_report(**flaw)
@@ -150,6 +129,6 @@ def test_a_drop_in_throughput_passes_only_within_the_limit(steps_ms, status, wor
 
 
 def test_a_gate_on_a_finding_fails_on_the_one_that_took_its_place():
-    run = run_report(findings=(finding("uneven-load", covers=("straggler",)),))
+    run = run_report(findings=(finding("uneven-load"),))
 
     assert trigger_gate(run, "straggler").status == "fail"

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from ddp_buckets_plugin.job.evidence import gather_evidence
 from ddp_buckets_plugin.model.run import Assumptions
-from ddp_buckets_plugin.report.build import build_report
 from ddp_buckets_plugin.review.comparison import compare_runs
 from tests.support.shared import DATA, needs_shared, shared_names
+from tests.support.synthetic_runs import report_on
 from tests.support.traces import make_run, traces_in
 from tests.unit.report.test_public_runs import report_of
 
@@ -38,7 +38,7 @@ def test_every_pair_mirrors():
 )
 def test_an_assumption_makes_a_caveat_and_no_difference(name, assumptions, caveat):
     traces = {rank: replace(trace, record=None) for rank, trace in traces_in(EXAMPLES / name).items()}
-    plain, assumed = (build_report(gather_evidence(make_run(traces, 2), own)) for own in (None, assumptions))
+    plain, assumed = (report_on(gather_evidence(make_run(traces, 2), own)) for own in (None, assumptions))
 
     for comparison in (compare_runs(plain, assumed), compare_runs(assumed, plain)):
         assert comparison.outcome == "same"
@@ -49,10 +49,10 @@ def test_an_assumption_makes_a_caveat_and_no_difference(name, assumptions, cavea
 @pytest.mark.parametrize("name", ["straggler", "uneven-split", "slow-link"])
 def test_a_missing_rank_makes_no_finding_new(name):
     traces = traces_in(EXAMPLES / name)
-    whole = build_report(gather_evidence(make_run(traces, len(traces))))
+    whole = report_on(gather_evidence(make_run(traces, len(traces))))
     for missing in (0, 1):
         kept = {rank: trace for rank, trace in traces.items() if rank != missing}
-        part = build_report(gather_evidence(make_run(kept, len(traces))))
+        part = report_on(gather_evidence(make_run(kept, len(traces))))
 
         assert [compare_runs(*pair).outcome for pair in ((part, whole), (whole, part))] == ["same", "same"]
 

@@ -134,7 +134,7 @@ def test_a_late_file_is_the_only_one_read_and_a_deleted_run_goes(runs, worker, t
 def test_reloading_retries_a_file_whose_worker_died(runs, worker, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(worker, "digest", lambda file, _: digest.failed_digest(file, "died"))
-        assert load(runs, "a").report.kind is None
+        assert not load(runs, "a").report.traced
         wait_for(lambda: states(runs)["a"] == "ready")
     revision = next(runs.entries()).revision
 
@@ -169,7 +169,7 @@ def test_beyond_the_memory_budget_only_the_two_latest_runs_stay(runs, worker, mo
 
 def test_a_fault_in_one_analysis_is_named_and_costs_that_run(runs, monkeypatch):
     real = build.build_report
-    monkeypatch.setattr(build, "build_report", lambda facts: 1 / 0 if facts.run.name == "a" else real(facts))
+    monkeypatch.setattr(build, "build_report", lambda one: 1 / 0 if one.evidence.run.name == "a" else real(one))
 
     runs.summarise_all()
 

@@ -88,14 +88,14 @@ def test_each_group_gives_its_calls_their_purpose():
         ("nccl:send", "pipeline_parallel"),
     }
     assert (report.sharding.ranks, report.sharding.replicas, report.sync.status) == (4, 2, "synced")
-    assert [(unit.name, unit.bytes) for unit in report.units] == [("layers.0", 96 * 2)]
+    assert [(unit.name, unit.bytes) for unit in report.buckets.observed] == [("layers.0", 96 * 2)]
     assert (memory.parameter_bytes, memory.optimizer_bytes) == (24 * 4, 2 * 24 * 4)
 
 
 def test_without_shapes_the_units_have_sizes_but_a_shards_type_is_not_guessed():
     report = hybrid_fsdp2(record_shapes=False)
 
-    assert [unit.bytes for unit in report.units] == [96 * 2]
+    assert [unit.bytes for unit in report.buckets.observed] == [96 * 2]
     assert report.ranks[0].memory.parameter_bytes is None
 
 

@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.whatif.split import Workload, work_out_shares
+from ddp_buckets_plugin.model.causes import Key
+from ddp_buckets_plugin.questions.time.delays import Delays
 from tests.support.nccl_traces import MIB, Job, Rank
 from tests.support.planning import balance_of, simulate, suggested
+from tests.support.step_tables import synchronised
+from tests.support.synthetic_runs import analysis_with, evidence_of
 
 BIG, SMALL = 24576 * MIB, 12288 * MIB
 
@@ -102,7 +105,7 @@ def test_data_parallel_gets_a_split_by_device_and_the_way_to_one_process_each():
     ("job", "change", "reason"),
     [
         (Job(world_size=1), dict, "only one device"),
-        (Job(world_size=3), lambda traces: {0: traces[0], 2: traces[2]}, "2 of 3 ranks"),
+        (Job(world_size=3), lambda traces: {0: traces[0], 2: traces[2]}, "some have no trace"),
         (pair(1, 2), lambda traces: {**traces, 1: replace(traces[1], complete=False)}, "cut short"),
         (pair(1, 2), lambda traces: {**traces, 1: replace(traces[1], has_kernels=False)}, "no GPU kernels"),
         (Job(), lambda traces: {}, "No trace"),
@@ -118,23 +121,23 @@ def test_without_the_evidence_there_is_no_advice(job, change, reason):
 @pytest.mark.parametrize(
     ("fast_ms", "slow_ms", "expected"),
     [
-        ([50, 52, 49, 51], [100, 103, 400, 99], [64, 32]),
-        ([50, 50], [100, 101], [64, 32]),
+        ([50, 52, 49, 51, 50], [100, 103, 400, 99, 101], [64, 32]),
+        ([50, 50, 50], [100, 101, 100], [64, 32]),
         ([50], [100], [48, 48]),
         ([50, 50], [60, 140], [48, 48]),
         ([50, 100, 50, 100, 50], [100, 50, 100, 50, 100], [48, 48]),
-        ([50] * 6, [60] * 6, [48, 48]),
+        ([50] * 6, [51] * 6, [48, 48]),
     ],
-    ids=["one hiccup", "two like steps", "one step", "two unlike steps", "taking turns", "a small difference"],
+    ids=["one hiccup", "three like steps", "one step", "two unlike steps", "taking turns", "a small difference"],
 )
 def test_host_times_must_differ_clearly_and_steadily(fast_ms, slow_ms, expected):
-    known = {"batch_size": 48, "device": None, "capacity_bytes": None, "max_batch_size": None}
-    workloads = [
-        Workload(number=number, compute_us={step: 1e3 * time for step, time in enumerate(times)}, **known)
-        for number, times in enumerate((fast_ms, slow_ms))
-    ]
+    passes = Key("compute", "forward"), Key("compute", "backward")
+    table = synchronised(*(dict.fromkeys(passes, np.array(times) / 2) for times in (fast_ms, slow_ms)))
+    evidence = evidence_of(Job(ranks=dict.fromkeys((0, 1), Rank(batch_size=48))))
+    analysis = analysis_with(evidence, delays=Delays(table, on_gpu=False), communication={"on_gpu": False})
+    analysis.facts = replace(analysis.facts, evidence=replace(evidence, timing=replace(evidence.timing, table=table)))
 
-    assert work_out_shares(workloads, range(len(fast_ms)), 110e3, on_kernels=False).suggested == expected
+    assert analysis.split.shares.suggested == expected
 
 
 @pytest.mark.parametrize("activation_bytes", [64 << 10, 1 << 20, 8 << 20])

@@ -74,7 +74,7 @@ def test_a_bucket_waits_for_the_latest_rank_whatever_its_clock_says():
 def test_the_recommended_cap_is_the_best_of_all(run):
     steps_ms = {cap: step_ms(changed(limits_bytes=(cap * MIB,))) for cap in (4, 8, 12, 16, 24, 48)}
 
-    plan = make_recommended_plan(run.evidence, run.report, WhatIf())
+    plan = make_recommended_plan(run.analysis, WhatIf())
 
     advice = plan.recommendation
     assert not advice.keep
@@ -86,7 +86,7 @@ def test_the_recommended_cap_is_the_best_of_all(run):
 def test_on_a_fast_link_it_says_keep():
     run = simulate(changed(link_bytes_per_s=300e9, latency_us=10))
 
-    plan = make_recommended_plan(run.evidence, run.report, WhatIf())
+    plan = make_recommended_plan(run.analysis, WhatIf())
 
     assert (plan.recommendation.keep, plan.recommendation.code) == (True, None)
     assert plan.recommendation.text.startswith("Keep DDP's default cap")
@@ -196,7 +196,7 @@ def late_arrivals(trace):
         (lambda trace: replace(trace, compiled=True), "`torch.compile`"),
         (lambda trace: replace(trace, complete=False), "cut short"),
         (lambda trace: replace(trace, has_kernels=False), "ProfilerActivity.CUDA"),
-        (late_arrivals, "misses the last bucket's arrival by 20.0 ms"),
+        (late_arrivals, "misses the last bucket's arrival by a large part"),
     ],
     ids=["compiled", "truncated", "no kernels", "unexplained delay"],
 )

@@ -6,70 +6,60 @@ import { Link } from "../../components/Link";
 import { Absent, Notes } from "../../components/Sentence";
 import { usePage } from "../../data/page";
 import { useAnswer } from "../../data/useAnswer";
-import { counted, formatBytes, formatTime, joined } from "../../format";
+import { counted, formatTime, joined } from "../../format";
 import { numberOf } from "../../place";
 import { CAUSE_NAMES, type RunReport, type Timeline, type Transfer } from "../../report";
 import { ViewFindings } from "../Findings";
 import { Headline } from "../Headline";
 import { transferName } from "../timeline/marks";
 import { Waterfall } from "../timeline/Waterfall";
-import { rankParam, stepName, type ViewProps } from "../view";
+import { rankParam, sendsByHand, stepName, usesDdp, type ViewProps } from "../view";
 import { LayoutCard } from "./LayoutCard";
 import { RebuildCard, showsRebuild, WarmUpSteps } from "./RebuildCard";
 import { SharesCard } from "./SharesCard";
 import { SyncCard } from "./SyncCard";
-import { sentBy } from "./sent";
 import { UnitLayouts } from "./UnitLayouts";
-
-function answerOf(report: RunReport): string {
-  const { sync, units, sharding } = report;
-  const { buckets, noun, isDdp, agreement } = sentBy(report);
-  const { observed, total_bytes } = buckets;
-  const words = !sync.has_loose_gradients && agreement ? `, ${agreement}` : "";
-  if (sync.status === "diverging") return sync.summary;
-  if (sharding && !isDdp) {
-    const size = total_bytes ? ` of ${formatBytes(total_bytes)} in all` : "";
-    return `${sharding.summary} It sends ${counted(observed.length, noun)}${size}${words}.`;
-  }
-  if (observed.length === 0) {
-    return units.length > 0
-      ? `The gradients are sent by hand, in ${counted(units.length, "call")}.`
-      : "This run shows no DDP buckets.";
-  }
-  const gradients = total_bytes ? `${formatBytes(total_bytes)} of gradients` : "The gradients";
-  return `${gradients} travel in ${counted(observed.length, "bucket")}${words}.`;
-}
 
 export function BucketsView(props: ViewProps) {
   const { report } = props;
-  const { buckets, isDdp } = sentBy(report);
-  const hasBuckets = buckets.observed.length > 0;
+  const { buckets } = report;
+  const hasBuckets = buckets.observed.length > 0 && !sendsByHand(report);
   const drifts = report.sync.status === "diverging";
   const facts = joined(buckets.cap.description, buckets.wrappers > 1 && counted(buckets.wrappers, "DDP wrapper"));
   return (
     <>
-      <Headline report={report} answer={answerOf(report)} facts={facts} />
+      <Headline
+        report={report}
+        answer={drifts ? report.sync.summary : buckets.summary}
+        detail={!usesDdp(report) && report.sharding?.summary !== buckets.summary && report.sharding?.summary}
+        facts={facts}
+      />
       <ViewFindings report={report} view="buckets" />
       {drifts && <SyncCard report={report} />}
       {showsRebuild(buckets) && <RebuildCard buckets={buckets} />}
       {hasBuckets ? <LayoutCard {...props} /> : <NoBuckets report={report} />}
-      {report.sharding && isDdp && <SharesCard sharding={report.sharding} />}
+      {report.sharding && usesDdp(report) && <SharesCard sharding={report.sharding} />}
       {report.summary.sync && !drifts && <SyncCard report={report} />}
       <TimelineCard {...props} />
-      {report.kind === "ddp" && !showsRebuild(buckets) && <RebuildCard buckets={buckets} />}
+      {usesDdp(report) && !showsRebuild(buckets) && <RebuildCard buckets={buckets} />}
     </>
   );
 }
 
 function NoBuckets({ report }: { report: RunReport }) {
-  const { verdict, units } = report;
-  const { buckets, isDdp } = sentBy(report);
+  const { buckets } = report;
   return (
     <Card title="Layout">
-      {units.length > 0 ? <UnitLayouts report={report} /> : <Absent reason={buckets.unknown.observed ?? verdict} />}
+      {sendsByHand(report) ? (
+        <UnitLayouts report={report} />
+      ) : (
+        <Absent reason={buckets.unknown.observed ?? buckets.summary} />
+      )}
       <Notes notes={buckets.notes} />
       <p class="row">
-        {isDdp && <Link to={{ view: "plan" }}>See the buckets that DDP would make ›</Link>}
+        {(!report.sharding || usesDdp(report)) && (
+          <Link to={{ view: "plan" }}>See the buckets that DDP would make ›</Link>
+        )}
         <Link to={{ view: "communication" }}>See what the run sends ›</Link>
       </p>
     </Card>
@@ -86,7 +76,7 @@ function TimelineCard({ report, rank }: ViewProps) {
   );
   return (
     <Card title="Timeline" scope={scope} source="measured" controls={<WarmUpSteps report={report} />}>
-      <Awaited answer={timeline}>{(value) => <MarkedWaterfall timeline={value} noun={sentBy(report).noun} />}</Awaited>
+      <Awaited answer={timeline}>{(value) => <MarkedWaterfall timeline={value} noun={report.buckets.noun} />}</Awaited>
     </Card>
   );
 }

@@ -12,6 +12,7 @@ import { counted, formatBytes, joined } from "../../format";
 import { numberOf } from "../../place";
 import type { Bucket, Buckets } from "../../report";
 import type { ViewProps } from "../view";
+import { makerOf, usesDdp } from "../view";
 import { Agreement, UnitName } from "./cells";
 import {
   bucketScale,
@@ -25,13 +26,13 @@ import {
   totalBytes,
 } from "./layout";
 import { ParameterTable } from "./ParameterTable";
-import { sentBy } from "./sent";
 
 const BUCKETS_PER_PAGE = 10;
 const FROZEN = "A trace shows only the parameters that get a gradient, and none of these does.";
 
 export function LayoutCard({ report }: ViewProps) {
-  const { buckets, noun, maker, isDdp } = sentBy(report);
+  const { buckets } = report;
+  const [noun, maker, isDdp] = [buckets.noun, makerOf(report), usesDdp(report)];
   const { place, go } = usePage();
   const selected = numberOf(place.bucket);
   const { shown, pager } = usePages(buckets.observed, BUCKETS_PER_PAGE, `${noun}s`, selected);

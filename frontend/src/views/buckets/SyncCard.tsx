@@ -8,15 +8,13 @@ import { counted, formatShape } from "../../format";
 import type { Parameter, RunReport } from "../../report";
 import { SyncMark } from "../SyncMark";
 import { LayoutBar, parameterSegments, totalBytes } from "./layout";
-import { sentBy } from "./sent";
 
 const PARAMETERS_PER_PAGE = 8;
 
 /** The evidence for the sync status, with the parameters that drift on the same scale as what is sent. */
 export function SyncCard({ report }: { report: RunReport }) {
-  const { sync, units } = report;
-  const { buckets, noun } = sentBy(report);
-  const sent = buckets.observed.length > 0 ? buckets.observed : units;
+  const { sync } = report;
+  const { observed: sent, noun } = report.buckets;
   const driftingBytes = totalBytes(sync.parameters);
   const scale = Math.max(totalBytes(sent), driftingBytes);
   return (
@@ -34,7 +32,7 @@ export function SyncCard({ report }: { report: RunReport }) {
                   <Bytes value={totalBytes(sent)} />
                 </td>
                 <td class="wide">
-                  <LayoutBar buckets={sent} scale={scale} noun={sent === units ? "call" : noun} />
+                  <LayoutBar buckets={sent} scale={scale} noun={noun} />
                 </td>
               </tr>
             )}

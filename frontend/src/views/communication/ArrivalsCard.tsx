@@ -86,7 +86,7 @@ function ArrivalMap({ report, arrivals }: Props) {
       const value = late[column] ?? null;
       const text = value === null ? "unknown" : formatTime(value);
       const marked = last_rank[column] === rank;
-      const tip = lines(`Rank ${rank}, step ${step}`, `The others waited for it: ${text}`);
+      const tip = lines(`Rank ${rank}, step ${step}`, `Its own work took this much longer than its peers': ${text}`);
       return {
         value,
         text,
@@ -101,8 +101,8 @@ function ArrivalMap({ report, arrivals }: Props) {
       <HeatMap corner="Step" columns={steps.map(String)} rows={rows} tone="wait" fullAt={fullAt} />
       <Legend
         items={[
-          { label: "how long the others waited for the rank", tone: "wait", shape: "band" },
-          { label: "the step's last rank", tone: "wait", shape: "ring" },
+          { label: "by how much the rank is late", tone: "wait", shape: "band" },
+          { label: "the step's latest rank", tone: "wait", shape: "ring" },
         ]}
       />
       {pager}

@@ -17,7 +17,8 @@ const HEADROOM = 1.12;
 const MEASURES = { busbw_bytes_per_s: "Bus bandwidth", algbw_bytes_per_s: "Algorithm bandwidth" };
 type Measure = keyof typeof MEASURES;
 
-const nameOf = ({ name, group_size }: Bandwidth) => joined(name, group_size !== null && counted(group_size, "rank"));
+const nameOf = ({ name, group_size, within_host }: Bandwidth) =>
+  joined(name, group_size !== null && counted(group_size, "rank"), within_host && "within a host");
 
 export function BandwidthCard({ communication }: { communication: Communication }) {
   const { source } = usePage();
@@ -58,7 +59,7 @@ export function BandwidthCard({ communication }: { communication: Communication 
     >
       {shown !== all[0] && (
         <p>
-          <Sentence text={shown.summary} />
+          <Sentence text={[shown.summary, ...shown.notes].join(" ")} />
         </p>
       )}
       <div class="with-side">

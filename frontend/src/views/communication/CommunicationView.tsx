@@ -11,8 +11,8 @@ import { RanksTimelineCard } from "./RanksTimelineCard";
 import { StatsCard } from "./StatsCard";
 import { TbProfilerCard } from "./TbProfilerCard";
 
-const exposedPerStep = ({ exposed_us, exposed_scope }: RunSummary): string | null =>
-  exposed_us === null ? null : `${formatTime(exposed_us)} exposed per step ${exposed_scope ?? "on the middle rank"}`;
+const exposedPerStep = ({ exposed_us }: RunSummary): string | null =>
+  exposed_us === null ? null : `${formatTime(exposed_us)} exposed in the mean step`;
 
 function answerOf({ report: { communication, summary } }: ViewProps): string {
   const { bandwidth, unknown } = communication;
@@ -44,7 +44,12 @@ export function CommunicationView(props: ViewProps) {
   const hasPeers = report.rank_numbers.length > 1;
   return (
     <>
-      <Headline report={report} answer={answerOf(props)} facts={facts(props)} />
+      <Headline
+        report={report}
+        answer={answerOf(props)}
+        detail={report.communication.bandwidth[0]?.notes.join(" ")}
+        facts={facts(props)}
+      />
       <ViewFindings report={report} view="communication" />
       <BandwidthCard communication={report.communication} />
       <StatsCard {...props} withBandwidth />

@@ -10,11 +10,11 @@ import { usePage } from "../../data/page";
 import { formatPercent, formatTime, joined } from "../../format";
 import { TONES } from "../../palette";
 import type { RankReport } from "../../report";
+import { CauseBar, causeLegend } from "../ranks/CauseBar";
 import { RankName } from "../ranks/RankName";
 import { Spreads } from "../ranks/Spreads";
-import { STEP_LEGEND, StepBar } from "../ranks/StepBar";
 import { useRanks } from "../ranks/useRanks";
-import { stepName, timesAt, type ViewProps, whyUnknown } from "../view";
+import { exposedIn, stepName, timesAt, type ViewProps, whyUnknown } from "../view";
 
 /** A wait of this share of the step gets the strongest tint, so that a harmless one stays pale. */
 export const ALARMING_SHARE = 0.2;
@@ -69,7 +69,11 @@ export function OverlapCard(props: ViewProps) {
             const times = timesAt(rank, step);
             const durations = {
               duration_us: times?.duration_us,
-              ...(sends && { transfer_us: times?.transfer_us, wait_us: times?.wait_us, exposed_us: times?.exposed_us }),
+              ...(sends && {
+                transfer_us: times?.transfer_us,
+                wait_us: times?.wait_us,
+                exposed_us: times && exposedIn(times),
+              }),
             };
             return (
               <tr key={rank.rank}>
@@ -81,7 +85,7 @@ export function OverlapCard(props: ViewProps) {
                     <span class="name">{joined(...varying.map((field) => rank[field]))}</span>
                   </td>
                 )}
-                <td class="wide">{times && <StepBar times={times} scale={scale} />}</td>
+                <td class="wide">{times && <CauseBar rank={rank.rank} times={times} scale={scale} />}</td>
                 {Object.entries(durations).map(([field, us]) => (
                   <td key={field} class="number">
                     <Time value={us} why={whyUnknown(rank, times ? field : "typical_step")} />
@@ -100,7 +104,7 @@ export function OverlapCard(props: ViewProps) {
           })}
         </tbody>
       </table>
-      <Legend items={STEP_LEGEND} />
+      <Legend items={causeLegend(ranks.map((rank) => timesAt(rank, step)))} />
       {remark}
       {sends && report.steps.length > 1 && <ByStep {...props} ranks={ranks} />}
     </Card>
@@ -115,7 +119,8 @@ function ByStep({ report, rank: chosen, ranks }: ViewProps & { ranks: RankReport
     name: String(rank.rank),
     heading: <RankName rank={rank} chosen={chosen} />,
     cells: report.steps.map(({ number }) => {
-      const value = timesAt(rank, String(number))?.[measure] ?? null;
+      const times = timesAt(rank, String(number));
+      const value = times && (measure === "exposed_us" ? exposedIn(times) : times[measure]);
       const text = value === null ? "unknown" : format(value);
       return { value, text, tip: `${name} of rank ${rank.rank} in step ${number}: ${text}` };
     }),

@@ -54,7 +54,9 @@ export function StatsCard({ report, rank, overlay, withBandwidth }: Props) {
                 : `The trace \`${rank.file}\` is cut short before its first collective. Choose another rank.`
             }
           />
-          {report.kind === "single_process" && <Link to={{ view: "plan" }}>See what it would send under DDP ›</Link>}
+          {report.strategy === "none" && !report.summary.sync && (
+            <Link to={{ view: "plan" }}>See what it would send under DDP ›</Link>
+          )}
         </div>
       ) : (
         <table class={withBandwidth ? "stats with-bandwidth" : "stats"} aria-label="Operations">

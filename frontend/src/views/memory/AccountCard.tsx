@@ -2,7 +2,7 @@ import { Card } from "../../components/Card";
 import { Headings, numeric } from "../../components/Headings";
 import { Notes, Sentence } from "../../components/Sentence";
 import { Bytes, SourceTag } from "../../components/values";
-import { toneLabel } from "../../palette";
+import { TONES, toneLabel } from "../../palette";
 import type { ViewProps } from "../view";
 import { SCOPE_NAMES } from "./MemoryBar";
 
@@ -27,7 +27,7 @@ export function AccountCard({ rank: { rank, memory } }: ViewProps) {
                   <SourceTag source={part.source} />
                 </td>
                 <td class="prose wide muted">
-                  <Sentence text={part.note} />
+                  <Sentence text={part.note ?? TONES[part.category][1]} />
                 </td>
               </tr>
             ))}

@@ -28,10 +28,7 @@ export function AllocatorCard({ report, rank }: ViewProps) {
   return (
     <Card
       title="Allocator over time"
-      scope={joined(
-        `rank ${rank.rank}`,
-        peak !== null && `${rank.memory.scope === "tensors" ? "the counter reaches" : "peak"} ${formatBytes(peak)}`,
-      )}
+      scope={joined(`rank ${rank.rank}`, peak !== null && `peak ${formatBytes(peak)}`)}
       source={curve.value?.time_us.length ? "measured" : undefined}
     >
       <Awaited answer={curve}>

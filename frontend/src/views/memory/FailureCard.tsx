@@ -6,22 +6,20 @@ import { Headings, numeric } from "../../components/Headings";
 import { Bytes } from "../../components/values";
 import { formatBytes, formatSize, joined, lines } from "../../format";
 import { legendOf, type Tone, toneLabel } from "../../palette";
-import type { MemoryPart, OutOfMemory, RunReport } from "../../report";
+import type { OutOfMemory, RunReport } from "../../report";
 import { gpuName } from "../ranks/RankName";
 
 /** A larger request is cut off, or it would leave no room to see the card. */
 const LONGEST_REQUEST_SHARE = 0.5;
 
-const toneOf = ({ category }: MemoryPart): Tone => (category === "activations" ? "tensors" : category);
-
 function segmentsOf({ parts, requested_bytes }: OutOfMemory) {
-  const segment = (tone: Tone, bytes: number, note?: string) => ({
+  const segment = (tone: Tone, bytes: number, note?: string | null) => ({
     size: bytes,
     tone,
     labels: [`${toneLabel(tone)} ${formatBytes(bytes)}`, formatBytes(bytes)],
     tip: lines(`${toneLabel(tone)}: ${formatSize(bytes)}`, note),
   });
-  const held = parts.map((part) => segment(toneOf(part), part.bytes, part.note));
+  const held = parts.map((part) => segment(part.category, part.bytes, part.note));
   if (!requested_bytes) return held;
   const size = Math.min(requested_bytes, LONGEST_REQUEST_SHARE * sum(parts, ({ bytes }) => bytes));
   return [...held, { ...segment("requested", requested_bytes), size }];

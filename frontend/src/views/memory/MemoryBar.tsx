@@ -3,7 +3,7 @@ import type { LegendItem } from "../../charts/Legend";
 import { BarMarker, StackedBar } from "../../charts/StackedBar";
 import { Bytes, Qualifier, SOURCE_MEANINGS } from "../../components/values";
 import { formatBytes, formatCount, formatSize, joined, lines, MIB } from "../../format";
-import { legendOf, toneLabel } from "../../palette";
+import { legendOf, TONES, toneLabel } from "../../palette";
 import type { MemoryPart, RankMemory, RankReport, RunReport } from "../../report";
 
 export const SCOPE_NAMES = { gpu: "In use on the GPU", allocator: "Held by PyTorch", tensors: "Known tensors" };
@@ -56,7 +56,11 @@ export function MemoryBar({
     size: part.bytes,
     tone: part.category,
     labels: labelsOf(part),
-    tip: lines(`${toneLabel(part.category)}: ${formatSize(part.bytes)}`, part.note, SOURCE_MEANINGS[part.source]),
+    tip: lines(
+      `${toneLabel(part.category)}: ${formatSize(part.bytes)}`,
+      part.note ?? TONES[part.category][1],
+      SOURCE_MEANINGS[part.source],
+    ),
   }));
   const label = joined(...memory.parts.map(({ category, bytes }) => `${toneLabel(category)} ${formatBytes(bytes)}`));
   return (

@@ -6,7 +6,6 @@ import { AccountCard } from "./AccountCard";
 import { AllocatorCard } from "./AllocatorCard";
 import { FailureCard } from "./FailureCard";
 import { GpuCard } from "./GpuCard";
-import { whyNoMemory } from "./MemoryBar";
 import { PeakCard } from "./PeakCard";
 import { RankMemoryCard } from "./RankMemoryCard";
 
@@ -16,19 +15,17 @@ export function MemoryView(props: ViewProps) {
   const { report, rank } = props;
   const listed = report.gpus.filter(({ processes }) => processes !== null).length;
   const fitsBeside = listed > 0 && listed <= GPUS_IN_HALF_A_ROW;
-  const { summary, peak_summary } = report.memory;
-  // On the CPU the totals cover only the known tensors, and the peak says more.
-  const peakLeads = listed === 0 && report.ranks.every(({ memory }) => memory.scope === "tensors" && memory.at_peak);
-  const answer = (peakLeads && peak_summary) || summary || whyNoMemory(rank.memory);
-  const peak = <PeakCard {...props} said={answer} />;
+  const answer = report.answers.find(({ question }) => question === "memory");
+  // On the CPU nothing lies outside the peak, so the ranks' bars would be the peak's once more.
+  const isAllPeak = !report.communication.on_gpu && listed === 0 && report.ranks.every(({ memory }) => memory.at_peak);
+  const peak = <PeakCard {...props} />;
   return (
     <>
-      <Headline report={report} answer={answer} />
+      <Headline report={report} answer={answer?.title ?? report.verdict} detail={report.memory.summary} />
       <ViewFindings report={report} view="memory" />
       <FailureCard report={report} />
-      {peakLeads && peak}
-      <RankMemoryCard {...props} summary={answer === summary ? undefined : summary} />
-      {listed === 0 && !peakLeads && peak}
+      {!isAllPeak && <RankMemoryCard {...props} />}
+      {listed === 0 && peak}
       <div class={fitsBeside ? "columns" : "stack"}>
         <GpuCard {...props} />
         <AccountCard {...props} />

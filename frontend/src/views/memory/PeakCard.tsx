@@ -12,17 +12,17 @@ import { RankName } from "../ranks/RankName";
 import { useRanks } from "../ranks/useRanks";
 import type { ViewProps } from "../view";
 import { PeakStepChart } from "./PeakStepChart";
-import { PHASE_NAMES, peakTone } from "./peakTones";
+import { PHASE_NAMES } from "./phaseNames";
 
 const TITLE = "What is alive at the peak";
 
 const when = ({ step, phase }: AtPeak) => joined(step !== null && `step ${step}`, phase && PHASE_NAMES[phase]);
 
-export const peakLegend = (ranks: RankReport[]) =>
-  legendOf(ranks.flatMap(({ memory }) => memory.at_peak?.parts.map(({ category }) => peakTone(category)) ?? []));
+const peakLegend = (ranks: RankReport[]) =>
+  legendOf(ranks.flatMap(({ memory }) => memory.at_peak?.parts.map(({ category }) => category) ?? []));
 
 /** `said` is the view's headline, which the card does not repeat. */
-export function PeakCard({ report, rank: chosen, said }: ViewProps & { said: string }) {
+export function PeakCard({ report, rank: chosen, said }: ViewProps & { said?: string }) {
   const { ranks, remark } = useRanks({ report, rank: chosen });
   const peaks = ranks.flatMap((rank) => (rank.memory.at_peak ? [{ rank, peak: rank.memory.at_peak }] : []));
   const { at_peak: own, snapshot, unknown } = chosen.memory;
@@ -78,9 +78,8 @@ export function PeakCard({ report, rank: chosen, said }: ViewProps & { said: str
   );
 }
 
-export function PeakBar({ peak, scale }: { peak: AtPeak; scale: number }) {
-  const segments = peak.parts.map(({ category, bytes }) => {
-    const tone = peakTone(category);
+function PeakBar({ peak, scale }: { peak: AtPeak; scale: number }) {
+  const segments = peak.parts.map(({ category: tone, bytes }) => {
     const [name, meaning] = TONES[tone];
     const share = formatShare((100 * bytes) / peak.bytes);
     const labels = [`${name} ${formatBytes(bytes)}`, formatBytes(bytes)];
@@ -101,7 +100,7 @@ function Blocks({ title, groups }: { title: string; groups: BlockGroup[] }) {
           {groups.map((group) => (
             <tr key={JSON.stringify(group)}>
               <th scope="row">
-                <i class="swatch" data-tone={peakTone(group.category)} /> {toneLabel(peakTone(group.category))}
+                <i class="swatch" data-tone={group.category} /> {toneLabel(group.category)}
               </th>
               <td class="number">
                 <Bytes value={group.bytes} />

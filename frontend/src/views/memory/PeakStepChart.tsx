@@ -13,7 +13,6 @@ import { formatBytes, formatTime, lines } from "../../format";
 import { toneLabel } from "../../palette";
 import type { PeakStep, RankReport } from "../../report";
 import { rankParam } from "../view";
-import { peakTone } from "./peakTones";
 import { Readouts } from "./Readouts";
 
 /** Room above the peak for its label, the phases and the buckets. */
@@ -47,9 +46,7 @@ function Stacked({ step }: { step: PeakStep }) {
       `In all: ${formatBytes(totals[point] ?? 0)}`,
       ...layers
         .toReversed()
-        .map(({ category, bytes }) =>
-          bytes[point] ? `${toneLabel(peakTone(category))}: ${formatBytes(bytes[point])}` : null,
-        ),
+        .map(({ category, bytes }) => (bytes[point] ? `${toneLabel(category)}: ${formatBytes(bytes[point])}` : null)),
     );
   return (
     <>
@@ -64,7 +61,7 @@ function Stacked({ step }: { step: PeakStep }) {
           {(frame) => (
             <>
               {layers.map(({ category }, layer) => (
-                <path key={category} class="area" data-tone={peakTone(category)} d={shape(layer, frame)} />
+                <path key={category} class="area" data-tone={category} d={shape(layer, frame)} />
               ))}
               <Readouts times={time_us} levels={totals} frame={frame} domain={zoom.domain} describe={describe} />
               <Overlay step={step} frame={frame} />

@@ -6,7 +6,7 @@ import { Ruler } from "../../charts/Ruler";
 import { Card } from "../../components/Card";
 import { Choice } from "../../components/fields";
 import { Headings, numeric } from "../../components/Headings";
-import { Absent, Notes, Sentence } from "../../components/Sentence";
+import { Absent, Notes } from "../../components/Sentence";
 import { Bytes } from "../../components/values";
 import { formatShare } from "../../format";
 import type { RankMemory } from "../../report";
@@ -22,7 +22,7 @@ const READABLE_SHARE = 0.4;
 const shareOfCapacity = ({ total_bytes, capacity_bytes }: RankMemory) =>
   total_bytes !== null && capacity_bytes ? `${formatShare((100 * total_bytes) / capacity_bytes)} of ` : null;
 
-export function RankMemoryCard({ report, rank: chosen, summary }: ViewProps & { summary?: string }) {
+export function RankMemoryCard({ report, rank: chosen }: ViewProps) {
   const { ranks, isSample, remark } = useRanks({ report, rank: chosen });
   const [choice, setChoice] = useState<string | null>(null);
   const used = largestTotal(ranks);
@@ -51,11 +51,6 @@ export function RankMemoryCard({ report, rank: chosen, summary }: ViewProps & { 
   );
   return (
     <Card title="Memory by rank" scope="on one scale" controls={scaleChoice}>
-      {summary && (
-        <p class="measure">
-          <Sentence text={summary} />
-        </p>
-      )}
       {isSample && <Spreads report={report} only={["memory_bytes"]} />}
       <table class="bars tall">
         <Headings columns={["Rank", "Parts (MiB)", numeric(totalName(report)), capacity > 0 && numeric("Capacity")]} />

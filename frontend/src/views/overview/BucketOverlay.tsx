@@ -9,8 +9,8 @@ import { counted, formatSize, lines } from "../../format";
 import type { Buckets } from "../../report";
 import { Agreement, BucketName, LargestParameter, TIME_COLUMNS, TimeCells } from "../buckets/cells";
 import { bucketScale, LayoutBar, LIMIT_LEGEND, LimitMarker, predictedLegend, totalBytes } from "../buckets/layout";
-import { sentBy } from "../buckets/sent";
 import type { ViewProps } from "../view";
+import { makerOf } from "../view";
 
 /** As many as leave room for the ranks on a laptop's first screen. */
 const BUCKETS_PER_PAGE = 6;
@@ -30,7 +30,8 @@ function whyMoreCalls({ rebuilds, notes, syncs_per_step }: Buckets, noun: string
 
 /** The all-reduce row opened into its buckets, with the prediction drawn over what was observed. */
 export function BucketOverlay({ report, rank }: ViewProps) {
-  const { buckets, noun, maker } = sentBy(report);
+  const { buckets } = report;
+  const [noun, maker] = [buckets.noun, makerOf(report)];
   const [focus, setFocus] = useState(
     Math.max(
       0,

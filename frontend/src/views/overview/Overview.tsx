@@ -6,28 +6,28 @@ import { usePage } from "../../data/page";
 import { useAnswer } from "../../data/useAnswer";
 import { counted, formatBytes, formatCount, formatPace, formatTime, joined } from "../../format";
 import type { RunReport } from "../../report";
+import { STRATEGY_NAMES } from "../../report";
 import { Answers, OtherFindings } from "../Answers";
-import { sentBy } from "../buckets/sent";
 import { UnitLayouts } from "../buckets/UnitLayouts";
 import { StatsCard } from "../communication/StatsCard";
 import { GapsCard } from "../GapsCard";
 import { Headline } from "../Headline";
 import { StepStrip } from "../timeline/StepStrip";
-import { KIND_NAMES, rankParam, stepName, type ViewProps } from "../view";
+import { rankParam, sendsByHand, stepName, type ViewProps } from "../view";
 import { BucketOverlay } from "./BucketOverlay";
 import { RanksCard } from "./RanksCard";
 import { SettingsCard } from "./SettingsCard";
 
 const IDLE_SHARE = 0.2;
 
-function facts({ kind, rank_numbers, world_size, backend, summary, buckets }: RunReport): string {
+function facts({ strategy, sharding, rank_numbers, world_size, backend, summary, buckets }: RunReport): string {
   return joined(
-    summary.sharded_by ?? (kind !== "ddp" && kind && KIND_NAMES[kind]),
+    strategy && strategy !== "ddp" && ((strategy !== "manual" && sharding?.name) || STRATEGY_NAMES[strategy]),
     world_size && world_size > rank_numbers.length
       ? `${formatCount(rank_numbers.length)} of ${counted(world_size, "rank")}`
       : counted(rank_numbers.length, "rank"),
     backend?.replace(/^[nr]ccl$/, (name) => name.toUpperCase()),
-    summary.step_us !== null && `typical step ${formatTime(summary.step_us)}`,
+    summary.step_words,
     summary.samples_per_s !== null && `${formatPace(summary.samples_per_s)} samples/s`,
     summary.elements_per_s !== null && `${formatPace(summary.elements_per_s)} input elements/s`,
     summary.unprofiled_step_us !== null && `${formatTime(summary.unprofiled_step_us)} without the profiler`,
@@ -38,16 +38,15 @@ function facts({ kind, rank_numbers, world_size, backend, summary, buckets }: Ru
 
 export function Overview(props: ViewProps) {
   const { report } = props;
-  const overlay =
-    sentBy(report).buckets.observed.length > 0 ? (
-      <BucketOverlay {...props} />
-    ) : (
-      report.units.length > 0 && <UnitLayouts report={report} />
-    );
+  const overlay = sendsByHand(report) ? (
+    <UnitLayouts report={report} />
+  ) : (
+    report.buckets.observed.length > 0 && <BucketOverlay {...props} />
+  );
   return (
     <>
-      <Headline report={report} answer={report.verdict} facts={facts(report)} />
-      <Answers answers={report.answers} step={props.rank.typical_step} />
+      <Headline report={report} answer={report.verdict} detail={report.buckets.summary} facts={facts(report)} />
+      <Answers answers={report.answers} />
       <OtherFindings report={report} />
       <StatsCard {...props} overlay={overlay} />
       <RanksCard {...props} />
@@ -63,7 +62,10 @@ function BackwardCard({ report, rank }: ViewProps) {
   const timeline = useAnswer("timeline", { rank: rankParam(place, rank), step: place.step });
   // Where the device idles, the whole step matters more than the backward pass.
   const idleUs = sum(timeline.value?.holdups ?? [], ({ us }) => us);
-  const hasBuckets = report.buckets.rank !== null && idleUs < IDLE_SHARE * (timeline.value?.duration_us ?? Infinity);
+  const hasBuckets =
+    report.buckets.rank !== null &&
+    !sendsByHand(report) &&
+    idleUs < IDLE_SHARE * (timeline.value?.duration_us ?? Infinity);
   return (
     <Card
       title={hasBuckets ? "Backward pass" : "One step"}

@@ -4,46 +4,42 @@ import { Card } from "../../components/Card";
 import { Headings, numeric } from "../../components/Headings";
 import { Link } from "../../components/Link";
 import { Absent } from "../../components/Sentence";
-import { Bytes, Time } from "../../components/values";
+import { Time } from "../../components/values";
 import { usePage } from "../../data/page";
 import { largestTotal, MemoryBar, MemoryTotal, memoryLegend, totalName, whyNoMemory } from "../memory/MemoryBar";
-import { PeakBar, peakLegend } from "../memory/PeakCard";
 import { CauseBar, causeLegend } from "../ranks/CauseBar";
 import { RankName } from "../ranks/RankName";
 import { Spreads } from "../ranks/Spreads";
 import { useRanks } from "../ranks/useRanks";
 import { stepName, timesAt, type ViewProps, whyUnknown } from "../view";
 
-const TIME_SPREADS = ["step_us", "exposed_us", "wait_us"] as const;
+const SPREADS = ["step_us", "exposed_us", "wait_us", "memory_bytes"] as const;
 
 /** Each rank's step time beside its memory. */
 export function RanksCard({ report, rank: chosen }: ViewProps) {
   const { step } = usePage().place;
   const { ranks, isSample, remark } = useRanks({ report, rank: chosen });
   const timeScale = max(ranks, (rank) => timesAt(rank, step)?.duration_us) ?? 0;
-  // As in the answer above: the whole GPU where that is known, and else the peak.
-  const byPeak = ranks.every(({ memory }) => memory.scope !== "gpu" && memory.at_peak);
-  const memoryScale = byPeak ? (max(ranks, ({ memory }) => memory.at_peak?.bytes) ?? 0) : largestTotal(ranks);
+  const memoryScale = largestTotal(ranks);
   return (
     <Card title="Ranks" scope={stepName(step)} controls={<Link to={{ view: "memory" }}>Memory in full ›</Link>}>
-      {isSample && <Spreads report={report} only={byPeak ? TIME_SPREADS : [...TIME_SPREADS, "memory_bytes"]} />}
+      {isSample && <Spreads report={report} only={SPREADS} />}
       <table class="bars">
         <Headings
           columns={[
             "Rank",
-            { name: "Step time", tip: "Measured. The typical step leaves out the first iterations and the rebuild." },
+            { name: "Step time", tip: "Measured. The mean step leaves out the first iterations and the rebuild." },
             numeric("Step"),
             memoryScale > 0 && {
-              name: byPeak ? "Memory at the peak" : "Memory (MiB)",
+              name: "Memory at the peak (MiB)",
               tip: "Point at a part to see what it is.",
             },
-            memoryScale > 0 && numeric(byPeak ? "Peak" : totalName(report)),
+            memoryScale > 0 && numeric(totalName(report)),
           ]}
         />
         <tbody>
           {ranks.map((rank) => {
             const times = timesAt(rank, step);
-            const peak = byPeak && rank.memory.at_peak;
             return (
               <tr key={rank.rank}>
                 <th scope="row">
@@ -58,14 +54,10 @@ export function RanksCard({ report, rank: chosen }: ViewProps) {
                 {memoryScale > 0 && (
                   <>
                     <td class="third">
-                      {peak ? (
-                        <PeakBar peak={peak} scale={memoryScale} />
-                      ) : (
-                        <MemoryBar memory={rank.memory} scale={memoryScale} />
-                      )}
+                      <MemoryBar memory={rank.memory} scale={memoryScale} />
                     </td>
                     <td class="number">
-                      {peak ? <Bytes value={peak.bytes} /> : <MemoryTotal report={report} memory={rank.memory} />}
+                      <MemoryTotal report={report} memory={rank.memory} />
                     </td>
                   </>
                 )}
@@ -81,7 +73,7 @@ export function RanksCard({ report, rank: chosen }: ViewProps) {
             </td>
             {memoryScale > 0 && (
               <td colSpan={2}>
-                <Legend items={byPeak ? peakLegend(ranks) : memoryLegend(ranks)} />
+                <Legend items={memoryLegend(ranks)} />
               </td>
             )}
           </tr>

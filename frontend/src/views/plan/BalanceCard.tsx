@@ -45,7 +45,8 @@ export function BalanceCard({ answer, rankCount, withSummary }: Props) {
             <Notes
               notes={[
                 ...balance.notes,
-                ...Object.values(balance.unknown).filter((why) => !balance.summary.includes(why ?? "")),
+                // Without advice, the summary is the reason.
+                ...(balance.keep === null ? [] : Object.values(balance.unknown)),
               ]}
             />
           </>

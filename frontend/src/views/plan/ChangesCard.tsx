@@ -16,7 +16,7 @@ const HOW_SURE = {
 
 export function ChangesCard({ report: { changes, summary } }: { report: RunReport }) {
   if (changes.length === 0) return null;
-  const step = summary.mean_step_us ?? summary.step_us ?? 0;
+  const step = summary.mean_step_us ?? 0;
   return (
     <Card title="What to change first" scope="each gain by itself, so they need not add up" source="predicted">
       <table class="bars ruled">

@@ -6,19 +6,16 @@ import { Absent, Sentence } from "../../components/Sentence";
 import { usePage } from "../../data/page";
 import { type Answer, useAnswer } from "../../data/useAnswer";
 import type { Plan } from "../../report";
-import { splitFirstSentence } from "../../text";
 import { ViewFindings } from "../Findings";
 import { Headline } from "../Headline";
 import type { ViewProps } from "../view";
+import { usesDdp } from "../view";
 import { BALANCE_TITLE, BalanceCard } from "./BalanceCard";
 import { BATCH_TITLE, BatchCard } from "./BatchCard";
 import { CapCurve } from "./CapCurve";
 import { ChangesCard } from "./ChangesCard";
 import { SCALE_TITLE, ScaleCard } from "./ScaleCard";
 import { WhatIfCard } from "./WhatIfCard";
-
-const headlineOf = ({ buckets, recommendation, summary }: Plan): string =>
-  buckets.length === 0 ? "There is no plan for this run's buckets." : (recommendation?.text ?? summary);
 
 export function PlanView({ report }: ViewProps) {
   const { cap, torch, views, compress, link } = usePage().place;
@@ -27,22 +24,13 @@ export function PlanView({ report }: ViewProps) {
   const whatIf = useAnswer("plan", { cap, torch, views, compress, link });
   const balance = useAnswer("balance", { thin: "1" });
   const isUneven = report.findings.some(({ id }) => id === "uneven-load");
-  const splitLeads = isUneven || report.kind === "data_parallel";
-  const hasNoCap = report.sharding !== null && report.kind !== "ddp";
-  const capAdvice = hasNoCap ? "What would other ranks or another link do?" : advice.value && headlineOf(advice.value);
-  const [splitAdvice] = splitFirstSentence(balance.value?.summary ?? "");
-  const first = report.changes[0]?.id;
-  // The cap and the split have fuller sentences of their own.
-  const other = first !== "bucket-cap" && first !== "uneven-load" && advice.value?.headline;
-  const answer =
-    other || (splitLeads && first !== "bucket-cap" ? splitAdvice : capAdvice) || "What would another setting do?";
+  const splitLeads = isUneven || report.strategy === "data_parallel";
+  const hasNoCap = report.sharding !== null && !usesDdp(report);
+  const first = report.answers.find(({ question }) => question === "change");
   const split = <BalanceCard answer={balance} rankCount={report.rank_numbers.length} withSummary={!isUneven} />;
   return (
     <>
-      <Headline report={report} answer={answer} />
-      {!splitLeads && !other && (
-        <CodeBlock code={advice.value?.recommendation?.code ?? null} pending={advice.pending} />
-      )}
+      <Headline report={report} answer={first?.title ?? report.verdict} detail={first?.detail} />
       <Shortcuts titles={[BATCH_TITLE, SCALE_TITLE, BALANCE_TITLE]} />
       <ChangesCard report={report} />
       <ViewFindings report={report} view="plan" />
@@ -52,7 +40,7 @@ export function PlanView({ report }: ViewProps) {
           own.buckets.length > 0 ? (
             <>
               <WhatIfCard report={report} own={own} answer={whatIf} />
-              <CurveCard answer={whatIf} withAdvice={splitLeads || Boolean(other || torch || compress || link)} />
+              <CurveCard answer={whatIf} />
             </>
           ) : hasNoCap ? null : (
             <Card title="What if">
@@ -87,12 +75,12 @@ function Shortcuts({ titles }: { titles: string[] }) {
   );
 }
 
-function CurveCard({ answer: { value: plan, pending }, withAdvice }: { answer: Answer<Plan>; withAdvice: boolean }) {
+function CurveCard({ answer: { value: plan, pending } }: { answer: Answer<Plan> }) {
   if (!plan || plan.curve.length < 2) return null;
   return (
     <Card title="Every cap" scope="with the other settings above" source="predicted">
       <CapCurve plan={plan} />
-      {withAdvice && plan.recommendation && (
+      {plan.recommendation && (
         <>
           <p>
             <Sentence text={plan.recommendation.text} />

@@ -11,6 +11,7 @@ import { numberOf } from "../../place";
 import type { Bucket, Plan, RunReport } from "../../report";
 import { Layouts } from "../buckets/layout";
 import { StepStrip } from "../timeline/StepStrip";
+import { usesDdp } from "../view";
 import { Controls, NO_CHANGES } from "./Controls";
 
 interface Props {
@@ -30,7 +31,7 @@ export function WhatIfCard({ report, own, answer }: Props) {
   );
   return (
     <Card title="What if" source="predicted" controls={reset}>
-      <Controls own={own} ownCap={own.current.bucket_cap_mb ?? (report.kind === "ddp" ? null : "default")} />
+      <Controls own={own} ownCap={own.current.bucket_cap_mb ?? (usesDdp(report) ? null : "default")} />
       <Awaited answer={answer}>
         {(plan) => <Outcome plan={plan} observed={report.buckets.observed} pending={answer.pending} />}
       </Awaited>

@@ -4,7 +4,6 @@ import { usePage } from "../../data/page";
 import { formatTime, joined, lines } from "../../format";
 import { legendOf, TONES, toneOfCause } from "../../palette";
 import { CAUSE_NAMES, type CauseTime, type StepTimes } from "../../report";
-import { STEP_LEGEND, StepBar } from "./StepBar";
 
 const LISTED_PLACES = 4;
 /** A cause under this share of the step is too thin to see, and is left out of the legend. */
@@ -16,13 +15,12 @@ export function causeLegend(steps: (StepTimes | null)[]) {
   const visible = steps.flatMap(
     (times) => times?.causes.filter(({ us }) => us >= VISIBLE_SHARE * times.duration_us) ?? [],
   );
-  return visible.length > 0 ? legendOf(visible.map(({ cause }) => toneOfCause(cause))) : STEP_LEGEND;
+  return legendOf(visible.map(({ cause }) => toneOfCause(cause)));
 }
 
 /** A step by cause. Each leads to its place in the rank's timeline. */
 export function CauseBar({ rank, times, scale }: { rank: number; times: StepTimes; scale: number }) {
   const { go } = usePage();
-  if (times.causes.length === 0) return <StepBar times={times} scale={scale} />;
   const segments = groups(times.causes, ({ cause }) => cause).map(([cause, parts]) => {
     const size = sum(parts, ({ us }) => us);
     const [name, time, tone] = [CAUSE_NAMES[cause], formatTime(size), toneOfCause(cause)];

@@ -6,7 +6,7 @@ import { hasMixedScopes, totalName } from "../memory/MemoryBar";
 
 const MEASURES = {
   step_us: { name: "Step", tone: "other", format: formatTime },
-  compute_us: { name: "Compute and overlapped", tone: "compute", format: formatTime },
+  compute_us: { name: "Compute", tone: "compute", format: formatTime },
   exposed_us: { name: "Exposed", tone: "exposed", format: formatTime },
   wait_us: { name: "Waiting", tone: "wait", format: formatTime },
   memory_bytes: { name: "Memory", tone: "other", format: formatBytes },

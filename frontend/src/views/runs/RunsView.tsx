@@ -3,13 +3,13 @@ import { Card } from "../../components/Card";
 import { Link } from "../../components/Link";
 import { Absent, Sentence } from "../../components/Sentence";
 import { usePages } from "../../components/usePages";
-import { Bytes, Qualifier, Quantity, SimulatedTag, Time } from "../../components/values";
+import { Bytes, Quantity, SimulatedTag, Time } from "../../components/values";
 import { usePage } from "../../data/page";
 import { counted, formatCount, formatPace, joined } from "../../format";
 import type { RunEntry, RunSummary } from "../../report";
+import { STRATEGY_NAMES } from "../../report";
 import { SeverityMark } from "../Findings";
 import { SYNC_WORDS, SyncMark } from "../SyncMark";
-import { KIND_NAMES } from "../view";
 
 const RUNS_PER_PAGE = 50;
 /** The run, its ranks, its memory and its worst finding. */
@@ -37,7 +37,7 @@ const SORT_KEYS = {
   Ranks: (run: RunEntry) => run.world_size ?? run.summary?.rank_count,
   Replicas: ({ summary }: RunEntry) => summary?.sync && SYNC_ORDER[summary.sync],
   Buckets: (run: RunEntry) => run.summary?.bucket_count,
-  "Step time": (run: RunEntry) => run.summary?.step_us,
+  "Step time": (run: RunEntry) => run.summary?.mean_step_us,
   "Samples/s": (run: RunEntry) => run.summary?.samples_per_s,
   "Exposed communication": (run: RunEntry) => run.summary?.exposed_us,
   "Peak memory": (run: RunEntry) => run.summary?.peak_memory_bytes,
@@ -62,10 +62,10 @@ function sorted(runs: RunEntry[], column: ColumnName, rising: boolean): RunEntry
   return [...known, ...runs.filter((run) => key(run) === undefined)];
 }
 
-function matches({ name, kind, simulated, summary }: RunEntry, filter: string): boolean {
+function matches({ name, strategy, simulated, summary }: RunEntry, filter: string): boolean {
   const text = joined(
     name,
-    kind && KIND_NAMES[kind],
+    strategy && STRATEGY_NAMES[strategy],
     simulated && "simulated",
     summary?.sync && SYNC_WORDS[summary.sync],
     summary?.worst_severity,
@@ -159,7 +159,7 @@ function RunRow({ run }: { run: RunEntry }) {
   );
 }
 
-function SummaryCells({ run: { kind, world_size }, summary }: { run: RunEntry; summary: RunSummary }) {
+function SummaryCells({ run: { strategy, world_size }, summary }: { run: RunEntry; summary: RunSummary }) {
   const ranksMissing = world_size !== null && summary.rank_count < world_size;
   if (summary.untraced) {
     return (
@@ -182,27 +182,24 @@ function SummaryCells({ run: { kind, world_size }, summary }: { run: RunEntry; s
       </td>
       <td>{summary.sync ? <SyncMark status={summary.sync} /> : <span class="muted">–</span>}</td>
       <td class="number">
-        {kind && kind !== "ddp" ? (
-          <span class="muted" data-tip={KIND_NAMES[kind]}>
-            {summary.sharded_by ?? "not DDP"}
-          </span>
+        {strategy !== "ddp" ? (
+          <span class="muted">{STRATEGY_NAMES[strategy ?? "none"]}</span>
         ) : (
           <Quantity value={summary.bucket_count} why={WHY_UNKNOWN} format={formatCount} />
         )}
       </td>
       <td class="number">
-        <Time value={summary.step_us} why={WHY_UNKNOWN} />
+        <Time value={summary.mean_step_us} why={WHY_UNKNOWN} />
       </td>
       <td class="number">
         <Quantity value={summary.samples_per_s} why={WHY_UNKNOWN} format={formatPace} />
       </td>
       <td class="number">
-        {kind === "single_process" ? (
+        {strategy === "none" && !summary.sync ? (
           <span class="muted">–</span>
         ) : (
           <Time value={summary.exposed_us} why={WHY_UNKNOWN} />
         )}
-        <Qualifier text={summary.exposed_scope} />
       </td>
       <MemoryAndFinding summary={summary} />
     </>

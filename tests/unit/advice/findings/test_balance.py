@@ -13,7 +13,7 @@ def test_a_slower_card_is_named_with_its_cost():
 
     # Its 32 samples take 48 ms. Split as 37, 37, 18 and 36, the slowest rank takes 37 × 0.75 ms.
     assert (finding.ranks, finding.severity) == ((2,), "warning")
-    assert finding.cost_us_per_step == pytest.approx(48_000 - 27_750)
+    assert finding.change.gain_us == pytest.approx(48_000 - 27_750, rel=0.03)
     assert "Rank 2 computes 2.0× as long" in finding.title
 
 
@@ -25,8 +25,18 @@ def test_a_rank_that_always_computes_longer_is_one_finding():
 
 @pytest.mark.parametrize(
     "rank",
-    [Rank(), Rank(slowdown=1.15), Rank(delay_us=30_000), Rank(batch_size=16, slowdown=2), Rank(gpu_bytes=1 << 33)],
+    [Rank(), Rank(slowdown=1.04), Rank(delay_us=30_000), Rank(batch_size=16, slowdown=2), Rank(gpu_bytes=1 << 33)],
     ids=["alike", "a little slower", "late in its input", "already balanced", "smaller"],
 )
 def test_near_misses_raise_nothing(rank):
     assert uneven_load(Job(ranks={1: rank})) == []
+
+
+@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize(("slowdown", "expected"), [(1.3, {"uneven-load": (1, 3, 4, 6)}), (1, {})])
+def test_half_of_the_ranks_are_found_slow_although_their_kernels_jitter(seed, slowdown, expected):
+    ranks = dict.fromkeys((1, 3, 4, 6), Rank(slowdown=slowdown))
+
+    report = simulate(Job(world_size=8, steps=5, ranks=ranks, jitter=0.005, seed=seed, link_bytes_per_s=1e11)).report
+
+    assert {one.id: one.ranks for one in report.findings if one.severity != "info"} == expected

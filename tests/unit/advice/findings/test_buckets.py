@@ -2,14 +2,19 @@ import pytest
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.advice.findings.registry import find_all
-from ddp_buckets_plugin.advice.findings.rule import Figures
 from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.schema.buckets import Rebuilds
+from tests.support.nccl_traces import Job
 from tests.support.run_reports import bucket, run_report
+from tests.support.synthetic_runs import analysis_with, evidence_of
 
 
 def buckets_findings(report):
-    return [found for found in find_all(Figures(report)) if found.view == "buckets"]
+    return [
+        found
+        for found in find_all(analysis_with(evidence_of(Job(bucket_views=True)), buckets=report.buckets))
+        if found.view == "buckets"
+    ]
 
 
 def one_parameter_each(*sizes_mib):

@@ -3,13 +3,13 @@ import shutil
 import pytest
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.advice.findings.registry import RULES, blind_spot, find_all
-from ddp_buckets_plugin.advice.findings.rule import Figures
+from ddp_buckets_plugin.advice.findings.registry import RULES, find_all
 from ddp_buckets_plugin.cli.demo import EXAMPLES
 from ddp_buckets_plugin.job.evidence import gather_evidence
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from ddp_buckets_plugin.model.side_files import LinkSample, LinkTest
 from ddp_buckets_plugin.report.build import build_report
+from ddp_buckets_plugin.review.findings import blind_spot
 from ddp_buckets_plugin.schema.buckets import Rebuilds
 from ddp_buckets_plugin.schema.communication import RoleStats
 from ddp_buckets_plugin.whatif.hooks import compression_hook
@@ -18,18 +18,19 @@ from tests.support.nccl_traces import Job, Rank
 from tests.support.planning import plan_of
 from tests.support.run_reports import operation
 from tests.support.shared import DATA, needs_shared, shared_names
-from tests.support.synthetic_runs import evidence_of
+from tests.support.step_tables import with_transfer
+from tests.support.synthetic_runs import analysis_with, evidence_of, report_on
 from tests.support.traces import run_of
 
 SLOW_LINK = Job(link_bytes_per_s=1e9)
 
 
-def communication_findings(report):
-    return [found for found in find_all(Figures(report)) if found.view == "communication"]
+def communication_findings(evidence, **changes):
+    return [found for found in find_all(analysis_with(evidence, **changes)) if found.view == "communication"]
 
 
 def findings(evidence):
-    return {finding.id: finding for finding in communication_findings(build_report(evidence))}
+    return {finding.id: finding for finding in communication_findings(evidence)}
 
 
 def measured_at(bytes_per_s, world_size=2):
@@ -68,26 +69,28 @@ def test_one_step_gives_only_a_hint_of_a_straggler():
     assert findings(evidence_of(Job(steps=1, ranks={1: Rank(delay_us=20_000)})))["straggler"].severity == "info"
 
 
-def test_exposed_communication_leaves_out_the_last_bucket():
+def test_exposed_communication_names_the_last_buckets_part():
     found = findings(evidence_of(SLOW_LINK))["exposed-communication"]
 
     # The second bucket starts when one gradient of 2 ms is left for each parameter of the last.
     hidden_us = 2000 * len(SLOW_LINK.buckets[2])
     assert found.severity == "warning"
-    assert "for the last bucket, which cannot start before the backward pass ends" in found.detail
-    assert found.cost_us_per_step == pytest.approx(SLOW_LINK.transfer_us(SLOW_LINK.bucket_bytes[1]) - hidden_us, abs=5)
+    assert "for the last bucket, which starts only as the backward pass ends" in found.detail
+    assert found.cost_us_per_step == pytest.approx(
+        sum(map(SLOW_LINK.transfer_us, SLOW_LINK.bucket_bytes[1:])) - hidden_us, abs=5
+    )
 
 
-def test_a_last_bucket_that_cannot_be_split_is_no_finding():
+def test_a_last_bucket_that_cannot_be_split_can_only_be_compressed():
     job = Job(shapes=((1000,), (4096, 4096)), bucket_lengths=(1, 1), link_bytes_per_s=1e9)
 
-    assert findings(evidence_of(job)) == {}
+    assert findings(evidence_of(job))["exposed-communication"].change.id == "compression"
 
 
 def test_one_bucket_of_many_parameters_asks_for_a_lower_cap():
     job = Job(shapes=((1024, 1024),) * 8, bucket_lengths=(8,), link_bytes_per_s=1e9)
 
-    assert "lower `bucket_cap_mb`" in findings(evidence_of(job))["exposed-communication"].fix
+    assert any("bucket_cap_mb" in change.action for change in report_on(evidence_of(job)).changes)
 
 
 @pytest.mark.parametrize(("job", "only"), [(SLOW_LINK, [0]), (Job(link_bytes_per_s=1e9, steps=1), None)])
@@ -106,18 +109,18 @@ def test_exposed_communication_is_only_noted_with_ranks_missing_or_one_step(job,
 )
 def test_on_one_hosts_cpu_exposed_communication_must_be_beyond_noise(second_host, bytes_per_s, steps, severities):
     job = Job(link_bytes_per_s=bytes_per_s, steps=steps, ranks={1: Rank(host=second_host)})
-    report = build_report(evidence_of(job))
-    on_cpu = replace(report, communication=replace(report.communication, on_gpu=False))
 
-    assert [finding.severity for finding in communication_findings(on_cpu)] == severities
+    found = communication_findings(evidence_of(job), communication={"on_gpu": False})
+
+    assert [finding.severity for finding in found] == severities
 
 
 @pytest.mark.parametrize(("steps", "can_tell"), [(2, False), (3, True)])
 def test_on_one_hosts_cpu_a_third_of_the_step_takes_three_steps_to_tell(steps, can_tell):
-    report = build_report(evidence_of(Job(link_bytes_per_s=1e8, steps=steps, forward_us_per_sample=20_000)))
-    on_cpu = replace(report, communication=replace(report.communication, on_gpu=False))
+    evidence = evidence_of(Job(link_bytes_per_s=1e8, steps=steps, forward_us_per_sample=20_000))
+    on_cpu = build_report(analysis_with(evidence, communication={"on_gpu": False}))
 
-    assert bool(communication_findings(on_cpu)) == can_tell
+    assert ("exposed-communication" in {one.id for one in on_cpu.findings}) == can_tell
     assert (blind_spot(on_cpu, "exposed-communication") is None) == can_tell
 
 
@@ -125,36 +128,22 @@ def test_on_one_hosts_cpu_a_third_of_the_step_takes_three_steps_to_tell(steps, c
     ("changes", "advised"), [({}, True), ({"dtype": "bfloat16"}, False), ({"wire_bytes": 2}, False)]
 )
 def test_compression_is_advised_only_where_it_would_send_less(changes, advised):
-    report = build_report(evidence_of(SLOW_LINK))
-    observed = tuple(replace(bucket, **changes) for bucket in report.buckets.observed)
+    evidence = evidence_of(SLOW_LINK)
+    observed = tuple(replace(bucket, **changes) for bucket in report_on(evidence).buckets.observed)
 
-    (found,) = communication_findings(replace(report, buckets=replace(report.buckets, observed=observed)))
+    analysis = analysis_with(evidence, buckets={"observed": observed})
+    # As for a trace without shapes, where only rules of thumb are left.
+    analysis.better_settings, analysis.planner.knows_parameters = [], False
 
-    assert ("fp16_compress_hook" in found.fix) == advised
+    assert ("fp16_compress_hook" in RULES["exposed-communication"].apply(analysis).fix) == advised
 
 
 def test_compression_leads_where_a_quarter_of_the_step_is_exposed():
-    report = build_report(evidence_of(Job(link_bytes_per_s=3e9)))
+    report = report_on(evidence_of(Job(link_bytes_per_s=3e9)))
 
     assert report.summary.exposed_us / report.summary.step_us == pytest.approx(0.25, abs=0.03)
     assert report.changes[0].id == "compression"
     assert report.changes[0].action in report.verdict
-
-
-@pytest.mark.parametrize("buckets_hidden", [True, False])
-def test_buckets_are_not_blamed_for_the_time_of_other_collectives(buckets_hidden):
-    report = build_report(evidence_of(SLOW_LINK))
-    other = operation(
-        "nccl:all_to_all", roles=(RoleStats(role="other", label="", calls=4, total_bytes=1, total_latency_us=9e4),)
-    )
-    ranks = [replace(rank, communication=(*rank.communication, other)) for rank in report.ranks]
-    if buckets_hidden:
-        ranks = [replace(r, bucket_times=tuple(replace(t, exposed_us=0) for t in r.bucket_times)) for r in ranks]
-
-    (found,) = communication_findings(replace(report, ranks=tuple(ranks)))
-
-    assert found.view == "communication"
-    assert ("`nccl:all_to_all` takes longest" in found.detail) == ("async_op" in found.fix) == buckets_hidden
 
 
 def test_a_run_that_only_communicates_has_nothing_to_hide_it_behind():
@@ -203,29 +192,11 @@ def test_one_ranks_trace_says_that_all_may_be_waiting_and_advises_nothing_yet(tm
 
     run = load_run(str(tmp_path), LoadOptions())
 
-    (found,) = communication_findings(run.report)
+    (found,) = (one for one in run.report.findings if one.view == "communication")
     assert "all of the time may be waiting" in found.detail
     assert "one host" not in found.detail
     assert (found.fix.startswith("First profile every rank"), found.code) == (True, None)
     assert plan_of(run).recommendation is None or plan_of(run).recommendation.keep
-
-
-@pytest.mark.parametrize(
-    ("blocking_calls", "call_bytes", "advised"),
-    [(0, 64 << 20, set()), (30, 64 << 20, {"async_op"}), (0, 64, {"together"}), (30, 64, {"async_op", "together"})],
-)
-def test_exposed_calls_get_only_the_advice_that_the_job_does_not_follow_yet(blocking_calls, call_bytes, advised):
-    report = build_report(evidence_of(SLOW_LINK))
-    calls = {"calls": 30, "total_bytes": 30 * call_bytes, "total_latency_us": 1e6}
-    row = operation(
-        "nccl:all_gather", roles=(RoleStats(role="other", label="", blocking_calls=blocking_calls, **calls),)
-    )
-    hidden = [tuple(replace(times, exposed_us=0) for times in rank.bucket_times) for rank in report.ranks]
-    ranks = (replace(r, communication=(row,), bucket_times=t) for r, t in zip(report.ranks, hidden, strict=True))
-
-    (found,) = communication_findings(replace(report, ranks=tuple(ranks)))
-
-    assert {word for word in ("async_op", "together", "DistributedDataParallel") if word in found.fix} == advised
 
 
 @pytest.mark.parametrize(
@@ -245,7 +216,7 @@ def test_a_hook_is_offered_only_where_it_runs_and_sends_less(dtypes, backend, ho
 
 
 def test_a_gain_is_the_same_share_in_the_fix_as_in_the_ranked_list():
-    report = build_report(evidence_of(Job(link_bytes_per_s=1e9, steps=8, ranks={0: Rank(stall_us=40_000)})))
+    report = report_on(evidence_of(Job(link_bytes_per_s=1e9, steps=8, ranks={0: Rank(stall_us=40_000)})))
 
     found = next(one for one in report.findings if one.id == "exposed-communication")
 
@@ -253,18 +224,38 @@ def test_a_gain_is_the_same_share_in_the_fix_as_in_the_ranked_list():
     assert f"({found.change.gain_us / report.summary.mean_step_us:.0%})" in found.fix
 
 
+def with_other_calls(row, time_us):
+    """A job whose buckets are hidden, and whose every step has ``time_us`` of the row's calls that are not."""
+    evidence = evidence_of(Job(link_bytes_per_s=100e9))
+    ranks = tuple(replace(rank, communication=(*rank.communication, row)) for rank in report_on(evidence).ranks)
+    return communication_findings(with_transfer(evidence, "other", time_us), ranks=ranks)
+
+
+@pytest.mark.parametrize(
+    ("blocking_calls", "call_bytes", "advised"),
+    [(0, 64 << 20, set()), (30, 64 << 20, {"async_op"}), (0, 64, {"together"}), (30, 64, {"async_op", "together"})],
+)
+def test_other_calls_are_named_and_get_only_the_advice_that_the_job_does_not_follow_yet(
+    blocking_calls, call_bytes, advised
+):
+    calls = {"calls": 30, "total_bytes": 30 * call_bytes, "total_latency_us": 1e6}
+    role = RoleStats(role="other", label="", blocking_calls=blocking_calls, **calls)
+
+    (found,) = with_other_calls(operation("nccl:all_gather", roles=(role,)), 30_000)
+
+    assert "`nccl:all_gather` takes longest" in found.detail
+    assert {word for word in ("async_op", "together", "DistributedDataParallel") if word in found.fix} == advised
+
+
 def test_what_a_second_wrapper_sends_is_not_blamed_on_anything_else():
-    report = build_report(evidence_of(SLOW_LINK))
-    nested = replace(report, buckets=replace(report.buckets, rebuilds=Rebuilds(nested=True, nesting=2)))
+    nested = analysis_with(evidence_of(SLOW_LINK), buckets={"rebuilds": Rebuilds(nested=True, nesting=2)})
 
-    found = {one.id: one.covers for one in find_all(Figures(nested)) if one.severity != "info"}
-
-    assert found == {"repeated-rebuild": ("exposed-communication",)}
+    assert [one.id for one in find_all(nested) if one.severity != "info"] == ["repeated-rebuild"]
 
 
-def test_a_batch_split_is_offered_only_where_balance_gives_one():
-    report = build_report(evidence_of(Job(ranks={1: Rank(slowdown=1.5)})))
+def test_a_slow_rank_is_a_straggler_where_no_batch_split_can_be_offered():
+    jobs = (Job(ranks={1: Rank(slowdown=1.5)}, world_size=size) for size in (2, 3))
 
-    fixes = [RULES["straggler"].apply(Figures(replace(report, kind=kind))).fix for kind in ("ddp", "other_distributed")]
+    found = [{one.id for one in report_on(evidence_of(job, only=[0, 1])).findings} for job in jobs]
 
-    assert ["balance" in fix for fix in fixes] == [True, False]
+    assert [own & {"uneven-load", "straggler"} for own in found] == [{"uneven-load"}, {"straggler"}]

@@ -74,7 +74,7 @@ def test_nccls_lines_tell_whose_the_contexts_are_also_from_another_file(tmp_path
     assert [(row.rank, row.pid, row.extra) for row in report.gpus[0].processes] == [
         (n, 700 + n, n > 0) for n in range(4)
     ]
-    assert (report.kind, report.world_size, report.ranks) == (None, 4, ())
+    assert (report.traced, report.world_size, report.ranks) == (False, 4, ())
 
 
 def test_a_launchers_repeat_and_a_second_ranks_failure_make_one_finding(tmp_path):
@@ -97,7 +97,7 @@ def test_a_log_beside_traces_counts_fully_only_if_it_is_of_the_same_start(tmp_pa
 
     report = report_on(tmp_path, all_nccl(2, first_pid=first_pid) + "[rank0]: " + oom(others=[(first_pid + 1, 512)]))
 
-    assert (report.kind, finding_of(report, "out-of-memory").severity) == ("ddp", severity)
+    assert (report.strategy, finding_of(report, "out-of-memory").severity) == ("ddp", severity)
     assert [(c.gpu, c.bytes) for c in report.ranks[1].memory.extra_contexts or ()] == [(0, 512 * MIB)] * contexts
 
 

@@ -57,7 +57,7 @@ def assert_the_classic_case(run):
     assert "set_device" in found.fix
     assert [[(c.gpu, c.bytes) for c in rank.memory.extra_contexts] for rank in run.ranks] == [[], [(0, 575 * MIB)]]
     assert [rank.memory.total_bytes for rank in run.ranks] == [4189 * MIB, 3614 * MIB]
-    assert run.verdict.endswith("GPU 0 holds 575 MiB more than GPU 1.")
+    assert run.verdict == "Rank 1 holds 575 MiB on GPU 0."
     assert "575 MiB is a CUDA context that rank 1 holds" in run.memory.summary
 
 
@@ -80,7 +80,7 @@ def test_the_bundled_example_shows_the_case_and_says_that_it_is_simulated():
     run = load(EXAMPLE)
     assert_the_classic_case(run)
     assert "made up" in run.simulated
-    assert run.verdict.startswith("6 all-reduces per step, exactly as predicted.")
+    assert run.buckets.summary.startswith("6 all-reduces per step, exactly as predicted")
     assert all(part.category != "unexplained" for rank in run.ranks for part in rank.memory.parts)
 
 
@@ -109,11 +109,13 @@ def test_a_context_of_unknown_size_is_reported_without_one(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("pids", "only_ranks"), [((70, 71), None), ((1000, 71), [0])], ids=["container", "trace-missing"]
+    ("pids", "only_ranks", "severity"),
+    [((70, 71), None, "info"), ((1000, 71), [0], "warning")],
+    ids=["container", "trace-missing"],
 )
-def test_a_process_on_two_gpus_is_reported_without_a_rank(tmp_path, pids, only_ranks):
+def test_a_process_on_two_gpus_is_reported_without_a_rank(tmp_path, pids, only_ranks, severity):
     found = finding(report_of(tmp_path, capture=table(stray_context_cards(*pids)), only_ranks=only_ranks))
-    assert (found.title, found.ranks, found.severity) == ("Process 71 holds 575 MiB on GPU 0", (), "warning")
+    assert (found.title, found.ranks, found.severity) == ("Process 71 holds 575 MiB on GPU 0", (), severity)
     assert "could not be attributed" in found.detail
 
 
@@ -124,23 +126,21 @@ STRANGE_CAPTURES = {
     "after-the-job": table(AFTER_THE_JOB),
     "after-the-job-on-more-gpus": table([*AFTER_THE_JOB, Card(2, [])]),
     "a-job-on-one-gpu": query([Card(0, [Process(70, 9000)]), Card(1, [])]),
-    "next-day": table(OTHER_PIDS).replace("Fri May 17", "Sat May 18"),
-    "last-week": query(OTHER_PIDS).replace("Fri May 17", "Fri May 10"),
+    "container": table(OTHER_PIDS),
 }
 
 
 def assert_not_of_this_run(run):
-    assert (finding(run), run.memory.headline) == (None, None)
-    assert "nvidia-smi.txt is not of this run" in run.memory.notes[0]
-    assert "not of this run" in run.memory.summary
-    assert {rank.memory.unknown["extra_contexts"] for rank in run.ranks} == {run.memory.notes[0]}
+    found = finding(run)
+    assert found is None or (found.severity, found.ranks) == ("info", ())
+    assert re.search("not attributed|nothing is attributed", run.memory.notes[0])
     assert "gpu" not in {rank.memory.scope for rank in run.ranks}
     assert {process.rank for gpu in run.gpus for process in gpu.processes} == {None}
 
 
 @pytest.mark.parametrize("job", [{}, {"profile_memory": True}, {"record_shapes": False}], ids=str)
 @pytest.mark.parametrize("case", STRANGE_CAPTURES)
-def test_a_capture_of_another_job_or_time_is_only_listed(tmp_path, case, job):
+def test_a_capture_of_another_job_is_only_listed(tmp_path, case, job):
     assert_not_of_this_run(report_of(tmp_path, job, STRANGE_CAPTURES[case]))
 
 
@@ -150,60 +150,30 @@ def test_a_job_on_the_cpu_is_not_blamed_for_what_the_gpus_hold(tmp_path):
     assert_not_of_this_run(load(tmp_path))
 
 
-@pytest.mark.parametrize("clock", ["Fri May 17 04:52", "Sat May 18 06:52"], ids=["UTC-12", "UTC+14"])
-def test_no_time_zone_makes_a_capture_strange(tmp_path, clock):
-    capture = table(OTHER_PIDS).replace("Fri May 17 16:52", clock).replace("3614MiB", "1614MiB")
-    assert finding(report_of(tmp_path, {"profile_memory": True}, capture)).ranks == (1,)
-
-
-LATER = ("Fri May 17 16:52", "Fri May 17 19:20")
-LARGER_JOB = [Card(0, [Process(70, 12000), Process(71, 575)]), Card(1, [Process(71, 12000)])]
-
-
-@pytest.mark.parametrize(
-    ("job", "capture", "reason"),
-    [
-        ({"profile_memory": True}, table(LARGER_JOB).replace(*LATER), "its sizes are not those"),
-        ({"profile_memory": True}, apps_csv(LARGER_JOB), "its sizes are not those"),
-        ({}, table(OTHER_PIDS).replace(*LATER), "no sizes to compare"),
-    ],
-    ids=["larger", "larger-and-undated", "no-sizes"],
-)
-def test_a_job_of_the_same_day_on_the_same_cards_is_not_taken_for_this_one(tmp_path, job, capture, reason):
-    run, alone = report_of(tmp_path / "with", job, capture), report_of(tmp_path / "without", job)
-    assert run.verdict == alone.verdict
-    assert [rank.memory.parts for rank in run.ranks] == [rank.memory.parts for rank in alone.ranks]
-    assert (finding(run).severity, finding(run).ranks) == ("info", ())
-    assert run.memory.summary.endswith("shows 1 extra CUDA context, which may be another job's.")
-    assert run.memory.notes[0].startswith("nvidia-smi.txt may be of another job")
-    assert reason in run.memory.notes[0]
-
-
 def test_a_healthy_capture_that_may_be_of_another_job_gives_no_all_clear(tmp_path):
     cards = [Card(gpu, [Process(70 + gpu, 12000)]) for gpu in range(2)]
-    run = report_of(tmp_path, {"profile_memory": True}, table(cards).replace(*LATER))
+    run = report_of(tmp_path, {"profile_memory": True}, table(cards))
     assert [rank.memory.extra_contexts for rank in run.ranks] == [None, None]
-    assert run.memory.summary.endswith("may be of another job.")
+    assert "not recorded" in run.memory.summary
 
 
 def test_processes_that_may_be_of_another_job_do_not_make_the_verdict(tmp_path):
     cards = [Card(0, [Process(70, 3614), Process(99, 575)]), Card(1, [Process(71, 3614), Process(99, 3000)])]
     run = report_of(tmp_path, capture=table(cards))
-    assert (finding(run).severity, run.memory.headline) == ("info", None)
+    assert (finding(run).severity, run.verdict) == ("info", run.buckets.summary)
     assert "another job" in finding(run).detail
 
 
-@pytest.mark.parametrize("pids", [(1000, 1001), (80, 81)], ids=["own-pids", "container"])
-def test_a_larger_capture_of_another_day_gives_way_to_the_runs_own(tmp_path, pids):
+def test_a_larger_capture_of_another_job_gives_way_to_the_runs_own(tmp_path):
     larger = [Card(gpu, [Process(70 + gpu, 9000)]) for gpu in range(2)]
-    (tmp_path / "nvidia-smi.log").write_text(table(larger).replace("Fri May 17", "Fri May 10"))
-    run = report_of(tmp_path, {"profile_memory": True}, table(stray_context_cards(*pids)))
+    (tmp_path / "nvidia-smi.log").write_text(table(larger))
+    run = report_of(tmp_path, {"profile_memory": True}, table(stray_context_cards()))
     assert finding(run).title == "Rank 1 holds 575 MiB on GPU 0"
     assert "nvidia-smi.log lists no process of this run, so it is not used." in run.memory.notes
 
 
 @needs_shared
-def test_a_real_capture_from_two_days_before_the_traces(tmp_path):
+def test_a_real_capture_is_joined_by_its_process_ids_alone(tmp_path):
     for path in (DATA / "sharded" / "nanogpt-h100-ws8").glob("*.gz"):
         (tmp_path / path.name).symlink_to(path)
     capture = (DATA / "sharded" / "capture" / "h100-seven-contexts.txt").read_text()
@@ -212,7 +182,6 @@ def test_a_real_capture_from_two_days_before_the_traces(tmp_path):
     (tmp_path / "nvidia-smi.txt").write_text(re.sub(r"  (\d\d +C )", r"41\1", capture))
 
     assert finding(own).title == "Ranks 1–7 hold 4,298 MiB on GPU 0"
-    assert all("2 days older than the traces" in text for text in (finding(own).detail, own.memory.notes[0]))
     assert_not_of_this_run(load(tmp_path))
 
 
@@ -252,7 +221,6 @@ HEALTHY_RUNS = {
     },
     "other-job-on-our-gpus": {"capture": table(healthy_cards(Process(70, 575), on_gpu_1=[Process(70, 5000)]))},
     "other-jobs-own-mistake": {"capture": table(healthy_cards() + other_job(2))},
-    "container": {"capture": table(healthy_cards(pids=(70, 71))), "job": {"profile_memory": True}},
 }
 
 
@@ -262,7 +230,6 @@ def test_no_alarm_and_known_to_be_none(tmp_path, case):
     assert finding(run) is None
     assert [(rank.gpu, rank.memory.extra_contexts) for rank in run.ranks] == [(0, ()), (1, ())]
     assert run.memory.summary.endswith("No rank holds an extra CUDA context.")
-    assert run.memory.headline is None
 
 
 @pytest.mark.parametrize("options", [{}, {"devices": [0, 0], "headers": [ONE_GPU] * 2}], ids=["plain", "one-visible"])
@@ -277,7 +244,7 @@ def test_no_alarm_and_not_recorded(tmp_path, options):
 def test_no_alarm_for_data_parallel(tmp_path, pid):
     cards = [Card(0, [Process(pid, 4189)]), Card(1, [Process(pid, 3614)])]
     run = report_of(tmp_path, job={"data_parallel": True}, capture=table(cards))
-    assert run.kind == "data_parallel"
+    assert run.strategy == "data_parallel"
     assert [each for each in run.findings if each.view == "memory"] == []
 
 
@@ -322,7 +289,7 @@ def test_tight_memory_makes_them_a_warning_if_views_would_lower_the_peak(tmp_pat
 def test_the_predicted_saving_is_that_of_a_real_run_with_views(zero_grad):
     copies, views = (load(DATA / "ddp" / f"small_mem_{kind}_{zero_grad}") for kind in ("copy", "view"))
     real_bytes = copies.ranks[0].memory.peak_allocated_bytes - views.ranks[0].memory.peak_allocated_bytes
-    assert copies.memory.view_peak_saving_bytes == pytest.approx(real_bytes, abs=64)
+    assert copies.memory.view_saving_bytes == pytest.approx(real_bytes, abs=64)
 
 
 @needs_shared

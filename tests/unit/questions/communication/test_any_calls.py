@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from ddp_buckets_plugin.job.evidence import gather_evidence
 from ddp_buckets_plugin.model.run import Assumptions
-from ddp_buckets_plugin.questions.communication.summary import summarise_communication
 from ddp_buckets_plugin.questions.time.arrivals import arrival_map
 from ddp_buckets_plugin.questions.time.timeline import ranks_timeline, step_timeline
 from tests.support.calls import STEP_US, Script
+from tests.support.synthetic_runs import report_on
 
 CALLS = st.tuples(
     st.sets(st.integers(0, 3), min_size=1),
@@ -50,13 +50,12 @@ def test_results_are_finite_and_add_up(calls, backend, listed, marks, world_size
     run = msgspec.structs.replace(script.run({1: 2e6}, has_step_marks=marks), world_size=world_size)
     evidence = gather_evidence(run, Assumptions(link_gbit=10))
 
-    result = summarise_communication(evidence)
+    result = report_on(evidence)
 
     views = result, arrival_map(evidence), step_timeline(evidence, 3, None), ranks_timeline(evidence, None)
     json.dumps(msgspec.to_builtins(views), allow_nan=False)
-    for rank, own in result.ranks.items():
-        assert sum(row.calls for row in own.operations) == len(script.calls[rank])
-        for step in (*own.steps, own.typical_step):
-            parts_us = step.compute_us + step.overlapped_us + step.exposed_us + step.other_us
-            assert parts_us == pytest.approx(step.duration_us, abs=0.01)
-            assert step.transfer_us + (step.wait_us or 0) <= step.overlapped_us + step.exposed_us + 0.01
+    for own in result.ranks:
+        assert sum(row.calls for row in own.communication) == len(script.calls[own.rank])
+        for step in filter(None, (*own.steps, own.typical_step)):
+            assert sum(one.us for one in step.causes) == pytest.approx(step.duration_us, abs=0.01)
+            assert step.time_of("transfer", "waiting") <= step.transfer_us + (step.wait_us or 0) + 0.01

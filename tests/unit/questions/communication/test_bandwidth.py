@@ -23,8 +23,12 @@ def link_test(times_us, world_size=2, file="nccl.log"):
 
 
 def series(run, link_gbit=None):
-    (only,) = summarise(run, link_gbit).summary.bandwidth
+    (only,) = summarise(run, link_gbit).communication.bandwidth
     return only
+
+
+def words(bandwidth):
+    return " ".join((bandwidth.summary, *bandwidth.notes))
 
 
 def test_the_fit_recovers_latency_and_rate_despite_waiting():
@@ -48,8 +52,8 @@ def test_two_all_reduces_that_share_the_link_do_not_halve_its_rate():
 
     result = summarise(script.run())
 
-    assert result.summary.bandwidth[0].points[0].algbw_bytes_per_s == pytest.approx(1e9)
-    assert result.ranks[0].operations[0].algbw_bytes_per_s == pytest.approx(1e9)
+    assert result.communication.bandwidth[0].points[0].algbw_bytes_per_s == pytest.approx(1e9)
+    assert result.ranks[0].communication[0].algbw_bytes_per_s == pytest.approx(1e9)
 
 
 def test_slow_first_messages_and_waiting_are_set_apart_and_explained():
@@ -62,7 +66,7 @@ def test_slow_first_messages_and_waiting_are_set_apart_and_explained():
     found = series(script.run(), link_gbit=40)
 
     assert [(p.warmup, p.calls, p.time_us) for p in found.points] == [(False, 5, 10_000), (True, 2, 120_000)]
-    assert found.summary == (
+    assert words(found) == (
         "`gloo:send/recv` moves its largest messages, of 38.1 MiB, at 4.0 GB/s (32 Gbit/s). A timer around the calls "
         "would read 282.8 MB/s, because it also counts waiting for the other rank and 2 warm-up calls. "
         "Size for size, the transfers reach 81% of a 40 Gbit/s link."
@@ -90,7 +94,7 @@ def test_a_yardstick_of_small_messages_says_nothing_on_large_ones():
     found = series(sweep(sizes=SIZES[2:]).run(link_tests=(link_test({8: 20, 128: 20, 1024: 21}),)))
 
     assert found.yardstick_pct is None
-    assert "outside those of nccl-tests (nccl.log)" in found.summary
+    assert "outside those of nccl-tests (nccl.log)" in words(found)
 
 
 def test_the_users_speed_comes_first_and_then_the_test_with_as_many_ranks():
@@ -106,11 +110,11 @@ def test_a_timer_is_not_said_to_count_waiting_where_calls_only_share_the_link():
     script.collective({0: 0, 1: 0}, 30_000, size_bytes=20 * MB)
     script.collective({0: 10_000, 1: 10_000}, 30_000, size_bytes=20 * MB)
 
-    assert "666.7 MB/s, because it also counts time spent on other calls in flight." in series(script.run()).summary
+    assert "666.7 MB/s, because it also counts time spent on other calls in flight." in words(series(script.run()))
 
 
 def test_tiny_messages_get_a_time_and_no_rate():
-    assert series(sweep(sizes=[44]).run()).summary == (
+    assert words(series(sweep(sizes=[44]).run())) == (
         "`nccl:all_reduce` takes 50 µs for its largest messages, of 44 B. They are too small to show the link's "
         "bandwidth."
     )

@@ -1,14 +1,12 @@
-import random
-
 import pytest
 
 from ddp_buckets_plugin.job.evidence import gather_evidence
-from ddp_buckets_plugin.questions.communication.summary import summarise_communication
+from ddp_buckets_plugin.questions.facts import find_facts
 from ddp_buckets_plugin.questions.time.arrivals import arrival_map
 from tests.support.calls import STEP_US, Script, activity, summarise
 from tests.support.nccl_traces import Job, Rank
 from tests.support.shared import DATA, needs_shared
-from tests.support.synthetic_runs import evidence_of
+from tests.support.synthetic_runs import evidence_of, report_on
 from tests.support.traces import run_of
 
 
@@ -21,31 +19,28 @@ def delays(world_size, delays_us):
 
 
 def worst(result):
-    return max(result.summary.last_arrivers, key=lambda one: one.late_us_per_step)
+    return max(result.communication.last_arrivers, key=lambda one: one.late_us_per_step)
 
 
 @pytest.mark.parametrize("link_bytes_per_s", [100e9, 1e9], ids=["fast link", "buckets queue"])
 def test_a_delay_counts_once_although_every_bucket_is_late(link_bytes_per_s):
     job = Job(world_size=4, link_bytes_per_s=link_bytes_per_s, ranks={2: Rank(delay_us=9000, clock_shift_us=-4e6)})
 
-    found = worst(summarise_communication(evidence_of(job)))
+    found = worst(report_on(evidence_of(job)))
 
-    assert (found.rank, found.phase, found.late_steps, found.consistent) == (2, "input", 3, True)
-    assert (found.late_us_per_step, found.phase_excess_us) == pytest.approx((9000, 9000), abs=5)
+    assert (found.rank, found.phase, found.late_us_per_step) == (2, "input", pytest.approx(9000, abs=5))
 
 
 @pytest.mark.parametrize("link_bytes_per_s", [100e9, 1e9], ids=["fast link", "buckets queue"])
 def test_a_slower_gpu_costs_what_it_adds_to_the_step(link_bytes_per_s):
     options = {"world_size": 4, "shapes": ((512, 512),) * 16, "bucket_lengths": (1,) * 16}
-    even = summarise_communication(evidence_of(Job(**options, link_bytes_per_s=link_bytes_per_s)))
+    even = report_on(evidence_of(Job(**options, link_bytes_per_s=link_bytes_per_s)))
 
-    slowed = summarise_communication(
-        evidence_of(Job(**options, link_bytes_per_s=link_bytes_per_s, ranks={1: Rank(slowdown=1.5)}))
-    )
+    slowed = find_facts(evidence_of(Job(**options, link_bytes_per_s=link_bytes_per_s, ranks={1: Rank(slowdown=1.5)})))
 
     found = worst(slowed)
-    assert (found.rank, found.phase, found.phase_excess_us) == (1, "backward", pytest.approx(8000, rel=0.01))
-    assert found.late_us_per_step == pytest.approx(slowed.steps[1].duration_us - even.steps[1].duration_us, rel=0.01)
+    assert (found.rank, found.phase) == (1, "backward")
+    assert slowed.delays.steady.gain.gain_us == pytest.approx(slowed.pace.step_us - even.summary.step_us, rel=0.05)
 
 
 def test_the_map_shows_who_was_late_in_each_step():
@@ -75,7 +70,7 @@ def test_a_root_that_waits_for_a_slow_rank_is_not_blamed_for_coming_late_afterwa
         script.call(rank, *span_us, "broadcast")
     script.collective({0: 100_000, 1: 10_000, 2: 100_000, 3: 10_000}, 1000)
 
-    assert arrival_map(gather_evidence(script.run())).late_us == ((100,), (0,), (90_000,), (0,))
+    assert arrival_map(gather_evidence(script.run())).late_us == ((0,), (0,), (90_000,), (0,))
 
 
 def test_waiting_that_compute_hides_is_not_lateness():
@@ -84,29 +79,22 @@ def test_waiting_that_compute_hides_is_not_lateness():
     assert arrival_map(gather_evidence(run)).late_us == ((0,), (1000,))
 
 
-def test_delays_that_strike_at_random_are_pinned_on_nobody():
-    chance = random.Random(1)
-    script = delays(4, [{chance.randrange(4): chance.uniform(1e5, 3e5)} for _ in range(60)])
-
-    assert not any(one.consistent for one in summarise(script.run()).summary.last_arrivers)
-
-
 def test_a_rank_that_stalls_now_and_then_is_found_with_its_mean_cost():
     found = worst(summarise(delays(4, [{3: 400_000} if step % 5 == 0 else {} for step in range(40)]).run()))
 
-    assert (found.rank, found.late_steps, found.consistent, found.phase) == (3, 8, True, None)
+    assert (found.rank, found.last_count) == (3, 8)
     assert found.late_us_per_step == pytest.approx(80_000)
 
 
 @needs_shared
 def test_on_dlrm_rank_7_is_last_most_often():
-    first = summarise(run_of(DATA / "traces" / "ddp-dlrm-v100-ws8")).summary.last_arrivers[0]
+    first = summarise(run_of(DATA / "traces" / "ddp-dlrm-v100-ws8")).communication.last_arrivers[0]
 
-    assert (first.rank, first.last_count, first.consistent) == (7, 5, False)
+    assert (first.rank, first.last_count, first.phase) == (7, 5, None)
 
 
 @needs_shared
 def test_a_few_milliseconds_in_each_phase_make_no_straggler_on_the_cpu():
     found = worst(summarise(run_of(DATA / "cases" / "leak")))
 
-    assert (found.rank, found.late_steps, found.consistent) == (1, 6, False)
+    assert (found.rank, found.phase) == (1, None)

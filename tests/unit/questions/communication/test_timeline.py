@@ -2,6 +2,7 @@ import pytest
 
 from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.job.evidence import gather_evidence
+from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.questions.time.timeline import ranks_timeline, step_timeline
 from tests.support.calls import Script
 from tests.support.nccl_traces import Job, Rank
@@ -82,7 +83,7 @@ def test_of_thousands_of_calls_the_longest_are_drawn():
 
     assert len(timeline.transfers) == 500
     assert timeline.transfers[0].end_us == 2300
-    assert timeline.notes == ("These are the longest 500 of the step's 2,000 calls.",)
+    assert timeline.notes == (Reason.LONGEST_CALLS_DRAWN,)
 
 
 def test_a_truncated_trace_has_no_timeline(evidence):

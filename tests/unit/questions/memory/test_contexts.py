@@ -19,10 +19,8 @@ def recorded_trace(current_device=1, **other_gpu):
 def test_a_plain_trace_says_not_recorded_and_how_to_record():
     result = account(two_ranks())
     assert contexts(result) == [None, None]
-    for text in (result.summary.summary, result.ranks[0].unknown["extra_contexts"]):
-        assert "not recorded" in text.lower()
-        assert "nvidia-smi" in text
-    assert result.summary.headline is None
+    assert "not recorded" in result.summary.summary
+    assert all("nvidia-smi" in text for text in (result.summary.summary, result.ranks[0].unknown["extra_contexts"]))
 
 
 @pytest.mark.parametrize(
@@ -105,4 +103,4 @@ def test_a_filled_matrix_has_a_cause_of_its_own():
     cards = [Card(gpu, [Process(1000 + rank, 3614 if rank == gpu else 575) for rank in range(3)]) for gpu in range(3)]
     result = account([gpu_trace(rank, 1000 + rank, visible=3) for rank in range(3)], {"nvidia-smi.txt": table(cards)})
     assert {context.cause for memory in result.ranks.values() for context in memory.extra_contexts} == {"every_gpu"}
-    assert result.summary.headline == "6 extra CUDA contexts take GPU memory."
+    assert [len(own) for own in contexts(result)] == [2, 2, 2]

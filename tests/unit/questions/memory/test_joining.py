@@ -122,16 +122,10 @@ def test_one_file_with_the_tables_of_two_hosts(hosts):
     assert contexts(result) == [[], [], *STRAY]
 
 
-def test_in_a_container_a_rank_is_the_only_process_large_enough():
+def test_in_a_container_sizes_do_not_tie_a_process_to_a_rank():
     result = account(two_ranks(), {"nvidia-smi.txt": table(stray_context_cards(70, 71))})
-    assert contexts(result) == STRAY
-    assert "only process on its GPU" in result.summary.notes[0]
-
-
-def test_in_a_container_the_sample_that_fits_is_preferred_to_that_of_a_larger_job():
-    larger = [Card(gpu, [Process(80 + gpu, 12000)]) for gpu in range(2)]
-    result = account(two_ranks(), {"nvidia-smi.txt": table(stray_context_cards(70, 71)) + table(larger)})
-    assert contexts(result) == STRAY
+    assert (contexts(result), owners(result)) == ([None, None], [[None, None], [None]])
+    assert "--pid=host" in result.summary.notes[0]
 
 
 @pytest.mark.parametrize(("pids", "notes"), [((70, 71), 0), ((80, 81), 1)], ids=["this job", "another"])
@@ -140,11 +134,6 @@ def test_the_recorders_own_list_shows_whose_a_capture_is(pids, notes):
     traces = [gpu_trace(rank, 1000 + rank, record=record(rank, gpus)) for rank in range(2)]
     result = account(traces, {"nvidia-smi.txt": table(stray_context_cards(*pids))})
     assert result.summary.notes.count("nvidia-smi.txt lists no process of this run, so it is not used.") == notes
-
-
-def test_two_processes_large_enough_leave_the_rank_unattributed():
-    cards = [Card(0, [Process(70, 3614), Process(99, 5000)]), Card(1, [Process(71, 3614)])]
-    assert owners(account(two_ranks(), {"nvidia-smi.txt": table(cards)})) == [[None, None], [1]]
 
 
 def test_without_a_way_to_join_a_process_on_two_gpus_is_still_shown():

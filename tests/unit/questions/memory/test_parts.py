@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ddp_buckets_plugin.model.record import RecordedGpu
 from ddp_buckets_plugin.model.trace import CPU, TraceHeader
 from ddp_buckets_plugin.model.units import MIB
 from tests.support.memory import (
@@ -18,8 +19,9 @@ from tests.support.memory import (
 from tests.support.nvidia_smi import Card, Process, stray_context_cards, table
 from tests.support.traces import make_trace
 
-TENSORS = [("parameters", 500), ("gradients", 500), ("buckets", 500)]
-ALLOCATOR = [*TENSORS, ("activations", 1200), ("cache", 214)]
+TENSORS = [("parameters", 500), ("buckets", 500), ("gradients", 500)]
+#: These traces have allocator events but no passes, so nothing says what their blocks are.
+ALLOCATOR = [("temporaries", 2700), ("cache", 214)]
 
 
 def first_rank(trace, cards=None, **options):
@@ -33,8 +35,8 @@ def test_every_mib_of_the_card_has_an_owner():
     memory = account(two_ranks(), {"nvidia-smi.txt": table(cards)}).ranks[0]
     beyond = [("outside_allocator", 700), ("extra_context", 575), ("other_processes", 40), ("unexplained", 11)]
     assert parts(memory) == ALLOCATOR + beyond
-    assert (memory.scope, memory.capacity_bytes, memory.parts[6].rank) == ("gpu", 16384 * MIB, 1)
-    assert "Xorg" in memory.parts[7].note
+    assert (memory.scope, memory.capacity_bytes, memory.parts[3].rank) == ("gpu", 16384 * MIB, 1)
+    assert "Xorg" in memory.parts[4].note
 
 
 def test_without_a_capture_the_parts_end_at_what_is_reserved():
@@ -53,42 +55,40 @@ def test_without_allocator_events_the_rest_of_the_process_is_unexplained():
 def test_the_record_stands_in_for_allocator_events():
     gpus = [recorded_gpu(Card(0, [Process(1000, 3614)]), 0, allocator=allocator())]
     memory = first_rank(gpu_trace(0, 1000, profiled=False, record=record(0, gpus)))
-    assert parts(memory) == [*ALLOCATOR, ("outside_allocator", 700)]
+    assert parts(memory) == [*TENSORS, ("tensors", 1200), ("cache", 214), ("outside_allocator", 700)]
     assert memory.sources["peak_allocated_bytes"] == "recorded"
 
 
 def test_an_allocator_that_uses_all_it_reserved_still_has_an_outside():
     trace = gpu_trace(0, 1000, allocations=allocations((0, 2000, 2000)))
     memory = first_rank(trace, [Card(0, [Process(1000, 2700)])])
-    assert parts(memory) == [*TENSORS, ("activations", 500), ("outside_allocator", 700)]
+    assert parts(memory) == [("temporaries", 2000), ("outside_allocator", 700)]
 
 
-def test_hidden_processes_leave_the_cards_total():
+def test_a_capture_that_hides_its_processes_is_listed_and_charged_to_no_rank():
     cards = [Card(0, None, unlisted_mib=4189), Card(1, None, unlisted_mib=3614)]
     result = account(two_ranks(), {"nvidia-smi.txt": table(cards)})
-    assert parts(result.ranks[0]) == [*ALLOCATOR, ("unexplained", 1275)]
-    assert result.summary.summary.startswith("GPU 0 holds 4,189 MiB and GPU 1 holds 3,614 MiB")
-    assert result.ranks[1].extra_contexts is None
+    assert (parts(result.ranks[0]), result.ranks[1].extra_contexts) == (ALLOCATOR, None)
+    assert [gpu.used_bytes for gpu in result.gpus] == [4189 * MIB, 3614 * MIB]
 
 
-@pytest.mark.parametrize("first_pid", [1000, 70], ids=["joined", "container"])
-def test_a_display_server_explains_a_gap_and_makes_no_headline(first_pid):
-    cards = [Card(gpu, [Process(first_pid + gpu, 3614)]) for gpu in range(2)]
+def test_a_display_server_explains_a_gap():
+    cards = [Card(gpu, [Process(1000 + gpu, 3614)]) for gpu in range(2)]
     cards[0].processes.append(Process(9, 575, "Xorg", "G"))
     summary = account(two_ranks(), {"nvidia-smi.txt": table(cards)}).summary
     assert "the difference of 575 MiB is held by process 9 (Xorg)." in summary.summary
-    assert summary.headline is None
 
 
 def test_a_capture_from_before_training_says_so():
     memory = first_rank(gpu_trace(0, 1000), [Card(0, [Process(1000, 1800)])])
     assert parts(memory) == [*TENSORS, ("unexplained", 300)]
-    assert "taken at another time" in memory.notes[-1]
+    assert "from another time" in memory.notes[-1]
 
 
 def test_tensors_that_exceed_the_peak_are_not_stacked():
-    memory = first_rank(gpu_trace(0, 1000), reduced=reduction(1000))
-    assert parts(memory) == [("cache", 214), ("unexplained", 2700)]
+    gpus = [RecordedGpu(ordinal=0, allocator=allocator())]
+    memory = first_rank(gpu_trace(0, 1000, profiled=False, record=record(0, gpus)), reduced=reduction(1000))
+    assert parts(memory) == [("tensors", 2700), ("cache", 214)]
 
 
 def test_a_mig_instance_is_not_charged_with_its_neighbours():
@@ -97,11 +97,10 @@ def test_a_mig_instance_is_not_charged_with_its_neighbours():
     assert (memory.total_bytes, memory.capacity_bytes) == (3614 * MIB, 16384 * MIB)
 
 
-def test_host_memory_totals_are_reported_with_their_caveat_and_not_stacked():
+def test_the_peak_on_the_cpu_is_what_the_window_allocated_on_top_of_the_model():
     memory = first_rank(make_trace(header=TraceHeader(), allocations=allocations((CPU, 700, 0))))
-    assert (parts(memory), memory.scope, memory.peak_allocated_bytes) == (TENSORS, "tensors", 700 * MIB)
-    assert memory.peak_reserved_bytes is None
-    assert any("allocated while profiling" in note for note in memory.notes)
+    assert parts(memory) == [*TENSORS[:2], ("temporaries", 700)]
+    assert (memory.peak_allocated_bytes, memory.peak_reserved_bytes) == (1700 * MIB, None)
 
 
 def test_host_memory_does_not_pass_for_a_gpus():

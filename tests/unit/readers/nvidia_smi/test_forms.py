@@ -106,10 +106,9 @@ def test_the_process_list_alone_is_enough():
 
 
 @pytest.mark.parametrize("form", ["table", "query", "xml", "csv"])
-def test_process_names_keep_their_odd_characters(form):
-    name = "R&D [a, b] 12MiB C"
-    [[gpu]] = samples(FORMS[form]([Card(0, [Process(5, 100, name)])]))
-    assert (gpu.processes[0].name, gpu.processes[0].size_bytes) == (name, 100 * MIB)
+def test_odd_characters_in_a_command_line_do_not_disturb_its_row(form):
+    [[gpu]] = samples(FORMS[form]([Card(0, [Process(5, 100, "sh R&D [a, b] 12MiB C")])]))
+    assert (gpu.processes[0].name, gpu.processes[0].size_bytes) == ("sh", 100 * MIB)
 
 
 def test_the_prompt_line_names_the_columns_of_a_csv_without_a_header():

@@ -2,16 +2,15 @@
 
 import math
 
+from ddp_buckets_plugin.model.limits import LARGE_SHARE
 from ddp_buckets_plugin.model.units import format_time
 from ddp_buckets_plugin.schema.report import RunReport
 
-#: As a share of the step. The recorder keeps no spread of the unprofiled steps, so this stands in for their noise.
-_LEAST_DIFFERENCE = 0.1
 #: A rank also stands still while another waits for a core, so its own waiting is only a part of what that costs.
 _EXPLAINED = 1 / 3
 
 
-def doubt_about_time(base: RunReport, run: RunReport, same_work: bool) -> str | None:
+def caveat_on_time(base: RunReport, run: RunReport, same_work: bool) -> str | None:
     """Return a clause. There is one, or none, whichever run is the base."""
     return _busier_machine(base, run) or (_unprofiled_disagree(base, run) if same_work else None)
 
@@ -21,7 +20,7 @@ def _busier_machine(base: RunReport, run: RunReport) -> str | None:
     if not (quick.mean_step_us and slow.mean_step_us) or quick.cpu_wait_pct is None or slow.cpu_wait_pct is None:
         return None
     waited_us = (slow.cpu_wait_pct * slow.mean_step_us - quick.cpu_wait_pct * quick.mean_step_us) / 100
-    is_busier = slow.cpu_wait_pct - quick.cpu_wait_pct >= 100 * _LEAST_DIFFERENCE
+    is_busier = slow.cpu_wait_pct - quick.cpu_wait_pct >= 100 * LARGE_SHARE
     if not is_busier or waited_us < _EXPLAINED * (slow.mean_step_us - quick.mean_step_us):
         return None
     return (
@@ -36,8 +35,9 @@ def _unprofiled_disagree(base: RunReport, run: RunReport) -> str | None:
         return None
     seen = math.log(after.step_us / before.step_us)
     unprofiled = math.log(after.unprofiled_step_us / before.unprofiled_step_us)
-    # They agree if they go the same way, and neither three times as far as the other.
-    if abs(seen - unprofiled) <= max(_LEAST_DIFFERENCE, 2 / 3 * max(abs(seen), abs(unprofiled))):
+    # The recorder keeps no spread of the unprofiled steps, so a small difference is taken for noise.
+    # Beyond that they agree if they go the same way, and neither three times as far as the other.
+    if abs(seen - unprofiled) <= max(LARGE_SHARE, 2 / 3 * max(abs(seen), abs(unprofiled))):
         return None
     return (
         f"without the profiler a step went from {format_time(before.unprofiled_step_us)} to "

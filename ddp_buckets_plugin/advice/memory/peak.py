@@ -1,0 +1,65 @@
+"""What the highest peak is made of, why the ranks' peaks differ, and what the cache is for."""
+
+from collections import Counter
+
+from ddp_buckets_plugin.job.run import Run
+from ddp_buckets_plugin.model.limits import LARGE_SHARE, SMALL_SHARE
+from ddp_buckets_plugin.model.units import MIB, format_bytes, listed
+from ddp_buckets_plugin.questions.facts import Facts
+from ddp_buckets_plugin.rank.memory.usage import Usage
+from ddp_buckets_plugin.schema.memory import CATEGORY_WORDS, PHASE_WORDS, AtPeak, MemoryCategory, RankMemory
+
+_NAMED_PARTS = 3
+
+
+def describe_peak(facts: Facts) -> str | None:
+    peaks = {rank.rank: rank.memory.at_peak for rank in facts.ranks if rank.memory.at_peak}
+    if not peaks:
+        return None
+    high, account = max(peaks, key=lambda rank: peaks[rank].bytes), facts.account
+    cache = "" if facts.memory.fragmentation else _cache(account.usages[high], account.ranks[high])
+    return " ".join(filter(None, (_make_up(peaks, high), _difference(peaks, high, facts.evidence.run), cache)))
+
+
+def _make_up(peaks: dict[int, AtPeak], rank: int) -> str:
+    peak = peaks[rank]
+    largest = sorted(peak.parts, key=lambda part: -part.bytes)[:_NAMED_PARTS]
+    named = [f"{format_bytes(part.bytes)} of {CATEGORY_WORDS[part.category]}" for part in largest]
+    when = (f" {PHASE_WORDS[peak.phase]}" if peak.phase else "") + (
+        "" if peak.step is None else f" of step {peak.step}"
+    )
+    whose = f"Rank {rank}'s peak" if len(peaks) > 1 else "The peak"
+    return f"{whose} is {format_bytes(peak.bytes)}{',' if when else ''}{when}" + (
+        f", with {listed(named)}." if named else "."
+    )
+
+
+def _difference(peaks: dict[int, AtPeak], high: int, run: Run) -> str:
+    low = min(peaks, key=lambda rank: peaks[rank].bytes)
+    gap_bytes = peaks[high].bytes - peaks[low].bytes
+    if gap_bytes < max(MIB, SMALL_SHARE * peaks[high].bytes):
+        return "The ranks' peaks are alike." if len(peaks) > 1 else ""
+    gaps: Counter[MemoryCategory] = Counter({part.category: part.bytes for part in peaks[high].parts})
+    gaps.subtract({part.category: part.bytes for part in peaks[low].parts})
+    [(category, size_bytes)] = gaps.most_common(1)
+    batches = [run.ranks[rank].batch_size if rank in run.ranks else None for rank in (high, low)]
+    why = f"; its batch is {batches[0]:,} against {batches[1]:,}" if all(batches) and batches[0] != batches[1] else ""
+    return (
+        f"That is {format_bytes(gap_bytes)} above rank {low}'s, and the largest difference is "
+        f"{format_bytes(size_bytes)} of {CATEGORY_WORDS[category]}{why}."
+    )
+
+
+def _cache(usage: Usage, memory: RankMemory) -> str:
+    peak_bytes, reserved_bytes = memory.peak_allocated_bytes or 0, memory.peak_reserved_bytes or 0
+    cache = usage.peak.cache if usage.peak else None
+    if cache is None or reserved_bytes - peak_bytes < LARGE_SHARE * peak_bytes:
+        return ""
+    sentences = [f"Another {format_bytes(reserved_bytes - peak_bytes)} is reserved as a cache of freed blocks"]
+    if cache.used_bytes and (elsewhen_bytes := min(cache.used_bytes, reserved_bytes) - peak_bytes) > 0:
+        sentences[0] += f", of which other moments of the window use {format_bytes(elsewhen_bytes)}"
+    if 4 * cache.largest_temporary_bytes >= reserved_bytes - peak_bytes:
+        sentences[0] += f"; one temporary alone takes {format_bytes(cache.largest_temporary_bytes)}"
+    if not cache.refills:
+        sentences.append("That is harmless: the allocator never had to give it back to serve a request")
+    return ". ".join(sentences) + "."

@@ -1,0 +1,85 @@
+"""Whether the replicas are in sync, as a sentence with what it rests on or what would settle it."""
+
+from msgspec.structs import replace
+
+from ddp_buckets_plugin.model.units import counted, format_bytes
+from ddp_buckets_plugin.questions.facts import Facts
+from ddp_buckets_plugin.schema.sync import Sync, UnknownSync
+
+_SETTLE = "Add `record(model, optimizer)`, which compares the ranks' weights."
+_WHY_UNKNOWN: dict[UnknownSync, str] = {
+    "no_trace": "That takes a profiler trace, and none of this run could be read.",
+    "no_world_size": "The trace does not say how many ranks the job has.",
+    "equal_weights": "Some gradients reach no collective, yet the weights are equal. Every rank may get the same data.",
+    "hidden_by_zero": (
+        "Some gradients reach no all-reduce. `ZeroRedundancyOptimizer` keeps the weights equal, but those parameters "
+        "learn from one rank's data alone. Check `no_sync()` and any comm hook."
+    ),
+    "unequal_steps": (
+        "The ranks have taken different numbers of optimizer steps, so their weights cannot be compared. If they were "
+        "profiled in the same steps, one has skipped an update."
+    ),
+    "damaged": "The trace is cut short or lacks events, so its gradients cannot be followed.",
+    "no_step": "The window has no optimizer step after a backward pass. Profile a few whole training steps.",
+    "in_backward": f"The optimizer steps inside the backward pass, where its gradients cannot be followed. {_SETTLE}",
+    "hidden": f"The trace does not show which gradients the buckets held. {_SETTLE}",
+    "split_model": (
+        "Some gradients reach no all-reduce, but the ranks also exchange activations, so each may own different "
+        "parameters. That is no fault if it is meant."
+    ),
+    "averaged": (
+        "Some gradients reach no all-reduce, but the ranks exchange weights in or after the optimizer's step, as "
+        "local SGD and sharded optimizers do."
+    ),
+    "unexplained": f"Some gradients fit no collective's size, but calls that could hold them follow. {_SETTLE}",
+    "unmatched": (
+        "The sizes of the calls do not add up to the gradients, as happens when tensor parallelism splits them or a "
+        "fused layer keeps its own. They cannot be followed."
+    ),
+    "no_shapes": "Without tensor shapes the gradients cannot be followed. Profile with `record_shapes=True`.",
+    "deferred": (
+        "The last backward pass before the optimizer's step is not reduced, so that step does not get its gradients. "
+        "Turn gradient synchronisation on for the last micro-batch."
+    ),
+    "subgroup": (
+        "The gradients are reduced within a group of only some ranks, and no call joins the groups. Each may be "
+        "training its own model."
+    ),
+    "ungathered": "The gradients are scattered, but no call of their size gathers the updated weights again.",
+    "unused": f"Some gradients reach no collective, but the trace does not show if the optimizer uses them. {_SETTLE}",
+}
+
+
+def describe_sync(facts: Facts) -> Sync:
+    return replace(facts.sync, summary=_summary(facts))
+
+
+def _summary(facts: Facts) -> str:
+    sync = facts.sync
+    if sync.reason:
+        return _WHY_UNKNOWN[sync.reason]
+    if sync.status == "diverging":
+        return _how_they_drift(facts)
+    if (facts.world_size or len(facts.ranks)) == 1:
+        return "The job has one process, so there are no replicas to drift apart."
+    summary = f"Every gradient of {counted(sync.steps, 'optimizer step')} reached a collective."
+    if sync.proven:
+        summary = f"The weights are identical on all {len(facts.ranks):,} ranks."
+    if sync.ignored:
+        summary += f" That leaves out {counted(len(sync.ignored), 'parameter')} that DDP was told to ignore."
+    return summary
+
+
+def _how_they_drift(facts: Facts) -> str:
+    sync = facts.sync
+    which = counted(sync.parameter_count or 0, "parameter")
+    if sync.cause != "weights":
+        size = f" ({format_bytes(sync.unsynced_bytes)})" if sync.unsynced_bytes else ""
+        verb = "gets" if sync.parameter_count == 1 else "get"
+        return f"The replicas drift apart: {which}{size} {verb} no synced gradient."
+    weights, also = [own.weights for own in facts.evidence.run.ranks.values() if own.weights], ""
+    if len({own.learning_rates for own in weights}) > 1:
+        also = ", and so do the learning rates"
+    elif len({own.optimizer_steps for own in weights}) > 1:
+        also = ", and so do the numbers of optimizer steps"
+    return f"The replicas have drifted apart: their weights differ in {which}{also}."

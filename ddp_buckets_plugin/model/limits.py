@@ -1,0 +1,17 @@
+"""The limits from which a cost is worth a finding. A share is of the median step."""
+
+#: A smaller cost is not worth a change to the job.
+SMALL_SHARE = 0.02
+NOTABLE_SHARE = 0.05
+LARGE_SHARE = 0.10
+DOMINANT_SHARE = 0.20
+#: A step stalls if it takes this much longer than the quicker ones, for the same work.
+STALL_SHARE = 0.5
+#: What "most steps" and "most ranks" mean.
+MOST = 0.75
+#: Times scatter so much that two steps can agree by chance.
+STEPS_TO_RULE_OUT_CHANCE = 3
+#: For a job on the CPU: Linux lets another thread keep a core for about this long, and so delays a rank that much.
+TIME_SLICE_US = 10_000.0
+#: With more threads than cores, a rank can lose several time slices in one step, but hardly more than this.
+CROWDED_HOST_US = 50_000.0

@@ -1,0 +1,63 @@
+"""Calls beside the gradients' that a job could do without: large buffers, many small tensors, and SyncBatchNorm."""
+
+from typing import Literal
+
+import numpy as np
+from msgspec import Struct
+
+from ddp_buckets_plugin.job.evidence import Evidence
+from ddp_buckets_plugin.model.limits import SMALL_SHARE
+from ddp_buckets_plugin.model.reduction import Role
+from ddp_buckets_plugin.model.units import MIB
+
+TrafficKind = Literal["buffers", "small", "sync_batch_norm"]
+_ROLES: dict[TrafficKind, tuple[Role, ...]] = {
+    "buffers": ("buffers",),
+    "small": ("metric", "other"),
+    "sync_batch_norm": ("sync_batch_norm",),
+}
+_MANY_CALLS = 10
+#: Up to this size a call is nearly all latency on any link.
+SMALL_CALL_BYTES = 16 << 10
+
+
+class SideTraffic(Struct, frozen=True, kw_only=True):
+    roles: tuple[Role, ...]
+    #: In one step of the rank that speaks for the run.
+    calls: float
+    size_bytes: float
+    #: Its transfers that no compute hides, in the mean step. None without timed steady steps.
+    exposed_us: float | None
+
+
+def side_traffic(evidence: Evidence) -> dict[TrafficKind, SideTraffic]:
+    """Return the kinds of which the run has enough to matter."""
+    if not evidence.timing.typical.get(evidence.reference_rank):
+        return {}
+    own, table = evidence.run.ranks[evidence.reference_rank], evidence.timing.table
+    found = {kind: _measure(evidence, kind) for kind in _ROLES}
+    matters: dict[TrafficKind, bool] = {
+        # BatchNorm's statistics stay below this, and need their broadcast.
+        "buffers": found["buffers"].size_bytes >= MIB,
+        "small": own.trains and found["small"].calls >= _MANY_CALLS,
+        "sync_batch_norm": table is not None
+        and (found["sync_batch_norm"].exposed_us or 0) >= SMALL_SHARE * table.median_step_us,
+    }
+    return {kind: traffic for kind, traffic in found.items() if matters[kind]}
+
+
+def _measure(evidence: Evidence, kind: TrafficKind) -> SideTraffic:
+    matching, table, roles = evidence.matching, evidence.timing.table, _ROLES[kind]
+    rows, steps = matching.calls.rows[evidence.reference_rank], evidence.timing.typical[evidence.reference_rank]
+    of_roles = np.array([call.role in roles for call in matching.calls.kinds[rows]], np.bool_)
+    of_roles &= np.isin(matching.calls.step[rows], steps)
+    sizes, transfer_us = np.nan_to_num(matching.calls.size_bytes[rows]), np.nan_to_num(matching.transfer_us[rows])
+    chosen = of_roles & (sizes > 0) & (sizes <= SMALL_CALL_BYTES) if kind == "small" else of_roles
+    # The table has these roles' calls of all sizes together.
+    share = float(transfer_us[chosen].sum() / (transfer_us[of_roles].sum() or 1))
+    return SideTraffic(
+        roles=roles,
+        calls=int(chosen.sum()) / len(steps),
+        size_bytes=float(sizes[chosen].sum()) / len(steps),
+        exposed_us=share * table.mean_us(lambda key: key.cause == "transfer" and key.is_at(*roles)) if table else None,
+    )

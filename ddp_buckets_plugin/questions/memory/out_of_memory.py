@@ -1,0 +1,209 @@
+"""Why an allocation failed: other processes, fragmentation or a real lack, from the figures of torch's message."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ddp_buckets_plugin.job.cards import Holdings
+from ddp_buckets_plugin.job.roster import Member, Roster
+from ddp_buckets_plugin.model.crash import ListedProcess, OomMessage
+from ddp_buckets_plugin.model.limits import NOTABLE_SHARE
+from ddp_buckets_plugin.model.reasons import Reason
+from ddp_buckets_plugin.model.units import GIB, MIB
+from ddp_buckets_plugin.questions.memory.parts import other_parts
+from ddp_buckets_plugin.questions.memory.processes import LARGEST_CONTEXT_BYTES, stray_contexts
+from ddp_buckets_plugin.schema.memory import (
+    Gpu,
+    GpuProcess,
+    MemoryCategory,
+    MemoryPart,
+    OutOfMemory,
+    OutOfMemoryCause,
+    UnattributedContext,
+)
+
+#: The message rounds each size to 0.01 GiB.
+_ROUNDING_BYTES = 11 * MIB
+#: A display takes less, and freeing that would save no job.
+_WORTH_FREEING_BYTES = 256 * MIB
+
+
+class Failure(Struct, frozen=True):
+    report: OutOfMemory
+    message: OomMessage
+    #: The card as the message describes it.
+    gpu: Gpu | None
+    contexts: tuple[UnattributedContext, ...]
+
+
+def is_much_unused(unused_bytes: int, capacity_bytes: int) -> bool:
+    """Every allocator has some unused memory. This much is worth winning back."""
+    return unused_bytes >= min(GIB, NOTABLE_SHARE * capacity_bytes)
+
+
+def explain_failures(messages: Sequence[OomMessage], roster: Roster) -> list[Failure]:
+    """Return one for each rank or GPU, the most telling first. Launchers repeat a message, and ranks echo it."""
+    failures = sorted((_explain(message, roster) for message in messages), key=_worth)
+    kept: dict[tuple[int | None, ...], Failure] = {}
+    figures = set()
+    for failure in failures:
+        report = failure.report
+        same = (report.gpu, report.requested_bytes, report.free_bytes)
+        if report.rank is None and (same in figures or (kept and report.gpu is None and not report.parts)):
+            continue
+        kept.setdefault((report.rank,) if report.rank is not None else (None, report.gpu), failure)
+        figures.add(same)
+    return list(kept.values())
+
+
+def _worth(failure: Failure) -> tuple[int, ...]:
+    report = failure.report
+    known = (report.capacity_bytes, report.requested_bytes, report.rank)
+    return report.survived, report.cause == "unknown", *(each is None for each in known), report.rank or 0
+
+
+def _explain(message: OomMessage, roster: Roster) -> Failure:
+    author, speaker = roster.author_of(message), message.speaker
+    host = (
+        (author and author.host)
+        or roster.known_host(speaker.host)
+        or roster.host_of(row.pid for row in message.processes)
+    )
+    # A task's number is a rank only under some launchers, so the GPU has to agree.
+    rank = (
+        author.rank
+        if author
+        else speaker.task
+        if speaker.rank is None and speaker.task == message.gpu
+        else speaker.rank
+    )
+    at_home = author is None or author.ordinal is None or message.gpu in (None, author.ordinal)
+    index = author.gpu if author and author.gpu is not None and at_home and message.gpu is not None else message.gpu
+    own, others = _split_own(message, author)
+    members = {member.pid: member for row in others if (member := roster.of_pid(row.pid, host))}
+    holdings: dict[int, Holdings] = {
+        row.pid: {index: row.size_bytes} for row in others if row.pid and index is not None
+    }
+    contexts = tuple(stray_contexts(holdings, members, host))
+    strays = {context.pid for context in contexts}
+    ranks: dict[int | None, int] = {pid: member.rank for pid, member in members.items()}
+    rows = [
+        GpuProcess(pid=row.pid, rank=ranks.get(row.pid), bytes=row.size_bytes, extra=row.pid in strays)
+        for row in others
+    ]
+    parts = _parts(message, own, rows)
+    cause = _cause(message, parts, at_home)
+    report = OutOfMemory(
+        file=message.file,
+        rank=rank,
+        host=host,
+        gpu=index,
+        cause=cause,
+        survived=message.caught or roster.is_of_another_start(message.file),
+        requested_bytes=message.requested_bytes,
+        free_bytes=message.free_bytes,
+        capacity_bytes=message.total_bytes,
+        parts=parts,
+        fragmented=_is_fragmented(message) and cause != "limit",
+    )
+    if index is None or message.total_bytes is None or message.free_bytes is None:
+        return Failure(report, message, None, contexts)
+    if own:
+        pid = own.pid if own.pid is not None else author.pid if author else None
+        rows.insert(0, GpuProcess(pid=pid, rank=rank, bytes=own.size_bytes, extra=not at_home))
+    used_bytes = max(message.total_bytes - message.free_bytes, 0)
+    gpu = Gpu(host=host, index=index, name=None, total_bytes=message.total_bytes, used_bytes=used_bytes)
+    return Failure(report, message, replace(gpu, processes=tuple(rows) or None), contexts)
+
+
+def _split_own(message: OomMessage, author: Member | None) -> tuple[ListedProcess | None, list[ListedProcess]]:
+    """In a container the message lists its own process like any other: it is the smallest that holds its tensors."""
+    rows = list(message.processes)
+    least_bytes = (message.reserved_bytes or 0) - _ROUNDING_BYTES
+    named = [row for row in rows if row.pid is None or (author and row.pid == author.pid)]
+    fitting = [row for row in rows if row.size_bytes >= least_bytes] if message.reserved_bytes is not None else []
+    own = named[0] if named else min(fitting, key=lambda row: row.size_bytes, default=None)
+    if own:
+        rows.remove(own)
+    return own, rows
+
+
+def _parts(message: OomMessage, own: ListedProcess | None, rows: list[GpuProcess]) -> tuple[MemoryPart, ...]:
+    allocated = message.allocated_bytes
+    if allocated is None:
+        return ()
+    reserved = max(message.reserved_bytes or 0, allocated)
+    sizes: list[tuple[MemoryCategory, int, str]] = [
+        ("tensors", allocated, Reason.ALL_TENSORS),
+        ("cache", reserved - allocated, Reason.CACHE_UNUSED),
+        ("outside_allocator", own.size_bytes - reserved if own else 0, Reason.OWN_CONTEXT),
+    ]
+    parts = [MemoryPart(category=name, bytes=size, source="measured", note=note) for name, size, note in sizes]
+    strays = tuple(row for row in rows if row.extra)
+    parts.append(
+        MemoryPart(
+            category="extra_context", bytes=sum(row.bytes or 0 for row in strays), source="measured", holders=strays
+        )
+    )
+    parts = [
+        part for part in (*parts, *other_parts([row for row in rows if not row.extra], "measured")) if part.bytes > 0
+    ]
+    if message.total_bytes is not None and message.free_bytes is not None:
+        rest_bytes = message.total_bytes - message.free_bytes - sum(part.bytes for part in parts)
+        if rest_bytes > _ROUNDING_BYTES:
+            note = Reason.NOT_IN_MESSAGE
+            parts.append(MemoryPart(category="unexplained", bytes=rest_bytes, source="measured", note=note))
+    return tuple(parts)
+
+
+def unused_bytes_of(message: OomMessage) -> int:
+    if message.reserved_bytes is None or message.allocated_bytes is None:
+        return 0
+    return message.reserved_bytes - message.allocated_bytes - message.pooled_bytes
+
+
+def _is_fragmented(message: OomMessage) -> bool:
+    unused_bytes, capacity_bytes = unused_bytes_of(message), message.total_bytes or message.reserved_bytes or 0
+    if message.requested_bytes is None or not unused_bytes:
+        return False
+    would_fit = unused_bytes + (message.free_bytes or 0) >= message.requested_bytes > (message.free_bytes or 0)
+    return would_fit and is_much_unused(unused_bytes, capacity_bytes)
+
+
+def _cause(message: OomMessage, parts: tuple[MemoryPart, ...], at_home: bool) -> OutOfMemoryCause:
+    requested, free = message.requested_bytes, message.free_bytes
+    if message.kind == "host":
+        return "host"
+    if exceeds_the_card(message):
+        return "too_large"
+    if requested is None or free is None or not parts or message.kind != "allocator":
+        return "unknown"
+    if not at_home:
+        return "wrong_gpu"
+    if requested <= free:
+        return "unknown" if message.allowed_bytes is None else "limit"
+    in_the_way = what_was_in_the_way(message, parts)
+    cause = max(in_the_way, key=in_the_way.__getitem__)
+    if in_the_way[cause] >= (1 if cause == "fragmentation" else max(requested - free, _WORTH_FREEING_BYTES)):
+        return cause
+    return "unknown" if message.total_bytes is None else "too_large"
+
+
+def exceeds_the_card(message: OomMessage) -> bool:
+    """For an absurd request, torch gives no figures but "more than 1EB"."""
+    return (message.requested_bytes or 0) > (message.total_bytes or 1 << 50)
+
+
+def what_was_in_the_way(message: OomMessage, parts: Sequence[MemoryPart]) -> dict[OutOfMemoryCause, int]:
+    """Return the room that the job could win back from each."""
+    sizes = Counter({part.category: part.bytes for part in parts})
+    # A process's own context, NCCL's buffers and library handles take less than this.
+    usual_bytes = max(LARGEST_CONTEXT_BYTES, NOTABLE_SHARE * (message.total_bytes or 0))
+    unlisted_bytes = sizes["unexplained"] if sizes["unexplained"] > usual_bytes else 0
+    return {
+        "other_processes": sizes["extra_context"] + sizes["other_processes"] + unlisted_bytes,
+        "outside_allocator": sizes["outside_allocator"] if sizes["outside_allocator"] > usual_bytes else 0,
+        "fragmentation": unused_bytes_of(message) if _is_fragmented(message) else 0,
+    }

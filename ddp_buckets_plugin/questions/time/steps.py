@@ -1,0 +1,149 @@
+"""Each rank's steps by cause, its typical step, and how fast the job goes."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from ddp_buckets_plugin.job.evidence import Evidence
+from ddp_buckets_plugin.job.step_table import KeyTime, StepTable, of
+from ddp_buckets_plugin.job.timing import TimedRank
+from ddp_buckets_plugin.model.causes import CAUSES, Cause, Key
+from ddp_buckets_plugin.model.statistics import known, median_of
+from ddp_buckets_plugin.model.trace import Times
+from ddp_buckets_plugin.schema.communication import CauseTime, StepTimes
+from ddp_buckets_plugin.schema.figures import StepInfo
+
+#: A smaller share of the step is added to the largest entry of its cause, which bounds the size of a report.
+_NEGLIGIBLE = 0.002
+
+
+class Pace(Struct, frozen=True, kw_only=True):
+    """Over the steps that typical figures rest on. See ``RunSummary``."""
+
+    step_us: float | None = None
+    mean_step_us: float | None = None
+    host_step_us: float | None = None
+    unprofiled_step_us: float | None = None
+    samples_per_step: int | None = None
+    samples_per_s: float | None = None
+    elements_per_s: float | None = None
+    sent_bytes_per_step: int | None = None
+
+
+def steps_of(own: TimedRank) -> tuple[StepTimes, ...]:
+    return tuple(_mean_step(own, [row], number) for row, number in enumerate(own.numbers))
+
+
+def typical_step(own: TimedRank, numbers: list[int]) -> StepTimes | None:
+    """Return the mean of these steps."""
+    return _mean_step(own, own.rows_of(numbers), None) if numbers else None
+
+
+def _mean_step(own: TimedRank, rows: list[int], number: int | None) -> StepTimes:
+    def mean_of(values: Times) -> float | None:
+        present = [value for row in rows if (value := known(values[row])) is not None]
+        return round(statistics.fmean(present), 3) if present else None
+
+    times_us = own.time_us[rows].mean(axis=0).tolist()
+    return StepTimes(
+        step=number,
+        duration_us=round(sum(times_us), 3),
+        transfer_us=mean_of(own.transfer_us),
+        wait_us=mean_of(own.wait_us),
+        overlap_pct=mean_of(own.overlap_pct),
+        causes=_causes(own.keys, times_us),
+    )
+
+
+def _causes(keys: Sequence[Key], times_us: Sequence[float]) -> tuple[CauseTime, ...]:
+    """Return them in the order of ``CAUSES``, and within a cause the longest first."""
+    least_us = _NEGLIGIBLE * sum(times_us)
+    present = [KeyTime(key, us) for key, us in zip(keys, times_us, strict=True) if us > 1e-3]
+    kept: dict[Key, float] = defaultdict(float)
+    longest: dict[Cause, Key] = {}
+    for key, us in sorted(present, key=lambda one: (CAUSES.index(one.key.cause), -one.us)):
+        first = longest.setdefault(key.cause, key)
+        kept[key if us >= least_us else first] += us
+    return tuple(
+        CauseTime(cause, phase, round(us, 3), place.label if place else None)
+        for (cause, phase, place), us in kept.items()
+    )
+
+
+def describe_steps(evidence: Evidence) -> tuple[StepInfo, ...]:
+    """A rank without a trace is taken to do as much as the others do on average."""
+    run, timing = evidence.run, evidence.timing
+    durations_us: dict[int, list[float]] = defaultdict(list)
+    for timed in timing.ranks.values():
+        for number, duration_us in zip(timed.numbers, timed.time_us.sum(axis=1).tolist(), strict=True):
+            durations_us[number].append(duration_us)
+    samples: dict[int, list[float]] = defaultdict(list)
+    elements: dict[int, list[float]] = defaultdict(list)
+    owners = [own for own in run.ranks.values() if own.complete]
+    if any(own.trains for own in owners):
+        for own in owners:
+            for row, step in enumerate(own.steps):
+                samples[step.number].append(own.work.samples[row])
+                elements[step.number].append(own.work.elements[row])
+
+    def total(amounts: list[float]) -> float | None:
+        return known(statistics.fmean(amounts) * (run.world_size or len(run.ranks))) if amounts else None
+
+    return tuple(
+        StepInfo(
+            number=number,
+            steady=number in timing.steady,
+            duration_us=round(statistics.fmean(durations_us[number]), 3) if durations_us[number] else None,
+            samples=total(samples[number]),
+            elements=total(elements[number]),
+        )
+        for number in sorted({step.number for own in run.ranks.values() for step in own.steps})
+    )
+
+
+def measure_pace(evidence: Evidence, steps: Sequence[StepInfo]) -> Pace:
+    run, timing = evidence.run, evidence.timing
+    owners = [own for own in run.ranks.values() if own.complete]
+    durations_us = [
+        duration_us
+        for rank, own in timing.ranks.items()
+        for duration_us in own.time_us[own.rows_of(timing.typical[rank])].sum(axis=1).tolist()
+    ]
+    table = timing.table
+    in_table = set(table.steps if table else ())
+    on_host_us = [
+        step.end_us - step.start_us
+        for rank in timing.ranks
+        for step in run.ranks[rank].steps
+        if step.number in in_table
+    ]
+
+    def per_s(amounts: list[float | None]) -> float | None:
+        if not (table and any(amounts)) or None in amounts:
+            return None
+        return sum(filter(None, amounts)) / len(amounts) / table.mean_step_us * 1e6
+
+    typical = [step for step in steps if step.number in in_table]
+    samples = [own.work.samples_per_update or 0 for own in owners]
+    sent = [own.work.sent_bytes_per_update for own in owners]
+    shapes = {own.work.sample_shape for own in owners}
+    lengths_vary = len(shapes) > 1 or None in shapes
+    world_size = run.world_size or len(run.ranks)
+    return Pace(
+        step_us=round(statistics.median(durations_us), 3) if durations_us else None,
+        mean_step_us=round(statistics.fmean(durations_us), 3) if durations_us else None,
+        host_step_us=round(statistics.fmean(on_host_us), 3) if on_host_us else None,
+        unprofiled_step_us=median_of(own.usage.record.unprofiled_step_us for own in owners if own.usage.record),
+        samples_per_step=round(statistics.fmean(samples) * world_size) if samples and all(samples) else None,
+        samples_per_s=per_s([step.samples for step in typical]),
+        elements_per_s=per_s([step.elements for step in typical]) if lengths_vary else None,
+        sent_bytes_per_step=max((size or 0 for size in sent), default=None) if None not in sent else None,
+    )
+
+
+def loader_has_workers(table: StepTable) -> bool | None:
+    """Tell by the class of the iterator that the ranks wait for, if that is torch's own."""
+    name = next((key.place.name for key, _ in table.largest(of("input")) if key.place), "")
+    return "_MultiProcessing" in name if "DataLoaderIter" in name else None

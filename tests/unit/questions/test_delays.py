@@ -1,0 +1,80 @@
+"""Who is late, and what that costs, on step tables written by hand."""
+
+import random
+
+import numpy as np
+import pytest
+
+from ddp_buckets_plugin.job.step_table import of
+from ddp_buckets_plugin.model.causes import Key, Place
+from ddp_buckets_plugin.questions.time.delays import Delays
+from tests.support.step_tables import rank_steps, synchronised, table_of
+
+WORK, LOADING = Key("compute", "forward"), Key("input", "input")
+#: What one of three healthy ranks on two cores spent beyond the others, in ms.
+CROWDED = np.array([36, 45, 35, 40, 29, 17])
+
+
+@pytest.mark.parametrize("waiting_in", ["backward", "optimizer"])
+def test_a_pause_gains_as_much_after_the_steps_last_collective_as_before_it(waiting_in):
+    transfers = {Key("transfer", "backward"): [5], Key("transfer", "optimizer"): [1]}
+    waits = rank_steps(transfers | {Key("waiting", waiting_in): [40]})
+    saves = rank_steps(transfers | {Key("host", "optimizer", Place("inside", "save")): [40]})
+
+    assert table_of(waits, saves).without(of("host")).gain_us == 40_000
+
+
+@pytest.mark.parametrize(
+    ("excess_ms", "fields", "on_gpu", "is_late"),
+    [
+        (CROWDED, {}, False, False),
+        (CROWDED, {"cpu_wait_share": (0.0, 0.45)}, False, False),
+        (CROWDED, {"cpu_wait_share": (0.0, 0.0)}, False, True),
+        (CROWDED, {"elements": (1, 1.5)}, False, True),
+        (CROWDED, {}, True, True),
+        (3 * CROWDED, {}, False, True),
+        (np.array([30, 31, 29, 30, 32, 30]), {}, False, True),
+    ],
+    ids=["not measured", "measured", "a core of its own", "more work", "a GPU", "doubled", "the same in each step"],
+)
+def test_a_rank_on_a_crowded_core_is_no_straggler(excess_ms, fields, on_gpu, is_late):
+    table = synchronised({WORK: [44] * 6}, {WORK: 44 + excess_ms}, **fields)
+
+    assert (Delays(table, on_gpu).steady is not None) == is_late
+
+
+@pytest.mark.parametrize("slow", [(5,), (0, 1, 2, 3), (2, 3, 4, 5, 6, 7)])
+def test_slow_ranks_are_found_however_many_they_are(slow):
+    table = synchronised(*({WORK: [130 if rank in slow else 100] * 5} for rank in range(8)))
+
+    found = Delays(table, on_gpu=True).steady
+
+    assert (tuple(sorted(found.ranks)), found.kind, found.gain.gain_us) == (slow, "compute", pytest.approx(30_000))
+
+
+def test_delays_that_strike_at_random_are_pinned_on_nobody():
+    chance = random.Random(1)
+    late = [chance.randrange(4) for _ in range(60)]
+    table = synchronised(*({WORK: [100] * 60, LOADING: [200 * (one == rank) for one in late]} for rank in range(4)))
+
+    delays = Delays(table, on_gpu=True)
+
+    assert (delays.steady, delays.stall) == (None, None)
+    assert delays.shifting.gain.gain_us == pytest.approx(200_000)
+
+
+def test_a_stall_a_late_rank_and_a_common_wait_each_get_their_own_time_and_no_more():
+    stalls = [10 + 400 * (step % 5 == 4) for step in range(10)]
+    table = synchronised(*({WORK: [100] * 10, LOADING: wait} for wait in ([10] * 10, [10] * 10, [40] * 10, stalls)))
+
+    delays = Delays(table, on_gpu=True)
+
+    assert (delays.stall.ranks, delays.stall.steps, delays.steady.ranks) == ([3], [4, 9], [2])
+    assert delays.stall.gain.gain_us == pytest.approx((410_000 - 40_000) / 5)
+    assert delays.common_us("input").sum(axis=2) == pytest.approx(10_000)
+
+
+def test_ranks_that_do_other_work_are_not_compared():
+    stages = ({WORK: [100 if rank < 2 else 150] * 5} for rank in range(4))
+
+    assert Delays(synchronised(*stages, work_kind="aabb"), on_gpu=True).steady is None

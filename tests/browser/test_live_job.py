@@ -52,7 +52,8 @@ def test_the_tab_follows_the_ranks_and_windows_of_a_running_job(browser, tmp_pat
             tab.frame.get_by_role("link", name="Show the latest, window 1").click()
             expect(tab.frame.get_by_label("Profiling window").locator("option:checked")).to_have_text("1: steps 8–9")
             expect(tab.frame.locator(".headline")).to_contain_text("job · 2 ranks")
-            expect(tab.card("Backward pass")).to_contain_text(re.compile("step [89]"))
+            # The card has the second title if the job's host was kept waiting.
+            expect(tab.card("Backward pass").or_(tab.card("One step"))).to_contain_text(re.compile("step [89]"))
             expect(tab.frame.locator(".banner")).to_have_count(0)
             # Two steps, each with one bucket of 512 x 512 floats.
             assert cell_texts(tab.card("Communication Operations Stats"), "gloo:all_reduce")[1:3] == ["2", "2.0 MiB"]

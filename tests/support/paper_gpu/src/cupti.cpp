@@ -29,17 +29,18 @@ struct Attachment {
   bool calls_back_from_runtime = false;
 };
 
-// The profiler's own clock, and one moment on both that and ours.
-struct ProfilerClock {
-  CUpti_TimestampCallbackFunc read = nullptr;
-  uint64_t first_tick = 0;
-  int64_t first_ns = 0;
+// One moment on the profiler's clock and on ours.
+struct Moment {
+  uint64_t tick;
+  int64_t ns;
 };
 
 thread_local uint32_t correlation = 0;
 static thread_local std::vector<uint64_t> external_ids[CUPTI_EXTERNAL_CORRELATION_KIND_SIZE];
 static Attachment cupti;
-static ProfilerClock profiler_clock;
+static uint64_t wall_clock() { return now(); }
+static CUpti_TimestampCallbackFunc profiler_clock = wall_clock;
+static Moment first_moment;
 // Those that Kineto has not got back yet. Records go into the last.
 static auto& buffers() {
   static auto& all = *new std::vector<Buffer>;
@@ -68,15 +69,30 @@ static size_t padded_size(Record*) {
   return (sizeof(Record) + 7) / 8 * 8;
 }
 
-// Records hold nanoseconds until they are handed over, when the rate of the profiler's clock is best known.
+// The thread may lose its core between the two clocks, so this takes the quickest of some tries.
+static Moment this_moment() {
+  Moment best{};
+  for (int64_t tries = 0, shortest_ns = INT64_MAX; tries < 5; tries++) {
+    int64_t before = now();
+    uint64_t tick = profiler_clock();
+    if (int64_t took_ns = now() - before; took_ns < shortest_ns) {
+      shortest_ns = took_ns;
+      best = {tick, before + took_ns / 2};
+    }
+  }
+  return best;
+}
+
+// The GPU's records hold nanoseconds until they are handed over, when the rate of the profiler's clock is best known.
+// Those of the host's calls have its ticks from the start, since they must lie exactly within torch's operators.
 static void convert_times(const Buffer& buffer) {
-  auto [read, first_tick, first_ns] = profiler_clock;
-  if (!read) return;
-  double ticks_per_ns = double(read() - first_tick) / (now() - first_ns);
+  if (profiler_clock == wall_clock) return;
+  Moment first = first_moment, last = this_moment();
+  double ticks_per_ns = double(last.tick - first.tick) / (last.ns - first.ns);
   auto convert = [&](auto* record) {
-    if constexpr (requires { record->start; }) {
-      record->start = first_tick + int64_t((int64_t(record->start) - first_ns) * ticks_per_ns);
-      record->end = first_tick + int64_t((int64_t(record->end) - first_ns) * ticks_per_ns);
+    if constexpr (requires { record->streamId; }) {
+      record->start = first.tick + int64_t((int64_t(record->start) - first.ns) * ticks_per_ns);
+      record->end = first.tick + int64_t((int64_t(record->end) - first.ns) * ticks_per_ns);
     }
   };
   for (CUpti_Activity* record = nullptr;
@@ -119,7 +135,7 @@ static void write(CUpti_ActivityKind kind, Record record) {
   buffer.records++;
 }
 
-Call::Call(int id, bool is_driver) : id(id), is_driver(is_driver), start(now()) {
+Call::Call(int id, bool is_driver) : id(id), is_driver(is_driver), start(profiler_clock()) {
   static std::atomic<uint32_t> count;
   correlation = ++count;
   for (auto kind : {CUPTI_EXTERNAL_CORRELATION_KIND_CUSTOM0, CUPTI_EXTERNAL_CORRELATION_KIND_CUSTOM1})
@@ -133,8 +149,8 @@ Call::~Call() {
   auto kind = is_driver ? CUPTI_ACTIVITY_KIND_DRIVER : CUPTI_ACTIVITY_KIND_RUNTIME;
   if (cupti.enabled[kind])
     write(kind, CUpti_ActivityAPI{.cbid = CUpti_CallbackId(id),
-                                  .start = uint64_t(start),
-                                  .end = uint64_t(now()),
+                                  .start = start,
+                                  .end = profiler_clock(),
                                   .processId = uint32_t(getpid()),
                                   .threadId = uint32_t(pthread_self()),
                                   .correlationId = correlation});
@@ -234,7 +250,8 @@ API CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc 
 }
 
 API CUptiResult cuptiActivityRegisterTimestampCallback(CUpti_TimestampCallbackFunc read) {
-  profiler_clock = {read, read(), now()};
+  profiler_clock = read;
+  first_moment = this_moment();
   return CUPTI_SUCCESS;
 }
 

@@ -107,7 +107,7 @@ struct Call {
   ~Call();
   int id;
   bool is_driver;
-  int64_t start;
+  uint64_t start;  // On the profiler's clock.
 };
 #define TRACE(name) paper::Call call(CUPTI_RUNTIME_TRACE_CBID_##name)
 extern thread_local uint32_t correlation;

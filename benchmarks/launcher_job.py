@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._C._distributed_c10d import HashStore
 from torch.nn.parallel import DistributedDataParallel
 
 STEPS = 36
@@ -53,13 +54,13 @@ def main() -> None:
     atexit.register(report, marks_s)  # First, so that it runs after the launcher has finished its writing.
     torch.set_num_threads(1)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    dist.init_process_group("nccl" if device == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group("nccl" if device == "cuda" else "gloo", store=HashStore(), rank=0, world_size=1)
     with torch.device(device):
         net, loss_of, passes = {"small": small_layers, "llama": llama}[sys.argv[1]]()
     ddp, optimizer = DistributedDataParallel(net), torch.optim.AdamW(net.parameters())
     for _ in range(STEPS):
         for _ in range(passes):
-            loss_of(ddp).backward()
+            torch.autograd.backward(loss_of(ddp))
         optimizer.step()
         optimizer.zero_grad()
         marks_s.append(now_s())

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._C._distributed_c10d import HashStore
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD, AdamW
 
@@ -66,13 +67,13 @@ def measure(width: int, layers: int, batch_size: int, is_split: bool, rounds: in
     noise_pct = max(abs(again_pct) for _, again_pct in costs_pct)
     cells = f"{statistics.median(times['plain']):.1f} ms | {before_pct:+.2f}% | {after_pct:+.2f}% | {noise_pct:.2f}%"
     print(f"| {2 * layers:,} | {len(optimizers):,} | {cells} |")
-    return max(before_pct, after_pct) < TARGET_PCT
+    return bool(max(before_pct, after_pct) < TARGET_PCT)
 
 
 def main() -> int:
     if sys.argv[1:]:
         torch.set_num_threads(1)
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
         return int(not measure(*MODELS[int(sys.argv[1])]))
     print("| Parameter tensors | Optimizers | Step | Before the window | After it | Noise |\n|---|---|---|---|---|---|")
     sys.stdout.flush()

@@ -11,26 +11,31 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import torch
+
 from ddp_buckets_plugin.recorder import internals
 
-#: Measured on torch 2.14 with transformers and stacks of small layers, on gloo and on a simulated GPU: the peak was
-#: 6.4 to 8.2 times the compact events, and 53 to 267 kB for each node of autograd's graph.
-_EXPANSION, _LEAST_BYTES_PER_NODE = 8.5, 50_000
+#: Measured on torch 2.14 with transformers and stacks of small layers, on gloo and on a simulated GPU. The peak was 6.4
+#: to 8.2 times the compact events, and 53 to 267 kB for each node of autograd's graph, or from 20 kB without shapes.
+_EXPANSION = 8.5
+_LEAST_BYTES_PER_NODE, _MOST_BYTES_PER_NODE = 20_000, 300_000
 _SAMPLE_S = 0.025
 
 
 class Budget:
     """Follows one window from its warm-up on.
 
-    The growth of the process gives the cost, and a thread watches it within each step. Only Linux shows that, so
-    autograd's count of nodes gives a lower bound, which is also known before a step is recorded.
+    Torch does not count its events, so the growth of the process stands for them, and a thread watches that within each
+    step. The job may grow too, and only Linux shows growth, so autograd's count of nodes bounds the estimate.
     """
 
-    def __init__(self, limit_bytes: int, is_cupti_warming_up: bool, on_overrun: Callable[[], None]) -> None:
-        self._limit_bytes, self._is_cupti_warming_up, self._on_overrun = limit_bytes, is_cupti_warming_up, on_overrun
-        self._nodes, self._step_nodes = internals.autograd_nodes(), 0
+    def __init__(self, limit_bytes: int, uses_gpu: bool, has_warm_up: bool, on_overrun: Callable[[], None]) -> None:
+        self._limit_bytes, self._uses_gpu, self._has_warm_up = limit_bytes, uses_gpu, has_warm_up
+        self._on_overrun = on_overrun
+        self._first_node = self._nodes = internals.autograd_nodes()
+        self._step_nodes = 0
         release_free_memory()  # Or events would fill it without the process growing.
-        self._lowest_bytes = self._highest_bytes = _resident_bytes()
+        self._lowest_bytes = self._highest_bytes = resident_bytes()
         #: The most that the job itself is expected to hold. None during the first step, which shows that.
         self._own_bytes: float | None = None
         self._is_closed = False
@@ -39,37 +44,52 @@ class Budget:
 
     @property
     def is_exceeded(self) -> bool:
-        if self._own_bytes is None:
-            return self._is_cupti_warming_up and _resident_bytes() - self._lowest_bytes > self._limit_bytes / 2
-        return self._measured_bytes() > self._limit_bytes
+        """Ask on the training thread, in the middle of a step."""
+        # On the CPU, a larger batch also makes the process grow. Events come with many nodes, or without gradients.
+        most_bytes = (internals.autograd_nodes() - self._first_node) * _MOST_BYTES_PER_NODE
+        may_be_events = self._uses_gpu or not torch.is_grad_enabled() or most_bytes > self._limit_bytes
+        return may_be_events and self._has_grown_too_much()
 
     def step_ended(self) -> None:
         nodes = internals.autograd_nodes()
         self._nodes, self._step_nodes = nodes, nodes - self._nodes
         if self._own_bytes is None:
-            highest_bytes = max(self._highest_bytes, _resident_bytes())
-            # On the CPU activations are host memory too, and fragmentation adds to them from step to step.
+            highest_bytes = max(self._highest_bytes, resident_bytes())
+            # Fragmentation adds to what the job allocates and frees in each step.
             self._own_bytes = highest_bytes + (highest_bytes - self._lowest_bytes) / 4
 
     def bytes_per_step(self, recorded_steps: int) -> float:
         measured_bytes = self._measured_bytes() / recorded_steps if recorded_steps else 0
-        return max(measured_bytes, self._step_nodes * _LEAST_BYTES_PER_NODE, 1)
+        least_bytes, most_bytes = self._step_nodes * _LEAST_BYTES_PER_NODE, self._step_nodes * _MOST_BYTES_PER_NODE
+        return max(min(measured_bytes, most_bytes), least_bytes, 1)
 
     def close(self) -> None:
         self._is_closed = True
 
     def _measured_bytes(self) -> float:
-        return (_resident_bytes() - (self._own_bytes or 0)) * _EXPANSION
+        return (resident_bytes() - (self._own_bytes or 0)) * _EXPANSION
+
+    def _has_grown_too_much(self) -> bool:
+        if self._own_bytes is not None:
+            return self._measured_bytes() > self._limit_bytes
+        # During the warm-up only the GPU's events are kept.
+        return self._uses_gpu and self._has_warm_up and resident_bytes() - self._lowest_bytes > self._limit_bytes / 2
 
     def _watch(self) -> None:
+        trimmed_bytes = 0
         while not self._is_closed:
-            self._highest_bytes = max(self._highest_bytes, _resident_bytes())
-            if self.is_exceeded:
+            now_bytes = resident_bytes()
+            self._highest_bytes = max(self._highest_bytes, now_bytes)
+            # Events that lie between the job's tensors keep the heap from reusing the gaps, which can add gigabytes.
+            if self._own_bytes and now_bytes > max(self._own_bytes, trimmed_bytes) + self._limit_bytes / 4:
+                release_free_memory()
+                trimmed_bytes = resident_bytes()
+            if self._has_grown_too_much():
                 self._on_overrun()
             time.sleep(_SAMPLE_S)
 
 
-def _resident_bytes() -> int:
+def resident_bytes() -> int:
     """Leave out files and shared memory, which holds a DataLoader's batches. Return 0 outside Linux."""
     try:
         _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_bytes().split())

@@ -33,7 +33,7 @@ class _ThreadToken:
 
 
 class Session:
-    def __init__(self, options: LaunchOptions, on_thread_end: Callable[[], None]) -> None:
+    def __init__(self, options: LaunchOptions, has_shapes: bool, on_thread_end: Callable[[], None]) -> None:
         """Begin the warm-up."""
         #: Profiling CUDA in a job on the CPU would give every rank a context on GPU 0.
         self.uses_gpu = bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
@@ -43,7 +43,7 @@ class Session:
         is_lean = hasattr(_ExperimentalConfig, "trace_only") and not options.with_stack
         self._profiler: Any = profile(
             activities=supported_activities() - unused,  # type: ignore[no-untyped-call]
-            record_shapes=True,
+            record_shapes=has_shapes,
             profile_memory=options.profile_memory,
             with_stack=options.with_stack,
             experimental_config=_ExperimentalConfig(trace_only=True) if is_lean else None,
@@ -103,7 +103,7 @@ class Session:
         if self.is_on_this_thread and self.is_recording and torch._C._autograd._profiler_enabled():
             if disable := _native_function(_DISABLE_ON_THIS_THREAD):
                 disable()
-            else:
+            else:  # In torch 2.4, for one. The allocator's events go on.
                 torch._C._autograd._enable_record_function(False)
             if self._profiler.with_stack:
                 sys.setprofile(None)

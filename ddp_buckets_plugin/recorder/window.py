@@ -9,7 +9,7 @@ from pathlib import Path
 from ddp_buckets_plugin.model.labels import UNFINISHED_LABEL
 from ddp_buckets_plugin.model.units import MIB, name_numbers
 from ddp_buckets_plugin.recorder import internals
-from ddp_buckets_plugin.recorder.budget import Budget
+from ddp_buckets_plugin.recorder.budget import Budget, resident_bytes
 from ddp_buckets_plugin.recorder.clock import FIRST_STEPS, process_clock
 from ddp_buckets_plugin.recorder.gaps import Guard, describe_error, tell
 from ddp_buckets_plugin.recorder.launch.notes import Note, propose_length, shortest_length
@@ -19,9 +19,9 @@ from ddp_buckets_plugin.recorder.writing import TraceWriter
 
 #: The first steps after DDP has rebuilt its buckets.
 _EARLY_SKIP = 2
-#: Of the budget: what the early window may take, as it is only a reserve, and what the steady one is planned to take.
-#: The rest keeps noise from making one rank end its window before the others.
-_EARLY_SHARE, _PLANNED_SHARE = 0.5, 0.9
+#: Of the budget: what the early window may take, as it is only a reserve, and what the profiler's stop may add in
+#: the steady one. The rest is for the compact events, and for error.
+_EARLY_SHARE, _PLANNED_SHARE = 0.5, 0.75
 #: How long to wait for the GPU to finish a window's work. A job that is ending may have a collective that never will.
 _PATIENCE_S, _PATIENCE_AT_EXIT_S = 60, 5
 
@@ -51,7 +51,8 @@ class Windows:
         self._on_overrun, self._before_stop = on_overrun, before_stop
         #: Where those still to come begin, the open one first.
         self._firsts = first_steps(options)
-        self._length = options.steps
+        #: How many steady steps fit, going by the early window. With 0, one step is tried without shapes.
+        self._planned_steps: int | None = None
         self._open: tuple[Session, Budget] | None = None
         #: The clock at the open window's latest safe point, and the steps that it has whole.
         self._step, self._whole = 0, range(0)
@@ -111,22 +112,25 @@ class Windows:
     def _warm_up(self) -> None:
         self._writer.wait()  # It holds the previous window's memory.
         if len(self._firsts) == 1:
-            self._length = shortest_length(self._scratch, self._length)
-        session = Session(self._options, on_thread_end=lambda: self.finish(is_for_good=False))
+            self._planned_steps = shortest_length(self._scratch, self._planned_steps, self._options.steps)
+        if not (has_shapes := self._planned_steps != 0):
+            self._say("one step is profiled without the tensors' shapes, which takes half the memory.")
+        session = Session(self._options, has_shapes, on_thread_end=lambda: self.finish(is_for_good=False))
         self._step, self._whole, self._interruption = self._clock.steps, range(0), None
-        is_late = self._step >= self._firsts[0]
-        self._open = session, Budget(self._options.budget_bytes, session.uses_gpu and not is_late, self._on_overrun)
-        if is_late:
+        has_warm_up = self._step < self._firsts[0]
+        self._open = session, Budget(self._options.budget_bytes, session.uses_gpu, has_warm_up, self._on_overrun)
+        if not has_warm_up:
             self._begin_step(session)
 
     def _follow(self, session: Session, budget: Budget) -> None:
         if self._interruption or self._is_superseded:
             self._close(self._interruption)
-        elif budget.is_exceeded and self._clock.steps == self._step:
-            self._close(self._over_budget(f"step {self._step}"))
-        elif self._clock.steps > self._step and session.has_lost_kernels:
+        elif self._clock.steps == self._step:
+            if budget.is_exceeded:
+                self._close_over_budget()
+        elif session.has_lost_kernels:
             self._close(f"the profiler's buffer for GPU events filled in step {self._step}")
-        elif self._clock.steps > self._step:
+        else:
             self._step = self._clock.steps
             budget.step_ended()
             if session.is_recording:
@@ -136,21 +140,17 @@ class Windows:
     def _go_on_if_it_fits(self, session: Session, budget: Budget) -> None:
         count, limit_bytes = len(self._whole), self._options.budget_bytes
         step_bytes = budget.bytes_per_step(count)
-        is_early = len(self._firsts) > 1
-        fitting = min(int(limit_bytes * (_EARLY_SHARE if is_early else 1) / step_bytes), self._length)
+        fitting = self._planned_steps
+        if fitting is None:
+            fitting = int(limit_bytes * (_EARLY_SHARE if len(self._firsts) > 1 else 1) / step_bytes)
         if not count and step_bytes > limit_bytes:
-            self._close(self._over_budget(f"a step, at {step_bytes / MIB:,.0f} MiB or more,"))
-        elif not count or count < fitting:
+            self._close_over_budget()
+        elif not count or count < min(fitting, self._options.steps):
             self._begin_step(session)
         else:
-            if is_early and (length := max(int(limit_bytes * _PLANNED_SHARE / step_bytes), 1)) < self._length:
-                self._length = length
-                propose_length(self._scratch, length)
             if count < self._options.steps:
-                self._say(
-                    f"the window is shortened to {name_numbers('step', self._whole)}, as each step takes about "
-                    f"{step_bytes / MIB:,.0f} MiB of host memory to profile. --budget-mib allows more."
-                )
+                steps, limit = name_numbers("step", self._whole), f"--budget-mib {limit_bytes // MIB}"
+                self._say(f"the window is shortened to {steps}, to keep the host memory that it takes within {limit}.")
             self._close()
 
     def _begin_step(self, session: Session) -> None:
@@ -158,8 +158,15 @@ class Windows:
             self._whole = range(self._step, self._step)
         session.begin_range(f"ProfilerStep#{self._step}")
 
-    def _over_budget(self, what: str) -> str:
-        return f"{what} needs more host memory to profile than --budget-mib {self._options.budget_bytes // MIB} allows"
+    def _close_over_budget(self) -> None:
+        if not self._whole:
+            self._plan(0)
+        limit = f"--budget-mib {self._options.budget_bytes // MIB}"
+        self._close(f"step {self._step} needs more host memory to profile than {limit} allows")
+
+    def _plan(self, steps: int) -> None:
+        self._planned_steps = min(steps, self._options.steps)
+        propose_length(self._scratch, self._planned_steps)
 
     def _close(self, cut_reason: str | None = None, is_ending: bool = False) -> None:
         if self._open is None or self._is_superseded:
@@ -173,17 +180,22 @@ class Windows:
         if cut_reason:
             kept = f"The window holds only {name_numbers('step', steps)}" if steps else "The window is given up"
             self._give_up(f"{cut_reason}. {kept}.")
+        elif steps:
+            self._note.obstacle = None
         if steps and not is_ending:
             self._say(f"training pauses while the profiler collects {name_numbers('step', steps)}.")
         try:
             session.begin_range(UNFINISHED_LABEL)
             is_idle = session.wait_for_gpus(_PATIENCE_AT_EXIT_S if is_ending else _PATIENCE_S)
             self._before_stop(bool(steps) and is_idle and not cut_reason, cut_reason if steps else None)
+            before_bytes = resident_bytes()
             result = session.stop()
         except BaseException:
             session.abandon()
             internals.mark_profiler_stopped()
             raise
+        if steps and self._firsts and (added_bytes := resident_bytes() - before_bytes) > 0:
+            self._plan(max(int(self._options.budget_bytes * _PLANNED_SHARE / added_bytes * len(steps)), 1))
         if steps:
             self._writer.write(result, steps, is_last=not self._firsts)
 

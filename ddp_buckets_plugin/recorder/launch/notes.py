@@ -99,5 +99,5 @@ def propose_length(scratch: Path, steps: int) -> None:
         (scratch / f"length-{steps}").touch()
 
 
-def shortest_length(scratch: Path, own_steps: int) -> int:
-    return next((steps for steps in range(1, own_steps) if (scratch / f"length-{steps}").exists()), own_steps)
+def shortest_length(scratch: Path, own: int | None, most: int) -> int | None:
+    return next((steps for steps in range(most) if steps == own or (scratch / f"length-{steps}").exists()), own)

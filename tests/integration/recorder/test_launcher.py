@@ -163,16 +163,33 @@ def growth_mib(ending):
 
 
 def test_a_window_that_would_not_fit_the_budget_is_shortened_and_says_so(tmp_path):
-    ending, messages, (trace,) = launch(tmp_path, DEEP + "train(25)" + GROWTH, "--budget-mib", "450")
-    assert (list(events_by_step(trace, FORWARD)), growth_mib(ending) < 450) == ([20, 21], True)
-    assert "the window is shortened to steps 20 and 21" in messages
-    assert "training pauses while the profiler collects steps 20 and 21" in messages
+    ending, messages, (trace,) = launch(tmp_path, DEEP + "train(25)" + GROWTH, "--budget-mib", "500")
+    assert list(events_by_step(trace, FORWARD)) in ([20, 21], [20, 21, 22])
+    assert growth_mib(ending) < 500
+    assert "the window is shortened to steps 20" in messages
+    assert "training pauses while the profiler collects steps 20" in messages
 
 
 def test_a_step_far_over_the_budget_is_not_profiled(tmp_path):
-    ending, messages, traces = launch(tmp_path, DEEP + "train(4)" + GROWTH, "--budget-mib", "40")
-    assert (traces, growth_mib(ending) < 40) == ([], True)
-    assert "needs more host memory to profile than --budget-mib 40 allows" in messages
+    ending, messages, traces = launch(tmp_path, DEEP + "train(4)" + GROWTH, "--budget-mib", "20")
+    assert (traces, growth_mib(ending) < 20) == ([], True)
+    assert "needs more host memory to profile than --budget-mib 20 allows" in messages
+
+
+def test_a_step_that_fits_only_without_shapes_is_profiled_without_them(tmp_path):
+    script = DEEP.replace("range(3)", "range(8)") + "train(21)"
+    _, messages, (trace,) = launch(tmp_path, script, "--budget-mib", "280")
+    (run,) = load(tmp_path / "logs").runs
+    assert (events_by_step(trace, FORWARD), "without the tensors' shapes" in messages) == ({20: [FORWARD] * 8}, True)
+    assert [bucket.bytes for bucket in run.buckets.observed] == [200 * (4 * 4 + 4) * 4]
+
+
+def test_memory_that_the_job_itself_takes_does_not_shorten_the_window(tmp_path):
+    script = (
+        SETUP + ADAM + "kept = []\nfor _ in range(26): kept.append(torch.ones(5 << 20)); train_step(ddp, optimizer)"
+    )
+    _, messages, (trace,) = launch(tmp_path, script, "--budget-mib", "200")
+    assert (list(events_by_step(trace, FORWARD)), "shortened" in messages) == ([20, 21, 22, 23, 24], False)
 
 
 @pytest.mark.parametrize("model", ["ddp", "net"])

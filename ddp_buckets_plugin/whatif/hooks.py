@@ -10,12 +10,15 @@ COMPRESSION_HOOKS = {"float16": "fp16_compress_hook", "bfloat16": "bf16_compress
 
 
 def compression_hook(dtypes: Collection[str | None], backend: str | None) -> str | None:
-    """fp16 works on every backend and GPU. It would overflow bfloat16 gradients, whose own hook needs NCCL."""
+    """Prefer bfloat16, which keeps float32's range. float16 rounds small gradients to zero, the more with more ranks.
+
+    torch allows bfloat16's hook only with NCCL, and float16 would overflow gradients that are bfloat16 already.
+    """
     if not {"float32", "float64"}.intersection(dtypes) or any("complex" in (dtype or "") for dtype in dtypes):
         return None
-    if "bfloat16" not in dtypes:
-        return COMPRESSION_HOOKS["float16"]
-    return COMPRESSION_HOOKS["bfloat16"] if "nccl" in (backend or "") else None
+    if "nccl" in (backend or ""):
+        return COMPRESSION_HOOKS["bfloat16"]
+    return None if "bfloat16" in dtypes else COMPRESSION_HOOKS["float16"]
 
 
 def hook_to_use(planner: Planner, recorded: RecordedWrapper | None) -> str | None:

@@ -148,7 +148,7 @@ def test_compression_halves_what_is_sent_and_names_the_hook(run):
     plan = plan_of(run, compress=True)
 
     assert [bucket.wire_bytes * 2 for bucket in plan.buckets] == JOB.bucket_bytes
-    assert plan.code.endswith("model.register_comm_hook(None, fp16_compress_hook)")
+    assert plan.code.endswith("model.register_comm_hook(None, bf16_compress_hook)")
 
 
 def test_a_small_first_bucket_under_another_cap_implies_an_old_torch(run):

@@ -135,7 +135,7 @@ def test_compression_is_advised_only_where_it_would_send_less(changes, advised):
     # As for a trace without shapes, where only rules of thumb are left.
     analysis.better_settings, analysis.planner.knows_parameters = [], False
 
-    assert ("fp16_compress_hook" in RULES["exposed-communication"].apply(analysis).fix) == advised
+    assert ("bf16_compress_hook" in RULES["exposed-communication"].apply(analysis).fix) == advised
 
 
 def test_compression_leads_where_a_quarter_of_the_step_is_exposed():
@@ -203,7 +203,7 @@ def test_one_ranks_trace_says_that_all_may_be_waiting_and_advises_nothing_yet(tm
     ("dtypes", "backend", "hook"),
     [
         (["float32"], "gloo", "fp16_compress_hook"),
-        (["float32"], "nccl", "fp16_compress_hook"),
+        (["float32"], "nccl", "bf16_compress_hook"),
         (["bfloat16"], "nccl", None),
         (["float16"], "nccl", None),
         (["float32", "bfloat16"], "nccl", "bf16_compress_hook"),

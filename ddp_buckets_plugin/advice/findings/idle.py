@@ -162,9 +162,7 @@ def launch_bound(analysis: Analysis) -> Advice | None:
             return None
     by_phase_us = cost.time_us.mean(axis=(0, 1))
     phase = PHASES[int(by_phase_us.argmax())] if facts.communication.trains else None
-    fix = "Compile the model, which fuses and replays kernels"
-    if facts.evidence.reference.trace.compiled:
-        fix = 'Compile with `mode="reduce-overhead"`, which replays the kernels as CUDA graphs'
+    fix, code = _compiling(facts)
     fusing = _fusing(facts) if phase == "optimizer" else ""
     change = cost.priced("Launch fewer, larger kernels", sure=False, share=own_us / cost.mean_us)
     return Advice(
@@ -174,8 +172,8 @@ def launch_bound(analysis: Analysis) -> Advice | None:
             f"The kernels are too short for the host to keep up, most of all {IN_PHASE[phase]} "
             f"({format_time(by_phase_us.max())}). {caveat}"
         ),
-        fix=f"{fix}, or raise the batch size, which costs little until the GPU is busy.{fusing}",
-        code=_compiling_line(facts),
+        fix=f"{fix} the batch size, which costs little until the GPU is busy.{fusing}",
+        code=code,
         cost_us_per_step=cost.mean_us,
         change=change,
     )
@@ -188,13 +186,28 @@ def _fusing(facts: Facts) -> str:
     return next((f" Pass `fused=True` to `torch.optim.{name}`{since[name]}." for name in since if name in names), "")
 
 
-def _compiling_line(facts: Facts) -> str:
-    framework, line = framework_of(facts), 'import torch\nmodel = torch.compile(model, mode="reduce-overhead")'
+def _compiling(facts: Facts) -> tuple[str, str | None]:
+    """Return the start of the advice, and its lines.
+
+    A CUDA graph overwrites its outputs when it is replayed, so it fails on gradients that accumulate. It also needs
+    its parameters at fixed addresses, which sharding does not keep.
+    """
+    is_compiled, framework = facts.evidence.reference.trace.compiled, framework_of(facts)
+    passes = facts.evidence.run.ranks[facts.evidence.reference_rank].work.passes_per_update
+    takes_graphs = passes in (1, None) and (facts.sharding is None or facts.uses_ddp)
+    if is_compiled and not takes_graphs:
+        return "Raise", None
+    fix = "Compile the model, which fuses kernels, or raise"
+    if is_compiled:
+        fix = 'Compile with `mode="reduce-overhead"`, which replays the kernels as CUDA graphs, or raise'
     if framework == "transformers":
-        return '# Add to TrainingArguments:\ntorch_compile_mode="reduce-overhead"'
+        argument = 'torch_compile_mode="reduce-overhead"' if takes_graphs else "torch_compile=True"
+        return fix, f"# Add to TrainingArguments:\n{argument}"
+    mode = ', mode="reduce-overhead"' if takes_graphs else ""
+    line = f"import torch\nmodel = torch.compile(model{mode})"
     if framework and "lightning" in framework:
-        return f"{line}  # Before trainer.fit(model)."
-    return f"{line}  # After wrapping it in DDP." if facts.uses_ddp else line
+        return fix, f"{line}  # Before trainer.fit(model)."
+    return fix, f"{line}  # After wrapping it in DDP." if facts.uses_ddp else line
 
 
 @finding("host-sync", "plan", "info", "warning", needs=("timed_steps", "kernels"), since=3, page=_PAGE)

@@ -38,6 +38,11 @@ class Tensor(Struct, frozen=True, gc=False):
         return math.prod(self.shape)
 
     @property
+    def is_index(self) -> bool:
+        """Whether it can hold token ids."""
+        return self.dtype in ("int32", "int64")
+
+    @property
     def size_bytes(self) -> int | None:
         return size_in_bytes(self.elements, self.dtype)
 

@@ -98,6 +98,8 @@ class PassInput(Struct, frozen=True, gc=False):
 
     backward_us: float
     tensor: Tensor | None
+    #: Whether the model was given it with the length first and the batch second. ``tensor`` has them swapped.
+    is_sequence_first: bool = False
 
 
 class Gradients(Struct, frozen=True):
@@ -285,7 +287,7 @@ class Trace(Struct, frozen=True, kw_only=True):
     #: Paths of module labels, such as ``ResNet_0/Linear_0``, from Python stacks.
     modules: tuple[str, ...]
     #: They get a gradient in each backward pass, but are no parameters.
-    checkpoint_inputs: tuple[Tensor, ...] = ()
+    activation_leaves: tuple[Tensor, ...] = ()
     #: The data that the model's first layer is given.
     first_input: Tensor | None = None
     #: Whether events are missing all through it. It is then not ``complete`` either.

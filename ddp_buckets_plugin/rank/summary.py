@@ -25,7 +25,7 @@ from ddp_buckets_plugin.rank.audit import Audit, audit_rank
 from ddp_buckets_plugin.rank.causes import OwnCauses, own_causes
 from ddp_buckets_plugin.rank.memory.usage import Usage, usage_of
 from ddp_buckets_plugin.rank.passes import PassKey, PassTimes, pass_times, steady_passes
-from ddp_buckets_plugin.rank.work import Work, measure_work
+from ddp_buckets_plugin.rank.work import Work, batch_size_of, measure_work
 from ddp_buckets_plugin.strategies.groups import name_parallel_traffic
 from ddp_buckets_plugin.strategies.registry import strategy_of
 from ddp_buckets_plugin.strategies.strategy import Strategy
@@ -168,7 +168,7 @@ def summarise_rank(trace: Trace, strategy: Strategy | None = None) -> tuple[Rank
         has_kernels=trace.has_kernels,
         has_record=trace.record is not None,
         compiled=trace.compiled,
-        batch_size=(trace.record and trace.record.batch_size) or trace.batch_size,
+        batch_size=batch_size_of(trace),
         steps=trace.steps,
         untimed_steps=trace.untimed_steps,
         stray_kernels=trace.stray_kernels,

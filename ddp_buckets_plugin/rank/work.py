@@ -34,9 +34,8 @@ def measure_work(trace: Trace, sent_bytes: Amounts, warmup_steps: Iterable[int])
     samples = np.array([tensor.shape[0] if tensor else np.nan for tensor in tensors], np.float64)
     if len(tensors) > 1 and tensors[0] is None:
         tensors[0], samples[0] = tensors[1], samples[1]  # Its forward pass came before the window.
-    recorded = trace.record.batch_size if trace.record else None
-    if recorded and recorded != trace.batch_size:
-        samples[:] = recorded  # The first layer may see the batch flattened or transposed.
+    if (size := batch_size_of(trace)) and size != trace.batch_size:
+        samples[:] = size
     position = np.searchsorted([step.start_us for step in trace.steps], passes_us, "right")
 
     def per_step(values: Amounts) -> Amounts:
@@ -60,6 +59,13 @@ def measure_work(trace: Trace, sent_bytes: Amounts, warmup_steps: Iterable[int])
         sent_bytes_per_update=per_update(launches_us, sent_bytes) if trace.complete else None,
         sample_shape=shapes.pop() if len(shapes) == 1 else None,
     )
+
+
+def batch_size_of(trace: Trace) -> int | None:
+    """The first layer may see the batch flattened, so the record comes first, unless it holds a sequence's length."""
+    recorded = trace.record.batch_size if trace.record else None
+    is_length = any(one.is_sequence_first and one.tensor and one.tensor.shape[1] == recorded for one in trace.batches)
+    return trace.batch_size if is_length else recorded or trace.batch_size
 
 
 def _rounds(trace: Trace, passes_us: Amounts, warm_us: float) -> list[tuple[float, float]]:

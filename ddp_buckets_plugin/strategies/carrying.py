@@ -91,7 +91,7 @@ def _in_buckets(trace: Trace, backward: BackwardPass, sent: Sequence[Collective]
         # A gradient that is a view of its bucket needs no copy, so only the sizes can tell.
         elements = np.array([tensor.elements if tensor else 0 for tensor in gradient_tensors(trace, backward)])
         sent_elements = total_if_known(call.elements for call in sent)
-        if sent_elements == elements.sum() - sum(tensor.elements for tensor in trace.checkpoint_inputs):
+        if sent_elements == elements.sum() - sum(tensor.elements for tensor in trace.activation_leaves):
             return frozenset(range(len(copied)))
         if sent_elements != elements[copied].sum():
             return None
@@ -100,7 +100,7 @@ def _in_buckets(trace: Trace, backward: BackwardPass, sent: Sequence[Collective]
 
 def _match(trace: Trace, backward: BackwardPass, in_buckets: frozenset[int], calls: Sequence[int]) -> Carried:
     tensors, hooks_us = gradient_tensors(trace, backward), trace.gradients.start_us[backward.first_gradient :]
-    not_parameters = Counter(trace.checkpoint_inputs)
+    not_parameters = Counter(trace.activation_leaves)
     left: dict[int, Tensor | None] = {}
     for ready, tensor in enumerate(tensors):
         if ready in in_buckets or (trace.has_shapes and not (tensor and tensor.elements)):

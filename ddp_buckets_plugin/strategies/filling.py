@@ -65,7 +65,7 @@ def neighbours(waiting: Waiting, elements: int, padding: Padding) -> tuple[int, 
 
 def parameter_gradients(trace: Trace, tensors: Sequence[Tensor | None]) -> Waiting:
     """Leave out undefined gradients, and the inputs of reentrant checkpoints."""
-    inputs, found = Counter(trace.checkpoint_inputs), {}
+    inputs, found = Counter(trace.activation_leaves), {}
     for ready, tensor in enumerate(tensors):
         if tensor and inputs[tensor]:
             inputs[tensor] -= 1

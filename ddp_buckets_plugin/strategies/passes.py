@@ -183,7 +183,7 @@ def fullest_pattern(passes: Sequence[PassEvents]) -> Pattern | None:
 def trained_parameters(trace: Trace, buckets: Sequence[BucketContents], pattern: Pattern | None) -> tuple[Slot, ...]:
     """Return the buckets' parameters, with those that are trained outside them."""
     slots = [slot for bucket in buckets for slot in bucket.slots]
-    left_out = Counter(slot.tensor for slot in slots) + Counter(trace.checkpoint_inputs)
+    left_out = Counter(slot.tensor for slot in slots) + Counter(trace.activation_leaves)
     outside = []
     for slot in gradient_slots(pattern, only_copied=False) if pattern else ():
         left_out[slot.tensor] -= 1

@@ -21,7 +21,9 @@ from tests.support.nccl_traces import Job, Rank
 from tests.support.planning import simulate
 from tests.support.shared import DATA
 
-FOLDERS = sorted({path.parent for root in (EXAMPLES, DATA) for path in root.rglob("*.json.gz")} - {DATA / "odd"})
+#: These hold no trace that is read.
+REFUSED = {DATA / "odd", DATA / "traces-awkward" / "merged-resnet50-amd-ws4"}
+FOLDERS = sorted({path.parent for root in (EXAMPLES, DATA) for path in root.rglob("*.json.gz")} - REFUSED)
 #: These keep more in every step, or draw longer inputs in some.
 MEMORY_GROWS = ("leak", "rewrapped", "link-probe")
 #: The bundled runs that were recorded on a loopback limited to 1 Gbit/s.

@@ -4,7 +4,9 @@ A leaf's gradient is accumulated right after the node that computed it. That nod
 forward operator that made it, and the modules whose calls enclose that operator are the owner's path.
 """
 
+from bisect import bisect_left
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -128,14 +130,34 @@ def _paths(host: HostEvents, calls: Spans) -> list[str]:
     return paths
 
 
-def read_checkpoint_inputs(host: HostEvents, phases: tuple[Phase, ...]) -> tuple[Tensor, ...]:
-    """Reentrant checkpoints' inputs get gradients as parameters do. Return each as often as any one pass has it."""
-    calls = host.spans(EventKind.CHECKPOINT)
-    following = np.searchsorted(sorted(phase.end_us for phase in phases if phase.kind == "backward"), calls.start_us)
+def read_activation_leaves(host: HostEvents, phases: tuple[Phase, ...]) -> tuple[Tensor, ...]:
+    """Return the activations that get gradients as parameters do, each as often as any one pass has it.
+
+    They are the inputs of reentrant checkpoints, and the output of a frozen embedding, which libraries for adapters
+    make a leaf so that checkpointed blocks still get a backward pass.
+    """
+    ends_us = sorted(phase.end_us for phase in phases if phase.kind == "backward")
     by_pass: defaultdict[int, Counter[Tensor]] = defaultdict(Counter)
-    for backward, inputs in zip(following.tolist(), host.inputs(calls.rows), strict=True):
+    calls = host.spans(EventKind.CHECKPOINT)
+    for backward, inputs in zip(
+        np.searchsorted(ends_us, calls.start_us).tolist(), host.inputs(calls.rows), strict=True
+    ):
         by_pass[backward].update(tensor for tensors in inputs for tensor in tensors)
+    for start_us, leaf in _embedded_leaves(host):
+        by_pass[bisect_left(ends_us, start_us)][leaf] += 1
     most: Counter[Tensor] = Counter()
     for counts in by_pass.values():
         most |= counts
     return tuple(most.elements())
+
+
+def _embedded_leaves(host: HostEvents) -> Iterator[tuple[float, Tensor]]:
+    layers = host.spans(EventKind.LAYER)
+    calls = layers.where(layers.name == host.collected.names.get("aten::embedding", NO_INDEX))
+    gradients = host.inputs(host.spans(EventKind.ACCUMULATE).rows) if len(calls) else ()
+    by_shape = {tensor.shape: tensor for inputs in gradients if inputs for tensor in inputs[0]}
+    for start_us, inputs in zip(calls.start_us.tolist(), host.inputs(calls.rows), strict=True):
+        if len(inputs) > 1 and inputs[0] and inputs[1]:
+            table, ids = inputs[0][0].shape, inputs[1][0].shape
+            if table not in by_shape and len(ids) > 1 and (leaf := by_shape.get((*ids, *table[1:]))):
+                yield start_us, leaf

@@ -88,7 +88,8 @@ def _blocking_calls(host: HostEvents, places: "_Places") -> list[_Found]:
         name = texts[calls["name"][rows[at]]]
         cause = runtime_cause(name)
         if cause == "copy" and not is_upload[at]:
-            cause = "host_sync" if is_download[at] else None
+            # On ROCm this call always waits, and names a read of one value a copy within the device.
+            cause = "host_sync" if is_download[at] or name == "hipMemcpyWithStream" else None
         elif cause == "host_sync" and follows_upload[at]:
             cause = "copy"
         if cause:

@@ -5,12 +5,10 @@ from collections import Counter
 
 import numpy as np
 
-from ddp_buckets_plugin.model.tensor import Tensor
-from ddp_buckets_plugin.model.trace import PassInput, Phase, PhaseKind, Step
+from ddp_buckets_plugin.model.trace import Phase, PhaseKind, Step
 from ddp_buckets_plugin.readers.traces.device import Kernels
 from ddp_buckets_plugin.readers.traces.host import HostEvents, Spans
-from ddp_buckets_plugin.readers.traces.inputs import Inputs
-from ddp_buckets_plugin.readers.traces.vocabulary import LAYER_DATA, NODE_PREFIX, EventKind
+from ddp_buckets_plugin.readers.traces.vocabulary import NODE_PREFIX, EventKind
 
 _LABELLED: dict[EventKind, PhaseKind] = {
     EventKind.INPUT: "input",
@@ -71,9 +69,15 @@ def _starts_without_gradients(host: HostEvents, forwards: Spans) -> set[float]:
 def marked_steps(host: HostEvents) -> tuple[Step, ...]:
     marks = sorted(_listed(host.spans(EventKind.STEP)))
     steps = [Step(int(host.names[name].partition("#")[2]), start, end) for start, end, name in marks]
+    operators = host.role != int(EventKind.STEP)
+    edges_us = np.array([(step.start_us, step.end_us) for step in steps]).ravel()
+    if steps and not (edges_us.searchsorted(host.start_us[operators], "right") % 2).any() and operators.any():
+        # A torch without Kineto only marks the moment at which each step begins.
+        ends_us = [*edges_us[2::2].tolist(), float(np.nanmax(host.start_us + host.duration_us))]
+        steps = [Step(step.number, step.start_us, end_us) for step, end_us in zip(steps, ends_us, strict=True)]
     # Leaving the profiler right after its `step()` opens one more step, in which nothing runs. A step that only
     # replays a CUDA graph has a launch, but no operator.
-    work_us = (host.start_us[host.role != int(EventKind.STEP)], host.collected.launches["start"])
+    work_us = (host.start_us[operators], host.collected.launches["start"])
     if len(steps) > 1 and not any(np.any(start_us >= steps[-1].start_us) for start_us in work_us):
         steps.pop()
     return tuple(steps)
@@ -127,75 +131,10 @@ def _backward_passes(host: HostEvents) -> list[tuple[float, float]]:
     return list(zip(start_us[firsts].tolist(), reach_us[np.roll(firsts, -1) - 1].tolist(), strict=True))
 
 
-def read_batches(
-    host: HostEvents, steps: tuple[Step, ...], phases: tuple[Phase, ...]
-) -> tuple[Tensor | None, tuple[PassInput, ...], tuple[int, ...]]:
-    """Return ``Trace.first_input``, ``batches`` and ``layer_counts``."""
-    layers = host.spans(EventKind.LAYER)
-    layers = layers.where(host.nodes.around(layers.thread, layers.middle_us) < 0)
-    edges_us = np.array([(step.start_us, step.end_us) for step in steps]).reshape(-1, 2)
-    counts = tuple(np.diff(np.sort(layers.start_us).searchsorted(edges_us)).ravel().tolist())
-    forwards = [phase for phase in phases if phase.kind in ("ddp_forward", "data_parallel_forward")]
-    forward_starts = np.array([phase.start_us for phase in forwards])
-    firsts = []
-    for step in steps:
-        # A second model of the same step may be fed something else, so only the first speaks.
-        position = int(forward_starts.searchsorted(step.start_us))
-        if not forwards or (position < len(forwards) and forwards[position].start_us <= step.end_us):
-            stretch = forwards[position] if forwards else step
-            firsts.append((stretch.start_us, stretch.end_us))
-    passes = _forward_stretches(phases)
-    found = _first_data(host, layers, [*firsts, *passes.values()])
-    in_steps = [found[at] for at in range(len(firsts)) if at in found]
-    sizes = Counter(data.shape[0] for data in in_steps if data)
-    first_input = next((data for data in in_steps if data and 2 * sizes[data.shape[0]] > len(in_steps)), None)
-    return first_input, tuple(PassInput(us, found.get(len(firsts) + at)) for at, us in enumerate(passes)), counts
-
-
-def _forward_stretches(phases: tuple[Phase, ...]) -> dict[float, tuple[float, float]]:
-    """Return, by the start of each backward pass, the stretch in which its forward pass began."""
-    stretches: dict[float, tuple[float, float]] = {}
-    since_us, forward, backward_end_us = -np.inf, None, -np.inf
-    for phase in phases:
-        if phase.start_us < backward_end_us:
-            continue
-        if phase.kind == "backward":
-            stretches[phase.start_us] = (forward.start_us, forward.end_us) if forward else (since_us, phase.start_us)
-            since_us, forward, backward_end_us = phase.end_us, None, phase.end_us
-        elif phase.kind in ("input", "optimizer"):
-            since_us, forward = phase.end_us, None
-        elif phase.kind != "zero_grad" and forward is None and not phase.without_gradients:
-            forward = phase
-    return stretches
-
-
-def _first_data(host: HostEvents, layers: Spans, stretches: list[tuple[float, float]]) -> dict[int, Tensor | None]:
-    """Return the first layer's data, by the position of each stretch that has a layer."""
-    if not host.has_shapes:
-        return {}
-    order = np.argsort(layers.start_us, kind="stable")
-    bounds = layers.start_us[order].searchsorted(np.array(stretches).reshape(-1, 2))
-    positions = np.flatnonzero(bounds[:, 0] < bounds[:, 1])
-    chosen, turns = order[bounds[positions, 0]], host.spans(EventKind.TRANSPOSE)
-    turn_order = np.argsort(turns.start_us, kind="stable")
-    turns_us, found = turns.start_us[turn_order], {}
-    for position, at, inputs in zip(positions.tolist(), chosen, host.inputs(layers.rows[chosen]), strict=True):
-        data = _layer_data(host.names[layers.name[at]], inputs)
-        # Attention moves the batch out of the first place before its first layer sees it.
-        earlier = turn_order[slice(*turns_us.searchsorted((stretches[position][0], layers.start_us[at])))]
-        turned = (each[0][0] for each in (host.inputs(turns.rows[earlier]) if len(earlier) else ()) if each and each[0])
-        found[position] = data and next(
-            (one for one in turned if len(one.shape) > 2 and sorted(one.shape) == sorted(data.shape)), data
-        )
-    return found
-
-
-def _layer_data(layer: str, inputs: Inputs) -> Tensor | None:
-    position = LAYER_DATA[layer]
-    if layer == "Scatter":
-        inputs = tuple(tensors for tensors in inputs if tensors)
-    if position is None or position >= len(inputs) or not inputs[position]:
-        return None
-    data = inputs[position][0]
-    # A vector into a layer is one sample without a batch dimension, or a list of positions.
-    return data if len(data.shape) > (layer != "Scatter") and data.shape[0] else None
+def count_processes(host: HostEvents) -> int:
+    """Return how many threads mark one and the same step, as they do in a file that merges several ranks' traces."""
+    marks = host.spans(EventKind.STEP)
+    return max(
+        Counter(name for name, _ in set(zip(marks.name.tolist(), marks.thread.tolist(), strict=True))).values(),
+        default=1,
+    )

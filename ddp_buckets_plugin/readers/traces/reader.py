@@ -10,6 +10,7 @@ from ddp_buckets_plugin.errors import OverLimitError
 from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.run import Limits
 from ddp_buckets_plugin.model.trace import Trace
+from ddp_buckets_plugin.readers.traces.batches import read_batches
 from ddp_buckets_plugin.readers.traces.collectives import read_collectives
 from ddp_buckets_plugin.readers.traces.collector import Collector, drop_recorders_work, rebase
 from ddp_buckets_plugin.readers.traces.device import (
@@ -21,14 +22,14 @@ from ddp_buckets_plugin.readers.traces.device import (
     without_blocking_calls,
 )
 from ddp_buckets_plugin.readers.traces.document import JsonDocument
-from ddp_buckets_plugin.readers.traces.gradients import read_checkpoint_inputs, read_gradients
+from ddp_buckets_plugin.readers.traces.gradients import read_activation_leaves, read_gradients
 from ddp_buckets_plugin.readers.traces.header import may_have_stacks, read_header, read_record
 from ddp_buckets_plugin.readers.traces.holdups import read_holdups
 from ddp_buckets_plugin.readers.traces.host import HostEvents
 from ddp_buckets_plugin.readers.traces.libraries import read_library_marks
 from ddp_buckets_plugin.readers.traces.losses import is_thinned, steps_without_kernels
 from ddp_buckets_plugin.readers.traces.origins import read_origins
-from ddp_buckets_plugin.readers.traces.phases import inferred_steps, marked_steps, read_batches, read_phases
+from ddp_buckets_plugin.readers.traces.phases import count_processes, inferred_steps, marked_steps, read_phases
 from ddp_buckets_plugin.readers.traces.sniff import has_trace_name, has_trace_suffix
 from ddp_buckets_plugin.readers.traces.source import Damage, text_blocks
 from ddp_buckets_plugin.readers.traces.updates import read_updates
@@ -106,10 +107,13 @@ def _explain_nothing(document: JsonDocument, has_events: bool, damage: Damage, f
     return None
 
 
-def _interpret(collected: Collector, members: dict[str, bytes], damage: Damage, file: str) -> Trace:
+def _interpret(collected: Collector, members: dict[str, bytes], damage: Damage, file: str) -> Trace | Problem:
     header = read_header(members, file, collected.pid, rebase(collected))
     drop_recorders_work(collected)
     host, kernels = HostEvents(collected), Kernels(collected)
+    if (processes := count_processes(host)) > 1:
+        message = f"{file} merges the traces of {processes} processes. Give each rank's own trace instead."
+        return ProblemKind.UNREADABLE.at(file, message)
     damage.untimed_kernels = kernels.untimed_count
     phases = read_phases(host, kernels)
     marks = marked_steps(host)
@@ -166,7 +170,7 @@ def _interpret(collected: Collector, members: dict[str, bytes], damage: Damage, 
         allocations=read_allocations(collected.memory),
         tensors=tuple(host.tensors),
         modules=modules,
-        checkpoint_inputs=read_checkpoint_inputs(host, phases),
+        activation_leaves=read_activation_leaves(host, phases),
         first_input=first_input,
         updates=read_updates(host, phases),
         checkpoints_per_pass=len(host.spans(EventKind.CHECKPOINT)) // max(sum(p.kind == "backward" for p in phases), 1),

@@ -24,13 +24,14 @@ NODE_PREFIX = "autograd::engine::evaluate_function: "
 ACCUMULATE_NAME = "torch::autograd::AccumulateGrad"
 MODULE_PREFIX = "nn.Module: "
 MEMORY_NAME = "[memory]"
+RECURRENT_LAYERS = ("aten::lstm", "aten::gru", "aten::rnn_tanh", "aten::rnn_relu")
 #: The position of each layer's data among its inputs; None where no input tells the batch for sure.
 LAYER_DATA: dict[str, int | None] = {
     "Scatter": 0,
     **dict.fromkeys(("aten::conv1d", "aten::conv2d", "aten::conv3d", "aten::convolution", "aten::linear"), 0),
     **dict.fromkeys(("aten::batch_norm", "aten::layer_norm"), 0),
     **dict.fromkeys(("aten::embedding", "aten::addmm"), 1),
-    **dict.fromkeys(("aten::embedding_bag", "aten::lstm", "aten::gru", "aten::rnn_tanh", "aten::rnn_relu")),
+    **dict.fromkeys(("aten::embedding_bag", *RECURRENT_LAYERS)),
 }
 #: Each alternative is named for its role; the first that fits wins.
 _BY_PATTERN = re.compile(
@@ -94,6 +95,7 @@ class EventKind(IntEnum):
     ZERO = auto()
     #: An operator whose input shows the batch.
     LAYER = auto()
+    ATTENTION = auto()
     #: Changes a tensor in place, as optimizers do.
     UPDATE = auto()
     #: The recorder's own work as a window closes.
@@ -133,6 +135,8 @@ _SHAPED_ROLES = CALL_ROLES | {
     EventKind.WRITE,
     EventKind.ZERO,
     EventKind.LAYER,
+    EventKind.ATTENTION,
+    EventKind.COMPILED,
     EventKind.TRANSPOSE,
     EventKind.UPDATE,
     EventKind.CHECKPOINT,
@@ -146,6 +150,7 @@ _SEQUENCED_ROLES = frozenset(
         EventKind.OTHER,
         EventKind.NODE,
         EventKind.LAYER,
+        EventKind.ATTENTION,
         EventKind.WRITE,
         EventKind.SYNC_BATCH_NORM,
         EventKind.CHECKPOINT,
@@ -167,6 +172,7 @@ _BY_NAME = {
     "aten::div_": EventKind.WRITE,
     "aten::copy_": EventKind.WRITE,
     "aten::zero_": EventKind.ZERO,
+    "aten::scaled_dot_product_attention": EventKind.ATTENTION,
     "aten::transpose": EventKind.TRANSPOSE,
     "aten::permute": EventKind.TRANSPOSE,
     "aten::_amp_update_scale_": EventKind.SCALER_UPDATE,

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass, replace
 
 import pytest
+from msgspec import structs
 
 from ddp_buckets_plugin.job.evidence import gather_evidence
 from ddp_buckets_plugin.model.record import RECORD_KEY, Record
@@ -29,6 +30,7 @@ class Loop:
     pause_factors: tuple = (1,) * 6
     #: After every tenth kernel the host waits for the GPU, and then takes this long to go on.
     item_us: float | None = None
+    on_rocm: bool = False
     uploads: bool = False
     in_graph_gap_us: float = 0
     unprofiled_step_us: float | None = None
@@ -66,7 +68,11 @@ def trace_of(loop):
             events.kernel("gemm", gpu_us - loop.kernel_us, gpu_us, correlation)
             if loop.item_us is not None and kernel % 10 == 9:
                 with events.span("aten::item"), events.span("aten::_local_scalar_dense"):
-                    call("cudaStreamSynchronize", gpu_us)
+                    correlation = call("hipMemcpyWithStream" if loop.on_rocm else "cudaStreamSynchronize", gpu_us)
+                    if loop.on_rocm:
+                        events.kernel(
+                            "Memcpy DtoD (Device -> Device)", gpu_us, gpu_us + 1, correlation, cat="gpu_memcpy"
+                        )
                 events.now_us += loop.item_us
         if loop.optimizer:
             with events.span(f"Optimizer.step#{loop.optimizer}.step", cat="user_annotation"):
@@ -212,3 +218,37 @@ def test_slow_batches_in_some_steps_are_told_apart_from_the_usual_wait_and_gain_
     assert found["periodic-stall"].cost_us_per_step == pytest.approx(250_000 / 5, rel=0.02)
     assert found["input-bound"].cost_us_per_step == pytest.approx(50_000, rel=0.02)
     assert all(one.change.gain_us <= one.cost_us_per_step for one in found.values())
+
+
+def test_on_rocm_a_read_of_one_value_is_a_synchronisation_although_it_is_named_a_copy_within_the_device():
+    on_cuda, on_rocm = (causes_of(report_of(Loop(item_us=700, on_rocm=on_rocm))) for on_rocm in (False, True))
+
+    assert on_rocm["host_sync"] == pytest.approx(on_cuda["host_sync"], rel=0.02)
+
+
+@pytest.mark.parametrize(("passes", "is_advised"), [(1, True), (4, False)])
+def test_cuda_graphs_are_not_advised_where_gradients_accumulate(passes, is_advised):
+    run = make_run({0: read_data(kineto_text(trace_of(Loop(kernel_us=30))))}, 1)
+    run.ranks[0] = structs.replace(run.ranks[0], work=structs.replace(run.ranks[0].work, passes_per_update=passes))
+
+    (found,) = report_on(gather_evidence(run)).findings
+
+    assert ("torch.compile" in found.code, "reduce-overhead" in found.code) == (True, is_advised)
+
+
+def test_steps_that_are_only_marked_last_until_the_next_mark():
+    document = trace_of(Loop(kernel_us=30))
+    for event in document["traceEvents"]:
+        if event["name"].startswith("ProfilerStep#"):
+            event["ts"], event["dur"] = event["ts"] - 0.5, 0.25
+
+    steps = read_data(kineto_text(document)).steps
+
+    assert [step.end_us - step.start_us for step in steps] == pytest.approx([KERNELS * 100] * 6, rel=0.01)
+
+
+def test_a_file_that_merges_several_ranks_is_refused_rather_than_read_as_one():
+    document = trace_of(Loop())
+    document["traceEvents"] += [event | {"pid": 7, "tid": 7} for event in document["traceEvents"]]
+
+    assert "merges the traces of 2 processes" in read_data(kineto_text(document)).message

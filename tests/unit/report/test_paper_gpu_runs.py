@@ -81,7 +81,7 @@ def test_parameters_and_optimizer_state_are_torchs_and_the_replicas_are_in_sync(
     assert report_on(name)["sync"]["status"] == "synced"
 
 
-@pytest.mark.parametrize("name", ["accumulate", "fsdp2", "healthy", "item", "lora", "sync_bn", *LAUNCHED])
+@pytest.mark.parametrize("name", [*UNDER_DDP, "fsdp2", "lora"])
 def test_each_sample_of_an_optimizer_step_counts_once(name):
     assert report_on(name)["summary"]["samples_per_step"] == truths_of(name)[0]["samples_per_step"]
 
@@ -95,6 +95,12 @@ def test_a_step_of_a_job_that_keeps_the_gpu_busy_takes_what_the_job_measured_wit
 @pytest.mark.parametrize("name", ["accumulate", "compiled", "fsdp2", "healthy", "healthy-launched", "tensor"])
 def test_a_healthy_job_raises_no_alarm(name):
     assert alarms(name) == {}
+
+
+def test_the_output_of_a_frozen_embedding_is_no_parameter():
+    assert (report_on("lora")["sync"]["status"], alarms("lora")) == ("synced", {})
+    assert memory_figure("lora", "parameter_bytes") == [truth["trained_bytes"] for truth in truths_of("lora")]
+    assert memory_figure("lora", "optimizer_bytes") == [truth["optimizer_bytes"] for truth in truths_of("lora")]
 
 
 def test_a_context_that_loading_a_checkpoint_left_on_gpu_0_is_found():

@@ -91,7 +91,7 @@ class StepTable:
         self._phase = np.array([_phase_of(key) for key in self.keys], np.int64)[self._key]
 
         self.duration_us = self.by_step(lambda _: True)
-        #: The typical step. Costs, gains and rates are all of this one.
+        #: Costs, gains and rates are all of this one.
         self.mean_step_us = float(self.duration_us.mean())
         #: Limits are shares of this one, so that a stall in one step hides no cost in the others.
         self.median_step_us = float(np.median(self.duration_us))
@@ -151,10 +151,13 @@ class StepTable:
         slack_us = np.fmin(held_us - held_us.min(axis=0), self.wait_us[:, :, None])
         # Ranks leave the backward pass together. What one spends longer on the optimizer's phase than the others
         # lies after the step's last collective, as a checkpoint does, and holds them up only in the next step.
-        ending_us = self.by_phase(lambda _: True)[:, :, OPTIMIZER]
+        phases_us = self.by_phase(lambda _: True)
+        ending_us = phases_us[:, :, OPTIMIZER]
         tail_us = (ending_us - ending_us.min(axis=0)) * synchronises[:, BACKWARD]
         after_us = np.zeros_like(removed_us)
         after_us[:, :, OPTIMIZER] = np.clip(removed_us[:, :, OPTIMIZER], 0.0, tail_us)
+
+        lead_us = _leads_us(phases_us, held_us)
 
         ahead_us, reached_us = np.zeros(len(self.ranks)), []
         # The steps are played twice. The first time only sets how far ahead each rank is as the window begins.
@@ -162,7 +165,8 @@ class StepTable:
             for phase in range(len(PHASES)):
                 ahead_us += removed_us[:, step, phase] - after_us[:, step, phase]
                 if synchronises[step, phase]:
-                    ahead_us[:] = (ahead_us + slack_us[:, step, phase]).min()
+                    ahead_us += slack_us[:, step, phase]
+                    ahead_us = np.minimum(ahead_us, (ahead_us + lead_us[:, step, phase]).min())
                 ahead_us += after_us[:, step, phase]
             reached_us.append(float(ahead_us.mean()))
         gains_us = np.diff(reached_us[len(self.steps) - 1 :])
@@ -180,6 +184,20 @@ def shared_steps(ranks: Iterable[RankSteps]) -> list[int]:
 def lower_quartile(values: Times, axis: int) -> Times:
     """Return one of the values, with the axis kept. Delays only add time, and this ignores up to three in four."""
     return np.take(np.sort(values, axis=axis), [(values.shape[axis] - 1) // 4], axis=axis)
+
+
+def _leads_us(phases_us: Times, held_us: Times) -> Times:
+    """Return how much earlier than the last rank each one leaves each phase. A broadcast lets some go on early.
+
+    Ranks are taken to leave the backward pass together or, if they hardly wait there, the phase in which they wait
+    longest. One that has left early takes longer to that point.
+    """
+    totals_us = held_us.sum(axis=(0, 1))
+    together = BACKWARD if 2 * totals_us[BACKWARD] >= totals_us.max() else int(totals_us.argmax())
+    ends_us = np.concatenate((phases_us, np.roll(phases_us, -1, axis=1)), axis=2).cumsum(axis=2)
+    following = [together + len(PHASES) * (phase > together) for phase in range(len(PHASES))]
+    rest_us = ends_us[:, :, following] - ends_us[:, :, : len(PHASES)]
+    return np.asarray(rest_us - rest_us.min(axis=0))
 
 
 def _phase_of(key: Key) -> int:

@@ -54,12 +54,12 @@ class Reason(str, Enum):
         "Its process ids fit ranks on several hosts, so none is attributed. Name it `nvidia-smi.<host>.txt`."
     )
     CONTEXTS_NOT_RECORDED = (
-        "A trace does not show an idle context. Save `nvidia-smi > nvidia-smi.txt` in the run's folder while the job "
+        "Idle contexts are not recorded. Save `nvidia-smi > nvidia-smi.txt` in the run's folder while the job "
         "runs, or add `record(model, optimizer)`."
     )
     PID_NOT_LISTED = "The list of processes lacks the rank's process id. In a container, start that with `--pid=host`."
     CONTEXTS_NOT_RECORDED_ON_ROCM = (
-        "A trace does not show an idle context. On ROCm, save `amd-smi process > amd-smi.txt` in the run's folder "
+        "Idle contexts are not recorded. On ROCm, save `amd-smi process > amd-smi.txt` in the run's folder "
         "while the job runs."
     )
     NO_GPU = "The traces show no use of a GPU."

@@ -79,7 +79,7 @@ class CauseTime(Struct, frozen=True, gc=False):
 
 
 class StepTimes(Struct, frozen=True, kw_only=True):
-    #: None for the typical step, which is the mean of the steady ones.
+    #: None for the mean of the steady steps.
     step: int | None
     duration_us: float
     #: All of ``duration_us``, by what the device did or waited for.

@@ -45,7 +45,7 @@ def test_the_step_is_stacked_with_its_peak_and_buckets_marked(tab):
     chart = tab.card("What is alive at the peak").locator("svg.plot")
     expect(chart.locator("circle")).to_have_count(1)
     tones = chart.locator("path.area").evaluate_all("paths => paths.map(path => path.dataset.tone)")
-    assert tones == ["parameters", "buckets", "gradients", "saved_activations"]
+    assert tones == ["parameters", "buckets", "gradients", "activations"]
     assert chart.locator("[data-tip^='bucket ']").count() > 1
 
 

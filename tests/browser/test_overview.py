@@ -28,7 +28,7 @@ def test_the_first_screen_holds_the_overlay_and_the_ranks_in_tensorboards_theme(
     tab.show(run="context")
 
     assert "/team/boards/" in tab.frame.url
-    expect(tab.heading).to_contain_text("3 all-reduces per step, exactly as predicted")
+    expect(tab.heading).to_have_text("Rank 1 holds 575 MiB on GPU 0.")
     expect(tab.frame.locator(".stats > thead th")).to_have_text(COLUMNS)
     expect(overlay(tab).get_by_text("= predicted")).to_have_count(3)
     expect(overlay(tab)).to_be_in_viewport(ratio=1)
@@ -124,7 +124,7 @@ def test_the_answers_agree_with_the_ranks_and_lead_to_their_evidence(tab):
 
     expect(tab.card("Answers")).to_contain_text("Nothing to speed up")
     peak = cell_texts(tab.card("Ranks"), "rank 0")[-1]
-    expect(tab.card("Answers")).to_contain_text(f"A peak of {peak}")
+    expect(tab.card("Answers")).to_contain_text(f"{peak} held by PyTorch")
 
     tab.link("Where does the memory go?").click()
     expect(tab.heading).to_contain_text(peak)

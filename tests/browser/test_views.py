@@ -223,10 +223,10 @@ def test_the_first_screen_of_every_run_has_the_four_answers_and_the_start_of_the
 
 def test_a_term_of_the_glossary_is_explained_on_hover(tab):
     tab.show(run="vgg16")
-    tab.frame.locator(".headline").get_by_text("typical step", exact=True).hover()
+    tab.frame.locator(".headline").get_by_text("mean step", exact=True).hover()
 
     expect(tab.frame.get_by_role("tooltip")).to_have_text(
-        "A step of median length, divided as the steady steps near that length are."
+        "The mean of the steady steps that all ranks share, stalls included."
     )
 
 

@@ -71,4 +71,4 @@ def test_a_capture_is_tied_to_the_ranks_while_the_job_runs_and_not_after_it(tmp_
     assert "Rank 1 holds 575 MiB on GPU 0" in [finding.title for finding in during.findings]
     assert during.memory.notes == ()
     assert "extra-context" not in [finding.id for finding in after.findings]
-    assert "is not of this run" in after.memory.notes[0]
+    assert "nothing is attributed to ranks" in after.memory.notes[0]

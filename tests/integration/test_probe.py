@@ -55,7 +55,7 @@ def test_in_a_training_runs_folder_it_is_that_runs_yardstick_and_a_run_apart(tmp
 
     training, probe = load(str(tmp_path)).runs
 
-    assert (training.name, training.kind, training.problems, len(training.windows)) == ("training", "ddp", (), 1)
+    assert (training.name, training.strategy, training.problems, len(training.windows)) == ("training", "ddp", (), 1)
     assert probe.name == "training/link-probe"
     (series,) = training.communication.bandwidth
     assert series.yardstick.source == "probe"

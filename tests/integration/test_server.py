@@ -72,7 +72,7 @@ def test_arguments_reach_the_run(url):
         ("balance", {}, "schema", 1),
         ("compare", {"base": ODD_NAME}, "base", ODD_NAME),
         ("peer", {"rank": 1}, "rank", 1),
-        ("export", {"format": "json"}, "schema", 1),
+        ("export", {"format": "json"}, "schema", 2),
     ],
 )
 def test_each_view_is_answered(url, route, params, key, value):

@@ -1,4 +1,4 @@
-"""How long each bucket transfers, waits and is exposed, in the typical step."""
+"""How long each bucket transfers, waits and is exposed, in the mean step."""
 
 import math
 import statistics

@@ -1,4 +1,4 @@
-"""Each rank's steps by cause, its typical step, and how fast the job goes."""
+"""Each rank's steps by cause, its mean step, and how fast the job goes."""
 
 import statistics
 from collections import defaultdict

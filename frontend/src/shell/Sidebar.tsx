@@ -81,7 +81,7 @@ function Pickers({ report, rank, view }: ViewProps & { view: RunView }) {
         <Select
           label="Step"
           value={place.step}
-          options={[["", "typical step"], ...steps]}
+          options={[["", "mean step"], ...steps]}
           onChange={(step) => go({ step })}
         />
       )}

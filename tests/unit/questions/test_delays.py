@@ -78,3 +78,15 @@ def test_ranks_that_do_other_work_are_not_compared():
     stages = ({WORK: [100 if rank < 2 else 150] * 5} for rank in range(4))
 
     assert Delays(synchronised(*stages, work_kind="aabb"), on_gpu=True).steady is None
+
+
+def test_a_broadcast_that_holds_up_only_its_root_does_not_hide_a_late_rank():
+    broadcast, reduction = Key("waiting", "forward", Place("buffers")), Key("waiting", "backward")
+
+    def rank(loading_ms, broadcast_ms, reduction_ms):
+        times_ms = {LOADING: loading_ms, broadcast: broadcast_ms, WORK: 10, reduction: reduction_ms}
+        return rank_steps({key: [ms] * 5 for key, ms in times_ms.items()})
+
+    found = Delays(table_of(rank(0, 400, 0), rank(0, 0, 400), rank(400, 0, 0)), on_gpu=False).steady
+
+    assert (found.ranks, found.gain.gain_us) == ([2], pytest.approx(400_000))

@@ -1,9 +1,10 @@
 import re
 from pathlib import Path
 
+from tests.support.surface import flags
+
 import ddp_buckets_plugin
 from ddp_buckets_plugin.server.wording import FLAG_WORDS
-from tests.support.surface import flags
 
 PACKAGE = Path(ddp_buckets_plugin.__file__).parent
 #: What these say never reaches the tab.

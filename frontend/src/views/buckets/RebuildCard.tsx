@@ -38,7 +38,7 @@ export function RebuildCard({ buckets }: { buckets: Buckets }) {
   );
 }
 
-/** The typical step never shows the first iteration or the rebuild, so these lead to the steps that do. */
+/** The mean step never shows the first iteration or the rebuild, so these lead to the steps that do. */
 export function WarmUpSteps({ report: { buckets, steps } }: { report: RunReport }) {
   const {
     place: { step },
@@ -54,7 +54,7 @@ export function WarmUpSteps({ report: { buckets, steps } }: { report: RunReport 
     <Choice
       label="Steps before the steady state"
       value={step ?? ""}
-      options={[...options, ["", "typical step"]]}
+      options={[...options, ["", "mean step"]]}
       onChange={(chosen) => go({ step: chosen })}
     />
   );

@@ -49,7 +49,7 @@ const COLUMN_TIPS: Partial<Record<ColumnName, string>> = {
   Replicas: "Whether every gradient reaches a collective, so that all ranks train one model.",
   "Samples/s": "Over all ranks and accumulation passes, from the mean step.",
   "Step time": "The median over ranks.",
-  "Exposed communication": "Communication in a typical step that no compute hides, on the middle rank by that time.",
+  "Exposed communication": "Communication in the mean step that no compute hides, as a mean over the ranks.",
   "Peak memory":
     "The fullest rank, as far as the run's files show it: the whole GPU, PyTorch's allocator, or only the known tensors.",
 };
@@ -105,7 +105,7 @@ export function RunsView() {
         <h1>{counted(listing.runs.length, "run")}</h1>
         <p class="muted">{joined(listing.logdir, unread > 0 && `${unread} still to be read`)}</p>
       </header>
-      <Card title="Runs" scope="figures of a typical step" controls={search}>
+      <Card title="Runs" scope="figures of the mean step" controls={search}>
         <table class="runs">
           <thead>
             <tr>

@@ -23,8 +23,10 @@ HEALTHY = {
     "fsdp2": "fully_shard on each block, bfloat16",
     "offload": "fsdp2 with CPUOffloadPolicy",
     "hsdp": "fsdp2 on a 2 x 2 mesh (four ranks)",
-    "tensor": "tensor parallelism over all ranks, which share one batch",
-    "pipeline": "a pipeline over all ranks (--micro-batches); the last stage has more work",
+    "tensor": "tensor parallelism with DTensor; the ranks of each of --replicas share one batch",
+    "tensor_by_hand": "the same with autograd functions, as in Megatron",
+    "pipeline": "a pipeline in each of --replicas (--micro-batches); the last stage has more work",
+    "pipeline_1f1b": "the same with torch's Schedule1F1B",
 }
 FAULTY = {
     "bypass_head": "body and head have a wrapper each, and the head's is bypassed",

@@ -29,6 +29,7 @@ NUMBERS = {
     "timeout": 120,
     "cap": None,
     "micro-batches": 4,
+    "replicas": 1,
 }
 
 
@@ -104,6 +105,7 @@ def main(words=None):
     parser.add_argument("case", choices=cuda_job.CASES, metavar="CASE")
     parser.add_argument("folder", type=Path)
     parser.add_argument("--net", choices=NETS, default="gpt")
+    parser.add_argument("--data", choices=("ddp", "fsdp2", "manual"), help="for the cases that split the model")
     for flag in ("profile", "views", "float32"):
         parser.add_argument(f"--{flag}", action="store_true")
     for flag, default in NUMBERS.items():

@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.support.cuda_job.networks import Block, loss_of
+from tests.support.cuda_job.networks import Block
 
 
 def ddp(args, net):
@@ -41,22 +41,6 @@ def fsdp2(args, net):
     return net
 
 
-def tensor_parallel(_, net):
-    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-
-    mesh = dist.init_device_mesh("cuda", (dist.get_world_size(),))
-    for block in net[0].blocks:
-        parallelize_module(block, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
-    return net
-
-
-def pipeline_stage(_, net):
-    (body, head), rank, ranks = net, dist.get_rank(), dist.get_world_size()
-    share = len(body.blocks) // ranks
-    first, last = [body.embed] if rank == 0 else [], [head] if rank == ranks - 1 else []
-    return nn.Sequential(*first, *body.blocks[rank * share : (rank + 1) * share], *last)
-
-
 #: The other cases use plain DDP.
 WRAPPERS = {
     "sync_bn": lambda args, net: ddp(args, nn.SyncBatchNorm.convert_sync_batchnorm(net)),
@@ -66,8 +50,6 @@ WRAPPERS = {
     "fsdp2": fsdp2,
     "offload": fsdp2,
     "hsdp": fsdp2,
-    "tensor": tensor_parallel,
-    "pipeline": pipeline_stage,
     "step_in_backward": lambda _, net: net,
     "bypass_head": lambda args, net: nn.Sequential(ddp(args, net[0]), ddp(args, net[1]).module),
     "unfrozen_late": unfrozen_late,
@@ -97,21 +79,3 @@ def step_from_hook(parameter):
 
     parameter.register_post_accumulate_grad_hook(step)
     return optimizer
-
-
-def run_pipeline(args, stage, inputs, targets):
-    """All forward passes, and then all backward passes, as in GPipe."""
-    rank, last, passes = dist.get_rank(), dist.get_world_size() - 1, []
-    for x, y in zip(inputs.chunk(args.micro_batches), targets.chunk(args.micro_batches), strict=True):
-        if rank:
-            dist.recv(x := torch.empty(*x.shape, args.width, device="cuda"), rank - 1)
-            x.requires_grad_()
-        passes.append((x, out := loss_of(stage(x), y) if rank == last else stage(x)))
-        if rank < last:
-            dist.send(out.detach(), rank + 1)
-    for x, out in passes:
-        if rank < last:
-            dist.recv(gradient := torch.empty_like(out), rank + 1)
-        out.backward(None if rank == last else gradient)
-        if rank:
-            dist.send(x.grad, rank - 1)

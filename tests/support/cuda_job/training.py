@@ -9,12 +9,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from tests.support.cuda_job import split
 from tests.support.cuda_job.networks import NETS, loss_of, make_batch, make_critic
-from tests.support.cuda_job.parallel import make_optimizer, run_pipeline, step_from_hook, wrap
+from tests.support.cuda_job.parallel import make_optimizer, step_from_hook, wrap
 
-#: Their ranks work on the same batch.
-MODEL_PARALLEL = ("tensor", "pipeline")
-WITHOUT_AUTOCAST = ("fsdp1", "fsdp2", "offload", "hsdp", "pipeline")
+WITHOUT_AUTOCAST = ("fsdp1", "fsdp2", "offload", "hsdp")
 
 
 class Training:
@@ -26,7 +25,8 @@ class Training:
             self.inputs, self.targets = make_batch(args)
             self.critic = DistributedDataParallel(make_critic(args)) if self.case == "gan" else None
         self.average = copy.deepcopy(net).requires_grad_(False) if self.case == "ema" else None
-        self.model = wrap(args, net)
+        self.split = split.Split(args) if self.case in split.CASES else None
+        self.model = self.split.wrap(net) if self.split else wrap(args, net)
         if self.case == "step_in_backward":
             self.optimizers = [step_from_hook(parameter) for parameter in self.model.parameters()]
         else:
@@ -38,16 +38,18 @@ class Training:
         self.leaked = []
 
     def load_batch(self, step):
-        offset = 0 if self.case in MODEL_PARALLEL else dist.get_rank()
+        offset = self.split.data.get_local_rank() if self.split else dist.get_rank()
         self.inputs.fill_((step * 64 + offset) % self.args.vocabulary)
 
     def step(self):
-        if self.case == "pipeline":
-            run_pipeline(self.args, self.model, self.inputs, self.targets)
+        if self.split and self.split.is_pipeline:
+            self.split.run_pipeline(self.model, self.inputs, self.targets)
         else:
             for number in range(self.passes):
                 with self.model.no_sync() if number < self.passes - 1 else contextlib.nullcontext():
                     self._one_pass()
+        if self.split:
+            self.split.average_by_hand(self.model)
         if self.case != "step_in_backward":
             self._update()
 
@@ -99,7 +101,7 @@ class Training:
     def truth(self):
         modules = nn.ModuleList([self.model, self.critic] if self.critic else [self.model])
         states = [state for each in self.optimizers for state in getattr(each, "optim", each).state.values()]
-        replicas = 1 if self.case in MODEL_PARALLEL else dist.get_world_size()
+        replicas = self.args.replicas if self.split else dist.get_world_size()
         truth = {
             "case": self.case,
             "device": torch.cuda.get_device_name(),

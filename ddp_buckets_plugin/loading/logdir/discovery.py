@@ -252,9 +252,12 @@ def _in_turns(family: Family) -> Iterator[tuple[str, StoredFile]]:
 
 
 def _start_together(one: Outline, other: Outline, folder: str) -> bool:
-    if one.rank is None or other.rank is None or one.span_s is None or other.span_s is None:
+    if one.rank is None or other.rank is None:
         return False
     expected = _PROCESS.fullmatch(folder) or (other.host and other.host.partition(".")[0] in folder)
+    if one.span_s is None or other.span_s is None:
+        # Some releases write the clock's origin at the end of the file. The windows sort out any stranger.
+        return bool(expected)
     return abs(one.span_s[0] - other.span_s[0]) <= (_START_SPREAD_S if expected else _UNEXPECTED_START_SPREAD_S)
 
 

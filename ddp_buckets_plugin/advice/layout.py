@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.run import Assumptions
-from ddp_buckets_plugin.model.units import MIB, counted, format_bytes, listed
+from ddp_buckets_plugin.model.units import MIB, counted, format_bytes, listed, sentence_case
 from ddp_buckets_plugin.questions.facts import Facts
 from ddp_buckets_plugin.schema.buckets import Agreement, Bucket, Buckets, Cap, Parameter, Sharding
+from ddp_buckets_plugin.schema.parallelism import Parallelism
 from ddp_buckets_plugin.strategies.ddp.rule import FIRST_LIMIT_BYTES
 
 _AGREEMENT_WORDS: dict[Agreement, str] = {
@@ -21,13 +22,24 @@ def describe_layout(facts: Facts) -> Buckets:
     buckets = facts.buckets
     return replace(
         buckets,
-        summary=_what_is_sent(facts),
+        summary=_what_is_sent(facts) + _whose(facts),
         agreement_words=_agreement_words(facts),
         observed=with_reasons(buckets.observed),
         predicted=with_reasons(buckets.predicted),
         cap=replace(buckets.cap, description=describe_cap(buckets.cap)),
         notes=(*buckets.notes, *_cap_notes(buckets, facts.evidence.assumptions)),
     )
+
+
+def describe_parallelism(facts: Facts) -> Parallelism:
+    return replace(
+        facts.parallelism, summary=name_split(facts.parallelism) if facts.evidence.split.has_model_axis else None
+    )
+
+
+def name_split(split: Parallelism) -> str:
+    sizes = {"data": split.data, "tensor": split.tensor, "pipeline": split.pipeline}
+    return sentence_case(" × ".join(f"{axis} parallel {size:,}" for axis, size in sizes.items() if size and size > 1))
 
 
 def with_reasons(buckets: Iterable[Bucket]) -> tuple[Bucket, ...]:
@@ -96,6 +108,8 @@ def _what_is_sent(facts: Facts) -> str:
     buckets, sharding = facts.buckets, facts.sharding
     if not facts.traced:
         return "The run has no trace, so its buckets are not known."
+    if facts.parallelism.data == 1 and facts.evidence.split.has_model_axis and not buckets.observed:
+        return f"{name_split(facts.parallelism)}. With one replica, no gradients are sent, and there are no buckets."
     if facts.uses_ddp:
         return _under_ddp(facts)
     if sharding and buckets.observed:
@@ -115,6 +129,13 @@ def _what_is_sent(facts: Facts) -> str:
     if (facts.world_size or 1) > 1 or facts.strategy is None:
         return "A distributed job without DDP: no collective in the window, and no buckets."
     return "One process without DDP: there are no buckets."
+
+
+def _whose(facts: Facts) -> str:
+    split = facts.evidence.split
+    if not (split.has_model_axis and facts.buckets.observed):
+        return ""
+    return f" That is for rank {facts.evidence.reference_rank}'s part of the model."
 
 
 def _under_ddp(facts: Facts) -> str:

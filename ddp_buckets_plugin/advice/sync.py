@@ -62,9 +62,16 @@ def _summary(facts: Facts) -> str:
         return _how_they_drift(facts)
     if (facts.world_size or len(facts.ranks)) == 1:
         return "The job has one process, so there are no replicas to drift apart."
+    if facts.parallelism.data == 1:
+        return (
+            "The ranks hold parts of one model, so there are no replicas to drift apart. Parameters that several "
+            "parts share are not compared."
+        )
     summary = f"Every gradient of {counted(sync.steps, 'optimizer step')} reached a collective."
     if sync.proven:
-        summary = f"The weights are identical on all {len(facts.ranks):,} ranks."
+        is_split = facts.evidence.split.has_model_axis
+        where = "within each data-parallel group" if is_split else f"on all {len(facts.ranks):,} ranks"
+        summary = f"The weights are identical {where}."
     if sync.ignored:
         summary += f" That leaves out {counted(len(sync.ignored), 'parameter')} that DDP was told to ignore."
     return summary

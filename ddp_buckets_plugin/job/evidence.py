@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from ddp_buckets_plugin.job.matching import Matching, match_collectives
+from ddp_buckets_plugin.job.parallelism import JobSplit, find_split
 from ddp_buckets_plugin.job.run import Run
 from ddp_buckets_plugin.job.timing import Timing, time_steps
 from ddp_buckets_plugin.model.run import Assumptions
@@ -15,6 +16,7 @@ class Evidence(Struct, frozen=True, kw_only=True):
     run: Run
     assumptions: Assumptions
     matching: Matching
+    split: JobSplit
     timing: Timing
     #: None for a run without a trace.
     strategy: Strategy | None
@@ -33,11 +35,13 @@ def gather_evidence(run: Run, assumptions: Assumptions | None = None) -> Evidenc
         return own.complete, own.knows_parameters, own.has_record, -rank
 
     matching = match_collectives(run)
+    split = find_split(run, matching)
     return Evidence(
         run=run,
         assumptions=assumptions or Assumptions(),
         matching=matching,
-        timing=time_steps(run, matching),
+        split=split,
+        timing=time_steps(run, matching, split),
         strategy=strategy_among({own.strategy for own in run.ranks.values()}) if run.ranks else None,
         reference_rank=max(run.ranks, key=worth, default=0),
     )

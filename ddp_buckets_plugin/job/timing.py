@@ -1,15 +1,13 @@
 """Fill the step table from the traces, now that matching has told transfer from waiting."""
 
-from collections.abc import Hashable
-
 import numpy as np
 from msgspec import Struct
 
 from ddp_buckets_plugin.job.matching import Matching
+from ddp_buckets_plugin.job.parallelism import JobSplit
 from ddp_buckets_plugin.job.run import Run
 from ddp_buckets_plugin.job.step_table import RankSteps, StepTable, shared_steps
 from ddp_buckets_plugin.model.causes import BACKWARD, PHASES, Cause, Key, Place
-from ddp_buckets_plugin.model.collective import POINT_TO_POINT
 from ddp_buckets_plugin.model.intervals import Intervals
 from ddp_buckets_plugin.model.trace import Flags, Numbers, Times
 from ddp_buckets_plugin.rank.activity import unshared_start_us
@@ -35,9 +33,9 @@ class Timing(Struct, frozen=True, kw_only=True):
     table: StepTable | None
 
 
-def time_steps(run: Run, matching: Matching) -> Timing:
+def time_steps(run: Run, matching: Matching, split: JobSplit) -> Timing:
     ranks = {
-        rank: _time_rank(matching, rank, own)
+        rank: _time_rank(matching, split, rank, own)
         for rank, own in run.ranks.items()
         if own.complete and len(own.steps) > len(own.untimed_steps)
     }
@@ -70,7 +68,7 @@ def _best_steps(own: RankSummary, timed: list[int], steady: frozenset[int]) -> l
     return [number for number in whole if number in steady] or whole
 
 
-def _time_rank(matching: Matching, rank: int, own: RankSummary) -> TimedRank:
+def _time_rank(matching: Matching, split: JobSplit, rank: int, own: RankSummary) -> TimedRank:
     calls, rows, activity = own.calls, matching.calls.rows[rank], own.activity
     timed = np.flatnonzero(~np.isnan(calls.end_us))
     start_us, end_us = calls.start_us[timed], calls.end_us[timed]
@@ -111,7 +109,8 @@ def _time_rank(matching: Matching, rank: int, own: RankSummary) -> TimedRank:
         passes=own.work.passes[kept].astype(np.float64),
         elements=own.work.elements[kept],
         layers=own.work.layers[kept].astype(np.float64),
-        work_kind=_work_kind(own),
+        # A rank whose stage is not known has no peers.
+        work_kind=split.stages.get(rank, -1 - rank) if own.axes.pipeline != 1 else None,
         cpu_wait_share=None if record is None or record.cpu_wait_pct is None else record.cpu_wait_pct / 100,
         transfer_us=(transfer_us + wait_us * is_blind)[kept],
         overlap_pct=(100 * (1 - activity.exposed_us / communication_us)).clip(0.0, 100.0)[kept],
@@ -143,14 +142,3 @@ def _purposes(own: RankSummary, timed: Numbers, step: Numbers) -> tuple[list[tup
         place = Place("last_bucket" if role == "bucket" and at in last_buckets else role)
         column.append(numbers.setdefault((BACKWARD if role == "bucket" else phase, place), len(numbers)))
     return [*numbers, (BACKWARD, None)], np.array(column, np.int64)
-
-
-def _work_kind(own: RankSummary) -> Hashable:
-    """A pipeline's stages differ in their layers, and its ends in the phases in which they send and receive."""
-    calls = own.calls
-    stage_calls = {
-        (calls.kinds[kind].operation, phase)
-        for kind, phase in set(zip(calls.kind.tolist(), calls.phase.tolist(), strict=True))
-        if own.trains and calls.kinds[kind].operation in POINT_TO_POINT
-    }
-    return (frozenset(stage_calls), own.usage.tensors.parameters.size_bytes) if stage_calls else None

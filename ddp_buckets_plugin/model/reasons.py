@@ -180,6 +180,15 @@ class Reason(str, Enum):
     WAIT_NOT_DRAWN = "Without every rank's trace, waiting cannot be told from transfer."
     NO_TIMED_RANK = "No rank has timed steps."
 
+    # The job's split
+    AXES_UNCLEAR = (
+        "The ranks exchange activations, but the traces do not show which of them work on the same samples. Profile "
+        "every rank, with `record_shapes=True`."
+    )
+    AXES_NEED_TRAINING = "The window has no backward pass, and only that shows what each group of ranks is for."
+    BUCKETS_OF_ONE_STAGE = "The buckets shown are those of another stage of the pipeline."
+    CONTEXT_PARALLEL = "Under context parallelism each rank takes a part of every sample, which is not worked out."
+
     # Plans
     NO_STEADY_PASS = "The window has no steady backward pass with ready times. Profile a few steps after the third."
     NO_LINK = "The run has no timed transfer to learn the link's speed from. Give that speed (`--link-gbit`)."
@@ -228,6 +237,16 @@ class Reason(str, Enum):
     SHARDS_OVER_PART = (
         "The job shards over a part of its ranks, and a trace does not say which of its groups would grow."
     )
+    NOT_WHOLE_REPLICAS = (
+        "Only the data-parallel size is planned, so the ranks must be a multiple of the tensor size times the "
+        "pipeline size."
+    )
+    REPLICAS_NEED_SIZES = (
+        "Only the data-parallel size is planned. This run has one replica, and its trace does not show the gradients "
+        "that more replicas would exchange. Profile with `record_shapes=True`, or run two replicas."
+    )
+    REPLICAS_ADD_MEMORY = "This run has one replica. What more of them add to memory depends on how they are joined."
+    SPLIT_KEEPS_STRATEGY = "Under tensor or pipeline parallelism only the data-parallel size is planned."
     NO_WORLD_SIZE = "The trace does not say how many ranks the job has. Profile it with a more recent torch."
     CANNOT_CHANGE_STRATEGY = (
         "Other strategies are planned from a trace of DDP or of one process, with `record_shapes=True`."

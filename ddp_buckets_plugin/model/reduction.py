@@ -45,6 +45,10 @@ ROLE_LABELS: dict[Role, str] = {
 }
 #: Those of the calls that a sharded strategy makes for its units.
 UNIT_ROLES: tuple[Role, ...] = ("unit_gather", "unit_reduce", "replica_reduce")
+#: Those of the calls that carry gradients or parameters between replicas.
+DATA_ROLES: tuple[Role, ...] = ("bucket", "gradient_outside_buckets", "parameter_broadcast", *UNIT_ROLES)
+#: Those of the calls between ranks that work on the same samples.
+MODEL_ROLES: tuple[Role, ...] = ("tensor_parallel", "pipeline_parallel")
 Split = Literal["parameters", "gradients", "optimizer state"]
 
 #: The order in which DDP's rule takes the parameters. "ready": the rebuilt layout. "definition": the layout that
@@ -149,6 +153,34 @@ class Shards(Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
 
 
+class Axes(Struct, frozen=True, kw_only=True):
+    """What one trace shows of the job's split. A size is None where it does not tell."""
+
+    #: The ranks that its gradients are reduced over.
+    data: int | None = None
+    tensor: int | None = 1
+    pipeline: int | None = 1
+    #: Its place in its tensor-parallel group.
+    tensor_rank: int | None = 0
+    #: Whether it sends after its last backward pass, as every stage of a pipeline but the first does.
+    sends_back: bool = False
+    #: Whether it is the first stage and a later one too, as under an interleaved schedule.
+    has_several_stages: bool = False
+    #: Whether its layers communicate in a way that is no axis: for experts, sharded tables or a gathered loss.
+    exchanges: bool = False
+    #: Whether it has a context-parallel group, whose ranks each take a part of every sample.
+    splits_samples: bool = False
+
+    @property
+    def has_model_axis(self) -> bool:
+        return self.tensor != 1 or self.pipeline != 1
+
+    @property
+    def is_split(self) -> bool:
+        """Whether the ranks may own different parameters."""
+        return self.has_model_axis or self.exchanges
+
+
 class Reduction(Struct, frozen=True, kw_only=True):
     """What every strategy gives. A bucket is whatever it sends as one."""
 
@@ -185,3 +217,4 @@ class Reduction(Struct, frozen=True, kw_only=True):
     nesting: int = 1
     notes: tuple[str, ...] = ()
     shards: Shards | None = None
+    axes: Axes = Axes()

@@ -1,5 +1,6 @@
 """What one profiler trace says about one rank. Every table is sorted by its first time."""
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import Literal
@@ -309,3 +310,9 @@ class Trace(Struct, frozen=True, kw_only=True):
     layer_counts: tuple[int, ...] = ()
     origins: Origins | None = None
     marks: LibraryMarks = LibraryMarks()
+
+    def precedes_backward(self, time_us: float) -> bool:
+        """Whether a backward pass is the next to begin after this moment, rather than an optimizer's step."""
+        later = range(bisect_right(self.phases, time_us, key=lambda phase: phase.start_us), len(self.phases))
+        kinds = (self.phases[at].kind for at in later)
+        return next((kind for kind in kinds if kind in ("backward", "optimizer")), None) == "backward"

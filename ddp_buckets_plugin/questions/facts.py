@@ -14,6 +14,7 @@ from ddp_buckets_plugin.questions.communication.operations import operation_stat
 from ddp_buckets_plugin.questions.communication.summary import summarise_communication
 from ddp_buckets_plugin.questions.communication.traffic import SideTraffic, TrafficKind, side_traffic
 from ddp_buckets_plugin.questions.memory.account import MemoryAccount, account_memory
+from ddp_buckets_plugin.questions.parallelism import measure_parallelism
 from ddp_buckets_plugin.questions.sync import judge_sync
 from ddp_buckets_plugin.questions.time.delays import Delays
 from ddp_buckets_plugin.questions.time.steps import Pace, describe_steps, measure_pace, steps_of, typical_step
@@ -46,7 +47,7 @@ class Facts(Figures, frozen=True, kw_only=True):
 
     @property
     def has_replicas(self) -> bool:
-        return self.traced and ((self.world_size or len(self.ranks)) > 1 or self.sync.status != "synced")
+        return self.traced and (self.parallelism.data != 1 or self.sync.status != "synced")
 
     def share_of_step(self, time_us: float | None) -> float:
         """Return the share that limits are set against."""
@@ -63,6 +64,8 @@ def find_facts(evidence: Evidence) -> Facts:
     if strategy:
         trace, reduction = evidence.reference.trace, evidence.reference.reduction
         buckets, sharding = strategy.layout(trace, reduction, evidence.assumptions), describe_sharding(trace, reduction)
+        if evidence.split.data == 1 and not (buckets.observed or reduction.has_reducer):
+            buckets, sharding = replace(buckets, unknown={}), None
         if buckets.observed or reduction.has_reducer:
             buckets = replace(buckets, rank=evidence.reference_rank)
     return Facts(
@@ -71,6 +74,7 @@ def find_facts(evidence: Evidence) -> Facts:
         traced=strategy is not None,
         backend=run.ranks[evidence.reference_rank].header.backend if strategy else None,
         strategy=strategy.id if strategy else None,
+        parallelism=measure_parallelism(evidence),
         problems=(*run.problems, *_missing_shapes(evidence), *evidence.matching.problems, *account.problems),
         steps=steps,
         sync=judge_sync(evidence),
@@ -95,6 +99,10 @@ def _rank_report(evidence: Evidence, rank: int, account: MemoryAccount) -> RankR
     memory, placement, numbers = account.ranks[rank], account.placements[rank], evidence.timing.typical.get(rank, [])
     operations = operation_stats(evidence.matching, rank, own) if own else ()
     typical = typical_step(timed, numbers) if timed else None
+    unknown, stages = _why_untimed(own, operations, typical), evidence.split.stages
+    if own and own.bucket_count and stages.get(rank) != stages.get(evidence.reference_rank):
+        unknown["bucket_times"] = Reason.BUCKETS_OF_ONE_STAGE
+    has_times = own and unknown.get("bucket_times") != Reason.BUCKETS_OF_ONE_STAGE
     return RankReport(
         rank=rank,
         file=own.file if own else memory.snapshot.file if memory.snapshot else "",
@@ -108,10 +116,10 @@ def _rank_report(evidence: Evidence, rank: int, account: MemoryAccount) -> RankR
         communication=operations,
         typical_step=typical,
         steps=steps_of(timed) if timed else (),
-        bucket_times=time_buckets(evidence.matching, rank, own, set(numbers)) if own else (),
+        bucket_times=time_buckets(evidence.matching, rank, own, set(numbers)) if own and has_times else (),
         memory=memory,
         unmatched_kernels=own.stray_kernels if own else 0,
-        unknown=_why_untimed(own, operations, typical),
+        unknown=unknown,
     )
 
 

@@ -1,7 +1,7 @@
 """A run's status: the ranks' audits, set against their weights where the recorder took fingerprints of those."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 from msgspec import Struct
@@ -12,7 +12,7 @@ from ddp_buckets_plugin.model.record import TrainedParameter
 from ddp_buckets_plugin.model.tensor import Shape, total_if_known
 from ddp_buckets_plugin.model.trace import NO_INDEX
 from ddp_buckets_plugin.rank.audit import Audit, audit_rank
-from ddp_buckets_plugin.rank.summary import RankSummary, Weights
+from ddp_buckets_plugin.rank.summary import Weights
 from ddp_buckets_plugin.schema.buckets import Parameter
 from ddp_buckets_plugin.schema.sync import Sync, SyncCause
 
@@ -36,10 +36,17 @@ def judge_sync(evidence: Evidence) -> Sync:
     ranks = evidence.run.ranks
     if not ranks:
         return Sync(reason="no_trace")
-    if (evidence.run.world_size or len(ranks)) == 1:
-        if evidence.run.world_size or not any(len(own.calls.kind) for own in ranks.values()):
-            return _SYNCED
+    if evidence.run.world_size is None and len(ranks) == 1 and any(len(own.calls.kind) for own in ranks.values()):
         return Sync(reason="no_world_size")
+    if evidence.split.data == 1:
+        return _SYNCED
+    if evidence.split.data is None and any(own.audit.status == "diverging" for own in ranks.values()):
+        return Sync(reason="split_model", has_loose_gradients=True)
+    return _judge_replicas(evidence)
+
+
+def _judge_replicas(evidence: Evidence) -> Sync:
+    ranks = evidence.run.ranks
     diverging = tuple(rank for rank, own in ranks.items() if own.audit.status == "diverging")
     judged = [rank for rank, own in ranks.items() if own.audit.reason not in ("damaged", "no_step")]
     unsure = [rank for rank in judged if ranks[rank].audit.reason]
@@ -49,7 +56,7 @@ def judge_sync(evidence: Evidence) -> Sync:
     trained = record.trained if record else ()
     if record and any("localsgd" in (wrapper.comm_hook or "").lower() for wrapper in record.wrappers):
         return Sync(reason="averaged", has_loose_gradients=True)
-    proof = _compare_weights(ranks, rank, trained, audit, evidence.run.world_size)
+    proof = _compare_weights(evidence, rank, trained, audit)
     differing = [trained[position] for position in proof.differing] if proof else []
     meant, faulty = ([one for one in differing if (one.place == "ignored") is wanted] for wanted in (True, False))
     unsynced, ignored = _name(audit, trained, differing)
@@ -106,10 +113,9 @@ def _differing(audit: Audit, differing: Sequence[TrainedParameter], proof: _Proo
     )
 
 
-def _compare_weights(
-    ranks: dict[int, RankSummary], rank: int, trained: Sequence[TrainedParameter], audit: Audit, world_size: int | None
-) -> _Proof | None:
-    own = ranks[rank].weights
+def _compare_weights(evidence: Evidence, rank: int, trained: Sequence[TrainedParameter], audit: Audit) -> _Proof | None:
+    ranks, world_size = evidence.run.ranks, evidence.run.world_size
+    own, is_ddp = ranks[rank].weights, evidence.run.detail(rank).reduction.has_reducer
     if own is None:
         return None
     # Without a wrapper no forward pass is counted, and then only the optimizer's steps tell the moment.
@@ -122,12 +128,14 @@ def _compare_weights(
     if len(alike) < 2:
         return None
     comparable = own.fingerprint != NO_INDEX
-    if audit.reason in _MEANT_TO_DIFFER or audit.is_split:
+    if audit.reason in _MEANT_TO_DIFFER or (ranks[rank].axes.exchanges and not is_ddp):
         comparable &= np.array([one.place == "reduced" and audit.reason == "split_model" for one in trained])
     differs, differing_ranks = np.zeros(len(trained), np.bool_), []
-    firsts: dict[bytes, Weights] = {}
+    firsts: dict[Hashable, Weights] = {}
     for other, weights in alike.items():
-        first = firsts.setdefault(weights.replica_group.tobytes(), weights)
+        # Only the ranks that hold the same part of the model are replicas of each other.
+        part = evidence.split.stages.get(other), ranks[other].axes.tensor_rank
+        first = firsts.setdefault((weights.replica_group.tobytes(), other if None in part else part), weights)
         if (unlike := comparable & (weights.fingerprint != first.fingerprint)).any():
             differs |= unlike
             differing_ranks.append(other)

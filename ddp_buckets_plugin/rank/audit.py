@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from itertools import chain, groupby, pairwise
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.reduction import BackwardPass, Reduction
 from ddp_buckets_plugin.model.tensor import Shape, Tensor
@@ -20,7 +19,6 @@ from ddp_buckets_plugin.strategies.carrying import (
     Carried,
     follow_gradients,
     gradient_tensors,
-    splits_the_model,
 )
 from ddp_buckets_plugin.strategies.passes import METRIC_ELEMENTS, is_batch
 
@@ -34,8 +32,6 @@ class Audit(Struct, frozen=True, kw_only=True):
     #: The most of each kind in any one step. The tensor is None without shapes.
     unsynced: tuple[tuple[Tensor | None, int], ...] = ()
     steps: int = 0
-    #: Whether ranks own different parts of the model, so that their weights differ by design.
-    is_split: bool = False
 
 
 class _Tally:
@@ -74,7 +70,7 @@ def audit_rank(trace: Trace, reduction: Reduction) -> Audit:
     audit, shards = _follow(trace, reduction), reduction.shards
     if shards is None or reduction.has_reducer:
         return audit
-    is_split, reason = splits_the_model(trace, reduction.roles), audit.reason
+    reason = audit.reason
     if reason == "hidden":
         reason = "unmatched" if trace.has_shapes else "no_shapes"
     elif audit.status == "diverging" and not shards.by_hand:
@@ -83,11 +79,11 @@ def audit_rank(trace: Trace, reduction: Reduction) -> Audit:
         reason = "deferred" if audit.cause != "outside_units" else None if is_open else "unused"
     elif audit.status == "synced":
         covered = shards.ranks and shards.replicas and shards.ranks * shards.replicas
-        if covered and covered < (trace.header.world_size or 0) and not is_split:
+        if covered and covered < (trace.header.world_size or 0) and not reduction.axes.is_split:
             reason = "subgroup"
         elif shards.by_hand and not {"all_gather", "broadcast"} & {call.operation for call in trace.collectives}:
             reason = "ungathered"
-    return replace(Audit(status="unknown", reason=reason, steps=audit.steps) if reason else audit, is_split=is_split)
+    return Audit(status="unknown", reason=reason, steps=audit.steps) if reason else audit
 
 
 def _follow(trace: Trace, reduction: Reduction) -> Audit:
@@ -203,7 +199,8 @@ def _enter(
 
 
 def _why_unknown(trace: Trace, reduction: Reduction, followed: Sequence[Carried]) -> UnknownSync | None:
-    if splits_the_model(trace, reduction.roles):
+    # Only shapes tell a stage's input from a parameter.
+    if reduction.axes.exchanges or (reduction.axes.has_model_axis and not trace.has_shapes):
         return "split_model"
     if any(one.unexplained for one in followed):
         return "unexplained"

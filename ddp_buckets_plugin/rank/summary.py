@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.model.intervals import Intervals
 from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.record import Record
-from ddp_buckets_plugin.model.reduction import BucketContents, Reduction, Role
+from ddp_buckets_plugin.model.reduction import Axes, BucketContents, Reduction, Role
 from ddp_buckets_plugin.model.trace import NO_INDEX, Amounts, Flags, Indices, Numbers, Step, Times, Trace, TraceHeader
 from ddp_buckets_plugin.rank.activity import (
     RankActivity,
@@ -26,7 +26,7 @@ from ddp_buckets_plugin.rank.causes import OwnCauses, own_causes
 from ddp_buckets_plugin.rank.memory.usage import Usage, usage_of
 from ddp_buckets_plugin.rank.passes import PassKey, PassTimes, pass_times, steady_passes
 from ddp_buckets_plugin.rank.work import Work, batch_size_of, measure_work
-from ddp_buckets_plugin.strategies.groups import name_parallel_traffic
+from ddp_buckets_plugin.strategies.groups import with_axes
 from ddp_buckets_plugin.strategies.registry import strategy_of
 from ddp_buckets_plugin.strategies.strategy import Strategy
 
@@ -60,6 +60,11 @@ class CallKind(Struct, frozen=True, gc=False, kw_only=True):
     #: Whether it could be a later round of a comm hook on gloo. A future's callback runs on gloo's thread, where the
     #: profiler records nothing unless the future was done already.
     may_follow_bucket: bool
+
+    @property
+    def sends(self) -> bool:
+        """Whether its input leaves the rank."""
+        return self.operation not in ("recv", "barrier") and self.group_size != 1
 
 
 class RankCalls(Struct, frozen=True, kw_only=True):
@@ -126,6 +131,7 @@ class RankSummary(Struct, frozen=True, kw_only=True):
     untimed_steps: tuple[int, ...]
     stray_kernels: int
     strategy: str
+    axes: Axes
     trains: bool
     #: The numbers of the first iterations and of the rebuild.
     warmup_steps: tuple[int, ...]
@@ -152,8 +158,7 @@ class RankSummary(Struct, frozen=True, kw_only=True):
 
 def summarise_rank(trace: Trace, strategy: Strategy | None = None) -> tuple[RankSummary, RankDetail]:
     strategy = strategy or strategy_of(trace)
-    reduction, activity = strategy.recover(trace), rank_activity(trace)
-    reduction = replace(reduction, roles=name_parallel_traffic(trace, reduction.roles))
+    reduction, activity = with_axes(trace, strategy.recover(trace)), rank_activity(trace)
     calls = _tabulate(trace, reduction, activity)
     timed, communication_us = ~np.isnan(calls.end_us), activity.communication.length_us
     passes = {key: pass_times(trace, one) for key, one in steady_passes(trace, reduction).items()}
@@ -173,6 +178,7 @@ def summarise_rank(trace: Trace, strategy: Strategy | None = None) -> tuple[Rank
         untimed_steps=trace.untimed_steps,
         stray_kernels=trace.stray_kernels,
         strategy=strategy.name,
+        axes=reduction.axes,
         trains=trains(trace),
         warmup_steps=tuple(trace.steps[position].number for position in sorted(reduction.warmup_steps)),
         ends_in_stub=_ends_in_stub(trace),
@@ -181,7 +187,7 @@ def summarise_rank(trace: Trace, strategy: Strategy | None = None) -> tuple[Rank
         knows_parameters=any(bucket.slots for bucket in reduction.buckets),
         calls=calls,
         activity=_step_activity(trace, activity),
-        work=measure_work(trace, _sent_bytes(calls), reduction.warmup_steps),
+        work=measure_work(trace, _sent_bytes(calls), reduction),
         compute=activity.compute.touching(Intervals.union(calls.start_us[timed], calls.end_us[timed])),
         overlap_pct=(
             100 * activity.compute.overlap_us(activity.communication) / communication_us if communication_us else None
@@ -196,7 +202,7 @@ def summarise_rank(trace: Trace, strategy: Strategy | None = None) -> tuple[Rank
 
 
 def _sent_bytes(calls: RankCalls) -> Amounts:
-    sizes = [0 if kind.operation in ("recv", "barrier") else kind.size_bytes for kind in calls.kinds]
+    sizes = [kind.size_bytes if kind.sends else 0 for kind in calls.kinds]
     return np.array(sizes, np.float64)[calls.kind]
 
 

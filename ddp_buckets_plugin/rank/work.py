@@ -1,12 +1,12 @@
 """How much work a step does: samples, input elements and bytes sent, for each profiler step and optimizer step."""
 
 import statistics
-from collections.abc import Iterable
 from itertools import groupby, pairwise
 
 import numpy as np
 from msgspec import Struct
 
+from ddp_buckets_plugin.model.reduction import Reduction
 from ddp_buckets_plugin.model.statistics import known
 from ddp_buckets_plugin.model.trace import Amounts, Numbers, Trace
 
@@ -28,9 +28,12 @@ class Work(Struct, frozen=True, kw_only=True):
     sample_shape: tuple[int, ...] | None
 
 
-def measure_work(trace: Trace, sent_bytes: Amounts, warmup_steps: Iterable[int]) -> Work:
-    """``sent_bytes`` has an entry for each of ``Trace.collectives``, and ``warmup_steps`` are positions."""
+def measure_work(trace: Trace, sent_bytes: Amounts, reduction: Reduction) -> Work:
+    """``sent_bytes`` has an entry for each of ``Trace.collectives``."""
     tensors, passes_us = [one.tensor for one in trace.batches], np.array([one.backward_us for one in trace.batches])
+    if reduction.axes.pipeline != 1:
+        # A stage runs several forward passes before their backward passes, on micro-batches of one size.
+        tensors = [tensor or trace.first_input for tensor in tensors]
     samples = np.array([tensor.shape[0] if tensor else np.nan for tensor in tensors], np.float64)
     if len(tensors) > 1 and tensors[0] is None:
         tensors[0], samples[0] = tensors[1], samples[1]  # Its forward pass came before the window.
@@ -42,7 +45,9 @@ def measure_work(trace: Trace, sent_bytes: Amounts, warmup_steps: Iterable[int])
         return np.bincount(position, values, len(trace.steps) + 1)[1:].astype(np.float64)
 
     launches_us = np.array([call.launch_us for call in trace.collectives])
-    rounds = _rounds(trace, passes_us, max((trace.steps[one].end_us for one in warmup_steps), default=-np.inf))
+    rounds = _rounds(
+        trace, passes_us, max((trace.steps[one].end_us for one in reduction.warmup_steps), default=-np.inf)
+    )
 
     def per_update(times_us: Amounts, values: Amounts) -> int | None:
         totals = [known(values[slice(*times_us.searchsorted(span))].sum()) for span in rounds]

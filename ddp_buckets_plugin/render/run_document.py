@@ -78,6 +78,7 @@ def run_document(run: RunReport) -> Document:
             problems_section(run),
             changes_section(run),
             Section("Findings", finding_items(run.findings)),
+            split_section(run),
             operations_section(run),
             buckets_section(run),
             time_section(run),
@@ -102,6 +103,16 @@ def changes_section(run: RunReport) -> Section:
         for place, change in enumerate(run.changes, 1)
     ]
     return Section("What to change first", items)
+
+
+def split_section(run: RunReport) -> Section:
+    columns = [Column("Axis", "text"), *map(Column, ("Calls", "Sent", "Exposed Transfer", "Waiting"))]
+    rows = [
+        [one.axis, format_count(one.calls), shown(one.sent_bytes, format_bytes)]
+        + [shown(time_us, format_time) for time_us in (one.transfer_us, one.waiting_us)]
+        for one in run.parallelism.traffic
+    ]
+    return Section("Traffic of each axis, for a rank in the mean step", [Table(columns, rows)] if rows else [])
 
 
 def problems_section(run: RunReport) -> Section:
@@ -178,6 +189,8 @@ def _facts(run: RunReport) -> str:
     if not run.ranks:
         return "No trace could be read."
     facts = [_rank_count(run) + (" rank" if (run.world_size or len(run.ranks)) == 1 else " ranks")]
+    if run.parallelism.summary:
+        facts.append(run.parallelism.summary.lower())
     if run.backend:
         facts.append(run.backend.replace("nccl", "NCCL"))
     if run.logs.transports:
@@ -201,6 +214,8 @@ def _unknowns(run: RunReport) -> list[Block]:
     only_for_ddp = () if run.uses_ddp else ("buckets_equal", "view_saving_bytes")
     of_memory = {field: reason for field, reason in run.memory.unknown.items() if field not in only_for_ddp}
     sources = [run.buckets.unknown, run.communication.unknown, of_memory]
+    if run.traced and run.parallelism.unknown:
+        sources.append({"parallelism": run.parallelism.unknown})
     for rank in run.ranks:
         of_rank = dict(rank.memory.unknown)
         if rank.memory.at_peak and not run.communication.on_gpu:

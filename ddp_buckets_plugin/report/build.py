@@ -9,7 +9,7 @@ from ddp_buckets_plugin.advice.answers import answer_all, choose_lead, write_ver
 from ddp_buckets_plugin.advice.bandwidth import describe_bandwidth
 from ddp_buckets_plugin.advice.causes import describe_step_time
 from ddp_buckets_plugin.advice.findings.registry import find_all, rank_changes
-from ddp_buckets_plugin.advice.layout import describe_layout, describe_shards
+from ddp_buckets_plugin.advice.layout import describe_layout, describe_parallelism, describe_shards
 from ddp_buckets_plugin.advice.memory.account import describe_memory, describe_rank_memory
 from ddp_buckets_plugin.advice.sync import describe_sync
 from ddp_buckets_plugin.job.evidence import Evidence
@@ -39,6 +39,7 @@ def build_report(analysis: Analysis) -> RunReport:
         traced=facts.traced,
         backend=facts.backend,
         strategy=facts.strategy,
+        parallelism=describe_parallelism(facts),
         problems=facts.problems,
         steps=facts.steps,
         sync=describe_sync(facts),

@@ -9,6 +9,7 @@ from ddp_buckets_plugin.schema.buckets import Buckets, Sharding
 from ddp_buckets_plugin.schema.communication import BucketTimes, Communication, OperationStats, StepTimes
 from ddp_buckets_plugin.schema.logs import Logs
 from ddp_buckets_plugin.schema.memory import Gpu, Memory, RankMemory
+from ddp_buckets_plugin.schema.parallelism import Parallelism
 from ddp_buckets_plugin.schema.sync import Sync
 
 StrategyId = Literal[
@@ -70,6 +71,7 @@ class Figures(Struct, frozen=True, kw_only=True):
     backend: str | None = None
     #: None when it is not recognised.
     strategy: StrategyId | None = None
+    parallelism: Parallelism = Parallelism()
     problems: tuple[Problem, ...] = ()
     steps: tuple[StepInfo, ...] = ()
     sync: Sync = Sync()

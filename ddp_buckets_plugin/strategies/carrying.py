@@ -9,8 +9,8 @@ from itertools import pairwise
 import numpy as np
 from msgspec import Struct
 
-from ddp_buckets_plugin.model.collective import POINT_TO_POINT, Collective, group_size
-from ddp_buckets_plugin.model.reduction import UNIT_ROLES, BackwardPass, Reduction, Role
+from ddp_buckets_plugin.model.collective import Collective, group_size
+from ddp_buckets_plugin.model.reduction import BackwardPass, Reduction
 from ddp_buckets_plugin.model.tensor import Tensor, total_if_known
 from ddp_buckets_plugin.model.trace import NO_INDEX, ReducerAction, Trace
 from ddp_buckets_plugin.strategies.filling import Padding, neighbours, padded_rows
@@ -155,13 +155,3 @@ def _joined(waiting: dict[int, Tensor], call: Collective, world_size: int | None
         for members in groups.values()
     )
     return next(filter(None, found), ())
-
-
-def splits_the_model(trace: Trace, roles: Sequence[Role] = ()) -> bool:
-    """Whether ranks exchange activations, as under tensor, pipeline and expert parallelism or sharded parameters."""
-    return any(
-        call.operation in ("all_to_all", "coalesced", *POINT_TO_POINT)
-        or (call.caller not in (None, "AccumulateGrad") and "SyncBatchNorm" not in (call.caller or ""))
-        for index, call in enumerate(trace.collectives)
-        if not roles or roles[index] not in UNIT_ROLES
-    )

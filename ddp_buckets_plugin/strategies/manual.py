@@ -14,10 +14,10 @@ from ddp_buckets_plugin.strategies.carrying import (
     follow_gradients,
     gradient_tensors,
     reduces,
-    splits_the_model,
 )
 from ddp_buckets_plugin.strategies.ddp.prediction import rebucket
 from ddp_buckets_plugin.strategies.ddp.rule import limits_for
+from ddp_buckets_plugin.strategies.groups import with_axes
 from ddp_buckets_plugin.strategies.strategy import (
     Strategy,
     TensorMemory,
@@ -29,14 +29,29 @@ from ddp_buckets_plugin.strategies.strategy import (
 
 
 def _recognises(trace: Trace) -> bool:
-    if not (len(trace.gradients.start_us) and any(map(reduces, trace.collectives))) or splits_the_model(trace):
+    if not (len(trace.gradients.start_us) and any(map(reduces, trace.collectives))):
         return False
-    followed = follow_gradients(trace, recover_passes(trace))
-    return any(sum(map(len, one.by_hand.values())) > len(one.left) for one in followed)
+    base = passes_to_follow(trace)
+    followed = follow_gradients(trace, base)
+    return not base.axes.exchanges and any(sum(map(len, one.by_hand.values())) > len(one.left) for one in followed)
+
+
+def passes_to_follow(trace: Trace) -> Reduction:
+    """Set the activations aside, unless their group also carries every gradient, as it does under a gathered loss."""
+    plain = recover_passes(trace)
+    split = with_axes(trace, plain)
+    if "tensor_parallel" not in split.roles:
+        return split
+    layers = {
+        call.group for call, role in zip(trace.collectives, split.roles, strict=True) if role == "tensor_parallel"
+    }
+    followed = follow_gradients(trace, plain)
+    groups = {trace.collectives[call].group for one in followed if not one.left for call in one.by_hand}
+    return plain if trace.has_shapes and groups - {None} and groups <= layers else split
 
 
 def _recover(trace: Trace) -> Reduction:
-    reduction = recover_passes(trace)
+    reduction = passes_to_follow(trace)
     roles, passes = list(reduction.roles), []
     for backward, carried in zip(reduction.passes, follow_gradients(trace, reduction), strict=True):
         tensors = gradient_tensors(trace, backward)

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.reduction import Reduction
 from ddp_buckets_plugin.model.trace import Trace
-from ddp_buckets_plugin.strategies.carrying import splits_the_model
 from ddp_buckets_plugin.strategies.ddp.strategy import DDP
 from ddp_buckets_plugin.strategies.manual import MANUAL
 from ddp_buckets_plugin.strategies.sharded.by_hand import SHARDED_BY_HAND
@@ -17,7 +16,7 @@ from ddp_buckets_plugin.strategies.sharded.deepspeed import DEEPSPEED
 from ddp_buckets_plugin.strategies.sharded.fsdp import FSDP1, FSDP2
 from ddp_buckets_plugin.strategies.sharded.megatron import MEGATRON
 from ddp_buckets_plugin.strategies.sharded.zero import ZERO_REDUNDANCY
-from ddp_buckets_plugin.strategies.strategy import Strategy, recover_passes
+from ddp_buckets_plugin.strategies.strategy import Strategy, passes_and_traffic
 
 DATA_PARALLEL = Strategy(
     name="data_parallel",
@@ -33,8 +32,8 @@ def _communicates(trace: Trace) -> bool:
 
 def _recover_unknown(trace: Trace) -> Reduction:
     """A job whose ranks hold different parts of the model is not one to wrap in DDP."""
-    reduction = recover_passes(trace)
-    is_split = splits_the_model(trace) or any(call.operation == "reduce_scatter" for call in trace.collectives)
+    reduction = passes_and_traffic(trace)
+    is_split = reduction.axes.is_split or any(call.operation == "reduce_scatter" for call in trace.collectives)
     return replace(reduction, wrappers=()) if is_split else reduction
 
 

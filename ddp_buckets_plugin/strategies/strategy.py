@@ -14,6 +14,7 @@ from ddp_buckets_plugin.model.trace import Trace
 from ddp_buckets_plugin.schema.buckets import Bucket, Buckets, Parameter
 from ddp_buckets_plugin.schema.figures import StrategyId
 from ddp_buckets_plugin.schema.statistics import Source
+from ddp_buckets_plugin.strategies.groups import with_axes
 from ddp_buckets_plugin.strategies.passes import (
     find_passes,
     fullest_pattern,
@@ -88,6 +89,11 @@ def recover_passes(trace: Trace) -> Reduction:
         parameters=parameters,
         wrappers=(Wrapper(walk="ready", slots=parameters),) if parameters else (),
     )
+
+
+def passes_and_traffic(trace: Trace) -> Reduction:
+    """Activations are set aside first, so that none is taken for a bucket."""
+    return with_axes(trace, recover_passes(trace))
 
 
 def whole_model(trace: Trace, reduction: Reduction, may_be_sharded: bool = True) -> TensorMemory:

@@ -55,6 +55,8 @@ _CONTENTION_ERROR = 0.5
 
 class Hardware(Struct, frozen=True, kw_only=True):
     ranks: int
+    #: Those that hold one copy of the model between them. Only the replicas exchange gradients.
+    ranks_per_replica: int
     ranks_per_host: int
     ranks_missing: bool
     #: From the run's own transfers or, where it has none, from a link test. None without either.
@@ -74,6 +76,9 @@ class Hardware(Struct, frozen=True, kw_only=True):
 
     def ranks_of(self, settings: WhatIf) -> int:
         return settings.ranks or self.ranks
+
+    def replicas_of(self, settings: WhatIf) -> int:
+        return max(self.ranks_of(settings) // self.ranks_per_replica, 1)
 
     def leaves_host(self, settings: WhatIf) -> bool:
         return self.ranks_of(settings) > (settings.ranks_per_host or self.ranks_per_host)
@@ -96,7 +101,9 @@ class Hardware(Struct, frozen=True, kw_only=True):
     def fabric(self, settings: WhatIf, worst: WorstCase | None = None) -> Fabric:
         """Needs a measured link or a link speed in ``settings``."""
         link_gbit = self.gbit(settings) or 1.0
-        link = self.link or nominal_link(link_gbit, bus_factor("all_reduce", self.ranks))
+        link = self.link or nominal_link(
+            link_gbit, bus_factor("all_reduce", max(self.ranks // self.ranks_per_replica, 2))
+        )
         # A new link is taken to reach the same share of its speed as the measured one.
         speedup = link_gbit / self.link_gbit if self.link and self.link_gbit else 1.0
         is_measured = self.leaves_host(settings) == self.spans_hosts
@@ -106,8 +113,8 @@ class Hardware(Struct, frozen=True, kw_only=True):
             high_us = _HIGH_GLOO_LATENCY_US if self.on_gloo else _HIGH_NCCL_LATENCY_US
             latency_us, hop_us = max((1 + _LATENCY_ERROR) * latency_us, high_us), 2 * hop_us
         return Fabric(
-            ranks=self.ranks_of(settings),
-            measured_ranks=self.ranks,
+            ranks=self.replicas_of(settings),
+            measured_ranks=self.ranks // self.ranks_per_replica,
             latency_us=latency_us,
             hop_us=hop_us,
             us_per_bus_byte=max(self._contention_us_per_bus_byte, link.us_per_byte / link.bus_factor / speedup)
@@ -142,9 +149,9 @@ def measure_hardware(evidence: Evidence, has_other_ranks: bool) -> Hardware:
     ranks_per_host = _ranks_per_host(evidence, ranks)
     ranks_missing = has_other_ranks and sum(each.complete for each in run.ranks.values()) < ranks
     on_gloo = has_other_ranks and (trace.header.backend == "gloo" or not trace.has_kernels)
-    link = None
-    if has_other_ranks and evidence.strategy and evidence.strategy.replayable:
-        link = measured_link(_measure_transfers(evidence, shared_link=on_gloo), bus_factor("all_reduce", ranks))
+    link, per_replica = None, (has_other_ranks and evidence.split.ranks_per_replica) or 1
+    if has_other_ranks and evidence.strategy and evidence.strategy.replayable and ranks > per_replica:
+        link = measured_link(_measure_transfers(evidence, on_gloo), bus_factor("all_reduce", ranks // per_replica))
     elif has_other_ranks:
         link = measured_link(_measure_all_calls(evidence, on_gloo), 1.0)
     if link and ranks_missing:
@@ -162,6 +169,7 @@ def measure_hardware(evidence: Evidence, has_other_ranks: bool) -> Hardware:
     speeds = [link.bus_gbit] if link and not link.test else []
     return Hardware(
         ranks=ranks,
+        ranks_per_replica=per_replica,
         ranks_per_host=ranks_per_host,
         ranks_missing=ranks_missing,
         link=link,

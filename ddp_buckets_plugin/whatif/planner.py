@@ -176,7 +176,10 @@ class Planner:
         # A hidden call can grow behind none of the free compute or behind all of it, and a trace does not tell which.
         # The estimate is the midpoint, and its error reaches to the worse end.
         hiding = 0.0 if worst == "contention" else 0.5
-        return traffic.exposed_us(self.hardware.fabric(settings), settings.host_link_gbit, hiding) if traffic else 0.0
+        if not traffic:
+            return 0.0
+        fabric, inner = map(self.hardware.fabric, (settings, replace(settings, ranks=self.current.ranks)))
+        return traffic.exposed_us(fabric, inner, settings.host_link_gbit, hiding)
 
     def _changes_us(self, settings: WhatIf, baseline: WhatIf | None, worst: WorstCase | None) -> list[Times]:
         """Both sides are replayed, so that what the model gets wrong about both cancels out."""
@@ -274,6 +277,10 @@ def _why_not_replayable(facts: Facts) -> str | None:
     faults = (
         (not trace.complete, Reason.TIMES_INCOMPLETE),
         (
+            evidence.split.has_model_axis and (evidence.split.data == 1 or not reduction.has_reducer),
+            Reason.SPLIT_KEEPS_STRATEGY,
+        ),
+        (
             not (evidence.strategy and evidence.strategy.replayable)
             or (not reduction.has_reducer and any(call.operation == "reduce_scatter" for call in trace.collectives)),
             Reason.NOT_READY_AS_UNDER_DDP,
@@ -336,6 +343,7 @@ def measure_passes(evidence: Evidence) -> list[MeasuredPasses]:
         for rank, other in evidence.run.ranks.items()
         if (reduction.has_reducer or reduction.buckets)
         and rank != evidence.reference_rank
+        and evidence.split.stages.get(rank) == evidence.split.stages.get(evidence.reference_rank)
         and other.complete
         and other.has_kernels == trace.has_kernels
     ]

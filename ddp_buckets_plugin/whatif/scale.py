@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property, lru_cache, partial
 from typing import get_args
 
+import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -41,7 +42,8 @@ class Scaler:
     def __init__(self, planner: Planner) -> None:
         self._evidence, self.planner, facts = planner.facts.evidence, planner, planner.facts
         self.own_ranks = facts.world_size or 1
-        self.can_move = planner.replayable and planner.knows_parameters
+        self.split = split = self._evidence.split
+        self.can_move = planner.replayable and planner.knows_parameters and not split.has_model_axis
         self.units = find_units(planner.reduction.parameters)
         self._time = StrategyTime(planner, self.units)
         assert facts.highest_peak, "A run with a trace has a rank."
@@ -72,14 +74,27 @@ class Scaler:
     def why_not(self, settings: WhatIf) -> str | None:
         """Return why there is neither a time nor a peak."""
         if settings.strategy not in self.strategies:
-            return Reason.CANNOT_CHANGE_STRATEGY
+            return Reason.SPLIT_KEEPS_STRATEGY if self.split.has_model_axis else Reason.CANNOT_CHANGE_STRATEGY
         if self.planner.has_other_ranks and self.planner.facts.world_size is None:
             return Reason.NO_WORLD_SIZE
-        if self.planner.facts.strategy in (None, "none", "data_parallel") and not self.can_move:
+        ranks = settings.ranks or self.own_ranks
+        if ranks != self.own_ranks and self.split.unknown:
+            return self.split.unknown
+        if ranks % self.planner.hardware.ranks_per_replica:
+            return Reason.NOT_WHOLE_REPLICAS
+        if self._adds_replicas(settings):
+            if self._gradient_bytes is None:
+                return Reason.REPLICAS_NEED_SIZES
+        elif self.planner.facts.strategy in (None, "none", "data_parallel") and not self.can_move:
             reason = Reason.CANNOT_CHANGE_STRATEGY if self.planner.replayable else Reason.DIVISION_UNKNOWN
-            return reason if (settings.ranks or self.own_ranks) != self.own_ranks else None
+            return reason if ranks != self.own_ranks else None
         sharding = self.planner.facts.sharding
-        if sharding and sharding.splits and sharding.ranks != self.own_ranks and settings.ranks != self.own_ranks:
+        if (
+            sharding
+            and sharding.splits
+            and sharding.ranks != (self.split.data or self.own_ranks)
+            and settings.ranks != self.own_ranks
+        ):
             return Reason.SHARDS_OVER_PART
         if settings.strategy == "fsdp2" and self.can_move and len(self.planner.passes) > 1:
             return Reason.SEVERAL_MODELS
@@ -100,6 +115,8 @@ class Scaler:
     def why_no_memory(self, settings: WhatIf, added_bytes: int | None) -> str | None:
         if reason := self.why_not(settings):
             return reason
+        if self._adds_replicas(settings):
+            return Reason.REPLICAS_ADD_MEMORY
         if added_bytes is None and self.can_move and settings.strategy != "fsdp2":
             return Reason.VIEWS_UNKNOWN
         if self._moves(settings) or (self._is_sharded and settings.ranks != self.planner.current.ranks):
@@ -122,7 +139,9 @@ class Scaler:
             # The range is a ratio either way, so that a wide one does not reach down to nothing.
             ratio = 1 + (estimate.uncertainty_us or 0.0) / 1e3 / likely_ms
             times_ms = likely_ms, likely_ms / ratio, likely_ms * ratio
-            exposed_ms = min(max(self._time.exposed_us(settings, factor) / 1e3, 0.0), likely_ms)
+            exposed_ms = min(
+                max((self._time.exposed_us(settings, factor) + self._averaging_us(settings)) / 1e3, 0.0), likely_ms
+            )
             if facts.pace.samples_per_s:
                 pace = facts.pace.samples_per_s * step_us / 1e3 * factor * ranks / self.own_ranks
                 paces = [pace / each for each in times_ms]
@@ -163,6 +182,23 @@ class Scaler:
         parameter_bytes, gradient_bytes = memory.parameter_bytes or 0, memory.gradient_bytes or 0
         return parameter_bytes * ("parameters" in splits), gradient_bytes * ("gradients" in splits)
 
+    @cached_property
+    def _gradient_bytes(self) -> int | None:
+        """Of the first stage, whose backward pass ends last."""
+        firsts = (rank for rank in self.planner.facts.ranks if self.split.stages.get(rank.rank) == 0)
+        return max((rank.memory.gradient_bytes or 0 for rank in firsts), default=0) or None
+
+    def _adds_replicas(self, settings: WhatIf) -> bool:
+        """Whether a model that is split over all ranks gets a data axis."""
+        return self.split.has_model_axis and self.split.data == 1 and self.planner.hardware.replicas_of(settings) > 1
+
+    def _averaging_us(self, settings: WhatIf, worst: WorstCase | None = None) -> float:
+        """The run does not show how much of a new all-reduce would hide, so this is the midpoint, or else all of it."""
+        if not self._adds_replicas(settings):
+            return 0.0
+        time_us = self.planner.hardware.fabric(settings, worst).time_us("all_reduce", np.array(self._gradient_bytes))
+        return float(time_us) * (1.0 if worst == "contention" else 0.5)
+
     def _moves(self, settings: WhatIf) -> bool:
         return self.can_move and settings.strategy != (self.planner.current.strategy or "ddp")
 
@@ -191,7 +227,7 @@ class Scaler:
 
         def added_us(worst: WorstCase | None) -> float:
             if not self._moves(settings) and factor == 1:
-                return optimizer_us
+                return optimizer_us + self._averaging_us(settings, worst)
             moving_us = time.beyond_compute_us(settings, factor, worst) - time.beyond_compute_us(staying, 1.0, worst)
             return optimizer_us + compute_us + moving_us
 

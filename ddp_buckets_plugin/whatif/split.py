@@ -94,7 +94,7 @@ def _why_no_split(facts: Facts, workloads: Sequence[Workload]) -> str | None:
     traces, split_over = evidence.run.ranks.values(), evidence.strategy and evidence.strategy.splits_batch_over
     if not all(trace.complete for trace in traces):
         return Reason.TIMES_INCOMPLETE
-    if {"tensor_parallel", "pipeline_parallel"} & set(evidence.reference.reduction.roles):
+    if evidence.reference.reduction.axes.has_model_axis:
         return Reason.SHARED_SAMPLES
     if split_over is None and (facts.strategy != "none" or (facts.world_size or 1) > 1):
         return Reason.STRATEGY_HAS_NO_SPLIT

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.job.evidence import Evidence
 from ddp_buckets_plugin.job.link import Fabric, nominal_link
 from ddp_buckets_plugin.model.collective import POINT_TO_POINT, bus_factor, is_gathering
-from ddp_buckets_plugin.model.reduction import Role
+from ddp_buckets_plugin.model.reduction import DATA_ROLES, MODEL_ROLES, Role
 from ddp_buckets_plugin.model.trace import Amounts, Times
 
 #: With more of the bytes than this in smaller groups, the trace does not tell which group the new ranks would join.
@@ -24,6 +24,8 @@ class _Calls(Struct, frozen=True):
     group_size: int
     #: Whether they stay within a host, in a job that also uses the network.
     within_host: bool
+    #: Whether they stay within a replica, whose size no plan changes.
+    within_replica: bool
     message_bytes: Amounts
     link_us: Times
     exposed_us: Times
@@ -41,9 +43,10 @@ class Traffic:
         kinds, within_host = defaultdict(list), matching.within_host & matching.across_hosts.any()
         for at in np.flatnonzero(chosen).tolist():
             row = rows.start + at
-            kinds[
-                matching.calls.kinds[row].operation, int(matching.group_size[row]) or own.ranks, bool(within_host[row])
-            ].append(at)
+            kind, size = matching.calls.kinds[row], int(matching.group_size[row]) or own.ranks
+            if evidence.split.has_model_axis and kind.role in DATA_ROLES and not kind.group_size:
+                size = own.ranks  # gloo does not name the group.
+            kinds[kind.operation, size, bool(within_host[row]), kind.role in MODEL_ROLES].append(at)
         sizes, link_us = np.nan_to_num(matching.message_bytes[rows]), matching.link_us[rows]
         exposed_us = np.minimum(np.nan_to_num(rank.calls.exposed_us), link_us)
         self._kinds = [_Calls(*kind, sizes[at], link_us[at], exposed_us[at]) for kind, at in kinds.items()]
@@ -60,22 +63,26 @@ class Traffic:
 
     @property
     def uses_subgroups(self) -> bool:
-        sizes = [float(calls.message_bytes.sum()) for calls in self._kinds]
+        sizes = [0.0 if calls.within_replica else float(calls.message_bytes.sum()) for calls in self._kinds]
         apart = (size for size, calls in zip(sizes, self._kinds, strict=True) if not self._joins_all(calls))
         return sum(apart) > _SUBGROUP_SHARE * sum(sizes)
 
-    def exposed_us(self, fabric: Fabric, host_link_gbit: float | None, hiding: float) -> float:
-        """``hiding`` is the share of the free compute behind which calls that are hidden now can still grow."""
+    def exposed_us(self, fabric: Fabric, inner: Fabric, host_link_gbit: float | None, hiding: float) -> float:
+        """``inner`` is the link within a replica.
+
+        ``hiding`` is the share of the free compute behind which calls that are hidden now can still grow.
+        """
         blocking_us = hidden_us = 0.0
         for calls in self._kinds:
-            change_us = _within_host_us(calls, host_link_gbit) if calls.within_host else self._changes_us(calls, fabric)
+            link = inner if calls.within_replica else fabric
+            change_us = _within_host_us(calls, host_link_gbit) if calls.within_host else self._changes_us(calls, link)
             is_hidden = (change_us > 0) & (2 * calls.exposed_us < calls.link_us)
             hidden_us += float(change_us[is_hidden].sum())
             blocking_us += float(np.maximum(change_us, -calls.exposed_us)[~is_hidden].sum())
         return self._exposed_us + (blocking_us + hidden_us - hiding * min(hidden_us, self._slack_us)) / self._steps
 
     def _joins_all(self, calls: _Calls) -> bool:
-        return calls.group_size == self._own.ranks and calls.operation not in POINT_TO_POINT
+        return calls.group_size == self._own.ranks and not (calls.within_replica or calls.operation in POINT_TO_POINT)
 
     def _changes_us(self, calls: _Calls, fabric: Fabric) -> Times:
         own, operation = self._own, calls.operation

@@ -33,6 +33,14 @@ export interface AtPeak {
   blocks: BlockGroup[];
 }
 
+export interface AxisTraffic {
+  axis: "data" | "pipeline" | "tensor";
+  calls: number;
+  sent_bytes: number | null;
+  transfer_us: number | null;
+  waiting_us: number | null;
+}
+
 export interface Balance {
   schema: number;
   ranks: RankShare[];
@@ -401,6 +409,16 @@ export interface OutOfMemory {
   explanation: string;
 }
 
+export interface Parallelism {
+  data: number | null;
+  tensor: number | null;
+  pipeline: number | null;
+  unknown: string | null;
+  summary: string | null;
+  traffic: AxisTraffic[];
+  replicas: number[][][];
+}
+
 export interface Parameter {
   name: string | null;
   shape: number[];
@@ -591,6 +609,7 @@ export interface RunReport {
   traced: boolean;
   backend: string | null;
   strategy: "data_parallel" | "ddp" | "deepspeed" | "fsdp" | "fsdp2" | "manual" | "megatron" | "none" | "zero_redundancy" | null;
+  parallelism: Parallelism;
   problems: Problem[];
   steps: StepInfo[];
   sync: Sync;

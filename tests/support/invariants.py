@@ -16,7 +16,6 @@ from ddp_buckets_plugin.model.units import format_time
 from ddp_buckets_plugin.render.exports import export
 from ddp_buckets_plugin.report.queries import answer
 from ddp_buckets_plugin.review.comparison import compare_runs
-from ddp_buckets_plugin.strategies.carrying import splits_the_model
 from tests.support.planning import balance_of, plan_of
 
 _DDPS_OPTIONS = re.compile(
@@ -260,7 +259,7 @@ def all_advice_agrees(run):
 def only_ddp_gets_ddps_advice(run):
     """One process, `nn.DataParallel`, a model that was never wrapped and a loop of all-reduces are told to take DDP."""
     report = run.report
-    is_split = report.sharding or (report.strategy is None and splits_the_model(run.evidence.reference.trace))
+    is_split = report.sharding or (report.strategy is None and run.evidence.reference.reduction.axes.is_split)
     if report.uses_ddp or not is_split:
         return
     plan, balance = plan_of(run), balance_of(run)

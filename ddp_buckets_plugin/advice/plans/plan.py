@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.advice.layout import what_is_sharded, with_reasons
+from ddp_buckets_plugin.advice.layout import name_split, what_is_sharded, with_reasons
 from ddp_buckets_plugin.advice.plans.batch import with_batch
 from ddp_buckets_plugin.advice.plans.bucket_settings import (
     cap_label,
@@ -48,7 +48,8 @@ def make_plan(analysis: Analysis, what_if: WhatIf) -> Plan:
 
 def _plan_at_own_batch(planner: Planner, what_if: WhatIf) -> Plan:
     settings = with_changes(planner.current, what_if)
-    if not planner.knows_parameters or not (planner.reduction.has_reducer or planner.facts.strategy in _CAN_WRAP):
+    can_wrap = planner.facts.strategy in _CAN_WRAP and not planner.facts.evidence.split.has_model_axis
+    if not planner.knows_parameters or not (planner.reduction.has_reducer or can_wrap):
         return _for_link(planner, what_if, settings, _why_no_layout(planner))
     buckets, layout = planner.buckets(settings), planner.layout(settings)
     estimate, why_no_time = planner.estimate(settings), planner.why_no_time(settings)
@@ -131,6 +132,9 @@ def _for_link(planner: Planner, what_if: WhatIf, settings: WhatIf, reason: str) 
 
 
 def _why_no_layout(planner: Planner) -> str:
+    facts = planner.facts
+    if facts.evidence.split.has_model_axis and not (planner.reduction.has_reducer or facts.sharding):
+        return f"{name_split(facts.parallelism)}. There is no bucket cap to plan, only more replicas (`--ranks`)."
     if (sharding := planner.facts.sharding) and not planner.reduction.has_reducer:
         return f"{what_is_sharded(sharding)} There is no bucket cap to plan, only other ranks (`--ranks`) or links."
     if not len(planner.trace.gradients.end_us):

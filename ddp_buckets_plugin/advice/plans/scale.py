@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.advice.frameworks import framework_of
+from ddp_buckets_plugin.advice.layout import name_split
 from ddp_buckets_plugin.advice.plans.bucket_settings import describe_change, timing_notes
 from ddp_buckets_plugin.model.limits import LARGE_SHARE
 from ddp_buckets_plugin.model.units import counted, format_bytes, format_count, format_time
@@ -83,7 +84,7 @@ def _label(scaler: Scaler, strategy: str | None) -> str:
 def _scale(scaler: Scaler, settings: WhatIf, added_bytes: int | None) -> Scale:
     hardware, own = scaler.planner.hardware, scaler.planner.facts.strategy or "none"
     ranks, budget = hardware.ranks_of(settings), scaler.budget_bytes(settings)
-    counts = sorted({*_CHARTED_RANKS, ranks, scaler.own_ranks})
+    counts = sorted({*(each * hardware.ranks_per_replica for each in _CHARTED_RANKS), ranks, scaler.own_ranks})
     curves = []
     for strategy in scaler.strategies:
         points = tuple(
@@ -172,6 +173,9 @@ def _fit(scaler: Scaler, settings: WhatIf, outcome: Projection) -> BatchFit | No
 def _summary(scaler: Scaler, settings: WhatIf, outcome: Projection) -> str:
     point, estimate, step_us = outcome.point, outcome.estimate, scaler.planner.step_us
     job = f"With {_label(scaler, settings.strategy)} on {counted(point.ranks, 'rank')}"
+    if scaler.split.has_model_axis:
+        split = replace(scaler.planner.facts.parallelism, data=scaler.planner.hardware.replicas_of(settings))
+        job = f"On {counted(point.ranks, 'rank')}, as {name_split(split).lower()}"
     job += f" and a batch of {settings.batch_size:,} on each," if settings.batch_size else ","
     sentences = []
     if estimate and step_us:
@@ -209,6 +213,8 @@ def _notes(scaler: Scaler, settings: WhatIf) -> list[str]:
             f"For FSDP2 this assumes one unit for each of {len(units.first):,} {what}, and one for the rest, in the "
             "run's own precision. Larger units need more memory, and smaller ones more calls."
         )
+    if scaler.split.has_model_axis:
+        notes.append("Only the data-parallel size changes. The calls within a replica keep their present links.")
     if scaler.factor(settings) != 1:
         notes.append("Compute, and the memory that is made from the samples, are taken to grow in step with the batch.")
     return notes

@@ -49,7 +49,7 @@ def side_traffic(evidence: Evidence) -> dict[TrafficKind, SideTraffic]:
 def _measure(evidence: Evidence, kind: TrafficKind) -> SideTraffic:
     matching, table, roles = evidence.matching, evidence.timing.table, _ROLES[kind]
     rows, steps = matching.calls.rows[evidence.reference_rank], evidence.timing.typical[evidence.reference_rank]
-    of_roles = np.array([call.role in roles for call in matching.calls.kinds[rows]], np.bool_)
+    of_roles = np.array([call.role in roles and call.group_size != 1 for call in matching.calls.kinds[rows]], np.bool_)
     of_roles &= np.isin(matching.calls.step[rows], steps)
     sizes, transfer_us = np.nan_to_num(matching.calls.size_bytes[rows]), np.nan_to_num(matching.transfer_us[rows])
     chosen = of_roles & (sizes > 0) & (sizes <= SMALL_CALL_BYTES) if kind == "small" else of_roles

@@ -12,6 +12,7 @@ from ddp_buckets_plugin.job.timing import TimedRank
 from ddp_buckets_plugin.model.causes import CAUSES, Cause, Key
 from ddp_buckets_plugin.model.statistics import known, median_of
 from ddp_buckets_plugin.model.trace import Times
+from ddp_buckets_plugin.rank.summary import RankSummary
 from ddp_buckets_plugin.schema.communication import CauseTime, StepTimes
 from ddp_buckets_plugin.schema.figures import StepInfo
 
@@ -72,6 +73,13 @@ def _causes(keys: Sequence[Key], times_us: Sequence[float]) -> tuple[CauseTime, 
     )
 
 
+def _sample_readers(evidence: Evidence) -> list[RankSummary]:
+    """Return the ranks whose batch is that of their replica. A first stage that also runs later ones is none."""
+    split = evidence.split
+    firsts = (own for rank, own in evidence.run.ranks.items() if split.data and split.stages.get(rank) == 0)
+    return [own for own in firsts if own.complete and not own.axes.has_several_stages]
+
+
 def describe_steps(evidence: Evidence) -> tuple[StepInfo, ...]:
     """A rank without a trace is taken to do as much as the others do on average."""
     run, timing = evidence.run, evidence.timing
@@ -81,7 +89,7 @@ def describe_steps(evidence: Evidence) -> tuple[StepInfo, ...]:
             durations_us[number].append(duration_us)
     samples: dict[int, list[float]] = defaultdict(list)
     elements: dict[int, list[float]] = defaultdict(list)
-    owners = [own for own in run.ranks.values() if own.complete]
+    owners = _sample_readers(evidence)
     if any(own.trains for own in owners):
         for own in owners:
             for row, step in enumerate(own.steps):
@@ -89,7 +97,7 @@ def describe_steps(evidence: Evidence) -> tuple[StepInfo, ...]:
                 elements[step.number].append(own.work.elements[row])
 
     def total(amounts: list[float]) -> float | None:
-        return known(statistics.fmean(amounts) * (run.world_size or len(run.ranks))) if amounts else None
+        return known(statistics.fmean(amounts) * (evidence.split.data or 0)) if amounts else None
 
     return tuple(
         StepInfo(
@@ -126,17 +134,19 @@ def measure_pace(evidence: Evidence, steps: Sequence[StepInfo]) -> Pace:
         return sum(filter(None, amounts)) / len(amounts) / table.mean_step_us * 1e6
 
     typical = [step for step in steps if step.number in in_table]
-    samples = [own.work.samples_per_update or 0 for own in owners]
+    readers = _sample_readers(evidence)
+    samples = [own.work.samples_per_update or 0 for own in readers]
     sent = [own.work.sent_bytes_per_update for own in owners]
-    shapes = {own.work.sample_shape for own in owners}
+    shapes = {own.work.sample_shape for own in readers}
     lengths_vary = len(shapes) > 1 or None in shapes
-    world_size = run.world_size or len(run.ranks)
     return Pace(
         step_us=round(statistics.median(durations_us), 3) if durations_us else None,
         mean_step_us=round(statistics.fmean(durations_us), 3) if durations_us else None,
         host_step_us=round(statistics.fmean(on_host_us), 3) if on_host_us else None,
         unprofiled_step_us=median_of(own.usage.record.unprofiled_step_us for own in owners if own.usage.record),
-        samples_per_step=round(statistics.fmean(samples) * world_size) if samples and all(samples) else None,
+        samples_per_step=round(statistics.fmean(samples) * (evidence.split.data or 0))
+        if samples and all(samples)
+        else None,
         samples_per_s=per_s([step.samples for step in typical]),
         elements_per_s=per_s([step.elements for step in typical]) if lengths_vary else None,
         sent_bytes_per_step=max((size or 0 for size in sent), default=None) if None not in sent else None,

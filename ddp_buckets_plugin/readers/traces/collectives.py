@@ -86,7 +86,8 @@ def _describe(
         dtype=_first([dtype_of(args.dtype), *(tensor.dtype for tensor in tensors)]),
         shape=tensors[0].shape if tensors else None,
         group=group_name,
-        group_size=_within(args.group_size, 1, MAX_WORLD_SIZE),
+        group_size=_within(args.group_size, 1, MAX_WORLD_SIZE)
+        or next((each.size for each in header.groups if each.name == group_name), None),
         sequence=_within(args.sequence, 0, 1 << 62),
         peer=_peer(call, args, header, group_name) if operation in POINT_TO_POINT else None,
         caller=caller,

@@ -15,7 +15,7 @@ from ddp_buckets_plugin.model.trace import NO_INDEX, Gradients, Indices, Phase, 
 from ddp_buckets_plugin.readers.traces.collector import Numbering
 from ddp_buckets_plugin.readers.traces.device import Kernels
 from ddp_buckets_plugin.readers.traces.host import HostEvents, Rows, Spans, latest, look_up, take
-from ddp_buckets_plugin.readers.traces.vocabulary import MODULE_PREFIX, EventKind
+from ddp_buckets_plugin.readers.traces.vocabulary import DTENSOR_NAMES, MODULE_PREFIX, EventKind
 
 _ACTIONS = {
     EventKind.COPY_IN: ReducerAction.COPY_IN,
@@ -43,7 +43,7 @@ def read_gradients(host: HostEvents, kernels: Kernels) -> tuple[Gradients, Reduc
         start_us=start_us[order],
         end_us=end_us[order],
         device_ready_us=kernels.done_by(end_us[order]),
-        tensor=host.first_tensors(bodies.rows[order]),
+        tensor=host.first_tensors(_local_rows(host, bodies)[order]),
         module=module[order],
         added=np.isin(order, bodies.around(additions.thread, additions.middle_us)),
     )
@@ -51,6 +51,16 @@ def read_gradients(host: HostEvents, kernels: Kernels) -> tuple[Gradients, Reduc
     body_end_us[node[node >= 0]] = bodies.end_us[node >= 0]
     hooks = Spans(nodes.rows, np.minimum(body_end_us, nodes.end_us), nodes.end_us, nodes.thread, nodes.name)
     return gradients, _reducer_events(host, hooks), paths
+
+
+def _local_rows(host: HostEvents, bodies: Spans) -> Rows:
+    """A DTensor shows the shape of the whole. The last operator that stores its gradient is given this rank's shard."""
+    rows = bodies.rows.copy()
+    if any(name in host.collected.names for name in DTENSOR_NAMES):
+        stores = host.spans(EventKind.DETACH, EventKind.UPDATE, EventKind.WRITE)
+        body = bodies.around(stores.thread, stores.middle_us)
+        rows[body[body >= 0]] = stores.rows[body >= 0]
+    return rows
 
 
 def _reducer_events(host: HostEvents, hooks: Spans) -> ReducerEvents:

@@ -2,9 +2,11 @@
 
 import ctypes
 import sys
+from collections import Counter
 from typing import BinaryIO
 
 import numpy as np
+from msgspec.structs import replace
 
 from ddp_buckets_plugin.errors import OverLimitError
 from ddp_buckets_plugin.model.problem import Problem, ProblemKind
@@ -32,6 +34,7 @@ from ddp_buckets_plugin.readers.traces.origins import read_origins
 from ddp_buckets_plugin.readers.traces.phases import count_processes, inferred_steps, marked_steps, read_phases
 from ddp_buckets_plugin.readers.traces.sniff import has_trace_name, has_trace_suffix
 from ddp_buckets_plugin.readers.traces.source import Damage, text_blocks
+from ddp_buckets_plugin.readers.traces.stages import received_leaves
 from ddp_buckets_plugin.readers.traces.updates import read_updates
 from ddp_buckets_plugin.readers.traces.vocabulary import EventKind
 
@@ -125,6 +128,9 @@ def _interpret(collected: Collector, members: dict[str, bytes], damage: Damage, 
         phases = read_phases(host, kernels)
     first_input, batches, layer_counts = read_batches(host, steps, phases)
     collectives, on_host, stray_kernels = read_collectives(host, kernels, header, steps)
+    if header.backend == "undefined":  # The job let torch choose a backend for each device.
+        used = Counter(call.name.partition(":")[0] for call in collectives)
+        header = replace(header, backend=max(used.keys() - {"undefined"}, key=used.__getitem__, default=None))
     gradients, reducer, modules = read_gradients(host, kernels)
 
     problems, record = damage.problems(file), read_record(members, file)
@@ -145,7 +151,7 @@ def _interpret(collected: Collector, members: dict[str, bytes], damage: Damage, 
     library_marks = read_library_marks(host, header)
     if not has_kernels and (set(library_marks.libraries) - {"flattening"} or library_marks.fills_in_hooks):
         compute = without_blocking_calls(compute, on_host)
-    return Trace(
+    trace = Trace(
         file=file,
         header=header,
         record=record,
@@ -182,6 +188,7 @@ def _interpret(collected: Collector, members: dict[str, bytes], damage: Damage, 
         has_batch_norm="aten::batch_norm" in collected.names,
         marks=library_marks,
     )
+    return replace(trace, activation_leaves=trace.activation_leaves + received_leaves(trace))
 
 
 def _last_time_us(host: HostEvents, kernels: Kernels) -> float:

@@ -23,6 +23,8 @@ _RANGE = re.compile(
 NODE_PREFIX = "autograd::engine::evaluate_function: "
 ACCUMULATE_NAME = "torch::autograd::AccumulateGrad"
 MODULE_PREFIX = "nn.Module: "
+#: A trace of a job that uses DTensor has one of these.
+DTENSOR_NAMES = ("PythonSubclass", "_FromTorchTensor", "_ToTorchTensor")
 MEMORY_NAME = "[memory]"
 RECURRENT_LAYERS = ("aten::lstm", "aten::gru", "aten::rnn_tanh", "aten::rnn_relu")
 #: The position of each layer's data among its inputs; None where no input tells the batch for sure.
@@ -93,6 +95,7 @@ class EventKind(IntEnum):
     #: An operator that the reducer, among many others, calls without a label of its own.
     WRITE = auto()
     ZERO = auto()
+    DETACH = auto()
     #: An operator whose input shows the batch.
     LAYER = auto()
     ATTENTION = auto()
@@ -134,6 +137,7 @@ _SHAPED_ROLES = CALL_ROLES | {
     EventKind.COPY_BACK,
     EventKind.WRITE,
     EventKind.ZERO,
+    EventKind.DETACH,
     EventKind.LAYER,
     EventKind.ATTENTION,
     EventKind.COMPILED,
@@ -173,6 +177,7 @@ _BY_NAME = {
     "aten::copy_": EventKind.WRITE,
     "aten::zero_": EventKind.ZERO,
     "aten::scaled_dot_product_attention": EventKind.ATTENTION,
+    "aten::detach": EventKind.DETACH,
     "aten::transpose": EventKind.TRANSPOSE,
     "aten::permute": EventKind.TRANSPOSE,
     "aten::_amp_update_scale_": EventKind.SCALER_UPDATE,

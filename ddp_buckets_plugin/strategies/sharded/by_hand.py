@@ -9,9 +9,8 @@ from ddp_buckets_plugin.model.tensor import total_if_known
 from ddp_buckets_plugin.model.trace import Trace
 from ddp_buckets_plugin.strategies.carrying import follow_gradients
 from ddp_buckets_plugin.strategies.filling import Sending, numbered
-from ddp_buckets_plugin.strategies.manual import MANUAL
+from ddp_buckets_plugin.strategies.manual import MANUAL, passes_to_follow
 from ddp_buckets_plugin.strategies.sharded.units import sharded_strategy, with_units
-from ddp_buckets_plugin.strategies.strategy import recover_passes
 
 
 def _recognises(trace: Trace) -> bool:
@@ -19,7 +18,7 @@ def _recognises(trace: Trace) -> bool:
 
 
 def _recover(trace: Trace) -> Reduction:
-    base, calls = recover_passes(trace), trace.collectives
+    base, calls = passes_to_follow(trace), trace.collectives
     sent = [
         numbered(
             (

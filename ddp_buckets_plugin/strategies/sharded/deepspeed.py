@@ -25,8 +25,8 @@ from ddp_buckets_plugin.strategies.sharded.unlabelled import (
     find_buckets,
     limit_note,
     open_calls,
-    passes_and_traffic,
 )
+from ddp_buckets_plugin.strategies.strategy import passes_and_traffic
 
 _DEFAULT_BUCKET_ELEMENTS = 500_000_000
 _RULE = "A bucket is sent just before a gradient would take it past `reduce_bucket_size`."

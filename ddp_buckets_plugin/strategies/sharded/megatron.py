@@ -16,8 +16,8 @@ from ddp_buckets_plugin.strategies.sharded.unlabelled import (
     find_buckets,
     limit_note,
     open_calls,
-    passes_and_traffic,
 )
+from ddp_buckets_plugin.strategies.strategy import passes_and_traffic
 
 _RULE = "Parameters fill the gradient buffer from last to first, and a bucket closes on reaching `bucket_size`."
 _PADDED = " Each parameter starts at a multiple of 64 elements, and each bucket is padded to one of {:,}."

@@ -21,15 +21,7 @@ from ddp_buckets_plugin.strategies.filling import (
     numbered,
     parameter_gradients,
 )
-from ddp_buckets_plugin.strategies.groups import name_parallel_traffic
 from ddp_buckets_plugin.strategies.passes import METRIC_ELEMENTS
-from ddp_buckets_plugin.strategies.strategy import recover_passes
-
-
-def passes_and_traffic(trace: Trace) -> Reduction:
-    """Activations are set aside first, so that none is taken for a bucket."""
-    base = recover_passes(trace)
-    return replace(base, roles=name_parallel_traffic(trace, base.roles))
 
 
 def open_calls(trace: Trace, base: Reduction, *operations: str) -> list[int]:

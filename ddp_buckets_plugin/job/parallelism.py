@@ -1,0 +1,97 @@
+"""How the job is split: the size of its data, tensor and pipeline axes, and each rank's place on them."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+from msgspec import Struct
+
+from ddp_buckets_plugin.job.matching import Matching
+from ddp_buckets_plugin.job.run import Run
+from ddp_buckets_plugin.model.reasons import Reason
+
+
+class JobSplit(Struct, frozen=True, kw_only=True):
+    """A size is None where the traces do not tell it, and ``unknown`` then says why."""
+
+    data: int | None = None
+    tensor: int | None = None
+    pipeline: int | None = None
+    unknown: str | None = None
+    #: By rank, counted from 0. It lacks the ranks of a pipeline whose stage is not known.
+    stages: dict[int, int] = {}
+
+    @property
+    def ranks_per_replica(self) -> int | None:
+        return self.tensor * self.pipeline if self.tensor and self.pipeline and self.data else None
+
+    @property
+    def has_model_axis(self) -> bool:
+        return (self.tensor or 1) * (self.pipeline or 1) > 1
+
+
+def find_split(run: Run, matching: Matching) -> JobSplit:
+    if not run.ranks:
+        return JobSplit(unknown=Reason.NO_READABLE_TRACE)
+    world_size = run.world_size or len(run.ranks)
+    if world_size == 1:
+        return JobSplit(data=1, tensor=1, pipeline=1, stages=dict.fromkeys(run.ranks, 0))
+    # A trace that is cut short may lack the calls of an axis.
+    owners = [own for own in run.ranks.values() if own.complete] or list(run.ranks.values())
+    axes = [own.axes for own in owners]
+    data, tensor = _agreed(one.data for one in axes if one.data), _agreed(one.tensor for one in axes)
+    pipeline, stages = _agreed(one.pipeline for one in axes), dict.fromkeys(run.ranks, 0)
+    if pipeline != 1:
+        # Ranks that only swap weights all look like first stages.
+        stages = _stages(run, matching) if pipeline or any(one.sends_back for one in axes) else {}
+        firsts = Counter(stages.values())[0]
+        if pipeline is None and firsts and len(owners) == world_size:
+            pipeline = _share(world_size, firsts)
+    if data and tensor and not pipeline:
+        pipeline = _share(world_size, data * tensor)
+    if data and pipeline and not tensor:
+        tensor = _share(world_size, data * pipeline)
+    replicas = _share(world_size, tensor * pipeline) if tensor and pipeline else None
+    unknown: str | None = None
+    if any(one.splits_samples for one in axes):
+        unknown = Reason.CONTEXT_PARALLEL
+    elif replicas is None or (replicas < world_size and data not in (None, replicas)):
+        unknown = Reason.AXES_UNCLEAR
+    elif replicas > 1 and all(own.strategy == "other_distributed" for own in owners):
+        if not any(own.trains for own in owners):
+            return JobSplit(unknown=Reason.AXES_NEED_TRAINING)
+        # No gradient is seen to travel, so these calls may be what joins the ranks.
+        unknown = Reason.AXES_UNCLEAR if any(one.exchanges for one in axes) else None
+    return JobSplit(
+        data=None if unknown else replicas, tensor=tensor, pipeline=pipeline, unknown=unknown, stages=stages
+    )
+
+
+def _agreed(sizes: Iterable[int | None]) -> int | None:
+    distinct = set(sizes)
+    return distinct.pop() if len(distinct) == 1 else None
+
+
+def _share(ranks: int, parts: int) -> int | None:
+    return None if ranks % parts else ranks // parts
+
+
+def _stages(run: Run, matching: Matching) -> dict[int, int]:
+    """The first stage sends no gradient back. Each other stage first receives from the one before it."""
+    calls = matching.calls
+    messages = np.flatnonzero(calls.point_to_point).tolist()
+    senders = {
+        int(matching.label[row]): int(calls.rank[row]) for row in messages if calls.kinds[row].operation == "send"
+    }
+    before: dict[int, int | None] = {}
+    for row in messages:
+        if (kind := calls.kinds[row]).operation == "recv" and kind.role == "pipeline_parallel":
+            before.setdefault(int(calls.rank[row]), senders.get(int(matching.label[row])))
+    after = {earlier: rank for rank, earlier in before.items() if run.ranks[rank].axes.sends_back}
+    stages: dict[int, int] = {}
+    for first in (rank for rank, own in run.ranks.items() if own.trains and not own.axes.sends_back):
+        rank, stages[first] = first, 0
+        while rank in after:
+            stages[after[rank]] = stages[rank] + 1
+            rank = after[rank]
+    return stages

@@ -32,6 +32,7 @@ _ACTIONS = {
     "out-of-memory": "Make the job fit its memory",
     "extra-context": "Remove the extra CUDA contexts",
     "memory-growth": "Stop the memory from growing",
+    "pipeline-bubble": "Run more micro-batches",
     "exposed-communication": "Shorten the exposed communication",
 }
 _CAUSE_WORDS: dict[Cause, str] = CAUSE_NAMES | {

@@ -167,7 +167,7 @@ def _fix_by_hand(facts: Facts, name: str, calls: RoleStats) -> str:
     if calls.role == "tensor_parallel":
         return "Each split layer waits for these calls. Keep each tensor-parallel group within one host, or shrink it."
     if calls.role == "pipeline_parallel":
-        return "A stage waits for its neighbours. Use more micro-batches, and give the stages equal work."
+        return "The activations take long to cross between stages. Cut the model where they are small."
     remedies = []
     if calls.blocking_calls != 0 and calls.role != "sync_batch_norm":
         where = "the calls" if calls.blocking_calls else "any call that blocks"

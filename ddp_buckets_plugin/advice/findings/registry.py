@@ -9,6 +9,7 @@ from ddp_buckets_plugin.advice.findings import (
     idle,
     link,
     memory,
+    pipeline,
     ranks,
     sharding,
     sync,
@@ -22,7 +23,7 @@ from ddp_buckets_plugin.whatif.analysis import Analysis
 
 RULES = {
     rule.id: rule
-    for module in (sync, buckets, sharding, capacity, memory, communication, link, traffic, ranks, idle)
+    for module in (sync, buckets, sharding, capacity, memory, communication, link, traffic, pipeline, ranks, idle)
     for rule in vars(module).values()
     if isinstance(rule, FindingRule)
 }

@@ -17,15 +17,18 @@ import { rankParam, sendsByHand, stepName, type ViewProps } from "../view";
 import { BucketOverlay } from "./BucketOverlay";
 import { RanksCard } from "./RanksCard";
 import { SettingsCard } from "./SettingsCard";
+import { SplitCard } from "./SplitCard";
 
 const IDLE_SHARE = 0.2;
 
-function facts({ strategy, sharding, rank_numbers, world_size, backend, summary, buckets }: RunReport): string {
+function facts(report: RunReport): string {
+  const { strategy, sharding, parallelism, rank_numbers, world_size, backend, summary, buckets } = report;
   return joined(
     strategy && strategy !== "ddp" && ((strategy !== "manual" && sharding?.name) || STRATEGY_NAMES[strategy]),
     world_size && world_size > rank_numbers.length
       ? `${formatCount(rank_numbers.length)} of ${counted(world_size, "rank")}`
       : counted(rank_numbers.length, "rank"),
+    parallelism.summary?.toLowerCase(),
     backend?.replace(/^[nr]ccl$/, (name) => name.toUpperCase()),
     summary.step_words,
     summary.samples_per_s !== null && `${formatPace(summary.samples_per_s)} samples/s`,
@@ -48,6 +51,7 @@ export function Overview(props: ViewProps) {
       <Headline report={report} answer={report.verdict} detail={report.buckets.summary} facts={facts(report)} />
       <Answers answers={report.answers} />
       <OtherFindings report={report} />
+      <SplitCard split={report.parallelism} />
       <StatsCard {...props} overlay={overlay} />
       <RanksCard {...props} />
       <BackwardCard {...props} />

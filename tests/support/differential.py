@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import subprocess
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -107,7 +108,7 @@ def _run(job, top, python, launcher):
         job.meanwhile(process)
         status = process.wait(200)
     finally:
-        survivors = _end_processes_in(folder)
+        survivors = _end_processes_in(folder, job.survivors)
     logdir = folder / job.logdir
     files = (file for file in folder.rglob("*") if file.is_file() and logdir not in file.parents)
     return Ending(
@@ -129,9 +130,14 @@ def _words(job):
     return ["sh", "-c", f"RANK=1 job {job.command} & RANK=0 job {job.command}; first=$?; wait $! && exit $first"]
 
 
-def _end_processes_in(folder):
+def _end_processes_in(folder, expected):
     """Return how many of the job's processes were still running."""
-    found = [each for each in psutil.process_iter(["cwd"]) if each.info["cwd"] == str(folder)]
+    deadline_s = time.monotonic() + 20  # A rank of Lightning may end a moment after the command.
+    while True:
+        found = [each for each in psutil.process_iter(["cwd"]) if each.info["cwd"] == str(folder)]
+        if len(found) <= expected or time.monotonic() > deadline_s:
+            break
+        time.sleep(0.2)
     for process in found:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()

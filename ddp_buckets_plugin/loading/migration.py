@@ -23,6 +23,8 @@ def from_schema_1(report: Json) -> Json:
             for step in filter(None, (rank["typical_step"], *rank["steps"])):
                 step["causes"] = step.get("causes") or _causes(step)
             _one_stack(rank["memory"])
+            if run["rules"] == 1:
+                _forget_miscounts(run, rank["memory"])
         _mean_step(run)
         _memory(run["memory"])
         if cap := run["settings"].get("bucket_cap_mb"):
@@ -68,6 +70,18 @@ def _one_stack(memory: Json) -> None:
     else:
         known = ("parameter_bytes", "bucket_bytes", "optimizer_bytes", "uncounted_gradient_bytes")
         memory["peak_allocated_bytes"] += sum(memory.get(key) or 0 for key in known)
+
+
+def _forget_miscounts(run: Json, memory: Json) -> None:
+    """The first release took sharded gradients for whole, and its CPU peak holds any buckets made in the window."""
+    keys = ["gradient_bytes"] if run["kind"] == "other_distributed" else []
+    if memory["scope"] == "tensors" and run["buckets"]["rebuilds"]["count"]:
+        keys.append("peak_allocated_bytes")
+    for key in filter(memory.get, keys):
+        memory["unknown"][key] = (
+            f"An earlier release counted {memory[key]:,} bytes, by a method that does not fit this job."
+        )
+        memory[key] = None
 
 
 def _memory(memory: Json) -> None:

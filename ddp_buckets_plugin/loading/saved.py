@@ -52,7 +52,7 @@ def _decode(path: str) -> Report:
             raise InputError(
                 f"{path} has report schema {schema}, and this release reads up to {_SCHEMA}. Upgrade DDP Buckets."
             )
-        return msgspec.convert(from_schema_1(saved) if schema == 1 else saved, Report)
+        return msgspec.convert(from_schema_1(saved) if schema == 1 else saved, Report, str_keys=True)
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         cause = str(error)
     except (LookupError, TypeError, AttributeError, ArithmeticError) as error:

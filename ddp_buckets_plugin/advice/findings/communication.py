@@ -66,11 +66,16 @@ def exposed_communication(analysis: Analysis) -> Advice | None:
     share, shares_cores = facts.share_of_step(avoidable_us), _ranks_share_cores(facts)
     # On one host's CPU both ends of a transfer wait for a core. That never explains most of a step.
     is_steady = share >= DOMINANT_SHARE and facts.steady_count >= STEPS_TO_RULE_OUT_CHANCE
-    if shares_cores and not (avoidable_us >= 2 * CROWDED_HOST_US and (is_steady or 2 * share >= 1)):
-        return None
+    least_us = 2 * CROWDED_HOST_US if shares_cores else 0.0
+    is_clear = not shares_cores or (avoidable_us >= least_us and (is_steady or 2 * share >= 1))
     best = next(iter(planned_changes(analysis)), None)
-    if share < LARGE_SHARE:
-        if best is None or facts.share_of_step(best.gain_us) < NOTABLE_SHARE or best.certainty != "likely":
+    if share < LARGE_SHARE or not is_clear:
+        if (
+            best is None
+            or cost_us < least_us
+            or facts.share_of_step(best.gain_us) < NOTABLE_SHARE
+            or best.certainty != "likely"
+        ):
             return None
         # The last bucket cannot be hidden, but the planner knows how to shorten it.
         splittable = True

@@ -79,7 +79,7 @@ def straggler(analysis: Analysis) -> Advice | None:
         for late_us, phase in zip(delay.late_us, phases, strict=True)
     ]
     if facts.steady_count < STEPS_TO_RULE_OUT_CHANCE:
-        if facts.share_of_step(cost_us) < DOMINANT_SHARE:
+        if facts.share_of_step(min(cost_us, delay.late_us[0])) < DOMINANT_SHARE:
             return None
         return Advice(
             severity="info",

@@ -88,18 +88,18 @@ def _first_data(host: HostEvents, layers: Spans, stretches: list[tuple[float, fl
     found: dict[int, _Data] = {}
     for position, (from_us, to_us) in enumerate(stretches):
         layer_us, layer, inputs = next(first_layers.between(from_us, to_us), (to_us, None, ()))
-        # The layers inside a compiled graph see the batch flattened.
-        if given := [given for _, _, given in graphs.between(from_us, layer_us)]:
-            data = _graph_data(next(filter(any, given), ()), parameter_shapes)
-        elif layer:
+        given = [given for _, _, given in graphs.between(from_us, layer_us)]
+        data = _graph_data(next(filter(any, given), ()), parameter_shapes)
+        if not (given or layer):
+            continue
+        # The layers inside a compiled graph see the batch flattened. A graph never calls `aten::linear`.
+        if layer and not data and (not given or layer == "aten::linear"):
             data = _layer_data(layer, inputs)
             # Attention moves the batch out of the first place before its first layer sees it.
             turned = (each[0][0] for _, _, each in turns.between(from_us, layer_us) if each and each[0])
             data = data and next(
                 (one for one in turned if len(one.shape) > 2 and sorted(one.shape) == sorted(data.shape)), data
             )
-        else:
-            continue
         _, layer, inputs = next(sequence_layers.between(from_us, to_us), (to_us, None, ()))
         batch_first = _batch_first(data, layer, inputs) if data and layer else data
         found[position] = _Data(batch_first, is_sequence_first=batch_first != data)
@@ -108,10 +108,13 @@ def _first_data(host: HostEvents, layers: Spans, stretches: list[tuple[float, fl
 
 def _graph_data(inputs: Inputs, parameter_shapes: set[Shape]) -> Tensor | None:
     """A compiled graph is given its data among its parameters and buffers. Token ids are the surest sign."""
-    others = [one for tensors in inputs for one in tensors if len(one.shape) > 1 and one.shape not in parameter_shapes]
+    given = [one for tensors in inputs for one in tensors]
+    others = [one for one in given if len(one.shape) > 1 and one.shape not in parameter_shapes]
     if ids := [one for one in others if one.is_index]:
         return max(ids, key=lambda one: one.elements)
-    return max(others, key=lambda one: one.elements) if len({one.shape[0] for one in others}) == 1 else None
+    # A vector of integers is either labels, which agree with the batch, or packed tokens, which have none.
+    sizes = {one.shape[0] for one in (*others, *(one for one in given if one.is_index and one.shape))}
+    return max(others, key=lambda one: one.elements) if others and len(sizes) == 1 else None
 
 
 def _batch_first(data: Tensor, layer: str, inputs: Inputs) -> Tensor:

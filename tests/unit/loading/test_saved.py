@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from ddp_buckets_plugin.errors import InputError, UsageError
 from ddp_buckets_plugin.loading.saved import is_saved_report, load_saved_run
@@ -86,3 +87,10 @@ def test_traces_and_folders_are_not_saved_reports(tmp_path):
     plain.write_text(json.dumps(build_traces()[0]))
 
     assert not any(is_saved_report(str(path)) for path in (tmp_path, plain, write_run(tmp_path)[0], "s3://bucket/run"))
+
+
+def test_a_report_with_a_cap_for_each_wrapper_opens(tmp_path):
+    run = run_report()
+    run = replace(run, buckets=replace(run.buckets, wrapper_caps={0: run.buckets.cap, 1: run.buckets.cap}))
+
+    assert load_saved_run(saved(tmp_path, run)) == run

@@ -85,9 +85,13 @@ def test_the_late_h100_is_named_with_its_cause():
     assert (found.id, found.ranks) == ("straggler", (1,))
     # The rank that is next to last takes up the rest.
     assert 9700 / 2 < found.cost_us_per_step < 9700
-    assert "optimizer's step. For most of that time its GPU waits for kernel launches." in found.detail
+    assert "its GPU waits for kernel launches in or after the optimizer's step." in found.detail
 
 
 @pytest.mark.parametrize("folder", ["cases/healthy", "cases/healthy_batch64", "traces/ddp-resnet18-bf16-mi300x-ws8"])
 def test_a_healthy_run_raises_no_warning(folder):
     assert [one.id for one in report_of(folder).findings if one.severity != "info"] == []
+
+
+def test_packed_tokens_are_no_batch_and_a_rotary_table_is_not_taken_for_one():
+    assert report_of("sharded/nanogpt-h100-ws8").summary.samples_per_step is None

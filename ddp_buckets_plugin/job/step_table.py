@@ -53,6 +53,8 @@ class RankSteps(Struct, frozen=True, kw_only=True):
     passes: Amounts
     elements: Amounts
     layers: Amounts
+    #: The part of its compute in the optimizer's phase that differs from other ranks' by design.
+    own_update_us: Times | None = None
     #: Equal for ranks that do the same work. Only those are compared with each other.
     work_kind: Hashable = None
     #: The share of its time in which it waited for a CPU core, where that was measured.
@@ -73,6 +75,12 @@ class StepTable:
         self.wait_us, self.passes, self.elements, self.layers = (
             np.array([getattr(own, name)[at] for own, at in zip(owners, rows, strict=True)], np.float64)
             for name in ("wait_us", "passes", "elements", "layers")
+        )
+        self.own_update_us = np.array(
+            [
+                np.zeros(len(at)) if own.own_update_us is None else own.own_update_us[at]
+                for own, at in zip(owners, rows, strict=True)
+            ]
         )
         self.cpu_wait_share = np.array([own.cpu_wait_share for own in owners], np.float64)
         kinds: dict[Hashable, int] = {}

@@ -110,6 +110,7 @@ def _time_rank(matching: Matching, split: JobSplit, rank: int, own: RankSummary)
         elements=own.work.elements[kept],
         layers=own.work.layers[kept].astype(np.float64),
         # A rank whose stage is not known has no peers.
+        own_update_us=activity.own_update_us[kept],
         work_kind=split.stages.get(rank, -1 - rank) if own.axes.pipeline != 1 else None,
         cpu_wait_share=None if record is None or record.cpu_wait_pct is None else record.cpu_wait_pct / 100,
         transfer_us=(transfer_us + wait_us * is_blind)[kept],

@@ -1,5 +1,6 @@
 """The numbers that people type, on a command line or in the tab."""
 
+import math
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -17,12 +18,8 @@ class NumberRange(NamedTuple):
 
     def parse(self, text: str) -> float:
         """Raise ValueError with what was expected."""
-        bounds = msgspec.Meta(
-            gt=self.lowest if self.above else None,
-            ge=None if self.above else self.lowest,
-            le=self.highest,
-            multiple_of=1 if self.whole else None,
-        )
+        lowest = math.nextafter(self.lowest, math.inf) if self.above else self.lowest
+        bounds = msgspec.Meta(ge=lowest, le=self.highest, multiple_of=1 if self.whole else None)
         try:
             number: float = msgspec.convert(float(text), Annotated[float, bounds])
         except (ValueError, msgspec.ValidationError):

@@ -4,6 +4,7 @@ A delay often lies between the profiler's annotations, so each phase lasts until
 forward, and whatever follows the optimizer until the step ends counts as optimizer.
 """
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import zip_longest
 
@@ -104,8 +105,10 @@ def _marks(trace: Trace) -> list[tuple[float, int]]:
     phases = [phase for phase in trace.phases if phase.kind in _BEGINS]
     has_forward = any(_BEGINS[phase.kind] == FORWARD for phase in phases)
     has_input = any(phase.kind == "input" for phase in phases)
-    marks = [(step.start_us, INPUT if has_forward or has_input else FORWARD) for step in trace.steps]
-    backward_end_us = -np.inf
+    # Without a label for either, loading the input cannot be told from the forward pass.
+    first = INPUT if has_forward or has_input else FORWARD
+    marks = [(step.start_us, first) for step in trace.steps]
+    backward_end_us, step_ends_us = -np.inf, [*(step.end_us for step in trace.steps), np.inf]
     for phase, following in zip_longest(phases, phases[1:]):
         # A checkpoint runs its forward again inside the backward pass.
         if phase.start_us >= backward_end_us:
@@ -114,8 +117,10 @@ def _marks(trace: Trace) -> list[tuple[float, int]]:
             marks.append((phase.end_us, FORWARD))
         if phase.kind == "backward" and phase.end_us > backward_end_us:
             backward_end_us = phase.end_us
-            accumulates = following is not None and following.kind != "optimizer"
-            marks.append((phase.end_us, INPUT if accumulates else OPTIMIZER))
+            # What follows a step's last pass lies after its collectives, with or without an optimizer.
+            step_end_us = step_ends_us[bisect_left(step_ends_us, phase.end_us)]
+            accumulates = following is not None and following.kind != "optimizer" and following.start_us < step_end_us
+            marks.append((phase.end_us, first if accumulates else OPTIMIZER))
     return sorted(marks, key=lambda mark: mark[0])
 
 

@@ -98,6 +98,8 @@ class StepActivity(Struct, frozen=True, kw_only=True):
     compute_us: Times
     communication_us: Times
     exposed_us: Times
+    #: The compute of an optimizer that gives each rank other parameters to update.
+    own_update_us: Times
     causes: OwnCauses
 
 
@@ -302,7 +304,10 @@ def _follows_call_of_same_pass(trace: Trace, launch_us: Times) -> Flags:
 
 def _step_activity(trace: Trace, activity: RankActivity) -> StepActivity:
     steps_us = activity.step_start_us, activity.step_end_us
+    spans = [(one.start_us, one.end_us) for one in trace.phases if one.label == "ZeroRedundancyOptimizer"]
+    updates = Intervals.union(*on_device(trace, np.array(spans).reshape(-1, 2), trace.compute).T)
     return StepActivity(
+        own_update_us=updates.covered_us(*steps_us) - updates.apart_from_us(activity.compute, *steps_us),
         causes=own_causes(trace, activity),
         start_us=activity.step_start_us,
         end_us=activity.step_end_us,

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Struct
 
 from ddp_buckets_plugin.job.step_table import KeyTime, StepTable, lower_quartile, of, removable
-from ddp_buckets_plugin.model.causes import BACKWARD, CAUSES, COMMUNICATION, FORWARD, Cause
+from ddp_buckets_plugin.model.causes import BACKWARD, CAUSES, COMMUNICATION, FORWARD, OPTIMIZER, Cause
 from ddp_buckets_plugin.model.limits import (
     CROWDED_HOST_US,
     LARGE_SHARE,
@@ -54,6 +54,7 @@ class Delays:
     def __init__(self, table: StepTable, on_gpu: bool) -> None:
         self._table, self._on_gpu = table, on_gpu
         self._left_us = np.stack([table.by_phase(removable(cause)) for cause in _OWN_CAUSES], axis=2)
+        self._left_us[:, :, _OWN_CAUSES.index("compute"), OPTIMIZER] -= table.own_update_us
         #: Pauses in most steps, each time on another rank.
         pauses = self._take_shifting(_IDLE)
         #: Pauses or evaluations in a few steps.
@@ -114,7 +115,7 @@ class Delays:
         total_us = _totals(excess_us)
         usual_us = float(np.quantile(table.duration_us, 0.25))
         cells = total_us >= np.maximum(STALL_SHARE * usual_us, self._by_scheduler_us()[:, None])
-        struck = cells.any(axis=0)
+        struck = np.asarray(cells.any(axis=0))
         # The profiler starts up in the first step.
         if len(table.steps) < STEPS_TO_RULE_OUT_CHANCE or struck.mean() >= MOST or not struck[1:].any():
             return None

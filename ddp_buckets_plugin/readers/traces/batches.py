@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ddp_buckets_plugin.model.tensor import Shape, Tensor
+from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.trace import PassInput, Phase, Step
 from ddp_buckets_plugin.readers.traces.host import HostEvents, Spans
 from ddp_buckets_plugin.readers.traces.inputs import Inputs
@@ -106,7 +106,7 @@ def _first_data(host: HostEvents, layers: Spans, stretches: list[tuple[float, fl
     return found
 
 
-def _graph_data(inputs: Inputs, parameter_shapes: set[Shape]) -> Tensor | None:
+def _graph_data(inputs: Inputs, parameter_shapes: set[tuple[int, ...]]) -> Tensor | None:
     """A compiled graph is given its data among its parameters and buffers. Token ids are the surest sign."""
     given = [one for tensors in inputs for one in tensors]
     others = [one for one in given if len(one.shape) > 1 and one.shape not in parameter_shapes]

@@ -118,7 +118,9 @@ def test_on_one_hosts_cpu_exposed_communication_must_be_beyond_noise(second_host
 @pytest.mark.parametrize(("steps", "can_tell"), [(2, False), (3, True)])
 def test_on_one_hosts_cpu_a_third_of_the_step_takes_three_steps_to_tell(steps, can_tell):
     evidence = evidence_of(Job(link_bytes_per_s=1e8, steps=steps, forward_us_per_sample=20_000))
-    on_cpu = build_report(analysis_with(evidence, communication={"on_gpu": False}))
+    analysis = analysis_with(evidence, communication={"on_gpu": False})
+    analysis.better_settings = []
+    on_cpu = build_report(analysis)
 
     assert ("exposed-communication" in {one.id for one in on_cpu.findings}) == can_tell
     assert (blind_spot(on_cpu, "exposed-communication") is None) == can_tell

@@ -33,8 +33,8 @@ _WHY_UNKNOWN: dict[UnknownSync, str] = {
     ),
     "unexplained": f"Some gradients fit no collective's size, but calls that could hold them follow. {_SETTLE}",
     "unmatched": (
-        "The sizes of the calls do not add up to the gradients, as happens when tensor parallelism splits them or a "
-        "fused layer keeps its own. They cannot be followed."
+        "The sizes of the calls do not add up to the gradients, as happens when a fused layer keeps its own. They "
+        "cannot be followed."
     ),
     "no_shapes": "Without tensor shapes the gradients cannot be followed. Profile with `record_shapes=True`.",
     "deferred": (

@@ -44,19 +44,16 @@ def find_split(run: Run, matching: Matching) -> JobSplit:
     if pipeline != 1:
         # Ranks that only swap weights all look like first stages.
         stages = _stages(run, matching) if pipeline or any(one.sends_back for one in axes) else {}
-        firsts = Counter(stages.values())[0]
-        if pipeline is None and firsts and len(owners) == world_size:
-            pipeline = _share(world_size, firsts)
+        if pipeline is None and len(stages) == world_size:
+            pipeline = _share(world_size, Counter(stages.values())[0])
     if data and tensor and not pipeline:
         pipeline = _share(world_size, data * tensor)
     if data and pipeline and not tensor:
         tensor = _share(world_size, data * pipeline)
     replicas = _share(world_size, tensor * pipeline) if tensor and pipeline else None
-    unknown: str | None = None
-    if any(one.splits_samples for one in axes):
-        unknown = Reason.CONTEXT_PARALLEL
-    elif replicas is None or (replicas < world_size and data not in (None, replicas)):
-        unknown = Reason.AXES_UNCLEAR
+    unknown = next((one.unknown for one in axes if one.unknown), None)
+    if unknown or replicas is None or (replicas < world_size and data not in (None, replicas)):
+        unknown = unknown or Reason.AXES_UNCLEAR
     elif replicas > 1 and all(own.strategy == "other_distributed" for own in owners):
         if not any(own.trains for own in owners):
             return JobSplit(unknown=Reason.AXES_NEED_TRAINING)
@@ -77,19 +74,20 @@ def _share(ranks: int, parts: int) -> int | None:
 
 
 def _stages(run: Run, matching: Matching) -> dict[int, int]:
-    """The first stage sends no gradient back. Each other stage first receives from the one before it."""
+    """The first stage begins a step by sending. Each other stage first receives, from the one before it."""
     calls = matching.calls
-    messages = np.flatnonzero(calls.point_to_point).tolist()
-    senders = {
-        int(matching.label[row]): int(calls.rank[row]) for row in messages if calls.kinds[row].operation == "send"
-    }
-    before: dict[int, int | None] = {}
-    for row in messages:
-        if (kind := calls.kinds[row]).operation == "recv" and kind.role == "pipeline_parallel":
-            before.setdefault(int(calls.rank[row]), senders.get(int(matching.label[row])))
-    after = {earlier: rank for rank, earlier in before.items() if run.ranks[rank].axes.sends_back}
+    senders: dict[int, int] = {}
+    openings: dict[int, int] = {}
+    for row in np.flatnonzero(calls.point_to_point).tolist():
+        if calls.kinds[row].role == "pipeline_parallel":
+            openings.setdefault(int(calls.rank[row]), row)
+            if calls.kinds[row].operation == "send":
+                senders[int(matching.label[row])] = int(calls.rank[row])
+    firsts = {rank for rank, row in openings.items() if calls.kinds[row].operation == "send"}
+    after = {senders.get(int(matching.label[row])): rank for rank, row in openings.items() if rank not in firsts}
     stages: dict[int, int] = {}
-    for first in (rank for rank, own in run.ranks.items() if own.trains and not own.axes.sends_back):
+    # A window that opens within a step can begin with a gradient that is sent back.
+    for first in (rank for rank in firsts if not run.ranks[rank].axes.sends_back):
         rank, stages[first] = first, 0
         while rank in after:
             stages[after[rank]] = stages[rank] + 1

@@ -186,7 +186,11 @@ class Reason(str, Enum):
         "every rank, with `record_shapes=True`."
     )
     AXES_NEED_TRAINING = "The window has no backward pass, and only that shows what each group of ranks is for."
+    PASSES_OF_PARTS = (
+        "The rank runs several stages, or cuts its backward passes in two, so no pass shows all parameters."
+    )
     BUCKETS_OF_ONE_STAGE = "The buckets shown are those of another stage of the pipeline."
+    SILENT_AXIS = "A group is named for tensor or pipeline parallelism, but the trace shows no layer that uses it."
     CONTEXT_PARALLEL = "Under context parallelism each rank takes a part of every sample, which is not worked out."
 
     # Plans

@@ -168,8 +168,8 @@ class Axes(Struct, frozen=True, kw_only=True):
     has_several_stages: bool = False
     #: Whether its layers communicate in a way that is no axis: for experts, sharded tables or a gathered loss.
     exchanges: bool = False
-    #: Whether it has a context-parallel group, whose ranks each take a part of every sample.
-    splits_samples: bool = False
+    #: Why its groups leave open which ranks share their samples.
+    unknown: str | None = None
 
     @property
     def has_model_axis(self) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.collective import POINT_TO_POINT, Collective, group_size
+from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.reduction import MODEL_ROLES, UNIT_ROLES, Axes, Reduction, Role
 from ddp_buckets_plugin.model.trace import ProcessGroup, Trace
 
@@ -48,7 +49,7 @@ def with_axes(trace: Trace, reduction: Reduction) -> Reduction:
         for group in trace.header.groups
         if (match := _DESCRIBED.match(group.description or "")) and group.size != 1
     }
-    axes = Axes(data=data, splits_samples="context" in described)
+    axes = Axes(data=data, unknown=Reason.CONTEXT_PARALLEL if "context" in described else None)
     if (data or 1) == trace.header.world_size:  # Every rank is a replica.
         exchanges |= bool(in_forward or messages)
         return replace(reduction, roles=tuple(unnamed), axes=replace(axes, exchanges=exchanges))
@@ -58,7 +59,7 @@ def with_axes(trace: Trace, reduction: Reduction) -> Reduction:
     channels = _tensor_channels(in_forward, [call for call in in_backward if call.group not in of_data])
     if exchanges and not trace.header.groups:
         channels = set()  # Sharded tables scatter and gather too, and only the groups could tell them apart.
-    has_stages = "pipeline" in described or any(
+    has_stages = any(
         call.operation == "recv" and call.caller is None and trace.precedes_backward(call.launch_us)
         for call in messages
     )
@@ -74,7 +75,7 @@ def with_axes(trace: Trace, reduction: Reduction) -> Reduction:
 
     roles = tuple(purpose(call, role) for call, role in calls)
     split_layers = [call for call, role in zip(trace.collectives, roles, strict=True) if role == "tensor_parallel"]
-    if split_layers or "tensor" in described:
+    if split_layers or ("tensor" in described and in_backward):
         reduces = any(backward.sent_by for backward in reduction.passes)
         group = described.get("tensor") or _group_of(trace, split_layers[0], beside_data=data != 1 and reduces)
         members, rank = list(group.ranks or ()), trace.header.rank
@@ -86,6 +87,8 @@ def with_axes(trace: Trace, reduction: Reduction) -> Reduction:
         has_input = any(call.shape in leaves for call in messages)
         sends_back = any(call.operation == "send" and _follows_passes(trace, call.launch_us) for call in messages)
         axes = replace(axes, pipeline=stages, sends_back=sends_back, has_several_stages=not sends_back and has_input)
+    if ("tensor" in described and axes.tensor == 1) or ("pipeline" in described and not has_stages):
+        axes = replace(axes, unknown=Reason.SILENT_AXIS)
     exchanges |= bool(messages) and not has_stages
     exchanges |= bool(in_forward) and any(purpose(call, "other") == "other" for call in in_backward)
     return replace(reduction, roles=roles, axes=replace(axes, exchanges=exchanges))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Literal
 
+import numpy as np
 from msgspec import Struct
 
 from ddp_buckets_plugin.model.reasons import Reason
@@ -102,9 +103,13 @@ def whole_model(trace: Trace, reduction: Reduction, may_be_sharded: bool = True)
     if not trace.complete:
         buckets = Figure(None, Reason.BUCKETS_MAY_BE_LOST)
     trained_bytes = total_if_known(slot.tensor.size_bytes for slot in reduction.parameters)
-    sharded = may_be_sharded and {"all_gather", "reduce_scatter"} <= {call.operation for call in trace.collectives}
+    calls = zip(trace.collectives, reduction.roles, strict=True)
+    operations = {call.operation for call, role in calls if role != "tensor_parallel"}
+    sharded = may_be_sharded and {"all_gather", "reduce_scatter"} <= operations
     parameters = gradients = Figure(None, Reason.SEEMS_SHARDED if sharded else why_no_sizes(trace))
-    if trained_bytes and not sharded:
+    if reduction.axes.pipeline != 1 and trace.has_shapes and _trains_in_parts(trace, reduction):
+        parameters = gradients = Figure(None, Reason.PASSES_OF_PARTS)
+    elif trained_bytes and not sharded:
         parameters, gradients = Figure(trained_bytes, Reason.TRAINED_ONLY), gradient_figure(trained_bytes)
     return TensorMemory(
         parameters=parameters,
@@ -114,6 +119,16 @@ def whole_model(trace: Trace, reduction: Reduction, may_be_sharded: bool = True)
         duplicate_bytes=None,
         notes=(Reason.TRAINED_ONLY,) if parameters.size_bytes else (),
     )
+
+
+def _trains_in_parts(trace: Trace, reduction: Reduction) -> bool:
+    """Whether some backward passes store no gradient, or a step begins more gradients than any one pass has."""
+    if sum(phase.kind == "backward" for phase in trace.phases) > len(reduction.passes):
+        return True
+    leaves = [number for number, tensor in enumerate(trace.tensors) if tensor in trace.activation_leaves]
+    begun_us = trace.gradients.start_us[~trace.gradients.added & ~np.isin(trace.gradients.tensor, leaves)]
+    steps = np.searchsorted([update.start_us for update in trace.updates], begun_us)
+    return bool(trace.updates) and int(np.bincount(steps).max(initial=0)) > len(reduction.parameters)
 
 
 def observed_layout(_: Trace, reduction: Reduction, __: Assumptions) -> Buckets:

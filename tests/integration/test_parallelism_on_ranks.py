@@ -32,8 +32,9 @@ def sizes_of(run):
     ],
 )
 def test_two_replicas_of_a_split_model_have_torchs_figures(case, data, tmp_path):
+    flags = "--split-embedding" if data == "fsdp2" else ""
     # With six blocks the optimizer's list is too long for the profiler to keep its shapes.
-    truths = truths_of(case, tmp_path, f"{PROFILE} --layers 6 --replicas 2 --data {data}", ranks=4)
+    truths = truths_of(case, tmp_path, f"{PROFILE} --layers 6 --replicas 2 --data {data} {flags}", ranks=4)
     (run,) = load(tmp_path).runs
     is_tensor = case.startswith("tensor")
 
@@ -84,6 +85,24 @@ def two_stages(model, x, group, other):
             dist.recv(given := torch.empty_like(micro_batch), other, group)
             model(given.requires_grad_()).sum().backward()
             dist.send(given.grad, other, group)
+
+
+def two_stages_on_each_rank(model, x, *_):
+    """As under an interleaved schedule."""
+    rank, other, passes = dist.get_rank(), dist.get_rank() ^ 1, []
+    for stage, layers in ((rank, model[0]), (rank + 2, model[1:])):
+        if stage:
+            dist.recv(x := torch.empty_like(x), other)
+        passes.append((stage, x.requires_grad_(stage > 0), out := layers(x)))
+        if stage < 3:
+            dist.send(out.detach(), other)
+    for stage, given, out in reversed(passes):
+        gradient = torch.ones_like(out)
+        if stage < 3:
+            dist.recv(gradient, other)
+        out.backward(gradient)
+        if stage:
+            dist.send(given.grad, other)
 
 
 def swap(tensor, other):
@@ -148,6 +167,14 @@ def test_hand_written_code_on_gloo_shows_its_axes(passes, ranks, sizes, tmp_path
 
     assert (sizes_of(run), run.summary.samples_per_step, run.sync.status) == (sizes, BATCH * sizes[0], "synced")
     assert {rank.memory.parameter_bytes for rank in run.ranks} == {4 * (33 * 32 + 33 * 20 + 21 * 32)}
+
+
+def test_ranks_with_several_stages_have_no_figure_that_one_pass_would_give(tmp_path):
+    run_ranks(train, 2, str(tmp_path), two_stages_on_each_rank)
+    (run,) = load(tmp_path).runs
+
+    assert (sizes_of(run), run.summary.samples_per_step) == ((1, 1, 2), None)
+    assert [rank.memory.parameter_bytes for rank in run.ranks] == [None, None]
 
 
 @pytest.mark.parametrize("passes", [gradients_in_a_ring, gossip])

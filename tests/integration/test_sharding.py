@@ -37,10 +37,10 @@ IGNORING = {f"{name} ignoring": ShardedJob(name, ignores_head=True) for name in 
 DOUBTFUL = {
     "first pass": (ShardedJob("fsdp2", passes=2, quiet=(1,), hidden=(70,)), "last backward pass"),
     "apart": (ShardedJob("fsdp2", beside="nothing", hidden=(70,)), "no call joins the groups"),
-    "tensor": (ShardedJob("fsdp2", beside="tensor", hidden=(70,)), "tensor parallelism"),
     "no shapes": (ShardedJob("fsdp2", shapes=False, hidden=(70,)), "record_shapes=True"),
 }
 JOBS = FSDP | ZERO | IGNORING | {name: job for name, (job, _) in DOUBTFUL.items()} | {"by hand": ShardedJob("by_hand")}
+JOBS["tensor"] = ShardedJob("fsdp2", beside="tensor", hidden=(70,))
 
 
 @pytest.fixture(scope="module")
@@ -122,6 +122,7 @@ def test_tensor_parallel_calls_are_told_from_the_units(job):
 
     # The block all-reduces a batch of 4 × 5 × 37 floats in each pass.
     assert sent(run, "tensor_parallel") == (2, 2 * 4 * 5 * 37 * 4)
+    assert (run.report.parallelism.data, run.report.parallelism.tensor, run.report.sync.status) == (2, 2, "synced")
     assert sorted(unit.bytes for unit in run.report.buckets.observed) == sorted(truth["units"])
     assert run.report.ranks[0].memory.parameter_bytes == truth["parameter_bytes"]
 

@@ -15,7 +15,7 @@ from ddp_buckets_plugin.model.trace import NO_INDEX, Gradients, Indices, Phase, 
 from ddp_buckets_plugin.readers.traces.collector import Numbering
 from ddp_buckets_plugin.readers.traces.device import Kernels
 from ddp_buckets_plugin.readers.traces.host import HostEvents, Rows, Spans, latest, look_up, take
-from ddp_buckets_plugin.readers.traces.vocabulary import DTENSOR_NAMES, MODULE_PREFIX, EventKind
+from ddp_buckets_plugin.readers.traces.vocabulary import DTENSOR_NAMES, MODULE_PREFIX, NODE_PREFIX, EventKind
 
 _ACTIONS = {
     EventKind.COPY_IN: ReducerAction.COPY_IN,
@@ -60,6 +60,16 @@ def _local_rows(host: HostEvents, bodies: Spans) -> Rows:
         stores = host.spans(EventKind.DETACH, EventKind.UPDATE, EventKind.WRITE)
         body = bodies.around(stores.thread, stores.middle_us)
         rows[body[body >= 0]] = stores.rows[body >= 0]
+        # An embedding that is split by rows gets a whole gradient all the same, but its lookup is given the shard.
+        layers = host.spans(EventKind.LAYER)
+        lookups = layers.where(layers.name == host.collected.names.get("aten::embedding", NO_INDEX))
+        inner = np.flatnonzero(lookups.parent >= 0)
+        tables = (inputs[:1] for inputs in host.inputs(lookups.rows[lookups.parent[inner]]))
+        shards = dict(zip(tables, lookups.rows[inner].tolist(), strict=True))
+        nodes = host.nodes.where(host.role[host.nodes.rows] == EventKind.NODE)
+        maker = take(nodes.name, latest(nodes.thread, nodes.start_us, bodies.thread, bodies.start_us), NO_INDEX)
+        for at in np.flatnonzero(maker == host.collected.names.get(NODE_PREFIX + "EmbeddingBackward0", NO_INDEX)):
+            rows[at] = shards.get(host.inputs(rows[at : at + 1])[0][:1], rows[at])
     return rows
 
 

@@ -106,7 +106,7 @@ def main(words=None):
     parser.add_argument("folder", type=Path)
     parser.add_argument("--net", choices=NETS, default="gpt")
     parser.add_argument("--data", choices=("ddp", "fsdp2", "manual"), help="for the cases that split the model")
-    for flag in ("profile", "views", "float32"):
+    for flag in ("profile", "views", "float32", "split-embedding"):
         parser.add_argument(f"--{flag}", action="store_true")
     for flag, default in NUMBERS.items():
         parser.add_argument(f"--{flag}", type=int, default=default)

@@ -75,9 +75,12 @@ class Split:
         return nn.Sequential(*first, *body.blocks[self.part * share : (self.part + 1) * share], *last)
 
     def _split_layers(self, net):
+        from torch.distributed.tensor import Replicate
         from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
         width, inner = self.args.width, 4 * self.args.width // self.parts.size()
+        if self.args.case == "tensor" and self.args.split_embedding:
+            parallelize_module(net[0], self.parts, {"embed": RowwiseParallel(input_layouts=Replicate())})
         for block in net[0].blocks:
             if self.args.case == "tensor":
                 parallelize_module(block, self.parts, {"up": ColwiseParallel(), "down": RowwiseParallel()})

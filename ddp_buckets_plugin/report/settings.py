@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
+from msgspec.structs import replace
+
 from ddp_buckets_plugin.advice.frameworks import framework_of
 from ddp_buckets_plugin.advice.layout import name_split
 from ddp_buckets_plugin.model.record import Record
@@ -46,8 +48,8 @@ def _shown_by_the_work(facts: Facts) -> Iterator[tuple[str, object]]:
     """None stands for a setting that the trace does not show."""
     work, buckets = facts.evidence.run.ranks[facts.evidence.reference_rank].work, facts.buckets
     yield "strategy", facts.strategy
-    if facts.evidence.split.has_model_axis:
-        yield "parallelism", name_split(facts.parallelism).lower()
+    if facts.parallelism.data and (facts.world_size or 1) > 1:
+        yield "model_split", name_split(replace(facts.parallelism, data=1)).lower() or "none"
     yield "accumulation", work.passes_per_update
     if facts.uses_ddp and buckets.syncs_per_step and work.passes_per_update:
         yield "no_sync", buckets.syncs_per_step < work.passes_per_update

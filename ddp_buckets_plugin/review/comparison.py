@@ -31,6 +31,7 @@ _OPENINGS: dict[Outcome, str] = {
 _DIFFERENT_WORK = "so a step is not the same work, and throughput is the fairer figure."
 _SETTING_CAVEATS = {
     "world_size": f"The world sizes differ, {_DIFFERENT_WORK}",
+    "model_split": f"The model is split differently, {_DIFFERENT_WORK}",
     "batch_size": f"The batch sizes differ, {_DIFFERENT_WORK}",
     "accumulation": f"The numbers of accumulation passes differ, {_DIFFERENT_WORK}",
     "input_shape": f"The samples differ in shape, {_DIFFERENT_WORK}",
@@ -116,7 +117,9 @@ def on_shared_ranks(base: RunReport, run: RunReport) -> tuple[RunReport, RunRepo
 
 
 def is_same_work(settings: Sequence[SettingChange]) -> bool:
-    return not {"world_size", "batch_size", "accumulation", "input_shape"} & {each.name for each in settings}
+    return not {"world_size", "model_split", "batch_size", "accumulation", "input_shape"} & {
+        each.name for each in settings
+    }
 
 
 def _context(base: RunReport, run: RunReport) -> tuple[SettingChange, ...]:

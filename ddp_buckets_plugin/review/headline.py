@@ -15,7 +15,7 @@ _TOO_NOISY = 1.2
 #: The settings that can move each cause, the strongest lever first.
 _SENDING = (
     *("no_sync", "accumulation", "strategy", "comm_hook", "param_dtype", "reshard_after_forward"),
-    *("broadcast_buffers", "world_size", "backend"),
+    *("broadcast_buffers", "model_split", "world_size", "backend"),
 )
 _LEVERS = {
     "transfer": (*_SENDING, "bucket_cap_mb", "batch_size"),

@@ -108,7 +108,7 @@ def _scale(scaler: Scaler, settings: WhatIf, added_bytes: int | None) -> Scale:
         budget_bytes=None if budget is None else max(round(budget), 0),
         simplest_fit=simplest.strategy if simplest else None,
         fit_summary=_fit_summary(scaler, settings, curves, simplest),
-        hiding_summary=_hiding_summary(chosen) if chosen else None,
+        hiding_summary=_hiding_summary(chosen) if chosen and not scaler.split.has_model_axis else None,
     )
 
 

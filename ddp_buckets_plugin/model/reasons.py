@@ -113,6 +113,14 @@ class Reason(str, Enum):
         "iteration on, for example with `schedule(wait=1, warmup=2, active=3)`."
     )
     CUT_BEFORE_PASS = "The trace is cut off before a whole backward pass."
+    UPDATES_WITHOUT_SENDING = "The optimizer steps in the window, but DDP sends no gradients, so no bucket shows."
+    EVENTS_WITHOUT_TOTALS = (
+        "The PyTorch that wrote this trace left the allocator's totals out of its memory events. Use a current one."
+    )
+    LINK_NEEDS_RANKS = (
+        "Without every rank's trace, transfers cannot be told from waiting, so the link's speed is unknown. Profile "
+        "every rank, save a link test with the run, or give the speed."
+    )
     NO_PASS_SENDS = (
         "No backward pass in the window sent its gradients, as happens under `no_sync()`. Profile a window that "
         "includes an optimizer step."

@@ -299,6 +299,8 @@ class Trace(Struct, frozen=True, kw_only=True):
     stray_kernels: int = 0
     scaler_updates_us: tuple[float, ...] = ()
     has_batch_norm: bool = False
+    #: Whether it was profiled with Python's stacks.
+    has_stacks: bool = False
     updates: tuple[Update, ...] = ()
     checkpoints_per_pass: int = 0
     #: Copies and fills on the GPU.

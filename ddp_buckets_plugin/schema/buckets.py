@@ -90,6 +90,8 @@ class Buckets(Struct, frozen=True, kw_only=True):
     #: The rank whose trace the layout was read from.
     rank: int | None = None
     total_bytes: int | None = None
+    #: The dense gradients of parameters that DDP does not hold.
+    outside_bytes: int | None = None
     wrappers: int = 0
     rebuilds: Rebuilds = Rebuilds()
     #: Backward passes in each optimizer step that sent their buckets.

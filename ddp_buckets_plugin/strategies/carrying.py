@@ -1,7 +1,7 @@
 """Which collective carried each gradient of a backward pass: a bucket, a call that the script makes, or none."""
 
 import math
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from itertools import pairwise
@@ -38,6 +38,8 @@ def follow_gradients(trace: Trace, reduction: Reduction) -> list[Carried]:
     launches_us = [call.launch_us for call in trace.collectives]
     starts_us = [*(float(trace.gradients.start_us[one.first_gradient]) for one in reduction.passes), math.inf]
     update_starts_us = [update.start_us for update in trace.updates]
+    # A compiled backward pass may reduce each gradient itself, before autograd stores it.
+    backward_starts_us = [phase.start_us for phase in trace.phases if phase.kind == "backward"]
     followed = []
     for backward, (start_us, next_us) in zip(reduction.passes, pairwise(starts_us), strict=True):
         # A call counts until the optimizers that follow the pass have finished.
@@ -54,13 +56,25 @@ def follow_gradients(trace: Trace, reduction: Reduction) -> list[Carried]:
             followed.append(Carried(in_buckets=in_buckets))
             continue
         roles = (*OPEN_ROLES, "unit_reduce") if reduction.shards and reduction.shards.by_hand else OPEN_ROLES
-        own = [call for call in calls if reduction.roles[call] in roles and reduces(trace.collectives[call])]
+        began_us = (
+            backward_starts_us[max(bisect_right(backward_starts_us, start_us) - 1, 0)]
+            if backward_starts_us
+            else start_us
+        )
+        early = [
+            i for i in range(bisect_left(launches_us, began_us), calls.start) if _is_compiled(trace.collectives[i])
+        ]
+        own = [call for call in (*early, *calls) if reduction.roles[call] in roles and reduces(trace.collectives[call])]
         followed.append(_match(trace, backward, in_buckets, own))
     return followed
 
 
 def reduces(call: Collective) -> bool:
     return call.operation in _REDUCTIONS and call.group_size != 1
+
+
+def _is_compiled(call: Collective) -> bool:
+    return call.caller == "CompiledFunctionBackward"
 
 
 def gradient_tensors(trace: Trace, backward: BackwardPass) -> list[Tensor | None]:
@@ -118,7 +132,7 @@ def _match(trace: Trace, backward: BackwardPass, in_buckets: frozenset[int], cal
         # Without shapes, only as many calls as gradients prove anything.
         countable = trace.has_shapes or len(calls) == len(tensors) - len(in_buckets)
         queue = by_size[call.elements if trace.has_shapes else None]
-        if countable and queue and hooks_us[queue[0]] <= call.launch_us:
+        if countable and queue and (hooks_us[queue[0]] <= call.launch_us or _is_compiled(call)):
             by_hand[index] = (queue.popleft(),)
             del left[by_hand[index][0]]
     for index in (index for index in calls if index not in by_hand and left and trace.has_shapes):

@@ -63,6 +63,7 @@ class Hardware(Struct, frozen=True, kw_only=True):
     link: Link | None
     #: What the user or a link test says of the link, else the bus bandwidth that it reached.
     link_gbit: float | None
+    is_link_stated: bool
     #: The speeds of the link tests within a host and between hosts.
     tested_host_gbit: float | None
     tested_network_gbit: float | None
@@ -73,6 +74,11 @@ class Hardware(Struct, frozen=True, kw_only=True):
     @property
     def spans_hosts(self) -> bool:
         return self.ranks > self.ranks_per_host
+
+    def knows_link(self, settings: WhatIf) -> bool:
+        """With ranks missing, the run's own transfers hold an unknown amount of waiting."""
+        is_given = settings.link_gbit != self.link_gbit or settings.host_link_gbit or settings.network_gbit
+        return bool(is_given or self.is_link_stated or not self.ranks_missing)
 
     def ranks_of(self, settings: WhatIf) -> int:
         return settings.ranks or self.ranks
@@ -174,6 +180,7 @@ def measure_hardware(evidence: Evidence, has_other_ranks: bool) -> Hardware:
         ranks_missing=ranks_missing,
         link=link,
         link_gbit=evidence.assumptions.link_gbit or max([*speeds, sold_gbit(tested) if tested else 0.0]) or None,
+        is_link_stated=bool(evidence.assumptions.link_gbit or tested),
         tested_host_gbit=sold_gbit(within) if within and within.test and within.test.spans_hosts is False else None,
         tested_network_gbit=sold_gbit(across) if across and across.test and across.test.spans_hosts else None,
         copy_us_per_byte=_measure_copying(evidence),

@@ -110,6 +110,9 @@ class Scaler:
             return Reason.BATCH_TIME_NEEDS_REPLAY
         if planner.refusal and self._moves(settings) and not planner.passes:
             return planner.refusal
+        changes_job = self._moves(settings) or settings.ranks != planner.current.ranks
+        if changes_job and not planner.hardware.knows_link(settings):
+            return Reason.LINK_NEEDS_RANKS
         return None if self._is_as_run(settings) else planner.why_no_time(settings)
 
     def why_no_memory(self, settings: WhatIf, added_bytes: int | None) -> str | None:

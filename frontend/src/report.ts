@@ -140,6 +140,7 @@ export interface Buckets {
   first_iteration: Bucket[];
   rank: number | null;
   total_bytes: number | null;
+  outside_bytes: number | null;
   wrappers: number;
   rebuilds: Rebuilds;
   syncs_per_step: number | null;

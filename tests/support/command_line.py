@@ -27,3 +27,7 @@ def ddp_buckets(*arguments):
 def flowing(text):
     """Undo the wrapping of lines."""
     return " ".join(text.split())
+
+
+def help_of(command):
+    return ddp_buckets(command, "--help").stdout

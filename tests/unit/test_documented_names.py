@@ -1,14 +1,13 @@
 """The flags and imports that the manual shows are public, so each must exist."""
 
 import argparse
-import contextlib
-import io
 import pkgutil
 import re
 from pathlib import Path
 
-from ddp_buckets_plugin.cli.main import COMMANDS, main
+from ddp_buckets_plugin.cli.main import COMMANDS
 from ddp_buckets_plugin.server.loader import DdpBucketsLoader
+from tests.support.command_line import help_of
 
 ROOT = Path(__file__).parents[2]
 #: The other pages are for maintainers.
@@ -17,12 +16,6 @@ MANUAL = "\n".join(
     for path in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))
     if path.stem not in ("code", "testing", "benchmarks")
 )
-
-
-def help_of(command):
-    with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
-        main([command, "--help"])
-    return text.getvalue()
 
 
 def test_every_flag_that_follows_a_command_is_one_of_its_flags():

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from ddp_buckets_plugin.advice.causes import IN_PHASE, name_place
 from ddp_buckets_plugin.advice.evidence import lacks
-from ddp_buckets_plugin.advice.findings.rule import Advice, finding, of_the_step, priced, warning_if
+from ddp_buckets_plugin.advice.findings.rule import Advice, finding, of_the_step, priced, stack_hint, warning_if
 from ddp_buckets_plugin.advice.frameworks import framework_of, trainer_lines
 from ddp_buckets_plugin.job.step_table import StepTable, removable
 from ddp_buckets_plugin.model.causes import BACKWARD, FORWARD, PHASES, Cause, Place
@@ -32,9 +32,7 @@ HOST_WORK: dict[Cause, tuple[str, str, str, str | None]] = {
     "host": (
         "work on the host",
         "Take the host's work out of the step",
-        "First find its line, by profiling with `with_stack=True`. If it is your code, run it less often, "
-        "on the device, "
-        "or in a DataLoader worker or another thread.",
+        "If it is your code, run it less often, on the device, or in a DataLoader worker or another thread.",
         None,
     ),
     "copy": (
@@ -245,7 +243,7 @@ def host_work(analysis: Analysis) -> Advice | None:
         severity=cost.severity(change),
         title=f"{of_the_step(facts, cost.mean_us)} goes to {what}",
         detail=f"The model makes no progress during that time. It includes {_places(cost)}.",
-        fix=fix,
+        fix=fix + stack_hint(facts) if cost.cause == "host" else fix,
         code=code,
         cost_us_per_step=cost.mean_us,
         change=change,

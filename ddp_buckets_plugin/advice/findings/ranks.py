@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from ddp_buckets_plugin.advice.causes import describe_cause
 from ddp_buckets_plugin.advice.findings.idle import HOST_WORK
-from ddp_buckets_plugin.advice.findings.rule import Advice, finding, priced
+from ddp_buckets_plugin.advice.findings.rule import Advice, finding, priced, stack_hint
 from ddp_buckets_plugin.advice.frameworks import sampler_caveat
 from ddp_buckets_plugin.advice.plans.balance import make_balance
 from ddp_buckets_plugin.model.causes import PHASES, Cause, StepPhase
@@ -174,7 +174,7 @@ def shifting_straggler(analysis: Analysis) -> Advice | None:
     elif found.excess.key.cause in ("gc", "host"):
         _, action, fix, code = HOST_WORK["gc"]
         if found.excess.key.cause == "host":
-            why += " That is most often Python's garbage collection; `with_stack=True` would show the line."
+            why += f" That is most often Python's garbage collection.{stack_hint(facts)}"
     else:
         action, fix = "Even out the ranks' hosts", _FIXES_BY_CAUSE.get(found.excess.key.cause, _FIXES[None])
         fix = (
@@ -225,10 +225,7 @@ def periodic_stall(analysis: Analysis) -> Advice | None:
         _, action, fix, code = HOST_WORK[cause]
     else:
         action, code = "Move the stall into the background", _SAVE_IN_BACKGROUND
-        fix = (
-            "If that is a checkpoint or a log, write it from another thread, or less often. If not, "
-            "`with_stack=True` names the line."
-        )
+        fix = f"If that is a checkpoint or a log, write it from another thread, or less often.{stack_hint(facts)}"
     weight = f"Over this window that adds {format_time(cost_us)} to the mean step."
     if not recurs:
         weight, fix = "The window shows it once.", f"First profile more steps, to see whether it recurs. {fix}"

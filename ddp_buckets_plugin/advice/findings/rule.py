@@ -73,6 +73,10 @@ def removing(facts: Facts, action: str, choice: Choice, most_us: float | None, s
     return priced(action, facts.table.without(choice, most_us), most_us, sure) if facts.table and most_us else None
 
 
+def stack_hint(facts: Facts) -> str:
+    return "" if facts.evidence.reference.trace.has_stacks else " Profile with `with_stack=True` to see the line."
+
+
 def warning_if(condition: bool) -> Severity:
     return "warning" if condition else "info"
 

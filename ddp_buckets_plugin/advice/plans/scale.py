@@ -198,6 +198,7 @@ def _notes(scaler: Scaler, settings: WhatIf) -> list[str]:
     per_host, network_gbit = settings.ranks_per_host or hardware.ranks_per_host, hardware.network_gbit(settings)
     if (
         network_gbit
+        and not hardware.ranks_missing
         and not (hardware.spans_hosts or settings.network_gbit)
         and settings.link_gbit == hardware.link_gbit
     ):

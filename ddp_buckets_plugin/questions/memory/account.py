@@ -242,10 +242,7 @@ def _rank_memory(
 def _peaks(usage: Usage) -> tuple[Figure, Figure]:
     allocator = usage.allocator
     if allocator is None:
-        unknown = Figure(
-            None,
-            Reason.NO_ALLOCATOR_TOTALS,
-        )
+        unknown = Figure(None, Reason.EVENTS_WITHOUT_TOTALS if usage.lacks_totals else Reason.NO_ALLOCATOR_TOTALS)
         return unknown, unknown
     note: str = Reason.PEAK_OF_WINDOW
     if allocator.source == "recorded":

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.record import Record, RecordedGpu
 from ddp_buckets_plugin.model.reduction import Reduction
-from ddp_buckets_plugin.model.trace import CPU, Device, Trace
+from ddp_buckets_plugin.model.trace import CPU, NO_SIZE, Device, Trace
 from ddp_buckets_plugin.rank.memory.blocks import Blocks, allocator_blocks
 from ddp_buckets_plugin.rank.memory.optimizer import derive_optimizer_state, with_master_copy
 from ddp_buckets_plugin.rank.memory.peak import MemoryTimeline, PeakSummary
@@ -51,6 +51,8 @@ class Usage(Struct, frozen=True, kw_only=True):
     data_parallel: bool
     #: That of its GPU; of host memory when it has none.
     allocator: Allocator | None
+    #: Whether its memory events come without the allocator's totals, as those of old releases of torch do.
+    lacks_totals: bool = False
     other_gpus: dict[int, OtherGpuUse]
     tensors: TensorMemory
     #: None where the allocator's events are not known.
@@ -92,6 +94,7 @@ def usage_of(trace: Trace, reduction: Reduction, tensors: TensorMemory) -> Usage
         ordinal=ordinal,
         device=_device(trace, ordinal, recorded),
         visible_gpus=max(len(trace.header.devices), len(visible)),
+        lacks_totals=bool(len(totals := trace.allocations.allocated_bytes) and (totals == NO_SIZE).all()),
         data_parallel=any(phase.kind == "data_parallel_forward" for phase in trace.phases),
         allocator=allocator,
         other_gpus={} if ordinal is None else _other_gpus(trace, ordinal),

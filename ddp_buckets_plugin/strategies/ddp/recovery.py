@@ -221,7 +221,7 @@ def _why_no_buckets(trace: Trace, passes: CutPasses, early: CutPasses) -> str:
     if not trace.complete:
         return Reason.CUT_BEFORE_PASS
     if passes:
-        return Reason.NO_PASS_SENDS
+        return Reason.UPDATES_WITHOUT_SENDING if trace.updates else Reason.NO_PASS_SENDS
     return Reason.NO_BACKWARD_PASS
 
 

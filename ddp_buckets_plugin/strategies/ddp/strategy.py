@@ -12,6 +12,7 @@ from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.reduction import BackwardPass, Reduction
 from ddp_buckets_plugin.model.run import Assumptions
 from ddp_buckets_plugin.model.statistics import median_of
+from ddp_buckets_plugin.model.tensor import total_if_known
 from ddp_buckets_plugin.model.trace import ReducerAction, Trace
 from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.schema.buckets import Agreement, Bucket, Buckets, Cap, Rebuilds
@@ -35,6 +36,9 @@ def ddp_layout(trace: Trace, reduction: Reduction, assumptions: Assumptions) -> 
     buckets = replace(observed_layout(trace, reduction, assumptions), unknown=_unknown(trace, reduction))
     if can_predict(reduction.wrappers) and reduction.omissions is None:
         buckets = _with_prediction(buckets, reduction, assumptions.bucket_cap_mb)
+    dense_bytes = total_if_known(slot.tensor.size_bytes for slot in reduction.parameters if not slot.sparse)
+    if dense_bytes and buckets.total_bytes and not reduction.omissions:
+        buckets = replace(buckets, outside_bytes=max(dense_bytes - buckets.total_bytes, 0))
     return _with_overheads(buckets, trace, reduction)
 
 

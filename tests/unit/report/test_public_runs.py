@@ -36,7 +36,9 @@ def finding_ids(report):
 def test_gpu_runs_have_the_expected_buckets(name):
     expected = json.loads((DATA / "traces/expected.json").read_text())[name]
     report = report_of(f"traces/{name}")
-    kind = {"none": "single_process", None: "other_distributed"}.get(report.strategy, report.strategy)
+    kind = {"none": "single_process", None: "other_distributed", "manual": "other_distributed"}.get(
+        report.strategy, report.strategy
+    )
     assert (kind, report.world_size) == (expected["kind"], expected["world_size"])
     assert [bucket.bytes for bucket in report.buckets.observed] == expected["bucket_bytes"]
     assert "layout-mismatch" not in finding_ids(report)

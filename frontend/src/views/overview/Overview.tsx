@@ -34,9 +34,15 @@ function facts(report: RunReport): string {
     summary.samples_per_s !== null && `${formatPace(summary.samples_per_s)} samples/s`,
     summary.elements_per_s !== null && `${formatPace(summary.elements_per_s)} input elements/s`,
     summary.unprofiled_step_us !== null && `${formatTime(summary.unprofiled_step_us)} without the profiler`,
-    buckets.total_bytes ? `${formatBytes(buckets.total_bytes)} of gradients` : null,
+    gradientsOf(buckets),
     buckets.cap.description,
   );
+}
+
+function gradientsOf({ total_bytes, outside_bytes }: RunReport["buckets"]): string | null {
+  if (!total_bytes) return null;
+  if (!outside_bytes) return `${formatBytes(total_bytes)} of gradients`;
+  return `${formatBytes(total_bytes)} of gradients in buckets, and ${formatBytes(outside_bytes)} outside them`;
 }
 
 export function Overview(props: ViewProps) {

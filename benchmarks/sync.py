@@ -1,4 +1,4 @@
-"""Run 200 random training loops on real gloo ranks, and hold the sync status to whether their weights differ.
+"""Run 200 random training loops on real ranks, and hold the sync status to whether their weights differ.
 
 Exits with 1 if any status is wrong, or too many are unknown.
 """
@@ -8,7 +8,7 @@ import sys
 import tempfile
 from collections import Counter
 
-from tests.support.random_loops import draw_loop, is_wrong, judge_loops
+from tests.support.random_loops import draw_gpu_loop, draw_loop, is_wrong, judge_gpu_loops, judge_loops
 
 MOST_UNKNOWN = 0.15
 
@@ -19,10 +19,12 @@ def main() -> int:
     parser.add_argument("--first-seed", type=int, default=5000)
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--loops", type=int, default=200)
+    parser.add_argument("--paper-gpu", action="store_true", help="trace larger loops under NCCL, on simulated GPUs")
     args = parser.parse_args()
-    loops = [draw_loop(args.first_seed + number) for number in range(args.loops)]
+    draw, judge = (draw_gpu_loop, judge_gpu_loops) if args.paper_gpu else (draw_loop, judge_loops)
+    loops = [draw(args.first_seed + number) for number in range(args.loops)]
     with tempfile.TemporaryDirectory() as folder:
-        results = judge_loops(loops, folder, args.ranks)
+        results = judge(loops, folder, args.ranks)
     counts = Counter((sync.status, len(differing) > len(sync.ignored)) for _, sync, differing in results)
     print("| Status | Weights equal | Weights differ |\n|---|---|---|")
     for status in ("synced", "diverging", "unknown"):

@@ -181,7 +181,7 @@ def subgroup_sizes(run: Run, calls: Calls, rows: Numbers, label: Numbers) -> Num
         if listed:
             is_group = RankList.of(present) in listed
         else:
-            # Old traces list no groups. There, a few ranks that keep meeting while the others are profiled are one.
+            # Old traces list no groups. There, ranks that keep calling together without the others form one.
             is_group = 1 < len(present) < len(ranks) and repeats[present] > 1
             is_group = is_group and calls.step[rows[own[0]]] in shared_steps
         sizes[own] = len(present) if is_group else 0

@@ -146,7 +146,10 @@ def _missing_shapes(evidence: Evidence) -> Iterator[Problem]:
     bare = [own for own in evidence.run.ranks.values() if own.complete and not own.has_shapes]
     if bare:
         lacks = "the sizes of some collectives" if all(own.has_record for own in bare) else "parameters and some sizes"
-        message = f"The profiler did not record tensor shapes, so {lacks} are unknown. Set `record_shapes=True`."
+        budget = ", or give the launcher a larger budget" if all(own.has_record for own in bare) else ""
+        message = (
+            f"The profiler did not record tensor shapes, so {lacks} are unknown. Set `record_shapes=True`{budget}."
+        )
         yield ProblemKind.NO_SHAPES.at(bare[0].file if len(bare) == 1 else None, message)
     if evidence.strategy and (reason := evidence.reference.reduction.unknown or evidence.reference.reduction.omissions):
         yield ProblemKind.LAYOUT_UNKNOWN.at(None, reason)

@@ -57,7 +57,9 @@ def rank_activity(trace: Trace) -> RankActivity:
 def on_device(trace: Trace, host_us: ArrayLike, *work: Activity) -> Times:
     """Return when the GPU reached each point of the program: once the work launched before that point was done."""
     times_us = np.asarray(host_us, np.float64)
-    for kernels in work if trace.has_kernels else ():
+    if not trace.has_kernels:
+        return times_us
+    for kernels in work:
         launch_us = np.where(np.isnan(kernels.launch_us), -np.inf, kernels.launch_us)
         order = np.argsort(launch_us, kind="stable")
         done_us = np.concatenate(([-np.inf], np.maximum.accumulate(kernels.end_us[order])))

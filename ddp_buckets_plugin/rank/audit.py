@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from ddp_buckets_plugin.model.reduction import BackwardPass, Reduction
 from ddp_buckets_plugin.model.tensor import Shape, Tensor
-from ddp_buckets_plugin.model.trace import ReducerAction, Trace, Update
+from ddp_buckets_plugin.model.trace import NO_INDEX, ReducerAction, Trace, Update
 from ddp_buckets_plugin.schema.sync import SyncCause, SyncStatus, UnknownSync
 from ddp_buckets_plugin.strategies.carrying import (
     Carried,
@@ -121,16 +121,18 @@ def _count_unsynced(
     trace: Trace, reduction: Reduction, followed: Sequence[Carried], rounds: Sequence[tuple[range, list[Update]]]
 ) -> tuple[Counter[Tensor | None], bool]:
     shapes: set[Shape] = {tensor.shape for tensor in trace.tensors} if trace.has_shapes else {None}
-    # Where no gradient is ever set to None, nothing can be read from one that is not.
-    never_cleared = bool(trace.gradients.added.all())
+    never_cleared = _is_never_cleared(trace)
     tallies: dict[Shape, _Tally] = defaultdict(_Tally)
     most: Counter[Tensor | None] = Counter()
     may_be_more = False
     lasting = set() if never_cleared else _outlasting_steps(trace, reduction, followed, rounds)
     for passes, updates in rounds:
         used = None if reduction.shards and not reduction.has_reducer else _used(updates, shapes)
+        # If nothing is cleared and the optimizer's parameters do not show, those left out may belong to no optimizer.
+        sends_some = any(followed[number].in_buckets or followed[number].by_hand for number in passes)
+        are_trained = never_cleared and not (used is None and sends_some)
         for number in passes:
-            _enter(tallies, trace, reduction.passes[number], followed[number], never_cleared, used is None)
+            _enter(tallies, trace, reduction.passes[number], followed[number], are_trained, used is None)
         unsynced: Counter[Tensor | None] = Counter()
         held_back = lasting - {shape for shape in lasting if tallies[shape].ever_carried}
         for shape in [shape for shape in tallies if (shape not in held_back if used is None else used[shape])]:
@@ -143,6 +145,15 @@ def _count_unsynced(
             unsynced, may_be_more = Counter(), True
         most |= unsynced
     return most, may_be_more
+
+
+def _is_never_cleared(trace: Trace) -> bool:
+    """Whether no parameter's gradient is ever set to None. An input that requires one is new in every pass."""
+    first = set(trace.gradients.tensor[~trace.gradients.added].tolist())
+    leaves = set(trace.activation_leaves)
+    return NO_INDEX not in first and all(
+        trace.tensors[number] in leaves or is_batch(trace, trace.tensors[number]) for number in first
+    )
 
 
 def _outlasting_steps(
@@ -174,7 +185,7 @@ def _enter(
     trace: Trace,
     backward: BackwardPass,
     carried: Carried,
-    never_cleared: bool,
+    are_trained: bool,
     skip_batch: bool,
 ) -> None:
     tensors = gradient_tensors(trace, backward)
@@ -191,7 +202,7 @@ def _enter(
         if ready != batch:
             left[tensor.shape if (tensor := tensors[ready]) else None].append(ready)
     for shape in dict.fromkeys([*left, *counts]):
-        is_cleared = never_cleared or not all(trace.gradients.added[backward.first_gradient + r] for r in left[shape])
+        is_cleared = are_trained or not all(trace.gradients.added[backward.first_gradient + r] for r in left[shape])
         # After a pass that was sent, whatever is added to the same gradients is the optimizer's too.
         is_cleared |= not counts[shape] and tallies[shape].clean > 0
         unsent = [tensors[ready] for ready in left[shape]]

@@ -107,7 +107,8 @@ def _record_gaps(evidence: Evidence) -> tuple[str, ...]:
     """Each once, with the ranks that have it unless all do."""
     ranks: dict[str, list[int]] = {}
     for rank, own in evidence.run.ranks.items():
-        for gap in own.usage.record.gaps if own.usage.record else ():
-            ranks.setdefault(gap, []).append(rank)
+        if own.usage.record:
+            for gap in own.usage.record.gaps:
+                ranks.setdefault(gap, []).append(rank)
     everyone = list(evidence.run.ranks)
     return tuple(gap if own == everyone else f"On {name_ranks(own)}: {gap}" for gap, own in ranks.items())

@@ -4,7 +4,8 @@ import pytest
 
 from ddp_buckets_plugin import load
 from tests.support.command_line import ddp_buckets, flowing
-from tests.support.random_loops import draw_loop, healthy_loop, is_wrong, judge_loops, sync_of
+from tests.support.paper_gpu import needs_paper_gpu
+from tests.support.random_loops import draw_loop, healthy_loop, is_wrong, judge_gpu_loops, judge_loops, sync_of
 
 #: What is done to a healthy loop, and the cause that must be named.
 FAULTS = {
@@ -147,3 +148,27 @@ def test_an_unused_parameter_does_not_stand_in_for_an_unsent_one_of_its_shape(tm
 
     assert set(differing) == {"1.weight", "1.bias"}
     assert sync.status != "synced"
+
+
+GPU_LOOPS = {
+    "adapters": ({"adapters": True, "checkpoint": False}, "synced"),
+    "adapters, bypassed, gradients kept": (
+        {"adapters": True, "passes": ["bypass"], "keeps_gradients": True},
+        "diverging",
+    ),
+    "head unfrozen": ({"head": "unfrozen_late"}, "diverging"),
+    "head in no optimizer, gradients kept": (
+        {"wrapping": "body", "head": "not_optimized", "keeps_gradients": True},
+        "unknown",
+    ),
+}
+
+
+@needs_paper_gpu
+def test_on_cuda_long_lists_hide_the_optimizers_parameters_and_no_status_is_wrong(tmp_path):
+    loops = [healthy_loop(seed, deep=True, **changes) for seed, (changes, _) in enumerate(GPU_LOOPS.values())]
+
+    results = judge_gpu_loops(loops, tmp_path)
+
+    assert [sync.status for _, sync, _ in results] == [status for _, status in GPU_LOOPS.values()]
+    assert not any(is_wrong(sync, differing) for _, sync, differing in results)

@@ -58,6 +58,7 @@ def draw_loop(seed):
     chances = {"moved": 0.05, "views": 0.3, "unused": 0.15, "keeps_gradients": 0.3, "input_gradient": 0.15}
     chances |= {"clips": 0.3, "scales": 0.15, "metric": 0.3, "two_optimizers": 0.15, "shapeless": 0.1, "recorded": 0.3}
     loop |= {name: rng.random() < chance for name, chance in chances.items()}
+    loop |= {"deep": False, "adapters": False}
     # Only the weights show these, so a plain trace is not asked to.
     loop["unlike"] = pick(None, "start", "rate", "steps", chance=0.2 * loop["recorded"])
     if (loop["unlike"], loop["optimizer"]) == ("steps", "zero"):
@@ -67,6 +68,14 @@ def draw_loop(seed):
     if loop["hook"] == "powersgd":
         loop |= {"cap": None, "wrapping": "whole", "unused": False}  # On gloo its callbacks cross any other call.
     return loop
+
+
+def draw_gpu_loop(seed):
+    """The paper GPU computes no values, so these have no fingerprints, no scaler and no PowerSGD."""
+    rng, loop = random.Random(-seed), draw_loop(seed)
+    loop |= {"deep": rng.random() < 0.8, "adapters": rng.random() < 0.3}
+    loop |= {"recorded": False, "unlike": None, "scales": False}
+    return loop | {"hook": None} if loop["hook"] == "powersgd" else loop
 
 
 def healthy_loop(seed, **changes):
@@ -79,12 +88,17 @@ class Body(nn.Module):
         super().__init__()
         self.layers = nn.ModuleList(
             nn.Sequential(nn.Linear(WIDTH, width), nn.Tanh(), nn.Linear(width, WIDTH), nn.LayerNorm(WIDTH))
-            for width in rng.choices([WIDTH, WIDTH, 40, 100], k=rng.randint(2, 4))
+            for width in rng.choices([WIDTH, WIDTH, 40, 100], k=rng.randint(2, 4) + 9 * bool(loop["deep"]))
         )
         self.spare = nn.Linear(WIDTH, WIDTH) if loop["unused"] else None
         self.reentrant = loop["checkpoint"]
+        self.embedding = nn.Embedding(50, WIDTH).requires_grad_(False) if loop["adapters"] else None
+        for layer in self.layers if loop["adapters"] else ():
+            layer[0].requires_grad_(False)
 
     def forward(self, values):
+        if self.embedding:
+            values = self.embedding(values).requires_grad_()
         for index, layer in enumerate(self.layers):
             checkpointed = index and self.reentrant is not None
             values = checkpoint(layer, values, use_reentrant=self.reentrant) if checkpointed else layer(values)
@@ -162,7 +176,10 @@ class Job:
         with contextlib.ExitStack() as quiet:
             for wrapper in self.wrappers if kind == "no_sync" else ():
                 quiet.enter_context(wrapper.no_sync())
-            output = back(front(torch.randn(5, WIDTH, requires_grad=self.loop["input_gradient"])))
+            if self.loop["adapters"]:
+                output = back(front(torch.randint(50, (5, 9))))
+            else:
+                output = back(front(torch.randn(5, WIDTH, requires_grad=self.loop["input_gradient"])))
             loss = (output - torch.randn_like(output)).square().mean()
             self.scaler.scale(loss).backward()
         return loss
@@ -215,6 +232,29 @@ def judge_loops(loops, folder, world_size=2):
         answers = run_ranks(_run_loops, world_size, batch, folder)[0]
         differing |= {loop["seed"]: answer for loop, answer in zip(batch, answers, strict=True)}
     return [(loop, sync_of(Path(folder, str(loop["seed"]))), differing[loop["seed"]]) for loop in loops]
+
+
+def _trace_on_gpu(loops, folder):
+    torch.cuda.set_device(dist.get_rank())
+    torch.set_default_device("cuda")
+    for loop in loops:
+        trace_steps(Job(loop).step, Path(folder, str(loop["seed"])), skip=3, active=2, shapes=not loop["shapeless"])
+
+
+def _differing_on_cpu(loops):
+    answers = []
+    for job in map(Job, loops):
+        for _ in range(5):
+            job.step()
+        answers.append(job.differing())
+    return answers
+
+
+def judge_gpu_loops(loops, folder, world_size=2):
+    """As ``judge_loops``, with traces from the paper GPU. The same loops on the CPU tell which weights differ."""
+    run_ranks(_trace_on_gpu, world_size, loops, folder, gpus={"cards": world_size}, backend="nccl", timeout_s=3600)
+    answers = run_ranks(_differing_on_cpu, world_size, loops)[0]
+    return [(loop, sync_of(Path(folder, str(loop["seed"]))), own) for loop, own in zip(loops, answers, strict=True)]
 
 
 def sync_of(folder):

@@ -220,7 +220,7 @@ def _are_padded_weights(lives: _Lives, grows: Flags) -> Flags:
 
 
 def _grow_with_batch(lives: _Lives, category: Numbers, weight: Numbers, weight_counts: Numbers) -> Flags:
-    """In doubt a block is taken to grow, which errs on the safe side for a larger batch."""
+    """A block that could be either is taken to grow, which errs on the safe side for a larger batch."""
     size_bytes, batch_size = lives.blocks.size_bytes, lives.trace.batch_size
     of_samples = (Category.INPUTS, Category.ACTIVATIONS, Category.TEMPORARIES, Category.RETAINED)
     grows = np.isin(category, of_samples) & ~lives.in_update & ~lives.made("batchless")

@@ -101,7 +101,7 @@ def _recover(trace: Trace) -> Reduction:
         noun="bucket",
         ranks=ranks,
         splits=_STAGES[stage],
-        rule=_RULE + " Each gradient is padded to a multiple of the rank count." * (stage == 3),
+        rule=f"{_RULE} Each gradient is padded to a multiple of the rank count." if stage == 3 else _RULE,
     )
     reduction = with_units(trace, base, sent, gathers, {}, shards)
     assert reduction.shards

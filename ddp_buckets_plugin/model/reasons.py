@@ -45,6 +45,7 @@ class Reason(str, Enum):
     STATE_NOT_DERIVED = "The optimizer's operators do not tell its state. Pass it to `record(model, optimizer)`."
     STATE_NOT_RECORDED = "Optimizer state is not recorded. Pass the optimizer to `record(model, optimizer)`."
     BUCKETS_MAY_BE_LOST = "The trace is cut short, so it may have lost its buckets."
+    OFFLOADED = "The optimizer runs on the host, so what it updates is kept there and not on the GPU."
     NOTHING_TO_UPDATE = "The optimizer has no parameter to update on this rank."
     CPU_TOTALS = (
         "On the CPU the profiler's counter has only the blocks that were allocated while profiling. The peak adds the "

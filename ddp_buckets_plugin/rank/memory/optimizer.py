@@ -4,11 +4,13 @@ import math
 from bisect import bisect_right
 from collections import defaultdict
 
+from msgspec.structs import replace
+
 from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.reduction import Reduction
 from ddp_buckets_plugin.model.tensor import Tensor, size_in_bytes
 from ddp_buckets_plugin.model.trace import Trace, Update
-from ddp_buckets_plugin.strategies.strategy import Figure
+from ddp_buckets_plugin.strategies.strategy import Figure, TensorMemory
 
 #: Tensors kept for each parameter, by optimizers whose operators could be taken for another's.
 _BY_CLASS = {"adadelta": 2, "adamax": 2, "rprop": 2, "adagrad": 1, "asgd": 1, "muon": 1, "lion": 1}
@@ -43,6 +45,18 @@ def derive_optimizer_state(trace: Trace, reduction: Reduction, parameter_bytes: 
     if known := [figure for figure in found if figure]:
         return max(known, key=lambda figure: figure.size_bytes or 0)
     return Figure(None, Reason.STATE_NOT_DERIVED)
+
+
+def without_offloaded(tensors: TensorMemory, trace: Trace) -> TensorMemory:
+    """An optimizer that launches no kernel has its state on the host. Under FSDP, so are the shards that it updates."""
+    launched = {phase.kind for phase in trace.phases if phase.device_start_us is not None}
+    computes = any(update.verbs for update in trace.updates)
+    if not (trace.complete and computes and "backward" in launched) or "optimizer" in launched:
+        return tensors
+    on_host = Figure(0, Reason.OFFLOADED)
+    if trace.marks.labels:
+        tensors = replace(tensors, parameters=on_host, gradients=on_host, notes=())
+    return replace(tensors, optimizer=on_host, notes=(*tensors.notes, on_host.note))
 
 
 def with_master_copy(state: Figure, reduction: Reduction) -> Figure:

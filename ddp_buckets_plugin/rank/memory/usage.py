@@ -8,7 +8,7 @@ from ddp_buckets_plugin.model.record import Record, RecordedGpu
 from ddp_buckets_plugin.model.reduction import Reduction
 from ddp_buckets_plugin.model.trace import CPU, NO_SIZE, Device, Trace
 from ddp_buckets_plugin.rank.memory.blocks import Blocks, allocator_blocks
-from ddp_buckets_plugin.rank.memory.optimizer import derive_optimizer_state, with_master_copy
+from ddp_buckets_plugin.rank.memory.optimizer import derive_optimizer_state, with_master_copy, without_offloaded
 from ddp_buckets_plugin.rank.memory.peak import MemoryTimeline, PeakSummary
 from ddp_buckets_plugin.schema.statistics import Source
 from ddp_buckets_plugin.strategies.strategy import TensorMemory
@@ -82,7 +82,7 @@ def usage_of(trace: Trace, reduction: Reduction, tensors: TensorMemory) -> Usage
     if tensors.optimizer.size_bytes is None:
         derived = derive_optimizer_state(trace, reduction, tensors.parameters.size_bytes)
         tensors = replace(tensors, optimizer=derived or tensors.optimizer)
-    tensors = replace(tensors, optimizer=with_master_copy(tensors.optimizer, reduction))
+    tensors = without_offloaded(replace(tensors, optimizer=with_master_copy(tensors.optimizer, reduction)), trace)
     timeline = MemoryTimeline(blocks, trace, reduction, tensors, on_gpu) if blocks and blocks.has_totals else None
     peak, allocator = timeline.summary() if timeline else None, _allocator(blocks, recorded)
     if peak and allocator:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from ddp_buckets_plugin.model.record import FRAMEWORKS
+from ddp_buckets_plugin.model.units import counted
 from ddp_buckets_plugin.questions.facts import Facts
 
 #: Code by name. None stands for DDP's default.
@@ -10,6 +11,15 @@ Arguments = Mapping[str, str | None]
 _KEEP = "Keep your other arguments."
 _IMPORT_DDP = "from torch.nn.parallel import DistributedDataParallel"
 _IMPORT_HOOK = "from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import {}"
+_REGISTER_AGAIN = "for hook, state in hooks: {}.register_comm_hook(state, hook)"
+_KEPT_ATTRIBUTES = (
+    "device_ids",
+    "process_group",
+    "broadcast_buffers",
+    "find_unused_parameters",
+    "static_graph",
+    "gradient_as_bucket_view",
+)
 _TRAINER_ARGUMENTS = ("bucket_cap_mb", "find_unused_parameters", "broadcast_buffers")
 
 
@@ -19,13 +29,37 @@ def framework_of(facts: Facts) -> str | None:
     return next((name for name in recorded if name in FRAMEWORKS), trace.marks.framework)
 
 
-def wrapping_lines(arguments: Arguments, is_wrapped: bool) -> list[str]:
+def wrapping_lines(arguments: Arguments, is_wrapped: bool, keeps_hooks: bool) -> list[str]:
     """For a plain script. A plain trace may hide a framework, so the lines must do no harm after its wrapping."""
     line = f"model = DistributedDataParallel({_listed(arguments, 'model')})"
     if not is_wrapped:
         return [_IMPORT_DDP, line]
     unwrap = "model = model.module if isinstance(model, DistributedDataParallel) else model"
-    return [f"# In place of the lines that set up DDP, or right after them. {_KEEP}", _IMPORT_DDP, unwrap, line]
+    lines = [unwrap, line]
+    if keeps_hooks:
+        lines = ['hooks = getattr(model, "_comm_hooks", [])', *lines, _REGISTER_AGAIN.format("model")]
+    return [f"# In place of the lines that set up DDP, or right after them. {_KEEP}", _IMPORT_DDP, *lines]
+
+
+def rebuilding_lines(changed: Arguments, count: int, hook: str | None, keeps_hooks: bool) -> list[str]:
+    """For wrappers that are compiled, hooked or several. Each is set up again in place, so what holds it stays."""
+    kept = tuple(name for name in _KEPT_ATTRIBUTES if name not in changed)
+    models = "model.modules()" if count == 1 else "torch.nn.ModuleList(models).modules()"
+    lines = [
+        "# After the lines that set up DDP, its hooks and torch.compile, and before the first step.",
+        "import torch",
+        *[_IMPORT_HOOK.format(hook)] * bool(hook),
+        *["models = [model]  # Add your other wrapped models."] * (count > 1),
+        f"wrappers = [m for m in {models} if isinstance(m, torch.nn.parallel.DistributedDataParallel)]",
+        f'assert len(wrappers) >= {count}, "The run had {counted(count, "DDP wrapper")}."',
+        f"kept = {kept}".replace("'", '"'),
+        "for ddp in wrappers:",
+        *["    hooks = ddp._comm_hooks"] * keeps_hooks,
+        f"    ddp.__init__({_listed(changed, 'ddp.module')}, **{{name: getattr(ddp, name) for name in kept}})",
+    ]
+    if keeps_hooks:
+        return [*lines, "    " + _REGISTER_AGAIN.format("ddp")]
+    return [*lines, f"    ddp.register_comm_hook(None, {hook})"] if hook else lines
 
 
 def argument_lines(facts: Facts, changed: Arguments, kept: Arguments) -> list[str]:
@@ -61,6 +95,26 @@ def argument_lines(facts: Facts, changed: Arguments, kept: Arguments) -> list[st
 def argument_code(facts: Facts, **changed: str) -> str | None:
     """For a finding whose fix names these arguments of DDP's, which a framework takes elsewhere."""
     return "\n".join(argument_lines(facts, changed, {})) or None
+
+
+def keeping_gradients_lines(facts: Facts) -> list[str]:
+    """Make ``zero_grad`` keep the gradients, without which a pass under ``no_sync`` allocates them beside the views."""
+    framework = framework_of(facts)
+    if framework == "transformers":
+        return [
+            "from functools import partial",
+            "from transformers import TrainerCallback",
+            "class KeepGradients(TrainerCallback):",
+            "    def on_train_begin(self, *args, **kwargs):",
+            '        vars(trainer.model_wrapped)["zero_grad"] = partial(trainer.model.zero_grad, set_to_none=False)',
+            "trainer.add_callback(KeepGradients())  # Before trainer.train().",
+        ]
+    if framework and "lightning" in framework:
+        return [
+            "# Before trainer.fit(model).",
+            "type(model).optimizer_zero_grad = lambda self, epoch, batch, optimizer: optimizer.zero_grad(False)",
+        ]
+    return ["# In the loop, call zero_grad(set_to_none=False)."]
 
 
 def trainer_lines(arguments: Arguments) -> list[str]:

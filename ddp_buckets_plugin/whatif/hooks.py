@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.record import RecordedWrapper
 from ddp_buckets_plugin.whatif.planner import Planner
 
@@ -21,10 +22,21 @@ def compression_hook(dtypes: Collection[str | None], backend: str | None) -> str
     return None if "bfloat16" in dtypes else COMPRESSION_HOOKS["float16"]
 
 
+def has_other_hook(planner: Planner) -> bool:
+    """Whether the job has a hook that is none of the compressing ones. A wrapper takes only one."""
+    if (record := planner.trace.record) and record.wrappers:
+        return any(one.comm_hook not in (None, *COMPRESSION_HOOKS.values()) for one in record.wrappers)
+    return planner.reduction.has_reducer and (
+        planner.current.compress is None or planner.refusal == Reason.HOOK_NOT_MODELLED
+    )
+
+
 def hook_to_use(planner: Planner, recorded: RecordedWrapper | None) -> str | None:
     own = recorded.comm_hook if recorded else None
     if own in COMPRESSION_HOOKS.values():
         return own
+    if has_other_hook(planner):
+        return None
     sent = {
         call.dtype
         for call, role in zip(planner.trace.collectives, planner.reduction.roles, strict=True)

@@ -5,7 +5,7 @@ from collections import Counter
 from msgspec import Struct
 
 from ddp_buckets_plugin.advice.findings.rule import Advice, finding
-from ddp_buckets_plugin.advice.frameworks import argument_code
+from ddp_buckets_plugin.advice.frameworks import argument_lines, framework_of, keeping_gradients_lines
 from ddp_buckets_plugin.advice.memory.processes import since_when
 from ddp_buckets_plugin.model.units import counted, format_bytes, name_gpu, name_numbers, name_ranks
 from ddp_buckets_plugin.questions.facts import Facts
@@ -231,7 +231,7 @@ def _buckets(facts: Facts) -> str | None:
     "info",
     "warning",
     needs=("ddp", "gradient_memory"),
-    since=1,
+    since=5,
     page="memory.md#duplicate-gradients",
 )
 def duplicate_gradients(analysis: Analysis) -> Advice | None:
@@ -252,8 +252,14 @@ def duplicate_gradients(analysis: Analysis) -> Advice | None:
         detail += f" {samples}"
     if tight:
         detail += f" Memory is tight on {name_ranks(tight)}."
+    has_views = facts.evidence.reference.reduction.bucket_views
+    lines = argument_lines(facts, {} if has_views else {"gradient_as_bucket_view": "True"}, {})
+    if accumulates and framework_of(facts):
+        lines += keeping_gradients_lines(facts)
     if not accumulates:
         fix = f"{_USE_VIEWS}. Code that calls `detach_()` on a gradient has to change."
+    elif has_views:
+        fix = "Bucket views are on, but save nothing until you also call `zero_grad(set_to_none=False)`."
     else:
         fix = f"{_USE_VIEWS} and call `zero_grad(set_to_none=False)`; the first without the second saves nothing here."
     return Advice(
@@ -262,7 +268,7 @@ def duplicate_gradients(analysis: Analysis) -> Advice | None:
         title=f"Gradients are stored twice: {size} per rank",
         detail=detail,
         fix=fix,
-        code=argument_code(facts, gradient_as_bucket_view="True"),
+        code="\n".join(lines) or None,
         cost_bytes=saving_bytes,
     )
 

@@ -1,13 +1,22 @@
 """The sentences, notes and lines to paste of a plan for DDP's settings."""
 
-from ddp_buckets_plugin.advice.frameworks import argument_lines, framework_of, hook_lines, wrapping_lines
+from ddp_buckets_plugin.advice.frameworks import (
+    argument_lines,
+    framework_of,
+    hook_lines,
+    keeping_gradients_lines,
+    rebuilding_lines,
+    wrapping_lines,
+)
 from ddp_buckets_plugin.model.record import RecordedWrapper
 from ddp_buckets_plugin.model.statistics import Estimate
 from ddp_buckets_plugin.model.units import MIB, counted, format_bytes, format_rate, format_time
 from ddp_buckets_plugin.schema.plan import CapChoice, WhatIf
 from ddp_buckets_plugin.strategies.ddp.rule import always_limits_first_bucket
-from ddp_buckets_plugin.whatif.hooks import hook_to_use
+from ddp_buckets_plugin.whatif.hooks import has_other_hook, hook_to_use
 from ddp_buckets_plugin.whatif.planner import Planner
+
+_OWN_CAP = "None if ddp.bucket_bytes_cap_default else ddp.bucket_bytes_cap / 2**20"
 
 
 def cap_label(cap: CapChoice | None, planner: Planner) -> str:
@@ -53,17 +62,31 @@ def lines_to_paste(settings: WhatIf, planner: Planner) -> str:
     recorded = trace.record.wrappers[-1] if trace.record and trace.record.wrappers else None
     own, new = (_arguments(each, planner, recorded) for each in (planner.current, settings))
     hook = hook_to_use(planner, recorded) if settings.compress else None
-    if framework_of(facts) and planner.reduction.has_reducer:
+    is_wrapped, count = planner.reduction.has_reducer, facts.buckets.wrappers or 1
+    kinds = [phase.kind for phase in trace.phases if not phase.without_gradients]
+    may_be_several = count > 1 or kinds.count("ddp_forward") > kinds.count("backward")
+    if framework_of(facts) and is_wrapped:
         changed = {name: new.get(name) for name in own | new if own.get(name) != new.get(name)}
         lines = argument_lines(facts, changed, {name: new[name] for name in new if name != "device_ids"})
         # The job's own hook stays, and a second is an error.
         hook = None if planner.current.compress else hook
+    elif is_wrapped and (may_be_several or trace.compiled or has_other_hook(planner)):
+        changed = {name: new[name] for name in new if name.startswith("bucket_cap")}
+        if not changed:
+            changed = {"bucket_cap_mb": "None" if settings.bucket_cap_mb == "default" else _OWN_CAP}
+        if settings.bucket_views != planner.current.bucket_views:
+            changed["gradient_as_bucket_view"] = str(bool(settings.bucket_views))
+        keeps_hooks = has_other_hook(planner) or settings.compress == planner.current.compress
+        lines, hook = rebuilding_lines(changed, count, None if keeps_hooks else hook, keeps_hooks), None
     else:
-        lines = wrapping_lines(new, planner.reduction.has_reducer)
+        # A plain trace does not show a hook that sends the buckets as they are.
+        lines = wrapping_lines(new, is_wrapped, keeps_hooks=not (recorded or hook or planner.current.compress))
     if hook:
         lines += hook_lines(facts, hook)
     elif planner.current.compress and not settings.compress:
         lines.append("# Remove the call of register_comm_hook, or the framework's argument for it.")
+    if settings.bucket_views and not planner.current.bucket_views and planner.reduction.accumulates:
+        lines += keeping_gradients_lines(facts)
     return "\n".join(lines)
 
 
@@ -100,7 +123,9 @@ def layout_notes(planner: Planner, what_if: WhatIf, settings: WhatIf) -> list[st
         notes.append("A plain trace does not show all of DDP's arguments, so keep any others that you pass.")
     if planner.facts.buckets.agreement == "mismatch":
         notes.append("No cap explains the run's own layout, so its cause may change other layouts too.")
-    if settings.compress and not hook_to_use(planner, None):
+    if settings.compress and has_other_hook(planner):
+        notes.append("The job has a comm hook of its own, and DDP takes only one, so no line for compression is given.")
+    elif settings.compress and not hook_to_use(planner, None):
         notes.append("No built-in hook compresses these gradients on this backend, so no line for it is given.")
     elif settings.compress and not planner.current.compress:
         notes.append(

@@ -1,10 +1,10 @@
-"""A plan for other ranks or another strategy: its curves, its sentences and the lines that make the move."""
+"""A plan for other ranks or another strategy: its curves and its sentences."""
 
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.advice.frameworks import framework_of
 from ddp_buckets_plugin.advice.layout import name_split
 from ddp_buckets_plugin.advice.plans.bucket_settings import describe_change, timing_notes
+from ddp_buckets_plugin.advice.plans.moving import moving_lines
 from ddp_buckets_plugin.model.limits import LARGE_SHARE
 from ddp_buckets_plugin.model.units import counted, format_bytes, format_count, format_time
 from ddp_buckets_plugin.schema.memory import PHASE_WORDS
@@ -12,7 +12,6 @@ from ddp_buckets_plugin.schema.plan import BatchFit, Plan, Scale, ScaleCurve, Sc
 from ddp_buckets_plugin.whatif.bucket_settings import in_ms
 from ddp_buckets_plugin.whatif.planner import with_changes
 from ddp_buckets_plugin.whatif.scale import Projection, Scaler
-from ddp_buckets_plugin.whatif.shards import Units
 
 _CHARTED_RANKS = tuple(2**power for power in range(13))
 _LABELS = {"ddp": "DDP", "zero_redundancy": "ZeroRedundancyOptimizer", "fsdp2": "FSDP2"}
@@ -60,7 +59,7 @@ def with_scale(plan: Plan, scaler: Scaler, what_if: WhatIf) -> Plan:
         max_batch_size=point.max_batch_size,
         fit=_fit(scaler, settings, outcome),
         summary=scaler.why_not(settings) or _summary(scaler, settings, outcome),
-        code=_moving_lines(scaler, settings, plan.code) if moves and scaler.can_move else plan.code,
+        code=moving_lines(scaler, settings, plan.code) if moves and scaler.can_move else plan.code,
         scale=scale,
         notes=tuple(
             dict.fromkeys(
@@ -219,44 +218,3 @@ def _notes(scaler: Scaler, settings: WhatIf) -> list[str]:
     if scaler.factor(settings) != 1:
         notes.append("Compute, and the memory that is made from the samples, are taken to grow in step with the batch.")
     return notes
-
-
-def _moving_lines(scaler: Scaler, settings: WhatIf, wrapping: str | None) -> str:
-    """``wrapping`` has the lines for DDP itself, where those change."""
-    if framework_of(scaler.planner.facts):
-        return "# The framework wraps the model and the optimizer, so choose the strategy in its own settings."
-    lines = [wrapping] if wrapping else []
-    if scaler.planner.current.strategy == "zero_redundancy":
-        lines.append("# Make the optimizer directly, without ZeroRedundancyOptimizer.")
-    if settings.strategy == "zero_redundancy":
-        lines += [
-            "# After the optimizer is made. Call optimizer.consolidate_state_dict() on all ranks before saving it.",
-            "from torch.distributed.optim import ZeroRedundancyOptimizer",
-            'optimizer = ZeroRedundancyOptimizer(optimizer.param_groups, type(optimizer), lr=optimizer.defaults["lr"])',
-        ]
-    elif settings.strategy == "fsdp2":
-        lines += _sharding_lines(scaler.units, scaler.planner.hardware.on_cpu)
-    return "\n".join(lines)
-
-
-def _sharding_lines(units: Units, on_cpu: bool) -> list[str]:
-    chosen = [
-        "layers = torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d",
-        "units = [m for m in model.modules() if type(m) in layers][:-1]",
-    ]
-    if units.block_elements:
-        chosen = [
-            f"# The {len(units.first):,} repeated blocks, found by their size. Their class would do as well.",
-            f"size = {units.block_elements:_}",
-            "units = [m for m in model.modules() if sum(p.numel() for p in m.parameters()) == size]",
-        ]
-    return [
-        "# From torch 2.6. In place of DistributedDataParallel, and before the optimizer is made.",
-        "import torch",
-        "from torch.distributed.device_mesh import init_device_mesh",
-        "from torch.distributed.fsdp import fully_shard",
-        f'mesh = init_device_mesh("{"cpu" if on_cpu else "cuda"}", (torch.distributed.get_world_size(),))',
-        *chosen,
-        "for unit in [*reversed(units), model]:",
-        "    fully_shard(unit, mesh=mesh)",
-    ]

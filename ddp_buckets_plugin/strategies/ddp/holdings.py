@@ -16,7 +16,7 @@ from ddp_buckets_plugin.strategies.strategy import (
 
 def ddp_holdings(trace: Trace, reduction: Reduction) -> TensorMemory:
     if trace.record and trace.record.wrappers:
-        return _from_record(trace.record, reduction)
+        return _from_record(trace.record, reduction, _allocates_beside_views(trace, reduction))
     buckets = _traced_buckets(trace, reduction)
     optimizer = optimizer_figure(trace.record)
     trained_bytes = total_if_known(slot.tensor.size_bytes for slot in reduction.parameters) or buckets.size_bytes
@@ -32,7 +32,7 @@ def ddp_holdings(trace: Trace, reduction: Reduction) -> TensorMemory:
     # DDP can be told to ignore parameters, and another framework may train some beside it.
     unbucketed_bytes = 0 if buckets.size_bytes is None else max(dense_bytes - buckets.size_bytes, 0)
     copied_bytes = max(dense_bytes - unbucketed_bytes - _unused_bytes(reduction), 0)
-    copied_bytes = 0 if reduction.bucket_views else copied_bytes
+    copied_bytes = 0 if reduction.bucket_views and not _allocates_beside_views(trace, reduction) else copied_bytes
     gradients = gradient_figure(copied_bytes + unbucketed_bytes)
     if reduction.bucket_views is None:
         gradients = Figure(None, Reason.VIEWS_NOT_SHOWN)
@@ -44,6 +44,13 @@ def ddp_holdings(trace: Trace, reduction: Reduction) -> TensorMemory:
         duplicate_bytes=copied_bytes if gradients.size_bytes is not None else None,
         notes=(parameters.note, *_gradient_notes(reduction, has_sparse=sparse_bytes > 0)),
     )
+
+
+def _allocates_beside_views(trace: Trace, reduction: Reduction) -> bool:
+    """A pass under ``no_sync`` that finds no gradient to add to makes its own, which lasts until it is sent."""
+    unsent = (one for one in reduction.passes if not one.buckets and one.step not in reduction.warmup_steps)
+    added = (trace.gradients.added[one.first_gradient : one.end_gradient] for one in unsent)
+    return reduction.accumulates and any(2 * own.sum() < len(own) for own in added)
 
 
 def _traced_buckets(trace: Trace, reduction: Reduction) -> Figure:
@@ -75,14 +82,16 @@ def _gradient_notes(reduction: Reduction, has_sparse: bool) -> list[str]:
     return notes
 
 
-def _from_record(record: Record, reduction: Reduction) -> TensorMemory:
+def _from_record(record: Record, reduction: Reduction, beside_views: bool) -> TensorMemory:
     # A model that is wrapped again and again leaves wrappers behind, which all share its parameters.
     wrappers = list({w.parameters: w for w in record.wrappers}.values() if reduction.setups_repeat else record.wrappers)
     held = _each_once(wrappers)
     bucketed_bytes = sum(_dense_gradient_bytes(p) for w in wrappers for p in w.parameters if _is_bucketed(w, p))
     unbucketed_bytes = sum(_dense_gradient_bytes(p) for w, p in held if not _is_bucketed(w, p))
     copied_bytes = sum(
-        _dense_gradient_bytes(p) for w, p in held if _is_bucketed(w, p) and not w.gradient_as_bucket_view
+        _dense_gradient_bytes(p)
+        for w, p in held
+        if _is_bucketed(w, p) and (beside_views or not w.gradient_as_bucket_view)
     )
     copied_bytes = max(copied_bytes - _unused_bytes(reduction), 0)
     # An optimizer may train parameters that were unfrozen after wrapping, or that lie in no wrapper which runs.

@@ -70,7 +70,7 @@ def test_a_run_with_a_16_bit_hook_is_known_to_compress():
 def test_the_line_to_paste_keeps_an_option_that_the_job_needs():
     plan = plan_of(public("ddp/small_find_unused_default"), bucket_cap_mb=2)
 
-    assert plan.code.endswith("model = DistributedDataParallel(model, bucket_cap_mb=2, find_unused_parameters=True)")
+    assert "model = DistributedDataParallel(model, bucket_cap_mb=2, find_unused_parameters=True)" in plan.code
 
 
 def test_bucket_views_save_the_time_of_copying_back():

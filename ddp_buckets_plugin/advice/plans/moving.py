@@ -1,0 +1,102 @@
+"""The lines that move a job to another strategy, in a plain script or under its framework."""
+
+from ddp_buckets_plugin.advice.frameworks import framework_of
+from ddp_buckets_plugin.schema.plan import WhatIf
+from ddp_buckets_plugin.whatif.scale import Scaler
+from ddp_buckets_plugin.whatif.shards import Units
+
+#: Some optimizers read their defaults only as they are made, and some have defaults that are no argument.
+_ZERO = """\
+import inspect
+from torch.distributed.optim import ZeroRedundancyOptimizer
+accepted = inspect.signature(type(optimizer)).parameters
+options = {name: value for name, value in optimizer.defaults.items() if name in accepted}
+optimizer = ZeroRedundancyOptimizer(optimizer.param_groups, type(optimizer), **options)"""
+#: To place an optimizer's state, Accelerate asks for all of it, which ZeRO refuses until it is consolidated.
+_ZERO_UNDER = {
+    None: f"""\
+# After the optimizer is made. Call optimizer.consolidate_state_dict() on all ranks before saving it.
+{_ZERO}""",
+    "lightning": f"# In configure_optimizers, right after the optimizer is made.\n{_ZERO}",
+    "accelerate": f"""\
+# After the model is prepared. Leave the optimizer out of that call, and prepare any scheduler after this.
+{_ZERO}
+sharded, optimizer = optimizer, accelerator.prepare(optimizer, device_placement=[False])
+accelerator.register_save_state_pre_hook(lambda *_: sharded.consolidate_state_dict())
+if not accelerator.is_main_process:
+    sharded.state_dict = dict  # Only rank 0 has the state to save.""",
+    "transformers": f"""\
+# Before trainer.train().
+optimizer = trainer.create_optimizer()
+{_ZERO}
+trainer.optimizer = trainer.accelerator.prepare(optimizer, device_placement=[False])
+from transformers import TrainerCallback
+class Consolidate(TrainerCallback):
+    def on_step_end(self, args, state, control, **kwargs):
+        if control.should_save or control.should_evaluate:
+            optimizer.consolidate_state_dict()
+    on_epoch_end = on_step_end
+trainer.add_callback(Consolidate())""",
+}
+_CLASS_NAMES = 'names = sorted(getattr(model, "_no_split_modules", None) or {type(unit).__name__ for unit in units})'
+_FSDP = """\
+# From torch 2.6. In place of DistributedDataParallel, and before the optimizer is made.
+{units}
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+mesh = init_device_mesh("{device}", (torch.distributed.get_world_size(),))
+for unit in [*reversed(units), model]:
+    fully_shard(unit, mesh=mesh)"""
+_FSDP_UNDER = {
+    "lightning": """\
+# For Trainer(strategy=strategy). This is FSDP1, which shards by class and cannot clip by norm.
+{units}
+from {package}.strategies import FSDPStrategy
+strategy = FSDPStrategy(auto_wrap_policy={{type(unit) for unit in units}})""",
+    "accelerate": """\
+# Keep your other arguments, and pass the model and the optimizer to one call of accelerator.prepare.
+{units}
+{names}
+from accelerate import Accelerator, FullyShardedDataParallelPlugin
+policy = dict(auto_wrap_policy="transformer_based_wrap", transformer_cls_names_to_wrap=names)
+plugin = FullyShardedDataParallelPlugin(fsdp_version=2, reshard_after_forward=True, **policy)
+accelerator = Accelerator(fsdp_plugin=plugin)""",
+    "transformers": """\
+# From transformers 5. Before the Trainer is made from these TrainingArguments.
+{units}
+{names}
+import dataclasses
+config = dict(version=2, transformer_layer_cls_to_wrap=names)
+training_args = dataclasses.replace(training_args, fsdp="full_shard auto_wrap", fsdp_config=config)""",
+}
+
+
+def moving_lines(scaler: Scaler, settings: WhatIf, wrapping: str | None) -> str:
+    """``wrapping`` has the lines for DDP itself, where those change."""
+    package = framework_of(scaler.planner.facts)
+    framework = "lightning" if package and "lightning" in package else package
+    lines = [wrapping] if wrapping else []
+    if scaler.planner.current.strategy == "zero_redundancy":
+        lines.append("# Make the optimizer directly, without ZeroRedundancyOptimizer.")
+    if settings.strategy == "zero_redundancy":
+        lines.append(_ZERO_UNDER[framework])
+    elif settings.strategy == "fsdp2":
+        device, units = "cpu" if scaler.planner.hardware.on_cpu else "cuda", "\n".join(_unit_lines(scaler.units))
+        template = _FSDP_UNDER[framework] if framework else _FSDP
+        lines.append(template.format(units=units, names=_CLASS_NAMES, device=device, package=package))
+    return "\n".join(lines)
+
+
+def _unit_lines(units: Units) -> list[str]:
+    if units.block_elements:
+        return [
+            "import torch",
+            f"# The {len(units.first):,} repeated blocks, found by their size. Their class would do as well.",
+            f"size = {units.block_elements:_}",
+            "units = [m for m in model.modules() if sum(p.numel() for p in m.parameters()) == size]",
+        ]
+    return [
+        "import torch",
+        "layers = torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d",
+        "units = [m for m in model.modules() if type(m) in layers][:-1]",
+    ]

@@ -23,8 +23,8 @@ def of(*causes: Cause) -> Choice:
 
 
 def removable(cause: Cause) -> Choice:
-    """Like ``of``, but a gap inside a CUDA graph counts as unknown, since no faster host would close it."""
-    return lambda key: cause == ("unknown" if key.is_at("graph") else key.cause)
+    """Like ``of``, but a CUDA graph's gaps and SyncBatchNorm's own time count as unknown: no usual remedy helps."""
+    return lambda key: cause == ("unknown" if is_own(key) and key.is_at("graph", "sync_batch_norm") else key.cause)
 
 
 def is_own(key: Key) -> bool:
@@ -210,6 +210,6 @@ def _leads_us(phases_us: Times, held_us: Times) -> Times:
 
 def _phase_of(key: Key) -> int:
     """DDP broadcasts buffers before the forward pass does anything, so that synchronises ranks after their input."""
-    if key.is_at("buffers"):
+    if key.is_at("buffers") or key.is_left_over:
         return INPUT
     return PHASES.index(key.phase) if key.phase else FORWARD

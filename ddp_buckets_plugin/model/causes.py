@@ -33,7 +33,21 @@ PHASES: tuple[StepPhase, ...] = get_args(StepPhase)
 INPUT, FORWARD, BACKWARD, OPTIMIZER = range(len(PHASES))
 
 #: "inside" and "before" go with the name of an operator, range or line. A collective's place is its role.
-PlaceKind = Literal["inside", "before", "window_end", "queued", "graph", "copies", "elsewhere", "last_bucket"] | Role
+PlaceKind = (
+    Literal[
+        "inside",
+        "before",
+        "window_end",
+        "queued",
+        "graph",
+        "copies",
+        "elsewhere",
+        "last_bucket",
+        "epoch_start",
+        "scaler",
+    ]
+    | Role
+)
 PLACE_LABELS: dict[PlaceKind, str] = {
     "inside": "{}",
     "before": "before {}",
@@ -43,6 +57,8 @@ PLACE_LABELS: dict[PlaceKind, str] = {
     "copies": "copies and fills",
     "elsewhere": "other places",
     "last_bucket": "the last gradient bucket",
+    "epoch_start": "the start of an epoch",
+    "scaler": "GradScaler's check of the gradients",
     **dict(ROLE_LABELS.items()),
 }
 
@@ -63,6 +79,8 @@ class Key(NamedTuple):
     #: None in a run that does not train.
     phase: StepPhase | None
     place: Place | None = None
+    #: Whether it follows the update of the step before, and so comes ahead of this step's collectives.
+    is_left_over: bool = False
 
     def is_at(self, *kinds: PlaceKind) -> bool:
         return self.place is not None and self.place.kind in kinds

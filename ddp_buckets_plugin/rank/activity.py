@@ -1,7 +1,8 @@
 """When one rank computed and communicated, and how its steps divide into phases, on its device's clock.
 
 A delay often lies between the profiler's annotations, so each phase lasts until the next begins: the loss counts as
-forward, and whatever follows the optimizer until the step ends counts as optimizer.
+forward, and whatever follows the optimizer until the step ends counts as optimizer. Where steps end with the update, as
+the launcher's do, that work opens the next step, and lasts until the DataLoader is asked for a batch.
 """
 
 from bisect import bisect_left
@@ -12,10 +13,11 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import ArrayLike
 
-from ddp_buckets_plugin.model.causes import BACKWARD, FORWARD, INPUT, OPTIMIZER
+from ddp_buckets_plugin.model.causes import BACKWARD, FORWARD, INPUT, OPTIMIZER, PHASES
 from ddp_buckets_plugin.model.intervals import Intervals
-from ddp_buckets_plugin.model.trace import NO_INDEX, Activity, Indices, Numbers, Step, Times, Trace
+from ddp_buckets_plugin.model.trace import NO_INDEX, Activity, Flags, Indices, Numbers, Step, Times, Trace
 
+_LEFT_OVER = len(PHASES)
 _BEGINS = {
     "input": INPUT,
     "ddp_forward": FORWARD,
@@ -38,6 +40,8 @@ class Stretches(Struct, frozen=True, kw_only=True):
 
     #: Into ``PHASES``.
     phase: Numbers
+    #: See ``Key``.
+    is_left_over: Flags
     step: Numbers
     start_us: Times
     end_us: Times
@@ -88,8 +92,10 @@ def divide_into_phases(trace: Trace, activity: RankActivity) -> Stretches:
     position = np.searchsorted([one.start_us for one in trace.steps], host_us, side="right") - 1
     first_us, last_us = activity.step_start_us[position], activity.step_end_us[position]
     start_us = np.clip(on_device(trace, host_us, trace.compute), first_us, last_us)
+    phase = np.array([phase for _, phase in marks], np.int64)[inside]
     return Stretches(
-        phase=np.array([phase for _, phase in marks], np.int64)[inside],
+        phase=np.where(phase == _LEFT_OVER, OPTIMIZER, phase),
+        is_left_over=phase == _LEFT_OVER,
         step=step,
         start_us=start_us,
         end_us=np.minimum(np.append(start_us[1:], np.inf)[: len(step)], last_us),
@@ -99,7 +105,7 @@ def divide_into_phases(trace: Trace, activity: RankActivity) -> Stretches:
 def phases_at(trace: Trace, host_us: Times) -> Indices:
     marks = _marks(trace)
     found = np.searchsorted([time_us for time_us, _ in marks], host_us, side="right")
-    return np.array([INPUT, *(phase for _, phase in marks)], np.int32)[found]
+    return np.array([INPUT, *(INPUT if phase == _LEFT_OVER else phase for _, phase in marks)], np.int32)[found]
 
 
 def _marks(trace: Trace) -> list[tuple[float, int]]:
@@ -109,7 +115,13 @@ def _marks(trace: Trace) -> list[tuple[float, int]]:
     has_input = any(phase.kind == "input" for phase in phases)
     # Without a label for either, loading the input cannot be told from the forward pass.
     first = INPUT if has_forward or has_input else FORWARD
-    marks = [(step.start_us, first) for step in trace.steps]
+    updates = any(phase.kind == "optimizer" for phase in phases)
+    kinds, starts_us = [*(phase.kind for phase in phases), None], [phase.start_us for phase in phases]
+    opens_with_input = (kinds[bisect_left(starts_us, step.start_us)] == "input" for step in trace.steps)
+    marks = [
+        (step.start_us, _LEFT_OVER if loads and updates else first)
+        for step, loads in zip(trace.steps, opens_with_input, strict=True)
+    ]
     backward_end_us, step_ends_us = -np.inf, [*(step.end_us for step in trace.steps), np.inf]
     for phase, following in zip_longest(phases, phases[1:]):
         # A checkpoint runs its forward again inside the backward pass.

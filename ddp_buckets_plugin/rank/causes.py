@@ -9,14 +9,14 @@ from enum import IntEnum
 import numpy as np
 from msgspec import Struct
 
-from ddp_buckets_plugin.model.causes import CAUSES, LONG_US, PHASES, Cause, Key, Place
+from ddp_buckets_plugin.model.causes import CAUSES, INPUT, LONG_US, PHASES, Cause, Key, Place
 from ddp_buckets_plugin.model.intervals import Intervals
-from ddp_buckets_plugin.model.trace import NO_INDEX, Activity, Holdups, Numbers, Times, Trace
+from ddp_buckets_plugin.model.trace import NO_INDEX, Activity, Flags, Holdups, Numbers, Times, Trace
 from ddp_buckets_plugin.rank.activity import RankActivity, divide_into_phases, trains
 from ddp_buckets_plugin.schema.timeline import Holdup
 
 #: Where holdups overlap, the later one here is charged.
-_PRECEDENCE: tuple[Cause, ...] = ("host", "host_sync", "copy", "input", "allocator", "compile", "gc")
+_PRECEDENCE: tuple[Cause, ...] = ("launch", "host", "host_sync", "copy", "input", "allocator", "compile", "gc")
 #: The longest places keep their names, which bounds the size of a report.
 _MOST_PLACES = 20
 _MOST_DRAWN = 500
@@ -57,6 +57,7 @@ class _Segments(Struct, frozen=True, kw_only=True):
     #: Positions in ``Trace.steps`` and in ``PHASES``.
     step: Numbers
     phase: Numbers
+    is_left_over: Flags
     charges: tuple[_Charge, ...]
     #: ``NO_INDEX`` finds the last, which is None.
     places: tuple[Place | None, ...]
@@ -70,15 +71,18 @@ def own_causes(trace: Trace, activity: RankActivity) -> OwnCauses:
     totals_us = np.bincount(where, amounts_us, len(segments.places)).astype(np.float64)
     totals_us[-len(_OWN_PLACES) :] = np.inf
     where[np.isin(where, np.argsort(-totals_us, kind="stable")[_MOST_PLACES:])] = segments.places.index(_ELSEWHERE)
-    step, phase = (np.tile(column, len(segments.charges)) for column in (segments.step, segments.phase))
-    kept, shape = amounts_us > 1e-6, (len(CAUSES), len(PHASES), len(segments.places))
-    codes, column = np.unique(np.ravel_multi_index((cause, phase, where), shape)[kept], return_inverse=True)
+    step, phase, left_over = (
+        np.tile(column, len(segments.charges))
+        for column in (segments.step, segments.phase, segments.is_left_over.astype(np.int64))
+    )
+    kept, shape = amounts_us > 1e-6, (len(CAUSES), len(PHASES), len(segments.places), 2)
+    codes, column = np.unique(np.ravel_multi_index((cause, phase, where, left_over), shape)[kept], return_inverse=True)
     time_us = np.zeros((len(trace.steps), len(codes)))
     np.add.at(time_us, (step[kept], column), amounts_us[kept])
     has_phases = trains(trace)
     keys = (
-        Key(CAUSES[own_cause], PHASES[own_phase] if has_phases else None, segments.places[place])
-        for own_cause, own_phase, place in zip(*np.unravel_index(codes, shape), strict=True)
+        Key(CAUSES[own_cause], PHASES[own_phase] if has_phases else None, segments.places[place], bool(is_left_over))
+        for own_cause, own_phase, place, is_left_over in zip(*np.unravel_index(codes, shape), strict=True)
     )
     return OwnCauses(tuple(keys), time_us)
 
@@ -146,8 +150,20 @@ def _charge(trace: Trace, activity: RankActivity, *span_us: float) -> _Segments:
         charges = (_Charge(activity.communication.without(activity.compute).gaps(*span_us), cause, where),)
     position = {step.number: row for row, step in enumerate(trace.steps)}
     step = np.array([position[number] for number in phases.step.tolist()], np.int64)[stretch]
+    # A DataLoader starts its workers before it labels anything.
+    starts_loader = phases.is_left_over[stretch] & (cause == CAUSES.index("input"))
+    phase, is_left_over = (
+        np.where(starts_loader, INPUT, phases.phase[stretch]),
+        phases.is_left_over[stretch] & ~starts_loader,
+    )
     return _Segments(
-        start_us=start_us, end_us=end_us, step=step, phase=phases.phase[stretch], charges=charges, places=places
+        start_us=start_us,
+        end_us=end_us,
+        step=step,
+        phase=phase,
+        is_left_over=is_left_over,
+        charges=charges,
+        places=places,
     )
 
 

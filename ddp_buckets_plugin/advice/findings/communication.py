@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ddp_buckets_plugin.advice.causes import describe_gain
 from ddp_buckets_plugin.advice.findings.rule import Advice, finding, of_the_step, warning_if
 from ddp_buckets_plugin.advice.findings.sharding import keep_gathered, less_traffic
-from ddp_buckets_plugin.advice.findings.traffic import sends_by_hand
+from ddp_buckets_plugin.advice.findings.traffic import KEEP_BROADCAST, sends_by_hand
 from ddp_buckets_plugin.advice.frameworks import hook_lines
 from ddp_buckets_plugin.advice.plans.plan import planned_changes
 from ddp_buckets_plugin.job.step_table import of
@@ -163,6 +163,8 @@ def _fix(analysis: Analysis, best: Change | None, splittable: bool, culprit: _Ca
 
 def _fix_by_hand(facts: Facts, name: str, calls: RoleStats) -> str:
     """Offer only what the job does not do already."""
+    if calls.role == "buffers" and facts.evidence.reference.trace.writes_buffers:
+        return KEEP_BROADCAST
     if calls.role == "buffers":
         return "If the module's buffers never change, pass `broadcast_buffers=False` to `DistributedDataParallel`."
     if calls.role == "parameter_broadcast":

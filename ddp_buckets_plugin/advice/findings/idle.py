@@ -11,7 +11,7 @@ from ddp_buckets_plugin.advice.evidence import lacks
 from ddp_buckets_plugin.advice.findings.rule import Advice, finding, of_the_step, priced, stack_hint, warning_if
 from ddp_buckets_plugin.advice.frameworks import framework_of, trainer_lines
 from ddp_buckets_plugin.job.step_table import StepTable, removable
-from ddp_buckets_plugin.model.causes import BACKWARD, FORWARD, PHASES, Cause, Place
+from ddp_buckets_plugin.model.causes import BACKWARD, FORWARD, PHASES, Cause, Place, PlaceKind
 from ddp_buckets_plugin.model.limits import LARGE_SHARE, NOTABLE_SHARE, TIME_SLICE_US
 from ddp_buckets_plugin.model.trace import Times
 from ddp_buckets_plugin.model.units import format_time, listed
@@ -111,12 +111,45 @@ def _places(cost: _Cost) -> str:
     return listed([f"{format_time(us)} {name_place(at)}" for at, us in longest if us >= LARGE_SHARE * longest[0][1]])
 
 
-@finding("input-bound", "plan", "info", "warning", needs=("timed_steps",), since=3, page=_PAGE)
+def _most_is_at(cost: _Cost, kind: PlaceKind) -> bool:
+    return 2 * cost.table.mean_us(lambda key: key.is_at(kind)) > cost.table.mean_us(removable(cost.cause))
+
+
+def keeping_workers(facts: Facts) -> tuple[str, str, str]:
+    """Return the action, the fix and its code, for a pause as an epoch begins."""
+    code = "# Add to the DataLoader's arguments:\npersistent_workers=True"
+    if framework_of(facts) == "transformers":
+        code = "\n".join(trainer_lines({"dataloader_persistent_workers": "True"}))
+    fix = (
+        "Pass `persistent_workers=True` to the DataLoader, and make it only once, so that its workers do not start "
+        "again in each epoch. They then no longer see changes that the script makes to the dataset."
+    )
+    return "Keep the DataLoader's workers alive", fix, code
+
+
+def _restarting_workers(facts: Facts, cost: _Cost) -> Advice:
+    action, fix, code = keeping_workers(facts)
+    change = cost.priced(action, sure=False)
+    return Advice(
+        severity=cost.severity(change),
+        title=f"Waiting for the DataLoader takes {of_the_step(facts, cost.mean_us)}",
+        detail="Most of that is the wait for an epoch's first batch.",
+        fix=fix,
+        code=code,
+        cost_us_per_step=cost.mean_us,
+        change=change,
+    )
+
+
+@finding("input-bound", "plan", "info", "warning", needs=("timed_steps",), since=5, page=_PAGE)
 def input_bound(analysis: Analysis) -> Advice | None:
     """The ranks wait for their DataLoader."""
     facts = analysis.facts
     if not (cost := _cost_of(facts, "input")):
         return None
+    if _most_is_at(cost, "epoch_start"):
+        stall = facts.delays.stall if facts.delays else None
+        return None if stall and stall.excess.key.is_at("epoch_start") else _restarting_workers(facts, cost)
     has_workers = loader_has_workers(cost.table)
     # Each worker must make a batch in the time that the rest of a step takes, times the number of workers.
     factor = math.ceil(1.5 * cost.mean_us / max(cost.table.mean_step_us - cost.mean_us, cost.mean_us / 20)) + 1
@@ -145,7 +178,7 @@ def input_bound(analysis: Analysis) -> Advice | None:
     )
 
 
-@finding("launch-bound", "plan", "info", "warning", needs=("timed_steps", "kernels"), since=3, page=_PAGE)
+@finding("launch-bound", "plan", "info", "warning", needs=("timed_steps", "kernels"), since=5, page=_PAGE)
 def launch_bound(analysis: Analysis) -> Advice | None:
     """The host launches kernels more slowly than the GPU runs them."""
     facts = analysis.facts
@@ -208,12 +241,20 @@ def _compiling(facts: Facts) -> tuple[str, str | None]:
     return fix, f"{line}  # After wrapping it in DDP." if facts.uses_ddp else line
 
 
-@finding("host-sync", "plan", "info", "warning", needs=("timed_steps", "kernels"), since=3, page=_PAGE)
+@finding("host-sync", "plan", "info", "warning", needs=("timed_steps", "kernels"), since=5, page=_PAGE)
 def host_sync(analysis: Analysis) -> Advice | None:
     """Calls such as `.item()` make the host wait for the GPU, which then runs out of work."""
     if not (cost := _cost_of(analysis.facts, "host_sync")):
         return None
-    change = cost.priced("Read values from the GPU less often")
+    action = "Read values from the GPU less often"
+    fix = "Keep values on the GPU and read them less often. `torch.cuda.set_sync_debug_mode(1)` shows the lines."
+    if by_scaler := _most_is_at(cost, "scaler"):
+        action = "Spare GradScaler its read"
+        fix = (
+            "`GradScaler` reads whether the gradients are finite, unless the optimizer is fused."
+            f"{_fusing(analysis.facts)} On a GPU that has bfloat16, autocast to that needs no scaler."
+        )
+    change = cost.priced(action)
     return Advice(
         severity=cost.severity(change),
         title=f"Synchronising with the host idles the GPU for {of_the_step(analysis.facts, cost.mean_us)}",
@@ -221,14 +262,14 @@ def host_sync(analysis: Analysis) -> Advice | None:
             "The host waits until the GPU has finished, and the GPU then waits for new launches. That costs "
             f"{_places(cost)}."
         ),
-        fix="Keep values on the GPU and read them less often. `torch.cuda.set_sync_debug_mode(1)` shows the lines.",
-        code=_READ_LESS_OFTEN,
+        fix=fix,
+        code=None if by_scaler else _READ_LESS_OFTEN,
         cost_us_per_step=cost.mean_us,
         change=change,
     )
 
 
-@finding("host-work", "plan", "info", "warning", needs=("timed_steps", "three_cpu_steps"), since=3, page=_PAGE)
+@finding("host-work", "plan", "info", "warning", needs=("timed_steps", "three_cpu_steps"), since=5, page=_PAGE)
 def host_work(analysis: Analysis) -> Advice | None:
     """The device waits while the host runs other code, copies, allocates, collects garbage or compiles."""
     facts = analysis.facts

@@ -3,7 +3,7 @@
 from itertools import pairwise
 
 from ddp_buckets_plugin.advice.causes import describe_cause
-from ddp_buckets_plugin.advice.findings.idle import HOST_WORK
+from ddp_buckets_plugin.advice.findings.idle import HOST_WORK, keeping_workers
 from ddp_buckets_plugin.advice.findings.rule import Advice, finding, priced, stack_hint
 from ddp_buckets_plugin.advice.frameworks import sampler_caveat
 from ddp_buckets_plugin.advice.plans.balance import make_balance
@@ -18,10 +18,10 @@ _COMPUTE_FIX = (
     "Check whether it gets larger or longer samples, shares its device, or is throttled by heat or a power limit."
 )
 _FIXES: dict[StepPhase | None, str] = {
-    "input": "Look at that rank's data loading: its storage, `num_workers`, and the CPU cores that it gets.",
+    "input": "Look for what only that rank does between an update and the next forward pass, such as loading.",
     "forward": _COMPUTE_FIX,
     "backward": _COMPUTE_FIX,
-    "optimizer": "Look for work that only that rank does at the end of a step, such as logging or saving checkpoints.",
+    "optimizer": "Look for work that only that rank does at the end of a step, such as logging, an EMA or saving.",
     None: "Look for work that only that rank does, and check whether it shares its device or is throttled.",
 }
 _ACTIONS: dict[Cause, str] = {
@@ -30,7 +30,7 @@ _ACTIONS: dict[Cause, str] = {
     "launch": "Free up the CPU of {}",
 }
 _FIXES_BY_CAUSE: dict[Cause, str] = {
-    "input": _FIXES["input"],
+    "input": "Look at that rank's data loading: its storage, `num_workers`, and the CPU cores that it gets.",
     "launch": (
         "Check with `top` that the rank's process has a core to itself, "
         "and look for Python work that only that rank does."
@@ -74,6 +74,8 @@ def straggler(analysis: Analysis) -> Advice | None:
         return None
     worst, cause, cost_us = delay.ranks[0], delay.excess.key.cause, delay.gain.gain_us
     phases = [PHASES[phase] if facts.communication.trains else None for phase in delay.phases]
+    if delay.excess.key.is_left_over:
+        phases = ["optimizer" if phase == "input" else phase for phase in phases]
     lateness = [
         format_time(late_us) + (f" a step, in the {phase} phase" if phase else " a step")
         for late_us, phase in zip(delay.late_us, phases, strict=True)
@@ -198,7 +200,7 @@ def shifting_straggler(analysis: Analysis) -> Advice | None:
 
 
 @finding(
-    "periodic-stall", "plan", "info", "warning", needs=("timed_steps", "three_steps"), since=3, page="time.md#findings"
+    "periodic-stall", "plan", "info", "warning", needs=("timed_steps", "three_steps"), since=5, page="time.md#findings"
 )
 def periodic_stall(analysis: Analysis) -> Advice | None:
     """Some steps stop for a checkpoint, an evaluation or the like, which the median step does not show."""
@@ -211,15 +213,19 @@ def periodic_stall(analysis: Analysis) -> Advice | None:
     when = f"every {gaps.pop():,} steps" if len(gaps) == 1 else f"in {name_numbers('step', found.steps)}"
     who = "The job" if len(found.ranks) == len(facts.table.ranks) else name_ranks(found.ranks).capitalize()
     verb = "stop" if 1 < len(found.ranks) < len(facts.table.ranks) else "stops"
-    cause, code = found.excess.key.cause, None
+    cause, starts_epoch, code = found.excess.key.cause, found.excess.key.is_at("epoch_start"), None
     why = f"For that time {describe_cause(found.excess.key)}."
     if found.kind == "evaluation":
         why = "The model runs there without a backward pass, as in an evaluation."
         action, fix = "Evaluate less often", "Evaluate less often, on fewer batches, or shared out over all ranks."
+    elif starts_epoch:
+        why = "An epoch begins there, and the job waits for the DataLoader's workers to start and make a batch."
+        action, fix, code = keeping_workers(facts)
     elif cause == "input":
-        action = "Keep the DataLoader's workers alive"
+        action = "Load batches further ahead"
         fix = (
-            "If an epoch ends there, pass `persistent_workers=True` to the DataLoader. If not, raise `prefetch_factor`."
+            "Give the DataLoader more workers, or raise `prefetch_factor`. If an epoch ends there, pass "
+            "`persistent_workers=True` instead."
         )
     elif cause in ("gc", "compile", "allocator"):
         _, action, fix, code = HOST_WORK[cause]
@@ -227,7 +233,9 @@ def periodic_stall(analysis: Analysis) -> Advice | None:
         action, code = "Move the stall into the background", _SAVE_IN_BACKGROUND
         fix = f"If that is a checkpoint or a log, write it from another thread, or less often.{stack_hint(facts)}"
     weight = f"Over this window that adds {format_time(cost_us)} to the mean step."
-    if not recurs:
+    if starts_epoch and not recurs:
+        weight = "That recurs in every epoch, so its share of the job depends on an epoch's length."
+    elif not recurs:
         weight, fix = "The window shows it once.", f"First profile more steps, to see whether it recurs. {fix}"
     return Advice(
         severity="warning" if recurs else "info",

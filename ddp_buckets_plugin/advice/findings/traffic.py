@@ -12,6 +12,10 @@ from ddp_buckets_plugin.questions.facts import Facts
 from ddp_buckets_plugin.schema.findings import Change, Severity
 from ddp_buckets_plugin.whatif.analysis import Analysis
 
+KEEP_BROADCAST = (
+    "Keep the broadcast: the job writes to a tensor of a buffer's shape, and without it the ranks would drift apart. "
+    "Rank 0's update overwrites the others', so all-reduce the update if it should learn from every rank's samples."
+)
 _SEND_TOGETHER = """import torch
 stacked = torch.stack(values)
 torch.distributed.all_reduce(stacked)
@@ -26,10 +30,10 @@ def _severity(facts: Facts, cost_us: float | None) -> Severity:
 def _without(facts: Facts, action: str, own: SideTraffic, share: float = 1.0) -> Change | None:
     """Replay the steps with ``share`` of these calls' time gone."""
 
-    def is_transfer(key: Key) -> bool:
-        return key.cause == "transfer" and key.is_at(*own.roles)
+    def is_theirs(key: Key) -> bool:
+        return key.cause != "waiting" and key.is_at(*own.roles)
 
-    return removing(facts, action, is_transfer, share * (own.exposed_us or 0.0), sure=not facts.lacks_ranks)
+    return removing(facts, action, is_theirs, share * ((own.exposed_us or 0.0) + own.idle_us), not facts.lacks_ranks)
 
 
 def _taking(own: SideTraffic) -> str:
@@ -86,7 +90,7 @@ def unbucketed_gradients(analysis: Analysis) -> Advice | None:
     "info",
     "warning",
     needs=("calls", "call_sizes"),
-    since=3,
+    since=5,
     page="sync.md#traffic-that-is-no-bucket",
 )
 def buffer_broadcast(analysis: Analysis) -> Advice | None:
@@ -94,14 +98,18 @@ def buffer_broadcast(analysis: Analysis) -> Advice | None:
     facts = analysis.facts
     if (own := facts.side_traffic.get("buffers")) is None:
         return None
+    title = f"DDP broadcasts {format_bytes(own.size_bytes)} of buffers in every step"
+    detail = f"Before each forward pass, rank 0 sends all of the module's buffers to the others.{_taking(own)}"
+    if facts.evidence.reference.trace.writes_buffers:
+        return Advice(severity="info", title=title, detail=detail, fix=KEEP_BROADCAST, cost_us_per_step=own.exposed_us)
     return Advice(
         severity=_severity(facts, own.exposed_us),
-        title=f"DDP broadcasts {format_bytes(own.size_bytes)} of buffers in every step",
-        detail=f"Before each forward pass, rank 0 sends all of the module's buffers to the others.{_taking(own)}",
+        title=title,
+        detail=detail,
         fix=(
-            "If the buffers are constant, as masks and position tables are, pass `broadcast_buffers=False` to "
-            "`DistributedDataParallel`; from torch 2.13 it prefers `forward_sync_buffers=False`. If the model has "
-            "BatchNorm, its running statistics will then differ between ranks."
+            "Check that no code writes to the buffers, since a trace does not show every write. If they are constant, "
+            "as masks and position tables are, pass `broadcast_buffers=False` to `DistributedDataParallel`; from torch "
+            "2.13 it prefers `forward_sync_buffers=False`. BatchNorm's statistics will then differ between ranks."
         ),
         code=argument_code(facts, broadcast_buffers="False"),
         cost_us_per_step=own.exposed_us,
@@ -147,7 +155,7 @@ def small_collectives(analysis: Analysis) -> Advice | None:
     "info",
     "warning",
     needs=("calls",),
-    since=3,
+    since=5,
     page="sync.md#traffic-that-is-no-bucket",
 )
 def sync_batch_norm(analysis: Analysis) -> Advice | None:
@@ -155,14 +163,19 @@ def sync_batch_norm(analysis: Analysis) -> Advice | None:
     facts = analysis.facts
     if (own := facts.side_traffic.get("sync_batch_norm")) is None:
         return None
+    cost_us = None if own.exposed_us is None else own.exposed_us + own.idle_us
+    detail = f"Each layer exchanges its statistics in the forward pass and again in the backward pass.{_taking(own)}"
+    if own.idle_us:
+        detail += f" The GPU also idles for {format_time(own.idle_us)}, as the layers wait for it and launch kernels."
     return Advice(
-        severity=_severity(facts, own.exposed_us),
+        severity=_severity(facts, cost_us),
         title=f"`SyncBatchNorm` makes {own.calls:,.0f} collectives in every step",
-        detail=f"Each layer exchanges its statistics in the forward pass and again in the backward pass.{_taking(own)}",
+        detail=detail,
         fix=(
             "If each rank's batch is large enough for statistics of its own, which is usual from about 16 samples, "
-            "leave out `convert_sync_batchnorm`. Check that the model's accuracy holds."
+            "leave out `convert_sync_batchnorm`, or Lightning's `sync_batchnorm=True`. "
+            "Check that the model's accuracy holds."
         ),
-        cost_us_per_step=own.exposed_us,
+        cost_us_per_step=cost_us,
         change=_without(facts, "Use plain BatchNorm", own),
     )

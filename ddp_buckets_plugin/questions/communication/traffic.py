@@ -6,6 +6,7 @@ import numpy as np
 from msgspec import Struct
 
 from ddp_buckets_plugin.job.evidence import Evidence
+from ddp_buckets_plugin.job.step_table import is_idle
 from ddp_buckets_plugin.model.limits import SMALL_SHARE
 from ddp_buckets_plugin.model.reduction import Role
 from ddp_buckets_plugin.model.units import MIB
@@ -28,6 +29,8 @@ class SideTraffic(Struct, frozen=True, kw_only=True):
     size_bytes: float
     #: Its transfers that no compute hides, in the mean step. None without timed steady steps.
     exposed_us: float | None
+    #: How long the GPU waits for the host's part of it, in the mean step.
+    idle_us: float = 0.0
 
 
 def side_traffic(evidence: Evidence) -> dict[TrafficKind, SideTraffic]:
@@ -41,7 +44,8 @@ def side_traffic(evidence: Evidence) -> dict[TrafficKind, SideTraffic]:
         "buffers": found["buffers"].size_bytes >= MIB,
         "small": own.trains and found["small"].calls >= _MANY_CALLS,
         "sync_batch_norm": table is not None
-        and (found["sync_batch_norm"].exposed_us or 0) >= SMALL_SHARE * table.median_step_us,
+        and (found["sync_batch_norm"].exposed_us or 0) + found["sync_batch_norm"].idle_us
+        >= SMALL_SHARE * table.median_step_us,
     }
     return {kind: traffic for kind, traffic in found.items() if matters[kind]}
 
@@ -60,4 +64,5 @@ def _measure(evidence: Evidence, kind: TrafficKind) -> SideTraffic:
         calls=int(chosen.sum()) / len(steps),
         size_bytes=float(sizes[chosen].sum()) / len(steps),
         exposed_us=share * table.mean_us(lambda key: key.cause == "transfer" and key.is_at(*roles)) if table else None,
+        idle_us=table.mean_us(lambda key: is_idle(key) and key.is_at(*roles)) if table else 0.0,
     )

@@ -116,9 +116,10 @@ class Delays:
         usual_us = float(np.quantile(table.duration_us, 0.25))
         cells = total_us >= np.maximum(STALL_SHARE * usual_us, self._by_scheduler_us()[:, None])
         struck = np.asarray(cells.any(axis=0))
-        # The profiler starts up in the first step, but makes no calls to the GPU's allocator.
-        in_allocator_us = excess_us[:, 0, _OWN_CAUSES.index("allocator")].sum()
-        is_start_up = not struck[1:].any() and not (struck[0] and 2 * in_allocator_us > total_us[:, 0].sum())
+        # The profiler starts up in the first step, but neither calls the GPU's allocator nor begins an epoch.
+        own_us = excess_us[:, 0, _OWN_CAUSES.index("allocator")].sum()
+        own_us += table.by_step(lambda key: key.is_at("epoch_start"))[:, 0].sum()
+        is_start_up = not struck[1:].any() and not (struck[0] and 2 * own_us > total_us[:, 0].sum())
         if len(table.steps) < STEPS_TO_RULE_OUT_CHANCE or struck.mean() >= MOST or is_start_up:
             return None
         kind: DelayKind = "evaluation" if 2 * total_us[cells & evaluates].sum() > total_us[cells].sum() else "pause"

@@ -61,7 +61,7 @@ def _mean_step(own: TimedRank, rows: list[int], number: int | None) -> StepTimes
 def _causes(keys: Sequence[Key], times_us: Sequence[float]) -> tuple[CauseTime, ...]:
     """Return them in the order of ``CAUSES``, and within a cause the longest first."""
     least_us = _NEGLIGIBLE * sum(times_us)
-    present = [KeyTime(key, us) for key, us in zip(keys, times_us, strict=True) if us > 1e-3]
+    present = [KeyTime(Key(*key[:3]), us) for key, us in zip(keys, times_us, strict=True) if us > 1e-3]
     kept: dict[Key, float] = defaultdict(float)
     longest: dict[Cause, Key] = {}
     for key, us in sorted(present, key=lambda one: (CAUSES.index(one.key.cause), -one.us)):
@@ -69,7 +69,7 @@ def _causes(keys: Sequence[Key], times_us: Sequence[float]) -> tuple[CauseTime, 
         kept[key if us >= least_us else first] += us
     return tuple(
         CauseTime(cause, phase, round(us, 3), place.label if place else None)
-        for (cause, phase, place), us in kept.items()
+        for (cause, phase, place, _), us in kept.items()
     )
 
 
@@ -155,5 +155,5 @@ def measure_pace(evidence: Evidence, steps: Sequence[StepInfo]) -> Pace:
 
 def loader_has_workers(table: StepTable) -> bool | None:
     """Tell by the class of the iterator that the ranks wait for, if that is torch's own."""
-    name = next((key.place.name for key, _ in table.largest(of("input")) if key.place), "")
+    name = next((key.place.name for key, _ in table.largest(of("input")) if key.place and key.place.name), "")
     return "_MultiProcessing" in name if "DataLoaderIter" in name else None

@@ -1,5 +1,6 @@
 """What the host did when it was not feeding the device, and the operator, range or line in which it did so."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise
@@ -10,7 +11,7 @@ from ddp_buckets_plugin.model.causes import CAUSES, LONG_US, Cause, Place
 from ddp_buckets_plugin.model.trace import NO_INDEX, Activity, Flags, Holdups, Phase, Times
 from ddp_buckets_plugin.readers.traces.collector import Columns, Numbering
 from ddp_buckets_plugin.readers.traces.device import merged
-from ddp_buckets_plugin.readers.traces.host import HostEvents, Rows, look_up, take
+from ddp_buckets_plugin.readers.traces.host import HostEvents, Rows, Spans, look_up, take
 from ddp_buckets_plugin.readers.traces.vocabulary import NODE_PREFIX, EventKind, range_cause, runtime_cause
 
 #: A call that returns sooner than this found nothing to wait for.
@@ -28,9 +29,12 @@ _Found = tuple[Cause, Place, float, float]
 def read_holdups(host: HostEvents, phases: Sequence[Phase], work: Sequence[Activity], has_kernels: bool) -> Holdups:
     """``work`` is all that the device did, communication included."""
     places = _Places(host)
-    found = [*places.named_ranges(), *_blocking_calls(host, places)]
+    found = _with_epoch_starts(host, phases, places.named_ranges())
+    found += _with_scaler(host, phases, _blocking_calls(host, places))
     found += places.name("host", *_quiet_stretches(host, work, found, has_kernels))
-    if not has_kernels:
+    if has_kernels:
+        found = _with_sync_batch_norm(host, found)
+    else:
         found += places.name("host", *_between_passes(host, phases))
     found.sort(key=lambda one: one[2:])
     numbers: Numbering[Place] = Numbering()
@@ -41,6 +45,50 @@ def read_holdups(host: HostEvents, phases: Sequence[Phase], work: Sequence[Activ
         where=np.array([numbers[one[1]] for one in found], np.int32),
         places=tuple(numbers),
     )
+
+
+def _with_epoch_starts(host: HostEvents, phases: Sequence[Phase], found: list[_Found]) -> list[_Found]:
+    """A DataLoader draws a seed, starts its workers, and then waits for their first batch."""
+    seeds, starts_us = host.named("aten::random_"), [phase.start_us for phase in phases]
+    seeds = seeds.where(host.named("aten::randint", "aten::randint_like").around(seeds.thread, seeds.middle_us) < 0)
+    seeded_us = {}
+    for time_us in sorted(seeds.start_us.tolist(), reverse=True):
+        at = bisect_left(starts_us, time_us)
+        if at < len(phases) and phases[at].kind == "input":
+            seeded_us[starts_us[at]] = time_us
+    return [
+        (cause, Place("epoch_start"), seeded_us[start_us], end_us)
+        if start_us in seeded_us and "_MultiProcessing" in place.name
+        else (cause, place, start_us, end_us)
+        for cause, place, start_us, end_us in found
+    ]
+
+
+def _with_scaler(host: HostEvents, phases: Sequence[Phase], found: list[_Found]) -> list[_Found]:
+    """Unless the optimizer is fused, ``GradScaler`` reads whether the gradients are finite, last before the update."""
+    if not host.has(EventKind.SCALER_UPDATE) or any(name.startswith("aten::_fused_") for name in host.names):
+        return found
+    reads = host.named("aten::item")
+    reads_us = np.sort(reads.start_us)
+    last = reads_us.searchsorted([phase.start_us for phase in phases if phase.kind == "optimizer"]) - 1
+    checks = reads.where(np.isin(reads.start_us, take(reads_us, last, np.nan)))
+    return _placed_in(checks, Place("scaler"), found)
+
+
+def _with_sync_batch_norm(host: HostEvents, found: list[_Found]) -> list[_Found]:
+    """Each of its layers launches many small kernels, and waits for the GPU to learn which ranks had samples."""
+    layers, place = host.named("SyncBatchNorm", "SyncBatchNormBackward"), Place("sync_batch_norm")
+    launches: list[_Found] = [("launch", place, *span) for span in zip(layers.start_us, layers.end_us, strict=True)]
+    return _placed_in(layers, place, found) + launches
+
+
+def _placed_in(spans: Spans, place: Place, found: list[_Found]) -> list[_Found]:
+    middle_us = np.array([(one[2] + one[3]) / 2 for one in found])
+    inside = np.sort(spans.start_us).searchsorted(middle_us) > np.sort(spans.end_us).searchsorted(middle_us)
+    return [
+        (one[0], place, *one[2:]) if within and one[0] in ("host_sync", "host") else one
+        for one, within in zip(found, inside.tolist(), strict=True)
+    ]
 
 
 def _quiet_stretches(

@@ -104,6 +104,12 @@ class HostEvents:
             chosen |= self.role == int(role)
         return self.spans_at(np.flatnonzero(chosen))
 
+    def named(self, *names: str) -> Spans:
+        chosen = np.zeros(len(self.name), bool)
+        for name in filter(self.collected.names.__contains__, names):
+            chosen |= self.name == self.collected.names[name]
+        return self.spans_at(np.flatnonzero(chosen & self.usable))
+
     def spans_at(self, rows: Rows) -> Spans:
         start_us = self.start_us[rows]
         return Spans(rows, start_us, start_us + self.duration_us[rows], self.thread[rows], self.name[rows])

@@ -13,6 +13,7 @@ from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.run import Limits
 from ddp_buckets_plugin.model.trace import Trace
 from ddp_buckets_plugin.readers.traces.batches import read_batches
+from ddp_buckets_plugin.readers.traces.buffers import writes_buffers
 from ddp_buckets_plugin.readers.traces.collectives import read_collectives
 from ddp_buckets_plugin.readers.traces.collector import Collector, drop_recorders_work, rebase
 from ddp_buckets_plugin.readers.traces.device import (
@@ -187,6 +188,7 @@ def _interpret(collected: Collector, members: dict[str, bytes], damage: Damage, 
         scaler_updates_us=tuple(sorted(host.spans(EventKind.SCALER_UPDATE).start_us.tolist())),
         origins=read_origins(host),
         has_batch_norm="aten::batch_norm" in collected.names,
+        writes_buffers=writes_buffers(host, phases),
         marks=library_marks,
     )
     return replace(trace, activation_leaves=trace.activation_leaves + received_leaves(trace))

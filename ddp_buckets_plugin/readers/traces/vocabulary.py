@@ -45,6 +45,7 @@ _BY_PATTERN = re.compile(
     r"|(?P<COMPILED>Torch-Compiled Region|CompiledFunction$|## Call CompiledFxGraph)"
     r"|(?P<NODE_BODY>\w+Backward\d*$|torch::autograd::)"
     r"|(?P<UPDATE>aten::((_foreach_)?(add|sub|mul|addcmul|addcdiv)|_fused_(adamw?|sgd|adagrad))_$)"
+    r"|(?P<IN_PLACE>aten::((_foreach_)?lerp|addmm|index_(add|copy|put|fill)|scatter(_add)?|masked_(fill|scatter))_$)"
     r"|(?P<DISPATCH>c10d::\w+$)"
     r"|(?P<WAIT>_?c10d_functional\w*::)"
     r"|(?P<WORK>[a-z]\w*:\w+( \d{1,9} ?(->|<-) ?\d{1,9})?$"
@@ -101,6 +102,8 @@ class EventKind(IntEnum):
     ATTENTION = auto()
     #: Changes a tensor in place, as optimizers do.
     UPDATE = auto()
+    #: Changes a tensor in place in another way.
+    IN_PLACE = auto()
     #: The recorder's own work as a window closes.
     RECORDER = auto()
     #: Reorders a tensor's dimensions, as attention does with the batch.
@@ -143,6 +146,7 @@ _SHAPED_ROLES = CALL_ROLES | {
     EventKind.COMPILED,
     EventKind.TRANSPOSE,
     EventKind.UPDATE,
+    EventKind.IN_PLACE,
     EventKind.CHECKPOINT,
 }
 
@@ -150,6 +154,7 @@ _SHAPED_ROLES = CALL_ROLES | {
 _SEQUENCED_ROLES = frozenset(
     {
         EventKind.UPDATE,
+        EventKind.IN_PLACE,
         EventKind.TRANSPOSE,
         EventKind.OTHER,
         EventKind.NODE,

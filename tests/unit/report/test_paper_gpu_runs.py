@@ -118,6 +118,10 @@ def test_a_read_after_every_block_is_found():
     assert "host-sync" in alarms("item")
 
 
+def test_the_reads_within_sync_batch_norm_are_not_blamed_on_the_script():
+    assert list(alarms("sync_bn")) == ["sync-batch-norm"]
+
+
 def test_fsdp2_reduces_each_unit_once_in_a_step_in_bfloat16():
     # A rank holds half of the float32 weights, which is as much as all of them in bfloat16.
     expected = (step_count("fsdp2") * 3, step_count("fsdp2") * truths_of("fsdp2")[0]["parameter_bytes"])

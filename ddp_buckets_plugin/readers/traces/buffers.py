@@ -1,0 +1,41 @@
+"""Whether the job writes to the buffers that DDP broadcasts. A trace names no tensor, so they are known by shape."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ddp_buckets_plugin.model.trace import NO_INDEX, Phase
+from ddp_buckets_plugin.readers.traces.host import HostEvents, Rows
+from ddp_buckets_plugin.readers.traces.vocabulary import EventKind
+
+
+def writes_buffers(host: HostEvents, phases: Sequence[Phase]) -> bool:
+    """A write to a slice of a buffer, or within a compiled region, does not show."""
+    received = _copies_after_broadcast(host)
+    if not len(received):
+        return False
+    writes = host.spans(EventKind.UPDATE, EventKind.WRITE, EventKind.IN_PLACE)
+    # A cast or a clone copies into a new tensor.
+    kept = host.named("aten::_to_copy", "aten::clone").around(writes.thread, writes.middle_us) < 0
+    # A product makes a buffer's next value only under `no_grad`.
+    kept &= ~(np.isin(writes.rows, host.named("aten::mul").rows) & host.is_tracked(writes.rows))
+    # From the backward pass to the end of the update, a tensor of that shape is a gradient or a weight.
+    ends_us = [np.inf if one.kind == "backward" else one.end_us if one.kind == "optimizer" else 0.0 for one in phases]
+    latest = np.searchsorted([one.start_us for one in phases], writes.start_us) - 1
+    kept &= (writes.start_us > np.array(ends_us)[latest]) & ~np.isin(writes.rows, received)
+    # BatchNorm counts its batches in a scalar, equally on all ranks.
+    buffers = {one for inputs in host.inputs(received) if inputs for one in inputs[0] if one.elements > 1}
+    return any(buffers.intersection(inputs[0]) for inputs in host.inputs(writes.rows[kept]) if inputs)
+
+
+def _copies_after_broadcast(host: HostEvents) -> Rows:
+    """DDP unflattens what it has broadcast, and then copies each part into its buffer."""
+    parts = host.named("aten::unflatten_dense_tensors")
+    parts = parts.where(host.spans(EventKind.DDP_FORWARD).around(parts.thread, parts.middle_us) >= 0)
+    if not len(parts):
+        return parts.rows
+    rows = np.flatnonzero(host.on_threads(parts.thread) & host.usable)
+    rows = rows[np.argsort(host.start_us[rows], kind="stable")]
+    others = np.append(np.flatnonzero(host.name[rows] != host.collected.names.get("aten::copy_", NO_INDEX)), len(rows))
+    firsts = host.start_us[rows].searchsorted(parts.end_us)
+    return np.concatenate([rows[a:b] for a, b in zip(firsts, others[others.searchsorted(firsts)], strict=True)])

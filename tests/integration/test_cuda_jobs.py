@@ -3,11 +3,15 @@
 import json
 
 import pytest
+import torch
 import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from ddp_buckets_plugin import load
 from tests.support import paper_gpu
 from tests.support.cuda_job.__main__ import main
+from tests.support.ddp_jobs import profile_steps, tensor_bytes
 from tests.support.gloo import run_ranks
 
 pytestmark = paper_gpu.needs_paper_gpu
@@ -58,3 +62,30 @@ def test_kept_logits_are_growth_of_their_own_size(tmp_path):
 @pytest.mark.parametrize("case", ["barrier_context", "thread_context"])
 def test_a_call_without_a_device_leaves_rank_1_a_context_on_gpu_0(case, tmp_path):
     assert [truth["contexts"] for truth in truths_of(case, tmp_path, "--steps 1")] == [[0], [0, 1]]
+
+
+def train_adapters(folder, frozen_dtype):
+    torch.cuda.set_device(dist.get_rank())
+    torch.set_default_device("cuda")
+    blocks = [nn.Sequential(*(nn.Linear(a, b) for a, b in ((8192, 8192), (8192, 4), (4, 8192)))) for _ in range(2)]
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
+    for block in blocks:
+        block[0].to(frozen_dtype).requires_grad_(False)
+        fully_shard(block, mp_policy=policy)
+    model = fully_shard(nn.Sequential(*blocks), mp_policy=policy)
+    optimizer = torch.optim.AdamW([one for one in model.parameters() if one.requires_grad])
+
+    def step():
+        model(torch.ones(4, 8192)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    profile_steps(step, folder, active=2)
+    return tensor_bytes(one.to_local() for one in model.parameters())
+
+
+@pytest.mark.parametrize("frozen_dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_frozen_shards_count_with_their_own_type_beside_wider_adapters(tmp_path, frozen_dtype):
+    held_bytes = run_ranks(train_adapters, 2, tmp_path, frozen_dtype, gpus={}, backend="nccl")
+
+    assert [rank.memory.parameter_bytes for rank in load(tmp_path).runs[0].ranks] == held_bytes

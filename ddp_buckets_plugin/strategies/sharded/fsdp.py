@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.model.collective import group_size
 from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.reduction import BackwardPass, Reduction, Shards
-from ddp_buckets_plugin.model.tensor import size_in_bytes, total_if_known
-from ddp_buckets_plugin.model.trace import Label, LabelKind, Trace
+from ddp_buckets_plugin.model.tensor import ELEMENT_BYTES, size_in_bytes, total_if_known
+from ddp_buckets_plugin.model.trace import CPU, Label, LabelKind, Trace
 from ddp_buckets_plugin.strategies.carrying import gradient_tensors
 from ddp_buckets_plugin.strategies.filling import (
     Padding,
@@ -193,6 +193,9 @@ def _recover(trace: Trace) -> Reduction:
     trained = {key: one.elements for key, one in units.items()}
     # Float8 is gathered as bytes, mixed with wider types, so its count is not that of the parameters.
     held = trained | {key: one.elements for key, one in gathered.items() if one.dtype != "uint8"}
+    parameter_bytes, trained_bytes = shard_bytes(held.items()), shard_bytes(trained.items())
+    if is_second and parameter_bytes:
+        parameter_bytes = _with_frozen_type(trace, parameter_bytes, trained_bytes or 0, dtype, gathered.values())
     name = "FSDP2" if is_second else "FSDP"
     shards = Shards(
         name=f"Hybrid {name} (HSDP)" if across and ranks != 1 else name,
@@ -201,14 +204,29 @@ def _recover(trace: Trace) -> Reduction:
         replicas=replicas,
         splits=() if ranks == 1 else ("parameters", "gradients", "optimizer state"),
         rule=_FSDP2_RULE if is_second else _FSDP1_RULE,
-        parameter_bytes=shard_bytes(held.items()),
-        gradient_bytes=shard_bytes(trained.items()),
-        updated_bytes=shard_bytes(trained.items()),
+        parameter_bytes=parameter_bytes,
+        gradient_bytes=trained_bytes,
+        updated_bytes=trained_bytes,
         updated_dtype=dtype,
         notes=() if is_second else (Reason.FLAT_PARAMETER,),
     )
     reduction = with_units(trace, base, sent, gathers, gathered, shards)
     return _without_padding(trace, reduction) if is_second and not ignored_bytes else reduction
+
+
+def _with_frozen_type(
+    trace: Trace, size_bytes: int, trained_bytes: int, dtype: str | None, gathered: Iterable[Gathered]
+) -> int:
+    """Frozen shards are taken to have the trained ones' type, unless the GPU never held that much.
+
+    Then they have the type that is gathered, as 16-bit weights under 32-bit adapters do.
+    """
+    events = trace.allocations
+    on_gpu_bytes = events.allocated_bytes[(events.device != CPU) & (events.size_bytes > 0)]
+    widths = [ELEMENT_BYTES[one.dtype] for one in gathered if one.dtype in ELEMENT_BYTES]
+    if not (len(on_gpu_bytes) and widths and 0 < on_gpu_bytes.min() < size_bytes):
+        return size_bytes
+    return trained_bytes + (size_bytes - trained_bytes) * max(widths) // ELEMENT_BYTES[dtype or ""]
 
 
 def _without_padding(trace: Trace, reduction: Reduction) -> Reduction:

@@ -94,7 +94,7 @@ def run(args: argparse.Namespace) -> int:
         outcome = results.collect(has_succeeded=status == 0)
     if has_started:
         _say(_summary(outcome, options.logdir))
-        until_signalled(lambda: _say(_next_steps(outcome, options.logdir)))
+        until_signalled(lambda: _say(_next_steps(outcome, options.logdir, status)))
     return end_as(status)
 
 
@@ -160,25 +160,32 @@ def _why_no_rank(outcome: Outcome) -> str:
     )
 
 
-def _next_steps(outcome: Outcome, logdir: str) -> Iterator[str]:
+def _next_steps(outcome: Outcome, logdir: str, status: int) -> Iterator[str]:
     traces = outcome.traces
     is_whole = traces and len(traces) >= max((note.world_size for note in outcome.notes), default=1)
     if is_whole and len(traces) <= _VERDICT_TRACES and sum(file.stat().st_size for file in traces) <= _VERDICT_BYTES:
-        yield _verdict(logdir, traces)
+        yield from _verdict(logdir, traces, has_failed=status != 0)
+    if status and traces:
+        how = f"was ended by signal {-status}" if status < 0 else f"failed with status {status}"
+        yield f"the job {how}. Its traces show only the steps before that, so read its log for the cause."
     if traces or outcome.snapshots:
         folder = shlex.quote(_shown(logdir))
         yield f"open the tab with `tensorboard --logdir {folder}`, or read `ddp-buckets report {folder}`."
 
 
-def _verdict(logdir: str, traces: Sequence[Path]) -> str:
+def _verdict(logdir: str, traces: Sequence[Path], has_failed: bool) -> list[str]:
+    """Of a job that failed, only a critical finding is told. Anything milder would read as an all-clear."""
     if set(Path(logdir).glob("*.pt.trace.json*")) != set(traces):
-        return "the folder also holds another job's traces, so there is no verdict. Give each run a folder of its own."
+        return [
+            "the folder also holds another job's traces, so there is no verdict. Give each run a folder of its own."
+        ]
     try:
         from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 
-        return load_run(logdir, LoadOptions()).report.verdict
+        report = load_run(logdir, LoadOptions()).report
     except Exception as error:
-        return f"the traces could not be read: {error}"
+        return [f"the traces could not be read: {error}"]
+    return [report.verdict] if not has_failed or report.summary.worst_severity == "critical" else []
 
 
 def _shown(path: str | Path) -> str:

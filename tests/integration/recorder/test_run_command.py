@@ -114,6 +114,14 @@ def test_a_job_that_crashes_keeps_its_status_and_output_and_each_rank_is_account
     assert list(tmp_path.glob("logs/*")) == []
 
 
+def test_a_job_that_fails_after_its_window_gets_no_all_clear(tmp_path):
+    status, _, messages = finish(start(tmp_path, *PYTHON, FORKING_JOB, 9, "time.sleep(5); 1 / 0"))
+
+    assert (status, "wrote traces of steps 2–6" in messages) == (1, True)
+    assert "the job failed with status 1" in messages
+    assert load(tmp_path / "logs").runs[0].verdict not in messages
+
+
 LISTENER = """\
 import signal, sys
 signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -179,7 +187,7 @@ def test_after_sigkill_the_job_is_gone_and_a_half_written_trace_is_finished(tmp_
 def test_sigterm_while_the_traces_are_read_leaves_the_jobs_status(tmp_path):
     slow_reader = (
         "import sys, time; from ddp_buckets_plugin.cli import main, run\n"
-        "run._verdict = lambda *_: (print('reading', flush=True), time.sleep(600))\n"
+        "run._verdict = lambda *_, **__: (print('reading', flush=True), time.sleep(600))\n"
         "sys.exit(main.main())"
     )
     launcher = [*PYTHON, slow_reader, "run", "--logdir", "logs", "--"]

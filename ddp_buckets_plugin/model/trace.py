@@ -301,8 +301,8 @@ class Trace(Struct, frozen=True, kw_only=True):
     has_batch_norm: bool = False
     #: Whether it was profiled with Python's stacks.
     has_stacks: bool = False
-    #: Whether it is seen to change a buffer that DDP broadcasts.
-    writes_buffers: bool = False
+    #: Whether it changes a buffer that DDP broadcasts. None where that would not show.
+    writes_buffers: bool | None = None
     updates: tuple[Update, ...] = ()
     checkpoints_per_pass: int = 0
     #: Copies and fills on the GPU.

@@ -24,6 +24,7 @@ WRITES = {
     "in place": lambda net: net.codes.add_(1),
     "through data": lambda net: net.codes.data.lerp_(net.codes, 0.5),
     "by index": lambda net: net.codes.index_add_(0, torch.tensor([0]), torch.ones(1, 512)),
+    "to a slice": lambda net: net.codes[:, :8].copy_(torch.ones(1024, 8)),
     "assigned": torch.no_grad()(lambda net: setattr(net, "codes", 0.9 * net.codes)),
 }
 

@@ -233,7 +233,8 @@ def _compiling(facts: Facts) -> tuple[str, str | None]:
         fix = 'Compile with `mode="reduce-overhead"`, which replays the kernels as CUDA graphs, or raise'
     if framework == "transformers":
         argument = 'torch_compile_mode="reduce-overhead"' if takes_graphs else "torch_compile=True"
-        return fix, f"# Add to TrainingArguments:\n{argument}"
+        line = f"training_args = dataclasses.replace(training_args, {argument})  # Before the Trainer is made."
+        return fix, f"import dataclasses\n{line}"
     mode = ', mode="reduce-overhead"' if takes_graphs else ""
     line = f"import torch\nmodel = torch.compile(model{mode})"
     if framework and "lightning" in framework:

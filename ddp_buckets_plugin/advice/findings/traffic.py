@@ -100,7 +100,7 @@ def buffer_broadcast(analysis: Analysis) -> Advice | None:
         return None
     title = f"DDP broadcasts {format_bytes(own.size_bytes)} of buffers in every step"
     detail = f"Before each forward pass, rank 0 sends all of the module's buffers to the others.{_taking(own)}"
-    if facts.evidence.reference.trace.writes_buffers:
+    if written := facts.evidence.reference.trace.writes_buffers:
         return Advice(severity="info", title=title, detail=detail, fix=KEEP_BROADCAST, cost_us_per_step=own.exposed_us)
     return Advice(
         severity=_severity(facts, own.exposed_us),
@@ -113,7 +113,7 @@ def buffer_broadcast(analysis: Analysis) -> Advice | None:
         ),
         code=argument_code(facts, broadcast_buffers="False"),
         cost_us_per_step=own.exposed_us,
-        change=_without(facts, "Stop broadcasting constant buffers", own),
+        change=None if written is None else _without(facts, "Stop broadcasting constant buffers", own),
     )
 
 

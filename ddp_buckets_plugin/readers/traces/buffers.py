@@ -4,16 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.trace import NO_INDEX, Phase
 from ddp_buckets_plugin.readers.traces.host import HostEvents, Rows
 from ddp_buckets_plugin.readers.traces.vocabulary import EventKind
 
 
-def writes_buffers(host: HostEvents, phases: Sequence[Phase]) -> bool:
-    """A write to a slice of a buffer, or within a compiled region, does not show."""
+def writes_buffers(host: HostEvents, phases: Sequence[Phase]) -> bool | None:
+    """Return None where a write would not show: without shapes, or within a compiled region."""
     received = _copies_after_broadcast(host)
-    if not len(received):
-        return False
+    if not (len(received) and host.has_shapes):
+        return None
     writes = host.spans(EventKind.UPDATE, EventKind.WRITE, EventKind.IN_PLACE)
     # A cast or a clone copies into a new tensor.
     kept = host.named("aten::_to_copy", "aten::clone").around(writes.thread, writes.middle_us) < 0
@@ -25,7 +26,20 @@ def writes_buffers(host: HostEvents, phases: Sequence[Phase]) -> bool:
     kept &= (writes.start_us > np.array(ends_us)[latest]) & ~np.isin(writes.rows, received)
     # BatchNorm counts its batches in a scalar, equally on all ranks.
     buffers = {one for inputs in host.inputs(received) if inputs for one in inputs[0] if one.elements > 1}
-    return any(buffers.intersection(inputs[0]) for inputs in host.inputs(writes.rows[kept]) if inputs)
+    if any(buffers.intersection(inputs[0]) for inputs in host.inputs(writes.rows[kept]) if inputs):
+        return True
+    # A queue is filled by copies into a slice, which has the buffer's shape in all dimensions but one.
+    slices = {key for one in buffers if len(one.shape) > 1 for key in _each_dimension_open(one)}
+    kept &= host.spans(EventKind.DDP_FORWARD).around(writes.thread, writes.middle_us) >= 0
+    copies = host.inputs(np.intersect1d(writes.rows[kept], host.named("aten::copy_").rows))
+    if any(slices & _each_dimension_open(one) for inputs in copies if inputs for one in inputs[0]):
+        return True
+    return None if host.has(EventKind.COMPILED) else False
+
+
+def _each_dimension_open(tensor: Tensor) -> set[Tensor]:
+    shape = tensor.shape
+    return {Tensor((*shape[:at], 0, *shape[at + 1 :]), tensor.dtype) for at in range(len(shape))}
 
 
 def _copies_after_broadcast(host: HostEvents) -> Rows:

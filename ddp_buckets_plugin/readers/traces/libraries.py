@@ -37,8 +37,8 @@ _LABEL = re.compile(
 def read_library_marks(host: HostEvents, header: TraceHeader) -> LibraryMarks:
     names = (*host.names, *host.collected.texts, *(group.description or "" for group in header.groups))
     found = tuple(sorted({cast(Library, match.lastgroup) for match in map(_LIBRARY.match, names) if match}))
+    framework = next((name for name, mark in _FRAMEWORKS.items() if any(map(mark.match, names))), None)
     if "fsdp" not in found and "fsdp2" not in found:
-        framework = next((name for name, mark in _FRAMEWORKS.items() if any(map(mark.match, names))), None)
         return LibraryMarks(found, fills_in_hooks="flattening" in found and _slices_in_hooks(host), framework=framework)
     meanings = {number: _meaning(match) for number, name in enumerate(host.names) if (match := _LABEL.fullmatch(name))}
 
@@ -55,7 +55,10 @@ def read_library_marks(host: HostEvents, header: TraceHeader) -> LibraryMarks:
         )
     ]
     return LibraryMarks(
-        found, tuple(sorted(labels, key=lambda one: one.start_us)), _kept_dtype(host, spans_of("reduce"))
+        found,
+        tuple(sorted(labels, key=lambda one: one.start_us)),
+        _kept_dtype(host, spans_of("reduce")),
+        framework=framework,
     )
 
 

@@ -53,7 +53,7 @@ class RankSteps(Struct, frozen=True, kw_only=True):
     passes: Amounts
     elements: Amounts
     layers: Amounts
-    #: The part of its compute in the optimizer's phase that differs from other ranks' by design.
+    #: Compute in the optimizer's phase that differs between ranks by design, as ZeRO's update of its own shard does.
     own_update_us: Times | None = None
     #: Equal for ranks that do the same work. Only those are compared with each other.
     work_kind: Hashable = None
@@ -99,9 +99,9 @@ class StepTable:
         self._phase = np.array([_phase_of(key) for key in self.keys], np.int64)[self._key]
 
         self.duration_us = self.by_step(lambda _: True)
-        #: Costs, gains and rates are all of this one.
+        #: Costs, gains and rates refer to the mean step.
         self.mean_step_us = float(self.duration_us.mean())
-        #: Limits are shares of this one, so that a stall in one step hides no cost in the others.
+        #: Limits are shares of the median step, so that a stall in one step hides no cost in the others.
         self.median_step_us = float(np.median(self.duration_us))
 
     def by_phase(self, choice: Choice) -> Times:
@@ -149,16 +149,17 @@ class StepTable:
     def replay(self, removed_us: Times, dropped: Choice = lambda _: False) -> Estimate:
         """Play the steps again with less time by rank, step and phase, and without the calls that are ``dropped``.
 
-        Each phase in which the ranks communicate ends in a synchronisation point. That moves forward only as far as
-        the rank that then comes last, so time that another rank's delay would swallow is no gain.
+        The ranks meet at the end of each phase in which they communicate, and go on when the last one arrives. So
+        speeding up a rank gains nothing once it has to wait for another.
         """
         held_us = self.by_phase(lambda key: key.cause in COMMUNICATION and not dropped(key))
         synchronises = held_us.sum(axis=0) > 0
-        # A collective ends on all ranks at once, so a rank's slack is its time in it less the shortest time in it.
-        # Time that it spent on earlier buckets of a busy link is no slack, so its waiting bounds that.
+        # Slack is how much later a rank could have arrived without holding anyone up. A collective ends on all ranks
+        # at once, so that is the rank's time in it less the shortest time in it. It is at most the measured waiting,
+        # since on a busy link some of that time went to sending earlier buckets.
         slack_us = np.fmin(held_us - held_us.min(axis=0), self.wait_us[:, :, None])
-        # Ranks leave the backward pass together. What one spends longer on the optimizer's phase than the others
-        # lies after the step's last collective, as a checkpoint does, and holds them up only in the next step.
+        # Ranks leave the backward pass together. If one's optimizer phase then lasts longer than the others', as for a
+        # checkpoint, that tail comes after the step's last collective. It holds them up only in the next step.
         phases_us = self.by_phase(lambda _: True)
         ending_us = phases_us[:, :, OPTIMIZER]
         tail_us = (ending_us - ending_us.min(axis=0)) * synchronises[:, BACKWARD]
@@ -167,17 +168,29 @@ class StepTable:
 
         lead_us = _leads_us(phases_us, held_us)
 
-        ahead_us, reached_us = np.zeros(len(self.ranks)), []
-        # The steps are played twice. The first time only sets how far ahead each rank is as the window begins.
-        for step in 2 * list(range(len(self.steps))):
-            for phase in range(len(PHASES)):
-                ahead_us += removed_us[:, step, phase] - after_us[:, step, phase]
-                if synchronises[step, phase]:
-                    ahead_us += slack_us[:, step, phase]
-                    ahead_us = np.minimum(ahead_us, (ahead_us + lead_us[:, step, phase]).min())
-                ahead_us += after_us[:, step, phase]
-            reached_us.append(float(ahead_us.mean()))
-        gains_us = np.diff(reached_us[len(self.steps) - 1 :])
+        # The window is played as a loop. If one rank stalls at its very end, the others wait for it after their traces
+        # have stopped. Their windows are shorter by that much, so the difference is slack too.
+        window_us = self.duration_us.sum(axis=1)
+
+        def play(before_us: Times, after_us: Times) -> Times:
+            """Return each step's gain. ``ahead_us`` is how much earlier than in the trace each rank has come."""
+            ahead_us, reached_us = np.zeros(len(self.ranks)), []
+            # The first round only sets how far ahead each rank is as the window begins.
+            for step in 2 * list(range(len(self.steps))):
+                if step == 0 and synchronises.any():
+                    ahead_us += window_us.max() - window_us
+                for phase in range(len(PHASES)):
+                    ahead_us += before_us[:, step, phase]
+                    if synchronises[step, phase]:
+                        ahead_us += slack_us[:, step, phase]
+                        ahead_us = np.minimum(ahead_us, (ahead_us + lead_us[:, step, phase]).min())
+                    ahead_us += after_us[:, step, phase]
+                reached_us.append(float(ahead_us.mean()))
+            return np.diff(reached_us[len(self.steps) - 1 :])
+
+        # Waiting for something that happened before the window vanishes from any loop, and is no gain of this change.
+        nothing_us = np.zeros_like(removed_us)
+        gains_us = play(removed_us - after_us, after_us) - play(nothing_us, nothing_us)
         return Estimate(-float(gains_us.mean()), noise_of(gains_us.tolist()))
 
     def _chosen(self, choice: Choice) -> Flags:
@@ -190,15 +203,15 @@ def shared_steps(ranks: Iterable[RankSteps]) -> list[int]:
 
 
 def lower_quartile(values: Times, axis: int) -> Times:
-    """Return one of the values, with the axis kept. Delays only add time, and this ignores up to three in four."""
+    """Keep the axis, and do not interpolate. Delays only add time, so up to three in four values may be delayed."""
     return np.take(np.sort(values, axis=axis), [(values.shape[axis] - 1) // 4], axis=axis)
 
 
 def _leads_us(phases_us: Times, held_us: Times) -> Times:
     """Return how much earlier than the last rank each one leaves each phase. A broadcast lets some go on early.
 
-    Ranks are taken to leave the backward pass together or, if they hardly wait there, the phase in which they wait
-    longest. One that has left early takes longer to that point.
+    This is counted back from the next point that all ranks leave together: the end of the backward pass or, if they
+    hardly wait there, of the phase in which they wait longest. A rank that needs longer to get there set out earlier.
     """
     totals_us = held_us.sum(axis=(0, 1))
     together = BACKWARD if 2 * totals_us[BACKWARD] >= totals_us.max() else int(totals_us.argmax())

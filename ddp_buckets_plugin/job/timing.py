@@ -104,13 +104,14 @@ def _time_rank(matching: Matching, split: JobSplit, rank: int, own: RankSummary)
     return TimedRank(
         numbers=numbers[kept].tolist(),
         keys=keys,
-        time_us=np.column_stack(tables_us).clip(0.0)[kept],
+        # Traces count nanoseconds. Anything less is a rounding error, which would pass for a collective in a replay.
+        time_us=np.column_stack(tables_us).round(3).clip(0.0)[kept],
         wait_us=np.where(is_blind, np.nan, wait_us.clip(0.0))[kept],
         passes=own.work.passes[kept].astype(np.float64),
         elements=own.work.elements[kept],
         layers=own.work.layers[kept].astype(np.float64),
-        # A rank whose stage is not known has no peers.
         own_update_us=activity.own_update_us[kept],
+        # A rank whose pipeline stage is not known is compared with no other.
         work_kind=split.stages.get(rank, -1 - rank) if own.axes.pipeline != 1 else None,
         cpu_wait_share=None if record is None or record.cpu_wait_pct is None else record.cpu_wait_pct / 100,
         transfer_us=(transfer_us + wait_us * is_blind)[kept],

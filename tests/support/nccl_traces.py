@@ -85,6 +85,8 @@ class Job:
     #: The standard deviation of each compute kernel's time, as a share of it, and the seed that draws them.
     jitter: float = 0
     seed: int = 0
+    #: The steps of one update. All but the last run under ``no_sync``, and without the optimizer.
+    accumulation: int = 1
     #: Further process groups. Each all-reduces once in a step, before the optimizer.
     groups: tuple = ()
     #: Those that differ from ``Rank()``.
@@ -128,9 +130,10 @@ def build_traces(job=None):
     job = job or Job()
     processes = [_Process(job, rank) for rank in range(1 if job.data_parallel else job.world_size)]
     for number in range(job.first_step, job.first_step + job.steps):
-        arrivals = [process.run_until_exchange() for process in processes]
+        updates = (number - job.first_step + 1) % job.accumulation == 0
+        arrivals = [process.run_until_exchange(updates) for process in processes]
         done_us = 0
-        for bucket, size_bytes in enumerate([] if job.data_parallel else job.bucket_bytes):
+        for bucket, size_bytes in enumerate(job.bucket_bytes if updates and not job.data_parallel else []):
             starts = [max(done_us, ranks_buckets[bucket][0]) for ranks_buckets in arrivals]
             done_us = max(starts) + job.transfer_us(size_bytes)
             for start_us, ranks_buckets in zip(starts, arrivals, strict=True):
@@ -145,7 +148,7 @@ def build_traces(job=None):
                 write_kernel(start_us, end_us)
                 processes[rank].gpu_us = end_us
         for process in processes:
-            process.finish_step(number)
+            process.finish_step(number, updates)
     return [process.document() for process in processes]
 
 
@@ -172,7 +175,7 @@ class _Process:
         self.allocated = self.reserved = copies * sum(job.parameter_bytes)
         self.gradients, self.activations, self.addresses = [], [], itertools.count(1 << 40, 1 << 32)
 
-    def run_until_exchange(self):
+    def run_until_exchange(self, updates):
         """Return, for each bucket, when its kernel could start and a function that writes that kernel."""
         job, events = self.job, self.events
         self.step_start_us = events.now_us
@@ -184,17 +187,18 @@ class _Process:
         self._forward()
         events.operator("aten::ones_like", [[]])
         with events.on_thread(events.pid + 100_000):
-            return self._backward()
+            return self._backward(updates)
 
-    def finish_step(self, number):
+    def finish_step(self, number, updates):
         job, events = self.job, self.events
-        if not (job.bucket_views or job.data_parallel):
+        if updates and not (job.bucket_views or job.data_parallel):
             with events.on_thread(events.pid + 100_000):
                 for shape in job.shapes:
                     with events.span("torch.distributed.ddp.reducer::copy_bucket_to_grad", [shape]):
                         events.operator("aten::copy_", [shape, shape])
-        with events.label("Optimizer.step#SGD.step"), events.span("aten::_foreach_add_"):
-            self._compute(job.optimizer_us)
+        if updates:
+            with events.label("Optimizer.step#SGD.step"), events.span("aten::_foreach_add_"):
+                self._compute(job.optimizer_us)
         events.now_us = max(events.now_us, self.gpu_us) + 10
         events.add("user_annotation", f"ProfilerStep#{number}", self.step_start_us, events.now_us)
 
@@ -244,7 +248,7 @@ class _Process:
                     self._compute(job.forward_us_per_sample * self._samples() / len(job.shapes), replicated=True)
                     self._allocate(self.activations, self._activation_bytes())
 
-    def _backward(self):
+    def _backward(self, reduces):
         job, events, arrivals = self.job, self.events, []
         for _ in job.shapes if job.data_parallel else ():
             self._differentiate()
@@ -264,7 +268,7 @@ class _Process:
                     events.operator("aten::mul", [shape, [], shape])
                 if job.bucket_views:
                     self._free(self.gradients)
-                if position in closers:
+                if reduces and position in closers:
                     arrivals.append(self.all_reduce(closers[position], "0", range(job.world_size)))
         return arrivals
 

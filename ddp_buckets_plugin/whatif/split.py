@@ -167,8 +167,9 @@ def _work_out_shares(workloads: Sequence[Workload], table: StepTable, passes_us:
     def worthwhile(most: list[int]) -> tuple[list[int], Estimate]:
         split = split_batch(total, (np.array(current) / compute_us).tolist(), most)
         gain = table.replay(passes_us * (1 - np.array(split) / current)[:, None, None])
-        least_us = max(gain.uncertainty_us or 0.0, SMALL_SHARE * table.median_step_us)
-        return (split, gain) if gain.gain_us > least_us else kept
+        # ``is_uneven`` has already ruled out noise. The gain itself may well vary from step to step: a step that
+        # waits for a checkpoint gains nothing, and under ``no_sync`` all of the gain comes in the step that reduces.
+        return (split, gain) if gain.gain_us > SMALL_SHARE * table.median_step_us else kept
 
     by_speed, _ = worthwhile([total] * len(workloads)) if is_uneven else kept
     fitting = [min(total, (sizes_known and workload.max_batch_size) or total) for workload in workloads]

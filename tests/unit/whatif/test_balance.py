@@ -149,3 +149,9 @@ def test_the_largest_batch_fits_and_leaves_little_room_even_when_the_peak_moves(
     largest = balance_of(run_at(16)).ranks[0].max_batch_size
 
     assert 0.85 < run_at(largest).report.ranks[0].memory.peak_allocated_bytes / (2 << 30) <= 0.9
+
+
+def test_a_stall_on_the_fast_rank_does_not_hide_the_slow_one():
+    job = Job(steps=8, ranks={0: Rank(stall_us=300_000), 1: Rank(slowdown=1.5)})
+
+    assert suggested(balance_of(simulate(job))) == [39, 25]

@@ -55,13 +55,17 @@ class Delays:
         self._table, self._on_gpu = table, on_gpu
         self._left_us = np.stack([table.by_phase(removable(cause)) for cause in _OWN_CAUSES], axis=2)
         self._left_us[:, :, _OWN_CAUSES.index("compute"), OPTIMIZER] -= table.own_update_us
-        #: Pauses in most steps, each time on another rank.
+        whole_us = _totals(self._left_us)
         pauses = self._take_shifting(_IDLE)
+        pauses_us = whole_us - _totals(self._left_us)
         #: Pauses or evaluations in a few steps.
         self.stall = self._take_stall()
         #: Ranks that are late in most steps.
-        self.steady = self._take_steady()
-        self.shifting = pauses or self._take_shifting(_WORK)
+        self.steady = self._take_steady(pauses_us)
+        #: Pauses or longer work in most steps, each time on another rank. Of the two, the one that costs more.
+        self.shifting = max(
+            filter(None, (pauses, self._take_shifting(_WORK))), key=lambda one: one.gain.gain_us, default=None
+        )
 
     def common_us(self, cause: Cause) -> Times:
         """Return what no delay accounts for, by rank, step and phase."""
@@ -74,7 +78,7 @@ class Delays:
             # Kernels take the same time in each step, so a replay of them shows a change as it is.
             return LEAST_NOISE * table.median_step_us
         usual = ~np.isin(table.steps, self.stall.steps if self.stall else [])
-        # Steps that do more work, as the last pass of an accumulation does, are no scatter.
+        # Under ``no_sync`` some steps send nothing and are shorter by design, so only those that send are compared.
         works = table.by_step(of(*COMMUNICATION)).any(axis=0)
         usual &= works if (works & usual).any() else True
         return max(noise_of(table.duration_us.mean(axis=0)[usual].tolist()) or 0.0, LEAST_NOISE * table.median_step_us)
@@ -86,6 +90,10 @@ class Delays:
             time_us = time_us - _usual_step(time_us)
         excess_us = time_us - table.among_peers(time_us)
         total_us = _totals(excess_us)
+        if causes is _IDLE:
+            # A pause makes a rank late only as far as the others did not spend that time computing.
+            longer_us = _totals(self._left_us - _usual_step(self._left_us))
+            total_us = np.minimum(total_us, longer_us - table.among_peers(longer_us))
         late, steps = total_us.argmax(axis=0), np.arange(len(table.steps))
         struck = total_us[late, steps] >= np.maximum(LARGE_SHARE * table.median_step_us, self._by_scheduler_us()[late])
         count = int(struck.sum())
@@ -102,7 +110,7 @@ class Delays:
             # On the CPU, equal work takes longer on whichever rank shares its core just then.
             if not (is_longer or self._on_gpu):
                 return None
-            # Work cannot be removed, only shared out evenly.
+            # The work has to be done, so the gain is that of sharing it out evenly.
             kind, part_us = "longer_input" if is_longer else "compute", excess_us - excess_us.mean(axis=0)
         return self._take(kind, part_us, cells, float(total_us[cells].mean()))
 
@@ -116,7 +124,8 @@ class Delays:
         usual_us = float(np.quantile(table.duration_us, 0.25))
         cells = total_us >= np.maximum(STALL_SHARE * usual_us, self._by_scheduler_us()[:, None])
         struck = np.asarray(cells.any(axis=0))
-        # The profiler starts up in the first step, but neither calls the GPU's allocator nor begins an epoch.
+        # A stall in the first step alone is put down to the profiler's start, unless it is spent in the GPU's
+        # allocator or on beginning an epoch.
         own_us = excess_us[:, 0, _OWN_CAUSES.index("allocator")].sum()
         own_us += table.by_step(lambda key: key.is_at("epoch_start"))[:, 0].sum()
         is_start_up = not struck[1:].any() and not (struck[0] and 2 * own_us > total_us[:, 0].sum())
@@ -126,18 +135,20 @@ class Delays:
         length_us = float((total_us * cells).max(axis=0)[struck].mean())
         return self._take(kind, _scaled(excess_us, total_us * cells), cells, length_us)
 
-    def _take_steady(self) -> SteadyDelay | None:
+    def _take_steady(self, pauses_us: Times) -> SteadyDelay | None:
         table, total_us = self._table, _totals(self._left_us)
         excess_us = total_us - table.among_peers(total_us)
         usual_us = np.quantile(excess_us, 0.5, axis=1, method="lower")
         usual_us -= table.among_peers(usual_us)
-        noise_us = _noise_between_ranks_us(excess_us)
+        # Without the shifting pauses each rank is left with its luckiest ones, which would pass for a steady delay.
+        paused_us = total_us + pauses_us - table.among_peers(total_us + pauses_us)
+        noise_us = _noise_between_ranks_us(paused_us)
         least_us = max(NOTABLE_SHARE * table.median_step_us, 0.0 if self._on_gpu else TIME_SLICE_US)
         shared_core_us = self._by_shared_core_us(noise_us)
         is_late = usual_us - shared_core_us >= max(least_us, noise_us)
         if len(table.steps) > STEPS_TO_RULE_OUT_CHANCE:
-            # One very slow step looks like noise, but cannot excuse a rank that is late in every one.
-            is_late |= excess_us.min(axis=1) - shared_core_us >= least_us
+            # One very slow step inflates the noise. A rank that is late in every step counts all the same.
+            is_late |= np.minimum(excess_us, paused_us).min(axis=1) - shared_core_us >= least_us
         if not is_late.any() or not (self._on_gpu or len(table.steps) >= STEPS_TO_RULE_OUT_CHANCE):
             return None
         late_us = excess_us.clip(0.0) * is_late[:, None]

@@ -1,4 +1,4 @@
-"""Who is late, and what that costs, on step tables written by hand."""
+"""Who is late, and what that costs, mostly on step tables written by hand."""
 
 import random
 
@@ -8,6 +8,8 @@ import pytest
 from ddp_buckets_plugin.job.step_table import of
 from ddp_buckets_plugin.model.causes import Key, Place
 from ddp_buckets_plugin.questions.time.delays import Delays
+from tests.support.nccl_traces import Job, Rank
+from tests.support.planning import simulate
 from tests.support.step_tables import rank_steps, synchronised, table_of
 
 WORK, LOADING = Key("compute", "forward"), Key("input", "input")
@@ -90,3 +92,58 @@ def test_a_broadcast_that_holds_up_only_its_root_does_not_hide_a_late_rank():
     found = Delays(table_of(rank(0, 400, 0), rank(0, 0, 400), rank(400, 0, 0)), on_gpu=False).steady
 
     assert (found.ranks, found.gain.gain_us) == ([2], pytest.approx(400_000))
+
+
+def ending_in_stalls(stalls_ms, waits_ms):
+    """Rank 0 saves at the end of some steps, and rank 1 waits for that in the step after."""
+    passes = {WORK: [100] * 6, Key("transfer", "backward"): [1] * 6}
+    saves = rank_steps(passes | {Key("host", "optimizer"): stalls_ms})
+    return table_of(saves, rank_steps(passes | {Key("waiting", "backward"): waits_ms}))
+
+
+def test_a_stall_in_the_last_step_counts_although_the_others_wait_for_it_after_the_window():
+    table = ending_in_stalls([0, 0, 300, 0, 0, 300], [0, 0, 0, 300, 0, 0])
+
+    assert Delays(table, on_gpu=True).stall.gain.gain_us == pytest.approx(100_000)
+
+
+def test_waiting_for_a_stall_before_the_window_is_no_gain():
+    table = ending_in_stalls([0, 0, 300, 0, 0, 0], [300, 0, 0, 300, 0, 0])
+
+    assert table.without(of("input")).gain_us == pytest.approx(0)
+    assert Delays(table, on_gpu=True).stall.gain.gain_us == pytest.approx(50_000)
+
+
+def test_short_pauses_that_shift_do_not_hide_long_samples_that_shift():
+    turns = np.array([[1, 0] * 4, [0, 1] * 4])
+    table = synchronised(*({WORK: 100 + 200 * turn, LOADING: 40 * turn} for turn in turns))
+
+    found = Delays(table, on_gpu=True).shifting
+
+    assert (found.kind, found.gain.gain_us) == ("compute", pytest.approx(100_000))
+
+
+def test_random_pauses_on_all_ranks_seldom_leave_a_straggler_behind():
+    def has_straggler(pauses_ms):
+        table = synchronised(*({WORK: [100] * 6, LOADING: own} for own in pauses_ms))
+        return Delays(table, on_gpu=True).steady is not None
+
+    jobs_ms = np.random.default_rng(0).exponential(40, (100, 4, 6))
+
+    assert sum(map(has_straggler, jobs_ms)) <= 10
+    assert sum(map(has_straggler, jobs_ms + np.array([0, 100, 0, 0])[:, None])) >= 80
+
+
+def test_a_pause_while_the_others_compute_for_as_long_makes_nobody_late():
+    turns = np.array([[1, 0] * 4, [0, 1] * 4])
+    work_ms = np.array([100, 100, 110, 110] * 2)
+    table = synchronised(*({WORK: work_ms + 40 * (1 - turn), LOADING: 70 * turn} for turn in turns))
+
+    assert Delays(table, on_gpu=False).shifting is None
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_rank_is_as_late_in_the_steps_under_no_sync_as_in_those_that_reduce(seed):
+    job = Job(steps=12, accumulation=4, jitter=0.02, seed=seed, ranks={1: Rank(delay_us=15_000)})
+
+    assert simulate(job).analysis.facts.delays.steady.gain.gain_us == pytest.approx(15_000, rel=0.03)

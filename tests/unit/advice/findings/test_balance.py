@@ -11,9 +11,9 @@ def uneven_load(job):
 def test_a_slower_card_is_named_with_its_cost():
     (finding,) = uneven_load(Job(world_size=4, ranks={2: Rank(slowdown=2)}))
 
-    # Its 32 samples take 48 ms. Split as 37, 37, 18 and 36, the slowest rank takes 37 × 0.75 ms.
+    # Run again with the batch split as 37, 37, 18 and 36, the job's step takes 30.4 ms instead of 50.9.
     assert (finding.ranks, finding.severity) == ((2,), "warning")
-    assert finding.change.gain_us == pytest.approx(48_000 - 27_750, rel=0.03)
+    assert finding.change.gain_us == pytest.approx(50_880 - 30_430, rel=0.03)
     assert "Rank 2 computes 2.0× as long" in finding.title
 
 

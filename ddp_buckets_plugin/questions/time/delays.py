@@ -145,7 +145,9 @@ class Delays:
         noise_us = _noise_between_ranks_us(paused_us)
         least_us = max(NOTABLE_SHARE * table.median_step_us, 0.0 if self._on_gpu else TIME_SLICE_US)
         shared_core_us = self._by_shared_core_us(noise_us)
-        is_late = usual_us - shared_core_us >= max(least_us, noise_us)
+        # The noise is that of a rank's mean. Its median scatters more, so the mean must stand out too.
+        mean_us = paused_us.mean(axis=1) - table.among_peers(paused_us.mean(axis=1))
+        is_late = (usual_us - shared_core_us >= max(least_us, noise_us)) & (mean_us >= noise_us)
         if len(table.steps) > STEPS_TO_RULE_OUT_CHANCE:
             # One very slow step inflates the noise. A rank that is late in every step counts all the same.
             is_late |= np.minimum(excess_us, paused_us).min(axis=1) - shared_core_us >= least_us

@@ -147,3 +147,10 @@ def test_a_rank_is_as_late_in_the_steps_under_no_sync_as_in_those_that_reduce(se
     job = Job(steps=12, accumulation=4, jitter=0.02, seed=seed, ranks={1: Rank(delay_us=15_000)})
 
     assert simulate(job).analysis.facts.delays.steady.gain.gain_us == pytest.approx(15_000, rel=0.03)
+
+
+def test_batches_padded_to_a_few_lengths_at_random_are_pinned_on_nobody():
+    for lengths in 1 + 0.3 * np.random.default_rng(0).binomial(4, 0.3, (10, 8, 20)):
+        delays = Delays(synchronised(*({WORK: 100 * own} for own in lengths), elements=lengths), on_gpu=True)
+
+        assert (delays.steady, delays.shifting.kind) == (None, "longer_input")

@@ -21,10 +21,12 @@ def main() -> int:
     parser.add_argument("--loops", type=int, default=200)
     parser.add_argument("--paper-gpu", action="store_true", help="trace larger loops under NCCL, on simulated GPUs")
     args = parser.parse_args()
-    draw, judge = (draw_gpu_loop, judge_gpu_loops) if args.paper_gpu else (draw_loop, judge_loops)
-    loops = [draw(args.first_seed + number) for number in range(args.loops)]
+    seeds = range(args.first_seed, args.first_seed + args.loops)
     with tempfile.TemporaryDirectory() as folder:
-        results = judge(loops, folder, args.ranks)
+        if args.paper_gpu:
+            results = judge_gpu_loops([draw_gpu_loop(seed) for seed in seeds], folder, args.ranks)
+        else:
+            results = judge_loops([draw_loop(seed) for seed in seeds], folder, args.ranks)
     counts = Counter((sync.status, len(differing) > len(sync.ignored)) for _, sync, differing in results)
     print("| Status | Weights equal | Weights differ |\n|---|---|---|")
     for status in ("synced", "diverging", "unknown"):

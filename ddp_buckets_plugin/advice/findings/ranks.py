@@ -7,11 +7,12 @@ from ddp_buckets_plugin.advice.findings.idle import HOST_WORK, keeping_workers
 from ddp_buckets_plugin.advice.findings.rule import Advice, finding, priced, stack_hint
 from ddp_buckets_plugin.advice.frameworks import sampler_caveat
 from ddp_buckets_plugin.advice.plans.balance import make_balance
+from ddp_buckets_plugin.job.step_table import of
 from ddp_buckets_plugin.model.causes import PHASES, Cause, StepPhase
-from ddp_buckets_plugin.model.limits import DOMINANT_SHARE, NOTABLE_SHARE, STEPS_TO_RULE_OUT_CHANCE
+from ddp_buckets_plugin.model.limits import DOMINANT_SHARE, MOST, NOTABLE_SHARE, STEPS_TO_RULE_OUT_CHANCE
 from ddp_buckets_plugin.model.units import counted, format_time, listed, name_numbers, name_ranks, sentence_case
 from ddp_buckets_plugin.questions.facts import Facts
-from ddp_buckets_plugin.questions.time.delays import SteadyDelay
+from ddp_buckets_plugin.questions.time.delays import Delay, SteadyDelay
 from ddp_buckets_plugin.whatif.analysis import Analysis
 
 _COMPUTE_FIX = (
@@ -38,6 +39,7 @@ _FIXES_BY_CAUSE: dict[Cause, str] = {
     "host_sync": "Look for values that only that rank reads from its GPU, as for logging, and read them less often.",
     **{cause: fix for cause, (_, _, fix, _) in HOST_WORK.items() if cause != "host"},
 }
+_CORES_FIX = "Give the job more CPU cores, or run fewer threads and DataLoader workers beside the ranks."
 _NAMED_RANKS = 4
 _SAVE_IN_BACKGROUND = (
     "import threading\nimport torch\n"
@@ -101,12 +103,15 @@ def straggler(analysis: Analysis) -> Advice | None:
         detail += f" Also late: {listed(others)}."
     is_chore = cause == "compute" and phases[0] in ("input", "optimizer")
     action = _ACTIONS[cause] if cause in _ACTIONS and not is_chore else "Remove what holds up {}"
+    fix = _FIXES_BY_CAUSE.get(cause, _FIXES[phases[0]])
+    if crowding := _crowding(facts, delay):
+        detail, action, fix = f"{detail} {crowding}", _ACTIONS["launch"], _CORES_FIX
     return Advice(
         severity="warning",
         ranks=tuple(delay.ranks),
         title=f"Rank {worst} is late by {lateness[0]}",
         detail=detail,
-        fix=_FIXES_BY_CAUSE.get(cause, _FIXES[phases[0]]),
+        fix=fix,
         change=priced(action.format(name_ranks(delay.ranks)), delay.gain, cost_us),
         cost_us_per_step=cost_us,
     )
@@ -120,6 +125,16 @@ def _evidence(facts: Facts, delay: SteadyDelay) -> str:
         f"Rank {rank} {last}is late in {len(delay.steps):,} of {counted(facts.steady_count, 'steady step')}. "
         f"For most of that time {describe_cause(delay.excess.key)}."
     )
+
+
+def _crowding(facts: Facts, delay: Delay) -> str | None:
+    """Say so if the recorder saw the worst rank wait for a CPU core for long enough to explain most of its delay."""
+    table = facts.table
+    if table is None or delay.excess.key.cause not in ("host", "launch"):
+        return None
+    share = float(table.cpu_wait_share[table.ranks.index(delay.ranks[0])])
+    explains = share * table.mean_step_us >= MOST * delay.gain.gain_us
+    return f"Rank {delay.ranks[0]} waited for a CPU core {share:.0%} of the time." if explains else None
 
 
 def _split_helps(analysis: Analysis) -> bool:
@@ -162,9 +177,9 @@ def uneven_load(analysis: Analysis) -> Advice | None:
 def shifting_straggler(analysis: Analysis) -> Advice | None:
     """In most steps one rank keeps the others waiting, but each time another."""
     facts = analysis.facts
-    if not (facts.delays and (found := facts.delays.shifting)):
+    if not (facts.table and facts.delays and (found := facts.delays.shifting)):
         return None
-    cost_us = found.gain.gain_us
+    gain = found.gain
     why, code = f"For that time {describe_cause(found.excess.key)}.", None
     if found.kind == "longer_input":
         why = "The late rank is the one with the longest input, so other batch sizes for each rank would not help."
@@ -173,17 +188,19 @@ def shifting_straggler(analysis: Analysis) -> Advice | None:
     elif found.kind == "compute":
         action = "Give all ranks the same work in each step"
         fix = "Check whether inputs differ in length, with `record_shapes=True`, and whether the GPUs are throttled."
+    elif found.excess.key.cause == "input":
+        action, fix = "Load batches further ahead", "Give the DataLoader more workers and a larger `prefetch_factor`."
+        # That also removes the waiting that all ranks have in common.
+        gain = facts.table.without(of("input"))
+    elif crowding := _crowding(facts, found):
+        why, action, fix = f"{why} {crowding}", "Give each rank a CPU core of its own", _CORES_FIX
     elif found.excess.key.cause in ("gc", "host"):
         _, action, fix, code = HOST_WORK["gc"]
         if found.excess.key.cause == "host":
             why += f" That is most often Python's garbage collection.{stack_hint(facts)}"
     else:
         action, fix = "Even out the ranks' hosts", _FIXES_BY_CAUSE.get(found.excess.key.cause, _FIXES[None])
-        fix = (
-            "Give the DataLoader more workers and a larger `prefetch_factor`."
-            if found.excess.key.cause == "input"
-            else fix
-        )
+    cost_us = gain.gain_us
     return Advice(
         severity="warning",
         ranks=tuple(sorted(found.ranks)),
@@ -195,7 +212,7 @@ def shifting_straggler(analysis: Analysis) -> Advice | None:
         fix=fix,
         code=code,
         cost_us_per_step=cost_us,
-        change=priced(action, found.gain, cost_us, sure=found.kind == "longer_input" or found.excess.key.cause == "gc"),
+        change=priced(action, gain, cost_us, sure=found.kind == "longer_input" or found.excess.key.cause == "gc"),
     )
 
 

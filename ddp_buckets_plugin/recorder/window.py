@@ -12,7 +12,7 @@ from ddp_buckets_plugin.recorder import internals
 from ddp_buckets_plugin.recorder.budget import Budget, resident_bytes
 from ddp_buckets_plugin.recorder.clock import FIRST_STEPS, process_clock
 from ddp_buckets_plugin.recorder.gaps import Guard, describe_error, tell
-from ddp_buckets_plugin.recorder.launch.notes import Note, propose_length, shortest_length
+from ddp_buckets_plugin.recorder.launch.notes import Note, agree_to_go_on, propose_length, shortest_length
 from ddp_buckets_plugin.recorder.launch.options import STEADY_SKIP, LaunchOptions
 from ddp_buckets_plugin.recorder.profiling import Session
 from ddp_buckets_plugin.recorder.writing import TraceWriter
@@ -140,12 +140,16 @@ class Windows:
     def _go_on_if_it_fits(self, session: Session, budget: Budget) -> None:
         count, limit_bytes = len(self._whole), self._options.budget_bytes
         step_bytes = budget.bytes_per_step(count)
-        fitting = self._planned_steps
-        if fitting is None:
-            fitting = int(limit_bytes * (_EARLY_SHARE if len(self._firsts) > 1 else 1) / step_bytes)
+        if self._planned_steps is not None:
+            fits = count < self._planned_steps
+        else:
+            needed_bytes, share = (count + 1) * step_bytes, _EARLY_SHARE if len(self._firsts) > 1 else 1
+            # Weights can be compared only between ranks whose windows end at the same step.
+            fits = agree_to_go_on(self._scratch, self._step, needed_bytes <= share * limit_bytes)
+            fits &= needed_bytes <= limit_bytes
         if not count and step_bytes > limit_bytes:
             self._close_over_budget()
-        elif not count or count < min(fitting, self._options.steps):
+        elif not count or (fits and count < self._options.steps):
             self._begin_step(session)
         else:
             if count < self._options.steps:

@@ -93,6 +93,17 @@ def ranks_among(notes: Sequence[Note]) -> dict[int, Note]:
     return {note.rank or 0: note for note in sorted(chosen, key=lambda note: (bool(note.traces), note.trains))}
 
 
+def agree_to_go_on(scratch: Path, step: int, own: bool) -> bool:
+    """Return whether a window takes this step too. The first rank of the host to ask decides for all, with no wait."""
+    link = scratch / f"step-{step}"
+    with contextlib.suppress(OSError):
+        link.symlink_to(str(own))
+    try:
+        return str(link.readlink()) == str(True)
+    except OSError:
+        return own
+
+
 def propose_length(scratch: Path, steps: int) -> None:
     """The ranks of a host agree on the steady window's length through files, which takes no collective."""
     with contextlib.suppress(OSError):

@@ -39,7 +39,8 @@ def framework_runs(framework, folder):
             buckets["advised"] = follow_the_advice(framework, folder.parent / "advice")
             wrappers = kept
             del torch.optim.AdamW.step  # As in a new process, where no optimizer was made before the launcher starts.
-            assert launch_here(folder, ["--logdir", name, str(script)])[0] is None
+            # Each rank is its own launcher here, so they could not agree on a shortened window.
+            assert launch_here(folder, ["--logdir", name, "--budget-mib", "16384", str(script)])[0] is None
         else:
             sys.argv[:] = [str(script), "--logdir", name, *flags]
             runpy.run_path(str(script), run_name="__main__")

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from ddp_buckets_plugin import load
-from ddp_buckets_plugin.recorder.launch.notes import Note
+from ddp_buckets_plugin.recorder.launch.notes import Note, agree_to_go_on
 from tests.support import framework_job
 from tests.support.command_line import COMMAND, ddp_buckets
 from tests.support.gloo import run_ranks
@@ -164,7 +164,7 @@ def test_ctrl_c_reaches_the_job_once(tmp_path):
 #: Leaves what a rank does that is killed while it compresses its trace.
 HALF_WRITTEN = """\
 import os, pathlib
-from ddp_buckets_plugin.recorder.launch.notes import Note, TraceFile
+from ddp_buckets_plugin.recorder.launch.notes import Note, agree_to_go_on, TraceFile
 scratch = pathlib.Path(os.environ["PYTHON_DDP_BUCKETS_SCRATCH"])
 Note(rank=0, trains=True, traces=[TraceFile("rank0.1.pt.trace.json.gz", 20, 5)]).write(scratch)
 (scratch / "rank0.1.pt.trace.json").write_text('{"traceEvents": []}')
@@ -228,7 +228,7 @@ def test_the_job_keeps_its_sitecustomize_arguments_input_descriptors_signals_and
 
 def noting(*notes):
     """A command that leaves the notes of ranks on another host."""
-    code = "import os, pathlib\nfrom ddp_buckets_plugin.recorder.launch.notes import Note\n"
+    code = "import os, pathlib\nfrom ddp_buckets_plugin.recorder.launch.notes import Note, agree_to_go_on\n"
     code += "scratch = pathlib.Path(os.environ['PYTHON_DDP_BUCKETS_SCRATCH'])\n"
     return [
         *PYTHON,
@@ -266,3 +266,10 @@ def test_bad_usage_exits_with_2(tmp_path, words, cause):
     result = ddp_buckets("run", "--logdir", tmp_path, *words)
     assert (result.status, list(tmp_path.iterdir())) == (2, [])
     assert cause in result.stderr
+
+
+def test_the_first_rank_to_reach_a_step_decides_whether_the_window_takes_it(tmp_path):
+    decisions = [agree_to_go_on(tmp_path, step, own) for step, own in ((3, True), (3, False), (4, False), (4, True))]
+
+    assert decisions == [True, True, False, False]
+    assert agree_to_go_on(tmp_path / "on another host", 4, own=True)

@@ -119,7 +119,8 @@ def _what_is_sent(facts: Facts) -> str:
     if sharding:
         return what_is_sharded(sharding)
     if facts.strategy == "manual":
-        return f"The script averages its gradients by hand, in {counted(len(buckets.observed), 'call')} per step."
+        calls = len(facts.evidence.reference.reduction.buckets)
+        return f"The script averages its gradients by hand, in {counted(calls, 'call')} per step."
     if facts.strategy == "data_parallel":
         return "One process drives several GPUs with `nn.DataParallel`, which has no buckets."
     if facts.strategy not in (None, "none"):

@@ -89,7 +89,10 @@ def _layout(trace: Trace, reduction: Reduction, assumptions: Assumptions) -> Buc
     planned = rebucket(trace, reduction, limits_for(assumptions.bucket_cap_mb)) or []
     return Buckets(
         noun="call",
-        observed=tuple(map(describe_bucket, reduction.buckets)),
+        # Calls without a size make no layout.
+        observed=tuple(map(describe_bucket, reduction.buckets))
+        if any(one.size_bytes for one in reduction.buckets)
+        else (),
         predicted=tuple(each.bucket for each in planned),
         total_bytes=total_if_known(call.size_bytes for call in reduction.buckets),
         sources={"observed": "measured", "predicted": "predicted"} if planned else {"observed": "measured"},

@@ -18,7 +18,7 @@ from ddp_buckets_plugin.job.link import (
     nominal_link,
     sold_gbit,
 )
-from ddp_buckets_plugin.model.collective import PACKET_BYTES, bus_factor
+from ddp_buckets_plugin.model.collective import PACKET_BYTES, SEND_RECV, bus_factor
 from ddp_buckets_plugin.model.intervals import Intervals
 from ddp_buckets_plugin.model.reduction import BackwardPass
 from ddp_buckets_plugin.model.side_files import LinkSample, LinkTest
@@ -173,13 +173,16 @@ def measure_hardware(evidence: Evidence, has_other_ranks: bool) -> Hardware:
         ranks_per_host = max(ranks, ranks_per_host) if tested is within else min(ranks_per_host, max(ranks // 2, 1))
     link = link or tested
     speeds = [link.bus_gbit] if link and not link.test else []
+    # A link is named for its speed one way, which an all-reduce does not reach where both ways share it.
+    one_way = link_from_tests(tests, SEND_RECV, 2, sizes, ranks > ranks_per_host)
+    speeds += [sold_gbit(one) for one in (tested, one_way) if one]
     return Hardware(
         ranks=ranks,
         ranks_per_replica=per_replica,
         ranks_per_host=ranks_per_host,
         ranks_missing=ranks_missing,
         link=link,
-        link_gbit=evidence.assumptions.link_gbit or max([*speeds, sold_gbit(tested) if tested else 0.0]) or None,
+        link_gbit=evidence.assumptions.link_gbit or max(speeds, default=None),
         is_link_stated=bool(evidence.assumptions.link_gbit or tested),
         tested_host_gbit=sold_gbit(within) if within and within.test and within.test.spans_hosts is False else None,
         tested_network_gbit=sold_gbit(across) if across and across.test and across.test.spans_hosts else None,

@@ -3,7 +3,7 @@ from playwright.sync_api import expect
 
 from tests.support.browser import VIEWS, cell_texts, opened_tab
 from tests.support.crashes import all_nccl, oom, pickled, write_files
-from tests.support.tensorboard import running_tensorboard
+from tests.support.tensorboard import running_tensorboard, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -61,5 +61,7 @@ def test_the_plan_takes_a_batch_size(tab):
 
     tab.enter("Batch size", "2.5")
     expect(card.get_by_role("alert")).to_contain_text("whole number")
+    # Two cards ask, and the second refusal may come later.
+    wait_for(lambda: tab.page.wait_for_timeout(20) or len(tab.faults) == 2)
     assert ["400" in fault for fault in tab.faults] == [True, True]
     tab.faults.clear()

@@ -73,9 +73,10 @@ def unbucketed_gradients(analysis: Analysis) -> Advice | None:
         cost_us = max(estimate.gain_us, 0.0)
         change = priced("Let DDP send the gradients", estimate, cost_us) if cost_us else None
     is_sure = estimate is not None and estimate.gain_us > (estimate.uncertainty_us or 0.0)
+    calls = len(facts.evidence.reference.reduction.buckets)
     return Advice(
         severity=_severity(facts, cost_us) if is_sure else "info",
-        title=f"Gradients are all-reduced by hand, in {counted(len(facts.buckets.observed), 'call')} a step",
+        title=f"Gradients are all-reduced by hand, in {counted(calls, 'call')} a step",
         detail=" ".join(sentences),
         fix="Wrap the model in `DistributedDataParallel`, and remove the loop that averages the gradients.",
         code=code,

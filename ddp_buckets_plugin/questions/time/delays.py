@@ -163,7 +163,10 @@ class Delays:
         kind: DelayKind = "compute" if 2 * work_us.sum() > by_cause_us.sum() else "pause"
         # On the CPU, the model's own work includes the Python between its operators.
         in_passes_us = (work_us if self._on_gpu else by_cause_us.sum(axis=0))[[FORWARD, BACKWARD]]
+        whole_us = self._left_us
         delay = self._take(kind, part_us, cells, float(late_us[order[0]].mean()))
+        if len(table.steps) < STEPS_TO_RULE_OUT_CHANCE:
+            self._left_us = whole_us  # It may be chance, so its time stays with its causes.
         if delay is None:
             return None
         return SteadyDelay(

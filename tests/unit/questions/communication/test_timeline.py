@@ -37,9 +37,10 @@ def test_phases_fill_the_step_on_the_gpus_clock(evidence):
     timeline = step_timeline(evidence, 0, None)
 
     lengths_us = {phase.kind: phase.end_us - phase.start_us for phase in timeline.phases}
-    assert list(lengths_us) == ["input", "forward", "backward", "optimizer"]
+    # What comes before the DataLoader's label is left over from the previous update.
+    assert [phase.kind for phase in timeline.phases] == ["optimizer", "input", "forward", "backward", "optimizer"]
     assert (lengths_us["forward"], lengths_us["backward"]) == pytest.approx((8000, 16_000), rel=0.01)
-    assert sum(lengths_us.values()) == pytest.approx(timeline.duration_us)
+    assert sum(phase.end_us - phase.start_us for phase in timeline.phases) == pytest.approx(timeline.duration_us)
 
 
 def test_without_shapes_a_bucket_fills_with_the_gradients_since_the_one_before(evidence):

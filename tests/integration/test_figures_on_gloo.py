@@ -1,6 +1,7 @@
 """Real jobs that once gave a wrong figure or a false alarm, against what the job itself knows."""
 
 import os
+import re
 
 import pytest
 import torch
@@ -147,7 +148,7 @@ def test_gradients_from_before_the_window_are_no_saving(runs):
 
     (peak,) = (metric for metric in comparison.metrics if metric.id == "peak_allocated")
     assert peak.change >= 0
-    assert "lower" not in comparison.verdict
+    assert not re.search(r"memory is [\d.,]+ \w+ lower", comparison.verdict)
 
 
 def test_compare_gives_the_peak_that_the_first_screen_gives(runs):

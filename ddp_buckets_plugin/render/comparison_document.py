@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import zip_longest
 
 from ddp_buckets_plugin.model.units import counted, format_bytes
+from ddp_buckets_plugin.render.communication_sections import parameter_name
 from ddp_buckets_plugin.render.document import (
     UNKNOWN,
     Block,
@@ -18,7 +19,7 @@ from ddp_buckets_plugin.render.document import (
     known_columns,
     shown,
 )
-from ddp_buckets_plugin.render.run_document import finding_items, parameter_name, problems_section
+from ddp_buckets_plugin.render.run_document import finding_items, problems_section
 from ddp_buckets_plugin.review.gates import GateResult
 from ddp_buckets_plugin.review.metrics import format_quantity
 from ddp_buckets_plugin.schema.buckets import Bucket

@@ -13,6 +13,8 @@ Tone = Literal["good", "bad", "warning", "info", "quiet", "strong"]
 
 CODE = re.compile(r"`([^`]+)`")
 UNKNOWN = "?"
+MOST_ITEMS = 12
+LONGEST_NAME = 40
 
 _T = TypeVar("_T")
 

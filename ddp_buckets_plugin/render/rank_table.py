@@ -42,3 +42,8 @@ def by_rank(
         known_columns(columns, summary + [rows[rank] for rank in sorted(run.notable_ranks[:_MOST_OUTLIERS])]),
         Sentence(f"The spread over {len(rows):,} ranks, and the outliers.", "quiet"),
     ]
+
+
+def speaking_rank(run: RunReport) -> RankReport | None:
+    """Return the rank that the layout was read from, or else the first whole one."""
+    return min(run.ranks, key=lambda rank: (rank.rank != run.buckets.rank, not rank.complete), default=None)

@@ -127,7 +127,7 @@ def _memory(facts: Facts) -> Answer:
             title += f" (rank {fullest.rank})"
         detail = f"Largest: {_largest_parts(memory.parts)}."
         if memory.scope == "tensors":
-            detail += " For the rest, set `profile_memory=True` and `record_shapes=True`."
+            detail += f" {_how_to_see_the_rest(facts, fullest.rank)}"
         if growth := facts.memory.growth:
             detail = f"It grows by {format_bytes(growth.bytes_per_step)} a step. {detail}"
         return answer(title=title, detail=detail, mark="warning" if memory.tight or growth else "plain")
@@ -136,6 +136,14 @@ def _memory(facts: Facts) -> Answer:
     return answer(
         title=_NOT_KNOWN, detail="Profile with `record_shapes=True` and `profile_memory=True`.", mark="unknown"
     )
+
+
+def _how_to_see_the_rest(facts: Facts, rank: int) -> str:
+    own = facts.evidence.run.ranks.get(rank)
+    if own and own.usage.lacks_totals:
+        return "For the rest, profile with a current PyTorch."
+    shapes = "" if own and own.has_shapes else " and `record_shapes=True`"
+    return f"For the rest, set `profile_memory=True`{shapes}."
 
 
 _Name = TypeVar("_Name")

@@ -49,3 +49,16 @@ def test_a_run_is_not_told_to_do_what_it_did(folder, done):
     report = run_of(folder).report
 
     assert not any(done in reason for reason in report.ranks[0].memory.unknown.values())
+
+
+@pytest.mark.parametrize(
+    ("folder", "done"),
+    [
+        ("traces/ddp-recsys-a100-ws8-rank3", "record_shapes"),
+        ("traces/single-resnet50-2021-06-memory", "profile_memory"),
+    ],
+)
+def test_the_answer_on_memory_asks_only_for_what_the_run_lacks(folder, done):
+    (answer,) = (one for one in run_of(folder).report.answers if one.question == "memory")
+
+    assert ("For the rest" in answer.detail, done in answer.detail) == (True, False)

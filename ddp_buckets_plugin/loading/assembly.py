@@ -52,12 +52,13 @@ class Assembly:
         files = self._files
         if not self._digests:
             self._read(file for file in files.all if not self._recall(file))
-        windows = sort_into_windows(digest.outline for digest in self._digests.values() if digest.outline)
+        windows = sort_into_windows(outline for digest in self._digests.values() for outline in digest.outlines)
         chosen = choose_window(windows, window, files.name) if windows else None
-        rank_of = {outline.file: rank for rank, outline in chosen.outlines.items()} if chosen else {}
-        by_rank = dict(sorted((rank_of[file.name], file) for file in files.traces if file.name in rank_of))
-        items = self._items([*by_rank.values(), *files.side_files])
-        ranks = {rank: self._sharing(items[file][0]) for rank, file in by_rank.items() if items[file]}
+        outlines = chosen.outlines if chosen else {}
+        places = {one: (file, at) for file in files.traces for at, one in enumerate(self._digests[file].outlines)}
+        by_rank = {rank: places[outline] for rank, outline in outlines.items()}
+        items = self._items([*dict.fromkeys(file for file, _ in by_rank.values()), *files.side_files])
+        ranks = {rank: self._sharing(items[file][at]) for rank, (file, at) in by_rank.items() if items[file][at:]}
         if len(ranks) < len(by_rank):
             # A file went bad between the two reads. Its digest now says so, which changes the windows.
             return self.assemble(window)
@@ -68,7 +69,7 @@ class Assembly:
         if chosen:
             problems += [*chosen.problems, *problems_of_choice(chosen, windows)]
         problems += [
-            *(problem for own in ranks.values() for problem in own.problems),
+            *dict.fromkeys(problem for own in ranks.values() for problem in own.problems),
             *self._problems(files.side_files),
             *(
                 ProblemKind.SKIPPED_OUTPUT.at(item.file, item.message)
@@ -77,12 +78,12 @@ class Assembly:
                 if isinstance(item, SkippedOutput)
             ),
         ]
-        unpack_detail, outlines = self._details.unpack, chosen.outlines if chosen else {}
+        unpack_detail = self._details.unpack
         return Run(
             name=files.name,
             world_size=chosen.world_size if chosen else None,
             ranks=ranks,
-            detail=lru_cache(_MOST_UNPACKED)(lambda rank: unpack_detail(by_rank[rank], outlines[rank])),
+            detail=lru_cache(_MOST_UNPACKED)(lambda rank: unpack_detail(*by_rank[rank], outlines[rank])),
             window=chosen.window if chosen else None,
             windows=tuple(each.window for each in windows),
             side_evidence=tuple(item for file in files.side_files for item in items[file]),
@@ -104,9 +105,9 @@ class Assembly:
     def _read(self, files: Iterable[StoredFile], keep_items: bool = False) -> None:
         for file, digest, cached in self._source.read(list(files), len(self._files.all)):
             if not cached:
-                self._details.keep(file, digest.packed_detail)
+                self._details.keep(file, digest.packed_details)
             packed_items = digest.packed_items if keep_items or not cached else b""
-            self._digests[file] = replace(digest, packed_items=packed_items, packed_detail=b"")
+            self._digests[file] = replace(digest, packed_items=packed_items, packed_details=())
 
     def _items(self, files: Sequence[StoredFile]) -> dict[StoredFile, Sequence[Any]]:
         found = {file: self._take(file) for file in files}
@@ -150,23 +151,23 @@ class _Details:
 
     def __init__(self, source: DigestSource) -> None:
         self._source = source
-        self._packed: dict[StoredFile, bytes] = {}
+        self._packed: dict[StoredFile, tuple[bytes, ...]] = {}
         self._room_bytes = _MOST_PACKED_BYTES
 
-    def keep(self, file: StoredFile, packed: bytes) -> None:
+    def keep(self, file: StoredFile, packed: tuple[bytes, ...]) -> None:
         if packed and self._room_bytes > 0:
             self._packed[file] = packed
-            self._room_bytes -= len(packed)
+            self._room_bytes -= sum(map(len, packed))
 
-    def unpack(self, file: StoredFile, outline: Outline) -> RankDetail:
+    def unpack(self, file: StoredFile, position: int, outline: Outline) -> RankDetail:
         if file in self._packed:
-            return unpack(self._packed[file], RankDetail)
-        if detail := self._source.cache.get(self._source.detail_key(file), RankDetail):
+            return unpack(self._packed[file][position], RankDetail)
+        if detail := self._source.cache.get(self._source.detail_key(file, position), RankDetail):
             return detail
         ((_, digest, _),) = self._source.read([file], 1)
-        if digest.outline != outline:
+        if digest.outlines[position : position + 1] != (outline,):
             raise InputError(digest.problem.message if digest.problem else f"{file.name} changed while it was read.")
-        return unpack(digest.packed_detail, RankDetail)
+        return unpack(digest.packed_details[position], RankDetail)
 
 
 def _unfinished(name: str) -> Problem:

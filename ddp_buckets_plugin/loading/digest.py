@@ -24,12 +24,12 @@ from ddp_buckets_plugin.schema.status import Progress
 class Digest(Struct, frozen=True, kw_only=True):
     """A reader's ``Contents``, packed. An unusable file has a problem, and one that is not ours has nothing."""
 
-    outline: Outline | None = None
+    outlines: tuple[Outline, ...] = ()
     problem: Problem | None = None
     #: Whether another try might go better. Such a result is never cached.
     passing: bool = False
     packed_items: bytes = b""
-    packed_detail: bytes = b""
+    packed_details: tuple[bytes, ...] = ()
 
 
 #: Yields the digest of each file, in any order. Closing the generator drops the files not yet begun.
@@ -65,8 +65,8 @@ class DigestSource(Struct, frozen=True, kw_only=True):
     def cached_digest(self, file: StoredFile) -> Digest | None:
         return self.cache.get(self._key("digest", file), Digest)
 
-    def detail_key(self, file: StoredFile) -> str:
-        return self._key("detail", file)
+    def detail_key(self, file: StoredFile, position: int) -> str:
+        return self._key(f"detail {position}", file)
 
     def read(self, files: Sequence[StoredFile], total: int) -> Iterator[tuple[StoredFile, Digest, bool]]:
         """Yield each file's digest and whether the cache took it. For progress, ``files`` are the last of ``total``."""
@@ -81,9 +81,10 @@ class DigestSource(Struct, frozen=True, kw_only=True):
                 self._report_progress(waiting, total)
 
     def _keep(self, file: StoredFile, digest: Digest) -> bool:
-        if digest.passing or (digest.outline and not self.cache.put(self.detail_key(file), digest.packed_detail)):
+        details = enumerate(digest.packed_details)
+        if digest.passing or not all(self.cache.put(self.detail_key(file, at), packed) for at, packed in details):
             return False
-        return self.cache.put(self._key("digest", file), pack(replace(digest, packed_detail=b"")))
+        return self.cache.put(self._key("digest", file), pack(replace(digest, packed_details=())))
 
     def _report_progress(self, waiting: dict[StoredFile, None], total: int) -> None:
         if self.on_progress:
@@ -113,8 +114,8 @@ def digest_file(file: StoredFile, limits: Limits) -> Digest:
             result = reader.read(source, file.name, limits)
         if result is None or isinstance(result, Problem):
             return Digest(problem=result)
-        packed_detail = pack(result.detail) if result.detail else b""
-        return Digest(outline=result.outline, packed_items=pack(result.items), packed_detail=packed_detail)
+        packed_details = tuple(map(pack, result.details))
+        return Digest(outlines=result.outlines, packed_items=pack(result.items), packed_details=packed_details)
     except OverLimitError as error:
         return Digest(problem=ProblemKind.OVER_LIMIT.at(file.name, f"{file.name} was not read: {error}."))
     except (OSError, InputError) as error:

@@ -22,7 +22,7 @@ from tests.support.planning import simulate
 from tests.support.shared import DATA
 
 #: These hold no trace that is read.
-REFUSED = {DATA / "odd", DATA / "traces-awkward" / "merged-resnet50-amd-ws4"}
+REFUSED = {DATA / "odd"}
 FOLDERS = sorted({path.parent for root in (EXAMPLES, DATA) for path in root.rglob("*.json.gz")} - REFUSED)
 #: These keep more in every step, or draw longer inputs in some.
 MEMORY_GROWS = ("leak", "rewrapped", "link-probe")

@@ -38,9 +38,10 @@ class Contents(Struct, frozen=True):
 
     #: For the run as a whole.
     items: Sequence[object]
-    #: A trace also has its place in a window, and a part that stays in the cache until its rank is shown.
-    outline: Outline | None = None
-    detail: object = None
+    #: A trace has one item for each rank in the file. Each has its place in a window, and a part that stays in the
+    #: cache until that rank is shown.
+    outlines: tuple[Outline, ...] = ()
+    details: Sequence[object] = ()
 
 
 class Reader(Struct, frozen=True, kw_only=True):
@@ -65,13 +66,13 @@ class Reader(Struct, frozen=True, kw_only=True):
 
 def _read_trace(stream: BinaryIO, file: str, limits: Limits) -> Contents | Problem | None:
     from ddp_buckets_plugin.rank.summary import summarise_rank
-    from ddp_buckets_plugin.readers.traces.reader import read_trace
+    from ddp_buckets_plugin.readers.traces.reader import read_traces
 
-    trace = read_trace(stream, file, limits)
-    if trace is None or isinstance(trace, Problem):
-        return trace
-    summary, detail = summarise_rank(trace)
-    return Contents([summary], outline_of(trace), detail)
+    traces = read_traces(stream, file, limits)
+    if not isinstance(traces, list):
+        return traces
+    summaries, details = zip(*map(summarise_rank, traces), strict=True)
+    return Contents(summaries, tuple(map(outline_of, traces)), details)
 
 
 def _read_capture(stream: BinaryIO, file: str, _: Limits) -> Contents:

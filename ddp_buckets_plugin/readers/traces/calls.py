@@ -144,6 +144,7 @@ def _attach_kernels(
         for row, position in zip(rows[owned.astype(bool)].tolist(), np.compress(owned, found).tolist(), strict=True):
             calls[position].kernels.append(row)
         rows = rows[~owned.astype(bool)]
+    rows = rows[np.isin(rows, list(host.collected.communication_names))]
     return [_loose_call(host, kernels, row) for row in rows[np.argsort(kernels.start_us[rows])].tolist()]
 
 

@@ -36,11 +36,11 @@ def read_collectives(
     collectives = []
     for call, caller in zip(calls, _callers(host, calls), strict=True):
         record = call.parameters.args if call.parameters else _NOTHING
-        kernel = host.collected.communication_kernels[call.kernels[0]] if call.kernels else _NOTHING
+        kernel = host.collected.communication_kernels.get(call.kernels[0], _NOTHING) if call.kernels else _NOTHING
         args = record if record.collective else kernel
         # An uneven gather is one record around several broadcasts; the record's size is none of theirs.
         sizes = _NOTHING if call.parameters and record_users[call.parameters] > 1 else args
-        backend = call.backend or ("nccl" if call.kernels else usual_backend)
+        backend = call.backend or ("nccl" if kernel is not _NOTHING else usual_backend)
         collectives.append(_describe(call, args, sizes, header, backend, _span(call, kernels), caller))
     on_host = [
         collective

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ddp_buckets_plugin.model.collective import Collective
-from ddp_buckets_plugin.model.trace import CPU, NO_INDEX, NO_SIZE, Activity, Allocations, Step, Times
+from ddp_buckets_plugin.model.trace import CPU, NO_INDEX, NO_SIZE, Activity, Allocations, Flags, Step, Times
 from ddp_buckets_plugin.readers.traces.collector import Collector, Columns
 from ddp_buckets_plugin.readers.traces.host import HostEvents, Rows, look_up, take
 from ddp_buckets_plugin.readers.traces.vocabulary import EventKind
@@ -27,7 +27,8 @@ _CHUNK_ROWS = 1 << 16
 
 
 class Kernels:
-    def __init__(self, collected: Collector) -> None:
+    def __init__(self, host: HostEvents) -> None:
+        collected = host.collected
         table, launches = collected.kernels, collected.launches
         self.start_us: Times = table["start"]
         self.end_us: Times = self.start_us + table["duration"]
@@ -40,6 +41,7 @@ class Kernels:
 
         communicates = np.zeros(table.rows, bool)
         communicates[list(collected.communication_kernels)] = True
+        communicates[self._of_unknown_libraries(host, communicates)] = True
         # Kineto writes a duration of 0 when it lost the end. Taken as the shortest, it would be every rank's transfer.
         timed = np.where(communicates, self.end_us > self.start_us, self.end_us >= self.start_us)
         self.untimed_count = int(np.count_nonzero(~timed))
@@ -51,6 +53,25 @@ class Kernels:
         #: Stays true when the steps that lost some are dropped.
         self.present = bool(timed.any())
         self._sort_by_launch()
+
+    def _of_unknown_libraries(self, host: HostEvents, is_known: Flags) -> Rows:
+        """Find the kernels that a collective launched itself, if it has none that is known by name.
+
+        Those that copy or fill its tensors are launched through an ``aten`` operator.
+        """
+        calls = host.spans(EventKind.DISPATCH)
+        known = calls.around(self.launch_thread[is_known], self.launch_us[is_known])
+        calls = calls.where(~np.isin(np.arange(len(calls)), known))
+        if not len(calls):
+            return np.empty(0, np.intp)
+        rows = np.flatnonzero(np.isfinite(self.launch_us))
+        rows = rows[calls.around(self.launch_thread[rows], self.launch_us[rows]) >= 0]
+        if not len(rows):
+            return rows
+        is_aten = np.array([name.startswith("aten::") for name in host.names], bool)[host.name] & host.usable
+        operators = host.spans_at(np.flatnonzero(is_aten))
+        operators = operators.where(calls.around(operators.thread, operators.middle_us) >= 0)
+        return rows[operators.around(self.launch_thread[rows], self.launch_us[rows]) < 0]
 
     def drop_launched_in(self, steps: Sequence[Step]) -> None:
         kept = np.ones(len(self.launch_us), bool)

@@ -41,6 +41,8 @@ class JsonDocument:
         #: Whether the text starts as a JSON object or array does.
         self.is_json = False
         self.is_bare_array = False
+        #: Skimmed operators lack their place in the batch's text.
+        self.may_skim = True
         self._blocks = blocks
         self._limits = limits
         self._damage = damage
@@ -142,7 +144,7 @@ class JsonDocument:
                 self.members.setdefault(key[1].decode(), text[key.end() : position])
 
     def _take_skimmed(self) -> Batch | None:
-        if self._decoded_bytes < SKIM_AFTER_BYTES:
+        if self._decoded_bytes < SKIM_AFTER_BYTES or not self.may_skim:
             return None
         self._skimmer = self._skimmer or Skimmer.for_text(self._pending[:4096])
         taken = self._skimmer.take(self._pending) if self._skimmer else None

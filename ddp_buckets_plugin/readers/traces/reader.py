@@ -2,7 +2,9 @@
 
 import ctypes
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
+from copy import copy
+from functools import partial
 from typing import BinaryIO
 
 import numpy as np
@@ -31,6 +33,7 @@ from ddp_buckets_plugin.readers.traces.holdups import read_holdups
 from ddp_buckets_plugin.readers.traces.host import HostEvents
 from ddp_buckets_plugin.readers.traces.libraries import read_library_marks
 from ddp_buckets_plugin.readers.traces.losses import is_thinned, steps_without_kernels
+from ddp_buckets_plugin.readers.traces.merged import batches_by_rank, least_world_size, names_ranks, shared_members
 from ddp_buckets_plugin.readers.traces.origins import read_origins
 from ddp_buckets_plugin.readers.traces.phases import count_processes, inferred_steps, marked_steps, read_phases
 from ddp_buckets_plugin.readers.traces.sniff import has_trace_name, has_trace_suffix
@@ -48,7 +51,13 @@ _NO_OPERATORS = "has no PyTorch operators or kernels. Check the profiler's `sche
 
 
 def read_trace(stream: BinaryIO, file: str, limits: Limits = _DEFAULT_LIMITS) -> Trace | Problem | None:
-    """Return the trace, a problem if it holds nothing usable, or None if the file is no trace at all.
+    """As ``read_traces``, but of a file that merges several ranks only the first."""
+    traces = read_traces(stream, file, limits)
+    return traces[0] if isinstance(traces, list) else traces
+
+
+def read_traces(stream: BinaryIO, file: str, limits: Limits = _DEFAULT_LIMITS) -> list[Trace] | Problem | None:
+    """Return the trace of each rank in a file, a problem if it holds nothing usable, or None if it is no trace at all.
 
     ``file`` is the name to report. The stream is read once, from where it stands, and need not seek.
     """
@@ -59,22 +68,45 @@ def read_trace(stream: BinaryIO, file: str, limits: Limits = _DEFAULT_LIMITS) ->
     document = JsonDocument(text_blocks(stream, limits, damage, block_bytes), limits, damage)
     try:
         has_events = document.open()
-        collected = Collector(may_have_stacks(document.members))
-        for batch in document.batches() if has_events else ():
-            collected.add(batch)
+        collected, by_rank = _collect(document, has_events)
         keys = document.members.keys()
         # Without work a rank has no place in any window, so it is only named. One process alone is still a run.
         stands_alone = has_events and damage.complete and _KINETO_KEYS & keys and "distributedInfo" not in keys
-        if _has_work(collected) or stands_alone:
-            trace = _interpret(collected, document.members, damage, file)
+        if by_rank or _has_work(collected) or stands_alone:
+            if by_rank:
+                results = _interpret_ranks(by_rank, document.members, damage, file)
+            else:
+                results = [_interpret(collected, document.members, damage, file)]
             del collected
             _return_freed_blocks()
-            return trace
+            problem = next((one for one in results if isinstance(one, Problem)), None)
+            return problem or [one for one in results if isinstance(one, Trace)]
     except OverLimitError as error:
         return ProblemKind.OVER_LIMIT.at(file, f"{file} was not read: {error}.")
     except OSError as error:
         return ProblemKind.UNREADABLE.at(file, f"{file} could not be read: {error.strerror or error}.")
     return _explain_nothing(document, has_events, damage, file)
+
+
+def _collect(document: JsonDocument, has_events: bool) -> tuple[Collector, dict[int, Collector]]:
+    """Return the events of an ordinary trace, and apart, by rank, those of a merged one."""
+    create = partial(Collector, may_have_stacks(document.members))
+    collected, by_rank = create(), defaultdict[int, Collector](create)
+    for batch in document.batches() if has_events else ():
+        if by_rank or (not _has_work(collected) and names_ranks(batch)):
+            document.may_skim = False
+            for rank, own in batches_by_rank(batch).items():
+                by_rank[rank].add(own)
+        else:
+            collected.add(batch)
+    return collected, {rank: own for rank, own in by_rank.items() if _has_work(own)}
+
+
+def _interpret_ranks(
+    by_rank: dict[int, Collector], members: dict[str, bytes], damage: Damage, file: str
+) -> list[Trace | Problem]:
+    members, world_size = shared_members(members) if len(by_rank) > 1 else members, least_world_size(by_rank)
+    return [_interpret(by_rank.pop(rank), members, copy(damage), file, (rank, world_size)) for rank in sorted(by_rank)]
 
 
 def _has_work(collected: Collector) -> bool:
@@ -111,12 +143,22 @@ def _explain_nothing(document: JsonDocument, has_events: bool, damage: Damage, f
     return None
 
 
-def _interpret(collected: Collector, members: dict[str, bytes], damage: Damage, file: str) -> Trace | Problem:
+def _interpret(
+    collected: Collector, members: dict[str, bytes], damage: Damage, file: str, place: tuple[int, int] | None = None
+) -> Trace | Problem:
+    """``place`` is the rank and the least world size that the events of a merged file show."""
     header = read_header(members, file, collected.pid, rebase(collected))
+    if place:
+        world_size, rocm = max(place[1], header.world_size or 0), any(t.startswith("hip") for t in collected.texts)
+        header = replace(header, rank=place[0], world_size=world_size, backend=header.backend or "undefined", rocm=rocm)
     drop_recorders_work(collected)
-    host, kernels = HostEvents(collected), Kernels(collected)
+    host = HostEvents(collected)
+    kernels = Kernels(host)
     if (processes := count_processes(host)) > 1:
-        message = f"{file} merges the traces of {processes} processes. Give each rank's own trace instead."
+        message = (
+            f"{file} merges the traces of {processes} processes, and its events do not say their rank. Give each "
+            "rank's own trace instead."
+        )
         return ProblemKind.UNREADABLE.at(file, message)
     damage.untimed_kernels = kernels.untimed_count
     phases = read_phases(host, kernels)

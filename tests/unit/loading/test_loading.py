@@ -95,7 +95,7 @@ def test_a_run_with_nothing_readable_says_why(tmp_path):
 def test_a_passing_failure_is_not_remembered(tmp_path, monkeypatch):
     Job().write_all(tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(reader, "read_trace", lambda *_: bytearray(1 << 62))
+        patch.setattr(reader, "read_traces", lambda *_: bytearray(1 << 62))
         assert "not enough memory" in only_report(tmp_path).problems[0].message
 
     assert file_problems(only_report(tmp_path)) == set()

@@ -247,7 +247,7 @@ def test_steps_that_are_only_marked_last_until_the_next_mark():
     assert [step.end_us - step.start_us for step in steps] == pytest.approx([KERNELS * 100] * 6, rel=0.01)
 
 
-def test_a_file_that_merges_several_ranks_is_refused_rather_than_read_as_one():
+def test_a_file_that_merges_ranks_without_naming_them_is_refused_rather_than_read_as_one():
     document = trace_of(Loop())
     document["traceEvents"] += [event | {"pid": 7, "tid": 7} for event in document["traceEvents"]]
 

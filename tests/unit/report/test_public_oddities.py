@@ -28,6 +28,13 @@ def test_the_allocators_stall_in_the_first_step_is_named():
     assert "exposed-communication" in {one.id for one in findings}
 
 
+def test_a_file_that_merges_four_ranks_is_read_as_those():
+    report = run_of("traces-awkward/merged-resnet50-amd-ws4").report
+
+    assert (report.world_size, len(report.ranks), report.problems) == (4, 4, ())
+    assert (len(report.buckets.observed), report.buckets.agreement) == (5, "exact")
+
+
 def test_gradients_outside_the_buckets_are_counted():
     buckets = run_of("traces/ddp-recsys-a100-ws8-rank3").report.buckets
 

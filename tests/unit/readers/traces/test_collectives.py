@@ -47,6 +47,23 @@ def test_a_kernel_without_a_call_is_communication_but_no_collective():
     assert len(trace.compute.start_us) == 0
 
 
+@pytest.mark.parametrize("known", [False, True])
+def test_a_kernel_that_a_collective_launches_itself_is_its_transfer_unless_a_known_one_is(known):
+    events = Events()
+    with events.span("c10d::allreduce_", [[[3, 4]]]):
+        with events.span("aten::copy_"):
+            events.kernel("elementwise_kernel", 100, 101, events.launch())
+        events.kernel("acme_ring", 110, 120, events.launch())
+        if known:
+            events.kernel("ncclDevKernel_Generic", 130, 150, events.launch())
+    events.kernel("acme_ring", 200, 204, events.launch())
+    trace = read_data(events.document(distributedInfo={"backend": "acme", "rank": 0, "world_size": 2}))
+
+    expected = ("nccl:all_reduce", 20, [1, 10, 4]) if known else ("acme:all_reduce", 10, [1, 4])
+    (call,) = trace.collectives
+    assert (call.name, call.duration_us, (trace.compute.end_us - trace.compute.start_us).tolist()) == expected
+
+
 @pytest.mark.parametrize("source", ["record", "label", "kernel", "dispatch"])
 def test_the_size_comes_from_whichever_event_has_it(source):
     events, size = Events(), {"Collective name": "allreduce", "In msg nelems": 12, "dtype": "Float"}

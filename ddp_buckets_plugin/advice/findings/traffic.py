@@ -5,7 +5,7 @@ from ddp_buckets_plugin.advice.frameworks import argument_code
 from ddp_buckets_plugin.advice.layout import name_buckets
 from ddp_buckets_plugin.advice.plans.bucket_settings import describe_step, lines_to_paste
 from ddp_buckets_plugin.model.causes import Key
-from ddp_buckets_plugin.model.limits import NOTABLE_SHARE
+from ddp_buckets_plugin.model.limits import NOTABLE_SHARE, SMALL_SHARE
 from ddp_buckets_plugin.model.units import counted, format_bytes, format_time
 from ddp_buckets_plugin.questions.communication.traffic import SideTraffic
 from ddp_buckets_plugin.questions.facts import Facts
@@ -33,7 +33,8 @@ def _without(facts: Facts, action: str, own: SideTraffic, share: float = 1.0) ->
     def is_theirs(key: Key) -> bool:
         return key.cause != "waiting" and key.is_at(*own.roles)
 
-    return removing(facts, action, is_theirs, share * ((own.exposed_us or 0.0) + own.idle_us), not facts.lacks_ranks)
+    cost_us = (own.exposed_us or 0.0) + own.idle_us + own.wait_us
+    return removing(facts, action, is_theirs, share * cost_us, not facts.lacks_ranks)
 
 
 def _taking(own: SideTraffic) -> str:
@@ -164,10 +165,12 @@ def sync_batch_norm(analysis: Analysis) -> Advice | None:
     facts = analysis.facts
     if (own := facts.side_traffic.get("sync_batch_norm")) is None:
         return None
-    cost_us = None if own.exposed_us is None else own.exposed_us + own.idle_us
+    cost_us = None if own.exposed_us is None else own.exposed_us + own.idle_us + own.wait_us
     detail = f"Each layer exchanges its statistics in the forward pass and again in the backward pass.{_taking(own)}"
     if own.idle_us:
         detail += f" The GPU also idles for {format_time(own.idle_us)}, as the layers wait for it and launch kernels."
+    if facts.share_of_step(own.wait_us) >= SMALL_SHARE:
+        detail += f" Every rank waits there for another, for {format_time(own.wait_us)} or more."
     return Advice(
         severity=_severity(facts, cost_us),
         title=f"`SyncBatchNorm` makes {own.calls:,.0f} collectives in every step",

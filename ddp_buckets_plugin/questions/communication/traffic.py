@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Struct
 
 from ddp_buckets_plugin.job.evidence import Evidence
-from ddp_buckets_plugin.job.step_table import is_idle
+from ddp_buckets_plugin.job.step_table import StepTable, is_idle
 from ddp_buckets_plugin.model.limits import SMALL_SHARE
 from ddp_buckets_plugin.model.reduction import Role
 from ddp_buckets_plugin.model.units import MIB
@@ -31,6 +31,8 @@ class SideTraffic(Struct, frozen=True, kw_only=True):
     exposed_us: float | None
     #: How long the GPU waits for the host's part of it, in the mean step.
     idle_us: float = 0.0
+    #: How long even the rank that waits least does so in these calls. No slow rank explains that, but their number.
+    wait_us: float = 0.0
 
 
 def side_traffic(evidence: Evidence) -> dict[TrafficKind, SideTraffic]:
@@ -65,4 +67,9 @@ def _measure(evidence: Evidence, kind: TrafficKind) -> SideTraffic:
         size_bytes=float(sizes[chosen].sum()) / len(steps),
         exposed_us=share * table.mean_us(lambda key: key.cause == "transfer" and key.is_at(*roles)) if table else None,
         idle_us=table.mean_us(lambda key: is_idle(key) and key.is_at(*roles)) if table else 0.0,
+        wait_us=_least_wait_us(table, roles) if table and kind == "sync_batch_norm" else 0.0,
     )
+
+
+def _least_wait_us(table: StepTable, roles: tuple[Role, ...]) -> float:
+    return float(table.by_step(lambda key: key.cause == "waiting" and key.is_at(*roles)).mean(axis=1).min())

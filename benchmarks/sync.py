@@ -10,7 +10,7 @@ from collections import Counter
 
 from tests.support.random_loops import draw_gpu_loop, draw_loop, is_wrong, judge_gpu_loops, judge_loops
 
-MOST_UNKNOWN = 0.15
+MOST_UNKNOWN = 0.10
 
 
 def main() -> int:

@@ -31,6 +31,11 @@ _WHY_UNKNOWN: dict[UnknownSync, str] = {
         "Some gradients reach no all-reduce, but the ranks exchange weights in or after the optimizer's step, as "
         "local SGD and sharded optimizers do."
     ),
+    "local_sgd": "The job uses local SGD, under which the replicas are meant to differ between its averages.",
+    "unnamed_hook": (
+        "A comm hook sends nothing in these steps, as local SGD's does between its averages. If nothing averages the "
+        "weights, as with `noop_hook`, the replicas drift apart. `ddp-buckets run` records which hook it is."
+    ),
     "unexplained": f"Some gradients fit no collective's size, but calls that could hold them follow. {_SETTLE}",
     "unmatched": (
         "The sizes of the calls do not add up to the gradients, as happens when a fused layer keeps its own. They "

@@ -70,6 +70,8 @@ class Update(Struct, frozen=True):
     shapes: tuple[tuple[Shape, int], ...] | None
     #: How often it ran each operator that tells optimizers apart, by plain names such as ``addcmul``.
     verbs: tuple[tuple[str, int], ...] = ()
+    #: How many parameters it changed in all, which may show where their shapes do not.
+    count: int | None = None
 
 
 class Activity(Struct, frozen=True):

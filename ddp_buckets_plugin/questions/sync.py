@@ -55,7 +55,9 @@ def _judge_replicas(evidence: Evidence) -> Sync:
     audit, record = audit_rank(detail.trace, detail.reduction), detail.trace.record
     trained = record.trained if record else ()
     if record and any("localsgd" in (wrapper.comm_hook or "").lower() for wrapper in record.wrappers):
-        return Sync(reason="averaged", has_loose_gradients=True)
+        return Sync(reason="local_sgd", has_loose_gradients=True)
+    if audit.cause == "silent_hook" and not (record and record.wrappers):
+        return Sync(reason="unnamed_hook", has_loose_gradients=True)
     proof = _compare_weights(evidence, rank, trained, audit)
     differing = [trained[position] for position in proof.differing] if proof else []
     meant, faulty = ([one for one in differing if (one.place == "ignored") is wanted] for wanted in (True, False))

@@ -9,10 +9,12 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import chain, groupby, pairwise
 
+import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.reduction import BackwardPass, Reduction
-from ddp_buckets_plugin.model.tensor import Shape, Tensor
+from ddp_buckets_plugin.model.tensor import Shape, Tensor, total_if_known
 from ddp_buckets_plugin.model.trace import NO_INDEX, ReducerAction, Trace, Update
 from ddp_buckets_plugin.schema.sync import SyncCause, SyncStatus, UnknownSync
 from ddp_buckets_plugin.strategies.carrying import (
@@ -131,20 +133,59 @@ def _count_unsynced(
         # If nothing is cleared and the optimizer's parameters do not show, those left out may belong to no optimizer.
         sends_some = any(followed[number].in_buckets or followed[number].by_hand for number in passes)
         are_trained = never_cleared and not (used is None and sends_some)
+        inputs = 0 if trace.has_shapes else _count_inputs(trace, reduction.passes[passes[-1]], followed[passes[-1]])
+        if len(passes) == 1 < len(updates) and inputs > trace.checkpoints_per_pass:
+            inputs = 0  # Two optimizers may clear their gradients in two ways, which looks the same.
         for number in passes:
-            _enter(tallies, trace, reduction.passes[number], followed[number], are_trained, used is None)
+            carried = _without_inputs(trace, reduction.passes[number], followed[number], inputs)
+            _enter(tallies, trace, reduction.passes[number], carried, are_trained, used is None)
         unsynced: Counter[Tensor | None] = Counter()
         held_back = lasting - {shape for shape in lasting if tallies[shape].ever_carried}
-        for shape in [shape for shape in tallies if (shape not in held_back if used is None else used[shape])]:
-            tally = tallies.pop(shape)
-            count, is_open = tally.settle(None if used is None else used[shape])
+        due = [shape for shape in tallies if (shape not in held_back if used is None else used[shape])]
+        settled, is_open = {shape: tallies.pop(shape) for shape in due}, False
+        for shape, tally in settled.items():
+            count, may_be_used = tally.settle(None if used is None else used[shape])
             unsynced.update(tally.left[:count])
-            may_be_more |= is_open
+            is_open |= may_be_used
         # Without shapes, a lone gradient may be the input's, and a checkpoint's inputs cannot be told either.
-        if used is None and 0 < unsynced[None] <= 1 + trace.checkpoints_per_pass:
-            unsynced, may_be_more = Counter(), True
+        if used is None and not inputs and 0 < unsynced[None] <= 1 + trace.checkpoints_per_pass:
+            unsynced, is_open = Counter(), True
+        if is_open and not (held_back or reduction.shards):
+            known = _settle_by_count(trace, updates, list(settled.values()))
+            unsynced, is_open = (unsynced, True) if known is None else (unsynced | known, False)
         most |= unsynced
+        may_be_more |= is_open
     return most, may_be_more
+
+
+def _count_inputs(trace: Trace, backward: BackwardPass, carried: Carried) -> int:
+    """Count the unsent gradients that are new in a pass which adds to all the sent ones, as an input's always is."""
+    added = trace.gradients.added[backward.first_gradient : backward.end_gradient]
+    sent = [*(carried.in_buckets or ()), *chain(*carried.by_hand.values())]
+    count = sum(not added[ready] for ready in carried.left)
+    return count if sent and added[sent].all() and count <= 1 + trace.checkpoints_per_pass else 0
+
+
+def _without_inputs(trace: Trace, backward: BackwardPass, carried: Carried, count: int) -> Carried:
+    new = [ready for ready in reversed(carried.left) if not trace.gradients.added[backward.first_gradient + ready]]
+    inputs = set(new[:count])
+    return replace(carried, left=tuple(ready for ready in carried.left if ready not in inputs))
+
+
+def _settle_by_count(
+    trace: Trace, updates: Sequence[Update], tallies: Sequence[_Tally]
+) -> Counter[Tensor | None] | None:
+    """Return the unsynced gradients, if the number of updated parameters says that all or none of those left are."""
+    updated, clean = total_if_known(one.count for one in updates), sum(one.clean - one.unreached for one in tallies)
+    left = Counter(tensor for tally in tallies for tensor in tally.left[: tally.dirty])
+    if updated == clean:
+        return Counter()
+    # With a search for unused parameters, the buckets may also carry what earlier passes left.
+    if updated is None or (trace.reducer.action == ReducerAction.SEARCH_UNUSED).any():
+        return None
+    if not trace.has_shapes and clean < updated <= clean + left.total():
+        return Counter({None: updated - clean})
+    return left if updated == clean + left.total() else None
 
 
 def _is_never_cleared(trace: Trace) -> bool:
@@ -238,4 +279,5 @@ def _cause(trace: Trace, reduction: Reduction, followed: Sequence[Carried]) -> S
         return "outside_wrapper" if reduction.has_reducer else "missed_by_hand"
     if not any(phase.kind == "ddp_forward" for phase in trace.phases):
         return "bypass"
-    return "silent_hook" if (trace.reducer.action == ReducerAction.COPY_BACK).any() else "hooks_lost"
+    fills_buckets = np.isin(trace.reducer.action, (ReducerAction.COPY_IN, ReducerAction.COPY_BACK)).any()
+    return "silent_hook" if fills_buckets else "hooks_lost"

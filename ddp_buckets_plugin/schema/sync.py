@@ -32,6 +32,8 @@ UnknownSync = Literal[
     "hidden",
     "split_model",
     "averaged",
+    "local_sgd",
+    "unnamed_hook",
     "unexplained",
     "unmatched",
     "deferred",

@@ -14,7 +14,7 @@ from ddp_buckets_plugin.model.reduction import BackwardPass, Reduction
 from ddp_buckets_plugin.model.tensor import Tensor, total_if_known
 from ddp_buckets_plugin.model.trace import NO_INDEX, ReducerAction, Trace
 from ddp_buckets_plugin.strategies.filling import Padding, neighbours, padded_rows
-from ddp_buckets_plugin.strategies.passes import METRIC_ELEMENTS
+from ddp_buckets_plugin.strategies.passes import METRIC_ELEMENTS, is_batch
 
 _REDUCTIONS = ("all_reduce", "sparse_all_reduce", "reduce_scatter", "reduce")
 #: The calls that may be the script's own.
@@ -101,8 +101,11 @@ def _in_buckets(trace: Trace, backward: BackwardPass, sent: Sequence[Collective]
     near = slice(*events.start_us.searchsorted((start_us[0], end_us[-1] + 1)))
     copies_us = events.start_us[near][events.action[near] == ReducerAction.COPY_IN]
     copied = copies_us.searchsorted(start_us) < copies_us.searchsorted(end_us, "right")
-    if not copied.all() and not (events.action == ReducerAction.COPY_BACK).any():
-        # A gradient that is a view of its bucket needs no copy, so only the sizes can tell.
+    # Only a gradient that was there before can be a view of its bucket. The reducer scales it in place, unless a comm
+    # hook does that for the whole bucket, and then only the sizes can tell.
+    added = trace.gradients.added[rows]
+    may_hide = not copied.any() or ((added & ~copied).any() and np.count_nonzero(added & copied) <= len(sent))
+    if may_hide and not (events.action == ReducerAction.COPY_BACK).any():
         elements = np.array([tensor.elements if tensor else 0 for tensor in gradient_tensors(trace, backward)])
         sent_elements = total_if_known(call.elements for call in sent)
         if sent_elements == elements.sum() - sum(tensor.elements for tensor in trace.activation_leaves):
@@ -138,7 +141,9 @@ def _match(trace: Trace, backward: BackwardPass, in_buckets: frozenset[int], cal
     for index in (index for index in calls if index not in by_hand and left and trace.has_shapes):
         call = trace.collectives[index]
         waiting = {ready: tensor for ready, tensor in left.items() if tensor and hooks_us[ready] <= call.launch_us}
-        if members := _joined(waiting, call, trace.header.world_size):
+        batch = next((ready for ready in reversed(waiting) if is_batch(trace, waiting[ready])), None)
+        choices = (waiting, {ready: tensor for ready, tensor in waiting.items() if ready != batch})
+        if members := next(filter(None, (_joined(own, call, trace.header.world_size) for own in choices)), ()):
             by_hand[index] = members
             left = {ready: tensor for ready, tensor in left.items() if ready not in members}
     least = min((tensor.elements if tensor else METRIC_ELEMENTS + 1 for tensor in left.values()), default=math.inf)

@@ -14,7 +14,7 @@ FAULTS = {
     "head bypassed": ({"wrapping": "each", "passes": ["bypass_head"]}, "outside_wrapper"),
     "head unfrozen": ({"head": "unfrozen_late", "optimizer": "momentum"}, "outside_wrapper"),
     "moved": ({"moved": True}, "hooks_lost"),
-    "silent hook": ({"hook": "noop"}, "silent_hook"),
+    "recorded, silent hook": ({"hook": "noop", "recorded": True}, "silent_hook"),
     "first pass sent": ({"passes": ["sync", "no_sync"]}, "last_pass"),
     "one forgotten": ({"wrapping": "none", "by_hand": "all_but_one"}, "missed_by_hand"),
     "recorded, head bypassed": ({"wrapping": "each", "passes": ["bypass_head"], "recorded": True}, "bypass"),
@@ -30,10 +30,15 @@ NEAR_MISSES = {
     "head flattened by hand": {"wrapping": "body", "by_hand": "flat"},
     "scaled and clipped": {"scales": True, "clips": True},
     "no shapes": {"shapeless": True},
+    "no shapes, views and checkpoints": {"shapeless": True, "views": True, "keeps_gradients": True, "checkpoint": True},
+    "input among flattened gradients": {"wrapping": "none", "by_hand": "flat", "input_gradient": True},
 }
 OTHERS = {
     "no shapes, head unfrozen": {"head": "unfrozen_late", "shapeless": True},
     "proven": {"recorded": True},
+    "local SGD": {"hook": "local_sgd"},
+    "local SGD, views": {"hook": "local_sgd", "views": True},
+    "local SGD, recorded": {"hook": "local_sgd", "recorded": True},
     "ignored": {"recorded": True, "head": "ignored"},
     "start": {"recorded": True, "unlike": "start"},
     "rate": {"recorded": True, "unlike": "rate"},
@@ -61,7 +66,7 @@ def test_a_fault_is_given_to_the_byte_with_its_cause(judged, name):
     assert (sync.status, sync.cause) == ("diverging", FAULTS[name][1])
     assert sync.unsynced_bytes == sum(differing.values())
     assert sync.proven == name.startswith("recorded")
-    if sync.proven:
+    if name.startswith("recorded, head"):
         assert {one.name.removeprefix("1.") for one in sync.parameters} == {"weight", "bias"}
 
 
@@ -92,6 +97,13 @@ def test_the_recorder_finds_weights_that_differ_although_all_gradients_arrive(ju
     assert (sync.status, sync.cause, sync.unsynced_bytes, sync.ranks) == ("diverging", "weights", 0, (1,))
     assert {one.name for one in sync.parameters} == set(differing)
     assert words in sync.summary
+
+
+@pytest.mark.parametrize("name", ["local SGD", "local SGD, views", "local SGD, recorded"])
+def test_local_sgd_between_its_averages_raises_no_alarm(judged, name):
+    sync, differing = judged[name]
+
+    assert (sync.status, "local SGD" in sync.summary, bool(differing)) == ("unknown", True, True)
 
 
 def test_unsent_gradients_with_equal_weights_are_neither_cleared_nor_called_diverging(judged):
@@ -159,7 +171,13 @@ GPU_LOOPS = {
     "head unfrozen": ({"head": "unfrozen_late"}, "diverging"),
     "head in no optimizer, gradients kept": (
         {"wrapping": "body", "head": "not_optimized", "keeps_gradients": True},
-        "unknown",
+        "synced",
+    ),
+    "head unfrozen, gradients kept": ({"head": "unfrozen_late", "keeps_gradients": True}, "diverging"),
+    "the same, fused": ({"head": "unfrozen_late", "keeps_gradients": True, "optimizer": "fused"}, "unknown"),
+    "no shapes, adapters, accumulation": (
+        {"shapeless": True, "adapters": True, "passes": ["no_sync", "sync"], "optimizer": "fused"},
+        "synced",
     ),
 }
 

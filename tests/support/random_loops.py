@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import debugging_hooks, default_hooks, powerSGD_hook
+from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState, post_localSGD_hook
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
@@ -34,6 +35,8 @@ HOOKS = {
     "powersgd": lambda: (powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2), powerSGD_hook.powerSGD_hook),
     "noop": lambda: (None, debugging_hooks.noop_hook),
 }
+#: Never drawn, since its weights differ on purpose.
+LOCAL_SGD = {"local_sgd": lambda: (PostLocalSGDState(None, None, 0, False), post_localSGD_hook)}
 
 
 def draw_loop(seed):
@@ -145,7 +148,7 @@ class Job:
             find_unused_parameters=loop["unused"],
         )
         if loop["hook"]:
-            wrapper.register_comm_hook(*HOOKS[loop["hook"]]())
+            wrapper.register_comm_hook(*(HOOKS | LOCAL_SGD)[loop["hook"]]())
         if loop["recorded"]:
             record(wrapper)
         self.wrappers.append(wrapper)

@@ -28,14 +28,23 @@ def read_updates(host: HostEvents, phases: Sequence[Phase]) -> tuple[Update, ...
     start_us, names, rows = operators.start_us[order], operators.name[order], operators.rows[order]
     known: dict[bytes, tuple[tuple[Shape, int], ...] | None] = {}
     updates = []
-    for step, verbs in zip(steps, _verbs(host, steps), strict=True):
+    for step, verbs, results in zip(steps, _verbs(host, steps), _results_of_foreach(host, steps), strict=True):
         inside = slice(*start_us.searchsorted((step.start_us, step.end_us)))
         if (key := names[inside].tobytes() + host.input_numbers(rows[inside]).tobytes()) not in known:
             known[key] = _count(
                 zip((host.names[name] for name in names[inside]), host.inputs(rows[inside]), strict=True)
             )
-        updates.append(Update(step.start_us, step.end_us, known[key], verbs))
+        total = sum(count for _, count in known[key] or ()) or results or None
+        updates.append(Update(step.start_us, step.end_us, known[key], verbs, total))
     return tuple(updates)
+
+
+def _results_of_foreach(host: HostEvents, steps: Sequence[Phase]) -> list[int]:
+    """Count each step's parameters by the results that one operator allocates: a root, or SGD's decayed gradient."""
+    calls = host.named("aten::_foreach_sqrt") or host.named("aten::_foreach_add")
+    results = host.named(*["aten::empty_strided"] * bool(calls))
+    times_us = np.sort(results.start_us[calls.around(results.thread, results.middle_us) >= 0])
+    return [int(times_us.searchsorted(step.end_us) - times_us.searchsorted(step.start_us)) for step in steps]
 
 
 def _verbs(host: HostEvents, steps: Sequence[Phase]) -> list[tuple[tuple[str, int], ...]]:

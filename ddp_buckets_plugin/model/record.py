@@ -138,5 +138,7 @@ class Record(Struct, frozen=True, kw_only=True):
     unprofiled_steps: int = 0
     #: Of the training script's checkout when the recorder started. Uncommitted changes do not show.
     commit: str | None = None
+    #: One of ``FRAMEWORKS``: what calls the optimizer's step, also in a job that has no wrapper.
+    framework: str | None = None
     #: The share of the window in which the training thread was ready to run but had no core.
     cpu_wait_pct: float | None = None

@@ -21,6 +21,7 @@ from ddp_buckets_plugin.model.record import RECORD_KEY, Record
 from ddp_buckets_plugin.recorder import internals
 from ddp_buckets_plugin.recorder.clock import FIRST_STEPS, process_clock
 from ddp_buckets_plugin.recorder.commit import script_commit
+from ddp_buckets_plugin.recorder.frameworks import driving_framework
 from ddp_buckets_plugin.recorder.gaps import Gaps
 from ddp_buckets_plugin.recorder.gpus import current_device, process_contexts, read_gpus, working_device
 from ddp_buckets_plugin.recorder.optimizers import OptimizerWatch, holds_flat_shards, inner_optimizer, parameters_of
@@ -82,6 +83,7 @@ class Recorder:
         #: By the ``id`` of the optimizer that holds the state.
         self._optimizers: dict[int, OptimizerWatch] = {}
         self._steps_with_same_optimizers = 0
+        self._framework: str | None = None
         #: Every wrapper built since the recorder started, including those that the script bypasses.
         self._built: list[weakref.ref[DistributedDataParallel]] = []
         #: The only wrapper, once its layout is known. Outside a window its passes are then only counted.
@@ -156,6 +158,7 @@ class Recorder:
             unprofiled_step_us=self._step_times.median_us,
             unprofiled_steps=self._step_times.count,
             commit=self._commit,
+            framework=self._framework,
             cpu_wait_pct=self._step_times.cpu_wait_pct,
         )
         if self._optimizers:
@@ -256,6 +259,7 @@ class Recorder:
         # After 1, 2, 4, 8 steps and so on, which soon costs nothing.
         if self._steps_with_same_optimizers.bit_count() == 1:
             with self.gaps.attempt("the optimizer"):
+                self._framework = driving_framework()
                 self._optimizers = {key: watch for key, watch in self._optimizers.items() if watch.optimizer()}
                 for watch in self._optimizers.values():
                     watch.measure()

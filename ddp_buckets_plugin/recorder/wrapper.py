@@ -1,6 +1,5 @@
 """What is learnt about one ``DistributedDataParallel``. It is held weakly, and nothing is stored on it."""
 
-import traceback
 import weakref
 from collections.abc import Collection, Iterable, Sequence
 from functools import partial
@@ -11,21 +10,15 @@ from msgspec.structs import replace
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_buckets_plugin.model.record import FRAMEWORKS, RecordedParameter, RecordedWrapper
+from ddp_buckets_plugin.model.record import RecordedParameter, RecordedWrapper
 from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.recorder import internals, reducer
+from ddp_buckets_plugin.recorder.frameworks import driving_framework
 from ddp_buckets_plugin.recorder.gaps import Gaps
 
 #: A reducer that rebuilds its buckets has reported the new layout by this many synchronised passes.
 _PASSES_TO_SETTLE = 6
-
-
-def _framework(ddp: DistributedDataParallel) -> str | None:
-    """Call inside a forward pass, to find a framework's trainer on the stack. Accelerate marks the wrapper."""
-    callers = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None)]
-    driving = (name for name in FRAMEWORKS if any(caller.startswith(f"{name}.trainer") for caller in callers))
-    return next(driving, "accelerate" if getattr(ddp, "_is_accelerate_prepared", False) else None)
 
 
 class WrapperWatch:
@@ -66,7 +59,8 @@ class WrapperWatch:
 
     def before_forward(self, ddp: DistributedDataParallel, pass_number: int) -> None:
         if self.first_pass is None:
-            self._described = replace(self._described, framework=_framework(ddp))
+            marked = "accelerate" if getattr(ddp, "_is_accelerate_prepared", False) else None
+            self._described = replace(self._described, framework=driving_framework() or marked)
         self.first_pass, self.last_pass = self.first_pass or pass_number, pass_number
         synchronised = bool(ddp.require_backward_grad_sync)
         if synchronised and self._synchronised_passes < _PASSES_TO_SETTLE:

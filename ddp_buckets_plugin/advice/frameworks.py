@@ -25,7 +25,7 @@ _TRAINER_ARGUMENTS = ("bucket_cap_mb", "find_unused_parameters", "broadcast_buff
 
 def framework_of(facts: Facts) -> str | None:
     trace = facts.evidence.reference.trace
-    recorded = (one.framework for one in ((*trace.record.wrappers, trace.record) if trace.record else ()))
+    recorded = [*(one.framework for one in trace.record.wrappers), trace.record.framework] if trace.record else []
     return next((name for name in recorded if name in FRAMEWORKS), trace.marks.framework)
 
 

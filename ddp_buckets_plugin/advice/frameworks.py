@@ -21,12 +21,28 @@ _KEPT_ATTRIBUTES = (
     "gradient_as_bucket_view",
 )
 _TRAINER_ARGUMENTS = ("bucket_cap_mb", "find_unused_parameters", "broadcast_buffers")
+#: Where the loop stands, what keeps a pass from being sent, and the pass.
+_ACCUMULATING = {
+    None: ("", "model.no_sync()", "compute_loss(model, batch).backward()"),
+    "accelerate": ("", "accelerator.no_sync(model)", "accelerator.backward(compute_loss(model, batch))"),
+    "lightning": (
+        ", in training_step",
+        "self.trainer.strategy.block_backward_sync()",
+        "self.manual_backward(compute_loss(self, batch))",
+    ),
+}
 
 
 def framework_of(facts: Facts) -> str | None:
     trace = facts.evidence.reference.trace
     recorded = [*(one.framework for one in trace.record.wrappers), trace.record.framework] if trace.record else []
     return next((name for name in recorded if name in FRAMEWORKS), trace.marks.framework)
+
+
+def family_of(facts: Facts) -> str | None:
+    """As ``framework_of``, but both of Lightning's packages are "lightning"."""
+    package = framework_of(facts)
+    return "lightning" if package and "lightning" in package else package
 
 
 def wrapping_lines(arguments: Arguments, is_wrapped: bool, keeps_hooks: bool) -> list[str]:
@@ -145,14 +161,21 @@ def hook_lines(facts: Facts, hook: str) -> list[str]:
     return [_IMPORT_HOOK.format(hook), *lines]
 
 
-def sampler_caveat(facts: Facts) -> str:
-    """The comment to end on, for lines that make a loader which already has only this rank's samples."""
-    framework = framework_of(facts)
-    if framework == "accelerate":
-        return "\n# Leave the loader out of accelerator.prepare, which would share it out again; move batches yourself."
-    if framework == "transformers":
-        return "\n# Return the loader from get_train_dataloader in a subclass of Trainer."
-    return "\n# Pass use_distributed_sampler=False to the Trainer." if framework else ""
+def accumulating_code(facts: Facts, has_static_graph: bool) -> str:
+    """The lines that send gradients only in the last pass before an update."""
+    family = family_of(facts)
+    if family == "transformers":
+        setting = 'trainer.accelerator.gradient_state.plugin_kwargs["sync_each_batch"] = False'
+        return f"{setting}  # Before trainer.train()."
+    condition = "index == len(batches) - 1"
+    if has_static_graph:
+        condition = f"{'self.global_step' if family == 'lightning' else 'step'} == 0 or {condition}"
+    where, quiet, backward = _ACCUMULATING[family]
+    return f"""\
+import contextlib
+for index, batch in enumerate(batches):  # the micro-batches of one optimizer step{where}
+    with contextlib.nullcontext() if {condition} else {quiet}:
+        {backward}"""
 
 
 def _listed(arguments: Arguments, *positional: str) -> str:

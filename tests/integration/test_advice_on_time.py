@@ -73,11 +73,11 @@ def test_grouping_by_length_gives_all_ranks_their_long_samples_in_the_same_steps
 
 
 def steps_that_collect(code):
-    steps, compiled = [], compile(code, "advice", "exec")
-    exec(compiled, {"step": 0})
+    steps, optimizer = [], torch.optim.SGD([torch.ones(1)])
+    exec(code, {})
     gc.callbacks.append(lambda phase, _: phase == "start" and steps.append(step))
     for step in range(2000):
-        exec(compiled, {"step": step})
+        optimizer.step()
         if step % 2 == dist.get_rank():
             _ = [[] for _ in range(1000)]
     return steps

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from ddp_buckets_plugin.recorder import record
 from tests.support.ddp_jobs import CAP_MB, WIDTH, Net
+from tests.support.framework_loops import check_loop_advice
 from tests.support.planning import plan_of
 
 STEPS = 5
@@ -146,6 +147,7 @@ def follow_the_advice(framework, folder):
         code = findings_of(before)[id].code
         assert id not in findings_of(profiled(framework, folder / id, code)), code
     check_the_plan(framework, folder, before)
+    check_loop_advice(framework, before.analysis.facts)
     if framework == "transformers":
         torch.multiprocessing.set_start_method("fork", force=True)
         found = findings_of(profiled(framework, folder / "slow", load_s=0.06))["input-bound"]

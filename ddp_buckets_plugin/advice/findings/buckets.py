@@ -3,17 +3,13 @@
 import math
 
 from ddp_buckets_plugin.advice.findings.rule import Advice, finding, removing, warning_if
-from ddp_buckets_plugin.advice.frameworks import argument_code, framework_of
+from ddp_buckets_plugin.advice.frameworks import accumulating_code, argument_code
 from ddp_buckets_plugin.advice.layout import describe_cap, parameter_label
 from ddp_buckets_plugin.job.step_table import is_idle, is_own, of
 from ddp_buckets_plugin.model.limits import SMALL_SHARE
 from ddp_buckets_plugin.model.units import MIB, counted, format_bytes, format_time, name_numbers
 from ddp_buckets_plugin.whatif.analysis import Analysis
 
-_NO_SYNC_LINES = """import contextlib
-for index, batch in enumerate(batches):  # the micro-batches of one optimizer step
-    with contextlib.nullcontext() if {condition} else model.no_sync():
-        compute_loss(model, batch).backward()"""
 _WRAP_ONCE = (
     "Call `DistributedDataParallel(model)` once, before the training loop, and do not copy the wrapper inside it. "
     "Accelerate, Lightning and the Trainer make that call themselves, so under them remove yours."
@@ -207,13 +203,9 @@ def redundant_sync(analysis: Analysis) -> Advice | None:
     if (buckets.syncs_per_step or 0) < 2 or not facts.uses_ddp:
         return None
     size = f" That is {format_bytes(buckets.redundant_bytes)} more than needed." if buckets.redundant_bytes else ""
-    condition, caveat = "index == len(batches) - 1", ""
-    if facts.evidence.reference.reduction.static_graph is not False:
-        condition = f"step == 0 or {condition}"
-        caveat = (
-            " With `static_graph=True` the process's first step (`step == 0` below) must stay outside it, "
-            "or torch fails an assertion."
-        )
+    caveat = ""
+    if has_static_graph := facts.evidence.reference.reduction.static_graph is not False:
+        caveat = " With `static_graph=True` the process's first step must stay outside it, or torch fails an assertion."
     wait = f" Waiting for it takes {format_time(buckets.redundant_us)} per step." if buckets.redundant_us else ""
     return Advice(
         severity="warning",
@@ -224,7 +216,7 @@ def redundant_sync(analysis: Analysis) -> Advice | None:
             "Accelerate use `with accelerator.accumulate(model):` instead, under Lightning `accumulate_grad_batches`, "
             "and under the Trainer `gradient_accumulation_steps`."
         ),
-        code=None if framework_of(facts) else _NO_SYNC_LINES.format(condition=condition),
+        code=accumulating_code(facts, has_static_graph),
         cost_us_per_step=buckets.redundant_us,
         change=removing(facts, "Accumulate under `no_sync()`", of("transfer"), buckets.redundant_us),
     )

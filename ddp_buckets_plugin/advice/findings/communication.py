@@ -138,8 +138,8 @@ def _last_bucket_is_most(facts: Facts) -> bool:
 def _fix(analysis: Analysis, best: Change | None, splittable: bool, culprit: _Calls | None) -> tuple[str, str | None]:
     """Return the advice, and its code if it has any. Rules of thumb are for runs that the planner cannot replay."""
     facts, buckets = analysis.facts, analysis.facts.buckets.observed
-    if facts.sharding and not facts.uses_ddp and (fix := less_traffic(facts, facts.sharding)):
-        return fix, None
+    if facts.sharding and not facts.uses_ddp and (advice := less_traffic(facts, facts.sharding)):
+        return advice
     if culprit:
         return _fix_by_hand(facts, *culprit), None
     if not facts.uses_ddp:

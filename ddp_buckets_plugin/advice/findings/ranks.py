@@ -5,8 +5,8 @@ from itertools import pairwise
 from ddp_buckets_plugin.advice.causes import describe_cause
 from ddp_buckets_plugin.advice.findings.idle import HOST_WORK, keeping_workers
 from ddp_buckets_plugin.advice.findings.rule import Advice, finding, priced, stack_hint
-from ddp_buckets_plugin.advice.frameworks import sampler_caveat
 from ddp_buckets_plugin.advice.plans.balance import make_balance
+from ddp_buckets_plugin.advice.samplers import grouping_code
 from ddp_buckets_plugin.job.step_table import of
 from ddp_buckets_plugin.model.causes import PHASES, Cause, StepPhase
 from ddp_buckets_plugin.model.limits import DOMINANT_SHARE, MOST, NOTABLE_SHARE, STEPS_TO_RULE_OUT_CHANCE
@@ -45,17 +45,6 @@ _SAVE_IN_BACKGROUND = (
     "import threading\nimport torch\n"
     'state = {name: value.to("cpu", copy=True) for name, value in model.state_dict().items()}\n'
     "threading.Thread(target=torch.save, args=(state, path)).start()"
-)
-_GROUP_BY_LENGTH = (
-    "# In each epoch, in place of DistributedSampler. `lengths` has each sample's length, "
-    "and `pad` is your collate_fn.\n"
-    "import random\n"
-    "from torch.utils.data import DataLoader\n"
-    "order = sorted(range(len(lengths)), key=lengths.__getitem__)\n"
-    "size = batch_size * world_size\n"
-    "groups = [order[start : start + size] for start in range(0, len(order) - size + 1, size)]\n"
-    "random.Random(epoch).shuffle(groups)\n"
-    "loader = DataLoader(dataset, batch_sampler=[group[rank::world_size] for group in groups], collate_fn=pad)"
 )
 
 
@@ -183,7 +172,7 @@ def shifting_straggler(analysis: Analysis) -> Advice | None:
     why, code = f"For that time {describe_cause(found.excess.key)}.", None
     if found.kind == "longer_input":
         why = "The late rank is the one with the longest input, so other batch sizes for each rank would not help."
-        action, code = "Group samples by length", _GROUP_BY_LENGTH + sampler_caveat(facts)
+        action, code = "Group samples by length", grouping_code(facts)
         fix = "Group the samples by length, so that in each step all ranks get about as many tokens."
     elif found.kind == "compute":
         action = "Give all ranks the same work in each step"

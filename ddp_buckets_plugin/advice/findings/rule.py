@@ -47,7 +47,7 @@ class FindingRule(Struct, frozen=True):
             return None
         change = advice.change
         if change and not change.id:
-            change = structs.replace(change, id=self.id, view=self.view, code=advice.code)
+            change = structs.replace(change, id=self.id, view=self.view, code=change.code or advice.code)
         return Finding(id=self.id, view=self.view, **structs.asdict(structs.replace(advice, change=change)))
 
 

@@ -3,7 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from ddp_buckets_plugin.advice.findings.rule import Advice, finding, priced
+from ddp_buckets_plugin.advice.fsdp_options import OPTION_NAMES, Option, option_code
 from ddp_buckets_plugin.model.causes import Key, Place
 from ddp_buckets_plugin.model.limits import MOST
 from ddp_buckets_plugin.model.reduction import UNIT_ROLES, Role
@@ -17,23 +20,6 @@ from ddp_buckets_plugin.whatif.analysis import Analysis
 #: The fullest rank's share over an even one.
 _UNEVEN = 1.5
 _LARGER_BATCH = "A larger batch on each rank sends less for each sample."
-_SPLIT_UNITS = {
-    "fsdp2": "Call `fully_shard` on each of the model's blocks, and then on the whole model.",
-    "fsdp": "Pass an `auto_wrap_policy` that names the class of the model's blocks.",
-}
-#: To keep parameters gathered, to accumulate without sending, and to gather in 16 bits.
-_FSDP_OPTIONS = {
-    "fsdp2": (
-        "`reshard_after_forward=False`",
-        "`model.set_requires_gradient_sync(False)`",
-        "`mp_policy=MixedPrecisionPolicy(param_dtype=torch.bfloat16)`",
-    ),
-    "fsdp": (
-        "`sharding_strategy=ShardingStrategy.SHARD_GRAD_OP`",
-        "FSDP's `model.no_sync()`",
-        "`mixed_precision=MixedPrecision(param_dtype=torch.bfloat16)`",
-    ),
-}
 
 
 @finding("oversized-unit", "buckets", "info", needs=("fsdp_units",), since=3, page="strategies.md#findings")
@@ -41,7 +27,7 @@ def oversized_unit(analysis: Analysis) -> Advice | None:
     """One FSDP unit holds most of the model, so every rank gathers nearly all of it at once."""
     facts, sharding = analysis.facts, analysis.facts.sharding
     if (
-        facts.strategy not in _SPLIT_UNITS
+        facts.strategy not in OPTION_NAMES
         or not facts.buckets.total_bytes
         or not sharding
         or "parameters" not in sharding.splits
@@ -62,7 +48,8 @@ def oversized_unit(analysis: Analysis) -> Advice | None:
             f"FSDP gathers a unit as a whole. Every rank therefore holds all {format_bytes(size_bytes)} of it through "
             "the backward pass, with gradients of the same size, and no compute can hide its transfers."
         ),
-        fix=_SPLIT_UNITS[facts.strategy or ""],
+        fix=OPTION_NAMES[facts.strategy]["split_units"],
+        code=option_code(facts, "split_units"),
         cost_bytes=size_bytes,
     )
 
@@ -92,46 +79,57 @@ def uneven_shards(analysis: Analysis) -> Advice | None:
     )
 
 
-def less_traffic(facts: Facts, sharding: Sharding) -> str | None:
-    """Advise a job without DDP in its own library's terms. None if other calls than its units' take longest."""
+def less_traffic(facts: Facts, sharding: Sharding) -> tuple[str, str | None] | None:
+    """Return the advice for a job without DDP, and its code. None if other calls than its units' take longest."""
     by_role: Counter[Role] = Counter()
     for role in (role for row in facts.ranks[0].communication for role in row.roles):
         by_role["unit_reduce" if role.role in UNIT_ROLES else role.role] += round(role.total_latency_us or 0)
     if next((role for role, _ in by_role.most_common(1)), None) != "unit_reduce" or facts.strategy == "manual":
         return None
-    return " ".join([*_remedies(facts, sharding), _LARGER_BATCH])
+    if facts.strategy not in OPTION_NAMES:
+        return " ".join([*_remedies(facts, sharding), _LARGER_BATCH]), None
+    remedies = dict(_fsdp_remedies(facts, sharding))
+    code = "\n".join(filter(None, (option_code(facts, option) for option in remedies)))
+    return " ".join([*remedies.values(), _LARGER_BATCH]), code or None
 
 
 def keep_gathered(facts: Facts) -> Change | None:
     """Replay an FSDP job's steps without the all-gathers of the backward pass."""
-    sharding, table, options = facts.sharding, facts.table, _FSDP_OPTIONS.get(facts.strategy or "")
+    sharding, table, options = facts.sharding, facts.table, OPTION_NAMES.get(facts.strategy)
     if not (options and sharding and table and sharding.regathered_bytes and sharding.replicas == 1):
         return None
 
     def is_regathering(key: Key) -> bool:
         return key == Key("transfer", "backward", Place("unit_gather"))
 
-    action = f"Keep the parameters gathered with {options[0]}"
-    return priced(action, table.without(is_regathering), table.mean_us(is_regathering), sure=not facts.lacks_ranks)
+    action = f"Keep the parameters gathered with {options['keep_gathered']}"
+    change = priced(action, table.without(is_regathering), table.mean_us(is_regathering), sure=not facts.lacks_ranks)
+    return replace(change, code=option_code(facts, "keep_gathered"))
+
+
+def _fsdp_remedies(facts: Facts, sharding: Sharding) -> Iterator[tuple[Option, str]]:
+    """Offer only what the job does not do already."""
+    layout, names = facts.buckets, OPTION_NAMES[facts.strategy]
+    if sharding.regathered_bytes and sharding.replicas == 1:
+        size = format_bytes(sharding.regathered_bytes)
+        yield (
+            "keep_gathered",
+            f"With {names['keep_gathered']} the backward pass need not gather {size} again, but each rank holds all "
+            "parameters until then.",
+        )
+    if (layout.syncs_per_step or 1) > 1:
+        yield (
+            "accumulate",
+            f"Using {names['accumulate']} for all but the last micro-batch reduces the gradients once instead of "
+            f"{layout.syncs_per_step} times, but each rank holds them whole in between.",
+        )
+    if any(unit.dtype == "float32" for unit in layout.observed):
+        yield "16_bits", f"Where the model can train in 16 bits, {names['16_bits']} halves what is sent."
 
 
 def _remedies(facts: Facts, sharding: Sharding) -> Iterator[str]:
-    """Offer only what the job does not do already."""
     layout = facts.buckets
-    if options := _FSDP_OPTIONS.get(facts.strategy or ""):
-        if sharding.regathered_bytes and sharding.replicas == 1:
-            yield (
-                f"With {options[0]} the backward pass need not gather {format_bytes(sharding.regathered_bytes)} "
-                "again, but each rank holds all parameters until then."
-            )
-        if (layout.syncs_per_step or 1) > 1:
-            yield (
-                f"Using {options[1]} for all but the last micro-batch reduces the gradients once instead of "
-                f"{layout.syncs_per_step} times, but each rank holds them whole in between."
-            )
-        if any(unit.dtype == "float32" for unit in layout.observed):
-            yield f"Where the model can train in 16 bits, {options[2]} halves what is sent."
-    elif facts.strategy == "deepspeed":
+    if facts.strategy == "deepspeed":
         yield from _deepspeed_remedies(facts.ranks[0], sharding, layout)
     elif facts.strategy == "megatron" and len(layout.observed) == 1:
         yield (

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from ddp_buckets_plugin.advice.frameworks import sampler_caveat
+from ddp_buckets_plugin.advice.samplers import uneven_sampler_code
 from ddp_buckets_plugin.model.limits import NOTABLE_SHARE
 from ddp_buckets_plugin.model.units import counted, format_bytes, format_time
+from ddp_buckets_plugin.questions.facts import Facts
 from ddp_buckets_plugin.questions.memory.room import USABLE_SHARE
 from ddp_buckets_plugin.schema.balance import Balance, RankShare
 from ddp_buckets_plugin.whatif.analysis import Analysis
@@ -34,7 +35,7 @@ def make_balance(analysis: Analysis) -> Balance:
         step_change_ms=-shares.gain.gain_us / 1e3 or 0.0,
         limit="memory" if shares.memory_binds else "speed",
         summary=_summarise_shares(workloads, shares, step_us, "GPU" if data_parallel else "rank"),
-        code=(lines := _lines_to_apply(shares, data_parallel)) and lines + sampler_caveat(facts),
+        code=_lines_to_apply(facts, shares, data_parallel),
         notes=_share_notes(workloads, shares, data_parallel),
         unknown=unknown,
     )
@@ -148,7 +149,7 @@ def _about_cards(workloads: Sequence[Workload], shares: Shares, names: Sequence[
     return sentences
 
 
-def _lines_to_apply(shares: Shares, data_parallel: bool) -> str | None:
+def _lines_to_apply(facts: Facts, shares: Shares, data_parallel: bool) -> str | None:
     if not shares.sizes_known or (len(set(shares.suggested)) == 1 and shares.suggested == shares.current):
         return None
     per_process = [
@@ -161,17 +162,7 @@ def _lines_to_apply(shares: Shares, data_parallel: bool) -> str | None:
         'torch.distributed.init_process_group("nccl")',
         "model = DistributedDataParallel(model.cuda(), device_ids=[local_rank])",
     ]
-    return "\n".join(
-        [
-            "from torch.utils.data import DataLoader",
-            "from ddp_buckets_plugin.recorder import UnevenSampler",
-            *(per_process if data_parallel else []),
-            f"sampler = UnevenSampler(dataset, batch_sizes={shares.suggested})",
-            "loader = DataLoader(dataset, batch_sampler=sampler)",
-            "# Before each epoch: sampler.set_epoch(epoch)",
-            "# In each step of the epoch, counted from 0: loss = loss * sampler.loss_weight(step)",
-        ]
-    )
+    return uneven_sampler_code(facts, shares.suggested, per_process if data_parallel else [])
 
 
 def _share_notes(workloads: Sequence[Workload], shares: Shares, data_parallel: bool) -> tuple[str, ...]:

@@ -2,7 +2,8 @@
 
 A delay often lies between the profiler's annotations, so each phase lasts until the next begins: the loss counts as
 forward, and whatever follows the optimizer until the step ends counts as optimizer. Where steps end with the update, as
-the launcher's do, that work opens the next step, and lasts until the DataLoader is asked for a batch.
+the launcher's do, that work opens the next step, and lasts until the DataLoader is asked for a batch or, in a job
+without one, for as long as it works on the weights.
 """
 
 from bisect import bisect_left
@@ -117,11 +118,16 @@ def _marks(trace: Trace) -> list[tuple[float, int]]:
     first = INPUT if has_forward or has_input else FORWARD
     updates = any(phase.kind == "optimizer" for phase in phases)
     kinds, starts_us = [*(phase.kind for phase in phases), None], [phase.start_us for phase in phases]
-    opens_with_input = (kinds[bisect_left(starts_us, step.start_us)] == "input" for step in trace.steps)
-    marks = [
-        (step.start_us, _LEFT_OVER if loads and updates else first)
-        for step, loads in zip(trace.steps, opens_with_input, strict=True)
-    ]
+    marks, follow_ups_us = [], [*trace.follow_ups_us, np.inf]
+    for step in trace.steps:
+        opening = bisect_left(starts_us, step.start_us)
+        follow_up_us = follow_ups_us[bisect_left(follow_ups_us, step.start_us)]
+        if kinds[opening] == "input" and updates:
+            marks.append((step.start_us, _LEFT_OVER))
+        elif kinds[opening] and follow_up_us < starts_us[opening]:
+            marks += [(step.start_us, _LEFT_OVER), (follow_up_us, first)]
+        else:
+            marks.append((step.start_us, first))
     backward_end_us, step_ends_us = -np.inf, [*(step.end_us for step in trace.steps), np.inf]
     for phase, following in zip_longest(phases, phases[1:]):
         # A checkpoint runs its forward again inside the backward pass.

@@ -182,6 +182,25 @@ def work_after_the_update_is_no_input(folder):
     assert findings_of(run)["periodic-stall"].cost_us_per_step == pytest.approx(1e6 * PAUSE_S, rel=0.3)
 
 
+def without_a_loader_work_on_the_weights_is_no_input(folder):
+    model = DistributedDataParallel(Net())
+    optimizer, averages = torch.optim.SGD(model.parameters(), lr=0.01), [one.data.clone() for one in model.parameters()]
+
+    def late_in(average_s, load_s):
+        def step():
+            for average, weight in zip(averages, model.parameters(), strict=True) if dist.get_rank() == 0 else ():
+                time.sleep(average_s / len(averages))
+                average.lerp_(weight.data, 0.01)
+            time.sleep(load_s * (dist.get_rank() == 0))
+            model(torch.ones(1, WIDTH)).sum().backward()
+            optimizer.step()
+
+        return findings_of(traced(step, folder / str(load_s), active=5))["straggler"].title
+
+    assert "optimizer phase" in late_in(PAUSE_S, 0)
+    assert "input phase" in late_in(0, PAUSE_S)
+
+
 @pytest.mark.parametrize(
     "check",
     [
@@ -194,6 +213,7 @@ def work_after_the_update_is_no_input(folder):
         zero_runs_under_accelerate,
         workers_that_start_again_are_kept_and_not_multiplied,
         work_after_the_update_is_no_input,
+        without_a_loader_work_on_the_weights_is_no_input,
     ],
 )
 def test_on_gloo(check, tmp_path):

@@ -232,7 +232,7 @@ def judge_loops(loops, folder, world_size=2):
     batches = [[one for one in loops if not one["recorded"]], *([one] for one in loops if one["recorded"])]
     differing = {}
     for batch in filter(None, batches):
-        answers = run_ranks(_run_loops, world_size, batch, folder)[0]
+        answers = run_ranks(_run_loops, world_size, batch, folder, timeout_s=3600)[0]
         differing |= {loop["seed"]: answer for loop, answer in zip(batch, answers, strict=True)}
     return [(loop, sync_of(Path(folder, str(loop["seed"]))), differing[loop["seed"]]) for loop in loops]
 
@@ -256,7 +256,7 @@ def _differing_on_cpu(loops):
 def judge_gpu_loops(loops, folder, world_size=2):
     """As ``judge_loops``, with traces from the paper GPU. The same loops on the CPU tell which weights differ."""
     run_ranks(_trace_on_gpu, world_size, loops, folder, gpus={"cards": world_size}, backend="nccl", timeout_s=3600)
-    answers = run_ranks(_differing_on_cpu, world_size, loops)[0]
+    answers = run_ranks(_differing_on_cpu, world_size, loops, timeout_s=3600)[0]
     return [(loop, sync_of(Path(folder, str(loop["seed"]))), own) for loop, own in zip(loops, answers, strict=True)]
 
 

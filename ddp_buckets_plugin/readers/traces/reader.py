@@ -27,7 +27,7 @@ from ddp_buckets_plugin.readers.traces.device import (
     without_blocking_calls,
 )
 from ddp_buckets_plugin.readers.traces.document import JsonDocument
-from ddp_buckets_plugin.readers.traces.gradients import read_activation_leaves, read_gradients
+from ddp_buckets_plugin.readers.traces.gradients import count_untrained, read_activation_leaves, read_gradients
 from ddp_buckets_plugin.readers.traces.header import may_have_stacks, read_header, read_record
 from ddp_buckets_plugin.readers.traces.holdups import read_holdups
 from ddp_buckets_plugin.readers.traces.host import HostEvents
@@ -39,7 +39,7 @@ from ddp_buckets_plugin.readers.traces.phases import count_processes, inferred_s
 from ddp_buckets_plugin.readers.traces.sniff import has_trace_name, has_trace_suffix
 from ddp_buckets_plugin.readers.traces.source import Damage, text_blocks
 from ddp_buckets_plugin.readers.traces.stages import received_leaves
-from ddp_buckets_plugin.readers.traces.updates import read_updates
+from ddp_buckets_plugin.readers.traces.updates import read_follow_ups, read_updates
 from ddp_buckets_plugin.readers.traces.vocabulary import EventKind
 
 #: Small enough to stay in the processor's cache, large enough to spread the cost of each call to numpy.
@@ -223,7 +223,9 @@ def _interpret(
         first_input=first_input,
         has_stacks=bool(collected.frames.rows),
         updates=read_updates(host, phases),
+        follow_ups_us=read_follow_ups(host, phases),
         checkpoints_per_pass=len(host.spans(EventKind.CHECKPOINT)) // max(sum(p.kind == "backward" for p in phases), 1),
+        untrained_elements=count_untrained(host),
         thinned=damage.thinned,
         untimed_steps=damage.steps_without_kernels,
         stray_kernels=stray_kernels,

@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -37,6 +38,30 @@ def read_updates(host: HostEvents, phases: Sequence[Phase]) -> tuple[Update, ...
         total = sum(count for _, count in known[key] or ()) or results or None
         updates.append(Update(step.start_us, step.end_us, known[key], verbs, total))
     return tuple(updates)
+
+
+def read_follow_ups(host: HostEvents, phases: Sequence[Phase]) -> tuple[float, ...]:
+    """Return the end of the last operator on the weights before the first pass, and between updates and passes."""
+    begun = [phase for phase in phases if phase.kind != "zero_grad"]
+    gaps = [(done.end_us, following) for done, following in pairwise(begun) if done.kind == "optimizer"]
+    gaps = [(-np.inf, first) for first in begun[:1]] + gaps
+    layers_us = np.append(np.sort(host.spans(EventKind.LAYER).start_us), np.inf)
+    writes = host.spans(EventKind.UPDATE, EventKind.IN_PLACE, EventKind.WRITE)
+    rows = writes.rows[np.argsort(writes.start_us, kind="stable")]
+    starts_us, found = host.start_us[rows], []
+    weights = {tensor.shape for tensor in host.tensors if tensor.shape}
+    for from_us, following in gaps:
+        to_us = min(following.start_us, layers_us[layers_us.searchsorted(from_us)])
+        own = rows[slice(*starts_us.searchsorted((from_us, to_us)))]
+        if following.kind == "backward":  # The forward pass has no label, and may begin by copying weights.
+            own = own[host.role[own] != int(EventKind.WRITE)]
+        shapes = [inputs[0][0].shape if inputs and inputs[0] else None for inputs in host.inputs(own)]
+        is_list = np.array(["_foreach_" in host.names[name] for name in host.name[own]], bool)
+        # A batch can have the shape of one weight.
+        if is_list.any() or len(weights.intersection(shapes)) > 1:
+            last = own[is_list | np.array([shape in weights for shape in shapes], bool)][-1]
+            found.append(float(host.start_us[last] + host.duration_us[last]))
+    return tuple(found)
 
 
 def _results_of_foreach(host: HostEvents, steps: Sequence[Phase]) -> list[int]:

@@ -99,8 +99,17 @@ def test_a_healthy_job_raises_no_alarm(name):
 
 def test_the_output_of_a_frozen_embedding_is_no_parameter():
     assert (report_on("lora")["sync"]["status"], alarms("lora")) == ("synced", {})
-    assert memory_figure("lora", "parameter_bytes") == [truth["trained_bytes"] for truth in truths_of("lora")]
+    assert memory_figure("lora", "gradient_bytes") == [truth["trained_bytes"] for truth in truths_of("lora")]
     assert memory_figure("lora", "optimizer_bytes") == [truth["optimizer_bytes"] for truth in truths_of("lora")]
+
+
+def test_the_size_of_a_model_with_frozen_layers_is_unknown_from_a_plain_trace():
+    assert memory_figure("lora", "parameter_bytes") == [None, None]
+    assert all("frozen" in unknown["parameter_bytes"] for unknown in memory_figure("lora", "unknown"))
+
+
+def test_fingerprints_from_a_gpu_that_computes_no_values_prove_nothing():
+    assert report_on("healthy-launched")["sync"]["proven"] is False
 
 
 def test_a_context_that_loading_a_checkpoint_left_on_gpu_0_is_found():

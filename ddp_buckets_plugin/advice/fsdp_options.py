@@ -33,7 +33,6 @@ lists = [module for module in model.modules() if isinstance(module, (torch.nn.Mo
 stack = max(lists, key=lambda one: len(list(one.parameters())))
 blocks = {type(block) for block in stack if list(block.parameters())}"""
 _GRAD_OP = "from torch.distributed.fsdp import ShardingStrategy"
-_IS_LAST = "(index + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch"
 
 
 def option_code(facts: Facts, option: Option) -> str | None:
@@ -41,10 +40,12 @@ def option_code(facts: Facts, option: Option) -> str | None:
     if (family := family_of(facts)) is None:
         return None
     is_second = facts.strategy == "fsdp2"
-    if family == "lightning":
-        code = (_under_lightning_fsdp2 if is_second else _under_lightning_fsdp)(option, framework_of(facts))
+    if family == "lightning" and is_second:
+        code = _under_lightning_fsdp2(option, framework_of(facts))
     elif option == "accumulate":
         code = accumulating_code(facts, has_static_graph=False)
+    elif family == "lightning":
+        code = _under_lightning_fsdp(option)
     else:
         code = _under_accelerate(option, is_second, has_trainer=family == "transformers")
     return code and f"# {_PURPOSES[option]}:\n{code}"
@@ -71,28 +72,16 @@ plugin.transformer_cls_names_to_wrap = [block.__name__ for block in blocks]"""
     return f"{_GRAD_OP}\n{plugin}\nplugin.sharding_strategy = ShardingStrategy.SHARD_GRAD_OP"
 
 
-def _under_lightning_fsdp(option: Option, package: str | None) -> str:
+def _under_lightning_fsdp(option: Option) -> str:
     before_fit = "# Before trainer.fit(model)."
     if option == "keep_gathered":
         return f"{_GRAD_OP}\ntrainer.strategy.sharding_strategy = ShardingStrategy.SHARD_GRAD_OP  {before_fit}"
     if option == "16_bits":
         return 'options = dict(precision="bf16-mixed")  # For Trainer(**options), with your other arguments.'
-    if option == "split_units":
-        return f"""\
+    return f"""\
 {_BLOCKS}
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 trainer.strategy.kwargs["auto_wrap_policy"] = ModuleWrapPolicy(blocks)  {before_fit}"""
-    return f"""\
-import contextlib
-from {package}.callbacks import Callback
-class ReduceOnce(Callback):
-    def on_train_batch_start(self, trainer, module, batch, index):
-        self.quiet = contextlib.ExitStack()
-        if not ({_IS_LAST}):
-            self.quiet.enter_context(trainer.strategy.model.no_sync())
-    def on_train_batch_end(self, *args):
-        self.quiet.close()
-trainer.callbacks.append(ReduceOnce())  {before_fit}"""
 
 
 def _under_lightning_fsdp2(option: Option, package: str | None) -> str | None:
@@ -104,7 +93,7 @@ from torch.distributed.fsdp import FSDPModule
 from {package}.callbacks import Callback
 class ReduceOnce(Callback):
     def on_train_batch_start(self, trainer, module, batch, index):
-        is_last = {_IS_LAST}
+        is_last = (index + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch
         for unit in module.modules():
             if isinstance(unit, FSDPModule):
                 unit.set_requires_gradient_sync(is_last, recurse=False)

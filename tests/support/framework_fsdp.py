@@ -24,8 +24,8 @@ FIGURES = {
     "To send 16 bits": ("bytes gathered", lambda report: _sent(report, "all_gather")),
     "To make each block a unit": ("largest unit", lambda report: max(one.bytes for one in report.buckets.observed)),
 }
-#: Under Lightning, the script gives FSDP2 the other options itself.
-LIGHTNINGS_FSDP2 = {"To reduce once in a step"}
+#: By version. Lightning already accumulates under FSDP1's ``no_sync``, and the script gives FSDP2 its other options.
+UNDER_LIGHTNING = {1: FIGURES.keys() - {"To reduce once in a step"}, 2: {"To reduce once in a step"}}
 
 
 def _sent(report, operation):
@@ -147,7 +147,7 @@ def try_options(framework, folder):
     record(nn.Linear(1, 1))
     rows = []
     for version in (1, 2):
-        left = set(LIGHTNINGS_FSDP2 if (framework, version) == ("lightning", 2) else FIGURES)
+        left = set(UNDER_LIGHTNING[version] if framework == "lightning" else FIGURES)
         for is_split, id in ((True, "exposed-communication"), (False, "oversized-unit")):
             before = report_on(framework, folder / f"{version} {id}", version, is_split)
             code = next((one.code for one in before.findings if one.id == id), None) or ""

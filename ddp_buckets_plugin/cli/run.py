@@ -47,6 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="host memory that profiling may take on each rank; the window is shortened to fit (default: 1024)",
     )
+    parser.add_argument("--every", type=_at_least(1), metavar="N", help="profile another window every N steps")
+    parser.add_argument("--no-history", action="store_true", help="keep no history of the steps outside the windows")
     parser.add_argument("--with-stack", action="store_true", help="record Python stacks, which slows the window")
     parser.add_argument("--no-memory", action="store_true", help="leave out the allocator's events")
     parser.add_argument(
@@ -67,6 +69,8 @@ def _at_least(minimum: int) -> Callable[[str], int]:
 def launch_options(args: argparse.Namespace) -> LaunchOptions:
     if "://" in args.logdir:
         raise UsageError("The profiler writes only to local folders: record locally, and copy the folder afterwards.")
+    if args.every is not None and args.every <= args.steps + 1:
+        raise UsageError(f"`--every` must be above {args.steps + 1}, the steps of a window and of its warm-up.")
     return LaunchOptions(
         logdir=str(Path(args.logdir).absolute()),  # The script may change directory.
         skip=args.skip,
@@ -75,6 +79,8 @@ def launch_options(args: argparse.Namespace) -> LaunchOptions:
         with_stack=args.with_stack,
         profile_memory=not args.no_memory,
         watch_startup=args.watch_startup,
+        every=args.every,
+        keeps_history=not args.no_history,
     )
 
 

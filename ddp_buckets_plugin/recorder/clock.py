@@ -18,7 +18,7 @@ from ddp_buckets_plugin.recorder.patching import PicklesAsNone, after_import, su
 #: Caches fill in these, and DDP's own logging waits for the GPU in each of its first ten iterations.
 FIRST_STEPS = 10
 #: A job may have an optimizer for each parameter, and watching thousands would slow it.
-_WATCHED_OPTIMIZERS = 16
+WATCHED_OPTIMIZERS = 16
 
 
 class StepClock(PicklesAsNone):
@@ -91,15 +91,16 @@ class StepClock(PicklesAsNone):
 
         @functools.wraps(step)
         @internals.never_compiled
-        def counted_step(*args: Any, **kwargs: Any) -> Any:
-            if self is None or is_compiling() or id(args[0]) in self._unwatched:
-                return step(*args, **kwargs)
+        def counted_step(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+            if self is None or is_compiling() or id(optimizer) in self._unwatched:
+                # Python makes a plain call much faster than one that unpacks, which thousands of optimizers would feel.
+                return step(optimizer, *args, **kwargs) if args or kwargs else step(optimizer)
             self.depth += 1
             try:
-                result = step(*args, **kwargs)
+                result = step(optimizer, *args, **kwargs)
             finally:
                 self.depth -= 1
-            self._note_update(args[0], self.depth == 0)
+            self._note_update(optimizer, self.depth == 0)
             return result
 
         return counted_step
@@ -136,7 +137,7 @@ class StepClock(PicklesAsNone):
             self._begin_round(key)
             return True
         if previous is None and self.steps == self._learning_step:
-            if len(self._updated_in) > _WATCHED_OPTIMIZERS:
+            if len(self._updated_in) > WATCHED_OPTIMIZERS:
                 self._unwatched.add(self._last)
             self._last, self._updated_in[key] = key, self.steps - 1
         return False

@@ -21,10 +21,14 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from ddp_buckets_plugin.model.history_format import SUFFIX
 from ddp_buckets_plugin.recorder import internals
 from ddp_buckets_plugin.recorder.clock import FIRST_STEPS, process_clock
 from ddp_buckets_plugin.recorder.gaps import Guard, describe_error, speak_as_rank, tell
-from ddp_buckets_plugin.recorder.launch.files import results_folder, snapshot_name
+from ddp_buckets_plugin.recorder.history.file import HistoryFile, describe_process
+from ddp_buckets_plugin.recorder.history.keeper import Keeper
+from ddp_buckets_plugin.recorder.history.taps import Taps
+from ddp_buckets_plugin.recorder.launch.files import file_stem, results_folder, snapshot_name
 from ddp_buckets_plugin.recorder.launch.notes import Note
 from ddp_buckets_plugin.recorder.launch.options import RANK_VARIABLE, LaunchOptions, inherited_options
 from ddp_buckets_plugin.recorder.out_of_memory import OutOfMemoryWatch
@@ -45,6 +49,7 @@ class Follower:
         # A spawned child imports its parent's script, and so torch, before it is told who its parent is.
         self._is_child = multiprocessing.parent_process() is not None or "--multiprocessing-fork" in sys.orig_argv
         self._memory = OutOfMemoryWatch(self._snapshot_path)
+        self._history = Taps() if options.keeps_history else None
         self._safe_points: SafePoints | None = None
         self._recorder: Recorder | None = None
         self._startup: StartupWatch | None = None
@@ -88,6 +93,8 @@ class Follower:
             return
         self._stop_startup_watch()
         self._memory.close()
+        if self._history:
+            self._history.follow(None)
         if self._windows:
             self._windows.finish()
         self._note.has_ended, self._note.has_raised = True, hasattr(sys, "last_value")
@@ -125,6 +132,8 @@ class Follower:
         with Guard(self._fail):
             if not self._note.trains:
                 self._note.trains = True
+                if self._history:
+                    self._history.install()
                 with Guard(self._lose_recorder):
                     from ddp_buckets_plugin.recorder.recording import process_recorder
 
@@ -158,6 +167,8 @@ class Follower:
         self._windows = Windows(
             self._options, self._scratch, self._note, self._writer, safe_points.interrupt, self._before_stop
         )
+        if self._history:
+            self._history.follow(self._new_keeper(self._history))
         if self._has_own_profiler:
             self._windows.give_way(is_safe_here=True)
         if self._recorder_error and not self._note.rank:
@@ -166,7 +177,15 @@ class Follower:
                 "Install `ddp-buckets-plugin` in the job's environment."
             )
 
+    def _new_keeper(self, taps: Taps) -> Keeper:
+        folder = functools.partial(results_folder, Path(self._options.logdir), self._scratch)
+        file = HistoryFile(f"{file_stem(self._note)}{SUFFIX}", folder, taps.fail)
+        file.describe(describe_process(self._note))
+        return Keeper(file, taps.optimizers, self._writer.is_busy)
+
     def _forked(self) -> None:
+        if self._history:
+            self._history.forked()
         if self._windows and self._windows.abandon():
             internals.mark_profiler_stopped()
         self._descends_from_rank |= self._note.rank is not None

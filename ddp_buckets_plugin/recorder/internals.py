@@ -66,17 +66,42 @@ def _code_skipper() -> Any:
 
 
 def call_before(owner: Any, name: str, observe: Callable[..., None]) -> None:
-    """Make ``owner.name(*args, **kwargs)`` call ``observe(args, kwargs)`` first."""
-    original = getattr(owner, name)
-    observe = outside_compiler(observe)
+    """Make ``owner.name(*args, **kwargs)`` call ``observe(args, kwargs)`` first. Raises if it does not exist."""
+    getattr(owner, name)
+    Observed(owner, name).call(before=observe)
 
-    @functools.wraps(original)
-    @never_compiled
-    def observed(*args: Any, **kwargs: Any) -> Any:
-        observe(args, kwargs)
-        return original(*args, **kwargs)
 
-    setattr(owner, name, observed)
+class Observed:
+    """A function of torch that has been replaced by one that can call back around it, even where it may be compiled.
+
+    Replacing it loads nothing, but ``call`` loads the compiler. A release that lacks the function never calls back.
+    """
+
+    def __init__(self, owner: Any, name: str, also_in: Any = None) -> None:
+        self._before: Callable[..., None] | None = None
+        self._after: Callable[..., None] | None = None
+        original = getattr(owner, name, None)
+
+        def observed(*args: Any, **kwargs: Any) -> Any:
+            if self._before:
+                self._before(args, kwargs)
+            if not self._after:
+                return cast(Any, original)(*args, **kwargs)
+            result = None
+            try:
+                result = cast(Any, original)(*args, **kwargs)
+            finally:
+                self._after(args, kwargs, result)
+            return result
+
+        self._observed = observed
+        for each in filter(None, (owner, also_in)) if original else ():
+            setattr(each, name, functools.wraps(cast(Any, original))(observed))
+
+    def call(self, before: Callable[..., None] | None = None, after: Callable[..., None] | None = None) -> None:
+        """Both get the arguments and the keywords. ``after`` also gets the result, or None after an error."""
+        never_compiled(self._observed)
+        self._before, self._after = before and outside_compiler(before), after and outside_compiler(after)
 
 
 def is_profiling() -> bool:
@@ -148,6 +173,16 @@ def after_backward(callback: Callable[[], None]) -> None:
     """Call back as ``backward`` returns. Before torch 2.3 there is no such call."""
     if hasattr(torch.autograd, "_engine_run_backward"):
         surround(torch.autograd, "_engine_run_backward", after=outside_compiler(lambda *_: callback()))
+
+
+def queue_after_backward(callback: Callable[[], None]) -> None:
+    """Call inside a backward pass. The engine calls back once it has run every node."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def compiles_autograd() -> bool:
+    """Compiled autograd would make a hook part of its graph."""
+    return bool(_find("_dynamo.compiled_autograd.compiled_autograd_enabled"))
 
 
 def add_trace_metadata(key: str, json_text: str) -> None:

@@ -25,7 +25,7 @@ from ddp_buckets_plugin.recorder.frameworks import driving_framework
 from ddp_buckets_plugin.recorder.gaps import Gaps
 from ddp_buckets_plugin.recorder.gpus import current_device, process_contexts, read_gpus, working_device
 from ddp_buckets_plugin.recorder.optimizers import OptimizerWatch, holds_flat_shards, inner_optimizer, parameters_of
-from ddp_buckets_plugin.recorder.step_times import StepTimer
+from ddp_buckets_plugin.recorder.step_times import process_step_timer
 from ddp_buckets_plugin.recorder.tensors import tensors_in
 from ddp_buckets_plugin.recorder.trained import describe_trained
 from ddp_buckets_plugin.recorder.wrapper import WrapperWatch
@@ -74,7 +74,7 @@ class Recorder:
         self.gaps = Gaps()
         self.contexts = process_contexts()
         self._clock = process_clock()
-        self._step_times = StepTimer()
+        self._step_times = process_step_timer()
         #: Read once, since the checkout may move on while the job runs.
         self._commit = script_commit()
         #: The device of a model that was passed to ``record`` without a wrapper.

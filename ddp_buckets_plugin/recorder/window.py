@@ -178,7 +178,7 @@ class Windows:
             return
         (session, budget), self._open = self._open, None
         budget.close()
-        del self._firsts[:1]
+        first, self._firsts = self._firsts[:1], self._firsts[1:]
         # The ranks of a job that is ending do not all get as far, so their steps replace no earlier window.
         steps = range(0) if is_ending and self._note.traces else self._whole
         if cut_reason:
@@ -201,7 +201,9 @@ class Windows:
         if steps and self._firsts and (added_bytes := resident_bytes() - before_bytes) > 0:
             self._plan(max(int(self._options.budget_bytes * _PLANNED_SHARE / added_bytes * len(steps)), 1))
         if steps:
-            self._writer.write(result, steps, is_last=not self._firsts)
+            self._writer.write(result, steps, is_early=bool(self._firsts))
+        if first and not self._firsts and self._options.every and not is_ending:
+            self._firsts = [first[0] + self._options.every]
 
     def _give_up(self, obstacle: str) -> None:
         self._note.obstacle = obstacle

@@ -2,10 +2,8 @@
 
 import _thread
 import contextlib
-import socket
 import tempfile
 import threading
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,7 +12,7 @@ from ddp_buckets_plugin.model.units import name_numbers
 from ddp_buckets_plugin.recorder import profiling
 from ddp_buckets_plugin.recorder.budget import release_free_memory
 from ddp_buckets_plugin.recorder.gaps import Guard, tell
-from ddp_buckets_plugin.recorder.launch.files import compress_trace, json_path, results_folder
+from ddp_buckets_plugin.recorder.launch.files import compress_trace, file_stem, json_path, results_folder
 from ddp_buckets_plugin.recorder.launch.notes import Note, TraceFile
 
 
@@ -25,19 +23,21 @@ class TraceWriter:
         self._results: list[Any] = []
         self._written: list[Path] = []
 
-    def write(self, result: Any, steps: range, is_last: bool) -> None:
+    def write(self, result: Any, steps: range, is_early: bool) -> None:
         """Take over Kineto's ``result``. The caller must let go of it."""
         self._busy.acquire()
-        worker = socket.gethostname() if self._note.rank is None else f"rank{self._note.rank}"
-        trace = TraceFile(f"{worker}.{time.time_ns()}.pt.trace.json.gz", steps.start, len(steps))
+        trace = TraceFile(f"{file_stem(self._note)}.pt.trace.json.gz", steps.start, len(steps), is_early)
         self._note.traces.append(trace)
         self._results.append(result)
-        arguments = (trace, self._send_note(), is_last)
+        arguments = (trace, self._send_note())
         try:
             # Not a `threading.Thread`, which the job could list, and wait for.
             _thread.start_new_thread(self._write, arguments)
         except RuntimeError:  # From Python 3.12 on, no thread starts while the process exits.
             self._write(*arguments)
+
+    def is_busy(self) -> bool:
+        return self._busy.locked()
 
     def wait(self) -> None:
         with self._busy:
@@ -49,17 +49,17 @@ class TraceWriter:
         while self._written:
             self._written.pop().unlink(missing_ok=True)
 
-    def _write(self, trace: TraceFile, is_heard: bool, is_last: bool) -> None:
+    def _write(self, trace: TraceFile, is_heard: bool) -> None:
         """If the process is killed while it compresses, the launcher finds the JSON and finishes the work."""
         steps = name_numbers("step", trace.steps)
         try:
             with Guard(lambda error: tell(f"cannot write the trace of {steps}: {error}")):
                 path = self._save(trace, self._scratch if is_heard else Path(tempfile.gettempdir()))
                 # A launcher decides on the early trace itself, once it knows how far all ranks got.
-                while self._written and not is_heard:
+                if not is_heard and self._written and self._note.traces[-2].is_early:
                     self._written.pop().unlink(missing_ok=True)
                 self._written.append(path)
-                if is_last or not is_heard:
+                if not (trace.is_early and is_heard):
                     move = f". It moves to {self._logdir} when the job ends, as {self._logdir.parent} does not exist."
                     tell(f"wrote {steps} to {path}{'' if path.parent == self._logdir else move}")
         finally:

@@ -5,11 +5,12 @@ folders above it, which the job may want to make. Everything else lies in the la
 """
 
 import gzip
+import time
 from pathlib import Path
 
 from ddp_buckets_plugin.atomic import replacing
 from ddp_buckets_plugin.model.labels import UNFINISHED_LABEL
-from ddp_buckets_plugin.recorder.launch.notes import TraceFile
+from ddp_buckets_plugin.recorder.launch.notes import Note, TraceFile
 
 #: In the scratch folder. Results wait there while the folder above the logdir does not exist.
 WAITING = "waiting"
@@ -20,6 +21,10 @@ def results_folder(logdir: Path, scratch: Path) -> Path:
     folder = scratch / WAITING if scratch.is_dir() and not logdir.parent.exists() else logdir
     folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def file_stem(note: Note) -> str:
+    return f"{note.host if note.rank is None else f'rank{note.rank}'}.{time.time_ns()}"
 
 
 def snapshot_name(rank: int | None) -> str:

@@ -18,6 +18,8 @@ class TraceFile(NamedTuple):
     name: str
     first_step: int
     step_count: int
+    #: Whether it is only kept in case the job ends before its steady window.
+    is_early: bool = False
 
     @property
     def steps(self) -> range:

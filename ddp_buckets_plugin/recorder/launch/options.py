@@ -24,6 +24,9 @@ class LaunchOptions(NamedTuple):
     with_stack: bool
     profile_memory: bool
     watch_startup: bool
+    #: Steps from one steady window to the next. None for only one.
+    every: int | None
+    keeps_history: bool
 
 
 def job_environment(options: LaunchOptions, scratch: Path) -> dict[str, str]:

@@ -73,14 +73,15 @@ class Results:
         written = {id(note): [trace for trace in note.traces if (self._logdir / trace.name).exists()] for note in notes}
         ranks = ranks_among(notes).values()
         # The early window stays unless every rank has written the same later one.
-        is_replaced = len({tuple(trace.steps for trace in written[id(note)][-1:]) for note in ranks}) == 1
+        later = [{trace.steps for trace in written[id(note)] if not trace.is_early} for note in ranks]
+        is_replaced = bool(later and set.intersection(*later))
         # A process outside every group was profiled in case it was the whole job.
         has_group = any(note.rank is not None and note.trains for note in notes)
         for note in notes:
             traces = written[id(note)]
-            unwanted = traces if has_group and note.rank is None else traces[:-1] if is_replaced else []
-            for trace in unwanted:
-                (self._logdir / trace.name).unlink()
+            for trace in traces:
+                if (has_group and note.rank is None) or (is_replaced and trace.is_early):
+                    (self._logdir / trace.name).unlink()
 
     def _remove_snapshots_of_caught_errors(self, notes: Sequence[Note]) -> None:
         """A shell script can succeed though its training failed, so ask the ranks as well."""

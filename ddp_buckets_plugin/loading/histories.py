@@ -1,0 +1,65 @@
+"""Reading a history from where it was left. The cache holds what is known of each, under its location."""
+
+from collections.abc import Sequence
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ddp_buckets_plugin.errors import InputError
+from ddp_buckets_plugin.loading.cache import Cache, cache_key, pack
+from ddp_buckets_plugin.loading.logdir.files import StoredFile
+from ddp_buckets_plugin.loading.logdir.storage import open_file
+from ddp_buckets_plugin.model.history import Process
+from ddp_buckets_plugin.model.history_format import MAGIC, WORD_BYTES
+from ddp_buckets_plugin.model.problem import Problem, ProblemKind
+from ddp_buckets_plugin.model.units import MIB
+from ddp_buckets_plugin.rank.history import RankHistory, extend_history, finish_history
+from ddp_buckets_plugin.readers.history import Position, check_version, read_words
+
+_BLOCK_BYTES = 2 * MIB
+#: If these bytes before the position are still the same, the file has only grown.
+_SEAM_BYTES = 32 * WORD_BYTES
+
+
+class _Progress(Struct, frozen=True):
+    history: RankHistory = RankHistory()
+    position: Position = Position()
+    seam: bytes = MAGIC
+
+
+def read_histories(files: Sequence[StoredFile], cache: Cache) -> tuple[list[RankHistory], list[Problem]]:
+    histories, problems = [], []
+    for file in files:
+        try:
+            history = finish_history(_catch_up(file, cache))
+            if history.first_step is not None:
+                histories.append(replace(history, process=msgspec.convert(history.described, Process)))
+        except InputError as error:
+            problems.append(ProblemKind.UNREADABLE.at(file.name, str(error)))
+        except msgspec.ValidationError as error:
+            problems.append(ProblemKind.UNREADABLE.at(file.name, f"{file.name} has a damaged description: {error}."))
+        except OSError as error:
+            problems.append(ProblemKind.UNREADABLE.at(file.name, f"{file.name} could not be read: {error.strerror}."))
+    return histories, problems
+
+
+def _catch_up(file: StoredFile, cache: Cache) -> RankHistory:
+    key = cache_key("history", file.location)
+    known = cache.get(key, _Progress) or _Progress()
+    with open_file(file) as stream:
+        check_version(stream.read(len(MAGIC)), file.name)
+        stream.seek(known.position.offset - len(known.seam))
+        if stream.read(len(known.seam)) != known.seam:
+            known = _Progress()
+        progress = known
+        stream.seek(known.position.offset)
+        while len(data := stream.read(_BLOCK_BYTES)) >= WORD_BYTES:
+            words, position = read_words(data, file.name, progress.position)
+            whole_bytes = position.offset - progress.position.offset
+            seam = (progress.seam + data[max(whole_bytes - _SEAM_BYTES, 0) : whole_bytes])[-_SEAM_BYTES:]
+            progress = _Progress(extend_history(progress.history, words), position, seam)
+            stream.seek(position.offset)
+    if progress is not known:
+        cache.put(key, pack(progress))
+    return progress.history

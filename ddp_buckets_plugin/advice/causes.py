@@ -44,6 +44,7 @@ def describe_cause(key: Key) -> str:
 
 
 def describe_gain(change: Change, step_us: float | None) -> str:
+    step_us = change.step_us or step_us
     share = f" ({min(change.gain_us / step_us, 1):.0%})" if step_us else ""
     return f"{'up to' if change.certainty == 'at_most' else 'about'} {format_time(change.gain_us)} a step{share}"
 

@@ -32,6 +32,7 @@ Need = Literal[
     "growth",
     "contexts",
     "gradient_memory",
+    "history",
 ]
 _DAMAGE = {kind.id for kind in ProblemKind if kind.is_damage}
 
@@ -139,6 +140,7 @@ def _of_memory(run: Figures) -> dict[Need, str | None]:
             or any(memory.peak_reserved_bytes and memory.capacity_bytes for memory in memories),
             "It shows no GPU's allocator: profile with `profile_memory=True`.",
         ),
+        "history": _unless(run.history, "It has no history: start the job with `ddp-buckets run`."),
         "growth": _unless(
             any(memory.growth_bytes_per_step is not None for memory in memories),
             "It takes three steady steps, profiled with `profile_memory=True`.",

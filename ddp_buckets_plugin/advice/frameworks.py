@@ -34,6 +34,8 @@ _ACCUMULATING = {
 
 
 def framework_of(facts: Facts) -> str | None:
+    if not facts.traced:
+        return None
     trace = facts.evidence.reference.trace
     recorded = [*(one.framework for one in trace.record.wrappers), trace.record.framework] if trace.record else []
     return next((name for name in recorded if name in FRAMEWORKS), trace.marks.framework)

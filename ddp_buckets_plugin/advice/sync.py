@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.units import counted, format_bytes
 from ddp_buckets_plugin.questions.facts import Facts
-from ddp_buckets_plugin.schema.sync import Sync, UnknownSync
+from ddp_buckets_plugin.schema.sync import Parting, Sync, UnknownSync
 
 _SETTLE = "Add `record(model, optimizer)`, which compares the ranks' weights."
 _WHY_UNKNOWN: dict[UnknownSync, str] = {
@@ -76,7 +76,13 @@ def _summary(facts: Facts) -> str:
     if sync.proven:
         is_split = facts.evidence.split.has_model_axis
         where = "within each data-parallel group" if is_split else f"on all {len(facts.ranks):,} ranks"
-        summary = f"The weights are identical {where}."
+        summary = (
+            f"The weights are identical {where} after step {facts.steps[-1].number:,}." if facts.steps else summary
+        )
+    elif sync.checked_step is None:
+        summary += " The weights and the optimizers' states were not compared."
+    if sync.checked_step is not None:
+        summary += f" Samples of the weights agree up to step {sync.checked_step:,}."
     if sync.ignored:
         summary += f" That leaves out {counted(len(sync.ignored), 'parameter')} that DDP was told to ignore."
     return summary
@@ -89,9 +95,24 @@ def _how_they_drift(facts: Facts) -> str:
         size = f" ({format_bytes(sync.unsynced_bytes)})" if sync.unsynced_bytes else ""
         verb = "gets" if sync.parameter_count == 1 else "get"
         return f"The replicas drift apart: {which}{size} {verb} no synced gradient."
+    if sync.parting:
+        return f"The replicas have drifted apart. {describe_parting(sync.parting)}"
     weights, also = [own.weights for own in facts.evidence.run.ranks.values() if own.weights], ""
     if len({own.learning_rates for own in weights}) > 1:
         also = ", and so do the learning rates"
     elif len({own.optimizer_steps for own in weights}) > 1:
         also = ", and so do the numbers of optimizer steps"
     return f"The replicas have drifted apart: their weights differ in {which}{also}."
+
+
+def describe_parting(parting: Parting) -> str:
+    weights = f"by step {parting.weights_step:,}"
+    if parting.first == "learning_rates":
+        when = f"part after step {parting.step - 1:,}" if parting.step else "differ from the first step"
+        return f"The learning rates {when}, and the weights follow {weights}."
+    if parting.first == "optimizer_state":
+        when = f"by step {parting.step:,}" if parting.step else "before the first update"
+        return f"The optimizers' states differ {when}, and the weights follow {weights}."
+    if parting.last_equal_step is None:
+        return f"The weights differ already in step {parting.step:,}."
+    return f"The weights part between steps {parting.last_equal_step:,} and {parting.step:,}."

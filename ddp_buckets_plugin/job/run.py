@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.run import Window
+from ddp_buckets_plugin.rank.history import RankHistory
 from ddp_buckets_plugin.rank.summary import RankDetail, RankSummary
 
 T = TypeVar("T")
@@ -23,6 +24,8 @@ class Run(Struct, frozen=True, kw_only=True):
     windows: tuple[Window, ...] = ()
     #: What the files that are no traces hold.
     side_evidence: tuple[object, ...] = ()
+    #: Of every start of the job.
+    histories: tuple[RankHistory, ...] = ()
     #: Those of the traces too.
     problems: tuple[Problem, ...] = ()
     #: Roughly the most that it takes in memory.

@@ -11,6 +11,7 @@ from ddp_buckets_plugin.errors import InputError
 from ddp_buckets_plugin.job.run import Run
 from ddp_buckets_plugin.loading.cache import unpack
 from ddp_buckets_plugin.loading.digest import Digest, DigestSource, failed_digest, read_here
+from ddp_buckets_plugin.loading.histories import with_histories
 from ddp_buckets_plugin.loading.logdir.files import RunFiles, StoredFile
 from ddp_buckets_plugin.loading.logdir.outline import Outline
 from ddp_buckets_plugin.loading.logdir.readers import reader_of
@@ -64,7 +65,7 @@ class Assembly:
             return self.assemble(window)
         problems = [*self._problems(files.traces), *map(_unfinished, files.unfinished)]
         is_traced = ranks or (problems and files.traces)
-        if not (is_traced or any(self._makes_run(file, items[file]) for file in files.side_files)):
+        if not (is_traced or files.histories or any(self._makes_run(file, items[file]) for file in files.side_files)):
             return None
         if chosen:
             problems += [*chosen.problems, *problems_of_choice(chosen, windows)]
@@ -79,7 +80,7 @@ class Assembly:
             ),
         ]
         unpack_detail = self._details.unpack
-        return Run(
+        run = Run(
             name=files.name,
             world_size=chosen.world_size if chosen else None,
             ranks=ranks,
@@ -90,6 +91,7 @@ class Assembly:
             problems=tuple(problems),
             held_bytes=_estimate_bytes(ranks.values()),
         )
+        return with_histories(run, files.histories, self._source.cache)
 
     def _makes_run(self, file: StoredFile, items: Sequence[object]) -> bool:
         reader, problem = reader_of(file), self._digests[file].problem

@@ -99,6 +99,7 @@ class DigestSource(Struct, frozen=True, kw_only=True):
 def digest_file(file: StoredFile, limits: Limits) -> Digest:
     """Never raises: one bad file costs one file."""
     reader = reader_of(file)
+    assert reader.read
     limit_bytes = reader.limit_bytes(limits) if reader.limit_bytes else file.size_bytes
     if file.size_bytes > limit_bytes and not reader.excerpt:
         return _over_limit(file, limit_bytes)

@@ -7,12 +7,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.errors import InputError
+from ddp_buckets_plugin.job.run import Run
 from ddp_buckets_plugin.loading.cache import Cache, cache_key, pack
 from ddp_buckets_plugin.loading.logdir.files import StoredFile
 from ddp_buckets_plugin.loading.logdir.storage import open_file
 from ddp_buckets_plugin.model.history import Process
 from ddp_buckets_plugin.model.history_format import MAGIC, WORD_BYTES
-from ddp_buckets_plugin.model.problem import Problem, ProblemKind
+from ddp_buckets_plugin.model.problem import ProblemKind
 from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.rank.history import RankHistory, extend_history, finish_history
 from ddp_buckets_plugin.readers.history import Position, check_version, read_words
@@ -28,8 +29,10 @@ class _Progress(Struct, frozen=True):
     seam: bytes = MAGIC
 
 
-def read_histories(files: Sequence[StoredFile], cache: Cache) -> tuple[list[RankHistory], list[Problem]]:
-    histories, problems = [], []
+def with_histories(run: Run, files: Sequence[StoredFile], cache: Cache) -> Run:
+    """Return the run with these files' latest contents, in place of any that it had of them."""
+    names = {file.name for file in files}
+    histories, problems = [], [problem for problem in run.problems if problem.file not in names]
     for file in files:
         try:
             history = finish_history(_catch_up(file, cache))
@@ -41,7 +44,7 @@ def read_histories(files: Sequence[StoredFile], cache: Cache) -> tuple[list[Rank
             problems.append(ProblemKind.UNREADABLE.at(file.name, f"{file.name} has a damaged description: {error}."))
         except OSError as error:
             problems.append(ProblemKind.UNREADABLE.at(file.name, f"{file.name} could not be read: {error.strerror}."))
-    return histories, problems
+    return replace(run, histories=tuple(histories), problems=tuple(problems))
 
 
 def _catch_up(file: StoredFile, cache: Cache) -> RankHistory:

@@ -166,12 +166,14 @@ def analyse(request: Request, source: DigestSource, report: RunReport | None = N
     return Loaded(AnalysedRun(analysis, report), assembly.passing_failure)
 
 
-def reanalyse(analysed: AnalysedRun, assumptions: Assumptions) -> AnalysedRun:
-    """Report on a run that is already in memory, under other assumptions."""
+def reanalyse(analysed: AnalysedRun, request: Request, cache: Cache) -> AnalysedRun:
+    """Report on a run whose traces are already in memory, under other assumptions or with longer histories."""
+    from ddp_buckets_plugin.loading.histories import with_histories
     from ddp_buckets_plugin.report.build import build_report
     from ddp_buckets_plugin.whatif.analysis import Analysis
 
-    analysis = Analysis(replace(analysed.evidence, assumptions=assumptions))
+    run = with_histories(analysed.evidence.run, request.files.histories, cache)
+    analysis = Analysis(replace(analysed.evidence, run=run, assumptions=request.assumptions))
     with _blamed_on(analysed.report.name):
         return AnalysedRun(analysis, build_report(analysis))
 

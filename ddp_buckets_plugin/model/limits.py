@@ -11,6 +11,8 @@ STALL_SHARE = 0.5
 MOST = 0.75
 #: Times scatter so much that two steps can agree by chance.
 STEPS_TO_RULE_OUT_CHANCE = 3
+#: Below this it takes over a hundred thousand steps to lose 8 GiB. A list of losses stays far below it.
+LEAST_GROWTH_BYTES = 64 << 10
 #: For a job on the CPU: Linux lets another thread keep a core for about this long, and so delays a rank that much.
 TIME_SLICE_US = 10_000.0
 #: With more threads than cores, a rank can lose several time slices in one step, but hardly more than this.

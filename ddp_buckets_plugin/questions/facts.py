@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.job.evidence import Evidence
+from ddp_buckets_plugin.job.history import gather_history
 from ddp_buckets_plugin.job.roster import Roster
 from ddp_buckets_plugin.job.step_table import StepTable
 from ddp_buckets_plugin.model.problem import Problem, ProblemKind
@@ -13,6 +14,9 @@ from ddp_buckets_plugin.questions.communication.buckets import time_buckets
 from ddp_buckets_plugin.questions.communication.operations import operation_stats
 from ddp_buckets_plugin.questions.communication.summary import summarise_communication
 from ddp_buckets_plugin.questions.communication.traffic import SideTraffic, TrafficKind, side_traffic
+from ddp_buckets_plugin.questions.history.memory import judge_growth
+from ddp_buckets_plugin.questions.history.replicas import follow_sync
+from ddp_buckets_plugin.questions.history.summary import summarise_history
 from ddp_buckets_plugin.questions.memory.account import MemoryAccount, account_memory
 from ddp_buckets_plugin.questions.parallelism import measure_parallelism
 from ddp_buckets_plugin.questions.sync import judge_sync
@@ -43,7 +47,7 @@ class Facts(Figures, frozen=True, kw_only=True):
     @property
     def is_untraced(self) -> bool:
         """Whether it rests on a log, a snapshot or a capture alone."""
-        return not self.traced and bool(self.ranks or self.gpus or self.memory.out_of_memory)
+        return not self.traced and bool(self.ranks or self.gpus or self.history or self.memory.out_of_memory)
 
     @property
     def has_replicas(self) -> bool:
@@ -68,6 +72,12 @@ def find_facts(evidence: Evidence) -> Facts:
             buckets, sharding = replace(buckets, unknown={}), None
         if buckets.observed or reduction.has_reducer:
             buckets = replace(buckets, rank=evidence.reference_rank)
+    sync, memory, history = judge_sync(evidence), account.summary, None
+    if job := gather_history(run):
+        sync, history = follow_sync(job, evidence, sync), summarise_history(job, evidence)
+        memory = replace(
+            memory, growth=judge_growth(job, memory.growth, steps[-1].number if steps else 0, account.ranks)
+        )
     return Facts(
         name=run.name,
         world_size=run.world_size if strategy else roster.world_size,
@@ -77,11 +87,12 @@ def find_facts(evidence: Evidence) -> Facts:
         parallelism=measure_parallelism(evidence),
         problems=(*run.problems, *_missing_shapes(evidence), *evidence.matching.problems, *account.problems),
         steps=steps,
-        sync=judge_sync(evidence),
+        sync=sync,
         buckets=buckets,
         sharding=sharding,
         communication=summarise_communication(evidence, ranks, delays) if strategy else Communication(),
-        memory=account.summary,
+        memory=memory,
+        history=history,
         logs=summarise_logs(run, roster),
         ranks=ranks,
         gpus=account.gpus,

@@ -14,13 +14,14 @@ from ddp_buckets_plugin.model.history import HistoryWords, Process, Series, Step
 from ddp_buckets_plugin.model.history_format import WHOLE_STEP, Part, Trait, Value
 from ddp_buckets_plugin.model.limits import CROWDED_HOST_US, STALL_SHARE
 from ddp_buckets_plugin.model.trace import Flags, Numbers, Times
+from ddp_buckets_plugin.schema.history import StallKind
 
 MOST_STRETCHES = 256
 #: A step is slow if it stands out from this many on each side. So a lasting change is no stall.
 _NEIGHBOURS = 4
 _LISTED_STALLS = 16
 #: A rank waits for no other in these parts, unless the script makes it.
-_OWN_PARTS = [Part.BETWEEN, Part.LOADER, Part.OPTIMIZER]
+_OWN_PARTS = [Part.BETWEEN, Part.LOADER]
 #: Of these, only each stretch's least and greatest value are kept.
 _LEVELS = (Value.ALLOCATED, Value.PEAK, Value.HOST, Value.RETRIES, Value.CORE_WAIT)
 
@@ -33,12 +34,6 @@ class Sum(enum.IntEnum):
     SLOW_US = enum.auto()
     #: Among the usual and the slow ones, those that our own work may have slowed.
     SLOWED_STEPS = enum.auto()
-
-
-class StallKind(enum.Enum):
-    EVALUATION = enum.auto()
-    EPOCH_START = enum.auto()
-    PAUSE = enum.auto()
 
 
 class Stalls(Struct, frozen=True):
@@ -168,8 +163,9 @@ def _add_stalls(
     is_own = excess_us.sum(axis=1) >= least_us[slow]
     evaluates = struck.traits & Trait.EVALUATES != 0
     restarts = (struck.traits & Trait.STARTS_EPOCH != 0) & (excess_us.argmax(axis=1) == Part.LOADER) & ~evaluates
+    kinds: dict[StallKind, Flags] = {"evaluation": evaluates, "epoch_start": restarts, "pause": ~evaluates & ~restarts}
     stalls = dict(stalls)
-    for kind, is_kind in zip(StallKind, (evaluates, restarts, ~evaluates & ~restarts), strict=True):
+    for kind, is_kind in kinds.items():
         if (chosen := is_own & is_kind).any():
             old = stalls.get(kind, Stalls(0, np.zeros(len(Part)), []))
             first_steps = [*old.first_steps, *struck.numbers[chosen][:_LISTED_STALLS].tolist()][:_LISTED_STALLS]

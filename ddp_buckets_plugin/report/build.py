@@ -9,6 +9,7 @@ from ddp_buckets_plugin.advice.answers import answer_all, choose_lead, write_ver
 from ddp_buckets_plugin.advice.bandwidth import describe_bandwidth
 from ddp_buckets_plugin.advice.causes import describe_step_time
 from ddp_buckets_plugin.advice.findings.registry import find_all, rank_changes
+from ddp_buckets_plugin.advice.history import describe_history
 from ddp_buckets_plugin.advice.layout import describe_layout, describe_parallelism, describe_shards
 from ddp_buckets_plugin.advice.memory.account import describe_memory, describe_rank_memory
 from ddp_buckets_plugin.advice.sync import describe_sync
@@ -48,6 +49,7 @@ def build_report(analysis: Analysis) -> RunReport:
         communication=replace(facts.communication, bandwidth=bandwidth),
         memory=describe_memory(facts),
         logs=facts.logs,
+        history=describe_history(facts, findings),
         ranks=tuple(replace(rank, memory=describe_rank_memory(rank.memory)) for rank in facts.ranks),
         gpus=facts.gpus,
         verdict=write_verdict(facts, lead),
@@ -72,7 +74,9 @@ def _summary(facts: Facts, worst: Finding | None) -> RunSummary:
     totals = [rank.memory.total_bytes or 0 for rank in facts.ranks]
     if not facts.traced:
         totals += [gpu.held_bytes for gpu in facts.gpus]
-    step_us = facts.pace.mean_step_us
+    step_us = (worst and worst.change and worst.change.step_us) or facts.pace.mean_step_us
+    if worst and worst.id == "slowing-down" and facts.history and facts.history.slowdown:
+        step_us = facts.history.slowdown.to_us
     return RunSummary(
         **structs.asdict(facts.pace),
         step_words=describe_step_time(facts.pace, facts.communication.on_gpu),

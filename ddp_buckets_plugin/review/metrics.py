@@ -65,7 +65,8 @@ def throughput_changes(throughput: Throughput) -> list[MetricChange]:
             return replace(unjudged(metric), note="One training step does not show the noise.")
         return replace(metric, verdict=_verdict(metric.change and -metric.change, noise))
 
-    metrics = [rate("throughput", f"{noun.capitalize()} a second", "per_s", throughput.noise())]
+    scope = ", over the whole job" if throughput.is_unprofiled else ""
+    metrics = [rate("throughput", f"{noun.capitalize()} a second{scope}", "per_s", throughput.noise())]
     if any(side and side.stalls for side in sides):
         before, after = (side.stall_us_per_step if side else None for side in sides)
         stalls = metric_change("stalls", "Evaluation and stalls, for each step", "us", before, after)

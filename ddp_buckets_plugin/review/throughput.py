@@ -13,6 +13,7 @@ from msgspec import Struct
 from ddp_buckets_plugin.model.limits import LARGE_SHARE, STALL_SHARE
 from ddp_buckets_plugin.model.statistics import LEAST_NOISE, noise_of
 from ddp_buckets_plugin.schema.communication import StepTimes
+from ddp_buckets_plugin.schema.history import HistoryPace
 from ddp_buckets_plugin.schema.report import RunReport
 
 Measure = Literal["samples", "elements", "steps"]
@@ -38,6 +39,8 @@ class Throughput(Struct, frozen=True):
     measure: Measure
     base: Speed | None
     run: Speed | None
+    #: Whether it is of the histories' steps, which are many and have no profiler in them.
+    is_unprofiled: bool = False
 
     def noise(self, of: Literal["noise", "training_noise"] = "noise") -> float | None:
         """As a share. It is the same whichever run is the base."""
@@ -56,6 +59,12 @@ def compare_throughput(base: RunReport, run: RunReport, same_model: bool) -> Thr
         if vary or not math.isclose(min(lengths, default=1), max(lengths, default=1), rel_tol=LEAST_NOISE):
             measure = "elements"
     work = elements if measure == "elements" else samples if measure == "samples" else [{}, {}]
+    paces = [report.history.pace for report in (base, run) if report.history]
+    # Two windows of one job share their history. And it does not count a step's work, so that must not vary.
+    is_one_job = base.history and run.history and base.history.started_s == run.history.started_s
+    if len(paces) == 2 and paces[0] and paces[1] and not is_one_job and all(len(set(own.values())) < 2 for own in work):
+        speeds = (_speed_in_history(*each) for each in zip((base, run), (paces[0], paces[1]), work, strict=True))
+        return Throughput(measure, *speeds, is_unprofiled=True)
     return Throughput(measure, _speed(base, work[0]), _speed(run, work[1]))
 
 
@@ -92,10 +101,7 @@ def _speed(report: RunReport, work: dict[int, float]) -> Speed | None:
     if len(training) > 1:
         error_us = noise_of([us - cost_us * amount for us, amount in training]) or 0.0
         training_noise = error_us / statistics.fmean(us for us, _ in training)
-        # A slow step that nothing in the trace explains may be the machine's doing.
-        is_explained = any(one.id in ("periodic-stall", "shifting-straggler") for one in report.findings)
-        is_firm = is_explained or min(stalls_us, default=0) > _UNMISTAKABLE_STEPS * cost_us * total_work / len(steps)
-        stall_error_us = math.hypot(*stalls_us) * (LARGE_SHARE if is_firm else 1)
+        stall_error_us = _stall_error_us(report, stalls_us, cost_us * total_work / len(steps))
         noise = math.hypot(training_noise * cost_us * total_work, stall_error_us) / total_us
     return Speed(
         per_s=total_work / total_us * 1e6,
@@ -106,6 +112,28 @@ def _speed(report: RunReport, work: dict[int, float]) -> Speed | None:
         noise=noise,
         training_noise=training_noise,
     )
+
+
+def _speed_in_history(report: RunReport, pace: HistoryPace, work: dict[int, float]) -> Speed:
+    amount, stall_us = next(iter(work.values()), 1.0), pace.mean_us - pace.usual_us
+    stalls_us = [stall_us * pace.steps / pace.slow_steps] * pace.slow_steps if pace.slow_steps else []
+    stall_error_us = _stall_error_us(report, stalls_us, pace.usual_us) / pace.steps
+    return Speed(
+        per_s=amount / pace.mean_us * 1e6,
+        training_per_s=amount / pace.usual_us * 1e6,
+        training_steps=pace.steps - pace.slow_steps,
+        stalls=pace.slow_steps,
+        stall_us_per_step=stall_us,
+        noise=math.hypot(pace.noise_us or 0.0, stall_error_us) / pace.mean_us,
+        training_noise=(pace.noise_us or 0.0) / pace.usual_us,
+    )
+
+
+def _stall_error_us(report: RunReport, stalls_us: list[float], step_us: float) -> float:
+    """A slow step that no finding explains may be the machine's doing."""
+    is_explained = any(one.id in ("periodic-stall", "shifting-straggler") for one in report.findings)
+    is_firm = is_explained or min(stalls_us, default=0) > _UNMISTAKABLE_STEPS * step_us
+    return math.hypot(*stalls_us) * (LARGE_SHARE if is_firm else 1)
 
 
 def steps_to_settle(throughput: Throughput, change: float) -> int:

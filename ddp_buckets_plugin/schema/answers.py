@@ -17,6 +17,8 @@ class Answer(Struct, frozen=True, kw_only=True):
     mark: Literal["good", "plain", "unknown", "warning", "critical"] = "plain"
     #: The view that shows the evidence.
     view: View
+    #: The first and the last step that it rests on.
+    steps: tuple[int, int] | None = None
     #: The id of the finding that it repeats.
     finding: str | None = None
     #: The cause to point out there.

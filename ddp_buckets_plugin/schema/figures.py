@@ -7,6 +7,7 @@ from msgspec import Struct
 from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.schema.buckets import Buckets, Sharding
 from ddp_buckets_plugin.schema.communication import BucketTimes, Communication, OperationStats, StepTimes
+from ddp_buckets_plugin.schema.history import History
 from ddp_buckets_plugin.schema.logs import Logs
 from ddp_buckets_plugin.schema.memory import Gpu, Memory, RankMemory
 from ddp_buckets_plugin.schema.parallelism import Parallelism
@@ -81,6 +82,8 @@ class Figures(Struct, frozen=True, kw_only=True):
     communication: Communication = Communication()
     memory: Memory = Memory()
     logs: Logs = Logs()
+    #: None without the launcher.
+    history: History | None = None
     ranks: tuple[RankReport, ...] = ()
     gpus: tuple[Gpu, ...] = ()
 

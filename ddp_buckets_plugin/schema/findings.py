@@ -9,7 +9,7 @@ Severity = Literal["info", "warning", "critical"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
 
 
-View = Literal["buckets", "memory", "communication", "plan"]
+View = Literal["buckets", "memory", "communication", "history", "plan"]
 
 
 class Change(Struct, frozen=True, kw_only=True):
@@ -20,6 +20,8 @@ class Change(Struct, frozen=True, kw_only=True):
     #: By how much it would shorten the mean step. The gains of several changes need not add up.
     gain_us: float
     uncertainty_us: float | None = None
+    #: The step that it would shorten, if that is the history's and not the window's.
+    step_us: float | None = None
     #: "at_most" if the gain takes for granted that the whole cost goes away, which the trace cannot show.
     certainty: Literal["likely", "at_most"] = "likely"
     code: str | None = None

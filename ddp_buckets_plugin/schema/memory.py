@@ -186,6 +186,8 @@ class MemoryGrowth(Struct, frozen=True, kw_only=True):
     source: BlockGroup | None
     #: Until its GPU is full. None on the CPU.
     steps_left: int | None
+    #: Where the history shows it to begin.
+    first_step: int | None = None
 
 
 class Fragmentation(Struct, frozen=True, kw_only=True):

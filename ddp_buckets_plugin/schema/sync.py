@@ -46,6 +46,17 @@ UnknownSync = Literal[
 ]
 
 
+class Parting(Struct, frozen=True, kw_only=True):
+    """When the history saw the replicas part."""
+
+    #: What parted first, and the first step that used it.
+    first: Literal["learning_rates", "optimizer_state", "weights"]
+    step: int
+    #: The first step that is known to have begun with different weights, and the last check before it.
+    weights_step: int
+    last_equal_step: int | None
+
+
 class Sync(Struct, frozen=True, kw_only=True):
     status: SyncStatus = "unknown"
     #: Of the parameters whose update uses a gradient, or part of one, that no collective carried.
@@ -65,5 +76,8 @@ class Sync(Struct, frozen=True, kw_only=True):
     has_loose_gradients: bool = False
     #: Those that DDP was told to ignore and no collective carries. Each rank has its own, on purpose.
     ignored: tuple[Parameter, ...] = ()
+    parting: Parting | None = None
+    #: The last step in which the history compared samples of the ranks' weights.
+    checked_step: int | None = None
     #: The status as a sentence, with what it rests on or what would settle it.
     summary: str = ""

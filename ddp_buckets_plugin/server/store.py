@@ -59,6 +59,8 @@ class Task:
         #: A cached report comes without the traces, which are loaded only when a view needs them.
         self.report: RunReport | None = None
         self.analysed: AnalysedRun | None = None
+        #: The task of the run's previous revision, until this one has loaded.
+        self.replaced: Task | None = None
         self.error: DdpBucketsError | None = None
         self.passing_failure = False
         #: Roughly what its traces take in memory.
@@ -89,9 +91,9 @@ class Task:
             self.held_bytes = loaded.analysed.evidence.run.held_bytes
             self.analysed, self.report = loaded.analysed, loaded.analysed.report
 
-    def derive(self, other: AnalysedRun) -> None:
-        """Share the traces of a task that differs only in its assumptions."""
-        self.analysed = reanalyse(other, self.request.assumptions)
+    def derive(self, other: AnalysedRun, cache: Cache) -> None:
+        """Share the traces of a task that differs only in its assumptions or its histories."""
+        self.analysed, self.replaced = reanalyse(other, self.request, cache), None
         self.report = self.analysed.report
         self.held_bytes = other.evidence.run.held_bytes
 
@@ -152,7 +154,7 @@ class Store:
                     continue
             unread = RunEntry(
                 name=files.name,
-                file_count=len(files.traces or files.side_files),
+                file_count=len(files.traces or files.side_files or files.histories),
                 revision=revision,
                 state="loading" if revision in loading else "unread",
             )
@@ -217,11 +219,17 @@ class Store:
         if latest and window and window.index == request.window and not latest.cancelled:
             return latest
         key = request.files.name, request.window, request.assumptions
-        task = self._tasks.get(key)
-        if task and (task.revision != revision or task.cancelled):
-            task.cancelled, task = True, None
-        if task is None:
-            task = self._tasks[key] = Task(request, revision)
+        old = self._tasks.get(key)
+        # A history may grow faster than it is read, so a task that is under way gets to give its answer.
+        if (
+            old
+            and not old.cancelled
+            and (old.revision == revision or (old.running and _same_traces(old.request, request)))
+        ):
+            return old
+        task = self._tasks[key] = Task(request, revision)
+        if old:
+            old.cancelled, task.replaced = True, old if old.analysed else old.replaced
         return task
 
     def _make_room(self) -> bool:
@@ -234,15 +242,16 @@ class Store:
         return running[0].cancelled
 
     def _start(self, task: Task, *, with_traces: bool) -> None:
-        for other in self._tasks.values():
+        for other in (*self._tasks.values(), *filter(None, [task.replaced])):
             windows = [
                 other.request.window,
                 *([other.report.window.index] if other.report and other.report.window else []),
             ]
-            same_traces = other.revision == task.revision and task.request.window in windows
+            same_traces = _same_traces(other.request, task.request) and task.request.window in windows
             if same_traces and other.analysed and not other.passing_failure:
-                task.start(partial(task.derive, other.analysed), self._note_end)
+                task.start(partial(task.derive, other.analysed, self._cache), self._note_end)
                 return
+        task.replaced = None
         digester = partial(self._pool.read, urgency=lambda: task.asked_at)
         source = DigestSource(cache=self._cache, digester=digester, limits=self._limits, jobs=self._worker_count)
         task.start(partial(task.load, source, with_traces=with_traces), self._note_end)
@@ -287,11 +296,20 @@ class _CancelledError(Exception):
     pass
 
 
+def _same_traces(one: Request, other: Request) -> bool:
+    return replace(one.files, histories=()) == replace(other.files, histories=())
+
+
 def _entry(task: Task) -> RunEntry | None:
     files, report = task.request.files, task.report
     if isinstance(task.error, NoTracesError):
         return None
-    entry = partial(RunEntry, name=files.name, file_count=len(files.traces or files.side_files), revision=task.revision)
+    entry = partial(
+        RunEntry,
+        name=files.name,
+        file_count=len(files.traces or files.side_files or files.histories),
+        revision=task.revision,
+    )
     if report is None:
         return entry(state="failed", error=str(task.error))
     return entry(

@@ -140,6 +140,7 @@ def memory_growth(analysis: Analysis) -> Advice | None:
     left = growth.steps_left
     sentences = (
         f"Over {growth.steps:,} steps, rank {growth.rank} kept blocks from each one and never freed them.",
+        None if growth.first_step is None else f"That began at about step {growth.first_step:,}.",
         _maker(growth.source),
         None if left is None else f"At this rate its GPU is full in {counted(left, 'step')}.",
     )
@@ -147,7 +148,7 @@ def memory_growth(analysis: Analysis) -> Advice | None:
         severity="critical" if left is not None and left < _FEW_STEPS else "warning",
         ranks=growth.ranks,
         title=(
-            f"{'GPU memory' if analysis.facts.communication.on_gpu else 'Memory'} grows by "
+            f"{'GPU memory' if analysis.facts.communication.on_gpu or growth.first_step is not None else 'Memory'} grows by "
             f"{format_bytes(growth.bytes_per_step)} a step"
         ),
         detail=" ".join(filter(None, sentences)),

@@ -1,18 +1,18 @@
-"""Findings about ranks that keep the others waiting, and steps that stall."""
+"""Findings about ranks that keep the others waiting."""
 
-from itertools import pairwise
-
-from ddp_buckets_plugin.advice.causes import describe_cause
-from ddp_buckets_plugin.advice.findings.idle import HOST_WORK, keeping_workers
+from ddp_buckets_plugin.advice.causes import IN_PHASE, describe_cause
+from ddp_buckets_plugin.advice.findings.idle import HOST_WORK
 from ddp_buckets_plugin.advice.findings.rule import Advice, finding, priced, stack_hint
 from ddp_buckets_plugin.advice.plans.balance import make_balance
 from ddp_buckets_plugin.advice.samplers import grouping_code
 from ddp_buckets_plugin.job.step_table import of
 from ddp_buckets_plugin.model.causes import PHASES, Cause, StepPhase
 from ddp_buckets_plugin.model.limits import DOMINANT_SHARE, MOST, NOTABLE_SHARE, STEPS_TO_RULE_OUT_CHANCE
-from ddp_buckets_plugin.model.units import counted, format_time, listed, name_numbers, name_ranks, sentence_case
+from ddp_buckets_plugin.model.units import counted, format_time, listed, name_ranks, sentence_case
 from ddp_buckets_plugin.questions.facts import Facts
 from ddp_buckets_plugin.questions.time.delays import Delay, SteadyDelay
+from ddp_buckets_plugin.schema.findings import Change
+from ddp_buckets_plugin.schema.history import LateRank
 from ddp_buckets_plugin.whatif.analysis import Analysis
 
 _COMPUTE_FIX = (
@@ -41,11 +41,6 @@ _FIXES_BY_CAUSE: dict[Cause, str] = {
 }
 _CORES_FIX = "Give the job more CPU cores, or run fewer threads and DataLoader workers beside the ranks."
 _NAMED_RANKS = 4
-_SAVE_IN_BACKGROUND = (
-    "import threading\nimport torch\n"
-    'state = {name: value.to("cpu", copy=True) for name, value in model.state_dict().items()}\n'
-    "threading.Thread(target=torch.save, args=(state, path)).start()"
-)
 
 
 @finding(
@@ -61,6 +56,8 @@ def straggler(analysis: Analysis) -> Advice | None:
     """A rank keeps the others waiting."""
     facts = analysis.facts
     delay = facts.delays.steady if facts.delays else None
+    if delay is None and facts.history and facts.history.late_rank:
+        return _late_in_history(facts.history.late_rank)
     if delay is None or _split_helps(analysis):
         return None
     worst, cause, cost_us = delay.ranks[0], delay.excess.key.cause, delay.gain.gain_us
@@ -103,6 +100,26 @@ def straggler(analysis: Analysis) -> Advice | None:
         fix=fix,
         change=priced(action.format(name_ranks(delay.ranks)), delay.gain, cost_us),
         cost_us_per_step=cost_us,
+    )
+
+
+def _late_in_history(late: LateRank) -> Advice:
+    worst, lateness = late.ranks[0], format_time(late.late_us)
+    where = "waiting for its DataLoader" if late.in_loader else IN_PHASE[late.phase]
+    others = f" Also late: {name_ranks(late.ranks[1:])}." if late.ranks[1:] else ""
+    action = (_ACTIONS["input"] if late.in_loader else "Remove what holds up {}").format(name_ranks(late.ranks))
+    return Advice(
+        severity="warning",
+        ranks=late.ranks,
+        title=f"Rank {worst} is late by {lateness} a step, from step {late.first_step:,} on",
+        detail=(
+            f"Up to step {late.last_step:,} it spends that time {where}, and the others lose "
+            f"{late.cost_us / late.step_us:.0%} of each step waiting for it. The profiled steps do not show this.{others}"
+        ),
+        fix=_FIXES_BY_CAUSE["input"] if late.in_loader else _FIXES[late.phase],
+        cost_us_per_step=late.cost_us,
+        change=Change(action=action, gain_us=late.cost_us, step_us=late.step_us),
+        view="history",
     )
 
 
@@ -202,54 +219,4 @@ def shifting_straggler(analysis: Analysis) -> Advice | None:
         code=code,
         cost_us_per_step=cost_us,
         change=priced(action, gain, cost_us, sure=found.kind == "longer_input" or found.excess.key.cause == "gc"),
-    )
-
-
-@finding(
-    "periodic-stall", "plan", "info", "warning", needs=("timed_steps", "three_steps"), since=5, page="time.md#findings"
-)
-def periodic_stall(analysis: Analysis) -> Advice | None:
-    """Some steps stop for a checkpoint, an evaluation or the like, which the median step does not show."""
-    facts = analysis.facts
-    if not (facts.table and facts.delays and (found := facts.delays.stall)):
-        return None
-    cost_us = found.gain.gain_us
-    gaps = {later - earlier for earlier, later in pairwise(found.steps)}
-    recurs = len(found.steps) > 1
-    when = f"every {gaps.pop():,} steps" if len(gaps) == 1 else f"in {name_numbers('step', found.steps)}"
-    who = "The job" if len(found.ranks) == len(facts.table.ranks) else name_ranks(found.ranks).capitalize()
-    verb = "stop" if 1 < len(found.ranks) < len(facts.table.ranks) else "stops"
-    cause, starts_epoch, code = found.excess.key.cause, found.excess.key.is_at("epoch_start"), None
-    why = f"For that time {describe_cause(found.excess.key)}."
-    if found.kind == "evaluation":
-        why = "The model runs there without a backward pass, as in an evaluation."
-        action, fix = "Evaluate less often", "Evaluate less often, on fewer batches, or shared out over all ranks."
-    elif starts_epoch:
-        why = "An epoch begins there, and the job waits for the DataLoader's workers to start and make a batch."
-        action, fix, code = keeping_workers(facts)
-    elif cause == "input":
-        action = "Load batches further ahead"
-        fix = (
-            "Give the DataLoader more workers, or raise `prefetch_factor`. If an epoch ends there, pass "
-            "`persistent_workers=True` instead."
-        )
-    elif cause in ("gc", "compile", "allocator"):
-        _, action, fix, code = HOST_WORK[cause]
-    else:
-        action, code = "Move the stall into the background", _SAVE_IN_BACKGROUND
-        fix = f"If that is a checkpoint or a log, write it from another thread, or less often.{stack_hint(facts)}"
-    weight = f"Over this window that adds {format_time(cost_us)} to the mean step."
-    if starts_epoch and not recurs:
-        weight = "That recurs in every epoch, so its share of the job depends on an epoch's length."
-    elif not recurs:
-        weight, fix = "The window shows it once.", f"First profile more steps, to see whether it recurs. {fix}"
-    return Advice(
-        severity="warning" if recurs else "info",
-        ranks=tuple(sorted(found.ranks)),
-        title=f"{who} {verb} for {format_time(found.excess.us)} {when}",
-        detail=f"{why} {weight}",
-        fix=fix,
-        code=code,
-        cost_us_per_step=cost_us,
-        change=priced(action, found.gain, cost_us, sure=False) if recurs else None,
     )

@@ -6,12 +6,14 @@ from ddp_buckets_plugin.advice.findings import (
     buckets,
     capacity,
     communication,
+    history,
     idle,
     link,
     memory,
     pipeline,
     ranks,
     sharding,
+    stalls,
     sync,
     traffic,
 )
@@ -23,7 +25,21 @@ from ddp_buckets_plugin.whatif.analysis import Analysis
 
 RULES = {
     rule.id: rule
-    for module in (sync, buckets, sharding, capacity, memory, communication, link, traffic, pipeline, ranks, idle)
+    for module in (
+        sync,
+        history,
+        buckets,
+        sharding,
+        capacity,
+        memory,
+        communication,
+        link,
+        traffic,
+        pipeline,
+        ranks,
+        stalls,
+        idle,
+    )
     for rule in vars(module).values()
     if isinstance(rule, FindingRule)
 }

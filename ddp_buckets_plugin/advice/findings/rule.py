@@ -26,6 +26,8 @@ class Advice(Struct, frozen=True, kw_only=True):
     cost_bytes: int | None = None
     code: str | None = None
     change: Change | None = None
+    #: Where the evidence is, if that is not in the rule's own view.
+    view: View | None = None
 
 
 class FindingRule(Struct, frozen=True):
@@ -45,10 +47,10 @@ class FindingRule(Struct, frozen=True):
         advice = self.advise(analysis)
         if advice is None:
             return None
-        change = advice.change
+        change, view = advice.change, advice.view or self.view
         if change and not change.id:
-            change = structs.replace(change, id=self.id, view=self.view, code=change.code or advice.code)
-        return Finding(id=self.id, view=self.view, **structs.asdict(structs.replace(advice, change=change)))
+            change = structs.replace(change, id=self.id, view=view, code=change.code or advice.code)
+        return Finding(id=self.id, **structs.asdict(structs.replace(advice, change=change, view=view)))
 
 
 def finding(

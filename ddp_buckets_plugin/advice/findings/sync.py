@@ -2,6 +2,7 @@
 
 from ddp_buckets_plugin.advice.findings.rule import Advice, finding
 from ddp_buckets_plugin.advice.layout import parameter_label
+from ddp_buckets_plugin.advice.sync import describe_parting
 from ddp_buckets_plugin.model.tensor import total_if_known
 from ddp_buckets_plugin.model.units import counted, format_bytes, listed
 from ddp_buckets_plugin.schema.sync import Sync, SyncCause
@@ -60,6 +61,17 @@ _ADVICE: dict[SyncCause | None, tuple[str, str]] = {
     ),
 }
 
+_PARTED_FIRST = {
+    "learning_rates": (
+        "A scheduler such as `ReduceLROnPlateau` does that when it is fed each rank's own loss.",
+        "All-reduce the metric before the scheduler sees it, and step the scheduler on all ranks.",
+    ),
+    "optimizer_state": (
+        "DDP copies the weights to all ranks, but not the optimizer's state.",
+        "Load the optimizer's state on every rank, and not on rank 0 alone.",
+    ),
+}
+
 
 @finding("unsynced-gradients", "buckets", "critical", needs=("audit",), since=2, page="sync.md")
 def unsynced_gradients(analysis: Analysis) -> Advice | None:
@@ -68,7 +80,11 @@ def unsynced_gradients(analysis: Analysis) -> Advice | None:
     if sync.status != "diverging":
         return None
     cause, fix = _ADVICE[sync.cause]
+    if sync.cause == "weights" and sync.parting:
+        cause, fix = _PARTED_FIRST.get(sync.parting.first, (cause, fix))
     sentences = ["The ranks train different models, although the loss may still fall.", _which(sync), cause]
+    if sync.parting:
+        sentences.insert(1, describe_parting(sync.parting))
     if sync.proven and sync.cause != "weights":
         sentences.append("The recorder confirms that the ranks' weights differ.")
     elif not sync.proven:
@@ -77,12 +93,19 @@ def unsynced_gradients(analysis: Analysis) -> Advice | None:
         severity="critical",
         ranks=sync.ranks,
         title=_title(sync),
-        detail=" ".join(sentences),
+        detail=" ".join(filter(None, sentences)),
         fix=fix,
+        view="history" if sync.cause == "weights" and sync.parting else None,
     )
 
 
 def _title(sync: Sync) -> str:
+    if sync.parting and not sync.parameter_count:
+        return (
+            f"The ranks drift apart after step {max(sync.parting.step - 1, 0):,}"
+            if sync.parting.first != "weights"
+            else f"The ranks have drifted apart by step {sync.parting.step:,}"
+        )
     size_bytes = total_if_known(parameter.bytes for parameter in sync.parameters)
     which = counted(sync.parameter_count or 0, "parameter") + (f" ({format_bytes(size_bytes)})" if size_bytes else "")
     return f"The ranks drift apart in {which}"
@@ -90,7 +113,7 @@ def _title(sync: Sync) -> str:
 
 def _which(sync: Sync) -> str:
     if not sync.parameters:
-        return "To see which parameters they are, profile with `record_shapes=True`."
+        return "" if sync.parting else "To see which parameters they are, profile with `record_shapes=True`."
     largest = sorted(sync.parameters, key=lambda parameter: -(parameter.bytes or 0))
     names = [parameter_label(parameter) for parameter in largest[:_NAMED]]
     if len(largest) > _NAMED:

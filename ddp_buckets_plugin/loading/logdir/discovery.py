@@ -18,6 +18,7 @@ from ddp_buckets_plugin.loading.logdir import storage
 from ddp_buckets_plugin.loading.logdir.files import Logdir, RunFiles, StoredFile, natural_order
 from ddp_buckets_plugin.loading.logdir.outline import Outline, peek_outline, rank_in_name
 from ddp_buckets_plugin.loading.logdir.readers import (
+    HISTORIES,
     OTHER,
     READERS,
     TRACES,
@@ -141,8 +142,9 @@ def _run_files(logdir: Logdir, folder: str, files: Sequence[StoredFile], kinds: 
         return tuple(replace(file, name=file.name.removeprefix(f"{folder}/"), kind=kind) for file in chosen)
 
     traces = of_kind(TRACES.name)
-    side_files = tuple(file for reader in READERS if reader is not TRACES for file in of_kind(reader.name))
-    first = (traces or side_files)[0]
+    histories = of_kind(HISTORIES.name)
+    side_files = tuple(file for reader in READERS if reader not in (TRACES, HISTORIES) for file in of_kind(reader.name))
+    first = (traces or side_files or histories)[0]
     location = first.location
     for _ in first.name.split("/"):
         location = storage.parent(location)
@@ -151,8 +153,10 @@ def _run_files(logdir: Logdir, folder: str, files: Sequence[StoredFile], kinds: 
         location=location,
         traces=traces,
         side_files=side_files,
+        histories=histories,
         unfinished=tuple(file.name for file in of_kind(UNFINISHED)),
-        tentative=not traces and all(r.may_make_run or not r.makes_run for r in map(reader_of, side_files)),
+        tentative=not (traces or histories)
+        and all(r.may_make_run or not r.makes_run for r in map(reader_of, side_files)),
     )
 
 

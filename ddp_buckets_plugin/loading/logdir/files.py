@@ -28,6 +28,7 @@ class RunFiles(Struct, frozen=True, kw_only=True):
     #: Files that look like traces. Only reading them tells for sure.
     traces: tuple[StoredFile, ...]
     side_files: tuple[StoredFile, ...] = ()
+    histories: tuple[StoredFile, ...] = ()
     #: Traces that the profiler has not yet given their final name.
     unfinished: tuple[str, ...] = ()
     #: Whether it has only logs, of which most turn out to make no run.

@@ -16,6 +16,7 @@ from ddp_buckets_plugin.loading.logdir import storage
 from ddp_buckets_plugin.loading.logdir.files import StoredFile
 from ddp_buckets_plugin.loading.logdir.outline import Outline, outline_of, rank_in_name
 from ddp_buckets_plugin.model.crash import JobLog, NcclLog, OomMessage, SkippedOutput, Snapshot
+from ddp_buckets_plugin.model.history_format import SIGNATURE
 from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.run import Limits
 from ddp_buckets_plugin.model.side_files import Capture, LinkTest
@@ -49,7 +50,8 @@ class Reader(Struct, frozen=True, kw_only=True):
     #: From a file's name and its first bytes.
     recognises: Callable[[str, bytes], bool]
     #: Gives None for a file that turns out to be something else, and may raise InputError for one that is unusable.
-    read: Callable[[BinaryIO, str, Limits], Contents | Problem | None]
+    #: A history has none, since it grows and is read from where it was left.
+    read: Callable[[BinaryIO, str, Limits], Contents | Problem | None] | None
     #: The type of the items. Those of a trace are ``RankSummary``, which needs numpy.
     holds: object = None
     #: The largest file. None for a reader that streams, and keeps to its limits itself.
@@ -109,8 +111,12 @@ def _link_test_lines(stream: BinaryIO, limits: Limits) -> bytes | None:
 
 
 TRACES = Reader(name="trace", recognises=may_be_trace, read=_read_trace, limit_bytes=None, makes_run=True)
+HISTORIES = Reader(
+    name="history", recognises=lambda _, head: head.startswith(SIGNATURE), read=None, limit_bytes=None, makes_run=True
+)
 #: A file goes to the first that recognises it.
 READERS = (
+    HISTORIES,
     TRACES,
     Reader(
         name="capture",

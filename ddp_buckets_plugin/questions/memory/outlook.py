@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from ddp_buckets_plugin.model.limits import LEAST_GROWTH_BYTES
 from ddp_buckets_plugin.questions.memory.out_of_memory import is_much_unused
 from ddp_buckets_plugin.rank.memory.usage import Usage, recorded_gpu
 from ddp_buckets_plugin.schema.memory import (
@@ -10,8 +11,6 @@ from ddp_buckets_plugin.schema.memory import (
     RankMemory,
 )
 
-#: Below this it takes over a hundred thousand steps to lose 8 GiB. A list of losses stays far below it.
-_LEAST_GROWTH_BYTES = 64 << 10
 #: An allocator retries only when the card is nearly full. Below this, it was `empty_cache` that gave memory back.
 _FULL_SHARE = 0.8
 #: The record counts retries since the start, when cuDNN's search for a plan causes a few.
@@ -21,14 +20,14 @@ _START_UP_RETRIES = 5
 def find_growth(usages: Mapping[int, Usage], ranks: Mapping[int, RankMemory]) -> MemoryGrowth | None:
     found = {rank: usage.peak.growth for rank, usage in usages.items() if usage.peak and usage.peak.growth}
     rank = max(found, key=lambda rank: found[rank].bytes_per_step, default=None)
-    if rank is None or found[rank].bytes_per_step < _LEAST_GROWTH_BYTES:
+    if rank is None or found[rank].bytes_per_step < LEAST_GROWTH_BYTES:
         return None
     growth, memory = found[rank], ranks[rank]
     needed_bytes = (memory.total_bytes or 0) - memory.bytes_of("cache")
     steps_left = memory.capacity_bytes and max(memory.capacity_bytes - needed_bytes, 0) // growth.bytes_per_step
     return MemoryGrowth(
         rank=rank,
-        ranks=tuple(rank for rank, own in found.items() if own.bytes_per_step >= _LEAST_GROWTH_BYTES),
+        ranks=tuple(rank for rank, own in found.items() if own.bytes_per_step >= LEAST_GROWTH_BYTES),
         bytes_per_step=growth.bytes_per_step,
         steps=growth.steps,
         source=growth.source,

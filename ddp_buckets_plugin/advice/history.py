@@ -1,0 +1,31 @@
+"""The history in a sentence or two."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from ddp_buckets_plugin.model.limits import SMALL_SHARE
+from ddp_buckets_plugin.model.units import counted, format_time, listed
+from ddp_buckets_plugin.questions.facts import Facts
+from ddp_buckets_plugin.schema.findings import Finding
+from ddp_buckets_plugin.schema.history import STALL_NAMES, History
+
+
+def describe_history(facts: Facts, findings: Sequence[Finding]) -> History | None:
+    if (history := facts.history) is None:
+        return None
+    steps = f"steps {history.first_step:,} to {history.last_step:,}"
+    own = (one.title for one in findings if one.view == "history" or (one.id == "memory-growth" and history.on_gpu))
+    calm = (
+        f"No lasting change shows in {steps}" if history.pace else f"The history has {steps}, too few to show a change"
+    )
+    sentences = [f"It covers {steps} of {counted(history.rank_count, 'rank')}."]
+    if step_us := history.mean_step_us:
+        clock = " by the GPU's clock" if history.on_gpu else ""
+        sentences.append(f"Outside the profiled windows, the mean step takes {format_time(step_us)}{clock}.")
+        notable = (one for one in history.stalls if one.cost_us >= SMALL_SHARE * step_us)
+        if shares := [f"{one.cost_us / step_us:.0%} to {STALL_NAMES[one.kind]}" for one in notable]:
+            sentences.append(f"Of that, the job loses {listed(shares)}.")
+    if history.allocator_retries:
+        sentences.append(f"The allocator had to free its cache and retry {counted(history.allocator_retries, 'time')}.")
+    return replace(history, summary=f"{next(own, calm)}.", detail=" ".join(sentences))

@@ -1,0 +1,1 @@
+"""What the history shows of the whole job."""

@@ -1,0 +1,151 @@
+"""The ranks' fingerprints, set against each other: what must be equal among replicas, and what must not."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from ddp_buckets_plugin.job.evidence import Evidence
+from ddp_buckets_plugin.job.history import JobHistory
+from ddp_buckets_plugin.model.history import Series
+from ddp_buckets_plugin.model.history_format import SUBJECT_SHIFT, Value
+from ddp_buckets_plugin.model.limits import MOST, STEPS_TO_RULE_OUT_CHANCE
+from ddp_buckets_plugin.model.trace import Numbers
+from ddp_buckets_plugin.schema.history import Difference
+from ddp_buckets_plugin.schema.sync import Parting, Sync
+
+#: Under these the ranks' weights may differ between two averages.
+_LOCAL_UPDATES = ("averaged", "local_sgd", "unnamed_hook")
+_SUBJECTS = 1 << 24
+
+
+class _Comparison(NamedTuple):
+    #: The ranks that ever differ from the first of their group.
+    ranks: list[int]
+    #: The steps, or the steps and subjects, in which any two ranks were compared, and those in which any differed.
+    compared: Numbers
+    differing: Numbers
+
+
+def _compare(series: Mapping[int, Series], groups: Iterable[Sequence[int]]) -> _Comparison:
+    ranks, compared, differing = [], set[int](), set[int]()
+    for group in groups:
+        first, *others = [rank for rank in group if rank in series] or [-1]
+        for rank in others:
+            steps, ours, theirs = np.intersect1d(series[first].steps, series[rank].steps, return_indices=True)
+            differs = series[first].values[ours] != series[rank].values[theirs]
+            compared.update(steps.tolist())
+            differing.update(steps[differs].tolist())
+            ranks += [rank] if differs.any() else []
+    return _Comparison(sorted(ranks), np.array(sorted(compared), np.int64), np.array(sorted(differing), np.int64))
+
+
+def follow_sync(job: JobHistory, evidence: Evidence, sync: Sync) -> Sync:
+    """Carry the window's status on over the whole job.
+
+    DDP says which ranks and weights are replicas. Without it, the window must have compared all weights on all ranks.
+    """
+    are_replicas = job.has_ddp or (sync.proven and not sync.ignored and not evidence.split.has_model_axis)
+    if not are_replicas or sync.reason in _LOCAL_UPDATES:
+        return sync
+    weights = _compare(job.series(Value.WEIGHTS), job.replica_groups())
+    if len(weights.compared):
+        sync = replace(sync, checked_step=int(weights.compared[-1]))
+    if not weights.ranks:
+        return sync
+    parting = _parting(job, evidence, weights)
+    if sync.status == "diverging":
+        return replace(sync, parting=parting)
+    return Sync(
+        status="diverging",
+        cause="weights",
+        ranks=tuple(weights.ranks),
+        proven=True,
+        steps=sync.steps,
+        parting=parting,
+        checked_step=sync.checked_step,
+    )
+
+
+def _parting(job: JobHistory, evidence: Evidence, weights: _Comparison) -> Parting:
+    step = int(weights.differing[0])
+    equal = weights.compared[weights.compared < step]
+    parting = Parting(
+        first="weights", step=step, weights_step=step, last_equal_step=int(equal[-1]) if len(equal) else None
+    )
+    series = job.series(Value.RATES)
+    rates = _compare(series, job.replica_groups())
+    if rates.ranks:
+        # A sudden change is noted at once, and so only by the ranks that have it.
+        since = rates.compared[rates.compared < rates.differing[0]].max(initial=-1)
+        noted = np.concatenate([own.steps for own in series.values()])
+        if (rates_step := int(noted[noted > since].min())) < step:
+            return replace(parting, first="learning_rates", step=rates_step)
+    state = _compare(job.series(Value.OPTIMIZER_STATE), job.replica_groups())
+    is_sharded = evidence.strategy is not None and evidence.strategy.id == "zero_redundancy"
+    if state.ranks and state.differing[0] < step and not is_sharded:
+        return replace(parting, first="optimizer_state", step=int(state.differing[0]))
+    return parting
+
+
+def find_unsynced_buffers(job: JobHistory) -> Difference | None:
+    series = {
+        rank: Series(own.steps * _SUBJECTS + (own.values >> SUBJECT_SHIFT), own.values)
+        for rank, own in job.series(Value.BUFFER).items()
+    }
+    found = _compare(series, job.replica_groups())
+    # A buffer that is filled once, from each rank's first batch, is the same everywhere after DDP's next broadcast.
+    subjects, counts = np.unique(found.differing % _SUBJECTS, return_counts=True)
+    if not len(subjects := subjects[counts > 1]):
+        return None
+    names = {subject: name for process in job.processes for subject, name in process.buffers.items()}
+    return Difference(
+        ranks=tuple(found.ranks),
+        first_step=int(found.differing[np.isin(found.differing % _SUBJECTS, subjects)][0] // _SUBJECTS),
+        names=tuple(sorted(names.get(str(subject), "?") for subject in subjects)),
+    )
+
+
+def find_local_clipping(job: JobHistory, evidence: Evidence) -> Difference | None:
+    if evidence.strategy is None or evidence.strategy.id != "fsdp" or evidence.split.has_model_axis:
+        return None
+    found = _compare(job.series(Value.CLIPPED_NORM), [job.ranks])
+    return Difference(ranks=tuple(job.ranks), first_step=int(found.differing[0])) if found.ranks else None
+
+
+def find_same_data(job: JobHistory, evidence: Evidence) -> Difference | None:
+    """The ranks that hold parts of one model share a batch by design, and so may those that exchange activations."""
+    split, series = evidence.split, job.series(Value.BATCH)
+    groups, most_alike = job.replica_groups(), 1
+    if not (job.has_ddp and (split.has_model_axis or not evidence.run.ranks) and len(groups) > 1):
+        is_unclear = any(own.axes.exchanges for own in evidence.run.ranks.values()) and not split.has_model_axis
+        if is_unclear or (evidence.run.ranks and split.pipeline != 1) or not (job.has_ddp or split.data):
+            return None
+        most_alike = split.tensor or 1
+    ranks, first_step = [], job.last_step
+    for group in groups:
+        present = [rank for rank in group if rank in series]
+        steps = reduce(np.intersect1d, [series[rank].steps for rank in present]) if present else np.zeros(0, np.int64)
+        alike = defaultdict(list)
+        for rank in present:
+            alike[tuple(series[rank].values[series[rank].steps.searchsorted(steps)].tolist())].append(rank)
+        for batches, sharing in alike.items():
+            # A benchmark that reuses one made-up batch has no data to share out.
+            if len(sharing) > most_alike and len(set(batches)) >= STEPS_TO_RULE_OUT_CHANCE:
+                ranks, first_step = ranks + sharing, min(first_step, int(steps[0]))
+    return Difference(ranks=tuple(sorted(ranks)), first_step=first_step) if ranks else None
+
+
+def find_repeated_epoch(job: JobHistory) -> Difference | None:
+    """An order is noted in the second step of its epoch."""
+    found = {}
+    for rank, orders in job.series(Value.ORDER).items():
+        repeats = orders.values[1:] == orders.values[:-1]
+        if len(repeats) and repeats.mean() >= MOST:
+            found[rank] = int(orders.steps[1:][repeats][0]) - 1
+    if len(found) < MOST * len(job.ranks):
+        return None
+    return Difference(ranks=tuple(found), first_step=min(found.values()))

@@ -1,0 +1,160 @@
+"""Time over the whole job. The window's rules judge its late ranks and its stalls, through the same step table."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import get_args
+
+import numpy as np
+
+from ddp_buckets_plugin.job.history import JobHistory
+from ddp_buckets_plugin.model.causes import PHASES
+from ddp_buckets_plugin.model.history_format import Part, Value
+from ddp_buckets_plugin.model.limits import DOMINANT_SHARE, LARGE_SHARE, STALL_SHARE, TIME_SLICE_US
+from ddp_buckets_plugin.model.statistics import noise_of
+from ddp_buckets_plugin.model.trace import Flags, Numbers, Times
+from ddp_buckets_plugin.questions.time.delays import Delays, SteadyDelay
+from ddp_buckets_plugin.rank.history import Sum
+from ddp_buckets_plugin.schema.history import HISTORY_PARTS, HistoryPace, LateRank, Slowdown, Stall, StallKind
+
+#: The job is cut into up to this many periods, each of at least as many stretches. Neighbouring steps are alike, so
+#: noise and change are judged between periods.
+_PERIODS = 8
+
+
+def mean_step_us(job: JobHistory, rows: Numbers) -> float:
+    sums = job.sums[:, rows].sum(axis=(0, 1))
+    return float((sums[: len(Part)].sum() + sums[Sum.SLOW_US]) / (sums[Sum.USUAL_STEPS] + sums[Sum.SLOW_STEPS]))
+
+
+def usual_parts_us(job: JobHistory) -> Times:
+    """Return the mean rank's usual step for each timed stretch, in the order of ``HISTORY_PARTS`` up to waiting."""
+    time_us = job.with_waiting(job.parts_us).mean(axis=0)
+    return np.column_stack((time_us[:, : len(Part)], time_us[:, len(Part) :].sum(axis=1)))
+
+
+def measure_pace(job: JobHistory) -> HistoryPace | None:
+    rows = job.timed[_untouched(job)]
+    if len(rows) < 2 * _PERIODS:
+        return None
+    sums = job.sums[:, rows].mean(axis=0)
+    usual_us, steps = sums[:, : len(Part)].sum(axis=1), sums[:, Sum.USUAL_STEPS]
+    periods = np.array_split(np.arange(len(rows)), _PERIODS)
+    slow_steps = float(sums[:, Sum.SLOW_STEPS].sum())
+    return HistoryPace(
+        steps=round(float(steps.sum()) + slow_steps),
+        mean_us=mean_step_us(job, rows),
+        usual_us=float(usual_us.sum() / steps.sum()),
+        noise_us=noise_of([float(usual_us[period].sum() / steps[period].sum()) for period in periods]),
+        slow_steps=round(slow_steps),
+    )
+
+
+def find_stalls(job: JobHistory) -> tuple[Stall, ...]:
+    return tuple(sorted(_stalls(job), key=lambda stall: -stall.cost_us)) if len(job.timed) else ()
+
+
+def _stalls(job: JobHistory) -> Iterator[Stall]:
+    """Each kind is judged on a table of three usual steps and its mean stall."""
+    steps = job.sums[:, :, [Sum.USUAL_STEPS, Sum.SLOW_STEPS]].sum(axis=(1, 2)).max()
+    for kind in get_args(StallKind):
+        found = [own.stalls.get(kind) for own in job.histories]
+        if (most := max(filter(None, found), key=lambda one: one.excess_us.sum(), default=None)) is None:
+            continue
+        excess_us = np.array([one.excess_us if one else np.zeros(len(Part)) for one in found]) / most.count
+        excess_us[:, Part.REDUCTION] = excess_us.sum(axis=1).max() - excess_us.sum(axis=1)
+        parts_us = np.repeat(np.median(job.parts_us, axis=1, keepdims=True), 4, axis=1)
+        parts_us[:, 1] += excess_us
+        if delay := Delays(job.table(parts_us), job.on_gpu).stall:
+            yield Stall(
+                kind=kind,
+                ranks=tuple(sorted(delay.ranks)),
+                count=most.count,
+                first_steps=tuple(most.first_steps),
+                length_us=delay.excess.us,
+                in_loader=delay.excess.key.cause == "input",
+                cost_us=float(delay.excess.us * most.count / steps),
+            )
+
+
+def find_late_rank(job: JobHistory) -> LateRank | None:
+    """Take the rank that is late in most periods, from the first of them to the last."""
+    count = len(job.timed)
+    if len(job.ranks) < 2 or count < _PERIODS:
+        return None
+    periods = np.array_split(np.arange(count), min(count // _PERIODS, _PERIODS))
+    worst = [delay.ranks[0] if (delay := _steady_delay(job, period)) else None for period in periods]
+    if not (counts := Counter(rank for rank in worst if rank is not None)):
+        return None
+    ((rank, _),) = counts.most_common(1)
+    struck = np.concatenate([period for period, late in zip(periods, worst, strict=True) if late == rank])
+    own_us = job.with_waiting(job.parts_us)[:, :, : len(Part)].sum(axis=2)
+    excess_us = own_us[job.ranks.index(rank)] - np.quantile(own_us, 0.25, axis=0, method="lower")
+    span = _highest_run(excess_us - np.median(excess_us[struck]) / 2)
+    if len(span) < _PERIODS or not (delay := _steady_delay(job, span)):
+        return None
+    return LateRank(
+        ranks=tuple(delay.ranks),
+        first_step=job.first_step if span[0] == 0 else int(job.timed[span[0]]) * job.span,
+        last_step=job.last_step if span[-1] == count - 1 else int(job.timed[span[-1]] + 1) * job.span - 1,
+        late_us=delay.late_us[0],
+        phase=PHASES[delay.phases[0]],
+        in_loader=delay.excess.key.cause == "input",
+        cost_us=min(delay.gain.gain_us, delay.late_us[0]),
+        step_us=float(job.parts_us[:, span].sum(axis=2).mean()),
+    )
+
+
+def _steady_delay(job: JobHistory, at: Numbers) -> SteadyDelay | None:
+    """Many stretches are averaged in groups, which keeps the table small for thousands of ranks."""
+    groups = np.array_split(at, min(len(at), 2 * _PERIODS))
+    parts_us = np.stack([job.parts_us[:, group].mean(axis=1) for group in groups], axis=1)
+    return Delays(job.table(parts_us, job.core_wait_us(job.timed[at])), job.on_gpu).steady
+
+
+def _highest_run(values: Times) -> Numbers:
+    """Return the consecutive positions whose values have the highest sum."""
+    sums = np.concatenate(([0.0], values.cumsum()))
+    end = int((sums - np.minimum.accumulate(sums)).argmax())
+    return np.arange(int(sums[: end + 1].argmin()), end)
+
+
+def find_slowdown(job: JobHistory, late: LateRank | None) -> Slowdown | None:
+    """Set the usual step of the last period against that of the first."""
+    at = np.flatnonzero(_untouched(job))
+    if len(at) < 3 * _PERIODS:
+        return None
+    parts_us, length = usual_parts_us(job)[at], max(len(at) // (2 * _PERIODS), _PERIODS)
+    step_us, ends = parts_us.sum(axis=1), (slice(length), slice(-length, None))
+    from_us, to_us = (float(np.median(step_us[end])) for end in ends)
+    first, last = (job.timed[at[end]] for end in ends)
+
+    # More input in each step, a rank that has become late and a busier machine all explain a longer step.
+    explained_us = from_us * max(_elements(job, last) / _elements(job, first) - 1, 0.0)
+    if late and late.first_step > first[-1] * job.span and late.last_step >= last[0] * job.span:
+        explained_us += late.cost_us
+    least_us = DOMINANT_SHARE * from_us
+    if not job.on_gpu:
+        # Each rank stands still while any other waits for a core.
+        explained_us += max(float(np.nansum(job.core_wait_us(last) - job.core_wait_us(first))), 0.0)
+        least_us = max(STALL_SHARE * from_us, TIME_SLICE_US)
+    if float(np.quantile(step_us[ends[1]], 0.25)) - from_us - explained_us < least_us:
+        return None
+    began = _highest_run(step_us - from_us - LARGE_SHARE * (to_us - from_us))[0]
+    growth_us = np.median(parts_us[ends[1]], axis=0) - np.median(parts_us[ends[0]], axis=0)
+    return Slowdown(
+        first_step=int(job.timed[at[began]]) * job.span,
+        from_us=from_us,
+        to_us=to_us,
+        part=list(HISTORY_PARTS)[int(growth_us.argmax())],
+    )
+
+
+def _untouched(job: JobHistory) -> Flags:
+    return np.asarray(job.sums[:, job.timed, Sum.SLOWED_STEPS].sum(axis=0) == 0)
+
+
+def _elements(job: JobHistory, rows: Numbers) -> float:
+    """Return the elements of a step's input around these stretches, or 1 where they were not counted."""
+    steps = np.arange(rows[0], rows[-1] + 1) * job.span
+    counts = [np.interp(steps, own.steps, own.values).mean() for own in job.series(Value.ELEMENTS).values()]
+    return float(np.mean(counts or [1.0])) or 1.0

@@ -15,6 +15,7 @@ from msgspec import inspect as types
 from ddp_buckets_plugin import schema
 from ddp_buckets_plugin.schema.communication import CAUSE_NAMES
 from ddp_buckets_plugin.schema.figures import STRATEGY_NAMES, Figures
+from ddp_buckets_plugin.schema.history import HISTORY_PARTS
 from ddp_buckets_plugin.server.wording import FLAG_WORDS
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -93,6 +94,7 @@ def generate() -> str:
         for name, table in (
             ("STRATEGY_NAMES", STRATEGY_NAMES),
             ("CAUSE_NAMES", CAUSE_NAMES),
+            ("HISTORY_PARTS", HISTORY_PARTS),
             ("FLAG_WORDS", FLAG_WORDS),
             ("GLOSSARY", read_glossary()),
         )

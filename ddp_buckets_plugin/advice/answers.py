@@ -6,9 +6,11 @@ from functools import partial
 from typing import TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ddp_buckets_plugin.advice.causes import describe_gain, gain_sentence
 from ddp_buckets_plugin.advice.evidence import damaged_files, lacks
+from ddp_buckets_plugin.advice.findings.history import WRONG_TRAINING
 from ddp_buckets_plugin.advice.layout import describe_layout
 from ddp_buckets_plugin.advice.memory.account import describe_memory
 from ddp_buckets_plugin.advice.sync import describe_sync
@@ -19,7 +21,7 @@ from ddp_buckets_plugin.model.units import format_bytes, format_time, listed, na
 from ddp_buckets_plugin.questions.facts import Facts
 from ddp_buckets_plugin.schema.answers import Answer
 from ddp_buckets_plugin.schema.communication import CAUSE_NAMES
-from ddp_buckets_plugin.schema.findings import Change, Finding, at_least
+from ddp_buckets_plugin.schema.findings import Change, Finding, View, at_least
 from ddp_buckets_plugin.schema.memory import CATEGORY_WORDS, MemoryCategory, MemoryPart
 
 _MOST_LISTED = 3
@@ -32,6 +34,12 @@ _ACTIONS = {
     "out-of-memory": "Make the job fit its memory",
     "extra-context": "Remove the extra CUDA contexts",
     "memory-growth": "Stop the memory from growing",
+    "host-memory-growth": "Stop the host's memory from growing",
+    "slowing-down": "Find what makes the steps longer",
+    "same-data": "Give each rank its own data",
+    "repeated-epoch": "Shuffle anew in each epoch",
+    "unsynced-buffers": "Update the buffers alike on all ranks",
+    "local-clipping": "Clip by the norm of the whole model",
     "pipeline-bubble": "Run more micro-batches",
     "exposed-communication": "Shorten the exposed communication",
 }
@@ -54,6 +62,11 @@ def choose_lead(facts: Facts, findings: Sequence[Finding], changes: Sequence[Cha
     """Take a wrong or failing job, then the largest gain if it is worth more than a note, then any other warning."""
     if findings and findings[0].severity == "critical" and not findings[0].change:
         return Lead(findings[0])
+    if wrong := next((one for one in findings if one.id in WRONG_TRAINING), None):
+        return Lead(wrong)
+    slowing = next((one for one in findings if one.id == "slowing-down"), None)
+    if slowing and all(change.gain_us < (slowing.cost_us_per_step or 0) for change in changes):
+        return Lead(slowing)
     if changes:
         warns = any(one.change and at_least(one, "warning") for one in findings)
         if warns or (changes[0].certainty == "likely" and facts.share_of_step(changes[0].gain_us) >= LARGE_SHARE):
@@ -82,11 +95,24 @@ def write_verdict(facts: Facts, lead: Lead) -> str:
 def answer_all(facts: Facts, lead: Lead, changes: Sequence[Change]) -> tuple[Answer, ...]:
     if not (facts.traced or facts.is_untraced):
         return ()
-    return _correct(facts), _time(facts), _memory(facts), _change(facts, lead, changes)
+    answers = _correct(facts, lead), _time(facts), _memory(facts), _change(facts, lead, changes)
+    return tuple(replace(answer, steps=_steps_behind(facts, answer)) for answer in answers)
 
 
-def _correct(facts: Facts) -> Answer:
-    answer = partial(Answer, question="correct", detail=describe_sync(facts).summary, view="buckets")
+def _steps_behind(facts: Facts, answer: Answer) -> tuple[int, int] | None:
+    if facts.history and answer.view == "history":
+        return facts.history.first_step, facts.history.last_step
+    numbers = facts.table.steps if facts.table and answer.question == "time" else [step.number for step in facts.steps]
+    if answer.question == "correct" and facts.history and facts.sync.checked_step is not None:
+        numbers = [*numbers, facts.history.first_step, facts.sync.checked_step]
+    return (min(numbers), max(numbers)) if numbers and answer.mark != "unknown" else None
+
+
+def _correct(facts: Facts, lead: Lead) -> Answer:
+    view: View = "history" if facts.sync.parting and facts.sync.cause == "weights" else "buckets"
+    answer = partial(Answer, question="correct", detail=describe_sync(facts).summary, view=view)
+    if (wrong := lead.finding) and wrong.id in WRONG_TRAINING:
+        return answer(title=wrong.title, detail=wrong.detail, mark="warning", view=wrong.view, finding=wrong.id)
     if facts.sync.status == "unknown":
         return answer(title=_NOT_KNOWN, mark="unknown")
     if facts.sync.status == "diverging":

@@ -42,6 +42,9 @@ class JobHistory:
         #: The stretches in which every rank has a usual step, and the parts of their mean one.
         self.timed: Numbers = np.flatnonzero((self.sums[:, :, Sum.USUAL_STEPS] > 0).all(axis=0))
         self.parts_us = self.sums[:, self.timed, : len(Part)] / self.sums[:, self.timed, Sum.USUAL_STEPS, None]
+        #: The same in the columns of the step table, and without all transfer and waiting.
+        self.time_us = self._with_waiting(self.parts_us)
+        self.own_us: Times = self.time_us[:, :, : len(Part)].sum(axis=2) - self.time_us[:, :, Part.REDUCTION]
 
     def levels(self, kind: Value) -> Amounts:
         """See ``RankHistory.levels``."""
@@ -68,7 +71,7 @@ class JobHistory:
         )
         return np.asarray(total_us / np.where(steps > 0, steps, np.nan))
 
-    def with_waiting(self, parts_us: Times) -> Times:
+    def _with_waiting(self, parts_us: Times) -> Times:
         """Split each part into a rank's own time and its waiting, which gives the columns of the step table.
 
         The ranks set out together: under DDP from the end of the backward pass, and else from the update. A rank that
@@ -86,7 +89,7 @@ class JobHistory:
 
     def table(self, parts_us: Times, core_wait_us: Times | None = None) -> StepTable:
         """Take each stretch of ``parts_us`` for one step."""
-        time_us, numbers = self.with_waiting(parts_us), list(range(parts_us.shape[1]))
+        time_us, numbers = self._with_waiting(parts_us), list(range(parts_us.shape[1]))
         ones, unknown = np.ones(len(numbers)), np.full(len(numbers), np.nan)
         shares = None if core_wait_us is None else core_wait_us / parts_us.sum(axis=2).mean()
         ranks = {

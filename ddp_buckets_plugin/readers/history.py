@@ -48,7 +48,7 @@ def read_words(data: bytes, file: str, position: Position) -> tuple[HistoryWords
     numbers = np.arange(len(step_words)) + np.repeat(firsts - starts[:-1], np.diff(starts))
 
     owners = np.concatenate(([position.next_step - 1], numbers))[steps_before]
-    series = {
+    series: dict[Value, Series] = {
         kind: Series(owners[chosen], values[chosen])
         for kind in Value
         if kind not in (Value.STEP, Value.TEXT) and (chosen := (kinds == kind) & (owners >= 0)).any()

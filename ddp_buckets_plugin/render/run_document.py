@@ -48,6 +48,8 @@ def run_document(run: RunReport) -> Document:
     if run.summary.sync and run.sync.status != "diverging":
         tag = Cell("In sync:", "good") if run.sync.status == "synced" else Cell("Sync not checked:", "warning")
         opening.append(Item(Sentence(run.sync.summary), tag))
+    if run.history:
+        opening.append(Item(Sentence(f"{run.history.summary} {run.history.detail}"), Cell("History:", "strong")))
     if run.simulated:
         opening.insert(0, Item(Sentence(run.simulated), Cell("Simulated:", "warning")))
     return Document(

@@ -63,8 +63,8 @@ def compare_throughput(base: RunReport, run: RunReport, same_model: bool) -> Thr
     # Two windows of one job share their history. And it does not count a step's work, so that must not vary.
     is_one_job = base.history and run.history and base.history.started_s == run.history.started_s
     if len(paces) == 2 and paces[0] and paces[1] and not is_one_job and all(len(set(own.values())) < 2 for own in work):
-        speeds = (_speed_in_history(*each) for each in zip((base, run), (paces[0], paces[1]), work, strict=True))
-        return Throughput(measure, *speeds, is_unprofiled=True)
+        before, after = _speed_in_history(base, paces[0], work[0]), _speed_in_history(run, paces[1], work[1])
+        return Throughput(measure, before, after, is_unprofiled=True)
     return Throughput(measure, _speed(base, work[0]), _speed(run, work[1]))
 
 

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from ddp_buckets_plugin.model.causes import StepPhase
 
+Chart = Literal["time", "ranks", "memory", "host", "rates"]
 StallKind = Literal["evaluation", "epoch_start", "pause"]
 STALL_NAMES: dict[StallKind, str] = {
     "evaluation": "evaluations",
@@ -113,6 +114,14 @@ class Difference(Struct, frozen=True, kw_only=True):
     names: tuple[str, ...] = ()
 
 
+class HistoryMark(Struct, frozen=True, kw_only=True):
+    """Where a finding begins."""
+
+    step: int
+    finding: str
+    chart: Chart
+
+
 class History(Struct, frozen=True, kw_only=True):
     #: When the job began to train, in seconds since 1970. It tells whether two reports are of one job.
     started_s: float
@@ -139,6 +148,7 @@ class History(Struct, frozen=True, kw_only=True):
     same_data: Difference | None = None
     repeated_epoch: Difference | None = None
     local_clipping: Difference | None = None
+    marks: tuple[HistoryMark, ...] = ()
     #: What it covers and what changed in it, as sentences.
     summary: str = ""
     detail: str = ""

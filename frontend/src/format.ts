@@ -62,6 +62,9 @@ export const formatPercent = (percent: number): string => `${fixed(percent, 1)}%
 export const formatShare = (percent: number): string =>
   percent > 0 && percent < 0.05 ? "< 0.1%" : formatPercent(percent);
 
+export const formatSteps = (first: number, last: number): string =>
+  first === last ? `step ${formatCount(first)}` : `steps ${formatCount(first)}–${formatCount(last)}`;
+
 export const formatShape = (shape: number[]): string => (shape.length ? shape.join(" × ") : "scalar");
 
 export function signed(value: number, format: (value: number) => string): string {

@@ -2,6 +2,7 @@
 
 export const STRATEGY_NAMES: Partial<Record<string, string>> = {"ddp": "DDP", "manual": "by hand", "zero_redundancy": "ZeroRedundancyOptimizer", "fsdp": "FSDP", "fsdp2": "FSDP2", "deepspeed": "DeepSpeed", "megatron": "Megatron-Core", "data_parallel": "nn.DataParallel", "none": "no DDP"};
 export const CAUSE_NAMES: Partial<Record<string, string>> = {"compute": "compute", "transfer": "transfer", "waiting": "waiting for other ranks", "input": "DataLoader", "launch": "kernel launches", "host_sync": "synchronisation", "copy": "blocking copies", "allocator": "allocator", "gc": "garbage collection", "compile": "compilation", "host": "host work", "unknown": "unknown"};
+export const HISTORY_PARTS: Partial<Record<string, string>> = {"host": "between steps", "input": "waiting for the DataLoader", "forward": "forward pass", "backward": "backward pass", "transfer": "exposed transfer", "optimizer": "optimizer", "waiting": "waiting for other ranks", "stall": "slow steps"};
 export const FLAG_WORDS: Partial<Record<string, string>> = {"--bucket-cap-mb": "the field for the cap", "--batch-size": "the field for the batch size", "--link-gbit": "the field for the link's speed", "--memory-gib": "the field for the GPU's memory", "--network-gbit": "the field for the link between hosts", "--ranks": "the field for the ranks", "--torch-version": "the torch menu", "--window": "the Profiling window menu", "--jobs": "TensorBoard's `--ddp_buckets_jobs`", "--max-trace-gib": "TensorBoard's `--ddp_buckets_max_trace_gib`", "--max-event-mib": "TensorBoard's `--ddp_buckets_max_event_mib`", "--max-nesting": "TensorBoard's `--ddp_buckets_max_nesting`", "--max-side-file-mib": "TensorBoard's `--ddp_buckets_max_side_file_mib`"};
 export const GLOSSARY: Partial<Record<string, string>> = {"allocator": "PyTorch's manager of GPU memory. It keeps freed blocks as a cache.", "bucket views": "`gradient_as_bucket_view=True`: gradients live inside the buckets, so they are stored once.", "bus bandwidth": "The speed that the network link carries, as nccl-tests counts it. Compare it with the link's rating.", "cap": "`bucket_cap_mb`. DDP closes a bucket once it holds at least this many MiB.", "collective": "A call in which several ranks exchange data, such as an all-reduce.", "comm hook": "A function that replaces DDP's all-reduce of a bucket, usually to compress it.", "cuda context": "What a process holds on each GPU that it has touched, from a few hundred MiB up.", "cuda graph": "Many kernels that are recorded once and then launched as one.", "exposed": "Communication during which nothing computes, so that it makes the step longer.", "kernel launches": "The CPU's requests to run functions on the GPU. Each takes microseconds, however small the work.", "operator": "One of PyTorch's functions, as the profiler names it. `aten::mm` is a matrix product.", "rebuild": "DDP's one regrouping of its buckets, after it has seen the order in which gradients arrive.", "recorder": "Our addition to a training job, through `ddp-buckets run` or `record`. It puts names and settings into the trace.", "reducer": "The part of DDP that fills the buckets and sends them.", "replicas": "The ranks' copies of the model. They must stay equal.", "shard": "The part of a tensor that one rank keeps under ZeRO or FSDP.", "steady step": "A step after the first iterations and the rebuild.", "mean step": "The mean of the steady steps that all ranks share, stalls included.", "window": "The steps that the profiler recorded in one go."};
 
@@ -10,7 +11,8 @@ export interface Answer {
   title: string;
   detail: string;
   mark: "critical" | "good" | "plain" | "unknown" | "warning";
-  view: "buckets" | "communication" | "memory" | "plan";
+  view: "buckets" | "communication" | "history" | "memory" | "plan";
+  steps: [number, number] | null;
   finding: string | null;
   cause: "allocator" | "compile" | "compute" | "copy" | "gc" | "host" | "host_sync" | "input" | "launch" | "transfer" | "unknown" | "waiting" | null;
 }
@@ -182,9 +184,10 @@ export interface Change {
   action: string;
   gain_us: number;
   uncertainty_us: number | null;
+  step_us: number | null;
   certainty: "at_most" | "likely";
   code: string | null;
-  view: "buckets" | "communication" | "memory" | "plan";
+  view: "buckets" | "communication" | "history" | "memory" | "plan";
 }
 
 export interface Communication {
@@ -223,6 +226,12 @@ export interface Comparison {
   base_windows: Window[];
 }
 
+export interface Difference {
+  ranks: number[];
+  first_step: number;
+  names: string[];
+}
+
 export interface ExtraContext {
   gpu: number | null;
   bytes: number | null;
@@ -240,7 +249,7 @@ export interface Finding {
   title: string;
   detail: string;
   fix: string;
-  view: "buckets" | "communication" | "memory" | "plan";
+  view: "buckets" | "communication" | "history" | "memory" | "plan";
   cost_us_per_step: number | null;
   cost_bytes: number | null;
   code: string | null;
@@ -271,6 +280,56 @@ export interface GpuProcess {
   graphics_only: boolean;
 }
 
+export interface History {
+  started_s: number;
+  first_step: number;
+  last_step: number;
+  rank_count: number;
+  on_gpu: boolean;
+  stretch_steps: number;
+  points: HistoryPoint[];
+  mean_step_us: number | null;
+  pace: HistoryPace | null;
+  allocator_retries: number;
+  stalls: Stall[];
+  late_rank: LateRank | null;
+  slowdown: Slowdown | null;
+  host_growth: HostGrowth | null;
+  unsynced_buffers: Difference | null;
+  broadcasts_buffers: boolean;
+  same_data: Difference | null;
+  repeated_epoch: Difference | null;
+  local_clipping: Difference | null;
+  marks: HistoryMark[];
+  summary: string;
+  detail: string;
+}
+
+export interface HistoryMark {
+  step: number;
+  finding: string;
+  chart: "host" | "memory" | "ranks" | "rates" | "time";
+}
+
+export interface HistoryPace {
+  steps: number;
+  mean_us: number;
+  usual_us: number;
+  noise_us: number | null;
+  slow_steps: number;
+}
+
+export interface HistoryPoint {
+  step: number;
+  parts_us: number[];
+  own_us: Range | null;
+  slowest_rank: number | null;
+  allocated_bytes: Range | null;
+  peak_bytes: number | null;
+  host_bytes: Range | null;
+  learning_rate: Range | null;
+}
+
 export interface Holdup {
   cause: "allocator" | "compile" | "compute" | "copy" | "gc" | "host" | "host_sync" | "input" | "launch" | "transfer" | "unknown" | "waiting";
   where: string | null;
@@ -279,12 +338,30 @@ export interface Holdup {
   us: number;
 }
 
+export interface HostGrowth {
+  ranks: number[];
+  first_step: number;
+  bytes_per_step: number;
+  latest_bytes: number;
+}
+
 export interface LastArriver {
   rank: number;
   last_count: number;
   late_us_per_step: number | null;
   consistent: boolean;
   phase: "backward" | "forward" | "input" | "optimizer" | null;
+}
+
+export interface LateRank {
+  ranks: number[];
+  first_step: number;
+  last_step: number;
+  late_us: number;
+  phase: "backward" | "forward" | "input" | "optimizer";
+  in_loader: boolean;
+  cost_us: number;
+  step_us: number;
 }
 
 export interface LinkFit {
@@ -336,6 +413,7 @@ export interface MemoryGrowth {
   steps: number;
   source: BlockGroup | null;
   steps_left: number | null;
+  first_step: number | null;
 }
 
 export interface MemoryLayer {
@@ -428,6 +506,13 @@ export interface Parameter {
   unused?: boolean;
 }
 
+export interface Parting {
+  first: "learning_rates" | "optimizer_state" | "weights";
+  step: number;
+  weights_step: number;
+  last_equal_step: number | null;
+}
+
 export interface PeakPart {
   category: "activations" | "before_window" | "buckets" | "cache" | "communication" | "extra_context" | "gradients" | "inputs" | "optimizer" | "other_processes" | "outside_allocator" | "parameters" | "retained" | "temporaries" | "tensors" | "unexplained";
   bytes: number;
@@ -481,6 +566,11 @@ export interface Progress {
   files_done: number;
   files_total: number;
   reading: string[];
+}
+
+export interface Range {
+  low: number;
+  high: number;
 }
 
 export interface RankMemory {
@@ -619,6 +709,7 @@ export interface RunReport {
   communication: Communication;
   memory: Memory;
   logs: Logs;
+  history: History | null;
   ranks: RankReport[];
   gpus: Gpu[];
   rules: number;
@@ -737,6 +828,13 @@ export interface SizeStats {
   transfer_us: number | null;
 }
 
+export interface Slowdown {
+  first_step: number;
+  from_us: number;
+  to_us: number;
+  part: string;
+}
+
 export interface SnapshotTotals {
   file: string;
   allocated_bytes: number;
@@ -756,6 +854,16 @@ export interface Spread {
   median: number;
   upper_quartile: number;
   maximum: number;
+}
+
+export interface Stall {
+  kind: "epoch_start" | "evaluation" | "pause";
+  ranks: number[];
+  count: number;
+  first_steps: number[];
+  length_us: number;
+  in_loader: boolean;
+  cost_us: number;
 }
 
 export interface StepInfo {
@@ -787,6 +895,8 @@ export interface Sync {
   proven: boolean;
   has_loose_gradients: boolean;
   ignored: Parameter[];
+  parting: Parting | null;
+  checked_step: number | null;
   summary: string;
 }
 

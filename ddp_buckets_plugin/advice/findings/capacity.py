@@ -137,7 +137,7 @@ def memory_growth(analysis: Analysis) -> Advice | None:
     growth = analysis.facts.memory.growth
     if growth is None:
         return None
-    left = growth.steps_left
+    left, on_gpu = growth.steps_left, analysis.facts.communication.on_gpu or growth.first_step is not None
     sentences = (
         f"Over {growth.steps:,} steps, rank {growth.rank} kept blocks from each one and never freed them.",
         None if growth.first_step is None else f"That began at about step {growth.first_step:,}.",
@@ -147,10 +147,7 @@ def memory_growth(analysis: Analysis) -> Advice | None:
     return Advice(
         severity="critical" if left is not None and left < _FEW_STEPS else "warning",
         ranks=growth.ranks,
-        title=(
-            f"{'GPU memory' if analysis.facts.communication.on_gpu or growth.first_step is not None else 'Memory'} grows by "
-            f"{format_bytes(growth.bytes_per_step)} a step"
-        ),
+        title=(f"{'GPU memory' if on_gpu else 'Memory'} grows by {format_bytes(growth.bytes_per_step)} a step"),
         detail=" ".join(filter(None, sentences)),
         fix=(
             "Find the list, dictionary or running sum that keeps these tensors. Keep `tensor.item()` instead, or "

@@ -8,6 +8,8 @@ from ddp_buckets_plugin.whatif.analysis import Analysis
 
 _PAGE = "history.md#findings"
 _NAMED = 3
+#: These make the job learn something else than was meant, which comes before any cost.
+WRONG_TRAINING = ("same-data", "unsynced-buffers", "local-clipping", "repeated-epoch")
 _SLOWER_IN = {
     "host": "Look for work between steps that grows, such as a list that is logged or summed again in each step.",
     "input": "Look at the storage, and at a dataset or a cache that grows.",
@@ -124,7 +126,7 @@ def slowing_down(analysis: Analysis) -> Advice | None:
             f"That shows from about step {found.first_step:,} on, and lasts to step {history.last_step:,}. Neither "
             "larger inputs nor a single rank explain it."
         ),
-        fix=f"{_SLOWER_IN[found.part]} To see what grew, run with `--every N` and compare a late window with the first.",
+        fix=f"{_SLOWER_IN[found.part]} To see what grew, profile with `--every N`, and compare two windows.",
         cost_us_per_step=found.to_us - found.from_us,
     )
 

@@ -114,7 +114,7 @@ def _late_in_history(late: LateRank) -> Advice:
         title=f"Rank {worst} is late by {lateness} a step, from step {late.first_step:,} on",
         detail=(
             f"Up to step {late.last_step:,} it spends that time {where}, and the others lose "
-            f"{late.cost_us / late.step_us:.0%} of each step waiting for it. The profiled steps do not show this.{others}"
+            f"{late.cost_us / late.step_us:.0%} of each step waiting for it.{others}"
         ),
         fix=_FIXES_BY_CAUSE["input"] if late.in_loader else _FIXES[late.phase],
         cost_us_per_step=late.cost_us,

@@ -125,7 +125,8 @@ def find_same_data(job: JobHistory, evidence: Evidence) -> Difference | None:
         if is_unclear or (evidence.run.ranks and split.pipeline != 1) or not (job.has_ddp or split.data):
             return None
         most_alike = split.tensor or 1
-    ranks, first_step = [], job.last_step
+    ranks: list[int] = []
+    first_step = job.last_step
     for group in groups:
         present = [rank for rank in group if rank in series]
         steps = reduce(np.intersect1d, [series[rank].steps for rank in present]) if present else np.zeros(0, np.int64)

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from ddp_buckets_plugin.job.evidence import Evidence
 from ddp_buckets_plugin.job.history import JobHistory
-from ddp_buckets_plugin.model.history_format import Part, Value
+from ddp_buckets_plugin.model.history_format import Value
 from ddp_buckets_plugin.model.trace import Amounts
 from ddp_buckets_plugin.questions.history import replicas
 from ddp_buckets_plugin.questions.history.memory import find_host_growth
@@ -62,9 +62,7 @@ def _points(job: JobHistory) -> tuple[HistoryPoint, ...]:
         )
         for row in range(job.sums.shape[1])
     ]
-    usual_us = usual_parts_us(job)
-    time_us = job.with_waiting(job.parts_us)
-    own_us = time_us[:, :, : len(Part)].sum(axis=2) - time_us[:, :, Part.REDUCTION]
+    usual_us, own_us = usual_parts_us(job), job.own_us
     has_steps = (job.sums[:, :, [Sum.USUAL_STEPS, Sum.SLOW_STEPS]].sum(axis=2) > 0).all(axis=0)
     for row in np.flatnonzero(has_steps & bool(len(job.timed))):
         # A stretch that has only slow steps is set against the next one with a usual step.

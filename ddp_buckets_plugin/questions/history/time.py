@@ -28,7 +28,7 @@ def mean_step_us(job: JobHistory, rows: Numbers) -> float:
 
 def usual_parts_us(job: JobHistory) -> Times:
     """Return the mean rank's usual step for each timed stretch, in the order of ``HISTORY_PARTS`` up to waiting."""
-    time_us = job.with_waiting(job.parts_us).mean(axis=0)
+    time_us = job.time_us.mean(axis=0)
     return np.column_stack((time_us[:, : len(Part)], time_us[:, len(Part) :].sum(axis=1)))
 
 
@@ -87,8 +87,7 @@ def find_late_rank(job: JobHistory) -> LateRank | None:
         return None
     ((rank, _),) = counts.most_common(1)
     struck = np.concatenate([period for period, late in zip(periods, worst, strict=True) if late == rank])
-    own_us = job.with_waiting(job.parts_us)[:, :, : len(Part)].sum(axis=2)
-    excess_us = own_us[job.ranks.index(rank)] - np.quantile(own_us, 0.25, axis=0, method="lower")
+    excess_us = job.own_us[job.ranks.index(rank)] - np.quantile(job.own_us, 0.25, axis=0, method="lower")
     span = _highest_run(excess_us - np.median(excess_us[struck]) / 2)
     if len(span) < _PERIODS or not (delay := _steady_delay(job, span)):
         return None
@@ -108,7 +107,13 @@ def _steady_delay(job: JobHistory, at: Numbers) -> SteadyDelay | None:
     """Many stretches are averaged in groups, which keeps the table small for thousands of ranks."""
     groups = np.array_split(at, min(len(at), 2 * _PERIODS))
     parts_us = np.stack([job.parts_us[:, group].mean(axis=1) for group in groups], axis=1)
-    return Delays(job.table(parts_us, job.core_wait_us(job.timed[at])), job.on_gpu).steady
+    core_wait_us = job.core_wait_us(job.timed[at])
+    delay = Delays(job.table(parts_us, core_wait_us), job.on_gpu).steady
+    # Its peers may have waited for a core just as long, but while they were waiting for it anyway.
+    is_crowded = (
+        delay and not job.on_gpu and delay.late_us[0] - core_wait_us[job.ranks.index(delay.ranks[0])] < TIME_SLICE_US
+    )
+    return None if is_crowded else delay
 
 
 def _highest_run(values: Times) -> Numbers:
@@ -119,7 +124,7 @@ def _highest_run(values: Times) -> Numbers:
 
 
 def find_slowdown(job: JobHistory, late: LateRank | None) -> Slowdown | None:
-    """Set the usual step of the last period against that of the first."""
+    """Set the usual step at the end of the job against that at its start."""
     at = np.flatnonzero(_untouched(job))
     if len(at) < 3 * _PERIODS:
         return None
@@ -129,23 +134,26 @@ def find_slowdown(job: JobHistory, late: LateRank | None) -> Slowdown | None:
     first, last = (job.timed[at[end]] for end in ends)
 
     # More input in each step, a rank that has become late and a busier machine all explain a longer step.
-    explained_us = from_us * max(_elements(job, last) / _elements(job, first) - 1, 0.0)
+    growth_us = float(np.quantile(step_us[ends[1]], 0.25)) - from_us
+    growth_us -= from_us * max(_elements(job, last) / _elements(job, first) - 1, 0.0)
     if late and late.first_step > first[-1] * job.span and late.last_step >= last[0] * job.span:
-        explained_us += late.cost_us
+        growth_us -= late.cost_us
     least_us = DOMINANT_SHARE * from_us
     if not job.on_gpu:
-        # Each rank stands still while any other waits for a core.
-        explained_us += max(float(np.nansum(job.core_wait_us(last) - job.core_wait_us(first))), 0.0)
+        # All ranks may stand still while any one waits for a core. Only their own work is sure not to include that.
+        waited_us = np.nan_to_num(job.core_wait_us(last) - job.core_wait_us(first))
+        before_us, after_us = (np.median(job.own_us[:, at[end]], axis=1) for end in ends)
+        growth_us = min(growth_us, max(growth_us - waited_us.sum(), (after_us - before_us - waited_us).min()))
         least_us = max(STALL_SHARE * from_us, TIME_SLICE_US)
-    if float(np.quantile(step_us[ends[1]], 0.25)) - from_us - explained_us < least_us:
+    if growth_us < least_us:
         return None
     began = _highest_run(step_us - from_us - LARGE_SHARE * (to_us - from_us))[0]
-    growth_us = np.median(parts_us[ends[1]], axis=0) - np.median(parts_us[ends[0]], axis=0)
+    by_part_us = np.median(parts_us[ends[1]], axis=0) - np.median(parts_us[ends[0]], axis=0)
     return Slowdown(
         first_step=int(job.timed[at[began]]) * job.span,
         from_us=from_us,
         to_us=to_us,
-        part=list(HISTORY_PARTS)[int(growth_us.argmax())],
+        part=list(HISTORY_PARTS)[int(by_part_us.argmax())],
     )
 
 

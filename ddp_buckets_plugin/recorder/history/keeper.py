@@ -177,12 +177,15 @@ class Keeper:
         states = (
             optimizer.state[weight] for weight in weights for optimizer in optimizers if weight in optimizer.state
         )
-        self._fingerprints.take(step, Value.OPTIMIZER_STATE, tensors_in(next(states, None)))
+        if state := next(states, None):
+            self._fingerprints.take(step, Value.OPTIMIZER_STATE, tensors_in(state))
+        else:
+            step.values.append((Value.OPTIMIZER_STATE, 0))  # That differs from a rank that has loaded one.
 
     def _current_replica(self, step: int) -> Replica:
         """Walking the model takes long, so it is done again only as the count of steps doubles."""
         if self._replica is None or (step > FIRST_STEPS and step.bit_count() == 1):
-            self._replica = Replica(self._ddp and self._ddp(), self._optimizers())
+            self._replica = Replica(self._ddp() if self._ddp else None, self._optimizers())
             self._file.describe(self._replica.description)
         return self._replica
 

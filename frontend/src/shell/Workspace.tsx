@@ -10,6 +10,7 @@ import { BucketsView } from "../views/buckets/BucketsView";
 import { CommunicationView } from "../views/communication/CommunicationView";
 import { CompareView } from "../views/compare/CompareView";
 import { Headline } from "../views/Headline";
+import { HistoryView } from "../views/history/HistoryView";
 import { MemoryView } from "../views/memory/MemoryView";
 import { Overview } from "../views/overview/Overview";
 import { PlanView } from "../views/plan/PlanView";
@@ -23,6 +24,7 @@ const VIEWS: Record<RunView, FunctionComponent<ViewProps>> = {
   buckets: BucketsView,
   memory: MemoryView,
   communication: CommunicationView,
+  history: HistoryView,
   plan: PlanView,
   compare: CompareView,
 };
@@ -76,6 +78,7 @@ function OpenRun({ answer, rank, view }: { answer: Answer<RunReport>; rank?: Ran
   if (error) return <RunFailure error={error} />;
   if (!report) return <Loading progress={progress} />;
   if (report.summary.untraced) {
+    if (view === "history") return <HistoryView report={report} />;
     return view === "compare" ? <CompareView report={report} /> : <UntracedRun {...{ report, rank, view }} />;
   }
   if (!rank) return <Headline report={report} answer={NOTHING_READ} />;

@@ -1,5 +1,6 @@
 import { Link } from "../components/Link";
 import { Sentence } from "../components/Sentence";
+import { formatSteps } from "../format";
 import type { Answer, RunReport } from "../report";
 import { SeverityMark } from "./Findings";
 
@@ -11,11 +12,12 @@ const QUESTIONS = {
 };
 
 function AnswerCard({ answer }: { answer: Answer }) {
-  const { question, title, detail, mark, view, cause } = answer;
+  const { question, title, detail, mark, view, cause, steps } = answer;
   return (
     <article class="finding answer" data-severity={mark} aria-label={QUESTIONS[question]}>
       <Link to={{ view, cause: cause ?? undefined }} class="covering">
         {QUESTIONS[question]}
+        {steps && <span class="muted covered"> {formatSteps(...steps)}</span>}
       </Link>
       <h2>
         {(mark === "warning" || mark === "critical") && <SeverityMark severity={mark} />}

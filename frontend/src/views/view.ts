@@ -7,6 +7,7 @@ export const VIEW_NAMES = {
   buckets: "Buckets",
   memory: "Memory",
   communication: "Communication",
+  history: "History",
   plan: "Plan",
   compare: "Compare",
 };

@@ -5,7 +5,7 @@ import { Headings, numeric } from "../../components/Headings";
 import { Link } from "../../components/Link";
 import { Sentence } from "../../components/Sentence";
 import { formatTime, lines } from "../../format";
-import type { RunReport } from "../../report";
+import type { Change, RunReport } from "../../report";
 import { gainOf } from "../Findings";
 import { VIEW_NAMES } from "../view";
 
@@ -17,10 +17,13 @@ const HOW_SURE = {
 export function ChangesCard({ report: { changes, summary } }: { report: RunReport }) {
   if (changes.length === 0) return null;
   const step = summary.mean_step_us ?? 0;
+  // A change that the history found has a step of its own.
+  const left = ({ step_us, gain_us }: Change) => Math.max((step_us ?? step) - gain_us, 0);
+  const ofStep = changes.some(({ step_us }) => step_us) ? "Of its step" : `Of the mean step, ${formatTime(step)}`;
   return (
     <Card title="What to change first" scope="each gain by itself, so they need not add up" source="predicted">
       <table class="bars ruled">
-        <Headings columns={["Change", numeric("Gain per step"), `Of the mean step, ${formatTime(step)}`, "Apply"]} />
+        <Headings columns={["Change", numeric("Gain per step"), ofStep, "Apply"]} />
         <tbody>
           {changes.map((change, place) => (
             <tr key={change.id}>
@@ -35,15 +38,15 @@ export function ChangesCard({ report: { changes, summary } }: { report: RunRepor
               </td>
               <td class="half">
                 <StackedBar
-                  scale={step}
+                  scale={change.step_us ?? step}
                   segments={[
                     {
-                      size: Math.max(step - change.gain_us, 0),
+                      size: left(change),
                       tone: "other",
-                      labels: [`${formatTime(Math.max(step - change.gain_us, 0))} left`],
+                      labels: [`${formatTime(left(change))} left`],
                     },
                     {
-                      size: Math.min(change.gain_us, step),
+                      size: (change.step_us ?? step) - left(change),
                       tone: "gain",
                       tip: lines(gainOf(change), HOW_SURE[change.certainty]),
                     },

@@ -1,7 +1,6 @@
 """The ranks' fingerprints, set against each other: what must be equal among replicas, and what must not."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -10,7 +9,6 @@ from msgspec.structs import replace
 
 from ddp_buckets_plugin.job.evidence import Evidence
 from ddp_buckets_plugin.job.history import JobHistory
-from ddp_buckets_plugin.model.history import Series
 from ddp_buckets_plugin.model.history_format import SUBJECT_SHIFT, Value
 from ddp_buckets_plugin.model.limits import MOST, STEPS_TO_RULE_OUT_CHANCE
 from ddp_buckets_plugin.model.trace import Numbers
@@ -25,22 +23,29 @@ _SUBJECTS = 1 << 24
 class _Comparison(NamedTuple):
     #: The ranks that ever differ from the first of their group.
     ranks: list[int]
-    #: The steps, or the steps and subjects, in which any two ranks were compared, and those in which any differed.
+    #: The steps in which any two ranks were compared. Then the step and the subject of each difference.
     compared: Numbers
     differing: Numbers
+    subjects: Numbers
 
 
-def _compare(series: Mapping[int, Series], groups: Iterable[Sequence[int]]) -> _Comparison:
-    ranks, compared, differing = [], set[int](), set[int]()
-    for group in groups:
+def _compare(job: JobHistory, kind: Value) -> _Comparison:
+    """Fingerprints are compared if they are of the same step and subject."""
+    series, ranks, compared, differing = job.series(kind), [], set[int](), set[int]()
+    keys = {
+        rank: own.steps * _SUBJECTS + (0 if kind == Value.RATES else own.values >> SUBJECT_SHIFT)
+        for rank, own in series.items()
+    }
+    for group in job.replica_groups():
         first, *others = [rank for rank in group if rank in series] or [-1]
         for rank in others:
-            steps, ours, theirs = np.intersect1d(series[first].steps, series[rank].steps, return_indices=True)
+            shared, ours, theirs = np.intersect1d(keys[first], keys[rank], return_indices=True)
             differs = series[first].values[ours] != series[rank].values[theirs]
-            compared.update(steps.tolist())
-            differing.update(steps[differs].tolist())
+            compared.update(shared.tolist())
+            differing.update(shared[differs].tolist())
             ranks += [rank] if differs.any() else []
-    return _Comparison(sorted(ranks), np.array(sorted(compared), np.int64), np.array(sorted(differing), np.int64))
+    steps = np.array(sorted(compared), np.int64) // _SUBJECTS
+    return _Comparison(sorted(ranks), steps, *np.divmod(np.array(sorted(differing), np.int64), _SUBJECTS))
 
 
 def follow_sync(job: JobHistory, evidence: Evidence, sync: Sync) -> Sync:
@@ -51,7 +56,7 @@ def follow_sync(job: JobHistory, evidence: Evidence, sync: Sync) -> Sync:
     are_replicas = job.has_ddp or (sync.proven and not sync.ignored and not evidence.split.has_model_axis)
     if not are_replicas or sync.reason in _LOCAL_UPDATES:
         return sync
-    weights = _compare(job.series(Value.WEIGHTS), job.replica_groups())
+    weights = _compare(job, Value.WEIGHTS)
     if len(weights.compared):
         sync = replace(sync, checked_step=int(weights.compared[-1]))
     if not weights.ranks:
@@ -76,15 +81,14 @@ def _parting(job: JobHistory, evidence: Evidence, weights: _Comparison) -> Parti
     parting = Parting(
         first="weights", step=step, weights_step=step, last_equal_step=int(equal[-1]) if len(equal) else None
     )
-    series = job.series(Value.RATES)
-    rates = _compare(series, job.replica_groups())
+    rates = _compare(job, Value.RATES)
     if rates.ranks:
         # A sudden change is noted at once, and so only by the ranks that have it.
         since = rates.compared[rates.compared < rates.differing[0]].max(initial=-1)
-        noted = np.concatenate([own.steps for own in series.values()])
+        noted = np.concatenate([own.steps for own in job.series(Value.RATES).values()])
         if (rates_step := int(noted[noted > since].min())) < step:
             return replace(parting, first="learning_rates", step=rates_step)
-    state = _compare(job.series(Value.OPTIMIZER_STATE), job.replica_groups())
+    state = _compare(job, Value.OPTIMIZER_STATE)
     is_sharded = evidence.strategy is not None and evidence.strategy.id == "zero_redundancy"
     if state.ranks and state.differing[0] < step and not is_sharded:
         return replace(parting, first="optimizer_state", step=int(state.differing[0]))
@@ -92,19 +96,15 @@ def _parting(job: JobHistory, evidence: Evidence, weights: _Comparison) -> Parti
 
 
 def find_unsynced_buffers(job: JobHistory) -> Difference | None:
-    series = {
-        rank: Series(own.steps * _SUBJECTS + (own.values >> SUBJECT_SHIFT), own.values)
-        for rank, own in job.series(Value.BUFFER).items()
-    }
-    found = _compare(series, job.replica_groups())
+    found = _compare(job, Value.BUFFER)
     # A buffer that is filled once, from each rank's first batch, is the same everywhere after DDP's next broadcast.
-    subjects, counts = np.unique(found.differing % _SUBJECTS, return_counts=True)
+    subjects, counts = np.unique(found.subjects, return_counts=True)
     if not len(subjects := subjects[counts > 1]):
         return None
     names = {subject: name for process in job.processes for subject, name in process.buffers.items()}
     return Difference(
         ranks=tuple(found.ranks),
-        first_step=int(found.differing[np.isin(found.differing % _SUBJECTS, subjects)][0] // _SUBJECTS),
+        first_step=int(found.differing[np.isin(found.subjects, subjects)][0]),
         names=tuple(sorted(names.get(str(subject), "?") for subject in subjects)),
     )
 
@@ -112,7 +112,7 @@ def find_unsynced_buffers(job: JobHistory) -> Difference | None:
 def find_local_clipping(job: JobHistory, evidence: Evidence) -> Difference | None:
     if evidence.strategy is None or evidence.strategy.id != "fsdp" or evidence.split.has_model_axis:
         return None
-    found = _compare(job.series(Value.CLIPPED_NORM), [job.ranks])
+    found = _compare(job, Value.CLIPPED_NORM)
     return Difference(ranks=tuple(job.ranks), first_step=int(found.differing[0])) if found.ranks else None
 
 

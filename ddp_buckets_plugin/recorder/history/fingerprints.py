@@ -69,7 +69,8 @@ class Replica:
         self.description: dict[str, object] = {}
         if ddp is None:
             whole = (optimizer for optimizer in optimizers if not holds_flat_shards(optimizer))
-            self._weights = [weakref.ref(tensor) for optimizer in whole for tensor in parameters_of(optimizer)]
+            distinct = {id(tensor): tensor for optimizer in whole for tensor in parameters_of(optimizer)}
+            self._weights = list(map(weakref.ref, distinct.values()))
             return
         ignored = {name.removeprefix(".") for name in getattr(ddp, "parameters_to_ignore", ())}
         trained = (each for name, each in ddp.module.named_parameters() if each.requires_grad and name not in ignored)
@@ -83,21 +84,25 @@ class Replica:
         self.description = {
             "replica_group": min(dist.get_process_group_ranks(ddp.process_group)),
             "broadcasts_buffers": bool(ddp.broadcast_buffers),
-            "buffers": {buffer_subject(name): name for name, *_ in self._buffers},
+            "buffers": {subject_of(name): name for name, *_ in self._buffers},
         }
 
-    def weights(self, step: int) -> list[torch.Tensor]:
-        """Checks that are further apart take more tensors, so the cost for each step stays the same."""
+    def weights(self, step: int) -> tuple[int, list[torch.Tensor]]:
+        """Return a subject, by which ranks that chose other tensors are not compared, and the tensors.
+
+        Checks that are further apart take more of them, so the cost for each step stays the same.
+        """
         chosen = _in_turn(self._weights, step, max(check_interval(step) // 2, 4))
-        return [tensor for reference in chosen if (tensor := reference()) is not None]
+        tensors = [tensor for reference in chosen if (tensor := reference()) is not None]
+        return subject_of(repr([len(self._weights), *map(torch.Tensor.numel, tensors)])), tensors
 
     def buffers(self, step: int) -> Iterable[tuple[int, torch.Tensor]]:
         for name, owner, attribute in _in_turn(self._buffers, step, min(check_interval(step) // 2, _MOST_BUFFERS)):
             if (module := owner()) is not None and (tensor := module._buffers.get(attribute)) is not None:
-                yield buffer_subject(name), tensor
+                yield subject_of(name), tensor
 
 
-def buffer_subject(name: str) -> int:
+def subject_of(name: str) -> int:
     return zlib.crc32(name.encode(errors="replace")) >> 8
 
 

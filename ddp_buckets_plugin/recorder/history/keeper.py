@@ -172,15 +172,16 @@ class Keeper:
         if not self._takes(Value.WEIGHTS):
             return
         step, optimizers = self._watch.step, self._optimizers()
-        weights = self._current_replica(step.number).weights(step.number)
-        self._fingerprints.take(step, Value.WEIGHTS, weights)
+        subject, weights = self._current_replica(step.number).weights(step.number)
+        self._fingerprints.take(step, Value.WEIGHTS, weights, subject)
         states = (
             optimizer.state[weight] for weight in weights for optimizer in optimizers if weight in optimizer.state
         )
         if state := next(states, None):
-            self._fingerprints.take(step, Value.OPTIMIZER_STATE, tensors_in(state))
+            self._fingerprints.take(step, Value.OPTIMIZER_STATE, tensors_in(state), subject)
         else:
-            step.values.append((Value.OPTIMIZER_STATE, 0))  # That differs from a rank that has loaded one.
+            # That differs from a rank that has loaded one.
+            step.values.append((Value.OPTIMIZER_STATE, subject << SUBJECT_SHIFT))
 
     def _current_replica(self, step: int) -> Replica:
         """Walking the model takes long, so it is done again only as the count of steps doubles."""

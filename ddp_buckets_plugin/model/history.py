@@ -1,9 +1,9 @@
 """What a stretch of a rank's history holds."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from ddp_buckets_plugin.model.history_format import TICKS_PER_DOUBLING, WHOLE_STEP, WORD_BYTES, Value
@@ -58,7 +58,7 @@ class Process(Struct, frozen=True, kw_only=True):
     """A rank's description."""
 
     #: None outside a process group.
-    rank: int | None
+    rank: Annotated[int, Meta(ge=0)] | None
     world_size: int
     pid: int
     started_s: float

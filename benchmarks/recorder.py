@@ -2,18 +2,27 @@
 
 One model takes steps in turn with our patches and with torch's own functions, then a second time without them to show
 the noise. That is done before the launcher's window and again after it. The clock is the training thread's CPU time in
-a job of one rank: nothing of ours runs in another thread then, and waiting for peers would only make our share smaller.
+a job of one rank, as waiting for peers would only make our share smaller. The history's writing is added to it.
+
+With ``--traceml``, the same job also takes steps in turn with and without TraceML's ``trace_step``. That leaves out its
+other patches, its threads and its collector, so it is a lower bound.
 """
 
+import argparse
+import contextlib
+import functools
 import inspect
-import operator
+import itertools
 import random
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -21,69 +30,192 @@ from torch import nn
 from torch._C._distributed_c10d import HashStore
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD, AdamW
+from torch.utils.data import DataLoader, TensorDataset, dataloader
+
+from ddp_buckets_plugin.recorder.clock import WATCHED_OPTIMIZERS, process_clock
+from ddp_buckets_plugin.recorder.history.file import HistoryFile
+from ddp_buckets_plugin.recorder.history.schedule import check_interval, sample_interval
 
 TARGET_PCT = 1.0
 #: The launcher does more in a job's first ten steps, which no window or timing uses.
 SETTLING_STEPS = 12
-#: Width, layers, batch size, whether each parameter has its own optimizer, and rounds. The cost is fixed for each step
-#: and each optimizer, so short steps are the worst case.
-MODELS = ((512, 4, 128, False, 400), (64, 150, 64, False, 300), (16, 1500, 4, True, 40))
-
-#: All that we change in a step: DDP's ``forward`` and the optimizer's ``step``.
-Setup = tuple[Any, Any]
+#: The optimizers of a long round are timed in groups of this many, since a whole step is too long to pair well.
+GROUP = 20
 
 
-def measure(width: int, layers: int, batch_size: int, is_split: bool, rounds: int) -> bool:
-    """Print a row, and return whether it meets the target."""
-    ddp = DistributedDataParallel(nn.Sequential(*(nn.Linear(width, width) for _ in range(layers))))
-    inputs = torch.randn(batch_size, width)
-    optimizers = [AdamW([each], lr=0) for each in ddp.parameters()] if is_split else [SGD(ddp.parameters(), 0, 0.9)]
-    kind: Any = type(optimizers[0])
-    step = kind.step
-    ours = (DistributedDataParallel.forward, step)
-    plain = (inspect.unwrap(DistributedDataParallel.forward), step.__wrapped__)
+class Model(NamedTuple):
+    device: str
+    width: int
+    layers: int
+    batch_size: int
+    rounds: int
+    has_own_optimizers: bool = False
 
-    def step_ms(setup: Setup) -> float:
-        DistributedDataParallel.forward, kind.step = setup  # type: ignore[method-assign]
-        start_s = time.thread_time()
-        ddp(inputs).sum().backward()
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
-        return (time.thread_time() - start_s) * 1e3
 
-    costs_pct = []
-    for _ in ("before", "after"):
-        for _ in range(SETTLING_STEPS):
-            step_ms(ours)
-        setups = {"plain": plain, "ours": ours, "again": plain}
-        times: dict[str, list[float]] = {name: [] for name in setups}
-        for number in range(rounds):
-            for name in random.Random(number).sample(list(setups), len(setups)):
-                times[name].append(step_ms(setups[name]))
-        ratios = (map(operator.truediv, times[name], times["plain"]) for name in ("ours", "again"))
-        costs_pct.append([100 * (statistics.median(each) - 1) for each in ratios])
-    (before_pct, _), (after_pct, _) = costs_pct
-    noise_pct = max(abs(again_pct) for _, again_pct in costs_pct)
-    cells = f"{statistics.median(times['plain']):.1f} ms | {before_pct:+.2f}% | {after_pct:+.2f}% | {noise_pct:.2f}%"
-    print(f"| {2 * layers:,} | {len(optimizers):,} | {cells} |")
-    return bool(max(before_pct, after_pct) < TARGET_PCT)
+#: The cost is fixed for each step and each optimizer, so short steps are the worst case.
+MODELS = (
+    Model("cpu", 64, 150, 128, 500),
+    Model("cuda", 64, 150, 64, 500),
+    Model("cpu", 16, 1500, 4, 20, has_own_optimizers=True),
+)
+#: For each kind of step, the seconds by which each step exceeded the plain one of its round.
+Extras = dict[Hashable, list[float]]
+
+
+class Job:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        net = nn.Sequential(*(nn.Linear(model.width, model.width, device=model.device) for _ in range(model.layers)))
+        self.ddp = DistributedDataParallel(net)
+        groups = [[each] for each in net.parameters()] if model.has_own_optimizers else []
+        self.optimizers = [AdamW(group, lr=0) for group in groups] or [SGD(net.parameters(), 0, 0.9)]
+        loader = DataLoader(TensorDataset(torch.randn(64, model.batch_size, model.width)), batch_size=None)
+        self._batches = itertools.chain.from_iterable(itertools.repeat(loader))
+
+    def passes(self) -> None:
+        self.ddp(next(self._batches)[0].to(self.model.device, non_blocking=True)).sum().backward()
+
+    def step(self) -> None:
+        self.passes()
+        update(self.optimizers)
+
+    @contextlib.contextmanager
+    def patched(self, is_ours: bool) -> Iterator[None]:
+        """Both ways set the same attributes, which empties the interpreter's caches alike."""
+        iterator, kind = dataloader._BaseDataLoaderIter, type(self.optimizers[0])
+        places = [(DistributedDataParallel, "forward"), (kind, "step"), (torch.autograd, "_engine_run_backward")]
+        places += [(iterator, "__next__"), (iterator, "_next_index")]
+        ours = [getattr(owner, name) for owner, name in places]
+        for (owner, name), function in zip(places, ours, strict=True):
+            plain = function.__wrapped__ if owner is kind else inspect.unwrap(function)
+            setattr(owner, name, function if is_ours else plain)
+        yield
+        for (owner, name), function in zip(places, ours, strict=True):
+            setattr(owner, name, function)
+
+
+def update(optimizers: list[Any]) -> None:
+    for optimizer in optimizers:
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def seconds(work: Callable[[], object]) -> float:
+    started_s = time.thread_time()
+    work()
+    return time.thread_time() - started_s
+
+
+def kind_of_step() -> Hashable:
+    step = process_clock().steps
+    return step % check_interval(step) == 0, step % sample_interval(step) == 0
+
+
+def paired(
+    ways: dict[str, Callable[[], float]], rounds: int, kind: Callable[[], Hashable]
+) -> tuple[float, float, float]:
+    """Return the plain time, and the mean by which the other two exceed it: each kind's median, by its frequency."""
+    extras: dict[str, Extras] = {name: defaultdict(list) for name in ways}
+    plain_s = []
+    for number in range(rounds):
+        due = kind()
+        times_s = {name: ways[name]() for name in random.Random(number).sample(list(ways), len(ways))}
+        plain_s.append(times_s["plain"])
+        for name, time_s in times_s.items():
+            extras[name][due].append(time_s - times_s["plain"])
+    watched_s, again_s = (
+        sum(statistics.median(each) * len(each) for each in extras[name].values()) / rounds
+        for name in ("watched", "again")
+    )
+    return statistics.median(plain_s), watched_s, again_s
+
+
+def three_ways(
+    work: Callable[[], object], context: Callable[[bool], AbstractContextManager[object]]
+) -> dict[str, Callable[[], float]]:
+    def timed(is_watched: bool) -> float:
+        with context(is_watched):
+            return seconds(work)
+
+    return {name: functools.partial(timed, name == "watched") for name in ("plain", "watched", "again")}
+
+
+def our_cost(job: Job) -> tuple[float, float, float]:
+    for _ in range(SETTLING_STEPS):
+        job.step()
+    if not job.model.has_own_optimizers:
+        return paired(three_ways(job.step, job.patched), job.model.rounds, kind_of_step)
+    step_s = statistics.median(seconds(job.step) for _ in range(job.model.rounds))
+    job.passes()
+    middle = job.optimizers[WATCHED_OPTIMIZERS + 1 : -1]
+    groups = itertools.cycle([middle[at : at + GROUP] for at in range(0, len(middle) - GROUP, GROUP)])
+    ways = three_ways(lambda: [optimizer.step() for optimizer in next(groups)], job.patched)
+    _, watched_s, again_s = paired(ways, 100 * job.model.rounds, int)
+    return step_s, watched_s * len(job.optimizers) / GROUP, again_s * len(job.optimizers) / GROUP
+
+
+def under_the_launcher(job: Job) -> bool:
+    flush, writing_s = HistoryFile.flush, []
+    HistoryFile.flush = lambda self: writing_s.append(seconds(lambda: flush(self)))  # type: ignore[method-assign]
+    (step_s, before_s, noise_s), (_, after_s, later_noise_s) = our_cost(job), our_cost(job)
+    share = sum(writing_s) / time.thread_time()
+    costs_pct = [100 * (cost_s / step_s + share) for cost_s in (before_s, after_s)]
+    print_row(job, "DDP Buckets", step_s, costs_pct, max(abs(noise_s), abs(later_noise_s)))
+    return max(costs_pct) < TARGET_PCT
+
+
+def under_traceml(job: Job, traceml: Any) -> None:
+    def traced_step() -> None:
+        with traceml.trace_step(job.ddp):
+            job.step()
+
+    for _ in range(SETTLING_STEPS):
+        traced_step()
+    ways = {name: functools.partial(seconds, job.step) for name in ("plain", "again")}
+    step_s, cost_s, noise_s = paired({**ways, "watched": lambda: seconds(traced_step)}, job.model.rounds, int)
+    print_row(job, "TraceML", step_s, [100 * cost_s / step_s] * 2, abs(noise_s))
+
+
+def print_row(job: Job, tool: str, step_s: float, costs_pct: list[float], noise_s: float) -> None:
+    where = "gloo" if job.model.device == "cpu" else torch.cuda.get_device_name()
+    cells = [tool, where, f"{2 * job.model.layers:,}", f"{len(job.optimizers):,}", f"{step_s * 1e3:.1f} ms"]
+    cells += [*(f"{cost:+.2f}%" for cost in costs_pct), f"{100 * noise_s / step_s:.2f}%"]
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def run_job(model: Model, is_traceml: bool) -> int:
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo" if model.device == "cpu" else "nccl", store=HashStore(), rank=0, world_size=1)
+    if not is_traceml:
+        return int(not under_the_launcher(Job(model)))
+    traceml: Any = __import__("traceml_ai")
+    traceml.init(mode="auto")
+    under_traceml(Job(model), traceml)
+    return 0
 
 
 def main() -> int:
-    if sys.argv[1:]:
-        torch.set_num_threads(1)
-        dist.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
-        return int(not measure(*MODELS[int(sys.argv[1])]))
-    print("| Parameter tensors | Optimizers | Step | Before the window | After it | Noise |\n|---|---|---|---|---|---|")
-    sys.stdout.flush()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--traceml", metavar="COMMAND", help="the `traceml` command, from the package traceml-ai")
+    parser.add_argument("--job", type=int, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.job is not None:
+        return run_job(MODELS[args.job], bool(args.traceml))
+    print("| Tool | On | Parameter tensors | Optimizers | Step | Before the window | After it | Noise |")
+    print("|---" * 8 + "|", flush=True)
     misses = 0
-    for number, (*_, rounds) in enumerate(MODELS):
+    for number, model in enumerate(MODELS):
+        if model.device == "cuda" and not torch.cuda.is_available():
+            continue
         with tempfile.TemporaryDirectory() as folder:
             # The window falls among the settling steps between the two measurements.
-            flags = ["--logdir", folder, "--skip", str(SETTLING_STEPS + rounds + 2), "--steps", "1"]
-            job = [sys.executable, "-m", "benchmarks.recorder", str(number)]
+            flags = ["--logdir", folder, "--skip", str(SETTLING_STEPS + model.rounds + 2), "--steps", "1"]
+            job = [sys.executable, "-m", "benchmarks.recorder", "--job", str(number)]
             misses += subprocess.call([sys.executable, "-m", "ddp_buckets_plugin", "run", *flags, "--", *job])
+            if args.traceml and not model.has_own_optimizers:
+                words = [args.traceml, "run", __file__, "--args", "--job", str(number), "--traceml", args.traceml]
+                output = subprocess.run(words, cwd=folder, check=True, stdout=subprocess.PIPE, text=True).stdout
+                print(*(line for line in output.splitlines() if line.startswith("| TraceML |")), flush=True)
     print(f"\nTarget: under {TARGET_PCT:g}%. {'Not met' if misses else 'Met'}.")
     return int(misses > 0)
 

@@ -9,7 +9,7 @@ import numpy as np
 from ddp_buckets_plugin.job.history import JobHistory
 from ddp_buckets_plugin.model.causes import PHASES
 from ddp_buckets_plugin.model.history_format import Part, Value
-from ddp_buckets_plugin.model.limits import DOMINANT_SHARE, LARGE_SHARE, STALL_SHARE, TIME_SLICE_US
+from ddp_buckets_plugin.model.limits import DOMINANT_SHARE, STALL_SHARE, TIME_SLICE_US
 from ddp_buckets_plugin.model.statistics import noise_of
 from ddp_buckets_plugin.model.trace import Flags, Numbers, Times
 from ddp_buckets_plugin.questions.time.delays import Delays, SteadyDelay
@@ -147,7 +147,9 @@ def find_slowdown(job: JobHistory, late: LateRank | None) -> Slowdown | None:
         least_us = max(STALL_SHARE * from_us, TIME_SLICE_US)
     if growth_us < least_us:
         return None
-    began = _highest_run(step_us - from_us - LARGE_SHARE * (to_us - from_us))[0]
+    # From where it passes a tenth and a fifth of its growth, go back to where that began.
+    tenth, fifth = (_highest_run(step_us - from_us - share * (to_us - from_us))[0] for share in (0.1, 0.2))
+    began = max(min(2 * tenth - fifth, tenth), 0)
     by_part_us = np.median(parts_us[ends[1]], axis=0) - np.median(parts_us[ends[0]], axis=0)
     return Slowdown(
         first_step=int(job.timed[at[began]]) * job.span,

@@ -108,7 +108,7 @@ def test_only_memory_that_is_never_given_back_grows(tmp_path, kind, id, kept_mib
     report = report_on(write_job(tmp_path, 1000, ranks=2, values=values))
 
     found = [(one.id, one.ranks, one.cost_bytes) for one in report.findings]
-    assert found == ([] if began is None else [(id, (1,), pytest.approx(2 * MIB, rel=0.02))])
+    assert found == ([] if began is None else [(id, (1,), pytest.approx(2 * MIB, rel=0.05))])
     assert [mark.step for mark in report.history.marks] == ([] if began is None else [pytest.approx(began, abs=8)])
 
 

@@ -64,8 +64,8 @@ def check(job, folder, python):
     assert job.says in launched.stderr
     logdir = folder / "launched" / "job" / job.logdir
     files = list(logdir.iterdir()) if logdir.is_dir() else []
-    assert [file.name for file in files if not file.name.endswith(".pt.trace.json.gz")] == []
-    traces = sorted(map(_steps_in, files), key=tuple)
+    assert [file.name for file in files if not file.name.endswith((".pt.trace.json.gz", ".history"))] == []
+    traces = sorted((_steps_in(file) for file in files if file.suffix == ".gz"), key=tuple)
     if callable(job.traces):
         assert job.traces(traces), (traces, launched.stderr)
     else:

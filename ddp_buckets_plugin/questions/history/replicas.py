@@ -135,7 +135,7 @@ def find_same_data(job: JobHistory, evidence: Evidence) -> Difference | None:
             alike[tuple(series[rank].values[series[rank].steps.searchsorted(steps)].tolist())].append(rank)
         for batches, sharing in alike.items():
             # A benchmark that reuses one made-up batch has no data to share out.
-            if len(sharing) > most_alike and len(set(batches)) >= STEPS_TO_RULE_OUT_CHANCE:
+            if len(sharing) > most_alike and len(batches) >= STEPS_TO_RULE_OUT_CHANCE and len(set(batches)) > 1:
                 ranks, first_step = ranks + sharing, min(first_step, int(steps[0]))
     return Difference(ranks=tuple(sorted(ranks)), first_step=first_step) if ranks else None
 

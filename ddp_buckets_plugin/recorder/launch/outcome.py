@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ddp_buckets_plugin.atomic import remove_partial_files, replacing
+from ddp_buckets_plugin.model.history_format import SUFFIX
 from ddp_buckets_plugin.recorder.launch.files import WAITING, compress_trace, json_path, snapshot_name
 from ddp_buckets_plugin.recorder.launch.notes import Note, ranks_among, read_notes
 
@@ -82,6 +83,9 @@ class Results:
             for trace in traces:
                 if (has_group and note.rank is None) or (is_replaced and trace.is_early):
                     (self._logdir / trace.name).unlink()
+        for history in self._added(f"*{SUFFIX}") if has_group else ():
+            if any(history.name.startswith(f"{note.host}.") for note in notes):
+                history.unlink()
 
     def _remove_snapshots_of_caught_errors(self, notes: Sequence[Note]) -> None:
         """A shell script can succeed though its training failed, so ask the ranks as well."""
@@ -95,6 +99,6 @@ class Results:
 
     def _listing(self) -> set[tuple[Path, int]]:
         with contextlib.suppress(OSError):
-            files = (*self._logdir.glob("*.gz"), *self._logdir.glob("*.pickle"))
+            files = (*self._logdir.glob("*.gz"), *self._logdir.glob("*.pickle"), *self._logdir.glob(f"*{SUFFIX}"))
             return {(file, file.stat().st_mtime_ns) for file in files}
         return set()

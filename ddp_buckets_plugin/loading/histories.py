@@ -31,6 +31,8 @@ class _Progress(Struct, frozen=True):
 
 def with_histories(run: Run, files: Sequence[StoredFile], cache: Cache) -> Run:
     """Return the run with these files' latest contents, in place of any that it had of them."""
+    if not (files or run.histories):
+        return run
     names = {file.name for file in files}
     histories, problems = [], [problem for problem in run.problems if problem.file not in names]
     for file in files:

@@ -126,7 +126,7 @@ def slowing_down(analysis: Analysis) -> Advice | None:
             f"That shows from about step {found.first_step:,} on, and lasts to step {history.last_step:,}. Neither "
             "larger inputs nor a single rank explain it."
         ),
-        fix=f"{_SLOWER_IN[found.part]} To see what grew, profile with `--every N`, and compare two windows.",
+        fix=f"{_SLOWER_IN[found.part]} To see what grew, compare two windows of `ddp-buckets run --every N`.",
         cost_us_per_step=found.to_us - found.from_us,
     )
 

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from ddp_buckets_plugin.model.history_format import MAGIC, Trait, Value, step_word, text_words, value_word
+from ddp_buckets_plugin.recorder.history.part_timer import NotedStep
 from ddp_buckets_plugin.recorder.history.schedule import is_kept
-from ddp_buckets_plugin.recorder.history.stopwatch import Step
 from ddp_buckets_plugin.recorder.launch.notes import Note
 
 _PAUSE_S = 0.5
@@ -37,7 +37,7 @@ class HistoryFile:
         self._path: Path | None = None
         self._description: dict[str, object] = {}
         #: Changes to the description, and finished steps.
-        self._queue: deque[Step | dict[str, object]] = deque()
+        self._queue: deque[NotedStep | dict[str, object]] = deque()
         self._next_step = -1
         self._lock = threading.Lock()
         self._is_started = self._is_closed = False
@@ -47,7 +47,7 @@ class HistoryFile:
             self._description = self._description | changes
             self._queue.append(changes)
 
-    def add(self, steps: Iterable[Step]) -> None:
+    def add(self, steps: Iterable[NotedStep]) -> None:
         if not self._is_closed:
             self._queue.extend(step for step in steps if is_kept(step.number))
 
@@ -79,7 +79,7 @@ class HistoryFile:
             self.flush()
             time.sleep(_PAUSE_S)
 
-    def _append(self, entries: Iterable[Step | dict[str, object]]) -> None:
+    def _append(self, entries: Iterable[NotedStep | dict[str, object]]) -> None:
         if self._path is None:
             self._path = self._folder() / self._name
         elif self._path.exists() and (path := self._folder() / self._name) != self._path:
@@ -89,11 +89,11 @@ class HistoryFile:
             words = []
             if not file.tell():
                 words, self._next_step = [MAGIC, text_words(self._description)], -1
-                entries = (entry for entry in entries if isinstance(entry, Step))
-            words += [self._words_of(entry) if isinstance(entry, Step) else text_words(entry) for entry in entries]
+                entries = (entry for entry in entries if isinstance(entry, NotedStep))
+            words += [self._words_of(entry) if isinstance(entry, NotedStep) else text_words(entry) for entry in entries]
             file.write(b"".join(words))
 
-    def _words_of(self, step: Step) -> bytes:
+    def _words_of(self, step: NotedStep) -> bytes:
         number = b"" if step.number == self._next_step else value_word(Value.STEP, step.number)
         self._next_step = step.number + 1
         parts_us = (

@@ -17,8 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ddp_buckets_plugin.model.history_format import SUBJECT_SHIFT, Value
+from ddp_buckets_plugin.recorder.history.part_timer import NotedStep
 from ddp_buckets_plugin.recorder.history.schedule import check_interval
-from ddp_buckets_plugin.recorder.history.stopwatch import Step
 from ddp_buckets_plugin.recorder.optimizers import holds_flat_shards, parameters_of
 
 T = TypeVar("T")
@@ -34,9 +34,9 @@ class Fingerprints:
     """Sums on a GPU are copied to the host in the background, and reach their step once they have arrived."""
 
     def __init__(self) -> None:
-        self._pending: deque[tuple[Step, Value, int, torch.Tensor, Any]] = deque()
+        self._pending: deque[tuple[NotedStep, Value, int, torch.Tensor, Any]] = deque()
 
-    def take(self, step: Step, kind: Value, tensors: Iterable[torch.Tensor], subject: int = 0) -> None:
+    def take(self, step: NotedStep, kind: Value, tensors: Iterable[torch.Tensor], subject: int = 0) -> None:
         readable = [tensor for tensor in tensors if _is_readable(tensor)]
         if not readable:
             return

@@ -21,8 +21,8 @@ from ddp_buckets_plugin.recorder.clock import FIRST_STEPS, process_clock
 from ddp_buckets_plugin.recorder.history.epochs import Epochs
 from ddp_buckets_plugin.recorder.history.file import HistoryFile
 from ddp_buckets_plugin.recorder.history.fingerprints import Fingerprints, Replica
+from ddp_buckets_plugin.recorder.history.part_timer import NotedStep, PartTimer
 from ddp_buckets_plugin.recorder.history.schedule import check_interval, sample_interval
-from ddp_buckets_plugin.recorder.history.stopwatch import Step, Stopwatch
 from ddp_buckets_plugin.recorder.step_times import process_step_timer, queued_ns
 from ddp_buckets_plugin.recorder.tensors import tensors_in
 
@@ -38,7 +38,7 @@ class Keeper:
         self._file, self._optimizers, self._is_writing = file, optimizers, is_writing
         self._clock, self._timer = process_clock(), process_step_timer()
         self._timer.install()
-        self._watch, self._fingerprints, self._epochs = Stopwatch(), Fingerprints(), Epochs()
+        self._parts, self._fingerprints, self._epochs = PartTimer(), Fingerprints(), Epochs()
         #: The thread that runs the backward passes. A loader that another one reads holds no step up.
         self._thread = threading.get_native_id()
         #: The first wrapper that ran. Without one, a forward pass is taken to begin when its batch has arrived.
@@ -51,7 +51,7 @@ class Keeper:
         self._rates: list[float] = []
         self._rates_changed_in = -2
         #: Finished steps whose fingerprints are still on their way.
-        self._waiting: deque[Step] = deque()
+        self._waiting: deque[NotedStep] = deque()
 
     @property
     def is_on_its_thread(self) -> bool:
@@ -64,19 +64,19 @@ class Keeper:
 
     def epoch_begins(self) -> None:
         if torch.is_grad_enabled():
-            self._watch.step.traits |= Trait.STARTS_EPOCH
+            self._parts.step.traits |= Trait.STARTS_EPOCH
         self.loading_begins()
 
     def loading_begins(self) -> None:
         if not self._evaluates():
-            self._watch.begin(Part.LOADER, self.may_use_device)
+            self._parts.begin(Part.LOADER, self.may_use_device)
 
     def drew(self, iterator: Any, indices: object) -> None:
         self._epochs.drew(iterator, indices)
 
     def loading_ended(self, iterator: Any, batch: object) -> None:
         if torch.is_grad_enabled():
-            self._watch.begin(Part.BETWEEN if self._ddp else Part.FORWARD, self.may_use_device)
+            self._parts.begin(Part.BETWEEN if self._ddp else Part.FORWARD, self.may_use_device)
             if batch is not None:
                 self._has_loaded = True
                 self._epochs.yielded(iterator)
@@ -88,30 +88,30 @@ class Keeper:
             return
         if self._ddp is None or self._ddp() is None:
             self._ddp, self._replica = weakref.ref(args[0]), None
-        self._watch.begin(Part.FORWARD, self.may_use_device)
+        self._parts.begin(Part.FORWARD, self.may_use_device)
         if self._ddp() is args[0]:
             self._note_batch((args[1:], kwargs))
 
     def backward_begins(self, loss: torch.Tensor) -> None:
         self._thread = threading.get_native_id()
-        if loss.is_cuda and self._watch.device is None and self.may_use_device:
-            self._watch.use_gpu(loss.get_device())
+        if loss.is_cuda and self._parts.device is None and self.may_use_device:
+            self._parts.use_gpu(loss.get_device())
             self._file.describe({"on_gpu": True})
-        self._watch.begin(Part.BACKWARD, self.may_use_device)
+        self._parts.begin(Part.BACKWARD, self.may_use_device)
 
     def gradients_are_ready(self) -> None:
-        self._watch.begin(Part.REDUCTION, self.may_use_device)
+        self._parts.begin(Part.REDUCTION, self.may_use_device)
 
     def backward_ended(self) -> None:
-        self._watch.begin(Part.OPTIMIZER, self.may_use_device)
+        self._parts.begin(Part.OPTIMIZER, self.may_use_device)
         self._check_weights()
 
     def clipped(self, norm: torch.Tensor) -> None:
         if self._takes(Value.CLIPPED_NORM):
-            self._fingerprints.take(self._watch.step, Value.CLIPPED_NORM, [norm])
+            self._fingerprints.take(self._parts.step, Value.CLIPPED_NORM, [norm])
 
     def step_ended(self) -> None:
-        step, may_use_device = self._watch.step, self.may_use_device
+        step, may_use_device = self._parts.step, self.may_use_device
         if self._is_writing() or self._timer.is_cupti_attached:
             step.traits |= Trait.SLOWED
         if step.number < FIRST_STEPS:
@@ -124,7 +124,7 @@ class Keeper:
             self._sample(step)
         if self._due:
             self._finish_check(step)
-        self._watch.next_step(Part.BETWEEN if self._ddp or self._has_loaded else Part.FORWARD, may_use_device)
+        self._parts.next_step(Part.BETWEEN if self._ddp or self._has_loaded else Part.FORWARD, may_use_device)
         self._has_loaded = False
         if (step.number + 1) % check_interval(step.number + 1) == 0:
             self._due = set(_CHECKED)
@@ -137,12 +137,12 @@ class Keeper:
     def close(self) -> None:
         if self._clock.capturing is None:
             self._hand_over()
-        self._file.add([*self._waiting, *self._watch.unfinished_steps()])
-        if self._watch.step.number:
+        self._file.add([*self._waiting, *self._parts.unfinished_steps()])
+        if self._parts.step.number:
             self._file.close()
 
     def _hand_over(self) -> None:
-        self._waiting += self._watch.finished_steps()
+        self._waiting += self._parts.finished_steps()
         first_incomplete = self._fingerprints.collect()
         while self._waiting and self._waiting[0].number < first_incomplete:
             self._file.add([self._waiting.popleft()])
@@ -150,8 +150,8 @@ class Keeper:
     def _evaluates(self) -> bool:
         if torch.is_grad_enabled():
             return False
-        self._watch.step.traits |= Trait.EVALUATES
-        self._watch.begin(Part.BETWEEN, self.may_use_device)
+        self._parts.step.traits |= Trait.EVALUATES
+        self._parts.begin(Part.BETWEEN, self.may_use_device)
         return True
 
     def _takes(self, kind: Value) -> bool:
@@ -166,12 +166,12 @@ class Keeper:
             tensors = list(itertools.islice(tensors_in(batch), _MOST_INPUTS))
             self._elements += sum(tensor.numel() for tensor in tensors)
             if self._takes(Value.BATCH):
-                self._fingerprints.take(self._watch.step, Value.BATCH, tensors)
+                self._fingerprints.take(self._parts.step, Value.BATCH, tensors)
 
     def _check_weights(self) -> None:
         if not self._takes(Value.WEIGHTS):
             return
-        step, optimizers = self._watch.step, self._optimizers()
+        step, optimizers = self._parts.step, self._optimizers()
         subject, weights = self._current_replica(step.number).weights(step.number)
         self._fingerprints.take(step, Value.WEIGHTS, weights, subject)
         states = (
@@ -190,7 +190,7 @@ class Keeper:
             self._file.describe(self._replica.description)
         return self._replica
 
-    def _finish_check(self, step: Step) -> None:
+    def _finish_check(self, step: NotedStep) -> None:
         self._check_weights()  # The replay of a CUDA graph has no backward pass.
         if self._takes(Value.BUFFER) and self._replica:
             for subject, buffer in self._replica.buffers(step.number):
@@ -199,7 +199,7 @@ class Keeper:
             step.values.append((Value.ELEMENTS, self._elements))
         self._due, self._elements = set(), 0
 
-    def _note_rates(self, step: Step, is_sampled: bool) -> None:
+    def _note_rates(self, step: NotedStep, is_sampled: bool) -> None:
         """A change is noted at once, unless the rates change in every step."""
         groups = (group for optimizer in self._optimizers() for group in optimizer.param_groups)
         rates = [rate for group in groups if isinstance(rate := group.get("lr"), float | int) and math.isfinite(rate)]
@@ -211,14 +211,14 @@ class Keeper:
             first = int.from_bytes(struct.pack("<f", rates[0]), "little")
             step.values.append((Value.RATES, checksum << SUBJECT_SHIFT | first))
 
-    def _sample(self, step: Step) -> None:
+    def _sample(self, step: NotedStep) -> None:
         if host_bytes := resident_bytes():
             step.values.append((Value.HOST, host_bytes))
         if (waited_ns := queued_ns(self._thread)) is not None:
             step.values.append((Value.CORE_WAIT, waited_ns // 1000))
-        if self._watch.device is not None:
+        if self._parts.device is not None:
             # The peak is never reset, since the job may read it too.
-            stats = torch.cuda.memory_stats_as_nested_dict(self._watch.device)
+            stats = torch.cuda.memory_stats_as_nested_dict(self._parts.device)
             allocated = stats["allocated_bytes"]["all"]
             step.values += [(Value.ALLOCATED, allocated["current"]), (Value.PEAK, allocated["peak"])]
             if retries := stats.get("num_alloc_retries"):

@@ -18,7 +18,7 @@ from ddp_buckets_plugin.model.history_format import Part, Trait, Value
 _MOST_UNREAD_MARKS = 64
 
 
-class Step:
+class NotedStep:
     __slots__ = ("host_us", "number", "parts_us", "started_ns", "traits", "values")
 
     def __init__(self, number: int) -> None:
@@ -28,16 +28,16 @@ class Step:
         self.values: list[tuple[Value, int]] = []
 
 
-class Stopwatch:
+class PartTimer:
     def __init__(self) -> None:
-        self.step, self.part = Step(0), Part.BETWEEN
+        self.step, self.part = NotedStep(0), Part.BETWEEN
         #: The GPU whose clock is used, and the stream that training was last seen on.
         self.device: int | None = None
         self._stream: Any = None
         #: Each begins a part of a step. Its stamp is the host's nanoseconds, an event, or None if it has no time.
-        self._marks: deque[tuple[Step, Part, Any]] = deque([(self.step, self.part, None)])
+        self._marks: deque[tuple[NotedStep, Part, Any]] = deque([(self.step, self.part, None)])
         self._spare_events: list[Any] = []
-        self._finished: list[Step] = []
+        self._finished: list[NotedStep] = []
 
     def use_gpu(self, device: int) -> None:
         self.device, self._stream = device, torch.cuda.current_stream(device)
@@ -50,18 +50,18 @@ class Stopwatch:
             self._read()
 
     def next_step(self, part: Part, can_stamp: bool) -> None:
-        ended, self.step = self.step, Step(self.step.number + 1)
+        ended, self.step = self.step, NotedStep(self.step.number + 1)
         ended.host_us = (self.step.started_ns - ended.started_ns) / 1e3
         if can_stamp and self.device is not None:
             self.use_gpu(self.device)
         self._mark(part, can_stamp)
 
-    def finished_steps(self) -> list[Step]:
+    def finished_steps(self) -> list[NotedStep]:
         self._read()
         finished, self._finished = self._finished, []
         return finished
 
-    def unfinished_steps(self) -> Iterator[Step]:
+    def unfinished_steps(self) -> Iterator[NotedStep]:
         """Give up on the steps that have ended on the host alone."""
         for step in dict.fromkeys(step for step, *_ in self._marks if step is not self.step):
             step.traits |= Trait.UNMEASURED

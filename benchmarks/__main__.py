@@ -9,12 +9,13 @@ import tempfile
 from pathlib import Path
 
 import ddp_buckets_plugin
+from benchmarks.failures import FAILURE_ROWS
 from benchmarks.memory import MEMORY_ROWS
 from benchmarks.reading import READING_ROWS
 from benchmarks.serving import SERVING_ROWS
 from benchmarks.workspace import Workspace
 
-ROWS = READING_ROWS | SERVING_ROWS | MEMORY_ROWS
+ROWS = READING_ROWS | SERVING_ROWS | MEMORY_ROWS | FAILURE_ROWS
 
 
 def main() -> int:

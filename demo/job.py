@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -35,14 +36,14 @@ def local_ranks() -> int:
 
 
 @contextmanager
-def process_group() -> Iterator[torch.device]:
+def process_group(timeout: timedelta | None = None) -> Iterator[torch.device]:
     """Join the job that torchrun started: on NCCL with GPUs, else on gloo."""
     if choose_accelerator() == "cuda":
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     else:
         device = torch.device("cpu")
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
     torch.manual_seed(dist.get_rank())
     yield device
     dist.barrier()

@@ -27,6 +27,7 @@ EXAMPLES = DEMO.parent / "ddp_buckets_plugin" / "examples"
 HOST = "example-host"
 
 LINK_NOTE = "A real run over a loopback that was limited to 1 Gbit/s, which both directions share."
+HANG_NOTE = "A real run, in which one rank was given a batch of NaN in step 27."
 ON_SLOW_LINK = [str(DEMO.parent / "scripts" / "slow-link"), "1gbit"]
 
 #: The number of ranks, and the script with its arguments.
@@ -40,14 +41,19 @@ RUNS = {
     "uneven-split": (2, ["train_uneven_split.py", "--steps", "6"]),
     "unsynced": (2, ["train_unsynced.py", "--steps", "4"]),
     "fsdp2": (2, ["train_fsdp2.py", "--steps", "3"]),
+    "hang": (4, ["train_hang.py"]),
 }
 
 
 def torchrun(ranks: int, arguments: list[str], logdir: Path, slow_link: bool) -> None:
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks)]
     command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
-    command += [*arguments, "--logdir", str(logdir)]
     environment = {**os.environ, "OMP_NUM_THREADS": "1"}
+    if arguments == RUNS["hang"][1]:
+        launcher = [sys.executable, "-m", "ddp_buckets_plugin", "run", "--logdir", str(logdir), "--steps", "3", "--"]
+        subprocess.run([*launcher, *command, *arguments], check=False, cwd=DEMO, env=environment)
+        return
+    command += [*arguments, "--logdir", str(logdir)]
     subprocess.run([*ON_SLOW_LINK, *command] if slow_link else command, check=True, cwd=DEMO, env=environment)
 
 
@@ -78,7 +84,7 @@ def bundle(recorded: Path, example: Path, label: str | None = None) -> None:
             name = path.name.removeprefix("link-probe.").partition(".")[0] + ".pt.trace.json"
             text = labelled(scrub_trace(gzip.decompress(path.read_bytes()).decode(), name), label)
             (example / f"{name}.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
-        elif path.is_file():  # The probe's result, without the folder of its own traces.
+        elif path.is_file():  # The record of the ending, or the probe's result without the folder of its own traces.
             (example / path.name).write_text(scrub_host(path.read_text()))
 
 
@@ -89,7 +95,7 @@ def record_example(name: str) -> None:
         if name == "slow-link":
             torchrun(ranks, ["-m", "ddp_buckets_plugin.probe", "--max-mib", "32"], Path(folder), slow_link=True)
             bundle(Path(folder, "link-probe"), EXAMPLES / "link-probe", LINK_NOTE)
-        bundle(Path(folder), EXAMPLES / name)
+        bundle(Path(folder), EXAMPLES / name, HANG_NOTE if name == "hang" else None)
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """Fuzz one of our parsers with atheris (`pip install atheris`).
 
-    python scripts/fuzz.py {trace,record,nvidia-smi,link-test,job-log,snapshot} CORPUS -max_total_time=600
+    python scripts/fuzz.py {trace,record,nvidia-smi,link-test,job-log,snapshot,dump,ending} CORPUS -max_total_time=600
 
 CORPUS is a folder of small sample inputs, which the fuzzer adds to. The other arguments are libFuzzer's. A parser may
 refuse its input in the way that it documents; any other exception is a bug, and the input is saved as `crash-*`.
@@ -25,10 +25,11 @@ with atheris.instrument_imports(include=["ddp_buckets_plugin"]):
     from ddp_buckets_plugin.model.trace import Trace
     from ddp_buckets_plugin.rank.summary import summarise_rank
     from ddp_buckets_plugin.readers.captures import read_capture
+    from ddp_buckets_plugin.readers.ending.files import read_dump, read_ending_record
     from ddp_buckets_plugin.readers.job_log import read_job_log
     from ddp_buckets_plugin.readers.link_tests import read_link_tests
     from ddp_buckets_plugin.readers.snapshot import read_snapshot
-    from ddp_buckets_plugin.readers.sniff import may_be_link_test, may_be_snapshot
+    from ddp_buckets_plugin.readers.sniff import may_be_dump, may_be_link_test, may_be_snapshot
     from ddp_buckets_plugin.readers.traces import document, reader
     from ddp_buckets_plugin.readers.traces.sniff import HEAD_BYTES, may_be_trace
     from ddp_buckets_plugin.records.codec import decode_record
@@ -80,6 +81,18 @@ def fuzz_snapshot(data: bytes) -> None:
             report_on([snapshot])
 
 
+def fuzz_dump(data: bytes) -> None:
+    """An input holds the dumps of several ranks, with a line of dashes between them."""
+    may_be_dump("input", data[:HEAD_BYTES])
+    with suppress(InputError):
+        report_on([read_dump(own, "dump", rank, Limits()) for rank, own in enumerate(data.split(b"\n-----\n"))])
+
+
+def fuzz_ending(data: bytes) -> None:
+    with suppress(InputError):
+        report_on([read_ending_record(data, "ending.json")])
+
+
 def fuzz_link_test(data: bytes) -> None:
     may_be_link_test("input.log", data[:HEAD_BYTES])
     with suppress(InputError):
@@ -93,6 +106,8 @@ TARGETS: dict[str, Callable[[bytes], None]] = {
     "link-test": fuzz_link_test,
     "job-log": fuzz_job_log,
     "snapshot": fuzz_snapshot,
+    "dump": fuzz_dump,
+    "ending": fuzz_ending,
 }
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ SCREENSHOTS: dict[str, tuple[dict[str, object], str]] = {
     "memory": ({"run": "extra-context-simulated", "view": "memory"}, "How it adds up"),
     "bandwidth": ({"run": "slow-link", "view": "communication"}, "Communication Operations Stats"),
     "unsynced": ({"run": "unsynced", "view": "buckets"}, "Layout"),
+    "hang": ({"run": "hang"}, "Who waits for whom"),
     "changes": ({"run": "straggler", "view": "plan"}, "What to change first"),
     "balance": ({"run": "uneven-split", "view": "plan"}, "Batch balance"),
 }

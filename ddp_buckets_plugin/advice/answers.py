@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.advice.causes import describe_gain, gain_sentence
+from ddp_buckets_plugin.advice.ending import describe_ending
 from ddp_buckets_plugin.advice.evidence import damaged_files, lacks
 from ddp_buckets_plugin.advice.findings.history import WRONG_TRAINING
 from ddp_buckets_plugin.advice.layout import describe_layout
@@ -30,6 +31,8 @@ _NEEDS_TRACE = "That takes a profiler trace, and this run has none."
 _TOTALS = {"gpu": "{} in use on the GPU", "allocator": "{} held by PyTorch", "tensors": "At least {}"}
 #: For findings that come without a timed change, which would have named the action.
 _ACTIONS = {
+    "hang": "End the wait",
+    "crash": "Fix the first fault",
     "unsynced-gradients": "Bring the replicas back in sync",
     "out-of-memory": "Make the job fit its memory",
     "extra-context": "Remove the extra CUDA contexts",
@@ -60,7 +63,7 @@ class Lead(Struct, frozen=True):
 
 def choose_lead(facts: Facts, findings: Sequence[Finding], changes: Sequence[Change]) -> Lead:
     """Take a wrong or failing job, then the largest gain if it is worth more than a note, then any other warning."""
-    if findings and findings[0].severity == "critical" and not findings[0].change:
+    if findings and ((findings[0].severity == "critical" and not findings[0].change) or findings[0].id == "hang"):
         return Lead(findings[0])
     if wrong := next((one for one in findings if one.id in WRONG_TRAINING), None):
         return Lead(wrong)
@@ -79,7 +82,7 @@ def choose_lead(facts: Facts, findings: Sequence[Finding], changes: Sequence[Cha
 
 
 def write_verdict(facts: Facts, lead: Lead) -> str:
-    if facts.sync.status == "diverging":
+    if facts.sync.status == "diverging" and not facts.ending.has_failed:
         return f"{describe_sync(facts).summary} Fix that before anything else."
     sentences = [f"{lead.finding.title}."] if lead.finding else []
     if lead.change:
@@ -88,6 +91,8 @@ def write_verdict(facts: Facts, lead: Lead) -> str:
         return " ".join(sentences) or describe_layout(facts).summary
     if not facts.is_untraced:
         return "No trace in this run could be read."
+    if not (facts.ranks or facts.gpus or facts.memory.out_of_memory):
+        return describe_ending(facts.ending).summary
     memory = describe_memory(facts)
     return memory.peak_summary or memory.summary
 
@@ -111,6 +116,11 @@ def _steps_behind(facts: Facts, answer: Answer) -> tuple[int, int] | None:
 def _correct(facts: Facts, lead: Lead) -> Answer:
     view: View = "history" if facts.sync.parting and facts.sync.cause == "weights" else "buckets"
     answer = partial(Answer, question="correct", detail=describe_sync(facts).summary, view=view)
+    if facts.ending.has_failed:
+        before = {"synced": "the replicas were in sync", "diverging": "the replicas differed too"}
+        known = before.get(facts.sync.status) if facts.has_replicas else None
+        detail = f"In the profiled steps {known}." if known else "Whether its replicas were in sync is not known."
+        return answer(title=f"No: it {facts.ending.status}", detail=detail, mark="critical")
     if (wrong := lead.finding) and wrong.id in WRONG_TRAINING:
         return answer(title=wrong.title, detail=wrong.detail, mark="warning", view=wrong.view, finding=wrong.id)
     if facts.sync.status == "unknown":

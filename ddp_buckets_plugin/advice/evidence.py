@@ -27,6 +27,7 @@ Need = Literal[
     "link_speed",
     "all_ranks",
     "log",
+    "ending",
     "nccl_lines",
     "allocator",
     "growth",
@@ -134,6 +135,11 @@ def _of_memory(run: Figures) -> dict[Need, str | None]:
         "log": _unless(
             run.logs.count or any(memory.snapshot for memory in memories),
             "Its folder has no log of the job: put the `*.log`, `*.out` or `*.err` there.",
+        ),
+        "ending": _unless(run.ending.status != "running", "Its job is still running.")
+        or _unless(
+            run.ending.status != "unknown" or (run.logs.count and not run.ending.evidence),
+            "Nothing tells how its job ended: use `ddp-buckets run`, or put the job's log in its folder.",
         ),
         "allocator": _unless(
             any(failure.parts for failure in run.memory.out_of_memory)

@@ -1,6 +1,6 @@
 """Gate a change in CI: exit 1 if a run fails a gate, or lacks the evidence to pass it.
 
-Only the gates asked for apply.
+A job that hung or crashed always fails. Apart from that, only the gates asked for apply.
 """
 
 import argparse
@@ -14,7 +14,14 @@ from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.render.comparison_document import check_document
 from ddp_buckets_plugin.report.queries import report_of
 from ddp_buckets_plugin.review.comparison import compare_runs
-from ddp_buckets_plugin.review.gates import TRIGGERS, memory_gate, sent_gate, throughput_gate, trigger_gate
+from ddp_buckets_plugin.review.gates import (
+    TRIGGERS,
+    ending_gates,
+    memory_gate,
+    sent_gate,
+    throughput_gate,
+    trigger_gate,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,7 +64,8 @@ def run(args: argparse.Namespace) -> int:
     if args.window is not None:
         # A later window that is cut short takes nothing from the one that was asked for.
         report = replace(report, problems=tuple(each for each in report.problems if each.id != "incomplete-window"))
-    results = [trigger_gate(report, trigger, args.allow_missing_ranks) for trigger in dict.fromkeys(args.fail_on)]
+    results = ending_gates(report)
+    results += [trigger_gate(report, trigger, args.allow_missing_ranks) for trigger in dict.fromkeys(args.fail_on)]
     comparison = None
     if args.base is not None:
         base = report_of(load_base(args, report))

@@ -10,9 +10,13 @@ import os
 import shlex
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+from ddp_buckets_plugin.cli.ending_lines import WaitAnnouncer, ending_lines, read_ending
+from ddp_buckets_plugin.cli.options import non_negative_integer, positive_integer
 from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.model.units import MIB, counted, name_numbers, name_ranks
 from ddp_buckets_plugin.recorder.gaps import tell
@@ -21,6 +25,7 @@ from ddp_buckets_plugin.recorder.launch.notes import ranks_among
 from ddp_buckets_plugin.recorder.launch.options import STEADY_SKIP, LaunchOptions, job_environment
 from ddp_buckets_plugin.recorder.launch.outcome import Outcome, Results
 from ddp_buckets_plugin.render.safe_text import plain
+from ddp_buckets_plugin.schema.ending import Ending
 
 _CANNOT_RUN, _NOT_FOUND = 126, 127
 #: The job's allocation is held while we read its traces, so we read no more than takes a second or two.
@@ -33,21 +38,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--skip",
-        type=_at_least(0),
+        type=non_negative_integer,
         metavar="N",
         help=f"optimizer steps before the window (default: {STEADY_SKIP}, or 2 in a job that ends sooner)",
     )
     parser.add_argument(
-        "--steps", type=_at_least(1), default=5, metavar="N", help="optimizer steps in the window (default: 5)"
+        "--steps", type=positive_integer, default=5, metavar="N", help="optimizer steps in the window (default: 5)"
     )
     parser.add_argument(
         "--budget-mib",
-        type=_at_least(1),
+        type=positive_integer,
         default=1024,
         metavar="N",
         help="host memory that profiling may take on each rank; the window is shortened to fit (default: 1024)",
     )
-    parser.add_argument("--every", type=_at_least(1), metavar="N", help="profile another window every N steps")
+    parser.add_argument("--every", type=positive_integer, metavar="N", help="profile another window every N steps")
     parser.add_argument("--no-history", action="store_true", help="keep no history of the steps outside the windows")
     parser.add_argument("--with-stack", action="store_true", help="record Python stacks, which slows the window")
     parser.add_argument("--no-memory", action="store_true", help="leave out the allocator's events")
@@ -55,15 +60,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--watch-startup", action="store_true", help="name the line that makes each CUDA context; slows start-up"
     )
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- COMMAND...")
-
-
-def _at_least(minimum: int) -> Callable[[str], int]:
-    def count(text: str) -> int:
-        if int(text) < minimum:
-            raise argparse.ArgumentTypeError(f"must be at least {minimum}")
-        return int(text)
-
-    return count
 
 
 def launch_options(args: argparse.Namespace) -> LaunchOptions:
@@ -95,19 +91,20 @@ def run(args: argparse.Namespace) -> int:
         _say([f"the job runs without profiling, which needs a temporary folder: {error.strerror}."])
         return end_as(_run(command, os.environ)[0])
     results = Results(Path(options.logdir), scratch)
-    with if_killed(lambda: results.collect(has_succeeded=False)):
-        status, has_started = _run(command, job_environment(options, scratch))
-        outcome = results.collect(has_succeeded=status == 0)
+    meanwhile = partial(results.ending.following, on_written=WaitAnnouncer(_say).update)
+    with if_killed(lambda: results.collect(None)):
+        status, has_started = _run(command, job_environment(options, scratch), meanwhile, results.ending.signalled)
+        outcome = results.collect(status)
     if has_started:
         _say(_summary(outcome, options.logdir))
-        until_signalled(lambda: _say(_next_steps(outcome, options.logdir, status)))
+        until_signalled(lambda: _say(_next_steps(outcome, options.logdir)))
     return end_as(status)
 
 
-def _run(command: Sequence[str], environment: Mapping[str, str]) -> tuple[int, bool]:
+def _run(command: Sequence[str], environment: Mapping[str, str], *observers: Any) -> tuple[int, bool]:
     """Return the status, and whether the command could be started."""
     try:
-        return run_job(command, environment), True
+        return run_job(command, environment, *observers), True
     except OSError as error:
         _say([f"cannot run {command[0]}: {error.strerror}."])
         return _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN, False
@@ -166,21 +163,25 @@ def _why_no_rank(outcome: Outcome) -> str:
     )
 
 
-def _next_steps(outcome: Outcome, logdir: str, status: int) -> Iterator[str]:
-    traces = outcome.traces
+def _next_steps(outcome: Outcome, logdir: str) -> Iterator[str]:
+    """The last lines are those that are read, so a failure comes last."""
+    traces, ending = outcome.traces, read_ending(Path(logdir)) if outcome.has_record else Ending()
     is_whole = traces and len(traces) >= max((note.world_size for note in outcome.notes), default=1)
-    if is_whole and len(traces) <= _VERDICT_TRACES and sum(file.stat().st_size for file in traces) <= _VERDICT_BYTES:
-        yield from _verdict(logdir, traces, has_failed=status != 0)
-    if status and traces:
-        how = f"was ended by signal {-status}" if status < 0 else f"failed with status {status}"
-        yield f"the job {how}. Its traces show only the steps before that, so read its log for the cause."
-    if traces or outcome.snapshots:
+    is_small = len(traces) <= _VERDICT_TRACES and sum(file.stat().st_size for file in traces) <= _VERDICT_BYTES
+    # Only the allocator's snapshot tells what filled the memory.
+    is_worth_reading = (is_whole and not ending.has_failed) or (ending.cause == "out_of_memory" and outcome.snapshots)
+    verdict = _verdict(logdir, traces, ending) if is_worth_reading and is_small else []
+    yield from () if ending.has_failed else verdict
+    if traces or outcome.snapshots or ending.has_failed:
         folder = shlex.quote(_shown(logdir))
         yield f"open the tab with `tensorboard --logdir {folder}`, or read `ddp-buckets report {folder}`."
+    if ending.has_failed or ending.status == "stopped":
+        yield from ending_lines(ending)[: 1 if verdict else None]
+        yield from verdict if ending.has_failed else ()
 
 
-def _verdict(logdir: str, traces: Sequence[Path], has_failed: bool) -> list[str]:
-    """Of a job that failed, only a critical finding is told. Anything milder would read as an all-clear."""
+def _verdict(logdir: str, traces: Sequence[Path], ending: Ending) -> list[str]:
+    """Of a job that did not finish, only a critical finding is told. Anything milder would read as an all-clear."""
     if set(Path(logdir).glob("*.pt.trace.json*")) != set(traces):
         return [
             "the folder also holds another job's traces, so there is no verdict. Give each run a folder of its own."
@@ -191,7 +192,7 @@ def _verdict(logdir: str, traces: Sequence[Path], has_failed: bool) -> list[str]
         report = load_run(logdir, LoadOptions()).report
     except Exception as error:
         return [f"the traces could not be read: {error}"]
-    return [report.verdict] if not has_failed or report.summary.worst_severity == "critical" else []
+    return [report.verdict] if ending.status != "stopped" or report.summary.worst_severity == "critical" else []
 
 
 def _shown(path: str | Path) -> str:

@@ -30,6 +30,8 @@ class Run(Struct, frozen=True, kw_only=True):
     problems: tuple[Problem, ...] = ()
     #: Roughly the most that it takes in memory.
     held_bytes: int = 0
+    #: When its files were read, in seconds since 1970.
+    read_s: float | None = None
 
     def all_of(self, kind: type[T]) -> tuple[T, ...]:
         return tuple(each for each in self.side_evidence if isinstance(each, kind))

@@ -1,5 +1,6 @@
 """Putting one window of a run together from its files, reading only those that the cache does not hold."""
 
+import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, TypeVar, cast
@@ -89,6 +90,7 @@ class Assembly:
             windows=tuple(each.window for each in windows),
             side_evidence=tuple(item for file in files.side_files for item in items[file]),
             problems=tuple(problems),
+            read_s=time.time(),
             held_bytes=_estimate_bytes(ranks.values()),
         )
         return with_histories(run, files.histories, self._source.cache)

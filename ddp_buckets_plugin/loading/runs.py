@@ -132,8 +132,8 @@ def local_source(options: LoadOptions) -> Iterator[DigestSource]:
 def _no_traces(logdir: str) -> InputError:
     return InputError(
         f"No profiler trace was found in {printable(logdir)}. Record one with `torch.profiler.profile` and "
-        "`on_trace_ready=tensorboard_trace_handler(LOGDIR)`. A log with an out-of-memory message, an allocator "
-        "snapshot or saved `nvidia-smi` output would do too."
+        "`on_trace_ready=tensorboard_trace_handler(LOGDIR)`. The log of a job that failed, the flight recorder's "
+        "dumps, an allocator snapshot or saved `nvidia-smi` output would do too."
     )
 
 
@@ -161,7 +161,8 @@ def analyse(request: Request, source: DigestSource, report: RunReport | None = N
             run.detail(analysis.evidence.reference_rank)
         if report is None or assembly.passing_failure:
             report = build_report(analysis)
-            if not assembly.passing_failure:
+            # That a job runs is true only while its launcher keeps saying so.
+            if not assembly.passing_failure and report.ending.status != "running":
                 source.cache.put(_key(request, source), pack(report))
     return Loaded(AnalysedRun(analysis, report), assembly.passing_failure)
 

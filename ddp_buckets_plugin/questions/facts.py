@@ -14,6 +14,7 @@ from ddp_buckets_plugin.questions.communication.buckets import time_buckets
 from ddp_buckets_plugin.questions.communication.operations import operation_stats
 from ddp_buckets_plugin.questions.communication.summary import summarise_communication
 from ddp_buckets_plugin.questions.communication.traffic import SideTraffic, TrafficKind, side_traffic
+from ddp_buckets_plugin.questions.ending.judgement import judge_ending, scene_of
 from ddp_buckets_plugin.questions.history.memory import judge_growth
 from ddp_buckets_plugin.questions.history.replicas import follow_sync
 from ddp_buckets_plugin.questions.history.summary import summarise_history
@@ -46,8 +47,9 @@ class Facts(Figures, frozen=True, kw_only=True):
 
     @property
     def is_untraced(self) -> bool:
-        """Whether it rests on a log, a snapshot or a capture alone."""
-        return not self.traced and bool(self.ranks or self.gpus or self.history or self.memory.out_of_memory)
+        """Whether it rests on a log, dumps, a snapshot or a capture alone."""
+        known = (self.ranks, self.gpus, self.history, self.memory.out_of_memory, self.ending.evidence, self.logs.hosts)
+        return not self.traced and any(known)
 
     @property
     def has_replicas(self) -> bool:
@@ -78,15 +80,17 @@ def find_facts(evidence: Evidence) -> Facts:
         memory = replace(
             memory, growth=judge_growth(job, memory.growth, steps[-1].number if steps else 0, account.ranks)
         )
+    scene = scene_of(run, roster)
     return Facts(
         name=run.name,
-        world_size=run.world_size if strategy else roster.world_size,
+        world_size=run.world_size if strategy else roster.world_size or scene.stated_size,
         traced=strategy is not None,
         backend=run.ranks[evidence.reference_rank].header.backend if strategy else None,
         strategy=strategy.id if strategy else None,
         parallelism=measure_parallelism(evidence),
         problems=(*run.problems, *_missing_shapes(evidence), *evidence.matching.problems, *account.problems),
         steps=steps,
+        ending=judge_ending(scene, buckets.observed, account.summary.out_of_memory),
         sync=sync,
         buckets=buckets,
         sharding=sharding,

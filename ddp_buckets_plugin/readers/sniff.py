@@ -3,7 +3,9 @@
 import re
 from pathlib import PurePosixPath
 
+from ddp_buckets_plugin.model.labels import ENDING_KEY
 from ddp_buckets_plugin.readers.text import decode_text
+from ddp_buckets_plugin.readers.traces.source import GZIP_MAGIC
 
 FORMAT_KEY = "ddp_buckets_probe"
 CAPTURE_NAME = re.compile(r"(?:(?:nvidia|rocm|amd)[-_]smi|gpustat)[-_. ]*(.*)", re.IGNORECASE | re.DOTALL)
@@ -26,7 +28,7 @@ _FORM_WORDS = {
 }
 #: What ``gpustat``, ``rocm-smi`` and ``amd-smi`` print.
 OTHER_TOOL_SIGNS = (b" MB |", b"VRAM Total", b"VRAM USED", b"VRAM_MEM", b"_VRAM: ", b'"memory.used"')
-#: A log with none of these has no out-of-memory message and no listing of GPUs.
+#: A log with none of these tells of no failure, no use of NCCL and no GPU.
 _RUN_SIGNS = (
     b"out of",
     b"Allocation on",
@@ -35,9 +37,28 @@ _RUN_SIGNS = (
     b"kill event",
     b"NVIDIA-SMI",
     b"| Processes:",
+    b"to allocate",
+    b"NCCL",
+    b"Traceback (most",
+    b"op.preamble",
+    b"exitcode",
+    b"death signal",
+    b"CANCELLED AT",
+    b"srun: error",
+    b"return code",
+    b"exited on signal",
 )
-#: Also as rotated, and as PBS and container runtimes name them.
-_LOG_NAME = re.compile(r"\.(?:log|out|err|txt|stdout|stderr)(?:\.\d+)?$|\.[oe]\d+$|^std(?:out|err)$", re.IGNORECASE)
+#: Also as rotated and compressed, and as PBS, ``screen``, ``script`` and container runtimes name them.
+_LOG_NAME = re.compile(
+    r"(?:\.(?:log|out|err|txt|stdout|stderr|[oe]\d+)|^(?:std(?:out|err)|out(?:put)?|err|logs?|screenlog|typescript))"
+    r"(?:[-._]\d[\d_:T.-]*)?(?:\.gz)?$",
+    re.IGNORECASE,
+)
+_DUMP_NAME = re.compile(r"(?:nccl|comm_lib|fr)_trace_(?:rank_?)?\d+(?:\.json|\.pkl|\.pickle)?$")
+_DUMP_START = re.compile(
+    rb"(?:\x80[\x02-\x05]|\s*[{\[]).*?(?:pg_config|pg_status|profiling_name|collective_seq_id|entries.{1,24}frames)",
+    re.DOTALL,
+)
 _LINK_TEST_NAME = re.compile(r"ccl[-_]?test|_perf|all[-_]?(?:reduce|gather)|reduce[-_]?scatter|sendrecv", re.IGNORECASE)
 _SNAPSHOT_NAME = re.compile(
     r"(?:oom[-_.].*|rank[-_]?\d+\.|snapshot[-_.]*(?:rank[-_]?)?\d*\.|.*(?:mem|cuda|alloc).*snapshot.*)p(?:ickle|kl)",
@@ -71,15 +92,26 @@ def may_be_snapshot(name: str, head: bytes) -> bool:
     return not name.endswith(".part") and bool(_SNAPSHOT_START.match(head) or _SNAPSHOT_NAME.fullmatch(name))
 
 
+def may_be_dump(name: str, head: bytes) -> bool:
+    """Of the flight recorder. Without its zeros and its byte order mark, UTF-16 is ASCII."""
+    narrow = head if head.startswith(b"\x80") else head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xfe\xff")
+    is_dump = _DUMP_START.match(narrow) and b'"traceEvents"' not in narrow and b'"distributedInfo"' not in narrow
+    return not name.endswith(".part") and bool(is_dump or _DUMP_NAME.search(name))
+
+
+def may_be_ending_record(name: str, head: bytes) -> bool:
+    return not name.endswith(".part") and ENDING_KEY.encode() in head.replace(b"\0", b"")
+
+
 def may_be_job_log(name: str, head: bytes) -> bool:
-    is_program = head.startswith((b"\x7fELF", *_ARCHIVES))
+    is_program = head.startswith((b"\x7fELF", *_ARCHIVES)) and not head.startswith(GZIP_MAGIC)
     return bool(head and _LOG_NAME.search(name)) and not is_program and not is_from_probe(decode_text(head))
 
 
 def log_may_make_run(data: bytes) -> bool:
     """Without its zeros, UTF-16 is ASCII."""
     narrow = data.replace(b"\0", b"").replace(b"\xc2\xa0", b" ")
-    return any(sign in narrow for sign in (*_RUN_SIGNS, *OTHER_TOOL_SIGNS))
+    return data.startswith(GZIP_MAGIC) or any(sign in narrow for sign in (*_RUN_SIGNS, *OTHER_TOOL_SIGNS))
 
 
 def is_link_test_name(name: str) -> bool:

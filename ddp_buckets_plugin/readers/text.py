@@ -12,13 +12,15 @@ _MARGINS = (
     re.compile(r">(?: |$)"),
     re.compile(r"\[?\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?\]?(?: |$)"),
 )
-#: What launchers put before every line, to tell whose it is: srun --label, torchrun, mpirun, docker compose.
+#: What launchers put before each line to tell whose it is: srun -l, torchrun, mpirun, docker compose, kubectl, Ray.
 _TASK_LABELS = (
     re.compile(r" *(\d+):(?: |$)"),
     re.compile(r"\[(rank\d+)\]: ?"),
     re.compile(r"\[([a-z]+\d+)\]:"),
     re.compile(r"\[(\d+,\d+)\]<std(?:out|err)>:"),
     re.compile(r"([\w.-]+) +\|(?: |$)"),
+    re.compile(r"\[(pod/[\w./-]+)\](?: |$)"),
+    re.compile(r"\(([\w.]* ?pid=\d+(?:, ip=[\d.]+)?)\)(?: |$)"),
 )
 #: As pdsh and clush write it. Lines of ``key: value`` look the same, except that their keys do not repeat.
 _HOST_LABEL = re.compile(r"([\w.-]+):(?: |$)")

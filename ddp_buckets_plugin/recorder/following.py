@@ -24,6 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ddp_buckets_plugin.model.history_format import SUFFIX
 from ddp_buckets_plugin.recorder import internals
 from ddp_buckets_plugin.recorder.clock import FIRST_STEPS, process_clock
+from ddp_buckets_plugin.recorder.ending_watch import EndingWatch
 from ddp_buckets_plugin.recorder.gaps import Guard, describe_error, speak_as_rank, tell
 from ddp_buckets_plugin.recorder.history.file import HistoryFile, describe_process
 from ddp_buckets_plugin.recorder.history.keeper import Keeper
@@ -50,6 +51,9 @@ class Follower:
         self._is_child = multiprocessing.parent_process() is not None or "--multiprocessing-fork" in sys.orig_argv
         self._memory = OutOfMemoryWatch(self._snapshot_path)
         self._history = Taps() if options.keeps_history else None
+        self._ending = EndingWatch(
+            Path(options.logdir), scratch, lambda: self._recorder.known_wrappers if self._recorder else ()
+        )
         self._safe_points: SafePoints | None = None
         self._recorder: Recorder | None = None
         self._startup: StartupWatch | None = None
@@ -76,6 +80,7 @@ class Follower:
         internals.before_profiler_starts(self._give_way)
         surround(DistributedDataParallel, "__init__", before=self._before_wrapping)
         self._memory.notice_scripts_history()
+        self._ending.install(may_be_rank=not (self._is_child or self._descends_from_rank))
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forked)
         if not (self._is_child or self._descends_from_rank):
@@ -91,6 +96,7 @@ class Follower:
         """Called at least once as the process ends, unless a signal or ``os._exit`` ends it."""
         if self._note.has_ended or not self._is_followed:
             return
+        self._ending.finish()
         self._stop_startup_watch()
         self._memory.close()
         if self._history:
@@ -159,6 +165,7 @@ class Follower:
                 self._startup.start()
         if self._safe_points and self._windows is None:
             self._plan_windows(self._safe_points)
+        self._ending.follow(self._note.rank, self._note.world_size, process_clock() if self._safe_points else None)
         self._send_note()
 
     def _plan_windows(self, safe_points: SafePoints) -> None:

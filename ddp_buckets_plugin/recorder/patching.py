@@ -1,8 +1,8 @@
 """Calling back from other people's code, without importing any of it sooner than the script does.
 
-What we may patch: functions and classes of torch, DeepSpeed and ``multiprocessing``, which pickles refer to by name.
-A patch passes arguments, results and errors on unchanged. We leave nothing on the job's models, optimizers or tensors,
-and install no signal handler. The one patch of the job's own classes is in ``clock.py``.
+What we may patch: functions and classes of torch, DeepSpeed and ``multiprocessing``, and ``sys.exit``, which pickles
+refer to by name. A patch passes arguments, results and errors on unchanged. We leave nothing on the job's
+models, optimizers or tensors, and install no signal handler. The one patch of the job's own classes is in ``clock.py``.
 """
 
 import functools

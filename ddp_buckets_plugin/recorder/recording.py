@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from ddp_buckets_plugin.model.record import RECORD_KEY, Record
+from ddp_buckets_plugin.model.record import RECORD_KEY, Record, RecordedWrapper
 from ddp_buckets_plugin.recorder import internals
 from ddp_buckets_plugin.recorder.clock import FIRST_STEPS, process_clock
 from ddp_buckets_plugin.recorder.commit import script_commit
@@ -114,6 +114,11 @@ class Recorder:
     def model_device(self) -> int | None:
         devices = [watch.device for watch in self._wrappers] or [watch.device for watch in self._optimizers.values()]
         return next((device.index for device in devices if device.type == "cuda"), None)
+
+    @property
+    def known_wrappers(self) -> list[RecordedWrapper]:
+        """As last read, so that any thread may ask while training waits."""
+        return [watch.described for watch in self._current_wrappers()]
 
     def prepare_for_stop(self, can_read_weights: bool, cut_reason: str | None) -> None:
         """The weights cannot be compared in the middle of a step, or read from a GPU that is stuck."""

@@ -51,6 +51,11 @@ class WrapperWatch:
     def reduced_names(self) -> set[str]:
         return {self._described.parameters[position].name for position in self._reduced}
 
+    @property
+    def described(self) -> RecordedWrapper:
+        """Without asking the reducer again."""
+        return self._described
+
     def describe(self) -> RecordedWrapper:
         self._refresh()
         if self._described.ready_order or self._ready is None:

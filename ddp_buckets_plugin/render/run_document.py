@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 
 from ddp_buckets_plugin.advice.causes import gain_sentence
 from ddp_buckets_plugin.advice.evidence import describe_problem
@@ -21,6 +22,7 @@ from ddp_buckets_plugin.render.document import (
     first_of,
     shown,
 )
+from ddp_buckets_plugin.render.ending_section import waits_section
 from ddp_buckets_plugin.render.memory_sections import failure_section, gpus_section, memory_section, peak_section
 from ddp_buckets_plugin.render.time_section import time_section
 from ddp_buckets_plugin.schema.findings import SEVERITIES, Finding, Severity
@@ -42,7 +44,7 @@ def report_documents(report: Report) -> Iterator[Document]:
 
 def run_document(run: RunReport) -> Document:
     opening: list[Block] = [Sentence(run.verdict, "strong")]
-    if run.traced and run.buckets.summary != run.verdict:
+    if run.traced and run.buckets.summary != run.verdict and not run.ending.cause:
         opening.append(Sentence(run.buckets.summary))
     opening.append(Sentence(_facts(run), "quiet"))
     if run.summary.sync and run.sync.status != "diverging":
@@ -52,13 +54,16 @@ def run_document(run: RunReport) -> Document:
         opening.append(Item(Sentence(f"{run.history.summary} {run.history.detail}"), Cell("History:", "strong")))
     if run.simulated:
         opening.insert(0, Item(Sentence(run.simulated), Cell("Simulated:", "warning")))
+    leading = list(takewhile(lambda finding: finding.view == "overview", run.findings))
     return Document(
         f"Run {run.name}",
         [
             Section(None, opening),
+            Section("How it ended" if run.ending.has_failed else "Where it waits", finding_items(leading)),
+            waits_section(run.ending),
             problems_section(run),
             changes_section(run),
-            Section("Findings", finding_items(run.findings)),
+            Section("Findings", finding_items(run.findings[len(leading) :])),
             split_section(run),
             operations_section(run),
             buckets_section(run),
@@ -166,7 +171,7 @@ def _rank_count(run: RunReport) -> str:
 
 def _facts(run: RunReport) -> str:
     if run.summary.untraced:
-        return "There is no trace: this rests on the logs, snapshots and captures in the run's folder."
+        return "There is no trace: this rests on the logs, dumps, snapshots and captures in the run's folder."
     if not run.ranks:
         return "No trace could be read."
     facts = [_rank_count(run) + (" rank" if (run.world_size or len(run.ranks)) == 1 else " ranks")]
@@ -174,6 +179,8 @@ def _facts(run: RunReport) -> str:
         facts.append(run.parallelism.summary.lower())
     if run.backend:
         facts.append(run.backend.replace("nccl", "NCCL"))
+    if run.ending.status != "unknown" and not run.ending.cause:
+        facts.append(run.ending.status)
     if run.logs.transports:
         facts.append(f"through {', '.join(run.logs.transports)}")
     if run.steps:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.advice.answers import answer_all, choose_lead, write_verdict
 from ddp_buckets_plugin.advice.bandwidth import describe_bandwidth
 from ddp_buckets_plugin.advice.causes import describe_step_time
+from ddp_buckets_plugin.advice.ending import describe_ending
 from ddp_buckets_plugin.advice.findings.registry import find_all, rank_changes
 from ddp_buckets_plugin.advice.history import describe_history
 from ddp_buckets_plugin.advice.layout import describe_layout, describe_parallelism, describe_shards
@@ -43,6 +44,7 @@ def build_report(analysis: Analysis) -> RunReport:
         parallelism=describe_parallelism(facts),
         problems=facts.problems,
         steps=facts.steps,
+        ending=describe_ending(facts.ending),
         sync=describe_sync(facts),
         buckets=describe_layout(facts),
         sharding=facts.sharding and describe_shards(facts.sharding),
@@ -92,6 +94,7 @@ def _summary(facts: Facts, worst: Finding | None) -> RunSummary:
         sync=facts.sync.status if facts.has_replicas else None,
         cpu_wait_pct=max((one.cpu_wait_pct for one in records if one.cpu_wait_pct is not None), default=None),
         untraced=facts.is_untraced,
+        ending=facts.ending.status,
     )
 
 

@@ -58,6 +58,12 @@ def trigger_gate(run: RunReport, trigger: str, allow_missing_ranks: bool = False
     return _pass_if_whole(gate, reasons, {"run": run}, allow_missing_ranks)
 
 
+def ending_gates(run: RunReport) -> list[GateResult]:
+    """A job that hung or crashed passes no check, whichever gates were asked for."""
+    reasons = (run.ending.summary, *(one.detail for one in run.findings if one.id in ("hang", "crash")))
+    return [GateResult("ending", "fail", reasons)] if run.ending.has_failed else []
+
+
 def throughput_gate(base: RunReport, run: RunReport, limit_pct: float, allow_missing_ranks: bool = False) -> GateResult:
     """A drop past the limit never passes. If noise could explain it, the gate is undecided."""
     gate, sides = f"--max-throughput-drop {limit_pct:g}", {"base": base, "run": run}

@@ -7,6 +7,7 @@ from msgspec import Struct
 from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.schema.buckets import Buckets, Sharding
 from ddp_buckets_plugin.schema.communication import BucketTimes, Communication, OperationStats, StepTimes
+from ddp_buckets_plugin.schema.ending import Ending
 from ddp_buckets_plugin.schema.history import History
 from ddp_buckets_plugin.schema.logs import Logs
 from ddp_buckets_plugin.schema.memory import Gpu, Memory, RankMemory
@@ -75,6 +76,7 @@ class Figures(Struct, frozen=True, kw_only=True):
     parallelism: Parallelism = Parallelism()
     problems: tuple[Problem, ...] = ()
     steps: tuple[StepInfo, ...] = ()
+    ending: Ending = Ending()
     sync: Sync = Sync()
     buckets: Buckets = Buckets()
     #: None for a job that is not known to shard its state or to use Megatron's buffers.

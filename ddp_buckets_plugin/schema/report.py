@@ -5,6 +5,7 @@ from msgspec import Struct
 from ddp_buckets_plugin.model.run import Window
 from ddp_buckets_plugin.model.statistics import Spread
 from ddp_buckets_plugin.schema.answers import Answer
+from ddp_buckets_plugin.schema.ending import EndingStatus
 from ddp_buckets_plugin.schema.figures import Figures, RankReport
 from ddp_buckets_plugin.schema.findings import Change, Finding, Severity
 from ddp_buckets_plugin.schema.statistics import Source
@@ -59,6 +60,7 @@ class RunSummary(Struct, frozen=True, kw_only=True):
     cpu_wait_pct: float | None = None
     #: Whether it rests on a log, a snapshot or a capture alone.
     untraced: bool = False
+    ending: EndingStatus = "unknown"
 
 
 class RunReport(Figures, frozen=True, kw_only=True):

@@ -11,7 +11,7 @@ export interface Answer {
   title: string;
   detail: string;
   mark: "critical" | "good" | "plain" | "unknown" | "warning";
-  view: "buckets" | "communication" | "history" | "memory" | "plan";
+  view: "buckets" | "communication" | "history" | "memory" | "overview" | "plan";
   steps: [number, number] | null;
   finding: string | null;
   cause: "allocator" | "compile" | "compute" | "copy" | "gc" | "host" | "host_sync" | "input" | "launch" | "transfer" | "unknown" | "waiting" | null;
@@ -187,7 +187,7 @@ export interface Change {
   step_us: number | null;
   certainty: "at_most" | "likely";
   code: string | null;
-  view: "buckets" | "communication" | "history" | "memory" | "plan";
+  view: "buckets" | "communication" | "history" | "memory" | "overview" | "plan";
 }
 
 export interface Communication {
@@ -232,6 +232,38 @@ export interface Difference {
   names: string[];
 }
 
+export interface Ending {
+  status: "crashed" | "finished" | "hung" | "running" | "stopped" | "unknown";
+  ranks: number[];
+  step: number | null;
+  cause: "batch_fewer" | "batch_more" | "behind" | "calls_differ" | "cuda" | "exception" | "exited" | "first_collective" | "killed" | "link" | "lone_forward" | "model_differs" | "nccl" | "nccl_memory" | "out_of_memory" | "ready_twice" | "same_gpu" | "silent" | "skipped_backward" | "stuck" | "timeout" | "unknown" | "unused" | null;
+  summary: string;
+  line: string | null;
+  function: string | null;
+  inside: string | null;
+  via: "backward" | "buffers" | "checkpoint" | "collective" | "constructor" | "forward" | "fsdp" | "input" | "rendezvous" | "state_dict" | "teardown" | null;
+  error: string | null;
+  phrase: string | null;
+  in_clean_up: boolean;
+  exit_status: number | null;
+  requested_bytes: number | null;
+  parameters: string[];
+  parameter_indices: number[];
+  parameter_counts: number[];
+  call: ShownCall | null;
+  call_ranks: number[];
+  waiting: number[];
+  waiting_call: ShownCall | null;
+  bucket: WaitedBucket | null;
+  followers: number;
+  silent: number[];
+  quiet_s: number | null;
+  timeout_s: number | null;
+  evidence: string[];
+  groups: RankGroup[];
+  ungrouped: number;
+}
+
 export interface ExtraContext {
   gpu: number | null;
   bytes: number | null;
@@ -249,7 +281,7 @@ export interface Finding {
   title: string;
   detail: string;
   fix: string;
-  view: "buckets" | "communication" | "history" | "memory" | "plan";
+  view: "buckets" | "communication" | "history" | "memory" | "overview" | "plan";
   cost_us_per_step: number | null;
   cost_bytes: number | null;
   code: string | null;
@@ -573,6 +605,17 @@ export interface Range {
   high: number;
 }
 
+export interface RankGroup {
+  label: string;
+  count: number;
+  role: "apart" | "at_fault" | "silent" | "waits";
+  before: ShownCall[];
+  call: ShownCall | null;
+  after: ShownCall[];
+  line: string | null;
+  step: number | null;
+}
+
 export interface RankMemory {
   parameter_bytes: number | null;
   gradient_bytes: number | null;
@@ -703,6 +746,7 @@ export interface RunReport {
   parallelism: Parallelism;
   problems: Problem[];
   steps: StepInfo[];
+  ending: Ending;
   sync: Sync;
   buckets: Buckets;
   sharding: Sharding | null;
@@ -751,6 +795,7 @@ export interface RunSummary {
   unprofiled_step_us: number | null;
   cpu_wait_pct: number | null;
   untraced: boolean;
+  ending: "crashed" | "finished" | "hung" | "running" | "stopped" | "unknown";
 }
 
 export interface Scale {
@@ -809,6 +854,19 @@ export interface Sharding {
   owned_bytes: number[];
   predicted_owned_bytes: number[];
   shares: string | null;
+}
+
+export interface ShownCall {
+  operation: string | null;
+  number: number | null;
+  group: string | null;
+  elements: number | null;
+  dtype: string | null;
+  via: "backward" | "buffers" | "checkpoint" | "collective" | "constructor" | "forward" | "fsdp" | "input" | "rendezvous" | "state_dict" | "teardown" | null;
+  bucket: number | null;
+  line: string | null;
+  is_open: boolean;
+  label: string;
 }
 
 export interface SizePoint {
@@ -965,6 +1023,12 @@ export interface UnattributedContext {
   main_gpu: number | null;
   likely_ours: boolean;
   rank: number | null;
+}
+
+export interface WaitedBucket {
+  index: number;
+  bytes: number | null;
+  parameters: string[];
 }
 
 export interface WhatIf {

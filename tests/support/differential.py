@@ -63,7 +63,7 @@ def check(job, folder, python):
     assert launched == bare, launched.stderr
     assert job.says in launched.stderr
     logdir = folder / "launched" / "job" / job.logdir
-    files = list(logdir.iterdir()) if logdir.is_dir() else []
+    files = [file for file in logdir.iterdir() if not file.match("ending*.json")] if logdir.is_dir() else []
     assert [file.name for file in files if not file.name.endswith((".pt.trace.json.gz", ".history"))] == []
     traces = sorted((_steps_in(file) for file in files if file.suffix == ".gz"), key=tuple)
     if callable(job.traces):

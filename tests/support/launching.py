@@ -65,7 +65,7 @@ def launch_here(folder, words):
             ending = repr(error)
         for at_exit in at_exits:
             at_exit()
-        run._say(run._summary(results.collect(has_succeeded=ending is None), options.logdir))
+        run._say(run._summary(results.collect(int(ending is not None)), options.logdir))
     return ending, messages[0]
 
 

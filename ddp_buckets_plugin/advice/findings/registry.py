@@ -6,6 +6,7 @@ from ddp_buckets_plugin.advice.findings import (
     buckets,
     capacity,
     communication,
+    ending,
     history,
     idle,
     link,
@@ -28,6 +29,7 @@ RULES = {
     for module in (
         sync,
         history,
+        ending,
         buckets,
         sharding,
         capacity,
@@ -52,11 +54,14 @@ SPECIAL_CASES = {
 
 
 def find_all(analysis: Analysis) -> tuple[Finding, ...]:
-    """Return the most severe first, and of those the largest gain. A wrong model comes before any cost."""
+    """Return the most severe first, and of those the largest gain. A job's failure comes before a wrong
+    model, and that before any cost."""
 
     def weight(one: Finding) -> tuple[float, ...]:
         return (
             SEVERITIES.index(one.severity),
+            RULES[one.id] is capacity.out_of_memory and analysis.facts.ending.cause == "out_of_memory",
+            RULES[one.id] in (ending.hang, ending.crash),
             RULES[one.id] is sync.unsynced_gradients,
             RULES[one.id] is capacity.out_of_memory,
             one.change.gain_us if one.change else 0,

@@ -16,6 +16,7 @@ from ddp_buckets_plugin.loading.logdir import storage
 from ddp_buckets_plugin.loading.logdir.files import StoredFile
 from ddp_buckets_plugin.loading.logdir.outline import Outline, outline_of, rank_in_name
 from ddp_buckets_plugin.model.crash import JobLog, NcclLog, OomMessage, SkippedOutput, Snapshot
+from ddp_buckets_plugin.model.ending import EndingRecord, LoggedEnding, RankState
 from ddp_buckets_plugin.model.history_format import SIGNATURE
 from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.run import Limits
@@ -23,11 +24,13 @@ from ddp_buckets_plugin.model.side_files import Capture, LinkTest
 from ddp_buckets_plugin.readers.sniff import (
     is_capture_name,
     log_may_make_run,
+    may_be_dump,
+    may_be_ending_record,
     may_be_job_log,
     may_be_link_test,
     may_be_snapshot,
 )
-from ddp_buckets_plugin.readers.traces.sniff import HEAD_BYTES, has_trace_name, may_be_trace
+from ddp_buckets_plugin.readers.traces.sniff import HEAD_BYTES, has_trace_name, has_trace_suffix, may_be_trace
 from ddp_buckets_plugin.readers.traces.source import Damage, text_blocks
 
 #: What a file is besides a reader's: a trace that the profiler has not yet given its final name, or nothing of ours.
@@ -90,6 +93,18 @@ def _read_snapshot(stream: BinaryIO, file: str, limits: Limits) -> Contents | No
     return Contents([snapshot]) if snapshot else None
 
 
+def _read_dump(stream: BinaryIO, file: str, limits: Limits) -> Contents:
+    from ddp_buckets_plugin.readers.ending.files import read_dump
+
+    return Contents([read_dump(stream.read(-1), file, rank_in_name(file), limits)])
+
+
+def _read_ending_record(stream: BinaryIO, file: str, _: Limits) -> Contents:
+    from ddp_buckets_plugin.readers.ending.files import read_ending_record
+
+    return Contents([read_ending_record(stream.read(-1), file)])
+
+
 def _read_job_log(stream: BinaryIO, file: str, limits: Limits) -> Contents:
     from ddp_buckets_plugin.readers.job_log import BLOCK_BYTES, read_job_log
 
@@ -117,7 +132,18 @@ HISTORIES = Reader(
 #: A file goes to the first that recognises it.
 READERS = (
     HISTORIES,
+    Reader(
+        name="dump",
+        recognises=may_be_dump,
+        read=_read_dump,
+        holds=RankState,
+        limit_bytes=attrgetter("snapshot_bytes"),
+        makes_run=True,
+    ),
     TRACES,
+    Reader(
+        name="ending", recognises=may_be_ending_record, read=_read_ending_record, holds=EndingRecord, makes_run=True
+    ),
     Reader(
         name="capture",
         recognises=lambda name, _: is_capture_name(name),
@@ -137,10 +163,10 @@ READERS = (
         name="job_log",
         recognises=may_be_job_log,
         read=_read_job_log,
-        holds=JobLog | OomMessage | NcclLog | Capture | LinkTest | SkippedOutput,
+        holds=JobLog | OomMessage | NcclLog | Capture | LinkTest | SkippedOutput | LoggedEnding,
         limit_bytes=lambda limits: limits.log_bytes or limits.trace_bytes,
         makes_run=True,
-        run_items=(OomMessage, Capture),
+        run_items=(OomMessage, Capture, NcclLog, LoggedEnding),
         may_make_run=log_may_make_run,
     ),
     Reader(
@@ -163,7 +189,7 @@ def sniff_kind(file: StoredFile) -> str | None:
     # macOS puts a ._ companion beside each file that it copies to a foreign disk or into an archive.
     if ".tfevents." in name or name.startswith("._"):
         return OTHER
-    if has_trace_name(name):
+    if has_trace_suffix(name):
         return TRACES.name
     try:
         return kind_by_head(file, storage.read_start(file, HEAD_BYTES))
@@ -175,4 +201,5 @@ def kind_by_head(file: StoredFile, head: bytes) -> str:
     name = file.name.rpartition("/")[2]
     if name.lower().endswith(".tmp"):
         return UNFINISHED if may_be_trace(name[: -len(".tmp")], head) else OTHER
-    return next((reader.name for reader in READERS if reader.recognises(name, head)), OTHER)
+    otherwise = TRACES.name if has_trace_name(name) else OTHER
+    return next((reader.name for reader in READERS if reader.recognises(name, head)), otherwise)

@@ -1,7 +1,7 @@
 """The lines around a place in a log, without what launchers and terminals added to them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ddp_buckets_plugin.model.crash import Speaker
 from ddp_buckets_plugin.readers.text import without_escapes
@@ -17,9 +17,14 @@ _PREFIX = re.compile(
     r"|\[?\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?\]?(?: |$)"
     r"|(?P<host>[a-z][a-z0-9.-]{0,60}\d[a-z0-9.-]{0,60}):(?: |$)"
     r"|[\w.-]{1,60} +\|(?: |$)"
+    r"|std(?:out|err) [FP](?: |$)"
+    r"|\[pod/[\w./-]{1,200}\](?: |$)"
+    r"|\([\w.]{0,60} ?pid=\d{1,10}(?:, ip=[\d.]{7,15})?\)(?: |$)"
     r"|>(?: |$))"
 )
 _MOST_PREFIXES = 5
+_MOST_REPEATS, _REPEATS_PER_BLOCK = 256, 3
+_TERMINAL_WIDTHS = range(40, 320)
 _RANK_IN_TEXT = re.compile(r"\[rank ?(\d{1,7})\]", re.IGNORECASE)
 _LINE_END = re.compile(rb"\r*\n|\r")
 
@@ -53,3 +58,44 @@ def rank_in(text: str) -> int | None:
     """For a label that follows a progress bar, or that a logger wrote in its own way."""
     ranks = _RANK_IN_TEXT.findall(text)
     return int(ranks[-1]) if ranks else None
+
+
+class Search:
+    """Finds a phrase in each block of a log, and reads only a sample of it once it has stopped telling anything new.
+
+    A job that catches an error can print it in every step, and reading each would be thirty times slower than the rest.
+    """
+
+    def __init__(self, phrase: bytes, read: Callable[[bytes, int], bool]) -> None:
+        """``read`` is given the text and the place, and says whether that told something new."""
+        self.phrase, self._read = phrase, read
+        self._repeats_left = _MOST_REPEATS
+
+    def run(self, text: bytes, start: int, end: int) -> None:
+        is_last = end == len(text)
+        self._repeats_left = _MOST_REPEATS if is_last else max(self._repeats_left, _REPEATS_PER_BLOCK)
+        at, stop = start - 1, end + len(self.phrase) - 1
+        while self._repeats_left > 0:
+            if (at := text.find(self.phrase, at + 1, stop)) < 0:
+                return
+            self._repeats_left -= not self._read(text, at)
+        latest: list[int] = []
+        while len(latest) < (_MOST_REPEATS if is_last else _REPEATS_PER_BLOCK):
+            if (stop := text.rfind(self.phrase, at + 1, stop)) < 0:
+                break
+            latest.append(stop)
+        for at in reversed(latest):
+            self._read(text, at)
+
+
+def unwrapped(text: bytes, at: int) -> bytes | None:
+    """Return the line at ``at`` in one piece, if a terminal seems to have cut it into lines of one width."""
+    start = line_start(text, at)
+    above = line_start(text, max(start - 2, 0))
+    first, *lines = text[above : start + LOOK_BACK_BYTES].splitlines()
+    if above == start or (lines and len(first) == len(lines[0])):
+        lines.insert(0, first)
+    width = len(lines[0]) if lines else 0
+    full = next((count for count, line in enumerate(lines) if len(line) != width), len(lines))
+    is_wrapped = full > 1 or (full < len(lines) and 0 < len(lines[full]) < width)
+    return b"".join(lines[: full + 1]) if is_wrapped and width in _TERMINAL_WIDTHS else None

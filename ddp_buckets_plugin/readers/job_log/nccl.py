@@ -11,10 +11,15 @@ PHRASES = (
     b"- Init COMPLETE",
     b"- Init START",
     b"Using network ",
-    b"INFO Channel ",
-    b"INFO Ring 0",
     b"IB : No device",
     b"_DISABLE set by",
+)
+#: Each process has a line for each channel of each communicator.
+CHANNEL_PHRASES = (b"INFO Channel ", b"INFO Ring 0")
+_CONTEXT_BYTES = 32
+#: Captures the text before it, which ends with the process, and the transport.
+_CHANNEL_LINE = re.compile(
+    rb"NCCL INFO (?<=(.{%d}).{10})(?:Channel|Ring) [^v\n]{1,90}via ([^\n]{3,10})" % _CONTEXT_BYTES, re.DOTALL
 )
 _LONGEST_LINE = 1024
 #: More processes than any job has. It bounds the memory that a log can take.
@@ -38,9 +43,32 @@ class NcclLines:
         self._transports: set[str] = set()
         self._networks: set[str] = set()
         self._obstacles: set[str] = set()
+        self._channels: set[tuple[bytes, bytes]] = set()
 
-    def add(self, text: bytes, at: int) -> None:
-        """Read the line that has a phrase at ``at``. Another process may have written into it before or after."""
+    def add(self, text: bytes, at: int) -> bool:
+        """Read the line that has a phrase at ``at``, and return whether it told of another process or host."""
+        known = len(self._processes), len(self._hosts)
+        self._read(text, at)
+        return known != (len(self._processes), len(self._hosts))
+
+    def add_channels(self, text: bytes, start: int, end: int) -> None:
+        """Read one line for each process and transport."""
+        padded = b" " * _CONTEXT_BYTES + text[start:end]
+        for before, transport in set(_CHANNEL_LINE.findall(padded)):
+            key = before.rpartition(b"\n")[2].rpartition(b" [")[0].rpartition(b" ")[2], transport
+            if key not in self._channels and len(self._channels) < _MOST_PROCESSES:
+                self._channels.add(key)
+                self._read_channel(padded, before, transport)
+
+    def _read_channel(self, text: bytes, before: bytes, transport: bytes) -> None:
+        at = -1
+        while (at := text.find(before + b"NCCL INFO ", at + 1)) >= 0:
+            if (found := _CHANNEL_LINE.match(text, at + len(before))) and found[2] == transport:
+                return self._read(text, found.start(2))
+        return None
+
+    def _read(self, text: bytes, at: int) -> None:
+        """Another process may have written into the line before or after."""
         start, end = line_start(text, at), text.find(b"\n", at, at + _LONGEST_LINE)
         before = without_escapes(text[start:at].decode(errors="replace"))
         line = before + without_escapes(text[at : at + _LONGEST_LINE if end < 0 else end].decode(errors="replace"))

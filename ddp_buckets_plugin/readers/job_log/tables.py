@@ -33,6 +33,11 @@ class Tables:
         #: Those whose latest banner has yet to reach its list of processes.
         self._begun: set[Speaker] = set()
 
+    @property
+    def has_first(self) -> bool:
+        """Whether a further table is kept only if it turns out to be one of the last."""
+        return len(self._first) == _MOST_TABLES
+
     def add(self, text: bytes, at: int) -> None:
         if not _OPENING.match(text, at):
             return

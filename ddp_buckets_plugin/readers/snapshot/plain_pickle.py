@@ -1,142 +1,118 @@
-"""Load a pickle of plain data. There is no code here that could import a name or call anything.
+"""Load a pickle of plain data. Nothing in it can import a name or call anything.
 
 The standard loader can be told to refuse classes, but a few crafted bytes still make it reserve gigabytes, hash for
-hours or overflow its stack. This one knows only the opcodes of numbers, strings, lists, tuples and dictionaries.
+hours or overflow its stack. So the opcodes are screened first. Only those of numbers, strings, lists, tuples and
+dictionaries reach it, and each tuple is turned into a list, which cannot be a key.
 """
 
+import io
 import pickle
 import re
-import struct
+from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 from ddp_buckets_plugin.errors import OverLimitError
 
-#: By opcode: how its argument is laid out.
-_NUMBERS = {
-    ord(code): struct.Struct(layout)
-    for code, layout in {pickle.BININT: "<i", pickle.BININT1: "<B", pickle.BININT2: "<H", pickle.BINFLOAT: ">d"}.items()
-}
-_BYTE, _WORD, _LONG = struct.Struct("<B"), struct.Struct("<I"), struct.Struct("<Q")
-_TEXTS = {ord(pickle.SHORT_BINUNICODE): _BYTE, ord(pickle.BINUNICODE): _WORD, ord(pickle.BINUNICODE8): _LONG}
-_BYTES = {ord(pickle.SHORT_BINBYTES): _BYTE, ord(pickle.BINBYTES): _WORD}
-_PUTS = {ord(pickle.BINPUT): _BYTE, ord(pickle.LONG_BINPUT): _WORD}
-_CONSTANTS = {
-    ord(pickle.NONE): None,
-    ord(pickle.NEWTRUE): True,
-    ord(pickle.NEWFALSE): False,
-    ord(pickle.EMPTY_TUPLE): (),
-}
-_TUPLE_SIZES = {ord(pickle.TUPLE1): 1, ord(pickle.TUPLE2): 2, ord(pickle.TUPLE3): 3}
-_SKIPPED_BYTES = {ord(pickle.PROTO): 1, ord(pickle.FRAME): 8}
 _NAMING = frozenset(b"cib\x81\x82\x83\x84\x92\x93oRPQ")
-_GET, _LONG_GET, _MEMOIZE, _MARK, _STOP, _LONG1 = b"hj\x94(.\x8a"
-_EMPTY_DICT, _EMPTY_LIST, _SETITEM, _SETITEMS, _APPEND, _APPENDS, _TUPLE = b"}]suaet"
-#: A stack's frames are references to earlier ones, and make up most of a snapshot.
-_RUN_OF_GETS = re.compile(rb"(?:j....){1,1000}", re.DOTALL)
-_LONG_GET_LAYOUT = struct.Struct("<xI")
+_TUPLES = frozenset(b")t\x85\x86\x87")
+#: By opcode, the bytes that give the length of a text.
+_TEXTS = {ord(pickle.BINUNICODE): 4, ord(pickle.BINBYTES): 4, ord(pickle.BINUNICODE8): 8}
+_FRAME, _STOP, _LONG_PUT = b"\x95.r"
+_FRAME_BYTES = 9
 #: A pickler spends several bytes on each container. One for each byte would take 60 times the file's size.
-_BYTES_PER_CONTAINER = 6
+_BYTES_PER_CONTAINER = 5
 _SPARE_CONTAINERS = 1 << 16
+_CUT_SHORT = "is cut short or damaged"
 
 
 class NotPlainError(Exception):
     """Its message completes "The pickle ..."."""
 
 
+class _Loader(pickle.Unpickler):
+    persistent_load = list
+
+    def find_class(self, module: str, name: str) -> Any:
+        raise NotPlainError("names a class or a function")
+
+
 def load_plain(data: bytes, most_nesting: int) -> Any:
-    """Raises NotPlainError or OverLimitError."""
+    """Tuples come back as lists. Raises NotPlainError or OverLimitError."""
+    if pickle.MARK * (most_nesting + 1) in data:
+        raise OverLimitError(f"it is nested more than {most_nesting} deep (`--max-nesting`)")
+    _count_containers(data, data.count(pickle.EMPTY_DICT) + data.count(pickle.EMPTY_LIST))
+    screened = io.BytesIO()
+    screened.writelines(_screen(data))
+    screened.seek(0)
     try:
-        return _Machine(data, most_nesting).run()
-    except (IndexError, struct.error):
-        raise NotPlainError("is cut short or damaged") from None
+        # It reads ahead only from a stream that can peek.
+        return _Loader(io.BufferedReader(screened, 1 << 20), errors="replace").load()
+    except TypeError:
+        raise NotPlainError("has a dictionary that is damaged, or has keys that torch never writes") from None
+    except (pickle.UnpicklingError, EOFError, ValueError, LookupError, AttributeError):
+        raise NotPlainError(_CUT_SHORT) from None
 
 
-class _Machine:
-    def __init__(self, data: bytes, most_nesting: int) -> None:
-        self._data, self._most_nesting = data, most_nesting
-        self._stack: list[Any] = []
-        self._marks: list[int] = []
-        self._memo: list[Any] = []
-        self._containers_left = len(data) // _BYTES_PER_CONTAINER + _SPARE_CONTAINERS
-
-    def run(self) -> Any:
-        data, stack, memo, at = self._data, self._stack, self._memo, 0
-        while (code := data[at]) != _STOP:
-            if code == _GET:
-                stack.append(memo[data[at + 1]])
-                at += 2
-            elif code == _LONG_GET and (gets := _RUN_OF_GETS.match(data, at)):
-                stack += [memo[index] for (index,) in _LONG_GET_LAYOUT.iter_unpack(gets[0])]
-                at = gets.end()
-            elif code == _MEMOIZE:
-                memo.append(stack[-1])
-                at += 1
-            else:
-                at = self._read_value(code, at + 1)
-        return stack[-1]
-
-    def _read_value(self, code: int, at: int) -> int:
-        """Return where the next opcode is."""
-        data, stack = self._data, self._stack
-        if layout := _NUMBERS.get(code):
-            stack += layout.unpack_from(data, at)
-            return at + layout.size
-        if code == _LONG1:
-            stack.append(int.from_bytes(data[at + 1 : (end := at + 1 + data[at])], "little", signed=True))
-            return end
-        if layout := _TEXTS.get(code) or _BYTES.get(code):
-            start = at + layout.size
-            end = start + int(layout.unpack_from(data, at)[0])
-            stack.append(data[start:end].decode(errors="replace") if code in _TEXTS else data[start:end])
-            return end
-        if layout := _PUTS.get(code):
-            if layout.unpack_from(data, at)[0] != len(self._memo):
-                raise NotPlainError("is damaged, or was not written by Python's `pickle`")
-            self._memo.append(stack[-1])
-            return at + layout.size
-        if code in _CONSTANTS:
-            stack.append(_CONSTANTS[code])
-        elif code not in _SKIPPED_BYTES:
-            self._build(code)
-        return at + _SKIPPED_BYTES.get(code, 0)
-
-    def _build(self, code: int) -> None:
-        stack = self._stack
-        if code == _MARK:
-            self._marks.append(len(stack))
-            if len(self._marks) > self._most_nesting:
-                raise OverLimitError(f"it is nested more than {self._most_nesting} deep (`--max-nesting`)")
-        elif code in (_SETITEMS, _SETITEM):
-            items = self._take(2 if code == _SETITEM else None)
-            keys = items[::2]
-            # Other keys could be made slow to hash, or to collide.
-            if type(stack[-1]) is not dict or len(items) % 2 or not all(map(_is_plain_key, keys)):
-                raise NotPlainError("has a dictionary that is damaged, or has keys that no snapshot has")
-            stack[-1].update(zip(keys, items[1::2], strict=True))
-        elif code in (_APPENDS, _APPEND):
-            items = self._take(1 if code == _APPEND else None)
-            if type(stack[-1]) is not list:
-                raise NotPlainError("has a list that is damaged")
-            stack[-1] += items
-        elif code in (_EMPTY_DICT, _EMPTY_LIST, _TUPLE) or code in _TUPLE_SIZES:
-            self._containers_left -= 1
-            if self._containers_left < 0:
-                raise OverLimitError("it has far more containers for its size than any snapshot")
-            stack.append(
-                {} if code == _EMPTY_DICT else [] if code == _EMPTY_LIST else tuple(self._take(_TUPLE_SIZES.get(code)))
-            )
-        elif code in _NAMING:
-            raise NotPlainError("names a class or a function, which no allocator snapshot does. Nothing in it was run")
-        else:
-            raise NotPlainError("is damaged, or holds kinds of data that no allocator snapshot does")
-
-    def _take(self, count: int | None) -> list[Any]:
-        """Remove this many values from the stack, or else all since the last mark."""
-        start = self._marks.pop() if count is None else len(self._stack) - count
-        items = self._stack[start:]
-        del self._stack[start:]
-        return items
+def _count_containers(data: bytes, count: int) -> None:
+    if count > len(data) // _BYTES_PER_CONTAINER + _SPARE_CONTAINERS:
+        raise OverLimitError("it has far more containers for its size than any that torch writes")
 
 
-def _is_plain_key(key: object) -> bool:
-    return type(key) is str or (type(key) is int and abs(key) < 1 << 60)
+def _screen(data: bytes) -> Iterator[bytes | memoryview]:
+    """Yield the pickle in pieces, without its frames and with a call of ``persistent_load`` after each tuple."""
+    skip_harmless, view = _harmless((len(data) >> 17).bit_length()).match, memoryview(data)
+    start = at = tuples = 0
+    while at < len(data):
+        run = skip_harmless(data, at)
+        if run and (at := run.end()) >= len(data):
+            break
+        if (code := data[at]) in _TUPLES:
+            yield view[start : at + 1]
+            yield pickle.BINPERSID
+            start = at = at + 1
+            _count_containers(data, tuples := tuples + 1)
+        elif code == _STOP:
+            yield view[start : at + 1]
+            return
+        elif code == _FRAME:
+            yield view[start:at]
+            start = at = at + _FRAME_BYTES
+        elif width := _TEXTS.get(code):
+            at += 1 + width + int.from_bytes(data[at + 1 : at + 1 + width], "little")
+        elif not run:
+            raise NotPlainError(_why_refused(code, len(data) - at))
+    raise NotPlainError(_CUT_SHORT)
+
+
+def _why_refused(code: int, bytes_left: int) -> str:
+    if code in _NAMING:
+        return "names a class or a function, which torch's snapshots and dumps never do. Nothing in it was run"
+    if code != _LONG_PUT and bytes_left <= 0xFF + 2:
+        return _CUT_SHORT
+    return "is damaged, or holds kinds of data that torch never writes"
+
+
+@cache
+def _harmless(memo_bits: int) -> re.Pattern[bytes]:
+    """Match a run of the opcodes that need no more care, the commonest first.
+
+    The loader reserves room for every place in its memo up to the highest, so a place may have ``16 + memo_bits`` bits.
+    """
+
+    def sized(most: int, gap: bytes = b"") -> bytes:
+        return b"(?:%b)" % b"|".join(rb"\x%02x%b.{%d}" % (size, gap, size) for size in range(most + 1))
+
+    third, fourth = (min((1 << max(bits, 0)) - 1, 0xFF) for bits in (memo_bits, memo_bits - 8))
+    opcodes = (
+        rb"h.",
+        rb"[\x94(\]e}uasN\x88\x89]",
+        *(rb"K.", rb"j....", rb"M..", rb"J....", rb"q.", rb"G........", rb"\x80[\x02-\x05]"),
+        rb"r..[\x00-\x%02x][\x00-\x%02x]" % (third, fourth),
+        # Longer numbers could be made to collide as keys.
+        rb"\x8a" + sized(9),
+        rb"\x8c" + sized(0xFF),
+        rb"X" + sized(0x7F, rb"\x00\x00\x00"),
+        rb"C" + sized(0xFF),
+    )
+    return re.compile(b"(?:%b){1,4000}" % b"|".join(opcodes), re.DOTALL)

@@ -32,14 +32,21 @@ for line in sys.stdin:
 """
 
 
-def run_job(command: Sequence[str], environment: Mapping[str, str]) -> int:
+def run_job(
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    meanwhile: Callable[[int], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+    on_signal: Callable[[int], object] = int,
+) -> int:
     """Return its exit status, or minus the signal that ended it. Raises OSError if it cannot be started.
 
+    ``meanwhile`` gets the job's pid, and lasts as long as the job. Any thread that it starts has our signals blocked.
     From then on the status is settled, so signals stay blocked: see ``until_signalled``.
     """
     if sys.platform == "win32":
-        signal.signal(signal.SIGINT, lambda *_: None)  # The console sends Ctrl-C to the job as well.
-        return subprocess.call(command, env=environment)
+        signal.signal(signal.SIGINT, lambda number, _: on_signal(number))  # The console sends it to the job as well.
+        with subprocess.Popen(command, env=environment) as job, meanwhile(job.pid):
+            return job.wait()
     awaited = {*_PASSED_ON, signal.SIGCHLD}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     on_child_exit = signal.signal(signal.SIGCHLD, lambda *_: None)  # If it were ignored, the status would be lost.
@@ -63,9 +70,11 @@ def run_job(command: Sequence[str], environment: Mapping[str, str]) -> int:
             raise
         for number in signal.sigpending() & _PASSED_ON:  # These came before there was a job to get them.
             job.send_signal(number)
-        while job.poll() is None:
-            if (number := signal.sigwait(awaited)) != signal.SIGCHLD:
-                _pass_on(number, job, witness)
+        with meanwhile(job.pid):
+            while job.poll() is None:
+                if (number := signal.sigwait(awaited)) != signal.SIGCHLD:
+                    on_signal(number)
+                    _pass_on(number, job, witness)
     return job.returncode
 
 

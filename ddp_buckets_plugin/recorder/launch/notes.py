@@ -68,6 +68,8 @@ class Note:
             return "the process is still running, and will say when it has written its trace."
         if self.traces:
             return "its trace could not be written, or has been removed."
+        if self.has_raised:
+            return "the script failed before the window, so there is no trace."
         if not self.has_ended:
             when = "before the end of the window" if self.steps else "before its first step ended"
             return f"the process was killed {when}, so there is no trace."

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ddp_buckets_plugin.atomic import remove_partial_files, replacing
 from ddp_buckets_plugin.model.history_format import SUFFIX
+from ddp_buckets_plugin.recorder.launch.ending import RECORD_PATTERN, EndingKeeper
 from ddp_buckets_plugin.recorder.launch.files import WAITING, compress_trace, json_path, snapshot_name
 from ddp_buckets_plugin.recorder.launch.notes import Note, ranks_among, read_notes
 
@@ -24,6 +25,8 @@ class Outcome:
     #: The traces and snapshots that the job added to the logdir, from any host.
     traces: list[Path] = field(default_factory=list)
     snapshots: list[Path] = field(default_factory=list)
+    #: Whether it wrote a record of how the job ended.
+    has_record: bool = False
     error: OSError | None = None
 
 
@@ -33,17 +36,23 @@ class Results:
     def __init__(self, logdir: Path, scratch: Path) -> None:
         self._logdir, self._scratch = logdir, scratch
         self._earlier = self._listing()
+        self.ending = EndingKeeper(logdir, scratch)
 
-    def collect(self, has_succeeded: bool) -> Outcome:
-        """Call once, after the command has ended. It removes the scratch folder, and raises no OSError."""
+    def collect(self, status: int | None) -> Outcome:
+        """Call once, after the command has ended, or with None if the launcher was killed.
+
+        It removes the scratch folder, and raises no OSError.
+        """
         outcome = Outcome()
         try:
             outcome.releases = sorted(file.name.removeprefix("python-") for file in self._scratch.glob("python-*"))
             outcome.notes = self._wait_for_ranks()
             self._finish_writing(outcome.notes)
             self._remove_unwanted_traces(outcome.notes)
-            if has_succeeded:
+            if status == 0:
                 self._remove_snapshots_of_caught_errors(outcome.notes)
+            self.ending.close(status, has_results=bool(self._added("*.gz") or self._added(RECORD_PATTERN)))
+            outcome.has_record = self.ending.path is not None
         except OSError as error:
             outcome.error = error
         shutil.rmtree(self._scratch, ignore_errors=True)
@@ -99,6 +108,7 @@ class Results:
 
     def _listing(self) -> set[tuple[Path, int]]:
         with contextlib.suppress(OSError):
-            files = (*self._logdir.glob("*.gz"), *self._logdir.glob("*.pickle"), *self._logdir.glob(f"*{SUFFIX}"))
+            patterns = ("*.gz", "*.pickle", f"*{SUFFIX}", RECORD_PATTERN)
+            files = (file for pattern in patterns for file in self._logdir.glob(pattern))
             return {(file, file.stat().st_mtime_ns) for file in files}
         return set()

@@ -43,7 +43,9 @@ export function Answers({ answers }: { answers: Answer[] }) {
 
 /** By title, the findings that no answer has told. */
 export function OtherFindings({ report }: { report: RunReport }) {
-  const others = report.findings.filter(({ id }) => !report.answers.some(({ finding }) => finding === id));
+  const others = report.findings.filter(
+    ({ id, view }) => view !== "overview" && !report.answers.some(({ finding }) => finding === id),
+  );
   if (others.length === 0) return null;
   return (
     <section aria-label="Findings" class="row other-findings">

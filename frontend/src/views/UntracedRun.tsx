@@ -10,6 +10,7 @@ import { Headline } from "./Headline";
 import { FailureCard } from "./memory/FailureCard";
 import { GpuCard } from "./memory/GpuCard";
 import { PeakCard } from "./memory/PeakCard";
+import { endingFact, WaitsCard } from "./overview/EndingCard";
 import { LAUNCH } from "./view";
 
 const ANSWERS = {
@@ -17,6 +18,7 @@ const ANSWERS = {
   communication: "This run has no trace, so its communication was not timed.",
   plan: "This run has no trace, so there is nothing to plan from.",
 };
+const NO_MEMORY = "This run has no trace, snapshot or capture, so its memory is not known.";
 const HOW_TO_TRACE =
   "Profile a few steps at a batch size that runs. The trace shows the buckets and the communication, what makes up " +
   "the peak, and the largest batch that fits.";
@@ -28,10 +30,15 @@ interface Props {
   view: "overview" | "memory" | keyof typeof ANSWERS;
 }
 
-const facts = ({ world_size, logs }: RunReport) =>
-  joined("no trace", world_size !== null && counted(world_size, "rank"), logs.transports.join(", "));
+const facts = ({ world_size, logs, ending }: RunReport) =>
+  joined(
+    "no trace",
+    world_size !== null && counted(world_size, "rank"),
+    endingFact(ending),
+    logs.transports.join(", "),
+  );
 
-/** A run that has only a crash log, an allocator snapshot or a capture of the GPUs. */
+/** A run that has only a log, dumps, an allocator snapshot or a capture of the GPUs. */
 export function UntracedRun({ report, rank, view }: Props) {
   if (view !== "overview" && view !== "memory") {
     return (
@@ -40,23 +47,31 @@ export function UntracedRun({ report, rank, view }: Props) {
         <ViewFindings report={report} view={view} />
         <TraceCard />
         <p>
-          <Link to={{ view: "memory" }}>See what is known of its memory ›</Link>
+          {report.ending.cause && report.ending.cause !== "out_of_memory" ? (
+            <Link to={{ view: "overview" }}>See how the job ended ›</Link>
+          ) : (
+            <Link to={{ view: "memory" }}>See what is known of its memory ›</Link>
+          )}
         </p>
       </>
     );
   }
   const findings = report.findings.filter((finding) => view === "overview" || finding.view === view);
   const listsProcesses = report.gpus.some(({ processes }) => processes !== null);
+  const knowsMemory = report.gpus.length + report.ranks.length + report.memory.out_of_memory.length > 0;
+  const leads = findings[0]?.view === "overview";
+  const answer = view === "overview" || knowsMemory ? report.verdict : NO_MEMORY;
   return (
     <>
-      <Headline report={report} answer={report.verdict} facts={facts(report)} />
-      {view === "overview" && <Answers answers={report.answers} />}
+      <Headline report={report} answer={answer} facts={facts(report)} />
+      {view === "overview" && (knowsMemory || report.history) && !leads && <Answers answers={report.answers} />}
       <FindingList findings={findings} />
+      {view === "overview" && <WaitsCard ending={report.ending} />}
       <FailureCard report={report} />
       {rank && <PeakCard report={report} rank={rank} said={report.verdict} />}
       {listsProcesses && <GpuCard report={report} rank={rank} />}
       <Notes notes={[...report.memory.notes, ...(rank?.memory.notes ?? [])]} />
-      {view === "overview" && <TraceCard />}
+      {(view === "overview" || !knowsMemory) && <TraceCard />}
     </>
   );
 }

@@ -55,7 +55,7 @@ def test_each_rank_of_accelerate_leaves_one_trace_with_the_reducers_buckets_and_
     assert status == 0, messages
     truths = [json.loads((tmp_path / f"truth{rank}.json").read_text()) for rank in (0, 1)]
     (run,) = load(tmp_path / "logs").runs
-    assert [file.name[:5] for file in sorted((tmp_path / "logs").iterdir())] == ["rank0", "rank1"]
+    assert [file.name[:5] for file in sorted((tmp_path / "logs").glob("*.gz"))] == ["rank0", "rank1"]
     assert [bucket.bytes for bucket in run.buckets.observed] == truths[0]["buckets"] != [sum(truths[0]["buckets"])]
     assert (run.buckets.cap.source, run.problems, run.record_gaps) == ("recorded", (), ())
     assert [truth["weights"] for truth in truths] == run_ranks(framework_job.by_hand, 2)
@@ -97,7 +97,7 @@ def test_it_follows_the_ranks_that_a_script_starts_and_nothing_else(tmp_path):
     status, _, messages = finish(start(tmp_path, sys.executable, "train.py", 4, ""))
 
     assert status == 0, messages
-    assert [file.name[:5] for file in sorted((tmp_path / "logs").iterdir())] == ["rank0", "rank1"]
+    assert [file.name[:5] for file in sorted((tmp_path / "logs").glob("*.gz"))] == ["rank0", "rank1"]
     assert "ranks 0 and 1 wrote traces of steps 2 and 3" in messages
     assert "no trace" not in messages
 
@@ -111,15 +111,17 @@ def test_a_job_that_crashes_keeps_its_status_and_output_and_each_rank_is_account
     assert "ZeroDivisionError" in messages
     assert "rank 0: the process was killed before the end of the window" in messages
     assert "rank 1: the script ended after 2 steps, before the window, so there is no trace. Pass --skip 1" in messages
-    assert list(tmp_path.glob("logs/*")) == []
+    assert "The job crashed in step 2: rank 1 raised `ZeroDivisionError`" in messages
+    assert list(tmp_path.glob("logs/*.gz")) == []
 
 
 def test_a_job_that_fails_after_its_window_gets_no_all_clear(tmp_path):
     status, _, messages = finish(start(tmp_path, *PYTHON, FORKING_JOB, 9, "time.sleep(5); 1 / 0"))
 
     assert (status, "wrote traces of steps 2–6" in messages) == (1, True)
-    assert "the job failed with status 1" in messages
-    assert load(tmp_path / "logs").runs[0].verdict not in messages
+    (report,) = load(tmp_path / "logs").runs
+    assert report.verdict.startswith("The job crashed in step 9")
+    assert (report.verdict in messages, report.buckets.summary in messages) == (True, False)
 
 
 LISTENER = """\
@@ -181,7 +183,7 @@ def test_after_sigkill_the_job_is_gone_and_a_half_written_trace_is_finished(tmp_
     kill(process.pid, signal.SIGKILL)
     # Its output ends only when all of its processes have.
     assert (finish(process)[0], list(temporary.iterdir())) == (-signal.SIGKILL, [])
-    assert [gzip.decompress(file.read_bytes()) for file in (tmp_path / "logs").iterdir()] == [b'{"traceEvents": []}']
+    assert [gzip.decompress(file.read_bytes()) for file in (tmp_path / "logs").glob("*.gz")] == [b'{"traceEvents": []}']
 
 
 def test_sigterm_while_the_traces_are_read_leaves_the_jobs_status(tmp_path):
@@ -259,7 +261,7 @@ def test_when_nothing_is_recorded_the_reason_is_given(tmp_path, command, status,
     [
         ([], "Name the job's command"),
         (["--logdir", "memory://logs", "true"], "only to local folders"),
-        (["--skip=-1"], "least"),
+        (["--skip=-1"], "from 0"),
     ],
 )
 def test_bad_usage_exits_with_2(tmp_path, words, cause):

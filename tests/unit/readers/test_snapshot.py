@@ -1,3 +1,4 @@
+import json
 import os
 import pickle
 import re
@@ -28,8 +29,8 @@ PLAIN = st.recursive(
 
 @settings(max_examples=40)
 @given(PLAIN, st.integers(2, 5))
-def test_plain_data_loads_as_python_loads_it(value, protocol):
-    assert load_plain(pickle.dumps([value, value], protocol), 64) == [value, value]
+def test_plain_data_loads_as_python_loads_it_with_lists_for_tuples(value, protocol):
+    assert load_plain(pickle.dumps([value, value], protocol), 64) == json.loads(json.dumps([value, value]))
 
 
 def test_snapshots_are_ranks_side_by_side_with_their_lines(tmp_path):
@@ -74,7 +75,7 @@ def test_a_history_that_lost_its_start_still_counts_the_older_blocks():
 def test_a_failure_in_a_snapshot_is_a_finding_with_the_largest_line(tmp_path, unused_mib, ids):
     report = report_on(tmp_path, {"oom-rank3.pickle": pickled(failure=(256, 10), unused_mib=unused_mib)})
 
-    assert [finding.id for finding in report.findings] == ids
+    assert [finding.id for finding in report.findings] == [ids[0], "crash", *ids[1:]]
     assert (report.findings[0].ranks, "`net.py:40` held the most: 300 MiB" in report.findings[0].detail) == ((3,), True)
 
 

@@ -41,7 +41,9 @@ export function StepTimeCard({ report, history }: HistoryProps) {
           })
         }
       </StepChart>
-      <Legend items={[...drawn, report.windows.length > 0 && { label: "profiled window", tone: "window", shape: "band" }]} />
+      <Legend
+        items={[...drawn, report.windows.length > 0 && { label: "profiled window", tone: "window", shape: "band" }]}
+      />
     </Card>
   );
 }

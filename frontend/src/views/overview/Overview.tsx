@@ -15,6 +15,7 @@ import { Headline } from "../Headline";
 import { StepStrip } from "../timeline/StepStrip";
 import { rankParam, sendsByHand, stepName, type ViewProps } from "../view";
 import { BucketOverlay } from "./BucketOverlay";
+import { EndingSection, endingFact } from "./EndingCard";
 import { RanksCard } from "./RanksCard";
 import { SettingsCard } from "./SettingsCard";
 import { SplitCard } from "./SplitCard";
@@ -30,6 +31,7 @@ function facts(report: RunReport): string {
       : counted(rank_numbers.length, "rank"),
     parallelism.summary?.toLowerCase(),
     backend?.replace(/^[nr]ccl$/, (name) => name.toUpperCase()),
+    endingFact(report.ending),
     summary.step_words,
     summary.samples_per_s !== null && `${formatPace(summary.samples_per_s)} samples/s`,
     summary.elements_per_s !== null && `${formatPace(summary.elements_per_s)} input elements/s`,
@@ -47,6 +49,8 @@ function gradientsOf({ total_bytes, outside_bytes }: RunReport["buckets"]): stri
 
 export function Overview(props: ViewProps) {
   const { report } = props;
+  // Under a failure, a word on the buckets would read as an all-clear.
+  const detail = report.ending.cause === null && report.buckets.summary;
   const overlay = sendsByHand(report) ? (
     <UnitLayouts report={report} />
   ) : (
@@ -54,7 +58,8 @@ export function Overview(props: ViewProps) {
   );
   return (
     <>
-      <Headline report={report} answer={report.verdict} detail={report.buckets.summary} facts={facts(report)} />
+      <Headline report={report} answer={report.verdict} detail={detail} facts={facts(report)} />
+      <EndingSection report={report} />
       <Answers answers={report.answers} />
       <OtherFindings report={report} />
       <SplitCard split={report.parallelism} />

@@ -22,11 +22,15 @@ const ONLY_TENSORS = "Only the tensors that the traces show are counted. The run
 const isUnreadable = ({ state, summary }: RunEntry): boolean =>
   state === "failed" || (summary !== null && summary.rank_count === 0 && !summary.untraced);
 
-/** By severity, and within one by cost. Drifting replicas are the worst. An unreadable run follows the critical ones. */
+const hasFailed = ({ ending }: RunSummary): boolean => ending === "hung" || ending === "crashed";
+
+/** By severity, and within one by cost. Failed jobs are the worst, then drifting replicas.
+    An unreadable run follows the critical ones. */
 function trouble(run: RunEntry): number | undefined {
   const { summary } = run;
   if (isUnreadable(run)) return SEVERITY_ORDER.critical - 0.001;
   if (!summary) return undefined;
+  if (hasFailed(summary)) return SEVERITY_ORDER.critical + 1;
   const cost = summary.sync === "diverging" ? 0.99 : Math.min(summary.worst_cost_pct ?? 0, 100) / 200;
   return summary.worst_severity ? SEVERITY_ORDER[summary.worst_severity] + cost : 0;
 }
@@ -68,6 +72,7 @@ function matches({ name, strategy, simulated, summary }: RunEntry, filter: strin
     strategy && STRATEGY_NAMES[strategy],
     simulated && "simulated",
     summary?.sync && SYNC_WORDS[summary.sync],
+    summary?.ending !== "unknown" && summary?.ending,
     summary?.worst_severity,
     summary?.worst_finding,
   );
@@ -145,7 +150,10 @@ function RunRow({ run }: { run: RunEntry }) {
   return (
     <tr>
       <th scope="row" class="prose">
-        <Link to={{ run: run.name, view: "overview" }}>{run.name}</Link> <SimulatedTag what={run.simulated} />
+        <Link to={{ run: run.name, view: "overview" }}>{run.name}</Link> <SimulatedTag what={run.simulated} />{" "}
+        {run.summary && !["finished", "unknown"].includes(run.summary.ending) && (
+          <span class={hasFailed(run.summary) ? "tag failed" : "tag"}>{run.summary.ending}</span>
+        )}
       </th>
       {run.summary && !isUnreadable(run) ? (
         <SummaryCells run={run} summary={run.summary} />
@@ -168,7 +176,9 @@ function SummaryCells({ run: { strategy, world_size }, summary }: { run: RunEntr
           <Quantity value={world_size ?? (summary.rank_count || null)} why={WHY_UNKNOWN} format={formatCount} />
         </td>
         <td colSpan={Object.keys(SORT_KEYS).length - COLUMNS_WITHOUT_TRACE} class="number muted">
-          <span data-tip="The run has only a log, an allocator snapshot or a capture of the GPUs.">no trace</span>
+          <span data-tip="The run has only a log, dumps, an allocator snapshot or a capture of the GPUs.">
+            no trace
+          </span>
         </td>
         <MemoryAndFinding summary={summary} />
       </>

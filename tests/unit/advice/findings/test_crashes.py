@@ -23,7 +23,7 @@ NCCL_TEST_ROW = "  1000000  250000  float  sum  -1  100.0  10.00  10.00  0  100.
 
 
 def ids(report):
-    return [finding.id for finding in report.findings]
+    return [finding.id for finding in report.findings if finding.id != "crash"]
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_the_cause_of_a_failed_allocation(tmp_path, text, cause, others):
 def test_nccls_lines_tell_whose_the_contexts_are_also_from_another_file(tmp_path):
     report = report_on(tmp_path, {"job.out": all_nccl(), "job.err": CROWDED})
 
-    assert [finding.ranks for finding in report.findings] == [(0,), (1, 2, 3)]
+    assert [finding.ranks for finding in report.findings] == [(0,), (0,), (1, 2, 3)]
     assert [(row.rank, row.pid, row.extra) for row in report.gpus[0].processes] == [
         (n, 700 + n, n > 0) for n in range(4)
     ]
@@ -136,6 +136,7 @@ def test_one_log_can_hold_everything_and_none_of_its_text_reaches_a_report(tmp_p
     outputs = [ddp_buckets("report", folder, *flags).stdout for flags in ([], ["--json"], ["--markdown"])]
 
     assert {f.id: f.ranks for f in run.report.findings} == {
+        "crash": (1,),
         "out-of-memory": (1,),
         "extra-context": (1,),
         "slow-transport": (0, 1),
@@ -161,15 +162,16 @@ def test_a_failed_tool_inside_a_job_log_blocks_no_check(tmp_path, name, text, pr
     assert ddp_buckets("check", tmp_path, "--fail-on", "critical").status == status
 
 
-def test_only_logs_that_tell_of_memory_make_runs(tmp_path):
+def test_only_logs_that_tell_of_a_failure_or_of_nccl_make_runs(tmp_path):
     long = "step 1 loss 0.5\n" * 40_000
     logs = {"crashed": long + oom() + long, "long": long, "ranks": all_nccl(), "traced/inside": oom()}
     for folder, text in logs.items():
         write_files(tmp_path / folder, {"train.log": text})
     Job().write_all(tmp_path / "traced")
 
-    assert list(reports_in(tmp_path)) == ["crashed", "traced"]
-    (tmp_path / "crashed" / "train.log").unlink()
+    assert list(reports_in(tmp_path)) == ["crashed", "ranks", "traced"]
+    for folder in ("crashed", "ranks"):
+        (tmp_path / folder / "train.log").unlink()
     assert load_run(str(tmp_path), LoadOptions()).report.name == "traced"
 
 

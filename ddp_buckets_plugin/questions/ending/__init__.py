@@ -1,0 +1,1 @@
+"""How a job ended: its first fault, and who waited for whom."""

@@ -1,0 +1,140 @@
+"""Real jobs with a planted fault in step 8 of 12, from the launcher's record, the log and the dumps in turn."""
+
+import json
+import shutil
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.support.command_line import ddp_buckets, flowing
+from tests.support.logdirs import Job, file_problems, only_report
+
+ENDINGS = Path(__file__).parents[3] / "fixtures" / "endings"
+
+
+def place_of(ending):
+    return ending.line and (ending.line.partition(":")[0], ending.function)
+
+
+@pytest.mark.parametrize(
+    ("job", "status", "cause", "rank", "step", "function"),
+    [
+        ("batch_fewer-nccl", "hung", "batch_fewer", 0, 11, "train"),
+        ("lone_forward-nccl", "hung", "lone_forward", 1, 9, "log"),
+        ("stuck-nccl", "hung", "stuck", 1, 8, "__getitem__"),
+        ("unused-nccl", "crashed", "unused", 1, 8, "train"),
+        ("skipped_backward-gloo", "hung", "skipped_backward", 0, 8, "train"),
+        ("lone_call-gloo", "crashed", "calls_differ", 0, 9, "log"),
+        ("other_size-gloo", "hung", "calls_differ", 2, 9, "log"),
+        ("buried-gloo", "crashed", "exception", 0, 8, "__getitem__"),
+        ("killed-gloo", "crashed", "killed", 1, 8, None),
+    ],
+)
+def test_the_launchers_record_names_the_cause_the_rank_the_step_and_the_line(job, status, cause, rank, step, function):
+    report = only_report(ENDINGS / job / "launcher")
+
+    ending, (finding,) = report.ending, report.findings
+    assert (ending.status, ending.cause, ending.ranks, ending.step) == (status, cause, (rank,), step)
+    assert place_of(ending) == (function and ("failing_job.py", function))
+    assert (finding.id, finding.severity, finding.ranks) == (
+        "hang" if status == "hung" else "crash",
+        "critical",
+        (rank,),
+    )
+    assert report.verdict == f"{finding.title}."
+
+
+@pytest.mark.parametrize(
+    ("source", "status", "ranks"),
+    [
+        ("batch_fewer-nccl/dumps", "hung", (0,)),
+        ("batch_fewer-nccl/log", "hung", ()),
+        ("lone_forward-nccl/dumps", "hung", (1,)),
+        ("lone_forward-nccl/log", "hung", ()),
+        ("stuck-nccl/dumps", "hung", (1,)),
+        ("stuck-nccl/log", "hung", (1,)),
+        ("unused-nccl/log", "crashed", (1,)),
+        ("buried-gloo/log", "hung", ()),
+        ("other_size-gloo/log", "hung", (2,)),
+        ("lone_call-gloo/log", "crashed", ()),
+        ("killed-gloo/log", "crashed", (1,)),
+    ],
+)
+def test_the_log_or_the_dumps_alone_name_the_rank_or_none(source, status, ranks):
+    ending = only_report(ENDINGS / source).ending
+
+    assert (ending.status, ending.ranks) == (status, ranks)
+
+
+def test_the_others_wait_in_the_bucket_of_the_last_layer_and_unused_parameters_have_names():
+    stuck, unused = (only_report(ENDINGS / job / "launcher").ending for job in ("stuck-nccl", "unused-nccl"))
+
+    assert (stuck.waiting, stuck.bucket.index, stuck.bucket.parameters[0]) == ((0, 2), 0, "head.bias")
+    assert [(group.label, group.role, group.call and group.call.label) for group in stuck.groups] == [
+        ("rank 1", "at_fault", None),
+        ("ranks 0 and 2", "waits", "bucket 0"),
+    ]
+    assert unused.parameters == ("extra.weight", "extra.bias")
+
+
+def test_a_failed_job_leads_the_report_and_fails_any_gate_though_its_traces_are_healthy(tmp_path):
+    Job().write_all(tmp_path)
+    assert ddp_buckets("check", tmp_path, "--fail-on", "unsynced-gradients", "--fail-on", "hang").status == 1
+    assert ddp_buckets("check", tmp_path, "--fail-on", "truncated").status == 0
+
+    shutil.copy(ENDINGS / "buried-gloo" / "launcher" / "ending.json", tmp_path)
+
+    checked, written = ddp_buckets("check", tmp_path, "--fail-on", "truncated"), ddp_buckets("report", tmp_path)
+    assert checked.status == 1
+    for output in (checked.stdout, written.stdout):
+        assert "The job crashed in step 8: rank 0 raised" in flowing(output)[:300]
+    assert "secret" not in ddp_buckets("report", ENDINGS, "--json").stdout
+
+
+def edited(tmp_path, job, launch, age_s=0, **each_rank):
+    """The record of that job, as it would have been a moment before its timeout."""
+    record = json.loads((ENDINGS / job / "launcher" / "ending.json").read_text())
+    for state in record["ranks"]:
+        state.update(exit=None, **each_rank)
+        for call in state["calls"]:
+            call["timeout_s"] = None
+    record.update(launch=launch, written_s=time.time() - age_s, started_s=0)
+    (tmp_path / "ending.json").write_text(json.dumps(record))
+    return only_report(tmp_path)
+
+
+STOPPED = {"exit": {"status": 1}, "stop": {"status": -15}}
+
+
+@pytest.mark.parametrize(
+    ("launch", "age_s", "is_overdue", "status", "findings"),
+    [
+        ({}, 0, True, "running", [("hang", "warning", (1,))]),
+        ({}, 0, False, "running", []),
+        (STOPPED, 0, True, "hung", [("hang", "critical", (1,))]),
+        (STOPPED, 0, False, "stopped", []),
+        ({}, 3600, False, "unknown", []),
+        ({"exit": {"status": 0}}, 0, False, "finished", []),
+    ],
+    ids=["waits", "pauses", "ended while it waits", "ended in a pause", "its launcher vanished", "came out of it"],
+)
+def test_a_wait_is_a_hang_only_once_something_ends_it(tmp_path, launch, age_s, is_overdue, status, findings):
+    report = edited(tmp_path, "stuck-nccl", launch, age_s, is_overdue=is_overdue)
+
+    assert (report.ending.status, [(one.id, one.severity, one.ranks) for one in report.findings]) == (status, findings)
+
+
+def test_the_log_and_the_dumps_of_an_earlier_job_do_not_outweigh_the_launcher(tmp_path):
+    for source in ("log", "dumps"):
+        shutil.copytree(ENDINGS / "stuck-nccl" / source, tmp_path, dirs_exist_ok=True)
+
+    assert edited(tmp_path, "stuck-nccl", {"exit": {"status": 0}}, is_overdue=False).ending.status == "finished"
+
+
+@pytest.mark.parametrize("text", ['{"ddp_buckets_ending": 2}', '{"ddp_buckets_ending": 1, "started_s": 1, "wri'])
+def test_a_later_or_a_cut_record_is_a_problem(tmp_path, text):
+    Job().write_all(tmp_path)
+    (tmp_path / "ending.json").write_text(text)
+
+    assert file_problems(only_report(tmp_path)) == {("unreadable", "ending.json")}

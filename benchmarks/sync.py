@@ -10,7 +10,7 @@ from collections import Counter
 
 from tests.support.random_loops import draw_gpu_loop, draw_loop, is_wrong, judge_gpu_loops, judge_loops
 
-MOST_UNKNOWN = 0.10
+MOST_UNKNOWN, MOST_UNKNOWN_ON_GPU = 0.15, 0.10
 
 
 def main() -> int:
@@ -34,7 +34,8 @@ def main() -> int:
     wrong = [loop for loop, sync, differing in results if is_wrong(sync, differing)]
     for loop in wrong:
         print("Wrong:", loop)
-    return int(bool(wrong) or counts["unknown", False] + counts["unknown", True] > MOST_UNKNOWN * args.loops)
+    most_unknown = (MOST_UNKNOWN_ON_GPU if args.paper_gpu else MOST_UNKNOWN) * args.loops
+    return int(bool(wrong) or counts["unknown", False] + counts["unknown", True] > most_unknown)
 
 
 if __name__ == "__main__":

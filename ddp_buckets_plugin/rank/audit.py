@@ -150,9 +150,10 @@ def _count_unsynced(
         # Without shapes, a lone gradient may be the input's, and a checkpoint's inputs cannot be told either.
         if used is None and not inputs and 0 < unsynced[None] <= 1 + trace.checkpoints_per_pass:
             unsynced, is_open = Counter(), True
-        if is_open and not (held_back or reduction.shards):
-            known = _settle_by_count(trace, updates, list(settled.values()))
-            unsynced, is_open = (unsynced, True) if known is None else (unsynced | known, False)
+        is_countable = (is_open or (unsynced and used is None)) and not (held_back or reduction.shards)
+        if is_countable and (known := _settle_by_count(trace, updates, list(settled.values()))) is not None:
+            # Where the count clears gradients that looked unsynced, one of the two signs misleads.
+            unsynced, is_open = (unsynced | known, False) if known else (Counter(), bool(unsynced))
         most |= unsynced
         may_be_more |= is_open
     return most, may_be_more

@@ -176,7 +176,8 @@ GPU_LOOPS = {
     "head unfrozen, gradients kept": ({"head": "unfrozen_late", "keeps_gradients": True}, "diverging"),
     "the same, fused": ({"head": "unfrozen_late", "keeps_gradients": True, "optimizer": "fused"}, "unknown"),
     "head in no optimizer, sent too soon": (
-        {"wrapping": "body", "head": "not_optimized", "passes": ["sync", "sync"], "by_hand": "too_soon"},
+        {"wrapping": "body", "head": "not_optimized", "passes": ["sync", "sync"], "by_hand": "too_soon"}
+        | {"keeps_gradients": True},
         "unknown",
     ),
     "no shapes, adapters, accumulation": (

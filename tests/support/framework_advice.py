@@ -148,6 +148,7 @@ def follow_the_advice(framework, folder):
         assert id not in findings_of(profiled(framework, folder / id, code)), code
     check_the_plan(framework, folder, before)
     check_loop_advice(framework, before.analysis.facts)
+    gc.collect()
     if framework == "transformers":
         torch.multiprocessing.set_start_method("fork", force=True)
         found = findings_of(profiled(framework, folder / "slow", load_s=0.06))["input-bound"]

@@ -168,18 +168,19 @@ GPU_LOOPS = {
         {"adapters": True, "passes": ["bypass"], "keeps_gradients": True},
         "diverging",
     ),
-    "head unfrozen": ({"head": "unfrozen_late"}, "diverging"),
+    # With this seed, no other parameter has the head's shape.
+    "head in no optimizer, sent too soon": (
+        {"wrapping": "body", "head": "not_optimized", "passes": ["sync", "sync"], "by_hand": "too_soon"}
+        | {"keeps_gradients": True},
+        "unknown",
+    ),
     "head in no optimizer, gradients kept": (
         {"wrapping": "body", "head": "not_optimized", "keeps_gradients": True},
         "synced",
     ),
     "head unfrozen, gradients kept": ({"head": "unfrozen_late", "keeps_gradients": True}, "diverging"),
     "the same, fused": ({"head": "unfrozen_late", "keeps_gradients": True, "optimizer": "fused"}, "unknown"),
-    "head in no optimizer, sent too soon": (
-        {"wrapping": "body", "head": "not_optimized", "passes": ["sync", "sync"], "by_hand": "too_soon"}
-        | {"keeps_gradients": True},
-        "unknown",
-    ),
+    "head unfrozen": ({"head": "unfrozen_late"}, "diverging"),
     "no shapes, adapters, accumulation": (
         {"shapeless": True, "adapters": True, "passes": ["no_sync", "sync"], "optimizer": "fused"},
         "synced",

@@ -45,11 +45,13 @@ class Part(enum.IntEnum):
 class Trait(enum.IntFlag):
     #: The job was starting or a profiler ran, so the step is timed on the host and not in parts.
     UNMEASURED = 1
-    #: A trace was being written, or CUPTI was still attached.
-    SLOWED = 2
+    #: A trace was being written in the background.
+    WRITES_TRACE = 2
     STARTS_EPOCH = 4
     #: The model or a DataLoader ran without gradients.
     EVALUATES = 8
+    #: After its profiler has stopped, which slows every launch.
+    CUPTI_ATTACHED = 16
 
 
 class Value(enum.IntEnum):

@@ -20,6 +20,7 @@ MOST_STRETCHES = 256
 #: A step is slow if it stands out from this many on each side. So a lasting change is no stall.
 _NEIGHBOURS = 4
 _LISTED_STALLS = 16
+_SLOWED = Trait.WRITES_TRACE | Trait.CUPTI_ATTACHED
 #: A rank waits for no other in these parts, unless the script makes it.
 _OWN_PARTS = [Part.BETWEEN, Part.LOADER]
 #: Of these, only each stretch's least and greatest value are kept.
@@ -133,7 +134,7 @@ def _sum_steps(history: RankHistory, steps: Steps, end: int) -> RankHistory:
     kept_us = new_us * is_usual
     ends_us = [total(kept_us * ends) / WHOLE_STEP for ends in new.ends]
     parts_us = np.diff([*ends_us, total(kept_us)], axis=0, prepend=0).clip(0.0)
-    counts = total(is_usual), total(~is_usual), total(new_us - kept_us), total(new.traits & Trait.SLOWED != 0)
+    counts = total(is_usual), total(~is_usual), total(new_us - kept_us), total(new.traits & _SLOWED != 0)
     sums = history.sums.copy()
     sums[rows] += np.column_stack((*parts_us, *counts))
     kept = max(end - _NEIGHBOURS, 0)
@@ -163,7 +164,8 @@ def _add_stalls(
     is_own = excess_us.sum(axis=1) >= least_us[slow]
     evaluates = struck.traits & Trait.EVALUATES != 0
     restarts = (struck.traits & Trait.STARTS_EPOCH != 0) & (excess_us.argmax(axis=1) == Part.LOADER) & ~evaluates
-    kinds: dict[StallKind, Flags] = {"evaluation": evaluates, "epoch_start": restarts, "pause": ~evaluates & ~restarts}
+    pauses = ~evaluates & ~restarts & (struck.traits & Trait.WRITES_TRACE == 0)
+    kinds: dict[StallKind, Flags] = {"evaluation": evaluates, "epoch_start": restarts, "pause": pauses}
     stalls = dict(stalls)
     for kind, is_kind in kinds.items():
         if (chosen := is_own & is_kind).any():

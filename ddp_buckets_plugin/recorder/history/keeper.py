@@ -43,7 +43,7 @@ class Keeper:
         self._thread = threading.get_native_id()
         #: The first wrapper that ran. Without one, a forward pass is taken to begin when its batch has arrived.
         self._ddp: weakref.ref[DistributedDataParallel] | None = None
-        self._has_loaded = False
+        self._has_loaded = self._was_writing = False
         self._replica: Replica | None = None
         #: The fingerprints that this step still has to take.
         self._due = set(_CHECKED)
@@ -112,8 +112,12 @@ class Keeper:
 
     def step_ended(self) -> None:
         step, may_use_device = self._parts.step, self.may_use_device
-        if self._is_writing() or self._timer.is_cupti_attached:
-            step.traits |= Trait.SLOWED
+        # The writer may have finished during this step.
+        was_writing, self._was_writing = self._was_writing, self._is_writing()
+        if was_writing or self._was_writing:
+            step.traits |= Trait.WRITES_TRACE
+        if self._timer.is_cupti_attached:
+            step.traits |= Trait.CUPTI_ATTACHED
         if step.number < FIRST_STEPS:
             step.traits |= Trait.UNMEASURED
         if (order := self._epochs.step_ended()) is not None:

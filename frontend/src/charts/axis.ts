@@ -50,6 +50,12 @@ export function linearAxis([low, high]: Domain, units: Units): Axis {
   };
 }
 
+/** For small numbers without a unit, such as learning rates. */
+export const exponentAxis = (domain: Domain): Axis => ({
+  domain,
+  ticks: (count) => ticks(...domain, count).map((value) => ({ value, label: value ? value.toExponential() : "0" })),
+});
+
 /** Ticks at powers of two, over a domain widened to the next ones. */
 export function log2Axis([low, high]: Domain, units: Units): Axis {
   const [first, last] = [Math.ceil(Math.log2(low) - 1.1), Math.floor(Math.log2(high) + 1.1)];

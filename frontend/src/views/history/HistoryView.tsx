@@ -1,4 +1,4 @@
-import { BYTE_UNITS, TIME_UNITS } from "../../charts/axis";
+import { BYTE_UNITS, exponentAxis, linearAxis, TIME_UNITS } from "../../charts/axis";
 import { CodeBlock } from "../../components/Copy";
 import { formatBytes, formatTime } from "../../format";
 import type { RunReport } from "../../report";
@@ -16,7 +16,7 @@ const OWN_WORK: Curve = {
   title: "Spread over ranks",
   scope: "a usual step without waiting and transfer",
   axis: "Own work",
-  units: TIME_UNITS,
+  axisOver: (domain) => linearAxis(domain, TIME_UNITS),
   tone: "compute",
   rangeOf: ({ own_us }) => own_us,
   format: formatTime,
@@ -28,7 +28,7 @@ const CURVES: Curve[] = [
     title: "GPU memory",
     scope: "allocated as a step ends",
     axis: "Allocated",
-    units: BYTE_UNITS,
+    axisOver: (domain) => linearAxis(domain, BYTE_UNITS),
     tone: "tensors",
     rangeOf: ({ allocated_bytes }) => allocated_bytes,
     format: formatBytes,
@@ -39,7 +39,7 @@ const CURVES: Curve[] = [
     title: "Host memory",
     scope: "of each rank's process",
     axis: "Resident",
-    units: BYTE_UNITS,
+    axisOver: (domain) => linearAxis(domain, BYTE_UNITS),
     tone: "host",
     rangeOf: ({ host_bytes }) => host_bytes,
     format: formatBytes,
@@ -49,11 +49,7 @@ const CURVES: Curve[] = [
     title: "Learning rate",
     scope: "of the first group of parameters",
     axis: "Rate",
-    units: [
-      [1e-6, "× 10⁻⁶"],
-      [1e-3, "× 10⁻³"],
-      [1, ""],
-    ],
+    axisOver: exponentAxis,
     tone: "optimizer",
     rangeOf: ({ learning_rate }) => learning_rate,
     format: (rate) => rate.toExponential(2),

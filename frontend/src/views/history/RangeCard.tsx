@@ -1,6 +1,6 @@
 import { max } from "d3-array";
 import { area, line } from "d3-shape";
-import type { Units } from "../../charts/axis";
+import type { Axis, Domain } from "../../charts/axis";
 import { Legend } from "../../charts/Legend";
 import type { Frame } from "../../charts/Plot";
 import { Card } from "../../components/Card";
@@ -13,7 +13,7 @@ export interface Curve {
   title: string;
   scope: string;
   axis: string;
-  units: Units;
+  axisOver: (domain: Domain) => Axis;
   tone: string;
   rangeOf: (point: HistoryPoint) => Range | null;
   format: (value: number) => string;
@@ -25,7 +25,7 @@ export interface Curve {
 
 /** A figure that each rank has, from the least to the greatest. */
 export function RangeCard({ report, history, curve }: HistoryProps & { curve: Curve }) {
-  const { chart, title, scope, axis, units, tone, rangeOf, format, remark, ceiling } = curve;
+  const { chart, title, scope, axis, axisOver, tone, rangeOf, format, remark, ceiling } = curve;
   const known = history.points.filter(rangeOf);
   const highest = max(known, (point) => ceiling?.[1](point) ?? rangeOf(point)?.high);
   if (!highest) return null;
@@ -53,7 +53,7 @@ export function RangeCard({ report, history, curve }: HistoryProps & { curve: Cu
 
   return (
     <Card title={title} scope={scope} source="recorded">
-      <StepChart {...{ report, history, chart, highest, units, describe }} title={axis} height={180}>
+      <StepChart {...{ report, history, chart, highest, axisOver, describe }} title={axis} height={180}>
         {draw}
       </StepChart>
       <Legend

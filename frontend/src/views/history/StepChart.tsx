@@ -1,6 +1,6 @@
 import { range } from "d3-array";
 import type { ComponentChildren } from "preact";
-import { linearAxis, type Units } from "../../charts/axis";
+import { type Axis, type Domain, linearAxis } from "../../charts/axis";
 import { type Frame, Plot } from "../../charts/Plot";
 import { formatSteps, lines } from "../../format";
 import type { History, HistoryMark, HistoryPoint, RunReport } from "../../report";
@@ -18,14 +18,14 @@ interface Props extends HistoryProps {
   chart: HistoryMark["chart"];
   title: string;
   highest: number;
-  units: Units;
+  axisOver: (domain: Domain) => Axis;
   height: number;
   describe: (point: HistoryPoint) => string | false | null;
   children: (frame: Frame) => ComponentChildren;
 }
 
 /** A figure over the job's steps, with the profiled windows, the findings and the ending marked. */
-export function StepChart({ report, history, chart, title, highest, units, height, describe, children }: Props) {
+export function StepChart({ report, history, chart, title, highest, axisOver, height, describe, children }: Props) {
   const { first_step, last_step, stretch_steps, points } = history;
   const steps = linearAxis([first_step, last_step + 1], [[1, ""]]);
   const marks = history.marks
@@ -77,7 +77,7 @@ export function StepChart({ report, history, chart, title, highest, units, heigh
   }
 
   return (
-    <Plot x={steps} y={linearAxis([0, HEADROOM * highest], units)} xTitle="Step" yTitle={title} height={height}>
+    <Plot x={steps} y={axisOver([0, HEADROOM * highest])} xTitle="Step" yTitle={title} height={height}>
       {draw}
     </Plot>
   );

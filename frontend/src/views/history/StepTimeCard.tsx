@@ -1,6 +1,6 @@
 import { max, sum } from "d3-array";
 import { area } from "d3-shape";
-import { TIME_UNITS } from "../../charts/axis";
+import { linearAxis, TIME_UNITS } from "../../charts/axis";
 import { Legend } from "../../charts/Legend";
 import { Card } from "../../components/Card";
 import { formatTime, lines } from "../../format";
@@ -11,7 +11,6 @@ const TONES: Partial<Record<string, string>> = {
   input: "loader",
   transfer: "exposed",
   waiting: "wait",
-  stall: "other",
 };
 const PARTS = Object.entries(HISTORY_PARTS).map(([id, label = id], at) => ({ at, label, tone: TONES[id] ?? id }));
 
@@ -29,7 +28,7 @@ export function StepTimeCard({ report, history }: HistoryProps) {
   const drawn = PARTS.filter(({ at }) => history.points.some(({ parts_us }) => parts_us[at]));
   return (
     <Card title="Step time" scope={history.on_gpu ? "mean rank, by the GPU's clock" : "mean rank"} source="recorded">
-      <StepChart {...{ report, history, highest, describe }} chart="time" title="Time" units={TIME_UNITS} height={240}>
+      <StepChart {...{ report, history, highest, describe }} chart="time" title="Time" axisOver={(domain) => linearAxis(domain, TIME_UNITS)} height={240}>
         {({ x, y }) =>
           drawn.map(({ at, tone }) => {
             const layer = area<[number, HistoryPoint]>(

@@ -19,6 +19,7 @@ from ddp_buckets_plugin.loading.cluster import cluster_source
 from ddp_buckets_plugin.loading.digest import DigestSource
 from ddp_buckets_plugin.loading.logdir.files import RunFiles
 from ddp_buckets_plugin.loading.runs import LoadOptions, Request, find_runs, local_source, report_on
+from ddp_buckets_plugin.model.run import WindowChoice
 from ddp_buckets_plugin.model.units import counted
 from ddp_buckets_plugin.render.safe_text import plain
 
@@ -40,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     with _source(args.scheduler, options) as source, Progress(*columns, console=Console(stderr=True)) as bars:
         read = _read_files(runs, source, bars)
-        requests = [Request(files, options.window) for files in runs]
+        requests = [Request(files, WindowChoice(options.window)) for files in runs]
         reports = [report_on(request, source) for request in bars.track(requests, description="Analysing runs")]
     found = [report for report in reports if report]
     for report in found:

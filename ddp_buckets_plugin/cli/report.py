@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from ddp_buckets_plugin.cli import options, output
 from ddp_buckets_plugin.cli.options import require_readable
 from ddp_buckets_plugin.loading.runs import LoadOptions, Request, analyse, find_runs, load_report, local_source
+from ddp_buckets_plugin.model.run import WindowChoice
 from ddp_buckets_plugin.render.csv_tables import TABLE_NAMES, table_csv
 from ddp_buckets_plugin.render.run_document import report_documents
 from ddp_buckets_plugin.report.queries import AnalysedRun
@@ -38,11 +39,11 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _with_traces(logdir: str, report: Report, load_options: LoadOptions) -> Iterable[AnalysedRun | RunReport]:
-    files = {each.name: each for each in find_runs(logdir)}
+    files = {each.name: each for each in find_runs(logdir, load_options.use_cache)}
     with local_source(load_options) as source:
         for each in report.runs:
             if each.ranks and each.name in files:
-                request = Request(files[each.name], load_options.window, load_options.assumptions)
+                request = Request(files[each.name], WindowChoice(load_options.window), load_options.assumptions)
                 yield analyse(request, source, each).analysed
             else:
                 yield each

@@ -19,6 +19,7 @@ from ddp_buckets_plugin.loading.logdir.readers import reader_of
 from ddp_buckets_plugin.loading.logdir.windows import choose_window, problems_of_choice, sort_into_windows
 from ddp_buckets_plugin.model.crash import SkippedOutput
 from ddp_buckets_plugin.model.problem import Problem, ProblemKind
+from ddp_buckets_plugin.model.run import WindowChoice
 from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.rank.summary import RankDetail, RankSummary
 
@@ -49,13 +50,13 @@ class Assembly:
         """Whether a file failed for a reason that may pass, so that the result must not be kept."""
         return any(digest.passing for digest in self._digests.values())
 
-    def assemble(self, window: int | None) -> Run | None:
+    def assemble(self, window: WindowChoice) -> Run | None:
         """Return None if none of the files turns out to hold anything."""
         files = self._files
         if not self._digests:
             self._read(file for file in files.all if not self._recall(file))
         windows = sort_into_windows(outline for digest in self._digests.values() for outline in digest.outlines)
-        chosen = choose_window(windows, window, files.name) if windows else None
+        chosen = choose_window(windows, window, files.name) if windows or isinstance(window.window, str) else None
         outlines = chosen.outlines if chosen else {}
         places = {one: (file, at) for file in files.traces for at, one in enumerate(self._digests[file].outlines)}
         by_rank = {rank: places[outline] for rank, outline in outlines.items()}

@@ -18,7 +18,7 @@ from ddp_buckets_plugin.loading.logdir.files import Logdir, RunFiles, StoredFile
 from ddp_buckets_plugin.loading.logdir.storage import absolute
 from ddp_buckets_plugin.loading.workers import WorkerPool, default_jobs
 from ddp_buckets_plugin.model.problem import ProblemKind
-from ddp_buckets_plugin.model.run import Assumptions, Limits
+from ddp_buckets_plugin.model.run import Assumptions, Limits, WindowChoice
 from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.report.queries import AnalysedRun
 from ddp_buckets_plugin.schema.report import Report, RunReport, RunSummary
@@ -50,7 +50,7 @@ class AnalysisError(DdpBucketsError):
 
 class Request(Struct, frozen=True):
     files: RunFiles
-    window: int | None = None
+    window: WindowChoice = WindowChoice()
     assumptions: Assumptions = Assumptions()
 
 
@@ -62,9 +62,9 @@ class Loaded(Struct, frozen=True):
 
 def load_report(logdir: str, options: LoadOptions) -> Report:
     """Report on every run below ``logdir``. Raises InputError if there is none."""
-    runs = find_runs(logdir)
+    runs = find_runs(logdir, options.use_cache)
     with local_source(options) as source:
-        reports = [report_on(Request(run, options.window, options.assumptions), source) for run in runs]
+        reports = [report_on(Request(run, WindowChoice(options.window), options.assumptions), source) for run in runs]
     if not any(reports):
         raise _no_traces(logdir)
     return Report(runs=tuple(filter(None, reports)))
@@ -72,7 +72,7 @@ def load_report(logdir: str, options: LoadOptions) -> Report:
 
 def load_run(folder: str, options: LoadOptions) -> AnalysedRun:
     """Analyse the run in ``folder``, or the only one below it."""
-    runs = find_runs(folder)
+    runs = find_runs(folder, options.use_cache)
     runs = [run for run in runs if run.location == absolute(folder)] or runs
     if len(runs) > 1 and any(run.tentative for run in runs):
         with local_source(options) as source:
@@ -80,14 +80,14 @@ def load_run(folder: str, options: LoadOptions) -> AnalysedRun:
     if len(runs) > 1:
         names = first_names([run.name for run in runs])
         raise UsageError(f"{printable(folder)} holds {len(runs)} runs ({names}). Give the folder of one of them.")
-    request = Request(runs[0], options.window, options.assumptions)
+    request = Request(runs[0], WindowChoice(options.window), options.assumptions)
     with local_source(options) as source:
         return analyse(request, source, cached_report(request, source)).analysed
 
 
-def find_runs(logdir: str) -> Sequence[RunFiles]:
+def find_runs(logdir: str, use_cache: bool = True) -> Sequence[RunFiles]:
     """Raises InputError if there is none."""
-    scan = Scanner([Logdir(absolute(logdir))]).scan()
+    scan = Scanner([Logdir(absolute(logdir))], Cache(cache_folder() if use_cache else None)).scan()
     if not scan.runs:
         raise InputError(" ".join(scan.errors)) if scan.errors else _no_traces(logdir)
     for error in scan.errors:

@@ -14,11 +14,20 @@ SLOWEST_LINK_GBIT = 1e-6
 class Window(Struct, frozen=True, kw_only=True):
     #: Counted from 0, oldest first.
     index: int
+    #: Its first step and its time. Unlike the index, that stays when other windows come or go, so links use it.
+    name: str = ""
     first_step: int | None
     last_step: int | None
     rank_count: int
     #: Whether every rank has a whole trace in it.
     complete: bool
+
+
+class WindowChoice(Struct, frozen=True):
+    #: An index or a name. None for the latest complete window.
+    window: int | str | None = None
+    #: Only the windows with a trace in this folder of the run count.
+    folder: str = ""
 
 
 class Assumptions(Struct, frozen=True, kw_only=True):

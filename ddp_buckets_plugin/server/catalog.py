@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Sequence
 
+from ddp_buckets_plugin.loading.cache import Cache, cache_folder
 from ddp_buckets_plugin.loading.logdir.files import Logdir, RunFiles
 from ddp_buckets_plugin.loading.logdir.storage import is_remote
 
@@ -36,6 +37,18 @@ class Catalog:
     def remote_failed(self) -> bool:
         return bool(self.errors) and any(is_remote(logdir.location) for logdir in self._logdirs)
 
+    def find(self, name: str, is_window_named: bool) -> tuple[RunFiles, str, str] | None:
+        """A link may name a folder that has become part of a run, or a run of which only a part is left."""
+        runs = self.runs
+        if name in runs:
+            return *runs[name], ""
+        for files, revision in runs.values():
+            if folder := dict(files.parts).get(name):
+                return files, revision, folder
+        # Only a window's name makes sure that these are the same steps.
+        below = (runs[other] for other in runs if is_window_named and other.startswith(f"{name}/"))
+        return next(((files, revision, "") for files, revision in below), None)
+
     def wait_for_first_scan(self, timeout_s: float) -> None:
         with self._changed:
             self._changed.wait_for(lambda: not self.scanning, timeout_s)
@@ -56,22 +69,22 @@ class Catalog:
         # Imported on this thread, which TensorBoard's start does not wait for.
         from ddp_buckets_plugin.loading.logdir.discovery import Scanner
 
-        scanner = Scanner(self._logdirs)
-        previous_s = 0.0
+        scanner = Scanner(self._logdirs, Cache(cache_folder()))
+        previous_s, is_quick = 0.0, True
         while not self._closed:
             with self._changed:
                 self._scans_begun += 1
             started = time.monotonic()
             try:
-                scan = scanner.scan()
+                scan = scanner.scan(is_quick)
                 self.runs, self.errors = {run.name: (run, run.revision) for run in scan.runs}, scan.errors
             except Exception as error:
                 logger.exception("The scan for runs failed")
                 self.errors = (f"The scan for runs failed: {type(error).__name__}: {error}",)
-            scan_s = time.monotonic() - started
+            scan_s, is_quick = time.monotonic() - started, False
             # One slow scan says little: the first also imports a bucket's client and connects.
             pause_s = min(max(_LEAST_PAUSE_S, _PAUSE_PER_SCAN_TIME * min(scan_s, previous_s)), _LONGEST_PAUSE_S)
-            previous_s = scan_s
+            pause_s, previous_s = 0.0 if scanner.has_put_off else pause_s, scan_s
             with self._changed:
                 self._scans_ended += 1
                 self._changed.notify_all()

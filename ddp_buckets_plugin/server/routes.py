@@ -121,7 +121,8 @@ class Routes:
         name = params.get(role)
         if not name:
             raise UsageError(f"`{role}` must name a run.")
-        window = queries.integer(params, "window" if role == "run" else "base_window")
+        key = "window" if role == "run" else "base_window"
+        window = params[key] if "@" in params.get(key, "") else queries.integer(params, key)
         # The assumptions are statements about the open run, not about its base.
         assumptions = queries.assumptions_in(params) if role == "run" else Assumptions()
         return self._store.loaded(name, window, assumptions, with_traces=with_traces)

@@ -16,7 +16,7 @@ from ddp_buckets_plugin.loading.digest import DigestSource
 from ddp_buckets_plugin.loading.logdir.files import RunFiles
 from ddp_buckets_plugin.loading.runs import AnalysisError, NoTracesError, Request, analyse, cached_report, reanalyse
 from ddp_buckets_plugin.loading.workers import WorkerPool
-from ddp_buckets_plugin.model.run import Assumptions, Limits
+from ddp_buckets_plugin.model.run import Assumptions, Limits, WindowChoice
 from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.report.queries import AnalysedRun
 from ddp_buckets_plugin.schema.report import RunReport
@@ -31,7 +31,7 @@ _MOST_KEPT = 8
 _MOST_KEPT_BYTES = 256 * MIB
 #: A client polls more often than this, so a task that nobody asked for in that time has been left.
 _LEFT_AFTER_S = 5.0
-_Key = tuple[str, int | None, Assumptions]
+_Key = tuple[str, WindowChoice, Assumptions]
 logger = logging.getLogger(__name__)
 
 
@@ -71,6 +71,11 @@ class Task:
     @property
     def running(self) -> bool:
         return not self._idle.is_set()
+
+    def shows(self, choice: WindowChoice) -> bool:
+        window = self.report.window if self.report else None
+        names = [WindowChoice(window.index), WindowChoice(window.name)] if window else []
+        return choice in (self.request.window, *names)
 
     def has_answer(self, *, with_traces: bool) -> bool:
         return (self.error or (self.analysed if with_traces else self.report)) is not None
@@ -162,13 +167,13 @@ class Store:
                 # A retry can change the result though no file changed, and clients go by the revision.
                 yield replace(entry, revision=f"{revision}.{self._retries[revision]}")
 
-    def loaded(self, name: str, window: int | None, assumptions: Assumptions, *, with_traces: bool) -> Task:
+    def loaded(self, name: str, window: int | str | None, assumptions: Assumptions, *, with_traces: bool) -> Task:
         """Return the task that holds the run's report, or raise StillLoadingError, or the error that ended it."""
-        files, revision = self._look_up(name)
+        files, revision, folder = self._look_up(name, window)
         deadline = time.monotonic() + _PATIENCE_S
         while True:
             with self._lock:
-                task = self._task(Request(files, window, assumptions), revision)
+                task = self._task(Request(files, WindowChoice(window, folder), assumptions), revision)
                 task.asked_at = time.monotonic()
                 self._forget_old_tasks()
                 if not task.has_answer(with_traces=with_traces) and not task.running and self._make_room():
@@ -202,22 +207,25 @@ class Store:
         self._catalog.close()
         self._pool.close()
 
-    def _look_up(self, name: str) -> tuple[RunFiles, str]:
-        """A name is only ever a key. It is never joined to a path."""
-        if name not in self._catalog.runs:
+    def _look_up(self, name: str, window: int | str | None) -> tuple[RunFiles, str, str]:
+        """Return a run, its revision, and the folder in it that has this name if the run does not.
+
+        A name is only ever a key. It is never joined to a path.
+        """
+        if not (found := self._catalog.find(name, is_window_named=isinstance(window, str))):
             self._catalog.rescan(_RESCAN_PATIENCE_S)
-        if found := self._catalog.runs.get(name):
+        if found := found or self._catalog.find(name, is_window_named=isinstance(window, str)):
             return found
         if self._catalog.scanning:
             raise StillLoadingError(Progress(files_done=0, files_total=0))
-        raise UnknownRunError(f"There is no run named {name!r} in the logdir.")
+        raise UnknownRunError(f"There is no run named {name!r} in the logdir. It is gone, or has not arrived yet.")
 
     def _task(self, request: Request, revision: str) -> Task:
         # The tab names the window as soon as it has seen it, and that must not load it again.
-        latest = self._tasks.get((request.files.name, None, request.assumptions))
-        window = latest.report.window if latest and latest.report and latest.revision == revision else None
-        if latest and window and window.index == request.window and not latest.cancelled:
-            return latest
+        for other in self._tasks.values():
+            is_alike = other.revision == revision and other.request.assumptions == request.assumptions
+            if is_alike and other.shows(request.window) and other.report and not other.cancelled:
+                return other
         key = request.files.name, request.window, request.assumptions
         old = self._tasks.get(key)
         # A history may grow faster than it is read, so a task that is under way gets to give its answer.
@@ -243,11 +251,7 @@ class Store:
 
     def _start(self, task: Task, *, with_traces: bool) -> None:
         for other in (*self._tasks.values(), *filter(None, [task.replaced])):
-            windows = [
-                other.request.window,
-                *([other.report.window.index] if other.report and other.report.window else []),
-            ]
-            same_traces = _same_traces(other.request, task.request) and task.request.window in windows
+            same_traces = _same_traces(other.request, task.request) and other.shows(task.request.window)
             if same_traces and other.analysed and not other.passing_failure:
                 task.start(partial(task.derive, other.analysed, self._cache), self._note_end)
                 return

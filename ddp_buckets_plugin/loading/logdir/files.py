@@ -31,6 +31,8 @@ class RunFiles(Struct, frozen=True, kw_only=True):
     histories: tuple[StoredFile, ...] = ()
     #: Traces that the profiler has not yet given their final name.
     unfinished: tuple[str, ...] = ()
+    #: The folders below its own that belong to it: the name that each would have as a run, and its path in this one.
+    parts: tuple[tuple[str, str], ...] = ()
     #: Whether it has only logs, of which most turn out to make no run.
     tentative: bool = False
 

@@ -3,7 +3,8 @@
 import os
 import re
 import stat
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import BinaryIO
@@ -11,6 +12,8 @@ from typing import BinaryIO
 from ddp_buckets_plugin.errors import InputError
 from ddp_buckets_plugin.loading.logdir.files import Logdir, StoredFile, natural_order, printable
 
+#: From the names of a folder's files, those to list.
+Choice = Callable[[str, Collection[str]], Collection[str]]
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 #: Folders that hold very many files, or copies of their neighbours.
 _SKIPPED = frozenset({".git", ".ipynb_checkpoints", ".snapshot", ".venv", "__pycache__", "node_modules"})
@@ -33,13 +36,17 @@ def parent(location: str) -> str:
     return location.rpartition("/")[0] if is_remote(location) else str(Path(location).parent)
 
 
-def list_files(location: str) -> tuple[list[StoredFile], list[str]]:
-    """Return all files below a folder, and why some of its folders are left out. Raises InputError."""
+def list_files(location: str, choose: Choice = lambda _, names: names) -> tuple[list[StoredFile], list[str]]:
+    """Return the chosen files below a folder, and why some of its folders are left out. Raises InputError."""
     if not is_remote(location):
-        return list_local(location)
+        return list_local(location, choose)
     from ddp_buckets_plugin.loading.logdir.remote import list_remote
 
-    return list_remote(location), []
+    by_folder: dict[str, dict[str, StoredFile]] = defaultdict(dict)
+    for file in list_remote(location):
+        folder, _, name = file.name.rpartition("/")
+        by_folder[folder][name] = file
+    return [files[name] for folder, files in by_folder.items() for name in choose(folder, files)], []
 
 
 def open_file(file: StoredFile) -> AbstractContextManager[BinaryIO]:
@@ -62,7 +69,7 @@ def read_start(file: StoredFile, size_bytes: int) -> bytes:
     return remote_start(file.location, min(size_bytes, file.size_bytes)) if file.size_bytes else b""
 
 
-def list_local(root: str) -> tuple[list[StoredFile], list[str]]:
+def list_local(root: str, choose: Choice) -> tuple[list[StoredFile], list[str]]:
     """Return the regular files below ``root``, and a sentence for each folder that could not be listed.
 
     Links are followed, but each folder is listed once: under its own path if it has one below ``root``.
@@ -84,30 +91,36 @@ def list_local(root: str) -> tuple[list[StoredFile], list[str]]:
     while folders:
         prefix, location = folders.popleft()
         try:
-            entries = _entries_once(location, seen)
+            names, subfolders = _entries_once(location, seen)
         except OSError as error:
             if not prefix:
                 raise InputError(_cannot_list(root, error)) from None
             if not isinstance(error, FileNotFoundError):
                 errors.append(_cannot_list(location, error))
             continue
-        for entry in entries:
-            name = prefix + printable(entry.name)
-            if not _is_folder(entry):
-                files += _regular_file(name, entry.path)
-            elif entry.name not in _SKIPPED:
-                (folders.append if entry.is_symlink() else folders.appendleft)((name + "/", entry.path))
+        for name in choose(prefix[:-1], names):
+            files += _regular_file(prefix + printable(name), os.path.join(location, name))  # noqa: PTH118
+        for entry in sorted(subfolders, key=lambda entry: natural_order(entry.name)):
+            below = f"{prefix}{printable(entry.name)}/", entry.path
+            (folders.append if entry.is_symlink() else folders.appendleft)(below)
     return files, errors
 
 
-def _entries_once(folder: str, seen: set[tuple[int, int]]) -> list[os.DirEntry[str]]:
-    identity = _identity(Path(folder).stat())
+def _entries_once(folder: str, seen: set[tuple[int, int]]) -> tuple[list[str], list[os.DirEntry[str]]]:
+    """Return the names of its files, and its folders."""
+    identity = _identity(os.stat(folder))  # noqa: PTH116
     # Some network and FUSE file systems have no inode numbers.
     if identity in seen and identity[1]:
-        return []
+        return [], []
     seen.add(identity)
+    names, subfolders = [], []
     with os.scandir(folder) as entries:
-        return sorted(entries, key=lambda entry: natural_order(entry.name))
+        for entry in entries:
+            if not _is_folder(entry):
+                names.append(entry.name)
+            elif entry.name not in _SKIPPED:
+                subfolders.append(entry)
+    return names, subfolders
 
 
 def _identity(status: os.stat_result) -> tuple[int, int]:
@@ -123,12 +136,11 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 def _regular_file(name: str, location: str) -> list[StoredFile]:
     """Nothing for a pipe or a device, on which a read could hang."""
-    path = Path(location)
     try:
-        status = path.stat()
+        status = os.stat(location)  # noqa: PTH116
     except OSError:
         # A broken link stays in the list, so that a trace behind it is named as unreadable.
-        return [StoredFile(name=name, location=location, size_bytes=0, version="")] if os.path.lexists(path) else []
+        return [StoredFile(name=name, location=location, size_bytes=0, version="")] if os.path.lexists(location) else []
     if not stat.S_ISREG(status.st_mode):
         return []
     # The change time also moves when a copy keeps the modification time, and when permissions are mended.

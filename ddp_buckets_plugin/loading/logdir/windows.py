@@ -1,7 +1,9 @@
 """A run's profiling windows: giving each trace its rank, and choosing the window to report."""
 
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, pairwise
+from pathlib import PurePosixPath
 
 from msgspec import Struct
 
@@ -10,7 +12,7 @@ from ddp_buckets_plugin.loading.logdir.files import natural_order
 from ddp_buckets_plugin.loading.logdir.grouping import Group, group_windows, other_process, ran_beside
 from ddp_buckets_plugin.loading.logdir.outline import Outline, rank_in_name
 from ddp_buckets_plugin.model.problem import Problem, ProblemKind
-from ddp_buckets_plugin.model.run import Window
+from ddp_buckets_plugin.model.run import Window, WindowChoice
 from ddp_buckets_plugin.model.units import counted
 
 _RANGES_LISTED = 8
@@ -29,14 +31,44 @@ def sort_into_windows(outlines: Iterable[Outline]) -> list[WindowTraces]:
     return [_window_traces(index, group) for index, group in enumerate(group_windows(outlines))]
 
 
-def choose_window(windows: Sequence[WindowTraces], index: int | None, run_name: str) -> WindowTraces:
+def choose_window(windows: Sequence[WindowTraces], choice: WindowChoice, run_name: str) -> WindowTraces:
     """By default the latest complete window; failing that, the latest with the most whole traces."""
-    if index is None:
+    if choice.folder:
+        inside = f"{choice.folder}/"
+        windows = [found for found in windows if any(one.file.startswith(inside) for one in found.outlines.values())]
+    if isinstance(choice.window, str) or not windows:
+        return _named(windows, str(choice.window or ""), run_name)
+    if (index := choice.window) is None:
         complete = [found for found in windows if found.window.complete]
         return complete[-1] if complete else max(reversed(windows), key=_whole_traces)
     if not 0 <= index < len(windows):
         raise UsageError(f"{run_name} has {counted(len(windows), 'window')}, counted from 0, so no window {index}.")
     return windows[index]
+
+
+def _name_of(outline: Outline) -> str:
+    """Such as ``20@1767225600000``: the first step, and the trace's middle in milliseconds since 1970."""
+    first_step = outline.steps[0] if outline.steps else ""
+    if outline.span_s:
+        return f"{first_step}@{round(500 * sum(outline.span_s))}"
+    traits = PurePosixPath(outline.file).name, outline.pid, outline.all_reduces_us[:1]
+    return f"{first_step}@x{zlib.crc32(ascii(traits).encode()):x}"
+
+
+def _named(windows: Sequence[WindowTraces], name: str, run_name: str) -> WindowTraces:
+    """A window takes its name from its lowest rank, which may have been another when the link was made."""
+    first_step, _, time_ms = name.partition("@")
+
+    def ran_then(outline: Outline) -> bool:
+        is_at_step = _name_of(outline).startswith(f"{first_step}@")
+        span_s = outline.span_s
+        return bool(is_at_step and span_s and time_ms.isdecimal() and span_s[0] <= float(time_ms) / 1e3 <= span_s[1])
+
+    for fits in (lambda outline: _name_of(outline) == name, ran_then):
+        if found := next((one for one in windows if any(map(fits, one.outlines.values()))), None):
+            return found
+    which = f"that began at step {first_step}" if first_step.isdecimal() else "that was asked for"
+    raise UsageError(f"The window {which} is not in {run_name}. Its traces are gone, or have not arrived yet.")
 
 
 def problems_of_choice(chosen: WindowTraces, windows: Sequence[WindowTraces]) -> Iterator[Problem]:
@@ -84,6 +116,7 @@ def _window_traces(index: int, group: Group) -> WindowTraces:
     steps = [outline.steps for outline in outlines.values() if outline.steps]
     window = Window(
         index=index,
+        name=_name_of(next(iter((outlines or group.members).values()))),
         first_step=min((first for first, _ in steps), default=None),
         last_step=max((last for _, last in steps), default=None),
         rank_count=len(outlines),

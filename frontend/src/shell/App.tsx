@@ -23,11 +23,7 @@ export function App({ source }: { source: Source }) {
     if (!place.run && firstRun) go({ run: firstRun });
   }, [place.run, firstRun, go]);
 
-  // With no run left, the page promises to open the first that arrives.
   const isEmpty = listing !== undefined && !listing.scanning && listing.runs.length === 0;
-  useEffect(() => {
-    if (isEmpty && place.run) go({ run: "", base: "", window: "", rank: "", step: "" });
-  }, [isEmpty, place.run, go]);
 
   // What failed while TensorBoard was away is asked for again once it is back.
   const wasAway = useRef(false);
@@ -41,13 +37,14 @@ export function App({ source }: { source: Source }) {
     return (
       <main class="alone">
         {error && <Failure error={error} />}
-        {isEmpty ? <NoRuns listing={listing} reload={reload} /> : !error && <Loading />}
+        {isEmpty ? <NoRuns listing={listing} awaited={place.run} reload={reload} /> : !error && <Loading />}
       </main>
     );
   }
 
   const base = listing.runs.find(({ name }) => name === place.base);
-  const revision = [reloads, entry?.revision, base?.revision].join();
+  // A run that the listing lacks may yet arrive, or be part of another.
+  const revision = [reloads, ...(entry ? [entry, base] : listing.runs).map((run) => run?.revision)].join();
   return (
     <PageContext.Provider value={{ ...navigation, source, listing, revision, reload }}>
       <Workspace listingError={error} />

@@ -14,13 +14,21 @@ const PROFILE = `with torch.profiler.profile(
         train_step(batch)
         profiler.step()`;
 
-export function NoRuns({ listing, reload }: { listing: RunListing; reload: () => void }) {
+interface Props {
+  listing: RunListing;
+  /** The run that the address names. */
+  awaited?: string;
+  reload: () => void;
+}
+
+export function NoRuns({ listing, awaited, reload }: Props) {
   return (
     <>
       <header class="headline">
         <h1>No profiler traces yet</h1>
         <p>
-          There are none in <code>{listing.logdir}</code>. This page opens the first one that arrives.{" "}
+          There are none in <code>{listing.logdir}</code>. This page opens{" "}
+{awaited ? `the run ${awaited} when it arrives` : "the first one that arrives"}.{" "}
           <button type="button" class="small" onClick={reload}>
             Look again
           </button>

@@ -63,7 +63,7 @@ function Pickers({ report, rank, view }: ViewProps & { view: RunView }) {
       {report.windows.length > 1 && (
         <Select
           label="Profiling window"
-          value={String(report.window?.index)}
+          value={report.window?.name}
           options={report.windows.map(windowOption)}
           disabled={Boolean(source.exported)}
           onChange={(window) => go({ window })}

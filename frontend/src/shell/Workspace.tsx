@@ -43,11 +43,13 @@ export function Workspace({ listingError }: { listingError?: Error }) {
   const rank = report && chosenRank(report, numberOf(place.rank));
   const view =
     place.view === "runs" || Object.hasOwn(VIEWS, place.view ?? "") ? (place.view as RunView | "runs") : "overview";
-  // Written to the address, so that a link, and the page itself, keep their figures when a later window arrives.
-  const shownWindow = answer.pending || source.exported ? undefined : report?.window?.index;
+  // The lasting names of what is shown go into the address, so that a link, and the page itself, keep their figures.
+  const shown = answer.pending || source.exported ? undefined : answer.value;
   useEffect(() => {
-    if (shownWindow !== undefined && !place.window) pin({ window: String(shownWindow) });
-  }, [shownWindow, place.window, pin]);
+    if (shown && (shown.name !== place.run || shown.window?.name !== place.window)) {
+      pin({ run: shown.name, window: shown.window?.name });
+    }
+  }, [shown, place.run, place.window, pin]);
   const errors = [...listing.errors.map((message) => new Error(message)), ...(listingError ? [listingError] : [])];
   return (
     <div class="workspace">
@@ -104,7 +106,7 @@ function Departures({ report: { window, windows, rank_numbers }, rank }: ViewPro
       {later && !source.exported && (
         <>
           This is window {window?.index}.{" "}
-          <Link to={{ window: String(later.index) }}>Show the latest, window {later.index} ›</Link>
+          <Link to={{ window: later.name }}>Show the latest, window {later.index} ›</Link>
         </>
       )}
     </p>

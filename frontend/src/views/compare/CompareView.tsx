@@ -42,7 +42,7 @@ function BasePicker({ run, base, comparison }: { run: string; base?: string; com
       {comparison && comparison.base_windows.length > 1 && (
         <Select
           label="The base's window"
-          value={String(comparison.base_window?.index)}
+          value={comparison.base_window?.name}
           options={comparison.base_windows.map(windowOption)}
           disabled={Boolean(source.exported)}
           onChange={(base_window) => go({ base_window })}
@@ -69,9 +69,9 @@ function Compared({ report, base }: { report: RunReport; base: string }) {
   const asked = useAnswer("compare", { base, base_window: place.base_window });
   // The last comparison may be with another base, whose verdict must not stand beside this one's name.
   const answer = asked.pending && asked.value?.base !== base ? { ...asked, value: undefined } : asked;
-  const baseWindow = answer.pending || source.exported ? undefined : answer.value?.base_window?.index;
+  const baseWindow = answer.pending || source.exported ? undefined : answer.value?.base_window?.name;
   useEffect(() => {
-    if (baseWindow !== undefined && !place.base_window) pin({ base_window: String(baseWindow) });
+    if (baseWindow && baseWindow !== place.base_window) pin({ base_window: baseWindow });
   }, [baseWindow, place.base_window, pin]);
   const baseSimulated = listing.runs.find(({ name }) => name === base)?.simulated;
   return (

@@ -8,7 +8,7 @@ export const runOption = ({ name, simulated }: { name: string; simulated: string
 ];
 
 /** Windows count from 0, as `--window` and all messages do. */
-export function windowOption({ index, first_step, last_step, complete }: Window): Option {
-  const name = first_step === null ? `window ${index}` : `${index}: steps ${first_step}–${last_step}`;
-  return [String(index), joined(name, !complete && "incomplete")];
+export function windowOption({ index, name, first_step, last_step, complete }: Window): Option {
+  const label = first_step === null ? `window ${index}` : `${index}: steps ${first_step}–${last_step}`;
+  return [name, joined(label, !complete && "incomplete")];
 }

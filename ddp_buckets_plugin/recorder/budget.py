@@ -6,10 +6,10 @@ The profiler keeps each event in a compact form, and expands them all when it st
 import _thread
 import ctypes
 import mmap
+import os
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 
@@ -92,10 +92,19 @@ class Budget:
 def resident_bytes() -> int:
     """Leave out files and shared memory, which holds a DataLoader's batches. Return 0 outside Linux."""
     try:
-        _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_bytes().split())
+        _, resident, shared, *_ = map(int, read_proc("/proc/self/statm").split())
     except OSError:
         return 0
     return (resident - shared) * mmap.PAGESIZE
+
+
+def read_proc(path: str) -> bytes:
+    """``Path.read_bytes`` takes five times as long, which a short step would feel."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(descriptor, 256)
+    finally:
+        os.close(descriptor)
 
 
 def release_free_memory() -> None:

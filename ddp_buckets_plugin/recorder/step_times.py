@@ -6,12 +6,12 @@ import statistics
 import threading
 import time
 from collections import deque
-from pathlib import Path
 
 import torch
 from torch.profiler import ProfilerActivity
 
 from ddp_buckets_plugin.recorder import internals
+from ddp_buckets_plugin.recorder.budget import read_proc
 from ddp_buckets_plugin.recorder.clock import FIRST_STEPS
 
 _FEWEST_STEPS = 5
@@ -21,7 +21,7 @@ _RECENT_STEPS = 50
 def queued_ns(thread: int) -> int | None:
     """For how long the thread has been ready to run without a core, which only Linux tells."""
     try:
-        return int(Path(f"/proc/self/task/{thread}/schedstat").read_bytes().split()[1])
+        return int(read_proc(f"/proc/self/task/{thread}/schedstat").split()[1])
     except (OSError, IndexError, ValueError):
         return None
 

@@ -1048,6 +1048,7 @@ export interface WhatIf {
 
 export interface Window {
   index: number;
+  name: string;
   first_step: number | null;
   last_step: number | null;
   rank_count: number;

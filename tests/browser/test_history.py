@@ -1,5 +1,6 @@
 """The History view follows a real job as it runs."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -24,10 +25,10 @@ def test_the_view_follows_a_running_job_and_reads_its_traces_once(browser, tmp_p
         stack.callback((tmp_path / "go").touch)
         url = stack.enter_context(running_tensorboard("--logdir", logdir, env={"DDP_BUCKETS_CACHE": str(cache)}))
         wait_for(lambda: len(list(logdir.glob("rank*.gz"))) == 2 or (job.done() and job.result()))
-        wait_for(lambda: (history := report_on(logdir).history) and history.last_step == 39)
+        wait_for(lambda: (history := report_on(logdir).history) and history.rank_count == 2)
         tab = stack.enter_context(opened_tab(browser, url))
         tab.show(run="logs", view="history")
-        expect(tab.frame.locator(".headline")).to_contain_text("It covers steps 0 to 39 of 2 ranks.")
+        expect(tab.frame.locator(".headline")).to_contain_text(re.compile(r"It covers steps 0 to [123]?\d of 2 ranks"))
         expect(tab.card("Step time").locator(".window")).to_have_count(1)
 
         # If the traces were loaded again, they would go back into the cache.

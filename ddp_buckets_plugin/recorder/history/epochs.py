@@ -1,6 +1,5 @@
 """Follows torch's DataLoaders: when an epoch begins, and in which order a shuffling sampler draws it."""
 
-import weakref
 import zlib
 from typing import Any
 
@@ -12,29 +11,26 @@ class Epochs:
     """Only a loader that feeds two steps of one epoch counts. A validation loader may well repeat its order."""
 
     def __init__(self) -> None:
-        #: By iterator: the fingerprint of its epoch's first indices, and the steps that it has fed since.
-        self._orders: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
-        self._latest: weakref.ref[Any] | None = None
+        #: By the ``id`` of an iterator: the fingerprint of its epoch's first indices, and whether it has fed a step.
+        self.orders: dict[int, tuple[int, bool]] = {}
+        #: The iterator that gave the latest batch.
+        self.latest: int | None = None
         self._count = 0
 
-    def drew(self, iterator: Any, indices: object) -> None:
-        if iterator._num_yielded == 0 and self._count < _MOST_EPOCHS and _shuffles(iterator._index_sampler):
-            self._orders[iterator] = zlib.crc32(repr(indices).encode()), 0
-
-    def yielded(self, iterator: Any) -> None:
-        self._latest = weakref.ref(iterator)
+    def began(self, iterator: Any, indices: object) -> None:
+        self.orders.pop(id(iterator), None)
+        if self._count < _MOST_EPOCHS and _shuffles(iterator._index_sampler):
+            self.orders[id(iterator)] = zlib.crc32(repr(indices).encode()), False
 
     def step_ended(self) -> int | None:
         """Return the fingerprint of the training epoch's order, once for each epoch."""
-        iterator, self._latest = self._latest and self._latest(), None
-        if iterator is None or iterator not in self._orders:
+        key, self.latest = self.latest, None
+        if key not in self.orders:
             return None
-        order, steps = self._orders.pop(iterator)
-        if not steps:
-            self._orders[iterator] = order, 1
-            return None
-        self._count += 1
-        return order
+        order, has_fed = self.orders[key]
+        self.orders = {} if has_fed else {key: (order, True)}
+        self._count += has_fed
+        return order if has_fed else None
 
 
 def _shuffles(sampler: Any) -> bool:

@@ -10,12 +10,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
-from ddp_buckets_plugin.model.history_format import MAGIC, Trait, Value, step_word, text_words, value_word
+from ddp_buckets_plugin.model.history_format import MAGIC, Part, Trait, Value, step_word, text_words, value_word
 from ddp_buckets_plugin.recorder.history.part_timer import NotedStep
 from ddp_buckets_plugin.recorder.history.schedule import is_kept
+from ddp_buckets_plugin.recorder.launch.files import WAITING
 from ddp_buckets_plugin.recorder.launch.notes import Note
 
-_PAUSE_S = 0.5
+_PAUSE_S = 1.0
 
 
 def describe_process(note: Note) -> dict[str, object]:
@@ -82,7 +83,11 @@ class HistoryFile:
     def _append(self, entries: Iterable[NotedStep | dict[str, object]]) -> None:
         if self._path is None:
             self._path = self._folder() / self._name
-        elif self._path.exists() and (path := self._folder() / self._name) != self._path:
+        elif (
+            self._path.parent.name == WAITING
+            and self._path.exists()
+            and (path := self._folder() / self._name) != self._path
+        ):
             self._path = Path(shutil.move(self._path, path))
         # Opened anew each time, so that a fork inherits nothing and other hosts of a network file system see it grow.
         with self._path.open("ab") as file:
@@ -96,7 +101,7 @@ class HistoryFile:
     def _words_of(self, step: NotedStep) -> bytes:
         number = b"" if step.number == self._next_step else value_word(Value.STEP, step.number)
         self._next_step = step.number + 1
-        parts_us = (
-            [step.host_us] + [0.0] * (len(step.parts_us) - 1) if step.traits & Trait.UNMEASURED else step.parts_us
-        )
+        parts_us = step.parts_us
+        if parts_us is None or step.traits & Trait.UNMEASURED:
+            parts_us = [(step.ended_ns - step.started_ns) / 1e3] + [0.0] * (len(Part) - 1)
         return b"".join([number, step_word(step.traits, parts_us), *[value_word(*value) for value in step.values]])

@@ -55,7 +55,7 @@ class Fingerprints:
             step, kind, subject, sums, arrived = self._pending[0]
             if arrived is not None and not arrived.query():
                 return step.number
-            step.values.append((kind, subject << SUBJECT_SHIFT | zlib.crc32(repr(sums.tolist()).encode())))
+            step.note(kind, subject << SUBJECT_SHIFT | zlib.crc32(repr(sums.tolist()).encode()))
             self._pending.popleft()
         return float("inf")
 

@@ -1,229 +1,201 @@
-"""Keeps one rank's history: it is told what the training loop does, and notes what each step is due."""
+"""Keeps one rank's history. The methods that hear of the training loop run in every step, so they do very little."""
 
-import itertools
 import math
-import struct
-import threading
 import weakref
-import zlib
 from collections import deque
 from collections.abc import Callable, Sequence
+from threading import get_ident
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
+from torch import is_grad_enabled
 from torch.optim import Optimizer
 
-from ddp_buckets_plugin.model.history_format import SUBJECT_SHIFT, Part, Trait, Value
+from ddp_buckets_plugin.model.history_format import Part, Trait, Value
 from ddp_buckets_plugin.recorder import internals
-from ddp_buckets_plugin.recorder.budget import resident_bytes
 from ddp_buckets_plugin.recorder.clock import FIRST_STEPS, process_clock
+from ddp_buckets_plugin.recorder.history.checks import Checks
 from ddp_buckets_plugin.recorder.history.epochs import Epochs
 from ddp_buckets_plugin.recorder.history.file import HistoryFile
-from ddp_buckets_plugin.recorder.history.fingerprints import Fingerprints, Replica
 from ddp_buckets_plugin.recorder.history.part_timer import NotedStep, PartTimer
-from ddp_buckets_plugin.recorder.history.schedule import check_interval, sample_interval
-from ddp_buckets_plugin.recorder.step_times import process_step_timer, queued_ns
-from ddp_buckets_plugin.recorder.tensors import tensors_in
+from ddp_buckets_plugin.recorder.history.schedule import check_interval, next_due, sample_interval
+from ddp_buckets_plugin.recorder.step_times import process_step_timer
 
-_MOST_INPUTS = 8
-_CHECKED = (Value.BATCH, Value.WEIGHTS, Value.CLIPPED_NORM, Value.BUFFER)
+_BETWEEN, _LOADER, _FORWARD, _BACKWARD, _REDUCTION, _OPTIMIZER = Part
+#: Marks are read, and the end of the gradients is marked, at most this often. Slower steps get both every time.
+_PAUSE_NS = 400_000_000
+Arguments = tuple[Any, ...]
 
 
 class Keeper:
     def __init__(
-        self, file: HistoryFile, optimizers: Callable[[], Sequence[Optimizer]], is_writing: Callable[[], bool]
+        self,
+        file: HistoryFile,
+        optimizers: Callable[[], Sequence[Optimizer]],
+        is_writing: Callable[[], bool],
+        at_last_gradient: Callable[[], None],
     ) -> None:
-        """``is_writing`` tells whether a trace is being written in the background."""
+        """``is_writing`` tells of a trace that is written in the background. The last calls ``gradients_are_ready``."""
         self._file, self._optimizers, self._is_writing = file, optimizers, is_writing
-        self._clock, self._timer = process_clock(), process_step_timer()
-        self._timer.install()
-        self._parts, self._fingerprints, self._epochs = PartTimer(), Fingerprints(), Epochs()
-        #: The thread that runs the backward passes. A loader that another one reads holds no step up.
-        self._thread = threading.get_native_id()
-        #: The first wrapper that ran. Without one, a forward pass is taken to begin when its batch has arrived.
-        self._ddp: weakref.ref[DistributedDataParallel] | None = None
-        self._has_loaded = self._was_writing = False
-        self._replica: Replica | None = None
-        #: The fingerprints that this step still has to take.
-        self._due = set(_CHECKED)
-        self._elements = 0
-        self._rates: list[float] = []
-        self._rates_changed_in = -2
+        self._profilers = process_step_timer()
+        self._profilers.install()
+        self._timer, self._epochs = PartTimer(), Epochs()
+        self._checks = Checks(self._timer, optimizers, file.describe)
+        #: The thread of the backward passes, or None inside one. A loader that is read elsewhere holds nothing up.
+        self._thread: int | None = get_ident()
+        self._backward_depth = 0
+        #: Without DDP, a forward pass is taken to begin when its batch has arrived.
+        self._after_loading = self._after_update = _FORWARD
+        self._was_writing = False
+        self._next_due = self._read_ns = 0
+        #: An optimizer and its first rate, which is all that is looked at in every step.
+        self._optimizer: weakref.ref[Optimizer] | None = None
+        self._first_rate: object = None
+        self._marks_gradients = True
+        self._first_node_hook: Any = None
+        # Callbacks run in the order of queueing, so ours runs before DDP's or FSDP's waits for the collectives.
+        self._at_first_node = internals.outside_compiler(lambda _: internals.queue_after_backward(at_last_gradient))
         #: Finished steps whose fingerprints are still on their way.
         self._waiting: deque[NotedStep] = deque()
 
-    @property
-    def is_on_its_thread(self) -> bool:
-        return threading.get_native_id() == self._thread
+    def epoch_begins(self, *arguments: object) -> None:
+        if get_ident() == self._thread and is_grad_enabled():
+            self._timer.step.traits |= Trait.STARTS_EPOCH
+        self.loading_begins(*arguments)
 
-    @property
-    def may_use_device(self) -> bool:
-        """Our calls must get into no trace, no CUDA graph and no compiled graph."""
-        return self._clock.capturing is None and not (self._timer.is_profiler_engaged or internals.is_being_traced())
-
-    def epoch_begins(self) -> None:
-        if torch.is_grad_enabled():
-            self._parts.step.traits |= Trait.STARTS_EPOCH
-        self.loading_begins()
-
-    def loading_begins(self) -> None:
-        if not self._evaluates():
-            self._parts.begin(Part.LOADER, self.may_use_device)
-
-    def drew(self, iterator: Any, indices: object) -> None:
-        self._epochs.drew(iterator, indices)
-
-    def loading_ended(self, iterator: Any, batch: object) -> None:
-        if torch.is_grad_enabled():
-            self._parts.begin(Part.BETWEEN if self._ddp else Part.FORWARD, self.may_use_device)
-            if batch is not None:
-                self._has_loaded = True
-                self._epochs.yielded(iterator)
-                if self._ddp is None:
-                    self._note_batch(batch)
-
-    def forward_begins(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._evaluates():
+    def loading_begins(self, *_: object) -> None:
+        if get_ident() != self._thread:
             return
-        if self._ddp is None or self._ddp() is None:
-            self._ddp, self._replica = weakref.ref(args[0]), None
-        self._parts.begin(Part.FORWARD, self.may_use_device)
-        if self._ddp() is args[0]:
-            self._note_batch((args[1:], kwargs))
+        if is_grad_enabled():
+            self._timer.begin(_LOADER)
+        else:
+            self._evaluates()
 
-    def backward_begins(self, loss: torch.Tensor) -> None:
-        self._thread = threading.get_native_id()
-        if loss.is_cuda and self._parts.device is None and self.may_use_device:
-            self._parts.use_gpu(loss.get_device())
-            self._file.describe({"on_gpu": True})
-        self._parts.begin(Part.BACKWARD, self.may_use_device)
+    def iterator_is_made(self, args: Arguments, kwargs: object, _: object) -> None:
+        self.loading_ended(args, kwargs, None)
+
+    def drew(self, args: Arguments, _: object, indices: object) -> None:
+        if not args[0]._num_yielded:
+            self._epochs.began(args[0], indices)
+
+    def loading_ended(self, args: Arguments, _: object, batch: object) -> None:
+        if get_ident() == self._thread and is_grad_enabled():
+            self._timer.begin(self._after_loading)
+            self._after_update = _BETWEEN
+            if batch is not None:
+                self._epochs.latest = id(args[0])
+                if self._checks.due and self._checks.ddp is None:
+                    self._checks.check_batch(batch)
+
+    def forward_begins(self, args: Arguments, kwargs: dict[str, Any]) -> None:
+        if get_ident() != self._thread:
+            return
+        if not is_grad_enabled():
+            self._evaluates()
+            return
+        self._timer.begin(_FORWARD)
+        if (checks := self._checks).due:
+            if checks.ddp is None or checks.ddp() is None:
+                checks.use_wrapper(args[0])
+                self._after_loading = self._after_update = _BETWEEN
+            if checks.ddp and checks.ddp() is args[0]:
+                checks.check_batch((args[1:], kwargs))
+
+    def backward_begins(self, args: Arguments, kwargs: dict[str, Any]) -> None:
+        """``autograd.grad`` comes here too, and so does each pass that checkpointing nests in another."""
+        self._backward_depth += 1
+        if self._backward_depth > 1 or not kwargs.get("accumulate_grad"):
+            return
+        self._thread = None
+        if not (self._marks_gradients and args[0] and isinstance(loss := args[0][0], torch.Tensor)):
+            self._timer.begin(_BACKWARD)
+            return
+        if self._timer.may_use_device and not internals.is_being_traced():
+            if loss.is_cuda:
+                self._timer.use_gpu(loss.get_device())
+                self._file.describe({"on_gpu": True})
+            if loss.grad_fn is not None and not internals.compiles_autograd():
+                self._first_node_hook = loss.grad_fn.register_prehook(self._at_first_node)
+        self._timer.begin(_BACKWARD)
 
     def gradients_are_ready(self) -> None:
-        self._parts.begin(Part.REDUCTION, self.may_use_device)
+        self._timer.begin(_REDUCTION)
 
-    def backward_ended(self) -> None:
-        self._parts.begin(Part.OPTIMIZER, self.may_use_device)
-        self._check_weights()
+    def backward_ended(self, *_: object) -> None:
+        self._backward_depth = max(self._backward_depth - 1, 0)
+        if self._backward_depth or self._thread is not None:
+            return
+        self._thread = get_ident()
+        self._timer.begin(_OPTIMIZER)
+        if hook := self._first_node_hook:
+            self._first_node_hook = None
+            hook.remove()
+        if self._checks.due:
+            self._checks.check_weights()
 
-    def clipped(self, norm: torch.Tensor) -> None:
-        if self._takes(Value.CLIPPED_NORM):
-            self._fingerprints.take(self._parts.step, Value.CLIPPED_NORM, [norm])
+    def clipped(self, args: Arguments, kwargs: dict[str, Any], norm: object) -> None:
+        if self._checks.due and isinstance(norm, torch.Tensor):
+            limit = kwargs.get("max_norm", args[1] if args[1:] else None)
+            # A script that passes no finite limit only wants to log the norm.
+            if isinstance(limit, float | int) and math.isfinite(limit):
+                self._checks.check_norm(norm)
 
     def step_ended(self) -> None:
-        step, may_use_device = self._parts.step, self.may_use_device
+        timer = self._timer
+        step = timer.step
         # The writer may have finished during this step.
         was_writing, self._was_writing = self._was_writing, self._is_writing()
         if was_writing or self._was_writing:
             step.traits |= Trait.WRITES_TRACE
-        if self._timer.is_cupti_attached:
+        if self._profilers.is_cupti_attached:
             step.traits |= Trait.CUPTI_ATTACHED
-        if step.number < FIRST_STEPS:
-            step.traits |= Trait.UNMEASURED
-        if (order := self._epochs.step_ended()) is not None:
-            step.values.append((Value.ORDER, order))
-        is_sampled = step.number % sample_interval(step.number) == 0
-        self._note_rates(step, is_sampled)
-        if is_sampled and not self._timer.is_profiler_engaged:
-            self._sample(step)
-        if self._due:
-            self._finish_check(step)
-        self._parts.next_step(Part.BETWEEN if self._ddp or self._has_loaded else Part.FORWARD, may_use_device)
-        self._has_loaded = False
-        if (step.number + 1) % check_interval(step.number + 1) == 0:
-            self._due = set(_CHECKED)
-        if may_use_device:
+        if self._epochs.orders and (order := self._epochs.step_ended()) is not None:
+            step.note(Value.ORDER, order)
+        if step.number >= self._next_due:
+            self._do_what_is_due(step)
+        elif self._optimizer and (optimizer := self._optimizer()):
+            rate = optimizer.param_groups[0].get("lr")
+            if rate is not self._first_rate:
+                self._first_rate = rate
+                self._checks.note_rates(step, is_sampled=False)
+        timer.next_step(self._after_update)
+        self._marks_gradients = step.ended_ns - self._read_ns > _PAUSE_NS or step.number <= FIRST_STEPS
+        if self._marks_gradients and timer.may_use_device:
+            self._read_ns = step.ended_ns
             self._hand_over()
-        # The job may want to make the logdir itself, which it has done by now.
-        if step.number == FIRST_STEPS:
-            self._file.start()
 
     def close(self) -> None:
-        if self._clock.capturing is None:
+        if process_clock().capturing is None:
             self._hand_over()
-        self._file.add([*self._waiting, *self._parts.unfinished_steps()])
-        if self._parts.step.number:
+        self._file.add([*self._waiting, *self._timer.unfinished_steps()])
+        if self._timer.step.number:
             self._file.close()
 
+    def _do_what_is_due(self, step: NotedStep) -> None:
+        number, checks = step.number, self._checks
+        self._next_due = next_due(number)
+        if number < FIRST_STEPS:
+            step.traits |= Trait.UNMEASURED
+        elif number == FIRST_STEPS:
+            self._file.start()  # The job may want to make the logdir itself, which it has done by now.
+        is_sampled = number % sample_interval(number) == 0
+        checks.note_rates(step, is_sampled)
+        self._optimizer = next((weakref.ref(each) for each in self._optimizers() if each.param_groups), None)
+        if is_sampled and not self._profilers.is_profiler_engaged:
+            checks.note_memory(step)
+        if checks.due:
+            checks.finish(step)
+        if (number + 1) % check_interval(number + 1) == 0:
+            checks.begin()
+
     def _hand_over(self) -> None:
-        self._waiting += self._parts.finished_steps()
-        first_incomplete = self._fingerprints.collect()
-        while self._waiting and self._waiting[0].number < first_incomplete:
-            self._file.add([self._waiting.popleft()])
+        if self._timer.device is not None:
+            self._timer.use_gpu(self._timer.device)  # Graphs are replayed on another stream than they warmed up on.
+        self._waiting += self._timer.finished_steps()
+        first_incomplete = self._checks.fingerprints.collect()
+        count = sum(step.number < first_incomplete for step in self._waiting)
+        self._file.add([self._waiting.popleft() for _ in range(count)])
 
-    def _evaluates(self) -> bool:
-        if torch.is_grad_enabled():
-            return False
-        self._parts.step.traits |= Trait.EVALUATES
-        self._parts.begin(Part.BETWEEN, self.may_use_device)
-        return True
-
-    def _takes(self, kind: Value) -> bool:
-        """Whether this fingerprint is due and can be taken. It is then no longer due."""
-        if kind not in self._due:
-            return False
-        self._due.remove(kind)
-        return self.may_use_device
-
-    def _note_batch(self, batch: object) -> None:
-        if self._due:
-            tensors = list(itertools.islice(tensors_in(batch), _MOST_INPUTS))
-            self._elements += sum(tensor.numel() for tensor in tensors)
-            if self._takes(Value.BATCH):
-                self._fingerprints.take(self._parts.step, Value.BATCH, tensors)
-
-    def _check_weights(self) -> None:
-        if not self._takes(Value.WEIGHTS):
-            return
-        step, optimizers = self._parts.step, self._optimizers()
-        subject, weights = self._current_replica(step.number).weights(step.number)
-        self._fingerprints.take(step, Value.WEIGHTS, weights, subject)
-        states = (
-            optimizer.state[weight] for weight in weights for optimizer in optimizers if weight in optimizer.state
-        )
-        if state := next(states, None):
-            self._fingerprints.take(step, Value.OPTIMIZER_STATE, tensors_in(state), subject)
-        else:
-            # That differs from a rank that has loaded one.
-            step.values.append((Value.OPTIMIZER_STATE, subject << SUBJECT_SHIFT))
-
-    def _current_replica(self, step: int) -> Replica:
-        """Walking the model takes long, so it is done again only as the count of steps doubles."""
-        if self._replica is None or (step > FIRST_STEPS and step.bit_count() == 1):
-            self._replica = Replica(self._ddp() if self._ddp else None, self._optimizers())
-            self._file.describe(self._replica.description)
-        return self._replica
-
-    def _finish_check(self, step: NotedStep) -> None:
-        self._check_weights()  # The replay of a CUDA graph has no backward pass.
-        if self._takes(Value.BUFFER) and self._replica:
-            for subject, buffer in self._replica.buffers(step.number):
-                self._fingerprints.take(step, Value.BUFFER, [buffer], subject)
-        if self._elements:
-            step.values.append((Value.ELEMENTS, self._elements))
-        self._due, self._elements = set(), 0
-
-    def _note_rates(self, step: NotedStep, is_sampled: bool) -> None:
-        """A change is noted at once, unless the rates change in every step."""
-        groups = (group for optimizer in self._optimizers() for group in optimizer.param_groups)
-        rates = [rate for group in groups if isinstance(rate := group.get("lr"), float | int) and math.isfinite(rate)]
-        is_sudden = rates != self._rates and self._rates_changed_in < step.number - sample_interval(step.number)
-        if rates != self._rates:
-            self._rates, self._rates_changed_in = rates, step.number
-        if rates and (is_sampled or is_sudden):
-            checksum = zlib.crc32(struct.pack(f"<{len(rates)}d", *rates)) >> 8
-            first = int.from_bytes(struct.pack("<f", rates[0]), "little")
-            step.values.append((Value.RATES, checksum << SUBJECT_SHIFT | first))
-
-    def _sample(self, step: NotedStep) -> None:
-        if host_bytes := resident_bytes():
-            step.values.append((Value.HOST, host_bytes))
-        if (waited_ns := queued_ns(self._thread)) is not None:
-            step.values.append((Value.CORE_WAIT, waited_ns // 1000))
-        if self._parts.device is not None:
-            # The peak is never reset, since the job may read it too.
-            stats = torch.cuda.memory_stats_as_nested_dict(self._parts.device)
-            allocated = stats["allocated_bytes"]["all"]
-            step.values += [(Value.ALLOCATED, allocated["current"]), (Value.PEAK, allocated["peak"])]
-            if retries := stats.get("num_alloc_retries"):
-                step.values.append((Value.RETRIES, retries))
+    def _evaluates(self) -> None:
+        self._timer.step.traits |= Trait.EVALUATES
+        self._timer.begin(_BETWEEN)

@@ -28,7 +28,7 @@ export function NoRuns({ listing, awaited, reload }: Props) {
         <h1>No profiler traces yet</h1>
         <p>
           There are none in <code>{listing.logdir}</code>. This page opens{" "}
-{awaited ? `the run ${awaited} when it arrives` : "the first one that arrives"}.{" "}
+          {awaited ? `the run ${awaited} when it arrives` : "the first one that arrives"}.{" "}
           <button type="button" class="small" onClick={reload}>
             Look again
           </button>

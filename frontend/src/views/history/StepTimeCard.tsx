@@ -28,7 +28,13 @@ export function StepTimeCard({ report, history }: HistoryProps) {
   const drawn = PARTS.filter(({ at }) => history.points.some(({ parts_us }) => parts_us[at]));
   return (
     <Card title="Step time" scope={history.on_gpu ? "mean rank, by the GPU's clock" : "mean rank"} source="recorded">
-      <StepChart {...{ report, history, highest, describe }} chart="time" title="Time" axisOver={(domain) => linearAxis(domain, TIME_UNITS)} height={240}>
+      <StepChart
+        {...{ report, history, highest, describe }}
+        chart="time"
+        title="Time"
+        axisOver={(domain) => linearAxis(domain, TIME_UNITS)}
+        height={240}
+      >
         {({ x, y }) =>
           drawn.map(({ at, tone }) => {
             const layer = area<[number, HistoryPoint]>(

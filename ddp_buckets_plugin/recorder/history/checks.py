@@ -1,0 +1,119 @@
+"""All that the history notes besides time, each in the steps in which it is due."""
+
+import itertools
+import math
+import struct
+import threading
+import weakref
+import zlib
+from collections.abc import Callable, Sequence
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from ddp_buckets_plugin.model.history_format import SUBJECT_SHIFT, Value
+from ddp_buckets_plugin.recorder import internals
+from ddp_buckets_plugin.recorder.budget import resident_bytes
+from ddp_buckets_plugin.recorder.clock import FIRST_STEPS
+from ddp_buckets_plugin.recorder.history.fingerprints import Fingerprints, Replica
+from ddp_buckets_plugin.recorder.history.part_timer import NotedStep, PartTimer
+from ddp_buckets_plugin.recorder.history.schedule import sample_interval
+from ddp_buckets_plugin.recorder.step_times import queued_ns
+from ddp_buckets_plugin.recorder.tensors import tensors_in
+
+_MOST_INPUTS = 8
+_CHECKED = (Value.BATCH, Value.WEIGHTS, Value.CLIPPED_NORM, Value.BUFFER)
+
+
+class Checks:
+    def __init__(
+        self,
+        timer: PartTimer,
+        optimizers: Callable[[], Sequence[Optimizer]],
+        describe: Callable[[dict[str, object]], None],
+    ) -> None:
+        self._timer, self._optimizers, self._describe = timer, optimizers, describe
+        self.fingerprints = Fingerprints()
+        #: The first wrapper that ran.
+        self.ddp: weakref.ref[DistributedDataParallel] | None = None
+        self._replica: Replica | None = None
+        #: The fingerprints that this step still has to take. Empty between checks.
+        self.due = set(_CHECKED)
+        self._elements = 0
+        self._rates: list[float] = []
+        self._rates_changed_in = -2
+
+    def use_wrapper(self, ddp: DistributedDataParallel) -> None:
+        self.ddp, self._replica = weakref.ref(ddp), None
+
+    def begin(self) -> None:
+        self.due = set(_CHECKED)
+
+    def check_batch(self, batch: object) -> None:
+        tensors = list(itertools.islice(tensors_in(batch), _MOST_INPUTS))
+        self._elements += sum(tensor.numel() for tensor in tensors)
+        if self._takes(Value.BATCH):
+            self.fingerprints.take(self._timer.step, Value.BATCH, tensors)
+
+    def check_norm(self, norm: torch.Tensor) -> None:
+        if self._takes(Value.CLIPPED_NORM):
+            self.fingerprints.take(self._timer.step, Value.CLIPPED_NORM, [norm])
+
+    def check_weights(self) -> None:
+        if not self._takes(Value.WEIGHTS):
+            return
+        step, optimizers = self._timer.step, self._optimizers()
+        # Walking the model takes long, so it is done again only as the count of steps doubles.
+        if self._replica is None or (step.number > FIRST_STEPS and step.number.bit_count() == 1):
+            self._replica = Replica(self.ddp() if self.ddp else None, optimizers)
+            self._describe(self._replica.description)
+        subject, weights = self._replica.weights(step.number)
+        self.fingerprints.take(step, Value.WEIGHTS, weights, subject)
+        states = (each.state[weight] for weight in weights for each in optimizers if weight in each.state)
+        if state := next(states, None):
+            self.fingerprints.take(step, Value.OPTIMIZER_STATE, tensors_in(state), subject)
+        else:
+            # That differs from a rank that has loaded one.
+            step.note(Value.OPTIMIZER_STATE, subject << SUBJECT_SHIFT)
+
+    def finish(self, step: NotedStep) -> None:
+        self.check_weights()  # The replay of a CUDA graph has no backward pass.
+        if self._takes(Value.BUFFER) and self._replica:
+            for subject, buffer in self._replica.buffers(step.number):
+                self.fingerprints.take(step, Value.BUFFER, [buffer], subject)
+        if self._elements:
+            step.note(Value.ELEMENTS, self._elements)
+        self.due, self._elements = set(), 0
+
+    def note_rates(self, step: NotedStep, is_sampled: bool) -> None:
+        """A change is noted at once, unless the rates change in every step."""
+        groups = (group for optimizer in self._optimizers() for group in optimizer.param_groups)
+        rates = [rate for group in groups if isinstance(rate := group.get("lr"), float | int) and math.isfinite(rate)]
+        is_sudden = rates != self._rates and self._rates_changed_in < step.number - sample_interval(step.number)
+        if rates != self._rates:
+            self._rates, self._rates_changed_in = rates, step.number
+        if rates and (is_sampled or is_sudden):
+            checksum = zlib.crc32(struct.pack(f"<{len(rates)}d", *rates)) >> 8
+            step.note(Value.RATES, checksum << SUBJECT_SHIFT | int.from_bytes(struct.pack("<f", rates[0]), "little"))
+
+    def note_memory(self, step: NotedStep) -> None:
+        if host_bytes := resident_bytes():
+            step.note(Value.HOST, host_bytes)
+        if self._timer.device is None:
+            if (waited_ns := queued_ns(threading.get_native_id())) is not None:
+                step.note(Value.CORE_WAIT, waited_ns // 1000)
+            return
+        # The peak is never reset, since the job may read it too.
+        stats = torch.cuda.memory_stats_as_nested_dict(self._timer.device)
+        step.note(Value.ALLOCATED, stats["allocated_bytes"]["all"]["current"])
+        step.note(Value.PEAK, stats["allocated_bytes"]["all"]["peak"])
+        if retries := stats.get("num_alloc_retries"):
+            step.note(Value.RETRIES, retries)
+
+    def _takes(self, kind: Value) -> bool:
+        """Whether this fingerprint is due and can be taken. It is then no longer due."""
+        if kind not in self.due:
+            return False
+        self.due.remove(kind)
+        return self._timer.may_use_device and not internals.is_being_traced()

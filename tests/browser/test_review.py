@@ -1,6 +1,7 @@
 """What a team relies on: links that keep their figures, both sides' windows, exports and the list of runs."""
 
 import csv
+import re
 import shutil
 
 import pytest
@@ -98,7 +99,7 @@ def test_the_worst_run_is_on_top_and_the_list_survives_going_back(own_tab):
 def test_a_link_and_the_open_page_keep_their_window_when_a_later_one_arrives(own_tab, logs):
     tab = own_tab
     tab.show(run="b", step=6)
-    tab.page.wait_for_url("**window=0**")
+    tab.page.wait_for_url(re.compile(r"window=\d*%40"))
     link, facts = tab.page.url, tab.frame.locator(".headline").inner_text()
 
     write_run(logs / "b", Job(first_step=20, input_us=50_000), stamp=2)

@@ -20,7 +20,7 @@ Peek = Callable[[StoredFile], Outline | None]
 Family = Mapping[str, Sequence[StoredFile]]
 _EXPERIMENT = re.compile(r"(run|exp|experiment|trial|version|job|seed|attempt|try)[-_.= ]?\d+", re.IGNORECASE)
 _STEP = re.compile(r"(?<![a-z])(step|iter|iteration|epoch|window)[-_.= ]?\d+$", re.IGNORECASE)
-_ONLY_RANK = re.compile(r"rank[-_.= ]?(\d{1,7})", re.IGNORECASE)
+_ONLY_RANK = re.compile(r"rank[-_.= ]?\d{1,7}", re.IGNORECASE)
 _PROCESS = re.compile(r"(.*(worker|node|host|machine|gpu|proc|process|pod|replica|task)[-_.= ]?)?\d+", re.IGNORECASE)
 #: How far apart the ranks of one job may start profiling: at the most, and where no name suggests that they are.
 _START_SPREAD_S = 60.0
@@ -48,28 +48,39 @@ def merge_folders(traces: Mapping[str, Sequence[StoredFile]], peek: Peek) -> dic
 
 def _homes(traces: Mapping[str, Sequence[StoredFile]], peek: Peek) -> dict[str, list[str]]:
     """Give each folder to the nearest one above it that is not plainly named for a step or a rank."""
-    by_rank: dict[str, list[tuple[int, StoredFile]]] = defaultdict(list)
-    for folder, files in traces.items():
+    families: dict[tuple[str, bool], dict[str, Sequence[StoredFile]]] = defaultdict(dict)
+    for folder in sorted(traces, key=natural_order):
         for above in way_to(folder):
             parent, _, name = above.rpartition("/")
-            if named := _ONLY_RANK.fullmatch(name):
-                by_rank[parent].append((int(named[1]), files[0]))
-    # In a sweep over LoRA's rank, the folders have such names too.
-    of_ranks = {
-        parent
-        for parent, named in by_rank.items()
-        if all(not (outline := peek(file)) or outline.rank == rank for rank, file in _sample(named))
+            if (is_rank := bool(_ONLY_RANK.fullmatch(name))) or _STEP.fullmatch(name):
+                families[parent, is_rank].setdefault(name, traces[folder])
+    parts = {
+        (parent, name)
+        for (parent, is_rank), family in families.items()
+        if (_are_ranks if is_rank else _are_steps)(family, peek)
+        for name in family
     }
     runs: dict[str, dict[str, None]] = {}
     for folder in traces:
-        parts = [folder]
-        while parts[0]:
-            parent, _, name = parts[0].rpartition("/")
-            if not (_STEP.fullmatch(name) or (parent in of_ranks and _ONLY_RANK.fullmatch(name))):
-                break
-            parts.insert(0, parent)
-        runs.setdefault(parts[0], {}).update(dict.fromkeys(parts))
-    return {home: list(parts) for home, parts in runs.items()}
+        way = [folder]
+        while way[0] and way[0].rpartition("/")[::2] in parts:
+            way.insert(0, way[0].rpartition("/")[0])
+        runs.setdefault(way[0], {}).update(dict.fromkeys(way))
+    return {home: list(way) for home, way in runs.items()}
+
+
+def _are_ranks(family: Family, peek: Peek) -> bool:
+    """In a sweep over LoRA's rank, the folders have such names too."""
+    outlines = {name: outline for name, files in _sample(list(family.items())) if (outline := peek(files[0]))}
+    is_one_world = len({outline.world_size for outline in outlines.values()}) < 2
+    return is_one_world and all(outline.rank == rank_in_name(name) for name, outline in outlines.items())
+
+
+def _are_steps(family: Family, peek: Peek) -> bool:
+    """``step_1`` and ``step_2`` may as well be the stages of a recipe."""
+    if all(name.lower().startswith("iter") for name in family):
+        return True
+    return sum(peek(files[0]) is not None for files in family.values()) < 2 or _split_by_step(family, peek)
 
 
 def _sample(items: Sequence[T]) -> Sequence[T]:

@@ -9,10 +9,10 @@ from ddp_buckets_plugin.server import catalog
 def test_a_slow_first_scan_does_not_put_off_the_second(tmp_path, monkeypatch):
     scans, scan = threading.Semaphore(0), Scanner.scan
 
-    def slow_scan(scanner):
+    def slow_scan(scanner, is_quick):
         time.sleep(0.1)
         scans.release()
-        return scan(scanner)
+        return scan(scanner, is_quick)
 
     monkeypatch.setattr(Scanner, "scan", slow_scan)
     monkeypatch.setattr(catalog, "_LEAST_PAUSE_S", 0.0)

@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import pytest
@@ -115,7 +116,8 @@ def test_separate_jobs_stay_separate(tmp_path, folders):
         for position, rank in enumerate(ranks):
             job.write(tmp_path / name / f"{position}.json", rank)
 
-    assert list(reports_in(tmp_path)) == list(folders)
+    # A lone folder of a rank goes by its parent's name, as it will once the other ranks' arrive.
+    assert list(reports_in(tmp_path)) == [re.sub(r"/rank\d$", "", name) for name in folders]
 
 
 def test_a_long_header_does_not_hide_the_rank(tmp_path):

@@ -31,7 +31,7 @@ _NEEDS_TRACE = "That takes a profiler trace, and this run has none."
 _TOTALS = {"gpu": "{} in use on the GPU", "allocator": "{} held by PyTorch", "tensors": "At least {}"}
 #: For findings that come without a timed change, which would have named the action.
 _ACTIONS = {
-    "hang": "End the wait",
+    "hang": "Remove the cause of the wait",
     "crash": "Fix the first fault",
     "unsynced-gradients": "Bring the replicas back in sync",
     "out-of-memory": "Make the job fit its memory",
@@ -105,6 +105,8 @@ def answer_all(facts: Facts, lead: Lead, changes: Sequence[Change]) -> tuple[Ans
 
 
 def _steps_behind(facts: Facts, answer: Answer) -> tuple[int, int] | None:
+    if answer.view == "overview":
+        return None
     if facts.history and answer.view == "history":
         return facts.history.first_step, facts.history.last_step
     numbers = facts.table.steps if facts.table and answer.question == "time" else [step.number for step in facts.steps]
@@ -120,7 +122,7 @@ def _correct(facts: Facts, lead: Lead) -> Answer:
         before = {"synced": "the replicas were in sync", "diverging": "the replicas differed too"}
         known = before.get(facts.sync.status) if facts.has_replicas else None
         detail = f"In the profiled steps {known}." if known else "Whether its replicas were in sync is not known."
-        return answer(title=f"No: it {facts.ending.status}", detail=detail, mark="critical")
+        return answer(title=f"No: it {facts.ending.status}", detail=detail, mark="critical", view="overview")
     if (wrong := lead.finding) and wrong.id in WRONG_TRAINING:
         return answer(title=wrong.title, detail=wrong.detail, mark="warning", view=wrong.view, finding=wrong.id)
     if facts.sync.status == "unknown":

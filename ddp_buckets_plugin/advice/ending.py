@@ -26,6 +26,7 @@ _DEEDS = {
 }
 _HOST_MEMORY = " That signal most often comes from the kernel, when host memory runs out."
 _NO_MORE = "The run's files tell no more than that."
+_AWAITED = "the call in which the others wait"
 _DOINGS = {"input": " loading a batch", "checkpoint": " saving or loading a checkpoint"}
 _OWN_CALLS = {
     "buffers": "DDP's broadcast of the buffers",
@@ -62,9 +63,11 @@ def describe_ending(ending: Ending) -> Ending:
 def explain_ending(ending: Ending) -> Words:
     """For an ending that has a cause."""
     step = "" if ending.step is None else f" in step {ending.step:,}"
-    opening = f"The job is waiting{step}" if ending.status == "running" else f"The job {ending.status}{step}"
+    opening = "The job is waiting" if ending.status == "running" else f"The job {ending.status}"
     sentences = (_fault(ending), _waiting(ending), _bucket(ending), _silence(ending), _aftermath(ending))
-    title = f"{opening}: {_cause(ending)}"
+    # A skipped pass may show only many steps later.
+    is_earlier = ending.cause == "skipped_backward"
+    title = f"{opening}: {_cause(ending)}{step}" if is_earlier else f"{opening}{step}: {_cause(ending)}"
     return Words(title, " ".join(filter(None, sentences)) or _NO_MORE, fix_for(ending), CODE.get(ending.cause or ""))
 
 
@@ -101,7 +104,7 @@ def _cause(ending: Ending) -> str:
     if cause == "stuck":
         doing = _DOINGS.get(ending.via or "", "")
         is_stuck = f"{is_} still busy" if is_running else f"{was} stuck"
-        return f"{who} {is_stuck}{doing}{_at(ending.line)}" if ending.line or doing else f"{who} never made the call"
+        return f"{who} {is_stuck}{doing}{_at(ending.line)}" if ending.line or doing else f"{who} never made {_AWAITED}"
     on = f" on {who}" if ending.ranks else ""
     count = len(ending.parameters or ending.parameter_indices)
     return {
@@ -235,7 +238,7 @@ def _silence(ending: Ending) -> str | None:
 def _aftermath(ending: Ending) -> str | None:
     sentences = []
     if ending.followers:
-        sentences.append(f"What {counted(ending.followers, 'other rank')} did then only follows from this.")
+        sentences.append(f"{counted(ending.followers, 'more rank')} only waited or failed in turn.")
     if ending.status == "running":
         long = f" for {_duration(ending.quiet_s)}" if ending.quiet_s else ""
         sentences.append(f"No step has ended{long}. This goes away if the steps resume.")

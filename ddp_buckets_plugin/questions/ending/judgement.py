@@ -48,7 +48,7 @@ def judge_ending(scene: Scene, buckets: Sequence[Bucket] = (), failures: Sequenc
         stop_status = scene.stop.status if scene.stop and status == "stopped" else None
         return Ending(status=status, step=min(steps, default=None), exit_status=stop_status, evidence=scene.evidence)
     ending, calls = _explain(scene, fault, waits, picture, status)
-    groups, ungrouped = picture.groups(calls, set(ending.ranks)) if calls else ((), 0)
+    groups, ungrouped = picture.groups(calls, ending) if calls else ((), 0)
     since_s = max((scene.states[rank].quiet_since_s or 0 for rank in ending.waiting if rank in scene.states), default=0)
     hit = {*calls, *(rank for rank, state in scene.states.items() if state.error)}
     return replace(

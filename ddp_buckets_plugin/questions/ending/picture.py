@@ -1,7 +1,7 @@
 """Calls in DDP's terms, and the ranks grouped by their last calls."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.model.ending import Call, RankBucket, RankState
 from ddp_buckets_plugin.model.units import name_ranks
 from ddp_buckets_plugin.questions.ending.scene import Scene
-from ddp_buckets_plugin.schema.ending import RankGroup, ShownCall, WaitedBucket
+from ddp_buckets_plugin.schema.ending import Ending, RankGroup, ShownCall, WaitedBucket
 
 _BEFORE, _AFTER = 3, 2
 _MOST_GROUPS = 10
@@ -44,8 +44,9 @@ class Picture:
         bucket = (state.buckets or self._layout)[index]
         return WaitedBucket(index=index, bytes=bucket.size_bytes, parameters=bucket.parameters)
 
-    def groups(self, calls: Mapping[int, Call], at_fault: Collection[int]) -> tuple[tuple[RankGroup, ...], int]:
+    def groups(self, calls: Mapping[int, Call], ending: Ending) -> tuple[tuple[RankGroup, ...], int]:
         """``calls`` are those in which ranks wait or differ. Also return how many ranks are left out."""
+        at_fault, nearest = set(ending.ranks), set(ending.waiting)
         alike: dict[tuple[object, ...], list[int]] = defaultdict(list)
         for rank in range(self._scene.world_size):
             state, call = self._scene.states.get(rank), calls.get(rank)
@@ -55,7 +56,9 @@ class Picture:
             # What follows a call differs by how far each host ran ahead, and a group's name by which replica it is.
             last = call or (state.calls[-1] if state and state.calls else None)
             alike[role, bool(call), stack and stack.line, last and (last.operation, last.elements)].append(rank)
-        ordered = sorted(alike.items(), key=lambda pair: (_ROLES.index(str(pair[0][0])), -len(pair[1])))
+        ordered = sorted(
+            alike.items(), key=lambda pair: (_ROLES.index(str(pair[0][0])), pair[1][0] not in nearest, -len(pair[1]))
+        )
         if len(ordered) > _MOST_GROUPS:
             # Many kinds of culprit must leave room for most of those that wait.
             ordered[_MOST_GROUPS - 1 :] = [max(ordered[_MOST_GROUPS - 1 :], key=lambda pair: len(pair[1]))]

@@ -10,7 +10,7 @@ import { Headline } from "./Headline";
 import { FailureCard } from "./memory/FailureCard";
 import { GpuCard } from "./memory/GpuCard";
 import { PeakCard } from "./memory/PeakCard";
-import { endingFact, WaitsCard } from "./overview/EndingCard";
+import { endingFact, untitled, WaitsCard } from "./overview/EndingCard";
 import { LAUNCH } from "./view";
 
 const ANSWERS = {
@@ -65,7 +65,7 @@ export function UntracedRun({ report, rank, view }: Props) {
     <>
       <Headline report={report} answer={answer} facts={facts(report)} />
       {view === "overview" && (knowsMemory || report.history) && !leads && <Answers answers={report.answers} />}
-      <FindingList findings={findings} />
+      <FindingList findings={untitled(report, findings)} />
       {view === "overview" && <WaitsCard ending={report.ending} />}
       <FailureCard report={report} />
       {rank && <PeakCard report={report} rank={rank} said={report.verdict} />}

@@ -1,7 +1,7 @@
 import { Card } from "../../components/Card";
 import { counted, formatCount, joined } from "../../format";
-import type { Ending, RankGroup, RunReport, ShownCall } from "../../report";
-import { ViewFindings } from "../Findings";
+import type { Ending, Finding, RankGroup, RunReport, ShownCall } from "../../report";
+import { FindingList } from "../Findings";
 
 const BEFORE = [-3, -2, -1];
 const AFTER = [0, 1];
@@ -14,11 +14,19 @@ export const endingFact = ({ status, step, cause }: Ending): string | false =>
   status !== "unknown" &&
   (status === "running" ? "still running" : `${status}${step === null ? "" : ` after ${counted(step, "step")}`}`);
 
+/** The headline has just given the title of the finding on the ending. */
+export const untitled = ({ verdict, ending }: RunReport, findings: Finding[]): Finding[] =>
+  findings.map((finding) =>
+    finding.view === "overview" && verdict.startsWith(finding.title)
+      ? { ...finding, title: ending.status === "running" ? "Where it waits" : "What happened" }
+      : finding,
+  );
+
 /** The finding of a job that waits, hung or crashed, and the picture of its ranks. */
 export function EndingSection({ report }: { report: RunReport }) {
   return (
     <>
-      <ViewFindings report={report} view="overview" />
+      <FindingList findings={untitled(report, report.findings.filter(({ view }) => view === "overview"))} />
       <WaitsCard ending={report.ending} />
     </>
   );

@@ -1,0 +1,71 @@
+"""A live job under the launcher: it says who is stuck while ranks wait, takes that back, and ends nothing."""
+
+import os
+import signal
+import subprocess
+
+import pytest
+
+from tests.support.command_line import COMMAND
+from tests.support.failures import SCRIPT, line_of
+from tests.support.logdirs import only_report
+from tests.support.warm_python import warm_python
+
+#: A wait is told after ten seconds, or half of this.
+TIMEOUT_S = 120
+RANKS = 'RANK=1 "$@" & RANK=0 "$@"; first=$?; wait $! && exit $first'
+
+
+@pytest.fixture(scope="module")
+def python():
+    with warm_python({"OMP_NUM_THREADS": "1"}) as words:
+        yield words
+
+
+def start_and_await_the_warning(folder, python, pause_s):
+    job = [*python, SCRIPT, "stuck", "--store", folder / "store", "--timeout-s", TIMEOUT_S, "--pause-s", pause_s]
+    words = [
+        *COMMAND,
+        "run",
+        "--logdir",
+        folder / "run",
+        "--skip",
+        99,
+        "--no-history",
+        "--",
+        "sh",
+        "-c",
+        RANKS,
+        "-",
+        *job,
+    ]
+    variables = {"WORLD_SIZE": "2", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    environment = os.environ | variables | {"PYTHONPATH": str(SCRIPT.parents[2])}
+    launcher = subprocess.Popen(
+        list(map(str, words)), env=environment, stderr=subprocess.PIPE, text=True, start_new_session=True
+    )
+    said = next(line for line in launcher.stderr if "The job is waiting" in line)
+    assert f"step 8: rank 1 is still busy loading a batch at `{line_of('stuck')}`" in said
+    return launcher
+
+
+def test_a_slow_rank_is_named_while_the_others_wait_and_the_job_still_finishes(tmp_path, python):
+    launcher = start_and_await_the_warning(tmp_path, python, pause_s=20)
+
+    assert (launcher.wait(TIMEOUT_S), "hung" in launcher.stderr.read()) == (0, False)
+    report = only_report(tmp_path / "run")
+    assert (report.ending.status, report.ending.step, report.findings) == ("finished", 12, ())
+
+
+def test_a_job_that_waits_is_running_until_a_signal_ends_it_there(tmp_path, python):
+    launcher = start_and_await_the_warning(tmp_path, python, pause_s=600)
+    waiting = only_report(tmp_path / "run")
+
+    os.killpg(launcher.pid, signal.SIGTERM)
+
+    assert (launcher.wait(TIMEOUT_S), "The job hung in step 8" in launcher.stderr.read()) == (-signal.SIGTERM, True)
+    ended = only_report(tmp_path / "run")
+    assert [(one.ending.status, one.findings[0].severity, one.ending.ranks) for one in (waiting, ended)] == [
+        ("running", "warning", (1,)),
+        ("hung", "critical", (1,)),
+    ]

@@ -225,11 +225,13 @@ def _bucket(ending: Ending) -> str | None:
 
 
 def _silence(ending: Ending) -> str | None:
+    if ending.cause == "link" and ending.evidence == ("log",):
+        return "That is every rank in the log. One on a host whose log is missing may never have made the call."
     if not ending.silent:
         return None
     who = sentence_case(name_ranks(ending.silent))
     if "dumps" in ending.evidence:
-        return f"{who} left no dump."
+        return f"{who} left no dump that could be read."
     if "launcher" in ending.evidence:
         return f"Nothing was heard of {name_ranks(ending.silent)}, which another host's launcher may have started."
     return f"{who} logged no such error, so look there first. A rank can also be ended before it prints anything."

@@ -54,6 +54,7 @@ _LOG_NAME = re.compile(
     r"(?:[-._]\d[\d_:T.-]*)?(?:\.gz)?$",
     re.IGNORECASE,
 )
+_ENDING_NAME = re.compile(r"ending(?:\.(?:from-)?rank\d+)?\.json", re.IGNORECASE)
 _DUMP_NAME = re.compile(r"(?:nccl|comm_lib|fr)_trace_(?:rank_?)?\d+(?:\.json|\.pkl|\.pickle)?$")
 _DUMP_START = re.compile(
     rb"(?:\x80[\x02-\x05]|\s*[{\[]).*?(?:pg_config|pg_status|profiling_name|collective_seq_id|entries.{1,24}frames)",
@@ -100,7 +101,7 @@ def may_be_dump(name: str, head: bytes) -> bool:
 
 
 def may_be_ending_record(name: str, head: bytes) -> bool:
-    return not name.endswith(".part") and ENDING_KEY.encode() in head.replace(b"\0", b"")
+    return not name.endswith(".part") and (ENDING_KEY.encode() in head or bool(_ENDING_NAME.fullmatch(name)))
 
 
 def may_be_job_log(name: str, head: bytes) -> bool:

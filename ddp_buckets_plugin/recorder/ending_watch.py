@@ -6,7 +6,6 @@ A Python signal handler does not run while the training thread is blocked in a c
 import _thread
 import atexit
 import contextlib
-import gc
 import json
 import os
 import signal
@@ -17,21 +16,22 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ddp_buckets_plugin.atomic import replacing
 from ddp_buckets_plugin.readers.ending.frames import Plain, describe_stack
-from ddp_buckets_plugin.recorder import flight_recorder, rank_state
+from ddp_buckets_plugin.recorder import flight_recorder, rank_state, threads
 from ddp_buckets_plugin.recorder.clock import StepClock
 from ddp_buckets_plugin.recorder.gaps import Guard, describe_error, tell
 from ddp_buckets_plugin.recorder.launch.ending import process_file, write_record
 from ddp_buckets_plugin.recorder.launch.files import WAITING, results_folder
 from ddp_buckets_plugin.recorder.launch.marks import MarkFile, describe_pass_counts, training_loop
 from ddp_buckets_plugin.recorder.patching import surround
-from ddp_buckets_plugin.recorder.progress import PassCounter, frames_from
+from ddp_buckets_plugin.recorder.progress import PassCounter
+from ddp_buckets_plugin.recorder.threads import frames_from
 
 if TYPE_CHECKING:
     from ddp_buckets_plugin.model.record import RecordedWrapper
@@ -68,7 +68,7 @@ class EndingWatch:
         self._error: tuple[int, Plain | None] = 0, None
         #: An error that the training thread told of, with the steps that had ended. It lapses with the next step.
         self._told: tuple[int, Plain] | None = None
-        #: The flight recorder's progress when its calls were last read, and those.
+        #: The groups' latest numbers when the calls were last read, and those calls.
         self._calls: tuple[object, Plain] = None, {}
         self._saved: Path | None = None
         self._saving_s = 0.0
@@ -84,6 +84,10 @@ class EndingWatch:
         if may_be_rank and (rank := os.environ.get("RANK", "")).isdecimal():
             atexit.register(self._finish_unjoined, os.getpid(), int(rank))
 
+    def choose_place_for_dumps(self) -> None:
+        is_near = self._logdir.parent.exists() or not self._scratch.is_dir()
+        flight_recorder.dump_into(self._logdir if is_near else self._scratch / WAITING)
+
     def follow(self, rank: int | None, world_size: int, clock: StepClock | None) -> None:
         """Call once the process is known to be a rank or to train alone, and again as it joins a group or trains."""
         with self._guard:
@@ -95,8 +99,6 @@ class EndingWatch:
                 self._progress.follow(clock)
             if world_size > 1 and not self._is_watching:
                 self._is_watching = True
-                is_near = self._logdir.parent.exists() or not self._scratch.is_dir()
-                flight_recorder.dump_into(self._logdir if is_near else self._scratch / WAITING)
                 # Not a `threading.Thread`, which the job could list, and wait for.
                 _thread.start_new_thread(self._watch, ())
 
@@ -109,6 +111,7 @@ class EndingWatch:
             with self._guard:
                 error = self._describe_error(self._uncaught() or sys.exc_info()[1], is_uncaught=True)
                 told = self._told_error
+                self._read_calls(has_failed=bool(error))
                 self._save({"has_ended": True, "error": told if told and told["is_uncaught"] else error or told})
         finally:
             self._lock.release()
@@ -135,37 +138,31 @@ class EndingWatch:
 
     def _look(self, pause: "_Pause") -> None:
         now_s, usual_s = time.time(), self._progress.usual_step_s()
-        if (progress := flight_recorder.progress()) != pause.progress:
-            pause.progress, pause.quiet_since_s = progress, now_s if pause.progress else pause.quiet_since_s
+        pause.note("numbers", flight_recorder.latest_numbers())
         interval_s = min(max(_SAVE_STEPS * (usual_s or 0), _SOONEST_SAVE_S), _LATEST_SAVE_S)
         overdue_s = max(_OVERDUE_STEPS * usual_s, _SOONEST_OVERDUE_S) if usual_s else _OVERDUE_AT_START_S
-        open_calls = [call for call in self._calls[1].get("calls", ()) if call["is_open"] and call["timeout_s"]]
-        overdue_s = min([overdue_s, *(call["timeout_s"] / 2 for call in open_calls)])
-        is_overdue = now_s - pause.quiet_since_s >= overdue_s
+        overdue_s = min([overdue_s, *(call["timeout_s"] / 2 for call in self._open_calls if call["timeout_s"])])
         can_afford = self._saving_s < 1 + _SAVING_SHARE * (now_s - self._started_s)
-        if is_overdue != pause.is_overdue or (now_s - pause.saved_s >= interval_s and can_afford):
-            pause.saved_s, pause.is_overdue, began_s = now_s, is_overdue, time.thread_time()
-            frames, exception = self._training_thread()
-            error = self._told_error or self._describe_error(self._uncaught() or exception, bool(self._uncaught()))
-            state = {"stack": describe_stack(frames), "quiet_since_s": pause.quiet_since_s, "is_overdue": is_overdue}
-            self._save(state | {"error": error})
-            self._saving_s += time.thread_time() - began_s
+        is_due = now_s - pause.saved_s >= interval_s and can_afford
+        if not (is_due or pause.is_overdue != (now_s - pause.quiet_since_s >= overdue_s)):
+            return
+        began_s = time.thread_time()
+        flight_recorder.avoid_a_new_context()
+        if not threads.are_clear_of_collectives():
+            return
+        self._read_calls(has_failed=hasattr(sys, "last_value"))
+        # Sends and receives have no numbers, and on NCCL a call ends long after it got its own.
+        pause.note("open", [call["time_s"] for call in self._open_calls[:1]])
+        pause.saved_s, pause.is_overdue = now_s, now_s - pause.quiet_since_s >= overdue_s
+        frames, exception = threads.stack_and_exception(self._progress.thread)
+        error = self._told_error or self._describe_error(self._uncaught() or exception, bool(self._uncaught()))
+        quiet = {"quiet_since_s": pause.quiet_since_s, "is_overdue": pause.is_overdue}
+        self._save({"stack": describe_stack(frames), "error": error, **quiet})
+        self._saving_s += time.thread_time() - began_s
 
-    def _training_thread(self) -> tuple[list[Any], BaseException | None]:
-        """Return its stack, and the exception that it is handling."""
-        # Up to Python 3.11.8, a collection inside these two calls can deadlock.
-        was_collecting = gc.isenabled()
-        gc.disable()
-        try:
-            frames, exceptions = sys._current_frames(), sys._current_exceptions()
-        finally:
-            if was_collecting:
-                gc.enable()
-        thread = self._progress.thread if self._progress.thread in frames else threading.main_thread().ident
-        handled: Any = exceptions.get(thread or 0)
-        stack = frames_from(frames[thread]) if thread in frames else []
-        frames.clear()  # It holds this frame, and so would keep the job's alive until a collection.
-        return stack, handled[1] if isinstance(handled, tuple) else handled
+    @property
+    def _open_calls(self) -> list[Plain]:
+        return [call for call in self._calls[1].get("calls", ()) if call["is_open"]]
 
     def _uncaught(self) -> BaseException | None:
         exception = getattr(sys, "last_value", None)
@@ -199,6 +196,7 @@ class EndingWatch:
         with self._lock, self._guard:
             if error := self._describe_error(exception, is_uncaught=False):
                 self._told = self._progress.steps, error | {"type": None}
+                self._read_calls(has_failed=False)
                 self._save({"error": self._told_error})
 
     def _save(self, state: Plain) -> None:
@@ -206,7 +204,7 @@ class EndingWatch:
         building = self._building and self._building()
         state = {
             **{"rank": self._rank, "source": "launcher", "step": progress.steps, "passes": progress.passes},
-            **self._read_calls(has_failed=bool(state["error"])),
+            **self._calls[1],
             "pass_counts": describe_pass_counts(dict(progress.pass_counts)),
             "buckets": rank_state.describe_buckets(self._wrappers()),
             "parameters": rank_state.describe_parameters(building) if building else [],
@@ -222,14 +220,14 @@ class EndingWatch:
                 state["loop"] = training_loop(*progress.stacks)
                 write_record(self._saved, self._started_s, self._world_size, None, [state])
 
-    def _read_calls(self, has_failed: bool) -> Plain:
-        if self._world_size > 1 and (progress := flight_recorder.progress()) != self._calls[0]:
-            calls, known = rank_state.own_calls(), self._calls[1]
+    def _read_calls(self, has_failed: bool) -> None:
+        numbers = flight_recorder.latest_numbers()
+        is_known = numbers == self._calls[0] and self._calls[1]
+        # Gloo closes the calls that time out, so only the earlier look shows which was the first.
+        if self._world_size > 1 and not (is_known and has_failed):
+            calls = rank_state.own_calls()
             self._progress.date(calls["calls"])
-            # Gloo closes the calls that time out, so only the earlier look shows which was the first.
-            is_same = has_failed and calls["reached"] == known.get("reached")
-            self._calls = progress, known if is_same else calls
-        return self._calls[1]
+            self._calls = numbers, calls
 
     def _withdraw(self) -> None:
         """The steps have resumed."""
@@ -266,5 +264,10 @@ class _Pause:
     def __init__(self, steps: int) -> None:
         self.steps = steps
         self.quiet_since_s = self.saved_s = time.time()
-        self.progress: object = None
         self.is_overdue = False
+        self._signs: dict[str, object] = {}
+
+    def note(self, name: str, sign: object) -> None:
+        """Any change in a sign of progress ends the quiet."""
+        if self._signs.setdefault(name, sign) != sign:
+            self._signs[name], self.quiet_since_s = sign, time.time()

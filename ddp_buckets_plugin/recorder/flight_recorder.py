@@ -1,5 +1,6 @@
 """Uses of the private parts of ``torch.distributed``, each with what happens on a release that lacks it."""
 
+import operator
 import os
 import pickle
 from collections.abc import Callable
@@ -45,28 +46,37 @@ def _dumpers() -> list[Callable[..., bytes]]:
     return [dump for name in names if (dump := getattr(torch._C._distributed_c10d, name, None))]
 
 
-def progress() -> object:
-    """Something that changes whenever a call begins or ends. It does not touch the GPU."""
-    try:
-        return [dump(includeCollectives=False, includeStackTraces=False) for dump in _dumpers()]
-    except TypeError:  # Before torch 2.4.
-        return latest_number()
+def latest_numbers() -> list[int]:
+    """Those of all groups. Unlike a dump, any thread may ask at any time."""
+    groups = list(dist.distributed_c10d._world.pg_map) if dist.is_available() else []
+    return [_latest_number(group) for group in groups]
 
 
 def dumps() -> list[Any]:
-    """NCCL's asks the GPU about each open call, so the thread's GPU must be one on which the job has a context."""
+    """A dump reads torch's tables of groups without their lock, and crashes the process if a group is being made or is
+    making its first call. So no other thread may be on its way into either.
+    """
+    # With no Python between the two, no other thread gets its turn.
+    return [pickle.loads(data) for data in list(map(operator.methodcaller("__call__"), _dumpers()))]
+
+
+def avoid_a_new_context() -> None:
+    """NCCL's dump asks the GPU about each open call, so a new thread needs a GPU on which the job has a context."""
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         used = next(filter(internals.has_primary_context, range(torch.cuda.device_count())), None)
         if used is not None and not internals.has_primary_context(torch.cuda.current_device()):
             torch.cuda.set_device(used)
-    return [pickle.loads(dump()) for dump in _dumpers()]
 
 
 def latest_number() -> int:
-    """That of the default group's latest collective, or 0 for a backend that does not count."""
+    """That of the default group's latest collective."""
+    return _latest_number(dist.group.WORLD) if dist.is_available() else 0
+
+
+def _latest_number(group: Any) -> int:
     try:
-        return int(dist.group.WORLD._get_sequence_number_for_group())  # type: ignore[union-attr]
-    except (AttributeError, RuntimeError):
+        return int(group._get_sequence_number_for_group())
+    except (AttributeError, RuntimeError):  # There is no group, or its backend does not count.
         return 0
 
 

@@ -46,7 +46,7 @@ if TYPE_CHECKING:
 class Follower:
     def __init__(self, options: LaunchOptions, scratch: Path) -> None:
         self._options, self._scratch = options, scratch
-        self._descends_from_rank = RANK_VARIABLE in os.environ
+        self._descends_from_rank = bool(os.environ.get(RANK_VARIABLE))
         # A spawned child imports its parent's script, and so torch, before it is told who its parent is.
         self._is_child = multiprocessing.parent_process() is not None or "--multiprocessing-fork" in sys.orig_argv
         self._memory = OutOfMemoryWatch(self._snapshot_path)
@@ -76,6 +76,7 @@ class Follower:
 
             self._startup = StartupWatch(self._options.watch_startup)
         internals.wrap_optimizer_steps(self._wrap_step)
+        internals.before_making_group(self._prepare_environment)
         internals.after_joining_group(self._joined)
         internals.before_profiler_starts(self._give_way)
         surround(DistributedDataParallel, "__init__", before=self._before_wrapping)
@@ -109,6 +110,13 @@ class Follower:
                 tell(f"a GPU ran out of memory. The allocator's snapshot of that moment is {self._memory.saved}")
             if self._note.rank is not None and not self._note.traces and not self._note.obstacle:
                 tell(self._note.why_no_trace())
+
+    def _prepare_environment(self) -> None:
+        """Changing a variable later is safe. Adding one moves them all, under the feet of the group's threads."""
+        if self._note.rank is None:
+            with Guard(self._fail):
+                os.putenv(RANK_VARIABLE, os.environ.get(RANK_VARIABLE, ""))
+                self._ending.choose_place_for_dumps()
 
     def _joined(self, rank: int, world_size: int) -> None:
         with Guard(self._fail):

@@ -209,6 +209,12 @@ def wrap_optimizer_steps(wrap: Callable[[Any], Any]) -> None:
         cast(Any, torch.optim.Optimizer).profile_hook_step = staticmethod(lambda step: wrap(annotate(step)))
 
 
+def before_making_group(callback: Callable[[], None]) -> None:
+    """Call back before the group's threads start. They read the environment, so a new variable can crash them."""
+    if hasattr(module := _find("distributed.distributed_c10d"), "_new_process_group_helper"):
+        surround(module, "_new_process_group_helper", before=lambda *_: callback())
+
+
 def after_joining_group(callback: Callable[[int, int], None]) -> None:
     """Call back with the rank and the world size, through whichever name ``init_process_group`` was called."""
     module = _find("distributed.distributed_c10d")

@@ -4,12 +4,11 @@ import statistics
 import sys
 import threading
 import time
-import traceback
 import weakref
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable
-from itertools import islice, pairwise
+from itertools import pairwise
 from typing import Any, Literal
 
 import torch
@@ -20,17 +19,12 @@ from ddp_buckets_plugin.recorder import flight_recorder, internals
 from ddp_buckets_plugin.recorder.clock import StepClock
 from ddp_buckets_plugin.recorder.gaps import Guard
 from ddp_buckets_plugin.recorder.launch.marks import CALL_SLOTS, COUNTS_SLOT, STACKS_SLOT, Counts, MarkFile
+from ddp_buckets_plugin.recorder.threads import frames_from
 
 #: On NCCL the host runs ahead of its first open call, but by fewer passes than this.
 _KEPT_COUNTS = 512
-_MOST_FRAMES = 100
 #: Of the counts of calls that follow a pass, and of the script's different calls.
 _MOST_PASS_KINDS, _MOST_CALL_KINDS = 64, 1 << 14
-
-
-def frames_from(frame: Any) -> list[Frame]:
-    frames = islice(traceback.walk_stack(frame), _MOST_FRAMES)
-    return [(each.f_code.co_filename, line or 0, each.f_code.co_name) for each, line in frames]
 
 
 class PassCounter:

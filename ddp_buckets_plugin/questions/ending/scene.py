@@ -90,6 +90,8 @@ def _launched(records: Sequence[EndingRecord], now_s: float | None) -> Scene:
     launches = [record.launch for record in records if record.launch]
     exits = [launch.exit for launch in launches if launch.exit]
     states = [state for record in sorted(records, key=lambda one: one.written_s) for state in record.ranks]
+    has_status_0 = bool(exits) and not any(one.status for one in exits)
+    states = [replace(state, error=None) if _was_caught(state, has_status_0) else state for state in states]
     seen_s = max((record.written_s for record in records), default=None)
     # NCCL's watchdog raises nothing. It takes the process down once a call has been open for its timeout.
     expiries_s = [
@@ -107,12 +109,19 @@ def _launched(records: Sequence[EndingRecord], now_s: float | None) -> Scene:
         world_size=world_size,
         # A rank on another host cannot say that it was killed, so a launcher that has ended speaks for it.
         is_running=any(record.is_live(now_s) for record in records if record.launch or not exits),
-        has_succeeded=len(exits) == len(launches) and not any(one.status for one in exits) if exits else have_all_ended,
+        has_succeeded=len(exits) == len(launches) and has_status_0 if exits else have_all_ended,
         failure=_first(one for one in exits if one.status),
         stop=_first(launch.stop for launch in launches),
         has_timed_out=timeout_s < math.inf,
         seen_s=seen_s,
     )
+
+
+def _was_caught(state: RankState, command_has_status_0: bool) -> bool:
+    """A script can catch a call of ``sys.exit``. A shell can hide a rank's status, so the rank's own counts first."""
+    if state.exit and state.exit.status is not None:
+        return state.exit.status == 0
+    return command_has_status_0 and state.error is not None and state.error.kind == "exit"
 
 
 def _first(exits: Iterable[Exit | None]) -> Exit | None:

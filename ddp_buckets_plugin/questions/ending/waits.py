@@ -170,8 +170,10 @@ def _follow(scene: Scene, heads: dict[int, Call], members: _Members) -> Waits | 
     if silent:
         return Waits(kind="absent", sides=waiting_for(silent), calls=heads, silent=silent)
     if complete and (len(meetings) == 1 or all(head.group != _UNNAMED for head in heads.values())):
-        is_numbered = all(heads[present[0]].number for present in complete)
-        return Waits(kind="link" if is_numbered else "unclear", sides=(tuple(complete[0]),), calls=heads)
+        # A log does not list a group's members, nor number a call of gloo's.
+        is_sure = all(states[one[0]].source != "log" or len(one) == scene.world_size for one in complete)
+        is_sure &= all(heads[present[0]].number for present in complete)
+        return Waits(kind="link" if is_sure else "unclear", sides=(tuple(complete[0]),), calls=heads)
     return _deadlock(states, heads, meetings.values())
 
 

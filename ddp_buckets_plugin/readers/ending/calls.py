@@ -17,7 +17,7 @@ _BEFORE, _AFTER = 12, 20
 #: Where none is open. Gloo closes a call that timed out, and the first of them may be many buckets back.
 _LATEST = 64
 #: Torch keeps 2,000. A pickle can refer to one long list many times, so these bound the work on any file.
-_SEARCHED, _MOST_FRAMES, _MOST_SIZES, _MOST_GROUPS = 4000, 200, 256, 256
+_SEARCHED, _MOST_FRAMES, _MOST_SIZES, _MOST_GROUPS = 4000, 200, 256, 2000
 _NAME = re.compile(r"(?:(\w{1,20}):)?(\w{1,60})(?: \d+(?:->|<-)(\d{1,6}))?")
 _GROUP = re.compile(r"[\w.:-]{1,80}")
 _OPERATIONS = {"allreduce": "all_reduce", "allgather": "all_gather", "all_reduce_barrier": "barrier"}

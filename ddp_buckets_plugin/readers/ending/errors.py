@@ -16,7 +16,8 @@ _KINDS = {
     r"|appears not to match (?:sizes|strides) of the same param",
     "sizes_differ": r"op\.preamble\.length <= op\.nbytes|Detected mismatch between collectives on ranks"
     r"|Received data size doesn't match expected size",
-    "timeout": r"Watchdog caught collective operation timeout|Timed out waiting \d+ms for (?:recv|send)"
+    "timeout": r"aught collective operation timeout|timed out in blocking wait|watchdog got stuck for"
+    r"|Timed out waiting \d+ms for (?:recv|send)"
     r"|failed to pass monitoredBarrier|Socket Timeout|[Ww]ait timeout after \d+ms|Timed out after \d+ seconds waiting"
     r"|Timed out initializing process group|client socket has timed out|has inconsistent 0 params",
     "nccl_memory": r"Failed to CUDA (?:c|m|host )alloc|(?s:NCCL.{0,600}Cuda failure (?:2 )?'out of memory')",

@@ -121,7 +121,7 @@ def _stack(line: _Line) -> Iterator[_Event]:
 def _fatal_message(line: _Line) -> Iterator[_Event]:
     """What C++ prints as it takes the process down."""
     error = msgspec.convert(describe_error(None, line.words, ()), Error)
-    if error.kind not in ("own", "timeout"):
+    if error.kind != "own" and "WorkNCCL" not in line.words:
         yield _Event(line.offset, "error", line.rank, error=error)
 
 
@@ -185,6 +185,7 @@ _READERS = {
     b"Stack trace of the failed collective:": _stack,
     b"op.preamble.length": _fatal_message,
     b"terminated with exception": _fatal_message,
+    b"watchdog got stuck": _fatal_message,
     b"(local_rank: ": _summary,
     b"Setting OMP_NUM_THREADS environment": _start,
     **dict.fromkeys((b" closing signal", b"failed (exitcode", b"exits with return code", b" death signal"), _launcher),

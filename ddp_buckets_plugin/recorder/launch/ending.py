@@ -155,18 +155,19 @@ class EndingKeeper:
     def _states(self, is_final: bool) -> list[Plain]:
         states = {}
         for rank, note in self._ranks().items():
-            marks = read_marks(process_file(self._scratch, note.host, note.pid, "marks"))
-            try:
-                state = json.loads(process_file(self._scratch, note.host, note.pid, "state").read_text())
-            except FileNotFoundError:
-                state = state_from_marks(marks)
+            marked, saved = (process_file(self._scratch, note.host, note.pid, kind) for kind in ("marks", "state"))
+            marks, state = read_marks(marked), _read_state(saved)
+            # A rank can pause, save its state, go on and die before it has saved another.
+            if not state or (
+                is_final and not (state["error"] or state.get("has_ended")) and _changed_ns(marked) > _changed_ns(saved)
+            ):
+                state = state_from_marks(marks) | {"buckets": state.get("buckets", [])}
             if STACKS_SLOT in marks and (is_final or state.get("quiet_since_s") or state.get("has_ended")):
                 state["loop"] = training_loop(*marks[STACKS_SLOT])
             states[rank] = state | {"rank": rank, "exit": self._exits.get(note.pid)}
         # A process that failed before it joined a group knows its rank from its environment.
         for note in self._notes.values() if is_final else ():
-            with contextlib.suppress(FileNotFoundError):
-                state = json.loads(process_file(self._scratch, note.host, note.pid, "state").read_text())
+            if state := _read_state(process_file(self._scratch, note.host, note.pid, "state")):
                 states.setdefault(state["rank"], state)
         return list(states.values())
 
@@ -180,6 +181,18 @@ class EndingKeeper:
             for folder in (self.path.parent, path.parent) if self.path.name != path.name else (self.path.parent,):
                 (folder / self.path.name).unlink(missing_ok=True)
         self.path, self._written_s = path, time.time()
+
+
+def _read_state(path: Path) -> Plain:
+    try:
+        state: Plain = json.loads(path.read_text())
+    except FileNotFoundError:
+        return {}
+    return state
+
+
+def _changed_ns(path: Path) -> int:
+    return path.stat().st_mtime_ns if path.exists() else 0
 
 
 def _ended(state: Plain) -> Plain:

@@ -104,6 +104,11 @@ LOGS = {
     ),
     "an exabyte after a timeout": (watchdog(1) + traceback(EXABYTE) + torchrun(1, 1), ("hung", "timeout", ())),
     "no room for NCCL": (traceback(NO_ROOM, 2) + torchrun(2, 1), ("crashed", "nccl_memory", (2,))),
+    "a watchdog that is stuck itself": (
+        "[rank1]:[F ProcessGroupNCCL.cpp:1306] [Rank 1] ProcessGroupNCCL's watchdog got stuck for 600 seconds\n"
+        + torchrun(1, -6),
+        ("hung", "timeout", ()),
+    ),
     "SIGKILL": (torchrun(2, -9), ("crashed", "killed", (2,))),
     "a caught error, and SIGKILL": (traceback(KEY_ERROR) + PROGRESS + torchrun(2, -9), ("crashed", "killed", (2,))),
     "Slurm's time limit": (

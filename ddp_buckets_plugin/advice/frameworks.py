@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-from ddp_buckets_plugin.model.record import FRAMEWORKS
 from ddp_buckets_plugin.model.units import counted
 from ddp_buckets_plugin.questions.facts import Facts
 
@@ -33,17 +32,9 @@ _ACCUMULATING = {
 }
 
 
-def framework_of(facts: Facts) -> str | None:
-    if not facts.traced:
-        return None
-    trace = facts.evidence.reference.trace
-    recorded = [*(one.framework for one in trace.record.wrappers), trace.record.framework] if trace.record else []
-    return next((name for name in recorded if name in FRAMEWORKS), trace.marks.framework)
-
-
 def family_of(facts: Facts) -> str | None:
-    """As ``framework_of``, but both of Lightning's packages are "lightning"."""
-    package = framework_of(facts)
+    """As ``Facts.framework``, but both of Lightning's packages are "lightning"."""
+    package = facts.framework
     return "lightning" if package and "lightning" in package else package
 
 
@@ -82,7 +73,7 @@ def rebuilding_lines(changed: Arguments, count: int, hook: str | None, keeps_hoo
 
 def argument_lines(facts: Facts, changed: Arguments, kept: Arguments) -> list[str]:
     """For a job whose framework wraps the model, and empty for any other."""
-    framework = framework_of(facts)
+    framework = facts.framework
     if framework is None or not changed:
         return []
     if "lightning" in framework:
@@ -117,7 +108,7 @@ def argument_code(facts: Facts, **changed: str) -> str | None:
 
 def keeping_gradients_lines(facts: Facts) -> list[str]:
     """Make ``zero_grad`` keep the gradients, without which a pass under ``no_sync`` allocates them beside the views."""
-    framework = framework_of(facts)
+    framework = facts.framework
     if framework == "transformers":
         return [
             "from functools import partial",
@@ -143,7 +134,7 @@ def trainer_lines(arguments: Arguments) -> list[str]:
 
 def hook_lines(facts: Facts, hook: str) -> list[str]:
     """The Trainer takes no hook, and Lightning ignores its ``ddp_comm_hook`` on the CPU, so both get a callback."""
-    framework, register = framework_of(facts), f"register_comm_hook(None, {hook})"
+    framework, register = facts.framework, f"register_comm_hook(None, {hook})"
     if framework == "transformers":
         lines = [
             "from transformers import TrainerCallback",

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from ddp_buckets_plugin.advice.frameworks import accumulating_code, family_of, framework_of
+from ddp_buckets_plugin.advice.frameworks import accumulating_code, family_of
 from ddp_buckets_plugin.questions.facts import Facts
 
 Option = Literal["keep_gathered", "accumulate", "16_bits", "split_units"]
@@ -41,7 +41,7 @@ def option_code(facts: Facts, option: Option) -> str | None:
         return None
     is_second = facts.strategy == "fsdp2"
     if family == "lightning" and is_second:
-        code = _under_lightning_fsdp2(option, framework_of(facts))
+        code = _under_lightning_fsdp2(option, facts.framework)
     elif option == "accumulate":
         code = accumulating_code(facts, has_static_graph=False)
     elif family == "lightning":

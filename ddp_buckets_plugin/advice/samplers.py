@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from textwrap import indent
 
-from ddp_buckets_plugin.advice.frameworks import family_of, framework_of, trainer_lines
+from ddp_buckets_plugin.advice.frameworks import family_of, trainer_lines
 from ddp_buckets_plugin.questions.facts import Facts
 
 _IMPORT_LOADER = "from torch.utils.data import DataLoader"
@@ -83,7 +83,7 @@ def train_dataloader(self):
 
 def uneven_sampler_code(facts: Facts, sizes: Sequence[int], setup: Sequence[str]) -> str:
     """``setup`` has the lines that must run before a sampler can be made."""
-    lines = _UNEVEN[family_of(facts)].format(sizes=sizes, package=framework_of(facts))
+    lines = _UNEVEN[family_of(facts)].format(sizes=sizes, package=facts.framework)
     return "\n".join([_IMPORT_LOADER, "from ddp_buckets_plugin.recorder import UnevenSampler", *setup, lines])
 
 

@@ -1,14 +1,21 @@
 """What a job leaves behind besides traces: the few facts that are taken from its log, and its allocator's snapshot."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
+
+from ddp_buckets_plugin.model.record import RecordedParameter
+
+#: The key under which the launcher adds a ``Failing`` to the snapshot that it saves.
+FAILURE_KEY = "ddp_buckets"
+_Size = Annotated[int, Meta(ge=0, le=1 << 62)]
+_Count = Annotated[int, Meta(ge=1, le=1 << 20)]
 
 
 class ListedProcess(Struct, frozen=True):
     #: None for the process that ran out of memory, where the message says which that is.
     pid: int | None
-    size_bytes: int
+    size_bytes: _Size
 
 
 class Speaker(Struct, frozen=True, kw_only=True):
@@ -97,6 +104,41 @@ class HeldByLine(Struct, frozen=True, kw_only=True):
     count: int
 
 
+class CrashedJob(Struct, frozen=True, kw_only=True):
+    """What the launcher found in the process as it ran out of memory. None stands for what did not show."""
+
+    #: Whole, also where they are sharded.
+    parameters: tuple[RecordedParameter, ...]
+    #: A ``PlannedStrategy``, "none", or "other" for a library that flattens its shards.
+    strategy: str
+    world_size: _Count
+    optimizer: str | None = None
+    #: The optimizer's state, as a multiple of what it trains.
+    states_per_parameter: Annotated[float, Meta(ge=0, le=1000)] | None = None
+    bucket_views: bool = False
+    framework: str | None = None
+    batch_size: _Count | None = None
+    accumulation: _Count | None = None
+    checkpointing: bool | None = None
+    autocast: bool | None = None
+    #: Those that it had finished.
+    steps: _Size = 0
+    #: On the GPU that ran out.
+    processes: tuple[ListedProcess, ...] = ()
+
+
+class Failing(Struct, frozen=True, kw_only=True):
+    """The figures that the allocator hands to an observer, before it raises its error."""
+
+    ordinal: _Size
+    requested_bytes: _Size
+    free_bytes: _Size
+    total_bytes: _Size
+    #: Below the total under ``set_per_process_memory_fraction``.
+    limit_bytes: _Size
+    job: CrashedJob | None = None
+
+
 class Snapshot(Struct, frozen=True, kw_only=True):
     """An allocator snapshot's account of the GPU on which it reserved the most. Tensors count as requested."""
 
@@ -115,3 +157,9 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     #: What it has reserved on each other GPU.
     other_gpus: dict[int, int]
     out_of_memory: OomMessage | None
+    #: The most that the blocks of forward passes came to.
+    forward_bytes: int = 0
+    #: The code that made the request that failed, and its line.
+    failed_in: Activity | None = None
+    failed_at: str | None = None
+    job: CrashedJob | None = None

@@ -207,6 +207,8 @@ class LoggedEnding(Struct, frozen=True, kw_only=True, tag=True):
     ranks: tuple[RankState, ...] = ()
     #: The least that the log proves.
     world_size: int | None = None
+    #: The ranks' processes, as torchrun names them when it ends a job.
+    pids: tuple[int, ...] = ()
     #: What a launcher or a scheduler said of the whole job.
     failure: Exit | None = None
     stop: Exit | None = None

@@ -5,6 +5,8 @@ SMALL_SHARE = 0.02
 NOTABLE_SHARE = 0.05
 LARGE_SHARE = 0.10
 DOMINANT_SHARE = 0.20
+#: A GPU is nearly full from this share of its memory on.
+FULL_SHARE = 0.9
 #: A step stalls if it takes this much longer than the quicker ones, for the same work.
 STALL_SHARE = 0.5
 #: What "most steps" and "most ranks" mean.

@@ -269,9 +269,30 @@ class Reason(str, Enum):
         "Other strategies are planned from a trace of DDP or of one process, with `record_shapes=True`."
     )
     NO_STEADY_STEP = "The window has no steady step. Profile a few steps after the third."
-    BATCH_TIME_NEEDS_REPLAY = (
-        "The step time at another batch size is predicted only where the backward pass can be replayed."
+    NO_COMPUTE_TIME = (
+        "The trace does not time the passes of a steady step, so their time under other settings is unknown."
     )
+    FASTER_IN_16_BITS = "The step should be shorter with autocast, but the run's kernels do not tell by how much."
+    SLOWER_IN_32_BITS = "The step will be longer without autocast, but the run's kernels do not tell by how much."
+    STATE_AT_CRASH = "What a whole step needs, by the model and the optimizer that the launcher found at the crash."
+    NO_WHOLE_STEP = "The window holds no backward pass. Profile a whole training step."
+    NOTHING_GROWS = "No block in the trace is seen to grow with the batch. Profile a whole training step."
+    NO_LENGTH = "The model's input is no batch of sequences, or the trace does not show it, so it has no length."
+    NO_CARD = "The run shows no GPU of known size, so nothing says what would fit. Give that size (`--memory-gib`)."
+    GRAPHS_HIDE_BLOCKS = (
+        "The job replays CUDA graphs, whose blocks a trace does not show. Profile it without them: under "
+        '`torch.compile`, without `mode="reduce-overhead"`.'
+    )
+    OPERATORS_HIDDEN = (
+        "Checkpointing and another precision are planned from the model's own operators, which a compiled model "
+        "or an old torch does not show. Profile it without `torch.compile`."
+    )
+    NO_LAYERS = "The forward pass repeats no sequence of operators, so the trace does not tell what to checkpoint."
+    RECOMPUTATION_UNMATCHED = "What the checkpoints recompute differs from the forward pass, so they cannot be undone."
+    PRECISION_ONLY_REPLICATED = "Another precision is planned only for a job on GPUs whose parameters are not sharded."
+    PASSES_OVERLAP = "The job's passes differ or overlap, so their number cannot be changed in a plan."
+    OTHER_ALLOCATOR = "The job's allocator has settings that are not replayed, so nothing is promised to fit."
+    MEMORY_GROWS = "Memory grows with every step, so no batch fits for good. Stop that first."
     SEVERAL_MODELS = "The job runs backward passes of several models, and the trace does not tell how to shard them."
     SHARED_SAMPLES = (
         "Under tensor or pipeline parallelism several ranks work on the same samples, so no split is worked out."

@@ -43,6 +43,11 @@ class Tensor(Struct, frozen=True, gc=False):
         return self.dtype in ("int32", "int64")
 
     @property
+    def is_float(self) -> bool:
+        """Whether it has one of the types between which mixed precision moves."""
+        return self.dtype in ("float32", "bfloat16", "float16")
+
+    @property
     def size_bytes(self) -> int | None:
         return size_in_bytes(self.elements, self.dtype)
 

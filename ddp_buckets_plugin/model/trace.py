@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ddp_buckets_plugin.model.causes import Place
 from ddp_buckets_plugin.model.collective import Collective
+from ddp_buckets_plugin.model.operators import Operators
 from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.record import Record
 from ddp_buckets_plugin.model.tensor import Shape, Tensor
@@ -180,6 +181,9 @@ class Device(Struct, frozen=True):
     index: int
     name: str | None
     total_bytes: int | None
+    #: Its streaming multiprocessors, and the major number of its compute capability.
+    processors: int | None = None
+    generation: int | None = None
 
 
 class RankList(Struct, frozen=True):
@@ -319,6 +323,10 @@ class Trace(Struct, frozen=True, kw_only=True):
     #: For each step, how many layers ran outside the backward pass. Evaluation shows as more of them.
     layer_counts: tuple[int, ...] = ()
     origins: Origins | None = None
+    #: Only of a trace with shapes and memory events.
+    operators: Operators | None = None
+    #: Whether it launched a CUDA graph, whose blocks have no events.
+    replays_graphs: bool = False
     marks: LibraryMarks = LibraryMarks()
 
     def precedes_backward(self, time_us: float) -> bool:

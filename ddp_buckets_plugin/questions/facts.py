@@ -10,6 +10,7 @@ from ddp_buckets_plugin.job.roster import Roster
 from ddp_buckets_plugin.job.step_table import StepTable
 from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.reasons import Reason
+from ddp_buckets_plugin.model.record import FRAMEWORKS
 from ddp_buckets_plugin.questions.communication.buckets import time_buckets
 from ddp_buckets_plugin.questions.communication.operations import operation_stats
 from ddp_buckets_plugin.questions.communication.summary import summarise_communication
@@ -50,6 +51,15 @@ class Facts(Figures, frozen=True, kw_only=True):
         """Whether it rests on a log, dumps, a snapshot or a capture alone."""
         known = (self.ranks, self.gpus, self.history, self.memory.out_of_memory, self.ending.evidence, self.logs.hosts)
         return not self.traced and any(known)
+
+    @property
+    def framework(self) -> str | None:
+        """The one of ``FRAMEWORKS`` that drives the job."""
+        if not self.traced:
+            return None
+        trace = self.evidence.reference.trace
+        recorded = [*(one.framework for one in trace.record.wrappers), trace.record.framework] if trace.record else []
+        return next((name for name in recorded if name in FRAMEWORKS), trace.marks.framework)
 
     @property
     def has_replicas(self) -> bool:

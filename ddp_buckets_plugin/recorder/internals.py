@@ -6,7 +6,6 @@ Those of DDP are in ``reducer.py``, and those that run the launcher's profiler a
 import functools
 import importlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch
@@ -263,8 +262,8 @@ def before_memory_history_changes(callback: Callable[[], None]) -> None:
             surround(torch._C, name, before=lambda *_: callback())
 
 
-def dump_memory_snapshot(path: Path) -> None:
-    _find("cuda.memory._dump_snapshot")(str(path))
+def memory_snapshot() -> dict[str, Any]:
+    return dict(_find("cuda.memory._snapshot")())
 
 
 def is_flattened(parameter: torch.Tensor) -> bool:

@@ -1,8 +1,11 @@
 """The allocator's snapshot at the moment at which a GPU runs out of memory, before the exception frees anything."""
 
+import pickle
 import threading
 from collections.abc import Callable
 from pathlib import Path
+
+import torch
 
 from ddp_buckets_plugin.atomic import replacing
 from ddp_buckets_plugin.recorder import internals
@@ -71,11 +74,30 @@ class OutOfMemoryWatch:
         if not self._is_in_own_call:
             self._may_note_lines = self._notes_lines = False
 
-    def _save(self, *_: int) -> None:
+    def _save(self, ordinal: int, requested_bytes: int, limit_bytes: int, free_bytes: int) -> None:
         if self._is_closed:
             return
         with self._lock, _GUARD:
-            path = self._path()
+            snapshot, path = internals.memory_snapshot(), self._path()
+            # The job's environment may lack what `model/crash.py` imports, so this spells its `Failing` out.
+            snapshot["ddp_buckets"] = {
+                "ordinal": ordinal,
+                "requested_bytes": requested_bytes,
+                "free_bytes": free_bytes,
+                "total_bytes": torch.cuda.get_device_properties(ordinal).total_memory,
+                "limit_bytes": limit_bytes,
+                "job": _described_job(ordinal),
+            }
             with replacing(path) as partial:
-                internals.dump_memory_snapshot(partial)
+                partial.write_bytes(pickle.dumps(snapshot))
             self.saved = path
+
+
+def _described_job(ordinal: int) -> object:
+    with Guard(lambda error: tell(f"the snapshot will not describe the model: {describe_error(error)}")):
+        import msgspec
+
+        from ddp_buckets_plugin.recorder.crashed_job import describe_job
+
+        return msgspec.to_builtins(describe_job(ordinal))
+    return None

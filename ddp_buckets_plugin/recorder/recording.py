@@ -91,6 +91,8 @@ class Recorder:
         self._passes = 0
         self._iteration = 0
         self._batch_sizes: Counter[int] = Counter()
+        #: Of the first passes, and of those in a window.
+        self.latest_batch_size: int | None = None
         #: The training thread's current GPU, noted as it trains.
         self._current_device: int | None = None
         #: What the launcher has said of the window that is about to close.
@@ -249,10 +251,11 @@ class Recorder:
         self._poll_contexts()
         self._note_current_device()
         self._iteration += 1
-        if internals.is_profiling():
-            batch = next((tensor for tensor in tensors_in(inputs) if tensor.dim() > batch_dimension), None)
-            if batch is not None and not batch.is_nested:
-                self._batch_sizes[batch.shape[batch_dimension]] += 1
+        batch = next((tensor for tensor in tensors_in(inputs) if tensor.dim() > batch_dimension), None)
+        if batch is not None and not batch.is_nested:
+            self.latest_batch_size = batch.shape[batch_dimension]
+            if internals.is_profiling():
+                self._batch_sizes[self.latest_batch_size] += 1
 
     def _step_ended(self) -> None:
         steps = self._clock.steps

@@ -20,43 +20,73 @@ from ddp_buckets_plugin.render.document import (
 from ddp_buckets_plugin.render.rank_table import MOST_RANKS
 from ddp_buckets_plugin.render.safe_text import plain
 from ddp_buckets_plugin.schema.balance import Balance, RankShare
-from ddp_buckets_plugin.schema.plan import CapPoint, Plan, Scale, ScalePoint
+from ddp_buckets_plugin.schema.plan import CapPoint, FitTable, Plan, Scale, ScalePoint, WhatIf
 from ddp_buckets_plugin.schema.report import RunReport
+from ddp_buckets_plugin.whatif.settings import JOB_SETTINGS
 
 _MOST_BUCKETS = 40
 
 
 def plan_document(plan: Plan, run: RunReport) -> Document:
-    opening: list[Block] = [
-        *caveat_blocks(run),
-        Sentence(plan.summary, "strong"),
-    ]
-    if not plan.scale and (run.changes or run.sync.status == "diverging"):
-        opening.insert(
-            -1,
-            Sentence(
-                run.verdict
-                if run.sync.status == "diverging"
-                else gain_sentence(run.changes[0], run.summary.mean_step_us),
-                "strong",
-            ),
-        )
+    table, is_about_job = plan.table, any(getattr(plan.what_if, name) is not None for name in JOB_SETTINGS)
+    leads = bool(table and table.leads)
+    opening: list[Block] = [Sentence(plan.summary, "strong")]
+    if run.sync.status == "diverging" and not plan.scale:
+        opening.insert(0, Sentence(run.verdict, "strong"))
+    elif run.changes and not (plan.scale or is_about_job or leads):
+        opening.insert(0, Sentence(gain_sentence(run.changes[0], run.summary.mean_step_us), "strong"))
     if plan.scale:
         opening += [Sentence(one) for one in (plan.scale.hiding_summary, plan.scale.fit_summary) if one]
-    elif plan.recommendation:
+    elif plan.recommendation and not is_about_job:
         opening.append(Sentence(plan.recommendation.text, "good"))
-    if plan.fit and plan.fit.summary != plan.summary and plan.max_batch_size is not None:
+    if plan.fit and plan.fit.summary:
         opening.append(Sentence(plan.fit.summary))
+    sections = [Section(None, opening)]
+    if table and (leads or table.gains):
+        # What was asked for comes first, and so does the state that a crash's options follow from.
+        is_first = leads and run.traced and plan.what_if == WhatIf()
+        sections.insert(0 if is_first else 1, Section("Settings that fit", _option_blocks(table)))
     reasons = [reason for reason in plan.unknown.values() if not plan.scale or reason != plan.scale.fit_summary]
+    details = _scale_sections(plan.scale) if plan.scale else [] if is_about_job else _bucket_sections(plan)
+    caveats = Section(None, caveat_blocks(run) if run.traced or plan.current == WhatIf() else [])
     return Document(
         f"Plan for {run.name}",
-        [
-            Section(None, opening),
-            unknown_section(reasons, plan.summary),
-            *(_scale_sections(plan.scale) if plan.scale else _bucket_sections(plan)),
-            notes_section(plan.notes),
-        ],
+        [caveats, *sections, unknown_section(reasons, plan.summary), *details, notes_section(plan.notes)],
     )
+
+
+def plan_code(plan: Plan) -> str | None:
+    """Return the lines for what was asked, or else for the first of the settings that fit where those are shown."""
+    table = plan.table
+    is_offered = table and table.options and (table.leads or table.gains)
+    is_wanted = plan.what_if == WhatIf() or (plan.fit and plan.fit.fits is False)
+    if table and is_offered and is_wanted and (first := table.options[0]).code:
+        return f"# {first.label}.\n{first.code}"
+    return plan.code
+
+
+def _option_blocks(table: FitTable) -> list[Block]:
+    has_tokens = any(option.tokens_per_s for option in table.options)
+    columns = [
+        Column("Settings", "text"),
+        Column("Reserved"),
+        Column("State", spare=1),
+        Column("Step", spare=2),
+        Column("Tokens/s" if has_tokens else "Samples/s"),
+        Column("", "text"),
+    ]
+    rows = [
+        [
+            option.label,
+            shown(option.reserved_bytes, format_bytes),
+            shown(option.state_bytes, format_bytes),
+            shown(option.step_ms, _format_ms),
+            shown(option.tokens_per_s if has_tokens else option.samples_per_s, format_count),
+            "this run" if option.what_if == WhatIf() else "more samples a step" * option.adds_samples,
+        ]
+        for option in table.options
+    ]
+    return [Sentence(table.summary, "strong"), *([known_columns(columns, rows)] if rows else [])]
 
 
 def _scale_sections(scale: Scale) -> list[Section]:

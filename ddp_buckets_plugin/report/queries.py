@@ -43,7 +43,7 @@ def answer(route: str, analysed: AnalysedRun, params: Params) -> Struct:
     """Raises UsageError for an argument that is malformed or names something that the run lacks."""
     if route == "run":
         return answer_run(analysed.report, params)
-    if not analysed.evidence.run.ranks:
+    if not analysed.evidence.run.ranks and route != "plan":
         raise UsageError(f"{analysed.report.name} has no trace that could be read.")
     return _answer_from_traces(route, analysed, params)
 
@@ -121,7 +121,7 @@ def _rank(run: AnalysedRun, params: Params) -> int:
 
 
 def _what_if(params: Params) -> WhatIf:
-    from ddp_buckets_plugin.whatif.planner import MOST_RANKS, check_what_if
+    from ddp_buckets_plugin.whatif.settings import MOST_RANKS, check_what_if
 
     def check_link(gbit: float) -> None:
         check_what_if(WhatIf(link_gbit=gbit))
@@ -136,6 +136,12 @@ def _what_if(params: Params) -> WhatIf:
         compress=switch(params, "compress"),
         link_gbit=_number(params, "link", NumberRange(above=True), check_link),
         batch_size=_count(params, "batch", LARGEST_SETTING),
+        accumulation=_count(params, "passes", LARGEST_SETTING),
+        length=_count(params, "length", LARGEST_SETTING),
+        checkpointing=switch(params, "checkpointing"),
+        autocast=switch(params, "autocast"),
+        keep_gradients=switch(params, "keep"),
+        expandable_segments=switch(params, "expandable"),
         ranks=_count(params, "ranks", MOST_RANKS),
         strategy=cast("PlannedStrategy | None", params.get("strategy") or None),
         ranks_per_host=_count(params, "host_ranks", MOST_RANKS),

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.advice.frameworks import framework_of
 from ddp_buckets_plugin.advice.layout import name_split
 from ddp_buckets_plugin.model.record import Record
 from ddp_buckets_plugin.model.units import MIB
@@ -31,7 +30,7 @@ def collect_settings(facts: Facts) -> dict[str, Setting]:
         ("batch_size", _distinct(rank.batch_size for rank in ranks), option_source),
         ("optimizer", _distinct(phase.label for phase in trace.phases if phase.kind == "optimizer"), "measured"),
         ("compiled", trace.compiled if trace.phases else None, "measured"),
-        ("framework", framework_of(facts), option_source),
+        ("framework", facts.framework, option_source),
         ("bucket_cap_mb", _cap(buckets) if facts.uses_ddp else None, "derived"),
         ("gradient_as_bucket_view", reduction.bucket_views, option_source),
         ("find_unused_parameters", reduction.find_unused_parameters, option_source),

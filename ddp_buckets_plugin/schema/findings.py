@@ -13,7 +13,7 @@ View = Literal["overview", "buckets", "memory", "communication", "history", "pla
 
 
 class Change(Struct, frozen=True, kw_only=True):
-    #: The id of the finding behind it; for DDP's own settings, ``bucket-cap`` or ``compression``.
+    #: The id of the finding behind it; for a plan, ``bucket-cap``, ``compression`` or ``checkpointing``.
     id: str = ""
     #: What to do, in a few words.
     action: str

@@ -142,6 +142,8 @@ class AtPeak(Struct, frozen=True, kw_only=True):
     parts: tuple[PeakPart, ...]
     #: The largest first.
     blocks: tuple[BlockGroup, ...] = ()
+    #: For a snapshot without a history, which shows only the moment at which it was taken.
+    is_lower_bound: bool = False
 
 
 class SnapshotTotals(Struct, frozen=True, kw_only=True):
@@ -197,18 +199,6 @@ class Fragmentation(Struct, frozen=True, kw_only=True):
     #: On the worst of them.
     times: int
     unused_bytes: int
-
-
-class BatchRoom(Struct, frozen=True, kw_only=True):
-    """What memory is worth in samples, on the rank that has the least room. A plan has the largest batch."""
-
-    rank: int
-    batch_size: int
-    #: What one more sample adds to the peak.
-    bytes_per_sample: int
-    #: How many more would fit with bucket views, and without the extra contexts.
-    samples_from_views: int | None
-    samples_from_contexts: int | None
 
 
 class RankMemory(Struct, frozen=True, kw_only=True):
@@ -280,7 +270,6 @@ class Memory(Struct, frozen=True, kw_only=True):
     peak_summary: str | None = None
     growth: MemoryGrowth | None = None
     fragmentation: Fragmentation | None = None
-    room: BatchRoom | None = None
     #: The most telling first. With many, only some are listed, but all their ranks are.
     out_of_memory: tuple[OutOfMemory, ...] = ()
     out_of_memory_ranks: tuple[int, ...] = ()
@@ -323,5 +312,7 @@ class MemoryCurve(Struct, frozen=True, kw_only=True):
     reserved_bytes: tuple[int, ...] | None = None
     marks: tuple[MemoryMark, ...] = ()
     peak_step: PeakStep | None = None
+    #: What the strategy calls that which a mark of the kind "bucket" sends.
+    sent_noun: str = "bucket"
     notes: tuple[str, ...] = ()
     unknown: str | None = None

@@ -24,6 +24,16 @@ class WhatIf(Struct, frozen=True, kw_only=True):
     link_gbit: float | None = None
     #: The samples on each rank in one forward pass.
     batch_size: int | None = None
+    #: The forward and backward passes of one optimizer step.
+    accumulation: int | None = None
+    #: Of each sequence.
+    length: int | None = None
+    checkpointing: bool | None = None
+    #: Under FSDP2, its mixed precision.
+    autocast: bool | None = None
+    #: ``zero_grad(set_to_none=False)``, which bucket views need under ``no_sync``.
+    keep_gradients: bool | None = None
+    expandable_segments: bool | None = None
     ranks: int | None = None
     strategy: PlannedStrategy | None = None
     ranks_per_host: int | None = None
@@ -43,9 +53,44 @@ class BatchFit(Struct, frozen=True, kw_only=True):
     peak_bytes: int
     own_peak_bytes: int
     phase: PeakPhase
-    #: None without a GPU of known size.
+    #: Whether it is sure to run. None where nothing can be promised.
     fits: bool | None
+    #: What the allocator would take, if it fits, and the most that it can have.
+    reserved_bytes: int | None = None
+    room_bytes: int | None = None
+    #: What one more sample adds to the peak.
+    bytes_per_sample: int | None = None
+    #: The largest batch with ``expandable_segments``, where that is larger.
+    expandable_batch_size: int | None = None
     summary: str = ""
+
+
+class FitOption(Struct, frozen=True, kw_only=True):
+    """One set of settings that fits."""
+
+    #: What it changes of the run's settings, and that in words.
+    what_if: WhatIf
+    label: str
+    #: Whether each step has more samples than were asked for, which changes the training.
+    adds_samples: bool = False
+    reserved_bytes: int | None = None
+    #: The parameters, gradients, buckets and optimizer state.
+    state_bytes: int | None = None
+    step_ms: float | None = None
+    samples_per_s: float | None = None
+    tokens_per_s: float | None = None
+    code: str | None = None
+
+
+class FitTable(Struct, frozen=True, kw_only=True):
+    #: The fastest first. From a crash alone, the one to try comes first.
+    options: tuple[FitOption, ...]
+    #: Whether memory is the limit, so that the table comes before the rest of the plan.
+    leads: bool
+    #: Whether its first option is clearly faster than the plan's own settings.
+    gains: bool = False
+    room_bytes: int | None
+    summary: str
 
 
 class CapPoint(Struct, frozen=True, kw_only=True):
@@ -79,6 +124,7 @@ class ScalePoint(Struct, frozen=True, kw_only=True):
     peak_bytes: int | None
     state_bytes: int | None
     fits: bool | None
+    #: Only on the plan's own ranks.
     max_batch_size: int | None
 
 
@@ -103,7 +149,7 @@ class Scale(Struct, frozen=True, kw_only=True):
     ranks_per_host: int
     host_link_gbit: float | None
     network_gbit: float | None
-    #: What the peak may be.
+    #: What the allocator can have.
     budget_bytes: int | None
     #: The first strategy that fits on ``ranks``.
     simplest_fit: str | None
@@ -124,6 +170,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     memory_change_bytes: int | None = None
     max_batch_size: int | None = None
     fit: BatchFit | None = None
+    table: FitTable | None = None
     #: The outcome as a sentence, and the lines that apply it.
     summary: str = ""
     code: str | None = None
@@ -132,7 +179,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     timeline: Timeline | None = None
     curve: tuple[CapPoint, ...] = ()
     recommendation: Recommendation | None = None
-    #: Only if the what-if names ranks, a strategy, hosts, their links or their memory.
+    #: Only if the what-if names ranks, a strategy, hosts or their links.
     scale: Scale | None = None
     notes: tuple[str, ...] = ()
     unknown: dict[str, str] = {}

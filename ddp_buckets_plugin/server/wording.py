@@ -6,6 +6,7 @@ from ddp_buckets_plugin.server.loader import FLAGS
 FLAG_WORDS = {
     "--bucket-cap-mb": "the field for the cap",
     "--batch-size": "the field for the batch size",
+    "--keep-gradients": "the switch that keeps the gradients",
     "--link-gbit": "the field for the link's speed",
     "--memory-gib": "the field for the GPU's memory",
     "--network-gbit": "the field for the link between hosts",

@@ -5,7 +5,9 @@ from functools import cached_property
 from ddp_buckets_plugin.job.evidence import Evidence
 from ddp_buckets_plugin.model.statistics import LEAST_NOISE
 from ddp_buckets_plugin.questions.facts import Facts, find_facts
+from ddp_buckets_plugin.schema.figures import RankReport
 from ddp_buckets_plugin.whatif.bucket_settings import BetterSetting, better_settings
+from ddp_buckets_plugin.whatif.memory.fitter import Fitter
 from ddp_buckets_plugin.whatif.planner import Planner
 from ddp_buckets_plugin.whatif.scale import Scaler
 from ddp_buckets_plugin.whatif.split import BatchSplit, split_by_speed
@@ -27,12 +29,24 @@ class Analysis:
         return Planner(self.facts)
 
     @cached_property
+    def fitter(self) -> Fitter:
+        return Fitter(self.planner)
+
+    @cached_property
     def scaler(self) -> Scaler:
-        return Scaler(self.planner)
+        return Scaler(self.planner, self.fitter)
+
+    def largest_batch(self, rank: RankReport | None = None) -> int | None:
+        """Return the batch that is sure to run under the run's own settings, on one rank or on all."""
+        if not (self.facts.traced and any(one.memory.capacity_bytes for one in self.facts.ranks)):
+            return None
+        fitter = self.fitter
+        is_known = not fitter.why_no_promise(fitter.current) and (rank is None or rank.memory.capacity_bytes)
+        return fitter.largest_batch(fitter.current, rank) if is_known else None
 
     @cached_property
     def split(self) -> BatchSplit:
-        return split_by_speed(self.facts)
+        return split_by_speed(self.facts, self.largest_batch)
 
     @cached_property
     def better_settings(self) -> list[BetterSetting]:

@@ -60,11 +60,16 @@ def _cautious_us(estimate: Estimate) -> float:
     return estimate.change_us + _CAUTION * (estimate.uncertainty_us or 0.0)
 
 
+def hook_change_bytes(planner: Planner, settings: WhatIf, layout: BucketSizes) -> int:
+    """A compressing hook holds a copy of one bucket at a time."""
+    shrunk = layout.compressed_bytes[layout.compressed_bytes < layout.size_bytes]
+    return (bool(settings.compress) - bool(planner.current.compress)) * int(shrunk.max(initial=0))
+
+
 def memory_change_of(planner: Planner, settings: WhatIf, layout: BucketSizes) -> int | None:
     """The buckets hold each gradient once whatever the cap, so only copies of them come or go."""
     current, total_bytes = planner.current, int(layout.size_bytes.sum())
-    shrunk = layout.compressed_bytes[layout.compressed_bytes < layout.size_bytes]
-    hook_bytes = (bool(settings.compress) - bool(current.compress)) * int(shrunk.max(initial=0))
+    hook_bytes = hook_change_bytes(planner, settings, layout)
     if not planner.reduction.has_reducer:
         return hook_bytes + (0 if settings.bucket_views else total_bytes)
     if settings.bucket_views == current.bucket_views:

@@ -1,8 +1,6 @@
-"""The step, the samples a second and the peak on any number of ranks, under each strategy that the job could use."""
+"""The step, the samples a second and the memory under any set of settings, on any number of ranks."""
 
 import math
-from collections.abc import Sequence
-from functools import cached_property, lru_cache, partial
 from typing import get_args
 
 import numpy as np
@@ -11,73 +9,74 @@ from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.statistics import Estimate
-from ddp_buckets_plugin.model.units import GIB
-from ddp_buckets_plugin.questions.memory.account import peak_saving_bytes
-from ddp_buckets_plugin.questions.memory.room import budget_bytes, largest_batch, peak_moment
-from ddp_buckets_plugin.rank.memory.peak import Moment
 from ddp_buckets_plugin.schema.plan import PlannedStrategy, ScalePoint, WhatIf
-from ddp_buckets_plugin.whatif.footprint import Footprint
+from ddp_buckets_plugin.whatif.bucket_settings import memory_change_of
+from ddp_buckets_plugin.whatif.compute import Compute
 from ddp_buckets_plugin.whatif.hardware import WorstCase
-from ddp_buckets_plugin.whatif.planner import BUCKET_SETTINGS, Planner
-from ddp_buckets_plugin.whatif.shards import Owner, find_units, zero_owners
-from ddp_buckets_plugin.whatif.strategy_time import StrategyTime
+from ddp_buckets_plugin.whatif.memory.fitter import Fitter
+from ddp_buckets_plugin.whatif.memory.playback import Peak
+from ddp_buckets_plugin.whatif.planner import Planner
+from ddp_buckets_plugin.whatif.settings import BUCKET_SETTINGS, asks_about_scale, with_changes
+from ddp_buckets_plugin.whatif.strategy_time import Load, StrategyTime
 
 #: Stragglers and congestion are not modelled. Each doubling of the ranks adds this share of the step to the range.
 _ERROR_PER_DOUBLING = 0.03
 #: The share by which compute may miss its proportion to the batch, and the optimizer's work that to its shard.
 _PROPORTION_ERROR = 0.4
-_WHOLE = Owner(1.0, 1.0)
 
 
 class Projection(Struct, frozen=True, kw_only=True):
+    #: Without the largest batch, which takes a search.
     point: ScalePoint
     estimate: Estimate | None
-    moment: Moment | None
+    peak: Peak | None
     memory_change_bytes: int | None
 
 
 class Scaler:
-    """In its ``settings``, the strategy is None for one that the job has and that cannot be planned for others."""
+    """In its ``settings``, the strategy is None for a job that keeps one which cannot be planned, or has none."""
 
-    def __init__(self, planner: Planner) -> None:
-        self._evidence, self.planner, facts = planner.facts.evidence, planner, planner.facts
-        self.own_ranks = facts.world_size or 1
-        self.split = split = self._evidence.split
-        self.can_move = planner.replayable and planner.knows_parameters and not split.has_model_axis
-        self.units = find_units(planner.reduction.parameters)
-        self._time = StrategyTime(planner, self.units)
-        assert facts.highest_peak, "A run with a trace has a rank."
-        self.fullest = facts.highest_peak
-        self._owners = lru_cache(maxsize=64)(
-            partial(zero_owners, [slot.tensor for slot in planner.reduction.parameters])
-        )
-        self._own = self._owner(planner.current.strategy, self.own_ranks) if self.can_move else _WHOLE
+    def __init__(self, planner: Planner, fitter: Fitter) -> None:
+        self.planner, self.fitter, facts = planner, fitter, planner.facts
+        self.own_ranks, self.can_move, self.split = fitter.own_ranks, fitter.can_move, facts.evidence.split
+        self._time, self._compute = StrategyTime(planner, fitter.units), Compute(planner, fitter)
         state = [rank.memory.optimizer_bytes for rank in facts.ranks]
         #: Of the whole model.
-        self._state_bytes = None if None in state else max(filter(None, state), default=0) / self._own.share
+        self._state_bytes = None if None in state else max(filter(None, state), default=0) / fitter.own.share
 
     @property
     def strategies(self) -> tuple[PlannedStrategy | None, ...]:
         return get_args(PlannedStrategy) if self.can_move else (self.planner.current.strategy,)
 
-    @cached_property
-    def _footprint(self) -> Footprint | None:
-        has_peak = self._evidence.run.ranks[self.fullest.rank].usage.peak is not None
-        return Footprint(self._evidence, self.fullest.rank, self.units) if has_peak else None
-
-    def budget_bytes(self, settings: WhatIf) -> float | None:
-        if settings.memory_gib:
-            capacity_bytes = max(round(settings.memory_gib * GIB), 1)
-            return budget_bytes(replace(self.fullest.memory, capacity_bytes=capacity_bytes, peak_allocated_bytes=None))
-        return min(filter(None, (budget_bytes(rank.memory) for rank in self.planner.facts.ranks)), default=None)
+    def settings(self, what_if: WhatIf) -> WhatIf:
+        """Return all of the settings, with the run's own where ``what_if`` names none."""
+        fitter = self.fitter
+        settings = with_changes(fitter.current, what_if)
+        if self.can_move and asks_about_scale(what_if):
+            ranks = self.planner.hardware.ranks_of(settings)
+            settings = replace(settings, strategy=settings.strategy or "ddp", ranks=ranks)
+        # With 16-bit weights autocast leaves no mark, and these frameworks usually have it on.
+        is_usual = settings.strategy == "fsdp2" and fitter.has_half_weights and fitter.on_accelerate and self.can_move
+        return replace(settings, autocast=True) if is_usual and what_if.autocast is None else settings
 
     def why_not(self, settings: WhatIf) -> str | None:
         """Return why there is neither a time nor a peak."""
+        current = self.fitter.current
+        if settings.batch_size and not current.batch_size:
+            return Reason.NO_BATCH_SIZE
+        if settings.length and not current.length:
+            return Reason.NO_LENGTH
+        if settings.accumulation and not current.accumulation:
+            return Reason.NO_WHOLE_STEP
+        is_in_place = (settings.strategy, settings.ranks) == (current.strategy, current.ranks)
+        return None if is_in_place else self._why_not_moved(settings)
+
+    def _why_not_moved(self, settings: WhatIf) -> str | None:
+        facts, ranks = self.planner.facts, self.fitter.ranks_of(settings)
         if settings.strategy not in self.strategies:
             return Reason.SPLIT_KEEPS_STRATEGY if self.split.has_model_axis else Reason.CANNOT_CHANGE_STRATEGY
-        if self.planner.has_other_ranks and self.planner.facts.world_size is None:
+        if self.planner.has_other_ranks and facts.world_size is None:
             return Reason.NO_WORLD_SIZE
-        ranks = settings.ranks or self.own_ranks
         if ranks != self.own_ranks and self.split.unknown:
             return self.split.unknown
         if ranks % self.planner.hardware.ranks_per_replica:
@@ -85,79 +84,83 @@ class Scaler:
         if self._adds_replicas(settings):
             if self._gradient_bytes is None:
                 return Reason.REPLICAS_NEED_SIZES
-        elif self.planner.facts.strategy in (None, "none", "data_parallel") and not self.can_move:
+        elif facts.strategy in (None, "none", "data_parallel") and not self.can_move:
             reason = Reason.CANNOT_CHANGE_STRATEGY if self.planner.replayable else Reason.DIVISION_UNKNOWN
             return reason if ranks != self.own_ranks else None
-        sharding = self.planner.facts.sharding
-        if (
-            sharding
-            and sharding.splits
-            and sharding.ranks != (self.split.data or self.own_ranks)
-            and settings.ranks != self.own_ranks
-        ):
+        shards_over = facts.sharding.ranks if facts.sharding and self._is_sharded else None
+        if self._is_sharded and shards_over != (self.split.data or self.own_ranks) and ranks != self.own_ranks:
             return Reason.SHARDS_OVER_PART
-        if settings.strategy == "fsdp2" and self.can_move and len(self.planner.passes) > 1:
-            return Reason.SEVERAL_MODELS
-        return Reason.NO_BATCH_SIZE if settings.batch_size and not self.fullest.batch_size else None
+        is_ambiguous = settings.strategy == "fsdp2" and self.can_move and len(self.planner.passes) > 1
+        return Reason.SEVERAL_MODELS if is_ambiguous else None
 
     def why_no_time(self, settings: WhatIf) -> str | None:
         planner = self.planner
-        if reason := self.why_not(settings):
+        if reason := self.why_not(settings) or (None if planner.step_us else Reason.NO_STEADY_STEP):
             return reason
-        if not planner.step_us:
-            return Reason.NO_STEADY_STEP
-        if planner.refusal and self.factor(settings) != 1:
-            return Reason.BATCH_TIME_NEEDS_REPLAY
+        if reason := self._why_no_compute(settings):
+            return reason
         if planner.refusal and self._moves(settings) and not planner.passes:
             return planner.refusal
         changes_job = self._moves(settings) or settings.ranks != planner.current.ranks
         if changes_job and not planner.hardware.knows_link(settings):
             return Reason.LINK_NEEDS_RANKS
-        return None if self._is_as_run(settings) else planner.why_no_time(settings)
+        return None if self._keeps_traffic(settings) else planner.why_no_time(settings)
 
-    def why_no_memory(self, settings: WhatIf, added_bytes: int | None) -> str | None:
+    def _why_no_compute(self, settings: WhatIf) -> str | None:
+        fitter, current = self.fitter, self.fitter.current
+        # FSDP2 computes in the weights' type, so its products are in 16 bits if either has them so.
+        was_half, is_half = (bool(each.autocast) or fitter.has_half_weights for each in (current, settings))
+        if was_half != is_half:
+            return Reason.FASTER_IN_16_BITS if is_half else Reason.SLOWER_IN_32_BITS
+        if bool(settings.checkpointing) != bool(current.checkpointing) and (reason := fitter.why_no_peak(settings)):
+            return reason
+        return Reason.NO_COMPUTE_TIME if self.changes_work(settings) and not self._compute.measured else None
+
+    def why_no_memory(self, settings: WhatIf) -> str | None:
         if reason := self.why_not(settings):
             return reason
         if self._adds_replicas(settings):
             return Reason.REPLICAS_ADD_MEMORY
-        if added_bytes is None and self.can_move and settings.strategy != "fsdp2":
+        if self.fitter.variants:
+            return self.fitter.why_no_peak(settings)
+        # Without blocks, only what the settings add to the state is known.
+        if self._added_bytes(settings) is None:
             return Reason.VIEWS_UNKNOWN
-        if self._moves(settings) or (self._is_sharded and settings.ranks != self.planner.current.ranks):
-            if self._state_bytes is None and settings.strategy != "ddp":
-                return Reason.STATE_UNKNOWN
-            if self._footprint is None and (settings.strategy == "fsdp2" or not self.can_move):
-                return Reason.PEAK_NEEDS_EVENTS
-        return Reason.PEAK_NEEDS_EVENTS if self._footprint is None and self.factor(settings) != 1 else None
+        reshards = self._moves(settings) or (self._is_sharded and settings.ranks != self.planner.current.ranks)
+        if reshards and self._state_bytes is None and settings.strategy != "ddp":
+            return Reason.STATE_UNKNOWN
+        needs_blocks = reshards and (settings.strategy == "fsdp2" or not self.can_move)
+        return Reason.PEAK_NEEDS_EVENTS if needs_blocks or self.changes_work(settings) else None
 
-    def factor(self, settings: WhatIf) -> float:
-        return settings.batch_size / self.fullest.batch_size if settings.batch_size and self.fullest.batch_size else 1.0
+    def why_no_promise(self, settings: WhatIf) -> str | None:
+        return self.why_no_memory(settings) or self.fitter.why_no_promise(settings)
 
-    def outcome(self, settings: WhatIf, added_bytes: int | None) -> Projection:
-        """``added_bytes`` is what the settings of the buckets change."""
-        facts, ranks, factor = self.planner.facts, self.planner.hardware.ranks_of(settings), self.factor(settings)
-        step_us, estimate = self.planner.step_us, None if self.why_no_time(settings) else self._estimate(settings)
+    def changes_work(self, settings: WhatIf) -> bool:
+        current = self.fitter.current
+        sizes, switches = ("batch_size", "accumulation", "length"), ("checkpointing", "autocast")
+        return any(getattr(settings, name) != getattr(current, name) for name in sizes) or any(
+            bool(getattr(settings, name)) != bool(getattr(current, name)) for name in switches
+        )
+
+    def outcome(self, settings: WhatIf) -> Projection:
+        fitter, step_us, ranks = self.fitter, self.planner.step_us, self.fitter.ranks_of(settings)
+        estimate = None if self.why_no_time(settings) else self._estimate(settings)
         times_ms = paces = exposed_ms = None
         if estimate and step_us:
-            likely_ms = max(step_us + estimate.change_us, 1.0) / 1e3
+            likely_ms, load = max(step_us + estimate.change_us, 1.0) / 1e3, self._load(settings)
             # The range is a ratio either way, so that a wide one does not reach down to nothing.
             ratio = 1 + (estimate.uncertainty_us or 0.0) / 1e3 / likely_ms
             times_ms = likely_ms, likely_ms / ratio, likely_ms * ratio
-            exposed_ms = min(
-                max((self._time.exposed_us(settings, factor) + self._averaging_us(settings)) / 1e3, 0.0), likely_ms
+            exposed_ms = min(max(self._exposed_us(settings, load) / 1e3, 0.0), likely_ms)
+            if own_pace := self.planner.facts.pace.samples_per_s:
+                samples = own_pace * step_us / 1e3 * fitter.scaling(settings).batch * load.passes
+                paces = [samples * ranks / self.own_ranks / each for each in times_ms]
+        peak = change_bytes = None
+        if self.why_no_memory(settings) is None:
+            peak = fitter.peak(settings) if fitter.variants else None
+            change_bytes = (
+                self._state_change_bytes(settings) if peak is None else peak.size_bytes - fitter.own_peak_bytes
             )
-            if facts.pace.samples_per_s:
-                pace = facts.pace.samples_per_s * step_us / 1e3 * factor * ranks / self.own_ranks
-                paces = [pace / each for each in times_ms]
-        is_known = self.why_no_memory(settings, added_bytes) is None
-        moments = self._moments(settings, added_bytes or 0) if is_known else ()
-        moment, budget = peak_moment(moments, factor) if moments else None, self.budget_bytes(settings)
-        state_bytes = None if self.why_not(settings) else self._state(settings, added_bytes)
-        change_bytes = None
-        if moment and self.fullest.memory.at_peak:
-            change_bytes = moment.at(factor) - self.fullest.memory.at_peak.bytes
-        elif is_known:
-            owner = self._owner(settings.strategy, ranks) if self.can_move else self._own
-            change_bytes = (added_bytes or 0) + round((self._state_bytes or 0) * (owner.share - self._own.share))
         point = ScalePoint(
             ranks=ranks,
             step_ms=times_ms[0] if times_ms else None,
@@ -165,12 +168,12 @@ class Scaler:
             samples_per_s=paces[0] if paces else None,
             samples_range_per_s=(paces[2], paces[1]) if paces else None,
             exposed_ms=exposed_ms,
-            peak_bytes=moment.at(factor) if moment else None,
-            state_bytes=state_bytes,
-            fits=moment.at(factor) <= budget if moment and budget is not None else None,
-            max_batch_size=largest_batch(moments, self.fullest.batch_size, budget),
+            peak_bytes=peak.size_bytes if peak else None,
+            state_bytes=None if self.why_not(settings) else self._state(settings),
+            fits=None if self.why_no_promise(settings) else fitter.fits(settings),
+            max_batch_size=None,
         )
-        return Projection(point=point, estimate=estimate, moment=moment, memory_change_bytes=change_bytes)
+        return Projection(point=point, estimate=estimate, peak=peak, memory_change_bytes=change_bytes)
 
     @property
     def _is_sharded(self) -> bool:
@@ -178,14 +181,6 @@ class Scaler:
         return bool(sharding and sharding.splits)
 
     @property
-    def _split_bytes(self) -> tuple[int, int]:
-        """The parameters and the gradients of which the rank holds only a shard."""
-        memory, sharding = self.fullest.memory, self.planner.facts.sharding
-        splits = sharding.splits if sharding else ()
-        parameter_bytes, gradient_bytes = memory.parameter_bytes or 0, memory.gradient_bytes or 0
-        return parameter_bytes * ("parameters" in splits), gradient_bytes * ("gradients" in splits)
-
-    @cached_property
     def _gradient_bytes(self) -> int | None:
         """Of the first stage, whose backward pass ends last."""
         firsts = (rank for rank in self.planner.facts.ranks if self.split.stages.get(rank.rank) == 0)
@@ -203,78 +198,93 @@ class Scaler:
         return float(time_us) * (1.0 if worst == "contention" else 0.5)
 
     def _moves(self, settings: WhatIf) -> bool:
-        return self.can_move and settings.strategy != (self.planner.current.strategy or "ddp")
+        return self.can_move and (settings.strategy or "ddp") != (self.planner.current.strategy or "ddp")
 
-    def _is_as_run(self, settings: WhatIf) -> bool:
+    def _keeps_traffic(self, settings: WhatIf) -> bool:
+        """Whether the same calls go over the same link."""
         current, hardware = self.planner.current, self.planner.hardware
-        kept = (*BUCKET_SETTINGS, "strategy")
-        is_same = all(getattr(settings, name) == getattr(current, name) for name in kept) and self.factor(settings) == 1
+        is_same = all(getattr(settings, name) == getattr(current, name) for name in (*BUCKET_SETTINGS, "strategy"))
         if not self.planner.has_other_ranks:
-            return is_same and settings.ranks == 1
+            return settings.strategy is None or (is_same and settings.ranks == 1)
         return is_same and hardware.fabric(settings) == hardware.fabric(current)
 
-    def _owner(self, strategy: PlannedStrategy | None, ranks: int) -> Owner:
-        if not self.can_move:
-            return Owner(*[self.own_ranks / ranks if self._is_sharded else 1.0] * 2)
-        if strategy == "fsdp2":
-            return Owner(*[self.units.share(ranks)] * 2)
-        return self._owners(ranks)[0] if strategy == "zero_redundancy" else _WHOLE
+    def _load(self, settings: WhatIf) -> Load:
+        passes = (settings.accumulation or 1) / (self.fitter.current.accumulation or 1)
+        return Load(self._compute.change(settings), passes, self.fitter.sharding(settings))
+
+    def _replays(self, settings: WhatIf) -> bool:
+        """Whether the strategy's calls can be played again beside other compute."""
+        planner = self.planner
+        has_calls = planner.has_other_ranks or settings.strategy is not None
+        return bool(has_calls and not planner.why_no_time(settings) and (not planner.refusal or self._moves(settings)))
+
+    def _exposed_us(self, settings: WhatIf, load: Load) -> float:
+        if self._replays(settings) or not self._keeps_traffic(settings):
+            return self._time.exposed_us(settings, load) + self._averaging_us(settings)
+        return (self.planner.facts.communication.exposed_us or 0.0) + self._regathering_us(load)
+
+    def _regathering_us(self, load: Load) -> float:
+        """Sharded parameters are gathered in each pass."""
+        facts = self.planner.facts
+        is_gathered = facts.sharding is not None and "parameters" in facts.sharding.splits
+        return is_gathered * (load.passes - 1) * (facts.communication.exposed_us or 0.0)
 
     def _estimate(self, settings: WhatIf) -> Estimate | None:
-        if self._is_as_run(settings):
-            return Estimate(0.0, 0.0)
-        planner, time, factor = self.planner, self._time, self.factor(settings)
-        ranks, staying = planner.hardware.ranks_of(settings), replace(settings, strategy=planner.current.strategy)
-        optimizer_us = time.optimizer_us * (self._owner(settings.strategy, ranks).share / self._own.share - 1)
-        compute_us = (factor - 1) * time.compute_us if factor != 1 else 0.0
+        planner, fitter, time, load = self.planner, self.fitter, self._time, self._load(settings)
+        ranks, changes_work = fitter.ranks_of(settings), self.changes_work(settings)
+        share = fitter.owner(settings.strategy, ranks).share * (load.sharding.kept_ratio if load.sharding else 1)
+        optimizer_us = time.optimizer_us * (share / fitter.own.share - 1)
+        pass_us = self._compute.measured.total_us if self._compute.measured else 0.0
+        compute_us = time.passes_per_step * (load.passes * (pass_us + load.added.total_us) - pass_us)
+        replays = self._replays(settings) and (self._moves(settings) or changes_work)
 
         def added_us(worst: WorstCase | None) -> float:
-            if not self._moves(settings) and factor == 1:
-                return optimizer_us + self._averaging_us(settings, worst)
-            moving_us = time.beyond_compute_us(settings, factor, worst) - time.beyond_compute_us(staying, 1.0, worst)
+            if not replays:
+                return optimizer_us + compute_us + self._averaging_us(settings, worst) + self._regathering_us(load)
+            staying = replace(settings, strategy=planner.current.strategy)
+            moving_us = time.beyond_compute_us(settings, load, worst) - time.beyond_compute_us(staying, Load(), worst)
             return optimizer_us + compute_us + moving_us
 
-        if (estimate := planner.estimate(settings, added_us=added_us)) is None:
+        if self._keeps_traffic(settings) and not replays:
+            # Other compute hides more or less of the calls, which only a replay could tell.
+            exposed_us = planner.facts.communication.exposed_us or 0.0
+            estimate: Estimate | None = Estimate(added_us(None), min(exposed_us, abs(compute_us)))
+        else:
+            estimate = planner.estimate(settings, added_us=added_us)
+        if estimate is None:
             return None
         step_us = (planner.step_us or 0.0) + estimate.change_us
         distance_us = _ERROR_PER_DOUBLING * abs(math.log2(ranks / self.own_ranks)) * step_us
-        errors_us = (
-            estimate.uncertainty_us or 0.0,
-            distance_us,
-            _PROPORTION_ERROR * math.hypot(optimizer_us, compute_us),
+        proportion_us = _PROPORTION_ERROR * math.hypot(optimizer_us, compute_us)
+        return Estimate(estimate.change_us, math.hypot(estimate.uncertainty_us or 0.0, distance_us, proportion_us))
+
+    def _added_bytes(self, settings: WhatIf) -> int | None:
+        """Return what the settings of the buckets change."""
+        if not self.can_move or settings.strategy in (None, "fsdp2"):
+            return 0
+        return memory_change_of(self.planner, settings, self.planner.layout(settings))
+
+    def _state_change_bytes(self, settings: WhatIf) -> int:
+        fitter = self.fitter
+        owner = fitter.owner(settings.strategy, fitter.ranks_of(settings)) if self.can_move else fitter.own
+        return (self._added_bytes(settings) or 0) + round((self._state_bytes or 0) * (owner.share - fitter.own.share))
+
+    def _state(self, settings: WhatIf) -> int | None:
+        fitter, memory, sharding = self.fitter, self.fitter.fullest.memory, self.planner.facts.sharding
+        share, trained_bytes = (
+            fitter.owner(settings.strategy, fitter.ranks_of(settings)).share,
+            fitter.units.total_bytes,
         )
-        return Estimate(estimate.change_us, math.hypot(*errors_us))
-
-    def _moments(self, settings: WhatIf, added_bytes: int) -> Sequence[Moment]:
-        footprint, ranks, current = self._footprint, self.planner.hardware.ranks_of(settings), self.planner.current
-        if footprint is None:
-            return ()
-        if not self.can_move:
-            return footprint.resharded(self._owner(None, ranks).share, *self._split_bytes)
-        if settings.strategy == "fsdp2":
-            return footprint.sharded(ranks, self._state_bytes or 0, self._own)
-        with_views = bool(settings.bucket_views) and current.bucket_views is False
-        if with_views and (saving_bytes := peak_saving_bytes(self.planner.facts.account.usages.values())) is not None:
-            added_bytes += saving_bytes  # The blocks tell what views save at each moment.
-        owners: Sequence[Owner] = self._owners(ranks) if settings.strategy == "zero_redundancy" else [_WHOLE]
-        if settings.strategy == (current.strategy or "ddp") and (ranks == self.own_ranks or not self._is_sharded):
-            return footprint.replicated(added_bytes, with_views, None, self._own, self._own)
-        return [
-            moment
-            for owner in dict.fromkeys(owners)
-            for moment in footprint.replicated(added_bytes, with_views, self._state_bytes, owner, self._own)
-        ]
-
-    def _state(self, settings: WhatIf, added_bytes: int | None) -> int | None:
-        memory = self.fullest.memory
-        share = self._owner(settings.strategy, self.planner.hardware.ranks_of(settings)).share
         if memory.parameter_bytes is None or self._state_bytes is None:
             return None
         if not self.can_move:
-            held_bytes = memory.parameter_bytes + (memory.gradient_bytes or 0) + (memory.bucket_bytes or 0)
-            return round(held_bytes + sum(self._split_bytes) * (share - 1) + self._state_bytes * share)
-        if settings.strategy == "fsdp2":
-            return round((memory.parameter_bytes + self.units.total_bytes + self._state_bytes) * share)
-        gradient_bytes = self.units.total_bytes if memory.gradient_bytes is None else memory.gradient_bytes
-        whole_bytes = memory.parameter_bytes + gradient_bytes + (memory.bucket_bytes or 0) + (added_bytes or 0)
-        return round(whole_bytes + self._state_bytes * share)
+            sizes = {"parameters": memory.parameter_bytes, "gradients": memory.gradient_bytes or 0}
+            split_bytes = sum(size for name, size in sizes.items() if sharding and name in sharding.splits)
+            held_bytes = sum(sizes.values()) + (memory.bucket_bytes or 0)
+            return round(held_bytes + split_bytes * (share - 1) + self._state_bytes * share)
+        if fsdp := fitter.sharding(settings):
+            kept_bytes = (2 * trained_bytes + self._state_bytes) * fsdp.kept_ratio
+            return round((memory.parameter_bytes - trained_bytes + kept_bytes) * share)
+        gradient_bytes = trained_bytes if memory.gradient_bytes is None else memory.gradient_bytes
+        whole_bytes = memory.parameter_bytes + gradient_bytes + (memory.bucket_bytes or 0)
+        return round(whole_bytes + (self._added_bytes(settings) or 0) + self._state_bytes * share)

@@ -1,6 +1,7 @@
 """How ZeroRedundancyOptimizer and FSDP2 would share out the parameters of a job that uses neither yet."""
 
 import heapq
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -53,18 +54,26 @@ class Units(Struct, frozen=True, kw_only=True):
     unit: Numbers
     rows: Numbers
     row_bytes: Amounts
+    #: For each unit and then the rest, the parameters that are not trained.
+    frozen_bytes: Amounts
+    #: Whether the first is the model's head, which stays gathered between the passes.
+    has_head: bool = False
 
     @property
     def total_bytes(self) -> float:
         return float((self.rows * self.row_bytes).sum())
 
+    def padded_bytes(self, ranks: int) -> Amounts:
+        """Each parameter's rows are padded to a multiple of the ranks."""
+        return np.asarray(-(-self.rows // ranks) * ranks * self.row_bytes)
+
     def gathered_bytes(self, ranks: int) -> tuple[Amounts, float]:
-        """Return the size of each unit and of the rest. Each parameter's rows are padded to a multiple of the ranks."""
-        return self._by_unit(-(-self.rows // ranks) * ranks * self.row_bytes)
+        """Return the trained bytes of each unit and of the rest."""
+        return self._by_unit(self.padded_bytes(ranks))
 
     def uneven_bytes(self, ranks: int) -> tuple[Amounts, float]:
         """Likewise, for only the parameters that need padding."""
-        return self._by_unit(-(-self.rows // ranks) * ranks * self.row_bytes * (self.rows % ranks > 0))
+        return self._by_unit(self.padded_bytes(ranks) * (self.rows % ranks > 0))
 
     def _by_unit(self, size_bytes: Amounts) -> tuple[Amounts, float]:
         sizes = np.bincount(self.unit + 1, size_bytes, len(self.first) + 1).astype(np.float64)
@@ -75,19 +84,29 @@ class Units(Struct, frozen=True, kw_only=True):
         return float((sizes.sum() + root_bytes) / ranks / max(self.total_bytes, 1))
 
 
-def find_units(parameters: Sequence[Slot]) -> Units:
-    """A trace names no modules, so this wraps what people do: the repeated blocks, or else each layer."""
+def find_units(parameters: Sequence[Slot], frozen: Sequence[Tensor] = (), wraps_ends: bool = False) -> Units:
+    """A trace names no modules, so this wraps what people do: the repeated blocks, or else each layer.
+
+    ``wraps_ends`` gives the head and the embedding a unit each unless they are tied, as Accelerate does.
+    """
     used = [slot for slot in parameters if slot.ready is not None]
     tensors = [slot.tensor for slot in (*used, *(slot for slot in parameters if slot.ready is None))]
     is_weight = np.array([len(slot.tensor.shape) > 1 for slot in used], np.bool_)
     blocks = _repeats(tensors[: len(used)], is_weight)
-    edges = np.array(blocks or _layers(is_weight), np.int64)
+    has_ends = bool(blocks and wraps_ends and is_weight[: blocks[0]].any() and is_weight[blocks[-1] :].any())
+    edges = np.array([0, *blocks, len(used)] if has_ends else blocks or _layers(is_weight), np.int64)
     unit = np.full(len(tensors), NO_INDEX, np.int64)
     if len(edges):
         unit[edges[0] : edges[-1]] = np.repeat(np.arange(len(edges) - 1), np.diff(edges))
     places = np.array([slot.ready for slot in used], np.int64)
     rows = np.array([max(tensor.shape[0], 1) if tensor.shape else 1 for tensor in tensors], np.int64)
+    # A frozen shape that recurs belongs to the blocks.
+    counts, count = Counter(frozen), max(len(edges) - 1, 0)
+    recurring_bytes = sum(one.size_bytes or 0 for one in frozen if counts[one] > 2) * bool(count)
+    rest_bytes = sum(one.size_bytes or 0 for one in frozen) - recurring_bytes
     return Units(
+        has_head=has_ends,
+        frozen_bytes=np.append(np.full(count, recurring_bytes / max(count, 1)), rest_bytes),
         first=places[edges[:-1]],
         end=places[edges[1:] - 1] + 1,
         block_elements=sum(tensor.elements for tensor in tensors[blocks[0] : blocks[1]]) if blocks else None,

@@ -1,7 +1,8 @@
 """What each rank or device spends on its batch, and the split that evens that out."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 
 import numpy as np
 from msgspec import Struct
@@ -14,7 +15,6 @@ from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.statistics import Estimate
 from ddp_buckets_plugin.model.trace import Times, Trace
 from ddp_buckets_plugin.questions.facts import Facts
-from ddp_buckets_plugin.questions.memory.room import max_batch_size
 from ddp_buckets_plugin.questions.time.delays import Delays
 from ddp_buckets_plugin.rank.passes import device_compute_us
 from ddp_buckets_plugin.schema.figures import RankReport
@@ -30,7 +30,12 @@ class Workload(Struct, frozen=True, kw_only=True):
     batch_size: int | None
     device: str | None
     capacity_bytes: int | None
-    max_batch_size: int | None
+    find_largest: Callable[[], int | None] = lambda: None
+
+    @property
+    def max_batch_size(self) -> int | None:
+        """It takes a search, which an even split never needs."""
+        return self.find_largest()
 
 
 class Shares(Struct, frozen=True, kw_only=True):
@@ -63,7 +68,7 @@ class BatchSplit(Struct, frozen=True):
     unknown: str | None = None
 
 
-def split_by_speed(facts: Facts) -> BatchSplit:
+def split_by_speed(facts: Facts, largest_batch: Callable[[RankReport], int | None]) -> BatchSplit:
     if not facts.traced:
         return BatchSplit([], None, Reason.NO_READABLE_TRACE)
     table, delays = facts.table, facts.delays
@@ -73,7 +78,7 @@ def split_by_speed(facts: Facts) -> BatchSplit:
         table = _device_table(by_device, table) if table and by_device else None
         delays = Delays(table, on_gpu=True) if table else None
     else:
-        workloads = [_rank_workload(facts, rank) for rank in facts.ranks]
+        workloads = [_rank_workload(rank, cache(partial(largest_batch, rank))) for rank in facts.ranks]
     if reason := _why_no_split(facts, workloads):
         return BatchSplit(workloads, None, reason)
     # On the CPU, the model's own work includes the Python between its operators.
@@ -109,13 +114,13 @@ def _why_no_split(facts: Facts, workloads: Sequence[Workload]) -> str | None:
     return None
 
 
-def _rank_workload(facts: Facts, rank: RankReport) -> Workload:
+def _rank_workload(rank: RankReport, find_largest: Callable[[], int | None]) -> Workload:
     return Workload(
         number=rank.rank,
         batch_size=rank.batch_size or None,
         device=rank.device_name,
         capacity_bytes=rank.memory.capacity_bytes,
-        max_batch_size=max_batch_size(rank, facts.account.usages[rank.rank].peak),
+        find_largest=find_largest,
     )
 
 
@@ -128,7 +133,6 @@ def _device_workloads(trace: Trace, devices: Sequence[int]) -> list[Workload]:
             batch_size=batch_size,
             device=cards[number].name if number in cards else None,
             capacity_bytes=cards[number].total_bytes if number in cards else None,
-            max_batch_size=None,
         )
         for number, batch_size in zip(devices, _chunks(trace.batch_size, len(devices)), strict=True)
     ]
@@ -172,8 +176,8 @@ def _work_out_shares(workloads: Sequence[Workload], table: StepTable, passes_us:
         return (split, gain) if gain.gain_us > SMALL_SHARE * table.median_step_us else kept
 
     by_speed, _ = worthwhile([total] * len(workloads)) if is_uneven else kept
-    fitting = [min(total, (sizes_known and workload.max_batch_size) or total) for workload in workloads]
-    suggested, gain = worthwhile(fitting) if by_speed != current else kept
+    fitting = (min(total, (sizes_known and workload.max_batch_size) or total) for workload in workloads)
+    suggested, gain = worthwhile(list(fitting)) if by_speed != current else kept
     return Shares(
         sizes_known=sizes_known,
         current=current,

@@ -3,7 +3,7 @@
 export const STRATEGY_NAMES: Partial<Record<string, string>> = {"ddp": "DDP", "manual": "by hand", "zero_redundancy": "ZeroRedundancyOptimizer", "fsdp": "FSDP", "fsdp2": "FSDP2", "deepspeed": "DeepSpeed", "megatron": "Megatron-Core", "data_parallel": "nn.DataParallel", "none": "no DDP"};
 export const CAUSE_NAMES: Partial<Record<string, string>> = {"compute": "compute", "transfer": "transfer", "waiting": "waiting for other ranks", "input": "DataLoader", "launch": "kernel launches", "host_sync": "synchronisation", "copy": "blocking copies", "allocator": "allocator", "gc": "garbage collection", "compile": "compilation", "host": "host work", "unknown": "unknown"};
 export const HISTORY_PARTS: Partial<Record<string, string>> = {"host": "between steps", "input": "waiting for the DataLoader", "forward": "forward pass", "backward": "backward pass", "transfer": "exposed transfer", "optimizer": "optimizer", "waiting": "waiting for other ranks", "stall": "slow steps"};
-export const FLAG_WORDS: Partial<Record<string, string>> = {"--bucket-cap-mb": "the field for the cap", "--batch-size": "the field for the batch size", "--link-gbit": "the field for the link's speed", "--memory-gib": "the field for the GPU's memory", "--network-gbit": "the field for the link between hosts", "--ranks": "the field for the ranks", "--torch-version": "the torch menu", "--window": "the Profiling window menu", "--jobs": "TensorBoard's `--ddp_buckets_jobs`", "--max-trace-gib": "TensorBoard's `--ddp_buckets_max_trace_gib`", "--max-event-mib": "TensorBoard's `--ddp_buckets_max_event_mib`", "--max-nesting": "TensorBoard's `--ddp_buckets_max_nesting`", "--max-side-file-mib": "TensorBoard's `--ddp_buckets_max_side_file_mib`"};
+export const FLAG_WORDS: Partial<Record<string, string>> = {"--bucket-cap-mb": "the field for the cap", "--batch-size": "the field for the batch size", "--keep-gradients": "the switch that keeps the gradients", "--link-gbit": "the field for the link's speed", "--memory-gib": "the field for the GPU's memory", "--network-gbit": "the field for the link between hosts", "--ranks": "the field for the ranks", "--torch-version": "the torch menu", "--window": "the Profiling window menu", "--jobs": "TensorBoard's `--ddp_buckets_jobs`", "--max-trace-gib": "TensorBoard's `--ddp_buckets_max_trace_gib`", "--max-event-mib": "TensorBoard's `--ddp_buckets_max_event_mib`", "--max-nesting": "TensorBoard's `--ddp_buckets_max_nesting`", "--max-side-file-mib": "TensorBoard's `--ddp_buckets_max_side_file_mib`"};
 export const GLOSSARY: Partial<Record<string, string>> = {"allocator": "PyTorch's manager of GPU memory. It keeps freed blocks as a cache.", "bucket views": "`gradient_as_bucket_view=True`: gradients live inside the buckets, so they are stored once.", "bus bandwidth": "The speed that the network link carries, as nccl-tests counts it. Compare it with the link's rating.", "cap": "`bucket_cap_mb`. DDP closes a bucket once it holds at least this many MiB.", "collective": "A call in which several ranks exchange data, such as an all-reduce.", "comm hook": "A function that replaces DDP's all-reduce of a bucket, usually to compress it.", "cuda context": "What a process holds on each GPU that it has touched, from a few hundred MiB up.", "cuda graph": "Many kernels that are recorded once and then launched as one.", "exposed": "Communication during which nothing computes, so that it makes the step longer.", "kernel launches": "The CPU's requests to run functions on the GPU. Each takes microseconds, however small the work.", "operator": "One of PyTorch's functions, as the profiler names it. `aten::mm` is a matrix product.", "rebuild": "DDP's one regrouping of its buckets, after it has seen the order in which gradients arrive.", "recorder": "Our addition to a training job, through `ddp-buckets run` or `record`. It puts names and settings into the trace.", "reducer": "The part of DDP that fills the buckets and sends them.", "replicas": "The ranks' copies of the model. They must stay equal.", "shard": "The part of a tensor that one rank keeps under ZeRO or FSDP.", "steady step": "A step after the first iterations and the rebuild.", "mean step": "The mean of the steady steps that all ranks share, stalls included.", "window": "The steps that the profiler recorded in one go."};
 
 export interface Answer {
@@ -33,6 +33,7 @@ export interface AtPeak {
   bytes: number;
   parts: PeakPart[];
   blocks: BlockGroup[];
+  is_lower_bound: boolean;
 }
 
 export interface AxisTraffic {
@@ -81,15 +82,11 @@ export interface BatchFit {
   own_peak_bytes: number;
   phase: "backward" | "forward" | "input" | "optimizer" | "other";
   fits: boolean | null;
+  reserved_bytes: number | null;
+  room_bytes: number | null;
+  bytes_per_sample: number | null;
+  expandable_batch_size: number | null;
   summary: string;
-}
-
-export interface BatchRoom {
-  rank: number;
-  batch_size: number;
-  bytes_per_sample: number;
-  samples_from_views: number | null;
-  samples_from_contexts: number | null;
 }
 
 export interface BlockGroup {
@@ -288,6 +285,26 @@ export interface Finding {
   change: Change | null;
 }
 
+export interface FitOption {
+  what_if: WhatIf;
+  label: string;
+  adds_samples: boolean;
+  reserved_bytes: number | null;
+  state_bytes: number | null;
+  step_ms: number | null;
+  samples_per_s: number | null;
+  tokens_per_s: number | null;
+  code: string | null;
+}
+
+export interface FitTable {
+  options: FitOption[];
+  leads: boolean;
+  gains: boolean;
+  room_bytes: number | null;
+  summary: string;
+}
+
 export interface Fragmentation {
   ranks: number[];
   times: number;
@@ -420,7 +437,6 @@ export interface Memory {
   peak_summary: string | null;
   growth: MemoryGrowth | null;
   fragmentation: Fragmentation | null;
-  room: BatchRoom | null;
   out_of_memory: OutOfMemory[];
   out_of_memory_ranks: number[];
   notes: string[];
@@ -434,6 +450,7 @@ export interface MemoryCurve {
   reserved_bytes: number[] | null;
   marks: MemoryMark[];
   peak_step: PeakStep | null;
+  sent_noun: string;
   notes: string[];
   unknown: string | null;
 }
@@ -577,6 +594,7 @@ export interface Plan {
   memory_change_bytes: number | null;
   max_batch_size: number | null;
   fit: BatchFit | null;
+  table: FitTable | null;
   summary: string;
   code: string | null;
   current_timeline: Timeline | null;
@@ -1038,6 +1056,12 @@ export interface WhatIf {
   compress: boolean | null;
   link_gbit: number | null;
   batch_size: number | null;
+  accumulation: number | null;
+  length: number | null;
+  checkpointing: boolean | null;
+  autocast: boolean | null;
+  keep_gradients: boolean | null;
+  expandable_segments: boolean | null;
   ranks: number | null;
   strategy: "ddp" | "fsdp2" | "zero_redundancy" | null;
   ranks_per_host: number | null;

@@ -1,5 +1,6 @@
 """The claims. Each returns what it saw, or raises. The truth is the job's own, from torch and NVML."""
 
+import math
 import pickle
 import re
 import shutil
@@ -17,8 +18,8 @@ _LAUNCH, _WINDOW = "--steps 3", range(20, 23)
 #: For jobs with a planted fault: the first steps after DDP's own waits.
 _SHORT_LAUNCH, _SHORT_STEPS = "--skip 12 --steps 3", 15
 _LOADER_DELAY_MS = 100
-#: The largest batch is too cautious if one this much larger fits too.
-_TOO_LARGE = 1.3
+#: The promised batch is too cautious below this share of one that runs.
+_LEAST_BATCH_SHARE = 0.92
 Pair = Callable[[Jobs, bool], Run]
 
 
@@ -282,17 +283,21 @@ def failure_from(jobs: Jobs, file: str, cause: str) -> str:
 
 def largest_batch(jobs: Jobs) -> str:
     run = _under_torchrun(jobs)
-    largest = ask("plan", run.logdir, "--batch-size", jobs.batch, "--json", "--no-cache")["max_batch_size"]
+    largest = ask("plan", run.logdir, "--json", "--no-cache")["max_batch_size"]
     _expect("there is a largest batch", largest is not None, True)
     fitting, too_large = (
         jobs.train(f"batch-{batch}", None, torchrun=True, ranks=jobs.machine.gpus, batch=batch, steps=3)
-        for batch in (largest, int(_TOO_LARGE * largest))
+        for batch in (largest, math.floor(largest / _LEAST_BATCH_SHARE) + 1)
     )
     growth_bytes = fitting.succeeded().truths[0]["peak_allocated_bytes"] - run.truths[0]["peak_allocated_bytes"]
-    _expect(f"{_TOO_LARGE} times {largest:,} runs out", "CUDA out of memory" in too_large.output, True)
+    _expect(
+        f"{largest:,} is {_LEAST_BATCH_SHARE:.0%} of a batch that runs out",
+        "CUDA out of memory" in too_large.output,
+        True,
+    )
     change_bytes = ask("plan", run.logdir, "--batch-size", largest, "--json", "--no-cache")["memory_change_bytes"]
     seen = _expect_near("the peak's growth", change_bytes, growth_bytes, 0.05, format_bytes)
-    return f"{largest:,} fits and {_TOO_LARGE} times that does not; {seen}"
+    return f"{largest:,} fits, and is {_LEAST_BATCH_SHARE:.0%} of a batch that does not; {seen}"
 
 
 def probe(jobs: Jobs) -> str:
@@ -337,9 +342,8 @@ CHECKS: dict[str, Callable[[Jobs], str]] = {
     "Out of memory at once: the snapshot is true": partial(snapshot, from_step=0),
     "Out of memory later: the snapshot is true": partial(snapshot, from_step=12),
     "Out of memory: the log alone explains it": partial(failure_from, file="output.log", cause="too_large"),
-    # It does not show who else is on the card.
-    "Out of memory: the snapshot alone reports it": partial(
-        failure_from, file="logs/oom-rank0.pickle", cause="unknown"
+    "Out of memory: the snapshot alone explains it": partial(
+        failure_from, file="logs/oom-rank0.pickle", cause="too_large"
     ),
     "The largest batch really fits": largest_batch,
     "The probe runs on NCCL": probe,

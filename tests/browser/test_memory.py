@@ -51,13 +51,17 @@ def test_the_step_is_stacked_with_its_peak_and_buckets_marked(tab):
 
 def test_the_plan_takes_a_batch_size(tab):
     tab.show(run="context", view="plan")
-    card = tab.card("What would fit")
+    card = tab.card("Another batch, length or precision")
     expect(card).not_to_be_in_viewport(ratio=1)
-    tab.frame.get_by_role("button", name="What would fit").click()
+    tab.frame.get_by_role("button", name="Another batch, length or precision").click()
     expect(card).to_be_in_viewport(ratio=0.99)
 
     tab.enter("Batch size", "1000000")
-    expect(card).to_contain_text("That is too much for the card")
+    expect(card).to_contain_text("does not fit into")
+    options = tab.card("Settings that fit")
+    expect(options).to_contain_text("These settings do not fit")
+    options.get_by_role("button", name="Plan for").first.click()
+    expect(card).to_contain_text(" reserves ")
 
     tab.enter("Batch size", "2.5")
     expect(card.get_by_role("alert")).to_contain_text("whole number")

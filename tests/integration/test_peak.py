@@ -86,7 +86,7 @@ def test_the_peak_at_another_batch_is_predicted_within_3_pct(folder, run_of, job
 
     real = run_of(f"{job}-{batch}").report.ranks[0].memory.at_peak
     assert parts(run_of(f"{job}-16")).total() + plan["memory_change_bytes"] == pytest.approx(real.bytes, rel=0.03)
-    assert (plan["fit"]["phase"], plan["step_change_ms"], plan["max_batch_size"]) == (real.phase, None, None)
+    assert (plan["fit"]["phase"], plan["step_change_ms"] > 0, plan["max_batch_size"]) == (real.phase, batch > 16, None)
 
 
 @pytest.mark.parametrize("batch", [4, 16])

@@ -199,14 +199,14 @@ def the_peak_adds_up(run):
         step = answer("memory_curve", run, {"rank": str(rank.rank)}).peak_step
         if max(map(sum, zip(*(layer.bytes for layer in step.layers), strict=True))) != peak.bytes:
             yield "the top of the stacked step"
-    if (room := run.report.memory.room) is not None:
+    if run.report.traced and (fit := plan_of(run).fit) is not None:
         shares = [share.max_batch_size for share in balance_of(run).ranks if share.max_batch_size]
         if plan_of(run).max_batch_size != min(shares, default=plan_of(run).max_batch_size):
             yield "the largest batch in the plan and the balance"
         half, double = (
-            plan_of(run, batch_size=size).fit.peak_bytes for size in (max(room.batch_size // 2, 1), 2 * room.batch_size)
+            plan_of(run, batch_size=size).fit.peak_bytes for size in (max(fit.batch_size // 2, 1), 2 * fit.batch_size)
         )
-        if not half <= plan_of(run, batch_size=room.batch_size).fit.peak_bytes <= double:
+        if not half <= plan_of(run, batch_size=fit.batch_size).fit.peak_bytes <= double:
             yield "a larger batch with a smaller peak"
 
 

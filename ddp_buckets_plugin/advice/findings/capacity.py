@@ -1,13 +1,21 @@
 """Findings about running out of memory: that it happened, or that growth or fragmentation will bring it about."""
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 from ddp_buckets_plugin.advice.findings.rule import Advice, finding
 from ddp_buckets_plugin.advice.memory.out_of_memory import explain_failure
+from ddp_buckets_plugin.advice.memory.peak import describe_dominant
+from ddp_buckets_plugin.advice.plans.crash import crash_table, describe_savings, describe_state
+from ddp_buckets_plugin.model.crash import Snapshot
 from ddp_buckets_plugin.model.limits import MOST
-from ddp_buckets_plugin.model.units import counted, format_bytes, name_gpu, name_ranks
+from ddp_buckets_plugin.model.units import counted, format_bytes, name_gpu, name_numbers, name_ranks, sentence_case
 from ddp_buckets_plugin.questions.facts import Facts
-from ddp_buckets_plugin.questions.memory.room import max_batch_size
+from ddp_buckets_plugin.questions.memory.processes import LARGEST_CONTEXT_BYTES
 from ddp_buckets_plugin.schema.memory import BlockGroup, OutOfMemory, OutOfMemoryCause
+from ddp_buckets_plugin.schema.plan import WhatIf
 from ddp_buckets_plugin.whatif.analysis import Analysis
+from ddp_buckets_plugin.whatif.crash import Crash
 
 _EXPANDABLE = (
     "Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` before the job starts, so that the allocator can join its "
@@ -21,9 +29,7 @@ _FIND_THE_BATCH = "Record a smaller batch with `ddp-buckets run`, and the Plan v
 _BY_CAUSE: dict[OutOfMemoryCause, tuple[str, str]] = {
     "other_processes": (
         "other processes hold the room that it needs",
-        "See whose they are with `nvidia-smi`, "
-        "and have them stopped or choose a free GPU with `CUDA_VISIBLE_DEVICES`. If they are "
-        "this job's ranks, give each its own GPU with `torch.cuda.set_device(local_rank)`.",
+        "See whose they are with `nvidia-smi`, and have them stopped or choose a free GPU with `CUDA_VISIBLE_DEVICES`.",
     ),
     "fragmentation": ("its free memory is in pieces", _EXPANDABLE),
     "too_large": ("the job needs more than the card has", f"{_SMALLER_BATCH} {_FIND_THE_BATCH}"),
@@ -42,12 +48,21 @@ _BY_CAUSE: dict[OutOfMemoryCause, tuple[str, str]] = {
     ),
     "unknown": (
         "the cause is unknown",
-        "Run it again with `ddp-buckets run`, which saves the allocator's snapshot at the crash, and keep the whole "
-        "log in the run's folder.",
+        "Keep the whole log in the run's folder. `ddp-buckets run` also saves the allocator's own figures, where it is "
+        "PyTorch's allocator that fails.",
     ),
 }
 #: With fewer steps left than this, the job will not see out an ordinary run.
 _FEW_STEPS = 1000
+
+
+class _Remedy(NamedTuple):
+    #: The end of the title.
+    reason: str
+    fix: str
+    #: What the model's state takes, where a snapshot is all that there is.
+    state: str | None = None
+    code: str | None = None
 
 
 @finding("out-of-memory", "memory", "warning", "critical", needs=("log",), since=2, page="memory.md#out-of-memory")
@@ -57,50 +72,84 @@ def out_of_memory(analysis: Analysis) -> Advice | None:
     if not facts.memory.out_of_memory:
         return None
     first, ranks = facts.memory.out_of_memory[0], facts.memory.out_of_memory_ranks
-    reason, fix = _BY_CAUSE[first.cause]
-    sizes = {part.category: part.bytes for part in first.parts}
-    if first.cause == "other_processes" and sizes.get("extra_context", 0) > sizes.get("other_processes", 0):
-        reason = "the other ranks' contexts hold the room that it needs"
-        fix = "Remove the extra contexts: call `torch.cuda.set_device(local_rank)` before any other CUDA call."
-    elif first.cause == "other_processes" and sizes.get("tensors", 0) < (1 - MOST) * (first.capacity_bytes or 0):
-        fix = f"A smaller batch will not help. {fix}"
-    elif first.cause == "too_large" and (largest := _largest_batch(facts)):
-        fix = f"{_SMALLER_BATCH} Steps like the traced ones fit up to a batch of {largest:,}."
+    remedy = _remedy(analysis, first)
     where = (
         "host memory"
         if first.cause == "host"
-        else "memory" + ("" if first.gpu is None else f" on {name_gpu(first.gpu)}")
+        else "memory" + ("" if first.gpu is None or len(ranks) > 1 else f" on {name_gpu(first.gpu)}")
     )
-    others = [rank for rank in ranks if rank != first.rank]
+    gpus = [one.gpu for one in facts.memory.out_of_memory[1:] if one.rank is None and one.gpu is not None]
     sentences = (
+        f"Rank {first.rank} stands for them all." if len(ranks) > 1 and first.rank is not None else None,
         explain_failure(facts.account.failures[0]),
-        _largest_line(facts, first),
-        f"It also happened on {name_ranks(others)}." if others else None,
-        f"PyTorch's error is in `{first.file}`"
+        remedy.state,
+        *_lines_at_fault(facts, first),
+        f"It also happened on {name_numbers('GPU', gpus)}." if gpus else None,
+        f"The figures are from `{first.file}`"
         + ("; the job seems to have gone on, or to have been started again." if first.survived else "."),
     )
+    who = sentence_case(name_ranks(ranks)) if first.rank is not None else "The job"
     return Advice(
         severity="warning" if first.survived else "critical",
         ranks=ranks,
-        title=f"{_who(first)} ran out of {where}" + (f": {reason}" if reason else ""),
+        title=f"{who} ran out of {where}" + (f": {remedy.reason}" if remedy.reason else ""),
         detail=" ".join(filter(None, sentences)),
-        fix=fix,
+        fix=remedy.fix,
+        code=remedy.code,
     )
 
 
-def _largest_batch(facts: Facts) -> int | None:
-    limits = (max_batch_size(rank, facts.account.usages[rank.rank].peak) for rank in facts.ranks)
-    return min(filter(None, limits), default=None)
+def _remedy(analysis: Analysis, failure: OutOfMemory) -> _Remedy:
+    facts, usual = analysis.facts, _Remedy(*_BY_CAUSE[failure.cause])
+    if failure.cause == "other_processes":
+        return _against_others(failure, usual)
+    if failure.cause in ("too_large", "fragmentation") and (growth := facts.memory.growth):
+        return _Remedy(
+            f"its memory grows by {format_bytes(growth.bytes_per_step)} a step",
+            "A smaller batch would only delay this. Stop the growth, as the finding `memory-growth` says.",
+        )
+    if failure.cause != "too_large":
+        return usual
+    if largest := analysis.largest_batch():
+        return usual._replace(fix=f"{_SMALLER_BATCH} Steps like the traced ones fit up to a batch of {largest:,}.")
+    if facts.traced or (crash := Crash.of(facts)) is None:
+        return usual
+    table = crash_table(crash, WhatIf())
+    return _Remedy(
+        usual.reason if crash.could_fit_a_sample(crash.current) else "the model's state leaves no room for a batch",
+        f"{table.summary if table else usual.fix} {describe_savings(crash)}".strip(),
+        describe_state(crash),
+        table.options[0].code if table and table.options else None,
+    )
 
 
-def _who(failure: OutOfMemory) -> str:
-    return "The job" if failure.rank is None else f"Rank {failure.rank}"
+def _against_others(failure: OutOfMemory, usual: _Remedy) -> _Remedy:
+    sizes = {part.category: part.bytes for part in failure.parts}
+    ranks = [row.bytes or 0 for part in failure.parts for row in part.holders if row.extra]
+    if sum(ranks) > sizes.get("other_processes", 0) and min(ranks) > LARGEST_CONTEXT_BYTES:
+        return _Remedy(
+            "the other ranks' tensors hold the room that it needs",
+            'They hold more than a context, as after `torch.load`. Load checkpoints with `map_location="cpu"`.',
+        )
+    if sum(ranks) > sizes.get("other_processes", 0):
+        return _Remedy(
+            "the other ranks' contexts hold the room that it needs",
+            "Remove the extra contexts: call `torch.cuda.set_device(local_rank)` before any other CUDA call, and "
+            'load checkpoints with `map_location="cpu"`.',
+        )
+    is_small = sizes.get("tensors", 0) < (1 - MOST) * (failure.capacity_bytes or 0)
+    return usual._replace(fix=f"A smaller batch will not help. {usual.fix}") if is_small else usual
 
 
-def _largest_line(facts: Facts, failure: OutOfMemory) -> str | None:
-    snapshot = next((rank.memory.snapshot for rank in facts.ranks if rank.rank == failure.rank), None)
-    held = next((group for group in snapshot.lines if group.line), None) if snapshot else None
-    return f"By its snapshot, `{held.line}` held the most: {format_bytes(held.bytes)}." if held else None
+def _lines_at_fault(facts: Facts, failure: OutOfMemory) -> Iterator[str]:
+    snapshots = (one for one in facts.evidence.run.all_of(Snapshot) if one.rank == failure.rank and one.out_of_memory)
+    if line := next((one.failed_at for one in snapshots), None):
+        yield f"The request came from `{line}`."
+    memory = next((rank.memory for rank in facts.ranks if rank.rank == failure.rank), None)
+    if memory and memory.snapshot and (held := next((group for group in memory.snapshot.lines if group.line), None)):
+        yield f"By its snapshot, `{held.line}` held the most: {format_bytes(held.bytes)}."
+        if memory.at_peak and (dominant := describe_dominant(memory.at_peak)):
+            yield dominant
 
 
 @finding("fragmentation", "memory", "warning", needs=("allocator",), since=2, page="memory.md#fragmentation")

@@ -1,7 +1,6 @@
 """Findings that only the whole job shows."""
 
 from ddp_buckets_plugin.advice.findings.rule import Advice, finding
-from ddp_buckets_plugin.advice.frameworks import framework_of
 from ddp_buckets_plugin.model.units import counted, format_bytes, format_time, listed, name_ranks, sentence_case
 from ddp_buckets_plugin.schema.history import HISTORY_PARTS
 from ddp_buckets_plugin.whatif.analysis import Analysis
@@ -97,7 +96,7 @@ def local_clipping(analysis: Analysis) -> Advice | None:
     facts = analysis.facts
     if not (facts.history and (found := facts.history.local_clipping)):
         return None
-    owner = "model" if framework_of(facts) in (None, "accelerate", "transformers") else "self.trainer.model"
+    owner = "model" if facts.framework in (None, "accelerate", "transformers") else "self.trainer.model"
     return Advice(
         severity="warning",
         ranks=found.ranks,

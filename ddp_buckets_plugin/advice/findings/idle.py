@@ -9,7 +9,7 @@ from msgspec import Struct
 from ddp_buckets_plugin.advice.causes import IN_PHASE, name_place
 from ddp_buckets_plugin.advice.evidence import lacks
 from ddp_buckets_plugin.advice.findings.rule import Advice, finding, of_the_step, priced, stack_hint, warning_if
-from ddp_buckets_plugin.advice.frameworks import family_of, framework_of, trainer_lines
+from ddp_buckets_plugin.advice.frameworks import family_of, trainer_lines
 from ddp_buckets_plugin.job.step_table import StepTable, removable
 from ddp_buckets_plugin.model.causes import BACKWARD, FORWARD, PHASES, Cause, Place, PlaceKind
 from ddp_buckets_plugin.model.limits import LARGE_SHARE, NOTABLE_SHARE, TIME_SLICE_US
@@ -148,7 +148,7 @@ def _code_for(facts: Facts, cause: Cause, plain: str | None) -> str | None:
 def keeping_workers(facts: Facts) -> tuple[str, str, str]:
     """Return the action, the fix and its code, for a pause as an epoch begins."""
     code = "# Add to the DataLoader's arguments:\npersistent_workers=True"
-    if framework_of(facts) == "transformers":
+    if facts.framework == "transformers":
         code = "\n".join(trainer_lines({"dataloader_persistent_workers": "True"}))
     fix = (
         "Pass `persistent_workers=True` to the DataLoader, and make it only once, so that its workers do not start "
@@ -186,7 +186,7 @@ def input_bound(analysis: Analysis) -> Advice | None:
     workers, more = (f"{factor} * workers_until_now", "more ") if has_workers else (str(factor), "")
     pinning = ", pin_memory=True" if facts.communication.on_gpu else ""
     code = f"# Add to the DataLoader's arguments:\nnum_workers={workers}, persistent_workers=True{pinning}"
-    if framework_of(facts) == "transformers":
+    if facts.framework == "transformers":
         workers = f"{factor} * training_args.dataloader_num_workers" if has_workers else workers
         code = "\n".join(trainer_lines({"dataloader_num_workers": workers, "dataloader_persistent_workers": "True"}))
     change = cost.priced(f"Load batches in {more}worker processes", sure=not has_workers)
@@ -253,7 +253,7 @@ def _compiling(facts: Facts) -> tuple[str, str | None]:
     A CUDA graph overwrites its outputs when it is replayed, so it fails on gradients that accumulate. It also needs
     its parameters at fixed addresses, which sharding does not keep.
     """
-    is_compiled, framework = facts.evidence.reference.trace.compiled, framework_of(facts)
+    is_compiled, framework = facts.evidence.reference.trace.compiled, facts.framework
     passes = facts.evidence.run.ranks[facts.evidence.reference_rank].work.passes_per_update
     takes_graphs = passes in (1, None) and (facts.sharding is None or facts.uses_ddp)
     if is_compiled and not takes_graphs:

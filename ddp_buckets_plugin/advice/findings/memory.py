@@ -5,13 +5,15 @@ from collections import Counter
 from msgspec import Struct
 
 from ddp_buckets_plugin.advice.findings.rule import Advice, finding
-from ddp_buckets_plugin.advice.frameworks import argument_lines, framework_of, keeping_gradients_lines
+from ddp_buckets_plugin.advice.frameworks import argument_lines, keeping_gradients_lines
 from ddp_buckets_plugin.advice.memory.processes import since_when
 from ddp_buckets_plugin.model.units import counted, format_bytes, name_gpu, name_numbers, name_ranks
 from ddp_buckets_plugin.questions.facts import Facts
 from ddp_buckets_plugin.questions.memory.account import peak_saving_bytes
+from ddp_buckets_plugin.questions.memory.processes import LARGEST_CONTEXT_BYTES
 from ddp_buckets_plugin.schema.findings import Severity
 from ddp_buckets_plugin.schema.memory import ContextCause
+from ddp_buckets_plugin.schema.plan import WhatIf
 from ddp_buckets_plugin.whatif.analysis import Analysis
 
 _SET_DEVICE = "Call `torch.cuda.set_device(local_rank)` before any other CUDA call"
@@ -100,9 +102,11 @@ def extra_context(analysis: Analysis) -> Advice | None:
     strays = _strays(facts)
     if not strays:
         return None
-    room = facts.memory.room
+    crowded = max(facts.ranks, key=lambda rank: rank.memory.bytes_of("extra_context"), default=None)
     causes = Counter(stray.cause for stray in strays if stray.cause)
     cause = causes.most_common(1)[0][0] if causes else None
+    if cause is None and all((stray.size_bytes or 0) > LARGEST_CONTEXT_BYTES for stray in strays):
+        cause = "checkpoint"  # No bare context is as large.
     explanation, fix = _ADVICE[cause]
     since = next((stray.since for stray in strays if stray.cause == cause and stray.since), None)
     sizes = [stray.size_bytes for stray in strays if stray.size_bytes is not None]
@@ -111,7 +115,7 @@ def extra_context(analysis: Analysis) -> Advice | None:
         _what(strays, sizes),
         since,
         explanation,
-        _in_samples(room.samples_from_contexts if room else None),
+        _in_samples(analysis, WhatIf(), crowded.memory.bytes_of("extra_context")) if crowded and sizes else None,
         _attribution(strays, facts),
         _buckets(facts),
     )
@@ -199,8 +203,14 @@ def _what(strays: list[_Stray], sizes: list[int]) -> str:
     return f"{sentence}: {low if low == high else f'{low} to {high}'} each."
 
 
-def _in_samples(samples: int | None) -> str | None:
-    return f"Freeing it makes room for {counted(samples, 'more sample')} on each rank." if samples else None
+def _in_samples(analysis: Analysis, what_if: WhatIf, freed_bytes: int = 0) -> str | None:
+    if (largest := analysis.largest_batch()) is None:
+        return None
+    settings = analysis.scaler.settings(what_if)
+    if analysis.scaler.why_no_promise(settings):
+        return None
+    samples = analysis.fitter.largest_batch(settings, more_bytes=freed_bytes) - largest
+    return f"Freeing it makes room for {counted(samples, 'more sample')} on each rank." if samples > 0 else None
 
 
 def _attribution(strays: list[_Stray], facts: Facts) -> str | None:
@@ -248,13 +258,13 @@ def duplicate_gradients(analysis: Analysis) -> Advice | None:
     tight = [rank.rank for rank in facts.ranks if rank.memory.tight]
     saving = _saving(facts, duplicate_bytes, accumulates)
     detail = f"DDP copies each gradient into a bucket and back, so every rank holds both. {saving}"
-    if samples := _in_samples(memory.room.samples_from_views if memory.room and not accumulates else None):
+    if tight and (samples := _in_samples(analysis, WhatIf(bucket_views=True, keep_gradients=accumulates))):
         detail += f" {samples}"
     if tight:
         detail += f" Memory is tight on {name_ranks(tight)}."
     has_views = facts.evidence.reference.reduction.bucket_views
     lines = argument_lines(facts, {} if has_views else {"gradient_as_bucket_view": "True"}, {})
-    if accumulates and framework_of(facts):
+    if accumulates and facts.framework:
         lines += keeping_gradients_lines(facts)
     if not accumulates:
         fix = f"{_USE_VIEWS}. Code that calls `detach_()` on a gradient has to change."

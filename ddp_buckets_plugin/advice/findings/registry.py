@@ -19,6 +19,7 @@ from ddp_buckets_plugin.advice.findings import (
     traffic,
 )
 from ddp_buckets_plugin.advice.findings.rule import FindingRule
+from ddp_buckets_plugin.advice.plans.fit import without_checkpointing
 from ddp_buckets_plugin.advice.plans.plan import planned_changes
 from ddp_buckets_plugin.model.statistics import LEAST_NOISE
 from ddp_buckets_plugin.schema.findings import SEVERITIES, Change, Finding
@@ -74,6 +75,7 @@ def find_all(analysis: Analysis) -> tuple[Finding, ...]:
 
 def rank_changes(analysis: Analysis, findings: Sequence[Finding]) -> tuple[Change, ...]:
     """Return the changes of all findings and of the planner that are worth making, the largest gain first."""
-    changes = {one.id: one for one in (*planned_changes(analysis), *(one.change for one in findings if one.change))}
+    planned = (*planned_changes(analysis), *without_checkpointing(analysis))
+    changes = {one.id: one for one in (*planned, *(one.change for one in findings if one.change))}
     worthwhile = (one for one in changes.values() if analysis.facts.share_of_step(one.gain_us) > LEAST_NOISE)
     return tuple(sorted(worthwhile, key=lambda one: -one.gain_us))

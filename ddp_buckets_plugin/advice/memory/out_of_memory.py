@@ -2,6 +2,7 @@
 
 from ddp_buckets_plugin.advice.memory.processes import name_processes
 from ddp_buckets_plugin.model.crash import OomMessage
+from ddp_buckets_plugin.model.limits import FULL_SHARE
 from ddp_buckets_plugin.model.units import counted, format_bytes, sentence_case
 from ddp_buckets_plugin.questions.memory.out_of_memory import (
     Failure,
@@ -9,7 +10,6 @@ from ddp_buckets_plugin.questions.memory.out_of_memory import (
     unused_bytes_of,
     what_was_in_the_way,
 )
-from ddp_buckets_plugin.questions.memory.room import USABLE_SHARE
 
 
 def explain_failure(failure: Failure) -> str:
@@ -63,9 +63,12 @@ def _reason(failure: Failure, missing_bytes: int) -> str:
             rest = (
                 f"other processes held {format_bytes(others_bytes)}" if others_bytes else "no other process held much"
             )
+            # The cache could serve a part of the request, if it were in one piece.
+            lacking_bytes = missing_bytes - max(unused_bytes_of(message), 0)
+            verdict = f"needs at least {format_bytes(lacking_bytes)} more than the card has"
             return (
                 f"Its tensors took {tensors} of the card's {format_bytes(message.total_bytes or 0)}; {unused} was "
-                f"cached and {rest}. The job needs at least {format_bytes(missing_bytes)} more than the card has."
+                f"cached and {rest}. The job {verdict if lacking_bytes > 0 else 'fills the card'}."
             )
     if missing_bytes <= 0:
         return "That is enough, so another process had just let go, or the driver refused it."
@@ -84,6 +87,6 @@ def _others(failure: Failure, others_bytes: int) -> str:
     kind = f" in {counted(len(rows), 'extra context')}" if all(row.extra for row in rows) else ""
     who = sentence_case(name_processes(rows))
     sentence = f"{own} {who} held {held}{kind}; without that, the allocation would have fitted."
-    if own_bytes >= USABLE_SHARE * total_bytes:
+    if own_bytes >= FULL_SHARE * total_bytes:
         return f"{sentence} The job nearly fills the card by itself, so a later one may still fail."
     return sentence

@@ -1,15 +1,18 @@
 """What the highest peak is made of, why the ranks' peaks differ, and what the cache is for."""
 
+import re
 from collections import Counter
 
 from ddp_buckets_plugin.job.run import Run
-from ddp_buckets_plugin.model.limits import LARGE_SHARE, SMALL_SHARE
+from ddp_buckets_plugin.model.limits import DOMINANT_SHARE, LARGE_SHARE, SMALL_SHARE
 from ddp_buckets_plugin.model.units import MIB, format_bytes, listed
 from ddp_buckets_plugin.questions.facts import Facts
 from ddp_buckets_plugin.rank.memory.usage import Usage
 from ddp_buckets_plugin.schema.memory import CATEGORY_WORDS, PHASE_WORDS, AtPeak, MemoryCategory, RankMemory
 
 _NAMED_PARTS = 3
+_OF_THE_PASSES: tuple[MemoryCategory, ...] = ("activations", "temporaries", "inputs")
+_LOSS = re.compile(r"cross_entropy|nll_?loss|log_?softmax|LMLoss|loss_utils", re.IGNORECASE)
 
 
 def describe_peak(facts: Facts) -> str | None:
@@ -18,7 +21,24 @@ def describe_peak(facts: Facts) -> str | None:
         return None
     high, account = max(peaks, key=lambda rank: peaks[rank].bytes), facts.account
     cache = "" if facts.memory.fragmentation else _cache(account.usages[high], account.ranks[high])
-    return " ".join(filter(None, (_make_up(peaks, high), _difference(peaks, high, facts.evidence.run), cache)))
+    sentences = _make_up(peaks, high), describe_dominant(peaks[high]), _difference(peaks, high, facts.evidence.run)
+    return " ".join(filter(None, (*sentences, cache)))
+
+
+def describe_dominant(peak: AtPeak) -> str:
+    """Name the logits, or any one tensor of the passes, if it takes a large part of the peak."""
+    passing = [group for group in peak.blocks if group.category in _OF_THE_PASSES]
+    logits_bytes = sum(group.bytes for group in passing if _LOSS.search(f"{group.operator} {group.line}"))
+    if logits_bytes > DOMINANT_SHARE * peak.bytes:
+        return (
+            f"The loss's copies of the logits take {format_bytes(logits_bytes)}, {logits_bytes / peak.bytes:.0%} of "
+            "the peak. Checkpointing does not shrink those; a smaller batch does, or a loss computed in chunks."
+        )
+    largest = max(passing, key=lambda group: group.bytes / group.count, default=None)
+    if largest is None or (size_bytes := largest.bytes / largest.count) <= DOMINANT_SHARE * peak.bytes:
+        return ""
+    place = next((f", made by `{name}`," for name in (largest.line, largest.module, largest.operator) if name), "")
+    return f"One tensor{place} takes {format_bytes(size_bytes)}, {size_bytes / peak.bytes:.0%} of the peak."
 
 
 def _make_up(peaks: dict[int, AtPeak], rank: int) -> str:
@@ -29,7 +49,7 @@ def _make_up(peaks: dict[int, AtPeak], rank: int) -> str:
         "" if peak.step is None else f" of step {peak.step}"
     )
     whose = f"Rank {rank}'s peak" if len(peaks) > 1 else "The peak"
-    return f"{whose} is {format_bytes(peak.bytes)}{',' if when else ''}{when}" + (
+    return f"{whose} is {'at least ' * peak.is_lower_bound}{format_bytes(peak.bytes)}{',' if when else ''}{when}" + (
         f", with {listed(named)}." if named else "."
     )
 
@@ -61,5 +81,5 @@ def _cache(usage: Usage, memory: RankMemory) -> str:
     if 4 * cache.largest_temporary_bytes >= reserved_bytes - peak_bytes:
         sentences[0] += f"; one temporary alone takes {format_bytes(cache.largest_temporary_bytes)}"
     if not cache.refills:
-        sentences.append("That is harmless: the allocator never had to give it back to serve a request")
+        sentences.append("It does no harm at this batch, but it grows with a larger one, and the plan counts it")
     return ". ".join(sentences) + "."

@@ -6,7 +6,6 @@ from ddp_buckets_plugin.advice.samplers import uneven_sampler_code
 from ddp_buckets_plugin.model.limits import NOTABLE_SHARE
 from ddp_buckets_plugin.model.units import counted, format_bytes, format_time
 from ddp_buckets_plugin.questions.facts import Facts
-from ddp_buckets_plugin.questions.memory.room import USABLE_SHARE
 from ddp_buckets_plugin.schema.balance import Balance, RankShare
 from ddp_buckets_plugin.whatif.analysis import Analysis
 from ddp_buckets_plugin.whatif.split import Shares, Workload, loss_weights
@@ -184,7 +183,7 @@ def _share_notes(workloads: Sequence[Workload], shares: Shares, data_parallel: b
         ),
         (
             any(workload.max_batch_size for workload in workloads),
-            f"The largest batch fills {USABLE_SHARE:.0%} of its card, with activations growing in proportion.",
+            "The largest batch comes from a replay of the allocator, with activations growing in proportion.",
         ),
         (
             len(set(shares.suggested)) > 1,

@@ -2,7 +2,6 @@
 
 from ddp_buckets_plugin.advice.frameworks import (
     argument_lines,
-    framework_of,
     hook_lines,
     keeping_gradients_lines,
     rebuilding_lines,
@@ -65,7 +64,7 @@ def lines_to_paste(settings: WhatIf, planner: Planner) -> str:
     is_wrapped, count = planner.reduction.has_reducer, facts.buckets.wrappers or 1
     kinds = [phase.kind for phase in trace.phases if not phase.without_gradients]
     may_be_several = count > 1 or kinds.count("ddp_forward") > kinds.count("backward")
-    if framework_of(facts) and is_wrapped:
+    if facts.framework and is_wrapped:
         changed = {name: new.get(name) for name in own | new if own.get(name) != new.get(name)}
         lines = argument_lines(facts, changed, {name: new[name] for name in new if name != "device_ids"})
         # The job's own hook stays, and a second is an error.
@@ -85,7 +84,8 @@ def lines_to_paste(settings: WhatIf, planner: Planner) -> str:
         lines += hook_lines(facts, hook)
     elif planner.current.compress and not settings.compress:
         lines.append("# Remove the call of register_comm_hook, or the framework's argument for it.")
-    if settings.bucket_views and not planner.current.bucket_views and planner.reduction.accumulates:
+    gains_views = settings.bucket_views and not planner.current.bucket_views
+    if settings.keep_gradients or (gains_views and planner.reduction.accumulates):
         lines += keeping_gradients_lines(facts)
     return "\n".join(lines)
 
@@ -133,7 +133,10 @@ def layout_notes(planner: Planner, what_if: WhatIf, settings: WhatIf) -> list[st
             "counts a 16-bit copy of the largest bucket; a link that falls behind keeps more of them alive."
         )
     if settings.bucket_views and not planner.current.bucket_views and planner.reduction.accumulates:
-        notes.append("With `no_sync` accumulation, bucket views save memory only with `zero_grad(set_to_none=False)`.")
+        notes.append(
+            "With `no_sync` accumulation, bucket views save memory in the passes only with "
+            "`zero_grad(set_to_none=False)`. The figures count that with `--keep-gradients`."
+        )
     return notes
 
 

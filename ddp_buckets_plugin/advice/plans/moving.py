@@ -1,8 +1,7 @@
 """The lines that move a job to another strategy, in a plain script or under its framework."""
 
-from ddp_buckets_plugin.advice.frameworks import framework_of
+from ddp_buckets_plugin.advice.plans.job_lines import Job
 from ddp_buckets_plugin.schema.plan import WhatIf
-from ddp_buckets_plugin.whatif.scale import Scaler
 from ddp_buckets_plugin.whatif.shards import Units
 
 #: Some optimizers read their defaults only as they are made, and some have defaults that are no argument.
@@ -43,10 +42,14 @@ _FSDP = """\
 # From torch 2.6. In place of DistributedDataParallel, and before the optimizer is made.
 {units}
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+{policy}
 mesh = init_device_mesh("{device}", (torch.distributed.get_world_size(),))
 for unit in [*reversed(units), model]:
-    fully_shard(unit, mesh=mesh)"""
+    fully_shard(unit, mesh=mesh, mp_policy=policy)"""
+_MIXED = (
+    "policy = MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16)  # Remove `torch.autocast`, which this replaces."
+)
 _FSDP_UNDER = {
     "lightning": """\
 # For Trainer(strategy=strategy). This is FSDP1, which shards by class and cannot clip by norm.
@@ -71,29 +74,34 @@ training_args = dataclasses.replace(training_args, fsdp="full_shard auto_wrap", 
 }
 
 
-def moving_lines(scaler: Scaler, settings: WhatIf, wrapping: str | None) -> str:
-    """``wrapping`` has the lines for DDP itself, where those change."""
-    package = framework_of(scaler.planner.facts)
-    framework = "lightning" if package and "lightning" in package else package
-    lines = [wrapping] if wrapping else []
-    if scaler.planner.current.strategy == "zero_redundancy":
+def moving_lines(job: Job, settings: WhatIf) -> list[str]:
+    lines = []
+    if job.current.strategy == "zero_redundancy":
         lines.append("# Make the optimizer directly, without ZeroRedundancyOptimizer.")
     if settings.strategy == "zero_redundancy":
-        lines.append(_ZERO_UNDER[framework])
+        lines.append(_ZERO_UNDER[job.framework])
     elif settings.strategy == "fsdp2":
-        device, units = "cpu" if scaler.planner.hardware.on_cpu else "cuda", "\n".join(_unit_lines(scaler.units))
-        template = _FSDP_UNDER[framework] if framework else _FSDP
-        lines.append(template.format(units=units, names=_CLASS_NAMES, device=device, package=package))
-    return "\n".join(lines)
+        template = _FSDP_UNDER[job.framework] if job.framework else _FSDP
+        lines.append(
+            template.format(
+                units="\n".join(_unit_lines(job.units)),
+                names=_CLASS_NAMES,
+                device="cpu" if job.on_cpu else "cuda",
+                package=job.package,
+                policy=_MIXED if settings.autocast and not job.on_cpu else "policy = MixedPrecisionPolicy()",
+            )
+        )
+    return lines
 
 
 def _unit_lines(units: Units) -> list[str]:
     if units.block_elements:
         return [
             "import torch",
-            f"# The {len(units.first):,} repeated blocks, found by their size. Their class would do as well.",
+            "# The repeated blocks, found by the size of what they train. Their class would do as well.",
             f"size = {units.block_elements:_}",
-            "units = [m for m in model.modules() if sum(p.numel() for p in m.parameters()) == size]",
+            "units = [m for m in model.modules() if sum(p.numel() for p in m.parameters() if p.requires_grad) == size]",
+            "units = [m for m in units if not any(m in outer.children() for outer in units)]",
         ]
     return [
         "import torch",

@@ -1,9 +1,8 @@
-"""What another cap, torch version, bucket views, compression or link would do to a run, and the cap to recommend."""
+"""The plan for a set of settings. It begins with what they do to DDP's buckets, and the cap to recommend."""
 
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.advice.layout import name_split, what_is_sharded, with_reasons
-from ddp_buckets_plugin.advice.plans.batch import with_batch
 from ddp_buckets_plugin.advice.plans.bucket_settings import (
     cap_label,
     describe_change,
@@ -13,7 +12,9 @@ from ddp_buckets_plugin.advice.plans.bucket_settings import (
     summarise,
     timing_notes,
 )
-from ddp_buckets_plugin.advice.plans.scale import asks_about_scale, with_scale
+from ddp_buckets_plugin.advice.plans.crash import plan_from_crash
+from ddp_buckets_plugin.advice.plans.fit import with_fit
+from ddp_buckets_plugin.advice.plans.scale import with_outcome
 from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.statistics import Estimate
 from ddp_buckets_plugin.model.units import counted, format_time
@@ -23,8 +24,10 @@ from ddp_buckets_plugin.schema.plan import CapPoint, Plan, Recommendation, WhatI
 from ddp_buckets_plugin.strategies.strategy import why_no_sizes
 from ddp_buckets_plugin.whatif.analysis import Analysis
 from ddp_buckets_plugin.whatif.bucket_settings import best_cap, in_ms, memory_change_of, sweep_caps
-from ddp_buckets_plugin.whatif.planner import Planner, check_what_if, with_changes
+from ddp_buckets_plugin.whatif.planner import Planner
 from ddp_buckets_plugin.whatif.replay import BucketSizes
+from ddp_buckets_plugin.whatif.scale import Scaler
+from ddp_buckets_plugin.whatif.settings import JOB_SETTINGS, asks_about_scale, check_what_if, with_changes
 from ddp_buckets_plugin.whatif.timeline import replay_timeline
 
 #: The strategies of jobs for which wrapping the model in DDP is a choice.
@@ -35,18 +38,17 @@ _NOT_DDP = "The job does not use DDP, so it has no buckets to plan."
 def make_plan(analysis: Analysis, what_if: WhatIf) -> Plan:
     check_what_if(what_if)
     if not analysis.facts.traced:
-        return _without_layout(what_if, WhatIf(), "The run has no readable trace, and a plan takes one.")
-    plan = _plan_at_own_batch(analysis.planner, replace(what_if, batch_size=None))
-    if asks_about_scale(what_if):
-        return with_scale(plan, analysis.scaler, what_if)
-    sized = with_batch(plan, analysis.facts, what_if.batch_size)
-    if not (what_if.batch_size and sized.fit and sized.fit.fits is False):
-        return sized
-    scale = with_scale(plan, analysis.scaler, what_if).scale
-    return replace(sized, notes=(scale.fit_summary, *sized.notes)) if scale and len(scale.curves) > 1 else sized
+        no_trace = "The run has no readable trace, and a plan takes one."
+        return plan_from_crash(analysis.facts, what_if) or _without_layout(what_if, WhatIf(), no_trace)
+    scaler, settings = analysis.scaler, analysis.scaler.settings(what_if)
+    plan = _plan_for_buckets(scaler, replace(what_if, memory_gib=None, **dict.fromkeys(JOB_SETTINGS)), settings)
+    if asks_about_scale(what_if) or any(getattr(what_if, name) is not None for name in JOB_SETTINGS):
+        plan = with_outcome(plan, scaler, what_if)
+    return with_fit(replace(plan, what_if=what_if, current=scaler.fitter.current), analysis, what_if)
 
 
-def _plan_at_own_batch(planner: Planner, what_if: WhatIf) -> Plan:
+def _plan_for_buckets(scaler: Scaler, what_if: WhatIf, all_settings: WhatIf) -> Plan:
+    planner = scaler.planner
     settings = with_changes(planner.current, what_if)
     can_wrap = planner.facts.strategy in _CAN_WRAP and not planner.facts.evidence.split.has_model_axis
     if not planner.knows_parameters or not (planner.reduction.has_reducer or can_wrap):
@@ -55,6 +57,8 @@ def _plan_at_own_batch(planner: Planner, what_if: WhatIf) -> Plan:
     estimate, why_no_time = planner.estimate(settings), planner.why_no_time(settings)
     change_ms, uncertainty_ms = in_ms(estimate)
     memory_change_bytes = memory_change_of(planner, settings, layout)
+    if planner.reduction.has_reducer and not scaler.fitter.why_no_peak(all_settings):
+        memory_change_bytes = scaler.fitter.peak(all_settings).size_bytes - scaler.fitter.own_peak_bytes
     curve = sweep_caps(planner, settings, int(layout.size_bytes.sum()))
     reasons = {"step_change_ms": why_no_time, "recommendation": planner.why_no_advice(settings)}
     unknown = {key: reason for key, reason in reasons.items() if reason}

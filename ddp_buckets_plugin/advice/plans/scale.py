@@ -1,94 +1,73 @@
-"""A plan for other ranks or another strategy: its curves and its sentences."""
+"""A plan for another job, other ranks or another strategy: its curves and its sentences."""
 
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.advice.layout import name_split
 from ddp_buckets_plugin.advice.plans.bucket_settings import describe_change, timing_notes
-from ddp_buckets_plugin.advice.plans.moving import moving_lines
+from ddp_buckets_plugin.advice.plans.fit import job_of, lines_for, strategy_label
+from ddp_buckets_plugin.advice.plans.job_lines import name_settings
 from ddp_buckets_plugin.model.limits import LARGE_SHARE
-from ddp_buckets_plugin.model.units import counted, format_bytes, format_count, format_time
+from ddp_buckets_plugin.model.units import counted, format_bytes, format_count, format_time, sentence_case
 from ddp_buckets_plugin.schema.memory import PHASE_WORDS
-from ddp_buckets_plugin.schema.plan import BatchFit, Plan, Scale, ScaleCurve, ScalePoint, WhatIf
+from ddp_buckets_plugin.schema.plan import Plan, Scale, ScaleCurve, ScalePoint, WhatIf
 from ddp_buckets_plugin.whatif.bucket_settings import in_ms
-from ddp_buckets_plugin.whatif.planner import with_changes
+from ddp_buckets_plugin.whatif.memory.playback import Scaling
 from ddp_buckets_plugin.whatif.scale import Projection, Scaler
+from ddp_buckets_plugin.whatif.settings import asks_about_scale
 
 _CHARTED_RANKS = tuple(2**power for power in range(13))
-_LABELS = {"ddp": "DDP", "zero_redundancy": "ZeroRedundancyOptimizer", "fsdp2": "FSDP2"}
-_OF_SCALE = ("ranks", "strategy", "ranks_per_host", "host_link_gbit", "network_gbit", "memory_gib")
 _MODEL = (
     "This is a model, not a measurement. It keeps each rank's batch and compute, and knows nothing of stragglers or "
     "congestion, so its range widens with the distance from the run."
 )
-_NO_CARD = "The run shows no GPU of known size, so nothing says what would fit. Give that size (`--memory-gib`)."
 
 
-def asks_about_scale(what_if: WhatIf) -> bool:
-    return any(getattr(what_if, name) is not None for name in _OF_SCALE)
-
-
-def with_scale(plan: Plan, scaler: Scaler, what_if: WhatIf) -> Plan:
-    """``plan`` is that for DDP's buckets at the run's own batch."""
-    planner = scaler.planner
-    settings = with_changes(planner.current, what_if)
-    if scaler.can_move:
-        settings = replace(settings, strategy=settings.strategy or "ddp", ranks=planner.hardware.ranks_of(settings))
-    added_bytes = plan.memory_change_bytes if scaler.can_move else 0
-    outcome = scaler.outcome(settings, added_bytes)
-    scale, point, estimate = _scale(scaler, settings, added_bytes), outcome.point, outcome.estimate
-    reasons = {
-        "step_change_ms": scaler.why_no_time(settings),
-        "memory_change_bytes": scaler.why_no_memory(settings, added_bytes),
-        "max_batch_size": scale.fit_summary if point.max_batch_size is None else None,
-    }
-    moves = settings.strategy != planner.current.strategy
-    if not scaler.can_move or settings.strategy == "fsdp2" or scaler.factor(settings) != 1:
-        # The replays and the advice on the cap hold for DDP at the measured batch.
-        kept = plan.buckets if scaler.can_move and settings.strategy != "fsdp2" else ()
-        plan = replace(plan, buckets=kept, current_timeline=None, timeline=None, curve=(), recommendation=None)
-        plan = replace(plan, code=plan.code if kept else None, unknown={})
-    kept_notes = plan.notes if plan.code else ()
-    unknown = {key: reason for key, reason in (plan.unknown | reasons).items() if reason}
+def with_outcome(plan: Plan, scaler: Scaler, what_if: WhatIf) -> Plan:
+    """``plan`` is that for DDP's buckets, with the job's other settings as they ran."""
+    planner, settings = scaler.planner, scaler.settings(what_if)
+    outcome = scaler.outcome(settings)
+    estimate = outcome.estimate
+    reasons = {"step_change_ms": scaler.why_no_time(settings), "memory_change_bytes": scaler.why_no_memory(settings)}
+    has_buckets = scaler.can_move and settings.strategy in ("ddp", "zero_redundancy")
+    if not has_buckets or scaler.changes_work(settings):
+        # The replays and the advice on the cap hold for DDP and the run's own passes.
+        plan = replace(plan, current_timeline=None, timeline=None, curve=(), recommendation=None, unknown={})
+        plan = replace(plan, buckets=plan.buckets if has_buckets else ())
+    timing = timing_notes(planner, settings) if estimate and estimate.change_us and asks_about_scale(what_if) else ()
+    notes = (*_notes(scaler, what_if, settings), *(plan.notes if plan.code and has_buckets else ()), *timing)
     return replace(
         plan,
-        what_if=what_if,
         step_change_ms=estimate.change_us / 1e3 if estimate else None,
         uncertainty_ms=in_ms(estimate)[1],
         step_ms=planner.step_us and planner.step_us / 1e3,
         memory_change_bytes=outcome.memory_change_bytes,
-        max_batch_size=point.max_batch_size,
-        fit=_fit(scaler, settings, outcome),
-        summary=scaler.why_not(settings) or _summary(scaler, settings, outcome),
-        code=moving_lines(scaler, settings, plan.code) if moves and scaler.can_move else plan.code,
-        scale=scale,
-        notes=tuple(
-            dict.fromkeys(
-                (
-                    *_notes(scaler, settings),
-                    *kept_notes,
-                    *(timing_notes(planner, settings) if estimate and estimate.change_us else ()),
-                )
-            )
-        ),
-        unknown=unknown,
+        summary=scaler.why_not(settings) or _summary(scaler, what_if, settings, outcome),
+        code=None if scaler.why_not(settings) else lines_for(scaler, settings),
+        scale=_scale(scaler, what_if) if asks_about_scale(what_if) else None,
+        notes=tuple(dict.fromkeys(notes)),
+        unknown={key: reason for key, reason in (plan.unknown | reasons).items() if reason},
     )
 
 
 def _label(scaler: Scaler, strategy: str | None) -> str:
-    facts = scaler.planner.facts
-    library = facts.sharding.name if facts.sharding and facts.strategy != "manual" else None
-    return _LABELS[strategy] if strategy else library or "the run's own strategy"
+    return strategy_label(scaler, strategy) or "the run's own strategy"
 
 
-def _scale(scaler: Scaler, settings: WhatIf, added_bytes: int | None) -> Scale:
+def _point(scaler: Scaler, settings: WhatIf, has_batch: bool) -> ScalePoint:
+    point = scaler.outcome(settings).point
+    is_known = has_batch and point.fits is not None
+    return replace(point, max_batch_size=scaler.fitter.largest_batch(settings)) if is_known else point
+
+
+def _scale(scaler: Scaler, what_if: WhatIf) -> Scale:
+    settings = scaler.settings(what_if)
     hardware, own = scaler.planner.hardware, scaler.planner.facts.strategy or "none"
-    ranks, budget = hardware.ranks_of(settings), scaler.budget_bytes(settings)
+    ranks, budget = scaler.fitter.ranks_of(settings), scaler.fitter.room_bytes(settings)
     counts = sorted({*(each * hardware.ranks_per_replica for each in _CHARTED_RANKS), ranks, scaler.own_ranks})
     curves = []
     for strategy in scaler.strategies:
-        points = tuple(
-            scaler.outcome(replace(settings, strategy=strategy, ranks=each), added_bytes).point for each in counts
-        )
+        moved = scaler.settings(replace(what_if, strategy=strategy))
+        points = tuple(_point(scaler, replace(moved, ranks=each), has_batch=each == ranks) for each in counts)
         exposed = (one.ranks for one in points if (one.exposed_ms or 0) > LARGE_SHARE * (one.step_ms or 0))
         label = _label(scaler, strategy)
         curves.append(
@@ -116,19 +95,16 @@ def _at(curve: ScaleCurve, ranks: int) -> ScalePoint:
 
 
 def _fit_summary(scaler: Scaler, settings: WhatIf, curves: list[ScaleCurve], simplest: ScaleCurve | None) -> str:
-    ranks, budget = scaler.planner.hardware.ranks_of(settings), scaler.budget_bytes(settings)
-    if scaler.fullest.memory.at_peak is None:
-        return "What would fit takes a trace with `profile_memory=True` and `record_shapes=True`, of a batch that runs."
-    if budget is None:
-        return _NO_CARD
+    ranks, budget = scaler.fitter.ranks_of(settings), scaler.fitter.room_bytes(settings)
     job = f"A batch of {settings.batch_size:,}" if settings.batch_size else "The job"
-    room = f"the {format_bytes(max(budget, 0))} that a GPU leaves for tensors"
+    room = f"the {format_bytes(budget or 0)} that a GPU leaves to the allocator"
     if simplest:
         peak = format_bytes(_at(simplest, ranks).peak_bytes or 0)
         which = f"The simplest strategy that fits is {simplest.label}" if len(curves) > 1 else f"{job} fits"
         return f"{which}: on {counted(ranks, 'rank')} its peak is {peak} of {room}."
-    if any(_at(curve, ranks).fits is None for curve in curves):
-        return scaler.why_no_memory(replace(settings, strategy=scaler.strategies[-1]), 0) or _NO_CARD
+    reasons = (scaler.why_no_promise(replace(settings, strategy=strategy)) for strategy in scaler.strategies)
+    if reason := next(filter(None, reasons), None):
+        return reason
     sentence = f"{job} does not fit into {room} on {counted(ranks, 'rank')}{' under any strategy' * (len(curves) > 1)}."
     more = [
         (point.ranks, curve.label) for curve in curves for point in curve.points if point.fits and point.ranks > ranks
@@ -152,30 +128,19 @@ def _hiding_summary(curve: ScaleCurve) -> str | None:
     return f"With {curve.label}, communication stops hiding at {point.ranks:,} ranks, where {share}."
 
 
-def _fit(scaler: Scaler, settings: WhatIf, outcome: Projection) -> BatchFit | None:
-    own, peak_bytes = scaler.fullest, outcome.point.peak_bytes
-    if not (outcome.moment and own.batch_size and own.memory.at_peak) or peak_bytes is None:
-        return None
-    largest = outcome.point.max_batch_size
-    return BatchFit(
-        rank=own.rank,
-        batch_size=settings.batch_size or own.batch_size,
-        own_batch_size=own.batch_size,
-        peak_bytes=peak_bytes,
-        own_peak_bytes=own.memory.at_peak.bytes,
-        phase=outcome.moment.phase,
-        fits=outcome.point.fits,
-        summary="" if largest is None else f"The largest batch that fits is {largest:,}.",
-    )
-
-
-def _summary(scaler: Scaler, settings: WhatIf, outcome: Projection) -> str:
+def _summary(scaler: Scaler, what_if: WhatIf, settings: WhatIf, outcome: Projection) -> str:
     point, estimate, step_us = outcome.point, outcome.estimate, scaler.planner.step_us
-    job = f"With {_label(scaler, settings.strategy)} on {counted(point.ranks, 'rank')}"
-    if scaler.split.has_model_axis:
+    clauses = []
+    if asks_about_scale(what_if) and scaler.split.has_model_axis:
         split = replace(scaler.planner.facts.parallelism, data=scaler.planner.hardware.replicas_of(settings))
-        job = f"On {counted(point.ranks, 'rank')}, as {name_split(split).lower()}"
-    job += f" and a batch of {settings.batch_size:,} on each," if settings.batch_size else ","
+        clauses.append(f"on {counted(point.ranks, 'rank')}, as {name_split(split).lower()}")
+    elif asks_about_scale(what_if):
+        mixed = " in mixed precision" * bool(scaler.fitter.sharding(settings) and settings.autocast)
+        clauses.append(f"with {_label(scaler, settings.strategy)}{mixed} on {counted(point.ranks, 'rank')}")
+    if scaler.changes_work(settings) or not clauses:
+        named = name_settings(job_of(scaler, settings), settings, None) or "the run's own settings"
+        clauses.append(f"with {named[0].lower()}{named[1:]}")
+    job = sentence_case(" and ".join(clauses)) + ","
     sentences = []
     if estimate and step_us:
         pace = f", for {format_count(point.samples_per_s)} samples a second" if point.samples_per_s else ""
@@ -183,8 +148,8 @@ def _summary(scaler: Scaler, settings: WhatIf, outcome: Projection) -> str:
         sentences.append(f"the step {change} the measured {format_time(step_us)}{pace}.")
     if (change_bytes := outcome.memory_change_bytes) is not None:
         change = f"{format_bytes(abs(change_bytes))} {'more' if change_bytes > 0 else 'less'} than now"
-        if outcome.moment and point.peak_bytes is not None:
-            peak = f"{format_bytes(point.peak_bytes)}, {PHASE_WORDS[outcome.moment.phase]}"
+        if outcome.peak:
+            peak = f"{format_bytes(outcome.peak.size_bytes)}, {PHASE_WORDS[outcome.peak.phase]}"
             sentences.append(f"the peak would be {peak}: {change}." if change_bytes else f"the peak stays at {peak}.")
         else:
             sentences.append(f"the fullest rank would hold {change if change_bytes else 'as much as now'}.")
@@ -192,8 +157,17 @@ def _summary(scaler: Scaler, settings: WhatIf, outcome: Projection) -> str:
     return " ".join([job, first, *(each[0].upper() + each[1:] for each in rest)])
 
 
-def _notes(scaler: Scaler, settings: WhatIf) -> list[str]:
-    hardware, units, notes = scaler.planner.hardware, scaler.units, [_MODEL]
+def _notes(scaler: Scaler, what_if: WhatIf, settings: WhatIf) -> list[str]:
+    notes = _scale_notes(scaler, settings) if asks_about_scale(what_if) else []
+    if scaler.fitter.scaling(settings) != Scaling():
+        notes.append("The kernels that work on the samples, and the memory made from them, grow in step with those.")
+    if (count := job_of(scaler, settings).layer_count) and not scaler.fitter.current.checkpointing:
+        notes.append(f"This checkpoints each of the {count:,} layers that the forward pass repeats.")
+    return notes
+
+
+def _scale_notes(scaler: Scaler, settings: WhatIf) -> list[str]:
+    hardware, units, notes = scaler.planner.hardware, scaler.fitter.units, [_MODEL]
     per_host, network_gbit = settings.ranks_per_host or hardware.ranks_per_host, hardware.network_gbit(settings)
     if (
         network_gbit
@@ -210,11 +184,11 @@ def _notes(scaler: Scaler, settings: WhatIf) -> list[str]:
     if settings.strategy == "fsdp2" and scaler.can_move:
         what = "repeated blocks" if units.block_elements else "layers"
         notes.append(
-            f"For FSDP2 this assumes one unit for each of {len(units.first):,} {what}, and one for the rest, in the "
-            "run's own precision. Larger units need more memory, and smaller ones more calls."
+            f"For FSDP2 this assumes one unit for each of {len(units.first):,} {what}, and one for the rest. Larger "
+            "units need more memory, and smaller ones more calls."
         )
+        if settings.autocast and not hardware.on_cpu:
+            notes.append("Its mixed precision gathers, computes and reduces in 16 bits, and takes autocast's place.")
     if scaler.split.has_model_axis:
         notes.append("Only the data-parallel size changes. The calls within a replica keep their present links.")
-    if scaler.factor(settings) != 1:
-        notes.append("Compute, and the memory that is made from the samples, are taken to grow in step with the batch.")
     return notes

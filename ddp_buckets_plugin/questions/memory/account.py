@@ -11,6 +11,8 @@ from ddp_buckets_plugin.job.evidence import Evidence
 from ddp_buckets_plugin.job.hosts import Host, join_hosts
 from ddp_buckets_plugin.job.roster import Roster, short_name
 from ddp_buckets_plugin.model.crash import OomMessage, Snapshot
+from ddp_buckets_plugin.model.ending import LoggedEnding
+from ddp_buckets_plugin.model.limits import FULL_SHARE
 from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.questions.memory.contexts import extra_contexts
@@ -18,7 +20,6 @@ from ddp_buckets_plugin.questions.memory.out_of_memory import Failure, explain_f
 from ddp_buckets_plugin.questions.memory.outlook import find_fragmentation, find_growth
 from ddp_buckets_plugin.questions.memory.parts import Stack, stack_parts
 from ddp_buckets_plugin.questions.memory.processes import contexts_on, list_gpus
-from ddp_buckets_plugin.questions.memory.room import USABLE_SHARE, batch_room
 from ddp_buckets_plugin.questions.memory.snapshots import snapshot_totals, snapshots_by_rank, usage_from, with_snapshot
 from ddp_buckets_plugin.rank.memory.usage import Usage, recorded_gpu
 from ddp_buckets_plugin.schema.memory import (
@@ -63,7 +64,9 @@ def account_memory(evidence: Evidence, roster: Roster) -> MemoryAccount:
     }
     usages = usages or {rank: usage_from(snapshot, rank) for rank, snapshot in snapshots.items()}
     hosts, problems = join_hosts(run, list(usages.values()), roster)
-    failures = explain_failures([*run.all_of(OomMessage), *_failures_in(snapshots, usages)], roster)
+    failures = explain_failures(
+        [*run.all_of(OomMessage), *_failures_in(snapshots, usages)], roster, run.all_of(LoggedEnding)
+    )
     current = [failure for failure in failures if not roster.is_of_another_start(failure.report.file)]
     strays = _distinct([*(contexts_on(host, run) for host in hosts), *(failure.contexts for failure in current)])
     by_rank: dict[int | None, list[UnattributedContext]] = defaultdict(list)
@@ -115,7 +118,7 @@ def _failures_in(snapshots: dict[int, Snapshot], usages: dict[int, Usage]) -> It
         if message := snapshot.out_of_memory:
             device = usages[rank].device if rank in usages else None
             speaker = replace(message.speaker, rank=rank)
-            yield replace(message, speaker=speaker, total_bytes=device.total_bytes if device else None)
+            yield replace(message, speaker=speaker, total_bytes=message.total_bytes or (device and device.total_bytes))
 
 
 def _distinct(listings: Iterable[Iterable[UnattributedContext]]) -> list[UnattributedContext]:
@@ -170,7 +173,6 @@ def _summary(
         unattributed_contexts=tuple(unattributed),
         growth=find_growth(usages, ranks),
         fragmentation=find_fragmentation(usages, ranks),
-        room=batch_room(evidence.run, ranks),
         out_of_memory=tuple(failure.report for failure in failures[:_MOST_FAILURES]),
         out_of_memory_ranks=tuple(sorted(one.report.rank for one in failures if one.report.rank is not None)),
         unknown=unknown,
@@ -180,9 +182,9 @@ def _summary(
 def peak_saving_bytes(usages: Iterable[Usage]) -> int | None:
     """Return by how much bucket views would lower the highest peak, if the blocks can be replayed with them."""
     peaks = [usage.peak for usage in usages if usage.peak]
-    if not peaks or not all(peak.moments_with_views for peak in peaks):
+    if not peaks or any(peak.view_saving_bytes is None for peak in peaks):
         return None
-    with_views = max(moment.at(1) for peak in peaks for moment in peak.moments_with_views)
+    with_views = max(peak.at_peak.bytes - (peak.view_saving_bytes or 0) for peak in peaks)
     return max(peak.at_peak.bytes for peak in peaks) - with_views
 
 
@@ -260,4 +262,4 @@ def _is_tight(usage: Usage, stack: Stack, capacity_bytes: int | None) -> bool:
     if recorded and recorded.allocator and recorded.allocator.retries:
         return True
     needed_bytes = sum(part.bytes for part in stack.parts if part.category != "cache")
-    return bool(capacity_bytes and needed_bytes >= USABLE_SHARE * capacity_bytes)
+    return bool(capacity_bytes and needed_bytes >= FULL_SHARE * capacity_bytes)

@@ -57,6 +57,7 @@ def memory_curve(evidence: Evidence, rank: int) -> MemoryCurve:
         reserved_bytes=tuple(reserved[kept].tolist()) if reserved.min() >= 0 and reserved.any() else None,
         marks=_marks(trace, detail.reduction, origin_us),
         peak_step=_peak_step(timeline, detail) if timeline else None,
+        sent_noun=detail.reduction.shards.noun if detail.reduction.shards else "bucket",
         notes=tuple(notes),
     )
 

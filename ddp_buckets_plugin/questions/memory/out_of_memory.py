@@ -1,7 +1,8 @@
 """Why an allocation failed: other processes, fragmentation or a real lack, from the figures of torch's message."""
 
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -9,11 +10,12 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.job.cards import Holdings
 from ddp_buckets_plugin.job.roster import Member, Roster
 from ddp_buckets_plugin.model.crash import ListedProcess, OomMessage
+from ddp_buckets_plugin.model.ending import LoggedEnding
 from ddp_buckets_plugin.model.limits import NOTABLE_SHARE
 from ddp_buckets_plugin.model.reasons import Reason
-from ddp_buckets_plugin.model.units import GIB, MIB
+from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.questions.memory.parts import other_parts
-from ddp_buckets_plugin.questions.memory.processes import LARGEST_CONTEXT_BYTES, stray_contexts
+from ddp_buckets_plugin.questions.memory.processes import LARGEST_CONTEXT_BYTES, could_be_context, stray_contexts
 from ddp_buckets_plugin.schema.memory import (
     Gpu,
     GpuProcess,
@@ -28,6 +30,8 @@ from ddp_buckets_plugin.schema.memory import (
 _ROUNDING_BYTES = 11 * MIB
 #: A display takes less, and freeing that would save no job.
 _WORTH_FREEING_BYTES = 256 * MIB
+_ATTEMPT = re.compile(r"(?:slurm|attempt|restart|retry|try)[-_.]?(\d{1,12})", re.IGNORECASE)
+_ROTATED = re.compile(r"\.(?:log|out|err)\.[\d-]+(?:\.gz)?$")
 
 
 class Failure(Struct, frozen=True):
@@ -40,22 +44,44 @@ class Failure(Struct, frozen=True):
 
 def is_much_unused(unused_bytes: int, capacity_bytes: int) -> bool:
     """Every allocator has some unused memory. This much is worth winning back."""
-    return unused_bytes >= min(GIB, NOTABLE_SHARE * capacity_bytes)
+    return unused_bytes >= min(2 * _WORTH_FREEING_BYTES, NOTABLE_SHARE * capacity_bytes)
 
 
-def explain_failures(messages: Sequence[OomMessage], roster: Roster) -> list[Failure]:
+def explain_failures(
+    messages: Sequence[OomMessage], roster: Roster, logs: Sequence[LoggedEnding] = ()
+) -> list[Failure]:
     """Return one for each rank or GPU, the most telling first. Launchers repeat a message, and ranks echo it."""
-    failures = sorted((_explain(message, roster) for message in messages), key=_worth)
+    pids = {log.file: frozenset(log.pids) for log in logs}
+    latest_first = sorted(_of_latest_attempt(messages), key=lambda message: _recency(message.file), reverse=True)
+    failures = sorted((_explain(one, roster, pids.get(one.file, frozenset())) for one in latest_first), key=_worth)
+    ranked = [failure.report for failure in failures if failure.report.rank is not None]
     kept: dict[tuple[int | None, ...], Failure] = {}
-    figures = set()
     for failure in failures:
         report = failure.report
-        same = (report.gpu, report.requested_bytes, report.free_bytes)
-        if report.rank is None and (same in figures or (kept and report.gpu is None and not report.parts)):
-            continue
-        kept.setdefault((report.rank,) if report.rank is not None else (None, report.gpu), failure)
-        figures.add(same)
+        is_bare = bool(kept) and report.gpu is None and not report.parts
+        if report.rank is not None:
+            kept.setdefault((report.rank,), failure)
+        elif not (is_bare or any(_is_same_request(report, other) for other in ranked)):
+            kept.setdefault((None, report.gpu), failure)
     return list(kept.values())
+
+
+def _is_same_request(one: OutOfMemory, other: OutOfMemory) -> bool:
+    """A message rounds its figures, and a snapshot does not."""
+    pairs = ((one.requested_bytes, other.requested_bytes), (one.free_bytes, other.free_bytes))
+    return one.gpu == other.gpu and all(abs((a or 0) - (b or 0)) <= 2 * _ROUNDING_BYTES for a, b in pairs)
+
+
+def _of_latest_attempt(messages: Sequence[OomMessage]) -> list[OomMessage]:
+    numbers = [int(found[1]) if (found := _ATTEMPT.search(message.file)) else None for message in messages]
+    latest = max((number for number in numbers if number is not None), default=None)
+    return [message for message, number in zip(messages, numbers, strict=True) if number in (None, latest)]
+
+
+def _recency(file: str) -> tuple[bool, list[tuple[str, int]]]:
+    """Going by its name, since a copy loses a file's time. A rotated log is older than the one that goes on."""
+    parts = re.findall(r"(\D*)(\d{0,18})", file)
+    return not _ROTATED.search(file), [(text, int(digits or 0)) for text, digits in parts]
 
 
 def _worth(failure: Failure) -> tuple[int, ...]:
@@ -64,7 +90,7 @@ def _worth(failure: Failure) -> tuple[int, ...]:
     return report.survived, report.cause == "unknown", *(each is None for each in known), report.rank or 0
 
 
-def _explain(message: OomMessage, roster: Roster) -> Failure:
+def _explain(message: OomMessage, roster: Roster, rank_pids: Collection[int]) -> Failure:
     author, speaker = roster.author_of(message), message.speaker
     host = (
         (author and author.host)
@@ -87,6 +113,16 @@ def _explain(message: OomMessage, roster: Roster) -> Failure:
         row.pid: {index: row.size_bytes} for row in others if row.pid and index is not None
     }
     contexts = tuple(stray_contexts(holdings, members, host))
+    if rank_pids and own and (own.pid is None or own.pid in rank_pids):
+        # The launcher's pids are those of the message, as they would not be in a container. So they settle who is ours.
+        contexts = tuple(one for one in contexts if one.rank is not None) + tuple(
+            UnattributedContext(
+                host=host, pid=pid, name=None, gpu=gpu, bytes=size or 0, main_gpu=None, likely_ours=True
+            )
+            for pid, held in holdings.items()
+            for gpu, size in held.items()
+            if pid in rank_pids and pid not in members and could_be_context(size)
+        )
     strays = {context.pid for context in contexts}
     ranks: dict[int | None, int] = {pid: member.rank for pid, member in members.items()}
     rows = [

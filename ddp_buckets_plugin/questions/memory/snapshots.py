@@ -8,6 +8,8 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.model.crash import Activity, HeldByLine, Snapshot
 from ddp_buckets_plugin.model.limits import DOMINANT_SHARE
 from ddp_buckets_plugin.model.reasons import Reason
+from ddp_buckets_plugin.model.trace import Device
+from ddp_buckets_plugin.questions.memory.state import state_of
 from ddp_buckets_plugin.rank.memory.blocks import Category
 from ddp_buckets_plugin.rank.memory.peak import MOST_BLOCK_GROUPS, PeakSummary, category_name
 from ddp_buckets_plugin.rank.memory.usage import Allocator, OtherGpuUse, Usage
@@ -48,22 +50,36 @@ def usage_from(snapshot: Snapshot, rank: int) -> Usage:
         )
         for ordinal, size in snapshot.other_gpus.items()
     }
+    total_bytes = snapshot.out_of_memory.total_bytes if snapshot.out_of_memory else None
     bare = Usage(
         rank=rank,
         host=None,
         pid=None,
         on_gpu=True,
         ordinal=snapshot.ordinal,
-        device=None,
+        device=Device(snapshot.ordinal, None, total_bytes) if total_bytes else None,
         visible_gpus=0,
         data_parallel=False,
         allocator=None,
         other_gpus=others,
-        tensors=_NO_TENSORS,
+        tensors=_tensors(snapshot),
         peak=None,
         record=None,
     )
     return with_snapshot(bare, snapshot)
+
+
+def _tensors(snapshot: Snapshot) -> TensorMemory:
+    """Only the launcher's description of the job is exact."""
+    if snapshot.job is None or (state := state_of(snapshot)) is None:
+        return _NO_TENSORS
+    parameters, gradients, buckets, optimizer = (
+        Figure(size, Reason.STATE_NOT_DERIVED if size is None else Reason.STATE_AT_CRASH, "recorded")
+        for size in state.held_bytes()
+    )
+    return TensorMemory(
+        parameters=parameters, gradients=gradients, buckets=buckets, optimizer=optimizer, duplicate_bytes=None
+    )
 
 
 def with_snapshot(usage: Usage, snapshot: Snapshot | None) -> Usage:
@@ -71,7 +87,7 @@ def with_snapshot(usage: Usage, snapshot: Snapshot | None) -> Usage:
     if snapshot is None or usage.allocator or not usage.on_gpu:
         return usage
     sizes: Counter[MemoryCategory] = Counter()
-    for held in snapshot.at_peak:
+    for held in _held_at_peak(snapshot):
         sizes[_category(held)] += held.size_bytes
     at_peak = AtPeak(
         step=None,
@@ -79,6 +95,7 @@ def with_snapshot(usage: Usage, snapshot: Snapshot | None) -> Usage:
         bytes=snapshot.peak_allocated_bytes,
         parts=tuple(PeakPart(name, sizes[name]) for name in map(category_name, Category) if sizes[name]),
         blocks=_lines(snapshot),
+        is_lower_bound=not snapshot.has_history,
     )
     allocator = Allocator(
         peak_allocated_bytes=snapshot.peak_allocated_bytes,
@@ -87,7 +104,7 @@ def with_snapshot(usage: Usage, snapshot: Snapshot | None) -> Usage:
         source="measured",
         note=Reason.PEAK_OF_HISTORY if snapshot.has_history else Reason.SNAPSHOT_WITHOUT_HISTORY,
     )
-    peak = PeakSummary(at_peak=at_peak, moments=(), moments_with_views=(), growth=None, cache=None)
+    peak = PeakSummary(at_peak=at_peak, growing_bytes=0, view_saving_bytes=None, growth=None, cache=None)
     return replace(usage, allocator=allocator, peak=peak)
 
 
@@ -100,6 +117,20 @@ def snapshot_totals(snapshot: Snapshot) -> SnapshotTotals:
     )
 
 
+def _held_at_peak(snapshot: Snapshot) -> list[HeldByLine]:
+    """A model that was made before the history began has no stack, but the launcher found its size."""
+    state, held = state_of(snapshot) if snapshot.job else None, list(snapshot.at_peak)
+    missing_bytes = (state.held_bytes()[0] if state else 0) - sum(h.size_bytes for h in held if h.activity == "model")
+    older = next((one for one in held if one.activity == "unknown"), None)
+    if older is None or not 0 < missing_bytes <= older.size_bytes:
+        return held
+    count = min(len(snapshot.job.parameters) if snapshot.job else 1, older.count)
+    held.remove(older)
+    held.append(replace(older, activity="model", size_bytes=missing_bytes, count=count))
+    held.append(replace(older, size_bytes=older.size_bytes - missing_bytes, count=max(older.count - count, 1)))
+    return sorted((one for one in held if one.size_bytes), key=lambda one: -one.size_bytes)
+
+
 def _category(held: HeldByLine) -> MemoryCategory:
     return _CATEGORIES[held.activity][not held.lasting]
 
@@ -109,5 +140,5 @@ def _lines(snapshot: Snapshot) -> tuple[BlockGroup, ...]:
         BlockGroup(
             category=_category(held), bytes=held.size_bytes, count=held.count, operator=held.function, line=held.line
         )
-        for held in snapshot.at_peak[:MOST_BLOCK_GROUPS]
+        for held in _held_at_peak(snapshot)[:MOST_BLOCK_GROUPS]
     )

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.intervals import Intervals
 from ddp_buckets_plugin.model.reduction import Reduction
-from ddp_buckets_plugin.model.trace import NO_INDEX, Flags, Numbers, Origin, PhaseKind, Sizes, Times, Trace
+from ddp_buckets_plugin.model.trace import NO_INDEX, Flags, LabelKind, Numbers, Origin, PhaseKind, Sizes, Times, Trace
 from ddp_buckets_plugin.rank.memory.blocks import ROUNDING_BYTES, Blocks, Category, with_gradients
 
 #: CUDA's allocator hands out multiples of this.
@@ -62,6 +62,10 @@ def phase_spans(trace: Trace, kind: PhaseKind) -> Intervals:
     return Intervals.of((phase.start_us, phase.end_us) for phase in trace.phases if phase.kind == kind)
 
 
+def label_spans(trace: Trace, kind: LabelKind) -> Intervals:
+    return Intervals.of((label.start_us, label.end_us) for label in trace.marks.labels if label.kind == kind)
+
+
 def inside(spans: Intervals, time_us: Times) -> Flags:
     return np.asarray(spans.start_us.searchsorted(time_us, "right") > spans.end_us.searchsorted(time_us))
 
@@ -103,11 +107,10 @@ def sort_blocks(blocks: Blocks, trace: Trace, reduction: Reduction, on_gpu: bool
 
 def _of_fsdp(lives: _Lives, reduction: Reduction, is_gradient: Flags) -> list[tuple[Flags, Category]]:
     """FSDP gathers parameters and packs gradients into blocks of its own, none of which follows the batch."""
-    if not (labels := lives.trace.marks.labels) or not reduction.shards or reduction.has_reducer:
+    if not lives.trace.marks.labels or not reduction.shards or reduction.has_reducer:
         return []
     gathering, unpacking, reducing = (
-        inside(Intervals.of((one.start_us, one.end_us) for one in labels if one.kind == kind), lives.born_us)
-        for kind in ("gather", "unpack", "reduce")
+        inside(label_spans(lives.trace, kind), lives.born_us) for kind in ("gather", "unpack", "reduce")
     )
     steps_us = np.append(phase_spans(lives.trace, "optimizer").start_us, np.inf)
     is_used = lives.freed_us > steps_us[steps_us.searchsorted(lives.born_us)]

@@ -1,4 +1,4 @@
-"""A rank's memory by category at any moment, and what that says of its peak, its growth and another batch size."""
+"""A rank's memory by category at any moment, and what that says of its peak and its growth."""
 
 from collections import Counter
 from typing import cast
@@ -15,23 +15,10 @@ from ddp_buckets_plugin.schema.memory import AtPeak, BlockGroup, MemoryCategory,
 from ddp_buckets_plugin.strategies.strategy import TensorMemory
 
 MOST_BLOCK_GROUPS = 6
-#: The moments that are the peak at one of these multiples of the batch stand for all the others.
-_BATCH_FACTORS = 2.0 ** (np.arange(-16, 25) / 2)
 #: Where frees are missing, the blocks come to more than the allocator's total. These are the likeliest to be gone.
 _FIRST_TO_DOUBT = (Category.RETAINED, Category.COMMUNICATION, Category.TEMPORARIES, Category.INPUTS)
 #: One step leaves what its successor frees, and two more show whether anything else is left every time.
 _STEPS_FOR_GROWTH = 3
-
-
-class Moment(Struct, frozen=True, gc=False):
-    """What is alive at one point of a step, split by whether it follows the batch."""
-
-    fixed_bytes: int
-    growing_bytes: int
-    phase: PeakPhase
-
-    def at(self, factor: float) -> int:
-        return round(self.fixed_bytes + factor * self.growing_bytes)
 
 
 class Growth(Struct, frozen=True):
@@ -58,9 +45,10 @@ class PeakSummary(Struct, frozen=True, kw_only=True):
     """It is alike on most ranks, which then share one copy."""
 
     at_peak: AtPeak
-    moments: tuple[Moment, ...]
-    #: With ``gradient_as_bucket_view``. Empty where that cannot be replayed.
-    moments_with_views: tuple[Moment, ...]
+    #: The most that the blocks which follow the batch come to.
+    growing_bytes: int
+    #: By how much ``gradient_as_bucket_view`` would lower the peak. None where the blocks do not tell.
+    view_saving_bytes: int | None
     growth: Growth | None
     cache: CacheUse | None
 
@@ -69,22 +57,15 @@ def category_name(category: int) -> MemoryCategory:
     return cast(MemoryCategory, Category(category).name.lower())
 
 
-def local_maxima(total_bytes: Sizes) -> Numbers:
-    """Return the events after which the total stops rising."""
-    events = np.flatnonzero(np.diff(total_bytes, append=-1) <= 0)
-    return np.asarray(events[(events == 0) | (total_bytes[events] >= total_bytes[events - 1])])
-
-
-def rival_events(total_bytes: Sizes, growing_bytes: Sizes, events: Numbers) -> list[int]:
-    """Return those of ``events`` that are the peak at some batch size."""
-    # Only a moment with more growing bytes than every fuller one can be the peak of a larger batch, and likewise
-    # with fixed bytes for a smaller batch.
-    order = events[np.argsort(-total_bytes[events], kind="stable")]
-    fixed_bytes = total_bytes - growing_bytes
-    leads = [np.diff(np.maximum.accumulate(part[order]), prepend=-1) > 0 for part in (growing_bytes, fixed_bytes)]
-    rivals = order[leads[0] | leads[1]]
-    peaks = (fixed_bytes[rivals] + _BATCH_FACTORS[:, None] * growing_bytes[rivals]).argmax(axis=1)
-    return list(dict.fromkeys(rivals[peaks].tolist()))
+def _buffer_bytes(trace: Trace, reduction: Reduction) -> int:
+    """Return the size of the modules' buffers, from the record or from their broadcast before a forward pass."""
+    if any(setup.kind == "constructor" for setup in reduction.setups) and not reduction.setups_repeat:
+        return 0  # The window may have seen them made.
+    if trace.record and trace.record.wrappers:
+        return sum(wrapper.buffer_bytes for wrapper in trace.record.wrappers)
+    calls = [call for call, role in zip(trace.collectives, reduction.roles, strict=True) if role == "buffers"]
+    forward = phase_spans(trace, "ddp_forward").start_us.searchsorted([call.launch_us for call in calls])
+    return int(np.bincount(forward, [call.size_bytes or 0 for call in calls]).max(initial=0)) if calls else 0
 
 
 class MemoryTimeline:
@@ -92,8 +73,9 @@ class MemoryTimeline:
 
     def __init__(self, blocks: Blocks, trace: Trace, reduction: Reduction, tensors: TensorMemory, on_gpu: bool) -> None:
         self._trace, self._reduction, self._tensors, self._on_gpu = trace, reduction, tensors, on_gpu
-        self._sorted = sort_blocks(blocks, trace, reduction, on_gpu)
-        self.blocks = blocks = self._sorted.blocks
+        found = sort_blocks(blocks, trace, reduction, on_gpu)
+        self.blocks = blocks = found.blocks
+        self.grows, self.copied = found.grows, found.copied
         #: Whether the gradients live on from before the window, as after ``zero_grad(set_to_none=False)``.
         self._keeps_gradients = bool(reduction.passes) and not self._lasting_gradients().any()
         self._older_bytes = self._lasting_from_before()
@@ -101,7 +83,8 @@ class MemoryTimeline:
         #: After each event. On the CPU it is more than the allocator's own count.
         self.total_bytes = blocks.allocated_bytes
         if not on_gpu:
-            self.total_bytes = self.total_bytes + sum(self._older_bytes.values()) + self._unseen_buckets()
+            older_bytes = sum(self._older_bytes.values()) + _buffer_bytes(trace, reduction)
+            self.total_bytes = self.total_bytes + older_bytes + self._unseen_buckets()
         #: The last of equals, since the CPU's first step lacks what the step before left.
         self.peak_event = len(self.total_bytes) - 1 - int(self.total_bytes[::-1].argmax())
 
@@ -179,19 +162,13 @@ class MemoryTimeline:
         trains = len(phase_spans(trace, "backward").start_us) > 0
         return "forward" if following == "backward" or not trains or "ddp_forward" in around else "other"
 
-    def growing_bytes(self) -> Sizes:
-        """Return what follows the batch, after each event."""
-        growing_bytes = self.blocks.alive_bytes(self._sorted.grows) + self._older_bytes.get(Category.INPUTS, 0)
-        return np.asarray(np.minimum(growing_bytes, self.total_bytes))
-
     def summary(self) -> PeakSummary:
-        growing_bytes, saved_bytes = self.growing_bytes(), self.saved_by_views()
+        peak_bytes, saved_bytes = int(self.total_bytes[self.peak_event]), self._saved_by_views()
+        growing_bytes = self.blocks.alive_bytes(self.grows) + self._older_bytes.get(Category.INPUTS, 0)
         return PeakSummary(
             at_peak=self._at_peak(),
-            moments=self._moments(self.total_bytes, growing_bytes),
-            moments_with_views=()
-            if saved_bytes is None
-            else self._moments(self.total_bytes - saved_bytes, growing_bytes),
+            growing_bytes=int(np.minimum(growing_bytes, self.total_bytes).max()),
+            view_saving_bytes=None if saved_bytes is None else peak_bytes - int((self.total_bytes - saved_bytes).max()),
             growth=self._growth(),
             cache=self._cache() if self._on_gpu and self.blocks.reserved_bytes.min() > 0 else None,
         )
@@ -227,15 +204,9 @@ class MemoryTimeline:
             )
         return tuple(groups)
 
-    def _moments(self, total_bytes: Sizes, growing_bytes: Sizes) -> tuple[Moment, ...]:
-        return tuple(
-            Moment(int(total_bytes[at] - growing_bytes[at]), int(growing_bytes[at]), self.phase_at(at))
-            for at in rival_events(total_bytes, growing_bytes, local_maxima(total_bytes))
-        )
-
-    def saved_by_views(self) -> Sizes | None:
+    def _saved_by_views(self) -> Sizes | None:
         """With views a gradient lives only until its hook has copied it, so a peak before the gradients stays."""
-        blocks, reduction, copied = self.blocks, self._reduction, self._sorted.copied
+        blocks, reduction, copied = self.blocks, self._reduction, self.copied
         passes, duplicate_bytes = reduction.passes, self._tensors.duplicate_bytes
         one_per_step = 0 < len({backward.step for backward in passes}) == len(passes) and not reduction.setups_repeat
         has_slots = all(any(bucket.slots for bucket in one.buckets) for one in passes)

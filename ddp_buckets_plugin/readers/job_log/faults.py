@@ -246,6 +246,7 @@ class Faults:
             file=file,
             ranks=tuple(_state(rank, own) for rank, own in by_rank.items()),
             world_size=world_size or None,
+            pids=tuple(sorted(filter(None, pids))),
             failure=Exit(status=status, time_s=failures[0].offset) if failures else None,
             stop=Exit(status=stop.number, time_s=stop.offset) if stop else None,
         )

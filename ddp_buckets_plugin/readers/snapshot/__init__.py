@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
 
+import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ddp_buckets_plugin.errors import InputError
-from ddp_buckets_plugin.model.crash import Activity, HeldByLine, OomMessage, Snapshot, Speaker
+from ddp_buckets_plugin.model.crash import FAILURE_KEY, Activity, Failing, HeldByLine, OomMessage, Snapshot, Speaker
 from ddp_buckets_plugin.model.run import Limits
 from ddp_buckets_plugin.readers.snapshot.plain_pickle import NotPlainError, load_plain
 from ddp_buckets_plugin.readers.snapshot.stacks import NO_SITE, Site, Stacks
@@ -17,7 +19,7 @@ from ddp_buckets_plugin.readers.snapshot.stacks import NO_SITE, Site, Stacks
 _MOST_LINES = 24
 #: Beyond any card, and small enough that sums fit 64 bits.
 _MOST_BYTES = 1 << 44
-_MOST_ADDRESS = 1 << 64
+_MOST_ADDRESS, _MOST_DIMENSIONS = 1 << 64, 64
 #: The launcher's name for the snapshot that it saves as a job fails.
 _SAVED_ON_FAILURE = re.compile(r"(?:^|/)oom[-_.][^/]*$", re.IGNORECASE)
 _RESERVING = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
@@ -78,14 +80,21 @@ class _Reader:
         devices, histories = self._devices(loaded["segments"]), loaded.get("device_traces")
         by_device = dict(enumerate(histories)) if isinstance(histories, list | tuple) else {}
         used = {*devices, *(number for number, history in by_device.items() if history)}
-        if not used:
+        if not used and FAILURE_KEY not in loaded:
             raise _MalformedError("it has no segment and no history, so it was taken before any use of a GPU")
-        ordinal = max(sorted(used), key=lambda number: devices[number].reserved_bytes)
+        failing = _failing(loaded.get(FAILURE_KEY))
+        ordinal = failing.ordinal if failing else max(sorted(used), key=lambda number: devices[number].reserved_bytes)
         device, history = devices[ordinal], list(self._records(by_device.get(ordinal, ()), "history's entries"))
         allocated_bytes = sum(block.size_bytes for block in device.blocks.values())
         blocks = self._replay(history, device)
         levels, reserved = _levels(blocks, len(history)), _reserved_levels(history, device.reserved_bytes)
         peak = levels.index(max(levels)) - 1
+        failure = self._failure(history, ordinal, levels, reserved)
+        if failing:
+            failure = _with_figures(OomMessage(file=self._file, speaker=Speaker(rank=self._rank)), failing, device)
+        failed = next((entry for entry in reversed(history) if entry.get("action") == "oom"), None) if failure else None
+        site = self._site_of(failed, history) if failed else NO_SITE
+        forward = [block for block in blocks if block.site.activity in ("forward", "input")]
         return Snapshot(
             file=self._file,
             rank=self._rank,
@@ -100,7 +109,11 @@ class _Reader:
             other_gpus={
                 n: other.reserved_bytes for n, other in devices.items() if n != ordinal and other.reserved_bytes
             },
-            out_of_memory=self._failure(history, ordinal, levels, reserved),
+            out_of_memory=failure,
+            forward_bytes=max(_levels(forward, len(history))),
+            failed_in=site.activity if failed else None,
+            failed_at=site.line,
+            job=failing.job if failing else None,
         )
 
     def _devices(self, segments: object) -> defaultdict[int, _Device]:
@@ -123,8 +136,7 @@ class _Reader:
         """As in torch's viewer, a block lasts until its free has completed, since only then can it be used again."""
         actions = [entry.get("action") for entry in history]
         freeing = next((name for name in ("free_completed", "free_requested") if name in actions), "free")
-        # Autograd's threads run no Python, so among Python stacks a block without one is theirs.
-        stackless = Site(None, None, "backward") if any(entry.get("frames") for entry in history) else NO_SITE
+        stackless = _stackless(history)
         alive: dict[int, _Block] = {}
         blocks = []
         for at, (action, entry) in enumerate(zip(actions, history, strict=True)):
@@ -141,6 +153,10 @@ class _Reader:
             if ended:
                 ended.freed = at
         return blocks + [block for address, block in device.blocks.items() if address not in alive]
+
+    def _site_of(self, entry: dict[str, Any], history: list[dict[str, Any]]) -> Site:
+        site = self._stacks.site(entry.get("frames"))
+        return _stackless(history) if site == NO_SITE else site
 
     def _failure(
         self, history: list[dict[str, Any]], gpu: int, levels: list[int], reserved: list[int]
@@ -160,6 +176,39 @@ class _Reader:
             allocated_bytes=levels[level],
             reserved_bytes=max(reserved[level], levels[level]),
         )
+
+
+def _stackless(history: list[dict[str, Any]]) -> Site:
+    """Autograd's threads run no Python, so among Python stacks a request without one is theirs."""
+    return Site(None, None, "backward") if any(entry.get("frames") for entry in history) else NO_SITE
+
+
+def _failing(added: object) -> Failing | None:
+    try:
+        failing = None if added is None else msgspec.convert(added, Failing)
+    except msgspec.ValidationError as error:
+        raise _MalformedError(f"the launcher's figures in it are damaged: {error}") from None
+    tensors = (one.tensor for one in failing.job.parameters) if failing and failing.job else ()
+    if any(
+        len(one.shape) > _MOST_DIMENSIONS or min(one.shape, default=0) < 0 or one.elements > _MOST_BYTES
+        for one in tensors
+    ):
+        raise _MalformedError("the launcher's figures in it name a parameter of an impossible shape")
+    return failing
+
+
+def _with_figures(message: OomMessage, failing: Failing, device: _Device) -> OomMessage:
+    return replace(
+        message,
+        gpu=failing.ordinal,
+        requested_bytes=failing.requested_bytes,
+        total_bytes=failing.total_bytes,
+        free_bytes=failing.free_bytes,
+        allocated_bytes=sum(block.size_bytes for block in device.blocks.values()),
+        reserved_bytes=device.reserved_bytes,
+        allowed_bytes=failing.limit_bytes if failing.limit_bytes < failing.total_bytes else None,
+        processes=failing.job.processes if failing.job else (),
+    )
 
 
 def _number(record: dict[str, Any], key: str, default: int | None = None, most: int = _MOST_BYTES) -> int:

@@ -18,6 +18,7 @@ _ACTIVITIES: dict[Activity, str] = {
 _PATTERNS = [re.compile(pattern) for pattern in _ACTIVITIES.values()]
 _NAMES: list[Activity] = [*_ACTIVITIES, "unknown"]
 _TORCH = re.compile(r"(?:^|/)torch/")
+_OURS = re.compile(r"(?:^|/)ddp_buckets_plugin/")
 _PACKAGES = re.compile(r".*/(?:site|dist)-packages/")
 _NODE = re.compile(r"torch::autograd::generated::(\w+)::apply")
 _LONGEST_TEXT = 200
@@ -69,6 +70,7 @@ class Stacks:
             (at for at, pattern in enumerate(_PATTERNS) if pattern.search(f"{file} {name}")), len(_PATTERNS)
         )
         is_python = (file.endswith(".py") or file.startswith("<")) and type(line) is int and 0 <= line < 1 << 32
+        is_python = is_python and not _OURS.search(file)
         # A home folder's name is nobody else's business.
         short = _PACKAGES.sub("", file) if _PACKAGES.match(file) else file.rpartition("/")[2]
         function = name if is_python else node[1] if (node := _NODE.match(name)) else None

@@ -19,6 +19,7 @@ from ddp_buckets_plugin.readers.traces import events as kineto
 from ddp_buckets_plugin.readers.traces.events import ArgsDecoder, Batch, CallArgs, Event, SkimmedOperators
 from ddp_buckets_plugin.readers.traces.vocabulary import (
     COPY_CATEGORIES,
+    GRAPH_LAUNCH,
     LAUNCH_CATEGORIES,
     LAUNCH_WORD,
     MEMORY_NAME,
@@ -98,7 +99,8 @@ class Threads(dict[object, int]):
 class Names(dict[str, int]):
     """Numbers names, and works out each one's role and wanted details once."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_have_stacks: bool, follows_memory: bool) -> None:
+        self._may_have_stacks, self.follows_memory = may_have_stacks, follows_memory
         self.texts: list[str] = []
         self.roles: list[EventKind] = []
         self.details = bytearray()
@@ -109,13 +111,13 @@ class Names(dict[str, int]):
         number = self[name] = len(self.texts)
         self.texts.append(name)
         self.roles.append(kind_of(name))
-        self.details.append(details_of(self.roles[-1]))
+        self.details.append(details_of(name, self._may_have_stacks, self.follows_memory))
         return number
 
 
 class Collector:
-    def __init__(self, may_have_stacks: bool) -> None:
-        self.names = Names()
+    def __init__(self, may_have_stacks: bool, may_have_memory: bool) -> None:
+        self.names = Names(may_have_stacks, may_have_memory)
         #: Operators and labels on the host.
         self.operators = Columns(start="d", duration="d", thread="i", name="i")
         #: The names that the trace marks as labels rather than operators.
@@ -144,10 +146,9 @@ class Collector:
             time="d", size="q", allocated="q", reserved="q", device_type="i", device="i", address="q", thread="i"
         )
         self.pid: int | None = None
-        self.has_categories = False
+        self.has_categories = self.replays_graphs = False
         #: What was subtracted from all times.
         self.shift_us = 0
-        self._may_have_stacks = may_have_stacks
         self._threads = Threads()
         self._heads = Columns(thread="i", name="i")
 
@@ -202,7 +203,7 @@ class Collector:
         thread, name = self._heads["thread"][operators.head], self._heads["name"][operators.head]
         self.operators.extend(operators.start_us, operators.duration_us, thread, name)
         details = self._details(name)
-        if self._may_have_stacks:
+        if (details & Detail.SEQUENCE.value).any():
             # Few operators have a "Sequence number", and no other key has a q.
             details[~operators.args_contain(b"q")] &= np.uint8(Detail.CALL | Detail.SHAPES)
         self._add_details(details, operators.args)
@@ -219,7 +220,7 @@ class Collector:
         # Shapes are recorded for all operators or none, so until some are seen a sample decides.
         if len(chosen) and (self.shapes.rows or b'"Input ' in b"".join(args_of(chosen[:: 1 + len(chosen) // 8]))):
             self._add_shapes(first_row + chosen, args_of(chosen))
-        if self._may_have_stacks and len(chosen := np.flatnonzero(details & Detail.SEQUENCE.value)):
+        if len(chosen := np.flatnonzero(details & Detail.SEQUENCE.value)):
             found = _sequence_args(args_of(chosen))
             self.sequences.extend(first_row + chosen, [a.number for a in found], [a.forward_thread for a in found])
 
@@ -240,6 +241,7 @@ class Collector:
                 [args.correlation for args in _launch_args([event.args for event in calls])],
             )
         events = [event for event in events if LAUNCH_WORD in event.name]
+        self.replays_graphs = self.replays_graphs or any(GRAPH_LAUNCH in event.name for event in events)
         correlations = [args.correlation for args in _launch_args([event.args for event in events])]
         self.launches.extend([e.ts for e in events], [threads[e.tid] for e in events], correlations)
 

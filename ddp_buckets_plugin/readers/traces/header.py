@@ -42,6 +42,8 @@ class _Device(Struct):
     id: int | None = None
     name: str | None = None
     total_bytes: int | None = field(default=None, name="totalGlobalMem")
+    processors: int | None = field(default=None, name="numSms")
+    generation: int | None = field(default=None, name="computeMajor")
 
 
 def read_header(members: dict[str, bytes], file: str, pid: int | None, origin_us: int) -> TraceHeader:
@@ -72,10 +74,10 @@ def read_header(members: dict[str, bytes], file: str, pid: int | None, origin_us
     )
 
 
-def may_have_stacks(members: dict[str, bytes]) -> bool:
+def may_have(flag: str, members: dict[str, bytes]) -> bool:
     """Judge by the keys before the events. Kineto puts its flags there, but a rewritten file may have moved them."""
     as_written = next(iter(members), None) == "schemaVersion" and "deviceProperties" in members
-    return "with_stack" in members or not as_written
+    return flag in members or not as_written
 
 
 def read_record(members: dict[str, bytes], file: str) -> Record | Problem | None:
@@ -106,7 +108,13 @@ def _counted(value: int | None, lowest: int) -> int | None:
 def _devices(members: dict[str, bytes]) -> tuple[Device, ...]:
     entries = [decode_leniently(entry, _Device) for entry in _member(members, "deviceProperties", list[Raw]) or ()]
     return tuple(
-        Device(entry.id, entry.name, entry.total_bytes if 0 < (entry.total_bytes or 0) < 1 << 62 else None)
+        Device(
+            entry.id,
+            entry.name,
+            entry.total_bytes if 0 < (entry.total_bytes or 0) < 1 << 62 else None,
+            entry.processors if 0 < (entry.processors or 0) < 1 << 16 else None,
+            entry.generation,
+        )
         for entry in entries
         if entry.id is not None and 0 <= entry.id < MAX_WORLD_SIZE
     )

@@ -1,7 +1,6 @@
 """The operator and the module that made each block of memory."""
 
 from collections.abc import Iterable
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,12 +13,6 @@ from ddp_buckets_plugin.readers.traces.host import HostEvents, Rows, Spans, late
 from ddp_buckets_plugin.readers.traces.inputs import Inputs
 from ddp_buckets_plugin.readers.traces.vocabulary import LAYER_DATA, NODE_PREFIX, EventKind
 
-#: These only hold operators, or are labels that old traces do not mark as such.
-_ENCLOSING = frozenset(
-    {EventKind.STEP, EventKind.INPUT, EventKind.OPTIMIZER, EventKind.ZERO_GRAD, EventKind.RECORDER}
-    | {EventKind.DDP_FORWARD, EventKind.DATA_PARALLEL_FORWARD, EventKind.COMPILED, EventKind.CHECKPOINT}
-    | {EventKind.NODE, EventKind.GRADIENT_NODE, EventKind.NODE_BODY, EventKind.ACCUMULATE}
-)
 _COMMUNICATING = (EventKind.DISPATCH, EventKind.PARAMETERS, EventKind.WORK, EventKind.WAIT)
 #: They make, move or cut up a batch, and compute nothing from it.
 _MOVING = frozenset(
@@ -35,15 +28,14 @@ _BATCHLESS = frozenset({"aten::arange", "aten::eye", "aten::tril", "aten::triu"}
 _COPY = "aten::copy_"
 
 
-def read_origins(host: HostEvents) -> Origins | None:
-    """Call this after the gradients are read, since their shapes tell which copies are of weights."""
+def read_origins(host: HostEvents, operators: Spans) -> Origins | None:
+    """``operators`` are the outermost. Read the gradients first: their shapes tell which copies are of weights."""
     memory = host.collected.memory
     rows = allocation_rows(memory)
     if not len(rows) or not len(host.start_us):
         return None
     born = np.flatnonzero(memory["size"][rows] > 0)
     thread, time_us = memory["thread"][rows[born]], memory["time"][rows[born]]
-    operators = _outermost_operators(host)
     call = latest(operators.thread, operators.start_us, thread, time_us)
     call[take(operators.end_us, call, -np.inf) < time_us] = NO_INDEX
     operator, node = take(operators.rows, call, NO_INDEX), host.nodes.around(thread, time_us)
@@ -80,21 +72,6 @@ def _origin(host: HostEvents, paths: list[str], name: int, node: int, module: in
         communicates=operator is not None and host.collected.names.roles[name] in _COMMUNICATING,
         batchless=bool(copies_weight) or operator in _BATCHLESS,
     )
-
-
-def _outermost_operators(host: HostEvents) -> Spans:
-    """Those that the user's code called: ``aten::linear`` says more than the ``aten::empty`` inside it."""
-    names = host.collected.names
-    is_operator = [
-        role not in _ENCLOSING and number not in host.collected.label_names and "::" in text
-        for number, (text, role) in enumerate(zip(names.texts, names.roles, strict=True))
-    ]
-    spans = host.spans_at(np.flatnonzero(np.array(is_operator, bool)[host.name] & host.usable))
-    outermost, middle_us = np.ones(len(spans), bool), spans.middle_us
-    edges = [0, *(np.flatnonzero(np.diff(spans.thread)) + 1).tolist(), len(spans)]
-    for first, end in pairwise(edges):
-        outermost[first + 1 : end] = middle_us[first + 1 : end] > np.maximum.accumulate(spans.end_us[first:end])[:-1]
-    return spans.where(outermost)
 
 
 def _modules(host: HostEvents, thread: Rows, time_us: Times, node: Rows) -> tuple[Rows, list[str]]:

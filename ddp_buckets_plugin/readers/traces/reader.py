@@ -28,12 +28,13 @@ from ddp_buckets_plugin.readers.traces.device import (
 )
 from ddp_buckets_plugin.readers.traces.document import JsonDocument
 from ddp_buckets_plugin.readers.traces.gradients import count_untrained, read_activation_leaves, read_gradients
-from ddp_buckets_plugin.readers.traces.header import may_have_stacks, read_header, read_record
+from ddp_buckets_plugin.readers.traces.header import may_have, read_header, read_record
 from ddp_buckets_plugin.readers.traces.holdups import read_holdups
 from ddp_buckets_plugin.readers.traces.host import HostEvents
 from ddp_buckets_plugin.readers.traces.libraries import read_library_marks
 from ddp_buckets_plugin.readers.traces.losses import is_thinned, steps_without_kernels
 from ddp_buckets_plugin.readers.traces.merged import batches_by_rank, least_world_size, names_ranks, shared_members
+from ddp_buckets_plugin.readers.traces.operators import outermost_operators, read_operators
 from ddp_buckets_plugin.readers.traces.origins import read_origins
 from ddp_buckets_plugin.readers.traces.phases import count_processes, inferred_steps, marked_steps, read_phases
 from ddp_buckets_plugin.readers.traces.sniff import has_trace_name, has_trace_suffix
@@ -90,7 +91,7 @@ def read_traces(stream: BinaryIO, file: str, limits: Limits = _DEFAULT_LIMITS) -
 
 def _collect(document: JsonDocument, has_events: bool) -> tuple[Collector, dict[int, Collector]]:
     """Return the events of an ordinary trace, and apart, by rank, those of a merged one."""
-    create = partial(Collector, may_have_stacks(document.members))
+    create = partial(Collector, *(may_have(flag, document.members) for flag in ("with_stack", "profile_memory")))
     collected, by_rank = create(), defaultdict[int, Collector](create)
     for batch in document.batches() if has_events else ():
         if by_rank or (not _has_work(collected) and names_ranks(batch)):
@@ -194,6 +195,7 @@ def _interpret(
     library_marks = read_library_marks(host, header)
     if not has_kernels and (set(library_marks.libraries) - {"flattening"} or library_marks.fills_in_hooks):
         compute = without_blocking_calls(compute, on_host)
+    outermost = outermost_operators(host) if collected.memory.rows else None
     trace = Trace(
         file=file,
         header=header,
@@ -230,7 +232,9 @@ def _interpret(
         untimed_steps=damage.steps_without_kernels,
         stray_kernels=stray_kernels,
         scaler_updates_us=tuple(sorted(host.spans(EventKind.SCALER_UPDATE).start_us.tolist())),
-        origins=read_origins(host),
+        origins=None if outermost is None else read_origins(host, outermost),
+        operators=read_operators(host, outermost) if outermost else None,
+        replays_graphs=collected.replays_graphs,
         has_batch_norm="aten::batch_norm" in collected.names,
         writes_buffers=writes_buffers(host, phases),
         marks=library_marks,

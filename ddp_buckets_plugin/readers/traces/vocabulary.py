@@ -7,9 +7,10 @@ from typing import cast
 
 from ddp_buckets_plugin.model.causes import Cause
 from ddp_buckets_plugin.model.labels import RECORDER_LABEL, UNFINISHED_LABEL
+from ddp_buckets_plugin.model.operators import Family
 
 LAUNCH_CATEGORIES = ("Runtime", "cuda_runtime", "cuda_driver", "xpu_runtime", "mtia_runtime", "privateuse1_runtime")
-LAUNCH_WORD = "Launch"
+LAUNCH_WORD, GRAPH_LAUNCH = "Launch", "GraphLaunch"
 COPY_CATEGORIES = ("gpu_memcpy", "gpu_memset", "Memcpy", "Memset")
 #: The runtime's calls, besides launches, that start work on the GPU or can hold the host up.
 _RUNTIME_CALL = re.compile(
@@ -51,6 +52,29 @@ _BY_PATTERN = re.compile(
     r"|(?P<WAIT>_?c10d_functional\w*::)"
     r"|(?P<WORK>[a-z]\w*:\w+( \d{1,9} ?(->|<-) ?\d{1,9})?$"
     r"|(symm_mem|_C_custom_ar)::(?!fused)\w*(all_reduce|all_gather|reduce_scatter|all_to_all))"
+)
+_WITHOUT_WORK = frozenset(
+    name
+    for names in (
+        "as_strided as_strided_ view _unsafe_view view_as _reshape_alias alias t transpose permute expand expand_as",
+        "squeeze unsqueeze unflatten slice narrow select detach detach_ empty empty_strided empty_like resize_ set_",
+        "_to_copy fill_ zero_ result_type resolve_conj resolve_neg lift_fresh item _local_scalar_dense record_stream",
+    )
+    for name in names.split()
+)
+_FAMILY = re.compile(
+    r"(?P<product>linear|matmul|[bm]?mm|add[bm]?mm|baddbmm|einsum|conv(_transpose)?[123]d|convolution|prelu|lstm|gru)"
+    r"|(?P<attention>_?scaled_dot_product_\w*attention(_backward)?)"
+    r"|(?P<precise>(layer|group|rms)_norm|norm|pow|rsqrt|reciprocal|exp|log|log1p|sum|cumsum|logsumexp|softplus"
+    r"|(mse|l1|smooth_l1|huber|nll)_loss(_nd)?|kl_div|binary_cross_entropy_with_logits|upsample_\w+\dd)"
+    r"|(?P<softmax>(log_)?softmax)"
+    r"|(?P<cross_entropy>cross_entropy_loss)"
+    r"|(?P<batch_norm>(batch|instance)_norm)"
+    r"|(?P<dropout>dropout)"
+    r"|(?P<max_pool>(adaptive_)?max_pool[123]d)"
+    r"|(?P<cast>to|type_as)"
+    r"|(?P<split>split(_with_sizes)?|chunk|unbind)"
+    r"|(?P<add>add_?)"
 )
 #: By library, what the names of its communication kernels hold.
 _LIBRARY = re.compile(
@@ -203,13 +227,24 @@ def kind_of(name: str) -> EventKind:
     return EventKind[match.lastgroup] if match and match.lastgroup else EventKind.OTHER
 
 
-def details_of(role: EventKind) -> Detail:
+def details_of(name: str, may_have_stacks: bool, follows_memory: bool) -> Detail:
+    role = kind_of(name)
     details = Detail.CALL if role in CALL_ROLES else Detail(0)
     if role in _SHAPED_ROLES:
         details |= Detail.SHAPES
-    if role in _SEQUENCED_ROLES:
+    if (may_have_stacks and role in _SEQUENCED_ROLES) or (follows_memory and role == EventKind.NODE):
         details |= Detail.SEQUENCE
+    if follows_memory and family_of(name):
+        details |= Detail.SHAPES | Detail.SEQUENCE
     return details
+
+
+def family_of(name: str) -> Family | None:
+    """Return None for what is no operator, only makes a view, or is hardly ever called but by another operator."""
+    if not name.startswith("aten::") or (verb := name.removeprefix("aten::")) in _WITHOUT_WORK:
+        return None
+    found = _FAMILY.fullmatch(verb)
+    return cast(Family, found.lastgroup) if found else "other"
 
 
 @lru_cache(maxsize=1024)

@@ -11,12 +11,12 @@ import { FailureCard } from "./memory/FailureCard";
 import { GpuCard } from "./memory/GpuCard";
 import { PeakCard } from "./memory/PeakCard";
 import { endingFact, untitled, WaitsCard } from "./overview/EndingCard";
+import { CrashPlan } from "./plan/CrashPlan";
 import { LAUNCH } from "./view";
 
 const ANSWERS = {
   buckets: "This run has no trace, so its buckets are not known.",
   communication: "This run has no trace, so its communication was not timed.",
-  plan: "This run has no trace, so there is nothing to plan from.",
 };
 const NO_MEMORY = "This run has no trace, snapshot or capture, so its memory is not known.";
 const HOW_TO_TRACE =
@@ -27,7 +27,7 @@ interface Props {
   report: RunReport;
   /** Only a snapshot gives one. */
   rank?: RankReport;
-  view: "overview" | "memory" | keyof typeof ANSWERS;
+  view: "overview" | "memory" | "plan" | keyof typeof ANSWERS;
 }
 
 const facts = ({ world_size, logs, ending }: RunReport) =>
@@ -43,7 +43,11 @@ export function UntracedRun({ report, rank, view }: Props) {
   if (view !== "overview" && view !== "memory") {
     return (
       <>
-        <Headline report={report} answer={ANSWERS[view]} facts={facts(report)} />
+        {view === "plan" ? (
+          <CrashPlan report={report} facts={facts(report)} />
+        ) : (
+          <Headline report={report} answer={ANSWERS[view]} facts={facts(report)} />
+        )}
         <ViewFindings report={report} view={view} />
         <TraceCard />
         <p>

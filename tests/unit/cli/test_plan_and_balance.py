@@ -37,6 +37,7 @@ def test_plan_passes_on_the_other_settings(run):
     flags = ["--bucket-cap-mb", "8", "--bucket-views", "--no-compress", "--link-gbit", "10"]
     flags += ["--ranks", "16", "--strategy", "fsdp2", "--ranks-per-host", "4", "--memory-gib", "24"]
     flags += ["--host-link-gbit", "900", "--network-gbit", "50"]
+    flags += ["--checkpointing", "--no-autocast", "--length", "64", "--accumulation", "3", "--expandable-segments"]
 
     what_if = json.loads(ddp_buckets("plan", run, "--json", *flags).stdout)["what_if"]
 
@@ -47,6 +48,12 @@ def test_plan_passes_on_the_other_settings(run):
         "compress": False,
         "link_gbit": 10,
         "batch_size": None,
+        "accumulation": 3,
+        "length": 64,
+        "checkpointing": True,
+        "autocast": False,
+        "keep_gradients": None,
+        "expandable_segments": True,
         "ranks": 16,
         "strategy": "fsdp2",
         "ranks_per_host": 4,

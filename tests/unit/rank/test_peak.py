@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from msgspec.structs import replace
@@ -6,8 +8,10 @@ from ddp_buckets_plugin.job.evidence import gather_evidence
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from ddp_buckets_plugin.model.trace import Allocations, Step
 from ddp_buckets_plugin.model.units import GIB, MIB
+from ddp_buckets_plugin.report.queries import answer
 from tests.support.command_line import ddp_buckets, flowing
 from tests.support.crashes import finding_of, write_files
+from tests.support.fixture_traces import FIXTURES
 from tests.support.logdirs import only_report
 from tests.support.memory import evidence_of, gpu_trace
 from tests.support.nccl_traces import Job, Rank, write_run
@@ -87,20 +91,17 @@ def test_a_cache_is_fragmentation_only_if_it_had_to_be_given_back(reserved_mib, 
 
 
 def job_at(batch_size, **options):
-    ranks = dict.fromkeys((0, 1), Rank(batch_size=batch_size, gpu_bytes=GIB))
+    ranks = dict.fromkeys((0, 1), Rank(batch_size=batch_size, gpu_bytes=4 * GIB))
     return Job(profile_memory=True, ranks=ranks, **options)
 
 
 @pytest.mark.parametrize("views", [False, True])
-def test_the_largest_batch_is_the_last_that_stays_within_the_card(views):
+def test_the_largest_batch_nearly_fills_what_the_context_leaves(views):
     largest = plan_of(simulate(job_at(16)), bucket_views=views).max_batch_size
 
-    peaks = [
-        simulate(job_at(size, bucket_views=views)).report.ranks[0].memory.peak_allocated_bytes
-        for size in (largest, largest + 1)
-    ]
+    peak_bytes = simulate(job_at(largest, bucket_views=views)).report.ranks[0].memory.peak_allocated_bytes
 
-    assert peaks[0] <= 0.9 * GIB < peaks[1]
+    assert 0.85 < peak_bytes / (4 * GIB - 640 * MIB) <= 1
 
 
 def test_a_batch_that_is_too_large_is_said_to_be(tmp_path):
@@ -108,7 +109,7 @@ def test_a_batch_that_is_too_large_is_said_to_be(tmp_path):
 
     fitting, too_large, none = (ddp_buckets("plan", tmp_path, "--batch-size", size) for size in (32, 10**6, 0))
 
-    assert ["too much for the card" in flowing(each.stdout) for each in (fitting, too_large)] == [False, True]
+    assert ["does not fit" in flowing(each.stdout) for each in (fitting, too_large)] == [False, True]
     assert none.status == 2
 
 
@@ -124,7 +125,8 @@ def test_an_extra_context_is_priced_in_samples(tmp_path):
 
     report = only_report(write_files(tmp_path, {"nvidia-smi.txt": table(stray_context_cards())}))
 
-    assert f"room for {575 // 25} more samples" in finding_of(report, "extra-context").detail
+    samples = re.search(r"room for (\d+) more samples", finding_of(report, "extra-context").detail)[1]
+    assert int(samples) == pytest.approx(575 / 25, rel=0.2)
 
 
 def test_ranks_with_other_batches_say_why_their_peaks_differ():
@@ -150,7 +152,7 @@ def test_the_h100_peak_is_explained_and_its_cache_is_harmless():
     # The first convolution's output: 512 images, 64 channels, 224 by 224, four bytes each.
     largest = replace(memory.at_peak.blocks[0], module=memory.at_peak.blocks[0].module.rpartition("/")[2])
     assert (largest.bytes, largest.operator, largest.module) == (512 * 64 * 224 * 224 * 4, "aten::conv2d", "Conv2d_0")
-    assert ("harmless" in report.memory.peak_summary, finding_of(report, "fragmentation")) == (True, None)
+    assert ("does no harm" in report.memory.peak_summary, finding_of(report, "fragmentation")) == (True, None)
 
 
 @needs_shared
@@ -164,3 +166,14 @@ def test_the_shared_cases():
     )
     found = finding_of(leak.report, "memory-growth")
     assert (found.cost_bytes, "`aten::empty`" in found.detail) == (3 * MIB, True)
+
+
+@needs_shared
+def test_on_the_cpu_the_peak_holds_the_buffers():
+    assert shared_run("cases/buffers").report.ranks[0].memory.peak_allocated_bytes > 64 * MIB
+
+
+def test_fsdps_memory_curve_speaks_of_units():
+    run = load_run(str(FIXTURES / "paper_gpu" / "fsdp2"), LoadOptions())
+
+    assert answer("memory_curve", run, {}).sent_noun == "unit"

@@ -7,13 +7,16 @@ import pytest
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.errors import UsageError
+from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from ddp_buckets_plugin.model.record import Record
 from ddp_buckets_plugin.model.reduction import Slot
 from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.report.queries import answer
 from ddp_buckets_plugin.whatif.shards import find_units
-from tests.support.nccl_traces import MIB, Job, Rank
+from tests.support.nccl_traces import MIB, Job, Rank, write_run
+from tests.support.nvidia_smi import stray_context_cards, table
 from tests.support.planning import plan_of, simulate, traces_of
+from tests.support.shared import DATA, needs_shared
 
 #: Twelve layers of 4 MiB, with 8 ms forward, 16 ms backward and a link of 32 Gbit/s.
 JOB = Job(shapes=((1024, 1024),) * 12, link_bytes_per_s=4e9, latency_us=150, profile_memory=True)
@@ -121,14 +124,16 @@ def test_fsdp2_on_gpus_is_bound_by_the_link_or_hides_all_but_the_edges(run):
 
 
 def test_the_simplest_strategy_that_fits_follows_the_card(run):
-    peaks = {name: points(plan_of(run, ranks=8), name)[8].peak_bytes for name in ("ddp", "zero_redundancy", "fsdp2")}
+    def scale_on(mib):
+        return plan_of(run, ranks=8, memory_gib=(640 + mib) / 1024).scale
 
-    def simplest(peak_bytes):
-        return plan_of(run, ranks=8, memory_gib=peak_bytes / 0.9 / 2**30).scale
+    scales = [scale_on(mib) for mib in range(1000, 0, -20)]
 
-    assert [simplest(peak + MIB).simplest_fit for peak in peaks.values()] == list(peaks)
-    assert simplest(peaks["fsdp2"] - MIB).fit_summary.endswith("It fits with FSDP2 on 16 ranks.")
-    assert "More ranks do not help" in simplest(MIB).fit_summary
+    assert list(dict.fromkeys(scale.simplest_fit for scale in scales)) == ["ddp", "zero_redundancy", "fsdp2", None]
+    for scale in (scale for scale in scales if scale.simplest_fit):
+        [curve] = (curve for curve in scale.curves if curve.strategy == scale.simplest_fit)
+        assert next(point.peak_bytes for point in curve.points if point.ranks == 8) <= scale.budget_bytes
+    assert "More ranks do not help" in scale_on(1).fit_summary
 
 
 def test_what_the_trace_does_not_tell_is_null_with_a_reason():
@@ -185,3 +190,29 @@ def test_units_are_the_repeated_blocks_or_else_the_layers(shapes, edges, block_e
 def test_an_impossible_scale_is_refused(run, params):
     with pytest.raises(UsageError):
         answer("plan", run, params)
+
+
+@needs_shared
+@pytest.mark.parametrize("name", ["cases/gc", "traces/ddp-dlrm-v100-ws8"])
+def test_another_batch_multiplies_only_the_compute(name):
+    run = load_run(str(DATA / name), LoadOptions())
+    compute_ms = max(
+        sum(part.us for part in rank.typical_step.causes if part.cause == "compute") / 1e3 for rank in run.report.ranks
+    )
+
+    plan = plan_of(run, batch_size=3 * plan_of(run).current.batch_size)
+
+    assert 0 < plan.step_change_ms <= 2.2 * compute_ms
+
+
+def test_more_ranks_leave_more_extra_contexts_and_all_cards_give_one_answer(tmp_path):
+    write_run(tmp_path, Job(profile_memory=True, activation_bytes_per_sample=25 * MIB))
+    (tmp_path / "nvidia-smi.txt").write_text(table(stray_context_cards()))
+    run = load_run(str(tmp_path), LoadOptions())
+
+    two, many = (plan_of(run, ranks=ranks, bucket_cap_mb=1) for ranks in (2, 64))
+
+    assert two.scale.budget_bytes - many.scale.budget_bytes == 6 * 575 * MIB
+    assert points(many, "ddp")[64].max_batch_size == many.max_batch_size < two.max_batch_size
+    assert points(many, "ddp")[64].step_ms == pytest.approx(many.step_ms + many.step_change_ms)
+    assert many.step_change_ms != plan_of(run, ranks=64).step_change_ms

@@ -14,6 +14,7 @@ import { useAnswer } from "../../data/useAnswer";
 import { formatBytes, formatSize, formatTime, joined, lines } from "../../format";
 import type { MemoryCurve, MemoryMark } from "../../report";
 import { rankParam, type ViewProps } from "../view";
+import { sentWords } from "./phaseNames";
 import { Readouts } from "./Readouts";
 
 const HEADROOM = 1.15;
@@ -88,7 +89,7 @@ function Curve({ curve, onGpu }: { curve: MemoryCurve; onGpu: boolean }) {
             { label: "allocated", tone: "other" },
             reserved_bytes && { label: "cache", tone: "cache" },
             has("step") && { label: "step begins", shape: "tick" },
-            has("bucket") && { label: "bucket sent", tone: "buckets", shape: "tick" },
+            has("bucket") && { label: sentWords(curve.sent_noun), tone: "buckets", shape: "tick" },
             has("rebuild") && { label: "rebuild", tone: "rebuild", shape: "tick" },
           ]}
         />

@@ -13,6 +13,7 @@ import { formatBytes, formatTime, lines } from "../../format";
 import { toneLabel } from "../../palette";
 import type { PeakStep, RankReport } from "../../report";
 import { rankParam } from "../view";
+import { sentWords } from "./phaseNames";
 import { Readouts } from "./Readouts";
 
 /** Room above the peak for its label, the phases and the buckets. */
@@ -25,12 +26,14 @@ export function PeakStepChart({ rank }: { rank: RankReport }) {
   return (
     <>
       <h3 class="section">The step with the peak, on rank {rank.rank}</h3>
-      <Awaited answer={curve}>{({ peak_step }) => peak_step && <Stacked step={peak_step} />}</Awaited>
+      <Awaited answer={curve}>
+        {({ peak_step, sent_noun }) => peak_step && <Stacked step={peak_step} noun={sent_noun} />}
+      </Awaited>
     </>
   );
 }
 
-function Stacked({ step }: { step: PeakStep }) {
+function Stacked({ step, noun }: { step: PeakStep; noun: string }) {
   const { time_us, layers, marks } = step;
   const zoom = useZoom([0, time_us.at(-1) || 1]);
   const below = (layer: number, point: number) => sum(layers.slice(0, layer), ({ bytes }) => bytes[point]);
@@ -64,7 +67,7 @@ function Stacked({ step }: { step: PeakStep }) {
                 <path key={category} class="area" data-tone={category} d={shape(layer, frame)} />
               ))}
               <Readouts times={time_us} levels={totals} frame={frame} domain={zoom.domain} describe={describe} />
-              <Overlay step={step} frame={frame} />
+              <Overlay noun={noun} step={step} frame={frame} />
             </>
           )}
         </Plot>
@@ -73,7 +76,7 @@ function Stacked({ step }: { step: PeakStep }) {
         <Legend
           items={[
             { label: "peak", tone: "rebuild", shape: "dot" },
-            marks.some(({ kind }) => kind === "bucket") && { label: "bucket sent", tone: "buckets", shape: "tick" },
+            marks.some(({ kind }) => kind === "bucket") && { label: sentWords(noun), tone: "buckets", shape: "tick" },
           ]}
         />
         <ZoomButtons zoom={zoom} />
@@ -82,7 +85,7 @@ function Stacked({ step }: { step: PeakStep }) {
   );
 }
 
-function Overlay({ step, frame: { x, y, width } }: { step: PeakStep; frame: Frame }) {
+function Overlay({ step, noun, frame: { x, y, width } }: { step: PeakStep; noun: string; frame: Frame }) {
   const label = `peak ${formatBytes(step.peak_bytes)}`;
   const [peakX, peakY] = [x(step.peak_time_us), y(step.peak_bytes)];
   const half = labelWidth(label) / 2;
@@ -108,7 +111,7 @@ function Overlay({ step, frame: { x, y, width } }: { step: PeakStep; frame: Fram
           key={`${kind} ${time_us}`}
           class="stroke"
           data-tone={kind === "bucket" ? "buckets" : kind}
-          data-tip={`${kind === "bucket" ? `bucket ${number} sent` : kind} at ${formatTime(time_us)}`}
+          data-tip={`${kind === "bucket" ? sentWords(noun, number) : kind} at ${formatTime(time_us)}`}
           d={`M${x(time_us)} ${BUCKET_PX[0]}V${BUCKET_PX[1]}`}
         />
       ))}

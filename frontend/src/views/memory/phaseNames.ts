@@ -5,3 +5,7 @@ export const PHASE_NAMES = {
   optimizer: "optimizer",
   other: "outside the passes",
 };
+
+/** DDP sends a bucket, and FSDP reduces a unit. */
+export const sentWords = (noun: string, number: number | null = null): string =>
+  [noun, number, noun === "unit" ? "reduced" : "sent"].filter((word) => word !== null).join(" ");

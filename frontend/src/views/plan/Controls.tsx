@@ -4,8 +4,7 @@ import { usePage } from "../../data/page";
 import { formatNumber } from "../../format";
 import { numberOf, type Place } from "../../place";
 import type { Plan, WhatIf } from "../../report";
-
-export const NO_CHANGES = { cap: "", torch: "", views: "", compress: "", link: "" };
+import { AS_RUN, type Group } from "./settings";
 
 const DEFAULT_CAP_MB = 25;
 const USUAL_CAPS_MB = [1, 2, 5, 10, 25, 50, 100, 200, 500];
@@ -27,7 +26,17 @@ interface Props {
   ownCap: Cap;
 }
 
-function Switch({ label, name, own }: { label: string; name: "views" | "compress"; own: boolean | null }) {
+export function Reset({ group }: { group: Group }) {
+  const { place, go } = usePage();
+  const isChanged = Object.keys(AS_RUN[group]).some((key) => key in place);
+  return (
+    <button type="button" class="small" aria-disabled={!isChanged} onClick={() => go(AS_RUN[group])}>
+      Back to the run's {{ buckets: "settings", job: "job", scale: "scale" }[group]}
+    </button>
+  );
+}
+
+export function Switch({ label, name, own }: { label: string; name: keyof Place; own: boolean | null }) {
   const { place, go } = usePage();
   const checked = place[name] ? place[name] === "1" : Boolean(own);
   return (

@@ -11,27 +11,39 @@ import { Headline } from "../Headline";
 import type { ViewProps } from "../view";
 import { usesDdp } from "../view";
 import { BALANCE_TITLE, BalanceCard } from "./BalanceCard";
-import { BATCH_TITLE, BatchCard } from "./BatchCard";
 import { CapCurve } from "./CapCurve";
 import { ChangesCard } from "./ChangesCard";
+import { FIT_TITLE, FitCard } from "./FitCard";
+import { OptionsCard } from "./OptionsCard";
 import { SCALE_TITLE, ScaleCard } from "./ScaleCard";
+import { useSettings } from "./settings";
 import { WhatIfCard } from "./WhatIfCard";
 
 export function PlanView({ report }: ViewProps) {
-  const { cap, torch, views, compress, link } = usePage().place;
+  const { source } = usePage();
   // The advice does not follow the controls, so that the page holds still under the slider.
   const advice = useAnswer("plan");
-  const whatIf = useAnswer("plan", { cap, torch, views, compress, link });
+  const whatIf = useAnswer("plan", useSettings());
   const balance = useAnswer("balance", { thin: "1" });
   const isUneven = report.findings.some(({ id }) => id === "uneven-load");
   const splitLeads = isUneven || report.strategy === "data_parallel";
   const hasNoCap = report.sharding !== null && !usesDdp(report);
   const first = report.answers.find(({ question }) => question === "change");
   const split = <BalanceCard answer={balance} rankCount={report.rank_numbers.length} withSummary={!isUneven} />;
+  // The cards keep their order while the settings change.
+  const memoryLeads = Boolean(advice.value?.table?.leads);
+  const table = whatIf.value?.table;
+  const fitCards = advice.value && (
+    <>
+      {table && <OptionsCard table={table} pending={whatIf.pending} canTry={!source.exported} />}
+      <FitCard own={advice.value} answer={whatIf} />
+    </>
+  );
   return (
     <>
       <Headline report={report} answer={first?.title ?? report.verdict} detail={first?.detail} />
-      <Shortcuts titles={[BATCH_TITLE, SCALE_TITLE, BALANCE_TITLE]} />
+      <Shortcuts titles={[FIT_TITLE, SCALE_TITLE, BALANCE_TITLE]} />
+      {memoryLeads && fitCards}
       <ChangesCard report={report} />
       <ViewFindings report={report} view="plan" />
       {splitLeads && split}
@@ -50,7 +62,7 @@ export function PlanView({ report }: ViewProps) {
           )
         }
       </Awaited>
-      {advice.value && <BatchCard own={advice.value} room={report.memory.room} />}
+      {!memoryLeads && fitCards}
       {advice.value && <ScaleCard report={report} />}
       {!splitLeads && split}
     </>

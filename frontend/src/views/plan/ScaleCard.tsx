@@ -9,30 +9,21 @@ import { usePage } from "../../data/page";
 import { useAnswer } from "../../data/useAnswer";
 import { counted, formatBytesAligned, formatCount, formatMs, formatPace, joined } from "../../format";
 import type { Plan, RunReport, Scale } from "../../report";
+import { Reset } from "./Controls";
 import { rangeOf, ScaleCharts } from "./ScaleCharts";
+import { AS_RUN, useSettings } from "./settings";
 
 export const SCALE_TITLE = "More ranks, or another strategy";
-const AS_RUN = { ranks: "", strategy: "", host_ranks: "", host_link: "", network: "", memory: "" };
 
 export function ScaleCard({ report }: { report: RunReport }) {
-  const { place, go, source } = usePage();
-  const { ranks, strategy, host_ranks, host_link, network, memory, batch, views, compress, link } = place;
+  const { source } = usePage();
+  const settings = useSettings();
   const own = String(report.world_size ?? 1);
-  const asked = { ranks: ranks ?? own, strategy, host_ranks, host_link, network, memory, batch, views, compress, link };
-  const answer = useAnswer("plan", source.exported ? { ranks: own } : asked);
-  const isChanged = Object.keys(AS_RUN).some((key) => key in place);
-  const reset = (
-    <button type="button" class="small" aria-disabled={!isChanged} onClick={() => go(AS_RUN)}>
-      Back to the run's scale
-    </button>
-  );
-  const scope = joined(
-    "a model, not a measurement",
-    batch && `batch of ${batch}`,
-    (views || compress || link) && "with the switches and the link above",
-  );
+  const answer = useAnswer("plan", source.exported ? { ranks: own } : { ranks: own, ...settings });
+  const hasOthers = !source.exported && Object.keys(settings).some((key) => !(key in AS_RUN.scale));
+  const scope = joined("a model, not a measurement", hasOthers && "with the settings above");
   return (
-    <Card title={SCALE_TITLE} scope={scope} source="predicted" controls={!source.exported && reset}>
+    <Card title={SCALE_TITLE} scope={scope} source="predicted" controls={!source.exported && <Reset group="scale" />}>
       {!source.exported && <Fields scale={answer.value?.scale} own={own} />}
       <Awaited answer={answer}>
         {(plan) => plan.scale && <Outcome plan={plan} scale={plan.scale} pending={answer.pending} />}
@@ -63,7 +54,6 @@ function Fields({ scale, own }: { scale: Scale | null | undefined; own: string }
         placeholder={hint(scale?.host_link_gbit)}
       />
       <NumberField label="Between hosts" unit="Gbit/s" parameter="network" placeholder={hint(scale?.network_gbit)} />
-      <NumberField label="GPU memory" unit="GiB" parameter="memory" placeholder="as run" />
     </div>
   );
 }

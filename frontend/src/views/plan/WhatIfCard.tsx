@@ -2,7 +2,7 @@ import { Awaited } from "../../components/Awaited";
 import { Card } from "../../components/Card";
 import { CodeBlock } from "../../components/Copy";
 import { Figure, Figures } from "../../components/Figures";
-import { Notes, Sentence } from "../../components/Sentence";
+import { Absent, Notes, Sentence } from "../../components/Sentence";
 import { Quantity } from "../../components/values";
 import { usePage } from "../../data/page";
 import type { Answer } from "../../data/useAnswer";
@@ -12,7 +12,7 @@ import type { Bucket, Plan, RunReport } from "../../report";
 import { Layouts } from "../buckets/layout";
 import { StepStrip } from "../timeline/StepStrip";
 import { usesDdp } from "../view";
-import { Controls, NO_CHANGES } from "./Controls";
+import { Controls, Reset } from "./Controls";
 
 interface Props {
   report: RunReport;
@@ -22,18 +22,17 @@ interface Props {
 }
 
 export function WhatIfCard({ report, own, answer }: Props) {
-  const { place, go } = usePage();
-  const isChanged = Object.keys(NO_CHANGES).some((key) => key in place);
-  const reset = (
-    <button type="button" class="small" aria-disabled={!isChanged} onClick={() => go(NO_CHANGES)}>
-      Back to the run's settings
-    </button>
-  );
   return (
-    <Card title="What if" source="predicted" controls={reset}>
+    <Card title="What if" source="predicted" controls={<Reset group="buckets" />}>
       <Controls own={own} ownCap={own.current.bucket_cap_mb ?? (usesDdp(report) ? null : "default")} />
       <Awaited answer={answer}>
-        {(plan) => <Outcome plan={plan} observed={report.buckets.observed} pending={answer.pending} />}
+        {(plan) =>
+          plan.buckets.length > 0 ? (
+            <Outcome plan={plan} observed={report.buckets.observed} pending={answer.pending} />
+          ) : (
+            <Absent reason="The chosen strategy has no buckets, so these settings do not apply to it." />
+          )
+        }
       </Awaited>
     </Card>
   );

@@ -1,0 +1,117 @@
+"""The plan for a run that left only an allocator snapshot: what its state takes, and the settings to try."""
+
+from msgspec.structs import replace
+
+from ddp_buckets_plugin.advice.plans.job_lines import STRATEGY_LABELS, Job, job_lines, name_settings
+from ddp_buckets_plugin.advice.plans.moving import moving_lines
+from ddp_buckets_plugin.model.units import counted, format_bytes, listed
+from ddp_buckets_plugin.questions.facts import Facts
+from ddp_buckets_plugin.schema.plan import FitOption, FitTable, Plan, WhatIf
+from ddp_buckets_plugin.whatif.crash import Attempt, Crash
+from ddp_buckets_plugin.whatif.settings import JOB_SETTINGS, changes_between, with_changes
+
+_NO_STEP = (
+    "No step was traced. Run settings that fit with `ddp-buckets run`, and their plan has the times and the batch."
+)
+_NO_RANKS = "The snapshot does not say how many ranks the job has. Give their number (`--ranks`)."
+_PARTS = ("parameters", "gradients", "buckets", "optimizer state")
+
+
+def plan_from_crash(facts: Facts, what_if: WhatIf) -> Plan | None:
+    if (crash := Crash.of(facts)) is None:
+        return None
+    settings, table = with_changes(crash.current, what_if), crash_table(crash, what_if)
+    unknown = dict.fromkeys(("buckets", "step_change_ms", "max_batch_size", "recommendation"), _NO_STEP)
+    if any(getattr(settings, name) != getattr(crash.current, name) for name in JOB_SETTINGS) and not what_if.strategy:
+        unknown["memory_change_bytes"] = _NO_STEP
+    elif settings.strategy in ("zero_redundancy", "fsdp2") and not settings.ranks:
+        unknown["memory_change_bytes"] = _NO_RANKS
+    state_bytes = crash.state_bytes(settings)
+    change_bytes = None if "memory_change_bytes" in unknown else state_bytes - crash.state_bytes(crash.current)
+    sentences = [describe_state(crash)]
+    if change_bytes:
+        job = f"With {STRATEGY_LABELS[settings.strategy or 'ddp']} on {counted(settings.ranks or 1, 'rank')}"
+        change = f"{format_bytes(abs(change_bytes))} {'more' if change_bytes > 0 else 'less'}"
+        sentences.append(f"{job} it would take {format_bytes(state_bytes)}, which is {change}.")
+    else:
+        sentences.append(describe_savings(crash))
+    return Plan(
+        what_if=what_if,
+        current=crash.current,
+        buckets=(),
+        step_change_ms=None,
+        memory_change_bytes=change_bytes,
+        table=table,
+        summary=" ".join(filter(None, sentences)),
+        code=_lines(crash, settings) if what_if.strategy else None,
+        unknown=unknown,
+    )
+
+
+def describe_state(crash: Crash) -> str:
+    state, room_bytes = crash.state, crash.room_bytes(crash.current)
+    parts = [f"{format_bytes(size)} of {name}" for name, size in zip(_PARTS, state.held_bytes(), strict=True) if size]
+    takes = "takes at least" if state.optimizer_bytes is None else "takes"
+    sentence = f"The model's state {takes} {format_bytes(state.total_bytes)} on each rank: {listed(parts)}."
+    if state.optimizer_bytes is None:
+        sentence += f" Adam's would add {format_bytes(2 * state.trained_bytes)}."
+    if room_bytes is None:
+        return sentence
+    room = f"the {format_bytes(room_bytes)} that the GPU leaves to the allocator"
+    if crash.could_fit_a_sample(crash.current):
+        return f"{sentence} That leaves {format_bytes(room_bytes - state.total_bytes)} of {room} for the passes."
+    return f"{sentence} No batch fits beside that in {room}."
+
+
+def describe_savings(crash: Crash) -> str:
+    """Say what each way of shrinking the state would free."""
+    state, own = crash.state, crash.current
+    ranks, own_bytes = own.ranks or 1, crash.state_bytes(own)
+    freed = {}
+    if ranks > 1 and state.strategy != "fsdp2":
+        for strategy in ("fsdp2", "zero_redundancy"):
+            name = f"{STRATEGY_LABELS[strategy]} on {ranks:,} ranks"
+            freed[name] = own_bytes - crash.state_bytes(replace(own, strategy=strategy))
+    elif state.strategy != "fsdp2":
+        freed["FSDP2 on 8 ranks"] = own_bytes - crash.state_bytes(replace(own, strategy="fsdp2", ranks=8))
+    if not crash.has_half_weights:
+        freed["bfloat16 weights" if crash.job else "bfloat16 weights in place of float32"] = own_bytes // 2
+    if 2 * state.trained_bytes > state.parameter_bytes:
+        freed["training only adapters, as with LoRA,"] = own_bytes - state.held_bytes()[0]
+    phrases = [f"{name} would free {format_bytes(size)}" for name, size in freed.items() if size > 0]
+    return f"{phrases[0][0].upper()}{'; '.join(phrases)[1:]}." if phrases else ""
+
+
+def crash_table(crash: Crash, what_if: WhatIf) -> FitTable | None:
+    room_bytes = crash.room_bytes(what_if)
+    if room_bytes is None or crash.snapshot.out_of_memory is None:
+        return None
+    options = tuple(_option(crash, attempt) for attempt in crash.attempts(what_if))
+    summary = "No strategy makes room on these GPUs. It takes more ranks, 16-bit weights or fewer trained parameters."
+    if options:
+        summary = (
+            f"Try this first: {options[0].label}. It is chosen to leave much room, not to be fast. Run it with "
+            "`ddp-buckets run`, and the plan of that run has the fastest settings that fit."
+        )
+    return FitTable(options=options, leads=True, room_bytes=room_bytes, summary=summary)
+
+
+def _job(crash: Crash) -> Job:
+    return Job(package=crash.job.framework if crash.job else None, current=crash.current, units=crash.units)
+
+
+def _lines(crash: Crash, settings: WhatIf) -> str | None:
+    job = _job(crash)
+    moving = moving_lines(job, settings) if settings.strategy != crash.current.strategy else []
+    return "\n".join([*job_lines(job, settings), *moving]) or None
+
+
+def _option(crash: Crash, attempt: Attempt) -> FitOption:
+    settings = attempt.settings
+    label = name_settings(_job(crash), settings, STRATEGY_LABELS.get(settings.strategy or ""))
+    return FitOption(
+        what_if=changes_between(crash.current, settings),
+        label=label + ", a quarter of the batch" * (settings.batch_size is None and bool(settings.checkpointing)),
+        state_bytes=attempt.state_bytes,
+        code=_lines(crash, settings),
+    )

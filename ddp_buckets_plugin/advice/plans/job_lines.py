@@ -1,0 +1,124 @@
+"""The words for a job's settings, and the lines that apply them in a plain script or under its framework."""
+
+from msgspec import Struct
+
+from ddp_buckets_plugin.advice.frameworks import trainer_lines
+from ddp_buckets_plugin.model.units import sentence_case
+from ddp_buckets_plugin.schema.plan import WhatIf
+from ddp_buckets_plugin.whatif.shards import Units
+
+STRATEGY_LABELS = {"ddp": "DDP", "zero_redundancy": "ZeroRedundancyOptimizer", "fsdp2": "FSDP2"}
+_CHECKPOINTING = """\
+# Before the model is wrapped. This finds {layers} by their class.
+import functools
+from torch.utils.checkpoint import checkpoint
+inner = [m for m in list(model.modules())[1:] if list(m.children())]
+groups = [[m for m in inner if type(m) is kind] for kind in {{type(m) for m in inner}}]
+for layer in max(groups, key=lambda g: (len(g) {count}, sum(p.numel() for m in g for p in m.parameters()))):
+    layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)"""
+_EXPANDABLE = """\
+# Before the first use of CUDA, or in the job's environment.
+import os
+os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:{}\""""
+#: By framework: how to set the passes of a step, and how to turn autocast on and off.
+_PLACES = {
+    None: (
+        "# Step the optimizer after so many batches, and divide each loss by that.{no_sync}\npasses = {count}",
+        '# Run the forward pass and the loss under `with torch.autocast("cuda", torch.bfloat16):`.',
+        "# Remove `torch.autocast` from around the forward pass, and any GradScaler.",
+    ),
+    "accelerate": (
+        "# Run each pass under `accelerator.accumulate(model)`.\naccelerator.gradient_accumulation_steps = {count}",
+        '# Pass mixed_precision="bf16" to the Accelerator.',
+        '# Pass mixed_precision="no" to the Accelerator.',
+    ),
+    "lightning": (
+        "passes = {count}  # For Trainer(accumulate_grad_batches=passes).",
+        '# Pass precision="bf16-mixed" to the Trainer.',
+        '# Pass precision="32-true" to the Trainer.',
+    ),
+}
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    """What lines to paste depend on."""
+
+    #: One of ``FRAMEWORKS``.
+    package: str | None
+    current: WhatIf
+    units: Units
+    on_cpu: bool = False
+    #: The layers that checkpointing would take, where their number is known.
+    layer_count: int | None = None
+
+    @property
+    def framework(self) -> str | None:
+        return "lightning" if self.package and "lightning" in self.package else self.package
+
+    def turns(self, settings: WhatIf, switch: str) -> bool:
+        return bool(getattr(settings, switch)) != bool(getattr(self.current, switch))
+
+
+def name_settings(job: Job, settings: WhatIf, strategy: str | None) -> str:
+    """Name the settings that tell one row of a table from another. ``strategy`` is its label."""
+    current, is_sharded = job.current, settings.strategy == "fsdp2"
+    passes = f" × {settings.accumulation:,} passes" if (settings.accumulation or 1) > 1 else ""
+    words = (
+        strategy and f"{strategy}{' with mixed precision' * bool(is_sharded and settings.autocast)}",
+        settings.batch_size and f"batch {settings.batch_size:,}{passes}",
+        settings.length != current.length and f"length {settings.length:,}",
+        "checkpointing" if settings.checkpointing else current.checkpointing and "no checkpointing",
+        not is_sharded and job.turns(settings, "autocast") and f"{'' if settings.autocast else 'no '}autocast",
+        not is_sharded and settings.bucket_views and not current.bucket_views and "bucket views",
+        settings.expandable_segments and not current.expandable_segments and "expandable segments",
+    )
+    return sentence_case(", ".join(word for word in words if isinstance(word, str)))
+
+
+def job_lines(job: Job, settings: WhatIf) -> list[str]:
+    """Those for the strategy and for DDP's own arguments come after these."""
+    lines = [_EXPANDABLE.format(bool(settings.expandable_segments))] * job.turns(settings, "expandable_segments")
+    if settings.length != job.current.length:
+        lines.append(f"length = {settings.length}  # Cut or pack the sequences to this.")
+    return lines + (_under_trainer if job.framework == "transformers" else _in_script)(job, settings)
+
+
+def _sets_autocast(job: Job, settings: WhatIf) -> bool:
+    """A plain script asks FSDP2 itself for mixed precision."""
+    return job.turns(settings, "autocast") and not (settings.strategy == "fsdp2" and job.framework is None)
+
+
+def _under_trainer(job: Job, settings: WhatIf) -> list[str]:
+    sizes = {"per_device_train_batch_size": "batch_size", "gradient_accumulation_steps": "accumulation"}
+    arguments = {
+        argument: str(getattr(settings, name))
+        for argument, name in sizes.items()
+        if getattr(settings, name) != getattr(job.current, name)
+    }
+    if job.turns(settings, "checkpointing"):
+        # Newer releases read the second name.
+        arguments["gradient_checkpointing"] = f"training_args.activation_checkpointing = {bool(settings.checkpointing)}"
+    lines = trainer_lines(arguments)
+    if _sets_autocast(job, settings):
+        lines.append(f"# Make the TrainingArguments with bf16={bool(settings.autocast)}, and without fp16.")
+    return lines
+
+
+def _in_script(job: Job, settings: WhatIf) -> list[str]:
+    passes, autocast_on, autocast_off = _PLACES[job.framework]
+    lines = []
+    if settings.batch_size != job.current.batch_size:
+        lines.append(f"batch_size = {settings.batch_size}  # For each rank's DataLoader.")
+    if settings.accumulation != job.current.accumulation:
+        keeps = settings.strategy in ("ddp", "zero_redundancy") and settings.accumulation != 1
+        no_sync = "\n# Run all but the last under `with model.no_sync():`." * keeps
+        lines.append(passes.format(count=settings.accumulation, no_sync=no_sync))
+    if _sets_autocast(job, settings):
+        lines.append(autocast_on if settings.autocast else autocast_off)
+    if job.turns(settings, "checkpointing") and settings.checkpointing:
+        count = job.layer_count
+        layers = f"the {count:,} repeated layers" if count else "the repeated layers"
+        lines.append(_CHECKPOINTING.format(layers=layers, count=f"== {count}" if count else "> 1"))
+    elif job.turns(settings, "checkpointing"):
+        lines.append("# Call the layers directly, without `torch.utils.checkpoint` or its wrappers.")
+    return lines

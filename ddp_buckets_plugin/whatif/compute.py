@@ -1,0 +1,133 @@
+"""What another batch, length, checkpointing or FSDP2's mixed precision would do to the compute of a pass.
+
+Only the run's own kernels are scaled, repeated or left out. Waiting and idle time stay as they are.
+"""
+
+import numpy as np
+from msgspec import Struct
+
+from ddp_buckets_plugin.job.step_table import of
+from ddp_buckets_plugin.model.causes import BACKWARD, FORWARD
+from ddp_buckets_plugin.model.intervals import Intervals
+from ddp_buckets_plugin.model.operators import OperatorCalls
+from ddp_buckets_plugin.model.trace import Flags, Indices, Times, Trace
+from ddp_buckets_plugin.rank.memory.categories import inside, label_spans
+from ddp_buckets_plugin.schema.plan import WhatIf
+from ddp_buckets_plugin.whatif.memory.checkpointing import recomputed_calls
+from ddp_buckets_plugin.whatif.memory.fitter import Fitter
+from ddp_buckets_plugin.whatif.memory.variants import Variants
+from ddp_buckets_plugin.whatif.planner import Planner
+
+
+class PassWork(Struct, frozen=True):
+    forward_us: float = 0.0
+    backward_us: float = 0.0
+
+    @property
+    def total_us(self) -> float:
+        return self.forward_us + self.backward_us
+
+
+class _Kernels(Struct, frozen=True, kw_only=True):
+    """Those of one step's passes. On the CPU, its operators."""
+
+    #: A share of the compute of its phase.
+    share: Times
+    in_backward: Flags
+    #: Whether it works on weights and their gradients, or else on scores, whose number is the length's square.
+    is_fixed: Flags
+    is_square: Flags
+    is_cast: Flags
+    #: Whether a checkpoint repeats it, or would.
+    is_recomputed: Flags
+
+
+class Compute:
+    def __init__(self, planner: Planner, fitter: Fitter) -> None:
+        self._fitter, table = fitter, planner.facts.table
+        #: Of the rank that computes longest. None where the trace does not time it.
+        self.measured: PassWork | None = None
+        if (
+            table
+            and planner.trace.complete
+            and table.passes.any()
+            and (planner.trace.has_kernels or planner.trace.header.backend != "nccl")
+        ):
+            by_rank = table.by_phase(of("compute")).sum(axis=1) / np.maximum(table.passes.sum(axis=1), 1)[:, None]
+            self.measured = PassWork(*max(by_rank[:, [FORWARD, BACKWARD]].tolist(), key=sum))
+        self._kernels = _kernels(fitter.variants) if fitter.variants and fitter.variants.step else None
+
+    def change(self, settings: WhatIf) -> PassWork:
+        """Return what the settings add to each pass."""
+        fitter, kernels, measured = self._fitter, self._kernels, self.measured or PassWork()
+        scaling = fitter.scaling(settings)
+        if kernels is None:
+            return PassWork(
+                *((scaling.batch * scaling.length - 1) * us for us in (measured.forward_us, measured.backward_us))
+            )
+        before_us = kernels.share * np.where(kernels.in_backward, measured.backward_us, measured.forward_us)
+        after_us = before_us * np.where(kernels.is_fixed, 1, scaling.batch * scaling.length ** (1 + kernels.is_square))
+        if (sharding := fitter.sharding(settings)) and sharding.gathered_ratio < 1:
+            after_us[kernels.is_cast] = 0
+        turn = int(bool(settings.checkpointing)) - bool(fitter.current.checkpointing)
+        change_us = after_us - before_us
+        return PassWork(
+            float(change_us[~kernels.in_backward].sum()),
+            float(change_us[kernels.in_backward].sum() + turn * after_us[kernels.is_recomputed].sum()),
+        )
+
+
+def _kernels(variants: Variants) -> _Kernels | None:
+    trace, step = variants.trace, variants.step
+    assert step
+    operators = step.operators
+    if trace.has_kernels:
+        launch_us, length_us = trace.compute.launch_us, trace.compute.end_us - trace.compute.start_us
+    elif operators:
+        launch_us, length_us = (
+            (operators.calls.start_us + operators.calls.end_us) / 2,
+            operators.calls.end_us - operators.calls.start_us,
+        )
+    else:
+        return None
+    is_own = (step.start_us <= launch_us) & (launch_us <= step.passes[-1].end_us)
+    launch_us, length_us = launch_us[is_own], length_us[is_own]
+    in_backward = inside(Intervals.of((one.backward_us, one.end_us) for one in step.passes), launch_us)
+    totals_us = np.bincount(in_backward, length_us, 2)
+    if not totals_us.all():
+        return None
+    is_fixed = _moves_weights(trace, launch_us)
+    is_square, is_cast, is_recomputed = np.zeros((3, len(launch_us)), bool)
+    if operators:
+        call, blocks = operators.calls.around(launch_us), step.blocks
+        family = np.array([*(one.family for one in operators.signatures), ""])[np.append(operators.calls.signature, -1)]
+        is_square = (family[call] == "attention") | np.isin(call, blocks["call"][blocks["length_power"] == 2])
+        cast = _signatures_at(operators.casts, launch_us)
+        is_fixed |= np.isin(cast, blocks["cast"][(blocks["batch_power"] == 0) & (blocks["cast"] >= 0)])
+        # Those that the model's own code makes stay in any precision.
+        is_cast = (cast >= 0) & (family[np.where(in_backward, np.append(operators.maker, -1)[call], call)] != "cast")
+        if variants.checkpointing:
+            is_recomputed = np.append(operators.recomputation, -1)[call] >= 0
+        else:
+            is_recomputed = np.isin(
+                call, [one for layer in variants.layers for one in recomputed_calls(operators, layer)]
+            )
+    return _Kernels(
+        share=length_us / totals_us[in_backward.astype(np.intp)],
+        in_backward=in_backward,
+        is_fixed=is_fixed,
+        is_square=is_square,
+        is_cast=is_cast,
+        is_recomputed=is_recomputed,
+    )
+
+
+def _moves_weights(trace: Trace, launch_us: Times) -> Flags:
+    """Say which kernels accumulate gradients, or copy them or the parameters for DDP or FSDP."""
+    spans = [Intervals.union(table.start_us, table.end_us) for table in (trace.gradients, trace.reducer)]
+    spans += [label_spans(trace, kind) for kind in ("gather", "unpack", "reduce")]
+    return np.asarray(np.any([inside(each, launch_us) for each in spans], axis=0))
+
+
+def _signatures_at(calls: OperatorCalls, time_us: Times) -> Indices:
+    return np.asarray(np.append(calls.signature, -1)[calls.around(time_us)])

@@ -1,0 +1,130 @@
+"""What could fit, going only by the snapshot of a job that may never have finished a step."""
+
+from typing import get_args
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ddp_buckets_plugin.model.crash import Snapshot
+from ddp_buckets_plugin.model.reduction import Slot
+from ddp_buckets_plugin.model.units import GIB
+from ddp_buckets_plugin.questions.facts import Facts
+from ddp_buckets_plugin.questions.memory.state import ModelState, state_of
+from ddp_buckets_plugin.schema.plan import PlannedStrategy, WhatIf
+from ddp_buckets_plugin.whatif.memory.fitter import ON_ACCELERATE
+from ddp_buckets_plugin.whatif.memory.precision import HALF
+from ddp_buckets_plugin.whatif.memory.room import assumed_context_bytes
+from ddp_buckets_plugin.whatif.settings import with_changes
+from ddp_buckets_plugin.whatif.shards import find_units, zero_owners
+
+#: The backward pass and the pieces of free memory may need as much again as the forward pass was seen to hold.
+_HEADROOM = 2
+#: A forward pass that failed does not show how much more it needed. It gets checkpointing, and this part of its batch.
+_UNFINISHED_BATCH_SHARE = 0.25
+_FOUND_SETTINGS = ("bucket_views", "batch_size", "accumulation", "checkpointing", "autocast")
+
+
+class Attempt(Struct, frozen=True):
+    settings: WhatIf
+    state_bytes: int
+
+
+class Crash:
+    def __init__(self, facts: Facts, snapshot: Snapshot, state: ModelState) -> None:
+        self.snapshot, self.job = snapshot, snapshot.job
+        ranks = state.ranks or facts.world_size or (len(facts.ranks) if len(facts.ranks) > 1 else None)
+        self.state, job = replace(state, ranks=ranks), self.job
+        parameters = job.parameters if job else ()
+        self._trained = [one.tensor for one in reversed(parameters) if one.trainable]
+        self.units = find_units([Slot(tensor=tensor, ready=at) for at, tensor in enumerate(self._trained)])
+        self.current = WhatIf(
+            strategy=next((name for name in get_args(PlannedStrategy) if name == state.strategy), None),
+            ranks=ranks,
+            **({name: getattr(job, name) for name in _FOUND_SETTINGS} if job else {}),
+        )
+        self._failure = next((one for one in facts.account.failures if one.report.rank == snapshot.rank), None)
+        self._failure = self._failure or next(iter(facts.account.failures), None)
+
+    @classmethod
+    def of(cls, facts: Facts) -> "Crash | None":
+        """Take the fullest snapshot that shows the state, of a failure if there is one."""
+        snapshots = facts.evidence.run.all_of(Snapshot)
+        ranked = sorted(snapshots, key=lambda one: (one.out_of_memory is None, -one.peak_allocated_bytes))
+        return next((cls(facts, snapshot, state) for snapshot in ranked if (state := state_of(snapshot))), None)
+
+    @property
+    def has_half_weights(self) -> bool:
+        return bool(self._trained) and self.state.trained_bytes <= HALF * sum(one.elements for one in self._trained)
+
+    def room_bytes(self, settings: WhatIf) -> int | None:
+        message = self._failure.message if self._failure else None
+        if not message or message.free_bytes is None or message.reserved_bytes is None:
+            capacity_bytes = (settings.memory_gib or 0) * GIB
+            return round(max(capacity_bytes - assumed_context_bytes(capacity_bytes), 0)) if capacity_bytes else None
+        room_bytes = message.free_bytes + message.reserved_bytes
+        if settings.memory_gib:
+            return max(round(settings.memory_gib * GIB) - ((message.total_bytes or room_bytes) - room_bytes), 0)
+        return room_bytes
+
+    @property
+    def pass_bytes(self) -> int:
+        """The least that a pass of the run's batch needs."""
+        asked_bytes = self._failure.message.requested_bytes if self._failure else None
+        return self.snapshot.forward_bytes + (asked_bytes or 0) * (self.snapshot.failed_in in ("forward", "backward"))
+
+    def state_bytes(self, settings: WhatIf) -> int:
+        """Return what the fullest rank would hold."""
+        strategy, ranks = settings.strategy or self.state.strategy, settings.ranks or 1
+        state = replace(self.state, strategy=strategy, ranks=ranks, bucket_views=bool(settings.bucket_views))
+        if strategy == "zero_redundancy" and self._trained and state.optimizer_bytes:
+            # It gives out whole parameters.
+            share = zero_owners(self._trained, ranks)[0].share
+            state = replace(state, optimizer_bytes=round(state.optimizer_bytes * share * ranks))
+        is_widened = self.has_half_weights and self.job and self.job.framework in ON_ACCELERATE and settings.autocast
+        if strategy == "fsdp2" != self.state.strategy and is_widened:
+            # Accelerate keeps the trained parameters' shards in float32.
+            return 2 * state.total_bytes - (state.parameter_bytes - state.trained_bytes) // ranks
+        return state.total_bytes
+
+    def spare_bytes(self, settings: WhatIf) -> int:
+        """Return the room for the passes. FSDP2 also holds gathered parameters and whole gradients during them."""
+        passing_bytes = self.state.trained_bytes * (settings.strategy == "fsdp2")
+        return (self.room_bytes(settings) or 0) - self.state_bytes(settings) - passing_bytes
+
+    def could_fit_a_sample(self, settings: WhatIf) -> bool:
+        """Without accumulation, the gradients take the room that the activations leave."""
+        state_bytes, room_bytes = self.state_bytes(settings), self.room_bytes(settings) or 0
+        gradient_bytes = 0 if (settings.accumulation or 1) > 1 else self.state.held_bytes()[1]
+        sample_bytes = self.pass_bytes // self.current.batch_size if self.current.batch_size else 0
+        return max(state_bytes, state_bytes - gradient_bytes + sample_bytes) < room_bytes
+
+    def attempts(self, what_if: WhatIf) -> list[Attempt]:
+        """Return, for each strategy whose state fits, settings that leave much to spare. The one to try is first."""
+        asked = with_changes(self.current, what_if)
+        can_move = (asked.ranks or 1) > 1 and self.state.strategy != "fsdp2" and not what_if.strategy
+        strategies = get_args(PlannedStrategy) if can_move else (asked.strategy,)
+        moved = (replace(asked, strategy=strategy) for strategy in strategies)
+        fitting = [one for one in moved if self.could_fit_a_sample(one) and self.spare_bytes(one) > 0]
+        found = [Attempt(self._with_smaller_passes(one), self.state_bytes(one)) for one in fitting]
+
+        def is_cramped(attempt: Attempt) -> bool:
+            return _HEADROOM * attempt.state_bytes > (self.room_bytes(asked) or 0)
+
+        # The simplest that leaves half of the GPU to the passes, or else the one that leaves the most.
+        return sorted(found, key=lambda attempt: attempt.state_bytes * is_cramped(attempt))
+
+    def _with_smaller_passes(self, settings: WhatIf) -> WhatIf:
+        share = self.spare_bytes(settings) / max(_HEADROOM * self.pass_bytes, 1)
+        is_unfinished = self.snapshot.failed_in == "forward" and not (self.job and self.job.steps)
+        share = min(share, _UNFINISHED_BATCH_SHARE) if is_unfinished else share
+        if not (own := self.current.batch_size):
+            return replace(settings, checkpointing=settings.checkpointing or share < 1)
+        most = max(min(int(own * share), settings.batch_size or own), 1)
+        samples = (settings.batch_size or own) * (settings.accumulation or 1)
+        batch_size = next(size for size in range(most, 0, -1) if samples % size == 0)
+        return replace(
+            settings,
+            batch_size=batch_size,
+            accumulation=settings.accumulation if batch_size == settings.batch_size else samples // batch_size,
+            checkpointing=True if is_unfinished or own * share < 1 else settings.checkpointing,
+        )

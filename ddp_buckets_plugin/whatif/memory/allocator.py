@@ -1,0 +1,209 @@
+"""PyTorch's caching allocator for CUDA, as far as its rules decide what is reserved and which request fails.
+
+It takes memory from the driver in segments, and serves each request from the smallest free piece of its pool that is
+large enough. Each stream has a pool for small requests and one for large ones. When the driver refuses a segment, the
+allocator gives back all that it can, and tries once more.
+"""
+
+import math
+from bisect import bisect_left, insort
+
+import numpy as np
+from msgspec import Struct
+
+from ddp_buckets_plugin.model.trace import Amounts
+from ddp_buckets_plugin.model.units import MIB
+
+#: Requests are rounded up to a multiple of this.
+SMALLEST_BLOCK_BYTES = 512
+LARGEST_SMALL_BYTES = MIB
+_SMALL_SEGMENT_BYTES, _LARGE_SEGMENT_BYTES = 2 * MIB, 20 * MIB
+#: From here on a request gets a segment of its own size, rounded up to that of a small segment.
+_OWN_SEGMENT_BYTES = 10 * MIB
+#: A free piece is kept as one number, with its size above its address, so that numbers sort as pieces are preferred.
+_ADDRESS_BITS = 64
+_ADDRESS_MASK = (1 << _ADDRESS_BITS) - 1
+
+
+class AllocatorOptions(Struct, frozen=True):
+    """Those of ``PYTORCH_CUDA_ALLOC_CONF`` that are replayed."""
+
+    expandable_segments: bool = False
+    max_split_bytes: float = math.inf
+
+
+class _Pool:
+    """Segments lie in the order of their making with a gap between them, so pieces of two never join."""
+
+    def __init__(self, is_small: bool) -> None:
+        self.is_small = is_small
+        self.page_bytes = _SMALL_SEGMENT_BYTES if is_small else _LARGE_SEGMENT_BYTES
+        self.pieces: list[int] = []
+        #: The end of each free piece by its start, and the other way round.
+        self.ends: dict[int, int] = {}
+        self.starts: dict[int, int] = {}
+        #: The size of each segment, by its address.
+        self.segments: dict[int, int] = {}
+        self.next_address = 0
+        #: The end of each stretch of an expandable segment that has no memory behind it, by its start.
+        self.unmapped = {0: _ADDRESS_MASK}
+
+    def add(self, start: int, end: int) -> int:
+        """Make a stretch free, joined with its free neighbours. Return where the joined piece starts."""
+        if start in self.starts:
+            self.remove(start := self.starts[start])
+        if end in self.ends:
+            end = self.remove(end)
+        self.ends[start], self.starts[end] = end, start
+        insort(self.pieces, (end - start) << _ADDRESS_BITS | start)
+        return start
+
+    def remove(self, start: int) -> int:
+        """Return where the piece ended."""
+        end = self.ends.pop(start)
+        del self.starts[end], self.pieces[bisect_left(self.pieces, (end - start) << _ADDRESS_BITS | start)]
+        return end
+
+
+#: A block's pool, start and end.
+Block = tuple[_Pool, int, int]
+
+
+class CachingAllocator:
+    def __init__(self, limit_bytes: float, options: AllocatorOptions) -> None:
+        #: What the driver can give.
+        self.limit_bytes = limit_bytes
+        self.reserved_bytes = 0
+        #: How often it had to give its cache back.
+        self.retries = 0
+        self._expands, self._max_split_bytes = options.expandable_segments, options.max_split_bytes
+        self._pools: dict[tuple[int, bool], _Pool] = {}
+
+    def allocate(self, size_bytes: int, stream: int = 0) -> Block | None:
+        """``size_bytes`` is a multiple of the smallest block. Return None where torch raises its error."""
+        is_small = size_bytes <= LARGEST_SMALL_BYTES
+        pool = self._pools.get((stream, is_small)) or self._pools.setdefault((stream, is_small), _Pool(is_small))
+        start = self._best_piece(pool, size_bytes)
+        start = self._reserve(pool, size_bytes) if start is None else start
+        if start is None and self._release_oversized(pool, size_bytes):
+            start = self._reserve(pool, size_bytes)
+        if start is None:
+            self.retries += 1
+            self._release_cache()
+            if (start := self._reserve(pool, size_bytes)) is None:
+                return None
+        end = pool.remove(start)
+        rest_bytes = end - start - size_bytes
+        may_split = rest_bytes > LARGEST_SMALL_BYTES and size_bytes < self._max_split_bytes
+        if rest_bytes and (may_split or is_small or self._expands):
+            pool.add(end - rest_bytes, end)
+            end -= rest_bytes
+        return pool, start, end
+
+    def free(self, block: Block) -> None:
+        pool, start, end = block
+        pool.add(start, end)
+
+    def shrink_to(self, limit_bytes: float) -> bool:
+        """Leave the rest of the card to requests that are not replayed. Return whether that can be done."""
+        self.limit_bytes = limit_bytes
+        if self.reserved_bytes > limit_bytes:
+            self.retries += 1
+            self._release_cache()
+        return self.reserved_bytes <= limit_bytes
+
+    def _best_piece(self, pool: _Pool, size_bytes: int) -> int | None:
+        pieces = pool.pieces
+        at = bisect_left(pieces, size_bytes << _ADDRESS_BITS)
+        if at == len(pieces):
+            return None
+        # A piece that could grow counts as the size that it could grow to.
+        while self._expands and at + 1 < len(pieces) and _reach(pool, pieces[at + 1]) < _reach(pool, pieces[at]):
+            at += 1
+        limit_bytes = self._max_split_bytes if size_bytes < self._max_split_bytes else size_bytes + _LARGE_SEGMENT_BYTES
+        return pieces[at] & _ADDRESS_MASK if pieces[at] >> _ADDRESS_BITS < limit_bytes else None
+
+    def _reserve(self, pool: _Pool, size_bytes: int) -> int | None:
+        """Return the start of a free piece that is large enough, made with memory from the driver."""
+        if self._expands:
+            return self._expand(pool, size_bytes)
+        segment_bytes = pool.page_bytes
+        if size_bytes >= _OWN_SEGMENT_BYTES:
+            segment_bytes = _rounded_up(size_bytes, _SMALL_SEGMENT_BYTES)
+        if self.reserved_bytes + segment_bytes > self.limit_bytes:
+            return None
+        self.reserved_bytes += segment_bytes
+        start = pool.next_address
+        pool.segments[start], pool.next_address = segment_bytes, start + segment_bytes + 1
+        return pool.add(start, start + segment_bytes)
+
+    def _expand(self, pool: _Pool, size_bytes: int) -> int | None:
+        """Map pages into the lowest stretch that has no block in it and is long enough."""
+        for hole in sorted(pool.unmapped):
+            start = end = pool.starts.get(hole, hole)
+            while end - start < size_bytes and (further := pool.ends.get(end) or pool.unmapped.get(end)):
+                end = further
+            if end - start >= size_bytes:
+                break
+        while (end := pool.ends.get(start, start)) - start < size_bytes:
+            mapped_end = min(_rounded_up(start + size_bytes, pool.page_bytes), pool.unmapped[end])
+            if self.reserved_bytes + mapped_end - end > self.limit_bytes:
+                return None
+            self.reserved_bytes += mapped_end - end
+            if (hole_end := pool.unmapped.pop(end)) > mapped_end:
+                pool.unmapped[mapped_end] = hole_end
+            pool.add(end, mapped_end)
+        return start
+
+    def _release_oversized(self, pool: _Pool, size_bytes: int) -> bool:
+        """Give back segments that are too large to split, as few as make room. Return whether they did."""
+        pieces = ((piece >> _ADDRESS_BITS, piece & _ADDRESS_MASK) for piece in pool.pieces)
+        oversized = [(size, start) for size, start in pieces if size >= self._max_split_bytes and not self._expands]
+        missing_bytes = max(size_bytes, self._max_split_bytes)
+        enough = [(size, start) for size, start in oversized if size >= missing_bytes]
+        for size, start in enough[:1] or reversed(oversized):
+            pool.remove(start)
+            self.reserved_bytes -= pool.segments.pop(start)
+            if (missing_bytes := missing_bytes - size) <= 0:
+                return True
+        return False
+
+    def _release_cache(self) -> None:
+        """Give back each segment that is wholly free, or of an expandable one each such page."""
+        for pool in self._pools.values():
+            for start, end in list(pool.ends.items()):
+                if self._expands:
+                    self._unmap(pool, start, end)
+                elif pool.segments.get(start) == end - start:
+                    pool.remove(start)
+                    self.reserved_bytes -= pool.segments.pop(start)
+
+    def _unmap(self, pool: _Pool, start: int, end: int) -> None:
+        first, last = _rounded_up(start, pool.page_bytes), end - end % pool.page_bytes
+        if first >= last:
+            return
+        self.reserved_bytes -= last - first
+        pool.remove(start)
+        for rest in ((start, first), (last, end)):
+            if rest[0] < rest[1]:
+                pool.add(*rest)
+        joined = next((hole for hole, hole_end in pool.unmapped.items() if hole_end == first), first)
+        pool.unmapped[joined] = pool.unmapped.pop(last, last)
+
+
+def packed_bytes(size_bytes: Amounts) -> Amounts:
+    """Return each request's share of a segment that holds as many of its size as fit."""
+    segment_bytes = np.where(size_bytes <= LARGEST_SMALL_BYTES, _SMALL_SEGMENT_BYTES, _LARGE_SEGMENT_BYTES)
+    own_bytes = np.ceil(size_bytes / _SMALL_SEGMENT_BYTES) * _SMALL_SEGMENT_BYTES
+    segment_bytes = np.where(size_bytes < _OWN_SEGMENT_BYTES, segment_bytes, own_bytes)
+    return np.asarray(segment_bytes / (segment_bytes // size_bytes))
+
+
+def _reach(pool: _Pool, piece: int) -> int:
+    start = piece & _ADDRESS_MASK
+    end = start + (piece >> _ADDRESS_BITS)
+    return pool.unmapped.get(end, end) - start
+
+
+def _rounded_up(size_bytes: int, unit_bytes: int) -> int:
+    return -(-size_bytes // unit_bytes) * unit_bytes

@@ -1,0 +1,202 @@
+"""A step's blocks with and without activation checkpointing, on the layers that the model repeats."""
+
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+import numpy as np
+from msgspec.structs import replace
+
+from ddp_buckets_plugin.model.operators import Operators
+from ddp_buckets_plugin.model.tensor import Tensor
+from ddp_buckets_plugin.model.trace import NO_INDEX, Flags, Numbers, Times
+from ddp_buckets_plugin.rank.memory.blocks import Category
+from ddp_buckets_plugin.whatif.memory.step import TICK_US, OptimizerStep, Pass, StepBlocks, joined
+
+#: The most calls that a layer is taken to have.
+_LONGEST_LAYER = 400
+#: A layer's recomputation is put into this time before its backward pass.
+_RECOMPUTING_US = 0.1
+#: The calls of each checkpointed layer, over all passes.
+Layers = Sequence[range]
+
+
+def recomputes(step: OptimizerStep) -> bool:
+    calls = step.calls_between(step.start_us, step.end_us)
+    return step.operators is not None and bool((step.operators.recomputation[calls.start : calls.stop] >= 0).any())
+
+
+def find_layers(step: OptimizerStep) -> Layers:
+    """A trace names no modules. A layer is the sequence of operators that repeats most, or one that begins like it."""
+    operators, layers = step.operators, []
+    assert operators
+    names: dict[str, int] = {}
+    codes = np.array([names.setdefault(one.name, len(names)) for one in operators.signatures], np.int64)
+    computes = np.array([any(each.is_float for each in one.inputs) for one in operators.signatures], bool)
+    in_place = np.array([one.name.endswith("_") for one in operators.signatures], bool)
+    # A layer ends as its branch joins the residual stream, or with an activation in place after that.
+    may_end = in_place | [one.family == "add" for one in operators.signatures]
+    only_moves = in_place | [one.family == "split" or "copy" in one.name for one in operators.signatures]
+    for one in step.passes:
+        calls = np.array(step.calls_between(one.start_us, one.backward_us), np.int64)
+        signatures = operators.calls.signature[calls]
+        # What DDP and FSDP copy is no part of the model.
+        calls = calls[computes[signatures] & ~(only_moves[signatures] & np.isnan(operators.backward_start_us[calls]))]
+        signatures = operators.calls.signature[calls]
+        spans = _repeats(codes[signatures], may_end[signatures])
+        layers += [range(calls[first], calls[end - 1] + 1) for first, end in spans]
+    return [layer for layer in layers if not np.isnan(operators.backward_start_us[layer.start : layer.stop]).all()]
+
+
+def _repeats(codes: Numbers, may_end: Flags) -> list[tuple[int, int]]:
+    covered, period, first, slack = 0, 0, 0, 0
+    for length in range(2, min(len(codes) // 2, _LONGEST_LAYER) + 1):
+        breaks = np.flatnonzero(np.concatenate(([True], codes[length:] != codes[:-length], [True])))
+        runs = np.diff(breaks) - 1 + length
+        if (total := int((runs // length * length)[runs >= 2 * length].sum())) > covered:
+            covered, period, first, slack = total, length, int(breaks[runs.argmax()]), int(runs.max()) % length
+    if not covered:
+        return []
+    text = "".join(map(chr, codes.tolist()))
+
+    def merit(start: int) -> tuple[int, bool, bool]:
+        ends = bool(may_end[start + period - 1])
+        return text.count(text[start : start + period]), ends, ends and not may_end[start]
+
+    start = max(range(first, first + slack + 1), key=merit)
+    opening, starts = text[start : start + period // 2 + 1], [text.find(text[start : start + period // 2 + 1])]
+    while (found := text.find(opening, starts[-1] + period - period // 4)) >= 0:
+        starts.append(found)
+    ends = [*starts[1:], len(codes) + 2 * period]
+    return [
+        (begin, end if end - begin < 1.5 * period else min(begin + period, len(codes)))
+        for begin, end in zip(starts, ends, strict=True)
+    ]
+
+
+def recomputed_calls(operators: Operators, layer: range) -> range:
+    """A checkpoint stops once the last tensor that its backward pass needs is there: the input of a final product."""
+    families = [operators.signatures[each].family for each in operators.calls.signature[layer.start : layer.stop]]
+    while families and families[-1] in ("add", "cast"):
+        families.pop()
+    return layer[: len(families) - (families[-1:] == ["product"])]
+
+
+def with_checkpointing(step: OptimizerStep, layers: Layers, trained: Iterable[Tensor]) -> OptimizerStep:
+    """Each layer keeps only its input, and makes its other blocks again just before its backward pass."""
+    operators, blocks = step.operators, step.blocks[np.argsort(step.blocks["born"], kind="stable")]
+    assert operators
+    before, born_us, added, inputs = blocks.copy(), blocks["born"].copy(), [], []
+    is_cached = _are_cached_casts(blocks, operators, {tensor.shape for tensor in trained})
+    for layer in layers:
+        start_us, end_us = operators.calls.start_us[layer[0]], operators.calls.end_us[layer[-1]]
+        backward_us = np.nanmin(operators.backward_start_us[layer.start : layer.stop])
+        done_us = np.nanmax(operators.backward_end_us[layer.start : layer.stop])
+        own = slice(*born_us.searchsorted([start_us, end_us]))
+        made = before[own]
+        is_saved = (
+            (backward_us <= made["freed"]) & (made["freed"] <= done_us) & (made["category"] != Category.PARAMETERS)
+        )
+        again = made[is_saved | (made["freed"] <= end_us)]
+        for field in ("born", "freed"):
+            squeezed_us = backward_us - _RECOMPUTING_US * (end_us - again[field]) / (end_us - start_us)
+            again[field] = np.where(again[field] <= end_us, squeezed_us, again[field])
+        added.append(again[again["category"] != Category.PARAMETERS])
+        # In the forward pass a block now goes once the next call has used it.
+        used_us = operators.calls.end_us[np.minimum(np.maximum(made["call"], layer[0]) + 2, layer[-1])]
+        forward = next(one for one in step.passes if end_us <= one.end_us)
+        used_us = np.where(is_cached[own], forward.backward_us - TICK_US, np.maximum(used_us, made["born"] + TICK_US))
+        blocks["freed"][own] = np.where(is_saved, used_us, made["freed"])
+        inputs.append((_input_of(before, born_us, operators, layer), done_us))
+    for block, done_us in inputs:
+        if block is not None:
+            blocks["freed"][block], blocks["category"][block] = (
+                max(blocks["freed"][block], done_us),
+                Category.ACTIVATIONS,
+            )
+    return replace(step, blocks=joined(blocks, *added))
+
+
+def _are_cached_casts(blocks: StepBlocks, operators: Operators, trained: set[tuple[int, ...]]) -> Flags:
+    """Autocast keeps its copy of each trained weight until the forward pass ends."""
+    has_weight = np.array([any(each.shape in trained for each in one.inputs) for one in operators.signatures] + [False])
+    return np.asarray(has_weight[blocks["cast"]] & (blocks["batch_power"] == 0))
+
+
+def _input_of(blocks: StepBlocks, born_us: Times, operators: Operators, layer: range) -> int | None:
+    """Return the youngest block that could hold the first call's data. ``blocks`` are in the order of birth."""
+    given = operators.signatures[operators.calls.signature[layer[0]]].inputs
+    start_us, elements = operators.calls.start_us[layer[0]], max((tensor.elements for tensor in given[:1]), default=0)
+    end = int(born_us.searchsorted(start_us))
+    older = blocks[max(end - _LONGEST_LAYER, 0) : end]
+    fitting = np.flatnonzero(
+        np.isin(older["size"], (2 * elements, 4 * elements)) & (older["freed"] > start_us) & (older["batch_power"] > 0)
+    )
+    return end - len(older) + int(fitting[-1]) if len(fitting) else None
+
+
+def without_checkpointing(step: OptimizerStep) -> tuple[OptimizerStep, Layers] | None:
+    """What a recomputation saves is then saved by the forward pass. Return None if the two cannot be matched."""
+    operators = step.operators
+    assert operators
+    layers, twins = [], dict[int, int]()
+    for one in step.passes:
+        if (matched := _match_recomputations(step, one)) is None:
+            return None
+        layers += [range(forward[0], forward[-1] + 1) for _, forward in reversed(matched)]
+        twins |= {call: twin for again, forward in matched for call, twin in zip(again, forward, strict=True)}
+    step = replace(step, blocks=step.blocks[np.argsort(step.blocks["born"], kind="stable")])
+    blocks, made, born_us = step.blocks, step.blocks_by_call(), step.blocks["born"].copy()
+    # A recomputation's temporaries are gone by the time that the backward pass goes on.
+    starts_us = np.append(operators.calls.start_us[1:], np.inf)
+    ends_us = {operators.recomputation[call]: starts_us[call] for call in sorted(twins)}
+    is_kept = np.ones(len(blocks), bool)
+    for call, twin in twins.items():
+        firsts = list(made.get(twin, []))
+        for block in made.get(call, []):
+            first = next((one for one in firsts if blocks["size"][one] == blocks["size"][block]), None)
+            firsts = [one for one in firsts if one != first]
+            is_kept[block] = is_saved = blocks["freed"][block] > ends_us[operators.recomputation[call]]
+            if is_saved:
+                blocks["born"][block], blocks["call"][block] = operators.calls.end_us[twin] - TICK_US, twin
+                blocks["category"][block] = Category.ACTIVATIONS
+            if is_saved and first is not None:
+                blocks["born"][block], is_kept[first] = blocks["born"][first], False
+                blocks["freed"][block] = max(blocks["freed"][block], blocks["freed"][first])
+    for layer in layers:
+        # A layer that begins by casting its input saves the cast.
+        casts = operators.signatures[operators.calls.signature[layer[0]]].family == "cast" and layer[0] in made
+        if casts and (given := _input_of(blocks, born_us, operators, layer)) is not None:
+            blocks["freed"][given] = operators.calls.end_us[layer[-1]]
+    return replace(step, blocks=blocks[is_kept], operators=_with_twins(operators, twins)), layers
+
+
+def _match_recomputations(step: OptimizerStep, one: Pass) -> list[tuple[list[int], list[int]]] | None:
+    """Return the calls of each recomputation, with those of the forward pass that they repeat. The last is first."""
+    operators = step.operators
+    assert operators
+    has_inputs = [bool(signature.inputs) for signature in operators.signatures]
+    signatures, numbers = operators.calls.signature, operators.recomputation
+    forward = [call for call in step.calls_between(one.start_us, one.backward_us) if has_inputs[signatures[call]]]
+    backward = [call for call in step.calls_between(one.backward_us, one.end_us) if numbers[call] != NO_INDEX]
+    text, end, matched = "".join(map(chr, signatures[forward].tolist())), len(forward), []
+    for _, calls in groupby(backward, key=numbers.item):
+        again = [call for call in calls if has_inputs[signatures[call]]]
+        end = text.rfind("".join(map(chr, signatures[again].tolist())), 0, end)
+        if end < 0 or not again:
+            return None
+        matched.append((again, forward[end : end + len(again)]))
+    return matched
+
+
+def _with_twins(operators: Operators, twins: dict[int, int]) -> Operators:
+    """Under a reentrant checkpoint it is the recomputed calls that make the nodes."""
+    again, forward = np.array(list(twins), np.int64), np.array(list(twins.values()), np.int64)
+    renamed = np.append(np.arange(len(operators.maker)), NO_INDEX)
+    renamed[again] = forward
+    starts_us, ends_us = operators.backward_start_us.copy(), operators.backward_end_us.copy()
+    starts_us[forward], ends_us[forward] = (
+        np.fmin(starts_us[forward], starts_us[again]),
+        np.fmax(ends_us[forward], ends_us[again]),
+    )
+    maker = renamed[operators.maker].astype(np.int32)
+    return replace(operators, maker=maker, backward_start_us=starts_us, backward_end_us=ends_us)

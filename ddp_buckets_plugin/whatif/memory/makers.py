@@ -1,0 +1,149 @@
+"""What a block's operator tells of it: the size that was asked for, and how that follows the batch and the length."""
+
+from collections.abc import Collection, Iterator
+
+import numpy as np
+
+from ddp_buckets_plugin.model.operators import Operators, Signature
+from ddp_buckets_plugin.model.tensor import Tensor
+from ddp_buckets_plugin.model.trace import NO_INDEX, Device, Flags, Numbers
+from ddp_buckets_plugin.model.units import MIB
+from ddp_buckets_plugin.rank.memory.blocks import ROUNDING_BYTES, Category
+from ddp_buckets_plugin.whatif.memory.step import StepBlocks
+
+#: The bytes of a mask's values, and of those in half and single precision.
+_WIDTHS = (1, 2, 4)
+#: A reduction over many rows stages its partial sums, in about this much for each of the GPU's processors.
+_STAGING_BYTES, _MOST_PROCESSORS = MIB, 160
+_STAGING_BYTES_PER_VALUE = 8
+
+
+class Makers:
+    """Its methods change ``blocks`` in place."""
+
+    def __init__(self, blocks: StepBlocks, operators: Operators, trained: Collection[Tensor]) -> None:
+        self._blocks, self._operators = blocks, operators
+        blocks["call"] = operators.calls.around(blocks["born"])
+        self._signature = np.append(operators.calls.signature, NO_INDEX)[blocks["call"]]
+        self._weights = {shape for tensor in trained for shape in (tensor.shape, tensor.shape[::-1])}
+        self._weight_sizes = [tensor.elements * width for tensor in trained for width in _WIDTHS[1:]]
+
+    def _by_block(self, values: list[int] | list[bool]) -> Numbers:
+        """``values`` has one for each signature."""
+        return np.asarray(np.array([*values, 0], np.int64)[self._signature])
+
+    def find_requests(self) -> None:
+        """A block is up to a megabyte larger than its tensor, which another batch must not multiply."""
+        blocks, operators = self._blocks, self._operators
+        known = np.array(sorted({0, *(one.size_bytes or 0 for each in operators.signatures for one in each.inputs)}))
+        maker = np.append(operators.maker, NO_INDEX)[blocks["call"]]
+        forward = np.append(operators.calls.signature, NO_INDEX)[maker]
+        large = np.flatnonzero(blocks["size"] > ROUNDING_BYTES)
+        keys = list(
+            zip(*(column[large].tolist() for column in (blocks["size"], self._signature, forward)), strict=True)
+        )
+        requests = {}
+        for size, *own in set(keys):
+            related = (size for at in own if at != NO_INDEX for size in _likely_sizes(operators.signatures[at]))
+            candidates = [one for one in related if size - ROUNDING_BYTES <= one <= size]
+            nearest = max(candidates, default=known[known.searchsorted(size, "right") - 1])
+            requests[(size, *own)] = nearest if max(size - ROUNDING_BYTES, ROUNDING_BYTES + 1) <= nearest else size
+        blocks["size"][large] = [requests[key] for key in keys]
+
+    def find_casts(self) -> None:
+        """A cast fills the block that was made last."""
+        blocks, operators, casts = self._blocks, self._operators, self._operators.casts
+        order = np.argsort(blocks["born"], kind="stable")
+        filled = order[blocks["born"][order].searchsorted(casts.start_us) - 1]
+        sizes = [(one.inputs[0].size_bytes or 0) if one.inputs else 0 for one in operators.signatures]
+        target_bytes, call = np.array(sizes, np.int64)[casts.signature], blocks["call"][filled]
+        is_cast = (call == operators.calls.around(casts.start_us)) & (call != NO_INDEX)
+        is_cast &= np.abs(blocks["size"][filled] - target_bytes) <= ROUNDING_BYTES
+        blocks["cast"][filled[is_cast]], blocks["size"][filled[is_cast]] = (
+            casts.signature[is_cast],
+            target_bytes[is_cast],
+        )
+
+    def settle_growth(self, sample_rows: Collection[int]) -> None:
+        """Sizes alone mistake activations for weights, and weights' gradients for activations, where they coincide.
+
+        ``sample_rows`` are the first dimensions that the samples give a tensor.
+        """
+        blocks, operators = self._blocks, self._operators
+        is_open = np.isin(blocks["category"], (Category.ACTIVATIONS, Category.TEMPORARIES))
+        is_open &= blocks["size"] > ROUNDING_BYTES
+
+        def is_data(tensor: Tensor) -> bool:
+            return len(tensor.shape) > 1 and tensor.shape[0] in sample_rows and tensor.shape not in self._weights
+
+        def weight_elements(signature: Signature) -> int:
+            """Those of the weight that is all that it works on, or 0."""
+            given = [tensor for tensor in signature.inputs if tensor.shape]
+            is_sure = all(
+                one.shape in self._weights and (one.shape[0] not in sample_rows or signature.family == "cast")
+                for one in given
+            )
+            return given[0].elements if given and is_sure and signature.family != "product" else 0
+
+        of_data = self._by_block([any(map(is_data, one.inputs)) for one in operators.signatures]) > 0
+        is_copy = np.array([*(bool(one.inputs) and not is_data(one.inputs[0]) for one in operators.signatures), False])
+        grows = is_open & of_data & ~is_copy[blocks["cast"]] & ~np.isin(blocks["size"], self._weight_sizes)
+        # A weight's gradient goes right after the call that casts it, or adds it to another.
+        user = operators.calls.signature[operators.calls.start_us.searchsorted(blocks["freed"]) - 1]
+        elements = np.array([weight_elements(one) for one in operators.signatures])[user]
+        asked = blocks["size"] // np.maximum(elements, 1) * elements
+        is_fixed = (
+            is_open & np.isin(asked / np.maximum(elements, 1), _WIDTHS[1:]) & (blocks["size"] - asked <= ROUNDING_BYTES)
+        )
+        is_fixed &= np.append(operators.maker, NO_INDEX)[blocks["call"]] != NO_INDEX
+        blocks["size"][is_fixed] = asked[is_fixed]
+        blocks["batch_power"] = blocks["length_power"] = (grows | (blocks["batch_power"] > 0)) & ~is_fixed
+
+    def find_staging(self, device: Device | None) -> None:
+        blocks = self._blocks
+        is_sum = self._by_block([one.name == "aten::sum" for one in self._operators.signatures]) > 0
+        is_staging = is_sum & (blocks["freed"] <= self._operators.calls.end_us[blocks["call"]])
+        is_staging &= blocks["size"] > ROUNDING_BYTES
+        most_bytes = _STAGING_BYTES * ((device and device.processors) or _MOST_PROCESSORS)
+        blocks["most"][is_staging] = np.maximum(blocks["size"], most_bytes)[is_staging]
+        # One that has reached the limit gets the size that it would have without.
+        values = self._by_block([one.inputs[0].elements if one.inputs else 0 for one in self._operators.signatures])
+        is_full = is_staging & (blocks["size"] >= most_bytes)
+        blocks["size"][is_full] = np.maximum(blocks["size"], _STAGING_BYTES_PER_VALUE * values)[is_full]
+        blocks["batch_power"][is_staging] = blocks["length_power"][is_staging] = 1
+
+    def find_scores(self, length: int) -> None:
+        """Attention that is not fused makes a value for each pair of tokens."""
+        signatures, square = self._operators.signatures, (length, length)
+        softmaxes = (one.inputs[0] for one in signatures if one.family == "softmax" and one.inputs)
+        counts = {tensor.elements for tensor in softmaxes if tensor.shape[-2:] == square}
+
+        def is_scores(tensor: Tensor) -> bool:
+            return tensor.shape[-2:] == square and (len(tensor.shape) > 3 or tensor.elements in counts)
+
+        def score_count(signature: Signature) -> int:
+            inputs = [tensor for tensor in signature.inputs if len(tensor.shape) > 2 and tensor.elements]
+            if signature.family == "attention" and inputs:
+                # With a short sequence, its result has a size that scores could have.
+                return inputs[0].elements // inputs[0].shape[-1] * length * (length > _WIDTHS[-1] * inputs[0].shape[-1])
+            if (
+                signature.family == "product"
+                and len(inputs) > 1
+                and (inputs[-2].shape[-2], inputs[-1].shape[-1]) == square
+            ):
+                return inputs[-2].elements // inputs[-2].shape[-1] * length
+            return max((tensor.elements for tensor in inputs if is_scores(tensor)), default=0)
+
+        count = self._by_block([score_count(signature) for signature in signatures])
+        are_scores: Flags = (count > 0) & np.isin(self._blocks["size"] / np.maximum(count, 1), _WIDTHS)
+        self._blocks["length_power"][are_scores] = 2
+
+
+def _likely_sizes(signature: Signature) -> Iterator[int]:
+    """Yield the sizes of its inputs in any precision, and those of a product of two."""
+    counts = [tensor.elements for tensor in signature.inputs]
+    matrices = [tensor for tensor in signature.inputs if len(tensor.shape) > 1 and tensor.elements]
+    if signature.family == "product" and len(matrices) > 1:
+        rows = matrices[0].elements // matrices[0].shape[-1]
+        counts += [rows * columns for columns in matrices[1].shape[-2:]]
+    return (count * width for count in counts for width in _WIDTHS)

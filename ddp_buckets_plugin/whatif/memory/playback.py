@@ -1,0 +1,229 @@
+"""A job's first steps played through the allocator.
+
+Where the lasting tensors come to lie decides what fits. The optimizer's state and DDP's buckets are made after the
+first pass, in the segments that it left free, and no such segment can be given back. So the job is played from its
+start, until a step repeats the one before.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+from msgspec import Struct
+
+from ddp_buckets_plugin.model.trace import Amounts, Flags
+from ddp_buckets_plugin.model.units import MIB
+from ddp_buckets_plugin.rank.memory.blocks import Category
+from ddp_buckets_plugin.schema.memory import PeakPhase
+from ddp_buckets_plugin.whatif.memory.allocator import (
+    LARGEST_SMALL_BYTES,
+    SMALLEST_BLOCK_BYTES,
+    AllocatorOptions,
+    Block,
+    CachingAllocator,
+    packed_bytes,
+)
+from ddp_buckets_plugin.whatif.memory.step import TICK_US, OptimizerStep, StepBlocks, joined, new_blocks
+
+#: The buckets are rebuilt in the second step, and the third is the first to follow a steady one.
+_STEPS = 4
+#: Only so many of a step's blocks, the largest, go through the allocator. The others count as tightly packed.
+_MOST_BLOCKS = 2500
+#: Each thread of a reduction sums from 16 to 256 values. Its partial sums grow again once it is at the most.
+_SUMMING_RANGE = 16
+#: For each rival of a playback, its ``lingering`` and the size of a tensor that shifts the others.
+_RIVALS = ((0.0, 0), (0.25, 4 * MIB), (0.5, 8 * MIB), (2.0, 0))
+#: So little of what lasts is small tensors and the rounding of others, rather than a block.
+_MOST_ODDMENT_BYTES = 20 * MIB
+#: DDP's constructor broadcasts the parameters in flat copies of this size, two at a time.
+_BROADCAST_BYTES = 250 * MIB
+
+
+class Scaling(Struct, frozen=True):
+    """The batch and the sequence's length, as multiples of the run's."""
+
+    batch: float = 1.0
+    length: float = 1.0
+
+
+class Peak(Struct, frozen=True):
+    size_bytes: int
+    phase: PeakPhase
+
+
+class Reservation(Struct, frozen=True):
+    """What the allocator took from the driver, in a job that ran to its end."""
+
+    size_bytes: int
+    #: Whether it still gives its cache back in a steady step, which stalls the GPU each time.
+    keeps_retrying: bool
+    has_retried: bool = False
+
+
+class Playback:
+    def __init__(self, step: OptimizerStep, lingering: float = 1.0, filler_bytes: int = 0) -> None:
+        """NCCL's watchdog holds DDP's first bucket until it next looks, up to 100 ms after the rebuild. That is usually
+        to the end of the second step's first pass, and ``lingering`` is a multiple of that.
+        """
+        self.step = step
+        filler = new_blocks([filler_bytes] * bool(filler_bytes), -math.inf, math.inf, Category.BEFORE_WINDOW)
+        once = joined(filler, _lasting_blocks(step, lingering))
+        self._blocks = blocks = joined(step.blocks, once)
+        self._count = len(step.blocks)
+        # One steady step's events, in which what is freed in the next step stands for that of the step before.
+        lasts = np.isinf(once["freed"])
+        wraps = step.blocks["freed"] >= step.end_us
+        self._at_start = np.append(wraps, lasts)
+        time_us = np.append(step.blocks["born"], step.blocks["freed"] - step.period_us * wraps)
+        order = np.argsort(time_us, kind="stable")
+        self._time_us, self._block, self._sign = (
+            time_us[order],
+            order % self._count,
+            np.where(order < self._count, 1, -1),
+        )
+        self._powers = blocks["batch_power"] * 3 + blocks["length_power"]
+        self._sizes, self._most = blocks["size"].copy(), blocks["most"].copy()
+
+    @cached_property
+    def rivals(self) -> list["Playback"]:
+        """The same job, as it may differ in what no trace shows: when the watchdog looks, and where small tensors lie.
+
+        Those decide whether a lasting block finds a gap among them, or pins a large segment.
+        """
+        return [Playback(self.step, lingering, filler_bytes) for lingering, filler_bytes in _RIVALS]
+
+    def peak(self, scaling: Scaling) -> Peak:
+        levels = self._levels(self._sized(scaling))
+        at = int(levels.argmax())
+        return Peak(round(levels[at]), self._phase_at(float(self._time_us[at])))
+
+    def reserve(self, scaling: Scaling, limit_bytes: float, options: AllocatorOptions) -> Reservation | None:
+        """Return None if the job runs out of memory."""
+        sizes = np.ceil(np.maximum(self._sized(scaling), 1) / SMALLEST_BLOCK_BYTES) * SMALLEST_BLOCK_BYTES
+        if self._levels(sizes).max() > limit_bytes:
+            return None
+        is_played = sizes > LARGEST_SMALL_BYTES
+        if np.count_nonzero(is_played) > _MOST_BLOCKS:
+            is_played[np.argsort(-sizes, kind="stable")[_MOST_BLOCKS:]] = False
+        allocator, held = CachingAllocator(limit_bytes, options), dict[int, Block]()
+        most_bytes = retries = 0
+        for events in self._steps(sizes, is_played):
+            before_bytes, retries = allocator.reserved_bytes, allocator.retries
+            for key, size_bytes, stream, rest_bytes in events:
+                if not size_bytes:
+                    allocator.free(held.pop(key))
+                    continue
+                if not allocator.shrink_to(limit_bytes - rest_bytes):
+                    return None
+                if (block := allocator.allocate(size_bytes, stream)) is None:
+                    return None
+                held[key], most_bytes = block, max(most_bytes, allocator.reserved_bytes + rest_bytes)
+            if before_bytes == allocator.reserved_bytes and retries == allocator.retries:
+                break
+        return Reservation(most_bytes, allocator.retries > retries, allocator.retries > 0)
+
+    def _sized(self, scaling: Scaling) -> Amounts:
+        factors = np.outer([1, scaling.batch], [1, scaling.length, scaling.length**2]).ravel()
+        sizes = self._sizes * factors[self._powers]
+        return np.asarray(np.maximum(np.minimum(sizes, self._most), sizes / _SUMMING_RANGE))
+
+    def _levels(self, sizes: Amounts) -> Amounts:
+        return np.asarray(sizes[self._at_start].sum() + np.cumsum(sizes[self._block] * self._sign))
+
+    def _phase_at(self, time_us: float) -> PeakPhase:
+        step = self.step
+        if (current := next((one for one in step.passes if time_us <= one.end_us), None)) is not None:
+            return "forward" if time_us < current.backward_us else "backward"
+        return "optimizer" if step.update_us[0] <= time_us <= step.update_us[1] else "other"
+
+    def _steps(self, sizes: Amounts, is_played: Flags) -> Iterator[Iterable[tuple[int, int, int, int]]]:
+        """Yield each step's events: a key for the block, its size or 0 for a free, its stream, and the bytes of the
+        blocks that are not played.
+        """
+        step, repeating, once = (
+            self.step,
+            *np.split(np.flatnonzero(is_played), [np.count_nonzero(is_played[: self._count])]),
+        )
+        rows = np.concatenate([once, *[repeating] * _STEPS])
+        shift_us = np.append(np.zeros(len(once)), np.repeat(np.arange(_STEPS) * step.period_us, len(repeating)))
+        time_us = np.append(self._blocks["born"][rows] + shift_us, self._blocks["freed"][rows] + shift_us)
+        order = np.argsort(time_us, kind="stable")
+        time_us, key = time_us[order], order % max(len(rows), 1)
+        packed = self._levels(np.where(is_played, 0, packed_bytes(sizes)))
+        within_us = np.clip(time_us - step.start_us, 0, _STEPS * step.period_us) % step.period_us
+        rest = packed[self._time_us.searchsorted(step.start_us + within_us, "right") - 1]
+        columns = key, sizes[rows[key]] * (order < len(rows)), self._blocks["stream"][rows[key]], rest
+        ends = time_us.searchsorted(step.start_us + step.period_us * np.arange(2, _STEPS + 1))
+        for first, end in pairwise([0, *ends]):
+            yield zip(*(column[first:end].astype(np.int64).tolist() for column in columns), strict=True)
+
+
+def _lasting_blocks(step: OptimizerStep, lingering: float) -> StepBlocks:
+    """The blocks that are made once, at their times in the first step or the second."""
+    state, first = step.state, step.passes[0]
+    setup_us = step.start_us - np.arange(4, 0, -1)
+    whole = _in_turn(state.unsharded, setup_us[0], Category.PARAMETERS)
+    parameters = _in_turn(state.parameters, setup_us[1], Category.PARAMETERS)
+    whole["freed"] = parameters["born"][: len(whole)] + TICK_US / (2 * len(parameters) + 1)
+    inputs = new_blocks(state.input_bytes, setup_us[2], math.inf, Category.INPUTS)
+    inputs["batch_power"] = inputs["length_power"] = 1
+    # Each is made by its thread's first matrix product.
+    workspaces = new_blocks(state.workspace_bytes, _first_products_us(step), math.inf, Category.BEFORE_WINDOW)
+    count = math.ceil(state.other_bytes / LARGEST_SMALL_BYTES) if state.other_bytes < _MOST_ODDMENT_BYTES else 1
+    others = new_blocks([state.other_bytes / max(count, 1)] * count, setup_us[0], math.inf, Category.BEFORE_WINDOW)
+    hooks_us = np.resize(first.hooks_us if len(first.hooks_us) else first.end_us, len(state.gradients))
+    parts = [whole, parameters, inputs, workspaces, others]
+    parts.append(new_blocks(state.gradients[::-1], hooks_us, math.inf, Category.GRADIENTS))
+    parts.append(_in_turn(state.optimizer, step.update_us[0], Category.OPTIMIZER))
+    if len(state.buckets):
+        copies = _flat_copies(state.parameters)
+        turns = np.arange(len(copies)) * TICK_US
+        parts.append(
+            new_blocks(copies, setup_us[2] + turns, setup_us[2] + turns + 1.5 * TICK_US, Category.COMMUNICATION)
+        )
+        parts += _buckets(step, setup_us[3], lingering)
+    return joined(*parts)
+
+
+def _buckets(step: OptimizerStep, made_us: float, lingering: float) -> list[StepBlocks]:
+    sizes, first = step.state.buckets, step.passes[0]
+    if not step.state.rebuilds:
+        return [_in_turn(sizes, made_us, Category.BUCKETS)]
+    # The second step's forward pass begins with the rebuild, after any call of `zero_grad`.
+    computed_us = step.blocks["born"][step.blocks["category"] == Category.ACTIVATIONS].min(initial=first.backward_us)
+    rebuilt_us = max(step.end_us, min(step.cleared_us, computed_us + step.period_us - 3 * TICK_US)) + TICK_US
+    freed_us = rebuilt_us + lingering * (first.end_us + step.period_us - rebuilt_us)
+    old = new_blocks(sizes.sum(), made_us, freed_us, Category.BUCKETS)
+    return [old, _in_turn(sizes, rebuilt_us, Category.BUCKETS)]
+
+
+def _in_turn(sizes: Amounts, from_us: float, category: Category) -> StepBlocks:
+    return new_blocks(sizes, from_us + np.linspace(0, TICK_US, len(sizes)), math.inf, category)
+
+
+def _first_products_us(step: OptimizerStep) -> list[float]:
+    """Return when the first matrix product of each pass has made its result, or else when the pass begins."""
+    first, operators, born_us = step.passes[0], step.operators, step.blocks["born"]
+    if operators is None:
+        return [first.start_us, first.backward_us]
+    # Convolutions are cuDNN's.
+    is_product = [one.family == "product" and "conv" not in one.name for one in operators.signatures]
+    call = np.append(np.array(is_product, bool)[operators.calls.signature], False)[step.blocks["call"]]
+    call = np.where(call, step.blocks["call"], len(operators.maker))
+    firsts = (
+        call[born_us >= start_us].min(initial=len(operators.maker)) for start_us in (first.start_us, first.backward_us)
+    )
+    return [min(float(born_us[call == one].max(initial=first.start_us)) + TICK_US, first.end_us) for one in firsts]
+
+
+def _flat_copies(sizes: Amounts) -> Amounts:
+    """A copy is closed by the tensor that fills it. A tensor that is alone needs none."""
+    copies, open_bytes, count = [], 0.0, 0
+    for at, size in enumerate(sizes.tolist(), 1):
+        open_bytes, count = open_bytes + size, count + 1
+        if open_bytes >= _BROADCAST_BYTES or at == len(sizes):
+            copies += [open_bytes] * (count > 1)
+            open_bytes, count = 0.0, 0
+    return np.array(copies)

@@ -1,0 +1,177 @@
+"""One optimizer step as blocks with sizes and lifetimes. A setting changes them, and the allocator replays them."""
+
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+from numpy.typing import ArrayLike, NDArray
+
+from ddp_buckets_plugin.model.operators import Operators
+from ddp_buckets_plugin.model.trace import NO_INDEX, Amounts, Times
+from ddp_buckets_plugin.rank.memory.blocks import Category
+
+BLOCK = np.dtype(
+    [
+        ("size", np.float64),
+        # On the trace's clock. A block may be freed in the next step.
+        ("born", np.float64),
+        ("freed", np.float64),
+        ("category", np.int8),
+        ("stream", np.int8),
+        # The powers of the batch and of the sequence's length that its size follows.
+        ("batch_power", np.int8),
+        ("length_power", np.int8),
+        # For a reduction's partial sums, the size at which it stops growing for a while.
+        ("most", np.float64),
+        # Into ``Operators.calls``: what made it. For a copy in another type, the signature of that copy.
+        ("call", np.int32),
+        ("cast", np.int32),
+        # For a gradient, when its hook had copied it into a bucket.
+        ("copied", np.float64),
+    ],
+    align=True,
+)
+#: An array of ``BLOCK``.
+StepBlocks = NDArray[Any]
+#: Sets the order of events that are added at one moment.
+TICK_US = 1e-4
+#: FSDP gathers and reduces on streams of its own, each of which has its own pools.
+GATHERING_STREAM, REDUCING_STREAM = 1, 2
+
+
+class Pass(Struct, frozen=True, kw_only=True):
+    """A forward pass, with whatever came after the backward pass before it, and its own backward pass."""
+
+    start_us: float
+    backward_us: float
+    end_us: float
+    #: When each gradient was ready.
+    hooks_us: Times
+
+
+class State(Struct, frozen=True, kw_only=True):
+    """What lasts from step to step. Each array has the size of each tensor, in the order of their making."""
+
+    parameters: Amounts
+    buckets: Amounts
+    optimizer: Amounts
+    #: Those that ``zero_grad`` keeps.
+    gradients: Amounts
+    #: Tensors that follow the batch, each of cuBLAS's two workspaces, and those of which nothing is known.
+    input_bytes: float
+    workspace_bytes: float
+    other_bytes: float
+    #: The size of each parameter before it was sharded. Empty if it was never on the GPU whole.
+    unsharded: Amounts
+    #: Whether DDP begins with one bucket for everything, and replaces it in the second step.
+    rebuilds: bool
+
+
+class OptimizerStep(Struct, frozen=True, kw_only=True):
+    start_us: float
+    end_us: float
+    blocks: StepBlocks
+    state: State
+    passes: tuple[Pass, ...]
+    #: When the optimizer begins and ends, and when the gradients are cleared.
+    update_us: tuple[float, float]
+    cleared_us: float
+    #: Those of the whole trace.
+    operators: Operators | None
+
+    @property
+    def period_us(self) -> float:
+        return self.end_us - self.start_us
+
+    def calls_between(self, start_us: float, end_us: float) -> range:
+        assert self.operators
+        return range(*self.operators.calls.start_us.searchsorted([start_us, end_us]).tolist())
+
+    def blocks_by_call(self) -> dict[int, list[int]]:
+        """Each list is in the order of birth."""
+        found: dict[int, list[int]] = {}
+        order = np.argsort(self.blocks["born"], kind="stable")
+        for block, call in zip(order.tolist(), self.blocks["call"][order].tolist(), strict=True):
+            found.setdefault(call, []).append(block)
+        return found
+
+
+def new_blocks(size: ArrayLike, born: ArrayLike, freed: ArrayLike, category: Category, stream: int = 0) -> StepBlocks:
+    """They keep their size whatever the batch."""
+    blocks = np.zeros(np.broadcast(np.atleast_1d(size), born, freed).size, BLOCK)
+    blocks["size"], blocks["born"], blocks["freed"] = size, born, freed
+    blocks["category"], blocks["stream"], blocks["copied"] = category, stream, np.nan
+    blocks["call"], blocks["cast"], blocks["most"] = NO_INDEX, NO_INDEX, np.inf
+    return blocks
+
+
+def joined(*parts: StepBlocks) -> StepBlocks:
+    return np.concatenate(parts, dtype=BLOCK)
+
+
+def born_between(blocks: StepBlocks, start_us: float, end_us: float) -> NDArray[np.bool_]:
+    return np.asarray((start_us <= blocks["born"]) & (blocks["born"] < end_us))
+
+
+def are_kept_gradients(step: OptimizerStep) -> NDArray[np.bool_]:
+    """Say which blocks are gradients that wait for the optimizer."""
+    return np.asarray((step.blocks["category"] == Category.GRADIENTS) & (step.blocks["freed"] > step.update_us[0]))
+
+
+def with_views(step: OptimizerStep, keeps_gradients: bool) -> OptimizerStep:
+    """A gradient then lives only until its hook. Under ``no_sync`` that takes gradients that ``zero_grad`` keeps."""
+    blocks, first = step.blocks.copy(), step.passes[0]
+    sent_us = _next_hooks_us(blocks, first) if keeps_gradients or len(step.passes) == 1 else step.passes[-1].end_us
+    blocks["freed"] = np.where(are_kept_gradients(step) & (blocks["born"] < first.end_us), sent_us, blocks["freed"])
+    return replace(step, blocks=blocks, state=replace(step.state, gradients=np.empty(0)))
+
+
+def _next_hooks_us(gradients: StepBlocks, one: Pass) -> Times:
+    """Return when each has been handed over."""
+    hooks_us = np.append(one.hooks_us, np.inf)[one.hooks_us.searchsorted(gradients["born"])]
+    return np.where(np.isnan(gradients["copied"]), np.minimum(hooks_us, one.end_us), gradients["copied"])
+
+
+def with_own_gradients(step: OptimizerStep) -> OptimizerStep:
+    """Undo bucket views and ``zero_grad(set_to_none=False)``: the first pass's gradients stay until cleared."""
+    blocks, first = step.blocks.copy(), step.passes[0]
+    blocks["freed"][(blocks["category"] == Category.GRADIENTS) & (blocks["born"] < first.end_us)] = step.cleared_us
+    return replace(step, blocks=blocks, state=replace(step.state, gradients=np.empty(0)))
+
+
+def with_one_pass(step: OptimizerStep) -> OptimizerStep:
+    first, last = step.passes[0], step.passes[-1]
+    blocks = step.blocks[~born_between(step.blocks, first.end_us, last.end_us)]
+    return replace(step, blocks=blocks, passes=(first,))
+
+
+def with_second_pass(step: OptimizerStep) -> OptimizerStep:
+    """Put a copy of the only pass after it. Further passes would need no more memory than the second."""
+    [only], blocks = step.passes, step.blocks
+    is_made = born_between(blocks, only.start_us, only.end_us)
+    shift_us, copies = only.end_us - only.start_us, blocks[is_made]
+    # Its gradients are added to the first pass's, each at the next hook.
+    is_gradient = are_kept_gradients(step)
+    copies["freed"] = np.where(is_gradient[is_made], _next_hooks_us(copies, only), copies["freed"])
+    for time_us in ("born", "freed", "copied"):
+        copies[time_us] += shift_us
+    blocks = blocks.copy()
+    blocks["born"] += shift_us * (blocks["born"] >= only.end_us)
+    # What the pass leaves for the next one to replace now goes in the second.
+    is_replaced = is_made & ~is_gradient & (blocks["freed"] > step.end_us)
+    blocks["freed"] += shift_us * (blocks["freed"] > only.end_us) - (step.period_us * is_replaced)
+    second = Pass(
+        start_us=only.end_us,
+        backward_us=only.backward_us + shift_us,
+        end_us=only.end_us + shift_us,
+        hooks_us=only.hooks_us + shift_us,
+    )
+    return replace(
+        step,
+        blocks=joined(blocks, copies),
+        passes=(only, second),
+        end_us=step.end_us + shift_us,
+        update_us=(step.update_us[0] + shift_us, step.update_us[1] + shift_us),
+        cleared_us=step.cleared_us + shift_us,
+    )

@@ -1,0 +1,102 @@
+"""Plans for memory against reruns on the paper GPU, whose allocator is torch's own."""
+
+import json
+
+import pytest
+
+from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
+from tests.support import fit_jobs, paper_gpu
+from tests.support.command_line import ddp_buckets, flowing
+from tests.support.fit_jobs import Job
+from tests.support.planning import plan_of
+
+pytestmark = paper_gpu.needs_paper_gpu
+
+#: Its logits are the large blocks that leave the cache in pieces.
+JOB = Job(width=640, layers=3, vocabulary=20_000, length=320, batch=10, mib=6000)
+CHECKPOINTED = JOB._replace(checkpointing=True, vocabulary=2000)
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    found = {job: tmp_path_factory.mktemp("run") for job in (JOB, CHECKPOINTED)}
+    for job, folder in found.items():
+        fit_jobs.run(job, steps=3, folder=folder, recorded=job == JOB, slowdown=10)
+    return found
+
+
+@pytest.fixture(scope="module")
+def runs(folders):
+    return {job: load_run(str(folder), LoadOptions(jobs=1, use_cache=False)) for job, folder in folders.items()}
+
+
+@pytest.mark.parametrize("job", [JOB, CHECKPOINTED], ids=["recorded", "plain"])
+def test_the_promised_batch_runs_and_a_tenth_more_does_not(folders, job):
+    promised = json.loads(ddp_buckets("plan", folders[job], "--json").stdout)["max_batch_size"]
+
+    assert fit_jobs.run(job._replace(batch=promised), steps=1)
+    assert not fit_jobs.run(job._replace(batch=promised * 11 // 10), steps=1)
+
+
+@pytest.mark.parametrize(
+    ("job", "change", "what_if"),
+    [
+        (JOB, {"checkpointing": True}, {"checkpointing": True}),
+        (JOB, {"autocast": False, "length": 512}, {"autocast": False, "length": 512}),
+        (JOB, {"strategy": "fsdp2"}, {"strategy": "fsdp2"}),
+        (JOB, {"passes": 2, "views": True}, {"accumulation": 2, "bucket_views": True, "keep_gradients": True}),
+        (CHECKPOINTED, {"checkpointing": False}, {"checkpointing": False}),
+        (CHECKPOINTED, {"strategy": "fsdp2", "batch": 30}, {"strategy": "fsdp2", "batch_size": 30}),
+    ],
+)
+def test_the_peak_under_other_settings_is_that_of_a_rerun(runs, job, change, what_if):
+    run = runs[job]
+
+    change_bytes = plan_of(run, **what_if).memory_change_bytes
+
+    peak_bytes = max(rank.memory.peak_allocated_bytes for rank in run.report.ranks) + change_bytes
+    assert peak_bytes == pytest.approx(fit_jobs.run(job._replace(**change), steps=1)["peak_bytes"], rel=0.05)
+
+
+def test_another_precision_has_a_direction_but_no_time(runs):
+    plan = plan_of(runs[JOB], autocast=False)
+
+    assert (plan.step_change_ms, plan.memory_change_bytes > 0) == (None, True)
+    assert "longer without autocast" in plan.unknown["step_change_ms"]
+
+
+def test_with_room_to_spare_checkpointing_is_traded_for_speed(runs, folders):
+    report, table = runs[CHECKPOINTED].report, plan_of(runs[CHECKPOINTED]).table
+
+    paces = [option.tokens_per_s for option in table.options]
+    assert "checkpointing" in [change.id for change in report.changes]
+    assert (paces, table.options[0].what_if.checkpointing) == (sorted(paces, reverse=True), False)
+    assert flowing(ddp_buckets("plan", folders[CHECKPOINTED]).stdout).index("Settings that fit") < 300
+
+
+def test_a_batch_that_does_not_fit_is_split_into_passes_that_do(runs):
+    plan = plan_of(runs[JOB], batch_size=120)
+
+    first = plan.table.options[0].what_if
+    assert (plan.fit.fits, plan.table.leads, first.batch_size * first.accumulation) == (False, True, 120)
+    change = {"batch": first.batch_size, "passes": first.accumulation, "strategy": first.strategy or "ddp"}
+    switches = {
+        "checkpointing": first.checkpointing,
+        "views": first.bucket_views,
+        "expandable": first.expandable_segments,
+    }
+    assert fit_jobs.run(JOB._replace(**change, **{name: bool(is_on) for name, is_on in switches.items()}), steps=1)
+
+
+def test_the_logits_are_named_where_they_dominate(runs):
+    assert ["logits" in runs[job].report.memory.peak_summary for job in (JOB, CHECKPOINTED)] == [True, False]
+
+
+def test_a_job_that_replays_graphs_is_promised_nothing(folders, tmp_path):
+    for trace in folders[JOB].iterdir():
+        (tmp_path / trace.name).write_text(trace.read_text().replace("cudaLaunchKernel", "cudaGraphLaunch", 1))
+
+    plan = json.loads(ddp_buckets("plan", tmp_path, "--json", "--batch-size", 20).stdout)
+
+    assert (plan["max_batch_size"], plan["memory_change_bytes"], plan["table"]) == (None, None, None)
+    assert "CUDA graphs" in plan["unknown"]["max_batch_size"]

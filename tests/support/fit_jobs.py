@@ -1,0 +1,234 @@
+"""Jobs for the paper GPU whose every setting can be changed, so that a plan can be held to a rerun."""
+
+import contextlib
+import functools
+import os
+import time
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from tests.support.cuda_job.networks import Block
+from tests.support.gloo import run_ranks
+
+IMAGE_SIDE = 224
+#: A sweep is much quicker if its ranks are forked with these.
+IMPORTED = [
+    "torchvision",
+    "torch.distributed.fsdp",
+    "torch.distributed.optim",
+    *(f"transformers.models.{name}.modeling_{name}" for name in ("auto", "llama", "gpt_neox", "gpt2")),
+    __name__,
+]
+#: DDP rebuilds its buckets in the second step, and the allocator settles soon after.
+SETTLED_STEP = 3
+#: After this long, NCCL's watchdog has let go of DDP's first bucket.
+WATCHDOG_S = 0.25
+
+
+class Job(NamedTuple):
+    net: str = "gpt"
+    width: int = 512
+    layers: int = 4
+    vocabulary: int = 8000
+    length: int = 384
+    batch: int = 6
+    passes: int = 1
+    autocast: bool = True
+    checkpointing: bool = False
+    reentrant: bool = False
+    lora: bool = False
+    half_weights: bool = False
+    strategy: str = "ddp"
+    views: bool = False
+    fused: bool = True
+    expandable: bool = False
+    mib: int = 16384
+    ranks: int = 2
+
+
+class Gpt(nn.Module):
+    def __init__(self, job):
+        super().__init__()
+        self.embed = nn.Embedding(job.vocabulary, job.width)
+        self.blocks = nn.Sequential(*(Block(job.width) for _ in range(job.layers)))
+        self.norm, self.head = nn.LayerNorm(job.width), nn.Linear(job.width, job.vocabulary, bias=False)
+
+    def forward(self, tokens):
+        return self.head(self.norm(self.blocks(self.embed(tokens))))
+
+
+def _gpt(job):
+    net = Gpt(job)
+    return net, list(net.blocks)
+
+
+def _mlp(job):
+    blocks = [
+        nn.Sequential(nn.Linear(job.width, 4 * job.width), nn.GELU(), nn.Dropout(), nn.Linear(4 * job.width, job.width))
+        for _ in range(job.layers)
+    ]
+    return nn.Sequential(nn.Embedding(job.vocabulary, job.width), *blocks, nn.Linear(job.width, 100)), blocks
+
+
+def _encoder(job):
+    blocks = [
+        nn.TransformerEncoderLayer(job.width, job.width // 64, 4 * job.width, batch_first=True)
+        for _ in range(job.layers)
+    ]
+    return nn.Sequential(nn.Embedding(job.vocabulary, job.width), *blocks, nn.Linear(job.width, job.vocabulary)), blocks
+
+
+def _hugging_face(kind, task, job, **more):
+    import transformers
+
+    sizes = {"hidden_size": job.width, "num_hidden_layers": job.layers, "num_attention_heads": job.width // 64}
+    sizes |= {"vocab_size": job.vocabulary, "intermediate_size": 3 * job.width, "max_position_embeddings": 4096}
+    config = transformers.AutoConfig.for_model(kind, **sizes, use_cache=False)
+    net = getattr(transformers, f"AutoModelFor{task}").from_config(config, **more)
+    return net, [module for module in net.modules() if isinstance(module, transformers.GradientCheckpointingLayer)]
+
+
+def _torchvision(name, block, job):
+    import torchvision
+
+    net = torchvision.models.get_model(name, num_classes=job.vocabulary)
+    return net, [module for module in net.modules() if type(module).__name__ == block]
+
+
+TEXT_NETS = {
+    "gpt": _gpt,
+    "mlp": _mlp,
+    "encoder": _encoder,
+    "llama": functools.partial(_hugging_face, "llama", "CausalLM"),
+    "bert": functools.partial(_hugging_face, "bert", "MaskedLM", attn_implementation="eager"),
+    "neox": functools.partial(_hugging_face, "gpt_neox", "CausalLM"),
+    "gpt2": functools.partial(_hugging_face, "gpt2", "CausalLM"),
+}
+IMAGE_NETS = {
+    name: functools.partial(_torchvision, name, block)
+    for name, block in {
+        "resnet18": "BasicBlock",
+        "resnet50": "Bottleneck",
+        "vit_b_32": "EncoderBlock",
+        "convnext_tiny": "CNBlock",
+        "regnet_x_800mf": "ResBottleneckBlock",
+        "mobilenet_v2": "InvertedResidual",
+        "vgg11": "",
+    }.items()
+}
+
+
+class Adapted(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base = base
+        self.down, self.up = nn.Linear(base.in_features, 16, bias=False), nn.Linear(16, base.out_features, bias=False)
+
+    def forward(self, x):
+        return self.base(x) + self.up(self.down(x))
+
+
+def _build(job):
+    with torch.device("cuda"):
+        torch.set_default_dtype(torch.bfloat16 if job.half_weights else torch.float32)
+        net, blocks = (TEXT_NETS | IMAGE_NETS)[job.net](job)
+        if job.lora:
+            net.requires_grad_(False)
+            for block in blocks:
+                name, first = next(pair for pair in block.named_modules() if isinstance(pair[1], nn.Linear))
+                block.set_submodule(name, Adapted(first))
+        torch.set_default_dtype(torch.float32)
+    for block in blocks if job.checkpointing else ():
+        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=job.reentrant)
+    if job.strategy != "fsdp2":
+        return DistributedDataParallel(net, gradient_as_bucket_view=job.views)
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16) if job.autocast else MixedPrecisionPolicy()
+    for module in (*blocks, net):
+        fully_shard(module, mp_policy=policy)
+    return net
+
+
+def _optimizer(job, model):
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if job.strategy != "zero_redundancy":
+        return torch.optim.AdamW(trained, fused=job.fused or None)
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    return ZeroRedundancyOptimizer(trained, torch.optim.AdamW, fused=job.fused or None)
+
+
+def _loss(job, model):
+    if job.net in IMAGE_NETS:
+        images = torch.empty(job.batch, 3, IMAGE_SIDE, IMAGE_SIDE, device="cuda")
+        return functional.cross_entropy(model(images), torch.zeros(job.batch, dtype=torch.long, device="cuda"))
+    tokens = torch.zeros(job.batch, job.length, dtype=torch.long, device="cuda")
+    if job.net in ("gpt", "mlp", "encoder"):
+        return functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
+    return model(input_ids=tokens, labels=tokens).loss
+
+
+def _step(job, model, optimizer):
+    for number in range(job.passes):
+        keeps_gradients = number < job.passes - 1 and job.strategy != "fsdp2"
+        with model.no_sync() if keeps_gradients else contextlib.nullcontext():
+            with torch.autocast("cuda", torch.bfloat16, enabled=job.autocast and job.strategy != "fsdp2"):
+                loss = _loss(job, model)
+            loss.backward()
+    optimizer.step()
+    optimizer.zero_grad(set_to_none=not (job.views and job.passes > 1))
+
+
+def _train(job, steps, folder, recorded):
+    torch.cuda.set_device(dist.get_rank())
+    if job.expandable:
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    model = _build(job)
+    optimizer = _optimizer(job, model)
+    if recorded:
+        from ddp_buckets_plugin.recorder import record
+
+        record(model, optimizer)
+    for _ in range(SETTLED_STEP):
+        _step(job, model, optimizer)
+    torch.cuda.synchronize()
+    time.sleep(WATCHDOG_S * (job.strategy != "fsdp2"))
+    reserved_bytes, began_s = torch.cuda.max_memory_reserved(), time.perf_counter()
+    torch.cuda.reset_peak_memory_stats()
+    profiler = folder and torch.profiler.profile(
+        schedule=torch.profiler.schedule(wait=0, warmup=1, active=steps - 1, repeat=1),
+        record_shapes=True,
+        profile_memory=True,
+        on_trace_ready=torch.profiler.tensorboard_trace_handler(folder, f"rank{dist.get_rank()}"),
+    )
+    with profiler or contextlib.nullcontext():
+        for _ in range(steps):
+            _step(job, model, optimizer)
+            if profiler:
+                profiler.step()
+    torch.cuda.synchronize()
+    return {
+        "peak_bytes": torch.cuda.max_memory_allocated(),
+        "reserved_bytes": max(reserved_bytes, torch.cuda.max_memory_reserved()),
+        "step_ms": 1e3 * (time.perf_counter() - began_s) / steps,
+    }
+
+
+def run(job, steps=2, folder=None, recorded=False, slowdown=0.01):
+    """Return torch's own figures for the fullest rank, or None if a rank ran out of memory."""
+    gpus = {"cards": job.ranks, "mib": job.mib, "slowdown": slowdown}
+    try:
+        ranks = run_ranks(_train, job.ranks, job, steps, folder and str(folder), recorded, gpus=gpus, backend="nccl")
+    except AssertionError as error:
+        if "out of memory" in str(error):
+            return None
+        raise
+    return max(ranks, key=lambda figures: figures["peak_bytes"])

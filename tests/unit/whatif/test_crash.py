@@ -1,0 +1,159 @@
+"""What is said and planned from a crash alone."""
+
+import json
+import pickle
+
+import pytest
+
+from ddp_buckets_plugin.model.units import GIB, MIB
+from tests.support.command_line import ddp_buckets, flowing
+from tests.support.crashes import finding_of, oom, prefixed, report_on, snapshot, write_files
+
+#: Eight blocks of two matrices: 1 GiB in float32.
+PARAMETERS = [
+    {"name": "", "tensor": {"shape": shape, "dtype": "float32"}} for shape in [[8192, 2048], [2048, 8192]] * 8
+]
+JOB = {"parameters": PARAMETERS, "strategy": "ddp", "world_size": 4, "states_per_parameter": 2.0, "batch_size": 8}
+
+
+def launched(free_mib, frames=None, **job):
+    """A snapshot as the launcher saves it, of an allocator that had reserved 520 MiB."""
+    saved = snapshot(failure=(8000, free_mib))
+    if frames:
+        saved["device_traces"][0][2]["frames"] = frames
+    total_bytes = (free_mib + 520 + 600) * MIB
+    figures = {"ordinal": 0, "requested_bytes": 8000 * MIB, "free_bytes": free_mib * MIB, "total_bytes": total_bytes}
+    saved["ddp_buckets"] = figures | {"limit_bytes": total_bytes, "job": JOB | job}
+    return {"oom-rank0.pickle": pickle.dumps(saved)}
+
+
+def plan_for(folder, files, *flags):
+    return json.loads(ddp_buckets("plan", write_files(folder, files), "--json", *flags).stdout)
+
+
+def test_the_launchers_figures_give_the_cause(tmp_path):
+    report = report_on(tmp_path, launched(7000))
+
+    [failure] = report.memory.out_of_memory
+    assert (failure.cause, failure.capacity_bytes) == ("too_large", 8120 * MIB)
+    assert (report.ranks[0].memory.parameter_bytes, report.ranks[0].memory.optimizer_bytes) == (GIB, 2 * GIB)
+
+
+def test_where_the_state_fills_the_card_no_batch_is_advised(tmp_path):
+    found = finding_of(report_on(tmp_path, launched(4000)), "out-of-memory")
+
+    assert "No batch fits" in found.detail
+    assert found.fix.startswith("Try this first: FSDP2")
+    # Of 5 GiB, FSDP2 keeps a quarter of four, and adapters need only the parameters.
+    for saving in (
+        "FSDP2 on 4 ranks would free 4,096 MiB",
+        "weights would free 2,560 MiB",
+        "LoRA, would free 4,096 MiB",
+    ):
+        assert saving in found.fix
+    assert "fully_shard" in found.code
+
+
+@pytest.mark.parametrize(
+    ("job", "flags", "change_gib"),
+    [
+        ({}, ["--strategy", "fsdp2"], -4),
+        ({}, ["--strategy", "fsdp2", "--ranks", 8], -4.5),
+        ({}, ["--strategy", "zero_redundancy"], -1.5),
+        ({"bucket_views": True, "states_per_parameter": 0.0}, ["--strategy", "fsdp2"], -1.5),
+        ({"strategy": "fsdp2"}, ["--ranks", 8], -0.5),
+    ],
+)
+def test_a_plan_gives_the_change_in_the_state(tmp_path, job, flags, change_gib):
+    assert plan_for(tmp_path, launched(4000, **job), *flags)["memory_change_bytes"] == change_gib * GIB
+
+
+def test_a_plan_of_a_crash_is_not_called_damaged(tmp_path):
+    text = flowing(ddp_buckets("plan", write_files(tmp_path, launched(4000))).stdout)
+
+    assert ("Damaged" in text, "Settings that fit" in text, "To apply it" in text) == (False, True, True)
+
+
+def test_a_scripts_own_snapshot_shows_the_state_by_its_stacks(tmp_path):
+    files = {"rank0.pickle": pickle.dumps(snapshot())}
+
+    plan = plan_for(tmp_path, files, "--strategy", "fsdp2", "--ranks", 4)
+
+    assert (plan["memory_change_bytes"], "at least 200 MiB" in plan["summary"]) == (-150 * MIB, True)
+
+
+def test_our_own_lines_are_never_named(tmp_path):
+    files = ("/env/site-packages/ddp_buckets_plugin/recorder/patching.py", "/home/me/train.py")
+    frames = [{"filename": file, "line": 37, "name": "call"} for file in files]
+
+    found = finding_of(report_on(tmp_path, launched(7000, frames)), "out-of-memory")
+
+    assert "`train.py:37` held the most" in found.detail
+
+
+def test_damaged_figures_cost_only_their_file(tmp_path):
+    report = report_on(tmp_path, launched(7000, world_size=0) | {"train.log": oom()})
+
+    assert [problem.file for problem in report.problems] == ["oom-rank0.pickle"]
+    assert finding_of(report, "out-of-memory")
+
+
+def test_the_cache_counts_towards_a_request(tmp_path):
+    in_pieces = report_on(tmp_path / "a", oom(requested=20, allocated=39030, unused=900))
+    too_large = report_on(tmp_path / "b", oom(requested=6144, allocated=34304, unused=4608))
+
+    assert in_pieces.memory.out_of_memory[0].cause == "fragmentation"
+    assert "at least 512 MiB more" in finding_of(too_large, "out-of-memory").detail
+
+
+def torchrun_ending(*others):
+    closing = (f"W0312 09:41:07.120000 1 api.py:897] Sending process {pid} closing signal SIGTERM\n" for pid in others)
+    return "".join(closing) + (
+        "E0312 09:41:07.120000 1 api.py:869] failed (exitcode: 1) local_rank: 0 (pid: 700) of binary: python\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("others", "fix"),
+    [
+        ([(55, 900), (56, 900)], "See whose they are"),
+        ([(701, 900)], "Remove the extra contexts"),
+        ([(701, 3000), (702, 3000)], "They hold more than a context"),
+    ],
+)
+def test_torchruns_pids_tell_whose_the_other_processes_are(tmp_path, others, fix):
+    message = oom(requested=512, allocated=39708 - sum(mib for _, mib in others), others=others)
+
+    report = report_on(tmp_path, prefixed("[rank0]: ", message) + torchrun_ending(701, 702))
+
+    assert finding_of(report, "out-of-memory").fix.startswith(fix)
+    assert (finding_of(report, "extra-context") is None) == (others[0][0] == 55)
+
+
+@pytest.mark.parametrize(
+    ("older", "latest"), [("slurm-99.out", "slurm-100.out"), ("run9.log", "run10.log"), ("train.log.1", "train.log")]
+)
+def test_of_two_attempts_the_latest_counts(tmp_path, older, latest):
+    files = {name: prefixed("[rank0]: ", oom(requested=mib)) for name, mib in ((older, 4096), (latest, 2048))}
+
+    assert [one.file for one in report_on(tmp_path, files).memory.out_of_memory] == [latest]
+
+
+def test_a_snapshot_and_its_log_are_one_crash(tmp_path):
+    log = oom(requested=8000, allocated=500, unused=20, outside=600, total=8120)
+
+    assert len(report_on(tmp_path, launched(7000) | {"train.log": log}).memory.out_of_memory) == 1
+
+
+def test_all_ranks_that_failed_are_named(tmp_path):
+    log = "".join(prefixed(f"[rank{rank}]: ", oom(gpu=rank)) for rank in range(8))
+
+    found = finding_of(report_on(tmp_path, log), "out-of-memory")
+
+    assert (found.ranks, found.title.partition(" ran")[0]) == (tuple(range(8)), "Ranks 0–7")
+
+
+def test_a_snapshot_without_history_gives_only_a_lower_bound(tmp_path):
+    report = report_on(tmp_path, {"rank0.pickle": pickle.dumps(snapshot() | {"device_traces": [[]]})})
+
+    assert "is at least" in report.memory.peak_summary

@@ -197,7 +197,7 @@ def summarise_rank(trace: Trace, strategy: Strategy | None = None) -> tuple[Rank
         steady_passes={key: times for key, times in passes.items() if times},
         usage=usage_of(trace, reduction, strategy.holdings(trace, reduction)),
         audit=replace(audit_rank(trace, reduction), unsynced=()),
-        weights=_weights(trace.record, trace.header) if trace.record and trace.record.trained else None,
+        weights=_weights(trace.record) if trace.record and trace.record.trained else None,
         detail_bytes=_ROW_BYTES * rows + _OBJECT_BYTES * (len(trace.collectives) + len(trace.gradients.start_us)),
     )
     return summary, RankDetail(trace, reduction)
@@ -208,10 +208,7 @@ def _sent_bytes(calls: RankCalls) -> Amounts:
     return np.array(sizes, np.float64)[calls.kind]
 
 
-def _weights(record: Record, header: TraceHeader) -> Weights:
-    # A simulated GPU computes no values, so what it gives for a fingerprint is whatever lay in that memory.
-    has_values = record.model_device is None or not any("(simulated)" in (one.name or "") for one in header.devices)
-
+def _weights(record: Record) -> Weights:
     def column(values: Iterable[int | None]) -> Numbers:
         return np.array([NO_INDEX if value is None else value for value in values], np.int64)
 
@@ -220,7 +217,7 @@ def _weights(record: Record, header: TraceHeader) -> Weights:
         iteration=record.iteration,
         optimizer_steps=record.optimizer_steps,
         learning_rates=record.learning_rates,
-        fingerprint=column(one.fingerprint if has_values else None for one in record.trained),
+        fingerprint=column(one.fingerprint for one in record.trained),
         replica_group=column(one.replica_group for one in record.trained),
     )
 

@@ -1,6 +1,6 @@
-"""Finding the tensors in a model's inputs, its outputs or an optimizer's state."""
+"""Finding the tensors in a model's inputs, its outputs or an optimizer's state, and summing them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 
 import torch
@@ -14,3 +14,11 @@ def tensors_in(value: object) -> Iterator[torch.Tensor]:
             yield from tensors_in(item)
     elif is_dataclass(value):
         yield from tensors_in([getattr(value, field.name, None) for field in fields(value)])
+
+
+def integer_sums(tensors: Iterable[torch.Tensor], count: int, device: torch.device) -> torch.Tensor:
+    """Return each tensor's sum in 32 bits, on their device."""
+    sums = torch.zeros(count, dtype=torch.int32, device=device)
+    for tensor, total in zip(tensors, sums.unbind(), strict=True):
+        torch.sum(tensor, dim=None, dtype=torch.int32, out=total)
+    return sums

@@ -12,6 +12,7 @@ from ddp_buckets_plugin.model.labels import RECORDER_LABEL
 from ddp_buckets_plugin.model.record import TrainedParameter
 from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.recorder import reducer
+from ddp_buckets_plugin.recorder.tensors import integer_sums
 from ddp_buckets_plugin.recorder.wrapper import WrapperWatch
 
 _WORD_BYTES = 4
@@ -61,12 +62,14 @@ def _fingerprints(parameters: Sequence[torch.Tensor]) -> list[int | None]:
     with torch.profiler.record_function(RECORDER_LABEL), torch.no_grad():
         for position, parameter in enumerate(parameters):
             if type(parameter.data) is torch.Tensor and parameter.layout == torch.strided and not parameter.is_meta:
-                by_device[parameter.device][position] = _words(parameter.data).sum(dtype=torch.int32)
-        for sums in by_device.values():
+                by_device[parameter.device][position] = parameter.data
+        for device, tensors in by_device.items():
             # One wait for each device.
-            for position, total in zip(sums, torch.stack(list(sums.values())).tolist(), strict=True):
+            totals = integer_sums(map(_words, tensors.values()), len(tensors), device).tolist()
+            for position, total in zip(tensors, totals, strict=True):
                 found[position] = total % (1 << 32)
-    return found
+    # Sums that are all 0 are equal whatever the ranks did, and so prove nothing.
+    return found if any(found) else [None] * len(found)
 
 
 def _words(tensor: torch.Tensor) -> torch.Tensor:

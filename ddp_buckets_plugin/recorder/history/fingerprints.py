@@ -20,6 +20,7 @@ from ddp_buckets_plugin.model.history_format import SUBJECT_SHIFT, Value
 from ddp_buckets_plugin.recorder.history.part_timer import NotedStep
 from ddp_buckets_plugin.recorder.history.schedule import check_interval
 from ddp_buckets_plugin.recorder.optimizers import holds_flat_shards, parameters_of
+from ddp_buckets_plugin.recorder.tensors import integer_sums
 
 T = TypeVar("T")
 #: Of a larger tensor, evenly spaced elements are taken.
@@ -42,7 +43,8 @@ class Fingerprints:
             return
         # Beside a GPU, what lies on the host is only a counter or a length.
         device = next((tensor.device for tensor in readable if tensor.is_cuda), readable[0].device)
-        sums = torch.stack([_sum(tensor) for tensor in readable if tensor.device == device])
+        readable = [tensor for tensor in readable if tensor.device == device]
+        sums = integer_sums(map(_sampled_bits, readable), len(readable), device)
         arrived = None
         if sums.is_cuda:
             with torch.cuda.device(device):
@@ -55,7 +57,9 @@ class Fingerprints:
             step, kind, subject, sums, arrived = self._pending[0]
             if arrived is not None and not arrived.query():
                 return step.number
-            step.note(kind, subject << SUBJECT_SHIFT | zlib.crc32(repr(sums.tolist()).encode()))
+            # Weights whose sums are all 0 would prove nothing.
+            if any(totals := sums.tolist()) or kind != Value.WEIGHTS:
+                step.note(kind, subject << SUBJECT_SHIFT | zlib.crc32(repr(totals).encode()))
             self._pending.popleft()
         return float("inf")
 
@@ -121,9 +125,9 @@ def _is_readable(tensor: torch.Tensor) -> bool:
     return is_real and tensor.untyped_storage().nbytes() > 0
 
 
-def _sum(tensor: torch.Tensor) -> torch.Tensor:
+def _sampled_bits(tensor: torch.Tensor) -> torch.Tensor:
     bits = tensor.view(_INTEGERS[tensor.element_size()]) if tensor.is_floating_point() else tensor
     while (count := bits.numel()) > _MOST_ELEMENTS:
         longest = bits.shape.index(max(bits.shape))
         bits = bits[(slice(None),) * longest + (slice(None, None, -(-count // _MOST_ELEMENTS)),)]
-    return bits.sum(dtype=torch.int32)
+    return bits

@@ -42,14 +42,17 @@ RUNS = {
     "unsynced": (2, ["train_unsynced.py", "--steps", "4"]),
     "fsdp2": (2, ["train_fsdp2.py", "--steps", "3"]),
     "hang": (4, ["train_hang.py"]),
+    "drift": (2, ["train_drift.py"]),
 }
+#: These scripts have no profiler of their own.
+LAUNCHED = ("train_hang.py", "train_drift.py")
 
 
 def torchrun(ranks: int, arguments: list[str], logdir: Path, slow_link: bool) -> None:
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks)]
     command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
     environment = {**os.environ, "OMP_NUM_THREADS": "1"}
-    if arguments == RUNS["hang"][1]:
+    if arguments[0] in LAUNCHED:
         launcher = [sys.executable, "-m", "ddp_buckets_plugin", "run", "--logdir", str(logdir), "--steps", "3", "--"]
         subprocess.run([*launcher, *command, *arguments], check=False, cwd=DEMO, env=environment)
         return
@@ -84,6 +87,8 @@ def bundle(recorded: Path, example: Path, label: str | None = None) -> None:
             name = path.name.removeprefix("link-probe.").partition(".")[0] + ".pt.trace.json"
             text = labelled(scrub_trace(gzip.decompress(path.read_bytes()).decode(), name), label)
             (example / f"{name}.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
+        elif path.suffix == ".history":
+            shutil.copy(path, example / f"{path.name.partition('.')[0]}.history")
         elif path.is_file():  # The record of the ending, or the probe's result without the folder of its own traces.
             (example / path.name).write_text(scrub_host(path.read_text()))
 

@@ -24,6 +24,7 @@ SCREENSHOTS: dict[str, tuple[dict[str, object], str]] = {
     "bandwidth": ({"run": "slow-link", "view": "communication"}, "Communication Operations Stats"),
     "unsynced": ({"run": "unsynced", "view": "buckets"}, "Layout"),
     "hang": ({"run": "hang"}, "Who waits for whom"),
+    "history": ({"run": "drift", "view": "history"}, "Learning rate"),
     "changes": ({"run": "straggler", "view": "plan"}, "What to change first"),
     "balance": ({"run": "uneven-split", "view": "plan"}, "Batch balance"),
 }

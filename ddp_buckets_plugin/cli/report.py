@@ -12,6 +12,9 @@ from ddp_buckets_plugin.render.run_document import report_documents
 from ddp_buckets_plugin.report.queries import AnalysedRun
 from ddp_buckets_plugin.schema.report import Report, RunReport
 
+#: Of more runs, the worst are printed in full. Hundreds would fill the terminal, and take seconds to lay out.
+_MOST_IN_TERMINAL = 12
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("logdir", metavar="LOGDIR", help=options.LOGDIR_HELP)
@@ -34,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
 
         output.write_page(args.html, runs_page(_with_traces(args.logdir, report, load_options), len(report.runs)))
     else:
-        output.print_documents(report_documents(report), args.markdown)
+        output.print_documents(report_documents(report, None if args.markdown else _MOST_IN_TERMINAL), args.markdown)
     return 0
 
 

@@ -209,6 +209,9 @@ def _sent_bytes(calls: RankCalls) -> Amounts:
 
 
 def _weights(record: Record) -> Weights:
+    # Sums that are all 0 are equal whatever the ranks did, and so prove nothing.
+    has_values = any(one.fingerprint for one in record.trained)
+
     def column(values: Iterable[int | None]) -> Numbers:
         return np.array([NO_INDEX if value is None else value for value in values], np.int64)
 
@@ -217,7 +220,7 @@ def _weights(record: Record) -> Weights:
         iteration=record.iteration,
         optimizer_steps=record.optimizer_steps,
         learning_rates=record.learning_rates,
-        fingerprint=column(one.fingerprint for one in record.trained),
+        fingerprint=column(one.fingerprint if has_values else None for one in record.trained),
         replica_group=column(one.replica_group for one in record.trained),
     )
 

@@ -62,11 +62,11 @@ _DUMP_START = re.compile(
 )
 _LINK_TEST_NAME = re.compile(r"ccl[-_]?test|_perf|all[-_]?(?:reduce|gather)|reduce[-_]?scatter|sendrecv", re.IGNORECASE)
 _SNAPSHOT_NAME = re.compile(
-    r"(?:oom[-_.].*|rank[-_]?\d+\.|snapshot[-_.]*(?:rank[-_]?)?\d*\.|.*(?:mem|cuda|alloc).*snapshot.*)p(?:ickle|kl)",
+    r"(?:oom[-_.].*|rank[-_]?\d+\.|snapshot(?:[-_.]*rank[-_]?\d+)?\.|.*(?:mem|cuda|alloc).*snapshot.*)p(?:ickle|kl)",
     re.IGNORECASE,
 )
 _SNAPSHOT_START = re.compile(
-    rb"\x80[\x02-\x05](?:.{0,24}segments|.*(?:device_traces|allocator_settings|segment_type))", re.DOTALL
+    rb"\x80[\x02-\x05](?:.{0,24}segments.*total_size|.*(?:device_traces|allocator_settings|segment_type))", re.DOTALL
 )
 _PROGRAM_SUFFIXES = (".sh", ".py", ".exe", ".bat", ".ps1", ".sbatch")
 #: In a job's log the table can come after any amount of other output, so the name alone must be enough.

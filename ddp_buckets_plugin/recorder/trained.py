@@ -68,8 +68,7 @@ def _fingerprints(parameters: Sequence[torch.Tensor]) -> list[int | None]:
             totals = integer_sums(map(_words, tensors.values()), len(tensors), device).tolist()
             for position, total in zip(tensors, totals, strict=True):
                 found[position] = total % (1 << 32)
-    # Sums that are all 0 are equal whatever the ranks did, and so prove nothing.
-    return found if any(found) else [None] * len(found)
+    return found
 
 
 def _words(tensor: torch.Tensor) -> torch.Tensor:

@@ -34,12 +34,15 @@ _FIELD_LABELS = {"name": "parameter names", "wait_us": "waiting", "view_saving_b
 _UNIT_SUFFIXES = ("_bytes_per_s", "_us", "_pct")
 
 
-def report_documents(report: Report) -> Iterator[Document]:
+def report_documents(report: Report, most_in_full: int | None = None) -> Iterator[Document]:
     """With several runs, list them first and put the worst at the top, as a long comment is cut from the end."""
     runs = sorted(report.runs, key=_trouble, reverse=True)
     if len(runs) > 1:
         yield _run_list(runs)
-    yield from map(run_document, runs)
+    yield from map(run_document, runs[:most_in_full])
+    if most_in_full and (rest := runs[most_in_full:]):
+        hint = Sentence("They are in the list above. To read one in full, give its own folder to `ddp-buckets report`.")
+        yield Document(counted(len(rest), "more run"), [Section(None, [hint])])
 
 
 def run_document(run: RunReport) -> Document:

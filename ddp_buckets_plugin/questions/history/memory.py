@@ -90,8 +90,8 @@ def _rise(levels: Amounts) -> _Rise | None:
         start = len(levels) - _QUARTERS * length
         floors = start + length * np.arange(_QUARTERS) + least[start:].reshape(_QUARTERS, length).argmin(axis=1)
         rises_bytes = np.diff(least[floors])
-        rate = float(np.median(rises_bytes / np.maximum(np.diff(steps[floors]), 1)))
-        is_even = rises_bytes.min() > rises_bytes.max() / _QUARTERS
+        rates = rises_bytes / np.maximum(np.diff(steps[floors]), 1)
+        rate, is_even = float(np.median(rates)), rates.min() > rates.max() / _QUARTERS
         if is_even and rate >= LEAST_GROWTH_BYTES and least[floors[-1]] > most[:start].max(initial=0):
             # Follow the slope back to where it leaves the level before it.
             above_bytes = least[:start] - (least[floors[0]] - rate * (steps[floors[0]] - steps[:start]))

@@ -53,13 +53,21 @@ def read_snapshot(data: bytes, file: str, rank: int | None, limits: Limits) -> S
         # Up to torch 1.12 a snapshot is the list of segments alone.
         is_bare = isinstance(loaded, list) and loaded and isinstance(loaded[0], dict) and "total_size" in loaded[0]
         loaded = {"segments": loaded} if is_bare else loaded
-        if not isinstance(loaded, dict) or "segments" not in loaded:
+        if not isinstance(loaded, dict) or "segments" not in loaded or _has_other_segments(loaded):
             return None
         return _Reader(file, rank, len(data)).read(loaded)
     except NotPlainError as error:
         raise InputError(f"{file} was refused: the pickle {error}.") from None
     except _MalformedError as error:
         raise InputError(f"{file} is not a usable allocator snapshot: {error}.") from None
+
+
+def _has_other_segments(loaded: dict[str, Any]) -> bool:
+    """Speech recognition, for one, also saves a list of segments."""
+    first = loaded["segments"][0] if isinstance(loaded["segments"], list) and loaded["segments"] else None
+    return (
+        isinstance(first, dict) and "device_traces" not in loaded and first.keys().isdisjoint(("total_size", "blocks"))
+    )
 
 
 class _Reader:

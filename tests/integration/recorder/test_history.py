@@ -97,3 +97,24 @@ def test_on_a_gpu_it_keeps_the_gpus_time_without_a_wait_and_tells_a_leak_from_a_
     assert (growth and (growth.bytes_per_step, growth.first_step)) == (
         (MIB, pytest.approx(48, abs=16)) if is_leaking else None
     )
+
+
+@needs_paper_gpu
+def test_fingerprints_that_are_all_0_neither_prove_nor_alarm(tmp_path):
+    """The paper GPU computes no sums. What lay in their memory before differs by rank, and must not show."""
+    (tmp_path / "train.py").write_text(
+        "import torch\n"
+        "torch.cuda.set_device(rank := torch.distributed.get_rank())\n"
+        "ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64).cuda())\n"
+        "optimizer = torch.optim.Adam(ddp.parameters())\n"
+        "for step in range(20):\n"
+        "    [torch.full([8], rank + step, device='cuda') for _ in range(50)]\n"
+        "    ddp(torch.ones(8, 64, device='cuda')).sum().backward()\n"
+        "    optimizer.step()\n"
+    )
+
+    run_ranks(launch_here, 2, tmp_path, ["--logdir", "logs", "--skip", "13", "train.py"], gpus={}, backend="nccl")
+
+    report = report_on(tmp_path / "logs")
+    assert (report.sync.status, report.sync.proven, report.sync.checked_step) == ("synced", False, None)
+    assert (report.history.rank_count, WRONG_TRAINING & set(findings_of(report))) == (2, set())

@@ -22,6 +22,7 @@ EXPECTED = {
     "uneven-split": ({"uneven-load"}, True),
     "unsynced": ({"unsynced-gradients"}, False),
     "fsdp2": (set(), False),
+    "drift": ({"unsynced-gradients"}, False),
     "hang": ({"hang"}, True),
     "extra-context-simulated": ({"extra-context", "oversized-parameter"}, True),
 }

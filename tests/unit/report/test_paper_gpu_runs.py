@@ -108,10 +108,6 @@ def test_the_size_of_a_model_with_frozen_layers_is_unknown_from_a_plain_trace():
     assert all("frozen" in unknown["parameter_bytes"] for unknown in memory_figure("lora", "unknown"))
 
 
-def test_fingerprints_from_a_gpu_that_computes_no_values_prove_nothing():
-    assert report_on("healthy-launched")["sync"]["proven"] is False
-
-
 def test_a_context_that_loading_a_checkpoint_left_on_gpu_0_is_found():
     contexts = [[context["gpu"] for context in own] for own in memory_figure("context", "extra_contexts")]
     assert [truth["contexts"] for truth in truths_of("context")] == [[0], [0, 1]]

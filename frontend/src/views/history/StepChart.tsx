@@ -31,6 +31,8 @@ export function StepChart({ report, history, chart, title, highest, axisOver, he
   const marks = history.marks
     .filter((mark) => mark.chart === chart)
     .map(({ step, finding }) => ({ step, label: finding }));
+  const { status, step: endedAt } = report.ending;
+  if (chart === "time" && status !== "unknown") marks.push({ step: endedAt ?? last_step + 1, label: status });
 
   function draw(frame: Frame) {
     const { x, width } = frame;

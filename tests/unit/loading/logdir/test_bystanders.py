@@ -1,10 +1,13 @@
+import pickle
+from fractions import Fraction
+
 import pytest
 
 from ddp_buckets_plugin.loading.cache import Cache
 from ddp_buckets_plugin.loading.logdir import bystanders, storage
 from ddp_buckets_plugin.loading.logdir.discovery import Scanner
 from ddp_buckets_plugin.loading.logdir.files import Logdir
-from tests.support.logdirs import Job
+from tests.support.logdirs import Job, file_problems, only_report
 
 CRASH = "RuntimeError: CUDA out of memory. Tried to allocate 2.00 GiB\n"
 
@@ -53,3 +56,14 @@ def test_a_quick_scan_lists_the_runs_with_telling_names_and_leaves_the_rest_to_t
 
     assert (names_in(scanner.scan(is_quick=True)), scanner.has_put_off) == (["job"], True)
     assert (names_in(scanner.scan()), scanner.has_put_off) == (["data/1", "job"], False)
+
+
+@pytest.mark.parametrize("name", ["snapshot_100.pkl", "transcript.pkl", "rank0.pkl"])
+def test_a_pickle_of_something_else_is_no_problem_and_no_run(tmp_path, name):
+    Job().write_all(tmp_path / "job")
+    (tmp_path / "results").mkdir()
+    other = Fraction(1, 2) if name.startswith("snapshot") else {"segments": [{"start": 0.0, "text": "hello"}]}
+    for folder in ("job", "results"):
+        (tmp_path / folder / name).write_bytes(pickle.dumps(other))
+
+    assert file_problems(only_report(tmp_path)) == set()

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ddp_buckets_plugin.model.history_format import TICKS_PER_DOUBLING, WHOLE_STEP, WORD_BYTES, Value
 from ddp_buckets_plugin.model.trace import Numbers, Times
 
-_DURATIONS_US = np.exp2(np.arange(1 << 16) / TICKS_PER_DOUBLING)
+_DURATIONS_US = np.exp2(np.arange(1 << 16) / TICKS_PER_DOUBLING).astype(np.float32)
 
 
 class Series(Struct, frozen=True):
@@ -39,7 +39,7 @@ class Steps(Struct, frozen=True):
         return self.words.astype(np.uint8)
 
     @property
-    def duration_us(self) -> Times:
+    def duration_us(self) -> NDArray[Any]:
         return _DURATIONS_US.take((self.words >> 8).astype(np.uint16))
 
     @property

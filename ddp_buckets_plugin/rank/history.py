@@ -4,6 +4,7 @@ Steps are summed in stretches, whose length doubles as the job goes on. Slow ste
 """
 
 import enum
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -78,7 +79,7 @@ def extend_history(history: RankHistory, words: HistoryWords) -> RankHistory:
             levels[kind] = _merge_levels(levels.get(kind), samples, new.steps // history.span, len(history.sums))
         else:
             series[kind] = series[kind] + new if kind in series else new
-    steps = history.tail + words.steps[words.steps.traits & Trait.UNMEASURED == 0]
+    steps = history.tail + words.steps[words.steps.traits & np.uint8(Trait.UNMEASURED) == 0]
     return _sum_steps(replace(history, levels=levels, series=series), steps, len(steps.numbers) - _NEIGHBOURS)
 
 
@@ -118,7 +119,7 @@ def _sum_steps(history: RankHistory, steps: Steps, end: int) -> RankHistory:
     if end <= start:
         return replace(history, tail=steps)
     duration_us = steps.duration_us
-    usual_us = np.maximum(*_least_on_each_side(duration_us))
+    usual_us = _usual_around(duration_us)
     least_us = np.maximum(STALL_SHARE * usual_us, 0.0 if history.described.get("on_gpu") else CROWDED_HOST_US)
     is_slow = duration_us - usual_us >= least_us
     is_slow[:start] = is_slow[end:] = False
@@ -129,12 +130,14 @@ def _sum_steps(history: RankHistory, steps: Steps, end: int) -> RankHistory:
     rows, firsts = (each[np.diff(firsts, append=len(new_us)) > 0] for each in (rows, firsts))
 
     def total(values: Times | Flags) -> Times:
-        return np.asarray(np.add.reduceat(values, firsts, dtype=np.float64))
+        return np.asarray(np.add.reduceat(values, firsts), np.float64)
 
     kept_us = new_us * is_usual
     ends_us = [total(kept_us * ends) / WHOLE_STEP for ends in new.ends]
     parts_us = np.diff([*ends_us, total(kept_us)], axis=0, prepend=0).clip(0.0)
-    counts = total(is_usual), total(~is_usual), total(new_us - kept_us), total(new.traits & _SLOWED != 0)
+    usual_steps = total(is_usual)
+    slow_steps = np.diff(firsts, append=len(new_us)) - usual_steps
+    counts = usual_steps, slow_steps, total(new_us - kept_us), total(new.traits & np.uint8(_SLOWED) != 0)
     sums = history.sums.copy()
     sums[rows] += np.column_stack((*parts_us, *counts))
     kept = max(end - _NEIGHBOURS, 0)
@@ -142,13 +145,14 @@ def _sum_steps(history: RankHistory, steps: Steps, end: int) -> RankHistory:
     return replace(history, sums=sums, stalls=stalls, tail=steps[np.arange(kept, len(duration_us))], summed=end - kept)
 
 
-def _least_on_each_side(values: Times) -> tuple[Times, Times]:
-    """A side without any neighbour counts as 0."""
-    padded = np.pad(values, _NEIGHBOURS, constant_values=np.inf)
-    least = np.minimum.reduce([padded[at : len(padded) - _NEIGHBOURS + 1 + at] for at in range(_NEIGHBOURS)])
-    before, after = least[: len(values)].copy(), least[_NEIGHBOURS + 1 :]
-    before[0], after[-1] = 0.0, 0.0 if len(values) > 1 else np.inf
-    return before, after
+def _usual_around(values: Times) -> Times:
+    """Return the greater of the least values before and after each one. A side without any neighbour does not count."""
+    edge = np.full(_NEIGHBOURS, np.inf, values.dtype)
+    padded = np.concatenate((edge, values, edge))
+    least = reduce(np.minimum, (padded[at : at + len(values) + _NEIGHBOURS + 1] for at in range(_NEIGHBOURS)))
+    usual = np.maximum(least[: len(values)], least[_NEIGHBOURS + 1 :])
+    usual[0], usual[-1] = least[_NEIGHBOURS + 1], least[len(values) - 1]
+    return np.asarray(usual)
 
 
 def _add_stalls(

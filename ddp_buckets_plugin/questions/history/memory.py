@@ -85,6 +85,8 @@ def _rise(levels: Amounts) -> _Rise | None:
     That is tried for the whole job, and then for its last half, its last quarter and so on.
     """
     least, steps, most = levels.T
+    if most.max(initial=0) - least.min(initial=np.inf) < LEAST_GROWTH_BYTES:
+        return None
     start = 0
     while (length := (len(levels) - start) // _QUARTERS) >= STEPS_TO_RULE_OUT_CHANCE:
         start = len(levels) - _QUARTERS * length

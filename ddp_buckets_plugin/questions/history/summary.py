@@ -79,11 +79,11 @@ def _points(job: JobHistory) -> tuple[HistoryPoint, ...]:
 
 def _learning_rates(job: JobHistory) -> Amounts:
     """Return each rank's last rate in each stretch."""
-    rates = np.full((len(job.ranks), job.sums.shape[1], 1), np.nan)
+    rates = np.full((len(job.ranks), job.sums.shape[1], 1), np.nan, np.float32)
     for at, own in enumerate(job.histories):
         if noted := own.series.get(Value.RATES):
             rates[at, noted.steps // job.span, 0] = noted.values.astype(np.uint32).view(np.float32)
-    return np.where(np.isfinite(rates), rates, np.nan)
+    return np.where(np.isfinite(rates), rates, np.float32(np.nan)).astype(np.float64)
 
 
 def _ranges(values: Amounts) -> list[Range | None]:

@@ -24,8 +24,8 @@ def job_with_stalls(folder, seed=0):
     )
 
 
-def rounded(value):
-    return msgspec.json.Decoder(float_hook=lambda text: float(f"{float(text):.5g}")).decode(msgspec.json.encode(value))
+def with_floats_as(convert, value):
+    return msgspec.json.Decoder(float_hook=lambda text: convert(float(text))).decode(msgspec.json.encode(value))
 
 
 def test_a_growing_history_is_read_once_and_gives_what_the_whole_file_gives(tmp_path, monkeypatch):
@@ -40,7 +40,7 @@ def test_a_growing_history_is_read_once_and_gives_what_the_whole_file_gives(tmp_
         file.write_bytes(whole[:cut])
         history = load_run(str(file.parent), LoadOptions()).report.history
 
-    assert rounded(history) == rounded(expected)
+    assert with_floats_as(float, history) == with_floats_as(lambda one: pytest.approx(one, 1e-4, 0.5), expected)
     assert sum(sizes) <= len(whole) + 8 * len(cuts)
 
 

@@ -240,7 +240,7 @@ def _silence(ending: Ending) -> str | None:
 def _aftermath(ending: Ending) -> str | None:
     sentences = []
     if ending.followers:
-        sentences.append(f"{counted(ending.followers, 'more rank')} only waited or failed in turn.")
+        sentences.append(f"Beyond these, {counted(ending.followers, 'rank')} only waited or failed in turn.")
     if ending.status == "running":
         long = f" for {_duration(ending.quiet_s)}" if ending.quiet_s else ""
         sentences.append(f"No step has ended{long}. This goes away if the steps resume.")

@@ -50,6 +50,7 @@ _WHY_UNKNOWN: dict[UnknownSync, str] = {
         "The gradients are reduced within a group of only some ranks, and no call joins the groups. Each may be "
         "training its own model."
     ),
+    "unfinished": "The job failed in a backward pass that DDP could not finish, so that step's gradients tell nothing.",
     "ungathered": "The gradients are scattered, but no call of their size gathers the updated weights again.",
     "unused": f"Some gradients reach no collective, but the trace does not show if the optimizer uses them. {_SETTLE}",
 }

@@ -29,6 +29,7 @@ from ddp_buckets_plugin.rank.summary import RankSummary
 from ddp_buckets_plugin.schema.buckets import Buckets
 from ddp_buckets_plugin.schema.communication import Communication, OperationStats, StepTimes
 from ddp_buckets_plugin.schema.figures import Figures, RankReport
+from ddp_buckets_plugin.schema.sync import Sync
 from ddp_buckets_plugin.strategies.sharded.units import describe_sharding
 
 
@@ -91,6 +92,11 @@ def find_facts(evidence: Evidence) -> Facts:
             memory, growth=judge_growth(job, memory.growth, steps[-1].number if steps else 0, account.ranks)
         )
     scene = scene_of(run, roster)
+    ending = judge_ending(scene, buckets.observed, account.summary.out_of_memory)
+    # The gradients that wait in a bucket for an unused parameter reach no collective, through no fault of their own.
+    is_in_window = ending.step is None or any(step.number == ending.step for step in steps)
+    if ending.cause == "unused" and sync.status == "diverging" and is_in_window:
+        sync = Sync(reason="unfinished")
     return Facts(
         name=run.name,
         world_size=run.world_size if strategy else roster.world_size or scene.stated_size,
@@ -100,7 +106,7 @@ def find_facts(evidence: Evidence) -> Facts:
         parallelism=measure_parallelism(evidence),
         problems=(*run.problems, *_missing_shapes(evidence), *evidence.matching.problems, *account.problems),
         steps=steps,
-        ending=judge_ending(scene, buckets.observed, account.summary.out_of_memory),
+        ending=ending,
         sync=sync,
         buckets=buckets,
         sharding=sharding,

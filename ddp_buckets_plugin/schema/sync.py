@@ -43,6 +43,7 @@ UnknownSync = Literal[
     "equal_weights",
     "hidden_by_zero",
     "unequal_steps",
+    "unfinished",
 ]
 
 

@@ -97,7 +97,7 @@ def run(args: argparse.Namespace) -> int:
         outcome = results.collect(status)
     if has_started:
         _say(_summary(outcome, options.logdir))
-        until_signalled(lambda: _say(_next_steps(outcome, options.logdir)))
+        until_signalled(lambda: _say(_next_steps(outcome, options.logdir, status)))
     return end_as(status)
 
 
@@ -163,14 +163,18 @@ def _why_no_rank(outcome: Outcome) -> str:
     )
 
 
-def _next_steps(outcome: Outcome, logdir: str) -> Iterator[str]:
+def _next_steps(outcome: Outcome, logdir: str, status: int) -> Iterator[str]:
     """The last lines are those that are read, so a failure comes last."""
     traces, ending = outcome.traces, read_ending(Path(logdir)) if outcome.has_record else Ending()
     is_whole = traces and len(traces) >= max((note.world_size for note in outcome.notes), default=1)
     is_small = len(traces) <= _VERDICT_TRACES and sum(file.stat().st_size for file in traces) <= _VERDICT_BYTES
     # Only the allocator's snapshot tells what filled the memory.
     is_worth_reading = (is_whole and not ending.has_failed) or (ending.cause == "out_of_memory" and outcome.snapshots)
-    verdict = _verdict(logdir, traces, ending) if is_worth_reading and is_small else []
+    verdict = (
+        _verdict(logdir, traces, has_finished=status == 0 and ending.status != "stopped")
+        if is_worth_reading and is_small
+        else []
+    )
     yield from () if ending.has_failed else verdict
     if traces or outcome.snapshots or ending.has_failed:
         folder = shlex.quote(_shown(logdir))
@@ -180,7 +184,7 @@ def _next_steps(outcome: Outcome, logdir: str) -> Iterator[str]:
         yield from verdict if ending.has_failed else ()
 
 
-def _verdict(logdir: str, traces: Sequence[Path], ending: Ending) -> list[str]:
+def _verdict(logdir: str, traces: Sequence[Path], has_finished: bool) -> list[str]:
     """Of a job that did not finish, only a critical finding is told. Anything milder would read as an all-clear."""
     if set(Path(logdir).glob("*.pt.trace.json*")) != set(traces):
         return [
@@ -192,7 +196,7 @@ def _verdict(logdir: str, traces: Sequence[Path], ending: Ending) -> list[str]:
         report = load_run(logdir, LoadOptions()).report
     except Exception as error:
         return [f"the traces could not be read: {error}"]
-    return [report.verdict] if ending.status != "stopped" or report.summary.worst_severity == "critical" else []
+    return [report.verdict] if has_finished or report.summary.worst_severity == "critical" else []
 
 
 def _shown(path: str | Path) -> str:

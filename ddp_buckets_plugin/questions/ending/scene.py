@@ -103,12 +103,13 @@ def _launched(records: Sequence[EndingRecord], now_s: float | None) -> Scene:
     ]
     timeout_s = min((_first_timeout_s(states), *expiries_s))
     world_size = max((record.world_size or 0 for record in records), default=0)
+    # A rank on another host cannot say that it was killed, so a launcher that has ended speaks for it.
+    is_live = any(record.is_live(now_s) for record in records if record.launch or not exits)
     have_all_ended = len({state.rank for state in states if state.has_ended}) >= world_size > 0
     return Scene(
         states={state.rank: state for state in _without_aftermath(states, timeout_s) if state.rank is not None},
         world_size=world_size,
-        # A rank on another host cannot say that it was killed, so a launcher that has ended speaks for it.
-        is_running=any(record.is_live(now_s) for record in records if record.launch or not exits),
+        is_running=is_live and (has_status_0 or not exits),
         has_succeeded=len(exits) == len(launches) and has_status_0 if exits else have_all_ended,
         failure=_first(one for one in exits if one.status),
         stop=_first(launch.stop for launch in launches),

@@ -105,10 +105,10 @@ def _harmless(memo_bits: int) -> re.Pattern[bytes]:
 
     third, fourth = (min((1 << max(bits, 0)) - 1, 0xFF) for bits in (memo_bits, memo_bits - 8))
     opcodes = (
-        rb"h.",
-        rb"[\x94(\]e}uasN\x88\x89]",
-        *(rb"K.", rb"j....", rb"M..", rb"J....", rb"q.", rb"G........", rb"\x80[\x02-\x05]"),
+        rb"[hKq].",  # Reading the memo, a small number, and writing to the memo.
+        rb"[\x94(\]e}uasN\x88\x89]",  # Containers and constants.
         rb"r..[\x00-\x%02x][\x00-\x%02x]" % (third, fourth),
+        *(rb"[jJ]....", rb"M..", rb"G........", rb"\x80[\x02-\x05]"),
         # Longer numbers could be made to collide as keys.
         rb"\x8a" + sized(9),
         rb"\x8c" + sized(0xFF),

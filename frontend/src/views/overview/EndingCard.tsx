@@ -26,7 +26,12 @@ export const untitled = ({ verdict, ending }: RunReport, findings: Finding[]): F
 export function EndingSection({ report }: { report: RunReport }) {
   return (
     <>
-      <FindingList findings={untitled(report, report.findings.filter(({ view }) => view === "overview"))} />
+      <FindingList
+        findings={untitled(
+          report,
+          report.findings.filter(({ view }) => view === "overview"),
+        )}
+      />
       <WaitsCard ending={report.ending} />
     </>
   );

@@ -125,6 +125,17 @@ def test_a_wait_is_a_hang_only_once_something_ends_it(tmp_path, launch, age_s, i
     assert (report.ending.status, [(one.id, one.severity, one.ranks) for one in report.findings]) == (status, findings)
 
 
+def test_hosts_with_a_launcher_each_give_one_ending_as_soon_as_one_fails(tmp_path):
+    record = json.loads((ENDINGS / "buried-gloo" / "launcher" / "ending.json").read_text())
+    for state, launch in zip(record["ranks"], ({}, record["launch"]), strict=True):
+        own = record | {"ranks": [state], "launch": launch, "written_s": time.time()}
+        (tmp_path / f"ending.from-rank{state['rank']}.json").write_text(json.dumps(own))
+
+    ending = only_report(tmp_path).ending
+
+    assert (ending.status, ending.ranks, ending.waiting) == ("crashed", (0,), (1,))
+
+
 def test_the_log_and_the_dumps_of_an_earlier_job_do_not_outweigh_the_launcher(tmp_path):
     for source in ("log", "dumps"):
         shutil.copytree(ENDINGS / "stuck-nccl" / source, tmp_path, dirs_exist_ok=True)

@@ -168,20 +168,16 @@ def _next_steps(outcome: Outcome, logdir: str, status: int) -> Iterator[str]:
     traces, ending = outcome.traces, read_ending(Path(logdir)) if outcome.has_record else Ending()
     is_whole = traces and len(traces) >= max((note.world_size for note in outcome.notes), default=1)
     is_small = len(traces) <= _VERDICT_TRACES and sum(file.stat().st_size for file in traces) <= _VERDICT_BYTES
-    # Only the allocator's snapshot tells what filled the memory.
-    is_worth_reading = (is_whole and not ending.has_failed) or (ending.cause == "out_of_memory" and outcome.snapshots)
-    verdict = (
-        _verdict(logdir, traces, has_finished=status == 0 and ending.status != "stopped")
-        if is_worth_reading and is_small
-        else []
-    )
-    yield from () if ending.has_failed else verdict
+    if is_whole and is_small and not ending.has_failed:
+        yield from _verdict(logdir, traces, has_finished=status == 0 and ending.status != "stopped")
     if traces or outcome.snapshots or ending.has_failed:
         folder = shlex.quote(_shown(logdir))
         yield f"open the tab with `tensorboard --logdir {folder}`, or read `ddp-buckets report {folder}`."
-    if ending.has_failed or ending.status == "stopped":
-        yield from ending_lines(ending)[: 1 if verdict else None]
-        yield from verdict if ending.has_failed else ()
+    if ending.cause == "out_of_memory" and outcome.snapshots and is_small:
+        # Only the allocator's snapshot tells what filled the memory.
+        yield from (ending_lines(ending)[0], *_verdict(logdir, traces, has_finished=False))
+    elif ending.has_failed or ending.status == "stopped":
+        yield from ending_lines(ending)
 
 
 def _verdict(logdir: str, traces: Sequence[Path], has_finished: bool) -> list[str]:

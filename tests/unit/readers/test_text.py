@@ -17,7 +17,10 @@ def test_line_endings_become_newlines(ending):
 
 @pytest.mark.parametrize(
     "prefix",
-    ["0: ", " 12: ", "node-1: ", "[rank0]: ", "[default3]:", "[1,0]<stdout>:", "> ", "2026-01-05T10:00:00.123Z "],
+    [
+        *("0: ", " 12: ", "node-1: ", "[rank0]: ", "[default3]:", "[1,0]<stdout>:", "> ", "2026-01-05T10:00:00.123Z "),
+        *("[pod/trainer-0/main] ", "(RayTrainWorker pid=812, ip=10.0.0.7) "),
+    ],
 )
 def test_a_prefix_on_every_line_is_removed(prefix):
     assert decode_text("\n".join(prefix + line for line in TEXT.split("\n")).encode()) == TEXT

@@ -141,7 +141,8 @@ def _fault(ending: Ending) -> str | None:
         verb = "was" if len(ending.call_ranks) == 1 else "were"
         return f"{sentence_case(name_ranks(ending.call_ranks))} {verb} in {_call(ending.call)}."
     if cause in ("unused", "ready_twice", "model_differs"):
-        return _parameters(ending) + (f" DDP raised its error {place}." if place else "")
+        noticed = "DDP raised its error" if ending.error else "The forward pass is"
+        return _parameters(ending) + (f" {noticed} {place}." if place else "")
     if cause == "stuck":
         return f"Instead of making the call, {name_ranks(ending.ranks)} stood {place}." if place else None
     if ending.error and cause != "timeout":

@@ -195,7 +195,10 @@ class EndingWatch:
         """DDP raises this only in the next forward pass, and the job may hang or be aborted before that."""
         with self._lock, self._guard:
             if error := self._describe_error(exception, is_uncaught=False):
-                self._told = self._progress.steps, error | {"type": None}
+                self._told = (
+                    self._progress.steps,
+                    error | {"type": None, "stack": describe_stack(self._progress.stacks[0])},
+                )
                 self._read_calls(has_failed=False)
                 self._save({"error": self._told_error})
 

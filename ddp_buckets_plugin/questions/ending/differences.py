@@ -136,6 +136,11 @@ def with_presumed_calls(scene: Scene) -> Scene:
         if state.source != "marks" or not (last := state.calls[-1] if state.calls else None) or last.operation:
             continue
         is_odd = latest and (latest.habit != "usual" or latest.passes != state.passes)
-        presumed = [replace(last, number=latest.number)] if latest and is_odd and latest.number >= last.number else []
+        habit = "out_of_order" if latest and latest.habit == "usual" else last.habit
+        presumed = (
+            [replace(last, number=latest.number, habit=habit)]
+            if latest and is_odd and latest.number >= last.number
+            else []
+        )
         states[rank] = replace(state, calls=(*state.calls[:-1], *presumed))
     return replace(scene, states=states)

@@ -184,6 +184,6 @@ def _without_differences(scene: Scene, waits: Waits, picture: Picture, status: E
         return Ending(cause="first_collective" if call.number == 1 else "link")
     # Where most dumps are missing, they were more likely not copied than not written.
     dumps = sum(state.source == "dump" for state in scene.states.values())
-    if waits.silent and (len(waits.silent) < dumps or (dumps, scene.world_size) == (1, 2)):
+    if waits.kind == "absent" and (len(waits.silent) < dumps or (dumps, scene.world_size) == (1, 2)):
         return Ending(cause="silent", ranks=waits.silent, silent=waits.silent)
     return Ending(cause="timeout", silent=waits.silent)

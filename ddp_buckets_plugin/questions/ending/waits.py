@@ -44,7 +44,9 @@ def find_waits(scene: Scene) -> Waits | None:
     made = _calls_by_number(states.values())
     members = _Members(scene)
     heads = {rank: head for rank, state in states.items() if (head := _head(state, members))}
-    if differing := _first_difference(states, made, heads):
+    differing = _first_difference(states, made, heads)
+    # A broadcast can end on some ranks while one is absent. So tracebacks at two lines differ only if none is missing.
+    if differing and (len(differing) == scene.world_size or all(call.number for call in differing.values())):
         return Waits(kind="differ", sides=_sides(differing), calls=heads | differing)
     return _follow(scene, heads, members) if heads else None
 
@@ -160,6 +162,9 @@ def _follow(scene: Scene, heads: dict[int, Call], members: _Members) -> Waits | 
         groups = {id(present): present for rank in ranks for present in waiters.get(rank, ())}
         return (tuple(sorted(rank for present in groups.values() for rank in present)),)
 
+    # Gloo closes a call that has failed, so in a late dump a rank that waited for a silent one looks absent too.
+    if silent and any(states[rank].source == "dump" and heads[waiters[rank][0][0]].backend == "gloo" for rank in known):
+        return Waits(kind="unclear", sides=waiting_for(known), calls=heads, silent=silent)
     if known:
         return Waits(kind="absent", ends=tuple(known), sides=waiting_for(known), calls=heads, silent=silent)
     # A dump can also be taken in the moment before a rank notices that its call has ended.

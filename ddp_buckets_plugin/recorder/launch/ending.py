@@ -157,10 +157,7 @@ class EndingKeeper:
         for rank, note in self._ranks().items():
             marked, saved = (process_file(self._scratch, note.host, note.pid, kind) for kind in ("marks", "state"))
             marks, state = read_marks(marked), _read_state(saved)
-            # A rank can pause, save its state, go on and die before it has saved another.
-            if not state or (
-                is_final and not (state["error"] or state.get("has_ended")) and _changed_ns(marked) > _changed_ns(saved)
-            ):
+            if not state or (is_final and _is_of_a_pause(state) and _changed_ns(marked) > _changed_ns(saved)):
                 state = state_from_marks(marks) | {"buckets": state.get("buckets", [])}
             if STACKS_SLOT in marks and (is_final or state.get("quiet_since_s") or state.get("has_ended")):
                 state["loop"] = training_loop(*marks[STACKS_SLOT])
@@ -189,6 +186,14 @@ def _read_state(path: Path) -> Plain:
     except FileNotFoundError:
         return {}
     return state
+
+
+def _is_of_a_pause(state: Plain) -> bool:
+    """A rank can go on from one, and die before it has saved another state.
+
+    One that waited may go on too, with garbage, once NCCL has aborted its call. Where it waited then tells more.
+    """
+    return not (state["error"] or state.get("has_ended") or any(call["is_open"] for call in state.get("calls", ())))
 
 
 def _changed_ns(path: Path) -> int:

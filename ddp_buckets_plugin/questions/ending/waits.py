@@ -154,6 +154,23 @@ def _follow(scene: Scene, heads: dict[int, Call], members: _Members) -> Waits | 
             behind += present
         elif not awaited and not head.is_point_to_point:
             complete.append(present)
+    # A dump can be taken in the moment before a rank notices that its call has ended.
+    if behind and not (waiters or scene.has_timed_out):
+        return None
+    if found := _at_the_ends(states, heads, waiters, behind):
+        return found
+    if complete and (len(meetings) == 1 or all(head.group != _UNNAMED for head in heads.values())):
+        # A log does not list a group's members, nor number a call of gloo's.
+        is_sure = all(states[one[0]].source != "log" or len(one) == scene.world_size for one in complete)
+        is_sure &= all(heads[present[0]].number for present in complete)
+        return Waits(kind="link" if is_sure else "unclear", sides=(tuple(complete[0]),), calls=heads)
+    return _deadlock(states, heads, meetings.values())
+
+
+def _at_the_ends(
+    states: Mapping[int, RankState], heads: dict[int, Call], waiters: Mapping[int, list[list[int]]], behind: list[int]
+) -> Waits | None:
+    """``waiters`` has, for each rank that is waited for, the ranks of each call that it keeps open."""
     ends = [rank for rank in waiters if rank not in heads]
     known = sorted(rank for rank in ends if _tells_where(states.get(rank)))
     silent = tuple(sorted(set(ends) - set(known)))
@@ -167,19 +184,11 @@ def _follow(scene: Scene, heads: dict[int, Call], members: _Members) -> Waits | 
         return Waits(kind="unclear", sides=waiting_for(known), calls=heads, silent=silent)
     if known:
         return Waits(kind="absent", ends=tuple(known), sides=waiting_for(known), calls=heads, silent=silent)
-    # A dump can also be taken in the moment before a rank notices that its call has ended.
-    if behind and not (scene.has_timed_out or any(rank in waiters for rank in behind) or silent):
-        return None
     if behind:
         return Waits(kind="behind", ends=tuple(sorted(behind)), sides=waiting_for(behind), calls=heads, silent=silent)
     if silent:
         return Waits(kind="absent", sides=waiting_for(silent), calls=heads, silent=silent)
-    if complete and (len(meetings) == 1 or all(head.group != _UNNAMED for head in heads.values())):
-        # A log does not list a group's members, nor number a call of gloo's.
-        is_sure = all(states[one[0]].source != "log" or len(one) == scene.world_size for one in complete)
-        is_sure &= all(heads[present[0]].number for present in complete)
-        return Waits(kind="link" if is_sure else "unclear", sides=(tuple(complete[0]),), calls=heads)
-    return _deadlock(states, heads, meetings.values())
+    return None
 
 
 def _awaited(

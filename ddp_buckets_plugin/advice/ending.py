@@ -28,6 +28,7 @@ _HOST_MEMORY = " That signal most often comes from the kernel, when host memory 
 _NO_MORE = "The run's files tell no more than that."
 _AWAITED = "the call in which the others wait"
 _DOINGS = {"input": " loading a batch", "checkpoint": " saving or loading a checkpoint"}
+_CALLERS = {"fsdp": "FSDP's ", "state_dict": "the state dict's "}
 _OWN_CALLS = {
     "buffers": "DDP's broadcast of the buffers",
     "constructor": "DDP's constructor",
@@ -88,13 +89,18 @@ def _signal(status: int | None) -> str | None:
     return next((one.name for one in signal.Signals if one == -status), f"signal {-status}")
 
 
+def _be(ending: Ending, ranks: Sequence[int]) -> str:
+    forms = ("is", "are") if ending.status == "running" else ("was", "were")
+    return forms[len(ranks) > 1]
+
+
 def _at(line: str | None) -> str:
     return f" at `{line}`" if line else ""
 
 
 def _cause(ending: Ending) -> str:
     who, cause, is_one = name_ranks(ending.ranks) if ending.ranks else "a rank", ending.cause, len(ending.ranks) < 2
-    is_, was = ("is", "was") if is_one else ("are", "were")
+    was = "was" if is_one else "were"
     is_running = ending.status == "running"
     if cause in _DEEDS:
         return f"{who} {_DEEDS[cause]}"
@@ -103,8 +109,9 @@ def _cause(ending: Ending) -> str:
         return f"{who} {'hit' if ending.phrase else 'raised'} {error}{_at(ending.line)}"
     if cause == "stuck":
         doing = _DOINGS.get(ending.via or "", "")
-        is_stuck = f"{is_} still busy" if is_running else f"{was} stuck"
+        is_stuck = f"{_be(ending, ending.ranks)} {'still busy' if is_running else 'stuck'}"
         return f"{who} {is_stuck}{doing}{_at(ending.line)}" if ending.line or doing else f"{who} never made {_AWAITED}"
+    how = f"with status {ending.exit_status}" if ending.exit_status else "before the others"
     on = f" on {who}" if ending.ranks else ""
     count = len(ending.parameters or ending.parameter_indices)
     return {
@@ -112,8 +119,7 @@ def _cause(ending: Ending) -> str:
         "ready_twice": "a parameter's gradient was ready twice in one backward pass",
         "model_differs": f"{who} built another model" if ending.ranks else "the ranks built different models",
         "killed": f"{who} {was} killed" + (f" by {name}" if (name := _signal(ending.exit_status)) else ""),
-        "exited": f"{who} exited "
-        + (f"with status {ending.exit_status}" if ending.exit_status else "before the others"),
+        "exited": f"{who} exited {how}",
         "silent": f"{who} never made the call, and gave no sign of life",
         "calls_differ": f"{who} made another call than the others" if ending.ranks else "the ranks' calls differ",
         "first_collective": "its first collective never completed",
@@ -138,13 +144,18 @@ def _fault(ending: Ending) -> str | None:
     cause, inside = ending.cause, f", inside `{ending.inside}`" if ending.inside else ""
     place = f"at `{ending.line}`, in `{ending.function}`{inside}" if ending.line else None
     if ending.call and cause != "behind":
-        verb = "was" if len(ending.call_ranks) == 1 else "were"
-        return f"{sentence_case(name_ranks(ending.call_ranks))} {verb} in {_call(ending.call)}."
+        return (
+            f"{sentence_case(name_ranks(ending.call_ranks))} {_be(ending, ending.call_ranks)} in {_call(ending.call)}."
+        )
     if cause in ("unused", "ready_twice", "model_differs"):
         noticed = "DDP raised its error" if ending.error else "The forward pass is"
         return _parameters(ending) + (f" {noticed} {place}." if place else "")
     if cause == "stuck":
-        return f"Instead of making the call, {name_ranks(ending.ranks)} stood {place}." if place else None
+        return (
+            f"Instead of making the call, {name_ranks(ending.ranks)} {_be(ending, ending.ranks)} {place}."
+            if place
+            else None
+        )
     if ending.error and cause != "timeout":
         asked = f" NCCL asked for {format_bytes(ending.requested_bytes)}." if ending.requested_bytes else ""
         busy = " The rank was still cleaning up after it, so it may never have been printed." * ending.in_clean_up
@@ -199,9 +210,7 @@ def _call(call: ShownCall) -> str:
     elif call.operation is None:
         what = "a call of DDP's own" if call.line or call.via else "a collective"
     else:
-        what = {"fsdp": "FSDP's ", "state_dict": "the state dict's "}.get(
-            call.via or "", ""
-        ) + f"`{call.operation}`{size}"
+        what = f"{_CALLERS.get(call.via or '', '')}`{call.operation}`{size}"
     return what + (f" in group `{call.group}`" if call.group else "") + _at(call.line)
 
 

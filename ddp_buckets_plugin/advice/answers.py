@@ -137,7 +137,7 @@ def _time(facts: Facts) -> Answer:
     if not (table and table.mean_step_us):
         reason = lacks(facts, ["timed_steps"]) or damaged_files(facts) or "Its ranks have no timed step in common."
         detail = reason if facts.traced else _NEEDS_TRACE
-        return Answer(question="time", title=_NOT_KNOWN, detail=detail, mark="unknown", view="communication")
+        return Answer(question="time", title=_NOT_KNOWN, detail=detail, mark="unknown", view="time")
     # Only the other ranks' traces tell a transfer from waiting for them.
     words = _CAUSE_WORDS | ({"transfer": "transfer or waiting"} if facts.lacks_ranks else {})
     by_cause_us: dict[tuple[Cause, str], float] = defaultdict(float)
@@ -150,7 +150,7 @@ def _time(facts: Facts) -> Answer:
     if facts.delays and (stall := facts.delays.stall):
         detail += f" That includes a stall in {name_numbers('step', stall.steps)}."
     title = f"{first_us / table.mean_step_us:.0%} goes to {name}"
-    return Answer(question="time", title=title, detail=detail, view="buckets", cause=cause)
+    return Answer(question="time", title=title, detail=detail, view="time", cause=cause)
 
 
 def _memory(facts: Facts) -> Answer:
@@ -217,6 +217,6 @@ def _change(facts: Facts, lead: Lead, changes: Sequence[Change]) -> Answer:
         return answer(title="Nothing to judge", detail=detail, mark="unknown", view="communication")
     if (busy := table.mean_us(of("compute")) / (table.mean_step_us or 1)) < MOST:
         detail = f"Compute takes only {busy:.0%} of the step, but no change that we can test is sure to shorten it."
-        return answer(title="No sure gain", detail=detail, view="plan")
+        return answer(title="No sure gain", detail=detail, view="time")
     detail = "The step is mostly compute, and no change that we model would gain more than the noise."
     return answer(title="Nothing to speed up", detail=detail, mark="good", view="plan")

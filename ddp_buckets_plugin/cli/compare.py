@@ -4,7 +4,7 @@ import argparse
 
 from ddp_buckets_plugin.cli import options, output
 from ddp_buckets_plugin.cli.options import load_base, load_judged_run
-from ddp_buckets_plugin.render.comparison_document import comparison_document
+from ddp_buckets_plugin.render.comparison_document import comparison_document, without_folded
 from ddp_buckets_plugin.render.html_page import comparison_page
 from ddp_buckets_plugin.report.queries import report_of
 from ddp_buckets_plugin.review.comparison import compare_runs
@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("base", metavar="BASE", help="the earlier run: its folder, or its saved `report --json`")
     parser.add_argument("run", metavar="RUN", help="the run to judge, given in the same way")
     output.add_format_arguments(parser)
+    parser.add_argument("--all", action="store_true", help="also print the figures that did not move, and the buckets")
     options.add_assumption_arguments(parser)
     options.add_load_arguments(parser, with_base=True)
 
@@ -28,5 +29,6 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         output.print_json(comparison)
     else:
-        output.print_documents([comparison_document(comparison)], args.markdown)
+        document = comparison_document(comparison)
+        output.print_documents([document if args.all or args.markdown else without_folded(document)], args.markdown)
     return 0

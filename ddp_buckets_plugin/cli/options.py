@@ -16,7 +16,7 @@ from ddp_buckets_plugin.model.numbers import NumberRange
 from ddp_buckets_plugin.model.run import Assumptions, Limits
 from ddp_buckets_plugin.model.units import GIB, MIB
 from ddp_buckets_plugin.render.safe_text import plain
-from ddp_buckets_plugin.report.queries import AnalysedRun, report_of
+from ddp_buckets_plugin.report.queries import AnalysedRun, name_as_base, renamed, report_of
 from ddp_buckets_plugin.schema.report import RunReport
 from ddp_buckets_plugin.schema.status import Progress
 
@@ -125,8 +125,7 @@ def load_base(args: argparse.Namespace, run: RunReport) -> Side:
     base = _load(args.base, replace(load_options(args), window=args.base_window), run.name)
     if report_of(base).name != run.name:
         return base
-    report = replace(report_of(base), name=args.base if args.base != run.name else f"{run.name} (base)")
-    return replace(base, report=report) if isinstance(base, AnalysedRun) else report
+    return renamed(base, name_as_base(report_of(base)) if args.base in (args.run, run.name) else args.base)
 
 
 def _load(location: str, options: LoadOptions, name: str | None) -> Side:

@@ -106,6 +106,18 @@ class PassInput(Struct, frozen=True, gc=False):
     is_sequence_first: bool = False
 
 
+class LayerCalls(Struct, frozen=True, kw_only=True):
+    """The calls of linear layers, convolutions and embeddings, frozen or not."""
+
+    #: Each shape of weight, and how often a forward pass uses one. Empty without shapes, and for compiled code.
+    weights: tuple[tuple[tuple[int, ...], float], ...] = ()
+    #: The type of most weights as the layers are given them, and as they are multiplied. Autocast parts the two.
+    stored_dtype: str | None = None
+    computed_dtype: str | None = None
+    #: Whether the backward pass calls layers again, as under checkpointing. None where that would not show.
+    recomputed: bool | None = None
+
+
 class Gradients(Struct, frozen=True):
     """One row for each time that autograd accumulated a leaf's gradient, in ready order."""
 
@@ -318,6 +330,7 @@ class Trace(Struct, frozen=True, kw_only=True):
     #: Copies and fills on the GPU.
     copies: Activity | None = None
     holdups: Holdups | None = None
+    layer_calls: LayerCalls = LayerCalls()
     #: One for each backward pass.
     batches: tuple[PassInput, ...] = ()
     #: For each step, how many layers ran outside the backward pass. Evaluation shows as more of them.

@@ -9,11 +9,12 @@ _MOST_STRETCHES = 4
 
 
 def format_bytes(size_bytes: float) -> str:
-    """Write a size in MiB, which is what ``bucket_cap_mb`` and ``nvidia-smi`` count in."""
+    """Write a size in MiB, which is what ``bucket_cap_mb`` and ``nvidia-smi`` count in, and from 10 GiB in GiB."""
     if abs(size_bytes) < 1024:
         return f"{size_bytes:,.0f} B"
-    value, unit = (size_bytes / 1024, "KiB") if abs(size_bytes) < MIB else (size_bytes / MIB, "MiB")
-    return f"{value:,.1f}".removesuffix(".0") + f" {unit}"
+    size = abs(size_bytes)
+    scale, unit = (1024, "KiB") if size < MIB else (MIB, "MiB") if size < 10 * GIB else (GIB, "GiB")
+    return f"{size_bytes / scale:,.1f}".removesuffix(".0") + f" {unit}"
 
 
 def format_time(time_us: float) -> str:

@@ -94,6 +94,10 @@ def holdups_in_step(trace: Trace, activity: RankActivity, position: int, origin_
     for charge in segments.charges:
         amounts_us = charge.during.covered_us(segments.start_us, segments.end_us)
         drawn = (segments.step == position) & (amounts_us >= (to_us - from_us) / _MOST_DRAWN)
+        # A cause that is scattered over short stretches still has a place: the longest of them.
+        own = np.flatnonzero((segments.step == position) & (amounts_us > 0))
+        own = own[np.argsort(-amounts_us[own])]
+        drawn[own[np.unique(charge.cause[own], return_index=True)[1]]] = True
         for row in np.flatnonzero(drawn & (charge.cause != CAUSES.index("compute"))):
             idle = charge.during.clipped(segments.start_us[row], segments.end_us[row])
             place = segments.places[charge.where[row]]

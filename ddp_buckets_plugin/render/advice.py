@@ -47,7 +47,13 @@ def plan_document(plan: Plan, run: RunReport) -> Document:
         is_first = leads and run.traced and plan.what_if == WhatIf()
         sections.insert(0 if is_first else 1, Section("Settings that fit", _option_blocks(table)))
     reasons = [reason for reason in plan.unknown.values() if not plan.scale or reason != plan.scale.fit_summary]
-    details = _scale_sections(plan.scale) if plan.scale else [] if is_about_job else _bucket_sections(plan)
+    details = (
+        _scale_sections(plan.scale, run.world_size or 1)
+        if plan.scale
+        else []
+        if is_about_job
+        else _bucket_sections(plan)
+    )
     caveats = Section(None, caveat_blocks(run) if run.traced or plan.current == WhatIf() else [])
     return Document(
         f"Plan for {run.name}",
@@ -89,8 +95,11 @@ def _option_blocks(table: FitTable) -> list[Block]:
     return [Sentence(table.summary, "strong"), *([known_columns(columns, rows)] if rows else [])]
 
 
-def _scale_sections(scale: Scale) -> list[Section]:
-    chosen = [point for curve in scale.curves if curve.strategy == scale.strategy for point in curve.points]
+def _scale_sections(scale: Scale, own_ranks: int) -> list[Section]:
+    """The ranks go from the run's own number to the one that was asked for."""
+    least, most = sorted((own_ranks, scale.ranks))
+    points = (point for curve in scale.curves if curve.strategy == scale.strategy for point in curve.points)
+    chosen = [point for point in points if least <= point.ranks <= most and least < most]
     rivals = [(curve.label, point) for curve in scale.curves for point in curve.points if point.ranks == scale.ranks]
     return [
         Section(

@@ -25,6 +25,7 @@ from ddp_buckets_plugin.schema.communication import BucketTimes, OperationStats
 from ddp_buckets_plugin.schema.report import RunReport
 
 _MOST_ROWS = 40
+_MOST_BUCKETS = 12
 _BAR_WIDTH = 12
 _STATS_TITLES = (
     "Calls",
@@ -75,7 +76,8 @@ def buckets_section(run: RunReport) -> Section:
     # For a script's own calls, the prediction is of the buckets that DDP would make.
     predicted = layout.predicted if run.uses_ddp or sharding else ()
     members = list(zip_longest(layout.observed, predicted, rank.bucket_times if rank else ()))
-    listed, more = first_of(members, _MOST_ROWS, f"{noun}s")
+    telling = sorted(range(len(members)), key=lambda index: _interest(members[index][0]), reverse=True)
+    listed, more = first_of(telling, _MOST_BUCKETS, f"{noun}s")
     columns = [
         Column("#"),
         Column("Module", "text"),
@@ -89,7 +91,7 @@ def buckets_section(run: RunReport) -> Section:
         Column("Exposed", spare=2),
         Column("Largest parameter", "text"),
     ]
-    rows = [_bucket_row(index, *member, largest_bytes) for index, member in enumerate(listed)]
+    rows = [_bucket_row(index, *members[index], largest_bytes) for index in sorted(listed)]
     blocks: list[Block] = [Sentence(_layout_facts(layout, noun)), known_columns(columns, rows), *more]
     if words := layout.agreement_words:
         blocks.append(Sentence(f"The observed layout is {words}.", _AGREEMENT_TONES.get(layout.agreement)))
@@ -99,6 +101,11 @@ def buckets_section(run: RunReport) -> Section:
         blocks.append(Sentence(f"Before the rebuild: {name_buckets(layout.first_iteration)}."))
     blocks += [Sentence(note, "quiet") for note in layout.notes]
     return Section(f"{noun.capitalize()}s", blocks, folded=True)
+
+
+def _interest(observed: Bucket | None) -> tuple[bool, int]:
+    """Of many buckets, those that are not as predicted are shown first, and then the largest."""
+    return (observed.as_predicted is False, observed.bytes or 0) if observed else (True, 0)
 
 
 def parameter_name(parameter: Parameter) -> str:

@@ -21,12 +21,16 @@ from ddp_buckets_plugin.render.document import (
 )
 from ddp_buckets_plugin.render.run_document import finding_items, problems_section
 from ddp_buckets_plugin.review.gates import GateResult
+from ddp_buckets_plugin.review.headline import alarms
 from ddp_buckets_plugin.review.metrics import format_quantity
 from ddp_buckets_plugin.schema.buckets import Bucket
 from ddp_buckets_plugin.schema.comparison import Comparison, MetricChange, MetricVerdict
 from ddp_buckets_plugin.schema.report import RunReport
 
 _MOST_ROWS = 30
+_MOST_BUCKETS = 10
+#: A part that grew from next to nothing has no telling percentage.
+_MOST_PCT = 1000
 _MOST_MOVED = 10
 _MOST_REASONS = 10
 _VERDICTS: dict[MetricVerdict, Cell] = {
@@ -45,20 +49,39 @@ _STATUSES = {
 
 
 def comparison_document(comparison: Comparison) -> Document:
+    """What moved, and then, folded, all the rest."""
+    notable, rest = ([one for one in comparison.metrics if one.notable == is_notable] for is_notable in (True, False))
+    appeared, gone = (
+        alarms(own) if comparison.same_model else [] for own in (comparison.new_findings, comparison.resolved_findings)
+    )
+    others_new = [one for one in comparison.new_findings if one not in appeared]
+    others_gone = [one for one in comparison.resolved_findings if one not in gone]
     return Document(
         f"Run {comparison.run} against base {comparison.base}",
         [
             Section(None, [Sentence(comparison.verdict, "strong")]),
-            _caveats(comparison),
             Section("Settings that changed", _settings(comparison)),
-            Section("Throughput, time, and memory of the fullest rank", _metrics(comparison.metrics)),
+            Section("What moved", _metrics(notable)),
+            Section("Findings that appeared", finding_items(appeared)),
+            Section("Findings that went away", finding_items(gone, explained=False)),
+            _caveats(comparison),
+            Section("The other figures", _metrics(rest), folded=True),
+            Section("Other findings that appeared", finding_items(others_new), folded=True),
+            Section("Other findings that went away", finding_items(others_gone, explained=False), folded=True),
+            Section("Buckets", _layouts(comparison), folded=True),
+            Section("Parameters that moved", _moved(comparison), folded=True),
             _context(comparison),
-            Section("Findings that appeared", finding_items(comparison.new_findings)),
-            Section("Findings that went away", finding_items(comparison.resolved_findings, explained=False)),
-            Section("Buckets", _layouts(comparison)),
-            Section("Parameters that moved, largest first", _moved(comparison), folded=True),
         ],
     )
+
+
+def without_folded(document: Document) -> Document:
+    """A terminal cannot fold, so it names what it leaves out."""
+    titles = [
+        section.title.lower() for section in document.sections if section.folded and section.title and section.blocks
+    ]
+    rest = Section(None, [Sentence(f"`--all` adds: {'; '.join(titles)}.", "quiet")] if titles else [])
+    return Document(document.title, [*(section for section in document.sections if not section.folded), rest])
 
 
 def check_document(run: RunReport, results: Sequence[GateResult], comparison: Comparison | None) -> Document:
@@ -89,7 +112,9 @@ def _caveats(comparison: Comparison) -> Section:
 
 def _context(comparison: Comparison) -> Section:
     rows = [[each.name, each.base or UNKNOWN, each.run or UNKNOWN] for each in comparison.context]
-    return Section("How they were measured", [Table([Column(title, "text") for title in ("", "Base", "Run")], rows)])
+    return Section(
+        "How they were measured", [Table([Column(title, "text") for title in ("", "Base", "Run")], rows)], folded=True
+    )
 
 
 def _settings(comparison: Comparison) -> list[Block]:
@@ -101,6 +126,8 @@ def _settings(comparison: Comparison) -> list[Block]:
 
 
 def _metrics(metrics: Sequence[MetricChange]) -> list[Block]:
+    if not metrics:
+        return []
     columns = [Column("", "text"), Column("Base"), Column("Run"), Column("Change"), Column("%", spare=1)]
     columns += [Column("Noise"), Column("", "text")]
     labels: dict[str, list[str]] = {}
@@ -119,7 +146,7 @@ def _metric_row(metric: MetricChange) -> list[str | Cell]:
         metric.label,
         *(shown(value, lambda known: format_quantity(known, metric.unit)) for value in (metric.base, metric.run)),
         f"{'+' if metric.change > 0 else '-'}{amount(abs(metric.change))}" if metric.change else "",
-        f"{metric.change_pct:+,.1f}%" if metric.change_pct else "",
+        f"{metric.change_pct:+,.1f}%" if 0 < abs(metric.change_pct or 0) < _MOST_PCT else "",
         f"±{amount(metric.noise)}" if metric.noise and metric.change else "",
         _VERDICTS[metric.verdict],
     ]
@@ -130,9 +157,13 @@ def _layouts(comparison: Comparison) -> list[Block]:
     sizes = [[bucket.bytes for bucket in side] for side in (comparison.base_buckets, comparison.run_buckets)]
     if sizes[0] == sizes[1] and not comparison.moved:
         return [summary] if sizes[0] else []
-    pairs, more = first_of(list(zip_longest(comparison.base_buckets, comparison.run_buckets)), _MOST_ROWS, "buckets")
+    growth = [abs((new or 0) - (old or 0)) for old, new in zip_longest(*sizes)]
+    changed = sorted(
+        enumerate(zip_longest(comparison.base_buckets, comparison.run_buckets)), key=lambda row: -growth[row[0]]
+    )
+    pairs, more = first_of(changed, _MOST_BUCKETS, "buckets")
     columns = [Column("#"), Column("Base"), Column("Run"), Column("The run's bucket holds", "text")]
-    rows = [[str(index), _size(old), _size(new), _origins(comparison, index)] for index, (old, new) in enumerate(pairs)]
+    rows = [[str(index), _size(old), _size(new), _origins(comparison, index)] for index, (old, new) in sorted(pairs)]
     return [summary, known_columns(columns, rows), *more]
 
 

@@ -13,7 +13,7 @@ from ddp_buckets_plugin.render.html_page import comparison_page, runs_page
 from ddp_buckets_plugin.render.markdown import to_markdown
 from ddp_buckets_plugin.render.run_document import run_document
 from ddp_buckets_plugin.render.safe_text import encode_json
-from ddp_buckets_plugin.report.queries import AnalysedRun, Params
+from ddp_buckets_plugin.report.queries import AnalysedRun, Params, name_as_base, renamed
 from ddp_buckets_plugin.review.comparison import compare_runs
 from ddp_buckets_plugin.schema.report import Report
 
@@ -25,7 +25,7 @@ _FORMATS = {
     "csv": ("csv", "text/csv; charset=utf-8"),
 }
 _LONGEST_NAME = 60
-_KEPT_IN_A_PAGE = ("view", "rank", "step", "bucket")
+_KEPT_IN_A_PAGE = ("view", "rank", "step", "bucket", "call", "cause")
 
 
 class Export(Struct, frozen=True):
@@ -50,6 +50,8 @@ def export(
         table = None
     elif base is None:
         table = table or "communication"
+    if base and base.report.name == analysed.report.name:
+        base = renamed(base, name_as_base(base.report))
     body = _comparison(format, base, analysed, table) if base else _run(format, analysed, table, place or {})
     parts = ["ddp-buckets", analysed.report.name, base and f"vs-{base.report.name}", table]
     return Export(f"{'-'.join(_slug(part) for part in parts if part)}.{extension}", media_type, body)

@@ -57,8 +57,7 @@ def runs_page(runs: Iterable[AnalysedRun | RunReport], run_count: int, place: Pa
 
 def comparison_page(base: AnalysedRun | RunReport, run: AnalysedRun | RunReport) -> bytes:
     before, after = report_of(base), report_of(run)
-    sides = [run] if before.name == after.name else [run, base]
-    responses = [response for side in sides for response in run_responses(side, PAGE_ROOM_BYTES // 2)]
+    responses = [response for side in (run, base) for response in run_responses(side, PAGE_ROOM_BYTES // 2)]
     responses += comparison_responses([before, after], PAGE_ROOM_BYTES)
     initial = {"run": after.name, "base": before.name, "view": "compare"}
     return _page(f"{after.name} against {before.name}", initial, responses)

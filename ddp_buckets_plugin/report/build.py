@@ -1,5 +1,6 @@
 """The report on one run, built once from its facts and the advice on them."""
 
+import math
 from collections.abc import Sequence
 
 from msgspec import structs
@@ -16,14 +17,15 @@ from ddp_buckets_plugin.advice.memory.account import describe_memory, describe_r
 from ddp_buckets_plugin.advice.sync import describe_sync
 from ddp_buckets_plugin.job.evidence import Evidence
 from ddp_buckets_plugin.model.causes import COMMUNICATION
+from ddp_buckets_plugin.model.limits import STALL_SHARE
 from ddp_buckets_plugin.model.statistics import Spread, spread_of
 from ddp_buckets_plugin.model.units import name_ranks
 from ddp_buckets_plugin.questions.facts import Facts
-from ddp_buckets_plugin.report.settings import collect_settings
+from ddp_buckets_plugin.report.settings import collect_settings, describe_model
 from ddp_buckets_plugin.report.thinning import notable_ranks
 from ddp_buckets_plugin.schema.figures import RankReport
 from ddp_buckets_plugin.schema.findings import Finding
-from ddp_buckets_plugin.schema.report import RunReport, RunSummary
+from ddp_buckets_plugin.schema.report import Model, RunReport, RunSummary
 from ddp_buckets_plugin.whatif.analysis import Analysis
 
 
@@ -61,17 +63,20 @@ def build_report(analysis: Analysis) -> RunReport:
         findings=findings,
         changes=changes,
         answers=answer_all(facts, lead, changes),
-        summary=_summary(facts, findings[0] if findings else None),
+        summary=_summary(facts, findings),
         window=evidence.run.window,
         windows=evidence.run.windows,
         settings=collect_settings(facts) if facts.traced else {},
+        model=describe_model(facts) if facts.traced else Model(),
+        slow_steps=_slow_steps(facts),
         rank_numbers=tuple(rank.rank for rank in facts.ranks),
         notable_ranks=notable_ranks(facts, findings),
         spread=_spread(facts.ranks),
     )
 
 
-def _summary(facts: Facts, worst: Finding | None) -> RunSummary:
+def _summary(facts: Facts, findings: Sequence[Finding]) -> RunSummary:
+    worst, window = next(iter(findings), None), facts.evidence.run.window
     records = [own.usage.record for own in facts.evidence.run.ranks.values() if own.usage.record]
     totals = [rank.memory.total_bytes or 0 for rank in facts.ranks]
     if not facts.traced:
@@ -95,7 +100,16 @@ def _summary(facts: Facts, worst: Finding | None) -> RunSummary:
         cpu_wait_pct=max((one.cpu_wait_pct for one in records if one.cpu_wait_pct is not None), default=None),
         untraced=facts.is_untraced,
         ending=facts.ending.status,
+        finding_ids=tuple(finding.id for finding in findings),
+        window=window.name if window else None,
     )
+
+
+def _slow_steps(facts: Facts) -> tuple[int, ...]:
+    limit_us = (1 + STALL_SHARE) * (facts.pace.step_us or math.inf)
+    stalled = set(facts.delays.stall.steps if facts.delays and facts.delays.stall else ())
+    steady = (step for step in facts.steps if step.steady)
+    return tuple(step.number for step in steady if step.number in stalled or (step.duration_us or 0) > limit_us)
 
 
 def _spread(ranks: Sequence[RankReport]) -> dict[str, Spread]:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.model.numbers import LARGEST_SETTING, NumberRange
@@ -37,6 +38,9 @@ class AnalysedRun(Struct, frozen=True):
     @property
     def evidence(self) -> Evidence:
         return self.analysis.evidence
+
+
+_Side = TypeVar("_Side", bound=AnalysedRun | RunReport)
 
 
 def answer(route: str, analysed: AnalysedRun, params: Params) -> Struct:
@@ -72,10 +76,12 @@ def answer_run(report: RunReport, params: Params) -> RunReport:
     return thin_report(report, integer(params, "rank"))
 
 
-def assumptions_in(params: Params) -> Assumptions:
+def assumptions_in(params: Params, prefix: str = "") -> Assumptions:
     return Assumptions(
-        bucket_cap_mb=_number(params, "bucket_cap_mb", NumberRange(), lambda mb: Assumptions(bucket_cap_mb=mb)),
-        link_gbit=_number(params, "link_gbit", NumberRange(), lambda gbit: Assumptions(link_gbit=gbit)),
+        bucket_cap_mb=_number(
+            params, f"{prefix}bucket_cap_mb", NumberRange(), lambda mb: Assumptions(bucket_cap_mb=mb)
+        ),
+        link_gbit=_number(params, f"{prefix}link_gbit", NumberRange(), lambda gbit: Assumptions(link_gbit=gbit)),
     )
 
 
@@ -158,3 +164,14 @@ def _count(params: Params, name: str, most: float) -> int | None:
 
 def report_of(run: AnalysedRun | RunReport) -> RunReport:
     return run.report if isinstance(run, AnalysedRun) else run
+
+
+def name_as_base(report: RunReport) -> str:
+    """Return a name for a run that is compared with itself."""
+    return f"{report.name} ({f'window {report.window.index}' if report.window and report.windows[1:] else 'base'})"
+
+
+def renamed(run: _Side, name: str) -> _Side:
+    return (
+        replace(run, report=replace(run.report, name=name)) if isinstance(run, AnalysedRun) else replace(run, name=name)
+    )

@@ -6,11 +6,13 @@ from msgspec.structs import replace
 
 from ddp_buckets_plugin.advice.layout import name_split
 from ddp_buckets_plugin.model.record import Record
+from ddp_buckets_plugin.model.tensor import ELEMENT_BYTES
+from ddp_buckets_plugin.model.trace import Trace
 from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.questions.facts import Facts
 from ddp_buckets_plugin.questions.time.steps import loader_has_workers
 from ddp_buckets_plugin.schema.buckets import Buckets
-from ddp_buckets_plugin.schema.report import Setting
+from ddp_buckets_plugin.schema.report import Model, Setting
 from ddp_buckets_plugin.schema.statistics import Source
 
 #: Variables that differ from rank to rank or from launch to launch, and so are no setting of the job.
@@ -39,8 +41,43 @@ def collect_settings(facts: Facts) -> dict[str, Setting]:
     ]
     if trace.record:
         found += [(name, value, "recorded") for name, value in _recorded(trace.record).items()]
-    found += [(name, value, "derived") for name, value in _shown_by_the_work(facts)]
+    found += [(name, value, "derived") for name, value in (*_shown_by_the_model(facts), *_shown_by_the_work(facts))]
     return {name: Setting(str(value), source) for name, value, source in found if value is not None}
+
+
+def describe_model(facts: Facts) -> Model:
+    reference = facts.evidence.reference
+    elements = sum(slot.tensor.elements for slot in reference.reduction.parameters) or sum(
+        (unit.bytes or 0) // ELEMENT_BYTES[unit.dtype] for unit in facts.buckets.observed if unit.dtype in ELEMENT_BYTES
+    )
+    return Model(trained_elements=elements or None, weights=reference.trace.layer_calls.weights)
+
+
+def _shown_by_the_model(facts: Facts) -> Iterator[tuple[str, object]]:
+    trace, trained = facts.evidence.reference.trace, describe_model(facts).trained_elements
+    layers = trace.layer_calls
+    yield "checkpointing", layers.recomputed
+    is_cast = layers.stored_dtype not in (None, layers.computed_dtype)
+    yield "precision", layers.computed_dtype and layers.computed_dtype + " autocast" * is_cast
+    yield "trained_parameters", trained and f"{trained:,}"
+    yield "length", _length(trace)
+    if trace.phases and (facts.world_size or 1) > 1:
+        yield "sync_batch_norm", "sync_batch_norm" in facts.evidence.reference.reduction.roles
+
+
+def _length(trace: Trace) -> int | str | None:
+    """A second model, such as a discriminator, is given data of another kind, whose length does not count."""
+    if not (length := sequence_length(trace)) or not (first := trace.first_input):
+        return None
+    alike = (one.tensor for one in trace.batches if one.tensor and one.tensor.dtype == first.dtype)
+    return (
+        "varying" if any(one.shape[1:2] != (length,) for one in alike if len(one.shape) == len(first.shape)) else length
+    )
+
+
+def sequence_length(trace: Trace) -> int | None:
+    data = trace.first_input
+    return data.shape[1] if data and len(data.shape) == (2 if data.is_index else 3) else None
 
 
 def _shown_by_the_work(facts: Facts) -> Iterator[tuple[str, object]]:

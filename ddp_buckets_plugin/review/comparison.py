@@ -1,7 +1,4 @@
-"""What changed between two runs, in one word and one sentence, and how far the two can be compared.
-
-A setting that is known for only one run has not been seen to change.
-"""
+"""What changed between two runs, in one word and one sentence, and how far the two can be compared."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,14 +6,16 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.advice.evidence import damaged_files, missing_ranks
-from ddp_buckets_plugin.model.units import format_rate
+from ddp_buckets_plugin.model.limits import NOTABLE_SHARE, SMALL_SHARE
+from ddp_buckets_plugin.model.units import GIB, format_rate
 from ddp_buckets_plugin.review.findings import FindingChanges, compare_findings
 from ddp_buckets_plugin.review.headline import alarms, describe_changes, is_too_noisy, memory_metrics
 from ddp_buckets_plugin.review.interference import caveat_on_time
 from ddp_buckets_plugin.review.layouts import Alignment, align_layouts
-from ddp_buckets_plugin.review.metrics import compare_metrics, throughput_in, unjudged
-from ddp_buckets_plugin.review.throughput import steady_steps
-from ddp_buckets_plugin.schema.buckets import Cap
+from ddp_buckets_plugin.review.metrics import compare_metrics, notable_first, throughput_in, unjudged
+from ddp_buckets_plugin.review.models import are_different_models, trained_elements, trains_as_much
+from ddp_buckets_plugin.review.settings import WORK, changed_settings, is_same_work, known_only_for, value_of
+from ddp_buckets_plugin.review.throughput import compare_throughput, steady_steps
 from ddp_buckets_plugin.schema.comparison import Comparison, MetricChange, Outcome, SettingChange
 from ddp_buckets_plugin.schema.findings import at_least
 from ddp_buckets_plugin.schema.report import RunReport
@@ -28,13 +27,7 @@ _OPENINGS: dict[Outcome, str] = {
     "same": "No measurable change",
     "unclear": "No clear winner",
 }
-_DIFFERENT_WORK = "so a step is not the same work, and throughput is the fairer figure."
 _SETTING_CAVEATS = {
-    "world_size": f"The world sizes differ, {_DIFFERENT_WORK}",
-    "model_split": f"The model is split differently, {_DIFFERENT_WORK}",
-    "batch_size": f"The batch sizes differ, {_DIFFERENT_WORK}",
-    "accumulation": f"The numbers of accumulation passes differ, {_DIFFERENT_WORK}",
-    "input_shape": f"The samples differ in shape, {_DIFFERENT_WORK}",
     "device": "The devices differ, so a change in time may come from the hardware alone.",
     "backend": "The backends differ, and gloo's communication is timed on the host, NCCL's on the GPU.",
 }
@@ -42,36 +35,47 @@ _SETTING_CAVEATS = {
 
 def compare_runs(base: RunReport, run: RunReport) -> Comparison:
     layouts = align_layouts(base.buckets.observed, run.buckets.observed)
-    settings = changed_settings(base, run)
-    findings = compare_findings(base, run)
-    same_model = not layouts.different_models
-    same_work = same_model and is_same_work(settings)
-    metrics = compare_metrics(*on_shared_ranks(base, run), same_work=same_work, same_model=same_model)
-    caveat = caveat_on_time(base, run, same_work) if same_model else None
+    settings, findings = changed_settings(base, run), compare_findings(base, run)
+    same_model = not are_different_models(base, run)
+    same_work, sides = same_model and is_same_work(settings), on_shared_ranks(base, run)
+    throughput = compare_throughput(*sides, same_model)
+    metrics = compare_metrics(*sides, throughput, same_work=same_work, same_model=same_model)
+    caveat = caveat_on_time(base, run, throughput, same_work) if same_model else None
     if caveat:
         metrics = tuple(unjudged(metric) if metric.unit in ("us", "per_s") else metric for metric in metrics)
-    outcome, drift = outcome_of(metrics, findings, layouts.different_models), _drift(base, run)
-    verdict = describe_changes(metrics, settings, findings.new, findings.resolved, layouts.different_models)
+    metrics = notable_first(metrics, same_model)
+    outcome: Outcome = "unclear"
+    if same_model:
+        outcome = outcome_of(metrics, findings, is_tight=any(rank.memory.tight for rank in (*base.ranks, *run.ranks)))
+        verdict = describe_changes(metrics, settings, findings, max(len(base.ranks), len(run.ranks)))
+    else:
+        verdict = _different_models(base, run)
     if caveat:
-        outcome, verdict = "unclear" if outcome == "same" else outcome, f"{verdict} But {caveat}."
-    if drift:
+        outcome, verdict = "unclear" if outcome == "same" else outcome, f"{verdict}; but {caveat}"
+    if same_model and (drift := _drift(base, run)):
         # A job that sends less because it is wrong is not better, and one that is mended is not worse.
-        outcome, sentence = drift
-        verdict = f"{sentence} Apart from that, {verdict}"
+        outcome, verdict = drift[0], f"{drift[1]}; apart from that, {verdict}"
+    doubts = (
+        *_differences(base, run, layouts, settings),
+        *findings.caveats,
+        *_unexplained(base, run, metrics, settings),
+    )
     return Comparison(
         base=base.name,
         run=run.name,
         outcome=outcome,
-        verdict=f"{_OPENINGS[outcome]}: {verdict}",
+        verdict=f"{_OPENINGS[outcome]}: {verdict}.",
+        same_model=same_model,
         base_sync=base.sync.status,
         run_sync=run.sync.status,
         context=_context(base, run),
+        run_window=run.window,
         base_window=base.window,
         base_windows=base.windows,
         caveats=(
-            *caveats_of(base, run, layouts, settings),
-            *findings.caveats,
-            *_unexplained(base, run, metrics, settings),
+            *_own_caveats("base", base),
+            *_own_caveats("run", run),
+            *(doubts if same_model else ()),
         ),
         settings=settings,
         metrics=metrics,
@@ -85,26 +89,49 @@ def compare_runs(base: RunReport, run: RunReport) -> Comparison:
     )
 
 
+def _different_models(base: RunReport, run: RunReport) -> str:
+    sizes = f", with {trained_elements(base):,} and {trained_elements(run):,} trained parameters"
+    are_known = trained_elements(base) and trained_elements(run) and not trains_as_much(base, run)
+    return f"these are different models{sizes if are_known else ''}, so their speed and memory are not judged"
+
+
 def _drift(base: RunReport, run: RunReport) -> tuple[Outcome, str] | None:
     if (base.sync.status, run.sync.status) == ("synced", "diverging"):
-        return "worse", "the replicas were in sync, and now drift apart."
+        return "worse", "the replicas were in sync, and now drift apart"
     if (base.sync.status, run.sync.status) == ("diverging", "synced"):
-        return "better", "the replicas drifted apart, and are now in sync."
+        return "better", "the replicas drifted apart, and are now in sync"
     return None
 
 
-def outcome_of(metrics: Sequence[MetricChange], findings: FindingChanges, different_models: bool) -> Outcome:
+def outcome_of(metrics: Sequence[MetricChange], findings: FindingChanges, is_tight: bool) -> Outcome:
     """Every rule here treats better and worse alike, so that swapping the runs mirrors the outcome."""
-    time = throughput_in(metrics)
-    verdicts = {metric.verdict for metric in (time, *memory_metrics(metrics))}
-    moves = {"worse": findings.new, "better": findings.resolved}
-    critical = {way for way, own in moves.items() if any(at_least(one, "critical") for one in own)}
-    if different_models or (time.verdict in ("changed", "unknown") and not critical):
+    time, memory = throughput_in(metrics), memory_metrics(metrics)
+    moves = {"worse": alarms(findings.new), "better": alarms(findings.resolved)}
+    if time.verdict in moves:
+        memory = [metric for metric in memory if is_tight or _is_trade_off(metric, time)]
+        # What a finding costs in time is in the throughput already.
+        moves = {way: [one for one in own if not (one.cost_us_per_step or one.change)] for way, own in moves.items()}
+    is_critical = any(at_least(one, "critical") for own in moves.values() for one in own)
+    if time.verdict in ("changed", "unknown") and not is_critical:
         return "unclear"
-    ways = (verdicts & moves.keys()) | {way for way, own in moves.items() if alarms(own)}
+    verdicts = {metric.verdict for metric in (time, *memory)}
+    ways = {way for way, own in moves.items() if own or way in verdicts}
+    if len(ways) > 1 and not any(moves.values()) and _factor(time) < SMALL_SHARE < _factor(*memory):
+        ways = ways & {metric.verdict for metric in memory}
     if ways:
         return "mixed" if len(ways) > 1 else "worse" if "worse" in ways else "better"
     return "unclear" if "changed" in verdicts or is_too_noisy(time) else "same"
+
+
+def _is_trade_off(memory: MetricChange, time: MetricChange) -> bool:
+    """With room to spare, nobody weighs a few percent of memory, or some MiB against a far larger change in speed."""
+    is_dwarfed = abs(memory.change or 0) < GIB and 2 * _factor(memory) < _factor(time)
+    return _factor(memory) >= NOTABLE_SHARE and not is_dwarfed
+
+
+def _factor(*metrics: MetricChange) -> float:
+    """Return the largest relative change, in a form that is the same whichever run is the base."""
+    return max((abs(math.log(one.run / one.base)) for one in metrics if one.base and one.run), default=0.0)
 
 
 def on_shared_ranks(base: RunReport, run: RunReport) -> tuple[RunReport, RunReport]:
@@ -116,12 +143,6 @@ def on_shared_ranks(base: RunReport, run: RunReport) -> tuple[RunReport, RunRepo
     return before, after
 
 
-def is_same_work(settings: Sequence[SettingChange]) -> bool:
-    return not {"world_size", "model_split", "batch_size", "accumulation", "input_shape"} & {
-        each.name for each in settings
-    }
-
-
 def _context(base: RunReport, run: RunReport) -> tuple[SettingChange, ...]:
     def facts(report: RunReport) -> dict[str, str | None]:
         hosts = sorted({rank.host for rank in report.ranks if rank.host})
@@ -130,7 +151,7 @@ def _context(base: RunReport, run: RunReport) -> tuple[SettingChange, ...]:
         return {
             "Host": f"{hosts[0]} and {len(hosts) - 1:,} more" if hosts[1:] else next(iter(hosts), None),
             "Link": f"{report.backend or 'bus'} at {format_rate(fit.busbw_bytes_per_s)}" if fit else None,
-            "Torch": _value(report, "torch_version"),
+            "Torch": value_of(report, "torch_version"),
             "Steps": f"{len(steady):,} steady, {steady[0]} to {steady[-1]}" if steady else None,
             "Commit": report.commit and report.commit[:12],
         }
@@ -140,16 +161,23 @@ def _context(base: RunReport, run: RunReport) -> tuple[SettingChange, ...]:
     return tuple(row for row in rows if row.base or row.run or row.name != "Commit")
 
 
-def caveats_of(base: RunReport, run: RunReport, layouts: Alignment, settings: Sequence[SettingChange]) -> Iterator[str]:
+def _differences(
+    base: RunReport, run: RunReport, layouts: Alignment, settings: Sequence[SettingChange]
+) -> Iterator[str]:
     for side, report, other in (("base", base, run), ("run", run, base)):
-        yield from _own_caveats(side, report)
         if names := known_only_for(report, other):
             yield f"Known only for the {side}, so not compared: {', '.join(f'`{name}`' for name in names)}."
-    if layouts.caveat:
+    if layouts.caveat and base.uses_ddp and run.uses_ddp:
         yield layouts.caveat
-    if not layouts.different_models:
-        yield from (_SETTING_CAVEATS[change.name] for change in settings if change.name in _SETTING_CAVEATS)
-    if base.traced and run.traced and base.uses_ddp != run.uses_ddp:
+    if work := [f"`{change.name}`" for change in settings if change.name in WORK]:
+        yield f"A step is not the same work ({', '.join(work)}), so throughput is the fairer figure."
+    yield from (_SETTING_CAVEATS[change.name] for change in settings if change.name in _SETTING_CAVEATS)
+    if (
+        base.traced
+        and run.traced
+        and base.uses_ddp != run.uses_ddp
+        and "strategy" not in (one.name for one in settings)
+    ):
         yield f"Only the {'base' if base.uses_ddp else 'run'} uses DistributedDataParallel."
     if not layouts.caveat and layouts.flows and _has_stacks(base) != _has_stacks(run):
         yield f"Only the {'base' if _has_stacks(base) else 'run'} has `with_stack=True`, which slows profiled steps."
@@ -177,65 +205,3 @@ def _own_caveats(side: str, report: RunReport) -> Iterator[str]:
 
 def _has_stacks(report: RunReport) -> bool:
     return any(parameter.module for bucket in report.buckets.observed for parameter in bucket.parameters)
-
-
-def changed_settings(base: RunReport, run: RunReport) -> tuple[SettingChange, ...]:
-    changes = (
-        SettingChange(name=name, base=_value(base, name), run=_value(run, name))
-        for name in base.settings | run.settings
-        if _is_known(base, name) and _is_known(run, name)
-    )
-    return tuple(
-        change for change in changes if change.base != change.run and not _may_be_equal(change.name, base, run)
-    )
-
-
-def known_only_for(report: RunReport, other: RunReport) -> list[str]:
-    return [name for name in report.settings if not _is_known(other, name)]
-
-
-def _value(report: RunReport, name: str) -> str | None:
-    if setting := report.settings.get(name):
-        return setting.value
-    return "not compressing" if name == "comm_hook" and _compresses(report) is False else None
-
-
-def _is_known(report: RunReport, name: str) -> bool:
-    """The recorder lists the environment variables that were set, so in a recorded run the others are known unset."""
-    if _value(report, name) is not None:
-        return True
-    return name.isupper() and any(setting.source == "recorded" for setting in report.settings.values())
-
-
-def _may_be_equal(name: str, base: RunReport, run: RunReport) -> bool:
-    """Whether two different texts can describe one setting."""
-    if name in ("batch_size", "device") and missing_ranks(base) != missing_ranks(run):
-        field = "device_name" if name == "device" else name
-        own, other = ({getattr(rank, field) for rank in report.ranks} for report in (base, run))
-        return own <= other or other <= own
-    if name == "comm_hook":
-        # Only a record names the hook. A plain trace shows no more than whether it compresses.
-        named = all(name in each.settings and each.settings[name].source == "recorded" for each in (base, run))
-        return not named and {_compresses(base), _compresses(run)} != {True, False}
-    return name == "bucket_cap_mb" and _cap_may_be_equal(base, run)
-
-
-def _compresses(report: RunReport) -> bool | None:
-    sent = [bucket for bucket in report.buckets.observed if bucket.parameters and bucket.wire_bytes]
-    return any(bucket.wire_bytes != bucket.bytes for bucket in sent) if sent and report.uses_ddp else None
-
-
-def _cap_may_be_equal(base: RunReport, run: RunReport) -> bool:
-    """A cap that was read off the layout is a range, and differs only where the two ranges cannot meet."""
-    first, second = base.buckets.cap, run.buckets.cap
-    if {first.source, second.source} <= {"recorded", "given"}:
-        return False
-    sizes = [[bucket.bytes for bucket in report.buckets.observed] for report in (base, run)]
-    if sizes[0] == sizes[1]:
-        return True
-    return first.first_limit_bytes == second.first_limit_bytes and _reaches(first, second) and _reaches(second, first)
-
-
-def _reaches(cap: Cap, other: Cap) -> bool:
-    high_mb, low_mb = math.inf if cap.high_mb is None else cap.high_mb, other.low_mb or 0.0
-    return high_mb > low_mb if other.source == "inferred" else high_mb >= low_mb

@@ -9,10 +9,9 @@ from msgspec import Struct
 from ddp_buckets_plugin.advice.evidence import damaged_files, describe_problem, missing_ranks
 from ddp_buckets_plugin.advice.findings.registry import RULES, SPECIAL_CASES
 from ddp_buckets_plugin.model.problem import ProblemKind
-from ddp_buckets_plugin.review.comparison import changed_settings, is_same_work, on_shared_ranks
+from ddp_buckets_plugin.review.comparison import on_shared_ranks
 from ddp_buckets_plugin.review.findings import blind_spot
 from ddp_buckets_plugin.review.interference import caveat_on_time
-from ddp_buckets_plugin.review.layouts import align_layouts
 from ddp_buckets_plugin.review.metrics import (
     format_quantity,
     fullest_memory,
@@ -21,7 +20,9 @@ from ddp_buckets_plugin.review.metrics import (
     throughput_changes,
     total_change,
 )
-from ddp_buckets_plugin.review.throughput import compare_throughput, steps_to_settle
+from ddp_buckets_plugin.review.models import are_different_models
+from ddp_buckets_plugin.review.settings import changed_settings, is_same_work
+from ddp_buckets_plugin.review.throughput import Throughput, compare_throughput, steps_to_settle
 from ddp_buckets_plugin.schema.comparison import MetricChange
 from ddp_buckets_plugin.schema.findings import SEVERITIES, at_least
 from ddp_buckets_plugin.schema.report import RunReport
@@ -67,7 +68,7 @@ def ending_gates(run: RunReport) -> list[GateResult]:
 def throughput_gate(base: RunReport, run: RunReport, limit_pct: float, allow_missing_ranks: bool = False) -> GateResult:
     """A drop past the limit never passes. If noise could explain it, the gate is undecided."""
     gate, sides = f"--max-throughput-drop {limit_pct:g}", {"base": base, "run": run}
-    same_model = not align_layouts(base.buckets.observed, run.buckets.observed).different_models
+    same_model = not are_different_models(base, run)
     throughput = compare_throughput(*on_shared_ranks(base, run), same_model)
     if not (throughput.base and throughput.run):
         side = "run" if throughput.base else "base"
@@ -84,7 +85,7 @@ def throughput_gate(base: RunReport, run: RunReport, limit_pct: float, allow_mis
     judged = metrics[: 2 if throughput.base.stalls and throughput.run.stalls else 1]
     over = [metric for metric in judged if -(metric.change_pct or 0) > limit_pct]
     if any(metric.verdict == "worse" for metric in over):
-        return _fail_on_time(gate, reasons, base, run)
+        return _fail_on_time(gate, reasons, base, run, throughput)
     if over:
         steps = steps_to_settle(throughput, -(over[0].change_pct or 0) / 100)
         why = f"That is past the limit, but noise could explain it. About {steps:,} steps on each side would settle it."
@@ -126,9 +127,11 @@ def memory_gate(base: RunReport, run: RunReport, limit_pct: float, allow_missing
     return _pass_if_whole(gate, reasons, sides, allow_missing_ranks)
 
 
-def _fail_on_time(gate: str, reasons: Iterable[str], base: RunReport, run: RunReport) -> GateResult:
+def _fail_on_time(
+    gate: str, reasons: Iterable[str], base: RunReport, run: RunReport, throughput: Throughput
+) -> GateResult:
     """A caveat does not undo the failure: a job can crowd its own cores, or slow down only after its first steps."""
-    caveat = caveat_on_time(base, run, is_same_work(changed_settings(base, run)))
+    caveat = caveat_on_time(base, run, throughput, is_same_work(changed_settings(base, run)))
     return GateResult(gate, "fail", (*reasons, f"But {caveat}. Run it again.") if caveat else tuple(reasons))
 
 

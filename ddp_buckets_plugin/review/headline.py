@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
-from ddp_buckets_plugin.model.causes import Cause
+from ddp_buckets_plugin.model.causes import COMMUNICATION, Cause
 from ddp_buckets_plugin.model.units import counted, format_bytes, format_count, format_time
-from ddp_buckets_plugin.review.metrics import throughput_in
+from ddp_buckets_plugin.review.findings import FindingChanges
+from ddp_buckets_plugin.review.metrics import has_moved, throughput_in
+from ddp_buckets_plugin.review.settings import CHOSEN
 from ddp_buckets_plugin.schema.communication import CAUSE_NAMES
 from ddp_buckets_plugin.schema.comparison import MetricChange, SettingChange
 from ddp_buckets_plugin.schema.findings import Finding, at_least
@@ -14,61 +16,72 @@ _MOST_NAMED = 2
 _TOO_NOISY = 1.2
 #: The settings that can move each cause, the strongest lever first.
 _SENDING = (
-    *("no_sync", "accumulation", "strategy", "comm_hook", "param_dtype", "reshard_after_forward"),
-    *("broadcast_buffers", "model_split", "world_size", "backend"),
+    *("no_sync", "accumulation", "strategy", "trained_parameters", "comm_hook", "param_dtype", "reshard_after_forward"),
+    *("sync_batch_norm", "broadcast_buffers", "model_split", "world_size", "backend"),
 )
 _LEVERS = {
     "transfer": (*_SENDING, "bucket_cap_mb", "batch_size"),
+    "waiting": ("length", "sync_batch_norm", "loader_workers"),
     "input": ("loader_workers", "batch_size", "input_shape"),
     "launch": ("compiled", "batch_size"),
 }
-_OTHER_LEVERS = ("device", "compiled", "input_shape", "batch_size", *_SENDING, "optimizer", "bucket_cap_mb")
+_OTHER_LEVERS = ("device", *CHOSEN, "input_shape", *_SENDING, "optimizer", "bucket_cap_mb")
+_REASONS: dict[Cause | None, str] = {
+    **dict(CAUSE_NAMES.items()),
+    "input": "the DataLoader",
+    "allocator": "the allocator",
+    "unknown": "gaps that the trace does not explain",
+    None: "evaluation and stalls",
+}
+_SWITCH_NAMES = {"checkpointing": "checkpointing", "compiled": "`torch.compile`", "sync_batch_norm": "SyncBatchNorm"}
+_SETTING_NAMES = {
+    "model_split": "the split",
+    "trained_parameters": "the trained parameters",
+    **{
+        name: f"the {name.replace('_', ' ')}"
+        for name in ("strategy", "world_size", "precision", "length", "batch_size")
+    },
+}
 
 
 def describe_changes(
-    metrics: Sequence[MetricChange],
-    settings: Sequence[SettingChange],
-    new: Sequence[Finding],
-    resolved: Sequence[Finding],
-    different_models: bool,
+    metrics: Sequence[MetricChange], settings: Sequence[SettingChange], findings: FindingChanges, rank_count: int
 ) -> str:
+    """Return the sentence without its opening and its full stop."""
     time, memory = throughput_in(metrics), memory_metrics(metrics)
-    cause = _main_cause(metrics) if _moved(time) and not different_models else None
-    effects = [_time_phrase(metrics) + (f", most of all in {CAUSE_NAMES[cause]}" if cause else "")]
-    if memory:
-        leads = any(map(_moved, memory)) and not _moved(time)
-        effects.insert(0 if leads else 1, _memory_phrase(memory))
-    sentence = (", and " if cause else " and ").join(effects)
-    if different_models:
-        sentence += ", with a different model"
-    elif settings:
-        levers = (*_LEVERS.get(cause, ()), *_OTHER_LEVERS) if cause else _OTHER_LEVERS
-        ordered = sorted(settings, key=lambda one: levers.index(one.name) if one.name in levers else len(levers))
-        credited = [one for one in ordered if one.name in levers or not cause]
-        named = _some([_setting_phrase(one) for one in credited or ordered], "more setting", len(settings))
-        sentence += f", after {named}" if credited else f"; {named}, which hardly explains that"
+    reason = _main_reason(metrics, rank_count) if has_moved(time) else None
+    effects = [_time_phrase(metrics)]
+    if reason:
+        effects[0] += f", most of all in {_REASONS[reason.cause]}"
+    if any(one.notable for one in memory) or (memory and not has_moved(time)):
+        effects.insert(1 if has_moved(time) or not any(map(has_moved, memory)) else 0, _memory_phrase(memory))
+    sentence = (", and " if reason else " and ").join(effects) + _settings_clause(settings, reason and reason.cause)
     buckets = next((metric for metric in metrics if metric.id == "buckets"), None)
-    if buckets and buckets.change and not different_models:
+    if buckets and buckets.change and not any(one.name in CHOSEN for one in settings):
         sentence += f"; {counted(int(buckets.base or 0), 'bucket')} became {buckets.run:,.0f}"
-    if ids := alarms(new):
-        sentence += f"; {_some(ids, 'more finding', len(ids))} appeared"
-    if ids := alarms(resolved):
-        sentence += f"; {_some(ids, 'more finding', len(ids))} went away"
-    return f"{sentence}."
+    for own, verb in ((findings.new, "appeared"), (findings.resolved, "went away")):
+        if ids := list(dict.fromkeys(f"`{finding.id}`" for finding in alarms(own))):
+            sentence += f"; {_some(ids, 'more finding', len(ids))} {verb}"
+    return sentence
 
 
-def _main_cause(metrics: Sequence[MetricChange]) -> Cause | None:
-    """Return the cause that moved most for each unit of work. Waiting is only the echo of another cause."""
-    rate, causes = throughput_in(metrics), [one for one in metrics if one.cause]
-    if not (causes and rate.base and rate.run):
-        return None
-    base_work, run_work = (sum(getattr(one, side) for one in causes) * getattr(rate, side) for side in ("base", "run"))
+def _main_reason(metrics: Sequence[MetricChange], rank_count: int) -> MetricChange | None:
+    """Return the row that explains most of the change in throughput. One within its noise explains nothing."""
+    rate, by_id = throughput_in(metrics), {metric.id: metric for metric in metrics}
 
-    def moved(one: MetricChange) -> float:
-        return float(((one.base or 0) / base_work - (one.run or 0) / run_work) * (rate.change or 0))
+    def agrees(metric: MetricChange) -> bool:
+        return metric.notable and (metric.change or 0) * (rate.change or 0) < 0
 
-    most = max((one for one in causes if one.cause != "waiting"), key=moved, default=None)
-    return most.cause if most and moved(most) > 0 else None
+    causes = [metric for metric in metrics if metric.cause and agrees(metric)]
+    stalls, step = by_id.get("stalls"), by_id["step_time"]
+    if stalls and agrees(stalls) and 2 * abs(stalls.change or 0) > abs(step.change or 0):
+        return stalls
+    if causes and causes[0].cause == "waiting":
+        # While one rank stands still, all others wait as long. The waiting is then only its echo.
+        idle = next((one for one in causes if one.cause not in ("compute", *COMMUNICATION)), None)
+        if idle and abs(idle.change or 0) * 2 * (rank_count - 1) >= abs(causes[0].change or 0):
+            return idle
+    return next(iter(causes), None)
 
 
 def is_too_noisy(metric: MetricChange) -> bool:
@@ -77,15 +90,15 @@ def is_too_noisy(metric: MetricChange) -> bool:
 
 
 def _time_phrase(metrics: Sequence[MetricChange]) -> str:
-    rate, step = throughput_in(metrics), metrics[0]
+    rate, step = throughput_in(metrics), next(metric for metric in metrics if metric.id == "step_time")
     if rate.base is None or rate.run is None:
         return "step times cannot be compared"
-    if rate.verdict == "same":
+    if rate.verdict == "same" and not step.change:
         return f"a step still takes {format_time(step.run or 0)}"
     figures = f"{format_count(rate.base)} to {format_count(rate.run)} {rate.label.lower()}"
     if is_too_noisy(rate):
         return f"steps vary too much to compare their speed ({figures})"
-    if rate.verdict == "within_noise":
+    if not has_moved(rate):
         return f"throughput is within noise ({figures})"
     caveat = ", noise unknown" if rate.noise is None else ""
     direction = "higher" if rate.run > rate.base else "lower"
@@ -95,40 +108,45 @@ def _time_phrase(metrics: Sequence[MetricChange]) -> str:
 def memory_metrics(metrics: Sequence[MetricChange]) -> list[MetricChange]:
     """Return the total and the peak where they compare, or failing both, the gradients."""
     known = {metric.id: metric for metric in metrics if metric.change is not None}
-    totals = [metric for id, metric in known.items() if id in ("memory", "peak_allocated")]
+    totals = [known[id] for id in ("memory", "peak_allocated") if id in known]
     return totals or [metric for id, metric in known.items() if id == "gradient_memory"]
 
 
-def _moved(metric: MetricChange) -> bool:
-    return metric.verdict in ("better", "worse", "changed")
-
-
-def alarms(findings: Sequence[Finding]) -> list[str]:
-    return list(dict.fromkeys(f"`{finding.id}`" for finding in findings if at_least(finding, "warning")))
+def alarms(findings: Sequence[Finding]) -> list[Finding]:
+    return [finding for finding in findings if at_least(finding, "warning")]
 
 
 def _memory_phrase(metrics: Sequence[MetricChange]) -> str:
     def name(metric: MetricChange) -> str:
         return {"peak_allocated": "peak memory", "gradient_memory": "gradient memory"}.get(metric.id, "memory in use")
 
-    def amount(change: float | None) -> str:
-        return f"{format_bytes(abs(change or 0))} {'higher' if (change or 0) > 0 else 'lower'}"
+    def amount(change: float) -> str:
+        return f"{format_bytes(abs(change))} {'higher' if change > 0 else 'lower'}"
 
-    moved = list(filter(_moved, metrics))
+    moved = [metric for metric in metrics if metric.notable] or list(filter(has_moved, metrics))
     if not moved:
         return f"{name(metrics[-1])} is {'about ' if metrics[-1].change else ''}the same"
-    first, last = amount(moved[0].change), amount(moved[-1].change)
-    return f"{name(moved[0])} is {first}" + (f" (the peak {last})" if last != first else "")
+    first, last = moved[0].change or 0, moved[-1].change or 0
+    return f"{name(moved[0])} is {amount(first)}" + (f" (the peak {amount(last)})" if first * last < 0 else "")
+
+
+def _settings_clause(settings: Sequence[SettingChange], cause: Cause | None) -> str:
+    if not settings:
+        return ""
+    levers = (*_LEVERS.get(cause, ()), *_OTHER_LEVERS) if cause else (*_OTHER_LEVERS, "gradient_as_bucket_view")
+    credited = sorted((one for one in settings if one.name in levers), key=lambda one: levers.index(one.name))
+    named = _some([_setting_phrase(one) for one in credited or settings], "more setting", len(settings))
+    return f", after {named}" if credited or not cause else f"; {named}, which hardly explains that"
 
 
 def _setting_phrase(change: SettingChange) -> str:
+    if change.name in _SWITCH_NAMES:
+        return f"{_SWITCH_NAMES[change.name]} was turned {'on' if change.run == 'True' else 'off'}"
     values = (value or "unset" for value in (change.base, change.run))
     before, after = (f"({value})" if ", " in value else value for value in values)
-    return f"`{change.name}` went from {before} to {after}"
+    return f"{_SETTING_NAMES.get(change.name, f'`{change.name}`')} went from {before} to {after}"
 
 
 def _some(phrases: list[str], noun: str, count: int) -> str:
     named = phrases[:_MOST_NAMED]
-    if count > len(named):
-        return f"{', '.join(named)} (and {counted(count - len(named), noun)})"
-    return " and ".join(named)
+    return " and ".join(named) + (f" (and {counted(count - len(named), noun)})" if count > len(named) else "")

@@ -4,15 +4,17 @@ import math
 
 from ddp_buckets_plugin.model.limits import LARGE_SHARE
 from ddp_buckets_plugin.model.units import format_time
+from ddp_buckets_plugin.review.throughput import Throughput
 from ddp_buckets_plugin.schema.report import RunReport
 
 #: A rank also stands still while another waits for a core, so its own waiting is only a part of what that costs.
 _EXPLAINED = 1 / 3
 
 
-def caveat_on_time(base: RunReport, run: RunReport, same_work: bool) -> str | None:
+def caveat_on_time(base: RunReport, run: RunReport, throughput: Throughput, same_work: bool) -> str | None:
     """Return a clause. There is one, or none, whichever run is the base."""
-    return _busier_machine(base, run) or (_unprofiled_disagree(base, run) if same_work else None)
+    is_in_doubt = same_work and not throughput.is_unprofiled
+    return _busier_machine(base, run) or (_unprofiled_disagree(base, run) if is_in_doubt else None)
 
 
 def _busier_machine(base: RunReport, run: RunReport) -> str | None:

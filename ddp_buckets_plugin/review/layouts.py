@@ -11,7 +11,7 @@ from ddp_buckets_plugin.model.units import counted, format_bytes
 from ddp_buckets_plugin.schema.buckets import Bucket, Parameter
 from ddp_buckets_plugin.schema.comparison import BucketFlow, MovedParameter
 
-#: Unrelated models share a few shapes by chance; below this share of the parameters no alignment is shown.
+#: Unrelated parameters share a few shapes by chance; below this share of the parameters no alignment is shown.
 _RELATED_SHARE = 0.5
 
 
@@ -19,8 +19,6 @@ class Alignment(Struct, frozen=True, kw_only=True):
     summary: str
     flows: tuple[BucketFlow, ...] = ()
     moved: tuple[MovedParameter, ...] = ()
-    #: False also where a side does not show its parameters.
-    different_models: bool = False
     caveat: str | None = None
 
 
@@ -49,13 +47,8 @@ def align_layouts(base: Sequence[Bucket], run: Sequence[Bucket]) -> Alignment:
     if not before or not after:
         return _by_size(base, run, counts)
     pairs = _pair_up(before, after)
-    different = not len(pairs) == len(before) == len(after)
-    caveat = (
-        f"The models differ: the base reduces {_model_size(before)}, the run {_model_size(after)}, and "
-        f"{len(pairs):,} of them match in shape. Time and memory may differ for that reason alone."
-    )
     if len(pairs) < _RELATED_SHARE * max(len(before), len(after)):
-        return Alignment(summary=f"{counts}; the models are too unlike to align.", different_models=True, caveat=caveat)
+        return Alignment(summary=f"{counts}; their parameters are too unlike to align.")
     flows = _flows(pairs)
     moved = _moved(pairs, flows)
     change = f"{_model_size([new for _, new in moved])} moved to another bucket" if moved else "no parameter moved"
@@ -66,8 +59,6 @@ def align_layouts(base: Sequence[Bucket], run: Sequence[Bucket]) -> Alignment:
             MovedParameter(parameter=_best_known(old, new), base_bucket=old.bucket, run_bucket=new.bucket)
             for old, new in moved
         ),
-        different_models=different,
-        caveat=caveat if different else None,
     )
 
 

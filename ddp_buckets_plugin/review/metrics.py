@@ -9,9 +9,10 @@ from typing import Literal
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.causes import CAUSES, COMMUNICATION
+from ddp_buckets_plugin.model.limits import SMALL_SHARE
 from ddp_buckets_plugin.model.statistics import LEAST_NOISE, median_of, noise_of
-from ddp_buckets_plugin.model.units import format_bytes, format_count, format_time
-from ddp_buckets_plugin.review.throughput import Throughput, compare_throughput, steady_steps
+from ddp_buckets_plugin.model.units import format_bytes, format_count, format_time, sentence_case
+from ddp_buckets_plugin.review.throughput import Throughput, steady_steps, work_by_step
 from ddp_buckets_plugin.schema.communication import CAUSE_NAMES, StepTimes
 from ddp_buckets_plugin.schema.comparison import MetricChange, MetricVerdict
 from ddp_buckets_plugin.schema.memory import RankMemory
@@ -23,19 +24,22 @@ _TOTAL_LABELS = {"gpu": "GPU memory", "allocator": "Allocator memory", "tensors"
 MEASURE_NAMES = {"samples": "samples", "elements": "input elements", "steps": "steps"}
 #: The ``RULES_VERSION`` since which a step is divided among the causes as it is today.
 _CAUSES_SINCE = 2
+_DETAILS = ("exposed", "wait", "overlap", "profiled_step_time", "unprofiled_step_time")
+#: Between different models, all else differs as a matter of course.
+_TOTALS = ("step_time", "memory", "peak_allocated", "unsynced")
 _Part = Callable[[StepTimes], float | None]
 _Size = Callable[[RankMemory], int | None]
 
 
-def compare_metrics(base: RunReport, run: RunReport, *, same_work: bool, same_model: bool) -> tuple[MetricChange, ...]:
+def compare_metrics(
+    base: RunReport, run: RunReport, throughput: Throughput, *, same_work: bool, same_model: bool
+) -> tuple[MetricChange, ...]:
     """Better and worse mean something only for the same work; throughput needs only the same model."""
-    throughput = compare_throughput(base, run, same_model)
-    paces, total, peak = throughput_changes(throughput), total_change(base, run), peak_change(base, run)
-    metrics = [
-        _step_change(base, run, throughput),
-        *_unprofiled_change(base, run),
+    total, peak = total_change(base, run), peak_change(base, run)
+    of_work = [*throughput_changes(throughput), *_cause_changes(base, run, throughput)]
+    of_a_step = [
+        *_step_changes(base, run, throughput),
         *_communication_changes(base, run),
-        *_cause_changes(base, run),
         *([] if (total.base, total.run) == (peak.base, peak.run) else [total]),
         peak,
         *tensor_changes(base, run),
@@ -44,13 +48,30 @@ def compare_metrics(base: RunReport, run: RunReport, *, same_work: bool, same_mo
         unjudged(metric_change("buckets", "Buckets", "count", base.summary.bucket_count, run.summary.bucket_count)),
     ]
     if not same_work:
-        metrics = [unjudged(metric) for metric in metrics]
+        of_a_step = list(map(unjudged, of_a_step))
         if not same_model or throughput.measure == "steps":
-            paces = [unjudged(metric) for metric in paces]
+            of_work = list(map(unjudged, of_work))
     always = ("step_time", "throughput")
-    return tuple(
-        one for one in (metrics[0], *paces, *metrics[1:]) if one.id in always or (one.base, one.run) != (None, None)
-    )
+    metrics = (of_work[0], of_a_step[0], *of_work[1:], *of_a_step[1:])
+    return tuple(one for one in metrics if one.id in always or (one.base, one.run) != (None, None))
+
+
+def has_moved(metric: MetricChange) -> bool:
+    return metric.verdict in ("better", "worse", "changed")
+
+
+def notable_first(metrics: Sequence[MetricChange], same_model: bool) -> tuple[MetricChange, ...]:
+    """Mark the rows that moved by enough to matter, and that repeat no other row."""
+    step_us = max(sum(getattr(one, side) for one in metrics if one.cause) for side in ("base", "run"))
+
+    def is_notable(metric: MetricChange) -> bool:
+        if not has_moved(metric) or metric.id in _DETAILS or not (same_model or metric.id in _TOTALS):
+            return False
+        size = step_us if metric.cause else max(metric.base or 0, metric.run or 0)
+        return metric.id in ("throughput", "step_time") or abs(metric.change or 0) >= SMALL_SHARE * size
+
+    marked = (replace(metric, notable=is_notable(metric)) for metric in metrics)
+    return tuple(sorted(marked, key=lambda metric: not metric.notable))
 
 
 def throughput_changes(throughput: Throughput) -> list[MetricChange]:
@@ -65,8 +86,7 @@ def throughput_changes(throughput: Throughput) -> list[MetricChange]:
             return replace(unjudged(metric), note="One training step does not show the noise.")
         return replace(metric, verdict=_verdict(metric.change and -metric.change, noise))
 
-    scope = ", over the whole job" if throughput.is_unprofiled else ""
-    metrics = [rate("throughput", f"{noun.capitalize()} a second{scope}", "per_s", throughput.noise())]
+    metrics = [rate("throughput", f"{noun.capitalize()} a second{_scope(throughput)}", "per_s", throughput.noise())]
     if any(side and side.stalls for side in sides):
         before, after = (side.stall_us_per_step if side else None for side in sides)
         stalls = metric_change("stalls", "Evaluation and stalls, for each step", "us", before, after)
@@ -132,19 +152,21 @@ def _verdict(change: float | None, noise: float | None) -> MetricVerdict:
     return "worse" if change > 0 else "better"
 
 
-def _step_change(base: RunReport, run: RunReport, throughput: Throughput) -> MetricChange:
-    """Its noise is that of the throughput, which does not take a stall for scatter."""
-    sides = [_by_step(report, lambda step: step.duration_us) for report in (base, run)]
-    before, after = (statistics.fmean(side) if side else None for side in sides)
+def _step_changes(base: RunReport, run: RunReport, throughput: Throughput) -> Iterator[MetricChange]:
+    """The first is of the steps behind the throughput. It shares that noise, which takes no stall for scatter."""
+    before, after = (side.mean_step_us if side else None for side in (throughput.base, throughput.run))
     share = throughput.noise()
     noise_us = share * math.sqrt(before * after) if share and before and after else None
-    return _judged(metric_change("step_time", "Step time", "us", before, after, noise_us))
-
-
-def _unprofiled_change(base: RunReport, run: RunReport) -> list[MetricChange]:
+    yield _judged(metric_change("step_time", f"Step time{_scope(throughput)}", "us", before, after, noise_us))
     before, after = base.summary.unprofiled_step_us, run.summary.unprofiled_step_us
-    metric = metric_change("unprofiled_step_time", "Step time without the profiler", "us", before, after)
-    return [unjudged(metric)] if before and after else []
+    if throughput.is_unprofiled:
+        yield unjudged(_timed("profiled_step_time", "Profiled step", base, run, lambda step: step.duration_us))
+    elif before and after:
+        yield unjudged(metric_change("unprofiled_step_time", "Step time without the profiler", "us", before, after))
+
+
+def _scope(throughput: Throughput) -> str:
+    return ", over the whole job" if throughput.is_unprofiled else ""
 
 
 def _communication_changes(base: RunReport, run: RunReport) -> list[MetricChange]:
@@ -152,20 +174,47 @@ def _communication_changes(base: RunReport, run: RunReport) -> list[MetricChange
     noise_pct = _noise_between(*(_by_step(report, lambda step: step.overlap_pct) for report in (base, run)))
     return [
         _timed("exposed", "Exposed communication", base, run, lambda step: step.time_of(*COMMUNICATION)),
-        _timed("wait", "Waiting for other ranks", base, run, lambda step: step.wait_us),
+        _timed("wait", "Waiting, with what compute hides", base, run, lambda step: step.wait_us),
         # More overlap is not always better: a slower backward pass hides more.
         unjudged(metric_change("overlap", "Overlap", "pct", overlaps[0], overlaps[1], noise_pct)),
     ]
 
 
-def _cause_changes(base: RunReport, run: RunReport) -> Iterator[MetricChange]:
-    """Yield the causes that take a noticeable share of either run's mean step."""
-    if min(base.rules, run.rules) < _CAUSES_SINCE:
-        return
+def _cause_changes(base: RunReport, run: RunReport, throughput: Throughput) -> list[MetricChange]:
+    """Return the causes that take a noticeable share of either run's time, the largest change first.
+
+    Where a step is not as much work in both, they are of an equal amount of work, and so add up to the throughput.
+    """
+    steps = [steady_steps(report) for report in (base, run)]
+    if min(base.rules, run.rules) < _CAUSES_SINCE or not all(steps):
+        return []
+    known = [work_by_step(report, throughput.measure) for report in (base, run)]
+    work = [[amounts.get(number, 1.0) for number in own] for amounts, own in zip(known, steps, strict=True)]
+    amounts = [statistics.fmean(own) for own in work]
+    if not all(amounts):
+        return []
+    scope = " in a profiled step" if throughput.is_unprofiled else " in a step"
+    if not math.isclose(*amounts, rel_tol=LEAST_NOISE):
+        amounts = [10 ** math.ceil(math.log10(max(amounts)))] * 2
+        scope = f", {'profiled, ' * throughput.is_unprofiled}for {amounts[0]:,} {MEASURE_NAMES[throughput.measure]}"
+
+    def priced(part: Callable[[StepTimes], float]) -> Iterator[tuple[float, float | None]]:
+        for own, done, amount in zip(steps, work, amounts, strict=True):
+            times_us = [statistics.fmean(map(part, ranks)) for ranks in own.values()]
+            cost_us = sum(times_us) / sum(done)
+            noise_us = noise_of([us - cost_us * each for us, each in zip(times_us, done, strict=True)])
+            yield cost_us * amount, noise_us and noise_us * amount / statistics.fmean(done)
+
+    least_us, metrics = LEAST_NOISE * max(us for us, _ in priced(lambda step: step.duration_us)), []
     for cause in CAUSES:
-        metric = _timed(f"cause_{cause}", f"Mean step: {CAUSE_NAMES[cause]}", base, run, methodcaller("time_of", cause))
-        if metric.change is not None and max(metric.base or 0, metric.run or 0) > _least_noise_us(base, run):
-            yield replace(metric, cause=cause)
+        (before, first), (after, second) = priced(methodcaller("time_of", cause))
+        noise_us = None if first is None or second is None else max(math.hypot(first, second), least_us)
+        if max(before, after) > least_us:
+            label = sentence_case(CAUSE_NAMES[cause]) + scope
+            metrics.append(
+                replace(_judged(metric_change(f"cause_{cause}", label, "us", before, after, noise_us)), cause=cause)
+            )
+    return sorted(metrics, key=lambda metric: -abs(metric.change or 0))
 
 
 def _timed(id: str, label: str, base: RunReport, run: RunReport, part: _Part) -> MetricChange:
@@ -211,8 +260,15 @@ def total_change(base: RunReport, run: RunReport) -> MetricChange:
 
 
 def peak_change(base: RunReport, run: RunReport) -> MetricChange:
-    metric = _largest("peak_allocated", "Peak allocated", base, run, lambda own: own.peak_allocated_bytes, LEAST_NOISE)
+    label = "Allocated within the window" if _misses_blocks(base) or _misses_blocks(run) else "Peak allocated"
+    metric = _largest("peak_allocated", label, base, run, lambda own: own.peak_allocated_bytes, LEAST_NOISE)
     return _if_alike(metric, base, run)
+
+
+def _misses_blocks(report: RunReport) -> bool:
+    """The CPU's counter starts with the window, so its highest reading is not the peak."""
+    memory = fullest_memory(report)
+    return memory.at_peak is not None and memory.at_peak.bytes != memory.peak_allocated_bytes
 
 
 def _if_alike(metric: MetricChange, base: RunReport, run: RunReport) -> MetricChange:
@@ -248,9 +304,7 @@ def _largest(
         max((known for rank in report.ranks if (known := size(rank.memory)) is not None), default=None)
         for report in (base, run)
     )
-    return metric_change(
-        id, label, "bytes", before, after, noise_share * max(before, after or 0) if noise_share and before else None
-    )
+    return metric_change(id, label, "bytes", before, after, noise_share and noise_share * max(before or 0, after or 0))
 
 
 def _total_bytes(memory: RankMemory) -> int | None:

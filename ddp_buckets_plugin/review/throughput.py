@@ -25,6 +25,7 @@ class Speed(Struct, frozen=True, kw_only=True):
     """One run's steady steps."""
 
     per_s: float
+    mean_step_us: float
     #: Without the time by which the steps that are set apart exceed the others.
     training_per_s: float
     training_steps: int
@@ -49,7 +50,9 @@ class Throughput(Struct, frozen=True):
 
 
 def compare_throughput(base: RunReport, run: RunReport, same_model: bool) -> Throughput:
-    samples, elements = ([_work(report, measure) for report in (base, run)] for measure in ("samples", "elements"))
+    samples, elements = (
+        [work_by_step(report, measure) for report in (base, run)] for measure in ("samples", "elements")
+    )
     measure: Measure = "samples" if all(samples) else "steps"
     if all(elements) and same_model:
         lengths = [
@@ -58,7 +61,7 @@ def compare_throughput(base: RunReport, run: RunReport, same_model: bool) -> Thr
         vary = base.summary.elements_per_s or run.summary.elements_per_s
         if vary or not math.isclose(min(lengths, default=1), max(lengths, default=1), rel_tol=LEAST_NOISE):
             measure = "elements"
-    work = elements if measure == "elements" else samples if measure == "samples" else [{}, {}]
+    work = [work_by_step(report, measure) for report in (base, run)]
     paces = [report.history.pace for report in (base, run) if report.history]
     # Two windows of one job share their history. And it does not count a step's work, so that must not vary.
     is_one_job = base.history and run.history and base.history.started_s == run.history.started_s
@@ -77,9 +80,11 @@ def steady_steps(report: RunReport) -> dict[int, list[StepTimes]]:
     return {number: [own[number] for own in timed] for number in numbers}
 
 
-def _work(report: RunReport, measure: str) -> dict[int, float]:
-    work = {step.number: getattr(step, measure) for step in report.steps if step.steady and step.duration_us}
-    return work if any(work.values()) and None not in work.values() else {}
+def work_by_step(report: RunReport, measure: str) -> dict[int, float]:
+    """Empty unless it is known for every steady step."""
+    work = {step.number: getattr(step, measure, None) for step in report.steps if step.steady and step.duration_us}
+    known = {number: amount for number, amount in work.items() if amount is not None}
+    return known if any(known.values()) and len(known) == len(work) else {}
 
 
 def _speed(report: RunReport, work: dict[int, float]) -> Speed | None:
@@ -105,6 +110,7 @@ def _speed(report: RunReport, work: dict[int, float]) -> Speed | None:
         noise = math.hypot(training_noise * cost_us * total_work, stall_error_us) / total_us
     return Speed(
         per_s=total_work / total_us * 1e6,
+        mean_step_us=total_us / len(steps),
         training_per_s=1e6 / cost_us,
         training_steps=len(training),
         stalls=len(stalls_us),
@@ -120,6 +126,7 @@ def _speed_in_history(report: RunReport, pace: HistoryPace, work: dict[int, floa
     stall_error_us = _stall_error_us(report, stalls_us, pace.usual_us) / pace.steps
     return Speed(
         per_s=amount / pace.mean_us * 1e6,
+        mean_step_us=pace.mean_us,
         training_per_s=amount / pace.usual_us * 1e6,
         training_steps=pace.steps - pace.slow_steps,
         stalls=pace.slow_steps,

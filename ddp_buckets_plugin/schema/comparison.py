@@ -37,6 +37,8 @@ class MetricChange(Struct, frozen=True, kw_only=True):
     note: str | None = None
     #: For a part of the mean step.
     cause: Cause | None = None
+    #: Whether it moved enough to be shown at first sight. Such rows come first, and of the causes the largest.
+    notable: bool = False
 
 
 class MovedParameter(Struct, frozen=True, kw_only=True):
@@ -58,9 +60,11 @@ class Comparison(Struct, frozen=True, kw_only=True):
     schema: int = 2
     base: str
     run: str
+    #: One sentence: the change and its reason.
     verdict: str
     #: How far the two can be compared.
     caveats: tuple[str, ...]
+    #: Those that people choose come first.
     settings: tuple[SettingChange, ...]
     metrics: tuple[MetricChange, ...]
     base_buckets: tuple[Bucket, ...]
@@ -71,12 +75,15 @@ class Comparison(Struct, frozen=True, kw_only=True):
     resolved_findings: tuple[Finding, ...]
     #: The word that ``verdict`` opens with.
     outcome: Outcome = "unclear"
+    #: False if the runs are seen to train different models. Nothing is then judged.
+    same_model: bool = True
     #: How the layout changed, as a sentence.
     layout_summary: str = ""
     base_sync: SyncStatus = "unknown"
     run_sync: SyncStatus = "unknown"
     #: Where and how each side was measured, whether or not that differs.
     context: tuple[SettingChange, ...] = ()
+    run_window: Window | None = None
     base_window: Window | None = None
     base_windows: tuple[Window, ...] = ()
 

@@ -9,7 +9,7 @@ Severity = Literal["info", "warning", "critical"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
 
 
-View = Literal["overview", "buckets", "memory", "communication", "history", "plan"]
+View = Literal["overview", "buckets", "memory", "time", "communication", "history", "plan"]
 
 
 class Change(Struct, frozen=True, kw_only=True):

@@ -22,6 +22,15 @@ class Setting(Struct, frozen=True):
     source: Source
 
 
+class Model(Struct, frozen=True, kw_only=True):
+    """What tells one model from another, on the rank that speaks for the run."""
+
+    #: The elements of the parameters that get gradients.
+    trained_elements: int | None = None
+    #: Each shape of weight that a layer is given, frozen or not, and how often in a forward pass.
+    weights: tuple[tuple[tuple[int, ...], float], ...] = ()
+
+
 class RunSummary(Struct, frozen=True, kw_only=True):
     """A run's line in the list of runs."""
 
@@ -61,6 +70,9 @@ class RunSummary(Struct, frozen=True, kw_only=True):
     #: Whether it rests on a log, a snapshot or a capture alone.
     untraced: bool = False
     ending: EndingStatus = "unknown"
+    finding_ids: tuple[str, ...] = ()
+    #: The name of the window that these figures are of.
+    window: str | None = None
 
 
 class RunReport(Figures, frozen=True, kw_only=True):
@@ -85,6 +97,9 @@ class RunReport(Figures, frozen=True, kw_only=True):
     windows: tuple[Window, ...] = ()
     #: By the name of the argument or variable; only those that are known.
     settings: dict[str, Setting] = {}
+    model: Model = Model()
+    #: The steady steps that stall, or take half as long again as the median.
+    slow_steps: tuple[int, ...] = ()
     #: Every rank that has a trace. With many ranks the tab gets only some of them in ``ranks`` and ``gpus``.
     rank_numbers: tuple[int, ...] = ()
     #: The ranks to show where not all fit, the most telling first.

@@ -15,7 +15,7 @@ from werkzeug import Request, Response
 
 from ddp_buckets_plugin.errors import DdpBucketsError, InputError, UsageError
 from ddp_buckets_plugin.loading.workers import default_jobs
-from ddp_buckets_plugin.model.run import Assumptions, Limits
+from ddp_buckets_plugin.model.run import Limits
 from ddp_buckets_plugin.model.units import GIB, MIB
 from ddp_buckets_plugin.render.exports import Export, export
 from ddp_buckets_plugin.report import queries
@@ -123,8 +123,7 @@ class Routes:
             raise UsageError(f"`{role}` must name a run.")
         key = "window" if role == "run" else "base_window"
         window = params[key] if "@" in params.get(key, "") else queries.integer(params, key)
-        # The assumptions are statements about the open run, not about its base.
-        assumptions = queries.assumptions_in(params) if role == "run" else Assumptions()
+        assumptions = queries.assumptions_in(params, "" if role == "run" else "base_")
         return self._store.loaded(name, window, assumptions, with_traces=with_traces)
 
 

@@ -3,6 +3,9 @@
 
 export const KIB = 1024;
 export const MIB = 1024 * KIB;
+export const GIB = 1024 * MIB;
+/** Smaller sizes stay in MiB, which `bucket_cap_mb` and `nvidia-smi` count in. */
+export const LEAST_IN_GIB = 10 * GIB;
 
 // Making a number format costs far more than using one.
 const FIXED = [0, 1, 2].map(
@@ -27,6 +30,7 @@ export function formatBytesAligned(bytes: number): string {
   const size = Math.abs(bytes);
   if (size < KIB) return `${fixed(bytes, 0)} B`;
   if (size < MIB) return `${fixed(bytes / KIB, 1)} KiB`;
+  if (size >= LEAST_IN_GIB) return `${fixed(bytes / GIB, 1)} GiB`;
   const mib = fixed(bytes / MIB, 1);
   return `${size < 1000 * MIB ? mib : mib.replace(".0", "")} MiB`;
 }

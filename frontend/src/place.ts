@@ -32,7 +32,8 @@ const WITHIN_RUN = [
   "network",
   "memory",
 ] as const;
-const KEYS = ["run", "view", "base", "base_window", "sort", "filter", ...WITHIN_RUN] as const;
+const WITHIN_BASE = ["base_window", "base_bucket_cap_mb", "base_link_gbit"] as const;
+const KEYS = ["run", "view", "base", ...WITHIN_BASE, "sort", "filter", "page", ...WITHIN_RUN] as const;
 
 export type Place = Partial<Record<(typeof KEYS)[number], string>>;
 
@@ -53,14 +54,27 @@ export function hashOfPlace(place: Place, currentHash: string): string {
 export function move(from: Place, change: Place): Place {
   const kept = { ...from };
   if (from.run && change.run && change.run !== from.run) for (const key of WITHIN_RUN) delete kept[key];
-  if (change.run && change.run === from.base) delete kept.base;
-  if ("base" in change || !kept.base) delete kept.base_window;
+  if (change.run && change.run === from.base && change.run !== from.run) delete kept.base;
+  if ("base" in change || !kept.base) for (const key of WITHIN_BASE) delete kept[key];
+  if ("sort" in change || "filter" in change) delete kept.page;
   if ("window" in change && change.window !== from.window) delete kept.step;
   // A call is numbered within one trace, and is marked until the reader chooses something else.
   if (["window", "rank", "step", "bucket"].some((key) => key in change)) delete kept.call;
   if (["view", "bucket", "call"].some((key) => key in change)) delete kept.cause;
   return withoutEmpty({ ...kept, ...change });
 }
+
+/** The move that swaps the run and its base, each with its window and with what the reader said of it. */
+export const swapped = (place: Place): Place => ({
+  run: place.base,
+  window: place.base_window,
+  bucket_cap_mb: place.base_bucket_cap_mb,
+  link_gbit: place.base_link_gbit,
+  base: place.run,
+  base_window: place.window,
+  base_bucket_cap_mb: place.bucket_cap_mb,
+  base_link_gbit: place.link_gbit,
+});
 
 export function withoutEmpty(values: Record<string, string | undefined>): Record<string, string> {
   return Object.fromEntries(Object.entries(values).filter((entry): entry is [string, string] => Boolean(entry[1])));

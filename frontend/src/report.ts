@@ -11,7 +11,7 @@ export interface Answer {
   title: string;
   detail: string;
   mark: "critical" | "good" | "plain" | "unknown" | "warning";
-  view: "buckets" | "communication" | "history" | "memory" | "overview" | "plan";
+  view: "buckets" | "communication" | "history" | "memory" | "overview" | "plan" | "time";
   steps: [number, number] | null;
   finding: string | null;
   cause: "allocator" | "compile" | "compute" | "copy" | "gc" | "host" | "host_sync" | "input" | "launch" | "transfer" | "unknown" | "waiting" | null;
@@ -184,7 +184,7 @@ export interface Change {
   step_us: number | null;
   certainty: "at_most" | "likely";
   code: string | null;
-  view: "buckets" | "communication" | "history" | "memory" | "overview" | "plan";
+  view: "buckets" | "communication" | "history" | "memory" | "overview" | "plan" | "time";
 }
 
 export interface Communication {
@@ -215,10 +215,12 @@ export interface Comparison {
   new_findings: Finding[];
   resolved_findings: Finding[];
   outcome: "better" | "mixed" | "same" | "unclear" | "worse";
+  same_model: boolean;
   layout_summary: string;
   base_sync: "diverging" | "synced" | "unknown";
   run_sync: "diverging" | "synced" | "unknown";
   context: SettingChange[];
+  run_window: Window | null;
   base_window: Window | null;
   base_windows: Window[];
 }
@@ -278,7 +280,7 @@ export interface Finding {
   title: string;
   detail: string;
   fix: string;
-  view: "buckets" | "communication" | "history" | "memory" | "overview" | "plan";
+  view: "buckets" | "communication" | "history" | "memory" | "overview" | "plan" | "time";
   cost_us_per_step: number | null;
   cost_bytes: number | null;
   code: string | null;
@@ -497,6 +499,12 @@ export interface MetricChange {
   verdict: "better" | "changed" | "same" | "unknown" | "within_noise" | "worse";
   note: string | null;
   cause: "allocator" | "compile" | "compute" | "copy" | "gc" | "host" | "host_sync" | "input" | "launch" | "transfer" | "unknown" | "waiting" | null;
+  notable: boolean;
+}
+
+export interface Model {
+  trained_elements: number | null;
+  weights: [number[], number][];
 }
 
 export interface MovedParameter {
@@ -786,6 +794,8 @@ export interface RunReport {
   window: Window | null;
   windows: Window[];
   settings: Partial<Record<string, Setting>>;
+  model: Model;
+  slow_steps: number[];
   rank_numbers: number[];
   notable_ranks: number[];
   spread: Partial<Record<string, Spread>>;
@@ -814,6 +824,8 @@ export interface RunSummary {
   cpu_wait_pct: number | null;
   untraced: boolean;
   ending: "crashed" | "finished" | "hung" | "running" | "stopped" | "unknown";
+  finding_ids: string[];
+  window: string | null;
 }
 
 export interface Scale {

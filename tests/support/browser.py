@@ -11,7 +11,7 @@ from urllib.parse import quote, urljoin
 from playwright.sync_api import Browser, ConsoleMessage, Dialog, Frame, Locator, Page, Route, expect, sync_playwright
 
 PATIENCE_MS = 60_000
-VIEWS = ("overview", "buckets", "memory", "communication", "plan", "compare", "runs")
+VIEWS = ("overview", "buckets", "memory", "time", "communication", "plan", "compare", "runs")
 
 _FLAGS = (
     "--disable-gpu",

@@ -171,7 +171,7 @@ def _restarting_workers(facts: Facts, cost: _Cost) -> Advice:
     )
 
 
-@finding("input-bound", "plan", "info", "warning", needs=("timed_steps",), since=5, page=_PAGE)
+@finding("input-bound", "time", "info", "warning", needs=("timed_steps",), since=5, page=_PAGE)
 def input_bound(analysis: Analysis) -> Advice | None:
     """The ranks wait for their DataLoader."""
     facts = analysis.facts
@@ -208,7 +208,7 @@ def input_bound(analysis: Analysis) -> Advice | None:
     )
 
 
-@finding("launch-bound", "plan", "info", "warning", needs=("timed_steps", "kernels"), since=5, page=_PAGE)
+@finding("launch-bound", "time", "info", "warning", needs=("timed_steps", "kernels"), since=5, page=_PAGE)
 def launch_bound(analysis: Analysis) -> Advice | None:
     """The host launches kernels more slowly than the GPU runs them."""
     facts = analysis.facts
@@ -272,7 +272,7 @@ def _compiling(facts: Facts) -> tuple[str, str | None]:
     return fix, f"{line}  # After wrapping it in DDP." if facts.uses_ddp else line
 
 
-@finding("host-sync", "plan", "info", "warning", needs=("timed_steps", "kernels"), since=5, page=_PAGE)
+@finding("host-sync", "time", "info", "warning", needs=("timed_steps", "kernels"), since=5, page=_PAGE)
 def host_sync(analysis: Analysis) -> Advice | None:
     """Calls such as `.item()` make the host wait for the GPU, which then runs out of work."""
     if not (cost := _cost_of(analysis.facts, "host_sync")):
@@ -300,7 +300,7 @@ def host_sync(analysis: Analysis) -> Advice | None:
     )
 
 
-@finding("host-work", "plan", "info", "warning", needs=("timed_steps", "three_cpu_steps"), since=5, page=_PAGE)
+@finding("host-work", "time", "info", "warning", needs=("timed_steps", "three_cpu_steps"), since=5, page=_PAGE)
 def host_work(analysis: Analysis) -> Advice | None:
     """The device waits while the host runs other code, copies, allocates, collects garbage or compiles."""
     facts = analysis.facts
@@ -322,7 +322,7 @@ def host_work(analysis: Analysis) -> Advice | None:
     )
 
 
-@finding("gaps-in-graphs", "plan", "info", needs=("timed_steps", "kernels"), since=3, page=_PAGE)
+@finding("gaps-in-graphs", "time", "info", needs=("timed_steps", "kernels"), since=3, page=_PAGE)
 def gaps_in_graphs(analysis: Analysis) -> Advice | None:
     """The trace shows nothing on the GPU for long stretches of a CUDA graph."""
     facts = analysis.facts

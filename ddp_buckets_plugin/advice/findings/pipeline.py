@@ -10,7 +10,7 @@ from ddp_buckets_plugin.whatif.analysis import Analysis
 
 @finding(
     "pipeline-bubble",
-    "communication",
+    "time",
     "warning",
     needs=("all_ranks", "timed_steps"),
     since=4,

@@ -45,7 +45,7 @@ _NAMED_RANKS = 4
 
 @finding(
     "straggler",
-    "communication",
+    "time",
     "info",
     "warning",
     needs=("all_ranks", "three_steps"),
@@ -179,7 +179,7 @@ def uneven_load(analysis: Analysis) -> Advice | None:
     )
 
 
-@finding("shifting-straggler", "plan", "warning", needs=("all_ranks", "three_steps"), since=3, page="time.md#findings")
+@finding("shifting-straggler", "time", "warning", needs=("all_ranks", "three_steps"), since=3, page="time.md#findings")
 def shifting_straggler(analysis: Analysis) -> Advice | None:
     """In most steps one rank keeps the others waiting, but each time another."""
     facts = analysis.facts

@@ -22,7 +22,7 @@ _SAVE_IN_BACKGROUND = (
 
 
 @finding(
-    "periodic-stall", "plan", "info", "warning", needs=("timed_steps", "three_steps"), since=6, page="time.md#findings"
+    "periodic-stall", "time", "info", "warning", needs=("timed_steps", "three_steps"), since=6, page="time.md#findings"
 )
 def periodic_stall(analysis: Analysis) -> Advice | None:
     """Some steps stop for a checkpoint, an evaluation or the like, which the median step does not show."""

@@ -31,6 +31,7 @@ from ddp_buckets_plugin.readers.traces.gradients import count_untrained, read_ac
 from ddp_buckets_plugin.readers.traces.header import may_have, read_header, read_record
 from ddp_buckets_plugin.readers.traces.holdups import read_holdups
 from ddp_buckets_plugin.readers.traces.host import HostEvents
+from ddp_buckets_plugin.readers.traces.layers import read_layer_calls
 from ddp_buckets_plugin.readers.traces.libraries import read_library_marks
 from ddp_buckets_plugin.readers.traces.losses import is_thinned, steps_without_kernels
 from ddp_buckets_plugin.readers.traces.merged import batches_by_rank, least_world_size, names_ranks, shared_members
@@ -216,6 +217,7 @@ def _interpret(
         holdups=read_holdups(host, phases, (compute, communication, copies), has_kernels),
         batches=batches,
         layer_counts=layer_counts,
+        layer_calls=read_layer_calls(host, steps, phases),
         gradients=gradients,
         reducer=reducer,
         allocations=read_allocations(collected.memory),

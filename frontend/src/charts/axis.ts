@@ -1,6 +1,6 @@
 import { range, ticks } from "d3-array";
 import { scaleLinear, scaleLog } from "d3-scale";
-import { formatNumber, KIB, MIB } from "../format";
+import { formatNumber, GIB, KIB, LEAST_IN_GIB, MIB } from "../format";
 
 export type Domain = [number, number];
 export type Scale = (value: number) => number;
@@ -11,8 +11,8 @@ export interface Axis {
   ticks(count: number): { value: number; label: string }[];
 }
 
-/** Rising multiples of the base unit, with their names. */
-export type Units = readonly (readonly [number, string])[];
+/** Rising multiples of the base unit, with their names. A third number is the least value that is given in it. */
+export type Units = readonly (readonly [size: number, name: string, least?: number])[];
 
 export const TIME_UNITS: Units = [
   [1, "µs"],
@@ -23,6 +23,7 @@ export const BYTE_UNITS: Units = [
   [1, "B"],
   [KIB, "KiB"],
   [MIB, "MiB"],
+  [GIB, "GiB", LEAST_IN_GIB],
 ];
 export const RATE_UNITS: Units = [
   [1e3, "kB/s"],
@@ -34,12 +35,13 @@ const LOG_MARGIN = 1.3;
 /** The room that a tick without a unit needs, as a share of the usual spacing. */
 const BARE_NUMBER_SHARE = 0.33;
 
-const unitFor = (value: number, units: Units) => units.findLast(([size]) => size <= value) ?? units[0] ?? [1, ""];
+const unitFor = (value: number, units: Units, top = value) =>
+  units.findLast(([size, , least = 0]) => size <= value && least <= top) ?? units[0] ?? [1, ""];
 
 /** Ticks are round in the unit that suits the visible span, so that zooming in keeps them apart. */
 export function linearAxis([low, high]: Domain, units: Units): Axis {
   const domain: Domain = [low, high > low ? high : low + 1];
-  const [size, name] = unitFor(Math.max((domain[1] - low) / 2, low / 1e3), units);
+  const [size, name] = unitFor(Math.max((domain[1] - low) / 2, low / 1e3), units, high);
   return {
     domain,
     ticks: (count) =>

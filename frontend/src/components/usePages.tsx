@@ -3,10 +3,13 @@ import { formatCount } from "../format";
 
 const SPARE_ITEMS = 2;
 
+// A second page for one or two items is more trouble than a longer first one.
+const sizeFor = (count: number, usualSize: number) =>
+  count <= usualSize + SPARE_ITEMS ? usualSize + SPARE_ITEMS : usualSize;
+
 /** Shows a long list a page at a time, turning to the page of `focus` when that changes, and to the first when `order` does. */
 export function usePages<T>(items: T[], usualSize: number, noun: string, focus: number | null = null, order = "") {
-  // A second page for one or two items is more trouble than a longer first one.
-  const size = items.length <= usualSize + SPARE_ITEMS ? usualSize + SPARE_ITEMS : usualSize;
+  const size = sizeFor(items.length, usualSize);
   const [wanted, setWanted] = useState(Math.floor((focus ?? 0) / size));
   useEffect(() => {
     if (focus !== null) setWanted(Math.floor(focus / size));
@@ -14,7 +17,18 @@ export function usePages<T>(items: T[], usualSize: number, noun: string, focus: 
   useEffect(() => {
     if (order) setWanted(0);
   }, [order]);
+  return pageOf(items, usualSize, noun, wanted, setWanted);
+}
 
+/** One page, counted from 0, and the buttons that turn it. */
+export function pageOf<T>(
+  items: T[],
+  usualSize: number,
+  noun: string,
+  wanted: number,
+  setWanted: (page: number) => void,
+) {
+  const size = sizeFor(items.length, usualSize);
   const lastPage = Math.max(0, Math.ceil(items.length / size) - 1);
   const page = Math.max(0, Math.min(wanted, lastPage));
   const shown = items.slice(page * size, (page + 1) * size).map((item, index) => [item, page * size + index] as const);

@@ -24,3 +24,10 @@ export function usePage(): Page {
 /** What every route of a run takes. */
 export const runParams = ({ run, window, bucket_cap_mb, link_gbit }: Place): Params =>
   withoutEmpty({ run, window, bucket_cap_mb, link_gbit });
+
+/** What a comparison takes as well. */
+export const baseParams = ({ base, base_window, base_bucket_cap_mb, base_link_gbit }: Place): Params =>
+  withoutEmpty({ base, base_window, base_bucket_cap_mb, base_link_gbit });
+
+/** A run is compared with itself only in another window. */
+export const hasBase = ({ run, base, base_window }: Place): boolean => Boolean(base && (base !== run || base_window));

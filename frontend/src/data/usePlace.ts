@@ -27,15 +27,26 @@ export function usePlace(initial: Place | undefined): Navigation {
     () =>
       onHashChange(() => {
         previous.current = {};
+        hasReturned.current = true;
         setState({ place: read() });
       }),
     [read],
   );
 
+  // The browser restores how far TensorBoard's page was scrolled, and not our frame.
+  const scrolled = useRef(new Map<string, number>());
+  const hasReturned = useRef(false);
+  useEffect(() => {
+    const top = hasReturned.current ? scrolled.current.get(readHash()) : undefined;
+    if (top !== undefined) window.scrollTo(0, top);
+    hasReturned.current = false;
+  }, [place]);
+
   const go = useCallback((change: Place) => {
     const from = latest.current;
     const to = move(from, change);
     const leavesPage = Boolean(from.run) && (to.run !== from.run || to.view !== from.view);
+    if (leavesPage) scrolled.current.set(readHash(), window.scrollY);
     writeHash(hashOfPlace(to, readHash()), leavesPage);
     if (leavesPage) window.scrollTo(0, 0);
     previous.current = from;

@@ -1,6 +1,6 @@
 import { useState } from "preact/hooks";
 import { Failure } from "../components/Awaited";
-import { runParams, usePage } from "../data/page";
+import { baseParams, hasBase, runParams, usePage } from "../data/page";
 import { fetchExport } from "../data/server";
 import type { Params } from "../data/source";
 import { withoutEmpty } from "../place";
@@ -18,12 +18,9 @@ function save(file: File): void {
 export function ExportMenu() {
   const { place } = usePage();
   const [state, setState] = useState<{ preparing?: string; error?: Error }>({});
-  const { view, rank, step, bucket, base_window } = place;
-  const base = withoutEmpty(
-    view === "compare" && place.base && place.base !== place.run ? { base: place.base, base_window } : {},
-  );
+  const base = place.view === "compare" && hasBase(place) ? baseParams(place) : {};
   const downloads: [string, Params][] = [
-    ["HTML page", { format: "html", ...withoutEmpty({ view, rank, step, bucket }), ...base }],
+    ["HTML page", { format: "html", ...withoutEmpty({ ...place, base: "" }), ...base }],
     ["Markdown", { format: "markdown", ...base }],
     ["JSON", { format: "json", ...base }],
     ...(base.base ? [["CSV: comparison", { format: "csv", ...base }] as [string, Params]] : []),

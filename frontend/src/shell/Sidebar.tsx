@@ -9,7 +9,7 @@ import { runOption, windowOption } from "../views/runs/runOption";
 import { type RunView, timesAt, VIEW_NAMES, type ViewProps } from "../views/view";
 import { ExportMenu } from "./ExportMenu";
 
-const VIEWS_BY_STEP: RunView[] = ["overview", "buckets", "communication"];
+const VIEWS_BY_STEP: RunView[] = ["overview", "buckets", "time", "communication"];
 const VIEWS_BY_RANK: RunView[] = [...VIEWS_BY_STEP, "memory"];
 
 interface Props {

@@ -15,6 +15,7 @@ import { MemoryView } from "../views/memory/MemoryView";
 import { Overview } from "../views/overview/Overview";
 import { PlanView } from "../views/plan/PlanView";
 import { RunsView } from "../views/runs/RunsView";
+import { TimeView } from "../views/time/TimeView";
 import { UntracedRun } from "../views/UntracedRun";
 import type { RunView, ViewProps } from "../views/view";
 import { Sidebar } from "./Sidebar";
@@ -23,6 +24,7 @@ const VIEWS: Record<RunView, FunctionComponent<ViewProps>> = {
   overview: Overview,
   buckets: BucketsView,
   memory: MemoryView,
+  time: TimeView,
   communication: CommunicationView,
   history: HistoryView,
   plan: PlanView,

@@ -15,7 +15,7 @@ function AnswerCard({ answer }: { answer: Answer }) {
   const { question, title, detail, mark, view, cause, steps } = answer;
   return (
     <article class="finding answer" data-severity={mark} aria-label={QUESTIONS[question]}>
-      <Link to={{ view, cause: cause ?? undefined }} class="covering">
+      <Link to={cause ? { view, cause, rank: "", step: "" } : { view }} class="covering">
         {QUESTIONS[question]}
         {steps && <span class="muted covered"> {formatSteps(...steps)}</span>}
       </Link>

@@ -1,7 +1,7 @@
 import type { Sync } from "../report";
+import { SYNC_WORDS } from "./runs/filter";
 
 const SIGNS = { synced: "✓", diverging: "✕", unknown: "?" };
-export const SYNC_WORDS = { synced: "in sync", diverging: "diverging", unknown: "not known" };
 
 export function SyncMark({ status }: { status: Sync["status"] }) {
   return (

@@ -16,6 +16,7 @@ import { LAUNCH } from "./view";
 
 const ANSWERS = {
   buckets: "This run has no trace, so its buckets are not known.",
+  time: "This run has no trace, so its steps are not known by cause.",
   communication: "This run has no trace, so its communication was not timed.",
 };
 const NO_MEMORY = "This run has no trace, snapshot or capture, so its memory is not known.";

@@ -6,6 +6,7 @@ export const VIEW_NAMES = {
   overview: "Overview",
   buckets: "Buckets",
   memory: "Memory",
+  time: "Time",
   communication: "Communication",
   history: "History",
   plan: "Plan",
@@ -43,6 +44,8 @@ export const whyUnknown = (rank: RankReport, field: string): string | undefined 
 /** The rank to ask for. A link may name one that the run lacks, and the view then shows another. */
 export const rankParam = (place: Place, { rank }: RankReport): string | undefined => place.rank && String(rank);
 
-/** The communication that no compute hides: the step's causes `transfer` and `waiting`. */
-export const exposedIn = ({ causes }: StepTimes): number =>
-  sum(causes, ({ cause, us }) => (cause === "transfer" || cause === "waiting" ? us : 0));
+export const timeOf = (times: StepTimes | null, ...wanted: string[]): number =>
+  sum(times?.causes ?? [], ({ cause, us }) => (wanted.includes(cause) ? us : 0));
+
+/** The communication that no compute hides. */
+export const exposedIn = (times: StepTimes): number => timeOf(times, "transfer", "waiting");

@@ -1,4 +1,3 @@
-import { greatest } from "d3-array";
 import { useEffect, useRef } from "preact/hooks";
 import { Awaited } from "../../components/Awaited";
 import { Card } from "../../components/Card";
@@ -8,7 +7,7 @@ import { usePage } from "../../data/page";
 import { useAnswer } from "../../data/useAnswer";
 import { counted, formatTime, joined } from "../../format";
 import { numberOf } from "../../place";
-import { CAUSE_NAMES, type RunReport, type Timeline, type Transfer } from "../../report";
+import type { RunReport, Timeline } from "../../report";
 import { ViewFindings } from "../Findings";
 import { Headline } from "../Headline";
 import { transferName } from "../timeline/marks";
@@ -81,37 +80,15 @@ function TimelineCard({ report, rank }: ViewProps) {
   );
 }
 
-/** The collective that is most to blame for exposed transfer or waiting. */
-function transferBehind({ transfers }: Timeline, cause?: string): Transfer | undefined {
-  if (cause === "transfer") return greatest(transfers, ({ exposed_us }) => exposed_us);
-  if (cause !== "waiting") return undefined;
-  return greatest(transfers, ({ start_us, transfer_start_us }) => (transfer_start_us ?? start_us) - start_us);
-}
-
-function pointOut({ holdups }: Timeline, cause: string, marked?: Transfer): string {
-  const name = CAUSE_NAMES[cause] ?? cause;
-  if (marked) return `Outlined: ${transferName(marked)}, which has the most ${name}.`;
-  if (cause === "compute") return "The compute lane shows when the device works.";
-  const longest = greatest(
-    holdups.filter((holdup) => holdup.cause === cause),
-    ({ us }) => us,
-  );
-  if (!longest) return `In this step, no stretch of ${name} is long enough to draw.`;
-  const where = longest.where ? ` (${longest.where})` : "";
-  return `Outlined: ${name}. The longest stretch loses ${formatTime(longest.us)}, from ${formatTime(longest.start_us)} on${where}.`;
-}
-
-/** Points out the collective or the cause that a link names, and brings it into view. */
+/** Points out the collective that a link names, and brings it into view. */
 function MarkedWaterfall({ timeline, noun }: { timeline: Timeline; noun: string }) {
   const { place, go } = usePage();
   const call = String(timeline.rank) === place.rank ? numberOf(place.call) : null;
-  const { cause } = place;
-  const marked =
-    call === null ? transferBehind(timeline, cause) : timeline.transfers.find((each) => each.call === call);
+  const marked = call === null ? undefined : timeline.transfers.find((each) => each.call === call);
   const caption = useRef<HTMLParagraphElement>(null);
   useEffect(() => {
     caption.current?.closest(".card")?.scrollIntoView({ block: "nearest" });
-  }, [call, cause]);
+  }, [call]);
   return (
     <>
       {call !== null && (
@@ -121,9 +98,7 @@ function MarkedWaterfall({ timeline, noun }: { timeline: Timeline; noun: string 
             : "The collective that the link names is not among those drawn."}
         </p>
       )}
-      {cause && call === null && <p ref={caption}>{pointOut(timeline, cause, marked)}</p>}
       <Waterfall
-        cause={cause}
         noun={noun}
         timeline={timeline}
         selected={numberOf(place.bucket)}

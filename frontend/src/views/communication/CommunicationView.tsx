@@ -36,8 +36,8 @@ export function CommunicationView(props: ViewProps) {
         <Headline report={report} answer="This run's traces hold no collective and no send or receive." />
         <p class="row">
           <Link to={{ view: "plan" }}>See what it would send under DDP ›</Link>
+          <Link to={{ view: "time" }}>See where its time goes ›</Link>
         </p>
-        <OverlapCard {...props} />
       </>
     );
   }

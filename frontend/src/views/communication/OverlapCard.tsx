@@ -1,16 +1,14 @@
-import { max } from "d3-array";
 import { useState } from "preact/hooks";
 import { HeatMap } from "../../charts/HeatMap";
-import { Legend } from "../../charts/Legend";
 import { Card } from "../../components/Card";
 import { Choice, type Option } from "../../components/fields";
 import { Headings, numeric } from "../../components/Headings";
+import { Link } from "../../components/Link";
 import { Percent, Time } from "../../components/values";
 import { usePage } from "../../data/page";
 import { formatPercent, formatTime, joined } from "../../format";
 import { TONES } from "../../palette";
 import type { RankReport } from "../../report";
-import { CauseBar, causeLegend } from "../ranks/CauseBar";
 import { RankName } from "../ranks/RankName";
 import { Spreads } from "../ranks/Spreads";
 import { useRanks } from "../ranks/useRanks";
@@ -25,7 +23,6 @@ const BY_STEP = {
   wait_us: { name: "Wait", tone: "wait", format: formatTime },
   exposed_us: { name: "Exposed", tone: "exposed", format: formatTime },
   overlap_pct: { name: "Overlap", tone: "transfer", format: formatPercent },
-  duration_us: { name: "Step", tone: "other", format: formatTime },
 };
 type Measure = keyof typeof BY_STEP;
 
@@ -33,47 +30,39 @@ export function OverlapCard(props: ViewProps) {
   const { report, rank: chosen } = props;
   const { step } = usePage().place;
   const { ranks, isSample, remark } = useRanks(props);
-  const scale = max(ranks, (rank) => timesAt(rank, step)?.duration_us) ?? 0;
   // What all ranks share is said once, as it is long.
   const varying = PLACEMENT.filter((field) => ranks.some((rank) => rank[field] !== chosen[field]));
   const shared = PLACEMENT.filter((field) => !varying.includes(field)).map((field) => chosen[field]);
-  const sends = ranks.some(({ communication }) => communication.length > 0);
   const columns = [
     "Rank",
     varying.length > 0 && "Runs on",
-    "Step time",
     numeric("Step"),
-    ...(sends
-      ? [
-          numeric("Transfer", TONES.transfer[1]),
-          numeric("Wait", TONES.wait[1]),
-          numeric("Exposed", TONES.exposed[1]),
-          numeric(
-            "Overlap",
-            "The share of communication time during which compute runs, over the whole trace or the chosen step.",
-          ),
-        ]
-      : []),
+    numeric("Transfer", TONES.transfer[1]),
+    numeric("Wait", TONES.wait[1]),
+    numeric("Exposed", TONES.exposed[1]),
+    numeric(
+      "Overlap",
+      "The share of communication time during which compute runs, over the whole trace or the chosen step.",
+    ),
   ];
   return (
     <Card
-      title={sends ? "Overlap and waiting" : "Step time"}
+      title="Overlap and waiting"
       scope={joined(stepName(step), ...shared)}
       source="measured"
+      controls={<Link to={{ view: "time" }}>The step by cause ›</Link>}
     >
-      {isSample && <Spreads report={report} only={["step_us", "compute_us", "exposed_us", "wait_us"]} />}
-      <table class="bars">
+      {isSample && <Spreads report={report} only={["exposed_us", "wait_us"]} />}
+      <table class="ruled narrow">
         <Headings columns={columns} />
         <tbody>
           {ranks.map((rank) => {
             const times = timesAt(rank, step);
             const durations = {
               duration_us: times?.duration_us,
-              ...(sends && {
-                transfer_us: times?.transfer_us,
-                wait_us: times?.wait_us,
-                exposed_us: times && exposedIn(times),
-              }),
+              transfer_us: times?.transfer_us,
+              wait_us: times?.wait_us,
+              exposed_us: times && exposedIn(times),
             };
             return (
               <tr key={rank.rank}>
@@ -85,28 +74,21 @@ export function OverlapCard(props: ViewProps) {
                     <span class="name">{joined(...varying.map((field) => rank[field]))}</span>
                   </td>
                 )}
-                <td class="wide">{times && <CauseBar rank={rank.rank} times={times} scale={scale} />}</td>
                 {Object.entries(durations).map(([field, us]) => (
                   <td key={field} class="number">
                     <Time value={us} why={whyUnknown(rank, times ? field : "typical_step")} />
                   </td>
                 ))}
-                {sends && (
-                  <td class="number">
-                    <Percent
-                      value={step ? times?.overlap_pct : rank.overlap_pct}
-                      why={whyUnknown(rank, "overlap_pct")}
-                    />
-                  </td>
-                )}
+                <td class="number">
+                  <Percent value={step ? times?.overlap_pct : rank.overlap_pct} why={whyUnknown(rank, "overlap_pct")} />
+                </td>
               </tr>
             );
           })}
         </tbody>
       </table>
-      <Legend items={causeLegend(ranks.map((rank) => timesAt(rank, step)))} />
       {remark}
-      {sends && report.steps.length > 1 && <ByStep {...props} ranks={ranks} />}
+      {report.steps.length > 1 && <ByStep {...props} ranks={ranks} />}
     </Card>
   );
 }

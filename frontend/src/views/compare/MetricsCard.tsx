@@ -1,7 +1,7 @@
 import { groups } from "d3-array";
 import { Card } from "../../components/Card";
 import { Headings, numeric } from "../../components/Headings";
-import { Notes } from "../../components/Sentence";
+import { Absent, Notes } from "../../components/Sentence";
 import { Bytes, Quantity } from "../../components/values";
 import { FORMAT_BY_UNIT, formatExactBytes, formatPercent, signed } from "../../format";
 import type { MetricChange } from "../../report";
@@ -14,6 +14,8 @@ const VERDICTS: Record<MetricChange["verdict"], [text: string, style: string]> =
   within_noise: ["within noise", "muted"],
   unknown: ["unknown", "muted"],
 };
+/** A part that grew from next to nothing has no telling percentage. */
+const MOST_PERCENT = 1000;
 const COLUMNS = [
   "Measure",
   numeric("Base"),
@@ -29,9 +31,16 @@ function notesOf(metrics: MetricChange[]): string[] {
   return groups(noted, ({ note }) => note).map(([note, own]) => `${own.map(({ label }) => label).join("; ")}: ${note}`);
 }
 
-export function MetricsCard({ metrics }: { metrics: MetricChange[] }) {
+export function MetricsCard({ title, metrics }: { title: string; metrics: MetricChange[] }) {
+  if (metrics.length === 0) {
+    return (
+      <Card title={title} major>
+        <Absent reason="No figure moved by more than its noise." />
+      </Card>
+    );
+  }
   return (
-    <Card title="Time and memory" major>
+    <Card title={title} major>
       <table class="ruled">
         <Headings columns={COLUMNS} />
         <tbody>
@@ -67,7 +76,9 @@ function MetricRow({
       ))}
       <td class="number" data-tip={change && unit === "bytes" ? signed(change, formatExactBytes) : undefined}>
         {change ? signed(change, formatChange) : "–"}
-        {Boolean(change_pct) && <span class="muted"> ({signed(change_pct ?? 0, formatPercent)})</span>}
+        {Boolean(change_pct) && Math.abs(change_pct ?? 0) < MOST_PERCENT && (
+          <span class="muted"> ({signed(change_pct ?? 0, formatPercent)})</span>
+        )}
       </td>
       <td class="number muted">{noise ? `± ${formatChange(noise)}` : "–"}</td>
       <td class={style} data-tip={note}>

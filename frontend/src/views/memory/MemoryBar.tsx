@@ -2,7 +2,7 @@ import { max } from "d3-array";
 import type { LegendItem } from "../../charts/Legend";
 import { BarMarker, StackedBar } from "../../charts/StackedBar";
 import { Bytes, Qualifier, SOURCE_MEANINGS } from "../../components/values";
-import { formatBytes, formatCount, formatSize, joined, lines, MIB } from "../../format";
+import { formatBytes, formatCount, formatSize, joined, LEAST_IN_GIB, lines, MIB } from "../../format";
 import { legendOf, TONES, toneLabel } from "../../palette";
 import type { MemoryPart, RankMemory, RankReport, RunReport } from "../../report";
 
@@ -39,7 +39,7 @@ export const whyNoMemory = ({ unknown }: RankMemory): string =>
 
 function labelsOf({ bytes, rank }: MemoryPart): string[] {
   const whole = formatCount(bytes / MIB);
-  const sizes = bytes >= 10 * MIB ? [`${whole} MiB`, whole] : [formatBytes(bytes)];
+  const sizes = bytes >= 10 * MIB && bytes < LEAST_IN_GIB ? [`${whole} MiB`, whole] : [formatBytes(bytes)];
   return rank === null ? sizes : [...sizes.map((size) => `rank ${rank}: ${size}`), ...sizes];
 }
 

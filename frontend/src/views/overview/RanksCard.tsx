@@ -22,7 +22,15 @@ export function RanksCard({ report, rank: chosen }: ViewProps) {
   const timeScale = max(ranks, (rank) => timesAt(rank, step)?.duration_us) ?? 0;
   const memoryScale = largestTotal(ranks);
   return (
-    <Card title="Ranks" scope={stepName(step)} controls={<Link to={{ view: "memory" }}>Memory in full ›</Link>}>
+    <Card
+      title="Ranks"
+      scope={stepName(step)}
+      controls={
+        <>
+          <Link to={{ view: "time" }}>Time in full ›</Link> <Link to={{ view: "memory" }}>Memory in full ›</Link>
+        </>
+      }
+    >
       {isSample && <Spreads report={report} only={SPREADS} />}
       <table class="bars">
         <Headings
@@ -31,7 +39,7 @@ export function RanksCard({ report, rank: chosen }: ViewProps) {
             { name: "Step time", tip: "Measured. The mean step leaves out the first iterations and the rebuild." },
             numeric("Step"),
             memoryScale > 0 && {
-              name: "Memory at the peak (MiB)",
+              name: "Memory (MiB)",
               tip: "Point at a part to see what it is.",
             },
             memoryScale > 0 && numeric(totalName(report)),

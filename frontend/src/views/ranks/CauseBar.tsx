@@ -18,7 +18,7 @@ export function causeLegend(steps: (StepTimes | null)[]) {
   return legendOf(visible.map(({ cause }) => toneOfCause(cause)));
 }
 
-/** A step by cause. Each leads to its place in the rank's timeline. */
+/** A step by cause. Each leads to its place in the Time view. */
 export function CauseBar({ rank, times, scale }: { rank: number; times: StepTimes; scale: number }) {
   const { go } = usePage();
   const segments = groups(times.causes, ({ cause }) => cause).map(([cause, parts]) => {
@@ -29,7 +29,7 @@ export function CauseBar({ rank, times, scale }: { rank: number; times: StepTime
       tone,
       labels: [`${name} ${time}`, time],
       tip: lines(`${name}: ${time}`, TONES[tone][1], ...parts.slice(0, LISTED_PLACES).map(describe)),
-      onSelect: () => go({ view: "buckets", rank: String(rank), cause }),
+      onSelect: () => go({ view: "time", rank: String(rank), step: String(times.step ?? ""), cause }),
     };
   });
   return <StackedBar scale={scale} segments={segments} label={joined(...segments.map(({ labels }) => labels[0]))} />;

@@ -2,14 +2,16 @@ import { ascending, descending } from "d3-array";
 import { Card } from "../../components/Card";
 import { Link } from "../../components/Link";
 import { Absent, Sentence } from "../../components/Sentence";
-import { usePages } from "../../components/usePages";
+import { pageOf } from "../../components/usePages";
 import { Bytes, Quantity, SimulatedTag, Time } from "../../components/values";
 import { usePage } from "../../data/page";
 import { counted, formatCount, formatPace, joined } from "../../format";
+import { numberOf } from "../../place";
 import type { RunEntry, RunSummary } from "../../report";
 import { STRATEGY_NAMES } from "../../report";
 import { SeverityMark } from "../Findings";
-import { SYNC_WORDS, SyncMark } from "../SyncMark";
+import { SyncMark } from "../SyncMark";
+import { isUnreadable, matches } from "./filter";
 
 const RUNS_PER_PAGE = 50;
 /** The run, its ranks, its memory and its worst finding. */
@@ -18,9 +20,6 @@ const SEVERITY_ORDER = { info: 1, warning: 2, critical: 3 };
 const SYNC_ORDER = { synced: 1, unknown: 2, diverging: 3 };
 const WHY_UNKNOWN = "The run's files do not show this. Open the run to see what would.";
 const ONLY_TENSORS = "Only the tensors that the traces show are counted. The run's Memory view says which.";
-
-const isUnreadable = ({ state, summary }: RunEntry): boolean =>
-  state === "failed" || (summary !== null && summary.rank_count === 0 && !summary.untraced);
 
 const hasFailed = ({ ending }: RunSummary): boolean => ending === "hung" || ending === "crashed";
 
@@ -44,7 +43,7 @@ const SORT_KEYS = {
   "Step time": (run: RunEntry) => run.summary?.mean_step_us,
   "Samples/s": (run: RunEntry) => run.summary?.samples_per_s,
   "Exposed communication": (run: RunEntry) => run.summary?.exposed_us,
-  "Peak memory": (run: RunEntry) => run.summary?.peak_memory_bytes,
+  Memory: (run: RunEntry) => run.summary?.peak_memory_bytes,
   "Worst finding": trouble,
 };
 type ColumnName = keyof typeof SORT_KEYS;
@@ -52,9 +51,9 @@ type ColumnName = keyof typeof SORT_KEYS;
 const COLUMN_TIPS: Partial<Record<ColumnName, string>> = {
   Replicas: "Whether every gradient reaches a collective, so that all ranks train one model.",
   "Samples/s": "Over all ranks and accumulation passes, from the mean step.",
-  "Step time": "The median over ranks.",
+  "Step time": "The mean of the steady steps, over all ranks.",
   "Exposed communication": "Communication in the mean step that no compute hides, as a mean over the ranks.",
-  "Peak memory":
+  Memory:
     "The fullest rank, as far as the run's files show it: the whole GPU, PyTorch's allocator, or only the known tensors.",
 };
 
@@ -64,22 +63,6 @@ function sorted(runs: RunEntry[], column: ColumnName, rising: boolean): RunEntry
   const order = rising ? ascending : descending;
   const known = runs.filter((run) => key(run) !== undefined).sort((a, b) => order(key(a), key(b)));
   return [...known, ...runs.filter((run) => key(run) === undefined)];
-}
-
-function matches({ name, strategy, simulated, summary }: RunEntry, filter: string): boolean {
-  const text = joined(
-    name,
-    strategy && STRATEGY_NAMES[strategy],
-    simulated && "simulated",
-    summary?.sync && SYNC_WORDS[summary.sync],
-    summary?.ending !== "unknown" && summary?.ending,
-    summary?.worst_severity,
-    summary?.worst_finding,
-  );
-  return filter
-    .toLowerCase()
-    .split(/\s+/)
-    .every((word) => text.toLowerCase().includes(word));
 }
 
 export function RunsView() {
@@ -93,13 +76,14 @@ export function RunsView() {
     column,
     rising,
   );
-  const { shown, pager } = usePages(runs, RUNS_PER_PAGE, "runs", null, `${sort} ${filter}`);
+  const turn = (page: number) => go({ page: page > 0 ? String(page + 1) : "" });
+  const { shown, pager } = pageOf(runs, RUNS_PER_PAGE, "runs", Math.floor(numberOf(place.page) ?? 1) - 1, turn);
   const unread = listing.runs.filter(({ state }) => state === "unread" || state === "loading").length;
   const search = (
     <input
       type="search"
       aria-label="Filter runs"
-      placeholder="Filter by name or finding"
+      placeholder="Name, finding or state"
       value={filter}
       onInput={(event) => go({ filter: event.currentTarget.value })}
     />
@@ -146,11 +130,13 @@ export function RunsView() {
 }
 
 function RunRow({ run }: { run: RunEntry }) {
+  // An exported page holds one window of each run, and has no name for it.
+  const window = (!usePage().source.exported && run.summary?.window) || "";
   const waiting = `${counted(run.file_count, "file")}, ${run.state === "loading" ? "being read…" : "not read yet"}`;
   return (
     <tr>
       <th scope="row" class="prose">
-        <Link to={{ run: run.name, view: "overview" }}>{run.name}</Link> <SimulatedTag what={run.simulated} />{" "}
+        <Link to={{ run: run.name, view: "overview", window }}>{run.name}</Link> <SimulatedTag what={run.simulated} />{" "}
         {run.summary && !["finished", "unknown"].includes(run.summary.ending) && (
           <span class={hasFailed(run.summary) ? "tag failed" : "tag"}>{run.summary.ending}</span>
         )}

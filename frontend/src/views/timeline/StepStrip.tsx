@@ -11,25 +11,33 @@ interface Props {
   marked?: Transfer;
   /** The cause to point out. */
   cause?: string;
+  /** Draws compute in a lane of its own, below the phases. */
+  withCompute?: boolean;
 }
 
-function lanesOf([name, timeline]: [string, Timeline], position: number, marked?: Transfer, cause?: string): Lane[] {
-  const work = timeline.phases.length > 0 ? phaseMarks(timeline) : computeMarks(timeline);
-  const sent = sendLanes(name ? `${name}, communication` : "communication", timeline.transfers, marked);
+function lanesOf(
+  [name, timeline]: [string, Timeline],
+  position: number,
+  { marked, cause, withCompute }: Props,
+): Lane[] {
+  const work = timeline.phases.length > 0 ? phaseMarks(timeline) : computeMarks(timeline, cause);
+  const sent = sendLanes(name ? `${name}, communication` : "communication", timeline.transfers, marked, cause);
   return [
     {
       name: name || (timeline.phases.length > 0 ? "phase" : "compute"),
       marks: [...work, ...rebuildMarks(timeline)],
       startsGroup: position > 0,
     },
+    { name: "compute", marks: withCompute && timeline.phases.length > 0 ? computeMarks(timeline, cause) : [] },
     { name: "idle", marks: name ? [] : holdupMarks(timeline, cause) },
     ...(name ? sent.map((lane) => ({ ...lane, heading: "" })) : sent),
   ].filter(({ marks }) => marks.length > 0);
 }
 
 /** For each timeline, what computes above what is sent. */
-export function StepStrip({ timelines, fromBackward, marked, cause }: Props) {
-  const lanes = timelines.flatMap((named, position) => lanesOf(named, position, marked, cause));
+export function StepStrip(props: Props) {
+  const { timelines, fromBackward } = props;
+  const lanes = timelines.flatMap((named, position) => lanesOf(named, position, props));
   const domain = domainOf(
     timelines.map(([, timeline]) => timeline),
     fromBackward,

@@ -41,8 +41,6 @@ interface Props {
   selected: number | null;
   /** One collective to point out, in place of the selected bucket. */
   marked?: Transfer;
-  /** The cause to point out. */
-  cause?: string;
   onSelect: (bucket: number) => void;
 }
 
@@ -79,14 +77,14 @@ function bucketLanes({ timeline, noun = "bucket", selected, marked, onSelect }: 
 
 /** One step with a lane for each bucket, from its first gradient to the end of its all-reduce. */
 export function Waterfall(props: Props) {
-  const { timeline, marked, cause } = props;
+  const { timeline, marked } = props;
   const buckets = bucketLanes(props);
-  if (buckets.length === 0) return <StepStrip timelines={[["", timeline]]} marked={marked} cause={cause} />;
+  if (buckets.length === 0) return <StepStrip timelines={[["", timeline]]} marked={marked} />;
   const others = timeline.transfers.filter(({ bucket }) => bucket === null);
   const lanes: Lane[] = [
     { name: "phase", marks: phaseMarks(timeline) },
     { name: "compute", marks: computeMarks(timeline) },
-    { name: "idle", marks: holdupMarks(timeline, cause) },
+    { name: "idle", marks: holdupMarks(timeline) },
     { name: "rebuild", marks: rebuildMarks(timeline) },
     ...buckets,
     ...groups(others, ({ role }) => OWN_LANES.get(role) ?? "other collectives").flatMap(([name, own]) =>

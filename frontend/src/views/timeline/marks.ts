@@ -55,8 +55,13 @@ export const holdupMarks = ({ holdups }: Timeline, chosen?: string): Mark[] =>
     return { start, end, tone, tip, selected: cause === chosen, ...(isThin ? { shape: "thin" } : { labels: [text] }) };
   });
 
-export const computeMarks = ({ compute }: Timeline): Mark[] =>
-  compute.map(({ start_us, end_us }) => ({ start: start_us, end: end_us, tone: "compute", shape: "thin" }));
+export const computeMarks = ({ compute }: Timeline, chosen?: string): Mark[] =>
+  compute.map(({ start_us, end_us }) => ({
+    start: start_us,
+    end: end_us,
+    tone: "compute",
+    shape: chosen === "compute" ? undefined : "thin",
+  }));
 
 export function transferName({ name, role, bucket }: Transfer): string {
   const ofUnit = role !== "bucket" && role !== "gradient_outside_buckets";
@@ -79,18 +84,18 @@ function transferTip(transfer: Transfer): string {
 }
 
 /** The collective itself: waiting, transfer, and under them what no compute hides. */
-export function sendMarks(transfer: Transfer, labels: string[], selected: boolean): Mark[] {
+export function sendMarks(transfer: Transfer, labels: string[], selected: boolean, cause?: string): Mark[] {
   const tip = transferTip(transfer);
   const moving = transfer.transfer_start_us ?? transfer.start_us;
   return [
-    { start: transfer.start_us, end: moving, tone: "wait", tip },
+    { start: transfer.start_us, end: moving, tone: "wait", tip, selected: selected && cause === "waiting" },
     {
       start: moving,
       end: transfer.end_us,
       tone: transfer.role === "unit_gather" ? "gather" : "transfer",
       tip,
       labels,
-      selected,
+      selected: selected && cause !== "waiting",
     },
     ...transfer.exposed.map(
       ({ start_us, end_us }): Mark => ({ start: start_us, end: end_us, tone: "exposed", shape: "under" }),
@@ -99,14 +104,14 @@ export function sendMarks(transfer: Transfer, labels: string[], selected: boolea
 }
 
 /** Collectives that run at once, as on gloo or in two process groups, get lanes of their own. */
-export function sendLanes(name: string, transfers: Transfer[], marked?: Transfer): Lane[] {
+export function sendLanes(name: string, transfers: Transfer[], marked?: Transfer, cause?: string): Lane[] {
   // Rounding can make neighbours overlap by a hair.
   const rows = packRows(transfers, ({ start_us, end_us }) => [start_us, end_us - 1], CONCURRENT_LANES);
   return rows.map((row, index) => ({
     name: index === 0 ? name : `${name} ${index + 1}`,
     heading: index === 0 ? undefined : "",
     marks: row.flatMap((transfer) =>
-      sendMarks(transfer, [String(transfer.bucket ?? transfer.name)], transfer === marked),
+      sendMarks(transfer, [String(transfer.bucket ?? transfer.name)], transfer === marked, cause),
     ),
     selected: row.some((transfer) => transfer === marked),
   }));

@@ -1,0 +1,68 @@
+"""What the calls of a model's layers show of it. This needs no memory events."""
+
+from collections import Counter
+
+import numpy as np
+
+from ddp_buckets_plugin.model.tensor import Tensor
+from ddp_buckets_plugin.model.trace import LayerCalls, Phase, Step
+from ddp_buckets_plugin.readers.traces.host import HostEvents, Spans
+from ddp_buckets_plugin.readers.traces.vocabulary import EventKind
+
+_MODULE_PRODUCTS = dict.fromkeys(("aten::linear", "aten::conv1d", "aten::conv2d", "aten::conv3d"), 1)
+#: By operator, which argument is its weight. Autocast narrows only those of the products.
+_PRODUCTS = {**_MODULE_PRODUCTS, "aten::convolution": 1, "aten::addmm": 2}
+_WEIGHTED = {**_PRODUCTS, "aten::embedding": 0}
+#: Modules call these, and neither a derivative nor a compiled graph does.
+_ONLY_FORWARD = (*_MODULE_PRODUCTS, "aten::layer_norm", "aten::batch_norm")
+
+
+def read_layer_calls(host: HostEvents, steps: tuple[Step, ...], phases: tuple[Phase, ...]) -> LayerCalls:
+    layers, modules = host.named(*_WEIGHTED), host.named(*_ONLY_FORWARD)
+    is_forward = host.nodes.around(layers.thread, layers.middle_us) < 0
+    outermost = layers.where(is_forward & (layers.parent < 0))
+    innermost = layers.where(is_forward & ~np.isin(np.arange(len(layers)), layers.parent))
+    passes_us = [phase.start_us for phase in phases if phase.kind == "backward"]
+    repeats = host.has(EventKind.CHECKPOINT) or bool((host.nodes.around(modules.thread, modules.middle_us) >= 0).any())
+    is_eager = not host.has(EventKind.COMPILED)
+    return LayerCalls(
+        weights=_weights_in_a_pass(host, outermost, steps, passes_us) if is_eager else (),
+        stored_dtype=_main_dtype(host, outermost) if is_eager else None,
+        computed_dtype=_main_dtype(host, innermost),
+        recomputed=repeats if repeats or (is_eager and passes_us and len(modules)) else None,
+    )
+
+
+def _weights(host: HostEvents, calls: Spans, positions: dict[str, int]) -> Counter[Tensor]:
+    keys = host.input_numbers(calls.rows).astype(np.int64) * len(host.names) + calls.name
+    _, firsts, counts = np.unique(keys, return_index=True, return_counts=True)
+    found: Counter[Tensor] = Counter()
+    for name, inputs, count in zip(calls.name[firsts], host.inputs(calls.rows[firsts]), counts.tolist(), strict=True):
+        position = positions.get(host.names[name], len(inputs))
+        if position < len(inputs) and inputs[position]:
+            found[inputs[position][0]] += count
+    return found
+
+
+def _main_dtype(host: HostEvents, calls: Spans) -> str | None:
+    elements: Counter[str | None] = Counter()
+    for weight, count in _weights(host, calls, _PRODUCTS).items():
+        elements[weight.dtype] += weight.elements * count
+    return max(elements, key=elements.__getitem__, default=None)
+
+
+def _weights_in_a_pass(
+    host: HostEvents, calls: Spans, steps: tuple[Step, ...], passes_us: list[float]
+) -> tuple[tuple[tuple[int, ...], float], ...]:
+    """Count in the training step with the median number of calls, since others may evaluate or be cut."""
+    edges_us = np.array([(step.start_us, step.end_us) for step in steps]).reshape(-1, 2)
+    counts, passes = (np.diff(np.sort(us).searchsorted(edges_us)).ravel() for us in (calls.start_us, passes_us))
+    training = np.flatnonzero((counts > 0) & (passes > 0))
+    if not len(training):
+        return ()
+    usual = training[np.argsort(counts[training] / passes[training])[(len(training) - 1) // 2]]
+    own = calls.where((calls.start_us >= edges_us[usual, 0]) & (calls.start_us < edges_us[usual, 1]))
+    shapes: Counter[tuple[int, ...]] = Counter()
+    for weight, count in _weights(host, own, _WEIGHTED).items():
+        shapes[weight.shape] += count
+    return tuple((shape, count / int(passes[usual])) for shape, count in sorted(shapes.items()))

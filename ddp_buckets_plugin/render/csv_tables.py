@@ -23,7 +23,7 @@ _RANK = ("rank", "file", "complete", "host", "gpu", "device_name", "batch_size",
 _STEP = ("duration_us", "transfer_us", "wait_us")
 _CAUSES = tuple(f"cause_{cause}_us" for cause in CAUSES)
 _TENSORS = ("parameter_bytes", "gradient_bytes", "bucket_bytes", "optimizer_bytes")
-_MEMORY = (*_TENSORS, "peak_allocated_bytes", "peak_reserved_bytes", "total_bytes", "scope")
+_MEMORY = (*_TENSORS, "peak_bytes", "peak_allocated_bytes", "peak_reserved_bytes", "total_bytes", "scope")
 _FINDING = ("id", "severity", "title", "detail", "fix", "cost_us_per_step", "cost_bytes")
 _METRIC = ("id", "label", "unit", "base", "run", "change", "change_pct", "noise", "verdict", "note", "notable")
 
@@ -52,12 +52,7 @@ def _buckets(run: RunReport) -> Iterator[_Row]:
 
 def _ranks(run: RunReport) -> Iterator[_Row]:
     for rank in run.ranks:
-        yield [
-            *_fields(rank, _RANK),
-            *_times(rank.typical_step),
-            *_fields(rank.memory.at_peak, ["bytes"]),
-            *_fields(rank.memory, _MEMORY),
-        ]
+        yield [*_fields(rank, _RANK), *_times(rank.typical_step), *_fields(rank.memory, _MEMORY)]
 
 
 def _steps(run: RunReport) -> Iterator[_Row]:
@@ -75,7 +70,7 @@ def _findings(run: RunReport) -> Iterator[_Row]:
 _TABLES: dict[str, tuple[tuple[str, ...], Callable[[RunReport], Iterator[_Row]]]] = {
     "communication": (("rank", *_OPERATION, *_OPERATION_RATES), _communication),
     "buckets": (("bucket", *_BUCKET, "predicted_bytes", "parameters"), _buckets),
-    "ranks": ((*_RANK, *_STEP, *_CAUSES, "peak_bytes", *_MEMORY), _ranks),
+    "ranks": ((*_RANK, *_STEP, *_CAUSES, *_MEMORY), _ranks),
     "steps": (("rank", "step", "steady", *_STEP, *_CAUSES, "overlap_pct"), _steps),
     "findings": ((*_FINDING, "ranks"), _findings),
 }

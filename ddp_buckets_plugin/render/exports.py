@@ -13,7 +13,7 @@ from ddp_buckets_plugin.render.html_page import comparison_page, runs_page
 from ddp_buckets_plugin.render.markdown import to_markdown
 from ddp_buckets_plugin.render.run_document import run_document
 from ddp_buckets_plugin.render.safe_text import encode_json
-from ddp_buckets_plugin.report.queries import AnalysedRun, Params, name_as_base, renamed
+from ddp_buckets_plugin.report.queries import WHAT_IF_KEYS, AnalysedRun, Params, name_as_base, renamed
 from ddp_buckets_plugin.review.comparison import compare_runs
 from ddp_buckets_plugin.schema.report import Report
 
@@ -25,7 +25,7 @@ _FORMATS = {
     "csv": ("csv", "text/csv; charset=utf-8"),
 }
 _LONGEST_NAME = 60
-_KEPT_IN_A_PAGE = ("view", "rank", "step", "bucket", "call", "cause")
+_KEPT_IN_A_PAGE = ("view", "rank", "step", "bucket", "call", "cause", *WHAT_IF_KEYS)
 
 
 class Export(Struct, frozen=True):

@@ -13,7 +13,7 @@ from msgspec import Struct
 from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.model.units import MIB, counted
 from ddp_buckets_plugin.render.safe_text import encode_json, plain
-from ddp_buckets_plugin.report.queries import AnalysedRun, Params, answer, answer_run, report_of
+from ddp_buckets_plugin.report.queries import WHAT_IF_KEYS, AnalysedRun, Params, answer, answer_run, report_of
 from ddp_buckets_plugin.review.comparison import compare_runs
 from ddp_buckets_plugin.schema.plan import Plan
 from ddp_buckets_plugin.schema.report import RunReport
@@ -83,7 +83,7 @@ def run_responses(run: AnalysedRun | RunReport, room_bytes: int, place: Params |
     """A saved report has no traces behind it, and so no details."""
     report = report_of(run)
     responses = [_response("run", {"run": report.name}, answer_run(report, place or {}))]
-    if isinstance(run, AnalysedRun) and report.traced:
+    if isinstance(run, AnalysedRun):
         responses += _within(room_bytes, _MOST_DETAILS, _details(run, place or {}))
     return responses
 
@@ -117,17 +117,20 @@ def _details(run: AnalysedRun, place: Params) -> Iterator[bytes]:
         yield _response(route, {"run": run.report.name, **params}, body)
         return body
 
+    what_if = {key: place[key] for key in WHAT_IF_KEYS if key in place}
+    plan = yield from ask("plan", **what_if)
+    if what_if:
+        yield from ask("plan")
+    yield from ask("plan", **{"ranks": str(run.report.world_size or 1), **what_if})
     for route, keys in (("timeline", ("rank", "step")), ("memory_curve", ("rank",))):
         if chosen := {key: place[key] for key in keys if key in place}:
             yield from ask(route, **chosen)
     for route in ("timeline", "memory_curve", "arrivals", "ranks_timeline"):
         yield from ask(route)
     yield from ask("balance", thin="1")
-    plan = yield from ask("plan")
-    yield from ask("plan", ranks=str(run.report.world_size or 1))
     if isinstance(plan, Plan) and plan.curve:
         for cap in dict.fromkeys(["default", *(f"{point.bucket_cap_mb:g}" for point in plan.curve)]):
-            yield from ask("plan", cap=cap)
+            yield from ask("plan", **{**what_if, "cap": cap})
     ranks = [str(rank.rank) for rank in answer_run(run.report, {}).ranks]
     steps = [str(step.number) for step in run.report.steps]
     for rank, route in product(ranks, ("timeline", "memory_curve")):

@@ -21,6 +21,12 @@ if TYPE_CHECKING:
 
 #: A request's arguments. An empty one counts as left out.
 Params = Mapping[str, str]
+#: The arguments that make up a what-if.
+WHAT_IF_KEYS = (
+    *("cap", "torch", "views", "compress", "link"),
+    *("batch", "passes", "length", "checkpointing", "autocast", "keep", "expandable", "memory"),
+    *("ranks", "strategy", "host_ranks", "host_link", "network"),
+)
 
 
 class RefusedValueError(UsageError):

@@ -14,6 +14,7 @@ from ddp_buckets_plugin.questions.time.steps import loader_has_workers
 from ddp_buckets_plugin.schema.buckets import Buckets
 from ddp_buckets_plugin.schema.report import Model, Setting
 from ddp_buckets_plugin.schema.statistics import Source
+from ddp_buckets_plugin.whatif.memory.traced import sequence_length
 
 #: Variables that differ from rank to rank or from launch to launch, and so are no setting of the job.
 _PER_PROCESS = ("RANK", "WORLD_SIZE", "VISIBLE_DEVICES", "SLURM_", "TORCHELASTIC_")
@@ -56,7 +57,9 @@ def describe_model(facts: Facts) -> Model:
 def _shown_by_the_model(facts: Facts) -> Iterator[tuple[str, object]]:
     trace, trained = facts.evidence.reference.trace, describe_model(facts).trained_elements
     layers = trace.layer_calls
-    yield "checkpointing", layers.recomputed
+    # Plans go by the operators, which are read only beside memory events.
+    operators = None if trace.compiled else trace.operators
+    yield "checkpointing", bool((operators.recomputation >= 0).any()) if operators else layers.recomputed
     is_cast = layers.stored_dtype not in (None, layers.computed_dtype)
     yield "precision", layers.computed_dtype and layers.computed_dtype + " autocast" * is_cast
     yield "trained_parameters", trained and f"{trained:,}"
@@ -73,11 +76,6 @@ def _length(trace: Trace) -> int | str | None:
     return (
         "varying" if any(one.shape[1:2] != (length,) for one in alike if len(one.shape) == len(first.shape)) else length
     )
-
-
-def sequence_length(trace: Trace) -> int | None:
-    data = trace.first_input
-    return data.shape[1] if data and len(data.shape) == (2 if data.is_index else 3) else None
 
 
 def _shown_by_the_work(facts: Facts) -> Iterator[tuple[str, object]]:

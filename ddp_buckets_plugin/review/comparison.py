@@ -125,7 +125,7 @@ def outcome_of(metrics: Sequence[MetricChange], findings: FindingChanges, is_tig
 
 def _is_trade_off(memory: MetricChange, time: MetricChange) -> bool:
     """With room to spare, nobody weighs a few percent of memory, or some MiB against a far larger change in speed."""
-    is_dwarfed = abs(memory.change or 0) < GIB and 2 * _factor(memory) < _factor(time)
+    is_dwarfed = abs(memory.change or 0) < GIB and 3 * _factor(memory) < _factor(time)
     return _factor(memory) >= NOTABLE_SHARE and not is_dwarfed
 
 

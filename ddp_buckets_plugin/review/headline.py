@@ -55,7 +55,9 @@ def describe_changes(
         effects[0] += f", most of all in {_REASONS[reason.cause]}"
     if any(one.notable for one in memory) or (memory and not has_moved(time)):
         effects.insert(1 if has_moved(time) or not any(map(has_moved, memory)) else 0, _memory_phrase(memory))
-    sentence = (", and " if reason else " and ").join(effects) + _settings_clause(settings, reason and reason.cause)
+    sentence = (", and " if reason else " and ").join(effects) + _settings_clause(
+        settings, reason.cause if reason else None
+    )
     buckets = next((metric for metric in metrics if metric.id == "buckets"), None)
     if buckets and buckets.change and not any(one.name in CHOSEN for one in settings):
         sentence += f"; {counted(int(buckets.base or 0), 'bucket')} became {buckets.run:,.0f}"

@@ -268,7 +268,7 @@ def peak_change(base: RunReport, run: RunReport) -> MetricChange:
 def _misses_blocks(report: RunReport) -> bool:
     """The CPU's counter starts with the window, so its highest reading is not the peak."""
     memory = fullest_memory(report)
-    return memory.at_peak is not None and memory.at_peak.bytes != memory.peak_allocated_bytes
+    return memory.peak_bytes != memory.peak_allocated_bytes
 
 
 def _if_alike(metric: MetricChange, base: RunReport, run: RunReport) -> MetricChange:

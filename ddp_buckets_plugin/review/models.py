@@ -18,7 +18,9 @@ def are_different_models(base: RunReport, run: RunReport) -> bool:
         least, most = sorted(trained_elements(report) * math.prod(_split(report)) for report in (base, run))
         return 0 < _UNEQUAL_SHARE * least < most
     before, after = _trained_shapes(base), _trained_shapes(run)
-    if before and before == after:
+    # Equal adapters can sit on different frozen models.
+    has_frozen = all(dict(report.model.weights).keys() - before.keys() for report in (base, run))
+    if before and before == after and not has_frozen:
         return False
     if base.model.weights and run.model.weights:
         return not _have_same_layers(base, run)

@@ -225,6 +225,11 @@ class RankMemory(Struct, frozen=True, kw_only=True):
     sources: dict[str, Source] = {}
     unknown: dict[str, str] = {}
 
+    @property
+    def peak_bytes(self) -> int | None:
+        """All that is allocated at the peak. On the CPU, ``peak_allocated_bytes`` misses what precedes the window."""
+        return self.at_peak.bytes if self.at_peak else self.peak_allocated_bytes
+
     def bytes_of(self, *categories: MemoryCategory) -> int:
         return sum(part.bytes for part in self.parts if part.category in categories)
 

@@ -14,6 +14,7 @@ PLACES = {
     "overview": {"run": "damaged"},
     "buckets": {"run": "rebuild", "step": 1, "bucket": 1},
     "memory": {"run": "context"},
+    "time": {"run": "straggler", "cause": "input", "rank": 2},
     "communication": {"run": "straggler"},
     "plan": {"run": "uneven", "cap": 10},
     "compare": {"run": "vgg16-cap25-views", "base": "vgg16"},

@@ -96,7 +96,7 @@ def test_without_shapes_the_page_names_the_flag_and_predicts_nothing(tab):
     expect(overlay(tab).locator(".marker.outline")).to_have_count(0)
 
 
-@pytest.mark.parametrize("view", ["overview", "buckets", "memory", "communication", "plan", "compare"])
+@pytest.mark.parametrize("view", ["overview", "buckets", "memory", "time", "communication", "plan", "compare"])
 def test_a_simulated_run_is_labelled_in_every_view_and_a_real_one_is_not(tab, view):
     tab.show(run="context", view=view)
     expect(tab.frame.locator(".headline")).to_contain_text("simulated")

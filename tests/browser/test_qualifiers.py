@@ -16,7 +16,8 @@ def test_the_exposed_time_is_one_figure_wherever_it_shows(tab):
     exposed = re.search(r"([\d.]+ ms) exposed", tab.frame.locator(".headline").inner_text())[1]
 
     tab.show(run="uneven", view="compare", base="context")
-    expect(tab.card("Time and memory")).to_contain_text(exposed)
+    tab.frame.get_by_text("other figures").first.click()
+    expect(tab.card("The other figures")).to_contain_text(exposed)
     tab.show(run="uneven", view="runs")
     expect(tab.card("Runs")).to_contain_text(exposed)
 

@@ -161,9 +161,11 @@ def test_comparing_two_real_runs_names_both_changes_the_moved_parameters_and_the
     settings = tab.card("Settings that changed")
     assert cell_texts(settings, "bucket_cap_mb")[1:] == ["default", "25"]
     assert cell_texts(settings, "gradient_as_bucket_view")[1:] == ["False", "True"]
+    for fold in tab.frame.locator(".fold summary").all():
+        fold.click()
     moved = tab.frame.get_by_role("table", name="Moved parameters")
     assert cell_texts(moved, "classifier.3.weight")[1:] == ["64.0 MiB", "1", "0"]
-    saving = cell_texts(tab.card("Time and memory"), "Gradients and buckets")
+    saving = cell_texts(tab.card("What moved"), "Gradients and buckets")
     assert (saving[3], saving[5]) == ("−527.8 MiB (−50.0%)", "better")
     expect(tab.card("Findings that went away")).to_contain_text("duplicate-gradients")
 

@@ -39,7 +39,7 @@ def test_numbers_are_exact_and_an_unknown_is_empty():
 def test_a_negative_number_stays_a_number():
     comparison = compare_runs(run_report(), run_report(steps_ms=(80, 81, 79)))
 
-    assert rows(comparison_csv(comparison))[0]["change"] == "-20000.0"
+    assert rows(comparison_csv(comparison))[1]["change"] == "-20000.0"
 
 
 def test_an_unknown_table_lists_the_real_ones():

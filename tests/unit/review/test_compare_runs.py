@@ -136,14 +136,14 @@ def test_other_world_sizes_are_judged_by_throughput():
         (160, 32 / 0.12)
     )
     assert comparison.verdict.startswith("Better: throughput is 67% higher")
-    assert "world sizes differ" in comparison.caveats[0]
+    assert "not the same work (`world_size`)" in comparison.caveats[0]
 
 
 def test_different_models_are_not_judged():
     comparison = compare_runs(run_report(), run_report(steps_ms=(50, 51, 49), buckets=[bucket((7, 7))]))
 
     assert comparison.outcome == "unclear"
-    assert comparison.verdict.endswith("with a different model.")
+    assert comparison.verdict.startswith("No clear winner: these are different models, with 830 and 49 trained")
     assert not {"better", "worse"} & {each.verdict for each in comparison.metrics}
 
 

@@ -15,7 +15,6 @@ def test_names_tell_apart_parameters_of_one_shape():
     alignment = align_layouts([bucket(A, C), bucket(B, D)], [bucket(B, C), bucket(A, D)])
 
     assert moves(alignment) == [("a", 0, 1), ("b", 1, 0)]
-    assert not alignment.different_models
 
 
 def test_without_names_equal_shapes_pair_in_launch_order():
@@ -40,21 +39,19 @@ def test_a_bucket_that_is_only_renumbered_has_not_moved_its_parameters():
 def test_order_within_a_bucket_and_a_change_of_type_move_nothing():
     alignment = align_layouts([bucket((8,), (2, 3))], [bucket((2, 3), (8,), dtype="bfloat16")])
 
-    assert (alignment.moved, alignment.different_models) == ((), False)
+    assert alignment.moved == ()
 
 
-def test_a_model_that_gained_a_layer_is_aligned_with_a_caveat():
+def test_a_model_that_gained_a_layer_is_aligned():
     alignment = align_layouts([bucket(A, B), bucket(C)], [bucket(A, D), bucket(B, C)])
 
     assert moves(alignment) == [("b", 0, 1)]
-    assert alignment.different_models
-    assert "3 parameters (160 B), the run 4 parameters (184 B), and 3 of them match" in alignment.caveat
 
 
 def test_unrelated_models_are_not_aligned():
     alignment = align_layouts([bucket(A, B, C)], [bucket((8,), (5,)), bucket((7,))])
 
-    assert (alignment.flows, alignment.moved, alignment.different_models) == ((), (), True)
+    assert (alignment.flows, alignment.moved) == ((), ())
 
 
 def test_without_shapes_only_sizes_are_compared():

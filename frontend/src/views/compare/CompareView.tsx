@@ -110,16 +110,13 @@ function Changes({ comparison }: { comparison: Comparison }) {
   const noteCount = [...new_findings, ...resolved_findings].filter((finding) => !isAlarm(finding)).length;
   return (
     <>
-      <div class="columns">
-        <MetricsCard title="What moved" metrics={metrics.filter(({ notable }) => notable)} />
-        <Card title="Settings that changed">
-          {settings.length === 0 ? (
-            <Absent reason="None of the settings that both runs show." />
-          ) : (
-            <Sides heading="Setting" rows={settings} missing="not set" isCode />
-          )}
-        </Card>
-      </div>
+      <Card
+        title="Settings that changed"
+        scope={settings.length === 0 ? "none of those that both runs show" : undefined}
+      >
+        {settings.length > 0 && <Sides heading="Setting" rows={settings} missing="not set" isCode />}
+      </Card>
+      <MetricsCard title="What moved" metrics={metrics.filter(({ notable }) => notable)} />
       <Notes notes={comparison.caveats} />
       {findings(isAlarm)}
       <Fold title={counted(rest.length, "other figure")}>
@@ -128,7 +125,7 @@ function Changes({ comparison }: { comparison: Comparison }) {
       {noteCount > 0 && (
         <Fold title={`${counted(noteCount, "other finding")} came or went`}>{findings((one) => !isAlarm(one))}</Fold>
       )}
-      <Fold title={`Buckets: ${comparison.layout_summary}`}>
+      <Fold title="Bucket layouts">
         <LayoutsCard comparison={comparison} />
       </Fold>
       <Fold title="How they were measured">
@@ -158,7 +155,7 @@ interface SidesProps {
 
 function Sides({ heading, rows, missing, isCode }: SidesProps) {
   return (
-    <table class="ruled thirds">
+    <table class="ruled thirds narrow">
       <Headings columns={[heading, "Base", "This run"]} />
       <tbody>
         {rows.map(({ name, base, run }) => (

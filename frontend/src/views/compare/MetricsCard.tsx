@@ -34,13 +34,13 @@ function notesOf(metrics: MetricChange[]): string[] {
 export function MetricsCard({ title, metrics }: { title: string; metrics: MetricChange[] }) {
   if (metrics.length === 0) {
     return (
-      <Card title={title} major>
-        <Absent reason="No figure moved by more than its noise." />
+      <Card title={title}>
+        <Absent reason="No figure moved by enough to matter." />
       </Card>
     );
   }
   return (
-    <Card title={title} major>
+    <Card title={title}>
       <table class="ruled">
         <Headings columns={COLUMNS} />
         <tbody>

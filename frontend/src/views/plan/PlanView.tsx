@@ -43,6 +43,7 @@ export function PlanView({ report }: ViewProps) {
     <>
       <Headline report={report} answer={first?.title ?? report.verdict} detail={first?.detail} />
       <Shortcuts titles={[FIT_TITLE, SCALE_TITLE, BALANCE_TITLE]} />
+      {source.exported && whatIf.value && <FixedSettings plan={whatIf.value} />}
       {memoryLeads && fitCards}
       <ChangesCard report={report} />
       <ViewFindings report={report} view="plan" />
@@ -66,6 +67,19 @@ export function PlanView({ report }: ViewProps) {
       {advice.value && <ScaleCard report={report} />}
       {!splitLeads && split}
     </>
+  );
+}
+
+/** An exported page has no controls that would show its what-if. */
+function FixedSettings({ plan }: { plan: Plan }) {
+  const asked = Object.entries(plan.what_if).filter(([, value]) => value !== null);
+  if (asked.length === 0) return null;
+  return (
+    <p>
+      <Sentence
+        text={`The what-if of this page: ${asked.map(([name, value]) => `\`${name}=${value}\``).join(", ")}.`}
+      />
+    </p>
   );
 }
 

@@ -11,16 +11,17 @@ import { counted, formatBytesAligned, formatCount, formatMs, formatPace, joined 
 import type { Plan, RunReport, Scale } from "../../report";
 import { Reset } from "./Controls";
 import { rangeOf, ScaleCharts } from "./ScaleCharts";
-import { AS_RUN, useSettings } from "./settings";
+import { AS_RUN, settingsIn } from "./settings";
 
 export const SCALE_TITLE = "More ranks, or another strategy";
 
 export function ScaleCard({ report }: { report: RunReport }) {
-  const { source } = usePage();
-  const settings = useSettings();
+  const { source, place } = usePage();
+  // An exported page holds this card for the what-if that it was exported with.
+  const settings = settingsIn(source.exported?.initial ?? place);
   const own = String(report.world_size ?? 1);
-  const answer = useAnswer("plan", source.exported ? { ranks: own } : { ranks: own, ...settings });
-  const hasOthers = !source.exported && Object.keys(settings).some((key) => !(key in AS_RUN.scale));
+  const answer = useAnswer("plan", { ranks: own, ...settings });
+  const hasOthers = Object.keys(settings).some((key) => !(key in AS_RUN.scale));
   const scope = joined("a model, not a measurement", hasOthers && "with the settings above");
   return (
     <Card title={SCALE_TITLE} scope={scope} source="predicted" controls={!source.exported && <Reset group="scale" />}>

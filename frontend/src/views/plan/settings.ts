@@ -11,12 +11,12 @@ export const AS_RUN = {
 
 export type Group = keyof typeof AS_RUN;
 
-/** An exported page holds answers for the caps only. */
-export function useSettings(): Place {
-  const { place, source } = usePage();
-  const keys = source.exported ? ["cap"] : Object.values(AS_RUN).flatMap(Object.keys);
+export function settingsIn(place: Place): Place {
+  const keys = Object.values(AS_RUN).flatMap(Object.keys);
   return Object.fromEntries(Object.entries(place).filter(([key]) => keys.includes(key)));
 }
+
+export const useSettings = (): Place => settingsIn(usePage().place);
 
 /** The settings in which the rows of the table of what fits differ. */
 export function placeOf(whatIf: WhatIf): Place {

@@ -26,7 +26,8 @@ SLOW_LINK = Job(link_bytes_per_s=1e9)
 
 
 def communication_findings(evidence, **changes):
-    return [found for found in find_all(analysis_with(evidence, **changes)) if found.view == "communication"]
+    found = find_all(analysis_with(evidence, **changes))
+    return [one for one in found if one.view == "communication" or one.id == "straggler"]
 
 
 def findings(evidence):

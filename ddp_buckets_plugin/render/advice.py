@@ -41,19 +41,13 @@ def plan_document(plan: Plan, run: RunReport) -> Document:
         opening.append(Sentence(plan.recommendation.text, "good"))
     if plan.fit and plan.fit.summary:
         opening.append(Sentence(plan.fit.summary))
-    sections = [Section(None, opening)]
+    sections = [Section(None, opening), *(_scale_sections(plan.scale, run.world_size or 1) if plan.scale else ())]
     if table and (leads or table.gains):
         # What was asked for comes first, and so does the state that a crash's options follow from.
         is_first = leads and run.traced and plan.what_if == WhatIf()
-        sections.insert(0 if is_first else 1, Section("Settings that fit", _option_blocks(table)))
+        sections.insert(0 if is_first else len(sections), Section("Settings that fit", _option_blocks(table)))
     reasons = [reason for reason in plan.unknown.values() if not plan.scale or reason != plan.scale.fit_summary]
-    details = (
-        _scale_sections(plan.scale, run.world_size or 1)
-        if plan.scale
-        else []
-        if is_about_job
-        else _bucket_sections(plan)
-    )
+    details = [] if is_about_job or plan.scale else _bucket_sections(plan)
     caveats = Section(None, caveat_blocks(run) if run.traced or plan.current == WhatIf() else [])
     return Document(
         f"Plan for {run.name}",

@@ -15,6 +15,7 @@ from collections import Counter
 from pathlib import Path
 
 import torch
+import torch._dynamo  # Or each forked rank would import it.
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel

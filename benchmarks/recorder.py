@@ -68,7 +68,8 @@ class Job:
         net = nn.Sequential(*(nn.Linear(model.width, model.width, device=model.device) for _ in range(model.layers)))
         self.ddp = DistributedDataParallel(net)
         groups = [[each] for each in net.parameters()] if model.has_own_optimizers else []
-        self.optimizers = [AdamW(group, lr=0) for group in groups] or [SGD(net.parameters(), 0, 0.9)]
+        self.optimizers: list[Any] = [AdamW(group, lr=0) for group in groups]
+        self.optimizers = self.optimizers or [SGD(net.parameters(), 0, 0.9)]
         loader = DataLoader(TensorDataset(torch.randn(64, model.batch_size, model.width)), batch_size=None)
         self._batches = itertools.chain.from_iterable(itertools.repeat(loader))
 

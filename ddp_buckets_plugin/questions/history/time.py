@@ -9,7 +9,7 @@ import numpy as np
 from ddp_buckets_plugin.job.history import JobHistory
 from ddp_buckets_plugin.model.causes import PHASES
 from ddp_buckets_plugin.model.history_format import Part, Value
-from ddp_buckets_plugin.model.limits import DOMINANT_SHARE, STALL_SHARE, TIME_SLICE_US
+from ddp_buckets_plugin.model.limits import DOMINANT_SHARE, NOTABLE_SHARE, STALL_SHARE, TIME_SLICE_US
 from ddp_buckets_plugin.model.statistics import noise_of
 from ddp_buckets_plugin.model.trace import Flags, Numbers, Times
 from ddp_buckets_plugin.questions.time.delays import Delays, SteadyDelay
@@ -19,6 +19,8 @@ from ddp_buckets_plugin.schema.history import HISTORY_PARTS, HistoryPace, LateRa
 #: The job is cut into up to this many periods, each of at least as many stretches. Neighbouring steps are alike, so
 #: noise and change are judged between periods.
 _PERIODS = 8
+#: A change that has cost the job less than this in all may be a passing state of the machine.
+_LEAST_LOSS_US = 300_000
 
 
 def mean_step_us(job: JobHistory, rows: Numbers) -> float:
@@ -91,6 +93,8 @@ def find_late_rank(job: JobHistory) -> LateRank | None:
     span = _highest_run(excess_us - np.median(excess_us[struck]) / 2)
     if len(span) < _PERIODS or not (delay := _steady_delay(job, span)):
         return None
+    if delay.late_us[0] * len(span) * job.span < _LEAST_LOSS_US:
+        return None
     return LateRank(
         ranks=tuple(delay.ranks),
         first_step=job.first_step if span[0] == 0 else int(job.timed[span[0]]) * job.span,
@@ -108,12 +112,11 @@ def _steady_delay(job: JobHistory, at: Numbers) -> SteadyDelay | None:
     groups = np.array_split(at, min(len(at), 2 * _PERIODS))
     parts_us = np.stack([job.parts_us[:, group].mean(axis=1) for group in groups], axis=1)
     core_wait_us = job.core_wait_us(job.timed[at])
-    delay = Delays(job.table(parts_us, core_wait_us), job.on_gpu).steady
+    if (delay := Delays(job.table(parts_us, core_wait_us), job.on_gpu).steady) is None:
+        return None
     # Its peers may have waited for a core just as long, but while they were waiting for it anyway.
-    is_crowded = (
-        delay and not job.on_gpu and delay.late_us[0] - core_wait_us[job.ranks.index(delay.ranks[0])] < TIME_SLICE_US
-    )
-    return None if is_crowded else delay
+    late_us = delay.late_us[0] - np.nan_to_num(core_wait_us[job.ranks.index(delay.ranks[0])])
+    return delay if late_us >= (NOTABLE_SHARE * parts_us.sum(axis=2).mean() if job.on_gpu else TIME_SLICE_US) else None
 
 
 def _highest_run(values: Times) -> Numbers:
@@ -138,14 +141,12 @@ def find_slowdown(job: JobHistory, late: LateRank | None) -> Slowdown | None:
     growth_us -= from_us * max(_elements(job, last) / _elements(job, first) - 1, 0.0)
     if late and late.first_step > first[-1] * job.span and late.last_step >= last[0] * job.span:
         growth_us -= late.cost_us
-    least_us = DOMINANT_SHARE * from_us
-    if not job.on_gpu:
-        # All ranks may stand still while any one waits for a core. Only their own work is sure not to include that.
-        waited_us = np.nan_to_num(job.core_wait_us(last) - job.core_wait_us(first))
-        before_us, after_us = (np.median(job.own_us[:, at[end]], axis=1) for end in ends)
-        growth_us = min(growth_us, max(growth_us - waited_us.sum(), (after_us - before_us - waited_us).min()))
-        least_us = max(STALL_SHARE * from_us, TIME_SLICE_US)
-    if growth_us < least_us:
+    # All ranks may stand still while any one waits for a core. Only their own work is sure not to include that.
+    waited_us = np.nan_to_num(job.core_wait_us(last) - job.core_wait_us(first))
+    before_us, after_us = (np.median(job.own_us[:, at[end]], axis=1) for end in ends)
+    growth_us = min(growth_us, max(growth_us - waited_us.sum(), (after_us - before_us - waited_us).min()))
+    least_us = DOMINANT_SHARE * from_us if job.on_gpu else max(STALL_SHARE * from_us, TIME_SLICE_US)
+    if growth_us < least_us or (step_us - from_us).sum() * job.span < _LEAST_LOSS_US:
         return None
     # From where it passes a tenth and a fifth of its growth, go back to where that began.
     tenth, fifth = (_highest_run(step_us - from_us - share * (to_us - from_us))[0] for share in (0.1, 0.2))

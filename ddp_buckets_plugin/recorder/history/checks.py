@@ -100,9 +100,9 @@ class Checks:
     def note_memory(self, step: NotedStep) -> None:
         if host_bytes := resident_bytes():
             step.note(Value.HOST, host_bytes)
+        if (waited_ns := queued_ns(threading.get_native_id())) is not None:
+            step.note(Value.CORE_WAIT, waited_ns // 1000)
         if self._timer.device is None:
-            if (waited_ns := queued_ns(threading.get_native_id())) is not None:
-                step.note(Value.CORE_WAIT, waited_ns // 1000)
             return
         # The peak is never reset, since the job may read it too.
         stats = torch.cuda.memory_stats_as_nested_dict(self._timer.device)

@@ -43,7 +43,7 @@ def compare_runs(base: RunReport, run: RunReport) -> Comparison:
     caveat = caveat_on_time(base, run, throughput, same_work) if same_model else None
     if caveat:
         metrics = tuple(unjudged(metric) if metric.unit in ("us", "per_s") else metric for metric in metrics)
-    metrics = notable_first(metrics, same_model)
+    metrics = notable_first(metrics, same_model, throughput.is_unprofiled)
     outcome: Outcome = "unclear"
     if same_model:
         outcome = outcome_of(metrics, findings, is_tight=any(rank.memory.tight for rank in (*base.ranks, *run.ranks)))

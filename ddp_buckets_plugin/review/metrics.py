@@ -60,11 +60,16 @@ def has_moved(metric: MetricChange) -> bool:
     return metric.verdict in ("better", "worse", "changed")
 
 
-def notable_first(metrics: Sequence[MetricChange], same_model: bool) -> tuple[MetricChange, ...]:
+def notable_first(metrics: Sequence[MetricChange], same_model: bool, is_unprofiled: bool) -> tuple[MetricChange, ...]:
     """Mark the rows that moved by enough to matter, and that repeat no other row."""
     step_us = max(sum(getattr(one, side) for one in metrics if one.cause) for side in ("base", "run"))
+    # The causes are of the window, which explains the whole job only if it moved the same way.
+    rate, window = throughput_in(metrics), sum(one.change or 0 for one in metrics if one.cause)
+    explains = not is_unprofiled or (has_moved(rate) and window * (rate.change or 0) < 0)
 
     def is_notable(metric: MetricChange) -> bool:
+        if metric.cause and not explains:
+            return False
         if not has_moved(metric) or metric.id in _DETAILS or not (same_model or metric.id in _TOTALS):
             return False
         size = step_us if metric.cause else max(metric.base or 0, metric.run or 0)

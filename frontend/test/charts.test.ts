@@ -71,6 +71,7 @@ test("items that overlap get rows of their own, up to the limit", () => {
 
 test("ticks are round in their own unit, and stay apart when zoomed in", () => {
   assert.deepEqual(labelsOf(linearAxis([0, 2100 * MIB], BYTE_UNITS).ticks(2)), ["0", "1,000 MiB", "2,000 MiB"]);
+  assert.deepEqual(labelsOf(linearAxis([0, 12_548 * MIB], BYTE_UNITS).ticks(2)), ["0", "5 GiB", "10 GiB"]);
   assert.deepEqual(labelsOf(linearAxis([250_000, 250_020], TIME_UNITS).ticks(2)), [
     "250,000 µs",
     "250,010 µs",

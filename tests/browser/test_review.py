@@ -7,6 +7,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect
 
+from tests.support import logdirs
 from tests.support.browser import cell_texts, opened_tab
 from tests.support.nccl_traces import Job, Rank, write_run
 from tests.support.tensorboard import running_tensorboard
@@ -53,6 +54,77 @@ def test_each_side_keeps_its_window_through_a_swap(own_tab):
     expect(tab.heading).to_contain_text("No measurable change")
     tab.frame.get_by_label("The base's window").select_option("1")
     expect(tab.heading).to_contain_text("Better")
+
+
+def test_two_windows_of_one_run_compare_and_only_what_moved_shows(own_tab, browser, tmp_path):
+    tab = own_tab
+    tab.show(run="a", view="compare")
+
+    tab.frame.get_by_label("Base run").select_option(label="this run, in another window")
+
+    expect(tab.heading).to_contain_text("most of all in the DataLoader")
+    expect(tab.card("What moved").locator("tbody th")).to_have_text(
+        ["Samples a second", "Step time", "DataLoader in a step"]
+    )
+    expect(tab.frame.get_by_text("Compute in a step")).to_be_hidden()
+    tab.frame.get_by_text("other figures").first.press("Enter")
+    for row in download(tab, "Markdown").read_text().partition("What moved")[2].partition("How they")[0].splitlines():
+        label, *figures = (cell.strip() for cell in row.strip("|").split("|"))
+        if figures and figures[0][0].isdigit():
+            shown = tab.frame.get_by_role("rowheader", name=label, exact=True).locator("~ td").all_inner_texts()
+            assert [text.replace(".0 MiB", " MiB") for text in shown[:2]] == figures[:2]
+    page = shutil.copy(download(tab, "HTML page"), tmp_path / "page.html")
+    with opened_tab(browser, page.as_uri(), "") as exported:
+        expect(exported.heading).to_have_text(tab.heading.inner_text())
+    tab.frame.get_by_role("button", name="Swap").click()
+    expect(tab.heading).to_contain_text("Better")
+
+
+def test_a_link_speed_stays_with_its_run_through_a_swap(own_tab):
+    tab = own_tab
+    tab.show(run="b", view="compare", base="a", base_window=0, link_gbit=800)
+    expect(tab.frame.get_by_text("The base cannot show whether it had low-bandwidth")).to_be_visible()
+
+    tab.frame.get_by_role("button", name="Swap").click()
+    expect(tab.frame.get_by_text("The run cannot show whether the base's low-bandwidth")).to_be_visible()
+    tab.frame.get_by_role("button", name="Swap").click()
+
+    tab.link("Communication").click()
+    expect(tab.frame.get_by_label("The link's nominal speed")).to_have_value("800")
+
+
+def test_an_exported_page_keeps_the_what_if(own_tab, browser, tmp_path):
+    own_tab.show(run="b", view="plan", cap=7, views=1, link=3, ranks=16)
+    page = shutil.copy(download(own_tab, "HTML page"), tmp_path / "page.html")
+
+    with opened_tab(browser, page.as_uri(), "") as exported:
+        expect(exported.card("What if").locator("pre")).to_have_text(
+            own_tab.card("What if").locator("pre").inner_text()
+        )
+        figures = [one.card("What if").locator("dd").all_inner_texts() for one in (exported, own_tab)]
+        assert figures[0] == figures[1] != []
+        expect(exported.frame.get_by_text("leaves that out")).to_have_count(0)
+
+
+def test_a_row_of_all_runs_opens_its_own_window(own_tab):
+    tab = own_tab
+    tab.show(run="a", view="runs", window=0)
+
+    expect(
+        tab.card("Runs").locator("tr").filter(has_text="DataLoader").get_by_role("link", name="a", exact=True)
+    ).to_be_visible()
+    tab.link("a").click()
+
+    expect(tab.frame.get_by_label("Profiling window").locator("option:checked")).to_have_text("1: steps 20–22")
+
+
+@pytest.mark.parametrize(
+    ("text", "names"), [("critical", ["broken"]), ("input-bound", ["a"]), ("exp in sync", ["exp_10", "exp_2"])]
+)
+def test_runs_are_filtered_by_state_and_by_a_findings_id(own_tab, text, names):
+    own_tab.show(view="runs", filter=text)
+
+    expect(own_tab.card("Runs").locator("tbody th a")).to_have_text(names)
 
 
 def test_the_tables_of_a_comparison_hold_both_runs_and_the_base_is_not_compared_with_itself(own_tab):
@@ -109,6 +181,41 @@ def test_a_link_and_the_open_page_keep_their_window_when_a_later_one_arrives(own
     tab.show(run="exp_2")
     tab.open(link)
     expect(tab.frame.locator(".headline")).to_have_text(facts, use_inner_text=True)
+
+
+def test_a_link_keeps_its_steps_while_folders_arrive_and_go(own_tab, logs):
+    tab, window = own_tab, own_tab.frame.get_by_label("Profiling window")
+    write_run(logs / "job" / "iteration_10", Job(first_step=10))
+    tab.show(run="job/iteration_10")
+    expect(tab.frame.get_by_label("Step", exact=True)).to_contain_text("step 10")
+
+    for first in (110, 210):
+        write_run(logs / "job" / f"iteration_{first}", Job(first_step=first))
+    expect(window.locator("option")).to_have_count(3)
+    expect(window.locator("option:checked")).to_have_text("0: steps 10–12")
+    window.select_option(label="1: steps 110–112")
+    expect(window.locator("option:checked")).to_have_text("1: steps 110–112")
+    link = tab.page.url
+    shutil.rmtree(logs / "job" / "iteration_10")
+    tab.show(run="exp_2")
+    tab.open(link)
+
+    expect(window.locator("option:checked")).to_have_text("0: steps 110–112")
+    tab.faults = [fault for fault in tab.faults if "404" not in fault]
+
+
+def test_back_returns_to_the_second_page_of_runs(own_tab, logs):
+    tab = own_tab
+    for number in range(90):
+        logdirs.Job(world_size=1).write_all(logs / f"many_{number}")
+    tab.show(run="b", view="runs", filter="many", sort="Run")
+    expect(tab.card("Runs")).to_contain_text("90 runs")
+    tab.frame.get_by_role("button", name="Next runs").click()
+    tab.link("many_89").click()
+
+    tab.page.go_back()
+
+    expect(tab.link("many_89")).to_be_in_viewport()
 
 
 def test_after_all_runs_are_deleted_the_next_one_opens_and_an_unfinished_trace_is_named(own_tab, logs):

@@ -125,3 +125,40 @@ def test_an_older_window_stands_in_for_a_cut_one_only_when_asked(tmp_path):
     command = ("check", tmp_path, "--fail-on", "warning")
 
     assert (ddp_buckets(*command).status, ddp_buckets(*command, "--window", "0").status) == (1, 0)
+
+
+def test_the_terminal_has_only_what_moved_and_markdown_folds_the_rest():
+    brief, whole, markdown = (
+        ddp_buckets("compare", "base", "late", *flags).stdout for flags in ([], ["--all"], ["--markdown"])
+    )
+
+    assert "DataLoader in a step" in brief
+    assert "Peak allocated" not in brief + markdown.partition("<details>")[0]
+    assert "Peak allocated" in whole
+    assert "Peak allocated" in markdown
+
+
+def test_two_windows_of_one_run_compare(tmp_path):
+    write_run(tmp_path / "job", Job(first_step=5), stamp=1)
+    write_run(tmp_path / "job", Job(first_step=20, input_us=30_000), stamp=2)
+
+    def compared(*flags):
+        return json.loads(ddp_buckets("compare", tmp_path / "job", tmp_path / "job", "--json", *flags).stdout)
+
+    later, earlier = compared("--base-window", 0), compared("--window", 0, "--base-window", 1)
+
+    assert (later["base"], later["outcome"], earlier["outcome"]) == ("job (window 0)", "worse", "better")
+    assert "most of all in the DataLoader" in later["verdict"]
+
+
+def test_a_pull_request_gets_the_largest_of_many_buckets_and_a_plan_the_ranks_that_were_asked_for(tmp_path):
+    shapes = tuple((256, 64 * (number + 1)) for number in range(40))
+    write_run(tmp_path / "many", Job(shapes=shapes, limits_bytes=(1,), profile_memory=True))
+
+    markdown = ddp_buckets("report", tmp_path / "many", "--markdown").stdout
+    by_ranks = ddp_buckets("plan", tmp_path / "many", "--ranks", 8).stdout.partition("By ranks")[2].partition("\n\n")[0]
+
+    assert "28 more buckets" in markdown
+    assert f"| {4 * 256 * 64 * 40:,} |" in markdown
+    assert [line.split()[0] for line in by_ranks.splitlines()[2:]] == ["2", "4", "8"]
+    assert "Largest parameter" not in ddp_buckets("plan", tmp_path / "many", "--batch-size", 16).stdout

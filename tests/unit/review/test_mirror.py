@@ -2,34 +2,66 @@
 
 import itertools
 import json
+import random
+import re
 from importlib.resources import files
 
 import pytest
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from ddp_buckets_plugin.job.evidence import gather_evidence
 from ddp_buckets_plugin.model.run import Assumptions
 from ddp_buckets_plugin.review.comparison import compare_runs
 from tests.support.shared import DATA, needs_shared, shared_names
-from tests.support.synthetic_runs import report_on
+from tests.support.synthetic_runs import evidence_of, random_job, report_on
 from tests.support.traces import make_run, traces_in
 from tests.unit.report.test_public_runs import report_of
 
 EXAMPLES = files("ddp_buckets_plugin") / "examples"
 MIRROR = {"better": "worse", "worse": "better"}
+REASON = re.compile(r"most of all in [\w ]+")
 
 
-def test_every_pair_mirrors():
+def as_swapped(row):
+    return (
+        row.id,
+        row.label,
+        row.run,
+        row.base,
+        row.change and -row.change,
+        MIRROR.get(row.verdict, row.verdict),
+        row.notable,
+    )
+
+
+def assert_all_pairs_mirror(reports):
+    outcomes = set()
+    for base, run in itertools.combinations_with_replacement(reports, 2):
+        forth, back, pair = compare_runs(base, run), compare_runs(run, base), (base.name, run.name)
+
+        rows = [(row.id, row.label, row.base, row.run, row.change, row.verdict, row.notable) for row in back.metrics]
+        assert rows == list(map(as_swapped, forth.metrics)), pair
+        assert [row.noise for row in back.metrics] == pytest.approx([row.noise for row in forth.metrics]), pair
+        assert [(one.name, one.run, one.base) for one in back.settings] == list(map(astuple, forth.settings)), pair
+        assert (back.new_findings, back.resolved_findings) == (forth.resolved_findings, forth.new_findings), pair
+        assert (back.outcome, back.same_model) == (MIRROR.get(forth.outcome, forth.outcome), forth.same_model), pair
+        assert REASON.findall(back.verdict) == REASON.findall(forth.verdict), pair
+        assert base is not run or (forth.outcome, any(row.notable for row in forth.metrics)) == ("same", False), pair
+        outcomes |= {forth.outcome, back.outcome}
+    assert {"better", "worse", "unclear", "same"} <= outcomes
+
+
+def test_every_row_of_every_pair_of_recorded_runs_mirrors():
     shared = [f"{kind}/{name}" for kind in ("cases", "traces") for name in shared_names(kind) if DATA.is_dir()]
-    reports = [report_of(folder) for folder in (*EXAMPLES.iterdir(), *shared)]
 
-    outcomes = {
-        (base.name, run.name): compare_runs(base, run).outcome for base, run in itertools.product(reports, repeat=2)
-    }
+    assert_all_pairs_mirror([report_of(folder) for folder in (*EXAMPLES.iterdir(), *shared)])
 
-    assert {pair: own for pair, own in outcomes.items() if outcomes[pair[::-1]] != MIRROR.get(own, own)} == {}
-    assert {own for (base, run), own in outcomes.items() if base == run} == {"same"}
-    assert {"better", "worse", "unclear"} <= set(outcomes.values())
+
+@pytest.mark.parametrize("seed", range(2))
+def test_every_row_of_every_pair_of_random_jobs_mirrors(seed):
+    chance = random.Random(seed)
+
+    assert_all_pairs_mirror([report_on(evidence_of(random_job(chance))) for _ in range(10)])
 
 
 @pytest.mark.parametrize(

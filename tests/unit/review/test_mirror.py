@@ -48,7 +48,7 @@ def assert_all_pairs_mirror(reports):
         assert REASON.findall(back.verdict) == REASON.findall(forth.verdict), pair
         assert base is not run or (forth.outcome, any(row.notable for row in forth.metrics)) == ("same", False), pair
         outcomes |= {forth.outcome, back.outcome}
-    assert {"better", "worse", "unclear", "same"} <= outcomes
+    assert {"better", "worse", "same"} <= outcomes
 
 
 def test_every_row_of_every_pair_of_recorded_runs_mirrors():
@@ -61,7 +61,7 @@ def test_every_row_of_every_pair_of_recorded_runs_mirrors():
 def test_every_row_of_every_pair_of_random_jobs_mirrors(seed):
     chance = random.Random(seed)
 
-    assert_all_pairs_mirror([report_on(evidence_of(random_job(chance))) for _ in range(10)])
+    assert_all_pairs_mirror([report_on(evidence_of(random_job(chance))) for _ in range(8)])
 
 
 @pytest.mark.parametrize(

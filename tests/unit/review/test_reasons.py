@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from ddp_buckets_plugin.job.evidence import gather_evidence
 from ddp_buckets_plugin.model.units import GIB, MIB
 from ddp_buckets_plugin.review.comparison import compare_runs
 from ddp_buckets_plugin.schema.history import History, HistoryPace
@@ -13,6 +14,7 @@ from tests.support.nccl_traces import Job, Rank
 from tests.support.run_reports import bucket, finding, memory, run_report
 from tests.support.shared import needs_shared
 from tests.support.synthetic_runs import evidence_of, report_on
+from tests.support.traces import make_run, traces_in
 from tests.unit.report.test_public_runs import report_of
 from tests.unit.review.test_compare_runs import metric
 from tests.unit.review.test_mirror import EXAMPLES
@@ -60,20 +62,32 @@ def test_freezing_and_sharding_keep_the_model(case):
 
 
 @pytest.mark.parametrize(
-    ("name", "settings", "words"),
+    ("name", "setting", "words"),
     [
-        ("lora", ["trained_parameters", "checkpointing"], "and checkpointing was turned on"),
-        ("compiled", ["compiled"], "`torch.compile` was turned on"),
-        ("tensor", ["model_split"], "the split went from none to tensor parallel 2"),
-        ("fsdp2", ["strategy", "precision"], "the precision went from bfloat16 autocast to bfloat16"),
-        ("item", [], ""),
+        ("compiled", "compiled", "`torch.compile` was turned on"),
+        ("tensor", "model_split", "the split went from none to tensor parallel 2"),
     ],
 )
-def test_the_settings_of_cuda_jobs(name, settings, words):
+def test_one_setting_of_a_cuda_job(name, setting, words):
     comparison = compare_runs(report_of(PAPER_GPU / "healthy"), report_of(PAPER_GPU / name))
 
-    assert (comparison.same_model, [one.name for one in comparison.settings]) == (True, settings)
+    assert [one.name for one in comparison.settings] == [setting]
     assert words in comparison.verdict
+
+
+@pytest.mark.parametrize("has_memory_events", [True, False])
+@pytest.mark.parametrize(
+    ("name", "checkpointing", "precision"),
+    [("healthy", "False", "bfloat16 autocast"), ("lora", "True", "bfloat16 autocast"), ("fsdp2", "False", "bfloat16")],
+)
+def test_checkpointing_and_precision_show_in_a_plain_trace(name, checkpointing, precision, has_memory_events):
+    traces = traces_in(PAPER_GPU / name)
+    if not has_memory_events:
+        traces = {rank: replace(trace, operators=None) for rank, trace in traces.items()}
+
+    settings = report_on(gather_evidence(make_run(traces, 2))).settings
+
+    assert (settings["checkpointing"].value, settings["precision"].value) == (checkpointing, precision)
 
 
 def test_a_plain_trace_shows_the_length_and_sync_batch_norm():

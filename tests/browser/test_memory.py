@@ -33,7 +33,7 @@ def test_a_run_without_a_trace_has_an_answer_in_every_view(crashes, run):
 def test_a_crash_shows_the_card_and_a_snapshot_its_lines(crashes):
     crashes.show(run="crashed", view="memory")
     cells = cell_texts(crashes.card("The card as the allocation failed"), "rank 0")
-    assert cells[2:] == ["1,024 MiB", "384.0 MiB", "40,960 MiB"]
+    assert cells[2:] == ["1,024 MiB", "384.0 MiB", "40.0 GiB"]
 
     crashes.show(run="snapshots", view="memory", rank=1)
     assert cell_texts(crashes.card("What is alive at the peak"), "net.py:40")[:2] == ["activations", "500.0 MiB"]

@@ -64,7 +64,7 @@ def test_a_bigger_card_that_is_no_faster_gets_no_bigger_share():
     balance = balance_of(simulate(pair(1, 1)))
 
     assert (suggested(balance), balance.keep, balance.code) == ([48, 48], True, None)
-    assert "24,576 MiB card is no faster" in balance.summary
+    assert "24 GiB card is no faster" in balance.summary
 
 
 def test_without_memory_events_it_warns_that_the_fit_was_not_checked():

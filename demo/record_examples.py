@@ -28,7 +28,6 @@ HOST = "example-host"
 
 LINK_NOTE = "A real run over a loopback that was limited to 1 Gbit/s, which both directions share."
 HANG_NOTE = "A real run, in which one rank was given a batch of NaN in step 27."
-LAUNCHER_FLAGS = ["--steps", "3", "--no-history"]
 ON_SLOW_LINK = [str(DEMO.parent / "scripts" / "slow-link"), "1gbit"]
 
 #: The number of ranks, and the script with its arguments.
@@ -49,8 +48,7 @@ RUNS = {
 LAUNCHED = ("train_hang.py", "train_drift.py")
 
 
-def torchrun(ranks: int, arguments: list[str], logdir: Path, slow_link: bool, is_launched: bool = False) -> None:
-    """A job under the launcher is one that fails."""
+def torchrun(ranks: int, arguments: list[str], logdir: Path, slow_link: bool) -> None:
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks)]
     command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
     environment = {**os.environ, "OMP_NUM_THREADS": "1"}
@@ -98,7 +96,7 @@ def bundle(recorded: Path, example: Path, label: str | None = None) -> None:
 def record_example(name: str) -> None:
     ranks, arguments = RUNS[name]
     with tempfile.TemporaryDirectory() as folder:
-        torchrun(ranks, arguments, Path(folder), slow_link=name == "slow-link", is_launched=name == "hang")
+        torchrun(ranks, arguments, Path(folder), slow_link=name == "slow-link")
         if name == "slow-link":
             torchrun(ranks, ["-m", "ddp_buckets_plugin.probe", "--max-mib", "32"], Path(folder), slow_link=True)
             bundle(Path(folder, "link-probe"), EXAMPLES / "link-probe", LINK_NOTE)

@@ -42,6 +42,8 @@ def explain_difference(scene: Scene, waits: Waits) -> Straying:
         smaller, larger = larger, smaller
     # In a log, ranks that were ended before they printed anything could tip the count.
     is_majority = not is_tie and (2 * len(larger) > scene.world_size or states[larger[0]].source != "log")
+    # Tracebacks alone may lie at several calls that all follow from one fault.
+    is_majority &= len(waits.sides) == 2 or calls[larger[0]].number > 0
     is_blamed = is_majority or (len(waits.sides) == 2 and oddness[0] != oddness[1])
     is_alone = is_blamed and calls[smaller[0]].stack.via == "buffers" and calls[larger[0]].stack.via == "collective"
     return Straying(

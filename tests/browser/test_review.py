@@ -52,7 +52,7 @@ def test_each_side_keeps_its_window_through_a_swap(own_tab):
 
     expect(tab.frame.get_by_label("The base's window").locator("option:checked")).to_have_text("0: steps 5–7")
     expect(tab.heading).to_contain_text("No measurable change")
-    tab.frame.get_by_label("The base's window").select_option("1")
+    tab.frame.get_by_label("The base's window").select_option(label="1: steps 20–22")
     expect(tab.heading).to_contain_text("Better")
 
 
@@ -119,7 +119,7 @@ def test_a_row_of_all_runs_opens_its_own_window(own_tab):
 
 
 @pytest.mark.parametrize(
-    ("text", "names"), [("critical", ["broken"]), ("input-bound", ["a"]), ("exp in sync", ["exp_10", "exp_2"])]
+    ("text", "names"), [("critical", ["broken"]), ("input-bound", ["a"]), ("exp_ in sync", ["exp_10", "exp_2"])]
 )
 def test_runs_are_filtered_by_state_and_by_a_findings_id(own_tab, text, names):
     own_tab.show(view="runs", filter=text)
@@ -218,7 +218,7 @@ def test_back_returns_to_the_second_page_of_runs(own_tab, logs):
     expect(tab.link("many_89")).to_be_in_viewport()
 
 
-def test_after_all_runs_are_deleted_the_next_one_opens_and_an_unfinished_trace_is_named(own_tab, logs):
+def test_a_link_waits_for_its_run_and_an_unfinished_trace_is_named(own_tab, logs):
     tab = own_tab
     tab.show(run="b")
     for run in logs.iterdir():
@@ -228,6 +228,9 @@ def test_after_all_runs_are_deleted_the_next_one_opens_and_an_unfinished_trace_i
 
     expect(tab.heading).to_have_text("No profiler traces yet")
     expect(tab.frame.get_by_role("alert")).to_contain_text("stopped/rank0.pt.trace.json.tmp is still being written")
-    write_run(logs / "new")
-    expect(tab.frame.locator(".headline")).to_contain_text("new · 2 ranks")
+    tab.show(run="later")
+    write_run(logs / "earlier")
+    expect(tab.frame.get_by_role("alert").filter(has_text="later")).to_be_visible()
+    write_run(logs / "later")
+    expect(tab.frame.locator(".headline")).to_contain_text("later · 2 ranks")
     tab.faults = [fault for fault in tab.faults if "404" not in fault]

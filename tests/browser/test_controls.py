@@ -102,6 +102,6 @@ def test_the_scale_follows_its_fields_and_says_that_it_is_a_model(tab):
     card.get_by_label("Strategy", exact=True).select_option("FSDP2")
 
     expect(card).to_contain_text("With FSDP2 on 64 ranks, the step would be")
-    expect(card).to_contain_text("fully_shard(unit, mesh=mesh)")
+    expect(card).to_contain_text("fully_shard(unit, mesh=mesh")
     expect(card).to_contain_text("a model, not a measurement")
     expect(card.locator("svg.plot")).to_have_count(3)

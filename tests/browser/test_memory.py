@@ -20,7 +20,12 @@ def crashes(browser, tmp_path_factory):
 
 @pytest.mark.parametrize("run", ["crashed", "snapshots"])
 def test_a_run_without_a_trace_has_an_answer_in_every_view(crashes, run):
-    answers = {"overview": "Rank", "memory": "Rank", "runs": "2 runs"}
+    answers = {
+        "overview": "Rank",
+        "memory": "Rank",
+        "runs": "2 runs",
+        **({"plan": "Rank"} if run == "snapshots" else {}),
+    }
     for view in VIEWS:
         crashes.show(run=run, view=view, base="crashed" if run == "snapshots" else "snapshots")
 

@@ -126,11 +126,11 @@ def test_the_answers_agree_with_the_ranks_and_lead_to_their_evidence(tab):
     peak = cell_texts(tab.card("Ranks"), "rank 0")[-1]
     expect(tab.card("Answers")).to_contain_text(f"{peak} held by PyTorch")
 
-    tab.link("Where does the memory go?").click()
+    tab.frame.get_by_role("link", name="Where does the memory go?").click()
     expect(tab.heading).to_contain_text(peak)
     tab.show(run="vgg16", view="runs")
     expect(tab.card("Runs")).to_contain_text(peak)
     tab.show(run="vgg16")
 
-    tab.link("Where does the time go?").click()
+    tab.frame.get_by_role("link", name="Where does the time go?").click()
     expect(tab.card("Timeline").get_by_text("The compute lane")).to_be_in_viewport()

@@ -186,7 +186,7 @@ def test_runs_can_be_filtered_sorted_and_opened(tab):
 def test_unsynced_parameters_are_on_the_first_screen_beside_the_buckets_and_in_the_list(tab):
     tab.show(run="unsynced")
     expect(tab.frame.get_by_role("article", name="Is the job correct?")).to_contain_text("No: the replicas differ")
-    tab.link("Is the job correct?").click()
+    tab.frame.get_by_role("link", name="Is the job correct?").click()
 
     card = tab.card("Replicas")
     assert cell_texts(card, "768 × 1024") == ["head.0.weight", "768 × 1024", "3.0 MiB"]

@@ -8,8 +8,7 @@ import { usePages } from "../../components/usePages";
 import { Time } from "../../components/values";
 import { usePage } from "../../data/page";
 import { formatTime } from "../../format";
-import { toneOfCause } from "../../palette";
-import { CAUSE_NAMES, type CauseTime } from "../../report";
+import { CAUSE_NAMES } from "../../report";
 import { CauseBar, causeLegend } from "../ranks/CauseBar";
 import { RankName } from "../ranks/RankName";
 import { useRanks } from "../ranks/useRanks";
@@ -95,7 +94,7 @@ function CauseMap({ report, rank: chosen, cause }: ViewProps & { cause: string }
         corner="Step"
         columns={report.steps.map(({ number }) => String(number))}
         rows={rows}
-        tone={toneOfCause(cause as CauseTime["cause"])}
+        tone="other"
         fullAt={0}
       />
       {remark}

@@ -29,7 +29,9 @@ def explain_difference(scene: Scene, waits: Waits) -> Straying:
     states, calls = scene.states, waits.calls
     larger, smaller = waits.sides[0], tuple(sorted(rank for side in waits.sides[1:] for rank in side))
     is_tie = len(larger) == len(waits.sides[1])
-    for odd, others in ((smaller, larger), (larger, smaller)):
+    # Tracebacks alone do not say that the ranks were at the same point, and one fault can leave them at several.
+    is_numbered = calls[larger[0]].number > 0
+    for odd, others in ((smaller, larger), (larger, smaller)) if is_numbered else ():
         if found := _in_ddps_terms(states[odd[0]], calls[odd[0]], states[others[0]], calls[others[0]]):
             cause, step = found
             if cause == "batch_fewer" and len(odd) > len(others):
@@ -42,8 +44,7 @@ def explain_difference(scene: Scene, waits: Waits) -> Straying:
         smaller, larger = larger, smaller
     # In a log, ranks that were ended before they printed anything could tip the count.
     is_majority = not is_tie and (2 * len(larger) > scene.world_size or states[larger[0]].source != "log")
-    # Tracebacks alone may lie at several calls that all follow from one fault.
-    is_majority &= len(waits.sides) == 2 or calls[larger[0]].number > 0
+    is_majority &= is_numbered or len(waits.sides) == 2
     is_blamed = is_majority or (len(waits.sides) == 2 and oddness[0] != oddness[1])
     is_alone = is_blamed and calls[smaller[0]].stack.via == "buffers" and calls[larger[0]].stack.via == "collective"
     return Straying(

@@ -57,9 +57,7 @@ def describe_model(facts: Facts) -> Model:
 def _shown_by_the_model(facts: Facts) -> Iterator[tuple[str, object]]:
     trace, trained = facts.evidence.reference.trace, describe_model(facts).trained_elements
     layers = trace.layer_calls
-    # Plans go by the operators, which are read only beside memory events.
-    operators = None if trace.compiled else trace.operators
-    yield "checkpointing", bool((operators.recomputation >= 0).any()) if operators else layers.recomputed
+    yield "checkpointing", layers.recomputed
     is_cast = layers.stored_dtype not in (None, layers.computed_dtype)
     yield "precision", layers.computed_dtype and layers.computed_dtype + " autocast" * is_cast
     yield "trained_parameters", trained and f"{trained:,}"

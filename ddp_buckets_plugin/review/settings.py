@@ -1,6 +1,7 @@
 """Which settings changed between two runs. One that is known for only one run has not been seen to change."""
 
 import math
+import re
 from collections.abc import Sequence
 
 from ddp_buckets_plugin.advice.evidence import missing_ranks
@@ -60,6 +61,10 @@ def _may_be_equal(name: str, base: RunReport, run: RunReport) -> bool:
         return own <= other or other <= own
     if name == "trained_parameters":
         return base.strategy != run.strategy and trains_as_much(base, run)
+    if name == "optimizer" and base.settings[name].source != run.settings[name].source:
+        # A trace has the optimizers' labels, and a record names the one inside ZeroRedundancyOptimizer.
+        own, other = (set(re.findall(r"\w+", report.settings[name].value)) for report in (base, run))
+        return own == other or "ZeroRedundancyOptimizer" in own | other
     if name == "precision":
         # A compiled graph shows in which type it multiplies, but not whether it had to cast.
         dtypes = {report.settings[name].value.split()[0] for report in (base, run)}

@@ -5,16 +5,14 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.job.evidence import gather_evidence
 from ddp_buckets_plugin.model.units import GIB, MIB
 from ddp_buckets_plugin.review.comparison import compare_runs
 from ddp_buckets_plugin.schema.history import History, HistoryPace
-from ddp_buckets_plugin.schema.report import Model
+from ddp_buckets_plugin.schema.report import Model, Setting
 from tests.support.nccl_traces import Job, Rank
 from tests.support.run_reports import bucket, finding, memory, run_report
 from tests.support.shared import needs_shared
 from tests.support.synthetic_runs import evidence_of, report_on
-from tests.support.traces import make_run, traces_in
 from tests.unit.report.test_public_runs import report_of
 from tests.unit.review.test_compare_runs import metric
 from tests.unit.review.test_mirror import EXAMPLES
@@ -75,17 +73,12 @@ def test_one_setting_of_a_cuda_job(name, setting, words):
     assert words in comparison.verdict
 
 
-@pytest.mark.parametrize("has_memory_events", [True, False])
 @pytest.mark.parametrize(
     ("name", "checkpointing", "precision"),
     [("healthy", "False", "bfloat16 autocast"), ("lora", "True", "bfloat16 autocast"), ("fsdp2", "False", "bfloat16")],
 )
-def test_checkpointing_and_precision_show_in_a_plain_trace(name, checkpointing, precision, has_memory_events):
-    traces = traces_in(PAPER_GPU / name)
-    if not has_memory_events:
-        traces = {rank: replace(trace, operators=None) for rank, trace in traces.items()}
-
-    settings = report_on(gather_evidence(make_run(traces, 2))).settings
+def test_checkpointing_and_precision_show_in_a_plain_trace(name, checkpointing, precision):
+    settings = report_of(PAPER_GPU / name).settings
 
     assert (settings["checkpointing"].value, settings["precision"].value) == (checkpointing, precision)
 
@@ -98,6 +91,16 @@ def test_a_plain_trace_shows_the_length_and_sync_batch_norm():
         "False",
         "True",
     )
+
+
+@pytest.mark.parametrize(
+    ("label", "recorded", "changes"),
+    [("Adam, AdamW", "Adam + AdamW", 0), ("ZeroRedundancyOptimizer", "AdamW", 0), ("SGD", "AdamW", 1)],
+)
+def test_the_records_name_for_an_optimizer_is_no_change(label, recorded, changes):
+    plain = replace(run_report(), settings={"optimizer": Setting(label, "measured")})
+
+    assert len(compare_runs(plain, run_report(settings={"optimizer": recorded})).settings) == changes
 
 
 def test_a_setting_that_people_choose_is_named_before_one_that_follows_from_it():

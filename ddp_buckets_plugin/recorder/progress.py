@@ -56,6 +56,9 @@ class PassCounter:
         #: The step of the last training pass that has returned, and the calls from the last one to its step's end.
         self.last_pass_step = self._current_pass_step = 0
         self._calls_to_step: int | None = None
+        #: The calls that followed the latest synchronised pass, and the same as of the last time that all were marked.
+        self._calls = 0
+        self._marked_calls: int | None = None
         self._evaluation: list[Frame] = []
         self._seen_calls: set[object] = set()
         self._last_call: tuple[int, tuple[object, int]] = 0, (None, 0)
@@ -102,7 +105,7 @@ class PassCounter:
             self.last_pass_step, self._current_pass_step = self._current_pass_step, self.steps
             counts = self._count("pass" if is_training else "evaluation")
             if last := self._synchronised:
-                calls = counts.number - last.number
+                calls = self._calls = counts.number - last.number
                 if calls in self.pass_counts or len(self.pass_counts) < _MOST_PASS_KINDS:
                     self.pass_counts[calls] = self.pass_counts.get(calls, (0, 0))[0] + 1, last.step
             self._synchronised = counts if is_training and args[0].require_backward_grad_sync else None
@@ -157,8 +160,12 @@ class PassCounter:
         self._write(STACKS_SLOT, self.stacks)
 
     def _mark(self, counts: Counts) -> None:
-        evaluation = self._evaluation if counts.event == "evaluation" else []
-        self._write(COUNTS_SLOT, (tuple(counts), self.pass_counts, evaluation, self._follows_gloo))
+        if self._marks is None:
+            return
+        self._marks.write_counts(counts, self._calls, self.pass_counts.get(self._calls, (0, 0)))
+        if counts.event == "evaluation" or self._calls != self._marked_calls:
+            self._marked_calls = self._calls
+            self._marks.write(COUNTS_SLOT, (self.pass_counts, self._evaluation, self._follows_gloo))
 
     def _write(self, slot: int, value: tuple[Any, ...]) -> None:
         if self._marks:

@@ -231,15 +231,16 @@ class Recorder:
             self._current_device = current_device()
 
     def _before_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        with self.gaps.attempt("forward passes"):
-            ddp, settled = args[0], self._settled
-            watch = settled if settled and settled.ddp() is ddp else self._watch_wrapper(ddp)
-            if not torch.is_grad_enabled():
-                return
-            if watch is self._settled and not internals.may_be_profiling():
+        ddp, settled = args[0], self._settled
+        if settled and settled.ddp() is ddp and not internals.may_be_profiling():
+            if torch.is_grad_enabled():
                 if self._iteration % _SETTLED_POLL_ITERATIONS == 0:
                     self._poll_contexts()
                 self._iteration += 1
+            return
+        with self.gaps.attempt("forward passes"):
+            watch = self._watch_wrapper(ddp)
+            if not torch.is_grad_enabled():
                 return
             self._passes += 1
             watch.before_forward(ddp, self._passes)

@@ -43,7 +43,7 @@ class SafePoints:
         return is_outside and any(thread.ident == ident for thread in threads)
 
     def _before_forward(self, *_: object) -> None:
-        if torch.is_grad_enabled():
+        if self._clock.steps >= self.due_step and torch.is_grad_enabled():
             self._reach()
 
     def _before_module(self, *_: object) -> None:

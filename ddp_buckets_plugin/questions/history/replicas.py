@@ -59,15 +59,19 @@ def follow_sync(job: JobHistory, evidence: Evidence, sync: Sync) -> Sync:
     weights = _compare(job, Value.WEIGHTS)
     if len(weights.compared):
         sync = replace(sync, checked_step=int(weights.compared[-1]))
-    if not weights.ranks:
+    rates = _compare(job, Value.RATES)
+    rates_step = _first_other_rate(job, rates)
+    # Where every trained parameter is a replica, other rates must give other weights, even before the next check.
+    is_due = sync.proven and not sync.ignored and rates_step is not None and (sync.checked_step or 0) <= rates_step
+    if not (weights.ranks or is_due):
         return sync
-    parting = _parting(job, evidence, weights)
+    parting = _parting(job, evidence, weights, rates_step)
     if sync.status == "diverging":
         return replace(sync, parting=parting)
     return Sync(
         status="diverging",
         cause="weights",
-        ranks=tuple(weights.ranks),
+        ranks=tuple(weights.ranks or rates.ranks),
         proven=True,
         steps=sync.steps,
         parting=parting,
@@ -75,19 +79,23 @@ def follow_sync(job: JobHistory, evidence: Evidence, sync: Sync) -> Sync:
     )
 
 
-def _parting(job: JobHistory, evidence: Evidence, weights: _Comparison) -> Parting:
-    step = int(weights.differing[0])
+def _first_other_rate(job: JobHistory, rates: _Comparison) -> int | None:
+    """A sudden change is noted at once, and so only by the ranks that have it."""
+    if not rates.ranks:
+        return None
+    since = rates.compared[rates.compared < rates.differing[0]].max(initial=-1)
+    noted = np.concatenate([own.steps for own in job.series(Value.RATES).values()])
+    return int(noted[noted > since].min())
+
+
+def _parting(job: JobHistory, evidence: Evidence, weights: _Comparison, rates_step: int | None) -> Parting:
+    step = int(weights.differing[0]) if weights.ranks else (rates_step or 0) + 1
     equal = weights.compared[weights.compared < step]
     parting = Parting(
         first="weights", step=step, weights_step=step, last_equal_step=int(equal[-1]) if len(equal) else None
     )
-    rates = _compare(job, Value.RATES)
-    if rates.ranks:
-        # A sudden change is noted at once, and so only by the ranks that have it.
-        since = rates.compared[rates.compared < rates.differing[0]].max(initial=-1)
-        noted = np.concatenate([own.steps for own in job.series(Value.RATES).values()])
-        if (rates_step := int(noted[noted > since].min())) < step:
-            return replace(parting, first="learning_rates", step=rates_step)
+    if rates_step is not None and rates_step < step:
+        return replace(parting, first="learning_rates", step=rates_step)
     state = _compare(job, Value.OPTIMIZER_STATE)
     is_sharded = evidence.strategy is not None and evidence.strategy.id == "zero_redundancy"
     if state.ranks and state.differing[0] < step and not is_sharded:

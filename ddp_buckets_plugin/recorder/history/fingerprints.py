@@ -96,7 +96,7 @@ class Replica:
 
         Checks that are further apart take more of them, so the cost for each step stays the same.
         """
-        chosen = _in_turn(self._weights, step, max(check_interval(step) // 2, 4))
+        chosen = _in_turn(self._weights, step, max(check_interval(step) // 8, 4))
         tensors = [tensor for reference in chosen if (tensor := reference()) is not None]
         return subject_of(repr([len(self._weights), *map(torch.Tensor.numel, tensors)])), tensors
 
@@ -115,7 +115,7 @@ def _in_turn(items: Sequence[T], step: int, count: int) -> Sequence[T]:
     stride = -(-len(items) // count) or 1
     # Each doubling of the interval begins somewhere else, or it would take the same few items again.
     interval = check_interval(step)
-    return items[(step // interval + 8 * interval.bit_length()) % stride :: stride]
+    return items[(step // interval + 4 * interval.bit_length()) % stride :: stride]
 
 
 def _is_readable(tensor: torch.Tensor) -> bool:

@@ -11,7 +11,7 @@ def sample_interval(step: int) -> int:
 
 def check_interval(step: int) -> int:
     """For fingerprints: every fourth step at first, and in the end every 1,024th."""
-    return min(max(_power_of_two(step // 8), 4), _STRETCH_STEPS)
+    return min(max(_power_of_two(step // 4), 4), _STRETCH_STEPS)
 
 
 def next_due(step: int) -> int:

@@ -6,8 +6,11 @@ rest. So each rank overwrites a few bytes of a file in the scratch folder in eve
 
 import ast
 import contextlib
+import mmap
 import os
 import pickle
+import struct
+import tempfile
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -16,9 +19,12 @@ from typing import Any, Literal, NamedTuple
 from ddp_buckets_plugin.readers.ending.calls import describe_call
 from ddp_buckets_plugin.readers.ending.frames import Frame, Plain, describe_stack, owner_of, short_path
 
-#: The latest counts, the training loop's stacks, and the script's last few calls in turn.
+#: How many calls followed a pass, the training loop's stacks, and the script's last few calls in turn.
 COUNTS_SLOT, STACKS_SLOT, CALL_SLOTS = 0, 1, range(2, 6)
 _SLOT_BYTES = 1 << 15
+#: After the slots: the fields of ``Counts``, and an entry of ``pass_counts``.
+_COUNTS, _COUNTS_OFFSET = struct.Struct("<11pd6q"), CALL_SLOTS.stop * _SLOT_BYTES
+_SHARED_MEMORY = Path("/dev/shm")
 
 
 class Counts(NamedTuple):
@@ -33,26 +39,52 @@ class Counts(NamedTuple):
 
 
 class MarkFile:
+    """It is mapped into memory, since a system call in each pass would cost a short step 1%.
+
+    A write to a mapped file can end the process if the disk is full. So on Linux the file lies in memory too, with all
+    its pages taken at the start, and the scratch folder has a link to it.
+    """
+
     def __init__(self, path: Path) -> None:
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o600)
+        if os.access(_SHARED_MEMORY, os.W_OK) and path.parent.is_dir() and not path.exists():
+            descriptor, name = tempfile.mkstemp(prefix="ddp-buckets-", dir=_SHARED_MEMORY)
+            os.close(descriptor)
+            path.symlink_to(name)
+        with path.open("w+b") as file:
+            file.write(bytes(_COUNTS_OFFSET + _COUNTS.size))
+            file.flush()
+            self._memory = mmap.mmap(file.fileno(), 0)
 
     def write(self, slot: int, value: tuple[Any, ...]) -> None:
         if len(data := pickle.dumps(value, 4)) <= _SLOT_BYTES:
-            os.lseek(self._descriptor, slot * _SLOT_BYTES, os.SEEK_SET)
-            os.write(self._descriptor, data)
+            self._memory[slot * _SLOT_BYTES : slot * _SLOT_BYTES + len(data)] = data
+
+    def write_counts(self, counts: Counts, calls: int, times: tuple[int, int]) -> None:
+        """The last two are the latest entry of ``pass_counts``, which changes in every pass."""
+        _COUNTS.pack_into(self._memory, _COUNTS_OFFSET, counts.event.encode(), *counts[1:], calls, *times)
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        self._memory.close()
+
+
+def remove_marks(scratch: Path) -> None:
+    for link in scratch.glob("*.marks"):
+        link.resolve().unlink(missing_ok=True)
 
 
 def read_marks(path: Path) -> dict[int, Any]:
-    """The scratch folder is the launcher's own, and no other user can write to it."""
+    """The scratch folder is the launcher's own, and no other user can write to it or to the marks."""
     marks: dict[int, Any] = {}
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, struct.error):
         data = path.read_bytes()
         for slot in range(CALL_SLOTS.stop):
             with contextlib.suppress(Exception):  # It was never written, or is being written.
                 marks[slot] = pickle.loads(data[slot * _SLOT_BYTES :])
+        if COUNTS_SLOT in marks:
+            event, *fields, calls, count, last_step = _COUNTS.unpack_from(data, _COUNTS_OFFSET)
+            pass_counts, *rest = marks[COUNTS_SLOT]
+            latest = {calls: (count, last_step)} if count else {}
+            marks[COUNTS_SLOT] = (event.decode(), *fields), pass_counts | latest, *rest
     return marks
 
 

@@ -11,6 +11,7 @@ from ddp_buckets_plugin.atomic import remove_partial_files, replacing
 from ddp_buckets_plugin.model.history_format import SUFFIX
 from ddp_buckets_plugin.recorder.launch.ending import RECORD_PATTERN, EndingKeeper
 from ddp_buckets_plugin.recorder.launch.files import WAITING, compress_trace, json_path, snapshot_name
+from ddp_buckets_plugin.recorder.launch.marks import remove_marks
 from ddp_buckets_plugin.recorder.launch.notes import Note, ranks_among, read_notes
 
 #: A rank may outlive the command by a moment, as Lightning's do. One that takes longer is left to finish by itself.
@@ -55,6 +56,8 @@ class Results:
             outcome.has_record = self.ending.path is not None
         except OSError as error:
             outcome.error = error
+        with contextlib.suppress(OSError):
+            remove_marks(self._scratch)
         shutil.rmtree(self._scratch, ignore_errors=True)
         outcome.traces, outcome.snapshots = self._added("*.pt.trace.json.gz"), self._added("oom-rank*.pickle")
         return outcome

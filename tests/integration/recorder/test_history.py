@@ -22,7 +22,7 @@ def test_batch_norm_a_cache_a_validation_loader_and_a_common_schedule_raise_no_a
     report = report_of(tmp_path)
 
     assert not WRONG_TRAINING & set(findings_of(report))
-    assert (report.sync.status, report.sync.checked_step, report.answers[0].steps) == ("synced", 60, (0, 60))
+    assert (report.sync.status, report.sync.checked_step, report.answers[0].steps) == ("synced", 56, (0, 56))
     rates = [point.learning_rate.high for point in report.history.points[40:42]]
     assert rates == pytest.approx([1e-3, 1e-4])
 
@@ -32,7 +32,7 @@ def test_each_fault_is_found_with_the_step_at_which_it_began(tmp_path):
 
     marks = {mark.finding: mark.step for mark in report.history.marks if mark.finding in WRONG_TRAINING}
     assert marks == {"unsynced-gradients": 41, "unsynced-buffers": 0, "same-data": 0, "repeated-epoch": 8}
-    assert "The learning rates part after step 40, and the weights follow by step 44." in report.verdict
+    assert "The learning rates part after step 40, and the weights follow by step 48." in report.verdict
     assert findings_of(report)["unsynced-buffers"].title == "Rank 0's update of `codes` overwrites the others'"
 
 

@@ -54,7 +54,7 @@ class Model(NamedTuple):
 
 #: The cost is fixed for each step and each optimizer, so short steps are the worst case.
 MODELS = (
-    Model("cpu", 64, 150, 128, 500),
+    Model("cpu", 64, 150, 176, 500),
     Model("cuda", 64, 150, 64, 500),
     Model("cpu", 16, 1500, 4, 20, has_own_optimizers=True),
 )

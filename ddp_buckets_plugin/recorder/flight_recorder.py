@@ -32,6 +32,8 @@ _METHODS = {
 }
 #: Those that DTensor calls, which reach the group without Python.
 _FUNCTIONS = {"all_reduce": "all_reduce", "all_gather_tensor": "all_gather", "all_gather_single": "all_gather"}
+#: `dist.group.WORLD` leads here through three calls, which every step would pay for.
+_WORLD: Any = dist.distributed_c10d._world if dist.is_available() else None
 #: A call that cannot be noted is only missing from the marks.
 _SILENT = Guard(lambda _: None)
 _DTYPES = {
@@ -70,7 +72,7 @@ def avoid_a_new_context() -> None:
 
 def latest_number() -> int:
     """That of the default group's latest collective."""
-    return _latest_number(dist.group.WORLD) if dist.is_available() else 0
+    return _latest_number(_WORLD and _WORLD.default_pg)
 
 
 def _latest_number(group: Any) -> int:

@@ -9,14 +9,16 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable
 from itertools import pairwise
+from threading import get_ident
 from typing import Any, Literal
 
-import torch
+from torch import is_grad_enabled
 from torch.nn.parallel import DistributedDataParallel
 
 from ddp_buckets_plugin.readers.ending.frames import Frame, Plain
 from ddp_buckets_plugin.recorder import flight_recorder, internals
 from ddp_buckets_plugin.recorder.clock import StepClock
+from ddp_buckets_plugin.recorder.flight_recorder import latest_number
 from ddp_buckets_plugin.recorder.gaps import Guard
 from ddp_buckets_plugin.recorder.launch.marks import CALL_SLOTS, COUNTS_SLOT, STACKS_SLOT, Counts, MarkFile
 from ddp_buckets_plugin.recorder.threads import frames_from
@@ -91,41 +93,45 @@ class PassCounter:
             elif len(counts) < _KEPT_COUNTS:
                 call.update(step=0, passes=0)
 
+    # These two run in every step, with cold caches. There each call costs microseconds, so they make few.
     def _before_forward(self, args: tuple[Any, ...], _: object) -> None:
-        with self._guard:
-            self.thread, self.wrapper = threading.get_ident(), weakref.ref(args[0])
-            is_training = torch.is_grad_enabled()
+        try:
+            ddp = args[0]
+            if self.wrapper is None or self.wrapper() is not ddp:
+                self.wrapper = weakref.ref(ddp)
+            self.thread, is_training = get_ident(), is_grad_enabled()
             if not is_training and not (self.counts and self.counts[-1].event == "evaluation"):
-                self._evaluation = frames_from(sys._getframe())
+                self._evaluation, self._marked_calls = frames_from(sys._getframe()), None
             elif not is_training:
                 return
             elif not self.stacks[0]:
                 self._note_stack(0)
             self.passes += is_training
-            self.last_pass_step, self._current_pass_step = self._current_pass_step, self.steps
             counts = self._count("pass" if is_training else "evaluation")
-            if last := self._synchronised:
-                calls = self._calls = counts.number - last.number
-                if calls in self.pass_counts or len(self.pass_counts) < _MOST_PASS_KINDS:
-                    self.pass_counts[calls] = self.pass_counts.get(calls, (0, 0))[0] + 1, last.step
-            self._synchronised = counts if is_training and args[0].require_backward_grad_sync else None
-            self._mark(counts)
+            self.last_pass_step, self._current_pass_step = self._current_pass_step, counts.step
+            self._synchronised = counts if is_training and ddp.require_backward_grad_sync else None
+        except Exception:
+            with self._guard:
+                raise
 
     def _step_ended(self) -> None:
-        with self._guard:
+        try:
             if not self.stacks[1]:
                 self._note_stack(1)
-                self.thread = self.thread if self.passes else threading.get_ident()
-            self.survived = id(sys.exc_info()[1]), id(getattr(sys, "last_value", None))
-            self._mark(counts := self._count("step"))
+                self.thread = self.thread if self.passes else get_ident()
+            self.survived = id(sys.exc_info()[1]), id(vars(sys).get("last_value"))
+            counts = self._count("step")
             if self._synchronised and (calls := counts.number - self._synchronised.number) != self._calls_to_step:
                 self._calls_to_step = calls
                 self._check_reduction()
+        except Exception:
+            with self._guard:
+                raise
 
     def _check_reduction(self) -> None:
         wrapper = self.wrapper() if self.wrapper else None
         # The reducer's lock is free only on the training thread, outside the backward pass.
-        if wrapper is None or threading.get_ident() != self.thread or internals.is_inside_backward():
+        if wrapper is None or get_ident() != self.thread or internals.is_inside_backward():
             return
         if self._on_unreduced and (error := flight_recorder.unfinished_reduction(wrapper)):
             tell, self._on_unreduced = self._on_unreduced, None
@@ -150,22 +156,24 @@ class PassCounter:
         self._write(CALL_SLOTS[self._call_count % len(CALL_SLOTS)], (self._call_count, entry, frames, extras))
 
     def _count(self, event: Literal["pass", "evaluation", "step"]) -> Counts:
-        self.counts.append(
-            counts := Counts(event, time.time(), self.steps, self.passes, flight_recorder.latest_number())
-        )
+        """Count the calls since the last synchronised pass, and mark where training stands."""
+        number, steps = latest_number(), self._clock.steps if self._clock else 0
+        self.counts.append(counts := Counts(event, time.time(), steps, self.passes, number))
+        pass_counts = self.pass_counts
+        if event != "step" and (last := self._synchronised):
+            calls = self._calls = number - last.number
+            if calls in pass_counts or len(pass_counts) < _MOST_PASS_KINDS:
+                pass_counts[calls] = pass_counts.get(calls, (0, 0))[0] + 1, last.step
+        if marks := self._marks:
+            marks.write_counts(counts, self._calls, pass_counts.get(self._calls, (0, 0)))
+            if self._calls != self._marked_calls:
+                self._marked_calls = self._calls
+                marks.write(COUNTS_SLOT, (pass_counts, self._evaluation, self._follows_gloo))
         return counts
 
     def _note_stack(self, which: int) -> None:
         self.stacks[which].extend(frames_from(sys._getframe()))
         self._write(STACKS_SLOT, self.stacks)
-
-    def _mark(self, counts: Counts) -> None:
-        if self._marks is None:
-            return
-        self._marks.write_counts(counts, self._calls, self.pass_counts.get(self._calls, (0, 0)))
-        if counts.event == "evaluation" or self._calls != self._marked_calls:
-            self._marked_calls = self._calls
-            self._marks.write(COUNTS_SLOT, (self.pass_counts, self._evaluation, self._follows_gloo))
 
     def _write(self, slot: int, value: tuple[Any, ...]) -> None:
         if self._marks:

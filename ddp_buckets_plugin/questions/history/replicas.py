@@ -142,8 +142,9 @@ def find_same_data(job: JobHistory, evidence: Evidence) -> Difference | None:
         for rank in present:
             alike[tuple(series[rank].values[series[rank].steps.searchsorted(steps)].tolist())].append(rank)
         for batches, sharing in alike.items():
-            # A benchmark that reuses one made-up batch has no data to share out.
-            if len(sharing) > most_alike and len(batches) >= STEPS_TO_RULE_OUT_CHANCE and len(set(batches)) > 1:
+            # A benchmark that reuses one made-up batch has no data to share out. The first fingerprint may be of the
+            # loader's whole batch, and the others of what the model got of it.
+            if len(sharing) > most_alike and len(batches) >= STEPS_TO_RULE_OUT_CHANCE and len(set(batches[1:])) > 1:
                 ranks, first_step = ranks + sharing, min(first_step, int(steps[0]))
     return Difference(ranks=tuple(sorted(ranks)), first_step=first_step) if ranks else None
 

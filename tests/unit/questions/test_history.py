@@ -139,7 +139,7 @@ def test_weights_that_part_late_are_critical(tmp_path):
         (lambda rank, step: step, (0, 1, 2, 3)),
         (lambda rank, step: 4 * step + rank % 3, (0, 3)),
         (lambda rank, step: 4 * step + rank, None),
-        (lambda rank, step: 7, None),
+        (lambda rank, step: 7 * bool(step), None),
     ],
     ids=["all", "by local rank", "none", "one made-up batch"],
 )

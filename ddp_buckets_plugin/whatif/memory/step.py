@@ -157,10 +157,11 @@ def with_second_pass(step: OptimizerStep) -> OptimizerStep:
     for time_us in ("born", "freed", "copied"):
         copies[time_us] += shift_us
     blocks = blocks.copy()
-    blocks["born"] += shift_us * (blocks["born"] >= only.end_us)
+    is_later = blocks["born"] >= only.end_us
     # What the pass leaves for the next one to replace now goes in the second.
     is_replaced = is_made & ~is_gradient & (blocks["freed"] > step.end_us)
-    blocks["freed"] += shift_us * (blocks["freed"] > only.end_us) - (step.period_us * is_replaced)
+    blocks["born"] += shift_us * is_later
+    blocks["freed"] += shift_us * (is_later | is_gradient | is_replaced) - step.period_us * is_replaced
     second = Pass(
         start_us=only.end_us,
         backward_us=only.backward_us + shift_us,

@@ -272,6 +272,7 @@ class Reason(str, Enum):
     NO_COMPUTE_TIME = (
         "The trace does not time the passes of a steady step, so their time under other settings is unknown."
     )
+    ACTIVATIONS_TRAVEL = "The ranks exchange activations, so the time of other passes does not follow from the kernels."
     FASTER_IN_16_BITS = "The step should be shorter with autocast, but the run's kernels do not tell by how much."
     SLOWER_IN_32_BITS = "The step will be longer without autocast, but the run's kernels do not tell by how much."
     STATE_AT_CRASH = "What a whole step needs, by the model and the optimizer that the launcher found at the crash."

@@ -66,11 +66,12 @@ class Planner:
             self.refusal = why_unfaithful(self.passes, self._own_layout, conditions, self.step_us)
         compiled = any(each.compiled for each in evidence.run.ranks.values())
         self._splits_graph = compiled and not is_one_graph(self.trace, self.reduction)
-        self._traffic = self._ddp_traffic = None
+        #: The calls that the replay of buckets leaves out.
+        self.traffic = self._ddp_traffic = None
         if self.hardware.link and table:
             own = self.hardware.fabric(self.current)
             roles = {role for role in self.reduction.roles if self.refusal or role != "bucket"}
-            self._traffic = Traffic(evidence, table.steps, own, roles)
+            self.traffic = Traffic(evidence, table.steps, own, roles)
             self._ddp_traffic = Traffic(evidence, table.steps, own, roles & {"bucket", "buffers", "used_parameter_map"})
 
     def keeps_layout(self, settings: WhatIf) -> bool:
@@ -95,11 +96,11 @@ class Planner:
         return self._layouts[limits]
 
     def why_no_time(self, settings: WhatIf) -> str | None:
-        if settings.ranks != self.current.ranks and self._traffic and self._traffic.uses_subgroups:
+        if settings.ranks != self.current.ranks and self.traffic and self.traffic.uses_subgroups:
             return Reason.SUBGROUPS
         if self.refusal:
             is_own = all(getattr(settings, name) == getattr(self.current, name) for name in BUCKET_SETTINGS)
-            return None if self._traffic and is_own and self._changes_traffic(settings) else self.refusal
+            return None if self.traffic and is_own and self._changes_traffic(settings) else self.refusal
         if self._splits_graph and not np.array_equal(self.layout(settings).size_bytes, self._own_layout.size_bytes):
             return Reason.CAP_SPLITS_GRAPH
         return None if self.hardware.gbit(settings) or settings.ranks == 1 else Reason.NO_LINK
@@ -151,7 +152,7 @@ class Planner:
 
     def traffic_us(self, settings: WhatIf, worst: WorstCase | None = None, of_ddp: bool = False) -> float:
         """Return the exposed time of the calls outside the replay, or only of those that DDP itself makes."""
-        traffic = self._ddp_traffic if of_ddp else self._traffic
+        traffic = self._ddp_traffic if of_ddp else self.traffic
         # A hidden call can grow behind none of the free compute or behind all of it, and a trace does not tell which.
         # The estimate is the midpoint, and its error reaches to the worse end.
         hiding = 0.0 if worst == "contention" else 0.5

@@ -114,6 +114,8 @@ class Scaler:
             return Reason.FASTER_IN_16_BITS if is_half else Reason.SLOWER_IN_32_BITS
         if bool(settings.checkpointing) != bool(current.checkpointing) and (reason := fitter.why_no_peak(settings)):
             return reason
+        if self.changes_work(settings) and self.planner.reduction.axes.is_split:
+            return Reason.ACTIVATIONS_TRAVEL
         return Reason.NO_COMPUTE_TIME if self.changes_work(settings) and not self._compute.measured else None
 
     def why_no_memory(self, settings: WhatIf) -> str | None:
@@ -221,13 +223,17 @@ class Scaler:
     def _exposed_us(self, settings: WhatIf, load: Load) -> float:
         if self._replays(settings) or not self._keeps_traffic(settings):
             return self._time.exposed_us(settings, load) + self._averaging_us(settings)
-        return (self.planner.facts.communication.exposed_us or 0.0) + self._regathering_us(load)
+        return (self.planner.facts.communication.exposed_us or 0.0) + self._reloading_us(load)
 
-    def _regathering_us(self, load: Load) -> float:
-        """Sharded parameters are gathered in each pass."""
-        facts = self.planner.facts
-        is_gathered = facts.sharding is not None and "parameters" in facts.sharding.splits
-        return is_gathered * (load.passes - 1) * (facts.communication.exposed_us or 0.0)
+    def _reloading_us(self, load: Load) -> float:
+        """Return what other passes change in the exposed time of calls that are not replayed."""
+        traffic, measured, sharding = self.planner.traffic, self._compute.measured, self.planner.facts.sharding
+        if not (traffic and measured and measured.total_us):
+            return 0.0
+        repeated: tuple[str, ...] = ()
+        if sharding and "parameters" in sharding.splits:
+            repeated = ("all_gather",) if self.fitter.on_accelerate else ("all_gather", "reduce_scatter")
+        return traffic.reloaded_us(1 + load.added.total_us / measured.total_us, load.passes, repeated)
 
     def _estimate(self, settings: WhatIf) -> Estimate | None:
         planner, fitter, time, load = self.planner, self.fitter, self._time, self._load(settings)
@@ -240,13 +246,13 @@ class Scaler:
 
         def added_us(worst: WorstCase | None) -> float:
             if not replays:
-                return optimizer_us + compute_us + self._averaging_us(settings, worst) + self._regathering_us(load)
+                return optimizer_us + compute_us + self._averaging_us(settings, worst) + self._reloading_us(load)
             staying = replace(settings, strategy=planner.current.strategy)
             moving_us = time.beyond_compute_us(settings, load, worst) - time.beyond_compute_us(staying, Load(), worst)
             return optimizer_us + compute_us + moving_us
 
         if self._keeps_traffic(settings) and not replays:
-            # Other compute hides more or less of the calls, which only a replay could tell.
+            # How much of the calls other compute would hide is only estimated.
             exposed_us = planner.facts.communication.exposed_us or 0.0
             estimate: Estimate | None = Estimate(added_us(None), min(exposed_us, abs(compute_us)))
         else:

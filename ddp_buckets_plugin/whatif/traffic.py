@@ -81,6 +81,21 @@ class Traffic:
             blocking_us += float(np.maximum(change_us, -calls.exposed_us)[~is_hidden].sum())
         return self._exposed_us + (blocking_us + hidden_us - hiding * min(hidden_us, self._slack_us)) / self._steps
 
+    def reloaded_us(self, stretch: float, passes: float, repeated: Collection[str]) -> float:
+        """Return the change in exposed time, with the compute beside each call at ``stretch`` times its length.
+
+        The operations in ``repeated`` are called in each pass, and a step has ``passes`` times as many of those.
+        """
+        change_us = 0.0
+        for calls in self._kinds:
+            # A call that is wholly hidden does not show how much shorter the compute could be.
+            uncovered_us = calls.link_us - stretch * (calls.link_us - calls.exposed_us)
+            exposed_us = np.maximum(uncovered_us, 0.0) * (calls.exposed_us > 0)
+            change_us += float(
+                exposed_us.sum() * (passes if calls.operation in repeated else 1) - calls.exposed_us.sum()
+            )
+        return change_us / self._steps
+
     def _joins_all(self, calls: _Calls) -> bool:
         return calls.group_size == self._own.ranks and not (calls.within_replica or calls.operation in POINT_TO_POINT)
 

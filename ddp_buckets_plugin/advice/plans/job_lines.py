@@ -16,10 +16,11 @@ inner = [m for m in list(model.modules())[1:] if list(m.children())]
 groups = [[m for m in inner if type(m) is kind] for kind in {{type(m) for m in inner}}]
 for layer in max(groups, key=lambda g: (len(g) {count}, sum(p.numel() for m in g for p in m.parameters()))):
     layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)"""
+#: The variable counts only if it is set before the allocator starts, and the call at any time.
 _EXPANDABLE = """\
-# Before the first use of CUDA, or in the job's environment.
-import os
-os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:{}\""""
+# As early as you can. Or start the job with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:{0}.
+import torch
+torch.cuda.memory._set_allocator_settings("expandable_segments:{0}")"""
 #: By framework: how to set the passes of a step, and how to turn autocast on and off.
 _PLACES = {
     None: (

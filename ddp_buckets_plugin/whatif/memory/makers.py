@@ -1,6 +1,6 @@
 """What a block's operator tells of it: the size that was asked for, and how that follows the batch and the length."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
@@ -35,7 +35,8 @@ class Makers:
     def find_requests(self) -> None:
         """A block is up to a megabyte larger than its tensor, which another batch must not multiply."""
         blocks, operators = self._blocks, self._operators
-        known = np.array(sorted({0, *(one.size_bytes or 0 for each in operators.signatures for one in each.inputs)}))
+        given = (one for each in operators.signatures for one in each.inputs if one.shape not in self._weights)
+        known = np.array(sorted({0, *(tensor.size_bytes or 0 for tensor in given)}))
         maker = np.append(operators.maker, NO_INDEX)[blocks["call"]]
         forward = np.append(operators.calls.signature, NO_INDEX)[maker]
         large = np.flatnonzero(blocks["size"] > ROUNDING_BYTES)
@@ -46,7 +47,8 @@ class Makers:
         for size, *own in set(keys):
             related = (size for at in own if at != NO_INDEX for size in _likely_sizes(operators.signatures[at]))
             candidates = [one for one in related if size - ROUNDING_BYTES <= one <= size]
-            nearest = max(candidates, default=known[known.searchsorted(size, "right") - 1])
+            nearest = known[known.searchsorted(size, "right") - 1]
+            nearest = max(candidates, default=nearest) if nearest < size else size
             requests[(size, *own)] = nearest if max(size - ROUNDING_BYTES, ROUNDING_BYTES + 1) <= nearest else size
         blocks["size"][large] = [requests[key] for key in keys]
 
@@ -64,40 +66,51 @@ class Makers:
             target_bytes[is_cast],
         )
 
-    def settle_growth(self, sample_rows: Collection[int]) -> None:
-        """Sizes alone mistake activations for weights, and weights' gradients for activations, where they coincide.
+    def settle_growth(self, sample_rows: Collection[int], in_forward: Flags) -> None:
+        """Sizes and shapes alone mix up activations and weights, as when a batch has as many tokens as a layer is wide.
 
         ``sample_rows`` are the first dimensions that the samples give a tensor.
         """
         blocks, operators = self._blocks, self._operators
         is_open = np.isin(blocks["category"], (Category.ACTIVATIONS, Category.TEMPORARIES))
         is_open &= blocks["size"] > ROUNDING_BYTES
-
-        def is_data(tensor: Tensor) -> bool:
-            return len(tensor.shape) > 1 and tensor.shape[0] in sample_rows and tensor.shape not in self._weights
-
-        def weight_elements(signature: Signature) -> int:
-            """Those of the weight that is all that it works on, or 0."""
-            given = [tensor for tensor in signature.inputs if tensor.shape]
-            is_sure = all(
-                one.shape in self._weights and (one.shape[0] not in sample_rows or signature.family == "cast")
-                for one in given
+        # Each block of a pass belongs to a call of the forward pass.
+        maker, again = (
+            np.append(each, NO_INDEX)[blocks["call"]] for each in (operators.maker, operators.recomputation)
+        )
+        owner = np.where(in_forward | (again != NO_INDEX), blocks["call"], maker)
+        signature = np.append(operators.calls.signature, NO_INDEX)[owner]
+        has_data, is_layer = np.zeros((2, len(operators.signatures) + 1), bool)
+        for at, one in enumerate(operators.signatures):
+            data, weights = _data_and_weights(one)
+            has_data[at] = any(len(tensor.shape) > 1 and tensor.shape[0] in sample_rows for tensor in data)
+            is_layer[at] = bool(weights)
+        # Only a layer copies a weight or makes its gradient. For a frozen one, the copy's shape has told already.
+        copies_samples = [
+            any(
+                len(each.shape) > 2 and each.shape[0] in sample_rows and each.shape not in self._weights
+                for each in one.inputs
             )
-            return given[0].elements if given and is_sure and signature.family != "product" else 0
-
-        of_data = self._by_block([any(map(is_data, one.inputs)) for one in operators.signatures]) > 0
-        is_copy = np.array([*(bool(one.inputs) and not is_data(one.inputs[0]) for one in operators.signatures), False])
-        grows = is_open & of_data & ~is_copy[blocks["cast"]] & ~np.isin(blocks["size"], self._weight_sizes)
+            for one in operators.signatures
+        ]
+        is_weight_sized = np.isin(blocks["size"], self._weight_sizes) | (blocks["cast"] != NO_INDEX)
+        may_be_weight = is_layer[signature] & is_weight_sized & ~np.array([*copies_samples, False])[blocks["cast"]]
+        grows = (blocks["batch_power"] > 0) | (is_open & has_data[signature] & ~may_be_weight)
         # A weight's gradient goes right after the call that casts it, or adds it to another.
         user = operators.calls.signature[operators.calls.start_us.searchsorted(blocks["freed"]) - 1]
-        elements = np.array([weight_elements(one) for one in operators.signatures])[user]
-        asked = blocks["size"] // np.maximum(elements, 1) * elements
-        is_fixed = (
-            is_open & np.isin(asked / np.maximum(elements, 1), _WIDTHS[1:]) & (blocks["size"] - asked <= ROUNDING_BYTES)
-        )
-        is_fixed &= np.append(operators.maker, NO_INDEX)[blocks["call"]] != NO_INDEX
-        blocks["size"][is_fixed] = asked[is_fixed]
-        blocks["batch_power"] = blocks["length_power"] = (grows | (blocks["batch_power"] > 0)) & ~is_fixed
+        elements = np.array([self._weight_elements(one, sample_rows) for one in operators.signatures])[user]
+        width = blocks["size"] // np.maximum(elements, 1)
+        is_fixed = is_open & is_layer[signature] & (maker != NO_INDEX) & np.isin(width, _WIDTHS[1:])
+        is_fixed &= blocks["size"] - width * elements <= ROUNDING_BYTES
+        blocks["size"][is_fixed] = (width * elements)[is_fixed]
+        blocks["batch_power"] = blocks["length_power"] = grows & ~is_fixed
+
+    def _weight_elements(self, signature: Signature, sample_rows: Collection[int]) -> int:
+        """Return those of the weight that is all that a cast or an addition works on, or 0."""
+        given = [tensor for tensor in signature.inputs if tensor.shape]
+        may_be_data = signature.family != "cast" and any(tensor.shape[0] in sample_rows for tensor in given)
+        is_sure = all(tensor.shape in self._weights for tensor in given) and not may_be_data
+        return given[0].elements if given and is_sure and signature.family in ("cast", "add") else 0
 
     def find_staging(self, device: Device | None) -> None:
         blocks = self._blocks
@@ -139,9 +152,22 @@ class Makers:
         self._blocks["length_power"][are_scores] = 2
 
 
+def _data_and_weights(signature: Signature) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    """A product of two batches of matrices has no weight."""
+    inputs = signature.inputs
+    if signature.name in ("aten::embedding", "aten::addmm"):
+        return inputs[1:2], (*inputs[:1], *inputs[2:])
+    is_layer = (
+        signature.family == "product" and len(inputs) > 1 and ("conv" in signature.name or len(inputs[1].shape) < 3)
+    )
+    return (inputs[:1], inputs[1:]) if is_layer else (inputs, ())
+
+
 def _likely_sizes(signature: Signature) -> Iterator[int]:
-    """Yield the sizes of its inputs in any precision, and those of a product of two."""
+    """Yield the sizes of its inputs in any precision, and those of their join or their product."""
     counts = [tensor.elements for tensor in signature.inputs]
+    if signature.name in ("aten::cat", "aten::stack"):
+        counts.append(sum(counts))
     matrices = [tensor for tensor in signature.inputs if len(tensor.shape) > 1 and tensor.elements]
     if signature.family == "product" and len(matrices) > 1:
         rows = matrices[0].elements // matrices[0].shape[-1]

@@ -64,7 +64,7 @@ def traced_step(
     left = joined(own[~is_state & (own["freed"] >= end_us)], old[old["freed"] >= end_us])
     lasting -= np.bincount(left["category"], left["size"], len(Category))
     if trace.operators and len(trace.operators.maker):
-        _learn_from_makers(repeating, trace, reduction, device)
+        _learn_from_makers(repeating, passes, trace, reduction, device)
     return OptimizerStep(
         start_us=start_us,
         end_us=end_us,
@@ -188,7 +188,9 @@ def sequence_length(trace: Trace) -> int | None:
     return data.shape[1] if data and len(data.shape) == (2 if data.is_index else 3) else None
 
 
-def _learn_from_makers(blocks: StepBlocks, trace: Trace, reduction: Reduction, device: Device | None) -> None:
+def _learn_from_makers(
+    blocks: StepBlocks, passes: Sequence[Pass], trace: Trace, reduction: Reduction, device: Device | None
+) -> None:
     assert trace.operators
     makers, length = (
         Makers(blocks, trace.operators, [slot.tensor for slot in reduction.parameters]),
@@ -198,7 +200,8 @@ def _learn_from_makers(blocks: StepBlocks, trace: Trace, reduction: Reduction, d
         makers.find_requests()
     makers.find_casts()
     if on_gpu and trace.batch_size:
-        makers.settle_growth({trace.batch_size, trace.batch_size * (length or 1)})
+        in_forward = np.any([born_between(blocks, one.start_us, one.backward_us) for one in passes], axis=0)
+        makers.settle_growth({trace.batch_size, trace.batch_size * (length or 1)}, in_forward)
         makers.find_staging(device)
     if length:
         makers.find_scores(length)

@@ -171,14 +171,17 @@ def _lasting_blocks(step: OptimizerStep, lingering: float) -> StepBlocks:
     inputs["batch_power"] = inputs["length_power"] = 1
     # Each is made by its thread's first matrix product.
     workspaces = new_blocks(state.workspace_bytes, _first_products_us(step), math.inf, Category.BEFORE_WINDOW)
-    count = math.ceil(state.other_bytes / LARGEST_SMALL_BYTES) if state.other_bytes < _MOST_ODDMENT_BYTES else 1
+    is_model = state.other_bytes >= _MOST_ODDMENT_BYTES
+    count = 1 if is_model else math.ceil(state.other_bytes / LARGEST_SMALL_BYTES)
     others = new_blocks([state.other_bytes / max(count, 1)] * count, setup_us[0], math.inf, Category.BEFORE_WINDOW)
     hooks_us = np.resize(first.hooks_us if len(first.hooks_us) else first.end_us, len(state.gradients))
     parts = [whole, parameters, inputs, workspaces, others]
     parts.append(new_blocks(state.gradients[::-1], hooks_us, math.inf, Category.GRADIENTS))
     parts.append(_in_turn(state.optimizer, step.update_us[0], Category.OPTIMIZER))
     if len(state.buckets):
-        copies = _flat_copies(state.parameters)
+        # A plain trace does not list the frozen parameters, which DDP broadcasts too.
+        pieces = math.ceil(state.other_bytes / _MOST_ODDMENT_BYTES) * is_model
+        copies = _flat_copies(np.append([state.other_bytes / max(pieces, 1)] * pieces, state.parameters))
         turns = np.arange(len(copies)) * TICK_US
         parts.append(
             new_blocks(copies, setup_us[2] + turns, setup_us[2] + turns + 1.5 * TICK_US, Category.COMMUNICATION)

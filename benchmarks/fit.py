@@ -35,7 +35,7 @@ TRAITS: list[dict[str, Any]] = [
     {"strategy": "zero_redundancy", "autocast": False},
     {"strategy": "fsdp2", "checkpointing": True, "vocabulary": 100_352},
     {"views": True, "expandable": True},
-    {"vocabulary": 256_000, "checkpointing": True},
+    {"vocabulary": 256_000, "checkpointing": True, "batch": 1},
     {"passes": 3, "views": True},
 ]
 IMAGE_NETS = ("resnet50", "regnet_x_800mf", "mobilenet_v2", "vit_b_32", "convnext_tiny", "resnet18")

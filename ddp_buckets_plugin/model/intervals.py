@@ -40,10 +40,10 @@ class Intervals(Struct, frozen=True):
         starts, ends = np.asarray(start_us, np.float64), np.asarray(end_us, np.float64)
         if not len(self.start_us):
             return np.zeros_like(starts)
-        totals = np.concatenate(([0.0], np.cumsum(self.end_us - self.start_us)))
+        totals = np.concatenate(([0.0], (self.end_us - self.start_us).cumsum()))
 
         def covered_before(times: Times) -> Times:
-            begun = np.searchsorted(self.start_us, times, side="right")
+            begun = self.start_us.searchsorted(times, "right")
             still_to_come = np.where(begun > 0, np.maximum(self.end_us[begun - 1] - times, 0.0), 0.0)
             return np.asarray(totals[begun] - still_to_come, np.float64)
 
@@ -75,7 +75,7 @@ class Intervals(Struct, frozen=True):
         return float(self.covered_us(other.start_us, other.end_us).sum())
 
     def clipped(self, start_us: float, end_us: float) -> "Intervals":
-        inside = slice(np.searchsorted(self.end_us, start_us, side="right"), np.searchsorted(self.start_us, end_us))
+        inside = slice(self.end_us.searchsorted(start_us, "right"), self.start_us.searchsorted(end_us))
         return Intervals(np.maximum(self.start_us[inside], start_us), np.minimum(self.end_us[inside], end_us))
 
     def gaps(self, start_us: float, end_us: float) -> "Intervals":

@@ -9,10 +9,10 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import chain, groupby, pairwise
 
-import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ddp_buckets_plugin.model.columns import among
 from ddp_buckets_plugin.model.reduction import BackwardPass, Reduction
 from ddp_buckets_plugin.model.tensor import Shape, Tensor, total_if_known
 from ddp_buckets_plugin.model.trace import NO_INDEX, ReducerAction, Trace, Update
@@ -280,5 +280,5 @@ def _cause(trace: Trace, reduction: Reduction, followed: Sequence[Carried]) -> S
         return "outside_wrapper" if reduction.has_reducer else "missed_by_hand"
     if not any(phase.kind == "ddp_forward" for phase in trace.phases):
         return "bypass"
-    fills_buckets = np.isin(trace.reducer.action, (ReducerAction.COPY_IN, ReducerAction.COPY_BACK)).any()
+    fills_buckets = among(trace.reducer.action, (ReducerAction.COPY_IN, ReducerAction.COPY_BACK)).any()
     return "silent_hook" if fills_buckets else "hooks_lost"

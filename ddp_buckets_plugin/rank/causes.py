@@ -10,6 +10,7 @@ import numpy as np
 from msgspec import Struct
 
 from ddp_buckets_plugin.model.causes import CAUSES, INPUT, LONG_US, PHASES, Cause, Key, Place
+from ddp_buckets_plugin.model.columns import among
 from ddp_buckets_plugin.model.intervals import Intervals
 from ddp_buckets_plugin.model.trace import NO_INDEX, Activity, Flags, Holdups, Numbers, Times, Trace
 from ddp_buckets_plugin.rank.activity import RankActivity, divide_into_phases, trains
@@ -70,7 +71,7 @@ def own_causes(trace: Trace, activity: RankActivity) -> OwnCauses:
     where = np.concatenate([one.where for one in segments.charges]) % len(segments.places)
     totals_us = np.bincount(where, amounts_us, len(segments.places)).astype(np.float64)
     totals_us[-len(_OWN_PLACES) :] = np.inf
-    where[np.isin(where, np.argsort(-totals_us, kind="stable")[_MOST_PLACES:])] = segments.places.index(_ELSEWHERE)
+    where[among(where, np.argsort(-totals_us, kind="stable")[_MOST_PLACES:])] = segments.places.index(_ELSEWHERE)
     step, phase, left_over = (
         np.tile(column, len(segments.charges))
         for column in (segments.step, segments.phase, segments.is_left_over.astype(np.int64))
@@ -120,7 +121,7 @@ def _charge(trace: Trace, activity: RankActivity, *span_us: float) -> _Segments:
     layers = [(holdups.cause == CAUSES.index(cause), holdups.end_us) for cause in _PRECEDENCE]
     if trace.has_kernels:
         starved, queued, in_graph, stuck = _idle(trace, *span_us)
-        blocking = np.isin(holdups.cause, [CAUSES.index("host_sync"), CAUSES.index("copy")])
+        blocking = among(holdups.cause, [CAUSES.index("host_sync"), CAUSES.index("copy")])
         layers.insert(0, (blocking, _lead_spent_us(holdups, starved)))
     phases = divide_into_phases(trace, activity)
     edges_us = np.unique(
@@ -190,11 +191,11 @@ def _idle(trace: Trace, from_us: float, to_us: float) -> list[Intervals]:
     long = np.flatnonzero(gaps.end_us - gaps.start_us >= LONG_US)
     # All kernels of a CUDA graph have one launch.
     ordered_us = np.sort(launch_us)
-    of_graph = np.isin(launch_us, ordered_us[1:][ordered_us[1:] == ordered_us[:-1]])
+    of_graph = among(launch_us, ordered_us[1:][ordered_us[1:] == ordered_us[:-1]])
     pending = Intervals.union(launch_us[of_graph], start_us[of_graph])
     in_graph = pending.uncovered_us(gaps.start_us[long], gaps.end_us[long]) < LONG_US
     # A copy from pageable memory starts only once the host has staged its data.
-    before_copy = np.isin(gaps.end_us[long], trace.copies.start_us if trace.copies else [])
+    before_copy = among(gaps.end_us[long], trace.copies.start_us if trace.copies else [])
     kinds[long] = np.select([in_graph, is_starved[long] | before_copy], [_Gap.IN_GRAPH, _Gap.STARVED], _Gap.STUCK)
     return [Intervals(gaps.start_us[kinds == kind], gaps.end_us[kinds == kind]) for kind in _Gap]
 

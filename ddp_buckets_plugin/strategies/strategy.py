@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 from msgspec import Struct
 
+from ddp_buckets_plugin.model.columns import among
 from ddp_buckets_plugin.model.limits import NOTABLE_SHARE
 from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.record import Record
@@ -136,7 +137,7 @@ def _trains_in_parts(trace: Trace, reduction: Reduction) -> bool:
     if sum(phase.kind == "backward" for phase in trace.phases) > len(reduction.passes):
         return True
     leaves = [number for number, tensor in enumerate(trace.tensors) if tensor in trace.activation_leaves]
-    begun_us = trace.gradients.start_us[~trace.gradients.added & ~np.isin(trace.gradients.tensor, leaves)]
+    begun_us = trace.gradients.start_us[~trace.gradients.added & ~among(trace.gradients.tensor, leaves)]
     steps = np.searchsorted([update.start_us for update in trace.updates], begun_us)
     return bool(trace.updates) and int(np.bincount(steps).max(initial=0)) > len(reduction.parameters)
 

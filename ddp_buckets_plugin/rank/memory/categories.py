@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ddp_buckets_plugin.model.columns import among
 from ddp_buckets_plugin.model.intervals import Intervals
 from ddp_buckets_plugin.model.reduction import Reduction
 from ddp_buckets_plugin.model.trace import NO_INDEX, Flags, LabelKind, Numbers, Origin, PhaseKind, Sizes, Times, Trace
@@ -154,7 +155,7 @@ def _are_buckets(lives: _Lives, reduction: Reduction) -> Flags:
     at, _ = lives.size_among(bucket.size_bytes for bucket in (*reduction.buckets, *reduction.first_iteration))
     after_setup = lives.backward.start_us.searchsorted([setup.start_us for setup in reduction.setups], "right")
     outlives = lives.freed_us > _end_around(lives.backward, lives.born_us)
-    made_early = lives.in_forward & np.isin(lives.passes_before, after_setup) & ~lives.made("computes")
+    made_early = lives.in_forward & among(lives.passes_before, after_setup) & ~lives.made("computes")
     return np.asarray((at >= 0) & made_early & outlives)
 
 
@@ -219,14 +220,14 @@ def _are_padded_weights(lives: _Lives, grows: Flags) -> Flags:
     own, gradients = lives.blocks.size_bytes, lives.blocks.category == Category.GRADIENTS
     sizes = np.unique(np.append(own[gradients], 0))
     is_close = own <= (1 + _MOST_PADDING) * sizes[sizes.searchsorted(own, "right") - 1]
-    return np.asarray(is_close & lives.within_call & ~np.isin(own, own[grows & ~lives.within_call]))
+    return np.asarray(is_close & lives.within_call & ~among(own, own[grows & ~lives.within_call]))
 
 
 def _grow_with_batch(lives: _Lives, category: Numbers, weight: Numbers, weight_counts: Numbers) -> Flags:
     """A block that could be either is taken to grow, which errs on the safe side for a larger batch."""
     size_bytes, batch_size = lives.blocks.size_bytes, lives.trace.batch_size
     of_samples = (Category.INPUTS, Category.ACTIVATIONS, Category.TEMPORARIES, Category.RETAINED)
-    grows = np.isin(category, of_samples) & ~lives.in_update & ~lives.made("batchless")
+    grows = among(category, of_samples) & ~lives.in_update & ~lives.made("batchless")
     # A block as large as a parameter is a copy of it or of its gradient, unless the samples make that size too.
     forward = grows & lives.in_forward & ~lives.within_call & (weight >= 0)
     is_shared = np.bincount(weight[forward], minlength=len(weight_counts)) > weight_counts * max(
@@ -239,4 +240,4 @@ def _grow_with_batch(lives: _Lives, category: Numbers, weight: Numbers, weight_c
     else:
         grows &= (size_bytes % (batch_size or 1) == 0) & ~_are_padded_weights(lives, grows)
     # What the window's first step frees of the step before is like that step's own blocks.
-    return np.asarray(grows | ((category == Category.BEFORE_WINDOW) & np.isin(size_bytes, size_bytes[grows])))
+    return np.asarray(grows | ((category == Category.BEFORE_WINDOW) & among(size_bytes, size_bytes[grows])))

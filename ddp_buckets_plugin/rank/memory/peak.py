@@ -6,6 +6,7 @@ from typing import cast
 import numpy as np
 from msgspec import Struct
 
+from ddp_buckets_plugin.model.columns import among
 from ddp_buckets_plugin.model.intervals import Intervals
 from ddp_buckets_plugin.model.reduction import Reduction
 from ddp_buckets_plugin.model.trace import NO_INDEX, Flags, Numbers, Sizes, Trace
@@ -229,7 +230,7 @@ class MemoryTimeline:
             return None
         edges = blocks.event_at([steps[0].start_us, *(step.end_us for step in steps[:-1])])
         kept = (blocks.freed == len(blocks.time_us)) & (edges[0] <= blocks.born) & (blocks.born < edges[-1])
-        kept &= ~np.isin(blocks.category, (Category.PARAMETERS, Category.BUCKETS, Category.OPTIMIZER))
+        kept &= ~among(blocks.category, (Category.PARAMETERS, Category.BUCKETS, Category.OPTIMIZER))
         if self._reduction.shards and not self._on_gpu:
             kept &= ~self._of(Category.COMMUNICATION)  # gloo's own thread may free these, which leaves no event.
         born_in = edges.searchsorted(blocks.born[kept], "right") - 1

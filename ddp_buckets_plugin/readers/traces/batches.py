@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ddp_buckets_plugin.model.columns import among
 from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.trace import PassInput, Phase, Step
 from ddp_buckets_plugin.readers.traces.host import HostEvents, Spans
@@ -80,7 +81,7 @@ def _first_data(host: HostEvents, layers: Spans, stretches: list[tuple[float, fl
     if not host.has_shapes:
         return {}
     recurrent = [number for number, name in enumerate(host.names) if name in RECURRENT_LAYERS]
-    sequences = np.concatenate((host.spans(EventKind.ATTENTION).rows, layers.rows[np.isin(layers.name, recurrent)]))
+    sequences = np.concatenate((host.spans(EventKind.ATTENTION).rows, layers.rows[among(layers.name, recurrent)]))
     first_layers, sequence_layers = _Operators(host, layers), _Operators(host, host.spans_at(sequences))
     graphs, turns = (_Operators(host, host.spans(kind)) for kind in (EventKind.COMPILED, EventKind.TRANSPOSE))
     gradients = host.inputs(host.spans(EventKind.ACCUMULATE).rows) if host.has(EventKind.COMPILED) else ()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ddp_buckets_plugin.model.columns import among
 from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.trace import NO_INDEX, Phase
 from ddp_buckets_plugin.readers.traces.host import HostEvents, Rows
@@ -19,11 +20,11 @@ def writes_buffers(host: HostEvents, phases: Sequence[Phase]) -> bool | None:
     # A cast or a clone copies into a new tensor.
     kept = host.named("aten::_to_copy", "aten::clone").around(writes.thread, writes.middle_us) < 0
     # A product makes a buffer's next value only under `no_grad`.
-    kept &= ~(np.isin(writes.rows, host.named("aten::mul").rows) & host.is_tracked(writes.rows))
+    kept &= ~(among(writes.rows, host.named("aten::mul").rows) & host.is_tracked(writes.rows))
     # From the backward pass to the end of the update, a tensor of that shape is a gradient or a weight.
     ends_us = [np.inf if one.kind == "backward" else one.end_us if one.kind == "optimizer" else 0.0 for one in phases]
     latest = np.searchsorted([one.start_us for one in phases], writes.start_us) - 1
-    kept &= (writes.start_us > np.array(ends_us)[latest]) & ~np.isin(writes.rows, received)
+    kept &= (writes.start_us > np.array(ends_us)[latest]) & ~among(writes.rows, received)
     # BatchNorm counts its batches in a scalar, equally on all ranks.
     buffers = {one for inputs in host.inputs(received) if inputs for one in inputs[0] if one.elements > 1}
     if any(buffers.intersection(inputs[0]) for inputs in host.inputs(writes.rows[kept]) if inputs):

@@ -15,6 +15,7 @@ import numpy as np
 from msgspec import Struct
 
 from ddp_buckets_plugin.model.collective import POINT_TO_POINT
+from ddp_buckets_plugin.model.columns import among
 from ddp_buckets_plugin.readers.traces.device import Kernels
 from ddp_buckets_plugin.readers.traces.events import CallArgs
 from ddp_buckets_plugin.readers.traces.host import HostEvents, Spans
@@ -120,7 +121,7 @@ def _are_collectives(host: HostEvents, labels: Spans, dispatches: Spans, backend
         is_backend = backend in HOST_BACKENDS or backend in backends or backend.endswith("ccl")
         if "::" in host.names[name] or (is_backend and (operation_of(spelling) or spelling == _COALESCED)):
             known.append(name)
-    return np.isin(labels.name, known) | (dispatches.around(labels.thread, labels.start_us) >= 0)
+    return among(labels.name, known) | (dispatches.around(labels.thread, labels.start_us) >= 0)
 
 
 def _unlabelled_calls(dispatches: Spans, marks: list[Mark], taken: set[Mark | None]) -> dict[int, CallEvents]:
@@ -144,7 +145,7 @@ def _attach_kernels(
         for row, position in zip(rows[owned.astype(bool)].tolist(), np.compress(owned, found).tolist(), strict=True):
             calls[position].kernels.append(row)
         rows = rows[~owned.astype(bool)]
-    rows = rows[np.isin(rows, list(host.collected.communication_names))]
+    rows = rows[among(rows, list(host.collected.communication_names))]
     return [_loose_call(host, kernels, row) for row in rows[np.argsort(kernels.start_us[rows])].tolist()]
 
 

@@ -322,7 +322,7 @@ def _coarse_origin_us(batch: Batch) -> int:
 
 
 def _process_of(event: Event, batch: Batch) -> int | None:
-    text = batch.process_ids()[batch.events.index(event)].strip(b'"')
+    text = batch.process_id(batch.events.index(event)).strip(b'"')
     return int(text) if text.isdigit() and len(text) < 12 else None
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ddp_buckets_plugin.model.collective import Collective
+from ddp_buckets_plugin.model.columns import among
 from ddp_buckets_plugin.model.trace import CPU, NO_INDEX, NO_SIZE, Activity, Allocations, Flags, Step, Times
 from ddp_buckets_plugin.readers.traces.collector import Collector, Columns
 from ddp_buckets_plugin.readers.traces.host import HostEvents, Rows, look_up, take
@@ -61,7 +62,7 @@ class Kernels:
         """
         calls = host.spans(EventKind.DISPATCH)
         known = calls.around(self.launch_thread[is_known], self.launch_us[is_known])
-        calls = calls.where(~np.isin(np.arange(len(calls)), known))
+        calls = calls.where(~among(np.arange(len(calls)), known))
         if not len(calls):
             return np.empty(0, np.intp)
         rows = np.flatnonzero(np.isfinite(self.launch_us))

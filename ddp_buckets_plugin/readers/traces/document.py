@@ -11,14 +11,13 @@ from collections.abc import Iterator
 from ddp_buckets_plugin.errors import OverLimitError
 from ddp_buckets_plugin.model.run import Limits
 from ddp_buckets_plugin.model.units import MIB, format_bytes
-from ddp_buckets_plugin.readers.traces.events import BAD_JSON, Batch, decode_batch, decode_members
+from ddp_buckets_plugin.readers.traces.events import BAD_JSON, BETWEEN_EVENTS, Batch, decode_batch, decode_members
 from ddp_buckets_plugin.readers.traces.repair import mend
 from ddp_buckets_plugin.readers.traces.skim import Skimmer
 from ddp_buckets_plugin.readers.traces.source import Damage
 from ddp_buckets_plugin.readers.traces.syntax import check_nesting, open_depth, scan_value
 
 _EVENTS_START = re.compile(rb'"traceEvents"\s*:\s*\[')
-_BETWEEN_EVENTS = re.compile(rb'\}\s*,(?=\s*\{\s*["}])')
 _SEPARATOR = re.compile(rb"[\s,]*")
 #: Where a damaged event may end: before the next one, or (group 1) at the end of the array.
 _AFTER_EVENT = re.compile(rb'\}(?=\s*,\s*\{\s*"(?:ph|name|cat|args|ts|dur|pid|tid|id|bp|s)"\s*:|\s*,?\s*(\]))')
@@ -43,6 +42,7 @@ class JsonDocument:
         self.is_bare_array = False
         #: Skimmed operators lack their place in the batch's text.
         self.may_skim = True
+        self.read_bytes = 0
         self._blocks = blocks
         self._limits = limits
         self._damage = damage
@@ -92,6 +92,7 @@ class JsonDocument:
         while wanted_bytes > 0 and (block := next(self._blocks, None)) is not None:
             pieces.append(block)
             wanted_bytes -= len(block)
+            self.read_bytes += len(block)
         self._pending = b"".join(pieces)
         return len(self._pending) > held_bytes
 
@@ -223,6 +224,6 @@ def _last_cut(text: bytes) -> re.Match[bytes] | None:
         position = text.rfind(b"}", 0, position)
         if position < 0:
             break
-        if cut := _BETWEEN_EVENTS.match(text, position):
+        if cut := BETWEEN_EVENTS.match(text, position):
             return cut
     return None

@@ -1,8 +1,11 @@
 """Kineto's events as they are decoded. Each field costs time on every event, so these hold only what is used."""
 
+import contextlib
 import math
+import re
 from collections.abc import Sequence
 from decimal import Decimal
+from itertools import islice
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -14,6 +17,8 @@ from numpy.typing import NDArray
 BAD_JSON = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 ABSENT = Raw(b"null")
+#: It may also match inside an event, but text that is cut there does not decode.
+BETWEEN_EVENTS = re.compile(rb'\}\s*,(?=\s*\{\s*["}])')
 
 
 class Event(Struct, gc=False):
@@ -61,6 +66,13 @@ class Batch(Struct):
     def process_ids(self) -> list[bytes]:
         """Return the JSON of each event's ``pid``, which is needed too seldom to decode with the rest."""
         return [bytes(event.pid) for event in _decode_processes(self.text)]
+
+    def process_id(self, position: int) -> bytes:
+        """Return one of ``process_ids``, where possible without decoding the events after it."""
+        if cut := next(islice(BETWEEN_EVENTS.finditer(self.text), position, None), None):
+            with contextlib.suppress(*BAD_JSON, IndexError):
+                return bytes(_decode_processes(self.text[: cut.start() + 1] + b"]")[position].pid)
+        return self.process_ids()[position]
 
     def shift_exactly(self, by_us: int) -> None:
         """Subtract from each event's time as it was written, before a double rounds it."""

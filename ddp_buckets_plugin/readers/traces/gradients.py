@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ddp_buckets_plugin.model.columns import among
 from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.trace import NO_INDEX, Gradients, Indices, Phase, ReducerAction, ReducerEvents, Times
 from ddp_buckets_plugin.readers.traces.collector import Numbering
@@ -51,11 +52,11 @@ def read_gradients(host: HostEvents, kernels: Kernels) -> tuple[Gradients, Reduc
         device_ready_us=kernels.done_by(end_us[order]),
         tensor=host.first_tensors(_local_rows(host, bodies)[order]),
         module=module[order],
-        added=np.isin(order, bodies.around(additions.thread, additions.middle_us)),
+        added=among(order, bodies.around(additions.thread, additions.middle_us)),
     )
     body_end_us = np.full(len(nodes), np.inf)
     body_end_us[node[node >= 0]] = bodies.end_us[node >= 0]
-    hooks = Spans(nodes.rows, np.minimum(body_end_us, nodes.end_us), nodes.end_us, nodes.thread, nodes.name)
+    hooks = Spans.of(nodes.rows, np.minimum(body_end_us, nodes.end_us), nodes.end_us, nodes.thread, nodes.name)
     return gradients, _reducer_events(host, hooks), paths
 
 
@@ -99,13 +100,13 @@ def _bare_writes(host: HostEvents, hooks: Spans, named: Spans) -> Rows:
     if not len(hook):
         return np.empty(0, np.intp)
     hooks = hooks.where(np.unique(hook))
-    rows = np.flatnonzero(np.isin(host.thread, hooks.thread) & host.usable)
+    rows = np.flatnonzero(host.on_threads(hooks.thread) & host.usable)
     start_us, duration_us = host.start_us[rows], host.duration_us[rows]
     hook = hooks.around(host.thread[rows], start_us + duration_us / 2)
     # The node and the labels around it have their middle there too, but begin before the hook.
     inside = host.spans_at(rows[start_us > take(hooks.start_us, hook, np.inf) - 0.5])
-    inside = inside.where(~np.isin(host.role[inside.rows], (EventKind.GRADIENT_NODE, EventKind.ACCUMULATE)))
-    return inside.rows[(inside.parent < 0) & np.isin(host.role[inside.rows], (EventKind.WRITE, EventKind.ZERO))]
+    inside = inside.where(~among(host.role[inside.rows], (EventKind.GRADIENT_NODE, EventKind.ACCUMULATE)))
+    return inside.rows[(inside.parent < 0) & among(host.role[inside.rows], (EventKind.WRITE, EventKind.ZERO))]
 
 
 def owning_modules(host: HostEvents, gradients: Spans) -> tuple[Indices, tuple[str, ...]]:
@@ -124,7 +125,7 @@ def module_calls(host: HostEvents) -> tuple[Spans, list[str]]:
     table = host.collected.modules
     rows = np.flatnonzero(np.isfinite(table["start"]) & (table["duration"] >= 0))
     start_us = table["start"][rows]
-    calls = Spans(rows, start_us, start_us + table["duration"][rows], table["thread"][rows], table["name"][rows])
+    calls = Spans.of(rows, start_us, start_us + table["duration"][rows], table["thread"][rows], table["name"][rows])
     return calls, _paths(host, calls)
 
 

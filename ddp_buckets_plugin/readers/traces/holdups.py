@@ -8,6 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from ddp_buckets_plugin.model.causes import CAUSES, LONG_US, Cause, Place
+from ddp_buckets_plugin.model.columns import among
 from ddp_buckets_plugin.model.trace import NO_INDEX, Activity, Flags, Holdups, Phase, Times
 from ddp_buckets_plugin.readers.traces.collector import Columns, Numbering
 from ddp_buckets_plugin.readers.traces.device import merged
@@ -71,7 +72,7 @@ def _with_scaler(host: HostEvents, phases: Sequence[Phase], found: list[_Found])
     reads = host.named("aten::item")
     reads_us = np.sort(reads.start_us)
     last = reads_us.searchsorted([phase.start_us for phase in phases if phase.kind == "optimizer"]) - 1
-    checks = reads.where(np.isin(reads.start_us, take(reads_us, last, np.nan)))
+    checks = reads.where(among(reads.start_us, take(reads_us, last, np.nan)))
     return _placed_in(checks, Place("scaler"), found)
 
 
@@ -155,7 +156,7 @@ class _Places:
         self._threads = np.flatnonzero(np.bincount(np.concatenate([*marked, host.collected.launches["thread"]])))
 
     def trains(self, threads: Rows) -> Flags:
-        return np.isin(threads, self._threads)
+        return among(threads, self._threads)
 
     def named_ranges(self) -> list[_Found]:
         found: list[_Found] = []

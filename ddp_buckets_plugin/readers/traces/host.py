@@ -1,5 +1,6 @@
 """The host's operators and labels: looked up by kind, and which of them lies inside which."""
 
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -16,24 +17,33 @@ from ddp_buckets_plugin.readers.traces.vocabulary import EventKind
 Rows = NDArray[np.intp]
 #: Stands for the role of an event without a usable time.
 _UNUSABLE = 255
+#: Spans are kept for the next reader up to this many. Longer ones would add to the peak of a large trace.
+_MOST_KEPT_SPANS = 4096
 
 
+@dataclass(eq=False)
 class Spans:
     """Some rows of a table of host events, sorted by thread and start, an outer span before an inner one."""
 
-    def __init__(self, rows: Rows, start_us: Times, end_us: Times, thread: NDArray[Any], name: NDArray[Any]) -> None:
-        order = np.lexsort((-end_us, start_us, thread))
-        self.rows = rows[order]
-        self.start_us = start_us[order]
-        self.end_us = end_us[order]
-        self.thread = thread[order]
-        self.name = name[order]
+    rows: Rows
+    start_us: Times
+    end_us: Times
+    thread: NDArray[Any]
+    name: NDArray[Any]
+
+    @classmethod
+    def of(cls, rows: Rows, start_us: Times, end_us: Times, thread: NDArray[Any], name: NDArray[Any]) -> "Spans":
+        """Take columns in any order."""
+        return cls(rows, start_us, end_us, thread, name).where(np.lexsort((-end_us, start_us, thread)))
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def where(self, chosen: NDArray[Any]) -> "Spans":
-        return Spans(*(column[chosen] for column in (self.rows, self.start_us, self.end_us, self.thread, self.name)))
+        """``chosen`` is a mask, or positions that leave the spans sorted."""
+        return Spans(
+            self.rows[chosen], self.start_us[chosen], self.end_us[chosen], self.thread[chosen], self.name[chosen]
+        )
 
     @property
     def middle_us(self) -> Times:
@@ -43,17 +53,25 @@ class Spans:
     @cached_property
     def parent(self) -> Rows:
         """The position of the innermost span around each one."""
-        same_thread = np.diff(self.thread, prepend=NO_INDEX) == 0
-        parent = np.where(same_thread, np.arange(len(self)) - 1, NO_INDEX)
-        return self._climb(parent, parent, self.middle_us + 1e-4)
+        time_us, parent = self.middle_us + 1e-4, np.arange(-1, len(self) - 1)
+        # Most spans lie inside none, and would otherwise climb past all earlier ones of their thread.
+        reach = np.maximum.accumulate(_two_columns(self.thread, self.end_us))
+        parent[1:][reach[:-1] < _two_columns(self.thread, time_us)[1:]] = NO_INDEX
+        return self._climb(parent, parent, time_us)
+
+    @property
+    def is_innermost(self) -> NDArray[np.bool_]:
+        return np.asarray(np.bincount(self.parent + 1, minlength=len(self) + 1)[1:] == 0)
 
     def around(self, thread: NDArray[Any], time_us: Times) -> Rows:
         """Return the position of the innermost span around each moment."""
+        if not (len(self) and len(time_us)):
+            return np.full(len(time_us), NO_INDEX)
         return self._climb(latest(self.thread, self.start_us, thread, time_us), self.parent, time_us)
 
     def _climb(self, found: Rows, parent: Rows, time_us: Times) -> Rows:
         """Replace, in place, each span that is over by its time with its nearest ancestor that is not."""
-        open_queries = np.flatnonzero(found >= 0)
+        open_queries = (found >= 0).nonzero()[0]
         while len(open_queries := open_queries[self.end_us[found[open_queries]] < time_us[open_queries]]):
             found[open_queries] = parent[found[open_queries]]
             open_queries = open_queries[found[open_queries] >= 0]
@@ -75,6 +93,8 @@ class HostEvents:
         self.tensors: Numbering[Tensor] = Numbering()
         self._input_texts = [text.partition(b"\0")[::2] for text in collected.inputs]
         self._inputs: dict[int, Inputs] = {NO_INDEX: ()}
+        self._spans: dict[tuple[EventKind, ...], Spans] = {}
+        self._roles = frozenset(collected.names.roles)
         #: Whether autograd nodes include their hooks.
         self.has_node_spans = self.has(EventKind.NODE) or self.has(EventKind.GRADIENT_NODE)
         self.node_roles = (
@@ -84,12 +104,12 @@ class HostEvents:
         )
         self.nodes = self.spans(*self.node_roles)
 
-    @property
+    @cached_property
     def has_shapes(self) -> bool:
         return any(dims.strip(b"[] ,\t\r\n") not in (b"", b"null") for dims, _ in self._input_texts)
 
     def has(self, role: EventKind) -> bool:
-        return role in self.collected.names.roles
+        return role in self._roles
 
     def on_threads(self, threads: NDArray[Any]) -> NDArray[np.bool_]:
         """Say which operators ran on these few threads. `np.isin` would take eight bytes for each."""
@@ -99,20 +119,29 @@ class HostEvents:
         return chosen
 
     def spans(self, *roles: EventKind) -> Spans:
+        roles = tuple(filter(self.has, roles))
+        if roles in self._spans:
+            return self._spans[roles]
         chosen = np.zeros(len(self.role), bool)
-        for role in filter(self.has, roles):
+        for role in roles:
             chosen |= self.role == int(role)
-        return self.spans_at(np.flatnonzero(chosen))
+        spans = self.spans_at(chosen.nonzero()[0])
+        if len(spans) <= _MOST_KEPT_SPANS:
+            self._spans[roles] = spans
+        return spans
 
     def named(self, *names: str) -> Spans:
+        numbers = [self.collected.names[name] for name in names if name in self.collected.names]
+        if not numbers:
+            return self.spans()
         chosen = np.zeros(len(self.name), bool)
-        for name in filter(self.collected.names.__contains__, names):
-            chosen |= self.name == self.collected.names[name]
-        return self.spans_at(np.flatnonzero(chosen & self.usable))
+        for number in numbers:
+            chosen |= self.name == number
+        return self.spans_at((chosen & self.usable).nonzero()[0])
 
     def spans_at(self, rows: Rows) -> Spans:
         start_us = self.start_us[rows]
-        return Spans(rows, start_us, start_us + self.duration_us[rows], self.thread[rows], self.name[rows])
+        return Spans.of(rows, start_us, start_us + self.duration_us[rows], self.thread[rows], self.name[rows])
 
     def inputs(self, rows: Rows) -> list[Inputs]:
         return [self._parsed(number) for number in self.input_numbers(rows).tolist()]
@@ -143,9 +172,8 @@ class HostEvents:
 
 def take(values: NDArray[Any], positions: NDArray[Any], missing: float) -> NDArray[Any]:
     """Return ``values[positions]``, with ``missing`` for ``NO_INDEX``."""
-    if len(positions) > len(values) // 8 or not len(values):
-        return np.asarray(np.append(values, np.array([missing], values.dtype))[positions])
-    # Copying a whole column for each step's few rows would take quadratic time.
+    if not len(values):
+        return np.full(len(positions), missing, values.dtype)
     found = values.take(positions, mode="clip")
     found[positions == NO_INDEX] = missing
     return found
@@ -153,12 +181,22 @@ def take(values: NDArray[Any], positions: NDArray[Any], missing: float) -> NDArr
 
 def latest(keys: NDArray[Any], times_us: Times, query_keys: NDArray[Any], query_us: Times) -> Rows:
     """For each query, find the last row with the same key that is not later. Rows are sorted by key, then time."""
-    # numpy orders complex numbers by their real part first, which makes them two-column keys.
-    found = np.searchsorted(keys + 1j * times_us, query_keys + 1j * query_us, side="right") - 1
-    return np.where(take(keys, found, NO_INDEX) == query_keys, found, NO_INDEX)
+    found = _two_columns(keys, times_us).searchsorted(_two_columns(query_keys, query_us), "right") - 1
+    return _where_equal(keys, found, query_keys)
 
 
 def look_up(keys: NDArray[Any], values: NDArray[Any], wanted: NDArray[Any]) -> NDArray[Any]:
     """Return the value of each wanted key, or ``NO_INDEX``. ``keys`` is sorted."""
-    found = np.searchsorted(keys, wanted, side="right") - 1
-    return take(values, np.where(take(keys, found, NO_INDEX) == wanted, found, NO_INDEX), NO_INDEX)
+    return take(values, _where_equal(keys, keys.searchsorted(wanted, "right") - 1, wanted), NO_INDEX)
+
+
+def _where_equal(keys: NDArray[Any], found: Rows, wanted: NDArray[Any]) -> Rows:
+    """Replace, in place, each position that does not hold the wanted key with ``NO_INDEX``."""
+    if len(keys):
+        found[keys[found] != wanted] = NO_INDEX
+    return found
+
+
+def _two_columns(keys: NDArray[Any], times_us: Times) -> NDArray[np.complex128]:
+    """numpy orders complex numbers by their real part first, which makes them two-column keys."""
+    return np.asarray(keys + 1j * times_us)

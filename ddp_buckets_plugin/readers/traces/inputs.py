@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import lru_cache
 from typing import Annotated
 
 import msgspec
@@ -15,6 +16,8 @@ MAX_ELEMENTS = 1 << 44
 MAX_DIMENSIONS = 64
 #: Kineto itself lists at most 30 tensors for an argument.
 _MAX_TEXT_BYTES = 1 << 20
+#: The ranks of a job repeat each other's shapes, so those of a usual length are parsed once in a process.
+_REMEMBERED_TEXT_BYTES = 512
 
 #: For each argument its tensors: one, several for a list, none for anything else.
 Inputs = tuple[tuple[Tensor, ...], ...]
@@ -60,8 +63,14 @@ def checked_elements(elements: int | None) -> int | None:
 
 
 def parse_inputs(dims_text: bytes, types_text: bytes) -> Inputs:
-    if len(dims_text) + len(types_text) > _MAX_TEXT_BYTES:
+    size_bytes = len(dims_text) + len(types_text)
+    if size_bytes > _MAX_TEXT_BYTES:
         raise OverLimitError("the shapes of one of its operators take more than 1 MiB to write, which cannot be real")
+    return (_parse if size_bytes <= _REMEMBERED_TEXT_BYTES else _parse.__wrapped__)(dims_text, types_text)
+
+
+@lru_cache(maxsize=4096)
+def _parse(dims_text: bytes, types_text: bytes) -> Inputs:
     try:
         dims, types = msgspec.json.decode(dims_text), msgspec.json.decode(types_text)
     except BAD_JSON:

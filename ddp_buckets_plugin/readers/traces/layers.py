@@ -21,7 +21,7 @@ def read_layer_calls(host: HostEvents, steps: tuple[Step, ...], phases: tuple[Ph
     layers, modules = host.named(*_WEIGHTED), host.named(*_ONLY_FORWARD)
     is_forward = host.nodes.around(layers.thread, layers.middle_us) < 0
     outermost = layers.where(is_forward & (layers.parent < 0))
-    innermost = layers.where(is_forward & ~np.isin(np.arange(len(layers)), layers.parent))
+    innermost = layers.where(is_forward & layers.is_innermost)
     passes_us = [phase.start_us for phase in phases if phase.kind == "backward"]
     repeats = host.has(EventKind.CHECKPOINT) or bool((host.nodes.around(modules.thread, modules.middle_us) >= 0).any())
     is_eager = not host.has(EventKind.COMPILED)

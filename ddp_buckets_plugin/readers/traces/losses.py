@@ -5,6 +5,7 @@ from itertools import compress
 
 import numpy as np
 
+from ddp_buckets_plugin.model.columns import among
 from ddp_buckets_plugin.model.trace import Numbers, Step, Times
 from ddp_buckets_plugin.readers.traces.device import Kernels
 from ddp_buckets_plugin.readers.traces.host import HostEvents
@@ -19,7 +20,7 @@ _UNANSWERED_SHARE = 0.1
 def is_thinned(host: HostEvents) -> bool:
     """The engine wraps every autograd node in a span of its own, so nodes without one show that events were dropped."""
     bodies = host.spans(EventKind.NODE_BODY, EventKind.ACCUMULATE)
-    bodies = bodies.where(~np.isin(bodies.name, list(host.collected.label_names)))
+    bodies = bodies.where(~among(bodies.name, list(host.collected.label_names)))
     if not host.has_node_spans or not len(bodies):
         return False
     orphans = np.count_nonzero(host.nodes.around(bodies.thread, bodies.middle_us) < 0)
@@ -35,9 +36,7 @@ def steps_without_kernels(host: HostEvents, kernels: Kernels, steps: Sequence[St
             : len(steps)
         ]
 
-    # Several times faster than `np.isin`, whose table or hash is built for far more values than these.
-    ran = np.sort(host.collected.kernels["correlation"])
-    answered = ran.searchsorted(launches["correlation"], "right") > ran.searchsorted(launches["correlation"])
+    answered = among(launches["correlation"], host.collected.kernels["correlation"])
     lost = by_step(launches["start"][~answered]) >= np.maximum(
         _LEAST_COUNT, _UNANSWERED_SHARE * by_step(launches["start"])
     )

@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from ddp_buckets_plugin.model.columns import among
 from ddp_buckets_plugin.model.operators import OperatorCalls, Operators, Signature
 from ddp_buckets_plugin.model.trace import NO_INDEX, Flags, Times
 from ddp_buckets_plugin.readers.traces.collector import Numbering
@@ -38,7 +39,7 @@ def read_operators(host: HostEvents, outermost: Spans) -> Operators | None:
         return None
     is_wanted = np.array([family_of(name) is not None for name in host.names], bool)
     threads = np.append(host.nodes.thread, host.spans(EventKind.LAYER).thread)
-    rows = _by_start(host, outermost.rows[is_wanted[outermost.name] & np.isin(outermost.thread, threads)])
+    rows = _by_start(host, outermost.rows[is_wanted[outermost.name] & among(outermost.thread, threads)])
     node = host.nodes.around(host.thread[rows], host.start_us[rows])
     # An operator has a sequence number only while gradients are enabled, which in a node means a checkpoint.
     number = _sequence_numbers(host, rows)

@@ -5,6 +5,7 @@ from collections import Counter
 
 import numpy as np
 
+from ddp_buckets_plugin.model.columns import among
 from ddp_buckets_plugin.model.trace import Phase, PhaseKind, Step
 from ddp_buckets_plugin.readers.traces.device import Kernels
 from ddp_buckets_plugin.readers.traces.host import HostEvents, Spans
@@ -126,7 +127,7 @@ def _backward_passes(host: HostEvents) -> list[tuple[float, float]]:
     # The margin keeps an operator that rounding has moved past its node's end from counting.
     apart = mark_us.searchsorted(start_us[1:] - 1) > mark_us.searchsorted(reach_us[:-1] + 1, side="right")
     roots = [host.collected.names[name] for name in _ROOT_NAMES if name in host.collected.names]
-    apart |= np.isin(host.nodes.name[order][1:], roots) & (start_us[1:] >= reach_us[:-1])
+    apart |= among(host.nodes.name[order][1:], roots) & (start_us[1:] >= reach_us[:-1])
     firsts = np.flatnonzero(np.concatenate(([True], apart)))
     return list(zip(start_us[firsts].tolist(), reach_us[np.roll(firsts, -1) - 1].tolist(), strict=True))
 

@@ -4,7 +4,7 @@ import ctypes
 import sys
 from collections import Counter, defaultdict
 from copy import copy
-from functools import partial
+from functools import cache, partial
 from typing import BinaryIO
 
 import numpy as np
@@ -46,6 +46,8 @@ from ddp_buckets_plugin.readers.traces.vocabulary import EventKind
 
 #: Small enough to stay in the processor's cache, large enough to spread the cost of each call to numpy.
 BLOCK_BYTES = 1 << 19
+#: What glibc is made to keep. After a trace of less text, the next file uses the same pages again.
+_KEPT_BYTES = 8 * BLOCK_BYTES
 _DEFAULT_LIMITS = Limits()
 #: Chrome's format has other writers, TensorFlow's profiler among them. Only Kineto writes these keys.
 _KINETO_KEYS = frozenset({"deviceProperties", "distributedInfo", "baseTimeNanoseconds", "traceName"})
@@ -80,7 +82,8 @@ def read_traces(stream: BinaryIO, file: str, limits: Limits = _DEFAULT_LIMITS) -
             else:
                 results = [_interpret(collected, document.members, damage, file)]
             del collected
-            _return_freed_blocks()
+            if document.read_bytes > _KEPT_BYTES:
+                _return_freed_blocks()
             problem = next((one for one in results if isinstance(one, Problem)), None)
             return problem or [one for one in results if isinstance(one, Trace)]
     except OverLimitError as error:
@@ -115,12 +118,13 @@ def _has_work(collected: Collector) -> bool:
     return bool(collected.operators.rows or collected.kernels.rows or collected.memory.rows)
 
 
+@cache
 def _keep_freed_blocks() -> None:
     """Stop glibc from returning each block's memory to the system, which costs a sixth of the time in page faults.
 
-    It keeps up to twice the largest allocation that it has seen freed. This one is never touched, so it costs nothing.
+    It keeps up to twice the largest allocation that it has seen freed. It does so for the life of the process.
     """
-    bytes(8 * BLOCK_BYTES)
+    bytes(_KEPT_BYTES)
 
 
 def _return_freed_blocks() -> None:

@@ -39,8 +39,10 @@ def brackets(text: bytes) -> bytes:
     """Return the brackets that lie outside strings."""
     if b"\\" in text:
         text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = text.translate(None, _NOT_STRUCTURE)
-    return re.sub(rb'"[^"]*"?', b"", marks.replace(b'""', b""))
+    marks = np.frombuffer(text.translate(None, _NOT_STRUCTURE), np.uint8)
+    found = (marks != ord('"')).nonzero()[0]
+    quotes_before = found - np.arange(len(found))
+    return bytes(marks[found[quotes_before & 1 == 0]])
 
 
 def open_depth(text: bytes) -> int:

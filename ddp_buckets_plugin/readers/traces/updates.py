@@ -24,7 +24,7 @@ def read_updates(host: HostEvents, phases: Sequence[Phase]) -> tuple[Update, ...
     steps = [phase for phase in phases if phase.kind == "optimizer"]
     operators = host.spans(EventKind.UPDATE)
     # On the CPU a foreach operator calls the plain one for each tensor, and those always have their shapes.
-    operators = operators.where(~np.isin(np.arange(len(operators)), operators.parent))
+    operators = operators.where(operators.is_innermost)
     order = np.argsort(operators.start_us, kind="stable")
     start_us, names, rows = operators.start_us[order], operators.name[order], operators.rows[order]
     known: dict[bytes, tuple[tuple[Shape, int], ...] | None] = {}

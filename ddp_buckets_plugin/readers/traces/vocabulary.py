@@ -220,6 +220,7 @@ _BY_NAME = {
 }
 
 
+@lru_cache(maxsize=4096)
 def kind_of(name: str) -> EventKind:
     if name in _BY_NAME:
         return _BY_NAME[name]
@@ -227,6 +228,7 @@ def kind_of(name: str) -> EventKind:
     return EventKind[match.lastgroup] if match and match.lastgroup else EventKind.OTHER
 
 
+@lru_cache(maxsize=4096)
 def details_of(name: str, may_have_stacks: bool, follows_memory: bool) -> Detail:
     role = kind_of(name)
     details = Detail.CALL if role in CALL_ROLES else Detail(0)
@@ -239,6 +241,7 @@ def details_of(name: str, may_have_stacks: bool, follows_memory: bool) -> Detail
     return details
 
 
+@lru_cache(maxsize=4096)
 def family_of(name: str) -> Family | None:
     """Return None for what is no operator, only makes a view, or is hardly ever called but by another operator."""
     if not name.startswith("aten::") or (verb := name.removeprefix("aten::")) in _WITHOUT_WORK:
@@ -253,6 +256,7 @@ def runtime_cause(name: str) -> Cause | None:
     return cast(Cause, found.lastgroup) if found else None
 
 
+@lru_cache(maxsize=4096)
 def range_cause(name: str) -> Cause | None:
     """Return what an operator, a label or a Python function stands for, if its name alone tells."""
     found = _RANGE.match(name)

@@ -132,7 +132,8 @@ def _charge(trace: Trace, activity: RankActivity, *span_us: float) -> _Segments:
     cause = np.full(len(start_us), CAUSES.index("launch" if trace.has_kernels else "compute"))
     where = np.full(len(start_us), NO_INDEX)
     for chosen, until_us in layers:
-        rows = np.flatnonzero(chosen)
+        if not len(rows := chosen.nonzero()[0]):
+            continue
         found = _holding(holdups.start_us[rows], until_us[rows], start_us)
         held = rows[found[found >= 0]]
         cause[found >= 0], where[found >= 0] = holdups.cause[held], holdups.where[held]

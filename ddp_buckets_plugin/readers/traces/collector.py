@@ -227,8 +227,8 @@ class Collector:
     def _add_shapes(self, rows: NDArray[np.intp], args: Sequence[Raw | bytes]) -> None:
         inputs, absent, join = self.inputs, kineto.ABSENT, b"\0".join
         found = _input_args(args)
-        texts = [join((a.old_dims if a.dims is absent else a.dims, a.types)) for a in found]
-        self.shapes.extend(rows, [inputs[text] for text in texts], [a.sequence is not absent for a in found])
+        numbers = [inputs[join((a.old_dims if a.dims is absent else a.dims, a.types))] for a in found]
+        self.shapes.extend(rows, numbers, [a.sequence is not absent for a in found])
 
     def _add_launches(self, events: list[Event]) -> None:
         threads = self._threads

@@ -50,8 +50,11 @@ _DTYPES = {
 
 def dtype_of(spelling: object) -> str | None:
     """Return torch's name for an element type as a trace spells it."""
-    if not isinstance(spelling, str):
-        return None
+    return _dtype_named(spelling) if isinstance(spelling, str) and len(spelling) <= _REMEMBERED_TEXT_BYTES else None
+
+
+@lru_cache(maxsize=256)
+def _dtype_named(spelling: str) -> str | None:
     name = re.sub(r"c10::|torch::headeronly::|struct |class ", "", spelling).lower()
     return name if name.startswith("float8_") else _DTYPES.get(name)
 

@@ -24,8 +24,9 @@ _split_array = msgspec.json.Decoder(list[Raw]).decode
 
 def names_ranks(batch: Batch) -> bool:
     """Say whether every span of a batch states its rank. Kineto's own never do."""
-    spans = [event.args for event in batch.events if event.cat and event.dur is not None]
-    return bool(spans) and all(_rank_args([args])[0].rank is not None for args in spans)
+    spans = (event.args for event in batch.events if event.cat and event.dur is not None)
+    states_rank = (_rank_args([args])[0].rank is not None for args in spans)
+    return next(states_rank, False) and all(states_rank)
 
 
 def batches_by_rank(batch: Batch) -> dict[int, Batch]:

@@ -17,7 +17,7 @@ from unittest import mock
 import psutil
 from werkzeug.test import EnvironBuilder
 
-from benchmarks.measuring import Figure, at_most, measure
+from benchmarks.measuring import Figure, at_most, measure, median
 from ddp_buckets_plugin.loading.logdir.files import Logdir
 from ddp_buckets_plugin.server.catalog import Catalog
 from ddp_buckets_plugin.server.plugin import ROUTES
@@ -30,6 +30,10 @@ USUAL = {"runs": 20, "ranks": 64, "steps": 5, "parameters": 100, "windows": 4, "
 SMALL = {"runs": 1, "ranks": 2, "steps": 3, "parameters": 20, "windows": 1, "files": 0}
 #: What is linear takes at most ten times as long. The rest allows for noise.
 MOST_GROWTH = 12
+#: Runs the command from the checkout that its first argument names. The workers take over the search path.
+_FROM_CHECKOUT = (
+    "import sys; sys.path.insert(0, sys.argv.pop(1)); from ddp_buckets_plugin.cli.main import main; sys.exit(main())"
+)
 Costs = dict[str, tuple[float, float]]
 
 
@@ -96,7 +100,7 @@ def route_costs(logdir: Path) -> Costs:
         return {f"/{route}": (ask(route), ask(route)) for route in ROUTES if route not in ("index.js", "peer")}
 
 
-def targets(top: Path, seed: int) -> Iterator[Figure]:
+def targets(top: Path, seed: int, released: Path | None) -> Iterator[Figure]:
     def warm_report_s(name: str, **size: int) -> float:
         return command_costs(make_logdir(top / name, seed, **size), "report")["`report`"][1]
 
@@ -109,13 +113,30 @@ def targets(top: Path, seed: int) -> Iterator[Figure]:
         ask("runs")
         yield at_most("The tab's first list of runs there", 1e3 * (time.monotonic() - started_s), 2000, " ms")
     yield at_most("Warm `report` on 200 runs, against one", warm_report_s("runs", runs=200) / alone_s, 10)
+    if released:
+        yield many_small_ranks(top, seed, released)
+
+
+def many_small_ranks(top: Path, seed: int, released: Path) -> Figure:
+    """The two checkouts take turns, so that both meet the same load on the machine."""
+    report = ["report", make_logdir(top / "ranks", seed, ranks=640), "--no-cache"]
+    checkouts = Path(__file__).parents[1], released
+    rounds = [[measure([sys.executable, "-c", _FROM_CHECKOUT, one, *report]) for one in checkouts] for _ in range(3)]
+    ours_s, theirs_s = (median(costs).cpu_s for costs in zip(*rounds, strict=True))
+    label = f"Cold `report` on 640 ranks, {ours_s:.1f} s against the release's {theirs_s:.1f} s"
+    return at_most(label, ours_s / theirs_s, 0.33)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("dimensions", nargs="*", metavar="DIMENSION", help=f"any of {', '.join(USUAL)} and targets")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--against", type=Path, metavar="DIR", help="a checkout of the release, for the target on ranks"
+    )
     args = parser.parse_args()
+    if args.against and not (args.against / "ddp_buckets_plugin").is_dir():
+        parser.error(f"{args.against} is no checkout of DDP Buckets")
     chosen, is_met = args.dimensions or [*USUAL, "targets"], True
     print("| Dimension | Of | Cold | Warm | Cold, ten times | Warm, ten times |\n|---|---|---|---|---|---|")
     for dimension in (name for name in USUAL if name in chosen):
@@ -132,7 +153,7 @@ def main() -> int:
             print(f"| {USUAL[dimension]:,} {dimension} | {name} | {cells} |", flush=True)
     if "targets" in chosen:
         with tempfile.TemporaryDirectory() as top:
-            for figure in targets(Path(top), args.seed):
+            for figure in targets(Path(top), args.seed, args.against):
                 print(f"{figure.label}: {figure.value} (target {figure.target})", flush=True)
                 is_met &= bool(figure.met)
     return int(not is_met)

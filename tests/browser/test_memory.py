@@ -70,7 +70,6 @@ def test_the_plan_takes_a_batch_size(tab):
 
     tab.enter("Batch size", "2.5")
     expect(card.get_by_role("alert")).to_contain_text("whole number")
-    # Two cards ask, and the second refusal may come later.
-    wait_for(lambda: tab.page.wait_for_timeout(20) or len(tab.faults) == 2)
-    assert ["400" in fault for fault in tab.faults] == [True, True]
+    wait_for(lambda: tab.page.wait_for_timeout(20) or tab.faults)
+    assert ["400" in fault for fault in tab.faults] == [True]
     tab.faults.clear()

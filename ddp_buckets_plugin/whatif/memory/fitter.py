@@ -283,8 +283,8 @@ class Fitter:
         if not likeliest.has_retried and likeliest.size_bytes < FULL_SHARE * trial.room_bytes:
             return True
         tries = [(replace(trial, room_bytes=trial.room_bytes * (1 - _SPARE_SHARE)), float(batch_size))]
-        changes = (batch_size * (margin - 1) for margin in _MARGINS)
-        tries += [(trial, batch_size + (change if trial.is_modelled else math.trunc(change))) for change in changes]
+        for size in (batch_size * margin for margin in _MARGINS):
+            tries.append((trial, size if trial.is_modelled else min(round(size), max(math.floor(size), batch_size))))
         tries += [(replace(trial, playback=playback), batch_size) for playback in trial.playback.rivals]
         return all(self._reserve(*each) for each in tries)
 

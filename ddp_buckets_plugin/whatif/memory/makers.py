@@ -35,7 +35,11 @@ class Makers:
     def find_requests(self) -> None:
         """A block is up to a megabyte larger than its tensor, which another batch must not multiply."""
         blocks, operators = self._blocks, self._operators
-        given = (one for each in operators.signatures for one in each.inputs if one.shape not in self._weights)
+        # Frozen weights are known only by the layers that use them.
+        layers = (each for each in operators.signatures if each.name == "aten::linear")
+        shapes = {one.shape for each in layers for one in _data_and_weights(each)[1]}
+        weights = self._weights | shapes | {shape[::-1] for shape in shapes}
+        given = (one for each in operators.signatures for one in each.inputs if one.shape not in weights)
         known = np.array(sorted({0, *(tensor.size_bytes or 0 for tensor in given)}))
         maker = np.append(operators.maker, NO_INDEX)[blocks["call"]]
         forward = np.append(operators.calls.signature, NO_INDEX)[maker]

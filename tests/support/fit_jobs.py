@@ -27,7 +27,7 @@ IMPORTED = [
 ]
 #: DDP rebuilds its buckets in the second step, and the allocator settles soon after.
 SETTLED_STEP = 3
-#: After this long, NCCL's watchdog has let go of DDP's first bucket.
+#: After this long, NCCL's watchdog has let go of DDP's first bucket, which the next collective frees.
 WATCHDOG_S = 0.25
 
 
@@ -197,10 +197,12 @@ def _train(job, steps, folder, recorded):
         from ddp_buckets_plugin.recorder import record
 
         record(model, optimizer)
-    for _ in range(SETTLED_STEP):
+    for number in range(SETTLED_STEP):
+        if number == SETTLED_STEP - 1 and job.strategy != "fsdp2":
+            torch.cuda.synchronize()
+            time.sleep(WATCHDOG_S)
         _step(job, model, optimizer)
     torch.cuda.synchronize()
-    time.sleep(WATCHDOG_S * (job.strategy != "fsdp2"))
     reserved_bytes, began_s = torch.cuda.max_memory_reserved(), time.perf_counter()
     torch.cuda.reset_peak_memory_stats()
     profiler = folder and torch.profiler.profile(

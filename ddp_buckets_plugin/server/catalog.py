@@ -15,6 +15,8 @@ _LEAST_PAUSE_S = 5.0
 #: A logdir that is slow to list is listed less often, so that scanning takes about a twentieth of the time.
 _PAUSE_PER_SCAN_TIME = 20
 _LONGEST_PAUSE_S = 60.0
+#: Opening a whole dataset slows every other thread, so the first request is answered before that.
+_AFTER_QUICK_SCAN_S = 1.0
 
 
 class Catalog:
@@ -84,7 +86,7 @@ class Catalog:
             scan_s, is_quick = time.monotonic() - started, False
             # One slow scan says little: the first also imports a bucket's client and connects.
             pause_s = min(max(_LEAST_PAUSE_S, _PAUSE_PER_SCAN_TIME * min(scan_s, previous_s)), _LONGEST_PAUSE_S)
-            pause_s, previous_s = 0.0 if scanner.has_put_off else pause_s, scan_s
+            pause_s, previous_s = _AFTER_QUICK_SCAN_S if scanner.has_put_off else pause_s, scan_s
             with self._changed:
                 self._scans_ended += 1
                 self._changed.notify_all()

@@ -19,6 +19,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
@@ -33,7 +34,7 @@ from torch.optim import SGD, AdamW
 from torch.utils.data import DataLoader, TensorDataset, dataloader
 
 from ddp_buckets_plugin.recorder.clock import WATCHED_OPTIMIZERS, process_clock
-from ddp_buckets_plugin.recorder.history.file import HistoryFile
+from ddp_buckets_plugin.recorder.history.file import PAUSE_S, HistoryFile
 from ddp_buckets_plugin.recorder.history.schedule import check_interval, sample_interval
 
 TARGET_PCT = 1.0
@@ -41,6 +42,8 @@ TARGET_PCT = 1.0
 SETTLING_STEPS = 12
 #: The optimizers of a long round are timed in groups of this many, since a whole step is too long to pair well.
 GROUP = 20
+#: The steps of one turn. It is odd, so that each kind of step comes at each place in it.
+BLOCK = 5
 
 
 class Model(NamedTuple):
@@ -54,12 +57,10 @@ class Model(NamedTuple):
 
 #: The cost is fixed for each step and each optimizer, so short steps are the worst case.
 MODELS = (
-    Model("cpu", 64, 150, 176, 500),
-    Model("cuda", 64, 150, 64, 500),
+    Model("cpu", 64, 150, 176, 120),
+    Model("cuda", 1024, 150, 256, 120),
     Model("cpu", 16, 1500, 4, 20, has_own_optimizers=True),
 )
-#: For each kind of step, the seconds by which each step exceeded the plain one of its round.
-Extras = dict[Hashable, list[float]]
 
 
 class Job:
@@ -70,7 +71,7 @@ class Job:
         groups = [[each] for each in net.parameters()] if model.has_own_optimizers else []
         self.optimizers: list[Any] = [AdamW(group, lr=0) for group in groups]
         self.optimizers = self.optimizers or [SGD(net.parameters(), 0, 0.9)]
-        loader = DataLoader(TensorDataset(torch.randn(64, model.batch_size, model.width)), batch_size=None)
+        loader = DataLoader(TensorDataset(torch.randn(32, model.batch_size, model.width)), batch_size=None)
         self._batches = itertools.chain.from_iterable(itertools.repeat(loader))
 
     def passes(self) -> None:
@@ -80,6 +81,15 @@ class Job:
         self.passes()
         update(self.optimizers)
 
+    def wall_s(self) -> float:
+        """On a GPU the training thread's time is not the step's: the GPU sets the pace."""
+        torch.cuda.synchronize()
+        started_s = time.perf_counter()
+        for _ in range(SETTLING_STEPS):
+            self.step()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - started_s) / SETTLING_STEPS
+
     @contextlib.contextmanager
     def patched(self, is_ours: bool) -> Iterator[None]:
         """Both ways set the same attributes, which empties the interpreter's caches alike."""
@@ -88,7 +98,7 @@ class Job:
         places += [(iterator, "__next__"), (iterator, "_next_index")]
         ours = [getattr(owner, name) for owner, name in places]
         for (owner, name), function in zip(places, ours, strict=True):
-            plain = function.__wrapped__ if owner is kind else inspect.unwrap(function)
+            plain = inspect.unwrap(function, stop=lambda each: "ddp_buckets" not in each.__code__.co_filename)
             setattr(owner, name, function if is_ours else plain)
         yield
         for (owner, name), function in zip(places, ours, strict=True):
@@ -102,6 +112,8 @@ def update(optimizers: list[Any]) -> None:
 
 
 def seconds(work: Callable[[], object]) -> float:
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        torch.cuda.synchronize()
     started_s = time.thread_time()
     work()
     return time.thread_time() - started_s
@@ -113,67 +125,68 @@ def kind_of_step() -> Hashable:
 
 
 def paired(
-    ways: dict[str, Callable[[], float]], rounds: int, kind: Callable[[], Hashable]
+    work: Callable[[bool], object], context: Callable[[bool], AbstractContextManager[object]], rounds: int
 ) -> tuple[float, float, float]:
-    """Return the plain time, and the mean by which the other two exceed it: each kind's median, by its frequency."""
-    extras: dict[str, Extras] = {name: defaultdict(list) for name in ways}
-    plain_s = []
+    """Return the plain time, and by how much watched work and more plain work exceed it.
+
+    Some steps are due more than others, so that is the median of each kind of step, weighted by its frequency.
+    """
+    extras_s: dict[str, dict[Hashable, list[float]]] = {name: defaultdict(list) for name in ("watched", "again")}
+    plain_s: list[float] = []
     for number in range(rounds):
-        due = kind()
-        times_s = {name: ways[name]() for name in random.Random(number).sample(list(ways), len(ways))}
-        plain_s.append(times_s["plain"])
-        for name, time_s in times_s.items():
-            extras[name][due].append(time_s - times_s["plain"])
+        timed = defaultdict(list)
+        for name in random.Random(number).sample(["plain", *extras_s], 3):
+            with context(name == "watched"):
+                for _ in range(BLOCK):
+                    kind = kind_of_step() if name == "watched" else None
+                    timed[name].append((kind, seconds(functools.partial(work, name == "watched"))))
+        # As in a real job, a step that counts follows one like it.
+        plain_s += [time_s for _, time_s in timed["plain"][1:]]
+        for name, by_kind in extras_s.items():
+            for (kind, time_s), (_, base_s) in zip(timed[name][1:], timed["plain"][1:], strict=True):
+                by_kind[kind].append(time_s - base_s)
     watched_s, again_s = (
-        sum(statistics.median(each) * len(each) for each in extras[name].values()) / rounds
-        for name in ("watched", "again")
+        sum(statistics.median(each) * len(each) for each in by_kind.values()) / len(plain_s)
+        for by_kind in extras_s.values()
     )
     return statistics.median(plain_s), watched_s, again_s
-
-
-def three_ways(
-    work: Callable[[], object], context: Callable[[bool], AbstractContextManager[object]]
-) -> dict[str, Callable[[], float]]:
-    def timed(is_watched: bool) -> float:
-        with context(is_watched):
-            return seconds(work)
-
-    return {name: functools.partial(timed, name == "watched") for name in ("plain", "watched", "again")}
 
 
 def our_cost(job: Job) -> tuple[float, float, float]:
     for _ in range(SETTLING_STEPS):
         job.step()
     if not job.model.has_own_optimizers:
-        return paired(three_ways(job.step, job.patched), job.model.rounds, kind_of_step)
+        return paired(lambda _: job.step(), job.patched, job.model.rounds)
     step_s = statistics.median(seconds(job.step) for _ in range(job.model.rounds))
     job.passes()
     middle = job.optimizers[WATCHED_OPTIMIZERS + 1 : -1]
     groups = itertools.cycle([middle[at : at + GROUP] for at in range(0, len(middle) - GROUP, GROUP)])
-    ways = three_ways(lambda: [optimizer.step() for optimizer in next(groups)], job.patched)
-    _, watched_s, again_s = paired(ways, 100 * job.model.rounds, int)
+    _, watched_s, again_s = paired(lambda _: [each.step() for each in next(groups)], job.patched, 40 * job.model.rounds)
     return step_s, watched_s * len(job.optimizers) / GROUP, again_s * len(job.optimizers) / GROUP
 
 
 def under_the_launcher(job: Job) -> bool:
     flush, writing_s = HistoryFile.flush, []
-    HistoryFile.flush = lambda self: writing_s.append(seconds(lambda: flush(self)))  # type: ignore[method-assign]
+    HistoryFile.flush = lambda self: writing_s.append(
+        timeit.timeit(lambda: flush(self), number=1, timer=time.thread_time)
+    )  # type: ignore[method-assign]
     (step_s, before_s, noise_s), (_, after_s, later_noise_s) = our_cost(job), our_cost(job)
-    share = sum(writing_s) / time.thread_time()
+    share = sum(writing_s) / len(writing_s) / PAUSE_S
+    step_s = job.wall_s() if job.model.device == "cuda" else step_s
     costs_pct = [100 * (cost_s / step_s + share) for cost_s in (before_s, after_s)]
     print_row(job, "DDP Buckets", step_s, costs_pct, max(abs(noise_s), abs(later_noise_s)))
     return max(costs_pct) < TARGET_PCT
 
 
 def under_traceml(job: Job, traceml: Any) -> None:
-    def traced_step() -> None:
-        with traceml.trace_step(job.ddp):
+    def step(is_traced: bool) -> None:
+        with traceml.trace_step(job.ddp) if is_traced else contextlib.nullcontext():
             job.step()
 
     for _ in range(SETTLING_STEPS):
-        traced_step()
-    ways = {name: functools.partial(seconds, job.step) for name in ("plain", "again")}
-    step_s, cost_s, noise_s = paired({**ways, "watched": lambda: seconds(traced_step)}, job.model.rounds, int)
+        step(True)
+    step_s, cost_s, noise_s = paired(step, contextlib.nullcontext, job.model.rounds)
+    step_s = job.wall_s() if job.model.device == "cuda" else step_s
     print_row(job, "TraceML", step_s, [100 * cost_s / step_s] * 2, abs(noise_s))
 
 
@@ -210,7 +223,7 @@ def main() -> int:
             continue
         with tempfile.TemporaryDirectory() as folder:
             # The window falls among the settling steps between the two measurements.
-            flags = ["--logdir", folder, "--skip", str(SETTLING_STEPS + model.rounds + 2), "--steps", "1"]
+            flags = ["--logdir", folder, "--skip", str(SETTLING_STEPS + BLOCK * model.rounds + 2), "--steps", "1"]
             job = [sys.executable, "-m", "benchmarks.recorder", "--job", str(number)]
             misses += subprocess.call([sys.executable, "-m", "ddp_buckets_plugin", "run", *flags, "--", *job])
             if args.traceml and not model.has_own_optimizers:

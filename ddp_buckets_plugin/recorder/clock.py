@@ -4,7 +4,7 @@ import functools
 import weakref
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -19,6 +19,20 @@ from ddp_buckets_plugin.recorder.patching import PicklesAsNone, after_import, su
 FIRST_STEPS = 10
 #: A job may have an optimizer for each parameter, and watching thousands would slow it.
 WATCHED_OPTIMIZERS = 16
+
+
+class _WeakStep:
+    """Like a bound method, but it does not keep the optimizer alive. A scheduler needs ``__func__``."""
+
+    def __init__(self, step: Callable[..., Any], optimizer: "weakref.ref[Optimizer]") -> None:
+        self.__func__, self._optimizer = step, optimizer
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__func__(self._optimizer(), *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The copy of an optimizer that saves all its attributes gets its class's method."""
+        return getattr, (self._optimizer(), "step")
 
 
 class StepClock(PicklesAsNone):
@@ -51,6 +65,10 @@ class StepClock(PicklesAsNone):
         self._unwatched: set[int] = set()
         #: During this step, a new optimizer is taken to follow the others in every step.
         self._learning_step = 0
+        #: Our wrappers of ``step``; those that their classes lack during a long round; and the step that removes them.
+        self._counted_steps: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._set_aside: dict[Any, Any] = {}
+        self._aside_at = 0
         self._is_inside_engine = False
         self._first_wrapper: weakref.ref[DistributedDataParallel] | None = None
         self._last_pass_synchronised = False
@@ -78,6 +96,7 @@ class StepClock(PicklesAsNone):
         surround(torch.cuda.CUDAGraph, "capture_begin", after=self._capture_began)
         surround(torch.cuda.CUDAGraph, "capture_end", before=self._capture_ends)
         surround(torch.cuda.CUDAGraph, "replay", after=internals.outside_compiler(self._replayed))
+        surround(Optimizer, "__init__", before=self.step_in)
         after_import("deepspeed.runtime.engine", self._wrap_deepspeed)
 
     def wrap_step(self, step: Callable[..., Any]) -> Callable[..., Any]:
@@ -93,8 +112,7 @@ class StepClock(PicklesAsNone):
         @internals.never_compiled
         def counted_step(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
             if self is None or is_compiling() or id(optimizer) in self._unwatched:
-                # Python makes a plain call much faster than one that unpacks, which thousands of optimizers would feel.
-                return step(optimizer, *args, **kwargs) if args or kwargs else step(optimizer)
+                return step(optimizer, *args, **kwargs)
             self.depth += 1
             try:
                 result = step(optimizer, *args, **kwargs)
@@ -103,7 +121,32 @@ class StepClock(PicklesAsNone):
             self._note_update(optimizer, self.depth == 0)
             return result
 
+        self._counted_steps.add(counted_step)
         return counted_step
+
+    def _step_aside(self) -> None:
+        """Even a wrapper that does nothing would cost thousands of small optimizers over 1%.
+
+        So the classes of a long round get their own ``step`` back, and only the few watched optimizers keep ours, as an
+        attribute, which is how torch's schedulers wrap it too.
+        """
+        watched = [one for key in self._updated_in.keys() - self._unwatched if (one := self._optimizers[key]())]
+        for kind in {type(reference()) for key, reference in self._optimizers.items() if key in self._unwatched}:
+            counted: Any = vars(kind).get("step")
+            if counted not in self._counted_steps:
+                continue
+            for optimizer in (one for one in watched if type(one) is kind and "step" not in vars(one)):
+                vars(optimizer)["step"] = _WeakStep(counted, weakref.ref(optimizer))
+            counted.__wrapped__.hooked = True  # Or torch would annotate it a second time.
+            cast(Any, kind).step, self._set_aside[kind] = counted.__wrapped__, counted
+
+    def step_in(self, *_: object) -> None:
+        """Wrap the classes again, since a new optimizer or a new round must be noticed."""
+        while self._set_aside:
+            kind, counted = self._set_aside.popitem()
+            if vars(kind).get("step") is counted.__wrapped__:
+                kind.step = counted
+        self._aside_at = self.steps + 2
 
     def restart(self) -> None:
         """Count from 0 again, as a process becomes a rank."""
@@ -116,6 +159,8 @@ class StepClock(PicklesAsNone):
             return
         self.steps += 1
         self.updates += len(self._unwatched)
+        if self._unwatched and self.steps == self._aside_at:
+            self._step_aside()
         for listener in self.on_step:
             listener()
 
@@ -143,6 +188,7 @@ class StepClock(PicklesAsNone):
         return False
 
     def _begin_round(self, key: int | None) -> None:
+        self.step_in()
         self._last, self._learning_step = key, self.steps + 1
         self._updated_in, self._unwatched = {} if key is None else {key: self.steps}, set()
 

@@ -16,7 +16,7 @@ from ddp_buckets_plugin.recorder.history.schedule import is_kept
 from ddp_buckets_plugin.recorder.launch.files import WAITING
 from ddp_buckets_plugin.recorder.launch.notes import Note
 
-_PAUSE_S = 1.0
+PAUSE_S = 1.0
 
 
 def describe_process(note: Note) -> dict[str, object]:
@@ -78,7 +78,7 @@ class HistoryFile:
     def _keep_writing(self) -> None:
         while not self._is_closed:
             self.flush()
-            time.sleep(_PAUSE_S)
+            time.sleep(PAUSE_S)
 
     def _append(self, entries: Iterable[NotedStep | dict[str, object]]) -> None:
         if self._path is None:

@@ -118,3 +118,32 @@ def test_fingerprints_that_are_all_0_neither_prove_nor_alarm(tmp_path):
     report = report_on(tmp_path / "logs")
     assert (report.sync.status, report.sync.proven, report.sync.checked_step) == ("synced", False, None)
     assert (report.history.rank_count, WRONG_TRAINING & set(findings_of(report))) == (2, set())
+
+
+MANY_OPTIMIZERS = """\
+import copy, pickle, torch
+class Own(torch.optim.SGD):
+    __getstate__ = lambda self: dict(vars(self))
+weights = [torch.nn.Parameter(torch.ones(1)) for _ in range(40)]
+optimizers = [Own([weight], lr=1) for weight in weights]
+def train(optimizers, steps):
+    for _ in range(steps):
+        sum(weights).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+train(optimizers, 8)
+assert "counted" not in Own.step.__code__.co_name
+copy.deepcopy(optimizers[0]).step()
+torch.optim.lr_scheduler.ConstantLR(optimizers[-1], 1)
+train(optimizers, 4)
+train([Own(weights, lr=1)], 5)
+assert [weight.item() for weight in weights] == [-16] * 40
+"""
+
+
+def test_a_long_round_of_optimizers_runs_unwrapped_and_its_steps_are_still_counted(tmp_path):
+    ending, *_ = launch(tmp_path, MANY_OPTIMIZERS, "--skip", "100")
+
+    # The first update ends a step before the round is known, and the new optimizer's first does not.
+    assert (ending, report_on(tmp_path / "logs").history.last_step) == (None, 15)

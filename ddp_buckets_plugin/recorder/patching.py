@@ -2,7 +2,8 @@
 
 What we may patch: functions and classes of torch, DeepSpeed and ``multiprocessing``, and ``sys.exit``, which pickles
 refer to by name. A patch passes arguments, results and errors on unchanged. We leave nothing on the job's
-models, optimizers or tensors, and install no signal handler. The exceptions, for the job's optimizers, are in ``clock.py``.
+models, optimizers or tensors,
+and install no signal handler. The exceptions, for the job's optimizers, are in ``clock.py``.
 """
 
 import functools

@@ -35,9 +35,9 @@ def read_data(data, name="rank0.pt.trace.json", **limits):
 def figures(trace):
     """All that a trace says but its file and problems, in a form that can be compared."""
     assert isinstance(trace, Trace), trace
-    # Tests put odd text in place of the name of the optimizer's operator.
+    # Tests put odd text in place of the name of the optimizer's operator, which then is no operator.
     updates = [replace(update, verbs=()) for update in trace.updates]
-    bare = msgspec.structs.replace(trace, file="", problems=(), updates=updates)
+    bare = msgspec.structs.replace(trace, file="", problems=(), updates=updates, operators=None)
     # Through JSON, which turns NaN into None.
     return json.loads(msgspec.json.encode(bare, enc_hook=np.ndarray.tolist))
 

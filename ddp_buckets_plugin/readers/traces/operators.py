@@ -43,7 +43,9 @@ def read_operators(host: HostEvents, outermost: Spans) -> Operators | None:
     node = host.nodes.around(host.thread[rows], host.start_us[rows])
     # An operator has a sequence number only while gradients are enabled, which in a node means a checkpoint.
     number = _sequence_numbers(host, rows)
-    recomputation = np.where(number >= 0, node, NO_INDEX)
+    # FSDP1's hooks enable them too, but only make views.
+    computes = np.array([family_of(name) not in ("split", "other") for name in host.names], bool)[host.name[rows]]
+    recomputation = np.where((number >= 0) & among(node, node[computes & (number >= 0)]), node, NO_INDEX)
     makers = _makers(host, number, node >= 0)
     backward_start_us, backward_end_us = np.full((2, len(rows) + 1), np.nan)
     np.fmin.at(backward_start_us, makers, host.nodes.start_us)

@@ -1,7 +1,7 @@
 """Putting one window of a run together from its files, reading only those that the cache does not hold."""
 
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeVar, cast
 
@@ -73,13 +73,7 @@ class Assembly:
             problems += [*chosen.problems, *problems_of_choice(chosen, windows)]
         problems += [
             *dict.fromkeys(problem for own in ranks.values() for problem in own.problems),
-            *self._problems(files.side_files),
-            *(
-                ProblemKind.SKIPPED_OUTPUT.at(item.file, item.message)
-                for file in files.side_files
-                for item in items[file]
-                if isinstance(item, SkippedOutput)
-            ),
+            *self._side_problems(items),
         ]
         unpack_detail = self._details.unpack
         run = Run(
@@ -95,6 +89,25 @@ class Assembly:
             held_bytes=_estimate_bytes(ranks.values()),
         )
         return with_histories(run, files.histories, self._source.cache)
+
+    def renew(self, run: Run, earlier: RunFiles) -> Run:
+        """Return a run that was assembled from the same traces, with the other files as they are now."""
+        files, names = self._files, {file.name for file in (*earlier.side_files, *earlier.histories)}
+        if files.side_files != earlier.side_files:
+            self._read(file for file in files.side_files if not self._recall(file))
+            items = self._items(files.side_files)
+            problems = [problem for problem in run.problems if problem.file not in names]
+            run = replace(
+                run,
+                side_evidence=tuple(item for file in files.side_files for item in items[file]),
+                problems=(*problems, *self._side_problems(items)),
+            )
+        return with_histories(replace(run, read_s=time.time()), files.histories, self._source.cache)
+
+    def _side_problems(self, items: Mapping[StoredFile, Sequence[object]]) -> Iterator[Problem]:
+        yield from self._problems(self._files.side_files)
+        skipped = (item for file in self._files.side_files for item in items[file] if isinstance(item, SkippedOutput))
+        yield from (ProblemKind.SKIPPED_OUTPUT.at(item.file, item.message) for item in skipped)
 
     def _makes_run(self, file: StoredFile, items: Sequence[object]) -> bool:
         reader, problem = reader_of(file), self._digests[file].problem

@@ -167,16 +167,17 @@ def analyse(request: Request, source: DigestSource, report: RunReport | None = N
     return Loaded(AnalysedRun(analysis, report), assembly.passing_failure)
 
 
-def reanalyse(analysed: AnalysedRun, request: Request, cache: Cache) -> AnalysedRun:
-    """Report on a run whose traces are already in memory, under other assumptions or with longer histories."""
-    from ddp_buckets_plugin.loading.histories import with_histories
+def reanalyse(analysed: AnalysedRun, earlier: RunFiles, request: Request, source: DigestSource) -> Loaded:
+    """Report on a run whose traces are already in memory, under other assumptions or with newer files beside them."""
+    from ddp_buckets_plugin.loading.assembly import Assembly
     from ddp_buckets_plugin.report.build import build_report
     from ddp_buckets_plugin.whatif.analysis import Analysis
 
-    run = with_histories(analysed.evidence.run, request.files.histories, cache)
+    assembly = Assembly(request.files, source)
+    run = assembly.renew(analysed.evidence.run, earlier)
     analysis = Analysis(replace(analysed.evidence, run=run, assumptions=request.assumptions))
     with _blamed_on(analysed.report.name):
-        return AnalysedRun(analysis, build_report(analysis))
+        return Loaded(AnalysedRun(analysis, build_report(analysis)), assembly.passing_failure)
 
 
 @contextmanager

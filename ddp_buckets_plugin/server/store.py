@@ -2,6 +2,7 @@
 
 import logging
 import math
+import operator
 import threading
 import time
 from collections import Counter
@@ -96,11 +97,11 @@ class Task:
             self.held_bytes = loaded.analysed.evidence.run.held_bytes
             self.analysed, self.report = loaded.analysed, loaded.analysed.report
 
-    def derive(self, other: AnalysedRun, cache: Cache) -> None:
-        """Share the traces of a task that differs only in its assumptions or its histories."""
-        self.analysed, self.replaced = reanalyse(other, self.request, cache), None
-        self.report = self.analysed.report
-        self.held_bytes = other.evidence.run.held_bytes
+    def derive(self, other: AnalysedRun, files: RunFiles, source: DigestSource) -> None:
+        """Share the traces of another task, which had ``files``."""
+        loaded = reanalyse(other, files, self.request, replace(source, on_progress=self._note_progress))
+        self.passing_failure, self.held_bytes = loaded.passing_failure, other.evidence.run.held_bytes
+        self.analysed, self.report, self.replaced = loaded.analysed, loaded.analysed.report, None
 
     def _note_progress(self, progress: Progress) -> None:
         if self.cancelled:
@@ -250,14 +251,14 @@ class Store:
         return running[0].cancelled
 
     def _start(self, task: Task, *, with_traces: bool) -> None:
+        digester = partial(self._pool.read, urgency=lambda: task.asked_at)
+        source = DigestSource(cache=self._cache, digester=digester, limits=self._limits, jobs=self._worker_count)
         for other in (*self._tasks.values(), *filter(None, [task.replaced])):
             same_traces = _same_traces(other.request, task.request) and other.shows(task.request.window)
             if same_traces and other.analysed and not other.passing_failure:
-                task.start(partial(task.derive, other.analysed, self._cache), self._note_end)
+                task.start(partial(task.derive, other.analysed, other.request.files, source), self._note_end)
                 return
         task.replaced = None
-        digester = partial(self._pool.read, urgency=lambda: task.asked_at)
-        source = DigestSource(cache=self._cache, digester=digester, limits=self._limits, jobs=self._worker_count)
         task.start(partial(task.load, source, with_traces=with_traces), self._note_end)
 
     def _note_end(self, task: Task) -> None:
@@ -301,7 +302,12 @@ class _CancelledError(Exception):
 
 
 def _same_traces(one: Request, other: Request) -> bool:
-    return replace(one.files, histories=()) == replace(other.files, histories=())
+    """Without a trace, the logs decide whether there is a run at all."""
+    bare = (
+        replace(files, histories=(), side_files=() if files.traces else files.side_files)
+        for files in (one.files, other.files)
+    )
+    return bool(operator.eq(*bare))
 
 
 def _entry(task: Task) -> RunEntry | None:

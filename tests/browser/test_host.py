@@ -19,7 +19,7 @@ def test_a_copied_link_opens_the_same_state_in_a_fresh_browser(tab, browser):
     tab.enter("Exact cap", "10")
     tab.frame.get_by_label("16-bit compression").check()
     tab.link("Buckets").click()
-    tab.frame.get_by_label("Profiling window").select_option("0")
+    tab.frame.get_by_label("Profiling window").select_option(index=0)
     tab.frame.get_by_label("Rank", exact=True).select_option("1")
     tab.frame.get_by_label("Step", exact=True).select_option("6")
     tab.card("Layout").get_by_role("button", name="bucket 1").click()

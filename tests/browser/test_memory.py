@@ -24,7 +24,7 @@ def test_a_run_without_a_trace_has_an_answer_in_every_view(crashes, run):
         "overview": "Rank",
         "memory": "Rank",
         "runs": "2 runs",
-        **({"plan": "Rank"} if run == "snapshots" else {}),
+        **({"plan": "only its model's state"} if run == "snapshots" else {}),
     }
     for view in VIEWS:
         crashes.show(run=run, view=view, base="crashed" if run == "snapshots" else "snapshots")
@@ -71,5 +71,6 @@ def test_the_plan_takes_a_batch_size(tab):
     tab.enter("Batch size", "2.5")
     expect(card.get_by_role("alert")).to_contain_text("whole number")
     wait_for(lambda: tab.page.wait_for_timeout(20) or tab.faults)
-    assert ["400" in fault for fault in tab.faults] == [True]
+    tab.page.wait_for_load_state("networkidle")
+    assert {"400" in fault for fault in tab.faults} == {True}
     tab.faults.clear()

@@ -17,7 +17,7 @@ DEMO = Path(__file__).parents[3] / "demo"
 def run_demo(script, *arguments):
     """The rank has joined its group already, so the script's own joining is the one thing left out."""
     os.environ.update(LOCAL_WORLD_SIZE=str(dist.get_world_size()), CUDA_VISIBLE_DEVICES="")
-    dist.init_process_group = lambda backend: None
+    dist.init_process_group = lambda backend, timeout: None
     sys.path.insert(0, str(DEMO))
     sys.argv[:] = [script, *map(str, arguments)]
     runpy.run_path(str(DEMO / script), run_name="__main__")

@@ -150,7 +150,7 @@ def test_other_assumptions_share_the_traces_and_few_results_are_kept(runs, monke
 
     last = [load(runs, "a", bucket_cap_mb=cap).analysed for cap in range(30)][-1]
 
-    assert last.evidence.run.ranks is first.evidence.run
+    assert last.evidence.run.ranks is first.evidence.run.ranks
     assert last.evidence.assumptions.bucket_cap_mb == 29
     assert len(runs._tasks) < 12
 

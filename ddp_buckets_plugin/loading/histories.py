@@ -13,7 +13,7 @@ from ddp_buckets_plugin.loading.logdir.files import StoredFile
 from ddp_buckets_plugin.loading.logdir.storage import open_file
 from ddp_buckets_plugin.model.history import Process
 from ddp_buckets_plugin.model.history_format import MAGIC, WORD_BYTES
-from ddp_buckets_plugin.model.problem import ProblemKind
+from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.rank.history import RankHistory, extend_history, finish_history
 from ddp_buckets_plugin.readers.history import Position, check_version, read_words
@@ -33,20 +33,28 @@ def with_histories(run: Run, files: Sequence[StoredFile], cache: Cache) -> Run:
     """Return the run with these files' latest contents, in place of any that it had of them."""
     if not (files or run.histories):
         return run
+    found = [_read(cache, file) for file in files]
     names = {file.name for file in files}
-    histories, problems = [], [problem for problem in run.problems if problem.file not in names]
-    for file in files:
-        try:
-            history = finish_history(_catch_up(file, cache))
-            if history.first_step is not None:
-                histories.append(replace(history, process=msgspec.convert(history.described, Process)))
-        except InputError as error:
-            problems.append(ProblemKind.UNREADABLE.at(file.name, str(error)))
-        except msgspec.ValidationError as error:
-            problems.append(ProblemKind.UNREADABLE.at(file.name, f"{file.name} has a damaged description: {error}."))
-        except OSError as error:
-            problems.append(ProblemKind.UNREADABLE.at(file.name, f"{file.name} could not be read: {error.strerror}."))
-    return replace(run, histories=tuple(histories), problems=tuple(problems))
+    problems = [problem for problem in run.problems if problem.file not in names]
+    return replace(
+        run,
+        histories=tuple(one for one in found if isinstance(one, RankHistory)),
+        problems=(*problems, *(one for one in found if isinstance(one, Problem))),
+    )
+
+
+def _read(cache: Cache, file: StoredFile) -> RankHistory | Problem | None:
+    try:
+        history = finish_history(_catch_up(file, cache))
+        if history.first_step is None:
+            return None
+        return replace(history, process=msgspec.convert(history.described, Process))
+    except InputError as error:
+        return ProblemKind.UNREADABLE.at(file.name, str(error))
+    except msgspec.ValidationError as error:
+        return ProblemKind.UNREADABLE.at(file.name, f"{file.name} has a damaged description: {error}.")
+    except OSError as error:
+        return ProblemKind.UNREADABLE.at(file.name, f"{file.name} could not be read: {error.strerror}.")
 
 
 def _catch_up(file: StoredFile, cache: Cache) -> RankHistory:

@@ -78,11 +78,13 @@ def _points(job: JobHistory) -> tuple[HistoryPoint, ...]:
 
 
 def _learning_rates(job: JobHistory) -> Amounts:
-    """Return each rank's last rate in each stretch."""
+    """Return each rank's rate as each stretch ended. It holds until the next that was noted."""
     rates = np.full((len(job.ranks), job.sums.shape[1], 1), np.nan, np.float32)
     for at, own in enumerate(job.histories):
         if noted := own.series.get(Value.RATES):
-            rates[at, noted.steps // job.span, 0] = noted.values.astype(np.uint32).view(np.float32)
+            rows = np.arange(noted.steps[0] // job.span, own.last_step // job.span + 1)
+            latest = (noted.steps // job.span).searchsorted(rows, "right") - 1
+            rates[at, rows, 0] = noted.values.astype(np.uint32).view(np.float32)[latest]
     return np.where(np.isfinite(rates), rates, np.float32(np.nan)).astype(np.float64)
 
 

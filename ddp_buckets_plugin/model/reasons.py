@@ -31,10 +31,6 @@ class Reason(str, Enum):
     NO_STEP_SENDS = "The window has no step that sends its gradients. Profile a few whole training steps."
     UNIT_MEMBERS_HIDDEN = "The trace does not show which gradients travel together."
     TRAINED_ONLY = "Covers the trained parameters only: a plain trace does not show frozen ones."
-    FROZEN_NOT_SHOWN = (
-        "Some layers are frozen, and a plain trace gives the size of the trained parameters only. Start the job with "
-        "`ddp-buckets run`."
-    )
     SEEMS_SHARDED = "The parameters appear to be sharded across ranks, so their shapes do not tell what one rank holds."
     NO_WHOLE_PASS = "The trace does not show the gradients of a whole backward pass. Profile a few training steps."
     NO_PARAMETER_SIZES = (

@@ -325,8 +325,6 @@ class Trace(Struct, frozen=True, kw_only=True):
     #: When work on the weights that follows an update, such as an EMA's, came to an end.
     follow_ups_us: tuple[float, ...] = ()
     checkpoints_per_pass: int = 0
-    #: Of the weights that layers were given, one of each shape that no gradient has.
-    untrained_elements: int = 0
     #: Copies and fills on the GPU.
     copies: Activity | None = None
     holdups: Holdups | None = None

@@ -52,7 +52,8 @@ def comparison_document(comparison: Comparison) -> Document:
     """What moved, and then, folded, all the rest."""
     notable, rest = ([one for one in comparison.metrics if one.notable == is_notable] for is_notable in (True, False))
     appeared, gone = (
-        alarms(own) if comparison.same_model else [] for own in (comparison.new_findings, comparison.resolved_findings)
+        [one for one in alarms(own) if comparison.same_model or one.severity == "critical"]
+        for own in (comparison.new_findings, comparison.resolved_findings)
     )
     others_new = [one for one in comparison.new_findings if one not in appeared]
     others_gone = [one for one in comparison.resolved_findings if one not in gone]

@@ -7,7 +7,6 @@ import numpy as np
 from msgspec import Struct
 
 from ddp_buckets_plugin.model.columns import among
-from ddp_buckets_plugin.model.limits import NOTABLE_SHARE
 from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.record import Record
 from ddp_buckets_plugin.model.reduction import BackwardPass, BucketContents, Reduction, Slot, Wrapper
@@ -42,8 +41,6 @@ class TensorMemory(Struct, frozen=True, kw_only=True):
     #: The gradients that also have a copy in a bucket.
     duplicate_bytes: int | None
     notes: tuple[str, ...] = ()
-    #: Whether the trace shows frozen layers, which ``parameters`` leaves out.
-    lacks_frozen: bool = False
 
     @property
     def known_bytes(self) -> int:
@@ -56,12 +53,6 @@ def why_no_sizes(trace: Trace) -> str:
     if trace.tensors and all(tensor.dtype is None for tensor in trace.tensors):
         return Reason.NO_TYPES
     return Reason.NO_WHOLE_PASS
-
-
-def shows_frozen(trace: Trace, reduction: Reduction) -> bool:
-    """A few weights without a gradient are slices of trained ones, or fixed filters. Split layers show other shapes."""
-    trained_elements = sum(slot.tensor.elements for slot in reduction.parameters)
-    return reduction.axes.tensor == 1 and 0 < NOTABLE_SHARE * trained_elements < trace.untrained_elements
 
 
 def gradient_figure(size_bytes: int) -> Figure:
@@ -128,7 +119,6 @@ def whole_model(trace: Trace, reduction: Reduction, may_be_sharded: bool = True)
         optimizer=optimizer_figure(trace.record),
         duplicate_bytes=None,
         notes=(Reason.TRAINED_ONLY,) if parameters.size_bytes else (),
-        lacks_frozen=bool(parameters.size_bytes) and shows_frozen(trace, reduction),
     )
 
 

@@ -160,7 +160,10 @@ def test_a_unit_for_each_block_lowers_the_peak_as_advised(job):
 def test_each_option_sends_less_and_is_not_offered_to_a_job_that_has_it(job, before, after, option, role):
     runs = [job(name)[0] for name in (before, after)]
 
-    assert [option in less_traffic(run.report, run.report.sharding) for run in runs] == [True, False]
+    assert [option in (less_traffic(run.analysis.facts, run.report.sharding) or [""])[0] for run in runs] == [
+        True,
+        False,
+    ]
     (calls, size_bytes), (fewer_calls, fewer_bytes) = (sent(run, role) for run in runs)
     if "MixedPrecision" in option:
         assert fewer_bytes / fewer_calls < 0.6 * size_bytes / calls
@@ -192,8 +195,8 @@ def test_keeping_the_parameters_gathered_is_promised_no_more_than_the_backward_p
     ("before", "after", "changed"),
     [
         ("fsdp2", "fsdp2 kept", {"reshard_after_forward": "False"}),
-        ("fsdp2", "fsdp2 mixed", {"param_dtype": "bfloat16"}),
-        ("fsdp nested", "fsdp mixed kept", {"reshard_after_forward": "False", "param_dtype": "bfloat16"}),
+        ("fsdp2", "fsdp2 mixed", {"precision": "bfloat16"}),
+        ("fsdp nested", "fsdp mixed kept", {"reshard_after_forward": "False", "precision": "bfloat16"}),
     ],
 )
 def test_compare_sees_fsdps_options_change(job, before, after, changed):

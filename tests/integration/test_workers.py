@@ -72,7 +72,7 @@ def test_a_killed_worker_costs_the_file_that_it_was_reading(tmp_path, pipe):
             held, first, second = (digests.result()[file] for file in files)
 
     assert (held.problem.id, held.problem.file, held.passing) == ("unreadable", "held.json", True)
-    assert (first.outline.rank, second.outline.rank) == (0, 1)
+    assert (first.outlines[0].rank, second.outlines[0].rank) == (0, 1)
     assert new_children(before) == set()
 
 

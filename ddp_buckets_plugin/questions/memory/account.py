@@ -202,9 +202,8 @@ def _rank_memory(
     stack = stack_parts(usage, host, card)
     tensors = usage.tensors
     allocated, reserved = _peaks(usage)
-    parameters = Figure(None, Reason.FROZEN_NOT_SHOWN) if tensors.lacks_frozen else tensors.parameters
     figures = {
-        "parameter_bytes": parameters,
+        "parameter_bytes": tensors.parameters,
         "gradient_bytes": tensors.gradients,
         "bucket_bytes": tensors.buckets,
         "optimizer_bytes": tensors.optimizer,
@@ -222,7 +221,7 @@ def _rank_memory(
     card_bytes = card.total_bytes if card and stack.scope == "gpu" and not usage.on_mig else None
     capacity_bytes = card_bytes or (usage.device.total_bytes if usage.device else None)
     return RankMemory(
-        parameter_bytes=parameters.size_bytes,
+        parameter_bytes=tensors.parameters.size_bytes,
         gradient_bytes=tensors.gradients.size_bytes,
         bucket_bytes=tensors.buckets.size_bytes,
         optimizer_bytes=tensors.optimizer.size_bytes,

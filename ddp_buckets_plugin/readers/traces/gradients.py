@@ -18,7 +18,6 @@ from ddp_buckets_plugin.readers.traces.device import Kernels
 from ddp_buckets_plugin.readers.traces.host import HostEvents, Rows, Spans, latest, look_up, take
 from ddp_buckets_plugin.readers.traces.vocabulary import (
     DTENSOR_NAMES,
-    LAYER_WEIGHT,
     MODULE_PREFIX,
     NODE_PREFIX,
     EventKind,
@@ -176,20 +175,6 @@ def read_activation_leaves(host: HostEvents, phases: tuple[Phase, ...]) -> tuple
     for counts in by_pass.values():
         most |= counts
     return tuple(most.elements())
-
-
-def count_untrained(host: HostEvents) -> int:
-    """Count the elements of the layers' weights, one of each shape that no gradient has."""
-    gradients = set(host.inputs(host.spans(EventKind.ACCUMULATE).rows))
-    weights = {
-        tensor.shape: tensor.elements
-        for name, position in LAYER_WEIGHT.items()
-        for inputs in set(host.inputs(host.named(name).rows))
-        for tensors in inputs[position : position + 1]
-        for tensor in tensors
-    }
-    trained = {tensor.shape for inputs in gradients for tensors in inputs for tensor in tensors}
-    return sum(elements for shape, elements in weights.items() if shape not in trained)
 
 
 def _embedded_leaves(host: HostEvents) -> Iterator[tuple[float, Tensor]]:

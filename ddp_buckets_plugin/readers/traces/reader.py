@@ -27,7 +27,7 @@ from ddp_buckets_plugin.readers.traces.device import (
     without_blocking_calls,
 )
 from ddp_buckets_plugin.readers.traces.document import JsonDocument
-from ddp_buckets_plugin.readers.traces.gradients import count_untrained, read_activation_leaves, read_gradients
+from ddp_buckets_plugin.readers.traces.gradients import read_activation_leaves, read_gradients
 from ddp_buckets_plugin.readers.traces.header import may_have, read_header, read_record
 from ddp_buckets_plugin.readers.traces.holdups import read_holdups
 from ddp_buckets_plugin.readers.traces.host import HostEvents
@@ -233,7 +233,6 @@ def _interpret(
         updates=read_updates(host, phases),
         follow_ups_us=read_follow_ups(host, phases),
         checkpoints_per_pass=len(host.spans(EventKind.CHECKPOINT)) // max(sum(p.kind == "backward" for p in phases), 1),
-        untrained_elements=count_untrained(host),
         thinned=damage.thinned,
         untimed_steps=damage.steps_without_kernels,
         stray_kernels=stray_kernels,

@@ -36,7 +36,6 @@ LAYER_DATA: dict[str, int | None] = {
     **dict.fromkeys(("aten::embedding", "aten::addmm"), 1),
     **dict.fromkeys(("aten::embedding_bag", *RECURRENT_LAYERS)),
 }
-LAYER_WEIGHT = {"aten::embedding": 0, "aten::linear": 1, "aten::convolution": 1}
 #: Each alternative is named for its role; the first that fits wins.
 _BY_PATTERN = re.compile(
     rf"(?P<NODE>{NODE_PREFIX})"

@@ -10,7 +10,6 @@ from ddp_buckets_plugin.strategies.strategy import (
     TensorMemory,
     gradient_figure,
     optimizer_figure,
-    shows_frozen,
     why_no_sizes,
 )
 
@@ -44,7 +43,6 @@ def ddp_holdings(trace: Trace, reduction: Reduction) -> TensorMemory:
         optimizer=optimizer,
         duplicate_bytes=copied_bytes if gradients.size_bytes is not None else None,
         notes=(parameters.note, *_gradient_notes(reduction, has_sparse=sparse_bytes > 0)),
-        lacks_frozen=shows_frozen(trace, reduction),
     )
 
 

@@ -50,7 +50,7 @@ def test_deepspeeds_stage_is_told_where_the_calls_differ(name):
 
 def advice_for(name, **of_rank):
     report = run_of(name).report
-    return less_traffic(replace(report, ranks=(replace(report.ranks[0], **of_rank),)), report.sharding)
+    return less_traffic(replace(report, ranks=(replace(report.ranks[0], **of_rank),)), report.sharding)[0]
 
 
 def test_each_option_is_offered_only_to_a_job_that_lacks_it():

@@ -103,9 +103,9 @@ def test_the_output_of_a_frozen_embedding_is_no_parameter():
     assert memory_figure("lora", "optimizer_bytes") == [truth["optimizer_bytes"] for truth in truths_of("lora")]
 
 
-def test_the_size_of_a_model_with_frozen_layers_is_unknown_from_a_plain_trace():
-    assert memory_figure("lora", "parameter_bytes") == [None, None]
-    assert all("frozen" in unknown["parameter_bytes"] for unknown in memory_figure("lora", "unknown"))
+def test_a_plain_trace_gives_the_trained_parameters_and_says_so():
+    assert memory_figure("lora", "parameter_bytes") == [truth["trained_bytes"] for truth in truths_of("lora")]
+    assert all("trained parameters only" in " ".join(notes) for notes in memory_figure("lora", "notes"))
 
 
 def test_a_context_that_loading_a_checkpoint_left_on_gpu_0_is_found():

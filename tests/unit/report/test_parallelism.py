@@ -68,7 +68,7 @@ def test_the_gate_does_not_credit_a_tensor_parallel_base_with_each_ranks_samples
     # 16 samples in 169 ms, against 8 in 156 ms.
     run, base = FIXTURES / "paper_gpu" / "healthy", FIXTURES / "paper_gpu" / "tensor"
     assert ddp_buckets("check", run, "--base", base, "--max-throughput-drop", "2").status == 0
-    assert "The model is split differently" in ddp_buckets("compare", base, run).stdout
+    assert "the split went from tensor parallel 2 to none" in " ".join(ddp_buckets("compare", base, run).stdout.split())
 
 
 def test_a_stage_with_more_work_is_the_slowest_and_no_straggler():

@@ -100,7 +100,7 @@ function Compared({ report, base }: { report: RunReport; base: string }) {
 function Changes({ comparison }: { comparison: Comparison }) {
   const { same_model, metrics, settings, context, new_findings, resolved_findings } = comparison;
   const rest = metrics.filter(({ notable }) => !notable);
-  const isAlarm = ({ severity }: Finding) => same_model && severity !== "info";
+  const isAlarm = ({ severity }: Finding) => severity === "critical" || (same_model && severity !== "info");
   const findings = (shown: (finding: Finding) => boolean) => (
     <>
       <FindingsCard title="Findings that appeared" findings={new_findings.filter(shown)} />

@@ -15,7 +15,7 @@ from ddp_buckets_plugin.readers.traces import calls
 from ddp_buckets_plugin.report import build
 from ddp_buckets_plugin.review import metrics
 from ddp_buckets_plugin.strategies.ddp import holdings
-from ddp_buckets_plugin.whatif import planner
+from tests.support import invariants
 from tests.support.invariants import violations
 from tests.support.nccl_traces import Job, Rank
 from tests.support.planning import simulate
@@ -84,7 +84,9 @@ FAULTS = {
     "costs_gains_and_rate_are_of_the_same_steps": altered(
         facts, "measure_pace", lambda pace: replace(pace, mean_step_us=pace.step_us)
     ),
-    "the_runs_own_settings_change_nothing": altered(planner, "_typical_us", lambda change_us: change_us + 1),
+    "the_runs_own_settings_change_nothing": altered(
+        invariants, "make_plan", lambda plan: replace(plan, step_change_ms=0.001)
+    ),
     "all_advice_agrees": altered(build, "rank_changes", lambda changes: changes[::-1]),
     "no_rate_exceeds_the_link": altered(matching, "_share_link", lambda times_us: times_us / 4),
     "the_peak_does_not_grow": altered(blocks, "_lifetimes", lambda both: (both[0], both[1] * 0 + both[1].max())),

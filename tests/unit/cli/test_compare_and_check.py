@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -160,5 +161,5 @@ def test_a_pull_request_gets_the_largest_of_many_buckets_and_a_plan_the_ranks_th
 
     assert "28 more buckets" in markdown
     assert f"| {4 * 256 * 64 * 40:,} |" in markdown
-    assert [line.split()[0] for line in by_ranks.splitlines()[2:]] == ["2", "4", "8"]
+    assert re.findall(r"^ *(\d+) ", by_ranks, re.MULTILINE) == ["2", "4", "8"]
     assert "Largest parameter" not in ddp_buckets("plan", tmp_path / "many", "--batch-size", 16).stdout

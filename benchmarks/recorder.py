@@ -166,10 +166,13 @@ def our_cost(job: Job) -> tuple[float, float, float]:
 
 
 def under_the_launcher(job: Job) -> bool:
-    flush, writing_s = HistoryFile.flush, []
-    HistoryFile.flush = lambda self: writing_s.append(
-        timeit.timeit(lambda: flush(self), number=1, timer=time.thread_time)
-    )  # type: ignore[method-assign]
+    flush = HistoryFile.flush
+    writing_s: list[float] = []
+
+    def timed_flush(self: HistoryFile) -> None:
+        writing_s.append(timeit.timeit(lambda: flush(self), number=1, timer=time.thread_time))
+
+    HistoryFile.flush = timed_flush  # type: ignore[method-assign]
     (step_s, before_s, noise_s), (_, after_s, later_noise_s) = our_cost(job), our_cost(job)
     share = sum(writing_s) / len(writing_s) / PAUSE_S
     step_s = job.wall_s() if job.model.device == "cuda" else step_s

@@ -114,8 +114,11 @@ def signature(call: Call) -> tuple[object, ...]:
 def _sides(calls: Mapping[int, Call]) -> tuple[tuple[int, ...], ...]:
     alike: dict[object, list[int]] = defaultdict(list)
     has_dtypes = all(call.dtype for call in calls.values() if call.operation != "barrier")
+    # A mark without an operation stands for a call of DDP's, so it sides with a rank that is seen to reduce gradients.
+    reducing = next((call for call in calls.values() if call.operation and call.stack.via == "backward"), None)
     for rank, call in calls.items():
-        alike[signature(call)[: None if has_dtypes else 2]].append(rank)
+        known = reducing if reducing and call.operation is None else call
+        alike[signature(known)[: None if has_dtypes else 2]].append(rank)
     return tuple(sorted(map(tuple, alike.values()), key=len, reverse=True))
 
 

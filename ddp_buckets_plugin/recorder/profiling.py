@@ -53,7 +53,10 @@ class Session:
         self._local.token = _ThreadToken()
         self._token: object = weakref.ref(self._local.token, lambda _: on_thread_end())
         _protect_forks()
+        # Without this flag, torch 2.11 warns the job that it drops events. With it, the stop would parse them all.
+        self._profiler.acc_events = True
         self._profiler.prepare_trace()
+        self._profiler.profiler.acc_events = False
 
     @property
     def is_on_this_thread(self) -> bool:

@@ -160,12 +160,14 @@ def _fault(ending: Ending) -> str | None:
         asked = f" NCCL asked for {format_bytes(ending.requested_bytes)}." if ending.requested_bytes else ""
         busy = " The rank was still cleaning up after it, so it may never have been printed." * ending.in_clean_up
         return f"The first error was `{ending.error}`{f' {place}' if place else ''}.{asked}{busy}"
+    if cause == "skipped_backward" and ending.status == "crashed" and not ending.waiting:
+        return "Its next call met the others' gradients, and the job was aborted because their sizes differ."
     return {
         "behind": f"The call is {_call(ending.call)}." if ending.call else None,
         "killed": "It left no traceback." + _HOST_MEMORY * (ending.exit_status == KILLED),
         "exited": f"It called `sys.exit` {place}." if place else "It left no traceback.",
         "out_of_memory": "An allocation failed, and the job ended there.",
-        "calls_differ": "Gloo stopped the job because one rank sent more data than another expected.",
+        "calls_differ": "The job was aborted because one rank sent more data than another expected.",
         "batch_fewer": "Its script came to its end while the others still trained.",
         "skipped_backward": "Its script came to its end while the others still trained.",
         "unknown": "No rank is known to have raised an error." + _HOST_MEMORY * (ending.exit_status == KILLED),

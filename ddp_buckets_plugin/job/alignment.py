@@ -82,7 +82,7 @@ def _find_partners(known: Lane, lane: Lane, tolerance: Tolerance) -> tuple[Numbe
     misfit_us = middle_us(np.abs(apart_us - offset_us)) if len(apart_us) else np.inf
     if tolerance.mixed and (confirmed_us := confirmed_offset_us(apart_us, slack_us)) is not None:
         offset_us = confirmed_us
-    elif not len(apart_us) or (misfit_us > slack_us and lane.anchor.sum() >= _CALLS_TO_OVERRULE):
+    elif not len(apart_us) or (misfit_us > slack_us and _may_be_overruled(known, lane, partner, slack_us)):
         found_us, found_misfit_us = _search_offset(known, lane)
         if found_misfit_us * _BETTER_FIT < misfit_us:
             partner[:], offset_us = NO_INDEX, found_us
@@ -93,6 +93,14 @@ def _find_partners(known: Lane, lane: Lane, tolerance: Tolerance) -> tuple[Numbe
     if (partner == NO_INDEX).any():
         _pair_by_time(known, lane, partner, offset_us, slack_us)
     return partner, offset_us
+
+
+def _may_be_overruled(known: Lane, lane: Lane, partner: Numbers, slack_us: float) -> bool:
+    """Ends lie far apart on a slow link too. Pairs stand if they leave no call over, and all ran at the same time."""
+    if lane.anchor.sum() < _CALLS_TO_OVERRULE:
+        return False
+    own = np.flatnonzero(lane.anchor & known.anchor[partner])
+    return bool((partner == NO_INDEX).any() or not _meet(known, partner[own], lane, own, 0.0, slack_us).all())
 
 
 def _pair_in_order(known: Lane, lane: Lane) -> Numbers:

@@ -45,6 +45,7 @@ PlaceKind = (
         "last_bucket",
         "epoch_start",
         "scaler",
+        "ddp_timing",
     ]
     | Role
 )
@@ -59,6 +60,7 @@ PLACE_LABELS: dict[PlaceKind, str] = {
     "last_bucket": "the last gradient bucket",
     "epoch_start": "the start of an epoch",
     "scaler": "GradScaler's check of the gradients",
+    "ddp_timing": "DDP's timing of its first ten steps",
     **dict(ROLE_LABELS.items()),
 }
 

@@ -7,6 +7,7 @@ import _thread
 import atexit
 import contextlib
 import json
+import math
 import os
 import signal
 import socket
@@ -45,6 +46,9 @@ _OVERDUE_STEPS, _SOONEST_OVERDUE_S, _OVERDUE_AT_START_S = 10, 10.0, 60.0
 _SAVING_SHARE = 0.003
 #: How long the end of the process waits for a save that is under way.
 _PATIENCE_S = 5
+#: A minute after a timeout, NCCL's watchdog aborts the call and then the process. In between, training goes on with
+#: garbage, so the state from the timeout is kept for this long.
+_ABORTING_S = 120
 
 
 class EndingWatch:
@@ -71,7 +75,7 @@ class EndingWatch:
         #: The groups' latest numbers when the calls were last read, and those calls.
         self._calls: tuple[object, Plain] = None, {}
         self._saved: Path | None = None
-        self._saving_s = 0.0
+        self._saving_s = self._timed_out_s = 0.0
 
     def install(self, may_be_rank: bool) -> None:
         surround(DistributedDataParallel, "__init__", before=self._before_wrapping, after=self._after_wrapping)
@@ -111,8 +115,9 @@ class EndingWatch:
             with self._guard:
                 error = self._describe_error(self._uncaught() or sys.exc_info()[1], is_uncaught=True)
                 told = self._told_error
-                self._read_calls(has_failed=bool(error))
-                self._save({"has_ended": True, "error": told if told and told["is_uncaught"] else error or told})
+                if error or not self._awaits_abort():
+                    self._read_calls(has_failed=bool(error))
+                    self._save({"has_ended": True, "error": told if told and told["is_uncaught"] else error or told})
         finally:
             self._lock.release()
 
@@ -130,11 +135,20 @@ class EndingWatch:
             with self._lock, self._guard:
                 if self._has_ended or self._has_failed:
                     return
+                if self._awaits_abort():
+                    continue
                 if (steps := self._progress.steps) != pause.steps:
                     pause = _Pause(steps)
                     self._withdraw()
                 elif not self._is_capturing:  # Asking the GPU anything would ruin the capture of a CUDA graph.
                     self._look(pause)
+
+    def _awaits_abort(self) -> bool:
+        timed = (call for call in self._open_calls if call["backend"] == "nccl" and call["timeout_s"])
+        now_s, expiry_s = time.time(), min((call["time_s"] + call["timeout_s"] for call in timed), default=math.inf)
+        if expiry_s < now_s and flight_recorder.latest_numbers() == self._calls[0]:
+            self._timed_out_s = expiry_s
+        return now_s < self._timed_out_s + _ABORTING_S
 
     def _look(self, pause: "_Pause") -> None:
         now_s, usual_s = time.time(), self._progress.usual_step_s()

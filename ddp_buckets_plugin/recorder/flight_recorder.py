@@ -57,9 +57,17 @@ def latest_numbers() -> list[int]:
 def dumps() -> list[Any]:
     """A dump reads torch's tables of groups without their lock, and crashes the process if a group is being made or is
     making its first call. So no other thread may be on its way into either.
+
+    To name the calls' frames, torch imports its compiler. That fails in a job which is importing it at the same moment,
+    so there are no frames until the job has done so, as any optimizer does.
     """
-    # With no Python between the two, no other thread gets its turn.
-    return [pickle.loads(data) for data in list(map(operator.methodcaller("__call__"), _dumpers()))]
+    options = {} if "_inductor" in vars(torch) else {"includeStackTraces": False}
+    try:
+        # With no Python between the two, no other thread gets its turn.
+        found = list(map(operator.methodcaller("__call__", **options), _dumpers()))
+    except TypeError:  # Before torch 2.4 a dump has no options.
+        return []
+    return [pickle.loads(data) for data in found]
 
 
 def avoid_a_new_context() -> None:
@@ -87,9 +95,9 @@ def uses_gloo() -> bool:
 
 
 def group_members() -> dict[str, list[tuple[int, int, int]]]:
-    """Gloo's dumps do not list them."""
-    world: Any = dist.distributed_c10d._world
-    return {str(world.pg_names[group]): as_ranges(list(ranks)) for group, ranks in list(world.pg_group_ranks.items())}
+    """Gloo's dumps do not list them. A group that this rank is not in may have members, and no name."""
+    names, members = dict(_WORLD.pg_names), dict(_WORLD.pg_group_ranks)
+    return {str(names[group]): as_ranges(list(ranks)) for group, ranks in members.items() if group in names}
 
 
 def unfinished_reduction(wrapper: Any) -> Exception | None:

@@ -464,5 +464,17 @@ def starts_a_program_in_a_window():
     job.train(5).save()
 
 
+def pauses_before_it_trains():
+    """An import by another thread could meet one of the script's own, which then finds a module half made."""
+    dist.init_process_group("gloo", f"file://{Path('../store').resolve()}", rank=RANK, world_size=WORLD_SIZE)
+    dist.new_group([0])
+    dist.barrier()
+    imported = set(sys.modules)
+    time.sleep(3)
+    Path(f"imported{RANK}").write_text(str(sorted(sys.modules.keys() - imported)))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]]()

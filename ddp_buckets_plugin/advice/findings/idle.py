@@ -275,7 +275,7 @@ def _compiling(facts: Facts) -> tuple[str, str | None]:
 @finding("host-sync", "time", "info", "warning", needs=("timed_steps", "kernels"), since=5, page=_PAGE)
 def host_sync(analysis: Analysis) -> Advice | None:
     """Calls such as `.item()` make the host wait for the GPU, which then runs out of work."""
-    if not (cost := _cost_of(analysis.facts, "host_sync")):
+    if not (cost := _cost_of(analysis.facts, "host_sync")) or _most_is_at(cost, "ddp_timing"):
         return None
     action = "Read values from the GPU less often"
     fix = "Keep values on the GPU and read them less often. `torch.cuda.set_sync_debug_mode(1)` shows the lines."

@@ -121,6 +121,9 @@ def _remedy(facts: Facts, kind: StallKind, key: Key) -> tuple[str, str, str, str
         return why, "Load batches further ahead", fix, None
     if key.cause in ("gc", "compile", "allocator"):
         return why, *HOST_WORK[key.cause][1:]
+    if key.cause == "unknown":
+        fix = "Check with `nvidia-smi` whether another process uses that GPU, since processes take turns on it."
+        return why, "Give the job its GPU to itself", fix, None
     hint = stack_hint(facts) if key.place else ""
     fix = f"If that is a checkpoint or a log, write it from another thread, or less often.{hint}"
     return why, "Move the stall into the background", fix, _SAVE_IN_BACKGROUND

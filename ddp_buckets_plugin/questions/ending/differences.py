@@ -109,6 +109,25 @@ def _skipped_step(odd: RankState, other: RankState) -> int | None:
     return min(lean, key=lambda one: one.calls).last_step if lean else None
 
 
+def find_skipped_pass(scene: Scene) -> tuple[tuple[int, ...], int | None]:
+    """Return the ranks that left out a backward pass, and its step.
+
+    A pass that lacks only one call may as well have lacked one of the script's, and a rank that is behind has not yet
+    counted what the others have. Neither singles a rank out.
+    """
+    furthest = max(scene.states.values(), key=lambda state: state.step or 0, default=None)
+    if furthest is None or not furthest.pass_counts:
+        return (), None
+    usual = max(furthest.pass_counts, key=lambda one: one.count).calls
+    steps = {
+        rank: step
+        for rank, state in scene.states.items()
+        if (step := _skipped_step(state, furthest)) is not None and step < (furthest.step or 0)
+        if any(one.last_step == step and one.calls < usual - 1 for one in state.pass_counts)
+    }
+    return tuple(steps), min(steps.values(), default=None)
+
+
 def _where_the_lines_part(
     states: Mapping[int, RankState], calls: Mapping[int, Call], ranks: Sequence[int]
 ) -> dict[int, Call]:

@@ -10,7 +10,12 @@ from ddp_buckets_plugin.job.roster import Roster
 from ddp_buckets_plugin.job.run import Run
 from ddp_buckets_plugin.model.crash import JobLog
 from ddp_buckets_plugin.model.ending import Call, EndingRecord, LoggedEnding, RankBucket, RankState
-from ddp_buckets_plugin.questions.ending.differences import explain_difference, explain_leaving, with_presumed_calls
+from ddp_buckets_plugin.questions.ending.differences import (
+    explain_difference,
+    explain_leaving,
+    find_skipped_pass,
+    with_presumed_calls,
+)
 from ddp_buckets_plugin.questions.ending.faults import ABORTED, KILLED, STOP_STATUSES, at_place, first_fault
 from ddp_buckets_plugin.questions.ending.picture import Picture
 from ddp_buckets_plugin.questions.ending.scene import Scene, of_latest_job, set_scene
@@ -75,7 +80,7 @@ def _timeout_s(scene: Scene, calls: dict[int, Call]) -> float | None:
 
 
 def _only_follows(death: Ending, waits: Waits | None, is_overdue: bool, scene: Scene) -> bool:
-    """Gloo aborts a rank whose call does not match, and whoever ends a job that hangs may kill those that wait."""
+    """A rank whose call does not match may be aborted, and whoever ends a job that hangs may kill those that wait."""
     if death.exit_status == ABORTED and any(error.kind == "sizes_differ" for error in scene.errors):
         return True
     if waits is None:
@@ -149,12 +154,18 @@ def _explain(
 
 def _without_waits(scene: Scene, picture: Picture, status: EndingStatus) -> Ending:
     if any(error.kind == "sizes_differ" for error in scene.errors):
-        return Ending(cause="calls_differ")
+        return _after_abort(scene)
     state = next((state for state in scene.everyone if state.error and state.error.kind == "timeout"), None)
     if status != "hung" or state is None or state.error is None:
         return Ending(cause="timeout" if status == "hung" else "unknown", exit_status=_job_status(scene))
     shown = picture.show(state, state.calls[0]) if state.calls else None
     return replace(at_place(Ending(cause="timeout"), state.error.stack), waiting_call=shown)
+
+
+def _after_abort(scene: Scene) -> Ending:
+    """Calls of different sizes can end a job before all ranks have saved theirs. Their counts of passes remain."""
+    ranks, step = find_skipped_pass(scene)
+    return Ending(cause="skipped_backward" if ranks else "calls_differ", ranks=ranks, step=step)
 
 
 def _job_status(scene: Scene) -> int | None:
@@ -163,7 +174,7 @@ def _job_status(scene: Scene) -> int | None:
 
 def _without_differences(scene: Scene, waits: Waits, picture: Picture, status: EndingStatus) -> Ending:
     if any(error.kind == "sizes_differ" for error in scene.errors):
-        return Ending(cause="calls_differ")
+        return _after_abort(scene)
     if waits.kind == "behind":
         state = scene.states[waits.ends[0]]
         shown = picture.show(state, waits.calls[waits.ends[0]])

@@ -125,7 +125,11 @@ def _sides(calls: Mapping[int, Call]) -> tuple[tuple[int, ...], ...]:
 def _first_difference(
     states: Mapping[int, RankState], made: Mapping[tuple[Channel, int], dict[int, Call]], heads: Mapping[int, Call]
 ) -> dict[int, Call] | None:
-    """A difference that every rank got past did no harm, and one behind an open call is not yet reached."""
+    """A difference that every rank got past did no harm, and one behind an open call is not yet reached.
+
+    But NCCL can finish calls that do not match, so a difference that does harm may only follow from an earlier one.
+    """
+    earliest: dict[tuple[Channel, frozenset[int]], dict[int, Call]] = {}
     first_open: dict[Channel, int] = {}
     for head in heads.values():
         first_open[head.channel] = min(head.number, first_open.get(head.channel, head.number))
@@ -133,8 +137,10 @@ def _first_difference(
         # A log may tell that a rank began a call, and not which.
         calls = {rank: call for rank, call in all_calls.items() if call.operation or states[rank].source != "log"}
         is_live = (call.is_open or call is states[rank].calls[-1] for rank, call in calls.items())
-        if number <= first_open.get(channel, number) and any(is_live) and len(_sides(calls)) > 1:
-            return calls
+        if number <= first_open.get(channel, number) and len(_sides(calls)) > 1:
+            first = earliest.setdefault((channel, frozenset(calls)), calls) if channel[0] == "nccl" else calls
+            if any(is_live):
+                return first
     return None
 
 

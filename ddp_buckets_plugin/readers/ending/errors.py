@@ -15,7 +15,7 @@ _KINDS = {
     "model_differs": r"DDP expects same model across all ranks(?!.{0,80}inconsistent 0 params)"
     r"|appears not to match (?:sizes|strides) of the same param",
     "sizes_differ": r"op\.preamble\.length <= op\.nbytes|Detected mismatch between collectives on ranks"
-    r"|Received data size doesn't match expected size",
+    r"|Received data size doesn't match expected size|[Mm]essage truncated : receiv|collective mismatch error",
     "timeout": r"aught collective operation timeout|timed out in blocking wait|watchdog got stuck for"
     r"|Timed out waiting \d+ms for (?:recv|send)"
     r"|failed to pass monitoredBarrier|Socket Timeout|[Ww]ait timeout after \d+ms|Timed out after \d+ seconds waiting"

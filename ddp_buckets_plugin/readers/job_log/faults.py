@@ -54,6 +54,7 @@ _NEAR_BYTES = 1 << 14
 #: More than this after torchrun's word of a failure, without its summary, is the output of a restart.
 _RESTART_BYTES = 1 << 12
 _MOST_PER_KEY = 8
+_NCCL_ERROR_LINES = 4
 _FAILURES = ("failed", "failure", "exit")
 
 Kind = Literal[
@@ -119,8 +120,10 @@ def _stack(line: _Line) -> Iterator[_Event]:
 
 
 def _fatal_message(line: _Line) -> Iterator[_Event]:
-    """What C++ prints as it takes the process down."""
-    error = msgspec.convert(describe_error(None, line.words, ()), Error)
+    """What C++ prints as it takes the process down. NCCL gives its reason on the lines that follow."""
+    lines = [words for _, words in lines_from(line.text, line_start(line.text, line.at), _LINE_BYTES)]
+    message = "\n".join([line.words, *lines[1 : _NCCL_ERROR_LINES if "NCCL error" in line.words else 1]])
+    error = msgspec.convert(describe_error(None, message, ()), Error)
     if error.kind != "own" and "WorkNCCL" not in line.words:
         yield _Event(line.offset, "error", line.rank, error=error)
 

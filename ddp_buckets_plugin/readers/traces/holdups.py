@@ -143,6 +143,8 @@ def _blocking_calls(host: HostEvents, places: "_Places") -> list[_Found]:
             cause = "copy"
         if cause:
             place = Place("inside", name if cause == "allocator" else operator or name)
+            if operator == "DistributedDataParallel.forward" and name.endswith("EventSynchronize"):
+                place = Place("ddp_timing")
             found.append((cause, place, start_us[at], end_us[at]))
     return found
 

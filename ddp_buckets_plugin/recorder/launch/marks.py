@@ -47,7 +47,7 @@ class MarkFile:
 
     def __init__(self, path: Path) -> None:
         if os.access(_SHARED_MEMORY, os.W_OK) and path.parent.is_dir() and not path.exists():
-            descriptor, name = tempfile.mkstemp(prefix="ddp-buckets-", dir=_SHARED_MEMORY)
+            descriptor, name = tempfile.mkstemp(prefix=f"{path.parent.name}.", dir=_SHARED_MEMORY)
             os.close(descriptor)
             path.symlink_to(name)
         with path.open("w+b") as file:
@@ -68,8 +68,9 @@ class MarkFile:
 
 
 def remove_marks(scratch: Path) -> None:
-    for link in scratch.glob("*.marks"):
-        link.resolve().unlink(missing_ok=True)
+    """By their names, since the job may have removed the links."""
+    for file in _SHARED_MEMORY.glob(f"{scratch.name}.*"):
+        file.unlink(missing_ok=True)
 
 
 def read_marks(path: Path) -> dict[int, Any]:
@@ -86,6 +87,11 @@ def read_marks(path: Path) -> dict[int, Any]:
             latest = {calls: (count, last_step)} if count else {}
             marks[COUNTS_SLOT] = (event.decode(), *fields), pass_counts | latest, *rest
     return marks
+
+
+def marked_s(marks: dict[int, Any]) -> float:
+    """When the latest pass or step was marked. A write through a mapping leaves the file's own time as it is."""
+    return Counts(*marks[COUNTS_SLOT][0]).time_s if COUNTS_SLOT in marks else 0
 
 
 def state_from_marks(marks: dict[int, Any]) -> Plain:

@@ -1,6 +1,7 @@
 """Jobs that set out to break the launcher, and jobs on paper GPUs. Each ends the same with and without it."""
 
 import signal
+import sys
 
 import pytest
 
@@ -63,6 +64,10 @@ def python_on_gpus():
 @pytest.mark.parametrize("name", JOBS)
 def test_the_job_ends_as_it_does_without_the_launcher(name, tmp_path, python):
     check(JOBS[name], tmp_path, python)
+
+
+def test_the_watch_for_hangs_imports_nothing_beside_the_script(tmp_path):
+    check(Job("pauses_before_it_trains", ranks=2, traces=[]), tmp_path, [sys.executable])
 
 
 @paper_gpu.needs_paper_gpu

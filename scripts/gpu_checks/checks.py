@@ -197,6 +197,26 @@ def unprofiled_time(jobs: Jobs) -> str:
     return _expect_near("a step", _under_torchrun(jobs).records[0]["unprofiled_step_us"], true_us, 0.1, format_time)
 
 
+def history_clock(jobs: Jobs) -> str:
+    true_us, history = (
+        _under_torchrun(jobs, recorded=False).truths[0]["step_us"],
+        _under_torchrun(jobs).report["history"],
+    )
+    _expect("the GPU's clock is used", history and history["on_gpu"], True)
+    return _expect_near("a step", history["mean_step_us"], true_us, 0.1, format_time)
+
+
+def stuck_rank(jobs: Jobs) -> str:
+    # After a timeout, NCCL's watchdog waits four times this long for the other ranks' dumps.
+    variables = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "750"}
+    run = jobs.train("stuck", "--skip 99", variables, torchrun=True, ranks=2, depth=2, batch=8, steps=20, stuck_in=12)
+    ending, truth = run.ending, run.truths[0]
+    got = ending["status"], ending["ranks"], ending["step"], ending["line"]
+    _expect("the ending", got, ("hung", [truth["rank"]], truth["step"], f"job.py:{truth['line']}"))
+    _expect("it is told while the job waits", "The job is waiting" in run.output, True)
+    return str(ending["summary"])
+
+
 def context_line(jobs: Jobs) -> str:
     run = _watched(jobs)
     context = next(gpu["context"] for gpu in run.records[-1]["gpus"] if gpu["ordinal"] == 0)
@@ -327,6 +347,8 @@ CHECKS: dict[str, Callable[[Jobs], str]] = {
     "Fingerprints prove the replicas equal": replicas_in_sync,
     "The default window is steady": steady_window,
     "Unprofiled steps take what they do without us": unprofiled_time,
+    "The history's steps take that too": history_clock,
+    "A stuck rank is named while NCCL waits": stuck_rank,
     "The parts of the peak add up": parts_of_the_peak,
     "A process's size equals NVML's": process_size,
     "A healthy job raises no alarm": no_alarm,

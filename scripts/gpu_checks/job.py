@@ -8,6 +8,7 @@ import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ _STEADY_STEP = 10
 #: After it reads the loss, the job launches tiny kernels at the pace of slow Python code. Without that wait, the GPU's
 #: queue would hide them. One long pause would not do: that is work on the host, and is reported as such.
 _METRICS, _METRIC_S = 100, 1e-4
+_TIMEOUT_S, _FOR_GOOD_S = 8, 600
 Truth = dict[str, Any]
 
 
@@ -52,6 +54,8 @@ def train(rank: int, args: argparse.Namespace) -> None:
         truth["visible_gpus"] = torch.cuda.device_count()
         device = torch.device("cuda", rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
+        if args.ranks > torch.cuda.device_count():
+            os.environ["NCCL_HOSTID"] = f"host{rank}"  # NCCL lets ranks share a card if it takes them for two hosts.
     store = Path("store").absolute().as_uri()
     dist.init_process_group(args.backend, init_method=store, rank=rank, world_size=args.ranks)
     torch.manual_seed(0)
@@ -81,6 +85,8 @@ def _train_ddp(network: Network, device: torch.device, args: argparse.Namespace,
                 torch.cuda.synchronize()
                 started_s = time.perf_counter()
                 torch.cuda.reset_peak_memory_stats()
+            if args.stuck_in and step == args.stuck_in:
+                _get_stuck(args)
             batch_size = args.huge_batch if args.huge_batch and step >= args.huge_from else args.batch
             optimizer.zero_grad()
             loss = ddp(torch.randn(batch_size, args.width, device=device)).square().mean()
@@ -108,6 +114,15 @@ def _train_ddp(network: Network, device: torch.device, args: argparse.Namespace,
         "bucket_bytes": sum(size_bytes for size_bytes, _ in truth["buckets"]),
         "optimizer_bytes": _total_bytes(state),
     }
+
+
+def _get_stuck(args: argparse.Namespace) -> None:
+    """The last rank stops for good. The timeout begins only now, as a slow start must not meet it."""
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=_TIMEOUT_S))
+    if (rank := dist.get_rank()) == args.ranks - 1:
+        truth = {"rank": rank, "step": args.stuck_in, "line": sys._getframe().f_lineno + 2}
+        Path("truth0.json").write_text(json.dumps(truth))
+        time.sleep(_FOR_GOOD_S)
 
 
 def _replay_graph(network: Network, device: torch.device, args: argparse.Namespace, _: Truth) -> None:
@@ -177,7 +192,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", required=True)
     parser.add_argument("--choose-gpus", help="set CUDA_VISIBLE_DEVICES to this, after importing torch")
-    for name in ("ranks", "width", "depth", "batch", "steps", "huge-batch", "huge-from", "loader-delay-ms"):
+    for name in ("ranks", "width", "depth", "batch", "steps", "huge-batch", "huge-from", "loader-delay-ms", "stuck-in"):
         parser.add_argument(f"--{name}", type=int, default=0)
     for name in ("gpu", "spawn", "plant-context", "read-back", "graph", "own-profiler"):
         parser.add_argument(f"--{name}", action="store_true")

@@ -75,6 +75,10 @@ class Run:
         return report_on(self.traces[0].parent)
 
     @cached_property
+    def ending(self) -> Any:
+        return report_on(self.logdir)["ending"]
+
+    @cached_property
     def records(self) -> list[Any]:
         return [ask("show-record", trace) for trace in self.traces]
 

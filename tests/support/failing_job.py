@@ -20,10 +20,11 @@ from torch._C import _distributed_c10d as c10d
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
+from tests.support.cards import own_card
 from tests.support.failures import FAULTS
 
 RANK, WORLD_SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-DEVICE = torch.device("cuda", RANK) if torch.cuda.is_available() else torch.device("cpu")
+DEVICE = torch.device("cuda", own_card(RANK, WORLD_SIZE)) if torch.cuda.is_available() else torch.device("cpu")
 WIDTH = 96
 
 

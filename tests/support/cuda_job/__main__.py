@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from tests.support import cuda_job
+from tests.support.cards import own_card
 from tests.support.cuda_job.networks import NETS
 from tests.support.cuda_job.training import Training
 
@@ -34,7 +35,7 @@ NUMBERS = {
 
 
 def join_group(args):
-    gpu = int(os.environ["LOCAL_RANK"])
+    gpu = own_card(int(os.environ["LOCAL_RANK"]), int(os.environ["WORLD_SIZE"]))
     if args.case != "barrier_context":
         torch.cuda.set_device(gpu)
     dist.init_process_group("nccl", timeout=timedelta(seconds=args.timeout))

@@ -1,4 +1,4 @@
-"""CUDA jobs that ``scripts/record_paper_gpu.py`` recorded on simulated GPUs, held to what torch said of them."""
+"""CUDA jobs that ``scripts/record_cuda_jobs.py`` recorded on simulated GPUs, held to what torch said of them."""
 
 import functools
 import gzip

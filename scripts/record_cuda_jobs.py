@@ -1,6 +1,7 @@
-"""Record the fixtures of CUDA jobs on the paper GPU, each with torch's own figures in truth.<rank>.json.
+"""Record the fixtures of CUDA jobs, each with torch's own figures in truth.<rank>.json.
 
-    python -m scripts.record_paper_gpu [NAME ...]
+    python -m scripts.record_cuda_jobs [NAME ...]          on the paper GPU
+    python -m scripts.record_cuda_jobs --real [NAME ...]   on one real card, which two ranks share
 
 Record on an idle machine: the host's times are real, so other work on it shows in the traces.
 """
@@ -28,6 +29,7 @@ class Job(NamedTuple):
     #: Enough to keep the GPU busier than a profiled host.
     slowdown: int = 12
     is_launched: bool = False
+    ranks: int = 2
 
 
 JOBS = {
@@ -45,27 +47,40 @@ JOBS = {
     "pipeline": Job("pipeline --layers 2 --micro-batches 2", steps=3, slowdown=4),
     "sync_bn": Job("sync_bn --net convnet --layers 4 --vocabulary 1000", steps=3, slowdown=1),
 }
+_SMALL = "--width 384 --vocabulary 4000 --length 256"
+REAL_JOBS = {
+    "alone": Job("healthy --layers 1 --batch 64", steps=3, is_launched=True, ranks=1),
+    "healthy": Job(f"healthy --layers 1 --cap 5 {_SMALL}"),
+    "bypass_head": Job(f"bypass_head --layers 1 {_SMALL}", is_launched=True),
+    "fsdp2": Job(f"fsdp2 --layers 3 {_SMALL}"),
+    "tensor": Job(f"tensor --layers 1 {_SMALL}"),
+    # It ends before the steady window, so its trace is of DDP's first steps.
+    "early": Job(f"healthy --layers 1 --steps 13 {_SMALL}", steps=3, is_launched=True, ranks=1),
+}
 
 
-def run(job: Job, logdir: Path) -> None:
-    command = [*paper_gpu.torchrun(2), "-m", "tests.support.cuda_job", *job.arguments.split(), logdir]
+def run(job: Job, logdir: Path, is_real: bool) -> None:
+    command = [*paper_gpu.torchrun(job.ranks), "-m", "tests.support.cuda_job", *job.arguments.split(), logdir]
     if job.is_launched:
         launcher = [sys.executable, "-m", "ddp_buckets_plugin", "run", "--logdir", logdir, f"--steps={job.steps}"]
         command = [*launcher, "--", *command]
     else:
         command += ["--profile", f"--profiled-steps={job.steps}", "--steps=16"]
-    environment = os.environ | paper_gpu.environment(logdir.parent, slowdown=job.slowdown)
+    environment = os.environ | ({} if is_real else paper_gpu.environment(logdir.parent, slowdown=job.slowdown))
     subprocess.run(command, check=True, cwd=ROOT, env=environment)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(JOBS)} (default: all)")
-    for name in parser.parse_args().names or JOBS:
+    parser.add_argument("names", nargs="*", metavar="NAME", help="of a fixture (default: all)")
+    parser.add_argument("--real", action="store_true")
+    args = parser.parse_args()
+    jobs, kind = (REAL_JOBS, "real_gpu") if args.real else (JOBS, "paper_gpu")
+    for name in args.names or jobs:
         with tempfile.TemporaryDirectory() as folder:
-            logdir, fixture = Path(folder, name), FIXTURES / "paper_gpu" / name
-            run(JOBS[name], logdir)
-            keep_traces(logdir, fixture, LABEL)
+            logdir, fixture = Path(folder, name), FIXTURES / kind / name
+            run(jobs[name], logdir, args.real)
+            keep_traces(logdir, fixture, None if args.real else LABEL)
             for truth in logdir.glob("truth.*.json"):
                 shutil.copy(truth, fixture)
 

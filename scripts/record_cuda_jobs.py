@@ -55,7 +55,7 @@ REAL_JOBS = {
     "fsdp2": Job(f"fsdp2 --layers 3 {_SMALL}"),
     "tensor": Job(f"tensor --layers 1 {_SMALL}"),
     # It ends before the steady window, so its trace is of DDP's first steps.
-    "early": Job(f"healthy --layers 1 --steps 13 {_SMALL}", steps=3, is_launched=True, ranks=1),
+    "early": Job(f"healthy --layers 1 --steps 13 {_SMALL}", steps=3, is_launched=True),
 }
 
 

@@ -160,7 +160,7 @@ def _fault(ending: Ending) -> str | None:
         asked = f" NCCL asked for {format_bytes(ending.requested_bytes)}." if ending.requested_bytes else ""
         busy = " The rank was still cleaning up after it, so it may never have been printed." * ending.in_clean_up
         return f"The first error was `{ending.error}`{f' {place}' if place else ''}.{asked}{busy}"
-    if cause == "skipped_backward" and ending.status == "crashed" and not ending.waiting:
+    if cause == "skipped_backward" and ending.exit_status is None:
         return "Its next call met the others' gradients, and the job was aborted because their sizes differ."
     return {
         "behind": f"The call is {_call(ending.call)}." if ending.call else None,

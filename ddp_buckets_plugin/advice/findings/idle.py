@@ -215,7 +215,8 @@ def launch_bound(analysis: Analysis) -> Advice | None:
     if not (cost := _cost_of(facts, "launch")):
         return None
     own_us = cost.mean_us
-    caveat = "The profiler slows the host and so adds to this; a job started with `ddp-buckets run` shows by how much."
+    better = "a longer job" if facts.evidence.reference.trace.record else "a job started with `ddp-buckets run`"
+    caveat = f"The profiler slows the host and so adds to this; {better} shows by how much."
     if unprofiled_us := facts.pace.unprofiled_step_us:
         profiler_us = min(max(cost.table.median_step_us - unprofiled_us, 0.0), cost.mean_us)
         own_us, caveat = own_us - profiler_us, f"Of that, {format_time(profiler_us)} is the profiler's doing."

@@ -139,6 +139,7 @@ def _explain(
         ending = replace(ending, call=picture.show(scene.states[odd], calls[odd]), call_ranks=found.odd)
     else:
         ending = _without_differences(scene, waits, picture, status)
+        waiting = tuple(rank for rank in waiting if rank not in ending.ranks)
     if not waiting:
         return ending, calls
     # Those that wait in one call speak for all, and the others follow.

@@ -137,8 +137,10 @@ def _first_difference(
         # A log may tell that a rank began a call, and not which.
         calls = {rank: call for rank, call in all_calls.items() if call.operation or states[rank].source != "log"}
         is_live = (call.is_open or call is states[rank].calls[-1] for rank, call in calls.items())
-        if number <= first_open.get(channel, number) and len(_sides(calls)) > 1:
-            first = earliest.setdefault((channel, frozenset(calls)), calls) if channel[0] == "nccl" else calls
+        is_nccl = channel[0] == "nccl"
+        has_ended_somewhere = is_nccl and not all(call.is_open for call in calls.values())
+        if (has_ended_somewhere or number <= first_open.get(channel, number)) and len(_sides(calls)) > 1:
+            first = earliest.setdefault((channel, frozenset(calls)), calls) if is_nccl else calls
             if any(is_live):
                 return first
     return None

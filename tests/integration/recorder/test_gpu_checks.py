@@ -21,6 +21,7 @@ OTHER_TRACES = {
     "graph": "item",
     "all-threads": "cpu",
     "probe": "cpu",
+    "stuck": "cpu",
 }
 
 

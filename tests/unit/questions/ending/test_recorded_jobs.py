@@ -1,4 +1,7 @@
-"""Real jobs with a planted fault in step 8 of 12, from the launcher's record, the log and the dumps in turn."""
+"""Real jobs with a planted fault in step 8 of 12, from the launcher's record, the log and the dumps in turn.
+
+Those named for the H100 are other jobs, on real NCCL over sockets. It ends or aborts calls that do not match.
+"""
 
 import json
 import shutil
@@ -65,6 +68,28 @@ def test_the_log_or_the_dumps_alone_name_the_rank_or_none(source, status, ranks)
     ending = only_report(ENDINGS / source).ending
 
     assert (ending.status, ending.ranks) == (status, ranks)
+
+
+@pytest.mark.parametrize(
+    ("source", "cause", "ranks", "line"),
+    [
+        ("skipped_backward-h100/launcher", "skipped_backward", (1,), None),
+        ("skipped_backward-h100/log", "calls_differ", (), None),
+        # Its ranks ran on for two steps after the watchdog had aborted their calls, and saved their states there.
+        ("lone_call-h100/launcher", "calls_differ", (0,), "cuda_job.py:262"),
+        ("lone_call-h100/dumps", "calls_differ", (0,), "cuda_job.py:262"),
+        ("batch_fewer-h100/launcher", "batch_fewer", (1,), "cuda_job.py:291"),
+        ("batch_fewer-h100/dumps", "calls_differ", (1,), "cuda_job.py:291"),
+        ("batch_fewer-h100/log", "calls_differ", (), None),
+        ("nccl_memory-h100/log", "nccl_memory", (0,), "odd.py:13"),
+        ("same_gpu-h100/log", "same_gpu", (0, 1), "odd.py:6"),
+    ],
+)
+def test_real_nccl_is_not_blamed_for_the_scripts_fault(source, cause, ranks, line):
+    ending = only_report(ENDINGS / source).ending
+
+    assert (ending.cause, ending.ranks, ending.line) == (cause, ranks, line)
+    assert not set(ending.ranks) & set(ending.waiting)
 
 
 def test_the_others_wait_in_the_bucket_of_the_last_layer_and_unused_parameters_have_names():

@@ -39,6 +39,9 @@ def llama() -> tuple[nn.Module, Callable[[nn.Module], torch.Tensor], int]:
     return net, lambda model: model(tokens, labels=tokens).loss, 4
 
 
+JOBS = {"small": small_layers, "llama": llama}
+
+
 def report(marks_s: list[float]) -> None:
     """The job stands still for all that its steps take beyond the usual, and while it cannot exit."""
     usual_s = statistics.median(after - before for before, after in itertools.pairwise(marks_s))
@@ -56,7 +59,7 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     dist.init_process_group("nccl" if device == "cuda" else "gloo", store=HashStore(), rank=0, world_size=1)
     with torch.device(device):
-        net, loss_of, passes = {"small": small_layers, "llama": llama}[sys.argv[1]]()
+        net, loss_of, passes = JOBS[sys.argv[1]]()
     ddp, optimizer = DistributedDataParallel(net), torch.optim.AdamW(net.parameters())
     for _ in range(STEPS):
         for _ in range(passes):

@@ -33,6 +33,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD, AdamW
 from torch.utils.data import DataLoader, TensorDataset, dataloader
 
+from benchmarks.launcher_job import JOBS
 from ddp_buckets_plugin.recorder.clock import WATCHED_OPTIMIZERS, process_clock
 from ddp_buckets_plugin.recorder.history.file import PAUSE_S, HistoryFile
 from ddp_buckets_plugin.recorder.history.schedule import check_interval, sample_interval
@@ -53,6 +54,8 @@ class Model(NamedTuple):
     batch_size: int
     rounds: int
     has_own_optimizers: bool = False
+    #: In place of the stack of layers: one of the jobs of ``benchmarks.launcher``.
+    launchers_job: str | None = None
 
 
 #: The cost is fixed for each step and each optimizer, so short steps are the worst case.
@@ -60,13 +63,15 @@ MODELS = (
     Model("cpu", 64, 150, 176, 120),
     Model("cuda", 1024, 150, 256, 120),
     Model("cpu", 16, 1500, 4, 20, has_own_optimizers=True),
+    *(Model(device, 1, 0, 1, 12, launchers_job=name) for device in ("cpu", "cuda") for name in JOBS),
 )
 
 
 class Job:
     def __init__(self, model: Model) -> None:
         self.model = model
-        net = nn.Sequential(*(nn.Linear(model.width, model.width, device=model.device) for _ in range(model.layers)))
+        with torch.device(model.device):
+            net, self._loss_of, self._passes = JOBS[model.launchers_job]() if model.launchers_job else self._stack()
         self.ddp = DistributedDataParallel(net)
         groups = [[each] for each in net.parameters()] if model.has_own_optimizers else []
         self.optimizers: list[Any] = [AdamW(group, lr=0) for group in groups]
@@ -74,8 +79,14 @@ class Job:
         loader = DataLoader(TensorDataset(torch.randn(32, model.batch_size, model.width)), batch_size=None)
         self._batches = itertools.chain.from_iterable(itertools.repeat(loader))
 
+    def _stack(self) -> tuple[nn.Module, Callable[[nn.Module], torch.Tensor], int]:
+        width, device = self.model.width, self.model.device
+        net = nn.Sequential(*(nn.Linear(width, width) for _ in range(self.model.layers)))
+        return net, lambda ddp: ddp(next(self._batches)[0].to(device, non_blocking=True)).sum(), 1
+
     def passes(self) -> None:
-        self.ddp(next(self._batches)[0].to(self.model.device, non_blocking=True)).sum().backward()
+        for _ in range(self._passes):
+            torch.autograd.backward(self._loss_of(self.ddp))
 
     def step(self) -> None:
         self.passes()
@@ -195,7 +206,7 @@ def under_traceml(job: Job, traceml: Any) -> None:
 
 def print_row(job: Job, tool: str, step_s: float, costs_pct: list[float], noise_s: float) -> None:
     where = "gloo" if job.model.device == "cpu" else torch.cuda.get_device_name()
-    cells = [tool, where, f"{2 * job.model.layers:,}", f"{len(job.optimizers):,}", f"{step_s * 1e3:.1f} ms"]
+    cells = [tool, where, f"{len([*job.ddp.parameters()]):,}", f"{len(job.optimizers):,}", f"{step_s * 1e3:.1f} ms"]
     cells += [*(f"{cost:+.2f}%" for cost in costs_pct), f"{100 * noise_s / step_s:.2f}%"]
     print(f"| {' | '.join(cells)} |", flush=True)
 
@@ -229,7 +240,7 @@ def main() -> int:
             flags = ["--logdir", folder, "--skip", str(SETTLING_STEPS + BLOCK * model.rounds + 2), "--steps", "1"]
             job = [sys.executable, "-m", "benchmarks.recorder", "--job", str(number)]
             misses += subprocess.call([sys.executable, "-m", "ddp_buckets_plugin", "run", *flags, "--", *job])
-            if args.traceml and not model.has_own_optimizers:
+            if args.traceml and not (model.has_own_optimizers or model.launchers_job):
                 words = [args.traceml, "run", __file__, "--args", "--job", str(number), "--traceml", args.traceml]
                 output = subprocess.run(words, cwd=folder, check=True, stdout=subprocess.PIPE, text=True).stdout
                 print(*(line for line in output.splitlines() if line.startswith("| TraceML |")), flush=True)

@@ -49,7 +49,7 @@ JOBS = {
 }
 _SMALL = "--width 384 --vocabulary 4000 --length 256"
 REAL_JOBS = {
-    "alone": Job("healthy --layers 1 --batch 64", steps=3, is_launched=True, ranks=1),
+    "alone": Job("healthy --layers 1 --batch 64", steps=3, ranks=1),
     "healthy": Job(f"healthy --layers 1 --cap 5 {_SMALL}"),
     "bypass_head": Job(f"bypass_head --layers 1 {_SMALL}", is_launched=True),
     "fsdp2": Job(f"fsdp2 --layers 3 {_SMALL}"),

@@ -108,16 +108,15 @@ class EndingWatch:
 
     def finish(self) -> None:
         """Call as the process ends, before anything slow: once one rank is gone, a launcher soon ends the others."""
-        if self._has_ended or self._rank is None or not self._lock.acquire(timeout=_PATIENCE_S):
+        if self._has_ended or self._rank is None or self._awaits_abort or not self._lock.acquire(timeout=_PATIENCE_S):
             return
         self._has_ended = True
         try:
             with self._guard:
                 error = self._describe_error(self._uncaught() or sys.exc_info()[1], is_uncaught=True)
                 told = self._told_error
-                if error or not self._awaits_abort():
-                    self._read_calls(has_failed=bool(error))
-                    self._save({"has_ended": True, "error": told if told and told["is_uncaught"] else error or told})
+                self._read_calls(has_failed=bool(error))
+                self._save({"has_ended": True, "error": told if told and told["is_uncaught"] else error or told})
         finally:
             self._lock.release()
 
@@ -135,20 +134,13 @@ class EndingWatch:
             with self._lock, self._guard:
                 if self._has_ended or self._has_failed:
                     return
-                if self._awaits_abort():
+                if self._awaits_abort:
                     continue
                 if (steps := self._progress.steps) != pause.steps:
                     pause = _Pause(steps)
                     self._withdraw()
                 elif not self._is_capturing:  # Asking the GPU anything would ruin the capture of a CUDA graph.
                     self._look(pause)
-
-    def _awaits_abort(self) -> bool:
-        timed = (call for call in self._open_calls if call["backend"] == "nccl" and call["timeout_s"])
-        now_s, expiry_s = time.time(), min((call["time_s"] + call["timeout_s"] for call in timed), default=math.inf)
-        if expiry_s < now_s and flight_recorder.latest_numbers() == self._calls[0]:
-            self._timed_out_s = expiry_s
-        return now_s < self._timed_out_s + _ABORTING_S
 
     def _look(self, pause: "_Pause") -> None:
         now_s, usual_s = time.time(), self._progress.usual_step_s()
@@ -157,7 +149,7 @@ class EndingWatch:
         overdue_s = max(_OVERDUE_STEPS * usual_s, _SOONEST_OVERDUE_S) if usual_s else _OVERDUE_AT_START_S
         overdue_s = min([overdue_s, *(call["timeout_s"] / 2 for call in self._open_calls if call["timeout_s"])])
         can_afford = self._saving_s < 1 + _SAVING_SHARE * (now_s - self._started_s)
-        is_due = now_s - pause.saved_s >= interval_s and can_afford
+        is_due = (now_s - pause.saved_s >= interval_s and can_afford) or self._expiry_s < now_s
         if not (is_due or pause.is_overdue != (now_s - pause.quiet_since_s >= overdue_s)):
             return
         began_s = time.thread_time()
@@ -173,6 +165,18 @@ class EndingWatch:
         quiet = {"quiet_since_s": pause.quiet_since_s, "is_overdue": pause.is_overdue}
         self._save({"stack": describe_stack(frames), "error": error, **quiet})
         self._saving_s += time.thread_time() - began_s
+        if self._expiry_s < now_s:
+            self._timed_out_s = now_s
+
+    @property
+    def _expiry_s(self) -> float:
+        """When the first of the calls that were open on NCCL times out."""
+        timed = (call for call in self._open_calls if call["backend"] == "nccl" and call["timeout_s"])
+        return min((call["time_s"] + call["timeout_s"] for call in timed), default=math.inf)
+
+    @property
+    def _awaits_abort(self) -> bool:
+        return time.time() < self._timed_out_s + _ABORTING_S
 
     @property
     def _open_calls(self) -> list[Plain]:

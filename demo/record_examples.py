@@ -28,7 +28,16 @@ HOST = "example-host"
 
 LINK_NOTE = "A real run over a loopback that was limited to 1 Gbit/s, which both directions share."
 HANG_NOTE = "A real run, in which one rank was given a batch of NaN in step 27."
-ON_SLOW_LINK = [str(DEMO.parent / "scripts" / "slow-link"), "1gbit"]
+PAPER_NOTE = (
+    "No GPU ran. Operators, collectives and tensors are torch's own; times and the contexts' sizes are made up."
+)
+#: For scripts that do not label their own traces.
+LABELS = {"hang": HANG_NOTE, "extra-context-simulated": PAPER_NOTE}
+#: What the command of a run is put behind.
+PREFIXES = {
+    "slow-link": [str(DEMO.parent / "scripts" / "slow-link"), "1gbit"],
+    "extra-context-simulated": [str(DEMO.parent / "scripts" / "paper-gpu"), "--mib=11264", "--slowdown=3"],
+}
 
 #: The number of ranks, and the script with its arguments.
 RUNS = {
@@ -43,12 +52,13 @@ RUNS = {
     "fsdp2": (2, ["train_fsdp2.py", "--steps", "3"]),
     "hang": (4, ["train_hang.py"]),
     "drift": (2, ["train_drift.py"]),
+    "extra-context-simulated": (2, ["train_extra_context.py", "--steps", "4"]),
 }
 #: These scripts have no profiler of their own.
 LAUNCHED = ("train_hang.py", "train_drift.py")
 
 
-def torchrun(ranks: int, arguments: list[str], logdir: Path, slow_link: bool) -> None:
+def torchrun(ranks: int, arguments: list[str], logdir: Path, prefix: list[str]) -> None:
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks)]
     command += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
     environment = {**os.environ, "OMP_NUM_THREADS": "1"}
@@ -57,7 +67,7 @@ def torchrun(ranks: int, arguments: list[str], logdir: Path, slow_link: bool) ->
         subprocess.run([*launcher, *command, *arguments], check=False, cwd=DEMO, env=environment)
         return
     command += [*arguments, "--logdir", str(logdir)]
-    subprocess.run([*ON_SLOW_LINK, *command] if slow_link else command, check=True, cwd=DEMO, env=environment)
+    subprocess.run([*prefix, *command], check=True, cwd=DEMO, env=environment)
 
 
 def scrub_trace(text: str, name: str) -> str:
@@ -96,11 +106,11 @@ def bundle(recorded: Path, example: Path, label: str | None = None) -> None:
 def record_example(name: str) -> None:
     ranks, arguments = RUNS[name]
     with tempfile.TemporaryDirectory() as folder:
-        torchrun(ranks, arguments, Path(folder), slow_link=name == "slow-link")
+        torchrun(ranks, arguments, Path(folder), PREFIXES.get(name, []))
         if name == "slow-link":
-            torchrun(ranks, ["-m", "ddp_buckets_plugin.probe", "--max-mib", "32"], Path(folder), slow_link=True)
+            torchrun(ranks, ["-m", "ddp_buckets_plugin.probe", "--max-mib", "32"], Path(folder), PREFIXES[name])
             bundle(Path(folder, "link-probe"), EXAMPLES / "link-probe", LINK_NOTE)
-        bundle(Path(folder), EXAMPLES / name, HANG_NOTE if name == "hang" else None)
+        bundle(Path(folder), EXAMPLES / name, LABELS.get(name))
 
 
 def main() -> None:

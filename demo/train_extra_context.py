@@ -9,12 +9,14 @@ import io
 import torch
 import torch.distributed as dist
 from job import argument_parser, process_group, profiled_steps, random_batch, train_step
-from networks import perceptron
+from networks import vgg16_bn
 from torch.nn.parallel import DistributedDataParallel
 
 from ddp_buckets_plugin.recorder import record
 
-WIDTH = 2048
+BATCH_SIZE, IMAGE_SHAPE = 32, (3, 224, 224)
+#: DDP waits for the GPU in each of its first ten steps.
+SKIPPED_STEPS = 12
 
 
 def checkpoint_from_rank_0(model: torch.nn.Module) -> io.BytesIO:
@@ -34,19 +36,21 @@ def main() -> None:
     with process_group() as device:
         if device.type != "cuda" or dist.get_world_size() < 2:
             raise SystemExit("This needs two ranks with a GPU each. `ddp-buckets demo` has a simulated run of it.")
-        network = perceptron(WIDTH, depth=4).to(device)
+        with device:
+            network = vgg16_bn()
+        first_layer = network.get_submodule("features.0")
         # The mistake. Without map_location each rank loads onto GPU 0, and its context there outlives the tensors.
-        state = torch.load(checkpoint_from_rank_0(network), map_location=device if args.fixed else None)
-        network.load_state_dict(state)
+        state = torch.load(checkpoint_from_rank_0(first_layer), map_location=device if args.fixed else None)
+        first_layer.load_state_dict(state)
         del state
         torch.cuda.empty_cache()
 
         model = DistributedDataParallel(network)
-        optimizer = torch.optim.AdamW(model.parameters())
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.001, momentum=0.9)
         record(model, optimizer)
 
-        for _ in profiled_steps(args):
-            train_step(model, optimizer, *random_batch(256, (WIDTH,), device))
+        for _ in profiled_steps(args, SKIPPED_STEPS):
+            train_step(model, optimizer, *random_batch(BATCH_SIZE, IMAGE_SHAPE, device))
 
 
 if __name__ == "__main__":

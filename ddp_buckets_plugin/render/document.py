@@ -73,7 +73,7 @@ def shown(value: _T | None, write: Callable[[_T], str]) -> str:
 
 def first_of(items: Sequence[_T], most: int, noun: str) -> tuple[Sequence[_T], list[Block]]:
     """Cut a list short, and return with it the line that says so."""
-    if len(items) <= most:
+    if len(items) <= most + 1:
         return items, []
     return items[:most], [Sentence(f"{len(items) - most:,} more {noun} are in the JSON.", "quiet")]
 

@@ -2,13 +2,13 @@ import { max } from "d3-array";
 import { Legend } from "../../charts/Legend";
 import { Card } from "../../components/Card";
 import { Headings, numeric } from "../../components/Headings";
-import { Time } from "../../components/values";
 import { usePage } from "../../data/page";
-import { CauseBar, causeLegend } from "../ranks/CauseBar";
+import { causeLegend } from "../ranks/CauseBar";
 import { RankName } from "../ranks/RankName";
 import { Spreads } from "../ranks/Spreads";
 import { useRanks } from "../ranks/useRanks";
-import { stepName, timesAt, type ViewProps, whyUnknown } from "../view";
+import { stepName, timesAt, type ViewProps } from "../view";
+import { StepCells } from "./StepCells";
 
 /** The chosen step of each rank, by cause. */
 export function RankTimesCard(props: ViewProps) {
@@ -28,10 +28,7 @@ export function RankTimesCard(props: ViewProps) {
                 <th scope="row">
                   <RankName rank={rank} chosen={props.rank} />
                 </th>
-                <td class="wide">{times && <CauseBar rank={rank.rank} times={times} scale={scale} />}</td>
-                <td class="number">
-                  <Time value={times?.duration_us} why={whyUnknown(rank, "typical_step")} />
-                </td>
+                <StepCells rank={rank} times={times} scale={scale} />
               </tr>
             );
           })}

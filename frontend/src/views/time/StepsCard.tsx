@@ -5,14 +5,14 @@ import { Card } from "../../components/Card";
 import { Headings, numeric } from "../../components/Headings";
 import { Link } from "../../components/Link";
 import { usePages } from "../../components/usePages";
-import { Time } from "../../components/values";
 import { usePage } from "../../data/page";
 import { formatTime } from "../../format";
 import { CAUSE_NAMES } from "../../report";
-import { CauseBar, causeLegend } from "../ranks/CauseBar";
+import { causeLegend } from "../ranks/CauseBar";
 import { RankName } from "../ranks/RankName";
 import { useRanks } from "../ranks/useRanks";
-import { timeOf, timesAt, type ViewProps, whyUnknown } from "../view";
+import { timeOf, timesAt, type ViewProps } from "../view";
+import { StepCells } from "./StepCells";
 
 const STEPS_PER_PAGE = 12;
 const SLOW = "It stalls, or takes half as long again as the median step. The mean step includes it.";
@@ -49,10 +49,7 @@ export function StepsCard(props: ViewProps) {
                   </span>
                 )}
               </th>
-              <td class="wide">{times && <CauseBar rank={rank.rank} times={times} scale={scale} />}</td>
-              <td class="number">
-                <Time value={times?.duration_us} why={whyUnknown(rank, "typical_step")} />
-              </td>
+              <StepCells rank={rank} times={times} scale={scale} />
             </tr>
           ))}
         </tbody>

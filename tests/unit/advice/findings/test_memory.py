@@ -16,6 +16,7 @@ from tests.support import logdirs
 from tests.support.memory import allocator, record, recorded_gpu
 from tests.support.nccl_traces import Job, Rank, write_run
 from tests.support.nvidia_smi import FORMS, Card, Process, apps_csv, query, stray_context_cards, table
+from tests.support.paper_gpu import CONTEXT_MIB
 from tests.support.shared import DATA, needs_shared
 
 EXAMPLE = Path(ddp_buckets_plugin.__file__).parent / "examples" / "extra-context-simulated"
@@ -78,7 +79,7 @@ def test_4189_against_3614_from_the_record(tmp_path, pids):
 
 def test_the_bundled_example_shows_the_case_and_says_that_it_is_simulated():
     run = load(EXAMPLE)
-    assert_the_classic_case(run)
+    assert (finding(run).title, finding(run).ranks) == (f"Rank 1 holds {CONTEXT_MIB} MiB on GPU 0", (1,))
     assert "made up" in run.simulated
     assert run.buckets.summary.startswith("6 all-reduces per step, exactly as predicted")
     assert all(part.category != "unexplained" for rank in run.ranks for part in rank.memory.parts)

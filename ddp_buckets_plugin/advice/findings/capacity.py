@@ -24,6 +24,10 @@ _EXPANDABLE = (
 _SMALLER_BATCH = (
     "Lower the batch on each rank and accumulate gradients, or recompute activations with `torch.utils.checkpoint`."
 )
+_SMALLER_SAMPLES = (
+    "The model's state is the smaller part, so sharding would free little. Check the size of the samples, such as "
+    "the longest sequence, and cut them or recompute activations with `torch.utils.checkpoint`."
+)
 _FIND_THE_BATCH = "Record a smaller batch with `ddp-buckets run`, and the Plan view gives the largest that fits."
 #: The end of the title, and the fix.
 _BY_CAUSE: dict[OutOfMemoryCause, tuple[str, str]] = {
@@ -114,9 +118,12 @@ def _remedy(analysis: Analysis, failure: OutOfMemory) -> _Remedy:
         return usual._replace(fix=f"{_SMALLER_BATCH} Steps like the traced ones fit up to a batch of {largest:,}.")
     if facts.traced or (crash := Crash.of(facts)) is None:
         return usual
+    fits = crash.could_fit_a_sample(crash.current)
+    if not fits and crash.spare_bytes(crash.current) > crash.state_bytes(crash.current):
+        return _Remedy("even one sample needs more than the card has", _SMALLER_SAMPLES, describe_state(crash))
     table = crash_table(crash, WhatIf())
     return _Remedy(
-        usual.reason if crash.could_fit_a_sample(crash.current) else "the model's state leaves no room for a batch",
+        usual.reason if fits else "the model's state leaves no room for a batch",
         f"{table.summary if table else usual.fix} {describe_savings(crash)}".strip(),
         describe_state(crash),
         table.options[0].code if table and table.options else None,

@@ -54,6 +54,18 @@ def test_where_the_state_fills_the_card_no_batch_is_advised(tmp_path):
     assert "fully_shard" in found.code
 
 
+def test_a_small_state_is_not_blamed_for_a_sample_that_is_too_large(tmp_path):
+    saved = pickle.loads(launched(20_000, batch_size=1)["oom-rank0.pickle"])
+    saved["device_traces"][0][-1]["size"] = saved["ddp_buckets"]["requested_bytes"] = 2000 * GIB
+    saved["device_traces"][0][-1]["frames"] = [
+        {"filename": "torch/nn/modules/module.py", "line": 1, "name": "_call_impl"}
+    ]
+
+    found = finding_of(report_on(tmp_path, {"oom-rank0.pickle": pickle.dumps(saved)}), "out-of-memory")
+
+    assert found.title.endswith("even one sample needs more than the card has")
+
+
 @pytest.mark.parametrize(
     ("job", "flags", "change_gib"),
     [

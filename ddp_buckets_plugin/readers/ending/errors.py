@@ -17,7 +17,7 @@ _KINDS = {
     "sizes_differ": r"op\.preamble\.length <= op\.nbytes|Detected mismatch between collectives on ranks"
     r"|Received data size doesn't match expected size|[Mm]essage truncated : receiv|collective mismatch error",
     "timeout": r"aught collective operation timeout|timed out in blocking wait|watchdog got stuck for"
-    r"|Timed out waiting \d+ms for (?:recv|send)"
+    r"|Timed out waiting \d+ms for (?:recv|send)|Application timeout caused pair closure"
     r"|failed to pass monitoredBarrier|Socket Timeout|[Ww]ait timeout after \d+ms|Timed out after \d+ seconds waiting"
     r"|Timed out initializing process group|client socket has timed out|has inconsistent 0 params",
     "nccl_memory": r"Failed to CUDA (?:c|m|host )alloc|(?s:NCCL.{0,600}Cuda failure (?:2 )?'out of memory')",
@@ -28,7 +28,7 @@ _KINDS = {
     r"|misaligned address|unspecified launch failure|uncorrectable ECC error|uncorrectable NVLink error"
     r"|invalid device ordinal)",
     "peer_lost": r"Connection (?:closed|reset) by (?:remote )?peer|ncclRemoteError|remote process exited"
-    r"|NCCL communicator was aborted|Application timeout caused pair closure|Failed to recv, got 0 bytes"
+    r"|NCCL communicator was aborted|Failed to recv, got 0 bytes"
     r"|gloo/transport/.{0,200}(?:Broken pipe|Socket (?:unexpectedly )?closed)",
     "nccl": r"(nccl(?:System|Internal|UnhandledCuda)Error|ncclInvalid(?:Usage|Argument))|NCCL [Ee]rror",
 }

@@ -64,6 +64,10 @@ EXABYTE = "torch.cuda.OutOfMemoryError: CUDA out of memory. Tried to allocate mo
 NO_ROOM = "DistBackendError: NCCL error in: NCCLUtils.hpp:317\nLast error:\nFailed to CUDA calloc 2097152 bytes"
 CHAINED = "\nDuring handling of the above exception, another exception occurred:\n\n"
 LOGS = {
+    "gloo's timeout, as a second bucket meets it": (
+        traceback("RuntimeError: Application timeout caused pair closure", 1) + torchrun(1, 1),
+        ("hung", "timeout", ()),
+    ),
     "the first to die only waited": (
         traceback(KEY_ERROR, 2) + traceback(PEER_LOST, 0) + torchrun(0, 1),
         ("crashed", "exception", (2,)),

@@ -213,7 +213,8 @@ def _call(call: ShownCall) -> str:
         what = "a call of DDP's own" if call.line or call.via else "a collective"
     else:
         what = f"{_CALLERS.get(call.via or '', '')}`{call.operation}`{size}"
-    return what + (f" in group `{call.group}`" if call.group else "") + _at(call.line)
+    group, inside = f" in group `{call.group}`" * bool(call.group), f", inside `{call.inside}`" * bool(call.inside)
+    return f"{what}{group}{_at(call.line)}{inside}"
 
 
 def _waiting(ending: Ending) -> str | None:

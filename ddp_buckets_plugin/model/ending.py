@@ -58,6 +58,11 @@ class CallStack(Struct, frozen=True, kw_only=True, gc=False):
         """The script's innermost line, or failing that a package's."""
         return next((place for place in self.places if not place.is_in_package), next(iter(self.places), None))
 
+    @property
+    def inside(self) -> ScriptLine | None:
+        """A package's line below ``line``."""
+        return next((place for place in self.places[:1] if place != self.line), None)
+
 
 class Call(Struct, frozen=True, kw_only=True, gc=False):
     """A collective, or a send or a receive."""

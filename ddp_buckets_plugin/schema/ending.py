@@ -32,6 +32,8 @@ class ShownCall(Struct, frozen=True, kw_only=True):
     #: Which of DDP's buckets it carries, in launch order.
     bucket: int | None = None
     line: str | None = None
+    #: Where a package made the call, below that line.
+    inside: str | None = None
     is_open: bool = False
     #: In a few words, such as "bucket 0" or "barrier".
     label: str = ""

@@ -895,6 +895,7 @@ export interface ShownCall {
   via: "backward" | "buffers" | "checkpoint" | "collective" | "constructor" | "forward" | "fsdp" | "input" | "rendezvous" | "state_dict" | "teardown" | null;
   bucket: number | null;
   line: string | null;
+  inside: string | null;
   is_open: boolean;
   label: string;
 }

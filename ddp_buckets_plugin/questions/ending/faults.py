@@ -61,7 +61,7 @@ def first_fault(scene: Scene, has_done_harm: bool) -> Ending | None:
 def at_place(ending: Ending, stack: CallStack | None) -> Ending:
     if stack is None or stack.line is None:
         return replace(ending, via=stack and stack.via)
-    inside = None if stack.places[0] == stack.line else str(stack.places[0])
+    inside = str(stack.inside) if stack.inside else None
     return replace(ending, line=str(stack.line), function=stack.line.function, inside=inside, via=stack.via)
 
 

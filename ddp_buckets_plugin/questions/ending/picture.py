@@ -32,6 +32,7 @@ class Picture:
             via=call.stack.via,
             bucket=self._bucket_of(state, call),
             line=str(call.stack.line) if call.stack.line else None,
+            inside=str(call.stack.inside) if call.stack.inside and call.stack.via == "collective" else None,
             is_open=call.is_open,
         )
 

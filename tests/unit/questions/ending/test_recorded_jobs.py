@@ -174,3 +174,12 @@ def test_a_later_or_a_cut_record_is_a_problem(tmp_path, text):
     (tmp_path / "ending.json").write_text(text)
 
     assert file_problems(only_report(tmp_path)) == {("unreadable", "ending.json")}
+
+
+def test_a_call_that_a_package_made_names_that_package_beside_the_scripts_line(tmp_path):
+    record = json.loads((ENDINGS / "lone_call-h100" / "launcher" / "ending.json").read_text())
+    for call in (call for state in record["ranks"] for call in state["calls"] if call["elements"] == 1):
+        call["stack"]["places"].insert(0, {"file": "metrics/sync.py", "line": 7, "function": "gather"})
+    (tmp_path / "ending.json").write_text(json.dumps(record))
+
+    assert "at `cuda_job.py:262`, inside `metrics/sync.py:7`." in only_report(tmp_path).findings[0].detail

@@ -17,6 +17,7 @@ _MOST_NAMED_IN_A_BUCKET = 3
 _DEEDS = {
     "nccl_memory": "left NCCL no room beside PyTorch's cache",
     "same_gpu": "used the same GPU as another rank",
+    "worker_died": "lost a DataLoader worker",
     "out_of_memory": "ran out of memory",
     "batch_fewer": "had a batch fewer than the others",
     "batch_more": "had a batch more than the others",

@@ -24,6 +24,10 @@ _FIXES = {
         "`device_id` in `init_process_group`, or call `torch.cuda.empty_cache()` before it."
     ),
     "same_gpu": "Call `torch.cuda.set_device(local_rank)` first, and start no more ranks on a host than it has GPUs.",
+    "worker_died": (
+        "A worker that dies without an error has most often run out of host memory, or of shared memory, of which "
+        "Docker gives little without `--shm-size`. Check `dmesg`, and lower `num_workers` or `prefetch_factor`."
+    ),
     "nccl": f"NCCL itself failed, so suspect the network and the host before the model. {_NETWORK}",
     "cuda": (
         "CUDA reports an error at a later call than the one that caused it. Run with `CUDA_LAUNCH_BLOCKING=1` to see "
@@ -47,7 +51,10 @@ _FIXES = {
     "behind": "Its GPU stopped or failed. Look for Xid errors in that host's `dmesg`, and run without that card.",
     "batch_fewer": _EVEN_OUT,
     "batch_more": _EVEN_OUT,
-    "skipped_backward": "Skip a batch on all ranks or on none: all-reduce the decision first.",
+    "skipped_backward": (
+        "Skip a batch on all ranks or on none: all-reduce the decision first. A pass under `no_sync` looks the same, so "
+        "all ranks must also accumulate alike."
+    ),
     "lone_forward": (
         "Evaluate `model.module`, which makes no collective, or evaluate on all ranks. If that pass was a further "
         "training batch, give every rank the same number."

@@ -28,7 +28,7 @@ Via = Literal[
 ]  # fmt: skip
 ErrorKind = Literal[
     "own", "exit", "interrupt", "timeout", "peer_lost", "sizes_differ", "unused", "ready_twice", "model_differs",
-    "out_of_memory", "nccl_memory", "same_gpu", "nccl", "cuda",
+    "out_of_memory", "nccl_memory", "same_gpu", "nccl", "cuda", "worker_died",
 ]  # fmt: skip
 
 

@@ -9,8 +9,8 @@ from ddp_buckets_plugin.model.ending import Via
 EndingStatus = Literal["finished", "running", "hung", "crashed", "stopped", "unknown"]
 EndingCause = Literal[
     # A rank's own error or death.
-    "exception", "out_of_memory", "nccl_memory", "same_gpu", "nccl", "cuda", "unused", "ready_twice", "model_differs",
-    "killed", "exited",
+    "exception", "out_of_memory", "nccl_memory", "same_gpu", "worker_died", "nccl", "cuda", "unused", "ready_twice",
+    "model_differs", "killed", "exited",
     # A rank that never came to the call.
     "stuck", "silent", "behind",
     # Calls that differ.

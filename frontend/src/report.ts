@@ -235,7 +235,7 @@ export interface Ending {
   status: "crashed" | "finished" | "hung" | "running" | "stopped" | "unknown";
   ranks: number[];
   step: number | null;
-  cause: "batch_fewer" | "batch_more" | "behind" | "calls_differ" | "cuda" | "exception" | "exited" | "first_collective" | "killed" | "link" | "lone_forward" | "model_differs" | "nccl" | "nccl_memory" | "out_of_memory" | "ready_twice" | "same_gpu" | "silent" | "skipped_backward" | "stuck" | "timeout" | "unknown" | "unused" | null;
+  cause: "batch_fewer" | "batch_more" | "behind" | "calls_differ" | "cuda" | "exception" | "exited" | "first_collective" | "killed" | "link" | "lone_forward" | "model_differs" | "nccl" | "nccl_memory" | "out_of_memory" | "ready_twice" | "same_gpu" | "silent" | "skipped_backward" | "stuck" | "timeout" | "unknown" | "unused" | "worker_died" | null;
   summary: string;
   line: string | null;
   function: string | null;

@@ -12,7 +12,7 @@ from ddp_buckets_plugin.advice.findings.rule import Advice, finding, of_the_step
 from ddp_buckets_plugin.advice.frameworks import family_of, trainer_lines
 from ddp_buckets_plugin.job.step_table import StepTable, removable
 from ddp_buckets_plugin.model.causes import BACKWARD, FORWARD, PHASES, Cause, Place, PlaceKind
-from ddp_buckets_plugin.model.limits import LARGE_SHARE, NOTABLE_SHARE, TIME_SLICE_US
+from ddp_buckets_plugin.model.limits import LARGE_SHARE, MOST, NOTABLE_SHARE, TIME_SLICE_US
 from ddp_buckets_plugin.model.trace import Times
 from ddp_buckets_plugin.model.units import format_time, listed
 from ddp_buckets_plugin.questions.facts import Facts
@@ -22,6 +22,7 @@ from ddp_buckets_plugin.whatif.analysis import Analysis
 
 _NAMED_PLACES = 2
 _PAGE = "time.md#findings"
+CORES_FIX = "Give the job more CPU cores, or run fewer threads and DataLoader workers beside the ranks."
 _READ_LESS_OFTEN = (
     "# With total = 0 before the loop:\ntotal += loss.detach()  # It stays on the GPU.\n"
     "if step % 100 == 99:\n    print(total.item() / 100)\n    total = 0"
@@ -311,12 +312,19 @@ def host_work(analysis: Analysis) -> Advice | None:
     if cost is None or facts.buckets.rebuilds.repeated or (cost.cause == "host" and lacks(facts, ["three_cpu_steps"])):
         return None
     what, action, fix, code = HOST_WORK[cost.cause]
+    detail = f"The model makes no progress during that time. It includes {_places(cost)}."
+    wait_share = float(cost.table.cpu_wait_share.mean())
+    if cost.cause == "host" and wait_share * cost.table.mean_step_us >= MOST * cost.mean_us:
+        detail = f"The ranks waited for a CPU core {wait_share:.0%} of the time, which explains most of that."
+        action, fix = "Give each rank a CPU core of its own", CORES_FIX
+    elif cost.cause == "host":
+        fix += stack_hint(facts)
     change = cost.priced(action, sure=cost.cause != "host")
     return Advice(
         severity=cost.severity(change),
         title=f"{of_the_step(facts, cost.mean_us)} goes to {what}",
-        detail=f"The model makes no progress during that time. It includes {_places(cost)}.",
-        fix=fix + stack_hint(facts) if cost.cause == "host" else fix,
+        detail=detail,
+        fix=fix,
         code=_code_for(facts, cost.cause, code),
         cost_us_per_step=cost.mean_us,
         change=change,

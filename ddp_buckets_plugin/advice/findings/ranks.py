@@ -1,7 +1,7 @@
 """Findings about ranks that keep the others waiting."""
 
 from ddp_buckets_plugin.advice.causes import IN_PHASE, describe_cause
-from ddp_buckets_plugin.advice.findings.idle import HOST_WORK
+from ddp_buckets_plugin.advice.findings.idle import CORES_FIX, HOST_WORK
 from ddp_buckets_plugin.advice.findings.rule import Advice, finding, priced, stack_hint
 from ddp_buckets_plugin.advice.plans.balance import make_balance
 from ddp_buckets_plugin.advice.samplers import grouping_code
@@ -39,7 +39,6 @@ _FIXES_BY_CAUSE: dict[Cause, str] = {
     "host_sync": "Look for values that only that rank reads from its GPU, as for logging, and read them less often.",
     **{cause: fix for cause, (_, _, fix, _) in HOST_WORK.items() if cause != "host"},
 }
-_CORES_FIX = "Give the job more CPU cores, or run fewer threads and DataLoader workers beside the ranks."
 _NAMED_RANKS = 4
 
 
@@ -91,7 +90,7 @@ def straggler(analysis: Analysis) -> Advice | None:
     action = _ACTIONS[cause] if cause in _ACTIONS and not is_chore else "Remove what holds up {}"
     fix = _FIXES_BY_CAUSE.get(cause, _FIXES[phases[0]])
     if crowding := _crowding(facts, delay):
-        detail, action, fix = f"{detail} {crowding}", _ACTIONS["launch"], _CORES_FIX
+        detail, action, fix = f"{detail} {crowding}", _ACTIONS["launch"], CORES_FIX
     return Advice(
         severity="warning",
         ranks=tuple(delay.ranks),
@@ -199,7 +198,7 @@ def shifting_straggler(analysis: Analysis) -> Advice | None:
         # That also removes the waiting that all ranks have in common.
         gain = facts.table.without(of("input"))
     elif crowding := _crowding(facts, found):
-        why, action, fix = f"{why} {crowding}", "Give each rank a CPU core of its own", _CORES_FIX
+        why, action, fix = f"{why} {crowding}", "Give each rank a CPU core of its own", CORES_FIX
     elif found.excess.key.cause in ("gc", "host"):
         _, action, fix, code = HOST_WORK["gc"]
         if found.excess.key.cause == "host":

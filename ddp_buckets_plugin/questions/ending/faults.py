@@ -21,6 +21,7 @@ _CAUSES: dict[str, EndingCause] = {
     "out_of_memory": "out_of_memory",
     "nccl_memory": "nccl_memory",
     "same_gpu": "same_gpu",
+    "worker_died": "worker_died",
     "nccl": "nccl",
     "cuda": "cuda",
     "unused": "unused",

@@ -22,6 +22,7 @@ _KINDS = {
     r"|Timed out initializing process group|client socket has timed out|has inconsistent 0 params",
     "nccl_memory": r"Failed to CUDA (?:c|m|host )alloc|(?s:NCCL.{0,600}Cuda failure (?:2 )?'out of memory')",
     "same_gpu": r"Duplicate GPU detected",
+    "worker_died": r"DataLoader worker \(pid(?:\(s\))? [\d, ]+\) (?:is killed by signal|exited unexpectedly)",
     "out_of_memory": r"(?:CUDA|HIP|XPU)(?: error:)? out of memory|DefaultCPUAllocator"
     r"|CU(?:BLAS|DNN)_STATUS_ALLOC_FAILED",
     "cuda": r"(?:CUDA|HIP) error: (device-side assert triggered|an illegal memory access|an illegal instruction"

@@ -34,6 +34,7 @@ class Loop:
     uploads: bool = False
     in_graph_gap_us: float = 0
     unprofiled_step_us: float | None = None
+    cpu_wait_pct: float | None = None
     #: The name of an optimizer, whose step has twice as many kernels again.
     optimizer: str | None = None
 
@@ -83,7 +84,7 @@ def trace_of(loop):
                     gpu_us = max(gpu_us, events.now_us) + loop.kernel_us
                     events.kernel("add", gpu_us - loop.kernel_us, gpu_us, correlation)
         events.add("user_annotation", f"ProfilerStep#{number}", start_us, events.now_us)
-    record = Record(torch_version="2.13.0", unprofiled_step_us=loop.unprofiled_step_us)
+    record = Record(torch_version="2.13.0", unprofiled_step_us=loop.unprofiled_step_us, cpu_wait_pct=loop.cpu_wait_pct)
     return events.document(**{RECORD_KEY: json.loads(encode_record(record))} if loop.unprofiled_step_us else {})
 
 
@@ -127,6 +128,13 @@ def test_only_the_part_of_a_pause_that_starves_the_gpu_is_charged_and_promised(p
     assert causes_of(slow)[cause] == pytest.approx(gained_us, rel=0.02)
     assert {one.where for one in slow.ranks[0].typical_step.causes if one.cause == cause} == {pause[1]}
     assert (slow.changes[0].id, slow.changes[0].gain_us) == (finding, pytest.approx(gained_us, rel=0.02))
+
+
+@pytest.mark.parametrize(("cpu_wait_pct", "blames_cores"), [(60, True), (5, False)])
+def test_a_pause_that_the_wait_for_a_core_explains_is_not_put_down_to_the_script(cpu_wait_pct, blames_cores):
+    loop = Loop(pause=("cpu_op", "aten::sort", 50_000), unprofiled_step_us=60_000, cpu_wait_pct=cpu_wait_pct)
+
+    assert ("CPU core" in report_of(loop).changes[0].action) == blames_cores
 
 
 def test_short_kernels_are_launch_bound_less_what_the_profiler_adds():

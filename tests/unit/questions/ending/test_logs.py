@@ -64,6 +64,10 @@ EXABYTE = "torch.cuda.OutOfMemoryError: CUDA out of memory. Tried to allocate mo
 NO_ROOM = "DistBackendError: NCCL error in: NCCLUtils.hpp:317\nLast error:\nFailed to CUDA calloc 2097152 bytes"
 CHAINED = "\nDuring handling of the above exception, another exception occurred:\n\n"
 LOGS = {
+    "a DataLoader's worker is killed": (
+        traceback("RuntimeError: DataLoader worker (pid(s) 7, 8) exited unexpectedly", 2) + torchrun(2, 1),
+        ("crashed", "worker_died", (2,)),
+    ),
     "gloo's timeout, as a second bucket meets it": (
         traceback("RuntimeError: Application timeout caused pair closure", 1) + torchrun(1, 1),
         ("hung", "timeout", ()),

@@ -52,8 +52,8 @@ _FIXES = {
     "batch_fewer": _EVEN_OUT,
     "batch_more": _EVEN_OUT,
     "skipped_backward": (
-        "Skip a batch on all ranks or on none: all-reduce the decision first. A pass under `no_sync` looks the same, so "
-        "all ranks must also accumulate alike."
+        "Skip a batch on all ranks or on none: all-reduce the decision first. A pass under `no_sync` looks the same, "
+        "so all ranks must also accumulate alike."
     ),
     "lone_forward": (
         "Evaluate `model.module`, which makes no collective, or evaluate on all ranks. If that pass was a further "

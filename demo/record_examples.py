@@ -36,7 +36,12 @@ LABELS = {"hang": HANG_NOTE, "extra-context-simulated": PAPER_NOTE}
 #: What the command of a run is put behind.
 PREFIXES = {
     "slow-link": [str(DEMO.parent / "scripts" / "slow-link"), "1gbit"],
-    "extra-context-simulated": [str(DEMO.parent / "scripts" / "paper-gpu"), "--mib=11264", "--slowdown=3"],
+    "extra-context-simulated": [
+        str(DEMO.parent / "scripts" / "paper-gpu"),
+        "--mib=11264",
+        "--slowdown=3",
+        "--link-gbytes=5",
+    ],
 }
 
 #: The number of ranks, and the script with its arguments.

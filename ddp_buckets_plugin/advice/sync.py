@@ -28,8 +28,8 @@ _WHY_UNKNOWN: dict[UnknownSync, str] = {
         "parameters. That is no fault if it is meant."
     ),
     "averaged": (
-        "Some gradients reach no all-reduce, but the ranks exchange weights in or after the optimizer's step, as "
-        "local SGD and sharded optimizers do."
+        "Some gradients reach no all-reduce, but the ranks seem to exchange weights, as local SGD and sharded "
+        "optimizers do. If those calls carry gradients instead, make them before every optimizer step."
     ),
     "local_sgd": "The job uses local SGD, under which the replicas are meant to differ between its averages.",
     "unnamed_hook": (

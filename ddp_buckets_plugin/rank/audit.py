@@ -4,6 +4,7 @@ A trace does not name parameters, so those of one shape are counted rather than 
 open which of them the optimizer holds, the status is unknown.
 """
 
+import math
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -17,12 +18,11 @@ from ddp_buckets_plugin.model.reduction import BackwardPass, Reduction
 from ddp_buckets_plugin.model.tensor import Shape, Tensor, total_if_known
 from ddp_buckets_plugin.model.trace import NO_INDEX, ReducerAction, Trace, Update
 from ddp_buckets_plugin.schema.sync import SyncCause, SyncStatus, UnknownSync
-from ddp_buckets_plugin.strategies.carrying import (
-    Carried,
-    follow_gradients,
-    gradient_tensors,
-)
+from ddp_buckets_plugin.strategies.carrying import Carried, follow_gradients, gradient_tensors, reduces
 from ddp_buckets_plugin.strategies.passes import METRIC_ELEMENTS, is_batch
+
+#: The backward passes before each optimizer step, and its updates.
+Rounds = Sequence[tuple[range, list[Update]]]
 
 
 class Audit(Struct, frozen=True, kw_only=True):
@@ -105,13 +105,13 @@ def _follow(trace: Trace, reduction: Reduction) -> Audit:
     unsynced, may_be_more = _count_unsynced(trace, reduction, followed, rounds)
     if not unsynced and not may_be_more:
         return Audit(status="synced", steps=len(rounds))
-    if reason := _why_unknown(trace, reduction, followed) or (None if unsynced else "unused"):
+    if reason := _why_unknown(trace, reduction, followed, rounds) or (None if unsynced else "unused"):
         return Audit(status="unknown", reason=reason, steps=len(rounds))
     cause = _cause(trace, reduction, followed)
     return Audit(status="diverging", cause=cause, unsynced=tuple(unsynced.items()), steps=len(rounds))
 
 
-def _rounds(trace: Trace, reduction: Reduction) -> list[tuple[range, list[Update]]]:
+def _rounds(trace: Trace, reduction: Reduction) -> Rounds:
     """Return the backward passes before each optimizer step. Optimizers that follow each other make one step."""
     starts_us = [trace.gradients.start_us[one.first_gradient] for one in reduction.passes]
     grouped = groupby(trace.updates, key=lambda update: bisect_left(starts_us, update.start_us))
@@ -120,7 +120,7 @@ def _rounds(trace: Trace, reduction: Reduction) -> list[tuple[range, list[Update
 
 
 def _count_unsynced(
-    trace: Trace, reduction: Reduction, followed: Sequence[Carried], rounds: Sequence[tuple[range, list[Update]]]
+    trace: Trace, reduction: Reduction, followed: Sequence[Carried], rounds: Rounds
 ) -> tuple[Counter[Tensor | None], bool]:
     shapes: set[Shape] = {tensor.shape for tensor in trace.tensors} if trace.has_shapes else {None}
     never_cleared = _is_never_cleared(trace)
@@ -198,9 +198,7 @@ def _is_never_cleared(trace: Trace) -> bool:
     )
 
 
-def _outlasting_steps(
-    trace: Trace, reduction: Reduction, followed: Sequence[Carried], rounds: Sequence[tuple[range, list[Update]]]
-) -> set[Shape]:
+def _outlasting_steps(trace: Trace, reduction: Reduction, followed: Sequence[Carried], rounds: Rounds) -> set[Shape]:
     """Return the shapes whose optimizer sits some steps out: their gradients outlast a step, and are sent later."""
     kept: dict[Shape, bool] = defaultdict(lambda: True)
     for passes, _ in rounds:
@@ -251,19 +249,33 @@ def _enter(
         tallies[shape].add(counts[shape], unreached[shape], unsent, is_cleared and bool(unsent))
 
 
-def _why_unknown(trace: Trace, reduction: Reduction, followed: Sequence[Carried]) -> UnknownSync | None:
+def _why_unknown(
+    trace: Trace, reduction: Reduction, followed: Sequence[Carried], rounds: Rounds
+) -> UnknownSync | None:
     # Only shapes tell a stage's input from a parameter.
     if reduction.axes.exchanges or (reduction.axes.has_model_axis and not trace.has_shapes):
         return "split_model"
     if any(one.unexplained for one in followed):
         return "unexplained"
+    # Calls that fit the gradients fit the weights too, and those are what a script sends in only some of its steps.
+    sends: dict[tuple[Tensor | None, ...], set[bool]] = defaultdict(set)
+    for passes, _ in rounds:
+        last = reduction.passes[passes[-1]]
+        # Under a wrapper they pass for buckets, but not one is made from a gradient's hook.
+        first_us = min((trace.collectives[call].launch_us for call in chain(*last.sent_by)), default=-math.inf)
+        is_late = bool(first_us > trace.gradients.end_us[last.end_gradient - 1])
+        sends[tuple(gradient_tensors(trace, last))].add(is_late or any(followed[number].by_hand for number in passes))
+    if {True, False} in sends.values():
+        return "averaged"
     explained = {call for one in followed for call in one.by_hand}
     starts_us = [update.start_us for update in trace.updates]
     gradient_sizes = {tensor.elements for tensor in trace.tensors}
     for index, (call, role) in enumerate(zip(trace.collectives, reduction.roles, strict=True)):
-        if role != "other" or index in explained or call.operation == "barrier" or call.launch_us < starts_us[0]:
+        latest = bisect_right(starts_us, call.launch_us) - 1
+        # Before the first update, a broadcast may only set the job up.
+        if role != "other" or index in explained or call.operation == "barrier" or (latest < 0 and not reduces(call)):
             continue
-        in_update = call.launch_us <= trace.updates[bisect_right(starts_us, call.launch_us) - 1].end_us
+        in_update = latest >= 0 and call.launch_us <= trace.updates[latest].end_us
         # Weights go one by one or flattened. Anything smaller than the largest of them is a metric.
         if in_update or call.elements is None or call.elements >= max(gradient_sizes, default=METRIC_ELEMENTS):
             return "averaged"

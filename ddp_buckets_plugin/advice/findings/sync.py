@@ -87,8 +87,11 @@ def unsynced_gradients(analysis: Analysis) -> Advice | None:
         sentences.insert(1, describe_parting(sync.parting))
     if sync.proven and sync.cause != "weights":
         sentences.append("The recorder confirms that the ranks' weights differ.")
-    elif not sync.proven:
-        sentences.append("Ignore this if the script averages the weights itself every few steps.")
+    if sync.cause in ("bypass", "hooks_lost") and not analysis.facts.history:
+        sentences.append(
+            "Local SGD looks the same between its averages. If the script averages its weights, profile a step that "
+            "does so, or use `ddp-buckets run`, which watches all steps."
+        )
     return Advice(
         severity="critical",
         ranks=sync.ranks,

@@ -58,7 +58,7 @@ def sends_by_hand(facts: Facts) -> bool:
 def unbucketed_gradients(analysis: Analysis) -> Advice | None:
     """The script all-reduces its gradients by hand, which DDP would join and overlap."""
     facts = analysis.facts
-    if not sends_by_hand(facts):
+    if not sends_by_hand(facts) or facts.sync.reason == "averaged":
         return None
     sentences = ["They start only after the backward pass, so no compute hides them."]
     if (facts.ranks[0].overlap_pct or 0) > 100 * NOTABLE_SHARE:

@@ -19,6 +19,7 @@ from ddp_buckets_plugin.recorder.clock import FIRST_STEPS
 from ddp_buckets_plugin.recorder.history.fingerprints import Fingerprints, Replica
 from ddp_buckets_plugin.recorder.history.part_timer import NotedStep, PartTimer
 from ddp_buckets_plugin.recorder.history.schedule import sample_interval
+from ddp_buckets_plugin.recorder.optimizers import parameters_of
 from ddp_buckets_plugin.recorder.step_times import queued_ns
 from ddp_buckets_plugin.recorder.tensors import tensors_in
 
@@ -43,6 +44,8 @@ class Checks:
         self._elements = 0
         self._rates: list[float] = []
         self._rates_changed_in = -2
+        #: The elements of the largest trained weight, and the latest step that all-reduced as many.
+        self._largest, self._reduced_in = 0, -1
 
     def use_wrapper(self, ddp: DistributedDataParallel) -> None:
         self.ddp, self._replica = weakref.ref(ddp), None
@@ -59,6 +62,17 @@ class Checks:
     def check_norm(self, norm: torch.Tensor) -> None:
         if self._takes(Value.CLIPPED_NORM):
             self.fingerprints.take(self._timer.step, Value.CLIPPED_NORM, [norm])
+
+    def check_reduction(self, tensors: object) -> None:
+        """Gradients are reduced in every step, so what is as large and comes after a pause is taken for weights."""
+        if not self._largest:
+            weights = (weight for optimizer in self._optimizers() for weight in parameters_of(optimizer))
+            self._largest = max((weight.numel() for weight in weights if weight.requires_grad), default=0)
+        step = self._timer.step.number
+        if step > self._reduced_in and 0 < self._largest <= sum(tensor.numel() for tensor in tensors_in(tensors)):
+            if step > self._reduced_in + 1:
+                self._describe({"averages_weights": True})
+            self._reduced_in = step
 
     def check_weights(self) -> None:
         if not self._takes(Value.WEIGHTS):

@@ -140,6 +140,10 @@ class Keeper:
             if isinstance(limit, float | int) and math.isfinite(limit):
                 self._checks.check_norm(norm)
 
+    def all_reduces(self, args: Arguments, _: object) -> None:
+        if get_ident() == self._thread:
+            self._checks.check_reduction(args[1:2])
+
     def step_ended(self) -> None:
         timer = self._timer
         step = timer.step

@@ -8,7 +8,14 @@ import sys
 import tempfile
 from collections import Counter
 
-from tests.support.random_loops import draw_gpu_loop, draw_loop, is_wrong, judge_gpu_loops, judge_loops
+from tests.support.random_loops import (
+    draw_gpu_loop,
+    draw_loop,
+    is_wrong,
+    judge_gpu_loops,
+    judge_loops,
+    misjudged_under_zero,
+)
 
 MOST_UNKNOWN, MOST_UNKNOWN_ON_GPU = 0.15, 0.10
 
@@ -32,6 +39,9 @@ def main() -> int:
     for status in ("synced", "diverging", "unknown"):
         print(f"| {status} | {counts[status, False]} | {counts[status, True]} |")
     wrong = [loop for loop, sync, differing in results if is_wrong(sync, differing)]
+    wrong += misjudged_under_zero(results, args.ranks)
+    print(f"\nUnder ZeRO, {sum(one.status == 'synced' and bool(one.cause) for _, one, _ in results)} lost gradients.")
+    print("Unknown:", dict(Counter(sync.reason for _, sync, _ in results if sync.reason)))
     for loop in wrong:
         print("Wrong:", loop)
     most_unknown = (MOST_UNKNOWN_ON_GPU if args.paper_gpu else MOST_UNKNOWN) * args.loops

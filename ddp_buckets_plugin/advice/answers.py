@@ -82,7 +82,7 @@ def choose_lead(facts: Facts, findings: Sequence[Finding], changes: Sequence[Cha
 
 
 def write_verdict(facts: Facts, lead: Lead) -> str:
-    if facts.sync.status == "diverging" and not facts.ending.has_failed:
+    if facts.sync.cause and not facts.ending.has_failed:
         return f"{describe_sync(facts).summary} Fix that before anything else."
     sentences = [f"{lead.finding.title}."] if lead.finding else []
     if lead.change:
@@ -127,8 +127,9 @@ def _correct(facts: Facts, lead: Lead) -> Answer:
         return answer(title=wrong.title, detail=wrong.detail, mark="warning", view=wrong.view, finding=wrong.id)
     if facts.sync.status == "unknown":
         return answer(title=_NOT_KNOWN, mark="unknown")
-    if facts.sync.status == "diverging":
-        return answer(title="No: the replicas differ", mark="critical")
+    if facts.sync.cause:
+        title = "No: the replicas differ" if facts.sync.status == "diverging" else "No: gradients are lost"
+        return answer(title=title, mark="critical")
     return answer(title="The replicas are in sync" if facts.has_replicas else "Nothing to keep in sync", mark="good")
 
 

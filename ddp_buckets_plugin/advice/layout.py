@@ -99,7 +99,7 @@ def describe_shards(sharding: Sharding) -> Sharding:
 def _agreement_words(facts: Facts) -> str | None:
     """A match with the prediction reassures, so it is said only if no gradient is unaccounted for."""
     agreement, sync = facts.buckets.agreement, facts.sync
-    if agreement == "unknown" or (agreement != "mismatch" and (sync.has_loose_gradients or sync.status == "diverging")):
+    if agreement == "unknown" or (agreement != "mismatch" and (sync.has_loose_gradients or sync.cause)):
         return None
     return _AGREEMENT_WORDS[agreement].format("DDP" if facts.uses_ddp else "the library")
 

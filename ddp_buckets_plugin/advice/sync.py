@@ -12,7 +12,7 @@ _WHY_UNKNOWN: dict[UnknownSync, str] = {
     "no_world_size": "The trace does not say how many ranks the job has.",
     "equal_weights": "Some gradients reach no collective, yet the weights are equal. Every rank may get the same data.",
     "hidden_by_zero": (
-        "Some gradients reach no all-reduce. `ZeroRedundancyOptimizer` keeps the weights equal, but those parameters "
+        "Some gradients reach no all-reduce. `ZeroRedundancyOptimizer` may keep their weights equal, but they then "
         "learn from one rank's data alone. Check `no_sync()` and any comm hook."
     ),
     "unequal_steps": (
@@ -64,7 +64,7 @@ def _summary(facts: Facts) -> str:
     sync = facts.sync
     if sync.reason:
         return _WHY_UNKNOWN[sync.reason]
-    if sync.status == "diverging":
+    if sync.cause:
         return _how_they_drift(facts)
     if (facts.world_size or len(facts.ranks)) == 1:
         return "The job has one process, so there are no replicas to drift apart."
@@ -95,7 +95,10 @@ def _how_they_drift(facts: Facts) -> str:
     if sync.cause != "weights":
         size = f" ({format_bytes(sync.unsynced_bytes)})" if sync.unsynced_bytes else ""
         verb = "gets" if sync.parameter_count == 1 else "get"
-        return f"The replicas drift apart: {which}{size} {verb} no synced gradient."
+        lead = "The replicas drift apart:"
+        if sync.status == "synced":
+            lead = "`ZeroRedundancyOptimizer` keeps the weights equal, but"
+        return f"{lead} {which}{size} {verb} no synced gradient."
     if sync.parting:
         return f"The replicas have drifted apart. {describe_parting(sync.parting)}"
     weights, also = [own.weights for own in facts.evidence.run.ranks.values() if own.weights], ""

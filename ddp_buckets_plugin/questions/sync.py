@@ -15,6 +15,7 @@ from ddp_buckets_plugin.rank.audit import Audit, audit_rank
 from ddp_buckets_plugin.rank.summary import Weights
 from ddp_buckets_plugin.schema.buckets import Parameter
 from ddp_buckets_plugin.schema.sync import Sync, SyncCause
+from ddp_buckets_plugin.strategies.sharded.zero import weight_broadcasts
 
 _CAUSE_BY_PLACE: dict[str, SyncCause] = {"idle": "bypass", "late": "unfrozen"}
 #: For these reasons the weights differ by design.
@@ -56,18 +57,21 @@ def _judge_replicas(evidence: Evidence) -> Sync:
     trained = record.trained if record else ()
     if record and any("localsgd" in (wrapper.comm_hook or "").lower() for wrapper in record.wrappers):
         return Sync(reason="local_sgd", has_loose_gradients=True)
-    if audit.cause == "silent_hook" and not (record and record.wrappers):
+    if audit.cause == "silent_hook" and not (audit.shares_weights or (record and record.wrappers)):
         return Sync(reason="unnamed_hook", has_loose_gradients=True)
     proof = _compare_weights(evidence, rank, trained, audit)
     differing = [trained[position] for position in proof.differing] if proof else []
     meant, faulty = ([one for one in differing if (one.place == "ignored") is wanted] for wanted in (True, False))
     unsynced, ignored = _name(audit, trained, differing)
     if unsynced or (audit.status == "diverging" and not (trained and ignored)):
+        found = _diverging(audit, unsynced, diverging, proven=bool(faulty))
+        if audit.shares_weights and not faulty:
+            return replace(found, status="synced", has_loose_gradients=True)
         if proof and proof.is_whole and not differing:
             return Sync(reason="equal_weights", has_loose_gradients=True)
-        if not faulty and evidence.strategy and evidence.strategy.id == "zero_redundancy":
+        if not faulty and weight_broadcasts(detail.trace):
             return Sync(reason="hidden_by_zero", has_loose_gradients=True)
-        return _diverging(audit, unsynced, diverging, proven=bool(faulty))
+        return found
     if proof and faulty:
         return _differing(audit, faulty, proof)
     parameters = tuple(map(_parameter, ignored or meant))

@@ -7,7 +7,7 @@ open which of them the optimizer holds, the status is unknown.
 import math
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, groupby, pairwise
 
 from msgspec import Struct
@@ -20,6 +20,7 @@ from ddp_buckets_plugin.model.trace import NO_INDEX, ReducerAction, Trace, Updat
 from ddp_buckets_plugin.schema.sync import SyncCause, SyncStatus, UnknownSync
 from ddp_buckets_plugin.strategies.carrying import Carried, follow_gradients, gradient_tensors, reduces
 from ddp_buckets_plugin.strategies.passes import METRIC_ELEMENTS, is_batch
+from ddp_buckets_plugin.strategies.sharded.zero import weight_broadcasts
 
 #: The backward passes before each optimizer step, and its updates.
 Rounds = Sequence[tuple[range, list[Update]]]
@@ -34,6 +35,8 @@ class Audit(Struct, frozen=True, kw_only=True):
     #: The most of each kind in any one step. The tensor is None without shapes.
     unsynced: tuple[tuple[Tensor | None, int], ...] = ()
     steps: int = 0
+    #: Whether each update ends by broadcasting its weights to all ranks, which keeps them equal whatever is unsynced.
+    shares_weights: bool = False
 
 
 class _Tally:
@@ -108,13 +111,36 @@ def _follow(trace: Trace, reduction: Reduction) -> Audit:
     if reason := _why_unknown(trace, reduction, followed, rounds) or (None if unsynced else "unused"):
         return Audit(status="unknown", reason=reason, steps=len(rounds))
     cause = _cause(trace, reduction, followed)
-    return Audit(status="diverging", cause=cause, unsynced=tuple(unsynced.items()), steps=len(rounds))
+    return Audit(
+        status="diverging",
+        cause=cause,
+        unsynced=tuple(unsynced.items()),
+        steps=len(rounds),
+        shares_weights=_shares_weights(trace),
+    )
+
+
+def _shares_weights(trace: Trace) -> bool:
+    sent, world_size = weight_broadcasts(trace), trace.header.world_size
+    # Gloo does not name a call's group.
+    unnamed = world_size if len(trace.header.groups) <= 1 else None
+    sizes = {trace.collectives[index].group_size or unnamed for index in chain(*sent.values())}
+    return sizes == {world_size} and all(sent.get(update.start_us) for update in trace.updates)
+
+
+def _whole_updates(trace: Trace) -> Iterator[Update]:
+    """Under ZeRO a rank's operators show only its own parameters, but the broadcasts show them all."""
+    sent = weight_broadcasts(trace)
+    for update in trace.updates:
+        shapes = Counter(trace.collectives[index].shape for index in sent.get(update.start_us, ()))
+        whole = None if None in shapes else tuple(shapes.items())
+        yield replace(update, shapes=whole, count=None) if shapes else update
 
 
 def _rounds(trace: Trace, reduction: Reduction) -> Rounds:
     """Return the backward passes before each optimizer step. Optimizers that follow each other make one step."""
     starts_us = [trace.gradients.start_us[one.first_gradient] for one in reduction.passes]
-    grouped = groupby(trace.updates, key=lambda update: bisect_left(starts_us, update.start_us))
+    grouped = groupby(_whole_updates(trace), key=lambda update: bisect_left(starts_us, update.start_us))
     after = {passes: list(updates) for passes, updates in grouped if passes}
     return [(range(first, end), after[end]) for first, end in pairwise([0, *after])]
 
@@ -249,9 +275,7 @@ def _enter(
         tallies[shape].add(counts[shape], unreached[shape], unsent, is_cleared and bool(unsent))
 
 
-def _why_unknown(
-    trace: Trace, reduction: Reduction, followed: Sequence[Carried], rounds: Rounds
-) -> UnknownSync | None:
+def _why_unknown(trace: Trace, reduction: Reduction, followed: Sequence[Carried], rounds: Rounds) -> UnknownSync | None:
     # Only shapes tell a stage's input from a parameter.
     if reduction.axes.exchanges or (reduction.axes.has_model_axis and not trace.has_shapes):
         return "split_model"
@@ -267,7 +291,7 @@ def _why_unknown(
         sends[tuple(gradient_tensors(trace, last))].add(is_late or any(followed[number].by_hand for number in passes))
     if {True, False} in sends.values():
         return "averaged"
-    explained = {call for one in followed for call in one.by_hand}
+    explained = {call for one in followed for call in one.by_hand}.union(*weight_broadcasts(trace).values())
     starts_us = [update.start_us for update in trace.updates]
     gradient_sizes = {tensor.elements for tensor in trace.tensors}
     for index, (call, role) in enumerate(zip(trace.collectives, reduction.roles, strict=True)):

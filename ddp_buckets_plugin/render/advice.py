@@ -31,7 +31,7 @@ def plan_document(plan: Plan, run: RunReport) -> Document:
     table, is_about_job = plan.table, any(getattr(plan.what_if, name) is not None for name in JOB_SETTINGS)
     leads = bool(table and table.leads)
     opening: list[Block] = [Sentence(plan.summary, "strong")]
-    if run.sync.status == "diverging" and not plan.scale:
+    if run.sync.cause and not plan.scale:
         opening.insert(0, Sentence(run.verdict, "strong"))
     elif run.changes and not (plan.scale or is_about_job or leads):
         opening.insert(0, Sentence(gain_sentence(run.changes[0], run.summary.mean_step_us), "strong"))

@@ -50,7 +50,7 @@ def run_document(run: RunReport) -> Document:
     if run.traced and run.buckets.summary != run.verdict and not run.ending.cause:
         opening.append(Sentence(run.buckets.summary))
     opening.append(Sentence(_facts(run), "quiet"))
-    if run.summary.sync and run.sync.status != "diverging":
+    if run.summary.sync and not run.sync.cause:
         tag = Cell("In sync:", "good") if run.sync.status == "synced" else Cell("Sync not checked:", "warning")
         opening.append(Item(Sentence(run.sync.summary), tag))
     if run.history:

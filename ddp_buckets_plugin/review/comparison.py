@@ -98,7 +98,7 @@ def _different_models(base: RunReport, run: RunReport) -> str:
 def _drift(base: RunReport, run: RunReport) -> tuple[Outcome, str] | None:
     if (base.sync.status, run.sync.status) == ("synced", "diverging"):
         return "worse", "the replicas were in sync, and now drift apart"
-    if (base.sync.status, run.sync.status) == ("diverging", "synced"):
+    if (base.sync.status, run.sync.status) == ("diverging", "synced") and not run.sync.cause:
         return "better", "the replicas drifted apart, and are now in sync"
     return None
 

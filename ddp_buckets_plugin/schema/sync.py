@@ -65,6 +65,7 @@ class Sync(Struct, frozen=True, kw_only=True):
     #: Those parameters or, where all gradients arrive, the ones whose weights differ. Empty without shapes.
     parameters: tuple[Parameter, ...] = ()
     parameter_count: int | None = None
+    #: Set under "synced" too, where ``ZeroRedundancyOptimizer`` keeps the weights equal in spite of such gradients.
     cause: SyncCause | None = None
     reason: UnknownSync | None = None
     #: The optimizer steps whose gradients were followed.

@@ -53,6 +53,4 @@ class Analysis:
         # No setting can gain more than what is exposed, and planning takes time.
         facts = self.facts
         is_exposed = facts.share_of_step(facts.communication.exposed_us) > LEAST_NOISE
-        return (
-            better_settings(self.planner) if facts.uses_ddp and is_exposed and facts.sync.status != "diverging" else []
-        )
+        return better_settings(self.planner) if facts.uses_ddp and is_exposed and not facts.sync.cause else []

@@ -31,6 +31,7 @@ NEAR_MISSES = {
     "scaled and clipped": {"scales": True, "clips": True},
     "no shapes": {"shapeless": True},
     "no shapes, views and checkpoints": {"shapeless": True, "views": True, "keeps_gradients": True, "checkpoint": True},
+    "ZeRO, head in no optimizer": {"optimizer": "zero", "wrapping": "body", "head": "not_optimized"},
     "input among flattened gradients": {"wrapping": "none", "by_hand": "flat", "input_gradient": True},
 }
 OTHERS = {
@@ -45,6 +46,8 @@ OTHERS = {
     "steps": {"recorded": True, "unlike": "steps"},
     "same data": {"recorded": True, "unlike": "nothing", "passes": ["bypass"]},
 }
+UNDER_ZERO = ("no wrapper", "head unfrozen", "recorded, silent hook")
+OTHERS |= {f"ZeRO, {name}": FAULTS[name][0] | {"optimizer": "zero"} for name in UNDER_ZERO}
 NAMED = {name: changes for name, (changes, _) in FAULTS.items()} | NEAR_MISSES | OTHERS
 
 
@@ -75,6 +78,7 @@ def test_a_near_miss_is_synced(judged, name):
     sync, differing = judged[name]
 
     assert (sync.status, sync.unsynced_bytes, sync.proven, differing) == ("synced", 0, False, {})
+    assert sync.cause is None
 
 
 def test_without_shapes_the_gradients_are_counted(judged):
@@ -146,11 +150,16 @@ def test_a_rank_that_skipped_an_update_is_not_called_synced_without_a_wrapper(tm
     assert (sync.status, "different numbers of optimizer steps" in sync.summary) == ("unknown", True)
 
 
-def test_unsent_gradients_under_zero_are_named_but_its_equal_weights_are_not_called_diverging(tmp_path):
-    ((_, sync, differing),) = judge_loops([healthy_loop(2, optimizer="zero", passes=["no_sync"])], tmp_path)
+@pytest.mark.parametrize("name", UNDER_ZERO)
+def test_gradients_that_zero_loses_are_critical_although_its_weights_stay_equal(judged, folder, name):
+    (sync, differing), twin = judged[f"ZeRO, {name}"], FAULTS[name][0]
+    run = folder / str(list(NAMED).index(f"ZeRO, {name}"))
+    ((_, _, lost),) = judge_loops([healthy_loop(int(run.name), **twin)], folder / "twins")
 
-    assert not differing
-    assert (sync.status, "one rank's data" in sync.summary) == ("unknown", True)
+    assert (sync.status, sync.cause, differing) == ("synced", FAULTS[name][1], {})
+    assert sync.unsynced_bytes == sum(lost.values())
+    assert load(run).runs[0].answers[0].mark == "critical"
+    assert ddp_buckets("check", run, "--fail-on", "unsynced-gradients").status == 1
 
 
 def test_an_unused_parameter_does_not_stand_in_for_an_unsent_one_of_its_shape(tmp_path):
@@ -183,6 +192,14 @@ GPU_LOOPS = {
     "head unfrozen": ({"head": "unfrozen_late"}, "diverging"),
     "no shapes, adapters, accumulation": (
         {"shapeless": True, "adapters": True, "passes": ["no_sync", "sync"], "optimizer": "fused"},
+        "synced",
+    ),
+    "SGD, head unfrozen, gradients kept": (
+        {"head": "unfrozen_late", "keeps_gradients": True, "optimizer": "sgd", "two_optimizers": True},
+        "diverging",
+    ),
+    "SGD, head in no optimizer, gradients kept": (
+        {"wrapping": "body", "head": "not_optimized", "keeps_gradients": True, "optimizer": "sgd"},
         "synced",
     ),
 }

@@ -260,6 +260,15 @@ def judge_gpu_loops(loops, folder, world_size=2):
     return [(loop, sync_of(Path(folder, str(loop["seed"]))), own) for loop, own in zip(loops, answers, strict=True)]
 
 
+def misjudged_under_zero(results, world_size=2):
+    """ZeRO's weights are always equal, so its twin with a plain optimizer tells whether gradients are lost."""
+    judged = [(loop, sync) for loop, sync, _ in results if loop["optimizer"] == "zero" and sync.status == "synced"]
+    twins = [loop | {"optimizer": "adamw", "recorded": False, "unlike": None} for loop, _ in judged]
+    answers = run_ranks(_differing_on_cpu, world_size, twins, timeout_s=3600)[0]
+    pairs = zip(judged, answers, strict=True)
+    return [loop for (loop, sync), lost in pairs if bool(sync.cause) != (len(lost) > len(sync.ignored))]
+
+
 def sync_of(folder):
     return load_run(str(folder), LoadOptions(use_cache=False, jobs=1)).report.sync
 

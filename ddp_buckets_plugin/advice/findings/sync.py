@@ -73,21 +73,24 @@ _PARTED_FIRST = {
 }
 
 
-@finding("unsynced-gradients", "buckets", "critical", needs=("audit",), since=2, page="sync.md")
+@finding("unsynced-gradients", "buckets", "critical", needs=("audit",), since=7, page="sync.md")
 def unsynced_gradients(analysis: Analysis) -> Advice | None:
-    """The ranks train different models, because some gradients reach no collective or the weights differ."""
+    """Some gradients reach no collective, or the ranks' weights differ."""
     sync = analysis.facts.sync
-    if sync.status != "diverging":
+    if not sync.cause:
         return None
     cause, fix = _ADVICE[sync.cause]
     if sync.cause == "weights" and sync.parting:
         cause, fix = _PARTED_FIRST.get(sync.parting.first, (cause, fix))
-    sentences = ["The ranks train different models, although the loss may still fall.", _which(sync), cause]
+    outcome = "The ranks train different models, although the loss may still fall."
+    if sync.status == "synced":
+        outcome = "`ZeroRedundancyOptimizer` keeps the weights equal, but each is updated from its owner's data alone."
+    sentences = [outcome, _which(sync), cause]
     if sync.parting:
         sentences.insert(1, describe_parting(sync.parting))
     if sync.proven and sync.cause != "weights":
         sentences.append("The recorder confirms that the ranks' weights differ.")
-    if sync.cause in ("bypass", "hooks_lost") and not analysis.facts.history:
+    if sync.status == "diverging" and sync.cause in ("bypass", "hooks_lost") and not analysis.facts.history:
         sentences.append(
             "Local SGD looks the same between its averages. If the script averages its weights, profile a step that "
             "does so, or use `ddp-buckets run`, which watches all steps."
@@ -111,7 +114,7 @@ def _title(sync: Sync) -> str:
         )
     size_bytes = total_if_known(parameter.bytes for parameter in sync.parameters)
     which = counted(sync.parameter_count or 0, "parameter") + (f" ({format_bytes(size_bytes)})" if size_bytes else "")
-    return f"The ranks drift apart in {which}"
+    return f"The ranks drift apart in {which}" if sync.status == "diverging" else f"Only one rank's data trains {which}"
 
 
 def _which(sync: Sync) -> str:

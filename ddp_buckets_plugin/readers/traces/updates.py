@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 import numpy as np
+from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.tensor import Shape
 from ddp_buckets_plugin.model.trace import Phase, Update
@@ -37,7 +38,18 @@ def read_updates(host: HostEvents, phases: Sequence[Phase]) -> tuple[Update, ...
             )
         total = sum(count for _, count in known[key] or ()) or results or None
         updates.append(Update(step.start_us, step.end_us, known[key], verbs, total))
-    return tuple(updates)
+    zeroed = None if all(one.count for one in updates) else _zeroed_by_each(host, phases, updates)
+    return tuple(replace(one, count=one.count or zeroed) for one in updates)
+
+
+def _zeroed_by_each(host: HostEvents, phases: Sequence[Phase], updates: Sequence[Update]) -> int | None:
+    """Count the parameters of the updates that hide them, by the gradients that ``zero_grad`` keeps and zeroes."""
+    times_us = np.sort(host.spans(EventKind.ZERO).start_us)
+    spans_us = [(phase.start_us, phase.end_us) for phase in phases if phase.kind == "zero_grad"]
+    left = Counter(int(np.ptp(times_us.searchsorted(span_us))) for span_us in spans_us)
+    left -= Counter(one.count for one in updates if one.count)
+    has_call_for_each = left.total() >= sum(not one.count for one in updates)
+    return next(iter(left)) or None if has_call_for_each and len(left) == 1 else None
 
 
 def read_follow_ups(host: HostEvents, phases: Sequence[Phase]) -> tuple[float, ...]:

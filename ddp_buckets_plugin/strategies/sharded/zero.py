@@ -3,6 +3,7 @@
 import heapq
 from bisect import bisect_left
 from collections.abc import Iterable
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -18,6 +19,15 @@ def _steps(trace: Trace) -> list[Phase]:
     return [one for one in trace.phases if one.kind == "optimizer" and "ZeroRedundancy" in (one.label or "")]
 
 
+def weight_broadcasts(trace: Trace) -> dict[float, list[int]]:
+    """Return each step's positions in ``Trace.collectives``, by the step's start."""
+    launches_us, sent = [call.launch_us for call in trace.collectives], {}
+    for step in _steps(trace):
+        inside = range(bisect_left(launches_us, step.start_us), bisect_left(launches_us, step.end_us))
+        sent[step.start_us] = [index for index in inside if trace.collectives[index].operation == "broadcast"]
+    return sent
+
+
 def partition(tensors: Iterable[Tensor], ranks: int) -> tuple[int, ...]:
     """Return the bytes of parameters that each rank updates, if all are in one group."""
     loads, owned = [(0, rank) for rank in range(ranks)], [0] * ranks
@@ -30,13 +40,9 @@ def partition(tensors: Iterable[Tensor], ranks: int) -> tuple[int, ...]:
 
 def _recover(trace: Trace) -> Reduction:
     reduction = DDP.recover(trace)
-    roles, launches_us = list(reduction.roles), [call.launch_us for call in trace.collectives]
-    sent: list[list[int]] = []
-    for step in _steps(trace):
-        inside = range(bisect_left(launches_us, step.start_us), bisect_left(launches_us, step.end_us))
-        sent.append([index for index in inside if trace.collectives[index].operation == "broadcast"])
-        for index in sent[-1]:
-            roles[index] = "parameter_broadcast"
+    roles, sent = list(reduction.roles), weight_broadcasts(trace).values()
+    for index in chain(*sent):
+        roles[index] = "parameter_broadcast"
     calls = [trace.collectives[index] for index in max(sent, key=len)]
     ranks = next((call.group_size for call in calls if call.group_size), trace.header.world_size)
     owned = [0] * (ranks or 0)

@@ -54,7 +54,7 @@ export function SyncCard({ report }: { report: RunReport }) {
           </tbody>
         </table>
       )}
-      <Parameters parameters={sync.parameters} heading="Parameter that drifts" />
+      <Parameters parameters={sync.parameters} heading="Parameter that is not synced" />
       <Parameters parameters={sync.ignored} heading="Parameter that DDP was told to ignore" />
     </Card>
   );

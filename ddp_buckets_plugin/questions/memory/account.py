@@ -15,6 +15,7 @@ from ddp_buckets_plugin.model.ending import LoggedEnding
 from ddp_buckets_plugin.model.limits import FULL_SHARE
 from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.reasons import Reason
+from ddp_buckets_plugin.model.units import format_bytes
 from ddp_buckets_plugin.questions.memory.contexts import extra_contexts
 from ddp_buckets_plugin.questions.memory.out_of_memory import Failure, explain_failures
 from ddp_buckets_plugin.questions.memory.outlook import find_fragmentation, find_growth
@@ -247,8 +248,12 @@ def _peaks(usage: Usage) -> tuple[Figure, Figure]:
         unknown = Figure(None, Reason.EVENTS_WITHOUT_TOTALS if usage.lacks_totals else Reason.NO_ALLOCATOR_TOTALS)
         return unknown, unknown
     note: str = Reason.PEAK_OF_WINDOW
+    gpu = recorded_gpu(usage.record, usage.ordinal)
+    above_bytes = gpu.allocator.peak_allocated_bytes - allocator.peak_allocated_bytes if gpu and gpu.allocator else 0
     if allocator.source == "recorded":
         note = Reason.PEAK_SINCE_START
+    elif above_bytes > 0:
+        note += f" Before the window, `max_memory_allocated` rose {format_bytes(above_bytes)} higher."
     note = allocator.note or (note if usage.on_gpu else Reason.CPU_TOTALS)
     return (
         Figure(allocator.peak_allocated_bytes, note, allocator.source),

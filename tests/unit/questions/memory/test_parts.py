@@ -1,6 +1,9 @@
+import re
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.record import RecordedGpu
 from ddp_buckets_plugin.model.trace import CPU, TraceHeader
@@ -50,6 +53,14 @@ def test_without_allocator_events_the_rest_of_the_process_is_unexplained():
     assert parts(memory) == [*TENSORS, ("unexplained", 2114)]
     assert memory.peak_allocated_bytes is None
     assert "profile_memory=True" in memory.unknown["peak_allocated_bytes"]
+
+
+@pytest.mark.parametrize("above_bytes", [0, 128 << 10])
+def test_a_peak_below_torchs_own_since_the_start_says_by_how_much(above_bytes):
+    stats = replace(allocator(), peak_allocated_bytes=2700 * MIB + above_bytes)
+    memory = first_rank(gpu_trace(0, 1000, record=record(0, [recorded_gpu(Card(0, []), 0, allocator=stats)])))
+    assert memory.peak_allocated_bytes == 2700 * MIB
+    assert re.findall("`max_memory_allocated` rose (.*?) higher", " ".join(memory.notes)) == ["128 KiB"][:above_bytes]
 
 
 def test_the_record_stands_in_for_allocator_events():

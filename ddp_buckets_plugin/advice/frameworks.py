@@ -7,6 +7,7 @@ from ddp_buckets_plugin.questions.facts import Facts
 
 #: Code by name. None stands for DDP's default.
 Arguments = Mapping[str, str | None]
+OWN_CAP = "None if ddp.bucket_bytes_cap_default else ddp.bucket_bytes_cap / 2**20"
 _KEEP = "Keep your other arguments."
 _IMPORT_DDP = "from torch.nn.parallel import DistributedDataParallel"
 _IMPORT_HOOK = "from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import {}"
@@ -69,6 +70,14 @@ def rebuilding_lines(changed: Arguments, count: int, hook: str | None, keeps_hoo
     if keeps_hooks:
         return [*lines, "    " + _REGISTER_AGAIN.format("ddp")]
     return [*lines, f"    ddp.register_comm_hook(None, {hook})"] if hook else lines
+
+
+def rewrapping_code(facts: Facts) -> str:
+    """Make the wrapper take up the parameters as they are now, with its own arguments and hooks."""
+    _, *lines = rebuilding_lines({"bucket_cap_mb": OWN_CAP}, facts.buckets.wrappers or 1, None, keeps_hooks=True)
+    held = {"transformers": "model = trainer.model_wrapped", "lightning": "model = trainer.strategy.model"}
+    where = "# On all ranks, between two steps, after unfreezing, adding or moving parameters."
+    return "\n".join(filter(None, [where, held.get(family_of(facts) or ""), *lines]))
 
 
 def argument_lines(facts: Facts, changed: Arguments, kept: Arguments) -> list[str]:

@@ -1,6 +1,7 @@
 """Findings that only the whole job shows."""
 
 from ddp_buckets_plugin.advice.findings.rule import Advice, finding
+from ddp_buckets_plugin.advice.framework_lines import code_for
 from ddp_buckets_plugin.model.units import counted, format_bytes, format_time, listed, name_ranks, sentence_case
 from ddp_buckets_plugin.schema.history import HISTORY_PARTS
 from ddp_buckets_plugin.whatif.analysis import Analysis
@@ -42,6 +43,7 @@ def same_data(analysis: Analysis) -> Advice | None:
             "Give the DataLoader a `DistributedSampler`, made after `init_process_group` and with the global rank. If "
             "batches are drawn at random, seed each rank differently once the model is built."
         ),
+        code=code_for(analysis.facts, "sharing_data"),
     )
 
 
@@ -60,7 +62,7 @@ def repeated_epoch(analysis: Analysis) -> Advice | None:
             "before. The sampler shuffles by its seed and its epoch, and neither changed."
         ),
         fix="Call the sampler's `set_epoch` before each epoch.",
-        code="# Before each pass over the loader:\nsampler.set_epoch(epoch)",
+        code=code_for(analysis.facts, "epoch", "# Before each pass over the loader:\nsampler.set_epoch(epoch)"),
     )
 
 

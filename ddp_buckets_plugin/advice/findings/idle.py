@@ -9,7 +9,8 @@ from msgspec import Struct
 from ddp_buckets_plugin.advice.causes import IN_PHASE, name_place
 from ddp_buckets_plugin.advice.evidence import lacks
 from ddp_buckets_plugin.advice.findings.rule import Advice, finding, of_the_step, priced, stack_hint, warning_if
-from ddp_buckets_plugin.advice.frameworks import family_of, trainer_lines
+from ddp_buckets_plugin.advice.framework_lines import code_for
+from ddp_buckets_plugin.advice.frameworks import trainer_lines
 from ddp_buckets_plugin.job.step_table import StepTable, removable
 from ddp_buckets_plugin.model.causes import BACKWARD, FORWARD, PHASES, Cause, Place, PlaceKind
 from ddp_buckets_plugin.model.limits import LARGE_SHARE, MOST, NOTABLE_SHARE, TIME_SLICE_US
@@ -35,25 +36,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 gc.disable()
 updates = itertools.count(1)
 register_optimizer_step_post_hook(lambda *_: next(updates) % 1000 or gc.collect())"""
-#: In place of a plain script's lines, where the framework makes the copies and reads, or empties the cache.
-_UNDER_FRAMEWORK: dict[tuple[Cause, str | None], list[str]] = {
-    ("copy", "transformers"): trainer_lines(
-        {"dataloader_pin_memory": "True", "accelerator_config.non_blocking": "True"}
-    ),
-    ("copy", "accelerate"): [
-        "# Before accelerator.prepare, for a DataLoader with pin_memory=True.",
-        "accelerator.dataloader_config.non_blocking = True",
-    ],
-    ("copy", "lightning"): ["# Add to the DataLoader's arguments:", "pin_memory=True"],
-    ("allocator", "transformers"): trainer_lines({"torch_empty_cache_steps": "None"}),
-    ("host_sync", "transformers"): [
-        *trainer_lines({"logging_nan_inf_filter": "False", "logging_steps": "max(training_args.logging_steps, 100)"}),
-        "# A loss that is not finite then shows in the log.",
-    ],
-    ("host_sync", "lightning"): [
-        'self.log("loss", loss.detach())  # In training_step, without .item() or prog_bar=True.'
-    ],
-}
 #: What the time is called, the action, the fix and its code.
 HOST_WORK: dict[Cause, tuple[str, str, str, str | None]] = {
     "host": (
@@ -142,15 +124,9 @@ def _most_is_at(cost: _Cost, kind: PlaceKind) -> bool:
     return 2 * cost.table.mean_us(lambda key: key.is_at(kind)) > cost.table.mean_us(removable(cost.cause))
 
 
-def _code_for(facts: Facts, cause: Cause, plain: str | None) -> str | None:
-    return "\n".join(_UNDER_FRAMEWORK.get((cause, family_of(facts)), ())) or plain
-
-
-def keeping_workers(facts: Facts) -> tuple[str, str, str]:
+def keeping_workers(facts: Facts) -> tuple[str, str, str | None]:
     """Return the action, the fix and its code, for a pause as an epoch begins."""
-    code = "# Add to the DataLoader's arguments:\npersistent_workers=True"
-    if facts.framework == "transformers":
-        code = "\n".join(trainer_lines({"dataloader_persistent_workers": "True"}))
+    code = code_for(facts, "workers", "# Add to the DataLoader's arguments:\npersistent_workers=True")
     fix = (
         "Pass `persistent_workers=True` to the DataLoader, and make it only once, so that its workers do not start "
         "again in each epoch. They then no longer see changes that the script makes to the dataset."
@@ -296,7 +272,7 @@ def host_sync(analysis: Analysis) -> Advice | None:
             f"{_places(cost)}."
         ),
         fix=fix,
-        code=None if by_scaler else _code_for(analysis.facts, cost.cause, _READ_LESS_OFTEN),
+        code=None if by_scaler else code_for(analysis.facts, cost.cause, _READ_LESS_OFTEN),
         cost_us_per_step=cost.mean_us,
         change=change,
     )
@@ -325,7 +301,7 @@ def host_work(analysis: Analysis) -> Advice | None:
         title=f"{of_the_step(facts, cost.mean_us)} goes to {what}",
         detail=detail,
         fix=fix,
-        code=_code_for(facts, cost.cause, code),
+        code=code_for(facts, cost.cause, code),
         cost_us_per_step=cost.mean_us,
         change=change,
     )

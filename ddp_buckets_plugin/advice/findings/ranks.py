@@ -3,6 +3,7 @@
 from ddp_buckets_plugin.advice.causes import IN_PHASE, describe_cause
 from ddp_buckets_plugin.advice.findings.idle import CORES_FIX, HOST_WORK
 from ddp_buckets_plugin.advice.findings.rule import Advice, finding, priced, stack_hint
+from ddp_buckets_plugin.advice.framework_lines import code_for
 from ddp_buckets_plugin.advice.plans.balance import make_balance
 from ddp_buckets_plugin.advice.samplers import grouping_code
 from ddp_buckets_plugin.job.step_table import of
@@ -196,7 +197,7 @@ def shifting_straggler(analysis: Analysis) -> Advice | None:
     elif found.excess.key.cause == "input":
         action, fix = "Load batches further ahead", "Give the DataLoader more workers and a larger `prefetch_factor`."
         # That also removes the waiting that all ranks have in common.
-        gain = facts.table.without(of("input"))
+        gain, code = facts.table.without(of("input")), code_for(facts, "input")
     elif crowding := _crowding(facts, found):
         why, action, fix = f"{why} {crowding}", "Give each rank a CPU core of its own", CORES_FIX
     elif found.excess.key.cause in ("gc", "host"):

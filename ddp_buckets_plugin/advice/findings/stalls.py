@@ -6,6 +6,7 @@ from itertools import pairwise
 from ddp_buckets_plugin.advice.causes import describe_cause
 from ddp_buckets_plugin.advice.findings.idle import HOST_WORK, keeping_workers
 from ddp_buckets_plugin.advice.findings.rule import Advice, finding, priced, stack_hint
+from ddp_buckets_plugin.advice.framework_lines import code_for
 from ddp_buckets_plugin.model.causes import Key
 from ddp_buckets_plugin.model.limits import NOTABLE_SHARE, SMALL_SHARE, STEPS_TO_RULE_OUT_CHANCE
 from ddp_buckets_plugin.model.units import format_time, name_numbers, name_ranks
@@ -19,6 +20,13 @@ _SAVE_IN_BACKGROUND = (
     'state = {name: value.to("cpu", copy=True) for name, value in model.state_dict().items()}\n'
     "threading.Thread(target=torch.save, args=(state, path)).start()"
 )
+_GATHER_AND_SAVE = """\
+import threading
+import torch
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+state = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))  # On all ranks.
+if torch.distributed.get_rank() == 0:
+    threading.Thread(target=torch.save, args=(state, path)).start()"""
 
 
 @finding(
@@ -108,7 +116,8 @@ def _remedy(facts: Facts, kind: StallKind, key: Key) -> tuple[str, str, str, str
     """Return the reason, the action, the fix and its code."""
     if kind == "evaluation":
         why = "The model runs there without a backward pass, as in an evaluation."
-        return why, "Evaluate less often", "Evaluate less often, on fewer batches, or shared out over all ranks.", None
+        fix = "Evaluate less often, on fewer batches, or shared out over all ranks."
+        return why, "Evaluate less often", fix, code_for(facts, "evaluation")
     if kind == "epoch_start":
         why = "An epoch begins there, and the job waits for the DataLoader's workers to start and make a batch."
         return why, *keeping_workers(facts)
@@ -118,12 +127,17 @@ def _remedy(facts: Facts, kind: StallKind, key: Key) -> tuple[str, str, str, str
             "Give the DataLoader more workers, or raise `prefetch_factor`. If an epoch ends there, pass "
             "`persistent_workers=True` instead."
         )
-        return why, "Load batches further ahead", fix, None
+        return why, "Load batches further ahead", fix, code_for(facts, "input")
     if key.cause in ("gc", "compile", "allocator"):
-        return why, *HOST_WORK[key.cause][1:]
+        _, action, fix, code = HOST_WORK[key.cause]
+        return why, action, fix, code_for(facts, key.cause, code)
     if key.cause == "unknown":
         fix = "Check with `nvidia-smi` whether another process uses that GPU, since processes take turns on it."
         return why, "Give the job its GPU to itself", fix, None
     hint = stack_hint(facts) if key.place else ""
     fix = f"If that is a checkpoint or a log, write it from another thread, or less often.{hint}"
-    return why, "Move the stall into the background", fix, _SAVE_IN_BACKGROUND
+    if facts.sharding is None or facts.uses_ddp:
+        code = code_for(facts, "saving", _SAVE_IN_BACKGROUND)
+    else:
+        code = code_for(facts, "saving_shards", _GATHER_AND_SAVE if facts.strategy in ("fsdp", "fsdp2") else None)
+    return why, "Move the stall into the background, or make it rarer", fix, code

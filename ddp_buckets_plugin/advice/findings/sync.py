@@ -1,6 +1,7 @@
 """The finding that the replicas drift apart."""
 
 from ddp_buckets_plugin.advice.findings.rule import Advice, finding
+from ddp_buckets_plugin.advice.frameworks import rewrapping_code
 from ddp_buckets_plugin.advice.layout import parameter_label
 from ddp_buckets_plugin.advice.sync import describe_parting
 from ddp_buckets_plugin.model.tensor import total_if_known
@@ -9,6 +10,7 @@ from ddp_buckets_plugin.schema.sync import Sync, SyncCause
 from ddp_buckets_plugin.whatif.analysis import Analysis
 
 _NAMED = 3
+_MENDED_BY_WRAPPING = ("outside_wrapper", "unfrozen", "hooks_lost")
 #: The likely cause and the fix.
 _ADVICE: dict[SyncCause | None, tuple[str, str]] = {
     "bypass": (
@@ -101,6 +103,7 @@ def unsynced_gradients(analysis: Analysis) -> Advice | None:
         title=_title(sync),
         detail=" ".join(filter(None, sentences)),
         fix=fix,
+        code=rewrapping_code(analysis.facts) if analysis.facts.uses_ddp and sync.cause in _MENDED_BY_WRAPPING else None,
         view="history" if sync.cause == "weights" and sync.parting else None,
     )
 

@@ -1,6 +1,7 @@
 """Findings about traffic that is no bucket: gradients sent by hand, buffers, small calls and ``SyncBatchNorm``."""
 
 from ddp_buckets_plugin.advice.findings.rule import Advice, finding, priced, removing, warning_if
+from ddp_buckets_plugin.advice.framework_lines import code_for
 from ddp_buckets_plugin.advice.frameworks import argument_code
 from ddp_buckets_plugin.advice.layout import name_buckets
 from ddp_buckets_plugin.advice.plans.bucket_settings import describe_step, lines_to_paste
@@ -145,7 +146,7 @@ def small_collectives(analysis: Analysis) -> Advice | None:
             "If these are metrics that the script averages, stack them and send them in one call, "
             "or log them less often."
         ),
-        code=_SEND_TOGETHER,
+        code=code_for(facts, "metrics", _SEND_TOGETHER),
         cost_us_per_step=own.exposed_us,
         change=_without(facts, "Send the small tensors in one call", own, 1 - 1 / own.calls),
     )

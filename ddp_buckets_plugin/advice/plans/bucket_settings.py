@@ -1,6 +1,7 @@
 """The sentences, notes and lines to paste of a plan for DDP's settings."""
 
 from ddp_buckets_plugin.advice.frameworks import (
+    OWN_CAP,
     argument_lines,
     hook_lines,
     keeping_gradients_lines,
@@ -14,8 +15,6 @@ from ddp_buckets_plugin.schema.plan import CapChoice, WhatIf
 from ddp_buckets_plugin.strategies.ddp.rule import always_limits_first_bucket
 from ddp_buckets_plugin.whatif.hooks import has_other_hook, hook_to_use
 from ddp_buckets_plugin.whatif.planner import Planner
-
-_OWN_CAP = "None if ddp.bucket_bytes_cap_default else ddp.bucket_bytes_cap / 2**20"
 
 
 def cap_label(cap: CapChoice | None, planner: Planner) -> str:
@@ -72,7 +71,7 @@ def lines_to_paste(settings: WhatIf, planner: Planner) -> str:
     elif is_wrapped and (may_be_several or trace.compiled or has_other_hook(planner)):
         changed = {name: new[name] for name in new if name.startswith("bucket_cap")}
         if not changed:
-            changed = {"bucket_cap_mb": "None" if settings.bucket_cap_mb == "default" else _OWN_CAP}
+            changed = {"bucket_cap_mb": "None" if settings.bucket_cap_mb == "default" else OWN_CAP}
         if settings.bucket_views != planner.current.bucket_views:
             changed["gradient_as_bucket_view"] = str(bool(settings.bucket_views))
         keeps_hooks = has_other_hook(planner) or settings.compress == planner.current.compress

@@ -11,7 +11,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch._C._profiler import _ExperimentalConfig
@@ -56,7 +56,7 @@ class Session:
         # Without this flag, torch 2.11 warns the job that it drops events. With it, the stop would parse them all.
         self._profiler.acc_events = True
         self._profiler.prepare_trace()
-        self._profiler.profiler.acc_events = False
+        cast(Any, self._profiler.profiler).acc_events = False
 
     @property
     def is_on_this_thread(self) -> bool:

@@ -92,4 +92,7 @@ def _stages(run: Run, matching: Matching) -> dict[int, int]:
         while rank in after:
             stages[after[rank]] = stages[rank] + 1
             rank = after[rank]
+    # Within a subgroup, gloo's messages are paired only by time. With two stages it does not matter who sent to whom.
+    if 2 * list(stages.values()).count(0) == 2 * len(firsts) == len(openings) == run.world_size:
+        return {rank: int(rank not in firsts) for rank in openings}
     return stages

@@ -1,6 +1,8 @@
 """The ``ddp-buckets`` command: picks a subcommand and turns its errors into an exit status."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import inspect
 import os
@@ -23,6 +25,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     # training job would inherit the limit.
     if words[:1] != ["run"]:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if argv is None:
+        # Imports and reading make many objects and few cycles, and what is left at exit needs no search for any.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     _replace_closed_streams()
     tolerate_narrow_encodings()
     try:

@@ -5,6 +5,7 @@ seconds. It ends as soon as its input closes, so it cannot outlive a parent that
 """
 
 import contextlib
+import gc
 import os
 import pickle
 import queue
@@ -24,9 +25,9 @@ from ddp_buckets_plugin.model.run import Limits
 _MOST_JOBS_BY_DEFAULT = 8
 _IDLE_S = 120.0
 #: Takes over the parent's search path, so that both run the same code whatever the working folder holds.
-#: Ctrl-C is the parent's to handle.
+#: It collects garbage as seldom as the parent does. Ctrl-C is the parent's to handle.
 _START = f"""import sys; sys.path[:] = sys.argv[1:]  # a worker of ddp-buckets
-import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)
+import gc, signal; gc.set_threshold({gc.get_threshold()[0]}); signal.signal(signal.SIGINT, signal.SIG_IGN)
 from {__name__} import serve; serve()"""
 #: Nothing here multiplies matrices, and these libraries would start a spinning thread for each core.
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")

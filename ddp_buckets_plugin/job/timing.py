@@ -8,6 +8,7 @@ from ddp_buckets_plugin.job.parallelism import JobSplit
 from ddp_buckets_plugin.job.run import Run
 from ddp_buckets_plugin.job.step_table import RankSteps, StepTable, shared_steps
 from ddp_buckets_plugin.model.causes import BACKWARD, PHASES, Cause, Key, Place
+from ddp_buckets_plugin.model.columns import among
 from ddp_buckets_plugin.model.intervals import Intervals
 from ddp_buckets_plugin.model.trace import Flags, Numbers, Times
 from ddp_buckets_plugin.rank.activity import unshared_start_us
@@ -99,7 +100,7 @@ def _time_rank(matching: Matching, split: JobSplit, rank: int, own: RankSummary)
         keys += [Key(cause, PHASES[phase] if own.trains else None, place) for phase, place in purposes]
 
     numbers = np.array([step.number for step in own.steps])
-    kept, record = ~np.isin(numbers, own.untimed_steps), own.usage.record
+    kept, record = ~among(numbers, own.untimed_steps), own.usage.record
     communication_us = np.where(activity.communication_us > 0, activity.communication_us, np.nan)
     return TimedRank(
         numbers=numbers[kept].tolist(),
@@ -126,7 +127,8 @@ def _cannot_tell_waiting(matching: Matching, rank: int, own: RankSummary) -> Fla
     # One of several ranks that shows no call may communicate in ways that the trace does not name.
     if not is_whole.any() and (len(step) or (own.header.world_size or 1) > 1):
         return np.ones(len(own.steps), np.bool_)
-    return np.isin([one.number for one in own.steps], np.setdiff1d(step[is_timed], step[is_whole]))
+    blind = set(step[is_timed].tolist()).difference(step[is_whole].tolist())
+    return np.array([one.number in blind for one in own.steps], np.bool_)
 
 
 def _purposes(own: RankSummary, timed: Numbers, step: Numbers) -> tuple[list[tuple[int, Place | None]], Numbers]:

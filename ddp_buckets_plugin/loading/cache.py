@@ -121,7 +121,7 @@ def _pack_numpy(value: object) -> object:
     import numpy as np
 
     if isinstance(value, np.ndarray):
-        return value.dtype.str, value.shape, np.ascontiguousarray(value).ravel().data
+        return value.dtype.str, value.shape, value.ravel().data
     if isinstance(value, np.generic):
         return value.item()
     raise NotImplementedError(f"cannot pack {type(value).__name__}")

@@ -10,7 +10,16 @@ from ddp_buckets_plugin.model.trace import Flags
 
 def among(values: NDArray[Any], wanted: ArrayLike) -> Flags:
     """Say which values are wanted. `np.isin` spends several times longer on choosing its method than this takes."""
-    ordered = np.sort(wanted)
+    ordered = np.array(wanted)
     if not len(ordered):
         return np.zeros(len(values), np.bool_)
+    ordered.sort()
     return np.asarray(ordered.take(ordered.searchsorted(values), mode="clip") == values)
+
+
+def distinct(values: NDArray[Any]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """Return the first row of each value, in rising order, and each row's place among those, as `np.unique` would."""
+    order = values.argsort(kind="stable")
+    ordered, is_first = values[order], np.empty(len(values), np.bool_)
+    is_first[:1], is_first[1:] = True, ordered[1:] != ordered[:-1]
+    return order[is_first], ordered[is_first].searchsorted(values)

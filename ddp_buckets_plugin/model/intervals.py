@@ -19,12 +19,11 @@ class Intervals(Struct, frozen=True):
         starts, ends = np.asarray(start_us, np.float64), np.asarray(end_us, np.float64)
         if not len(starts):
             return cls(starts, ends)
-        if not (starts[1:] >= starts[:-1]).all():
-            order = np.argsort(starts, kind="stable")
-            starts, ends = starts[order], ends[order]
-        reach = np.maximum.accumulate(ends)
-        apart = starts[1:] > reach[:-1] + gap_us
-        return cls(starts[np.concatenate(([True], apart))], reach[np.concatenate((apart, [True]))])
+        order = starts.argsort(kind="stable")
+        starts, reach, is_edge = starts[order], np.maximum.accumulate(ends[order]), np.empty(len(starts) + 1, np.bool_)
+        is_edge[0] = is_edge[-1] = True
+        is_edge[1:-1] = starts[1:] > (reach[:-1] + gap_us if gap_us else reach[:-1])
+        return cls(starts[is_edge[:-1]], reach[is_edge[1:]])
 
     @classmethod
     def of(cls, spans: Iterable[tuple[float, float]]) -> "Intervals":
@@ -37,17 +36,15 @@ class Intervals(Struct, frozen=True):
 
     def covered_us(self, start_us: ArrayLike, end_us: ArrayLike) -> Times:
         """Return how much of each given span lies in this set."""
-        starts, ends = np.asarray(start_us, np.float64), np.asarray(end_us, np.float64)
+        times = np.array((start_us, end_us), np.float64)
         if not len(self.start_us):
-            return np.zeros_like(starts)
-        totals = np.concatenate(([0.0], (self.end_us - self.start_us).cumsum()))
-
-        def covered_before(times: Times) -> Times:
-            begun = self.start_us.searchsorted(times, "right")
-            still_to_come = np.where(begun > 0, np.maximum(self.end_us[begun - 1] - times, 0.0), 0.0)
-            return np.asarray(totals[begun] - still_to_come, np.float64)
-
-        return covered_before(ends) - covered_before(starts)
+            return np.zeros(times.shape[1:])
+        totals, begun = np.zeros(len(self.start_us) + 1), self.start_us.searchsorted(times, "right")
+        np.add.accumulate(self.end_us - self.start_us, out=totals[1:])
+        still_to_come = np.maximum(self.end_us[begun - 1] - times, 0.0)
+        still_to_come[begun == 0] = 0.0
+        covered_before = totals[begun] - still_to_come
+        return np.asarray(covered_before[1] - covered_before[0])
 
     def uncovered_us(self, start_us: Times, end_us: Times) -> Times:
         """Return how much of each given span lies outside this set."""
@@ -55,16 +52,18 @@ class Intervals(Struct, frozen=True):
 
     def apart_from_us(self, other: "Intervals", start_us: Times, end_us: Times) -> Times:
         """Return how much of each given span lies in this set and not in the other."""
-        either = Intervals.union(np.append(self.start_us, other.start_us), np.append(self.end_us, other.end_us))
-        return either.covered_us(start_us, end_us) - other.covered_us(start_us, end_us)
+        if not len(self.start_us):
+            return np.zeros(len(start_us))
+        return self._joined(other).covered_us(start_us, end_us) - other.covered_us(start_us, end_us)
+
+    def _joined(self, other: "Intervals") -> "Intervals":
+        return self.union(np.concatenate((self.start_us, other.start_us)), np.concatenate((self.end_us, other.end_us)))
 
     def without(self, other: "Intervals") -> "Intervals":
         if not len(self.start_us):
             return self
         span_us = float(self.start_us[0]), float(self.end_us[-1])
-        outside = self.gaps(*span_us)
-        either = Intervals.union(np.append(outside.start_us, other.start_us), np.append(outside.end_us, other.end_us))
-        return either.gaps(*span_us)
+        return self.gaps(*span_us)._joined(other).gaps(*span_us)
 
     def touching(self, other: "Intervals") -> "Intervals":
         """Return the spans that share any time with the other set."""
@@ -82,4 +81,5 @@ class Intervals(Struct, frozen=True):
         """Return the parts of a span that lie outside this set."""
         inside = self.clipped(start_us, end_us)
         starts, ends = np.concatenate(([start_us], inside.end_us)), np.concatenate((inside.start_us, [end_us]))
-        return Intervals(starts[ends > starts], ends[ends > starts])
+        kept = ends > starts
+        return Intervals(starts[kept], ends[kept])

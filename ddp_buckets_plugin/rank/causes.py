@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Struct
 
 from ddp_buckets_plugin.model.causes import CAUSES, INPUT, LONG_US, PHASES, Cause, Key, Place
-from ddp_buckets_plugin.model.columns import among
+from ddp_buckets_plugin.model.columns import among, distinct
 from ddp_buckets_plugin.model.intervals import Intervals
 from ddp_buckets_plugin.model.trace import NO_INDEX, Activity, Flags, Holdups, Numbers, Times, Trace
 from ddp_buckets_plugin.rank.activity import RankActivity, divide_into_phases, trains
@@ -48,8 +48,9 @@ class _Charge(Struct, frozen=True):
     """The part of each segment that lies in ``during`` goes to that segment's cause and place."""
 
     during: Intervals
-    cause: Numbers
-    where: Numbers
+    #: One for each segment, or one for all.
+    cause: Numbers | int
+    where: Numbers | int
 
 
 class _Segments(Struct, frozen=True, kw_only=True):
@@ -66,24 +67,24 @@ class _Segments(Struct, frozen=True, kw_only=True):
 
 def own_causes(trace: Trace, activity: RankActivity) -> OwnCauses:
     segments = _charge(trace, activity, activity.step_start_us.min(initial=0.0), activity.step_end_us.max(initial=0.0))
-    amounts_us = np.concatenate([one.during.covered_us(segments.start_us, segments.end_us) for one in segments.charges])
-    cause = np.concatenate([one.cause for one in segments.charges])
-    where = np.concatenate([one.where for one in segments.charges]) % len(segments.places)
-    totals_us = np.bincount(where, amounts_us, len(segments.places)).astype(np.float64)
-    totals_us[-len(_OWN_PLACES) :] = np.inf
-    where[among(where, np.argsort(-totals_us, kind="stable")[_MOST_PLACES:])] = segments.places.index(_ELSEWHERE)
-    step, phase, left_over = (
-        np.tile(column, len(segments.charges))
-        for column in (segments.step, segments.phase, segments.is_left_over.astype(np.int64))
-    )
-    kept, shape = amounts_us > 1e-6, (len(CAUSES), len(PHASES), len(segments.places), 2)
-    codes, column = np.unique(np.ravel_multi_index((cause, phase, where, left_over), shape)[kept], return_inverse=True)
-    time_us = np.zeros((len(trace.steps), len(codes)))
-    np.add.at(time_us, (step[kept], column), amounts_us[kept])
+    # A row for each charge and a column for each segment.
+    amounts_us = np.array([one.during.covered_us(segments.start_us, segments.end_us) for one in segments.charges])
+    cause, where = np.empty((2, *amounts_us.shape), np.intp)
+    for row, one in enumerate(segments.charges):
+        cause[row], where[row] = one.cause, one.where % len(segments.places)
+    if len(segments.places) > _MOST_PLACES:
+        totals_us = np.bincount(where.ravel(), amounts_us.ravel(), len(segments.places)).astype(np.float64)
+        totals_us[-len(_OWN_PLACES) :] = np.inf
+        where[among(where, np.argsort(-totals_us, kind="stable")[_MOST_PLACES:])] = segments.places.index(_ELSEWHERE)
+    kept, shape = (amounts_us > 1e-6).nonzero(), (len(CAUSES), len(PHASES), len(segments.places), 2)
+    parts = cause[kept], segments.phase[kept[1]], where[kept], segments.is_left_over[kept[1]]
+    firsts, column = distinct(np.ravel_multi_index(parts, shape))
+    time_us = np.zeros((len(trace.steps), len(firsts)))
+    np.add.at(time_us, (segments.step[kept[1]], column), amounts_us[kept])
     has_phases = trains(trace)
     keys = (
-        Key(CAUSES[own_cause], PHASES[own_phase] if has_phases else None, segments.places[place], bool(is_left_over))
-        for own_cause, own_phase, place, is_left_over in zip(*np.unravel_index(codes, shape), strict=True)
+        Key(CAUSES[own_cause], PHASES[own_phase] if has_phases else None, segments.places[place], is_left_over)
+        for own_cause, own_phase, place, is_left_over in zip(*(part[firsts].tolist() for part in parts), strict=True)
     )
     return OwnCauses(tuple(keys), time_us)
 
@@ -94,16 +95,17 @@ def holdups_in_step(trace: Trace, activity: RankActivity, position: int, origin_
     segments, found = _charge(trace, activity, from_us, to_us), list[Holdup]()
     for charge in segments.charges:
         amounts_us = charge.during.covered_us(segments.start_us, segments.end_us)
+        cause, where, _ = np.broadcast_arrays(charge.cause, charge.where, amounts_us)
         drawn = (segments.step == position) & (amounts_us >= (to_us - from_us) / _MOST_DRAWN)
         # A cause that is scattered over short stretches still has a place: the longest of them.
         own = np.flatnonzero((segments.step == position) & (amounts_us > 0))
         own = own[np.argsort(-amounts_us[own])]
-        drawn[own[np.unique(charge.cause[own], return_index=True)[1]]] = True
-        for row in np.flatnonzero(drawn & (charge.cause != CAUSES.index("compute"))):
+        drawn[own[distinct(cause[own])[0]]] = True
+        for row in np.flatnonzero(drawn & (cause != CAUSES.index("compute"))):
             idle = charge.during.clipped(segments.start_us[row], segments.end_us[row])
-            place = segments.places[charge.where[row]]
+            place = segments.places[where[row]]
             holdup = Holdup(
-                cause=CAUSES[charge.cause[row]],
+                cause=CAUSES[cause[row]],
                 where=place.label if place else None,
                 start_us=float(idle.start_us[0]) - origin_us,
                 end_us=float(idle.end_us[-1]) - origin_us,
@@ -118,28 +120,27 @@ def _charge(trace: Trace, activity: RankActivity, *span_us: float) -> _Segments:
     nothing = np.empty(0)
     holdups = trace.holdups or Holdups(nothing, nothing, nothing.astype(np.int32), nothing.astype(np.int32), ())
     places = (*holdups.places, *_OWN_PLACES)
-    layers = [(holdups.cause == CAUSES.index(cause), holdups.end_us) for cause in _PRECEDENCE]
+    present = {CAUSES[cause] for cause in set(holdups.cause.tolist())}
+    layers = [(holdups.cause == CAUSES.index(cause), holdups.end_us) for cause in _PRECEDENCE if cause in present]
     if trace.has_kernels:
         starved, queued, in_graph, stuck = _idle(trace, *span_us)
-        blocking = among(holdups.cause, [CAUSES.index("host_sync"), CAUSES.index("copy")])
-        layers.insert(0, (blocking, _lead_spent_us(holdups, starved)))
+        if blocking := [CAUSES.index(cause) for cause in present & {"host_sync", "copy"}]:
+            layers.insert(0, (among(holdups.cause, blocking), _lead_spent_us(holdups, starved)))
     phases = divide_into_phases(trace, activity)
-    edges_us = np.unique(
-        np.concatenate([phases.start_us, phases.end_us, holdups.start_us, *(end_us[own] for own, end_us in layers)])
-    )
+    edges_us = np.concatenate([phases.start_us, phases.end_us, holdups.start_us, *(ends[own] for own, ends in layers)])
+    edges_us = edges_us[distinct(edges_us)[0]]
     stretch = _holding(phases.start_us, phases.end_us, edges_us[:-1])
     start_us, end_us, stretch = edges_us[:-1][stretch >= 0], edges_us[1:][stretch >= 0], stretch[stretch >= 0]
     cause = np.full(len(start_us), CAUSES.index("launch" if trace.has_kernels else "compute"))
     where = np.full(len(start_us), NO_INDEX)
     for chosen, until_us in layers:
-        if not len(rows := chosen.nonzero()[0]):
-            continue
+        rows = chosen.nonzero()[0]
         found = _holding(holdups.start_us[rows], until_us[rows], start_us)
         held = rows[found[found >= 0]]
         cause[found >= 0], where[found >= 0] = holdups.cause[held], holdups.where[held]
 
     def always(during: Intervals, own: Cause, place: Place | None = None) -> _Charge:
-        return _Charge(during, np.full_like(cause, CAUSES.index(own)), np.full_like(where, places.index(place)))
+        return _Charge(during, CAUSES.index(own), places.index(place))
 
     if trace.has_kernels:
         copying = Intervals.union(trace.copies.start_us, trace.copies.end_us) if trace.copies else Intervals.of(())
@@ -189,7 +190,7 @@ def _idle(trace: Trace, from_us: float, to_us: float) -> list[Intervals]:
     # A kernel without a launch was queued before the window. After the last kernel, nothing is queued.
     is_starved = np.append(launch_us, np.inf)[start_us.searchsorted(gaps.end_us)] > gaps.start_us
     kinds = np.where(is_starved, np.int8(_Gap.STARVED), np.int8(_Gap.QUEUED))
-    long = np.flatnonzero(gaps.end_us - gaps.start_us >= LONG_US)
+    long = (gaps.end_us - gaps.start_us >= LONG_US).nonzero()[0]
     # All kernels of a CUDA graph have one launch.
     ordered_us = np.sort(launch_us)
     of_graph = among(launch_us, ordered_us[1:][ordered_us[1:] == ordered_us[:-1]])
@@ -197,8 +198,9 @@ def _idle(trace: Trace, from_us: float, to_us: float) -> list[Intervals]:
     in_graph = pending.uncovered_us(gaps.start_us[long], gaps.end_us[long]) < LONG_US
     # A copy from pageable memory starts only once the host has staged its data.
     before_copy = among(gaps.end_us[long], trace.copies.start_us if trace.copies else [])
-    kinds[long] = np.select([in_graph, is_starved[long] | before_copy], [_Gap.IN_GRAPH, _Gap.STARVED], _Gap.STUCK)
-    return [Intervals(gaps.start_us[kinds == kind], gaps.end_us[kinds == kind]) for kind in _Gap]
+    kinds[long] = np.where(is_starved[long] | before_copy, np.int8(_Gap.STARVED), np.int8(_Gap.STUCK))
+    kinds[long[in_graph]] = np.int8(_Gap.IN_GRAPH)
+    return [Intervals(gaps.start_us[own], gaps.end_us[own]) for own in (kinds == int(kind) for kind in _Gap)]
 
 
 def _work_by_start(trace: Trace, from_us: float, to_us: float) -> list[Times]:

@@ -302,13 +302,13 @@ def _follows_call_of_same_pass(trace: Trace, launch_us: Times) -> Flags:
     passes = Intervals.of((phase.start_us, phase.end_us) for phase in trace.phases if phase.kind == "backward")
     number = passes.start_us.searchsorted(launch_us, "right") - 1
     number[launch_us > np.append(passes.end_us, np.inf)[number]] = NO_INDEX
-    return np.asarray((number != NO_INDEX) & (np.diff(number, prepend=NO_INDEX) == 0))
+    return np.asarray((number != NO_INDEX) & (number == np.concatenate(([NO_INDEX], number[:-1]))))
 
 
 def _step_activity(trace: Trace, activity: RankActivity) -> StepActivity:
     steps_us = activity.step_start_us, activity.step_end_us
     spans = [(one.start_us, one.end_us) for one in trace.phases if one.label == "ZeroRedundancyOptimizer"]
-    updates = Intervals.union(*on_device(trace, np.array(spans).reshape(-1, 2), trace.compute).T)
+    updates = Intervals.of(on_device(trace, spans, trace.compute).tolist() if spans else ())
     return StepActivity(
         own_update_us=updates.covered_us(*steps_us) - updates.apart_from_us(activity.compute, *steps_us),
         causes=own_causes(trace, activity),

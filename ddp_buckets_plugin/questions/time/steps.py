@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from ddp_buckets_plugin.job.evidence import Evidence
-from ddp_buckets_plugin.job.step_table import KeyTime, StepTable, of
+from ddp_buckets_plugin.job.step_table import StepTable, of
 from ddp_buckets_plugin.job.timing import TimedRank
-from ddp_buckets_plugin.model.causes import CAUSES, Cause, Key
+from ddp_buckets_plugin.model.causes import CAUSES, Cause, Key, Place, StepPhase
 from ddp_buckets_plugin.model.statistics import known, median_of
 from ddp_buckets_plugin.model.trace import Times
 from ddp_buckets_plugin.rank.summary import RankSummary
@@ -44,10 +44,10 @@ def typical_step(own: TimedRank, numbers: list[int]) -> StepTimes | None:
 
 def _mean_step(own: TimedRank, rows: list[int], number: int | None) -> StepTimes:
     def mean_of(values: Times) -> float | None:
-        present = [value for row in rows if (value := known(values[row])) is not None]
+        present = [value for row in rows if (value := known(values.item(row))) is not None]
         return round(statistics.fmean(present), 3) if present else None
 
-    times_us = own.time_us[rows].mean(axis=0).tolist()
+    times_us = (own.time_us[rows].mean(axis=0) if len(rows) > 1 else own.time_us[rows[0]]).tolist()
     return StepTimes(
         step=number,
         duration_us=round(sum(times_us), 3),
@@ -61,15 +61,15 @@ def _mean_step(own: TimedRank, rows: list[int], number: int | None) -> StepTimes
 def _causes(keys: Sequence[Key], times_us: Sequence[float]) -> tuple[CauseTime, ...]:
     """Return them in the order of ``CAUSES``, and within a cause the longest first."""
     least_us = _NEGLIGIBLE * sum(times_us)
-    present = [KeyTime(Key(*key[:3]), us) for key, us in zip(keys, times_us, strict=True) if us > 1e-3]
-    kept: dict[Key, float] = defaultdict(float)
-    longest: dict[Cause, Key] = {}
-    for key, us in sorted(present, key=lambda one: (CAUSES.index(one.key.cause), -one.us)):
-        first = longest.setdefault(key.cause, key)
-        kept[key if us >= least_us else first] += us
+    present = sorted((CAUSES.index(keys[at].cause), -us, at) for at, us in enumerate(times_us) if us > 1e-3)
+    kept: dict[tuple[Cause, StepPhase | None, Place | None], float] = defaultdict(float)
+    longest: dict[int, int] = {}
+    for cause, _, at in present:
+        first = longest.setdefault(cause, at)
+        kept[keys[at if times_us[at] >= least_us else first][:3]] += times_us[at]
     return tuple(
         CauseTime(cause, phase, round(us, 3), place.label if place else None)
-        for (cause, phase, place, _), us in kept.items()
+        for (cause, phase, place), us in kept.items()
     )
 
 

@@ -70,6 +70,10 @@ class Blocks(Struct, frozen=True, kw_only=True):
         """Return the first event after each time."""
         return np.asarray(self.time_us.searchsorted(np.asarray(time_us), "right"))
 
+    def of(self, category: Category) -> Flags:
+        # numpy takes several times longer over an enum's member than over a number.
+        return np.asarray(self.category == int(category))
+
     def alive_at(self, event: int) -> Flags:
         return (self.born <= event) & (event < self.freed)
 
@@ -78,7 +82,7 @@ class Blocks(Struct, frozen=True, kw_only=True):
         change = np.zeros(len(self.time_us) + 1, np.int64)
         np.add.at(change, np.maximum(self.born[chosen], 0), self.size_bytes[chosen])
         np.subtract.at(change, self.freed[chosen], self.size_bytes[chosen])
-        return np.cumsum(change[:-1])
+        return change[:-1].cumsum()
 
     def peak_bytes(self, first_event: int = 0) -> int:
         return int(self.allocated_bytes[first_event:].max())
@@ -110,7 +114,7 @@ def allocator_blocks(trace: Trace, device: int | None) -> Blocks | None:
         born=born,
         freed=freed,
         seen_freed=np.append(change, 0)[freed] < 0,
-        category=np.full(len(born), Category.TEMPORARIES, np.int32),
+        category=np.full(len(born), int(Category.TEMPORARIES), np.int32),
         address=events.address[own],
         origin=trace.origins.kind[own] if trace.origins else np.full(len(own), NO_INDEX, np.int32),
         call_end_us=trace.origins.call_end_us[own] if trace.origins else np.full(len(own), np.nan),
@@ -193,8 +197,8 @@ def with_gradients(blocks: Blocks, trace: Trace, reduction: Reduction) -> tuple[
         ):
             if (size_bytes := sizes[tensor]) is None:
                 continue
-            while coming and blocks.born[coming[0]] < hooks[ready]:
-                insort(waiting, (int(blocks.size_bytes[coming[0]]), -coming.popleft()))
+            while coming and blocks.born.item(coming[0]) < hooks[ready]:
+                insort(waiting, (blocks.size_bytes.item(coming[0]), -coming.popleft()))
             at = bisect_left(waiting, (size_bytes,))
             if at < len(waiting) and waiting[at][0] <= size_bytes + ROUNDING_BYTES * trace.has_kernels:
                 block = -waiting.pop(at)[1]

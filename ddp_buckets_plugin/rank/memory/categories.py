@@ -11,7 +11,18 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.model.columns import among
 from ddp_buckets_plugin.model.intervals import Intervals
 from ddp_buckets_plugin.model.reduction import Reduction
-from ddp_buckets_plugin.model.trace import NO_INDEX, Flags, LabelKind, Numbers, Origin, PhaseKind, Sizes, Times, Trace
+from ddp_buckets_plugin.model.trace import (
+    NO_INDEX,
+    Flags,
+    Indices,
+    LabelKind,
+    Numbers,
+    Origin,
+    PhaseKind,
+    Sizes,
+    Times,
+    Trace,
+)
 from ddp_buckets_plugin.rank.memory.blocks import ROUNDING_BYTES, Blocks, Category, with_gradients
 
 #: CUDA's allocator hands out multiples of this.
@@ -42,7 +53,8 @@ class _Lives:
         self.passes_before = self.backward.start_us.searchsorted(self.born_us, "right")
         self.next_backward_us = np.append(self.backward.start_us, np.inf)[self.passes_before]
         self.in_backward = inside(self.backward, self.born_us)
-        self.in_optimizer = inside(phase_spans(trace, "optimizer"), self.born_us)
+        self.optimizer = phase_spans(trace, "optimizer")
+        self.in_optimizer = inside(self.optimizer, self.born_us)
         self.in_update = inside(updating(trace, self.backward), self.born_us)
         self.in_forward = ~(self.is_older | self.in_backward | self.in_update)
         self.within_call = self.freed_us <= blocks.call_end_us
@@ -83,10 +95,10 @@ def sort_blocks(blocks: Blocks, trace: Trace, reduction: Reduction, on_gpu: bool
     marked, copied = with_gradients(blocks, trace, reduction)
     lives = _Lives(marked, trace, on_gpu)
     weight, weight_counts = _weight_sizes(lives, reduction)
-    is_gradient = (marked.category == Category.GRADIENTS) | _are_passing_gradients(lives, weight)
+    is_gradient = marked.of(Category.GRADIENTS) | _are_passing_gradients(lives, weight)
     if not trace.has_shapes:
         is_gradient |= lives.in_backward & (lives.freed_us > _end_around(lives.backward, lives.born_us))
-    is_state = lives.in_optimizer & (lives.freed_us > _end_around(phase_spans(trace, "optimizer"), lives.born_us))
+    is_state = lives.in_optimizer & (lives.freed_us > _end_around(lives.optimizer, lives.born_us))
     is_bucket = _are_buckets(lives, reduction) & ~is_gradient
     is_input = _are_inputs(lives)
     rules = (
@@ -101,9 +113,11 @@ def sort_blocks(blocks: Blocks, trace: Trace, reduction: Reduction, on_gpu: bool
         (is_input, Category.INPUTS),
         (lives.in_forward & (lives.freed_us > lives.next_backward_us), Category.ACTIVATIONS),
     )
-    category = np.select([chosen for chosen, _ in rules], [int(kind) for _, kind in rules], Category.TEMPORARIES)
+    category = np.full(len(blocks.born), int(Category.TEMPORARIES), np.int32)
+    for chosen, kind in reversed(rules):
+        category[chosen] = int(kind)
     grows = _grow_with_batch(lives, category, weight, weight_counts)
-    return SortedBlocks(replace(blocks, category=category.astype(np.int32)), grows, copied)
+    return SortedBlocks(replace(blocks, category=category), grows, copied)
 
 
 def _of_fsdp(lives: _Lives, reduction: Reduction, is_gradient: Flags) -> list[tuple[Flags, Category]]:
@@ -113,7 +127,7 @@ def _of_fsdp(lives: _Lives, reduction: Reduction, is_gradient: Flags) -> list[tu
     gathering, unpacking, reducing = (
         inside(label_spans(lives.trace, kind), lives.born_us) for kind in ("gather", "unpack", "reduce")
     )
-    steps_us = np.append(phase_spans(lives.trace, "optimizer").start_us, np.inf)
+    steps_us = np.append(lives.optimizer.start_us, np.inf)
     is_used = lives.freed_us > steps_us[steps_us.searchsorted(lives.born_us)]
     wholes = [unit.wire_bytes for unit in reduction.buckets]
     is_shard = reducing & is_used & ((lives.size_among(wholes)[0] < 0) | (reduction.shards.ranks == 1))
@@ -161,10 +175,12 @@ def _are_buckets(lives: _Lives, reduction: Reduction) -> Flags:
 
 def _are_parameters(lives: _Lives, reduction: Reduction) -> Flags:
     """The window can begin before the model is made. It then shows a lasting block for nearly every parameter."""
-    at, _ = lives.size_among(slot.tensor.size_bytes for slot in reduction.parameters)
-    chosen = (at >= 0) & lives.in_forward & (lives.passes_before == 0) & np.isinf(lives.freed_us)
-    trained_bytes = sum(slot.tensor.size_bytes or 0 for slot in reduction.parameters)
-    return np.asarray(chosen & (lives.blocks.size_bytes[chosen].sum() >= trained_bytes))
+    chosen: Flags = lives.in_forward & (lives.passes_before == 0) & np.isinf(lives.freed_us)
+    if not np.count_nonzero(chosen):
+        return chosen
+    sizes = [slot.tensor.size_bytes or 0 for slot in reduction.parameters]
+    chosen &= lives.size_among(sizes)[0] >= 0
+    return np.asarray(chosen & (lives.blocks.size_bytes[chosen].sum() >= sum(sizes)))
 
 
 def _are_retained(lives: _Lives) -> Flags:
@@ -178,8 +194,7 @@ def _are_retained(lives: _Lives) -> Flags:
 
 def _are_sent(lives: _Lives, reduction: Reduction, eligible: Flags) -> Flags:
     """A buffer that is made for a call is the youngest block of its size at the launch, and is born in its phase."""
-    blocks, trace = lives.blocks, lives.trace
-    found = lives.made("communicates")
+    trace, found = lives.trace, np.asarray(lives.made("communicates") & ~lives.is_older)
     in_place = {
         bucket.size_bytes for bucket in (*reduction.buckets, *reduction.first_iteration) if reduction.has_reducer
     }
@@ -189,6 +204,8 @@ def _are_sent(lives: _Lives, reduction: Reduction, eligible: Flags) -> Flags:
         if call.size_bytes and call.elements and call.size_bytes not in in_place
         for size_bytes in {call.size_bytes, call.size_bytes * (call.output_elements or 0) // call.elements} - {0}
     ]
+    if not calls:
+        return found
     at, sizes = lives.size_among(size_bytes for _, size_bytes in calls)
     by_size: dict[int, list[int]] = defaultdict(list)
     for block in np.flatnonzero((at >= 0) & eligible & ~lives.is_older).tolist():
@@ -200,7 +217,7 @@ def _are_sent(lives: _Lives, reduction: Reduction, eligible: Flags) -> Flags:
             block = candidates[position]
             same_phase = bisect_left(edges_us, lives.born_us[block]) == bisect_left(edges_us, launch_us)
             found[block] |= same_phase and lives.freed_us[block] >= launch_us
-    return np.asarray(found & (blocks.born >= 0))
+    return found
 
 
 def _are_inputs(lives: _Lives) -> Flags:
@@ -217,13 +234,13 @@ def _are_inputs(lives: _Lives) -> Flags:
 
 def _are_padded_weights(lives: _Lives, grows: Flags) -> Flags:
     """On the CPU, oneDNN copies a weight into a slightly larger layout for the length of one operator."""
-    own, gradients = lives.blocks.size_bytes, lives.blocks.category == Category.GRADIENTS
+    own, gradients = lives.blocks.size_bytes, lives.blocks.of(Category.GRADIENTS)
     sizes = np.unique(np.append(own[gradients], 0))
     is_close = own <= (1 + _MOST_PADDING) * sizes[sizes.searchsorted(own, "right") - 1]
     return np.asarray(is_close & lives.within_call & ~among(own, own[grows & ~lives.within_call]))
 
 
-def _grow_with_batch(lives: _Lives, category: Numbers, weight: Numbers, weight_counts: Numbers) -> Flags:
+def _grow_with_batch(lives: _Lives, category: Indices, weight: Numbers, weight_counts: Numbers) -> Flags:
     """A block that could be either is taken to grow, which errs on the safe side for a larger batch."""
     size_bytes, batch_size = lives.blocks.size_bytes, lives.trace.batch_size
     of_samples = (Category.INPUTS, Category.ACTIVATIONS, Category.TEMPORARIES, Category.RETAINED)
@@ -233,11 +250,11 @@ def _grow_with_batch(lives: _Lives, category: Numbers, weight: Numbers, weight_c
     is_shared = np.bincount(weight[forward], minlength=len(weight_counts)) > weight_counts * max(
         len(lives.backward.start_us), 1
     )
-    is_shared[weight[forward & (lives.made("computes") | (category == Category.INPUTS))]] = True
+    is_shared[weight[forward & (lives.made("computes") | (category == int(Category.INPUTS)))]] = True
     grows &= np.append(is_shared, True)[weight]
     if lives.on_gpu:
         grows &= size_bytes > _SMALLEST_BLOCK_BYTES
     else:
         grows &= (size_bytes % (batch_size or 1) == 0) & ~_are_padded_weights(lives, grows)
     # What the window's first step frees of the step before is like that step's own blocks.
-    return np.asarray(grows | ((category == Category.BEFORE_WINDOW) & among(size_bytes, size_bytes[grows])))
+    return np.asarray(grows | ((category == int(Category.BEFORE_WINDOW)) & among(size_bytes, size_bytes[grows])))

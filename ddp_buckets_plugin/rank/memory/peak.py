@@ -1,6 +1,7 @@
 """A rank's memory by category at any moment, and what that says of its peak and its growth."""
 
 from collections import Counter
+from statistics import fmean
 from typing import cast
 
 import numpy as np
@@ -10,6 +11,7 @@ from ddp_buckets_plugin.model.columns import among
 from ddp_buckets_plugin.model.intervals import Intervals
 from ddp_buckets_plugin.model.reduction import Reduction
 from ddp_buckets_plugin.model.trace import NO_INDEX, Flags, Numbers, Sizes, Trace
+from ddp_buckets_plugin.rank.activity import trains
 from ddp_buckets_plugin.rank.memory.blocks import Blocks, Category
 from ddp_buckets_plugin.rank.memory.categories import inside, phase_spans, sort_blocks
 from ddp_buckets_plugin.schema.memory import AtPeak, BlockGroup, MemoryCategory, PeakPart, PeakPhase
@@ -89,20 +91,17 @@ class MemoryTimeline:
         #: The last of equals, since the CPU's first step lacks what the step before left.
         self.peak_event = len(self.total_bytes) - 1 - int(self.total_bytes[::-1].argmax())
 
-    def _of(self, category: Category) -> Flags:
-        return np.asarray(self.blocks.category == category)
-
     def _lasting_gradients(self) -> Flags:
         hooks = Intervals.union(self._trace.gradients.start_us, self._trace.gradients.end_us)
         freed_us = np.append(self.blocks.time_us, np.inf)[self.blocks.freed]
-        return np.asarray(self._of(Category.GRADIENTS) & ~inside(hooks, freed_us))
+        return np.asarray(self.blocks.of(Category.GRADIENTS) & ~inside(hooks, freed_us))
 
     def _lasting_from_before(self) -> dict[Category, int]:
         """Share out what has no event in the window among the tensors that are known to exist."""
         blocks, tensors, first_input = self.blocks, self._tensors, self._trace.first_input
 
         def still_older(category: Category, size_bytes: int | None) -> int:
-            return max((size_bytes or 0) - int(blocks.size_bytes[self._of(category) & ~blocks.seen_freed].sum()), 0)
+            return max((size_bytes or 0) - int(blocks.size_bytes[blocks.of(category) & ~blocks.seen_freed].sum()), 0)
 
         known = {
             # Gathered parameters come on top of the shards.
@@ -117,11 +116,11 @@ class MemoryTimeline:
             known[Category.BUCKETS] *= self._reduction.setups_repeat
         if not self._on_gpu:
             return known
-        if first_input and not self._of(Category.INPUTS).any():
+        if first_input and not self.blocks.of(Category.INPUTS).any():
             known[Category.INPUTS] = first_input.size_bytes or 0
         # Of the older blocks, those that the window frees may be among the known tensors too: rebuilt buckets are.
         at_start = (
-            blocks.allocated_bytes[0] - blocks.size_bytes[blocks.alive_at(0) & ~self._of(Category.BEFORE_WINDOW)].sum()
+            blocks.allocated_bytes[0] - blocks.size_bytes[blocks.alive_at(0) & ~blocks.of(Category.BEFORE_WINDOW)].sum()
         )
         room_bytes, placed = int(at_start), {}
         for category, size_bytes in known.items():
@@ -132,7 +131,7 @@ class MemoryTimeline:
 
     def _unseen_buckets(self) -> Sizes:
         """The buckets from before the window, which go as a rebuild makes the new ones."""
-        return np.maximum(self._older_buckets - self.blocks.alive_bytes(self._of(Category.BUCKETS)), 0)
+        return np.maximum(self._older_buckets - self.blocks.alive_bytes(self.blocks.of(Category.BUCKETS)), 0)
 
     def levels(self, events: Numbers) -> Sizes:
         """Return a row for each category, with a column for each of some rising events that adds up to its total."""
@@ -146,7 +145,7 @@ class MemoryTimeline:
             levels[category] += size_bytes
         rest = self.total_bytes[events] - levels.sum(axis=0)
         levels[Category.BEFORE_WINDOW], excess = np.maximum(rest, 0), np.maximum(-rest, 0)
-        for category in dict.fromkeys((*_FIRST_TO_DOUBT, *reversed(Category))):
+        for category in dict.fromkeys((*_FIRST_TO_DOUBT, *reversed(Category))) if excess.any() else ():
             gone = np.minimum(levels[category], excess)
             levels[category] -= gone
             excess -= gone
@@ -160,8 +159,7 @@ class MemoryTimeline:
                 return kind
         coming = (phase.kind for phase in trace.phases if phase.start_us > time_us)
         following = next((kind for kind in coming if kind in ("backward", "optimizer", "input")), None)
-        trains = len(phase_spans(trace, "backward").start_us) > 0
-        return "forward" if following == "backward" or not trains or "ddp_forward" in around else "other"
+        return "forward" if following == "backward" or not trains(trace) or "ddp_forward" in around else "other"
 
     def summary(self) -> PeakSummary:
         peak_bytes, saved_bytes = int(self.total_bytes[self.peak_event]), self._saved_by_views()
@@ -215,7 +213,7 @@ class MemoryTimeline:
             return None
         if not (copied != NO_INDEX).any():
             return np.full(len(blocks.time_us), duplicate_bytes)  # They are there at every moment.
-        is_older = self._of(Category.GRADIENTS) & (blocks.born == NO_INDEX)
+        is_older = self.blocks.of(Category.GRADIENTS) & (blocks.born == NO_INDEX)
         early = blocks.with_freed((copied != NO_INDEX) | is_older, np.where(is_older, 0, copied))
         return np.asarray(np.minimum(blocks.allocated_bytes - early.allocated_bytes, duplicate_bytes))
 
@@ -232,10 +230,11 @@ class MemoryTimeline:
         kept = (blocks.freed == len(blocks.time_us)) & (edges[0] <= blocks.born) & (blocks.born < edges[-1])
         kept &= ~among(blocks.category, (Category.PARAMETERS, Category.BUCKETS, Category.OPTIMIZER))
         if self._reduction.shards and not self._on_gpu:
-            kept &= ~self._of(Category.COMMUNICATION)  # gloo's own thread may free these, which leaves no event.
+            kept &= ~self.blocks.of(Category.COMMUNICATION)  # gloo's own thread may free these, which leaves no event.
         born_in = edges.searchsorted(blocks.born[kept], "right") - 1
         left_bytes = np.bincount(born_in, blocks.size_bytes[kept], len(steps) - 1)
-        rate = min(half.mean() for half in np.array_split(left_bytes, 2))
+        middle = len(steps) // 2
+        rate = min(fmean(left_bytes[:middle]), fmean(left_bytes[middle:]))
         if self._on_gpu:
             # The GPU's total also shows the frees that have no event.
             ends = np.maximum(blocks.event_at([step.end_us for step in steps]) - 1, 0)
@@ -251,7 +250,7 @@ class MemoryTimeline:
             used_bytes = int(
                 lasting_bytes + Intervals.union(blocks.address, blocks.address + blocks.size_bytes).length_us
             )
-        largest_bytes = int(blocks.size_bytes[self._of(Category.TEMPORARIES)].max(initial=0))
+        largest_bytes = int(blocks.size_bytes[self.blocks.of(Category.TEMPORARIES)].max(initial=0))
         unused_bytes = blocks.reserved_bytes - blocks.allocated_bytes
         # `empty_cache` also gives memory back, but between operators. A retry does so within one, for one request.
         births = blocks.born[blocks.born > 0]

@@ -1,6 +1,7 @@
 """What a rank's own trace and record say about its devices. An ordinal is the process's own number for a GPU."""
 
-import numpy as np
+from collections import Counter
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -136,8 +137,8 @@ def _kernel_time_us(trace: Trace) -> dict[int, float]:
 
 
 def _allocation_counts(trace: Trace) -> dict[int, float]:
-    ordinals, counts = np.unique(trace.allocations.device, return_counts=True)
-    return {int(ordinal): float(count) for ordinal, count in zip(ordinals, counts, strict=True) if ordinal >= 0}
+    counts = Counter(trace.allocations.device.tolist())
+    return {ordinal: counts[ordinal] for ordinal in sorted(counts) if ordinal >= 0}
 
 
 def _device(trace: Trace, ordinal: int | None, recorded: RecordedGpu | None) -> Device | None:

@@ -1,5 +1,6 @@
 """The batch that each forward pass was given, from the shapes of its first operators."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.trace import PassInput, Phase, Step
 from ddp_buckets_plugin.readers.traces.host import HostEvents, Spans
 from ddp_buckets_plugin.readers.traces.inputs import Inputs
+from ddp_buckets_plugin.readers.traces.phases import count_by_step
 from ddp_buckets_plugin.readers.traces.vocabulary import LAYER_DATA, RECURRENT_LAYERS, EventKind
 
 
@@ -20,8 +22,6 @@ def read_batches(
     """Return ``Trace.first_input``, ``batches`` and ``layer_counts``."""
     layers = host.spans(EventKind.LAYER)
     layers = layers.where(host.nodes.around(layers.thread, layers.middle_us) < 0)
-    edges_us = np.array([(step.start_us, step.end_us) for step in steps]).reshape(-1, 2)
-    counts = tuple(np.diff(np.sort(layers.start_us).searchsorted(edges_us)).ravel().tolist())
     forwards = [phase for phase in phases if phase.kind in ("ddp_forward", "data_parallel_forward")]
     forward_starts = np.array([phase.start_us for phase in forwards])
     firsts = []
@@ -37,7 +37,7 @@ def read_batches(
     sizes = Counter(data.shape[0] for data in in_steps if data)
     first_input = next((data for data in in_steps if data and 2 * sizes[data.shape[0]] > len(in_steps)), None)
     batches = (PassInput(us, *found.get(len(firsts) + at, _Data())) for at, us in enumerate(passes))
-    return first_input, tuple(batches), counts
+    return first_input, tuple(batches), count_by_step(steps, layers.start_us)
 
 
 def _forward_stretches(phases: tuple[Phase, ...]) -> dict[float, tuple[float, float]]:
@@ -67,27 +67,27 @@ class _Operators:
     """Some operators in the order of their start."""
 
     def __init__(self, host: HostEvents, spans: Spans) -> None:
-        order = np.argsort(spans.start_us, kind="stable")
-        self._host, self._start_us, self._rows = host, spans.start_us[order], spans.rows[order]
+        order = spans.start_us.argsort(kind="stable")
+        self._host, self._start_us, self._names = host, spans.start_us[order], spans.name[order]
+        self._inputs = host.input_numbers(spans.rows[order])
 
     def between(self, from_us: float, to_us: float) -> Iterator[tuple[float, str, Inputs]]:
-        for at in range(*self._start_us.searchsorted((from_us, to_us))):
-            (inputs,) = self._host.inputs(self._rows[at : at + 1])
-            yield float(self._start_us[at]), self._host.names[self._host.name[self._rows[at]]], inputs
+        for at in range(bisect_left(self._start_us, from_us), bisect_left(self._start_us, to_us)):
+            yield self._start_us.item(at), self._host.names[self._names[at]], self._host.parsed(self._inputs.item(at))
 
 
 def _first_data(host: HostEvents, layers: Spans, stretches: list[tuple[float, float]]) -> dict[int, _Data]:
     """Return the data by the position of each stretch that has a layer."""
     if not host.has_shapes:
         return {}
-    recurrent = [number for number, name in enumerate(host.names) if name in RECURRENT_LAYERS]
+    recurrent = [host.collected.names[name] for name in RECURRENT_LAYERS if name in host.collected.names]
     sequences = np.concatenate((host.spans(EventKind.ATTENTION).rows, layers.rows[among(layers.name, recurrent)]))
     first_layers, sequence_layers = _Operators(host, layers), _Operators(host, host.spans_at(sequences))
     graphs, turns = (_Operators(host, host.spans(kind)) for kind in (EventKind.COMPILED, EventKind.TRANSPOSE))
     gradients = host.inputs(host.spans(EventKind.ACCUMULATE).rows) if host.has(EventKind.COMPILED) else ()
     parameter_shapes = {tensor.shape for inputs in gradients if inputs for tensor in inputs[0]}
-    found: dict[int, _Data] = {}
-    for position, (from_us, to_us) in enumerate(stretches):
+    found = {}
+    for from_us, to_us in set(stretches):
         layer_us, layer, inputs = next(first_layers.between(from_us, to_us), (to_us, None, ()))
         given = [given for _, _, given in graphs.between(from_us, layer_us)]
         data = _graph_data(next(filter(any, given), ()), parameter_shapes)
@@ -103,8 +103,8 @@ def _first_data(host: HostEvents, layers: Spans, stretches: list[tuple[float, fl
             )
         _, layer, inputs = next(sequence_layers.between(from_us, to_us), (to_us, None, ()))
         batch_first = _batch_first(data, layer, inputs) if data and layer else data
-        found[position] = _Data(batch_first, is_sequence_first=batch_first != data)
-    return found
+        found[from_us, to_us] = _Data(batch_first, is_sequence_first=batch_first != data)
+    return {position: found[stretch] for position, stretch in enumerate(stretches) if stretch in found}
 
 
 def _graph_data(inputs: Inputs, parameter_shapes: set[tuple[int, ...]]) -> Tensor | None:

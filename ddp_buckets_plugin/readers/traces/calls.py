@@ -116,7 +116,7 @@ def _marks(host: HostEvents, spans: Spans) -> list[Mark]:
 def _are_collectives(host: HostEvents, labels: Spans, dispatches: Spans, backends: set[str]) -> np.ndarray:
     """Tell a backend's labels from a user's that happen to hold a colon."""
     known = []
-    for name in np.unique(labels.name).tolist():
+    for name in set(labels.name.tolist()):
         backend, spelling = host.names[name].partition(":")[0], _spelling(host.names[name])
         is_backend = backend in HOST_BACKENDS or backend in backends or backend.endswith("ccl")
         if "::" in host.names[name] or (is_backend and (operation_of(spelling) or spelling == _COALESCED)):
@@ -141,10 +141,13 @@ def _attach_kernels(
     rows = kernels.communication_rows[np.isfinite(kernels.launch_us[kernels.communication_rows])]
     for spans, calls in owners:
         found = spans.around(kernels.launch_thread[rows], kernels.launch_us[rows]).tolist()
-        owned = np.array([position in calls and calls[position].backend not in HOST_BACKENDS for position in found])
-        for row, position in zip(rows[owned.astype(bool)].tolist(), np.compress(owned, found).tolist(), strict=True):
-            calls[position].kernels.append(row)
-        rows = rows[~owned.astype(bool)]
+        left: list[int] = []
+        for row, position in zip(rows.tolist(), found, strict=True):
+            owned = position in calls and calls[position].backend not in HOST_BACKENDS
+            (calls[position].kernels if owned else left).append(row)
+        if not left:
+            return []
+        rows = np.array(left)
     rows = rows[among(rows, list(host.collected.communication_names))]
     return [_loose_call(host, kernels, row) for row in rows[np.argsort(kernels.start_us[rows])].tolist()]
 

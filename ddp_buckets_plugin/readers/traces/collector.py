@@ -55,10 +55,12 @@ class Columns:
 
     def __init__(self, **codes: str) -> None:
         self._columns = {name: (code, bytearray()) for name, code in codes.items()}
+        self._views: dict[str, NDArray[Any]] = {}
         self.rows = 0
 
     def extend(self, *values: Sequence[Any] | NDArray[Any]) -> None:
         """Add rows, given column by column."""
+        self._views.clear()
         for (code, data), column in zip(self._columns.values(), values, strict=True):
             if isinstance(column, np.ndarray):
                 data += column.astype(code, copy=False).tobytes()
@@ -73,8 +75,10 @@ class Columns:
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         """Return a column without copying it. The table cannot grow while that is held."""
-        code, data = self._columns[name]
-        return np.frombuffer(data, code)
+        if name not in self._views:
+            code, data = self._columns[name]
+            self._views[name] = np.frombuffer(data, code)
+        return self._views[name]
 
 
 class Numbering(dict[Key, int], Generic[Key]):
@@ -334,10 +338,11 @@ def rebase(collected: Collector) -> int:
     extras = (collected.copies, collected.runtime_calls, collected.frames)
     columns = [table["start"] for table in (*spans, collected.launches)] + [collected.memory["time"]]
     columns += [table["start"] for table in extras]
+    columns = [column for column in columns if len(column)]
     for column in columns:
         column[(column < -_MAX_US) | (column > _MAX_US)] = np.nan
-    for table in (*spans, *extras):
-        table["duration"][table["duration"] > _MAX_DURATION_US] = np.nan
+    for duration_us in (table["duration"] for table in (*spans, *extras) if table.rows):
+        duration_us[duration_us > _MAX_DURATION_US] = np.nan
     # The host's operators decide where they exist: a kernel from before the window then has a negative time.
     firsts_us = (np.fmin.reduce(column, initial=np.inf) for column in columns)
     origin_us = next((math.floor(first_us) for first_us in firsts_us if first_us < np.inf), 0)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from ddp_buckets_plugin.model.collective import Collective
-from ddp_buckets_plugin.model.columns import among
 from ddp_buckets_plugin.model.trace import CPU, NO_INDEX, NO_SIZE, Activity, Allocations, Flags, Step, Times
 from ddp_buckets_plugin.readers.traces.collector import Collector, Columns
 from ddp_buckets_plugin.readers.traces.host import HostEvents, Rows, look_up, take
@@ -62,9 +61,9 @@ class Kernels:
         """
         calls = host.spans(EventKind.DISPATCH)
         known = calls.around(self.launch_thread[is_known], self.launch_us[is_known])
-        calls = calls.where(~among(np.arange(len(calls)), known))
-        if not len(calls):
+        if not (unknown := set(range(len(calls))).difference(known.tolist())):
             return np.empty(0, np.intp)
+        calls = calls.where(np.array(sorted(unknown)))
         rows = np.flatnonzero(np.isfinite(self.launch_us))
         rows = rows[calls.around(self.launch_thread[rows], self.launch_us[rows]) >= 0]
         if not len(rows):

@@ -166,7 +166,9 @@ def decode_batch(array: bytes) -> Batch | None:
 
 
 def decode_leniently(text: Raw | bytes, kind: type[Args]) -> Args:
-    """Decode an object key by key, leaving the default wherever a value does not fit."""
+    """Decode an object, if need be key by key, leaving the default wherever a value does not fit."""
+    with contextlib.suppress(*BAD_JSON):
+        return msgspec.json.decode(text, type=kind, strict=False)
     values: dict[str, Any] = {}
     try:
         members = decode_members(text)

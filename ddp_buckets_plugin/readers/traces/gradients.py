@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ddp_buckets_plugin.model.columns import among
+from ddp_buckets_plugin.model.columns import among, distinct
 from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.trace import NO_INDEX, Gradients, Indices, Phase, ReducerAction, ReducerEvents, Times
 from ddp_buckets_plugin.readers.traces.collector import Numbering
@@ -30,6 +30,7 @@ _ACTIONS = {
     EventKind.COPY_BACK: ReducerAction.COPY_BACK,
     EventKind.SEARCH_UNUSED: ReducerAction.SEARCH_UNUSED,
 }
+_ACTION_BY_ROLE = np.array([_ACTIONS.get(role, NO_INDEX) for role in EventKind], np.int32)
 _WRAPPERS = ("DistributedDataParallel_", "DataParallel_")
 #: Deeper modules count as their ancestor at this length of path.
 _MAX_PATH = 1000
@@ -83,12 +84,9 @@ def _reducer_events(host: HostEvents, hooks: Spans) -> ReducerEvents:
     named = host.spans(EventKind.COPY_IN, EventKind.COPY_BACK, EventKind.SEARCH_UNUSED)
     rows = np.concatenate((named.rows, _bare_writes(host, hooks, named)))
     rows = rows[np.argsort(host.start_us[rows], kind="stable")]
-    actions = np.full(len(EventKind), NO_INDEX, np.int32)
-    actions[list(_ACTIONS)] = list(_ACTIONS.values())
     start_us = host.start_us[rows]
-    return ReducerEvents(
-        start_us, start_us + host.duration_us[rows], actions[host.role[rows]], host.first_tensors(rows)
-    )
+    action = _ACTION_BY_ROLE[host.role[rows]]
+    return ReducerEvents(start_us, start_us + host.duration_us[rows], action, host.first_tensors(rows))
 
 
 def _bare_writes(host: HostEvents, hooks: Spans, named: Spans) -> Rows:
@@ -98,7 +96,7 @@ def _bare_writes(host: HostEvents, hooks: Spans, named: Spans) -> Rows:
     hook = hook[(hook >= 0) & (named.around(writes.thread, writes.middle_us) < 0)]
     if not len(hook):
         return np.empty(0, np.intp)
-    hooks = hooks.where(np.unique(hook))
+    hooks = hooks.where(hook[distinct(hook)[0]])
     rows = np.flatnonzero(host.on_threads(hooks.thread) & host.usable)
     start_us, duration_us = host.start_us[rows], host.duration_us[rows]
     hook = hooks.around(host.thread[rows], start_us + duration_us / 2)
@@ -122,6 +120,8 @@ def owning_modules(host: HostEvents, gradients: Spans) -> tuple[Indices, tuple[s
 
 def module_calls(host: HostEvents) -> tuple[Spans, list[str]]:
     table = host.collected.modules
+    if not table.rows:
+        return host.spans(), [""]
     rows = np.flatnonzero(np.isfinite(table["start"]) & (table["duration"] >= 0))
     start_us = table["start"][rows]
     calls = Spans.of(rows, start_us, start_us + table["duration"][rows], table["thread"][rows], table["name"][rows])
@@ -162,6 +162,8 @@ def read_activation_leaves(host: HostEvents, phases: tuple[Phase, ...]) -> tuple
     They are the inputs of reentrant checkpoints, and the output of a frozen embedding, which libraries for adapters
     make a leaf so that checkpointed blocks still get a backward pass.
     """
+    if not (host.has(EventKind.CHECKPOINT) or "aten::embedding" in host.collected.names):
+        return ()
     ends_us = sorted(phase.end_us for phase in phases if phase.kind == "backward")
     by_pass: defaultdict[int, Counter[Tensor]] = defaultdict(Counter)
     calls = host.spans(EventKind.CHECKPOINT)

@@ -1,7 +1,7 @@
 """A trace's top-level keys. Each may be absent or malformed without costing the others."""
 
 import re
-from pathlib import PurePosixPath
+from functools import lru_cache
 from typing import TypeVar
 
 import msgspec
@@ -52,13 +52,13 @@ def read_header(members: dict[str, bytes], file: str, pid: int | None, origin_us
     rank, world_size = _counted(distributed.rank, 0), _counted(distributed.world_size, 1)
     if rank is not None and world_size is not None and rank >= world_size:
         world_size = None
-    devices = _devices(members)
-    host = _member(members, "host_name", str)
+    devices = _devices(members.get("deviceProperties", b"[]"))
+    host = _decoded(members.get("host_name"), str)
     # A worker's own name, such as `rank_3`, has the same form; the process id tells them apart.
-    named = _DEFAULT_FILE_NAME.fullmatch(PurePosixPath(file).name)
+    named = _DEFAULT_FILE_NAME.fullmatch(file.rpartition("/")[2])
     if named and int(named["pid"]) == pid:
         host = host or named["host"]
-    origin_ns = (_member(members, "baseTimeNanoseconds", int) or 0) + 1000 * origin_us
+    origin_ns = (_decoded(members.get("baseTimeNanoseconds"), int) or 0) + 1000 * origin_us
     return TraceHeader(
         rank=rank,
         world_size=world_size,
@@ -67,10 +67,10 @@ def read_header(members: dict[str, bytes], file: str, pid: int | None, origin_us
         pid=pid,
         origin_ns=origin_ns if _EARLIEST_WALL_NS <= origin_ns < 1 << 63 else None,
         devices=devices,
-        groups=_groups(distributed),
+        groups=tuple(filter(None, (_group(bytes(entry)) for entry in distributed.pg_config))),
         rocm=any(key.startswith(("hip_", "roctracer", "rocprofiler")) for key in members)
         or any((device.name or "").startswith("AMD") for device in devices),
-        simulated=_member(members, _SIMULATED_KEY, str),
+        simulated=_decoded(members.get(_SIMULATED_KEY), str),
     )
 
 
@@ -87,14 +87,14 @@ def read_record(members: dict[str, bytes], file: str) -> Record | Problem | None
     from ddp_buckets_plugin.records.codec import decode_record
 
     try:
-        return decode_record(_member(members, RECORD_KEY, dict))
+        return decode_record(_decoded(members[RECORD_KEY], dict))
     except InputError as error:
         return ProblemKind.BAD_RECORD.at(file, f"{file} is read as a plain trace, because {error}.")
 
 
-def _member(members: dict[str, bytes], key: str, kind: type[Value]) -> Value | None:
+def _decoded(text: bytes | None, kind: type[Value]) -> Value | None:
     try:
-        return msgspec.json.decode(members[key], type=kind, strict=False) if key in members else None
+        return msgspec.json.decode(text, type=kind, strict=False) if text else None
     except BAD_JSON:
         return None
 
@@ -105,8 +105,9 @@ def _counted(value: int | None, lowest: int) -> int | None:
     return value if value is not None and value >= lowest else None
 
 
-def _devices(members: dict[str, bytes]) -> tuple[Device, ...]:
-    entries = [decode_leniently(entry, _Device) for entry in _member(members, "deviceProperties", list[Raw]) or ()]
+@lru_cache(maxsize=1)
+def _devices(text: bytes) -> tuple[Device, ...]:
+    entries = [decode_leniently(entry, _Device) for entry in _decoded(text, list[Raw]) or ()]
     return tuple(
         Device(
             entry.id,
@@ -120,13 +121,13 @@ def _devices(members: dict[str, bytes]) -> tuple[Device, ...]:
     )
 
 
-def _groups(distributed: _Distributed) -> tuple[ProcessGroup, ...]:
-    groups = []
-    for entry in distributed.pg_config:
-        group = decode_leniently(entry, _Group)
-        if group.pg_name is not None:
-            listed = bool(group.ranks) and 0 <= min(group.ranks) <= max(group.ranks) <= MAX_WORLD_SIZE
-            ranks = RankList.of(group.ranks) if listed else None
-            description = None if group.pg_desc in ("default_pg", "undefined") else group.pg_desc
-            groups.append(ProcessGroup(str(group.pg_name), _counted(group.pg_size, 1), ranks, description))
-    return tuple(groups)
+@lru_cache(maxsize=8)
+def _group(text: bytes) -> ProcessGroup | None:
+    """Every trace of a job lists all its ranks, so the latest lists are remembered."""
+    group = decode_leniently(text, _Group)
+    if group.pg_name is None:
+        return None
+    listed = bool(group.ranks) and 0 <= min(group.ranks) <= max(group.ranks) <= MAX_WORLD_SIZE
+    ranks = RankList.of(group.ranks) if listed else None
+    description = None if group.pg_desc in ("default_pg", "undefined") else group.pg_desc
+    return ProcessGroup(str(group.pg_name), _counted(group.pg_size, 1), ranks, description)

@@ -50,6 +50,8 @@ def read_holdups(host: HostEvents, phases: Sequence[Phase], work: Sequence[Activ
 
 def _with_epoch_starts(host: HostEvents, phases: Sequence[Phase], found: list[_Found]) -> list[_Found]:
     """A DataLoader draws a seed, starts its workers, and then waits for their first batch."""
+    if "aten::random_" not in host.collected.names:
+        return found
     seeds, starts_us = host.named("aten::random_"), [phase.start_us for phase in phases]
     seeds = seeds.where(host.named("aten::randint", "aten::randint_like").around(seeds.thread, seeds.middle_us) < 0)
     seeded_us = {}
@@ -79,6 +81,8 @@ def _with_scaler(host: HostEvents, phases: Sequence[Phase], found: list[_Found])
 def _with_sync_batch_norm(host: HostEvents, found: list[_Found]) -> list[_Found]:
     """Each of its layers launches many small kernels, and waits for the GPU to learn which ranks had samples."""
     layers, place = host.named("SyncBatchNorm", "SyncBatchNormBackward"), Place("sync_batch_norm")
+    if not len(layers):
+        return found
     launches: list[_Found] = [("launch", place, *span) for span in zip(layers.start_us, layers.end_us, strict=True)]
     return _placed_in(layers, place, found) + launches
 
@@ -100,9 +104,9 @@ def _quiet_stretches(
     spans = [(own.launch_us, own.launch_us) if has_kernels else (own.start_us, own.end_us) for own in work]
     spans += [(steps.start_us, steps.start_us), (steps.end_us, steps.end_us)]
     spans.append((np.array([one[2] for one in explained]), np.array([one[3] for one in explained])))
-    # Merged one by one, they are few by the time that they are joined.
-    busy = [merged(starts[~np.isnan(starts)], ends[~np.isnan(starts)] + LONG_US) for starts, ends in spans]
-    start_us, end_us = merged(*(np.concatenate(column) for column in zip(*busy, strict=True)))
+    start_us, end_us = (np.concatenate(column) for column in zip(*spans, strict=True))
+    timed = ~np.isnan(start_us)
+    start_us, end_us = merged(start_us[timed], end_us[timed] + LONG_US)
     return end_us[:-1] - LONG_US, start_us[1:]
 
 
@@ -122,6 +126,8 @@ def _between_passes(host: HostEvents, phases: Sequence[Phase]) -> tuple[Times, T
 
 def _blocking_calls(host: HostEvents, places: "_Places") -> list[_Found]:
     calls, copies, texts = host.collected.runtime_calls, host.collected.copies, list(host.collected.texts)
+    if not calls.rows:
+        return []
     rows = np.flatnonzero(places.trains(calls["thread"]) & (calls["duration"] >= 0) & ~np.isnan(calls["start"]))
     rows = rows[np.lexsort((calls["start"][rows], calls["thread"][rows]))]
     start_us, end_us = calls["start"][rows], calls["start"][rows] + calls["duration"][rows]
@@ -163,7 +169,8 @@ class _Places:
     def named_ranges(self) -> list[_Found]:
         found: list[_Found] = []
         for table, texts in self._tables():
-            causes = [range_cause(text) for text in texts]
+            if not any(causes := [range_cause(text) for text in texts]):
+                continue
             rows = np.flatnonzero(np.array([cause is not None for cause in causes], bool)[table["name"]])
             for row in rows[self.trains(table["thread"][rows]) & (table["duration"][rows] > 0)].tolist():
                 name, start_us = table["name"][row], table["start"][row]
@@ -195,7 +202,8 @@ class _Places:
         return [best[at][2].removeprefix(NODE_PREFIX) if at in best else None for at in range(len(start_us))]
 
     def _tables(self) -> list[tuple[Columns, list[str]]]:
-        return [(self._host.collected.operators, self._host.names), (self._host.collected.frames, self._texts)]
+        tables = (self._host.collected.operators, self._host.names), (self._host.collected.frames, self._texts)
+        return [(table, texts) for table, texts in tables if table.rows]
 
     def _around(self, times_us: Times, least_us: float) -> list[tuple[int, str, float, float]]:
         """Return each span of some length that holds one of the times, with that time's position."""

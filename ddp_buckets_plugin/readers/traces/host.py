@@ -1,5 +1,6 @@
 """The host's operators and labels: looked up by kind, and which of them lies inside which."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -55,8 +56,8 @@ class Spans:
         """The position of the innermost span around each one."""
         time_us, parent = self.middle_us + 1e-4, np.arange(-1, len(self) - 1)
         # Most spans lie inside none, and would otherwise climb past all earlier ones of their thread.
-        reach = np.maximum.accumulate(_two_columns(self.thread, self.end_us))
-        parent[1:][reach[:-1] < _two_columns(self.thread, time_us)[1:]] = NO_INDEX
+        ends, middles = _comparable(self.thread, self.end_us, self.thread, time_us)
+        parent[1:][np.maximum.accumulate(ends)[:-1] < middles[1:]] = NO_INDEX
         return self._climb(parent, parent, time_us)
 
     @property
@@ -72,9 +73,9 @@ class Spans:
     def _climb(self, found: Rows, parent: Rows, time_us: Times) -> Rows:
         """Replace, in place, each span that is over by its time with its nearest ancestor that is not."""
         open_queries = (found >= 0).nonzero()[0]
-        while len(open_queries := open_queries[self.end_us[found[open_queries]] < time_us[open_queries]]):
-            found[open_queries] = parent[found[open_queries]]
-            open_queries = open_queries[found[open_queries] >= 0]
+        while len(open_queries) and len(over := open_queries[self.end_us[found[open_queries]] < time_us[open_queries]]):
+            found[over] = above = parent[found[over]]
+            open_queries = over[above >= 0]
         return found
 
 
@@ -86,14 +87,17 @@ class HostEvents:
         self.duration_us: Times = collected.operators["duration"]
         self.thread = collected.operators["thread"]
         self.name = collected.operators["name"]
-        self.role = np.array(collected.names.roles, np.uint8)[self.name]
+        self.role = np.frombuffer(bytes(collected.names.roles), np.uint8)[self.name]
         self.usable = np.isfinite(self.start_us) & (self.duration_us >= 0)
         self.role[~self.usable] = _UNUSABLE
         #: The tensors that ``first_tensors`` has met, with their numbers.
         self.tensors: Numbering[Tensor] = Numbering()
         self._input_texts = [text.partition(b"\0")[::2] for text in collected.inputs]
+        # By row, and last for ``NO_INDEX``.
+        self._input_numbers = np.full(len(self.name) + 1, NO_INDEX, np.min_scalar_type(-1 - len(collected.inputs)))
+        self._input_numbers[collected.shapes["row"]] = collected.shapes["inputs"]
         self._inputs: dict[int, Inputs] = {NO_INDEX: ()}
-        self._spans: dict[tuple[EventKind, ...], Spans] = {}
+        self._spans: dict[frozenset[EventKind], Spans] = {}
         self._roles = frozenset(collected.names.roles)
         #: Whether autograd nodes include their hooks.
         self.has_node_spans = self.has(EventKind.NODE) or self.has(EventKind.GRADIENT_NODE)
@@ -112,39 +116,27 @@ class HostEvents:
         return role in self._roles
 
     def on_threads(self, threads: NDArray[Any]) -> NDArray[np.bool_]:
-        """Say which operators ran on these few threads. `np.isin` would take eight bytes for each."""
-        chosen = np.zeros(len(self.thread), bool)
-        for thread in set(threads.tolist()):
-            chosen |= self.thread == thread
-        return chosen
+        return _any_of(self.thread, set(threads.tolist()))
 
     def spans(self, *roles: EventKind) -> Spans:
-        roles = tuple(filter(self.has, roles))
-        if roles in self._spans:
-            return self._spans[roles]
-        chosen = np.zeros(len(self.role), bool)
-        for role in roles:
-            chosen |= self.role == int(role)
-        spans = self.spans_at(chosen.nonzero()[0])
+        present = self._roles.intersection(roles)
+        if present in self._spans:
+            return self._spans[present]
+        spans = self.spans_at(_any_of(self.role, present).nonzero()[0])
         if len(spans) <= _MOST_KEPT_SPANS:
-            self._spans[roles] = spans
+            self._spans[present] = spans
         return spans
 
     def named(self, *names: str) -> Spans:
         numbers = [self.collected.names[name] for name in names if name in self.collected.names]
-        if not numbers:
-            return self.spans()
-        chosen = np.zeros(len(self.name), bool)
-        for number in numbers:
-            chosen |= self.name == number
-        return self.spans_at((chosen & self.usable).nonzero()[0])
+        return self.spans_at((_any_of(self.name, numbers) & self.usable).nonzero()[0]) if numbers else self.spans()
 
     def spans_at(self, rows: Rows) -> Spans:
         start_us = self.start_us[rows]
         return Spans.of(rows, start_us, start_us + self.duration_us[rows], self.thread[rows], self.name[rows])
 
     def inputs(self, rows: Rows) -> list[Inputs]:
-        return [self._parsed(number) for number in self.input_numbers(rows).tolist()]
+        return [self.parsed(number) for number in self.input_numbers(rows).tolist()]
 
     def is_tracked(self, rows: Rows) -> NDArray[np.bool_]:
         """Say which operators ran with gradients enabled. Only those whose shapes are read can tell."""
@@ -152,22 +144,29 @@ class HostEvents:
 
     def first_tensors(self, rows: Rows) -> NDArray[np.int32]:
         """Return the number in ``tensors`` of each operator's first input."""
-        numbers, firsts, positions = np.unique(self.input_numbers(rows), return_index=True, return_inverse=True)
-        tensors = np.full(len(numbers), NO_INDEX, np.int32)
+        numbers = self.input_numbers(rows).tolist()
         # Numbered by first use, so that the result does not depend on the order of the file.
-        for position in np.argsort(firsts).tolist():
-            inputs = self._parsed(int(numbers[position]))
-            if inputs and inputs[0]:
-                tensors[position] = self.tensors[inputs[0][0]]
-        return tensors[positions]
+        tensors = dict.fromkeys(numbers, NO_INDEX)
+        for number in tensors:
+            if (inputs := self.parsed(number)) and inputs[0]:
+                tensors[number] = self.tensors[inputs[0][0]]
+        return np.array([tensors[number] for number in numbers], np.int32)
 
     def input_numbers(self, rows: Rows) -> NDArray[Any]:
-        return look_up(self.collected.shapes["row"], self.collected.shapes["inputs"], rows)
+        return self._input_numbers[rows].astype(np.intp)
 
-    def _parsed(self, number: int) -> Inputs:
+    def parsed(self, number: int) -> Inputs:
         if number not in self._inputs:
             self._inputs[number] = parse_inputs(*self._input_texts[number])
         return self._inputs[number]
+
+
+def _any_of(column: NDArray[Any], few: Iterable[int]) -> NDArray[np.bool_]:
+    """`np.isin` would take eight bytes for each row."""
+    chosen = np.zeros(len(column), bool)
+    for number in few:
+        chosen |= column == int(number)
+    return chosen
 
 
 def take(values: NDArray[Any], positions: NDArray[Any], missing: float) -> NDArray[Any]:
@@ -181,22 +180,26 @@ def take(values: NDArray[Any], positions: NDArray[Any], missing: float) -> NDArr
 
 def latest(keys: NDArray[Any], times_us: Times, query_keys: NDArray[Any], query_us: Times) -> Rows:
     """For each query, find the last row with the same key that is not later. Rows are sorted by key, then time."""
-    found = _two_columns(keys, times_us).searchsorted(_two_columns(query_keys, query_us), "right") - 1
-    return _where_equal(keys, found, query_keys)
+    rows, queries = _comparable(keys, times_us, query_keys, query_us)
+    found = rows.searchsorted(queries, "right") - 1
+    if len(keys):
+        found[keys[found] != query_keys] = NO_INDEX
+    return found
 
 
 def look_up(keys: NDArray[Any], values: NDArray[Any], wanted: NDArray[Any]) -> NDArray[Any]:
     """Return the value of each wanted key, or ``NO_INDEX``. ``keys`` is sorted."""
-    return take(values, _where_equal(keys, keys.searchsorted(wanted, "right") - 1, wanted), NO_INDEX)
-
-
-def _where_equal(keys: NDArray[Any], found: Rows, wanted: NDArray[Any]) -> Rows:
-    """Replace, in place, each position that does not hold the wanted key with ``NO_INDEX``."""
-    if len(keys):
-        found[keys[found] != wanted] = NO_INDEX
+    if not (len(keys) and len(wanted)):
+        return np.full(len(wanted), NO_INDEX, values.dtype)
+    # A key below all others finds the last, which is not equal to it.
+    at = keys.searchsorted(wanted, "right") - 1
+    found = values[at]
+    found[keys[at] != wanted] = NO_INDEX
     return found
 
 
-def _two_columns(keys: NDArray[Any], times_us: Times) -> NDArray[np.complex128]:
-    """numpy orders complex numbers by their real part first, which makes them two-column keys."""
-    return np.asarray(keys + 1j * times_us)
+def _comparable(keys: NDArray[Any], times_us: Times, other_keys: NDArray[Any], other_us: Times) -> list[NDArray[Any]]:
+    """Return both pairs of columns as one each. numpy orders complex numbers by their real part first."""
+    if not len(keys) or keys[0] == keys[-1]:
+        return [times_us, other_us]
+    return [keys + 1j * times_us, other_keys + 1j * other_us]

@@ -7,6 +7,7 @@ import numpy as np
 from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.trace import LayerCalls, Phase, Step
 from ddp_buckets_plugin.readers.traces.host import HostEvents, Spans
+from ddp_buckets_plugin.readers.traces.phases import count_by_step
 from ddp_buckets_plugin.readers.traces.vocabulary import EventKind
 
 _MODULE_PRODUCTS = dict.fromkeys(("aten::linear", "aten::conv1d", "aten::conv2d", "aten::conv3d"), 1)
@@ -34,10 +35,10 @@ def read_layer_calls(host: HostEvents, steps: tuple[Step, ...], phases: tuple[Ph
 
 
 def _weights(host: HostEvents, calls: Spans, positions: dict[str, int]) -> Counter[Tensor]:
-    keys = host.input_numbers(calls.rows).astype(np.int64) * len(host.names) + calls.name
-    _, firsts, counts = np.unique(keys, return_index=True, return_counts=True)
+    numbers = host.input_numbers(calls.rows).tolist()
     found: Counter[Tensor] = Counter()
-    for name, inputs, count in zip(calls.name[firsts], host.inputs(calls.rows[firsts]), counts.tolist(), strict=True):
+    for (number, name), count in sorted(Counter(zip(numbers, calls.name.tolist(), strict=True)).items()):
+        inputs = host.parsed(number)
         position = positions.get(host.names[name], len(inputs))
         if position < len(inputs) and inputs[position]:
             found[inputs[position][0]] += count
@@ -55,14 +56,13 @@ def _weights_in_a_pass(
     host: HostEvents, calls: Spans, steps: tuple[Step, ...], passes_us: list[float]
 ) -> tuple[tuple[tuple[int, ...], float], ...]:
     """Count in the training step with the median number of calls, since others may evaluate or be cut."""
-    edges_us = np.array([(step.start_us, step.end_us) for step in steps]).reshape(-1, 2)
-    counts, passes = (np.diff(np.sort(us).searchsorted(edges_us)).ravel() for us in (calls.start_us, passes_us))
-    training = np.flatnonzero((counts > 0) & (passes > 0))
-    if not len(training):
+    counts = zip(steps, count_by_step(steps, calls.start_us), count_by_step(steps, np.array(passes_us)), strict=True)
+    training = sorted((one for one in counts if one[1] > 0 < one[2]), key=lambda one: one[1] / one[2])
+    if not training:
         return ()
-    usual = training[np.argsort(counts[training] / passes[training])[(len(training) - 1) // 2]]
-    own = calls.where((calls.start_us >= edges_us[usual, 0]) & (calls.start_us < edges_us[usual, 1]))
+    usual, _, passes = training[(len(training) - 1) // 2]
+    own = calls.where((calls.start_us >= usual.start_us) & (calls.start_us < usual.end_us))
     shapes: Counter[tuple[int, ...]] = Counter()
     for weight, count in _weights(host, own, _WEIGHTED).items():
         shapes[weight.shape] += count
-    return tuple((shape, count / int(passes[usual])) for shape, count in sorted(shapes.items()))
+    return tuple((shape, count / passes) for shape, count in sorted(shapes.items()))

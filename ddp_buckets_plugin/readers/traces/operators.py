@@ -1,10 +1,10 @@
 """The outermost operators of a trace with memory events, and how the backward pass is tied to the forward pass."""
 
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 
-from ddp_buckets_plugin.model.columns import among
+from ddp_buckets_plugin.model.columns import among, distinct
 from ddp_buckets_plugin.model.operators import OperatorCalls, Operators, Signature
 from ddp_buckets_plugin.model.trace import NO_INDEX, Flags, Times
 from ddp_buckets_plugin.readers.traces.collector import Numbering
@@ -28,7 +28,7 @@ def outermost_operators(host: HostEvents) -> Spans:
     ]
     spans = host.spans_at(np.flatnonzero(np.array(is_operator, bool)[host.name] & host.usable))
     outermost, middle_us = np.ones(len(spans), bool), spans.middle_us
-    edges = [0, *(np.flatnonzero(np.diff(spans.thread)) + 1).tolist(), len(spans)]
+    edges = [0, *((spans.thread[1:] != spans.thread[:-1]).nonzero()[0] + 1).tolist(), len(spans)]
     for first, end in pairwise(edges):
         outermost[first + 1 : end] = middle_us[first + 1 : end] > np.maximum.accumulate(spans.end_us[first:end])[:-1]
     return spans.where(outermost)
@@ -87,13 +87,11 @@ def _makers(host: HostEvents, number: Rows, in_node: Flags) -> Rows:
 
 
 def _calls(host: HostEvents, rows: Rows, signatures: Numbering[Signature]) -> OperatorCalls:
-    keys = host.input_numbers(rows).astype(np.int64) * len(host.names) + host.name[rows]
-    _, firsts, kind = np.unique(keys, return_index=True, return_inverse=True)
+    inputs, names = host.input_numbers(rows), host.name[rows]
+    firsts, kind = distinct(inputs * len(host.names) + names)
     numbers = [
-        signatures[Signature(name, family_of(name) or "other", tuple(one for tensors in inputs for one in tensors))]
-        for name, inputs in zip(
-            (host.names[at] for at in host.name[rows[firsts]]), host.inputs(rows[firsts]), strict=True
-        )
+        signatures[Signature(name, family_of(name) or "other", tuple(chain.from_iterable(host.parsed(number))))]
+        for name, number in zip([host.names[at] for at in names[firsts].tolist()], inputs[firsts].tolist(), strict=True)
     ]
     start_us: Times = host.start_us[rows]
     return OperatorCalls(start_us, start_us + host.duration_us[rows], np.array(numbers, np.int32)[kind])

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ddp_buckets_plugin.model.columns import distinct
 from ddp_buckets_plugin.model.trace import NO_INDEX, Flags, Origin, Origins, Times
 from ddp_buckets_plugin.readers.traces.device import allocation_rows
 from ddp_buckets_plugin.readers.traces.gradients import forward_operators, module_calls
@@ -47,7 +48,7 @@ def read_origins(host: HostEvents, operators: Spans) -> Origins | None:
         _copies_weight(host, operator, thread, time_us),
     )
     firsts, kind = _distinct_rows(columns)
-    kinds = (_origin(host, paths, *(int(column[first]) for column in columns)) for first in firsts.tolist())
+    kinds = (_origin(host, paths, *row) for row in zip(*(column[firsts].tolist() for column in columns), strict=True))
     origin, call_end_us = np.full(len(rows), NO_INDEX, np.int32), np.full(len(rows), np.nan)
     origin[born], call_end_us[born] = kind, take(operators.end_us, call, np.nan)
     return Origins(tuple(kinds), origin, call_end_us)
@@ -57,9 +58,8 @@ def _distinct_rows(columns: Iterable[NDArray[Any]]) -> tuple[Rows, Rows]:
     """Return the first row of each kind and each row's kind. One key sorts much faster than whole rows do."""
     key = np.zeros(1, np.int64)
     for column in columns:
-        key = key * (int(column.max(initial=0)) + 2) + column + 1
-    _, firsts, kind = np.unique(key, return_index=True, return_inverse=True)
-    return firsts, kind
+        key = key * (int(column.max(initial=0)) + 2) + column
+    return distinct(key)
 
 
 def _origin(host: HostEvents, paths: list[str], name: int, node: int, module: int, copies_weight: int) -> Origin:
@@ -84,8 +84,8 @@ def _modules(host: HostEvents, thread: Rows, time_us: Times, node: Rows) -> tupl
         forward = forward_operators(host, thread[in_node], time_us[in_node])
         owner = calls.around(host.thread[forward], host.start_us[forward])
         call[in_node] = np.where((call[in_node] < 0) & (forward >= 0), owner, call[in_node])
-    distinct = {path: number for number, path in enumerate(dict.fromkeys(paths))}
-    return np.array([distinct[path] for path in paths])[call], list(distinct)
+    numbers = {path: number for number, path in enumerate(dict.fromkeys(paths))}
+    return np.array([numbers[path] for path in paths])[call], list(numbers)
 
 
 def _copies_weight(host: HostEvents, operator: Rows, thread: Rows, time_us: Times) -> Flags:
@@ -95,18 +95,19 @@ def _copies_weight(host: HostEvents, operator: Rows, thread: Rows, time_us: Time
     copies = copies.where(copies.name == host.collected.names.get(_COPY, NO_INDEX))
     order = np.lexsort((time_us, thread))
     block = take(order, latest(thread[order], time_us[order], copies.thread, copies.start_us), NO_INDEX)
-    block, firsts = np.unique(block, return_index=True)
-    call, copy = take(operator, block, NO_INDEX), copies.rows[firsts]
+    firsts, _ = distinct(block)
+    block, copy = block[firsts], copies.rows[firsts]
+    call = take(operator, block, NO_INDEX)
     inside = (call >= 0) & (host.start_us[copy] <= host.start_us[call] + host.duration_us[call])
     block, call, copy = block[inside], call[inside], copy[inside]
-    keys = np.stack((host.name[call], host.input_numbers(call), host.input_numbers(copy)), axis=1)
-    firsts, kind = _distinct_rows(keys.T)
+    if not len(block):
+        return found
+    columns = (host.name[call], host.input_numbers(call), host.input_numbers(copy))
+    firsts, kind = _distinct_rows(columns)
     trained = {tuple(sorted(tensor.shape)) for tensor in host.tensors}
     answers = [
-        _is_weight(host.names[name], given, copied, trained)
-        for name, given, copied in zip(
-            keys[firsts, 0].tolist(), host.inputs(call[firsts]), host.inputs(copy[firsts]), strict=True
-        )
+        _is_weight(host.names[name], host.parsed(given), host.parsed(copied), trained)
+        for name, given, copied in zip(*(column[firsts].tolist() for column in columns), strict=True)
     ]
     found[block] = np.array(answers, bool)[kind]
     return found

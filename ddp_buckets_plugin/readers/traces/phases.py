@@ -2,11 +2,12 @@
 
 from bisect import bisect_right
 from collections import Counter
+from itertools import pairwise
 
 import numpy as np
 
 from ddp_buckets_plugin.model.columns import among
-from ddp_buckets_plugin.model.trace import Phase, PhaseKind, Step
+from ddp_buckets_plugin.model.trace import NO_INDEX, Phase, PhaseKind, Step, Times
 from ddp_buckets_plugin.readers.traces.device import Kernels
 from ddp_buckets_plugin.readers.traces.host import HostEvents, Spans
 from ddp_buckets_plugin.readers.traces.vocabulary import NODE_PREFIX, EventKind
@@ -28,7 +29,7 @@ def read_phases(host: HostEvents, kernels: Kernels) -> tuple[Phase, ...]:
     backwards = [
         (start_us, end_us)
         for start_us, end_us in _backward_passes(host)
-        if not np.any((forwards.start_us < start_us) & (end_us < forwards.end_us))
+        if not np.count_nonzero((forwards.start_us < start_us) & (end_us < forwards.end_us))
     ]
     found: list[tuple[PhaseKind, float, float, str | None]] = [("backward", *span, None) for span in backwards]
     backward_ends = [end_us for _, end_us in backwards]
@@ -60,26 +61,27 @@ def _starts_without_gradients(host: HostEvents, forwards: Spans) -> set[float]:
         return set()
     layers = host.spans(EventKind.LAYER, EventKind.CHECKPOINT)
     forward = forwards.around(layers.thread, layers.middle_us)
-    tracked = forward[
-        (forward >= 0) & (host.is_tracked(layers.rows) | (host.role[layers.rows] == EventKind.CHECKPOINT))
-    ]
+    is_tracked = host.is_tracked(layers.rows) | (host.role[layers.rows] == int(EventKind.CHECKPOINT))
+    tracked = set(forward[is_tracked].tolist()) - {NO_INDEX}
     # With none tracked, the trace just does not say.
-    return set(forwards.start_us[np.setdiff1d(forward[forward >= 0], tracked)].tolist()) if len(tracked) else set()
+    return {forwards.start_us.item(at) for at in set(forward.tolist()) - tracked - {NO_INDEX}} if tracked else set()
 
 
 def marked_steps(host: HostEvents) -> tuple[Step, ...]:
     marks = sorted(_listed(host.spans(EventKind.STEP)))
     steps = [Step(int(host.names[name].partition("#")[2]), start, end) for start, end, name in marks]
     operators = host.role != int(EventKind.STEP)
-    edges_us = np.array([(step.start_us, step.end_us) for step in steps]).ravel()
-    if steps and not (edges_us.searchsorted(host.start_us[operators], "right") % 2).any() and operators.any():
+    edges_us, starts_us = np.array([(step.start_us, step.end_us) for step in steps]).ravel(), host.start_us[operators]
+    # A sample nearly always shows one inside a step.
+    is_inside = (edges_us.searchsorted(starts_us[::stride], "right") % 2 for stride in (64, 1))
+    if steps and len(starts_us) and not any(map(np.count_nonzero, is_inside)):
         # A torch without Kineto only marks the moment at which each step begins.
         ends_us = [*edges_us[2::2].tolist(), float(np.nanmax(host.start_us + host.duration_us))]
         steps = [Step(step.number, step.start_us, end_us) for step, end_us in zip(steps, ends_us, strict=True)]
     # Leaving the profiler right after its `step()` opens one more step, in which nothing runs. A step that only
     # replays a CUDA graph has a launch, but no operator.
-    work_us = (host.start_us[operators], host.collected.launches["start"])
-    if len(steps) > 1 and not any(np.any(start_us >= steps[-1].start_us) for start_us in work_us):
+    work_us = (starts_us, host.collected.launches["start"])
+    if len(steps) > 1 and not any(np.count_nonzero(start_us >= steps[-1].start_us) for start_us in work_us):
         steps.pop()
     return tuple(steps)
 
@@ -105,6 +107,11 @@ def inferred_steps(phases: tuple[Phase, ...], end_us: float) -> tuple[Step, ...]
     return tuple(Step(number, cuts[number], cuts[number + 1]) for number in range(len(cuts) - 1))
 
 
+def count_by_step(steps: tuple[Step, ...], times_us: Times) -> tuple[int, ...]:
+    edges = np.sort(times_us).searchsorted([(step.start_us, step.end_us) for step in steps]).tolist()
+    return tuple(end - first for first, end in edges)
+
+
 def _listed(spans: Spans) -> list[tuple[float, float, int]]:
     return list(zip(spans.start_us.tolist(), spans.end_us.tolist(), spans.name.tolist(), strict=True))
 
@@ -119,7 +126,7 @@ def _backward_passes(host: HostEvents) -> list[tuple[float, float]]:
     mark_us = marks.start_us.copy()
     if host.has_node_spans:
         # Hooks run inside the nodes, so any operator between two, on a thread that trains, is the user's.
-        seeds = host.role[marks.rows] == EventKind.SEED
+        seeds = host.role[marks.rows] == int(EventKind.SEED)
         trains = host.on_threads(marks.thread[seeds if seeds.all() else ~seeds])
         trains[marks.rows] = True
         mark_us = host.start_us[trains & host.usable]
@@ -128,8 +135,8 @@ def _backward_passes(host: HostEvents) -> list[tuple[float, float]]:
     apart = mark_us.searchsorted(start_us[1:] - 1) > mark_us.searchsorted(reach_us[:-1] + 1, side="right")
     roots = [host.collected.names[name] for name in _ROOT_NAMES if name in host.collected.names]
     apart |= among(host.nodes.name[order][1:], roots) & (start_us[1:] >= reach_us[:-1])
-    firsts = np.flatnonzero(np.concatenate(([True], apart)))
-    return list(zip(start_us[firsts].tolist(), reach_us[np.roll(firsts, -1) - 1].tolist(), strict=True))
+    edges = [0, *(apart.nonzero()[0] + 1).tolist(), len(order)]
+    return [(start_us.item(first), reach_us.item(end - 1)) for first, end in pairwise(edges)]
 
 
 def count_processes(host: HostEvents) -> int:

@@ -1,10 +1,14 @@
 """Causes and gains in words, so that every finding, the verdict and the plan say them alike."""
 
+from typing import TYPE_CHECKING
+
 from ddp_buckets_plugin.model.causes import Cause, Key, Place, StepPhase
 from ddp_buckets_plugin.model.limits import NOTABLE_SHARE, SMALL_SHARE
 from ddp_buckets_plugin.model.units import format_time
-from ddp_buckets_plugin.questions.time.steps import Pace
 from ddp_buckets_plugin.schema.findings import Change
+
+if TYPE_CHECKING:
+    from ddp_buckets_plugin.questions.time.steps import Pace
 
 _DOING: dict[Cause, str] = {
     "compute": "it computes",
@@ -53,7 +57,7 @@ def gain_sentence(change: Change, step_us: float | None) -> str:
     return f"{change.action} to gain {describe_gain(change, step_us)}."
 
 
-def describe_step_time(pace: Pace, on_gpu: bool) -> str | None:
+def describe_step_time(pace: "Pace", on_gpu: bool) -> str | None:
     if not (mean_us := pace.mean_step_us):
         return None
     others = []

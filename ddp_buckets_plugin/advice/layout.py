@@ -1,15 +1,20 @@
 """What a job sends and how it shards its state, in sentences."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.run import Assumptions
 from ddp_buckets_plugin.model.units import MIB, counted, format_bytes, listed, sentence_case
-from ddp_buckets_plugin.questions.facts import Facts
 from ddp_buckets_plugin.schema.buckets import Agreement, Bucket, Buckets, Cap, Parameter, Sharding
 from ddp_buckets_plugin.schema.parallelism import Parallelism
 from ddp_buckets_plugin.strategies.ddp.rule import FIRST_LIMIT_BYTES
+
+if TYPE_CHECKING:
+    from ddp_buckets_plugin.questions.facts import Facts
 
 _AGREEMENT_WORDS: dict[Agreement, str] = {
     "exact": "exactly as predicted",

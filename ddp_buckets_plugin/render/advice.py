@@ -22,12 +22,14 @@ from ddp_buckets_plugin.render.safe_text import plain
 from ddp_buckets_plugin.schema.balance import Balance, RankShare
 from ddp_buckets_plugin.schema.plan import CapPoint, FitTable, Plan, Scale, ScalePoint, WhatIf
 from ddp_buckets_plugin.schema.report import RunReport
-from ddp_buckets_plugin.whatif.settings import JOB_SETTINGS
 
 _MOST_BUCKETS = 40
 
 
 def plan_document(plan: Plan, run: RunReport) -> Document:
+    # It needs numpy, which a report from the cache does without.
+    from ddp_buckets_plugin.whatif.settings import JOB_SETTINGS
+
     table, is_about_job = plan.table, any(getattr(plan.what_if, name) is not None for name in JOB_SETTINGS)
     leads = bool(table and table.leads)
     opening: list[Block] = [Sentence(plan.summary, "strong")]

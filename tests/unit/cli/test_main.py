@@ -110,6 +110,14 @@ def test_an_ascii_terminal_gets_substitutes(run):
     assert (process.returncode, text.splitlines()[:2]) == (0, ["Run ???", "-" * len(text.splitlines()[1])])
 
 
+def test_a_report_from_the_cache_needs_no_numpy(run):
+    script = "import sys; from ddp_buckets_plugin.cli.main import main; sys.exit(main() or 'numpy' in sys.modules)"
+
+    runs = [subprocess.run([sys.executable, "-c", script, "report", run], capture_output=True) for _ in range(2)]
+
+    assert runs[1].returncode == 0
+
+
 def test_json_is_utf8_in_any_locale_and_needs_no_heavy_module(run):
     script = (
         "import os, sys; from ddp_buckets_plugin.cli.main import main; assert 'numpy' not in sys.modules; main();"

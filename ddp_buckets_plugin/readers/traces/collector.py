@@ -16,7 +16,7 @@ from ddp_buckets_plugin.model.causes import LONG_US
 from ddp_buckets_plugin.model.labels import RECORDER_LABEL, UNFINISHED_LABEL
 from ddp_buckets_plugin.model.trace import Flags
 from ddp_buckets_plugin.readers.traces import events as kineto
-from ddp_buckets_plugin.readers.traces.events import ArgsDecoder, Batch, CallArgs, Event, SkimmedOperators
+from ddp_buckets_plugin.readers.traces.events import ArgsDecoder, Batch, CallArgs, Event, SkimmedSpans
 from ddp_buckets_plugin.readers.traces.vocabulary import (
     COPY_CATEGORIES,
     GRAPH_LAUNCH,
@@ -199,18 +199,22 @@ class Collector:
         self._add_details(details, lambda chosen: [events[index].args for index in chosen.tolist()])
         return names
 
-    def _add_skimmed(self, operators: SkimmedOperators) -> None:
-        heads = operators.heads[self._heads.rows :]
-        # Heads of other kinds are many, and no operator refers to them.
-        names = [self.names[head.name] if head.cat == "cpu_op" else None for head in heads]
-        self._heads.extend([self._threads[head.tid] for head in heads], names)
-        thread, name = self._heads["thread"][operators.head], self._heads["name"][operators.head]
-        self.operators.extend(operators.start_us, operators.duration_us, thread, name)
-        details = self._details(name)
-        if (details & Detail.SEQUENCE.value).any():
-            # Few operators have a "Sequence number", and no other key has a q.
-            details[~operators.args_contain(b"q")] &= np.uint8(Detail.CALL | Detail.SHAPES)
-        self._add_details(details, operators.args)
+    def _add_skimmed(self, spans: SkimmedSpans) -> None:
+        if heads := spans.heads[self._heads.rows :]:
+            # Heads of other kinds are many, and no operator refers to them.
+            names = [self.names[head.name] if head.cat == "cpu_op" else None for head in heads]
+            self._heads.extend([self._threads[head.tid] for head in heads], names)
+        thread, name = self._heads["thread"][spans.head], self._heads["name"][spans.head]
+        if len(rows := (name < 0).nonzero()[0]):
+            correlations = [args.correlation for args in _launch_args(spans.args(rows))]
+            self.launches.extend(spans.start_us[rows], thread[rows], correlations)
+        if len(rows := (name >= 0).nonzero()[0]):
+            self.operators.extend(spans.start_us[rows], spans.duration_us[rows], thread[rows], name[rows])
+            details = self._details(name[rows])
+            if len(_having(details, Detail.SEQUENCE)):
+                # Few operators have a "Sequence number", and no other key has a q.
+                details[~spans.args_contain(b"q")[rows]] &= np.uint8(Detail.CALL | Detail.SHAPES)
+            self._add_details(details, lambda chosen: spans.args(rows[chosen]))
 
     def _details(self, names: NDArray[Any]) -> NDArray[np.uint8]:
         return np.frombuffer(self.names.details, np.uint8).take(names)
@@ -218,13 +222,13 @@ class Collector:
     def _add_details(self, details: NDArray[np.uint8], args_of: _ArgsSource) -> None:
         """Decode what is needed of the ``args`` of the operators that were just added."""
         first_row = self.operators.rows - len(details)
-        if len(chosen := np.flatnonzero(details & Detail.CALL.value)):
+        if len(chosen := _having(details, Detail.CALL)):
             self.calls.update(zip((first_row + chosen).tolist(), _call_args(args_of(chosen)), strict=True))
-        chosen = np.flatnonzero(details & Detail.SHAPES.value)
+        chosen = _having(details, Detail.SHAPES)
         # Shapes are recorded for all operators or none, so until some are seen a sample decides.
         if len(chosen) and (self.shapes.rows or b'"Input ' in b"".join(args_of(chosen[:: 1 + len(chosen) // 8]))):
             self._add_shapes(first_row + chosen, args_of(chosen))
-        if len(chosen := np.flatnonzero(details & Detail.SEQUENCE.value)):
+        if len(chosen := _having(details, Detail.SEQUENCE)):
             found = _sequence_args(args_of(chosen))
             self.sequences.extend(first_row + chosen, [a.number for a in found], [a.forward_thread for a in found])
 
@@ -311,6 +315,10 @@ _READERS: dict[str | None, Callable[[Collector, list[Event]], object]] = {
     **dict.fromkeys(COPY_CATEGORIES, Collector._add_copies),
     **dict.fromkeys(LAUNCH_CATEGORIES, Collector._add_launches),
 }
+
+
+def _having(details: NDArray[np.uint8], wanted: Detail) -> NDArray[np.intp]:
+    return (details & int(wanted) > 0).nonzero()[0]
 
 
 def _fitted(value: float | None, code: str) -> float:

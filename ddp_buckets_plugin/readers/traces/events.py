@@ -31,15 +31,15 @@ class Event(Struct, gc=False):
     args: Raw = Raw(b"{}")
 
 
-class SkimmedOperators(Struct):
-    """Operators that were read as columns, without being decoded."""
+class SkimmedSpans(Struct):
+    """Operators and launches that were read as columns, without being decoded."""
 
     #: Names and threads. Later batches add to the same list.
     heads: list[Event]
     #: Into ``heads``.
     head: NDArray[np.intp]
-    start_us: list[float]
-    duration_us: list[float]
+    start_us: NDArray[np.float64]
+    duration_us: NDArray[np.float64]
     text: bytes
     args_start: NDArray[np.intp]
     args_end: NDArray[np.intp]
@@ -61,7 +61,7 @@ class Batch(Struct):
     events: list[Event]
     #: The JSON array that they came from.
     text: bytes
-    skimmed: SkimmedOperators | None = None
+    skimmed: SkimmedSpans | None = None
 
     def process_ids(self) -> list[bytes]:
         """Return the JSON of each event's ``pid``, which is needed too seldom to decode with the rest."""

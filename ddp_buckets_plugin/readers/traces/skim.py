@@ -13,13 +13,18 @@ cut from their places, all with numpy. An event that departs from the template g
 import re
 from typing import Any
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from ddp_buckets_plugin.model.causes import LONG_US
-from ddp_buckets_plugin.readers.traces.events import BAD_JSON, Batch, Event, SkimmedOperators, decode_batch
-from ddp_buckets_plugin.readers.traces.vocabulary import CALL_ROLES, is_useless, kind_of
+from ddp_buckets_plugin.readers.traces.events import Batch, Event, SkimmedSpans, decode_batch
+from ddp_buckets_plugin.readers.traces.vocabulary import (
+    CALL_ROLES,
+    KERNEL_LAUNCHES,
+    LAUNCH_CATEGORIES,
+    is_useless,
+    kind_of,
+)
 
 Array = NDArray[Any]
 
@@ -28,21 +33,17 @@ _TEMPLATE = re.compile(
     rb'(?P<lead>\{\r?\n {4,16}"ph": ")X",[^{}]{1,200}?"ts": (?P<timestamp>\d{1,14}\.\d{3},\s{1,20}"dur": )'
     rb'\d+(?P<fraction>\.\d{3}\s{0,20},\s{1,20}"args": )\{[^{}]*(?P<ending>\}\s{1,20}\},\s{1,20})\{'
 )
-_ARGS_KEY = b'"args": '
 _HEAD_BYTES = 192
 _MAX_HEADS = 1 << 16
 #: Whole microseconds of a duration: up to 100 s. One 64-bit word holds them.
 _WHOLE_DIGITS = 8
+_PLACE_VALUES = 10 ** np.arange(14, dtype=np.int64)[::-1]
 _BYTE_SUM = np.uint64(0x0101010101010101)
 #: Row n keeps the first n bytes of a head.
 _HEAD_MASKS = (np.tri(_HEAD_BYTES + 1, _HEAD_BYTES, -1, np.uint8) * np.uint8(255)).view(np.uint64)
 _HASH_WEIGHTS = np.array([pow(0x9E3779B97F4A7C15, n + 1, 1 << 64) for n in range(_HEAD_BYTES // 8)], np.uint64)
 #: What to do with the events that have a given head.
-_DECODE, _DROP, _OPERATOR = range(3)
-
-_decode_numbers = msgspec.json.Decoder(list[float]).decode
-#: Blanks what a short duration's window catches of its key, and makes a comma of the mark at its end.
-_WITHOUT_KEY = bytes.maketrans(b',"dur:;', b"      ,")
+_DECODE, _DROP, _COLUMNS = range(3)
 
 
 class Skimmer:
@@ -52,7 +53,8 @@ class Skimmer:
         return cls(**template.groupdict()) if template else None
 
     def __init__(self, lead: bytes, timestamp: bytes, fraction: bytes, ending: bytes) -> None:
-        self._lead, self._timestamp, self._fraction, self._ending = lead, timestamp, fraction, ending
+        self._lead, self._ending = lead, ending
+        self._timestamp, self._fraction = _Field(timestamp), _Field(fraction)
         self._heads = _Heads()
 
     def take(self, text: bytes) -> tuple[Batch, int] | None:
@@ -64,7 +66,7 @@ class Skimmer:
         braces = np.flatnonzero(data[:-_HEAD_BYTES] == ord("{"))
         if len(braces) < 2:
             return None
-        leads = np.flatnonzero(_windows(text, braces, len(self._lead)).view(f"S{len(self._lead)}") == self._lead)
+        leads = _starts_with(text, braces, self._lead).nonzero()[0]
         if len(leads) < 2:
             return None
         # A stretch from one lead to the next is one event if it has no brace but its own and that of its `args`.
@@ -73,47 +75,49 @@ class Skimmer:
         is_flow = ((phase == ord("s")) | (phase == ord("f"))) & (brace_counts == 1)
         spans = np.flatnonzero((phase == ord("X")) & (brace_counts == 2))
         args_starts = braces[leads[spans] + 1]
-        head_ends = self._head_ends(text, args_starts)
+        # Work back from `args`: only the duration's whole microseconds vary in length.
+        points = args_starts - self._fraction.size
+        wholes = _windows(text, np.maximum(points - _WHOLE_DIGITS, 0), _WHOLE_DIGITS) - np.uint8(ord("0"))
+        is_digit = wholes < 10
+        digit_counts = (is_digit.view(np.uint64)[:, 0] * _BYTE_SUM >> np.uint64(56)).astype(np.intp)
+        head_ends = points - digit_counts - self._timestamp.size
         heads, uses = self._heads.look_up(text, bounds[spans], head_ends)
 
         wanted = ~is_flow
-        is_long = args_starts - head_ends >= len(self._timestamp) + len(self._fraction) + len(str(LONG_US))
-        wanted[spans] = (uses == _DECODE) | ((uses == _DROP) & is_long)
+        wanted[spans] = (uses == _DECODE) | ((uses == _DROP) & (digit_counts >= len(str(LONG_US))))
         batch = decode_batch(_joined(text, bounds, wanted))
-        if batch and len(chosen := np.flatnonzero(uses == _OPERATOR)):
-            places = (head_ends[chosen], args_starts[chosen], bounds[spans[chosen] + 1])
-            batch.skimmed = self._operators(text, heads[chosen], *places)
-            if batch.skimmed is None:
+        if batch and len(chosen := (uses == _COLUMNS).nonzero()[0]):
+            last_braces = bounds[spans[chosen] + 1] - len(self._ending)
+            starts, parts = self._timestamp.read(text, head_ends[chosen]), self._fraction.read(text, points[chosen])
+            if starts is None or parts is None or not _starts_with(text, last_braces, self._ending).all():
                 return None
+            duration_ns = 1000 * _number((wholes * is_digit).take(chosen, axis=0)) + parts[1]
+            times_us = starts[0] + starts[1] / 1000, duration_ns / 1000
+            args = args_starts[chosen], last_braces + 1
+            batch.skimmed = SkimmedSpans(self._heads.events, heads[chosen], *times_us, text, *args)
         return (batch, int(bounds[-1])) if batch else None
 
-    def _head_ends(self, text: bytes, args_starts: Array) -> Array:
-        """Work back from ``args``: only the duration's whole microseconds vary in length."""
-        points = args_starts - len(self._fraction)
-        is_digit = _windows(text, np.maximum(points - _WHOLE_DIGITS, 0), _WHOLE_DIGITS) - np.uint8(ord("0")) < 10
-        digit_counts = is_digit.view(np.uint64)[:, 0] * _BYTE_SUM >> np.uint64(56)
-        return np.asarray(points - digit_counts.astype(np.intp) - len(self._timestamp))
 
-    def _operators(
-        self, text: bytes, heads: Array, head_ends: Array, args_starts: Array, ends: Array
-    ) -> SkimmedOperators | None:
-        if _windows(text, args_starts - len(_ARGS_KEY), len(_ARGS_KEY)).tobytes() != _ARGS_KEY * len(ends):
+class _Field:
+    """Text of a fixed form that holds one time: any whole microseconds, a point and three decimals."""
+
+    def __init__(self, sample: bytes) -> None:
+        self.size, point = len(sample), sample.index(b".")
+        self._lowest = np.frombuffer(re.sub(rb"\d", b"0", sample), np.uint8)
+        self._spread = (self._lowest == ord("0")) * np.uint8(9)
+        self._whole, self._decimals = slice(point), slice(point + 1, point + 4)
+
+    def read(self, text: bytes, starts: Array) -> tuple[Array, Array] | None:
+        """Return the microseconds and the nanoseconds, or None if any text has another form."""
+        digits = _windows(text, starts, self.size) - self._lowest
+        if (digits > self._spread).any():
             return None
-        last_braces = ends - len(self._ending)
-        if _windows(text, last_braces, len(self._ending)).tobytes() != self._ending * len(ends):
-            return None
-        # Each window ends with a comma, so that together they are a JSON list.
-        starts = _windows(text, head_ends, self._timestamp.index(b",") + 1).tobytes()
-        durations = _windows(text, args_starts - len(self._fraction) - _WHOLE_DIGITS, _WHOLE_DIGITS + len(b".000,"))
-        durations[:, -1] = ord(";")
-        try:
-            start_us = _decode_numbers(b"[%b]" % starts[:-1])
-            duration_us = _decode_numbers(b"[%b]" % durations.tobytes().translate(_WITHOUT_KEY)[:-1])
-        except BAD_JSON:
-            return None
-        if not len(start_us) == len(duration_us) == len(heads):
-            return None
-        return SkimmedOperators(self._heads.events, heads, start_us, duration_us, text, args_starts, last_braces + 1)
+        return _number(digits[:, self._whole]), _number(digits[:, self._decimals])
+
+
+def _number(digits: Array) -> Array:
+    """Read each row as a whole number."""
+    return np.asarray(digits @ _PLACE_VALUES[len(_PLACE_VALUES) - digits.shape[1] :])
 
 
 class _Heads:
@@ -159,14 +163,19 @@ def _windows(text: bytes, starts: Array, size: int) -> Array:
     return np.asarray(everywhere[starts].view(np.uint8).reshape(-1, size))
 
 
+def _starts_with(text: bytes, starts: Array, prefix: bytes) -> Array:
+    return np.asarray(_windows(text, starts, len(prefix)).view(f"S{len(prefix)}")[:, 0] == prefix)
+
+
 def _decode_head(text: bytes) -> Event:
     batch = decode_batch(b"[%b0}]" % text) if text.endswith(b'"ts": ') else None
     return batch.events[0] if batch else Event()
 
 
 def _use_of(head: Event) -> int:
-    if head.cat == "cpu_op" and kind_of(head.name) not in CALL_ROLES:
-        return _OPERATOR
+    is_launch = head.cat in LAUNCH_CATEGORIES and head.name in KERNEL_LAUNCHES
+    if is_launch or (head.cat == "cpu_op" and kind_of(head.name) not in CALL_ROLES):
+        return _COLUMNS
     return _DROP if is_useless(head.cat, head.name) else _DECODE
 
 

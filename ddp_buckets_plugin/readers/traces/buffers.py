@@ -13,8 +13,7 @@ from ddp_buckets_plugin.readers.traces.vocabulary import EventKind
 
 def writes_buffers(host: HostEvents, phases: Sequence[Phase]) -> bool | None:
     """Return None where a write would not show: without shapes, or within a compiled region."""
-    received = _copies_after_broadcast(host)
-    if not (len(received) and host.has_shapes):
+    if not (host.has_shapes and len(received := _copies_after_broadcast(host))):
         return None
     writes = host.spans(EventKind.UPDATE, EventKind.WRITE, EventKind.IN_PLACE)
     # A cast or a clone copies into a new tensor.

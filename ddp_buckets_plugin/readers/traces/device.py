@@ -32,7 +32,7 @@ class Kernels:
         table, launches = collected.kernels, collected.launches
         self.start_us: Times = table["start"]
         self.end_us: Times = self.start_us + table["duration"]
-        self.device = np.maximum(table["device"], 0)
+        self._device = table["device"]
         order = np.argsort(launches["correlation"], kind="stable")
         launch = look_up(launches["correlation"][order], order, table["correlation"])
         launch[table["correlation"] <= 0] = NO_INDEX
@@ -88,7 +88,7 @@ class Kernels:
 
     def activity(self, rows: Rows) -> Activity:
         rows = rows[np.argsort(self.start_us[rows], kind="stable")]
-        return Activity(self.start_us[rows], self.end_us[rows], self.launch_us[rows], self.device[rows])
+        return Activity(self.start_us[rows], self.end_us[rows], self.launch_us[rows], np.maximum(self._device[rows], 0))
 
     def span_launched_in(self, start_us: float, end_us: float) -> tuple[float, float] | tuple[None, None]:
         """Return when the compute kernels that were launched in a stretch of host time ran."""

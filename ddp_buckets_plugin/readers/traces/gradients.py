@@ -45,14 +45,14 @@ def read_gradients(host: HostEvents, kernels: Kernels) -> tuple[Gradients, Reduc
     start_us = np.where(node >= 0, take(nodes.start_us, node, np.nan), bodies.start_us)
     end_us = np.where(node >= 0, take(nodes.end_us, node, np.nan), bodies.end_us)
     module, paths = owning_modules(host, bodies)
-    order, additions = np.argsort(start_us, kind="stable"), host.spans(EventKind.UPDATE)
+    order, additions = start_us.argsort(kind="stable"), host.rows(EventKind.UPDATE)
     gradients = Gradients(
         start_us=start_us[order],
         end_us=end_us[order],
         device_ready_us=kernels.done_by(end_us[order]),
         tensor=host.first_tensors(_local_rows(host, bodies)[order]),
         module=module[order],
-        added=among(order, bodies.around(additions.thread, additions.middle_us)),
+        added=among(order, bodies.around(*host.middles(additions))),
     )
     body_end_us = np.full(len(nodes), np.inf)
     body_end_us[node[node >= 0]] = bodies.end_us[node >= 0]
@@ -91,9 +91,9 @@ def _reducer_events(host: HostEvents, hooks: Spans) -> ReducerEvents:
 
 def _bare_writes(host: HostEvents, hooks: Spans, named: Spans) -> Rows:
     """Find the copies and fills that a hook made itself, rather than through another operator."""
-    writes = host.spans(EventKind.WRITE, EventKind.ZERO)
-    hook = hooks.around(writes.thread, writes.middle_us)
-    hook = hook[(hook >= 0) & (named.around(writes.thread, writes.middle_us) < 0)]
+    thread, middle_us = host.middles(host.rows(EventKind.WRITE, EventKind.ZERO))
+    hook = hooks.around(thread, middle_us)
+    hook = hook[hook >= 0][named.around(thread[hook >= 0], middle_us[hook >= 0]) < 0]
     if not len(hook):
         return np.empty(0, np.intp)
     hooks = hooks.where(hook[distinct(hook)[0]])

@@ -102,11 +102,12 @@ def _quiet_stretches(
     """On a GPU, the long times between launches. On the CPU, those in which nothing runs."""
     steps = host.spans(EventKind.STEP)
     spans = [(own.launch_us, own.launch_us) if has_kernels else (own.start_us, own.end_us) for own in work]
-    spans += [(steps.start_us, steps.start_us), (steps.end_us, steps.end_us)]
-    spans.append((np.array([one[2] for one in explained]), np.array([one[3] for one in explained])))
-    start_us, end_us = (np.concatenate(column) for column in zip(*spans, strict=True))
-    timed = ~np.isnan(start_us)
-    start_us, end_us = merged(start_us[timed], end_us[timed] + LONG_US)
+    edges_us = [*steps.start_us.tolist(), *steps.end_us.tolist()]
+    few = np.array([*zip(edges_us, edges_us, strict=True), *(one[2:] for one in explained)]).reshape(-1, 2)
+    spans = [(starts, ends) for starts, ends in spans if len(starts)] + [(few[:, 0], few[:, 1])]
+    # Merged one by one, they are few by the time that they are joined.
+    busy = [merged(starts[~np.isnan(starts)], ends[~np.isnan(starts)] + LONG_US) for starts, ends in spans]
+    start_us, end_us = merged(*(np.concatenate(column) for column in zip(*busy, strict=True)))
     return end_us[:-1] - LONG_US, start_us[1:]
 
 

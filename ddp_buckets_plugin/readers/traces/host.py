@@ -118,11 +118,20 @@ class HostEvents:
     def on_threads(self, threads: NDArray[Any]) -> NDArray[np.bool_]:
         return _any_of(self.thread, set(threads.tolist()))
 
+    def rows(self, *roles: EventKind) -> Rows:
+        """Where neither order nor nesting matters, these cost less than spans do."""
+        return _any_of(self.role, self._roles.intersection(roles)).nonzero()[0]
+
+    def middles(self, rows: Rows) -> tuple[NDArray[Any], Times]:
+        """Return the threads and times by which to ask what is around these rows."""
+        start_us = self.start_us[rows]
+        return self.thread[rows], (start_us + (start_us + self.duration_us[rows])) / 2
+
     def spans(self, *roles: EventKind) -> Spans:
         present = self._roles.intersection(roles)
         if present in self._spans:
             return self._spans[present]
-        spans = self.spans_at(_any_of(self.role, present).nonzero()[0])
+        spans = self.spans_at(self.rows(*present))
         if len(spans) <= _MOST_KEPT_SPANS:
             self._spans[present] = spans
         return spans

@@ -19,12 +19,10 @@ _UNANSWERED_SHARE = 0.1
 
 def is_thinned(host: HostEvents) -> bool:
     """The engine wraps every autograd node in a span of its own, so nodes without one show that events were dropped."""
-    bodies = host.spans(EventKind.NODE_BODY, EventKind.ACCUMULATE)
-    bodies = bodies.where(~among(bodies.name, list(host.collected.label_names)))
-    if not host.has_node_spans or not len(bodies):
-        return False
-    orphans = np.count_nonzero(host.nodes.around(bodies.thread, bodies.middle_us) < 0)
-    return bool(orphans >= max(_LEAST_COUNT, _ORPHAN_SHARE * len(bodies)))
+    bodies = host.rows(EventKind.NODE_BODY, EventKind.ACCUMULATE)
+    bodies = bodies[~among(host.name[bodies], list(host.collected.label_names))]
+    orphans = np.count_nonzero(host.nodes.around(*host.middles(bodies)) < 0)
+    return host.has_node_spans and bool(orphans >= max(_LEAST_COUNT, _ORPHAN_SHARE * len(bodies)))
 
 
 def steps_without_kernels(host: HostEvents, kernels: Kernels, steps: Sequence[Step]) -> list[Step]:
@@ -42,7 +40,7 @@ def steps_without_kernels(host: HostEvents, kernels: Kernels, steps: Sequence[St
     )
     if answered.any():
         # A full buffer loses the launches too.
-        work_us = host.spans(*host.node_roles, EventKind.LAYER).start_us
+        work_us = host.start_us[host.rows(*host.node_roles, EventKind.LAYER)]
         late = by_step(work_us[work_us > np.fmax.reduce(launches["start"][answered])])
         lost |= late >= np.maximum(_LEAST_COUNT, _UNANSWERED_SHARE * by_step(work_us))
     elif host.collected.has_categories and not host.collected.kernels.rows and _ran_on_gpu(host):

@@ -59,9 +59,9 @@ def _starts_without_gradients(host: HostEvents, forwards: Spans) -> set[float]:
     """Find the forward passes whose layers all ran untracked. Compiled and checkpointed layers always do."""
     if not len(forwards) or host.has(EventKind.COMPILED):
         return set()
-    layers = host.spans(EventKind.LAYER, EventKind.CHECKPOINT)
-    forward = forwards.around(layers.thread, layers.middle_us)
-    is_tracked = host.is_tracked(layers.rows) | (host.role[layers.rows] == int(EventKind.CHECKPOINT))
+    layers = host.rows(EventKind.LAYER, EventKind.CHECKPOINT)
+    forward = forwards.around(*host.middles(layers))
+    is_tracked = host.is_tracked(layers) | (host.role[layers] == int(EventKind.CHECKPOINT))
     tracked = set(forward[is_tracked].tolist()) - {NO_INDEX}
     # With none tracked, the trace just does not say.
     return {forwards.start_us.item(at) for at in set(forward.tolist()) - tracked - {NO_INDEX}} if tracked else set()
@@ -71,18 +71,19 @@ def marked_steps(host: HostEvents) -> tuple[Step, ...]:
     marks = sorted(_listed(host.spans(EventKind.STEP)))
     steps = [Step(int(host.names[name].partition("#")[2]), start, end) for start, end, name in marks]
     operators = host.role != int(EventKind.STEP)
-    edges_us, starts_us = np.array([(step.start_us, step.end_us) for step in steps]).ravel(), host.start_us[operators]
-    # A sample nearly always shows one inside a step.
-    is_inside = (edges_us.searchsorted(starts_us[::stride], "right") % 2 for stride in (64, 1))
-    if steps and len(starts_us) and not any(map(np.count_nonzero, is_inside)):
+    edges_us = np.array([(step.start_us, step.end_us) for step in steps]).ravel()
+    # A sample nearly always shows an operator inside a step.
+    is_inside = (edges_us.searchsorted(host.start_us[::n][operators[::n]], "right") % 2 for n in (64, 1))
+    if steps and not any(map(np.count_nonzero, is_inside)) and operators.any():
         # A torch without Kineto only marks the moment at which each step begins.
         ends_us = [*edges_us[2::2].tolist(), float(np.nanmax(host.start_us + host.duration_us))]
         steps = [Step(step.number, step.start_us, end_us) for step, end_us in zip(steps, ends_us, strict=True)]
     # Leaving the profiler right after its `step()` opens one more step, in which nothing runs. A step that only
     # replays a CUDA graph has a launch, but no operator.
-    work_us = (starts_us, host.collected.launches["start"])
-    if len(steps) > 1 and not any(np.count_nonzero(start_us >= steps[-1].start_us) for start_us in work_us):
-        steps.pop()
+    if len(steps) > 1:
+        last_us = steps[-1].start_us
+        if not ((operators & (host.start_us >= last_us)).any() or (host.collected.launches["start"] >= last_us).any()):
+            steps.pop()
     return tuple(steps)
 
 
@@ -122,13 +123,13 @@ def _backward_passes(host: HostEvents) -> list[tuple[float, float]]:
         return []
     order = np.argsort(host.nodes.start_us, kind="stable")
     start_us, reach_us = host.nodes.start_us[order], np.maximum.accumulate(host.nodes.end_us[order])
-    marks = host.spans(EventKind.STEP, EventKind.SEED, *_LABELLED)
-    mark_us = marks.start_us.copy()
+    marks = host.rows(EventKind.STEP, EventKind.SEED, *_LABELLED)
+    mark_us = host.start_us[marks]
     if host.has_node_spans:
         # Hooks run inside the nodes, so any operator between two, on a thread that trains, is the user's.
-        seeds = host.role[marks.rows] == int(EventKind.SEED)
-        trains = host.on_threads(marks.thread[seeds if seeds.all() else ~seeds])
-        trains[marks.rows] = True
+        seeds = host.role[marks] == int(EventKind.SEED)
+        trains = host.on_threads(host.thread[marks[seeds if seeds.all() else ~seeds]])
+        trains[marks] = True
         mark_us = host.start_us[trains & host.usable]
     mark_us.sort()
     # The margin keeps an operator that rounding has moved past its node's end from counting.

@@ -46,8 +46,10 @@ from ddp_buckets_plugin.readers.traces.vocabulary import EventKind
 
 #: Small enough to stay in the processor's cache, large enough to spread the cost of each call to numpy.
 BLOCK_BYTES = 1 << 19
-#: What glibc is made to keep. After a trace of less text, the next file uses the same pages again.
-_KEPT_BYTES = 8 * BLOCK_BYTES
+#: What glibc is made to keep.
+_KEPT_BYTES = 4 * BLOCK_BYTES
+#: After a trace of less text, the next file uses the same pages again.
+_LARGE_BYTES = 64 * BLOCK_BYTES
 _DEFAULT_LIMITS = Limits()
 #: Chrome's format has other writers, TensorFlow's profiler among them. Only Kineto writes these keys.
 _KINETO_KEYS = frozenset({"deviceProperties", "distributedInfo", "baseTimeNanoseconds", "traceName"})
@@ -73,6 +75,7 @@ def read_traces(stream: BinaryIO, file: str, limits: Limits = _DEFAULT_LIMITS) -
     try:
         has_events = document.open()
         collected, by_rank = _collect(document, has_events)
+        _return_freed_blocks(document)
         keys = document.members.keys()
         # Without work a rank has no place in any window, so it is only named. One process alone is still a run.
         stands_alone = has_events and damage.complete and _KINETO_KEYS & keys and "distributedInfo" not in keys
@@ -82,8 +85,7 @@ def read_traces(stream: BinaryIO, file: str, limits: Limits = _DEFAULT_LIMITS) -
             else:
                 results = [_interpret(collected, document.members, damage, file)]
             del collected
-            if document.read_bytes > _KEPT_BYTES:
-                _return_freed_blocks()
+            _return_freed_blocks(document)
             problem = next((one for one in results if isinstance(one, Problem)), None)
             return problem or [one for one in results if isinstance(one, Trace)]
     except OverLimitError as error:
@@ -127,9 +129,10 @@ def _keep_freed_blocks() -> None:
     bytes(_KEPT_BYTES)
 
 
-def _return_freed_blocks() -> None:
+def _return_freed_blocks(document: JsonDocument) -> None:
     """What glibc has kept is in pieces too small for the next stage, and would only add to its peak."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+    is_large = document.read_bytes > _LARGE_BYTES
+    if is_large and sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
 
@@ -195,9 +198,9 @@ def _interpret(
         )
         problems.append(ProblemKind.LEGACY_EXPORT.at(file, message))
     compute, communication = compute_activity(host, kernels), communication_activity(kernels, on_host)
-    copies, has_kernels = copy_activity(collected), kernels.present
+    has_kernels = kernels.present
     del kernels
-    library_marks = read_library_marks(host, header)
+    copies, library_marks = copy_activity(collected), read_library_marks(host, header)
     if not has_kernels and (set(library_marks.libraries) - {"flattening"} or library_marks.fills_in_hooks):
         compute = without_blocking_calls(compute, on_host)
     outermost = outermost_operators(host) if collected.memory.rows else None

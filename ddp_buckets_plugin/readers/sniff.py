@@ -1,10 +1,9 @@
 """Tell side files by their names and first bytes, without loading their parsers."""
 
 import re
-from pathlib import PurePosixPath
 
 from ddp_buckets_plugin.model.labels import ENDING_KEY
-from ddp_buckets_plugin.readers.text import decode_text
+from ddp_buckets_plugin.readers.text import decode_characters, decode_text
 from ddp_buckets_plugin.readers.traces.source import GZIP_MAGIC
 
 FORMAT_KEY = "ddp_buckets_probe"
@@ -74,16 +73,16 @@ _LIKELY_NAME = re.compile(r"nccl|rccl|_perf|all[-_]?(reduce|gather)|sendrecv|^sl
 _OTHER_FORMAT = re.compile(r"\.(json|gz|py|sh|sbatch|xml)$|tfevents|^nvidia[-_]smi", re.IGNORECASE)
 _NOT_A_LOG = re.compile(r"\s*(\{|\[\s*\{|#!)|.{0,256}[\x01-\x06]", re.DOTALL)
 _ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"BZh", b"\xfd7zXZ")
-_SIGNS = ("nThread", "busbw", "Collective test starting", "NCCL INFO", "NCCL version", "ccl-tests", "_perf ")
+_SIGNS = re.compile("nThread|busbw|Collective test starting|NCCL INFO|NCCL version|ccl-tests|_perf ")
 
 
 def is_capture_name(name: str) -> bool:
-    file_name = PurePosixPath(name).name
+    file_name = name.rpartition("/")[2]
     return bool(CAPTURE_NAME.match(file_name)) and not file_name.lower().endswith(_PROGRAM_SUFFIXES)
 
 
 def host_in_name(file: str) -> str | None:
-    found = CAPTURE_NAME.match(PurePosixPath(file).name)
+    found = CAPTURE_NAME.match(file.rpartition("/")[2])
     parts = found[1].split(".") if found else []
     return ".".join(part for part in parts if part and part.lower() not in _FORM_WORDS) or None
 
@@ -106,7 +105,7 @@ def may_be_ending_record(name: str, head: bytes) -> bool:
 
 def may_be_job_log(name: str, head: bytes) -> bool:
     is_program = head.startswith((b"\x7fELF", *_ARCHIVES)) and not head.startswith(GZIP_MAGIC)
-    return bool(head and _LOG_NAME.search(name)) and not is_program and not is_from_probe(decode_text(head))
+    return bool(head and _LOG_NAME.search(name)) and not is_program and not _starts_as_probe(head)
 
 
 def log_may_make_run(data: bytes) -> bool:
@@ -120,14 +119,18 @@ def is_link_test_name(name: str) -> bool:
 
 
 def may_be_link_test(name: str, head: bytes) -> bool:
-    text = decode_text(head)
-    if is_from_probe(text):
-        return True
     name = name.rpartition("/")[2]
     # A trace can have any name, and names NCCL in its head.
-    if not head or _NOT_A_LOG.match(text) or head.startswith(_ARCHIVES) or _OTHER_FORMAT.search(name):
-        return False
-    return bool(_LIKELY_NAME.search(name)) or any(sign in text for sign in _SIGNS)
+    if head and not head.startswith(_ARCHIVES) and not _OTHER_FORMAT.search(name):
+        is_likely = _LIKELY_NAME.search(name) or _SIGNS.search(decode_characters(head))
+        if is_likely and not _NOT_A_LOG.match(decode_text(head)):
+            return True
+    return _starts_as_probe(head)
+
+
+def _starts_as_probe(head: bytes) -> bool:
+    text = decode_characters(head)
+    return (FORMAT_KEY in text or '"timings"' in text) and is_from_probe(decode_text(head))
 
 
 def is_from_probe(text: str) -> bool:

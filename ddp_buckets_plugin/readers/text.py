@@ -32,13 +32,16 @@ def decode_text(data: bytes) -> str:
 
     The lines of tasks that printed at the same time are put back together, one task after another.
     """
-    text = without_escapes(data.decode(json.detect_encoding(data), "replace")).replace("\xa0", " ")
-    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    lines = text.split("\n")
+    lines = decode_characters(data).replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").split("\n")
     for margin in _MARGINS:
         if _starts_most(margin, lines):
             lines = [line[found.end() :] if (found := margin.match(line)) else line for line in lines]
     return "\n".join("" if _FENCE.fullmatch(line) else line for line in _without_labels(lines))
+
+
+def decode_characters(data: bytes) -> str:
+    """The quick part of ``decode_text``, and enough to look for a word."""
+    return without_escapes(data.decode(json.detect_encoding(data), "replace")).replace("\xa0", " ")
 
 
 def without_escapes(text: str) -> str:

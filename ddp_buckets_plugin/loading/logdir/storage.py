@@ -52,7 +52,7 @@ def list_files(location: str, choose: Choice = lambda _, names: names) -> tuple[
 def open_file(file: StoredFile) -> AbstractContextManager[BinaryIO]:
     """Raises OSError or InputError."""
     if not is_remote(file.location):
-        return Path(file.location).open("rb")
+        return open(file.location, "rb")  # noqa: PTH123
     from ddp_buckets_plugin.loading.logdir.remote import open_remote
 
     return open_remote(file.location)

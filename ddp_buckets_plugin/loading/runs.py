@@ -3,6 +3,7 @@
 Importing the readers and analyses takes longer than showing a cached report, so they load only on a miss.
 """
 
+import gc
 import logging
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -146,6 +147,7 @@ def analyse(request: Request, source: DigestSource, report: RunReport | None = N
     from ddp_buckets_plugin.job.evidence import gather_evidence
     from ddp_buckets_plugin.loading.assembly import Assembly
 
+    gc.collect(1)  # An earlier run's analysis refers to itself, and would hold its arrays while this one is read.
     assembly = Assembly(request.files, source)
     run = assembly.assemble(request.window)
     if run is None:

@@ -208,7 +208,10 @@ def look_up(keys: NDArray[Any], values: NDArray[Any], wanted: NDArray[Any]) -> N
 
 
 def _comparable(keys: NDArray[Any], times_us: Times, other_keys: NDArray[Any], other_us: Times) -> list[NDArray[Any]]:
-    """Return both pairs of columns as one each. numpy orders complex numbers by their real part first."""
+    """Return each pair of columns as one: numpy orders complex numbers by their real part first.
+
+    ``keys`` is sorted. If all are equal, the times are enough.
+    """
     if not len(keys) or keys[0] == keys[-1]:
         return [times_us, other_us]
     return [keys + 1j * times_us, other_keys + 1j * other_us]

@@ -49,9 +49,10 @@ def one_trace(name: str, workspace: Workspace) -> Iterator[Figure]:
     traces = workspace.traces(name)
     ours, peers = _side_by_side(workspace, traces, _PEERS, _REPEATS)
     yield Figure("`report`, cold", ours)
-    inflating = _inflation(traces)
+    turns = [(*cold_runs(traces, 1), _inflation(traces)) for _ in range(_REPEATS)]
+    beside, inflating = (median(costs) for costs in zip(*turns, strict=True))
     yield Figure("Inflating alone", inflating)
-    yield at_most("CPU over that of inflating", ours.cpu_s / inflating.cpu_s, 6)
+    yield at_most("CPU over that of inflating", beside.cpu_s / inflating.cpu_s, 6)
     for label, theirs in peers.items():
         yield Figure(label, theirs)
         yield at_least(f"CPU, {label} over ours", theirs.cpu_s / ours.cpu_s, 30)

@@ -144,7 +144,6 @@ def cached_report(request: Request, source: DigestSource) -> RunReport | None:
 
 def analyse(request: Request, source: DigestSource, report: RunReport | None = None) -> Loaded:
     """Read and analyse a run. ``report`` is its cached report, if there is one."""
-    from ddp_buckets_plugin.job.evidence import gather_evidence
     from ddp_buckets_plugin.loading.assembly import Assembly
 
     gc.collect(1)  # An earlier run's analysis refers to itself, and would hold its arrays while this one is read.
@@ -153,6 +152,7 @@ def analyse(request: Request, source: DigestSource, report: RunReport | None = N
     if run is None:
         raise NoTracesError(f"No file in {request.files.name} is a profiler trace or tells of GPU memory.")
     # Imported only now, the analyses reuse the memory that reading has freed.
+    from ddp_buckets_plugin.job.evidence import gather_evidence
     from ddp_buckets_plugin.report.build import build_report
     from ddp_buckets_plugin.whatif.analysis import Analysis
 

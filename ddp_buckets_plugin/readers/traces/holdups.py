@@ -22,7 +22,7 @@ _SAME_COPY_US = 100
 _TRAINING = (EventKind.STEP, EventKind.DDP_FORWARD, EventKind.OPTIMIZER, EventKind.NODE, EventKind.NODE_BODY)
 #: Python functions that say less than their caller does.
 _PLUMBING = ("<", "torch/", "nn.Module: ", "contextlib.py")
-_CHUNK_ROWS = 1 << 16
+_CHUNK_ROWS = 1 << 15
 #: A cause, a place, and when.
 _Found = tuple[Cause, Place, float, float]
 

@@ -10,8 +10,8 @@ from ddp_buckets_plugin.errors import OverLimitError
 
 _skip_value = msgspec.json.Decoder(Raw).decode
 _FAULT_POSITION = re.compile(r"\(byte (\d+)\)")
-#: Counting brackets settles the depth of a usual event sooner than measuring it.
-_SHORT_BYTES = 4096
+#: Counting brackets settles the depth of a usual event or header sooner than measuring it.
+_SHORT_BYTES = 1 << 16
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'{}[]"'))
 _DEPTH_STEPS = bytes.maketrans(b"{[}]", b"\x01\x01\xff\xff")
 

@@ -57,9 +57,9 @@ def read_follow_ups(host: HostEvents, phases: Sequence[Phase]) -> tuple[float, .
     begun = [phase for phase in phases if phase.kind != "zero_grad"]
     gaps = [(done.end_us, following) for done, following in pairwise(begun) if done.kind == "optimizer"]
     gaps = [(-np.inf, first) for first in begun[:1]] + gaps
-    layers_us = np.append(np.sort(host.spans(EventKind.LAYER).start_us), np.inf)
-    writes = host.spans(EventKind.UPDATE, EventKind.IN_PLACE, EventKind.WRITE)
-    rows = writes.rows[np.argsort(writes.start_us, kind="stable")]
+    layers_us = np.append(np.sort(host.start_us[host.rows(EventKind.LAYER)]), np.inf)
+    rows = host.rows(EventKind.UPDATE, EventKind.IN_PLACE, EventKind.WRITE)
+    rows = rows[np.lexsort((-host.duration_us[rows], host.start_us[rows]))]
     starts_us, found = host.start_us[rows], []
     weights = {tensor.shape for tensor in host.tensors if tensor.shape}
     for from_us, following in gaps:

@@ -178,5 +178,5 @@ def _computes(host: HostEvents, name: int) -> bool:
 def merged(start_us: Times, end_us: Times) -> tuple[Times, Times]:
     order = start_us.argsort(kind="stable")
     start_us, reach_us = start_us[order], np.maximum.accumulate(end_us[order])
-    opens = np.flatnonzero(start_us > np.concatenate(([-np.inf], reach_us[:-1])))
+    opens = np.flatnonzero(np.concatenate(([len(start_us) > 0], start_us[1:] > reach_us[:-1])))
     return start_us[opens], reach_us[np.concatenate((opens[1:], opens[:1])) - 1]

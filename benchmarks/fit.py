@@ -35,10 +35,10 @@ TRAITS: list[dict[str, Any]] = [
     {"strategy": "zero_redundancy", "autocast": False},
     {"strategy": "fsdp2", "checkpointing": True, "vocabulary": 100_352},
     {"views": True, "expandable": True},
-    {"vocabulary": 256_000, "checkpointing": True, "batch": 1},
+    {"vocabulary": 256_000, "checkpointing": True, "batch": 1, "mib": 40960},
     {"passes": 3, "views": True},
 ]
-IMAGE_NETS = ("resnet50", "regnet_x_800mf", "mobilenet_v2", "vit_b_32", "convnext_tiny", "resnet18")
+IMAGE_NETS = ("resnet50", "resnext50_32x4d", "mobilenet_v2", "vit_b_32", "convnext_tiny", "resnet18")
 
 
 def drawn_job(chance: random.Random, net: str, **trait: Any) -> Job:

@@ -90,7 +90,7 @@ def _kernels(variants: Variants) -> _Kernels | None:
         )
     else:
         return None
-    is_own = (step.start_us <= launch_us) & (launch_us <= step.passes[-1].end_us)
+    is_own = inside(Intervals.of((one.start_us, one.end_us) for one in step.passes), launch_us)
     launch_us, length_us = launch_us[is_own], length_us[is_own]
     in_backward = inside(Intervals.of((one.backward_us, one.end_us) for one in step.passes), launch_us)
     totals_us = np.bincount(in_backward, length_us, 2)

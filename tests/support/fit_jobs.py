@@ -117,7 +117,7 @@ IMAGE_NETS = {
         "resnet50": "Bottleneck",
         "vit_b_32": "EncoderBlock",
         "convnext_tiny": "CNBlock",
-        "regnet_x_800mf": "ResBottleneckBlock",
+        "resnext50_32x4d": "Bottleneck",
         "mobilenet_v2": "InvertedResidual",
         "vgg11": "",
     }.items()

@@ -1,6 +1,7 @@
 """What a block's operator tells of it: the size that was asked for, and how that follows the batch and the length."""
 
 from collections.abc import Collection, Iterator, Sequence
+from functools import cache
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.trace import NO_INDEX, Device, Flags, Numbers
 from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.rank.memory.blocks import ROUNDING_BYTES, Category
+from ddp_buckets_plugin.whatif.memory.allocator import SMALLEST_BLOCK_BYTES
 from ddp_buckets_plugin.whatif.memory.step import StepBlocks
 
 #: The bytes of a mask's values, and of those in half and single precision.
@@ -26,7 +28,7 @@ class Makers:
         blocks["call"] = operators.calls.around(blocks["born"])
         self._signature = np.append(operators.calls.signature, NO_INDEX)[blocks["call"]]
         self._weights = {shape for tensor in trained for shape in (tensor.shape, tensor.shape[::-1])}
-        self._weight_sizes = [tensor.elements * width for tensor in trained for width in _WIDTHS[1:]]
+        self._weight_sizes = list({tensor.elements * width for tensor in trained for width in _WIDTHS[1:]})
 
     def _by_block(self, values: list[int] | list[bool]) -> Numbers:
         """``values`` has one for each signature."""
@@ -35,26 +37,21 @@ class Makers:
     def find_requests(self) -> None:
         """A block is up to a megabyte larger than its tensor, which another batch must not multiply."""
         blocks, operators = self._blocks, self._operators
-        # Frozen weights are known only by the layers that use them.
-        layers = (each for each in operators.signatures if each.name == "aten::linear")
-        shapes = {one.shape for each in layers for one in _data_and_weights(each)[1]}
-        weights = self._weights | shapes | {shape[::-1] for shape in shapes}
-        given = (one for each in operators.signatures for one in each.inputs if one.shape not in weights)
-        known = np.array(sorted({0, *(tensor.size_bytes or 0 for tensor in given)}))
-        maker = np.append(operators.maker, NO_INDEX)[blocks["call"]]
-        forward = np.append(operators.calls.signature, NO_INDEX)[maker]
-        large = np.flatnonzero(blocks["size"] > ROUNDING_BYTES)
-        keys = list(
-            zip(*(column[large].tolist() for column in (blocks["size"], self._signature, forward)), strict=True)
-        )
-        requests = {}
-        for size, *own in set(keys):
-            related = (size for at in own if at != NO_INDEX for size in _likely_sizes(operators.signatures[at]))
-            candidates = [one for one in related if size - ROUNDING_BYTES <= one <= size]
-            nearest = known[known.searchsorted(size, "right") - 1]
-            nearest = max(candidates, default=nearest) if nearest < size else size
-            requests[(size, *own)] = nearest if max(size - ROUNDING_BYTES, ROUNDING_BYTES + 1) <= nearest else size
-        blocks["size"][large] = [requests[key] for key in keys]
+        given = (one for each in operators.signatures for one in _data_and_weights(each)[0])
+        known = {one.size_bytes or 0 for one in given if one.shape not in self._weights}
+        forward = np.append(operators.calls.signature, NO_INDEX)[np.append(operators.maker, NO_INDEX)[blocks["call"]]]
+        is_weight = np.isin(blocks["category"], (Category.PARAMETERS, Category.GRADIENTS))
+        large = np.flatnonzero((blocks["size"] > ROUNDING_BYTES) & (blocks["category"] != Category.COMMUNICATION))
+
+        @cache
+        def request(size: float, is_weight: bool, *own: int) -> float:
+            related = [each for at in own if at != NO_INDEX for each in _likely_sizes(operators.signatures[at])]
+            least = max(size - ROUNDING_BYTES, ROUNDING_BYTES + 1)
+            sources = (self._weight_sizes,) if is_weight else ({size} & known, related, known)
+            return next((max(fit) for sizes in sources if (fit := [one for one in sizes if least <= one <= size])), size)
+
+        columns = (blocks["size"], is_weight, self._signature, forward)
+        blocks["size"][large] = list(map(request, *(column[large].tolist() for column in columns)))
 
     def find_casts(self) -> None:
         """A cast fills the block that was made last."""
@@ -77,7 +74,7 @@ class Makers:
         """
         blocks, operators = self._blocks, self._operators
         is_open = np.isin(blocks["category"], (Category.ACTIVATIONS, Category.TEMPORARIES))
-        is_open &= blocks["size"] > ROUNDING_BYTES
+        is_open &= blocks["size"] > SMALLEST_BLOCK_BYTES
         # Each block of a pass belongs to a call of the forward pass.
         maker, again = (
             np.append(each, NO_INDEX)[blocks["call"]] for each in (operators.maker, operators.recomputation)
@@ -107,6 +104,7 @@ class Makers:
         is_fixed = is_open & is_layer[signature] & (maker != NO_INDEX) & np.isin(width, _WIDTHS[1:])
         is_fixed &= blocks["size"] - width * elements <= ROUNDING_BYTES
         blocks["size"][is_fixed] = (width * elements)[is_fixed]
+        is_fixed |= self._by_block([_sums_over(one, sample_rows) for one in operators.signatures]) > 0
         blocks["batch_power"] = blocks["length_power"] = grows & ~is_fixed
 
     def _weight_elements(self, signature: Signature, sample_rows: Collection[int]) -> int:
@@ -167,13 +165,21 @@ def _data_and_weights(signature: Signature) -> tuple[Sequence[Tensor], Sequence[
     return (inputs[:1], inputs[1:]) if is_layer else (inputs, ())
 
 
+def _sums_over(signature: Signature, sample_rows: Collection[int]) -> bool:
+    """Whether a product of two matrices leaves no dimension of the samples, as that for a weight's gradient does."""
+    if signature.name != "aten::mm" or [len(one.shape) for one in signature.inputs] != [2, 2]:
+        return False
+    rows, inner = signature.inputs[0].shape
+    return inner in sample_rows and rows not in sample_rows and signature.inputs[1].shape[1] not in sample_rows
+
+
 def _likely_sizes(signature: Signature) -> Iterator[int]:
-    """Yield the sizes of its inputs in any precision, and those of their join or their product."""
-    counts = [tensor.elements for tensor in signature.inputs]
+    """Yield the sizes of its data in any precision, and those of their join or their product."""
+    counts = [tensor.elements for tensor in _data_and_weights(signature)[0]]
     if signature.name in ("aten::cat", "aten::stack"):
         counts.append(sum(counts))
     matrices = [tensor for tensor in signature.inputs if len(tensor.shape) > 1 and tensor.elements]
-    if signature.family == "product" and len(matrices) > 1:
+    if signature.family == "product" and "conv" not in signature.name and len(matrices) > 1:
         rows = matrices[0].elements // matrices[0].shape[-1]
         counts += [rows * columns for columns in matrices[1].shape[-2:]]
     return (count * width for count in counts for width in _WIDTHS)

@@ -13,7 +13,7 @@ from itertools import pairwise
 import numpy as np
 from msgspec import Struct
 
-from ddp_buckets_plugin.model.trace import Amounts, Flags
+from ddp_buckets_plugin.model.trace import Amounts, Flags, Numbers
 from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.rank.memory.blocks import Category
 from ddp_buckets_plugin.schema.memory import PeakPhase
@@ -166,7 +166,12 @@ def _lasting_blocks(step: OptimizerStep, lingering: float) -> StepBlocks:
     setup_us = step.start_us - np.arange(4, 0, -1)
     whole = _in_turn(state.unsharded, setup_us[0], Category.PARAMETERS)
     parameters = _in_turn(state.parameters, setup_us[1], Category.PARAMETERS)
-    whole["freed"] = parameters["born"][: len(whole)] + TICK_US / (2 * len(parameters) + 1)
+    if len(whole):
+        # FSDP makes all of a unit's shards before it lets go of the whole tensors.
+        turn = _sharding_turns(state.unsharded)
+        turn_us = 0.5 / (turn.max() + 1)
+        parameters["born"] += turn * turn_us
+        whole["freed"] = setup_us[1] + (turn + 0.5) * turn_us
     inputs = new_blocks(state.input_bytes, setup_us[2], math.inf, Category.INPUTS)
     inputs["batch_power"] = inputs["length_power"] = 1
     # Each is made by its thread's first matrix product.
@@ -188,6 +193,14 @@ def _lasting_blocks(step: OptimizerStep, lingering: float) -> StepBlocks:
         )
         parts += _buckets(step, setup_us[3], lingering)
     return joined(*parts)
+
+
+def _sharding_turns(sizes: Amounts) -> Numbers:
+    """The large tensors whose sizes recur are those of the layers. The others are the root's, which is sharded last."""
+    _, kind, counts = np.unique(sizes, return_inverse=True, return_counts=True)
+    recurs = (counts[kind] > 2) & (sizes > LARGEST_SMALL_BYTES)
+    layers = np.gcd.reduce(counts[kind][recurs])
+    return np.where(recurs, (recurs.cumsum() - 1) * layers // max(recurs.sum(), 1), layers)
 
 
 def _buckets(step: OptimizerStep, made_us: float, lingering: float) -> list[StepBlocks]:

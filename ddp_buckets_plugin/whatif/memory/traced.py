@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
+from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.reduction import Reduction
 from ddp_buckets_plugin.model.trace import NO_INDEX, Amounts, Device, ReducerAction, Sizes, Trace
@@ -26,6 +27,8 @@ from ddp_buckets_plugin.whatif.memory.step import (
     new_blocks,
 )
 
+#: The allocator's rounding makes equal passes differ by less than this factor.
+_ALIKE = 1.005
 #: Keeps the order of events that share a timestamp.
 _EVENT_US = 1e-7
 #: An optimizer hardly ever keeps more tensors for each parameter.
@@ -65,7 +68,7 @@ def traced_step(
     lasting -= np.bincount(left["category"], left["size"], len(Category))
     if trace.operators and len(trace.operators.maker):
         _learn_from_makers(repeating, passes, trace, reduction, device)
-    return OptimizerStep(
+    step = OptimizerStep(
         start_us=start_us,
         end_us=end_us,
         blocks=repeating,
@@ -75,6 +78,23 @@ def traced_step(
         cleared_us=float(cleared_us.max()) if len(cleared_us) else end_us,
         operators=trace.operators,
     )
+    return _without_middle_passes(step) if len(passes) > 2 else step
+
+
+def _without_middle_passes(step: OptimizerStep) -> OptimizerStep:
+    """Passes that only repeat the last one need no more memory, and would make every replay longer."""
+    first, *middle, last = step.passes
+    blocks = step.blocks[np.argsort(step.blocks["born"], kind="stable")]
+    *sizes, last_bytes = (blocks["size"][born_between(blocks, one.start_us, one.end_us)].sum() for one in step.passes)
+    is_dropped = born_between(blocks, first.end_us, last.start_us)
+    # What the first pass leaves to the second stands for what the last but one leaves to the last.
+    leaving = (blocks["born"] < first.end_us) & (first.end_us <= blocks["freed"]) & (blocks["freed"] < last.start_us)
+    inherited = is_dropped & (blocks["freed"] >= last.start_us)
+    is_alike = all(len(one.hooks_us) == len(last.hooks_us) for one in middle)
+    if not is_alike or leaving.sum() != inherited.sum() or max(sizes[1:]) > _ALIKE * last_bytes:
+        return step
+    blocks["freed"][leaving] = blocks["freed"][inherited]
+    return replace(step, blocks=blocks[~is_dropped], passes=(first, last))
 
 
 def _fullest_round(timeline: MemoryTimeline, trace: Trace, reduction: Reduction) -> tuple[float, float]:
@@ -168,7 +188,11 @@ def _state(lasting_bytes: Amounts, trace: Trace, reduction: Reduction, device: D
     known_bytes = sum(part.sum() for part in (parameters, optimizer, buckets, gradients)) + input_bytes
     other_bytes, is_hopper = max(lasting_bytes.sum() - known_bytes, 0), device and (device.generation or 0) >= _HOPPER
     workspace_bytes = min(other_bytes / 2, _HOPPER_WORKSPACE_BYTES if is_hopper else _WORKSPACE_BYTES)
-    is_sharded = reduction.shards and "parameters" in reduction.shards.splits
+    unsharded = np.empty(0)
+    if reduction.shards and "parameters" in reduction.shards.splits:
+        unsharded = parameters * (reduction.shards.ranks or 1)
+    # A model that is larger than the card was built elsewhere.
+    was_whole = unsharded.sum() + parameters.sum() < ((device and device.total_bytes) or np.inf)
     return State(
         parameters=parameters,
         buckets=buckets,
@@ -177,7 +201,7 @@ def _state(lasting_bytes: Amounts, trace: Trace, reduction: Reduction, device: D
         input_bytes=input_bytes,
         workspace_bytes=workspace_bytes,
         other_bytes=other_bytes - 2 * workspace_bytes,
-        unsharded=parameters * (reduction.shards.ranks or 1) if reduction.shards and is_sharded else np.empty(0),
+        unsharded=unsharded if was_whole else np.empty(0),
         rebuilds=not reduction.find_unused_parameters,
     )
 

@@ -50,12 +50,15 @@ class _Pool:
 
     def add(self, start: int, end: int) -> int:
         """Make a stretch free, joined with its free neighbours. Return where the joined piece starts."""
-        if start in self.starts:
-            self.remove(start := self.starts[start])
-        if end in self.ends:
-            end = self.remove(end)
-        self.ends[start], self.starts[end] = end, start
-        insort(self.pieces, (end - start) << _ADDRESS_BITS | start)
+        starts, ends, pieces = self.starts, self.ends, self.pieces
+        if start in starts:
+            joint, start = start, starts.pop(start)
+            del pieces[bisect_left(pieces, (joint - start) << _ADDRESS_BITS | start)]
+        if end in ends:
+            joint, end = end, ends.pop(end)
+            del pieces[bisect_left(pieces, (end - joint) << _ADDRESS_BITS | joint)]
+        ends[start], starts[end] = end, start
+        insort(pieces, (end - start) << _ADDRESS_BITS | start)
         return start
 
     def remove(self, start: int) -> int:
@@ -83,45 +86,51 @@ class CachingAllocator:
         """``size_bytes`` is a multiple of the smallest block. Return None where torch raises its error."""
         is_small = size_bytes <= LARGEST_SMALL_BYTES
         pool = self._pools.get((stream, is_small)) or self._pools.setdefault((stream, is_small), _Pool(is_small))
-        start = self._best_piece(pool, size_bytes)
-        start = self._reserve(pool, size_bytes) if start is None else start
-        if start is None and self._release_oversized(pool, size_bytes):
-            start = self._reserve(pool, size_bytes)
-        if start is None:
-            self.retries += 1
-            self._release_cache()
-            if (start := self._reserve(pool, size_bytes)) is None:
-                return None
-        end = pool.remove(start)
-        rest_bytes = end - start - size_bytes
-        may_split = rest_bytes > LARGEST_SMALL_BYTES and size_bytes < self._max_split_bytes
-        if rest_bytes and (may_split or is_small or self._expands):
-            pool.add(end - rest_bytes, end)
-            end -= rest_bytes
+        pieces, max_split_bytes = pool.pieces, self._max_split_bytes
+        at = bisect_left(pieces, size_bytes << _ADDRESS_BITS)
+        # A piece that could grow counts as the size that it could grow to.
+        while self._expands and at + 1 < len(pieces) and _reach(pool, pieces[at + 1]) < _reach(pool, pieces[at]):
+            at += 1
+        most_bytes = max_split_bytes if size_bytes < max_split_bytes else size_bytes + _LARGE_SEGMENT_BYTES
+        if at < len(pieces) and pieces[at] >> _ADDRESS_BITS < most_bytes:
+            start = pieces.pop(at) & _ADDRESS_MASK
+            end = pool.ends.pop(start)
+        elif (made := self._make_piece(pool, size_bytes)) is not None:
+            start, end = made, pool.remove(made)
+        else:
+            return None
+        cut = start + size_bytes
+        if (
+            end - cut > LARGEST_SMALL_BYTES
+            and size_bytes < max_split_bytes
+            or (end > cut and (is_small or self._expands))
+        ):
+            pool.ends[cut], pool.starts[end] = end, cut
+            insort(pieces, (end - cut) << _ADDRESS_BITS | cut)
+            return pool, start, cut
+        pool.starts.pop(end, None)
         return pool, start, end
 
     def free(self, block: Block) -> None:
         pool, start, end = block
         pool.add(start, end)
 
-    def shrink_to(self, limit_bytes: float) -> bool:
-        """Leave the rest of the card to requests that are not replayed. Return whether that can be done."""
-        self.limit_bytes = limit_bytes
-        if self.reserved_bytes > limit_bytes:
+    def shrink(self) -> bool:
+        """Come down to a limit that was lowered for requests that are not replayed. Return whether that can be done."""
+        if self.reserved_bytes > self.limit_bytes:
             self.retries += 1
             self._release_cache()
-        return self.reserved_bytes <= limit_bytes
+        return self.reserved_bytes <= self.limit_bytes
 
-    def _best_piece(self, pool: _Pool, size_bytes: int) -> int | None:
-        pieces = pool.pieces
-        at = bisect_left(pieces, size_bytes << _ADDRESS_BITS)
-        if at == len(pieces):
-            return None
-        # A piece that could grow counts as the size that it could grow to.
-        while self._expands and at + 1 < len(pieces) and _reach(pool, pieces[at + 1]) < _reach(pool, pieces[at]):
-            at += 1
-        limit_bytes = self._max_split_bytes if size_bytes < self._max_split_bytes else size_bytes + _LARGE_SEGMENT_BYTES
-        return pieces[at] & _ADDRESS_MASK if pieces[at] >> _ADDRESS_BITS < limit_bytes else None
+    def _make_piece(self, pool: _Pool, size_bytes: int) -> int | None:
+        start = self._reserve(pool, size_bytes)
+        if start is None and self._release_oversized(pool, size_bytes):
+            start = self._reserve(pool, size_bytes)
+        if start is None:
+            self.retries += 1
+            self._release_cache()
+            start = self._reserve(pool, size_bytes)
+        return start
 
     def _reserve(self, pool: _Pool, size_bytes: int) -> int | None:
         """Return the start of a free piece that is large enough, made with memory from the driver."""

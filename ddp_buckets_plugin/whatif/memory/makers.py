@@ -48,7 +48,9 @@ class Makers:
             related = [each for at in own if at != NO_INDEX for each in _likely_sizes(operators.signatures[at])]
             least = max(size - ROUNDING_BYTES, ROUNDING_BYTES + 1)
             sources = (self._weight_sizes,) if is_weight else ({size} & known, related, known)
-            return next((max(fit) for sizes in sources if (fit := [one for one in sizes if least <= one <= size])), size)
+            return next(
+                (max(fit) for sizes in sources if (fit := [one for one in sizes if least <= one <= size])), size
+            )
 
         columns = (blocks["size"], is_weight, self._signature, forward)
         blocks["size"][large] = list(map(request, *(column[large].tolist() for column in columns)))

@@ -115,11 +115,14 @@ class Playback:
                 if not size_bytes:
                     allocator.free(held.pop(key))
                     continue
-                if not allocator.shrink_to(limit_bytes - rest_bytes):
-                    return None
+                allocator.limit_bytes = limit_bytes - rest_bytes
                 if (block := allocator.allocate(size_bytes, stream)) is None:
                     return None
-                held[key], most_bytes = block, max(most_bytes, allocator.reserved_bytes + rest_bytes)
+                held[key] = block
+                if allocator.reserved_bytes + rest_bytes > most_bytes:
+                    if not allocator.shrink():
+                        return None
+                    most_bytes = max(most_bytes, allocator.reserved_bytes + rest_bytes)
             if before_bytes == allocator.reserved_bytes and retries == allocator.retries:
                 break
         return Reservation(most_bytes, allocator.retries > retries, allocator.retries > 0)

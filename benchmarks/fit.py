@@ -110,12 +110,16 @@ def settings(chance: random.Random) -> Iterator[tuple[str, bool]]:
 
 
 def times(chance: random.Random) -> Iterator[tuple[str, bool]]:
-    for job in (drawn_job(chance, "gpt"), drawn_job(chance, "neox", checkpointing=True)):
-        analysis = traced(job := job._replace(mib=81920), slowdown=SLOWDOWN)
+    """The last job is bound by its host. Only its new settings are judged, since another batch keeps its idle time."""
+    jobs = [drawn_job(chance, "gpt"), drawn_job(chance, "neox", checkpointing=True), drawn_job(chance, "llama")]
+    for job, slowdown in zip([*jobs, drawn_job(chance, "gpt2")], (SLOWDOWN, SLOWDOWN, SLOWDOWN, 1), strict=True):
+        analysis = traced(job := job._replace(mib=81920), slowdown=slowdown)
         for change, what_if in changes(job):
             plan = make_plan(analysis, what_if)
-            if plan.step_ms and plan.step_change_ms is not None:
-                truth = fit_jobs.run(job._replace(**change), slowdown=SLOWDOWN)
+            if plan.step_ms is None or plan.step_change_ms is None:
+                print(f"{'':6} {job.net} {change}: {plan.unknown['step_change_ms']}")
+            elif slowdown == SLOWDOWN or change.keys() - {"batch", "views"}:
+                truth = fit_jobs.run(job._replace(**change), steps=3, slowdown=slowdown)
                 error = (plan.step_ms + plan.step_change_ms) / truth["step_ms"] - 1
                 yield f"{job.net} {change}: the step is {error:+.1%} off", abs(error) <= TIME_ERROR
 

@@ -274,6 +274,14 @@ class Reason(str, Enum):
     ACTIVATIONS_TRAVEL = "The ranks exchange activations, so the time of other passes does not follow from the kernels."
     FASTER_IN_16_BITS = "The step should be shorter with autocast, but the run's kernels do not tell by how much."
     SLOWER_IN_32_BITS = "The step will be longer without autocast, but the run's kernels do not tell by how much."
+    ATTENTION_UNTIMED = (
+        "The step will be longer with a longer sequence and shorter with a shorter one, but one length does not tell "
+        "how attention's time follows it."
+    )
+    HOST_SETS_PACE = (
+        "The host's launches would set the step's pace, so it does not follow from the kernels. Checkpointing, "
+        "sharding and more passes each slow the host down."
+    )
     STATE_AT_CRASH = "What a whole step needs, by the model and the optimizer that the launcher found at the crash."
     NO_WHOLE_STEP = "The window holds no backward pass. Profile a whole training step."
     NOTHING_GROWS = "No block in the trace is seen to grow with the batch. Profile a whole training step."

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from ddp_buckets_plugin.job.step_table import of
-from ddp_buckets_plugin.model.causes import BACKWARD, FORWARD
+from ddp_buckets_plugin.model.causes import BACKWARD, FORWARD, LONG_US
 from ddp_buckets_plugin.model.intervals import Intervals
 from ddp_buckets_plugin.model.operators import OperatorCalls
 from ddp_buckets_plugin.model.trace import Flags, Indices, Times, Trace
@@ -17,6 +17,9 @@ from ddp_buckets_plugin.whatif.memory.checkpointing import recomputed_calls
 from ddp_buckets_plugin.whatif.memory.fitter import Fitter
 from ddp_buckets_plugin.whatif.memory.variants import Variants
 from ddp_buckets_plugin.whatif.planner import Planner
+
+#: With fewer kernels than this ahead of it, a launch does not wait for room in CUDA's queue.
+_SHORT_QUEUE = 512
 
 
 class PassWork(Struct, frozen=True):
@@ -37,6 +40,8 @@ class _Kernels(Struct, frozen=True, kw_only=True):
     #: Whether it works on weights and their gradients, or else on scores, whose number is the length's square.
     is_fixed: Flags
     is_square: Flags
+    #: Fused attention has no scores in memory, and its time grows with the length or up to its square.
+    is_fused: Flags
     is_cast: Flags
     #: Whether a checkpoint repeats it, or would.
     is_recomputed: Flags
@@ -56,25 +61,45 @@ class Compute:
             by_rank = table.by_phase(of("compute")).sum(axis=1) / np.maximum(table.passes.sum(axis=1), 1)[:, None]
             self.measured = PassWork(*max(by_rank[:, [FORWARD, BACKWARD]].tolist(), key=sum))
         self._kernels = _kernels(fitter.variants) if fitter.variants and fitter.variants.step else None
+        self._launching_us = _launching_us(planner.trace) / max(len(planner.reduction.passes), 1)
 
-    def change(self, settings: WhatIf) -> PassWork:
-        """Return what the settings add to each pass."""
+    def change(self, settings: WhatIf, fused_power: int = 2) -> PassWork:
+        """Return what the settings add to each pass, if fused attention follows that power of the length."""
         fitter, kernels, measured = self._fitter, self._kernels, self.measured or PassWork()
         scaling = fitter.scaling(settings)
         if kernels is None:
-            return PassWork(
-                *((scaling.batch * scaling.length - 1) * us for us in (measured.forward_us, measured.backward_us))
-            )
+            growth = scaling.batch * scaling.length**fused_power - 1  # Any kernel may be attention's.
+            return PassWork(growth * measured.forward_us, growth * measured.backward_us)
         before_us = kernels.share * np.where(kernels.in_backward, measured.backward_us, measured.forward_us)
-        after_us = before_us * np.where(kernels.is_fixed, 1, scaling.batch * scaling.length ** (1 + kernels.is_square))
+        power = np.where(kernels.is_fused, fused_power, 1 + kernels.is_square)
+        after_us = before_us * np.where(kernels.is_fixed, 1, scaling.batch * scaling.length**power)
+        turn = self._turn(settings) * kernels.is_recomputed
         if (sharding := fitter.sharding(settings)) and sharding.gathered_ratio < 1:
-            after_us[kernels.is_cast] = 0
-        turn = int(bool(settings.checkpointing)) - bool(fitter.current.checkpointing)
+            # Of autocast's casts only the weights' stay, each on a shard: for both gathers, and after the reduction.
+            casts = np.where(kernels.in_backward, ~kernels.is_recomputed, 2) * kernels.is_fixed / sharding.ranks
+            after_us, turn = after_us * np.where(kernels.is_cast, casts, 1), turn * ~kernels.is_cast
         change_us = after_us - before_us
         return PassWork(
             float(change_us[~kernels.in_backward].sum()),
-            float(change_us[kernels.in_backward].sum() + turn * after_us[kernels.is_recomputed].sum()),
+            float(change_us[kernels.in_backward].sum() + (turn * after_us).sum()),
         )
+
+    def launching_us(self, settings: WhatIf) -> float:
+        """Return the time that the host needs to launch a pass."""
+        recomputed = float(self._kernels.is_recomputed.mean()) if self._kernels else 0.0
+        return self._launching_us * (1 + self._turn(settings) * recomputed)
+
+    def _turn(self, settings: WhatIf) -> int:
+        return bool(settings.checkpointing) - bool(self._fitter.current.checkpointing)
+
+
+def _launching_us(trace: Trace) -> float:
+    """Return the host's time for all kernels, at the pace of the launches that nothing held up."""
+    launch_us = np.sort(trace.compute.launch_us[~np.isnan(trace.compute.launch_us)])
+    queued = np.arange(len(launch_us)) - np.sort(trace.compute.end_us).searchsorted(launch_us)
+    gaps_us = np.diff(launch_us)[queued[1:] < _SHORT_QUEUE]
+    gaps_us = gaps_us[gaps_us < LONG_US]
+    return float(gaps_us.mean()) * len(launch_us) if trace.has_kernels and len(gaps_us) else 0.0
 
 
 def _kernels(variants: Variants) -> _Kernels | None:
@@ -98,10 +123,12 @@ def _kernels(variants: Variants) -> _Kernels | None:
         return None
     is_fixed = _moves_weights(trace, launch_us)
     is_square, is_cast, is_recomputed = np.zeros((3, len(launch_us)), bool)
+    is_fused = ~is_fixed
     if operators:
         call, blocks = operators.calls.around(launch_us), step.blocks
         family = np.array([*(one.family for one in operators.signatures), ""])[np.append(operators.calls.signature, -1)]
-        is_square = (family[call] == "attention") | np.isin(call, blocks["call"][blocks["length_power"] == 2])
+        is_square = np.isin(call, blocks["call"][blocks["length_power"] == 2])
+        is_fused = (family[call] == "attention") & ~is_square
         cast = _signatures_at(operators.casts, launch_us)
         is_fixed |= np.isin(cast, blocks["cast"][(blocks["batch_power"] == 0) & (blocks["cast"] >= 0)])
         # Those that the model's own code makes stay in any precision.
@@ -117,6 +144,7 @@ def _kernels(variants: Variants) -> _Kernels | None:
         in_backward=in_backward,
         is_fixed=is_fixed,
         is_square=is_square,
+        is_fused=is_fused,
         is_cast=is_cast,
         is_recomputed=is_recomputed,
     )

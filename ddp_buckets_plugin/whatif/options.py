@@ -19,10 +19,8 @@ class Candidate(Struct, frozen=True):
     settings: WhatIf
     reservation: Reservation
     outcome: Projection
-
-    @property
-    def pace(self) -> float:
-        return self.outcome.point.samples_per_s or 0.0
+    #: For ranking only.
+    pace: float
 
 
 def find_options(scaler: Scaler, what_if: WhatIf) -> list[Candidate]:
@@ -73,7 +71,9 @@ def _with_savings(settings: WhatIf) -> Iterator[WhatIf]:
 
 def _tried(scaler: Scaler, settings: WhatIf) -> Candidate | None:
     reservation = None if scaler.why_no_promise(settings) else scaler.fitter.reservation(settings)
-    return Candidate(settings, reservation, scaler.outcome(settings)) if reservation else None
+    return (
+        Candidate(settings, reservation, scaler.outcome(settings), scaler.rough_pace(settings)) if reservation else None
+    )
 
 
 def _larger_batch(scaler: Scaler, best: Candidate) -> list[Candidate]:

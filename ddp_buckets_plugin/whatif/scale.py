@@ -1,12 +1,15 @@
 """The step, the samples a second and the memory under any set of settings, on any number of ranks."""
 
 import math
+from functools import lru_cache
 from typing import get_args
 
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ddp_buckets_plugin.job.step_table import of
+from ddp_buckets_plugin.model.limits import LARGE_SHARE, NOTABLE_SHARE
 from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.statistics import Estimate
 from ddp_buckets_plugin.schema.plan import PlannedStrategy, ScalePoint, WhatIf
@@ -23,6 +26,7 @@ from ddp_buckets_plugin.whatif.strategy_time import Load, StrategyTime
 _ERROR_PER_DOUBLING = 0.03
 #: The share by which compute may miss its proportion to the batch, and the optimizer's work that to its shard.
 _PROPORTION_ERROR = 0.4
+_KEPT_ESTIMATES = 64
 
 
 class Projection(Struct, frozen=True, kw_only=True):
@@ -40,6 +44,8 @@ class Scaler:
         self.planner, self.fitter, facts = planner, fitter, planner.facts
         self.own_ranks, self.can_move, self.split = fitter.own_ranks, fitter.can_move, facts.evidence.split
         self._time, self._compute = StrategyTime(planner, fitter.units), Compute(planner, fitter)
+        self._starved_us = facts.table.mean_us(of("launch")) if facts.table else 0.0
+        self.estimate = lru_cache(_KEPT_ESTIMATES)(self._estimate)
         state = [rank.memory.optimizer_bytes for rank in facts.ranks]
         #: Of the whole model.
         self._state_bytes = None if None in state else max(filter(None, state), default=0) / fitter.own.share
@@ -94,6 +100,36 @@ class Scaler:
         return Reason.SEVERAL_MODELS if is_ambiguous else None
 
     def why_no_time(self, settings: WhatIf) -> str | None:
+        """The time of another strategy or other passes is given only where the run's kernels decide it."""
+        if (step_us := self._kernel_step_us(settings)) is None:
+            return self._why_no_estimate(settings)
+        current, compute = self.fitter.current, self._compute
+        passes = self._time.passes_per_step * self._load(settings).passes
+        doubt_us = passes * abs(compute.change(settings).total_us - compute.change(settings, fused_power=1).total_us)
+        if doubt_us > NOTABLE_SHARE * step_us:
+            return Reason.ATTENTION_UNTIMED
+        is_new = self._moves(settings) or self.changes_work(replace(settings, batch_size=current.batch_size))
+        is_held_up = self._starved_us > LARGE_SHARE * step_us or self._host_us(settings) > step_us
+        return Reason.HOST_SETS_PACE if is_new and is_held_up else None
+
+    def _kernel_step_us(self, settings: WhatIf) -> float | None:
+        estimate = self.estimate(settings)
+        return estimate and max((self.planner.step_us or 0.0) + estimate.change_us, 1.0)
+
+    def _host_us(self, settings: WhatIf) -> float:
+        """Return the time that the host needs to launch a step on a GPU."""
+        load, time = self._load(settings), self._time
+        sharding_us = time.fsdp_host_us if load.sharding and load.sharding.on_gpu else 0.0
+        return time.passes_per_step * load.passes * (self._compute.launching_us(settings) + sharding_us)
+
+    def rough_pace(self, settings: WhatIf) -> float:
+        """Return a measure of the samples a second that is good for ranking settings, also those without a time."""
+        if (step_us := self._kernel_step_us(settings)) is None:
+            return 0.0
+        samples = (settings.batch_size or 1) * (settings.accumulation or 1)
+        return samples / max(step_us - self._starved_us, self._host_us(settings), 1.0)
+
+    def _why_no_estimate(self, settings: WhatIf) -> str | None:
         planner = self.planner
         if reason := self.why_not(settings) or (None if planner.step_us else Reason.NO_STEADY_STEP):
             return reason
@@ -146,7 +182,7 @@ class Scaler:
 
     def outcome(self, settings: WhatIf) -> Projection:
         fitter, step_us, ranks = self.fitter, self.planner.step_us, self.fitter.ranks_of(settings)
-        estimate = None if self.why_no_time(settings) else self._estimate(settings)
+        estimate = None if self.why_no_time(settings) else self.estimate(settings)
         times_ms = paces = exposed_ms = None
         if estimate and step_us:
             likely_ms, load = max(step_us + estimate.change_us, 1.0) / 1e3, self._load(settings)
@@ -236,6 +272,9 @@ class Scaler:
         return traffic.reloaded_us(1 + load.added.total_us / measured.total_us, load.passes, repeated)
 
     def _estimate(self, settings: WhatIf) -> Estimate | None:
+        """Return the change in the step by the kernels and the link, with the GPU's idle time as it is."""
+        if self._why_no_estimate(settings):
+            return None
         planner, fitter, time, load = self.planner, self.fitter, self._time, self._load(settings)
         ranks, changes_work = fitter.ranks_of(settings), self.changes_work(settings)
         share = fitter.owner(settings.strategy, ranks).share * (load.sharding.kept_ratio if load.sharding else 1)

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 import os
+import statistics
 import time
 from typing import NamedTuple
 
@@ -186,6 +188,12 @@ def _step(job, model, optimizer):
     optimizer.zero_grad(set_to_none=not (job.views and job.passes > 1))
 
 
+def _timed_event():
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
+
+
 def _train(job, steps, folder, recorded):
     torch.cuda.set_device(dist.get_rank())
     if job.expandable:
@@ -203,7 +211,7 @@ def _train(job, steps, folder, recorded):
             time.sleep(WATCHDOG_S)
         _step(job, model, optimizer)
     torch.cuda.synchronize()
-    reserved_bytes, began_s = torch.cuda.max_memory_reserved(), time.perf_counter()
+    reserved_bytes, ends = torch.cuda.max_memory_reserved(), [_timed_event()]
     torch.cuda.reset_peak_memory_stats()
     profiler = folder and torch.profiler.profile(
         schedule=torch.profiler.schedule(wait=0, warmup=1, active=steps - 1, repeat=1),
@@ -214,13 +222,14 @@ def _train(job, steps, folder, recorded):
     with profiler or contextlib.nullcontext():
         for _ in range(steps):
             _step(job, model, optimizer)
+            ends.append(_timed_event())
             if profiler:
                 profiler.step()
     torch.cuda.synchronize()
     return {
         "peak_bytes": torch.cuda.max_memory_allocated(),
         "reserved_bytes": max(reserved_bytes, torch.cuda.max_memory_reserved()),
-        "step_ms": 1e3 * (time.perf_counter() - began_s) / steps,
+        "step_ms": statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(ends)),
     }
 
 

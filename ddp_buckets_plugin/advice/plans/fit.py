@@ -120,16 +120,20 @@ def _table(analysis: Analysis, what_if: WhatIf, fit: BatchFit) -> FitTable:
     asked, candidates = scaler.settings(what_if), find_options(scaler, what_if)
     own = next((one for one in candidates if one.settings == asked), None)
     options = tuple(_option(scaler, one, asked) for one in candidates)
-    gain = candidates[0].pace / own.pace - 1 if own and own.pace else 0.0
+    paces = [one.outcome.point.samples_per_s or 0.0 for one in (candidates[0], own)] if own else [0.0]
+    gain = (paces[0] / paces[1] if all(paces) else candidates[0].pace / own.pace) - 1 if own and own.pace else 0.0
     if not options:
         summary = "No setting fits on these GPUs. It takes more ranks, a shorter sequence or a smaller model."
     elif own is None:
         which = "The fastest that do" if candidates[0].pace else "These do"
         summary = f"These settings do not fit. {which}: {options[0].label}."
     elif gain > NOTABLE_SHARE:
-        summary = f"The fastest settings that fit give {gain:.0%} more samples a second: {options[0].label}."
+        more = f"give {gain:.0%} more samples a second" if all(paces) else "should be faster than these"
+        summary = f"The fastest settings that fit {more}: {options[0].label}."
     else:
         summary = "No other settings that fit are clearly faster." if own.pace else "These settings fit."
+    if reason := next(filter(None, (scaler.why_no_time(one.settings) for one in candidates)), None):
+        summary += f" Where a row has no time: {reason[0].lower()}{reason[1:]}"
     has_failed = any(not one.survived for one in facts.memory.out_of_memory)
     # A job that checkpoints does so for want of memory.
     is_limit = own is None or has_failed or any(rank.memory.tight for rank in facts.ranks) or bool(asked.checkpointing)
@@ -162,7 +166,7 @@ def without_checkpointing(analysis: Analysis) -> list[Change]:
         return []
     scaler = analysis.scaler
     best = best_split(scaler, scaler.settings(WhatIf(checkpointing=False)))
-    estimate = best and best.outcome.estimate
+    estimate = best and scaler.estimate(best.settings)  # A host that sets the pace is spared the work too.
     if not (best and estimate and estimate.gain_us > (estimate.uncertainty_us or 0.0)):
         return []
     split = (

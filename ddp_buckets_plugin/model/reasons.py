@@ -279,7 +279,7 @@ class Reason(str, Enum):
         "how attention's time follows it."
     )
     HOST_SETS_PACE = (
-        "The host's launches would set the step's pace, so it does not follow from the kernels. Checkpointing, "
+        "The host would set the step's pace, so it does not follow from the kernels. Checkpointing, "
         "sharding and more passes each slow the host down."
     )
     STATE_AT_CRASH = "What a whole step needs, by the model and the optimizer that the launcher found at the crash."

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from ddp_buckets_plugin.job.step_table import of
-from ddp_buckets_plugin.model.causes import BACKWARD, FORWARD, LONG_US
+from ddp_buckets_plugin.model.causes import BACKWARD, FORWARD, INPUT, LONG_US
 from ddp_buckets_plugin.model.intervals import Intervals
 from ddp_buckets_plugin.model.operators import OperatorCalls
 from ddp_buckets_plugin.model.trace import Flags, Indices, Times, Trace
@@ -59,8 +59,16 @@ class Compute:
             and (planner.trace.has_kernels or planner.trace.header.backend != "nccl")
         ):
             by_rank = table.by_phase(of("compute")).sum(axis=1) / np.maximum(table.passes.sum(axis=1), 1)[:, None]
+            # Without DDP's label, a forward pass can be counted with the input before it.
+            by_rank[:, FORWARD] += by_rank[:, INPUT] * planner.trace.has_kernels
             self.measured = PassWork(*max(by_rank[:, [FORWARD, BACKWARD]].tolist(), key=sum))
         self._kernels = _kernels(fitter.variants) if fitter.variants and fitter.variants.step else None
+        #: The kernels between a step's last pass and its update, such as those that clip the gradients.
+        self.clipping_us = 0.0
+        if planner.trace.has_kernels and fitter.variants and (step := fitter.variants.step):
+            work = fitter.variants.trace.compute
+            clips = (step.passes[-1].end_us < work.launch_us) & (work.launch_us < step.update_us[0])
+            self.clipping_us = float((work.end_us - work.start_us)[clips].sum())
         self._launching_us = _launching_us(planner.trace) / max(len(planner.reduction.passes), 1)
 
     def change(self, settings: WhatIf, fused_power: int = 2) -> PassWork:
@@ -76,7 +84,8 @@ class Compute:
         turn = self._turn(settings) * kernels.is_recomputed
         if (sharding := fitter.sharding(settings)) and sharding.gathered_ratio < 1:
             # Of autocast's casts only the weights' stay, each on a shard: for both gathers, and after the reduction.
-            casts = np.where(kernels.in_backward, ~kernels.is_recomputed, 2) * kernels.is_fixed / sharding.ranks
+            reductions = ~kernels.is_recomputed / ((settings.accumulation or 1) if sharding.reduces_once else 1)
+            casts = np.where(kernels.in_backward, reductions, 2) * kernels.is_fixed / sharding.ranks
             after_us, turn = after_us * np.where(kernels.is_cast, casts, 1), turn * ~kernels.is_cast
         change_us = after_us - before_us
         return PassWork(

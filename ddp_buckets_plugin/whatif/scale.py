@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.job.step_table import of
+from ddp_buckets_plugin.job.step_table import is_idle
 from ddp_buckets_plugin.model.limits import LARGE_SHARE, NOTABLE_SHARE
 from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.statistics import Estimate
@@ -44,7 +44,8 @@ class Scaler:
         self.planner, self.fitter, facts = planner, fitter, planner.facts
         self.own_ranks, self.can_move, self.split = fitter.own_ranks, fitter.can_move, facts.evidence.split
         self._time, self._compute = StrategyTime(planner, fitter.units), Compute(planner, fitter)
-        self._starved_us = facts.table.mean_us(of("launch")) if facts.table else 0.0
+        #: How long a GPU waits for its own host in a step.
+        self._starved_us = facts.table.mean_us(is_idle) if facts.table and planner.trace.has_kernels else 0.0
         self.estimate = lru_cache(_KEPT_ESTIMATES)(self._estimate)
         state = [rank.memory.optimizer_bytes for rank in facts.ranks]
         #: Of the whole model.
@@ -279,6 +280,8 @@ class Scaler:
         ranks, changes_work = fitter.ranks_of(settings), self.changes_work(settings)
         share = fitter.owner(settings.strategy, ranks).share * (load.sharding.kept_ratio if load.sharding else 1)
         optimizer_us = time.optimizer_us * (share / fitter.own.share - 1)
+        if load.sharding:
+            optimizer_us += time.updates_per_step * self._compute.clipping_us * (share - 1)
         pass_us = self._compute.measured.total_us if self._compute.measured else 0.0
         compute_us = time.passes_per_step * (load.passes * (pass_us + load.added.total_us) - pass_us)
         replays = self._replays(settings) and (self._moves(settings) or changes_work)

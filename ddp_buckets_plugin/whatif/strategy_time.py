@@ -46,7 +46,7 @@ class StrategyTime:
         )
         updates = [one for one in trace.phases if one.kind == "optimizer"]
         updates = [one for one in updates if any(step.start_us <= one.start_us < step.end_us for step in steps)]
-        self._updates_per_step = len(Intervals.of((one.start_us, one.end_us) for one in updates).start_us) / max(
+        self.updates_per_step = len(Intervals.of((one.start_us, one.end_us) for one in updates).start_us) / max(
             len(steps), 1
         )
         spans = (
@@ -90,7 +90,7 @@ class StrategyTime:
     def _loaded(self, passes: MeasuredPasses, load: Load) -> MeasuredPasses:
         """A job that accumulates without ``no_sync`` sends in each of its passes."""
         factor = max(1 + load.added.backward_us / _forward_and_backward_us(passes)[1], 0.0)
-        sends_each = passes.per_step > max(self._updates_per_step, 1) and not self._planner.reduction.accumulates
+        sends_each = passes.per_step > max(self.updates_per_step, 1) and not self._planner.reduction.accumulates
         per_step = passes.per_step * (load.passes if sends_each else 1)
         return replace(passes, ready_us=factor * passes.ready_us, end_us=factor * passes.end_us, per_step=per_step)
 
@@ -100,7 +100,7 @@ class StrategyTime:
             return 0.0
         fabric = self._planner.hardware.fabric(settings, worst)
         calls_us = fabric.time_us("broadcast", self._units.rows * self._units.row_bytes)
-        return self._updates_per_step * float(
+        return self.updates_per_step * float(
             (calls_us + _GLOO_BROADCAST_US * (fabric.on_gloo and fabric.ranks > 1)).sum()
         )
 
@@ -126,7 +126,7 @@ class StrategyTime:
         gather_us = fabric.time_us("all_gather", gathered) * (gathered > 0)
         reduce_us = fabric.time_us("reduce_scatter", trained) * (trained > 0)
         passes = self.passes_per_step * load.passes
-        reducing = min(passes, self._updates_per_step or passes) if load.sharding.reduces_once else passes
+        reducing = min(passes, self.updates_per_step or passes) if load.sharding.reduces_once else passes
         sending_us, keeping_us = (self._pass_wait_us(gather_us, each, load) for each in (reduce_us, 0 * reduce_us))
         return reducing * sending_us + (passes - reducing) * keeping_us
 

@@ -217,7 +217,10 @@ class Fitter:
         )
         rivals = [replace(variant, owner=owner) for owner in owners] or [variant]
         peak = max((variants.playback(one).peak(scaling) for one in rivals), key=lambda one: one.size_bytes)
-        missed_bytes = self.own_peak_bytes - variants.playback(self._variant(self.current)).peak(Scaling()).size_bytes
+        own = variants.playback(self._variant(self.current)).peak(Scaling())
+        missed_bytes = self.own_peak_bytes - own.size_bytes
+        if peak.large_blocks < own.large_blocks and not self._planner.hardware.on_cpu:
+            missed_bytes = missed_bytes * peak.large_blocks // own.large_blocks  # It is their rounding.
         return Peak(peak.size_bytes + missed_bytes, peak.phase)
 
     def room_bytes(self, settings: WhatIf, rank: RankReport | None = None) -> float | None:

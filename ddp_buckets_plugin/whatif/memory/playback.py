@@ -51,6 +51,8 @@ class Scaling(Struct, frozen=True):
 class Peak(Struct, frozen=True):
     size_bytes: int
     phase: PeakPhase
+    #: How many of the step's large blocks are alive then. A GPU's allocator may have rounded each of them up.
+    large_blocks: int = 0
 
 
 class Reservation(Struct, frozen=True):
@@ -95,9 +97,11 @@ class Playback:
         return [Playback(self.step, lingering, filler_bytes) for lingering, filler_bytes in _RIVALS]
 
     def peak(self, scaling: Scaling) -> Peak:
-        levels = self._levels(self._sized(scaling))
+        levels = self._levels(sizes := self._sized(scaling))
         at = int(levels.argmax())
-        return Peak(round(levels[at]), self._phase_at(float(self._time_us[at])))
+        is_large = sizes[: self._count] > LARGEST_SMALL_BYTES
+        count = self._sign[: at + 1] @ is_large[self._block[: at + 1]] + (is_large & self._at_start[: self._count]).sum()
+        return Peak(round(levels[at]), self._phase_at(float(self._time_us[at])), int(count))
 
     def reserve(self, scaling: Scaling, limit_bytes: float, options: AllocatorOptions) -> Reservation | None:
         """Return None if the job runs out of memory."""

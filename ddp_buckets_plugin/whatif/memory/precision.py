@@ -208,8 +208,11 @@ class _Recasting:
         """Its source is then saved in its place."""
         elements = self._operators.signatures[cast.cast].inputs[0].elements
         for one in inputs:
-            if one.source and one.tensor.elements == elements:
-                one.source.freed = max(one.source.freed, cast.freed)
+            if (source := one.source) and one.tensor.elements == elements:
+                # Of two blocks that it could have been given, take the one that nothing saves yet.
+                if self._signature(cast.call).family == "precise" and source.category == Category.ACTIVATIONS:
+                    source = self._source(one.tensor, 1, cast.born, "precise") or source
+                source.freed = max(source.freed, cast.freed)
         cast.size = 0
 
     def _add(self, like: _Block | None, size: float, born: float, freed: float, call: int) -> _Block:

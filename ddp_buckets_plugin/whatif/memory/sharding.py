@@ -86,7 +86,7 @@ def with_fsdp(step: OptimizerStep, units: Units, own: Owner, sharding: FsdpSetup
     step = with_owner(step, Owner(*[share * sharding.kept_ratio] * 2), own, units)
     is_dropped = (step.blocks["category"] == Category.COMMUNICATION) | _are_copied_outputs(step)
     blocks, state, added = step.blocks[~is_dropped], step.state, []
-    passes = [_ShardedPass(blocks, one, units, sharding) for one in step.passes]
+    passes = [_ShardedPass(blocks, one, units, sharding, step.has_outer_loss) for one in step.passes]
     for sharded in passes:
         added += sharded.gathering()
     # A gradient stays whole until its unit is reduced.
@@ -115,12 +115,14 @@ def _are_copied_outputs(step: OptimizerStep) -> Flags:
 class _ShardedPass:
     """What FSDP2 makes in one pass. Arrays have an entry for each unit in the backward pass's order, and the root."""
 
-    def __init__(self, blocks: StepBlocks, one: Pass, units: Units, sharding: FsdpSetup) -> None:
+    def __init__(self, blocks: StepBlocks, one: Pass, units: Units, sharding: FsdpSetup, has_outer_loss: bool) -> None:
         self._blocks, self._pass, self._units, self._sharding = blocks, one, units, sharding
         self._root = len(units.first)
         is_gradient = (blocks["category"] == Category.GRADIENTS) & born_between(blocks, one.backward_us, one.end_us)
         #: When the loss is done with, and the weights' gradients begin.
         self._first_us = blocks["born"][is_gradient].min(initial=one.hooks_us.min(initial=one.end_us)) - 2 * _TURN_US
+        #: When the backward pass enters the model.
+        self._entered_us = self._first_us if has_outer_loss and not units.has_head else one.backward_us
         self._gradients = np.flatnonzero(is_gradient)
         hooks_us = np.append(one.backward_us if units.has_head else self._first_us, one.hooks_us)
         #: Each unit's backward pass begins with the last gradient of the one before.
@@ -139,11 +141,9 @@ class _ShardedPass:
         entered_us, left_us = edges_us[1:], np.append(edges_us[:-2] - TICK_US, self.ended_us[-1])
         # In the forward pass a message is kept until the next has been copied out.
         dropped_us = np.append(one.backward_us - TICK_US, entered_us[:-1] + 4 * TICK_US)
-        # In the backward pass it is sent a unit early: the first as the weights' gradients begin.
+        # In the backward pass it is sent a unit early: the first as the pass enters the model.
         begun_us = self._edges_us[:-1] + _TURN_US
-        sent_us = np.append(
-            np.minimum(self._first_us, self._edges_us[:1]), np.maximum(begun_us + 2 * TICK_US, self._first_us)
-        )[:-1]
+        sent_us = np.append(self._entered_us, np.maximum(begun_us + 2 * TICK_US, self._first_us))[:-1]
         # Each parameter is copied out into a block of its own.
         sizes = np.append(self._units.padded_bytes(self._sharding.ranks), self._units.frozen_bytes) * ratio
         unit = np.append(self._units.unit % (self._root + 1), np.arange(self._root + 1))

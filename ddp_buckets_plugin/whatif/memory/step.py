@@ -77,6 +77,8 @@ class OptimizerStep(Struct, frozen=True, kw_only=True):
     #: When the optimizer begins and ends, and when the gradients are cleared.
     update_us: tuple[float, float]
     cleared_us: float
+    #: Whether the loss is computed from what the model returns, and not by the model itself.
+    has_outer_loss: bool = False
     #: Those of the whole trace.
     operators: Operators | None
 

@@ -68,6 +68,11 @@ def traced_step(
     lasting -= np.bincount(left["category"], left["size"], len(Category))
     if trace.operators and len(trace.operators.maker):
         _learn_from_makers(repeating, passes, trace, reduction, device)
+    # A model that computes its own loss leaves nothing large to be saved after it has returned.
+    returned_us = phase_spans(trace, "ddp_forward").end_us
+    returned_us = returned_us[returned_us < passes[0].backward_us].max(initial=-np.inf)
+    is_saved = (repeating["category"] == Category.ACTIVATIONS) & (repeating["size"] > ROUNDING_BYTES)
+    is_saved &= born_between(repeating, returned_us, passes[0].backward_us) & (returned_us > start_us)
     step = OptimizerStep(
         start_us=start_us,
         end_us=end_us,
@@ -76,6 +81,7 @@ def traced_step(
         passes=passes,
         update_us=update_us,
         cleared_us=float(cleared_us.max()) if len(cleared_us) else end_us,
+        has_outer_loss=bool(is_saved.any()),
         operators=trace.operators,
     )
     return _without_middle_passes(step) if len(passes) > 2 else step

@@ -6,6 +6,7 @@ The jobs' sizes are drawn from the seed, so a new seed gives jobs that played no
 """
 
 import argparse
+import gc
 import random
 import sys
 import tempfile
@@ -128,6 +129,7 @@ def table(_: random.Random) -> Iterator[tuple[str, bool]]:
     job = Job(layers=84, width=512, length=512, batch=4, passes=10, mib=12000)
     with tempfile.TemporaryDirectory() as folder:
         fit_jobs.run(job, steps=3, folder=folder, recorded=True)
+        gc.freeze()  # The viewer has none of torch's objects for the collector to walk.
         analysis = load_run(folder, LoadOptions(use_cache=False, jobs=1)).analysis
         began_s = time.process_time()
         plan = make_plan(analysis, WhatIf())

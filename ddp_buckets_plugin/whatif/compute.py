@@ -20,6 +20,9 @@ from ddp_buckets_plugin.whatif.planner import Planner
 
 #: With fewer kernels than this ahead of it, a launch does not wait for room in CUDA's queue.
 _SHORT_QUEUE = 512
+#: FSDP2's Python for one unit and pass costs the host about as much as this many launches. No time rests on it, only
+#: whether one is given.
+_UNIT_LAUNCHES = 80
 
 
 class PassWork(Struct, frozen=True):
@@ -69,7 +72,8 @@ class Compute:
             work = fitter.variants.trace.compute
             clips = (step.passes[-1].end_us < work.launch_us) & (work.launch_us < step.update_us[0])
             self.clipping_us = float((work.end_us - work.start_us)[clips].sum())
-        self._launching_us = _launching_us(planner.trace) / max(len(planner.reduction.passes), 1)
+        self._launch_us = _launch_us(planner.trace)
+        self._launches = len(planner.trace.compute.launch_us) / max(len(planner.reduction.passes), 1)
 
     def change(self, settings: WhatIf, fused_power: int = 2) -> PassWork:
         """Return what the settings add to each pass, if fused attention follows that power of the length."""
@@ -96,19 +100,20 @@ class Compute:
     def launching_us(self, settings: WhatIf) -> float:
         """Return the time that the host needs to launch a pass."""
         recomputed = float(self._kernels.is_recomputed.mean()) if self._kernels else 0.0
-        return self._launching_us * (1 + self._turn(settings) * recomputed)
+        units = len(self._fitter.units.first) + 1 if self._fitter.sharding(settings) else 0
+        return self._launch_us * (self._launches * (1 + self._turn(settings) * recomputed) + _UNIT_LAUNCHES * units)
 
     def _turn(self, settings: WhatIf) -> int:
         return bool(settings.checkpointing) - bool(self._fitter.current.checkpointing)
 
 
-def _launching_us(trace: Trace) -> float:
-    """Return the host's time for all kernels, at the pace of the launches that nothing held up."""
+def _launch_us(trace: Trace) -> float:
+    """Return the host's time from one launch to the next, where nothing held it up."""
     launch_us = np.sort(trace.compute.launch_us[~np.isnan(trace.compute.launch_us)])
     queued = np.arange(len(launch_us)) - np.sort(trace.compute.end_us).searchsorted(launch_us)
     gaps_us = np.diff(launch_us)[queued[1:] < _SHORT_QUEUE]
     gaps_us = gaps_us[gaps_us < LONG_US]
-    return float(gaps_us.mean()) * len(launch_us) if trace.has_kernels and len(gaps_us) else 0.0
+    return float(gaps_us.mean()) if trace.has_kernels and len(gaps_us) else 0.0
 
 
 def _kernels(variants: Variants) -> _Kernels | None:

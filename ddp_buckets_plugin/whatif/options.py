@@ -27,7 +27,7 @@ def find_options(scaler: Scaler, what_if: WhatIf) -> list[Candidate]:
     """Vary the strategy, checkpointing and the passes of a step, and keep the other settings of ``what_if``."""
     current, asked = scaler.fitter.current, scaler.settings(what_if)
     has_ranks = asked.strategy is not None and scaler.fitter.ranks_of(asked) > 1
-    found = [_tried(scaler, asked)]
+    found = [_tried(scaler, asked, may_retry=True)]
     for strategy in scaler.strategies if has_ranks else (asked.strategy,):
         for checkpointing in (False, True) if current.checkpointing is not None else (None,):
             found.append(best_split(scaler, _with_strategy(scaler, what_if, strategy, checkpointing)))
@@ -53,9 +53,7 @@ def best_split(scaler: Scaler, settings: WhatIf) -> Candidate | None:
     counts = sorted({*small, *(samples // count for count in small)}) if settings.accumulation else [1]
     for passes in counts:
         split = replace(settings, batch_size=samples // passes, accumulation=settings.accumulation and passes)
-        tries = (_tried(scaler, each) for each in _with_savings(split))
-        # A job that keeps giving its cache back is slower than the replay of its kernels says.
-        if fitting := next((one for one in tries if one and not one.reservation.keeps_retrying), None):
+        if fitting := next(filter(None, (_tried(scaler, each) for each in _with_savings(split))), None):
             return fitting
     return None
 
@@ -69,8 +67,9 @@ def _with_savings(settings: WhatIf) -> Iterator[WhatIf]:
     yield replace(settings, expandable_segments=True)
 
 
-def _tried(scaler: Scaler, settings: WhatIf) -> Candidate | None:
-    reservation = None if scaler.why_no_promise(settings) else scaler.fitter.reservation(settings)
+def _tried(scaler: Scaler, settings: WhatIf, may_retry: bool = False) -> Candidate | None:
+    """A job that keeps giving its cache back is slower than the replay of its kernels says."""
+    reservation = None if scaler.why_no_promise(settings) else scaler.fitter.reservation(settings, may_retry)
     return (
         Candidate(settings, reservation, scaler.outcome(settings), scaler.rough_pace(settings)) if reservation else None
     )
@@ -79,5 +78,5 @@ def _tried(scaler: Scaler, settings: WhatIf) -> Candidate | None:
 def _larger_batch(scaler: Scaler, best: Candidate) -> list[Candidate]:
     """More samples in a step share its update and its communication, but change the training."""
     tries = (_tried(scaler, replace(best.settings, batch_size=(best.settings.batch_size or 1) * n)) for n in _LARGER)
-    larger = next((one for one in tries if one and not one.reservation.keeps_retrying), None)
+    larger = next(filter(None, tries), None)
     return [larger] if larger and larger.pace > (1 + SMALL_SHARE) * best.pace else []

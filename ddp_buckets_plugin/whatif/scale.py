@@ -119,9 +119,7 @@ class Scaler:
 
     def _host_us(self, settings: WhatIf) -> float:
         """Return the time that the host needs to launch a step on a GPU."""
-        load, time = self._load(settings), self._time
-        sharding_us = time.fsdp_host_us if load.sharding and load.sharding.on_gpu else 0.0
-        return time.passes_per_step * load.passes * (self._compute.launching_us(settings) + sharding_us)
+        return self._time.passes_per_step * self._load(settings).passes * self._compute.launching_us(settings)
 
     def rough_pace(self, settings: WhatIf) -> float:
         """Return a measure of the samples a second that is good for ranking settings, also those without a time."""

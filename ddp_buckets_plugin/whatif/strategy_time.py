@@ -104,18 +104,14 @@ class StrategyTime:
             (calls_us + _GLOO_BROADCAST_US * (fabric.on_gloo and fabric.ranks > 1)).sum()
         )
 
-    @property
-    def fsdp_host_us(self) -> float:
-        """What FSDP2's Python adds to a pass."""
-        return _FSDP_UNIT_US * (len(self._units.first) + 1) + _FSDP_PARAMETER_US * len(self._units.rows)
-
     def _fsdp_work_us(self, load: Load, worst: WorstCase | None) -> float:
         assert load.sharding
         hardware, units = self._planner.hardware, self._units
         copies = (_FSDP_COPIES + _GLOO_COPIES * hardware.on_gloo) * load.sharding.gathered_ratio - 1
         copying_us = copies * (hardware.copy_us_per_byte or 0.0) * (units.total_bytes + units.frozen_bytes.sum())
-        # On a GPU, kernels hide the host's work.
-        pass_us = copying_us + self.fsdp_host_us * hardware.on_cpu * (1 + 0.25 * (worst == "contention"))
+        python_us = _FSDP_UNIT_US * (len(units.first) + 1) + _FSDP_PARAMETER_US * len(units.rows)
+        # On a GPU, kernels hide the host's work, or else there is no time.
+        pass_us = copying_us + python_us * hardware.on_cpu * (1 + 0.25 * (worst == "contention"))
         return float(self.passes_per_step * load.passes * pass_us)
 
     def _fsdp_waiting_us(self, settings: WhatIf, load: Load, worst: WorstCase | None) -> float:

@@ -58,6 +58,56 @@ def test_the_peak_under_other_settings_is_that_of_a_rerun(runs, job, change, wha
     assert peak_bytes == pytest.approx(fit_jobs.run(job._replace(**change), steps=1)["peak_bytes"], rel=0.05)
 
 
+def analysed(job, folder, **options):
+    fit_jobs.run(job, steps=3, folder=folder, **options)
+    return load_run(str(folder), LoadOptions(jobs=1, use_cache=False))
+
+
+def test_the_batch_promised_to_a_sharded_job_runs(tmp_path):
+    # Whether its logits find room turns on where the shards lie.
+    sizes = {"width": 1344, "layers": 5, "vocabulary": 100_352, "length": 512, "batch": 4, "mib": 24576}
+    job = Job(net="llama", checkpointing=True, strategy="fsdp2", **sizes)
+
+    promised = plan_of(analysed(job, tmp_path)).max_batch_size
+
+    assert promised >= 27
+    assert fit_jobs.run(job._replace(batch=promised), steps=1)
+
+
+@pytest.mark.parametrize(
+    ("job", "change"),
+    [
+        (Job(width=1152, layers=3, vocabulary=500, batch=2, strategy="fsdp2", checkpointing=True), {"batch": 20}),
+        (Job(passes=5), {"batch": 12}),
+        (Job(net="gpt2", width=1472, length=448, batch=9, vocabulary=27_000), {"strategy": "fsdp2"}),
+        (Job(net="convnext_tiny", vocabulary=1000, batch=27), {"checkpointing": True}),
+    ],
+    ids=["gradients keep their size", "many passes", "a model with its own loss", "rounding goes with its blocks"],
+)
+def test_the_peak_of_other_kinds_of_job_is_that_of_a_rerun(tmp_path, job, change):
+    what_if = {name.replace("batch", "batch_size"): value for name, value in change.items()}
+
+    fit = plan_of(analysed(job, tmp_path), **what_if).fit
+
+    assert fit.peak_bytes == pytest.approx(fit_jobs.run(job._replace(**change), steps=1)["peak_bytes"], rel=0.035)
+
+
+def test_a_job_that_waits_for_its_host_has_no_time_for_new_settings_but_a_ranking(tmp_path):
+    run = analysed(CHECKPOINTED._replace(passes=2), tmp_path, slowdown=0.01)
+
+    for what_if in ({"strategy": "fsdp2"}, {"checkpointing": False}, {"accumulation": 4}):
+        assert "The host would set" in plan_of(run, **what_if).unknown["step_change_ms"]
+    first = plan_of(run).table.options[0]
+    assert (first.what_if.checkpointing, first.what_if.accumulation, first.step_ms) == (False, 1, None)
+
+
+def test_one_length_does_not_time_fused_attention_at_another(runs):
+    plan = plan_of(runs[JOB], length=8 * JOB.length)
+
+    assert (plan.step_change_ms, plan.memory_change_bytes > 0) == (None, True)
+    assert "longer with a longer sequence" in plan.unknown["step_change_ms"]
+
+
 def test_another_precision_has_a_direction_but_no_time(runs):
     plan = plan_of(runs[JOB], autocast=False)
 
@@ -68,7 +118,7 @@ def test_another_precision_has_a_direction_but_no_time(runs):
 def test_with_room_to_spare_checkpointing_is_traded_for_speed(runs, folders):
     report, table = runs[CHECKPOINTED].report, plan_of(runs[CHECKPOINTED]).table
 
-    paces = [option.tokens_per_s for option in table.options]
+    paces = [option.tokens_per_s for option in table.options if option.tokens_per_s]
     assert "checkpointing" in [change.id for change in report.changes]
     assert (paces, table.options[0].what_if.checkpointing) == (sorted(paces, reverse=True), False)
     assert flowing(ddp_buckets("plan", folders[CHECKPOINTED]).stdout).index("Settings that fit") < 300

@@ -100,11 +100,8 @@ class CachingAllocator:
         else:
             return None
         cut = start + size_bytes
-        if (
-            end - cut > LARGEST_SMALL_BYTES
-            and size_bytes < max_split_bytes
-            or (end > cut and (is_small or self._expands))
-        ):
+        may_split = end - cut > LARGEST_SMALL_BYTES and size_bytes < max_split_bytes
+        if may_split or (end > cut and (is_small or self._expands)):
             pool.ends[cut], pool.starts[end] = end, cut
             insort(pieces, (end - cut) << _ADDRESS_BITS | cut)
             return pool, start, cut

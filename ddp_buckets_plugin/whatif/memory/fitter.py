@@ -280,12 +280,16 @@ class Fitter:
         own = self._trial(self.current, rank)
         return trial.room_bytes >= own.room_bytes and replace(trial, room_bytes=own.room_bytes) == own
 
-    def _runs(self, trial: _Trial, batch_size: int) -> bool:
-        if (likeliest := self._reserve(trial, batch_size)) is None:
+    def _runs(self, trial: _Trial, batch_size: int, may_retry: bool = True) -> bool:
+        likeliest = self._reserve(trial, batch_size)
+        if likeliest is None or (likeliest.keeps_retrying and not may_retry):
             return False
-        if not likeliest.has_retried and likeliest.size_bytes < FULL_SHARE * trial.room_bytes:
+        taken = 1.0 if likeliest.has_retried else likeliest.size_bytes / trial.room_bytes
+        if taken < FULL_SHARE:
             return True
-        tries = [(replace(trial, room_bytes=trial.room_bytes * (1 - _SPARE_SHARE)), float(batch_size))]
+        tries: list[tuple[_Trial, float]] = []
+        if taken > 1 - _SPARE_SHARE:
+            tries.append((replace(trial, room_bytes=trial.room_bytes * (1 - _SPARE_SHARE)), batch_size))
         for size in (batch_size * margin for margin in _MARGINS):
             tries.append((trial, size if trial.is_modelled else min(round(size), max(math.floor(size), batch_size))))
         tries += [(replace(trial, playback=playback), batch_size) for playback in trial.playback.rivals]
@@ -300,14 +304,15 @@ class Fitter:
         has_plenty = _WORST_WASTE * trial.peak_bytes(self._batch_of(settings, trial)) < trial.room_bytes
         return has_plenty or self.reservation(settings) is not None
 
-    def reservation(self, settings: WhatIf) -> Reservation | None:
-        """Return None unless the job is sure to run."""
+    def reservation(self, settings: WhatIf, may_retry: bool = True) -> Reservation | None:
+        """Return None unless the job is sure to run. ``may_retry`` lets it give its cache back in every step."""
         trial = self._trial(settings)
         batch_size, memory = self._batch_of(settings, trial), self._tightest.memory
         if batch_size == trial.batch_size and self._is_as_run(trial):
             size_bytes = memory.peak_reserved_bytes or memory.peak_allocated_bytes or 0
-            return Reservation(size_bytes, keeps_retrying=self._facts.memory.fragmentation is not None)
-        return self._reserve(trial, batch_size) if self._runs(trial, batch_size) else None
+            keeps_retrying = self._facts.memory.fragmentation is not None
+            return Reservation(size_bytes, keeps_retrying) if may_retry or not keeps_retrying else None
+        return self._reserve(trial, batch_size) if self._runs(trial, batch_size, may_retry) else None
 
     def largest_batch(self, settings: WhatIf, rank: RankReport | None = None, more_bytes: int = 0) -> int:
         """Return 0 if not even one sample fits. ``more_bytes`` is room that the job could win."""

@@ -100,7 +100,9 @@ class Playback:
         levels = self._levels(sizes := self._sized(scaling))
         at = int(levels.argmax())
         is_large = sizes[: self._count] > LARGEST_SMALL_BYTES
-        count = self._sign[: at + 1] @ is_large[self._block[: at + 1]] + (is_large & self._at_start[: self._count]).sum()
+        count = (
+            self._sign[: at + 1] @ is_large[self._block[: at + 1]] + (is_large & self._at_start[: self._count]).sum()
+        )
         return Peak(round(levels[at]), self._phase_at(float(self._time_us[at])), int(count))
 
     def reserve(self, scaling: Scaling, limit_bytes: float, options: AllocatorOptions) -> Reservation | None:

@@ -68,10 +68,10 @@ def traced_step(
     lasting -= np.bincount(left["category"], left["size"], len(Category))
     if trace.operators and len(trace.operators.maker):
         _learn_from_makers(repeating, passes, trace, reduction, device)
-    # A model that computes its own loss leaves nothing large to be saved after it has returned.
+    # A model that computes its own loss leaves nothing of the samples to be saved after it has returned.
     returned_us = phase_spans(trace, "ddp_forward").end_us
     returned_us = returned_us[returned_us < passes[0].backward_us].max(initial=-np.inf)
-    is_saved = (repeating["category"] == Category.ACTIVATIONS) & (repeating["size"] > ROUNDING_BYTES)
+    is_saved = (repeating["category"] == Category.ACTIVATIONS) & (repeating["batch_power"] > 0)
     is_saved &= born_between(repeating, returned_us, passes[0].backward_us) & (returned_us > start_us)
     step = OptimizerStep(
         start_us=start_us,

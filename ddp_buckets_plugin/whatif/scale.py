@@ -102,20 +102,20 @@ class Scaler:
 
     def why_no_time(self, settings: WhatIf) -> str | None:
         """The time of another strategy or other passes is given only where the run's kernels decide it."""
-        if (step_us := self._kernel_step_us(settings)) is None:
+        keeps_batch = replace(settings, batch_size=self.fitter.current.batch_size)
+        is_new = self._moves(settings) or self.changes_work(keeps_batch)
+        if not is_new or (step_us := self._kernel_step_us(settings)) is None:
             return self._why_no_estimate(settings)
-        current, compute = self.fitter.current, self._compute
-        passes = self._time.passes_per_step * self._load(settings).passes
-        doubt_us = passes * abs(compute.change(settings).total_us - compute.change(settings, fused_power=1).total_us)
-        if doubt_us > NOTABLE_SHARE * step_us:
+        load = self._load(settings)
+        doubt_us = abs(load.added.total_us - self._compute.change(settings, fused_power=1).total_us)
+        if self._time.passes_per_step * load.passes * doubt_us > NOTABLE_SHARE * step_us:
             return Reason.ATTENTION_UNTIMED
-        is_new = self._moves(settings) or self.changes_work(replace(settings, batch_size=current.batch_size))
         is_held_up = self._starved_us > LARGE_SHARE * step_us or self._host_us(settings) > step_us
-        return Reason.HOST_SETS_PACE if is_new and is_held_up else None
+        return Reason.HOST_SETS_PACE if is_held_up else None
 
     def _kernel_step_us(self, settings: WhatIf) -> float | None:
         estimate = self.estimate(settings)
-        return estimate and max((self.planner.step_us or 0.0) + estimate.change_us, 1.0)
+        return max((self.planner.step_us or 0.0) + estimate.change_us, 1.0) if estimate else None
 
     def _host_us(self, settings: WhatIf) -> float:
         """Return the time that the host needs to launch a step on a GPU."""

@@ -209,7 +209,7 @@ def _sharding_turns(sizes: Amounts) -> Numbers:
     _, kind, counts = np.unique(sizes, return_inverse=True, return_counts=True)
     recurs = (counts[kind] > 2) & (sizes > LARGEST_SMALL_BYTES)
     layers = np.gcd.reduce(counts[kind][recurs])
-    return np.where(recurs, (recurs.cumsum() - 1) * layers // max(recurs.sum(), 1), layers)
+    return np.asarray(np.where(recurs, (recurs.cumsum() - 1) * layers // max(recurs.sum(), 1), layers))
 
 
 def _buckets(step: OptimizerStep, made_us: float, lingering: float) -> list[StepBlocks]:

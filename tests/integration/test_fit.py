@@ -63,14 +63,20 @@ def analysed(job, folder, **options):
     return load_run(str(folder), LoadOptions(jobs=1, use_cache=False))
 
 
-def test_the_batch_promised_to_a_sharded_job_runs(tmp_path):
-    # Whether its logits find room turns on where the shards lie.
-    sizes = {"width": 1344, "layers": 5, "vocabulary": 100_352, "length": 512, "batch": 4, "mib": 24576}
-    job = Job(net="llama", checkpointing=True, strategy="fsdp2", **sizes)
+@pytest.mark.parametrize(
+    ("sizes", "trait", "least"),
+    [
+        ((1344, 5, 100_352, 512, 4), {"checkpointing": True, "strategy": "fsdp2", "mib": 24576}, 27),
+        ((1024, 3, 18_820, 448, 2), {"passes": 2, "fused": False}, 63),
+    ],
+    ids=["where the shards lie", "where the small blocks lie"],
+)
+def test_the_promised_batch_runs_where_little_decides_whether_the_logits_find_room(tmp_path, sizes, trait, least):
+    job = Job("llama", *sizes, **trait)
 
-    promised = plan_of(analysed(job, tmp_path)).max_batch_size
+    promised = plan_of(analysed(job, tmp_path, recorded=job.passes > 1)).max_batch_size
 
-    assert promised >= 27
+    assert promised >= least
     assert fit_jobs.run(job._replace(batch=promised), steps=1)
 
 
@@ -80,9 +86,10 @@ def test_the_batch_promised_to_a_sharded_job_runs(tmp_path):
         (Job(width=1152, layers=3, vocabulary=500, batch=2, strategy="fsdp2", checkpointing=True), {"batch": 20}),
         (Job(passes=5), {"batch": 12}),
         (Job(net="gpt2", width=1472, length=448, batch=9, vocabulary=27_000), {"strategy": "fsdp2"}),
+        (Job(net="gpt2", width=1408, layers=3, length=384, batch=2, vocabulary=45_000), {"autocast": False}),
         (Job(net="convnext_tiny", vocabulary=1000, batch=27), {"checkpointing": True}),
     ],
-    ids=["gradients keep their size", "many passes", "a model with its own loss", "rounding goes with its blocks"],
+    ids=["gradients keep their size", "many passes", "its own loss", "tied weights", "rounding goes with its blocks"],
 )
 def test_the_peak_of_other_kinds_of_job_is_that_of_a_rerun(tmp_path, job, change):
     what_if = {name.replace("batch", "batch_size"): value for name, value in change.items()}

@@ -1,5 +1,6 @@
 """What a block's operator tells of it: the size that was asked for, and how that follows the batch and the length."""
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 
@@ -11,13 +12,13 @@ from ddp_buckets_plugin.model.trace import NO_INDEX, Device, Flags, Numbers
 from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.rank.memory.blocks import ROUNDING_BYTES, Category
 from ddp_buckets_plugin.whatif.memory.allocator import SMALLEST_BLOCK_BYTES
-from ddp_buckets_plugin.whatif.memory.step import StepBlocks
+from ddp_buckets_plugin.whatif.memory.step import TICK_US, StepBlocks, new_blocks
 
 #: The bytes of a mask's values, and of those in half and single precision.
 _WIDTHS = (1, 2, 4)
 #: A reduction over many rows stages its partial sums, in about this much for each of the GPU's processors.
 _STAGING_BYTES, _MOST_PROCESSORS = MIB, 160
-_STAGING_BYTES_PER_VALUE = 8
+_STAGING_BYTES_PER_VALUE, _FEWEST_STAGED_ROWS = 8, 1024
 
 
 class Makers:
@@ -37,6 +38,7 @@ class Makers:
     def find_requests(self) -> None:
         """A block is up to a megabyte larger than its tensor, which another batch must not multiply."""
         blocks, operators = self._blocks, self._operators
+        self._match_twins()
         given = (one for each in operators.signatures for one in _data_and_weights(each)[0])
         known = {one.size_bytes or 0 for one in given if one.shape not in self._weights}
         forward = np.append(operators.calls.signature, NO_INDEX)[np.append(operators.maker, NO_INDEX)[blocks["call"]]]
@@ -54,6 +56,18 @@ class Makers:
 
         columns = (blocks["size"], is_weight, self._signature, forward)
         blocks["size"][large] = list(map(request, *(column[large].tolist() for column in columns)))
+
+    def _match_twins(self) -> None:
+        """Equal calls ask for equal blocks, so the smallest of those is the nearest to the request."""
+        blocks, rows = self._blocks, np.flatnonzero(self._signature != NO_INDEX)
+        rows = rows[np.argsort(blocks["born"][rows], kind="stable")]
+        call, sizes = blocks["call"][rows], blocks["size"][rows]
+        first, end = call.searchsorted(call), call.searchsorted(call, "right")
+        places = np.stack((self._signature[rows], np.arange(len(rows)) - first, end - first))
+        kind = np.unique(np.ravel_multi_index(places, places.max(axis=1, initial=0) + 1), return_inverse=True)[1]
+        least = np.full(len(rows), np.inf)
+        np.minimum.at(least, kind, np.where(sizes > ROUNDING_BYTES, sizes, np.inf))
+        blocks["size"][rows] = np.where(sizes - least[kind] <= ROUNDING_BYTES, np.minimum(sizes, least[kind]), sizes)
 
     def find_casts(self) -> None:
         """A cast fills the block that was made last."""
@@ -107,7 +121,9 @@ class Makers:
         is_fixed &= blocks["size"] - width * elements <= ROUNDING_BYTES
         blocks["size"][is_fixed] = (width * elements)[is_fixed]
         is_fixed |= self._by_block([_sums_over(one, sample_rows) for one in operators.signatures]) > 0
-        blocks["batch_power"] = blocks["length_power"] = grows & ~is_fixed
+        blocks["length_power"] = grows & ~is_fixed
+        shared_bytes = self._by_block([_shared_bytes(one, sample_rows) for one in operators.signatures])
+        blocks["batch_power"] = grows & ~is_fixed & (blocks["size"] > shared_bytes)
 
     def _weight_elements(self, signature: Signature, sample_rows: Collection[int]) -> int:
         """Return those of the weight that is all that a cast or an addition works on, or 0."""
@@ -116,7 +132,8 @@ class Makers:
         is_sure = all(tensor.shape in self._weights for tensor in given) and not may_be_data
         return given[0].elements if given and is_sure and signature.family in ("cast", "add") else 0
 
-    def find_staging(self, device: Device | None) -> None:
+    def find_staging(self, device: Device | None) -> StepBlocks:
+        """Return the partial sums that the run's batch was too small to need."""
         blocks = self._blocks
         is_sum = self._by_block([one.name == "aten::sum" for one in self._operators.signatures]) > 0
         is_staging = is_sum & (blocks["freed"] <= self._operators.calls.end_us[blocks["call"]])
@@ -128,6 +145,18 @@ class Makers:
         is_full = is_staging & (blocks["size"] >= most_bytes)
         blocks["size"][is_full] = np.maximum(blocks["size"], _STAGING_BYTES_PER_VALUE * values)[is_full]
         blocks["batch_power"][is_staging] = blocks["length_power"][is_staging] = 1
+        shapes = (one.inputs[0].shape if one.inputs else () for one in self._operators.signatures)
+        columns = self._by_block([shape[-1] if shape else 0 for shape in shapes])
+        # The result of a sum over the rows has a value for each column.
+        spare_bytes = blocks["size"][:, None] - np.outer(columns, _WIDTHS[1:])
+        is_result = is_sum & ((spare_bytes >= 0) & (spare_bytes < SMALLEST_BLOCK_BYTES)).any(axis=1)
+        is_result &= (columns < values) & (values < _FEWEST_STAGED_ROWS * columns)
+        is_result &= ~np.isin(blocks["call"], blocks["call"][is_staging])
+        size, made_us = _STAGING_BYTES_PER_VALUE * values[is_result], blocks["born"][is_result]
+        latent = new_blocks(size, made_us + TICK_US, made_us + 2 * TICK_US, Category.TEMPORARIES)
+        latent["least"] = _STAGING_BYTES_PER_VALUE * _FEWEST_STAGED_ROWS * columns[is_result]
+        latent["most"], latent["batch_power"], latent["length_power"] = most_bytes, 1, 1
+        return latent
 
     def find_scores(self, length: int) -> None:
         """Attention that is not fused makes a value for each pair of tokens."""
@@ -165,6 +194,15 @@ def _data_and_weights(signature: Signature) -> tuple[Sequence[Tensor], Sequence[
         signature.family == "product" and len(inputs) > 1 and ("conv" in signature.name or len(inputs[1].shape) < 3)
     )
     return (inputs[:1], inputs[1:]) if is_layer else (inputs, ())
+
+
+def _shared_bytes(signature: Signature, sample_rows: Collection[int]) -> int:
+    """Return the most that it makes of tensors that all samples share, as they do a table of positions, or 0."""
+    given = [one for one in signature.inputs if one.shape]
+    if not given or any(one.shape[0] != 1 or any(rows in one.shape for rows in sample_rows) for one in given):
+        return 0
+    is_product = signature.family == "product"
+    return _WIDTHS[-1] * (math.prod if is_product else sum)([one.elements for one in given])
 
 
 def _sums_over(signature: Signature, sample_rows: Collection[int]) -> bool:

@@ -66,8 +66,8 @@ class Reservation(Struct, frozen=True):
 
 class Playback:
     def __init__(self, step: OptimizerStep, lingering: float = 1.0, filler_bytes: int = 0) -> None:
-        """NCCL's watchdog holds DDP's first bucket until it next looks, up to 100 ms after the rebuild. That is usually
-        to the end of the second step's first pass, and ``lingering`` is a multiple of that.
+        """NCCL's watchdog holds DDP's first bucket until it next looks, up to 100 ms after the rebuild. It goes with
+        the next collective, usually as the second step's last pass ends. ``lingering`` is a multiple of that time.
         """
         self.step = step
         filler = new_blocks([filler_bytes] * bool(filler_bytes), -math.inf, math.inf, Category.BEFORE_WINDOW)
@@ -86,7 +86,7 @@ class Playback:
             np.where(order < self._count, 1, -1),
         )
         self._powers = blocks["batch_power"] * 3 + blocks["length_power"]
-        self._sizes, self._most = blocks["size"].copy(), blocks["most"].copy()
+        self._sizes, self._least, self._most = (blocks[field].copy() for field in ("size", "least", "most"))
 
     @cached_property
     def rivals(self) -> list["Playback"]:
@@ -136,7 +136,7 @@ class Playback:
     def _sized(self, scaling: Scaling) -> Amounts:
         factors = np.outer([1, scaling.batch], [1, scaling.length, scaling.length**2]).ravel()
         sizes = self._sizes * factors[self._powers]
-        return np.asarray(np.maximum(np.minimum(sizes, self._most), sizes / _SUMMING_RANGE))
+        return np.asarray(np.maximum(np.minimum(sizes, self._most), sizes / _SUMMING_RANGE) * (sizes >= self._least))
 
     def _levels(self, sizes: Amounts) -> Amounts:
         return np.asarray(sizes[self._at_start].sum() + np.cumsum(sizes[self._block] * self._sign))
@@ -219,7 +219,7 @@ def _buckets(step: OptimizerStep, made_us: float, lingering: float) -> list[Step
     # The second step's forward pass begins with the rebuild, after any call of `zero_grad`.
     computed_us = step.blocks["born"][step.blocks["category"] == Category.ACTIVATIONS].min(initial=first.backward_us)
     rebuilt_us = max(step.end_us, min(step.cleared_us, computed_us + step.period_us - 3 * TICK_US)) + TICK_US
-    freed_us = rebuilt_us + lingering * (first.end_us + step.period_us - rebuilt_us)
+    freed_us = rebuilt_us + lingering * (step.passes[-1].end_us + step.period_us - rebuilt_us)
     old = new_blocks(sizes.sum(), made_us, freed_us, Category.BUCKETS)
     return [old, _in_turn(sizes, rebuilt_us, Category.BUCKETS)]
 

@@ -42,6 +42,7 @@ class _Block(Struct, eq=False):
     stream: int
     batch_power: int
     length_power: int
+    least: float
     most: float
     call: int
     cast: int
@@ -217,7 +218,7 @@ class _Recasting:
 
     def _add(self, like: _Block | None, size: float, born: float, freed: float, call: int) -> _Block:
         powers = (like.batch_power, like.length_power) if like else (0, 0)
-        block = _Block(size, born, freed, Category.ACTIVATIONS, 0, *powers, np.inf, call, NO_INDEX, np.nan)
+        block = _Block(size, born, freed, Category.ACTIVATIONS, 0, *powers, 0, np.inf, call, NO_INDEX, np.nan)
         self.blocks.append(block)
         return block
 
@@ -272,10 +273,19 @@ class _Recasting:
                     given = tensors if block.cast == NO_INDEX else self._operators.signatures[block.cast].inputs[:1]
                     block.old_width = max(map(_width, given))
                 by_maker[maker] += self._made[call]
+            elif maker in self._followed and self._old.autocast and not self._new.autocast:
+                self._add_tied_sum(call)
         for maker, made in by_maker.items():
             if self._signature(maker).family != "cast":
                 made = _without_casts(made)
             self._gradients_of(maker, made)
+
+    def _add_tied_sum(self, call: int) -> None:
+        """Without its cast, one gradient of a tied weight is a transposed view, so the other is not added in place."""
+        signature, calls = self._signature(call), self._operators.calls
+        if signature.name == "aten::add_" and signature.inputs and signature.inputs[0].shape in self._trained:
+            size = signature.inputs[0].elements * (self._new.weight_width or SINGLE)
+            self._add(None, size, calls.start_us[call], calls.end_us[call], NO_INDEX)
 
     def _gradients_of(self, maker: int, made: list[_Block]) -> None:
         """They are computed in the call's type, and those of inputs of another type are then cast to that."""

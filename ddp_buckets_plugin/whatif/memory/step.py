@@ -22,7 +22,8 @@ BLOCK = np.dtype(
         # The powers of the batch and of the sequence's length that its size follows.
         ("batch_power", np.int8),
         ("length_power", np.int8),
-        # For a reduction's partial sums, the size at which it stops growing for a while.
+        # For a reduction's partial sums, the size below which it needs none, and that at which they stop growing.
+        ("least", np.float64),
         ("most", np.float64),
         # Into ``Operators.calls``: what made it. For a copy in another type, the signature of that copy.
         ("call", np.int32),

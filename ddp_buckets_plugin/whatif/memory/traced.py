@@ -67,7 +67,7 @@ def traced_step(
     left = joined(own[~is_state & (own["freed"] >= end_us)], old[old["freed"] >= end_us])
     lasting -= np.bincount(left["category"], left["size"], len(Category))
     if trace.operators and len(trace.operators.maker):
-        _learn_from_makers(repeating, passes, trace, reduction, device)
+        repeating = _learn_from_makers(repeating, passes, trace, reduction, device)
     # A model that computes its own loss leaves nothing of the samples to be saved after it has returned.
     returned_us = phase_spans(trace, "ddp_forward").end_us
     returned_us = returned_us[returned_us < passes[0].backward_us].max(initial=-np.inf)
@@ -220,7 +220,7 @@ def sequence_length(trace: Trace) -> int | None:
 
 def _learn_from_makers(
     blocks: StepBlocks, passes: Sequence[Pass], trace: Trace, reduction: Reduction, device: Device | None
-) -> None:
+) -> StepBlocks:
     assert trace.operators
     makers, length = (
         Makers(blocks, trace.operators, [slot.tensor for slot in reduction.parameters]),
@@ -229,9 +229,11 @@ def _learn_from_makers(
     if on_gpu := device is not None or trace.has_kernels:
         makers.find_requests()
     makers.find_casts()
+    latent = blocks[:0]
     if on_gpu and trace.batch_size:
         in_forward = np.any([born_between(blocks, one.start_us, one.backward_us) for one in passes], axis=0)
         makers.settle_growth({trace.batch_size, trace.batch_size * (length or 1)}, in_forward)
-        makers.find_staging(device)
+        latent = makers.find_staging(device)
     if length:
         makers.find_scores(length)
+    return joined(blocks, latent)

@@ -278,6 +278,10 @@ class Reason(str, Enum):
         "The step will be longer with a longer sequence and shorter with a shorter one, but one length does not tell "
         "how attention's time follows it."
     )
+    HIDING_UNTIMED = (
+        "The step waits much for calls that are not replayed, and the trace does not tell how much of them other "
+        "passes would hide. Fewer, larger passes hide more."
+    )
     HOST_SETS_PACE = (
         "The host would set the step's pace, so it does not follow from the kernels. Checkpointing, "
         "sharding and more passes each slow the host down."

@@ -110,8 +110,11 @@ class Scaler:
         doubt_us = abs(load.added.total_us - self._compute.change(settings, fused_power=1).total_us)
         if self._time.passes_per_step * load.passes * doubt_us > NOTABLE_SHARE * step_us:
             return Reason.ATTENTION_UNTIMED
-        is_held_up = self._starved_us > LARGE_SHARE * step_us or self._host_us(settings) > step_us
-        return Reason.HOST_SETS_PACE if is_held_up else None
+        if self._starved_us > LARGE_SHARE * step_us or self._host_us(settings) > step_us:
+            return Reason.HOST_SETS_PACE
+        is_replayed = self._replays(settings) or not self.planner.trace.has_kernels
+        is_exposed = (self.planner.facts.communication.exposed_us or 0.0) > LARGE_SHARE * step_us
+        return Reason.HIDING_UNTIMED if is_exposed and not is_replayed else None
 
     def _kernel_step_us(self, settings: WhatIf) -> float | None:
         estimate = self.estimate(settings)

@@ -83,7 +83,7 @@ def test_the_promised_batch_runs_where_little_decides_whether_the_logits_find_ro
 @pytest.mark.parametrize(
     ("job", "change"),
     [
-        (Job(width=1152, layers=3, vocabulary=500, batch=2, strategy="fsdp2", checkpointing=True), {"batch": 20}),
+        (Job(width=1152, layers=3, vocabulary=500, batch=4, strategy="fsdp2", checkpointing=True), {"batch": 20}),
         (Job(passes=5), {"batch": 12}),
         (Job(net="gpt2", width=1472, length=448, batch=9, vocabulary=27_000), {"strategy": "fsdp2"}),
         (Job(net="gpt2", width=1408, layers=3, length=384, batch=2, vocabulary=45_000), {"autocast": False}),
@@ -106,6 +106,12 @@ def test_a_job_that_waits_for_its_host_has_no_time_for_new_settings_but_a_rankin
         assert "The host would set" in plan_of(run, **what_if).unknown["step_change_ms"]
     first = plan_of(run).table.options[0]
     assert (first.what_if.checkpointing, first.what_if.accumulation, first.step_ms) == (False, 1, None)
+
+
+def test_a_sharded_job_that_waits_for_its_link_has_no_time_for_other_passes(tmp_path):
+    run = analysed(CHECKPOINTED._replace(strategy="fsdp2"), tmp_path, slowdown=100, link_gbytes=0.05)
+
+    assert "would hide" in plan_of(run, checkpointing=False).unknown["step_change_ms"]
 
 
 def test_one_length_does_not_time_fused_attention_at_another(runs):

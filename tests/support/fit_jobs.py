@@ -233,9 +233,9 @@ def _train(job, steps, folder, recorded):
     }
 
 
-def run(job, steps=2, folder=None, recorded=False, slowdown=0.01):
+def run(job, steps=2, folder=None, recorded=False, slowdown=0.01, **link):
     """Return torch's own figures for the fullest rank, or None if a rank ran out of memory."""
-    gpus = {"cards": job.ranks, "mib": job.mib, "slowdown": slowdown}
+    gpus = {"cards": job.ranks, "mib": job.mib, "slowdown": slowdown, **link}
     try:
         ranks = run_ranks(_train, job.ranks, job, steps, folder and str(folder), recorded, gpus=gpus, backend="nccl")
     except AssertionError as error:

@@ -245,7 +245,8 @@ class Scaler:
         current, hardware = self.planner.current, self.planner.hardware
         is_same = all(getattr(settings, name) == getattr(current, name) for name in (*BUCKET_SETTINGS, "strategy"))
         if not self.planner.has_other_ranks:
-            return settings.strategy is None or (is_same and settings.ranks == 1)
+            stays_alone = settings.ranks == 1 or not (settings.ranks or hardware.gbit(settings))
+            return settings.strategy is None or (is_same and stays_alone)
         return is_same and hardware.fabric(settings) == hardware.fabric(current)
 
     def _load(self, settings: WhatIf) -> Load:

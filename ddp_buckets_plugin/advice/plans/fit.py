@@ -6,7 +6,7 @@ from ddp_buckets_plugin.advice.plans.bucket_settings import lines_to_paste
 from ddp_buckets_plugin.advice.plans.job_lines import STRATEGY_LABELS, Job, job_lines, name_settings
 from ddp_buckets_plugin.advice.plans.moving import moving_lines
 from ddp_buckets_plugin.model.limits import NOTABLE_SHARE
-from ddp_buckets_plugin.model.units import format_bytes
+from ddp_buckets_plugin.model.units import counted, format_bytes
 from ddp_buckets_plugin.schema.findings import Change
 from ddp_buckets_plugin.schema.plan import BatchFit, FitOption, FitTable, Plan, WhatIf
 from ddp_buckets_plugin.whatif.analysis import Analysis
@@ -169,9 +169,8 @@ def without_checkpointing(analysis: Analysis) -> list[Change]:
     estimate = best and scaler.estimate(best.settings)  # A host that sets the pace is spared the work too.
     if not (best and estimate and estimate.gain_us > (estimate.uncertainty_us or 0.0)):
         return []
-    split = (
-        "" if best.settings.batch_size == scaler.fitter.current.batch_size else ", with smaller batches and more passes"
-    )
+    size = best.settings.batch_size
+    split = "" if size == scaler.fitter.current.batch_size else f", with passes of {counted(size or 0, 'sample')},"
     return [
         Change(
             id="checkpointing",

@@ -101,9 +101,9 @@ class OptimizerStep(Struct, frozen=True, kw_only=True):
 
 
 def new_blocks(size: ArrayLike, born: ArrayLike, freed: ArrayLike, category: Category, stream: int = 0) -> StepBlocks:
-    """They keep their size whatever the batch."""
+    """They keep their size whatever the batch. None is freed before it is born, even in a unit that takes no time."""
     blocks = np.zeros(np.broadcast(np.atleast_1d(size), born, freed).size, BLOCK)
-    blocks["size"], blocks["born"], blocks["freed"] = size, born, freed
+    blocks["size"], blocks["born"], blocks["freed"] = size, born, np.maximum(freed, born)
     blocks["category"], blocks["stream"], blocks["copied"] = category, stream, np.nan
     blocks["call"], blocks["cast"], blocks["most"] = NO_INDEX, NO_INDEX, np.inf
     return blocks

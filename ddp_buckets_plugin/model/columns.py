@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ddp_buckets_plugin.model.trace import Flags
+from ddp_buckets_plugin.model.trace import NO_INDEX, Flags
 
 
 def among(values: NDArray[Any], wanted: ArrayLike) -> Flags:
@@ -23,3 +23,12 @@ def distinct(values: NDArray[Any]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     ordered, is_first = values[order], np.empty(len(values), np.bool_)
     is_first[:1], is_first[1:] = True, ordered[1:] != ordered[:-1]
     return order[is_first], ordered[is_first].searchsorted(values)
+
+
+def take(values: NDArray[Any], positions: NDArray[Any], missing: float) -> NDArray[Any]:
+    """Return ``values[positions]``, with ``missing`` for ``NO_INDEX``."""
+    if not len(values):
+        return np.full(len(positions), missing, values.dtype)
+    found = values.take(positions, mode="clip")
+    found[positions == NO_INDEX] = missing
+    return found

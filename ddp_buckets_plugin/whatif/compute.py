@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from ddp_buckets_plugin.job.step_table import of
 from ddp_buckets_plugin.model.causes import BACKWARD, FORWARD, INPUT, LONG_US
+from ddp_buckets_plugin.model.columns import take
 from ddp_buckets_plugin.model.intervals import Intervals
 from ddp_buckets_plugin.model.operators import OperatorCalls
 from ddp_buckets_plugin.model.trace import Flags, Indices, Times, Trace
@@ -140,15 +141,15 @@ def _kernels(variants: Variants) -> _Kernels | None:
     is_fused = ~is_fixed
     if operators:
         call, blocks = operators.calls.around(launch_us), step.blocks
-        family = np.array([*(one.family for one in operators.signatures), ""])[np.append(operators.calls.signature, -1)]
+        family = np.array([*(one.family for one in operators.signatures), ""])[np.r_[operators.calls.signature, -1]]
         is_square = np.isin(call, blocks["call"][blocks["length_power"] == 2])
         is_fused = (family[call] == "attention") & ~is_square
         cast = _signatures_at(operators.casts, launch_us)
         is_fixed |= np.isin(cast, blocks["cast"][(blocks["batch_power"] == 0) & (blocks["cast"] >= 0)])
         # Those that the model's own code makes stay in any precision.
-        is_cast = (cast >= 0) & (family[np.where(in_backward, np.append(operators.maker, -1)[call], call)] != "cast")
+        is_cast = (cast >= 0) & (family[np.where(in_backward, take(operators.maker, call, -1), call)] != "cast")
         if variants.checkpointing:
-            is_recomputed = np.append(operators.recomputation, -1)[call] >= 0
+            is_recomputed = take(operators.recomputation, call, -1) >= 0
         else:
             is_recomputed = np.isin(
                 call, [one for layer in variants.layers for one in recomputed_calls(operators, layer)]
@@ -172,4 +173,4 @@ def _moves_weights(trace: Trace, launch_us: Times) -> Flags:
 
 
 def _signatures_at(calls: OperatorCalls, time_us: Times) -> Indices:
-    return np.asarray(np.append(calls.signature, -1)[calls.around(time_us)])
+    return take(calls.signature, calls.around(time_us), -1)

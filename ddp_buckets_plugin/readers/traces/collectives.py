@@ -8,13 +8,14 @@ from typing import TypeVar
 import numpy as np
 
 from ddp_buckets_plugin.model.collective import POINT_TO_POINT, Collective
+from ddp_buckets_plugin.model.columns import take
 from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.trace import Step, TraceHeader
 from ddp_buckets_plugin.readers.traces.calls import CallEvents, dispatch_tensors, gather_calls
 from ddp_buckets_plugin.readers.traces.device import Kernels
 from ddp_buckets_plugin.readers.traces.events import CallArgs
 from ddp_buckets_plugin.readers.traces.header import MAX_WORLD_SIZE
-from ddp_buckets_plugin.readers.traces.host import HostEvents, take
+from ddp_buckets_plugin.readers.traces.host import HostEvents
 from ddp_buckets_plugin.readers.traces.inputs import checked_elements, dtype_of
 from ddp_buckets_plugin.readers.traces.vocabulary import HOST_BACKENDS, NODE_PREFIX, EventKind, operation_of
 

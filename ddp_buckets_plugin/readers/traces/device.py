@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from ddp_buckets_plugin.model.collective import Collective
+from ddp_buckets_plugin.model.columns import take
 from ddp_buckets_plugin.model.trace import CPU, NO_INDEX, NO_SIZE, Activity, Allocations, Flags, Step, Times
 from ddp_buckets_plugin.readers.traces.collector import Collector, Columns
-from ddp_buckets_plugin.readers.traces.host import HostEvents, Rows, look_up, take
+from ddp_buckets_plugin.readers.traces.host import HostEvents, Rows, look_up
 from ddp_buckets_plugin.readers.traces.vocabulary import EventKind
 
 _HOST_DEVICE_TYPE = 0

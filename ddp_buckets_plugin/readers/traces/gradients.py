@@ -10,12 +10,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ddp_buckets_plugin.model.columns import among, distinct
+from ddp_buckets_plugin.model.columns import among, distinct, take
 from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.trace import NO_INDEX, Gradients, Indices, Phase, ReducerAction, ReducerEvents, Times
 from ddp_buckets_plugin.readers.traces.collector import Numbering
 from ddp_buckets_plugin.readers.traces.device import Kernels
-from ddp_buckets_plugin.readers.traces.host import HostEvents, Rows, Spans, latest, look_up, take
+from ddp_buckets_plugin.readers.traces.host import HostEvents, Rows, Spans, latest, look_up
 from ddp_buckets_plugin.readers.traces.vocabulary import (
     DTENSOR_NAMES,
     MODULE_PREFIX,

@@ -8,11 +8,11 @@ from itertools import pairwise
 import numpy as np
 
 from ddp_buckets_plugin.model.causes import CAUSES, LONG_US, Cause, Place
-from ddp_buckets_plugin.model.columns import among
+from ddp_buckets_plugin.model.columns import among, take
 from ddp_buckets_plugin.model.trace import NO_INDEX, Activity, Flags, Holdups, Phase, Times
 from ddp_buckets_plugin.readers.traces.collector import Columns, Numbering
 from ddp_buckets_plugin.readers.traces.device import merged
-from ddp_buckets_plugin.readers.traces.host import HostEvents, Rows, Spans, look_up, take
+from ddp_buckets_plugin.readers.traces.host import HostEvents, Rows, Spans, look_up
 from ddp_buckets_plugin.readers.traces.vocabulary import NODE_PREFIX, EventKind, range_cause, runtime_cause
 
 #: A call that returns sooner than this found nothing to wait for.

@@ -178,15 +178,6 @@ def _any_of(column: NDArray[Any], few: Iterable[int]) -> NDArray[np.bool_]:
     return chosen
 
 
-def take(values: NDArray[Any], positions: NDArray[Any], missing: float) -> NDArray[Any]:
-    """Return ``values[positions]``, with ``missing`` for ``NO_INDEX``."""
-    if not len(values):
-        return np.full(len(positions), missing, values.dtype)
-    found = values.take(positions, mode="clip")
-    found[positions == NO_INDEX] = missing
-    return found
-
-
 def latest(keys: NDArray[Any], times_us: Times, query_keys: NDArray[Any], query_us: Times) -> Rows:
     """For each query, find the last row with the same key that is not later. Rows are sorted by key, then time."""
     rows, queries = _comparable(keys, times_us, query_keys, query_us)

@@ -4,11 +4,11 @@ from itertools import chain, pairwise
 
 import numpy as np
 
-from ddp_buckets_plugin.model.columns import among, distinct
+from ddp_buckets_plugin.model.columns import among, distinct, take
 from ddp_buckets_plugin.model.operators import OperatorCalls, Operators, Signature
 from ddp_buckets_plugin.model.trace import NO_INDEX, Flags, Times
 from ddp_buckets_plugin.readers.traces.collector import Numbering
-from ddp_buckets_plugin.readers.traces.host import HostEvents, Rows, Spans, look_up, take
+from ddp_buckets_plugin.readers.traces.host import HostEvents, Rows, Spans, look_up
 from ddp_buckets_plugin.readers.traces.vocabulary import EventKind, family_of
 
 #: These only hold operators, or are labels that old traces do not mark as such.

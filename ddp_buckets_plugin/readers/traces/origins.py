@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ddp_buckets_plugin.model.columns import distinct
+from ddp_buckets_plugin.model.columns import distinct, take
 from ddp_buckets_plugin.model.trace import NO_INDEX, Flags, Origin, Origins, Times
 from ddp_buckets_plugin.readers.traces.device import allocation_rows
 from ddp_buckets_plugin.readers.traces.gradients import forward_operators, module_calls
-from ddp_buckets_plugin.readers.traces.host import HostEvents, Rows, Spans, latest, take
+from ddp_buckets_plugin.readers.traces.host import HostEvents, Rows, Spans, latest
 from ddp_buckets_plugin.readers.traces.inputs import Inputs
 from ddp_buckets_plugin.readers.traces.vocabulary import LAYER_DATA, NODE_PREFIX, EventKind
 

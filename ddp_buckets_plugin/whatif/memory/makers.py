@@ -6,6 +6,7 @@ from functools import cache
 
 import numpy as np
 
+from ddp_buckets_plugin.model.columns import take
 from ddp_buckets_plugin.model.operators import Operators, Signature
 from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.trace import NO_INDEX, Device, Flags, Numbers
@@ -27,7 +28,7 @@ class Makers:
     def __init__(self, blocks: StepBlocks, operators: Operators, trained: Collection[Tensor]) -> None:
         self._blocks, self._operators = blocks, operators
         blocks["call"] = operators.calls.around(blocks["born"])
-        self._signature = np.append(operators.calls.signature, NO_INDEX)[blocks["call"]]
+        self._signature = take(operators.calls.signature, blocks["call"], NO_INDEX)
         self._weights = {shape for tensor in trained for shape in (tensor.shape, tensor.shape[::-1])}
         self._weight_sizes = list({tensor.elements * width for tensor in trained for width in _WIDTHS[1:]})
 
@@ -41,7 +42,7 @@ class Makers:
         self._match_twins()
         given = (one for each in operators.signatures for one in _data_and_weights(each)[0])
         known = {one.size_bytes or 0 for one in given if one.shape not in self._weights}
-        forward = np.append(operators.calls.signature, NO_INDEX)[np.append(operators.maker, NO_INDEX)[blocks["call"]]]
+        forward = take(operators.calls.signature, take(operators.maker, blocks["call"], NO_INDEX), NO_INDEX)
         is_weight = np.isin(blocks["category"], (Category.PARAMETERS, Category.GRADIENTS))
         large = np.flatnonzero((blocks["size"] > ROUNDING_BYTES) & (blocks["category"] != Category.COMMUNICATION))
 
@@ -92,11 +93,9 @@ class Makers:
         is_open = np.isin(blocks["category"], (Category.ACTIVATIONS, Category.TEMPORARIES))
         is_open &= blocks["size"] > SMALLEST_BLOCK_BYTES
         # Each block of a pass belongs to a call of the forward pass.
-        maker, again = (
-            np.append(each, NO_INDEX)[blocks["call"]] for each in (operators.maker, operators.recomputation)
-        )
+        maker, again = (take(each, blocks["call"], NO_INDEX) for each in (operators.maker, operators.recomputation))
         owner = np.where(in_forward | (again != NO_INDEX), blocks["call"], maker)
-        signature = np.append(operators.calls.signature, NO_INDEX)[owner]
+        signature = take(operators.calls.signature, owner, NO_INDEX)
         has_data, is_layer = np.zeros((2, len(operators.signatures) + 1), bool)
         for at, one in enumerate(operators.signatures):
             data, weights = _data_and_weights(one)

@@ -63,7 +63,7 @@ MODELS = (
     Model("cpu", 64, 150, 176, 120),
     Model("cuda", 1024, 150, 256, 120),
     Model("cpu", 16, 1500, 4, 20, has_own_optimizers=True),
-    *(Model(device, 1, 0, 1, 12, launchers_job=name) for device in ("cpu", "cuda") for name in JOBS),
+    *(Model(device, 1, 0, 1, 40, launchers_job=name) for device in ("cpu", "cuda") for name in JOBS),
 )
 
 

@@ -108,12 +108,14 @@ class EndingWatch:
 
     def finish(self) -> None:
         """Call as the process ends, before anything slow: once one rank is gone, a launcher soon ends the others."""
-        if self._has_ended or self._rank is None or self._awaits_abort or not self._lock.acquire(timeout=_PATIENCE_S):
+        if self._has_ended or self._rank is None or not self._lock.acquire(timeout=_PATIENCE_S):
             return
         self._has_ended = True
         try:
             with self._guard:
                 error = self._describe_error(self._uncaught() or sys.exc_info()[1], is_uncaught=True)
+                if error and self._awaits_abort:
+                    return
                 told = self._told_error
                 self._read_calls(has_failed=bool(error))
                 self._save({"has_ended": True, "error": told if told and told["is_uncaught"] else error or told})

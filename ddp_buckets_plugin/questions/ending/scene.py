@@ -99,7 +99,6 @@ def _launched(records: Sequence[EndingRecord], now_s: float | None) -> Scene:
         for state in states
         for call in state.calls
         if call.is_open and call.time_s and call.timeout_s and state.is_overdue
-        if not (state.exit and state.exit.status == 0)
         if call.time_s + call.timeout_s < (state.exit.time_s if state.exit else seen_s or 0)
     ]
     timeout_s = min((_first_timeout_s(states), *expiries_s))

@@ -6,8 +6,9 @@ import subprocess
 
 import pytest
 
+from tests.support import paper_gpu
 from tests.support.command_line import COMMAND
-from tests.support.failures import SCRIPT, line_of
+from tests.support.failures import SCRIPT, line_of, run_failing_job
 from tests.support.logdirs import only_report
 from tests.support.warm_python import warm_python
 
@@ -69,3 +70,21 @@ def test_a_job_that_waits_is_running_until_a_signal_ends_it_there(tmp_path, pyth
         ("running", "warning", (1,)),
         ("hung", "critical", (1,)),
     ]
+
+
+@paper_gpu.needs_paper_gpu
+@pytest.mark.parametrize(
+    ("handling", "pause_s", "expected"),
+    [("0", 7, (0, "finished", None)), ("2", 600, (1, "hung", "stuck"))],
+    ids=["the timeout is ignored", "the call is aborted and training runs on"],
+)
+def test_what_follows_nccls_timeout_hides_no_hang_and_makes_none(tmp_path, monkeypatch, handling, pause_s, expected):
+    monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", handling)
+    with warm_python(paper_gpu.preloading()) as python:
+        arguments = ["stuck", "--timeout-s", 3, "--pause-s", pause_s]
+        status = run_failing_job(tmp_path, python, 2, arguments, on_gpus=True, flags=["--skip", "99"])
+    for dump in (tmp_path / "run").glob("nccl_trace*"):
+        dump.unlink()
+
+    ending = only_report(tmp_path / "run").ending
+    assert (status, ending.status, ending.cause) == expected

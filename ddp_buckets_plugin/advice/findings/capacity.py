@@ -177,12 +177,13 @@ def fragmentation(analysis: Analysis) -> Advice | None:
         )
     else:
         return None
+    is_expanding = analysis.facts.traced and analysis.scaler.fitter.current.expandable_segments
     return Advice(
         severity="warning",
         ranks=ranks,
         title=f"{format_bytes(unused_bytes)} is reserved in pieces too small to use",
         detail=f"{detail} Tensors whose sizes change from step to step are the usual cause.",
-        fix=_EXPANDABLE,
+        fix=f"`expandable_segments` is on already. {_SMALLER_BATCH}" if is_expanding else _EXPANDABLE,
         cost_bytes=unused_bytes,
     )
 

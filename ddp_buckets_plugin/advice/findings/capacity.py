@@ -16,6 +16,7 @@ from ddp_buckets_plugin.schema.memory import BlockGroup, OutOfMemory, OutOfMemor
 from ddp_buckets_plugin.schema.plan import WhatIf
 from ddp_buckets_plugin.whatif.analysis import Analysis
 from ddp_buckets_plugin.whatif.crash import Crash
+from ddp_buckets_plugin.whatif.memory.room import allocator_options
 
 _EXPANDABLE = (
     "Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` before the job starts, so that the allocator can join its "
@@ -177,7 +178,8 @@ def fragmentation(analysis: Analysis) -> Advice | None:
         )
     else:
         return None
-    is_expanding = analysis.facts.traced and analysis.scaler.fitter.current.expandable_segments
+    options = allocator_options(analysis.facts.evidence.reference.trace.record) if analysis.facts.traced else None
+    is_expanding = options and options.expandable_segments
     return Advice(
         severity="warning",
         ranks=ranks,

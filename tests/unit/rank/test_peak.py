@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from ddp_buckets_plugin.job.evidence import gather_evidence
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
+from ddp_buckets_plugin.model.record import Record
 from ddp_buckets_plugin.model.trace import Allocations, Step
 from ddp_buckets_plugin.model.units import GIB, MIB
 from ddp_buckets_plugin.report.queries import answer
@@ -23,7 +24,7 @@ from tests.support.synthetic_runs import report_on
 CARD_MIB = Card.total_mib
 
 
-def report_of(*steps, reserved_mib=None):
+def report_of(*steps, reserved_mib=None, record=None):
     """Each step lists its events as MiB and an address. 1,000 MiB are held from before the window."""
     change, address = np.array([event for step in steps for event in step], np.int64).T
     ends = np.cumsum([len(step) for step in steps]).tolist()
@@ -33,6 +34,7 @@ def report_of(*steps, reserved_mib=None):
     trace = gpu_trace(
         0,
         1000,
+        record=record,
         allocations=Allocations(times, change * MIB, allocated * MIB, reserved * MIB, device, address * GIB),
         steps=tuple(
             Step(number, start, end) for number, (start, end) in enumerate(zip([0, *ends], ends, strict=False))
@@ -88,6 +90,13 @@ def test_a_cache_is_fragmentation_only_if_it_had_to_be_given_back(reserved_mib, 
     found = finding_of(report, "fragmentation")
     assert (found and found.cost_bytes) == ((CARD_MIB - 1600) * MIB if fires else None)
     assert found is None or "expandable_segments:True" in found.fix
+
+
+def test_a_job_with_expandable_segments_is_not_told_to_turn_them_on():
+    record = Record(torch_version="2.14.1", environment={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"})
+    report = report_of([*WORK, (2000, 1), (-2000, 1)], reserved_mib=[CARD_MIB - 600] * 2 + [4000] * 2, record=record)
+
+    assert "Lower the batch" in finding_of(report, "fragmentation").fix
 
 
 def job_at(batch_size, **options):

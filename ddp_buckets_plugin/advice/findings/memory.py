@@ -68,7 +68,7 @@ _ADVICE: dict[ContextCause | None, tuple[str, str]] = {
         f'{_SET_DEVICE}, and load checkpoints with `map_location="cpu"`.',
     ),
 }
-_FIND_THE_LINE = "To find the line, give `ddp-buckets run` the flag `--watch-startup`."
+_FIND_THE_LINE = "To find the line, start the job under `ddp-buckets run --watch-startup` once."
 _USE_VIEWS = "Pass `gradient_as_bucket_view=True` to `DistributedDataParallel`"
 
 

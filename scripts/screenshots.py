@@ -34,9 +34,7 @@ def photograph(tab: Tab, last_card: str) -> Image.Image:
     box = tab.card(last_card).bounding_box()
     assert box
     page = Image.open(io.BytesIO(tab.page.screenshot())).convert("RGB")
-    cropped = page.crop((0, 0, WIDTH_PX, round(box["y"] + box["height"]) + MARGIN_PX))
-    # A palette makes the file a third of the size.
-    return cropped.quantize(method=Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
+    return page.crop((0, 0, WIDTH_PX, round(box["y"] + box["height"]) + MARGIN_PX))
 
 
 def main() -> None:

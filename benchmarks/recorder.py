@@ -2,7 +2,11 @@
 
 One model takes steps in turn with our patches and with torch's own functions, then a second time without them to show
 the noise. That is done before the launcher's window and again after it. The clock is the training thread's CPU time in
-a job of one rank, as waiting for peers would only make our share smaller. The history's writing is added to it.
+a job of one rank, as waiting for peers would only make our share smaller. What we do only now and then is timed apart,
+and added.
+
+A whole step varies by more than we cost. So each step is also timed with the clock stopped inside torch's forward pass,
+backward pass and update, which leaves nearly all of the noise out, and none of our patches.
 
 With ``--traceml``, the same job also takes steps in turn with and without TraceML's ``trace_step``. That leaves out its
 other patches, its threads and its collector, so it is a lower bound.
@@ -11,7 +15,6 @@ other patches, its threads and its collector, so it is a lower bound.
 import argparse
 import contextlib
 import functools
-import inspect
 import itertools
 import random
 import statistics
@@ -19,12 +22,12 @@ import subprocess
 import sys
 import tempfile
 import time
-import timeit
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -35,7 +38,8 @@ from torch.utils.data import DataLoader, TensorDataset, dataloader
 
 from benchmarks.launcher_job import JOBS
 from ddp_buckets_plugin.recorder.clock import WATCHED_OPTIMIZERS, process_clock
-from ddp_buckets_plugin.recorder.history.file import PAUSE_S, HistoryFile
+from ddp_buckets_plugin.recorder.history.file import HistoryFile
+from ddp_buckets_plugin.recorder.history.keeper import Keeper
 from ddp_buckets_plugin.recorder.history.schedule import check_interval, sample_interval
 
 TARGET_PCT = 1.0
@@ -45,6 +49,8 @@ SETTLING_STEPS = 12
 GROUP = 20
 #: The steps of one turn. It is odd, so that each kind of step comes at each place in it.
 BLOCK = 5
+#: For this long the job runs with our patches alone, while the work that is not due in every step is timed.
+STRETCH_S = 4
 
 
 class Model(NamedTuple):
@@ -65,6 +71,35 @@ MODELS = (
     Model("cpu", 16, 1500, 4, 20, has_own_optimizers=True),
     *(Model(device, 1, 0, 1, 40, launchers_job=name) for device in ("cpu", "cuda") for name in JOBS),
 )
+
+
+class Stopwatch:
+    """Adds up the CPU time of the functions that it wraps."""
+
+    def __init__(self) -> None:
+        self.total_s = 0.0
+
+    def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            started_s = time.thread_time()
+            result = function(*args, **kwargs)
+            self.total_s += time.thread_time() - started_s
+            return result
+
+        return timed
+
+
+IN_TORCH = Stopwatch()
+
+
+class Cost(NamedTuple):
+    step_s: float
+    #: By how much a watched step exceeds a plain one: without torch's own time, and whole.
+    own_s: float
+    whole_s: float
+    #: By how much a second plain step does, whole.
+    noise_s: float
 
 
 class Job:
@@ -109,8 +144,8 @@ class Job:
         places += [(iterator, "__next__"), (iterator, "_next_index")]
         ours = [getattr(owner, name) for owner, name in places]
         for (owner, name), function in zip(places, ours, strict=True):
-            plain = inspect.unwrap(function, stop=lambda each: "ddp_buckets" not in each.__code__.co_filename)
-            setattr(owner, name, function if is_ours else plain)
+            is_patch = "ddp_buckets_plugin" in function.__code__.co_filename
+            setattr(owner, name, function.__wrapped__ if is_patch and not is_ours else function)
         yield
         for (owner, name), function in zip(places, ours, strict=True):
             setattr(owner, name, function)
@@ -122,12 +157,14 @@ def update(optimizers: list[Any]) -> None:
         optimizer.zero_grad()
 
 
-def seconds(work: Callable[[], object]) -> float:
+def seconds(work: Callable[[], object]) -> tuple[float, float]:
+    """Return its time outside torch's three functions, and in all."""
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         torch.cuda.synchronize()
-    started_s = time.thread_time()
+    started_s, IN_TORCH.total_s = time.thread_time(), 0.0
     work()
-    return time.thread_time() - started_s
+    whole_s = time.thread_time() - started_s
+    return whole_s - IN_TORCH.total_s, whole_s
 
 
 def kind_of_step() -> Hashable:
@@ -137,12 +174,9 @@ def kind_of_step() -> Hashable:
 
 def paired(
     work: Callable[[bool], object], context: Callable[[bool], AbstractContextManager[object]], rounds: int
-) -> tuple[float, float, float]:
-    """Return the plain time, and by how much watched work and more plain work exceed it.
-
-    Some steps are due more than others, so that is the median of each kind of step, weighted by its frequency.
-    """
-    extras_s: dict[str, dict[Hashable, list[float]]] = {name: defaultdict(list) for name in ("watched", "again")}
+) -> Cost:
+    """Some steps are due more than others, so a cost is the median of each kind of step, weighted by its frequency."""
+    extras_s: dict[str, dict[Hashable, list[Any]]] = {name: defaultdict(list) for name in ("watched", "again")}
     plain_s: list[float] = []
     for number in range(rounds):
         timed = defaultdict(list)
@@ -152,44 +186,49 @@ def paired(
                     kind = kind_of_step() if name == "watched" else None
                     timed[name].append((kind, seconds(functools.partial(work, name == "watched"))))
         # As in a real job, a step that counts follows one like it.
-        plain_s += [time_s for _, time_s in timed["plain"][1:]]
+        plain_s += [whole_s for _, (_, whole_s) in timed["plain"][1:]]
         for name, by_kind in extras_s.items():
-            for (kind, time_s), (_, base_s) in zip(timed[name][1:], timed["plain"][1:], strict=True):
-                by_kind[kind].append(time_s - base_s)
-    watched_s, again_s = (
-        sum(statistics.median(each) * len(each) for each in by_kind.values()) / len(plain_s)
+            for (kind, times_s), (_, base_s) in zip(timed[name][1:], timed["plain"][1:], strict=True):
+                by_kind[kind].append(np.subtract(times_s, base_s))
+    (own_s, whole_s), (_, noise_s) = (
+        np.sum([np.median(each, axis=0) * len(each) for each in by_kind.values()], axis=0) / len(plain_s)
         for by_kind in extras_s.values()
     )
-    return statistics.median(plain_s), watched_s, again_s
+    return Cost(statistics.median(plain_s), own_s, whole_s, abs(noise_s))
 
 
-def our_cost(job: Job) -> tuple[float, float, float]:
+def our_cost(job: Job) -> Cost:
     for _ in range(SETTLING_STEPS):
         job.step()
     if not job.model.has_own_optimizers:
         return paired(lambda _: job.step(), job.patched, job.model.rounds)
-    step_s = statistics.median(seconds(job.step) for _ in range(job.model.rounds))
+    step_s = statistics.median(seconds(job.step)[1] for _ in range(job.model.rounds))
     job.passes()
     middle = job.optimizers[WATCHED_OPTIMIZERS + 1 : -1]
     groups = itertools.cycle([middle[at : at + GROUP] for at in range(0, len(middle) - GROUP, GROUP)])
-    _, watched_s, again_s = paired(lambda _: [each.step() for each in next(groups)], job.patched, 40 * job.model.rounds)
-    return step_s, watched_s * len(job.optimizers) / GROUP, again_s * len(job.optimizers) / GROUP
+    cost = paired(lambda _: [each.step() for each in next(groups)], job.patched, 40 * job.model.rounds)
+    return Cost(step_s, *(time_s * len(job.optimizers) / GROUP for time_s in cost[1:]))
+
+
+def occasional_share(job: Job, step_s: float) -> float:
+    """That of reading the history's marks, of writing them, and of the listeners of due steps."""
+    stopwatch, listeners = Stopwatch(), process_clock().on_due_step
+    listeners[:] = map(stopwatch.around, listeners)
+    for owner, name in ((Keeper, "_hand_over"), (HistoryFile, "flush")):
+        setattr(owner, name, stopwatch.around(getattr(owner, name)))
+    for _ in range(steps := round(STRETCH_S / step_s)):
+        job.step()
+    return stopwatch.total_s / (steps * step_s)
 
 
 def under_the_launcher(job: Job) -> bool:
-    flush = HistoryFile.flush
-    writing_s: list[float] = []
-
-    def timed_flush(self: HistoryFile) -> None:
-        writing_s.append(timeit.timeit(lambda: flush(self), number=1, timer=time.thread_time))
-
-    HistoryFile.flush = timed_flush  # type: ignore[method-assign]
-    (step_s, before_s, noise_s), (_, after_s, later_noise_s) = our_cost(job), our_cost(job)
-    share = sum(writing_s) / len(writing_s) / PAUSE_S
-    step_s = job.wall_s() if job.model.device == "cuda" else step_s
-    costs_pct = [100 * (cost_s / step_s + share) for cost_s in (before_s, after_s)]
-    print_row(job, "DDP Buckets", step_s, costs_pct, max(abs(noise_s), abs(later_noise_s)))
-    return max(costs_pct) < TARGET_PCT
+    costs = our_cost(job), our_cost(job)
+    step_s = job.wall_s() if job.model.device == "cuda" else costs[0].step_s
+    share = occasional_share(job, step_s)
+    own_pct = [100 * (cost.own_s / step_s + share) for cost in costs]
+    whole_pct = [100 * (cost.whole_s / step_s + share) for cost in costs]
+    print_row(job, "DDP Buckets", step_s, [*own_pct, *whole_pct], max(cost.noise_s for cost in costs))
+    return max(own_pct) < TARGET_PCT
 
 
 def under_traceml(job: Job, traceml: Any) -> None:
@@ -199,15 +238,15 @@ def under_traceml(job: Job, traceml: Any) -> None:
 
     for _ in range(SETTLING_STEPS):
         step(True)
-    step_s, cost_s, noise_s = paired(step, contextlib.nullcontext, job.model.rounds)
-    step_s = job.wall_s() if job.model.device == "cuda" else step_s
-    print_row(job, "TraceML", step_s, [100 * cost_s / step_s] * 2, abs(noise_s))
+    cost = paired(step, contextlib.nullcontext, job.model.rounds)
+    step_s = job.wall_s() if job.model.device == "cuda" else cost.step_s
+    print_row(job, "TraceML", step_s, [None, None, 100 * cost.whole_s / step_s, None], cost.noise_s)
 
 
-def print_row(job: Job, tool: str, step_s: float, costs_pct: list[float], noise_s: float) -> None:
+def print_row(job: Job, tool: str, step_s: float, costs_pct: list[float | None], noise_s: float) -> None:
     where = "gloo" if job.model.device == "cpu" else torch.cuda.get_device_name()
     cells = [tool, where, f"{len([*job.ddp.parameters()]):,}", f"{len(job.optimizers):,}", f"{step_s * 1e3:.1f} ms"]
-    cells += [*(f"{cost:+.2f}%" for cost in costs_pct), f"{100 * noise_s / step_s:.2f}%"]
+    cells += [*("" if cost is None else f"{cost:+.2f}%" for cost in costs_pct), f"{100 * noise_s / step_s:.2f}%"]
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
@@ -215,6 +254,14 @@ def run_job(model: Model, is_traceml: bool) -> int:
     torch.set_num_threads(1)
     dist.init_process_group("gloo" if model.device == "cpu" else "nccl", store=HashStore(), rank=0, world_size=1)
     if not is_traceml:
+        # Ours go around these once training begins.
+        for owner, name in (
+            (DistributedDataParallel, "forward"),
+            (torch.autograd, "_engine_run_backward"),
+            (SGD, "step"),
+            (AdamW, "step"),
+        ):
+            setattr(owner, name, IN_TORCH.around(getattr(owner, name)))
         return int(not under_the_launcher(Job(model)))
     traceml: Any = __import__("traceml_ai")
     traceml.init(mode="auto")
@@ -229,8 +276,10 @@ def main() -> int:
     args = parser.parse_args()
     if args.job is not None:
         return run_job(MODELS[args.job], bool(args.traceml))
-    print("| Tool | On | Parameter tensors | Optimizers | Step | Before the window | After it | Noise |")
-    print("|---" * 8 + "|", flush=True)
+    print(
+        "| Tool | On | Parameter tensors | Optimizers | Step | Before the window | After it | Whole steps: before | After | Their noise |"
+    )
+    print("|---" * 10 + "|", flush=True)
     misses = 0
     for number, model in enumerate(MODELS):
         if model.device == "cuda" and not torch.cuda.is_available():

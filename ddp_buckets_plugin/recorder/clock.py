@@ -1,12 +1,16 @@
 """The step clock: it counts the training steps of a script that does not say where they end."""
 
 import functools
+import math
 import weakref
+from collections import deque
 from collections.abc import Callable
+from time import perf_counter_ns
 from types import ModuleType
 from typing import Any, cast
 
 import torch
+from torch import is_grad_enabled
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -19,6 +23,9 @@ from ddp_buckets_plugin.recorder.patching import PicklesAsNone, after_import, su
 FIRST_STEPS = 10
 #: A job may have an optimizer for each parameter, and watching thousands would slow it.
 WATCHED_OPTIMIZERS = 16
+TIMED_STEPS = 50
+#: It gets the arguments of ``DistributedDataParallel.forward``, the wrapper first.
+ForwardListener = Callable[[tuple[Any, ...], dict[str, Any]], None]
 
 
 class _WeakStep:
@@ -40,6 +47,9 @@ class StepClock(PicklesAsNone):
 
     With several optimizers it ends with the last of them. If the update was captured into a CUDA graph, a step ends
     with each replay. Listeners must not raise, and may be called on any thread, even inside a backward pass.
+
+    A step leaves the CPU's caches cold, so each Python call of ours takes microseconds. Listeners that have work only
+    now and then are therefore called only when a step is due, which any of them asks for with ``wake_at``.
     """
 
     def __init__(self) -> None:
@@ -50,10 +60,17 @@ class StepClock(PicklesAsNone):
         self.depth = 0
         #: For a job without an optimizer: whether a step ends as the forward pass after a synchronised one begins.
         self.counts_passes = False
+        #: Forward passes with gradients, of any wrapper, and the wrapper that ran last.
+        self.passes = 0
+        self.wrapper: Callable[[], DistributedDataParallel | None] = type(None)
+        #: As each of the latest steps ended: the count of steps, and ``perf_counter_ns``.
+        self.ends: deque[tuple[int, int]] = deque(maxlen=TIMED_STEPS + 1)
         self.on_step: list[Callable[[], None]] = []
+        self.on_forward: list[ForwardListener] = []
+        self.on_due_step: list[Callable[[], None]] = []
+        self.on_due_forward: list[ForwardListener] = []
+        self._due_step: float = 0
         self.on_new_optimizer: list[Callable[[Optimizer], None]] = []
-        #: These get the arguments of ``DistributedDataParallel.forward``, the wrapper first.
-        self.on_forward: list[Callable[[tuple[Any, ...], dict[str, Any]], None]] = []
         #: The graph that is being captured. Graphs and optimizers are known by ``id``, which keeps none alive.
         self.capturing: int | None = None
         self._step_graphs: set[int] = set()
@@ -148,9 +165,14 @@ class StepClock(PicklesAsNone):
                 kind.step = counted
         self._aside_at = self.steps + 2
 
+    def wake_at(self, step: float) -> None:
+        """From any thread: be due from when that many steps have ended, until the end of a step that is due."""
+        if step < self._due_step:
+            self._due_step = step
+
     def restart(self) -> None:
         """Count from 0 again, as a process becomes a rank."""
-        self.steps = self.updates = 0
+        self.steps = self.updates = self._due_step = 0
         self._begin_round(None)
 
     def _end_step(self) -> None:
@@ -158,11 +180,17 @@ class StepClock(PicklesAsNone):
             self._step_graphs.add(self.capturing)  # Nothing has run yet.
             return
         self.steps += 1
-        self.updates += len(self._unwatched)
-        if self._unwatched and self.steps == self._aside_at:
-            self._step_aside()
+        self.ends.append((self.steps, perf_counter_ns()))
+        if self._unwatched:
+            self.updates += len(self._unwatched)
+            if self.steps == self._aside_at:
+                self._step_aside()
         for listener in self.on_step:
             listener()
+        if self.steps >= self._due_step:
+            self._due_step = math.inf
+            for listener in self.on_due_step:
+                listener()
 
     def _update(self, optimizer: Optimizer, counts: bool) -> None:
         key = id(optimizer)
@@ -201,13 +229,20 @@ class StepClock(PicklesAsNone):
 
     def _before_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         ddp: DistributedDataParallel = args[0]
-        if self.counts_passes and torch.is_grad_enabled():
+        is_training = is_grad_enabled()
+        if self.counts_passes and is_training:
             if self._first_wrapper is None or self._first_wrapper() is None:
                 self._first_wrapper = weakref.ref(ddp)
             if self._first_wrapper() is ddp:
                 if self._last_pass_synchronised:
                     self._end_step()
                 self._last_pass_synchronised = ddp.require_backward_grad_sync
+        self.passes += is_training
+        if self.wrapper() is not ddp:
+            self.wrapper, self._due_step = weakref.ref(ddp), 0
+        if self.steps >= self._due_step:
+            for listener in self.on_due_forward:
+                listener(args, kwargs)
         for listener in self.on_forward:
             listener(args, kwargs)
 

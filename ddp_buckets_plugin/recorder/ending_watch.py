@@ -191,8 +191,7 @@ class EndingWatch:
     def _describe_error(self, exception: BaseException | None, is_uncaught: bool) -> Plain | None:
         if exception is None or id(exception) in self._progress.survived:
             return None
-        wrapper = self._progress.wrapper() if self._progress.wrapper else None
-        error, (known_id, known) = rank_state.describe_exception(exception, wrapper), self._error
+        error, (known_id, known) = rank_state.describe_exception(exception, self._progress.wrapper), self._error
         if error and known and known_id == id(exception):
             error["time_s"] = known["time_s"]
         self._error = id(exception), error

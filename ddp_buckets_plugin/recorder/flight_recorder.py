@@ -51,7 +51,7 @@ def _dumpers() -> list[Callable[..., bytes]]:
 def latest_numbers() -> list[int]:
     """Those of all groups. Unlike a dump, any thread may ask at any time."""
     groups = list(dist.distributed_c10d._world.pg_map) if dist.is_available() else []
-    return [_latest_number(group) for group in groups]
+    return [latest_number(group) for group in groups]
 
 
 def dumps() -> list[Any]:
@@ -78,14 +78,10 @@ def avoid_a_new_context() -> None:
             torch.cuda.set_device(used)
 
 
-def latest_number() -> int:
-    """That of the default group's latest collective."""
-    return _latest_number(_WORLD and _WORLD.default_pg)
-
-
-def _latest_number(group: Any) -> int:
+def latest_number(group: Any = None) -> int:
+    """That of the group's latest collective, or of the default group's."""
     try:
-        return int(group._get_sequence_number_for_group())
+        return (group or _WORLD._default_pg)._get_sequence_number_for_group()  # type: ignore[no-any-return]
     except (AttributeError, RuntimeError):  # There is no group, or its backend does not count.
         return 0
 

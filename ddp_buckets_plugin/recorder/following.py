@@ -49,7 +49,7 @@ class Follower:
         self._descends_from_rank = bool(os.environ.get(RANK_VARIABLE))
         # A spawned child imports its parent's script, and so torch, before it is told who its parent is.
         self._is_child = multiprocessing.parent_process() is not None or "--multiprocessing-fork" in sys.orig_argv
-        self._memory = OutOfMemoryWatch(self._snapshot_path)
+        self._memory = OutOfMemoryWatch(self._snapshot_path, self._wake_clock)
         self._history = Taps() if options.keeps_history else None
         self._ending = EndingWatch(
             Path(options.logdir), scratch, lambda: self._recorder.known_wrappers if self._recorder else ()
@@ -152,7 +152,7 @@ class Follower:
                     from ddp_buckets_plugin.recorder.recording import process_recorder
 
                     self._recorder = process_recorder()
-                process_clock().on_step.append(self._memory.step_ended)
+                process_clock().on_due_step.append(self._memory.step_ended)
                 # Last, so that the recorder has counted a step before a window closes on it.
                 self._safe_points = SafePoints(process_clock(), self._at_safe_point)
             self._follow_if_rank()
@@ -243,6 +243,10 @@ class Follower:
     def _before_stop(self, can_read_weights: bool, cut_reason: str | None) -> None:
         if self._recorder:
             self._recorder.prepare_for_stop(can_read_weights, cut_reason)
+
+    def _wake_clock(self) -> None:
+        if self._safe_points:
+            process_clock().wake_at(0)
 
     def _snapshot_path(self) -> Path:
         return results_folder(Path(self._options.logdir), self._scratch) / snapshot_name(self._note.rank)

@@ -25,13 +25,11 @@ def _find(path: str) -> Any:
 
 def outside_compiler(observe: Callable[..., None]) -> Callable[..., None]:
     """Return ``observe`` such that ``torch.compile`` never compiles it, and leaves it out of code that it inlines."""
-    _load_compiler()
-    disabled = cast(Callable[..., None], _find("_dynamo.disable")(observe))
-    is_compiling = compiler_check()
+    is_compiling, disabled = compiler_check(), _find("_dynamo.disable")(observe)
     # Turning the compiler off takes time, and is needed only inside a compiled call. Older releases do not tell.
     current_compiler = _find("_C._dynamo.eval_frame.get_eval_frame_callback") or object
     if _code_skipper() is None:
-        return disabled  # Costs a graph break where it is inlined.
+        return cast(Callable[..., None], disabled)  # Costs a graph break where it is inlined.
 
     @never_compiled
     def call(*args: Any) -> None:
@@ -79,23 +77,23 @@ class Observed:
     def __init__(self, owner: Any, name: str, also_in: Any = None) -> None:
         self._before: Callable[..., None] | None = None
         self._after: Callable[..., None] | None = None
-        original = getattr(owner, name, None)
+        original: Any = getattr(owner, name, None)
 
         def observed(*args: Any, **kwargs: Any) -> Any:
             if self._before:
                 self._before(args, kwargs)
             if not self._after:
-                return cast(Any, original)(*args, **kwargs)
+                return original(*args, **kwargs)
             result = None
             try:
-                result = cast(Any, original)(*args, **kwargs)
+                result = original(*args, **kwargs)
             finally:
                 self._after(args, kwargs, result)
             return result
 
         self._observed = observed
         for each in filter(None, (owner, also_in)) if original else ():
-            setattr(each, name, functools.wraps(cast(Any, original))(observed))
+            setattr(each, name, functools.wraps(original)(observed))
 
     def call(self, before: Callable[..., None] | None = None, after: Callable[..., None] | None = None) -> None:
         """Both get the arguments and the keywords. ``after`` also gets the result, or None after an error."""

@@ -21,8 +21,9 @@ class OutOfMemoryWatch:
     That covers the weights, the optimizer's state, the first blocks of any leak, and a batch that never fits.
     """
 
-    def __init__(self, path: Callable[[], Path]) -> None:
-        self._path = path
+    def __init__(self, path: Callable[[], Path], on_saved: Callable[[], None]) -> None:
+        """``on_saved`` must see to it that ``step_ended`` is called if the step ends after all."""
+        self._path, self._on_saved = path, on_saved
         self.saved: Path | None = None
         self._is_installed = self._is_closed = False
         self._notes_lines = False
@@ -91,6 +92,7 @@ class OutOfMemoryWatch:
             with replacing(path) as partial:
                 partial.write_bytes(pickle.dumps(snapshot))
             self.saved = path
+            self._on_saved()
 
 
 def _described_job(ordinal: int) -> object:

@@ -3,14 +3,13 @@
 import statistics
 import sys
 import threading
-import time
-import weakref
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable
 from itertools import pairwise
 from threading import get_ident
-from typing import Any, Literal
+from time import time
+from typing import Any
 
 from torch import is_grad_enabled
 from torch.nn.parallel import DistributedDataParallel
@@ -20,7 +19,16 @@ from ddp_buckets_plugin.recorder import flight_recorder, internals
 from ddp_buckets_plugin.recorder.clock import StepClock
 from ddp_buckets_plugin.recorder.flight_recorder import latest_number
 from ddp_buckets_plugin.recorder.gaps import Guard
-from ddp_buckets_plugin.recorder.launch.marks import CALL_SLOTS, COUNTS_SLOT, STACKS_SLOT, Counts, MarkFile
+from ddp_buckets_plugin.recorder.launch.marks import (
+    CALL_SLOTS,
+    COUNTS_SLOT,
+    EVALUATION,
+    PASS,
+    STACKS_SLOT,
+    STEP,
+    Counts,
+    MarkFile,
+)
 from ddp_buckets_plugin.recorder.threads import frames_from
 
 #: On NCCL the host runs ahead of its first open call, but by fewer passes than this.
@@ -44,23 +52,26 @@ class PassCounter:
         if self._marks:
             self._marks.close()
         self._marks = marks
-        self.counts: deque[Counts] = deque(maxlen=_KEPT_COUNTS)
+        #: The fields of ``Counts``, which would take microseconds to make.
+        self._counts: deque[tuple[int, float, int, int, int]] = deque(maxlen=_KEPT_COUNTS)
         self.passes = 0
         #: By how many calls followed a synchronised pass: how often, and last in which step.
         self.pass_counts: dict[int, tuple[int, int]] = {}
         #: Of the first forward pass and the first step.
         self.stacks: tuple[list[Frame], list[Frame]] = [], []
         self.thread = threading.main_thread().ident
-        self.wrapper: weakref.ref[DistributedDataParallel] | None = None
         #: The exceptions that training went on in spite of, by ``id``. Holding one would keep its tensors alive.
         self.survived: tuple[int, ...] = ()
-        self._synchronised: Counts | None = None
+        #: The default group's latest number as the last pass began, if that was synchronised.
+        self._synchronised: int | None = None
         #: The step of the last training pass that has returned, and the calls from the last one to its step's end.
         self.last_pass_step = self._current_pass_step = 0
         self._calls_to_step: int | None = None
         #: The calls that followed the latest synchronised pass, and the same as of the last time that all were marked.
         self._calls = 0
         self._marked_calls: int | None = None
+        #: The entry of ``pass_counts`` for the first.
+        self._times = 0, 0
         self._evaluation: list[Frame] = []
         self._seen_calls: set[object] = set()
         self._last_call: tuple[int, tuple[object, int]] = 0, (None, 0)
@@ -79,13 +90,21 @@ class PassCounter:
     def steps(self) -> int:
         return self._clock.steps if self._clock else 0
 
+    @property
+    def wrapper(self) -> DistributedDataParallel | None:
+        return self._clock.wrapper() if self._clock else None
+
+    @property
+    def counts(self) -> list[Counts]:
+        return [Counts(*fields) for fields in list(self._counts)]
+
     def usual_step_s(self) -> float | None:
-        ends_s = [counts.time_s for counts in list(self.counts) if counts.event == "step"]
+        ends_s = [counts.time_s for counts in self.counts if counts.event == STEP]
         return statistics.median(b - a for a, b in pairwise(ends_s)) if len(ends_s) > 1 else None
 
     def date(self, calls: list[Plain]) -> None:
         """Add to each call where training stood as it was made."""
-        counts = list(self.counts)
+        counts = self.counts
         times_s = [one.time_s for one in counts]
         for call in calls:
             if at := bisect_right(times_s, call["time_s"] or 0):
@@ -96,20 +115,24 @@ class PassCounter:
     # These two run in every step, with cold caches. There each call costs microseconds, so they make few.
     def _before_forward(self, args: tuple[Any, ...], _: object) -> None:
         try:
-            ddp = args[0]
-            if self.wrapper is None or self.wrapper() is not ddp:
-                self.wrapper = weakref.ref(ddp)
             self.thread, is_training = get_ident(), is_grad_enabled()
-            if not is_training and not (self.counts and self.counts[-1].event == "evaluation"):
+            if not is_training:
+                if self._counts and self._counts[-1][0] == EVALUATION:
+                    return
                 self._evaluation, self._marked_calls = frames_from(sys._getframe()), None
-            elif not is_training:
-                return
             elif not self.stacks[0]:
                 self._note_stack(0)
             self.passes += is_training
-            counts = self._count("pass" if is_training else "evaluation")
-            self.last_pass_step, self._current_pass_step = self._current_pass_step, counts.step
-            self._synchronised = counts if is_training and ddp.require_backward_grad_sync else None
+            number, pass_counts = latest_number(), self.pass_counts
+            if self._synchronised is not None:
+                calls = self._calls = number - self._synchronised
+                if calls in pass_counts or len(pass_counts) < _MOST_PASS_KINDS:
+                    pass_counts[calls] = self._times = pass_counts.get(calls, (0, 0))[0] + 1, self._current_pass_step
+                else:
+                    self._times = 0, 0
+            step = self._mark(PASS if is_training else EVALUATION, number)
+            self.last_pass_step, self._current_pass_step = self._current_pass_step, step
+            self._synchronised = number if is_training and args[0].require_backward_grad_sync else None
         except Exception:
             with self._guard:
                 raise
@@ -119,9 +142,9 @@ class PassCounter:
             if not self.stacks[1]:
                 self._note_stack(1)
                 self.thread = self.thread if self.passes else get_ident()
-            self.survived = id(sys.exc_info()[1]), id(vars(sys).get("last_value"))
-            counts = self._count("step")
-            if self._synchronised and (calls := counts.number - self._synchronised.number) != self._calls_to_step:
+            self.survived = id(sys.exc_info()[1]), id(sys.__dict__.get("last_value"))
+            self._mark(STEP, number := latest_number())
+            if self._synchronised is not None and (calls := number - self._synchronised) != self._calls_to_step:
                 self._calls_to_step = calls
                 self._check_reduction()
         except Exception:
@@ -129,7 +152,7 @@ class PassCounter:
                 raise
 
     def _check_reduction(self) -> None:
-        wrapper = self.wrapper() if self.wrapper else None
+        wrapper = self.wrapper
         # The reducer's lock is free only on the training thread, outside the backward pass.
         if wrapper is None or get_ident() != self.thread or internals.is_inside_backward():
             return
@@ -152,24 +175,19 @@ class PassCounter:
         if habit != "usual":
             self._check_reduction()
         self._last_call, self._call_count = (call, number), self._call_count + 1
-        extras = {"habit": habit, **(_standing(self.counts[-1]) if self.counts else {})}
+        extras = {"habit": habit, **(_standing(Counts(*self._counts[-1])) if self._counts else {})}
         self._write(CALL_SLOTS[self._call_count % len(CALL_SLOTS)], (self._call_count, entry, frames, extras))
 
-    def _count(self, event: Literal["pass", "evaluation", "step"]) -> Counts:
-        """Count the calls since the last synchronised pass, and mark where training stands."""
-        number, steps = latest_number(), self._clock.steps if self._clock else 0
-        self.counts.append(counts := Counts(event, time.time(), steps, self.passes, number))
-        pass_counts = self.pass_counts
-        if event != "step" and (last := self._synchronised):
-            calls = self._calls = number - last.number
-            if calls in pass_counts or len(pass_counts) < _MOST_PASS_KINDS:
-                pass_counts[calls] = pass_counts.get(calls, (0, 0))[0] + 1, last.step
+    def _mark(self, event: int, number: int) -> int:
+        """Mark where training stands, and return the step."""
+        steps = self._clock.steps if self._clock else 0
+        self._counts.append(counts := (event, time(), steps, self.passes, number))
         if marks := self._marks:
-            marks.write_counts(counts, self._calls, pass_counts.get(self._calls, (0, 0)))
+            marks.write_counts(*counts, self._calls, *self._times)
             if self._calls != self._marked_calls:
                 self._marked_calls = self._calls
-                marks.write(COUNTS_SLOT, (pass_counts, self._evaluation, self._follows_gloo))
-        return counts
+                marks.write(COUNTS_SLOT, (self.pass_counts, self._evaluation, self._follows_gloo))
+        return steps
 
     def _note_stack(self, which: int) -> None:
         self.stacks[which].extend(frames_from(sys._getframe()))
@@ -185,4 +203,4 @@ class PassCounter:
 
 
 def _standing(counts: Counts) -> Plain:
-    return {"step": counts.step, "passes": counts.passes, "in_evaluation": counts.event == "evaluation"}
+    return {"step": counts.step, "passes": counts.passes, "in_evaluation": counts.event == EVALUATION}

@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 
 from ddp_buckets_plugin.model.record import RECORD_KEY, Record, RecordedWrapper
 from ddp_buckets_plugin.recorder import internals
-from ddp_buckets_plugin.recorder.clock import FIRST_STEPS, process_clock
+from ddp_buckets_plugin.recorder.clock import process_clock
 from ddp_buckets_plugin.recorder.commit import script_commit
 from ddp_buckets_plugin.recorder.frameworks import driving_framework
 from ddp_buckets_plugin.recorder.gaps import Gaps
@@ -31,8 +31,8 @@ from ddp_buckets_plugin.recorder.trained import describe_trained
 from ddp_buckets_plugin.recorder.wrapper import WrapperWatch
 from ddp_buckets_plugin.records.codec import encode_record
 
-#: Looking for new CUDA contexts is most of the recorder's cost, so settled training looks only this often.
-_SETTLED_POLL_ITERATIONS = 10
+#: Settled training looks for new CUDA contexts each time that its count of steps has grown by one part in this many.
+_POLL_PARTS = 8
 #: The only environment variables that are recorded. None of them holds a secret, a path or an address.
 RECORDED_VARIABLES = (
     "CUDA_DEVICE_MAX_CONNECTIONS",
@@ -82,14 +82,15 @@ class Recorder:
         self._wrappers: list[WrapperWatch] = []
         #: By the ``id`` of the optimizer that holds the state.
         self._optimizers: dict[int, OptimizerWatch] = {}
-        self._steps_with_same_optimizers = 0
+        #: The step in which the latest of them appeared, and the next in which their state is measured.
+        self._optimizers_since = self._measure_at = 0
         self._framework: str | None = None
         #: Every wrapper built since the recorder started, including those that the script bypasses.
         self._built: list[weakref.ref[DistributedDataParallel]] = []
-        #: The only wrapper, once its layout is known. Outside a window its passes are then only counted.
-        self._settled: WrapperWatch | None = None
-        self._passes = 0
-        self._iteration = 0
+        #: Whether there is one wrapper, whose layout is known. Outside a window, only the clock then counts its passes.
+        self._is_settled = False
+        #: The clock's count of passes, less the iterations: those of the first wrapper since the recorder started.
+        self._other_passes = self._clock.passes
         self._batch_sizes: Counter[int] = Counter()
         #: Of the first passes, and of those in a window.
         self.latest_batch_size: int | None = None
@@ -106,11 +107,16 @@ class Recorder:
             internals.supply_python_export(self._last_written)
         with self.gaps.attempt("forward passes"):
             internals.call_before(DistributedDataParallel, "__init__", lambda args, _: self.note_built(args[0]))
-        self._clock.on_forward.append(self._before_forward)
+        self._clock.on_due_forward.append(self._before_forward)
         self._clock.on_new_optimizer.append(self.watch_optimizer)
-        self._clock.on_step.append(self._step_ended)
+        self._clock.on_due_step.append(self._step_ended)
+        self._clock.wake_at(0)
         with self.gaps.attempt("the time of unprofiled steps"):
             self._step_times.install()
+
+    @property
+    def _iteration(self) -> int:
+        return self._clock.passes - self._other_passes
 
     @property
     def model_device(self) -> int | None:
@@ -148,7 +154,9 @@ class Recorder:
             if watch is None or watch.optimizer() is not optimizer:
                 device = self._wrappers[-1].device if self._wrappers else self._bare_device
                 watch = OptimizerWatch(optimizer, device or working_device(parameters_of(optimizer)))
-                self._optimizers[id(optimizer)], self._steps_with_same_optimizers = watch, 0
+                self._optimizers[id(optimizer)] = watch
+                self._optimizers_since, self._measure_at = self._clock.steps, 0
+                self._clock.wake_at(0)
             if outermost is not optimizer:
                 watch.outermost = weakref.ref(outermost)
 
@@ -211,7 +219,8 @@ class Recorder:
         if watch is None:
             watch = WrapperWatch(ddp, self.gaps)
             self._wrappers = [*(kept for kept in self._wrappers if kept.ddp() is not None), watch]
-            self._settled = None
+            self._is_settled = False
+            self._clock.wake_at(0)
             self._poll_contexts()
         return watch
 
@@ -231,27 +240,23 @@ class Recorder:
             self._current_device = current_device()
 
     def _before_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        ddp, settled = args[0], self._settled
-        if settled and settled.ddp() is ddp and not internals.may_be_profiling():
-            if torch.is_grad_enabled():
-                if self._iteration % _SETTLED_POLL_ITERATIONS == 0:
-                    self._poll_contexts()
-                self._iteration += 1
+        ddp, is_training = args[0], torch.is_grad_enabled()
+        if self._is_settled and self._wrappers[0].ddp() is ddp and not internals.may_be_profiling():
             return
+        self._other_passes += is_training
         with self.gaps.attempt("forward passes"):
             watch = self._watch_wrapper(ddp)
-            if not torch.is_grad_enabled():
+            if not is_training:
                 return
-            self._passes += 1
-            watch.before_forward(ddp, self._passes)
-            self._settled = watch if watch.has_settled and len(self._wrappers) == 1 else None
+            watch.before_forward(ddp, self._clock.passes)
+            self._is_settled = watch.has_settled and len(self._wrappers) == 1
             if watch is next(leader for leader in self._wrappers if leader.first_pass and leader.ddp() is not None):
                 self._count_iteration(ddp.dim, (args[1:], kwargs))
 
     def _count_iteration(self, batch_dimension: int, inputs: object) -> None:
         self._poll_contexts()
         self._note_current_device()
-        self._iteration += 1
+        self._other_passes -= 1
         batch = next((tensor for tensor in tensors_in(inputs) if tensor.dim() > batch_dimension), None)
         if batch is not None and not batch.is_nested:
             self.latest_batch_size = batch.shape[batch_dimension]
@@ -260,18 +265,20 @@ class Recorder:
 
     def _step_ended(self) -> None:
         steps = self._clock.steps
-        self._step_times.step_ended(steps)
-        if not self._wrappers and (steps <= FIRST_STEPS or steps % _SETTLED_POLL_ITERATIONS == 0):
+        if not self._wrappers or self._is_settled:
             self._poll_contexts()
+        if not self._wrappers:
             self._note_current_device()
-        self._steps_with_same_optimizers += 1
-        # After 1, 2, 4, 8 steps and so on, which soon costs nothing.
-        if self._steps_with_same_optimizers.bit_count() == 1:
+        if steps >= self._measure_at:
+            # After 1, 2, 4, 8 steps and so on, which soon costs nothing.
+            self._measure_at = 2 * steps - min(self._optimizers_since, steps)
             with self.gaps.attempt("the optimizer"):
                 self._framework = driving_framework()
                 self._optimizers = {key: watch for key, watch in self._optimizers.items() if watch.optimizer()}
                 for watch in self._optimizers.values():
                     watch.measure()
+        hears_passes = self._wrappers and (self._step_times.may_be_engaged or not self._is_settled)
+        self._clock.wake_at(steps if hears_passes else min(steps + 1 + steps // _POLL_PARTS, self._measure_at))
 
 
 def record(ddp_model: torch.nn.Module, optimizer: Optimizer | None = None) -> None:

@@ -25,12 +25,13 @@ class SafePoints:
         self.due_step: float = 0
         self._follows_backward = False
         self._module_hooks: list[RemovableHandle] = []
-        clock.on_step.append(self._reach)
-        clock.on_forward.insert(0, self._before_forward)
+        clock.on_due_step.append(self._reach)
+        clock.on_due_forward.insert(0, self._before_forward)
 
     def interrupt(self) -> None:
         """From any thread: do the work when the next module is called, through a hook that then goes again."""
         self.due_step = 0
+        self._clock.wake_at(0)
         if not self._module_hooks:
             hook = internals.outside_compiler(self._before_module)
             self._module_hooks.append(register_module_forward_pre_hook(hook))
@@ -43,7 +44,7 @@ class SafePoints:
         return is_outside and any(thread.ident == ident for thread in threads)
 
     def _before_forward(self, *_: object) -> None:
-        if self._clock.steps >= self.due_step and torch.is_grad_enabled():
+        if torch.is_grad_enabled():
             self._reach()
 
     def _before_module(self, *_: object) -> None:
@@ -56,12 +57,12 @@ class SafePoints:
             self._module_hooks.pop().remove()
 
     def _reach(self) -> None:
-        if self._clock.steps < self.due_step:
-            return
-        if self.is_here():
+        is_due = self._clock.steps >= self.due_step
+        if is_due and self.is_here():
             self._remove_module_hooks()
             self.due_step = self._work()
-        elif internals.is_inside_backward() and not self._follows_backward:
+        elif is_due and internals.is_inside_backward() and not self._follows_backward:
             # Optimizers are stepped from gradient hooks. This pass is under way, so the patch applies from the next.
             self._follows_backward = True
             internals.after_backward(self._reach)
+        self._clock.wake_at(self.due_step)

@@ -12,10 +12,9 @@ from torch.profiler import ProfilerActivity
 
 from ddp_buckets_plugin.recorder import internals
 from ddp_buckets_plugin.recorder.budget import read_proc
-from ddp_buckets_plugin.recorder.clock import FIRST_STEPS
+from ddp_buckets_plugin.recorder.clock import FIRST_STEPS, TIMED_STEPS, process_clock
 
 _FEWEST_STEPS = 5
-_RECENT_STEPS = 50
 
 
 def queued_ns(thread: int) -> int | None:
@@ -29,7 +28,8 @@ def queued_ns(thread: int) -> int | None:
 class StepTimer:
     def __init__(self) -> None:
         self._is_installed = False
-        self._recent_ns: deque[int] = deque(maxlen=_RECENT_STEPS)
+        self._clock = process_clock()
+        self._recent_ns: deque[int] = deque(maxlen=TIMED_STEPS)
         #: None if a profiler has touched the current step.
         self._started_ns: int | None = None
         self.is_profiler_engaged = internals.may_be_profiling()
@@ -44,7 +44,12 @@ class StepTimer:
             self._is_installed = True
 
     @property
+    def may_be_engaged(self) -> bool:
+        return self.is_profiler_engaged or not self._is_installed
+
+    @property
     def count(self) -> int:
+        self._catch_up()
         return len(self._recent_ns)
 
     @property
@@ -59,25 +64,34 @@ class StepTimer:
         now_ns = queued_ns(thread)
         return None if now_ns is None else 100 * (now_ns - before_ns) / max(time.monotonic_ns() - opened_ns, 1)
 
-    def step_ended(self, steps: int) -> None:
-        now_ns = time.perf_counter_ns()
-        if self._started_ns is not None and steps > FIRST_STEPS:
-            self._recent_ns.append(now_ns - self._started_ns)
-        self._started_ns = None if self.is_profiler_engaged or self.is_cupti_attached else now_ns
+    def _catch_up(self) -> None:
+        """Time the steps since the last call. The clock keeps one more than are needed, to begin the first."""
+        while self._clock.ends:
+            steps, ended_ns = self._clock.ends.popleft()
+            if self._started_ns is not None and steps > FIRST_STEPS:
+                self._recent_ns.append(ended_ns - self._started_ns)
+            self._started_ns = None if self.is_profiler_engaged or self.is_cupti_attached else ended_ns
+
+    def _engage(self, is_engaged: bool) -> None:
+        self._catch_up()
+        self.is_profiler_engaged, self._started_ns = is_engaged, None
+        self._clock.wake_at(0)
 
     def _on_warm_up(self, activities: set[object]) -> None:
-        self.is_profiler_engaged, self._started_ns = True, None
+        self._engage(True)
         self.is_cupti_attached |= ProfilerActivity.CUDA in activities and not torch.version.hip
 
     def _on_start(self) -> None:
         if not self.is_profiler_engaged:
-            self._recent_ns.clear()  # Its warm-up began before the recorder did.
-        self.is_profiler_engaged, self._started_ns = True, None
+            # Its warm-up began before the recorder did.
+            self._clock.ends.clear()
+            self._recent_ns.clear()
+        self._engage(True)
         waited_ns = queued_ns(thread := threading.get_native_id())
         self._window = None if waited_ns is None else (thread, time.monotonic_ns(), waited_ns)
 
     def _on_stop(self) -> None:
-        self.is_profiler_engaged, self._started_ns = False, None
+        self._engage(False)
         self.is_cupti_attached &= os.environ.get("TEARDOWN_CUPTI") != "1"
 
 

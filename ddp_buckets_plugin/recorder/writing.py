@@ -20,6 +20,7 @@ class TraceWriter:
     def __init__(self, logdir: Path, scratch: Path, note: Note, send_note: Callable[[], bool]) -> None:
         self._logdir, self._scratch, self._note, self._send_note = logdir, scratch, note, send_note
         self._busy = threading.Lock()
+        self.is_busy = self._busy.locked
         self._results: list[Any] = []
         self._written: list[Path] = []
 
@@ -35,9 +36,6 @@ class TraceWriter:
             _thread.start_new_thread(self._write, arguments)
         except RuntimeError:  # From Python 3.12 on, no thread starts while the process exits.
             self._write(*arguments)
-
-    def is_busy(self) -> bool:
-        return self._busy.locked()
 
     def wait(self) -> None:
         with self._busy:

@@ -68,7 +68,7 @@ class Checks:
         if not self._largest:
             weights = (weight for optimizer in self._optimizers() for weight in parameters_of(optimizer))
             self._largest = max((weight.numel() for weight in weights if weight.requires_grad), default=0)
-        step = self._timer.step.number
+        step = self._timer.number
         if step > self._reduced_in and 0 < self._largest <= sum(tensor.numel() for tensor in tensors_in(tensors)):
             if step > self._reduced_in + 1:
                 self._describe({"averages_weights": True})
@@ -100,8 +100,8 @@ class Checks:
             step.note(Value.ELEMENTS, self._elements)
         self.due, self._elements = set(), 0
 
-    def note_rates(self, step: NotedStep, is_sampled: bool) -> None:
-        """A change is noted at once, unless the rates change in every step."""
+    def note_rates(self, step: NotedStep, is_sampled: bool) -> bool:
+        """Return whether they changed. A change is noted at once, unless the rates change in every step."""
         groups = (group for optimizer in self._optimizers() for group in optimizer.param_groups)
         rates = [rate for group in groups if isinstance(rate := group.get("lr"), float | int) and math.isfinite(rate)]
         is_sudden = rates != self._rates and self._rates_changed_in < step.number - sample_interval(step.number)
@@ -110,6 +110,7 @@ class Checks:
         if rates and (is_sampled or is_sudden):
             checksum = zlib.crc32(struct.pack(f"<{len(rates)}d", *rates)) >> 8
             step.note(Value.RATES, checksum << SUBJECT_SHIFT | int.from_bytes(struct.pack("<f", rates[0]), "little"))
+        return self._rates_changed_in == step.number
 
     def note_memory(self, step: NotedStep) -> None:
         if host_bytes := resident_bytes():

@@ -17,6 +17,8 @@ from ddp_buckets_plugin.recorder.launch.files import WAITING
 from ddp_buckets_plugin.recorder.launch.notes import Note
 
 PAUSE_S = 1.0
+#: An operation on an `IntFlag` takes microseconds.
+_UNMEASURED = int(Trait.UNMEASURED)
 
 
 def describe_process(note: Note) -> dict[str, object]:
@@ -102,6 +104,6 @@ class HistoryFile:
         number = b"" if step.number == self._next_step else value_word(Value.STEP, step.number)
         self._next_step = step.number + 1
         parts_us = step.parts_us
-        if parts_us is None or step.traits & Trait.UNMEASURED:
-            parts_us = [(step.ended_ns - step.started_ns) / 1e3] + [0.0] * (len(Part) - 1)
+        if step.traits & _UNMEASURED:
+            parts_us = [step.host_us] + [0.0] * (len(Part) - 1)
         return b"".join([number, step_word(step.traits, parts_us), *[value_word(*value) for value in step.values]])

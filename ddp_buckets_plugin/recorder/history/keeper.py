@@ -24,6 +24,8 @@ from ddp_buckets_plugin.recorder.step_times import process_step_timer
 _BETWEEN, _LOADER, _FORWARD, _BACKWARD, _REDUCTION, _OPTIMIZER = Part
 #: Marks are read, and the end of the gradients is marked, at most this often. Slower steps get both every time.
 _PAUSE_NS = 400_000_000
+#: An operation on an `IntFlag` takes microseconds.
+_CUPTI_ATTACHED = int(Trait.CUPTI_ATTACHED)
 Arguments = tuple[Any, ...]
 
 
@@ -122,7 +124,7 @@ class Keeper:
         self._timer.begin(_REDUCTION)
 
     def backward_ended(self, *_: object) -> None:
-        self._backward_depth = max(self._backward_depth - 1, 0)
+        self._backward_depth -= self._backward_depth > 0
         if self._backward_depth or self._thread is not None:
             return
         self._thread = get_ident()
@@ -146,33 +148,34 @@ class Keeper:
 
     def step_ended(self) -> None:
         timer = self._timer
-        step = timer.step
+        number = timer.number
         # The writer may have finished during this step.
         was_writing, self._was_writing = self._was_writing, self._is_writing()
         if was_writing or self._was_writing:
-            step.traits |= Trait.WRITES_TRACE
+            timer.step.traits |= Trait.WRITES_TRACE
         if self._profilers.is_cupti_attached:
-            step.traits |= Trait.CUPTI_ATTACHED
+            timer.step.traits |= _CUPTI_ATTACHED
         if self._epochs.orders and (order := self._epochs.step_ended()) is not None:
-            step.note(Value.ORDER, order)
-        if step.number >= self._next_due:
-            self._do_what_is_due(step)
+            timer.step.note(Value.ORDER, order)
+        if number >= self._next_due:
+            self._do_what_is_due(timer.step)
         elif self._optimizer and (optimizer := self._optimizer()):
             rate = optimizer.param_groups[0].get("lr")
             if rate is not self._first_rate:
                 self._first_rate = rate
-                self._checks.note_rates(step, is_sampled=False)
-        timer.next_step(self._after_update)
-        self._marks_gradients = step.ended_ns - self._read_ns > _PAUSE_NS or step.number <= FIRST_STEPS
+                if self._checks.note_rates(timer.step, is_sampled=False):
+                    self._optimizer = None  # No other change would be noted before the next sample.
+        now_ns = timer.begin(self._after_update, is_new_step=True)
+        self._marks_gradients = now_ns - self._read_ns > _PAUSE_NS or number <= FIRST_STEPS
         if self._marks_gradients and timer.may_use_device:
-            self._read_ns = step.ended_ns
+            self._read_ns = now_ns
             self._hand_over()
 
     def close(self) -> None:
         if process_clock().capturing is None:
             self._hand_over()
         self._file.add([*self._waiting, *self._timer.unfinished_steps()])
-        if self._timer.step.number:
+        if self._timer.number:
             self._file.close()
 
     def _do_what_is_due(self, step: NotedStep) -> None:

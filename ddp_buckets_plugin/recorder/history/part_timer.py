@@ -6,9 +6,8 @@ that runs once in each takes several times as long as it does in a loop.
 """
 
 import contextlib
-import time
-from collections import deque
-from collections.abc import Callable, Iterator
+from itertools import pairwise
+from time import perf_counter_ns
 from typing import Any
 
 import torch
@@ -19,36 +18,48 @@ from ddp_buckets_plugin.recorder.step_times import process_step_timer
 
 #: A step with very many passes, or with an evaluation, has its marks read on the way, so that their events are reused.
 _MOST_UNREAD_MARKS = 256
+_PARTS = len(Part)
+#: In place of a mark's event: neither clock counts there. With None, the host's does.
+_NO_TIME = False
+_Mark = tuple[int, Part, int, Any]
 
 
 class NotedStep:
-    #: Most steps keep these, so they are set only where they differ.
-    traits = 0
-    values: tuple[tuple[Value, int], ...] = ()
-    parts_us: list[float] | None = None
-    ended_ns = 0
-
-    def __init__(self, number: int, started_ns: int) -> None:
-        self.number, self.started_ns = number, started_ns
+    def __init__(self, number: int) -> None:
+        self.number, self.traits, self.host_us = number, 0, 0.0
+        self.values: list[tuple[Value, int]] = []
+        self.parts_us = [0.0] * _PARTS
 
     def note(self, kind: Value, number: int) -> None:
-        self.values += ((kind, number),)
+        self.values.append((kind, number))
+
+
+class _Steps(dict[int, NotedStep]):
+    """Most steps have nothing noted while they run, so they are made only when their marks are read."""
+
+    def __missing__(self, number: int) -> NotedStep:
+        return self.setdefault(number, NotedStep(number))
 
 
 class PartTimer:
     def __init__(self) -> None:
         self._clock, self._profilers = process_clock(), process_step_timer()
-        self.step, self._part = NotedStep(0, time.perf_counter_ns()), Part.BETWEEN
+        self.number, self._part = 0, Part.BETWEEN
         #: The GPU whose clock is used, and the stream that training was last seen on.
         self.device: int | None = None
         self._stream: Any = None
-        self._stamp: Callable[[], Any] = time.perf_counter_ns
-        #: Each begins a part of a step. Its stamp is the host's nanoseconds, an event, or None if it has no time.
-        self._marks: deque[tuple[NotedStep, Part, Any]] = deque([(self.step, self._part, None)])
+        #: Each begins a part of a step: the step's number, the part, the host's nanoseconds, and the GPU's event.
+        self._marks: list[_Mark] = [(0, self._part, perf_counter_ns(), _NO_TIME)]
+        self._started_ns = self._marks[0][2]
+        self._steps = _Steps()
         self._spare_events: list[Any] = []
         self._finished: list[NotedStep] = []
         #: The latest backward passes that were marked at their last gradient took this long up to there.
         self._own_backward_us: float | None = None
+
+    @property
+    def step(self) -> NotedStep:
+        return self._steps[self.number]
 
     @property
     def may_use_device(self) -> bool:
@@ -56,60 +67,55 @@ class PartTimer:
         return self._clock.capturing is None and not self._profilers.is_profiler_engaged
 
     def use_gpu(self, device: int) -> None:
-        self.device, self._stream, self._stamp = device, torch.cuda.current_stream(device), self._record_event
+        self.device, self._stream = device, torch.cuda.current_stream(device)
 
-    def begin(self, part: Part) -> None:
-        if part is self._part:
-            return
-        self._part = part
+    def begin(self, part: Part, is_new_step: bool = False) -> int:
+        """Return the host's time, or 0 if that part is under way already."""
+        if part is self._part and not is_new_step:
+            return 0
+        self._part, self.number, event = part, self.number + is_new_step, None
         if self._profilers.is_profiler_engaged or self._clock.capturing is not None:
-            self._marks.append((self.step, part, None))
-        else:
-            self._marks.append((self.step, part, self._stamp()))
-            if len(self._marks) % _MOST_UNREAD_MARKS == 0:
-                self._read()
-
-    def next_step(self, part: Part) -> None:
-        self.step.ended_ns = now_ns = time.perf_counter_ns()
-        self.step, self._part = NotedStep(self.step.number + 1, now_ns), part
-        self._marks.append((self.step, part, self._stamp() if self.may_use_device else None))
+            event = _NO_TIME
+        elif self.device is not None:
+            event = self._spare_events.pop() if self._spare_events else torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+            event.record(self._stream)
+        self._marks.append((self.number, part, now_ns := perf_counter_ns(), event))
+        if len(self._marks) % _MOST_UNREAD_MARKS == 0 and event is not _NO_TIME:
+            self._read()
+        return now_ns
 
     def finished_steps(self) -> list[NotedStep]:
         self._read()
         finished, self._finished = self._finished, []
         return finished
 
-    def unfinished_steps(self) -> Iterator[NotedStep]:
-        """Give up on the steps that have ended on the host alone."""
-        for step in dict.fromkeys(step for step, *_ in self._marks if step is not self.step):
-            step.traits |= Trait.UNMEASURED
-            yield step
-
-    def _record_event(self) -> Any:
-        event = self._spare_events.pop() if self._spare_events else torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
-        event.record(self._stream)
-        return event
+    def unfinished_steps(self) -> list[NotedStep]:
+        """Give up on the GPU's time for the steps that have ended on the host alone."""
+        self._marks = [(number, part, time_ns, _NO_TIME) for number, part, time_ns, _ in self._marks]
+        self.device = None
+        return self.finished_steps()
 
     def _read(self) -> None:
-        marks = self._marks
+        count, passed = 0, None
         # Or a call could leave a context on GPU 0, in a job that never calls `set_device`.
         with contextlib.nullcontext() if self.device is None else torch.cuda.device(self.device):
-            while len(marks) > 1:
-                (step, part, start), (following, _, end) = marks[0], marks[1]
-                parts_us = step.parts_us = step.parts_us or [0.0] * len(Part)
-                if start is None or type(start) is not type(end):
+            for (number, part, start_ns, start), (following, _, end_ns, end) in pairwise(self._marks):
+                step = self._steps[number]
+                if start is _NO_TIME or type(start) is not type(end):
                     step.traits |= Trait.UNMEASURED
-                elif type(start) is int:
-                    parts_us[part] += (end - start) / 1e3
-                elif end.query() and start.query():
-                    parts_us[part] += max(start.elapsed_time(end), 0.0) * 1e3
+                elif start is None:
+                    step.parts_us[part] += (end_ns - start_ns) / 1e3
+                elif end.query() and (start is passed or start.query()):
+                    step.parts_us[part] += max(start.elapsed_time(passed := end), 0.0) * 1e3
                     self._spare_events.append(start)
                 else:
-                    return
-                marks.popleft()
-                if following is not step:
-                    self._split_backward(parts_us)
-                    self._finished.append(step)
+                    break
+                count += 1
+                if following != number:
+                    step.host_us, self._started_ns = (end_ns - self._started_ns) / 1e3, end_ns
+                    self._split_backward(step.parts_us)
+                    self._finished.append(self._steps.pop(number))
+        del self._marks[:count]
 
     def _split_backward(self, parts_us: list[float]) -> None:
         """A step without a mark at its last gradient is taken to have computed as long as the latest one with it."""

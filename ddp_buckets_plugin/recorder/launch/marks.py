@@ -12,9 +12,9 @@ import pickle
 import struct
 import tempfile
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from ddp_buckets_plugin.readers.ending.calls import describe_call
 from ddp_buckets_plugin.readers.ending.frames import Frame, Plain, describe_stack, owner_of, short_path
@@ -23,14 +23,16 @@ from ddp_buckets_plugin.readers.ending.frames import Frame, Plain, describe_stac
 COUNTS_SLOT, STACKS_SLOT, CALL_SLOTS = 0, 1, range(2, 6)
 _SLOT_BYTES = 1 << 15
 #: After the slots: the fields of ``Counts``, and an entry of ``pass_counts``.
-_COUNTS, _COUNTS_OFFSET = struct.Struct("<11pd6q"), CALL_SLOTS.stop * _SLOT_BYTES
+_COUNTS, _COUNTS_OFFSET = struct.Struct("<qd6q"), CALL_SLOTS.stop * _SLOT_BYTES
 _SHARED_MEMORY = Path("/dev/shm")
+PASS, EVALUATION, STEP = range(3)
 
 
 class Counts(NamedTuple):
     """As of the start of the latest forward pass, or the end of the latest step."""
 
-    event: Literal["pass", "evaluation", "step"]
+    #: ``PASS``, ``EVALUATION`` or ``STEP``.
+    event: int
     time_s: float
     step: int
     passes: int
@@ -54,14 +56,12 @@ class MarkFile:
             file.write(bytes(_COUNTS_OFFSET + _COUNTS.size))
             file.flush()
             self._memory = mmap.mmap(file.fileno(), 0)
+        #: Takes the fields of ``Counts``, and the latest entry of ``pass_counts``, which changes in every pass.
+        self.write_counts = partial(_COUNTS.pack_into, self._memory, _COUNTS_OFFSET)
 
     def write(self, slot: int, value: tuple[Any, ...]) -> None:
         if len(data := pickle.dumps(value, 4)) <= _SLOT_BYTES:
             self._memory[slot * _SLOT_BYTES : slot * _SLOT_BYTES + len(data)] = data
-
-    def write_counts(self, counts: Counts, calls: int, times: tuple[int, int]) -> None:
-        """The last two are the latest entry of ``pass_counts``, which changes in every pass."""
-        _COUNTS.pack_into(self._memory, _COUNTS_OFFSET, counts.event.encode(), *counts[1:], calls, *times)
 
     def close(self) -> None:
         self._memory.close()
@@ -82,10 +82,10 @@ def read_marks(path: Path) -> dict[int, Any]:
             with contextlib.suppress(Exception):  # It was never written, or is being written.
                 marks[slot] = pickle.loads(data[slot * _SLOT_BYTES :])
         if COUNTS_SLOT in marks:
-            event, *fields, calls, count, last_step = _COUNTS.unpack_from(data, _COUNTS_OFFSET)
+            *fields, calls, count, last_step = _COUNTS.unpack_from(data, _COUNTS_OFFSET)
             pass_counts, *rest = marks[COUNTS_SLOT]
             latest = {calls: (count, last_step)} if count else {}
-            marks[COUNTS_SLOT] = (event.decode(), *fields), pass_counts | latest, *rest
+            marks[COUNTS_SLOT] = fields, pass_counts | latest, *rest
     return marks
 
 
@@ -101,8 +101,8 @@ def state_from_marks(marks: dict[int, Any]) -> Plain:
     fields, pass_counts, evaluation, is_gloo = marks[COUNTS_SLOT]
     counts, noted = Counts(*fields), sorted(marks[slot] for slot in CALL_SLOTS if slot in marks)
     calls = [describe_call(entry, describe_stack(frames)) | extras for _, entry, frames, extras in noted]
-    if is_gloo and counts.event != "step":
-        is_evaluating = counts.event == "evaluation"
+    if is_gloo and counts.event != STEP:
+        is_evaluating = counts.event == EVALUATION
         number = max([counts.number, *(one["number"] for one in calls if one["group"] == "0")])
         stack = describe_stack(evaluation if is_evaluating else marks.get(STACKS_SLOT, [()])[0])
         calls.append(

@@ -276,9 +276,8 @@ def main() -> int:
     args = parser.parse_args()
     if args.job is not None:
         return run_job(MODELS[args.job], bool(args.traceml))
-    print(
-        "| Tool | On | Parameter tensors | Optimizers | Step | Before the window | After it | Whole steps: before | After | Their noise |"
-    )
+    costs = "Before the window | After it | Whole steps: before | After | Their noise"
+    print(f"| Tool | On | Parameter tensors | Optimizers | Step | {costs} |")
     print("|---" * 10 + "|", flush=True)
     misses = 0
     for number, model in enumerate(MODELS):

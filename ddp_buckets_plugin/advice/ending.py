@@ -26,6 +26,7 @@ _DEEDS = {
     "behind": "never finished a call that the others did",
 }
 _HOST_MEMORY = " That signal most often comes from the kernel, when host memory runs out."
+_WAITING = {"running": "The job is waiting", "unknown": "The job was waiting when its dumps were taken"}
 _NO_MORE = "The run's files tell no more than that."
 _AWAITED = "the call in which the others wait"
 _DOINGS = {"input": " loading a batch", "checkpoint": " saving or loading a checkpoint"}
@@ -65,7 +66,7 @@ def describe_ending(ending: Ending) -> Ending:
 def explain_ending(ending: Ending) -> Words:
     """For an ending that has a cause."""
     step = "" if ending.step is None else f" in step {ending.step:,}"
-    opening = "The job is waiting" if ending.status == "running" else f"The job {ending.status}"
+    opening = _WAITING.get(ending.status, f"The job {ending.status}")
     sentences = (_fault(ending), _waiting(ending), _bucket(ending), _silence(ending), _aftermath(ending))
     # A skipped pass may show only many steps later.
     is_earlier = ending.cause == "skipped_backward"
@@ -103,6 +104,7 @@ def _cause(ending: Ending) -> str:
     who, cause, is_one = name_ranks(ending.ranks) if ending.ranks else "a rank", ending.cause, len(ending.ranks) < 2
     was = "was" if is_one else "were"
     is_running = ending.status == "running"
+    never = "never" if ending.has_failed else f"{'had' if not is_running else 'has' if is_one else 'have'} not yet"
     if cause in _DEEDS:
         return f"{who} {_DEEDS[cause]}"
     if cause in ("exception", "nccl", "cuda"):
@@ -110,8 +112,10 @@ def _cause(ending: Ending) -> str:
         return f"{who} {'hit' if ending.phrase else 'raised'} {error}{_at(ending.line)}"
     if cause == "stuck":
         doing = _DOINGS.get(ending.via or "", "")
-        is_stuck = f"{_be(ending, ending.ranks)} {'still busy' if is_running else 'stuck'}"
-        return f"{who} {is_stuck}{doing}{_at(ending.line)}" if ending.line or doing else f"{who} never made {_AWAITED}"
+        is_stuck = f"{_be(ending, ending.ranks)} {'stuck' if ending.has_failed else 'still busy'}"
+        return (
+            f"{who} {is_stuck}{doing}{_at(ending.line)}" if ending.line or doing else f"{who} {never} made {_AWAITED}"
+        )
     how = f"with status {ending.exit_status}" if ending.exit_status else "before the others"
     on = f" on {who}" if ending.ranks else ""
     count = len(ending.parameters or ending.parameter_indices)
@@ -124,7 +128,7 @@ def _cause(ending: Ending) -> str:
         "silent": f"{who} never made the call, and gave no sign of life",
         "calls_differ": f"{who} made another call than the others" if ending.ranks else "the ranks' calls differ",
         "first_collective": "its first collective never completed",
-        "link": "all ranks made the same call, and it " + ("has not completed" if is_running else "never completed"),
+        "link": "all ranks made the same call, and it " + ("has not completed" if is_running else f"{never} completed"),
         "timeout": "ranks wait in a collective" if is_running else _unexplained_wait(ending),
     }.get(cause or "", _unexplained(ending))
 
@@ -258,6 +262,8 @@ def _aftermath(ending: Ending) -> str | None:
     if ending.status == "running":
         long = f" for {_duration(ending.quiet_s)}" if ending.quiet_s else ""
         sentences.append(f"No step has ended{long}. This goes away if the steps resume.")
+    elif ending.status == "unknown":
+        sentences.append("No timeout had passed, so it may have gone on, as after a slow evaluation or checkpoint.")
     elif ending.timeout_s:
         sentences.append(f"The timeout of {_duration(ending.timeout_s)} ended the wait.")
     return " ".join(sentences) or None

@@ -18,6 +18,7 @@ from ddp_buckets_plugin.loading.logdir.outline import Outline
 from ddp_buckets_plugin.loading.logdir.readers import reader_of
 from ddp_buckets_plugin.loading.logdir.windows import choose_window, problems_of_choice, sort_into_windows
 from ddp_buckets_plugin.model.crash import SkippedOutput
+from ddp_buckets_plugin.model.ending import RankState
 from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.run import WindowChoice
 from ddp_buckets_plugin.model.units import MIB
@@ -83,7 +84,7 @@ class Assembly:
             detail=lru_cache(_MOST_UNPACKED)(lambda rank: unpack_detail(*by_rank[rank], outlines[rank])),
             window=chosen.window if chosen else None,
             windows=tuple(each.window for each in windows),
-            side_evidence=tuple(item for file in files.side_files for item in items[file]),
+            side_evidence=tuple(_dated(item, file) for file in files.side_files for item in items[file]),
             problems=tuple(problems),
             read_s=time.time(),
             held_bytes=_estimate_bytes(ranks.values()),
@@ -99,7 +100,7 @@ class Assembly:
             problems = [problem for problem in run.problems if problem.file not in names]
             run = replace(
                 run,
-                side_evidence=tuple(item for file in files.side_files for item in items[file]),
+                side_evidence=tuple(_dated(item, file) for file in files.side_files for item in items[file]),
                 problems=(*problems, *self._side_problems(items)),
             )
         return with_histories(replace(run, read_s=time.time()), files.histories, self._source.cache)
@@ -186,6 +187,10 @@ class _Details:
         if digest.outlines[position : position + 1] != (outline,):
             raise InputError(digest.problem.message if digest.problem else f"{file.name} changed while it was read.")
         return unpack(digest.packed_details[position], RankDetail)
+
+
+def _dated(item: object, file: StoredFile) -> object:
+    return replace(item, dumped_by_s=file.modified_s) if isinstance(item, RankState) else item
 
 
 def _unfinished(name: str) -> Problem:

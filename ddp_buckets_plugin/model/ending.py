@@ -175,6 +175,8 @@ class RankState(Struct, frozen=True, kw_only=True, tag=True):
     #: Since when it has made neither a step nor a call, and whether that is much longer than usual.
     quiet_since_s: Seconds | None = None
     is_overdue: bool = False
+    #: A dump does not say when it was taken, so this is its file's time, which a copy may have made later.
+    dumped_by_s: float | None = None
     #: In launch order.
     buckets: tuple[RankBucket, ...] = ()
     #: Only while its wrapper is being built.

@@ -2,10 +2,10 @@
 
 import functools
 import math
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from time import perf_counter_ns
 from types import ModuleType
 from typing import Any, cast
 
@@ -180,7 +180,7 @@ class StepClock(PicklesAsNone):
             self._step_graphs.add(self.capturing)  # Nothing has run yet.
             return
         self.steps += 1
-        self.ends.append((self.steps, perf_counter_ns()))
+        self.ends.append((self.steps, time.perf_counter_ns()))
         if self._unwatched:
             self.updates += len(self._unwatched)
             if self.steps == self._aside_at:

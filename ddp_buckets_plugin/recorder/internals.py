@@ -25,18 +25,28 @@ def _find(path: str) -> Any:
 
 def outside_compiler(observe: Callable[..., None]) -> Callable[..., None]:
     """Return ``observe`` such that ``torch.compile`` never compiles it, and leaves it out of code that it inlines."""
-    is_compiling, disabled = compiler_check(), _find("_dynamo.disable")(observe)
-    # Turning the compiler off takes time, and is needed only inside a compiled call. Older releases do not tell.
-    current_compiler = _find("_C._dynamo.eval_frame.get_eval_frame_callback") or object
-    if _code_skipper() is None:
-        return cast(Callable[..., None], disabled)  # Costs a graph break where it is inlined.
+    (is_inlined, current_compiler), disabled = _compiler_checks(), _find("_dynamo.disable")(observe)
 
     @never_compiled
     def call(*args: Any) -> None:
-        if not is_compiling():
+        if not is_inlined():
             (observe if current_compiler() is None else disabled)(*args)
 
     return call
+
+
+def _compiler_checks() -> tuple[Callable[[], bool], Callable[[], object]]:
+    """Turning the compiler off takes time, and is needed only while the second returns something.
+
+    On older releases it is always turned off, which costs a graph break where our code is inlined.
+    """
+    if _code_skipper() is None:
+        return _never, object
+    return compiler_check(), _find("_C._dynamo.eval_frame.get_eval_frame_callback") or object
+
+
+def _never() -> bool:
+    return False
 
 
 def compiler_check() -> Callable[[], bool]:
@@ -75,20 +85,25 @@ class Observed:
     """
 
     def __init__(self, owner: Any, name: str, also_in: Any = None) -> None:
-        self._before: Callable[..., None] | None = None
-        self._after: Callable[..., None] | None = None
+        #: The two callbacks, as they are and with the compiler turned off. This does the work of `outside_compiler`
+        #: once for both, since it runs in every step.
+        self._plain: tuple[Any, ...] = ()
+        self._disabled: tuple[Any, ...] = ()
         original: Any = getattr(owner, name, None)
 
         def observed(*args: Any, **kwargs: Any) -> Any:
-            if self._before:
-                self._before(args, kwargs)
-            if not self._after:
+            if not self._plain or self._is_inlined():
+                return original(*args, **kwargs)
+            before, after = self._plain if self._current_compiler() is None else self._disabled
+            if before:
+                before(args, kwargs)
+            if not after:
                 return original(*args, **kwargs)
             result = None
             try:
                 result = original(*args, **kwargs)
             finally:
-                self._after(args, kwargs, result)
+                after(args, kwargs, result)
             return result
 
         self._observed = observed
@@ -98,7 +113,9 @@ class Observed:
     def call(self, before: Callable[..., None] | None = None, after: Callable[..., None] | None = None) -> None:
         """Both get the arguments and the keywords. ``after`` also gets the result, or None after an error."""
         never_compiled(self._observed)
-        self._before, self._after = before and outside_compiler(before), after and outside_compiler(after)
+        self._is_inlined, self._current_compiler = _compiler_checks()
+        self._disabled = tuple(each and _find("_dynamo.disable")(each) for each in (before, after))
+        self._plain = before, after
 
 
 def is_profiling() -> bool:
@@ -224,6 +241,11 @@ def after_joining_group(callback: Callable[[int, int], None]) -> None:
         surround(module, "_update_default_pg", after=updated)
     elif module is not None:
         surround(dist, "init_process_group", after=lambda *_: callback(dist.get_rank(), dist.get_world_size()))
+
+
+def timing_event() -> Any:
+    """The base class has the methods of ``torch.cuda.Event``, without a Python call around each."""
+    return (_find("_C._CudaEventBase") or torch.cuda.Event)(enable_timing=True)
 
 
 def has_primary_context(ordinal: int) -> bool | None:

@@ -67,7 +67,7 @@ class Ending(Struct, frozen=True, kw_only=True):
     ranks: tuple[int, ...] = ()
     #: The step of the fault, counted from 0 as in the traces. Without a fault, how many steps had ended.
     step: int | None = None
-    #: None without a fault. A job that is running has one only while its ranks wait.
+    #: None without a fault. A job that has not failed has one only if its ranks were waiting when last seen.
     cause: EndingCause | None = None
     #: In a few words.
     summary: str = ""

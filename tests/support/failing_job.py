@@ -94,21 +94,23 @@ class Job:
     def skips(self, step):
         if not (self.args.fixed and self.args.fault == "skipped_backward"):
             return self.strikes("skipped_backward", step)
-        skip = torch.tensor(float(self.strikes("skipped_backward", step)))
+        skip = torch.tensor(float(self.strikes("skipped_backward", step)), device=DEVICE)
         torch.distributed.all_reduce(skip)
         return bool(skip)
 
     def log(self, step, inputs):
         fault, is_fixed = self.args.fault, self.args.fixed
-        if self.strikes("lone_call", step):
+        if self.strikes("lone_call", step) or (is_fixed and fault == "lone_call" and step == self.args.step):
             dist.all_reduce(torch.zeros(2, device=DEVICE))  # line: lone_call
         if fault == "lone_forward" and step == self.args.step:
             if self.is_culprit:
                 with torch.no_grad():
                     (self.model.module if is_fixed else self.model)(inputs).sum().item()  # line: lone_forward
             dist.barrier()
-        if (self.args.metric or fault in ("other_size", "missed_call")) and not self.strikes("missed_call", step):
-            size = 3 if self.strikes("other_size", step) else 5
+        if (self.args.metric or fault in ("other_size", "missed_call")) and (
+            is_fixed or not self.strikes("missed_call", step)
+        ):
+            size = 3 if self.strikes("other_size", step) and not is_fixed else 5
             dist.all_reduce(torch.zeros(size, device=DEVICE))  # line: other_size
 
 

@@ -19,6 +19,8 @@ class StoredFile(Struct, frozen=True, kw_only=True):
     version: str
     #: The name of its reader, once a scan has told it.
     kind: str = "trace"
+    #: Since 1970. An object store knows only when a file was uploaded.
+    modified_s: float | None = None
 
 
 class RunFiles(Struct, frozen=True, kw_only=True):

@@ -145,7 +145,9 @@ def _regular_file(name: str, location: str) -> list[StoredFile]:
         return []
     # The change time also moves when a copy keeps the modification time, and when permissions are mended.
     version = f"{status.st_mtime_ns}:{status.st_ctime_ns}"
-    return [StoredFile(name=name, location=location, size_bytes=status.st_size, version=version)]
+    return [
+        StoredFile(name=name, location=location, size_bytes=status.st_size, version=version, modified_s=status.st_mtime)
+    ]
 
 
 def _cannot_list(location: str, error: OSError | ValueError) -> str:

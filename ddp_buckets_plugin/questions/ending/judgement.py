@@ -24,6 +24,9 @@ from ddp_buckets_plugin.schema.buckets import Bucket
 from ddp_buckets_plugin.schema.ending import Ending, EndingStatus
 from ddp_buckets_plugin.schema.memory import OutOfMemory
 
+#: A dump of a healthy job has calls that have been open for up to about this long.
+_IN_FLIGHT_S = 1.0
+
 
 def scene_of(run: Run, roster: Roster) -> Scene:
     logs = of_latest_job(run.all_of(LoggedEnding), (log.file for log in run.all_of(JobLog)))
@@ -49,7 +52,10 @@ def judge_ending(scene: Scene, buckets: Sequence[Bucket] = (), failures: Sequenc
         fault = replace(fault or Ending(), cause="out_of_memory", ranks=fault.ranks if fault and fault.ranks else ranks)
         status = "crashed"
     steps = [state.step for state in scene.states.values() if state.step is not None]
-    if status not in ("hung", "crashed") and not (status == "running" and (is_overdue or scene.has_timed_out)):
+    is_waiting = status == "running" and (is_overdue or scene.has_timed_out)
+    if status == "unknown" and waits and "dumps" in scene.evidence:
+        is_waiting = max(_waited_s(scene, rank, call) for rank, call in waits.calls.items()) > _IN_FLIGHT_S
+    if status not in ("hung", "crashed") and not is_waiting:
         stop_status = scene.stop.status if scene.stop and status == "stopped" else None
         return Ending(status=status, step=min(steps, default=None), exit_status=stop_status, evidence=scene.evidence)
     ending, calls = _explain(scene, fault, waits, picture, status)
@@ -109,7 +115,23 @@ def _status(scene: Scene, fault: Ending | None, waits: Waits | None, is_overdue:
         return "stopped"
     if scene.failure or has_lost_a_rank:
         return "crashed"
-    return "hung" if waits and "dumps" in scene.evidence else "unknown"
+    if waits is None or "dumps" not in scene.evidence:
+        return "unknown"
+    # Torch dumps at a timeout. A dump that someone took sooner may show a wait that ended well.
+    is_early = all(_is_before_timeout(scene, rank, call) for rank, call in waits.calls.items())
+    return "unknown" if is_early and not has_parted else "hung"
+
+
+def _waited_s(scene: Scene, rank: int, call: Call) -> float:
+    """At most, when the rank's dump was taken."""
+    dumped_by_s = scene.states[rank].dumped_by_s
+    return dumped_by_s - call.time_s if dumped_by_s and call.time_s else math.inf
+
+
+def _is_before_timeout(scene: Scene, rank: int, call: Call) -> bool:
+    """Gloo closes a call at its timeout. Otherwise half of it is allowed for the clock of a file server."""
+    is_open_on_gloo = call.backend == "gloo" and call in scene.states[rank].calls
+    return is_open_on_gloo or _waited_s(scene, rank, call) < (call.timeout_s or 0) / 2
 
 
 def _were_all_told_to_stop(scene: Scene) -> bool:

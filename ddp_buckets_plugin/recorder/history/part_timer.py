@@ -14,6 +14,7 @@ import torch
 
 from ddp_buckets_plugin.model.history_format import Part, Trait, Value
 from ddp_buckets_plugin.recorder.clock import process_clock
+from ddp_buckets_plugin.recorder.internals import timing_event
 from ddp_buckets_plugin.recorder.step_times import process_step_timer
 
 #: A step with very many passes, or with an evaluation, has its marks read on the way, so that their events are reused.
@@ -77,7 +78,7 @@ class PartTimer:
         if self._profilers.is_profiler_engaged or self._clock.capturing is not None:
             event = _NO_TIME
         elif self.device is not None:
-            event = self._spare_events.pop() if self._spare_events else torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+            event = self._spare_events.pop() if self._spare_events else timing_event()
             event.record(self._stream)
         self._marks.append((self.number, part, now_ns := perf_counter_ns(), event))
         if len(self._marks) % _MOST_UNREAD_MARKS == 0 and event is not _NO_TIME:

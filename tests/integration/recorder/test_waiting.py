@@ -88,3 +88,37 @@ def test_what_follows_nccls_timeout_hides_no_hang_and_makes_none(tmp_path, monke
 
     ending = only_report(tmp_path / "run").ending
     assert (status, ending.status, ending.cause) == expected
+
+
+@pytest.mark.parametrize("fault", ["batch_fewer", "skipped_backward", "lone_forward", "lone_call", "unused"])
+def test_with_the_advised_fix_the_job_finishes(tmp_path, python, fault):
+    status = run_failing_job(tmp_path, python, 2, [fault, "--fixed", "--timeout-s", 60], flags=["--skip", "99"])
+    ending = only_report(tmp_path / "run").ending
+    assert (status, ending.status, ending.cause) == (0, "finished", None)
+
+
+FULL_CACHE = """
+import sys, torch, torch.distributed as dist
+from torch._C._distributed_c10d import HashStore
+
+card = {"device_id": torch.device("cuda", 0)} if sys.argv[1] == "device_id" else {}
+dist.init_process_group("nccl", store=HashStore(), rank=0, world_size=1, **card)
+metric = torch.zeros(1, device="cuda")
+torch.empty(torch.cuda.mem_get_info()[0] - (64 << 20), dtype=torch.uint8, device="cuda")
+if sys.argv[1] == "empty_cache":
+    torch.cuda.empty_cache()
+dist.all_reduce(metric)
+dist.destroy_process_group()
+"""
+
+
+@paper_gpu.needs_paper_gpu
+def test_nccl_finds_no_room_beside_the_cache_until_either_fix_is_applied(tmp_path):
+    (script := tmp_path / "train.py").write_text(FULL_CACHE)
+    endings = {}
+    with warm_python(paper_gpu.preloading()) as python:
+        for fix in ("none", "device_id", "empty_cache"):
+            words = [*COMMAND, "run", "--logdir", tmp_path / fix, "--", *python, script, fix]
+            status = subprocess.call(words, env=os.environ | paper_gpu.environment(tmp_path))
+            endings[fix] = only_report(tmp_path / fix).ending.cause if status else "ran"
+    assert endings == {"none": "nccl_memory", "device_id": "ran", "empty_cache": "ran"}

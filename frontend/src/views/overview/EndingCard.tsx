@@ -18,7 +18,7 @@ export const endingFact = ({ status, step, cause }: Ending): string | false =>
 export const untitled = ({ verdict, ending }: RunReport, findings: Finding[]): Finding[] =>
   findings.map((finding) =>
     finding.view === "overview" && verdict.startsWith(finding.title)
-      ? { ...finding, title: ending.status === "running" ? "Where it waits" : "What happened" }
+      ? { ...finding, title: ["hung", "crashed"].includes(ending.status) ? "What happened" : "Where it waits" }
       : finding,
   );
 

@@ -14,7 +14,7 @@ using namespace paper;
 
 constexpr int64_t BUFFERS_BYTES = 192 * MIB, HOP_NS = 5000;
 // NCCL's own numbers.
-enum { SUCCESS = 0, INVALID_USAGE = 5 };
+enum { SUCCESS = 0, CUDA_ERROR = 1, INVALID_USAGE = 5 };
 enum { SUM, PRODUCT, MAXIMUM, MINIMUM, AVERAGE, SCALED_SUM };
 enum { INT8, UINT8, INT32, UINT32, INT64, UINT64, FLOAT16, FLOAT32, FLOAT64 };
 constexpr size_t TYPE_BYTES[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1};
@@ -201,14 +201,16 @@ static int add(Comm* comm, Kind kind, const void* from, void* to, size_t count, 
   return flush();
 }
 
+static bool has_no_room;
+
 static Comm* join(const std::string& id, int size, int rank) {
   size_t posts = (FIRST_PAIR + size * size) * size * 2;
   auto* comm = new Comm{id, rank, size, device, static_cast<Post*>(map_shared(id, posts * sizeof(Post)))};
   std::vector<int> cards(size);
   exchange(comm, &devices()[device], cards.data(), sizeof(int));
   if (std::set<int>(cards.begin(), cards.end()).size() < cards.size()) return nullptr;  // "Duplicate GPU detected"
-  take_memory(device, BUFFERS_BYTES);
-  return comm;
+  has_no_room = !take_memory(device, BUFFERS_BYTES);
+  return has_no_room ? nullptr : comm;
 }
 
 // Communicators
@@ -221,7 +223,7 @@ API int ncclGetUniqueId(UniqueId* id) {
 
 API int ncclCommInitRank(Comm** out, int size, UniqueId id, int rank) {
   *out = join(id.text, size, rank);
-  return *out ? SUCCESS : INVALID_USAGE;
+  return *out ? SUCCESS : has_no_room ? CUDA_ERROR : INVALID_USAGE;
 }
 
 API int ncclCommInitRankConfig(Comm** out, int size, UniqueId id, int rank) {
@@ -246,7 +248,7 @@ API int ncclCommSplit(Comm* parent, int color, int key, Comm** out) {
     }
   auto id = parent->id + "." + std::to_string(parent->channels[SETTING_UP].issued) + "-" + std::to_string(color);
   *out = color < 0 ? nullptr : join(id, size, rank);
-  return SUCCESS;
+  return color >= 0 && has_no_room ? CUDA_ERROR : SUCCESS;
 }
 
 API int ncclCommAbort(Comm* comm) {
@@ -277,7 +279,7 @@ API int ncclCommUserRank(Comm* comm, int* rank) {
   return SUCCESS;
 }
 
-API const char* ncclGetLastError() { return ""; }
+API const char* ncclGetLastError() { return has_no_room ? "Failed to CUDA calloc 201326592 bytes" : ""; }
 
 API int ncclRedOpCreatePreMulSum(int* op) {
   *op = SCALED_SUM;

@@ -1,6 +1,7 @@
 """Who waits for whom, from the flight recorder's dumps alone."""
 
 import json
+import os
 import pickle
 
 import pytest
@@ -108,3 +109,32 @@ def test_a_bad_dump_costs_only_itself(tmp_path, data):
     (report,) = reports_in(tmp_path).values()
 
     assert (file_problems(report), report.ending.ranks) == ({("unreadable", "nccl_trace_rank_2")}, (1,))
+
+
+def dumped_after(folder, waited_s, entries):
+    write_files(folder, dump_files(dict(enumerate(entries))))
+    made_s = entries[0][-1]["time_created_ns"] / 1e9
+    for file in folder.iterdir():
+        os.utime(file, (made_s + waited_s,) * 2)
+    return only_report(folder)
+
+
+@pytest.mark.parametrize(
+    ("waited_s", "entries", "expected"),
+    [
+        (90, [history([BARRIER]), history()], ("unknown", (1,), ["warning"])),
+        (601, [history([BARRIER]), history()], ("hung", (1,), ["critical"])),
+        (0.2, [WAITS, WAITS], ("unknown", (), [])),
+        (90, [history([BARRIER]), WAITS], ("hung", (0,), ["critical"])),
+    ],
+    ids=["a slow evaluation", "its timeout", "in the middle of a step", "calls that can never match"],
+)
+def test_dumps_from_before_a_timeout_prove_no_hang(tmp_path, waited_s, entries, expected):
+    report = dumped_after(tmp_path, waited_s, entries)
+    assert (report.ending.status, report.ending.ranks, [one.severity for one in report.findings]) == expected
+
+
+def test_an_open_call_on_gloo_has_not_timed_out_whatever_the_files_time(tmp_path):
+    entries = [[{**one, "profiling_name": "gloo:barrier"} for one in own] for own in (history([BARRIER]), history())]
+    report = dumped_after(tmp_path, 10_000, entries)
+    assert report.verdict.startswith("The job was waiting when its dumps were taken: rank 1 had not yet made the call")

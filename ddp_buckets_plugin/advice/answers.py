@@ -47,7 +47,6 @@ _ACTIONS = {
     "exposed-communication": "Shorten the exposed communication",
 }
 _CAUSE_WORDS: dict[Cause, str] = CAUSE_NAMES | {
-    "transfer": "exposed transfer",
     "input": "the DataLoader",
     "allocator": "the allocator",
     "unknown": "gaps that the trace does not explain",

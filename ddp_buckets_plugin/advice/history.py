@@ -24,11 +24,9 @@ from ddp_buckets_plugin.schema.memory import MemoryGrowth
 def describe_history(facts: Facts, findings: Sequence[Finding]) -> History | None:
     if (history := facts.history) is None:
         return None
-    steps = f"steps {history.first_step:,} to {history.last_step:,}"
     own = (one.title for one in findings if one.view == "history" or (one.id == "memory-growth" and history.on_gpu))
-    calm = (
-        f"No lasting change shows in {steps}" if history.pace else f"The history has {steps}, too few to show a change"
-    )
+    calm = "No lasting change shows" if history.pace else "The history is too short to show a change"
+    steps = f"steps {history.first_step:,} to {history.last_step:,}"
     sentences = [f"It covers {steps} of {counted(history.rank_count, 'rank')}."]
     if step_us := history.mean_step_us:
         clock = " by the GPU's clock" if history.on_gpu else ""

@@ -10,7 +10,7 @@ from ddp_buckets_plugin.model.reduction import Role
 #: What each cause is called wherever it is shown.
 CAUSE_NAMES: dict[Cause, str] = {
     "compute": "compute",
-    "transfer": "transfer",
+    "transfer": "exposed transfer",
     "waiting": "waiting for other ranks",
     "input": "DataLoader",
     "launch": "kernel launches",

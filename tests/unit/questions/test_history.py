@@ -13,7 +13,8 @@ def test_a_healthy_job_with_much_jitter_has_no_finding(tmp_path, seed):
     report = report_on(write_job(tmp_path, 600, ranks=8, jitter=0.08, seed=seed))
 
     assert report.findings == ()
-    assert report.history.summary == "No lasting change shows in steps 0 to 599."
+    assert report.history.summary == "No lasting change shows."
+    assert report.history.detail.startswith("It covers steps 0 to 599 of")
 
 
 @pytest.mark.parametrize(

@@ -149,7 +149,7 @@ def test_uneven_lengths_cost_waiting():
     [
         (Job(world_size=4, ranks={2: Rank(delay_us=20_000)}), "the DataLoader"),
         (Job(world_size=4, ranks={2: Rank(slowdown=2)}), "waiting for other ranks"),
-        (Job(world_size=4, link_bytes_per_s=1e9), "transfer"),
+        (Job(world_size=4, link_bytes_per_s=1e9), "exposed transfer"),
     ],
 )
 def test_the_reason_is_the_cause_behind_the_waiting_where_one_shows(job, reason):
@@ -165,7 +165,7 @@ def test_with_another_batch_the_causes_are_of_equal_work():
     comparison = compare_runs(base, run)
 
     causes = [row for row in comparison.metrics if row.cause]
-    assert (causes[0].label, causes[0].verdict) == ("Transfer, for 1,000 samples", "better")
+    assert (causes[0].label, causes[0].verdict) == ("Exposed transfer, for 1,000 samples", "better")
     assert sum(row.run for row in causes) == pytest.approx(1e9 / metric(comparison, "throughput").run, rel=0.02)
 
 

@@ -25,7 +25,7 @@ def describe_history(facts: Facts, findings: Sequence[Finding]) -> History | Non
     if (history := facts.history) is None:
         return None
     own = (one.title for one in findings if one.view == "history" or (one.id == "memory-growth" and history.on_gpu))
-    calm = "No lasting change shows" if history.pace else "The history is too short to show a change"
+    calm = "The history is too short to show a change" if history.is_short else "No lasting change shows"
     steps = f"steps {history.first_step:,} to {history.last_step:,}"
     sentences = [f"It covers {steps} of {counted(history.rank_count, 'rank')}."]
     if step_us := history.mean_step_us:

@@ -135,6 +135,8 @@ class History(Struct, frozen=True, kw_only=True):
     #: Over all timed steps. None if the job ended before any.
     mean_step_us: float | None = None
     pace: HistoryPace | None = None
+    #: Whether it has too few steps to show that the job slows down.
+    is_short: bool = False
     #: The most on any rank.
     allocator_retries: int = 0
     #: The costliest first.

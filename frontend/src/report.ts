@@ -341,6 +341,7 @@ export interface History {
   points: HistoryPoint[];
   mean_step_us: number | null;
   pace: HistoryPace | null;
+  is_short: boolean;
   allocator_retries: number;
   stalls: Stall[];
   late_rank: LateRank | null;

@@ -10,6 +10,7 @@ from ddp_buckets_plugin.model.trace import Amounts
 from ddp_buckets_plugin.questions.history import replicas
 from ddp_buckets_plugin.questions.history.memory import find_host_growth
 from ddp_buckets_plugin.questions.history.time import (
+    comparable_stretches,
     find_late_rank,
     find_slowdown,
     find_stalls,
@@ -34,6 +35,7 @@ def summarise_history(job: JobHistory, evidence: Evidence) -> History:
         points=_points(job),
         mean_step_us=mean_step_us(job, np.arange(job.sums.shape[1])) if len(job.timed) else None,
         pace=measure_pace(job),
+        is_short=not len(comparable_stretches(job)),
         allocator_retries=int(np.fmax.reduce(job.levels(Value.RETRIES)[:, :, 2], axis=None, initial=0)),
         stalls=find_stalls(job),
         late_rank=late,

@@ -128,8 +128,7 @@ def _highest_run(values: Times) -> Numbers:
 
 def find_slowdown(job: JobHistory, late: LateRank | None) -> Slowdown | None:
     """Set the usual step at the end of the job against that at its start."""
-    at = np.flatnonzero(_untouched(job))
-    if len(at) < 3 * _PERIODS:
+    if not len(at := comparable_stretches(job)):
         return None
     parts_us, length = usual_parts_us(job)[at], max(len(at) // (2 * _PERIODS), _PERIODS)
     step_us, ends = parts_us.sum(axis=1), (slice(length), slice(-length, None))
@@ -158,6 +157,16 @@ def find_slowdown(job: JobHistory, late: LateRank | None) -> Slowdown | None:
         to_us=to_us,
         part=list(HISTORY_PARTS)[int(by_part_us.argmax())],
     )
+
+
+def comparable_stretches(job: JobHistory) -> Numbers:
+    """Return the positions among the timed ones that our own work slowed alike, if they are enough to show a change.
+
+    Before CUDA 12.6, CUPTI stays attached from the first window on, so those may be the slowed ones.
+    """
+    is_untouched = _untouched(job)
+    at = max(np.flatnonzero(is_untouched), np.flatnonzero(~is_untouched), key=len)
+    return at if len(at) >= 3 * _PERIODS else at[:0]
 
 
 def _untouched(job: JobHistory) -> Flags:

@@ -60,6 +60,16 @@ def test_evaluations_checkpoints_and_epoch_starts_each_get_their_share_of_the_wh
     assert report.history.mean_step_us == pytest.approx(100e3 + 36.5e6 / 990, rel=0.02)
 
 
+@pytest.mark.parametrize(("attached", "per_step_ms", "expected"), [(2, 0.2, ["slowing-down"]), (300, 0, [])])
+def test_cupti_that_stays_attached_hides_no_slowdown_and_is_none(tmp_path, attached, per_step_ms, expected):
+    def extra_ms(_, step):
+        return {Part.BACKWARD: per_step_ms * step + 30 * (step >= attached)}
+
+    write_job(tmp_path, 1000, extra_ms=extra_ms, traits=lambda _, step: Trait.CUPTI_ATTACHED * (step >= attached))
+    report = report_on(tmp_path)
+    assert (list(findings_of(report)), report.history.is_short) == (expected, False)
+
+
 @pytest.mark.parametrize(("began", "per_step_ms", "jump_ms"), [(0, 0.2, 0), (600, 0.2, 0), (800, 0, 40)])
 def test_a_job_that_slows_down_says_since_when_and_where(tmp_path, began, per_step_ms, jump_ms):
     def extra_ms(_, step):

@@ -8,7 +8,7 @@ from ddp_buckets_plugin.advice.plans.balance import make_balance
 from ddp_buckets_plugin.advice.samplers import grouping_code
 from ddp_buckets_plugin.job.step_table import of
 from ddp_buckets_plugin.model.causes import PHASES, Cause, StepPhase
-from ddp_buckets_plugin.model.limits import DOMINANT_SHARE, MOST, NOTABLE_SHARE, STEPS_TO_RULE_OUT_CHANCE
+from ddp_buckets_plugin.model.limits import DOMINANT_SHARE, NOTABLE_SHARE, STEPS_TO_RULE_OUT_CHANCE
 from ddp_buckets_plugin.model.units import counted, format_time, listed, name_ranks, sentence_case
 from ddp_buckets_plugin.questions.facts import Facts
 from ddp_buckets_plugin.questions.time.delays import Delay, SteadyDelay
@@ -139,7 +139,7 @@ def _crowding(facts: Facts, delay: Delay) -> str | None:
     if table is None or delay.excess.key.cause not in ("host", "launch"):
         return None
     share = float(table.cpu_wait_share[table.ranks.index(delay.ranks[0])])
-    explains = share * table.mean_step_us >= MOST * delay.gain.gain_us
+    explains = 2 * share * table.mean_step_us > delay.gain.gain_us
     return f"Rank {delay.ranks[0]} waited for a CPU core {share:.0%} of the time." if explains else None
 
 

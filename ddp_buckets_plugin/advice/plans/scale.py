@@ -120,7 +120,8 @@ def _hiding_summary(curve: ScaleCurve) -> str | None:
     if len(timed) < 2:
         return None
     if curve.exposed_from_ranks is None:
-        return f"With {curve.label}, compute hides the communication up to {timed[-1].ranks:,} ranks."
+        share = f"under {LARGE_SHARE:.0%} of a usual step"
+        return f"With {curve.label}, exposed communication stays {share} up to {timed[-1].ranks:,} ranks."
     point = _at(curve, curve.exposed_from_ranks)
     share = f"{(point.exposed_ms or 0) / (point.step_ms or 1):.0%} of the step waits for it"
     if point is timed[0]:

@@ -23,6 +23,20 @@ from ddp_buckets_plugin.loading.logdir.files import StoredFile
 from ddp_buckets_plugin.loading.workers import WorkerPool
 list(WorkerPool(1).read([StoredFile(name="", location=sys.argv[1], size_bytes=0, version="")], Limits()))
 """
+#: The first worker is a fork, and dies of any file. Those that replace it die only of the second.
+KILLING = """
+import os, pathlib, sys
+from ddp_buckets_plugin.model.run import Limits
+from ddp_buckets_plugin.loading import workers
+from ddp_buckets_plugin.loading.logdir.files import StoredFile
+workers._START = workers._START.replace("serve()", "import os; w = sys.modules[serve.__module__]; r = w.digest_file; "
+    "w.digest_file = lambda file, limits: os._exit(1) if file.name == '1' else r(file, limits); serve()")
+workers.digest_file = lambda *_: os._exit(1)
+paths = enumerate(pathlib.Path(sys.argv[1]).iterdir())
+files = [StoredFile(name=str(at), location=str(path), size_bytes=0, version="") for at, path in paths]
+digests = dict(workers.WorkerPool(1).read(files, Limits()))
+print(sum(bool(one.outlines) for one in digests.values()), *(file.name for file in files if digests[file].problem))
+"""
 
 
 def stored(path):
@@ -74,6 +88,14 @@ def test_a_killed_worker_costs_the_file_that_it_was_reading(tmp_path, pipe):
     assert (held.problem.id, held.problem.file, held.passing) == ("unreadable", "held.json", True)
     assert (first.outlines[0].rank, second.outlines[0].rank) == (0, 1)
     assert new_children(before) == set()
+
+
+def test_a_file_that_kills_its_worker_does_not_cost_those_sent_with_it(tmp_path):
+    Job(world_size=20).write_all(tmp_path)
+
+    result = subprocess.run([sys.executable, "-c", KILLING, tmp_path], capture_output=True, text=True, check=True)
+
+    assert result.stdout.split() == ["19", "1"]
 
 
 def test_a_busy_worker_ends_when_its_parent_is_killed(pipe):

@@ -26,10 +26,11 @@ class HeldWorker:
         self.gate = threading.Event()
         self.gate.set()
 
-    def digest(self, file, limits):
+    def digest(self, files, limits):
+        (file,) = files
         self.begun.append("/".join(file.location.split("/")[-2:]))
         assert self.gate.wait(PATIENCE_S)
-        return digest.digest_file(file, limits)
+        return [digest.digest_file(file, limits)]
 
     def kill(self):
         self.gate.set()
@@ -133,7 +134,7 @@ def test_a_late_file_is_the_only_one_read_and_a_deleted_run_goes(runs, worker, t
 
 def test_reloading_retries_a_file_whose_worker_died(runs, worker, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(worker, "digest", lambda file, _: digest.failed_digest(file, "died"))
+        patch.setattr(worker, "digest", lambda *_: None)
         assert not load(runs, "a").report.traced
         wait_for(lambda: states(runs)["a"] == "ready")
     revision = next(runs.entries()).revision

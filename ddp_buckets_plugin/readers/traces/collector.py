@@ -48,19 +48,19 @@ _call_args = ArgsDecoder(CallArgs)
 _MAX_US = 1e16
 #: A month. A longer span is a misread clock.
 _MAX_DURATION_US = 2.6e12
+_NO_ROWS = {code: np.empty(0, code) for code in "bdiq"}
 
 
-class Columns:
+class Columns(dict[str, NDArray[Any]]):
     """Columns of numbers, each given by its ``struct`` code. A missing or unfit value is NaN, or -1."""
 
     def __init__(self, **codes: str) -> None:
         self._columns = {name: (code, bytearray()) for name, code in codes.items()}
-        self._views: dict[str, NDArray[Any]] = {}
         self.rows = 0
 
     def extend(self, *values: Sequence[Any] | NDArray[Any]) -> None:
         """Add rows, given column by column."""
-        self._views.clear()
+        self.clear()
         for (code, data), column in zip(self._columns.values(), values, strict=True):
             if isinstance(column, np.ndarray):
                 data += column.astype(code, copy=False).tobytes()
@@ -73,12 +73,11 @@ class Columns:
                 data += struct.pack(layout, *(_fitted(value, code) for value in column))
         self.rows += len(values[0])
 
-    def __getitem__(self, name: str) -> NDArray[Any]:
+    def __missing__(self, name: str) -> NDArray[Any]:
         """Return a column without copying it. The table cannot grow while that is held."""
-        if name not in self._views:
-            code, data = self._columns[name]
-            self._views[name] = np.frombuffer(data, code)
-        return self._views[name]
+        code, data = self._columns[name]
+        column = self[name] = np.frombuffer(data, code) if data else _NO_ROWS[code]
+        return column
 
 
 class Numbering(dict[Key, int], Generic[Key]):
@@ -201,20 +200,33 @@ class Collector:
 
     def _add_skimmed(self, spans: SkimmedSpans) -> None:
         if heads := spans.heads[self._heads.rows :]:
-            # Heads of other kinds are many, and no operator refers to them.
-            names = [self.names[head.name] if head.cat == "cpu_op" else None for head in heads]
-            self._heads.extend([self._threads[head.tid] for head in heads], names)
+            self._heads.extend([self._threads[head.tid] for head in heads], list(map(self._name_of, heads)))
         thread, name = self._heads["thread"][spans.head], self._heads["name"][spans.head]
-        if len(rows := (name < 0).nonzero()[0]):
-            correlations = [args.correlation for args in _launch_args(spans.args(rows))]
-            self.launches.extend(spans.start_us[rows], thread[rows], correlations)
-        if len(rows := (name >= 0).nonzero()[0]):
-            self.operators.extend(spans.start_us[rows], spans.duration_us[rows], thread[rows], name[rows])
+        start_us, duration_us = spans.start_us, spans.duration_us
+        if spans.ids is not None:
+            correlation, device = spans.ids
+            of_call = np.maximum(correlation, 0)
+            for use, table, columns in (
+                (kineto.LAUNCH, self.launches, (start_us, thread, of_call)),
+                (kineto.RUNTIME_CALL, self.runtime_calls, (start_us, duration_us, thread, name, of_call)),
+                (kineto.COPY, self.copies, (start_us, duration_us, of_call, name)),
+                (kineto.KERNEL, self.kernels, (start_us, duration_us, correlation, device)),
+            ):
+                if len(rows := (spans.use == use).nonzero()[0]):
+                    table.extend(*[column[rows] for column in columns])
+        if len(rows := (spans.use == kineto.OPERATOR).nonzero()[0]):
+            self.operators.extend(start_us[rows], duration_us[rows], thread[rows], name[rows])
             details = self._details(name[rows])
             if len(_having(details, Detail.SEQUENCE)):
                 # Few operators have a "Sequence number", and no other key has a q.
                 details[~spans.args_contain(b"q")[rows]] &= np.uint8(Detail.CALL | Detail.SHAPES)
             self._add_details(details, lambda chosen: spans.args(rows[chosen]))
+
+    def _name_of(self, head: Event) -> int | None:
+        """Heads of other kinds are many, and no row refers to their names."""
+        if head.cat in COPY_CATEGORIES or (head.cat in LAUNCH_CATEGORIES and runtime_cause(head.name)):
+            return self.texts[head.name[:_MAX_NAME]]
+        return self.names[head.name] if head.cat == "cpu_op" else None
 
     def _details(self, names: NDArray[Any]) -> NDArray[np.uint8]:
         return np.frombuffer(self.names.details, np.uint8).take(names)

@@ -31,18 +31,25 @@ class Event(Struct, gc=False):
     args: Raw = Raw(b"{}")
 
 
+#: What to do with the events that have a given head. From ``OPERATOR`` on, they are read as columns.
+DECODE, DROP, OPERATOR, LAUNCH, RUNTIME_CALL, COPY, KERNEL = range(7)
+
+
 class SkimmedSpans(Struct):
-    """Operators and launches that were read as columns, without being decoded."""
+    """Spans that were read as columns, without being decoded."""
 
     #: Names and threads. Later batches add to the same list.
     heads: list[Event]
     #: Into ``heads``.
     head: NDArray[np.intp]
+    use: NDArray[np.uint8]
     start_us: NDArray[np.float64]
     duration_us: NDArray[np.float64]
     text: bytes
     args_start: NDArray[np.intp]
     args_end: NDArray[np.intp]
+    #: The correlation and the device of each that is no operator.
+    ids: NDArray[np.int64] | None = None
 
     def args(self, positions: NDArray[np.intp]) -> list[bytes]:
         text, starts, ends = self.text, self.args_start[positions].tolist(), self.args_end[positions].tolist()
@@ -98,6 +105,11 @@ class LaunchArgs(Struct, gc=False):
 class KernelArgs(Struct, gc=False):
     correlation: int | None = None
     device: int | None = None
+
+
+class SkimmedArgs(Struct, gc=False):
+    correlation: int = -1
+    device: int = -1
 
 
 class MemoryArgs(Struct, gc=False):

@@ -7,23 +7,30 @@ prints every span by one template::
     |--------------------------- head ----------------------------------|
 
 A trace has a few hundred different heads. Each is decoded once and then known by its hash, and the two numbers are
-cut from their places, all with numpy. An event that departs from the template goes to the decoder.
+cut from their places, all with numpy. Of the rest only ``args`` is decoded, where it is needed. An event that departs
+from the template goes to the decoder.
 """
 
 import re
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from ddp_buckets_plugin.model.causes import LONG_US
+from ddp_buckets_plugin.readers.traces import events as kineto
 from ddp_buckets_plugin.readers.traces.events import Batch, Event, SkimmedSpans, decode_batch
 from ddp_buckets_plugin.readers.traces.vocabulary import (
     CALL_ROLES,
+    COPY_CATEGORIES,
     KERNEL_LAUNCHES,
     LAUNCH_CATEGORIES,
+    LAUNCH_WORD,
+    communication_library,
     is_useless,
     kind_of,
+    runtime_cause,
 )
 
 Array = NDArray[Any]
@@ -33,17 +40,17 @@ _TEMPLATE = re.compile(
     rb'(?P<lead>\{\r?\n {4,16}"ph": ")X",[^{}]{1,200}?"ts": (?P<timestamp>\d{1,14}\.\d{3},\s{1,20}"dur": )'
     rb'\d+(?P<fraction>\.\d{3}\s{0,20},\s{1,20}"args": )\{[^{}]*(?P<ending>\}\s{1,20}\},\s{1,20})\{'
 )
-_HEAD_BYTES = 192
+#: Most heads are short, but those of kernels are not.
+_SHORT_BYTES, _HEAD_BYTES = 136, 640
 _MAX_HEADS = 1 << 16
 #: Whole microseconds of a duration: up to 100 s. One 64-bit word holds them.
 _WHOLE_DIGITS = 8
-_PLACE_VALUES = 10 ** np.arange(14, dtype=np.int64)[::-1]
+_PLACE_VALUES = np.array([10**power for power in reversed(range(14))], np.float64)
 _BYTE_SUM = np.uint64(0x0101010101010101)
-#: Row n keeps the first n bytes of a head.
-_HEAD_MASKS = (np.tri(_HEAD_BYTES + 1, _HEAD_BYTES, -1, np.uint8) * np.uint8(255)).view(np.uint64)
+_HEAD_MASK = b"\xff" * _HEAD_BYTES + bytes(_HEAD_BYTES)
 _HASH_WEIGHTS = np.array([pow(0x9E3779B97F4A7C15, n + 1, 1 << 64) for n in range(_HEAD_BYTES // 8)], np.uint64)
-#: What to do with the events that have a given head.
-_DECODE, _DROP, _COLUMNS = range(3)
+_SLOT_BITS = 14
+_decode_ids = msgspec.json.Decoder(list[kineto.SkimmedArgs]).decode
 
 
 class Skimmer:
@@ -64,19 +71,17 @@ class Skimmer:
             return None
         data = np.frombuffer(text, np.uint8)
         braces = np.flatnonzero(data[:-_HEAD_BYTES] == ord("{"))
-        if len(braces) < 2:
+        is_lead = (data[1:].take(braces) == self._lead[1]) & (data[self._lead.index(b"p") :].take(braces) == ord("p"))
+        bounds = braces[leads := is_lead.nonzero()[0]]
+        if len(leads) < 2 or not _all_start_with(text, bounds, self._lead):
             return None
-        leads = _starts_with(text, braces, self._lead).nonzero()[0]
-        if len(leads) < 2:
-            return None
-        # A stretch from one lead to the next is one event if it has no brace but its own and that of its `args`.
-        bounds, brace_counts = braces[leads], leads[1:] - leads[:-1]
-        phase = data.take(bounds[:-1] + len(self._lead))
+        # A stretch from one lead to the next is one event if its head is, and then only `args` opens a brace.
+        phase, brace_counts = data[len(self._lead) :].take(bounds[:-1]), leads[1:] - leads[:-1]
         is_flow = ((phase == ord("s")) | (phase == ord("f"))) & (brace_counts == 1)
-        spans = np.flatnonzero((phase == ord("X")) & (brace_counts == 2))
-        args_starts = braces[leads[spans] + 1]
         # Work back from `args`: only the duration's whole microseconds vary in length.
-        points = args_starts - self._fraction.size
+        points = braces[leads[1:] - 1] - self._fraction.size
+        spans = ((phase == ord("X")) & (brace_counts > 1) & (data.take(points, mode="clip") == ord("."))).nonzero()[0]
+        points = points[spans]
         wholes = _windows(text, np.maximum(points - _WHOLE_DIGITS, 0), _WHOLE_DIGITS) - np.uint8(ord("0"))
         is_digit = wholes < 10
         digit_counts = (is_digit.view(np.uint64)[:, 0] * _BYTE_SUM >> np.uint64(56)).astype(np.intp)
@@ -84,18 +89,32 @@ class Skimmer:
         heads, uses = self._heads.look_up(text, bounds[spans], head_ends)
 
         wanted = ~is_flow
-        wanted[spans] = (uses == _DECODE) | ((uses == _DROP) & (digit_counts >= len(str(LONG_US))))
+        wanted[spans] = (uses == kineto.DECODE) | ((uses == kineto.DROP) & (digit_counts >= len(str(LONG_US))))
         batch = decode_batch(_joined(text, bounds, wanted))
-        if batch and len(chosen := (uses == _COLUMNS).nonzero()[0]):
+        if batch and len(chosen := (uses >= kineto.OPERATOR).nonzero()[0]):
             last_braces = bounds[spans[chosen] + 1] - len(self._ending)
             starts, parts = self._timestamp.read(text, head_ends[chosen]), self._fraction.read(text, points[chosen])
-            if starts is None or parts is None or not _starts_with(text, last_braces, self._ending).all():
+            if starts is None or parts is None or not _all_start_with(text, last_braces, self._ending):
                 return None
             duration_ns = 1000 * _number((wholes * is_digit).take(chosen, axis=0)) + parts[1]
             times_us = starts[0] + starts[1] / 1000, duration_ns / 1000
-            args = args_starts[chosen], last_braces + 1
-            batch.skimmed = SkimmedSpans(self._heads.events, heads[chosen], *times_us, text, *args)
+            args = points[chosen] + self._fraction.size, last_braces + 1
+            batch.skimmed = SkimmedSpans(self._heads.events, heads[chosen], uses[chosen], *times_us, text, *args)
+            if not _read_ids(batch.skimmed):
+                return None
         return (batch, int(bounds[-1])) if batch else None
+
+
+def _read_ids(spans: SkimmedSpans) -> bool:
+    """Fail where the ``args`` need mending. Kineto often gets those of kernels and copies wrong."""
+    if len(rows := (spans.use != kineto.OPERATOR).nonzero()[0]):
+        try:
+            found = _decode_ids(b"[%b]" % b",".join(spans.args(rows)))
+            spans.ids = np.empty((2, len(spans.use)), np.int64)
+            spans.ids[0][rows], spans.ids[1][rows] = [one.correlation for one in found], [one.device for one in found]
+        except (*kineto.BAD_JSON, OverflowError, ValueError):
+            return False
+    return True
 
 
 class _Field:
@@ -103,21 +122,24 @@ class _Field:
 
     def __init__(self, sample: bytes) -> None:
         self.size, point = len(sample), sample.index(b".")
-        self._lowest = np.frombuffer(re.sub(rb"\d", b"0", sample), np.uint8)
-        self._spread = (self._lowest == ord("0")) * np.uint8(9)
+        self._lowest = re.sub(rb"\d", b"0", sample)
+        self._spread = bytes(9 * (byte == ord("0")) for byte in self._lowest)
         self._whole, self._decimals = slice(point), slice(point + 1, point + 4)
 
     def read(self, text: bytes, starts: Array) -> tuple[Array, Array] | None:
         """Return the microseconds and the nanoseconds, or None if any text has another form."""
-        digits = _windows(text, starts, self.size) - self._lowest
-        if (digits > self._spread).any():
+        digits = _windows(text, starts, self.size)
+        # numpy is slow to repeat a short row.
+        lowest, spread = (np.frombuffer(row * len(starts), np.uint8) for row in (self._lowest, self._spread))
+        digits -= lowest.reshape(digits.shape)
+        if np.count_nonzero(digits.ravel() > spread):
             return None
         return _number(digits[:, self._whole]), _number(digits[:, self._decimals])
 
 
 def _number(digits: Array) -> Array:
-    """Read each row as a whole number."""
-    return np.asarray(digits @ _PLACE_VALUES[len(_PLACE_VALUES) - digits.shape[1] :])
+    """Read each row as a whole number. A double holds it exactly."""
+    return np.asarray(digits.astype(np.float64) @ _PLACE_VALUES[len(_PLACE_VALUES) - digits.shape[1] :])
 
 
 class _Heads:
@@ -127,19 +149,22 @@ class _Heads:
         self.events = [Event()]
         # Sorted, with each one's position in `events` and its use. The last entry stands for any that is not kept.
         self._hashes = np.array([np.iinfo(np.uint64).max], np.uint64)
-        self._positions, self._uses = np.zeros(1, np.intp), np.full(1, _DECODE, np.uint8)
+        self._positions, self._uses = np.zeros(1, np.intp), np.full(1, kineto.DECODE, np.uint8)
+        #: By a hash's first bits, its likely place. That spares most of the search.
+        self._guesses = np.zeros(1 << _SLOT_BITS, np.intp)
 
     def look_up(self, text: bytes, starts: Array, ends: Array) -> tuple[Array, Array]:
         """Return the position in ``events`` and the use of each head."""
         sizes = ends - starts
         sizes[(sizes < 0) | (sizes > _HEAD_BYTES)] = 0
-        words = _windows(text, starts, _HEAD_BYTES).view(np.uint64)
-        words &= _HEAD_MASKS.take(sizes, axis=0)
-        # A product forgets most of a word's high bytes, so they are folded into the low ones first.
-        words ^= words >> np.uint64(32)
-        hashes = words @ _HASH_WEIGHTS
-        places = self._hashes.searchsorted(hashes)
-        new = np.flatnonzero(self._hashes[places] != hashes)
+        hashes = _hashes(text, starts, sizes, _SHORT_BYTES)
+        if len(long := (sizes > _SHORT_BYTES).nonzero()[0]):
+            hashes[long] = _hashes(text, starts[long], sizes[long], -(-int(sizes[long].max()) // 8) * 8)
+        slots = (hashes >> np.uint64(64 - _SLOT_BITS)).view(np.int64)
+        places = self._guesses[slots]
+        new = (self._hashes[places] != hashes).nonzero()[0]
+        self._guesses[slots[new]] = places[new] = self._hashes.searchsorted(hashes[new])
+        new = new[self._hashes[places[new]] != hashes[new]]
         if len(self.events) > _MAX_HEADS:
             places[new] = -1
         elif len(new):
@@ -157,26 +182,40 @@ class _Heads:
         self.events += events
 
 
+def _hashes(text: bytes, starts: Array, sizes: Array, width: int) -> Array:
+    words = _windows(text, starts, width).view(np.uint64)
+    words &= _windows(_HEAD_MASK, _HEAD_BYTES - sizes, width).view(np.uint64)
+    # A product forgets most of a word's high bytes, so they are folded into the low ones first.
+    words ^= words >> np.uint64(32)
+    return np.asarray(np.einsum("ij,j", words, _HASH_WEIGHTS[: width // 8]))
+
+
 def _windows(text: bytes, starts: Array, size: int) -> Array:
     """Return a row of ``size`` bytes for each start."""
     everywhere: Array = np.ndarray(len(text) - size + 1, f"V{size}", text, strides=(1,))
     return np.asarray(everywhere[starts].view(np.uint8).reshape(-1, size))
 
 
-def _starts_with(text: bytes, starts: Array, prefix: bytes) -> Array:
-    return np.asarray(_windows(text, starts, len(prefix)).view(f"S{len(prefix)}")[:, 0] == prefix)
+def _all_start_with(text: bytes, starts: Array, prefix: bytes) -> bool:
+    return _windows(text, starts, len(prefix)).tobytes() == prefix * len(starts)
 
 
 def _decode_head(text: bytes) -> Event:
     batch = decode_batch(b"[%b0}]" % text) if text.endswith(b'"ts": ') else None
-    return batch.events[0] if batch else Event()
+    return batch.events[0] if batch and len(batch.events) == 1 else Event()
 
 
 def _use_of(head: Event) -> int:
-    is_launch = head.cat in LAUNCH_CATEGORIES and head.name in KERNEL_LAUNCHES
-    if is_launch or (head.cat == "cpu_op" and kind_of(head.name) not in CALL_ROLES):
-        return _COLUMNS
-    return _DROP if is_useless(head.cat, head.name) else _DECODE
+    is_call = head.cat in LAUNCH_CATEGORIES
+    fits = {
+        kineto.OPERATOR: head.cat == "cpu_op" and kind_of(head.name) not in CALL_ROLES,
+        kineto.LAUNCH: is_call and head.name in KERNEL_LAUNCHES,
+        kineto.RUNTIME_CALL: is_call and LAUNCH_WORD not in head.name and runtime_cause(head.name),
+        kineto.COPY: head.cat in COPY_CATEGORIES,
+        kineto.KERNEL: head.cat == "kernel" and not communication_library(head.name),
+        kineto.DROP: is_useless(head.cat, head.name),
+    }
+    return next((use for use in fits if fits[use]), kineto.DECODE)
 
 
 def _joined(text: bytes, bounds: Array, wanted: Array) -> bytes:

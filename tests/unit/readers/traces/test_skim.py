@@ -2,6 +2,7 @@
 
 import gzip
 import random
+import re
 
 import pytest
 
@@ -47,6 +48,11 @@ FORMS = {
     "cut short": TEXT[:-20_000],
     "a long name": late(b"aten::copy_", b"aten::" + b"x" * 300),
     "braces in a name": late(b"aten::copy_", b"aten::{}"),
+    "a long name of a kernel, with braces": late(b"ampere_sgemm", b"{lambda()#1}" * 30),
+    "a kernel's name past the longest head": late(b"ampere_sgemm", b"x" * 700),
+    "a bare word in a kernel's args": TEXT.replace(b'"device":', b'"rate": inf, "device":').replace(b"inf", b"1", 20),
+    "a correlation as text": TEXT[:20_000] + re.sub(rb'("correlation": )(\d*7)\b', rb'\1"\2"', TEXT[20_000:]),
+    "an object in args": late(b'"device":', b'"more": {"a": 1}, "device":'),
     "a closing brace in args": late(b'"Input type"', b'"note": "}", "Input type"'),
     "bare quotes": late(b"aten::_foreach_add_", b'a "b" c'),
     "a duration of minutes": late(b'"dur": 2.000', b'"dur": 123456789.000'),

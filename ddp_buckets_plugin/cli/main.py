@@ -4,7 +4,6 @@ import argparse
 import atexit
 import gc
 import importlib
-import inspect
 import os
 import sys
 import traceback
@@ -73,7 +72,7 @@ def _parser(words: list[str]) -> argparse.ArgumentParser:
             commands.add_parser(name)
             continue
         module = importlib.import_module(f"{__package__}.{name.replace('-', '_')}")
-        description = inspect.getdoc(module) or ""
+        description = (module.__doc__ or "").strip()
         summary = description.partition("\n")[0]
         command = commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
         module.add_arguments(command)

@@ -172,25 +172,23 @@ class StepTable:
         # have stopped. Their windows are shorter by that much, so the difference is slack too.
         window_us = self.duration_us.sum(axis=1)
 
-        def play(before_us: Times, after_us: Times) -> Times:
-            """Return each step's gain. ``ahead_us`` is how much earlier than in the trace each rank has come."""
-            ahead_us, reached_us = np.zeros(len(self.ranks)), []
-            # The first round only sets how far ahead each rank is as the window begins.
-            for step in 2 * list(range(len(self.steps))):
-                if step == 0 and synchronises.any():
-                    ahead_us += window_us.max() - window_us
-                for phase in range(len(PHASES)):
-                    ahead_us += before_us[:, step, phase]
-                    if synchronises[step, phase]:
-                        ahead_us += slack_us[:, step, phase]
-                        ahead_us = np.minimum(ahead_us, (ahead_us + lead_us[:, step, phase]).min())
-                    ahead_us += after_us[:, step, phase]
-                reached_us.append(float(ahead_us.mean()))
-            return np.diff(reached_us[len(self.steps) - 1 :])
-
         # Waiting for something that happened before the window vanishes from any loop, and is no gain of this change.
-        nothing_us = np.zeros_like(removed_us)
-        gains_us = play(removed_us - after_us, after_us) - play(nothing_us, nothing_us)
+        # So the steps are also played unchanged. `ahead_us` is how much earlier than in the trace each rank has come.
+        before_us, after_us = (np.stack((us, np.zeros_like(us))) for us in (removed_us - after_us, after_us))
+        ahead_us, reached_us = np.zeros((2, len(self.ranks))), []
+        # The first round only sets how far ahead each rank is as the window begins.
+        for step in 2 * list(range(len(self.steps))):
+            if step == 0 and synchronises.any():
+                ahead_us += window_us.max() - window_us
+            for phase in range(len(PHASES)):
+                ahead_us += before_us[:, :, step, phase]
+                if synchronises[step, phase]:
+                    ahead_us += slack_us[:, step, phase]
+                    ahead_us = np.minimum(ahead_us, (ahead_us + lead_us[:, step, phase]).min(axis=1, keepdims=True))
+            ahead_us += after_us[:, :, step, OPTIMIZER]
+            reached_us.append(ahead_us.copy())
+        changed_us, unchanged_us = np.diff(np.mean(reached_us[len(self.steps) - 1 :], axis=2), axis=0).T
+        gains_us = changed_us - unchanged_us
         return Estimate(-float(gains_us.mean()), noise_of(gains_us.tolist()))
 
     def _chosen(self, choice: Choice) -> Flags:

@@ -2,9 +2,11 @@
 
 import contextlib
 import hashlib
+import io
 import os
 import re
 import zlib
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -62,11 +64,13 @@ class Cache:
 
 
 def _fingerprint_code() -> str:
-    package = Path(__file__).parents[1]
+    """Every command waits for this, and ``pathlib`` would take most of the time."""
     digest = hashlib.sha256()
-    for path in sorted(package.rglob("*.py")):
-        with contextlib.suppress(OSError):
-            digest.update(path.read_bytes())
+    for folder, inner, names in os.walk(Path(__file__).parents[1]):
+        inner[:] = sorted(set(inner) - {"__pycache__", "examples"})
+        for name in sorted(name for name in names if name.endswith(".py")):
+            with contextlib.suppress(OSError), io.FileIO(f"{folder}/{name}") as file:
+                digest.update(file.readall())
     return digest.hexdigest()
 
 
@@ -117,14 +121,17 @@ def unpack(data: bytes | memoryview, kind: type[T]) -> T:
     return msgspec.msgpack.decode(data, type=kind, dec_hook=_unpack_column)
 
 
-def _pack_numpy(value: object) -> object:
-    import numpy as np
-
-    if isinstance(value, np.ndarray):
-        return value.dtype.str, value.shape, value.ravel().data
-    if isinstance(value, np.generic):
+def _pack_numpy(value: Any) -> object:
+    if type(value).__name__ == "ndarray":
+        return _spelling(value.dtype), value.shape, value.tobytes()
+    if type(value).__module__ == "numpy":
         return value.item()
     raise NotImplementedError(f"cannot pack {type(value).__name__}")
+
+
+@cache
+def _spelling(dtype: Any) -> object:
+    return dtype.str
 
 
 def _unpack_column(_kind: type, packed: Any) -> object:

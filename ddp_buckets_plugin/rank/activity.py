@@ -114,8 +114,11 @@ def _marks(trace: Trace) -> list[tuple[float, int]]:
     phases = [phase for phase in trace.phases if phase.kind in _BEGINS]
     has_forward = any(_BEGINS[phase.kind] == FORWARD for phase in phases)
     has_input = any(phase.kind == "input" for phase in phases)
-    # Without a label for either, loading the input cannot be told from the forward pass.
-    first = INPUT if has_forward or has_input else FORWARD
+
+    def leading_to(kind: str | None) -> int:
+        """What leads straight to a backward pass is a forward pass without a label, and any loading before it."""
+        return INPUT if kind != "backward" and (has_forward or has_input) else FORWARD
+
     updates = any(phase.kind == "optimizer" for phase in phases)
     kinds, starts_us = [*(phase.kind for phase in phases), None], [phase.start_us for phase in phases]
     marks, follow_ups_us = [], [*trace.follow_ups_us, np.inf]
@@ -125,9 +128,9 @@ def _marks(trace: Trace) -> list[tuple[float, int]]:
         if kinds[opening] == "input" and updates:
             marks.append((step.start_us, _LEFT_OVER))
         elif kinds[opening] and follow_up_us < starts_us[opening]:
-            marks += [(step.start_us, _LEFT_OVER), (follow_up_us, first)]
+            marks += [(step.start_us, _LEFT_OVER), (follow_up_us, leading_to(kinds[opening]))]
         else:
-            marks.append((step.start_us, first))
+            marks.append((step.start_us, leading_to(kinds[opening])))
     backward_end_us, step_ends_us = -np.inf, [*(step.end_us for step in trace.steps), np.inf]
     for phase, following in zip_longest(phases, phases[1:]):
         # A checkpoint runs its forward again inside the backward pass.
@@ -139,8 +142,8 @@ def _marks(trace: Trace) -> list[tuple[float, int]]:
             backward_end_us = phase.end_us
             # What follows a step's last pass lies after its collectives, with or without an optimizer.
             step_end_us = step_ends_us[bisect_left(step_ends_us, phase.end_us)]
-            accumulates = following is not None and following.kind != "optimizer" and following.start_us < step_end_us
-            marks.append((phase.end_us, first if accumulates else OPTIMIZER))
+            accumulates = following and following.kind != "optimizer" and following.start_us < step_end_us
+            marks.append((phase.end_us, leading_to(following.kind) if accumulates else OPTIMIZER))
     return sorted(marks, key=lambda mark: mark[0])
 
 

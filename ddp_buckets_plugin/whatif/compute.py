@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from ddp_buckets_plugin.job.step_table import of
-from ddp_buckets_plugin.model.causes import BACKWARD, FORWARD, INPUT, LONG_US
+from ddp_buckets_plugin.model.causes import BACKWARD, FORWARD, LONG_US
 from ddp_buckets_plugin.model.columns import take
 from ddp_buckets_plugin.model.intervals import Intervals
 from ddp_buckets_plugin.model.operators import OperatorCalls
@@ -63,8 +63,6 @@ class Compute:
             and (planner.trace.has_kernels or planner.trace.header.backend != "nccl")
         ):
             by_rank = table.by_phase(of("compute")).sum(axis=1) / np.maximum(table.passes.sum(axis=1), 1)[:, None]
-            # Without DDP's label, a forward pass can be counted with the input before it.
-            by_rank[:, FORWARD] += by_rank[:, INPUT] * planner.trace.has_kernels
             self.measured = PassWork(*max(by_rank[:, [FORWARD, BACKWARD]].tolist(), key=sum))
         self._kernels = _kernels(fitter.variants) if fitter.variants and fitter.variants.step else None
         #: The kernels between a step's last pass and its update, such as those that clip the gradients.

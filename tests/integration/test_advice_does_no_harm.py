@@ -256,6 +256,20 @@ def sharded_and_scaled_jobs(folder):
         assert (rank.memory.parameter_bytes, rank.memory.optimizer_bytes) == (on_gpu, 2 * on_gpu)
         assert "input" not in {one.phase for one in rank.typical_step.causes}
 
+    def forward_us(batches, name):
+        """The Trainer loads all of a step's batches before its first pass."""
+        model = fully_shard(nn.Linear(8192, 8192, device="cuda"))
+        optimizer, batch = torch.optim.SGD(model.parameters()), torch.ones(4096, 8192, device="cuda")
+
+        def step():
+            for _ in list(batches):
+                model(batch).sum().backward()
+            optimizer.step()
+
+        causes = on_paper_gpus(folder / name, step).report.ranks[0].typical_step.causes
+        return sum(one.us for one in causes if (one.cause, one.phase) == ("compute", "forward"))
+
+    assert forward_us(DataLoader(range(3)), "three") == pytest.approx(3 * forward_us(range(1), "one"), rel=0.1)
     sharded("on the GPU")
     sharded("offloaded", offload_policy=CPUOffloadPolicy())
 

@@ -142,3 +142,7 @@ class Record(Struct, frozen=True, kw_only=True):
     framework: str | None = None
     #: The share of the window in which the training thread was ready to run but had no core.
     cpu_wait_pct: float | None = None
+    #: Without a wrapper: the rank's own bytes of the frozen parameters, in the models that its optimizers train.
+    frozen_bytes: int | None = None
+    #: Whether the job has called torch's or Accelerate's averager for local SGD, even if no average was due.
+    has_averager: bool = False

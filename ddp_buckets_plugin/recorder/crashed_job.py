@@ -24,6 +24,7 @@ from ddp_buckets_plugin.recorder.gpus import process_contexts, read_gpus
 from ddp_buckets_plugin.recorder.optimizers import holds_flat_shards, inner_optimizer, parameters_of
 from ddp_buckets_plugin.recorder.recording import process_recorder
 from ddp_buckets_plugin.recorder.tensors import tensors_in
+from ddp_buckets_plugin.recorder.trained import parameters_of_models
 
 Kind = TypeVar("Kind")
 #: The tensors that each keeps for a parameter, and the options that add one each.
@@ -45,7 +46,7 @@ def describe_job(ordinal: int) -> CrashedJob:
     has_recorder = process_recorder.cache_info().currsize > 0
     objects = gc.get_objects()
     optimizers, wrappers = _of_type(objects, Optimizer), _of_type(objects, DistributedDataParallel)
-    parameters = _parameters(_of_type(objects, torch.nn.Module))
+    parameters = parameters_of_models(lambda parameter: parameter.is_cuda)
     updated = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
     # Only what the Trainer of `transformers` was told shows before a step has ended.
     trainers = [one for one in objects if any(kind.__name__ == "Trainer" for kind in type(one).__mro__)]
@@ -80,14 +81,6 @@ def describe_job(ordinal: int) -> CrashedJob:
 def _of_type(objects: list[Any], kind: type[Kind]) -> list[Kind]:
     """``isinstance`` would wake lazy proxies."""
     return [one for one in objects if issubclass(type(one), kind)]
-
-
-def _parameters(modules: list[torch.nn.Module]) -> list[torch.Tensor]:
-    """Return those of each model that is on a GPU, or on its way there, in the order of their definition."""
-    built = [module for module in modules if "_modules" in vars(module)]
-    children = {id(child) for module in built for child in module.children()}
-    models = (list(module.parameters()) for module in built if id(module) not in children)
-    return list({id(one): one for model in models if any(each.is_cuda for each in model) for one in model}.values())
 
 
 def _strategy(optimizers: list[Optimizer], wrappers: list[DistributedDataParallel], is_sharded: bool) -> str:

@@ -10,6 +10,7 @@ import socket
 import weakref
 from collections import Counter
 from math import isfinite
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -25,14 +26,24 @@ from ddp_buckets_plugin.recorder.frameworks import driving_framework
 from ddp_buckets_plugin.recorder.gaps import Gaps
 from ddp_buckets_plugin.recorder.gpus import current_device, process_contexts, read_gpus, working_device
 from ddp_buckets_plugin.recorder.optimizers import OptimizerWatch, holds_flat_shards, inner_optimizer, parameters_of
+from ddp_buckets_plugin.recorder.patching import after_import
 from ddp_buckets_plugin.recorder.step_times import process_step_timer
 from ddp_buckets_plugin.recorder.tensors import tensors_in
-from ddp_buckets_plugin.recorder.trained import describe_trained
+from ddp_buckets_plugin.recorder.trained import count_frozen_bytes, describe_trained
 from ddp_buckets_plugin.recorder.wrapper import WrapperWatch
 from ddp_buckets_plugin.records.codec import encode_record
 
 #: Settled training looks for new CUDA contexts each time that its count of steps has grown by one part in this many.
 _POLL_PARTS = 8
+#: The modules of local SGD, each with the class and the method that a script calls in every step.
+_AVERAGERS = {
+    "torch.distributed.algorithms.model_averaging.averagers": ("PeriodicModelAverager", "average_parameters"),
+    "torch.distributed.algorithms.model_averaging.hierarchical_model_averager": (
+        "HierarchicalModelAverager",
+        "average_parameters",
+    ),
+    "accelerate.local_sgd": ("LocalSGD", "step"),
+}
 #: The only environment variables that are recorded. None of them holds a secret, a path or an address.
 RECORDED_VARIABLES = (
     "CUDA_DEVICE_MAX_CONNECTIONS",
@@ -85,6 +96,7 @@ class Recorder:
         #: The step in which the latest of them appeared, and the next in which their state is measured.
         self._optimizers_since = self._measure_at = 0
         self._framework: str | None = None
+        self._has_averager = False
         #: Every wrapper built since the recorder started, including those that the script bypasses.
         self._built: list[weakref.ref[DistributedDataParallel]] = []
         #: Whether there is one wrapper, whose layout is known. Outside a window, only the clock then counts its passes.
@@ -107,6 +119,8 @@ class Recorder:
             internals.supply_python_export(self._last_written)
         with self.gaps.attempt("forward passes"):
             internals.call_before(DistributedDataParallel, "__init__", lambda args, _: self.note_built(args[0]))
+        for name in _AVERAGERS:
+            after_import(name, self._watch_averager)
         self._clock.on_due_forward.append(self._before_forward)
         self._clock.on_new_optimizer.append(self.watch_optimizer)
         self._clock.on_due_step.append(self._step_ended)
@@ -175,6 +189,7 @@ class Recorder:
             commit=self._commit,
             framework=self._framework,
             cpu_wait_pct=self._step_times.cpu_wait_pct,
+            has_averager=self._has_averager,
         )
         if self._optimizers:
             with self.gaps.attempt("the optimizer"):
@@ -199,6 +214,9 @@ class Recorder:
         is_sharded = not wrappers and any(map(holds_flat_shards, optimizers))
         has_fingerprints = self._can_read_weights and not is_sharded
         trained = describe_trained(optimizers, wrappers, self._wrappers, has_fingerprints) if optimizers else ()
+        if optimizers and not (wrappers or is_sharded):
+            device = next(iter(self._optimizers.values())).device
+            record = replace(record, frozen_bytes=count_frozen_bytes(optimizers, device))
         return replace(
             record,
             trained=trained,
@@ -213,6 +231,11 @@ class Recorder:
                 self._batch_sizes.clear()
                 internals.add_trace_metadata(RECORD_KEY, self._last_written[RECORD_KEY])
         self.prepare_for_stop(can_read_weights=True, cut_reason=None)
+
+    def _watch_averager(self, module: ModuleType) -> None:
+        kind, method = _AVERAGERS[module.__name__]
+        with self.gaps.attempt("local SGD"):
+            internals.call_before(getattr(module, kind), method, lambda *_: setattr(self, "_has_averager", True))
 
     def _watch_wrapper(self, ddp: DistributedDataParallel) -> WrapperWatch:
         watch = next((watch for watch in self._wrappers if watch.ddp() is ddp), None)

@@ -1,7 +1,9 @@
 """The optimizers' parameters: where each stands in DDP, and a fingerprint that the viewer compares across ranks."""
 
+import gc
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, compress, tee
 
 import torch
 import torch.distributed as dist
@@ -11,7 +13,8 @@ from torch.optim import Optimizer
 from ddp_buckets_plugin.model.labels import RECORDER_LABEL
 from ddp_buckets_plugin.model.record import TrainedParameter
 from ddp_buckets_plugin.model.tensor import Tensor
-from ddp_buckets_plugin.recorder import reducer
+from ddp_buckets_plugin.recorder import internals, reducer
+from ddp_buckets_plugin.recorder.optimizers import parameters_of
 from ddp_buckets_plugin.recorder.tensors import integer_sums
 from ddp_buckets_plugin.recorder.wrapper import WrapperWatch
 
@@ -53,6 +56,29 @@ def describe_trained(
             )
         )
     return tuple(described)
+
+
+def count_frozen_bytes(optimizers: Iterable[Optimizer], device: torch.device) -> int | None:
+    """Return None if no model is found that holds the optimizers' parameters."""
+    trained = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
+    with torch.profiler.record_function(RECORDER_LABEL):
+        held = parameters_of_models(lambda parameter: id(parameter) in trained)
+        parts = [part for one in held if not one.requires_grad for part in internals.local_tensors(one)]
+        return sum(part.nbytes for part in parts if part.device.type == device.type) if held else None
+
+
+def parameters_of_models(is_wanted: Callable[[torch.Tensor], bool]) -> list[torch.Tensor]:
+    """Return those of each outermost module in the process that has a wanted one, in the order of their definition."""
+    kinds = [torch.nn.Module]
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
+    # All within one call into C, since a thread that is building a tuple fails while anything else refers to it.
+    objects, typed = tee(chain.from_iterable(map(gc.get_objects, [None])))
+    modules = list(compress(objects, map(set(kinds).__contains__, map(type, typed))))
+    built = [module for module in modules if "_modules" in vars(module)]
+    children = {id(child) for module in built for child in module.children()}
+    models = (list(module.parameters()) for module in built if id(module) not in children)
+    return list({id(one): one for model in models if any(map(is_wanted, model)) for one in model}.values())
 
 
 def _fingerprints(parameters: Sequence[torch.Tensor]) -> list[int | None]:

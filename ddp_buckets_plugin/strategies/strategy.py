@@ -112,13 +112,15 @@ def whole_model(trace: Trace, reduction: Reduction, may_be_sharded: bool = True)
         parameters = gradients = Figure(None, Reason.PASSES_OF_PARTS)
     elif trained_bytes and not sharded:
         parameters, gradients = Figure(trained_bytes, Reason.TRAINED_ONLY), gradient_figure(trained_bytes)
+        if trace.record and trace.record.frozen_bytes is not None:
+            parameters = Figure(trained_bytes + trace.record.frozen_bytes, Reason.ALL_PARAMETERS, "recorded")
     return TensorMemory(
         parameters=parameters,
         gradients=gradients,
         buckets=buckets,
         optimizer=optimizer_figure(trace.record),
         duplicate_bytes=None,
-        notes=(Reason.TRAINED_ONLY,) if parameters.size_bytes else (),
+        notes=(parameters.note,) if parameters.note == Reason.TRAINED_ONLY else (),
     )
 
 

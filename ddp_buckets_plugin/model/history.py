@@ -68,7 +68,7 @@ class Process(Struct, frozen=True, kw_only=True):
     #: The lowest rank of its DDP wrapper's process group. None without a wrapper.
     replica_group: int | None = None
     broadcasts_buffers: bool = False
-    #: Whether only some of its steps all-reduce as much as its largest weight, as those of local SGD do.
+    #: Whether only some of its steps send tensors of its weights' sizes, as those of local SGD do.
     averages_weights: bool = False
     #: By the subject of their fingerprints.
     buffers: dict[str, str] = {}

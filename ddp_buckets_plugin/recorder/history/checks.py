@@ -24,6 +24,9 @@ from ddp_buckets_plugin.recorder.step_times import queued_ns
 from ddp_buckets_plugin.recorder.tensors import tensors_in
 
 _MOST_INPUTS = 8
+#: The share of the trained elements that an average sends: as whole weights, which may take turns, and in any other
+#: pieces. DiLoCo's second optimizer has a copy of each.
+_LEAST_FRAGMENT, _LEAST_OF_MODEL = 0.02, 0.4
 _CHECKED = (Value.BATCH, Value.WEIGHTS, Value.CLIPPED_NORM, Value.BUFFER)
 
 
@@ -44,8 +47,11 @@ class Checks:
         self._elements = 0
         self._rates: list[float] = []
         self._rates_changed_in = -2
-        #: The elements of the largest trained weight, and the latest step that all-reduced as many.
-        self._largest, self._reduced_in = 0, -1
+        #: Where each trained weight would begin and end in one flat tensor, and what each size of call counts for.
+        self._edges: set[int] = set()
+        self._shares: dict[int, float] = {}
+        #: The latest step that sent anything, what its calls count for, and the latest step in which that came to 1.
+        self._sent_in, self._sent, self._exchanged_in = -1, 0.0, -1
 
     def use_wrapper(self, ddp: DistributedDataParallel) -> None:
         self.ddp, self._replica = weakref.ref(ddp), None
@@ -63,16 +69,24 @@ class Checks:
         if self._takes(Value.CLIPPED_NORM):
             self.fingerprints.take(self._timer.step, Value.CLIPPED_NORM, [norm])
 
-    def check_reduction(self, tensors: object) -> None:
-        """Gradients are reduced in every step, so what is as large and comes after a pause is taken for weights."""
-        if not self._largest:
-            weights = (weight for optimizer in self._optimizers() for weight in parameters_of(optimizer))
-            self._largest = max((weight.numel() for weight in weights if weight.requires_grad), default=0)
+    def check_sending(self, tensors: object) -> None:
+        """Gradients are sent in every step, so what is sized like them and comes after a pause is taken for weights."""
         step = self._timer.number
-        if step > self._reduced_in and 0 < self._largest <= sum(tensor.numel() for tensor in tensors_in(tensors)):
-            if step > self._reduced_in + 1:
+        if step == self._exchanged_in:
+            return
+        if len(self._edges) < 2:
+            weights = {id(one): one for each in self._optimizers() for one in parameters_of(each) if one.requires_grad}
+            self._edges, self._shares = {0, *itertools.accumulate(map(_local_elements, weights.values()))}, {}
+        elements = sum(map(_local_elements, tensors_in(tensors)))
+        if elements not in self._shares:
+            fits = any(edge + elements in self._edges for edge in self._edges)
+            least = (_LEAST_FRAGMENT if fits else _LEAST_OF_MODEL) * (max(self._edges) or math.inf)
+            self._shares[elements] = elements / least
+        self._sent, self._sent_in = self._sent * (step == self._sent_in) + self._shares[elements], step
+        if self._sent >= 1:
+            if step > self._exchanged_in + 1:
                 self._describe({"averages_weights": True})
-            self._reduced_in = step
+            self._exchanged_in = step
 
     def check_weights(self) -> None:
         if not self._takes(Value.WEIGHTS):
@@ -132,3 +146,7 @@ class Checks:
             return False
         self.due.remove(kind)
         return self._timer.may_use_device and not internals.is_being_traced()
+
+
+def _local_elements(tensor: torch.Tensor) -> int:
+    return sum(part.numel() for part in internals.local_tensors(tensor))

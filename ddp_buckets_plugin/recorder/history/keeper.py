@@ -142,9 +142,9 @@ class Keeper:
             if isinstance(limit, float | int) and math.isfinite(limit):
                 self._checks.check_norm(norm)
 
-    def all_reduces(self, args: Arguments, _: object) -> None:
+    def sends(self, args: Arguments, _: object) -> None:
         if get_ident() == self._thread:
-            self._checks.check_reduction(args[1:2])
+            self._checks.check_sending(args[1:2])
 
     def step_ended(self) -> None:
         timer = self._timer

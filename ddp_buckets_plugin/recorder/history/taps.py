@@ -37,7 +37,8 @@ class Taps:
         Observed(dataloader.DataLoader, "__iter__").call(tap(Keeper.epoch_begins), tap(Keeper.iterator_is_made))
         Observed(iterator, "__next__").call(tap(Keeper.loading_begins), tap(Keeper.loading_ended))
         Observed(iterator, "_next_index").call(after=tap(Keeper.drew))
-        Observed(getattr(torch.distributed, "ProcessGroup", None), "allreduce").call(tap(Keeper.all_reduces))
+        for name in ("allreduce", "allreduce_coalesced", "reduce", "send"):
+            Observed(getattr(torch.distributed, "ProcessGroup", None), name).call(tap(Keeper.sends))
         Observed(torch.autograd, "_engine_run_backward").call(tap(Keeper.backward_begins), tap(Keeper.backward_ended))
 
     def tap(self, method: Callable[..., None]) -> Callable[..., None]:

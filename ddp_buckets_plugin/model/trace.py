@@ -257,6 +257,8 @@ class LibraryMarks(Struct, frozen=True):
     fills_in_hooks: bool = False
     #: One of ``FRAMEWORKS``, from Python stacks or Lightning's labels.
     framework: str | None = None
+    #: Whether Python stacks show a library's local SGD.
+    has_averager: bool = False
 
 
 class TraceHeader(Struct, frozen=True, kw_only=True):

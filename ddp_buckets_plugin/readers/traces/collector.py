@@ -18,6 +18,7 @@ from ddp_buckets_plugin.model.trace import Flags
 from ddp_buckets_plugin.readers.traces import events as kineto
 from ddp_buckets_plugin.readers.traces.events import ArgsDecoder, Batch, CallArgs, Event, SkimmedSpans
 from ddp_buckets_plugin.readers.traces.vocabulary import (
+    AVERAGER,
     COPY_CATEGORIES,
     GRAPH_LAUNCH,
     LAUNCH_CATEGORIES,
@@ -275,7 +276,7 @@ class Collector:
 
     def _add_functions(self, events: list[Event]) -> None:
         self._add_spans(self.modules, [event for event in events if MODULE_PREFIX in event.name])
-        self._add_frames([event for event in events if (event.dur or 0) >= LONG_US])
+        self._add_frames([event for event in events if (event.dur or 0) >= LONG_US or AVERAGER.search(event.name)])
 
     def _add_frames(self, events: list[Event]) -> None:
         self.frames.extend(

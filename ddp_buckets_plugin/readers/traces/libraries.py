@@ -5,10 +5,11 @@ from collections import Counter
 from typing import cast, get_args
 
 import numpy as np
+from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.trace import Label, LabelKind, Library, LibraryMarks, TraceHeader
 from ddp_buckets_plugin.readers.traces.host import HostEvents, Spans
-from ddp_buckets_plugin.readers.traces.vocabulary import EventKind
+from ddp_buckets_plugin.readers.traces.vocabulary import AVERAGER, EventKind
 
 #: In the names of labels, autograd functions, Python frames and process groups.
 _LIBRARY = re.compile(
@@ -38,8 +39,9 @@ def read_library_marks(host: HostEvents, header: TraceHeader) -> LibraryMarks:
     names = (*host.names, *host.collected.texts, *(group.description or "" for group in header.groups))
     found = tuple(sorted({cast(Library, match.lastgroup) for match in map(_LIBRARY.match, names) if match}))
     framework = next((name for name, mark in _FRAMEWORKS.items() if any(map(mark.match, names))), None)
+    marks = LibraryMarks(found, framework=framework, has_averager=any(map(AVERAGER.search, host.collected.texts)))
     if "fsdp" not in found and "fsdp2" not in found:
-        return LibraryMarks(found, fills_in_hooks="flattening" in found and _slices_in_hooks(host), framework=framework)
+        return replace(marks, fills_in_hooks="flattening" in found and _slices_in_hooks(host))
     meanings = {number: _meaning(match) for number, name in enumerate(host.names) if (match := _LABEL.fullmatch(name))}
 
     def spans_of(*kinds: LabelKind) -> Spans:
@@ -54,12 +56,8 @@ def read_library_marks(host: HostEvents, header: TraceHeader) -> LibraryMarks:
             *(c.tolist() for c in (spans.start_us, spans.end_us, spans.name)), strict=True
         )
     ]
-    return LibraryMarks(
-        found,
-        tuple(sorted(labels, key=lambda one: one.start_us)),
-        _kept_dtype(host, spans_of("reduce")),
-        framework=framework,
-    )
+    labels.sort(key=lambda one: one.start_us)
+    return replace(marks, labels=tuple(labels), shard_dtype=_kept_dtype(host, spans_of("reduce")))
 
 
 def _meaning(match: re.Match[str]) -> tuple[LabelKind, str]:

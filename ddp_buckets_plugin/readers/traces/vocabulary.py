@@ -77,6 +77,8 @@ _FAMILY = re.compile(
     r"|(?P<split>split(_with_sizes)?|chunk|unbind)"
     r"|(?P<add>add_?)"
 )
+#: The files of local SGD in torch, Accelerate and torchft. Their functions run in every step, but only for a moment.
+AVERAGER = re.compile(r"/model_averaging/|/local_sgd\.py")
 #: By library, what the names of its communication kernels hold.
 _LIBRARY = re.compile(
     r"^(?:void )?(?P<nccl>nccl|rccl|msccl|oneccl)"
@@ -270,7 +272,7 @@ def is_useless(category: str | None, name: str) -> bool:
     A Python function is of use all the same if it lasts ``LONG_US``.
     """
     if category == "python_function":
-        return MODULE_PREFIX not in name
+        return MODULE_PREFIX not in name and not AVERAGER.search(name)
     if category in LAUNCH_CATEGORIES:
         return LAUNCH_WORD not in name and not runtime_cause(name)
     return category == "gpu_user_annotation"

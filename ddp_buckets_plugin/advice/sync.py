@@ -25,7 +25,7 @@ _WHY_UNKNOWN: dict[UnknownSync, str] = {
     "hidden": f"The trace does not show which gradients the buckets held. {_SETTLE}",
     "split_model": (
         "Some gradients reach no all-reduce, but the ranks also exchange activations, so each may own different "
-        "parameters. That is no fault if it is meant."
+        "parameters. That is no fault if it is meant, and neither is local SGD that sends weights from rank to rank."
     ),
     "averaged": (
         "Some gradients reach no all-reduce, but the ranks seem to exchange weights, as local SGD and sharded "

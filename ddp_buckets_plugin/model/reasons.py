@@ -66,8 +66,8 @@ class Reason(str, Enum):
     NO_GPU = "The traces show no use of a GPU."
     NO_ALLOCATOR_EVENTS = "The trace has no allocator events. Profile with `profile_memory=True`."
     PEAK_OF_WINDOW = (
-        "The allocator's peak covers the profiled window. Even equal steps differ a little, as a cached block can be "
-        "up to 1 MiB larger than its tensor."
+        "The allocator's peak covers the profiled window. Start-up can peak higher, and even equal steps differ a "
+        "little, as a cached block can be up to 1 MiB larger than its tensor."
     )
     PEAK_SINCE_START = "The allocator's peak covers the time from the start to the record."
     BUCKETS_OF_ONE_RANK = "It takes the bucket sizes of two ranks or more."

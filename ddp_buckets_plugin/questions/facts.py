@@ -21,7 +21,7 @@ from ddp_buckets_plugin.questions.history.replicas import follow_sync
 from ddp_buckets_plugin.questions.history.summary import summarise_history
 from ddp_buckets_plugin.questions.memory.account import MemoryAccount, account_memory
 from ddp_buckets_plugin.questions.parallelism import measure_parallelism
-from ddp_buckets_plugin.questions.sync import judge_sync
+from ddp_buckets_plugin.questions.sync import allow_for_local_sgd, judge_sync
 from ddp_buckets_plugin.questions.time.delays import Delays
 from ddp_buckets_plugin.questions.time.steps import Pace, describe_steps, measure_pace, steps_of, typical_step
 from ddp_buckets_plugin.questions.transport import summarise_logs
@@ -73,8 +73,8 @@ class Facts(Figures, frozen=True, kw_only=True):
 
 def find_facts(evidence: Evidence) -> Facts:
     run, strategy, table = evidence.run, evidence.strategy, evidence.timing.table
-    roster = Roster(run)
-    account, steps = account_memory(evidence, roster), describe_steps(evidence)
+    roster, job = Roster(run), gather_history(run)
+    account, steps = account_memory(evidence, roster, job), describe_steps(evidence)
     ranks = tuple(_rank_report(evidence, rank, account) for rank in account.ranks)
     delays = Delays(table, any(own.has_kernels for own in run.ranks.values())) if table else None
     buckets, sharding = Buckets(), None
@@ -86,12 +86,12 @@ def find_facts(evidence: Evidence) -> Facts:
         if buckets.observed or reduction.has_reducer:
             buckets = replace(buckets, rank=evidence.reference_rank)
     sync, memory, history = judge_sync(evidence), account.summary, None
-    if job := gather_history(run):
+    if job:
         sync, history = follow_sync(job, evidence, sync), summarise_history(job, evidence)
         memory = replace(
             memory, growth=judge_growth(job, memory.growth, steps[-1].number if steps else 0, account.ranks)
         )
-    scene = scene_of(run, roster)
+    sync, scene = allow_for_local_sgd(sync, evidence, job), scene_of(run, roster)
     ending = judge_ending(scene, buckets.observed, account.summary.out_of_memory)
     # The gradients that wait in a bucket for an unused parameter reach no collective, through no fault of their own.
     is_in_window = ending.step is None or any(step.number == ending.step for step in steps)

@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.job.evidence import Evidence
+from ddp_buckets_plugin.job.history import JobHistory
 from ddp_buckets_plugin.model.record import TrainedParameter
 from ddp_buckets_plugin.model.tensor import Shape, total_if_known
 from ddp_buckets_plugin.model.trace import NO_INDEX
@@ -44,6 +45,18 @@ def judge_sync(evidence: Evidence) -> Sync:
     if evidence.split.data is None and any(own.audit.status == "diverging" for own in ranks.values()):
         return Sync(reason="split_model", has_loose_gradients=True)
     return _judge_replicas(evidence)
+
+
+def allow_for_local_sgd(sync: Sync, evidence: Evidence, job: JobHistory | None) -> Sync:
+    """Replicas are meant to differ between two averages, which the window need not hold. Their rates are not."""
+    if sync.status != "diverging" or (sync.parting and sync.parting.first == "learning_rates"):
+        return sync
+    trace = evidence.reference.trace if evidence.run.ranks else None
+    if trace and (trace.marks.has_averager or (trace.record and trace.record.has_averager)):
+        return Sync(reason="local_sgd", has_loose_gradients=sync.cause != "weights")
+    if job and any(process.averages_weights for process in job.processes):
+        return Sync(reason="averaged", has_loose_gradients=sync.cause != "weights")
+    return sync
 
 
 def _judge_replicas(evidence: Evidence) -> Sync:

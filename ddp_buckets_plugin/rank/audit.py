@@ -293,15 +293,16 @@ def _why_unknown(trace: Trace, reduction: Reduction, followed: Sequence[Carried]
         return "averaged"
     explained = {call for one in followed for call in one.by_hand}.union(*weight_broadcasts(trace).values())
     starts_us = [update.start_us for update in trace.updates]
-    gradient_sizes = {tensor.elements for tensor in trace.tensors}
+    largest = max((tensor.elements for tensor in trace.tensors), default=METRIC_ELEMENTS)
+    matrices = {tensor.shape for tensor in trace.tensors if len(tensor.shape) > 1}
     for index, (call, role) in enumerate(zip(trace.collectives, reduction.roles, strict=True)):
         latest = bisect_right(starts_us, call.launch_us) - 1
         # Before the first update, a broadcast may only set the job up.
         if role != "other" or index in explained or call.operation == "barrier" or (latest < 0 and not reduces(call)):
             continue
         in_update = latest >= 0 and call.launch_us <= trace.updates[latest].end_us
-        # Weights go one by one or flattened. Anything smaller than the largest of them is a metric.
-        if in_update or call.elements is None or call.elements >= max(gradient_sizes, default=METRIC_ELEMENTS):
+        # Weights go one by one, perhaps a few in a step, or flattened. Anything else is a metric.
+        if in_update or call.shape in matrices or call.elements is None or call.elements >= largest:
             return "averaged"
     return None
 

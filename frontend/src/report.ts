@@ -650,6 +650,7 @@ export interface RankMemory {
   optimizer_bytes: number | null;
   peak_allocated_bytes: number | null;
   peak_reserved_bytes: number | null;
+  job_peak_allocated_bytes: number | null;
   extra_contexts: ExtraContext[] | null;
   parts: MemoryPart[];
   total_bytes: number | null;

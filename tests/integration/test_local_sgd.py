@@ -13,13 +13,25 @@ from tests.support.histories import findings_of, report_on
 from tests.support.launching import launch_here
 
 WRAPPINGS = ("no_sync", "none")
-AVERAGES = ("each", "flat", "in_step", "after_backward", "before_forward", "outer")
+AVERAGES = (
+    "each",
+    "flat",
+    "in_step",
+    "after_backward",
+    "before_forward",
+    "outer",
+    "fragment",
+    "gossip",
+    "through_rank_0",
+)
 
 
 def trace_all(folder):
     for wrapping, how in itertools.product(WRAPPINGS, (*AVERAGES, "never")):
         # Only the first of the traced steps averages.
         trace_steps(local_sgd_job.make_step(wrapping, how, 4), folder / wrapping / how, skip=3, active=3)
+    for how in (*local_sgd_job.LIBRARIES, "never"):
+        trace_steps(local_sgd_job.make_step("no_sync", how, 99), folder / "stacks" / how, skip=1, with_stack=True)
     nets = [Net(), torch.nn.Linear(96, 5)]
     optimizers = [torch.optim.SGD(net.parameters()) for net in nets]
 
@@ -64,17 +76,28 @@ def test_a_window_without_an_average_is_a_fault_and_says_what_would_clear_it(tra
     assert (found.severity, "`ddp-buckets run`" in found.detail) == ("critical", True)
 
 
+@pytest.mark.parametrize("how", local_sgd_job.LIBRARIES)
+def test_stacks_show_a_librarys_averager_between_its_averages(traced, how):
+    assert_no_alarm(report_on(traced / "stacks" / how))
+    assert report_on(traced / "stacks" / "never").sync.status == "diverging"
+
+
 def test_a_second_model_that_is_never_sent_is_no_local_sgd(traced):
     assert report_on(traced / "two models").sync.parameter_count == 2
 
 
-@pytest.mark.parametrize(("wrapping", "how"), [("no_sync", "each"), ("none", "flat"), ("none", "outer")])
-def test_the_launcher_sees_an_average_that_comes_only_after_its_window(tmp_path, wrapping, how):
-    assert_no_alarm(launched(tmp_path, wrapping, how, "30"))
+@pytest.mark.parametrize("how", ["each", "flat", "outer", "fragment", "gossip", "through_rank_0"])
+def test_the_launcher_sees_an_average_that_comes_only_after_its_window(tmp_path, how):
+    assert_no_alarm(launched(tmp_path, "no_sync" if how == "each" else "none", how, "30"))
 
 
-@pytest.mark.parametrize("wrapping", WRAPPINGS)
-def test_a_launched_job_that_averages_only_a_metric_diverges(tmp_path, wrapping):
-    found = findings_of(launched(tmp_path, wrapping, "never", "7"))["unsynced-gradients"]
+@pytest.mark.parametrize("how", local_sgd_job.LIBRARIES)
+def test_the_launcher_sees_a_librarys_averager_before_its_first_average(tmp_path, how):
+    assert_no_alarm(launched(tmp_path, "no_sync", how, "500"))
 
-    assert (found.severity, "Local SGD" in found.detail) == ("critical", False)
+
+@pytest.mark.parametrize(("wrapping", "how"), [("no_sync", "never"), ("none", "evaluation")])
+def test_a_launched_job_that_averages_only_a_metric_diverges(tmp_path, wrapping, how):
+    found = findings_of(launched(tmp_path, wrapping, how, "9"))["unsynced-gradients"]
+
+    assert (found.severity, "`ddp-buckets run`" in found.detail) == ("critical", False)

@@ -49,13 +49,14 @@ def train_step(model, optimizer, batch_size=4):
     optimizer.step()
 
 
-def trace_steps(step, folder, skip, active=2, shapes=True, memory=False):
+def trace_steps(step, folder, skip, active=2, shapes=True, memory=False, with_stack=False):
     with profile(
         activities=[ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if torch.cuda.is_initialized() else [])],
         schedule=schedule(wait=0, warmup=skip, active=active, repeat=1),
         on_trace_ready=tensorboard_trace_handler(str(folder), f"rank{dist.get_rank()}"),
         record_shapes=shapes,
         profile_memory=memory,
+        with_stack=with_stack,
     ) as profiler:
         for _ in range(skip + active):
             step()

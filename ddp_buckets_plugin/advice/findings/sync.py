@@ -75,7 +75,7 @@ _PARTED_FIRST = {
 }
 
 
-@finding("unsynced-gradients", "buckets", "critical", needs=("audit",), since=7, page="sync.md")
+@finding("unsynced-gradients", "buckets", "critical", needs=("audit",), since=8, page="sync.md")
 def unsynced_gradients(analysis: Analysis) -> Advice | None:
     """Some gradients reach no collective, or the ranks' weights differ."""
     sync = analysis.facts.sync
@@ -92,10 +92,12 @@ def unsynced_gradients(analysis: Analysis) -> Advice | None:
         sentences.insert(1, describe_parting(sync.parting))
     if sync.proven and sync.cause != "weights":
         sentences.append("The recorder confirms that the ranks' weights differ.")
-    if sync.status == "diverging" and sync.cause in ("bypass", "hooks_lost") and not analysis.facts.history:
+    if sync.status == "diverging" and sync.cause in ("bypass", "hooks_lost"):
         sentences.append(
-            "Local SGD looks the same between its averages. If the script averages its weights, profile a step that "
-            "does so, or use `ddp-buckets run`, which watches all steps."
+            "No step of the job has averaged the weights so far, as local SGD would."
+            if analysis.facts.history
+            else "Local SGD looks the same between its averages. If the script averages its weights, profile a step "
+            "that does so, or use `ddp-buckets run`, which watches all steps."
         )
     return Advice(
         severity="critical",

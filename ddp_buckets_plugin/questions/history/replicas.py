@@ -49,16 +49,10 @@ def _compare(job: JobHistory, kind: Value) -> _Comparison:
 
 
 def follow_sync(job: JobHistory, evidence: Evidence, sync: Sync) -> Sync:
-    """Carry the window's status on over the whole job, which may average its weights outside the window."""
-    sync = _follow_weights(job, evidence, sync)
-    is_meant = any(process.averages_weights for process in job.processes)
-    if is_meant and sync.status == "diverging" and not (sync.parting and sync.parting.first == "learning_rates"):
-        return Sync(reason="averaged", has_loose_gradients=sync.cause != "weights")
-    return sync
+    """Carry the window's status on over the whole job.
 
-
-def _follow_weights(job: JobHistory, evidence: Evidence, sync: Sync) -> Sync:
-    """DDP says which ranks and weights are replicas. Without it, the window must have compared all on all ranks."""
+    DDP says which ranks and weights are replicas. Without it, the window must have compared all on all ranks.
+    """
     are_replicas = job.has_ddp or (sync.proven and not sync.ignored and not evidence.split.has_model_axis)
     if not are_replicas or sync.reason in _LOCAL_UPDATES:
         return sync

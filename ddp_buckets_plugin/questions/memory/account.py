@@ -4,14 +4,17 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
+import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.job.evidence import Evidence
+from ddp_buckets_plugin.job.history import JobHistory
 from ddp_buckets_plugin.job.hosts import Host, join_hosts
 from ddp_buckets_plugin.job.roster import Roster, short_name
 from ddp_buckets_plugin.model.crash import OomMessage, Snapshot
 from ddp_buckets_plugin.model.ending import LoggedEnding
+from ddp_buckets_plugin.model.history_format import Value
 from ddp_buckets_plugin.model.limits import FULL_SHARE
 from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.reasons import Reason
@@ -57,7 +60,7 @@ class MemoryAccount(Struct, frozen=True, kw_only=True):
     problems: tuple[Problem, ...]
 
 
-def account_memory(evidence: Evidence, roster: Roster) -> MemoryAccount:
+def account_memory(evidence: Evidence, roster: Roster, job: JobHistory | None) -> MemoryAccount:
     run = evidence.run
     snapshots = snapshots_by_rank(run.all_of(Snapshot))
     usages = {
@@ -80,6 +83,7 @@ def account_memory(evidence: Evidence, roster: Roster) -> MemoryAccount:
     how_to_record = (
         Reason.CONTEXTS_NOT_RECORDED_ON_ROCM if any(header.rocm for header in headers) else Reason.CONTEXTS_NOT_RECORDED
     )
+    peaks = dict(zip(job.ranks, np.nan_to_num(job.levels(Value.PEAK)[:, :, 2]).max(axis=1), strict=True)) if job else {}
     ranks: dict[int, RankMemory] = {}
     placements: dict[int, Placement] = {}
     gpus: list[Gpu] = []
@@ -97,6 +101,7 @@ def account_memory(evidence: Evidence, roster: Roster) -> MemoryAccount:
             memory = _rank_memory(
                 usage, host, card, contexts[usage.rank], why_unknown if may_use_gpus else Reason.NO_GPU
             )
+            memory = _with_job_peak(memory, usage, int(peaks.get(usage.rank, 0)))
             snapshot = snapshots.get(usage.rank)
             ranks[usage.rank] = replace(memory, snapshot=snapshot_totals(snapshot)) if snapshot else memory
             placements[usage.rank] = _placement(usage, host, card)
@@ -247,18 +252,23 @@ def _peaks(usage: Usage) -> tuple[Figure, Figure]:
     if allocator is None:
         unknown = Figure(None, Reason.EVENTS_WITHOUT_TOTALS if usage.lacks_totals else Reason.NO_ALLOCATOR_TOTALS)
         return unknown, unknown
-    note: str = Reason.PEAK_OF_WINDOW
-    gpu = recorded_gpu(usage.record, usage.ordinal)
-    above_bytes = gpu.allocator.peak_allocated_bytes - allocator.peak_allocated_bytes if gpu and gpu.allocator else 0
-    if allocator.source == "recorded":
-        note = Reason.PEAK_SINCE_START
-    elif above_bytes > 0:
-        note += f" Before the window, `max_memory_allocated` rose {format_bytes(above_bytes)} higher."
+    note: str = Reason.PEAK_SINCE_START if allocator.source == "recorded" else Reason.PEAK_OF_WINDOW
     note = allocator.note or (note if usage.on_gpu else Reason.CPU_TOTALS)
     return (
         Figure(allocator.peak_allocated_bytes, note, allocator.source),
         Figure(allocator.peak_reserved_bytes, Reason.NO_RESERVED, allocator.source),
     )
+
+
+def _with_job_peak(memory: RankMemory, usage: Usage, in_history_bytes: int) -> RankMemory:
+    gpu, in_window_bytes = recorded_gpu(usage.record, usage.ordinal), memory.peak_allocated_bytes or 0
+    most_bytes = max(gpu.allocator.peak_allocated_bytes if gpu and gpu.allocator else 0, in_history_bytes)
+    if not most_bytes:
+        return memory
+    if most_bytes > in_window_bytes > 0:
+        note = f"Outside the window, `max_memory_allocated` rose {format_bytes(most_bytes - in_window_bytes)} higher."
+        memory = replace(memory, notes=(*memory.notes, note))
+    return replace(memory, job_peak_allocated_bytes=max(most_bytes, in_window_bytes))
 
 
 def _is_tight(usage: Usage, stack: Stack, capacity_bytes: int | None) -> bool:

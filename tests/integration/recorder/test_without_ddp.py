@@ -13,7 +13,7 @@ from ddp_buckets_plugin import load
 from ddp_buckets_plugin.recorder import record
 from tests.support.ddp_jobs import Net, backward, tensor_bytes, window
 from tests.support.gloo import run_ranks
-from tests.support.launching import events_by_step, launch_here, record_in, traces_in
+from tests.support.launching import events_by_step, launch_here, launch_on_gpu, record_in, traces_in
 from tests.support.paper_gpu import needs_paper_gpu
 
 #: Whether each rank holds whole parameters, which can be fingerprinted.
@@ -128,3 +128,28 @@ def offloaded():
 def test_state_that_is_offloaded_to_the_host_is_not_put_down_to_the_gpu():
     ((result, has_stray_context),) = run_ranks(offloaded, 1, gpus={})
     assert (result.model_device, result.optimizer_bytes, has_stray_context) == (1, 0, False)
+
+
+ADAPTERS = """\
+import torch
+from torch import nn
+torch.set_default_device("cuda")
+teacher = nn.Linear(512, 512).requires_grad_(False)
+model = nn.Sequential(nn.Linear(1024, 1024).requires_grad_(False), nn.Linear(1024, 4))
+optimizer = torch.optim.SGD(model[1].parameters())
+for step in range(33):
+    model(torch.ones(8, 1024)).sum().backward()
+    optimizer.step()
+    if step == 25:
+        torch.empty(1 << 26)
+raise SystemExit([sum(one.nbytes for one in model.parameters()), torch.cuda.max_memory_allocated()])
+"""
+
+
+@needs_paper_gpu
+def test_a_bare_models_frozen_parameters_count_and_so_does_a_peak_after_the_window(tmp_path):
+    ending, _, _ = launch_on_gpu(tmp_path, ADAPTERS, "--steps", "2")
+    memory = load(tmp_path / "logs").runs[0].ranks[0].memory
+
+    assert ending == repr(SystemExit([memory.parameter_bytes, memory.job_peak_allocated_bytes]))
+    assert memory.peak_allocated_bytes < 4 << 26

@@ -59,7 +59,7 @@ def test_without_allocator_events_the_rest_of_the_process_is_unexplained():
 def test_a_peak_below_torchs_own_since_the_start_says_by_how_much(above_bytes):
     stats = replace(allocator(), peak_allocated_bytes=2700 * MIB + above_bytes)
     memory = first_rank(gpu_trace(0, 1000, record=record(0, [recorded_gpu(Card(0, []), 0, allocator=stats)])))
-    assert memory.peak_allocated_bytes == 2700 * MIB
+    assert (memory.peak_allocated_bytes, memory.job_peak_allocated_bytes) == (2700 * MIB, stats.peak_allocated_bytes)
     assert re.findall("`max_memory_allocated` rose (.*?) higher", " ".join(memory.notes)) == ["128 KiB"][:above_bytes]
 
 

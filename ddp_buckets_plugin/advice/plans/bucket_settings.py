@@ -92,7 +92,7 @@ def lines_to_paste(settings: WhatIf, planner: Planner) -> str:
 def _arguments(settings: WhatIf, planner: Planner, recorded: RecordedWrapper | None) -> dict[str, str]:
     """Return those that differ from DDP's defaults, as code."""
     trace, reduction = planner.trace, planner.reduction
-    arguments = {"device_ids": "[local_rank]"} if trace.has_kernels else {}
+    arguments = {"device_ids": "[next(model.parameters()).device]"} if trace.has_kernels else {}
     if settings.bucket_cap_mb not in (None, "default"):
         arguments["bucket_cap_mb"] = f"{settings.bucket_cap_mb:g}"
     elif settings.bucket_cap_mb is None and recorded and recorded.has_cap_list:

@@ -69,7 +69,8 @@ def test_plan_reads_as_advice_with_a_line_to_paste(run):
     assert "Simulated:" in text
     assert "12 all-reduces instead of 3" in flowing(text)
     assert "recommended" in text
-    assert "\n    model = DistributedDataParallel(model, device_ids=[local_rank], bucket_cap_mb=4)" in text
+    devices = "device_ids=[next(model.parameters()).device]"
+    assert f"\n    model = DistributedDataParallel(model, {devices}, bucket_cap_mb=4)" in text
 
 
 def test_balance_prints_json_and_text(run):

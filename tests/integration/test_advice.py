@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 from ddp_buckets_plugin.advice.findings.registry import RULES
@@ -190,6 +191,19 @@ def reduce_in_the_background(folder):
     return argument, "async_op" in train_with(argument, folder / "after") or None
 
 
+def share_zeros_updates(folder):
+    def fix_for(net, folder, **options):
+        model = wrap(net)
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, **options)
+        profile_steps(lambda: train_step(model, optimizer), folder)
+        return as_if_on_a_slow_link(analysed(folder), "parameter_broadcast").fix
+
+    argument = quoted(fix_for(Net(), folder / "small"), "_view")
+    # Joining calls saves only their latency.
+    large = fix_for(nn.Sequential(nn.Linear(96, 1024), nn.Linear(1024, 1024)), folder / "large")
+    return argument, argument in large + fix_for(Net(), folder / "after", **eval(f"dict({argument})"))
+
+
 def paste_the_plan(folder, recorded):
     def pasted(run, **what_if):
         plan, names = plan_of(run, **what_if), {"model": normed()}
@@ -278,6 +292,7 @@ JOBS = {
     "compress": (compress, (), 0.5),
     "buffers": (stop_broadcasting, (), [2, 1]),
     "async": (reduce_in_the_background, (), "async_op=True"),
+    "zero": (share_zeros_updates, (), "parameters_as_bucket_view=True"),
     "table": (stop_broadcasting_a_table, (), "DDP broadcasts 4 MiB of buffers in every step"),
     "metrics": (stack_the_metrics, (), "25 small collectives are sent one by one in every step"),
     "by hand": (let_ddp_average, (), ("manual", 12, True)),

@@ -168,8 +168,9 @@ def _fix_by_hand(facts: Facts, name: str, calls: RoleStats) -> str:
         return KEEP_BROADCAST
     if calls.role == "buffers":
         return "If the module's buffers never change, pass `broadcast_buffers=False` to `DistributedDataParallel`."
+    are_small = 0 < (calls.total_bytes or 0) < MIB * calls.calls
     if calls.role == "parameter_broadcast":
-        if calls.calls > len(facts.steps) * (facts.world_size or 1):
+        if are_small and calls.calls > len(facts.steps) * (facts.world_size or 1):
             return "Pass `parameters_as_bucket_view=True` to `ZeroRedundancyOptimizer`, so that each rank sends once."
         return "Accumulate gradients over several batches, so that the updated parameters are sent less often."
     if calls.role == "tensor_parallel":
@@ -180,7 +181,7 @@ def _fix_by_hand(facts: Facts, name: str, calls: RoleStats) -> str:
     if calls.blocking_calls != 0 and calls.role != "sync_batch_norm":
         where = "the calls" if calls.blocking_calls else "any call that blocks"
         remedies.append(f"Start {where} with `async_op=True`, and wait only where the result is needed.")
-    if calls.calls > len(facts.steps) and 0 < (calls.total_bytes or 0) < MIB * calls.calls:
+    if calls.calls > len(facts.steps) and are_small:
         remedies.append("The tensors are small, so send them together.")
     if facts.strategy == "manual" and calls.role == "gradient_outside_buckets":
         remedies.append("For gradients, `DistributedDataParallel` overlaps and joins the calls by itself.")

@@ -24,6 +24,7 @@ from ddp_buckets_plugin.whatif.analysis import Analysis
 _NAMED_PLACES = 2
 _PAGE = "time.md#findings"
 CORES_FIX = "Give the job more CPU cores, or run fewer threads and DataLoader workers beside the ranks."
+SHARED_GPU_FIX = "Check with `nvidia-smi` whether another process uses that GPU, since processes take turns on it."
 _READ_LESS_OFTEN = (
     "# With total = 0 before the loop:\ntotal += loss.detach()  # It stays on the GPU.\n"
     "if step % 100 == 99:\n    print(total.item() / 100)\n    total = 0"

@@ -1,7 +1,7 @@
 """Findings about ranks that keep the others waiting."""
 
 from ddp_buckets_plugin.advice.causes import IN_PHASE, describe_cause
-from ddp_buckets_plugin.advice.findings.idle import CORES_FIX, HOST_WORK
+from ddp_buckets_plugin.advice.findings.idle import CORES_FIX, HOST_WORK, SHARED_GPU_FIX
 from ddp_buckets_plugin.advice.findings.rule import Advice, finding, priced, stack_hint
 from ddp_buckets_plugin.advice.framework_lines import code_for
 from ddp_buckets_plugin.advice.plans.balance import make_balance
@@ -30,6 +30,7 @@ _ACTIONS: dict[Cause, str] = {
     "input": "Speed up the data loading of {}",
     "compute": "Give {} less work or a faster device",
     "launch": "Free up the CPU of {}",
+    "unknown": "Stop sharing the GPU of {}",
 }
 _FIXES_BY_CAUSE: dict[Cause, str] = {
     "input": "Look at that rank's data loading: its storage, `num_workers`, and the CPU cores that it gets.",
@@ -38,6 +39,7 @@ _FIXES_BY_CAUSE: dict[Cause, str] = {
         "and look for Python work that only that rank does."
     ),
     "host_sync": "Look for values that only that rank reads from its GPU, as for logging, and read them less often.",
+    "unknown": SHARED_GPU_FIX,
     **{cause: fix for cause, (_, _, fix, _) in HOST_WORK.items() if cause != "host"},
 }
 _NAMED_RANKS = 4

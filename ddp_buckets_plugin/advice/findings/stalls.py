@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from ddp_buckets_plugin.advice.causes import describe_cause
-from ddp_buckets_plugin.advice.findings.idle import HOST_WORK, keeping_workers
+from ddp_buckets_plugin.advice.findings.idle import HOST_WORK, SHARED_GPU_FIX, keeping_workers
 from ddp_buckets_plugin.advice.findings.rule import Advice, finding, priced, stack_hint
 from ddp_buckets_plugin.advice.framework_lines import code_for
 from ddp_buckets_plugin.model.causes import Key
@@ -132,8 +132,7 @@ def _remedy(facts: Facts, kind: StallKind, key: Key) -> tuple[str, str, str, str
         _, action, fix, code = HOST_WORK[key.cause]
         return why, action, fix, code_for(facts, key.cause, code)
     if key.cause == "unknown":
-        fix = "Check with `nvidia-smi` whether another process uses that GPU, since processes take turns on it."
-        return why, "Give the job its GPU to itself", fix, None
+        return why, "Give the job its GPU to itself", SHARED_GPU_FIX, None
     hint = stack_hint(facts) if key.place else ""
     fix = f"If that is a checkpoint or a log, write it from another thread, or less often.{hint}"
     if facts.sharding is None or facts.uses_ddp:

@@ -55,7 +55,9 @@ def why_unavailable():
 needs_paper_gpu = pytest.mark.skipif(why_unavailable() is not None, reason=why_unavailable() or "")
 
 
-def environment(folder, *, cards=2, visible=None, mib=40960, slowdown=1, link_gbytes=20, quirks=(), cupti_records=0):
+def environment(
+    folder, *, cards=2, visible=None, mib=40960, slowdown=1, link_gbytes=20, quirks=(), cupti_records=0, malloc_us=0
+):
     """Return the variables to add to a process's environment to put it, and its children, on a new simulated host.
 
     The host keeps its state in a new folder inside ``folder``. Processes share cards if they got the result of the same
@@ -74,6 +76,7 @@ def environment(folder, *, cards=2, visible=None, mib=40960, slowdown=1, link_gb
         "PAPER_GPU_LINK_GBYTES": str(link_gbytes),
         "PAPER_GPU_QUIRKS": ",".join(quirks),
         "PAPER_GPU_CUPTI_RECORDS": str(cupti_records),
+        "PAPER_GPU_MALLOC_US": str(malloc_us),
         **preloading(),
     }
 
@@ -99,6 +102,11 @@ def is_cuda_initialised():
 def is_cupti_attached():
     """In a process on paper GPUs: whether the profiler's hooks are in the driver, where they slow a real job down."""
     return bool(ctypes.CDLL(_LIBRARY).paperGpuIsCuptiAttached())
+
+
+def lend_card(seconds):
+    """In a process on paper GPUs: after the work that is queued, let another process have the card for a time."""
+    ctypes.CDLL(_LIBRARY).paperGpuLendCard(ctypes.c_int64(round(seconds * 1e9)))
 
 
 def torchrun(ranks):

@@ -2,6 +2,7 @@
 #include <cuda_runtime_api.h>
 #include <cupti_runtime_cbid.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstring>
 #include <map>
@@ -52,6 +53,7 @@ static cudaError_t release(void* pointer) {
 
 API cudaError_t cudaMalloc(void** out, size_t bytes) {
   TRACE(cudaMalloc_v3020);
+  if (int microseconds = setting("PAPER_GPU_MALLOC_US", 0, 0)) usleep(microseconds);
   if (!take_memory(device, bytes)) return fail(cudaErrorMemoryAllocation);
   *out = reserve(bytes, device);
   return cudaSuccess;

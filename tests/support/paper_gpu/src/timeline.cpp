@@ -151,3 +151,6 @@ void launch(void* handle, const char* name, double nanoseconds, std::function<vo
   enqueue(stream, {.kind = Work::KERNEL, .duration = duration, .name = name, .effect = std::move(effect)});
 }
 }  // namespace paper
+
+// For tests: another process takes its turn on the card, which delays the default stream and leaves no event.
+API void paperGpuLendCard(int64_t nanoseconds) { paper::enqueue(paper::stream_of(nullptr), {.duration = nanoseconds}); }

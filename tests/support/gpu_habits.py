@@ -1,0 +1,605 @@
+"""Jobs on the paper GPU with one bad habit each, which run again with the advice that they drew.
+
+A habit is a function of the finding, which is None in the first run, and returns a training step. It takes what it
+changes from the finding's code or words.
+"""
+
+import gc
+import io
+import itertools
+import os
+import re
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from msgspec.structs import replace
+from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+from ddp_buckets_plugin.advice.evidence import lacks
+from ddp_buckets_plugin.advice.findings.registry import RULES, SPECIAL_CASES
+from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
+from ddp_buckets_plugin.recorder import record
+from ddp_buckets_plugin.schema.findings import Finding
+from tests.support import paper_gpu
+from tests.support.ddp_jobs import trace_steps
+from tests.support.gloo import run_ranks
+from tests.support.planning import balance_of
+
+WIDTH, BATCH, PAUSE_S = 2048, 4096, 0.06
+#: DDP waits for the GPU in each of its first ten steps.
+WARM_STEPS, STEPS = 11, 6
+#: Python's work in a step. It costs nothing while the GPU has work queued.
+HOST_S = 0.015
+
+
+class Habit(NamedTuple):
+    make: Callable
+    id: str
+    #: Words of the fix, which tell the finding's kinds of advice apart.
+    words: str
+    #: The one of `_run`'s figures that the advice must lower.
+    figure: str
+    #: One is enough for a habit of the host's. Two would wait for each other's turn on a core.
+    ranks: int
+    gpus: dict
+
+
+class Outcome(NamedTuple):
+    found: Finding | None
+    #: The finding, or one that is reported in its place, if it is there after the change.
+    left: Finding | None = None
+    #: Why the second run cannot show that the finding is gone, or that it trains as before.
+    doubt: str | None = None
+    before: float = 0
+    after: float = 0
+
+    @property
+    def fault(self):
+        if not self.found:
+            return "not advised"
+        if self.left:
+            return f"still advised: {self.left.title}"
+        return self.doubt or (None if self.after < 0.95 * self.before else "no gain")
+
+
+HABITS = {}
+
+
+def habit(id, words, figure="step_ms", variants=((),), ranks=2, **gpus):
+    def declare(make):
+        for own in variants:
+            name = "-".join((make.__name__, *own))
+            HABITS[name] = Habit(lambda found, own=own: make(found, *own), id, words, figure, ranks, gpus)
+
+    return declare
+
+
+def quoted(found, word):
+    return next(code for code in re.findall("`([^`]+)`", found.fix) if word in code)
+
+
+def argument(found, word):
+    """Return a quoted argument as keywords, or none in the first run."""
+    return eval(f"dict({quoted(found, word)})", vars(fsdp) | {"torch": torch}) if found else {}
+
+
+def pasted(code, **names):
+    exec(code, names)
+    return names
+
+
+def mlp(layers=4, width=WIDTH):
+    return nn.Sequential(*(nn.Linear(width, width, device="cuda") for _ in range(layers)))
+
+
+def stepping(model=None, rows=BATCH, *, load=None, then=None, optimizer=None, width=WIDTH, passes=1):
+    """``load`` gives each step's batch, and ``then`` gets its loss and its number."""
+    model = DistributedDataParallel(mlp()) if model is None else model
+    optimizer, steps = optimizer or torch.optim.SGD(model.parameters()), itertools.count()
+    batch = torch.ones(rows, width, device="cuda")
+
+    def step():
+        for _ in range(passes - 1):
+            with model.no_sync():
+                model(batch).sum().backward()
+        loss = model(load() if load else batch).sum()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if then:
+            then(loss, next(steps))
+
+    step.samples = passes * rows
+    return step
+
+
+def work_briefly():
+    until_s, number = time.perf_counter() + HOST_S, torch.ones(1, device="cuda")
+    while time.perf_counter() < until_s:
+        number.neg()
+        time.sleep(HOST_S / 100)
+
+
+def endless(loader, prepare=lambda batch: batch):
+    batches = (prepare(batch) for _ in itertools.count() for batch in loader)
+    return lambda: next(batches)
+
+
+class Slow:
+    """A dataset of numbers, each of which takes a time to load."""
+
+    def __init__(self, seconds, length=1000):
+        self.seconds, self.length = seconds, length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        time.sleep(self.seconds)
+        return index
+
+
+def loading(dataset, found, **options):
+    more = eval(f"dict({found.code.splitlines()[-1]})") if found else {}
+    context = {"multiprocessing_context": "fork"} if (options | more).get("num_workers") else {}
+    torch.multiprocessing.current_process()._config["daemon"] = False
+    batch = torch.ones(BATCH, WIDTH, device="cuda")
+    # Only a copy that waits for the GPU lets the loader's pauses reach it.
+    return endless(DataLoader(dataset, **options | more | context), lambda index: (index.cuda(), batch)[1])
+
+
+# The host.
+
+
+@habit("host-sync", "read them less often", ranks=1)
+def reads_the_loss(found):
+    names = {"total": 0, "print": lambda _: None}
+
+    def log(loss, step):
+        names.update(loss=loss, step=step)
+        exec(found.code if found else "print(loss.item())", names)
+        work_briefly()
+
+    return stepping(then=log)
+
+
+@habit("host-sync", "`GradScaler` reads", ranks=1)
+def scaler_reads(found):
+    model, scaler = DistributedDataParallel(mlp()), torch.amp.GradScaler()
+    optimizer = torch.optim.AdamW(model.parameters(), **argument(found, "fused"))
+    batch = torch.ones(BATCH, WIDTH, device="cuda")
+
+    def step():
+        work_briefly()
+        scaler.scale(model(batch).sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+
+    return step
+
+
+@habit("host-work", "`pin_memory=True`", ranks=1)
+def copies_pageable_memory(found):
+    batch = torch.empty(BATCH, WIDTH, pin_memory=bool(found))
+    code = found.code if found else "batch = batch.to(device)"
+
+    def load():
+        on_gpu = pasted(code, batch=batch, device="cuda")["batch"]
+        work_briefly()
+        return on_gpu
+
+    return stepping(load=load)
+
+
+@habit("host-work", "`torch.cuda.empty_cache()`", ranks=1, malloc_us=2000)
+def empties_the_cache(found):
+    return stepping(then=lambda *_: found or torch.cuda.empty_cache())
+
+
+@habit("shifting-straggler", "automatic collection")
+def collects_garbage(found):
+    def make_garbage(_, step):
+        # As the collector would, once enough objects have been made.
+        if gc.isenabled() and step % 2 == dist.get_rank():
+            gc.collect()
+
+    if found:
+        pasted(found.code)
+    return stepping(then=make_garbage)
+
+
+@habit("host-work", "`dynamic=True`", ranks=1)
+def recompiles(found):
+    torch._dynamo.config.recompile_limit = 99
+    options = {"dynamic": False} | argument(found, "dynamic")
+    model, sizes = DistributedDataParallel(torch.compile(mlp(), backend="eager", **options)), itertools.count(BATCH)
+    return stepping(model, load=lambda: torch.ones(next(sizes), WIDTH, device="cuda"))
+
+
+@habit("host-work", "another thread", ranks=1)
+def works_on_the_host(found):
+    def log(*_):
+        if found:
+            threading.Thread(target=time.sleep, args=[PAUSE_S]).start()
+        else:
+            time.sleep(PAUSE_S)
+
+    return stepping(then=log)
+
+
+@habit("input-bound", "workers", ranks=1)
+def loads_in_the_training_process(found):
+    return stepping(load=loading(Slow(PAUSE_S), found))
+
+
+@habit("launch-bound", "Compile the model", variants=[("alone",), ("accumulating",)], ranks=1)
+def launches_small_kernels(found, how):
+    model = DistributedDataParallel(nn.Sequential(mlp(2), *(nn.Tanh() for _ in range(150))))
+    model = pasted(found.code, model=model)["model"] if found else model
+    return stepping(model, 16, passes=2 if how == "accumulating" else 1)
+
+
+@habit("launch-bound", "the batch size", "sample_us", ranks=1)
+def has_a_small_batch(found):
+    return stepping(DistributedDataParallel(mlp(16, 1024)), 2 * BATCH if found else 16, width=1024)
+
+
+@habit("launch-bound", "`fused=True`", ranks=1)
+def updates_one_by_one(found):
+    net = nn.Sequential(mlp(), nn.Linear(WIDTH, 8, device="cuda"), mlp(120, 8))
+    optimizer = torch.optim.AdamW(net.parameters(), **argument(found, "fused") or {"foreach": False})
+    return stepping(DistributedDataParallel(net), optimizer=optimizer)
+
+
+# Late ranks and stalls.
+
+
+@habit("periodic-stall", "another process uses that GPU")
+def shares_its_gpu_at_times(found):
+    is_shared = not found and dist.get_rank() == 1
+    return stepping(then=lambda _, step: is_shared and step % 3 == 2 and paper_gpu.lend_card(3 * PAUSE_S))
+
+
+@habit("straggler", "another process uses that GPU")
+def shares_its_gpu(found):
+    return stepping(then=lambda *_: not found and dist.get_rank() == 1 and paper_gpu.lend_card(PAUSE_S))
+
+
+@habit("straggler", "data loading")
+def one_rank_loads_slowly(found):
+    return stepping(load=loading(Slow(PAUSE_S * dist.get_rank()), None, num_workers=6 * bool(found)))
+
+
+@habit("straggler", "only that rank does at the end of a step")
+def one_rank_averages_the_weights(found):
+    average = torch.ones(1 << 29, device="cuda")
+    return stepping(then=lambda *_: not found and dist.get_rank() == 0 and [average.mul_(0.9) for _ in range(4)])
+
+
+@habit("uneven-load", "`UnevenSampler`", slowdown=[1, 3])
+def has_a_slower_gpu(found):
+    if not found:
+        return stepping()
+    loader = pasted(found.code, dataset=range(99 * BATCH))["loader"]
+    return stepping(rows=len(next(iter(loader))))
+
+
+@habit("shifting-straggler", "by length")
+def mixes_lengths(found):
+    lengths = [BATCH // 4, 2 * BATCH, 2 * BATCH, BATCH // 4] * 3
+    given = {"dataset": lengths, "lengths": lengths, "batch_size": 1, "world_size": 2, "epoch": 0, "pad": max}
+    rank = dist.get_rank()
+    loader = pasted(found.code, rank=rank, **given)["loader"] if found else lengths[rank::2]
+    return stepping(load=endless(loader, lambda length: torch.ones(1, length, WIDTH, device="cuda")))
+
+
+@habit("periodic-stall", "from another thread")
+def saves_in_the_loop(found):
+    class SlowDisk(io.RawIOBase):
+        def write(self, data):
+            time.sleep(len(data) * 1e-7)
+            return len(data)
+
+    model = DistributedDataParallel(mlp(4, 512))
+    code = found.code if found else "import torch\ntorch.save(model.state_dict(), path)"
+    return stepping(
+        model, 32 * BATCH, width=512, then=lambda _, step: step % 3 == 2 and pasted(code, model=model, path=SlowDisk())
+    )
+
+
+@habit("periodic-stall", "Evaluate less often")
+def evaluates_often(found):
+    model, batch = DistributedDataParallel(mlp()), torch.ones(BATCH, WIDTH, device="cuda")
+
+    @torch.no_grad()
+    def evaluate(_, step):
+        for _ in range(12 * (step % (300 if found else 3) == 2)):
+            model.module(batch)
+
+    return stepping(model, then=evaluate)
+
+
+@habit("periodic-stall", "`prefetch_factor`", ranks=1)
+def has_a_slow_batch_at_times(found):
+    class Uneven(Slow):
+        def __getitem__(self, index):
+            return super().__getitem__(index) if index % 4 == 3 else index
+
+    return stepping(load=loading(Uneven(2 * PAUSE_S), None, num_workers=5 * bool(found)))
+
+
+@habit("periodic-stall", "`persistent_workers=True`")
+def restarts_its_workers(found):
+    return stepping(load=loading(Slow(0, 3), found, num_workers=1, worker_init_fn=lambda _: time.sleep(3 * PAUSE_S)))
+
+
+# Traffic.
+
+
+@habit("exposed-communication", "ompress", link_gbytes=2)
+def sends_32_bits(found):
+    model = DistributedDataParallel(mlp(8))
+    return stepping(pasted(found.code, model=model)["model"] if found else model, BATCH)
+
+
+@habit("exposed-communication", "bucket_cap_mb", link_gbytes=8)
+def has_one_bucket(found):
+    model = DistributedDataParallel(mlp(16).bfloat16(), bucket_cap_mb=1000)
+    batch = torch.ones(4 * BATCH, WIDTH, device="cuda", dtype=torch.bfloat16)
+    return stepping(pasted(found.code, model=model)["model"] if found else model, load=lambda: batch)
+
+
+@habit("exposed-communication", "`async_op=True`", link_gbytes=10)
+def blocks_on_its_own_call(found):
+    features, train, options = torch.ones(1 << 25, device="cuda"), stepping(rows=2 * BATCH), argument(found, "async_op")
+
+    def step():
+        work = dist.all_reduce(features, **options)
+        train()
+        return work and work.wait()
+
+    return step
+
+
+@habit("exposed-communication", "`parameters_as_bucket_view=True`", "calls", link_gbytes=0.2)
+def zero_broadcasts_small_parameters(found):
+    model, options = DistributedDataParallel(mlp(40, 256), bucket_cap_mb=0.5), argument(found, "parameters_as")
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, **options)
+    return stepping(model, 48 * BATCH, width=256, optimizer=optimizer)
+
+
+@habit("exposed-communication", "Accumulate gradients", "sample_us", link_gbytes=3)
+def zero_broadcasts_large_parameters(found):
+    model = DistributedDataParallel(mlp(8), bucket_cap_mb=4)
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD)
+    return stepping(model, 2 * BATCH, optimizer=optimizer, passes=8 if found else 1)
+
+
+def sharded(version, by_block=True, **options):
+    net = mlp(8)
+    if version == "fsdp1":
+        policy = ModuleWrapPolicy([nn.Linear]) if by_block else None
+        return fsdp.FullyShardedDataParallel(net, auto_wrap_policy=policy, **options)
+    for block in net if by_block else ():
+        fsdp.fully_shard(block, **options)
+    return fsdp.fully_shard(net, **options)
+
+
+VERSIONS = [("fsdp1",), ("fsdp2",)]
+
+
+@habit("exposed-communication", "need not gather", variants=VERSIONS, link_gbytes=0.5)
+def gathers_again(found, version):
+    return stepping(sharded(version, **argument(found, "SHARD_GRAD_OP" if version == "fsdp1" else "reshard")))
+
+
+@habit("exposed-communication", "16 bits", variants=VERSIONS, link_gbytes=0.5)
+def gathers_32_bits(found, version):
+    return stepping(sharded(version, **argument(found, "param_dtype")))
+
+
+@habit("exposed-communication", "all but the last micro-batch", variants=VERSIONS, link_gbytes=0.5)
+def reduces_each_pass(found, version):
+    model, batch = sharded(version), torch.ones(BATCH, WIDTH, device="cuda")
+    last_pass, line = stepping(model), "model(batch).sum().backward()"
+    if found and version == "fsdp1":
+        line = f"with {quoted(found, 'no_sync')}: {line}"
+    elif found:
+        line = f"{quoted(found, 'gradient_sync')}; {line}; model.set_requires_gradient_sync(True)"
+    return lambda: (pasted(line, model=model, batch=batch), last_pass())
+
+
+@habit("redundant-sync", "`model.no_sync()`", link_gbytes=1)
+def sends_each_pass(found):
+    model, steps = DistributedDataParallel(mlp()), itertools.count()
+    optimizer, batches = torch.optim.SGD(model.parameters()), torch.ones(2, BATCH, WIDTH, device="cuda")
+    code = found.code if found else "for batch in batches: compute_loss(model, batch).backward()"
+
+    def step():
+        pasted(code, model=model, batches=batches, step=next(steps), compute_loss=lambda net, x: net(x).sum())
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+@habit("unbucketed-gradients", "Wrap the model", link_gbytes=5)
+def averages_by_hand(found):
+    net = mlp(8)
+    if found:
+        return stepping(pasted(found.code, model=net)["model"])
+    optimizer = torch.optim.SGD(net.parameters())
+    batch = torch.ones(BATCH, WIDTH, device="cuda")
+
+    def step():
+        net(batch).sum().backward()
+        for parameter in net.parameters():
+            dist.all_reduce(parameter.grad)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+@habit("buffer-broadcast", "`broadcast_buffers=False`")
+def broadcasts_a_table(found):
+    net = mlp()
+    net.register_buffer("table", torch.ones(1 << 26, device="cuda"))
+    return stepping(DistributedDataParallel(net, **argument(found, "broadcast_buffers")))
+
+
+@habit("small-collectives", "stack them", "calls")
+def averages_each_metric(found):
+    code = found.code if found else "import torch\nfor value in values: torch.distributed.all_reduce(value)"
+    return stepping(then=lambda loss, _: pasted(code, values=[loss.detach() + number for number in range(40)]))
+
+
+@habit("sync-batch-norm", "`convert_sync_batchnorm`", "calls")
+def syncs_its_norms(found):
+    net = nn.Sequential(*(part for layer in mlp(12) for part in (layer, nn.BatchNorm1d(WIDTH, device="cuda"))))
+    return stepping(DistributedDataParallel(net if found else nn.SyncBatchNorm.convert_sync_batchnorm(net)), 1024)
+
+
+# DDP's arguments.
+
+
+@habit("unused-parameter-search", "Remove `find_unused_parameters=True`", "calls")
+def searches(found):
+    return stepping(DistributedDataParallel(mlp(), find_unused_parameters=not found))
+
+
+@habit("repeated-rebuild", "once", "calls")
+def wraps_twice(found):
+    model = DistributedDataParallel(mlp())
+    return stepping(model if found else DistributedDataParallel(model))
+
+
+@habit("unsynced-gradients", "wrap again", "unsent_parameters")
+def unfreezes_late(found):
+    net = mlp()
+    net[-1].requires_grad_(False)
+    model = DistributedDataParallel(net)
+    net.requires_grad_(True)
+    step = stepping(model := pasted(found.code, model=model)["model"] if found else model)
+    sent = sum(len(bucket.parameters()) for bucket in model.reducer._get_zeros_like_grad_buckets())
+    step.unsent_parameters = len(list(net.parameters())) - sent
+    return step
+
+
+# Memory.
+
+
+@habit("duplicate-gradients", "`gradient_as_bucket_view=True`", "peak_mib")
+def stores_gradients_twice(found):
+    return stepping(DistributedDataParallel(mlp(), **argument(found, "_view")), 256)
+
+
+@habit("oversized-unit", "blocks", "peak_mib", variants=VERSIONS)
+def has_one_unit(found, version):
+    return stepping(sharded(version, by_block=bool(found)), 256)
+
+
+@habit("uneven-shards", "`fully_shard`", "peak_mib")
+def gives_one_rank_the_state(found):
+    net = nn.Sequential(nn.Linear(WIDTH, 8 * WIDTH, device="cuda"), nn.Linear(8 * WIDTH, 8, device="cuda"))
+    if found:
+        return stepping(fsdp.fully_shard(net), 256, optimizer=torch.optim.AdamW(net.parameters()))
+    model = DistributedDataParallel(net)
+    return stepping(model, 256, optimizer=ZeroRedundancyOptimizer(net.parameters(), torch.optim.AdamW))
+
+
+@habit("memory-growth", "`tensor.item()`", "peak_mib")
+def keeps_its_outputs(found):
+    model, kept = DistributedDataParallel(mlp()), []
+    model.register_forward_hook(lambda _, __, out: kept.append(out.mean().item() if found else out.detach()))
+    return stepping(model)
+
+
+@habit("fragmentation", "expandable_segments:True", "retries")
+def grows_its_tensors(found):
+    sizes = itertools.count(7 << 30, 16 << 20)
+    return stepping(then=lambda *_: torch.empty(next(sizes), dtype=torch.uint8, device="cuda"))
+
+
+@habit("extra-context", "", "contexts", variants=[("load",), ("thread",)])
+def touches_gpu_0(found, how):
+    own = dist.get_rank()
+    if how == "load":
+        saved = [None]
+        if own == 0:
+            torch.save(torch.zeros(8, device="cuda"), file := io.BytesIO())
+            saved = [file.getvalue()]
+        dist.broadcast_object_list(saved)
+        torch.load(io.BytesIO(saved[0]), **argument(found, "map_location="))
+    else:
+
+        def touch():
+            if found:
+                pasted(quoted(found, "set_device"), torch=torch, local_rank=own)
+            torch.ones(1, device="cuda")
+
+        (thread := threading.Thread(target=touch)).start()
+        thread.join()
+    record(model := DistributedDataParallel(mlp()))
+    return stepping(model, 256)
+
+
+def _run(name, found, folder):
+    """Return torch's own figures, from steps that no profiler slows."""
+    torch.cuda.set_device(dist.get_rank())
+    step = HABITS[name].make(found)
+    for _ in range(WARM_STEPS):
+        step()
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    calls, began_s = dist.group.WORLD._get_sequence_number_for_group(), time.perf_counter()
+    for _ in range(STEPS):
+        step()
+    torch.cuda.synchronize()
+    step_ms = 1000 * (time.perf_counter() - began_s) / STEPS
+    figures = {
+        "step_ms": step_ms,
+        "sample_us": 1000 * step_ms / getattr(step, "samples", 1),
+        "calls": (dist.group.WORLD._get_sequence_number_for_group() - calls) / STEPS,
+        "peak_mib": torch.cuda.max_memory_allocated() / 2**20,
+        "retries": torch.cuda.memory_stats()["num_alloc_retries"],
+        "contexts": sum(map(torch._C._cuda_hasPrimaryContext, range(2))),
+        "unsent_parameters": getattr(step, "unsent_parameters", 0),
+    }
+    trace_steps(step, folder, skip=3, active=STEPS, memory=True)
+    return figures
+
+
+def follow_the_advice(name, folder):
+    own = HABITS[name]
+
+    def run(found, folder):
+        variables = dict(re.findall(r"^Set `(\w+)=(\S+)`", found.fix if found else ""))
+        with mock.patch.dict(os.environ, variables):
+            figures = run_ranks(_run, own.ranks, name, found, folder, gpus=own.gpus, backend="nccl")
+        return load_run(str(folder), LoadOptions(use_cache=False, jobs=1)), max(one[own.figure] for one in figures)
+
+    def finding_in(run, *ids):
+        return next((one for one in run.report.findings if one.id in ids and own.words in one.fix), None)
+
+    first, before = run(None, folder / "before")
+    if not (found := finding_in(first, own.id)):
+        return Outcome(None)
+    second, after = run(
+        replace(found, code=balance_of(first).code) if own.id == "uneven-load" else found, folder / "after"
+    )
+    report = second.report
+    doubt = lacks(report, RULES[own.id].needs) if report.strategy == first.report.strategy else None
+    doubt = doubt or (None if report.sync.status == "synced" else report.sync.summary)
+    return Outcome(found, finding_in(second, own.id, *SPECIAL_CASES.get(own.id, ())), doubt, before, after)

@@ -17,7 +17,9 @@ def run_of(folder):
 
 
 def test_gradients_that_a_compiled_backward_pass_reduces_one_by_one_are_followed():
-    assert run_of("traces/perparam-allreduce-compiled-v100-ws2").report.sync.status == "synced"
+    run = run_of("traces/perparam-allreduce-compiled-v100-ws2")
+
+    assert (run.report.sync.status, len(run.evidence.reference.reduction.buckets)) == ("synced", 404)
 
 
 def test_the_allocators_stall_in_the_first_step_is_named():
@@ -26,6 +28,9 @@ def test_the_allocators_stall_in_the_first_step_is_named():
     (stall,) = (one for one in findings if one.id == "periodic-stall")
     assert (stall.severity, "cudaMalloc" in stall.detail or "cudaFree" in stall.detail) == ("info", True)
     assert "exposed-communication" in {one.id for one in findings}
+    last = run_of("traces-awkward/torchrec-first-step-stall-v100-ws4").report.ranks[0].steps[-1]
+    exposed_us = last.time_of("transfer") + last.time_of("waiting")
+    assert (exposed_us, last.duration_us) == pytest.approx((44_000, 157_000), rel=0.03)
 
 
 def test_a_file_that_merges_four_ranks_is_read_as_those():

@@ -58,7 +58,7 @@ class Process(Struct, frozen=True, kw_only=True):
     """A rank's description."""
 
     #: None outside a process group.
-    rank: Annotated[int, Meta(ge=0)] | None
+    rank: Annotated[int, Meta(ge=0)] | None = None
     world_size: int
     pid: int
     started_s: float

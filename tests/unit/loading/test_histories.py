@@ -6,7 +6,8 @@ import pytest
 
 from ddp_buckets_plugin.loading import histories
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
-from ddp_buckets_plugin.model.history_format import MAGIC, Part, Value, text_words, value_word
+from ddp_buckets_plugin.model.history_format import MAGIC, Part, Value, step_word, text_words, value_word
+from ddp_buckets_plugin.recorder.history.file import HistoryFile
 from ddp_buckets_plugin.recorder.history.schedule import is_kept
 from tests.support.histories import findings_of, report_on, write_job
 
@@ -99,3 +100,15 @@ def test_each_doubling_of_a_very_long_job_adds_the_same_number_of_steps():
     kept = [sum(map(is_kept, range(start, 2 * start, 1024))) * 1024 for start in (1 << 19, 1 << 20, 1 << 24)]
 
     assert kept == [1 << 19] * 3
+
+
+def test_the_history_of_a_process_without_a_rank_is_read(tmp_path):
+    file = HistoryFile("alone.history", lambda: tmp_path, pytest.fail)
+    file.describe({"rank": None, "world_size": 1, "pid": 7, "started_s": 1e9, "job": 1})
+    file.close()
+    with (tmp_path / "alone.history").open("ab") as written:
+        written.write(step_word(0, [1e3] * len(Part)) * 20)
+
+    report = report_on(tmp_path)
+
+    assert (report.problems, report.history.last_step) == ((), 19)

@@ -3,7 +3,8 @@
 import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain, compress, tee
+from itertools import chain, compress
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -72,9 +73,12 @@ def parameters_of_models(is_wanted: Callable[[torch.Tensor], bool]) -> list[torc
     kinds = [torch.nn.Module]
     for kind in kinds:
         kinds += type.__subclasses__(kind)
-    # All within one call into C, since a thread that is building a tuple fails while anything else refers to it.
-    objects, typed = tee(chain.from_iterable(map(gc.get_objects, [None])))
-    modules = list(compress(objects, map(set(kinds).__contains__, map(type, typed))))
+    # Listed, sifted and let go within one call into C, during which no other thread runs. One that is building a tuple
+    # would fail if the list still referred to that.
+    objects: list[Any] = []
+    listing, clearing = map(objects.extend, map(gc.get_objects, [None])), map(list.clear, [objects])
+    sifting = compress(objects, map(set(kinds).__contains__, map(type, objects)))
+    modules: list[Any] = list(chain(filter(None, listing), sifting, filter(None, clearing)))
     built = [module for module in modules if "_modules" in vars(module)]
     children = {id(child) for module in built for child in module.children()}
     models = (list(module.parameters()) for module in built if id(module) not in children)

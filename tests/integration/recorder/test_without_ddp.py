@@ -1,8 +1,10 @@
 """Jobs that keep their ranks in step without a DDP wrapper, or shard their optimizer."""
 
+import gc
 import json
 import subprocess
 import sys
+import weakref
 from types import ModuleType
 
 import pytest
@@ -11,6 +13,7 @@ import torch.distributed as dist
 
 from ddp_buckets_plugin import load
 from ddp_buckets_plugin.recorder import record
+from ddp_buckets_plugin.recorder.trained import parameters_of_models
 from tests.support.ddp_jobs import Net, backward, tensor_bytes, window
 from tests.support.gloo import run_ranks
 from tests.support.launching import events_by_step, launch_here, launch_on_gpu, record_in, traces_in
@@ -153,3 +156,17 @@ def test_a_bare_models_frozen_parameters_count_and_so_does_a_peak_after_the_wind
 
     assert ending == repr(SystemExit([memory.parameter_bytes, memory.job_peak_allocated_bytes]))
     assert memory.peak_allocated_bytes < 4 << 26
+
+
+def test_the_search_for_models_keeps_nothing_alive():
+    model, others = Net(), [torch.ones(1) for _ in range(1000)]
+    references = [weakref.ref(one) for one in others]
+    gc.collect()
+    gc.disable()
+    try:
+        found = parameters_of_models(lambda one: one is model.head.weight)
+        others.clear()
+        assert not any(reference() is not None for reference in references)
+    finally:
+        gc.enable()
+    assert list(map(id, found)) == list(map(id, model.parameters()))

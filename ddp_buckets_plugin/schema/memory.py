@@ -209,7 +209,8 @@ class RankMemory(Struct, frozen=True, kw_only=True):
     #: On the CPU it includes the parameters, buckets and optimizer state, which are older than the profiler's counter.
     peak_allocated_bytes: int | None = None
     peak_reserved_bytes: int | None = None
-    #: The highest ``max_memory_allocated`` that the record or the history saw, start-up included.
+    #: The highest ``max_memory_allocated`` that the record or the history saw, start-up included. A script that resets
+    #: that counter can hide an earlier peak.
     job_peak_allocated_bytes: int | None = None
     extra_contexts: tuple[ExtraContext, ...] | None = None
     #: What is on this rank's GPU at its peak, in stacking order. They add up to ``total_bytes``.

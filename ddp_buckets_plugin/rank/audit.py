@@ -59,12 +59,15 @@ class _Tally:
         self.most_left, self.ever_carried = max(self.most_left, len(left)), self.ever_carried + carried
         self.left, self.is_cleared = max(left, self.left, key=len), self.is_cleared or is_cleared
 
-    def settle(self, used: int | None) -> tuple[int, bool]:
-        """Return how many of the ``used`` gradients are sure to be unsynced, and whether more may be."""
+    def settle(self, used: int | None, counts_unused: bool) -> tuple[int, bool]:
+        """Return how many of the ``used`` gradients are sure to be unsynced, and whether more may be.
+
+        ZeRO's broadcasts also count the parameters that have no gradient.
+        """
         if used is None:
             return (self.dirty, False) if self.is_cleared else (0, self.dirty > 0)
         unsynced = min(max(used - self.clean, 0), self.most_left)
-        if unsynced > self.dirty and self.ever_carried >= used:
+        if unsynced > self.dirty and (counts_unused or self.ever_carried >= used):
             return self.dirty, True
         # Gradients that pile up, while the optimizer's own are cleared, belong to no optimizer.
         most = used if self.is_cleared else used - self.clean + self.unreached
@@ -149,7 +152,7 @@ def _count_unsynced(
     trace: Trace, reduction: Reduction, followed: Sequence[Carried], rounds: Rounds
 ) -> tuple[Counter[Tensor | None], bool]:
     shapes: set[Shape] = {tensor.shape for tensor in trace.tensors} if trace.has_shapes else {None}
-    never_cleared = _is_never_cleared(trace)
+    never_cleared, is_zero = _is_never_cleared(trace), bool(weight_broadcasts(trace))
     tallies: dict[Shape, _Tally] = defaultdict(_Tally)
     most: Counter[Tensor | None] = Counter()
     may_be_more = False
@@ -170,7 +173,7 @@ def _count_unsynced(
         due = [shape for shape in tallies if (shape not in held_back if used is None else used[shape])]
         settled, is_open = {shape: tallies.pop(shape) for shape in due}, False
         for shape, tally in settled.items():
-            count, may_be_used = tally.settle(None if used is None else used[shape])
+            count, may_be_used = tally.settle(None if used is None else used[shape], is_zero)
             unsynced.update(tally.left[:count])
             is_open |= may_be_used
         # Without shapes, a lone gradient may be the input's, and a checkpoint's inputs cannot be told either.

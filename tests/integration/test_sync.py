@@ -171,6 +171,14 @@ def test_an_unused_parameter_does_not_stand_in_for_an_unsent_one_of_its_shape(tm
     assert sync.status != "synced"
 
 
+def test_an_unused_parameter_that_zero_broadcasts_has_lost_no_gradient(tmp_path):
+    loop = healthy_loop(61026, wrapping="none", by_hand="flat", unused=True, passes=["sync", "sync"], optimizer="zero")
+
+    ((_, sync, _),) = judge_loops([loop], tmp_path)
+
+    assert sync.cause is None
+
+
 GPU_LOOPS = {
     "adapters": ({"adapters": True, "checkpoint": False}, "synced"),
     "adapters, bypassed, gradients kept": (

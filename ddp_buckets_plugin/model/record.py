@@ -109,6 +109,23 @@ class RecordedGpu(Struct, frozen=True, kw_only=True):
     processes: tuple[RecordedProcess, ...] | None = None
 
 
+class FirstBlocks(Struct, frozen=True, kw_only=True):
+    """Every block of the model's GPU from the job's start until after its CUDA graphs were captured, by birth."""
+
+    #: As requested.
+    size_bytes: tuple[int, ...]
+    #: How many blocks were born while it lived, itself included. 0 for one that was never freed.
+    lives: tuple[int, ...]
+    #: A number for each pair of a stream and a pool of the allocator.
+    pools: tuple[int, ...]
+    #: Whether it was made in building the model or its wrapper, or by the optimizer.
+    of_state: tuple[bool, ...]
+    #: The numbers that stand for the graphs' own pools.
+    private_pools: tuple[int, ...]
+    #: The blocks before whose birth the cache was emptied.
+    emptied: tuple[int, ...]
+
+
 class Record(Struct, frozen=True, kw_only=True):
     torch_version: str
     host: str | None = None
@@ -142,3 +159,7 @@ class Record(Struct, frozen=True, kw_only=True):
     framework: str | None = None
     #: The share of the window in which the training thread was ready to run but had no core.
     cpu_wait_pct: float | None = None
+    #: Only under the launcher, for a job with CUDA graphs.
+    first_blocks: FirstBlocks | None = None
+    #: Of the wrapper's first input, without the batch's dimension.
+    sample_shape: tuple[int, ...] = ()

@@ -223,12 +223,13 @@ class Follower:
             return math.inf
         steps, obstacle = process_clock().steps, self._note.obstacle
         self._stop_startup_watch()
-        if steps >= FIRST_STEPS:
+        is_starting = steps < FIRST_STEPS or self._memory.awaits_capture(steps)
+        if not is_starting:
             self._memory.stop_noting_lines()
         due_step = self._windows.advance()
         if (steps and not self._note.steps) or obstacle != self._note.obstacle:
             self._send_note()
-        return min(due_step, steps + 1) if steps < FIRST_STEPS else due_step
+        return min(due_step, steps + 1) if is_starting else due_step
 
     def _stop_startup_watch(self) -> None:
         if self._startup and self._startup.is_running:
@@ -242,6 +243,7 @@ class Follower:
 
     def _before_stop(self, can_read_weights: bool, cut_reason: str | None) -> None:
         if self._recorder:
+            self._recorder.first_blocks = self._memory.first_blocks()
             self._recorder.prepare_for_stop(can_read_weights, cut_reason)
 
     def _snapshot_path(self) -> Path:

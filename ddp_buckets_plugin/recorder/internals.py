@@ -14,8 +14,8 @@ import torch.distributed as dist
 from ddp_buckets_plugin.recorder.patching import surround
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-#: The allocator's latest events, which each take some kilobytes of a snapshot.
-_HISTORY_ENTRIES = 10_000
+#: The allocator's latest events. They must reach back from the capture of a CUDA graph to the job's start.
+HISTORY_ENTRIES = 100_000
 
 
 def _find(path: str) -> Any:
@@ -251,7 +251,7 @@ def keep_memory_history(enabled: bool) -> None:
     """Blocks keep their lines after the history is turned off. C++ frames would take seconds to resolve."""
     keep = _find("cuda.memory._record_memory_history")
     if enabled:
-        keep("all", context="alloc", stacks="python", max_entries=_HISTORY_ENTRIES)
+        keep("all", context="alloc", stacks="python", max_entries=HISTORY_ENTRIES)
     else:
         keep(None)
 

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from ddp_buckets_plugin.model.record import RECORD_KEY, Record, RecordedWrapper
+from ddp_buckets_plugin.model.record import RECORD_KEY, FirstBlocks, Record, RecordedWrapper
 from ddp_buckets_plugin.recorder import internals
 from ddp_buckets_plugin.recorder.clock import FIRST_STEPS, process_clock
 from ddp_buckets_plugin.recorder.commit import script_commit
@@ -93,6 +93,9 @@ class Recorder:
         self._batch_sizes: Counter[int] = Counter()
         #: Of the first passes, and of those in a window.
         self.latest_batch_size: int | None = None
+        self._sample_shape: tuple[int, ...] = ()
+        #: The launcher's, for a job with CUDA graphs.
+        self.first_blocks: FirstBlocks | None = None
         #: The training thread's current GPU, noted as it trains.
         self._current_device: int | None = None
         #: What the launcher has said of the window that is about to close.
@@ -153,12 +156,14 @@ class Recorder:
                 watch.outermost = weakref.ref(outermost)
 
     def snapshot(self) -> Record:
+        # The replay of a whole step calls no wrapper.
+        captured_size = self.latest_batch_size if self.first_blocks else None
         record = Record(
             torch_version=str(torch.__version__),
             host=socket.gethostname(),
             pid=os.getpid(),
             wrappers=tuple(watch.describe() for watch in self._current_wrappers()),
-            batch_size=max(self._batch_sizes, key=lambda size: (self._batch_sizes[size], size), default=None),
+            batch_size=max(self._batch_sizes, key=lambda size: (self._batch_sizes[size], size), default=captured_size),
             iteration=self._iteration,
             model_device=self.model_device,
             environment=recorded_environment(),
@@ -167,6 +172,8 @@ class Recorder:
             commit=self._commit,
             framework=self._framework,
             cpu_wait_pct=self._step_times.cpu_wait_pct,
+            first_blocks=self.first_blocks,
+            sample_shape=self._sample_shape,
         )
         if self._optimizers:
             with self.gaps.attempt("the optimizer"):
@@ -255,6 +262,7 @@ class Recorder:
         batch = next((tensor for tensor in tensors_in(inputs) if tensor.dim() > batch_dimension), None)
         if batch is not None and not batch.is_nested:
             self.latest_batch_size = batch.shape[batch_dimension]
+            self._sample_shape = tuple(size for at, size in enumerate(batch.shape) if at != batch_dimension)
             if internals.is_profiling():
                 self._batch_sizes[self.latest_batch_size] += 1
 

@@ -17,7 +17,7 @@ from google.protobuf.message import DecodeError
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.errors import InputError
-from ddp_buckets_plugin.model.record import COMMIT_PATTERN, Record, RecordedWrapper
+from ddp_buckets_plugin.model.record import COMMIT_PATTERN, FirstBlocks, Record, RecordedWrapper
 from ddp_buckets_plugin.records import record_pb2
 
 #: Changes only if older releases would misread a record. They skip fields that they do not know.
@@ -92,7 +92,14 @@ def _checked(record: Record) -> Record:
         unprofiled_step_us=record.unprofiled_step_us if 0 < (record.unprofiled_step_us or 0) < math.inf else None,
         cpu_wait_pct=record.cpu_wait_pct if 0 <= (record.cpu_wait_pct or 0) <= 100 else None,
         commit=record.commit if COMMIT_PATTERN.fullmatch(record.commit or "") else None,
+        first_blocks=record.first_blocks if record.first_blocks and _is_sound(record.first_blocks) else None,
+        sample_shape=record.sample_shape[:_MAX_DIMENSIONS],
     )
+
+
+def _is_sound(blocks: FirstBlocks) -> bool:
+    lengths = {len(column) for column in (blocks.size_bytes, blocks.lives, blocks.pools, blocks.of_state)}
+    return len(lengths) == 1 and 0 < max(blocks.size_bytes, default=0) < _MAX_ELEMENTS
 
 
 def _checked_wrapper(wrapper: RecordedWrapper) -> RecordedWrapper:

@@ -101,7 +101,7 @@ def usage_of(trace: Trace, reduction: Reduction, tensors: TensorMemory) -> Usage
         other_gpus={} if ordinal is None else _other_gpus(trace, ordinal),
         tensors=tensors,
         peak=peak,
-        record=record and replace(record, wrappers=(), trained=(), environment={}),
+        record=record and replace(record, wrappers=(), trained=(), environment={}, first_blocks=None),
     )
 
 

@@ -9,7 +9,8 @@ from ddp_buckets_plugin.model.crash import Activity
 _ACTIVITIES: dict[Activity, str] = {
     "buckets": r"initialize_buckets|parallel/distributed\.py _ddp_init_helper",
     "optimizer": r"torch/(?:distributed/)?optim/|nn/utils/clip_grad\.py",
-    "model": r"modules/module\.py (?:_apply|to_empty)$|torch/nn/modules/\w+\.py __init__$|_init_sharded_param$",
+    "model": r"modules/module\.py (?:_apply|to_empty)$|torch/nn/modules/\w+\.py __init__$|_init_sharded_param$"
+    r"|_sync_params_and_buffers$",
     "input": r"torch/utils/data/",
     "communication": r"distributed_c10d\.py|_fsdp_collectives\.py|ddp_comm_hooks/| c10d::ProcessGroup",
     "backward": r" torch::autograd::Engine::|torch/autograd/\w+\.py (?:backward|grad|_engine_run_backward)$",

@@ -1,12 +1,13 @@
 """Hold the plans for memory to reruns on the paper GPU, and time the table of what fits.
 
-    python -m benchmarks.fit promises|settings|times|table [--seed N]
+    python -m benchmarks.fit promises|graphs|settings|times|table [--seed N]
 
 The jobs' sizes are drawn from the seed, so a new seed gives jobs that played no part in tuning.
 """
 
 import argparse
 import gc
+import math
 import random
 import sys
 import tempfile
@@ -40,6 +41,15 @@ TRAITS: list[dict[str, Any]] = [
     {"passes": 3, "views": True},
 ]
 IMAGE_NETS = ("resnet50", "resnext50_32x4d", "mobilenet_v2", "vit_b_32", "convnext_tiny", "resnet18")
+#: These are launched. torch can graph only layers whose arguments are all tensors.
+GRAPHED: list[tuple[str, dict[str, Any]]] = [
+    ("gpt", {"graphs": "layers"}),
+    ("mlp", {"graphs": "layers", "autocast": False}),
+    ("gpt", {"graphs": "step", "vocabulary": 128_256, "fused": False, "mib": 40960}),
+    ("resnet18", {"graphs": "step"}),
+    ("gpt", {"graphs": "compiled"}),
+    ("llama", {"graphs": "compiled"}),
+]
 
 
 def drawn_job(chance: random.Random, net: str, **trait: Any) -> Job:
@@ -59,7 +69,10 @@ def drawn_job(chance: random.Random, net: str, **trait: Any) -> Job:
 
 def traced(job: Job, recorded: bool = True, slowdown: float = 1) -> Analysis:
     with tempfile.TemporaryDirectory() as folder:
-        assert fit_jobs.run(job, steps=3, folder=folder, recorded=recorded, slowdown=slowdown), f"{job} does not run"
+        if job.graphs:
+            fit_jobs.launch(job, folder)
+        else:
+            assert fit_jobs.run(job, 3, folder, recorded, slowdown), f"{job} does not run"
         analysis = load_run(folder, LoadOptions(use_cache=False, jobs=1)).analysis
         make_plan(analysis, WhatIf())  # While the traces are there.
         return analysis
@@ -73,18 +86,28 @@ def promises(chance: random.Random) -> Iterator[tuple[str, bool]]:
     """Every other job is planned from a plain trace."""
     jobs = [drawn_job(chance, net, **trait) for trait in TRAITS for net in chance.sample(("gpt", "llama", "neox"), 2)]
     for number, job in enumerate([*jobs, *(drawn_job(chance, net) for net in IMAGE_NETS)]):
-        promised = make_plan(traced(job, recorded=number % 2 == 0), WhatIf()).max_batch_size or 0
-        runs, largest, stride = (
-            fit_jobs.run(job._replace(batch=promised), steps=1) is not None,
-            promised,
-            promised // 40 + 1,
-        )
-        # A batch can run where a smaller one fails, so this looks past the first failure.
-        batch = promised
-        while runs and (batch := batch + stride) <= largest + 2 * stride:
-            largest = batch if fit_jobs.run(job._replace(batch=batch), steps=1) else largest
-        outcome = f"{promised / largest:.0%} of {largest}" if runs else "does not run"
-        yield f"{described(job)}: {promised} promised, {outcome}", runs and promised >= LEAST_SHARE * largest
+        yield kept_promise(job, recorded=number % 2 == 0)
+
+
+def graphs(chance: random.Random) -> Iterator[tuple[str, bool]]:
+    return (kept_promise(drawn_job(chance, net, **trait)) for net, trait in GRAPHED)
+
+
+def kept_promise(job: Job, recorded: bool = True) -> tuple[str, bool]:
+    promised = make_plan(traced(job, recorded), WhatIf()).max_batch_size or 0
+    if not (promised and fit_jobs.run(job._replace(batch=promised), steps=1)):
+        return f"{described(job)}: {promised} promised, does not run", False
+    if job.graphs == "compiled":
+        # Each batch is compiled anew, so only the smallest that would miss the target is tried.
+        more = math.floor(promised / LEAST_SHARE) + 1
+        runs = fit_jobs.run(job._replace(batch=more), steps=1) is not None
+        return f"{described(job)}: {promised} promised, and {more} {'runs too' if runs else 'does not run'}", not runs
+    # A batch can run where a smaller one fails, so this looks past the first failure.
+    batch, largest, stride = promised, promised, promised // 40 + 1
+    while (batch := batch + stride) <= largest + 2 * stride:
+        largest = batch if fit_jobs.run(job._replace(batch=batch), steps=1) else largest
+    outcome = f"{promised / largest:.0%} of {largest}"
+    return f"{described(job)}: {promised} promised, {outcome}", promised >= LEAST_SHARE * largest
 
 
 def changes(job: Job) -> Iterator[tuple[dict[str, Any], WhatIf]]:
@@ -111,7 +134,7 @@ def settings(chance: random.Random) -> Iterator[tuple[str, bool]]:
 
 
 def times(chance: random.Random) -> Iterator[tuple[str, bool]]:
-    """The last job is bound by its host. Only its new settings are judged, since another batch keeps its idle time."""
+    """The last job is bound by its host. Bucket views are not judged there: its step varies more than they change."""
     jobs = [drawn_job(chance, "gpt"), drawn_job(chance, "neox", checkpointing=True), drawn_job(chance, "llama")]
     for job, slowdown in zip([*jobs, drawn_job(chance, "gpt2")], (SLOWDOWN, SLOWDOWN, SLOWDOWN, 1), strict=True):
         analysis = traced(job := job._replace(mib=81920), slowdown=slowdown)
@@ -119,7 +142,7 @@ def times(chance: random.Random) -> Iterator[tuple[str, bool]]:
             plan = make_plan(analysis, what_if)
             if plan.step_ms is None or plan.step_change_ms is None:
                 print(f"{'':6} {job.net} {change}: {plan.unknown['step_change_ms']}")
-            elif slowdown == SLOWDOWN or change.keys() - {"batch", "views"}:
+            elif slowdown == SLOWDOWN or "views" not in change:
                 truth = fit_jobs.run(job._replace(**change), steps=3, slowdown=slowdown)
                 error = (plan.step_ms + plan.step_change_ms) / truth["step_ms"] - 1
                 yield f"{job.net} {change}: the step is {error:+.1%} off", abs(error) <= TIME_ERROR
@@ -144,7 +167,7 @@ def table(_: random.Random) -> Iterator[tuple[str, bool]]:
 
 def main() -> int:
     parts: dict[str, Callable[[random.Random], Iterator[tuple[str, bool]]]] = {
-        part.__name__: part for part in (promises, settings, times, table)
+        part.__name__: part for part in (promises, graphs, settings, times, table)
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=parts)

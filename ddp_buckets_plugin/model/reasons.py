@@ -284,7 +284,7 @@ class Reason(str, Enum):
     )
     HOST_SETS_PACE = (
         "The host would set the step's pace, so it does not follow from the kernels. Checkpointing, "
-        "sharding and more passes each slow the host down."
+        "sharding and more passes each slow the host down, and a larger batch does not."
     )
     STATE_AT_CRASH = "What a whole step needs, by the model and the optimizer that the launcher found at the crash."
     NO_WHOLE_STEP = "The window holds no backward pass. Profile a whole training step."
@@ -292,7 +292,11 @@ class Reason(str, Enum):
     NO_LENGTH = "The model's input is no batch of sequences, or the trace does not show it, so it has no length."
     NO_CARD = "The run shows no GPU of known size, so nothing says what would fit. Give that size (`--memory-gib`)."
     GRAPHS_HIDE_BLOCKS = (
-        "The job replays CUDA graphs, whose blocks a trace does not show. Profile it without them: under "
+        "The job replays CUDA graphs, whose blocks a trace does not show. The launcher records them if the job "
+        "captures them in its first steps, and keeps no memory history of its own."
+    )
+    GRAPHS_FIX_SETTINGS = (
+        "Under CUDA graphs only the batch is planned. For other settings, profile the job without them: under "
         '`torch.compile`, without `mode="reduce-overhead"`.'
     )
     OPERATORS_HIDDEN = (

@@ -52,7 +52,7 @@ class BatchFit(Struct, frozen=True, kw_only=True):
     own_batch_size: int
     peak_bytes: int
     own_peak_bytes: int
-    phase: PeakPhase
+    phase: PeakPhase | None
     #: Whether it is sure to run. None where nothing can be promised.
     fits: bool | None
     #: What the allocator would take, if it fits, and the most that it can have.

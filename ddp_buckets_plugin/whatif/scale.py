@@ -101,20 +101,23 @@ class Scaler:
         return Reason.SEVERAL_MODELS if is_ambiguous else None
 
     def why_no_time(self, settings: WhatIf) -> str | None:
-        """The time of another strategy or other passes is given only where the run's kernels decide it."""
+        """The time of another strategy or other work is given only where the run's kernels decide it."""
         keeps_batch = replace(settings, batch_size=self.fitter.current.batch_size)
         is_new = self._moves(settings) or self.changes_work(keeps_batch)
-        if not is_new or (step_us := self._kernel_step_us(settings)) is None:
+        if not (is_new or self.changes_work(settings)) or (step_us := self._kernel_step_us(settings)) is None:
             return self._why_no_estimate(settings)
         load = self._load(settings)
         doubt_us = abs(load.added.total_us - self._compute.change(settings, fused_power=1).total_us)
         if self._time.passes_per_step * load.passes * doubt_us > NOTABLE_SHARE * step_us:
             return Reason.ATTENTION_UNTIMED
-        if self._starved_us > LARGE_SHARE * step_us or self._host_us(settings) > step_us:
+        # The host has the same work at any batch, so it can take back no more than the kernels' change.
+        is_near = not is_new and self._time.passes_per_step * abs(load.added.total_us) <= NOTABLE_SHARE * step_us
+        is_starved = self._starved_us > LARGE_SHARE * (step_us - self._starved_us) or self._host_us(settings) > step_us
+        if is_starved and not is_near:
             return Reason.HOST_SETS_PACE
         is_replayed = self._replays(settings) or not self.planner.trace.has_kernels
         is_exposed = (self.planner.facts.communication.exposed_us or 0.0) > LARGE_SHARE * step_us
-        return Reason.HIDING_UNTIMED if is_exposed and not is_replayed else None
+        return Reason.HIDING_UNTIMED if is_new and is_exposed and not is_replayed else None
 
     def _kernel_step_us(self, settings: WhatIf) -> float | None:
         estimate = self.estimate(settings)
@@ -161,7 +164,7 @@ class Scaler:
             return reason
         if self._adds_replicas(settings):
             return Reason.REPLICAS_ADD_MEMORY
-        if self.fitter.variants:
+        if self.fitter.has_blocks:
             return self.fitter.why_no_peak(settings)
         # Without blocks, only what the settings add to the state is known.
         if self._added_bytes(settings) is None:
@@ -197,7 +200,7 @@ class Scaler:
                 paces = [samples * ranks / self.own_ranks / each for each in times_ms]
         peak = change_bytes = None
         if self.why_no_memory(settings) is None:
-            peak = fitter.peak(settings) if fitter.variants else None
+            peak = fitter.peak(settings) if fitter.has_blocks else None
             change_bytes = (
                 self._state_change_bytes(settings) if peak is None else peak.size_bytes - fitter.own_peak_bytes
             )

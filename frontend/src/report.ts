@@ -80,7 +80,7 @@ export interface BatchFit {
   own_batch_size: number;
   peak_bytes: number;
   own_peak_bytes: number;
-  phase: "backward" | "forward" | "input" | "optimizer" | "other";
+  phase: "backward" | "forward" | "input" | "optimizer" | "other" | null;
   fits: boolean | null;
   reserved_bytes: number | null;
   room_bytes: number | null;

@@ -15,6 +15,7 @@ pytestmark = paper_gpu.needs_paper_gpu
 #: Its logits are the large blocks that leave the cache in pieces.
 JOB = Job(width=640, layers=3, vocabulary=20_000, length=320, batch=10, mib=6000)
 CHECKPOINTED = JOB._replace(checkpointing=True, vocabulary=2000)
+ADAPTED = {"lora": True, "checkpointing": True, "half_weights": True}
 
 
 @pytest.fixture(scope="module")
@@ -68,11 +69,12 @@ def analysed(job, folder, **options):
     [
         ((1344, 5, 100_352, 512, 4), {"checkpointing": True, "strategy": "fsdp2", "mib": 24576}, 27),
         ((1024, 3, 18_820, 448, 2), {"passes": 2, "fused": False}, 63),
+        ((1152, 5, 42_768, 384, 2), {**ADAPTED, "net": "neox", "mib": 24576}, 110),
     ],
-    ids=["where the shards lie", "where the small blocks lie"],
+    ids=["where the shards lie", "where the small blocks lie", "where the frozen weights lie"],
 )
 def test_the_promised_batch_runs_where_little_decides_whether_the_logits_find_room(tmp_path, sizes, trait, least):
-    job = Job("llama", *sizes, **trait)
+    job = Job("llama", *sizes)._replace(**trait)
 
     promised = plan_of(analysed(job, tmp_path, recorded=job.passes > 1)).max_batch_size
 
@@ -85,14 +87,24 @@ def test_the_promised_batch_runs_where_little_decides_whether_the_logits_find_ro
     [
         (Job(width=1152, layers=3, vocabulary=500, batch=4, strategy="fsdp2", checkpointing=True), {"batch": 20}),
         (Job(passes=5), {"batch": 12}),
+        (Job(net="llama", vocabulary=50_000, passes=2, keeps_output=True), {"passes": 1}),
         (Job(net="gpt2", width=1472, length=448, batch=9, vocabulary=27_000), {"strategy": "fsdp2"}),
         (Job(net="gpt2", width=1408, layers=3, length=384, batch=2, vocabulary=45_000), {"autocast": False}),
         (Job(net="convnext_tiny", vocabulary=1000, batch=27), {"checkpointing": True}),
     ],
-    ids=["gradients keep their size", "many passes", "its own loss", "tied weights", "rounding goes with its blocks"],
+    ids=[
+        "gradients keep their size",
+        "many passes",
+        "a kept output",
+        "its own loss",
+        "tied weights",
+        "rounding goes with its blocks",
+    ],
 )
 def test_the_peak_of_other_kinds_of_job_is_that_of_a_rerun(tmp_path, job, change):
-    what_if = {name.replace("batch", "batch_size"): value for name, value in change.items()}
+    what_if = {
+        name.replace("batch", "batch_size").replace("passes", "accumulation"): value for name, value in change.items()
+    }
 
     fit = plan_of(analysed(job, tmp_path), **what_if).fit
 
@@ -102,7 +114,7 @@ def test_the_peak_of_other_kinds_of_job_is_that_of_a_rerun(tmp_path, job, change
 def test_a_job_that_waits_for_its_host_has_no_time_for_new_settings_but_a_ranking(tmp_path):
     run = analysed(CHECKPOINTED._replace(passes=2), tmp_path, slowdown=0.01)
 
-    for what_if in ({"strategy": "fsdp2"}, {"checkpointing": False}, {"accumulation": 4}):
+    for what_if in ({"strategy": "fsdp2"}, {"checkpointing": False}, {"accumulation": 4}, {"batch_size": 400}):
         assert "The host would set" in plan_of(run, **what_if).unknown["step_change_ms"]
     first = plan_of(run).table.options[0]
     assert (first.what_if.checkpointing, first.what_if.accumulation, first.step_ms) == (False, 1, None)
@@ -155,7 +167,19 @@ def test_the_logits_are_named_where_they_dominate(runs):
     assert ["logits" in runs[job].report.memory.peak_summary for job in (JOB, CHECKPOINTED)] == [True, False]
 
 
-def test_a_job_that_replays_graphs_is_promised_nothing(folders, tmp_path):
+def test_the_batch_promised_to_a_launched_job_with_a_graph_runs_and_a_tenth_more_does_not(tmp_path):
+    job = JOB._replace(graphs="step", batch=3, ranks=1, layers=2, mib=12_000)
+    fit_jobs.launch(job, tmp_path)
+    run = load_run(str(tmp_path), LoadOptions(jobs=1, use_cache=False))
+
+    promised = plan_of(run).max_batch_size
+
+    assert fit_jobs.run(job._replace(batch=promised), steps=1)
+    assert not fit_jobs.run(job._replace(batch=promised * 11 // 10), steps=1)
+    assert "only the batch" in plan_of(run, strategy="fsdp2").unknown["memory_change_bytes"]
+
+
+def test_a_plain_trace_of_a_job_that_replays_graphs_is_promised_nothing(folders, tmp_path):
     for trace in folders[JOB].iterdir():
         (tmp_path / trace.name).write_text(trace.read_text().replace("cudaLaunchKernel", "cudaGraphLaunch", 1))
 

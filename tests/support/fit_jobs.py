@@ -3,8 +3,12 @@
 import contextlib
 import functools
 import itertools
+import json
 import os
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 from typing import NamedTuple
 
@@ -15,6 +19,7 @@ from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
+from tests.support import paper_gpu
 from tests.support.cuda_job.networks import Block
 from tests.support.gloo import run_ranks
 
@@ -31,6 +36,9 @@ IMPORTED = [
 SETTLED_STEP = 3
 #: After this long, NCCL's watchdog has let go of DDP's first bucket, which the next collective frees.
 WATCHDOG_S = 0.25
+#: torch's rule for a step with DDP that is to be captured.
+STEPS_BEFORE_CAPTURE = 11
+LAUNCHED_STEPS = 22
 
 
 class Job(NamedTuple):
@@ -52,6 +60,10 @@ class Job(NamedTuple):
     expandable: bool = False
     mib: int = 16384
     ranks: int = 2
+    #: What is captured into CUDA graphs: "compiled" by ``reduce-overhead``, the "layers", or the whole "step".
+    graphs: str = ""
+    #: Whether a variable holds the logits until the next pass has made its own.
+    keeps_output: bool = False
 
 
 class Gpt(nn.Module):
@@ -136,6 +148,11 @@ class Adapted(nn.Module):
         return self.base(x) + self.up(self.down(x))
 
 
+def _autocast(job):
+    is_on = job.autocast and job.strategy != "fsdp2"
+    return torch.autocast("cuda", torch.bfloat16, enabled=is_on, cache_enabled=job.graphs != "layers")
+
+
 def _build(job):
     with torch.device("cuda"):
         torch.set_default_dtype(torch.bfloat16 if job.half_weights else torch.float32)
@@ -148,8 +165,13 @@ def _build(job):
         torch.set_default_dtype(torch.float32)
     for block in blocks if job.checkpointing else ():
         block.forward = functools.partial(checkpoint, block.forward, use_reentrant=job.reentrant)
+    if job.graphs == "layers":
+        inputs = [(torch.empty(job.batch, job.length, job.width, device="cuda", requires_grad=True),) for _ in blocks]
+        with _autocast(job):
+            torch.cuda.make_graphed_callables(tuple(blocks), tuple(inputs))
     if job.strategy != "fsdp2":
-        return DistributedDataParallel(net, gradient_as_bucket_view=job.views)
+        model = DistributedDataParallel(net, gradient_as_bucket_view=job.views)
+        return torch.compile(model, mode="reduce-overhead") if job.graphs == "compiled" else model
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16) if job.autocast else MixedPrecisionPolicy()
@@ -161,7 +183,7 @@ def _build(job):
 def _optimizer(job, model):
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if job.strategy != "zero_redundancy":
-        return torch.optim.AdamW(trained, fused=job.fused or None)
+        return torch.optim.AdamW(trained, fused=job.fused or None, capturable=job.graphs == "step")
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
     return ZeroRedundancyOptimizer(trained, torch.optim.AdamW, fused=job.fused or None)
@@ -174,14 +196,17 @@ def _loss(job, model):
     tokens = torch.zeros(job.batch, job.length, dtype=torch.long, device="cuda")
     if job.net in ("gpt", "mlp", "encoder"):
         return functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
-    return model(input_ids=tokens, labels=tokens).loss
+    output = model(input_ids=tokens, labels=tokens)
+    if job.keeps_output:
+        model.kept = output.logits
+    return output.loss
 
 
 def _step(job, model, optimizer):
     for number in range(job.passes):
         keeps_gradients = number < job.passes - 1 and job.strategy != "fsdp2"
         with model.no_sync() if keeps_gradients else contextlib.nullcontext():
-            with torch.autocast("cuda", torch.bfloat16, enabled=job.autocast and job.strategy != "fsdp2"):
+            with _autocast(job):
                 loss = _loss(job, model)
             loss.backward()
     optimizer.step()
@@ -194,22 +219,35 @@ def _timed_event():
     return event
 
 
+def _captured(step):
+    for _ in range(STEPS_BEFORE_CAPTURE):
+        step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step()
+    return graph.replay
+
+
 def _train(job, steps, folder, recorded):
     torch.cuda.set_device(dist.get_rank())
     if job.expandable:
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
         torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    if job.graphs == "step":
+        torch.cuda.set_stream(torch.cuda.Stream())
     model = _build(job)
     optimizer = _optimizer(job, model)
+    step = functools.partial(_step, job, model, optimizer)
     if recorded:
         from ddp_buckets_plugin.recorder import record
 
         record(model, optimizer)
+    if job.graphs == "step":
+        step = _captured(step)
     for number in range(SETTLED_STEP):
         if number == SETTLED_STEP - 1 and job.strategy != "fsdp2":
             torch.cuda.synchronize()
             time.sleep(WATCHDOG_S)
-        _step(job, model, optimizer)
+        step()
     torch.cuda.synchronize()
     reserved_bytes, ends = torch.cuda.max_memory_reserved(), [_timed_event()]
     torch.cuda.reset_peak_memory_stats()
@@ -221,7 +259,7 @@ def _train(job, steps, folder, recorded):
     )
     with profiler or contextlib.nullcontext():
         for _ in range(steps):
-            _step(job, model, optimizer)
+            step()
             ends.append(_timed_event())
             if profiler:
                 profiler.step()
@@ -243,3 +281,20 @@ def run(job, steps=2, folder=None, recorded=False, slowdown=0.01, **link):
             return None
         raise
     return max(ranks, key=lambda figures: figures["peak_bytes"])
+
+
+def launch(job, folder):
+    """Train under the launcher, which sees the job from its start, until its steady window is written."""
+    ranks = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={job.ranks}"]
+    launcher = ["-m", "ddp_buckets_plugin", "run", "--logdir", folder, "--steps", "3", "--"]
+    command = [sys.executable, *launcher, sys.executable, *ranks, "-m", __name__, json.dumps(job)]
+    with tempfile.TemporaryDirectory() as host:
+        gpus = paper_gpu.environment(host, cards=job.ranks, mib=job.mib, slowdown=0.01)
+        done = subprocess.run(command, env=os.environ | gpus, check=False, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+if __name__ == "__main__":
+    dist.init_process_group("nccl")
+    _train(Job(*json.loads(sys.argv[1])), LAUNCHED_STEPS, None, recorded=False)
+    dist.destroy_process_group()

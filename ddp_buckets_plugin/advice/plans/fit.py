@@ -59,7 +59,7 @@ def with_fit(plan: Plan, analysis: Analysis, what_if: WhatIf) -> Plan:
     settings, fitter = scaler.settings(what_if), scaler.fitter
     reason = scaler.why_no_promise(settings)
     plan = replace(plan, unknown=plan.unknown | ({"max_batch_size": reason} if reason else {}))
-    if scaler.why_no_memory(settings) or not (fitter.variants and settings.batch_size and fitter.current.batch_size):
+    if scaler.why_no_memory(settings) or not (fitter.has_blocks and settings.batch_size and fitter.current.batch_size):
         return plan
     peak, larger = (fitter.peak(replace(settings, batch_size=settings.batch_size + more)) for more in (0, 1))
     fit = BatchFit(

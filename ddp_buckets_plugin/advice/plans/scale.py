@@ -149,7 +149,8 @@ def _summary(scaler: Scaler, what_if: WhatIf, settings: WhatIf, outcome: Project
     if (change_bytes := outcome.memory_change_bytes) is not None:
         change = f"{format_bytes(abs(change_bytes))} {'more' if change_bytes > 0 else 'less'} than now"
         if outcome.peak:
-            peak = f"{format_bytes(outcome.peak.size_bytes)}, {PHASE_WORDS[outcome.peak.phase]}"
+            when = PHASE_WORDS[outcome.peak.phase] if outcome.peak.phase else "as the CUDA graphs are made"
+            peak = f"{format_bytes(outcome.peak.size_bytes)}, {when}"
             sentences.append(f"the peak would be {peak}: {change}." if change_bytes else f"the peak stays at {peak}.")
         else:
             sentences.append(f"the fullest rank would hold {change if change_bytes else 'as much as now'}.")

@@ -2,11 +2,13 @@
 
 It takes memory from the driver in segments, and serves each request from the smallest free piece of its pool that is
 large enough. Each stream has a pool for small requests and one for large ones. When the driver refuses a segment, the
-allocator gives back all that it can, and tries once more.
+allocator gives back all that it can, and tries once more. The pools of CUDA graphs give nothing back, and nothing is
+given back for them.
 """
 
 import math
 from bisect import bisect_left, insort
+from collections.abc import Collection
 
 import numpy as np
 from msgspec import Struct
@@ -73,7 +75,8 @@ Block = tuple[_Pool, int, int]
 
 
 class CachingAllocator:
-    def __init__(self, limit_bytes: float, options: AllocatorOptions) -> None:
+    def __init__(self, limit_bytes: float, options: AllocatorOptions, private: Collection[int] = ()) -> None:
+        """The ``private`` streams stand for the pools of CUDA graphs."""
         #: What the driver can give.
         self.limit_bytes = limit_bytes
         self.reserved_bytes = 0
@@ -81,11 +84,13 @@ class CachingAllocator:
         self.retries = 0
         self._expands, self._max_split_bytes = options.expandable_segments, options.max_split_bytes
         self._pools: dict[tuple[int, bool], _Pool] = {}
+        self._private = {(stream, small): _Pool(small) for stream in private for small in (False, True)}
 
     def allocate(self, size_bytes: int, stream: int = 0) -> Block | None:
         """``size_bytes`` is a multiple of the smallest block. Return None where torch raises its error."""
         is_small = size_bytes <= LARGEST_SMALL_BYTES
-        pool = self._pools.get((stream, is_small)) or self._pools.setdefault((stream, is_small), _Pool(is_small))
+        key = stream, is_small
+        pool = self._pools.get(key) or self._private.get(key) or self._pools.setdefault(key, _Pool(is_small))
         pieces, max_split_bytes = pool.pieces, self._max_split_bytes
         at = bisect_left(pieces, size_bytes << _ADDRESS_BITS)
         # A piece that could grow counts as the size that it could grow to.
@@ -116,16 +121,18 @@ class CachingAllocator:
         """Come down to a limit that was lowered for requests that are not replayed. Return whether that can be done."""
         if self.reserved_bytes > self.limit_bytes:
             self.retries += 1
-            self._release_cache()
+            self.empty_cache()
         return self.reserved_bytes <= self.limit_bytes
 
     def _make_piece(self, pool: _Pool, size_bytes: int) -> int | None:
         start = self._reserve(pool, size_bytes)
-        if start is None and self._release_oversized(pool, size_bytes):
+        if start is not None or pool in self._private.values():
+            return start
+        if self._release_oversized(pool, size_bytes):
             start = self._reserve(pool, size_bytes)
         if start is None:
             self.retries += 1
-            self._release_cache()
+            self.empty_cache()
             start = self._reserve(pool, size_bytes)
         return start
 
@@ -174,7 +181,7 @@ class CachingAllocator:
                 return True
         return False
 
-    def _release_cache(self) -> None:
+    def empty_cache(self) -> None:
         """Give back each segment that is wholly free, or of an expandable one each such page."""
         for pool in self._pools.values():
             for start, end in list(pool.ends.items()):

@@ -11,10 +11,12 @@ from ddp_buckets_plugin.model.limits import FULL_SHARE
 from ddp_buckets_plugin.model.numbers import LARGEST_SETTING
 from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.tensor import ELEMENT_BYTES, Tensor
+from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.schema.figures import RankReport
 from ddp_buckets_plugin.schema.plan import PlannedStrategy, WhatIf
 from ddp_buckets_plugin.whatif.bucket_settings import hook_change_bytes
 from ddp_buckets_plugin.whatif.memory.allocator import AllocatorOptions
+from ddp_buckets_plugin.whatif.memory.capture import Capture, recorded_capture
 from ddp_buckets_plugin.whatif.memory.playback import Peak, Playback, Reservation, Scaling
 from ddp_buckets_plugin.whatif.memory.precision import HALF, SINGLE, Precision
 from ddp_buckets_plugin.whatif.memory.room import allocator_options, room_bytes
@@ -25,8 +27,8 @@ from ddp_buckets_plugin.whatif.memory.variants import Variant, Variants
 from ddp_buckets_plugin.whatif.planner import Planner
 from ddp_buckets_plugin.whatif.shards import Owner, find_units, zero_owners
 
-#: The share of the room that a promise leaves for what a trace cannot show, such as a larger batch's workspaces.
-_SPARE_SHARE = 0.01
+#: What a promise leaves of the room for what a trace cannot show, such as the code of a larger batch's kernels.
+_SPARE_SHARE, _LEAST_SPARE_BYTES = 0.005, 64 * MIB
 #: Whether a request finds a free piece can turn on a few megabytes. So a batch near the limit must also run at these
 #: multiples of its size: in whole samples, or exactly where other settings make the blocks' order only a model.
 _MARGINS = (1.025, 1.0125, 0.9875)
@@ -38,12 +40,14 @@ _WORST_WASTE = 2
 ON_ACCELERATE = ("transformers", "accelerate")
 _WHOLE = Owner(1.0, 1.0)
 _KEPT_ANSWERS = 512
+#: How many of a step's blocks go through the allocator: of the run's own, and where their order is only a model.
+_MOST_BLOCKS = (5000, 2000)
 
 
 class _Trial(Struct, frozen=True):
     """A rank's blocks on its GPU."""
 
-    playback: Playback
+    playback: Playback | Capture
     length: float
     batch_size: int
     room_bytes: float
@@ -54,7 +58,10 @@ class _Trial(Struct, frozen=True):
         return self.playback.peak(Scaling(batch_size / self.batch_size, self.length)).size_bytes
 
     def reserve(self, batch_size: float) -> Reservation | None:
-        return self.playback.reserve(Scaling(batch_size / self.batch_size, self.length), self.room_bytes, self.options)
+        scaling, playback = Scaling(batch_size / self.batch_size, self.length), self.playback
+        if isinstance(playback, Capture):
+            return playback.reserve(scaling, self.room_bytes, self.options)
+        return playback.reserve(scaling, self.room_bytes, self.options, _MOST_BLOCKS[self.is_modelled])
 
 
 class Fitter:
@@ -89,6 +96,10 @@ class Fitter:
     def variants(self) -> Variants | None:
         return self.variants_of(self.fullest)
 
+    @property
+    def has_blocks(self) -> bool:
+        return self.variants is not None
+
     @cached_property
     def current(self) -> WhatIf:
         """The run's own settings."""
@@ -98,7 +109,7 @@ class Fitter:
             autocast = autocast or any(
                 unit.dtype != (shards.updated_dtype or unit.dtype) for unit in facts.buckets.observed
             )
-        step = variants and variants.step
+        step, record = variants and variants.step, self._planner.trace.record
         keeps_gradients = None
         if step and self._planner.current.bucket_views:
             keeps_gradients = self._planner.reduction.accumulates and not are_kept_gradients(step).any()
@@ -110,7 +121,9 @@ class Fitter:
             checkpointing=variants.checkpointing if variants else None,
             autocast=autocast if isinstance(autocast, bool) else None,
             keep_gradients=keeps_gradients,
-            expandable_segments=self._own_options.expandable_segments if self._own_options and step else None,
+            expandable_segments=self._own_options.expandable_segments
+            if self._own_options and (step or record)
+            else None,
         )
 
     @cached_property
@@ -195,8 +208,6 @@ class Fitter:
         variants, current = self.variants, self.current
         if variants is None:
             return Reason.PEAK_NEEDS_EVENTS
-        if variants.trace.replays_graphs:
-            return Reason.GRAPHS_HIDE_BLOCKS
         variant = self._variant(settings)
         if variant.accumulates is not None and self._facts.evidence.split.has_model_axis:
             return Reason.PASSES_OVERLAP
@@ -243,37 +254,40 @@ class Fitter:
 
         return min((self.fullest, *self._facts.ranks), key=samples)
 
-    def why_no_promise(self, settings: WhatIf) -> str | None:
+    @property
+    def _has_growing_blocks(self) -> bool:
         peak = self._facts.account.usages[self.fullest.rank].peak
+        return bool(peak and peak.growing_bytes)
+
+    def why_no_promise(self, settings: WhatIf) -> str | None:
         if reason := self.why_no_peak(settings):
             return reason
         faults = (
             (self.room_bytes(settings) is None, Reason.NO_CARD),
             (not self.current.batch_size, Reason.NO_BATCH_SIZE),
-            (not (peak and peak.growing_bytes), Reason.NOTHING_GROWS),
+            (not self._has_growing_blocks, Reason.NOTHING_GROWS),
             (self._own_options is None, Reason.OTHER_ALLOCATOR),
             (self._facts.memory.growth is not None, Reason.MEMORY_GROWS),
         )
         return next((reason for applies, reason in faults if applies), None)
 
-    def _trial(self, settings: WhatIf, rank: RankReport | None = None) -> _Trial:
-        """The blocks are always those of the tightest rank. Another rank brings only its room."""
+    def _played(self, settings: WhatIf) -> tuple[Playback | Capture, RankReport]:
+        """Return the blocks, and the rank whose they are."""
         variant, owner = self._variant(settings), self._tightest
         if (variants := self.variants_of(owner)) is None or variants.why_not(variant):
             variants, owner = self.variants, self.fullest
         assert variants
+        return variants.playback(variant), owner
+
+    def _trial(self, settings: WhatIf, rank: RankReport | None = None) -> _Trial:
+        """The blocks are always those of the tightest rank. Another rank brings only its room."""
+        playback, owner = self._played(settings)
         options = replace(
             self._own_options or AllocatorOptions(), expandable_segments=bool(settings.expandable_segments)
         )
         room, length = self.room_bytes(settings, rank) or 0.0, self.scaling(settings).length
-        return _Trial(
-            variants.playback(variant),
-            length,
-            owner.batch_size or 1,
-            room,
-            options,
-            variant != self._variant(self.current),
-        )
+        is_modelled = self._variant(settings) != self._variant(self.current)
+        return _Trial(playback, length, owner.batch_size or 1, room, options, is_modelled)
 
     def _is_as_run(self, trial: _Trial, rank: RankReport | None = None) -> bool:
         """Whether only the batch can differ from what the run shows to work."""
@@ -287,12 +301,23 @@ class Fitter:
         taken = 1.0 if likeliest.has_retried else likeliest.size_bytes / trial.room_bytes
         if taken < FULL_SHARE:
             return True
-        tries: list[tuple[_Trial, float]] = []
-        if taken > 1 - _SPARE_SHARE:
-            tries.append((replace(trial, room_bytes=trial.room_bytes * (1 - _SPARE_SHARE)), batch_size))
-        for size in (batch_size * margin for margin in _MARGINS):
-            tries.append((trial, size if trial.is_modelled else min(round(size), max(math.floor(size), batch_size))))
-        tries += [(replace(trial, playback=playback), batch_size) for playback in trial.playback.rivals]
+        tight_bytes = trial.room_bytes - max(_SPARE_SHARE * trial.room_bytes, _LEAST_SPARE_BYTES)
+        tight = replace(trial, room_bytes=tight_bytes) if taken * trial.room_bytes > tight_bytes else trial
+        rivals = [replace(trial, playback=playback) for playback in trial.playback.rivals]
+        sizes = [batch_size * margin for margin in _MARGINS]
+        if not trial.is_modelled:
+            # A batch that has to give its cache back, and runs although the one below fails, runs by luck.
+            least = 1 if likeliest.has_retried else round(min(sizes))
+            sizes = [max(math.floor(size), least) for size in sizes]
+        if trial.options.expandable_segments:
+            # No small block can pin a large segment, so only what takes more can fail.
+            rivals, sizes = rivals[-1:], sizes[:1]
+        tries: list[tuple[_Trial, float]] = [(tight, batch_size)]
+        if trial.is_modelled and len(sizes) > 1:
+            # One order of modelled blocks is as likely as another, so each replay can vary two things.
+            tries += zip(rivals, [*sizes, batch_size], strict=True)
+        else:
+            tries += [*((trial, size) for size in sizes), *((each, batch_size) for each in rivals)]
         return all(self._reserve(*each) for each in tries)
 
     def _batch_of(self, settings: WhatIf, trial: _Trial) -> int:
@@ -326,3 +351,50 @@ class Fitter:
         while high > low and not self._runs(trial, high):
             high -= math.ceil(high * _STRIDE)
         return max(high, low)
+
+
+class GraphFitter(Fitter):
+    """For a job that replays CUDA graphs. Only its batch, its room and its allocator's options can change."""
+
+    def __init__(self, planner: Planner) -> None:
+        super().__init__(planner)
+        rank, self._capture = self._tightest, None
+        if rank.batch_size and rank.rank in self._facts.evidence.run.ranks:
+            self._capture = recorded_capture(self._facts.evidence.run.detail(rank.rank), rank.batch_size)
+        if self._capture:
+            self.own_peak_bytes = self._capture.peak(Scaling()).size_bytes
+
+    @property
+    def has_blocks(self) -> bool:
+        return True
+
+    @property
+    def _has_growing_blocks(self) -> bool:
+        return self.peak(replace(self.current, batch_size=LARGEST_SETTING)).size_bytes > self.own_peak_bytes
+
+    @cached_property
+    def _tightest(self) -> RankReport:
+        def spare_bytes(rank: RankReport) -> float:
+            room = room_bytes(self._facts, rank, WhatIf()) or math.inf
+            return (room - (rank.memory.peak_reserved_bytes or 0)) / (rank.batch_size or 1)
+
+        return min((self.fullest, *self._facts.ranks), key=spare_bytes)
+
+    def why_no_peak(self, settings: WhatIf) -> str | None:
+        if self._capture is None:
+            return Reason.GRAPHS_HIDE_BLOCKS if self.current.batch_size else Reason.NO_BATCH_SIZE
+        names = ("length", "bucket_cap_mb", "accumulation")
+        is_same = all(getattr(settings, name) == getattr(self.current, name) for name in names)
+        return (
+            None if is_same and self._variant(settings) == self._variant(self.current) else Reason.GRAPHS_FIX_SETTINGS
+        )
+
+    def peak(self, settings: WhatIf) -> Peak:
+        return self._played(settings)[0].peak(self.scaling(settings))
+
+    def _played(self, settings: WhatIf) -> tuple[Playback | Capture, RankReport]:
+        assert self._capture
+        return self._capture, self._tightest
+
+    def fits(self, settings: WhatIf) -> bool:
+        return self.reservation(settings) is not None

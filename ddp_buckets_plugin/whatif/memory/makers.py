@@ -1,6 +1,7 @@
 """What a block's operator tells of it: the size that was asked for, and how that follows the batch and the length."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 
@@ -9,7 +10,7 @@ import numpy as np
 from ddp_buckets_plugin.model.columns import take
 from ddp_buckets_plugin.model.operators import Operators, Signature
 from ddp_buckets_plugin.model.tensor import Tensor
-from ddp_buckets_plugin.model.trace import NO_INDEX, Device, Flags, Numbers
+from ddp_buckets_plugin.model.trace import NO_INDEX, Amounts, Device, Flags, Numbers
 from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.rank.memory.blocks import ROUNDING_BYTES, Category
 from ddp_buckets_plugin.whatif.memory.allocator import SMALLEST_BLOCK_BYTES
@@ -19,7 +20,9 @@ from ddp_buckets_plugin.whatif.memory.step import TICK_US, StepBlocks, new_block
 _WIDTHS = (1, 2, 4)
 #: A reduction over many rows stages its partial sums, in about this much for each of the GPU's processors.
 _STAGING_BYTES, _MOST_PROCESSORS = MIB, 160
-_STAGING_BYTES_PER_VALUE, _FEWEST_STAGED_ROWS = 8, 1024
+STAGING_BYTES_PER_VALUE, _FEWEST_STAGED_ROWS = 8, 1024
+#: Each thread of a reduction sums from 16 to 256 values. Its partial sums grow again once it is at the most.
+SUMMING_RANGE = 16
 
 
 class Makers:
@@ -137,12 +140,12 @@ class Makers:
         is_sum = self._by_block([one.name == "aten::sum" for one in self._operators.signatures]) > 0
         is_staging = is_sum & (blocks["freed"] <= self._operators.calls.end_us[blocks["call"]])
         is_staging &= blocks["size"] > ROUNDING_BYTES
-        most_bytes = _STAGING_BYTES * ((device and device.processors) or _MOST_PROCESSORS)
+        most_bytes = most_staged_bytes(device)
         blocks["most"][is_staging] = np.maximum(blocks["size"], most_bytes)[is_staging]
         # One that has reached the limit gets the size that it would have without.
         values = self._by_block([one.inputs[0].elements if one.inputs else 0 for one in self._operators.signatures])
         is_full = is_staging & (blocks["size"] >= most_bytes)
-        blocks["size"][is_full] = np.maximum(blocks["size"], _STAGING_BYTES_PER_VALUE * values)[is_full]
+        blocks["size"][is_full] = np.maximum(blocks["size"], STAGING_BYTES_PER_VALUE * values)[is_full]
         blocks["batch_power"][is_staging] = blocks["length_power"][is_staging] = 1
         shapes = (one.inputs[0].shape if one.inputs else () for one in self._operators.signatures)
         columns = self._by_block([shape[-1] if shape else 0 for shape in shapes])
@@ -151,9 +154,9 @@ class Makers:
         is_result = is_sum & ((spare_bytes >= 0) & (spare_bytes < SMALLEST_BLOCK_BYTES)).any(axis=1)
         is_result &= (columns < values) & (values < _FEWEST_STAGED_ROWS * columns)
         is_result &= ~np.isin(blocks["call"], blocks["call"][is_staging])
-        size, made_us = _STAGING_BYTES_PER_VALUE * values[is_result], blocks["born"][is_result]
+        size, made_us = STAGING_BYTES_PER_VALUE * values[is_result], blocks["born"][is_result]
         latent = new_blocks(size, made_us + TICK_US, made_us + 2 * TICK_US, Category.TEMPORARIES)
-        latent["least"] = _STAGING_BYTES_PER_VALUE * _FEWEST_STAGED_ROWS * columns[is_result]
+        latent["least"] = STAGING_BYTES_PER_VALUE * _FEWEST_STAGED_ROWS * columns[is_result]
         latent["most"], latent["batch_power"], latent["length_power"] = most_bytes, 1, 1
         return latent
 
@@ -182,6 +185,25 @@ class Makers:
         count = self._by_block([score_count(signature) for signature in signatures])
         are_scores: Flags = (count > 0) & np.isin(self._blocks["size"] / np.maximum(count, 1), _WIDTHS)
         self._blocks["length_power"][are_scores] = 2
+
+
+def frozen_weights(operators: Operators, calls: range, trained: Collection[Tensor]) -> list[int]:
+    """Return the size of each weight that the layers among some calls are given, apart from the trained ones."""
+    unseen, sizes = Counter(trained), []
+    by_signature = [_data_and_weights(one)[1] for one in operators.signatures]
+    for signature in operators.calls.signature[calls.start : calls.stop].tolist():
+        for weight in by_signature[signature]:
+            unseen[weight] -= 1
+            sizes += [weight.size_bytes] if weight.size_bytes and unseen[weight] < 0 else []
+    return sizes
+
+
+def most_staged_bytes(device: Device | None) -> int:
+    return _STAGING_BYTES * ((device and device.processors) or _MOST_PROCESSORS)
+
+
+def staged_bytes(unlimited_bytes: Amounts, most_bytes: Amounts) -> Amounts:
+    return np.asarray(np.maximum(np.minimum(unlimited_bytes, most_bytes), unlimited_bytes / SUMMING_RANGE))
 
 
 def _data_and_weights(signature: Signature) -> tuple[Sequence[Tensor], Sequence[Tensor]]:

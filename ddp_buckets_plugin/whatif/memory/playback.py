@@ -25,14 +25,11 @@ from ddp_buckets_plugin.whatif.memory.allocator import (
     CachingAllocator,
     packed_bytes,
 )
+from ddp_buckets_plugin.whatif.memory.makers import staged_bytes
 from ddp_buckets_plugin.whatif.memory.step import TICK_US, OptimizerStep, StepBlocks, joined, new_blocks
 
 #: The buckets are rebuilt in the second step, and the third is the first to follow a steady one.
 _STEPS = 4
-#: Only so many of a step's blocks, the largest, go through the allocator. The others count as tightly packed.
-_MOST_BLOCKS = 2500
-#: Each thread of a reduction sums from 16 to 256 values. Its partial sums grow again once it is at the most.
-_SUMMING_RANGE = 16
 #: For each rival of a playback, its ``lingering`` and the size of a tensor that shifts the others.
 _RIVALS = ((0.0, 0), (0.25, 4 * MIB), (0.5, 8 * MIB), (2.0, 0))
 #: So little of what lasts is small tensors and the rounding of others, rather than a block.
@@ -50,7 +47,8 @@ class Scaling(Struct, frozen=True):
 
 class Peak(Struct, frozen=True):
     size_bytes: int
-    phase: PeakPhase
+    #: None for the warm-up and capture of CUDA graphs.
+    phase: PeakPhase | None
     #: How many of the step's large blocks are alive then. A GPU's allocator may have rounded each of them up.
     large_blocks: int = 0
 
@@ -105,14 +103,16 @@ class Playback:
         )
         return Peak(round(levels[at]), self._phase_at(float(self._time_us[at])), int(count))
 
-    def reserve(self, scaling: Scaling, limit_bytes: float, options: AllocatorOptions) -> Reservation | None:
-        """Return None if the job runs out of memory."""
+    def reserve(
+        self, scaling: Scaling, limit_bytes: float, options: AllocatorOptions, most_blocks: int
+    ) -> Reservation | None:
+        """Return None if the job runs out of memory. Beyond the largest ``most_blocks``, blocks count as packed."""
         sizes = np.ceil(np.maximum(self._sized(scaling), 1) / SMALLEST_BLOCK_BYTES) * SMALLEST_BLOCK_BYTES
         if self._levels(sizes).max() > limit_bytes:
             return None
         is_played = sizes > LARGEST_SMALL_BYTES
-        if np.count_nonzero(is_played) > _MOST_BLOCKS:
-            is_played[np.argsort(-sizes, kind="stable")[_MOST_BLOCKS:]] = False
+        if np.count_nonzero(is_played) > most_blocks:
+            is_played[np.argsort(-sizes, kind="stable")[most_blocks:]] = False
         allocator, held = CachingAllocator(limit_bytes, options), dict[int, Block]()
         most_bytes = retries = 0
         for events in self._steps(sizes, is_played):
@@ -136,7 +136,7 @@ class Playback:
     def _sized(self, scaling: Scaling) -> Amounts:
         factors = np.outer([1, scaling.batch], [1, scaling.length, scaling.length**2]).ravel()
         sizes = self._sizes * factors[self._powers]
-        return np.asarray(np.maximum(np.minimum(sizes, self._most), sizes / _SUMMING_RANGE) * (sizes >= self._least))
+        return np.asarray(staged_bytes(sizes, self._most) * (sizes >= self._least))
 
     def _levels(self, sizes: Amounts) -> Amounts:
         return np.asarray(sizes[self._at_start].sum() + np.cumsum(sizes[self._block] * self._sign))
@@ -189,13 +189,13 @@ def _lasting_blocks(step: OptimizerStep, lingering: float) -> StepBlocks:
     count = 1 if is_model else math.ceil(state.other_bytes / LARGEST_SMALL_BYTES)
     others = new_blocks([state.other_bytes / max(count, 1)] * count, setup_us[0], math.inf, Category.BEFORE_WINDOW)
     hooks_us = np.resize(first.hooks_us if len(first.hooks_us) else first.end_us, len(state.gradients))
-    parts = [whole, parameters, inputs, workspaces, others]
+    parts = [whole, parameters, inputs, workspaces, others, _in_turn(state.frozen, setup_us[0], Category.BEFORE_WINDOW)]
     parts.append(new_blocks(state.gradients[::-1], hooks_us, math.inf, Category.GRADIENTS))
     parts.append(_in_turn(state.optimizer, step.update_us[0], Category.OPTIMIZER))
     if len(state.buckets):
-        # A plain trace does not list the frozen parameters, which DDP broadcasts too.
+        # DDP broadcasts the frozen parameters too, even those that a compiled model hides.
         pieces = math.ceil(state.other_bytes / _MOST_ODDMENT_BYTES) * is_model
-        copies = _flat_copies(np.append([state.other_bytes / max(pieces, 1)] * pieces, state.parameters))
+        copies = _flat_copies(np.r_[[state.other_bytes / max(pieces, 1)] * pieces, state.frozen, state.parameters])
         turns = np.arange(len(copies)) * TICK_US
         parts.append(
             new_blocks(copies, setup_us[2] + turns, setup_us[2] + turns + 1.5 * TICK_US, Category.COMMUNICATION)

@@ -1,5 +1,6 @@
 """One optimizer step as blocks with sizes and lifetimes. A setting changes them, and the allocator replays them."""
 
+from bisect import bisect_left
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ddp_buckets_plugin.model.operators import Operators
 from ddp_buckets_plugin.model.trace import NO_INDEX, Amounts, Times
-from ddp_buckets_plugin.rank.memory.blocks import Category
+from ddp_buckets_plugin.rank.memory.blocks import ROUNDING_BYTES, Category
 
 BLOCK = np.dtype(
     [
@@ -39,6 +40,10 @@ StepBlocks = NDArray[Any]
 TICK_US = 1e-4
 #: FSDP gathers and reduces on streams of its own, each of which has its own pools.
 GATHERING_STREAM, REDUCING_STREAM = 1, 2
+#: The allocator's rounding makes equal passes differ by less than this factor.
+_ALIKE = 1.005
+#: What passes may pile up and still count as equal, such as their losses.
+_MOST_PILED_BYTES = 64 * 1024
 
 
 class Pass(Struct, frozen=True, kw_only=True):
@@ -55,6 +60,8 @@ class State(Struct, frozen=True, kw_only=True):
     """What lasts from step to step. Each array has the size of each tensor, in the order of their making."""
 
     parameters: Amounts
+    #: The weights of layers that are not trained, where no record lists them among the parameters.
+    frozen: Amounts
     buckets: Amounts
     optimizer: Amounts
     #: Those that ``zero_grad`` keeps.
@@ -145,8 +152,33 @@ def with_own_gradients(step: OptimizerStep) -> OptimizerStep:
 
 def with_one_pass(step: OptimizerStep) -> OptimizerStep:
     first, last = step.passes[0], step.passes[-1]
-    blocks = step.blocks[~born_between(step.blocks, first.end_us, last.end_us)]
-    return replace(step, blocks=blocks, passes=(first,))
+    return replace(step, blocks=_without_span(step.blocks, first.end_us, last.end_us)[0], passes=(first,))
+
+
+def without_middle_passes(step: OptimizerStep) -> OptimizerStep:
+    """Passes that only repeat the last one need no more memory, and would make every replay longer."""
+    first, *middle, last = step.passes
+    sizes = [step.blocks["size"][born_between(step.blocks, one.start_us, one.end_us)].sum() for one in step.passes]
+    blocks, piled_bytes = _without_span(step.blocks, first.end_us, last.start_us)
+    is_alike = all(len(one.hooks_us) == len(last.hooks_us) for one in middle) and max(sizes[1:]) <= _ALIKE * sizes[-1]
+    return replace(step, blocks=blocks, passes=(first, last)) if is_alike and piled_bytes <= _MOST_PILED_BYTES else step
+
+
+def _without_span(blocks: StepBlocks, start_us: float, end_us: float) -> tuple[StepBlocks, float]:
+    """Drop what is born in it. A block that it replaced, such as the model's output, now stays as its successor did.
+
+    Also return the bytes of the blocks that it left behind beyond those.
+    """
+    blocks = blocks[np.argsort(blocks["born"], kind="stable")]
+    is_dropped = born_between(blocks, start_us, end_us)
+    left = sorted(blocks[is_dropped & (blocks["freed"] >= end_us)][["size", "born", "freed"]].tolist())
+    is_replaced = (blocks["born"] < start_us) & (start_us <= blocks["freed"]) & (blocks["freed"] < end_us)
+    for block in np.flatnonzero(is_replaced).tolist():
+        size = blocks["size"][block]
+        slack = ROUNDING_BYTES * (size > ROUNDING_BYTES)
+        if (at := bisect_left(left, (size - slack,))) < len(left) and left[at][0] <= size + slack:
+            blocks["freed"][block] = left.pop(at)[2]
+    return blocks[~is_dropped], sum(size for size, _, _ in left)
 
 
 def with_second_pass(step: OptimizerStep) -> OptimizerStep:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
-from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.reduction import Reduction
 from ddp_buckets_plugin.model.trace import NO_INDEX, Amounts, Device, ReducerAction, Sizes, Trace
@@ -13,7 +12,7 @@ from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.rank.memory.blocks import ROUNDING_BYTES, Category
 from ddp_buckets_plugin.rank.memory.categories import inside, label_spans, phase_spans
 from ddp_buckets_plugin.rank.memory.peak import MemoryTimeline
-from ddp_buckets_plugin.whatif.memory.makers import Makers
+from ddp_buckets_plugin.whatif.memory.makers import Makers, frozen_weights
 from ddp_buckets_plugin.whatif.memory.step import (
     GATHERING_STREAM,
     REDUCING_STREAM,
@@ -25,16 +24,15 @@ from ddp_buckets_plugin.whatif.memory.step import (
     born_between,
     joined,
     new_blocks,
+    without_middle_passes,
 )
 
-#: The allocator's rounding makes equal passes differ by less than this factor.
-_ALIKE = 1.005
 #: Keeps the order of events that share a timestamp.
 _EVENT_US = 1e-7
 #: An optimizer hardly ever keeps more tensors for each parameter.
 _MOST_STATES = 4
 #: What cuBLAS keeps for each thread that computes: up to Ampere, and from Hopper on.
-_WORKSPACE_BYTES, _HOPPER_WORKSPACE_BYTES, _HOPPER = 8 * MIB + 128 * 1024, 32 * MIB, 9
+WORKSPACE_BYTES, _HOPPER = (8 * MIB + 128 * 1024, 32 * MIB), 9
 
 
 def traced_step(
@@ -77,30 +75,14 @@ def traced_step(
         start_us=start_us,
         end_us=end_us,
         blocks=repeating,
-        state=_state(lasting, trace, reduction, device),
+        state=_state(lasting, passes[0], trace, reduction, device),
         passes=passes,
         update_us=update_us,
         cleared_us=float(cleared_us.max()) if len(cleared_us) else end_us,
         has_outer_loss=bool(is_saved.any()),
         operators=trace.operators,
     )
-    return _without_middle_passes(step) if len(passes) > 2 else step
-
-
-def _without_middle_passes(step: OptimizerStep) -> OptimizerStep:
-    """Passes that only repeat the last one need no more memory, and would make every replay longer."""
-    first, *middle, last = step.passes
-    blocks = step.blocks[np.argsort(step.blocks["born"], kind="stable")]
-    *sizes, last_bytes = (blocks["size"][born_between(blocks, one.start_us, one.end_us)].sum() for one in step.passes)
-    is_dropped = born_between(blocks, first.end_us, last.start_us)
-    # What the first pass leaves to the second stands for what the last but one leaves to the last.
-    leaving = (blocks["born"] < first.end_us) & (first.end_us <= blocks["freed"]) & (blocks["freed"] < last.start_us)
-    inherited = is_dropped & (blocks["freed"] >= last.start_us)
-    is_alike = all(len(one.hooks_us) == len(last.hooks_us) for one in middle)
-    if not is_alike or leaving.sum() != inherited.sum() or max(sizes[1:]) > _ALIKE * last_bytes:
-        return step
-    blocks["freed"][leaving] = blocks["freed"][inherited]
-    return replace(step, blocks=blocks[~is_dropped], passes=(first, last))
+    return without_middle_passes(step) if len(passes) > 2 else step
 
 
 def _fullest_round(timeline: MemoryTimeline, trace: Trace, reduction: Reduction) -> tuple[float, float]:
@@ -174,11 +156,13 @@ def _repeating(own: StepBlocks, inherited: StepBlocks, start_us: float, end_us: 
     return joined(own, rest[len(unmatched) :])
 
 
-def _state(lasting_bytes: Amounts, trace: Trace, reduction: Reduction, device: Device | None) -> State:
+def _state(lasting_bytes: Amounts, first: Pass, trace: Trace, reduction: Reduction, device: Device | None) -> State:
     """``lasting_bytes`` is by category."""
 
     def shared_out(category: Category, sizes: Sequence[int | None] | Sizes) -> Amounts:
         weights, total_bytes = np.array([size for size in sizes if size] or [1.0]), lasting_bytes[category]
+        if 0 <= total_bytes - weights.sum() < min(ROUNDING_BYTES, weights.sum()):
+            return weights.astype(np.float64)  # A byte more would keep a tensor out of the gap that its like left.
         return np.asarray(weights * total_bytes / weights.sum()) if total_bytes > 0 else np.empty(0)
 
     trained = [slot.tensor.size_bytes or 0 for slot in reversed(reduction.parameters)]
@@ -193,20 +177,27 @@ def _state(lasting_bytes: Amounts, trace: Trace, reduction: Reduction, device: D
     gradients, input_bytes = shared_out(Category.GRADIENTS, trained), max(lasting_bytes[Category.INPUTS], 0)
     known_bytes = sum(part.sum() for part in (parameters, optimizer, buckets, gradients)) + input_bytes
     other_bytes, is_hopper = max(lasting_bytes.sum() - known_bytes, 0), device and (device.generation or 0) >= _HOPPER
-    workspace_bytes = min(other_bytes / 2, _HOPPER_WORKSPACE_BYTES if is_hopper else _WORKSPACE_BYTES)
-    unsharded = np.empty(0)
+    workspace_bytes = min(other_bytes / 2, WORKSPACE_BYTES[bool(is_hopper)])
+    other_bytes -= 2 * workspace_bytes
+    unsharded, frozen = np.empty((2, 0))
     if reduction.shards and "parameters" in reduction.shards.splits:
         unsharded = parameters * (reduction.shards.ranks or 1)
+    elif trace.operators and not recorded and other_bytes > ROUNDING_BYTES:
+        calls = range(*trace.operators.calls.start_us.searchsorted([first.start_us, first.backward_us]).tolist())
+        frozen = np.array(frozen_weights(trace.operators, calls, [one.tensor for one in reduction.parameters]), float)
+        # A weight may be used twice.
+        frozen = frozen[frozen.cumsum() <= other_bytes]
     # A model that is larger than the card was built elsewhere.
     was_whole = unsharded.sum() + parameters.sum() < ((device and device.total_bytes) or np.inf)
     return State(
         parameters=parameters,
+        frozen=frozen,
         buckets=buckets,
         optimizer=optimizer,
         gradients=gradients,
         input_bytes=input_bytes,
         workspace_bytes=workspace_bytes,
-        other_bytes=other_bytes - 2 * workspace_bytes,
+        other_bytes=other_bytes - frozen.sum(),
         unsharded=unsharded if was_whole else np.empty(0),
         rebuilds=not reduction.find_unused_parameters,
     )

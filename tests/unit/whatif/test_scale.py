@@ -193,9 +193,18 @@ def test_an_impossible_scale_is_refused(run, params):
 
 
 @needs_shared
-@pytest.mark.parametrize("name", ["cases/gc", "traces/ddp-dlrm-v100-ws8"])
-def test_another_batch_multiplies_only_the_compute(name):
-    run = load_run(str(DATA / name), LoadOptions())
+def test_another_batch_has_no_time_where_the_gpu_waits_much_for_its_host():
+    run = load_run(str(DATA / "traces/ddp-dlrm-v100-ws8"), LoadOptions())
+
+    plan = plan_of(run, batch_size=3 * plan_of(run).current.batch_size)
+
+    assert plan.step_change_ms is None
+    assert "The host would set" in plan.unknown["step_change_ms"]
+
+
+@needs_shared
+def test_another_batch_multiplies_only_the_compute():
+    run = load_run(str(DATA / "cases/gc"), LoadOptions())
     compute_ms = max(
         sum(part.us for part in rank.typical_step.causes if part.cause == "compute") / 1e3 for rank in run.report.ranks
     )

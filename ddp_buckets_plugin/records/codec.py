@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from ddp_buckets_plugin.errors import InputError
 from ddp_buckets_plugin.model.record import COMMIT_PATTERN, FirstBlocks, Record, RecordedWrapper
+from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.records import record_pb2
 
 #: Changes only if older releases would misread a record. They skip fields that they do not know.
@@ -26,6 +27,7 @@ VERSION = 1
 _Message = record_pb2.Record  # type: ignore[attr-defined]
 _MAX_DIMENSIONS = 64
 _MAX_ELEMENTS = 1 << 56
+_MAX_POOLS = 4096
 _ARGUMENT = re.compile(r"[a-z_]{1,40}=(True|False|-?\d{1,3})")
 _DAMAGED = "the recorder's record is damaged"
 
@@ -83,7 +85,7 @@ def _checked(record: Record) -> Record:
         raise InputError(f"{_DAMAGED}: it has no torch version")
     tensors = [parameter.tensor for wrapper in record.wrappers for parameter in wrapper.parameters]
     tensors += [parameter.tensor for parameter in record.trained]
-    if any(len(tensor.shape) > _MAX_DIMENSIONS or tensor.elements > _MAX_ELEMENTS for tensor in tensors):
+    if not all(map(_is_possible, tensors)):
         raise InputError(f"{_DAMAGED}: a parameter has an impossible shape")
     return replace(
         record,
@@ -93,13 +95,19 @@ def _checked(record: Record) -> Record:
         cpu_wait_pct=record.cpu_wait_pct if 0 <= (record.cpu_wait_pct or 0) <= 100 else None,
         commit=record.commit if COMMIT_PATTERN.fullmatch(record.commit or "") else None,
         first_blocks=record.first_blocks if record.first_blocks and _is_sound(record.first_blocks) else None,
-        sample_shape=record.sample_shape[:_MAX_DIMENSIONS],
+        sample_shape=record.sample_shape if _is_possible(Tensor(record.sample_shape, None)) else (),
     )
+
+
+def _is_possible(tensor: Tensor) -> bool:
+    return len(tensor.shape) <= _MAX_DIMENSIONS and tensor.elements <= _MAX_ELEMENTS
 
 
 def _is_sound(blocks: FirstBlocks) -> bool:
     lengths = {len(column) for column in (blocks.size_bytes, blocks.lives, blocks.pools, blocks.of_state)}
-    return len(lengths) == 1 and 0 < max(blocks.size_bytes, default=0) < _MAX_ELEMENTS
+    return (
+        len(lengths) == 1 and 0 < max(blocks.size_bytes, default=0) < _MAX_ELEMENTS and max(blocks.pools) < _MAX_POOLS
+    )
 
 
 def _checked_wrapper(wrapper: RecordedWrapper) -> RecordedWrapper:

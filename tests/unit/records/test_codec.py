@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.errors import InputError
-from ddp_buckets_plugin.model.record import Record, RecordedParameter
+from ddp_buckets_plugin.model.record import FirstBlocks, Record, RecordedParameter
 from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.records import record_pb2
 from ddp_buckets_plugin.records.codec import decode_record, encode_record
@@ -44,6 +44,16 @@ def test_a_step_time_and_a_commit_come_back_unless_they_are_impossible(time_us, 
 def test_a_stored_time_that_is_not_finite_becomes_unknown(number):
     message = record_pb2.Record(torch_version="2.3.1", unprofiled_step_us=number, cpu_wait_pct=number)
     assert decode_record(value_of(message.SerializeToString())) == Record(torch_version="2.3.1")
+
+
+@pytest.mark.parametrize("damage", [{}, {"lives": (2,)}, {"size_bytes": (1 << 60, 1)}, {"pools": (0, 1 << 30)}])
+def test_the_first_blocks_come_back_unless_they_are_impossible(damage):
+    blocks = FirstBlocks(
+        size_bytes=(512, 1 << 40), lives=(2, 0), pools=(0, 1), of_state=(True, False), private_pools=(1,), emptied=(1,)
+    )
+    record = replace(FULL_RECORD, first_blocks=replace(blocks, **damage), sample_shape=(3, 224, 224))
+    expected = replace(record, first_blocks=None) if damage else record
+    assert decode_record(json.loads(encode_record(record))) == expected
 
 
 def test_the_text_has_no_backslash_for_kineto_to_corrupt():

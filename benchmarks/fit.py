@@ -103,10 +103,11 @@ def kept_promise(job: Job, recorded: bool = True) -> tuple[str, bool]:
         runs = fit_jobs.run(job._replace(batch=more), steps=1) is not None
         return f"{described(job)}: {promised} promised, and {more} {'runs too' if runs else 'does not run'}", not runs
     # A batch can run where a smaller one fails, so this looks past the first failure.
-    batch, largest, stride = promised, promised, promised // 40 + 1
+    batch, largest, failed, stride = promised, promised, math.inf, promised // 40 + 1
     while (batch := batch + stride) <= largest + 2 * stride:
-        largest = batch if fit_jobs.run(job._replace(batch=batch), steps=1) else largest
-    outcome = f"{promised / largest:.0%} of {largest}"
+        runs = fit_jobs.run(job._replace(batch=batch), steps=1) is not None
+        largest, failed = (batch, failed) if runs else (largest, min(failed, batch))
+    outcome = f"{promised / largest:.1%} of {largest}" + f", though {failed} fails" * (failed < largest)
     return f"{described(job)}: {promised} promised, {outcome}", promised >= LEAST_SHARE * largest
 
 

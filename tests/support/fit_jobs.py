@@ -100,7 +100,10 @@ def _encoder(job):
 
 def _hugging_face(kind, task, job, **more):
     import transformers
+    from transformers import masking_utils
 
+    # It looks at the positions' values, which the paper GPU leaves to chance. Real ones show no packed sequences.
+    masking_utils.find_packed_sequence_indices = lambda _: None
     sizes = {"hidden_size": job.width, "num_hidden_layers": job.layers, "num_attention_heads": job.width // 64}
     sizes |= {"vocab_size": job.vocabulary, "intermediate_size": 3 * job.width, "max_position_embeddings": 4096}
     config = transformers.AutoConfig.for_model(kind, **sizes, use_cache=False)

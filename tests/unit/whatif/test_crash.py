@@ -2,12 +2,14 @@
 
 import json
 import pickle
+import shutil
 
 import pytest
 
 from ddp_buckets_plugin.model.units import GIB, MIB
 from tests.support.command_line import ddp_buckets, flowing
 from tests.support.crashes import finding_of, oom, prefixed, report_on, snapshot, write_files
+from tests.support.shared import DATA, needs_shared
 
 #: Eight blocks of two matrices: 1 GiB in float32.
 PARAMETERS = [
@@ -52,6 +54,16 @@ def test_where_the_state_fills_the_card_no_batch_is_advised(tmp_path):
     ):
         assert saving in found.fix
     assert "fully_shard" in found.code
+
+
+@needs_shared
+def test_a_crash_beside_a_trace_that_shows_a_leak_is_put_down_to_the_leak(tmp_path):
+    shutil.copytree(DATA / "cases/leak", tmp_path, dirs_exist_ok=True)
+
+    found = finding_of(report_on(tmp_path, launched(7000)), "out-of-memory")
+
+    assert "its memory grows by" in found.title
+    assert "would only delay" in found.fix
 
 
 def test_a_small_state_is_not_blamed_for_a_sample_that_is_too_large(tmp_path):

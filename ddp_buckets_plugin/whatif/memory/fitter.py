@@ -16,7 +16,7 @@ from ddp_buckets_plugin.schema.figures import RankReport
 from ddp_buckets_plugin.schema.plan import PlannedStrategy, WhatIf
 from ddp_buckets_plugin.whatif.bucket_settings import hook_change_bytes
 from ddp_buckets_plugin.whatif.memory.allocator import AllocatorOptions
-from ddp_buckets_plugin.whatif.memory.capture import Capture, recorded_capture
+from ddp_buckets_plugin.whatif.memory.graphs import GraphedStart, graphed_start
 from ddp_buckets_plugin.whatif.memory.playback import Peak, Playback, Reservation, Scaling
 from ddp_buckets_plugin.whatif.memory.precision import HALF, SINGLE, Precision
 from ddp_buckets_plugin.whatif.memory.room import allocator_options, room_bytes
@@ -47,7 +47,7 @@ _MOST_BLOCKS = (5000, 2000)
 class _Trial(Struct, frozen=True):
     """A rank's blocks on its GPU."""
 
-    playback: Playback | Capture
+    playback: Playback | GraphedStart
     length: float
     batch_size: int
     room_bytes: float
@@ -59,7 +59,7 @@ class _Trial(Struct, frozen=True):
 
     def reserve(self, batch_size: float) -> Reservation | None:
         scaling, playback = Scaling(batch_size / self.batch_size, self.length), self.playback
-        if isinstance(playback, Capture):
+        if isinstance(playback, GraphedStart):
             return playback.reserve(scaling, self.room_bytes, self.options)
         return playback.reserve(scaling, self.room_bytes, self.options, _MOST_BLOCKS[self.is_modelled])
 
@@ -271,7 +271,7 @@ class Fitter:
         )
         return next((reason for applies, reason in faults if applies), None)
 
-    def _played(self, settings: WhatIf) -> tuple[Playback | Capture, RankReport]:
+    def _played(self, settings: WhatIf) -> tuple[Playback | GraphedStart, RankReport]:
         """Return the blocks, and the rank whose they are."""
         variant, owner = self._variant(settings), self._tightest
         if (variants := self.variants_of(owner)) is None or variants.why_not(variant):
@@ -358,11 +358,11 @@ class GraphFitter(Fitter):
 
     def __init__(self, planner: Planner) -> None:
         super().__init__(planner)
-        rank, self._capture = self._tightest, None
+        rank, self._start = self._tightest, None
         if rank.batch_size and rank.rank in self._facts.evidence.run.ranks:
-            self._capture = recorded_capture(self._facts.evidence.run.detail(rank.rank), rank.batch_size)
-        if self._capture:
-            self.own_peak_bytes = self._capture.peak(Scaling()).size_bytes
+            self._start = graphed_start(self._facts.evidence.run.detail(rank.rank), rank.batch_size)
+        if self._start:
+            self.own_peak_bytes = self._start.peak(Scaling()).size_bytes
 
     @property
     def has_blocks(self) -> bool:
@@ -381,7 +381,7 @@ class GraphFitter(Fitter):
         return min((self.fullest, *self._facts.ranks), key=spare_bytes)
 
     def why_no_peak(self, settings: WhatIf) -> str | None:
-        if self._capture is None:
+        if self._start is None:
             return Reason.GRAPHS_HIDE_BLOCKS if self.current.batch_size else Reason.NO_BATCH_SIZE
         names = ("length", "bucket_cap_mb", "accumulation")
         is_same = all(getattr(settings, name) == getattr(self.current, name) for name in names)
@@ -392,9 +392,9 @@ class GraphFitter(Fitter):
     def peak(self, settings: WhatIf) -> Peak:
         return self._played(settings)[0].peak(self.scaling(settings))
 
-    def _played(self, settings: WhatIf) -> tuple[Playback | Capture, RankReport]:
-        assert self._capture
-        return self._capture, self._tightest
+    def _played(self, settings: WhatIf) -> tuple[Playback | GraphedStart, RankReport]:
+        assert self._start
+        return self._start, self._tightest
 
     def fits(self, settings: WhatIf) -> bool:
         return self.reservation(settings) is not None

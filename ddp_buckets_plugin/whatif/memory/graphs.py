@@ -40,7 +40,7 @@ _HALVINGS = 7
 _MOST_LOCK_BYTES = 16 * 1024
 
 
-class Capture:
+class GraphedStart:
     def __init__(self, recorded: FirstBlocks, blocks: StepBlocks) -> None:
         """``blocks`` are the recorded ones, with the number of births for a clock."""
         self._recorded, self._blocks = recorded, blocks
@@ -52,7 +52,7 @@ class Capture:
         self._emptyings = np.searchsorted(recorded.emptied, np.cumsum(self._sign > 0) - 1, "right")
 
     @cached_property
-    def rivals(self) -> list["Capture"]:
+    def rivals(self) -> list["GraphedStart"]:
         """DDP's first bucket goes when NCCL's watchdog next looks, from just after the rebuild to two steps later."""
         is_bucket, lasts = self._blocks["category"] == Category.BUCKETS, np.isinf(self._blocks["freed"])
         old, new = np.flatnonzero(is_bucket & ~lasts), np.flatnonzero(is_bucket & lasts)
@@ -61,7 +61,7 @@ class Capture:
         early, late = self._blocks.copy(), self._blocks.copy()
         early["freed"][old[-1]] = rebuilt = new[-1] + 0.5
         late["freed"][old[-1]] = rebuilt + 2 * (new[-1] - old[-1])
-        return [Capture(self._recorded, each) for each in (early, late)]
+        return [GraphedStart(self._recorded, each) for each in (early, late)]
 
     def peak(self, scaling: Scaling) -> Peak:
         return Peak(round(np.cumsum(self._sized(scaling) * self._sign).max()), None)
@@ -97,7 +97,7 @@ class Capture:
         return np.asarray(np.ceil(sizes / SMALLEST_BLOCK_BYTES) * SMALLEST_BLOCK_BYTES)[self._block]
 
 
-def recorded_capture(detail: RankDetail, batch_size: int) -> Capture | None:
+def graphed_start(detail: RankDetail, batch_size: int) -> GraphedStart | None:
     record, data = detail.trace.record, detail.trace.first_input
     if record is None or (recorded := record.first_blocks) is None:
         return None
@@ -126,7 +126,7 @@ def recorded_capture(detail: RankDetail, batch_size: int) -> Capture | None:
     whole_bytes = STAGING_BYTES_PER_VALUE * batch_size * max(_sample_counts(sample, biases, ()), default=math.inf)
     is_full = is_staging & (sizes >= most_bytes)
     blocks["size"][is_full] = np.clip(whole_bytes, sizes, SUMMING_RANGE * sizes)[is_full]
-    return Capture(recorded, blocks)
+    return GraphedStart(recorded, blocks)
 
 
 def _weight_counts(weights: Collection[Tensor]) -> Iterator[int]:

@@ -8,7 +8,7 @@ from ddp_buckets_plugin.model.record import FirstBlocks, Record, TrainedParamete
 from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.whatif.memory.allocator import AllocatorOptions
-from ddp_buckets_plugin.whatif.memory.capture import recorded_capture
+from ddp_buckets_plugin.whatif.memory.graphs import graphed_start
 from ddp_buckets_plugin.whatif.memory.playback import Scaling
 
 #: 24 MiB, which a batch of 4 has too if its length is 768.
@@ -28,7 +28,7 @@ def capture_of(*blocks, emptied=(), length=100):
     )
     record = Record(torch_version="2.14", first_blocks=recorded, trained=(WEIGHT,), sample_shape=(length,))
     trace = SimpleNamespace(record=record, first_input=None, header=SimpleNamespace(devices=()))
-    return recorded_capture(SimpleNamespace(trace=trace), batch_size=4)
+    return graphed_start(SimpleNamespace(trace=trace), batch_size=4)
 
 
 @pytest.mark.parametrize(

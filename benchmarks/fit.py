@@ -70,7 +70,7 @@ def drawn_job(chance: random.Random, net: str, **trait: Any) -> Job:
 def traced(job: Job, recorded: bool = True, slowdown: float = 1) -> Analysis:
     with tempfile.TemporaryDirectory() as folder:
         if job.graphs:
-            fit_jobs.launch(job, folder)
+            fit_jobs.launch(job, folder, slowdown)
         else:
             assert fit_jobs.run(job, 3, folder, recorded, slowdown), f"{job} does not run"
         analysis = load_run(folder, LoadOptions(use_cache=False, jobs=1)).analysis

@@ -106,6 +106,8 @@ class Scaler:
         is_new = self._moves(settings) or self.changes_work(keeps_batch)
         if not (is_new or self.changes_work(settings)) or (step_us := self._kernel_step_us(settings)) is None:
             return self._why_no_estimate(settings)
+        if is_new and self.planner.trace.replays_graphs:
+            return Reason.GRAPHS_FIX_SETTINGS
         load = self._load(settings)
         doubt_us = abs(load.added.total_us - self._compute.change(settings, fused_power=1).total_us)
         if self._time.passes_per_step * load.passes * doubt_us > NOTABLE_SHARE * step_us:

@@ -286,13 +286,13 @@ def run(job, steps=2, folder=None, recorded=False, slowdown=0.01, **link):
     return max(ranks, key=lambda figures: figures["peak_bytes"])
 
 
-def launch(job, folder):
+def launch(job, folder, slowdown=0.01):
     """Train under the launcher, which sees the job from its start, until its steady window is written."""
     ranks = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={job.ranks}"]
     launcher = ["-m", "ddp_buckets_plugin", "run", "--logdir", folder, "--steps", "3", "--"]
     command = [sys.executable, *launcher, sys.executable, *ranks, "-m", __name__, json.dumps(job)]
     with tempfile.TemporaryDirectory() as host:
-        gpus = paper_gpu.environment(host, cards=job.ranks, mib=job.mib, slowdown=0.01)
+        gpus = paper_gpu.environment(host, cards=job.ranks, mib=job.mib, slowdown=slowdown)
         done = subprocess.run(command, env=os.environ | gpus, check=False, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 

@@ -118,7 +118,7 @@ class FirstBlocks(Struct, frozen=True, kw_only=True):
     lives: tuple[int, ...]
     #: A number for each pair of a stream and a pool of the allocator.
     pools: tuple[int, ...]
-    #: Whether it was made in building the model or its wrapper, or by the optimizer.
+    #: Whether it was made in building the model or its wrapper, by the optimizer, or to time a compiled kernel.
     of_state: tuple[bool, ...]
     #: The numbers that stand for the graphs' own pools.
     private_pools: tuple[int, ...]

@@ -1,5 +1,6 @@
 """The blocks of a job's first steps, from the allocator's history. A CUDA graph takes its own as it is captured."""
 
+import re
 from bisect import bisect_right
 from typing import Any
 
@@ -8,6 +9,8 @@ from ddp_buckets_plugin.readers.snapshot.stacks import Stacks
 from ddp_buckets_plugin.recorder.internals import HISTORY_ENTRIES
 
 _OF_STATE = ("buckets", "optimizer", "model")
+#: Where the compiler makes the buffer that flushes the GPU's cache as it times a kernel.
+_FLUSHING = re.compile(r"_inductor.runtime.benchmarking\.py |get_empty_cache_for_benchmark$")
 _NO_POOL = (0, 0)
 
 
@@ -41,7 +44,9 @@ def first_blocks(snapshot: dict[str, Any], emptied_us: list[int]) -> FirstBlocks
             alive[entry["addr"]] = len(sizes)
             sizes.append(entry["size"])
             places.append(pools.setdefault((entry["stream"], pool), len(pools)))
-            of_state.append(stacks.site(entry.get("frames")).activity in _OF_STATE)
+            frames = entry.get("frames") or []
+            flushes = any(_FLUSHING.search(f"{one['filename']} {one['name']}") for one in frames[:1])
+            of_state.append(flushes or stacks.site(frames).activity in _OF_STATE)
         elif entry["action"] == "free_completed":
             freed[alive.pop(entry["addr"])] = len(sizes)
         elif entry["action"] in ("segment_free", "segment_unmap"):

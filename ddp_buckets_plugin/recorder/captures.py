@@ -1,16 +1,18 @@
 """The blocks of a job's first steps, from the allocator's history. A CUDA graph takes its own as it is captured."""
 
-import re
 from bisect import bisect_right
 from typing import Any
 
+import torch
+
 from ddp_buckets_plugin.model.record import FirstBlocks
+from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.readers.snapshot.stacks import Stacks
 from ddp_buckets_plugin.recorder.internals import HISTORY_ENTRIES
 
 _OF_STATE = ("buckets", "optimizer", "model")
-#: Where the compiler makes the buffer that flushes the GPU's cache as it times a kernel.
-_FLUSHING = re.compile(r"_inductor.runtime.benchmarking\.py |get_empty_cache_for_benchmark$")
+#: As the compiler times a kernel, it flushes the GPU's cache with a buffer of the cache's size, or of this.
+_FLUSHING_BYTES = 256 * MIB
 _NO_POOL = (0, 0)
 
 
@@ -27,6 +29,7 @@ def first_blocks(snapshot: dict[str, Any], emptied_us: list[int]) -> FirstBlocks
     made_at = {one["addr"]: at for at, one in enumerate(history) if one["action"] in ("segment_alloc", "segment_map")}
     if not all(one["address"] in made_at for one in private):
         return None
+    flushing_bytes = (_FLUSHING_BYTES, getattr(torch.cuda.get_device_properties(ordinal), "L2_cache_size", 0))
     starts, stacks = [one["address"] for one in private], Stacks()
     pools: dict[tuple[int, tuple[int, ...]], int] = {}
     alive: dict[int, int] = {}
@@ -45,7 +48,7 @@ def first_blocks(snapshot: dict[str, Any], emptied_us: list[int]) -> FirstBlocks
             sizes.append(entry["size"])
             places.append(pools.setdefault((entry["stream"], pool), len(pools)))
             frames = entry.get("frames") or []
-            flushes = any(_FLUSHING.search(f"{one['filename']} {one['name']}") for one in frames[:1])
+            flushes = entry["size"] in flushing_bytes and any("benchmarking.py" in one["filename"] for one in frames)
             of_state.append(flushes or stacks.site(frames).activity in _OF_STATE)
         elif entry["action"] == "free_completed":
             freed[alive.pop(entry["addr"])] = len(sizes)

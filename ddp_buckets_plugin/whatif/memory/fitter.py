@@ -41,7 +41,7 @@ ON_ACCELERATE = ("transformers", "accelerate")
 _WHOLE = Owner(1.0, 1.0)
 _KEPT_ANSWERS = 512
 #: How many of a step's blocks go through the allocator: of the run's own, and where their order is only a model.
-_MOST_BLOCKS = (5000, 2000)
+_MOST_BLOCKS = (4000, 2000)
 
 
 class _Trial(Struct, frozen=True):

@@ -7,6 +7,7 @@ start, until a step repeats the one before.
 
 import math
 from collections.abc import Iterable, Iterator
+from copy import copy
 from functools import cached_property
 from itertools import pairwise
 
@@ -63,28 +64,27 @@ class Reservation(Struct, frozen=True):
 
 
 class Playback:
-    def __init__(self, step: OptimizerStep, lingering: float = 1.0, filler_bytes: int = 0) -> None:
+    def __init__(self, step: OptimizerStep) -> None:
+        self.step, self._count = step, len(step.blocks)
+        # One steady step's events, in which what is freed in the next step stands for that of the step before.
+        self._wraps = step.blocks["freed"] >= step.end_us
+        time_us = np.append(step.blocks["born"], step.blocks["freed"] - step.period_us * self._wraps)
+        order = np.argsort(time_us, kind="stable")
+        self._time_us, self._block = time_us[order], order % self._count
+        self._sign = np.where(order < self._count, 1, -1)
+        self._add_lasting_blocks(1.0, 0)
+
+    def _add_lasting_blocks(self, lingering: float, filler_bytes: int) -> "Playback":
         """NCCL's watchdog holds DDP's first bucket until it next looks, up to 100 ms after the rebuild. It goes with
         the next collective, usually as the second step's last pass ends. ``lingering`` is a multiple of that time.
         """
-        self.step = step
         filler = new_blocks([filler_bytes] * bool(filler_bytes), -math.inf, math.inf, Category.BEFORE_WINDOW)
-        once = joined(filler, _lasting_blocks(step, lingering))
-        self._blocks = blocks = joined(step.blocks, once)
-        self._count = len(step.blocks)
-        # One steady step's events, in which what is freed in the next step stands for that of the step before.
-        lasts = np.isinf(once["freed"])
-        wraps = step.blocks["freed"] >= step.end_us
-        self._at_start = np.append(wraps, lasts)
-        time_us = np.append(step.blocks["born"], step.blocks["freed"] - step.period_us * wraps)
-        order = np.argsort(time_us, kind="stable")
-        self._time_us, self._block, self._sign = (
-            time_us[order],
-            order % self._count,
-            np.where(order < self._count, 1, -1),
-        )
+        once = joined(filler, _lasting_blocks(self.step, lingering))
+        self._blocks = blocks = joined(self.step.blocks, once)
+        self._at_start = np.append(self._wraps, np.isinf(once["freed"]))
         self._powers = blocks["batch_power"] * 3 + blocks["length_power"]
         self._sizes, self._least, self._most = (blocks[field].copy() for field in ("size", "least", "most"))
+        return self
 
     @cached_property
     def rivals(self) -> list["Playback"]:
@@ -92,7 +92,7 @@ class Playback:
 
         Those decide whether a lasting block finds a gap among them, or pins a large segment.
         """
-        return [Playback(self.step, lingering, filler_bytes) for lingering, filler_bytes in _RIVALS]
+        return [copy(self)._add_lasting_blocks(*rival) for rival in _RIVALS]
 
     def peak(self, scaling: Scaling) -> Peak:
         levels = self._levels(sizes := self._sized(scaling))

@@ -108,7 +108,7 @@ class _Recasting:
         self._followed: dict[int, tuple[list[_Input], int]] = {}
 
     def _signature(self, call: int) -> Signature:
-        return self._operators.signatures[int(self._operators.calls.signature[call])]
+        return self._operators.signatures[self._operators.calls.signature.item(call)]
 
     def _next_family(self, call: int) -> Family:
         """That of the next call that is given floating-point values."""

@@ -117,7 +117,8 @@ def new_blocks(size: ArrayLike, born: ArrayLike, freed: ArrayLike, category: Cat
 
 
 def joined(*parts: StepBlocks) -> StepBlocks:
-    return np.concatenate(parts, dtype=BLOCK)
+    # As bytes, since numpy would copy them field by field.
+    return np.concatenate([np.ascontiguousarray(part, BLOCK).view(np.uint8) for part in parts]).view(BLOCK)
 
 
 def born_between(blocks: StepBlocks, start_us: float, end_us: float) -> NDArray[np.bool_]:

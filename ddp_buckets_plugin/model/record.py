@@ -109,6 +109,23 @@ class RecordedGpu(Struct, frozen=True, kw_only=True):
     processes: tuple[RecordedProcess, ...] | None = None
 
 
+class FirstBlocks(Struct, frozen=True, kw_only=True):
+    """Every block of the model's GPU from the job's start until after its CUDA graphs were captured, by birth."""
+
+    #: As requested.
+    size_bytes: tuple[int, ...]
+    #: How many blocks were born while it lived, itself included. 0 for one that was never freed.
+    lives: tuple[int, ...]
+    #: A number for each pair of a stream and a pool of the allocator.
+    pools: tuple[int, ...]
+    #: Whether it was made in building the model or its wrapper, by the optimizer, or to time a compiled kernel.
+    of_state: tuple[bool, ...]
+    #: The numbers that stand for the graphs' own pools.
+    private_pools: tuple[int, ...]
+    #: The blocks before whose birth the cache was emptied.
+    emptied: tuple[int, ...]
+
+
 class Record(Struct, frozen=True, kw_only=True):
     torch_version: str
     host: str | None = None
@@ -146,3 +163,7 @@ class Record(Struct, frozen=True, kw_only=True):
     frozen_bytes: int | None = None
     #: Whether the job has called torch's or Accelerate's averager for local SGD, even if no average was due.
     has_averager: bool = False
+    #: Only under the launcher, for a job with CUDA graphs.
+    first_blocks: FirstBlocks | None = None
+    #: Of the wrapper's first input, without the batch's dimension.
+    sample_shape: tuple[int, ...] = ()

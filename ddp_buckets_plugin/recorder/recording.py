@@ -301,8 +301,8 @@ class Recorder:
         if not self._wrappers:
             self._note_current_device()
         if steps >= self._measure_at:
-            # After 1, 2, 4, 8 steps and so on, which soon costs nothing.
-            self._measure_at = 2 * steps - min(self._optimizers_since, steps)
+            # After 1, 8, 64 steps and so on, which soon costs nothing.
+            self._measure_at = steps + 7 * max(steps - self._optimizers_since, 0)
             with self.gaps.attempt("the optimizer"):
                 self._framework = driving_framework()
                 self._optimizers = {key: watch for key, watch in self._optimizers.items() if watch.optimizer()}

@@ -8,6 +8,8 @@ const AFTER = [0, 1];
 const ROLES = { at_fault: "at fault", waits: "waiting", silent: "nothing known", apart: "not waiting" };
 const SOURCES: Partial<Record<string, string>> = { launcher: "the launcher", dumps: "torch's dumps", log: "the log" };
 
+const hasFailed = ({ status }: Ending): boolean => status === "hung" || status === "crashed";
+
 /** What to say of the ending among a run's facts. A fault is told by the headline. */
 export const endingFact = ({ status, step, cause }: Ending): string | false =>
   cause === null &&
@@ -18,7 +20,7 @@ export const endingFact = ({ status, step, cause }: Ending): string | false =>
 export const untitled = ({ verdict, ending }: RunReport, findings: Finding[]): Finding[] =>
   findings.map((finding) =>
     finding.view === "overview" && verdict.startsWith(finding.title)
-      ? { ...finding, title: ["hung", "crashed"].includes(ending.status) ? "What happened" : "Where it waits" }
+      ? { ...finding, title: hasFailed(ending) ? "What happened" : "Where it waits" }
       : finding,
   );
 
@@ -37,7 +39,8 @@ export function EndingSection({ report }: { report: RunReport }) {
   );
 }
 
-export function WaitsCard({ ending: { groups, ungrouped, evidence, call } }: { ending: Ending }) {
+export function WaitsCard({ ending }: { ending: Ending }) {
+  const { groups, ungrouped, evidence, call } = ending;
   if (groups.length === 0) return null;
   const before = BEFORE.filter((at) => groups.some((group) => group.before.at(at)));
   const after = AFTER.filter((at) => groups.some((group) => group.after[at]));
@@ -61,7 +64,7 @@ export function WaitsCard({ ending: { groups, ungrouped, evidence, call } }: { e
           {groups.map((group, row) => (
             <tr key={`${row} ${group.label}`} data-role={group.role}>
               <th scope="row">{group.label}</th>
-              <td class="role">{ROLES[group.role]}</td>
+              <td class="role">{group.role === "at_fault" && !hasFailed(ending) ? "awaited" : ROLES[group.role]}</td>
               {before.map((at) => (
                 <CallCell key={at} call={group.before.at(at)} />
               ))}

@@ -10,19 +10,21 @@ const LISTED_PLACES = 4;
 const VISIBLE_SHARE = 0.01;
 
 const describe = ({ us, phase, where }: CauseTime): string => joined(formatTime(us), phase, where);
+const byCause = (times: StepTimes) => groups(times.causes, ({ cause }) => cause);
+const totalUs = (parts: CauseTime[]): number => sum(parts, ({ us }) => us);
 
 export function causeLegend(steps: (StepTimes | null)[]) {
-  const visible = steps.flatMap(
-    (times) => times?.causes.filter(({ us }) => us >= VISIBLE_SHARE * times.duration_us) ?? [],
+  const visible = steps.flatMap((times) =>
+    times ? byCause(times).filter(([, parts]) => totalUs(parts) >= VISIBLE_SHARE * times.duration_us) : [],
   );
-  return legendOf(visible.map(({ cause }) => toneOfCause(cause)));
+  return legendOf(visible.map(([cause]) => toneOfCause(cause)));
 }
 
 /** A step by cause. Each leads to its place in the Time view. */
 export function CauseBar({ rank, times, scale }: { rank: number; times: StepTimes; scale: number }) {
   const { go } = usePage();
-  const segments = groups(times.causes, ({ cause }) => cause).map(([cause, parts]) => {
-    const size = sum(parts, ({ us }) => us);
+  const segments = byCause(times).map(([cause, parts]) => {
+    const size = totalUs(parts);
     const [name, time, tone] = [CAUSE_NAMES[cause], formatTime(size), toneOfCause(cause)];
     return {
       size,

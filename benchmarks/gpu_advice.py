@@ -8,7 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.support.gpu_habits import HABITS, follow_the_advice
+from tests.support.following_advice import follow_the_advice
+from tests.support.gpu_habits import HABITS
 
 
 def main() -> int:

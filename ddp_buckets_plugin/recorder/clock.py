@@ -23,6 +23,7 @@ from ddp_buckets_plugin.recorder.patching import PicklesAsNone, after_import, su
 FIRST_STEPS = 10
 #: A job may have an optimizer for each parameter, and watching thousands would slow it.
 WATCHED_OPTIMIZERS = 16
+#: The record gives the median time of this many unprofiled steps.
 TIMED_STEPS = 50
 #: It gets the arguments of ``DistributedDataParallel.forward``, the wrapper first.
 ForwardListener = Callable[[tuple[Any, ...], dict[str, Any]], None]

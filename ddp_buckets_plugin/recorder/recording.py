@@ -101,7 +101,7 @@ class Recorder:
         self._built: list[weakref.ref[DistributedDataParallel]] = []
         #: Whether there is one wrapper, whose layout is known. Outside a window, only the clock then counts its passes.
         self._is_settled = False
-        #: The clock's count of passes, less the iterations: those of the first wrapper since the recorder started.
+        #: The clock's passes that are no iterations: those from before the recorder started, and of other wrappers.
         self._other_passes = self._clock.passes
         self._batch_sizes: Counter[int] = Counter()
         #: Of the first passes, and of those in a window.

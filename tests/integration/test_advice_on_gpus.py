@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.gpu_habits import PAUSE_S, follow_the_advice
+from tests.support.following_advice import follow_the_advice
+from tests.support.gpu_habits import PAUSE_S
 from tests.support.paper_gpu import needs_paper_gpu
 
 pytestmark = needs_paper_gpu

@@ -7,17 +7,14 @@ changes from the finding's code or words.
 import gc
 import io
 import itertools
-import os
 import re
 import threading
 import time
 from collections.abc import Callable
 from typing import NamedTuple
-from unittest import mock
 
 import torch
 import torch.distributed as dist
-from msgspec.structs import replace
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
@@ -25,19 +22,10 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from ddp_buckets_plugin.advice.evidence import lacks
-from ddp_buckets_plugin.advice.findings.registry import RULES, SPECIAL_CASES
-from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from ddp_buckets_plugin.recorder import record
-from ddp_buckets_plugin.schema.findings import Finding
 from tests.support import paper_gpu
-from tests.support.ddp_jobs import trace_steps
-from tests.support.gloo import run_ranks
-from tests.support.planning import balance_of
 
 WIDTH, BATCH, PAUSE_S = 2048, 4096, 0.06
-#: DDP waits for the GPU in each of its first ten steps.
-WARM_STEPS, STEPS = 11, 6
 #: Python's work in a step. It costs nothing while the GPU has work queued.
 HOST_S = 0.015
 
@@ -47,29 +35,11 @@ class Habit(NamedTuple):
     id: str
     #: Words of the fix, which tell the finding's kinds of advice apart.
     words: str
-    #: The one of `_run`'s figures that the advice must lower.
+    #: The figure of `following_advice` that the advice must lower.
     figure: str
     #: One is enough for a habit of the host's. Two would wait for each other's turn on a core.
     ranks: int
     gpus: dict
-
-
-class Outcome(NamedTuple):
-    found: Finding | None
-    #: The finding, or one that is reported in its place, if it is there after the change.
-    left: Finding | None = None
-    #: Why the second run cannot show that the finding is gone, or that it trains as before.
-    doubt: str | None = None
-    before: float = 0
-    after: float = 0
-
-    @property
-    def fault(self):
-        if not self.found:
-            return "not advised"
-        if self.left:
-            return f"still advised: {self.left.title}"
-        return self.doubt or (None if self.after < 0.95 * self.before else "no gain")
 
 
 HABITS = {}
@@ -553,53 +523,3 @@ def touches_gpu_0(found, how):
         thread.join()
     record(model := DistributedDataParallel(mlp()))
     return stepping(model, 256)
-
-
-def _run(name, found, folder):
-    """Return torch's own figures, from steps that no profiler slows."""
-    torch.cuda.set_device(dist.get_rank())
-    step = HABITS[name].make(found)
-    for _ in range(WARM_STEPS):
-        step()
-    torch.cuda.synchronize()
-    torch.cuda.reset_peak_memory_stats()
-    calls, began_s = dist.group.WORLD._get_sequence_number_for_group(), time.perf_counter()
-    for _ in range(STEPS):
-        step()
-    torch.cuda.synchronize()
-    step_ms = 1000 * (time.perf_counter() - began_s) / STEPS
-    figures = {
-        "step_ms": step_ms,
-        "sample_us": 1000 * step_ms / getattr(step, "samples", 1),
-        "calls": (dist.group.WORLD._get_sequence_number_for_group() - calls) / STEPS,
-        "peak_mib": torch.cuda.max_memory_allocated() / 2**20,
-        "retries": torch.cuda.memory_stats()["num_alloc_retries"],
-        "contexts": sum(map(torch._C._cuda_hasPrimaryContext, range(2))),
-        "unsent_parameters": getattr(step, "unsent_parameters", 0),
-    }
-    trace_steps(step, folder, skip=3, active=STEPS, memory=True)
-    return figures
-
-
-def follow_the_advice(name, folder):
-    own = HABITS[name]
-
-    def run(found, folder):
-        variables = dict(re.findall(r"^Set `(\w+)=(\S+)`", found.fix if found else ""))
-        with mock.patch.dict(os.environ, variables):
-            figures = run_ranks(_run, own.ranks, name, found, folder, gpus=own.gpus, backend="nccl")
-        return load_run(str(folder), LoadOptions(use_cache=False, jobs=1)), max(one[own.figure] for one in figures)
-
-    def finding_in(run, *ids):
-        return next((one for one in run.report.findings if one.id in ids and own.words in one.fix), None)
-
-    first, before = run(None, folder / "before")
-    if not (found := finding_in(first, own.id)):
-        return Outcome(None)
-    second, after = run(
-        replace(found, code=balance_of(first).code) if own.id == "uneven-load" else found, folder / "after"
-    )
-    report = second.report
-    doubt = lacks(report, RULES[own.id].needs) if report.strategy == first.report.strategy else None
-    doubt = doubt or (None if report.sync.status == "synced" else report.sync.summary)
-    return Outcome(found, finding_in(second, own.id, *SPECIAL_CASES.get(own.id, ())), doubt, before, after)

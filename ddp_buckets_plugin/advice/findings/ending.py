@@ -12,7 +12,7 @@ from ddp_buckets_plugin.whatif.analysis import Analysis
 
 @finding("hang", "overview", "warning", "critical", needs=("ending",), since=6, page="hangs.md#hangs")
 def hang(analysis: Analysis) -> Advice | None:
-    """Ranks waited until a timeout or a signal ended the job. It is a warning while the job still runs."""
+    """Ranks waited until a timeout or a signal ended the job. It is a warning while the wait may still end well."""
     ending = analysis.facts.ending
     return _advice(analysis.facts) if ending.cause and ending.status != "crashed" else None
 

@@ -20,7 +20,7 @@ from ddp_buckets_plugin.recorder.step_times import process_step_timer
 #: A step with very many passes, or with an evaluation, has its marks read on the way, so that their events are reused.
 _MOST_UNREAD_MARKS = 256
 _PARTS = len(Part)
-#: In place of a mark's event: neither clock counts there. With None, the host's does.
+#: A mark's event is None if the host's clock times it, and this if no clock does, as inside a profiler's window.
 _NO_TIME = False
 _Mark = tuple[int, Part, int, Any]
 

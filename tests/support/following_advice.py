@@ -1,0 +1,91 @@
+"""Runs a job of ``gpu_habits``, runs it again with the advice that it drew, and judges the outcome."""
+
+import os
+import re
+import time
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from msgspec.structs import replace
+
+from ddp_buckets_plugin.advice.evidence import lacks
+from ddp_buckets_plugin.advice.findings.registry import RULES, SPECIAL_CASES
+from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
+from ddp_buckets_plugin.schema.findings import Finding
+from tests.support.ddp_jobs import trace_steps
+from tests.support.gloo import run_ranks
+from tests.support.gpu_habits import HABITS
+from tests.support.planning import balance_of
+
+#: DDP waits for the GPU in each of its first ten steps.
+WARM_STEPS, STEPS = 11, 6
+
+
+class Outcome(NamedTuple):
+    found: Finding | None
+    #: The finding, or one that is reported in its place, if it is there after the change.
+    left: Finding | None = None
+    #: Why the second run cannot show that the finding is gone, or that it trains as before.
+    doubt: str | None = None
+    before: float = 0
+    after: float = 0
+
+    @property
+    def fault(self):
+        if not self.found:
+            return "not advised"
+        if self.left:
+            return f"still advised: {self.left.title}"
+        return self.doubt or (None if self.after < 0.95 * self.before else "no gain")
+
+
+def _run(name, found, folder):
+    """Return torch's own figures, from steps that no profiler slows."""
+    torch.cuda.set_device(dist.get_rank())
+    step = HABITS[name].make(found)
+    for _ in range(WARM_STEPS):
+        step()
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    calls, began_s = dist.group.WORLD._get_sequence_number_for_group(), time.perf_counter()
+    for _ in range(STEPS):
+        step()
+    torch.cuda.synchronize()
+    step_ms = 1000 * (time.perf_counter() - began_s) / STEPS
+    figures = {
+        "step_ms": step_ms,
+        "sample_us": 1000 * step_ms / getattr(step, "samples", 1),
+        "calls": (dist.group.WORLD._get_sequence_number_for_group() - calls) / STEPS,
+        "peak_mib": torch.cuda.max_memory_allocated() / 2**20,
+        "retries": torch.cuda.memory_stats()["num_alloc_retries"],
+        "contexts": sum(map(torch._C._cuda_hasPrimaryContext, range(2))),
+        "unsent_parameters": getattr(step, "unsent_parameters", 0),
+    }
+    trace_steps(step, folder, skip=3, active=STEPS, memory=True)
+    return figures
+
+
+def follow_the_advice(name, folder):
+    own = HABITS[name]
+
+    def run(found, folder):
+        variables = dict(re.findall(r"^Set `(\w+)=(\S+)`", found.fix if found else ""))
+        with mock.patch.dict(os.environ, variables):
+            figures = run_ranks(_run, own.ranks, name, found, folder, gpus=own.gpus, backend="nccl")
+        return load_run(str(folder), LoadOptions(use_cache=False, jobs=1)), max(one[own.figure] for one in figures)
+
+    def finding_in(run, *ids):
+        return next((one for one in run.report.findings if one.id in ids and own.words in one.fix), None)
+
+    first, before = run(None, folder / "before")
+    if not (found := finding_in(first, own.id)):
+        return Outcome(None)
+    second, after = run(
+        replace(found, code=balance_of(first).code) if own.id == "uneven-load" else found, folder / "after"
+    )
+    report = second.report
+    doubt = lacks(report, RULES[own.id].needs) if report.strategy == first.report.strategy else None
+    doubt = doubt or (None if report.sync.status == "synced" else report.sync.summary)
+    return Outcome(found, finding_in(second, own.id, *SPECIAL_CASES.get(own.id, ())), doubt, before, after)

@@ -90,7 +90,7 @@ class Stopwatch:
         return timed
 
 
-IN_TORCH = Stopwatch()
+IN_TORCH, OCCASIONAL = Stopwatch(), Stopwatch()
 
 
 class Cost(NamedTuple):
@@ -211,14 +211,12 @@ def our_cost(job: Job) -> Cost:
 
 
 def occasional_share(job: Job, step_s: float) -> float:
-    """That of reading the history's marks, of writing them, and of the listeners of due steps."""
-    stopwatch, listeners = Stopwatch(), process_clock().on_due_step
-    listeners[:] = map(stopwatch.around, listeners)
-    for owner, name in ((Keeper, "_hand_over"), (HistoryFile, "flush")):
-        setattr(owner, name, stopwatch.around(getattr(owner, name)))
+    """That of the history's work by the clock, of writing it, and of the listeners of due steps."""
+    listeners = process_clock().on_due_step
+    listeners[:], OCCASIONAL.total_s = map(OCCASIONAL.around, listeners), 0.0
     for _ in range(steps := round(STRETCH_S / step_s)):
         job.step()
-    return stopwatch.total_s / (steps * step_s)
+    return OCCASIONAL.total_s / (steps * step_s)
 
 
 def under_the_launcher(job: Job) -> bool:
@@ -262,6 +260,9 @@ def run_job(model: Model, is_traceml: bool) -> int:
             (AdamW, "step"),
         ):
             setattr(owner, name, IN_TORCH.around(getattr(owner, name)))
+        for name in ("_read_in_turn", "_follow_loss", "_gradients_are_ready"):
+            setattr(Keeper, name, OCCASIONAL.around(getattr(Keeper, name)))
+        HistoryFile.flush = OCCASIONAL.around(HistoryFile.flush)  # type: ignore[method-assign]
         return int(not under_the_launcher(Job(model)))
     traceml: Any = __import__("traceml_ai")
     traceml.init(mode="auto")

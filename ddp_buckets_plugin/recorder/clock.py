@@ -25,8 +25,8 @@ FIRST_STEPS = 10
 WATCHED_OPTIMIZERS = 16
 #: The record gives the median time of this many unprofiled steps.
 TIMED_STEPS = 50
-#: It gets the arguments of ``DistributedDataParallel.forward``, the wrapper first.
-ForwardListener = Callable[[tuple[Any, ...], dict[str, Any]], None]
+#: It gets the count of steps, and the arguments of ``DistributedDataParallel.forward``, the wrapper first.
+ForwardListener = Callable[[int, tuple[Any, ...], dict[str, Any]], None]
 
 
 class _WeakStep:
@@ -49,7 +49,7 @@ class StepClock(PicklesAsNone):
     With several optimizers it ends with the last of them. If the update was captured into a CUDA graph, a step ends
     with each replay. Listeners must not raise, and may be called on any thread, even inside a backward pass.
 
-    A step leaves the CPU's caches cold, so each Python call of ours takes microseconds. Listeners that have work only
+    A step leaves the CPU's caches cold, so each line of ours takes about a microsecond. Listeners that have work only
     now and then are therefore called only when a step is due, which any of them asks for with ``wake_at``.
     """
 
@@ -66,11 +66,14 @@ class StepClock(PicklesAsNone):
         self.wrapper: Callable[[], DistributedDataParallel | None] = type(None)
         #: As each of the latest steps ended: the count of steps, and ``perf_counter_ns``.
         self.ends: deque[tuple[int, int]] = deque(maxlen=TIMED_STEPS + 1)
-        self.on_step: list[Callable[[], None]] = []
+        #: They get the count of steps.
+        self.on_step: list[Callable[[int], None]] = []
         self.on_forward: list[ForwardListener] = []
         self.on_due_step: list[Callable[[], None]] = []
         self.on_due_forward: list[ForwardListener] = []
         self._due_step: float = 0
+        #: Called as a profiler or the capture of a CUDA graph begins or ends.
+        self.on_recording: list[Callable[[], None]] = []
         self.on_new_optimizer: list[Callable[[Optimizer], None]] = []
         #: The graph that is being captured. Graphs and optimizers are known by ``id``, which keeps none alive.
         self.capturing: int | None = None
@@ -124,7 +127,8 @@ class StepClock(PicklesAsNone):
         """
         while self._hooks:
             self._hooks.pop().remove()
-        self.counts_passes, is_compiling = False, internals.compiler_check()
+        self.counts_passes = False
+        is_compiling, current_compiler = internals.compiler_check(), internals.compiler_checks()[1]
 
         @functools.wraps(step)
         @internals.never_compiled
@@ -136,7 +140,15 @@ class StepClock(PicklesAsNone):
                 result = step(optimizer, *args, **kwargs)
             finally:
                 self.depth -= 1
-            self._note_update(optimizer, self.depth == 0)
+            if (
+                current_compiler() is None
+                and id(optimizer) == self._last
+                and not (self.depth or self._is_inside_engine)
+            ):
+                self.updates += 1
+                self._end_step()
+            else:
+                self._note_update(optimizer, self.depth == 0)
             return result
 
         self._counted_steps.add(counted_step)
@@ -171,6 +183,10 @@ class StepClock(PicklesAsNone):
         if step < self._due_step:
             self._due_step = step
 
+    def recording_changes(self) -> None:
+        for listener in self.on_recording:
+            listener()
+
     def restart(self) -> None:
         """Count from 0 again, as a process becomes a rank."""
         self.steps = self.updates = self._due_step = 0
@@ -180,15 +196,15 @@ class StepClock(PicklesAsNone):
         if self.capturing is not None:
             self._step_graphs.add(self.capturing)  # Nothing has run yet.
             return
-        self.steps += 1
-        self.ends.append((self.steps, time.perf_counter_ns()))
+        steps = self.steps = self.steps + 1
+        self.ends.append((steps, time.perf_counter_ns()))
         if self._unwatched:
             self.updates += len(self._unwatched)
-            if self.steps == self._aside_at:
+            if steps == self._aside_at:
                 self._step_aside()
         for listener in self.on_step:
-            listener()
-        if self.steps >= self._due_step:
+            listener(steps)
+        if steps >= self._due_step:
             self._due_step = math.inf
             for listener in self.on_due_step:
                 listener()
@@ -229,30 +245,34 @@ class StepClock(PicklesAsNone):
             self._begin_round(None)
 
     def _before_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        ddp: DistributedDataParallel = args[0]
-        is_training = is_grad_enabled()
-        if self.counts_passes and is_training:
-            if self._first_wrapper is None or self._first_wrapper() is None:
-                self._first_wrapper = weakref.ref(ddp)
-            if self._first_wrapper() is ddp:
-                if self._last_pass_synchronised:
-                    self._end_step()
-                self._last_pass_synchronised = ddp.require_backward_grad_sync
-        self.passes += is_training
-        if self.wrapper() is not ddp:
-            self.wrapper, self._due_step = weakref.ref(ddp), 0
-        if self.steps >= self._due_step:
+        if is_grad_enabled():
+            if self.counts_passes:
+                self._end_step_by_passes(args[0])
+            self.passes += 1
+        if self.wrapper() is not args[0]:
+            self.wrapper, self._due_step = weakref.ref(args[0]), 0
+        if (steps := self.steps) >= self._due_step:
             for listener in self.on_due_forward:
-                listener(args, kwargs)
+                listener(steps, args, kwargs)
         for listener in self.on_forward:
-            listener(args, kwargs)
+            listener(steps, args, kwargs)
+
+    def _end_step_by_passes(self, ddp: DistributedDataParallel) -> None:
+        if self._first_wrapper is None or self._first_wrapper() is None:
+            self._first_wrapper = weakref.ref(ddp)
+        if self._first_wrapper() is ddp:
+            if self._last_pass_synchronised:
+                self._end_step()
+            self._last_pass_synchronised = ddp.require_backward_grad_sync
 
     def _capture_began(self, graph: object, *_: object) -> None:
         self.capturing = id(graph)
         self._step_graphs.discard(id(graph))
+        self.recording_changes()
 
     def _capture_ends(self, *_: object) -> None:
         self.capturing = None
+        self.recording_changes()
 
     def _replayed(self, graph: object) -> None:
         if id(graph) in self._step_graphs:

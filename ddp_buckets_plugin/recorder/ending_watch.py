@@ -29,7 +29,7 @@ from ddp_buckets_plugin.recorder.clock import StepClock
 from ddp_buckets_plugin.recorder.gaps import Guard, describe_error, tell
 from ddp_buckets_plugin.recorder.launch.ending import process_file, write_record
 from ddp_buckets_plugin.recorder.launch.files import WAITING, results_folder
-from ddp_buckets_plugin.recorder.launch.marks import MarkFile, describe_pass_counts, training_loop
+from ddp_buckets_plugin.recorder.launch.marks import MarkFile, training_loop
 from ddp_buckets_plugin.recorder.patching import surround
 from ddp_buckets_plugin.recorder.progress import PassCounter
 from ddp_buckets_plugin.recorder.threads import frames_from
@@ -61,7 +61,7 @@ class EndingWatch:
 
     def _begin_process(self) -> None:
         """Set all that a forked child does not share with its parent."""
-        self._progress.restart(None)
+        self._progress.restart(MarkFile())
         self._rank: int | None = None
         self._world_size, self._started_s = 1, time.time()
         self._is_watching = self._has_ended = False
@@ -196,7 +196,7 @@ class EndingWatch:
             error["time_s"] = known["time_s"]
         self._error = id(exception), error
         if error and error["kind"] == "unused":
-            error["step"] = self._progress.last_pass_step
+            error["step"] = self._progress.step_of_pass(back=1)  # DDP raises it in the pass after.
         return error and error | {"is_uncaught": is_uncaught}
 
     @property
@@ -214,10 +214,9 @@ class EndingWatch:
         """DDP raises this only in the next forward pass, and the job may hang or be aborted before that."""
         with self._lock, self._guard:
             if error := self._describe_error(exception, is_uncaught=False):
-                self._told = (
-                    self._progress.steps,
-                    error | {"type": None, "stack": describe_stack(self._progress.stacks[0])},
-                )
+                progress = self._progress
+                error |= {"type": None, "step": progress.step_of_pass(0), "stack": describe_stack(progress.stacks[0])}
+                self._told = progress.steps, error
                 self._read_calls(has_failed=False)
                 self._save({"error": self._told_error})
 
@@ -227,7 +226,7 @@ class EndingWatch:
         state = {
             **{"rank": self._rank, "source": "launcher", "step": progress.steps, "passes": progress.passes},
             **self._calls[1],
-            "pass_counts": describe_pass_counts(dict(progress.pass_counts)),
+            "pass_counts": progress.marks.tally.describe(),
             "buckets": rank_state.describe_buckets(self._wrappers()),
             "parameters": rank_state.describe_parameters(building) if building else [],
             **state,

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from ddp_buckets_plugin.readers.ending.calls import as_ranges
 from ddp_buckets_plugin.readers.ending.frames import Plain
 from ddp_buckets_plugin.recorder import internals
-from ddp_buckets_plugin.recorder.gaps import Guard
+from ddp_buckets_plugin.recorder.gaps import SILENT
 from ddp_buckets_plugin.recorder.patching import after_import
 
 #: The first, from torch 2.8, wins over the second, which every release knows.
@@ -34,8 +34,6 @@ _METHODS = {
 _FUNCTIONS = {"all_reduce": "all_reduce", "all_gather_tensor": "all_gather", "all_gather_single": "all_gather"}
 #: `dist.group.WORLD` leads here through three calls, which every step would pay for.
 _WORLD: Any = dist.distributed_c10d._world if dist.is_available() else None
-#: A call that cannot be noted is only missing from the marks.
-_SILENT = Guard(lambda _: None)
 _DTYPES = {
     **{torch.float32: "Float", torch.float64: "Double", torch.float16: "Half", torch.bfloat16: "BFloat16"},
     **{torch.int64: "Long", torch.int32: "Int", torch.uint8: "Byte", torch.bool: "Bool"},
@@ -130,11 +128,11 @@ def before_gloo_calls(observe: Callable[[Plain], None]) -> None:
             observe(entry)
 
     def before_method(operation: str, position: int, args: tuple[Any, ...], _: object) -> None:
-        with _SILENT:
+        with SILENT:
             calling(operation, args[0], args[position])
 
     def before_function(module: Any, operation: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        with _SILENT:
+        with SILENT:
             if not isinstance(group := kwargs.get("group") or args[2], list):  # Resolving a list would warn twice.
                 named = torch._C._distributed_c10d._resolve_process_group(module._resolve_group_name(group))
                 calling(operation, named, args[0])

@@ -196,8 +196,7 @@ class Follower:
         folder = functools.partial(results_folder, Path(self._options.logdir), self._scratch)
         file = HistoryFile(f"{file_stem(self._note)}{SUFFIX}", folder, taps.fail)
         file.describe(describe_process(self._note))
-        at_last_gradient = internals.outside_compiler(taps.tap(Keeper.gradients_are_ready))
-        return Keeper(file, taps.optimizers, self._writer.is_busy, at_last_gradient)
+        return Keeper(file, taps.optimizers, self._writer.is_busy, taps.guard)
 
     def _forked(self) -> None:
         if self._history:

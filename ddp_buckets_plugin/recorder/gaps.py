@@ -45,6 +45,10 @@ class Guard:
         return True
 
 
+#: For what only adds to a rank's state, and is not worth a message.
+SILENT = Guard(lambda _: None)
+
+
 def _is_from_signal_handler(error: Exception) -> bool:
     """Python runs a handler inside whatever code is running, and passes it that code's frame as an argument."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]

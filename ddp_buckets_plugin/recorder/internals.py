@@ -3,6 +3,7 @@
 Those of DDP are in ``reducer.py``, and those that run the launcher's profiler are in ``profiling.py``.
 """
 
+import contextlib
 import functools
 import importlib
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
+from ddp_buckets_plugin.recorder.gaps import Guard
 from ddp_buckets_plugin.recorder.patching import surround
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -25,7 +27,7 @@ def _find(path: str) -> Any:
 
 def outside_compiler(observe: Callable[..., None]) -> Callable[..., None]:
     """Return ``observe`` such that ``torch.compile`` never compiles it, and leaves it out of code that it inlines."""
-    (is_inlined, current_compiler), disabled = _compiler_checks(), _find("_dynamo.disable")(observe)
+    (is_inlined, current_compiler), disabled = compiler_checks(), _find("_dynamo.disable")(observe)
 
     @never_compiled
     def call(*args: Any) -> None:
@@ -35,7 +37,7 @@ def outside_compiler(observe: Callable[..., None]) -> Callable[..., None]:
     return call
 
 
-def _compiler_checks() -> tuple[Callable[[], bool], Callable[[], object]]:
+def compiler_checks() -> tuple[Callable[[], bool], Callable[[], object]]:
     """Turning the compiler off takes time, and is needed only while the second returns something.
 
     On older releases it is always turned off, which costs a graph break where our code is inlined.
@@ -82,9 +84,10 @@ class Observed:
     """A function of torch that has been replaced by one that can call back around it, even where it may be compiled.
 
     Replacing it loads nothing, but ``call`` loads the compiler. A release that lacks the function never calls back.
+    An error in a callback goes to the guard, if there is one.
     """
 
-    def __init__(self, owner: Any, name: str, also_in: Any = None) -> None:
+    def __init__(self, owner: Any, name: str, also_in: Any = None, guard: Guard | None = None) -> None:
         #: The two callbacks, as they are and with the compiler turned off. This does the work of `outside_compiler`
         #: once for both, since it runs in every step.
         self._plain: tuple[Any, ...] = ()
@@ -95,15 +98,23 @@ class Observed:
             if not self._plain or self._is_inlined():
                 return original(*args, **kwargs)
             before, after = self._plain if self._current_compiler() is None else self._disabled
-            if before:
-                before(args, kwargs)
+            try:
+                if before:
+                    before(args, kwargs)
+            except Exception:
+                with guard or contextlib.nullcontext():  # Entering it in every call would cost as much as the callback.
+                    raise
             if not after:
                 return original(*args, **kwargs)
             result = None
             try:
                 result = original(*args, **kwargs)
             finally:
-                after(args, kwargs, result)
+                try:
+                    after(args, kwargs, result)
+                except Exception:
+                    with guard or contextlib.nullcontext():
+                        raise
             return result
 
         self._observed = observed
@@ -113,9 +124,14 @@ class Observed:
     def call(self, before: Callable[..., None] | None = None, after: Callable[..., None] | None = None) -> None:
         """Both get the arguments and the keywords. ``after`` also gets the result, or None after an error."""
         never_compiled(self._observed)
-        self._is_inlined, self._current_compiler = _compiler_checks()
+        self._is_inlined, self._current_compiler = compiler_checks()
         self._disabled = tuple(each and _find("_dynamo.disable")(each) for each in (before, after))
         self._plain = before, after
+
+    def stop_calling(self) -> None:
+        """From any thread."""
+        if self._plain:
+            self._plain = self._disabled = None, None
 
 
 def is_profiling() -> bool:

@@ -4,11 +4,10 @@ import statistics
 import sys
 import threading
 from bisect import bisect_right
-from collections import deque
 from collections.abc import Callable
 from itertools import pairwise
+from sys import exc_info
 from threading import get_ident
-from time import time
 from typing import Any
 
 from torch import is_grad_enabled
@@ -18,23 +17,25 @@ from ddp_buckets_plugin.readers.ending.frames import Frame, Plain
 from ddp_buckets_plugin.recorder import flight_recorder, internals
 from ddp_buckets_plugin.recorder.clock import StepClock
 from ddp_buckets_plugin.recorder.flight_recorder import latest_number
-from ddp_buckets_plugin.recorder.gaps import Guard
+from ddp_buckets_plugin.recorder.gaps import SILENT
 from ddp_buckets_plugin.recorder.launch.marks import (
+    BACKEND_SLOT,
     CALL_SLOTS,
-    COUNTS_SLOT,
     EVALUATION,
+    EVALUATION_SLOT,
+    KEPT_COUNTS,
+    LOCAL_PASS,
     PASS,
     STACKS_SLOT,
     STEP,
-    Counts,
     MarkFile,
+    standing,
 )
 from ddp_buckets_plugin.recorder.threads import frames_from
 
-#: On NCCL the host runs ahead of its first open call, but by fewer passes than this.
-_KEPT_COUNTS = 512
-#: Of the counts of calls that follow a pass, and of the script's different calls.
-_MOST_PASS_KINDS, _MOST_CALL_KINDS = 64, 1 << 14
+#: Of the script's different calls.
+_MOST_CALL_KINDS = 1 << 14
+_SYS = vars(sys)
 
 
 class PassCounter:
@@ -42,37 +43,20 @@ class PassCounter:
         """``on_unreduced`` gets DDP's error, once, if a backward pass leaves a bucket waiting for a gradient."""
         self._on_unreduced: Callable[[Exception], None] | None = on_unreduced
         self._clock: StepClock | None = None
-        self._guard = Guard(self._stop_marking)
-        self._marks: MarkFile | None = None
         self._follows_gloo = False
-        self.restart(None)
+        self.restart(MarkFile())
 
-    def restart(self, marks: MarkFile | None) -> None:
+    def restart(self, marks: MarkFile) -> None:
         """Count from 0, as a process becomes a rank or is forked."""
-        if self._marks:
-            self._marks.close()
-        self._marks = marks
-        #: The fields of ``Counts``, which would take microseconds to make.
-        self._counts: deque[tuple[int, float, int, int, int]] = deque(maxlen=_KEPT_COUNTS)
-        self.passes = 0
-        #: By how many calls followed a synchronised pass: how often, and last in which step.
-        self.pass_counts: dict[int, tuple[int, int]] = {}
+        self.marks, self.passes = marks, 0
         #: Of the first forward pass and the first step.
         self.stacks: tuple[list[Frame], list[Frame]] = [], []
         self.thread = threading.main_thread().ident
         #: The exceptions that training went on in spite of, by ``id``. Holding one would keep its tensors alive.
         self.survived: tuple[int, ...] = ()
-        #: The default group's latest number as the last pass began, if that was synchronised.
-        self._synchronised: int | None = None
-        #: The step of the last training pass that has returned, and the calls from the last one to its step's end.
-        self.last_pass_step = self._current_pass_step = 0
-        self._calls_to_step: int | None = None
-        #: The calls that followed the latest synchronised pass, and the same as of the last time that all were marked.
-        self._calls = 0
-        self._marked_calls: int | None = None
-        #: The entry of ``pass_counts`` for the first.
-        self._times = 0, 0
-        self._evaluation: list[Frame] = []
+        #: The default group's latest number as the last step ended, and how many calls that step made.
+        self._number = 0
+        self._calls_of_step: int | None = None
         self._seen_calls: set[object] = set()
         self._last_call: tuple[int, tuple[object, int]] = 0, (None, 0)
         self._call_count = 0
@@ -85,6 +69,8 @@ class PassCounter:
         if not self._follows_gloo and flight_recorder.uses_gloo():
             self._follows_gloo = True
             flight_recorder.before_gloo_calls(self._before_call)
+        if self._follows_gloo:
+            self.marks.write(BACKEND_SLOT, "gloo")
 
     @property
     def steps(self) -> int:
@@ -94,62 +80,64 @@ class PassCounter:
     def wrapper(self) -> DistributedDataParallel | None:
         return self._clock.wrapper() if self._clock else None
 
-    @property
-    def counts(self) -> list[Counts]:
-        return [Counts(*fields) for fields in list(self._counts)]
+    def step_of_pass(self, back: int) -> int:
+        """Return the step of the latest forward pass, or of one that many before it."""
+        steps = [counts.step for counts in self.marks.counts if counts.event != STEP]
+        return steps[-1 - back] if len(steps) > back else 0
 
     def usual_step_s(self) -> float | None:
-        ends_s = [counts.time_s for counts in self.counts if counts.event == STEP]
+        ends_s = [counts.time_ns / 1e9 for counts in self.marks.counts[-KEPT_COUNTS:] if counts.event == STEP]
         return statistics.median(b - a for a, b in pairwise(ends_s)) if len(ends_s) > 1 else None
 
     def date(self, calls: list[Plain]) -> None:
         """Add to each call where training stood as it was made."""
-        counts = self.counts
-        times_s = [one.time_s for one in counts]
+        counts = self.marks.counts
+        times_s = [one.time_ns / 1e9 for one in counts]
         for call in calls:
             if at := bisect_right(times_s, call["time_s"] or 0):
-                call.update(_standing(counts[at - 1]))
-            elif len(counts) < _KEPT_COUNTS:
+                call.update(standing(counts[at - 1]))
+            elif len(counts) < KEPT_COUNTS:
                 call.update(step=0, passes=0)
 
-    # These two run in every step, with cold caches. There each call costs microseconds, so they make few.
-    def _before_forward(self, args: tuple[Any, ...], _: object) -> None:
+    # These two run in every step, so they only write down what they see.
+    def _before_forward(self, step: int, args: tuple[Any, ...], _: object) -> None:
         try:
-            self.thread, is_training = get_ident(), is_grad_enabled()
-            if not is_training:
-                if self._counts and self._counts[-1][0] == EVALUATION:
-                    return
-                self._evaluation, self._marked_calls = frames_from(sys._getframe()), None
-            elif not self.stacks[0]:
+            self.thread = get_ident()
+            if not is_grad_enabled():
+                self._note_evaluation(step)
+                return
+            if not self.stacks[0]:
                 self._note_stack(0)
-            self.passes += is_training
-            number, pass_counts = latest_number(), self.pass_counts
-            if self._synchronised is not None:
-                calls = self._calls = number - self._synchronised
-                if calls in pass_counts or len(pass_counts) < _MOST_PASS_KINDS:
-                    pass_counts[calls] = self._times = pass_counts.get(calls, (0, 0))[0] + 1, self._current_pass_step
-                else:
-                    self._times = 0, 0
-            step = self._mark(PASS if is_training else EVALUATION, number)
-            self.last_pass_step, self._current_pass_step = self._current_pass_step, step
-            self._synchronised = number if is_training and args[0].require_backward_grad_sync else None
+            self.passes += 1
+            event = PASS if args[0].require_backward_grad_sync else LOCAL_PASS
+            self.marks.count(event, step, self.passes, latest_number())
         except Exception:
-            with self._guard:
+            with SILENT:
                 raise
 
-    def _step_ended(self) -> None:
+    def _step_ended(self, steps: int) -> None:
         try:
-            if not self.stacks[1]:
-                self._note_stack(1)
-                self.thread = self.thread if self.passes else get_ident()
-            self.survived = id(sys.exc_info()[1]), id(sys.__dict__.get("last_value"))
-            self._mark(STEP, number := latest_number())
-            if self._synchronised is not None and (calls := number - self._synchronised) != self._calls_to_step:
-                self._calls_to_step = calls
-                self._check_reduction()
+            self.survived = id(exc_info()[1]), id(_SYS.get("last_value"))
+            before, self._number = self._number, latest_number()
+            self.marks.count(STEP, steps, self.passes, self._number)
+            if self._number - before != self._calls_of_step:
+                self._calls_of_step = self._number - before
+                self._after_unusual_step()
         except Exception:
-            with self._guard:
+            with SILENT:
                 raise
+
+    def _after_unusual_step(self) -> None:
+        if not self.stacks[1]:
+            self._note_stack(1)
+            self.thread = self.thread if self.passes else get_ident()
+        self._check_reduction()
+
+    def _note_evaluation(self, step: int) -> None:
+        """Only the first of its passes is marked."""
+        if (latest := self.marks.latest) is None or latest.event != EVALUATION:
+            self.marks.write(EVALUATION_SLOT, frames_from(sys._getframe()))
+            self.marks.count(EVALUATION, step, self.passes, latest_number())
 
     def _check_reduction(self) -> None:
         wrapper = self.wrapper
@@ -158,7 +146,6 @@ class PassCounter:
             return
         if self._on_unreduced and (error := flight_recorder.unfinished_reduction(wrapper)):
             tell, self._on_unreduced = self._on_unreduced, None
-            self.last_pass_step = self._current_pass_step
             tell(error)
 
     def _before_call(self, entry: Plain) -> None:
@@ -175,32 +162,9 @@ class PassCounter:
         if habit != "usual":
             self._check_reduction()
         self._last_call, self._call_count = (call, number), self._call_count + 1
-        extras = {"habit": habit, **(_standing(Counts(*self._counts[-1])) if self._counts else {})}
-        self._write(CALL_SLOTS[self._call_count % len(CALL_SLOTS)], (self._call_count, entry, frames, extras))
-
-    def _mark(self, event: int, number: int) -> int:
-        """Mark where training stands, and return the step."""
-        steps = self._clock.steps if self._clock else 0
-        self._counts.append(counts := (event, time(), steps, self.passes, number))
-        if marks := self._marks:
-            marks.write_counts(*counts, self._calls, *self._times)
-            if self._calls != self._marked_calls:
-                self._marked_calls = self._calls
-                marks.write(COUNTS_SLOT, (self.pass_counts, self._evaluation, self._follows_gloo))
-        return steps
+        extras = {"habit": habit, **(standing(latest) if (latest := self.marks.latest) else {})}
+        self.marks.write(CALL_SLOTS[self._call_count % len(CALL_SLOTS)], (self._call_count, entry, frames, extras))
 
     def _note_stack(self, which: int) -> None:
         self.stacks[which].extend(frames_from(sys._getframe()))
-        self._write(STACKS_SLOT, self.stacks)
-
-    def _write(self, slot: int, value: tuple[Any, ...]) -> None:
-        if self._marks:
-            self._marks.write(slot, value)
-
-    def _stop_marking(self, _: Exception) -> None:
-        """Marks only add to a rank's state, so a full disk is not worth a message."""
-        self._marks = None
-
-
-def _standing(counts: Counts) -> Plain:
-    return {"step": counts.step, "passes": counts.passes, "in_evaluation": counts.event == EVALUATION}
+        self.marks.write(STACKS_SLOT, self.stacks)

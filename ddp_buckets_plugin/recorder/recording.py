@@ -269,7 +269,7 @@ class Recorder:
         with self.gaps.attempt("the GPUs"):
             self._current_device = current_device()
 
-    def _before_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _before_forward(self, _: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         ddp, is_training = args[0], torch.is_grad_enabled()
         if self._is_settled and self._wrappers[0].ddp() is ddp and not internals.may_be_profiling():
             return

@@ -72,27 +72,26 @@ class StepTimer:
                 self._recent_ns.append(ended_ns - self._started_ns)
             self._started_ns = None if self.is_profiler_engaged or self.is_cupti_attached else ended_ns
 
-    def _engage(self, is_engaged: bool) -> None:
+    def _engage(self, is_engaged: bool, is_cupti_attached: bool) -> None:
         self._catch_up()
-        self.is_profiler_engaged, self._started_ns = is_engaged, None
+        self.is_profiler_engaged, self.is_cupti_attached, self._started_ns = is_engaged, is_cupti_attached, None
         self._clock.wake_at(0)
+        self._clock.recording_changes()
 
     def _on_warm_up(self, activities: set[object]) -> None:
-        self._engage(True)
-        self.is_cupti_attached |= ProfilerActivity.CUDA in activities and not torch.version.hip
+        self._engage(True, self.is_cupti_attached or (ProfilerActivity.CUDA in activities and not torch.version.hip))
 
     def _on_start(self) -> None:
         if not self.is_profiler_engaged:
             # Its warm-up began before the recorder did.
             self._clock.ends.clear()
             self._recent_ns.clear()
-        self._engage(True)
+        self._engage(True, self.is_cupti_attached)
         waited_ns = queued_ns(thread := threading.get_native_id())
         self._window = None if waited_ns is None else (thread, time.monotonic_ns(), waited_ns)
 
     def _on_stop(self) -> None:
-        self._engage(False)
-        self.is_cupti_attached &= os.environ.get("TEARDOWN_CUPTI") != "1"
+        self._engage(False, self.is_cupti_attached and os.environ.get("TEARDOWN_CUPTI") != "1")
 
 
 @functools.cache

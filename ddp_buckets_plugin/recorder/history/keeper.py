@@ -5,15 +5,18 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from threading import get_ident
+from time import perf_counter_ns
 from typing import Any
 
 import torch
 from torch import is_grad_enabled
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ddp_buckets_plugin.model.history_format import Part, Trait, Value
 from ddp_buckets_plugin.recorder import internals
 from ddp_buckets_plugin.recorder.clock import FIRST_STEPS, process_clock
+from ddp_buckets_plugin.recorder.gaps import Guard
 from ddp_buckets_plugin.recorder.history.checks import Checks
 from ddp_buckets_plugin.recorder.history.epochs import Epochs
 from ddp_buckets_plugin.recorder.history.file import HistoryFile
@@ -24,8 +27,6 @@ from ddp_buckets_plugin.recorder.step_times import process_step_timer
 _BETWEEN, _LOADER, _FORWARD, _BACKWARD, _REDUCTION, _OPTIMIZER = Part
 #: Marks are read, and the end of the gradients is marked, at most this often. Slower steps get both every time.
 _PAUSE_NS = 400_000_000
-#: An operation on an `IntFlag` takes microseconds.
-_CUPTI_ATTACHED = int(Trait.CUPTI_ATTACHED)
 Arguments = tuple[Any, ...]
 
 
@@ -35,10 +36,10 @@ class Keeper:
         file: HistoryFile,
         optimizers: Callable[[], Sequence[Optimizer]],
         is_writing: Callable[[], bool],
-        at_last_gradient: Callable[[], None],
+        guard: Guard,
     ) -> None:
-        """``is_writing`` tells of a trace that is written in the background. The last calls ``gradients_are_ready``."""
-        self._file, self._optimizers, self._is_writing = file, optimizers, is_writing
+        """``is_writing`` tells of a trace that is written in the background. ``guard`` takes our errors."""
+        self._file, self._optimizers, self._is_writing, self._guard = file, optimizers, is_writing, guard
         self._profilers = process_step_timer()
         self._profilers.install()
         self._timer, self._epochs = PartTimer(), Epochs()
@@ -49,13 +50,16 @@ class Keeper:
         #: Without DDP, a forward pass is taken to begin when its batch has arrived.
         self._after_loading = self._after_update = _FORWARD
         self._was_writing = False
-        self._next_due = self._read_ns = 0
+        self._next_due = self._next_read_ns = 0
+        #: Whether this step has more to note than its times. Most have not.
+        self._is_busy = True
         #: An optimizer and its first rate, which is all that is looked at in every step.
         self._optimizer: weakref.ref[Optimizer] | None = None
         self._first_rate: object = None
         self._marks_gradients = True
         self._first_node_hook: Any = None
         # Callbacks run in the order of queueing, so ours runs before DDP's or FSDP's waits for the collectives.
+        at_last_gradient = internals.outside_compiler(self._gradients_are_ready)
         self._at_first_node = internals.outside_compiler(lambda _: internals.queue_after_backward(at_last_gradient))
         #: Finished steps whose fingerprints are still on their way.
         self._waiting: deque[NotedStep] = deque()
@@ -79,61 +83,44 @@ class Keeper:
     def drew(self, args: Arguments, _: object, indices: object) -> None:
         if not args[0]._num_yielded:
             self._epochs.began(args[0], indices)
+            self._is_busy = True
 
     def loading_ended(self, args: Arguments, _: object, batch: object) -> None:
         if get_ident() == self._thread and is_grad_enabled():
             self._timer.begin(self._after_loading)
-            self._after_update = _BETWEEN
-            if batch is not None:
-                self._epochs.latest = id(args[0])
-                if self._checks.due and self._checks.ddp is None:
-                    self._checks.check_batch(batch)
+            if self._is_busy:
+                self._note_batch(args[0], batch)
 
-    def forward_begins(self, args: Arguments, kwargs: dict[str, Any]) -> None:
-        if get_ident() != self._thread:
-            return
-        if not is_grad_enabled():
-            self._evaluates()
-            return
-        self._timer.begin(_FORWARD)
-        if (checks := self._checks).due:
-            if checks.ddp is None or checks.ddp() is None:
-                checks.use_wrapper(args[0])
-                self._after_loading = self._after_update = _BETWEEN
-            if checks.ddp and checks.ddp() is args[0]:
-                checks.check_batch((args[1:], kwargs))
+    def forward_begins(self, _: int, args: Arguments, kwargs: dict[str, Any]) -> None:
+        try:
+            if get_ident() != self._thread:
+                return
+            if not is_grad_enabled():
+                self._evaluates()
+                return
+            self._timer.begin(_FORWARD)
+            if self._is_busy and self._checks.due:
+                self._check_inputs(args[0], (args[1:], kwargs))
+        except Exception:
+            with self._guard:
+                raise
 
     def backward_begins(self, args: Arguments, kwargs: dict[str, Any]) -> None:
         """``autograd.grad`` comes here too, and so does each pass that checkpointing nests in another."""
         self._backward_depth += 1
-        if self._backward_depth > 1 or not kwargs.get("accumulate_grad"):
-            return
-        self._thread = None
-        if not (self._marks_gradients and args[0] and isinstance(loss := args[0][0], torch.Tensor)):
+        if self._backward_depth == 1 and kwargs.get("accumulate_grad"):
+            self._thread = None
+            if self._marks_gradients and args[0] and isinstance(loss := args[0][0], torch.Tensor):
+                self._follow_loss(loss)
             self._timer.begin(_BACKWARD)
-            return
-        if self._timer.may_use_device and not internals.is_being_traced():
-            if loss.is_cuda:
-                self._timer.use_gpu(loss.get_device())
-                self._file.describe({"on_gpu": True})
-            if loss.grad_fn is not None and not internals.compiles_autograd():
-                self._first_node_hook = loss.grad_fn.register_prehook(self._at_first_node)
-        self._timer.begin(_BACKWARD)
-
-    def gradients_are_ready(self) -> None:
-        self._timer.begin(_REDUCTION)
 
     def backward_ended(self, *_: object) -> None:
         self._backward_depth -= self._backward_depth > 0
-        if self._backward_depth or self._thread is not None:
-            return
-        self._thread = get_ident()
-        self._timer.begin(_OPTIMIZER)
-        if hook := self._first_node_hook:
-            self._first_node_hook = None
-            hook.remove()
-        if self._checks.due:
-            self._checks.check_weights()
+        if not self._backward_depth and self._thread is None:
+            self._thread = get_ident()
+            self._timer.begin(_OPTIMIZER)
+            if self._is_busy:
+                self._after_backward()
 
     def clipped(self, args: Arguments, kwargs: dict[str, Any], norm: object) -> None:
         if self._checks.due and isinstance(norm, torch.Tensor):
@@ -146,30 +133,20 @@ class Keeper:
         if get_ident() == self._thread:
             self._checks.check_sending(args[1:2])
 
-    def step_ended(self) -> None:
-        timer = self._timer
-        number = timer.number
-        # The writer may have finished during this step.
-        was_writing, self._was_writing = self._was_writing, self._is_writing()
-        if was_writing or self._was_writing:
-            timer.step.traits |= Trait.WRITES_TRACE
-        if self._profilers.is_cupti_attached:
-            timer.step.traits |= _CUPTI_ATTACHED
-        if self._epochs.orders and (order := self._epochs.step_ended()) is not None:
-            timer.step.note(Value.ORDER, order)
-        if number >= self._next_due:
-            self._do_what_is_due(timer.step)
-        elif self._optimizer and (optimizer := self._optimizer()):
-            rate = optimizer.param_groups[0].get("lr")
-            if rate is not self._first_rate:
-                self._first_rate = rate
-                if self._checks.note_rates(timer.step, is_sampled=False):
-                    self._optimizer = None  # No other change would be noted before the next sample.
-        now_ns = timer.begin(self._after_update, is_new_step=True)
-        self._marks_gradients = now_ns - self._read_ns > _PAUSE_NS or number <= FIRST_STEPS
-        if self._marks_gradients and timer.may_use_device:
-            self._read_ns = now_ns
-            self._hand_over()
+    def step_ended(self, steps: int) -> None:
+        try:
+            if self._is_busy or steps > self._next_due or self._is_writing() or self._has_new_rate():
+                self._note_step(self._timer.step)
+            self._timer.number = steps
+            self._timer.begin(self._after_update)
+            if self._marks_gradients or perf_counter_ns() > self._next_read_ns:
+                self._read_in_turn()
+        except Exception:
+            with self._guard:
+                raise
+
+    def recording_changes(self) -> None:
+        self._timer.choose_clock()
 
     def close(self) -> None:
         if process_clock().capturing is None:
@@ -177,6 +154,70 @@ class Keeper:
         self._file.add([*self._waiting, *self._timer.unfinished_steps()])
         if self._timer.number:
             self._file.close()
+
+    def _note_batch(self, iterator: object, batch: object) -> None:
+        self._after_update = _BETWEEN
+        if batch is not None:
+            self._epochs.latest = id(iterator)
+            if self._checks.due and self._checks.ddp is None:
+                self._checks.check_batch(batch)
+
+    def _check_inputs(self, ddp: DistributedDataParallel, inputs: object) -> None:
+        checks = self._checks
+        if checks.ddp is None or checks.ddp() is None:
+            checks.use_wrapper(ddp)
+            self._after_loading = self._after_update = _BETWEEN
+        if checks.ddp and checks.ddp() is ddp:
+            checks.check_batch(inputs)
+
+    def _follow_loss(self, loss: torch.Tensor) -> None:
+        if not self._timer.may_use_device or internals.is_being_traced():
+            return
+        if loss.is_cuda:
+            self._timer.use_gpu(loss.get_device())
+            self._file.describe({"on_gpu": True})
+        if loss.grad_fn is not None and not internals.compiles_autograd():
+            self._first_node_hook = loss.grad_fn.register_prehook(self._at_first_node)
+
+    def _gradients_are_ready(self) -> None:
+        with self._guard:
+            self._timer.begin(_REDUCTION)
+
+    def _after_backward(self) -> None:
+        if hook := self._first_node_hook:
+            self._first_node_hook = None
+            hook.remove()
+        if self._checks.due:
+            self._checks.check_weights()
+
+    def _has_new_rate(self) -> bool:
+        optimizer = self._optimizer and self._optimizer()
+        return optimizer is not None and optimizer.param_groups[0].get("lr") is not self._first_rate
+
+    def _note_step(self, step: NotedStep) -> None:
+        # The writer may have finished during this step.
+        was_writing, self._was_writing = self._was_writing, self._is_writing()
+        if was_writing or self._was_writing:
+            step.traits |= Trait.WRITES_TRACE
+        if (order := self._epochs.step_ended()) is not None:
+            step.note(Value.ORDER, order)
+        if step.number >= self._next_due:
+            self._do_what_is_due(step)
+        elif self._has_new_rate() and self._checks.note_rates(step, is_sampled=False):
+            self._optimizer = None  # No other change would be noted before the next sample.
+        if optimizer := self._optimizer and self._optimizer():
+            self._first_rate = optimizer.param_groups[0].get("lr")
+        self._is_busy = bool(self._was_writing or self._epochs.orders or self._checks.due)
+
+    def _read_in_turn(self) -> None:
+        """The step that follows a reading also has the end of its gradients marked."""
+        now_ns = perf_counter_ns()
+        self._marks_gradients = now_ns > self._next_read_ns or self._timer.number <= FIRST_STEPS + 1
+        if self._marks_gradients:
+            self._is_busy = True
+            if self._timer.may_use_device:
+                self._next_read_ns = now_ns + _PAUSE_NS
+                self._hand_over()
 
     def _do_what_is_due(self, step: NotedStep) -> None:
         number, checks = step.number, self._checks
@@ -205,4 +246,5 @@ class Keeper:
 
     def _evaluates(self) -> None:
         self._timer.step.traits |= Trait.EVALUATES
-        self._timer.begin(_BETWEEN)
+        if self._timer.part is not _BETWEEN:
+            self._timer.begin(_BETWEEN)

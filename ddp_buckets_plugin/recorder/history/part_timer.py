@@ -6,6 +6,7 @@ that runs once in each takes several times as long as it does in a loop.
 """
 
 import contextlib
+from collections import deque
 from itertools import pairwise
 from time import perf_counter_ns
 from typing import Any
@@ -23,6 +24,8 @@ _PARTS = len(Part)
 #: A mark's event is None if the host's clock times it, and this if no clock does, as inside a profiler's window.
 _NO_TIME = False
 _Mark = tuple[int, Part, int, Any]
+#: An operation on an `IntFlag` takes microseconds.
+_CUPTI_ATTACHED = int(Trait.CUPTI_ATTACHED)
 
 
 class NotedStep:
@@ -45,18 +48,23 @@ class _Steps(dict[int, NotedStep]):
 class PartTimer:
     def __init__(self) -> None:
         self._clock, self._profilers = process_clock(), process_step_timer()
-        self.number, self._part = 0, Part.BETWEEN
+        self.number = 0
         #: The GPU whose clock is used, and the stream that training was last seen on.
         self.device: int | None = None
         self._stream: Any = None
         #: Each begins a part of a step: the step's number, the part, the host's nanoseconds, and the GPU's event.
-        self._marks: list[_Mark] = [(0, self._part, perf_counter_ns(), _NO_TIME)]
+        self._marks: list[_Mark] = [(0, Part.BETWEEN, perf_counter_ns(), _NO_TIME)]
         self._started_ns = self._marks[0][2]
         self._steps = _Steps()
         self._spare_events: list[Any] = []
         self._finished: list[NotedStep] = []
         #: The latest backward passes that were marked at their last gradient took this long up to there.
         self._own_backward_us: float | None = None
+        #: It gives a mark its event, or is itself the event: None or ``_NO_TIME``.
+        self._event: Any = None
+        #: As CUPTI came and went: from which step on, and the traits that steps then have.
+        self._lasting_traits = deque([(0, 0)])
+        self.choose_clock()
 
     @property
     def step(self) -> NotedStep:
@@ -69,21 +77,23 @@ class PartTimer:
 
     def use_gpu(self, device: int) -> None:
         self.device, self._stream = device, torch.cuda.current_stream(device)
+        self.choose_clock()
 
-    def begin(self, part: Part, is_new_step: bool = False) -> int:
-        """Return the host's time, or 0 if that part is under way already."""
-        if part is self._part and not is_new_step:
-            return 0
-        self._part, self.number, event = part, self.number + is_new_step, None
-        if self._profilers.is_profiler_engaged or self._clock.capturing is not None:
-            event = _NO_TIME
-        elif self.device is not None:
-            event = self._spare_events.pop() if self._spare_events else timing_event()
-            event.record(self._stream)
-        self._marks.append((self.number, part, now_ns := perf_counter_ns(), event))
-        if len(self._marks) % _MOST_UNREAD_MARKS == 0 and event is not _NO_TIME:
+    def choose_clock(self) -> None:
+        """Call whenever ``may_use_device`` changes."""
+        on_device = None if self.device is None else self._record_event
+        self._event = on_device if self.may_use_device else _NO_TIME
+        if (traits := _CUPTI_ATTACHED * self._profilers.is_cupti_attached) != self._lasting_traits[-1][1]:
+            self._lasting_traits.append((self.number, traits))
+
+    @property
+    def part(self) -> Part:
+        return self._marks[-1][1]
+
+    def begin(self, part: Part) -> None:
+        self._marks.append((self.number, part, perf_counter_ns(), self._event and self._event()))
+        if len(self._marks) % _MOST_UNREAD_MARKS == 0:
             self._read()
-        return now_ns
 
     def finished_steps(self) -> list[NotedStep]:
         self._read()
@@ -93,10 +103,17 @@ class PartTimer:
     def unfinished_steps(self) -> list[NotedStep]:
         """Give up on the GPU's time for the steps that have ended on the host alone."""
         self._marks = [(number, part, time_ns, _NO_TIME) for number, part, time_ns, _ in self._marks]
-        self.device = None
+        self.device = self._event = None
         return self.finished_steps()
 
+    def _record_event(self) -> Any:
+        event = self._spare_events.pop() if self._spare_events else timing_event()
+        event.record(self._stream)
+        return event
+
     def _read(self) -> None:
+        if self._event is _NO_TIME and self.device is not None:
+            return
         count, passed = 0, None
         # Or a call could leave a context on GPU 0, in a job that never calls `set_device`.
         with contextlib.nullcontext() if self.device is None else torch.cuda.device(self.device):
@@ -114,9 +131,16 @@ class PartTimer:
                 count += 1
                 if following != number:
                     step.host_us, self._started_ns = (end_ns - self._started_ns) / 1e3, end_ns
-                    self._split_backward(step.parts_us)
-                    self._finished.append(self._steps.pop(number))
+                    self._finish(self._steps.pop(number))
         del self._marks[:count]
+
+    def _finish(self, step: NotedStep) -> None:
+        lasting = self._lasting_traits
+        while len(lasting) > 1 and lasting[1][0] <= step.number:
+            lasting.popleft()
+        step.traits |= lasting[0][1]
+        self._split_backward(step.parts_us)
+        self._finished.append(step)
 
     def _split_backward(self, parts_us: list[float]) -> None:
         """A step without a mark at its last gradient is taken to have computed as long as the latest one with it."""

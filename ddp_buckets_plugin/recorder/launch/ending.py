@@ -18,7 +18,7 @@ from ddp_buckets_plugin.atomic import replacing
 from ddp_buckets_plugin.model.labels import ENDING_KEY, ENDING_VERSION, HEARTBEAT_S
 from ddp_buckets_plugin.readers.ending.frames import Plain
 from ddp_buckets_plugin.recorder.launch.files import results_folder
-from ddp_buckets_plugin.recorder.launch.marks import STACKS_SLOT, marked_s, read_marks, state_from_marks, training_loop
+from ddp_buckets_plugin.recorder.launch.marks import STACKS_SLOT, read_marks, state_from_marks, training_loop
 from ddp_buckets_plugin.recorder.launch.notes import Note, read_notes
 
 RECORD_PATTERN = "ending*.json"
@@ -157,10 +157,10 @@ class EndingKeeper:
         for rank, note in self._ranks().items():
             marked, saved = (process_file(self._scratch, note.host, note.pid, kind) for kind in ("marks", "state"))
             marks, state = read_marks(marked), _read_state(saved)
-            if not state or (is_final and _is_of_a_pause(state) and marked_s(marks) > saved.stat().st_mtime):
+            if not state or (is_final and _is_of_a_pause(state) and marks.time_s > saved.stat().st_mtime):
                 state = state_from_marks(marks) | {"buckets": state.get("buckets", [])}
-            if STACKS_SLOT in marks and (is_final or state.get("quiet_since_s") or state.get("has_ended")):
-                state["loop"] = training_loop(*marks[STACKS_SLOT])
+            if STACKS_SLOT in marks.slots and (is_final or state.get("quiet_since_s") or state.get("has_ended")):
+                state["loop"] = training_loop(*marks.slots[STACKS_SLOT])
             states[rank] = state | {"rank": rank, "exit": self._exits.get(note.pid)}
         # A process that failed before it joined a group knows its rank from its environment.
         for note in self._notes.values() if is_final else ():

@@ -12,59 +12,117 @@ import pickle
 import struct
 import tempfile
 from collections.abc import Iterator, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
+from time import time_ns
 from typing import Any, NamedTuple
 
 from ddp_buckets_plugin.readers.ending.calls import describe_call
 from ddp_buckets_plugin.readers.ending.frames import Frame, Plain, describe_stack, owner_of, short_path
 
-#: How many calls followed a pass, the training loop's stacks, and the script's last few calls in turn.
-COUNTS_SLOT, STACKS_SLOT, CALL_SLOTS = 0, 1, range(2, 6)
+#: The tally of passes, the latest evaluation's stack, the training loop's, the backend, and the script's last calls.
+TALLY_SLOT, EVALUATION_SLOT, STACKS_SLOT, BACKEND_SLOT, CALL_SLOTS = 0, 1, 2, 3, range(4, 8)
 _SLOT_BYTES = 1 << 15
-#: After the slots: the fields of ``Counts``, and an entry of ``pass_counts``.
-_COUNTS, _COUNTS_OFFSET = struct.Struct("<qd6q"), CALL_SLOTS.stop * _SLOT_BYTES
+#: On NCCL the host runs ahead of its first open call, but by fewer passes than this.
+KEPT_COUNTS = 512
+#: After the slots comes a list of ``Counts`` with room for twice as many. When it is full, its first half goes.
+_COUNTS, _LIST_START = struct.Struct("5q"), CALL_SLOTS.stop * _SLOT_BYTES
+_HALF_BYTES = KEPT_COUNTS * _COUNTS.size
+_FILE_BYTES = _LIST_START + 2 * _HALF_BYTES
+_MOST_PASS_KINDS = 64
 _SHARED_MEMORY = Path("/dev/shm")
-PASS, EVALUATION, STEP = range(3)
+#: A ``LOCAL_PASS`` runs under ``no_sync``. An entry that was never written has the event 0.
+PASS, LOCAL_PASS, EVALUATION, STEP = range(1, 5)
 
 
 class Counts(NamedTuple):
-    """As of the start of the latest forward pass, or the end of the latest step."""
+    """As of the start of a forward pass, or the end of a step."""
 
-    #: ``PASS``, ``EVALUATION`` or ``STEP``.
     event: int
-    time_s: float
+    time_ns: int
     step: int
     passes: int
     #: The number of the default group's latest collective.
     number: int
 
 
+class Tally(NamedTuple):
+    """How many calls followed each synchronised pass, up to the next forward pass."""
+
+    #: By that count of calls: how often it came, and last in which step.
+    by_calls: dict[int, tuple[int, int]]
+    #: The last pass that is included.
+    passes: int
+
+    def plus(self, counts: Sequence[Counts]) -> "Tally":
+        by_calls, passes = dict(self.by_calls), self.passes
+        for one, following in pairwise(one for one in counts if one.event != STEP):
+            if one.event == PASS and one.passes > passes:
+                calls, passes = following.number - one.number, one.passes
+                if calls in by_calls or len(by_calls) < _MOST_PASS_KINDS:
+                    by_calls[calls] = by_calls.get(calls, (0, 0))[0] + 1, one.step
+        return Tally(by_calls, passes)
+
+    def describe(self) -> list[Plain]:
+        return [{"calls": calls, "count": count, "last_step": step} for calls, (count, step) in self.by_calls.items()]
+
+
 class MarkFile:
     """It is mapped into memory, since a system call in each pass would cost a short step 1%.
 
     A write to a mapped file can end the process if the disk is full. So on Linux the file lies in memory too, with all
-    its pages taken at the start, and the scratch folder has a link to it.
+    its pages taken at the start, and the scratch folder has a link to it. Without a path, only this process sees it.
     """
 
-    def __init__(self, path: Path) -> None:
-        if os.access(_SHARED_MEMORY, os.W_OK) and path.parent.is_dir() and not path.exists():
-            descriptor, name = tempfile.mkstemp(prefix=f"{path.parent.name}.", dir=_SHARED_MEMORY)
-            os.close(descriptor)
-            path.symlink_to(name)
-        with path.open("w+b") as file:
-            file.write(bytes(_COUNTS_OFFSET + _COUNTS.size))
-            file.flush()
-            self._memory = mmap.mmap(file.fileno(), 0)
-        #: Takes the fields of ``Counts``, and the latest entry of ``pass_counts``, which changes in every pass.
-        self.write_counts = partial(_COUNTS.pack_into, self._memory, _COUNTS_OFFSET)
+    def __init__(self, path: Path | None = None) -> None:
+        self._memory = _map_file(path) if path else mmap.mmap(-1, _FILE_BYTES)
+        self._offset, self._tally = _LIST_START, Tally({}, 0)
 
-    def write(self, slot: int, value: tuple[Any, ...]) -> None:
+    @property
+    def counts(self) -> list[Counts]:
+        return _counts_in(self._memory[_LIST_START : self._offset])
+
+    @property
+    def latest(self) -> Counts | None:
+        last = self._offset - _COUNTS.size
+        return Counts(*_COUNTS.unpack_from(self._memory, last)) if last >= _LIST_START else None
+
+    @property
+    def tally(self) -> Tally:
+        counts = self.counts  # First, since the training thread may tally them at any moment.
+        return self._tally.plus(counts)
+
+    def count(self, event: int, step: int, passes: int, number: int) -> None:
+        _COUNTS.pack_into(self._memory, self._offset, event, time_ns(), step, passes, number)
+        self._offset += _COUNTS.size
+        if self._offset >= _FILE_BYTES:
+            self._make_room()
+
+    def write(self, slot: int, value: object) -> None:
         if len(data := pickle.dumps(value, 4)) <= _SLOT_BYTES:
             self._memory[slot * _SLOT_BYTES : slot * _SLOT_BYTES + len(data)] = data
 
-    def close(self) -> None:
-        self._memory.close()
+    def _make_room(self) -> None:
+        self._tally = self.tally
+        self.write(TALLY_SLOT, tuple(self._tally))
+        self._memory[_LIST_START:] = self._memory[-_HALF_BYTES:] + bytes(_HALF_BYTES)
+        self._offset = _LIST_START + _HALF_BYTES
+
+
+def _map_file(path: Path) -> mmap.mmap:
+    if os.access(_SHARED_MEMORY, os.W_OK) and path.parent.is_dir() and not path.exists():
+        descriptor, name = tempfile.mkstemp(prefix=f"{path.parent.name}.", dir=_SHARED_MEMORY)
+        os.close(descriptor)
+        path.symlink_to(name)
+    with path.open("w+b") as file:
+        file.write(bytes(_FILE_BYTES))
+        file.flush()
+        return mmap.mmap(file.fileno(), 0)
+
+
+def _counts_in(data: bytes) -> list[Counts]:
+    return [Counts(*fields) for fields in _COUNTS.iter_unpack(data) if fields[0]]
 
 
 def remove_marks(scratch: Path) -> None:
@@ -73,51 +131,53 @@ def remove_marks(scratch: Path) -> None:
         file.unlink(missing_ok=True)
 
 
-def read_marks(path: Path) -> dict[int, Any]:
+class Marks(NamedTuple):
+    slots: dict[int, Any]
+    counts: list[Counts]
+
+    @property
+    def time_s(self) -> float:
+        """When the latest pass or step was marked. A write through a mapping leaves the file's own time as it is."""
+        return self.counts[-1].time_ns / 1e9 if self.counts else 0
+
+
+def read_marks(path: Path) -> Marks:
     """The scratch folder is the launcher's own, and no other user can write to it or to the marks."""
-    marks: dict[int, Any] = {}
+    marks = Marks({}, [])
     with contextlib.suppress(OSError, struct.error):
         data = path.read_bytes()
         for slot in range(CALL_SLOTS.stop):
             with contextlib.suppress(Exception):  # It was never written, or is being written.
-                marks[slot] = pickle.loads(data[slot * _SLOT_BYTES :])
-        if COUNTS_SLOT in marks:
-            *fields, calls, count, last_step = _COUNTS.unpack_from(data, _COUNTS_OFFSET)
-            pass_counts, *rest = marks[COUNTS_SLOT]
-            latest = {calls: (count, last_step)} if count else {}
-            marks[COUNTS_SLOT] = fields, pass_counts | latest, *rest
+                marks.slots[slot] = pickle.loads(data[slot * _SLOT_BYTES :])
+        marks.counts.extend(_counts_in(data[_LIST_START:]))
     return marks
 
 
-def marked_s(marks: dict[int, Any]) -> float:
-    """When the latest pass or step was marked. A write through a mapping leaves the file's own time as it is."""
-    return Counts(*marks[COUNTS_SLOT][0]).time_s if COUNTS_SLOT in marks else 0
-
-
-def state_from_marks(marks: dict[int, Any]) -> Plain:
+def state_from_marks(marks: Marks) -> Plain:
     """The last call has no operation if the rank may have been in a call of DDP's, which no mark tells of."""
-    if COUNTS_SLOT not in marks:
+    if not marks.counts:
         return {"source": "marks"}
-    fields, pass_counts, evaluation, is_gloo = marks[COUNTS_SLOT]
-    counts, noted = Counts(*fields), sorted(marks[slot] for slot in CALL_SLOTS if slot in marks)
+    slots, counts = marks.slots, marks.counts[-1]
+    noted = sorted(slots[slot] for slot in CALL_SLOTS if slot in slots)
     calls = [describe_call(entry, describe_stack(frames)) | extras for _, entry, frames, extras in noted]
-    if is_gloo and counts.event != STEP:
+    if slots.get(BACKEND_SLOT) == "gloo" and counts.event != STEP:
         is_evaluating = counts.event == EVALUATION
         number = max([counts.number, *(one["number"] for one in calls if one["group"] == "0")])
-        stack = describe_stack(evaluation if is_evaluating else marks.get(STACKS_SLOT, [()])[0])
+        stack = describe_stack(slots.get(EVALUATION_SLOT, ()) if is_evaluating else slots.get(STACKS_SLOT, [()])[0])
         calls.append(
             {
                 **{"backend": "gloo", "number": number + 1, "operation": None, "is_open": True},
-                **{"step": counts.step, "passes": counts.passes, "in_evaluation": is_evaluating},
+                **standing(counts),
                 "stack": stack | {"via": "buffers" if is_evaluating else None},
             }
         )
-    progress = {"step": counts.step, "passes": counts.passes, "pass_counts": describe_pass_counts(pass_counts)}
+    tally = Tally(*slots.get(TALLY_SLOT, ({}, 0))).plus(marks.counts)
+    progress = {"step": counts.step, "passes": counts.passes, "pass_counts": tally.describe()}
     return {"source": "marks", "calls": calls, **progress}
 
 
-def describe_pass_counts(counts: dict[int, tuple[int, int]]) -> list[Plain]:
-    return [{"calls": calls, "count": count, "last_step": step} for calls, (count, step) in counts.items()]
+def standing(counts: Counts) -> Plain:
+    return {"step": counts.step, "passes": counts.passes, "in_evaluation": counts.event == EVALUATION}
 
 
 def training_loop(forward: Sequence[Frame], step: Sequence[Frame]) -> Plain | None:

@@ -206,8 +206,8 @@ class StepClock(PicklesAsNone):
             listener(steps)
         if steps >= self._due_step:
             self._due_step = math.inf
-            for listener in self.on_due_step:
-                listener()
+            for due in self.on_due_step:
+                due()
 
     def _update(self, optimizer: Optimizer, counts: bool) -> None:
         key = id(optimizer)

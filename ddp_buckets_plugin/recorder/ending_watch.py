@@ -151,7 +151,7 @@ class EndingWatch:
         overdue_s = max(_OVERDUE_STEPS * usual_s, _SOONEST_OVERDUE_S) if usual_s else _OVERDUE_AT_START_S
         overdue_s = min([overdue_s, *(call["timeout_s"] / 2 for call in self._open_calls if call["timeout_s"])])
         can_afford = self._saving_s < 1 + _SAVING_SHARE * (now_s - self._started_s)
-        is_due = (now_s - pause.saved_s >= interval_s and can_afford) or self._expiry_s < now_s
+        is_due = (now_s - pause.saved_s >= interval_s and can_afford) or pause.saved_s <= self._expiry_s < now_s
         if not (is_due or pause.is_overdue != (now_s - pause.quiet_since_s >= overdue_s)):
             return
         began_s = time.thread_time()
@@ -167,7 +167,7 @@ class EndingWatch:
         quiet = {"quiet_since_s": pause.quiet_since_s, "is_overdue": pause.is_overdue}
         self._save({"stack": describe_stack(frames), "error": error, **quiet})
         self._saving_s += time.thread_time() - began_s
-        if self._expiry_s < now_s:
+        if self._expiry_s < now_s and flight_recorder.aborts_on_timeout():
             self._timed_out_s = now_s
 
     @property

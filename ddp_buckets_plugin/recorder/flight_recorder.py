@@ -105,6 +105,11 @@ def unfinished_reduction(wrapper: Any) -> Exception | None:
     return None
 
 
+def aborts_on_timeout() -> bool:
+    """NCCL's watchdog can be told only to log a timeout."""
+    return os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", os.environ.get("NCCL_ASYNC_ERROR_HANDLING")) != "0"
+
+
 def dump_into(folder: Path) -> None:
     """Choose where torch dumps on a timeout, unless the job does. ``os.environ`` stays as the job knows it."""
     if not any(name in os.environ for name in _DUMP_VARIABLES):

@@ -48,7 +48,7 @@ def run_failing_job(folder, python, ranks, arguments, on_gpus=False, flags=()):
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
         # After a timeout, NCCL's watchdog waits four times this long for the other ranks' dumps.
-        "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "750",
+        "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": os.environ.get("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "750"),
     }
     launcher = [*COMMAND, "run", "--logdir", str(folder / "run"), *flags, "--"]
     with (folder / "job.log").open("w") as log:

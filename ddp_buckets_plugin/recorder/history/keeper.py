@@ -27,6 +27,8 @@ from ddp_buckets_plugin.recorder.step_times import process_step_timer
 _BETWEEN, _LOADER, _FORWARD, _BACKWARD, _REDUCTION, _OPTIMIZER = Part
 #: Marks are read, and the end of the gradients is marked, at most this often. Slower steps get both every time.
 _PAUSE_NS = 400_000_000
+#: Like a weak reference that has died, it returns None.
+_NO_OPTIMIZER = type(None)
 Arguments = tuple[Any, ...]
 
 
@@ -54,7 +56,7 @@ class Keeper:
         #: Whether this step has more to note than its times. Most have not.
         self._is_busy = True
         #: An optimizer and its first rate, which is all that is looked at in every step.
-        self._optimizer: weakref.ref[Optimizer] | None = None
+        self._optimizer: Callable[[], Optimizer | None] = _NO_OPTIMIZER
         self._first_rate: object = None
         self._marks_gradients = True
         self._first_node_hook: Any = None
@@ -191,7 +193,7 @@ class Keeper:
             self._checks.check_weights()
 
     def _has_new_rate(self) -> bool:
-        optimizer = self._optimizer and self._optimizer()
+        optimizer = self._optimizer()
         return optimizer is not None and optimizer.param_groups[0].get("lr") is not self._first_rate
 
     def _note_step(self, step: NotedStep) -> None:
@@ -204,8 +206,8 @@ class Keeper:
         if step.number >= self._next_due:
             self._do_what_is_due(step)
         elif self._has_new_rate() and self._checks.note_rates(step, is_sampled=False):
-            self._optimizer = None  # No other change would be noted before the next sample.
-        if optimizer := self._optimizer and self._optimizer():
+            self._optimizer = _NO_OPTIMIZER  # No other change would be noted before the next sample.
+        if optimizer := self._optimizer():
             self._first_rate = optimizer.param_groups[0].get("lr")
         self._is_busy = bool(self._was_writing or self._epochs.orders or self._checks.due)
 
@@ -228,7 +230,7 @@ class Keeper:
             self._file.start()  # The job may want to make the logdir itself, which it has done by now.
         is_sampled = number % sample_interval(number) == 0
         checks.note_rates(step, is_sampled)
-        self._optimizer = next((weakref.ref(each) for each in self._optimizers() if each.param_groups), None)
+        self._optimizer = next((weakref.ref(each) for each in self._optimizers() if each.param_groups), _NO_OPTIMIZER)
         if is_sampled and not self._profilers.is_profiler_engaged:
             checks.note_memory(step)
         if checks.due:

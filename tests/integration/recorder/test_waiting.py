@@ -80,6 +80,8 @@ def test_a_job_that_waits_is_running_until_a_signal_ends_it_there(tmp_path, pyth
 )
 def test_what_follows_nccls_timeout_hides_no_hang_and_makes_none(tmp_path, monkeypatch, handling, pause_s, expected):
     monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", handling)
+    if handling == "0":  # The watchdog holds up each later call while it waits, until that one times out too.
+        monkeypatch.setenv("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "100")
     with warm_python(paper_gpu.preloading()) as python:
         arguments = ["stuck", "--timeout-s", 3, "--pause-s", pause_s]
         status = run_failing_job(tmp_path, python, 2, arguments, on_gpus=True, flags=["--skip", "99"])
@@ -88,6 +90,8 @@ def test_what_follows_nccls_timeout_hides_no_hang_and_makes_none(tmp_path, monke
 
     ending = only_report(tmp_path / "run").ending
     assert (status, ending.status, ending.cause) == expected
+    told = [line for line in (tmp_path / "job.log").read_text().splitlines() if "The job is waiting" in line]
+    assert all("rank 1 is still busy loading a batch" in line for line in told)
 
 
 @pytest.mark.parametrize("fault", ["batch_fewer", "skipped_backward", "lone_forward", "lone_call", "unused"])

@@ -12,7 +12,7 @@ import { StatsCard } from "./StatsCard";
 import { TbProfilerCard } from "./TbProfilerCard";
 
 const exposedPerStep = ({ exposed_us }: RunSummary): string | null =>
-  exposed_us === null ? null : `${formatTime(exposed_us)} exposed in the mean step`;
+  exposed_us === null ? null : `${formatTime(exposed_us)} of transfer and waiting exposed in the mean step`;
 
 function answerOf({ report: { communication, summary } }: ViewProps): string {
   const { bandwidth, unknown } = communication;

@@ -3,6 +3,7 @@ import { area } from "d3-shape";
 import { linearAxis, TIME_UNITS } from "../../charts/axis";
 import { Legend } from "../../charts/Legend";
 import { Card } from "../../components/Card";
+import { Notes } from "../../components/Sentence";
 import { formatTime, lines } from "../../format";
 import { HISTORY_PARTS, type HistoryPoint } from "../../report";
 import { edgesOf, type HistoryProps, StepChart } from "./StepChart";
@@ -26,6 +27,7 @@ export function StepTimeCard({ report, history }: HistoryProps) {
   if (!highest) return null;
   const edges = edgesOf(history);
   const drawn = PARTS.filter(({ at }) => history.points.some(({ parts_us }) => parts_us[at]));
+  const hasGaps = history.points.some(({ parts_us }) => parts_us.length === 0);
   return (
     <Card title="Step time" scope={history.on_gpu ? "mean rank, by the GPU's clock" : "mean rank"} source="recorded">
       <StepChart
@@ -49,6 +51,7 @@ export function StepTimeCard({ report, history }: HistoryProps) {
       <Legend
         items={[...drawn, report.windows.length > 0 && { label: "profiled window", tone: "window", shape: "band" }]}
       />
+      <Notes notes={[hasGaps && "The job's first ten steps and those in or beside a window are not timed."]} />
     </Card>
   );
 }

@@ -19,14 +19,14 @@ from ddp_buckets_plugin.recorder.clock import FIRST_STEPS, process_clock
 from ddp_buckets_plugin.recorder.gaps import Guard
 from ddp_buckets_plugin.recorder.history.checks import Checks
 from ddp_buckets_plugin.recorder.history.epochs import Epochs
-from ddp_buckets_plugin.recorder.history.file import HistoryFile
+from ddp_buckets_plugin.recorder.history.file import PAUSE_S, HistoryFile
 from ddp_buckets_plugin.recorder.history.part_timer import NotedStep, PartTimer
 from ddp_buckets_plugin.recorder.history.schedule import check_interval, next_due, sample_interval
 from ddp_buckets_plugin.recorder.step_times import process_step_timer
 
 _BETWEEN, _LOADER, _FORWARD, _BACKWARD, _REDUCTION, _OPTIMIZER = Part
-#: Marks are read, and the end of the gradients is marked, at most this often. Slower steps get both every time.
-_PAUSE_NS = 400_000_000
+#: Marks are read, and the end of the gradients is marked, as often as the file is written.
+_PAUSE_NS = round(PAUSE_S * 1e9)
 #: Like a weak reference that has died, it returns None.
 _NO_OPTIMIZER = type(None)
 Arguments = tuple[Any, ...]

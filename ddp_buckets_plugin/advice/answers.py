@@ -8,7 +8,7 @@ from typing import TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.advice.causes import describe_gain, gain_sentence
+from ddp_buckets_plugin.advice.causes import CAUSE_WORDS, describe_gain, gain_sentence
 from ddp_buckets_plugin.advice.ending import describe_ending
 from ddp_buckets_plugin.advice.evidence import damaged_files, lacks
 from ddp_buckets_plugin.advice.findings.history import WRONG_TRAINING
@@ -21,7 +21,6 @@ from ddp_buckets_plugin.model.limits import DOMINANT_SHARE, LARGE_SHARE, MOST, S
 from ddp_buckets_plugin.model.units import format_bytes, format_time, listed, name_numbers
 from ddp_buckets_plugin.questions.facts import Facts
 from ddp_buckets_plugin.schema.answers import Answer
-from ddp_buckets_plugin.schema.communication import CAUSE_NAMES
 from ddp_buckets_plugin.schema.findings import Change, Finding, View, at_least
 from ddp_buckets_plugin.schema.memory import CATEGORY_WORDS, MemoryCategory, MemoryPart
 
@@ -45,11 +44,6 @@ _ACTIONS = {
     "local-clipping": "Clip by the norm of the whole model",
     "pipeline-bubble": "Run more micro-batches",
     "exposed-communication": "Shorten the exposed communication",
-}
-_CAUSE_WORDS: dict[Cause, str] = CAUSE_NAMES | {
-    "input": "the DataLoader",
-    "allocator": "the allocator",
-    "unknown": "gaps that the trace does not explain",
 }
 
 
@@ -139,7 +133,7 @@ def _time(facts: Facts) -> Answer:
         detail = reason if facts.traced else _NEEDS_TRACE
         return Answer(question="time", title=_NOT_KNOWN, detail=detail, mark="unknown", view="time")
     # Only the other ranks' traces tell a transfer from waiting for them.
-    words = _CAUSE_WORDS | ({"transfer": "transfer or waiting"} if facts.lacks_ranks else {})
+    words = CAUSE_WORDS | ({"transfer": "transfer or waiting"} if facts.lacks_ranks else {})
     by_cause_us: dict[tuple[Cause, str], float] = defaultdict(float)
     for key, us in table.largest(lambda _: True):
         by_cause_us[key.cause, PLACE_LABELS["graph"] if key.is_at("graph") else words[key.cause]] += us

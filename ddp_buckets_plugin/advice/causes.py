@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from ddp_buckets_plugin.model.causes import Cause, Key, Place, StepPhase
 from ddp_buckets_plugin.model.limits import NOTABLE_SHARE, SMALL_SHARE
 from ddp_buckets_plugin.model.units import format_time
+from ddp_buckets_plugin.schema.communication import CAUSE_NAMES
 from ddp_buckets_plugin.schema.findings import Change
 
 if TYPE_CHECKING:
@@ -21,6 +22,12 @@ _DOING: dict[Cause, str] = {
     "compile": "it compiles",
     "host": "the host is busy",
     "unknown": "its GPU stands still with work queued",
+}
+#: The causes as they are named within a sentence.
+CAUSE_WORDS: dict[Cause, str] = CAUSE_NAMES | {
+    "input": "the DataLoader",
+    "allocator": "the allocator",
+    "unknown": "gaps that the trace does not explain",
 }
 IN_PHASE: dict[StepPhase | None, str] = {
     "input": "before the forward pass",

@@ -7,7 +7,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.advice.ending_fixes import CODE, fix_for
-from ddp_buckets_plugin.model.units import counted, format_bytes, listed, name_numbers, name_ranks, sentence_case
+from ddp_buckets_plugin.model.units import (
+    counted,
+    first_few,
+    format_bytes,
+    listed,
+    name_numbers,
+    name_ranks,
+    sentence_case,
+)
 from ddp_buckets_plugin.questions.ending.faults import KILLED
 from ddp_buckets_plugin.schema.ending import Ending, ShownCall
 
@@ -26,6 +34,7 @@ _DEEDS = {
     "behind": "never finished a call that the others did",
 }
 _HOST_MEMORY = " That signal most often comes from the kernel, when host memory runs out."
+_STILL_CLEANING_UP = " The rank was still cleaning up after it, so it may never have been printed."
 _WAITING = {"running": "The job is waiting", "unknown": "The job was waiting when its dumps were taken"}
 _NO_MORE = "The run's files tell no more than that."
 _AWAITED = "the call in which the others wait"
@@ -163,25 +172,25 @@ def _fault(ending: Ending) -> str | None:
         )
     if ending.error and cause != "timeout":
         asked = f" NCCL asked for {format_bytes(ending.requested_bytes)}." if ending.requested_bytes else ""
-        busy = " The rank was still cleaning up after it, so it may never have been printed." * ending.in_clean_up
+        busy = _STILL_CLEANING_UP if ending.in_clean_up else ""
         return f"The first error was `{ending.error}`{f' {place}' if place else ''}.{asked}{busy}"
     if cause == "skipped_backward" and ending.exit_status is None:
         return "Its next call met the others' gradients, and the job was aborted because their sizes differ."
+    why_killed = _HOST_MEMORY if ending.exit_status == KILLED else ""
     return {
         "behind": f"The call is {_call(ending.call)}." if ending.call else None,
-        "killed": "It left no traceback." + _HOST_MEMORY * (ending.exit_status == KILLED),
+        "killed": "It left no traceback." + why_killed,
         "exited": f"It called `sys.exit` {place}." if place else "It left no traceback.",
         "out_of_memory": "An allocation failed, and the job ended there.",
         "calls_differ": "The job was aborted because one rank sent more data than another expected.",
         "batch_fewer": "Its script came to its end while the others still trained.",
         "skipped_backward": "Its script came to its end while the others still trained.",
-        "unknown": "No rank is known to have raised an error." + _HOST_MEMORY * (ending.exit_status == KILLED),
+        "unknown": "No rank is known to have raised an error." + why_killed,
     }.get(cause or "")
 
 
 def _names(names: Sequence[str], most: int) -> str:
-    more = [f"{len(names) - most:,} more"] if len(names) > most else []
-    return listed([*(f"`{name}`" for name in names[:most]), *more])
+    return listed(first_few([f"`{name}`" for name in names], most))
 
 
 def _parameters(ending: Ending) -> str:
@@ -218,7 +227,8 @@ def _call(call: ShownCall) -> str:
         what = "a call of DDP's own" if call.line or call.via else "a collective"
     else:
         what = f"{_CALLERS.get(call.via or '', '')}`{call.operation}`{size}"
-    group, inside = f" in group `{call.group}`" * bool(call.group), f", inside `{call.inside}`" * bool(call.inside)
+    group = f" in group `{call.group}`" if call.group else ""
+    inside = f", inside `{call.inside}`" if call.inside else ""
     return f"{what}{group}{_at(call.line)}{inside}"
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ddp_buckets_plugin.job.run import Run
 from ddp_buckets_plugin.model.collective import POINT_TO_POINT, SYMMETRIC
-from ddp_buckets_plugin.model.trace import NO_INDEX, Amounts, Flags, Numbers, Times
+from ddp_buckets_plugin.model.trace import Amounts, Flags, Numbers, Times
 from ddp_buckets_plugin.rank.activity import step_numbers_at
 from ddp_buckets_plugin.rank.summary import CallKind
 
@@ -33,9 +33,6 @@ class Calls(Struct, frozen=True, kw_only=True):
     point_to_point: Flags
     #: Its input.
     size_bytes: Amounts
-    ready_us: Times
-    #: For a bucket, a number that it shares with the rest of its rank's backward pass.
-    backward_pass: Numbers
     is_bucket: Flags
 
     @property
@@ -51,8 +48,6 @@ def tabulate_calls(run: Run) -> Calls:
     def column(parts: Iterable[NDArray[Any]], dtype: type = np.float64) -> NDArray[Any]:
         return np.concatenate([np.empty(0, dtype), *parts])
 
-    own_pass = column((np.where(table.in_background, table.backward_pass, NO_INDEX) for table in tables), np.int64)
-    passes_before = np.cumsum([0, *(len(own.pass_steps) for own in run.ranks.values())])[:-1]
     origins_ns = {rank: own.header.origin_ns for rank, own in run.ranks.items()}
     first_ns = next(filter(None, origins_ns.values()), 0)
     return Calls(
@@ -68,9 +63,7 @@ def tabulate_calls(run: Run) -> Calls:
         symmetric=np.array([kind.operation in SYMMETRIC for kind in kinds], np.bool_),
         point_to_point=np.array([kind.operation in POINT_TO_POINT for kind in kinds], np.bool_),
         size_bytes=np.array([kind.size_bytes for kind in kinds], np.float64),
-        ready_us=column(table.ready_us for table in tables),
-        backward_pass=np.where(own_pass == NO_INDEX, NO_INDEX, own_pass + np.repeat(passes_before, counts)),
-        is_bucket=own_pass != NO_INDEX,
+        is_bucket=column((table.in_background for table in tables), np.bool_),
     )
 
 

@@ -189,7 +189,7 @@ def subgroup_sizes(run: Run, calls: Calls, rows: Numbers, label: Numbers) -> Num
 
 
 def _parts(run: Run, calls: Calls, channel: Channel, table: Numbers, end_us: Times) -> list[list[int]]:
-    """Return the columns of each group in a table of rows, which has a line per repeat and a column per rank."""
+    """Return the columns of each subgroup. ``table`` holds positions in ``calls``, by repeat and then by rank."""
     ends_us = end_us[table]
     ranks = calls.rank[table[0]].tolist()
     if channel.size is not None:

@@ -147,8 +147,9 @@ def join_hosts(run: Run, usages: Sequence[Usage], roster: Roster) -> tuple[list[
     for capture in run.all_of(Capture):
         for sample in capture.samples:
             directory.place(_right_way_round(GpuListing(sample, capture.file), rank_pids), capture.host)
-    advice = Reason.AMBIGUOUS_PIDS
-    problems = [ProblemKind.AMBIGUOUS_CAPTURE.at(file, advice) for file in sorted(directory.ambiguous_files)]
+    problems = [
+        ProblemKind.AMBIGUOUS_CAPTURE.at(file, Reason.AMBIGUOUS_PIDS) for file in sorted(directory.ambiguous_files)
+    ]
     return [_join(host, roster) for host in directory.hosts()], problems
 
 
@@ -164,11 +165,11 @@ def _with_outside_pids(usages: Sequence[Usage]) -> list[Usage]:
         if listed and usage.pid not in listed:
             candidates[usage.host][usage.rank] = listed
     pids: dict[int, int] = {}
-    for host in candidates:
-        on_host = candidates[host]
+    for on_host in candidates.values():
         while settled := {rank: min(listed) for rank, listed in on_host.items() if len(listed) == 1}:
             pids |= settled
-            on_host = {rank: listed - set(settled.values()) for rank, listed in on_host.items() if rank not in settled}
+            for listed in on_host.values():
+                listed -= set(settled.values())
     return [replace(usage, pid=pids[usage.rank]) if usage.rank in pids else usage for usage in usages]
 
 

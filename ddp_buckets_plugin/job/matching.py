@@ -248,12 +248,7 @@ def _share_link(
 
 
 def find_missing_calls(
-    run: Run,
-    calls: Calls,
-    channels: Channels,
-    label: Numbers,
-    short: Flags,
-    offsets_us: dict[int, float],
+    run: Run, calls: Calls, channels: Channels, label: Numbers, short: Flags, offsets_us: dict[int, float]
 ) -> list[MissingCall]:
     """``short`` marks the calls of collectives that have fewer members than their group."""
     missing = []
@@ -262,7 +257,9 @@ def find_missing_calls(
         suspects = np.unique(label[everyone[short[everyone]]])
         # With a rank's trace missing, its subgroup cannot be recognised, and would look like calls that others lost.
         unsure = channel.lacks_peers or (may_hold_subgroups(run, channel, rows) and not all_ranks_timed(run))
-        for rank, own in rows.items() if len(suspects) and not unsure else ():
+        if unsure or not len(suspects):
+            continue
+        for rank, own in rows.items():
             absent = suspects[~np.isin(suspects, label[own])]
             if len(absent):
                 inside = _within_window(run, calls, rank, label, absent, offsets_us)

@@ -76,5 +76,13 @@ def listed(phrases: Sequence[str]) -> str:
     return " and ".join(filter(None, (", ".join(phrases[:-1]), *phrases[-1:])))
 
 
+def first_few(names: Sequence[str], most: int, noun: str = "") -> list[str]:
+    """Keep the first names, and count the rest as "2 more" or, with a noun such as "other", as "2 others"."""
+    rest = len(names) - most
+    if rest <= 0:
+        return list(names)
+    return [*names[:most], counted(rest, noun) if noun else f"{rest:,} more"]
+
+
 def sentence_case(phrase: str) -> str:
     return phrase[:1].upper() + phrase[1:]

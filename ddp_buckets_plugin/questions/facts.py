@@ -166,8 +166,7 @@ def _why_untimed(
         reasons = (row.unknown.get("total_latency_us") for row in operations)
         unknown["overlap_pct"] = next(filter(None, reasons), Reason.NO_KNOWN_COMMUNICATION)
     if typical is None:
-        no_steps = Reason.NO_STEPS
-        unknown["typical_step"] = Reason.NO_KERNELS if own.steps else no_steps
+        unknown["typical_step"] = Reason.NO_KERNELS if own.steps else Reason.NO_STEPS
     elif typical.wait_us is None:
         unknown["wait_us"] = unknown.get("overlap_pct", Reason.WAIT_NEEDS_RANKS)
     return unknown

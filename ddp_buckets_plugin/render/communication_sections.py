@@ -142,7 +142,6 @@ def _bucket_row(
     if observed is None:
         return [str(index), "", "", "", "none", Cell(_exact(predicted), "bad"), "", "", "", "", _largest(predicted)]
     spans = (times.transfer_us, times.wait_us, times.exposed_us) if times else (None, None, None)
-    compressed = observed.wire_bytes not in (None, 0, observed.bytes)
     return [
         str(index),
         shortened(observed.name or "", LONGEST_NAME),
@@ -150,7 +149,7 @@ def _bucket_row(
         Cell("█" * round(_BAR_WIDTH * observed.bytes / largest_bytes) or "▏", "info") if observed.bytes else "",
         _exact(observed),
         _prediction(observed, predicted),
-        shown(observed.wire_bytes, format_bytes) if compressed else "",
+        shown(observed.wire_bytes, format_bytes) if observed.is_compressed else "",
         *(shown(span, format_time) for span in spans),
         _largest(observed),
     ]

@@ -32,7 +32,7 @@ _SIZES: tuple[Measure, ...] = (
     (Column("Gradients"), format_bytes, lambda rank: rank.memory.gradient_bytes),
     (Column("Buckets"), format_bytes, lambda rank: rank.memory.bucket_bytes or None),
     (Column("Optimizer", spare=1), format_bytes, lambda rank: rank.memory.optimizer_bytes),
-    (Column("Peak"), format_bytes, lambda rank: rank.memory.peak_bytes),
+    (Column("Peak"), format_bytes, lambda rank: rank.memory.peak_allocated_bytes),
     (Column("Reserved", spare=2), format_bytes, lambda rank: rank.memory.peak_reserved_bytes),
     (Column("Total"), format_bytes, lambda rank: rank.memory.total_bytes),
 )

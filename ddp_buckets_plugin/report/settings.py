@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.advice.layout import name_split
-from ddp_buckets_plugin.model.record import Record
+from ddp_buckets_plugin.model.record import Record, RecordedWrapper
 from ddp_buckets_plugin.model.tensor import ELEMENT_BYTES
 from ddp_buckets_plugin.model.trace import Trace
 from ddp_buckets_plugin.model.units import MIB
@@ -25,7 +25,7 @@ def collect_settings(facts: Facts) -> dict[str, Setting]:
     evidence, buckets, ranks = facts.evidence, facts.buckets, facts.ranks
     trace, reduction = evidence.reference.trace, evidence.reference.reduction
     option_source: Source = "recorded" if trace.record and trace.record.wrappers else "derived"
-    compressed = facts.uses_ddp and any(bucket.wire_bytes not in (None, bucket.bytes) for bucket in buckets.observed)
+    compressed = facts.uses_ddp and any(bucket.is_compressed for bucket in buckets.observed)
     found: list[tuple[str, object, Source]] = [
         ("backend", trace.header.backend, "measured"),
         ("world_size", evidence.run.world_size, "measured"),
@@ -59,7 +59,10 @@ def _shown_by_the_model(facts: Facts) -> Iterator[tuple[str, object]]:
     layers = trace.layer_calls
     yield "checkpointing", layers.recomputed
     is_cast = layers.stored_dtype not in (None, layers.computed_dtype)
-    yield "precision", layers.computed_dtype and layers.computed_dtype + " autocast" * is_cast
+    yield (
+        "precision",
+        f"{layers.computed_dtype} autocast" if layers.computed_dtype and is_cast else layers.computed_dtype,
+    )
     yield "trained_parameters", trained and f"{trained:,}"
     yield "length", _length(trace)
     if trace.phases and (facts.world_size or 1) > 1:
@@ -113,19 +116,17 @@ def _cap(buckets: Buckets) -> str | None:
     return "default" if cap.source == "default" else f"{cap.assumed_mb:g}"
 
 
+def _recorded_cap(wrapper: RecordedWrapper) -> str:
+    if wrapper.has_cap_list:
+        return f"[{', '.join(f'{limit / MIB:g}' for limit in wrapper.limits_bytes)}]"
+    return "default" if wrapper.bucket_cap_mb is None else f"{wrapper.bucket_cap_mb:g}"
+
+
 def _recorded(record: Record) -> dict[str, str | None]:
-    caps = (
-        f"[{', '.join(f'{limit / MIB:g}' for limit in wrapper.limits_bytes)}]"
-        if wrapper.has_cap_list
-        else "default"
-        if wrapper.bucket_cap_mb is None
-        else f"{wrapper.bucket_cap_mb:g}"
-        for wrapper in record.wrappers
-    )
     return {
         "torch_version": record.torch_version,
         "optimizer": record.optimizer,
-        "bucket_cap_mb": _distinct(caps),
+        "bucket_cap_mb": _distinct(map(_recorded_cap, record.wrappers)),
         "comm_hook": _distinct(wrapper.comm_hook or "none" for wrapper in record.wrappers),
         **{name: value for name, value in record.environment.items() if not any(part in name for part in _PER_PROCESS)},
     }

@@ -55,7 +55,7 @@ def compare_runs(base: RunReport, run: RunReport) -> Comparison:
     if same_model and (drift := _drift(base, run)):
         # A job that sends less because it is wrong is not better, and one that is mended is not worse.
         outcome, verdict = drift[0], f"{drift[1]}; apart from that, {verdict}"
-    doubts = (
+    differences = (
         *_differences(base, run, layouts, settings),
         *findings.caveats,
         *_unexplained(base, run, metrics, settings),
@@ -72,11 +72,7 @@ def compare_runs(base: RunReport, run: RunReport) -> Comparison:
         run_window=run.window,
         base_window=base.window,
         base_windows=base.windows,
-        caveats=(
-            *_own_caveats("base", base),
-            *_own_caveats("run", run),
-            *(doubts if same_model else ()),
-        ),
+        caveats=(*_own_caveats("base", base), *_own_caveats("run", run), *(differences if same_model else ())),
         settings=settings,
         metrics=metrics,
         layout_summary=layouts.summary,
@@ -172,12 +168,8 @@ def _differences(
     if work := [f"`{change.name}`" for change in settings if change.name in WORK]:
         yield f"A step is not the same work ({', '.join(work)}), so throughput is the fairer figure."
     yield from (_SETTING_CAVEATS[change.name] for change in settings if change.name in _SETTING_CAVEATS)
-    if (
-        base.traced
-        and run.traced
-        and base.uses_ddp != run.uses_ddp
-        and "strategy" not in (one.name for one in settings)
-    ):
+    is_named = any(one.name == "strategy" for one in settings)
+    if base.traced and run.traced and base.uses_ddp != run.uses_ddp and not is_named:
         yield f"Only the {'base' if base.uses_ddp else 'run'} uses DistributedDataParallel."
     if not layouts.caveat and layouts.flows and _has_stacks(base) != _has_stacks(run):
         yield f"Only the {'base' if _has_stacks(base) else 'run'} has `with_stack=True`, which slows profiled steps."

@@ -29,7 +29,7 @@ def compare_findings(base: RunReport, run: RunReport) -> FindingChanges:
 
 
 def _only_in(report: RunReport, other: RunReport) -> tuple[tuple[Finding, ...], dict[str, str]]:
-    """Return the findings that the other lacks or has more mildly, and apart, with why, those it could not show."""
+    """Return the findings that the other lacks or has more mildly, and by id why it could not show the rest."""
     found, unseen = [], {}
     for finding in report.findings:
         same = [one for one in other.findings if _are_alike(one.id, finding.id)]
@@ -37,12 +37,8 @@ def _only_in(report: RunReport, other: RunReport) -> tuple[tuple[Finding, ...], 
             continue
         # With ranks missing, findings about time are milder, or find other culprits.
         fewer_ranks = missing_ranks(other) if finding.cost_us_per_step and not missing_ranks(report) else None
-        if (
-            why := _by_other_rules(finding, report, other)
-            or blind_spot(other, finding.id)
-            or fewer_ranks
-            or _assumed(finding, report, other)
-        ):
+        why = _by_other_rules(finding, report, other) or blind_spot(other, finding.id) or fewer_ranks
+        if why := why or _assumed(finding, report, other):
             unseen[finding.id] = why
         else:
             found.append(finding)

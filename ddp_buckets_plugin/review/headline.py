@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
+from ddp_buckets_plugin.advice.causes import CAUSE_WORDS
 from ddp_buckets_plugin.model.causes import COMMUNICATION, Cause
 from ddp_buckets_plugin.model.units import counted, format_bytes, format_count, format_time
 from ddp_buckets_plugin.review.findings import FindingChanges
 from ddp_buckets_plugin.review.metrics import has_moved, throughput_in
 from ddp_buckets_plugin.review.settings import CHOSEN
-from ddp_buckets_plugin.schema.communication import CAUSE_NAMES
 from ddp_buckets_plugin.schema.comparison import MetricChange, SettingChange
 from ddp_buckets_plugin.schema.findings import Finding, at_least
 
@@ -26,13 +26,6 @@ _LEVERS = {
     "launch": ("compiled", "batch_size"),
 }
 _OTHER_LEVERS = ("device", *CHOSEN, "input_shape", *_SENDING, "optimizer", "bucket_cap_mb")
-_REASONS: dict[Cause | None, str] = {
-    **dict(CAUSE_NAMES.items()),
-    "input": "the DataLoader",
-    "allocator": "the allocator",
-    "unknown": "gaps that the trace does not explain",
-    None: "evaluation and stalls",
-}
 _SWITCH_NAMES = {"checkpointing": "checkpointing", "compiled": "`torch.compile`", "sync_batch_norm": "SyncBatchNorm"}
 _SETTING_NAMES = {
     "model_split": "the split",
@@ -52,12 +45,11 @@ def describe_changes(
     reason = _main_reason(metrics, rank_count) if has_moved(time) else None
     effects = [_time_phrase(metrics)]
     if reason:
-        effects[0] += f", most of all in {_REASONS[reason.cause]}"
+        effects[0] += f", most of all in {CAUSE_WORDS[reason.cause] if reason.cause else 'evaluation and stalls'}"
     if any(one.notable for one in memory) or (memory and not has_moved(time)):
         effects.insert(1 if has_moved(time) or not any(map(has_moved, memory)) else 0, _memory_phrase(memory))
-    sentence = (", and " if reason else " and ").join(effects) + _settings_clause(
-        settings, reason.cause if reason else None
-    )
+    sentence = (", and " if reason else " and ").join(effects)
+    sentence += _settings_clause(settings, reason.cause if reason else None)
     buckets = next((metric for metric in metrics if metric.id == "buckets"), None)
     if buckets and buckets.change and not any(one.name in CHOSEN for one in settings):
         sentence += f"; {counted(int(buckets.base or 0), 'bucket')} became {buckets.run:,.0f}"
@@ -79,7 +71,7 @@ def _main_reason(metrics: Sequence[MetricChange], rank_count: int) -> MetricChan
     if stalls and agrees(stalls) and 2 * abs(stalls.change or 0) > abs(step.change or 0):
         return stalls
     if causes and causes[0].cause == "waiting":
-        # While one rank stands still, all others wait as long. The waiting is then only its echo.
+        # While one rank stands still, all others wait as long, so its idle time is the cause of their waiting.
         idle = next((one for one in causes if one.cause not in ("compute", *COMMUNICATION)), None)
         if idle and abs(idle.change or 0) * 2 * (rank_count - 1) >= abs(causes[0].change or 0):
             return idle

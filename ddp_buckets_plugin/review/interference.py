@@ -1,4 +1,4 @@
-"""What the recorder saw that speaks against taking a change in the profiled steps for the job's own."""
+"""Signs from the recorder that a change in step time comes from the machine or the profiler, not from the job."""
 
 import math
 
@@ -12,9 +12,9 @@ _EXPLAINED = 1 / 3
 
 
 def caveat_on_time(base: RunReport, run: RunReport, throughput: Throughput, same_work: bool) -> str | None:
-    """Return a clause. There is one, or none, whichever run is the base."""
-    is_in_doubt = same_work and not throughput.is_unprofiled
-    return _busier_machine(base, run) or (_unprofiled_disagree(base, run) if is_in_doubt else None)
+    """Return a clause for the verdict. Whether there is one does not depend on which run is the base."""
+    compares_profiled_steps = same_work and not throughput.is_unprofiled
+    return _busier_machine(base, run) or (_unprofiled_disagree(base, run) if compares_profiled_steps else None)
 
 
 def _busier_machine(base: RunReport, run: RunReport) -> str | None:

@@ -12,7 +12,7 @@ from ddp_buckets_plugin.model.causes import CAUSES, COMMUNICATION
 from ddp_buckets_plugin.model.limits import SMALL_SHARE
 from ddp_buckets_plugin.model.statistics import LEAST_NOISE, median_of, noise_of
 from ddp_buckets_plugin.model.units import format_bytes, format_count, format_time, sentence_case
-from ddp_buckets_plugin.review.throughput import Throughput, steady_steps, work_by_step
+from ddp_buckets_plugin.review.throughput import Speed, Throughput, steady_steps, work_by_step
 from ddp_buckets_plugin.schema.communication import CAUSE_NAMES, StepTimes
 from ddp_buckets_plugin.schema.comparison import MetricChange, MetricVerdict
 from ddp_buckets_plugin.schema.memory import RankMemory
@@ -83,23 +83,21 @@ def throughput_changes(throughput: Throughput) -> list[MetricChange]:
     """Return the throughput and, if some steps stall, that of the training steps and the price of the stalls."""
     sides, noun = (throughput.base, throughput.run), MEASURE_NAMES[throughput.measure]
 
-    def rate(id: str, label: str, field: str, share: float | None) -> MetricChange:
-        before, after = (getattr(side, field) if side else None for side in sides)
-        noise = share * math.sqrt(before * after) if share and before and after else None
+    def rate(id: str, label: str, value: Callable[[Speed], float], share: float | None) -> MetricChange:
+        before, after = (value(side) if side else None for side in sides)
+        noise = _noise_from_share(share, before, after)
         metric = metric_change(id, label, "per_s", before, after, noise)
         if metric.change and noise is None:
             return replace(unjudged(metric), note="One training step does not show the noise.")
         return replace(metric, verdict=_verdict(metric.change and -metric.change, noise))
 
-    metrics = [rate("throughput", f"{noun.capitalize()} a second{_scope(throughput)}", "per_s", throughput.noise())]
+    label = f"{noun.capitalize()} a second"
+    metrics = [rate("throughput", label + _scope(throughput), lambda side: side.per_s, throughput.noise())]
     if any(side and side.stalls for side in sides):
         before, after = (side.stall_us_per_step if side else None for side in sides)
         stalls = metric_change("stalls", "Evaluation and stalls, for each step", "us", before, after)
-        label = f"{noun.capitalize()} a second, in training steps"
-        metrics += [
-            rate("training_throughput", label, "training_per_s", throughput.noise("training_noise")),
-            unjudged(stalls),
-        ]
+        label, share = f"{label}, in training steps", throughput.noise("training_noise")
+        metrics += [rate("training_throughput", label, lambda side: side.training_per_s, share), unjudged(stalls)]
     return metrics
 
 
@@ -158,10 +156,9 @@ def _verdict(change: float | None, noise: float | None) -> MetricVerdict:
 
 
 def _step_changes(base: RunReport, run: RunReport, throughput: Throughput) -> Iterator[MetricChange]:
-    """The first is of the steps behind the throughput. It shares that noise, which takes no stall for scatter."""
+    """The step time is of the same steps as the throughput, and has its noise, in which stalls do not count."""
     before, after = (side.mean_step_us if side else None for side in (throughput.base, throughput.run))
-    share = throughput.noise()
-    noise_us = share * math.sqrt(before * after) if share and before and after else None
+    noise_us = _noise_from_share(throughput.noise(), before, after)
     yield _judged(metric_change("step_time", f"Step time{_scope(throughput)}", "us", before, after, noise_us))
     before, after = base.summary.unprofiled_step_us, run.summary.unprofiled_step_us
     if throughput.is_unprofiled:
@@ -201,7 +198,8 @@ def _cause_changes(base: RunReport, run: RunReport, throughput: Throughput) -> l
     scope = " in a profiled step" if throughput.is_unprofiled else " in a step"
     if not math.isclose(*amounts, rel_tol=LEAST_NOISE):
         amounts = [10 ** math.ceil(math.log10(max(amounts)))] * 2
-        scope = f", {'profiled, ' * throughput.is_unprofiled}for {amounts[0]:,} {MEASURE_NAMES[throughput.measure]}"
+        scope = ", profiled" if throughput.is_unprofiled else ""
+        scope += f", for {amounts[0]:,} {MEASURE_NAMES[throughput.measure]}"
 
     def priced(part: Callable[[StepTimes], float]) -> Iterator[tuple[float, float | None]]:
         for own, done, amount in zip(steps, work, amounts, strict=True):
@@ -237,6 +235,11 @@ def _judged(metric: MetricChange) -> MetricChange:
     return metric
 
 
+def _noise_from_share(share: float | None, before: float | None, after: float | None) -> float | None:
+    """Take the share of the geometric mean, which is the same whichever run is the base."""
+    return share * math.sqrt(before * after) if share and before and after else None
+
+
 def _noise_between(base: Sequence[float], run: Sequence[float]) -> float | None:
     before, after = noise_of(base), noise_of(run)
     return None if before is None or after is None else math.hypot(before, after)
@@ -257,7 +260,8 @@ def total_change(base: RunReport, run: RunReport) -> MetricChange:
     before, after = fullest_memory(base), fullest_memory(run)
     scope = before.scope or after.scope
     noise_share = None if scope == "tensors" else LEAST_NOISE
-    metric = _largest("memory", _TOTAL_LABELS.get(scope or "", "Memory"), base, run, _total_bytes, noise_share)
+    label = _TOTAL_LABELS.get(scope or "", "Memory")
+    metric = _largest("memory", label, base, run, lambda own: own.total_bytes, noise_share)
     if before.scope and after.scope and before.scope != after.scope:
         cause = f"the base's figure covers {SCOPES[before.scope]}, the run's {SCOPES[after.scope]}"
         return replace(_not_comparable(metric, cause), label="Memory")
@@ -265,15 +269,8 @@ def total_change(base: RunReport, run: RunReport) -> MetricChange:
 
 
 def peak_change(base: RunReport, run: RunReport) -> MetricChange:
-    label = "Allocated within the window" if _misses_blocks(base) or _misses_blocks(run) else "Peak allocated"
-    metric = _largest("peak_allocated", label, base, run, lambda own: own.peak_allocated_bytes, LEAST_NOISE)
+    metric = _largest("peak_allocated", "Peak allocated", base, run, lambda own: own.peak_allocated_bytes, LEAST_NOISE)
     return _if_alike(metric, base, run)
-
-
-def _misses_blocks(report: RunReport) -> bool:
-    """The CPU's counter starts with the window, so its highest reading is not the peak."""
-    memory = fullest_memory(report)
-    return memory.peak_bytes != memory.peak_allocated_bytes
 
 
 def _if_alike(metric: MetricChange, base: RunReport, run: RunReport) -> MetricChange:
@@ -310,10 +307,6 @@ def _largest(
         for report in (base, run)
     )
     return metric_change(id, label, "bytes", before, after, noise_share and noise_share * max(before or 0, after or 0))
-
-
-def _total_bytes(memory: RankMemory) -> int | None:
-    return memory.total_bytes
 
 
 def _gradient_bytes(memory: RankMemory) -> int | None:

@@ -17,8 +17,8 @@ CHOSEN = (
 )
 #: Those that make a step another amount of work.
 WORK = ("world_size", "model_split", "batch_size", "accumulation", "length", "input_shape")
-#: A change of the key only repeats a change of the value.
-_ECHOES = {"input_shape": "length", "param_dtype": "precision", "trained_parameters": "model_split"}
+#: The first setting of each pair follows from the second, so its change is not listed when both change.
+_FOLLOWS_FROM = {"input_shape": "length", "param_dtype": "precision", "trained_parameters": "model_split"}
 
 
 def is_same_work(settings: Sequence[SettingChange]) -> bool:
@@ -33,7 +33,7 @@ def changed_settings(base: RunReport, run: RunReport) -> tuple[SettingChange, ..
         if _is_known(base, name) and _is_known(run, name)
         if value_of(base, name) != value_of(run, name) and not _may_be_equal(name, base, run)
     }
-    return tuple(change for name, change in changes.items() if _ECHOES.get(name) not in changes)
+    return tuple(change for name, change in changes.items() if _FOLLOWS_FROM.get(name) not in changes)
 
 
 def known_only_for(report: RunReport, other: RunReport) -> list[str]:
@@ -78,7 +78,7 @@ def _may_be_equal(name: str, base: RunReport, run: RunReport) -> bool:
 
 def _compresses(report: RunReport) -> bool | None:
     sent = [bucket for bucket in report.buckets.observed if bucket.parameters and bucket.wire_bytes]
-    return any(bucket.wire_bytes != bucket.bytes for bucket in sent) if sent and report.uses_ddp else None
+    return any(bucket.is_compressed for bucket in sent) if sent and report.uses_ddp else None
 
 
 def _cap_may_be_equal(base: RunReport, run: RunReport) -> bool:

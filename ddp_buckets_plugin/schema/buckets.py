@@ -37,6 +37,11 @@ class Bucket(Struct, frozen=True, kw_only=True):
     #: For a unit of FSDP2, its module.
     name: str | None = None
 
+    @property
+    def is_compressed(self) -> bool:
+        """A frozen unit sends no gradients at all, which does not count."""
+        return self.wire_bytes not in (None, 0, self.bytes)
+
 
 class Cap(Struct, frozen=True, kw_only=True):
     """One value has equal bounds. An inferred cap is above ``low_mb`` and at most ``high_mb``, if there is one."""

@@ -30,8 +30,6 @@ MemoryCategory = Literal[
     "other_processes",
     "unexplained",
 ]
-#: What is on a GPU apart from its rank's allocator.
-OUTSIDE_ALLOCATOR: tuple[MemoryCategory, ...] = ("outside_allocator", "extra_context", "other_processes", "unexplained")
 
 PeakPhase = Literal["input", "forward", "backward", "optimizer", "other"]
 CATEGORY_WORDS: dict[MemoryCategory, str] = {
@@ -230,11 +228,18 @@ class RankMemory(Struct, frozen=True, kw_only=True):
 
     @property
     def peak_bytes(self) -> int | None:
-        """All that is allocated at the peak. On the CPU, ``peak_allocated_bytes`` misses what precedes the window."""
-        return self.at_peak.bytes if self.at_peak else self.peak_allocated_bytes
+        """The name under which the CSV has ``peak_allocated_bytes``."""
+        return self.peak_allocated_bytes
 
     def bytes_of(self, *categories: MemoryCategory) -> int:
         return sum(part.bytes for part in self.parts if part.category in categories)
+
+    def steps_until_full(self, bytes_per_step: int, grown_bytes: int = 0) -> int | None:
+        """The cache gives way to growing tensors. ``grown_bytes`` is what they have added since ``total_bytes``."""
+        if not (self.capacity_bytes and self.total_bytes):
+            return None
+        needed_bytes = self.total_bytes - self.bytes_of("cache") + grown_bytes
+        return max(self.capacity_bytes - needed_bytes, 0) // bytes_per_step
 
 
 class Gpu(Struct, frozen=True, kw_only=True):

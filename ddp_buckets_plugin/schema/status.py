@@ -7,6 +7,8 @@ from msgspec import Struct
 from ddp_buckets_plugin.schema.figures import StrategyId
 from ddp_buckets_plugin.schema.report import RunSummary
 
+RunState = Literal["unread", "loading", "ready", "failed"]
+
 
 class Progress(Struct, frozen=True, kw_only=True):
     files_done: int
@@ -20,7 +22,7 @@ class RunEntry(Struct, frozen=True, kw_only=True):
     file_count: int
     #: Changes whenever the run's files do.
     revision: str
-    state: Literal["unread", "loading", "ready", "failed"]
+    state: RunState
     strategy: StrategyId | None = None
     world_size: int | None = None
     simulated: str | None = None

@@ -3,10 +3,8 @@
 import atexit
 import logging
 import math
-import re
 import threading
 from importlib.resources import files
-from urllib.parse import quote
 
 import msgspec
 from msgspec import Struct
@@ -157,9 +155,7 @@ def bundle_response(request: Request) -> Response:
 
 
 def download_response(request: Request, export: Export) -> Response:
-    # File names come from run names, which may hold quotes, line breaks or any script.
-    plain_name = re.sub(r"[^A-Za-z0-9._-]", "_", export.file_name)
-    disposition = f"attachment; filename=\"{plain_name}\"; filename*=UTF-8''{quote(export.file_name, safe='')}"
+    disposition = f'attachment; filename="{export.file_name}"'
     response: Response = http_util.Respond(
         request, export.body, export.media_type, headers=[("Content-Disposition", disposition)]
     )

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import operator
 import threading
 import time
 from collections import Counter
@@ -21,7 +20,7 @@ from ddp_buckets_plugin.model.run import Assumptions, Limits, WindowChoice
 from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.report.queries import AnalysedRun
 from ddp_buckets_plugin.schema.report import RunReport
-from ddp_buckets_plugin.schema.status import Progress, RunEntry
+from ddp_buckets_plugin.schema.status import Progress, RunEntry, RunState
 from ddp_buckets_plugin.server.catalog import Catalog
 
 #: How long a request waits before it answers with progress.
@@ -30,8 +29,8 @@ _RESCAN_PATIENCE_S = 5.0
 _MOST_RUNNING = 4
 _MOST_KEPT = 8
 _MOST_KEPT_BYTES = 256 * MIB
-#: A client polls more often than this, so a task that nobody asked for in that time has been left.
-_LEFT_AFTER_S = 5.0
+#: A client polls more often than this, so a task that nobody asked for in that time is abandoned.
+_ABANDONED_AFTER_S = 5.0
 _Key = tuple[str, WindowChoice, Assumptions]
 logger = logging.getLogger(__name__)
 
@@ -136,7 +135,7 @@ class Store:
         self._cache = Cache(cache_folder())
         self._lock = threading.RLock()
         self._tasks: dict[_Key, Task] = {}
-        #: By revision: the line of each run that has been read; None for a folder that proved to hold no trace.
+        #: By revision: the entry of each run that has been read; None for a folder that proved to hold no trace.
         self._entries: dict[str, RunEntry | None] = {}
         self._to_retry: set[str] = set()
         self._retries: Counter[str] = Counter()
@@ -158,12 +157,7 @@ class Store:
                 self.summarise_all(only_tentative=True)
                 if not self._is_run.get(files.name):
                     continue
-            unread = RunEntry(
-                name=files.name,
-                file_count=len(files.traces or files.side_files or files.histories),
-                revision=revision,
-                state="loading" if revision in loading else "unread",
-            )
+            unread = _bare_entry(files, revision, "loading" if revision in loading else "unread")
             if entry := entries.get(revision, unread):
                 # A retry can change the result though no file changed, and clients go by the revision.
                 yield replace(entry, revision=f"{revision}.{self._retries[revision]}")
@@ -242,12 +236,12 @@ class Store:
         return task
 
     def _make_room(self) -> bool:
-        """Whether another task may start, if need be in place of one that has been left."""
+        """Whether another task may start, if need be in place of an abandoned one."""
         running = sorted((task for task in self._tasks.values() if task.running), key=lambda task: task.asked_at)
         running = [task for task in running if not task.cancelled]
         if len(running) < _MOST_RUNNING:
             return True
-        running[0].cancelled = time.monotonic() - running[0].asked_at > _LEFT_AFTER_S
+        running[0].cancelled = time.monotonic() - running[0].asked_at > _ABANDONED_AFTER_S
         return running[0].cancelled
 
     def _start(self, task: Task, *, with_traces: bool) -> None:
@@ -278,7 +272,9 @@ class Store:
         for position, (key, task) in enumerate(sorted(self._tasks.items(), key=lambda item: -item[1].asked_at)):
             held_bytes += task.held_bytes
             is_surplus = position >= _MOST_KEPT or (position >= 2 and held_bytes > _MOST_KEPT_BYTES)
-            in_use = task.running or (task.asked_at > 0 and now - max(task.asked_at, task.ended_at) < _LEFT_AFTER_S)
+            in_use = task.running or (
+                task.asked_at > 0 and now - max(task.asked_at, task.ended_at) < _ABANDONED_AFTER_S
+            )
             if is_surplus and not in_use:
                 del self._tasks[key]
 
@@ -303,27 +299,26 @@ class _CancelledError(Exception):
 
 def _same_traces(one: Request, other: Request) -> bool:
     """Without a trace, the logs decide whether there is a run at all."""
-    bare = (
+    first, second = (
         replace(files, histories=(), side_files=() if files.traces else files.side_files)
         for files in (one.files, other.files)
     )
-    return bool(operator.eq(*bare))
+    return first == second
+
+
+def _bare_entry(files: RunFiles, revision: str, state: RunState) -> RunEntry:
+    file_count = len(files.traces or files.side_files or files.histories)
+    return RunEntry(name=files.name, file_count=file_count, revision=revision, state=state)
 
 
 def _entry(task: Task) -> RunEntry | None:
-    files, report = task.request.files, task.report
     if isinstance(task.error, NoTracesError):
         return None
-    entry = partial(
-        RunEntry,
-        name=files.name,
-        file_count=len(files.traces or files.side_files or files.histories),
-        revision=task.revision,
-    )
+    entry, report = _bare_entry(task.request.files, task.revision, "ready"), task.report
     if report is None:
-        return entry(state="failed", error=str(task.error))
-    return entry(
-        state="ready",
+        return replace(entry, state="failed", error=str(task.error))
+    return replace(
+        entry,
         strategy=report.strategy,
         world_size=report.world_size,
         simulated=report.simulated,

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left, bisect_right
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -13,8 +13,14 @@ from ddp_buckets_plugin.model.collective import Collective, group_size
 from ddp_buckets_plugin.model.reduction import BackwardPass, Reduction
 from ddp_buckets_plugin.model.tensor import Tensor, total_if_known
 from ddp_buckets_plugin.model.trace import NO_INDEX, ReducerAction, Trace
-from ddp_buckets_plugin.strategies.filling import Padding, neighbours, padded_rows
-from ddp_buckets_plugin.strategies.passes import METRIC_ELEMENTS, is_batch
+from ddp_buckets_plugin.strategies.filling import Padding, neighbours, padded_rows, parameter_gradients
+from ddp_buckets_plugin.strategies.passes import (
+    METRIC_ELEMENTS,
+    calls_between,
+    hook_starts_us,
+    is_batch,
+    pass_starts_us,
+)
 
 _REDUCTIONS = ("all_reduce", "sparse_all_reduce", "reduce_scatter", "reduce")
 #: The calls that may be the script's own.
@@ -35,18 +41,14 @@ class Carried(Struct, frozen=True, kw_only=True):
 
 def follow_gradients(trace: Trace, reduction: Reduction) -> list[Carried]:
     """Return one entry for each of ``Reduction.passes``."""
-    launches_us = [call.launch_us for call in trace.collectives]
-    starts_us = [*(float(trace.gradients.start_us[one.first_gradient]) for one in reduction.passes), math.inf]
+    starts_us = [*pass_starts_us(trace, reduction.passes), math.inf]
     update_starts_us = [update.start_us for update in trace.updates]
-    # A compiled backward pass may reduce each gradient itself, before autograd stores it.
     backward_starts_us = [phase.start_us for phase in trace.phases if phase.kind == "backward"]
     followed = []
     for backward, (start_us, next_us) in zip(reduction.passes, pairwise(starts_us), strict=True):
         # A call counts until the optimizers that follow the pass have finished.
         updates = trace.updates[bisect_left(update_starts_us, start_us) : bisect_left(update_starts_us, next_us)]
-        calls = range(
-            bisect_left(launches_us, start_us), bisect_left(launches_us, updates[-1].end_us if updates else next_us)
-        )
+        calls = calls_between(trace, start_us, updates[-1].end_us if updates else next_us)
         if reduction.shards and not reduction.has_reducer and not reduction.shards.by_hand:
             in_buckets = _in_units(backward)
         else:
@@ -56,14 +58,9 @@ def follow_gradients(trace: Trace, reduction: Reduction) -> list[Carried]:
             followed.append(Carried(in_buckets=in_buckets))
             continue
         roles = (*OPEN_ROLES, "unit_reduce") if reduction.shards and reduction.shards.by_hand else OPEN_ROLES
-        began_us = (
-            backward_starts_us[max(bisect_right(backward_starts_us, start_us) - 1, 0)]
-            if backward_starts_us
-            else start_us
-        )
-        early = [
-            i for i in range(bisect_left(launches_us, began_us), calls.start) if _is_compiled(trace.collectives[i])
-        ]
+        # A compiled backward pass may reduce each gradient itself, before autograd stores it.
+        began_us = backward_starts_us[bisect_right(backward_starts_us, start_us) - 1]
+        early = [i for i in calls_between(trace, began_us, start_us) if _is_compiled(trace.collectives[i])]
         own = [call for call in (*early, *calls) if reduction.roles[call] in roles and reduces(trace.collectives[call])]
         followed.append(_match(trace, backward, in_buckets, own))
     return followed
@@ -116,16 +113,11 @@ def _in_buckets(trace: Trace, backward: BackwardPass, sent: Sequence[Collective]
 
 
 def _match(trace: Trace, backward: BackwardPass, in_buckets: frozenset[int], calls: Sequence[int]) -> Carried:
-    tensors, hooks_us = gradient_tensors(trace, backward), trace.gradients.start_us[backward.first_gradient :]
-    not_parameters = Counter(trace.activation_leaves)
-    left: dict[int, Tensor | None] = {}
-    for ready, tensor in enumerate(tensors):
-        if ready in in_buckets or (trace.has_shapes and not (tensor and tensor.elements)):
-            continue  # With shapes, a gradient that has none is undefined.
-        if tensor and not_parameters[tensor]:
-            not_parameters[tensor] -= 1
-        else:
-            left[ready] = tensor
+    """Pair the script's calls with the gradients outside buckets: first with single ones, then with joined ones."""
+    hooks_us = hook_starts_us(trace, backward)
+    left: dict[int, Tensor | None] = {ready: None for ready in range(len(hooks_us)) if ready not in in_buckets}
+    if trace.has_shapes:
+        left = dict(parameter_gradients(trace, backward, apart_from=in_buckets))
     by_size: dict[int | None, deque[int]] = defaultdict(deque)
     for ready, tensor in left.items():
         by_size[tensor.elements if tensor else None].append(ready)
@@ -133,7 +125,7 @@ def _match(trace: Trace, backward: BackwardPass, in_buckets: frozenset[int], cal
     for index in calls:
         call = trace.collectives[index]
         # Without shapes, only as many calls as gradients prove anything.
-        countable = trace.has_shapes or len(calls) == len(tensors) - len(in_buckets)
+        countable = trace.has_shapes or len(calls) == len(hooks_us) - len(in_buckets)
         queue = by_size[call.elements if trace.has_shapes else None]
         if countable and queue and (hooks_us[queue[0]] <= call.launch_us or _is_compiled(call)):
             by_hand[index] = (queue.popleft(),)

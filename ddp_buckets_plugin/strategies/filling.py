@@ -3,15 +3,16 @@
 import math
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from itertools import accumulate
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ddp_buckets_plugin.model.reduction import BackwardPass
 from ddp_buckets_plugin.model.tensor import Tensor, total_if_known
-from ddp_buckets_plugin.model.trace import Trace
-from ddp_buckets_plugin.strategies.passes import METRIC_ELEMENTS
+from ddp_buckets_plugin.model.trace import NO_INDEX, Trace
+from ddp_buckets_plugin.strategies.passes import METRIC_ELEMENTS, hook_starts_us
 
 #: Gradients by their place in the ready order.
 Waiting = dict[int, Tensor]
@@ -63,27 +64,30 @@ def neighbours(waiting: Waiting, elements: int, padding: Padding) -> tuple[int, 
     return ()
 
 
-def parameter_gradients(trace: Trace, tensors: Sequence[Tensor | None]) -> Waiting:
+def parameter_gradients(trace: Trace, backward: BackwardPass, apart_from: Container[int] = ()) -> Waiting:
     """Leave out undefined gradients, and the inputs of reentrant checkpoints."""
     inputs, found = Counter(trace.activation_leaves), {}
-    for ready, tensor in enumerate(tensors):
-        if tensor and inputs[tensor]:
+    for ready, number in enumerate(trace.gradients.tensor[backward.first_gradient : backward.end_gradient].tolist()):
+        if number == NO_INDEX or ready in apart_from:
+            continue
+        tensor = trace.tensors[number]
+        if inputs[tensor]:
             inputs[tensor] -= 1
-        elif tensor and tensor.elements:
+        elif tensor.elements:
             found[ready] = tensor
     return found
 
 
 def fill(
     trace: Trace,
-    first_gradient: int,
-    gradients: Waiting,
+    backward: BackwardPass,
     sendings: Sequence[Sending],
     padding: Callable[[Sending], Padding],
     latest_first: bool = False,
 ) -> list[Sending]:
-    """Give each sending its members. Those that it names already are kept if they fit."""
-    coming, hooks_us = list(reversed(gradients)), trace.gradients.start_us[first_gradient:]
+    """Find the gradients that each of a pass's sendings held. Its present ``members`` are kept if they add up."""
+    gradients = parameter_gradients(trace, backward)
+    coming, hooks_us = list(reversed(gradients)), hook_starts_us(trace, backward)
     waiting: Waiting = {}
     filled = []
     for one in sendings:
@@ -101,7 +105,7 @@ def fill(
 
 
 def keep_gradient_calls(gradients: Waiting, filled: Sequence[Sending], padding: Padding) -> tuple[list[Sending], bool]:
-    """Of calls that no label vouches for, return those that hold gradients, and whether only their total shows that."""
+    """Return those of some unlabelled calls that hold gradients, and whether only the total of their sizes fits."""
     kept: list[Sending] = []
     missing = len(gradients)
     for one in filled:

@@ -31,18 +31,16 @@ _NO_LAYER = re.compile("AccumulateGrad|PostBackward|PreBackward|SyncBatchNorm")
 
 def with_axes(trace: Trace, reduction: Reduction) -> Reduction:
     """Add the rank's axes, and give a purpose to those of the unexplained calls that travel along them."""
-    # A strategy may have asked before it knew its own calls, so earlier answers do not count.
+    # A strategy may have called this before it named its own calls, so the roles from that call are dropped.
     unnamed: list[Role] = ["other" if role in MODEL_ROLES else role for role in reduction.roles]
     calls = list(zip(trace.collectives, unnamed, strict=True))
     data = _data_size(trace, reduction)
     loose = [(call, role) for call, role in calls if role in ("other", "metric") and call.group_size != 1]
     exchanges = any(call.operation in ("all_to_all", "coalesced") for call, _ in loose)
     in_backward = [call for call, _ in loose if call.caller and not _NO_LAYER.search(call.caller)]
-    in_forward = [
-        call
-        for call, role in (loose if in_backward else ())
-        if role == "other" and call.caller is None and trace.precedes_backward(call.launch_us)
-    ]
+    # Calls in the forward pass belong to layers only if the backward pass has such calls too.
+    plain = [call for call, role in loose if in_backward and role == "other" and call.caller is None]
+    in_forward = [call for call in plain if trace.precedes_backward(call.launch_us)]
     messages = [call for call, _ in loose if call.operation in POINT_TO_POINT]
     described = {
         match.lastgroup or "": group

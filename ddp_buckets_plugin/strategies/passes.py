@@ -11,9 +11,9 @@ import numpy as np
 from msgspec import Struct
 
 from ddp_buckets_plugin.model.collective import Collective
-from ddp_buckets_plugin.model.reduction import BucketContents, Role, Slot
+from ddp_buckets_plugin.model.reduction import BackwardPass, BucketContents, Role, Slot
 from ddp_buckets_plugin.model.tensor import Tensor
-from ddp_buckets_plugin.model.trace import Indices, ReducerAction, Trace
+from ddp_buckets_plugin.model.trace import Indices, ReducerAction, Times, Trace
 
 #: The most values that an all-reduce of losses or counters is taken to hold.
 METRIC_ELEMENTS = 64
@@ -60,7 +60,6 @@ def find_passes(trace: Trace) -> list[PassEvents]:
     """Return the whole backward passes that produced gradients."""
     if not trace.steps or trace.thinned:
         return []
-    launches = [call.launch_us for call in trace.collectives]
     forwards = [phase.start_us for phase in trace.phases if phase.kind == "ddp_forward" and not phase.without_gradients]
     phase_starts = [phase.start_us for phase in trace.phases]
     searches = trace.reducer.start_us[trace.reducer.action == ReducerAction.SEARCH_UNUSED].tolist()
@@ -82,7 +81,7 @@ def find_passes(trace: Trace) -> list[PassEvents]:
             since_us = optimizers[bisect_left(optimizers, phase.start_us) - 1]
         collectives = tuple(
             index
-            for index in range(bisect_left(launches, phase.start_us), bisect_left(launches, end_us))
+            for index in calls_between(trace, phase.start_us, end_us)
             if _may_be_the_reducers(trace, index, first, end)
         )
         pattern = _pattern(
@@ -175,6 +174,22 @@ def step_at(trace: Trace, time_us: float) -> int:
     return max(bisect_right(trace.steps, time_us, key=lambda step: step.start_us) - 1, 0)
 
 
+def calls_between(trace: Trace, start_us: float, end_us: float) -> range:
+    """Return the positions in ``Trace.collectives`` of the calls made from one moment until just before another."""
+    first, end = (bisect_left(trace.collectives, us, key=lambda call: call.launch_us) for us in (start_us, end_us))
+    return range(first, end)
+
+
+def hook_starts_us(trace: Trace, backward: BackwardPass) -> Times:
+    """Return when each gradient of a pass became ready on the host."""
+    return trace.gradients.start_us[backward.first_gradient : backward.end_gradient]
+
+
+def pass_starts_us(trace: Trace, passes: Sequence[BackwardPass]) -> list[float]:
+    """Return when each pass had its first gradient."""
+    return [float(trace.gradients.start_us[one.first_gradient]) for one in passes]
+
+
 def fullest_pattern(passes: Sequence[PassEvents]) -> Pattern | None:
     """Return the pass with the most gradients, the latest of equals."""
     return max((events.pattern for events in reversed(passes)), key=lambda found: len(found.tensors), default=None)
@@ -185,7 +200,8 @@ def trained_parameters(trace: Trace, buckets: Sequence[BucketContents], pattern:
     slots = [slot for bucket in buckets for slot in bucket.slots]
     left_out = Counter(slot.tensor for slot in slots) + Counter(trace.activation_leaves)
     outside = []
-    for slot in gradient_slots(pattern, only_copied=False) if pattern else ():
+    gradients = gradient_slots(pattern, only_copied=False) if pattern else []
+    for slot in gradients:
         left_out[slot.tensor] -= 1
         if left_out[slot.tensor] < 0:
             outside.append(slot)

@@ -45,26 +45,10 @@ def strategy_among(names: Collection[str]) -> Strategy:
     return next(strategy for strategy in STRATEGIES if strategy.name in names)
 
 
-OTHER_DISTRIBUTED = Strategy(
-    name="other_distributed",
-    id=None,
-    recognises=_communicates,
-    recover=_recover_unknown,
-)
+OTHER_DISTRIBUTED = Strategy(name="other_distributed", id=None, recognises=_communicates, recover=_recover_unknown)
 
-
-SILENT_RANKS = Strategy(
-    name="silent",
-    id="none",
-    recognises=lambda trace: (trace.header.world_size or 1) > 1,
-)
-SINGLE_PROCESS = Strategy(
-    name="single_process",
-    id="none",
-    recognises=lambda _: True,
-    replayable=True,
-)
-
+SILENT_RANKS = Strategy(name="silent", id="none", recognises=lambda trace: (trace.header.world_size or 1) > 1)
+SINGLE_PROCESS = Strategy(name="single_process", id="none", recognises=lambda _: True, replayable=True)
 
 STRATEGIES = (
     ZERO_REDUNDANCY,

@@ -137,8 +137,7 @@ def _trains_in_parts(trace: Trace, reduction: Reduction) -> bool:
 def observed_layout(_: Trace, reduction: Reduction, __: Assumptions) -> Buckets:
     """Return DDP's buckets as they were sent, with no prediction."""
     if not reduction.has_reducer:
-        reason = Reason.NOT_DDP
-        return Buckets(unknown={"observed": reason, "predicted": reason})
+        return Buckets(unknown=dict.fromkeys(("observed", "predicted"), Reason.NOT_DDP))
     return Buckets(
         observed=tuple(map(describe_bucket, reduction.buckets)),
         first_iteration=tuple(map(describe_bucket, reduction.first_iteration)),

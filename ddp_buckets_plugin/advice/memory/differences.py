@@ -51,7 +51,9 @@ def _compare_totals(
     difference_bytes = totals[high] - totals[low]
     if difference_bytes < max(_NOTABLE_DIFFERENCE_BYTES, SMALL_SHARE * totals[high]):
         amount = ("up to " if difference_bytes else "") + format_bytes(totals[high])
-        who = "each rank" if len(totals) == len(ranks) > 1 else ("each of " * (len(totals) > 1) + name_ranks(totals))
+        who = name_ranks(totals)
+        if len(totals) > 1:
+            who = "each rank" if len(totals) == len(ranks) else f"each of {who}"
         return _EQUAL_TOTALS[scope].format(who=who, amount=amount), None
     more, less = _names(high, low, placements, by_gpu=scope == "gpu")
     cause, reason = _reason(ranks[high], ranks[low], difference_bytes)

@@ -45,13 +45,12 @@ def _make_up(peaks: dict[int, AtPeak], rank: int) -> str:
     peak = peaks[rank]
     largest = sorted(peak.parts, key=lambda part: -part.bytes)[:_NAMED_PARTS]
     named = [f"{format_bytes(part.bytes)} of {CATEGORY_WORDS[part.category]}" for part in largest]
-    when = (f" {PHASE_WORDS[peak.phase]}" if peak.phase else "") + (
-        "" if peak.step is None else f" of step {peak.step}"
-    )
+    size = f"at least {format_bytes(peak.bytes)}" if peak.is_lower_bound else format_bytes(peak.bytes)
+    when = f" {PHASE_WORDS[peak.phase]}" if peak.phase else ""
+    when += "" if peak.step is None else f" of step {peak.step}"
     whose = f"Rank {rank}'s peak" if len(peaks) > 1 else "The peak"
-    return f"{whose} is {'at least ' * peak.is_lower_bound}{format_bytes(peak.bytes)}{',' if when else ''}{when}" + (
-        f", with {listed(named)}." if named else "."
-    )
+    sentence = f"{whose} is {size},{when}" if when else f"{whose} is {size}"
+    return f"{sentence}, with {listed(named)}." if named else f"{sentence}."
 
 
 def _difference(peaks: dict[int, AtPeak], high: int, run: Run) -> str:

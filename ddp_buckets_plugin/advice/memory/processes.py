@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from ddp_buckets_plugin.job.hosts import Host
 from ddp_buckets_plugin.model.record import RecordedContext
-from ddp_buckets_plugin.model.units import counted, name_ranks
+from ddp_buckets_plugin.model.units import first_few, name_ranks
 from ddp_buckets_plugin.schema.memory import GpuProcess, MemoryPart
 
 _NAMED_PROCESSES = 3
@@ -16,10 +16,7 @@ def name_processes(processes: Sequence[GpuProcess]) -> str:
     ranks = [process.rank for process in processes if process.rank is not None]
     if ranks and len(ranks) == len(processes):
         return name_ranks(ranks)
-    names = [_owner(process) for process in processes[:_NAMED_PROCESSES]]
-    if len(processes) > _NAMED_PROCESSES:
-        names.append(counted(len(processes) - _NAMED_PROCESSES, "other"))
-    return ", ".join(names)
+    return ", ".join(first_few([_owner(process) for process in processes], _NAMED_PROCESSES, "other"))
 
 
 def _owner(process: GpuProcess) -> str:
@@ -70,12 +67,8 @@ def attribution_note(host: Host) -> str | None:
         return None
     origin = listing.file or "The record's NVML list"
     absent = [usage.rank for usage in host.ranks if not host.holdings_of(usage)]
-    if not host.ranks:
-        return (
-            None
-            if host.members
-            else f"{origin} fits the host of no trace, so its processes are not attributed to ranks."
-        )
+    if not host.ranks and not host.members:
+        return f"{origin} fits the host of no trace, so its processes are not attributed to ranks."
     if not absent:
         return None
     if not listing.pids:

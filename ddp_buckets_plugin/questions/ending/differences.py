@@ -31,7 +31,8 @@ def explain_difference(scene: Scene, waits: Waits) -> Straying:
     is_tie = len(larger) == len(waits.sides[1])
     # Tracebacks alone do not say that the ranks were at the same point, and one fault can leave them at several.
     is_numbered = calls[larger[0]].number > 0
-    for odd, others in ((smaller, larger), (larger, smaller)) if is_numbered else ():
+    splits = [(smaller, larger), (larger, smaller)] if is_numbered else []
+    for odd, others in splits:
         if found := _in_ddps_terms(states[odd[0]], calls[odd[0]], states[others[0]], calls[others[0]]):
             cause, step = found
             if cause == "batch_fewer" and len(odd) > len(others):
@@ -66,6 +67,7 @@ def explain_leaving(left: RankState, trains: RankState, waits_in: Call) -> tuple
 def _in_ddps_terms(
     odd: RankState, call: Call, other: RankState, others_call: Call, has_left: bool = False
 ) -> tuple[EndingCause, int | None] | None:
+    """Return the usual mistake that explains why ``odd`` made ``call`` instead of the other's, and its step."""
     has_left = has_left or _is_in_loop(odd, call.stack) is False
     is_reducing = others_call.stack.via == "backward" or others_call.operation is None
     is_training = others_call.stack.via in _DDPS_OWN or is_reducing or _is_in_loop(other, others_call.stack)

@@ -86,7 +86,7 @@ def _calls_by_number(states: Iterable[RankState]) -> dict[tuple[Channel, int], d
 
 
 def _head(state: RankState, members: _Members) -> Call | None:
-    """Gloo closes a call that has failed, and keeps no entry of a send or a receive."""
+    """Return the call in which a rank waits. Gloo closes a call that has failed, and lists no send or receive."""
     if first_open := next((call for call in state.calls if call.is_open), None):
         return first_open
     has_failed = state.error is not None and state.error.kind in ("timeout", "peer_lost")
@@ -125,9 +125,10 @@ def _sides(calls: Mapping[int, Call]) -> tuple[tuple[int, ...], ...]:
 def _first_difference(
     states: Mapping[int, RankState], made: Mapping[tuple[Channel, int], dict[int, Call]], heads: Mapping[int, Call]
 ) -> dict[int, Call] | None:
-    """A difference that every rank got past did no harm, and one behind an open call is not yet reached.
+    """Return each rank's call at the first point where the ranks of a group made different calls and got stuck.
 
-    But NCCL can finish calls that do not match, so a difference that does harm may only follow from an earlier one.
+    Calls that every rank got past did no harm, and those queued behind an open call have not run yet. But NCCL can
+    finish calls that do not match, so on NCCL the group's earliest difference is returned instead.
     """
     earliest: dict[tuple[Channel, frozenset[int]], dict[int, Call]] = {}
     first_open: dict[Channel, int] = {}
@@ -148,14 +149,15 @@ def _first_difference(
 
 def _follow(scene: Scene, heads: dict[int, Call], members: _Members) -> Waits | None:
     states = scene.states
-    meetings: dict[tuple[Channel, int, int | None], list[int]] = defaultdict(list)
+    # The ranks that wait in each call. A send or a receive is one rank's own.
+    by_call: dict[tuple[Channel, int, int | None], list[int]] = defaultdict(list)
     for rank, head in heads.items():
-        meetings[head.channel, head.number, rank if head.is_point_to_point else None].append(rank)
+        by_call[head.channel, head.number, rank if head.is_point_to_point else None].append(rank)
     waiters: dict[int, list[list[int]]] = defaultdict(list)
     behind: list[int] = []
     complete: list[list[int]] = []
     idle = [rank for rank in range(scene.world_size) if rank not in heads]
-    for present in meetings.values():
+    for present in by_call.values():
         head = heads[present[0]]
         awaited = list(_awaited(head, present, members.of(head.channel), heads, idle))
         absent = [rank for rank in awaited if not _has_passed(states.get(rank), head)]
@@ -170,12 +172,12 @@ def _follow(scene: Scene, heads: dict[int, Call], members: _Members) -> Waits | 
         return None
     if found := _at_the_ends(states, heads, waiters, behind):
         return found
-    if complete and (len(meetings) == 1 or all(head.group != _UNNAMED for head in heads.values())):
+    if complete and (len(by_call) == 1 or all(head.group != _UNNAMED for head in heads.values())):
         # A log does not list a group's members, nor number a call of gloo's.
         is_sure = all(states[one[0]].source != "log" or len(one) == scene.world_size for one in complete)
         is_sure &= all(heads[present[0]].number for present in complete)
         return Waits(kind="link" if is_sure else "unclear", sides=(tuple(complete[0]),), calls=heads)
-    return _deadlock(states, heads, meetings.values())
+    return _deadlock(states, heads, by_call.values())
 
 
 def _at_the_ends(
@@ -232,9 +234,9 @@ def _tells_where(state: RankState | None) -> bool:
     return state is not None and (state.source != "log" or bool(state.reached))
 
 
-def _deadlock(states: Mapping[int, RankState], heads: dict[int, Call], meetings: Iterable[list[int]]) -> Waits:
+def _deadlock(states: Mapping[int, RankState], heads: dict[int, Call], by_call: Iterable[list[int]]) -> Waits:
     """Every rank waits for another that waits too: they made their calls in different orders."""
-    sides = tuple(sorted(map(tuple, meetings), key=len, reverse=True))
+    sides = tuple(sorted(map(tuple, by_call), key=len, reverse=True))
     channels = {heads[side[0]].channel for side in sides}
     has_own_lines = all(states[rank].source != "log" and not heads[rank].is_point_to_point for rank in heads)
     if len(sides) == len(channels) == 2 and has_own_lines:

@@ -40,18 +40,14 @@ def judge_growth(
     kind = Value.ALLOCATED if job.on_gpu else Value.HOST
     if job.on_gpu and (rises := _rises(job, kind)):
         rank, rise = next(iter(rises.items()))
-        steps_left, memory = None, ranks.get(rank)
-        if memory and memory.capacity_bytes and memory.total_bytes:
-            grown_bytes = rise.bytes_per_step * (job.last_step - max(window_end, rise.first_step))
-            needed_bytes = memory.total_bytes - memory.bytes_of("cache") + grown_bytes
-            steps_left = max(memory.capacity_bytes - needed_bytes, 0) // rise.bytes_per_step
+        grown_bytes = rise.bytes_per_step * (job.last_step - max(window_end, rise.first_step))
         return MemoryGrowth(
             rank=rank,
             ranks=tuple(sorted(rises)),
             bytes_per_step=rise.bytes_per_step,
             steps=job.last_step - rise.first_step + 1,
             source=in_window.source if in_window else None,
-            steps_left=steps_left,
+            steps_left=ranks[rank].steps_until_full(rise.bytes_per_step, grown_bytes) if rank in ranks else None,
             first_step=rise.first_step,
         )
     if in_window is None or in_window.rank not in job.ranks:
@@ -61,10 +57,8 @@ def judge_growth(
     if not later.any():
         return in_window
     # A list that is cleared now and then, or one that has reached its full length, falls behind the window's rate.
-    expected_bytes, grown_bytes = (
-        in_window.bytes_per_step * (steps[later] - steps[later][0]),
-        least[later] - least[later][0],
-    )
+    expected_bytes = in_window.bytes_per_step * (steps[later] - steps[later][0])
+    grown_bytes = least[later] - least[later][0]
     noise_bytes = 2 * in_window.bytes_per_step if job.on_gpu else _HEAP_NOISE_BYTES / _QUARTERS
     return None if (expected_bytes / 2 - grown_bytes > noise_bytes).any() else in_window
 

@@ -35,8 +35,7 @@ def memory_curve(evidence: Evidence, rank: int) -> MemoryCurve:
     detail = evidence.run.detail(rank)
     trace, device = detail.trace, allocator_device(detail.trace)
     if (blocks := allocator_blocks(trace, device)) is None:
-        reason = Reason.NO_ALLOCATOR_EVENTS
-        return MemoryCurve(rank=rank, unknown=reason)
+        return MemoryCurve(rank=rank, unknown=Reason.NO_ALLOCATOR_EVENTS)
     notes = [Reason.CPU_TOTALS] if device == CPU else []
     if not blocks.has_totals:
         notes.append(Reason.CURVE_IS_RELATIVE)

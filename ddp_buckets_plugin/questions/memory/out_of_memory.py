@@ -92,19 +92,12 @@ def _worth(failure: Failure) -> tuple[int, ...]:
 
 def _explain(message: OomMessage, roster: Roster, rank_pids: Collection[int]) -> Failure:
     author, speaker = roster.author_of(message), message.speaker
-    host = (
-        (author and author.host)
-        or roster.known_host(speaker.host)
-        or roster.host_of(row.pid for row in message.processes)
-    )
+    listed_pids = (row.pid for row in message.processes)
+    host = (author and author.host) or roster.known_host(speaker.host) or roster.host_of(listed_pids)
+    rank = author.rank if author else speaker.rank
     # A task's number is a rank only under some launchers, so the GPU has to agree.
-    rank = (
-        author.rank
-        if author
-        else speaker.task
-        if speaker.rank is None and speaker.task == message.gpu
-        else speaker.rank
-    )
+    if rank is None and speaker.task == message.gpu:
+        rank = speaker.task
     at_home = author is None or author.ordinal is None or message.gpu in (None, author.ordinal)
     index = author.gpu if author and author.gpu is not None and at_home and message.gpu is not None else message.gpu
     own, others = _split_own(message, author)
@@ -114,7 +107,7 @@ def _explain(message: OomMessage, roster: Roster, rank_pids: Collection[int]) ->
     }
     contexts = tuple(stray_contexts(holdings, members, host))
     if rank_pids and own and (own.pid is None or own.pid in rank_pids):
-        # The launcher's pids are those of the message, as they would not be in a container. So they settle who is ours.
+        # torchrun's log names the ranks' pids. The message uses the same ones, so they tell which processes are ours.
         contexts = tuple(one for one in contexts if one.rank is not None) + tuple(
             UnattributedContext(
                 host=host, pid=pid, name=None, gpu=gpu, bytes=size or 0, main_gpu=None, likely_ours=True
@@ -178,14 +171,10 @@ def _parts(message: OomMessage, own: ListedProcess | None, rows: list[GpuProcess
     ]
     parts = [MemoryPart(category=name, bytes=size, source="measured", note=note) for name, size, note in sizes]
     strays = tuple(row for row in rows if row.extra)
-    parts.append(
-        MemoryPart(
-            category="extra_context", bytes=sum(row.bytes or 0 for row in strays), source="measured", holders=strays
-        )
-    )
-    parts = [
-        part for part in (*parts, *other_parts([row for row in rows if not row.extra], "measured")) if part.bytes > 0
-    ]
+    stray_bytes = sum(row.bytes or 0 for row in strays)
+    parts.append(MemoryPart(category="extra_context", bytes=stray_bytes, source="measured", holders=strays))
+    parts += other_parts([row for row in rows if not row.extra], "measured")
+    parts = [part for part in parts if part.bytes > 0]
     if message.total_bytes is not None and message.free_bytes is not None:
         rest_bytes = message.total_bytes - message.free_bytes - sum(part.bytes for part in parts)
         if rest_bytes > _ROUNDING_BYTES:

@@ -22,16 +22,14 @@ def find_growth(usages: Mapping[int, Usage], ranks: Mapping[int, RankMemory]) ->
     rank = max(found, key=lambda rank: found[rank].bytes_per_step, default=None)
     if rank is None or found[rank].bytes_per_step < LEAST_GROWTH_BYTES:
         return None
-    growth, memory = found[rank], ranks[rank]
-    needed_bytes = (memory.total_bytes or 0) - memory.bytes_of("cache")
-    steps_left = memory.capacity_bytes and max(memory.capacity_bytes - needed_bytes, 0) // growth.bytes_per_step
+    growth = found[rank]
     return MemoryGrowth(
         rank=rank,
         ranks=tuple(rank for rank, own in found.items() if own.bytes_per_step >= LEAST_GROWTH_BYTES),
         bytes_per_step=growth.bytes_per_step,
         steps=growth.steps,
         source=growth.source,
-        steps_left=steps_left,
+        steps_left=ranks[rank].steps_until_full(growth.bytes_per_step),
     )
 
 

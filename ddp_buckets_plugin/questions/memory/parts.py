@@ -78,11 +78,9 @@ def _allocator_parts(usage: Usage, limit_bytes: float) -> list[MemoryPart]:
             for part in usage.peak.at_peak.parts
         ]
     elif tensors.known_bytes <= peak_bytes:
-        note = Reason.REST_OF_PEAK
-        parts.append(_part("tensors", peak_bytes - tensors.known_bytes, note))
+        parts.append(_part("tensors", peak_bytes - tensors.known_bytes, Reason.REST_OF_PEAK))
     else:
-        note = Reason.TENSORS_EXCEED_PEAK
-        parts = [_part("tensors", peak_bytes, note, allocator.source)]
+        parts = [_part("tensors", peak_bytes, Reason.TENSORS_EXCEED_PEAK, allocator.source)]
     # The recorded peak is from any time since the start; what is reserved now may be less.
     levels = (allocator.peak_reserved_bytes, allocator.least_reserved_bytes)
     if reserved_bytes := next((level for level in levels if level and peak_bytes <= level <= limit_bytes), None):
@@ -104,8 +102,7 @@ def _card_stack(usage: Usage, gpu: Gpu, own_bytes: int | None, source: Source) -
     parts = _allocator_parts(usage, own_bytes or card_bytes - _total(of_others))
     rest = Reason.PROCESS_NOT_IDENTIFIED
     if own_bytes and any(part.category == "cache" for part in parts):
-        note = Reason.OWN_CONTEXT
-        parts.append(_part("outside_allocator", own_bytes - _total(parts), note))
+        parts.append(_part("outside_allocator", own_bytes - _total(parts), Reason.OWN_CONTEXT))
         rest = Reason.BEYOND_PROCESSES
     elif own_bytes:
         rest = Reason.REST_OF_PROCESS

@@ -39,7 +39,8 @@ def snapshots_by_rank(snapshots: Sequence[Snapshot]) -> dict[int, Snapshot]:
     by_gpu = len({snapshot.ordinal for snapshot in snapshots}) > 1
     chosen = {}
     for snapshot in sorted(snapshots, key=lambda each: (each.out_of_memory is not None, each.peak_allocated_bytes)):
-        chosen[snapshot.ordinal * by_gpu if snapshot.rank is None else snapshot.rank] = snapshot
+        presumed_rank = snapshot.ordinal if by_gpu else 0
+        chosen[presumed_rank if snapshot.rank is None else snapshot.rank] = snapshot
     return dict(sorted(chosen.items()))
 
 

@@ -23,14 +23,13 @@ class ModelState(Struct, frozen=True, kw_only=True):
 
     @property
     def bucket_bytes(self) -> int:
-        return self.trained_bytes * (self.strategy in ("ddp", "zero_redundancy"))
+        return self.trained_bytes if self.strategy in ("ddp", "zero_redundancy") else 0
 
     def held_bytes(self) -> tuple[int, int, int, int | None]:
         """Return a rank's parameters, gradients, buckets and optimizer state."""
         ranks = self.ranks or 1
-        of_model, of_state = (
-            ranks if self.strategy in each else 1 for each in (("fsdp2",), ("fsdp2", "zero_redundancy"))
-        )
+        of_model = ranks if self.strategy == "fsdp2" else 1
+        of_state = ranks if self.strategy in ("fsdp2", "zero_redundancy") else 1
         gradient_bytes = 0 if self.bucket_views and self.bucket_bytes else self.trained_bytes // of_model
         optimizer_bytes = self.optimizer_bytes and self.optimizer_bytes // of_state
         return self.parameter_bytes // of_model, gradient_bytes, self.bucket_bytes, optimizer_bytes
@@ -62,7 +61,7 @@ def _by_stacks(snapshot: Snapshot) -> ModelState | None:
     """DDP's buckets are as large as what is trained. Without them, all of the model is taken to be."""
     sizes: Counter[Activity] = Counter()
     for held in snapshot.at_peak:
-        sizes[held.activity] += held.size_bytes * held.lasting
+        sizes[held.activity] += held.size_bytes if held.lasting else 0
     trained_bytes = sizes["buckets"] or sizes["model"]
     if not trained_bytes:
         return None

@@ -19,8 +19,8 @@ from ddp_buckets_plugin.model.tensor import Tensor, size_in_bytes, total_if_know
 from ddp_buckets_plugin.strategies.ddp.wrappers import Piece, split_wrappers
 from ddp_buckets_plugin.strategies.passes import AllReduce, PassEvents, Pattern, gradient_slots
 
-#: "copy_back" and "ready" know the members, "launches" infers them, "calls" has only the calls themselves.
-#: The last two found no buckets.
+#: What showed the buckets' members: the copies back, the sums of the gradients in ready order, or only the moments
+#: of the launches. Under "calls" the members are unknown. Under the last two, no bucket was found.
 Method = Literal["copy_back", "ready", "launches", "calls", "unexplained", "nothing_sent"]
 #: Dead ends to try before giving up. Real traces need a handful at most.
 _MOST_RETREATS = 200
@@ -165,10 +165,8 @@ def _contents(pattern: Pattern, piece: Piece, wrapper: int, dtypes: set[str | No
     calls = [pattern.calls[index] for index in piece.calls]
     wire_bytes = total_if_known([None if call.sparse else size_in_bytes(call.elements, call.dtype) for call in calls])
     if piece.slots:
-        size_bytes, dtype = (
-            total_if_known([slot.tensor.size_bytes for slot in piece.slots]),
-            piece.slots[0].tensor.dtype,
-        )
+        dtype = piece.slots[0].tensor.dtype
+        size_bytes = total_if_known(slot.tensor.size_bytes for slot in piece.slots)
     else:
         dtype = _buffer_dtype(calls[0], dtypes)
         size_bytes = size_in_bytes(calls[0].elements, dtype)

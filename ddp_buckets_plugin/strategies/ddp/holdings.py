@@ -58,13 +58,9 @@ def _traced_buckets(trace: Trace, reduction: Reduction) -> Figure:
     dense = [bucket for bucket in reduction.buckets if not any(slot.sparse for slot in bucket.slots)]
     size_bytes = total_if_known(bucket.size_bytes for bucket in dense) if reduction.buckets else None
     if size_bytes and reduction.nesting > 1:
-        note = Reason.NESTED_BUCKETS
-        return Figure(size_bytes * reduction.nesting, note, "measured")
-    return Figure(
-        size_bytes,
-        (reduction.unknown or why_no_sizes(trace)) if size_bytes is None else Reason.SUM_OF_BUCKETS,
-        "measured",
-    )
+        return Figure(size_bytes * reduction.nesting, Reason.NESTED_BUCKETS, "measured")
+    note = (reduction.unknown or why_no_sizes(trace)) if size_bytes is None else Reason.SUM_OF_BUCKETS
+    return Figure(size_bytes, note, "measured")
 
 
 def _unused_bytes(reduction: Reduction) -> int:

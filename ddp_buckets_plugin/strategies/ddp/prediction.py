@@ -19,11 +19,13 @@ from ddp_buckets_plugin.strategies.ddp.rule import (
 from ddp_buckets_plugin.strategies.ddp.wrappers import CapInterval, cap_interval
 from ddp_buckets_plugin.strategies.strategy import describe_parameter
 
+_CapSource = Literal["recorded", "given", "default", "inferred"]
+
 
 class Prediction(Struct, frozen=True, kw_only=True):
     """For one wrapper."""
 
-    source: Literal["recorded", "given", "default", "inferred"]
+    source: _CapSource
     limits_bytes: tuple[int, ...]
     assignments: tuple[Assignment, ...]
     #: None when nothing was observed.
@@ -39,11 +41,7 @@ class PlannedBucket(Struct, frozen=True):
 def predict_wrapper(wrapper: Wrapper, observed: Sequence[BucketContents], given_mb: float | None) -> Prediction:
     """Take the cap from the record, else from the user, else try the default, and only then infer one."""
 
-    def attempt(
-        source: Literal["recorded", "given", "default", "inferred"],
-        limits: tuple[int, ...],
-        interval: CapInterval | None = None,
-    ) -> Prediction:
+    def attempt(source: _CapSource, limits: tuple[int, ...], interval: CapInterval | None = None) -> Prediction:
         assignments = _in_observed_order(wrapper, assign_buckets(wrapper.slots, Rule(limits, wrapper.walk)), observed)
         predicted = [[wrapper.slots[member] for member in found.members] for found in assignments]
         matches = [members_of(slots) for slots in predicted] == [members_of(bucket.slots) for bucket in observed]

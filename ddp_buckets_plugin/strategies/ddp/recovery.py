@@ -231,9 +231,7 @@ def _skipped_buckets_note(settled: CutPasses, layout: RecoveredLayout) -> str | 
         return None
     placed = sum(slot.ready is None for bucket in layout.buckets for slot in bucket.slots)
     skipped = min(len(events.pattern.unused) for events, _ in settled) - placed
-    if skipped <= 0:
-        return None
-    return Reason.BUCKETS_SKIPPED
+    return Reason.BUCKETS_SKIPPED if skipped > 0 else None
 
 
 def _recovery_notes(

@@ -1,6 +1,5 @@
 """When DDP built a wrapper or rebuilt its buckets, and so which layout the job keeps."""
 
-from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import groupby
@@ -12,7 +11,7 @@ from ddp_buckets_plugin.model.collective import Collective
 from ddp_buckets_plugin.model.reduction import BucketContents, Setup, SetupKind, Wrapper
 from ddp_buckets_plugin.model.trace import CPU, Phase, Trace
 from ddp_buckets_plugin.strategies.ddp.cutting import Cut, CutPasses
-from ddp_buckets_plugin.strategies.passes import PassEvents, step_at
+from ddp_buckets_plugin.strategies.passes import PassEvents, calls_between, step_at
 
 #: A static graph, the slowest to settle, keeps its first layout for this many passes.
 _PASSES_BEFORE_REBUILD = 2
@@ -26,12 +25,11 @@ class RecoveredLayout(Struct, frozen=True):
 
 def forward_of_calls(trace: Trace) -> dict[int, Phase]:
     """Map each collective that was made during a DDP forward to the innermost one."""
-    launches = [call.launch_us for call in trace.collectives]
     return {
         index: phase
         for phase in trace.phases
         if phase.kind == "ddp_forward"
-        for index in range(bisect_left(launches, phase.start_us), bisect_right(launches, phase.end_us))
+        for index in calls_between(trace, phase.start_us, phase.end_us)
     }
 
 
@@ -81,23 +79,19 @@ def _rebuilding_forwards(trace: Trace, broadcasts: dict[Phase, list[int]]) -> di
             phase: calls for phase, calls in broadcasts.items() if _is_rebuild([trace.collectives[i] for i in calls])
         }
     # Without sizes, buffers look the same, but they are broadcast in every step.
-    totals = {step_at(trace, phase.start_us): 0 for phase in trace.phases if phase.kind == "ddp_forward"}
+    forwards = Counter(step_at(trace, phase.start_us) for phase in trace.phases if phase.kind == "ddp_forward")
+    totals = dict.fromkeys(forwards, 0)
     for phase, calls in broadcasts.items():
         totals[step_at(trace, phase.start_us)] += len(calls)
     spare = {step: total - min(totals.values()) for step, total in totals.items()}
     found = {}
     for phase, calls in broadcasts.items():
         step = step_at(trace, phase.start_us)
-        if len(calls) >= 2 and spare[step] >= 2 and not _follows_evaluation(trace, step):
+        # A rebuild adds two broadcasts. Further forward passes, as for an evaluation, would explain those too.
+        if len(calls) >= 2 and spare[step] >= 2 and forwards[step] == min(forwards.values()):
             found[phase] = calls
             spare[step] -= 2
     return found
-
-
-def _follows_evaluation(trace: Trace, step: int) -> bool:
-    """Whether a step has more forwards than the quietest one, which would explain its extra broadcasts too."""
-    counts = Counter(step_at(trace, phase.start_us) for phase in trace.phases if phase.kind == "ddp_forward")
-    return counts[step] > min(counts.values())
 
 
 def _is_rebuild(calls: Sequence[Collective]) -> bool:

@@ -92,12 +92,7 @@ def _with_prediction(buckets: Buckets, reduction: Reduction, given_mb: float | N
 
 
 def _explained(observed: Bucket, predicted: Bucket) -> Bucket:
-    return replace(
-        observed,
-        as_predicted=True,
-        limit_bytes=predicted.limit_bytes,
-        closed_by=predicted.closed_by,
-    )
+    return replace(observed, as_predicted=True, limit_bytes=predicted.limit_bytes, closed_by=predicted.closed_by)
 
 
 def _agreement(predictions: Sequence[Prediction]) -> Agreement:

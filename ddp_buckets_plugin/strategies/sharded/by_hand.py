@@ -19,16 +19,13 @@ def _recognises(trace: Trace) -> bool:
 
 def _recover(trace: Trace) -> Reduction:
     base, calls = passes_to_follow(trace), trace.collectives
-    sent = [
-        numbered(
-            (
-                Sending(key=None, calls=(call,), elements=calls[call].elements, members=members * trace.has_shapes)
-                for call, members in carried.by_hand.items()
-            ),
-            Counter(),
+    sent = []
+    for carried in follow_gradients(trace, base):
+        sendings = (
+            Sending(key=None, calls=(call,), elements=calls[call].elements, members=members if trace.has_shapes else ())
+            for call, members in carried.by_hand.items()
         )
-        for carried in follow_gradients(trace, base)
-    ]
+        sent.append(numbered(sendings, Counter()))
     # Each all-gather brings back the earliest unit of its size that was scattered and is not yet whole again.
     scattered = {one.calls[0]: one for own in sent for one in own if calls[one.calls[0]].operation == "reduce_scatter"}
     apart: dict[int | None, list[Hashable]] = defaultdict(list)
@@ -37,10 +34,10 @@ def _recover(trace: Trace) -> Reduction:
     for index, call in enumerate(calls):
         if index in scattered:
             apart[call.elements].append(scattered[index].key)
-        elif call.operation == "all_gather" and (
-            waiting := apart[call.output_elements or (call.elements and ranks and call.elements * ranks)]
-        ):
-            gathers[index] = waiting.pop(0)
+        elif call.operation == "all_gather":
+            whole = call.output_elements or (call.elements and ranks and call.elements * ranks)
+            if apart[whole]:
+                gathers[index] = apart[whole].pop(0)
     trained_bytes = total_if_known(slot.tensor.size_bytes for slot in base.parameters) or None
     units = {one.key: calls[call] for call, one in scattered.items()}
     shards = Shards(

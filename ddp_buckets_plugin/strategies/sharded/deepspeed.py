@@ -12,8 +12,8 @@ from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.reduction import BucketContents, Reduction, Shards, Split
 from ddp_buckets_plugin.model.tensor import size_in_bytes, total_if_known
 from ddp_buckets_plugin.model.trace import Trace
-from ddp_buckets_plugin.strategies.carrying import gradient_tensors
 from ddp_buckets_plugin.strategies.filling import Padding, Sending, parameter_gradients, round_up
+from ddp_buckets_plugin.strategies.passes import calls_between, pass_starts_us
 from ddp_buckets_plugin.strategies.sharded.units import (
     gradient_dtype,
     sharded_strategy,
@@ -44,10 +44,8 @@ def _updated_parameters(trace: Trace) -> list[Collective]:
     if update is None:
         return []
     end_us = min(hooks_us[hooks_us > update.end_us][:1], default=math.inf)
-    first, end = (bisect_left(trace.collectives, us, key=lambda call: call.launch_us) for us in (update.end_us, end_us))
-    return [
-        call for call in trace.collectives[first:end] if call.operation == "all_gather" and len(call.shape or ()) == 1
-    ]
+    calls = (trace.collectives[index] for index in calls_between(trace, update.end_us, end_us))
+    return [call for call in calls if call.operation == "all_gather" and len(call.shape or ()) == 1]
 
 
 def _recognises(trace: Trace) -> bool:
@@ -55,15 +53,14 @@ def _recognises(trace: Trace) -> bool:
         return True
     if not uses(trace, "flattening") or any(call.operation == "reduce_scatter" for call in trace.collectives):
         return False
-    # It agrees on the gradients' norm, updates its slice of each group, and gathers the groups, padded to 2W.
+    # Each rank all-reduces the gradients' norm and updates its slice of each group of parameters. The groups are then
+    # gathered, each padded to a multiple of twice the rank count.
     if not (gathers := _updated_parameters(trace)) or not any(call.elements == 1 for call in trace.collectives):
         return False
     ranks = group_size(gathers[0]) or trace.header.world_size or 1
     whole = sum(call.output_elements or ranks * (call.elements or 0) for call in gathers)
     backward = passes_and_traffic(trace).passes[-1:]
-    trained = sum(
-        t.elements for one in backward for t in parameter_gradients(trace, gradient_tensors(trace, one)).values()
-    )
+    trained = sum(tensor.elements for one in backward for tensor in parameter_gradients(trace, one).values())
     return 0 < trained <= whole and whole % (2 * ranks) == 0
 
 
@@ -77,8 +74,8 @@ def _lower_stage(trace: Trace, base: Reduction, sent: Sequence[Sequence[Sending]
     if not _has_hooks(trace):
         return 1
     updates_us = [update.start_us for update in trace.updates]
-    updates = (bisect_left(updates_us, trace.gradients.start_us[one.first_gradient]) for one in base.passes)
-    # Of each pass that another follows before the same update.
+    updates = (bisect_left(updates_us, start_us) for start_us in pass_starts_us(trace, base.passes))
+    # Whether each pass sent anything, leaving out the last pass before each update.
     sends = [
         bool(own)
         for (update, own), (following, _) in pairwise(zip(updates, sent, strict=True))
@@ -93,11 +90,11 @@ def _recover(trace: Trace) -> Reduction:
     is_third = "deepspeed3" in trace.marks.libraries
     padding = Padding(lambda tensor: round_up(tensor.elements, ranks or 1)) if is_third else Padding()
     base, sent = find_buckets(trace, base, padding)
-    told = 3 if is_third else _lower_stage(trace, base, sent)
-    stage = told or 2
+    known_stage = 3 if is_third else _lower_stage(trace, base, sent)
+    stage = known_stage or 2
     gathers = dict.fromkeys(open_calls(trace, base, "all_gather"))
     shards = Shards(
-        name=f"DeepSpeed ZeRO {told or '1 or 2'}",
+        name=f"DeepSpeed ZeRO {known_stage or '1 or 2'}",
         noun="bucket",
         ranks=ranks,
         splits=_STAGES[stage],
@@ -111,6 +108,9 @@ def _recover(trace: Trace) -> Reduction:
         whole = sum(call.output_elements or (ranks or 1) * (call.elements or 0) for call in updated)
     share = whole and ranks and whole // ranks
     note, is_default = _limit(reduction.buckets)
+    notes = [note] if note and (is_third or _has_hooks(trace)) else []
+    if known_stage is None:
+        notes.append(Reason.ZERO_STAGE_UNKNOWN)
     shards = replace(
         reduction.shards,
         parameter_bytes=size_in_bytes(share if stage == 3 else whole, dtype),
@@ -119,9 +119,7 @@ def _recover(trace: Trace) -> Reduction:
         updated_dtype="float32",
         master_bytes=size_in_bytes(share, "float32") or 0,
         is_fitted=not is_default,
-        notes=tuple(
-            filter(None, (note if _has_hooks(trace) or is_third else None, None if told else Reason.ZERO_STAGE_UNKNOWN))
-        ),
+        notes=tuple(notes),
     )
     return replace(reduction, shards=shards)
 

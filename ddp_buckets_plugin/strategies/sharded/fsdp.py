@@ -12,7 +12,6 @@ from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.reduction import BackwardPass, Reduction, Shards
 from ddp_buckets_plugin.model.tensor import ELEMENT_BYTES, size_in_bytes, total_if_known
 from ddp_buckets_plugin.model.trace import CPU, Label, LabelKind, Trace
-from ddp_buckets_plugin.strategies.carrying import gradient_tensors
 from ddp_buckets_plugin.strategies.filling import (
     Padding,
     Sending,
@@ -20,7 +19,7 @@ from ddp_buckets_plugin.strategies.filling import (
     padded_rows,
     parameter_gradients,
 )
-from ddp_buckets_plugin.strategies.passes import is_batch
+from ddp_buckets_plugin.strategies.passes import calls_between, hook_starts_us, is_batch, pass_starts_us
 from ddp_buckets_plugin.strategies.sharded.units import Gathered, sharded_strategy, uses, with_units
 from ddp_buckets_plugin.strategies.strategy import recover_passes
 
@@ -33,9 +32,9 @@ _Units = tuple[list[list[Sending]], dict[int, Hashable], dict[Hashable, Gathered
 
 
 def _calls_under(trace: Trace, kind: LabelKind, *operations: str) -> list[tuple[Label, list[int]]]:
-    launches_us, found = [call.launch_us for call in trace.collectives], []
+    found = []
     for label in (label for label in trace.marks.labels if label.kind == kind):
-        inside = range(bisect_left(launches_us, label.start_us), bisect_right(launches_us, label.end_us))
+        inside = calls_between(trace, label.start_us, label.end_us)
         if calls := [index for index in inside if trace.collectives[index].operation in operations]:
             found.append((label, calls))
     return found
@@ -43,7 +42,7 @@ def _calls_under(trace: Trace, kind: LabelKind, *operations: str) -> list[tuple[
 
 def _sendings(trace: Trace, passes: Sequence[BackwardPass]) -> list[list[Sending]]:
     """Return each pass's reductions, keyed by their labels. Units that are not sharded are only all-reduced."""
-    starts_us = [float(trace.gradients.start_us[one.first_gradient]) for one in passes]
+    starts_us = pass_starts_us(trace, passes)
     sent: list[list[Sending]] = [[] for _ in passes]
     for label, (first, *rest) in _calls_under(trace, "reduce", "reduce_scatter", "all_reduce"):
         elements = trace.collectives[first].elements
@@ -62,16 +61,16 @@ def _ranks(trace: Trace, calls: Iterable[int]) -> int | None:
 
 def _owners(trace: Trace, backward: BackwardPass, edges: Sequence[Label]) -> dict[Hashable, list[int]]:
     """A gradient belongs to the innermost unit whose backward pass has begun and not yet ended."""
-    hooks_us = trace.gradients.start_us[backward.first_gradient : backward.end_gradient].tolist()
+    hooks_us = hook_starts_us(trace, backward).tolist()
     since_us = max(one.start_us for one in trace.phases if one.kind == "backward" and one.start_us <= hooks_us[0])
     at = bisect_left(edges, since_us, key=lambda label: label.start_us)
     owned: dict[Hashable, list[int]] = defaultdict(list)
     inside = ["root"]
     for ready, hook_us in enumerate(hooks_us):
         while at < len(edges) and edges[at].start_us <= hook_us:
-            inside = [unit for unit in inside if unit != edges[at].unit] + [edges[at].unit] * (
-                edges[at].kind == "enter"
-            )
+            inside = [unit for unit in inside if unit != edges[at].unit]
+            if edges[at].kind == "enter":
+                inside.append(edges[at].unit)
             at += 1
         owned[inside[-1] if inside else None].append(ready)
     return owned
@@ -90,13 +89,9 @@ def _fsdp2_units(trace: Trace, passes: Sequence[BackwardPass]) -> _Units:
         sizes[label.unit].add(call.output_elements or 0)
     for backward, own in zip(passes, sent, strict=True):
         owned = _owners(trace, backward, edges)
+        guesses = [replace(one, members=tuple(owned[one.key])) for one in own]
         filled = fill(
-            trace,
-            backward.first_gradient,
-            parameter_gradients(trace, gradient_tensors(trace, backward)),
-            [replace(one, members=tuple(owned[one.key])) for one in own],
-            lambda one: padded_rows(_ranks(trace, one.calls) or 1),
-            latest_first=True,
+            trace, backward, guesses, lambda one: padded_rows(_ranks(trace, one.calls) or 1), latest_first=True
         )
         roots: Counter[Hashable] = Counter()
         for at, one in enumerate(filled):
@@ -137,22 +132,15 @@ def _fsdp1_units(trace: Trace, passes: Sequence[BackwardPass]) -> _Units:
         counts |= seen
     for phase in (phase for phase in trace.phases if phase.kind == "backward" and forwards):
         left = counts.copy()
-        edges = (bisect_left(trace.collectives, us, key=lambda c: c.launch_us) for us in (phase.start_us, phase.end_us))
-        for index in range(*edges):
+        for index in calls_between(trace, phase.start_us, phase.end_us):
             if trace.collectives[index].operation == "all_gather" and is_of_unit(index) and counts[whole(index)]:
                 left[whole(index)] -= 1
                 gathers[index] = whole(index), left[whole(index)] % counts[whole(index)]
     for backward, own in zip(passes, sent, strict=True):
-        hooks_us = trace.gradients.start_us[backward.first_gradient : backward.end_gradient]
+        hooks_us = hook_starts_us(trace, backward)
         latest = [int(hooks_us.searchsorted(trace.collectives[one.calls[0]].launch_us, "right")) - 1 for one in own]
-        filled = fill(
-            trace,
-            backward.first_gradient,
-            parameter_gradients(trace, gradient_tensors(trace, backward)),
-            [replace(one, members=(ready,)) for one, ready in zip(own, latest, strict=True)],
-            lambda _: Padding(multiple=ranks),
-            latest_first=True,
-        )
+        guesses = [replace(one, members=(ready,)) for one, ready in zip(own, latest, strict=True)]
+        filled = fill(trace, backward, guesses, lambda _: Padding(multiple=ranks), latest_first=True)
         left = counts.copy()
         for at, one in enumerate(filled):
             left[one.elements] -= 1
@@ -166,7 +154,7 @@ def _ignored_bytes(trace: Trace, passes: Sequence[BackwardPass], sent: Sequence[
     if not (backward and own and all(one.members for one in own)):
         return 0
     members = {ready for one in own for ready in one.members}
-    gradients = parameter_gradients(trace, gradient_tensors(trace, backward))
+    gradients = parameter_gradients(trace, backward)
     return sum(one.size_bytes or 0 for at, one in gradients.items() if at not in members and not is_batch(trace, one))
 
 

@@ -47,7 +47,7 @@ def _recover(trace: Trace) -> Reduction:
         noun="bucket",
         ranks=ranks,
         splits=("optimizer state",) if scattered else (),
-        rule=_RULE + _PADDED.format(padding.multiple) * bool(scattered),
+        rule=_RULE + _PADDED.format(padding.multiple) if scattered else _RULE,
     )
     reduction = with_units(trace, base, sent, _gathers(trace, base, list(units.values())), {}, shards)
     assert reduction.shards

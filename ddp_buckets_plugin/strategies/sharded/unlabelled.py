@@ -12,7 +12,7 @@ from ddp_buckets_plugin.model.collective import group_size
 from ddp_buckets_plugin.model.reduction import Reduction
 from ddp_buckets_plugin.model.tensor import total_if_known
 from ddp_buckets_plugin.model.trace import Trace
-from ddp_buckets_plugin.strategies.carrying import OPEN_ROLES, gradient_tensors, reduces
+from ddp_buckets_plugin.strategies.carrying import OPEN_ROLES, reduces
 from ddp_buckets_plugin.strategies.filling import (
     Padding,
     Sending,
@@ -21,7 +21,7 @@ from ddp_buckets_plugin.strategies.filling import (
     numbered,
     parameter_gradients,
 )
-from ddp_buckets_plugin.strategies.passes import METRIC_ELEMENTS
+from ddp_buckets_plugin.strategies.passes import METRIC_ELEMENTS, pass_starts_us
 
 
 def open_calls(trace: Trace, base: Reduction, *operations: str) -> list[int]:
@@ -52,9 +52,8 @@ def find_buckets(
     passes, sent, update_starts_us = [], [], [update.start_us for update in trace.updates]
     seen: dict[int, Counter[Hashable]] = defaultdict(Counter)
     for number, (backward, candidates) in enumerate(zip(base.passes, _candidates(trace, base), strict=True)):
-        gradients = parameter_gradients(trace, gradient_tensors(trace, backward))
-        filled = fill(trace, backward.first_gradient, gradients, candidates, lambda _: padding)
-        kept, by_total = keep_gradient_calls(gradients, filled, padding)
+        filled = fill(trace, backward, candidates, lambda _: padding)
+        kept, by_total = keep_gradient_calls(parameter_gradients(trace, backward), filled, padding)
         update = bisect_left(update_starts_us, trace.gradients.start_us[backward.first_gradient])
         sent.append(numbered(kept, seen[update if once_per_update and trace.updates else number]))
         passes.append(replace(backward, sends_all=by_total))
@@ -65,7 +64,7 @@ def _candidates(trace: Trace, base: Reduction) -> Iterator[list[Sending]]:
     """Return, for each pass, the reductions up to the next pass or optimizer step."""
     calls = open_calls(trace, base, "all_reduce", "reduce_scatter", "reduce")
     launches_us = [trace.collectives[index].launch_us for index in calls]
-    starts_us = [*(float(trace.gradients.start_us[one.first_gradient]) for one in base.passes), math.inf]
+    starts_us = [*pass_starts_us(trace, base.passes), math.inf]
     updates_us = [*(update.start_us for update in trace.updates), math.inf]
 
     def bucket_of(index: int) -> Hashable:

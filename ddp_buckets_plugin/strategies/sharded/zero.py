@@ -1,7 +1,6 @@
 """``ZeroRedundancyOptimizer``: DDP's buckets as ever, but each rank updates its own parameters and broadcasts them."""
 
 import heapq
-from bisect import bisect_left
 from collections.abc import Iterable
 from itertools import chain
 
@@ -11,6 +10,7 @@ from ddp_buckets_plugin.model.reduction import Reduction, Shards
 from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.trace import Phase, Trace
 from ddp_buckets_plugin.strategies.ddp.strategy import DDP
+from ddp_buckets_plugin.strategies.passes import calls_between
 
 _RULE = "Within each group of parameters, the largest goes first, and always to the rank that has the fewest elements."
 
@@ -21,9 +21,9 @@ def _steps(trace: Trace) -> list[Phase]:
 
 def weight_broadcasts(trace: Trace) -> dict[float, list[int]]:
     """Return each step's positions in ``Trace.collectives``, by the step's start."""
-    launches_us, sent = [call.launch_us for call in trace.collectives], {}
+    sent = {}
     for step in _steps(trace):
-        inside = range(bisect_left(launches_us, step.start_us), bisect_left(launches_us, step.end_us))
+        inside = calls_between(trace, step.start_us, step.end_us)
         sent[step.start_us] = [index for index in inside if trace.collectives[index].operation == "broadcast"]
     return sent
 
@@ -45,11 +45,12 @@ def _recover(trace: Trace) -> Reduction:
         roles[index] = "parameter_broadcast"
     calls = [trace.collectives[index] for index in max(sent, key=len)]
     ranks = next((call.group_size for call in calls if call.group_size), trace.header.world_size)
-    owned = [0] * (ranks or 0)
-    if not calls or any(call.root is None or call.root >= len(owned) or call.size_bytes is None for call in calls):
-        owned = []
-    for call in calls if owned else ():
-        owned[call.root or 0] += call.size_bytes or 0
+    owned = [0] * ranks if ranks and calls else []
+    for call in calls:
+        if call.root is None or call.root >= len(owned) or call.size_bytes is None:
+            owned = []
+            break
+        owned[call.root] += call.size_bytes
     trained = [slot.tensor for slot in reduction.parameters]
     predicted = partition(trained, ranks) if ranks and trained else ()
     # Frozen parameters that the optimizer was given are broadcast too, but get no state.

@@ -26,15 +26,10 @@ const HOST_TIME =
 export function AllocatorCard({ report, rank }: ViewProps) {
   const curve = useAnswer("memory_curve", { rank: rankParam(usePage().place, rank) });
   const peak = rank.memory.peak_allocated_bytes;
-  // The CPU's counter starts with the window, so its highest reading is not the peak.
-  const isWhole = (rank.memory.at_peak?.bytes ?? peak) === peak;
   return (
     <Card
       title="Allocator over time"
-      scope={joined(
-        `rank ${rank.rank}`,
-        peak !== null && `${isWhole ? "peak" : "made within the window, at most"} ${formatBytes(peak)}`,
-      )}
+      scope={joined(`rank ${rank.rank}`, peak !== null && `peak ${formatBytes(peak)}`)}
       source={curve.value?.time_us.length ? "measured" : undefined}
     >
       <Awaited answer={curve}>

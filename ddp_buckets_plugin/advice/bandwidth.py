@@ -3,12 +3,9 @@
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.collective import PACKET_BYTES
-from ddp_buckets_plugin.model.limits import NOTABLE_SHARE
+from ddp_buckets_plugin.model.limits import NOTABLE_SHARE, SAME_RATE_SHARE
 from ddp_buckets_plugin.model.units import counted, format_bytes, format_gbit, format_rate, format_time, listed
 from ddp_buckets_plugin.schema.communication import Bandwidth, SizePoint, TimerReading
-
-#: A reading is worth a sentence when it is this far from the true rate.
-_MISLEADING = 0.8
 
 
 def describe_bandwidth(bandwidth: Bandwidth) -> Bandwidth:
@@ -27,7 +24,7 @@ def _sentences(bandwidth: Bandwidth) -> list[str]:
     sentences = [_rate(bandwidth, largest)]
     if bandwidth.lower_bound:
         sentences.append("Ranks are missing, so that may include waiting for them: add their traces.")
-    elif timer and as_timed < _MISLEADING * overall and (extras := _counted_by_timer(bandwidth, timer)):
+    elif timer and as_timed < SAME_RATE_SHARE * overall and (extras := _counted_by_timer(bandwidth, timer)):
         sentences.append(
             f"A timer around the calls would read {format_rate(as_timed)}, because it also counts {extras}."
         )

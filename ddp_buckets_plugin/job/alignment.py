@@ -15,10 +15,13 @@ from ddp_buckets_plugin.model.trace import NO_INDEX, Flags, Numbers, Times
 _DRIFT = 5e-5
 #: A search for the offset tries this many partners for a call, each on this many calls.
 _SEARCH_WIDTH = 64
-#: The pairing by order is overruled only by an offset that fits this many calls this much better.
+#: The obvious pairing of calls gives way to another only if that brings their ends this many times closer together.
+BETTER_FIT = 4
+#: Among fewer calls than this, some other offset would fit better by chance.
 _CALLS_TO_OVERRULE = 8
-_BETTER_FIT = 4
+#: Bounds the work of pairing calls by time.
 _PAIRING_ROUNDS = 6
+#: If this share of the pairs end together by the wall clocks, those clocks are right.
 _CONFIRMING_SHARE = 0.1
 
 
@@ -32,7 +35,7 @@ class Lane(Struct, frozen=True, kw_only=True):
     end_us: Times
     #: Whether it was timed, and ends at the same moment on all ranks.
     anchor: Flags
-    #: A time that rises with the launches, which places the calls that other lanes add.
+    #: A time that rises with the launches. It keeps the calls in order when those of other lanes are added.
     order_us: Times
 
 
@@ -41,8 +44,8 @@ class Tolerance(Struct, frozen=True, kw_only=True):
     slack_us: float
     #: Whether the lanes may belong to different groups, so that pairs by order can be false.
     mixed: bool
-    #: Whether to part the calls that did not run at the same time.
-    must_meet: bool
+    #: Whether two calls are paired only if they ran at the same time.
+    must_overlap: bool
 
 
 def align(lanes: list[Lane], tolerance: Tolerance) -> list[Numbers]:
@@ -76,6 +79,7 @@ def pair_nearest(kind_a: Numbers, time_a_us: Times, kind_b: Numbers, time_b_us: 
 
 
 def _find_partners(known: Lane, lane: Lane, tolerance: Tolerance) -> tuple[Numbers, float]:
+    """Return the position in ``known`` of each of the lane's calls, and by how much the lane's clock is ahead."""
     partner, slack_us = _pair_in_order(known, lane), tolerance.slack_us
     apart_us = _ends_apart_us(known, lane, partner)
     offset_us = middle_us(apart_us) if len(apart_us) else 0.0
@@ -84,23 +88,23 @@ def _find_partners(known: Lane, lane: Lane, tolerance: Tolerance) -> tuple[Numbe
         offset_us = confirmed_us
     elif not len(apart_us) or (misfit_us > slack_us and _may_be_overruled(known, lane, partner, slack_us)):
         found_us, found_misfit_us = _search_offset(known, lane)
-        if found_misfit_us * _BETTER_FIT < misfit_us:
+        if found_misfit_us * BETTER_FIT < misfit_us:
             partner[:], offset_us = NO_INDEX, found_us
-    if tolerance.must_meet:
+    if tolerance.must_overlap:
         own = np.flatnonzero((partner != NO_INDEX) & lane.anchor)
         own = own[known.anchor[partner[own]]]
-        partner[own[~_meet(known, partner[own], lane, own, offset_us, slack_us)]] = NO_INDEX
+        partner[own[~_overlap(known, partner[own], lane, own, offset_us, slack_us)]] = NO_INDEX
     if (partner == NO_INDEX).any():
         _pair_by_time(known, lane, partner, offset_us, slack_us)
     return partner, offset_us
 
 
 def _may_be_overruled(known: Lane, lane: Lane, partner: Numbers, slack_us: float) -> bool:
-    """Ends lie far apart on a slow link too. Pairs stand if they leave no call over, and all ran at the same time."""
+    """On a slow link even true pairs end far apart. So they are kept if every call has one, and each pair overlaps."""
     if lane.anchor.sum() < _CALLS_TO_OVERRULE:
         return False
     own = np.flatnonzero(lane.anchor & known.anchor[partner])
-    return bool((partner == NO_INDEX).any() or not _meet(known, partner[own], lane, own, 0.0, slack_us).all())
+    return bool((partner == NO_INDEX).any() or not _overlap(known, partner[own], lane, own, 0.0, slack_us).all())
 
 
 def _pair_in_order(known: Lane, lane: Lane) -> Numbers:
@@ -157,12 +161,13 @@ def _pair_by_time(known: Lane, lane: Lane, partner: Numbers, offset_us: float, s
     own, free = np.flatnonzero(partner == NO_INDEX), np.flatnonzero(~taken)
     in_own, in_free = pair_nearest(lane.kind[own], lane.end_us[own] - offset_us, known.kind[free], known.end_us[free])
     own, free = own[in_own], free[in_free]
-    need_not_meet = ~(lane.anchor[own] & known.anchor[free]) & (lane.step[own] == known.step[free])
-    plausible = need_not_meet | _meet(known, free, lane, own, offset_us, slack_us)
+    need_not_overlap = ~(lane.anchor[own] & known.anchor[free]) & (lane.step[own] == known.step[free])
+    plausible = need_not_overlap | _overlap(known, free, lane, own, offset_us, slack_us)
     partner[own[plausible]] = free[plausible]
 
 
-def _meet(known: Lane, theirs: Numbers, lane: Lane, own: Numbers, offset_us: float, slack_us: float) -> Flags:
+def _overlap(known: Lane, theirs: Numbers, lane: Lane, own: Numbers, offset_us: float, slack_us: float) -> Flags:
+    """Mark the pairs of calls that ran at the same time."""
     slack_us += _DRIFT * float(np.ptp(lane.end_us))
     last_start_us = np.maximum(known.start_us[theirs], lane.start_us[own] - offset_us)
     return last_start_us <= np.minimum(known.end_us[theirs], lane.end_us[own] - offset_us) + slack_us
@@ -198,9 +203,9 @@ def middle_us(values_us: Times) -> float:
 
 
 def confirmed_offset_us(apart_us: Times, slack_us: float) -> float | None:
-    """Return the small error of two wall clocks under which a good part of the ends coincide, which is no chance.
+    """Return the small offset between two wall clocks, if enough pairs of calls end together by those clocks.
 
-    Among unnamed subgroups most pairs of calls can be false, and then their median is no guide.
+    Where subgroups are unnamed, most pairs can be calls of different groups, so the median of all is no guide.
     """
     close_us = apart_us[np.abs(apart_us) <= slack_us]
     return middle_us(close_us) if len(close_us) > _CONFIRMING_SHARE * len(apart_us) else None

@@ -119,6 +119,7 @@ def _add_details(gpus: list[CapturedGpu], other: GpuListing, best: GpuListing) -
 
 
 def _completed(gpu: CapturedGpu, extra: CapturedGpu) -> CapturedGpu:
+    """Fill in what a GPU's entry lacks from another listing's entry for the same GPU."""
     sizes = {(process.pid, process.size_bytes) for process in gpu.processes or ()}
     same_moment = extra.processes is None or sizes <= {(process.pid, process.size_bytes) for process in extra.processes}
     names = {process.pid: process.name for process in extra.processes or ()}

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 from msgspec import Struct
 
-from ddp_buckets_plugin.job.alignment import Lane, Tolerance, align
+from ddp_buckets_plugin.job.alignment import BETTER_FIT, Lane, Tolerance, align
 from ddp_buckets_plugin.job.calls import Calls, rows_by_label
 from ddp_buckets_plugin.job.run import Run
 from ddp_buckets_plugin.model.collective import POINT_TO_POINT, SAME_SIZE, SEND_RECV
@@ -19,8 +19,6 @@ from ddp_buckets_plugin.rank.summary import CallKind
 #: How far apart the ends of one collective lie on a healthy job: kernels, and gloo's threads, which must be scheduled.
 _KERNEL_SLACK_US = 100.0
 _THREAD_SLACK_US = 3000.0
-#: Subgroups are believed when their ends lie this much closer together than those of all ranks.
-_TIGHTER = 4
 #: Ends that differ by less than this share of the transfer are no reason to look for subgroups.
 _HARMLESS_SPREAD = 0.25
 
@@ -76,9 +74,9 @@ def label_channel(run: Run, calls: Calls, channel: Channel, rows: dict[int, Numb
         return _label_by_sequence(calls, rows.values())
     by_step = all(run.ranks[rank].has_step_marks for rank in rows)
     aligned = [_lane(calls, own, kind, by_step) for own, kind in zip(rows.values(), kinds_of(lanes), strict=True)]
-    # Gloo's ends are too loose to part calls one by one. Its traces list the groups, and are split by those later.
-    must_meet = ambiguous and channel.backend != "gloo"
-    return align(aligned, Tolerance(slack_us=channel.slack_us, mixed=ambiguous, must_meet=must_meet))
+    # On gloo, one call's end is too inexact to tell its group. `split_subgroups` does that later, from many calls.
+    must_overlap = ambiguous and channel.backend != "gloo"
+    return align(aligned, Tolerance(slack_us=channel.slack_us, mixed=ambiguous, must_overlap=must_overlap))
 
 
 def may_hold_subgroups(run: Run, channel: Channel, rows: dict[int, Numbers]) -> bool:
@@ -209,7 +207,7 @@ def _parts(run: Run, calls: Calls, channel: Channel, table: Numbers, end_us: Tim
     parts: list[list[int]] = []
     left = set(range(len(ranks)))
     for columns in sorted(inside, key=lambda columns: (-len(columns), spread_us(columns))):
-        if left.issuperset(columns) and spread_us(columns) * _TIGHTER < whole_us:
+        if left.issuperset(columns) and spread_us(columns) * BETTER_FIT < whole_us:
             parts.append(columns)
             left.difference_update(columns)
     return [] if left else parts

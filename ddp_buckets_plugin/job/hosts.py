@@ -156,7 +156,7 @@ def join_hosts(run: Run, usages: Sequence[Usage], roster: Roster) -> tuple[list[
 def _with_outside_pids(usages: Sequence[Usage]) -> list[Usage]:
     """Give each rank in a container the process id that the driver knows it by, where that follows from its record.
 
-    A rank is one of the processes that its own record lists on its own GPU. It is the only one that no other rank is.
+    The record lists the processes on the rank's GPU. If only one is left that is not another rank, that is the rank.
     """
     candidates: dict[str | None, dict[int, set[int]]] = defaultdict(dict)
     for usage in usages:
@@ -271,4 +271,5 @@ def _numbering(ranks: list[Usage], cards: Cards, listed: dict[int, Holdings]) ->
 
 
 def _may_be_main(holdings: Holdings, gpu: int) -> bool:
+    """Whether a process holds at least half as much on this GPU as on any other."""
     return gpu in holdings and 2 * (holdings[gpu] or 0) >= (holdings[largest(holdings)] or 0)

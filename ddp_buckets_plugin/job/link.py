@@ -13,6 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.collective import SEND_RECV, bus_factor
+from ddp_buckets_plugin.model.limits import SAME_RATE_SHARE
 from ddp_buckets_plugin.model.side_files import LinkSample, LinkTest
 from ddp_buckets_plugin.model.trace import Amounts, Times
 from ddp_buckets_plugin.schema.communication import SizePoint
@@ -22,6 +23,7 @@ _WIDE_RANGE = 16
 _CLOSE_FIT = 0.05
 #: How far beyond its smallest and largest size a link test is taken to hold.
 _REACH = 4
+#: The shares by which a measured rate may be off at least, and a nominal one.
 _LEAST_RATE_ERROR = 0.1
 NOMINAL_RATE_ERROR = 0.4
 #: Links are sold in these multiples of a power of ten, and headers take up to this share of that.
@@ -55,11 +57,12 @@ class Link(Struct, frozen=True, kw_only=True):
             return (self.latency_us or 0.0) + size_bytes * self.us_per_byte_of(operation, ranks)
         points = [size_point(sample.size_bytes, sample.time_us, self.bus_factor) for sample in self.test.samples]
         # A test that got as far as the plateau holds for all larger messages.
-        half = next(point for point in points if point.size_bytes * _REACH >= points[-1].size_bytes)
-        level = half is not points[-1] and points[-1].busbw_bytes_per_s < 1.25 * half.busbw_bytes_per_s
-        covered = (size_bytes >= points[0].size_bytes / _REACH) & (
-            level | (size_bytes <= points[-1].size_bytes * _REACH)
+        smaller = next(point for point in points if point.size_bytes * _REACH >= points[-1].size_bytes)
+        is_level = (
+            smaller is not points[-1] and smaller.busbw_bytes_per_s > SAME_RATE_SHARE * points[-1].busbw_bytes_per_s
         )
+        largest_bytes = math.inf if is_level else points[-1].size_bytes * _REACH
+        covered = (size_bytes >= points[0].size_bytes / _REACH) & (size_bytes <= largest_bytes)
         return np.where(covered, interpolated_us(points, size_bytes, bus_factor(operation, ranks)), np.nan)
 
 

@@ -26,7 +26,7 @@ from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.trace import NO_INDEX, Amounts, Flags, Numbers, Times
 from ddp_buckets_plugin.model.units import counted
 
-#: A call with less than this share of the bytes in flight is held up by the others, and tells nothing of their rate.
+#: A call below this share of the mean size of those in flight only queues behind them, so it keeps its own time.
 _MINOR_SHARE = 0.02
 _ANY_CAUSE = (
     "Either the profiler lost events or the ranks ran different code. The time of these calls may include waiting; "

@@ -42,7 +42,7 @@ def find_split(run: Run, matching: Matching) -> JobSplit:
     data, tensor = _agreed(one.data for one in axes if one.data), _agreed(one.tensor for one in axes)
     pipeline, stages = _agreed(one.pipeline for one in axes), dict.fromkeys(run.ranks, 0)
     if pipeline != 1:
-        # Ranks that only swap weights all look like first stages.
+        # Without a stage that sends gradients back, the messages may be weights that replicas swap.
         stages = _stages(run, matching) if pipeline or any(one.sends_back for one in axes) else {}
         if pipeline is None and len(stages) == world_size:
             pipeline = _share(world_size, Counter(stages.values())[0])

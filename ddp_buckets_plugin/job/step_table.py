@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from ddp_buckets_plugin.job.calls import rows_by_label
 from ddp_buckets_plugin.model.causes import BACKWARD, COMMUNICATION, FORWARD, INPUT, OPTIMIZER, PHASES, Cause, Key
+from ddp_buckets_plugin.model.limits import USUAL_QUANTILE
 from ddp_buckets_plugin.model.statistics import Estimate, noise_of
 from ddp_buckets_plugin.model.trace import Amounts, Flags, Times
 
@@ -149,8 +150,8 @@ class StepTable:
     def replay(self, removed_us: Times, dropped: Choice = lambda _: False) -> Estimate:
         """Play the steps again with less time by rank, step and phase, and without the calls that are ``dropped``.
 
-        The ranks meet at the end of each phase in which they communicate, and go on when the last one arrives. So
-        speeding up a rank gains nothing once it has to wait for another.
+        The ranks synchronise at the end of each phase in which they communicate, and go on when the last arrives.
+        So speeding up a rank gains nothing once it has to wait for another.
         """
         held_us = self.by_phase(lambda key: key.cause in COMMUNICATION and not dropped(key))
         synchronises = held_us.sum(axis=0) > 0
@@ -201,8 +202,8 @@ def shared_steps(ranks: Iterable[RankSteps]) -> list[int]:
 
 
 def lower_quartile(values: Times, axis: int) -> Times:
-    """Keep the axis, and do not interpolate. Delays only add time, so up to three in four values may be delayed."""
-    return np.take(np.sort(values, axis=axis), [(values.shape[axis] - 1) // 4], axis=axis)
+    """Keep the axis, and do not interpolate."""
+    return np.take(np.sort(values, axis=axis), [int((values.shape[axis] - 1) * USUAL_QUANTILE)], axis=axis)
 
 
 def _leads_us(phases_us: Times, held_us: Times) -> Times:

@@ -1,4 +1,4 @@
-"""The limits from which a cost is worth a finding. A share is of the median step."""
+"""The limits that several rules share. A cost's share is of the median step."""
 
 #: A smaller cost is not worth a change to the job.
 SMALL_SHARE = 0.02
@@ -11,6 +11,14 @@ FULL_SHARE = 0.9
 STALL_SHARE = 0.5
 #: What "most steps" and "most ranks" mean.
 MOST = 0.75
+#: Delays only add time, so the usual time of a step or a rank is this quantile. It holds even if most are delayed.
+USUAL_QUANTILE = 1 - MOST
+#: A bandwidth that reaches this share of another counts as the same.
+SAME_RATE_SHARE = 0.8
+#: Of two changes in time or memory, one outweighs the other if it is this many times as large.
+OUTWEIGHING_FACTOR = 3
+#: Tensors that come to less than this are not worth a finding or a mention.
+NOTABLE_BYTES = 1 << 20
 #: Times scatter so much that two steps can agree by chance.
 STEPS_TO_RULE_OUT_CHANCE = 3
 #: Below this it takes over a hundred thousand steps to lose 8 GiB. A list of losses stays far below it.

@@ -17,7 +17,7 @@ def waits_section(ending: Ending) -> Section:
     columns.insert(2, Column("Last call before", "text", spare=1))
     blocks: list[Block] = [known_columns(columns, list(map(_row, ending.groups)))] if ending.groups else []
     if ending.ungrouped:
-        blocks.append(Sentence(f"{counted(ending.ungrouped, 'more rank')} in other calls are not shown.", "quiet"))
+        blocks.append(Sentence(f"Not shown: {counted(ending.ungrouped, 'more rank')} in other calls.", "quiet"))
     return Section("Who waits for whom", blocks)
 
 

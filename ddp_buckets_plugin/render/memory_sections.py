@@ -23,7 +23,6 @@ from ddp_buckets_plugin.schema.memory import CATEGORY_WORDS, BlockGroup, Gpu, Gp
 from ddp_buckets_plugin.schema.report import RunReport
 
 _LONGEST_MAKER = 60
-_MOST_NOTES = 8
 _MOST_PROCESSES = 4
 
 
@@ -50,7 +49,7 @@ def memory_section(run: RunReport) -> Section:
     if blocks and run.memory.summary:
         blocks.insert(0, Sentence(run.memory.summary))
     notes = dict.fromkeys([*run.memory.notes, *(note for rank in run.ranks[:1] for note in rank.memory.notes)])
-    blocks += [Sentence(note, "quiet") for note in list(notes)[:_MOST_NOTES]]
+    blocks += [Sentence(note, "quiet") for note in notes]
     return Section("Memory", blocks, folded=True)
 
 

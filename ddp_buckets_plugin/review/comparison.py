@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.advice.evidence import damaged_files, missing_ranks
-from ddp_buckets_plugin.model.limits import NOTABLE_SHARE, SMALL_SHARE
+from ddp_buckets_plugin.model.limits import NOTABLE_SHARE, OUTWEIGHING_FACTOR, SMALL_SHARE
 from ddp_buckets_plugin.model.units import GIB, format_rate
 from ddp_buckets_plugin.review.findings import FindingChanges, compare_findings
 from ddp_buckets_plugin.review.headline import alarms, describe_changes, is_too_noisy, memory_metrics
@@ -121,7 +121,7 @@ def outcome_of(metrics: Sequence[MetricChange], findings: FindingChanges, is_tig
 
 def _is_trade_off(memory: MetricChange, time: MetricChange) -> bool:
     """With room to spare, nobody weighs a few percent of memory, or some MiB against a far larger change in speed."""
-    is_dwarfed = abs(memory.change or 0) < GIB and 3 * _factor(memory) < _factor(time)
+    is_dwarfed = abs(memory.change or 0) < GIB and OUTWEIGHING_FACTOR * _factor(memory) < _factor(time)
     return _factor(memory) >= NOTABLE_SHARE and not is_dwarfed
 
 

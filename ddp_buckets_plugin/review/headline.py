@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ddp_buckets_plugin.advice.causes import CAUSE_WORDS
 from ddp_buckets_plugin.model.causes import COMMUNICATION, Cause
+from ddp_buckets_plugin.model.limits import DOMINANT_SHARE
 from ddp_buckets_plugin.model.units import counted, format_bytes, format_count, format_time
 from ddp_buckets_plugin.review.findings import FindingChanges
 from ddp_buckets_plugin.review.metrics import has_moved, throughput_in
@@ -12,8 +13,6 @@ from ddp_buckets_plugin.schema.comparison import MetricChange, SettingChange
 from ddp_buckets_plugin.schema.findings import Finding, at_least
 
 _MOST_NAMED = 2
-#: A difference by this factor that is still within the noise says more about the noise than about the runs.
-_TOO_NOISY = 1.2
 #: The settings that can move each cause, the strongest lever first.
 _SENDING = (
     *("no_sync", "accumulation", "strategy", "trained_parameters", "comm_hook", "param_dtype", "reshard_after_forward"),
@@ -79,8 +78,9 @@ def _main_reason(metrics: Sequence[MetricChange], rank_count: int) -> MetricChan
 
 
 def is_too_noisy(metric: MetricChange) -> bool:
+    """Whether even a dominant change is within the noise, which then says more about the noise than about the runs."""
     low, high = sorted((metric.base or 0, metric.run or 0))
-    return metric.verdict == "within_noise" and high > _TOO_NOISY * low
+    return metric.verdict == "within_noise" and high > (1 + DOMINANT_SHARE) * low
 
 
 def _time_phrase(metrics: Sequence[MetricChange]) -> str:

@@ -2,13 +2,10 @@
 
 import math
 
-from ddp_buckets_plugin.model.limits import LARGE_SHARE
+from ddp_buckets_plugin.model.limits import LARGE_SHARE, OUTWEIGHING_FACTOR
 from ddp_buckets_plugin.model.units import format_time
 from ddp_buckets_plugin.review.throughput import Throughput
 from ddp_buckets_plugin.schema.report import RunReport
-
-#: A rank also stands still while another waits for a core, so its own waiting is only a part of what that costs.
-_EXPLAINED = 1 / 3
 
 
 def caveat_on_time(base: RunReport, run: RunReport, throughput: Throughput, same_work: bool) -> str | None:
@@ -23,7 +20,8 @@ def _busier_machine(base: RunReport, run: RunReport) -> str | None:
         return None
     waited_us = (slow.cpu_wait_pct * slow.mean_step_us - quick.cpu_wait_pct * quick.mean_step_us) / 100
     is_busier = slow.cpu_wait_pct - quick.cpu_wait_pct >= 100 * LARGE_SHARE
-    if not is_busier or waited_us < _EXPLAINED * (slow.mean_step_us - quick.mean_step_us):
+    # A rank also stands still while another waits for a core, so its own waiting need only be a part of the change.
+    if not is_busier or slow.mean_step_us - quick.mean_step_us > OUTWEIGHING_FACTOR * waited_us:
         return None
     return (
         f"the {'base' if slow is base.summary else 'run'}'s machine was busier: a rank waited for a CPU core for "
@@ -38,8 +36,9 @@ def _unprofiled_disagree(base: RunReport, run: RunReport) -> str | None:
     seen = math.log(after.step_us / before.step_us)
     unprofiled = math.log(after.unprofiled_step_us / before.unprofiled_step_us)
     # The recorder keeps no spread of the unprofiled steps, so a small difference is taken for noise.
-    # Beyond that they agree if they go the same way, and neither three times as far as the other.
-    if abs(seen - unprofiled) <= max(LARGE_SHARE, 2 / 3 * max(abs(seen), abs(unprofiled))):
+    # Beyond that they agree if they go the same way, and neither outweighs the other.
+    smaller, larger = sorted((abs(seen), abs(unprofiled)))
+    if abs(seen - unprofiled) <= LARGE_SHARE or (seen * unprofiled > 0 and larger <= OUTWEIGHING_FACTOR * smaller):
         return None
     return (
         f"without the profiler a step went from {format_time(before.unprofiled_step_us)} to "

@@ -52,7 +52,7 @@ def _have_same_layers(base: RunReport, run: RunReport) -> bool:
     shared = before.keys() & after.keys()
     if any(before[shape] != after[shape] for shape in shared):
         return before.keys() == after.keys() and (_adds_frozen_calls(base, run) or _adds_frozen_calls(run, base))
-    # With additions on both sides, only a frozen rest tells other adapters from other widths.
+    # If both have layers that the other lacks, those are taken for adapters only if the shared layers are frozen.
     if shared not in (before.keys(), after.keys()) and shared & (_trained_shapes(base) | _trained_shapes(run)).keys():
         return False
     totals = (sum(math.prod(shape) * calls for shape, calls in own.items()) for own in (before, after))

@@ -10,7 +10,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ddp_buckets_plugin.model.limits import LARGE_SHARE, STALL_SHARE
+from ddp_buckets_plugin.model.limits import LARGE_SHARE, STALL_SHARE, USUAL_QUANTILE
 from ddp_buckets_plugin.model.statistics import LEAST_NOISE, noise_of
 from ddp_buckets_plugin.schema.communication import StepTimes
 from ddp_buckets_plugin.schema.history import HistoryPace
@@ -96,7 +96,7 @@ def _speed(report: RunReport, work: dict[int, float]) -> Speed | None:
     if not (total_us and total_work):
         return None
     costs_us = sorted(us / amount for us, amount in steps if amount)
-    limit_us = (1 + STALL_SHARE) * costs_us[len(costs_us) // 4]
+    limit_us = (1 + STALL_SHARE) * costs_us[int(len(costs_us) * USUAL_QUANTILE)]
     training = [(us, amount) for us, amount in steps if us <= limit_us * amount]
     if len(training) < 2:
         training, limit_us = steps, math.inf
@@ -137,7 +137,7 @@ def _speed_in_history(report: RunReport, pace: HistoryPace, work: dict[int, floa
 
 
 def _stall_error_us(report: RunReport, stalls_us: list[float], step_us: float) -> float:
-    """A slow step that no finding explains may be the machine's doing."""
+    """Return the error of the stalls' total. Short ones that no finding explains may be noise altogether."""
     is_explained = any(one.id in ("periodic-stall", "shifting-straggler") for one in report.findings)
     is_firm = is_explained or min(stalls_us, default=0) > _UNMISTAKABLE_STEPS * step_us
     return math.hypot(*stalls_us) * (LARGE_SHARE if is_firm else 1)

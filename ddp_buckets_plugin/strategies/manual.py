@@ -37,7 +37,10 @@ def _recognises(trace: Trace) -> bool:
 
 
 def passes_to_follow(trace: Trace) -> Reduction:
-    """Set the activations aside, unless their group also carries every gradient, as it does under a gathered loss."""
+    """Return the passes, with the calls of tensor parallelism marked so that none is taken for a gradient's.
+
+    They stay unmarked if their group also carries every gradient, as when replicas gather their outputs for the loss.
+    """
     plain = recover_passes(trace)
     split = with_axes(trace, plain)
     if "tensor_parallel" not in split.roles:

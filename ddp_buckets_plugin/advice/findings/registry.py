@@ -55,8 +55,7 @@ SPECIAL_CASES = {
 
 
 def find_all(analysis: Analysis) -> tuple[Finding, ...]:
-    """Return the most severe first, and of those the largest gain. A job's failure comes before a wrong
-    model, and that before any cost."""
+    """Return the most severe first. Of equals, a failure comes before a wrong model, and then the largest gain."""
 
     def weight(one: Finding) -> tuple[float, ...]:
         return (

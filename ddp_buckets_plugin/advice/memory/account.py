@@ -54,7 +54,7 @@ def _notes(facts: Facts) -> tuple[str, ...]:
         notes += [attribution_note(host) if facts.ranks else None, *listing_notes(host)]
     kept = list(dict.fromkeys(filter(None, [*notes, *(capture.note for capture in run.all_of(Capture))])))
     if len(kept) > _MOST_NOTES:
-        kept[_MOST_NOTES:] = [f"{len(kept) - _MOST_NOTES:,} more notes on other hosts are left out."]
+        kept[_MOST_NOTES:] = [f"Not shown: {counted(len(kept) - _MOST_NOTES, 'more note')} on other hosts."]
     shown = {rank.memory.snapshot.file for rank in facts.ranks if rank.memory.snapshot}
     if left_out := [each.file for each in run.all_of(Snapshot) if each.file not in shown]:
         others = f" and {counted(len(left_out) - 1, 'other snapshot')}" if left_out[1:] else ""

@@ -1,23 +1,23 @@
 """Say whether the ranks hold the same amount of memory and, if not, what makes up the difference."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ddp_buckets_plugin.advice.memory.processes import name_processes
-from ddp_buckets_plugin.model.limits import SMALL_SHARE
-from ddp_buckets_plugin.model.units import MIB, counted, format_bytes, name_gpu, name_ranks
+from ddp_buckets_plugin.model.limits import NOTABLE_BYTES, SMALL_SHARE
+from ddp_buckets_plugin.model.reasons import Reason
+from ddp_buckets_plugin.model.units import counted, format_bytes, name_gpu, name_ranks
 from ddp_buckets_plugin.questions.facts import Facts
 from ddp_buckets_plugin.questions.memory.account import Placement
 from ddp_buckets_plugin.schema.memory import (
     CATEGORY_WORDS,
     MemoryCategory,
     MemoryPart,
+    PeakPart,
     RankMemory,
     UnattributedContext,
 )
 
-#: Healthy ranks differ by less.
-_NOTABLE_DIFFERENCE_BYTES = 64 * MIB
 #: By scope, the widest first.
 _EQUAL_TOTALS = {
     "gpu": "The GPU of {who} has {amount} in use.",
@@ -39,6 +39,21 @@ def describe_differences(facts: Facts) -> str:
     return " ".join(filter(None, (totals, _buckets_sentence(ranks, facts.memory.buckets_equal), contexts)))
 
 
+def are_alike(more_bytes: int, less_bytes: int) -> bool:
+    return more_bytes - less_bytes < max(NOTABLE_BYTES, SMALL_SHARE * more_bytes)
+
+
+def largest_difference(
+    more: Iterable[MemoryPart | PeakPart], less: Iterable[MemoryPart | PeakPart]
+) -> tuple[MemoryCategory, int]:
+    """Return the category of which one rank holds the most beyond another, and how much that is."""
+    differences: Counter[MemoryCategory] = Counter()
+    for sign, parts in ((1, more), (-1, less)):
+        for part in parts:
+            differences[part.category] += sign * part.bytes
+    return differences.most_common(1)[0]
+
+
 def _compare_totals(
     ranks: dict[int, RankMemory], placements: dict[int, Placement]
 ) -> tuple[str, MemoryCategory | None]:
@@ -49,7 +64,7 @@ def _compare_totals(
         return "Memory is not recorded: profile with `record_shapes=True` and `profile_memory=True`.", None
     high, low = max(totals, key=totals.__getitem__), min(totals, key=totals.__getitem__)
     difference_bytes = totals[high] - totals[low]
-    if difference_bytes < max(_NOTABLE_DIFFERENCE_BYTES, SMALL_SHARE * totals[high]):
+    if are_alike(totals[high], totals[low]):
         amount = ("up to " if difference_bytes else "") + format_bytes(totals[high])
         who = name_ranks(totals)
         if len(totals) > 1:
@@ -69,11 +84,7 @@ def _names(high: int, low: int, placements: dict[int, Placement], by_gpu: bool) 
 
 
 def _reason(more: RankMemory, less: RankMemory, difference_bytes: int) -> tuple[MemoryCategory, str]:
-    differences: Counter[MemoryCategory] = Counter()
-    for sign, memory in ((1, more), (-1, less)):
-        for part in memory.parts:
-            differences[part.category] += sign * part.bytes
-    [(category, size_bytes)] = differences.most_common(1)
+    category, size_bytes = largest_difference(more.parts, less.parts)
     words = _words_for([part for part in more.parts if part.category == category])
     if size_bytes == difference_bytes:
         return category, f"the difference of {format_bytes(difference_bytes)} is {words}"
@@ -118,8 +129,11 @@ def _contexts_sentence(facts: Facts, holders: list[int], unattributed: Sequence[
     if unknown and unattributed:
         contexts = counted(len(unattributed), "extra CUDA context")
         return f"The list of processes shows {contexts}, which may be another job's."
+    if unknown and not facts.account.may_use_gpus:
+        return ""
     if unknown:
         which = "" if len(unknown) == len(ranks) else f" for {name_ranks(unknown)}"
         why = ranks[unknown[0]].unknown["extra_contexts"]
-        return f"Contexts on other GPUs are not recorded{which}. {why}" if facts.account.may_use_gpus else ""
+        says_it_all = not which and why != Reason.PID_NOT_LISTED
+        return why if says_it_all else f"Contexts on other GPUs are not recorded{which}. {why}"
     return "No rank holds an extra CUDA context."

@@ -1,11 +1,11 @@
 """What the highest peak is made of, why the ranks' peaks differ, and what the cache is for."""
 
 import re
-from collections import Counter
 
+from ddp_buckets_plugin.advice.memory.differences import are_alike, largest_difference
 from ddp_buckets_plugin.job.run import Run
-from ddp_buckets_plugin.model.limits import DOMINANT_SHARE, LARGE_SHARE, SMALL_SHARE
-from ddp_buckets_plugin.model.units import MIB, format_bytes, listed
+from ddp_buckets_plugin.model.limits import DOMINANT_SHARE, LARGE_SHARE
+from ddp_buckets_plugin.model.units import format_bytes, listed
 from ddp_buckets_plugin.questions.facts import Facts
 from ddp_buckets_plugin.rank.memory.usage import Usage
 from ddp_buckets_plugin.schema.memory import CATEGORY_WORDS, PHASE_WORDS, AtPeak, MemoryCategory, RankMemory
@@ -56,11 +56,9 @@ def _make_up(peaks: dict[int, AtPeak], rank: int) -> str:
 def _difference(peaks: dict[int, AtPeak], high: int, run: Run) -> str:
     low = min(peaks, key=lambda rank: peaks[rank].bytes)
     gap_bytes = peaks[high].bytes - peaks[low].bytes
-    if gap_bytes < max(MIB, SMALL_SHARE * peaks[high].bytes):
+    if are_alike(peaks[high].bytes, peaks[low].bytes):
         return "The ranks' peaks are alike." if len(peaks) > 1 else ""
-    gaps: Counter[MemoryCategory] = Counter({part.category: part.bytes for part in peaks[high].parts})
-    gaps.subtract({part.category: part.bytes for part in peaks[low].parts})
-    [(category, size_bytes)] = gaps.most_common(1)
+    category, size_bytes = largest_difference(peaks[high].parts, peaks[low].parts)
     batches = [run.ranks[rank].batch_size if rank in run.ranks else None for rank in (high, low)]
     why = f"; its batch is {batches[0]:,} against {batches[1]:,}" if all(batches) and batches[0] != batches[1] else ""
     return (

@@ -7,9 +7,8 @@ from msgspec import Struct
 
 from ddp_buckets_plugin.job.evidence import Evidence
 from ddp_buckets_plugin.job.step_table import StepTable, is_idle
-from ddp_buckets_plugin.model.limits import SMALL_SHARE
+from ddp_buckets_plugin.model.limits import NOTABLE_BYTES, SMALL_SHARE
 from ddp_buckets_plugin.model.reduction import Role
-from ddp_buckets_plugin.model.units import MIB
 
 TrafficKind = Literal["buffers", "small", "sync_batch_norm"]
 _ROLES: dict[TrafficKind, tuple[Role, ...]] = {
@@ -17,6 +16,7 @@ _ROLES: dict[TrafficKind, tuple[Role, ...]] = {
     "small": ("metric", "other"),
     "sync_batch_norm": ("sync_batch_norm",),
 }
+#: From this many in a step, small calls are worth joining.
 _MANY_CALLS = 10
 #: Up to this size a call is nearly all latency on any link.
 SMALL_CALL_BYTES = 16 << 10
@@ -31,7 +31,7 @@ class SideTraffic(Struct, frozen=True, kw_only=True):
     exposed_us: float | None
     #: How long the GPU waits for the host's part of it, in the mean step.
     idle_us: float = 0.0
-    #: How long even the rank that waits least does so in these calls. No slow rank explains that, but their number.
+    #: The least that any rank waits in these calls. That comes from their number, and not from a slow rank.
     wait_us: float = 0.0
 
 
@@ -43,7 +43,7 @@ def side_traffic(evidence: Evidence) -> dict[TrafficKind, SideTraffic]:
     found = {kind: _measure(evidence, kind) for kind in _ROLES}
     matters: dict[TrafficKind, bool] = {
         # BatchNorm's statistics stay below this, and need their broadcast.
-        "buffers": found["buffers"].size_bytes >= MIB,
+        "buffers": found["buffers"].size_bytes >= NOTABLE_BYTES,
         "small": own.trains and found["small"].calls >= _MANY_CALLS,
         "sync_batch_norm": table is not None
         and (found["sync_batch_norm"].exposed_us or 0) + found["sync_batch_norm"].idle_us

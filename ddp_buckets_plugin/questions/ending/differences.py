@@ -102,7 +102,7 @@ def _is_in_loop(state: RankState, stack: CallStack) -> bool | None:
 
 
 def _skipped_step(odd: RankState, other: RankState) -> int | None:
-    """Return the step of a pass that was followed by fewer calls than usual, if the other has fewer such passes."""
+    """Return the step in which ``odd`` made fewer calls after a pass than usual, if ``other`` did so less often."""
     usual = max((*odd.pass_counts, *other.pass_counts), key=lambda one: (one.count, one.calls), default=None)
     counts = {one.calls: one.count for one in other.pass_counts}
     lean = [
@@ -114,8 +114,8 @@ def _skipped_step(odd: RankState, other: RankState) -> int | None:
 def find_skipped_pass(scene: Scene) -> tuple[tuple[int, ...], int | None]:
     """Return the ranks that left out a backward pass, and its step.
 
-    A pass that lacks only one call may as well have lacked one of the script's, and a rank that is behind has not yet
-    counted what the others have. Neither singles a rank out.
+    A pass with only one call too few does not count, since that call may have been the script's. Nor does the latest
+    step, whose calls a rank that is behind may have yet to make.
     """
     furthest = max(scene.states.values(), key=lambda state: state.step or 0, default=None)
     if furthest is None or not furthest.pass_counts:
@@ -133,7 +133,7 @@ def find_skipped_pass(scene: Scene) -> tuple[tuple[int, ...], int | None]:
 def _where_the_lines_part(
     states: Mapping[int, RankState], calls: Mapping[int, Call], ranks: Sequence[int]
 ) -> dict[int, Call]:
-    """Calls of one size match whatever they mean, so the ranks may have parted some calls before it showed."""
+    """Go back to the first calls that the ranks made from different lines. With equal sizes, those still matched."""
     found = {rank: calls[rank] for rank in ranks}
     own = {rank: {(c.channel, c.number): c for c in states[rank].calls if not c.is_point_to_point} for rank in ranks}
     while True:
@@ -147,9 +147,10 @@ def _where_the_lines_part(
 
 
 def with_presumed_calls(scene: Scene) -> Scene:
-    """Gloo aborts a rank that is sent more than it expects, and then only the marks say where the ranks were.
+    """Fill in the calls of ranks that gloo aborted, as it does when a rank is sent more than it expects.
 
-    They have the script's own calls. A rank without one where another made an odd call was in a call of DDP's.
+    Such a rank leaves only the launcher's marks, which list the script's calls but not DDP's. So if another rank made
+    an unusual call and this one has none with that number, it was in a call of DDP's.
     """
     has_aborted = any(state.exit and state.exit.status in (ABORTED, None) for state in scene.states.values())
     calls = (call for state in scene.states.values() for call in state.calls[-2:] if has_aborted and call.operation)

@@ -35,7 +35,7 @@ def first_fault(scene: Scene, has_done_harm: bool) -> Ending | None:
     faulty = [(key, state) for state in scene.everyone if (key := _fault_of(state, has_done_harm))]
     if scene.stop:
         faulty = [(key, state) for key, state in faulty if _time_s(state) < scene.stop.time_s - _SIGNAL_SPREAD_S]
-    # A death whose signal was not seen is a launcher's doing if it had ended another rank before.
+    # A rank that died of an unknown signal after the launcher had stopped another one was stopped by it too.
     ended_s = [state.exit.time_s for state in scene.everyone if state.exit and state.exit.status in STOP_STATUSES]
     first_ended_s = min(ended_s, default=math.inf)
     faulty = [
@@ -92,7 +92,7 @@ def _with_figures(ending: Ending, error: Error, scene: Scene) -> Ending:
 
 
 def _differing_models(ending: Ending, states: Sequence[RankState]) -> Ending:
-    """Every rank raises this error. Those at fault are the fewer, and of two neither is."""
+    """Every rank raises this error, so the minority is blamed. In a tie, no rank is."""
     counts = {
         rank: count
         for state in states

@@ -86,7 +86,7 @@ def _timeout_s(scene: Scene, calls: dict[int, Call]) -> float | None:
 
 
 def _only_follows(death: Ending, waits: Waits | None, is_overdue: bool, scene: Scene) -> bool:
-    """A rank whose call does not match may be aborted, and whoever ends a job that hangs may kill those that wait."""
+    """Whether a death is only an effect: an abort over calls that differ, or a kill that ended a job which hung."""
     if death.exit_status == ABORTED and any(error.kind == "sizes_differ" for error in scene.errors):
         return True
     if waits is None:
@@ -123,13 +123,13 @@ def _status(scene: Scene, fault: Ending | None, waits: Waits | None, is_overdue:
 
 
 def _waited_s(scene: Scene, rank: int, call: Call) -> float:
-    """At most, when the rank's dump was taken."""
+    """Return the longest that the rank can have waited in a call when its dump was taken."""
     dumped_by_s = scene.states[rank].dumped_by_s
     return dumped_by_s - call.time_s if dumped_by_s and call.time_s else math.inf
 
 
 def _is_before_timeout(scene: Scene, rank: int, call: Call) -> bool:
-    """Gloo closes a call at its timeout. Otherwise half of it is allowed for the clock of a file server."""
+    """On gloo an open call has not timed out. Otherwise the dump's time tells, but a file server's clock may be off."""
     is_open_on_gloo = call.backend == "gloo" and call in scene.states[rank].calls
     return is_open_on_gloo or _waited_s(scene, rank, call) < (call.timeout_s or 0) / 2
 
@@ -164,7 +164,7 @@ def _explain(
         waiting = tuple(rank for rank in waiting if rank not in ending.ranks)
     if not waiting:
         return ending, calls
-    # Those that wait in one call speak for all, and the others follow.
+    # Report the call in which the most ranks wait. The other waiting ranks count as followers.
     places = {rank: (calls[rank].channel, calls[rank].number) for rank in waiting}
     commonest = Counter(places.values()).most_common(1)[0][0]
     waiting = tuple(rank for rank in waiting if places[rank] == commonest)

@@ -61,7 +61,7 @@ class Picture:
             alike.items(), key=lambda pair: (_ROLES.index(str(pair[0][0])), pair[1][0] not in nearest, -len(pair[1]))
         )
         if len(ordered) > _MOST_GROUPS:
-            # Many kinds of culprit must leave room for most of those that wait.
+            # Of the groups that do not fit, keep the largest, which usually has the ranks that wait.
             ordered[_MOST_GROUPS - 1 :] = [max(ordered[_MOST_GROUPS - 1 :], key=lambda pair: len(pair[1]))]
         groups = tuple(self._group(key[0], ranks, calls) for key, ranks in ordered)
         return groups, self._scene.world_size - sum(group.count for group in groups)

@@ -103,7 +103,7 @@ def _launched(records: Sequence[EndingRecord], now_s: float | None) -> Scene:
     ]
     timeout_s = min((_first_timeout_s(states), *expiries_s))
     world_size = max((record.world_size or 0 for record in records), default=0)
-    # A rank on another host cannot say that it was killed, so a launcher that has ended speaks for it.
+    # A killed rank on another host leaves a record that looks live. It is ignored once a launcher has ended.
     is_live = any(record.is_live(now_s) for record in records if record.launch or not exits)
     have_all_ended = len({state.rank for state in states if state.has_ended}) >= world_size > 0
     return Scene(

@@ -74,9 +74,9 @@ def _known(levels: Amounts) -> Amounts:
 
 
 def _rise(levels: Amounts) -> _Rise | None:
-    """Memory grows if its floor rises evenly up to the end, and above all that it held before. What is freed does not.
+    """Memory grows if its minimum rises evenly from quarter to quarter, and ends above all that it held before.
 
-    That is tried for the whole job, and then for its last half, its last quarter and so on.
+    Memory that is freed now and then has no such rise. The whole job is tried, then its last half, and so on.
     """
     least, steps, most = levels.T
     if most.max(initial=0) - least.min(initial=np.inf) < LEAST_GROWTH_BYTES:

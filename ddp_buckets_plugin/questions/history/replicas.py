@@ -80,7 +80,10 @@ def follow_sync(job: JobHistory, evidence: Evidence, sync: Sync) -> Sync:
 
 
 def _first_other_rate(job: JobHistory, rates: _Comparison) -> int | None:
-    """A sudden change is noted at once, and so only by the ranks that have it."""
+    """Return the first step in which the ranks' learning rates may have differed.
+
+    A rank notes a sudden change at once, so that step can lie before the first one that all ranks noted.
+    """
     if not rates.ranks:
         return None
     since = rates.compared[rates.compared < rates.differing[0]].max(initial=-1)
@@ -125,7 +128,7 @@ def find_local_clipping(job: JobHistory, evidence: Evidence) -> Difference | Non
 
 
 def find_same_data(job: JobHistory, evidence: Evidence) -> Difference | None:
-    """The ranks that hold parts of one model share a batch by design, and so may those that exchange activations."""
+    """Find replicas with equal batches. The ranks that hold parts of one model share theirs by design."""
     split, series = evidence.split, job.series(Value.BATCH)
     groups, most_alike = job.replica_groups(), 1
     if not (job.has_ddp and (split.has_model_axis or not evidence.run.ranks) and len(groups) > 1):

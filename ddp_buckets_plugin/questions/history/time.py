@@ -7,9 +7,10 @@ from typing import get_args
 import numpy as np
 
 from ddp_buckets_plugin.job.history import JobHistory
+from ddp_buckets_plugin.job.step_table import lower_quartile
 from ddp_buckets_plugin.model.causes import PHASES
 from ddp_buckets_plugin.model.history_format import Part, Value
-from ddp_buckets_plugin.model.limits import DOMINANT_SHARE, NOTABLE_SHARE, STALL_SHARE, TIME_SLICE_US
+from ddp_buckets_plugin.model.limits import DOMINANT_SHARE, NOTABLE_SHARE, STALL_SHARE, TIME_SLICE_US, USUAL_QUANTILE
 from ddp_buckets_plugin.model.statistics import noise_of
 from ddp_buckets_plugin.model.trace import Flags, Numbers, Times
 from ddp_buckets_plugin.questions.time.delays import Delays, SteadyDelay
@@ -89,7 +90,7 @@ def find_late_rank(job: JobHistory) -> LateRank | None:
         return None
     ((rank, _),) = counts.most_common(1)
     struck = np.concatenate([period for period, late in zip(periods, worst, strict=True) if late == rank])
-    excess_us = job.own_us[job.ranks.index(rank)] - np.quantile(job.own_us, 0.25, axis=0, method="lower")
+    excess_us = job.own_us[job.ranks.index(rank)] - lower_quartile(job.own_us, axis=0)[0]
     span = _highest_run(excess_us - np.median(excess_us[struck]) / 2)
     if len(span) < _PERIODS or not (delay := _steady_delay(job, span)):
         return None
@@ -136,18 +137,19 @@ def find_slowdown(job: JobHistory, late: LateRank | None) -> Slowdown | None:
     first, last = (job.timed[at[end]] for end in ends)
 
     # More input in each step, a rank that has become late and a busier machine all explain a longer step.
-    growth_us = float(np.quantile(step_us[ends[1]], 0.25)) - from_us
+    growth_us = float(np.quantile(step_us[ends[1]], USUAL_QUANTILE)) - from_us
     growth_us -= from_us * max(_elements(job, last) / _elements(job, first) - 1, 0.0)
     if late and late.first_step > first[-1] * job.span and late.last_step >= last[0] * job.span:
         growth_us -= late.cost_us
-    # All ranks may stand still while any one waits for a core. Only their own work is sure not to include that.
+    # While one rank waits for a core, all may wait for it. So take every rank's added waiting off the growth, but keep
+    # what each rank's own work grew beyond its own waiting.
     waited_us = np.nan_to_num(job.core_wait_us(last) - job.core_wait_us(first))
     before_us, after_us = (np.median(job.own_us[:, at[end]], axis=1) for end in ends)
     growth_us = min(growth_us, max(growth_us - waited_us.sum(), (after_us - before_us - waited_us).min()))
     least_us = DOMINANT_SHARE * from_us if job.on_gpu else max(STALL_SHARE * from_us, TIME_SLICE_US)
     if growth_us < least_us or (step_us - from_us).sum() * job.span < _LEAST_LOSS_US:
         return None
-    # From where it passes a tenth and a fifth of its growth, go back to where that began.
+    # Extend the line through the points at a tenth and a fifth of the growth back to where the growth was 0.
     tenth, fifth = (_highest_run(step_us - from_us - share * (to_us - from_us))[0] for share in (0.1, 0.2))
     began = max(min(2 * tenth - fifth, tenth), 0)
     by_part_us = np.median(parts_us[ends[1]], axis=0) - np.median(parts_us[ends[0]], axis=0)
@@ -160,9 +162,10 @@ def find_slowdown(job: JobHistory, late: LateRank | None) -> Slowdown | None:
 
 
 def comparable_stretches(job: JobHistory) -> Numbers:
-    """Return the positions among the timed ones that our own work slowed alike, if they are enough to show a change.
+    """Return the positions in ``job.timed`` that can be compared, or none if they are too few to show a change.
 
-    Before CUDA 12.6, CUPTI stays attached from the first window on, so those may be the slowed ones.
+    These are the stretches that profiling did not slow or, if there are more of them, those that it did. Before CUDA
+    12.6, CUPTI stays attached after the first window, and slows all later steps alike.
     """
     is_untouched = _untouched(job)
     at = max(np.flatnonzero(is_untouched), np.flatnonzero(~is_untouched), key=len)

@@ -4,14 +4,12 @@ import re
 from collections.abc import Sequence
 
 from ddp_buckets_plugin.job.hosts import Host
+from ddp_buckets_plugin.model.limits import NOTABLE_BYTES
 from ddp_buckets_plugin.model.record import RecordedContext
-from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.questions.memory.processes import could_be_context
 from ddp_buckets_plugin.rank.memory.usage import OtherGpuUse, Usage, recorded_gpu
 from ddp_buckets_plugin.schema.memory import ContextCause, ExtraContext, UnattributedContext
 
-#: More than a barrier's or a metric's tensor.
-_SMALLEST_CHECKPOINT_BYTES = MIB
 _CAUSES_BY_CALL: tuple[tuple[str, ContextCause], ...] = (
     (r"empty_cache", "empty_cache"),
     (r"barrier", "barrier"),
@@ -80,7 +78,7 @@ def _cause(
         if appearance and re.search(pattern, appearance.call or ""):
             return cause
     stage = appearance.stage if appearance else None
-    held_tensors = bool(use and (use.allocated_bytes or 0) >= _SMALLEST_CHECKPOINT_BYTES)
+    held_tensors = bool(use and (use.allocated_bytes or 0) >= NOTABLE_BYTES)
     active = bool(use and use.active)
     signs: tuple[tuple[bool, ContextCause], ...] = (
         (stage == "start", "before_script"),

@@ -12,7 +12,7 @@ from ddp_buckets_plugin.schema.memory import (
 )
 
 #: An allocator retries only when the card is nearly full. Below this, it was `empty_cache` that gave memory back.
-_FULL_SHARE = 0.8
+_RETRYING_SHARE = 0.8
 #: The record counts retries since the start, when cuDNN's search for a plan causes a few.
 _START_UP_RETRIES = 5
 
@@ -43,7 +43,7 @@ def find_fragmentation(usages: Mapping[int, Usage], ranks: Mapping[int, RankMemo
         if not memory.capacity_bytes:
             continue
         others_bytes = memory.bytes_of("extra_context", "other_processes")
-        if cache and cache.fullest_bytes + others_bytes >= _FULL_SHARE * memory.capacity_bytes:
+        if cache and cache.fullest_bytes + others_bytes >= _RETRYING_SHARE * memory.capacity_bytes:
             times, unused_bytes = cache.refills, cache.unused_bytes
         elif cache is None and recorded and (stats := recorded.allocator) and stats.retries > _START_UP_RETRIES:
             times, unused_bytes = stats.retries, stats.peak_reserved_bytes - stats.peak_allocated_bytes

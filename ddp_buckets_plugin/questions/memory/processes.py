@@ -30,9 +30,9 @@ def stray_contexts(
 ) -> list[UnattributedContext]:
     """Find what the processes of a listing hold on GPUs other than their own. Both mappings are by pid.
 
-    A rank's own GPU is known. Another process has the one on which it holds the most, and a context of its is small
-    and lies on a GPU that is some other process's own. A listing of one GPU shows no such thing, so there a context
-    is one of several small processes of about the same size.
+    A rank's own GPU is known. Any other process is taken to own the GPU on which it holds the most, and its memory
+    elsewhere is a context if it is small and on a GPU that another process owns. If only one GPU is listed, several
+    small processes of about the same size are taken for contexts.
     """
     homes: dict[int, int | None] = {pid: largest(held) for pid, held in holdings.items()}
     if len({gpu for held in holdings.values() for gpu in held}) == 1 and not members:

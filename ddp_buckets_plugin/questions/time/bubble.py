@@ -9,9 +9,11 @@ from ddp_buckets_plugin.job.calls import rows_by_label
 from ddp_buckets_plugin.job.evidence import Evidence
 from ddp_buckets_plugin.job.step_table import is_own
 from ddp_buckets_plugin.model.causes import OPTIMIZER, Key
+from ddp_buckets_plugin.model.limits import DOMINANT_SHARE
 
-#: With this many for each stage, equal stages stand idle for under a fifth of the step.
-_MICRO_BATCHES_PER_STAGE = 4
+#: With m micro-batches, p equal stages stand idle for (p - 1) / (m + p - 1) of the step. This many for each stage keep
+#: that below the share at which a cost dominates.
+_MICRO_BATCHES_PER_STAGE = round(1 / DOMINANT_SHARE) - 1
 
 
 class Bubble(Struct, frozen=True, kw_only=True):

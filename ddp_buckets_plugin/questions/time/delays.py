@@ -19,6 +19,7 @@ from ddp_buckets_plugin.model.limits import (
     STALL_SHARE,
     STEPS_TO_RULE_OUT_CHANCE,
     TIME_SLICE_US,
+    USUAL_QUANTILE,
 )
 from ddp_buckets_plugin.model.statistics import LEAST_NOISE, Estimate, margin_of, noise_of
 from ddp_buckets_plugin.model.trace import Flags, Times
@@ -84,6 +85,7 @@ class Delays:
         return max(noise_of(table.duration_us.mean(axis=0)[usual].tolist()) or 0.0, LEAST_NOISE * table.median_step_us)
 
     def _take_shifting(self, causes: Flags) -> Delay | None:
+        """Find that some rank is late in at least half of the steps, and no one rank in most of those."""
         table, time_us = self._table, self._left_us * causes
         # What a rank spends in every step does not shift.
         if causes is _IDLE:
@@ -107,7 +109,7 @@ class Delays:
             part_us = _scaled(excess_us, total_us * (total_us >= LARGE_SHARE * table.median_step_us) * struck)
         else:
             is_longer = (table.elements > table.among_peers(table.elements))[cells].mean() >= MOST
-            # On the CPU, equal work takes longer on whichever rank shares its core just then.
+            # On the CPU, equal work takes longer on a rank that shares its core, so only longer input counts.
             if not (is_longer or self._on_gpu):
                 return None
             # The work has to be done, so the gain is that of sharing it out evenly.
@@ -115,13 +117,14 @@ class Delays:
         return self._take(kind, part_us, cells, float(total_us[cells].mean()))
 
     def _take_stall(self) -> Delay | None:
+        """Find the few steps in which a rank idles or evaluates for much longer than in its usual step."""
         table = self._table
         evaluates = table.layers > lower_quartile(table.layers, axis=1)
         evaluates &= table.passes <= np.median(table.passes, axis=1, keepdims=True)
         time_us = self._left_us * (_IDLE | evaluates[:, :, None, None])
         excess_us = time_us - _usual_step(self._left_us) * (_IDLE | evaluates[:, :, None, None])
         total_us = _totals(excess_us)
-        usual_us = float(np.quantile(table.duration_us, 0.25))
+        usual_us = float(np.quantile(table.duration_us, USUAL_QUANTILE))
         cells = total_us >= np.maximum(STALL_SHARE * usual_us, self._by_scheduler_us()[:, None])
         struck = np.asarray(cells.any(axis=0))
         # A stall in the first step alone is put down to the profiler's start, unless it is spent in the GPU's
@@ -136,16 +139,18 @@ class Delays:
         return self._take(kind, _scaled(excess_us, total_us * cells), cells, length_us)
 
     def _take_steady(self, pauses_us: Times) -> SteadyDelay | None:
+        """Find the ranks whose own time exceeds that of their peers in the median step, and by more than the noise."""
         table, total_us = self._table, _totals(self._left_us)
         excess_us = total_us - table.among_peers(total_us)
         usual_us = np.quantile(excess_us, 0.5, axis=1, method="lower")
         usual_us -= table.among_peers(usual_us)
-        # Without the shifting pauses each rank is left with its luckiest ones, which would pass for a steady delay.
+        # Taking out the shifting pauses leaves each rank an uneven rest of them, which could pass for a steady delay.
+        # So the noise is judged with those pauses put back.
         paused_us = total_us + pauses_us - table.among_peers(total_us + pauses_us)
         noise_us = _noise_between_ranks_us(paused_us)
         least_us = max(NOTABLE_SHARE * table.median_step_us, 0.0 if self._on_gpu else TIME_SLICE_US)
         shared_core_us = self._by_shared_core_us(noise_us)
-        # The noise is that of a rank's mean. Its median scatters more, so the mean must stand out too.
+        # `noise_us` is the error of a mean, and `usual_us` is a median, which scatters more. So both must exceed it.
         mean_us = paused_us.mean(axis=1) - table.among_peers(paused_us.mean(axis=1))
         is_late = (usual_us - shared_core_us >= max(least_us, noise_us)) & (mean_us >= noise_us)
         if len(table.steps) > STEPS_TO_RULE_OUT_CHANCE:
@@ -166,7 +171,7 @@ class Delays:
         whole_us = self._left_us
         delay = self._take(kind, part_us, cells, float(late_us[order[0]].mean()))
         if len(table.steps) < STEPS_TO_RULE_OUT_CHANCE:
-            self._left_us = whole_us  # It may be chance, so its time stays with its causes.
+            self._left_us = whole_us  # In so few steps it may be chance, so its time is not taken out.
         if delay is None:
             return None
         return SteadyDelay(
@@ -231,7 +236,7 @@ def _totals(time_us: Times) -> Times:
 
 def _usual_step(time_us: Times) -> Times:
     """Return each rank's step at the lower quartile of its totals."""
-    position = np.argsort(_totals(time_us), axis=1, kind="stable")[:, (time_us.shape[1] - 1) // 4]
+    position = np.argsort(_totals(time_us), axis=1, kind="stable")[:, int((time_us.shape[1] - 1) * USUAL_QUANTILE)]
     return np.asarray(time_us[np.arange(len(time_us)), position][:, None])
 
 

@@ -267,7 +267,7 @@ def _disorder(slots: Sequence[Slot]) -> int:
 
 
 class _Choice(NamedTuple):
-    """Some of the waiting gradients. The likeliest choice sorts first."""
+    """A stretch of the waiting gradients, which may skip one of them. The likeliest choice sorts first."""
 
     order: tuple[int, ...]
     start: int

@@ -49,7 +49,10 @@ def apply_record(record: Record, traced: RecoveredLayout, pattern: Pattern | Non
 
 
 def _distinct_wrappers(record: Record, *, keep_twins: bool) -> list[RecordedWrapper]:
-    """Leave out a wrapper around a wrapper. Twins may be one model wrapped anew, unless the trace shows both send."""
+    """Leave out a wrapper around a wrapper.
+
+    Two with the same names may be one model that was wrapped twice, so both are kept only under ``keep_twins``.
+    """
     found, seen = [], set()
     for wrapper in record.wrappers:
         names = tuple(parameter.name for parameter in wrapper.parameters)

@@ -46,7 +46,10 @@ def find_setups(trace: Trace, forward_of: dict[int, Phase]) -> tuple[Setup, ...]
 
 
 def setups_repeat(trace: Trace, setups: Sequence[Setup]) -> bool:
-    """Several wrappers may each rebuild once, and a static graph does so a step later than the others."""
+    """Whether wrappers are built or rebuilt again and again.
+
+    Rebuilds in two steps can be normal: each wrapper rebuilds once, and a static graph does so a step after the others.
+    """
     built_in = {setup.step for setup in setups if setup.kind == "constructor"}
     rebuilds = {
         (setup.step, trace.collectives[setup.collectives[0]].elements) for setup in setups if setup.kind == "rebuild"

@@ -77,7 +77,7 @@ def split_wrappers(
     for group in list(groups):
         spare = most - len(groups)
         if spare > 0 and len(group) <= _MOST_BUCKETS_TO_SPLIT and not fits(fits_default, group):
-            # A bucket that closes just as a first one would is hardly ever chance, so it starts a wrapper.
+            # A bucket that closes at the first bucket's 1 MiB limit hardly does so by chance, so it starts a wrapper.
             parts = _fewest_parts(group, spare + 1, partial(fits, fits_default), cut_early=True)
             if parts := parts or _fewest_parts(group, spare + 1, partial(fits, fits_some_cap), cut_early=False):
                 groups.remove(group)

@@ -105,7 +105,7 @@ def _fsdp2_units(trace: Trace, passes: Sequence[BackwardPass]) -> _Units:
 
 
 def _fsdp1_units(trace: Trace, passes: Sequence[BackwardPass]) -> _Units:
-    """Its labels name no unit. The forward pass gathers each once, and the backward pass meets them in reverse."""
+    """FSDP1's labels name no unit. The forward pass gathers each once, and the backward pass does so in reverse."""
     sent = _sendings(trace, passes)
     ranks = _ranks(trace, (one.calls[0] for own in sent for one in own)) or trace.header.world_size or 1
     forwards = [label for label in trace.marks.labels if label.kind == "forward"]
@@ -205,9 +205,9 @@ def _recover(trace: Trace) -> Reduction:
 def _with_frozen_type(
     trace: Trace, size_bytes: int, trained_bytes: int, dtype: str | None, gathered: Iterable[Gathered]
 ) -> int:
-    """Frozen shards are taken to have the trained ones' type, unless the GPU never held that much.
+    """Correct ``size_bytes``, which assumes that frozen shards have the same type as trained ones.
 
-    Then they have the type that is gathered, as 16-bit weights under 32-bit adapters do.
+    If the GPU ever held less than that, they have the type that is gathered, as 16-bit weights under LoRA do.
     """
     events = trace.allocations
     on_gpu_bytes = events.allocated_bytes[(events.device != CPU) & (events.size_bytes > 0)]

@@ -25,7 +25,6 @@ from ddp_buckets_plugin.strategies.strategy import (
     describe_bucket,
     observed_layout,
     optimizer_figure,
-    whole_model,
     why_no_sizes,
 )
 
@@ -84,7 +83,7 @@ def with_units(
         gathers={call: position[key] for call, key in gathers.items() if key in position},
         is_fitted=shards.is_fitted or any(one.is_fitted for own in sent for one in own),
     )
-    # Without a wrapper the planner offers no DDP layout.
+    # The wrappers are dropped so that the planner offers no DDP layout for a sharded job.
     return replace(base, passes=passes, buckets=tuple(units.values()), roles=tuple(roles), wrappers=(), shards=shards)
 
 
@@ -125,8 +124,7 @@ def gradient_dtype(trace: Trace, reduction: Reduction) -> str | None:
 
 def holdings(trace: Trace, reduction: Reduction) -> TensorMemory:
     shards = reduction.shards
-    if shards is None:
-        return whole_model(trace, reduction)
+    assert shards
 
     def figure(size_bytes: int | None, what: str, whole: str) -> Figure:
         if size_bytes is None:
@@ -180,7 +178,7 @@ def _layout(trace: Trace, reduction: Reduction, assumptions: Assumptions) -> Buc
     def usual(counts: Counter[tuple[int, int]], unit: int) -> int:
         return median_high([counts[unit, step] for step in steps if counts[unit, step]] or [0])
 
-    def story(number: int, unit: BucketContents) -> str:
+    def how_it_moves(number: int, unit: BucketContents) -> str:
         verbs = (("gathered", usual(gathers, number)), ("reduced", usual(sends, number)))
         moves = " and ".join(f"{verb} {_TIMES.get(count, f'{count} times')}" for verb, count in verbs if count)
         busy = sum(sends[number, step] > 0 for step in steps)
@@ -192,7 +190,7 @@ def _layout(trace: Trace, reduction: Reduction, assumptions: Assumptions) -> Buc
         replace(
             describe_bucket(unit),
             as_predicted=None if unit.predicted_bytes is None else unit.predicted_bytes == unit.size_bytes,
-            reason=story(number, unit),
+            reason=how_it_moves(number, unit),
         )
         for number, unit in enumerate(units)
     )

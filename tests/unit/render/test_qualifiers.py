@@ -20,3 +20,16 @@ def test_totals_that_cover_different_things_say_so_by_rank(tmp_path):
     text = ddp_buckets("report", tmp_path).stdout
 
     assert "Total covers the whole GPU on ranks 0 and 1; the allocator on rank 2." in text
+
+
+def test_notes_on_many_hosts_do_not_crowd_out_the_others(tmp_path):
+    write_run(tmp_path, Job(profile_memory=True))
+    for number in range(10):
+        (tmp_path / f"nvidia-smi.other{number}.txt").write_text(
+            nvidia_smi.table([nvidia_smi.Card(0, [nvidia_smi.Process(7, 500)])])
+        )
+
+    text = ddp_buckets("report", tmp_path).stdout
+
+    assert "more notes on other hosts" in text
+    assert "The allocator's peak covers the profiled window." in text

@@ -78,7 +78,7 @@ export function WaitsCard({ ending }: { ending: Ending }) {
           ))}
         </tbody>
       </table>
-      {ungrouped > 0 && <p class="muted">{counted(ungrouped, "more rank")} in other calls are not shown.</p>}
+      {ungrouped > 0 && <p class="muted">Not shown: {counted(ungrouped, "more rank")} in other calls.</p>}
     </Card>
   );
 }

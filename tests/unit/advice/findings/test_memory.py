@@ -298,3 +298,11 @@ def test_views_save_nothing_under_accumulation():
     found = finding(load(DATA / "ddp" / "small_no_sync"), "duplicate-gradients")
     assert (found.severity, found.cost_bytes) == ("info", 0)
     assert "set_to_none=False" in found.fix
+
+
+def test_ranks_whose_peaks_differ_are_not_said_to_hold_the_same():
+    memory = load(EXAMPLE.parent / "uneven-split").memory
+
+    assert memory.summary.startswith("Rank 1 holds 47 MiB and rank 0 holds 35.7 MiB")
+    assert "11.2 MiB is activations" in memory.summary
+    assert "11.2 MiB of activations" in memory.peak_summary

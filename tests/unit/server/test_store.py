@@ -146,7 +146,7 @@ def test_reloading_retries_a_file_whose_worker_died(runs, worker, monkeypatch):
 
 
 def test_other_assumptions_share_the_traces_and_few_results_are_kept(runs, monkeypatch):
-    monkeypatch.setattr(store, "_LEFT_AFTER_S", 0)
+    monkeypatch.setattr(store, "_ABANDONED_AFTER_S", 0)
     first = load(runs, "a").analysed
 
     last = [load(runs, "a", bucket_cap_mb=cap).analysed for cap in range(30)][-1]
@@ -157,7 +157,7 @@ def test_other_assumptions_share_the_traces_and_few_results_are_kept(runs, monke
 
 
 def test_beyond_the_memory_budget_only_the_two_latest_runs_stay(runs, worker, monkeypatch):
-    monkeypatch.setattr(store, "_LEFT_AFTER_S", 0)
+    monkeypatch.setattr(store, "_ABANDONED_AFTER_S", 0)
     monkeypatch.setattr(store, "_MOST_KEPT_BYTES", 1)
     tasks = {name: load(runs, name) for name in "abc"}
     for task in tasks.values():

@@ -26,7 +26,7 @@ from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.trace import NO_INDEX, Amounts, Flags, Numbers, Times
 from ddp_buckets_plugin.model.units import counted
 
-#: A call with less than this share of the bytes in flight is held up by the others, and tells nothing of their rate.
+#: A call below this share of the mean size of those in flight only queues behind them, so it keeps its own time.
 _MINOR_SHARE = 0.02
 _ANY_CAUSE = (
     "Either the profiler lost events or the ranks ran different code. The time of these calls may include waiting; "
@@ -248,12 +248,7 @@ def _share_link(
 
 
 def find_missing_calls(
-    run: Run,
-    calls: Calls,
-    channels: Channels,
-    label: Numbers,
-    short: Flags,
-    offsets_us: dict[int, float],
+    run: Run, calls: Calls, channels: Channels, label: Numbers, short: Flags, offsets_us: dict[int, float]
 ) -> list[MissingCall]:
     """``short`` marks the calls of collectives that have fewer members than their group."""
     missing = []
@@ -262,7 +257,9 @@ def find_missing_calls(
         suspects = np.unique(label[everyone[short[everyone]]])
         # With a rank's trace missing, its subgroup cannot be recognised, and would look like calls that others lost.
         unsure = channel.lacks_peers or (may_hold_subgroups(run, channel, rows) and not all_ranks_timed(run))
-        for rank, own in rows.items() if len(suspects) and not unsure else ():
+        if unsure or not len(suspects):
+            continue
+        for rank, own in rows.items():
             absent = suspects[~np.isin(suspects, label[own])]
             if len(absent):
                 inside = _within_window(run, calls, rank, label, absent, offsets_us)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.advice.evidence import damaged_files, missing_ranks
-from ddp_buckets_plugin.model.limits import NOTABLE_SHARE, SMALL_SHARE
+from ddp_buckets_plugin.model.limits import NOTABLE_SHARE, OUTWEIGHING_FACTOR, SMALL_SHARE
 from ddp_buckets_plugin.model.units import GIB, format_rate
 from ddp_buckets_plugin.review.findings import FindingChanges, compare_findings
 from ddp_buckets_plugin.review.headline import alarms, describe_changes, is_too_noisy, memory_metrics
@@ -55,7 +55,7 @@ def compare_runs(base: RunReport, run: RunReport) -> Comparison:
     if same_model and (drift := _drift(base, run)):
         # A job that sends less because it is wrong is not better, and one that is mended is not worse.
         outcome, verdict = drift[0], f"{drift[1]}; apart from that, {verdict}"
-    doubts = (
+    differences = (
         *_differences(base, run, layouts, settings),
         *findings.caveats,
         *_unexplained(base, run, metrics, settings),
@@ -72,11 +72,7 @@ def compare_runs(base: RunReport, run: RunReport) -> Comparison:
         run_window=run.window,
         base_window=base.window,
         base_windows=base.windows,
-        caveats=(
-            *_own_caveats("base", base),
-            *_own_caveats("run", run),
-            *(doubts if same_model else ()),
-        ),
+        caveats=(*_own_caveats("base", base), *_own_caveats("run", run), *(differences if same_model else ())),
         settings=settings,
         metrics=metrics,
         layout_summary=layouts.summary,
@@ -125,7 +121,7 @@ def outcome_of(metrics: Sequence[MetricChange], findings: FindingChanges, is_tig
 
 def _is_trade_off(memory: MetricChange, time: MetricChange) -> bool:
     """With room to spare, nobody weighs a few percent of memory, or some MiB against a far larger change in speed."""
-    is_dwarfed = abs(memory.change or 0) < GIB and 3 * _factor(memory) < _factor(time)
+    is_dwarfed = abs(memory.change or 0) < GIB and OUTWEIGHING_FACTOR * _factor(memory) < _factor(time)
     return _factor(memory) >= NOTABLE_SHARE and not is_dwarfed
 
 
@@ -172,12 +168,8 @@ def _differences(
     if work := [f"`{change.name}`" for change in settings if change.name in WORK]:
         yield f"A step is not the same work ({', '.join(work)}), so throughput is the fairer figure."
     yield from (_SETTING_CAVEATS[change.name] for change in settings if change.name in _SETTING_CAVEATS)
-    if (
-        base.traced
-        and run.traced
-        and base.uses_ddp != run.uses_ddp
-        and "strategy" not in (one.name for one in settings)
-    ):
+    is_named = any(one.name == "strategy" for one in settings)
+    if base.traced and run.traced and base.uses_ddp != run.uses_ddp and not is_named:
         yield f"Only the {'base' if base.uses_ddp else 'run'} uses DistributedDataParallel."
     if not layouts.caveat and layouts.flows and _has_stacks(base) != _has_stacks(run):
         yield f"Only the {'base' if _has_stacks(base) else 'run'} has `with_stack=True`, which slows profiled steps."

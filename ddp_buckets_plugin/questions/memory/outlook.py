@@ -12,7 +12,7 @@ from ddp_buckets_plugin.schema.memory import (
 )
 
 #: An allocator retries only when the card is nearly full. Below this, it was `empty_cache` that gave memory back.
-_FULL_SHARE = 0.8
+_RETRYING_SHARE = 0.8
 #: The record counts retries since the start, when cuDNN's search for a plan causes a few.
 _START_UP_RETRIES = 5
 
@@ -22,16 +22,14 @@ def find_growth(usages: Mapping[int, Usage], ranks: Mapping[int, RankMemory]) ->
     rank = max(found, key=lambda rank: found[rank].bytes_per_step, default=None)
     if rank is None or found[rank].bytes_per_step < LEAST_GROWTH_BYTES:
         return None
-    growth, memory = found[rank], ranks[rank]
-    needed_bytes = (memory.total_bytes or 0) - memory.bytes_of("cache")
-    steps_left = memory.capacity_bytes and max(memory.capacity_bytes - needed_bytes, 0) // growth.bytes_per_step
+    growth = found[rank]
     return MemoryGrowth(
         rank=rank,
         ranks=tuple(rank for rank, own in found.items() if own.bytes_per_step >= LEAST_GROWTH_BYTES),
         bytes_per_step=growth.bytes_per_step,
         steps=growth.steps,
         source=growth.source,
-        steps_left=steps_left,
+        steps_left=ranks[rank].steps_until_full(growth.bytes_per_step),
     )
 
 
@@ -45,7 +43,7 @@ def find_fragmentation(usages: Mapping[int, Usage], ranks: Mapping[int, RankMemo
         if not memory.capacity_bytes:
             continue
         others_bytes = memory.bytes_of("extra_context", "other_processes")
-        if cache and cache.fullest_bytes + others_bytes >= _FULL_SHARE * memory.capacity_bytes:
+        if cache and cache.fullest_bytes + others_bytes >= _RETRYING_SHARE * memory.capacity_bytes:
             times, unused_bytes = cache.refills, cache.unused_bytes
         elif cache is None and recorded and (stats := recorded.allocator) and stats.retries > _START_UP_RETRIES:
             times, unused_bytes = stats.retries, stats.peak_reserved_bytes - stats.peak_allocated_bytes

@@ -94,6 +94,7 @@ class StepClock(PicklesAsNone):
         self._first_wrapper: weakref.ref[DistributedDataParallel] | None = None
         self._last_pass_synchronised = False
         self._note_update = internals.outside_compiler(self._update)
+        self._current_compiler = internals.compiler_checks()[1]
         self._hooks: list[RemovableHandle] = []
         self._is_innermost = False
 
@@ -127,8 +128,7 @@ class StepClock(PicklesAsNone):
         """
         while self._hooks:
             self._hooks.pop().remove()
-        self.counts_passes = False
-        is_compiling, current_compiler = internals.compiler_check(), internals.compiler_checks()[1]
+        self.counts_passes, is_compiling = False, internals.compiler_check()
 
         @functools.wraps(step)
         @internals.never_compiled
@@ -140,11 +140,8 @@ class StepClock(PicklesAsNone):
                 result = step(optimizer, *args, **kwargs)
             finally:
                 self.depth -= 1
-            if (
-                current_compiler() is None
-                and id(optimizer) == self._last
-                and not (self.depth or self._is_inside_engine)
-            ):
+            ends_step = id(optimizer) == self._last and not (self.depth or self._is_inside_engine)
+            if ends_step and self._current_compiler() is None:  # The usual case, with two calls fewer.
                 self.updates += 1
                 self._end_step()
             else:

@@ -19,7 +19,7 @@ from ddp_buckets_plugin.model.labels import ENDING_KEY, ENDING_VERSION, HEARTBEA
 from ddp_buckets_plugin.readers.ending.frames import Plain
 from ddp_buckets_plugin.recorder.launch.files import results_folder
 from ddp_buckets_plugin.recorder.launch.marks import STACKS_SLOT, read_marks, state_from_marks, training_loop
-from ddp_buckets_plugin.recorder.launch.notes import Note, read_notes
+from ddp_buckets_plugin.recorder.launch.notes import Note, ranks_among, read_notes
 
 RECORD_PATTERN = "ending*.json"
 _LOOK_S = 0.25
@@ -146,11 +146,7 @@ class EndingKeeper:
                     self._watched[os.pidfd_open(note.pid)] = note.pid
 
     def _ranks(self) -> dict[int, Note]:
-        """Where a job restarted its ranks, the latest stands for each. A process that trains alone is rank 0."""
-        notes = list(self._notes.values())
-        joined = [note for note in notes if note.rank is not None]
-        chosen = joined if any(note.trains for note in joined) else [note for note in notes if note.trains] or joined
-        return {note.rank or 0: note for note in sorted(chosen, key=lambda note: note.trains)}
+        return ranks_among(list(self._notes.values()), prefers_traces=False)
 
     def _states(self, is_final: bool) -> list[Plain]:
         states = {}

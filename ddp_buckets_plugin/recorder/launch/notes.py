@@ -90,11 +90,12 @@ def read_notes(scratch: Path) -> list[Note]:
     return notes
 
 
-def ranks_among(notes: Sequence[Note]) -> dict[int, Note]:
-    """Where a job restarted its ranks, the last with a trace stands for each. A process that trains alone is rank 0."""
+def ranks_among(notes: Sequence[Note], prefers_traces: bool = True) -> dict[int, Note]:
+    """Where a job restarted its ranks, the latest stands for each. A process that trains alone is rank 0."""
     joined = [note for note in notes if note.rank is not None]
     chosen = joined if any(note.trains for note in joined) else [note for note in notes if note.trains] or joined
-    return {note.rank or 0: note for note in sorted(chosen, key=lambda note: (bool(note.traces), note.trains))}
+    chosen.sort(key=lambda note: (prefers_traces and bool(note.traces), note.trains))
+    return {note.rank or 0: note for note in chosen}
 
 
 def agree_to_go_on(scratch: Path, step: int, own: bool) -> bool:

@@ -83,7 +83,8 @@ class PartTimer:
         """Call whenever ``may_use_device`` changes."""
         on_device = None if self.device is None else self._record_event
         self._event = on_device if self.may_use_device else _NO_TIME
-        if (traits := _CUPTI_ATTACHED * self._profilers.is_cupti_attached) != self._lasting_traits[-1][1]:
+        traits = _CUPTI_ATTACHED if self._profilers.is_cupti_attached else 0
+        if traits != self._lasting_traits[-1][1]:
             self._lasting_traits.append((self.number, traits))
 
     @property
@@ -92,7 +93,7 @@ class PartTimer:
 
     def begin(self, part: Part) -> None:
         self._marks.append((self.number, part, perf_counter_ns(), self._event and self._event()))
-        if len(self._marks) % _MOST_UNREAD_MARKS == 0:
+        if len(self._marks) % _MOST_UNREAD_MARKS == 0 and (self.device is None or self.may_use_device):
             self._read()
 
     def finished_steps(self) -> list[NotedStep]:
@@ -112,8 +113,6 @@ class PartTimer:
         return event
 
     def _read(self) -> None:
-        if self._event is _NO_TIME and self.device is not None:
-            return
         count, passed = 0, None
         # Or a call could leave a context on GPU 0, in a job that never calls `set_device`.
         with contextlib.nullcontext() if self.device is None else torch.cuda.device(self.device):

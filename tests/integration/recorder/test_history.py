@@ -100,6 +100,14 @@ def test_on_a_gpu_it_keeps_the_gpus_time_without_a_wait_and_tells_a_leak_from_a_
 
 
 @needs_paper_gpu
+def test_a_job_that_ends_inside_its_window_keeps_the_gpus_times_from_before(tmp_path):
+    launch_on_gpu(tmp_path, GPU_JOB[: GPU_JOB.index("train(48)")] + "train(22)\ntorch.cuda.synchronize(1)\n")
+
+    points = report_on(tmp_path / "logs").history.points
+    assert [step for step, point in enumerate(points) if point.parts_us][-5:] == [14, 15, 16, 17, 18]
+
+
+@needs_paper_gpu
 def test_fingerprints_that_are_all_0_neither_prove_nor_alarm(tmp_path):
     """The paper GPU computes no sums. What lay in their memory before differs by rank, and must not show."""
     (tmp_path / "train.py").write_text(

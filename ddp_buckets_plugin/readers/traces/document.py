@@ -30,6 +30,7 @@ _HOLE = bytes(64)
 _LONGEST_LOST_EVENT_BYTES = 16 << 10
 #: Up to here every byte is checked, so that any fault in a small trace is reported.
 SKIM_AFTER_BYTES = 3 * MIB // 4
+_SKIMMED_BLOCKS = 4
 
 
 class JsonDocument:
@@ -89,7 +90,9 @@ class JsonDocument:
             raise OverLimitError(f"an event or top-level key is longer than the limit of {limit} (`--max-event-mib`)")
         wanted_bytes = max(1, min(held_bytes, self._limits.event_bytes + 1 - held_bytes))
         pieces = [self._pending]
-        while wanted_bytes > 0 and (block := next(self._blocks, None)) is not None:
+        # Skimming has a high cost for each batch, and a low one for each byte.
+        least_blocks = _SKIMMED_BLOCKS if self._skimmer else 1
+        while (wanted_bytes > 0 or len(pieces) <= least_blocks) and (block := next(self._blocks, None)) is not None:
             pieces.append(block)
             wanted_bytes -= len(block)
             self.read_bytes += len(block)

@@ -12,6 +12,7 @@ from the template goes to the decoder.
 """
 
 import re
+from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -24,7 +25,7 @@ from ddp_buckets_plugin.readers.traces.events import Batch, Event, SkimmedSpans,
 from ddp_buckets_plugin.readers.traces.vocabulary import (
     CALL_ROLES,
     COPY_CATEGORIES,
-    KERNEL_LAUNCHES,
+    GRAPH_LAUNCH,
     LAUNCH_CATEGORIES,
     LAUNCH_WORD,
     communication_library,
@@ -40,15 +41,16 @@ _TEMPLATE = re.compile(
     rb'(?P<lead>\{\r?\n {4,16}"ph": ")X",[^{}]{1,200}?"ts": (?P<timestamp>\d{1,14}\.\d{3},\s{1,20}"dur": )'
     rb'\d+(?P<fraction>\.\d{3}\s{0,20},\s{1,20}"args": )\{[^{}]*(?P<ending>\}\s{1,20}\},\s{1,20})\{'
 )
-#: Most heads are short, but those of kernels are not.
-_SHORT_BYTES, _HEAD_BYTES = 136, 640
+#: Heads are hashed in rows of these widths. Most are short, but those of kernels are not.
+_WIDTHS = (128, 384, 768, 2560)
+_HEAD_BYTES = _WIDTHS[-1]
 _MAX_HEADS = 1 << 16
 #: Whole microseconds of a duration: up to 100 s. One 64-bit word holds them.
 _WHOLE_DIGITS = 8
-_PLACE_VALUES = np.array([10**power for power in reversed(range(14))], np.float64)
+_PLACE_VALUES = np.array([10**power for power in reversed(range(_WHOLE_DIGITS))], np.float64)
 _BYTE_SUM = np.uint64(0x0101010101010101)
 _HEAD_MASK = b"\xff" * _HEAD_BYTES + bytes(_HEAD_BYTES)
-_HASH_WEIGHTS = np.array([pow(0x9E3779B97F4A7C15, n + 1, 1 << 64) for n in range(_HEAD_BYTES // 8)], np.uint64)
+_HASH_WEIGHTS = np.full(_HEAD_BYTES // 8, 0x9E3779B97F4A7C15, np.uint64).cumprod()
 _SLOT_BITS = 14
 _decode_ids = msgspec.json.Decoder(list[kineto.SkimmedArgs]).decode
 
@@ -62,7 +64,7 @@ class Skimmer:
     def __init__(self, lead: bytes, timestamp: bytes, fraction: bytes, ending: bytes) -> None:
         self._lead, self._ending = lead, ending
         self._timestamp, self._fraction = _Field(timestamp), _Field(fraction)
-        self._heads = _Heads()
+        self._heads = _Heads(lead)
 
     def take(self, text: bytes) -> tuple[Batch, int] | None:
         """Return the leading events of ``text`` and their length in bytes, or None to leave it to the decoder."""
@@ -86,7 +88,7 @@ class Skimmer:
         is_digit = wholes < 10
         digit_counts = (is_digit.view(np.uint64)[:, 0] * _BYTE_SUM >> np.uint64(56)).astype(np.intp)
         head_ends = points - digit_counts - self._timestamp.size
-        heads, uses = self._heads.look_up(text, bounds[spans], head_ends)
+        heads, uses = self._heads.look_up(text, bounds[spans] + len(self._lead), head_ends)
 
         wanted = ~is_flow
         wanted[spans] = (uses == kineto.DECODE) | ((uses == kineto.DROP) & (digit_counts >= len(str(LONG_US))))
@@ -96,7 +98,7 @@ class Skimmer:
             starts, parts = self._timestamp.read(text, head_ends[chosen]), self._fraction.read(text, points[chosen])
             if starts is None or parts is None or not _all_start_with(text, last_braces, self._ending):
                 return None
-            duration_ns = 1000 * _number((wholes * is_digit).take(chosen, axis=0)) + parts[1]
+            duration_ns = 1000 * ((wholes * is_digit).take(chosen, axis=0).astype(np.float64) @ _PLACE_VALUES) + parts[1]
             times_us = starts[0] + starts[1] / 1000, duration_ns / 1000
             args = points[chosen] + self._fraction.size, last_braces + 1
             batch.skimmed = SkimmedSpans(self._heads.events, heads[chosen], uses[chosen], *times_us, text, *args)
@@ -124,7 +126,10 @@ class _Field:
         self.size, point = len(sample), sample.index(b".")
         self._lowest = re.sub(rb"\d", b"0", sample)
         self._spread = bytes(9 * (byte == ord("0")) for byte in self._lowest)
-        self._whole, self._decimals = slice(point), slice(point + 1, point + 4)
+        #: What each byte is worth in the microseconds and in the nanoseconds. A double holds both exactly.
+        self._values = np.zeros((2, self.size))
+        self._values[0, :point] = [10**power for power in reversed(range(point))]
+        self._values[1, point + 1 : point + 4] = 100, 10, 1
 
     def read(self, text: bytes, starts: Array) -> tuple[Array, Array] | None:
         """Return the microseconds and the nanoseconds, or None if any text has another form."""
@@ -134,19 +139,15 @@ class _Field:
         digits -= lowest.reshape(digits.shape)
         if np.count_nonzero(digits.ravel() > spread):
             return None
-        return _number(digits[:, self._whole]), _number(digits[:, self._decimals])
-
-
-def _number(digits: Array) -> Array:
-    """Read each row as a whole number. A double holds it exactly."""
-    return np.asarray(digits.astype(np.float64) @ _PLACE_VALUES[len(_PLACE_VALUES) - digits.shape[1] :])
+        numbers = digits.astype(np.float64)
+        return numbers @ self._values[0], numbers @ self._values[1]
 
 
 class _Heads:
     """The heads met so far."""
 
-    def __init__(self) -> None:
-        self.events = [Event()]
+    def __init__(self, lead: bytes) -> None:
+        self._lead, self.events = lead, [Event()]
         # Sorted, with each one's position in `events` and its use. The last entry stands for any that is not kept.
         self._hashes = np.array([np.iinfo(np.uint64).max], np.uint64)
         self._positions, self._uses = np.zeros(1, np.intp), np.full(1, kineto.DECODE, np.uint8)
@@ -154,12 +155,13 @@ class _Heads:
         self._guesses = np.zeros(1 << _SLOT_BITS, np.intp)
 
     def look_up(self, text: bytes, starts: Array, ends: Array) -> tuple[Array, Array]:
-        """Return the position in ``events`` and the use of each head."""
+        """Return the position in ``events`` and the use of each head, given without its lead."""
         sizes = ends - starts
         sizes[(sizes < 0) | (sizes > _HEAD_BYTES)] = 0
-        hashes = _hashes(text, starts, sizes, _SHORT_BYTES)
-        if len(long := (sizes > _SHORT_BYTES).nonzero()[0]):
-            hashes[long] = _hashes(text, starts[long], sizes[long], -(-int(sizes[long].max()) // 8) * 8)
+        hashes = _hashes(text, starts, sizes, _WIDTHS[0])
+        for shorter, width in pairwise(_WIDTHS):
+            if len(long := ((sizes > shorter) & (sizes <= width)).nonzero()[0]):
+                hashes[long] = _hashes(text, starts[long], sizes[long], width)
         slots = (hashes >> np.uint64(64 - _SLOT_BITS)).view(np.int64)
         places = self._guesses[slots]
         new = (self._hashes[places] != hashes).nonzero()[0]
@@ -174,7 +176,7 @@ class _Heads:
         return self._positions[places], self._uses[places]
 
     def _learn(self, hashes: Array, texts: list[bytes]) -> None:
-        events = [_decode_head(text) for text in texts]
+        events = [_decode_head(self._lead + text) for text in texts]
         before = self._hashes.searchsorted(hashes)
         self._hashes = np.insert(self._hashes, before, hashes)
         self._positions = np.insert(self._positions, before, len(self.events) + np.arange(len(events)))
@@ -207,10 +209,11 @@ def _decode_head(text: bytes) -> Event:
 
 def _use_of(head: Event) -> int:
     is_call = head.cat in LAUNCH_CATEGORIES
+    cause = is_call and runtime_cause(head.name)
     fits = {
         kineto.OPERATOR: head.cat == "cpu_op" and kind_of(head.name) not in CALL_ROLES,
-        kineto.LAUNCH: is_call and head.name in KERNEL_LAUNCHES,
-        kineto.RUNTIME_CALL: is_call and LAUNCH_WORD not in head.name and runtime_cause(head.name),
+        kineto.LAUNCH: is_call and LAUNCH_WORD in head.name and not (GRAPH_LAUNCH in head.name or cause),
+        kineto.RUNTIME_CALL: is_call and LAUNCH_WORD not in head.name and cause,
         kineto.COPY: head.cat in COPY_CATEGORIES,
         kineto.KERNEL: head.cat == "kernel" and not communication_library(head.name),
         kineto.DROP: is_useless(head.cat, head.name),

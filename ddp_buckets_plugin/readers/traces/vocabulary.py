@@ -11,8 +11,6 @@ from ddp_buckets_plugin.model.operators import Family
 
 LAUNCH_CATEGORIES = ("Runtime", "cuda_runtime", "cuda_driver", "xpu_runtime", "mtia_runtime", "privateuse1_runtime")
 LAUNCH_WORD, GRAPH_LAUNCH = "Launch", "GraphLaunch"
-#: The commonest launches, which say nothing but when and where a kernel was launched.
-KERNEL_LAUNCHES = ("cudaLaunchKernel", "cudaLaunchKernelExC", "cuLaunchKernel", "hipLaunchKernel")
 COPY_CATEGORIES = ("gpu_memcpy", "gpu_memset", "Memcpy", "Memset")
 #: The runtime's calls, besides launches, that start work on the GPU or can hold the host up.
 _RUNTIME_CALL = re.compile(

@@ -15,7 +15,6 @@ from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.loading.logdir.readers import READERS
 from ddp_buckets_plugin.render.advice import pasteable
 from ddp_buckets_plugin.render.document import Document
-from ddp_buckets_plugin.render.markdown import to_markdown
 from ddp_buckets_plugin.render.safe_text import console, encode_json, plain
 
 #: These lead to whatever the shell opened, which may be a regular file.
@@ -41,6 +40,8 @@ def print_json(value: object) -> None:
 
 def print_documents(documents: Iterable[Document], as_markdown: bool) -> None:
     if as_markdown:
+        from ddp_buckets_plugin.render.markdown import to_markdown
+
         print_bytes(to_markdown(documents).encode())
         return
     # rich takes as long to import as a small run takes to read.

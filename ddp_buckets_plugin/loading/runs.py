@@ -144,9 +144,9 @@ def cached_report(request: Request, source: DigestSource) -> RunReport | None:
 
 def analyse(request: Request, source: DigestSource, report: RunReport | None = None) -> Loaded:
     """Read and analyse a run. ``report`` is its cached report, if there is one."""
+    gc.collect(1)  # An earlier run's analysis refers to itself, and would hold its arrays while this one is read.
     from ddp_buckets_plugin.loading.assembly import Assembly
 
-    gc.collect(1)  # An earlier run's analysis refers to itself, and would hold its arrays while this one is read.
     assembly = Assembly(request.files, source)
     run = assembly.assemble(request.window)
     if run is None:

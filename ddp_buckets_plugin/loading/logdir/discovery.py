@@ -1,8 +1,7 @@
 """Finding the runs below logdirs. Files are told apart by their first bytes; only a short log is read in full."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -108,9 +107,13 @@ class Scanner:
 
     def _classify(self, files: Sequence[StoredFile], logdir: Logdir) -> dict[StoredFile, str]:
         new = [file for file in files if file not in self._kinds]
-        with ThreadPoolExecutor(_REMOTE_REQUESTS) as threads:
-            found = threads.map(sniff_kind, new) if storage.is_remote(logdir.location) else map(sniff_kind, new)
-            self._kinds.update((file, kind) for file, kind in zip(new, found, strict=True) if kind)
+        found: Iterable[str | None] = map(sniff_kind, new)
+        if storage.is_remote(logdir.location):
+            from concurrent.futures import ThreadPoolExecutor
+
+            with ThreadPoolExecutor(_REMOTE_REQUESTS) as threads:
+                found = threads.map(sniff_kind, new)
+        self._kinds.update((file, kind) for file, kind in zip(new, found, strict=True) if kind)
         # A file that would not open is judged by its name for now, and tried again in the next scan.
         return {file: self._kinds.get(file) or kind_by_head(file, b"") for file in files}
 

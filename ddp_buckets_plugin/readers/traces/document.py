@@ -30,7 +30,7 @@ _HOLE = bytes(64)
 _LONGEST_LOST_EVENT_BYTES = 16 << 10
 #: Up to here every byte is checked, so that any fault in a small trace is reported.
 SKIM_AFTER_BYTES = 3 * MIB // 4
-_SKIMMED_BLOCKS = 4
+_SKIMMED_BLOCKS = 3
 
 
 class JsonDocument:
@@ -51,6 +51,7 @@ class JsonDocument:
         self._array_closed = False
         self._decoded_bytes = 0
         self._skimmer: Skimmer | None = None
+        self._has_skimmed = False
 
     def open(self) -> bool:
         """Read up to the first event. Return False if there is no array of events."""
@@ -91,7 +92,7 @@ class JsonDocument:
         wanted_bytes = max(1, min(held_bytes, self._limits.event_bytes + 1 - held_bytes))
         pieces = [self._pending]
         # Skimming has a high cost for each batch, and a low one for each byte.
-        least_blocks = _SKIMMED_BLOCKS if self._skimmer else 1
+        least_blocks = _SKIMMED_BLOCKS if self._has_skimmed else 1
         while (wanted_bytes > 0 or len(pieces) <= least_blocks) and (block := next(self._blocks, None)) is not None:
             pieces.append(block)
             wanted_bytes -= len(block)
@@ -152,6 +153,7 @@ class JsonDocument:
             return None
         self._skimmer = self._skimmer or Skimmer.for_text(self._pending[:4096])
         taken = self._skimmer.take(self._pending) if self._skimmer else None
+        self._has_skimmed = taken is not None
         if taken is None:
             return None
         self._pending = self._pending[taken[1] :]

@@ -47,7 +47,7 @@ from ddp_buckets_plugin.readers.traces.vocabulary import EventKind
 #: Small enough to stay in the processor's cache, large enough to spread the cost of each call to numpy.
 BLOCK_BYTES = 1 << 19
 #: What glibc is made to keep.
-_KEPT_BYTES = 12 * BLOCK_BYTES
+_KEPT_BYTES = 8 * BLOCK_BYTES
 #: After a trace of less text, the next file uses the same pages again.
 _LARGE_BYTES = 64 * BLOCK_BYTES
 _DEFAULT_LIMITS = Limits()

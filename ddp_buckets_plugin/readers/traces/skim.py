@@ -20,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ddp_buckets_plugin.model.causes import LONG_US
+from ddp_buckets_plugin.model.columns import distinct
 from ddp_buckets_plugin.readers.traces import events as kineto
 from ddp_buckets_plugin.readers.traces.events import Batch, Event, SkimmedSpans, decode_batch
 from ddp_buckets_plugin.readers.traces.vocabulary import (
@@ -52,6 +53,7 @@ _BYTE_SUM = np.uint64(0x0101010101010101)
 _HEAD_MASK = b"\xff" * _HEAD_BYTES + bytes(_HEAD_BYTES)
 _HASH_WEIGHTS = np.full(_HEAD_BYTES // 8, 0x9E3779B97F4A7C15, np.uint64).cumprod()
 _SLOT_BITS = 14
+_CORRELATION = b'"correlation": '
 _decode_ids = msgspec.json.Decoder(list[kineto.SkimmedArgs]).decode
 
 
@@ -62,7 +64,7 @@ class Skimmer:
         return cls(**template.groupdict()) if template else None
 
     def __init__(self, lead: bytes, timestamp: bytes, fraction: bytes, ending: bytes) -> None:
-        self._lead, self._ending = lead, ending
+        self._lead, self._ending, self._args_ending = lead, ending, lead[1 : lead.index(b'"')] + b"}"
         self._timestamp, self._fraction = _Field(timestamp), _Field(fraction)
         self._heads = _Heads(lead)
 
@@ -84,9 +86,7 @@ class Skimmer:
         points = braces[leads[1:] - 1] - self._fraction.size
         spans = ((phase == ord("X")) & (brace_counts > 1) & (data.take(points, mode="clip") == ord("."))).nonzero()[0]
         points = points[spans]
-        wholes = _windows(text, np.maximum(points - _WHOLE_DIGITS, 0), _WHOLE_DIGITS) - np.uint8(ord("0"))
-        is_digit = wholes < 10
-        digit_counts = (is_digit.view(np.uint64)[:, 0] * _BYTE_SUM >> np.uint64(56)).astype(np.intp)
+        wholes_us, digit_counts = _numbers_before(text, points)
         head_ends = points - digit_counts - self._timestamp.size
         heads, uses = self._heads.look_up(text, bounds[spans] + len(self._lead), head_ends)
 
@@ -98,25 +98,39 @@ class Skimmer:
             starts, parts = self._timestamp.read(text, head_ends[chosen]), self._fraction.read(text, points[chosen])
             if starts is None or parts is None or not _all_start_with(text, last_braces, self._ending):
                 return None
-            duration_ns = 1000 * ((wholes * is_digit).take(chosen, axis=0).astype(np.float64) @ _PLACE_VALUES) + parts[1]
+            duration_ns = 1000 * wholes_us[chosen] + parts[1]
             times_us = starts[0] + starts[1] / 1000, duration_ns / 1000
             args = points[chosen] + self._fraction.size, last_braces + 1
             batch.skimmed = SkimmedSpans(self._heads.events, heads[chosen], uses[chosen], *times_us, text, *args)
-            if not _read_ids(batch.skimmed):
+            if not self._read_ids(batch.skimmed):
                 return None
         return (batch, int(bounds[-1])) if batch else None
 
+    def _read_ids(self, spans: SkimmedSpans) -> bool:
+        """Fail where the ``args`` need mending. Kineto often gets those of kernels and copies wrong."""
+        spans.ids, is_open = np.empty((2, len(spans.use)), np.int64), spans.use != kineto.OPERATOR
+        # CUDA's calls end with their correlation, and nothing else of theirs is used.
+        if len(calls := (is_open & (spans.use < kineto.COPY)).nonzero()[0]):
+            ends = spans.args_end[calls] - len(self._args_ending)
+            spans.ids[0][calls], digit_counts = _numbers_before(spans.text, ends)
+            is_keyed = _start_with(spans.text, ends - digit_counts - len(_CORRELATION), _CORRELATION)
+            is_open[calls] = ~(is_keyed & (digit_counts > 0) & _start_with(spans.text, ends, self._args_ending))
+        if len(rows := is_open.nonzero()[0]):
+            try:
+                found = _decode_ids(b",".join(spans.args(rows)).join((b"[", b"]")))
+                spans.ids[0][rows] = [one.correlation for one in found]
+                spans.ids[1][rows] = [one.device for one in found]
+            except (*kineto.BAD_JSON, OverflowError, ValueError):
+                return False
+        return True
 
-def _read_ids(spans: SkimmedSpans) -> bool:
-    """Fail where the ``args`` need mending. Kineto often gets those of kernels and copies wrong."""
-    if len(rows := (spans.use != kineto.OPERATOR).nonzero()[0]):
-        try:
-            found = _decode_ids(b"[%b]" % b",".join(spans.args(rows)))
-            spans.ids = np.empty((2, len(spans.use)), np.int64)
-            spans.ids[0][rows], spans.ids[1][rows] = [one.correlation for one in found], [one.device for one in found]
-        except (*kineto.BAD_JSON, OverflowError, ValueError):
-            return False
-    return True
+
+def _numbers_before(text: bytes, ends: Array) -> tuple[Array, Array]:
+    """Read the digits among the last bytes before each end as a whole number, and count them."""
+    digits = _windows(text, np.maximum(ends - _WHOLE_DIGITS, 0), _WHOLE_DIGITS) - np.uint8(ord("0"))
+    is_digit = digits < 10
+    counts = (is_digit.view(np.uint64)[:, 0] * _BYTE_SUM >> np.uint64(56)).view(np.int64)
+    return (digits * is_digit).astype(np.float64) @ _PLACE_VALUES, counts
 
 
 class _Field:
@@ -170,17 +184,17 @@ class _Heads:
         if len(self.events) > _MAX_HEADS:
             places[new] = -1
         elif len(new):
-            new_hashes, firsts = np.unique(hashes[new], return_index=True)
-            self._learn(new_hashes, [text[starts[row] : starts[row] + sizes[row]] for row in new[firsts]])
+            firsts = np.sort(new[distinct(hashes[new])[0]])
+            self._learn(hashes[firsts], [text[starts[row] : starts[row] + sizes[row]] for row in firsts.tolist()])
             places = self._hashes.searchsorted(hashes)
         return self._positions[places], self._uses[places]
 
     def _learn(self, hashes: Array, texts: list[bytes]) -> None:
         events = [_decode_head(self._lead + text) for text in texts]
-        before = self._hashes.searchsorted(hashes)
-        self._hashes = np.insert(self._hashes, before, hashes)
-        self._positions = np.insert(self._positions, before, len(self.events) + np.arange(len(events)))
-        self._uses = np.insert(self._uses, before, [_use_of(event) for event in events])
+        hashes, uses = np.append(self._hashes, hashes), np.array([_use_of(event) for event in events], np.uint8)
+        order = hashes.argsort(kind="stable")
+        self._hashes, self._uses = hashes[order], np.append(self._uses, uses)[order]
+        self._positions = np.append(self._positions, len(self.events) + np.arange(len(events)))[order]
         self.events += events
 
 
@@ -200,6 +214,10 @@ def _windows(text: bytes, starts: Array, size: int) -> Array:
 
 def _all_start_with(text: bytes, starts: Array, prefix: bytes) -> bool:
     return _windows(text, starts, len(prefix)).tobytes() == prefix * len(starts)
+
+
+def _start_with(text: bytes, starts: Array, prefix: bytes) -> Array:
+    return np.asarray(_windows(text, starts, len(prefix)).view(f"S{len(prefix)}")[:, 0] == prefix)
 
 
 def _decode_head(text: bytes) -> Event:

@@ -16,7 +16,7 @@ DOCUMENT = build_traces(Job(steps=4, profile_memory=True))[0]
 TEXT = kineto_text(DOCUMENT)
 
 
-def both_ways(data, block_bytes=8192):
+def both_ways(data, block_bytes=4096):
     """Return the decoded trace, the skimmed one, and how many operators were skimmed."""
     counts, take = [], skim.Skimmer.take
 
@@ -49,9 +49,12 @@ FORMS = {
     "a long name": late(b"aten::copy_", b"aten::" + b"x" * 300),
     "braces in a name": late(b"aten::copy_", b"aten::{}"),
     "a long name of a kernel, with braces": late(b"ampere_sgemm", b"{lambda()#1}" * 30),
-    "a kernel's name past the longest head": late(b"ampere_sgemm", b"x" * 700),
+    "a kernel's name past the longest head": late(b"ampere_sgemm", b"x" * 2600),
     "a bare word in a kernel's args": TEXT.replace(b'"device":', b'"rate": inf, "device":').replace(b"inf", b"1", 20),
     "a correlation as text": TEXT[:20_000] + re.sub(rb'("correlation": )(\d*7)\b', rb'\1"\2"', TEXT[20_000:]),
+    "a correlation of ten digits": TEXT.replace(b'"correlation": ', b'"correlation": 12345678'),
+    "a key after the correlation": TEXT[:20_000] + re.sub(rb'("correlation": \d+)', rb'\1, "n": 7', TEXT[20_000:]),
+    "a brace right after the correlation": TEXT[:20_000] + re.sub(rb"(\d)\n    \}", rb"\g<1>00000}", TEXT[20_000:]),
     "an object in args": late(b'"device":', b'"more": {"a": 1}, "device":'),
     "a closing brace in args": late(b'"Input type"', b'"note": "}", "Input type"'),
     "bare quotes": late(b"aten::_foreach_add_", b'a "b" c'),
@@ -100,7 +103,7 @@ def test_a_changed_digit_or_letter_anywhere_reads_the_same_both_ways():
                 changed[position] = rng.choice(b"123456789")
             elif changed[position] in b"bcgkmoxy":
                 changed[position] = rng.choice(b"bcgkmoxy")
-        decoded, skimmed, _ = both_ways(bytes(changed), 4096)
+        decoded, skimmed, _ = both_ways(bytes(changed))
 
         assert figures(skimmed) == figures(decoded)
 

@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     _replace_closed_streams()
     tolerate_narrow_encodings()
     try:
-        return _run(words)
+        return _run(words, is_own_process=argv is None)
     except BrokenPipeError:
         return 0
     except KeyboardInterrupt:
@@ -49,11 +49,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         _flush_stdout()
 
 
-def _run(words: list[str]) -> int:
+def _run(words: list[str], is_own_process: bool) -> int:
     try:
         args = _parser(words).parse_args(words)
     except SystemExit as stop:
         return int(stop.code or 0)
+    if is_own_process:
+        gc.freeze()  # What has been imported stays, and no collection need walk it.
     return int(args.run_command(args))
 
 

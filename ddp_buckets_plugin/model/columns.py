@@ -25,6 +25,11 @@ def distinct(values: NDArray[Any]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     return order[is_first], ordered[is_first].searchsorted(values)
 
 
+def sorted_by(rows: NDArray[np.intp], column: NDArray[Any]) -> NDArray[np.intp]:
+    """Return some rows in the order of their values. Equal ones keep their order."""
+    return rows[column[rows].argsort(kind="stable")]
+
+
 def take(values: NDArray[Any], positions: NDArray[Any], missing: float) -> NDArray[Any]:
     """Return ``values[positions]``, with ``missing`` for ``NO_INDEX``."""
     if not len(values):

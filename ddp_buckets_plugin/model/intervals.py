@@ -30,15 +30,20 @@ class Intervals(Struct, frozen=True):
         pairs = np.array(list(spans), np.float64).reshape(-1, 2)
         return cls.union(pairs[:, 0], pairs[:, 1])
 
+    @staticmethod
+    def joined(*sets: "Intervals") -> "Intervals":
+        starts, ends = [one.start_us for one in sets], [one.end_us for one in sets]
+        return Intervals.union(np.concatenate(starts), np.concatenate(ends)) if sets else Intervals.of(())
+
     @property
     def length_us(self) -> float:
         return float((self.end_us - self.start_us).sum())
 
     def covered_us(self, start_us: ArrayLike, end_us: ArrayLike) -> Times:
         """Return how much of each given span lies in this set."""
-        times = np.array((start_us, end_us), np.float64)
         if not len(self.start_us):
-            return np.zeros(times.shape[1:])
+            return np.zeros(np.shape(start_us))
+        times = np.array((start_us, end_us), np.float64)
         totals, begun = np.zeros(len(self.start_us) + 1), self.start_us.searchsorted(times, "right")
         np.add.accumulate(self.end_us - self.start_us, out=totals[1:])
         still_to_come = np.maximum(self.end_us[begun - 1] - times, 0.0)
@@ -54,16 +59,13 @@ class Intervals(Struct, frozen=True):
         """Return how much of each given span lies in this set and not in the other."""
         if not len(self.start_us):
             return np.zeros(len(start_us))
-        return self._joined(other).covered_us(start_us, end_us) - other.covered_us(start_us, end_us)
-
-    def _joined(self, other: "Intervals") -> "Intervals":
-        return self.union(np.concatenate((self.start_us, other.start_us)), np.concatenate((self.end_us, other.end_us)))
+        return self.joined(self, other).covered_us(start_us, end_us) - other.covered_us(start_us, end_us)
 
     def without(self, other: "Intervals") -> "Intervals":
         if not len(self.start_us):
             return self
         span_us = float(self.start_us[0]), float(self.end_us[-1])
-        return self.gaps(*span_us)._joined(other).gaps(*span_us)
+        return self.joined(self.gaps(*span_us), other).gaps(*span_us)
 
     def touching(self, other: "Intervals") -> "Intervals":
         """Return the spans that share any time with the other set."""

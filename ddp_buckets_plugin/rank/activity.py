@@ -66,15 +66,15 @@ def on_device(trace: Trace, host_us: ArrayLike, *work: Activity) -> Times:
         return times_us
     for kernels in work:
         launch_us = np.where(np.isnan(kernels.launch_us), -np.inf, kernels.launch_us)
-        order = np.argsort(launch_us, kind="stable")
+        order = launch_us.argsort(kind="stable")
         done_us = np.concatenate(([-np.inf], np.maximum.accumulate(kernels.end_us[order])))
-        times_us = np.maximum(times_us, done_us[np.searchsorted(launch_us[order], host_us)])
+        times_us = np.maximum(times_us, done_us[launch_us[order].searchsorted(host_us)])
     return times_us
 
 
 def unshared_start_us(start_us: Times, end_us: Times) -> Times:
     """Cut each call's span down to the time after all earlier ones ended, so that no moment counts twice."""
-    order = np.argsort(start_us, kind="stable")
+    order = start_us.argsort(kind="stable")
     earlier_end_us = np.empty_like(end_us)
     earlier_end_us[order] = np.fmax.accumulate(np.concatenate(([-np.inf], end_us[order])))[:-1]
     return np.minimum(np.maximum(start_us, earlier_end_us), end_us)

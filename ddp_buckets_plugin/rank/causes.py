@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Struct
 
 from ddp_buckets_plugin.model.causes import CAUSES, INPUT, LONG_US, PHASES, Cause, Key, Place
-from ddp_buckets_plugin.model.columns import among, distinct
+from ddp_buckets_plugin.model.columns import among, distinct, sorted_by
 from ddp_buckets_plugin.model.intervals import Intervals
 from ddp_buckets_plugin.model.trace import NO_INDEX, Activity, Flags, Holdups, Numbers, Times, Trace
 from ddp_buckets_plugin.rank.activity import RankActivity, divide_into_phases, trains
@@ -210,8 +210,7 @@ def _work_by_start(trace: Trace, from_us: float, to_us: float) -> list[Times]:
     def joined(column: str) -> Times:
         return np.concatenate([getattr(own, column) for own in work])
 
-    rows = np.flatnonzero((joined("end_us") >= from_us) & ~(joined("launch_us") > to_us))
-    rows = rows[np.argsort(joined("start_us")[rows], kind="stable")]
+    rows = sorted_by(np.flatnonzero((joined("end_us") >= from_us) & ~(joined("launch_us") > to_us)), joined("start_us"))
     return [joined(column)[rows] for column in ("start_us", "end_us", "launch_us")]
 
 

@@ -71,7 +71,7 @@ def _last_span(phases: Sequence[Phase], kind: str, on_device: bool) -> tuple[flo
 
 def launching_span(kernels: Activity, spans: Intervals) -> NDArray[np.intp]:
     """Return each kernel's position in ``spans``, which is not empty, or ``NO_INDEX``."""
-    span = np.searchsorted(spans.start_us, kernels.launch_us, side="right") - 1
+    span = spans.start_us.searchsorted(kernels.launch_us, side="right") - 1
     return np.where((span >= 0) & (kernels.launch_us <= spans.end_us[span]), span, NO_INDEX)
 
 
@@ -101,7 +101,7 @@ def _by_step(trace: Trace, spans: Intervals, lengths_us: Times) -> dict[int, flo
     totals_us = np.concatenate(([0.0], np.cumsum(lengths_us)))
     times_us = {}
     for step in trace.steps:
-        first, end = np.searchsorted(spans.start_us, (step.start_us, step.end_us))
+        first, end = spans.start_us.searchsorted((step.start_us, step.end_us))
         if totals_us[end] > totals_us[first] and step.number not in trace.untimed_steps:
             times_us[step.number] = float(totals_us[end] - totals_us[first])
     return times_us

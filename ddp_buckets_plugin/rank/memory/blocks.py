@@ -153,7 +153,7 @@ def _with_unseen_frees(blocks: Blocks, trace: Trace) -> Blocks:
 def _lifetimes(change: Sizes, address: Sizes) -> tuple[Numbers, Numbers]:
     count = len(change)
     place = address if (address != NO_SIZE).all() else _stand_in_addresses(change)
-    order = np.argsort(place, kind="stable")
+    order = place.argsort(kind="stable")
     first, second = order[:-1], order[1:]
     freed = np.full(count, count)
     # A block whose address is given out again has gone by then, even if the trace lacks its free.

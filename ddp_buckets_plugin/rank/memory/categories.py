@@ -2,7 +2,8 @@
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
 
 import numpy as np
 from msgspec import Struct
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.model.columns import among
 from ddp_buckets_plugin.model.intervals import Intervals
 from ddp_buckets_plugin.model.reduction import Reduction
+from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.trace import (
     NO_INDEX,
     Flags,
@@ -146,13 +148,18 @@ def _end_around(spans: Intervals, time_us: Times) -> Times:
 
 def _weight_sizes(lives: _Lives, reduction: Reduction) -> tuple[Numbers, Numbers]:
     """Return which parameter's size each block has, and how many parameters can have each of those sizes."""
-    tensors = Counter(slot.tensor for slot in reduction.parameters)
-    counts: Counter[int] = Counter()
-    for tensor, count in tensors.items():
-        for size_bytes in {tensor.size_bytes or 0, *(tensor.elements * width for width in _CAST_WIDTHS)}:
-            counts[size_bytes] += count
+    counts = _count_by_size(tuple([slot.tensor for slot in reduction.parameters]))
     weight, sizes = lives.size_among(counts)
     return weight, np.array([counts[size] for size in sizes.tolist()], np.int64)
+
+
+@lru_cache(maxsize=4)
+def _count_by_size(parameters: tuple[Tensor, ...]) -> Mapping[int, int]:
+    return Counter(
+        size_bytes
+        for tensor in parameters
+        for size_bytes in {tensor.size_bytes or 0, *(tensor.elements * width for width in _CAST_WIDTHS)}
+    )
 
 
 def _are_passing_gradients(lives: _Lives, weight: Numbers) -> Flags:

@@ -1,6 +1,7 @@
 """A rank's memory by category at any moment, and what that says of its peak and its growth."""
 
 from collections import Counter
+from functools import cache
 from statistics import fmean
 from typing import cast
 
@@ -56,6 +57,7 @@ class PeakSummary(Struct, frozen=True, kw_only=True):
     cache: CacheUse | None
 
 
+@cache
 def category_name(category: int) -> MemoryCategory:
     return cast(MemoryCategory, Category(category).name.lower())
 

@@ -12,7 +12,7 @@ from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.trace import PassInput, Phase, Step
 from ddp_buckets_plugin.readers.traces.host import HostEvents, Spans
 from ddp_buckets_plugin.readers.traces.inputs import Inputs
-from ddp_buckets_plugin.readers.traces.phases import count_by_step
+from ddp_buckets_plugin.readers.traces.phases import count_within
 from ddp_buckets_plugin.readers.traces.vocabulary import LAYER_DATA, RECURRENT_LAYERS, EventKind
 
 
@@ -37,7 +37,7 @@ def read_batches(
     sizes = Counter(data.shape[0] for data in in_steps if data)
     first_input = next((data for data in in_steps if data and 2 * sizes[data.shape[0]] > len(in_steps)), None)
     batches = (PassInput(us, *found.get(len(firsts) + at, _Data())) for at, us in enumerate(passes))
-    return first_input, tuple(batches), count_by_step(steps, layers.start_us)
+    return first_input, tuple(batches), count_within(steps, layers.start_us)
 
 
 def _forward_stretches(phases: tuple[Phase, ...]) -> dict[float, tuple[float, float]]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ddp_buckets_plugin.model.columns import among
+from ddp_buckets_plugin.model.columns import among, sorted_by
 from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.trace import NO_INDEX, Phase
 from ddp_buckets_plugin.readers.traces.host import HostEvents, Rows
@@ -48,8 +48,7 @@ def _copies_after_broadcast(host: HostEvents) -> Rows:
     parts = parts.where(host.spans(EventKind.DDP_FORWARD).around(parts.thread, parts.middle_us) >= 0)
     if not len(parts):
         return parts.rows
-    rows = np.flatnonzero(host.on_threads(parts.thread) & host.usable)
-    rows = rows[np.argsort(host.start_us[rows], kind="stable")]
+    rows = sorted_by(np.flatnonzero(host.on_threads(parts.thread) & host.usable), host.start_us)
     others = np.append(np.flatnonzero(host.name[rows] != host.collected.names.get("aten::copy_", NO_INDEX)), len(rows))
     firsts = host.start_us[rows].searchsorted(parts.end_us)
     return np.concatenate([rows[a:b] for a, b in zip(firsts, others[others.searchsorted(firsts)], strict=True)])

@@ -149,7 +149,7 @@ def _attach_kernels(
             return []
         rows = np.array(left)
     rows = rows[among(rows, list(host.collected.communication_names))]
-    return [_loose_call(host, kernels, row) for row in rows[np.argsort(kernels.start_us[rows])].tolist()]
+    return [_loose_call(host, kernels, row) for row in rows[kernels.start_us[rows].argsort()].tolist()]
 
 
 def _loose_call(host: HostEvents, kernels: Kernels, row: int) -> CallEvents:

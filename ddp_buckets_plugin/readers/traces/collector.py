@@ -13,6 +13,7 @@ from msgspec import Raw
 from numpy.typing import NDArray
 
 from ddp_buckets_plugin.model.causes import LONG_US
+from ddp_buckets_plugin.model.columns import among
 from ddp_buckets_plugin.model.labels import RECORDER_LABEL, UNFINISHED_LABEL
 from ddp_buckets_plugin.model.trace import Flags
 from ddp_buckets_plugin.readers.traces import events as kineto
@@ -34,7 +35,7 @@ from ddp_buckets_plugin.readers.traces.vocabulary import (
 )
 
 #: Longer names, as Python code can give to a label, are not kept whole.
-_MAX_NAME = 400
+MAX_NAME = 400
 Key = TypeVar("Key", bound=Hashable)
 #: Gives the JSON of the ``args`` of the operators at some positions.
 _ArgsSource = Callable[[NDArray[np.intp]], Sequence[Raw | bytes]]
@@ -64,7 +65,7 @@ class Columns(dict[str, NDArray[Any]]):
         self.clear()
         for (code, data), column in zip(self._columns.values(), values, strict=True):
             if isinstance(column, np.ndarray):
-                data += column.astype(code, copy=False).tobytes()
+                data += np.ascontiguousarray(column, code).data
                 continue
             # Packing is several times faster than numpy or array at converting a list.
             layout = f"{len(column)}{code}"
@@ -110,8 +111,8 @@ class Names(dict[str, int]):
         self.details = bytearray()
 
     def __missing__(self, name: str) -> int:
-        if len(name) > _MAX_NAME:
-            return self[name[:_MAX_NAME]]
+        if len(name) > MAX_NAME:
+            return self[name[:MAX_NAME]]
         number = self[name] = len(self.texts)
         self.texts.append(name)
         self.roles.append(kind_of(name))
@@ -153,7 +154,7 @@ class Collector:
         self.has_categories = self.replays_graphs = False
         #: What was subtracted from all times.
         self.shift_us = 0
-        self._threads = Threads()
+        self.threads = Threads()
         self._heads = Columns(thread="i", name="i")
 
     def add(self, batch: Batch) -> None:
@@ -185,7 +186,7 @@ class Collector:
             self._add_operators([e for e in compress(batch.events, on_host) if not e.cat and e.dur is not None])
 
     def _add_spans(self, table: Columns, events: list[Event]) -> list[int]:
-        names, threads = self.names, self._threads
+        names, threads = self.names, self.threads
         numbers = [names[event.name] for event in events]
         table.extend([e.ts for e in events], [e.dur for e in events], [threads[e.tid] for e in events], numbers)
         return numbers
@@ -201,7 +202,7 @@ class Collector:
 
     def _add_skimmed(self, spans: SkimmedSpans) -> None:
         if heads := spans.heads[self._heads.rows :]:
-            self._heads.extend([self._threads[head.tid] for head in heads], list(map(self._name_of, heads)))
+            self._heads.extend([self.threads[head.tid] for head in heads], list(map(self._name_of, heads)))
         thread, name = self._heads["thread"][spans.head], self._heads["name"][spans.head]
         start_us, duration_us = spans.start_us, spans.duration_us
         if spans.ids is not None:
@@ -226,7 +227,7 @@ class Collector:
     def _name_of(self, head: Event) -> int | None:
         """Heads of other kinds are many, and no row refers to their names."""
         if head.cat in COPY_CATEGORIES or (head.cat in LAUNCH_CATEGORIES and runtime_cause(head.name)):
-            return self.texts[head.name[:_MAX_NAME]]
+            return self.texts[head.name[:MAX_NAME]]
         return self.names[head.name] if head.cat == "cpu_op" else None
 
     def _details(self, names: NDArray[Any]) -> NDArray[np.uint8]:
@@ -252,17 +253,19 @@ class Collector:
         self.shapes.extend(rows, numbers, [a.sequence is not absent for a in found])
 
     def _add_launches(self, events: list[Event]) -> None:
-        threads = self._threads
-        if calls := [event for event in events if runtime_cause(event.name)]:
+        threads = self.threads
+        names = {event.name for event in events}
+        if any(map(runtime_cause, names)):
+            calls = [event for event in events if runtime_cause(event.name)]
             self.runtime_calls.extend(
                 [event.ts for event in calls],
                 [event.dur for event in calls],
                 [threads[event.tid] for event in calls],
-                [self.texts[event.name[:_MAX_NAME]] for event in calls],
+                [self.texts[event.name[:MAX_NAME]] for event in calls],
                 [args.correlation for args in _launch_args([event.args for event in calls])],
             )
         events = [event for event in events if LAUNCH_WORD in event.name]
-        self.replays_graphs = self.replays_graphs or any(GRAPH_LAUNCH in event.name for event in events)
+        self.replays_graphs |= any(GRAPH_LAUNCH in name for name in names)
         correlations = [args.correlation for args in _launch_args([event.args for event in events])]
         self.launches.extend([e.ts for e in events], [threads[e.tid] for e in events], correlations)
 
@@ -283,7 +286,7 @@ class Collector:
             [event.ts for event in events],
             [event.dur for event in events],
             [args.correlation for args in _launch_args([event.args for event in events])],
-            [self.texts[event.name[:_MAX_NAME]] for event in events],
+            [self.texts[event.name[:MAX_NAME]] for event in events],
         )
 
     def _add_functions(self, events: list[Event]) -> None:
@@ -294,8 +297,8 @@ class Collector:
         self.frames.extend(
             [event.ts for event in events],
             [event.dur for event in events],
-            [None if event.cat == "overhead" else self._threads[event.tid] for event in events],
-            [self.texts[event.name[:_MAX_NAME]] for event in events],
+            [None if event.cat == "overhead" else self.threads[event.tid] for event in events],
+            [self.texts[event.name[:MAX_NAME]] for event in events],
         )
 
     def _add_memory(self, events: list[Event]) -> None:
@@ -311,7 +314,7 @@ class Collector:
             [args.device_type for args in details],
             [args.device for args in details],
             [args.address for args in details],
-            [self._threads[event.tid] for event in events],
+            [self.threads[event.tid] for event in events],
         )
 
 
@@ -380,12 +383,12 @@ def drop_recorders_work(collected: Collector) -> None:
     if not labels:
         return
     operators, launches = collected.operators, collected.launches
-    from_us = np.fmin.reduce(operators["start"][np.isin(operators["name"], labels)], initial=np.inf)
+    from_us = np.fmin.reduce(operators["start"][among(operators["name"], labels)], initial=np.inf)
     own_launches = launches["start"] >= from_us
-    collected.ignored_kernels = np.isin(collected.kernels["correlation"], launches["correlation"][own_launches])
+    collected.ignored_kernels = among(collected.kernels["correlation"], launches["correlation"][own_launches])
     launches["start"][own_launches] = np.nan
     own_calls = collected.runtime_calls["start"] >= from_us
-    own_copies = np.isin(collected.copies["correlation"], collected.runtime_calls["correlation"][own_calls])
+    own_copies = among(collected.copies["correlation"], collected.runtime_calls["correlation"][own_calls])
     collected.runtime_calls["start"][own_calls] = collected.copies["start"][own_copies] = np.nan
     collected.memory["time"][collected.memory["time"] >= from_us] = np.nan
     operators["start"][operators["start"] >= from_us] = np.nan

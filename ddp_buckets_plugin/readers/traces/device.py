@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from ddp_buckets_plugin.model.collective import Collective
-from ddp_buckets_plugin.model.columns import take
+from ddp_buckets_plugin.model.columns import sorted_by, take
+from ddp_buckets_plugin.model.intervals import Intervals
 from ddp_buckets_plugin.model.trace import CPU, NO_INDEX, NO_SIZE, Activity, Allocations, Flags, Step, Times
 from ddp_buckets_plugin.readers.traces.collector import Collector, Columns
-from ddp_buckets_plugin.readers.traces.host import HostEvents, Rows, look_up
+from ddp_buckets_plugin.readers.traces.host import HostEvents, Rows, joined
 from ddp_buckets_plugin.readers.traces.vocabulary import EventKind
 
 _HOST_DEVICE_TYPE = 0
@@ -34,8 +35,7 @@ class Kernels:
         self.start_us: Times = table["start"]
         self.end_us: Times = self.start_us + table["duration"]
         self._device = table["device"]
-        order = np.argsort(launches["correlation"], kind="stable")
-        launch = look_up(launches["correlation"][order], order, table["correlation"])
+        launch = joined(launches["correlation"], np.arange(launches.rows), table["correlation"])
         launch[table["correlation"] <= 0] = NO_INDEX
         self.launch_us: Times = take(launches["start"], launch, np.nan)
         self.launch_thread = take(launches["thread"], launch, NO_INDEX)
@@ -52,7 +52,7 @@ class Kernels:
         self.compute_rows: Rows = np.flatnonzero(timed & ~communicates)
 
         #: Stays true when the steps that lost some are dropped.
-        self.present = bool(timed.any())
+        self.present = bool(np.count_nonzero(timed))
         self._sort_by_launch()
 
     def _of_unknown_libraries(self, host: HostEvents, is_known: Flags) -> Rows:
@@ -69,8 +69,7 @@ class Kernels:
         rows = rows[calls.around(self.launch_thread[rows], self.launch_us[rows]) >= 0]
         if not len(rows):
             return rows
-        is_aten = np.array([name.startswith("aten::") for name in host.names], bool)[host.name] & host.usable
-        operators = host.spans_at(np.flatnonzero(is_aten))
+        operators = host.spans_at(host.rows_of_names(host.by_name(lambda name: name.startswith("aten::"))))
         operators = operators.where(calls.around(operators.thread, operators.middle_us) >= 0)
         return rows[operators.around(self.launch_thread[rows], self.launch_us[rows]) < 0]
 
@@ -83,29 +82,30 @@ class Kernels:
         self._sort_by_launch()
 
     def _sort_by_launch(self) -> None:
-        launched = self.compute_rows[np.isfinite(self.launch_us[self.compute_rows])]
-        self._by_launch = launched[np.argsort(self.launch_us[launched], kind="stable")]
+        self._by_launch = sorted_by(self.compute_rows[np.isfinite(self.launch_us[self.compute_rows])], self.launch_us)
         self._launch_order_us = self.launch_us[self._by_launch]
 
     def activity(self, rows: Rows) -> Activity:
-        rows = rows[np.argsort(self.start_us[rows], kind="stable")]
+        rows = sorted_by(rows, self.start_us)
         return Activity(self.start_us[rows], self.end_us[rows], self.launch_us[rows], np.maximum(self._device[rows], 0))
 
     def span_launched_in(self, start_us: float, end_us: float) -> tuple[float, float] | tuple[None, None]:
         """Return when the compute kernels that were launched in a stretch of host time ran."""
         launches = self._launch_order_us
         rows = self._by_launch[launches.searchsorted(start_us) : launches.searchsorted(end_us, side="right")]
-        return (float(self.start_us[rows].min()), float(self.end_us[rows].max())) if len(rows) else (None, None)
+        if not len(rows):
+            return None, None
+        start_us, end_us = self.start_us[rows], self.end_us[rows]
+        return start_us.item(start_us.argmin()), end_us.item(end_us.argmax())
 
     def done_by(self, host_us: Times) -> Times:
         """Return when the compute kernels that were launched up to each host time had all finished."""
         done_us = np.maximum.accumulate(self.end_us[self._by_launch])
-        return take(done_us, np.searchsorted(self._launch_order_us, host_us, side="right") - 1, np.nan)
+        return take(done_us, self._launch_order_us.searchsorted(host_us, side="right") - 1, np.nan)
 
 
 def allocation_rows(memory: Columns) -> Rows:
-    rows = np.flatnonzero(np.isfinite(memory["time"]))
-    return rows[np.argsort(memory["time"][rows], kind="stable")]
+    return sorted_by(np.flatnonzero(np.isfinite(memory["time"])), memory["time"])
 
 
 def read_allocations(memory: Columns) -> Allocations:
@@ -125,23 +125,26 @@ def compute_activity(host: HostEvents, kernels: Kernels) -> Activity:
     if kernels.present:
         return kernels.activity(kernels.compute_rows)
     computes = np.array([_computes(host, number) for number in range(len(host.names))], bool)[host.name] & host.usable
-    pieces = [(np.empty(0), np.empty(0))]
+    busy = []
     for first in range(0, len(computes), _CHUNK_ROWS):
         rows = first + np.flatnonzero(computes[first : first + _CHUNK_ROWS])
-        pieces.append(merged(host.start_us[rows], host.start_us[rows] + host.duration_us[rows]))
-    start_us, end_us = merged(*(np.concatenate(column) for column in zip(*pieces, strict=True)))
+        busy.append(Intervals.union(host.start_us[rows], host.start_us[rows] + host.duration_us[rows]))
+    whole = Intervals.joined(*busy)
+    return _on_host(whole.start_us, whole.end_us)
+
+
+def _on_host(start_us: Times, end_us: Times) -> Activity:
     return Activity(start_us, end_us, start_us, np.full(len(start_us), CPU, np.int32))
 
 
 def without_blocking_calls(compute: Activity, on_host: Sequence[Collective]) -> Activity:
     """Sharding libraries wait for their calls inside autograd's operators, which on the CPU would count as work."""
     blocked = np.array([(call.launch_us, call.end_us) for call in on_host if call.is_async is False]).reshape(-1, 2)
-    pause_from_us, pause_to_us = merged(
+    pauses = Intervals.union(
         np.concatenate(([-np.inf], compute.end_us, blocked[:, 0])),
         np.concatenate((compute.start_us, [np.inf], blocked[:, 1])),
     )
-    start_us = pause_to_us[:-1]
-    return Activity(start_us, pause_from_us[1:], start_us, np.full(len(start_us), CPU, np.int32))
+    return _on_host(pauses.end_us[:-1], pauses.start_us[1:])
 
 
 def communication_activity(kernels: Kernels, on_host: Sequence[Collective]) -> Activity:
@@ -149,7 +152,7 @@ def communication_activity(kernels: Kernels, on_host: Sequence[Collective]) -> A
     spans = np.array([(call.start_us, call.end_us, call.launch_us) for call in on_host], np.float64).reshape(-1, 3)
     on_device = kernels.activity(kernels.communication_rows)
     start_us = np.concatenate((on_device.start_us, spans[:, 0]))
-    order = np.argsort(start_us, kind="stable")
+    order = start_us.argsort(kind="stable")
     return Activity(
         start_us[order],
         np.concatenate((on_device.end_us, spans[:, 1]))[order],
@@ -160,10 +163,10 @@ def communication_activity(kernels: Kernels, on_host: Sequence[Collective]) -> A
 
 def copy_activity(collected: Collector) -> Activity:
     copies, calls = collected.copies, collected.runtime_calls
-    rows = np.flatnonzero((copies["duration"] >= 0) & ~np.isnan(copies["start"]))
-    rows = rows[np.argsort(copies["start"][rows], kind="stable")]
-    order = np.argsort(calls["correlation"], kind="stable")
-    launch_us = take(calls["start"], look_up(calls["correlation"][order], order, copies["correlation"][rows]), np.nan)
+    rows = sorted_by(np.flatnonzero((copies["duration"] >= 0) & ~np.isnan(copies["start"])), copies["start"])
+    launch_us = take(
+        calls["start"], joined(calls["correlation"], np.arange(calls.rows), copies["correlation"][rows]), np.nan
+    )
     start_us = copies["start"][rows]
     return Activity(start_us, start_us + copies["duration"][rows], launch_us, np.zeros(len(rows), np.int32))
 
@@ -174,10 +177,3 @@ def _computes(host: HostEvents, name: int) -> bool:
         return False
     # Before torch 1.12 labels have no category of their own, but operators have a namespace.
     return bool(labels) or role != EventKind.OTHER or "::" in host.names[name]
-
-
-def merged(start_us: Times, end_us: Times) -> tuple[Times, Times]:
-    order = start_us.argsort(kind="stable")
-    start_us, reach_us = start_us[order], np.maximum.accumulate(end_us[order])
-    opens = np.flatnonzero(np.concatenate(([len(start_us) > 0], start_us[1:] > reach_us[:-1])))
-    return start_us[opens], reach_us[np.concatenate((opens[1:], opens[:1])) - 1]

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ddp_buckets_plugin.model.columns import among, distinct, take
+from ddp_buckets_plugin.model.columns import among, distinct, sorted_by, take
 from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.trace import NO_INDEX, Gradients, Indices, Phase, ReducerAction, ReducerEvents, Times
 from ddp_buckets_plugin.readers.traces.collector import Numbering
@@ -68,12 +68,11 @@ def _local_rows(host: HostEvents, bodies: Spans) -> Rows:
         body = bodies.around(stores.thread, stores.middle_us)
         rows[body[body >= 0]] = stores.rows[body >= 0]
         # An embedding that is split by rows gets a whole gradient all the same, but its lookup is given the shard.
-        layers = host.spans(EventKind.LAYER)
-        lookups = layers.where(layers.name == host.collected.names.get("aten::embedding", NO_INDEX))
+        lookups = host.named("aten::embedding")
         inner = np.flatnonzero(lookups.parent >= 0)
         tables = (inputs[:1] for inputs in host.inputs(lookups.rows[lookups.parent[inner]]))
         shards = dict(zip(tables, lookups.rows[inner].tolist(), strict=True))
-        nodes = host.nodes.where(host.role[host.nodes.rows] == EventKind.NODE)
+        nodes = host.spans(EventKind.NODE)
         maker = take(nodes.name, latest(nodes.thread, nodes.start_us, bodies.thread, bodies.start_us), NO_INDEX)
         for at in np.flatnonzero(maker == host.collected.names.get(NODE_PREFIX + "EmbeddingBackward0", NO_INDEX)):
             rows[at] = shards.get(host.inputs(rows[at : at + 1])[0][:1], rows[at])
@@ -82,8 +81,7 @@ def _local_rows(host: HostEvents, bodies: Spans) -> Rows:
 
 def _reducer_events(host: HostEvents, hooks: Spans) -> ReducerEvents:
     named = host.spans(EventKind.COPY_IN, EventKind.COPY_BACK, EventKind.SEARCH_UNUSED)
-    rows = np.concatenate((named.rows, _bare_writes(host, hooks, named)))
-    rows = rows[np.argsort(host.start_us[rows], kind="stable")]
+    rows = sorted_by(np.concatenate((named.rows, _bare_writes(host, hooks, named))), host.start_us)
     start_us = host.start_us[rows]
     action = _ACTION_BY_ROLE[host.role[rows]]
     return ReducerEvents(start_us, start_us + host.duration_us[rows], action, host.first_tensors(rows))
@@ -131,7 +129,7 @@ def module_calls(host: HostEvents) -> tuple[Spans, list[str]]:
 def forward_operators(host: HostEvents, thread: Rows, time_us: Times) -> Rows:
     """Return, for each moment of a backward pass, the operator that made the latest autograd node."""
     sequences = host.collected.sequences
-    nodes = host.nodes.where(host.role[host.nodes.rows] == EventKind.NODE)
+    nodes = host.spans(EventKind.NODE)
     node = take(nodes.rows, latest(nodes.thread, nodes.start_us, thread, time_us), NO_INDEX)
     wanted = look_up(sequences["row"], sequences["number"], node)
     is_forward = (sequences["forward_thread"] == 0) & (sequences["number"] >= 0) & host.usable[sequences["row"]]
@@ -180,8 +178,7 @@ def read_activation_leaves(host: HostEvents, phases: tuple[Phase, ...]) -> tuple
 
 
 def _embedded_leaves(host: HostEvents) -> Iterator[tuple[float, Tensor]]:
-    layers = host.spans(EventKind.LAYER)
-    calls = layers.where(layers.name == host.collected.names.get("aten::embedding", NO_INDEX))
+    calls = host.named("aten::embedding")
     gradients = host.inputs(host.spans(EventKind.ACCUMULATE).rows) if len(calls) else ()
     by_shape = {tensor.shape: tensor for inputs in gradients if inputs for tensor in inputs[0]}
     for start_us, inputs in zip(calls.start_us.tolist(), host.inputs(calls.rows), strict=True):

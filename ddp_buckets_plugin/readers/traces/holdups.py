@@ -9,10 +9,10 @@ import numpy as np
 
 from ddp_buckets_plugin.model.causes import CAUSES, LONG_US, Cause, Place
 from ddp_buckets_plugin.model.columns import among, take
+from ddp_buckets_plugin.model.intervals import Intervals
 from ddp_buckets_plugin.model.trace import NO_INDEX, Activity, Flags, Holdups, Phase, Times
 from ddp_buckets_plugin.readers.traces.collector import Columns, Numbering
-from ddp_buckets_plugin.readers.traces.device import merged
-from ddp_buckets_plugin.readers.traces.host import HostEvents, Rows, Spans, look_up
+from ddp_buckets_plugin.readers.traces.host import HostEvents, Rows, Spans, joined
 from ddp_buckets_plugin.readers.traces.vocabulary import NODE_PREFIX, EventKind, range_cause, runtime_cause
 
 #: A call that returns sooner than this found nothing to wait for.
@@ -106,9 +106,9 @@ def _quiet_stretches(
     few = np.array([*zip(edges_us, edges_us, strict=True), *(one[2:] for one in explained)]).reshape(-1, 2)
     spans = [(starts, ends) for starts, ends in spans if len(starts)] + [(few[:, 0], few[:, 1])]
     # Merged one by one, they are few by the time that they are joined.
-    busy = [merged(starts[~np.isnan(starts)], ends[~np.isnan(starts)] + LONG_US) for starts, ends in spans]
-    start_us, end_us = merged(*(np.concatenate(column) for column in zip(*busy, strict=True)))
-    return end_us[:-1] - LONG_US, start_us[1:]
+    known = ((starts, ends, ~np.isnan(starts)) for starts, ends in spans)
+    busy = Intervals.joined(*(Intervals.union(starts[own], ends[own] + LONG_US) for starts, ends, own in known))
+    return busy.end_us[:-1] - LONG_US, busy.start_us[1:]
 
 
 def _between_passes(host: HostEvents, phases: Sequence[Phase]) -> tuple[Times, Times]:
@@ -132,8 +132,7 @@ def _blocking_calls(host: HostEvents, places: "_Places") -> list[_Found]:
     rows = np.flatnonzero(places.trains(calls["thread"]) & (calls["duration"] >= 0) & ~np.isnan(calls["start"]))
     rows = rows[np.lexsort((calls["start"][rows], calls["thread"][rows]))]
     start_us, end_us = calls["start"][rows], calls["start"][rows] + calls["duration"][rows]
-    order = np.argsort(copies["correlation"], kind="stable")
-    copied = look_up(copies["correlation"][order], copies["name"][order], calls["correlation"][rows])
+    copied = joined(copies["correlation"], copies["name"], calls["correlation"][rows])
     is_upload, is_download = (
         take(np.array([word in text for text in texts], bool), copied, False) for word in ("HtoD", "DtoH")
     )
@@ -161,11 +160,12 @@ class _Places:
 
     def __init__(self, host: HostEvents) -> None:
         self._host, self._texts = host, list(host.collected.texts)
-        marked = [host.thread[host.role == int(role)] for role in _TRAINING if host.has(role)]
-        self._threads = np.flatnonzero(np.bincount(np.concatenate([*marked, host.collected.launches["thread"]])))
+        #: By thread. The last entry stands for events without one.
+        self._trains = np.zeros(len(host.collected.threads) + 1, np.bool_)
+        self._trains[host.thread[host.rows(*_TRAINING)]] = self._trains[host.collected.launches["thread"]] = True
 
     def trains(self, threads: Rows) -> Flags:
-        return among(threads, self._threads)
+        return self._trains.take(threads)
 
     def named_ranges(self) -> list[_Found]:
         found: list[_Found] = []
@@ -181,6 +181,8 @@ class _Places:
 
     def name(self, cause: Cause, start_us: Times, end_us: Times) -> list[_Found]:
         """Take the innermost span that covers half of each stretch or, failing that, the operator that follows."""
+        if not len(start_us):
+            return []
         middle_us, best = (start_us + end_us) / 2, dict[int, tuple[float, str]]()
         for at, text, from_us, to_us in self._around(middle_us, LONG_US / 2):
             covers = 2 * (min(to_us, end_us[at]) - max(from_us, start_us[at])) >= end_us[at] - start_us[at]
@@ -208,7 +210,7 @@ class _Places:
 
     def _around(self, times_us: Times, least_us: float) -> list[tuple[int, str, float, float]]:
         """Return each span of some length that holds one of the times, with that time's position."""
-        order = np.argsort(times_us, kind="stable")
+        order = times_us.argsort(kind="stable")
         ordered_us, found = times_us[order], []
         for table, texts in self._tables() if len(times_us) else ():
             rows = np.flatnonzero(table["duration"] >= least_us)
@@ -227,14 +229,15 @@ class _Places:
         return float((steps.end_us - steps.start_us).max()) if len(steps) else np.inf
 
     def _following(self, times_us: Times) -> list[Place]:
-        host, order = self._host, np.argsort(times_us, kind="stable")
+        host, order = self._host, times_us.argsort(kind="stable")
+        ordered_us = times_us[order]
         # Each time's next operator, and so that of any earlier time which has none of its own.
         first_us, names = np.full(len(times_us) + 1, np.inf), np.full(len(times_us) + 1, NO_INDEX)
         for first in range(0, len(host.start_us), _CHUNK_ROWS):
             chunk = slice(first, first + _CHUNK_ROWS)
             usable = host.usable[chunk] & (host.role[chunk] != int(EventKind.STEP)) & self.trains(host.thread[chunk])
             start_us, name = host.start_us[chunk][usable], host.name[chunk][usable]
-            after = times_us[order].searchsorted(start_us) - 1
+            after = ordered_us.searchsorted(start_us) - 1
             np.minimum.at(first_us, after, start_us)
             is_first = first_us[after] == start_us
             names[after[is_first]] = name[is_first]

@@ -1,6 +1,6 @@
 """The host's operators and labels: looked up by kind, and which of them lies inside which."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -35,7 +35,8 @@ class Spans:
     @classmethod
     def of(cls, rows: Rows, start_us: Times, end_us: Times, thread: NDArray[Any], name: NDArray[Any]) -> "Spans":
         """Take columns in any order."""
-        return cls(rows, start_us, end_us, thread, name).where(np.lexsort((-end_us, start_us, thread)))
+        spans = cls(rows, start_us, end_us, thread, name)
+        return spans.where(np.lexsort((-end_us, start_us, thread))) if len(rows) > 1 else spans
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -66,7 +67,7 @@ class Spans:
 
     def around(self, thread: NDArray[Any], time_us: Times) -> Rows:
         """Return the position of the innermost span around each moment."""
-        if not (len(self) and len(time_us)):
+        if not (len(self.rows) and len(time_us)):
             return np.full(len(time_us), NO_INDEX)
         return self._climb(latest(self.thread, self.start_us, thread, time_us), self.parent, time_us)
 
@@ -121,6 +122,14 @@ class HostEvents:
     def rows(self, *roles: EventKind) -> Rows:
         """Where neither order nor nesting matters, these cost less than spans do."""
         return _any_of(self.role, self._roles.intersection(roles)).nonzero()[0]
+
+    def by_name(self, test: Callable[[str], object]) -> NDArray[np.bool_]:
+        """Say for each of ``names`` whether it passes a test."""
+        return np.array([bool(test(name)) for name in self.names], np.bool_)
+
+    def rows_of_names(self, chosen: NDArray[np.bool_]) -> Rows:
+        """``chosen`` has an entry for each of ``names``."""
+        return (chosen[self.name] & self.usable).nonzero()[0] if np.count_nonzero(chosen) else np.empty(0, np.intp)
 
     def middles(self, rows: Rows) -> tuple[NDArray[Any], Times]:
         """Return the threads and times by which to ask what is around these rows."""
@@ -196,6 +205,12 @@ def look_up(keys: NDArray[Any], values: NDArray[Any], wanted: NDArray[Any]) -> N
     found = values[at]
     found[keys[at] != wanted] = NO_INDEX
     return found
+
+
+def joined(keys: NDArray[Any], values: NDArray[Any], wanted: NDArray[Any]) -> NDArray[Any]:
+    """As ``look_up``, for keys in any order."""
+    order = keys.argsort(kind="stable")
+    return look_up(keys[order], values[order], wanted)
 
 
 def _comparable(keys: NDArray[Any], times_us: Times, other_keys: NDArray[Any], other_us: Times) -> list[NDArray[Any]]:

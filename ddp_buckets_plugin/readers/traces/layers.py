@@ -1,13 +1,13 @@
 """What the calls of a model's layers show of it. This needs no memory events."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 import numpy as np
 
 from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.trace import LayerCalls, Phase, Step
 from ddp_buckets_plugin.readers.traces.host import HostEvents, Spans
-from ddp_buckets_plugin.readers.traces.phases import count_by_step
+from ddp_buckets_plugin.readers.traces.phases import count_within
 from ddp_buckets_plugin.readers.traces.vocabulary import EventKind
 
 _MODULE_PRODUCTS = dict.fromkeys(("aten::linear", "aten::conv1d", "aten::conv2d", "aten::conv3d"), 1)
@@ -34,9 +34,9 @@ def read_layer_calls(host: HostEvents, steps: tuple[Step, ...], phases: tuple[Ph
     )
 
 
-def _weights(host: HostEvents, calls: Spans, positions: dict[str, int]) -> Counter[Tensor]:
+def _weights(host: HostEvents, calls: Spans, positions: dict[str, int]) -> dict[Tensor, int]:
     numbers = host.input_numbers(calls.rows).tolist()
-    found: Counter[Tensor] = Counter()
+    found: dict[Tensor, int] = defaultdict(int)
     for (number, name), count in sorted(Counter(zip(numbers, calls.name.tolist(), strict=True)).items()):
         inputs = host.parsed(number)
         position = positions.get(host.names[name], len(inputs))
@@ -46,7 +46,7 @@ def _weights(host: HostEvents, calls: Spans, positions: dict[str, int]) -> Count
 
 
 def _main_dtype(host: HostEvents, calls: Spans) -> str | None:
-    elements: Counter[str | None] = Counter()
+    elements: dict[str | None, int] = defaultdict(int)
     for weight, count in _weights(host, calls, _PRODUCTS).items():
         elements[weight.dtype] += weight.elements * count
     return max(elements, key=elements.__getitem__, default=None)
@@ -56,13 +56,13 @@ def _weights_in_a_pass(
     host: HostEvents, calls: Spans, steps: tuple[Step, ...], passes_us: list[float]
 ) -> tuple[tuple[tuple[int, ...], float], ...]:
     """Count in the training step with the median number of calls, since others may evaluate or be cut."""
-    counts = zip(steps, count_by_step(steps, calls.start_us), count_by_step(steps, np.array(passes_us)), strict=True)
+    counts = zip(steps, count_within(steps, calls.start_us), count_within(steps, np.array(passes_us)), strict=True)
     training = sorted((one for one in counts if one[1] > 0 < one[2]), key=lambda one: one[1] / one[2])
     if not training:
         return ()
     usual, _, passes = training[(len(training) - 1) // 2]
     own = calls.where((calls.start_us >= usual.start_us) & (calls.start_us < usual.end_us))
-    shapes: Counter[tuple[int, ...]] = Counter()
+    shapes: dict[tuple[int, ...], int] = defaultdict(int)
     for weight, count in _weights(host, own, _WEIGHTED).items():
         shapes[weight.shape] += count
     return tuple((shape, count / passes) for shape, count in sorted(shapes.items()))

@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter
+from functools import lru_cache
 from typing import cast, get_args
 
-import numpy as np
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.trace import Label, LabelKind, Library, LibraryMarks, TraceHeader
+from ddp_buckets_plugin.readers.traces.collector import MAX_NAME
 from ddp_buckets_plugin.readers.traces.host import HostEvents, Spans
 from ddp_buckets_plugin.readers.traces.vocabulary import AVERAGER, EventKind
 
@@ -36,17 +37,17 @@ _LABEL = re.compile(
 
 
 def read_library_marks(host: HostEvents, header: TraceHeader) -> LibraryMarks:
-    names = (*host.names, *host.collected.texts, *(group.description or "" for group in header.groups))
-    found = tuple(sorted({cast(Library, match.lastgroup) for match in map(_LIBRARY.match, names) if match}))
-    framework = next((name for name, mark in _FRAMEWORKS.items() if any(map(mark.match, names))), None)
+    names = (*host.names, *host.collected.texts, *((group.description or "")[:MAX_NAME] for group in header.groups))
+    signs = set(map(_signs_in, names))
+    found = tuple(sorted({library for library, _ in signs if library}))
+    framework = next((name for name in _FRAMEWORKS if any(name == own for _, own in signs)), None)
     marks = LibraryMarks(found, framework=framework, has_averager=any(map(AVERAGER.search, host.collected.texts)))
     if "fsdp" not in found and "fsdp2" not in found:
         return replace(marks, fills_in_hooks="flattening" in found and _slices_in_hooks(host))
     meanings = {number: _meaning(match) for number, name in enumerate(host.names) if (match := _LABEL.fullmatch(name))}
 
     def spans_of(*kinds: LabelKind) -> Spans:
-        chosen = [number for number, (kind, _) in meanings.items() if kind in kinds]
-        return host.spans_at(np.flatnonzero(np.isin(host.name, chosen) & host.usable))
+        return host.named(*(host.names[number] for number, (kind, _) in meanings.items() if kind in kinds))
 
     forwards = spans_of("forward")
     labels = [
@@ -60,12 +61,19 @@ def read_library_marks(host: HostEvents, header: TraceHeader) -> LibraryMarks:
     return replace(marks, labels=tuple(labels), shard_dtype=_kept_dtype(host, spans_of("reduce")))
 
 
+@lru_cache(maxsize=4096)
+def _signs_in(name: str) -> tuple[Library | None, str | None]:
+    """Return the library and the framework that a name shows."""
+    library = cast(Library, match.lastgroup) if (match := _LIBRARY.match(name)) else None
+    return library, next((framework for framework, mark in _FRAMEWORKS.items() if mark.match(name)), None)
+
+
 def _meaning(match: re.Match[str]) -> tuple[LabelKind, str]:
     return next(kind for kind in get_args(LabelKind) if match[kind]), (match["unit"] or "root") + (match["group"] or "")
 
 
 def _slices_in_hooks(host: HostEvents) -> bool:
-    slices = host.spans_at(np.flatnonzero((host.name == host.collected.names.get("aten::narrow", -1)) & host.usable))
+    slices = host.named("aten::narrow")
     return bool((host.spans(EventKind.GRADIENT_NODE).around(slices.thread, slices.middle_us) >= 0).any())
 
 

@@ -4,7 +4,7 @@ from itertools import chain, pairwise
 
 import numpy as np
 
-from ddp_buckets_plugin.model.columns import among, distinct, take
+from ddp_buckets_plugin.model.columns import among, distinct, sorted_by, take
 from ddp_buckets_plugin.model.operators import OperatorCalls, Operators, Signature
 from ddp_buckets_plugin.model.trace import NO_INDEX, Flags, Times
 from ddp_buckets_plugin.readers.traces.collector import Numbering
@@ -26,7 +26,7 @@ def outermost_operators(host: HostEvents) -> Spans:
         role not in _ENCLOSING and number not in host.collected.label_names and "::" in text
         for number, (text, role) in enumerate(zip(names.texts, names.roles, strict=True))
     ]
-    spans = host.spans_at(np.flatnonzero(np.array(is_operator, bool)[host.name] & host.usable))
+    spans = host.spans_at(host.rows_of_names(np.array(is_operator, bool)))
     outermost, middle_us = np.ones(len(spans), bool), spans.middle_us
     edges = [0, *((spans.thread[1:] != spans.thread[:-1]).nonzero()[0] + 1).tolist(), len(spans)]
     for first, end in pairwise(edges):
@@ -37,22 +37,23 @@ def outermost_operators(host: HostEvents) -> Spans:
 def read_operators(host: HostEvents, outermost: Spans) -> Operators | None:
     if not (host.collected.names.follows_memory and host.has_shapes and host.has_node_spans):
         return None
-    is_wanted = np.array([family_of(name) is not None for name in host.names], bool)
+    is_wanted = host.by_name(family_of)
     threads = np.append(host.nodes.thread, host.spans(EventKind.LAYER).thread)
-    rows = _by_start(host, outermost.rows[is_wanted[outermost.name] & among(outermost.thread, threads)])
+    rows = sorted_by(outermost.rows[is_wanted[outermost.name] & among(outermost.thread, threads)], host.start_us)
     node = host.nodes.around(host.thread[rows], host.start_us[rows])
     # An operator has a sequence number only while gradients are enabled, which in a node means a checkpoint.
     number = _sequence_numbers(host, rows)
     # FSDP1's hooks enable them too, but only make views.
-    computes = np.array([family_of(name) not in ("split", "other") for name in host.names], bool)[host.name[rows]]
+    computes = host.by_name(lambda name: family_of(name) not in ("split", "other"))[host.name[rows]]
     recomputation = np.where((number >= 0) & among(node, node[computes & (number >= 0)]), node, NO_INDEX)
     makers = _makers(host, number, node >= 0)
     backward_start_us, backward_end_us = np.full((2, len(rows) + 1), np.nan)
     np.fmin.at(backward_start_us, makers, host.nodes.start_us)
     np.fmax.at(backward_end_us, makers, host.nodes.end_us)
     signatures: Numbering[Signature] = Numbering()
-    calls, copies = (_calls(host, each, signatures) for each in (rows, _by_start(host, host.named("aten::copy_").rows)))
-    is_cast = np.array([_changes_type(one) for one in signatures], bool)[copies.signature]
+    calls = _calls(host, rows, signatures)
+    copies = _calls(host, sorted_by(host.named("aten::copy_").rows, host.start_us), signatures)
+    is_cast = np.array([one.name == "aten::copy_" and _changes_type(one) for one in signatures], bool)[copies.signature]
     return Operators(
         signatures=tuple(signatures),
         calls=calls,
@@ -62,10 +63,6 @@ def read_operators(host: HostEvents, outermost: Spans) -> Operators | None:
         backward_end_us=backward_end_us[:-1],
         casts=OperatorCalls(copies.start_us[is_cast], copies.end_us[is_cast], copies.signature[is_cast]),
     )
-
-
-def _by_start(host: HostEvents, rows: Rows) -> Rows:
-    return rows[np.argsort(host.start_us[rows], kind="stable")]
 
 
 def _sequence_numbers(host: HostEvents, rows: Rows) -> Rows:

@@ -26,7 +26,6 @@ _MOVING = frozenset(
 )
 #: They make masks and positions, which all samples share.
 _BATCHLESS = frozenset({"aten::arange", "aten::eye", "aten::tril", "aten::triu"})
-_COPY = "aten::copy_"
 
 
 def read_origins(host: HostEvents, operators: Spans) -> Origins | None:
@@ -91,8 +90,8 @@ def _modules(host: HostEvents, thread: Rows, time_us: Times, node: Rows) -> tupl
 def _copies_weight(host: HostEvents, operator: Rows, thread: Rows, time_us: Times) -> Flags:
     """Autocast casts each weight in every step. The cast has no recorded shape, but the copy that fills it has."""
     found = np.zeros(len(operator), bool)
-    copies = host.spans(EventKind.WRITE)
-    copies = copies.where(copies.name == host.collected.names.get(_COPY, NO_INDEX))
+    if not len(copies := host.named("aten::copy_")):
+        return found
     order = np.lexsort((time_us, thread))
     block = take(order, latest(thread[order], time_us[order], copies.thread, copies.start_us), NO_INDEX)
     firsts, _ = distinct(block)

@@ -1,7 +1,8 @@
-"""Steps, the phases within them, and the batch that each forward pass was given."""
+"""Steps, and the phases within them."""
 
 from bisect import bisect_right
 from collections import Counter
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -35,7 +36,7 @@ def read_phases(host: HostEvents, kernels: Kernels) -> tuple[Phase, ...]:
     backward_ends = [end_us for _, end_us in backwards]
     for role, kind in _LABELLED.items():
         spans = host.spans(role)
-        if role != EventKind.DDP_FORWARD:
+        if role != EventKind.DDP_FORWARD and len(spans) > 1:
             # A wrapping optimizer or loader repeats the label of the one inside it.
             spans = spans.where(spans.parent < 0)
         for start_us, end_us, name in _listed(spans):
@@ -108,8 +109,8 @@ def inferred_steps(phases: tuple[Phase, ...], end_us: float) -> tuple[Step, ...]
     return tuple(Step(number, cuts[number], cuts[number + 1]) for number in range(len(cuts) - 1))
 
 
-def count_by_step(steps: tuple[Step, ...], times_us: Times) -> tuple[int, ...]:
-    edges = np.sort(times_us).searchsorted([(step.start_us, step.end_us) for step in steps]).tolist()
+def count_within(spans: Sequence[Step | Phase], times_us: Times) -> tuple[int, ...]:
+    edges = np.sort(times_us).searchsorted([(span.start_us, span.end_us) for span in spans]).tolist()
     return tuple(end - first for first, end in edges)
 
 
@@ -121,7 +122,7 @@ def _backward_passes(host: HostEvents) -> list[tuple[float, float]]:
     """Group the autograd nodes by call. Two calls are apart where the training code ran between two nodes."""
     if not len(host.nodes):
         return []
-    order = np.argsort(host.nodes.start_us, kind="stable")
+    order = host.nodes.start_us.argsort(kind="stable")
     start_us, reach_us = host.nodes.start_us[order], np.maximum.accumulate(host.nodes.end_us[order])
     marks = host.rows(EventKind.STEP, EventKind.SEED, *_LABELLED)
     mark_us = host.start_us[marks]

@@ -3,15 +3,18 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import pairwise
 
 import numpy as np
 from msgspec.structs import replace
 
+from ddp_buckets_plugin.model.columns import sorted_by
 from ddp_buckets_plugin.model.tensor import Shape
 from ddp_buckets_plugin.model.trace import Phase, Update
 from ddp_buckets_plugin.readers.traces.host import HostEvents
 from ddp_buckets_plugin.readers.traces.inputs import Inputs
+from ddp_buckets_plugin.readers.traces.phases import count_within
 from ddp_buckets_plugin.readers.traces.vocabulary import EventKind
 
 #: The optimizers of the Adam family call one of these once for each parameter.
@@ -26,7 +29,7 @@ def read_updates(host: HostEvents, phases: Sequence[Phase]) -> tuple[Update, ...
     operators = host.spans(EventKind.UPDATE)
     # On the CPU a foreach operator calls the plain one for each tensor, and those always have their shapes.
     operators = operators.where(operators.is_innermost)
-    order = np.argsort(operators.start_us, kind="stable")
+    order = operators.start_us.argsort(kind="stable")
     start_us, names, rows = operators.start_us[order], operators.name[order], operators.rows[order]
     known: dict[bytes, tuple[tuple[Shape, int], ...] | None] = {}
     updates = []
@@ -44,9 +47,8 @@ def read_updates(host: HostEvents, phases: Sequence[Phase]) -> tuple[Update, ...
 
 def _zeroed_by_each(host: HostEvents, phases: Sequence[Phase], updates: Sequence[Update]) -> int | None:
     """Count the parameters of the updates that hide them, by the gradients that ``zero_grad`` keeps and zeroes."""
-    times_us = np.sort(host.spans(EventKind.ZERO).start_us)
-    spans_us = [(phase.start_us, phase.end_us) for phase in phases if phase.kind == "zero_grad"]
-    left = Counter(int(np.ptp(times_us.searchsorted(span_us))) for span_us in spans_us)
+    clearings = [phase for phase in phases if phase.kind == "zero_grad"]
+    left = Counter(count_within(clearings, host.start_us[host.rows(EventKind.ZERO)]))
     left -= Counter(one.count for one in updates if one.count)
     has_call_for_each = left.total() >= sum(not one.count for one in updates)
     return next(iter(left)) or None if has_call_for_each and len(left) == 1 else None
@@ -76,27 +78,29 @@ def read_follow_ups(host: HostEvents, phases: Sequence[Phase]) -> tuple[float, .
     return tuple(found)
 
 
-def _results_of_foreach(host: HostEvents, steps: Sequence[Phase]) -> list[int]:
+def _results_of_foreach(host: HostEvents, steps: Sequence[Phase]) -> tuple[int, ...]:
     """Count each step's parameters by the results that one operator allocates: a root, or SGD's decayed gradient."""
     calls = host.named("aten::_foreach_sqrt") or host.named("aten::_foreach_add")
     results = host.named(*["aten::empty_strided"] * bool(calls))
-    times_us = np.sort(results.start_us[calls.around(results.thread, results.middle_us) >= 0])
-    return [int(times_us.searchsorted(step.end_us) - times_us.searchsorted(step.start_us)) for step in steps]
+    return count_within(steps, results.start_us[calls.around(results.thread, results.middle_us) >= 0])
 
 
 def _verbs(host: HostEvents, steps: Sequence[Phase]) -> list[tuple[tuple[str, int], ...]]:
-    matches = [_TELLING.fullmatch(name) for name in host.names]
-    rows = np.flatnonzero(np.array([bool(match) for match in matches], bool)[host.name] & host.usable)
-    rows = rows[np.argsort(host.start_us[rows], kind="stable")]
+    rows = sorted_by(host.rows_of_names(host.by_name(_verb_of)), host.start_us)
     start_us, found = host.start_us[rows], []
     for step in steps:
         counts = np.bincount(host.name[rows[slice(*start_us.searchsorted((step.start_us, step.end_us)))]])
         verbs: dict[str, int] = {}
         for name in np.flatnonzero(counts).tolist():
-            if match := matches[name]:
-                verbs[match[2]] = max(verbs.get(match[2], 0), int(counts[name]))
+            verb = _verb_of(host.names[name])
+            verbs[verb] = max(verbs.get(verb, 0), counts.item(name))
         found.append(tuple(sorted(verbs.items())))
     return found
+
+
+@lru_cache(maxsize=4096)
+def _verb_of(name: str) -> str:
+    return match[2] if (match := _TELLING.fullmatch(name)) else ""
 
 
 def _count(operators: Iterable[tuple[str, Inputs]]) -> tuple[tuple[Shape, int], ...] | None:

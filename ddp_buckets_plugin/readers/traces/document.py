@@ -30,7 +30,7 @@ _HOLE = bytes(64)
 _LONGEST_LOST_EVENT_BYTES = 16 << 10
 #: Up to here every byte is checked, so that any fault in a small trace is reported.
 SKIM_AFTER_BYTES = 3 * MIB // 4
-_SKIMMED_BLOCKS = 3
+_SKIMMED_BLOCKS = 4
 
 
 class JsonDocument:
@@ -79,7 +79,9 @@ class JsonDocument:
         while not self._array_closed:
             batch = self._take_skimmed() or self._take_guessed()
             yield batch or self._take_walked()
-            if not (self._array_closed or self._read_more() or batch):
+            has_taken = batch is not None
+            del batch  # It would hold its text while the next is read.
+            if not (self._array_closed or self._read_more() or has_taken):
                 break
         self._damage.truncated = not (self._array_closed and self._read_footer())
 

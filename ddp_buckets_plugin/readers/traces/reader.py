@@ -106,6 +106,7 @@ def _collect(document: JsonDocument, has_events: bool) -> tuple[Collector, dict[
                 by_rank[rank].add(own)
         else:
             collected.add(batch)
+        del batch  # It would hold its text while the next is read.
     return collected, {rank: own for rank, own in by_rank.items() if _has_work(own)}
 
 

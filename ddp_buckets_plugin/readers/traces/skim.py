@@ -7,12 +7,11 @@ prints every span by one template::
     |--------------------------- head ----------------------------------|
 
 A trace has a few hundred different heads. Each is decoded once and then known by its hash, and the two numbers are
-cut from their places, all with numpy. Of the rest only ``args`` is decoded, where it is needed. An event that departs
-from the template goes to the decoder.
+cut from their places, all with numpy. So is the number that ties a call to its kernel. Of the rest only ``args`` is
+decoded, where it is needed. An event that departs from the template goes to the decoder.
 """
 
 import re
-from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -46,7 +45,9 @@ _TEMPLATE = re.compile(
 _WIDTHS = (128, 384, 768, 2560)
 _HEAD_BYTES = _WIDTHS[-1]
 _MAX_HEADS = 1 << 16
-#: Whole microseconds of a duration: up to 100 s. One 64-bit word holds them.
+#: Text is searched in pieces, whose flags stay in the processor's cache.
+_SEARCHED_BYTES = 1 << 18
+#: Of a correlation, or of a duration's whole microseconds: up to 100 s. One 64-bit word holds them.
 _WHOLE_DIGITS = 8
 _PLACE_VALUES = np.array([10**power for power in reversed(range(_WHOLE_DIGITS))], np.float64)
 _BYTE_SUM = np.uint64(0x0101010101010101)
@@ -71,10 +72,10 @@ class Skimmer:
     def take(self, text: bytes) -> tuple[Batch, int] | None:
         """Return the leading events of ``text`` and their length in bytes, or None to leave it to the decoder."""
         # A stretch of zeros from one event's `args` into another's would pass for a single event.
-        if b"\0" in text:
+        if b"\0" in text or len(text) <= _HEAD_BYTES:
             return None
         data = np.frombuffer(text, np.uint8)
-        braces = np.flatnonzero(data[:-_HEAD_BYTES] == ord("{"))
+        braces = _braces(data[:-_HEAD_BYTES])
         is_lead = (data[1:].take(braces) == self._lead[1]) & (data[self._lead.index(b"p") :].take(braces) == ord("p"))
         bounds = braces[leads := is_lead.nonzero()[0]]
         if len(leads) < 2 or not _all_start_with(text, bounds, self._lead):
@@ -113,16 +114,23 @@ class Skimmer:
         if len(calls := (is_open & (spans.use < kineto.COPY)).nonzero()[0]):
             ends = spans.args_end[calls] - len(self._args_ending)
             spans.ids[0][calls], digit_counts = _numbers_before(spans.text, ends)
-            is_keyed = _start_with(spans.text, ends - digit_counts - len(_CORRELATION), _CORRELATION)
-            is_open[calls] = ~(is_keyed & (digit_counts > 0) & _start_with(spans.text, ends, self._args_ending))
+            is_keyed = _all_start_with(spans.text, ends - digit_counts - len(_CORRELATION), _CORRELATION)
+            is_open[calls] = not (
+                is_keyed and digit_counts.all() and _all_start_with(spans.text, ends, self._args_ending)
+            )
         if len(rows := is_open.nonzero()[0]):
             try:
-                found = _decode_ids(b",".join(spans.args(rows)).join((b"[", b"]")))
+                found = _decode_ids(b"[%b]" % b",".join(spans.args(rows)))
                 spans.ids[0][rows] = [one.correlation for one in found]
                 spans.ids[1][rows] = [one.device for one in found]
             except (*kineto.BAD_JSON, OverflowError, ValueError):
                 return False
         return True
+
+
+def _braces(data: Array) -> Array:
+    firsts = range(0, len(data), _SEARCHED_BYTES)
+    return np.concatenate([at + (data[at : at + _SEARCHED_BYTES] == ord("{")).nonzero()[0] for at in firsts])
 
 
 def _numbers_before(text: bytes, ends: Array) -> tuple[Array, Array]:
@@ -173,9 +181,11 @@ class _Heads:
         sizes = ends - starts
         sizes[(sizes < 0) | (sizes > _HEAD_BYTES)] = 0
         hashes = _hashes(text, starts, sizes, _WIDTHS[0])
-        for shorter, width in pairwise(_WIDTHS):
-            if len(long := ((sizes > shorter) & (sizes <= width)).nonzero()[0]):
-                hashes[long] = _hashes(text, starts[long], sizes[long], width)
+        longer = (sizes > _WIDTHS[0]).nonzero()[0]
+        for width in _WIDTHS[1:]:
+            fits = sizes[longer] <= width
+            if len(rows := longer[fits]):
+                hashes[rows], longer = _hashes(text, starts[rows], sizes[rows], width), longer[~fits]
         slots = (hashes >> np.uint64(64 - _SLOT_BITS)).view(np.int64)
         places = self._guesses[slots]
         new = (self._hashes[places] != hashes).nonzero()[0]
@@ -214,10 +224,6 @@ def _windows(text: bytes, starts: Array, size: int) -> Array:
 
 def _all_start_with(text: bytes, starts: Array, prefix: bytes) -> bool:
     return _windows(text, starts, len(prefix)).tobytes() == prefix * len(starts)
-
-
-def _start_with(text: bytes, starts: Array, prefix: bytes) -> Array:
-    return np.asarray(_windows(text, starts, len(prefix)).view(f"S{len(prefix)}")[:, 0] == prefix)
 
 
 def _decode_head(text: bytes) -> Event:

@@ -95,8 +95,8 @@ class Kernels:
         rows = self._by_launch[launches.searchsorted(start_us) : launches.searchsorted(end_us, side="right")]
         if not len(rows):
             return None, None
-        start_us, end_us = self.start_us[rows], self.end_us[rows]
-        return start_us.item(start_us.argmin()), end_us.item(end_us.argmax())
+        starts, ends = self.start_us[rows], self.end_us[rows]
+        return starts.item(starts.argmin()), ends.item(ends.argmax())
 
     def done_by(self, host_us: Times) -> Times:
         """Return when the compute kernels that were launched up to each host time had all finished."""

@@ -30,6 +30,7 @@ _HOLE = bytes(64)
 _LONGEST_LOST_EVENT_BYTES = 16 << 10
 #: Up to here every byte is checked, so that any fault in a small trace is reported.
 SKIM_AFTER_BYTES = 3 * MIB // 4
+_SKIMMED_BLOCKS = 3
 
 
 class JsonDocument:
@@ -50,6 +51,7 @@ class JsonDocument:
         self._array_closed = False
         self._decoded_bytes = 0
         self._skimmer: Skimmer | None = None
+        self._has_skimmed = False
 
     def open(self) -> bool:
         """Read up to the first event. Return False if there is no array of events."""
@@ -77,7 +79,9 @@ class JsonDocument:
         while not self._array_closed:
             batch = self._take_skimmed() or self._take_guessed()
             yield batch or self._take_walked()
-            if not (self._array_closed or self._read_more() or batch):
+            has_taken = batch is not None
+            del batch  # It would hold its text while the next is read.
+            if not (self._array_closed or self._read_more() or has_taken):
                 break
         self._damage.truncated = not (self._array_closed and self._read_footer())
 
@@ -89,7 +93,9 @@ class JsonDocument:
             raise OverLimitError(f"an event or top-level key is longer than the limit of {limit} (`--max-event-mib`)")
         wanted_bytes = max(1, min(held_bytes, self._limits.event_bytes + 1 - held_bytes))
         pieces = [self._pending]
-        while wanted_bytes > 0 and (block := next(self._blocks, None)) is not None:
+        # Skimming has a high cost for each batch, and a low one for each byte.
+        least_blocks = _SKIMMED_BLOCKS if self._has_skimmed else 1
+        while (wanted_bytes > 0 or len(pieces) <= least_blocks) and (block := next(self._blocks, None)) is not None:
             pieces.append(block)
             wanted_bytes -= len(block)
             self.read_bytes += len(block)
@@ -149,6 +155,7 @@ class JsonDocument:
             return None
         self._skimmer = self._skimmer or Skimmer.for_text(self._pending[:4096])
         taken = self._skimmer.take(self._pending) if self._skimmer else None
+        self._has_skimmed = taken is not None
         if taken is None:
             return None
         self._pending = self._pending[taken[1] :]

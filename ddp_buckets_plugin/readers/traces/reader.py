@@ -47,7 +47,7 @@ from ddp_buckets_plugin.readers.traces.vocabulary import EventKind
 #: Small enough to stay in the processor's cache, large enough to spread the cost of each call to numpy.
 BLOCK_BYTES = 1 << 19
 #: What glibc is made to keep.
-_KEPT_BYTES = 4 * BLOCK_BYTES
+_KEPT_BYTES = 8 * BLOCK_BYTES
 #: After a trace of less text, the next file uses the same pages again.
 _LARGE_BYTES = 64 * BLOCK_BYTES
 _DEFAULT_LIMITS = Limits()
@@ -106,6 +106,7 @@ def _collect(document: JsonDocument, has_events: bool) -> tuple[Collector, dict[
                 by_rank[rank].add(own)
         else:
             collected.add(batch)
+        del batch  # It would hold its text while the next is read.
     return collected, {rank: own for rank, own in by_rank.items() if _has_work(own)}
 
 

@@ -7,8 +7,8 @@ prints every span by one template::
     |--------------------------- head ----------------------------------|
 
 A trace has a few hundred different heads. Each is decoded once and then known by its hash, and the two numbers are
-cut from their places, all with numpy. Of the rest only ``args`` is decoded, where it is needed. An event that departs
-from the template goes to the decoder.
+cut from their places, all with numpy. So is the number that ties a call to its kernel. Of the rest only ``args`` is
+decoded, where it is needed. An event that departs from the template goes to the decoder.
 """
 
 import re
@@ -19,12 +19,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ddp_buckets_plugin.model.causes import LONG_US
+from ddp_buckets_plugin.model.columns import distinct
 from ddp_buckets_plugin.readers.traces import events as kineto
 from ddp_buckets_plugin.readers.traces.events import Batch, Event, SkimmedSpans, decode_batch
 from ddp_buckets_plugin.readers.traces.vocabulary import (
     CALL_ROLES,
     COPY_CATEGORIES,
-    KERNEL_LAUNCHES,
+    GRAPH_LAUNCH,
     LAUNCH_CATEGORIES,
     LAUNCH_WORD,
     communication_library,
@@ -40,16 +41,20 @@ _TEMPLATE = re.compile(
     rb'(?P<lead>\{\r?\n {4,16}"ph": ")X",[^{}]{1,200}?"ts": (?P<timestamp>\d{1,14}\.\d{3},\s{1,20}"dur": )'
     rb'\d+(?P<fraction>\.\d{3}\s{0,20},\s{1,20}"args": )\{[^{}]*(?P<ending>\}\s{1,20}\},\s{1,20})\{'
 )
-#: Most heads are short, but those of kernels are not.
-_SHORT_BYTES, _HEAD_BYTES = 136, 640
+#: Heads are hashed in rows of these widths. Most are short, but those of kernels are not.
+_WIDTHS = (128, 384, 768, 2560)
+_HEAD_BYTES = _WIDTHS[-1]
 _MAX_HEADS = 1 << 16
-#: Whole microseconds of a duration: up to 100 s. One 64-bit word holds them.
+#: Text is searched in pieces, whose flags stay in the processor's cache.
+_SEARCHED_BYTES = 1 << 18
+#: Of a correlation, or of a duration's whole microseconds: up to 100 s. One 64-bit word holds them.
 _WHOLE_DIGITS = 8
-_PLACE_VALUES = np.array([10**power for power in reversed(range(14))], np.float64)
+_PLACE_VALUES = np.array([10**power for power in reversed(range(_WHOLE_DIGITS))], np.float64)
 _BYTE_SUM = np.uint64(0x0101010101010101)
 _HEAD_MASK = b"\xff" * _HEAD_BYTES + bytes(_HEAD_BYTES)
-_HASH_WEIGHTS = np.array([pow(0x9E3779B97F4A7C15, n + 1, 1 << 64) for n in range(_HEAD_BYTES // 8)], np.uint64)
+_HASH_WEIGHTS = np.full(_HEAD_BYTES // 8, 0x9E3779B97F4A7C15, np.uint64).cumprod()
 _SLOT_BITS = 14
+_CORRELATION = b'"correlation": '
 _decode_ids = msgspec.json.Decoder(list[kineto.SkimmedArgs]).decode
 
 
@@ -60,17 +65,17 @@ class Skimmer:
         return cls(**template.groupdict()) if template else None
 
     def __init__(self, lead: bytes, timestamp: bytes, fraction: bytes, ending: bytes) -> None:
-        self._lead, self._ending = lead, ending
+        self._lead, self._ending, self._args_ending = lead, ending, lead[1 : lead.index(b'"')] + b"}"
         self._timestamp, self._fraction = _Field(timestamp), _Field(fraction)
-        self._heads = _Heads()
+        self._heads = _Heads(lead)
 
     def take(self, text: bytes) -> tuple[Batch, int] | None:
         """Return the leading events of ``text`` and their length in bytes, or None to leave it to the decoder."""
         # A stretch of zeros from one event's `args` into another's would pass for a single event.
-        if b"\0" in text:
+        if b"\0" in text or len(text) <= _HEAD_BYTES:
             return None
         data = np.frombuffer(text, np.uint8)
-        braces = np.flatnonzero(data[:-_HEAD_BYTES] == ord("{"))
+        braces = _braces(data[:-_HEAD_BYTES])
         is_lead = (data[1:].take(braces) == self._lead[1]) & (data[self._lead.index(b"p") :].take(braces) == ord("p"))
         bounds = braces[leads := is_lead.nonzero()[0]]
         if len(leads) < 2 or not _all_start_with(text, bounds, self._lead):
@@ -82,11 +87,9 @@ class Skimmer:
         points = braces[leads[1:] - 1] - self._fraction.size
         spans = ((phase == ord("X")) & (brace_counts > 1) & (data.take(points, mode="clip") == ord("."))).nonzero()[0]
         points = points[spans]
-        wholes = _windows(text, np.maximum(points - _WHOLE_DIGITS, 0), _WHOLE_DIGITS) - np.uint8(ord("0"))
-        is_digit = wholes < 10
-        digit_counts = (is_digit.view(np.uint64)[:, 0] * _BYTE_SUM >> np.uint64(56)).astype(np.intp)
+        wholes_us, digit_counts = _numbers_before(text, points)
         head_ends = points - digit_counts - self._timestamp.size
-        heads, uses = self._heads.look_up(text, bounds[spans], head_ends)
+        heads, uses = self._heads.look_up(text, bounds[spans] + len(self._lead), head_ends)
 
         wanted = ~is_flow
         wanted[spans] = (uses == kineto.DECODE) | ((uses == kineto.DROP) & (digit_counts >= len(str(LONG_US))))
@@ -96,25 +99,46 @@ class Skimmer:
             starts, parts = self._timestamp.read(text, head_ends[chosen]), self._fraction.read(text, points[chosen])
             if starts is None or parts is None or not _all_start_with(text, last_braces, self._ending):
                 return None
-            duration_ns = 1000 * _number((wholes * is_digit).take(chosen, axis=0)) + parts[1]
+            duration_ns = 1000 * wholes_us[chosen] + parts[1]
             times_us = starts[0] + starts[1] / 1000, duration_ns / 1000
             args = points[chosen] + self._fraction.size, last_braces + 1
             batch.skimmed = SkimmedSpans(self._heads.events, heads[chosen], uses[chosen], *times_us, text, *args)
-            if not _read_ids(batch.skimmed):
+            if not self._read_ids(batch.skimmed):
                 return None
         return (batch, int(bounds[-1])) if batch else None
 
+    def _read_ids(self, spans: SkimmedSpans) -> bool:
+        """Fail where the ``args`` need mending. Kineto often gets those of kernels and copies wrong."""
+        spans.ids, is_open = np.empty((2, len(spans.use)), np.int64), spans.use != kineto.OPERATOR
+        # CUDA's calls end with their correlation, and nothing else of theirs is used.
+        if len(calls := (is_open & (spans.use < kineto.COPY)).nonzero()[0]):
+            ends = spans.args_end[calls] - len(self._args_ending)
+            spans.ids[0][calls], digit_counts = _numbers_before(spans.text, ends)
+            is_keyed = _all_start_with(spans.text, ends - digit_counts - len(_CORRELATION), _CORRELATION)
+            is_open[calls] = not (
+                is_keyed and digit_counts.all() and _all_start_with(spans.text, ends, self._args_ending)
+            )
+        if len(rows := is_open.nonzero()[0]):
+            try:
+                found = _decode_ids(b"[%b]" % b",".join(spans.args(rows)))
+                spans.ids[0][rows] = [one.correlation for one in found]
+                spans.ids[1][rows] = [one.device for one in found]
+            except (*kineto.BAD_JSON, OverflowError, ValueError):
+                return False
+        return True
 
-def _read_ids(spans: SkimmedSpans) -> bool:
-    """Fail where the ``args`` need mending. Kineto often gets those of kernels and copies wrong."""
-    if len(rows := (spans.use != kineto.OPERATOR).nonzero()[0]):
-        try:
-            found = _decode_ids(b"[%b]" % b",".join(spans.args(rows)))
-            spans.ids = np.empty((2, len(spans.use)), np.int64)
-            spans.ids[0][rows], spans.ids[1][rows] = [one.correlation for one in found], [one.device for one in found]
-        except (*kineto.BAD_JSON, OverflowError, ValueError):
-            return False
-    return True
+
+def _braces(data: Array) -> Array:
+    firsts = range(0, len(data), _SEARCHED_BYTES)
+    return np.concatenate([at + (data[at : at + _SEARCHED_BYTES] == ord("{")).nonzero()[0] for at in firsts])
+
+
+def _numbers_before(text: bytes, ends: Array) -> tuple[Array, Array]:
+    """Read the digits among the last bytes before each end as a whole number, and count them."""
+    digits = _windows(text, np.maximum(ends - _WHOLE_DIGITS, 0), _WHOLE_DIGITS) - np.uint8(ord("0"))
+    is_digit = digits < 10
+    counts = (is_digit.view(np.uint64)[:, 0] * _BYTE_SUM >> np.uint64(56)).view(np.int64)
+    return (digits * is_digit).astype(np.float64) @ _PLACE_VALUES, counts
 
 
 class _Field:
@@ -124,7 +148,10 @@ class _Field:
         self.size, point = len(sample), sample.index(b".")
         self._lowest = re.sub(rb"\d", b"0", sample)
         self._spread = bytes(9 * (byte == ord("0")) for byte in self._lowest)
-        self._whole, self._decimals = slice(point), slice(point + 1, point + 4)
+        #: What each byte is worth in the microseconds and in the nanoseconds. A double holds both exactly.
+        self._values = np.zeros((2, self.size))
+        self._values[0, :point] = [10**power for power in reversed(range(point))]
+        self._values[1, point + 1 : point + 4] = 100, 10, 1
 
     def read(self, text: bytes, starts: Array) -> tuple[Array, Array] | None:
         """Return the microseconds and the nanoseconds, or None if any text has another form."""
@@ -134,19 +161,15 @@ class _Field:
         digits -= lowest.reshape(digits.shape)
         if np.count_nonzero(digits.ravel() > spread):
             return None
-        return _number(digits[:, self._whole]), _number(digits[:, self._decimals])
-
-
-def _number(digits: Array) -> Array:
-    """Read each row as a whole number. A double holds it exactly."""
-    return np.asarray(digits.astype(np.float64) @ _PLACE_VALUES[len(_PLACE_VALUES) - digits.shape[1] :])
+        numbers = digits.astype(np.float64)
+        return numbers @ self._values[0], numbers @ self._values[1]
 
 
 class _Heads:
     """The heads met so far."""
 
-    def __init__(self) -> None:
-        self.events = [Event()]
+    def __init__(self, lead: bytes) -> None:
+        self._lead, self.events = lead, [Event()]
         # Sorted, with each one's position in `events` and its use. The last entry stands for any that is not kept.
         self._hashes = np.array([np.iinfo(np.uint64).max], np.uint64)
         self._positions, self._uses = np.zeros(1, np.intp), np.full(1, kineto.DECODE, np.uint8)
@@ -154,12 +177,15 @@ class _Heads:
         self._guesses = np.zeros(1 << _SLOT_BITS, np.intp)
 
     def look_up(self, text: bytes, starts: Array, ends: Array) -> tuple[Array, Array]:
-        """Return the position in ``events`` and the use of each head."""
+        """Return the position in ``events`` and the use of each head, given without its lead."""
         sizes = ends - starts
         sizes[(sizes < 0) | (sizes > _HEAD_BYTES)] = 0
-        hashes = _hashes(text, starts, sizes, _SHORT_BYTES)
-        if len(long := (sizes > _SHORT_BYTES).nonzero()[0]):
-            hashes[long] = _hashes(text, starts[long], sizes[long], -(-int(sizes[long].max()) // 8) * 8)
+        hashes = _hashes(text, starts, sizes, _WIDTHS[0])
+        longer = (sizes > _WIDTHS[0]).nonzero()[0]
+        for width in _WIDTHS[1:]:
+            fits = sizes[longer] <= width
+            if len(rows := longer[fits]):
+                hashes[rows], longer = _hashes(text, starts[rows], sizes[rows], width), longer[~fits]
         slots = (hashes >> np.uint64(64 - _SLOT_BITS)).view(np.int64)
         places = self._guesses[slots]
         new = (self._hashes[places] != hashes).nonzero()[0]
@@ -168,17 +194,17 @@ class _Heads:
         if len(self.events) > _MAX_HEADS:
             places[new] = -1
         elif len(new):
-            new_hashes, firsts = np.unique(hashes[new], return_index=True)
-            self._learn(new_hashes, [text[starts[row] : starts[row] + sizes[row]] for row in new[firsts]])
+            firsts = np.sort(new[distinct(hashes[new])[0]])
+            self._learn(hashes[firsts], [text[starts[row] : starts[row] + sizes[row]] for row in firsts.tolist()])
             places = self._hashes.searchsorted(hashes)
         return self._positions[places], self._uses[places]
 
     def _learn(self, hashes: Array, texts: list[bytes]) -> None:
-        events = [_decode_head(text) for text in texts]
-        before = self._hashes.searchsorted(hashes)
-        self._hashes = np.insert(self._hashes, before, hashes)
-        self._positions = np.insert(self._positions, before, len(self.events) + np.arange(len(events)))
-        self._uses = np.insert(self._uses, before, [_use_of(event) for event in events])
+        events = [_decode_head(self._lead + text) for text in texts]
+        hashes, uses = np.append(self._hashes, hashes), np.array([_use_of(event) for event in events], np.uint8)
+        order = hashes.argsort(kind="stable")
+        self._hashes, self._uses = hashes[order], np.append(self._uses, uses)[order]
+        self._positions = np.append(self._positions, len(self.events) + np.arange(len(events)))[order]
         self.events += events
 
 
@@ -207,10 +233,11 @@ def _decode_head(text: bytes) -> Event:
 
 def _use_of(head: Event) -> int:
     is_call = head.cat in LAUNCH_CATEGORIES
+    cause = is_call and runtime_cause(head.name)
     fits = {
         kineto.OPERATOR: head.cat == "cpu_op" and kind_of(head.name) not in CALL_ROLES,
-        kineto.LAUNCH: is_call and head.name in KERNEL_LAUNCHES,
-        kineto.RUNTIME_CALL: is_call and LAUNCH_WORD not in head.name and runtime_cause(head.name),
+        kineto.LAUNCH: is_call and LAUNCH_WORD in head.name and not (GRAPH_LAUNCH in head.name or cause),
+        kineto.RUNTIME_CALL: is_call and LAUNCH_WORD not in head.name and cause,
         kineto.COPY: head.cat in COPY_CATEGORIES,
         kineto.KERNEL: head.cat == "kernel" and not communication_library(head.name),
         kineto.DROP: is_useless(head.cat, head.name),

@@ -8,6 +8,9 @@ and added.
 A whole step varies by more than we cost. So each step is also timed with the clock stopped inside torch's forward pass,
 backward pass and update, which leaves nearly all of the noise out, and none of our patches.
 
+Where the GPU sets the pace, that is only what the host pays. The step's own cost is then taken by the wall clock.
+The host waits for the GPU after each step, as it does to log a loss, so whatever delays the next first kernel counts.
+
 With ``--traceml``, the same job also takes steps in turn with and without TraceML's ``trace_step``. That leaves out its
 other patches, its threads and its collector, so it is a lower bound.
 """
@@ -40,6 +43,7 @@ from benchmarks.launcher_job import JOBS
 from ddp_buckets_plugin.recorder.clock import WATCHED_OPTIMIZERS, process_clock
 from ddp_buckets_plugin.recorder.history.file import HistoryFile
 from ddp_buckets_plugin.recorder.history.keeper import Keeper
+from ddp_buckets_plugin.recorder.history.part_timer import PartTimer
 from ddp_buckets_plugin.recorder.history.schedule import check_interval, sample_interval
 
 TARGET_PCT = 1.0
@@ -62,12 +66,13 @@ class Model(NamedTuple):
     has_own_optimizers: bool = False
     #: In place of the stack of layers: one of the jobs of ``benchmarks.launcher``.
     launchers_job: str | None = None
+    is_gpu_bound: bool = False
 
 
 #: The cost is fixed for each step and each optimizer, so short steps are the worst case.
 MODELS = (
     Model("cpu", 64, 150, 176, 120),
-    Model("cuda", 1024, 150, 256, 120),
+    Model("cuda", 1024, 150, 256, 120, is_gpu_bound=True),
     Model("cpu", 16, 1500, 4, 20, has_own_optimizers=True),
     *(Model(device, 1, 0, 1, 40, launchers_job=name) for device in ("cpu", "cuda") for name in JOBS),
 )
@@ -82,9 +87,9 @@ class Stopwatch:
     def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def timed(*args: Any, **kwargs: Any) -> Any:
-            started_s = time.thread_time()
+            started_s, total_s = time.thread_time(), self.total_s
             result = function(*args, **kwargs)
-            self.total_s += time.thread_time() - started_s
+            self.total_s = total_s + time.thread_time() - started_s  # A call inside this one counts once.
             return result
 
         return timed
@@ -157,14 +162,16 @@ def update(optimizers: list[Any]) -> None:
         optimizer.zero_grad()
 
 
-def seconds(work: Callable[[], object]) -> tuple[float, float]:
-    """Return its time outside torch's three functions, and in all."""
+def seconds(work: Callable[[], object], by_the_wall: bool = False) -> tuple[float, float]:
+    """Return its CPU time outside torch's three functions, and its time in all."""
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         torch.cuda.synchronize()
-    started_s, IN_TORCH.total_s = time.thread_time(), 0.0
+    wall_s, started_s, IN_TORCH.total_s = time.perf_counter(), time.thread_time(), 0.0
     work()
     whole_s = time.thread_time() - started_s
-    return whole_s - IN_TORCH.total_s, whole_s
+    if by_the_wall:
+        torch.cuda.synchronize()
+    return whole_s - IN_TORCH.total_s, time.perf_counter() - wall_s if by_the_wall else whole_s
 
 
 def kind_of_step() -> Hashable:
@@ -173,18 +180,18 @@ def kind_of_step() -> Hashable:
 
 
 def paired(
-    work: Callable[[bool], object], context: Callable[[bool], AbstractContextManager[object]], rounds: int
+    work: Callable[[bool], object], context: Callable[[bool], AbstractContextManager[object]], model: Model
 ) -> Cost:
     """Some steps are due more than others, so a cost is the median of each kind of step, weighted by its frequency."""
     extras_s: dict[str, dict[Hashable, list[Any]]] = {name: defaultdict(list) for name in ("watched", "again")}
     plain_s: list[float] = []
-    for number in range(rounds):
+    for number in range(model.rounds):
         timed = defaultdict(list)
         for name in random.Random(number).sample(["plain", *extras_s], 3):
             with context(name == "watched"):
                 for _ in range(BLOCK):
                     kind = kind_of_step() if name == "watched" else None
-                    timed[name].append((kind, seconds(functools.partial(work, name == "watched"))))
+                    timed[name].append((kind, seconds(functools.partial(work, name == "watched"), model.is_gpu_bound)))
         # As in a real job, a step that counts follows one like it.
         plain_s += [whole_s for _, (_, whole_s) in timed["plain"][1:]]
         for name, by_kind in extras_s.items():
@@ -201,12 +208,13 @@ def our_cost(job: Job) -> Cost:
     for _ in range(SETTLING_STEPS):
         job.step()
     if not job.model.has_own_optimizers:
-        return paired(lambda _: job.step(), job.patched, job.model.rounds)
+        return paired(lambda _: job.step(), job.patched, job.model)
     step_s = statistics.median(seconds(job.step)[1] for _ in range(job.model.rounds))
     job.passes()
     middle = job.optimizers[WATCHED_OPTIMIZERS + 1 : -1]
     groups = itertools.cycle([middle[at : at + GROUP] for at in range(0, len(middle) - GROUP, GROUP)])
-    cost = paired(lambda _: [each.step() for each in next(groups)], job.patched, 40 * job.model.rounds)
+    many = job.model._replace(rounds=40 * job.model.rounds)
+    cost = paired(lambda _: [each.step() for each in next(groups)], job.patched, many)
     return Cost(step_s, *(time_s * len(job.optimizers) / GROUP for time_s in cost[1:]))
 
 
@@ -226,7 +234,7 @@ def under_the_launcher(job: Job) -> bool:
     own_pct = [100 * (cost.own_s / step_s + share) for cost in costs]
     whole_pct = [100 * (cost.whole_s / step_s + share) for cost in costs]
     print_row(job, "DDP Buckets", step_s, [*own_pct, *whole_pct], max(cost.noise_s for cost in costs))
-    return max(own_pct) < TARGET_PCT
+    return max(whole_pct if job.model.is_gpu_bound else own_pct) < TARGET_PCT
 
 
 def under_traceml(job: Job, traceml: Any) -> None:
@@ -236,7 +244,7 @@ def under_traceml(job: Job, traceml: Any) -> None:
 
     for _ in range(SETTLING_STEPS):
         step(True)
-    cost = paired(step, contextlib.nullcontext, job.model.rounds)
+    cost = paired(step, contextlib.nullcontext, job.model)
     step_s = job.wall_s() if job.model.device == "cuda" else cost.step_s
     print_row(job, "TraceML", step_s, [None, None, 100 * cost.whole_s / step_s, None], cost.noise_s)
 
@@ -262,7 +270,8 @@ def run_job(model: Model, is_traceml: bool) -> int:
             setattr(owner, name, IN_TORCH.around(getattr(owner, name)))
         for name in ("_read_in_turn", "_follow_loss", "_gradients_are_ready"):
             setattr(Keeper, name, OCCASIONAL.around(getattr(Keeper, name)))
-        HistoryFile.flush = OCCASIONAL.around(HistoryFile.flush)  # type: ignore[method-assign]
+        for owner, name in ((PartTimer, "_read"), (HistoryFile, "flush")):
+            setattr(owner, name, OCCASIONAL.around(getattr(owner, name)))
         return int(not under_the_launcher(Job(model)))
     traceml: Any = __import__("traceml_ai")
     traceml.init(mode="auto")

@@ -66,12 +66,12 @@ class Keeper:
         #: Finished steps whose fingerprints are still on their way.
         self._waiting: deque[NotedStep] = deque()
 
-    def epoch_begins(self, *arguments: object) -> None:
+    def epoch_begins(self, args: Arguments, kwargs: object) -> None:
         if get_ident() == self._thread and is_grad_enabled():
             self._timer.step.traits |= Trait.STARTS_EPOCH
-        self.loading_begins(*arguments)
+        self.loading_begins(args, kwargs)
 
-    def loading_begins(self, *_: object) -> None:
+    def loading_begins(self, _args: Arguments, _kwargs: object) -> None:
         if get_ident() != self._thread:
             return
         if is_grad_enabled():
@@ -116,7 +116,7 @@ class Keeper:
                 self._follow_loss(loss)
             self._timer.begin(_BACKWARD)
 
-    def backward_ended(self, *_: object) -> None:
+    def backward_ended(self, _args: Arguments, _kwargs: object, _result: object) -> None:
         self._backward_depth -= self._backward_depth > 0
         if not self._backward_depth and self._thread is None:
             self._thread = get_ident()
@@ -137,10 +137,12 @@ class Keeper:
 
     def step_ended(self, steps: int) -> None:
         try:
-            if self._is_busy or steps > self._next_due or self._is_writing() or self._has_new_rate():
-                self._note_step(self._timer.step)
-            self._timer.number = steps
-            self._timer.begin(self._after_update)
+            timer, optimizer = self._timer, self._optimizer()
+            has_new_rate = optimizer is not None and optimizer.param_groups[0].get("lr") is not self._first_rate
+            if self._is_busy or has_new_rate or steps > self._next_due:
+                self._note_step(timer.step, has_new_rate)
+            timer.number = steps
+            timer.begin(self._after_update)
             if self._marks_gradients or perf_counter_ns() > self._next_read_ns:
                 self._read_in_turn()
         except Exception:
@@ -149,6 +151,7 @@ class Keeper:
 
     def recording_changes(self) -> None:
         self._timer.choose_clock()
+        self._is_busy = True  # A trace is written once its profiler has stopped.
 
     def close(self) -> None:
         if process_clock().capturing is None:
@@ -192,11 +195,7 @@ class Keeper:
         if self._checks.due:
             self._checks.check_weights()
 
-    def _has_new_rate(self) -> bool:
-        optimizer = self._optimizer()
-        return optimizer is not None and optimizer.param_groups[0].get("lr") is not self._first_rate
-
-    def _note_step(self, step: NotedStep) -> None:
+    def _note_step(self, step: NotedStep, has_new_rate: bool) -> None:
         # The writer may have finished during this step.
         was_writing, self._was_writing = self._was_writing, self._is_writing()
         if was_writing or self._was_writing:
@@ -205,7 +204,7 @@ class Keeper:
             step.note(Value.ORDER, order)
         if step.number >= self._next_due:
             self._do_what_is_due(step)
-        elif self._has_new_rate() and self._checks.note_rates(step, is_sampled=False):
+        elif has_new_rate and self._checks.note_rates(step, is_sampled=False):
             self._optimizer = _NO_OPTIMIZER  # No other change would be noted before the next sample.
         if optimizer := self._optimizer():
             self._first_rate = optimizer.param_groups[0].get("lr")

@@ -3,6 +3,7 @@
 Keys that schema 2 lacks are left in, and skipped by the decoder.
 """
 
+import math
 import statistics
 from typing import Any
 
@@ -19,6 +20,8 @@ def from_schema_1(report: Json) -> Json:
         run.setdefault("strategy", _STRATEGY_BY_KIND.get(run["kind"]))
         run.setdefault("sync", {"summary": "This report was saved before replicas were checked."})
         _one_layout(run)
+        shapes = (parameter["shape"] for bucket in run["buckets"]["observed"] for parameter in bucket["parameters"])
+        run["model"] = {"trained_elements": sum(map(math.prod, shapes)) or None}
         for rank in run["ranks"]:
             for step in filter(None, (rank["typical_step"], *rank["steps"])):
                 step["causes"] = step.get("causes") or _causes(step)

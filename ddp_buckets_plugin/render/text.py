@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from rich.cells import cell_len
 from rich.console import Console, Group, JustifyMethod, RenderableType
 from rich.rule import Rule
+from rich.segment import Segment, SegmentLines
 from rich.table import Table as RichTable
 from rich.text import Text
 
@@ -46,10 +47,12 @@ def print_text(console: Console, documents: Iterable[Document]) -> None:
 
 def _print(console: Console, renderable: RenderableType, width: int) -> None:
     """Print without the spaces that rich pads lines with, which clutter logs and wrap when pasted."""
-    for segments in console.render_lines(renderable, console.options.update_width(width), pad=False):
-        line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
-        line.rstrip()
-        console.print(line, soft_wrap=True)
+    lines = console.render_lines(renderable, console.options.update_width(width), pad=False)
+    for line in lines:
+        while line and not line[-1].text.strip():
+            line.pop()
+        line[-1:] = [Segment(last.text.rstrip(), last.style) for last in line[-1:]]
+    console.print(SegmentLines(lines, new_lines=True), crop=False)
 
 
 def _block(block: Block, width: int) -> RenderableType:

@@ -34,8 +34,8 @@ def trains_as_much(base: RunReport, run: RunReport) -> bool:
 
 
 def trained_elements(report: RunReport) -> int:
-    """0 where it is not known. An older saved report has only its buckets' parameters."""
-    return report.model.trained_elements or sum(map(math.prod, _trained_shapes(report).elements()))
+    """0 where it is not known."""
+    return report.model.trained_elements or 0
 
 
 def _split(report: RunReport) -> tuple[int, int]:

@@ -12,7 +12,7 @@ from ddp_buckets_plugin.schema.communication import CauseTime, Communication, Op
 from ddp_buckets_plugin.schema.figures import RankReport, StepInfo
 from ddp_buckets_plugin.schema.findings import Finding
 from ddp_buckets_plugin.schema.memory import Gpu, GpuProcess, RankMemory
-from ddp_buckets_plugin.schema.report import RunReport, RunSummary, Setting
+from ddp_buckets_plugin.schema.report import Model, RunReport, RunSummary, Setting
 
 HOSTILE_NAMES = [
     "<img src=x onerror=alert(1)>",
@@ -99,6 +99,7 @@ def run_report(name="run", steps_ms=(100, 101, 99), rank_count=2, buckets=None, 
         traced=True,
         strategy="ddp",
         verdict="Two all-reduces per step.",
+        model=Model(trained_elements=sum(math.prod(one.shape) for each in layout for one in each.parameters) or None),
         summary=RunSummary(
             rank_count=rank_count,
             bucket_count=len(layout) or None,

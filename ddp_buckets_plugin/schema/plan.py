@@ -153,7 +153,8 @@ class Scale(Struct, frozen=True, kw_only=True):
     budget_bytes: int | None
     #: The first strategy that fits on ``ranks``.
     simplest_fit: str | None
-    fit_summary: str
+    #: None where the plan's own summary says why nothing can be planned.
+    fit_summary: str | None
     hiding_summary: str | None
 
 

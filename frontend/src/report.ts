@@ -840,7 +840,7 @@ export interface Scale {
   network_gbit: number | null;
   budget_bytes: number | null;
   simplest_fit: string | null;
-  fit_summary: string;
+  fit_summary: string | null;
   hiding_summary: string | null;
 }
 

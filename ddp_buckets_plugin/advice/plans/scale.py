@@ -94,7 +94,7 @@ def _at(curve: ScaleCurve, ranks: int) -> ScalePoint:
     return next(point for point in curve.points if point.ranks == ranks)
 
 
-def _fit_summary(scaler: Scaler, settings: WhatIf, curves: list[ScaleCurve], simplest: ScaleCurve | None) -> str:
+def _fit_summary(scaler: Scaler, settings: WhatIf, curves: list[ScaleCurve], simplest: ScaleCurve | None) -> str | None:
     ranks, budget = scaler.fitter.ranks_of(settings), scaler.fitter.room_bytes(settings)
     job = f"A batch of {settings.batch_size:,}" if settings.batch_size else "The job"
     room = f"the {format_bytes(budget or 0)} that a GPU leaves to the allocator"
@@ -104,7 +104,7 @@ def _fit_summary(scaler: Scaler, settings: WhatIf, curves: list[ScaleCurve], sim
         return f"{which}: on {counted(ranks, 'rank')} its peak is {peak} of {room}."
     reasons = (scaler.why_no_promise(replace(settings, strategy=strategy)) for strategy in scaler.strategies)
     if reason := next(filter(None, reasons), None):
-        return reason
+        return None if reason == scaler.why_not(settings) else reason
     sentence = f"{job} does not fit into {room} on {counted(ranks, 'rank')}{' under any strategy' * (len(curves) > 1)}."
     more = [
         (point.ranks, curve.label) for curve in curves for point in curve.points if point.fits and point.ranks > ranks

@@ -20,9 +20,8 @@ const ANSWERS = {
   communication: "This run has no trace, so its communication was not timed.",
 };
 const NO_MEMORY = "This run has no trace, snapshot or capture, so its memory is not known.";
-const HOW_TO_TRACE =
-  "Profile a few steps at a batch size that runs. The trace shows the buckets and the communication, what makes up " +
-  "the peak, and the largest batch that fits.";
+const TRACE_SHOWS =
+  "The trace shows the buckets and the communication, what makes up the peak, and the largest batch that fits.";
 
 interface Props {
   report: RunReport;
@@ -50,7 +49,7 @@ export function UntracedRun({ report, rank, view }: Props) {
           <Headline report={report} answer={ANSWERS[view]} facts={facts(report)} />
         )}
         <ViewFindings report={report} view={view} />
-        <TraceCard />
+        <TraceCard report={report} />
         <p>
           {report.ending.cause && report.ending.cause !== "out_of_memory" ? (
             <Link to={{ view: "overview" }}>See how the job ended ›</Link>
@@ -76,16 +75,17 @@ export function UntracedRun({ report, rank, view }: Props) {
       {rank && <PeakCard report={report} rank={rank} said={report.verdict} />}
       {listsProcesses && <GpuCard report={report} rank={rank} />}
       <Notes notes={[...report.memory.notes, ...(rank?.memory.notes ?? [])]} />
-      {(view === "overview" || !knowsMemory) && <TraceCard />}
+      {(view === "overview" || !knowsMemory) && <TraceCard report={report} />}
     </>
   );
 }
 
-function TraceCard() {
+function TraceCard({ report }: { report: RunReport }) {
+  const settings = report.memory.out_of_memory.length > 0 ? " with settings that fit" : "";
   return (
     <Card title="What a trace would add">
       <p class="measure">
-        <Sentence text={HOW_TO_TRACE} />
+        <Sentence text={`Profile a few steps${settings}. ${TRACE_SHOWS}`} />
       </p>
       <CodeBlock code={LAUNCH} />
     </Card>

@@ -132,6 +132,7 @@ def test_megatron_with_a_folder_for_each_rank_is_one_tensor_parallel_run_without
 def test_without_the_gradients_sizes_more_replicas_are_not_planned():
     plan = plan_of(load_run(str(MEGATRON), LoadOptions(jobs=1)), ranks=8)
     assert (plan.step_change_ms, plan.summary) == (None, Reason.REPLICAS_NEED_SIZES)
+    assert plan.scale.fit_summary is None
 
 
 @needs_shared

@@ -1,10 +1,12 @@
 """Real gloo jobs that average their weights now and then, and their twins that never do."""
 
 import itertools
+import json
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from tests.support import local_sgd_job
 from tests.support.ddp_jobs import Net, backward, trace_steps
@@ -26,12 +28,21 @@ AVERAGES = (
 )
 
 
+def faulty_step(model):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    return lambda: (optimizer.zero_grad(), backward(model), optimizer.step())
+
+
 def trace_all(folder):
     for wrapping, how in itertools.product(WRAPPINGS, (*AVERAGES, "never")):
         # Only the first of the traced steps averages.
         trace_steps(local_sgd_job.make_step(wrapping, how, 4), folder / wrapping / how, skip=3, active=3)
     for how in (*local_sgd_job.LIBRARIES, "never"):
         trace_steps(local_sgd_job.make_step("no_sync", how, 99), folder / "stacks" / how, skip=1, with_stack=True)
+    moved, bypassed = DistributedDataParallel(Net()).double().float(), DistributedDataParallel(Net())
+    for wrapping, model in (("no_sync", moved), ("none", bypassed.module)):
+        trace_steps(local_sgd_job.make_step(wrapping, "each", 99), folder / wrapping / "between", skip=3)
+        trace_steps(faulty_step(model), folder / wrapping / "fault", skip=3)
     nets = [Net(), torch.nn.Linear(96, 5)]
     optimizers = [torch.optim.SGD(net.parameters()) for net in nets]
 
@@ -74,6 +85,19 @@ def test_a_window_without_an_average_is_a_fault_and_says_what_would_clear_it(tra
     found = findings_of(report_on(traced / wrapping / "never"))["unsynced-gradients"]
 
     assert (found.severity, "`ddp-buckets run`" in found.detail) == ("critical", True)
+
+
+@pytest.mark.parametrize("wrapping", WRAPPINGS)
+def test_between_its_averages_it_gets_the_verdict_of_a_fault_whose_operators_are_the_same(traced, wrapping):
+    def operators(folder):
+        events = json.loads(next(folder.glob("rank0*")).read_text())["traceEvents"]
+        spans = sorted((one for one in events if one["ph"] == "X"), key=lambda one: one["ts"])
+        return [(one["name"], one["args"].get("Input Dims")) for one in spans if "Optimizer." not in one["name"]]
+
+    between, fault = traced / wrapping / "between", traced / wrapping / "fault"
+
+    assert operators(between) == operators(fault)
+    assert report_on(between).sync.status == report_on(fault).sync.status == "diverging"
 
 
 @pytest.mark.parametrize("how", local_sgd_job.LIBRARIES)

@@ -6,6 +6,7 @@ import time
 from typing import NamedTuple
 from unittest import mock
 
+import psutil
 import torch
 import torch.distributed as dist
 from msgspec.structs import replace
@@ -14,9 +15,11 @@ from ddp_buckets_plugin.advice.evidence import lacks
 from ddp_buckets_plugin.advice.findings.registry import RULES, SPECIAL_CASES
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from ddp_buckets_plugin.schema.findings import Finding
+from tests.support import history_habits, split_habits  # noqa: F401  They declare their habits.
 from tests.support.ddp_jobs import trace_steps
 from tests.support.gloo import run_ranks
 from tests.support.gpu_habits import HABITS
+from tests.support.launching import launch_here
 from tests.support.planning import balance_of
 
 #: DDP waits for the GPU in each of its first ten steps.
@@ -41,30 +44,50 @@ class Outcome(NamedTuple):
         return self.doubt or (None if self.after < 0.95 * self.before else "no gain")
 
 
-def _run(name, found, folder):
-    """Return torch's own figures, from steps that no profiler slows."""
-    torch.cuda.set_device(dist.get_rank())
-    step = HABITS[name].make(found)
-    for _ in range(WARM_STEPS):
+def _train(name, found, folder):
+    """Return torch's own figure, from steps that no profiler slows."""
+    own = HABITS[name]
+    if own.gpus:
+        torch.cuda.set_device(dist.get_rank())
+    step, count = own.make(found), (own.launched // 2 or STEPS) if own.gpus else 0
+    for _ in range(own.launched - count if own.launched else WARM_STEPS):
         step()
+    figures = _measure(step, count) if own.gpus else {}
+    figure = figures[own.figure] if own.figure in figures else getattr(step, own.figure)()
+    if not own.launched:
+        trace_steps(step, folder, skip=3, active=STEPS, memory=True)
+    return figure
+
+
+def _measure(step, count):
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
     calls, began_s = dist.group.WORLD._get_sequence_number_for_group(), time.perf_counter()
-    for _ in range(STEPS):
+    for _ in range(count):
         step()
     torch.cuda.synchronize()
-    step_ms = 1000 * (time.perf_counter() - began_s) / STEPS
-    figures = {
+    step_ms = 1000 * (time.perf_counter() - began_s) / count
+    return {
         "step_ms": step_ms,
         "sample_us": 1000 * step_ms / getattr(step, "samples", 1),
-        "calls": (dist.group.WORLD._get_sequence_number_for_group() - calls) / STEPS,
+        "calls": (dist.group.WORLD._get_sequence_number_for_group() - calls) / count,
         "peak_mib": torch.cuda.max_memory_allocated() / 2**20,
+        "host_mib": psutil.Process().memory_info().rss / 2**20,
         "retries": torch.cuda.memory_stats()["num_alloc_retries"],
         "contexts": sum(map(torch._C._cuda_hasPrimaryContext, range(2))),
-        "unsent_parameters": getattr(step, "unsent_parameters", 0),
     }
-    trace_steps(step, folder, skip=3, active=STEPS, memory=True)
-    return figures
+
+
+def _run(name, found, folder):
+    folder.mkdir(exist_ok=True)
+    os.chdir(folder)
+    if not HABITS[name].launched:
+        return _train(name, found, folder)
+    figures = []
+    with mock.patch("runpy.run_path", lambda *_, **__: figures.append(_train(name, found, folder))):
+        ending, messages = launch_here(folder.parent, ["--logdir", folder.name, "--steps", "3", "train.py"])
+    assert ending is None, (ending, messages)
+    return figures[0]
 
 
 def follow_the_advice(name, folder):
@@ -73,8 +96,9 @@ def follow_the_advice(name, folder):
     def run(found, folder):
         variables = dict(re.findall(r"^Set `(\w+)=(\S+)`", found.fix if found else ""))
         with mock.patch.dict(os.environ, variables):
-            figures = run_ranks(_run, own.ranks, name, found, folder, gpus=own.gpus, backend="nccl")
-        return load_run(str(folder), LoadOptions(use_cache=False, jobs=1)), max(one[own.figure] for one in figures)
+            backend = "nccl" if own.gpus else "gloo"
+            figures = run_ranks(_run, own.ranks, name, found, folder, gpus=own.gpus, backend=backend)
+        return load_run(str(folder), LoadOptions(use_cache=False, jobs=1)), max(figures)
 
     def finding_in(run, *ids):
         return next((one for one in run.report.findings if one.id in ids and own.words in one.fix), None)

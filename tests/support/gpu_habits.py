@@ -5,12 +5,17 @@ changes from the finding's code or words.
 """
 
 import gc
+import hashlib
 import io
 import itertools
+import os
 import re
+import shutil
+import tempfile
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -23,6 +28,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from ddp_buckets_plugin.recorder import record
+from ddp_buckets_plugin.recorder.probe_job import ProbeOptions, probe_group
 from tests.support import paper_gpu
 
 WIDTH, BATCH, PAUSE_S = 2048, 4096, 0.06
@@ -35,21 +41,30 @@ class Habit(NamedTuple):
     id: str
     #: Words of the fix, which tell the finding's kinds of advice apart.
     words: str
-    #: The figure of `following_advice` that the advice must lower.
+    #: What the advice must lower: a figure of `following_advice`, or else a function that the step has by this name.
     figure: str
     #: One is enough for a habit of the host's. Two would wait for each other's turn on a core.
     ranks: int
-    gpus: dict
+    #: None for gloo, if the finding rests on values, which the paper GPU does not compute.
+    gpus: dict | None
+    #: For a finding of the history, how many steps it takes under the launcher.
+    launched: int
+    #: A library that the project does not depend on.
+    library: str | None
 
 
 HABITS = {}
 
 
-def habit(id, words, figure="step_ms", variants=((),), ranks=2, **gpus):
+def habit(id, words, figure="step_ms", variants=((),), ranks=2, launched=0, on_gloo=False, library=None, **gpus):
+    gpus = None if on_gloo else {"cards": max(ranks, 2)} | gpus
+
     def declare(make):
         for own in variants:
             name = "-".join((make.__name__, *own))
-            HABITS[name] = Habit(lambda found, own=own: make(found, *own), id, words, figure, ranks, gpus)
+            HABITS[name] = Habit(
+                lambda found, own=own: make(found, *own), id, words, figure, ranks, gpus, launched, library
+            )
 
     return declare
 
@@ -213,11 +228,77 @@ def loads_in_the_training_process(found):
     return stepping(load=loading(Slow(PAUSE_S), found))
 
 
-@habit("launch-bound", "Compile the model", variants=[("alone",), ("accumulating",)], ranks=1)
+def compute_for(seconds):
+    until_s = time.thread_time() + seconds
+    while time.thread_time() < until_s:
+        pass
+
+
+def crowd_its_core(found):
+    """Until it is advised to run fewer threads, the rank shares one core with six that are always busy."""
+    record(model := DistributedDataParallel(mlp()))
+    if found:
+        return model
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+
+    def hash_forever():
+        while True:
+            hashlib.sha256(bytes(1 << 24))  # That does not hold the interpreter's lock.
+
+    for _ in range(6):
+        threading.Thread(target=hash_forever, daemon=True).start()
+    return model
+
+
+@habit("host-work", "CPU cores", ranks=1)
+def has_a_crowded_core(found):
+    return stepping(crowd_its_core(found), then=lambda *_: compute_for(HOST_S))
+
+
+@habit("straggler", "CPU cores")
+def one_rank_has_a_crowded_core(found):
+    return stepping(crowd_its_core(found or dist.get_rank() == 0), then=lambda *_: compute_for(HOST_S))
+
+
+@habit("input-bound", "CPU cores", variants=[("0",), ("1",)], ranks=1)
+def loads_on_a_crowded_core(found, workers):
+    class Decoded(Slow):
+        def __getitem__(self, index):
+            return compute_for(self.seconds) or index
+
+    model = crowd_its_core(found)
+    return stepping(model, load=loading(Decoded(HOST_S / 3), None, num_workers=int(workers)))
+
+
+@habit("gaps-in-graphs", "without CUDA graphs", "untraced_ms", ranks=1)
+def hides_kernels_in_a_graph(found):
+    """The paper GPU's profiler misses nothing, so in the graph a time without events stands for the products."""
+    model, values = DistributedDataParallel(mlp()), torch.ones(BATCH, WIDTH, device="cuda")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        values.neg_()
+        paper_gpu.lend_card(PAUSE_S, torch.cuda.current_stream().cuda_stream)
+        values.neg_()
+    step = stepping(model, then=lambda *_: [values.T @ values for _ in range(40)] if found else graph.replay())
+
+    def untraced_ms():
+        with torch.profiler.profile() as profiler:
+            step()
+            torch.cuda.synchronize()
+        kernels = [one.time_range for one in profiler.events() if one.device_type.name == "CUDA"]
+        kernels.sort(key=lambda one: one.end)
+        return max(later.start - earlier.end for earlier, later in itertools.pairwise(kernels)) / 1e3
+
+    step.untraced_ms = untraced_ms
+    return step
+
+
+@habit("launch-bound", "the batch size", variants=[("alone",), ("accumulating",)], ranks=1)
 def launches_small_kernels(found, how):
-    model = DistributedDataParallel(nn.Sequential(mlp(2), *(nn.Tanh() for _ in range(150))))
+    """The products keep the GPU busy once the small kernels are fused."""
+    net = nn.Sequential(mlp(2), nn.Linear(WIDTH, 8, device="cuda"), *(nn.Tanh() for _ in range(600)))
+    model = DistributedDataParallel(net)
     model = pasted(found.code, model=model)["model"] if found else model
-    return stepping(model, 16, passes=2 if how == "accumulating" else 1)
+    return stepping(model, BATCH // 2, passes=2 if how == "accumulating" else 1)
 
 
 @habit("launch-bound", "the batch size", "sample_us", ranks=1)
@@ -294,7 +375,7 @@ def evaluates_often(found):
 
     @torch.no_grad()
     def evaluate(_, step):
-        for _ in range(12 * (step % (300 if found else 3) == 2)):
+        for _ in range(12 * (step % (300 if found else 6) == 2)):
             model.module(batch)
 
     return stepping(model, then=evaluate)
@@ -315,6 +396,17 @@ def restarts_its_workers(found):
 
 
 # Traffic.
+
+
+@habit("low-bandwidth", "look for other traffic")
+def shares_its_link(found):
+    device = torch.device("cuda", dist.get_rank())
+    with tempfile.TemporaryDirectory() as folder:
+        if outcome := probe_group(ProbeOptions(logdir=Path(folder), largest_bytes=1 << 26), device):
+            shutil.copy(outcome.results_file, ".")
+    if not found:
+        os.environ["PAPER_GPU_LINK_GBYTES"] = "2"
+    return stepping()
 
 
 @habit("exposed-communication", "ompress", link_gbytes=2)
@@ -463,7 +555,7 @@ def unfreezes_late(found):
     net.requires_grad_(True)
     step = stepping(model := pasted(found.code, model=model)["model"] if found else model)
     sent = sum(len(bucket.parameters()) for bucket in model.reducer._get_zeros_like_grad_buckets())
-    step.unsent_parameters = len(list(net.parameters())) - sent
+    step.unsent_parameters = lambda: len(list(net.parameters())) - sent
     return step
 
 

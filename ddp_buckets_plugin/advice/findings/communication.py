@@ -174,7 +174,9 @@ def _fix_by_hand(facts: Facts, name: str, calls: RoleStats) -> str:
             return "Pass `parameters_as_bucket_view=True` to `ZeroRedundancyOptimizer`, so that each rank sends once."
         return "Accumulate gradients over several batches, so that the updated parameters are sent less often."
     if calls.role == "tensor_parallel":
-        return "Each split layer waits for these calls. Keep each tensor-parallel group within one host, or shrink it."
+        may_span_hosts = facts.lacks_ranks or facts.evidence.matching.across_hosts.any()
+        placing = ", or keep each within one host" if may_span_hosts else ""
+        return f"Each split layer waits for these calls. Shrink the tensor-parallel groups{placing}."
     if calls.role == "pipeline_parallel":
         return "The activations take long to cross between stages. Cut the model where they are small."
     remedies = []

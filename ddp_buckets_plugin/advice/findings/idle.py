@@ -11,9 +11,9 @@ from ddp_buckets_plugin.advice.evidence import lacks
 from ddp_buckets_plugin.advice.findings.rule import Advice, finding, of_the_step, priced, stack_hint, warning_if
 from ddp_buckets_plugin.advice.framework_lines import code_for
 from ddp_buckets_plugin.advice.frameworks import trainer_lines
-from ddp_buckets_plugin.job.step_table import StepTable, removable
+from ddp_buckets_plugin.job.step_table import StepTable, of, removable
 from ddp_buckets_plugin.model.causes import BACKWARD, FORWARD, PHASES, Cause, Place, PlaceKind
-from ddp_buckets_plugin.model.limits import LARGE_SHARE, MOST, NOTABLE_SHARE, TIME_SLICE_US
+from ddp_buckets_plugin.model.limits import DOMINANT_SHARE, LARGE_SHARE, MOST, NOTABLE_SHARE, TIME_SLICE_US
 from ddp_buckets_plugin.model.trace import Times
 from ddp_buckets_plugin.model.units import format_time, listed
 from ddp_buckets_plugin.questions.facts import Facts
@@ -23,6 +23,7 @@ from ddp_buckets_plugin.whatif.analysis import Analysis
 
 _NAMED_PLACES = 2
 _PAGE = "time.md#findings"
+CORES_ACTION = "Give each rank a CPU core of its own"
 CORES_FIX = "Give the job more CPU cores, or run fewer threads and DataLoader workers beside the ranks."
 SHARED_GPU_FIX = "Check with `nvidia-smi` whether another process uses that GPU, since processes take turns on it."
 _READ_LESS_OFTEN = (
@@ -125,6 +126,25 @@ def _most_is_at(cost: _Cost, kind: PlaceKind) -> bool:
     return 2 * cost.table.mean_us(lambda key: key.is_at(kind)) > cost.table.mean_us(removable(cost.cause))
 
 
+def crowding(table: StepTable, least_us: float, rank: int | None = None) -> str | None:
+    """Say so if the recorder saw that rank, or else the mean one, wait at least so long for a CPU core in a step."""
+    share = float(table.cpu_wait_share.mean() if rank is None else table.cpu_wait_share[table.ranks.index(rank)])
+    sentence = f"{'The ranks' if rank is None else f'Rank {rank}'} waited for a CPU core {share:.0%} of the time."
+    return sentence if share * table.mean_step_us >= least_us else None
+
+
+def without_free_cores(facts: Facts) -> tuple[str, str, None] | None:
+    """Return the action, the fix and its code, for a slow DataLoader on a host with no core for more workers."""
+    if (table := facts.table) is None:
+        return None
+    # A rank needs no core while it waits for workers.
+    awake_us = table.mean_step_us - table.mean_us(of("input")) * bool(loader_has_workers(table))
+    if not (crowded := crowding(table, DOMINANT_SHARE * awake_us)):
+        return None
+    fix = f"{crowded} {CORES_FIX} Or make each sample cheaper to load. More workers help only against slow storage."
+    return "Give the data loading more CPU cores", fix, None
+
+
 def keeping_workers(facts: Facts) -> tuple[str, str, str | None]:
     """Return the action, the fix and its code, for a pause as an epoch begins."""
     code = code_for(facts, "workers", "# Add to the DataLoader's arguments:\npersistent_workers=True")
@@ -167,7 +187,14 @@ def input_bound(analysis: Analysis) -> Advice | None:
     if facts.framework == "transformers":
         workers = f"{factor} * training_args.dataloader_num_workers" if has_workers else workers
         code = "\n".join(trainer_lines({"dataloader_num_workers": workers, "dataloader_persistent_workers": "True"}))
-    change = cost.priced(f"Load batches in {more}worker processes", sure=not has_workers)
+    crowded = without_free_cores(facts)
+    action, fix, lines = crowded or (
+        f"Load batches in {more}worker processes",
+        f"Give the DataLoader {more}workers. If the host has no free cores, or the storage is the limit, make each "
+        "sample cheaper to load instead.",
+        code,
+    )
+    change = cost.priced(action, sure=not (has_workers or crowded))
     return Advice(
         severity=cost.severity(change),
         title=f"Waiting for the DataLoader takes {of_the_step(facts, cost.mean_us)}",
@@ -176,11 +203,8 @@ def input_bound(analysis: Analysis) -> Advice | None:
             if has_workers
             else "It has no workers, so each batch is loaded in the training process while the model stands still."
         ),
-        fix=(
-            f"Give the DataLoader {more}workers. If the host has no free cores, or the storage is the "
-            "limit, make each sample cheaper to load instead."
-        ),
-        code=code,
+        fix=fix,
+        code=lines,
         cost_us_per_step=cost.mean_us,
         change=change,
     )
@@ -232,23 +256,24 @@ def _compiling(facts: Facts) -> tuple[str, str | None]:
     A CUDA graph overwrites its outputs when it is replayed, so it fails on gradients that accumulate. It also needs
     its parameters at fixed addresses, which sharding does not keep.
     """
-    is_compiled, framework = facts.evidence.reference.trace.compiled, facts.framework
+    trace, framework = facts.evidence.reference.trace, facts.framework
     passes = facts.evidence.run.ranks[facts.evidence.reference_rank].work.passes_per_update
     takes_graphs = passes in (1, None) and (facts.sharding is None or facts.uses_ddp)
-    if is_compiled and not takes_graphs:
+    if trace.replays_graphs or (trace.compiled and not takes_graphs):
         return "Raise", None
     fix = "Compile the model, which fuses kernels, or raise"
-    if is_compiled:
+    if trace.compiled:
         fix = 'Compile with `mode="reduce-overhead"`, which replays the kernels as CUDA graphs, or raise'
     if framework == "transformers":
         argument = 'torch_compile_mode="reduce-overhead"' if takes_graphs else "torch_compile=True"
         line = f"training_args = dataclasses.replace(training_args, {argument})  # Before the Trainer is made."
         return fix, f"import dataclasses\n{line}"
-    mode = ', mode="reduce-overhead"' if takes_graphs else ""
-    line = f"import torch\nmodel = torch.compile(model{mode})"
+    mode = 'mode="reduce-overhead"' if takes_graphs else ""
     if framework and "lightning" in framework:
-        return fix, f"{line}  # Before trainer.fit(model)."
-    return fix, f"{line}  # After wrapping it in DDP." if facts.uses_ddp else line
+        return fix, f"import torch\nmodel = torch.compile(model{mode and ', '}{mode})  # Before trainer.fit(model)."
+    # `torch.compile` renames a checkpoint's keys, and around DDP it skips a model that has only torch's own modules.
+    model = 'getattr(model, "module", model)' if facts.uses_ddp else "model"
+    return fix, f"{model}.compile({mode})" + "  # In place of torch.compile." * trace.compiled
 
 
 @finding("host-sync", "time", "info", "warning", needs=("timed_steps", "kernels"), since=5, page=_PAGE)
@@ -290,10 +315,8 @@ def host_work(analysis: Analysis) -> Advice | None:
         return None
     what, action, fix, code = HOST_WORK[cost.cause]
     detail = f"The model makes no progress during that time. It includes {_places(cost)}."
-    wait_share = float(cost.table.cpu_wait_share.mean())
-    if cost.cause == "host" and wait_share * cost.table.mean_step_us >= MOST * cost.mean_us:
-        detail = f"The ranks waited for a CPU core {wait_share:.0%} of the time, which explains most of that."
-        action, fix = "Give each rank a CPU core of its own", CORES_FIX
+    if cost.cause == "host" and (crowded := crowding(cost.table, MOST * cost.mean_us)):
+        detail, action, fix = f"{crowded} That explains most of it.", CORES_ACTION, CORES_FIX
     elif cost.cause == "host":
         fix += stack_hint(facts)
     change = cost.priced(action, sure=cost.cause != "host")

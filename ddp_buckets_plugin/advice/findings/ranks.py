@@ -1,7 +1,14 @@
 """Findings about ranks that keep the others waiting."""
 
 from ddp_buckets_plugin.advice.causes import IN_PHASE, describe_cause
-from ddp_buckets_plugin.advice.findings.idle import CORES_FIX, HOST_WORK, SHARED_GPU_FIX
+from ddp_buckets_plugin.advice.findings.idle import (
+    CORES_ACTION,
+    CORES_FIX,
+    HOST_WORK,
+    SHARED_GPU_FIX,
+    crowding,
+    without_free_cores,
+)
 from ddp_buckets_plugin.advice.findings.rule import Advice, finding, priced, stack_hint
 from ddp_buckets_plugin.advice.framework_lines import code_for
 from ddp_buckets_plugin.advice.plans.balance import make_balance
@@ -92,8 +99,8 @@ def straggler(analysis: Analysis) -> Advice | None:
     is_chore = cause == "compute" and phases[0] in ("input", "optimizer")
     action = _ACTIONS[cause] if cause in _ACTIONS and not is_chore else "Remove what holds up {}"
     fix = _FIXES_BY_CAUSE.get(cause, _FIXES[phases[0]])
-    if crowding := _crowding(facts, delay):
-        detail, action, fix = f"{detail} {crowding}", _ACTIONS["launch"], CORES_FIX
+    if crowded := _crowding(facts, delay):
+        detail, action, fix = f"{detail} {crowded}", _ACTIONS["launch"], CORES_FIX
     return Advice(
         severity="warning",
         ranks=tuple(delay.ranks),
@@ -136,13 +143,10 @@ def _evidence(facts: Facts, delay: SteadyDelay) -> str:
 
 
 def _crowding(facts: Facts, delay: Delay) -> str | None:
-    """Say so if the recorder saw the worst rank wait for a CPU core for long enough to explain most of its delay."""
-    table = facts.table
-    if table is None or delay.excess.key.cause not in ("host", "launch"):
+    """Say so if the worst rank's wait for a CPU core explains most of its delay."""
+    if facts.table is None or delay.excess.key.cause not in ("host", "launch"):
         return None
-    share = float(table.cpu_wait_share[table.ranks.index(delay.ranks[0])])
-    explains = 2 * share * table.mean_step_us > delay.gain.gain_us
-    return f"Rank {delay.ranks[0]} waited for a CPU core {share:.0%} of the time." if explains else None
+    return crowding(facts.table, delay.gain.gain_us / 2, delay.ranks[0])
 
 
 def _split_helps(analysis: Analysis) -> bool:
@@ -197,11 +201,12 @@ def shifting_straggler(analysis: Analysis) -> Advice | None:
         action = "Give all ranks the same work in each step"
         fix = "Check whether inputs differ in length, with `record_shapes=True`, and whether the GPUs are throttled."
     elif found.excess.key.cause == "input":
-        action, fix = "Load batches further ahead", "Give the DataLoader more workers and a larger `prefetch_factor`."
+        fix = "Give the DataLoader more workers and a larger `prefetch_factor`."
+        action, fix, code = without_free_cores(facts) or ("Load batches further ahead", fix, code_for(facts, "input"))
         # That also removes the waiting that all ranks have in common.
-        gain, code = facts.table.without(of("input")), code_for(facts, "input")
-    elif crowding := _crowding(facts, found):
-        why, action, fix = f"{why} {crowding}", "Give each rank a CPU core of its own", CORES_FIX
+        gain = facts.table.without(of("input"))
+    elif crowded := _crowding(facts, found):
+        why, action, fix = f"{why} {crowded}", CORES_ACTION, CORES_FIX
     elif found.excess.key.cause in ("gc", "host"):
         _, action, fix, code = HOST_WORK["gc"]
         if found.excess.key.cause == "host":

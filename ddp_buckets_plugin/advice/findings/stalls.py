@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from ddp_buckets_plugin.advice.causes import describe_cause
-from ddp_buckets_plugin.advice.findings.idle import HOST_WORK, SHARED_GPU_FIX, keeping_workers
+from ddp_buckets_plugin.advice.findings.idle import HOST_WORK, SHARED_GPU_FIX, keeping_workers, without_free_cores
 from ddp_buckets_plugin.advice.findings.rule import Advice, finding, priced, stack_hint
 from ddp_buckets_plugin.advice.framework_lines import code_for
 from ddp_buckets_plugin.model.causes import Key
@@ -127,7 +127,7 @@ def _remedy(facts: Facts, kind: StallKind, key: Key) -> tuple[str, str, str, str
             "Give the DataLoader more workers, or raise `prefetch_factor`. If an epoch ends there, pass "
             "`persistent_workers=True` instead."
         )
-        return why, "Load batches further ahead", fix, code_for(facts, "input")
+        return why, *(without_free_cores(facts) or ("Load batches further ahead", fix, code_for(facts, "input")))
     if key.cause in ("gc", "compile", "allocator"):
         _, action, fix, code = HOST_WORK[key.cause]
         return why, action, fix, code_for(facts, key.cause, code)

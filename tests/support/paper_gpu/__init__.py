@@ -104,9 +104,9 @@ def is_cupti_attached():
     return bool(ctypes.CDLL(_LIBRARY).paperGpuIsCuptiAttached())
 
 
-def lend_card(seconds):
+def lend_card(seconds, stream=0):
     """In a process on paper GPUs: after the work that is queued, let another process have the card for a time."""
-    ctypes.CDLL(_LIBRARY).paperGpuLendCard(ctypes.c_int64(round(seconds * 1e9)))
+    ctypes.CDLL(_LIBRARY).paperGpuLendCard(ctypes.c_int64(round(seconds * 1e9)), ctypes.c_void_p(stream))
 
 
 def torchrun(ranks):

@@ -137,6 +137,24 @@ def test_a_pause_that_the_wait_for_a_core_explains_is_not_put_down_to_the_script
     assert ("CPU core" in report_of(loop).changes[0].action) == blames_cores
 
 
+@pytest.mark.parametrize(
+    ("loader", "cpu_wait_pct", "adds_workers"),
+    [
+        ("SingleProcess", 40, False),
+        ("SingleProcess", 8, True),
+        ("MultiProcessing", 8, False),
+        ("MultiProcessing", 1, True),
+    ],
+)
+def test_more_workers_are_not_advised_on_a_host_without_a_free_core(loader, cpu_wait_pct, adds_workers):
+    # With workers the rank sleeps for 200 ms of its 210, so 8% of the step is more than all of its own work.
+    pause = ("user_annotation", f"enumerate(DataLoader)#_{loader}DataLoaderIter.__next__", 200_000)
+
+    (found,) = report_of(Loop(pause=pause, unprofiled_step_us=210_000, cpu_wait_pct=cpu_wait_pct)).findings
+
+    assert ("num_workers" in (found.code or ""), "more CPU cores" in found.fix) == (adds_workers, not adds_workers)
+
+
 def test_short_kernels_are_launch_bound_less_what_the_profiler_adds():
     loop = Loop(kernel_us=30)
     seen, discounted, excused = (report_of(replace(loop, unprofiled_step_us=us)) for us in (None, 8000, 3100))
@@ -241,7 +259,15 @@ def test_cuda_graphs_are_not_advised_where_gradients_accumulate(passes, is_advis
 
     (found,) = report_on(gather_evidence(run)).findings
 
-    assert ("torch.compile" in found.code, "reduce-overhead" in found.code) == (True, is_advised)
+    assert (".compile(" in found.code, "reduce-overhead" in found.code) == (True, is_advised)
+
+
+def test_a_job_that_replays_cuda_graphs_is_not_told_to_use_them():
+    trace = structs.replace(read_data(kineto_text(trace_of(Loop(kernel_us=30)))), replays_graphs=True)
+
+    (found,) = report_on(gather_evidence(make_run({0: trace}, 1))).findings
+
+    assert (found.id, found.code, "ompile" in found.fix) == ("launch-bound", None, False)
 
 
 def test_steps_that_are_only_marked_last_until_the_next_mark():

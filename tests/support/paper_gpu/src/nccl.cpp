@@ -108,7 +108,8 @@ static void deliver(const Message& m) {
 }
 
 static int64_t transfer_ns(const Message& m) {
-  static const double bytes_per_ns = setting("PAPER_GPU_LINK_GBYTES", 0, 20);
+  // It is read for each call, so that a job can play other traffic on the link.
+  double bytes_per_ns = setting("PAPER_GPU_LINK_GBYTES", 0, 20);
   double ranks = m.comm->size, hops = m.kind >= SEND ? 1 : ranks - 1;
   double on_link = 1;  // In multiples of the call's bytes, as nccl-tests counts them.
   if (m.kind == ALL_GATHER || m.kind == REDUCE_SCATTER) on_link = hops;

@@ -152,5 +152,7 @@ void launch(void* handle, const char* name, double nanoseconds, std::function<vo
 }
 }  // namespace paper
 
-// For tests: another process takes its turn on the card, which delays the default stream and leaves no event.
-API void paperGpuLendCard(int64_t nanoseconds) { paper::enqueue(paper::stream_of(nullptr), {.duration = nanoseconds}); }
+// For tests: another process takes its turn on the card, which delays a stream and leaves no event.
+API void paperGpuLendCard(int64_t nanoseconds, void* stream) {
+  paper::enqueue(paper::stream_of(stream), {.duration = nanoseconds});
+}

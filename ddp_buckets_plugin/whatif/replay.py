@@ -44,7 +44,7 @@ class BucketSizes(Struct, frozen=True, kw_only=True):
         return len(self.size_bytes)
 
     def positions_of(self, wrappers: Sequence[int]) -> NDArray[np.intp]:
-        return np.flatnonzero(np.isin(self.wrapper, wrappers))
+        return np.flatnonzero(np.equal.outer(self.wrapper, wrappers).any(axis=1))
 
 
 class MeasuredPasses(Struct, frozen=True, kw_only=True):

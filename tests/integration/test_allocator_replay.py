@@ -13,9 +13,9 @@ pytestmark = paper_gpu.needs_paper_gpu
 
 
 def requests(seed):
-    """Yield a size and a stream to allocate, or None to free. Sizes repeat, so that equal pieces compete."""
+    """Yield a large size and a stream to allocate, or None to free. Sizes repeat, so that equal pieces compete."""
     chance = random.Random(seed)
-    sizes = [512 * round(2 ** chance.uniform(0, 19)) for _ in range(60)]
+    sizes = [MIB + 512 * round(2 ** chance.uniform(7, 19)) for _ in range(60)]
     for _ in range(4000):
         yield (chance.choice(sizes), int(chance.random() < 0.2)) if chance.random() < 0.53 else None
 
@@ -38,10 +38,16 @@ def by_torch(seed, configuration):
 
     torch._C._accelerator_setAllocatorSettings(configuration)
     streams = [torch.cuda.current_stream(), torch.cuda.Stream()]
+    # An expandable segment's addresses end at 9/8 of the card, which is not replayed. This keeps that end far away.
+    ballast_bytes = torch.cuda.mem_get_info()[0] // (100 * MIB) * 80 * MIB
+    torch.cuda.caching_allocator_alloc(ballast_bytes, stream=torch.cuda.Stream())
     limit_bytes, _ = torch.cuda.mem_get_info()
 
     def count(kind):
         return torch.cuda.memory_stats_as_nested_dict()[kind]["all"]["current"]
+
+    def reserved_bytes():
+        return count("reserved_bytes") - ballast_bytes
 
     def allocate(size_bytes, stream):
         before_bytes = count("allocated_bytes")
@@ -51,7 +57,7 @@ def by_torch(seed, configuration):
             return None, None
         return address, count("allocated_bytes") - before_bytes
 
-    return limit_bytes, follow(seed, allocate, torch.cuda.caching_allocator_delete, lambda: count("reserved_bytes"))
+    return limit_bytes, follow(seed, allocate, torch.cuda.caching_allocator_delete, reserved_bytes)
 
 
 @pytest.mark.parametrize(
@@ -63,12 +69,12 @@ def by_torch(seed, configuration):
     ],
 )
 def test_every_block_and_failure_is_as_in_torch(seed, configuration, options):
-    [(limit_bytes, expected)] = run_ranks(by_torch, 1, seed, configuration, gpus={"mib": 2000})
+    [(limit_bytes, expected)] = run_ranks(by_torch, 1, seed, configuration, gpus={"mib": 8000})
     allocator = CachingAllocator(limit_bytes, options)
 
     def allocate(size_bytes, stream):
         block = allocator.allocate(size_bytes, stream)
         return block, block and block[2] - block[1]
 
-    assert follow(seed, allocate, allocator.free, lambda: allocator.reserved_bytes) == expected
+    assert follow(seed, allocate, lambda block: block[0].add(*block[1:]), lambda: allocator.reserved_bytes) == expected
     assert sum(size_bytes is None for size_bytes, _ in expected) > 10

@@ -1,13 +1,14 @@
 """PyTorch's caching allocator for CUDA, as far as its rules decide what is reserved and which request fails.
 
 It takes memory from the driver in segments, and serves each request from the smallest free piece of its pool that is
-large enough. Each stream has a pool for small requests and one for large ones. When the driver refuses a segment, the
-allocator gives back all that it can, and tries once more. The pools of CUDA graphs give nothing back, and nothing is
-given back for them.
+large enough. Each stream has a pool. Small requests have pools of their own, which count as packed and are not replayed.
+When the driver refuses a segment, the allocator gives back all that it can, and tries once more. The pools of CUDA
+graphs give nothing back, and nothing is given back for them.
 """
 
 import math
 from bisect import bisect_left, insort
+from collections import defaultdict
 from collections.abc import Collection
 
 import numpy as np
@@ -37,9 +38,8 @@ class AllocatorOptions(Struct, frozen=True):
 class _Pool:
     """Segments lie in the order of their making with a gap between them, so pieces of two never join."""
 
-    def __init__(self, is_small: bool) -> None:
-        self.is_small = is_small
-        self.page_bytes = _SMALL_SEGMENT_BYTES if is_small else _LARGE_SEGMENT_BYTES
+    def __init__(self, is_private: bool = False) -> None:
+        self.is_private = is_private
         self.pieces: list[int] = []
         #: The end of each free piece by its start, and the other way round.
         self.ends: dict[int, int] = {}
@@ -70,7 +70,7 @@ class _Pool:
         return end
 
 
-#: A block's pool, start and end.
+#: A block's pool, start and end. Adding it to its pool frees it.
 Block = tuple[_Pool, int, int]
 
 
@@ -82,21 +82,19 @@ class CachingAllocator:
         self.reserved_bytes = 0
         #: How often it had to give its cache back.
         self.retries = 0
-        self._expands, self._max_split_bytes = options.expandable_segments, options.max_split_bytes
-        self._pools: dict[tuple[int, bool], _Pool] = {}
-        self._private = {(stream, small): _Pool(small) for stream in private for small in (False, True)}
+        self._expands = options.expandable_segments
+        self._max_split_bytes = int(min(options.max_split_bytes, _ADDRESS_MASK))
+        self._pools = defaultdict(_Pool, {stream: _Pool(is_private=True) for stream in private})
 
     def allocate(self, size_bytes: int, stream: int = 0) -> Block | None:
-        """``size_bytes`` is a multiple of the smallest block. Return None where torch raises its error."""
-        is_small = size_bytes <= LARGEST_SMALL_BYTES
-        key = stream, is_small
-        pool = self._pools.get(key) or self._private.get(key) or self._pools.setdefault(key, _Pool(is_small))
-        pieces, max_split_bytes = pool.pieces, self._max_split_bytes
+        """The request is a large one, and a multiple of the smallest block. None stands for torch's error."""
+        pool, may_split = self._pools[stream], size_bytes < self._max_split_bytes
+        pieces = pool.pieces
         at = bisect_left(pieces, size_bytes << _ADDRESS_BITS)
         # A piece that could grow counts as the size that it could grow to.
         while self._expands and at + 1 < len(pieces) and _reach(pool, pieces[at + 1]) < _reach(pool, pieces[at]):
             at += 1
-        most_bytes = max_split_bytes if size_bytes < max_split_bytes else size_bytes + _LARGE_SEGMENT_BYTES
+        most_bytes = self._max_split_bytes if may_split else size_bytes + _LARGE_SEGMENT_BYTES
         if at < len(pieces) and pieces[at] >> _ADDRESS_BITS < most_bytes:
             start = pieces.pop(at) & _ADDRESS_MASK
             end = pool.ends.pop(start)
@@ -105,17 +103,18 @@ class CachingAllocator:
         else:
             return None
         cut = start + size_bytes
-        may_split = end - cut > LARGEST_SMALL_BYTES and size_bytes < max_split_bytes
-        if may_split or (end > cut and (is_small or self._expands)):
+        rest_bytes = end - cut
+        if (may_split and rest_bytes > LARGEST_SMALL_BYTES) or (rest_bytes and self._expands):
             pool.ends[cut], pool.starts[end] = end, cut
-            insort(pieces, (end - cut) << _ADDRESS_BITS | cut)
+            insort(pieces, rest_bytes << _ADDRESS_BITS | cut)
             return pool, start, cut
         pool.starts.pop(end, None)
         return pool, start, end
 
-    def free(self, block: Block) -> None:
-        pool, start, end = block
-        pool.add(start, end)
+    def has_piece(self, size_bytes: int, stream: int) -> bool:
+        """Whether the cache is sure to serve the request."""
+        pieces = self._pools[stream].pieces
+        return bool(pieces) and size_bytes <= pieces[-1] >> _ADDRESS_BITS < self._max_split_bytes
 
     def shrink(self) -> bool:
         """Come down to a limit that was lowered for requests that are not replayed. Return whether that can be done."""
@@ -126,7 +125,7 @@ class CachingAllocator:
 
     def _make_piece(self, pool: _Pool, size_bytes: int) -> int | None:
         start = self._reserve(pool, size_bytes)
-        if start is not None or pool in self._private.values():
+        if start is not None or pool.is_private:
             return start
         if self._release_oversized(pool, size_bytes):
             start = self._reserve(pool, size_bytes)
@@ -140,7 +139,7 @@ class CachingAllocator:
         """Return the start of a free piece that is large enough, made with memory from the driver."""
         if self._expands:
             return self._expand(pool, size_bytes)
-        segment_bytes = pool.page_bytes
+        segment_bytes = _LARGE_SEGMENT_BYTES
         if size_bytes >= _OWN_SEGMENT_BYTES:
             segment_bytes = _rounded_up(size_bytes, _SMALL_SEGMENT_BYTES)
         if self.reserved_bytes + segment_bytes > self.limit_bytes:
@@ -159,7 +158,7 @@ class CachingAllocator:
             if end - start >= size_bytes:
                 break
         while (end := pool.ends.get(start, start)) - start < size_bytes:
-            mapped_end = min(_rounded_up(start + size_bytes, pool.page_bytes), pool.unmapped[end])
+            mapped_end = min(_rounded_up(start + size_bytes, _LARGE_SEGMENT_BYTES), pool.unmapped[end])
             if self.reserved_bytes + mapped_end - end > self.limit_bytes:
                 return None
             self.reserved_bytes += mapped_end - end
@@ -184,7 +183,7 @@ class CachingAllocator:
     def empty_cache(self) -> None:
         """Give back each segment that is wholly free, or of an expandable one each such page."""
         for pool in self._pools.values():
-            for start, end in list(pool.ends.items()):
+            for start, end in () if pool.is_private else list(pool.ends.items()):
                 if self._expands:
                     self._unmap(pool, start, end)
                 elif pool.segments.get(start) == end - start:
@@ -192,7 +191,7 @@ class CachingAllocator:
                     self.reserved_bytes -= pool.segments.pop(start)
 
     def _unmap(self, pool: _Pool, start: int, end: int) -> None:
-        first, last = _rounded_up(start, pool.page_bytes), end - end % pool.page_bytes
+        first, last = _rounded_up(start, _LARGE_SEGMENT_BYTES), end - end % _LARGE_SEGMENT_BYTES
         if first >= last:
             return
         self.reserved_bytes -= last - first
@@ -209,7 +208,7 @@ def packed_bytes(size_bytes: Amounts) -> Amounts:
     segment_bytes = np.where(size_bytes <= LARGEST_SMALL_BYTES, _SMALL_SEGMENT_BYTES, _LARGE_SEGMENT_BYTES)
     own_bytes = np.ceil(size_bytes / _SMALL_SEGMENT_BYTES) * _SMALL_SEGMENT_BYTES
     segment_bytes = np.where(size_bytes < _OWN_SEGMENT_BYTES, segment_bytes, own_bytes)
-    return np.asarray(segment_bytes / (segment_bytes // size_bytes))
+    return np.asarray(segment_bytes / np.floor(segment_bytes / size_bytes))
 
 
 def _reach(pool: _Pool, piece: int) -> int:

@@ -81,7 +81,8 @@ class GraphedStart:
             *(one[is_played].astype(int).tolist() for one in columns), strict=True
         ):
             if not size_bytes:
-                allocator.free(held.pop(key))
+                owner, start, end = held.pop(key)
+                owner.add(start, end)
                 continue
             if emptyings > emptied:
                 emptied = emptyings

@@ -14,7 +14,8 @@ from itertools import pairwise
 import numpy as np
 from msgspec import Struct
 
-from ddp_buckets_plugin.model.trace import Amounts, Flags, Numbers
+from ddp_buckets_plugin.model.columns import take
+from ddp_buckets_plugin.model.trace import NO_INDEX, Amounts, Flags, Numbers
 from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.rank.memory.blocks import Category
 from ddp_buckets_plugin.schema.memory import PeakPhase
@@ -33,6 +34,8 @@ from ddp_buckets_plugin.whatif.memory.step import TICK_US, OptimizerStep, StepBl
 _STEPS = 4
 #: For each rival of a playback, its ``lingering`` and the size of a tensor that shifts the others.
 _RIVALS = ((0.0, 0), (0.25, 4 * MIB), (0.5, 8 * MIB), (2.0, 0))
+#: The key of a block that is freed before anything else happens, and so has no event for that.
+_BRIEF = -1
 #: So little of what lasts is small tensors and the rounding of others, rather than a block.
 _MOST_ODDMENT_BYTES = 20 * MIB
 #: DDP's constructor broadcasts the parameters in flat copies of this size, two at a time.
@@ -71,7 +74,7 @@ class Playback:
         time_us = np.append(step.blocks["born"], step.blocks["freed"] - step.period_us * self._wraps)
         order = np.argsort(time_us, kind="stable")
         self._time_us, self._block = time_us[order], order % self._count
-        self._sign = np.where(order < self._count, 1, -1)
+        self._sign = np.where(order < self._count, 1.0, -1.0)
         self._add_lasting_blocks(1.0, 0)
 
     def _add_lasting_blocks(self, lingering: float, filler_bytes: int) -> "Playback":
@@ -112,15 +115,21 @@ class Playback:
             return None
         is_played = sizes > LARGEST_SMALL_BYTES
         if np.count_nonzero(is_played) > most_blocks:
-            is_played[np.argsort(-sizes, kind="stable")[most_blocks:]] = False
+            least_bytes = np.partition(sizes, -most_blocks)[-most_blocks]
+            is_played = sizes > least_bytes
+            is_played[np.flatnonzero(sizes == least_bytes)[: most_blocks - np.count_nonzero(is_played)]] = True
         allocator, held = CachingAllocator(limit_bytes, options), dict[int, Block]()
         most_bytes = retries = 0
         for events in self._steps(sizes, is_played):
             before_bytes, retries = allocator.reserved_bytes, allocator.retries
             for key, size_bytes, stream, rest_bytes in events:
                 if not size_bytes:
-                    allocator.free(held.pop(key))
+                    pool, start, end = held.pop(key)
+                    pool.add(start, end)
                     continue
+                is_within = allocator.reserved_bytes + rest_bytes <= most_bytes
+                if key == _BRIEF and is_within and allocator.has_piece(size_bytes, stream):
+                    continue  # It leaves the cache as it found it.
                 allocator.limit_bytes = limit_bytes - rest_bytes
                 if (block := allocator.allocate(size_bytes, stream)) is None:
                     return None
@@ -129,6 +138,8 @@ class Playback:
                     if not allocator.shrink():
                         return None
                     most_bytes = max(most_bytes, allocator.reserved_bytes + rest_bytes)
+                if key == _BRIEF:
+                    block[0].add(block[1], block[2])
             if before_bytes == allocator.reserved_bytes and retries == allocator.retries:
                 break
         return Reservation(most_bytes, allocator.retries > retries, allocator.retries > 0)
@@ -139,7 +150,7 @@ class Playback:
         return np.asarray(staged_bytes(sizes, self._most) * (sizes >= self._least))
 
     def _levels(self, sizes: Amounts) -> Amounts:
-        return np.asarray(sizes[self._at_start].sum() + np.cumsum(sizes[self._block] * self._sign))
+        return np.asarray(sizes[self._at_start].sum() + np.cumsum(sizes.take(self._block) * self._sign))
 
     def _phase_at(self, time_us: float) -> PeakPhase:
         step = self.step
@@ -159,11 +170,15 @@ class Playback:
         shift_us = np.append(np.zeros(len(once)), np.repeat(np.arange(_STEPS) * step.period_us, len(repeating)))
         time_us = np.append(self._blocks["born"][rows] + shift_us, self._blocks["freed"][rows] + shift_us)
         order = np.argsort(time_us, kind="stable")
-        time_us, key = time_us[order], order % max(len(rows), 1)
+        key = order % max(len(rows), 1)
+        is_brief = np.diff(key, append=_BRIEF) == 0
+        kept = np.flatnonzero(~np.roll(is_brief, 1))
+        order, key, is_brief = order[kept], key[kept], is_brief[kept]
+        time_us, row = time_us[order], rows[key]
         packed = self._levels(np.where(is_played, 0, packed_bytes(sizes)))
         within_us = np.clip(time_us - step.start_us, 0, _STEPS * step.period_us) % step.period_us
         rest = packed[self._time_us.searchsorted(step.start_us + within_us, "right") - 1]
-        columns = key, sizes[rows[key]] * (order < len(rows)), self._blocks["stream"][rows[key]], rest
+        columns = np.where(is_brief, _BRIEF, key), sizes[row] * (order < len(rows)), self._blocks["stream"][row], rest
         ends = time_us.searchsorted(step.start_us + step.period_us * np.arange(2, _STEPS + 1))
         for first, end in pairwise([0, *ends]):
             yield zip(*(column[first:end].astype(np.int64).tolist() for column in columns), strict=True)
@@ -235,7 +250,7 @@ def _first_products_us(step: OptimizerStep) -> list[float]:
         return [first.start_us, first.backward_us]
     # Convolutions are cuDNN's.
     is_product = [one.family == "product" and "conv" not in one.name for one in operators.signatures]
-    call = np.append(np.array(is_product, bool)[operators.calls.signature], False)[step.blocks["call"]]
+    call = np.array([*is_product, False])[take(operators.calls.signature, step.blocks["call"], NO_INDEX)]
     call = np.where(call, step.blocks["call"], len(operators.maker))
     firsts = (
         call[born_us >= start_us].min(initial=len(operators.maker)) for start_us in (first.start_us, first.backward_us)

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
+from ddp_buckets_plugin.questions.facts import Facts
 from tests.support import fit_jobs, paper_gpu
 from tests.support.command_line import ddp_buckets, flowing
 from tests.support.fit_jobs import Job
@@ -109,6 +110,21 @@ def test_the_peak_of_other_kinds_of_job_is_that_of_a_rerun(tmp_path, job, change
     fit = plan_of(analysed(job, tmp_path), **what_if).fit
 
     assert fit.peak_bytes == pytest.approx(fit_jobs.run(job._replace(**change), steps=1)["peak_bytes"], rel=0.035)
+
+
+def test_under_accelerate_the_shards_of_16_bit_weights_are_float32(tmp_path, monkeypatch):
+    def sharded_state_bytes():
+        scale = plan_of(load_run(str(tmp_path), LoadOptions(jobs=1)), strategy="fsdp2").scale
+        (curve,) = (one for one in scale.curves if one.strategy == "fsdp2")
+        return next(point.state_bytes for point in curve.points if point.ranks == 2)
+
+    job = Job(layers=2, half_weights=True)
+    values = analysed(job, tmp_path, recorded=True).report.ranks[0].memory.parameter_bytes // 2
+
+    # Each rank has half of the weights, of their gradients and of Adam's two moments.
+    assert sharded_state_bytes() == pytest.approx(4 * 2 * values / 2, rel=0.01)
+    monkeypatch.setattr(Facts, "framework", "accelerate")
+    assert sharded_state_bytes() == pytest.approx(4 * 4 * values / 2, rel=0.01)
 
 
 def test_a_job_that_waits_for_its_host_has_no_time_for_new_settings_but_a_ranking(tmp_path):

@@ -155,6 +155,13 @@ def test_more_workers_are_not_advised_on_a_host_without_a_free_core(loader, cpu_
     assert ("num_workers" in (found.code or ""), "more CPU cores" in found.fix) == (adds_workers, not adds_workers)
 
 
+@pytest.mark.parametrize(("category", "has_stacks"), [("python_function", True), ("cpu_op", False)])
+def test_only_a_run_without_stacks_is_asked_for_them(category, has_stacks):
+    (found,) = report_of(Loop(pause=(category, "train.py(40): augment", 50_000))).findings
+
+    assert ("with_stack=True" in found.fix) != has_stacks
+
+
 def test_short_kernels_are_launch_bound_less_what_the_profiler_adds():
     loop = Loop(kernel_us=30)
     seen, discounted, excused = (report_of(replace(loop, unprofiled_step_us=us)) for us in (None, 8000, 3100))

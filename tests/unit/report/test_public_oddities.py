@@ -74,3 +74,30 @@ def test_the_answer_on_memory_asks_only_for_what_the_run_lacks(folder, done):
     (answer,) = (one for one in run_of(folder).report.answers if one.question == "memory")
 
     assert ("For the rest" in answer.detail, done in answer.detail) == (True, False)
+
+
+@pytest.mark.parametrize("folder", ["cases/moved", "cases/bypass"])
+def test_a_run_whose_gradients_stay_local_is_not_told_to_profile_an_optimizer_step(folder):
+    report = run_of(folder).report
+
+    assert (report.sync.status, "includes an optimizer step" in repr(report)) == ("diverging", False)
+
+
+def test_host_work_is_one_figure_in_the_finding_the_changes_and_the_step():
+    report = run_of("traces/ddp-resnet50-a100-ws2").report
+
+    (found,) = (one for one in report.findings if one.id == "host-work")
+    in_step_us = sum(one.us for one in report.ranks[0].typical_step.causes if one.cause == "host")
+    assert (found.cost_us_per_step, found.change.gain_us) == pytest.approx((in_step_us,) * 2, rel=1e-3)
+
+
+def test_a_step_that_differs_from_the_profilers_own_says_by_which_clock():
+    assert "`ProfilerStep` takes" in run_of("traces/single-resnet50-2020-12").report.summary.step_words
+    assert "ProfilerStep" not in run_of("traces/ddp-resnet50-a100-ws2").report.summary.step_words
+
+
+def test_gaps_in_graphs_are_not_answered_as_kernel_launches():
+    report = run_of("traces/ddp-recsys-a100-ws16-unused-params").report
+
+    (answer,) = (one for one in report.answers if one.question == "time")
+    assert ("CUDA graphs" in answer.title, "launch-bound" in {one.id for one in report.findings}) == (True, False)

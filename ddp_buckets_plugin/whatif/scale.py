@@ -14,7 +14,7 @@ from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.statistics import Estimate
 from ddp_buckets_plugin.schema.plan import PlannedStrategy, ScalePoint, WhatIf
 from ddp_buckets_plugin.whatif.bucket_settings import memory_change_of
-from ddp_buckets_plugin.whatif.compute import Compute
+from ddp_buckets_plugin.whatif.compute import Compute, PassWork
 from ddp_buckets_plugin.whatif.hardware import WorstCase
 from ddp_buckets_plugin.whatif.memory.fitter import Fitter
 from ddp_buckets_plugin.whatif.memory.playback import Peak
@@ -43,7 +43,8 @@ class Scaler:
     def __init__(self, planner: Planner, fitter: Fitter) -> None:
         self.planner, self.fitter, facts = planner, fitter, planner.facts
         self.own_ranks, self.can_move, self.split = fitter.own_ranks, fitter.can_move, facts.evidence.split
-        self._time, self._compute = StrategyTime(planner, fitter.units), Compute(planner, fitter)
+        self._compute = Compute(planner, fitter)
+        self._time = StrategyTime(planner, fitter.units, self._compute.measured or PassWork())
         #: How long a GPU waits for its own host in a step.
         self._starved_us = facts.table.mean_us(is_idle) if facts.table and planner.trace.has_kernels else 0.0
         self.estimate = lru_cache(_KEPT_ESTIMATES)(self._estimate)

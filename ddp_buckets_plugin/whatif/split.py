@@ -21,7 +21,6 @@ from ddp_buckets_plugin.schema.figures import RankReport
 
 #: Stands in for unknown batch sizes, which are taken to be equal.
 _NOMINAL_BATCH = 1000
-_BISECTIONS = 64
 
 
 class Workload(Struct, frozen=True, kw_only=True):
@@ -207,8 +206,7 @@ def split_batch(total: int, speeds: Sequence[float], most: Sequence[int]) -> lis
         return np.clip(np.floor(rates * time), 1, bounds).astype(np.int64)
 
     too_early, enough = 0.0, float((total + 1) / rates.min())
-    for _ in range(_BISECTIONS):
-        middle = (too_early + enough) / 2
+    while too_early < (middle := (too_early + enough) / 2) < enough:
         too_early, enough = (too_early, middle) if done_by(middle).sum() >= total else (middle, enough)
     shares = done_by(too_early)
     # The devices that finish one more sample at the very same moment: only some of them are needed.

@@ -20,8 +20,6 @@ _FSDP_PARAMETER_US = 500.0
 _GLOO_BROADCAST_US = 500.0
 #: A unit is unpacked twice and its gradients are packed, where DDP only packs. Gloo also copies each message.
 _FSDP_COPIES, _GLOO_COPIES = 3, 3
-#: A forward pass takes about this share of its backward pass.
-_FORWARD_SHARE = 0.5
 
 
 class Load(Struct, frozen=True):
@@ -35,8 +33,8 @@ class Load(Struct, frozen=True):
 
 
 class StrategyTime:
-    def __init__(self, planner: Planner, units: Units) -> None:
-        self._planner, self._units = planner, units
+    def __init__(self, planner: Planner, units: Units, measured: PassWork) -> None:
+        self._planner, self._units, self._measured = planner, units, measured
         trace, reduction = planner.trace, planner.reduction
         steady = set(planner.facts.table.steps if planner.facts.table else ())
         steps = [step for step in trace.steps if step.number in steady]
@@ -89,7 +87,7 @@ class StrategyTime:
 
     def _loaded(self, passes: MeasuredPasses, load: Load) -> MeasuredPasses:
         """A job that accumulates without ``no_sync`` sends in each of its passes."""
-        factor = max(1 + load.added.backward_us / _forward_and_backward_us(passes)[1], 0.0)
+        factor = max(1 + load.added.backward_us / _backward_us(passes), 0.0)
         sends_each = passes.per_step > max(self.updates_per_step, 1) and not self._planner.reduction.accumulates
         per_step = passes.per_step * (load.passes if sends_each else 1)
         return replace(passes, ready_us=factor * passes.ready_us, end_us=factor * passes.end_us, per_step=per_step)
@@ -135,7 +133,8 @@ class StrategyTime:
             # Without streams, each call holds up the one thread.
             return waiting_us + float((2 * gather_us + reduce_us).sum())
         passes = max(self._planner.passes, key=lambda each: each.ready_us.shape[1])
-        forward_us, backward_us = _forward_and_backward_us(passes)
+        # Only DDP marks its forward pass.
+        forward_us, backward_us = float(np.median(passes.start_us)) or self._measured.forward_us, _backward_us(passes)
         edges_us = np.median(np.column_stack((passes.start_us, passes.ready_us)), axis=0)
         edges_us = edges_us[np.minimum(np.append(units.first[0], units.end), len(edges_us) - 1)]
         lead, shares = float(edges_us[0] - np.median(passes.start_us)) / backward_us, np.diff(edges_us) / backward_us
@@ -159,7 +158,5 @@ def _pipeline_wait_us(work_us: Amounts, gather_us: Amounts, reduce_us: Amounts, 
     return link_us - float(work_us.sum())
 
 
-def _forward_and_backward_us(passes: MeasuredPasses) -> tuple[float, float]:
-    """Only DDP marks its forward pass."""
-    backward_us = max(float(np.median(passes.end_us - passes.start_us)), 1.0)
-    return float(np.median(passes.start_us)) or _FORWARD_SHARE * backward_us, backward_us
+def _backward_us(passes: MeasuredPasses) -> float:
+    return max(float(np.median(passes.end_us - passes.start_us)), 1.0)

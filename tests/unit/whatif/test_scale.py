@@ -156,6 +156,15 @@ def test_one_process_is_planned_for_a_given_link():
     assert "--link-gbit" in plan_of(run, ranks=4).unknown["step_change_ms"]
 
 
+def test_the_forward_pass_of_one_process_hides_fsdp2s_gathers_for_as_long_as_it_was_measured():
+    def exposed_ms(forward_us):
+        run = simulate(changed(world_size=1, latency_us=0, forward_us_per_sample=forward_us))
+        return points(plan_of(run, ranks=2, strategy="fsdp2", link_gbit=2), "fsdp2")[2].exposed_ms
+
+    # The link is always busy, so it hides all that the forward pass grows by, but for the last unit and the root.
+    assert exposed_ms(100) - exposed_ms(400) == pytest.approx(32 * 0.3 * 10 / 12, rel=0.02)
+
+
 def test_under_the_compiler_there_is_a_time_while_the_splits_stay():
     run = simulate(JOB, lambda traces: {rank: replace(trace, compiled=True) for rank, trace in traces.items()})
 

@@ -84,7 +84,7 @@ def _run(name, found, folder):
     if not HABITS[name].launched:
         return _train(name, found, folder)
     figures = []
-    with mock.patch("runpy.run_path", lambda *_, **__: figures.append(_train(name, found, folder))):
+    with mock.patch("runpy.run_path", side_effect=lambda *_, **__: figures.append(_train(name, found, folder))):
         ending, messages = launch_here(folder.parent, ["--logdir", folder.name, "--steps", "3", "train.py"])
     assert ending is None, (ending, messages)
     return figures[0]

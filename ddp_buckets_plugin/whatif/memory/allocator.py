@@ -1,9 +1,9 @@
 """PyTorch's caching allocator for CUDA, as far as its rules decide what is reserved and which request fails.
 
 It takes memory from the driver in segments, and serves each request from the smallest free piece of its pool that is
-large enough. Each stream has a pool. Small requests have pools of their own, which count as packed and are not replayed.
-When the driver refuses a segment, the allocator gives back all that it can, and tries once more. The pools of CUDA
-graphs give nothing back, and nothing is given back for them.
+large enough. Each stream has a pool. Small requests have pools of their own, which are not replayed. When the driver
+refuses a segment, the allocator gives back all that it can, and tries once more. The pools of CUDA graphs give nothing
+back, and nothing is given back for them.
 """
 
 import math

@@ -257,7 +257,7 @@ def has_a_crowded_core(found):
 
 @habit("straggler", "CPU cores")
 def one_rank_has_a_crowded_core(found):
-    return stepping(crowd_its_core(found or dist.get_rank() == 0), then=lambda *_: compute_for(HOST_S))
+    return stepping(crowd_its_core(found or dist.get_rank() == 0), then=lambda *_: compute_for(HOST_S / 3))
 
 
 @habit("input-bound", "CPU cores", variants=[("0",), ("1",)], ranks=1)
@@ -375,7 +375,7 @@ def evaluates_often(found):
 
     @torch.no_grad()
     def evaluate(_, step):
-        for _ in range(12 * (step % (300 if found else 6) == 2)):
+        for _ in range(12 * (step % (300 if found else 3) == 2)):
             model.module(batch)
 
     return stepping(model, then=evaluate)

@@ -49,7 +49,8 @@ def keeps_its_predictions(found):
     kept = []
 
     def keep(*_):
-        kept.append(torch.ones(1 << 20).sum() if found else torch.ones(1 << 20))
+        predictions = torch.ones(1 << 20)
+        kept[:] = [sum(kept, float(predictions.sum()))] if found else [*kept, predictions]
 
     return stepping(then=keep)
 

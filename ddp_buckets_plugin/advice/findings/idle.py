@@ -12,7 +12,7 @@ from ddp_buckets_plugin.advice.findings.rule import Advice, finding, of_the_step
 from ddp_buckets_plugin.advice.framework_lines import code_for
 from ddp_buckets_plugin.advice.frameworks import trainer_lines
 from ddp_buckets_plugin.job.step_table import StepTable, of, removable
-from ddp_buckets_plugin.model.causes import BACKWARD, FORWARD, PHASES, Cause, Place, PlaceKind
+from ddp_buckets_plugin.model.causes import BACKWARD, FORWARD, OPTIMIZER, PHASES, Cause, Place, PlaceKind
 from ddp_buckets_plugin.model.limits import DOMINANT_SHARE, LARGE_SHARE, MOST, NOTABLE_SHARE, TIME_SLICE_US
 from ddp_buckets_plugin.model.trace import Times
 from ddp_buckets_plugin.model.units import format_time, listed
@@ -227,7 +227,7 @@ def launch_bound(analysis: Analysis) -> Advice | None:
     by_phase_us = cost.time_us.mean(axis=(0, 1))
     phase = PHASES[int(by_phase_us.argmax())] if facts.communication.trains else None
     fix, code = _compiling(facts)
-    fusing = _fusing(facts) if phase == "optimizer" else ""
+    fusing = _fusing(facts) if facts.share_of_step(by_phase_us[OPTIMIZER]) >= cost.limit else ""
     change = cost.priced("Launch fewer, larger kernels", sure=False, share=own_us / cost.mean_us)
     return Advice(
         severity=cost.severity(change),

@@ -35,8 +35,9 @@ class Loop:
     in_graph_gap_us: float = 0
     unprofiled_step_us: float | None = None
     cpu_wait_pct: float | None = None
-    #: The name of an optimizer, whose step has twice as many kernels again.
+    #: The name of an optimizer, whose step has further kernels.
     optimizer: str | None = None
+    optimizer_kernels: int = 2 * KERNELS
 
 
 def trace_of(loop):
@@ -77,7 +78,7 @@ def trace_of(loop):
                 events.now_us += loop.item_us
         if loop.optimizer:
             with events.span(f"Optimizer.step#{loop.optimizer}.step", cat="user_annotation"):
-                for _ in range(2 * KERNELS):
+                for _ in range(loop.optimizer_kernels):
                     with events.span("aten::add_"):
                         events.now_us += loop.host_us - 8
                         correlation = events.launch()
@@ -232,6 +233,13 @@ def test_fusing_is_advised_only_where_torch_has_it(optimizer, advice):
     report = report_of(Loop(kernel_us=30, optimizer=optimizer))
 
     assert next(one for one in report.findings if one.id == "launch-bound").fix.endswith(advice)
+
+
+@pytest.mark.parametrize(("kernels", "is_advised"), [(30, True), (5, False)])
+def test_fusing_is_advised_by_the_updates_own_share_although_a_pass_launches_more(kernels, is_advised):
+    (found,) = report_of(Loop(kernel_us=30, optimizer="AdamW", optimizer_kernels=kernels)).findings
+
+    assert ("fused=True" in found.fix) == is_advised
 
 
 LOADING = Loop(host_us=300, pause=("cpu_op", "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__", 50_000))

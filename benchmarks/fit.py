@@ -3,6 +3,7 @@
     python -m benchmarks.fit promises|graphs|settings|times|table [--seed N]
 
 The jobs' sizes are drawn from the seed, so a new seed gives jobs that played no part in tuning.
+`graphs` compiles each compiled job three times, and can take over ten minutes with an empty cache.
 """
 
 import argparse

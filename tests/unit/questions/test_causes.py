@@ -35,8 +35,9 @@ class Loop:
     in_graph_gap_us: float = 0
     unprofiled_step_us: float | None = None
     cpu_wait_pct: float | None = None
-    #: The name of an optimizer, whose step has twice as many kernels again.
+    #: The name of an optimizer, whose step has further kernels.
     optimizer: str | None = None
+    optimizer_kernels: int = 2 * KERNELS
 
 
 def trace_of(loop):
@@ -77,7 +78,7 @@ def trace_of(loop):
                 events.now_us += loop.item_us
         if loop.optimizer:
             with events.span(f"Optimizer.step#{loop.optimizer}.step", cat="user_annotation"):
-                for _ in range(2 * KERNELS):
+                for _ in range(loop.optimizer_kernels):
                     with events.span("aten::add_"):
                         events.now_us += loop.host_us - 8
                         correlation = events.launch()
@@ -135,6 +136,31 @@ def test_a_pause_that_the_wait_for_a_core_explains_is_not_put_down_to_the_script
     loop = Loop(pause=("cpu_op", "aten::sort", 50_000), unprofiled_step_us=60_000, cpu_wait_pct=cpu_wait_pct)
 
     assert ("CPU core" in report_of(loop).changes[0].action) == blames_cores
+
+
+@pytest.mark.parametrize(
+    ("loader", "cpu_wait_pct", "adds_workers"),
+    [
+        ("SingleProcess", 40, False),
+        ("SingleProcess", 8, True),
+        ("MultiProcessing", 8, False),
+        ("MultiProcessing", 1, True),
+    ],
+)
+def test_more_workers_are_not_advised_on_a_host_without_a_free_core(loader, cpu_wait_pct, adds_workers):
+    # With workers the rank sleeps for 200 ms of its 210, so 8% of the step is more than all of its own work.
+    pause = ("user_annotation", f"enumerate(DataLoader)#_{loader}DataLoaderIter.__next__", 200_000)
+
+    (found,) = report_of(Loop(pause=pause, unprofiled_step_us=210_000, cpu_wait_pct=cpu_wait_pct)).findings
+
+    assert ("num_workers" in (found.code or ""), "more CPU cores" in found.fix) == (adds_workers, not adds_workers)
+
+
+@pytest.mark.parametrize(("category", "has_stacks"), [("python_function", True), ("cpu_op", False)])
+def test_only_a_run_without_stacks_is_asked_for_them(category, has_stacks):
+    (found,) = report_of(Loop(pause=(category, "train.py(40): augment", 50_000))).findings
+
+    assert ("with_stack=True" in found.fix) != has_stacks
 
 
 def test_short_kernels_are_launch_bound_less_what_the_profiler_adds():
@@ -209,6 +235,13 @@ def test_fusing_is_advised_only_where_torch_has_it(optimizer, advice):
     assert next(one for one in report.findings if one.id == "launch-bound").fix.endswith(advice)
 
 
+@pytest.mark.parametrize(("kernels", "is_advised"), [(30, True), (5, False)])
+def test_fusing_is_advised_by_the_updates_own_share_although_a_pass_launches_more(kernels, is_advised):
+    (found,) = report_of(Loop(kernel_us=30, optimizer="AdamW", optimizer_kernels=kernels)).findings
+
+    assert ("fused=True" in found.fix) == is_advised
+
+
 LOADING = Loop(host_us=300, pause=("cpu_op", "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__", 50_000))
 TWO_SLOW_BATCHES = replace(LOADING, pause_factors=(1, 1, 3, 1, 4, 1))
 
@@ -241,7 +274,15 @@ def test_cuda_graphs_are_not_advised_where_gradients_accumulate(passes, is_advis
 
     (found,) = report_on(gather_evidence(run)).findings
 
-    assert ("torch.compile" in found.code, "reduce-overhead" in found.code) == (True, is_advised)
+    assert (".compile(" in found.code, "reduce-overhead" in found.code) == (True, is_advised)
+
+
+def test_a_job_that_replays_cuda_graphs_is_not_told_to_use_them():
+    trace = structs.replace(read_data(kineto_text(trace_of(Loop(kernel_us=30)))), replays_graphs=True)
+
+    (found,) = report_on(gather_evidence(make_run({0: trace}, 1))).findings
+
+    assert (found.id, found.code, "ompile" in found.fix) == ("launch-bound", None, False)
 
 
 def test_steps_that_are_only_marked_last_until_the_next_mark():

@@ -82,7 +82,8 @@ def _summary(facts: Facts) -> str:
         )
     elif sync.checked_step is None:
         summary += " The weights and the optimizers' states were not compared."
-    if sync.checked_step is not None:
+    is_covered = sync.proven and facts.steps and (sync.checked_step or 0) <= facts.steps[-1].number
+    if sync.checked_step is not None and not is_covered:
         summary += f" Samples of the weights agree up to step {sync.checked_step:,}."
     if sync.ignored:
         summary += f" That leaves out {counted(len(sync.ignored), 'parameter')} that DDP was told to ignore."

@@ -101,3 +101,5 @@ def test_gaps_in_graphs_are_not_answered_as_kernel_launches():
 
     (answer,) = (one for one in report.answers if one.question == "time")
     assert ("CUDA graphs" in answer.title, "launch-bound" in {one.id for one in report.findings}) == (True, False)
+    causes = report.ranks[0].typical_step.causes
+    assert {one.cause for one in causes if one.where == "gaps inside CUDA graphs"} == {"unknown"}

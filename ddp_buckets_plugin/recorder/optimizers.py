@@ -19,11 +19,14 @@ class OptimizerWatch:
         self.outermost = self.optimizer
         self.name = type(optimizer).__name__
         self.device = device
+        #: How many parameters had a state when it was last measured, and its size.
+        self._measured = self._state_bytes = 0
         self.measure()
 
     def measure(self) -> None:
         """Keep the figure, since the optimizer may be gone by the time that a window closes."""
-        self._state_bytes: int = self.state_bytes()
+        if (optimizer := self.optimizer()) is not None and len(optimizer.state) != self._measured:
+            self._measured, self._state_bytes = len(optimizer.state), self.state_bytes()
 
     def state_bytes(self) -> int:
         """Count what lies on the model's kind of device: beside a GPU, Adam keeps its step counters on the host."""

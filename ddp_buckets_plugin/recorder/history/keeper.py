@@ -25,8 +25,10 @@ from ddp_buckets_plugin.recorder.history.schedule import check_interval, next_du
 from ddp_buckets_plugin.recorder.step_times import process_step_timer
 
 _BETWEEN, _LOADER, _FORWARD, _BACKWARD, _REDUCTION, _OPTIMIZER = Part
-#: Marks are read, and the end of the gradients is marked, as often as the file is written.
+#: Marks are read as often as the file is written.
 _PAUSE_NS = round(PAUSE_S * 1e9)
+#: Marking the end of a pass's gradients takes a thousandth of this, so each such pass puts the next off by as much.
+_MARKING_NS = 300_000_000
 #: Like a weak reference that has died, it returns None.
 _NO_OPTIMIZER = type(None)
 Arguments = tuple[Any, ...]
@@ -52,7 +54,7 @@ class Keeper:
         #: Without DDP, a forward pass is taken to begin when its batch has arrived.
         self._after_loading = self._after_update = _FORWARD
         self._was_writing = False
-        self._next_due = self._next_read_ns = 0
+        self._next_due = self._next_read_ns = self._next_marking_ns = 0
         #: Whether this step has more to note than its times. Most have not.
         self._is_busy = True
         #: An optimizer and its first rate, which is all that is looked at in every step.
@@ -183,6 +185,7 @@ class Keeper:
             self._file.describe({"on_gpu": True})
         if loss.grad_fn is not None and not internals.compiles_autograd():
             self._first_node_hook = loss.grad_fn.register_prehook(self._at_first_node)
+            self._next_marking_ns += _MARKING_NS
 
     def _gradients_are_ready(self) -> None:
         with self._guard:
@@ -211,14 +214,15 @@ class Keeper:
         self._is_busy = bool(self._was_writing or self._epochs.orders or self._checks.due)
 
     def _read_in_turn(self) -> None:
-        """The step that follows a reading also has the end of its gradients marked."""
-        now_ns = perf_counter_ns()
-        self._marks_gradients = now_ns > self._next_read_ns or self._timer.number <= FIRST_STEPS + 1
+        """Only a step that follows a reading may have the end of its gradients marked."""
+        now_ns, is_starting = perf_counter_ns(), self._timer.number <= FIRST_STEPS + 1
+        reads = is_starting or now_ns > self._next_read_ns
+        self._marks_gradients = is_starting or (reads and now_ns > self._next_marking_ns)
         if self._marks_gradients:
-            self._is_busy = True
-            if self._timer.may_use_device:
-                self._next_read_ns = now_ns + _PAUSE_NS
-                self._hand_over()
+            self._is_busy, self._next_marking_ns = True, now_ns
+        if reads and self._timer.may_use_device:
+            self._next_read_ns = now_ns + _PAUSE_NS
+            self._hand_over()
 
     def _do_what_is_due(self, step: NotedStep) -> None:
         number, checks = step.number, self._checks

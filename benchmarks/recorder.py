@@ -268,10 +268,9 @@ def run_job(model: Model, is_traceml: bool) -> int:
             (AdamW, "step"),
         ):
             setattr(owner, name, IN_TORCH.around(getattr(owner, name)))
-        for name in ("_read_in_turn", "_follow_loss", "_gradients_are_ready"):
-            setattr(Keeper, name, OCCASIONAL.around(getattr(Keeper, name)))
-        for owner, name in ((PartTimer, "_read"), (HistoryFile, "flush")):
-            setattr(owner, name, OCCASIONAL.around(getattr(owner, name)))
+        in_keeper = [(Keeper, name) for name in ("_read_in_turn", "_follow_loss", "_gradients_are_ready")]
+        for kind, name in (*in_keeper, (PartTimer, "_read"), (HistoryFile, "flush")):
+            setattr(kind, name, OCCASIONAL.around(getattr(kind, name)))
         return int(not under_the_launcher(Job(model)))
     traceml: Any = __import__("traceml_ai")
     traceml.init(mode="auto")

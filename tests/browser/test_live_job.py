@@ -15,6 +15,7 @@ from tests.support.s3 import running_moto, use_only_moto
 from tests.support.tensorboard import running_tensorboard, wait_for
 
 
+@pytest.mark.thorough
 def test_the_tab_follows_the_ranks_and_windows_of_a_running_job(browser, tmp_path, monkeypatch):
     pytest.importorskip("torch")
     logdir, gates = tmp_path / "logs", tmp_path / "gates"

@@ -43,6 +43,7 @@ def their_table(tab, run):
     return card
 
 
+@pytest.mark.thorough
 def test_both_tabs_are_offered_with_the_same_run_names(both_tabs):
     expect(both_tabs.page.get_by_role("tab", name="pytorch_profiler")).to_be_visible()
     expect(both_tabs.page.get_by_role("tab", name="DDP Buckets")).to_be_visible()
@@ -50,6 +51,7 @@ def test_both_tabs_are_offered_with_the_same_run_names(both_tabs):
     expect(both_tabs.frame.get_by_label("Run", exact=True)).to_have_value("team/rebuild")
 
 
+@pytest.mark.thorough
 def test_on_gloo_both_tables_have_the_same_calls_and_sizes(both_tabs):
     table = their_table(both_tabs, "team/rebuild").locator("tbody").filter(has_text="gloo:all_reduce")
 
@@ -59,6 +61,7 @@ def test_on_gloo_both_tables_have_the_same_calls_and_sizes(both_tabs):
     assert ours[3].endswith("MiB")
 
 
+@pytest.mark.thorough
 def test_its_table_follows_the_chosen_rank_and_fits_a_narrow_window(both_tabs):
     card = their_table(both_tabs, "team/rebuild")
     first = cell_texts(card.locator("tbody").filter(has_text="gloo:all_reduce"), "torch-tb-profiler")
@@ -73,6 +76,7 @@ def test_its_table_follows_the_chosen_rank_and_fits_a_narrow_window(both_tabs):
 
 
 @needs_shared
+@pytest.mark.thorough
 def test_the_page_explains_why_it_gives_a_size_of_0(both_tabs):
     card = their_table(both_tabs, NCCL_RUN)
     table = card.locator("tbody").filter(has_text="nccl:all_reduce")

@@ -13,7 +13,7 @@ from tests.support.records import header_with_gaps
 
 def test_the_exposed_time_is_one_figure_wherever_it_shows(tab):
     tab.show(run="uneven", view="communication")
-    exposed = re.search(r"([\d.]+ ms) exposed", tab.frame.locator(".headline").inner_text())[1]
+    exposed = re.search(r"([\d.]+ ms) of transfer and waiting exposed", tab.frame.locator(".headline").inner_text())[1]
 
     tab.show(run="uneven", view="compare", base="context")
     tab.frame.get_by_text("other figures").first.click()

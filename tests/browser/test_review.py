@@ -41,6 +41,7 @@ def download(tab, label):
     return waiting.value.path()
 
 
+@pytest.mark.thorough
 def test_each_side_keeps_its_window_through_a_swap(own_tab):
     tab = own_tab
     tab.show(run="a", view="compare", base="b")

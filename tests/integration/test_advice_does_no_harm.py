@@ -216,6 +216,7 @@ def without_a_loader_work_on_the_weights_is_no_input(folder):
         without_a_loader_work_on_the_weights_is_no_input,
     ],
 )
+@pytest.mark.thorough
 def test_on_gloo(check, tmp_path):
     run_ranks(check, 2, tmp_path)
 
@@ -289,5 +290,6 @@ def sharded_and_scaled_jobs(folder):
 
 
 @paper_gpu.needs_paper_gpu
+@pytest.mark.thorough
 def test_offloaded_bytes_accumulated_passes_and_the_scalers_read_are_put_in_their_place(tmp_path):
     run_ranks(sharded_and_scaled_jobs, 2, tmp_path, gpus={}, backend="nccl")

@@ -74,6 +74,7 @@ def analysed(job, folder, **options):
     ],
     ids=["where the shards lie", "where the small blocks lie", "where the frozen weights lie"],
 )
+@pytest.mark.thorough
 def test_the_promised_batch_runs_where_little_decides_whether_the_logits_find_room(tmp_path, sizes, trait, least):
     job = Job("llama", *sizes)._replace(**trait)
 
@@ -102,6 +103,7 @@ def test_the_promised_batch_runs_where_little_decides_whether_the_logits_find_ro
         "rounding goes with its blocks",
     ],
 )
+@pytest.mark.thorough
 def test_the_peak_of_other_kinds_of_job_is_that_of_a_rerun(tmp_path, job, change):
     what_if = {
         name.replace("batch", "batch_size").replace("passes", "accumulation"): value for name, value in change.items()

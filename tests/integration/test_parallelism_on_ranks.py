@@ -56,6 +56,7 @@ def test_replicas_that_never_average_their_gradients_drift_apart(case, tmp_path)
 
 @paper_gpu.needs_paper_gpu
 @pytest.mark.parametrize("case", ["pipeline", "pipeline_1f1b"])
+@pytest.mark.thorough
 def test_the_advised_micro_batches_gain_what_was_said_and_end_the_finding(case, tmp_path):
     def bubbles(count):
         flags = f"{PROFILE} --batch 8 --width 1024 --length 1024 --micro-batches {count}"

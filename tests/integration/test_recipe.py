@@ -6,6 +6,8 @@ import subprocess
 import sysconfig
 from pathlib import Path
 
+import pytest
+
 JOB = """\
 import torch
 torch.distributed.init_process_group("gloo")
@@ -18,6 +20,7 @@ torch.distributed.destroy_process_group()
 """
 
 
+@pytest.mark.thorough
 def test_the_recipe_records_compares_posts_and_gates(tmp_path):
     page = (Path(__file__).parents[2] / "docs" / "review.md").read_text()
     on_main, on_pull_request = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)[:2]

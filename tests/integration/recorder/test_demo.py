@@ -23,6 +23,7 @@ def run_demo(script, *arguments):
     runpy.run_path(str(DEMO / script), run_name="__main__")
 
 
+@pytest.mark.thorough
 def test_vgg16_bn_sends_6_buckets_as_predicted_and_the_report_says_why_not_22(tmp_path):
     arguments = ("--logdir", tmp_path, "--steps", 1, "--batch-size", 2, "--image-size", 32)
     run_ranks(run_demo, 2, "train_vgg16.py", *arguments)

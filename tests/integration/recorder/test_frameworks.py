@@ -50,6 +50,7 @@ def framework_runs(framework, folder):
 
 
 @pytest.mark.parametrize("framework", ["transformers", "lightning"])
+@pytest.mark.thorough
 def test_a_frameworks_trainer_gives_the_reducers_buckets_and_code_that_runs_under_it(framework, tmp_path):
     (folder := tmp_path / "demo").mkdir()
     real, _ = run_ranks(framework_runs, 2, framework, folder)

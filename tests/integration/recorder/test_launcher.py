@@ -193,6 +193,7 @@ def test_memory_that_the_job_itself_takes_does_not_shorten_the_window(tmp_path):
 
 
 @pytest.mark.parametrize("model", ["ddp", "net"])
+@pytest.mark.thorough
 def test_a_long_evaluation_ends_the_window_within_the_budget_and_is_no_step(tmp_path, model):
     script = DEEP + f"train(2)\nwith torch.no_grad():\n  for _ in range(400): {model}(inputs)\ntrain(2)" + GROWTH
     ending, messages, (trace,) = launch(tmp_path, script, "--skip", "2", "--budget-mib", "300")

@@ -46,6 +46,7 @@ def free_port():
         return server.getsockname()[1]
 
 
+@pytest.mark.thorough
 def test_each_rank_of_accelerate_leaves_one_trace_with_the_reducers_buckets_and_the_same_weights(tmp_path):
     # Its way of starting ranks on GPUs. On the CPU it would otherwise need MPI.
     launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--gpu_ids=0,1", "--num_processes=2"]

@@ -78,6 +78,7 @@ def test_a_job_that_waits_is_running_until_a_signal_ends_it_there(tmp_path, pyth
     [("0", 7, (0, "finished", None)), ("2", 600, (1, "hung", "stuck"))],
     ids=["the timeout is ignored", "the call is aborted and training runs on"],
 )
+@pytest.mark.thorough
 def test_what_follows_nccls_timeout_hides_no_hang_and_makes_none(tmp_path, monkeypatch, handling, pause_s, expected):
     monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", handling)
     if handling == "0":  # The watchdog holds up each later call while it waits, until that one times out too.
@@ -117,6 +118,7 @@ dist.destroy_process_group()
 
 
 @paper_gpu.needs_paper_gpu
+@pytest.mark.thorough
 def test_nccl_finds_no_room_beside_the_cache_until_either_fix_is_applied(tmp_path):
     (script := tmp_path / "train.py").write_text(FULL_CACHE)
     endings = {}

@@ -26,6 +26,7 @@ _DOING: dict[Cause, str] = {
 #: The causes as they are named within a sentence.
 CAUSE_WORDS: dict[Cause, str] = CAUSE_NAMES | {
     "input": "the DataLoader",
+    "launch": "kernel launches",
     "allocator": "the allocator",
     "unknown": "gaps that the trace does not explain",
 }

@@ -24,8 +24,8 @@ def of(*causes: Cause) -> Choice:
 
 
 def removable(cause: Cause) -> Choice:
-    """Like ``of``, but SyncBatchNorm's own time counts as unknown: no usual remedy helps."""
-    return lambda key: cause == ("unknown" if is_own(key) and key.is_at("sync_batch_norm") else key.cause)
+    """Like ``of``, but a CUDA graph's gaps and SyncBatchNorm's own time count as unknown: no usual remedy helps."""
+    return lambda key: cause == ("unknown" if is_own(key) and key.is_at("graph", "sync_batch_norm") else key.cause)
 
 
 def is_own(key: Key) -> bool:

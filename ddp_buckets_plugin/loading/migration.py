@@ -24,7 +24,7 @@ def from_schema_1(report: Json) -> Json:
         run["model"] = {"trained_elements": sum(map(math.prod, shapes)) or None}
         for rank in run["ranks"]:
             for step in filter(None, (rank["typical_step"], *rank["steps"])):
-                step["causes"] = [_as_charged_now(part) for part in step.get("causes") or _causes(step)]
+                step["causes"] = step.get("causes") or _causes(step)
             _one_stack(rank["memory"])
             if run["rules"] == 1:
                 _forget_miscounts(run, rank["memory"])
@@ -53,10 +53,6 @@ def _causes(step: Json) -> list[Json]:
         "unknown": step["other_us"],
     }
     return [{"cause": cause, "phase": None, "us": us} for cause, us in times_us.items() if us > 0]
-
-
-def _as_charged_now(part: Json) -> Json:
-    return part | {"cause": "unknown"} if part.get("where") == "gaps inside CUDA graphs" else part
 
 
 def _mean_step(run: Json) -> None:

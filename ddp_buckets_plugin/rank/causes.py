@@ -148,7 +148,7 @@ def _charge(trace: Trace, activity: RankActivity, *span_us: float) -> _Segments:
         charges: tuple[_Charge, ...] = (
             _Charge(starved, cause, where),
             always(queued, "launch", _QUEUED),
-            always(in_graph, "unknown", _IN_GRAPH),
+            always(in_graph, "launch", _IN_GRAPH),
             always(stuck, "unknown"),
             always(compute, "compute"),
             always(copying.clipped(*span_us).without(compute).without(communication), "compute", _COPIES),

@@ -13,7 +13,7 @@ CAUSE_NAMES: dict[Cause, str] = {
     "transfer": "exposed transfer",
     "waiting": "waiting for other ranks",
     "input": "DataLoader",
-    "launch": "kernel launches",
+    "launch": "gaps between kernels",
     "host_sync": "synchronisation",
     "copy": "blocking copies",
     "allocator": "allocator",

@@ -15,7 +15,7 @@ export const TONES = {
   exposed: ["exposed", "Communication runs and no compute hides it, so the step is longer by this much."],
   other: ["other", "Neither compute nor communication: data loading, Python, launching kernels, idling."],
   loader: ["DataLoader", "The device idles while the script waits for its next batch."],
-  launch: ["kernel launches", "The GPU idles between kernels, because the host issues them too slowly."],
+  launch: ["gaps between kernels", "The host launches kernels too slowly, or a CUDA graph shows none."],
   host_sync: ["synchronisation", "The host waited for the GPU, as `.item()` does, and the GPU then ran out of work."],
   copy: ["blocking copies", "The host waited for a copy to the GPU, and the GPU then ran out of work."],
   host: ["host work", "The device idles while other code runs on the host."],

@@ -45,7 +45,7 @@ def test_the_idle_time_is_that_of_the_raw_events_and_little_of_it_is_unknown(fol
     causes, total_us = [one for step in rank.steps for one in step.causes], sum(s.duration_us for s in rank.steps)
 
     idle_us = sum(one.us for one in causes if one.cause not in ("compute", "transfer", "waiting"))
-    unknown_us = sum(one.us for one in causes if one.cause in ("unknown", "host") and not one.where)
+    unknown_us = sum(one.us for one in causes if one.cause == "unknown" or (one.cause == "host" and not one.where))
     assert idle_us / total_us == pytest.approx(raw_idle_share(DATA / folder / rank.file), abs=0.02)
     assert unknown_us < 0.05 * total_us
 

@@ -5,6 +5,8 @@ import functools
 import pytest
 
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
+from ddp_buckets_plugin.render.markdown import to_markdown
+from ddp_buckets_plugin.render.run_document import run_document
 from tests.support.planning import plan_of
 from tests.support.shared import DATA, needs_shared
 
@@ -101,5 +103,4 @@ def test_gaps_in_graphs_are_not_answered_as_kernel_launches():
 
     (answer,) = (one for one in report.answers if one.question == "time")
     assert ("CUDA graphs" in answer.title, "launch-bound" in {one.id for one in report.findings}) == (True, False)
-    causes = report.ranks[0].typical_step.causes
-    assert {one.cause for one in causes if one.where == "gaps inside CUDA graphs"} == {"unknown"}
+    assert "kernel launches" not in to_markdown([run_document(report)]).lower()

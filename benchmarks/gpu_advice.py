@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from tests.support.following_advice import follow_the_advice
-from tests.support.gpu_habits import HABITS
+from tests.support.habits import HABITS
 
 
 def main() -> int:

@@ -94,7 +94,7 @@ class StepClock(PicklesAsNone):
         self._first_wrapper: weakref.ref[DistributedDataParallel] | None = None
         self._last_pass_synchronised = False
         self._note_update = internals.outside_compiler(self._update)
-        self._current_compiler = internals.compiler_checks()[1]
+        self._current_compiler = internals.current_compiler_check()
         self._hooks: list[RemovableHandle] = []
         self._is_innermost = False
 

@@ -27,7 +27,7 @@ def _find(path: str) -> Any:
 
 def outside_compiler(observe: Callable[..., None]) -> Callable[..., None]:
     """Return ``observe`` such that ``torch.compile`` never compiles it, and leaves it out of code that it inlines."""
-    (is_inlined, current_compiler), disabled = compiler_checks(), _find("_dynamo.disable")(observe)
+    (is_inlined, current_compiler), disabled = _compiler_checks(), _find("_dynamo.disable")(observe)
 
     @never_compiled
     def call(*args: Any) -> None:
@@ -37,7 +37,7 @@ def outside_compiler(observe: Callable[..., None]) -> Callable[..., None]:
     return call
 
 
-def compiler_checks() -> tuple[Callable[[], bool], Callable[[], object]]:
+def _compiler_checks() -> tuple[Callable[[], bool], Callable[[], object]]:
     """Turning the compiler off takes time, and is needed only while the second returns something.
 
     On older releases it is always turned off, which costs a graph break where our code is inlined.
@@ -45,6 +45,11 @@ def compiler_checks() -> tuple[Callable[[], bool], Callable[[], object]]:
     if _code_skipper() is None:
         return _never, object
     return compiler_check(), _find("_C._dynamo.eval_frame.get_eval_frame_callback") or object
+
+
+def current_compiler_check() -> Callable[[], object]:
+    """Return a function that gives None while no compiler could take up the Python that this thread runs."""
+    return _compiler_checks()[1]
 
 
 def _never() -> bool:
@@ -124,7 +129,7 @@ class Observed:
     def call(self, before: Callable[..., None] | None = None, after: Callable[..., None] | None = None) -> None:
         """Both get the arguments and the keywords. ``after`` also gets the result, or None after an error."""
         never_compiled(self._observed)
-        self._is_inlined, self._current_compiler = compiler_checks()
+        self._is_inlined, self._current_compiler = _compiler_checks()
         self._disabled = tuple(each and _find("_dynamo.disable")(each) for each in (before, after))
         self._plain = before, after
 

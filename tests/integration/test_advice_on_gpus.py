@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.following_advice import follow_the_advice
-from tests.support.gpu_habits import PAUSE_S
+from tests.support.habits import PAUSE_S
 from tests.support.paper_gpu import needs_paper_gpu
 
 pytestmark = needs_paper_gpu

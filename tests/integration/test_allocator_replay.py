@@ -76,5 +76,5 @@ def test_every_block_and_failure_is_as_in_torch(seed, configuration, options):
         block = allocator.allocate(size_bytes, stream)
         return block, block and block[2] - block[1]
 
-    assert follow(seed, allocate, lambda block: block[0].add(*block[1:]), lambda: allocator.reserved_bytes) == expected
+    assert follow(seed, allocate, allocator.free, lambda: allocator.reserved_bytes) == expected
     assert sum(size_bytes is None for size_bytes, _ in expected) > 10

@@ -1,4 +1,4 @@
-"""Runs a job of ``gpu_habits``, runs it again with the advice that it drew, and judges the outcome."""
+"""Runs a job with a bad habit, runs it again with the advice that it drew, and judges the outcome."""
 
 import os
 import re
@@ -15,10 +15,10 @@ from ddp_buckets_plugin.advice.evidence import lacks
 from ddp_buckets_plugin.advice.findings.registry import RULES, SPECIAL_CASES
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from ddp_buckets_plugin.schema.findings import Finding
-from tests.support import history_habits, split_habits  # noqa: F401  They declare their habits.
+from tests.support import gpu_habits, history_habits, split_habits  # noqa: F401  They declare their habits.
 from tests.support.ddp_jobs import trace_steps
 from tests.support.gloo import run_ranks
-from tests.support.gpu_habits import HABITS
+from tests.support.habits import HABITS
 from tests.support.launching import launch_here
 from tests.support.planning import balance_of
 

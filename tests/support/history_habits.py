@@ -1,4 +1,4 @@
-"""Bad habits that only the launcher's history shows. They are declared as those of ``gpu_habits`` are."""
+"""Bad habits that only the launcher's history shows."""
 
 import itertools
 import time
@@ -10,7 +10,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
-from tests.support.gpu_habits import BATCH, PAUSE_S, WIDTH, Slow, habit, loading, mlp, pasted, quoted, stepping
+from tests.support.habits import BATCH, PAUSE_S, WIDTH, Slow, habit, loading, mlp, pasted, quoted, stepping
 
 #: The launcher's windows are over by this step.
 LATE = 40

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.support.cuda_job.split import SumOverGroup
-from tests.support.gpu_habits import BATCH, WIDTH, argument, habit, mlp, stepping
+from tests.support.habits import BATCH, WIDTH, argument, habit, mlp, stepping
 
 # Tensor and pipeline parallelism.
 

@@ -70,7 +70,7 @@ class _Pool:
         return end
 
 
-#: A block's pool, start and end. Adding it to its pool frees it.
+#: A block's pool, start and end.
 Block = tuple[_Pool, int, int]
 
 
@@ -110,6 +110,10 @@ class CachingAllocator:
             return pool, start, cut
         pool.starts.pop(end, None)
         return pool, start, end
+
+    def free(self, block: Block) -> None:
+        pool, start, end = block
+        pool.add(start, end)
 
     def has_piece(self, size_bytes: int, stream: int) -> bool:
         """Whether the cache is sure to serve the request."""

@@ -81,8 +81,7 @@ class GraphedStart:
             *(one[is_played].astype(int).tolist() for one in columns), strict=True
         ):
             if not size_bytes:
-                owner, start, end = held.pop(key)
-                owner.add(start, end)
+                allocator.free(held.pop(key))
                 continue
             if emptyings > emptied:
                 emptied = emptyings

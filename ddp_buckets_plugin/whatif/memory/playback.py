@@ -124,8 +124,7 @@ class Playback:
             before_bytes, retries = allocator.reserved_bytes, allocator.retries
             for key, size_bytes, stream, rest_bytes in events:
                 if not size_bytes:
-                    pool, start, end = held.pop(key)
-                    pool.add(start, end)
+                    allocator.free(held.pop(key))
                     continue
                 is_within = allocator.reserved_bytes + rest_bytes <= most_bytes
                 if key == _BRIEF and is_within and allocator.has_piece(size_bytes, stream):
@@ -139,7 +138,7 @@ class Playback:
                         return None
                     most_bytes = max(most_bytes, allocator.reserved_bytes + rest_bytes)
                 if key == _BRIEF:
-                    block[0].add(block[1], block[2])
+                    allocator.free(block)
             if before_bytes == allocator.reserved_bytes and retries == allocator.retries:
                 break
         return Reservation(most_bytes, allocator.retries > retries, allocator.retries > 0)

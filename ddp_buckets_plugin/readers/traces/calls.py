@@ -16,6 +16,7 @@ from msgspec import Struct
 
 from ddp_buckets_plugin.model.collective import POINT_TO_POINT
 from ddp_buckets_plugin.model.columns import among
+from ddp_buckets_plugin.model.trace import NO_INDEX
 from ddp_buckets_plugin.readers.traces.device import Kernels
 from ddp_buckets_plugin.readers.traces.events import CallArgs
 from ddp_buckets_plugin.readers.traces.host import HostEvents, Spans
@@ -138,7 +139,7 @@ def _attach_kernels(
     host: HostEvents, kernels: Kernels, *owners: tuple[Spans, dict[int, CallEvents]]
 ) -> list[CallEvents]:
     """Give each kernel to the call around its launch. Return a call of its own for each of the rest."""
-    rows = kernels.communication_rows[np.isfinite(kernels.launch_us[kernels.communication_rows])]
+    rows = kernels.communication_rows[kernels.launch_thread[kernels.communication_rows] != NO_INDEX]
     for spans, calls in owners:
         found = spans.around(kernels.launch_thread[rows], kernels.launch_us[rows]).tolist()
         left: list[int] = []

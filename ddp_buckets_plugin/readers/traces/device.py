@@ -7,7 +7,7 @@ import numpy as np
 from ddp_buckets_plugin.model.collective import Collective
 from ddp_buckets_plugin.model.columns import sorted_by, take
 from ddp_buckets_plugin.model.intervals import Intervals
-from ddp_buckets_plugin.model.trace import CPU, NO_INDEX, NO_SIZE, Activity, Allocations, Flags, Step, Times
+from ddp_buckets_plugin.model.trace import CPU, NO_INDEX, NO_SIZE, Activity, Allocations, Flags, Numbers, Step, Times
 from ddp_buckets_plugin.readers.traces.collector import Collector, Columns
 from ddp_buckets_plugin.readers.traces.host import HostEvents, Rows, joined
 from ddp_buckets_plugin.readers.traces.vocabulary import EventKind
@@ -35,9 +35,8 @@ class Kernels:
         self.start_us: Times = table["start"]
         self.end_us: Times = self.start_us + table["duration"]
         self._device = table["device"]
-        launch = joined(launches["correlation"], np.arange(launches.rows), table["correlation"])
-        launch[table["correlation"] <= 0] = NO_INDEX
-        self.launch_us: Times = take(launches["start"], launch, np.nan)
+        launch, self.launch_us = _launches(launches, table["correlation"], self.start_us)
+        #: ``NO_INDEX`` where the trace lacks the launch.
         self.launch_thread = take(launches["thread"], launch, NO_INDEX)
 
         communicates = np.zeros(table.rows, bool)
@@ -104,6 +103,24 @@ class Kernels:
         return take(done_us, self._launch_order_us.searchsorted(host_us, side="right") - 1, np.nan)
 
 
+def _launches(calls: Columns, correlation: Numbers, start_us: Times) -> tuple[Rows, Times]:
+    """Return the row and the host time of the call that launched each kernel or copy.
+
+    A trace lacks the calls from before its window, whose time stays NaN. CUPTI also loses calls when its buffer fills,
+    and older versions of torch record none for Triton. Correlation ids rise with each call, so they place those.
+    """
+    rows = joined(calls["correlation"], np.arange(calls.rows), correlation)
+    rows[correlation <= 0] = NO_INDEX
+    launch_us = take(calls["start"], rows, np.nan)
+    if len(lost := np.flatnonzero(rows == NO_INDEX)):
+        known = sorted_by(np.flatnonzero((calls["correlation"] > 0) & ~np.isnan(calls["start"])), calls["correlation"])
+        by_id_us = np.full(len(lost), np.inf)
+        if len(known):
+            by_id_us = np.interp(correlation[lost], calls["correlation"][known], calls["start"][known], np.nan, np.inf)
+        launch_us[lost] = np.minimum(np.where(correlation[lost] > 0, by_id_us, np.inf), start_us[lost])
+    return rows, launch_us
+
+
 def allocation_rows(memory: Columns) -> Rows:
     return sorted_by(np.flatnonzero(np.isfinite(memory["time"])), memory["time"])
 
@@ -164,10 +181,8 @@ def communication_activity(kernels: Kernels, on_host: Sequence[Collective]) -> A
 def copy_activity(collected: Collector) -> Activity:
     copies, calls = collected.copies, collected.runtime_calls
     rows = sorted_by(np.flatnonzero((copies["duration"] >= 0) & ~np.isnan(copies["start"])), copies["start"])
-    launch_us = take(
-        calls["start"], joined(calls["correlation"], np.arange(calls.rows), copies["correlation"][rows]), np.nan
-    )
     start_us = copies["start"][rows]
+    _, launch_us = _launches(calls, copies["correlation"][rows], start_us)
     return Activity(start_us, start_us + copies["duration"][rows], launch_us, np.zeros(len(rows), np.int32))
 
 

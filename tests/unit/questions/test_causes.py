@@ -108,6 +108,17 @@ def test_a_busy_gpu_has_no_cause_but_compute_and_no_advice_although_the_host_pau
     assert report.findings == ()
 
 
+@pytest.mark.parametrize("lost", [slice(-1, None), slice(250, 251), slice(1, None, 2)], ids=["last", "one", "half"])
+def test_kernels_whose_launches_the_profiler_lost_stay_in_their_steps(lost):
+    trace = trace_of(Loop())
+    launches = [event for event in trace["traceEvents"] if event["name"] == "cudaLaunchKernel"]
+    trace["traceEvents"] = [event for event in trace["traceEvents"] if event not in launches[lost]]
+
+    report = report_on(gather_evidence(make_run({0: read_data(kineto_text(trace))}, 1)))
+
+    assert [step.duration_us for step in report.ranks[0].steps] == pytest.approx([KERNELS * 300] * 6, rel=0.02)
+
+
 @pytest.mark.parametrize(
     ("pause", "cause", "finding"),
     [

@@ -42,7 +42,7 @@ export function CopyButton({ label, text, small, disabled }: Props) {
   return (
     <>
       <button type="button" class={small ? "small" : ""} aria-live="polite" aria-disabled={disabled} onClick={onClick}>
-        {outcome === "copied" ? "Copied" : label}
+        {outcome === "copied" && !disabled ? "Copied" : label}
       </button>
       {outcome === "refused" && (
         <input readOnly aria-label="Copy this yourself" value={text()} ref={(input) => input?.select()} />
@@ -58,7 +58,7 @@ export function CodeBlock({ code, pending }: { code: string | null; pending?: bo
     <div class="code-block">
       <pre>{code}</pre>
       {/* The key takes back "Copied" once the code is another. */}
-      <CopyButton key={pending || code} label="Copy" text={() => code} small disabled={pending} />
+      <CopyButton key={code} label="Copy" text={() => code} small disabled={pending} />
     </div>
   );
 }

@@ -77,7 +77,7 @@ def small_convnext() -> Workload:
     return ConvNextForImageClassification(config), inputs
 
 
-#: The planner's contention was fitted on the first three, so only the others can judge it.
+#: The planner was developed on the first three, so only the others can judge it.
 MODELS = {"tuned": (resnet18, small_gpt2, vit_tiny), "unseen": (small_bert, small_llama, small_convnext)}
 
 

@@ -19,6 +19,7 @@ from ddp_buckets_plugin.job.link import (
     sold_gbit,
 )
 from ddp_buckets_plugin.model.collective import PACKET_BYTES, SEND_RECV, bus_factor
+from ddp_buckets_plugin.model.columns import among
 from ddp_buckets_plugin.model.intervals import Intervals
 from ddp_buckets_plugin.model.reduction import BackwardPass
 from ddp_buckets_plugin.model.side_files import LinkSample, LinkTest
@@ -45,9 +46,8 @@ _GLOO_HOP_US = 200.0
 _NCCL_HOP_US = 3.0
 #: A compressing hook reads and writes a bucket twice, each time three quarters of the bytes that a copy does.
 _COPIES_TO_COMPRESS = 1.5
-#: The CPU time of sending, receiving and summing a byte over TCP, in copies of it. A trace does not show this; it
-#: was fitted with benchmarks/planner.py, where the ranks leave no core idle.
-_COPIES_TO_SEND = 24
+#: By the usual rule of thumb, TCP takes a cycle to send a bit and another to receive one. This is on a 3 GHz core.
+_TCP_US_PER_BYTE = 2 * 8 / 3000
 #: The shares by which a fitted latency and that CPU time may be off.
 _LATENCY_ERROR = 0.25
 _CONTENTION_ERROR = 0.5
@@ -68,6 +68,8 @@ class Hardware(Struct, frozen=True, kw_only=True):
     tested_host_gbit: float | None
     tested_network_gbit: float | None
     copy_us_per_byte: float | None
+    #: What sending takes from a backward pass on the CPU.
+    contention_us_per_bus_byte: float
     on_gloo: bool
     on_cpu: bool
 
@@ -123,22 +125,15 @@ class Hardware(Struct, frozen=True, kw_only=True):
             measured_ranks=self.ranks // self.ranks_per_replica,
             latency_us=latency_us,
             hop_us=hop_us,
-            us_per_bus_byte=max(self._contention_us_per_bus_byte, link.us_per_byte / link.bus_factor / speedup)
+            us_per_bus_byte=max(self.contention_us_per_bus_byte, link.us_per_byte / link.bus_factor / speedup)
             * (1 + rate_error),
             on_gloo=self.on_gloo,
             on_one_host=not self.leaves_host(settings),
         )
 
-    @property
-    def _contention_us_per_bus_byte(self) -> float:
-        """A transfer that shares a core with the backward pass gets at most half of it."""
-        if not (self.on_cpu and self.link):
-            return 0.0
-        return min(_COPIES_TO_SEND * (self.copy_us_per_byte or 0.0), self.link.us_per_byte / self.link.bus_factor / 2)
-
     def conditions(self, settings: WhatIf, worst: WorstCase | None = None) -> Conditions:
         fabric, copy_us = self.fabric(settings, worst), self.copy_us_per_byte or 0.0
-        contention_us = self._contention_us_per_bus_byte * (1 + _CONTENTION_ERROR * (worst == "contention"))
+        contention_us = self.contention_us_per_bus_byte * (1 + _CONTENTION_ERROR * (worst == "contention"))
         return Conditions(
             latency_us=fabric.latency_us_of("all_reduce"),
             us_per_byte=fabric.us_per_byte_of("all_reduce"),
@@ -187,6 +182,7 @@ def measure_hardware(evidence: Evidence, has_other_ranks: bool) -> Hardware:
         tested_host_gbit=sold_gbit(within) if within and within.test and within.test.spans_hosts is False else None,
         tested_network_gbit=sold_gbit(across) if across and across.test and across.test.spans_hosts else None,
         copy_us_per_byte=_measure_copying(evidence),
+        contention_us_per_bus_byte=_contention_us_per_bus_byte(evidence, link) if link else 0.0,
         on_gloo=on_gloo,
         on_cpu=not trace.has_kernels,
     )
@@ -230,6 +226,22 @@ def _measure_transfers(evidence: Evidence, shared_link: bool) -> list[LinkSample
     busy = Intervals.union(starts_us, ends_us)
     totals = np.bincount(np.searchsorted(busy.start_us, starts_us, side="right") - 1, weights=sizes)
     return [LinkSample(int(size), float(time)) for size, time in zip(totals, busy.end_us - busy.start_us, strict=True)]
+
+
+def _contention_us_per_bus_byte(evidence: Evidence, link: Link) -> float:
+    """A transfer that shares a core with the backward pass gets at most half of it.
+
+    Where the recorder measured how long the rank waited for a core, sending took no more than that.
+    """
+    table, matching = evidence.timing.table, evidence.matching
+    if evidence.reference.trace.has_kernels:
+        return 0.0
+    limits_us = [_TCP_US_PER_BYTE, link.us_per_byte / link.bus_factor / 2]
+    if table:
+        rows = matching.calls.rows[evidence.reference_rank]
+        sent_bytes = np.nansum(matching.bus_bytes[rows][among(matching.calls.step[rows], table.steps)])
+        limits_us.append(table.cpu_wait_share.max() * table.mean_step_us * len(table.steps) / max(sent_bytes, 1))
+    return float(np.nanmin(limits_us))
 
 
 def _measure_copying(evidence: Evidence) -> float | None:

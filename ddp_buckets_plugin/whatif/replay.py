@@ -12,8 +12,6 @@ from ddp_buckets_plugin.model.tensor import ELEMENT_BYTES
 from ddp_buckets_plugin.model.trace import Indices, Sizes, Times
 
 _COMPRESSED_ELEMENT_BYTES = 2
-#: Switching threads for one call slows the backward pass about as much as sending this many bytes.
-_CALL_CONTENTION_BYTES = 1 << 17
 
 
 class BucketSizes(Struct, frozen=True, kw_only=True):
@@ -92,7 +90,7 @@ def replay(passes: MeasuredPasses, layout: BucketSizes, conditions: Conditions) 
     alone_us = conditions.latency_us + sending_us
     turn_us = np.maximum(sending_us, alone_us / conditions.channels)
     # Charging contention at the launch is early only while the link has a backlog, and then the link decides.
-    contention_us = _contention_us(wire_bytes, conditions)
+    contention_us = wire_bytes * conditions.contention_us_per_byte
     delay_us = np.cumsum(contention_us) - contention_us
     ready_us = passes.ready_us[:, layout.last_gradient[positions]] + delay_us
     backward_end_us = passes.end_us + delay_us[-1]
@@ -114,17 +112,13 @@ def replay(passes: MeasuredPasses, layout: BucketSizes, conditions: Conditions) 
 def without_contention(passes: MeasuredPasses, layout: BucketSizes, conditions: Conditions) -> MeasuredPasses:
     """Return the passes as they would have run if the buckets that they sent had not slowed them."""
     played = replay(passes, layout, replace(conditions, contention_us_per_byte=0.0))
-    contention_us = _contention_us(played.wire_bytes, conditions)
+    contention_us = played.wire_bytes * conditions.contention_us_per_byte
     totals_us = np.column_stack((np.cumsum(contention_us) - contention_us, np.cumsum(contention_us))).ravel()
     times_us = np.column_stack((passes.ready_us, passes.end_us))
     for row, starts_us, ends_us in zip(times_us, played.start_us, played.end_us, strict=True):
         edges_us = np.maximum.accumulate(np.column_stack((starts_us, ends_us)).ravel())
         row[:] = np.maximum.accumulate(row - np.interp(row, edges_us, totals_us))
     return replace(passes, ready_us=times_us[:, :-1], end_us=times_us[:, -1])
-
-
-def _contention_us(wire_bytes: Sizes, conditions: Conditions) -> Times:
-    return (wire_bytes + _CALL_CONTENTION_BYTES).astype(np.float64) * conditions.contention_us_per_byte
 
 
 def _served_in_turn(arrival_us: Times, service_us: Times) -> Times:

@@ -7,13 +7,15 @@ import pytest
 from msgspec.structs import astuple, replace
 
 from ddp_buckets_plugin.advice.plans.plan import make_recommended_plan
+from ddp_buckets_plugin.cli.demo import EXAMPLES
 from ddp_buckets_plugin.errors import UsageError
 from ddp_buckets_plugin.model.record import Record
 from ddp_buckets_plugin.model.run import Assumptions
 from ddp_buckets_plugin.model.trace import Activity, ReducerAction
 from ddp_buckets_plugin.schema.plan import WhatIf
 from tests.support.nccl_traces import MIB, Job, Rank
-from tests.support.planning import plan_of, simulate, traces_of
+from tests.support.planning import analyse, plan_of, simulate, traces_of
+from tests.support.traces import run_of, with_traces
 
 #: Twelve layers of 4 MiB, whose 16 ms backward pass takes about as long as sending them.
 JOB = Job(shapes=((1024, 1024),) * 12, link_bytes_per_s=4e9, latency_us=150)
@@ -226,3 +228,18 @@ def test_without_shapes_it_names_the_setting():
 def test_an_impossible_setting_is_refused(run, what_if):
     with pytest.raises(UsageError):
         plan_of(run, **what_if)
+
+
+def test_on_the_cpu_sending_slows_the_pass_no_more_than_the_ranks_waited_for_a_core():
+    def contention_us(cpu_wait_pct):
+        record = Record(torch_version="2.13.0", cpu_wait_pct=cpu_wait_pct)
+        run = with_traces(run_of(EXAMPLES / "slow-link"), lambda trace: replace(trace, record=record))
+        analysed = analyse(run)
+        sent_bytes = analysed.report.summary.sent_bytes_per_step
+        waited_us = analysed.report.summary.mean_step_us * (cpu_wait_pct or 0) / 100
+        return analysed.analysis.planner.hardware.contention_us_per_bus_byte * sent_bytes, waited_us
+
+    for cpu_wait_pct in (0, 0.5):
+        charged_us, waited_us = contention_us(cpu_wait_pct)
+        assert charged_us == pytest.approx(waited_us, rel=0.01)
+    assert contention_us(None)[0] == contention_us(100)[0] > charged_us

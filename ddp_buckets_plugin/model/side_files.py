@@ -76,5 +76,3 @@ class LinkTest(Struct, frozen=True, kw_only=True, tag=True):
     samples: tuple[LinkSample, ...]
     #: Whether its ranks were on several hosts, where it says.
     spans_hosts: bool | None = None
-    #: What the probe's buffers held.
-    contents: str | None = None

@@ -268,7 +268,6 @@ def read_probe_results(text: str, file: str) -> tuple[LinkTest, ...]:
                 operation=operation,
                 world_size=results.world_size,
                 samples=samples,
-                contents=contents,
             )
         )
     return tuple(tests)

@@ -17,7 +17,7 @@ from ddp_buckets_plugin.render.document import (
     known_columns,
     shown,
 )
-from ddp_buckets_plugin.render.rank_table import MOST_RANKS
+from ddp_buckets_plugin.render.rank_table import MOST_LISTED_RANKS
 from ddp_buckets_plugin.render.safe_text import plain
 from ddp_buckets_plugin.schema.balance import Balance, RankShare
 from ddp_buckets_plugin.schema.plan import CapPoint, FitTable, Plan, Scale, ScalePoint, WhatIf
@@ -202,7 +202,7 @@ def _share_blocks(balance: Balance, title: str) -> list[Block]:
     if balance.keep is None:
         return []
     slowest_first = sorted(balance.ranks, key=lambda share: -(share.compute_ms or 0))
-    shares, more = first_of(slowest_first, MOST_RANKS, "ranks, none of them slower,")
+    shares, more = first_of(slowest_first, MOST_LISTED_RANKS, "ranks, none of them slower,")
     columns = [
         Column(title),
         Column("Device", "text", spare=2),

@@ -16,7 +16,7 @@ from ddp_buckets_plugin.render.document import (
     shortened,
     shown,
 )
-from ddp_buckets_plugin.render.rank_table import MOST_RANKS, Measure, by_rank
+from ddp_buckets_plugin.render.rank_table import MOST_LISTED_RANKS, Measure, by_rank
 from ddp_buckets_plugin.review.metrics import SCOPES
 from ddp_buckets_plugin.schema.figures import RankReport
 from ddp_buckets_plugin.schema.memory import CATEGORY_WORDS, BlockGroup, Gpu, GpuProcess
@@ -115,8 +115,8 @@ def gpus_section(run: RunReport) -> Section:
 
 
 def _gpu_table(gpus: Sequence[Gpu]) -> list[Block]:
-    crowded_first = sorted(gpus, key=lambda gpu: -len(gpu.processes or ())) if len(gpus) > MOST_RANKS else gpus
-    listed, more = first_of(crowded_first, MOST_RANKS, "GPUs")
+    crowded_first = sorted(gpus, key=lambda gpu: -len(gpu.processes or ())) if len(gpus) > MOST_LISTED_RANKS else gpus
+    listed, more = first_of(crowded_first, MOST_LISTED_RANKS, "GPUs")
     several_hosts = len({gpu.host for gpu in gpus}) > 1
     columns = [Column("Host", "text"), Column("GPU"), Column("In use"), Column("Capacity"), Column("Held by", "text")]
     rows = [

@@ -7,7 +7,7 @@ from ddp_buckets_plugin.render.document import Block, Cell, Column, Sentence, kn
 from ddp_buckets_plugin.schema.figures import RankReport
 from ddp_buckets_plugin.schema.report import RunReport
 
-MOST_RANKS = 16
+MOST_LISTED_RANKS = 16
 _MOST_OUTLIERS = 8
 #: A column, how to write its values, and its value for a rank.
 Measure = tuple[Column, Callable[[float], str], Callable[[RankReport], float | None]]
@@ -31,7 +31,7 @@ def by_rank(
     first, *others = rows.values()
     if len(others) > 1 and all(row[1:] == first[1:] for row in others):
         return [known_columns(columns, [[f"all {len(rows):,}", *first[1:]]])]
-    if len(rows) <= MOST_RANKS:
+    if len(rows) <= MOST_LISTED_RANKS:
         return [known_columns(columns, [first, *others])]
     summary: list[list[str | Cell]] = []
     for statistic in ("minimum", "median", "maximum"):

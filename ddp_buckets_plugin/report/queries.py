@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.errors import UsageError
+from ddp_buckets_plugin.model.ending import MOST_RANKS
 from ddp_buckets_plugin.model.numbers import LARGEST_SETTING, NumberRange
 from ddp_buckets_plugin.model.run import Assumptions
 from ddp_buckets_plugin.report.thinning import thin_balance, thin_report
@@ -133,7 +134,7 @@ def _rank(run: AnalysedRun, params: Params) -> int:
 
 
 def _what_if(params: Params) -> WhatIf:
-    from ddp_buckets_plugin.whatif.settings import MOST_RANKS, check_what_if
+    from ddp_buckets_plugin.whatif.settings import check_what_if
 
     def check_link(gbit: float) -> None:
         check_what_if(WhatIf(link_gbit=gbit))

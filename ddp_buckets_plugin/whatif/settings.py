@@ -6,6 +6,7 @@ from typing import get_args
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.errors import UsageError
+from ddp_buckets_plugin.model.ending import MOST_RANKS
 from ddp_buckets_plugin.model.numbers import LARGEST_SETTING
 from ddp_buckets_plugin.model.reduction import Reduction
 from ddp_buckets_plugin.model.run import SLOWEST_LINK_GBIT
@@ -37,7 +38,6 @@ JOB_SETTINGS = (
     "expandable_segments",
 )
 _SCALE_SETTINGS = ("ranks", "strategy", "ranks_per_host", "host_link_gbit", "network_gbit")
-MOST_RANKS = 1 << 20
 _LAST_WITH_FIRST_LIMIT = "2.3"
 #: Undoes the rounding of a cap such as 0.1 MiB to whole bytes.
 _CAP_DECIMALS = 5

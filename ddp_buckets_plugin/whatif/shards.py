@@ -1,6 +1,5 @@
 """How ZeroRedundancyOptimizer and FSDP2 would share out the parameters of a job that uses neither yet."""
 
-import heapq
 from collections import Counter
 from collections.abc import Sequence
 
@@ -10,6 +9,7 @@ from msgspec import Struct
 from ddp_buckets_plugin.model.reduction import Slot
 from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.trace import NO_INDEX, Amounts, Flags, Numbers
+from ddp_buckets_plugin.strategies.sharded.zero import partition
 
 #: The most parameters that a repeated block is taken to have.
 _LONGEST_BLOCK = 1024
@@ -26,18 +26,12 @@ class Owner(Struct, frozen=True):
 
 
 def zero_owners(tensors: Sequence[Tensor], ranks: int) -> tuple[Owner, Owner]:
-    """Each parameter goes whole to the lightest rank, largest first. Return the fullest rank and the first."""
-    sizes = sorted((tensor.elements for tensor in tensors), reverse=True)
-    loads = sorted((size, rank) for rank, size in enumerate(sizes[:ranks]))
-    seconds: dict[int, int] = {}
-    for size in sizes[ranks:]:
-        load, rank = loads[0]
-        heapq.heapreplace(loads, (load + size, rank))
-        seconds.setdefault(rank, size)
-    total, largest = max(sum(sizes), 1), max(sizes[0], 1)
+    """Return the parts of the fullest rank and of the first under ZeroRedundancyOptimizer."""
+    sizes = [[tensor.elements for tensor in owned] for owned in partition(tensors, ranks)]
+    total, largest = max(sum(map(sum, sizes)), 1), max(sizes[0][0], 1)
     fullest, first = (
-        Owner(load / total, sizes[rank] / largest, seconds.get(rank, 0) / largest)
-        for load, rank in (max(loads), min(loads, key=lambda pair: pair[1]))
+        Owner(sum(own) / total, own[0] / largest, sum(own[1:2]) / largest)
+        for own in (max(reversed(sizes), key=sum), sizes[0])
     )
     return fullest, first
 

@@ -28,14 +28,19 @@ def weight_broadcasts(trace: Trace) -> dict[float, list[int]]:
     return sent
 
 
-def partition(tensors: Iterable[Tensor], ranks: int) -> tuple[int, ...]:
-    """Return the bytes of parameters that each rank updates, if all are in one group."""
-    loads, owned = [(0, rank) for rank in range(ranks)], [0] * ranks
-    for tensor in sorted(tensors, key=lambda tensor: -tensor.elements):
+def partition(tensors: Iterable[Tensor], ranks: int) -> list[list[Tensor]]:
+    """Return the parameters that each rank updates, if all are in one group.
+
+    Each goes whole to the lightest rank, largest first. Ranks that get none are left out.
+    """
+    ordered = sorted(tensors, key=lambda tensor: -tensor.elements)
+    loads = [(0, rank) for rank in range(min(ranks, len(ordered)))]
+    owned: list[list[Tensor]] = [[] for _ in loads]
+    for tensor in ordered:
         elements, rank = loads[0]
         heapq.heapreplace(loads, (elements + tensor.elements, rank))
-        owned[rank] += tensor.size_bytes or 0
-    return tuple(owned)
+        owned[rank].append(tensor)
+    return owned
 
 
 def _recover(trace: Trace) -> Reduction:
@@ -52,7 +57,10 @@ def _recover(trace: Trace) -> Reduction:
             break
         owned[call.root] += call.size_bytes
     trained = [slot.tensor for slot in reduction.parameters]
-    predicted = partition(trained, ranks) if ranks and trained else ()
+    predicted: tuple[int, ...] = ()
+    if ranks and trained:
+        sizes = [sum(tensor.size_bytes or 0 for tensor in own) for own in partition(trained, ranks)]
+        predicted = (*sizes, *[0] * (ranks - len(sizes)))
     # Frozen parameters that the optimizer was given are broadcast too, but get no state.
     shares, rank = owned if sum(owned) <= sum(predicted) else [], trace.header.rank
     shards = Shards(

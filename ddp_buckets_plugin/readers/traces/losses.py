@@ -26,7 +26,7 @@ def is_thinned(host: HostEvents) -> bool:
 
 
 def steps_without_kernels(host: HostEvents, kernels: Kernels, steps: Sequence[Step]) -> list[Step]:
-    """Return the steps in which launches go unanswered, or the host trains on after the last kernel."""
+    """Return the steps in which launches go unanswered, or the host trains before the first one or after the last."""
     launches, edges_us = host.collected.launches, [step.start_us for step in steps[1:]]
 
     def by_step(times_us: Times) -> Numbers:
@@ -39,15 +39,20 @@ def steps_without_kernels(host: HostEvents, kernels: Kernels, steps: Sequence[St
         _LEAST_COUNT, _UNANSWERED_SHARE * by_step(launches["start"])
     )
     if answered.any():
-        # A full buffer loses the launches too.
-        work_us = host.start_us[host.rows(*host.node_roles, EventKind.LAYER)]
-        late = by_step(work_us[work_us > np.fmax.reduce(launches["start"][answered])])
-        lost |= late >= np.maximum(_LEAST_COUNT, _UNANSWERED_SHARE * by_step(work_us))
-    elif host.collected.has_categories and not host.collected.kernels.rows and _ran_on_gpu(host):
+        # A full buffer loses the launches too, and so does a GPU's profiling that is switched on late. A model may
+        # begin with layers on the CPU, so at the start only a backward pass counts.
+        answered_us, nodes_us = launches["start"][answered], host.start_us[host.rows(*host.node_roles)]
+        work_us = np.concatenate((nodes_us, host.start_us[host.rows(EventKind.LAYER)]))
+        unseen = by_step(work_us[work_us > np.fmax.reduce(answered_us)])
+        unseen += by_step(nodes_us[nodes_us < np.fmin.reduce(answered_us)])
+        lost |= unseen >= np.maximum(_LEAST_COUNT, _UNANSWERED_SHARE * by_step(work_us))
+    elif host.collected.has_categories and _ran_on_gpu(host):
         lost[:] = True
     return list(compress(steps, lost))
 
 
 def _ran_on_gpu(host: HostEvents) -> bool:
-    on_gpu = (host.collected.memory["device_type"] > 0).any() or host.collected.launches.rows
+    on_gpu = (
+        (host.collected.memory["device_type"] > 0).any() or host.collected.launches.rows or host.collected.kernels.rows
+    )
     return bool(on_gpu) or any(name.startswith("nccl:") for name in host.names)

@@ -119,6 +119,21 @@ def test_kernels_whose_launches_the_profiler_lost_stay_in_their_steps(lost):
     assert [step.duration_us for step in report.ranks[0].steps] == pytest.approx([KERNELS * 300] * 6, rel=0.02)
 
 
+def test_steps_from_before_the_gpu_was_profiled_are_not_timed():
+    trace = trace_of(Loop(host_us=300, kernel_us=100))
+    begin_us = next(event["ts"] for event in trace["traceEvents"] if event["name"] == "ProfilerStep#2")
+    trace["traceEvents"] = [
+        event
+        for event in trace["traceEvents"]
+        if event.get("cat") not in ("kernel", "cuda_runtime") or event["ts"] > begin_us + 200
+    ]
+
+    read = read_data(kineto_text(trace))
+
+    assert read.untimed_steps == (0, 1)
+    assert "missing-kernels" in [problem.id for problem in read.problems]
+
+
 @pytest.mark.parametrize(
     ("pause", "cause", "finding"),
     [

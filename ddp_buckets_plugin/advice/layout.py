@@ -113,6 +113,8 @@ def _what_is_sent(facts: Facts) -> str:
     buckets, sharding = facts.buckets, facts.sharding
     if not facts.traced:
         return "The run has no trace, so its buckets are not known."
+    if facts.evidence.reference.trace.is_gpu_only:
+        return "The trace has no operators, so the job's buckets are not known."
     if facts.parallelism.data == 1 and facts.evidence.split.has_model_axis and not buckets.observed:
         return f"{name_split(facts.parallelism)}. With one replica, no gradients are sent, and there are no buckets."
     if facts.uses_ddp:

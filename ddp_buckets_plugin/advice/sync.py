@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.units import counted, format_bytes
 from ddp_buckets_plugin.questions.facts import Facts
 from ddp_buckets_plugin.schema.sync import Parting, Sync, UnknownSync
@@ -20,6 +21,7 @@ _WHY_UNKNOWN: dict[UnknownSync, str] = {
         "profiled in the same steps, one has skipped an update."
     ),
     "damaged": "The trace is cut short or lacks events, so its gradients cannot be followed.",
+    "no_operators": Reason.GPU_ONLY,
     "no_step": "The window has no optimizer step after a backward pass. Profile a few whole training steps.",
     "in_backward": f"The optimizer steps inside the backward pass, where its gradients cannot be followed. {_SETTLE}",
     "hidden": f"The trace does not show which gradients the buckets held. {_SETTLE}",

@@ -57,7 +57,8 @@ def _steady_steps(run: Run) -> frozenset[int]:
     left_out: set[int] = set()
     for own in run.ranks.values():
         numbers.update(step.number for step in own.steps)
-        left_out.update(own.warmup_steps, own.untimed_steps)
+        # The GPU may still be running the unseen kernels of an untimed step as the next one begins.
+        left_out.update(own.warmup_steps, own.untimed_steps, (number + 1 for number in own.untimed_steps))
         if own.complete and own.ends_in_stub:
             left_out.add(own.steps[-1].number)
     return frozenset(numbers - left_out)

@@ -42,7 +42,7 @@ class ProblemKind(Enum):
     REPAIRED = ("A trace is not valid JSON, and was mended while reading", "traces.md#damage")
     LOST_EVENTS = ("Parts of a trace are beyond repair, or were dropped from it", "traces.md#damage", _DAMAGE)
     NO_OPERATORS = (
-        "A trace is whole, but the profiler recorded no operator or kernel in it",
+        "A trace is whole, but the profiler recorded no operator in it",
         "traces.md#damage",
         _DAMAGE,
     )

@@ -178,6 +178,7 @@ class Reason(str, Enum):
         "Waiting shows only against the other ranks' calls. Put every rank's trace of the same steps in the run's "
         "folder."
     )
+    GPU_ONLY = "The trace has kernels but no operators. Profile with `ProfilerActivity.CPU` among the activities too."
     NO_STEPS = "The trace has no steps. Call the profiler's `step()` once in each iteration."
     NO_KNOWN_COMMUNICATION = "The trace holds no communication of a kind that is known."
     NO_SHARED_COLLECTIVE = "The ranks share no timed collective in this window."
@@ -314,7 +315,7 @@ class Reason(str, Enum):
         "Under tensor or pipeline parallelism several ranks work on the same samples, so no split is worked out."
     )
     STRATEGY_HAS_NO_SPLIT = (
-        "An uneven split is worked out only for DDP, FSDP and `nn.DataParallel`, and the run uses none of them."
+        "An uneven split is worked out only for DDP, FSDP and `nn.DataParallel`, and the trace shows none of them."
     )
     SPLIT_NEEDS_RANKS = "A split needs the speed of every rank, and some have no trace."
     ONE_DEVICE = "The run has only one device, so there is nothing to split."

@@ -313,6 +313,8 @@ class Trace(Struct, frozen=True, kw_only=True):
     first_input: Tensor | None = None
     #: Whether events are missing all through it. It is then not ``complete`` either.
     thinned: bool = False
+    #: True where the profiler's activities left out the CPU. Nothing then shows steps, passes or the strategy.
+    is_gpu_only: bool = False
     #: The numbers of the steps whose kernels the trace lacks. Those that it does have are left out.
     untimed_steps: tuple[int, ...] = ()
     #: Communication kernels that belong to no call: launched before the window, or without a process group.

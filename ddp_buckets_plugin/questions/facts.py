@@ -166,14 +166,15 @@ def _why_untimed(
         reasons = (row.unknown.get("total_latency_us") for row in operations)
         unknown["overlap_pct"] = next(filter(None, reasons), Reason.NO_KNOWN_COMMUNICATION)
     if typical is None:
-        unknown["typical_step"] = Reason.NO_KERNELS if own.steps else Reason.NO_STEPS
+        without_steps = Reason.GPU_ONLY if own.is_gpu_only else Reason.NO_STEPS
+        unknown["typical_step"] = Reason.NO_KERNELS if own.steps else without_steps
     elif typical.wait_us is None:
         unknown["wait_us"] = unknown.get("overlap_pct", Reason.WAIT_NEEDS_RANKS)
     return unknown
 
 
 def _missing_shapes(evidence: Evidence) -> Iterator[Problem]:
-    bare = [own for own in evidence.run.ranks.values() if own.complete and not own.has_shapes]
+    bare = [own for own in evidence.run.ranks.values() if own.complete and not (own.has_shapes or own.is_gpu_only)]
     if bare:
         lacks = "the sizes of some collectives" if all(own.has_record for own in bare) else "parameters and some sizes"
         budget = ", or give the launcher a larger budget" if all(own.has_record for own in bare) else ""

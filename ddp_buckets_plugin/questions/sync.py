@@ -62,7 +62,7 @@ def allow_for_local_sgd(sync: Sync, evidence: Evidence, job: JobHistory | None) 
 def _judge_replicas(evidence: Evidence) -> Sync:
     ranks = evidence.run.ranks
     diverging = tuple(rank for rank, own in ranks.items() if own.audit.status == "diverging")
-    judged = [rank for rank, own in ranks.items() if own.audit.reason not in ("damaged", "no_step")]
+    judged = [rank for rank, own in ranks.items() if own.audit.reason not in ("damaged", "no_operators", "no_step")]
     unsure = [rank for rank in judged if ranks[rank].audit.reason]
     rank = (diverging or unsure or judged or [evidence.reference_rank])[0]
     detail = evidence.run.detail(rank)

@@ -99,7 +99,7 @@ def _follow(trace: Trace, reduction: Reduction) -> Audit:
         return Audit(status="unknown", reason="damaged")
     rounds = _rounds(trace, reduction)
     if not rounds:
-        return Audit(status="unknown", reason="no_step")
+        return Audit(status="unknown", reason="no_operators" if trace.is_gpu_only else "no_step")
     last_hooks_us = [trace.gradients.end_us[reduction.passes[own[-1]].end_gradient - 1] for own, _ in rounds]
     if any(updates[0].end_us <= hook_us for (_, updates), hook_us in zip(rounds, last_hooks_us, strict=True)):
         return Audit(status="unknown", reason="in_backward")

@@ -126,6 +126,7 @@ class RankSummary(Struct, frozen=True, kw_only=True):
     has_shapes: bool
     has_step_marks: bool
     has_kernels: bool
+    is_gpu_only: bool
     has_record: bool
     compiled: bool
     batch_size: int | None
@@ -172,6 +173,7 @@ def summarise_rank(trace: Trace, strategy: Strategy | None = None) -> tuple[Rank
         complete=trace.complete,
         has_shapes=trace.has_shapes,
         has_step_marks=trace.has_step_marks,
+        is_gpu_only=trace.is_gpu_only,
         has_kernels=trace.has_kernels,
         has_record=trace.record is not None,
         compiled=trace.compiled,

@@ -74,11 +74,16 @@ def batch_size_of(trace: Trace) -> int | None:
 
 
 def _rounds(trace: Trace, passes_us: Amounts, warm_us: float) -> list[tuple[float, float]]:
-    """Return the spans from one update's end to the next. With one update, begin where gradients were cleared."""
+    """Return the spans from one update's end to the next. With one update, begin where gradients were cleared.
+
+    A script may call the profiler's ``step`` after each micro-batch. If no whole round is then in view, there is none.
+    """
     after_pass = groupby(trace.updates, key=lambda update: int(passes_us.searchsorted(update.start_us)))
     ends_us = [list(updates)[-1].end_us for passes, updates in after_pass if passes or not len(passes_us)]
     whole = list(pairwise(ends_us))
-    if not ends_us:
+    clearings_us = [one.start_us for one in trace.phases if one.kind == "zero_grad"]
+    added = trace.gradients.added
+    if not ends_us and (clearings_us or not added[-1:].any()):
         whole = [(step.start_us, step.end_us) for step in trace.steps]
     # The last warm-up step ends just after its update.
     steady = [span for span in whole if span[0] + span[1] > 2 * warm_us]
@@ -88,5 +93,5 @@ def _rounds(trace: Trace, passes_us: Amounts, warm_us: float) -> list[tuple[floa
         max(passes_us[passes_us < ends_us[0]], default=-np.inf),
         min(passes_us[passes_us > ends_us[0]], default=np.inf),
     )
-    cleared_us = (one.start_us for one in trace.phases if one.kind == "zero_grad" and one.start_us < last_us)
-    return [(max(cleared_us, default=-np.inf), next_us)]
+    cleared_us = max((time_us for time_us in clearings_us if time_us < last_us), default=-np.inf)
+    return [] if cleared_us == -np.inf and added[:1].any() else [(cleared_us, next_us)]

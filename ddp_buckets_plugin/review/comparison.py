@@ -170,7 +170,7 @@ def _differences(
     yield from (_SETTING_CAVEATS[change.name] for change in settings if change.name in _SETTING_CAVEATS)
     is_named = any(one.name == "strategy" for one in settings)
     if base.traced and run.traced and base.uses_ddp != run.uses_ddp and not is_named:
-        yield f"Only the {'base' if base.uses_ddp else 'run'} uses DistributedDataParallel."
+        yield f"Only the {'base' if base.uses_ddp else 'run'} shows DistributedDataParallel."
     if not layouts.caveat and layouts.flows and _has_stacks(base) != _has_stacks(run):
         yield f"Only the {'base' if _has_stacks(base) else 'run'} has `with_stack=True`, which slows profiled steps."
 

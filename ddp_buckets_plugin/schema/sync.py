@@ -26,6 +26,7 @@ UnknownSync = Literal[
     "no_trace",
     "no_world_size",
     "damaged",
+    "no_operators",
     "no_step",
     "no_shapes",
     "in_backward",

@@ -48,6 +48,8 @@ class TensorMemory(Struct, frozen=True, kw_only=True):
 
 
 def why_no_sizes(trace: Trace) -> str:
+    if trace.is_gpu_only:
+        return Reason.GPU_ONLY
     if not trace.has_shapes:
         return Reason.NO_PARAMETER_SIZES
     if trace.tensors and all(tensor.dtype is None for tensor in trace.tensors):
@@ -134,10 +136,11 @@ def _trains_in_parts(trace: Trace, reduction: Reduction) -> bool:
     return bool(trace.updates) and int(np.bincount(steps).max(initial=0)) > len(reduction.parameters)
 
 
-def observed_layout(_: Trace, reduction: Reduction, __: Assumptions) -> Buckets:
+def observed_layout(trace: Trace, reduction: Reduction, _: Assumptions) -> Buckets:
     """Return DDP's buckets as they were sent, with no prediction."""
     if not reduction.has_reducer:
-        return Buckets(unknown=dict.fromkeys(("observed", "predicted"), Reason.NOT_DDP))
+        reason = Reason.GPU_ONLY if trace.is_gpu_only else Reason.NOT_DDP
+        return Buckets(unknown=dict.fromkeys(("observed", "predicted"), reason))
     return Buckets(
         observed=tuple(map(describe_bucket, reduction.buckets)),
         first_iteration=tuple(map(describe_bucket, reduction.first_iteration)),

@@ -141,6 +141,8 @@ def _why_no_layout(planner: Planner) -> str:
         return f"{name_split(facts.parallelism)}. There is no bucket cap to plan, only more replicas (`--ranks`)."
     if (sharding := planner.facts.sharding) and not planner.reduction.has_reducer:
         return f"{what_is_sharded(sharding)} There is no bucket cap to plan, only other ranks (`--ranks`) or links."
+    if planner.trace.is_gpu_only:
+        return Reason.GPU_ONLY
     if not len(planner.trace.gradients.end_us):
         return "The trace shows no backward pass, so there are no gradients to plan for. Profile a few training steps."
     if planner.reduction.has_reducer and (reason := planner.facts.buckets.unknown.get("predicted")):

@@ -125,7 +125,7 @@ def measure_pace(evidence: Evidence, steps: Sequence[StepInfo]) -> Pace:
         step.end_us - step.start_us
         for rank in timing.ranks
         for step in run.ranks[rank].steps
-        if step.number in in_table
+        if step.number in in_table and run.ranks[rank].has_step_marks
     ]
 
     def per_s(amounts: list[float | None]) -> float | None:

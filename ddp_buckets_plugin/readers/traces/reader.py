@@ -53,6 +53,7 @@ _LARGE_BYTES = 64 * BLOCK_BYTES
 _DEFAULT_LIMITS = Limits()
 #: Chrome's format has other writers, TensorFlow's profiler among them. Only Kineto writes these keys.
 _KINETO_KEYS = frozenset({"deviceProperties", "distributedInfo", "baseTimeNanoseconds", "traceName"})
+_GPU_ONLY = "has kernels but no operators, so it shows no steps or buckets. Add `ProfilerActivity.CPU` to `activities`."
 _NO_OPERATORS = "has no PyTorch operators or kernels. Check the profiler's `schedule` and `activities`."
 
 
@@ -172,8 +173,8 @@ def _interpret(
         return ProblemKind.UNREADABLE.at(file, message)
     damage.untimed_kernels = kernels.untimed_count
     phases = read_phases(host, kernels)
-    marks = marked_steps(host)
-    steps = marks or (inferred_steps(phases, _last_time_us(host, kernels)) if _has_work(collected) else ())
+    marks, is_gpu_only = marked_steps(host), kernels.present and not collected.operators.rows
+    steps = marks or (inferred_steps(phases, _last_time_us(host)) if _has_work(collected) and not is_gpu_only else ())
     damage.thinned = damage.complete and is_thinned(host)
     if damage.complete and (untimed := steps_without_kernels(host, kernels, steps)):
         damage.steps_without_kernels = tuple(step.number for step in untimed)
@@ -192,6 +193,8 @@ def _interpret(
         record = None
     if not _has_work(collected):
         problems.append(ProblemKind.NO_OPERATORS.at(file, f"{file} {_NO_OPERATORS}"))
+    if is_gpu_only:
+        problems.append(ProblemKind.NO_OPERATORS.at(file, f"{file} {_GPU_ONLY}"))
     if collected.operators.rows and not collected.has_categories:
         message = (
             f"{file} comes from the legacy profiler, or a torch built without Kineto, so it has no rank, shapes "
@@ -238,6 +241,7 @@ def _interpret(
         follow_ups_us=read_follow_ups(host, phases),
         checkpoints_per_pass=len(host.spans(EventKind.CHECKPOINT)) // max(sum(p.kind == "backward" for p in phases), 1),
         thinned=damage.thinned,
+        is_gpu_only=is_gpu_only,
         untimed_steps=damage.steps_without_kernels,
         stray_kernels=stray_kernels,
         scaler_updates_us=tuple(sorted(host.spans(EventKind.SCALER_UPDATE).start_us.tolist())),
@@ -251,6 +255,5 @@ def _interpret(
     return replace(trace, activation_leaves=trace.activation_leaves + received_leaves(trace))
 
 
-def _last_time_us(host: HostEvents, kernels: Kernels) -> float:
-    ends_us = host.start_us + host.duration_us if len(host.start_us) else kernels.end_us
-    return float(np.fmax.reduce(ends_us, initial=0.0))
+def _last_time_us(host: HostEvents) -> float:
+    return float(np.fmax.reduce(host.start_us + host.duration_us, initial=0.0))

@@ -42,6 +42,9 @@ class Reason(str, Enum):
     NO_BUCKET_MEMORY = "The run does not use DDP's buckets."
     NOT_DDP = "The job does not use `DistributedDataParallel`, so it has no buckets."
     GRADIENTS_APART = "Gradients apart from the buckets, held from the backward pass to `zero_grad`."
+    STATE_OF_COPIES = (
+        "The optimizer may update float32 copies of the 16-bit weights. Pass it to `record(model, optimizer)`."
+    )
     STATE_NOT_DERIVED = "The optimizer's operators do not tell its state. Pass it to `record(model, optimizer)`."
     STATE_NOT_RECORDED = "Optimizer state is not recorded. Pass the optimizer to `record(model, optimizer)`."
     BUCKETS_MAY_BE_LOST = "The trace is cut short, so it may have lost its buckets."

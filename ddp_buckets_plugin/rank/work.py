@@ -1,14 +1,17 @@
 """How much work a step does: samples, input elements and bytes sent, for each profiler step and optimizer step."""
 
 import statistics
+from collections.abc import Sequence
 from itertools import groupby, pairwise
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
+from ddp_buckets_plugin.model.columns import among
 from ddp_buckets_plugin.model.reduction import Reduction
 from ddp_buckets_plugin.model.statistics import known
-from ddp_buckets_plugin.model.trace import Amounts, Numbers, Trace
+from ddp_buckets_plugin.model.trace import NO_INDEX, Amounts, Numbers, PassInput, Trace
 
 
 class Work(Struct, frozen=True, kw_only=True):
@@ -30,7 +33,8 @@ class Work(Struct, frozen=True, kw_only=True):
 
 def measure_work(trace: Trace, sent_bytes: Amounts, reduction: Reduction) -> Work:
     """``sent_bytes`` has an entry for each of ``Trace.collectives``."""
-    tensors, passes_us = [one.tensor for one in trace.batches], np.array([one.backward_us for one in trace.batches])
+    batches = trace.batches if reduction.axes.pipeline != 1 else _training_batches(trace, reduction)
+    tensors, passes_us = [one.tensor for one in batches], np.array([one.backward_us for one in batches])
     if reduction.axes.pipeline != 1:
         # A stage runs several forward passes before their backward passes, on micro-batches of one size.
         tensors = [tensor or trace.first_input for tensor in tensors]
@@ -71,6 +75,24 @@ def batch_size_of(trace: Trace) -> int | None:
     recorded = trace.record.batch_size if trace.record else None
     is_length = any(one.is_sequence_first and one.tensor and one.tensor.shape[1] == recorded for one in trace.batches)
     return trace.batch_size if is_length else recorded or trace.batch_size
+
+
+def _training_batches(trace: Trace, reduction: Reduction) -> Sequence[PassInput]:
+    """Leave out the passes that give no parameter a gradient, as for a gradient penalty or an adversarial example.
+
+    A later pass through the same forward pass then gets its batch.
+    """
+    parameters = {slot.tensor for slot in reduction.parameters}
+    numbers = [number for number, tensor in enumerate(trace.tensors) if tensor in parameters]
+    stored_us = trace.gradients.start_us[among(trace.gradients.tensor, [*numbers, NO_INDEX])]
+    firsts = stored_us.searchsorted([*(one.backward_us for one in trace.batches), np.inf])
+    kept, earlier = [], None
+    for one, count in zip(trace.batches, np.diff(firsts).tolist(), strict=True):
+        batch = replace(earlier, backward_us=one.backward_us) if earlier and one.tensor is None else one
+        earlier = None if count else batch
+        if count:
+            kept.append(batch)
+    return kept or trace.batches
 
 
 def _rounds(trace: Trace, passes_us: Amounts, warm_us: float) -> list[tuple[float, float]]:

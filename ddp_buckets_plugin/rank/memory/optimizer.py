@@ -3,12 +3,13 @@
 import math
 from bisect import bisect_right
 from collections import defaultdict
+from itertools import chain
 
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.reduction import Reduction
-from ddp_buckets_plugin.model.tensor import Tensor, size_in_bytes
+from ddp_buckets_plugin.model.tensor import ELEMENT_BYTES, Tensor, size_in_bytes
 from ddp_buckets_plugin.model.trace import Trace, Update
 from ddp_buckets_plugin.strategies.strategy import Figure, TensorMemory
 
@@ -18,22 +19,20 @@ _BY_CLASS = {"adadelta": 2, "adamax": 2, "rprop": 2, "adagrad": 1, "asgd": 1, "m
 _IRREGULAR = ("adafactor", "lbfgs", "8bit", "4bit", "fp8", "shampoo", "soap", "galore", "sparse")
 #: All that SGD runs: with weight decay, momentum, or ``maximize``.
 _PLAIN_VERBS = {"add", "sub", "mul", "neg", "clone"}
+#: Updates, each with the name of its optimizer.
+_Round = tuple[tuple[str, Update], ...]
 _COUNT_WORDS = {0: "no tensor", 1: "one tensor", 2: "two tensors", 3: "three tensors"}
 
 
 def derive_optimizer_state(trace: Trace, reduction: Reduction, parameter_bytes: int | None) -> Figure | None:
     """Return None if the window has no optimizer step. ``parameter_bytes`` is what the rank holds, if that is known."""
     labels = {phase.start_us: phase.label or "" for phase in trace.phases if phase.kind == "optimizer"}
-    backward_ends_us = [phase.end_us for phase in trace.phases if phase.kind == "backward"]
-    by_pass: dict[int, list[Update]] = defaultdict(list)
-    for update in trace.updates:
-        by_pass[bisect_right(backward_ends_us, update.end_us)].append(update)
-    if not by_pass or not trace.has_shapes:
+    if not trace.updates or not trace.has_shapes:
         return None
-    trained = [slot.tensor for slot in reduction.parameters]
-    # A job's steps repeat, so only those that differ are worked out.
-    rounds = {tuple((labels.get(u.start_us, ""), u.shapes, u.verbs) for u in own): own for own in by_pass.values()}
-    shards = reduction.shards
+    trained, shards = [slot.tensor for slot in reduction.parameters], reduction.shards
+    # A script that writes to its 16-bit weights after each update may have updated float32 copies of them.
+    if not shards and trace.follow_ups_us and any(ELEMENT_BYTES.get(one.dtype or "") == 2 for one in trained):
+        return Figure(None, Reason.STATE_OF_COPIES)
     if shards and shards.updated_bytes == 0 and shards.owned_bytes:
         return Figure(0, Reason.NOTHING_TO_UPDATE)
     if shards and shards.updated_dtype:
@@ -41,7 +40,7 @@ def derive_optimizer_state(trace: Trace, reduction: Reduction, parameter_bytes: 
     held_bytes = shards.updated_bytes if shards else min(sum(t.size_bytes or 0 for t in trained), parameter_bytes or 0)
     if not shards and any("ZeroRedundancy" in label for label in labels.values()):
         held_bytes = None
-    found = [_of_round([(labels.get(u.start_us, ""), u) for u in own], trained, held_bytes) for own in rounds.values()]
+    found = [_of_round(updates, trained, held_bytes) for updates in _rounds(trace, reduction, labels)]
     if known := [figure for figure in found if figure]:
         return max(known, key=lambda figure: figure.size_bytes or 0)
     return Figure(None, Reason.STATE_NOT_DERIVED)
@@ -67,8 +66,24 @@ def with_master_copy(state: Figure, reduction: Reduction) -> Figure:
     return Figure(state.size_bytes + reduction.shards.master_bytes, note, state.source)
 
 
-def _of_round(updates: list[tuple[str, Update]], trained: list[Tensor], held_bytes: int | None) -> Figure | None:
-    """``updates`` are those of all optimizers after one backward pass, and ``held_bytes`` the most that they change."""
+def _rounds(trace: Trace, reduction: Reduction, labels: dict[float, str]) -> list[_Round]:
+    """Return the different sets of updates that each hold all of the job's optimizers.
+
+    Usually those follow one backward pass. A GAN's models each have a pass of their own, perhaps not in every step.
+    """
+    backward_ends_us = [phase.end_us for phase in trace.phases if phase.kind == "backward"]
+    by_pass: dict[int, _Round] = defaultdict(tuple)
+    for update in trace.updates:
+        untimed = replace(update, start_us=0.0, end_us=0.0)
+        by_pass[bisect_right(backward_ends_us, update.end_us)] += ((labels.get(update.start_us, ""), untimed),)
+    rounds = list(dict.fromkeys(by_pass.values()))
+    counts = (one.end_gradient - one.first_gradient for one in reduction.passes)
+    takes_turns = not reduction.shards and any(count < len(reduction.parameters) for count in counts)
+    return [tuple(chain(*rounds))] if takes_turns else rounds
+
+
+def _of_round(updates: _Round, trained: list[Tensor], held_bytes: int | None) -> Figure | None:
+    """``held_bytes`` is the most that the updates change."""
     counts = [_tensors_per_parameter(label.lower(), dict(update.verbs)) for label, update in updates]
     known = [count for count in counts if count is not None]
     if len(known) < len(counts):

@@ -17,12 +17,12 @@ _WHY_UNKNOWN: dict[UnknownSync, str] = {
         "learn from one rank's data alone. Check `no_sync()` and any comm hook."
     ),
     "unequal_steps": (
-        "The ranks have taken different numbers of optimizer steps, so their weights cannot be compared. If they were "
-        "profiled in the same steps, one has skipped an update."
+        "The ranks have taken different numbers of optimizer steps. If they were profiled in the same steps, one has "
+        "skipped an update, and the replicas drift apart."
     ),
     "damaged": "The trace is cut short or lacks events, so its gradients cannot be followed.",
     "no_operators": Reason.GPU_ONLY,
-    "no_step": "The window has no optimizer step after a backward pass. Profile a few whole training steps.",
+    "no_step": "The window has no optimizer step after a `backward()`. Profile a few whole training steps.",
     "in_backward": f"The optimizer steps inside the backward pass, where its gradients cannot be followed. {_SETTLE}",
     "hidden": f"The trace does not show which gradients the buckets held. {_SETTLE}",
     "split_model": (
@@ -48,12 +48,16 @@ _WHY_UNKNOWN: dict[UnknownSync, str] = {
         "The last backward pass before the optimizer's step is not reduced, so that step does not get its gradients. "
         "Turn gradient synchronisation on for the last micro-batch."
     ),
+    "penalty": (
+        "A backward pass through no layer is not reduced. That is no fault if it is a penalty on the weights, which is "
+        f"equal on all ranks. {_SETTLE}"
+    ),
     "subgroup": (
         "The gradients are reduced within a group of only some ranks, and no call joins the groups. Each may be "
         "training its own model."
     ),
     "unfinished": "The job failed in a backward pass that DDP could not finish, so that step's gradients tell nothing.",
-    "ungathered": "The gradients are scattered, but no call of their size gathers the updated weights again.",
+    "ungathered": "Each gradient is summed on one rank only, and no call shares it or the updated weights again.",
     "unused": f"Some gradients reach no collective, but the trace does not show if the optimizer uses them. {_SETTLE}",
 }
 

@@ -60,6 +60,8 @@ class Phase(Struct, frozen=True, gc=False):
     label: str | None = None
     #: For ``ddp_forward``: whether it is seen to have run under ``no_grad``, so that no backward pass follows it.
     without_gradients: bool = False
+    #: For ``backward``: whether it goes through no layer, but only through sums, powers and the like.
+    may_be_penalty: bool = False
 
 
 class Update(Struct, frozen=True):

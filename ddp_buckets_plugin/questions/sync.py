@@ -88,14 +88,24 @@ def _judge_replicas(evidence: Evidence) -> Sync:
     if proof and faulty:
         return _differing(audit, faulty, proof)
     parameters = tuple(map(_parameter, ignored or meant))
-    if proof and proof.is_whole:
+    if proof and proof.is_whole and audit.reason != "subgroup":
         return replace(_SYNCED, ignored=parameters, steps=audit.steps, proven=True)
     counts = {own.weights.optimizer_steps for own in ranks.values() if own.weights and not own.weights.iteration}
-    if len(counts) > 1:
+    if len(counts) > 1 or _some_skip_updates(evidence):
         return Sync(reason="unequal_steps")
     if audit.reason:
         return Sync(reason=audit.reason, has_loose_gradients=rank in unsure)
     return replace(_SYNCED, ignored=parameters, steps=audit.steps)
+
+
+def _some_skip_updates(evidence: Evidence) -> bool:
+    """Whether ranks with the same steps and passes differ in their updates, as when only rank 0 makes any."""
+    updates: dict[Hashable, set[int]] = defaultdict(set)
+    for rank, own in evidence.run.ranks.items():
+        if own.has_step_marks and own.audit.reason in (None, "no_step"):
+            numbers = tuple(step.number for step in own.steps)
+            updates[evidence.split.stages.get(rank), numbers, own.work.passes.tobytes()].add(own.audit.steps)
+    return any(len(counts) > 1 for counts in updates.values())
 
 
 def _diverging(audit: Audit, named: Sequence[TrainedParameter], ranks: tuple[int, ...], proven: bool) -> Sync:

@@ -14,6 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.columns import among
+from ddp_buckets_plugin.model.intervals import Intervals
 from ddp_buckets_plugin.model.reduction import BackwardPass, Reduction
 from ddp_buckets_plugin.model.tensor import Shape, Tensor, total_if_known
 from ddp_buckets_plugin.model.trace import NO_INDEX, ReducerAction, Trace, Update
@@ -76,9 +77,10 @@ class _Tally:
 
 def audit_rank(trace: Trace, reduction: Reduction) -> Audit:
     audit, shards = _follow(trace, reduction), reduction.shards
-    if shards is None or reduction.has_reducer:
-        return audit
     reason = audit.reason
+    if shards is None or reduction.has_reducer:
+        reason = _why_not_shared(trace, reduction) if audit.status == "synced" else None
+        return Audit(status="unknown", reason=reason, steps=audit.steps) if reason else audit
     if reason == "hidden":
         reason = "unmatched" if trace.has_shapes else "no_shapes"
     elif audit.status == "diverging" and not shards.by_hand:
@@ -92,6 +94,19 @@ def audit_rank(trace: Trace, reduction: Reduction) -> Audit:
         elif shards.by_hand and not {"all_gather", "broadcast"} & {call.operation for call in trace.collectives}:
             reason = "ungathered"
     return Audit(status="unknown", reason=reason, steps=audit.steps) if reason else audit
+
+
+def _why_not_shared(trace: Trace, reduction: Reduction) -> UnknownSync | None:
+    """Whole gradients that reach a collective may still not reach all ranks."""
+    with_roles = zip(trace.collectives, reduction.roles, strict=True)
+    calls = [call for call, role in with_roles if role != "metric" and call.operation != "barrier"]
+    if not calls or reduction.axes.is_split:
+        return None
+    # Gloo does not give a call's group.
+    is_partial = all(call.group_size and call.group_size < (trace.header.world_size or 0) for call in calls)
+    if is_partial and len({call.group for call in calls}) == 1:
+        return "subgroup"
+    return "ungathered" if all(call.operation == "reduce" for call in calls) else None
 
 
 def _follow(trace: Trace, reduction: Reduction) -> Audit:
@@ -284,6 +299,12 @@ def _why_unknown(trace: Trace, reduction: Reduction, followed: Sequence[Carried]
         return "split_model"
     if any(one.unexplained for one in followed):
         return "unexplained"
+    penalties = Intervals.of((phase.start_us, phase.end_us) for phase in trace.phases if phase.may_be_penalty)
+    # A pass that is left before one that is sent does no harm, so only the last of each step counts.
+    rows = [reduction.passes[passes[-1]].first_gradient for passes, _ in rounds if followed[passes[-1]].left]
+    in_penalty = penalties.covered_us(trace.gradients.start_us[rows], trace.gradients.end_us[rows]) > 0
+    if rows and in_penalty.all() and _cause(trace, reduction, followed) == "last_pass":
+        return "penalty"
     # Calls that fit the gradients fit the weights too, and those are what a script sends in only some of its steps.
     sends: dict[tuple[Tensor | None, ...], set[bool]] = defaultdict(set)
     for passes, _ in rounds:

@@ -38,6 +38,7 @@ UnknownSync = Literal[
     "unexplained",
     "unmatched",
     "deferred",
+    "penalty",
     "subgroup",
     "ungathered",
     "unused",

@@ -1,6 +1,6 @@
 """Steps, and the phases within them."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
@@ -11,7 +11,7 @@ from ddp_buckets_plugin.model.columns import among
 from ddp_buckets_plugin.model.trace import NO_INDEX, Phase, PhaseKind, Step, Times
 from ddp_buckets_plugin.readers.traces.device import Kernels
 from ddp_buckets_plugin.readers.traces.host import HostEvents, Spans
-from ddp_buckets_plugin.readers.traces.vocabulary import NODE_PREFIX, EventKind
+from ddp_buckets_plugin.readers.traces.vocabulary import NODE_PREFIX, PENALTY_NODE, EventKind
 
 _LABELLED: dict[EventKind, PhaseKind] = {
     EventKind.INPUT: "input",
@@ -48,12 +48,20 @@ def read_phases(host: HostEvents, kernels: Kernels) -> tuple[Phase, ...]:
                     start_us = max(start_us, backward_ends[passes - 1])
             found.append((kind, start_us, end_us, label))
     found.sort(key=lambda phase: (phase[1], -phase[2]))
-    phases, untracked_us = [], _starts_without_gradients(host, forwards)
+    phases, untracked_us, layers_us = [], _starts_without_gradients(host, forwards), _layer_nodes_us(host)
     for kind, start_us, end_us, label in found:
         device_start_us, device_end_us = kernels.span_launched_in(start_us, end_us)
         untracked = kind == "ddp_forward" and start_us in untracked_us
-        phases.append(Phase(kind, start_us, end_us, device_start_us, device_end_us, label, untracked))
+        may_be_penalty = kind == "backward" and bisect_left(layers_us, start_us) == bisect_right(layers_us, end_us)
+        phases.append(Phase(kind, start_us, end_us, device_start_us, device_end_us, label, untracked, may_be_penalty))
     return tuple(phases)
+
+
+def _layer_nodes_us(host: HostEvents) -> Times:
+    """Return the sorted starts of the autograd nodes that no penalty on the weights has."""
+    names = np.bincount(host.nodes.name).nonzero()[0].tolist()
+    plain = [name for name in names if PENALTY_NODE.match(host.names[name].removeprefix(NODE_PREFIX))]
+    return np.sort(host.nodes.start_us[~among(host.nodes.name, plain)])
 
 
 def _starts_without_gradients(host: HostEvents, forwards: Spans) -> set[float]:

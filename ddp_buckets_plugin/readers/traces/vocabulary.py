@@ -27,6 +27,10 @@ MODULE_PREFIX = "nn.Module: "
 #: A trace of a job that uses DTensor has one of these.
 DTENSOR_NAMES = ("PythonSubclass", "_FromTorchTensor", "_ToTorchTensor")
 MEMORY_NAME = "[memory]"
+#: The autograd nodes that a penalty on the weights is made of.
+PENALTY_NODE = re.compile(
+    r"(Abs|Add|Cat|Div|LinalgVectorNorm|Mean|Mul|Norm|Pow|Sqrt|Stack|Sub|Sum|ToCopy|View)Backward|torch::autograd::"
+)
 RECURRENT_LAYERS = ("aten::lstm", "aten::gru", "aten::rnn_tanh", "aten::rnn_relu")
 #: The position of each layer's data among its inputs; None where no input tells the batch for sure.
 LAYER_DATA: dict[str, int | None] = {

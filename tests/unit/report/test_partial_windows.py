@@ -1,13 +1,14 @@
-"""Traces from simulated GPUs, cut down to what the profiler records under other settings."""
+"""Traces from simulated GPUs, cut down to some of their events or ranks."""
 
 import gzip
 import json
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from tests.support.planning import analyse
-from tests.support.traces import make_run, read_data
+from tests.support.traces import make_run, read_data, traces_in
 
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "paper_gpu"
 FORWARD = "DistributedDataParallel.forward"
@@ -53,3 +54,15 @@ def test_samples_a_step_need_all_passes_of_an_update(first_pass, has_update, is_
     samples = analysed("accumulate", one_round).report.summary.samples_per_step
 
     assert samples == (truth["samples_per_step"] if is_known else None)
+
+
+@pytest.mark.parametrize(("world_size", "status", "reason"), [(2, "synced", None), (4, "unknown", "subgroup")])
+def test_ddp_over_only_some_of_the_ranks_is_not_called_in_sync(world_size, status, reason):
+    traces = {
+        rank: replace(trace, header=replace(trace.header, world_size=world_size))
+        for rank, trace in traces_in(FIXTURES / "healthy").items()
+    }
+
+    sync = analyse(make_run(traces, world_size)).report.sync
+
+    assert (sync.status, sync.reason) == (status, reason)

@@ -1,4 +1,4 @@
-"""Training loops with several backward passes or optimizers in a step. Each returns its step and its optimizers."""
+"""Training loops that are more than one pass and one update. Each returns its step and its optimizers."""
 
 import torch
 import torch.distributed as dist
@@ -79,12 +79,52 @@ def master_weights():
     return step, [optimizer]
 
 
-LOOPS = (gan, gan_with_a_rare_generator, adversarial_examples, master_weights)
+def _after_backward(finish, is_wrapped=True):
+    model = _model(24) if is_wrapped else _model(24).module
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step(_):
+        optimizer.zero_grad()
+        model(_batch()).sum().backward()
+        finish(model, optimizer)
+
+    return step, [optimizer]
+
+
+def only_rank_0_updates():
+    return _after_backward(lambda _, optimizer: dist.get_rank() or optimizer.step())
+
+
+def reduced_to_rank_0():
+    def finish(model, optimizer):
+        for weight in model.parameters():
+            dist.reduce(weight.grad, 0)
+        optimizer.step()
+
+    return _after_backward(finish, is_wrapped=False)
+
+
+def penalty_on_the_weights():
+    return _after_backward(lambda model, optimizer: _add(sum(w.square().sum() for w in model.parameters()), optimizer))
+
+
+def second_loss_on_data():
+    return _after_backward(lambda model, optimizer: _add(model.module(_batch()).sum(), optimizer))
+
+
+def _add(loss, optimizer):
+    loss.backward()
+    optimizer.step()
+
+
+SEVERAL_PASSES = (gan, gan_with_a_rare_generator, adversarial_examples, master_weights)
+LOOPS = (*SEVERAL_PASSES, only_rank_0_updates, reduced_to_rank_0, penalty_on_the_weights, second_loss_on_data)
 
 
 def profile_all(folder):
-    """Return the bytes of each loop's optimizer state, without its counts of steps."""
-    state_bytes = {}
+    """Return for each loop the bytes of its optimizer state, without the counts of steps, and a sum of its weights."""
+    torch.manual_seed(dist.get_rank())
+    found = {}
     for loop in LOOPS:
         step, optimizers = loop()
         with profile(record_shapes=True, schedule=schedule(wait=3, warmup=1, active=4, repeat=1)) as profiler:
@@ -94,5 +134,6 @@ def profile_all(folder):
         (folder / loop.__name__).mkdir(exist_ok=True)
         profiler.export_chrome_trace(str(folder / loop.__name__ / f"rank{dist.get_rank()}.pt.trace.json"))
         tensors = (tensor for each in optimizers for state in each.state.values() for tensor in state.values())
-        state_bytes[loop.__name__] = sum(tensor.nbytes for tensor in tensors if tensor.dim())
-    return state_bytes
+        weights = (weight for each in optimizers for weight in each.param_groups[0]["params"])
+        found[loop.__name__] = sum(one.nbytes for one in tensors if one.dim()), sum(one.sum().item() for one in weights)
+    return found

@@ -11,6 +11,9 @@ from tests.support.gloo import run_ranks
 
 pytestmark = paper_gpu.needs_paper_gpu
 
+#: So small that the requests use up the addresses of an expandable segment, and torch opens further ones.
+CARD_MIB = 2000
+
 
 def requests(seed):
     """Yield a large size and a stream to allocate, or None to free. Sizes repeat, so that equal pieces compete."""
@@ -38,16 +41,10 @@ def by_torch(seed, configuration):
 
     torch._C._accelerator_setAllocatorSettings(configuration)
     streams = [torch.cuda.current_stream(), torch.cuda.Stream()]
-    # An expandable segment's addresses end at 9/8 of the card, which is not replayed. This keeps that end far away.
-    ballast_bytes = torch.cuda.mem_get_info()[0] // (100 * MIB) * 80 * MIB
-    torch.cuda.caching_allocator_alloc(ballast_bytes, stream=torch.cuda.Stream())
     limit_bytes, _ = torch.cuda.mem_get_info()
 
     def count(kind):
         return torch.cuda.memory_stats_as_nested_dict()[kind]["all"]["current"]
-
-    def reserved_bytes():
-        return count("reserved_bytes") - ballast_bytes
 
     def allocate(size_bytes, stream):
         before_bytes = count("allocated_bytes")
@@ -57,19 +54,19 @@ def by_torch(seed, configuration):
             return None, None
         return address, count("allocated_bytes") - before_bytes
 
-    return limit_bytes, follow(seed, allocate, torch.cuda.caching_allocator_delete, reserved_bytes)
+    return limit_bytes, follow(seed, allocate, torch.cuda.caching_allocator_delete, lambda: count("reserved_bytes"))
 
 
 @pytest.mark.parametrize(
     ("seed", "configuration", "options"),
     [
         (1, "", AllocatorOptions()),
-        (2, "expandable_segments:True", AllocatorOptions(expandable_segments=True)),
+        (2, "expandable_segments:True", AllocatorOptions(expandable_segments=True, card_bytes=CARD_MIB * MIB)),
         (3, "max_split_size_mb:64", AllocatorOptions(max_split_bytes=64 * MIB)),
     ],
 )
 def test_every_block_and_failure_is_as_in_torch(seed, configuration, options):
-    [(limit_bytes, expected)] = run_ranks(by_torch, 1, seed, configuration, gpus={"mib": 8000})
+    [(limit_bytes, expected)] = run_ranks(by_torch, 1, seed, configuration, gpus={"mib": CARD_MIB})
     allocator = CachingAllocator(limit_bytes, options)
 
     def allocate(size_bytes, stream):

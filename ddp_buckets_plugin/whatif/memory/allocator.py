@@ -29,10 +29,12 @@ _ADDRESS_MASK = (1 << _ADDRESS_BITS) - 1
 
 
 class AllocatorOptions(Struct, frozen=True):
-    """Those of ``PYTORCH_CUDA_ALLOC_CONF`` that are replayed."""
+    """Those of ``PYTORCH_CUDA_ALLOC_CONF`` that are replayed, and the size of the card."""
 
     expandable_segments: bool = False
     max_split_bytes: float = math.inf
+    #: An expandable segment has addresses for 9/8 of the card. 0 takes the allocator's limit for its size.
+    card_bytes: float = 0
 
 
 class _Pool:
@@ -48,7 +50,7 @@ class _Pool:
         self.segments: dict[int, int] = {}
         self.next_address = 0
         #: The end of each stretch of an expandable segment that has no memory behind it, by its start.
-        self.unmapped = {0: _ADDRESS_MASK}
+        self.unmapped: dict[int, int] = {}
 
     def add(self, start: int, end: int) -> int:
         """Make a stretch free, joined with its free neighbours. Return where the joined piece starts."""
@@ -83,6 +85,7 @@ class CachingAllocator:
         #: How often it had to give its cache back.
         self.retries = 0
         self._expands = options.expandable_segments
+        self._span_bytes = _rounded_up(int(options.card_bytes or limit_bytes) * 9 // 8, _LARGE_SEGMENT_BYTES)
         self._max_split_bytes = int(min(options.max_split_bytes, _ADDRESS_MASK))
         self._pools = defaultdict(_Pool, {stream: _Pool(is_private=True) for stream in private})
 
@@ -154,13 +157,22 @@ class CachingAllocator:
         return pool.add(start, start + segment_bytes)
 
     def _expand(self, pool: _Pool, size_bytes: int) -> int | None:
-        """Map pages into the lowest stretch that has no block in it and is long enough."""
-        for hole in sorted(pool.unmapped):
+        """Map pages into the lowest stretch that has no block in it and is long enough, or into a new segment.
+
+        torch goes by the real addresses here, and Linux hands those out from the top down.
+        """
+        stride_bytes = self._span_bytes + _LARGE_SEGMENT_BYTES
+        for hole in sorted(pool.unmapped, key=lambda hole: (-(hole // stride_bytes), hole)):
             start = end = pool.starts.get(hole, hole)
             while end - start < size_bytes and (further := pool.ends.get(end) or pool.unmapped.get(end)):
                 end = further
             if end - start >= size_bytes:
                 break
+        else:
+            if size_bytes > self._span_bytes:
+                return None
+            start = pool.next_address
+            pool.unmapped[start], pool.next_address = start + self._span_bytes, start + stride_bytes
         while (end := pool.ends.get(start, start)) - start < size_bytes:
             mapped_end = min(_rounded_up(start + size_bytes, _LARGE_SEGMENT_BYTES), pool.unmapped[end])
             if self.reserved_bytes + mapped_end - end > self.limit_bytes:
@@ -205,6 +217,8 @@ class CachingAllocator:
                 pool.add(*rest)
         joined = next((hole for hole, hole_end in pool.unmapped.items() if hole_end == first), first)
         pool.unmapped[joined] = pool.unmapped.pop(last, last)
+        if pool.unmapped[joined] - joined == self._span_bytes:
+            del pool.unmapped[joined]
 
 
 def packed_bytes(size_bytes: Amounts) -> Amounts:

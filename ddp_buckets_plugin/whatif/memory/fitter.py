@@ -19,7 +19,7 @@ from ddp_buckets_plugin.whatif.memory.allocator import AllocatorOptions
 from ddp_buckets_plugin.whatif.memory.graphs import GraphedStart, graphed_start
 from ddp_buckets_plugin.whatif.memory.playback import Peak, Playback, Reservation, Scaling
 from ddp_buckets_plugin.whatif.memory.precision import HALF, SINGLE, Precision
-from ddp_buckets_plugin.whatif.memory.room import allocator_options, room_bytes
+from ddp_buckets_plugin.whatif.memory.room import allocator_options, card_bytes, room_bytes
 from ddp_buckets_plugin.whatif.memory.sharding import FsdpSetup
 from ddp_buckets_plugin.whatif.memory.step import are_kept_gradients
 from ddp_buckets_plugin.whatif.memory.traced import sequence_length
@@ -283,7 +283,9 @@ class Fitter:
         """The blocks are always those of the tightest rank. Another rank brings only its room."""
         playback, owner = self._played(settings)
         options = replace(
-            self._own_options or AllocatorOptions(), expandable_segments=bool(settings.expandable_segments)
+            self._own_options or AllocatorOptions(),
+            expandable_segments=bool(settings.expandable_segments),
+            card_bytes=card_bytes(self._facts, rank or self._tightest, settings.memory_gib) or 0,
         )
         room, length = self.room_bytes(settings, rank) or 0.0, self.scaling(settings).length
         is_modelled = self._variant(settings) != self._variant(self.current)
@@ -292,7 +294,8 @@ class Fitter:
     def _is_as_run(self, trial: _Trial, rank: RankReport | None = None) -> bool:
         """Whether only the batch can differ from what the run shows to work."""
         own = self._trial(self.current, rank)
-        return trial.room_bytes >= own.room_bytes and replace(trial, room_bytes=own.room_bytes) == own
+        options = replace(trial.options, card_bytes=own.options.card_bytes)
+        return trial.room_bytes >= own.room_bytes and replace(trial, room_bytes=own.room_bytes, options=options) == own
 
     def _runs(self, trial: _Trial, batch_size: int, may_retry: bool = True) -> bool:
         likeliest = self._reserve(trial, batch_size)

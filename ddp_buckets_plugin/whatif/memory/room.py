@@ -27,14 +27,17 @@ def is_context_measured(rank: RankReport) -> bool:
     return bool(rank.memory.bytes_of("outside_allocator"))
 
 
+def card_bytes(facts: Facts, rank: RankReport, memory_gib: float | None = None) -> float | None:
+    # NVML's total includes what the driver keeps for itself, and CUDA's does not.
+    devices, ordinal = facts.evidence.run.ranks[rank.rank].header.devices, facts.account.usages[rank.rank].ordinal
+    totals = (rank.memory.capacity_bytes, *(one.total_bytes for one in devices if one.index == ordinal))
+    return memory_gib * GIB if memory_gib else min(filter(None, totals), default=None)
+
+
 def room_bytes(facts: Facts, rank: RankReport, settings: WhatIf, ranks_on_host: int | None = None) -> float | None:
     """``ranks_on_host`` is their number in a plan for other ranks."""
     memory, usage = rank.memory, facts.account.usages[rank.rank]
-    # NVML's total includes what the driver keeps for itself, and CUDA's does not.
-    header = facts.evidence.run.ranks[rank.rank].header
-    totals = (memory.capacity_bytes, *(one.total_bytes for one in header.devices if one.index == usage.ordinal))
-    own_capacity_bytes = min(filter(None, totals), default=None)
-    capacity_bytes = settings.memory_gib * GIB if settings.memory_gib else own_capacity_bytes
+    own_capacity_bytes, capacity_bytes = card_bytes(facts, rank), card_bytes(facts, rank, settings.memory_gib)
     if capacity_bytes is None:
         return None
     context_bytes = memory.bytes_of("extra_context")

@@ -5,6 +5,7 @@ recorded there, and a block is taken to follow the batch unless its maker or its
 """
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterator
 from functools import cached_property
 
@@ -34,6 +35,8 @@ from ddp_buckets_plugin.whatif.memory.traced import WORKSPACE_BYTES
 
 #: The compiler pads the dimensions of a matrix to multiples of these.
 _PADDINGS = (1, 4, 8)
+#: The bytes of a value in half and single precision.
+_WIDTHS = (2, 4)
 _HEAD_WIDTHS = (64, 128)
 #: How often a network may halve the sides of an image.
 _HALVINGS = 7
@@ -110,10 +113,13 @@ def graphed_start(detail: RankDetail, batch_size: int) -> GraphedStart | None:
     ]
     sizes, lives = np.array(recorded.size_bytes, np.int64), np.array(recorded.lives)
     born, sample = np.arange(len(lives)), record.sample_shape or (data.shape[1:] if data else ())
-    of_weights = [count * width for count in _weight_counts(weights) for width in (2, 4)]
+    of_weights = [count * width for count in _weight_counts(weights) for width in _WIDTHS]
     is_fixed = np.isin(sizes, [*of_weights, *buckets, *WORKSPACE_BYTES]) | ((lives == 0) & (sizes % batch_size > 0))
-    of_samples = [batch_size * count * width for count in _sample_counts(sample, weights) for width in (1, 2, 4)]
-    is_fixed &= ~np.isin(sizes, of_samples)
+    of_samples = [batch_size * count * width for count in _sample_counts(sample, weights) for width in (1, *_WIDTHS)]
+    trained = [one.tensor for wrapper in record.wrappers for one in wrapper.parameters if one.trainable]
+    made = Counter(sizes[~np.array(recorded.of_state)].tolist())
+    of_copies = _sizes_of_copies(trained or [one.tensor for one in record.trained], made, of_samples)
+    is_fixed &= ~np.isin(sizes, of_samples) | np.isin(sizes, of_copies)
     blocks = new_blocks(sizes, born, np.where(lives, born + lives - 0.5, np.inf), Category.TEMPORARIES)
     blocks["batch_power"] = ~(is_fixed | np.array(recorded.of_state) | (sizes <= SMALLEST_BLOCK_BYTES))
     blocks["category"][np.isin(sizes, buckets) & ~np.isin(sizes, of_weights)] = Category.BUCKETS
@@ -135,6 +141,23 @@ def _weight_counts(weights: Collection[Tensor]) -> Iterator[int]:
         if len(weight.shape) == 2:
             rows, columns = ([-(-side // unit) * unit for unit in _PADDINGS] for side in weight.shape)
             yield from np.outer(rows, columns).ravel().tolist()
+
+
+def _sizes_of_copies(trained: Collection[Tensor], made: Counter[int], of_samples: Collection[int]) -> list[int]:
+    """Return the sizes of which the layers' casts and gradients account for every block that was ``made``.
+
+    Each matrix of the repeated layers gets equally many. Those of a size that nothing else can have tell how many.
+    """
+    matrices = Counter(one.elements for one in trained if len(one.shape) > 1)
+    layers = {elements: count for elements, count in matrices.most_common() if count > 2}
+    sizes, expected = Counter(elements * width for elements in matrices for width in _WIDTHS), Counter[int]()
+    for width in _WIDTHS:
+        clear = next((one for one in layers if sizes[one * width] == 1 and one * width not in of_samples), None)
+        if clear is None:
+            return []
+        for elements, count in layers.items():
+            expected[elements * width] += count * made[clear * width] // layers[clear]
+    return [size for size, count in expected.items() if made[size] == count]
 
 
 def _sample_counts(

@@ -15,7 +15,7 @@ from ddp_buckets_plugin.whatif.memory.playback import Scaling
 WEIGHT = TrainedParameter(tensor=Tensor((3072, 2048), "float32"), place="reduced")
 
 
-def capture_of(*blocks, emptied=(), length=100):
+def capture_of(*blocks, emptied=(), length=100, trained=(WEIGHT,)):
     """Each block has its MiB, its life and its pool, of which 1 is a graph's."""
     sizes, lives, pools = zip(*blocks, strict=True)
     recorded = FirstBlocks(
@@ -26,7 +26,7 @@ def capture_of(*blocks, emptied=(), length=100):
         private_pools=(1,),
         emptied=emptied,
     )
-    record = Record(torch_version="2.14", first_blocks=recorded, trained=(WEIGHT,), sample_shape=(length,))
+    record = Record(torch_version="2.14", first_blocks=recorded, trained=trained, sample_shape=(length,))
     trace = SimpleNamespace(record=record, first_input=None, header=SimpleNamespace(devices=()))
     return graphed_start(SimpleNamespace(trace=trace), batch_size=4)
 
@@ -52,3 +52,15 @@ def test_a_block_as_large_as_a_weight_grows_only_if_the_samples_make_that_size_t
     capture = capture_of((24, 2, 1), (40, 1, 1), length=length)
 
     assert capture.peak(Scaling(3)).size_bytes == expected_mib * MIB
+
+
+@pytest.mark.parametrize(("count", "growth"), [(6, 1), (7, 3), (5, 3)], ids=["all casts", "one more", "one fewer"])
+def test_blocks_that_the_samples_could_make_keep_their_size_if_there_are_just_as_many_as_casts(count, growth):
+    # Each of these three has two casts of 2 MiB, a size that no activation has. Those of WEIGHT have 12 MiB.
+    other = TrainedParameter(tensor=Tensor((1024, 1024), "float32"), place="reduced")
+    sizes = [2] * 6 + [12] * count
+    blocks = [(size, len(sizes) - at, 1) for at, size in enumerate(sizes)]
+
+    capture = capture_of(*blocks, length=768, trained=(WEIGHT, other) * 3)
+
+    assert capture.peak(Scaling(3)).size_bytes == (6 * 2 + count * 12 * growth) * MIB

@@ -36,6 +36,8 @@ _STEPS = 4
 _RIVALS = ((0.0, 0), (0.25, 4 * MIB), (0.5, 8 * MIB), (2.0, 0))
 #: The key of a block that is freed before anything else happens, and so has no event for that.
 _BRIEF = -1
+#: A key for the block, its size or 0 for a free, its stream, and the bytes of the blocks that are not played.
+_Event = tuple[int, int, int, int]
 #: So little of what lasts is small tensors and the rounding of others, rather than a block.
 _MOST_ODDMENT_BYTES = 20 * MIB
 #: DDP's constructor broadcasts the parameters in flat copies of this size, two at a time.
@@ -75,6 +77,7 @@ class Playback:
         order = np.argsort(time_us, kind="stable")
         self._time_us, self._block = time_us[order], order % self._count
         self._sign = np.where(order < self._count, 1.0, -1.0)
+        self._lasting = _lasting_blocks(step)
         self._add_lasting_blocks(1.0, 0)
 
     def _add_lasting_blocks(self, lingering: float, filler_bytes: int) -> "Playback":
@@ -82,7 +85,7 @@ class Playback:
         the next collective, usually as the second step's last pass ends. ``lingering`` is a multiple of that time.
         """
         filler = new_blocks([filler_bytes] * bool(filler_bytes), -math.inf, math.inf, Category.BEFORE_WINDOW)
-        once = joined(filler, _lasting_blocks(self.step, lingering))
+        once = joined(filler, self._lasting, *_buckets(self.step, lingering))
         self._blocks = blocks = joined(self.step.blocks, once)
         self._at_start = np.append(self._wraps, np.isinf(once["freed"]))
         self._powers = blocks["batch_power"] * 3 + blocks["length_power"]
@@ -113,14 +116,12 @@ class Playback:
         sizes = np.ceil(np.maximum(self._sized(scaling), 1) / SMALLEST_BLOCK_BYTES) * SMALLEST_BLOCK_BYTES
         if self._levels(sizes).max() > limit_bytes:
             return None
-        is_played = sizes > LARGEST_SMALL_BYTES
-        if np.count_nonzero(is_played) > most_blocks:
-            least_bytes = np.partition(sizes, -most_blocks)[-most_blocks]
-            is_played = sizes > least_bytes
-            is_played[np.flatnonzero(sizes == least_bytes)[: most_blocks - np.count_nonzero(is_played)]] = True
+        least_bytes, steps = self._steps(sizes, _are_played(sizes, most_blocks))
+        if least_bytes > limit_bytes:
+            return None
         allocator, held = CachingAllocator(limit_bytes, options), dict[int, Block]()
         most_bytes = retries = 0
-        for events in self._steps(sizes, is_played):
+        for events in steps:
             before_bytes, retries = allocator.reserved_bytes, allocator.retries
             for key, size_bytes, stream, rest_bytes in events:
                 if not size_bytes:
@@ -157,10 +158,8 @@ class Playback:
             return "forward" if time_us < current.backward_us else "backward"
         return "optimizer" if step.update_us[0] <= time_us <= step.update_us[1] else "other"
 
-    def _steps(self, sizes: Amounts, is_played: Flags) -> Iterator[Iterable[tuple[int, int, int, int]]]:
-        """Yield each step's events: a key for the block, its size or 0 for a free, its stream, and the bytes of the
-        blocks that are not played.
-        """
+    def _steps(self, sizes: Amounts, is_played: Flags) -> tuple[float, Iterator[Iterable[_Event]]]:
+        """Return the least that any allocator would need, and each step's events."""
         step, repeating, once = (
             self.step,
             *np.split(np.flatnonzero(is_played), [np.count_nonzero(is_played[: self._count])]),
@@ -177,16 +176,30 @@ class Playback:
         packed = self._levels(np.where(is_played, 0, packed_bytes(sizes)))
         within_us = np.clip(time_us - step.start_us, 0, _STEPS * step.period_us) % step.period_us
         rest = packed[self._time_us.searchsorted(step.start_us + within_us, "right") - 1]
-        columns = np.where(is_brief, _BRIEF, key), sizes[row] * (order < len(rows)), self._blocks["stream"][row], rest
+        is_birth, size = order < len(rows), sizes[row]
+        alive = np.cumsum(np.where(is_birth, size, -size) * ~is_brief) + size * is_brief
+        columns = np.where(is_brief, _BRIEF, key), size * is_birth, self._blocks["stream"][row], rest
         ends = time_us.searchsorted(step.start_us + step.period_us * np.arange(2, _STEPS + 1))
-        for first, end in pairwise([0, *ends]):
-            yield zip(*(column[first:end].astype(np.int64).tolist() for column in columns), strict=True)
+        steps = (
+            zip(*(column[first:end].astype(np.int64).tolist() for column in columns), strict=True)
+            for first, end in pairwise([0, *ends])
+        )
+        return (alive + rest)[is_birth].max(initial=0), steps
 
 
-def _lasting_blocks(step: OptimizerStep, lingering: float) -> StepBlocks:
-    """The blocks that are made once, at their times in the first step or the second."""
+def _are_played(sizes: Amounts, most_blocks: int) -> Flags:
+    is_played = sizes > LARGEST_SMALL_BYTES
+    if np.count_nonzero(is_played) > most_blocks:
+        least_bytes = np.partition(sizes, -most_blocks)[-most_blocks]
+        is_played = sizes > least_bytes
+        is_played[np.flatnonzero(sizes == least_bytes)[: most_blocks - np.count_nonzero(is_played)]] = True
+    return is_played
+
+
+def _lasting_blocks(step: OptimizerStep) -> StepBlocks:
+    """The blocks that are made once, apart from DDP's buckets, at their times before the first step or in it."""
     state, first = step.state, step.passes[0]
-    setup_us = step.start_us - np.arange(4, 0, -1)
+    setup_us = step.start_us - np.arange(4, 1, -1)
     whole = _in_turn(state.unsharded, setup_us[0], Category.PARAMETERS)
     parameters = _in_turn(state.parameters, setup_us[1], Category.PARAMETERS)
     if len(whole):
@@ -214,7 +227,6 @@ def _lasting_blocks(step: OptimizerStep, lingering: float) -> StepBlocks:
         parts.append(
             new_blocks(copies, setup_us[2] + turns, setup_us[2] + turns + 1.5 * TICK_US, Category.COMMUNICATION)
         )
-        parts += _buckets(step, setup_us[3], lingering)
     return joined(*parts)
 
 
@@ -226,9 +238,9 @@ def _sharding_turns(sizes: Amounts) -> Numbers:
     return np.asarray(np.where(recurs, (recurs.cumsum() - 1) * layers // max(recurs.sum(), 1), layers))
 
 
-def _buckets(step: OptimizerStep, made_us: float, lingering: float) -> list[StepBlocks]:
-    sizes, first = step.state.buckets, step.passes[0]
-    if not step.state.rebuilds:
+def _buckets(step: OptimizerStep, lingering: float) -> list[StepBlocks]:
+    sizes, first, made_us = step.state.buckets, step.passes[0], step.start_us - 1
+    if not (len(sizes) and step.state.rebuilds):
         return [_in_turn(sizes, made_us, Category.BUCKETS)]
     # The second step's forward pass begins with the rebuild, after any call of `zero_grad`.
     computed_us = step.blocks["born"][step.blocks["category"] == Category.ACTIVATIONS].min(initial=first.backward_us)

@@ -83,10 +83,6 @@ def _width(tensor: Tensor) -> int:
     return ELEMENT_BYTES[tensor.dtype or ""]
 
 
-def _floats(signature: Signature) -> list[Tensor]:
-    return [tensor for tensor in signature.inputs if tensor.is_float and tensor.shape]
-
-
 def _result_width(family: Family, widths: list[int], autocast: bool) -> int:
     if autocast and family in _AUTOCAST_WIDTHS:
         return _AUTOCAST_WIDTHS[family]
@@ -97,6 +93,9 @@ class _Recasting:
     def __init__(self, step: OptimizerStep, old: Precision, new: Precision, trained: set[tuple[int, ...]]) -> None:
         assert step.operators
         self._operators, self._old, self._new, self._trained = step.operators, old, new, trained
+        self._floats = [
+            [one for one in signature.inputs if one.is_float and one.shape] for signature in step.operators.signatures
+        ]
         self.blocks = [_Block(*row) for row in step.blocks.tolist()]
         self._made = {call: [self.blocks[at] for at in own] for call, own in step.blocks_by_call().items()}
         #: The forward pass's results by their old size and width, the youngest last.
@@ -110,16 +109,19 @@ class _Recasting:
     def _signature(self, call: int) -> Signature:
         return self._operators.signatures[self._operators.calls.signature.item(call)]
 
+    def _floats_of(self, call: int) -> list[Tensor]:
+        return self._floats[self._operators.calls.signature.item(call)]
+
     def _next_family(self, call: int) -> Family:
         """That of the next call that is given floating-point values."""
-        later = map(self._signature, range(call + 1, len(self._operators.maker)))
-        return next((signature.family for signature in later if _floats(signature)), "other")
+        later = filter(self._floats_of, range(call + 1, len(self._operators.maker)))
+        return next((self._signature(one).family for one in later), "other")
 
     def follow_forward(self, calls: range) -> None:
         for call in calls:
-            signature = self._signature(call)
-            if not (tensors := _floats(signature)):
+            if not (tensors := self._floats_of(call)):
                 continue
+            signature = self._signature(call)
             if signature.family == "split":
                 self._split()
                 continue
@@ -268,7 +270,7 @@ class _Recasting:
     def follow_backward(self, calls: range) -> None:
         by_maker: defaultdict[int, list[_Block]] = defaultdict(list)
         for call, maker in zip(calls, self._operators.maker[calls.start : calls.stop].tolist(), strict=True):
-            if maker in self._followed and call in self._made and (tensors := _floats(self._signature(call))):
+            if maker in self._followed and call in self._made and (tensors := self._floats_of(call)):
                 for block in self._made[call]:
                     given = tensors if block.cast == NO_INDEX else self._operators.signatures[block.cast].inputs[:1]
                     block.old_width = max(map(_width, given))

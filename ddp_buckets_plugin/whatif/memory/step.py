@@ -159,7 +159,9 @@ def with_one_pass(step: OptimizerStep) -> OptimizerStep:
 def without_middle_passes(step: OptimizerStep) -> OptimizerStep:
     """Passes that only repeat the last one need no more memory, and would make every replay longer."""
     first, *middle, last = step.passes
-    sizes = [step.blocks["size"][born_between(step.blocks, one.start_us, one.end_us)].sum() for one in step.passes]
+    edges_us = np.array([first.start_us, *(one.end_us for one in step.passes)])
+    sizes = np.bincount(edges_us.searchsorted(step.blocks["born"], "right"), step.blocks["size"], len(edges_us))
+    sizes = sizes[1 : len(edges_us)]
     blocks, piled_bytes = _without_span(step.blocks, first.end_us, last.start_us)
     is_alike = all(len(one.hooks_us) == len(last.hooks_us) for one in middle) and max(sizes[1:]) <= _ALIKE * sizes[-1]
     return replace(step, blocks=blocks, passes=(first, last)) if is_alike and piled_bytes <= _MOST_PILED_BYTES else step
@@ -170,16 +172,17 @@ def _without_span(blocks: StepBlocks, start_us: float, end_us: float) -> tuple[S
 
     Also return the bytes of the blocks that it left behind beyond those.
     """
-    blocks = blocks[np.argsort(blocks["born"], kind="stable")]
     is_dropped = born_between(blocks, start_us, end_us)
     left = sorted(blocks[is_dropped & (blocks["freed"] >= end_us)][["size", "born", "freed"]].tolist())
+    blocks = blocks[~is_dropped]
+    blocks = blocks[np.argsort(blocks["born"], kind="stable")]
     is_replaced = (blocks["born"] < start_us) & (start_us <= blocks["freed"]) & (blocks["freed"] < end_us)
     for block in np.flatnonzero(is_replaced).tolist():
         size = blocks["size"][block]
         slack = ROUNDING_BYTES * (size > ROUNDING_BYTES)
         if (at := bisect_left(left, (size - slack,))) < len(left) and left[at][0] <= size + slack:
             blocks["freed"][block] = left.pop(at)[2]
-    return blocks[~is_dropped], sum(size for size, _, _ in left)
+    return blocks, sum(size for size, _, _ in left)
 
 
 def with_second_pass(step: OptimizerStep) -> OptimizerStep:

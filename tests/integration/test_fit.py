@@ -71,8 +71,9 @@ def analysed(job, folder, **options):
         ((1344, 5, 100_352, 512, 4), {"checkpointing": True, "strategy": "fsdp2", "mib": 24576}, 27),
         ((1024, 3, 18_820, 448, 2), {"passes": 2, "fused": False}, 63),
         ((1152, 5, 42_768, 384, 2), {**ADAPTED, "net": "neox", "mib": 24576}, 110),
+        ((960, 5, 44_617, 576, 3), {**ADAPTED, "net": "neox", "mib": 40960}, 120),
     ],
-    ids=["where the shards lie", "where the small blocks lie", "where the frozen weights lie"],
+    ids=["where the shards lie", "where the small blocks lie", "where the frozen weights lie", "past a failing batch"],
 )
 @pytest.mark.thorough
 def test_the_promised_batch_runs_where_little_decides_whether_the_logits_find_room(tmp_path, sizes, trait, least):

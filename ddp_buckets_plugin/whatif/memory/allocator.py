@@ -82,7 +82,7 @@ class CachingAllocator:
         #: What the driver can give.
         self.limit_bytes = limit_bytes
         self.reserved_bytes = 0
-        #: How often it had to give its cache back.
+        #: How often it had to give back its cache, or a part of it.
         self.retries = 0
         self._expands = options.expandable_segments
         self._span_bytes = _rounded_up(int(options.card_bytes or limit_bytes) * 9 // 8, _LARGE_SEGMENT_BYTES)
@@ -134,10 +134,10 @@ class CachingAllocator:
         start = self._reserve(pool, size_bytes)
         if start is not None or pool.is_private:
             return start
+        self.retries += 1
         if self._release_oversized(pool, size_bytes):
             start = self._reserve(pool, size_bytes)
         if start is None:
-            self.retries += 1
             self.empty_cache()
             start = self._reserve(pool, size_bytes)
         return start

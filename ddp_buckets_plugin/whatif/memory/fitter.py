@@ -57,6 +57,16 @@ class _Trial(Struct, frozen=True):
     def peak_bytes(self, batch_size: float) -> int:
         return self.playback.peak(Scaling(batch_size / self.batch_size, self.length)).size_bytes
 
+    def with_room_for(self, neighbour: float, batch_size: int) -> "_Trial":
+        """A larger batch that is tried only for where its blocks come to lie gets the room for its further tensors.
+
+        It gets none where it stands for an error in the sizes: if those are not traced, or segments expand.
+        """
+        is_traced = isinstance(self.playback, Playback) and not self.is_modelled
+        if neighbour <= batch_size or self.options.expandable_segments or not is_traced:
+            return self
+        return replace(self, room_bytes=self.room_bytes + self.peak_bytes(neighbour) - self.peak_bytes(batch_size))
+
     def reserve(self, batch_size: float) -> Reservation | None:
         scaling, playback = Scaling(batch_size / self.batch_size, self.length), self.playback
         if isinstance(playback, GraphedStart):
@@ -297,15 +307,18 @@ class Fitter:
         options = replace(trial.options, card_bytes=own.options.card_bytes)
         return trial.room_bytes >= own.room_bytes and replace(trial, room_bytes=own.room_bytes, options=options) == own
 
+    def _likeliest(self, trial: _Trial, batch_size: int) -> Reservation | None:
+        """Return None unless the job also runs without the spare room. Only a retry makes the two replays differ."""
+        spare_bytes = max(_SPARE_SHARE * trial.room_bytes, _LEAST_SPARE_BYTES)
+        tight = self._reserve(replace(trial, room_bytes=trial.room_bytes - spare_bytes), batch_size)
+        return self._reserve(trial, batch_size) if tight and tight.has_retried else tight
+
     def _runs(self, trial: _Trial, batch_size: int, may_retry: bool = True) -> bool:
-        likeliest = self._reserve(trial, batch_size)
+        likeliest = self._likeliest(trial, batch_size)
         if likeliest is None or (likeliest.keeps_retrying and not may_retry):
             return False
-        taken = 1.0 if likeliest.has_retried else likeliest.size_bytes / trial.room_bytes
-        if taken < FULL_SHARE:
+        if not likeliest.has_retried and likeliest.size_bytes < FULL_SHARE * trial.room_bytes:
             return True
-        tight_bytes = trial.room_bytes - max(_SPARE_SHARE * trial.room_bytes, _LEAST_SPARE_BYTES)
-        tight = replace(trial, room_bytes=tight_bytes) if taken * trial.room_bytes > tight_bytes else trial
         rivals = [replace(trial, playback=playback) for playback in trial.playback.rivals]
         sizes = [batch_size * margin for margin in _MARGINS]
         if not trial.is_modelled:
@@ -315,12 +328,12 @@ class Fitter:
         if trial.options.expandable_segments:
             # No small block can pin a large segment, so only what takes more can fail.
             rivals, sizes = rivals[-1:], sizes[:1]
-        tries: list[tuple[_Trial, float]] = [(tight, batch_size)]
         if trial.is_modelled and len(sizes) > 1:
             # One order of modelled blocks is as likely as another, so each replay can vary two things.
-            tries += zip(rivals, [*sizes, batch_size], strict=True)
+            tries = list(zip(rivals, [*sizes, batch_size], strict=True))
         else:
-            tries += [*((trial, size) for size in sizes), *((each, batch_size) for each in rivals)]
+            tries = [(trial.with_room_for(size, batch_size), size) for size in sizes if size != batch_size]
+            tries += [(each, batch_size) for each in rivals]
         return all(self._reserve(*each) for each in tries)
 
     def _batch_of(self, settings: WhatIf, trial: _Trial) -> int:
@@ -340,7 +353,7 @@ class Fitter:
             size_bytes = memory.peak_reserved_bytes or memory.peak_allocated_bytes or 0
             keeps_retrying = self._facts.memory.fragmentation is not None
             return Reservation(size_bytes, keeps_retrying) if may_retry or not keeps_retrying else None
-        return self._reserve(trial, batch_size) if self._runs(trial, batch_size, may_retry) else None
+        return self._likeliest(trial, batch_size) if self._runs(trial, batch_size, may_retry) else None
 
     def largest_batch(self, settings: WhatIf, rank: RankReport | None = None, more_bytes: int = 0) -> int:
         """Return 0 if not even one sample fits. ``more_bytes`` is room that the job could win."""

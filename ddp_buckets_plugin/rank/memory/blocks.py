@@ -30,6 +30,10 @@ from ddp_buckets_plugin.model.units import MIB
 
 #: CUDA's allocator rounds a request up, and does not split off a remainder of this size or less.
 ROUNDING_BYTES = MIB
+#: CUDA's allocator hands out multiples of this.
+SMALLEST_BLOCK_BYTES = 512
+#: A weight or its gradient may also be held in half or in single precision.
+CAST_WIDTHS = (2, 4)
 
 
 class Category(IntEnum):

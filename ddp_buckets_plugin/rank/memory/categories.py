@@ -25,12 +25,15 @@ from ddp_buckets_plugin.model.trace import (
     Times,
     Trace,
 )
-from ddp_buckets_plugin.rank.memory.blocks import ROUNDING_BYTES, Blocks, Category, with_gradients
+from ddp_buckets_plugin.rank.memory.blocks import (
+    CAST_WIDTHS,
+    ROUNDING_BYTES,
+    SMALLEST_BLOCK_BYTES,
+    Blocks,
+    Category,
+    with_gradients,
+)
 
-#: CUDA's allocator hands out multiples of this.
-_SMALLEST_BLOCK_BYTES = 512
-#: A weight or its gradient may also be held in half or in single precision.
-_CAST_WIDTHS = (2, 4)
 _MOST_PADDING = 0.07
 
 
@@ -69,7 +72,7 @@ class _Lives:
         """Return the position of the size that each block was asked for, or ``NO_INDEX``, and the sorted sizes."""
         sizes, own = np.array(sorted({size for size in sizes_bytes if size}), np.int64), self.blocks.size_bytes
         at = sizes.searchsorted(own, "right") - 1
-        slack = np.where(own > ROUNDING_BYTES, ROUNDING_BYTES, _SMALLEST_BLOCK_BYTES - 1) * self.on_gpu
+        slack = np.where(own > ROUNDING_BYTES, ROUNDING_BYTES, SMALLEST_BLOCK_BYTES - 1) * self.on_gpu
         return np.where((at >= 0) & (own - np.append(sizes, 0)[at] <= slack), at, NO_INDEX), sizes
 
 
@@ -158,7 +161,7 @@ def _count_by_size(parameters: tuple[Tensor, ...]) -> Mapping[int, int]:
     return Counter(
         size_bytes
         for tensor in parameters
-        for size_bytes in {tensor.size_bytes or 0, *(tensor.elements * width for width in _CAST_WIDTHS)}
+        for size_bytes in {tensor.size_bytes or 0, *(tensor.elements * width for width in CAST_WIDTHS)}
     )
 
 
@@ -260,7 +263,7 @@ def _grow_with_batch(lives: _Lives, category: Indices, weight: Numbers, weight_c
     is_shared[weight[forward & (lives.made("computes") | (category == int(Category.INPUTS)))]] = True
     grows &= np.append(is_shared, True)[weight]
     if lives.on_gpu:
-        grows &= size_bytes > _SMALLEST_BLOCK_BYTES
+        grows &= size_bytes > SMALLEST_BLOCK_BYTES
     else:
         grows &= (size_bytes % (batch_size or 1) == 0) & ~_are_padded_weights(lives, grows)
     # What the window's first step frees of the step before is like that step's own blocks.

@@ -17,8 +17,6 @@ from msgspec import Struct
 from ddp_buckets_plugin.model.trace import Amounts
 from ddp_buckets_plugin.model.units import MIB
 
-#: Requests are rounded up to a multiple of this.
-SMALLEST_BLOCK_BYTES = 512
 LARGEST_SMALL_BYTES = MIB
 _SMALL_SEGMENT_BYTES, _LARGE_SEGMENT_BYTES = 2 * MIB, 20 * MIB
 #: From here on a request gets a segment of its own size, rounded up to that of a small segment.

@@ -14,11 +14,10 @@ import numpy as np
 from ddp_buckets_plugin.model.record import FirstBlocks
 from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.trace import Amounts
-from ddp_buckets_plugin.rank.memory.blocks import Category
+from ddp_buckets_plugin.rank.memory.blocks import CAST_WIDTHS, SMALLEST_BLOCK_BYTES, Category
 from ddp_buckets_plugin.rank.summary import RankDetail
 from ddp_buckets_plugin.whatif.memory.allocator import (
     LARGEST_SMALL_BYTES,
-    SMALLEST_BLOCK_BYTES,
     AllocatorOptions,
     Block,
     CachingAllocator,
@@ -35,8 +34,6 @@ from ddp_buckets_plugin.whatif.memory.traced import WORKSPACE_BYTES
 
 #: The compiler pads the dimensions of a matrix to multiples of these.
 _PADDINGS = (1, 4, 8)
-#: The bytes of a value in half and single precision.
-_WIDTHS = (2, 4)
 _HEAD_WIDTHS = (64, 128)
 #: How often a network may halve the sides of an image.
 _HALVINGS = 7
@@ -113,9 +110,11 @@ def graphed_start(detail: RankDetail, batch_size: int) -> GraphedStart | None:
     ]
     sizes, lives = np.array(recorded.size_bytes, np.int64), np.array(recorded.lives)
     born, sample = np.arange(len(lives)), record.sample_shape or (data.shape[1:] if data else ())
-    of_weights = [count * width for count in _weight_counts(weights) for width in _WIDTHS]
+    of_weights = [count * width for count in _weight_counts(weights) for width in CAST_WIDTHS]
     is_fixed = np.isin(sizes, [*of_weights, *buckets, *WORKSPACE_BYTES]) | ((lives == 0) & (sizes % batch_size > 0))
-    of_samples = [batch_size * count * width for count in _sample_counts(sample, weights) for width in (1, *_WIDTHS)]
+    of_samples = [
+        batch_size * count * width for count in _sample_counts(sample, weights) for width in (1, *CAST_WIDTHS)
+    ]
     trained = [one.tensor for wrapper in record.wrappers for one in wrapper.parameters if one.trainable]
     made = Counter(sizes[~np.array(recorded.of_state)].tolist())
     of_copies = _sizes_of_copies(trained or [one.tensor for one in record.trained], made, of_samples)
@@ -150,8 +149,8 @@ def _sizes_of_copies(trained: Collection[Tensor], made: Counter[int], of_samples
     """
     matrices = Counter(one.elements for one in trained if len(one.shape) > 1)
     layers = {elements: count for elements, count in matrices.most_common() if count > 2}
-    sizes, expected = Counter(elements * width for elements in matrices for width in _WIDTHS), Counter[int]()
-    for width in _WIDTHS:
+    sizes, expected = Counter(elements * width for elements in matrices for width in CAST_WIDTHS), Counter[int]()
+    for width in CAST_WIDTHS:
         clear = next((one for one in layers if sizes[one * width] == 1 and one * width not in of_samples), None)
         if clear is None:
             return []

@@ -12,12 +12,11 @@ from ddp_buckets_plugin.model.operators import Operators, Signature
 from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.trace import NO_INDEX, Amounts, Device, Flags, Numbers
 from ddp_buckets_plugin.model.units import MIB
-from ddp_buckets_plugin.rank.memory.blocks import ROUNDING_BYTES, Category
-from ddp_buckets_plugin.whatif.memory.allocator import SMALLEST_BLOCK_BYTES
+from ddp_buckets_plugin.rank.memory.blocks import CAST_WIDTHS, ROUNDING_BYTES, SMALLEST_BLOCK_BYTES, Category
 from ddp_buckets_plugin.whatif.memory.step import TICK_US, StepBlocks, new_blocks
 
 #: The bytes of a mask's values, and of those in half and single precision.
-_WIDTHS = (1, 2, 4)
+_WIDTHS = (1, *CAST_WIDTHS)
 #: A reduction over many rows stages its partial sums, in about this much for each of the GPU's processors.
 _STAGING_BYTES, _MOST_PROCESSORS = MIB, 160
 STAGING_BYTES_PER_VALUE, _FEWEST_STAGED_ROWS = 8, 1024
@@ -33,7 +32,7 @@ class Makers:
         blocks["call"] = operators.calls.around(blocks["born"])
         self._signature = take(operators.calls.signature, blocks["call"], NO_INDEX)
         self._weights = {shape for tensor in trained for shape in (tensor.shape, tensor.shape[::-1])}
-        self._weight_sizes = list({tensor.elements * width for tensor in trained for width in _WIDTHS[1:]})
+        self._weight_sizes = list({tensor.elements * width for tensor in trained for width in CAST_WIDTHS})
 
     def _by_block(self, values: list[int] | list[bool]) -> Numbers:
         """``values`` has one for each signature."""
@@ -119,7 +118,7 @@ class Makers:
         user = operators.calls.signature[operators.calls.start_us.searchsorted(blocks["freed"]) - 1]
         elements = np.array([self._weight_elements(one, sample_rows) for one in operators.signatures])[user]
         width = blocks["size"] // np.maximum(elements, 1)
-        is_fixed = is_open & is_layer[signature] & (maker != NO_INDEX) & np.isin(width, _WIDTHS[1:])
+        is_fixed = is_open & is_layer[signature] & (maker != NO_INDEX) & np.isin(width, CAST_WIDTHS)
         is_fixed &= blocks["size"] - width * elements <= ROUNDING_BYTES
         blocks["size"][is_fixed] = (width * elements)[is_fixed]
         is_fixed |= self._by_block([_sums_over(one, sample_rows) for one in operators.signatures]) > 0
@@ -150,7 +149,7 @@ class Makers:
         shapes = (one.inputs[0].shape if one.inputs else () for one in self._operators.signatures)
         columns = self._by_block([shape[-1] if shape else 0 for shape in shapes])
         # The result of a sum over the rows has a value for each column.
-        spare_bytes = blocks["size"][:, None] - np.outer(columns, _WIDTHS[1:])
+        spare_bytes = blocks["size"][:, None] - np.outer(columns, CAST_WIDTHS)
         is_result = is_sum & ((spare_bytes >= 0) & (spare_bytes < SMALLEST_BLOCK_BYTES)).any(axis=1)
         is_result &= (columns < values) & (values < _FEWEST_STAGED_ROWS * columns)
         is_result &= ~np.isin(blocks["call"], blocks["call"][is_staging])

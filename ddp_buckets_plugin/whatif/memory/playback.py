@@ -17,11 +17,10 @@ from msgspec import Struct
 from ddp_buckets_plugin.model.columns import take
 from ddp_buckets_plugin.model.trace import NO_INDEX, Amounts, Flags, Numbers
 from ddp_buckets_plugin.model.units import MIB
-from ddp_buckets_plugin.rank.memory.blocks import Category
+from ddp_buckets_plugin.rank.memory.blocks import SMALLEST_BLOCK_BYTES, Category
 from ddp_buckets_plugin.schema.memory import PeakPhase
 from ddp_buckets_plugin.whatif.memory.allocator import (
     LARGEST_SMALL_BYTES,
-    SMALLEST_BLOCK_BYTES,
     AllocatorOptions,
     Block,
     CachingAllocator,

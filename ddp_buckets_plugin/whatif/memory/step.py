@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from numpy.typing import ArrayLike, NDArray
 
+from ddp_buckets_plugin.model.limits import LEAST_GROWTH_BYTES
 from ddp_buckets_plugin.model.operators import Operators
 from ddp_buckets_plugin.model.trace import NO_INDEX, Amounts, Times
 from ddp_buckets_plugin.rank.memory.blocks import ROUNDING_BYTES, Category
@@ -42,8 +43,6 @@ TICK_US = 1e-4
 GATHERING_STREAM, REDUCING_STREAM = 1, 2
 #: The allocator's rounding makes equal passes differ by less than this factor.
 _ALIKE = 1.005
-#: What passes may pile up and still count as equal, such as their losses.
-_MOST_PILED_BYTES = 64 * 1024
 
 
 class Pass(Struct, frozen=True, kw_only=True):
@@ -164,7 +163,7 @@ def without_middle_passes(step: OptimizerStep) -> OptimizerStep:
     sizes = sizes[1 : len(edges_us)]
     blocks, piled_bytes = _without_span(step.blocks, first.end_us, last.start_us)
     is_alike = all(len(one.hooks_us) == len(last.hooks_us) for one in middle) and max(sizes[1:]) <= _ALIKE * sizes[-1]
-    return replace(step, blocks=blocks, passes=(first, last)) if is_alike and piled_bytes <= _MOST_PILED_BYTES else step
+    return replace(step, blocks=blocks, passes=(first, last)) if is_alike and piled_bytes < LEAST_GROWTH_BYTES else step
 
 
 def _without_span(blocks: StepBlocks, start_us: float, end_us: float) -> tuple[StepBlocks, float]:

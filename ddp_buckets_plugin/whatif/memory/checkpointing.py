@@ -10,7 +10,7 @@ from ddp_buckets_plugin.model.operators import Operators
 from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.trace import NO_INDEX, Flags, Numbers, Times
 from ddp_buckets_plugin.rank.memory.blocks import Category
-from ddp_buckets_plugin.whatif.memory.step import TICK_US, OptimizerStep, Pass, StepBlocks, joined
+from ddp_buckets_plugin.whatif.memory.step import TICK_US, OptimizerStep, Pass, StepBlocks, by_birth, joined
 
 #: The most calls that a layer is taken to have.
 _LONGEST_LAYER = 400
@@ -83,7 +83,7 @@ def recomputed_calls(operators: Operators, layer: range) -> range:
 
 def with_checkpointing(step: OptimizerStep, layers: Layers, trained: Iterable[Tensor]) -> OptimizerStep:
     """Each layer keeps only its input, and makes its other blocks again just before its backward pass."""
-    operators, blocks = step.operators, step.blocks[np.argsort(step.blocks["born"], kind="stable")]
+    operators, blocks = step.operators, by_birth(step.blocks)
     assert operators
     before, born_us, added, inputs = blocks.copy(), blocks["born"].copy(), [], []
     is_cached = _are_cached_casts(blocks, operators, {tensor.shape for tensor in trained})
@@ -144,7 +144,7 @@ def without_checkpointing(step: OptimizerStep) -> tuple[OptimizerStep, Layers] |
             return None
         layers += [range(forward[0], forward[-1] + 1) for _, forward in reversed(matched)]
         twins |= {call: twin for again, forward in matched for call, twin in zip(again, forward, strict=True)}
-    step = replace(step, blocks=step.blocks[np.argsort(step.blocks["born"], kind="stable")])
+    step = replace(step, blocks=by_birth(step.blocks))
     blocks, made, born_us = step.blocks, step.blocks_by_call(), step.blocks["born"].copy()
     # A recomputation's temporaries are gone by the time that the backward pass goes on.
     starts_us = np.append(operators.calls.start_us[1:], np.inf)

@@ -85,7 +85,7 @@ def with_fsdp(step: OptimizerStep, units: Units, own: Owner, sharding: FsdpSetup
     step, share = with_own_gradients(step), units.share(sharding.ranks)
     step = with_owner(step, Owner(*[share * sharding.kept_ratio] * 2), own, units)
     is_dropped = (step.blocks["category"] == Category.COMMUNICATION) | _are_copied_outputs(step)
-    blocks, state, added = step.blocks[~is_dropped], step.state, []
+    blocks, state, added = step.blocks.compress(~is_dropped), step.state, []
     passes = [_ShardedPass(blocks, one, units, sharding, step.has_outer_loss) for one in step.passes]
     for sharded in passes:
         added += sharded.gathering()

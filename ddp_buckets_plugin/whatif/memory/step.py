@@ -120,6 +120,11 @@ def joined(*parts: StepBlocks) -> StepBlocks:
     return np.concatenate([np.ascontiguousarray(part, BLOCK).view(np.uint8) for part in parts]).view(BLOCK)
 
 
+def by_birth(blocks: StepBlocks) -> StepBlocks:
+    # `take` and `compress` copy whole rows. An index goes field by field, which is twenty times as slow.
+    return blocks.take(np.argsort(blocks["born"], kind="stable"))
+
+
 def born_between(blocks: StepBlocks, start_us: float, end_us: float) -> NDArray[np.bool_]:
     return np.asarray((start_us <= blocks["born"]) & (blocks["born"] < end_us))
 
@@ -173,8 +178,7 @@ def _without_span(blocks: StepBlocks, start_us: float, end_us: float) -> tuple[S
     """
     is_dropped = born_between(blocks, start_us, end_us)
     left = sorted(blocks[is_dropped & (blocks["freed"] >= end_us)][["size", "born", "freed"]].tolist())
-    blocks = blocks[~is_dropped]
-    blocks = blocks[np.argsort(blocks["born"], kind="stable")]
+    blocks = by_birth(blocks.compress(~is_dropped))
     is_replaced = (blocks["born"] < start_us) & (start_us <= blocks["freed"]) & (blocks["freed"] < end_us)
     for block in np.flatnonzero(is_replaced).tolist():
         size = blocks["size"][block]

@@ -48,17 +48,17 @@ def traced_step(
     spare_bytes = blocks["size"] - sum(bucket.size_bytes or 0 for bucket in reduction.buckets)
     is_old = (blocks["category"] == Category.BEFORE_WINDOW) & (spare_bytes >= 0) & (spare_bytes <= ROUNDING_BYTES)
     is_old &= reduction.has_reducer & (len(reduction.buckets) > 1)
-    old, blocks = blocks[is_old], blocks[~is_old]
+    old, blocks = blocks[is_old], blocks.compress(~is_old)
     # What the step frees of the step before stands for what it leaves to the next.
     inherited = blocks[(blocks["born"] < start_us) & (start_us <= blocks["freed"]) & (blocks["freed"] < end_us)]
-    own = blocks[born_between(blocks, start_us, end_us)]
+    own = blocks.compress(born_between(blocks, start_us, end_us))
     updates = [one for one in trace.phases if one.kind == "optimizer" and passes[-1].end_us <= one.start_us < end_us]
     update_us = (updates[0].start_us, updates[-1].end_us) if updates else (passes[-1].end_us,) * 2
     is_state = np.isin(own["category"], (Category.OPTIMIZER, Category.BUCKETS, Category.PARAMETERS))
     is_state &= np.isinf(own["freed"])
     if (own["category"][is_state] == Category.BUCKETS).any():
         inherited = inherited[inherited["category"] == Category.GRADIENTS]  # The others are the first buckets.
-    repeating = _repeating(own[~is_state], inherited, start_us, end_us)
+    repeating = _repeating(own.compress(~is_state), inherited, start_us, end_us)
     cleared_us = repeating["freed"][(repeating["category"] == Category.GRADIENTS) & (repeating["freed"] > update_us[0])]
     last_event = max(int(timeline.blocks.time_us.searchsorted(end_us)) - 1, 0)
     lasting = timeline.levels(np.array([last_event]))[:, 0].astype(np.float64)
@@ -137,8 +137,8 @@ def _all_blocks(timeline: MemoryTimeline, trace: Trace) -> StepBlocks:
 
 
 def _repeating(own: StepBlocks, inherited: StepBlocks, start_us: float, end_us: float) -> StepBlocks:
-    """A block that outlives the step goes when one of about its size from the step before did."""
-    own, waiting = own.copy(), defaultdict[int, deque[int]](deque)
+    """A block that outlives the step goes when one of about its size from the step before did. Changes ``own``."""
+    waiting = defaultdict[int, deque[int]](deque)
     leaving = np.flatnonzero(own["freed"] >= end_us)
     for block, size in enumerate(inherited["size"].tolist()):
         waiting[round(size)].append(block)

@@ -32,7 +32,7 @@ def test_small_messages_and_python_objects_reach_the_other_ranks():
 
 
 def all_reduce_kernel_us(size_bytes):
-    torch.cuda.set_device(dist.get_rank())
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     values = torch.empty(size_bytes // 4, device="cuda")
     with profile() as profiler:
         dist.all_reduce(values)
@@ -45,6 +45,17 @@ def test_the_last_rank_to_reach_an_all_reduce_spends_the_transfer_time_in_it():
     # Between two ranks the bus carries the buffer once, and 1 GB takes 250 ms at 4 GB/s.
     durations_us = run_ranks(all_reduce_kernel_us, 2, 10**9, gpus={"link_gbytes": 4}, backend="nccl")
     assert min(durations_us) == pytest.approx(250_000, rel=0.01)
+
+
+@pytest.mark.thorough
+def test_between_two_hosts_it_takes_the_networks_time_and_nccls_log_names_them(tmp_path, monkeypatch):
+    monkeypatch.setenv("NCCL_DEBUG", "INFO")
+    monkeypatch.setenv("NCCL_DEBUG_FILE", str(tmp_path / "%h.log"))
+
+    durations_us = run_ranks(all_reduce_kernel_us, 2, 10**9, gpus={"network_gbytes": 8}, hosts=2, backend="nccl")
+
+    assert min(durations_us) == pytest.approx(125_000, rel=0.01)
+    assert "1[0] -> 0[0] [send] via NET/IB/0" in (tmp_path / "paper-host-1.log").read_text()
 
 
 def fill_a_shared_card():

@@ -18,12 +18,13 @@ from tests.support import paper_gpu
 PRELOADED = ["torch", "torch._dynamo", "torch._inductor.config", "pytest"]
 
 
-def run_ranks(function, world_size, *args, gpus=None, backend="gloo", timeout_s=400):
+def run_ranks(function, world_size, *args, gpus=None, hosts=1, backend="gloo", timeout_s=400):
     """Return, by rank, the results of ``function(*args)`` in fresh processes that form the default process group.
 
     ``function`` must be at the top level of a module, and learns its rank from ``torch.distributed.get_rank()``.
     With ``gpus``, the ranks share a new host with paper GPUs. It holds the options of ``paper_gpu.environment``, if
-    any. On gloo, CUDA is not yet initialised when ``function`` starts.
+    any. With several ``hosts``, each gets as many ranks, in their order. On gloo, CUDA is not yet initialised when
+    ``function`` starts.
     """
     context = multiprocessing.get_context("forkserver")
     server = _server(on_paper_gpus=gpus is not None)
@@ -35,7 +36,9 @@ def run_ranks(function, world_size, *args, gpus=None, backend="gloo", timeout_s=
         try:
             for rank in range(world_size):
                 receiver, sender = context.Pipe(duplex=False)
-                variables = {**environment, "RANK": str(rank), "LOCAL_RANK": str(rank)}
+                host, local_rank = divmod(rank, world_size // hosts)
+                variables = {**environment, "RANK": str(rank), "LOCAL_RANK": str(local_rank)}
+                variables |= paper_gpu.on_host(host) if hosts > 1 else {}
                 arguments = (function, args, variables, backend, folder, timeout_s, sender)
                 process = context.Process(target=_rank, args=arguments)
                 # multiprocessing has one server, and no public way to choose another.

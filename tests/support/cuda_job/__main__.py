@@ -35,7 +35,7 @@ NUMBERS = {
 
 
 def join_group(args):
-    gpu = own_card(int(os.environ["LOCAL_RANK"]), int(os.environ["WORLD_SIZE"]))
+    gpu = own_card(int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"])))
     if args.case != "barrier_context":
         torch.cuda.set_device(gpu)
     dist.init_process_group("nccl", timeout=timedelta(seconds=args.timeout))

@@ -21,15 +21,18 @@ BUILDS = SOURCES.parents[3] / "build" / "paper-gpu"
 NAME = "Paper GPU (simulated)"
 #: What a context and each of NCCL's communicators take on a card, apart from the allocator's memory.
 CONTEXT_MIB, COMMUNICATOR_MIB = 414, 192
-#: The ways in which NVML misbehaves on real hosts. README.md describes them.
+#: The ways in which NVML misbehaves on real hosts, and in which NCCL lacks a transport. README.md describes them.
 QUIRKS = (
     "host_pids",
+    "isolated",
     "lost_gpu",
     "mig",
     "mps",
+    "no_infiniband",
     "no_nvml",
     "no_permission",
     "no_sizes",
+    "no_verbs",
     "old_driver",
     "reserved",
     "scrambled",
@@ -56,7 +59,17 @@ needs_paper_gpu = pytest.mark.skipif(why_unavailable() is not None, reason=why_u
 
 
 def environment(
-    folder, *, cards=2, visible=None, mib=40960, slowdown=1, link_gbytes=20, quirks=(), cupti_records=0, malloc_us=0
+    folder,
+    *,
+    cards=2,
+    visible=None,
+    mib=40960,
+    slowdown=1,
+    link_gbytes=20,
+    network_gbytes=10,
+    quirks=(),
+    cupti_records=0,
+    malloc_us=0,
 ):
     """Return the variables to add to a process's environment to put it, and its children, on a new simulated host.
 
@@ -74,11 +87,17 @@ def environment(
         "PAPER_GPU_MIB": _for_each_card(mib),
         "PAPER_GPU_SLOWDOWN": _for_each_card(slowdown),
         "PAPER_GPU_LINK_GBYTES": str(link_gbytes),
+        "PAPER_GPU_NETWORK_GBYTES": str(network_gbytes),
         "PAPER_GPU_QUIRKS": ",".join(quirks),
         "PAPER_GPU_CUPTI_RECORDS": str(cupti_records),
         "PAPER_GPU_MALLOC_US": str(malloc_us),
         **preloading(),
     }
+
+
+def on_host(number):
+    """Return the variables that move a process from the host of ``environment`` to a like one on the same network."""
+    return {"PAPER_GPU_HOST": str(number)}
 
 
 def preloading():

@@ -17,7 +17,12 @@ def main():
     parser.add_argument("--slowdown", default=1, help="a factor on kernel times; a comma list gives each card its own")
     parser.add_argument("--link-gbytes", type=float, default=20, help="the bus bandwidth, in GB/s")
     parser.add_argument(
-        "--quirk", dest="quirks", action="append", default=[], choices=paper_gpu.QUIRKS, help="of NVML; may be repeated"
+        "--quirk",
+        dest="quirks",
+        action="append",
+        default=[],
+        choices=paper_gpu.QUIRKS,
+        help="of the host; may be repeated",
     )
     parser.add_argument("--cupti-records", type=int, default=0, help="the profiler's buffer is full after this many")
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND...")

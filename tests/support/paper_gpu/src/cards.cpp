@@ -19,7 +19,7 @@ bool is_initialised = false;
 thread_local int device = 0;
 thread_local bool has_current_context = false;
 
-static std::vector<std::string> listed_in(const char* variable) {
+std::vector<std::string> listed_in(const char* variable) {
   const char* text = getenv(variable);
   std::stringstream in(text ? text : "");
   std::vector<std::string> parts;
@@ -57,7 +57,7 @@ struct Slot {
 static Slot* own[MAX_CARDS];
 
 static Slot* slots(int card) {
-  static auto* all = static_cast<Slot*>(map_shared("cards", sizeof(Slot) * SLOTS * MAX_CARDS));
+  static auto* all = static_cast<Slot*>(map_shared("cards" + std::to_string(host()), sizeof(Slot) * SLOTS * MAX_CARDS));
   return all + card * SLOTS;
 }
 
@@ -66,7 +66,7 @@ int64_t capacity(int card) { return setting("PAPER_GPU_MIB", card, 40960) * MIB;
 bool is_mig(int card) { return card == card_count() - 1 && has_quirk("mig"); }
 
 void card_uuid(int card, char* bytes) {
-  for (int i = 0; i < 16; i++) bytes[i] = 17 * i + card + 1;
+  for (int i = 0; i < 16; i++) bytes[i] = 17 * i + card + 1 + i * host();
 }
 
 void instance_uuid(int card, char* bytes) { card_uuid(is_mig(card) ? MAX_CARDS + card : card, bytes); }

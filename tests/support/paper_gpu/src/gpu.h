@@ -34,6 +34,7 @@ struct Process {
   int pid;
   int64_t bytes;
 };
+std::vector<std::string> listed_in(const char* variable);
 double setting(const char* variable, int card, double otherwise);  // A comma list has a value for each card.
 bool has_quirk(const char* name);                                  // Whether PAPER_GPU_QUIRKS lists it.
 void* map_shared(const std::string& name, size_t bytes);
@@ -51,6 +52,19 @@ extern thread_local bool has_current_context;
 bool has_context(int device);
 void need_context(int device);
 bool take_memory(int device, int64_t bytes);  // Negative bytes give memory back.
+
+// network.cpp: the hosts, and NCCL's choice of transport.
+
+// Where a rank is, and which transports its process can use.
+struct Endpoint {
+  int host, card;
+  bool has_infiniband, has_fast_interface, has_p2p, has_shared_memory;
+};
+int host();
+Endpoint own_endpoint();
+double bytes_per_ns(const Endpoint&, const Endpoint&);
+void nccl_info(const char* format, ...);  // Writes a line of NCCL_DEBUG=INFO.
+void log_connection(const std::vector<Endpoint>& ranks, int from, int to, bool is_sender);
 
 // memory.cpp
 

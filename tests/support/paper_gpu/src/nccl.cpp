@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <cstring>
 #include <map>
 #include <set>
@@ -48,6 +49,7 @@ struct Comm {
   int rank, size, device;
   Post* posts;
   std::map<int, Channel> channels;
+  std::vector<Endpoint> ranks;
   bool aborted = false;
   int channel_between(int from, int to) const { return FIRST_PAIR + from * size + to; }
   Post& post(int channel, int who, int64_t number) { return posts[(channel * size + who) * 2 + number % 2]; }
@@ -108,8 +110,12 @@ static void deliver(const Message& m) {
 }
 
 static int64_t transfer_ns(const Message& m) {
-  // It is read for each call, so that a job can play other traffic on the link.
-  double bytes_per_ns = setting("PAPER_GPU_LINK_GBYTES", 0, 20);
+  if (m.kind == SETUP) return 0;
+  // A ring is as slow as its slowest link.
+  const auto& ends = m.comm->ranks;
+  double speed = m.kind >= SEND ? bytes_per_ns(ends[m.comm->rank], ends[m.peer]) : INFINITY;
+  for (size_t rank = 0; m.kind < SEND && rank < ends.size(); rank++)
+    speed = std::min(speed, bytes_per_ns(ends[rank], ends[(rank + 1) % ends.size()]));
   double ranks = m.comm->size, hops = m.kind >= SEND ? 1 : ranks - 1;
   double on_link = 1;  // In multiples of the call's bytes, as nccl-tests counts them.
   if (m.kind == ALL_GATHER || m.kind == REDUCE_SCATTER) on_link = hops;
@@ -117,7 +123,7 @@ static int64_t transfer_ns(const Message& m) {
     hops *= 2;
     on_link = hops / ranks;
   }
-  return hops * HOP_NS + on_link * m.bytes() / bytes_per_ns;
+  return hops * HOP_NS + on_link * m.bytes() / speed;
 }
 
 static bool try_to_end(Message& m, int64_t start) {
@@ -207,11 +213,21 @@ static bool has_no_room;
 static Comm* join(const std::string& id, int size, int rank) {
   size_t posts = (FIRST_PAIR + size * size) * size * 2;
   auto* comm = new Comm{id, rank, size, device, static_cast<Post*>(map_shared(id, posts * sizeof(Post)))};
-  std::vector<int> cards(size);
-  exchange(comm, &devices()[device], cards.data(), sizeof(int));
-  if (std::set<int>(cards.begin(), cards.end()).size() < cards.size()) return nullptr;  // "Duplicate GPU detected"
-  has_no_room = !take_memory(device, BUFFERS_BYTES);
-  return has_no_room ? nullptr : comm;
+  Endpoint own = own_endpoint();
+  comm->ranks.resize(size);
+  exchange(comm, &own, comm->ranks.data(), sizeof own);
+  std::set<std::pair<int, int>> cards;
+  for (const Endpoint& one : comm->ranks)
+    if (!cards.emplace(one.host, one.card).second) return nullptr;  // "Duplicate GPU detected"
+  if ((has_no_room = !take_memory(device, BUFFERS_BYTES))) return nullptr;
+  nccl_info("%s comm %p rank %d nranks %d cudaDev %d nvmlDev %d busId %x commId 0x%zx - Init COMPLETE",
+            "ncclCommInitRankConfig", comm, rank, size, device, own.card, (own.card + 1) << 12,
+            std::hash<std::string>()(id));
+  if (size > 1) {
+    log_connection(comm->ranks, (rank + size - 1) % size, rank, false);
+    log_connection(comm->ranks, rank, (rank + 1) % size, true);
+  }
+  return comm;
 }
 
 // Communicators

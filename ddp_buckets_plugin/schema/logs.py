@@ -13,5 +13,5 @@ class Logs(Struct, frozen=True, kw_only=True):
     socket_ranks: tuple[int, ...] = ()
     #: How many hosts those lines come from.
     hosts: int = 0
-    #: The variables that disable a transport, and ``NET/IB`` where NCCL found no such device.
+    #: The variables that disable a transport or limit its devices, and ``NET/IB`` where NCCL found no such device.
     obstacles: tuple[str, ...] = ()

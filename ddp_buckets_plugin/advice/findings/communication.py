@@ -174,9 +174,7 @@ def _fix_by_hand(facts: Facts, name: str, calls: RoleStats) -> str:
             return "Pass `parameters_as_bucket_view=True` to `ZeroRedundancyOptimizer`, so that each rank sends once."
         return "Accumulate gradients over several batches, so that the updated parameters are sent less often."
     if calls.role == "tensor_parallel":
-        may_span_hosts = facts.lacks_ranks or facts.evidence.matching.across_hosts.any()
-        placing = ", or keep each within one host" if may_span_hosts else ""
-        return f"Each split layer waits for these calls. Shrink the tensor-parallel groups{placing}."
+        return f"Each split layer waits for these calls. {_placing_tensor_groups(facts)}"
     if calls.role == "pipeline_parallel":
         return "The activations take long to cross between stages. Cut the model where they are small."
     remedies = []
@@ -191,6 +189,15 @@ def _fix_by_hand(facts: Facts, name: str, calls: RoleStats) -> str:
         f"The `{name}` calls already run in the background. Put work that does not need their result between each "
         "call and its wait, or send less."
     )
+
+
+def _placing_tensor_groups(facts: Facts) -> str:
+    matching = facts.evidence.matching
+    rows = [row for row, kind in enumerate(matching.calls.kinds) if kind.role == "tensor_parallel"]
+    if matching.across_hosts[rows].any():
+        return "They cross the network: keep each tensor-parallel group within one host, if need be by shrinking it."
+    is_unseen = facts.lacks_ranks and not matching.within_host[rows].any()
+    return f"Shrink the tensor-parallel groups{', or keep each within one host' if is_unseen else ''}."
 
 
 def _ranks_share_cores(facts: Facts) -> bool:

@@ -6,6 +6,7 @@ from ddp_buckets_plugin.model.limits import NOTABLE_SHARE
 from ddp_buckets_plugin.model.statistics import LEAST_NOISE
 from ddp_buckets_plugin.model.units import format_bytes, format_rate, format_time
 from ddp_buckets_plugin.schema.communication import Bandwidth, Yardstick
+from ddp_buckets_plugin.schema.logs import Logs
 from ddp_buckets_plugin.whatif.analysis import Analysis
 
 #: Training shares the device and its memory with compute, so it falls somewhat short of an idle link. A nominal speed
@@ -48,7 +49,7 @@ def low_bandwidth(analysis: Analysis) -> Advice | None:
         severity=warning_if(cost_us >= NOTABLE_SHARE * step_us and not caveats),
         title=f"`{worst.name}` reaches {worst.yardstick_pct:.2g}% of the link's speed",
         detail=" ".join(sentences),
-        fix=_link_fix(worst, worst.yardstick),
+        fix=_link_fix(worst, worst.yardstick, facts.logs),
         cost_us_per_step=cost_us,
         change=removing(facts, "Find out why the link is slow", of("transfer"), cost_us, sure=False),
     )
@@ -75,44 +76,93 @@ def _caveats(series: Bandwidth, reference: Yardstick) -> list[str]:
     return caveats
 
 
-def _link_fix(series: Bandwidth, reference: Yardstick) -> str:
-    transport = (
-        "Check that `GLOO_SOCKET_IFNAME` names the fast interface; on GPUs, use the NCCL backend."
-        if series.name.startswith("gloo")
-        else (
+def _link_fix(series: Bandwidth, reference: Yardstick, logs: Logs) -> str:
+    if series.name.startswith("gloo"):
+        transport = "Check that `GLOO_SOCKET_IFNAME` names the fast interface; on GPUs, use the NCCL backend. "
+    elif logs.uses_sockets is None:
+        transport = (
             "Run with `NCCL_DEBUG=INFO`: `via NET/Socket` in the log means that NCCL fell back to TCP, "
-            "and with that log in the run's folder we say why."
+            "and with that log in the run's folder we say why. "
         )
-    )
+    else:
+        transport = "First see the finding `slow-transport`. " if logs.uses_sockets else ""
     if reference.source == "nominal":
-        return (
-            f"{transport} To measure the idle link, run `torchrun ... -m ddp_buckets_plugin.probe` on the same ranks."
-        )
-    return f"{transport} Compare the hosts and their variables with those of the link test, and look for other traffic."
+        return f"{transport}To measure the idle link, run `torchrun ... -m ddp_buckets_plugin.probe` on the same ranks."
+    return f"{transport}Compare the hosts and their variables with those of the link test, and look for other traffic."
 
 
-@finding("slow-transport", "communication", "warning", needs=("nccl_lines",), since=2, page="memory.md#slow-transport")
+@finding(
+    "slow-transport",
+    "communication",
+    "info",
+    "warning",
+    needs=("nccl_lines",),
+    since=9,
+    page="memory.md#slow-transport",
+)
 def slow_transport(analysis: Analysis) -> Advice | None:
     """NCCL fell back to TCP sockets."""
-    logs = analysis.facts.logs
+    facts, logs = analysis.facts, analysis.facts.logs
     if not logs.uses_sockets:
         return None
-    local = [name for name in logs.obstacles if name in ("NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE")]
-    if logs.hosts == 1 and "NCCL_SHM_DISABLE" in local:
-        why = "The job's environment disables the faster ways between the GPUs of one host."
-        fix = f"Unset {' and '.join(f'`{name}`' for name in local)}. In a container, raise `--shm-size` instead."
-    elif "NCCL_IB_DISABLE" in logs.obstacles:
-        why, fix = "`NCCL_IB_DISABLE` is set.", "Unset `NCCL_IB_DISABLE`, if the hosts have InfiniBand or RoCE."
-    else:
-        why = "It found no InfiniBand or RoCE device." if "NET/IB" in logs.obstacles else ""
-        fix = (
-            "If the hosts have InfiniBand, RoCE or EFA, make it available in the job's container: `ibv_devinfo` should "
-            "list an active port there. If not, point `NCCL_SOCKET_IFNAME` at the fastest interface."
-        )
+    # The log of one host among several has fewer ranks than the job.
+    is_one_host = logs.hosts == 1 and len(logs.socket_ranks) == facts.world_size
+    remedies = filter(None, (_within_a_host(logs, is_one_host), None if is_one_host else _between_hosts(logs)))
+    reasons, fixes = zip(*remedies, strict=True)
+    exposed_us = facts.table.mean_us(of("transfer")) if facts.table and facts.communication.trains else None
+    is_hidden = exposed_us is not None and facts.share_of_step(exposed_us) < NOTABLE_SHARE
+    # Otherwise the hosts may have nothing faster, and no gain can be promised.
+    is_own_doing = is_one_host or "NCCL_IB_DISABLE" in logs.obstacles or _names_no_device(logs)
+    change = removing(facts, "Take NCCL off TCP sockets", of("transfer"), exposed_us, sure=False)
+    sentences = (
+        "Its log shows `NET/Socket`, which copies every message through the operating system.",
+        *reasons,
+        "In the traced steps that costs little." if is_hidden else "",
+    )
     return Advice(
-        severity="warning",
+        severity=warning_if(not is_hidden),
         ranks=logs.socket_ranks,
         title="NCCL sends data through TCP sockets",
-        detail=f"Its log shows `NET/Socket`, which copies every message through the operating system. {why}".strip(),
-        fix=fix,
+        detail=" ".join(filter(None, sentences)),
+        fix=" ".join(fixes),
+        change=change if is_own_doing else None,
+    )
+
+
+def _within_a_host(logs: Logs, is_one_host: bool) -> tuple[str, str] | None:
+    """Return the reason and the fix. NCCL turns to shared memory only where the GPUs cannot reach each other."""
+    if "NCCL_SHM_DISABLE" in logs.obstacles and (is_one_host or "P2P" not in logs.transports):
+        names = (f"`{name}`" for name in ("NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE") if name in logs.obstacles)
+        return (
+            "The job's environment disables the faster ways between the GPUs of one host.",
+            f"Unset {' and '.join(names)}. In a container, raise `--shm-size` instead.",
+        )
+    if is_one_host:
+        return (
+            "All ranks name one host, so they likely do not share `/dev/shm`.",
+            "Run the ranks of a host in one container, or start their containers with `--ipc=host`.",
+        )
+    return None
+
+
+def _names_no_device(logs: Logs) -> bool:
+    return {"NCCL_IB_HCA", "NET/IB"} <= set(logs.obstacles)
+
+
+def _between_hosts(logs: Logs) -> tuple[str, str]:
+    """Return the reason and the fix. Not every NCCL logs that `NCCL_NET` is set, or that `libibverbs` is missing."""
+    if "NCCL_IB_DISABLE" in logs.obstacles:
+        return "`NCCL_IB_DISABLE` is set.", "Unset `NCCL_IB_DISABLE`, if the hosts have InfiniBand or RoCE."
+    if _names_no_device(logs):
+        why = "It found no InfiniBand or RoCE device among those that `NCCL_IB_HCA` allows."
+        return why, "Unset `NCCL_IB_HCA`, or name in it the devices that `ibv_devinfo` lists in the job's container."
+    why, how = "", "unset `NCCL_NET` if it asks for sockets, and install `libibverbs` or EFA's plugin"
+    if "NET/IB" in logs.obstacles:
+        why, how = "It found no InfiniBand or RoCE device.", "make it available"
+    otherwise = (
+        "nothing is faster than TCP on" if "NCCL_SOCKET_IFNAME" in logs.obstacles else "set `NCCL_SOCKET_IFNAME` to"
+    )
+    return why, (
+        f"If the hosts have InfiniBand, RoCE or EFA, {how} in the job's container: `ibv_devinfo` should list an active "
+        f"port there. If not, {otherwise} their fastest interface."
     )

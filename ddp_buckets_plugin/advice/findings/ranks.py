@@ -99,6 +99,8 @@ def straggler(analysis: Analysis) -> Advice | None:
     is_chore = cause == "compute" and phases[0] in ("input", "optimizer")
     action = _ACTIONS[cause] if cause in _ACTIONS and not is_chore else "Remove what holds up {}"
     fix = _FIXES_BY_CAUSE.get(cause, _FIXES[phases[0]])
+    if cause == "host" and facts.communication.on_gpu and phases[0] in ("forward", "backward"):
+        fix = _FIXES_BY_CAUSE["launch"]  # The GPU idles meanwhile, so its speed is not the cause.
     if crowded := _crowding(facts, delay):
         detail, action, fix = f"{detail} {crowded}", _ACTIONS["launch"], CORES_FIX
     return Advice(

@@ -13,6 +13,8 @@ PHRASES = (
     b"Using network ",
     b"IB : No device",
     b"_DISABLE set by",
+    b"NCCL_IB_HCA set",
+    b"SOCKET_IFNAME set",
 )
 #: Each process has a line for each channel of each communicator.
 CHANNEL_PHRASES = (b"INFO Channel ", b"INFO Ring 0")
@@ -32,6 +34,7 @@ _CHANNEL = re.compile(
     r"(?:Channel|Ring) [\d/]+ ?: .{1,80}? via (P2P|SHM|NET/[A-Za-z][\w-]{0,15}(?: Libfabric)?(?=/)|direct sh)"
 )
 _DISABLED = re.compile(r"(NCCL_(?:IB|P2P|SHM)_DISABLE) set by environment to [1-9]")
+_NARROWED = re.compile(r"(NCCL_IB_HCA|NCCL_SOCKET_IFNAME) set ")
 NO_INFINIBAND = "NET/IB : No device"
 
 
@@ -85,8 +88,8 @@ class NcclLines:
             _add_name(self._transports, "SHM" if channel[1].startswith("direct") else channel[1])
             if channel[1] == "NET/Socket":
                 self._on_sockets.add(process)
-        elif disabled := _DISABLED.match(said):
-            self._obstacles.add(disabled[1])
+        elif variable := _DISABLED.match(said) or _NARROWED.match(said):
+            self._obstacles.add(variable[1])
         elif said.startswith(NO_INFINIBAND):
             self._obstacles.add("NET/IB")
 

@@ -11,12 +11,12 @@ from tests.support.step_tables import synchronised
 from tests.support.synthetic_runs import evidence_of
 
 
-def finding_on(cause, usual_ms, late=(0, 1) * 3, rule=shifting_straggler, **fields):
+def finding_on(cause, usual_ms, late=(0, 1) * 3, rule=shifting_straggler, phase="input", **fields):
     """In each step, the ``late`` one of two ranks spends 40 ms more on the cause."""
     ranks = (
         {
             Key("compute", "forward"): [100] * 6,
-            Key(cause, "input"): [usual_ms + 40 * (one == rank) for one in late],
+            Key(cause, phase): [usual_ms + 40 * (one == rank) for one in late],
         }
         for rank in range(2)
     )
@@ -50,6 +50,12 @@ def test_a_late_rank_is_given_a_core_if_its_own_wait_for_one_explains_the_delay(
     found = finding_on(cause, usual_ms=0, late=[1] * 6, rule=straggler, cpu_wait_share=shares)
 
     assert ("Rank 1 waited for a CPU core 25%" in found.detail, "more CPU cores" in found.fix) == (is_crowded,) * 2
+
+
+def test_a_rank_whose_host_is_busy_in_a_pass_is_not_sent_to_check_its_gpu():
+    found = finding_on("host", usual_ms=0, late=[1] * 6, rule=straggler, phase="backward")
+
+    assert ("Python work" in found.fix, "throttled" in found.fix) == (True, False)
 
 
 @pytest.mark.parametrize(("share", "is_crowded"), [(0.4, True), (0.01, False)])

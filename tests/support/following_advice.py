@@ -15,7 +15,13 @@ from ddp_buckets_plugin.advice.evidence import lacks
 from ddp_buckets_plugin.advice.findings.registry import RULES, SPECIAL_CASES
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from ddp_buckets_plugin.schema.findings import Finding
-from tests.support import gpu_habits, history_habits, split_habits  # noqa: F401  They declare their habits.
+from tests.support import (  # noqa: F401  They declare their habits.
+    gpu_habits,
+    history_habits,
+    memory_habits,
+    network_habits,
+    split_habits,
+)
 from tests.support.ddp_jobs import trace_steps
 from tests.support.gloo import run_ranks
 from tests.support.habits import HABITS
@@ -48,7 +54,7 @@ def _train(name, found, folder):
     """Return torch's own figure, from steps that no profiler slows."""
     own = HABITS[name]
     if own.gpus:
-        torch.cuda.set_device(dist.get_rank())
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     step, count = own.make(found), (own.launched // 2 or STEPS) if own.gpus else 0
     for _ in range(own.launched - count if own.launched else WARM_STEPS):
         step()
@@ -74,7 +80,7 @@ def _measure(step, count):
         "peak_mib": torch.cuda.max_memory_allocated() / 2**20,
         "host_mib": psutil.Process().memory_info().rss / 2**20,
         "retries": torch.cuda.memory_stats()["num_alloc_retries"],
-        "contexts": sum(map(torch._C._cuda_hasPrimaryContext, range(2))),
+        "contexts": sum(map(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count()))),
     }
 
 
@@ -97,7 +103,7 @@ def follow_the_advice(name, folder):
         variables = dict(re.findall(r"^Set `(\w+)=(\S+)`", found.fix if found else ""))
         with mock.patch.dict(os.environ, variables):
             backend = "nccl" if own.gpus else "gloo"
-            figures = run_ranks(_run, own.ranks, name, found, folder, gpus=own.gpus, backend=backend)
+            figures = run_ranks(_run, own.ranks, name, found, folder, gpus=own.gpus, hosts=own.hosts, backend=backend)
         return load_run(str(folder), LoadOptions(use_cache=False, jobs=1)), max(figures)
 
     def finding_in(run, *ids):

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
@@ -232,6 +233,14 @@ def one_rank_averages_the_weights(found):
     return stepping(then=lambda *_: not found and dist.get_rank() == 0 and [average.mul_(0.9) for _ in range(4)])
 
 
+@habit("straggler", "Python work that only that rank does")
+def one_rank_logs_in_a_hook(found):
+    net = mlp()
+    if not found and dist.get_rank() == 1:
+        net[1].register_forward_hook(lambda *_: time.sleep(PAUSE_S))
+    return stepping(DistributedDataParallel(net))
+
+
 @habit("uneven-load", "`UnevenSampler`", slowdown=[1, 3])
 def has_a_slower_gpu(found):
     if not found:
@@ -292,12 +301,16 @@ def restarts_its_workers(found):
 # Traffic.
 
 
-@habit("low-bandwidth", "look for other traffic")
-def shares_its_link(found):
-    device = torch.device("cuda", dist.get_rank())
+def probe_the_link():
+    device = torch.device("cuda", torch.cuda.current_device())
     with tempfile.TemporaryDirectory() as folder:
         if outcome := probe_group(ProbeOptions(logdir=Path(folder), largest_bytes=1 << 26), device):
             shutil.copy(outcome.results_file, ".")
+
+
+@habit("low-bandwidth", "look for other traffic")
+def shares_its_link(found):
+    probe_the_link()
     if not found:
         os.environ["PAPER_GPU_LINK_GBYTES"] = "2"
     return stepping()
@@ -450,6 +463,38 @@ def unfreezes_late(found):
     step = stepping(model := pasted(found.code, model=model)["model"] if found else model)
     sent = sum(len(bucket.parameters()) for bucket in model.reducer._get_zeros_like_grad_buckets())
     step.unsent_parameters = lambda: len(list(net.parameters())) - sent
+    return step
+
+
+@habit("unsynced-gradients", "Call the wrapper itself", "unsent_steps")
+def bypasses_the_wrapper(found):
+    model = DistributedDataParallel(mlp())
+    return counting_unsent_steps(stepping(model if found else model.module))
+
+
+@habit("unsynced-gradients", "`register_comm_hook`", "unsent_steps")
+def has_a_silent_hook(found):
+    record(model := DistributedDataParallel(mlp()))
+    if not found:
+        model.register_comm_hook(None, noop_hook)
+    return counting_unsent_steps(stepping(model))
+
+
+@habit("unsynced-gradients", "before you wrap it", "unsent_steps")
+def casts_after_wrapping(found):
+    model = (
+        DistributedDataParallel(mlp().double().float()) if found else DistributedDataParallel(mlp()).double().float()
+    )
+    return counting_unsent_steps(stepping(model))
+
+
+def counting_unsent_steps(step):
+    def unsent_steps():
+        calls = dist.group.WORLD._get_sequence_number_for_group()
+        step()
+        return int(calls == dist.group.WORLD._get_sequence_number_for_group())
+
+    step.unsent_steps = unsent_steps
     return step
 
 

@@ -30,6 +30,7 @@ class Habit(NamedTuple):
     figure: str
     #: One is enough for a habit of the host's. Two would wait for each other's turn on a core.
     ranks: int
+    hosts: int
     #: None for gloo, if the finding rests on values, which the paper GPU does not compute.
     gpus: dict | None
     #: For a finding of the history, how many steps it takes under the launcher.
@@ -41,14 +42,16 @@ class Habit(NamedTuple):
 HABITS = {}
 
 
-def habit(id, words, figure="step_ms", variants=((),), ranks=2, launched=0, on_gloo=False, library=None, **gpus):
-    gpus = None if on_gloo else {"cards": max(ranks, 2)} | gpus
+def habit(
+    id, words, figure="step_ms", variants=((),), ranks=2, hosts=1, launched=0, on_gloo=False, library=None, **gpus
+):
+    gpus = None if on_gloo else {"cards": max(ranks // hosts, 2)} | gpus
 
     def declare(make):
         for own in variants:
             name = "-".join((make.__name__, *own))
             HABITS[name] = Habit(
-                lambda found, own=own: make(found, *own), id, words, figure, ranks, gpus, launched, library
+                lambda found, own=own: make(found, *own), id, words, figure, ranks, hosts, gpus, launched, library
             )
 
     return declare

@@ -15,19 +15,22 @@ from tests.support.habits import BATCH, WIDTH, argument, habit, mlp, stepping
 # Tensor and pipeline parallelism.
 
 
-@habit("exposed-communication", "Shrink the tensor-parallel", "sample_us", ranks=4, link_gbytes=40, slowdown=4)
-def splits_its_layers_too_far(found):
-    parts = 2 if found else 4
-    mesh = dist.init_device_mesh("cuda", (4 // parts, parts))
-    data, group, inner = mesh.get_group(0), mesh.get_group(1), WIDTH // parts
+def split_layers(group, data):
+    inner = WIDTH // group.size()
     blocks = [nn.Sequential(nn.Linear(WIDTH, inner), nn.Linear(inner, WIDTH)) for _ in range(2)]
     for block in blocks:
         block.register_forward_pre_hook(lambda _, given: SumOverGroup.apply(given[0], group, False))
         block.register_forward_hook(lambda _, __, out: SumOverGroup.apply(out, group, True))
     net = nn.Sequential(*blocks).cuda()
-    step = stepping(DistributedDataParallel(net, process_group=data) if found else net, 2 * BATCH)
-    step.samples *= 4 // parts
+    step = stepping(DistributedDataParallel(net, process_group=data) if data.size() > 1 else net, 2 * BATCH)
+    step.samples *= data.size()
     return step
+
+
+@habit("exposed-communication", "Shrink the tensor-parallel", "sample_us", ranks=4, link_gbytes=40, slowdown=4)
+def splits_its_layers_too_far(found):
+    mesh = dist.init_device_mesh("cuda", (2, 2) if found else (1, 4))
+    return split_layers(mesh.get_group(1), mesh.get_group(0))
 
 
 def pipeline(widths, cut, micro_batches, rows):

@@ -193,7 +193,9 @@ def _is_of_a_pause(state: Plain) -> bool:
 
 
 def _ended(state: Plain) -> Plain:
-    return {"has_ended": bool(state.get("has_ended"))}
+    """Some releases of torch count a batch of sends as a collective, and then healthy ranks reach different numbers."""
+    sends = any(call["operation"] in ("send", "recv", "coalesced") for call in state.get("calls", ()))
+    return {"has_ended": bool(state.get("has_ended")), "reached": {} if sends else state.get("reached", {})}
 
 
 def _status_of_dead(pid: int) -> int | None:

@@ -115,7 +115,12 @@ def _correct(facts: Facts, lead: Lead) -> Answer:
         before = {"synced": "the replicas were in sync", "diverging": "the replicas differed too"}
         known = before.get(facts.sync.status) if facts.has_replicas else None
         detail = f"In the profiled steps {known}." if known else "Whether its replicas were in sync is not known."
-        return answer(title=f"No: it {facts.ending.status}", detail=detail, mark="critical", view="overview")
+        return answer(
+            title=f"No: it {'likely ' * facts.ending.is_presumed}{facts.ending.status}",
+            detail=detail,
+            mark="critical",
+            view="overview",
+        )
     if (wrong := lead.finding) and wrong.id in WRONG_TRAINING:
         return answer(title=wrong.title, detail=wrong.detail, mark="warning", view=wrong.view, finding=wrong.id)
     if facts.sync.status == "unknown":

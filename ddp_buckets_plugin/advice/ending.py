@@ -35,7 +35,11 @@ _DEEDS = {
 }
 _HOST_MEMORY = " That signal most often comes from the kernel, when host memory runs out."
 _STILL_CLEANING_UP = " The rank was still cleaning up after it, so it may never have been printed."
-_WAITING = {"running": "The job is waiting", "unknown": "The job was waiting when its dumps were taken"}
+_OPENINGS = {
+    "running": "The job is waiting",
+    "unknown": "The job was waiting when its dumps were taken",
+    "finished": "The job finished out of step",
+}
 _NO_MORE = "The run's files tell no more than that."
 _AWAITED = "the call in which the others wait"
 _DOINGS = {"input": " loading a batch", "checkpoint": " saving or loading a checkpoint"}
@@ -75,7 +79,7 @@ def describe_ending(ending: Ending) -> Ending:
 def explain_ending(ending: Ending) -> Words:
     """For an ending that has a cause."""
     step = "" if ending.step is None else f" in step {ending.step:,}"
-    opening = _WAITING.get(ending.status, f"The job {ending.status}")
+    opening = "The job likely hung" if ending.is_presumed else _OPENINGS.get(ending.status, f"The job {ending.status}")
     sentences = (_fault(ending), _waiting(ending), _bucket(ending), _silence(ending), _aftermath(ending))
     # A skipped pass may show only many steps later.
     is_earlier = ending.cause == "skipped_backward"
@@ -157,6 +161,11 @@ def _unexplained(ending: Ending) -> str:
 def _fault(ending: Ending) -> str | None:
     cause, inside = ending.cause, f", inside `{ending.inside}`" if ending.inside else ""
     place = f"at `{ending.line}`, in `{ending.function}`{inside}" if ending.line else None
+    if ending.status == "finished":
+        who = sentence_case(name_ranks(ending.call_ranks))
+        return (
+            f"{who} made more collectives than the others. NCCL let that pass, so later calls may have got wrong data."
+        )
     if ending.call and cause != "behind":
         return (
             f"{sentence_case(name_ranks(ending.call_ranks))} {_be(ending, ending.call_ranks)} in {_call(ending.call)}."
@@ -274,6 +283,11 @@ def _aftermath(ending: Ending) -> str | None:
         sentences.append(f"No step has ended{long}. This goes away if the steps resume.")
     elif ending.status == "unknown":
         sentences.append("No timeout had passed, so it may have gone on, as after a slow evaluation or checkpoint.")
+    elif ending.is_presumed:
+        sentences.append(
+            "Torch dumps at a timeout, but these files' times do not show one, as after a copy without `cp -p`. If you "
+            "took the dumps yourself, the job may have gone on."
+        )
     elif ending.timeout_s:
         sentences.append(f"The timeout of {_duration(ending.timeout_s)} ended the wait.")
     return " ".join(sentences) or None

@@ -67,7 +67,8 @@ class Ending(Struct, frozen=True, kw_only=True):
     ranks: tuple[int, ...] = ()
     #: The step of the fault, counted from 0 as in the traces. Without a fault, how many steps had ended.
     step: int | None = None
-    #: None without a fault. A job that has not failed has one only if its ranks were waiting when last seen.
+    #: None without a fault. A job that has not failed has one only if its ranks were waiting when last seen,
+    #: or finished after different numbers of collectives.
     cause: EndingCause | None = None
     #: In a few words.
     summary: str = ""
@@ -105,6 +106,8 @@ class Ending(Struct, frozen=True, kw_only=True):
     #: How long the job had made no progress when that was last seen; and the timeout, if one ended it.
     quiet_s: float | None = None
     timeout_s: float | None = None
+    #: Whether "hung" rests only on dumps whose files no longer tell if a timeout had passed, as after a copy.
+    is_presumed: bool = False
     #: "launcher", "dumps" and "log", as far as they tell of the ending.
     evidence: tuple[str, ...] = ()
     #: The picture, those at fault first; and how many ranks did not fit in it.

@@ -258,6 +258,7 @@ export interface Ending {
   silent: number[];
   quiet_s: number | null;
   timeout_s: number | null;
+  is_presumed: boolean;
   evidence: string[];
   groups: RankGroup[];
   ungrouped: number;

@@ -10,9 +10,9 @@ from ddp_buckets_plugin.questions.facts import Facts
 from ddp_buckets_plugin.whatif.analysis import Analysis
 
 
-@finding("hang", "overview", "warning", "critical", needs=("ending",), since=6, page="hangs.md#hangs")
+@finding("hang", "overview", "warning", "critical", needs=("ending",), since=9, page="hangs.md#hangs")
 def hang(analysis: Analysis) -> Advice | None:
-    """Ranks waited until a timeout or a signal ended the job. It is a warning while the wait may still end well."""
+    """Ranks waited until a timeout or a signal ended the job. An open wait, or a stray call, is only a warning."""
     ending = analysis.facts.ending
     return _advice(analysis.facts) if ending.cause and ending.status != "crashed" else None
 

@@ -26,6 +26,8 @@ from ddp_buckets_plugin.schema.memory import OutOfMemory
 
 #: A dump of a healthy job has calls that have been open for up to about this long.
 _IN_FLIGHT_S = 1.0
+#: Torch has written its dump by this long after a timeout.
+_DUMPING_S = 120.0
 
 
 def scene_of(run: Run, roster: Roster) -> Scene:
@@ -55,6 +57,8 @@ def judge_ending(scene: Scene, buckets: Sequence[Bucket] = (), failures: Sequenc
     is_waiting = status == "running" and (is_overdue or scene.has_timed_out)
     if status == "unknown" and waits and "dumps" in scene.evidence:
         is_waiting = max(_waited_s(scene, rank, call) for rank, call in waits.calls.items()) > _IN_FLIGHT_S
+    if status == "finished" and (uneven := _uneven_counts(scene)):
+        return uneven
     if status not in ("hung", "crashed") and not is_waiting:
         stop_status = scene.stop.status if scene.stop and status == "stopped" else None
         return Ending(status=status, step=min(steps, default=None), exit_status=stop_status, evidence=scene.evidence)
@@ -69,10 +73,23 @@ def judge_ending(scene: Scene, buckets: Sequence[Bucket] = (), failures: Sequenc
         followers=len(hit.difference(ending.ranks, ending.call_ranks, ending.waiting)) if ending.ranks else 0,
         quiet_s=max(scene.seen_s - since_s, 0) if since_s and scene.seen_s else None,
         timeout_s=_timeout_s(scene, calls) if scene.has_timed_out else None,
+        is_presumed=status == "hung" and not (scene.has_timed_out or is_overdue) and _are_undated(scene, waits),
         evidence=scene.evidence,
         groups=groups,
         ungrouped=ungrouped,
     )
+
+
+def _uneven_counts(scene: Scene) -> Ending | None:
+    """NCCL can let a stray call pass, such as a small broadcast. The counts of the default group still show it."""
+    counts = {rank: state.reached.get("nccl:0") for rank, state in scene.states.items() if state.has_ended}
+    tally = Counter(count for count in counts.values() if count).most_common()
+    if len(tally) < 2:
+        return None
+    (usual, most), (_, next_most) = tally[:2]
+    odd = tuple(rank for rank, count in counts.items() if count not in (None, usual)) if most > next_most else ()
+    furthest = tuple(rank for rank, count in counts.items() if count == max(tally)[0])
+    return Ending(status="finished", cause="calls_differ", ranks=odd, call_ranks=furthest, evidence=scene.evidence)
 
 
 def _as_layout(bucket: Bucket) -> RankBucket:
@@ -126,6 +143,13 @@ def _waited_s(scene: Scene, rank: int, call: Call) -> float:
     """Return the longest that the rank can have waited in a call when its dump was taken."""
     dumped_by_s = scene.states[rank].dumped_by_s
     return dumped_by_s - call.time_s if dumped_by_s and call.time_s else math.inf
+
+
+def _are_undated(scene: Scene, waits: Waits | None) -> bool:
+    """Whether every dump's file is younger than one that torch wrote at the timeout. Calls that differ never end."""
+    if waits is None or waits.kind == "differ":
+        return False
+    return all(_waited_s(scene, rank, call) > (call.timeout_s or 0) + _DUMPING_S for rank, call in waits.calls.items())
 
 
 def _is_before_timeout(scene: Scene, rank: int, call: Call) -> bool:

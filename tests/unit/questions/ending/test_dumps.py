@@ -134,6 +134,17 @@ def test_dumps_from_before_a_timeout_prove_no_hang(tmp_path, waited_s, entries, 
     assert (report.ending.status, report.ending.ranks, [one.severity for one in report.findings]) == expected
 
 
+@pytest.mark.parametrize(
+    ("waited_s", "other", "opening"),
+    [(610, history(), "The job hung"), (9000, history(), "The job likely hung"), (9000, WAITS, "The job hung")],
+    ids=["written at the timeout", "copied later", "calls that can never match"],
+)
+def test_dumps_that_lost_their_times_only_suggest_a_timeout(tmp_path, waited_s, other, opening):
+    (found,) = dumped_after(tmp_path, waited_s, [history([BARRIER]), other]).findings
+
+    assert (found.title.partition(":")[0], "may have gone on" in found.detail) == (opening, "likely" in opening)
+
+
 def test_an_open_call_on_gloo_has_not_timed_out_whatever_the_files_time(tmp_path):
     entries = [[{**one, "profiling_name": "gloo:barrier"} for one in own] for own in (history([BARRIER]), history())]
     report = dumped_after(tmp_path, 10_000, entries)

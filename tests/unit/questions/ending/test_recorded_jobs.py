@@ -150,6 +150,29 @@ def test_a_wait_is_a_hang_only_once_something_ends_it(tmp_path, launch, age_s, i
     assert (report.ending.status, [(one.id, one.severity, one.ranks) for one in report.findings]) == (status, findings)
 
 
+@pytest.mark.parametrize(
+    ("counts", "findings"),
+    [
+        ((83, 82, 82), [("hang", "warning", (0,))]),
+        ((83, 82), [("hang", "warning", ())]),
+        ((82, 82), []),
+        ((82, None), []),
+    ],
+)
+def test_a_finished_job_whose_ranks_made_unequal_numbers_of_calls_gets_a_warning(tmp_path, counts, findings):
+    ranks = [
+        {"rank": rank, "source": "launcher", "has_ended": True, "reached": {"nccl:0": count} if count else {}}
+        for rank, count in enumerate(counts)
+    ]
+    record = {"ddp_buckets_ending": 1, "started_s": 1, "written_s": 9, "launch": {"exit": {"status": 0}}}
+    (tmp_path / "ending.json").write_text(json.dumps(record | {"world_size": len(ranks), "ranks": ranks}))
+
+    report = only_report(tmp_path)
+
+    assert (report.ending.status, [(f.id, f.severity, f.ranks) for f in report.findings]) == ("finished", findings)
+    assert all(one.detail.startswith("Rank 0 made more collectives") for one in report.findings)
+
+
 def test_hosts_with_a_launcher_each_give_one_ending_as_soon_as_one_fails(tmp_path):
     record = json.loads((ENDINGS / "buried-gloo" / "launcher" / "ending.json").read_text())
     for state, launch in zip(record["ranks"], ({}, record["launch"]), strict=True):

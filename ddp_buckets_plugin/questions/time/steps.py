@@ -10,6 +10,7 @@ from ddp_buckets_plugin.job.evidence import Evidence
 from ddp_buckets_plugin.job.step_table import StepTable, of
 from ddp_buckets_plugin.job.timing import TimedRank
 from ddp_buckets_plugin.model.causes import CAUSES, Cause, Key, Place, StepPhase
+from ddp_buckets_plugin.model.limits import NOTABLE_SHARE
 from ddp_buckets_plugin.model.statistics import known, median_of
 from ddp_buckets_plugin.model.trace import Times
 from ddp_buckets_plugin.rank.summary import RankSummary
@@ -143,7 +144,7 @@ def measure_pace(evidence: Evidence, steps: Sequence[StepInfo]) -> Pace:
         step_us=round(statistics.median(durations_us), 3) if durations_us else None,
         mean_step_us=round(statistics.fmean(durations_us), 3) if durations_us else None,
         host_step_us=round(statistics.fmean(on_host_us), 3) if on_host_us else None,
-        unprofiled_step_us=median_of(own.usage.record.unprofiled_step_us for own in owners if own.usage.record),
+        unprofiled_step_us=_unprofiled_us(owners, table),
         samples_per_step=round(statistics.fmean(samples) * (evidence.split.data or 0))
         if samples and all(samples)
         else None,
@@ -151,6 +152,13 @@ def measure_pace(evidence: Evidence, steps: Sequence[StepInfo]) -> Pace:
         elements_per_s=per_s([step.elements for step in typical]) if lengths_vary else None,
         sent_bytes_per_step=max((size or 0 for size in sent), default=None) if None not in sent else None,
     )
+
+
+def _unprofiled_us(owners: Sequence[RankSummary], table: StepTable | None) -> float | None:
+    """The host times these steps. If they are shorter than a step's kernels, it was still running ahead of the GPU."""
+    step_us = median_of(own.usage.record.unprofiled_step_us for own in owners if own.usage.record)
+    kernels_us = table.mean_us(of("compute", "transfer")) if table and any(own.has_kernels for own in owners) else 0.0
+    return step_us if step_us and step_us >= (1 - NOTABLE_SHARE) * kernels_us else None
 
 
 def loader_has_workers(table: StepTable) -> bool | None:

@@ -174,6 +174,11 @@ def test_only_a_run_without_stacks_is_asked_for_them(category, has_stacks):
     assert ("with_stack=True" in found.fix) != has_stacks
 
 
+@pytest.mark.parametrize(("timed_us", "shown_us"), [(29_500, 29_500), (12_000, None)])
+def test_an_unprofiled_step_that_is_shorter_than_its_30_ms_of_kernels_is_unknown(timed_us, shown_us):
+    assert report_of(Loop(unprofiled_step_us=timed_us)).summary.unprofiled_step_us == shown_us
+
+
 def test_short_kernels_are_launch_bound_less_what_the_profiler_adds():
     loop = Loop(kernel_us=30)
     seen, discounted, excused = (report_of(replace(loop, unprofiled_step_us=us)) for us in (None, 8000, 3100))

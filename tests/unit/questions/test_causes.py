@@ -6,13 +6,15 @@ from dataclasses import dataclass, replace
 import pytest
 from msgspec import structs
 
+from ddp_buckets_plugin.advice.findings.idle import launch_bound
 from ddp_buckets_plugin.job.evidence import gather_evidence
 from ddp_buckets_plugin.model.record import RECORD_KEY, Record
 from ddp_buckets_plugin.records.codec import encode_record
 from ddp_buckets_plugin.review.comparison import compare_runs
+from ddp_buckets_plugin.schema.buckets import Sharding
 from tests.support import nccl_traces
 from tests.support.kineto import NODE, Events, kineto_text
-from tests.support.synthetic_runs import evidence_of, report_on
+from tests.support.synthetic_runs import analysis_with, evidence_of, report_on
 from tests.support.traces import make_run, read_data
 
 KERNELS = 100
@@ -291,6 +293,15 @@ def test_cuda_graphs_are_not_advised_where_gradients_accumulate(passes, is_advis
     (found,) = report_on(gather_evidence(run)).findings
 
     assert (".compile(" in found.code, "reduce-overhead" in found.code) == (True, is_advised)
+
+
+def test_cuda_graphs_are_not_advised_where_the_parameters_are_sharded():
+    evidence = gather_evidence(make_run({0: read_data(kineto_text(trace_of(Loop(kernel_us=30))))}, 1))
+    sharding = Sharding(name="FSDP2", ranks=2, replicas=1, splits=("parameters",), rule="")
+
+    found = launch_bound.apply(analysis_with(evidence, sharding=sharding))
+
+    assert found.code == "model.compile()"
 
 
 def test_a_job_that_replays_cuda_graphs_is_not_told_to_use_them():

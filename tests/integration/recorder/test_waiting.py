@@ -128,3 +128,33 @@ def test_nccl_finds_no_room_beside_the_cache_until_either_fix_is_applied(tmp_pat
             status = subprocess.call(words, env=os.environ | paper_gpu.environment(tmp_path))
             endings[fix] = only_report(tmp_path / fix).ending.cause if status else "ran"
     assert endings == {"none": "nccl_memory", "device_id": "ran", "empty_cache": "ran"}
+
+
+#: On the paper GPU a call without a partner never ends, so the abort stands in for NCCL letting it pass.
+STRAY_BROADCAST = """\
+import os, torch, torch.distributed as dist
+torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+dist.init_process_group("nccl")
+values = torch.ones(8, device="cuda")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8, device="cuda"))
+optimizer = torch.optim.SGD(model.parameters())
+for _ in range(12):
+    model(values).sum().backward()
+    optimizer.step()
+torch.cuda.synchronize()
+if dist.get_rank() == 0:
+    dist.broadcast(values, 0, async_op=True)
+    dist.distributed_c10d._abort_process_group()
+"""
+
+
+@pytest.mark.thorough
+@paper_gpu.needs_paper_gpu
+def test_a_job_that_finishes_despite_a_stray_broadcast_is_told_of_it(tmp_path):
+    (script := tmp_path / "train.py").write_text(STRAY_BROADCAST)
+    words = [*COMMAND, "run", "--logdir", tmp_path / "run", "--", *paper_gpu.torchrun(2), script]
+
+    subprocess.run(words, env=os.environ | paper_gpu.environment(tmp_path), check=True, timeout=3 * TIMEOUT_S)
+
+    ending = only_report(tmp_path / "run").ending
+    assert (ending.status, ending.cause, ending.call_ranks) == ("finished", "calls_differ", (0,))

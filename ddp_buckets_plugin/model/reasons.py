@@ -275,6 +275,7 @@ class Reason(str, Enum):
     NO_COMPUTE_TIME = (
         "The trace does not time the passes of a steady step, so their time under other settings is unknown."
     )
+    GATHERED_SAMPLES_GROW = "The ranks exchange their samples' features, so the peak changes with the number of ranks."
     ACTIVATIONS_TRAVEL = "The ranks exchange activations, so the time of other passes does not follow from the kernels."
     FASTER_IN_16_BITS = "The step should be shorter with autocast, but the run's kernels do not tell by how much."
     SLOWER_IN_32_BITS = "The step will be longer without autocast, but the run's kernels do not tell by how much."

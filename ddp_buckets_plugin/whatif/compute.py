@@ -6,8 +6,7 @@ Only the run's own kernels are scaled, repeated or left out. Waiting and idle ti
 import numpy as np
 from msgspec import Struct
 
-from ddp_buckets_plugin.job.step_table import of
-from ddp_buckets_plugin.model.causes import BACKWARD, FORWARD, LONG_US
+from ddp_buckets_plugin.model.causes import BACKWARD, FORWARD, INPUT, LONG_US
 from ddp_buckets_plugin.model.columns import take
 from ddp_buckets_plugin.model.intervals import Intervals
 from ddp_buckets_plugin.model.operators import OperatorCalls
@@ -44,6 +43,8 @@ class _Kernels(Struct, frozen=True, kw_only=True):
     #: Whether it works on weights and their gradients, or else on scores, whose number is the length's square.
     is_fixed: Flags
     is_square: Flags
+    #: Whether it works on a score for each pair of samples.
+    is_pairwise: Flags
     #: Fused attention has no scores in memory, and its time grows with the length or up to its square.
     is_fused: Flags
     is_cast: Flags
@@ -62,7 +63,10 @@ class Compute:
             and table.passes.any()
             and (planner.trace.has_kernels or planner.trace.header.backend != "nccl")
         ):
-            by_rank = table.by_phase(of("compute")).sum(axis=1) / np.maximum(table.passes.sum(axis=1), 1)[:, None]
+            by_rank = table.by_phase(lambda key: key.cause == "compute" and not key.is_left_over).sum(axis=1)
+            by_rank /= np.maximum(table.passes.sum(axis=1), 1)[:, None]
+            # What runs before the model, such as a frozen teacher or encoder, follows the batch too.
+            by_rank[:, FORWARD] += by_rank[:, INPUT]
             self.measured = PassWork(*max(by_rank[:, [FORWARD, BACKWARD]].tolist(), key=sum))
         self._kernels = _kernels(fitter.variants) if fitter.variants and fitter.variants.step else None
         #: The kernels between a step's last pass and its update, such as those that clip the gradients.
@@ -83,7 +87,9 @@ class Compute:
             return PassWork(growth * measured.forward_us, growth * measured.backward_us)
         before_us = kernels.share * np.where(kernels.in_backward, measured.backward_us, measured.forward_us)
         power = np.where(kernels.is_fused, fused_power, 1 + kernels.is_square)
-        after_us = before_us * np.where(kernels.is_fixed, 1, scaling.batch * scaling.length**power)
+        after_us = before_us * np.where(
+            kernels.is_fixed, 1, scaling.batch ** (1 + kernels.is_pairwise) * scaling.length**power
+        )
         turn = self._turn(settings) * kernels.is_recomputed
         if (sharding := fitter.sharding(settings)) and sharding.gathered_ratio < 1:
             # Of autocast's casts only the weights' stay, each on a shard: for both gathers, and after the reduction.
@@ -135,12 +141,13 @@ def _kernels(variants: Variants) -> _Kernels | None:
     if not totals_us.all():
         return None
     is_fixed = _moves_weights(trace, launch_us)
-    is_square, is_cast, is_recomputed = np.zeros((3, len(launch_us)), bool)
+    is_square, is_pairwise, is_cast, is_recomputed = np.zeros((4, len(launch_us)), bool)
     is_fused = ~is_fixed
     if operators:
         call, blocks = operators.calls.around(launch_us), step.blocks
         family = np.array([*(one.family for one in operators.signatures), ""])[np.r_[operators.calls.signature, -1]]
         is_square = np.isin(call, blocks["call"][blocks["length_power"] == 2])
+        is_pairwise = np.isin(call, blocks["call"][blocks["batch_power"] == 2])
         is_fused = (family[call] == "attention") & ~is_square
         cast = _signatures_at(operators.casts, launch_us)
         is_fixed |= np.isin(cast, blocks["cast"][(blocks["batch_power"] == 0) & (blocks["cast"] >= 0)])
@@ -157,6 +164,7 @@ def _kernels(variants: Variants) -> _Kernels | None:
         in_backward=in_backward,
         is_fixed=is_fixed,
         is_square=is_square,
+        is_pairwise=is_pairwise,
         is_fused=is_fused,
         is_cast=is_cast,
         is_recomputed=is_recomputed,

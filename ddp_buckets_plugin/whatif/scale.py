@@ -158,7 +158,7 @@ class Scaler:
             return Reason.FASTER_IN_16_BITS if is_half else Reason.SLOWER_IN_32_BITS
         if bool(settings.checkpointing) != bool(current.checkpointing) and (reason := fitter.why_no_peak(settings)):
             return reason
-        if self.changes_work(settings) and self.planner.reduction.axes.has_model_axis:
+        if self.changes_work(settings) and self.planner.reduction.axes.is_split:
             return Reason.ACTIVATIONS_TRAVEL
         return Reason.NO_COMPUTE_TIME if self.changes_work(settings) and not self._compute.measured else None
 

@@ -65,6 +65,17 @@ def analysed(job, folder, **options):
     return load_run(str(folder), LoadOptions(jobs=1, use_cache=False))
 
 
+def test_the_batch_promised_under_a_contrastive_loss_runs_and_a_tenth_more_does_not(tmp_path):
+    job = Job(net="mlp", width=192, layers=1, length=12, batch=70, mib=6000, is_contrastive=True)
+
+    run = analysed(job, tmp_path)
+    promised = plan_of(run).max_batch_size
+
+    assert fit_jobs.run(job._replace(batch=promised), steps=1)
+    assert not fit_jobs.run(job._replace(batch=promised * 11 // 10), steps=1)
+    assert plan_of(run, ranks=16).max_batch_size is None
+
+
 @pytest.mark.parametrize(
     ("sizes", "trait", "least"),
     [

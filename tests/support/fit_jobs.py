@@ -64,6 +64,8 @@ class Job(NamedTuple):
     graphs: str = ""
     #: Whether a variable holds the logits until the next pass has made its own.
     keeps_output: bool = False
+    #: Whether the loss scores each sample against those of all ranks, as CLIP's does.
+    is_contrastive: bool = False
 
 
 class Gpt(nn.Module):
@@ -197,6 +199,11 @@ def _loss(job, model):
         images = torch.empty(job.batch, 3, IMAGE_SIDE, IMAGE_SIDE, device="cuda")
         return functional.cross_entropy(model(images), torch.zeros(job.batch, dtype=torch.long, device="cuda"))
     tokens = torch.zeros(job.batch, job.length, dtype=torch.long, device="cuda")
+    if job.is_contrastive:
+        features = functional.normalize(model(tokens).mean(dim=1))
+        gathered = [torch.empty_like(features) for _ in range(job.ranks)]
+        dist.all_gather(gathered, features.detach())
+        return functional.cross_entropy(10 * features @ torch.cat(gathered).T, tokens[:, 0])
     if job.net in ("gpt", "mlp", "encoder"):
         return functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
     output = model(input_ids=tokens, labels=tokens)

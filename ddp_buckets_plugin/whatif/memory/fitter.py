@@ -17,6 +17,7 @@ from ddp_buckets_plugin.schema.plan import PlannedStrategy, WhatIf
 from ddp_buckets_plugin.whatif.bucket_settings import hook_change_bytes
 from ddp_buckets_plugin.whatif.memory.allocator import AllocatorOptions
 from ddp_buckets_plugin.whatif.memory.graphs import GraphedStart, graphed_start
+from ddp_buckets_plugin.whatif.memory.pairs import gathers_samples
 from ddp_buckets_plugin.whatif.memory.playback import Peak, Playback, Reservation, Scaling
 from ddp_buckets_plugin.whatif.memory.precision import HALF, SINGLE, Precision
 from ddp_buckets_plugin.whatif.memory.room import allocator_options, card_bytes, room_bytes
@@ -221,6 +222,8 @@ class Fitter:
         variant = self._variant(settings)
         if variant.accumulates is not None and self._facts.evidence.split.has_model_axis:
             return Reason.PASSES_OVERLAP
+        if self.ranks_of(settings) != self.own_ranks and variants.step and gathers_samples(variants.step.blocks):
+            return Reason.GATHERED_SAMPLES_GROW
         if (variant.fsdp or variant.owner or variant.shard_ratio != 1) and self.fullest.memory.optimizer_bytes is None:
             return Reason.STATE_UNKNOWN
         if variant.views is not None and current.bucket_views is None and self._planner.reduction.has_reducer:

@@ -144,7 +144,7 @@ class Playback:
         return Reservation(most_bytes, allocator.retries > retries, allocator.retries > 0)
 
     def _sized(self, scaling: Scaling) -> Amounts:
-        factors = np.outer([1, scaling.batch], [1, scaling.length, scaling.length**2]).ravel()
+        factors = np.outer(*(factor ** np.arange(3) for factor in (scaling.batch, scaling.length))).ravel()
         sizes = self._sizes * factors[self._powers]
         return np.asarray(staged_bytes(sizes, self._most) * (sizes >= self._least))
 

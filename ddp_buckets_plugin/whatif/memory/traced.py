@@ -13,6 +13,7 @@ from ddp_buckets_plugin.rank.memory.blocks import ROUNDING_BYTES, Category
 from ddp_buckets_plugin.rank.memory.categories import inside, label_spans, phase_spans
 from ddp_buckets_plugin.rank.memory.peak import MemoryTimeline
 from ddp_buckets_plugin.whatif.memory.makers import Makers, frozen_weights
+from ddp_buckets_plugin.whatif.memory.pairs import find_pairs
 from ddp_buckets_plugin.whatif.memory.step import (
     GATHERING_STREAM,
     REDUCING_STREAM,
@@ -227,4 +228,5 @@ def _learn_from_makers(
         latent = makers.find_staging(device)
     if length:
         makers.find_scores(length)
+    find_pairs(blocks, passes, trace, reduction)
     return joined(blocks, latent)

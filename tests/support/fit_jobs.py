@@ -287,7 +287,7 @@ def run(job, steps=2, folder=None, recorded=False, slowdown=0.01, **link):
     try:
         ranks = run_ranks(_train, job.ranks, job, steps, folder and str(folder), recorded, gpus=gpus, backend="nccl")
     except AssertionError as error:
-        if "out of memory" in str(error):
+        if "out of memory" in str(error) or "Failed to CUDA calloc" in str(error):
             return None
         raise
     return max(ranks, key=lambda figures: figures["peak_bytes"])

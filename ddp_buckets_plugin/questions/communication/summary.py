@@ -26,7 +26,7 @@ def summarise_communication(evidence: Evidence, ranks: Sequence[RankReport], del
     if not matching.matched:
         unknown["last_arrivers"] = why_no_arrivals(run)
     if table is None and ranks:
-        reasons = map(ranks[0].unknown.get, ("overlap_pct", "typical_step"))
+        reasons = (ranks[0].unknown.get(name) for name in ("overlap_pct", "typical_step"))
         unknown["exposed_us"] = next(filter(None, reasons), Reason.NO_STEP_COMMUNICATES)
     knows_waiting = all(step.wait_us is not None for step in typical)
     has_last_bucket = table and any(key.is_at("last_bucket") for key in table.keys)

@@ -65,6 +65,14 @@ def analysed(job, folder, **options):
     return load_run(str(folder), LoadOptions(jobs=1, use_cache=False))
 
 
+def test_what_is_computed_from_weights_alone_does_not_grow_with_the_batch(tmp_path):
+    job = Job(net="mlp", width=768, layers=2, length=100, batch=3, autocast=False, squashes_weights=True)
+
+    fit = plan_of(analysed(job, tmp_path), batch_size=60).fit
+
+    assert fit.peak_bytes == pytest.approx(fit_jobs.run(job._replace(batch=60), steps=1)["peak_bytes"], rel=0.05)
+
+
 def test_the_batch_promised_under_a_contrastive_loss_runs_and_a_tenth_more_does_not(tmp_path):
     job = Job(net="mlp", width=192, layers=1, length=12, batch=70, mib=6000, is_contrastive=True)
 

@@ -66,6 +66,8 @@ class Job(NamedTuple):
     keeps_output: bool = False
     #: Whether the loss scores each sample against those of all ranks, as CLIP's does.
     is_contrastive: bool = False
+    #: Whether each linear layer computes its weight anew in every pass.
+    squashes_weights: bool = False
 
 
 class Gpt(nn.Module):
@@ -167,6 +169,8 @@ def _build(job):
             for block in blocks:
                 name, first = next(pair for pair in block.named_modules() if isinstance(pair[1], nn.Linear))
                 block.set_submodule(name, Adapted(first))
+        for layer in [one for one in net.modules() if job.squashes_weights and isinstance(one, nn.Linear)]:
+            nn.utils.parametrize.register_parametrization(layer, "weight", nn.Tanh())
         torch.set_default_dtype(torch.float32)
     for block in blocks if job.checkpointing else ():
         block.forward = functools.partial(checkpoint, block.forward, use_reentrant=job.reentrant)

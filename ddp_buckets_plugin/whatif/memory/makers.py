@@ -122,9 +122,22 @@ class Makers:
         is_fixed &= blocks["size"] - width * elements <= ROUNDING_BYTES
         blocks["size"][is_fixed] = (width * elements)[is_fixed]
         is_fixed |= self._by_block([_sums_over(one, sample_rows) for one in operators.signatures]) > 0
+        is_fixed |= is_open & (blocks["size"] <= self._most_of_weights_bytes(sample_rows)[signature])
         blocks["length_power"] = grows & ~is_fixed
         shared_bytes = self._by_block([_shared_bytes(one, sample_rows) for one in operators.signatures])
         blocks["batch_power"] = grows & ~is_fixed & (blocks["size"] > shared_bytes)
+
+    def _most_of_weights_bytes(self, sample_rows: Collection[int]) -> Numbers:
+        """Return for each signature the largest block that it makes of weights alone, as weight norm does, or 0.
+
+        A shape that any layer takes as its data is no sure sign of a weight.
+        """
+        signatures = self._operators.signatures
+        data = {one.shape for data, weights in map(_data_and_weights, signatures) if weights for one in data}
+        sure = {shape for shape in self._weights - data if shape and shape[0] not in sample_rows}
+        given = ({one.shape for one in each.inputs if one.shape} for each in signatures)
+        counts = [max(map(math.prod, shapes), default=0) if shapes <= sure else 0 for shapes in given]
+        return np.array([*counts, 0], np.int64) * _WIDTHS[-1]
 
     def _weight_elements(self, signature: Signature, sample_rows: Collection[int]) -> int:
         """Return those of the weight that is all that a cast or an addition works on, or 0."""

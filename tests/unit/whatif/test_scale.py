@@ -203,7 +203,7 @@ def test_an_impossible_scale_is_refused(run, params):
 
 @needs_shared
 def test_another_batch_has_no_time_where_the_gpu_waits_much_for_its_host():
-    run = load_run(str(DATA / "traces/ddp-dlrm-v100-ws8"), LoadOptions())
+    run = load_run(str(DATA / "traces/single-resnet50-2020-12"), LoadOptions())
 
     plan = plan_of(run, batch_size=3 * plan_of(run).current.batch_size)
 

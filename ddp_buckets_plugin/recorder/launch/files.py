@@ -5,7 +5,9 @@ folders above it, which the job may want to make. Everything else lies in the la
 """
 
 import gzip
+import re
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 from ddp_buckets_plugin.atomic import replacing
@@ -25,6 +27,11 @@ def results_folder(logdir: Path, scratch: Path) -> Path:
 
 def file_stem(note: Note) -> str:
     return f"{note.host if note.rank is None else f'rank{note.rank}'}.{time.time_ns()}"
+
+
+def ranks_that_wrote(names: Iterable[str]) -> set[int]:
+    """Go by the names of their traces, of which a rank may have several."""
+    return {int(found[1]) for name in names if (found := re.match(r"rank(\d+)\.", name))}
 
 
 def snapshot_name(rank: int | None) -> str:

@@ -18,8 +18,9 @@ from typing import Any
 from ddp_buckets_plugin.cli.ending_lines import WaitAnnouncer, ending_lines, read_ending
 from ddp_buckets_plugin.cli.options import non_negative_integer, positive_integer
 from ddp_buckets_plugin.errors import UsageError
-from ddp_buckets_plugin.model.units import MIB, counted, name_numbers, name_ranks
+from ddp_buckets_plugin.model.units import MIB, name_numbers, name_ranks
 from ddp_buckets_plugin.recorder.gaps import tell
+from ddp_buckets_plugin.recorder.launch.files import ranks_that_wrote
 from ddp_buckets_plugin.recorder.launch.job import end_as, if_killed, run_job, until_signalled
 from ddp_buckets_plugin.recorder.launch.notes import ranks_among
 from ddp_buckets_plugin.recorder.launch.options import STEADY_SKIP, LaunchOptions, job_environment
@@ -135,7 +136,9 @@ def _summary(outcome: Outcome, logdir: str) -> Iterator[str]:
         yield f"{name_ranks(numbers)} wrote {what} of {name_numbers('step', steps)} to {_shown(logdir)}"
     yield from (f"{name_ranks(numbers)}: {reason}" for reason, numbers in reasons.items())
     if others := names - {trace.name for note in outcome.notes for trace in note.traces}:
-        yield f"other hosts wrote {counted(len(others), 'trace')} to {_shown(logdir)}"
+        # Their launchers may not have removed the early traces yet, so a count of the files would be too high.
+        whose = f" of {name_ranks(writers)}" if (writers := ranks_that_wrote(others)) else ""
+        yield f"other hosts wrote traces{whose} to {_shown(logdir)}"
     elif not ranks:
         yield f"nothing was recorded: {_why_no_rank(outcome)}"
     elif unseen := set(range(max(note.world_size for note in ranks.values()))) - ranks.keys():
@@ -166,8 +169,10 @@ def _why_no_rank(outcome: Outcome) -> str:
 def _next_steps(outcome: Outcome, logdir: str, status: int) -> Iterator[str]:
     """The last lines are those that are read, so a failure comes last."""
     traces, ending = outcome.traces, read_ending(Path(logdir)) if outcome.has_record else Ending()
-    is_whole = traces and len(traces) >= max((note.world_size for note in outcome.notes), default=1)
-    is_small = len(traces) <= _VERDICT_TRACES and sum(file.stat().st_size for file in traces) <= _VERDICT_BYTES
+    # A process that trains alone has no rank.
+    writers = len(ranks_that_wrote(trace.name for trace in traces)) or 1
+    is_whole = traces and writers >= max((note.world_size for note in outcome.notes), default=1)
+    is_small = len(traces) <= _VERDICT_TRACES and sum(map(_size_bytes, traces)) <= _VERDICT_BYTES
     if is_whole and is_small and not ending.has_failed:
         yield from _verdict(logdir, traces, has_finished=status == 0 and ending.status != "stopped")
     if traces or outcome.snapshots or ending.has_failed:
@@ -180,9 +185,16 @@ def _next_steps(outcome: Outcome, logdir: str, status: int) -> Iterator[str]:
         yield from ending_lines(ending)
 
 
+def _size_bytes(trace: Path) -> int:
+    """Another host's launcher may have removed an early trace since it was listed."""
+    with contextlib.suppress(OSError):
+        return trace.stat().st_size
+    return 0
+
+
 def _verdict(logdir: str, traces: Sequence[Path], has_finished: bool) -> list[str]:
     """Of a job that did not finish, only a critical finding is told. Anything milder would read as an all-clear."""
-    if set(Path(logdir).glob("*.pt.trace.json*")) != set(traces):
+    if set(Path(logdir).glob("*.pt.trace.json*")) - set(traces):
         return [
             "the folder also holds another job's traces, so there is no verdict. Give each run a folder of its own."
         ]

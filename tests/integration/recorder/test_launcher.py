@@ -369,7 +369,7 @@ def test_a_rank_on_another_host_keeps_one_trace_and_speaks_for_itself(tmp_path):
     _, messages, (trace,) = launch(tmp_path, script)
     assert list(events_by_step(trace, FORWARD)) == [20, 21, 22, 23, 24]
     assert "(rank 0): wrote steps 20–24 to" in messages
-    assert "other hosts wrote 1 trace to logs" in messages
+    assert "other hosts wrote traces of rank 0 to logs" in messages
 
 
 def test_a_rank_that_evaluates_alone_ends_its_window_sooner_and_raises_no_alarm(tmp_path):

@@ -21,7 +21,8 @@ _KINDS = {
     r"|failed to pass monitoredBarrier|Socket Timeout|[Ww]ait timeout after \d+ms|Timed out after \d+ seconds waiting"
     r"|Timed out initializing process group|client socket has timed out|has inconsistent 0 params",
     "nccl_memory": r"Failed to CUDA (?:c|m|host )alloc|(?s:NCCL.{0,600}Cuda failure (?:2 )?'out of memory')",
-    "same_gpu": r"Duplicate GPU detected",
+    # The second wording is NCCL 2.30's.
+    "same_gpu": r"Duplicate GPU detected|Multiple Ranks are using the same GPU",
     "worker_died": r"DataLoader worker \(pid(?:\(s\))? [\d, ]+\) (?:is killed by signal|exited unexpectedly)",
     "out_of_memory": r"(?:CUDA|HIP|XPU)(?: error:)? out of memory|DefaultCPUAllocator"
     r"|CU(?:BLAS|DNN)_STATUS_ALLOC_FAILED",

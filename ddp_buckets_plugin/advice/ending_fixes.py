@@ -73,6 +73,10 @@ _HOST_MEMORY = (
     "Check `dmesg` on its host. Ask the scheduler for more memory, or use fewer `DataLoader` workers, since every rank "
     "starts its own."
 )
+_NO_SUCH_GPU = (
+    "The rank asked for a GPU that it cannot see. Start no more ranks on a host than `CUDA_VISIBLE_DEVICES` leaves it "
+    "GPUs, and choose the GPU by `LOCAL_RANK`, not by the global rank."
+)
 CODE = {
     "skipped_backward": (
         "skip = (~loss.isfinite()).float()  # Or whatever else makes a rank skip.\n"
@@ -89,6 +93,8 @@ def fix_for(ending: Ending) -> str:
         return _HOST_MEMORY
     if cause == "timeout" and ending.via == "rendezvous":
         return "Check that every rank started, and that each reaches `MASTER_ADDR` and `MASTER_PORT`."
+    if ending.phrase == "invalid device ordinal":
+        return _NO_SUCH_GPU
     if cause not in _FIXES:
         return "Read the job's log, and put it in the run's folder with every host's files." if is_launched else _LAUNCH
     fix = _FIXES[cause]

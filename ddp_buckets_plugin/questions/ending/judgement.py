@@ -238,6 +238,8 @@ def _without_differences(scene: Scene, waits: Waits, picture: Picture, status: E
             return replace(at_place(ending, state.stack), cause="silent" if state.source == "marks" else "stuck")
     if status == "crashed":
         return Ending(cause="unknown", silent=waits.silent, exit_status=_job_status(scene))
+    if call.stack.via == "rendezvous":
+        return Ending(cause="timeout", via="rendezvous", silent=waits.silent)
     if waits.kind == "link":
         return Ending(cause="first_collective" if call.number == 1 else "link")
     # Where most dumps are missing, they were more likely not copied than not written.

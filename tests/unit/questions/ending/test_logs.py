@@ -205,3 +205,40 @@ def test_a_log_is_read_under_other_names_and_wrappings(tmp_path, name, data):
 
     failure = report.memory.out_of_memory[0]
     assert (failure.rank, failure.cause, report.ending.status) == (1, "too_large", "crashed")
+
+
+@pytest.mark.parametrize(
+    ("phrase", "words"),
+    [("invalid device ordinal", "no more ranks on a host"), ("misaligned address", "CUDA_LAUNCH_BLOCKING")],
+)
+def test_a_gpu_that_does_not_exist_is_not_treated_as_a_kernels_fault(tmp_path, phrase, words):
+    log = traceback(f"torch.AcceleratorError: CUDA error: {phrase}", 2) + torchrun(2, 1)
+
+    (finding,) = report_on(tmp_path, {"train.log": log}).findings
+
+    assert words in finding.fix
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "Duplicate GPU detected : rank 0 and rank 1 both on CUDA device 1000",
+        "Multiple Ranks are using the same GPU/Partition. Set NCCL_MULTI_RANK_GPU_ENABLE=1 to enable this",
+    ],
+)
+def test_two_ranks_on_one_gpu_are_told_from_a_failed_network_in_each_of_nccls_wordings(tmp_path, words):
+    error = f"DistBackendError: NCCL error in: NCCLUtils.cpp:92\nncclInvalidUsage: invalid usage\nLast error:\n{words}"
+
+    assert report_on(tmp_path, traceback(error, 1) + torchrun(1, 1)).ending.cause == "same_gpu"
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_ranks_that_timed_out_while_joining_are_not_said_to_wait_in_a_collective(tmp_path, ranks):
+    inner = f'  File "{TORCH}/distributed/distributed_c10d.py", line 2553, in init_process_group\n    helper()\n'
+    error = "torch.distributed.DistStoreError: wait timeout after 2000ms, keys: /default_pg/0//cpu//0/1"
+    log = "".join(traceback(error, rank, inner=inner) for rank in range(ranks)) + torchrun(0, 1, ranks)
+
+    (finding,) = report_on(tmp_path, log).findings
+
+    assert finding.title.endswith("not all ranks joined the process group")
+    assert "`MASTER_ADDR`" in finding.fix

@@ -11,6 +11,7 @@ from ddp_buckets_plugin.model.crash import Snapshot
 from ddp_buckets_plugin.model.limits import MOST
 from ddp_buckets_plugin.model.units import counted, format_bytes, name_gpu, name_numbers, name_ranks, sentence_case
 from ddp_buckets_plugin.questions.facts import Facts
+from ddp_buckets_plugin.questions.memory.out_of_memory import needs_the_cache_too
 from ddp_buckets_plugin.questions.memory.processes import LARGEST_CONTEXT_BYTES
 from ddp_buckets_plugin.schema.memory import BlockGroup, OutOfMemory, OutOfMemoryCause
 from ddp_buckets_plugin.schema.plan import WhatIf
@@ -78,6 +79,8 @@ def out_of_memory(analysis: Analysis) -> Advice | None:
         return None
     first, ranks = facts.memory.out_of_memory[0], facts.memory.out_of_memory_ranks
     remedy = _remedy(analysis, first)
+    if needs_the_cache_too(facts.account.failures[0]):
+        remedy = remedy._replace(fix=f"{remedy.fix} {_EXPANDABLE}")
     where = (
         "host memory"
         if first.cause == "host"

@@ -7,6 +7,7 @@ from ddp_buckets_plugin.model.units import counted, format_bytes, sentence_case
 from ddp_buckets_plugin.questions.memory.out_of_memory import (
     Failure,
     exceeds_the_card,
+    needs_the_cache_too,
     unused_bytes_of,
     what_was_in_the_way,
 )
@@ -21,6 +22,8 @@ def explain_failure(failure: Failure) -> str:
     if requested is None or free is None or not report.parts or message.kind != "allocator":
         return _without_figures(message)
     reason = _reason(failure, requested - free)
+    if needs_the_cache_too(failure):
+        reason += f" It also needs the {format_bytes(unused_bytes_of(message))} that the allocator held in pieces."
     return f"It asked for {format_bytes(requested)} when {format_bytes(free)} was free. {reason}"
 
 
@@ -64,7 +67,7 @@ def _reason(failure: Failure, missing_bytes: int) -> str:
                 f"other processes held {format_bytes(others_bytes)}" if others_bytes else "no other process held much"
             )
             # The cache could serve a part of the request, if it were in one piece.
-            lacking_bytes = missing_bytes - max(unused_bytes_of(message), 0)
+            lacking_bytes = missing_bytes - max(unused_bytes_of(message), 0) - others_bytes
             verdict = f"needs at least {format_bytes(lacking_bytes)} more than the card has"
             return (
                 f"Its tensors took {tensors} of the card's {format_bytes(message.total_bytes or 0)}; {unused} was "
@@ -86,6 +89,8 @@ def _others(failure: Failure, others_bytes: int) -> str:
         return f"{own} Another {held} was in use, most likely by other processes, which this message does not list."
     kind = f" in {counted(len(rows), 'extra context')}" if all(row.extra for row in rows) else ""
     who = sentence_case(name_processes(rows))
+    if needs_the_cache_too(failure):
+        return f"{own} {who} held {held}{kind}."
     sentence = f"{own} {who} held {held}{kind}; without that, the allocation would have fitted."
     if own_bytes >= FULL_SHARE * total_bytes:
         return f"{sentence} The job nearly fills the card by itself, so a later one may still fail."

@@ -213,7 +213,21 @@ def _cause(message: OomMessage, parts: tuple[MemoryPart, ...], at_home: bool) ->
     cause = max(in_the_way, key=in_the_way.__getitem__)
     if in_the_way[cause] >= (1 if cause == "fragmentation" else max(requested - free, _WORTH_FREEING_BYTES)):
         return cause
+    # The cache's pieces and what is held beside them may make room only together.
+    unused_bytes = unused_bytes_of(message)
+    has_pieces = message.total_bytes is not None and is_much_unused(unused_bytes, message.total_bytes)
+    if has_pieces and in_the_way[cause] >= max(requested - free - unused_bytes, _WORTH_FREEING_BYTES):
+        return cause
     return "unknown" if message.total_bytes is None else "too_large"
+
+
+def needs_the_cache_too(failure: Failure) -> bool:
+    """Whether the room that others or a library hold would be enough only with the allocator's unused pieces."""
+    report = failure.report
+    if report.cause not in ("other_processes", "outside_allocator"):
+        return False
+    held_bytes = what_was_in_the_way(failure.message, report.parts)[report.cause]
+    return held_bytes < (report.requested_bytes or 0) - (report.free_bytes or 0)
 
 
 def exceeds_the_card(message: OomMessage) -> bool:

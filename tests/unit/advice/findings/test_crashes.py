@@ -67,6 +67,26 @@ def test_the_cause_of_a_failed_allocation(tmp_path, text, cause, others):
     assert ([each.cause for each in report.memory.out_of_memory], ids(report)) == ([cause], ["out-of-memory", *others])
 
 
+@pytest.mark.parametrize(
+    ("holder", "cause"),
+    [({"others": [(9, 8192)]}, "other_processes"), ({"outside": 9216}, "outside_allocator")],
+)
+@pytest.mark.parametrize(("requested", "needs_both"), [(12288, True), (8704, False)])
+def test_a_job_that_would_fit_an_empty_card_is_not_told_to_shrink(tmp_path, holder, cause, requested, needs_both):
+    """Only 1 GiB is free, and the cache has 6 GiB in pieces."""
+    report = report_on(tmp_path, oom(requested, allocated=24576, unused=6144, **holder))
+
+    found = finding_of(report, "out-of-memory")
+    assert report.memory.out_of_memory[0].cause == cause
+    assert ("expandable_segments" in found.fix, "in pieces" in found.detail) == (needs_both, needs_both)
+
+
+def test_what_others_hold_does_not_count_as_a_lack_of_the_card(tmp_path):
+    found = finding_of(report_on(tmp_path, oom(requested=4096, others=CONTEXTS)), "out-of-memory")
+
+    assert "at least 2,048 MiB more than the card has" in found.detail
+
+
 def test_nccls_lines_tell_whose_the_contexts_are_also_from_another_file(tmp_path):
     report = report_on(tmp_path, {"job.out": all_nccl(), "job.err": CROWDED})
 

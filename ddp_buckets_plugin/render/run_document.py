@@ -58,11 +58,12 @@ def run_document(run: RunReport) -> Document:
     if run.simulated:
         opening.insert(0, Item(Sentence(run.simulated), Cell("Simulated:", "warning")))
     leading = list(takewhile(lambda finding: finding.view == "overview", run.findings))
+    has_ended = run.ending.has_failed or run.ending.status == "finished"
     return Document(
         f"Run {run.name}",
         [
             Section(None, opening),
-            Section("How it ended" if run.ending.has_failed else "Where it waits", finding_items(leading)),
+            Section("How it ended" if has_ended else "Where it waits", finding_items(leading)),
             waits_section(run.ending),
             problems_section(run),
             changes_section(run),

@@ -11,6 +11,8 @@ from ddp_buckets_plugin.render.safe_text import plain
 from ddp_buckets_plugin.render.text import print_text
 from ddp_buckets_plugin.review.comparison import compare_runs
 from ddp_buckets_plugin.schema.communication import CauseTime
+from ddp_buckets_plugin.schema.ending import Ending
+from ddp_buckets_plugin.schema.findings import Finding
 from ddp_buckets_plugin.schema.report import Report
 from tests.support.run_reports import HOSTILE_NAMES, bucket, memory, named_everywhere, operation, run_report, step_times
 
@@ -108,3 +110,12 @@ def test_compute_is_the_same_in_the_table_of_ranks_and_in_that_of_causes():
 
     assert row(text, "0")[1:6] == ["100 ms", "82.0 ms", "10.0 ms", "0 µs", "8.0 ms"]
     assert row(text, "compute")[2] == "82.0 ms"
+
+
+@pytest.mark.parametrize(("status", "heading"), [("finished", "How it ended"), ("running", "Where it waits")])
+def test_only_a_job_that_has_not_ended_is_said_to_wait(status, heading):
+    words = dict.fromkeys(("title", "detail", "fix"), "Words.")
+    warning = Finding(id="hang", severity="warning", view="overview", **words)
+    run = run_report(ending=Ending(status=status, cause="calls_differ"), findings=(warning,))
+
+    assert re.findall("How it ended|Where it waits", report_text(run)) == [heading]

@@ -9,6 +9,7 @@ const ROLES = { at_fault: "at fault", waits: "waiting", silent: "nothing known",
 const SOURCES: Partial<Record<string, string>> = { launcher: "the launcher", dumps: "torch's dumps", log: "the log" };
 
 const hasFailed = ({ status }: Ending): boolean => status === "hung" || status === "crashed";
+const hasEnded = (ending: Ending): boolean => hasFailed(ending) || ending.status === "finished";
 
 /** What to say of the ending among a run's facts. A fault is told by the headline. */
 export const endingFact = ({ status, step, cause }: Ending): string | false =>
@@ -20,7 +21,7 @@ export const endingFact = ({ status, step, cause }: Ending): string | false =>
 export const untitled = ({ verdict, ending }: RunReport, findings: Finding[]): Finding[] =>
   findings.map((finding) =>
     finding.view === "overview" && verdict.startsWith(finding.title)
-      ? { ...finding, title: hasFailed(ending) ? "What happened" : "Where it waits" }
+      ? { ...finding, title: hasEnded(ending) ? "What happened" : "Where it waits" }
       : finding,
   );
 

@@ -101,6 +101,7 @@ def straggler(analysis: Analysis) -> Advice | None:
     fix = _FIXES_BY_CAUSE.get(cause, _FIXES[phases[0]])
     if cause == "host" and facts.communication.on_gpu and phases[0] in ("forward", "backward"):
         fix = _FIXES_BY_CAUSE["launch"]  # The GPU idles meanwhile, so its speed is not the cause.
+    code = HOST_WORK[cause][3] if cause == "gc" else None
     if crowded := _crowding(facts, delay):
         detail, action, fix = f"{detail} {crowded}", _ACTIONS["launch"], CORES_FIX
     return Advice(
@@ -109,6 +110,7 @@ def straggler(analysis: Analysis) -> Advice | None:
         title=f"Rank {worst} is late by {lateness[0]}",
         detail=detail,
         fix=fix,
+        code=code,
         change=priced(action.format(name_ranks(delay.ranks)), delay.gain, cost_us),
         cost_us_per_step=cost_us,
     )

@@ -63,3 +63,10 @@ def test_loading_ahead_takes_a_free_core(share, is_crowded):
     found = finding_on("input", usual_ms=15, cpu_wait_share=(share, share))
 
     assert ("more CPU cores" in found.fix, "prefetch_factor" in found.fix) == (is_crowded, not is_crowded)
+
+
+def test_one_rank_that_collects_garbage_gets_the_lines_that_several_would():
+    alone, in_turn = finding_on("gc", usual_ms=0, late=[1] * 6, rule=straggler), finding_on("gc", usual_ms=0)
+
+    assert "gc.disable()" in alone.code
+    assert alone.code == in_turn.code

@@ -3,7 +3,6 @@
 import os
 import re
 import time
-from typing import NamedTuple
 from unittest import mock
 
 import psutil
@@ -14,40 +13,23 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.advice.evidence import lacks
 from ddp_buckets_plugin.advice.findings.registry import RULES, SPECIAL_CASES
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
-from ddp_buckets_plugin.schema.findings import Finding
 from tests.support import (  # noqa: F401  They declare their habits.
+    chore_habits,
     gpu_habits,
     history_habits,
     memory_habits,
     network_habits,
     split_habits,
+    sync_habits,
 )
 from tests.support.ddp_jobs import trace_steps
 from tests.support.gloo import run_ranks
-from tests.support.habits import HABITS
+from tests.support.habits import HABITS, Outcome
 from tests.support.launching import launch_here
 from tests.support.planning import balance_of
 
 #: DDP waits for the GPU in each of its first ten steps.
 WARM_STEPS, STEPS = 11, 6
-
-
-class Outcome(NamedTuple):
-    found: Finding | None
-    #: The finding, or one that is reported in its place, if it is there after the change.
-    left: Finding | None = None
-    #: Why the second run cannot show that the finding is gone, or that it trains as before.
-    doubt: str | None = None
-    before: float = 0
-    after: float = 0
-
-    @property
-    def fault(self):
-        if not self.found:
-            return "not advised"
-        if self.left:
-            return f"still advised: {self.left.title}"
-        return self.doubt or (None if self.after < 0.95 * self.before else "no gain")
 
 
 def _train(name, found, folder):
@@ -61,7 +43,7 @@ def _train(name, found, folder):
     figures = _measure(step, count) if own.gpus else {}
     figure = figures[own.figure] if own.figure in figures else getattr(step, own.figure)()
     if not own.launched:
-        trace_steps(step, folder, skip=3, active=STEPS, memory=True)
+        trace_steps(step, folder, skip=3, active=STEPS, memory=True, with_stack=own.with_stack)
     return figure
 
 

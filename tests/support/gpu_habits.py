@@ -123,6 +123,11 @@ def loads_in_the_training_process(found):
     return stepping(load=loading(Slow(PAUSE_S), found))
 
 
+@habit("input-bound", "more workers", ranks=1)
+def has_too_few_workers(found):
+    return stepping(load=loading(Slow(PAUSE_S), found, num_workers=1))
+
+
 def compute_for(seconds):
     until_s = time.thread_time() + seconds
     while time.thread_time() < until_s:
@@ -258,13 +263,14 @@ def mixes_lengths(found):
     return stepping(load=endless(loader, lambda length: torch.ones(1, length, WIDTH, device="cuda")))
 
 
+class SlowDisk(io.RawIOBase):
+    def write(self, data):
+        time.sleep(len(data) * 1e-7)
+        return len(data)
+
+
 @habit("periodic-stall", "from another thread")
 def saves_in_the_loop(found):
-    class SlowDisk(io.RawIOBase):
-        def write(self, data):
-            time.sleep(len(data) * 1e-7)
-            return len(data)
-
     model = DistributedDataParallel(mlp(4, 512))
     code = found.code if found else "import torch\ntorch.save(model.state_dict(), path)"
     return stepping(
@@ -355,8 +361,8 @@ def zero_broadcasts_large_parameters(found):
     return stepping(model, 2 * BATCH, optimizer=optimizer, passes=8 if found else 1)
 
 
-def sharded(version, by_block=True, **options):
-    net = mlp(8)
+def sharded(version, by_block=True, layers=8, width=WIDTH, **options):
+    net = mlp(layers, width)
     if version == "fsdp1":
         policy = ModuleWrapPolicy([nn.Linear]) if by_block else None
         return fsdp.FullyShardedDataParallel(net, auto_wrap_policy=policy, **options)
@@ -389,9 +395,9 @@ def reduces_each_pass(found, version):
     return lambda: (pasted(line, model=model, batch=batch), last_pass())
 
 
-@habit("redundant-sync", "`model.no_sync()`", link_gbytes=1)
-def sends_each_pass(found):
-    model, steps = DistributedDataParallel(mlp()), itertools.count()
+@habit("redundant-sync", "`model.no_sync()`", variants=[(), ("static",)], link_gbytes=1)
+def sends_each_pass(found, graph=None):
+    model, steps = DistributedDataParallel(mlp(), static_graph=graph == "static"), itertools.count()
     optimizer, batches = torch.optim.SGD(model.parameters()), torch.ones(2, BATCH, WIDTH, device="cuda")
     code = found.code if found else "for batch in batches: compute_loss(model, batch).backward()"
 
@@ -446,6 +452,14 @@ def syncs_its_norms(found):
 @habit("unused-parameter-search", "Remove `find_unused_parameters=True`", "calls")
 def searches(found):
     return stepping(DistributedDataParallel(mlp(), find_unused_parameters=not found))
+
+
+@habit("unused-parameter-search", "`static_graph=True`", "calls", variants=[("static",), ("frozen",)])
+def searches_for_a_spare_layer(found, way):
+    net = mlp()
+    net[0].spare = nn.Linear(8, 8, device="cuda").requires_grad_(not found or way == "static")
+    options = argument(found, "static_graph") if way == "static" else {}
+    return stepping(DistributedDataParallel(net, find_unused_parameters=not found, **options))
 
 
 @habit("repeated-rebuild", "once", "calls")

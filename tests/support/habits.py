@@ -16,6 +16,8 @@ from torch.distributed import fsdp
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
+from ddp_buckets_plugin.schema.findings import Finding
+
 WIDTH, BATCH, PAUSE_S = 2048, 4096, 0.06
 #: Python's work in a step. It costs nothing while the GPU has work queued.
 HOST_S = 0.015
@@ -37,13 +39,44 @@ class Habit(NamedTuple):
     launched: int
     #: A library that the project does not depend on.
     library: str | None
+    #: Whether the window has Python's stacks, without which it does not show garbage collection.
+    with_stack: bool
+
+
+class Outcome(NamedTuple):
+    found: Finding | None
+    #: The finding, or one that is reported in its place, if it is there after the change.
+    left: Finding | None = None
+    #: Why the second run cannot show that the finding is gone, or that it trains as before.
+    doubt: str | None = None
+    #: The figure that the advice aims at, if it has one.
+    before: float | None = None
+    after: float | None = None
+
+    @property
+    def fault(self):
+        if not self.found:
+            return "not advised"
+        if self.left:
+            return f"still advised: {self.left.title}"
+        return self.doubt or (None if self.before is None or self.after < 0.95 * self.before else "no gain")
 
 
 HABITS = {}
 
 
 def habit(
-    id, words, figure="step_ms", variants=((),), ranks=2, hosts=1, launched=0, on_gloo=False, library=None, **gpus
+    id,
+    words,
+    figure="step_ms",
+    variants=((),),
+    ranks=2,
+    hosts=1,
+    launched=0,
+    on_gloo=False,
+    library=None,
+    with_stack=False,
+    **gpus,
 ):
     gpus = None if on_gloo else {"cards": max(ranks // hosts, 2)} | gpus
 
@@ -51,7 +84,16 @@ def habit(
         for own in variants:
             name = "-".join((make.__name__, *own))
             HABITS[name] = Habit(
-                lambda found, own=own: make(found, *own), id, words, figure, ranks, hosts, gpus, launched, library
+                lambda found, own=own: make(found, *own),
+                id,
+                words,
+                figure,
+                ranks,
+                hosts,
+                gpus,
+                launched,
+                library,
+                with_stack,
             )
 
     return declare
@@ -123,7 +165,8 @@ class Slow:
 
 
 def loading(dataset, found, **options):
-    more = eval(f"dict({found.code.splitlines()[-1]})") if found else {}
+    names = {"workers_until_now": options.get("num_workers")}
+    more = eval(f"dict({found.code.splitlines()[-1]})", names) if found else {}
     context = {"multiprocessing_context": "fork"} if (options | more).get("num_workers") else {}
     torch.multiprocessing.current_process()._config["daemon"] = False
     batch = torch.ones(BATCH, WIDTH, device="cuda")

@@ -1,6 +1,8 @@
 """Bad habits that only the launcher's history shows."""
 
+import collections
 import itertools
+import os
 import time
 
 import torch
@@ -42,6 +44,63 @@ def sums_all_losses_again(found):
         time.sleep(len(kept) * PAUSE_S / 200)
 
     return stepping(then=log)
+
+
+@habit("slowing-down", "a dataset or a cache that grows", launched=160, ranks=1)
+def searches_a_growing_cache(found):
+    class Cached(Slow):
+        def __getitem__(self, index):
+            time.sleep(self.seconds * (1 if found else index))
+            return index
+
+    return stepping(load=loading(Cached(PAUSE_S / 150), None))
+
+
+def with_a_queue(found):
+    """Return a function that adds to a queue on the GPU and goes through all of it. The advised queue is bounded."""
+    queue = collections.deque(maxlen=1 if found else None)
+    values = torch.ones(1 << 26, device="cuda")
+
+    def work(*_):
+        queue.append(values)
+        for each in queue:
+            each.neg_()
+
+    return work
+
+
+@habit("slowing-down", "a list in the model that grows", launched=160, ranks=1)
+def keeps_a_queue_in_the_model(found):
+    net = mlp()
+    net.register_forward_hook(with_a_queue(found))
+    return stepping(DistributedDataParallel(net))
+
+
+@habit("slowing-down", "work on the gradients that grows", launched=160, ranks=1)
+def keeps_a_queue_of_gradients(found):
+    class Averaging(torch.optim.SGD):
+        def step(self):
+            work()
+            return super().step()
+
+    model, work = DistributedDataParallel(mlp()), with_a_queue(found)
+    return stepping(model, optimizer=Averaging(model.parameters()))
+
+
+@habit("slowing-down", "other traffic on the link", launched=160)
+def loses_its_link_to_another_job(found):
+    def share(_, step):
+        if step == 2 * LATE and not found:
+            os.environ["PAPER_GPU_LINK_GBYTES"] = "1"
+
+    return stepping(then=share)
+
+
+@habit("straggler", "larger or longer samples", launched=120)
+def one_rank_begins_to_get_more_samples(found):
+    steps, batch = itertools.count(), torch.ones(2 * BATCH, WIDTH, device="cuda")
+    is_dealt_more = not found and dist.get_rank() == 1
+    return stepping(load=lambda: batch if is_dealt_more and next(steps) > LATE else batch[: BATCH // 2])
 
 
 @habit("host-memory-growth", "running sums", "host_mib", launched=160, ranks=1)

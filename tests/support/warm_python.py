@@ -22,12 +22,15 @@ PRELOADED = ("torch", "torch._dynamo", "torch._inductor.config", "torch.distribu
 
 
 @contextlib.contextmanager
-def warm_python(variables):
-    """Yield the command's words. ``variables`` are those that a process needs from its very start."""
+def warm_python(variables, modules=()):
+    """Yield the command's words. ``variables`` are those that a process needs from its very start.
+
+    ``modules`` are imported beforehand too.
+    """
     with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
         listener.bind(address := f"{folder}/socket")
         listener.listen()
-        words = [sys.executable, "-I", __file__, "--serve"]
+        words = [sys.executable, "-I", __file__, "--serve", *modules]
         with subprocess.Popen(words, stdin=listener, env=os.environ | variables) as server:
             try:
                 yield [sys.executable, "-IS", __file__, address]
@@ -52,7 +55,7 @@ def _ask(address, *arguments):
 
 def _serve():
     """Return only in a child, with its request."""
-    for name in PRELOADED:
+    for name in (*PRELOADED, *sys.argv[2:]):
         importlib.import_module(name)
     gc.freeze()  # Or each child would spend a second on collecting torch.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

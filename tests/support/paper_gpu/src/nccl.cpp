@@ -208,7 +208,7 @@ static int add(Comm* comm, Kind kind, const void* from, void* to, size_t count, 
   return flush();
 }
 
-static bool has_no_room;
+static bool has_no_room, shares_a_card;
 
 static Comm* join(const std::string& id, int size, int rank) {
   size_t posts = (FIRST_PAIR + size * size) * size * 2;
@@ -218,7 +218,7 @@ static Comm* join(const std::string& id, int size, int rank) {
   exchange(comm, &own, comm->ranks.data(), sizeof own);
   std::set<std::pair<int, int>> cards;
   for (const Endpoint& one : comm->ranks)
-    if (!cards.emplace(one.host, one.card).second) return nullptr;  // "Duplicate GPU detected"
+    if ((shares_a_card = !cards.emplace(one.host, one.card).second)) return nullptr;
   if ((has_no_room = !take_memory(device, BUFFERS_BYTES))) return nullptr;
   nccl_info("%s comm %p rank %d nranks %d cudaDev %d nvmlDev %d busId %x commId 0x%zx - Init COMPLETE",
             "ncclCommInitRankConfig", comm, rank, size, device, own.card, (own.card + 1) << 12,
@@ -296,7 +296,12 @@ API int ncclCommUserRank(Comm* comm, int* rank) {
   return SUCCESS;
 }
 
-API const char* ncclGetLastError() { return has_no_room ? "Failed to CUDA calloc 201326592 bytes" : ""; }
+API const char* ncclGetLastError() {
+  if (shares_a_card)
+    return "Multiple Ranks are using the same GPU/Partition. Set NCCL_MULTI_RANK_GPU_ENABLE=1 to enable this "
+           "configuration.";
+  return has_no_room ? "Failed to CUDA calloc 201326592 bytes" : "";
+}
 
 API int ncclRedOpCreatePreMulSum(int* op) {
   *op = SCALED_SUM;

@@ -138,6 +138,8 @@ class Recorder:
     @property
     def model_device(self) -> int | None:
         devices = [watch.device for watch in self._wrappers] or [watch.device for watch in self._optimizers.values()]
+        # Before its first pass, a wrapper is not watched yet.
+        devices = devices or [ddp.device for kept in self._built if (ddp := kept()) and hasattr(ddp, "device")]
         return next((device.index for device in devices if device.type == "cuda"), None)
 
     @property

@@ -1,5 +1,6 @@
 """Finds the line of a script that made each CUDA context, by looking after every call during start-up."""
 
+import atexit
 import inspect
 import site
 import sys
@@ -26,6 +27,8 @@ class StartupWatch:
         self.is_running, self._is_over = False, not is_wanted
         folders = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), _OWN_FOLDER)
         self._library_prefixes = (*(str(Path(folder, "_"))[:-1] for folder in folders), "<")
+        # A process that never trains, such as torchrun, would still be watched while Python takes torch apart.
+        atexit.register(self.pause)
 
     def start(self) -> None:
         if not self._is_over:

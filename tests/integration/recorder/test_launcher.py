@@ -245,6 +245,7 @@ def test_the_start_up_watch_names_the_scripts_line_and_the_library_call(tmp_path
     stray = record_in(trace).gpus[0].context
     assert (ending, stray.stage, stray.location, stray.call) == (None, "startup", "train.py:3", "torch.ones")
     assert "a context on GPU 0 first appeared at train.py:3, in torch.ones" in messages
+    assert "a context on GPU 1" not in messages
 
 
 @needs_paper_gpu

@@ -276,3 +276,12 @@ def test_the_first_rank_to_reach_a_step_decides_whether_the_window_takes_it(tmp_
 
     assert decisions == [True, True, False, False]
     assert agree_to_go_on(tmp_path / "on another host", 4, own=True)
+
+
+@pytest.mark.thorough
+def test_a_watched_process_that_never_trains_ends_without_a_complaint(tmp_path):
+    words = [*COMMAND, "run", "--logdir", tmp_path, "--watch-startup", "--", sys.executable, "-c", "import torch"]
+
+    finished = subprocess.run(words, capture_output=True, text=True, check=True)
+
+    assert ("torch was imported" in finished.stderr, "stopped watching" in finished.stderr) == (True, False)

@@ -245,6 +245,7 @@ def test_the_start_up_watch_names_the_scripts_line_and_the_library_call(tmp_path
     stray = record_in(trace).gpus[0].context
     assert (ending, stray.stage, stray.location, stray.call) == (None, "startup", "train.py:3", "torch.ones")
     assert "a context on GPU 0 first appeared at train.py:3, in torch.ones" in messages
+    assert "a context on GPU 1" not in messages
 
 
 @needs_paper_gpu
@@ -369,7 +370,7 @@ def test_a_rank_on_another_host_keeps_one_trace_and_speaks_for_itself(tmp_path):
     _, messages, (trace,) = launch(tmp_path, script)
     assert list(events_by_step(trace, FORWARD)) == [20, 21, 22, 23, 24]
     assert "(rank 0): wrote steps 20–24 to" in messages
-    assert "other hosts wrote 1 trace to logs" in messages
+    assert "other hosts wrote traces of rank 0 to logs" in messages
 
 
 def test_a_rank_that_evaluates_alone_ends_its_window_sooner_and_raises_no_alarm(tmp_path):

@@ -1,7 +1,7 @@
 """A run's status: the ranks' audits, set against their weights where the recorder took fingerprints of those."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 
 import numpy as np
 from msgspec import Struct
@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from ddp_buckets_plugin.job.evidence import Evidence
 from ddp_buckets_plugin.job.history import JobHistory
+from ddp_buckets_plugin.model.ending import RankState
 from ddp_buckets_plugin.model.record import TrainedParameter
 from ddp_buckets_plugin.model.tensor import Shape, total_if_known
 from ddp_buckets_plugin.model.trace import NO_INDEX
@@ -57,6 +58,14 @@ def allow_for_local_sgd(sync: Sync, evidence: Evidence, job: JobHistory | None) 
     if job and any(process.averages_weights for process in job.processes):
         return Sync(reason="averaged", has_loose_gradients=sync.cause != "weights")
     return sync
+
+
+def allow_for_skipped_updates(sync: Sync, states: Collection[RankState]) -> Sync:
+    """A rank that never updates has no window, but the launcher counted its steps and its collectives."""
+    ended = [state for state in states if state.has_ended and state.reached and state.step is not None]
+    have_same_calls = all(state.reached == ended[0].reached for state in ended)
+    is_uneven = have_same_calls and len({state.step for state in ended}) > 1
+    return Sync(reason="unequal_steps") if is_uneven and sync.status == "synced" and not sync.proven else sync
 
 
 def _judge_replicas(evidence: Evidence) -> Sync:

@@ -64,7 +64,8 @@ def follow_sync(job: JobHistory, evidence: Evidence, sync: Sync) -> Sync:
     # Where every trained parameter is a replica, other rates must give other weights, even before the next check.
     is_due = sync.proven and not sync.ignored and rates_step is not None and (sync.checked_step or 0) <= rates_step
     if not (weights.ranks or is_due):
-        return sync
+        is_apart = sync.status == "synced" and len({one.replica_group for one in job.processes} - {None}) > 1
+        return Sync(reason="subgroup") if is_apart and not evidence.reference.reduction.axes.is_split else sync
     parting = _parting(job, evidence, weights, rates_step)
     if sync.status == "diverging":
         return replace(sync, parting=parting)

@@ -6,6 +6,7 @@ from ddp_buckets_plugin.model.history_format import Part, Trait, Value
 from ddp_buckets_plugin.model.units import GIB, MIB
 from ddp_buckets_plugin.review.throughput import compare_throughput
 from tests.support.histories import findings_of, report_on, write_job
+from tests.support.nccl_traces import write_run
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -169,3 +170,12 @@ def test_two_jobs_compare_by_their_histories(tmp_path):
     assert throughput.is_unprofiled
     assert throughput.run.per_s / throughput.base.per_s == pytest.approx(0.9, abs=0.005)
     assert not compare_throughput(base, base, same_model=True).is_unprofiled
+
+
+@pytest.mark.parametrize(("second_group", "reason"), [(0, None), (1, "subgroup")])
+def test_ranks_whose_wrappers_have_different_groups_are_not_in_sync(tmp_path, second_group, reason):
+    logs = write_job(tmp_path / "logs", 50, ranks=2)
+    (write_job(tmp_path, 50, ranks=2, replica_group=second_group) / "rank1.0.history").replace(logs / "rank1.0.history")
+    write_run(logs)
+
+    assert report_on(logs).sync.reason == reason

@@ -12,6 +12,7 @@ import pytest
 
 from tests.support.command_line import ddp_buckets, flowing
 from tests.support.logdirs import Job, file_problems, only_report
+from tests.support.nccl_traces import write_run
 
 ENDINGS = Path(__file__).parents[3] / "fixtures" / "endings"
 
@@ -206,3 +207,14 @@ def test_a_call_that_a_package_made_names_that_package_beside_the_scripts_line(t
     (tmp_path / "ending.json").write_text(json.dumps(record))
 
     assert "at `cuda_job.py:262`, inside `metrics/sync.py:7`." in only_report(tmp_path).findings[0].detail
+
+
+@pytest.mark.parametrize(("steps", "reason"), [((70, 70), None), ((70, 0), "unequal_steps")])
+def test_a_rank_that_made_the_same_calls_but_no_update_is_not_in_sync(tmp_path, steps, reason):
+    write_run(tmp_path, only_ranks=[0])
+    ended = {"source": "launcher", "exit": {"status": 0}, "has_ended": True, "reached": {"nccl:0": 75}}
+    record = {"ddp_buckets_ending": 1, "started_s": 0, "written_s": time.time(), "launch": {"exit": {"status": 0}}}
+    ranks = [{"rank": rank, "step": step, **ended} for rank, step in enumerate(steps)]
+    (tmp_path / "ending.json").write_text(json.dumps(record | {"world_size": 2, "ranks": ranks}))
+
+    assert only_report(tmp_path).sync.reason == reason

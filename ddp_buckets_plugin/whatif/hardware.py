@@ -46,8 +46,9 @@ _GLOO_HOP_US = 200.0
 _NCCL_HOP_US = 3.0
 #: A compressing hook reads and writes a bucket twice, each time three quarters of the bytes that a copy does.
 _COPIES_TO_COMPRESS = 1.5
-#: By the usual rule of thumb, TCP takes a cycle to send a bit and another to receive one. This is on a 3 GHz core.
-_TCP_US_PER_BYTE = 2 * 8 / 3000
+#: The CPU time of sending a byte over TCP, in copies of it, which follow the host's speed as a fixed time would not.
+#: It was fitted with benchmarks/planner.py, and agrees with the rule of thumb of one cycle for each bit.
+_COPIES_TO_SEND = 24
 #: The shares by which a fitted latency and that CPU time may be off.
 _LATENCY_ERROR = 0.25
 _CONTENTION_ERROR = 0.5
@@ -171,6 +172,7 @@ def measure_hardware(evidence: Evidence, has_other_ranks: bool) -> Hardware:
     # A link is named for its speed one way, which an all-reduce does not reach where both ways share it.
     one_way = link_from_tests(tests, SEND_RECV, 2, sizes, ranks > ranks_per_host)
     speeds += [sold_gbit(one) for one in (tested, one_way) if one]
+    copy_us = _measure_copying(evidence)
     return Hardware(
         ranks=ranks,
         ranks_per_replica=per_replica,
@@ -181,8 +183,8 @@ def measure_hardware(evidence: Evidence, has_other_ranks: bool) -> Hardware:
         is_link_stated=bool(evidence.assumptions.link_gbit or tested),
         tested_host_gbit=sold_gbit(within) if within and within.test and within.test.spans_hosts is False else None,
         tested_network_gbit=sold_gbit(across) if across and across.test and across.test.spans_hosts else None,
-        copy_us_per_byte=_measure_copying(evidence),
-        contention_us_per_bus_byte=_contention_us_per_bus_byte(evidence, link) if link else 0.0,
+        copy_us_per_byte=copy_us,
+        contention_us_per_bus_byte=_contention_us_per_bus_byte(evidence, link, copy_us or 0.0) if link else 0.0,
         on_gloo=on_gloo,
         on_cpu=not trace.has_kernels,
     )
@@ -228,7 +230,7 @@ def _measure_transfers(evidence: Evidence, shared_link: bool) -> list[LinkSample
     return [LinkSample(int(size), float(time)) for size, time in zip(totals, busy.end_us - busy.start_us, strict=True)]
 
 
-def _contention_us_per_bus_byte(evidence: Evidence, link: Link) -> float:
+def _contention_us_per_bus_byte(evidence: Evidence, link: Link, copy_us_per_byte: float) -> float:
     """A transfer that shares a core with the backward pass gets at most half of it.
 
     Where the recorder measured how long the rank waited for a core, sending took no more than that.
@@ -236,7 +238,7 @@ def _contention_us_per_bus_byte(evidence: Evidence, link: Link) -> float:
     table, matching = evidence.timing.table, evidence.matching
     if evidence.reference.trace.has_kernels:
         return 0.0
-    limits_us = [_TCP_US_PER_BYTE, link.us_per_byte / link.bus_factor / 2]
+    limits_us = [_COPIES_TO_SEND * copy_us_per_byte, link.us_per_byte / link.bus_factor / 2]
     if table:
         rows = matching.calls.rows[evidence.reference_rank]
         sent_bytes = np.nansum(matching.bus_bytes[rows][among(matching.calls.step[rows], table.steps)])

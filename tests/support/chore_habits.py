@@ -186,6 +186,18 @@ def one_rank_prepares_its_batch_slowly(found):
     return stepping(load=load)
 
 
+@habit("straggler", "check whether it shares its device")
+def one_rank_is_slow_in_a_job_that_never_trains(found):
+    model, batch = mlp().requires_grad_(False), torch.ones(BATCH, WIDTH, device="cuda")
+
+    def step():
+        if not found and dist.get_rank() == 1:
+            time.sleep(PAUSE_S)
+        dist.all_reduce(model(batch))
+
+    return step
+
+
 @habit("periodic-stall", "from another thread", variants=VERSIONS, slowdown=2)
 def saves_its_shards_in_the_loop(found, version):
     model = sharded(version, layers=4, width=512)

@@ -99,5 +99,6 @@ def follow_the_advice(name, folder):
     )
     report = second.report
     doubt = lacks(report, RULES[own.id].needs) if report.strategy == first.report.strategy else None
-    doubt = doubt or (None if report.sync.status == "synced" else report.sync.summary)
+    never_trains = first.report.sync.reason == report.sync.reason == "no_step"
+    doubt = doubt or (None if report.sync.status == "synced" or never_trains else report.sync.summary)
     return Outcome(found, finding_in(second, own.id, *SPECIAL_CASES.get(own.id, ())), doubt, before, after)

@@ -547,6 +547,21 @@ def grows_its_tensors(found):
     return stepping(then=lambda *_: torch.empty(next(sizes), dtype=torch.uint8, device="cuda"))
 
 
+@habit("fragmentation", "is on already", "retries", launched=40, mib=8192)
+def fills_three_streams_in_turn(found):
+    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    # The card holds two of these tensors, or all three at the smaller batch.
+    rows, streams = 1700 if found else 3400, [torch.cuda.Stream() for _ in range(3)]
+
+    def fill(*_):
+        for stream in streams:
+            with torch.cuda.stream(stream):
+                torch.empty(rows, 1 << 20, dtype=torch.uint8, device="cuda")
+
+    return stepping(rows=rows, then=fill)
+
+
 @habit("extra-context", "", "contexts", variants=[("load",), ("thread",)])
 def touches_gpu_0(found, how):
     own = dist.get_rank()

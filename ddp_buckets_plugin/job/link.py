@@ -163,7 +163,8 @@ def link_from_tests(
     """
     links = []
     for test in tests:
-        if test.operation == operation and {test.spans_hosts, spans_hosts} != {True, False}:
+        # By default nccl-tests runs on one GPU, where it only copies.
+        if test.operation == operation and test.world_size != 1 and {test.spans_hosts, spans_hosts} != {True, False}:
             test = replace(test, world_size=2) if operation == SEND_RECV else test
             factor = bus_factor(operation, test.world_size or ranks)
             points = [size_point(sample.size_bytes, sample.time_us, factor) for sample in test.samples]

@@ -1,6 +1,7 @@
 """Saved link tests reach the planner and the yardsticks, group by group."""
 
 import pytest
+from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.side_files import LinkSample, LinkTest
 from tests.support.nccl_traces import Group, Job, Rank
@@ -45,3 +46,11 @@ def test_each_group_is_judged_by_the_link_that_it_uses(inner_bytes_per_s, is_low
     labels = {series.group_size: series.yardstick.label for series in report.communication.bandwidth}
     assert labels == {2: "nccl-tests (nvlink.log)", 4: "nccl-tests (network.log)"}
     assert any(one.id == "low-bandwidth" for one in report.findings) == is_low
+
+
+def test_a_link_test_on_one_gpu_says_nothing_of_any_link():
+    job, test = Job(world_size=4), replace(measured(NVLINK, 2, False), world_size=1)
+
+    tested, plain = (report_on(evidence_of(job, link_tests=tests)) for tests in ((test,), ()))
+
+    assert (tested.communication, tested.findings) == (plain.communication, plain.findings)

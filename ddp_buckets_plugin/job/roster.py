@@ -1,12 +1,15 @@
 """Which process is which rank, by the traces and by NCCL's lines in the job's logs."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 
 from msgspec import Struct
 
 from ddp_buckets_plugin.job.run import Run
-from ddp_buckets_plugin.model.crash import NcclLog, OomMessage
+from ddp_buckets_plugin.model.crash import JobLog, NcclLog, OomMessage
+
+_SLURM_LOG = re.compile(r"(?:^|/)slurm-(\d{1,12})[^/]*$")
 
 
 class Member(Struct, frozen=True, kw_only=True):
@@ -35,6 +38,10 @@ def _same_host(one: str | None, other: str | None) -> bool:
     return one is None or other is None or short_name(one) == short_name(other)
 
 
+def _slurm_job(file: str) -> int | None:
+    return int(found[1]) if (found := _SLURM_LOG.search(file)) else None
+
+
 class Roster:
     def __init__(self, run: Run) -> None:
         logged = [(log.file, process) for log in run.all_of(NcclLog) for process in log.processes]
@@ -44,6 +51,7 @@ class Roster:
             for rank, own in run.ranks.items()
             if own.usage.pid is not None
         ]
+        self._latest_job = max((_slurm_job(log.file) or 0 for log in run.all_of(JobLog)), default=0)
         self._traced_pids = {member.pid for member in traced}
         self._by_pid: dict[int, list[Member]] = defaultdict(list)
         self._by_key: dict[tuple[str, int | None], list[Member]] = defaultdict(list)
@@ -62,9 +70,11 @@ class Roster:
         return _only(member for member in self._by_pid.get(pid or 0, ()) if _same_host(member.host, host))
 
     def is_of_another_start(self, file: str) -> bool:
-        """Whether a log names ranks, and none of them is a process that wrote a trace."""
-        named = self._pids_by_file.get(file)
-        return bool(named and self._traced_pids and named.isdisjoint(self._traced_pids))
+        """Whether a log names other processes than the traces do or, failing that, Slurm ran a later job here."""
+        if (named := self._pids_by_file.get(file)) and self._traced_pids:
+            return named.isdisjoint(self._traced_pids)
+        job = _slurm_job(file)
+        return job is not None and job < self._latest_job
 
     def author_of(self, message: OomMessage) -> Member | None:
         speaker = message.speaker

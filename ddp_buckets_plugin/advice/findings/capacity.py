@@ -71,7 +71,7 @@ class _Remedy(NamedTuple):
     code: str | None = None
 
 
-@finding("out-of-memory", "memory", "warning", "critical", needs=("log",), since=6, page="memory.md#out-of-memory")
+@finding("out-of-memory", "memory", "warning", "critical", needs=("log",), since=10, page="memory.md#out-of-memory")
 def out_of_memory(analysis: Analysis) -> Advice | None:
     """An allocation failed, by the job's log or an allocator snapshot."""
     facts = analysis.facts

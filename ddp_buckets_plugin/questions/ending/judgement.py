@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from ddp_buckets_plugin.job.roster import Roster
 from ddp_buckets_plugin.job.run import Run
-from ddp_buckets_plugin.model.crash import JobLog
 from ddp_buckets_plugin.model.ending import Call, EndingRecord, LoggedEnding, RankBucket, RankState
 from ddp_buckets_plugin.questions.ending.differences import (
     explain_difference,
@@ -18,7 +17,7 @@ from ddp_buckets_plugin.questions.ending.differences import (
 )
 from ddp_buckets_plugin.questions.ending.faults import ABORTED, KILLED, STOP_STATUSES, at_place, first_fault
 from ddp_buckets_plugin.questions.ending.picture import Picture
-from ddp_buckets_plugin.questions.ending.scene import Scene, of_latest_job, set_scene
+from ddp_buckets_plugin.questions.ending.scene import Scene, set_scene
 from ddp_buckets_plugin.questions.ending.waits import Waits, find_waits
 from ddp_buckets_plugin.schema.buckets import Bucket
 from ddp_buckets_plugin.schema.ending import Ending, EndingStatus
@@ -31,8 +30,7 @@ _DUMPING_S = 120.0
 
 
 def scene_of(run: Run, roster: Roster) -> Scene:
-    logs = of_latest_job(run.all_of(LoggedEnding), (log.file for log in run.all_of(JobLog)))
-    logs = [log for log in logs if not roster.is_of_another_start(log.file)]
+    logs = [log for log in run.all_of(LoggedEnding) if not roster.is_of_another_start(log.file)]
     scene = set_scene(run.all_of(EndingRecord), run.all_of(RankState), logs, run.read_s)
     known_size = 0 if "launcher" in scene.evidence else run.world_size or roster.world_size or 0
     return replace(scene, world_size=max(scene.world_size, known_size))

@@ -1,15 +1,12 @@
 """One state for each rank, out of the launcher's records, torch's dumps and the logs."""
 
 import math
-import re
 from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.ending import EndingRecord, Error, Exit, LoggedEnding, RankState
-
-_SLURM_LOG = re.compile(r"(?:^|/)slurm-(\d{1,12})[^/]*$")
 
 
 class Scene(Struct, frozen=True, kw_only=True):
@@ -74,16 +71,6 @@ def set_scene(
         has_timed_out=launched.has_timed_out or (not is_covered and _first_timeout_s(logged) < math.inf),
         evidence=tuple(name for name, own in (("launcher", records), ("dumps", dumps), ("log", logs)) if own),
     )
-
-
-def of_latest_job(logs: Sequence[LoggedEnding], files: Iterable[str]) -> list[LoggedEnding]:
-    """Slurm numbers its jobs. ``files`` are all the folder's logs, also those that tell of no fault."""
-
-    def job(file: str) -> int | None:
-        return int(found[1]) if (found := _SLURM_LOG.search(file)) else None
-
-    latest = max(filter(None, map(job, files)), default=None)
-    return [log for log in logs if job(log.file) in (None, latest)]
 
 
 def _launched(records: Sequence[EndingRecord], now_s: float | None) -> Scene:

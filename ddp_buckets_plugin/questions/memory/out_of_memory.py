@@ -30,7 +30,7 @@ from ddp_buckets_plugin.schema.memory import (
 _ROUNDING_BYTES = 11 * MIB
 #: A display takes less, and freeing that would save no job.
 _WORTH_FREEING_BYTES = 256 * MIB
-_ATTEMPT = re.compile(r"(?:slurm|attempt|restart|retry|try)[-_.]?(\d{1,12})", re.IGNORECASE)
+_ATTEMPT = re.compile(r"(?:slurm|attempt|restart|retry|(?<![a-z])try)[-_.]?(\d{1,12})", re.IGNORECASE)
 _ROTATED = re.compile(r"\.(?:log|out|err)\.[\d-]+(?:\.gz)?$")
 
 

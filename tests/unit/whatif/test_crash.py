@@ -163,6 +163,12 @@ def test_of_two_attempts_the_latest_counts(tmp_path, older, latest):
     assert [one.file for one in report_on(tmp_path, files).memory.out_of_memory] == [latest]
 
 
+def test_a_word_that_ends_in_try_names_no_attempt(tmp_path):
+    files = {f"telemetry{rank}.log": prefixed(f"[rank{rank}]: ", oom(gpu=rank)) for rank in range(2)}
+
+    assert report_on(tmp_path, files).memory.out_of_memory_ranks == (0, 1)
+
+
 def test_a_snapshot_and_its_log_are_one_crash(tmp_path):
     log = oom(requested=8000, allocated=500, unused=20, outside=600, total=8120)
 

@@ -179,6 +179,13 @@ def test_only_the_latest_of_slurms_jobs_counts(tmp_path):
 CRASH = PROGRESS + traceback(oom().strip(), 1)
 
 
+def test_a_job_that_ran_out_of_memory_and_was_submitted_again_has_not_crashed(tmp_path):
+    report = report_on(tmp_path, {"slurm-9.out": CRASH, "slurm-10.out": PROGRESS + all_nccl()})
+
+    assert report.ending.status == "unknown"
+    assert [(one.id, one.severity) for one in report.findings] == [("out-of-memory", "warning")]
+
+
 def as_docker_writes(text):
     lines = text.splitlines(keepends=True)
     return "".join(json.dumps({"log": line, "stream": "stderr"}, separators=(",", ":")) + "\n" for line in lines)

@@ -26,6 +26,11 @@ _PAGE = "time.md#findings"
 CORES_ACTION = "Give each rank a CPU core of its own"
 CORES_FIX = "Give the job more CPU cores, or run fewer threads and DataLoader workers beside the ranks."
 SHARED_GPU_FIX = "Check with `nvidia-smi` whether another process uses that GPU, since processes take turns on it."
+_WORKERS = {
+    True: "Its workers make batches more slowly than the model uses them.",
+    False: "It has no workers, so each batch is loaded in the training process while the model stands still.",
+    None: "The trace does not show whether it has workers.",
+}
 _READ_LESS_OFTEN = (
     "# With total = 0 before the loop:\ntotal += loss.detach()  # It stays on the GPU.\n"
     "if step % 100 == 99:\n    print(total.item() / 100)\n    total = 0"
@@ -169,7 +174,7 @@ def _restarting_workers(facts: Facts, cost: _Cost) -> Advice:
     )
 
 
-@finding("input-bound", "time", "info", "warning", needs=("timed_steps",), since=5, page=_PAGE)
+@finding("input-bound", "time", "info", "warning", needs=("timed_steps",), since=10, page=_PAGE)
 def input_bound(analysis: Analysis) -> Advice | None:
     """The ranks wait for their DataLoader."""
     facts = analysis.facts
@@ -194,15 +199,11 @@ def input_bound(analysis: Analysis) -> Advice | None:
         "sample cheaper to load instead.",
         code,
     )
-    change = cost.priced(action, sure=not (has_workers or crowded))
+    change = cost.priced(action, sure=has_workers is False and not crowded)
     return Advice(
         severity=cost.severity(change),
         title=f"Waiting for the DataLoader takes {of_the_step(facts, cost.mean_us)}",
-        detail=(
-            "Its workers make batches more slowly than the model uses them."
-            if has_workers
-            else "It has no workers, so each batch is loaded in the training process while the model stands still."
-        ),
+        detail=_WORKERS[has_workers],
         fix=fix,
         code=lines,
         cost_us_per_step=cost.mean_us,

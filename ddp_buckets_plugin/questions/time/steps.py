@@ -162,6 +162,6 @@ def _unprofiled_us(owners: Sequence[RankSummary], table: StepTable | None) -> fl
 
 
 def loader_has_workers(table: StepTable) -> bool | None:
-    """Tell by the class of the iterator that the ranks wait for, if that is torch's own."""
+    """Tell by the class of the iterator that the ranks wait for, if that is torch's or torchdata's."""
     name = next((key.place.name for key, _ in table.largest(of("input")) if key.place and key.place.name), "")
-    return "_MultiProcessing" in name if "DataLoaderIter" in name else None
+    return "MultiProcessing" in name if "DataLoaderIter" in name else None

@@ -184,6 +184,22 @@ def test_more_workers_are_not_advised_on_a_host_without_a_free_core(loader, cpu_
     assert ("num_workers" in (found.code or ""), "more CPU cores" in found.fix) == (adds_workers, not adds_workers)
 
 
+@pytest.mark.parametrize(
+    ("iterator", "opening"),
+    [
+        ("_StatefulMultiProcessingDataLoaderIter", "Its workers make"),
+        ("_StatefulSingleProcessDataLoaderIter", "It has no workers"),
+        ("_OwnIterator", "The trace does not show"),
+    ],
+)
+def test_the_workers_of_a_loader_that_is_not_torchs_are_not_denied(iterator, opening):
+    (found,) = report_of(
+        Loop(pause=("user_annotation", f"enumerate(DataLoader)#{iterator}.__next__", 200_000))
+    ).findings
+
+    assert found.detail.startswith(opening)
+
+
 @pytest.mark.parametrize(("category", "has_stacks"), [("python_function", True), ("cpu_op", False)])
 def test_only_a_run_without_stacks_is_asked_for_them(category, has_stacks):
     (found,) = report_of(Loop(pause=(category, "train.py(40): augment", 50_000))).findings

@@ -58,7 +58,7 @@ def choose_lead(facts: Facts, findings: Sequence[Finding], changes: Sequence[Cha
     """Take a wrong or failing job, then the largest gain if it is worth more than a note, then any other warning."""
     if findings and ((findings[0].severity == "critical" and not findings[0].change) or findings[0].id == "hang"):
         return Lead(findings[0])
-    if wrong := next((one for one in findings if one.id in WRONG_TRAINING), None):
+    if wrong := _wrong_training(findings):
         return Lead(wrong)
     slowing = next((one for one in findings if one.id == "slowing-down"), None)
     if slowing and all(change.gain_us < (slowing.cost_us_per_step or 0) for change in changes):
@@ -72,6 +72,10 @@ def choose_lead(facts: Facts, findings: Sequence[Finding], changes: Sequence[Cha
         one for one in findings if one.severity != "info" or facts.share_of_step(one.cost_us_per_step) >= DOMINANT_SHARE
     )
     return Lead(next(notable, None))
+
+
+def _wrong_training(findings: Sequence[Finding]) -> Finding | None:
+    return next((one for one in findings if one.id in WRONG_TRAINING), None)
 
 
 def write_verdict(facts: Facts, lead: Lead) -> str:
@@ -90,10 +94,10 @@ def write_verdict(facts: Facts, lead: Lead) -> str:
     return memory.peak_summary or memory.summary
 
 
-def answer_all(facts: Facts, lead: Lead, changes: Sequence[Change]) -> tuple[Answer, ...]:
+def answer_all(facts: Facts, findings: Sequence[Finding], lead: Lead, changes: Sequence[Change]) -> tuple[Answer, ...]:
     if not (facts.traced or facts.is_untraced):
         return ()
-    answers = _correct(facts, lead), _time(facts), _memory(facts), _change(facts, lead, changes)
+    answers = _correct(facts, findings), _time(facts), _memory(facts), _change(facts, lead, changes)
     return tuple(replace(answer, steps=_steps_behind(facts, answer)) for answer in answers)
 
 
@@ -108,7 +112,7 @@ def _steps_behind(facts: Facts, answer: Answer) -> tuple[int, int] | None:
     return (min(numbers), max(numbers)) if numbers and answer.mark != "unknown" else None
 
 
-def _correct(facts: Facts, lead: Lead) -> Answer:
+def _correct(facts: Facts, findings: Sequence[Finding]) -> Answer:
     view: View = "history" if facts.sync.parting and facts.sync.cause == "weights" else "buckets"
     answer = partial(Answer, question="correct", detail=describe_sync(facts).summary, view=view)
     if facts.ending.has_failed:
@@ -121,13 +125,13 @@ def _correct(facts: Facts, lead: Lead) -> Answer:
             mark="critical",
             view="overview",
         )
-    if (wrong := lead.finding) and wrong.id in WRONG_TRAINING:
-        return answer(title=wrong.title, detail=wrong.detail, mark="warning", view=wrong.view, finding=wrong.id)
-    if facts.sync.status == "unknown":
-        return answer(title=_NOT_KNOWN, mark="unknown")
     if facts.sync.cause:
         title = "No: the replicas differ" if facts.sync.status == "diverging" else "No: gradients are lost"
         return answer(title=title, mark="critical")
+    if wrong := _wrong_training(findings):
+        return answer(title=wrong.title, detail=wrong.detail, mark="warning", view=wrong.view, finding=wrong.id)
+    if facts.sync.status == "unknown":
+        return answer(title=_NOT_KNOWN, mark="unknown")
     return answer(title="The replicas are in sync" if facts.has_replicas else "Nothing to keep in sync", mark="good")
 
 

@@ -34,6 +34,7 @@ Need = Literal[
     "contexts",
     "gradient_memory",
     "history",
+    "long_history",
 ]
 _DAMAGE = {kind.id for kind in ProblemKind if kind.is_damage}
 
@@ -147,6 +148,9 @@ def _of_memory(run: Figures) -> dict[Need, str | None]:
             "It shows no GPU's allocator: profile with `profile_memory=True`.",
         ),
         "history": _unless(run.history, "It has no history: start the job with `ddp-buckets run`."),
+        "long_history": _unless(
+            run.history and not run.history.is_short, "Its history is too short to show a change: run more steps."
+        ),
         "growth": _unless(
             any(memory.growth_bytes_per_step is not None for memory in memories),
             "It takes three steady steps, profiled with `profile_memory=True`.",

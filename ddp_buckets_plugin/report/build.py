@@ -62,7 +62,7 @@ def build_report(analysis: Analysis) -> RunReport:
         record_gaps=_record_gaps(evidence),
         findings=findings,
         changes=changes,
-        answers=answer_all(facts, lead, changes),
+        answers=answer_all(facts, findings, lead, changes),
         summary=_summary(facts, findings),
         window=evidence.run.window,
         windows=evidence.run.windows,

@@ -108,4 +108,5 @@ class Figures(Struct, frozen=True, kw_only=True):
 
     @property
     def lacks_ranks(self) -> bool:
-        return len(self.ranks) < (self.world_size or 0)
+        """Whether some rank has no whole trace, so that a transfer's time may hold waiting for it."""
+        return sum(rank.complete for rank in self.ranks) < (self.world_size or 0)

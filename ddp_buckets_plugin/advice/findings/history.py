@@ -112,7 +112,7 @@ def local_clipping(analysis: Analysis) -> Advice | None:
     )
 
 
-@finding("slowing-down", "history", "warning", needs=("history",), since=6, page=_PAGE)
+@finding("slowing-down", "history", "warning", needs=("history", "long_history"), since=6, page=_PAGE)
 def slowing_down(analysis: Analysis) -> Advice | None:
     """The same work takes much longer at the end of the job than at its start."""
     history = analysis.facts.history

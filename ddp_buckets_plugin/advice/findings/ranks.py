@@ -58,14 +58,15 @@ _NAMED_RANKS = 4
     "info",
     "warning",
     needs=("all_ranks", "three_steps"),
-    since=3,
+    since=10,
     page="communication.md#straggler",
 )
 def straggler(analysis: Analysis) -> Advice | None:
     """A rank keeps the others waiting."""
     facts = analysis.facts
     delay = facts.delays.steady if facts.delays else None
-    if delay is None and facts.history and facts.history.late_rank:
+    is_short = facts.steady_count < STEPS_TO_RULE_OUT_CHANCE
+    if (delay is None or is_short) and facts.history and facts.history.late_rank:
         return _late_in_history(facts.history.late_rank)
     if delay is None or _split_helps(analysis):
         return None
@@ -77,7 +78,7 @@ def straggler(analysis: Analysis) -> Advice | None:
         format_time(late_us) + (f" a step, in the {phase} phase" if phase else " a step")
         for late_us, phase in zip(delay.late_us, phases, strict=True)
     ]
-    if facts.steady_count < STEPS_TO_RULE_OUT_CHANCE:
+    if is_short:
         if facts.share_of_step(min(cost_us, delay.late_us[0])) < DOMINANT_SHARE:
             return None
         return Advice(

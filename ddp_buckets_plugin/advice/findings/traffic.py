@@ -53,7 +53,7 @@ def sends_by_hand(facts: Facts) -> bool:
     "info",
     "warning",
     needs=("calls", "call_sizes"),
-    since=3,
+    since=10,
     page="sync.md#traffic-that-is-no-bucket",
 )
 def unbucketed_gradients(analysis: Analysis) -> Advice | None:
@@ -93,7 +93,7 @@ def unbucketed_gradients(analysis: Analysis) -> Advice | None:
     "info",
     "warning",
     needs=("calls", "call_sizes"),
-    since=5,
+    since=10,
     page="sync.md#traffic-that-is-no-bucket",
 )
 def buffer_broadcast(analysis: Analysis) -> Advice | None:
@@ -126,7 +126,7 @@ def buffer_broadcast(analysis: Analysis) -> Advice | None:
     "info",
     "warning",
     needs=("calls", "call_sizes"),
-    since=3,
+    since=10,
     page="sync.md#traffic-that-is-no-bucket",
 )
 def small_collectives(analysis: Analysis) -> Advice | None:
@@ -158,7 +158,7 @@ def small_collectives(analysis: Analysis) -> Advice | None:
     "info",
     "warning",
     needs=("calls",),
-    since=5,
+    since=10,
     page="sync.md#traffic-that-is-no-bucket",
 )
 def sync_batch_norm(analysis: Analysis) -> Advice | None:

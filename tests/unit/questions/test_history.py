@@ -4,9 +4,10 @@ import pytest
 
 from ddp_buckets_plugin.model.history_format import Part, Trait, Value
 from ddp_buckets_plugin.model.units import GIB, MIB
+from ddp_buckets_plugin.review.gates import trigger_gate
 from ddp_buckets_plugin.review.throughput import compare_throughput
 from tests.support.histories import findings_of, report_on, write_job
-from tests.support.nccl_traces import write_run
+from tests.support.nccl_traces import Job, Rank, write_run
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -179,3 +180,30 @@ def test_ranks_whose_wrappers_have_different_groups_are_not_in_sync(tmp_path, se
     write_run(logs)
 
     assert report_on(logs).sync.reason == reason
+
+
+@pytest.mark.parametrize("delay_us", [0, 3000, 20_000])
+def test_a_window_that_is_too_short_to_judge_does_not_hide_the_late_rank_of_the_history(tmp_path, delay_us):
+    write_job(tmp_path, 200, ranks=2, extra_ms=lambda rank, _: {Part.LOADER: 80 * (rank == 1)})
+    write_run(tmp_path, Job(steps=2, ranks={1: Rank(delay_us=delay_us)}))
+
+    found = findings_of(report_on(tmp_path))["straggler"]
+
+    assert (found.severity, found.ranks, found.view) == ("warning", (1,), "history")
+
+
+def test_a_critical_leak_does_not_make_a_job_with_the_same_batches_correct(tmp_path):
+    write_job(tmp_path, 100, ranks=2, values=lambda _, step: [(Value.BATCH, step), (Value.ALLOCATED, step * 300 * MIB)])
+    write_run(tmp_path, Job(profile_memory=True))
+
+    report = report_on(tmp_path)
+
+    assert (report.findings[0].id, report.findings[0].severity) == ("memory-growth", "critical")
+    assert (report.answers[0].mark, report.answers[0].finding) == ("warning", "same-data")
+
+
+@pytest.mark.parametrize(("steps", "status"), [(20, "undecided"), (100, "pass")])
+def test_a_short_history_cannot_show_that_the_job_does_not_slow_down(tmp_path, steps, status):
+    write_run(write_job(tmp_path, steps, ranks=2))
+
+    assert trigger_gate(report_on(tmp_path), "slowing-down").status == status

@@ -18,7 +18,7 @@ def answer_to(question, findings=(), changes=(), rank_memory=None, **others):
     """Of a job whose steps take 100 ms."""
     ranks = run_report(rank={"memory": rank_memory or memory()}).ranks
     facts = analysis_with(evidence_of(Job()), ranks=ranks, pace={"step_us": 1e5, "mean_step_us": 1e5}, **others).facts
-    answers = answer_all(facts, choose_lead(facts, findings, changes), changes)
+    answers = answer_all(facts, findings, choose_lead(facts, findings, changes), changes)
     return next(answer for answer in answers if answer.question == question)
 
 
@@ -58,6 +58,9 @@ def test_a_change_says_whether_it_is_needed(findings, opening):
 def test_with_ranks_missing_no_time_is_put_down_to_transfer_alone(tmp_path):
     paths = write_run(tmp_path, Job(world_size=8))
     assert "exposed transfer" in only_report(tmp_path).answers[1].detail
+
+    paths[-1].write_bytes(paths[-1].read_bytes()[:-200])
+    assert "transfer or waiting" in only_report(tmp_path).answers[1].detail
 
     paths[-1].unlink()
     assert "transfer or waiting" in only_report(tmp_path).answers[1].detail

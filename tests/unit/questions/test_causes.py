@@ -193,9 +193,9 @@ def test_more_workers_are_not_advised_on_a_host_without_a_free_core(loader, cpu_
     ],
 )
 def test_the_workers_of_a_loader_that_is_not_torchs_are_not_denied(iterator, opening):
-    (found,) = report_of(
-        Loop(pause=("user_annotation", f"enumerate(DataLoader)#{iterator}.__next__", 200_000))
-    ).findings
+    pause = ("user_annotation", f"enumerate(DataLoader)#{iterator}.__next__", 200_000)
+
+    (found,) = report_of(Loop(pause=pause)).findings
 
     assert found.detail.startswith(opening)
 

@@ -13,14 +13,9 @@ from ddp_buckets_plugin.job.alignment import BETTER_FIT, Lane, Tolerance, align
 from ddp_buckets_plugin.job.calls import Calls, rows_by_label
 from ddp_buckets_plugin.job.run import Run
 from ddp_buckets_plugin.model.collective import POINT_TO_POINT, SAME_SIZE, SEND_RECV
+from ddp_buckets_plugin.model.limits import GLOO_LATENCY_US, NCCL_LATENCY_US
 from ddp_buckets_plugin.model.trace import NO_INDEX, Numbers, RankList, Times
 from ddp_buckets_plugin.rank.summary import CallKind
-
-#: How far apart the ends of one collective lie on a healthy job: kernels, and gloo's threads, which must be scheduled.
-_KERNEL_SLACK_US = 100.0
-_THREAD_SLACK_US = 3000.0
-#: Ends that differ by less than this share of the transfer are no reason to look for subgroups.
-_HARMLESS_SPREAD = 0.25
 
 
 class Channel(Struct, frozen=True):
@@ -33,7 +28,8 @@ class Channel(Struct, frozen=True):
 
     @property
     def slack_us(self) -> float:
-        return _THREAD_SLACK_US if self.backend == "gloo" else _KERNEL_SLACK_US
+        """How far apart the ends of one collective lie on a healthy job."""
+        return GLOO_LATENCY_US if self.backend == "gloo" else NCCL_LATENCY_US
 
     @property
     def lacks_peers(self) -> bool:
@@ -199,7 +195,8 @@ def _parts(run: Run, calls: Calls, channel: Channel, table: Numbers, end_us: Tim
 
     whole_us = spread_us(list(range(len(ranks))))
     transfer_us = float(np.median((calls.end_us[table] - calls.start_us[table]).min(axis=1)))
-    if not calls.symmetric[table[0, 0]] or whole_us <= _HARMLESS_SPREAD * transfer_us + channel.slack_us:
+    # A ring passes a message on in one piece for each rank, so even one group's ends lie up to a piece apart.
+    if not calls.symmetric[table[0, 0]] or whole_us <= transfer_us / len(ranks) + channel.slack_us:
         return []
     column = {rank: position for position, rank in enumerate(ranks)}
     listed = {group.ranks for rank in ranks for group in run.ranks[rank].header.groups if group.ranks}

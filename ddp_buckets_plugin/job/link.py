@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.collective import SEND_RECV, bus_factor
-from ddp_buckets_plugin.model.limits import SAME_RATE_SHARE
+from ddp_buckets_plugin.model.limits import GUESS_ERROR, SAME_RATE_SHARE
 from ddp_buckets_plugin.model.side_files import LinkSample, LinkTest
 from ddp_buckets_plugin.model.trace import Amounts, Times
 from ddp_buckets_plugin.schema.communication import SizePoint
@@ -23,9 +23,8 @@ _WIDE_RANGE = 16
 _CLOSE_FIT = 0.05
 #: How far beyond its smallest and largest size a link test is taken to hold.
 _REACH = 4
-#: The shares by which a measured rate may be off at least, and a nominal one.
+#: The share by which a measured rate may be off at least.
 _LEAST_RATE_ERROR = 0.1
-NOMINAL_RATE_ERROR = 0.4
 #: Links are sold in these multiples of a power of ten, and headers take up to this share of that.
 _SOLD_AS = (1, 2, 2.5, 4, 5, 10)
 _HEADER_SHARE = 0.08
@@ -39,7 +38,7 @@ class Link(Struct, frozen=True, kw_only=True):
     #: None when the sizes seen do not tell it; ``us_per_byte`` then covers the whole time.
     latency_us: float | None
     us_per_byte: float
-    #: The share by which ``us_per_byte`` may be off.
+    #: The share by which ``us_per_byte`` and ``latency_us`` may be off.
     rate_error: float
     #: A link test's own times say more than the line through them.
     test: LinkTest | None = None
@@ -151,7 +150,7 @@ def measured_link(samples: Iterable[LinkSample], factor: float) -> Link | None:
 def nominal_link(link_gbit: float, factor: float) -> Link:
     """A ring at the link's full rate, which real links fall short of."""
     us_per_byte = factor / (link_gbit * _BYTES_PER_US_AT_ONE_GBIT)
-    return Link(bus_factor=factor, latency_us=None, us_per_byte=us_per_byte, rate_error=NOMINAL_RATE_ERROR)
+    return Link(bus_factor=factor, latency_us=None, us_per_byte=us_per_byte, rate_error=GUESS_ERROR)
 
 
 def link_from_tests(

@@ -23,6 +23,11 @@ NOTABLE_BYTES = 1 << 20
 STEPS_TO_RULE_OUT_CHANCE = 3
 #: Below this it takes over a hundred thousand steps to lose 8 GiB. A list of losses stays far below it.
 LEAST_GROWTH_BYTES = 64 << 10
+#: The share by which a plan's input may be off if it comes from a rule of thumb, and not from a measurement.
+GUESS_ERROR = 0.4
+#: A high but common time for a collective of a few bytes. The ranks also leave any collective up to this far apart.
+NCCL_LATENCY_US = 100.0
+GLOO_LATENCY_US = 3000.0
 #: For a job on the CPU: Linux lets another thread keep a core for about this long, and so delays a rank that much.
 TIME_SLICE_US = 10_000.0
 #: With more threads than cores, a rank can lose several time slices in one step, but hardly more than this.

@@ -9,18 +9,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.job.evidence import Evidence
-from ddp_buckets_plugin.job.link import (
-    NOMINAL_RATE_ERROR,
-    Fabric,
-    Link,
-    link_from_tests,
-    measured_link,
-    nominal_link,
-    sold_gbit,
-)
+from ddp_buckets_plugin.job.link import Fabric, Link, link_from_tests, measured_link, nominal_link, sold_gbit
 from ddp_buckets_plugin.model.collective import PACKET_BYTES, SEND_RECV, bus_factor
 from ddp_buckets_plugin.model.columns import among
 from ddp_buckets_plugin.model.intervals import Intervals
+from ddp_buckets_plugin.model.limits import GLOO_LATENCY_US, GUESS_ERROR, NCCL_LATENCY_US
 from ddp_buckets_plugin.model.reduction import BackwardPass
 from ddp_buckets_plugin.model.side_files import LinkSample, LinkTest
 from ddp_buckets_plugin.model.trace import NO_INDEX, ReducerAction, Trace
@@ -31,16 +24,12 @@ from ddp_buckets_plugin.whatif.replay import Conditions
 
 #: A quantity to take at the bad end of what the run allows.
 WorstCase = Literal["rate", "latency", "contention"]
-#: The size of the job that a trace of one process is planned for. From 8 on, a ring's traffic hardly grows.
-_ASSUMED_RANKS = 8
+#: A trace of one process is planned for one such host.
 _USUAL_RANKS_PER_HOST = 8
 #: A run on the GPUs of one host says nothing of the network, which is rarely as fast as the link between them.
 _USUAL_NETWORK_GBIT = 100.0
 #: Gloo has two worker threads; NCCL has one stream.
 _GLOO_CHANNELS = 2
-#: High but common latencies, for the uncertainty alone.
-_HIGH_GLOO_LATENCY_US = 3000.0
-_HIGH_NCCL_LATENCY_US = 200.0
 #: What each further hand-over between ranks adds to a collective.
 _GLOO_HOP_US = 200.0
 _NCCL_HOP_US = 3.0
@@ -49,8 +38,7 @@ _COPIES_TO_COMPRESS = 1.5
 #: The CPU time of sending a byte over TCP, in copies of it, which follow the host's speed as a fixed time would not.
 #: It was fitted with benchmarks/planner.py, and agrees with the rule of thumb of one cycle for each bit.
 _COPIES_TO_SEND = 24
-#: The shares by which a fitted latency and that CPU time may be off.
-_LATENCY_ERROR = 0.25
+#: The share by which that CPU time may be off.
 _CONTENTION_ERROR = 0.5
 
 
@@ -116,11 +104,11 @@ class Hardware(Struct, frozen=True, kw_only=True):
         # A new link is taken to reach the same share of its speed as the measured one.
         speedup = link_gbit / self.link_gbit if self.link and self.link_gbit else 1.0
         is_measured = self.leaves_host(settings) == self.spans_hosts
-        rate_error = max(link.rate_error, 0 if is_measured else NOMINAL_RATE_ERROR) * (worst == "rate")
+        rate_error = max(link.rate_error, 0 if is_measured else GUESS_ERROR) * (worst == "rate")
         latency_us, hop_us = link.latency_us or 0.0, _GLOO_HOP_US if self.on_gloo else _NCCL_HOP_US
         if worst == "latency":
-            high_us = _HIGH_GLOO_LATENCY_US if self.on_gloo else _HIGH_NCCL_LATENCY_US
-            latency_us, hop_us = max((1 + _LATENCY_ERROR) * latency_us, high_us), 2 * hop_us
+            high_us = GLOO_LATENCY_US if self.on_gloo else NCCL_LATENCY_US
+            latency_us, hop_us = max((1 + link.rate_error) * latency_us, high_us), 2 * hop_us
         return Fabric(
             ranks=self.replicas_of(settings),
             measured_ranks=self.ranks // self.ranks_per_replica,
@@ -147,7 +135,7 @@ class Hardware(Struct, frozen=True, kw_only=True):
 
 def measure_hardware(evidence: Evidence, has_other_ranks: bool) -> Hardware:
     run, trace = evidence.run, evidence.reference.trace
-    ranks = run.world_size if has_other_ranks and run.world_size else _ASSUMED_RANKS
+    ranks = run.world_size if has_other_ranks and run.world_size else _USUAL_RANKS_PER_HOST
     ranks_per_host = _ranks_per_host(evidence, ranks)
     ranks_missing = has_other_ranks and sum(each.complete for each in run.ranks.values()) < ranks
     on_gloo = has_other_ranks and (trace.header.backend == "gloo" or not trace.has_kernels)
@@ -158,7 +146,7 @@ def measure_hardware(evidence: Evidence, has_other_ranks: bool) -> Hardware:
         link = measured_link(_measure_all_calls(evidence, on_gloo), 1.0)
     if link and ranks_missing:
         # Without every rank's trace, a transfer's time may still hold waiting.
-        link = replace(link, rate_error=max(link.rate_error, NOMINAL_RATE_ERROR))
+        link = replace(link, rate_error=max(link.rate_error, GUESS_ERROR))
 
     tests, sizes = run.all_of(LinkTest), np.array([float(DEFAULT_CAP_BYTES)])
     within, across = (link_from_tests(tests, "all_reduce", ranks, sizes, spans) for spans in (False, True))

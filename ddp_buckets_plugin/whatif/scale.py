@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.job.step_table import is_idle
-from ddp_buckets_plugin.model.limits import LARGE_SHARE, NOTABLE_SHARE
+from ddp_buckets_plugin.model.limits import GUESS_ERROR, LARGE_SHARE, NOTABLE_SHARE
 from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.statistics import Estimate
 from ddp_buckets_plugin.schema.plan import PlannedStrategy, ScalePoint, WhatIf
@@ -24,8 +24,6 @@ from ddp_buckets_plugin.whatif.strategy_time import Load, StrategyTime
 
 #: Stragglers and congestion are not modelled. Each doubling of the ranks adds this share of the step to the range.
 _ERROR_PER_DOUBLING = 0.03
-#: The share by which compute may miss its proportion to the batch, and the optimizer's work that to its shard.
-_PROPORTION_ERROR = 0.4
 _KEPT_ESTIMATES = 64
 
 
@@ -311,7 +309,8 @@ class Scaler:
             return None
         step_us = (planner.step_us or 0.0) + estimate.change_us
         distance_us = _ERROR_PER_DOUBLING * abs(math.log2(ranks / self.own_ranks)) * step_us
-        proportion_us = _PROPORTION_ERROR * math.hypot(optimizer_us, compute_us)
+        # Compute is only assumed to grow in proportion to the batch, and the optimizer's work to its shard.
+        proportion_us = GUESS_ERROR * math.hypot(optimizer_us, compute_us)
         return Estimate(estimate.change_us, math.hypot(estimate.uncertainty_us or 0.0, distance_us, proportion_us))
 
     def _added_bytes(self, settings: WhatIf) -> int | None:

@@ -2,17 +2,17 @@
 
 from ddp_buckets_plugin.advice.findings.rule import Advice, finding, removing, warning_if
 from ddp_buckets_plugin.job.step_table import of
-from ddp_buckets_plugin.model.limits import NOTABLE_SHARE
+from ddp_buckets_plugin.model.limits import NOTABLE_SHARE, SAME_RATE_SHARE
 from ddp_buckets_plugin.model.statistics import LEAST_NOISE
 from ddp_buckets_plugin.model.units import format_bytes, format_rate, format_time
 from ddp_buckets_plugin.schema.communication import Bandwidth, Yardstick
 from ddp_buckets_plugin.schema.logs import Logs
 from ddp_buckets_plugin.whatif.analysis import Analysis
 
-#: Training shares the device and its memory with compute, so it falls somewhat short of an idle link. A nominal speed
-#: is further off still: TCP reaches about 60% of it, and a link whose directions share the rate gives half.
+#: Training shares the device and its memory with compute, so it falls somewhat short of an idle link.
 _SHARE_OF_MEASURED_PCT = 50
-_SHARE_OF_NOMINAL_PCT = 40
+#: A link whose two directions share its nominal speed gives each half of it. Only clearly less than that is slow.
+_SHARE_OF_NOMINAL_PCT = 100 * SAME_RATE_SHARE / 2
 
 
 @finding(

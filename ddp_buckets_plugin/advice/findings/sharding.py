@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.advice.findings.rule import Advice, finding, priced
 from ddp_buckets_plugin.advice.fsdp_options import OPTION_NAMES, Option, option_code
 from ddp_buckets_plugin.model.causes import Key, Place
-from ddp_buckets_plugin.model.limits import MOST
+from ddp_buckets_plugin.model.limits import MOST, NOTABLE_BYTES
 from ddp_buckets_plugin.model.reduction import UNIT_ROLES, Role
-from ddp_buckets_plugin.model.units import MIB, format_bytes
+from ddp_buckets_plugin.model.units import format_bytes
 from ddp_buckets_plugin.questions.facts import Facts
 from ddp_buckets_plugin.schema.buckets import Buckets, Sharding
 from ddp_buckets_plugin.schema.figures import RankReport
@@ -39,7 +39,7 @@ def oversized_unit(analysis: Analysis) -> Advice | None:
     # Smaller units help only if no single parameter makes up this one. FSDP1 does not show its parameters.
     is_seen = facts.strategy == "fsdp2" and unit.as_predicted
     can_split = 2 * max(one.bytes or 0 for one in unit.parameters) <= size_bytes if is_seen else len(units) == 1
-    if not can_split or size_bytes < max(MOST * total_bytes, MIB):
+    if not can_split or size_bytes < max(MOST * total_bytes, NOTABLE_BYTES):
         return None
     return Advice(
         severity="info",
@@ -62,7 +62,7 @@ def uneven_shards(analysis: Analysis) -> Advice | None:
         return None
     owned = sharding.owned_bytes
     most, even = max(owned), sum(owned) / len(owned)
-    if most < _UNEVEN * even or most - even < MIB:
+    if most < _UNEVEN * even or most - even < NOTABLE_BYTES:
         return None
     rank = owned.index(most)
     return Advice(

@@ -12,14 +12,13 @@ from ddp_buckets_plugin.job.evidence import Evidence
 from ddp_buckets_plugin.job.link import fitted_link, interpolated_us, link_from_tests, nominal_link, size_point
 from ddp_buckets_plugin.job.matching import Matching
 from ddp_buckets_plugin.model.collective import POINT_TO_POINT, SEND_RECV, bus_factor
+from ddp_buckets_plugin.model.limits import NCCL_LATENCY_US
 from ddp_buckets_plugin.model.side_files import LinkTest
 from ddp_buckets_plugin.model.statistics import rate_of
 from ddp_buckets_plugin.model.trace import Amounts, Flags, Numbers, Times
 from ddp_buckets_plugin.schema.communication import Bandwidth, LinkFit, SizePoint, TimerReading, Yardstick
 
 _CURVE_POINTS = 24
-#: A nominal speed says nothing about latency. Without an allowance every small message would fail against it.
-_LATENCY_ALLOWANCE_US = 100.0
 _NOMINAL_SIZES = 4.0 ** np.arange(1, 18)
 _MOST_SERIES = 12
 _MOST_POINTS = 40
@@ -103,7 +102,8 @@ def _reference(evidence: Evidence, key: _Series, sizes: Amounts, spans_hosts: bo
     if (link_gbit := evidence.assumptions.link_gbit) and not key.within_host:
         shown = _NOMINAL_SIZES[(sizes.min() / 4 <= _NOMINAL_SIZES) & (sizes.max() * 4 >= _NOMINAL_SIZES)]
         shown = np.union1d(shown, [sizes.min(), sizes.max()])
-        times_us = _LATENCY_ALLOWANCE_US + nominal_link(link_gbit, factor).time_us(operation, shown, ranks)
+        # A nominal speed says nothing about latency. Without an allowance every small message would fail against it.
+        times_us = NCCL_LATENCY_US + nominal_link(link_gbit, factor).time_us(operation, shown, ranks)
         points = tuple(size_point(size, time_us, factor) for size, time_us in zip(shown, times_us, strict=True))
         drawn = Yardstick(source="nominal", label=f"a {link_gbit:g} Gbit/s link", points=points)
         return _Reference(drawn, lambda size_bytes: interpolated_us(points, size_bytes, factor))

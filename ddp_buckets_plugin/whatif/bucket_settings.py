@@ -18,9 +18,6 @@ _SMALL_CAPS_MB = (0.25, 0.5)
 _SMALL_MODEL_BYTES = 8 * MIB
 #: Among caps this close to the best, as a share of the step, fewer calls win: each has a cost on the host too.
 _TIE = 0.005
-#: The share of its uncertainty that counts against a cap. Most errors move all caps alike, so the whole would
-#: favour whichever changes least.
-_CAUTION = 0.25
 
 
 class BestCap(Struct, frozen=True):
@@ -54,10 +51,6 @@ def _point(planner: Planner, settings: WhatIf, cap_mb: float) -> CapPoint:
     change_ms, uncertainty_ms = in_ms(planner.estimate(candidate))
     count = len(planner.layout(candidate))
     return CapPoint(bucket_cap_mb=cap_mb, bucket_count=count, step_change_ms=change_ms, uncertainty_ms=uncertainty_ms)
-
-
-def _cautious_us(estimate: Estimate) -> float:
-    return estimate.change_us + _CAUTION * (estimate.uncertainty_us or 0.0)
 
 
 def hook_change_bytes(planner: Planner, settings: WhatIf, layout: BucketSizes) -> int:
@@ -95,9 +88,9 @@ def best_cap(planner: Planner, settings: WhatIf, curve: Sequence[CapPoint]) -> B
     sure = [(point, gain) for point, gain in gains if gain.gain_us > max(gain.uncertainty_us or 0.0, planner.noise_us)]
     if not sure:
         return BestCap(None, min((gain for _, gain in gains), key=lambda gain: gain.change_us))
-    limit_us = min(_cautious_us(gain) for _, gain in sure) + _TIE * (planner.step_us or 0.0)
-    close = [(point, gain) for point, gain in sure if _cautious_us(gain) <= limit_us]
-    return BestCap(*min(close, key=lambda pair: (pair[0].bucket_count, _cautious_us(pair[1]), -pair[0].bucket_cap_mb)))
+    limit_us = min(gain.change_us for _, gain in sure) + _TIE * (planner.step_us or 0.0)
+    close = [(point, gain) for point, gain in sure if gain.change_us <= limit_us]
+    return BestCap(*min(close, key=lambda pair: (pair[0].bucket_count, pair[1].change_us, -pair[0].bucket_cap_mb)))
 
 
 def better_settings(planner: Planner) -> list[BetterSetting]:
@@ -106,7 +99,7 @@ def better_settings(planner: Planner) -> list[BetterSetting]:
     if not planner.knows_parameters or planner.why_no_time(own):
         return []
     found = []
-    if own.compress is False and hook_to_use(planner, None) and (gain := planner.estimate(replace(own, compress=True))):
+    if own.compress is False and hook_to_use(planner) and (gain := planner.estimate(replace(own, compress=True))):
         # On the CPU, casting and summing 16-bit numbers costs more than the replay knows.
         error_us = (gain.uncertainty_us or 0.0) * (2 if planner.hardware.on_cpu else 1)
         if gain.gain_us > max(error_us, planner.noise_us):

@@ -20,10 +20,11 @@ from ddp_buckets_plugin.model.limits import (
     STEPS_TO_RULE_OUT_CHANCE,
 )
 from ddp_buckets_plugin.model.reduction import Role
-from ddp_buckets_plugin.model.units import MIB, format_bytes, format_rate, format_time
+from ddp_buckets_plugin.model.units import format_bytes, format_rate, format_time
 from ddp_buckets_plugin.questions.facts import Facts
 from ddp_buckets_plugin.schema.communication import Bandwidth, RoleStats
 from ddp_buckets_plugin.schema.findings import Change
+from ddp_buckets_plugin.strategies.ddp.rule import FIRST_LIMIT_BYTES
 from ddp_buckets_plugin.whatif.analysis import Analysis
 from ddp_buckets_plugin.whatif.hooks import compression_hook
 
@@ -168,7 +169,8 @@ def _fix_by_hand(facts: Facts, name: str, calls: RoleStats) -> str:
         return KEEP_BROADCAST
     if calls.role == "buffers":
         return "If the module's buffers never change, pass `broadcast_buffers=False` to `DistributedDataParallel`."
-    are_small = 0 < (calls.total_bytes or 0) < MIB * calls.calls
+    # Smaller than the smallest bucket that DDP finds worth sending.
+    are_small = 0 < (calls.total_bytes or 0) < FIRST_LIMIT_BYTES * calls.calls
     if calls.role == "parameter_broadcast":
         if are_small and calls.calls > len(facts.steps) * (facts.world_size or 1):
             return "Pass `parameters_as_bucket_view=True` to `ZeroRedundancyOptimizer`, so that each rank sends once."

@@ -10,7 +10,7 @@ from ddp_buckets_plugin.advice.causes import IN_PHASE, name_place
 from ddp_buckets_plugin.advice.evidence import lacks
 from ddp_buckets_plugin.advice.findings.rule import Advice, finding, of_the_step, priced, stack_hint, warning_if
 from ddp_buckets_plugin.advice.framework_lines import code_for
-from ddp_buckets_plugin.advice.frameworks import trainer_lines
+from ddp_buckets_plugin.advice.frameworks import family_of, trainer_lines
 from ddp_buckets_plugin.job.step_table import StepTable, of, removable
 from ddp_buckets_plugin.model.causes import BACKWARD, FORWARD, OPTIMIZER, PHASES, Cause, Place, PlaceKind
 from ddp_buckets_plugin.model.limits import DOMINANT_SHARE, LARGE_SHARE, MOST, NOTABLE_SHARE, TIME_SLICE_US
@@ -18,7 +18,6 @@ from ddp_buckets_plugin.model.trace import Times
 from ddp_buckets_plugin.model.units import format_time, listed
 from ddp_buckets_plugin.questions.facts import Facts
 from ddp_buckets_plugin.questions.time.steps import loader_has_workers
-from ddp_buckets_plugin.schema.findings import Change, Severity
 from ddp_buckets_plugin.whatif.analysis import Analysis
 
 _NAMED_PLACES = 2
@@ -90,14 +89,25 @@ class _Cost(Struct, frozen=True):
     #: By rank, step and phase.
     time_us: Times
     mean_us: float
-    #: The share of the step from which it is worth a finding. A warning takes twice as much.
+    #: The shares of the step from which it is worth a finding, and a warning.
     limit: float
+    warning_limit: float
 
-    def priced(self, action: str, sure: bool = True, share: float = 1.0) -> Change:
-        return priced(action, self.table.replay(self.time_us * share), self.mean_us * share, sure)
-
-    def severity(self, change: Change) -> Severity:
-        return warning_if(change.gain_us >= 2 * self.limit * self.table.median_step_us)
+    def advice(
+        self, title: str, detail: str, action: str, fix: str, code: str | None, sure: bool = True, share: float = 1.0
+    ) -> Advice:
+        """``share`` is the part of the cost that the fix can remove."""
+        change = priced(action, self.table.replay(self.time_us * share), self.mean_us * share, sure)
+        severity = warning_if(change.gain_us >= self.warning_limit * self.table.median_step_us)
+        return Advice(
+            severity=severity,
+            title=title,
+            detail=detail,
+            fix=fix,
+            code=code,
+            cost_us_per_step=self.mean_us,
+            change=change,
+        )
 
 
 def _cost_of(facts: Facts, cause: Cause) -> _Cost | None:
@@ -111,10 +121,10 @@ def _cost_of(facts: Facts, cause: Cause) -> _Cost | None:
     by_step_us = time_us.sum(axis=2)
     usual_us = float(np.quantile(np.quantile(by_step_us, 0.5, axis=1, method="lower"), 0.5, method="lower"))
     # Every job spends some time on launches and Python, and the profiler adds to both.
-    limit = LARGE_SHARE if cause in ("launch", "host") else NOTABLE_SHARE
-    if facts.share_of_step(usual_us) < limit or (not on_gpu and usual_us < TIME_SLICE_US):
+    limits = (LARGE_SHARE, DOMINANT_SHARE) if cause in ("launch", "host") else (NOTABLE_SHARE, LARGE_SHARE)
+    if facts.share_of_step(usual_us) < limits[0] or (not on_gpu and usual_us < TIME_SLICE_US):
         return None
-    return _Cost(facts.table, cause, time_us, float(by_step_us.mean()), limit)
+    return _Cost(facts.table, cause, time_us, float(by_step_us.mean()), *limits)
 
 
 def _places(cost: _Cost) -> str:
@@ -160,31 +170,20 @@ def keeping_workers(facts: Facts) -> tuple[str, str, str | None]:
     return "Keep the DataLoader's workers alive", fix, code
 
 
-def _restarting_workers(facts: Facts, cost: _Cost) -> Advice:
-    action, fix, code = keeping_workers(facts)
-    change = cost.priced(action, sure=False)
-    return Advice(
-        severity=cost.severity(change),
-        title=f"Waiting for the DataLoader takes {of_the_step(facts, cost.mean_us)}",
-        detail="Most of that is the wait for an epoch's first batch.",
-        fix=fix,
-        code=code,
-        cost_us_per_step=cost.mean_us,
-        change=change,
-    )
-
-
 @finding("input-bound", "time", "info", "warning", needs=("timed_steps",), since=10, page=_PAGE)
 def input_bound(analysis: Analysis) -> Advice | None:
     """The ranks wait for their DataLoader."""
     facts = analysis.facts
     if not (cost := _cost_of(facts, "input")):
         return None
+    title = f"Waiting for the DataLoader takes {of_the_step(facts, cost.mean_us)}"
     if _most_is_at(cost, "epoch_start"):
-        stall = facts.delays.stall if facts.delays else None
-        return None if stall and stall.excess.key.is_at("epoch_start") else _restarting_workers(facts, cost)
+        if facts.delays and facts.delays.stall and facts.delays.stall.excess.key.is_at("epoch_start"):
+            return None  # That is `periodic-stall`.
+        detail = "Most of that is the wait for an epoch's first batch."
+        return cost.advice(title, detail, *keeping_workers(facts), sure=False)
     has_workers = loader_has_workers(cost.table)
-    # Each worker must make a batch in the time that the rest of a step takes, times the number of workers.
+    # Enough workers to load a batch while the rest of the step runs, with half as many again to spare, and at most 31.
     factor = math.ceil(1.5 * cost.mean_us / max(cost.table.mean_step_us - cost.mean_us, cost.mean_us / 20)) + 1
     workers, more = (f"{factor} * workers_until_now", "more ") if has_workers else (str(factor), "")
     pinning = ", pin_memory=True" if facts.communication.on_gpu else ""
@@ -199,16 +198,7 @@ def input_bound(analysis: Analysis) -> Advice | None:
         "sample cheaper to load instead.",
         code,
     )
-    change = cost.priced(action, sure=has_workers is False and not crowded)
-    return Advice(
-        severity=cost.severity(change),
-        title=f"Waiting for the DataLoader takes {of_the_step(facts, cost.mean_us)}",
-        detail=_WORKERS[has_workers],
-        fix=fix,
-        code=lines,
-        cost_us_per_step=cost.mean_us,
-        change=change,
-    )
+    return cost.advice(title, _WORKERS[has_workers], action, fix, lines, sure=has_workers is False and not crowded)
 
 
 @finding("launch-bound", "time", "info", "warning", needs=("timed_steps", "kernels"), since=5, page=_PAGE)
@@ -229,18 +219,17 @@ def launch_bound(analysis: Analysis) -> Advice | None:
     phase = PHASES[int(by_phase_us.argmax())] if facts.communication.trains else None
     fix, code = _compiling(facts)
     fusing = _fusing(facts) if facts.share_of_step(by_phase_us[OPTIMIZER]) >= cost.limit else ""
-    change = cost.priced("Launch fewer, larger kernels", sure=False, share=own_us / cost.mean_us)
-    return Advice(
-        severity=cost.severity(change),
+    return cost.advice(
         title=f"The GPU waits for kernel launches for {of_the_step(facts, cost.mean_us)}",
         detail=(
             f"The kernels are too short for the host to keep up, most of all {IN_PHASE[phase]} "
             f"({format_time(by_phase_us.max())}). {caveat}"
         ),
+        action="Launch fewer, larger kernels",
         fix=f"{fix} the batch size, which costs little until the GPU is busy.{fusing}",
         code=code,
-        cost_us_per_step=cost.mean_us,
-        change=change,
+        sure=False,
+        share=own_us / cost.mean_us,
     )
 
 
@@ -257,7 +246,7 @@ def _compiling(facts: Facts) -> tuple[str, str | None]:
     A CUDA graph overwrites its outputs when it is replayed, so it fails on gradients that accumulate. It also needs
     its parameters at fixed addresses, which sharding does not keep.
     """
-    trace, framework = facts.evidence.reference.trace, facts.framework
+    trace, family = facts.evidence.reference.trace, family_of(facts)
     passes = facts.evidence.run.ranks[facts.evidence.reference_rank].work.passes_per_update
     takes_graphs = passes in (1, None) and (facts.sharding is None or facts.uses_ddp)
     if trace.replays_graphs or (trace.compiled and not takes_graphs):
@@ -265,16 +254,16 @@ def _compiling(facts: Facts) -> tuple[str, str | None]:
     fix = "Compile the model, which fuses kernels, or raise"
     if trace.compiled:
         fix = 'Compile with `mode="reduce-overhead"`, which replays the kernels as CUDA graphs, or raise'
-    if framework == "transformers":
+    if family == "transformers":
         argument = 'torch_compile_mode="reduce-overhead"' if takes_graphs else "torch_compile=True"
         line = f"training_args = dataclasses.replace(training_args, {argument})  # Before the Trainer is made."
         return fix, f"import dataclasses\n{line}"
     mode = 'mode="reduce-overhead"' if takes_graphs else ""
-    if framework and "lightning" in framework:
+    if family == "lightning":
         return fix, f"import torch\nmodel = torch.compile(model{mode and ', '}{mode})  # Before trainer.fit(model)."
     # `torch.compile` renames a checkpoint's keys, and around DDP it skips a model that has only torch's own modules.
     model = 'getattr(model, "module", model)' if facts.uses_ddp else "model"
-    return fix, f"{model}.compile({mode})" + "  # In place of torch.compile." * trace.compiled
+    return fix, f"{model}.compile({mode})" + ("  # In place of torch.compile." if trace.compiled else "")
 
 
 @finding("host-sync", "time", "info", "warning", needs=("timed_steps", "kernels"), since=5, page=_PAGE)
@@ -290,19 +279,11 @@ def host_sync(analysis: Analysis) -> Advice | None:
             "`GradScaler` reads whether the gradients are finite, unless the optimizer is fused."
             f"{_fusing(analysis.facts)} On a GPU that has bfloat16, autocast to that needs no scaler."
         )
-    change = cost.priced(action)
-    return Advice(
-        severity=cost.severity(change),
-        title=f"Synchronising with the host idles the GPU for {of_the_step(analysis.facts, cost.mean_us)}",
-        detail=(
-            "The host waits until the GPU has finished, and the GPU then waits for new launches. That costs "
-            f"{_places(cost)}."
-        ),
-        fix=fix,
-        code=None if by_scaler else code_for(analysis.facts, cost.cause, _READ_LESS_OFTEN),
-        cost_us_per_step=cost.mean_us,
-        change=change,
-    )
+    title = f"Synchronising with the host idles the GPU for {of_the_step(analysis.facts, cost.mean_us)}"
+    detail = "The host waits until the GPU has finished, and the GPU then waits for new launches."
+    detail += f" That costs {_places(cost)}."
+    code = None if by_scaler else code_for(analysis.facts, cost.cause, _READ_LESS_OFTEN)
+    return cost.advice(title, detail, action, fix, code)
 
 
 @finding("host-work", "time", "info", "warning", needs=("timed_steps", "three_cpu_steps"), since=5, page=_PAGE)
@@ -320,16 +301,8 @@ def host_work(analysis: Analysis) -> Advice | None:
         detail, action, fix = f"{crowded} That explains most of it.", CORES_ACTION, CORES_FIX
     elif cost.cause == "host":
         fix += stack_hint(facts)
-    change = cost.priced(action, sure=cost.cause != "host")
-    return Advice(
-        severity=cost.severity(change),
-        title=f"{of_the_step(facts, cost.mean_us)} goes to {what}",
-        detail=detail,
-        fix=fix,
-        code=code_for(facts, cost.cause, code),
-        cost_us_per_step=cost.mean_us,
-        change=change,
-    )
+    title = f"{of_the_step(facts, cost.mean_us)} goes to {what}"
+    return cost.advice(title, detail, action, fix, code_for(facts, cost.cause, code), sure=cost.cause != "host")
 
 
 @finding("gaps-in-graphs", "time", "info", needs=("timed_steps", "kernels"), since=3, page=_PAGE)

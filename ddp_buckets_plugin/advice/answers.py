@@ -119,12 +119,8 @@ def _correct(facts: Facts, findings: Sequence[Finding]) -> Answer:
         before = {"synced": "the replicas were in sync", "diverging": "the replicas differed too"}
         known = before.get(facts.sync.status) if facts.has_replicas else None
         detail = f"In the profiled steps {known}." if known else "Whether its replicas were in sync is not known."
-        return answer(
-            title=f"No: it {'likely ' * facts.ending.is_presumed}{facts.ending.status}",
-            detail=detail,
-            mark="critical",
-            view="overview",
-        )
+        title = f"No: it likely {facts.ending.status}" if facts.ending.is_presumed else f"No: it {facts.ending.status}"
+        return answer(title=title, detail=detail, mark="critical", view="overview")
     if facts.sync.cause:
         title = "No: the replicas differ" if facts.sync.status == "diverging" else "No: gradients are lost"
         return answer(title=title, mark="critical")

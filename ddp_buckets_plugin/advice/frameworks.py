@@ -58,18 +58,20 @@ def rebuilding_lines(changed: Arguments, count: int, hook: str | None, keeps_hoo
     lines = [
         "# After the lines that set up DDP, its hooks and torch.compile, and before the first step.",
         "import torch",
-        *[_IMPORT_HOOK.format(hook)] * bool(hook),
-        *["models = [model]  # Add your other wrapped models."] * (count > 1),
+        _IMPORT_HOOK.format(hook) if hook else None,
+        "models = [model]  # Add your other wrapped models." if count > 1 else None,
         f"wrappers = [m for m in {models} if isinstance(m, torch.nn.parallel.DistributedDataParallel)]",
         f'assert len(wrappers) >= {count}, "The run had {counted(count, "DDP wrapper")}."',
         f"kept = {kept}".replace("'", '"'),
         "for ddp in wrappers:",
-        *["    hooks = ddp._comm_hooks"] * keeps_hooks,
+        "    hooks = ddp._comm_hooks" if keeps_hooks else None,
         f"    ddp.__init__({_listed(changed, 'ddp.module')}, **{{name: getattr(ddp, name) for name in kept}})",
     ]
     if keeps_hooks:
-        return [*lines, "    " + _REGISTER_AGAIN.format("ddp")]
-    return [*lines, f"    ddp.register_comm_hook(None, {hook})"] if hook else lines
+        lines.append("    " + _REGISTER_AGAIN.format("ddp"))
+    elif hook:
+        lines.append(f"    ddp.register_comm_hook(None, {hook})")
+    return [line for line in lines if line]
 
 
 def rewrapping_code(facts: Facts) -> str:
@@ -117,8 +119,7 @@ def argument_code(facts: Facts, **changed: str) -> str | None:
 
 def keeping_gradients_lines(facts: Facts) -> list[str]:
     """Make ``zero_grad`` keep the gradients, without which a pass under ``no_sync`` allocates them beside the views."""
-    framework = facts.framework
-    if framework == "transformers":
+    if family_of(facts) == "transformers":
         return [
             "from functools import partial",
             "from transformers import TrainerCallback",
@@ -127,7 +128,7 @@ def keeping_gradients_lines(facts: Facts) -> list[str]:
             '        vars(trainer.model_wrapped)["zero_grad"] = partial(trainer.model.zero_grad, set_to_none=False)',
             "trainer.add_callback(KeepGradients())  # Before trainer.train().",
         ]
-    if framework and "lightning" in framework:
+    if family_of(facts) == "lightning":
         return [
             "# Before trainer.fit(model).",
             "type(model).optimizer_zero_grad = lambda self, epoch, batch, optimizer: optimizer.zero_grad(False)",
@@ -152,7 +153,7 @@ def hook_lines(facts: Facts, hook: str) -> list[str]:
             f"        trainer.model_wrapped.{register}",
             "trainer.add_callback(Compress())  # Before trainer.train().",
         ]
-    elif framework and "lightning" in framework:
+    elif family_of(facts) == "lightning":
         lines = [
             f"from {framework}.callbacks import LambdaCallback",
             "# For Trainer(callbacks=[compress]).",

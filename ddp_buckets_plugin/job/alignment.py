@@ -33,7 +33,7 @@ class Lane(Struct, frozen=True, kw_only=True):
     start_us: Times
     #: The launch, for a call that was not timed.
     end_us: Times
-    #: Whether it was timed, and ends at the same moment on all ranks.
+    #: Whether it was timed, and ends at the same moment on all ranks. Such calls tie the clocks together.
     anchor: Flags
     #: A time that rises with the launches. It keeps the calls in order when those of other lanes are added.
     order_us: Times
@@ -142,7 +142,7 @@ def _search_offset(known: Lane, lane: Lane) -> tuple[float, float]:
         apart_us: Times = lane.end_us[pivot] - known.end_us[known.kind == lane.kind[pivot]]
         return apart_us[np.argsort(np.abs(apart_us - windows_apart_us))[:_SEARCH_WIDTH]]
 
-    # Several, since one may be the very call that the others lack.
+    # Three calls are tried, since any one may be the very call that the other ranks lack.
     offsets_us = np.concatenate([candidates_us(usable[len(usable) * fifths // 5]) for fifths in (1, 2, 3)])
     offsets_us = offsets_us[np.argsort(np.abs(offsets_us - windows_apart_us))]
     sample = usable[:: max(1, len(usable) // _SEARCH_WIDTH)]
@@ -176,7 +176,7 @@ def _overlap(known: Lane, theirs: Numbers, lane: Lane, own: Numbers, offset_us: 
 def _nearest(kind: Numbers, time_us: Times, their_kind: Numbers, their_time_us: Times) -> Numbers:
     """Return for each call the nearest of theirs, which is of the same kind if they have one."""
     earliest_us = min(time_us.min(), their_time_us.min())
-    # Each kind gets a stretch of one axis to itself, so that one search serves all.
+    # The kinds are moved far apart in time, so that one search serves all and finds the same kind first.
     stretch_us = 3 * (max(time_us.max(), their_time_us.max()) - earliest_us) + 1
     places = kind * stretch_us + (time_us - earliest_us)
     their_places = their_kind * stretch_us + (their_time_us - earliest_us)

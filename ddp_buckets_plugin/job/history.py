@@ -27,7 +27,7 @@ _KEYS = (
 
 
 class JobHistory:
-    """Its arrays are indexed by rank, as a position, and then by stretch."""
+    """Its arrays are indexed by rank, as a position, and then by stretch, which is a run of ``span`` steps."""
 
     def __init__(self, histories: Sequence[tuple[Process, RankHistory]]) -> None:
         self.processes = [process for process, _ in histories]

@@ -21,7 +21,7 @@ from ddp_buckets_plugin.schema.communication import SizePoint
 #: Sizes that span this ratio tell latency from rate. Fewer do only if they lie this close to a line.
 _WIDE_RANGE = 16
 _CLOSE_FIT = 0.05
-#: How far beyond its smallest and largest size a link test is taken to hold.
+#: A link test is taken to hold for sizes up to this factor beyond its smallest and its largest.
 _REACH = 4
 #: The share by which a measured rate may be off at least.
 _LEAST_RATE_ERROR = 0.1

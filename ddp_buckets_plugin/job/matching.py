@@ -60,7 +60,7 @@ class Matching(Struct, frozen=True, kw_only=True):
     transfer_us: Times
     transfer_start_us: Times
     transfer_end_us: Times
-    #: ``transfer_us``, less the share of the calls that were on the link at the same time.
+    #: ``transfer_us`` or, where transfers overlap, its share by bytes of the time that they take together.
     link_us: Times
     #: What algorithm and bus bandwidth count.
     message_bytes: Amounts
@@ -233,9 +233,10 @@ def _share_link(
     rows, new_lane = rows[order], (np.diff(rank[order], prepend=-1) != 0) | (np.diff(channel[order], prepend=-1) != 0)
     lane = np.cumsum(new_lane) - 1
     start_us = transfer_start_us[rows] - transfer_start_us[rows][new_lane][lane]
-    # Each lane gets a stretch of one axis to itself, so that one running maximum serves all.
+    # A lane is one rank's calls in one channel. Lanes are laid end to end, so that one running maximum serves all.
     start_us += lane * (float((start_us + transfer_us[rows]).max()) + 1)
     reach_us = np.maximum.accumulate(start_us + transfer_us[rows])
+    # A burst is a run of transfers that overlap. Less than half a microsecond is only the rounding of old traces.
     begins = np.concatenate(([True], start_us[1:] > reach_us[:-1] - 0.5))
     burst = np.cumsum(begins) - 1
     burst_us = reach_us[np.roll(begins, -1)] - start_us[begins]

@@ -70,6 +70,7 @@ def _agreed(sizes: Iterable[int | None]) -> int | None:
 
 
 def _share(ranks: int, parts: int) -> int | None:
+    """Return ``ranks / parts`` if that is a whole number."""
     return None if ranks % parts else ranks // parts
 
 

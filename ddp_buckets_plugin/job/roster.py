@@ -110,6 +110,6 @@ class Roster:
 
 
 def _only(members: Iterable[Member]) -> Member | None:
-    """The latest of them, if all are one rank."""
+    """Return the latest of them, if all are one rank."""
     found = list(members)
     return found[-1] if len({member.rank for member in found}) == 1 else None

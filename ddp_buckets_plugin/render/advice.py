@@ -84,7 +84,7 @@ def _option_blocks(table: FitTable) -> list[Block]:
             shown(option.state_bytes, format_bytes),
             shown(option.step_ms, _format_ms),
             shown(option.tokens_per_s if has_tokens else option.samples_per_s, format_count),
-            "this run" if option.what_if == WhatIf() else "more samples a step" * option.adds_samples,
+            "this run" if option.what_if == WhatIf() else "more samples a step" if option.adds_samples else "",
         ]
         for option in table.options
     ]
@@ -168,10 +168,8 @@ def _curve_blocks(plan: Plan) -> list[Block]:
         [
             f"{point.bucket_cap_mb:g}",
             f"{point.bucket_count:,}",
-            shown(
-                point.step_change_ms, lambda change_ms: ("+" if change_ms > 0 else "") + format_time(change_ms * 1e3)
-            ),
-            shown(point.uncertainty_ms, lambda error_ms: format_time(error_ms * 1e3)),
+            shown(point.step_change_ms, lambda change_ms: ("+" if change_ms > 0 else "") + _format_ms(change_ms)),
+            shown(point.uncertainty_ms, _format_ms),
             _mark(plan, point),
         ]
         for point in plan.curve

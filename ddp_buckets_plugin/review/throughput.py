@@ -137,7 +137,7 @@ def _speed_in_history(report: RunReport, pace: HistoryPace, work: dict[int, floa
 
 
 def _stall_error_us(report: RunReport, stalls_us: list[float], step_us: float) -> float:
-    """Return the error of the stalls' total. Short ones that no finding explains may be noise altogether."""
+    """Return the error of the stalls' total: a tenth of each, or all of a short one that no finding explains."""
     is_explained = any(one.id in ("periodic-stall", "shifting-straggler") for one in report.findings)
     is_firm = is_explained or min(stalls_us, default=0) > _UNMISTAKABLE_STEPS * step_us
     return math.hypot(*stalls_us) * (LARGE_SHARE if is_firm else 1)

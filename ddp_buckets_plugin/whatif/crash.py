@@ -70,7 +70,8 @@ class Crash:
     def pass_bytes(self) -> int:
         """The least that a pass of the run's batch needs."""
         asked_bytes = self._failure.message.requested_bytes if self._failure else None
-        return self.snapshot.forward_bytes + (asked_bytes or 0) * (self.snapshot.failed_in in ("forward", "backward"))
+        is_in_pass = self.snapshot.failed_in in ("forward", "backward")
+        return self.snapshot.forward_bytes + (asked_bytes if asked_bytes and is_in_pass else 0)
 
     def state_bytes(self, settings: WhatIf) -> int:
         """Return what the fullest rank would hold."""
@@ -81,14 +82,14 @@ class Crash:
             share = zero_owners(self._trained, ranks)[0].share
             state = replace(state, optimizer_bytes=round(state.optimizer_bytes * share * ranks))
         is_widened = self.has_half_weights and self.job and self.job.framework in ON_ACCELERATE and settings.autocast
-        if strategy == "fsdp2" != self.state.strategy and is_widened:
+        if strategy == "fsdp2" and self.state.strategy != "fsdp2" and is_widened:
             # Accelerate keeps the trained parameters' shards in float32.
             return 2 * state.total_bytes - (state.parameter_bytes - state.trained_bytes) // ranks
         return state.total_bytes
 
     def spare_bytes(self, settings: WhatIf) -> int:
         """Return the room for the passes. FSDP2 also holds gathered parameters and whole gradients during them."""
-        passing_bytes = self.state.trained_bytes * (settings.strategy == "fsdp2")
+        passing_bytes = self.state.trained_bytes if settings.strategy == "fsdp2" else 0
         return (self.room_bytes(settings) or 0) - self.state_bytes(settings) - passing_bytes
 
     def could_fit_a_sample(self, settings: WhatIf) -> bool:
@@ -111,7 +112,7 @@ class Crash:
             return _HEADROOM * attempt.state_bytes > (self.room_bytes(asked) or 0)
 
         # The simplest that leaves half of the GPU to the passes, or else the one that leaves the most.
-        return sorted(found, key=lambda attempt: attempt.state_bytes * is_cramped(attempt))
+        return sorted(found, key=lambda attempt: attempt.state_bytes if is_cramped(attempt) else 0)
 
     def _with_smaller_passes(self, settings: WhatIf) -> WhatIf:
         share = self.spare_bytes(settings) / max(_HEADROOM * self.pass_bytes, 1)

@@ -133,6 +133,11 @@ class Hardware(Struct, frozen=True, kw_only=True):
         )
 
 
+def hidden_share(worst: WorstCase | None) -> float:
+    """A trace does not tell whether compute would hide all of an added transfer or none, so take the midpoint."""
+    return 0.0 if worst == "contention" else 0.5
+
+
 def measure_hardware(evidence: Evidence, has_other_ranks: bool) -> Hardware:
     run, trace = evidence.run, evidence.reference.trace
     ranks = run.world_size if has_other_ranks and run.world_size else _USUAL_RANKS_PER_HOST

@@ -3,7 +3,6 @@
 from collections.abc import Collection
 
 from ddp_buckets_plugin.model.reasons import Reason
-from ddp_buckets_plugin.model.record import RecordedWrapper
 from ddp_buckets_plugin.whatif.planner import Planner
 
 #: By the type that each one sends.
@@ -31,8 +30,10 @@ def has_other_hook(planner: Planner) -> bool:
     )
 
 
-def hook_to_use(planner: Planner, recorded: RecordedWrapper | None) -> str | None:
-    own = recorded.comm_hook if recorded else None
+def hook_to_use(planner: Planner) -> str | None:
+    """Return the compressing hook that the job has or could take. None if it can take none."""
+    record = planner.trace.record
+    own = record.wrappers[-1].comm_hook if record and record.wrappers else None
     if own in COMPRESSION_HOOKS.values():
         return own
     if has_other_hook(planner):

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from itertools import product
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.limits import SMALL_SHARE
-from ddp_buckets_plugin.schema.plan import PlannedStrategy, WhatIf
+from ddp_buckets_plugin.schema.plan import WhatIf
 from ddp_buckets_plugin.whatif.memory.playback import Reservation
 from ddp_buckets_plugin.whatif.scale import Projection, Scaler
 
@@ -27,21 +28,16 @@ def find_options(scaler: Scaler, what_if: WhatIf) -> list[Candidate]:
     """Vary the strategy, checkpointing and the passes of a step, and keep the other settings of ``what_if``."""
     current, asked = scaler.fitter.current, scaler.settings(what_if)
     has_ranks = asked.strategy is not None and scaler.fitter.ranks_of(asked) > 1
+    strategies = scaler.strategies if has_ranks else (asked.strategy,)
+    switches = (None,) if current.checkpointing is None else (False, True)
     found = [_tried(scaler, asked, may_retry=True)]
-    for strategy in scaler.strategies if has_ranks else (asked.strategy,):
-        for checkpointing in (False, True) if current.checkpointing is not None else (None,):
-            found.append(best_split(scaler, _with_strategy(scaler, what_if, strategy, checkpointing)))
+    for strategy, checkpointing in product(strategies, switches):
+        named = None if strategy == current.strategy else strategy
+        found.append(best_split(scaler, scaler.settings(replace(what_if, strategy=named, checkpointing=checkpointing))))
     fitting = sorted({one.settings: one for one in found if one}.values(), key=lambda one: -one.pace)
     if fitting and fitting[0].settings.accumulation == 1 and fitting[0].pace:
         fitting[:0] = _larger_batch(scaler, fitting[0])
     return fitting
-
-
-def _with_strategy(
-    scaler: Scaler, what_if: WhatIf, strategy: PlannedStrategy | None, checkpointing: bool | None
-) -> WhatIf:
-    named = None if strategy == scaler.fitter.current.strategy else strategy
-    return scaler.settings(replace(what_if, strategy=named, checkpointing=checkpointing))
 
 
 def best_split(scaler: Scaler, settings: WhatIf) -> Candidate | None:
@@ -59,7 +55,7 @@ def best_split(scaler: Scaler, settings: WhatIf) -> Candidate | None:
 
 
 def _with_savings(settings: WhatIf) -> Iterator[WhatIf]:
-    """These cost no time."""
+    """Add, one after the other, the settings that save memory and cost no time."""
     yield settings
     if settings.strategy in ("ddp", "zero_redundancy") and settings.bucket_views is not None:
         keeps = (settings.accumulation or 1) > 1 or settings.keep_gradients

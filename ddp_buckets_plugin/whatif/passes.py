@@ -8,10 +8,7 @@ import numpy as np
 from ddp_buckets_plugin.job.evidence import Evidence
 from ddp_buckets_plugin.model.reduction import BackwardPass, Reduction
 from ddp_buckets_plugin.rank.passes import PassTimes, pass_times, steady_passes
-from ddp_buckets_plugin.whatif.replay import (
-    BucketSizes,
-    MeasuredPasses,
-)
+from ddp_buckets_plugin.whatif.replay import BucketSizes, MeasuredPasses
 
 
 def measure_passes(evidence: Evidence) -> list[MeasuredPasses]:

@@ -15,16 +15,10 @@ from ddp_buckets_plugin.schema.buckets import Bucket
 from ddp_buckets_plugin.schema.plan import PlannedStrategy, WhatIf
 from ddp_buckets_plugin.strategies.ddp.prediction import PlannedBucket, can_predict, rebucket
 from ddp_buckets_plugin.strategies.strategy import why_no_sizes
-from ddp_buckets_plugin.whatif.hardware import WorstCase, measure_hardware
+from ddp_buckets_plugin.whatif.hardware import WorstCase, hidden_share, measure_hardware
 from ddp_buckets_plugin.whatif.passes import measure_passes
 from ddp_buckets_plugin.whatif.refusals import is_one_graph, why_not_replayable, why_unfaithful
-from ddp_buckets_plugin.whatif.replay import (
-    BucketSizes,
-    MeasuredPasses,
-    Replay,
-    replay,
-    without_contention,
-)
+from ddp_buckets_plugin.whatif.replay import BucketSizes, MeasuredPasses, Replay, replay, without_contention
 from ddp_buckets_plugin.whatif.settings import BUCKET_SETTINGS, current_settings, limits_of
 from ddp_buckets_plugin.whatif.traffic import Traffic
 
@@ -39,8 +33,8 @@ class Planner:
         evidence, table = facts.evidence, facts.table
         self.trace, self.reduction, self.facts = evidence.reference.trace, evidence.reference.reduction, facts
         self.replayable = evidence.strategy is not None and evidence.strategy.replayable
-        #: False for one process, whose step holds no transfers yet.
         sends = self.reduction.has_reducer or self.reduction.buckets or (self.trace.collectives and not self.replayable)
+        #: False for one process, whose step holds no transfers yet.
         self.has_other_ranks = bool(sends) and facts.world_size != 1
         #: Without them there is no layout to ask about.
         self.knows_parameters = can_predict(self.reduction.wrappers) and self.reduction.omissions is None
@@ -153,18 +147,17 @@ class Planner:
     def traffic_us(self, settings: WhatIf, worst: WorstCase | None = None, of_ddp: bool = False) -> float:
         """Return the exposed time of the calls outside the replay, or only of those that DDP itself makes."""
         traffic = self._ddp_traffic if of_ddp else self.traffic
-        # A hidden call can grow behind none of the free compute or behind all of it, and a trace does not tell which.
-        # The estimate is the midpoint, and its error reaches to the worse end.
-        hiding = 0.0 if worst == "contention" else 0.5
         if not traffic:
             return 0.0
         fabric, inner = map(self.hardware.fabric, (settings, replace(settings, ranks=self.current.ranks)))
-        return traffic.exposed_us(fabric, inner, settings.host_link_gbit, hiding)
+        return traffic.exposed_us(fabric, inner, settings.host_link_gbit, hidden_share(worst))
 
     def _changes_us(self, settings: WhatIf, baseline: WhatIf | None, worst: WorstCase | None) -> list[Times]:
         """Both sides are replayed, so that what the model gets wrong about both cancels out."""
+        if self.refusal:
+            return []
         changes_us = []
-        for passes in () if self.refusal else self.passes:
+        for passes in self.passes:
             # Without DDP the pass is over when it ends, or when the last call of a hand-written loop does.
             before_us = (
                 np.fmax(passes.end_us, passes.arrived_us)

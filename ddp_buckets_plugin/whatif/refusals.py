@@ -10,12 +10,7 @@ from ddp_buckets_plugin.model.reduction import Reduction
 from ddp_buckets_plugin.model.trace import Trace
 from ddp_buckets_plugin.questions.facts import Facts
 from ddp_buckets_plugin.rank.passes import steady_passes
-from ddp_buckets_plugin.whatif.replay import (
-    BucketSizes,
-    Conditions,
-    MeasuredPasses,
-    replay,
-)
+from ddp_buckets_plugin.whatif.replay import BucketSizes, Conditions, MeasuredPasses, replay
 from ddp_buckets_plugin.whatif.settings import compresses
 
 #: The share of the step by which the replay of the run's own settings may miss what happened.

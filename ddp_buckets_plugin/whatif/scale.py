@@ -15,7 +15,7 @@ from ddp_buckets_plugin.model.statistics import Estimate
 from ddp_buckets_plugin.schema.plan import PlannedStrategy, ScalePoint, WhatIf
 from ddp_buckets_plugin.whatif.bucket_settings import memory_change_of
 from ddp_buckets_plugin.whatif.compute import Compute, PassWork
-from ddp_buckets_plugin.whatif.hardware import WorstCase
+from ddp_buckets_plugin.whatif.hardware import WorstCase, hidden_share
 from ddp_buckets_plugin.whatif.memory.fitter import Fitter
 from ddp_buckets_plugin.whatif.memory.playback import Peak
 from ddp_buckets_plugin.whatif.planner import Planner
@@ -108,8 +108,9 @@ class Scaler:
         if is_new and self.planner.trace.replays_graphs:
             return Reason.GRAPHS_FIX_SETTINGS
         load = self._load(settings)
-        doubt_us = abs(load.added.total_us - self._compute.change(settings, fused_power=1).total_us)
-        if self._time.passes_per_step * load.passes * doubt_us > NOTABLE_SHARE * step_us:
+        # Fused attention grows with something between the length and its square.
+        attention_error_us = abs(load.added.total_us - self._compute.change(settings, fused_power=1).total_us)
+        if self._time.passes_per_step * load.passes * attention_error_us > NOTABLE_SHARE * step_us:
             return Reason.ATTENTION_UNTIMED
         # The host has the same work at any batch, so it can take back no more than the kernels' change.
         is_near = not is_new and self._time.passes_per_step * abs(load.added.total_us) <= NOTABLE_SHARE * step_us
@@ -235,11 +236,11 @@ class Scaler:
         return self.split.has_model_axis and self.split.data == 1 and self.planner.hardware.replicas_of(settings) > 1
 
     def _averaging_us(self, settings: WhatIf, worst: WorstCase | None = None) -> float:
-        """The run does not show how much of a new all-reduce would hide, so this is the midpoint, or else all of it."""
+        """Return the exposed time of the all-reduce that a first data axis would add."""
         if not self._adds_replicas(settings):
             return 0.0
         time_us = self.planner.hardware.fabric(settings, worst).time_us("all_reduce", np.array(self._gradient_bytes))
-        return float(time_us) * (1.0 if worst == "contention" else 0.5)
+        return float(time_us) * (1 - hidden_share(worst))
 
     def _moves(self, settings: WhatIf) -> bool:
         return self.can_move and (settings.strategy or "ddp") != (self.planner.current.strategy or "ddp")

@@ -22,9 +22,7 @@ from ddp_buckets_plugin.strategies.ddp.rule import (
     limits_for,
     names_release,
 )
-from ddp_buckets_plugin.whatif.replay import (
-    BucketSizes,
-)
+from ddp_buckets_plugin.whatif.replay import BucketSizes
 
 BUCKET_SETTINGS = ("bucket_cap_mb", "torch_version", "bucket_views", "compress")
 #: Those that change what a rank computes or holds, whatever its link.

@@ -94,7 +94,7 @@ def find_units(parameters: Sequence[Slot], frozen: Sequence[Tensor] = (), wraps_
         unit[edges[0] : edges[-1]] = np.repeat(np.arange(len(edges) - 1), np.diff(edges))
     places = np.array([slot.ready for slot in used], np.int64)
     rows = np.array([max(tensor.shape[0], 1) if tensor.shape else 1 for tensor in tensors], np.int64)
-    # A frozen shape that recurs belongs to the blocks.
+    # A frozen shape that recurs belongs to the blocks. Twice is not enough, as the embedding and the head are alike.
     counts, count = Counter(frozen), max(len(edges) - 1, 0)
     recurring_bytes = sum(one.size_bytes or 0 for one in frozen if counts[one] > 2) * bool(count)
     rest_bytes = sum(one.size_bytes or 0 for one in frozen) - recurring_bytes

@@ -80,14 +80,12 @@ def split_by_speed(facts: Facts, largest_batch: Callable[[RankReport], int | Non
         workloads = [_rank_workload(rank, cache(partial(largest_batch, rank))) for rank in facts.ranks]
     if reason := _why_no_split(facts, workloads):
         return BatchSplit(workloads, None, reason)
+    if not (table and delays and facts.communication.trains) or len(table.ranks) < len(workloads):
+        return BatchSplit(workloads, None, Reason.NO_STEADY_STEP)
     # On the CPU, the model's own work includes the Python between its operators.
-    passes_us = (
-        table.by_phase(of("compute") if facts.communication.on_gpu else is_own) if table else np.zeros((1, 1, 4))
-    )
+    passes_us = table.by_phase(of("compute") if facts.communication.on_gpu else is_own)
     passes_us[:, :, [INPUT, OPTIMIZER]] = 0
-    if not (table and delays and facts.communication.trains and passes_us.any(axis=(1, 2)).all()) or len(
-        table.ranks
-    ) < len(workloads):
+    if not passes_us.any(axis=(1, 2)).all():
         return BatchSplit(workloads, None, Reason.NO_STEADY_STEP)
     is_uneven = delays.steady is not None and delays.steady.in_both_passes
     return BatchSplit(workloads, _work_out_shares(workloads, table, passes_us, is_uneven))

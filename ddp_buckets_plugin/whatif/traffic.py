@@ -76,6 +76,7 @@ class Traffic:
         for calls in self._kinds:
             link = inner if calls.within_replica else fabric
             change_us = _within_host_us(calls, host_link_gbit) if calls.within_host else self._changes_us(calls, link)
+            # A call that grows may go on hiding if most of it is hidden now.
             is_hidden = (change_us > 0) & (2 * calls.exposed_us < calls.link_us)
             hidden_us += float(change_us[is_hidden].sum())
             blocking_us += float(np.maximum(change_us, -calls.exposed_us)[~is_hidden].sum())

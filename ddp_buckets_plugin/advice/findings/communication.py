@@ -9,7 +9,7 @@ from ddp_buckets_plugin.advice.findings.sharding import keep_gathered, less_traf
 from ddp_buckets_plugin.advice.findings.traffic import KEEP_BROADCAST, sends_by_hand
 from ddp_buckets_plugin.advice.frameworks import hook_lines
 from ddp_buckets_plugin.advice.plans.plan import planned_changes
-from ddp_buckets_plugin.job.step_table import of
+from ddp_buckets_plugin.job.step_table import StepTable, of
 from ddp_buckets_plugin.model.causes import PlaceKind
 from ddp_buckets_plugin.model.limits import (
     CROWDED_HOST_US,
@@ -52,15 +52,7 @@ def exposed_communication(analysis: Analysis) -> Advice | None:
     # A run that only communicates, such as the probe's, has nothing to hide its transfers behind.
     if not (table and communication.exposed_us and communication.trains) or facts.buckets.rebuilds.nested:
         return None
-    # The calls that another finding reports are left out.
-    told: list[Role] = ["gradient_outside_buckets"] if sends_by_hand(facts) else []
-    by_role_us: dict[PlaceKind | None, float] = defaultdict(float)
-    for key, us in table.largest(of("transfer")):
-        by_role_us[key.place.kind if key.place else None] += 0.0 if key.is_at(*told) else us
-    for traffic in facts.side_traffic.values():
-        whole_us = sum(by_role_us[role] for role in traffic.roles)
-        for role in traffic.roles:
-            by_role_us[role] *= 1 - (traffic.exposed_us or 0.0) / (whole_us or 1)
+    by_role_us = _unreported_transfers_us(facts, table)
     cost_us, last_us = sum(by_role_us.values()), by_role_us["last_bucket"]
     splittable = facts.share_of_step(last_us) >= DOMINANT_SHARE and _last_bucket_is_most(facts)
     avoidable_us = cost_us if splittable else cost_us - last_us
@@ -72,12 +64,8 @@ def exposed_communication(analysis: Analysis) -> Advice | None:
     is_clear = not shares_cores or (avoidable_us >= least_us and (is_steady or 2 * share >= 1))
     best = next(iter(planned_changes(analysis)), None)
     if share < LARGE_SHARE or not is_clear:
-        if (
-            best is None
-            or cost_us < least_us
-            or facts.share_of_step(best.gain_us) < NOTABLE_SHARE
-            or best.certainty != "likely"
-        ):
+        is_sure = best and best.certainty == "likely" and facts.share_of_step(best.gain_us) >= NOTABLE_SHARE
+        if not is_sure or cost_us < least_us:
             return None
         # The last bucket cannot be hidden, but the planner knows how to shorten it.
         splittable = True
@@ -99,6 +87,19 @@ def exposed_communication(analysis: Analysis) -> Advice | None:
         cost_us_per_step=cost_us,
         change=(None if culprit else best) if facts.uses_ddp else keep_gathered(facts),
     )
+
+
+def _unreported_transfers_us(facts: Facts, table: StepTable) -> dict[PlaceKind | None, float]:
+    """Return the exposed transfer time of each role, less that of the calls that another finding reports."""
+    told: list[Role] = ["gradient_outside_buckets"] if sends_by_hand(facts) else []
+    by_role_us: dict[PlaceKind | None, float] = defaultdict(float)
+    for key, us in table.largest(of("transfer")):
+        by_role_us[key.place.kind if key.place else None] += 0.0 if key.is_at(*told) else us
+    for traffic in facts.side_traffic.values():
+        whole_us = sum(by_role_us[role] for role in traffic.roles)
+        for role in traffic.roles:
+            by_role_us[role] *= 1 - (traffic.exposed_us or 0.0) / (whole_us or 1)
+    return by_role_us
 
 
 def _calls_of(facts: Facts, role: PlaceKind | None) -> _Calls | None:

@@ -2,7 +2,7 @@
 
 from ddp_buckets_plugin.advice.findings.rule import Advice, finding
 from ddp_buckets_plugin.advice.framework_lines import code_for
-from ddp_buckets_plugin.model.units import counted, format_bytes, format_time, listed, name_ranks, sentence_case
+from ddp_buckets_plugin.model.units import first_few, format_bytes, format_time, listed, name_ranks, sentence_case
 from ddp_buckets_plugin.schema.history import HISTORY_PARTS
 from ddp_buckets_plugin.whatif.analysis import Analysis
 
@@ -72,8 +72,7 @@ def unsynced_buffers(analysis: Analysis) -> Advice | None:
     history = analysis.facts.history
     if not (history and (found := history.unsynced_buffers)):
         return None
-    names = [f"`{name.replace('`', '')}`" for name in found.names[:_NAMED]]
-    names += [counted(len(found.names) - _NAMED, "more buffer")] if len(found.names) > _NAMED else []
+    names = first_few([f"`{name.replace('`', '')}`" for name in found.names], _NAMED, "more buffer")
     title, outcome = (
         f"The ranks drift apart in {listed(names)}",
         "DDP does not broadcast buffers here, so the ranks train different models.",

@@ -16,7 +16,7 @@ from ddp_buckets_plugin.advice.samplers import grouping_code
 from ddp_buckets_plugin.job.step_table import of
 from ddp_buckets_plugin.model.causes import PHASES, Cause, StepPhase
 from ddp_buckets_plugin.model.limits import DOMINANT_SHARE, NOTABLE_SHARE, STEPS_TO_RULE_OUT_CHANCE
-from ddp_buckets_plugin.model.units import counted, format_time, listed, name_ranks, sentence_case
+from ddp_buckets_plugin.model.units import counted, first_few, format_time, listed, name_ranks, sentence_case
 from ddp_buckets_plugin.questions.facts import Facts
 from ddp_buckets_plugin.questions.time.delays import Delay, SteadyDelay
 from ddp_buckets_plugin.schema.findings import Change
@@ -94,9 +94,7 @@ def straggler(analysis: Analysis) -> Advice | None:
         "waiting for it inside their collectives; the network is not the cause."
     )
     if others := [f"rank {rank} ({late})" for rank, late in zip(delay.ranks[1:], lateness[1:], strict=True)]:
-        if len(others) > _NAMED_RANKS:
-            others[_NAMED_RANKS:] = [counted(len(others) - _NAMED_RANKS, "more rank")]
-        detail += f" Also late: {listed(others)}."
+        detail += f" Also late: {listed(first_few(others, _NAMED_RANKS, 'more rank'))}."
     is_chore = cause == "compute" and phases[0] in ("input", "optimizer")
     action = _ACTIONS[cause] if cause in _ACTIONS and not is_chore else "Remove what holds up {}"
     fix = _FIXES_BY_CAUSE.get(cause, _FIXES[phases[0]])

@@ -5,7 +5,7 @@ from ddp_buckets_plugin.advice.frameworks import rewrapping_code
 from ddp_buckets_plugin.advice.layout import parameter_label
 from ddp_buckets_plugin.advice.sync import describe_parting
 from ddp_buckets_plugin.model.tensor import total_if_known
-from ddp_buckets_plugin.model.units import counted, format_bytes, listed
+from ddp_buckets_plugin.model.units import counted, first_few, format_bytes, listed
 from ddp_buckets_plugin.schema.sync import Sync, SyncCause
 from ddp_buckets_plugin.whatif.analysis import Analysis
 
@@ -126,7 +126,4 @@ def _which(sync: Sync) -> str:
     if not sync.parameters:
         return "" if sync.parting else "To see which parameters they are, profile with `record_shapes=True`."
     largest = sorted(sync.parameters, key=lambda parameter: -(parameter.bytes or 0))
-    names = [parameter_label(parameter) for parameter in largest[:_NAMED]]
-    if len(largest) > _NAMED:
-        names.append(f"{len(largest) - _NAMED:,} more")
-    return f"This affects {listed(names)}."
+    return f"This affects {listed(first_few(list(map(parameter_label, largest)), _NAMED))}."

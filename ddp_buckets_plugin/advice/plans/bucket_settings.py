@@ -33,9 +33,9 @@ def describe_change(estimate: Estimate, step_us: float) -> str:
     return f"{format_time(size_us)} ± {format_time(estimate.uncertainty_us or 0.0)} ({share}) {direction}"
 
 
-def describe_step(estimate: Estimate, step_us: float) -> str:
+def describe_step(estimate: Estimate, step_us: float, remark: str = "") -> str:
     change = f"would be {describe_change(estimate, step_us)} than" if abs(estimate.change_us) >= 1 else "stays at"
-    return f"The step {change} the measured {format_time(step_us)}."
+    return f"The step {change} the measured {format_time(step_us)}{remark}."
 
 
 def summarise(
@@ -59,7 +59,7 @@ def lines_to_paste(settings: WhatIf, planner: Planner) -> str:
     trace, facts = planner.trace, planner.facts
     recorded = trace.record.wrappers[-1] if trace.record and trace.record.wrappers else None
     own, new = (_arguments(each, planner, recorded) for each in (planner.current, settings))
-    hook = hook_to_use(planner, recorded) if settings.compress else None
+    hook = hook_to_use(planner) if settings.compress else None
     is_wrapped, count = planner.reduction.has_reducer, facts.buckets.wrappers or 1
     kinds = [phase.kind for phase in trace.phases if not phase.without_gradients]
     may_be_several = count > 1 or kinds.count("ddp_forward") > kinds.count("backward")
@@ -124,7 +124,7 @@ def layout_notes(planner: Planner, what_if: WhatIf, settings: WhatIf) -> list[st
         notes.append("No cap explains the run's own layout, so its cause may change other layouts too.")
     if settings.compress and has_other_hook(planner):
         notes.append("The job has a comm hook of its own, and DDP takes only one, so no line for compression is given.")
-    elif settings.compress and not hook_to_use(planner, None):
+    elif settings.compress and not hook_to_use(planner):
         notes.append("No built-in hook compresses these gradients on this backend, so no line for it is given.")
     elif settings.compress and not planner.current.compress:
         notes.append(

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from ddp_buckets_plugin.advice.plans.job_lines import STRATEGY_LABELS, Job, job_lines, name_settings
 from ddp_buckets_plugin.advice.plans.moving import moving_lines
-from ddp_buckets_plugin.model.units import counted, format_bytes, listed
+from ddp_buckets_plugin.model.units import counted, format_bytes, listed, sentence_case
 from ddp_buckets_plugin.questions.facts import Facts
 from ddp_buckets_plugin.schema.plan import FitOption, FitTable, Plan, WhatIf
 from ddp_buckets_plugin.whatif.crash import Attempt, Crash
@@ -79,7 +79,7 @@ def describe_savings(crash: Crash) -> str:
     if 2 * state.trained_bytes > state.parameter_bytes:
         freed["training only adapters, as with LoRA,"] = own_bytes - state.held_bytes()[0]
     phrases = [f"{name} would free {format_bytes(size)}" for name, size in freed.items() if size > 0]
-    return f"{phrases[0][0].upper()}{'; '.join(phrases)[1:]}." if phrases else ""
+    return f"{sentence_case('; '.join(phrases))}." if phrases else ""
 
 
 def crash_table(crash: Crash, what_if: WhatIf) -> FitTable | None:
@@ -109,9 +109,11 @@ def _lines(crash: Crash, settings: WhatIf) -> str | None:
 def _option(crash: Crash, attempt: Attempt) -> FitOption:
     settings = attempt.settings
     label = name_settings(_job(crash), settings, STRATEGY_LABELS.get(settings.strategy or ""))
+    if settings.batch_size is None and settings.checkpointing:
+        label += ", a quarter of the batch"
     return FitOption(
         what_if=changes_between(crash.current, settings),
-        label=label + ", a quarter of the batch" * (settings.batch_size is None and bool(settings.checkpointing)),
+        label=label,
         state_bytes=attempt.state_bytes,
         code=_lines(crash, settings),
     )

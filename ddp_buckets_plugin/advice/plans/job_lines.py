@@ -57,6 +57,7 @@ class Job(Struct, frozen=True, kw_only=True):
         return "lightning" if self.package and "lightning" in self.package else self.package
 
     def turns(self, settings: WhatIf, switch: str) -> bool:
+        """Whether the settings turn this switch on or off."""
         return bool(getattr(settings, switch)) != bool(getattr(self.current, switch))
 
 
@@ -65,7 +66,7 @@ def name_settings(job: Job, settings: WhatIf, strategy: str | None) -> str:
     current, is_sharded = job.current, settings.strategy == "fsdp2"
     passes = f" × {settings.accumulation:,} passes" if (settings.accumulation or 1) > 1 else ""
     words = (
-        strategy and f"{strategy}{' with mixed precision' * bool(is_sharded and settings.autocast)}",
+        strategy and (f"{strategy} with mixed precision" if is_sharded and settings.autocast else strategy),
         settings.batch_size and f"batch {settings.batch_size:,}{passes}",
         settings.length != current.length and f"length {settings.length:,}",
         "checkpointing" if settings.checkpointing else current.checkpointing and "no checkpointing",
@@ -78,7 +79,9 @@ def name_settings(job: Job, settings: WhatIf, strategy: str | None) -> str:
 
 def job_lines(job: Job, settings: WhatIf) -> list[str]:
     """Those for the strategy and for DDP's own arguments come after these."""
-    lines = [_EXPANDABLE.format(bool(settings.expandable_segments))] * job.turns(settings, "expandable_segments")
+    lines = []
+    if job.turns(settings, "expandable_segments"):
+        lines.append(_EXPANDABLE.format(bool(settings.expandable_segments)))
     if settings.length != job.current.length:
         lines.append(f"length = {settings.length}  # Cut or pack the sequences to this.")
     return lines + (_under_trainer if job.framework == "transformers" else _in_script)(job, settings)
@@ -111,8 +114,8 @@ def _in_script(job: Job, settings: WhatIf) -> list[str]:
     if settings.batch_size != job.current.batch_size:
         lines.append(f"batch_size = {settings.batch_size}  # For each rank's DataLoader.")
     if settings.accumulation != job.current.accumulation:
-        keeps = settings.strategy in ("ddp", "zero_redundancy") and settings.accumulation != 1
-        no_sync = "\n# Run all but the last under `with model.no_sync():`." * keeps
+        has_no_sync = settings.strategy in ("ddp", "zero_redundancy") and settings.accumulation != 1
+        no_sync = "\n# Run all but the last under `with model.no_sync():`." if has_no_sync else ""
         lines.append(passes.format(count=settings.accumulation, no_sync=no_sync))
     if _sets_autocast(job, settings):
         lines.append(autocast_on if settings.autocast else autocast_off)

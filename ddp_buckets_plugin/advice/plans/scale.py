@@ -3,11 +3,11 @@
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.advice.layout import name_split
-from ddp_buckets_plugin.advice.plans.bucket_settings import describe_change, timing_notes
+from ddp_buckets_plugin.advice.plans.bucket_settings import describe_step, timing_notes
 from ddp_buckets_plugin.advice.plans.fit import job_of, lines_for, strategy_label
 from ddp_buckets_plugin.advice.plans.job_lines import name_settings
 from ddp_buckets_plugin.model.limits import LARGE_SHARE
-from ddp_buckets_plugin.model.units import counted, format_bytes, format_count, format_time, sentence_case
+from ddp_buckets_plugin.model.units import counted, format_bytes, format_count, sentence_case
 from ddp_buckets_plugin.schema.memory import PHASE_WORDS
 from ddp_buckets_plugin.schema.plan import Plan, Scale, ScaleCurve, ScalePoint, WhatIf
 from ddp_buckets_plugin.whatif.bucket_settings import in_ms
@@ -105,7 +105,8 @@ def _fit_summary(scaler: Scaler, settings: WhatIf, curves: list[ScaleCurve], sim
     reasons = (scaler.why_no_promise(replace(settings, strategy=strategy)) for strategy in scaler.strategies)
     if reason := next(filter(None, reasons), None):
         return None if reason == scaler.why_not(settings) else reason
-    sentence = f"{job} does not fit into {room} on {counted(ranks, 'rank')}{' under any strategy' * (len(curves) > 1)}."
+    under = " under any strategy" if len(curves) > 1 else ""
+    sentence = f"{job} does not fit into {room} on {counted(ranks, 'rank')}{under}."
     more = [
         (point.ranks, curve.label) for curve in curves for point in curve.points if point.fits and point.ranks > ranks
     ]
@@ -136,7 +137,7 @@ def _summary(scaler: Scaler, what_if: WhatIf, settings: WhatIf, outcome: Project
         split = replace(scaler.planner.facts.parallelism, data=scaler.planner.hardware.replicas_of(settings))
         clauses.append(f"on {counted(point.ranks, 'rank')}, as {name_split(split).lower()}")
     elif asks_about_scale(what_if):
-        mixed = " in mixed precision" * bool(scaler.fitter.sharding(settings) and settings.autocast)
+        mixed = " in mixed precision" if scaler.fitter.sharding(settings) and settings.autocast else ""
         clauses.append(f"with {_label(scaler, settings.strategy)}{mixed} on {counted(point.ranks, 'rank')}")
     if scaler.changes_work(settings) or not clauses:
         named = name_settings(job_of(scaler, settings), settings, None) or "the run's own settings"
@@ -145,18 +146,17 @@ def _summary(scaler: Scaler, what_if: WhatIf, settings: WhatIf, outcome: Project
     sentences = []
     if estimate and step_us:
         pace = f", for {format_count(point.samples_per_s)} samples a second" if point.samples_per_s else ""
-        change = f"would be {describe_change(estimate, step_us)} than" if abs(estimate.change_us) >= 1 else "stays at"
-        sentences.append(f"the step {change} the measured {format_time(step_us)}{pace}.")
+        sentences.append(describe_step(estimate, step_us, pace))
     if (change_bytes := outcome.memory_change_bytes) is not None:
         change = f"{format_bytes(abs(change_bytes))} {'more' if change_bytes > 0 else 'less'} than now"
         if outcome.peak:
             when = PHASE_WORDS[outcome.peak.phase] if outcome.peak.phase else "as the CUDA graphs are made"
             peak = f"{format_bytes(outcome.peak.size_bytes)}, {when}"
-            sentences.append(f"the peak would be {peak}: {change}." if change_bytes else f"the peak stays at {peak}.")
+            sentences.append(f"The peak would be {peak}: {change}." if change_bytes else f"The peak stays at {peak}.")
         else:
-            sentences.append(f"the fullest rank would hold {change if change_bytes else 'as much as now'}.")
-    first, *rest = sentences or ["the trace gives neither a time nor a peak."]
-    return " ".join([job, first, *(each[0].upper() + each[1:] for each in rest)])
+            sentences.append(f"The fullest rank would hold {change if change_bytes else 'as much as now'}.")
+    text = " ".join(sentences) or "The trace gives neither a time nor a peak."
+    return f"{job} {text[0].lower()}{text[1:]}"
 
 
 def _notes(scaler: Scaler, what_if: WhatIf, settings: WhatIf) -> list[str]:

@@ -12,6 +12,7 @@ from ddp_buckets_plugin.questions.ending.waits import Waits
 from ddp_buckets_plugin.schema.ending import EndingCause
 
 _DDPS_OWN = ("backward", "buffers", "forward", "fsdp")
+#: How far a call breaks its rank's own pattern. Of two equal sides, the one that breaks it more is blamed.
 _HABITS = {None: 0, "usual": 0, "out_of_order": 1, "new": 2}
 
 

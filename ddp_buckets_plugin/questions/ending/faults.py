@@ -67,7 +67,7 @@ def at_place(ending: Ending, stack: CallStack | None) -> Ending:
 
 
 def _fault_of(state: RankState, has_done_harm: bool) -> tuple[object, ...] | None:
-    """Ranks with the same fault have the same key."""
+    """Return a key that is equal for ranks with the same fault, or None for a rank without a fault of its own."""
     if (error := state.error) and (error.is_uncaught or has_done_harm):
         return (error.kind, error.type, error.stack.line) if error.kind in _CAUSES else None
     if state.exit is None or state.exit.status in (0, *STOP_STATUSES):

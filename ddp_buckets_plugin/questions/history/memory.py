@@ -59,6 +59,7 @@ def judge_growth(
     # A list that is cleared now and then, or one that has reached its full length, falls behind the window's rate.
     expected_bytes = in_window.bytes_per_step * (steps[later] - steps[later][0])
     grown_bytes = least[later] - least[later][0]
+    # It must lag by more than two steps' growth or, on the host, by more than a part of the heap's own noise.
     noise_bytes = 2 * in_window.bytes_per_step if job.on_gpu else _HEAP_NOISE_BYTES / _QUARTERS
     return None if (expected_bytes / 2 - grown_bytes > noise_bytes).any() else in_window
 
@@ -84,6 +85,7 @@ def _rise(levels: Amounts) -> _Rise | None:
     start = 0
     while (length := (len(levels) - start) // _QUARTERS) >= STEPS_TO_RULE_OUT_CHANCE:
         start = len(levels) - _QUARTERS * length
+        # The position of each quarter's minimum.
         floors = start + length * np.arange(_QUARTERS) + least[start:].reshape(_QUARTERS, length).argmin(axis=1)
         rises_bytes = np.diff(least[floors])
         rates = rises_bytes / np.maximum(np.diff(steps[floors]), 1)

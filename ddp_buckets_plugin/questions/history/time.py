@@ -17,8 +17,8 @@ from ddp_buckets_plugin.questions.time.delays import Delays, SteadyDelay
 from ddp_buckets_plugin.rank.history import Sum
 from ddp_buckets_plugin.schema.history import HISTORY_PARTS, HistoryPace, LateRank, Slowdown, Stall, StallKind
 
-#: The job is cut into up to this many periods, each of at least as many stretches. Neighbouring steps are alike, so
-#: noise and change are judged between periods.
+#: The history sums its steps in stretches. Neighbouring ones are alike, so noise and change are judged between longer
+#: periods: up to this many, each of at least this many stretches.
 _PERIODS = 8
 #: A change that has cost the job less than this in all may be a passing state of the machine.
 _LEAST_LOSS_US = 300_000
@@ -64,6 +64,7 @@ def _stalls(job: JobHistory) -> Iterator[Stall]:
         if (most := max(filter(None, found), key=lambda one: one.excess_us.sum(), default=None)) is None:
             continue
         excess_us = np.array([one.excess_us if one else np.zeros(len(Part)) for one in found]) / most.count
+        # The ranks that do not stall wait in the reduction for the one that does.
         excess_us[:, Part.REDUCTION] = excess_us.sum(axis=1).max() - excess_us.sum(axis=1)
         parts_us = np.repeat(np.median(job.parts_us, axis=1, keepdims=True), 4, axis=1)
         parts_us[:, 1] += excess_us

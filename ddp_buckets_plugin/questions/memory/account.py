@@ -26,13 +26,7 @@ from ddp_buckets_plugin.questions.memory.parts import Stack, stack_parts
 from ddp_buckets_plugin.questions.memory.processes import contexts_on, list_gpus
 from ddp_buckets_plugin.questions.memory.snapshots import snapshot_totals, snapshots_by_rank, usage_from, with_snapshot
 from ddp_buckets_plugin.rank.memory.usage import Usage, recorded_gpu
-from ddp_buckets_plugin.schema.memory import (
-    ExtraContext,
-    Gpu,
-    Memory,
-    RankMemory,
-    UnattributedContext,
-)
+from ddp_buckets_plugin.schema.memory import ExtraContext, Gpu, Memory, RankMemory, UnattributedContext
 from ddp_buckets_plugin.strategies.strategy import Figure
 
 _MOST_FAILURES = 8

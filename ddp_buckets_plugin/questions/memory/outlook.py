@@ -5,11 +5,7 @@ from collections.abc import Mapping
 from ddp_buckets_plugin.model.limits import LEAST_GROWTH_BYTES
 from ddp_buckets_plugin.questions.memory.out_of_memory import is_much_unused
 from ddp_buckets_plugin.rank.memory.usage import Usage, recorded_gpu
-from ddp_buckets_plugin.schema.memory import (
-    Fragmentation,
-    MemoryGrowth,
-    RankMemory,
-)
+from ddp_buckets_plugin.schema.memory import Fragmentation, MemoryGrowth, RankMemory
 
 #: An allocator retries only when the card is nearly full. Below this, it was `empty_cache` that gave memory back.
 _RETRYING_SHARE = 0.8

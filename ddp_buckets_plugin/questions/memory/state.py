@@ -65,7 +65,8 @@ def _by_stacks(snapshot: Snapshot) -> ModelState | None:
     trained_bytes = sizes["buckets"] or sizes["model"]
     if not trained_bytes:
         return None
-    # An optimizer that failed had made only a part of its state. The whole is a multiple of the trained bytes.
+    # An optimizer that failed had made only a part of its state. The whole is a multiple of the trained bytes,
+    # apart from small tensors such as its step counts.
     optimizer_bytes = math.ceil(sizes["optimizer"] / trained_bytes - SMALL_SHARE) * trained_bytes
     is_whole = snapshot.failed_in != "optimizer"
     return ModelState(

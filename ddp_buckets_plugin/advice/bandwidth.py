@@ -69,6 +69,8 @@ def _counted_by_timer(bandwidth: Bandwidth, timer: TimerReading) -> str:
 def _verdict(bandwidth: Bandwidth) -> str:
     if bandwidth.yardstick is None:
         return "To judge the rate, give the link's speed, or save an nccl-tests log or the probe's result with the run."
+    if bandwidth.yardstick_pct is None and bandwidth.yardstick.source == "nominal":
+        return "Such small messages are nearly all latency, of which the link's speed says nothing."
     if bandwidth.yardstick_pct is None:
         return f"These sizes lie outside those of {bandwidth.yardstick.label}."
     return f"Size for size, the transfers reach {bandwidth.yardstick_pct:,.0f}% of {bandwidth.yardstick.label}."

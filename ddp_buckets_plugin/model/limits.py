@@ -25,6 +25,8 @@ STEPS_TO_RULE_OUT_CHANCE = 3
 LEAST_GROWTH_BYTES = 64 << 10
 #: The share by which a plan's input may be off if it comes from a rule of thumb, and not from a measurement.
 GUESS_ERROR = 0.4
+#: Up to this size a call is nearly all latency on any link.
+SMALL_CALL_BYTES = 16 << 10
 #: A high but common time for a collective of a few bytes. The ranks also leave any collective up to this far apart.
 NCCL_LATENCY_US = 100.0
 GLOO_LATENCY_US = 3000.0

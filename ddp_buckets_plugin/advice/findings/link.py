@@ -21,7 +21,7 @@ _SHARE_OF_NOMINAL_PCT = 100 * SAME_RATE_SHARE / 2
     "info",
     "warning",
     needs=("link_speed",),
-    since=3,
+    since=10,
     page="communication.md#low-bandwidth",
 )
 def low_bandwidth(analysis: Analysis) -> Advice | None:
@@ -97,7 +97,7 @@ def _link_fix(series: Bandwidth, reference: Yardstick, logs: Logs) -> str:
     "info",
     "warning",
     needs=("nccl_lines",),
-    since=9,
+    since=10,
     page="memory.md#slow-transport",
 )
 def slow_transport(analysis: Analysis) -> Advice | None:

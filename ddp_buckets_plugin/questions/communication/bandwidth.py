@@ -12,7 +12,7 @@ from ddp_buckets_plugin.job.evidence import Evidence
 from ddp_buckets_plugin.job.link import fitted_link, interpolated_us, link_from_tests, nominal_link, size_point
 from ddp_buckets_plugin.job.matching import Matching
 from ddp_buckets_plugin.model.collective import POINT_TO_POINT, SEND_RECV, bus_factor
-from ddp_buckets_plugin.model.limits import NCCL_LATENCY_US
+from ddp_buckets_plugin.model.limits import NCCL_LATENCY_US, SMALL_CALL_BYTES
 from ddp_buckets_plugin.model.side_files import LinkTest
 from ddp_buckets_plugin.model.statistics import rate_of
 from ddp_buckets_plugin.model.trace import Amounts, Flags, Numbers, Times
@@ -102,11 +102,13 @@ def _reference(evidence: Evidence, key: _Series, sizes: Amounts, spans_hosts: bo
     if (link_gbit := evidence.assumptions.link_gbit) and not key.within_host:
         shown = _NOMINAL_SIZES[(sizes.min() / 4 <= _NOMINAL_SIZES) & (sizes.max() * 4 >= _NOMINAL_SIZES)]
         shown = np.union1d(shown, [sizes.min(), sizes.max()])
-        # A nominal speed says nothing about latency. Without an allowance every small message would fail against it.
+        # A nominal speed says nothing about latency. So it gets an allowance, and does not judge the smallest calls.
         times_us = NCCL_LATENCY_US + nominal_link(link_gbit, factor).time_us(operation, shown, ranks)
         points = tuple(size_point(size, time_us, factor) for size, time_us in zip(shown, times_us, strict=True))
         drawn = Yardstick(source="nominal", label=f"a {link_gbit:g} Gbit/s link", points=points)
-        return _Reference(drawn, lambda size_bytes: interpolated_us(points, size_bytes, factor))
+        return _Reference(
+            drawn, lambda size: np.where(size > SMALL_CALL_BYTES, interpolated_us(points, size, factor), np.nan)
+        )
     link = link_from_tests(evidence.run.all_of(LinkTest), operation, ranks, sizes, spans_hosts)
     if link is None or (test := link.test) is None:
         return None

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from ddp_buckets_plugin.job.evidence import Evidence
 from ddp_buckets_plugin.job.step_table import StepTable, is_idle
-from ddp_buckets_plugin.model.limits import NOTABLE_BYTES, SMALL_SHARE
+from ddp_buckets_plugin.model.limits import NOTABLE_BYTES, SMALL_CALL_BYTES, SMALL_SHARE
 from ddp_buckets_plugin.model.reduction import Role
 
 TrafficKind = Literal["buffers", "small", "sync_batch_norm"]
@@ -18,8 +18,6 @@ _ROLES: dict[TrafficKind, tuple[Role, ...]] = {
 }
 #: From this many in a step, small calls are worth joining.
 _MANY_CALLS = 10
-#: Up to this size a call is nearly all latency on any link.
-SMALL_CALL_BYTES = 16 << 10
 
 
 class SideTraffic(Struct, frozen=True, kw_only=True):

@@ -118,3 +118,11 @@ def test_tiny_messages_get_a_time_and_no_rate():
         "`nccl:all_reduce` takes 50 µs for its largest messages, of 44 B. They are too small to show the link's "
         "bandwidth."
     )
+
+
+def test_a_nominal_speed_does_not_judge_messages_that_are_all_latency():
+    script = Script(2, "gloo").jittered(3, [5000], size_bytes=4)
+    assert series(script.run(), link_gbit=1).yardstick_pct is None
+
+    script.collective({0: 100_000, 1: 100_000}, 8100, size_bytes=MB)
+    assert series(script.run(), link_gbit=1).yardstick_pct == pytest.approx(100)

@@ -1,5 +1,6 @@
 """What a stretch of a rank's history holds."""
 
+from functools import cache
 from typing import Annotated, Any
 
 import numpy as np
@@ -9,7 +10,10 @@ from numpy.typing import NDArray
 from ddp_buckets_plugin.model.history_format import TICKS_PER_DOUBLING, WHOLE_STEP, WORD_BYTES, Value
 from ddp_buckets_plugin.model.trace import Numbers, Times
 
-_DURATIONS_US = np.exp2(np.arange(1 << 16) / TICKS_PER_DOUBLING).astype(np.float32)
+
+@cache
+def _durations_us() -> NDArray[np.float32]:
+    return np.exp2(np.arange(1 << 16) / TICKS_PER_DOUBLING).astype(np.float32)
 
 
 class Series(Struct, frozen=True):
@@ -40,7 +44,7 @@ class Steps(Struct, frozen=True):
 
     @property
     def duration_us(self) -> NDArray[Any]:
-        return _DURATIONS_US.take((self.words >> 8).astype(np.uint16))
+        return _durations_us().take((self.words >> 8).astype(np.uint16))
 
     @property
     def ends(self) -> NDArray[np.uint8]:

@@ -29,7 +29,7 @@ def size_in_bytes(elements: int | None, dtype: str | None) -> int | None:
 Shape = tuple[int, ...] | None
 
 
-class Tensor(Struct, frozen=True, gc=False):
+class Tensor(Struct, frozen=True, gc=False, cache_hash=True):
     shape: tuple[int, ...]
     dtype: str | None
 

@@ -152,6 +152,10 @@ class ReducerEvents(Struct, frozen=True):
     #: Into ``Trace.tensors``.
     tensor: Indices
 
+    def are(self, action: ReducerAction, rows: slice = slice(None)) -> Flags:
+        # numpy takes several times longer over an enum's member than over a number.
+        return np.asarray(self.action[rows] == int(action))
+
 
 class Allocations(Struct, frozen=True):
     """The allocator's events; a free has negative ``size_bytes``."""

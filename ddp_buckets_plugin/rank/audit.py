@@ -226,7 +226,7 @@ def _settle_by_count(
     if updated == clean:
         return Counter()
     # With a search for unused parameters, the buckets may also carry what earlier passes left.
-    if updated is None or (trace.reducer.action == ReducerAction.SEARCH_UNUSED).any():
+    if updated is None or trace.reducer.are(ReducerAction.SEARCH_UNUSED).any():
         return None
     if not trace.has_shapes and clean < updated <= clean + left.total():
         return Counter({None: updated - clean})

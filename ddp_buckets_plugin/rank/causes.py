@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Struct
 
 from ddp_buckets_plugin.model.causes import CAUSES, INPUT, LONG_US, PHASES, Cause, Key, Place
-from ddp_buckets_plugin.model.columns import among, distinct, sorted_by
+from ddp_buckets_plugin.model.columns import among, distinct, sorted_by, take
 from ddp_buckets_plugin.model.intervals import Intervals
 from ddp_buckets_plugin.model.trace import NO_INDEX, Activity, Flags, Holdups, Numbers, Times, Trace
 from ddp_buckets_plugin.rank.activity import RankActivity, divide_into_phases, trains
@@ -176,10 +176,11 @@ def _charge(trace: Trace, activity: RankActivity, *span_us: float) -> _Segments:
 
 def _holding(start_us: Times, end_us: Times, times_us: Times) -> Numbers:
     """Return, of spans that are sorted by their start, the one that holds each time and reaches furthest."""
-    reach_us = np.maximum.accumulate(end_us)
-    furthest = np.maximum.accumulate(np.where(end_us >= reach_us, np.arange(len(end_us)), 0))
-    last = start_us.searchsorted(times_us, "right") - 1
-    return np.where(np.append(reach_us, -np.inf)[last] > times_us, np.append(furthest, NO_INDEX)[last], NO_INDEX)
+    # Only a span that reaches as far as all before it can be the answer.
+    rows = (end_us >= np.maximum.accumulate(end_us)).nonzero()[0]
+    found = take(rows, start_us[rows].searchsorted(times_us, "right") - 1, NO_INDEX)
+    found[take(end_us, found, -np.inf) <= times_us] = NO_INDEX
+    return found
 
 
 def _idle(trace: Trace, from_us: float, to_us: float) -> list[Intervals]:

@@ -96,13 +96,13 @@ def _in_buckets(trace: Trace, backward: BackwardPass, sent: Sequence[Collective]
     rows, events = slice(backward.first_gradient, backward.end_gradient), trace.reducer
     start_us, end_us = trace.gradients.start_us[rows], trace.gradients.end_us[rows]
     near = slice(*events.start_us.searchsorted((start_us[0], end_us[-1] + 1)))
-    copies_us = events.start_us[near][events.action[near] == ReducerAction.COPY_IN]
+    copies_us = events.start_us[near][events.are(ReducerAction.COPY_IN, near)]
     copied = copies_us.searchsorted(start_us) < copies_us.searchsorted(end_us, "right")
     # Only a gradient that was there before can be a view of its bucket. The reducer scales it in place, unless a comm
     # hook does that for the whole bucket, and then only the sizes can tell.
     added = trace.gradients.added[rows]
     may_hide = not copied.any() or ((added & ~copied).any() and np.count_nonzero(added & copied) <= len(sent))
-    if may_hide and not (events.action == ReducerAction.COPY_BACK).any():
+    if may_hide and not events.are(ReducerAction.COPY_BACK).any():
         elements = np.array([tensor.elements if tensor else 0 for tensor in gradient_tensors(trace, backward)])
         sent_elements = total_if_known(call.elements for call in sent)
         if sent_elements == elements.sum() - sum(tensor.elements for tensor in trace.activation_leaves):

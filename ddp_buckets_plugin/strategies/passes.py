@@ -6,6 +6,7 @@ Times are left out, so that the passes of a steady job are equal and are worked 
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Sequence
+from operator import attrgetter
 
 import numpy as np
 from msgspec import Struct
@@ -62,14 +63,14 @@ def find_passes(trace: Trace) -> list[PassEvents]:
         return []
     forwards = [phase.start_us for phase in trace.phases if phase.kind == "ddp_forward" and not phase.without_gradients]
     phase_starts = [phase.start_us for phase in trace.phases]
-    searches = trace.reducer.start_us[trace.reducer.action == ReducerAction.SEARCH_UNUSED].tolist()
+    searches = trace.reducer.start_us[trace.reducer.are(ReducerAction.SEARCH_UNUSED)].tolist()
     optimizers = [-np.inf, *(phase.start_us for phase in trace.phases if phase.kind == "optimizer")]
     passes: list[PassEvents] = []
     for phase in trace.phases:
         if phase.kind != "backward":
             continue
-        first = int(np.searchsorted(trace.gradients.start_us, phase.start_us))
-        end = int(np.searchsorted(trace.gradients.start_us, phase.end_us, side="right"))
+        first = int(trace.gradients.start_us.searchsorted(phase.start_us))
+        end = int(trace.gradients.start_us.searchsorted(phase.end_us, "right"))
         if first == end:
             continue
         # The reducer finishes after the last autograd node, so the pass lasts until something else begins.
@@ -87,7 +88,7 @@ def find_passes(trace: Trace) -> list[PassEvents]:
         pattern = _pattern(
             trace,
             slice(first, end),
-            slice(*np.searchsorted(trace.reducer.start_us, [phase.start_us, end_us])),
+            slice(*trace.reducer.start_us.searchsorted((phase.start_us, end_us)).tolist()),
             collectives,
             searched_unused=_count(searches, since_us, phase.start_us) > 0,
             forwards=max(1, _count(forwards, since_us, phase.start_us)),
@@ -121,12 +122,14 @@ def _pattern(
     trace: Trace, rows: slice, events: slice, collectives: tuple[int, ...], *, searched_unused: bool, forwards: int
 ) -> Pattern:
     starts, ends, tensor = trace.gradients.start_us[rows], trace.gradients.end_us[rows], trace.gradients.tensor[rows]
-    times, action, touched = trace.reducer.start_us[events], trace.reducer.action[events], trace.reducer.tensor[events]
-    hook = np.maximum(np.searchsorted(starts, times, side="right") - 1, 0)
-    copied_in = (action == ReducerAction.COPY_IN) & (times <= ends[hook])
+    times, touched = trace.reducer.start_us[events], trace.reducer.tensor[events]
+    hook = starts[1:].searchsorted(times, "right")
+    copied_in = trace.reducer.are(ReducerAction.COPY_IN, events) & (times <= ends[hook])
     own = copied_in & (touched == tensor[hook])
-    # The first hook also fills the slots of unused parameters: with zeros, or with a gradient left from before.
-    unused = (action == ReducerAction.ZERO_FILL) | (copied_in & ~own & (hook == 0) & searched_unused)
+    unused = trace.reducer.are(ReducerAction.ZERO_FILL, events)
+    if searched_unused:
+        # The first hook also fills the slots of unused parameters: with zeros, or with a gradient left from before.
+        unused |= copied_in & ~own & (hook == 0)
     # A last entry of None is what an index of -1 finds.
     tensors, modules = (*trace.tensors, None), (*trace.modules, None)
 
@@ -153,7 +156,7 @@ def _pattern(
         modules=tuple([modules[index] for index in trace.gradients.module[rows].tolist()]),
         copies=tuple(np.bincount(hook[own], minlength=len(starts)).tolist()),
         unused=tuple(found for found in look_up(touched[unused]) if found is not None),
-        copied_back=look_up(touched[action == ReducerAction.COPY_BACK]),
+        copied_back=look_up(touched[trace.reducer.are(ReducerAction.COPY_BACK, events)]),
         calls=tuple(calls),
         searched_unused=searched_unused,
         forwards=forwards,
@@ -176,8 +179,7 @@ def step_at(trace: Trace, time_us: float) -> int:
 
 def calls_between(trace: Trace, start_us: float, end_us: float) -> range:
     """Return the positions in ``Trace.collectives`` of the calls made from one moment until just before another."""
-    first, end = (bisect_left(trace.collectives, us, key=lambda call: call.launch_us) for us in (start_us, end_us))
-    return range(first, end)
+    return range(*(bisect_left(trace.collectives, us, key=attrgetter("launch_us")) for us in (start_us, end_us)))
 
 
 def hook_starts_us(trace: Trace, backward: BackwardPass) -> Times:
@@ -198,7 +200,7 @@ def fullest_pattern(passes: Sequence[PassEvents]) -> Pattern | None:
 def trained_parameters(trace: Trace, buckets: Sequence[BucketContents], pattern: Pattern | None) -> tuple[Slot, ...]:
     """Return the buckets' parameters, with those that are trained outside them."""
     slots = [slot for bucket in buckets for slot in bucket.slots]
-    left_out = Counter(slot.tensor for slot in slots) + Counter(trace.activation_leaves)
+    left_out = Counter([*(slot.tensor for slot in slots), *trace.activation_leaves])
     outside = []
     gradients = gradient_slots(pattern, only_copied=False) if pattern else []
     for slot in gradients:

@@ -185,26 +185,30 @@ def with_gradients(blocks: Blocks, trace: Trace, reduction: Reduction) -> tuple[
 
     A gradient is the youngest block of its size when its hook ends, among those that outlive the backward pass.
     """
-    copied, category = np.full(len(blocks.born), NO_INDEX), blocks.category.copy()
+    found: dict[int, int] = {}
     sizes = [*(tensor.size_bytes for tensor in trace.tensors), None]
     starts_us = [phase.start_us for phase in trace.phases if phase.kind == "backward"]
     for backward in reduction.passes:
-        hooks_us = trace.gradients.end_us[backward.first_gradient : backward.end_gradient]
+        rows = slice(backward.first_gradient, backward.end_gradient)
+        hooks_us = trace.gradients.end_us[rows]
         begun_us = starts_us[bisect_right(starts_us, hooks_us[0]) - 1]
         hooks, first = blocks.event_at(hooks_us).tolist(), int(blocks.time_us.searchsorted(begun_us))
         young = np.arange(*blocks.born.searchsorted([first, hooks[-1]]))
-        coming = deque(young[blocks.freed[young] >= hooks[-1]].tolist())
+        young = young[blocks.freed[young] >= hooks[-1]]
+        coming = deque(
+            zip(blocks.born[young].tolist(), blocks.size_bytes[young].tolist(), (-young).tolist(), strict=True)
+        )
         bucketed = {slot.ready for bucket in backward.buckets for slot in bucket.slots if not slot.sparse}
+        # By size, and the youngest first.
         waiting: list[tuple[int, int]] = []
-        for ready, tensor in enumerate(
-            trace.gradients.tensor[backward.first_gradient : backward.end_gradient].tolist()
-        ):
+        for ready, tensor in enumerate(trace.gradients.tensor[rows].tolist()):
             if (size_bytes := sizes[tensor]) is None:
                 continue
-            while coming and blocks.born.item(coming[0]) < hooks[ready]:
-                insort(waiting, (blocks.size_bytes.item(coming[0]), -coming.popleft()))
+            while coming and coming[0][0] < hooks[ready]:
+                insort(waiting, coming.popleft()[1:])
             at = bisect_left(waiting, (size_bytes,))
             if at < len(waiting) and waiting[at][0] <= size_bytes + ROUNDING_BYTES * trace.has_kernels:
-                block = -waiting.pop(at)[1]
-                category[block], copied[block] = Category.GRADIENTS, hooks[ready] if ready in bucketed else NO_INDEX
+                found[-waiting.pop(at)[1]] = hooks[ready] if ready in bucketed else NO_INDEX
+    copied, category = np.full(len(blocks.born), NO_INDEX), blocks.category.copy()
+    copied[list(found)], category[list(found)] = list(found.values()), int(Category.GRADIENTS)
     return replace(blocks, category=category), copied

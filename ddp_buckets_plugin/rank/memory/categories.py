@@ -19,7 +19,6 @@ from ddp_buckets_plugin.model.trace import (
     Indices,
     LabelKind,
     Numbers,
-    Origin,
     PhaseKind,
     Sizes,
     Times,
@@ -43,6 +42,7 @@ class SortedBlocks(Struct, frozen=True):
     grows: Flags
     #: For a gradient in a bucket, the event by which its hook had copied it; else ``NO_INDEX``.
     copied: Numbers
+    freed_in_hook: Flags
 
 
 class _Lives:
@@ -60,13 +60,14 @@ class _Lives:
         self.in_backward = inside(self.backward, self.born_us)
         self.optimizer = phase_spans(trace, "optimizer")
         self.in_optimizer = inside(self.optimizer, self.born_us)
-        self.in_update = inside(updating(trace, self.backward), self.born_us)
+        self.in_update = inside(_updating(self.optimizer, self.backward), self.born_us)
         self.in_forward = ~(self.is_older | self.in_backward | self.in_update)
         self.within_call = self.freed_us <= blocks.call_end_us
-
-    def made(self, quality: str) -> Flags:
-        kinds: tuple[Origin, ...] = self.trace.origins.kinds if self.trace.origins else ()
-        return np.asarray(np.array([*(getattr(kind, quality) for kind in kinds), False], bool)[self.blocks.origin])
+        self.freed_in_hook = inside(Intervals.union(trace.gradients.start_us, trace.gradients.end_us), self.freed_us)
+        kinds = trace.origins.kinds if trace.origins else ()
+        makers = np.array([*((one.computes, one.communicates, one.batchless) for one in kinds), (False,) * 3])
+        #: Those of its ``Origin``.
+        self.computes, self.communicates, self.batchless = makers[blocks.origin].T
 
     def size_among(self, sizes_bytes: Iterable[int | None]) -> tuple[Numbers, Sizes]:
         """Return the position of the size that each block was asked for, or ``NO_INDEX``, and the sorted sizes."""
@@ -88,9 +89,8 @@ def inside(spans: Intervals, time_us: Times) -> Flags:
     return np.asarray(spans.start_us.searchsorted(time_us, "right") > spans.end_us.searchsorted(time_us))
 
 
-def updating(trace: Trace, backward: Intervals) -> Intervals:
+def _updating(steps: Intervals, backward: Intervals) -> Intervals:
     """From the end of a backward pass to that of the optimizer's step, which takes in clipping and unscaling."""
-    steps = phase_spans(trace, "optimizer")
     since_us = np.append(-np.inf, backward.end_us)[backward.end_us.searchsorted(steps.start_us, "right")]
     follows_pass = since_us > np.append(-np.inf, steps.end_us[:-1])[: len(since_us)]
     return Intervals.union(np.where(follows_pass, since_us, steps.start_us), steps.end_us)
@@ -122,7 +122,7 @@ def sort_blocks(blocks: Blocks, trace: Trace, reduction: Reduction, on_gpu: bool
     for chosen, kind in reversed(rules):
         category[chosen] = int(kind)
     grows = _grow_with_batch(lives, category, weight, weight_counts)
-    return SortedBlocks(replace(blocks, category=category), grows, copied)
+    return SortedBlocks(replace(blocks, category=category), grows, copied, lives.freed_in_hook)
 
 
 def _of_fsdp(lives: _Lives, reduction: Reduction, is_gradient: Flags) -> list[tuple[Flags, Category]]:
@@ -137,7 +137,7 @@ def _of_fsdp(lives: _Lives, reduction: Reduction, is_gradient: Flags) -> list[tu
     wholes = [unit.wire_bytes for unit in reduction.buckets]
     is_shard = reducing & is_used & ((lives.size_among(wholes)[0] < 0) | (reduction.shards.ranks == 1))
     # FSDP1 has no label for its gathers, but makes one block for the whole unit.
-    is_flat = (lives.size_among(unit.size_bytes for unit in reduction.buckets)[0] >= 0) & ~lives.made("computes")
+    is_flat = (lives.size_among(unit.size_bytes for unit in reduction.buckets)[0] >= 0) & ~lives.computes
     return [
         (is_shard, Category.GRADIENTS),
         (gathering | reducing, Category.COMMUNICATION),
@@ -167,8 +167,7 @@ def _count_by_size(parameters: tuple[Tensor, ...]) -> Mapping[int, int]:
 
 def _are_passing_gradients(lives: _Lives, weight: Numbers) -> Flags:
     """Those that go into a bucket view or are added to an older gradient, and those of the step before the window."""
-    hooks = Intervals.union(lives.trace.gradients.start_us, lives.trace.gradients.end_us)
-    ends_in_hook = (weight >= 0) & lives.in_backward & inside(hooks, lives.freed_us) & ~lives.within_call
+    ends_in_hook = (weight >= 0) & lives.in_backward & lives.freed_in_hook & ~lives.within_call
     return np.asarray(ends_in_hook | (lives.is_older & inside(phase_spans(lives.trace, "zero_grad"), lives.freed_us)))
 
 
@@ -179,7 +178,7 @@ def _are_buckets(lives: _Lives, reduction: Reduction) -> Flags:
     at, _ = lives.size_among(bucket.size_bytes for bucket in (*reduction.buckets, *reduction.first_iteration))
     after_setup = lives.backward.start_us.searchsorted([setup.start_us for setup in reduction.setups], "right")
     outlives = lives.freed_us > _end_around(lives.backward, lives.born_us)
-    made_early = lives.in_forward & among(lives.passes_before, after_setup) & ~lives.made("computes")
+    made_early = lives.in_forward & among(lives.passes_before, after_setup) & ~lives.computes
     return np.asarray((at >= 0) & made_early & outlives)
 
 
@@ -204,7 +203,7 @@ def _are_retained(lives: _Lives) -> Flags:
 
 def _are_sent(lives: _Lives, reduction: Reduction, eligible: Flags) -> Flags:
     """A buffer that is made for a call is the youngest block of its size at the launch, and is born in its phase."""
-    trace, found = lives.trace, np.asarray(lives.made("communicates") & ~lives.is_older)
+    trace, found = lives.trace, np.asarray(lives.communicates & ~lives.is_older)
     in_place = {
         bucket.size_bytes for bucket in (*reduction.buckets, *reduction.first_iteration) if reduction.has_reducer
     }
@@ -234,12 +233,12 @@ def _are_inputs(lives: _Lives) -> Flags:
     """What the loader makes, and what is moved or made before the first operator that computes."""
     loading = inside(phase_spans(lives.trace, "input"), lives.born_us)
     early = lives.in_forward & ~loading & (lives.blocks.origin >= 0)
-    computing = np.flatnonzero(early & lives.made("computes") & ~lives.made("batchless"))
+    computing = np.flatnonzero(early & lives.computes & ~lives.batchless)
     # The blocks are in order of birth, so the last to be written is the first of its pass.
     first_us = np.full(len(lives.backward.start_us) + 1, np.inf)
     first_us[lives.passes_before[computing[::-1]]] = lives.born_us[computing[::-1]]
     moved = early & (lives.born_us < first_us[lives.passes_before]) & np.isfinite(lives.blocks.call_end_us)
-    return np.asarray((loading | (moved & ~lives.made("batchless"))) & ~lives.within_call)
+    return np.asarray((loading | (moved & ~lives.batchless)) & ~lives.within_call)
 
 
 def _are_padded_weights(lives: _Lives, grows: Flags) -> Flags:
@@ -254,13 +253,13 @@ def _grow_with_batch(lives: _Lives, category: Indices, weight: Numbers, weight_c
     """A block that could be either is taken to grow, which errs on the safe side for a larger batch."""
     size_bytes, batch_size = lives.blocks.size_bytes, lives.trace.batch_size
     of_samples = (Category.INPUTS, Category.ACTIVATIONS, Category.TEMPORARIES, Category.RETAINED)
-    grows = among(category, of_samples) & ~lives.in_update & ~lives.made("batchless")
+    grows = among(category, of_samples) & ~lives.in_update & ~lives.batchless
     # A block as large as a parameter is a copy of it or of its gradient, unless the samples make that size too.
     forward = grows & lives.in_forward & ~lives.within_call & (weight >= 0)
     is_shared = np.bincount(weight[forward], minlength=len(weight_counts)) > weight_counts * max(
         len(lives.backward.start_us), 1
     )
-    is_shared[weight[forward & (lives.made("computes") | (category == int(Category.INPUTS)))]] = True
+    is_shared[weight[forward & (lives.computes | (category == int(Category.INPUTS)))]] = True
     grows &= np.append(is_shared, True)[weight]
     if lives.on_gpu:
         grows &= size_bytes > SMALLEST_BLOCK_BYTES

@@ -14,7 +14,7 @@ from ddp_buckets_plugin.model.reduction import Reduction
 from ddp_buckets_plugin.model.trace import NO_INDEX, Flags, Numbers, Sizes, Trace
 from ddp_buckets_plugin.rank.activity import trains
 from ddp_buckets_plugin.rank.memory.blocks import Blocks, Category
-from ddp_buckets_plugin.rank.memory.categories import inside, phase_spans, sort_blocks
+from ddp_buckets_plugin.rank.memory.categories import phase_spans, sort_blocks
 from ddp_buckets_plugin.schema.memory import AtPeak, BlockGroup, MemoryCategory, PeakPart, PeakPhase
 from ddp_buckets_plugin.strategies.strategy import TensorMemory
 
@@ -82,7 +82,9 @@ class MemoryTimeline:
         self.blocks = blocks = found.blocks
         self.grows, self.copied = found.grows, found.copied
         #: Whether the gradients live on from before the window, as after ``zero_grad(set_to_none=False)``.
-        self._keeps_gradients = bool(reduction.passes) and not self._lasting_gradients().any()
+        self._keeps_gradients = (
+            bool(reduction.passes) and not (blocks.of(Category.GRADIENTS) & ~found.freed_in_hook).any()
+        )
         self._older_bytes = self._lasting_from_before()
         self._older_buckets = self._older_bytes.pop(Category.BUCKETS, 0)
         #: After each event. On the CPU it is more than the allocator's own count.
@@ -92,11 +94,6 @@ class MemoryTimeline:
             self.total_bytes = self.total_bytes + older_bytes + self._unseen_buckets()
         #: The last of equals, since the CPU's first step lacks what the step before left.
         self.peak_event = len(self.total_bytes) - 1 - int(self.total_bytes[::-1].argmax())
-
-    def _lasting_gradients(self) -> Flags:
-        hooks = Intervals.union(self._trace.gradients.start_us, self._trace.gradients.end_us)
-        freed_us = np.append(self.blocks.time_us, np.inf)[self.blocks.freed]
-        return np.asarray(self.blocks.of(Category.GRADIENTS) & ~inside(hooks, freed_us))
 
     def _lasting_from_before(self) -> dict[Category, int]:
         """Share out what has no event in the window among the tensors that are known to exist."""

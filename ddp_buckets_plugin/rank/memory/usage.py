@@ -75,11 +75,12 @@ class Usage(Struct, frozen=True, kw_only=True):
 
 def usage_of(trace: Trace, reduction: Reduction, tensors: TensorMemory) -> Usage:
     record = trace.record
-    ordinal = _own_ordinal(trace)
+    kernel_us, counts = _kernel_time_us(trace), _allocation_counts(trace)
+    ordinal = _own_ordinal(trace, kernel_us or counts)
     recorded = recorded_gpu(record, ordinal)
-    visible = {gpu.ordinal for gpu in record.gpus if gpu.ordinal is not None} if record else set()
-    blocks = allocator_blocks(trace, allocator_device(trace))
     on_gpu = trace.has_kernels or ordinal is not None
+    visible = {gpu.ordinal for gpu in record.gpus if gpu.ordinal is not None} if record else set()
+    blocks = allocator_blocks(trace, ordinal if on_gpu else CPU)
     if tensors.optimizer.size_bytes is None:
         derived = derive_optimizer_state(trace, reduction, tensors.parameters.size_bytes)
         tensors = replace(tensors, optimizer=derived or tensors.optimizer)
@@ -98,7 +99,7 @@ def usage_of(trace: Trace, reduction: Reduction, tensors: TensorMemory) -> Usage
         lacks_totals=bool(len(totals := trace.allocations.allocated_bytes) and (totals == NO_SIZE).all()),
         data_parallel=any(phase.kind == "data_parallel_forward" for phase in trace.phases),
         allocator=allocator,
-        other_gpus={} if ordinal is None else _other_gpus(trace, ordinal),
+        other_gpus={} if ordinal is None else _other_gpus(trace, ordinal, kernel_us, counts),
         tensors=tensors,
         peak=peak,
         record=record and replace(record, wrappers=(), trained=(), environment={}, first_blocks=None),
@@ -111,10 +112,9 @@ def recorded_gpu(record: Record | None, ordinal: int | None) -> RecordedGpu | No
     return next((gpu for gpu in record.gpus if gpu.ordinal == ordinal), None)
 
 
-def _own_ordinal(trace: Trace) -> int | None:
+def _own_ordinal(trace: Trace, work: dict[int, float]) -> int | None:
     if trace.record and trace.record.model_device is not None:
         return trace.record.model_device
-    work = _kernel_time_us(trace) or _allocation_counts(trace)
     if work:
         return max(work, key=work.__getitem__)
     return 0 if trace.has_kernels and len(trace.header.devices) == 1 else None
@@ -122,7 +122,7 @@ def _own_ordinal(trace: Trace) -> int | None:
 
 def allocator_device(trace: Trace) -> int | None:
     """Return the device whose allocator speaks for the rank. Host memory does so only for a rank without a GPU."""
-    ordinal = _own_ordinal(trace)
+    ordinal = _own_ordinal(trace, _kernel_time_us(trace) or _allocation_counts(trace))
     return CPU if ordinal is None and not trace.has_kernels else ordinal
 
 
@@ -170,8 +170,9 @@ def _allocator(blocks: Blocks | None, recorded: RecordedGpu | None) -> Allocator
     )
 
 
-def _other_gpus(trace: Trace, own: int) -> dict[int, OtherGpuUse]:
-    kernel_us, counts = _kernel_time_us(trace), _allocation_counts(trace)
+def _other_gpus(
+    trace: Trace, own: int, kernel_us: dict[int, float], counts: dict[int, float]
+) -> dict[int, OtherGpuUse]:
     work = kernel_us or {ordinal: count for ordinal, count in counts.items() if count >= _WORKING_ALLOCATIONS}
     most_work = max(work.values(), default=0.0)
     recorded_gpus = trace.record.gpus if trace.record else ()

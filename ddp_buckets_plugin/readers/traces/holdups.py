@@ -20,8 +20,8 @@ _BLOCKED_US = 50
 #: Torch follows a blocking copy with a synchronisation within this time.
 _SAME_COPY_US = 100
 _TRAINING = (EventKind.STEP, EventKind.DDP_FORWARD, EventKind.OPTIMIZER, EventKind.NODE, EventKind.NODE_BODY)
-#: Python functions that say less than their caller does.
-_PLUMBING = ("<", "torch/", "nn.Module: ", "contextlib.py")
+#: Labels and Python functions that do not say where the script is.
+_PLUMBING = ("ProfilerStep#", "<", "torch/", "nn.Module: ", "contextlib.py")
 _CHUNK_ROWS = 1 << 15
 #: A cause, a place, and when.
 _Found = tuple[Cause, Place, float, float]
@@ -184,24 +184,24 @@ class _Places:
         if not len(start_us):
             return []
         middle_us, best = (start_us + end_us) / 2, dict[int, tuple[float, str]]()
+        stretches = list(zip(start_us.tolist(), end_us.tolist(), strict=True))
         for at, text, from_us, to_us in self._around(middle_us, LONG_US / 2):
-            covers = 2 * (min(to_us, end_us[at]) - max(from_us, start_us[at])) >= end_us[at] - start_us[at]
-            if covers and not text.startswith(_PLUMBING):
+            first_us, last_us = stretches[at]
+            if 2 * (min(to_us, last_us) - max(from_us, first_us)) >= last_us - first_us:
                 best[at] = min(best.get(at, (np.inf, "")), (to_us - from_us, text.removeprefix(NODE_PREFIX)))
         following = self._following(middle_us) if len(best) < len(middle_us) else []
         return [
-            (cause, Place("inside", best[at][1]) if at in best else following[at], start_us[at], end_us[at])
-            for at in range(len(middle_us))
+            (cause, Place("inside", best[at][1]) if at in best else following[at], *stretch)
+            for at, stretch in enumerate(stretches)
         ]
 
     def callers(self, start_us: Times, end_us: Times) -> list[str | None]:
         """Return the outermost of torch's operators around each call, or else the innermost range."""
         best: dict[int, tuple[bool, float, str]] = {}
         for at, text, from_us, to_us in self._around((start_us + end_us) / 2, _BLOCKED_US):
-            if not text.startswith(_PLUMBING):
-                is_operator = text.startswith("aten::")
-                rank = (not is_operator, from_us - to_us if is_operator else to_us - from_us, text)
-                best[at] = min(best.get(at, rank), rank)
+            is_operator = text.startswith("aten::")
+            rank = (not is_operator, from_us - to_us if is_operator else to_us - from_us, text)
+            best[at] = min(best.get(at, rank), rank)
         return [best[at][2].removeprefix(NODE_PREFIX) if at in best else None for at in range(len(start_us))]
 
     def _tables(self) -> list[tuple[Columns, list[str]]]:
@@ -209,7 +209,7 @@ class _Places:
         return [(table, texts) for table, texts in tables if table.rows]
 
     def _around(self, times_us: Times, least_us: float) -> list[tuple[int, str, float, float]]:
-        """Return each span of some length that holds one of the times, with that time's position."""
+        """Return each telling span of some length that holds one of the times, with that time's position."""
         order = times_us.argsort(kind="stable")
         ordered_us, found = times_us[order], []
         for table, texts in self._tables() if len(times_us) else ():
@@ -217,10 +217,10 @@ class _Places:
             from_us, to_us = table["start"][rows], table["start"][rows] + table["duration"][rows]
             first, end = ordered_us.searchsorted(from_us), ordered_us.searchsorted(to_us)
             for own in np.flatnonzero((first < end) & self.trains(table["thread"][rows])).tolist():
-                text = texts[table["name"][rows[own]]]
+                text, start_us, end_us = texts[table["name"][rows[own]]], from_us.item(own), to_us.item(own)
                 # A frame that lasts for the whole window would be met at every time, and tells nothing.
-                if not text.startswith("ProfilerStep#") and to_us[own] - from_us[own] < self._longest_us:
-                    found += [(at, text, from_us[own], to_us[own]) for at in order[first[own] : end[own]].tolist()]
+                if not text.startswith(_PLUMBING) and end_us - start_us < self._longest_us:
+                    found += [(at, text, start_us, end_us) for at in order[first[own] : end[own]].tolist()]
         return found
 
     @cached_property

@@ -1,8 +1,9 @@
 """The host's operators and labels: looked up by kind, and which of them lies inside which."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import ior
 from typing import Any
 
 import numpy as np
@@ -35,8 +36,8 @@ class Spans:
     @classmethod
     def of(cls, rows: Rows, start_us: Times, end_us: Times, thread: NDArray[Any], name: NDArray[Any]) -> "Spans":
         """Take columns in any order."""
-        spans = cls(rows, start_us, end_us, thread, name)
-        return spans.where(np.lexsort((-end_us, start_us, thread))) if len(rows) > 1 else spans
+        order = np.lexsort((-end_us, start_us, thread))
+        return cls(rows[order], start_us[order], end_us[order], thread[order], name[order])
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -59,7 +60,7 @@ class Spans:
         # Most spans lie inside none, and would otherwise climb past all earlier ones of their thread.
         ends, middles = _comparable(self.thread, self.end_us, self.thread, time_us)
         parent[1:][np.maximum.accumulate(ends)[:-1] < middles[1:]] = NO_INDEX
-        return self._climb(parent, parent, time_us)
+        return self._climb(parent, time_us, parent)
 
     @property
     def is_innermost(self) -> NDArray[np.bool_]:
@@ -69,13 +70,16 @@ class Spans:
         """Return the position of the innermost span around each moment."""
         if not (len(self.rows) and len(time_us)):
             return np.full(len(time_us), NO_INDEX)
-        return self._climb(latest(self.thread, self.start_us, thread, time_us), self.parent, time_us)
+        found = latest(self.thread, self.start_us, thread, time_us)
+        # Spans seldom nest, so this settles most questions before any parent is worked out.
+        found[np.maximum.accumulate(self.end_us)[found] < time_us] = NO_INDEX
+        return self._climb(found, time_us)
 
-    def _climb(self, found: Rows, parent: Rows, time_us: Times) -> Rows:
+    def _climb(self, found: Rows, time_us: Times, parent: Rows | None = None) -> Rows:
         """Replace, in place, each span that is over by its time with its nearest ancestor that is not."""
         open_queries = (found >= 0).nonzero()[0]
         while len(open_queries) and len(over := open_queries[self.end_us[found[open_queries]] < time_us[open_queries]]):
-            found[over] = above = parent[found[over]]
+            found[over] = above = (self.parent if parent is None else parent)[found[over]]
             open_queries = over[above >= 0]
         return found
 
@@ -162,13 +166,12 @@ class HostEvents:
 
     def first_tensors(self, rows: Rows) -> NDArray[np.int32]:
         """Return the number in ``tensors`` of each operator's first input."""
-        numbers = self.input_numbers(rows).tolist()
+        numbers, tensors = self.input_numbers(rows), np.full(len(self._input_texts) + 1, NO_INDEX, np.int32)
         # Numbered by first use, so that the result does not depend on the order of the file.
-        tensors = dict.fromkeys(numbers, NO_INDEX)
-        for number in tensors:
+        for number in dict.fromkeys(numbers.tolist()):
             if (inputs := self.parsed(number)) and inputs[0]:
                 tensors[number] = self.tensors[inputs[0][0]]
-        return np.array([tensors[number] for number in numbers], np.int32)
+        return tensors[numbers]
 
     def input_numbers(self, rows: Rows) -> NDArray[Any]:
         return self._input_numbers[rows].astype(np.intp)
@@ -179,12 +182,9 @@ class HostEvents:
         return self._inputs[number]
 
 
-def _any_of(column: NDArray[Any], few: Iterable[int]) -> NDArray[np.bool_]:
+def _any_of(column: NDArray[Any], few: Collection[int]) -> NDArray[np.bool_]:
     """`np.isin` would take eight bytes for each row."""
-    chosen = np.zeros(len(column), bool)
-    for number in few:
-        chosen |= column == int(number)
-    return chosen
+    return reduce(ior, (column == int(number) for number in few)) if few else np.zeros(len(column), bool)
 
 
 def latest(keys: NDArray[Any], times_us: Times, query_keys: NDArray[Any], query_us: Times) -> Rows:

@@ -27,12 +27,10 @@ def is_thinned(host: HostEvents) -> bool:
 
 def steps_without_kernels(host: HostEvents, kernels: Kernels, steps: Sequence[Step]) -> list[Step]:
     """Return the steps in which launches go unanswered, or the host trains before the first one or after the last."""
-    launches, edges_us = host.collected.launches, [step.start_us for step in steps[1:]]
+    launches, edges_us = host.collected.launches, np.array([step.start_us for step in steps[1:]])
 
     def by_step(times_us: Times) -> Numbers:
-        return np.bincount(np.searchsorted(edges_us, times_us[~np.isnan(times_us)], "right"), minlength=len(steps))[
-            : len(steps)
-        ]
+        return np.bincount(edges_us.searchsorted(times_us[~np.isnan(times_us)], "right"), minlength=len(edges_us) + 1)
 
     answered = among(launches["correlation"], host.collected.kernels["correlation"])
     lost = by_step(launches["start"][~answered]) >= np.maximum(

@@ -85,8 +85,6 @@ def read_traces(stream: BinaryIO, file: str, limits: Limits = _DEFAULT_LIMITS) -
                 results = _interpret_ranks(by_rank, document.members, damage, file)
             else:
                 results = [_interpret(collected, document.members, damage, file)]
-            del collected
-            _return_freed_blocks(document)
             problem = next((one for one in results if isinstance(one, Problem)), None)
             return problem or [one for one in results if isinstance(one, Trace)]
     except OverLimitError as error:

@@ -46,10 +46,10 @@ _WIDTHS = (128, 384, 768, 2560)
 _HEAD_BYTES = _WIDTHS[-1]
 _MAX_HEADS = 1 << 16
 #: Text is searched in pieces, whose flags stay in the processor's cache.
-_SEARCHED_BYTES = 1 << 18
+_SEARCHED_BYTES = 1 << 17
 #: Of a correlation, or of a duration's whole microseconds: up to 100 s. One 64-bit word holds them.
 _WHOLE_DIGITS = 8
-_PLACE_VALUES = np.array([10**power for power in reversed(range(_WHOLE_DIGITS))], np.float64)
+_PLACE_VALUES = np.array([10**power for power in reversed(range(15))], np.float64)
 _BYTE_SUM = np.uint64(0x0101010101010101)
 _HEAD_MASK = b"\xff" * _HEAD_BYTES + bytes(_HEAD_BYTES)
 _HASH_WEIGHTS = np.full(_HEAD_BYTES // 8, 0x9E3779B97F4A7C15, np.uint64).cumprod()
@@ -129,8 +129,19 @@ class Skimmer:
 
 
 def _braces(data: Array) -> Array:
-    firsts = range(0, len(data), _SEARCHED_BYTES)
-    return np.concatenate([at + (data[at : at + _SEARCHED_BYTES] == ord("{")).nonzero()[0] for at in firsts])
+    """`nonzero` is slow on sparse flags, so they are packed into words, which give up their lowest bit in turns."""
+    pieces = (data[at : at + _SEARCHED_BYTES] == ord("{") for at in range(0, len(data), _SEARCHED_BYTES))
+    packed = np.concatenate([np.packbits(flags, bitorder="little") for flags in pieces])
+    words = packed[: len(packed) // 4 * 4].view("<u4")
+    at = (words != 0).nonzero()[0]
+    words, found = words[at], [at[:0]]
+    while len(at):
+        rest = words & (words - 1)
+        # The exponent of a power of two, as a float stores it.
+        found.append(32 * at + (((words - rest).astype(np.float32).view(np.int32) >> 23) - 127))
+        more = (rest != 0).nonzero()[0]
+        at, words = at[more], rest[more]
+    return np.sort(np.concatenate(found), kind="stable")
 
 
 def _numbers_before(text: bytes, ends: Array) -> tuple[Array, Array]:
@@ -138,20 +149,21 @@ def _numbers_before(text: bytes, ends: Array) -> tuple[Array, Array]:
     digits = _windows(text, np.maximum(ends - _WHOLE_DIGITS, 0), _WHOLE_DIGITS) - np.uint8(ord("0"))
     is_digit = digits < 10
     counts = (is_digit.view(np.uint64)[:, 0] * _BYTE_SUM >> np.uint64(56)).view(np.int64)
-    return (digits * is_digit).astype(np.float64) @ _PLACE_VALUES, counts
+    return _number(digits * is_digit), counts
+
+
+def _number(digits: Array) -> Array:
+    """Read each row of digits. A double holds 15 of them exactly."""
+    return np.asarray(digits.astype(np.float64) @ _PLACE_VALUES[len(_PLACE_VALUES) - digits.shape[1] :])
 
 
 class _Field:
     """Text of a fixed form that holds one time: any whole microseconds, a point and three decimals."""
 
     def __init__(self, sample: bytes) -> None:
-        self.size, point = len(sample), sample.index(b".")
+        self.size, self._point = len(sample), sample.index(b".")
         self._lowest = re.sub(rb"\d", b"0", sample)
         self._spread = bytes(9 * (byte == ord("0")) for byte in self._lowest)
-        #: What each byte is worth in the microseconds and in the nanoseconds. A double holds both exactly.
-        self._values = np.zeros((2, self.size))
-        self._values[0, :point] = [10**power for power in reversed(range(point))]
-        self._values[1, point + 1 : point + 4] = 100, 10, 1
 
     def read(self, text: bytes, starts: Array) -> tuple[Array, Array] | None:
         """Return the microseconds and the nanoseconds, or None if any text has another form."""
@@ -161,8 +173,7 @@ class _Field:
         digits -= lowest.reshape(digits.shape)
         if np.count_nonzero(digits.ravel() > spread):
             return None
-        numbers = digits.astype(np.float64)
-        return numbers @ self._values[0], numbers @ self._values[1]
+        return _number(digits[:, : self._point]), _number(digits[:, self._point + 1 : self._point + 4])
 
 
 class _Heads:

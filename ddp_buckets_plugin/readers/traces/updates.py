@@ -60,13 +60,15 @@ def read_follow_ups(host: HostEvents, phases: Sequence[Phase]) -> tuple[float, .
     gaps = [(done.end_us, following) for done, following in pairwise(begun) if done.kind == "optimizer"]
     gaps = [(-np.inf, first) for first in begun[:1]] + gaps
     layers_us = np.append(np.sort(host.start_us[host.rows(EventKind.LAYER)]), np.inf)
-    rows = host.rows(EventKind.UPDATE, EventKind.IN_PLACE, EventKind.WRITE)
-    rows = rows[np.lexsort((-host.duration_us[rows], host.start_us[rows]))]
+    rows = sorted_by(host.rows(EventKind.UPDATE, EventKind.IN_PLACE, EventKind.WRITE), host.start_us)
     starts_us, found = host.start_us[rows], []
     weights = {tensor.shape for tensor in host.tensors if tensor.shape}
     for from_us, following in gaps:
         to_us = min(following.start_us, layers_us[layers_us.searchsorted(from_us)])
         own = rows[slice(*starts_us.searchsorted((from_us, to_us)))]
+        if not len(own):
+            continue
+        own = own[np.lexsort((-host.duration_us[own], host.start_us[own]))]
         if following.kind == "backward":  # The forward pass has no label, and may begin by copying weights.
             own = own[host.role[own] != int(EventKind.WRITE)]
         shapes = [inputs[0][0].shape if inputs and inputs[0] else None for inputs in host.inputs(own)]
@@ -81,7 +83,9 @@ def read_follow_ups(host: HostEvents, phases: Sequence[Phase]) -> tuple[float, .
 def _results_of_foreach(host: HostEvents, steps: Sequence[Phase]) -> tuple[int, ...]:
     """Count each step's parameters by the results that one operator allocates: a root, or SGD's decayed gradient."""
     calls = host.named("aten::_foreach_sqrt") or host.named("aten::_foreach_add")
-    results = host.named(*["aten::empty_strided"] * bool(calls))
+    if not calls:
+        return (0,) * len(steps)
+    results = host.named("aten::empty_strided")
     return count_within(steps, results.start_us[calls.around(results.thread, results.middle_us) >= 0])
 
 

@@ -68,7 +68,7 @@ def uses_ddp(trace: Trace) -> bool:
     """Other frameworks all-reduce in hooks too, and even share the class's name, but they leave none of these."""
     return (
         any(phase.kind == "ddp_forward" for phase in trace.phases)
-        or bool((trace.reducer.action == ReducerAction.COPY_BACK).any())
+        or bool(trace.reducer.are(ReducerAction.COPY_BACK).any())
         or bool(trace.record and trace.record.wrappers)
     )
 

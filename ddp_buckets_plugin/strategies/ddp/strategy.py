@@ -155,7 +155,7 @@ def _exposed_us(trace: Trace, indices: list[int]) -> float:
 
 
 def _search_time(trace: Trace, reduction: Reduction) -> float | None:
-    searches = trace.reducer.action == ReducerAction.SEARCH_UNUSED
+    searches = trace.reducer.are(ReducerAction.SEARCH_UNUSED)
     if not searches.any() or not trace.complete:
         return None
     each_us = median_of((trace.reducer.end_us - trace.reducer.start_us)[searches].tolist()) or 0.0
@@ -174,7 +174,7 @@ def _most_unused(trace: Trace, reduction: Reduction) -> int | None:
         )
         if max(in_layout, short) > 0:
             return max(in_layout, short)
-    return math.ceil(int((trace.reducer.action == ReducerAction.ZERO_FILL).sum()) / len(sent))
+    return math.ceil(int(trace.reducer.are(ReducerAction.ZERO_FILL).sum()) / len(sent))
 
 
 def _with_extra_rounds(buckets: Buckets, trace: Trace, reduction: Reduction) -> Buckets:

@@ -30,7 +30,7 @@ _HOLE = bytes(64)
 _LONGEST_LOST_EVENT_BYTES = 16 << 10
 #: Up to here every byte is checked, so that any fault in a small trace is reported.
 SKIM_AFTER_BYTES = 3 * MIB // 4
-_SKIMMED_BLOCKS = 5
+_SKIMMED_BLOCKS = 6
 
 
 class JsonDocument:

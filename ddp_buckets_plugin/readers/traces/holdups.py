@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from ddp_buckets_plugin.model.causes import CAUSES, LONG_US, Cause, Place
-from ddp_buckets_plugin.model.columns import among, take
+from ddp_buckets_plugin.model.columns import among, sorted_by, take
 from ddp_buckets_plugin.model.intervals import Intervals
 from ddp_buckets_plugin.model.trace import NO_INDEX, Activity, Flags, Holdups, Phase, Times
 from ddp_buckets_plugin.readers.traces.collector import Columns, Numbering
@@ -229,21 +229,18 @@ class _Places:
         return float((steps.end_us - steps.start_us).max()) if len(steps) else np.inf
 
     def _following(self, times_us: Times) -> list[Place]:
-        host, order = self._host, times_us.argsort(kind="stable")
-        ordered_us = times_us[order]
-        # Each time's next operator, and so that of any earlier time which has none of its own.
-        first_us, names = np.full(len(times_us) + 1, np.inf), np.full(len(times_us) + 1, NO_INDEX)
+        """Name each time by the next operator to start, the last of equals."""
+        host, next_us, names = self._host, np.full(len(times_us), np.inf), np.full(len(times_us), NO_INDEX)
         for first in range(0, len(host.start_us), _CHUNK_ROWS):
             chunk = slice(first, first + _CHUNK_ROWS)
             usable = host.usable[chunk] & (host.role[chunk] != int(EventKind.STEP)) & self.trains(host.thread[chunk])
-            start_us, name = host.start_us[chunk][usable], host.name[chunk][usable]
-            after = ordered_us.searchsorted(start_us) - 1
-            np.minimum.at(first_us, after, start_us)
-            is_first = first_us[after] == start_us
-            names[after[is_first]] = name[is_first]
-        found, name = [Place("window_end")] * len(times_us), NO_INDEX
-        for position in reversed(range(len(times_us))):
-            name = name if names[position] == NO_INDEX else names[position]
-            if name != NO_INDEX:
-                found[order[position]] = Place("before", host.names[name].removeprefix(NODE_PREFIX))
-        return found
+            rows = sorted_by(first + usable.nonzero()[0], host.start_us)
+            start_us = host.start_us[rows]
+            own_us = np.append(start_us, np.nan)[start_us.searchsorted(times_us, "right")]
+            sooner = own_us <= next_us
+            next_us[sooner] = own_us[sooner]
+            names[sooner] = host.name[rows[start_us.searchsorted(own_us[sooner], "right") - 1]]
+        return [
+            Place("window_end") if name == NO_INDEX else Place("before", host.names[name].removeprefix(NODE_PREFIX))
+            for name in names.tolist()
+        ]

@@ -12,6 +12,7 @@ decoded, where it is needed. An event that departs from the template goes to the
 """
 
 import re
+from itertools import count
 from typing import Any
 
 import msgspec
@@ -49,7 +50,7 @@ _MAX_HEADS = 1 << 16
 _SEARCHED_BYTES = 1 << 17
 #: Of a correlation, or of a duration's whole microseconds: up to 100 s. One 64-bit word holds them.
 _WHOLE_DIGITS = 8
-_PLACE_VALUES = np.array([10**power for power in reversed(range(15))], np.float64)
+_PLACE_VALUES = np.array([10**power for power in reversed(range(_WHOLE_DIGITS))], np.float64)
 _BYTE_SUM = np.uint64(0x0101010101010101)
 _HEAD_MASK = b"\xff" * _HEAD_BYTES + bytes(_HEAD_BYTES)
 _HASH_WEIGHTS = np.full(_HEAD_BYTES // 8, 0x9E3779B97F4A7C15, np.uint64).cumprod()
@@ -149,12 +150,7 @@ def _numbers_before(text: bytes, ends: Array) -> tuple[Array, Array]:
     digits = _windows(text, np.maximum(ends - _WHOLE_DIGITS, 0), _WHOLE_DIGITS) - np.uint8(ord("0"))
     is_digit = digits < 10
     counts = (is_digit.view(np.uint64)[:, 0] * _BYTE_SUM >> np.uint64(56)).view(np.int64)
-    return _number(digits * is_digit), counts
-
-
-def _number(digits: Array) -> Array:
-    """Read each row of digits. A double holds 15 of them exactly."""
-    return np.asarray(digits.astype(np.float64) @ _PLACE_VALUES[len(_PLACE_VALUES) - digits.shape[1] :])
+    return (digits * is_digit).astype(np.float64) @ _PLACE_VALUES, counts
 
 
 class _Field:
@@ -164,6 +160,8 @@ class _Field:
         self.size, self._point = len(sample), sample.index(b".")
         self._lowest = re.sub(rb"\d", b"0", sample)
         self._spread = bytes(9 * (byte == ord("0")) for byte in self._lowest)
+        #: What each byte is worth in whole microseconds, which a double holds exactly.
+        self._values = np.array([10 ** (self._point - 1 - at) * (at < self._point) for at in range(self.size)], float)
 
     def read(self, text: bytes, starts: Array) -> tuple[Array, Array] | None:
         """Return the microseconds and the nanoseconds, or None if any text has another form."""
@@ -173,7 +171,9 @@ class _Field:
         digits -= lowest.reshape(digits.shape)
         if np.count_nonzero(digits.ravel() > spread):
             return None
-        return _number(digits[:, : self._point]), _number(digits[:, self._point + 1 : self._point + 4])
+        hundreds, tens, ones = digits[:, self._point + 1 : self._point + 4].T
+        wholes_us = digits.astype(np.float64) @ self._values if self._point else np.zeros(len(starts))
+        return wholes_us, 100.0 * hundreds + (10 * tens + ones)
 
 
 class _Heads:
@@ -181,10 +181,10 @@ class _Heads:
 
     def __init__(self, lead: bytes) -> None:
         self._lead, self.events = lead, [Event()]
-        # Sorted, with each one's position in `events` and its use. The last entry stands for any that is not kept.
-        self._hashes = np.array([np.iinfo(np.uint64).max], np.uint64)
-        self._positions, self._uses = np.zeros(1, np.intp), np.full(1, kineto.DECODE, np.uint8)
-        #: By a hash's first bits, its likely place. That spares most of the search.
+        #: These follow ``events``, whose first stands for any head that is not kept.
+        self._hashes, self._uses = np.zeros(1, np.uint64), np.full(1, kineto.DECODE, np.uint8)
+        self._positions = {0: 0}
+        #: By a hash's first bits, its likely position. That spares nearly all uses of the dictionary.
         self._guesses = np.zeros(1 << _SLOT_BITS, np.intp)
 
     def look_up(self, text: bytes, starts: Array, ends: Array) -> tuple[Array, Array]:
@@ -198,24 +198,22 @@ class _Heads:
             if len(rows := longer[fits]):
                 hashes[rows], longer = _hashes(text, starts[rows], sizes[rows], width), longer[~fits]
         slots = (hashes >> np.uint64(64 - _SLOT_BITS)).view(np.int64)
-        places = self._guesses[slots]
-        new = (self._hashes[places] != hashes).nonzero()[0]
-        self._guesses[slots[new]] = places[new] = self._hashes.searchsorted(hashes[new])
-        new = new[self._hashes[places[new]] != hashes[new]]
-        if len(self.events) > _MAX_HEADS:
-            places[new] = -1
-        elif len(new):
-            firsts = np.sort(new[distinct(hashes[new])[0]])
-            self._learn(hashes[firsts], [text[starts[row] : starts[row] + sizes[row]] for row in firsts.tolist()])
-            places = self._hashes.searchsorted(hashes)
-        return self._positions[places], self._uses[places]
+        positions = self._guesses[slots]
+        if len(missed := (self._hashes[positions] != hashes).nonzero()[0]):
+            firsts, kind = distinct(hashes[missed])
+            rows = dict(zip(hashes[missed[firsts]].tolist(), missed[firsts].tolist(), strict=True))
+            new = sorted(row for key, row in rows.items() if key not in self._positions)
+            if new and len(self.events) <= _MAX_HEADS:
+                self._learn(hashes[new], [text[starts[row] : starts[row] + sizes[row]] for row in new])
+            found = np.array([self._positions.get(key, 0) for key in rows])
+            self._guesses[slots[missed]] = positions[missed] = found[kind]
+        return positions, self._uses[positions]
 
     def _learn(self, hashes: Array, texts: list[bytes]) -> None:
         events = [_decode_head(self._lead + text) for text in texts]
-        hashes, uses = np.append(self._hashes, hashes), np.array([_use_of(event) for event in events], np.uint8)
-        order = hashes.argsort(kind="stable")
-        self._hashes, self._uses = hashes[order], np.append(self._uses, uses)[order]
-        self._positions = np.append(self._positions, len(self.events) + np.arange(len(events)))[order]
+        self._positions.update(zip(hashes.tolist(), count(len(self.events))))
+        self._hashes = np.append(self._hashes, hashes)
+        self._uses = np.append(self._uses, np.array([_use_of(event) for event in events], np.uint8))
         self.events += events
 
 

@@ -171,7 +171,7 @@ class HostEvents:
         for number in dict.fromkeys(numbers.tolist()):
             if (inputs := self.parsed(number)) and inputs[0]:
                 tensors[number] = self.tensors[inputs[0][0]]
-        return tensors[numbers]
+        return tensors.take(numbers)
 
     def input_numbers(self, rows: Rows) -> NDArray[Any]:
         return self._input_numbers[rows].astype(np.intp)

@@ -201,11 +201,11 @@ class _Heads:
         positions = self._guesses[slots]
         if len(missed := (self._hashes[positions] != hashes).nonzero()[0]):
             firsts, kind = distinct(hashes[missed])
-            rows = dict(zip(hashes[missed[firsts]].tolist(), missed[firsts].tolist(), strict=True))
-            new = sorted(row for key, row in rows.items() if key not in self._positions)
+            first_rows = dict(zip(hashes[missed[firsts]].tolist(), missed[firsts].tolist(), strict=True))
+            new = sorted(row for key, row in first_rows.items() if key not in self._positions)
             if new and len(self.events) <= _MAX_HEADS:
                 self._learn(hashes[new], [text[starts[row] : starts[row] + sizes[row]] for row in new])
-            found = np.array([self._positions.get(key, 0) for key in rows])
+            found = np.array([self._positions.get(key, 0) for key in first_rows])
             self._guesses[slots[missed]] = positions[missed] = found[kind]
         return positions, self._uses[positions]
 

@@ -81,7 +81,7 @@ class Replica:
         self._weights = list(map(weakref.ref, trained))
         for path, module in ddp.module.named_modules():
             # A buffer that no checkpoint keeps is a cache, and quantisation's observers keep statistics.
-            if not type(module).__module__.startswith("torch.ao."):
+            if module._buffers and not type(module).__module__.startswith("torch.ao."):
                 names = module._buffers.keys() - module._non_persistent_buffers_set - set(_STATISTICS)
                 named = ((f"{path}.{name}".removeprefix("."), weakref.ref(module), name) for name in sorted(names))
                 self._buffers += [buffer for buffer in named if buffer[0] not in ignored]

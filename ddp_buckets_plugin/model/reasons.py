@@ -288,7 +288,7 @@ class Reason(str, Enum):
         "passes would hide. Fewer, larger passes hide more."
     )
     HOST_SETS_PACE = (
-        "The host would set the step's pace, so it does not follow from the kernels. Checkpointing, "
+        "The host may set the step's pace, so it does not follow from the kernels. Checkpointing, "
         "sharding and more passes each slow the host down, and a larger batch does not."
     )
     STATE_AT_CRASH = "What a whole step needs, by the model and the optimizer that the launcher found at the crash."

@@ -114,8 +114,10 @@ class Scaler:
             return Reason.ATTENTION_UNTIMED
         # The host has the same work at any batch, so it can take back no more than the kernels' change.
         is_near = not is_new and self._time.passes_per_step * abs(load.added.total_us) <= NOTABLE_SHARE * step_us
-        is_starved = self._starved_us > LARGE_SHARE * (step_us - self._starved_us) or self._host_us(settings) > step_us
-        if is_starved and not is_near:
+        is_starved = self._starved_us > LARGE_SHARE * (step_us - self._starved_us)
+        # What another setting costs the host is a guess, and the GPU must stay busy even if that is too low.
+        may_starve = self._host_us(settings) > (1 - GUESS_ERROR * is_new) * step_us
+        if (is_starved or may_starve) and not is_near:
             return Reason.HOST_SETS_PACE
         is_replayed = self._replays(settings) or not self.planner.trace.has_kernels
         is_exposed = (self.planner.facts.communication.exposed_us or 0.0) > LARGE_SHARE * step_us

@@ -153,7 +153,7 @@ def test_a_job_that_waits_for_its_host_has_no_time_for_new_settings_but_a_rankin
     run = analysed(CHECKPOINTED._replace(passes=2), tmp_path, slowdown=0.01)
 
     for what_if in ({"strategy": "fsdp2"}, {"checkpointing": False}, {"accumulation": 4}, {"batch_size": 400}):
-        assert "The host would set" in plan_of(run, **what_if).unknown["step_change_ms"]
+        assert "The host may set" in plan_of(run, **what_if).unknown["step_change_ms"]
     first = plan_of(run).table.options[0]
     assert (first.what_if.checkpointing, first.what_if.accumulation, first.step_ms) == (False, 1, None)
 

@@ -115,7 +115,17 @@ def test_zero_shares_out_the_state_and_broadcasts_each_parameter(run):
     assert plan.memory_change_bytes == -MODEL_BYTES
 
 
-def test_fsdp2_on_gpus_is_bound_by_the_link_or_hides_all_but_the_edges(run):
+def test_fsdp2_has_no_time_where_its_python_may_take_as_long_as_the_kernels(run):
+    # Thirteen units in a step of 25 ms leave the host 2 ms for each.
+    plan = plan_of(run, strategy="fsdp2", link_gbit=3200)
+
+    assert plan.step_change_ms is None
+    assert "The host may set" in plan.unknown["step_change_ms"]
+
+
+def test_fsdp2_on_gpus_is_bound_by_the_link_or_hides_all_but_the_edges():
+    run = simulate(changed(forward_us_per_sample=500, backward_us_per_sample=1000), with_adam)
+
     slow, fast = (points(plan_of(run, strategy="fsdp2", link_gbit=gbit), "fsdp2")[2] for gbit in (0.08, 3200))
 
     # Eleven units are gathered twice and the rest once, and all are reduced. Half of each crosses the link.
@@ -208,7 +218,7 @@ def test_another_batch_has_no_time_where_the_gpu_waits_much_for_its_host():
     plan = plan_of(run, batch_size=3 * plan_of(run).current.batch_size)
 
     assert plan.step_change_ms is None
-    assert "The host would set" in plan.unknown["step_change_ms"]
+    assert "The host may set" in plan.unknown["step_change_ms"]
 
 
 @needs_shared

@@ -26,7 +26,8 @@ def describe_history(facts: Facts, findings: Sequence[Finding]) -> History | Non
         return None
     own = (one.title for one in findings if one.view == "history" or (one.id == "memory-growth" and history.on_gpu))
     calm = "The history is too short to show a change" if history.is_short else "No lasting change shows"
-    steps = f"steps {history.first_step:,} to {history.last_step:,}"
+    first, last = history.first_step, history.last_step
+    steps = f"step {first:,}" if first == last else f"steps {first:,} to {last:,}"
     sentences = [f"It covers {steps} of {counted(history.rank_count, 'rank')}."]
     if step_us := history.mean_step_us:
         clock = " by the GPU's clock" if history.on_gpu else ""

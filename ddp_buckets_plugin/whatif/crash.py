@@ -56,6 +56,11 @@ class Crash:
     def has_half_weights(self) -> bool:
         return bool(self._trained) and self.state.trained_bytes <= HALF * sum(one.elements for one in self._trained)
 
+    @property
+    def is_starting(self) -> bool:
+        """Whether no step has run with all of the state, since an optimizer makes its own in the first."""
+        return self.job is not None and self.job.steps <= 1
+
     def room_bytes(self, settings: WhatIf) -> int | None:
         message = self._failure.message if self._failure else None
         if not message or message.free_bytes is None or message.reserved_bytes is None:

@@ -84,7 +84,7 @@ def has_a_checkpoint_in_its_cache_too(found):
     train_with_a_peak(2400)
 
 
-@fatal("not its own GPU", '`map_location="cpu"`')
+@fatal("the GPU is another rank's", '`map_location="cpu"`')
 def loads_onto_a_full_gpu(found):
     join()
     kept = [block(2000)]
@@ -106,7 +106,7 @@ def leaves_holes_in_its_cache(_):
     train(model, then=lambda _: block(1000))
 
 
-@fatal("its memory grows", "Stop the growth", start=ALONE | {"flags": ("--skip", "3", "--steps", "4")})
+@fatal("memory grows", "Stop the growth", start=ALONE | {"flags": ("--skip", "3", "--steps", "4")})
 def keeps_its_outputs_until_it_dies(found):
     join()
     model, kept = DistributedDataParallel(network()), []

@@ -11,7 +11,7 @@ from ddp_buckets_plugin.model.crash import Snapshot
 from ddp_buckets_plugin.model.limits import MOST
 from ddp_buckets_plugin.model.units import counted, format_bytes, name_gpu, name_numbers, name_ranks, sentence_case
 from ddp_buckets_plugin.questions.facts import Facts
-from ddp_buckets_plugin.questions.memory.out_of_memory import needs_the_cache_too
+from ddp_buckets_plugin.questions.memory.out_of_memory import needs_the_cache_too, would_fill_the_room
 from ddp_buckets_plugin.questions.memory.processes import LARGEST_CONTEXT_BYTES
 from ddp_buckets_plugin.schema.memory import BlockGroup, OutOfMemory, OutOfMemoryCause
 from ddp_buckets_plugin.schema.plan import WhatIf
@@ -34,18 +34,21 @@ _FIND_THE_BATCH = "Record a smaller batch with `ddp-buckets run`, and the Plan v
 #: The end of the title, and the fix.
 _BY_CAUSE: dict[OutOfMemoryCause, tuple[str, str]] = {
     "other_processes": (
-        "other processes hold the room that it needs",
+        "other processes hold the room",
         "See whose they are with `nvidia-smi`, and have them stopped or choose a free GPU with `CUDA_VISIBLE_DEVICES`.",
     ),
-    "fragmentation": ("its free memory is in pieces", _EXPANDABLE),
+    "fragmentation": ("the free memory is in pieces", _EXPANDABLE),
     "too_large": ("the job needs more than the card has", f"{_SMALLER_BATCH} {_FIND_THE_BATCH}"),
     "outside_allocator": (
         "another library in the process holds the room",
         "Look for TensorFlow, JAX, CuPy or DALI in the process, and turn off its preallocation of GPU memory.",
     ),
-    "limit": ("it reached its own limit", "Raise the share given to `torch.cuda.set_per_process_memory_fraction`."),
+    "limit": (
+        "the job reached its own limit",
+        "Raise the share given to `torch.cuda.set_per_process_memory_fraction`.",
+    ),
     "wrong_gpu": (
-        "that is not its own GPU",
+        "the GPU is another rank's",
         'Call `torch.cuda.set_device(local_rank)` first, and load checkpoints with `map_location="cpu"`.',
     ),
     "host": (
@@ -113,11 +116,26 @@ def _remedy(analysis: Analysis, failure: OutOfMemory) -> _Remedy:
         return _against_others(failure, usual)
     if failure.cause in ("too_large", "fragmentation") and (growth := facts.memory.growth):
         return _Remedy(
-            f"its memory grows by {format_bytes(growth.bytes_per_step)} a step",
+            f"the job's memory grows by {format_bytes(growth.bytes_per_step)} a step",
             "A smaller batch would only delay this. Stop the growth, as the finding `memory-growth` says.",
         )
-    if failure.cause != "too_large":
-        return usual
+    if failure.cause == "fragmentation" and would_fill_the_room(facts.account.failures[0].message):
+        return _against_a_full_card(analysis, usual)
+    return _against_the_size(analysis) if failure.cause == "too_large" else usual
+
+
+def _against_a_full_card(analysis: Analysis, usual: _Remedy) -> _Remedy:
+    """Joining the pieces serves the request that failed, but the rest of the step may need more."""
+    crash, smaller = Crash.of(analysis.facts), _against_the_size(analysis)
+    if crash and crash.is_starting:
+        reason = "the tensors nearly fill the card, and the rest is in pieces"
+        return smaller._replace(reason=reason, fix=f"{smaller.fix} {usual.fix} That alone may not be enough.")
+    doubt = "The tensors nearly fill the card, so that may not be enough. If it is not:"
+    return usual._replace(fix=f"{usual.fix} {doubt} {smaller.fix}", state=smaller.state)
+
+
+def _against_the_size(analysis: Analysis) -> _Remedy:
+    facts, usual = analysis.facts, _Remedy(*_BY_CAUSE["too_large"])
     if largest := analysis.largest_batch():
         return usual._replace(fix=f"{_SMALLER_BATCH} Steps like the traced ones fit up to a batch of {largest:,}.")
     if facts.traced or (crash := Crash.of(facts)) is None:
@@ -139,12 +157,12 @@ def _against_others(failure: OutOfMemory, usual: _Remedy) -> _Remedy:
     ranks = [row.bytes or 0 for part in failure.parts for row in part.holders if row.extra]
     if sum(ranks) > sizes.get("other_processes", 0) and min(ranks) > LARGEST_CONTEXT_BYTES:
         return _Remedy(
-            "the other ranks' tensors hold the room that it needs",
+            "the other ranks' tensors hold the room",
             'They hold more than a context, as after `torch.load`. Load checkpoints with `map_location="cpu"`.',
         )
     if sum(ranks) > sizes.get("other_processes", 0):
         return _Remedy(
-            "the other ranks' contexts hold the room that it needs",
+            "the other ranks' contexts hold the room",
             "Remove the extra contexts: call `torch.cuda.set_device(local_rank)` before any other CUDA call, and "
             'load checkpoints with `map_location="cpu"`.',
         )

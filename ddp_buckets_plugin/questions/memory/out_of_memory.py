@@ -11,7 +11,7 @@ from ddp_buckets_plugin.job.cards import Holdings
 from ddp_buckets_plugin.job.roster import Member, Roster
 from ddp_buckets_plugin.model.crash import ListedProcess, OomMessage
 from ddp_buckets_plugin.model.ending import LoggedEnding
-from ddp_buckets_plugin.model.limits import NOTABLE_SHARE
+from ddp_buckets_plugin.model.limits import FULL_SHARE, NOTABLE_SHARE
 from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.questions.memory.parts import other_parts
@@ -228,6 +228,12 @@ def needs_the_cache_too(failure: Failure) -> bool:
         return False
     held_bytes = what_was_in_the_way(failure.message, report.parts)[report.cause]
     return held_bytes < (report.requested_bytes or 0) - (report.free_bytes or 0)
+
+
+def would_fill_the_room(message: OomMessage) -> bool:
+    """Whether the tensors, with the one that failed, take nearly all that the allocator could have."""
+    room_bytes = (message.reserved_bytes or 0) + (message.free_bytes or 0)
+    return (message.allocated_bytes or 0) + (message.requested_bytes or 0) >= FULL_SHARE * room_bytes
 
 
 def exceeds_the_card(message: OomMessage) -> bool:

@@ -62,8 +62,21 @@ def test_a_crash_beside_a_trace_that_shows_a_leak_is_put_down_to_the_leak(tmp_pa
 
     found = finding_of(report_on(tmp_path, launched(7000)), "out-of-memory")
 
-    assert "its memory grows by" in found.title
+    assert "memory grows by" in found.title
     assert "would only delay" in found.fix
+
+
+@pytest.mark.parametrize(("steps", "first"), [(1, "Try this first: "), (500, "Set `PYTORCH_CUDA_ALLOC_CONF")])
+def test_pieces_on_a_nearly_full_card_are_not_all_that_is_advised(tmp_path, steps, first):
+    """Joined, the pieces would serve the request with 120 MiB to spare."""
+    saved = pickle.loads(launched(7000, steps=steps)["oom-rank0.pickle"]) | snapshot(
+        failure=(8000, 7000), unused_mib=820
+    )
+
+    found = finding_of(report_on(tmp_path, {"oom-rank0.pickle": pickle.dumps(saved)}), "out-of-memory")
+
+    assert found.fix.startswith(first)
+    assert all(words in found.fix for words in ("Try this first: ", "expandable_segments", "may not be enough"))
 
 
 def test_a_small_state_is_not_blamed_for_a_sample_that_is_too_large(tmp_path):

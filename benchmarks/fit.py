@@ -73,7 +73,10 @@ def traced(job: Job, recorded: bool = True, slowdown: float = 1) -> Analysis:
         if job.graphs:
             fit_jobs.launch(job, folder, slowdown)
         else:
-            assert fit_jobs.run(job, 3, folder, recorded, slowdown), f"{job} does not run"
+            # Sizes that are drawn at random may not fit at all.
+            while not fit_jobs.run(job, 3, folder, recorded, slowdown):
+                assert job.batch > 1, f"{job} does not run"
+                job = job._replace(batch=job.batch // 2)
         analysis = load_run(folder, LoadOptions(use_cache=False, jobs=1)).analysis
         make_plan(analysis, WhatIf())  # While the traces are there.
         return analysis

@@ -87,11 +87,12 @@ def test_a_stretch_of_zeros_is_never_passed_over(seed):
 
 
 def test_heads_past_the_tables_size_are_decoded(monkeypatch):
+    *_, unlimited_count = both_ways(TEXT)
     monkeypatch.setattr(skim, "_MAX_HEADS", 2)
     decoded, skimmed, count = both_ways(TEXT)
 
     assert figures(skimmed) == figures(decoded)
-    assert 0 < count < TEXT.count(b'"cpu_op"') * 0.7
+    assert 0 < count < unlimited_count
 
 
 def test_a_changed_digit_or_letter_anywhere_reads_the_same_both_ways():

@@ -23,13 +23,13 @@ from ddp_buckets_plugin.readers.traces.vocabulary import (
     COPY_CATEGORIES,
     GRAPH_LAUNCH,
     LAUNCH_CATEGORIES,
-    LAUNCH_WORD,
     MEMORY_NAME,
     MODULE_PREFIX,
     Detail,
     EventKind,
     communication_library,
     details_of,
+    is_launch,
     kind_of,
     runtime_cause,
 )
@@ -264,7 +264,8 @@ class Collector:
                 [self.texts[event.name[:MAX_NAME]] for event in calls],
                 [args.correlation for args in _launch_args([event.args for event in calls])],
             )
-        events = [event for event in events if LAUNCH_WORD in event.name]
+        launch_names = set(filter(is_launch, names))
+        events = [event for event in events if event.name in launch_names]
         self.replays_graphs |= any(GRAPH_LAUNCH in name for name in names)
         correlations = [args.correlation for args in _launch_args([event.args for event in events])]
         self.launches.extend([e.ts for e in events], [threads[e.tid] for e in events], correlations)

@@ -61,7 +61,7 @@ def _with_epoch_starts(host: HostEvents, phases: Sequence[Phase], found: list[_F
             seeded_us[starts_us[at]] = time_us
     return [
         (cause, Place("epoch_start"), seeded_us[start_us], end_us)
-        if start_us in seeded_us and "_MultiProcessing" in place.name
+        if start_us in seeded_us and "MultiProcessing" in place.name
         else (cause, place, start_us, end_us)
         for cause, place, start_us, end_us in found
     ]

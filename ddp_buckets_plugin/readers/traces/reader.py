@@ -234,7 +234,7 @@ def _interpret(
         modules=modules,
         activation_leaves=read_activation_leaves(host, phases),
         first_input=first_input,
-        has_stacks=bool(collected.frames.rows),
+        has_stacks=bool((collected.frames["thread"] >= 0).any()),
         updates=read_updates(host, phases),
         follow_ups_us=read_follow_ups(host, phases),
         checkpoints_per_pass=len(host.spans(EventKind.CHECKPOINT)) // max(sum(p.kind == "backward" for p in phases), 1),

@@ -28,8 +28,8 @@ from ddp_buckets_plugin.readers.traces.vocabulary import (
     COPY_CATEGORIES,
     GRAPH_LAUNCH,
     LAUNCH_CATEGORIES,
-    LAUNCH_WORD,
     communication_library,
+    is_launch,
     is_useless,
     kind_of,
     runtime_cause,
@@ -245,8 +245,8 @@ def _use_of(head: Event) -> int:
     cause = is_call and runtime_cause(head.name)
     fits = {
         kineto.OPERATOR: head.cat == "cpu_op" and kind_of(head.name) not in CALL_ROLES,
-        kineto.LAUNCH: is_call and LAUNCH_WORD in head.name and not (GRAPH_LAUNCH in head.name or cause),
-        kineto.RUNTIME_CALL: is_call and LAUNCH_WORD not in head.name and cause,
+        kineto.LAUNCH: is_call and is_launch(head.name) and not (GRAPH_LAUNCH in head.name or cause),
+        kineto.RUNTIME_CALL: is_call and not is_launch(head.name) and cause,
         kineto.COPY: head.cat in COPY_CATEGORIES,
         kineto.KERNEL: head.cat == "kernel" and not communication_library(head.name),
         kineto.DROP: is_useless(head.cat, head.name),

@@ -10,7 +10,7 @@ from ddp_buckets_plugin.model.labels import RECORDER_LABEL, UNFINISHED_LABEL
 from ddp_buckets_plugin.model.operators import Family
 
 LAUNCH_CATEGORIES = ("Runtime", "cuda_runtime", "cuda_driver", "xpu_runtime", "mtia_runtime", "privateuse1_runtime")
-LAUNCH_WORD, GRAPH_LAUNCH = "Launch", "GraphLaunch"
+GRAPH_LAUNCH = "GraphLaunch"
 COPY_CATEGORIES = ("gpu_memcpy", "gpu_memset", "Memcpy", "Memset")
 #: The runtime's calls, besides launches, that start work on the GPU or can hold the host up.
 _RUNTIME_CALL = re.compile(
@@ -255,6 +255,11 @@ def family_of(name: str) -> Family | None:
     return cast(Family, found.lastgroup) if found else "other"
 
 
+def is_launch(name: str) -> bool:
+    """Say whether a call of the runtime starts kernels. ``cudaLaunchHostFunc``, which NCCL uses, starts none."""
+    return "Launch" in name and "LaunchHostFunc" not in name
+
+
 @lru_cache(maxsize=1024)
 def runtime_cause(name: str) -> Cause | None:
     found = _RUNTIME_CALL.search(name)
@@ -276,7 +281,7 @@ def is_useless(category: str | None, name: str) -> bool:
     if category == "python_function":
         return MODULE_PREFIX not in name and not AVERAGER.search(name)
     if category in LAUNCH_CATEGORIES:
-        return LAUNCH_WORD not in name and not runtime_cause(name)
+        return not (is_launch(name) or runtime_cause(name))
     return category == "gpu_user_annotation"
 
 

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 _KEPT_ALL_REDUCES = 128
 #: The header can be long: it lists the process groups, and holds the recorder's record.
 _PEEK_BYTES = (8 << 10, 128 << 10, 8 << 20)
-_RANK_IN_NAME = re.compile(r"(?<![a-z])(?<!local[-_])rank[-_.= ]?(\d{1,7})(?!\d)", re.IGNORECASE)
+#: After one of the words in the first group, a rank is not that of a process in the job.
+_RANK_IN_NAME = re.compile(r"(?<![a-z])((?:local|node|machine|group|lora)[-_])?rank[-_.= ]?(\d{1,7})(?!\d)", re.I)
 
 
 class Outline(Struct, frozen=True, kw_only=True):
@@ -99,7 +100,7 @@ def peek_outline(file: StoredFile) -> Outline | None:
 
 def rank_in_name(path: str) -> int | None:
     """The number in ``rank3.json`` or ``rank_3/trace.json``."""
-    numbers = _RANK_IN_NAME.findall(path)
+    numbers = [number for other_kind, number in _RANK_IN_NAME.findall(path) if not other_kind]
     return int(numbers[-1]) if numbers else None
 
 

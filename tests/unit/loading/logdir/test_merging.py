@@ -142,3 +142,18 @@ def test_real_traces_in_a_folder_for_each_worker(tmp_path):
         shutil.copy(trace, tmp_path / f"job/worker{number}")
 
     assert list(files_by_rank(reports_in(tmp_path)["job"])) == list(range(8))
+
+
+def test_a_sweep_over_loras_rank_on_one_process_stays_apart(tmp_path):
+    for rank in (8, 16):
+        Job(None, pid=rank, start_s=rank * 100).write_all(tmp_path / f"lora_rank{rank}", "trace.json")
+
+    assert list(reports_in(tmp_path)) == ["lora_rank8", "lora_rank16"]
+
+
+def test_folders_named_for_node_ranks_are_one_run_like_those_of_nodes(tmp_path):
+    for rank in range(4):
+        path = tmp_path / f"node_rank{rank // 2}/{rank % 2}.json"
+        Job(4).write(path, rank, host=f"h{rank // 2}", clock_error_s=rank // 2 * 20)
+
+    assert len(only_report(tmp_path).ranks) == 4

@@ -27,7 +27,7 @@ with atheris.instrument_imports(include=["ddp_buckets_plugin"]):
     from ddp_buckets_plugin.readers.captures import read_capture
     from ddp_buckets_plugin.readers.ending.files import read_dump, read_ending_record
     from ddp_buckets_plugin.readers.job_log import read_job_log
-    from ddp_buckets_plugin.readers.link_tests import read_link_tests
+    from ddp_buckets_plugin.readers.link_tests import read_probe_results
     from ddp_buckets_plugin.readers.snapshot import read_snapshot
     from ddp_buckets_plugin.readers.sniff import may_be_dump, may_be_link_test, may_be_snapshot
     from ddp_buckets_plugin.readers.traces import document, reader
@@ -96,7 +96,9 @@ def fuzz_ending(data: bytes) -> None:
 def fuzz_link_test(data: bytes) -> None:
     may_be_link_test("input.log", data[:HEAD_BYTES])
     with suppress(InputError):
-        msgspec.msgpack.encode(read_link_tests(data, "input.log"))
+        msgspec.msgpack.encode(read_probe_results(data, "input.log"))
+    with suppress(InputError):
+        msgspec.msgpack.encode(read_job_log([data], "nccl-tests.log", Limits()))
 
 
 TARGETS: dict[str, Callable[[bytes], None]] = {

@@ -45,11 +45,12 @@ class Assembly:
         self._details = _Details(replace(source, digester=read_here, on_progress=None))
         #: One copy of each value that many ranks have.
         self._shared: dict[object, Any] = {}
+        self._history_failed = False
 
     @property
     def passing_failure(self) -> bool:
         """Whether a file failed for a reason that may pass, so that the result must not be kept."""
-        return any(digest.passing for digest in self._digests.values())
+        return self._history_failed or any(digest.passing for digest in self._digests.values())
 
     def assemble(self, window: WindowChoice) -> Run | None:
         """Return None if none of the files turns out to hold anything."""
@@ -89,7 +90,7 @@ class Assembly:
             read_s=time.time(),
             held_bytes=_estimate_bytes(ranks.values()),
         )
-        return with_histories(run, files.histories, self._source.cache)
+        return self._with_histories(run)
 
     def renew(self, run: Run, earlier: RunFiles) -> Run:
         """Return a run that was assembled from the same traces, with the other files as they are now."""
@@ -103,7 +104,11 @@ class Assembly:
                 side_evidence=tuple(_dated(item, file) for file in files.side_files for item in items[file]),
                 problems=(*problems, *self._side_problems(items)),
             )
-        return with_histories(replace(run, read_s=time.time()), files.histories, self._source.cache)
+        return self._with_histories(replace(run, read_s=time.time()))
+
+    def _with_histories(self, run: Run) -> Run:
+        run, self._history_failed = with_histories(run, self._files.histories, self._source.cache)
+        return run
 
     def _side_problems(self, items: Mapping[StoredFile, Sequence[object]]) -> Iterator[Problem]:
         yield from self._problems(self._files.side_files)

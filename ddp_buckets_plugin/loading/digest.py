@@ -1,10 +1,8 @@
 """Reading one file into a form that can cross processes and rest in the cache, and getting that from either."""
 
-import io
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from itertools import islice
-from typing import BinaryIO, cast
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -34,22 +32,6 @@ class Digest(Struct, frozen=True, kw_only=True):
 
 #: Yields the digest of each file, in any order. Closing the generator drops the files not yet begun.
 Digester = Callable[[Sequence[StoredFile], Limits], Generator[tuple[StoredFile, Digest], None, None]]
-
-
-class _Watched:
-    """Lets a failure of the disk or the network past the reader, which would report it as a fault of the file."""
-
-    def __init__(self, stream: BinaryIO, file: StoredFile) -> None:
-        self._stream = stream
-        self._file = file
-        self.failed = False
-
-    def read(self, size_bytes: int) -> bytes:
-        try:
-            return self._stream.read(size_bytes)
-        except OSError as error:
-            self.failed = True
-            raise InputError(_unreadable(self._file, error).message) from None
 
 
 class DigestSource(Struct, frozen=True, kw_only=True):
@@ -101,18 +83,13 @@ def digest_file(file: StoredFile, limits: Limits) -> Digest:
     reader = reader_of(file)
     assert reader.read
     limit_bytes = reader.limit_bytes(limits) if reader.limit_bytes else file.size_bytes
-    if file.size_bytes > limit_bytes and not reader.excerpt:
+    if file.size_bytes > limit_bytes:
         return _over_limit(file, limit_bytes)
-    watched = None
+    is_open = False
     try:
         with open_file(file) as stream:
-            watched = _Watched(stream, file)
-            source = cast(BinaryIO, watched)
-            if file.size_bytes > limit_bytes and reader.excerpt:
-                if (excerpt := reader.excerpt(source, limits)) is None:
-                    return _over_limit(file, limit_bytes)
-                source = io.BytesIO(excerpt)
-            result = reader.read(source, file.name, limits)
+            is_open = True
+            result = reader.read(stream, file.name, limits)
         if result is None or isinstance(result, Problem):
             return Digest(problem=result)
         packed_details = tuple(map(pack, result.details))
@@ -120,7 +97,8 @@ def digest_file(file: StoredFile, limits: Limits) -> Digest:
     except OverLimitError as error:
         return Digest(problem=ProblemKind.OVER_LIMIT.at(file.name, f"{file.name} was not read: {error}."))
     except (OSError, InputError) as error:
-        return Digest(problem=_unreadable(file, error), passing=watched is None or watched.failed)
+        # Only a reader's InputError is a fault of the file. The others are the disk's or the network's.
+        return Digest(problem=unreadable(file, error), passing=isinstance(error, OSError) or not is_open)
     except MemoryError:
         return failed_digest(file, "there was not enough memory")
     except Exception as error:
@@ -141,7 +119,7 @@ def _over_limit(file: StoredFile, limit_bytes: int) -> Digest:
     return Digest(problem=ProblemKind.OVER_LIMIT.at(file.name, message))
 
 
-def _unreadable(file: StoredFile, error: OSError | InputError) -> Problem:
+def unreadable(file: StoredFile, error: OSError | InputError) -> Problem:
     if isinstance(error, OSError):
         return ProblemKind.UNREADABLE.at(file.name, f"{file.name} could not be read: {error.strerror or error}.")
     return ProblemKind.UNREADABLE.at(file.name, str(error))

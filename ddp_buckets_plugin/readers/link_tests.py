@@ -3,17 +3,15 @@
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import Annotated, BinaryIO
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
 
 from ddp_buckets_plugin.errors import InputError
-from ddp_buckets_plugin.model.run import Limits
 from ddp_buckets_plugin.model.side_files import LinkSample, LinkTest
 from ddp_buckets_plugin.model.units import MIB
-from ddp_buckets_plugin.readers.sniff import FORMAT_KEY, is_from_probe
+from ddp_buckets_plugin.readers.sniff import FORMAT_KEY
 from ddp_buckets_plugin.readers.text import decode_text
 
 _NUMBER = r"\d{1,12}(?:[.,]\d{1,9})?(?:e[+-]?\d{1,2})?"
@@ -42,7 +40,6 @@ _OPERATIONS = {
 #: Bandwidths are printed to 0.01 GB/s.
 _PRINTED_TO = 0.006
 _LONGEST_LINE = 1000
-_BLOCK_BYTES = MIB // 4
 #: How much debug output may lie between the start of a test and its last row. A test that failed has no end mark.
 _TEST_REACH_BYTES = 16 * MIB
 #: A test's head has at least one of these.
@@ -86,12 +83,6 @@ class ProbeResults(Struct, frozen=True, kw_only=True):
     timings: tuple[ProbeTiming, ...]
 
 
-def read_link_tests(data: bytes, file: str) -> tuple[LinkTest, ...]:
-    """Return nothing for a file that is no such measurement. Raise ``InputError`` for one that is, but unusable."""
-    text = decode_text(data)
-    return read_probe_results(text, file) if is_from_probe(text) else read_nccl_tests(text, file)
-
-
 class PickedTests:
     """The lines of nccl-tests among a long log's. Decoding is slow, so it is kept for the blocks of a test."""
 
@@ -105,9 +96,7 @@ class PickedTests:
         return self._reach_bytes > 0
 
     def add(self, block: bytes) -> None:
-        # Without its zeros, UTF-16 is ASCII.
-        narrow = block.replace(b"\0", b"")
-        start, end = max(narrow.rfind(b"nThread"), narrow.rfind(b"(GB/s)")), narrow.rfind(b"Avg bus bandwidth")
+        start, end = max(block.rfind(b"nThread"), block.rfind(b"(GB/s)")), block.rfind(b"Avg bus bandwidth")
         if start >= 0:
             self._reach_bytes = _TEST_REACH_BYTES
         if self.is_open:
@@ -116,35 +105,13 @@ class PickedTests:
         self._reach_bytes = 0 if end > start else self._reach_bytes - len(block)
 
 
-def pick_test_lines(stream: BinaryIO, limits: Limits) -> bytes | None:
-    """Return what a long log has of nccl-tests, or None if the measurement itself is past the limit."""
-    picked = PickedTests()
-    for number, block in enumerate(_blocks(stream, limits.trace_bytes)):
-        if number == 0 and is_from_probe(decode_text(block)):
-            return None
-        picked.add(block)
-        if len(picked.lines) > limits.side_file_bytes:
-            return None
-    return bytes(picked.lines)
-
-
-def _blocks(stream: BinaryIO, most_bytes: int) -> Iterator[bytes]:
-    """Yield whole lines, unless one is longer than a block."""
-    rest = b""
-    while most_bytes > 0 and (data := stream.read(_BLOCK_BYTES)):
-        most_bytes -= len(data)
-        end = data.rfind(b"\n") + 1 or len(data)
-        yield rest + data[:end]
-        rest = data[end:]
-    yield rest
-
-
 def _is_of_test(line: str) -> bool:
     return len(line) <= _LONGEST_LINE and bool(_HEAD.search(line) or _row(line))
 
 
 def read_nccl_tests(text: str, file: str) -> tuple[LinkTest, ...]:
-    tables = [table for table in _tables(_DEBUG_LINE.sub("", text)) if table.rows]
+    """``text`` is what ``PickedTests`` kept. Raises InputError for a test that failed, or that cannot be told."""
+    tables = [table for table in _tables(text) if table.rows]
     if not tables and (("busbw" in text and "algbw" in text and "(us)" in text) or _START.search(text)):
         raise InputError(f"{file} is a log of nccl-tests, but holds no timed message. Did the test fail?")
     return tuple(_as_test(table, file) for table in tables)
@@ -153,8 +120,6 @@ def read_nccl_tests(text: str, file: str) -> tuple[LinkTest, ...]:
 def _tables(text: str) -> list[_Table]:
     tables = [_Table()]
     for line in text.splitlines():
-        if len(line) > _LONGEST_LINE:
-            continue
         if row := _row(line):
             tables[-1].rows.append(row)
             continue
@@ -195,8 +160,13 @@ def _as_test(table: _Table, file: str) -> LinkTest:
         times_us[row.size_bytes].append(row.time_us)
     fastest = max(table.rows, key=lambda row: row.algbw)
     world_size = len(table.ranks) or None
-    operation = _named(table.program or "") or _inferred(fastest, world_size, _named(file.rpartition("/")[2]))
-    if operation is None:
+    # On one GPU, the default, a test only copies. Its bus bandwidth is then 0, and says nothing of the operation.
+    if fastest.busbw == 0 and fastest.algbw > 4 * _PRINTED_TO:
+        world_size = 1
+    operation = _named(table.program or "")
+    if world_size != 1:
+        operation = operation or _inferred(fastest, world_size, _named(file.rpartition("/")[2]))
+    if operation is None and world_size != 1:
         raise InputError(
             f"{file} is a log of nccl-tests, but does not say of which test. Put the test's name, such as "
             "all_gather, in the file's name."
@@ -234,7 +204,7 @@ def _inferred(row: _Row, world_size: int | None, by_file_name: str | None) -> st
     return "all_gather" if below_one else None
 
 
-def _world_size(operation: str, row: _Row) -> int | None:
+def _world_size(operation: str | None, row: _Row) -> int | None:
     """Recover the number of ranks from the bus factor, for a table that was pasted without its head."""
     share = row.busbw / row.algbw / (2 if operation == "all_reduce" else 1) if row.algbw else 1.0
     if not 0.45 < share < 1:
@@ -247,10 +217,10 @@ def encode_probe_results(results: ProbeResults) -> bytes:
     return msgspec.json.format(msgspec.json.encode(results), indent=1) + b"\n"
 
 
-def read_probe_results(text: str, file: str) -> tuple[LinkTest, ...]:
+def read_probe_results(data: bytes, file: str) -> tuple[LinkTest, ...]:
     """Return a test for each operation, with the buffers that are most like gradients."""
     try:
-        results = msgspec.json.decode(text, type=ProbeResults)
+        results = msgspec.json.decode(decode_text(data), type=ProbeResults)
     except (msgspec.MsgspecError, RecursionError) as error:
         raise InputError(f"{file} is not a usable result of the probe: {error}.") from error
     if results.version != _VERSION:

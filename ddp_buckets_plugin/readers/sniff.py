@@ -56,7 +56,8 @@ _LOG_NAME = re.compile(
 _ENDING_NAME = re.compile(r"ending(?:\.(?:from-)?rank\d+)?\.json", re.IGNORECASE)
 _DUMP_NAME = re.compile(r"(?:nccl|comm_lib|fr)_trace_(?:rank_?)?\d+(?:\.json|\.pkl|\.pickle)?$")
 _DUMP_START = re.compile(
-    rb"(?:\x80[\x02-\x05]|\s*[{\[]).*?(?:pg_config|pg_status|profiling_name|collective_seq_id|entries.{1,24}frames)",
+    rb'(?:\x80[\x02-\x05]|\s*(?:\[\s*)?\{\s*").*?'
+    rb"(?:pg_config|pg_status|profiling_name|collective_seq_id|entries.{1,24}frames)",
     re.DOTALL,
 )
 _LINK_TEST_NAME = re.compile(r"ccl[-_]?test|_perf|all[-_]?(?:reduce|gather)|reduce[-_]?scatter|sendrecv", re.IGNORECASE)
@@ -68,8 +69,6 @@ _SNAPSHOT_START = re.compile(
     rb"\x80[\x02-\x05](?:.{0,24}segments.*total_size|.*(?:device_traces|allocator_settings|segment_type))", re.DOTALL
 )
 _PROGRAM_SUFFIXES = (".sh", ".py", ".exe", ".bat", ".ps1", ".sbatch")
-#: In a job's log the table can come after any amount of other output, so the name alone must be enough.
-_LIKELY_NAME = re.compile(r"nccl|rccl|_perf|all[-_]?(reduce|gather)|sendrecv|^slurm-.*\.out$", re.IGNORECASE)
 _OTHER_FORMAT = re.compile(r"\.(json|gz|py|sh|sbatch|xml)$|tfevents|^nvidia[-_]smi", re.IGNORECASE)
 _NOT_A_LOG = re.compile(r"\s*(\{|\[\s*\{|#!)|.{0,256}[\x01-\x06]", re.DOTALL)
 _ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"BZh", b"\xfd7zXZ")
@@ -88,8 +87,11 @@ def host_in_name(file: str) -> str | None:
 
 
 def may_be_snapshot(name: str, head: bytes) -> bool:
-    """Logdirs hold other pickles too, and those are no fault of the run. Nor is one that is still being written."""
-    return not name.endswith(".part") and bool(_SNAPSHOT_START.match(head) or _SNAPSHOT_NAME.fullmatch(name))
+    """A file that is named like one but is empty or damaged counts too, so that reading it names the fault."""
+    # Jobs also pickle or `torch.save` their own results under names such as `rank0.pkl`.
+    is_other_data = head.startswith((b"\x80", b"PK")) and b"segments" not in head
+    is_named = _SNAPSHOT_NAME.fullmatch(name) and not is_other_data
+    return not name.endswith(".part") and bool(_SNAPSHOT_START.match(head) or is_named)
 
 
 def may_be_dump(name: str, head: bytes) -> bool:
@@ -105,7 +107,7 @@ def may_be_ending_record(name: str, head: bytes) -> bool:
 
 def may_be_job_log(name: str, head: bytes) -> bool:
     is_program = head.startswith((b"\x7fELF", *_ARCHIVES)) and not head.startswith(GZIP_MAGIC)
-    return bool(head and _LOG_NAME.search(name)) and not is_program and not _starts_as_probe(head)
+    return bool(head and _LOG_NAME.search(name)) and not is_program
 
 
 def log_may_make_run(data: bytes) -> bool:
@@ -119,20 +121,15 @@ def is_link_test_name(name: str) -> bool:
 
 
 def may_be_link_test(name: str, head: bytes) -> bool:
-    name = name.rpartition("/")[2]
+    """For the output of nccl-tests under a name that is not a log's. Its table can come after much other output."""
+    if not head or head.startswith(_ARCHIVES) or _OTHER_FORMAT.search(name):
+        return False
+    is_likely = "ccl" in name.lower() or is_link_test_name(name) or _SIGNS.search(decode_characters(head))
     # A trace can have any name, and names NCCL in its head.
-    if head and not head.startswith(_ARCHIVES) and not _OTHER_FORMAT.search(name):
-        is_likely = _LIKELY_NAME.search(name) or _SIGNS.search(decode_characters(head))
-        if is_likely and not _NOT_A_LOG.match(decode_text(head)):
-            return True
-    return _starts_as_probe(head)
+    return bool(is_likely) and not _NOT_A_LOG.match(decode_text(head))
 
 
-def _starts_as_probe(head: bytes) -> bool:
-    text = decode_characters(head)
-    return (FORMAT_KEY in text or '"timings"' in text) and is_from_probe(decode_text(head))
-
-
-def is_from_probe(text: str) -> bool:
+def may_be_probe_result(_: str, head: bytes) -> bool:
     """A tool that reorders the keys may put the timings first."""
-    return FORMAT_KEY in text[:256] or ('"timings"' in text[:256] and '"fastest_us"' in text[:1024])
+    text = decode_characters(head)
+    return f'"{FORMAT_KEY}"' in text[:256] or ('"timings"' in text[:256] and '"fastest_us"' in text)

@@ -41,7 +41,12 @@ def decode_text(data: bytes) -> str:
 
 def decode_characters(data: bytes) -> str:
     """The quick part of ``decode_text``, and enough to look for a word."""
-    return without_escapes(data.decode(json.detect_encoding(data), "replace")).replace("\xa0", " ")
+    return without_escapes(data.decode(encoding_of(data), "replace")).replace("\xa0", " ")
+
+
+def encoding_of(head: bytes) -> str:
+    """A log that was emptied while its job held it open begins with zeros, which would pass for UTF-32."""
+    return json.detect_encoding(head) if any(head[:4]) else "utf-8"
 
 
 def without_escapes(text: str) -> str:

@@ -19,7 +19,7 @@ from ddp_buckets_plugin.loading.logdir.readers import (
     READERS,
     TRACES,
     UNFINISHED,
-    kind_by_head,
+    kind_by_name,
     reader_of,
     sniff_kind,
 )
@@ -115,7 +115,7 @@ class Scanner:
                 found = threads.map(sniff_kind, new)
         self._kinds.update((file, kind) for file, kind in zip(new, found, strict=True) if kind)
         # A file that would not open is judged by its name for now, and tried again in the next scan.
-        return {file: self._kinds.get(file) or kind_by_head(file, b"") for file in files}
+        return {file: self._kinds.get(file) or kind_by_name(file) for file in files}
 
     def _may_make_run(self, file: StoredFile) -> bool:
         reader = reader_of(file)

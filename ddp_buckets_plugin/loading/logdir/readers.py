@@ -17,7 +17,7 @@ from ddp_buckets_plugin.loading.logdir.files import StoredFile
 from ddp_buckets_plugin.loading.logdir.outline import Outline, outline_of, rank_in_name
 from ddp_buckets_plugin.model.crash import JobLog, NcclLog, OomMessage, SkippedOutput, Snapshot
 from ddp_buckets_plugin.model.ending import EndingRecord, LoggedEnding, RankState
-from ddp_buckets_plugin.model.history_format import SIGNATURE
+from ddp_buckets_plugin.model.history_format import SIGNATURE, SUFFIX
 from ddp_buckets_plugin.model.problem import Problem
 from ddp_buckets_plugin.model.run import Limits
 from ddp_buckets_plugin.model.side_files import Capture, LinkTest
@@ -28,6 +28,7 @@ from ddp_buckets_plugin.readers.sniff import (
     may_be_ending_record,
     may_be_job_log,
     may_be_link_test,
+    may_be_probe_result,
     may_be_snapshot,
 )
 from ddp_buckets_plugin.readers.traces.sniff import HEAD_BYTES, has_trace_name, has_trace_suffix, may_be_trace
@@ -59,8 +60,6 @@ class Reader(Struct, frozen=True, kw_only=True):
     holds: object = None
     #: The largest file. None for a reader that streams, and keeps to its limits itself.
     limit_bytes: Callable[[Limits], int] | None = attrgetter("side_file_bytes")
-    #: For a kind that may be a small part of a larger file: picks that part, or gives None if it too is too large.
-    excerpt: Callable[[BinaryIO, Limits], bytes | None] | None = None
     #: Whether such a file alone makes its folder a run.
     makes_run: bool = False
     #: For a kind that does so only by some of what it can hold: the types of those items, and a quick look at a whole
@@ -108,23 +107,30 @@ def _read_ending_record(stream: BinaryIO, file: str, _: Limits) -> Contents:
 def _read_job_log(stream: BinaryIO, file: str, limits: Limits) -> Contents:
     from ddp_buckets_plugin.readers.job_log import BLOCK_BYTES, read_job_log
 
-    # Its size has been judged already.
-    blocks = text_blocks(stream, replace(limits, trace_bytes=sys.maxsize), Damage(), BLOCK_BYTES)
+    # A log that repeats one warning inflates far more than a trace may, so only its whole size is limited.
+    most_bytes = max(_log_limit(limits), limits.trace_bytes)
+    blocks = text_blocks(
+        stream, replace(limits, trace_bytes=most_bytes, event_bytes=sys.maxsize), Damage(), BLOCK_BYTES
+    )
     return Contents(read_job_log(blocks, file, limits, rank_in_name(file)))
 
 
-def _read_link_tests(stream: BinaryIO, file: str, _: Limits) -> Contents:
-    from ddp_buckets_plugin.readers.link_tests import read_link_tests
-
-    return Contents(read_link_tests(stream.read(-1), file))
-
-
-def _link_test_lines(stream: BinaryIO, limits: Limits) -> bytes | None:
-    from ddp_buckets_plugin.readers.link_tests import pick_test_lines
-
-    return pick_test_lines(stream, limits)
+def _read_link_tests(stream: BinaryIO, file: str, limits: Limits) -> Contents:
+    """The file is not named as a job's log, so nothing else in it is taken for evidence of the job."""
+    return Contents([item for item in _read_job_log(stream, file, limits).items if isinstance(item, _OF_LINK_TESTS)])
 
 
+def _read_probe_result(stream: BinaryIO, file: str, _: Limits) -> Contents:
+    from ddp_buckets_plugin.readers.link_tests import read_probe_results
+
+    return Contents(read_probe_results(stream.read(-1), file))
+
+
+def _log_limit(limits: Limits) -> int:
+    return limits.log_bytes or limits.trace_bytes
+
+
+_OF_LINK_TESTS = LinkTest | SkippedOutput
 TRACES = Reader(name="trace", recognises=may_be_trace, read=_read_trace, limit_bytes=None, makes_run=True)
 HISTORIES = Reader(
     name="history", recognises=lambda _, head: head.startswith(SIGNATURE), read=None, limit_bytes=None, makes_run=True
@@ -159,12 +165,13 @@ READERS = (
         limit_bytes=attrgetter("snapshot_bytes"),
         makes_run=True,
     ),
+    Reader(name="probe", recognises=may_be_probe_result, read=_read_probe_result, holds=LinkTest),
     Reader(
         name="job_log",
         recognises=may_be_job_log,
         read=_read_job_log,
         holds=JobLog | OomMessage | NcclLog | Capture | LinkTest | SkippedOutput | LoggedEnding,
-        limit_bytes=lambda limits: limits.log_bytes or limits.trace_bytes,
+        limit_bytes=_log_limit,
         makes_run=True,
         run_items=(OomMessage, Capture, NcclLog, LoggedEnding),
         may_make_run=log_may_make_run,
@@ -173,8 +180,8 @@ READERS = (
         name="link_test",
         recognises=may_be_link_test,
         read=_read_link_tests,
-        holds=LinkTest,
-        excerpt=_link_test_lines,
+        holds=_OF_LINK_TESTS,
+        limit_bytes=_log_limit,
     ),
 )
 
@@ -192,12 +199,20 @@ def sniff_kind(file: StoredFile) -> str | None:
     if has_trace_suffix(name):
         return TRACES.name
     try:
-        return kind_by_head(file, storage.read_start(file, HEAD_BYTES))
+        return _kind_by_head(file, storage.read_start(file, HEAD_BYTES))
     except (OSError, InputError):
         return None
 
 
-def kind_by_head(file: StoredFile, head: bytes) -> str:
+def kind_by_name(file: StoredFile) -> str:
+    """For a file that would not open. If it is named like one of ours, reading it will say what is wrong."""
+    if file.name.endswith(SUFFIX):
+        return HISTORIES.name
+    # An empty log and a broken link to one are passed over, but a log with anything in it is not.
+    return _kind_by_head(file, b"\n" if file.size_bytes else b"")
+
+
+def _kind_by_head(file: StoredFile, head: bytes) -> str:
     name = file.name.rpartition("/")[2]
     if name.lower().endswith(".tmp"):
         return UNFINISHED if may_be_trace(name[: -len(".tmp")], head) else OTHER

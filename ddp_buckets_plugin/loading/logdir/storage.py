@@ -45,7 +45,8 @@ def list_files(location: str, choose: Choice = lambda _, names: names) -> tuple[
     by_folder: dict[str, dict[str, StoredFile]] = defaultdict(dict)
     for file in list_remote(location):
         folder, _, name = file.name.rpartition("/")
-        by_folder[folder][name] = file
+        if _SKIPPED.isdisjoint(folder.split("/")):
+            by_folder[folder][name] = file
     return [files[name] for folder, files in by_folder.items() for name in choose(folder, files)], []
 
 

@@ -15,7 +15,7 @@ _PREFIX = re.compile(
     r"|(?P<task>\d{1,7}):(?: |$)"
     r"|\[[a-z]{0,20}(?P<local>\d{1,7})\](?::| (?=\S+:\d+:\d+ |\[rank))"
     r"|\[?\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?\]?(?: |$)"
-    r"|(?P<host>[a-z][a-z0-9.-]{0,60}\d[a-z0-9.-]{0,60}):(?: |$)"
+    r"|(?P<host>[a-z][a-z0-9.-]{0,60}\d[a-z0-9.-]{0,60})(?<!error):(?: |$)"  # `cv2.error` is no host.
     r"|[\w.-]{1,60} +\|(?: |$)"
     r"|std(?:out|err) [FP](?: |$)"
     r"|\[pod/[\w./-]{1,200}\](?: |$)"
@@ -48,7 +48,9 @@ def split_prefixes(line: str) -> tuple[Speaker, str]:
     for _ in range(_MOST_PREFIXES):
         if not (found := _PREFIX.match(line)):
             break
-        labels = {name: value for name, value in found.groupdict().items() if value} | labels
+        inner = {name: value for name, value in found.groupdict().items() if value}
+        # `torchrun --role rank --tee 3` puts the local rank before torch's own label, and in the same form.
+        labels = labels | inner if "rank" in inner else inner | labels
         line = line[found.end() :]
     rank, task = labels.get("rank") or labels.get("mpi"), labels.get("task") or labels.get("local")
     return Speaker(rank=int(rank) if rank else None, task=int(task) if task else None, host=labels.get("host")), line

@@ -16,9 +16,10 @@ from ddp_buckets_plugin.readers.job_log.lines import line_start, lines_from
 OPENING = "Traceback (most recent call last)"
 _MOST_BYTES = 1 << 16
 _MOST_MESSAGE_LINES, _MOST_CHAINED = 60, 4
-#: Other output can stand where the exception should, so its name must look like a class's.
+#: Other output can stand where the exception should, so its name must look like a class's, or like `zlib.error`.
 _EXCEPTION = re.compile(
-    r"((?:\w{1,40}\.){1,8}_?[A-Z]\w{0,60}|\w{0,60}(?:Error|Exception|Warning)|(?:[A-Z][a-z]{1,20}){2,6})(?:: ?(.*)|\s*)"
+    r"((?:\w{1,40}\.){1,8}(?:_?[A-Z]\w{0,60}|\w{0,60}error|timeout)"
+    r"|\w{0,60}(?:Error|Exception|Warning)|(?:[A-Z][a-z]{1,20}){2,6})(?:: ?(.*)|\s*)"
 )
 #: Those that go on in further lines.
 _LONG_MESSAGE = re.compile(r"NCCL|Expected to|Caught \w+ in|CUDA error")
@@ -38,8 +39,6 @@ _LINES_AFTER = 40
 class Traceback(NamedTuple):
     speaker: Speaker
     error: Error
-    #: The last exception's, which for a launcher's own tells what ended the job.
-    message: str
     #: Whether it reaches back to the start of the program, and whether no ordinary output follows it.
     is_rooted: bool
     is_last: bool
@@ -53,7 +52,7 @@ def read_traceback(text: bytes, at: int) -> Traceback | None:
     speaker, _ = next(lines)
     own = (line for whose, line in lines if whose == speaker)
     chain: list[Plain] = []
-    is_rooted, message, after = False, "", None
+    is_rooted, after = False, None
     while len(chain) < _MOST_CHAINED and (found := _exception(own)):
         frames, type_name, first_line = found
         message, after = _message(first_line, own)
@@ -64,7 +63,7 @@ def read_traceback(text: bytes, at: int) -> Traceback | None:
     if not chain:
         return None
     is_last = after is None or all(map(_AFTERMATH.match, (after, *islice(own, _LINES_AFTER))))
-    return Traceback(speaker, msgspec.convert(first_of_chain(chain), Error), message, is_rooted, is_last)
+    return Traceback(speaker, msgspec.convert(first_of_chain(chain), Error), is_rooted, is_last)
 
 
 def _exception(lines: Iterator[str]) -> tuple[list[Frame], str, str] | None:

@@ -66,7 +66,8 @@ def read_trace(stream: BinaryIO, file: str, limits: Limits = _DEFAULT_LIMITS) ->
 def read_traces(stream: BinaryIO, file: str, limits: Limits = _DEFAULT_LIMITS) -> list[Trace] | Problem | None:
     """Return the trace of each rank in a file, a problem if it holds nothing usable, or None if it is no trace at all.
 
-    ``file`` is the name to report. The stream is read once, from where it stands, and need not seek.
+    ``file`` is the name to report. The stream is read once, from where it stands, and need not seek. Its
+    OSError is the caller's to handle.
     """
     _keep_freed_blocks()
     damage = Damage()
@@ -89,8 +90,6 @@ def read_traces(stream: BinaryIO, file: str, limits: Limits = _DEFAULT_LIMITS) -
             return problem or [one for one in results if isinstance(one, Trace)]
     except OverLimitError as error:
         return ProblemKind.OVER_LIMIT.at(file, f"{file} was not read: {error}.")
-    except OSError as error:
-        return ProblemKind.UNREADABLE.at(file, f"{file} could not be read: {error.strerror or error}.")
     return _explain_nothing(document, has_events, damage, file)
 
 

@@ -1,7 +1,6 @@
 """A file's bytes as blocks of UTF-8 text, whatever its compression and encoding, and the damage met on the way."""
 
 import codecs
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -11,6 +10,7 @@ from ddp_buckets_plugin.errors import OverLimitError
 from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.run import Limits
 from ddp_buckets_plugin.model.units import counted, format_bytes, name_numbers
+from ddp_buckets_plugin.readers.text import encoding_of
 
 if TYPE_CHECKING:
     import zlib
@@ -98,7 +98,7 @@ def text_blocks(stream: BinaryIO, limits: Limits, damage: Damage, block_bytes: i
     head, blocks = _peek(iter(lambda: stream.read(block_bytes), b""))
     if head.startswith(GZIP_MAGIC):
         head, blocks = _peek(_inflated(blocks, limits, damage, block_bytes))
-    if (encoding := json.detect_encoding(head)) != "utf-8":
+    if (encoding := encoding_of(head)) != "utf-8":
         blocks = (text.encode() for text in codecs.iterdecode(blocks, encoding, "replace"))
     total_bytes = 0
     for block in blocks:

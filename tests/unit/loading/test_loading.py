@@ -1,12 +1,18 @@
+import errno
+import io
 import subprocess
 import sys
+from pathlib import Path
 
 import msgspec
 import pytest
 
 from ddp_buckets_plugin import load
 from ddp_buckets_plugin.errors import InputError, UsageError
+from ddp_buckets_plugin.loading import digest
+from ddp_buckets_plugin.loading.logdir import storage
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
+from ddp_buckets_plugin.model.history_format import MAGIC
 from ddp_buckets_plugin.model.run import Limits
 from ddp_buckets_plugin.model.side_files import Capture
 from ddp_buckets_plugin.readers.traces import reader
@@ -149,3 +155,39 @@ def test_the_logdir_is_only_read(tmp_path):
     load(tmp_path)
 
     assert state() == before
+
+
+def test_a_trace_whose_disk_fails_while_it_is_read_is_named_and_tried_again(tmp_path, monkeypatch):
+    class Vanishing(io.BytesIO):
+        def read(self, size):
+            raise OSError(errno.ESTALE, "Stale file handle")
+
+    Job(None).write(tmp_path / "a.json", 0)
+    with monkeypatch.context() as patch:
+        patch.setattr(digest, "open_file", lambda _: Vanishing())
+        assert [one.message for one in only_report(tmp_path).problems] == [
+            "a.json could not be read: Stale file handle."
+        ]
+
+    assert file_problems(only_report(tmp_path)) == set()
+
+
+@pytest.mark.parametrize("name", ["train.log", "rank0.history"])
+@pytest.mark.parametrize("is_scanned", [False, True], ids=["never opens", "fails after the scan"])
+def test_a_file_that_will_not_open_is_named_until_it_does(tmp_path, monkeypatch, name, is_scanned):
+    Job().write_all(tmp_path)
+    (tmp_path / name).write_bytes(MAGIC if name.endswith("history") else b"step 1\n")
+    refuses = [not is_scanned]
+
+    def guarded(path, mode):
+        if refuses[-1] and path.endswith(name):
+            raise PermissionError(13, "Permission denied")
+        return Path(path).open(mode)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(storage, "open", guarded, raising=False)
+        assert file_problems(only_report(tmp_path, on_progress=lambda _: refuses.append(True))) == {
+            ("unreadable", name)
+        }
+
+    assert file_problems(only_report(tmp_path)) == set()

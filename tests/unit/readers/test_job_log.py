@@ -1,16 +1,23 @@
+import gzip
 import random
+import socket
+import struct
 import textwrap
+import traceback
+import zlib
 
 import pytest
 
 from ddp_buckets_plugin.model.crash import NcclLog, OomMessage, SkippedOutput, Speaker
+from ddp_buckets_plugin.model.ending import LoggedEnding
 from ddp_buckets_plugin.model.run import Limits
 from ddp_buckets_plugin.model.side_files import Capture
 from ddp_buckets_plugin.model.units import GIB, MIB
 from ddp_buckets_plugin.readers.job_log import BLOCK_BYTES, read_job_log
 from ddp_buckets_plugin.readers.job_log.sieve import Sieve
 from ddp_buckets_plugin.readers.job_log.tables import TABLE_BYTES
-from tests.support.crashes import all_nccl, nccl, oom, prefixed
+from tests.support.crashes import all_nccl, nccl, oom, prefixed, write_files
+from tests.support.logdirs import only_report
 from tests.support.nvidia_smi import stray_context_cards, table
 
 OLD = (
@@ -98,6 +105,7 @@ def test_talk_of_running_out_is_no_message(text):
     [
         ("[rank12]: ", Speaker(rank=12)),
         ("[default2]:[rank10]: ", Speaker(rank=10, task=2)),
+        ("[rank2]:[rank10]: ", Speaker(rank=10)),  # `torchrun --role rank --tee 3` puts the local rank first.
         (" 3: ", Speaker(task=3)),
         ("[1,5]<stderr>:", Speaker(rank=5)),
         ("node7: [rank9]: ", Speaker(rank=9, host="node7")),
@@ -161,3 +169,43 @@ def test_the_sieve_finds_a_phrase_wherever_it_lies():
         for at in range(9, 50):
             assert sieve.sift(noise[:at] + phrase + noise, 9, 50) == {phrase}
     assert sieve.sift(noise + b"out of time, INFO memory" + noise, 9, 150) == set()
+
+
+def crash(error):
+    stack = 'Traceback (most recent call last):\n  File "train.py", line 9, in <module>\n    main()\n'
+    return stack + "".join(traceback.format_exception_only(error))
+
+
+@pytest.mark.parametrize(
+    "kind", [zlib.error, struct.error, socket.gaierror, type("error", (Exception,), {"__module__": "cv2"})], ids=str
+)
+def test_an_exception_whose_class_has_a_lower_case_name_is_a_crash(kind):
+    (ending,) = read(prefixed("[rank2]: ", crash(kind("bad input"))), LoggedEnding)
+
+    assert [(state.rank, state.error.type) for state in ending.ranks] == [(2, kind.__name__)]
+
+
+FAILURE = prefixed("[rank1]: ", crash(KeyError(3)))
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        pytest.param("train.log", bytes(5000) + FAILURE.encode(), id="emptied while the job held it open"),
+        pytest.param("train.log", "[INFO] 500 entries of 16 frames\n" + FAILURE, id="with words of a dump"),
+        pytest.param("train.log.gz", gzip.compress(("a warning\n" * 50_000 + FAILURE).encode()), id="repetitive"),
+    ],
+)
+def test_a_crash_is_found_in_a_log_that_looks_like_something_else(tmp_path, name, data):
+    report = only_report(write_files(tmp_path, {name: data}), limits=Limits(event_bytes=10_000))
+
+    assert (report.ending.status, report.ending.ranks) == ("crashed", (1,))
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks"), [("rank8.log", (8,)), ("lora_rank8.log", ()), ("node_rank_8.log", ()), ("local-rank8.log", ())]
+)
+def test_only_a_rank_of_the_job_in_a_logs_name_says_who_failed(tmp_path, name, ranks):
+    ending = only_report(write_files(tmp_path, {name: crash(KeyError(3))})).ending
+
+    assert (ending.status, ending.ranks) == ("crashed", ranks)

@@ -1,4 +1,5 @@
 import gzip
+import io
 import json
 import tracemalloc
 from pathlib import Path
@@ -6,10 +7,11 @@ from pathlib import Path
 import pytest
 
 from ddp_buckets_plugin.errors import InputError
+from ddp_buckets_plugin.loading.logdir.readers import READERS
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from ddp_buckets_plugin.model.run import Limits
 from ddp_buckets_plugin.model.side_files import LinkSample, LinkTest
-from ddp_buckets_plugin.readers.link_tests import ProbeResults, ProbeTiming, encode_probe_results, read_link_tests
+from ddp_buckets_plugin.readers.link_tests import ProbeResults, ProbeTiming, encode_probe_results, read_probe_results
 from ddp_buckets_plugin.readers.sniff import may_be_link_test
 from tests.support.command_line import ddp_buckets
 from tests.support.logdirs import Job, file_problems
@@ -36,7 +38,9 @@ def log(middle="sum      -1", factor=1.5, title="", last="0"):
 
 def read(text, file="test.log"):
     data = text.encode() if isinstance(text, str) else text
-    return [(test.operation, test.world_size, test.samples) for test in read_link_tests(data, file)]
+    reader = next(reader for reader in READERS if reader.recognises(file, data[:4096]))
+    tests = [item for item in reader.read(io.BytesIO(data), file, Limits()).items if isinstance(item, LinkTest)]
+    return [(test.operation, test.world_size, test.samples) for test in tests]
 
 
 @pytest.mark.parametrize(
@@ -76,22 +80,31 @@ def test_every_layout_of_columns_gives_the_same_times_and_its_operation(text, fi
 def test_a_log_reads_the_same_however_it_was_saved(saved):
     data = saved if isinstance(saved, bytes) else saved.encode()
 
-    assert may_be_link_test("output.txt", data[:1024])
-    assert read(data) == [("all_reduce", 4, SAMPLES)]
+    assert read(data, "output.txt") == read(data, "nccl_result") == [("all_reduce", 4, SAMPLES)]
 
 
 def test_one_file_can_hold_several_tests():
     assert [operation for operation, *_ in read(log() + log("none      -1", 0.75))] == ["all_reduce", "all_gather"]
 
 
+@pytest.mark.parametrize(
+    ("title", "has_head", "operation"), [("", True, None), ("", False, None), ("all_reduce_perf", False, "all_reduce")]
+)
+def test_a_bus_bandwidth_of_zero_shows_one_gpu_and_no_operation(title, has_head, operation):
+    """nccl-tests multiplies by 2 (n - 1) / n for an all-reduce, and by (n - 1) / n for a reduce-scatter."""
+    lines = log(factor=0).splitlines()
+
+    assert read("\n".join([title, *lines[1:3] * has_head, *lines[6:]])) == [(operation, 1, SAMPLES)]
+
+
 def test_a_failed_test_is_named():
-    with pytest.raises(InputError, match=r"failed\.log .* no timed message"):
-        read("\n".join(log().splitlines()[:8]) + "\nTest NCCL failure common.cu:954", "failed.log")
+    with pytest.raises(InputError, match=r"nccl-tests\.log .* no timed message"):
+        read("\n".join(log().splitlines()[:8]) + "\nTest NCCL failure common.cu:954", "nccl-tests.log")
 
 
 def test_a_test_that_cannot_be_told_asks_for_its_name():
     with pytest.raises(InputError, match="in the file's name"):
-        read(log("", 1))
+        read(log("", 1), "nccl-tests.log")
 
 
 def test_a_training_log_is_no_link_test():
@@ -125,7 +138,7 @@ def probe_file(**timings_us):
 def test_the_released_format_of_the_probes_results_still_opens():
     data = (Path(__file__).parents[2] / "fixtures" / "probe_results" / "version-1.json").read_bytes()
 
-    tests = read_link_tests(data, "link-probe.gloo.2-ranks.json")
+    tests = read_probe_results(data, "link-probe.gloo.2-ranks.json")
 
     assert [(test.operation, test.world_size, test.samples) for test in tests] == [
         (operation, 2, (LinkSample(1024, 40.24), LinkSample(1 << 20, 10515.76)))
@@ -143,8 +156,7 @@ def test_the_probes_results_are_known_with_their_keys_in_any_order():
 def test_the_probes_yardstick_is_its_random_data():
     data = probe_file(zeros=5.0, random=7.0)
 
-    assert may_be_link_test("renamed.json", data[:100])
-    assert read(data) == [("send_recv", 2, (LinkSample(64, 7.0),))]
+    assert read(data, "renamed.json") == read(data, "probe.txt") == [("send_recv", 2, (LinkSample(64, 7.0),))]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@ import os
 import pickle
 import re
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -136,6 +137,7 @@ def test_a_damaged_or_hostile_pickle_is_named_with_its_cause(data, cause):
 def test_other_pickles_beside_the_traces_are_no_problem(tmp_path):
     Job().write_all(tmp_path)
     (tmp_path / ".oom-rank1.pickle.part").write_bytes(pickled()[:200])
+    (tmp_path / "rank1.pkl").write_bytes(pickle.dumps({"predictions": np.zeros(3)}))
 
     report = report_on(tmp_path, {"args.pkl": pickle.dumps(tmp_path), "rank0.pickle": pickle.dumps({"entries": []})})
 

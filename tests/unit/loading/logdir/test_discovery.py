@@ -2,6 +2,7 @@ import json
 import os
 import pickle
 
+import fsspec
 import pytest
 
 from ddp_buckets_plugin.loading.logdir import storage
@@ -128,3 +129,11 @@ def test_logdir_spec_takes_labels_urls_and_bare_paths(tmp_path, monkeypatch):
         Logdir("/home/user/logs", "c"),
         Logdir("/e", "d"),
     ]
+
+
+def test_tools_folders_are_skipped_in_an_object_store_too(tmp_path):
+    root = f"memory://{tmp_path.name}"
+    for folder in ("a", "a/.ipynb_checkpoints"):
+        fsspec.filesystem("memory").pipe(f"{root}/{folder}/rank0.json", Job().text(0).encode())
+
+    assert list(found(root)) == ["a"]

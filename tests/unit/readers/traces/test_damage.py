@@ -1,9 +1,7 @@
 """One small trace, saved or damaged in one way for each case."""
 
 import codecs
-import errno
 import gzip
-import io
 import json
 import random
 import re
@@ -228,13 +226,3 @@ def test_another_profilers_trace_is_ignored():
 )
 def test_sniffing(name, head, expected):
     assert may_be_trace(name, head) == expected
-
-
-def test_a_file_that_vanishes_while_it_is_read_is_named():
-    class Vanishing(io.BytesIO):
-        def read(self, size):
-            raise OSError(errno.ESTALE, "Stale file handle")
-
-    problem = reader.read_trace(Vanishing(), "a.json")
-
-    assert (problem.id, problem.message) == ("unreadable", "a.json could not be read: Stale file handle.")

@@ -1,7 +1,6 @@
 """Reports that ``report --json`` saved, which stand in for traces that nobody wants to keep."""
 
 import json
-import re
 from pathlib import Path
 
 import msgspec
@@ -10,12 +9,10 @@ from ddp_buckets_plugin.errors import InputError, UsageError
 from ddp_buckets_plugin.loading.logdir.files import first_names
 from ddp_buckets_plugin.loading.migration import from_schema_1
 from ddp_buckets_plugin.model.units import counted
+from ddp_buckets_plugin.readers.traces.sniff import HEAD_BYTES, may_be_trace
 from ddp_buckets_plugin.schema.report import Report, RunReport
 
 _SCHEMA = Report(runs=()).schema
-_HEAD_BYTES = 4096
-#: A profiler trace has one of these near its start. A tool that sorts keys may have moved ours to the end.
-_TRACE_START = re.compile(rb'^\x1f\x8b|^\s*\[|"(schemaVersion|deviceProperties|traceEvents)"\s*:')
 
 
 class _Version(msgspec.Struct):
@@ -28,7 +25,7 @@ def is_saved_report(path: str) -> bool:
     if not file.is_file():
         return False
     with file.open("rb") as stream:
-        return not _TRACE_START.search(stream.read(_HEAD_BYTES))
+        return not may_be_trace(file.name, stream.read(HEAD_BYTES))
 
 
 def load_saved_run(path: str, name: str | None = None) -> RunReport:

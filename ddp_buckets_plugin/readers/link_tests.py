@@ -194,8 +194,9 @@ def _inferred(row: _Row, world_size: int | None, by_file_name: str | None) -> st
             return "reduce"
         if below_one:
             return "reduce_scatter"
-        # Newer releases print "sum" for send/recv too, whose two bandwidths are equal on any number of ranks.
-        equal = row.algbw > 1 and row.busbw < row.algbw + 2 * _PRINTED_TO
+        # Newer releases print "sum" for send/recv too. Its two bandwidths are equal, whereas from three ranks on an
+        # all-reduce's bus bandwidth is at least 4/3 of the other.
+        equal = row.busbw < row.algbw + 2 * _PRINTED_TO < 4 / 3 * row.algbw - 2 * _PRINTED_TO
         return "send_recv" if equal and (world_size or 2) > 2 else "all_reduce"
     if by_file_name not in (None, "all_reduce", "reduce_scatter", "reduce"):
         return by_file_name

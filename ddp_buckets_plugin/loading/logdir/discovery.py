@@ -42,7 +42,7 @@ class Scanner:
         self._logdirs = [(logdir, Bystanders(logdir.location, cache or Cache(None))) for logdir in logdirs]
         self._kinds: dict[StoredFile, str] = {}
         self._outlines: dict[StoredFile, Outline | None] = {}
-        self._promising: dict[tuple[str, str], bool] = {}
+        self._promising: dict[StoredFile, bool] = {}
 
     @property
     def has_put_off(self) -> bool:
@@ -68,8 +68,7 @@ class Scanner:
             bystanders.remember(file for file in settled if file.location not in used)
         self._kinds = {file: kind for file, kind in self._kinds.items() if file in present}
         self._outlines = {file: outline for file, outline in self._outlines.items() if file in present}
-        versions = {(file.location, file.version) for file in present} if self._promising else set()
-        self._promising = {key: answer for key, answer in self._promising.items() if key in versions}
+        self._promising = {file: answer for file, answer in self._promising.items() if file in present}
         return Scan(_with_distinct_names(runs), tuple(errors))
 
     def _unfinished(self, files: Sequence[StoredFile], runs: Sequence[RunFiles]) -> list[str]:
@@ -96,7 +95,7 @@ class Scanner:
             for folder, held in by_folder.items()
             if folder not in around_runs
             and merged.keys().isdisjoint(("", *way_to(folder)))
-            and any(self._may_make_run(replace(file, kind=kinds[file])) for file in held if kinds[file] != UNFINISHED)
+            and any(self._may_make_run(file, kinds[file]) for file in held if kinds[file] != UNFINISHED)
         }
         return [
             _run_files(
@@ -117,17 +116,16 @@ class Scanner:
         # A file that would not open is judged by its name for now, and tried again in the next scan.
         return {file: self._kinds.get(file) or kind_by_name(file) for file in files}
 
-    def _may_make_run(self, file: StoredFile) -> bool:
-        reader = reader_of(file)
+    def _may_make_run(self, file: StoredFile, kind: str) -> bool:
+        reader = reader_of(replace(file, kind=kind))
         if not reader.makes_run or reader.may_make_run is None or file.size_bytes > _SHORT_FILE_BYTES:
             return reader.makes_run
-        key = file.location, file.version
-        if key not in self._promising:
+        if file not in self._promising:
             try:
-                self._promising[key] = reader.may_make_run(storage.read_start(file, _SHORT_FILE_BYTES))
+                self._promising[file] = reader.may_make_run(storage.read_start(file, _SHORT_FILE_BYTES))
             except (OSError, InputError):
                 return False
-        return self._promising[key]
+        return self._promising[file]
 
     def _peek(self, file: StoredFile) -> Outline | None:
         if file not in self._outlines:

@@ -5,6 +5,7 @@ import signal
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -15,6 +16,7 @@ from ddp_buckets_plugin.readers.ending.errors import CONSEQUENCES, describe_erro
 from ddp_buckets_plugin.readers.ending.frames import describe_stack
 from ddp_buckets_plugin.readers.job_log.lines import line_start, lines_from
 from ddp_buckets_plugin.readers.job_log.tracebacks import OPENING, read_traceback
+from ddp_buckets_plugin.readers.traces.vocabulary import operation_of
 
 _LINE_BYTES, _STACK_BYTES = 4096, 1 << 15
 _GROUP = re.compile(r"\[(?:PG (?:ID \d+ PG )?(?:GUID )?(\w{1,64}) ?(?:\([^)]{0,80}\))? )?Rank (\d{1,7})\]")
@@ -25,10 +27,6 @@ _TIMEOUT = re.compile(
 _FAILED_WORK = re.compile(r"(?:at work sequence id|at NCCL work|at work): (\d{1,15})")
 _PROGRESS = re.compile(r"ast enqueued (?:NCCL )?work: (-?\d{1,15}),.{0,80}?last completed (?:NCCL )?work: (-?\d{1,15})")
 _STACK_LINE = re.compile(r"#\d+ (\S{1,100}) from (.{1,400}):(\d{1,9})\s*")
-_OPERATIONS = {"allreduce": "all_reduce", "allgather": "all_gather", "alltoall": "all_to_all"}
-_KNOWN_OPERATIONS = re.compile(
-    r"all_?(?:reduce|gather|to_?all)|reduce_scatter|broadcast|reduce|gather|scatter|send|recv|barrier"
-)
 #: What a rank waits in, by the part of torch that raised.
 _BY_VIA = {"backward": "all_reduce", "buffers": "broadcast"}
 _SIGNAL_WORDS = {
@@ -86,12 +84,11 @@ class _Line(NamedTuple):
 
 def _timeout(line: _Line) -> Iterator[_Event]:
     if found := _TIMEOUT.search(line.words):
-        known = _KNOWN_OPERATIONS.match(found[2].lower())
         call = Call(
             backend="nccl",
             group=line.group,
             number=int(found[1] or 0),
-            operation=_OPERATIONS.get(known[0], known[0]) if known else "collective",
+            operation=operation_of(found[2]) or "collective",
             elements=int(found[3]) if found[3] else None,
             is_open=True,
             timeout_s=int(found[4]) / 1e3,
@@ -230,8 +227,8 @@ class Faults:
         return is_new
 
     def result(self, file: str) -> LoggedEnding | None:
-        events = _last_attempt(sorted((one for own in self._events.values() for one in own), key=_offset), self._end)
-        events = _attributed(events)
+        events = sorted((one for own in self._events.values() for one in own), key=attrgetter("offset"))
+        events = _attributed(_last_attempt(events, self._end))
         self.has_timeout = any(event.kind == "timeout" for event in events)
         closed = {event.pid for event in events if event.kind == "closed"}
         by_rank: dict[int | None, list[_Event]] = defaultdict(list)
@@ -253,10 +250,6 @@ class Faults:
             failure=Exit(status=status, time_s=failures[0].offset) if failures else None,
             stop=Exit(status=stop.number, time_s=stop.offset) if stop else None,
         )
-
-
-def _offset(event: _Event) -> int:
-    return event.offset
 
 
 def _last_attempt(events: Sequence[_Event], end: int) -> list[_Event]:
@@ -292,7 +285,9 @@ def _attributed(events: Sequence[_Event]) -> list[_Event]:
         if event.kind != "maybe_error" or (is_alike and not is_explained):
             kept.append(event)
     kept.reverse()
-    errors, exits = ([one for one in kept if test(one)] for test in (_is_raised, _has_exited_with_1))
+    # Python exits with 1 after an exception, so a single such exit tells whose a single traceback is.
+    errors = [event for event in kept if event.error and event.error.type]
+    exits = [event for event in kept if event.kind == "exit" and event.number == 1]
     if len(errors) == len(exits) == 1 and errors[0].rank is None:
         return [event._replace(rank=exits[0].rank) if event is errors[0] else event for event in kept]
     return kept
@@ -300,14 +295,6 @@ def _attributed(events: Sequence[_Event]) -> list[_Event]:
 
 def _is_same(error: Error, later: Error) -> bool:
     return later.kind in CONSEQUENCES or (error.type, error.stack) == (later.type, later.stack)
-
-
-def _is_raised(event: _Event) -> bool:
-    return bool(event.error and event.error.type)
-
-
-def _has_exited_with_1(event: _Event) -> bool:
-    return event.kind == "exit" and event.number == 1
 
 
 def _state(rank: int | None, events: Sequence[_Event]) -> RankState:

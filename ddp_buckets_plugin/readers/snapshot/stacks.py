@@ -4,6 +4,7 @@ import re
 from typing import Any, NamedTuple
 
 from ddp_buckets_plugin.model.crash import Activity
+from ddp_buckets_plugin.readers.ending.frames import short_path
 
 #: The first that any frame fits wins. A frame is matched as ``file name``.
 _ACTIVITIES: dict[Activity, str] = {
@@ -20,7 +21,6 @@ _PATTERNS = [re.compile(pattern) for pattern in _ACTIVITIES.values()]
 _NAMES: list[Activity] = [*_ACTIVITIES, "unknown"]
 _TORCH = re.compile(r"(?:^|/)torch/")
 _OURS = re.compile(r"(?:^|/)ddp_buckets_plugin/")
-_PACKAGES = re.compile(r".*/(?:site|dist)-packages/")
 _NODE = re.compile(r"torch::autograd::generated::(\w+)::apply")
 _LONGEST_TEXT = 200
 
@@ -72,9 +72,9 @@ class Stacks:
         )
         is_python = (file.endswith(".py") or file.startswith("<")) and type(line) is int and 0 <= line < 1 << 32
         is_python = is_python and not _OURS.search(file)
-        # A home folder's name is nobody else's business.
-        short = _PACKAGES.sub("", file) if _PACKAGES.match(file) else file.rpartition("/")[2]
         function = name if is_python else node[1] if (node := _NODE.match(name)) else None
-        found = _Frame(activity, f"{short}:{line}" if is_python else None, function, bool(_TORCH.search(file)))
+        found = _Frame(
+            activity, f"{short_path(file)}:{line}" if is_python else None, function, bool(_TORCH.search(file))
+        )
         self._frames[id(frame)] = found
         return found

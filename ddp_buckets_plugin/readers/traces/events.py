@@ -103,11 +103,6 @@ class LaunchArgs(Struct, gc=False):
 
 
 class KernelArgs(Struct, gc=False):
-    correlation: int | None = None
-    device: int | None = None
-
-
-class SkimmedArgs(Struct, gc=False):
     correlation: int = -1
     device: int = -1
 
@@ -182,17 +177,12 @@ def decode_leniently(text: Raw | bytes, kind: type[Args]) -> Args:
     with contextlib.suppress(*BAD_JSON):
         return msgspec.json.decode(text, type=kind, strict=False)
     values: dict[str, Any] = {}
-    try:
+    with contextlib.suppress(*BAD_JSON):
         members = decode_members(text)
-    except BAD_JSON:
-        return kind()
-    for name, key in zip(kind.__struct_fields__, kind.__struct_encode_fields__, strict=True):
-        if key in members:
-            try:
-                value = msgspec.json.decode(b'{"%b":%b}' % (key.encode(), members[key]), type=kind, strict=False)
-            except BAD_JSON:
-                continue
-            values[name] = getattr(value, name)
+        for name, key in zip(kind.__struct_fields__, kind.__struct_encode_fields__, strict=True):
+            with contextlib.suppress(*BAD_JSON, KeyError):
+                alone = b'{"%b":%b}' % (key.encode(), members[key])
+                values[name] = getattr(msgspec.json.decode(alone, type=kind, strict=False), name)
     return kind(**values)
 
 

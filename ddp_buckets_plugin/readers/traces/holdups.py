@@ -17,8 +17,6 @@ from ddp_buckets_plugin.readers.traces.vocabulary import NODE_PREFIX, EventKind,
 
 #: A call that returns sooner than this found nothing to wait for.
 _BLOCKED_US = 50
-#: Torch follows a blocking copy with a synchronisation within this time.
-_SAME_COPY_US = 100
 _TRAINING = (EventKind.STEP, EventKind.DDP_FORWARD, EventKind.OPTIMIZER, EventKind.NODE, EventKind.NODE_BODY)
 #: Labels and Python functions that do not say where the script is.
 _PLUMBING = ("ProfilerStep#", "<", "torch/", "nn.Module: ", "contextlib.py")
@@ -136,7 +134,9 @@ def _blocking_calls(host: HostEvents, places: "_Places") -> list[_Found]:
     is_upload, is_download = (
         take(np.array([word in text for text in texts], bool), copied, False) for word in ("HtoD", "DtoH")
     )
-    follows_upload = np.append(False, is_upload[:-1] & (np.abs(start_us[1:] - end_us[:-1]) < _SAME_COPY_US))
+    # A blocking copy is an upload and then a synchronisation, within one operator.
+    copy = host.named("aten::copy_").around(calls["thread"][rows], (start_us + end_us) / 2)
+    follows_upload = np.append(False, is_upload[:-1] & (copy[1:] == copy[:-1]) & (copy[1:] >= 0))
     chosen = np.flatnonzero(end_us - start_us >= _BLOCKED_US)
     found: list[_Found] = []
     for at, operator in zip(chosen.tolist(), places.callers(start_us[chosen], end_us[chosen]), strict=True):

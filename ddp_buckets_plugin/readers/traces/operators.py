@@ -13,7 +13,7 @@ from ddp_buckets_plugin.readers.traces.vocabulary import EventKind, family_of
 
 #: These only hold operators, or are labels that old traces do not mark as such.
 _ENCLOSING = frozenset(
-    {EventKind.STEP, EventKind.INPUT, EventKind.OPTIMIZER, EventKind.ZERO_GRAD, EventKind.RECORDER}
+    {EventKind.STEP, EventKind.INPUT, EventKind.OPTIMIZER, EventKind.ZERO_GRAD}
     | {EventKind.DDP_FORWARD, EventKind.DATA_PARALLEL_FORWARD, EventKind.COMPILED, EventKind.CHECKPOINT}
     | {EventKind.NODE, EventKind.GRADIENT_NODE, EventKind.NODE_BODY, EventKind.ACCUMULATE}
 )

@@ -56,7 +56,7 @@ _HEAD_MASK = b"\xff" * _HEAD_BYTES + bytes(_HEAD_BYTES)
 _HASH_WEIGHTS = np.full(_HEAD_BYTES // 8, 0x9E3779B97F4A7C15, np.uint64).cumprod()
 _SLOT_BITS = 14
 _CORRELATION = b'"correlation": '
-_decode_ids = msgspec.json.Decoder(list[kineto.SkimmedArgs]).decode
+_decode_ids = msgspec.json.Decoder(list[kineto.KernelArgs]).decode
 
 
 class Skimmer:

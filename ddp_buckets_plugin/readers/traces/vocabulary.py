@@ -6,7 +6,6 @@ from functools import lru_cache
 from typing import cast
 
 from ddp_buckets_plugin.model.causes import Cause
-from ddp_buckets_plugin.model.labels import RECORDER_LABEL, UNFINISHED_LABEL
 from ddp_buckets_plugin.model.operators import Family
 
 LAUNCH_CATEGORIES = ("Runtime", "cuda_runtime", "cuda_driver", "xpu_runtime", "mtia_runtime", "privateuse1_runtime")
@@ -134,8 +133,6 @@ class EventKind(IntEnum):
     UPDATE = auto()
     #: Changes a tensor in place in another way.
     IN_PLACE = auto()
-    #: The recorder's own work as a window closes.
-    RECORDER = auto()
     #: Reorders a tensor's dimensions, as attention does with the batch.
     TRANSPOSE = auto()
     #: Follows each of ``GradScaler``'s steps, also those that it skipped.
@@ -216,8 +213,6 @@ _BY_NAME = {
     "aten::transpose": EventKind.TRANSPOSE,
     "aten::permute": EventKind.TRANSPOSE,
     "aten::_amp_update_scale_": EventKind.SCALER_UPDATE,
-    RECORDER_LABEL: EventKind.RECORDER,
-    UNFINISHED_LABEL: EventKind.RECORDER,
     "SyncBatchNorm": EventKind.SYNC_BATCH_NORM,
     "CheckpointFunction": EventKind.CHECKPOINT,
     "record_param_comms": EventKind.PARAMETERS,

@@ -21,7 +21,9 @@ _EXCEPTION = re.compile(
     r"((?:\w{1,40}\.){1,8}(?:_?[A-Z]\w{0,60}|\w{0,60}error|timeout)"
     r"|\w{0,60}(?:Error|Exception|Warning)|(?:[A-Z][a-z]{1,20}){2,6})(?:: ?(.*)|\s*)"
 )
-#: Those that go on in further lines.
+#: Under a rank's label no other process's output can stand there, so any name will do.
+_LABELLED_EXCEPTION = re.compile(r"((?:[\w<>]{1,40}\.){0,8}[^\W\d]\w{0,60})(?:: (.*)|:?\s*)")
+#: Exceptions whose message goes on in further lines.
 _LONG_MESSAGE = re.compile(r"NCCL|Expected to|Caught \w+ in|CUDA error")
 _CHAINED = re.compile(r"During handling of the above|The above exception was the direct")
 _LOGGED = re.compile(r"\[?[EWI]\d* |(?:ERROR|WARNING|INFO):")
@@ -50,10 +52,12 @@ def read_traceback(text: bytes, at: int) -> Traceback | None:
         return None
     lines = lines_from(text, line_start(text, at), _MOST_BYTES)
     speaker, _ = next(lines)
-    own = (line for whose, line in lines if whose == speaker)
+    # The traceback of an `ExceptionGroup` has a bar in its margin.
+    own = (line.removeprefix("  | ") for whose, line in lines if whose == speaker)
+    last_line = _EXCEPTION if speaker.rank is None else _LABELLED_EXCEPTION
     chain: list[Plain] = []
     is_rooted, after = False, None
-    while len(chain) < _MOST_CHAINED and (found := _exception(own)):
+    while len(chain) < _MOST_CHAINED and (found := _exception(own, last_line)):
         frames, type_name, first_line = found
         message, after = _message(first_line, own)
         chain.insert(0, describe_error(type_name, message, frames[::-1]))
@@ -66,14 +70,14 @@ def read_traceback(text: bytes, at: int) -> Traceback | None:
     return Traceback(speaker, msgspec.convert(first_of_chain(chain), Error), is_rooted, is_last)
 
 
-def _exception(lines: Iterator[str]) -> tuple[list[Frame], str, str] | None:
+def _exception(lines: Iterator[str], last_line: re.Pattern[str]) -> tuple[list[Frame], str, str] | None:
     """Return the frames, the outermost first, the exception's type and the first line of its message."""
     frames: list[Frame] = []
     others = 0
     for line in lines:
         if frame := FRAME.search(line):
             frames.append((frame[1], int(frame[2]), frame[3]))
-        elif frames and (exception := _EXCEPTION.fullmatch(line)):
+        elif frames and (exception := last_line.fullmatch(line)):
             return frames, exception[1], exception[2] or ""
         elif not line.startswith(" ") and (others := others + 1) > _MOST_MESSAGE_LINES:
             break

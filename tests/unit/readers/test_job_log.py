@@ -177,12 +177,40 @@ def crash(error):
 
 
 @pytest.mark.parametrize(
-    "kind", [zlib.error, struct.error, socket.gaierror, type("error", (Exception,), {"__module__": "cv2"})], ids=str
+    "kind",
+    [
+        *(zlib.error, struct.error, socket.gaierror),
+        type("error", (Exception,), {"__module__": "cv2"}),
+        type("Diverged", (Exception,), {"__module__": "__main__"}),
+    ],
+    ids=str,
 )
-def test_an_exception_whose_class_has_a_lower_case_name_is_a_crash(kind):
+def test_an_exception_of_any_name_is_a_crash(kind):
     (ending,) = read(prefixed("[rank2]: ", crash(kind("bad input"))), LoggedEnding)
 
     assert [(state.rank, state.error.type) for state in ending.ranks] == [(2, kind.__name__)]
+
+
+def test_a_lower_case_exception_is_known_without_a_ranks_label_too():
+    (ending,) = read(crash(zlib.error("bad input")), LoggedEnding)
+
+    assert [state.error.type for state in ending.ranks] == ["error"]
+
+
+def test_an_exception_group_is_a_crash():
+    text = """\
+  + Exception Group Traceback (most recent call last):
+  |   File "train.py", line 9, in <module>
+  |     main()
+  | ExceptionGroup: g (1 sub-exception)
+  +-+---------------- 1 ----------------
+    | ValueError: 1
+    +------------------------------------
+"""
+
+    ((state,),) = (ending.ranks for ending in read(prefixed("[rank1]: ", text), LoggedEnding))
+
+    assert (state.rank, state.error.type) == (1, "ExceptionGroup")
 
 
 FAILURE = prefixed("[rank1]: ", crash(KeyError(3)))

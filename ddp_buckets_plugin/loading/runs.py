@@ -26,7 +26,7 @@ from ddp_buckets_plugin.schema.report import Report, RunReport, RunSummary
 from ddp_buckets_plugin.schema.status import Progress
 
 logger = logging.getLogger(__name__)
-#: With less than this beside the largest file, the files are read sooner than a worker starts.
+#: If all files but the largest come to less than this, reading them here is faster than starting workers.
 _WORTH_A_WORKER_BYTES = MIB
 
 

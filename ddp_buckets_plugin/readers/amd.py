@@ -14,7 +14,7 @@ from ddp_buckets_plugin.model.side_files import Capture, CapturedGpu, CapturedPr
 
 _SIZE = r"\d{1,15}(?:\.\d{1,4})? ?[KMGT]?i?B"
 _AMOUNT = re.compile(r"(\d{1,15}(?:\.\d{1,4})?) ?([KMGT]?)(i?B)?")
-#: Of a GPU, by its key in either tool.
+#: A GPU's fields, by their keys in either tool.
 _FIELDS = {
     **dict.fromkeys(("vram total memory (b)", "total_vram", "vram_total"), "total"),
     **dict.fromkeys(("vram total used memory (b)", "used_vram", "vram_used"), "used"),

@@ -95,7 +95,7 @@ def may_be_snapshot(name: str, head: bytes) -> bool:
 
 
 def may_be_dump(name: str, head: bytes) -> bool:
-    """Of the flight recorder. Without its zeros and its byte order mark, UTF-16 is ASCII."""
+    """Tell a flight recorder's dump. Without its zeros and its byte order mark, UTF-16 is ASCII."""
     narrow = head if head.startswith(b"\x80") else head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xfe\xff")
     is_dump = _DUMP_START.match(narrow) and b'"traceEvents"' not in narrow and b'"distributedInfo"' not in narrow
     return not name.endswith(".part") and bool(is_dump or _DUMP_NAME.search(name))
@@ -111,7 +111,7 @@ def may_be_job_log(name: str, head: bytes) -> bool:
 
 
 def log_may_make_run(data: bytes) -> bool:
-    """Without its zeros, UTF-16 is ASCII."""
+    """Look for signs in the bytes, without decoding them. Without its zeros, UTF-16 is ASCII."""
     narrow = data.replace(b"\0", b"").replace(b"\xc2\xa0", b" ")
     return data.startswith(GZIP_MAGIC) or any(sign in narrow for sign in (*_RUN_SIGNS, *OTHER_TOOL_SIGNS))
 

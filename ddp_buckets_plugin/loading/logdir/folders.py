@@ -22,7 +22,7 @@ _EXPERIMENT = re.compile(r"(run|exp|experiment|trial|version|job|seed|attempt|tr
 _STEP = re.compile(r"(?<![a-z])(step|iter|iteration|epoch|window)[-_.= ]?\d+$", re.IGNORECASE)
 _ONLY_RANK = re.compile(r"rank[-_.= ]?\d{1,7}", re.IGNORECASE)
 _PROCESS = re.compile(r"(.*(worker|node|host|machine|gpu|proc|process|pod|replica|task|rank)[-_.= ]?)?\d+", re.I)
-#: How far apart the ranks of one job may start profiling: at the most, and where no name suggests that they are.
+#: How far apart one job's ranks may start profiling: in folders named for a host or a process, and in any others.
 _START_SPREAD_S = 60.0
 _UNEXPECTED_START_SPREAD_S = 2.0
 #: Of many folders that are named for their ranks, about this many are checked. The windows sort out any stranger.

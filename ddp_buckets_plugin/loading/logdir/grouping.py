@@ -22,7 +22,7 @@ _USUAL_CLOCK_ERROR_S = 5.0
 _LARGEST_CLOCK_ERROR_S = 600.0
 #: Clocks drift apart within a window, and a kernel's end is stamped a little late.
 _LOCKSTEP_SLACK_US = 200.0
-#: Parting traces that ran at the same time takes more: this drift is allowed, and this share of all-reduces may miss.
+#: Traces that overlap in time are of two jobs only if, with this drift allowed, over this share of all-reduces miss.
 _LARGEST_DRIFT = 5e-4
 _STRAY_SHARE = 0.1
 

@@ -62,9 +62,9 @@ class Reader(Struct, frozen=True, kw_only=True):
     limit_bytes: Callable[[Limits], int] | None = attrgetter("side_file_bytes")
     #: Whether such a file alone makes its folder a run.
     makes_run: bool = False
-    #: For a kind that does so only by some of what it can hold: the types of those items, and a quick look at a whole
-    #: short file that may rule them out.
+    #: It does so only if it holds an item of one of these types.
     run_items: tuple[type, ...] = (object,)
+    #: A quick test of a whole short file, which is false if it can hold no such item.
     may_make_run: Callable[[bytes], bool] | None = None
 
 

@@ -14,7 +14,7 @@ from ddp_buckets_plugin.readers.ending.frames import Plain, describe_stack
 MALFORMED = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
 #: Calls that are kept before and from the first open one. On NCCL the host runs ahead, and later ones only follow.
 _BEFORE, _AFTER = 12, 20
-#: Where none is open. Gloo closes a call that timed out, and the first of them may be many buckets back.
+#: Calls that are kept if none is open. Gloo closes a call that timed out, which may be many buckets back.
 _LATEST = 64
 #: Torch keeps 2,000. A pickle can refer to one long list many times, so these bound the work on any file.
 _SEARCHED, _MOST_FRAMES, _MOST_SIZES, _MOST_GROUPS = 4000, 200, 256, 2000
@@ -90,6 +90,7 @@ class _History:
         return call | {"habit": self._habit(at)}
 
     def _habit(self, at: int) -> str | None:
+        """Say whether the rank made this call before, and after the same call as now."""
         # A dump of the open calls alone has no history.
         habit = "new" if self._entries[0].get("retired") else None
         name, signature, before = self._names[at], self._signature(at), self._signature(max(at - 1, 0))

@@ -19,11 +19,11 @@ from ddp_buckets_plugin.readers.job_log.sieve import Sieve
 from ddp_buckets_plugin.readers.link_tests import TEST_PHRASES, PickedTests, read_nccl_tests
 from ddp_buckets_plugin.readers.sniff import OTHER_TOOL_SIGNS, is_link_test_name
 
-#: It stays in the processor's cache while it is sifted.
+#: Small enough that a block stays in the processor's cache while it is searched.
 BLOCK_BYTES = 1 << 19
 #: One for each rank of a large job, and a bound on the memory that a log can take.
 _MOST_MESSAGES = 1 << 14
-#: Of a table that is printed again and again, once the first ones are kept. Each has two phrases.
+#: Once the first `nvidia-smi` tables are kept, only the last few of each block are read. A table has two phrases.
 _TABLE_PHRASES_PER_BLOCK = 16
 #: For an out-of-memory message whose other phrases a terminal has cut in two.
 _WRAPPED_PHRASES = (b"Tried to allocate", b"OutOfMemoryError")
@@ -67,7 +67,7 @@ def read_job_log(blocks: Iterable[bytes], file: str, limits: Limits, rank: int |
         if number == 0 and end == len(text):
             items += _saved_listing(text, file)
     ending = faults.result(file)
-    # A call that timed out leaves garbage, and a size that is read from it is absurd.
+    # A collective that timed out leaves garbage in its output. A size taken from that fails as an absurd allocation.
     kept = [one for one in messages.kept.values() if not (faults.has_timeout and (one.requested_bytes or 0) >> 50)]
     items += [*kept, *printed.results(file), *filter(None, [nccl_lines.result(file), ending])]
     return [JobLog(file), *items, *_link_tests(tests, file, alone=not kept)]

@@ -49,16 +49,27 @@ _STOP = re.compile(r"Received (?:Signals\.)?(\w{1,12}) death signal|\*\*\* (?:JO
 _CLOSING = re.compile(r"Sending process (\d{1,10}) closing signal")
 #: Without a rank's label, a traceback may be one that the job caught. It counts if the next fault follows this closely.
 _NEAR_BYTES = 1 << 14
-#: More than this after torchrun's word of a failure, without its summary, is the output of a restart.
+#: If this much output follows torchrun's `failed (exitcode` line, but no list of failures, it has restarted the job.
 _RESTART_BYTES = 1 << 12
 _MOST_PER_KEY = 8
 _NCCL_ERROR_LINES = 4
 _FAILURES = ("failed", "failure", "exit")
 
 Kind = Literal[
-    "error", "maybe_error", "timeout", "group", "stack", "progress", "exit", "closed", "failed", "failure", "stop",
-    "start", "spawned",
-]  # fmt: skip
+    "error",  # An exception that ended its process.
+    "maybe_error",  # A traceback that the job may have printed and survived.
+    "timeout",  # NCCL's watchdog gave up on a call.
+    "group",  # The watchdog names that call's process group,
+    "stack",  # its stack,
+    "progress",  # and the last calls that the rank began and finished.
+    "exit",  # A launcher gives one rank's exit status.
+    "closed",  # torchrun ended this process itself, after another had failed.
+    "failed",  # torchrun saw a process fail, and may yet restart the job.
+    "failure",  # A launcher gave up.
+    "stop",  # A signal came from outside.
+    "start",  # torchrun began.
+    "spawned",  # `mp.spawn` names the rank whose traceback follows.
+]
 
 
 class _Event(NamedTuple):
@@ -128,7 +139,7 @@ def _fatal_message(line: _Line) -> Iterator[_Event]:
 def _traceback(line: _Line) -> Iterator[_Event]:
     if not (found := read_traceback(line.text, line.at)):
         return
-    # Torch puts the rank before the traceback of an exception that nothing caught.
+    # Three signs that nothing caught the exception. Torch puts the rank before the traceback of such a one.
     signs = found.is_rooted + found.is_last + (found.speaker.rank is not None)
     if found.error.type in _LAUNCHERS_ERRORS:
         yield _Event(line.offset, "failure")
@@ -198,6 +209,7 @@ class Faults:
     def __init__(self, rank: int | None) -> None:
         """``rank`` is whose the log is by its name."""
         self._rank = rank
+        #: A log can repeat an event without end, so of each kind and rank only the first and last few are kept.
         self._events: dict[object, list[_Event]] = defaultdict(list)
         #: Where the current block's text begins in the log, and where its last line ends.
         self._base = self._end = 0
@@ -270,7 +282,10 @@ def _last_attempt(events: Sequence[_Event], end: int) -> list[_Event]:
 
 
 def _attributed(events: Sequence[_Event]) -> list[_Event]:
-    """Leave out the tracebacks that the job survived, and give a rank to one that a launcher accounts for."""
+    """Leave out the tracebacks that the job survived, and give a rank to one that a launcher accounts for.
+
+    A ``maybe_error`` is kept only if a fault follows it closely, and no labelled error or signal explains the ending.
+    """
     kept: list[_Event] = []
     is_labelled = any(event.error and event.rank is not None for event in events if event.kind == "error")
     status = next((event.number for event in events if event.kind in _FAILURES and event.number), 1)
@@ -280,7 +295,7 @@ def _attributed(events: Sequence[_Event]) -> list[_Event]:
         if before and before.kind == "spawned" and event.error:
             event = event._replace(kind="error", rank=before.rank)
         is_near = kept and kept[-1].offset - event.offset < _NEAR_BYTES and kept[-1].kind != "stop"
-        # Only the last of a row of such tracebacks, unless all are one error on several ranks.
+        # Of several such tracebacks in a row only the last counts, unless all are one error on several ranks.
         is_alike = is_near and (not kept[-1].error or not event.error or _is_same(event.error, kept[-1].error))
         if event.kind != "maybe_error" or (is_alike and not is_explained):
             kept.append(event)

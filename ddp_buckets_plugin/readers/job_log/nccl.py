@@ -19,7 +19,7 @@ PHRASES = (
 #: Each process has a line for each channel of each communicator.
 CHANNEL_PHRASES = (b"INFO Channel ", b"INFO Ring 0")
 _CONTEXT_BYTES = 32
-#: Captures the text before it, which ends with the process, and the transport.
+#: Its groups are the text before `NCCL INFO`, which ends with the host and the process, and the transport.
 _CHANNEL_LINE = re.compile(
     rb"NCCL INFO (?<=(.{%d}).{10})(?:Channel|Ring) [^v\n]{1,90}via ([^\n]{3,10})" % _CONTEXT_BYTES, re.DOTALL
 )

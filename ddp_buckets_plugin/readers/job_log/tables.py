@@ -30,7 +30,7 @@ class Tables:
     def __init__(self) -> None:
         self._first: list[tuple[str | None, str]] = []
         self._last: deque[tuple[str | None, str]] = deque(maxlen=_MOST_TABLES)
-        #: Those whose latest banner has yet to reach its list of processes.
+        #: The speakers whose table has begun, so that their next list of processes is no table of its own.
         self._begun: set[Speaker] = set()
 
     @property

@@ -243,7 +243,8 @@ def _reserved_levels(history: list[dict[str, Any]], final_bytes: int) -> list[in
 
 
 def _by_line(blocks: list[_Block], peak: int) -> tuple[HeldByLine, ...]:
-    # A block lasts if it is still there when a later part of training first allocates. Hooks communicate in between.
+    # A block is lasting if it outlives the part of training that made it, which ends when another part allocates.
+    # Communication does not end a part, since DDP's hooks run in the middle of the backward pass.
     turns: dict[Activity, int] = {}
     lasting = set()
     for block in sorted((block for block in blocks if block.born >= 0), key=lambda block: -block.born):

@@ -26,7 +26,7 @@ def read_batches(
     forward_starts = np.array([phase.start_us for phase in forwards])
     firsts = []
     for step in steps:
-        # A second model of the same step may be fed something else, so only the first speaks.
+        # A second model of the same step may be fed something else, so only the first counts.
         position = int(forward_starts.searchsorted(step.start_us))
         if not forwards or (position < len(forwards) and forwards[position].start_us <= step.end_us):
             stretch = forwards[position] if forwards else step

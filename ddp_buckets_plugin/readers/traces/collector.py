@@ -145,7 +145,7 @@ class Collector:
         self.texts: Numbering[str] = Numbering()
         self.copies = Columns(start="d", duration="d", correlation="q", name="i")
         self.runtime_calls = Columns(start="d", duration="d", thread="i", name="i", correlation="q")
-        #: Long Python functions, and the profiler's own notes, which have no thread.
+        #: Long Python functions, and the profiler's notes of its own overhead, which are given no thread.
         self.frames = Columns(start="d", duration="d", thread="i", name="i")
         self.memory = Columns(
             time="d", size="q", allocated="q", reserved="q", device_type="i", device="i", address="q", thread="i"
@@ -220,12 +220,12 @@ class Collector:
             self.operators.extend(start_us[rows], duration_us[rows], thread[rows], name[rows])
             details = self._details(name[rows])
             if len(_having(details, Detail.SEQUENCE)):
-                # Few operators have a "Sequence number", and no other key has a q.
+                # Few operators have a "Sequence number". No other key has a q, and one letter is the fastest to find.
                 details[~spans.args_contain(b"q")[rows]] &= np.uint8(Detail.CALL | Detail.SHAPES)
             self._add_details(details, lambda chosen: spans.args(rows[chosen]))
 
     def _name_of(self, head: Event) -> int | None:
-        """Heads of other kinds are many, and no row refers to their names."""
+        """Number the name of a skimmed event (see ``skim.py``), unless its table has no column for names."""
         if head.cat in COPY_CATEGORIES or (head.cat in LAUNCH_CATEGORIES and runtime_cause(head.name)):
             return self.texts[head.name[:MAX_NAME]]
         return self.names[head.name] if head.cat == "cpu_op" else None

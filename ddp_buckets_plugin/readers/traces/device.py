@@ -42,7 +42,7 @@ class Kernels:
         communicates = np.zeros(table.rows, bool)
         communicates[list(collected.communication_kernels)] = True
         communicates[self._of_unknown_libraries(host, communicates)] = True
-        # Kineto writes a duration of 0 when it lost the end. Taken as the shortest, it would be every rank's transfer.
+        # Kineto writes a duration of 0 when it lost the end. That would pass for the collective's transfer time.
         timed = np.where(communicates, self.end_us > self.start_us, self.end_us >= self.start_us)
         self.untimed_count = int(np.count_nonzero(~timed))
         if collected.ignored_kernels is not None:
@@ -50,7 +50,7 @@ class Kernels:
         self.communication_rows: Rows = np.flatnonzero(timed & communicates)
         self.compute_rows: Rows = np.flatnonzero(timed & ~communicates)
 
-        #: Stays true when the steps that lost some are dropped.
+        #: Whether the trace has kernels at all. ``drop_launched_in`` does not change it.
         self.present = bool(np.count_nonzero(timed))
         self._sort_by_launch()
 

@@ -25,7 +25,7 @@ _AFTER_STRAY = re.compile(rb",\s*\{|\]")
 _KEY = re.compile(rb'"(\w+)"\s*:\s*')
 #: Bounds the work on text that is full of false ends.
 _MAX_TRIES = 16
-#: What a failed write or copy leaves. It, or a longer loss than one event, may hide any number of them.
+#: A failed write or copy leaves zeros. They may hide any number of events, as may noise that is longer than one.
 _HOLE = bytes(64)
 _LONGEST_LOST_EVENT_BYTES = 16 << 10
 #: Up to here every byte is checked, so that any fault in a small trace is reported.
@@ -41,7 +41,7 @@ class JsonDocument:
         #: Whether the text starts as a JSON object or array does.
         self.is_json = False
         self.is_bare_array = False
-        #: Skimmed operators lack their place in the batch's text.
+        #: Turned off by a reader that needs every event in ``Batch.text``, where skimmed ones are not.
         self.may_skim = True
         self.read_bytes = 0
         self._blocks = blocks

@@ -31,7 +31,7 @@ class Event(Struct, gc=False):
     args: Raw = Raw(b"{}")
 
 
-#: What to do with the events that have a given head. From ``OPERATOR`` on, they are read as columns.
+#: What ``skim.py`` does with an event, by its category and name. From ``OPERATOR`` on, it is read into columns.
 DECODE, DROP, OPERATOR, LAUNCH, RUNTIME_CALL, COPY, KERNEL = range(7)
 
 

@@ -103,7 +103,7 @@ def _quiet_stretches(
     edges_us = [*steps.start_us.tolist(), *steps.end_us.tolist()]
     few = np.array([*zip(edges_us, edges_us, strict=True), *(one[2:] for one in explained)]).reshape(-1, 2)
     spans = [(starts, ends) for starts, ends in spans if len(starts)] + [(few[:, 0], few[:, 1])]
-    # Merged one by one, they are few by the time that they are joined.
+    # Merging each kind of span apart first leaves few to sort together.
     known = ((starts, ends, ~np.isnan(starts)) for starts, ends in spans)
     busy = Intervals.joined(*(Intervals.union(starts[own], ends[own] + LONG_US) for starts, ends, own in known))
     return busy.end_us[:-1] - LONG_US, busy.start_us[1:]

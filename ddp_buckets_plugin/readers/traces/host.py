@@ -19,7 +19,7 @@ from ddp_buckets_plugin.readers.traces.vocabulary import EventKind
 Rows = NDArray[np.intp]
 #: Stands for the role of an event without a usable time.
 _UNUSABLE = 255
-#: Spans are kept for the next reader up to this many. Longer ones would add to the peak of a large trace.
+#: ``HostEvents.spans`` remembers results of up to this many spans. More would add to a large trace's peak memory.
 _MOST_KEPT_SPANS = 4096
 
 

@@ -58,14 +58,14 @@ def read_phases(host: HostEvents, kernels: Kernels) -> tuple[Phase, ...]:
 
 
 def _layer_nodes_us(host: HostEvents) -> Times:
-    """Return the sorted starts of the autograd nodes that no penalty on the weights has."""
+    """Return the sorted starts of the autograd nodes that a penalty on the weights, such as L2, cannot have made."""
     names = np.bincount(host.nodes.name).nonzero()[0].tolist()
     plain = [name for name in names if PENALTY_NODE.match(host.names[name].removeprefix(NODE_PREFIX))]
     return np.sort(host.nodes.start_us[~among(host.nodes.name, plain)])
 
 
 def _starts_without_gradients(host: HostEvents, forwards: Spans) -> set[float]:
-    """Find the forward passes whose layers all ran untracked. Compiled and checkpointed layers always do."""
+    """Find the forward passes under ``no_grad``. Compiled and checkpointed layers always look as if they were."""
     if not len(forwards) or host.has(EventKind.COMPILED):
         return set()
     layers = host.rows(EventKind.LAYER, EventKind.CHECKPOINT)

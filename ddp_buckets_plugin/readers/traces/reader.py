@@ -46,9 +46,9 @@ from ddp_buckets_plugin.readers.traces.vocabulary import EventKind
 
 #: Small enough to stay in the processor's cache, large enough to spread the cost of each call to numpy.
 BLOCK_BYTES = 1 << 19
-#: What glibc is made to keep.
+#: How much freed memory glibc is made to keep for the next block.
 _KEPT_BYTES = 8 * BLOCK_BYTES
-#: After a trace of less text, the next file uses the same pages again.
+#: Only after a trace of more text than this is that memory given back.
 _LARGE_BYTES = 64 * BLOCK_BYTES
 _DEFAULT_LIMITS = Limits()
 #: Chrome's format has other writers, TensorFlow's profiler among them. Only Kineto writes these keys.

@@ -1,4 +1,4 @@
-"""The activations that a pipeline's stage receives. They get gradients as parameters do, and it sends those back."""
+"""The activations that a pipeline's stage receives. They get gradients as parameters do, which are sent back."""
 
 from bisect import bisect_left
 from collections import Counter

@@ -46,7 +46,7 @@ def read_updates(host: HostEvents, phases: Sequence[Phase]) -> tuple[Update, ...
 
 
 def _zeroed_by_each(host: HostEvents, phases: Sequence[Phase], updates: Sequence[Update]) -> int | None:
-    """Count the parameters of the updates that hide them, by the gradients that ``zero_grad`` keeps and zeroes."""
+    """Where an update does not show how many parameters it has, count the gradients that ``zero_grad`` zeroes."""
     clearings = [phase for phase in phases if phase.kind == "zero_grad"]
     left = Counter(count_within(clearings, host.start_us[host.rows(EventKind.ZERO)]))
     left -= Counter(one.count for one in updates if one.count)
@@ -55,7 +55,10 @@ def _zeroed_by_each(host: HostEvents, phases: Sequence[Phase], updates: Sequence
 
 
 def read_follow_ups(host: HostEvents, phases: Sequence[Phase]) -> tuple[float, ...]:
-    """Return the end of the last operator on the weights before the first pass, and between updates and passes."""
+    """Return when the script last wrote to tensors of the weights' shapes, as a moving average of them does.
+
+    There is one time for each gap that has such writes: before the first pass, or between an update and the next pass.
+    """
     begun = [phase for phase in phases if phase.kind != "zero_grad"]
     gaps = [(done.end_us, following) for done, following in pairwise(begun) if done.kind == "optimizer"]
     gaps = [(-np.inf, first) for first in begun[:1]] + gaps

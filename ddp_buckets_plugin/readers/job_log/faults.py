@@ -5,6 +5,7 @@ import signal
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -15,6 +16,7 @@ from ddp_buckets_plugin.readers.ending.errors import CONSEQUENCES, describe_erro
 from ddp_buckets_plugin.readers.ending.frames import describe_stack
 from ddp_buckets_plugin.readers.job_log.lines import line_start, lines_from
 from ddp_buckets_plugin.readers.job_log.tracebacks import OPENING, read_traceback
+from ddp_buckets_plugin.readers.traces.vocabulary import operation_of
 
 _LINE_BYTES, _STACK_BYTES = 4096, 1 << 15
 _GROUP = re.compile(r"\[(?:PG (?:ID \d+ PG )?(?:GUID )?(\w{1,64}) ?(?:\([^)]{0,80}\))? )?Rank (\d{1,7})\]")
@@ -25,10 +27,6 @@ _TIMEOUT = re.compile(
 _FAILED_WORK = re.compile(r"(?:at work sequence id|at NCCL work|at work): (\d{1,15})")
 _PROGRESS = re.compile(r"ast enqueued (?:NCCL )?work: (-?\d{1,15}),.{0,80}?last completed (?:NCCL )?work: (-?\d{1,15})")
 _STACK_LINE = re.compile(r"#\d+ (\S{1,100}) from (.{1,400}):(\d{1,9})\s*")
-_OPERATIONS = {"allreduce": "all_reduce", "allgather": "all_gather", "alltoall": "all_to_all"}
-_KNOWN_OPERATIONS = re.compile(
-    r"all_?(?:reduce|gather|to_?all)|reduce_scatter|broadcast|reduce|gather|scatter|send|recv|barrier"
-)
 #: What a rank waits in, by the part of torch that raised.
 _BY_VIA = {"backward": "all_reduce", "buffers": "broadcast"}
 _SIGNAL_WORDS = {
@@ -51,16 +49,27 @@ _STOP = re.compile(r"Received (?:Signals\.)?(\w{1,12}) death signal|\*\*\* (?:JO
 _CLOSING = re.compile(r"Sending process (\d{1,10}) closing signal")
 #: Without a rank's label, a traceback may be one that the job caught. It counts if the next fault follows this closely.
 _NEAR_BYTES = 1 << 14
-#: More than this after torchrun's word of a failure, without its summary, is the output of a restart.
+#: If this much output follows torchrun's `failed (exitcode` line, but no list of failures, it has restarted the job.
 _RESTART_BYTES = 1 << 12
 _MOST_PER_KEY = 8
 _NCCL_ERROR_LINES = 4
 _FAILURES = ("failed", "failure", "exit")
 
 Kind = Literal[
-    "error", "maybe_error", "timeout", "group", "stack", "progress", "exit", "closed", "failed", "failure", "stop",
-    "start", "spawned",
-]  # fmt: skip
+    "error",  # An exception that ended its process.
+    "maybe_error",  # A traceback that the job may have printed and survived.
+    "timeout",  # NCCL's watchdog gave up on a call.
+    "group",  # The watchdog names that call's process group,
+    "stack",  # its stack,
+    "progress",  # and the last calls that the rank began and finished.
+    "exit",  # A launcher gives one rank's exit status.
+    "closed",  # torchrun ended this process itself, after another had failed.
+    "failed",  # torchrun saw a process fail, and may yet restart the job.
+    "failure",  # A launcher gave up.
+    "stop",  # A signal came from outside.
+    "start",  # torchrun began.
+    "spawned",  # `mp.spawn` names the rank whose traceback follows.
+]
 
 
 class _Event(NamedTuple):
@@ -86,12 +95,11 @@ class _Line(NamedTuple):
 
 def _timeout(line: _Line) -> Iterator[_Event]:
     if found := _TIMEOUT.search(line.words):
-        known = _KNOWN_OPERATIONS.match(found[2].lower())
         call = Call(
             backend="nccl",
             group=line.group,
             number=int(found[1] or 0),
-            operation=_OPERATIONS.get(known[0], known[0]) if known else "collective",
+            operation=operation_of(found[2]) or "collective",
             elements=int(found[3]) if found[3] else None,
             is_open=True,
             timeout_s=int(found[4]) / 1e3,
@@ -131,7 +139,7 @@ def _fatal_message(line: _Line) -> Iterator[_Event]:
 def _traceback(line: _Line) -> Iterator[_Event]:
     if not (found := read_traceback(line.text, line.at)):
         return
-    # Torch puts the rank before the traceback of an exception that nothing caught.
+    # Three signs that nothing caught the exception. Torch puts the rank before the traceback of such a one.
     signs = found.is_rooted + found.is_last + (found.speaker.rank is not None)
     if found.error.type in _LAUNCHERS_ERRORS:
         yield _Event(line.offset, "failure")
@@ -201,6 +209,7 @@ class Faults:
     def __init__(self, rank: int | None) -> None:
         """``rank`` is whose the log is by its name."""
         self._rank = rank
+        #: A log can repeat an event without end, so of each kind and rank only the first and last few are kept.
         self._events: dict[object, list[_Event]] = defaultdict(list)
         #: Where the current block's text begins in the log, and where its last line ends.
         self._base = self._end = 0
@@ -230,8 +239,8 @@ class Faults:
         return is_new
 
     def result(self, file: str) -> LoggedEnding | None:
-        events = _last_attempt(sorted((one for own in self._events.values() for one in own), key=_offset), self._end)
-        events = _attributed(events)
+        events = sorted((one for own in self._events.values() for one in own), key=attrgetter("offset"))
+        events = _attributed(_last_attempt(events, self._end))
         self.has_timeout = any(event.kind == "timeout" for event in events)
         closed = {event.pid for event in events if event.kind == "closed"}
         by_rank: dict[int | None, list[_Event]] = defaultdict(list)
@@ -255,10 +264,6 @@ class Faults:
         )
 
 
-def _offset(event: _Event) -> int:
-    return event.offset
-
-
 def _last_attempt(events: Sequence[_Event], end: int) -> list[_Event]:
     """A job can be started again into the same log, by hand or by torchrun."""
     kept: list[_Event] = []
@@ -277,7 +282,10 @@ def _last_attempt(events: Sequence[_Event], end: int) -> list[_Event]:
 
 
 def _attributed(events: Sequence[_Event]) -> list[_Event]:
-    """Leave out the tracebacks that the job survived, and give a rank to one that a launcher accounts for."""
+    """Leave out the tracebacks that the job survived, and give a rank to one that a launcher accounts for.
+
+    A ``maybe_error`` is kept only if a fault follows it closely, and no labelled error or signal explains the ending.
+    """
     kept: list[_Event] = []
     is_labelled = any(event.error and event.rank is not None for event in events if event.kind == "error")
     status = next((event.number for event in events if event.kind in _FAILURES and event.number), 1)
@@ -287,12 +295,14 @@ def _attributed(events: Sequence[_Event]) -> list[_Event]:
         if before and before.kind == "spawned" and event.error:
             event = event._replace(kind="error", rank=before.rank)
         is_near = kept and kept[-1].offset - event.offset < _NEAR_BYTES and kept[-1].kind != "stop"
-        # Only the last of a row of such tracebacks, unless all are one error on several ranks.
+        # Of several such tracebacks in a row only the last counts, unless all are one error on several ranks.
         is_alike = is_near and (not kept[-1].error or not event.error or _is_same(event.error, kept[-1].error))
         if event.kind != "maybe_error" or (is_alike and not is_explained):
             kept.append(event)
     kept.reverse()
-    errors, exits = ([one for one in kept if test(one)] for test in (_is_raised, _has_exited_with_1))
+    # Python exits with 1 after an exception, so a single such exit tells whose a single traceback is.
+    errors = [event for event in kept if event.error and event.error.type]
+    exits = [event for event in kept if event.kind == "exit" and event.number == 1]
     if len(errors) == len(exits) == 1 and errors[0].rank is None:
         return [event._replace(rank=exits[0].rank) if event is errors[0] else event for event in kept]
     return kept
@@ -300,14 +310,6 @@ def _attributed(events: Sequence[_Event]) -> list[_Event]:
 
 def _is_same(error: Error, later: Error) -> bool:
     return later.kind in CONSEQUENCES or (error.type, error.stack) == (later.type, later.stack)
-
-
-def _is_raised(event: _Event) -> bool:
-    return bool(event.error and event.error.type)
-
-
-def _has_exited_with_1(event: _Event) -> bool:
-    return event.kind == "exit" and event.number == 1
 
 
 def _state(rank: int | None, events: Sequence[_Event]) -> RankState:

@@ -23,13 +23,13 @@ from ddp_buckets_plugin.readers.traces.vocabulary import (
     COPY_CATEGORIES,
     GRAPH_LAUNCH,
     LAUNCH_CATEGORIES,
-    LAUNCH_WORD,
     MEMORY_NAME,
     MODULE_PREFIX,
     Detail,
     EventKind,
     communication_library,
     details_of,
+    is_launch,
     kind_of,
     runtime_cause,
 )
@@ -145,7 +145,7 @@ class Collector:
         self.texts: Numbering[str] = Numbering()
         self.copies = Columns(start="d", duration="d", correlation="q", name="i")
         self.runtime_calls = Columns(start="d", duration="d", thread="i", name="i", correlation="q")
-        #: Long Python functions, and the profiler's own notes, which have no thread.
+        #: Long Python functions, and the profiler's notes of its own overhead, which are given no thread.
         self.frames = Columns(start="d", duration="d", thread="i", name="i")
         self.memory = Columns(
             time="d", size="q", allocated="q", reserved="q", device_type="i", device="i", address="q", thread="i"
@@ -220,12 +220,12 @@ class Collector:
             self.operators.extend(start_us[rows], duration_us[rows], thread[rows], name[rows])
             details = self._details(name[rows])
             if len(_having(details, Detail.SEQUENCE)):
-                # Few operators have a "Sequence number", and no other key has a q.
+                # Few operators have a "Sequence number". No other key has a q, and one letter is the fastest to find.
                 details[~spans.args_contain(b"q")[rows]] &= np.uint8(Detail.CALL | Detail.SHAPES)
             self._add_details(details, lambda chosen: spans.args(rows[chosen]))
 
     def _name_of(self, head: Event) -> int | None:
-        """Heads of other kinds are many, and no row refers to their names."""
+        """Number the name of a skimmed event (see ``skim.py``), unless its table has no column for names."""
         if head.cat in COPY_CATEGORIES or (head.cat in LAUNCH_CATEGORIES and runtime_cause(head.name)):
             return self.texts[head.name[:MAX_NAME]]
         return self.names[head.name] if head.cat == "cpu_op" else None
@@ -264,7 +264,8 @@ class Collector:
                 [self.texts[event.name[:MAX_NAME]] for event in calls],
                 [args.correlation for args in _launch_args([event.args for event in calls])],
             )
-        events = [event for event in events if LAUNCH_WORD in event.name]
+        launch_names = set(filter(is_launch, names))
+        events = [event for event in events if event.name in launch_names]
         self.replays_graphs |= any(GRAPH_LAUNCH in name for name in names)
         correlations = [args.correlation for args in _launch_args([event.args for event in events])]
         self.launches.extend([e.ts for e in events], [threads[e.tid] for e in events], correlations)

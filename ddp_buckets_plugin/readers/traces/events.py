@@ -31,7 +31,7 @@ class Event(Struct, gc=False):
     args: Raw = Raw(b"{}")
 
 
-#: What to do with the events that have a given head. From ``OPERATOR`` on, they are read as columns.
+#: What ``skim.py`` does with an event, by its category and name. From ``OPERATOR`` on, it is read into columns.
 DECODE, DROP, OPERATOR, LAUNCH, RUNTIME_CALL, COPY, KERNEL = range(7)
 
 
@@ -103,11 +103,6 @@ class LaunchArgs(Struct, gc=False):
 
 
 class KernelArgs(Struct, gc=False):
-    correlation: int | None = None
-    device: int | None = None
-
-
-class SkimmedArgs(Struct, gc=False):
     correlation: int = -1
     device: int = -1
 
@@ -182,17 +177,12 @@ def decode_leniently(text: Raw | bytes, kind: type[Args]) -> Args:
     with contextlib.suppress(*BAD_JSON):
         return msgspec.json.decode(text, type=kind, strict=False)
     values: dict[str, Any] = {}
-    try:
+    with contextlib.suppress(*BAD_JSON):
         members = decode_members(text)
-    except BAD_JSON:
-        return kind()
-    for name, key in zip(kind.__struct_fields__, kind.__struct_encode_fields__, strict=True):
-        if key in members:
-            try:
-                value = msgspec.json.decode(b'{"%b":%b}' % (key.encode(), members[key]), type=kind, strict=False)
-            except BAD_JSON:
-                continue
-            values[name] = getattr(value, name)
+        for name, key in zip(kind.__struct_fields__, kind.__struct_encode_fields__, strict=True):
+            with contextlib.suppress(*BAD_JSON, KeyError):
+                alone = b'{"%b":%b}' % (key.encode(), members[key])
+                values[name] = getattr(msgspec.json.decode(alone, type=kind, strict=False), name)
     return kind(**values)
 
 

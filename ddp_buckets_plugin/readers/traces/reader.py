@@ -46,9 +46,9 @@ from ddp_buckets_plugin.readers.traces.vocabulary import EventKind
 
 #: Small enough to stay in the processor's cache, large enough to spread the cost of each call to numpy.
 BLOCK_BYTES = 1 << 19
-#: What glibc is made to keep.
+#: How much freed memory glibc is made to keep for the next block.
 _KEPT_BYTES = 8 * BLOCK_BYTES
-#: After a trace of less text, the next file uses the same pages again.
+#: Only after a trace of more text than this is that memory given back.
 _LARGE_BYTES = 64 * BLOCK_BYTES
 _DEFAULT_LIMITS = Limits()
 #: Chrome's format has other writers, TensorFlow's profiler among them. Only Kineto writes these keys.
@@ -66,7 +66,8 @@ def read_trace(stream: BinaryIO, file: str, limits: Limits = _DEFAULT_LIMITS) ->
 def read_traces(stream: BinaryIO, file: str, limits: Limits = _DEFAULT_LIMITS) -> list[Trace] | Problem | None:
     """Return the trace of each rank in a file, a problem if it holds nothing usable, or None if it is no trace at all.
 
-    ``file`` is the name to report. The stream is read once, from where it stands, and need not seek.
+    ``file`` is the name to report. The stream is read once, from where it stands, and need not seek. Its
+    OSError is the caller's to handle.
     """
     _keep_freed_blocks()
     damage = Damage()
@@ -89,8 +90,6 @@ def read_traces(stream: BinaryIO, file: str, limits: Limits = _DEFAULT_LIMITS) -
             return problem or [one for one in results if isinstance(one, Trace)]
     except OverLimitError as error:
         return ProblemKind.OVER_LIMIT.at(file, f"{file} was not read: {error}.")
-    except OSError as error:
-        return ProblemKind.UNREADABLE.at(file, f"{file} could not be read: {error.strerror or error}.")
     return _explain_nothing(document, has_events, damage, file)
 
 
@@ -234,7 +233,7 @@ def _interpret(
         modules=modules,
         activation_leaves=read_activation_leaves(host, phases),
         first_input=first_input,
-        has_stacks=bool(collected.frames.rows),
+        has_stacks=bool((collected.frames["thread"] >= 0).any()),
         updates=read_updates(host, phases),
         follow_ups_us=read_follow_ups(host, phases),
         checkpoints_per_pass=len(host.spans(EventKind.CHECKPOINT)) // max(sum(p.kind == "backward" for p in phases), 1),

@@ -6,11 +6,10 @@ from functools import lru_cache
 from typing import cast
 
 from ddp_buckets_plugin.model.causes import Cause
-from ddp_buckets_plugin.model.labels import RECORDER_LABEL, UNFINISHED_LABEL
 from ddp_buckets_plugin.model.operators import Family
 
 LAUNCH_CATEGORIES = ("Runtime", "cuda_runtime", "cuda_driver", "xpu_runtime", "mtia_runtime", "privateuse1_runtime")
-LAUNCH_WORD, GRAPH_LAUNCH = "Launch", "GraphLaunch"
+GRAPH_LAUNCH = "GraphLaunch"
 COPY_CATEGORIES = ("gpu_memcpy", "gpu_memset", "Memcpy", "Memset")
 #: The runtime's calls, besides launches, that start work on the GPU or can hold the host up.
 _RUNTIME_CALL = re.compile(
@@ -134,8 +133,6 @@ class EventKind(IntEnum):
     UPDATE = auto()
     #: Changes a tensor in place in another way.
     IN_PLACE = auto()
-    #: The recorder's own work as a window closes.
-    RECORDER = auto()
     #: Reorders a tensor's dimensions, as attention does with the batch.
     TRANSPOSE = auto()
     #: Follows each of ``GradScaler``'s steps, also those that it skipped.
@@ -216,8 +213,6 @@ _BY_NAME = {
     "aten::transpose": EventKind.TRANSPOSE,
     "aten::permute": EventKind.TRANSPOSE,
     "aten::_amp_update_scale_": EventKind.SCALER_UPDATE,
-    RECORDER_LABEL: EventKind.RECORDER,
-    UNFINISHED_LABEL: EventKind.RECORDER,
     "SyncBatchNorm": EventKind.SYNC_BATCH_NORM,
     "CheckpointFunction": EventKind.CHECKPOINT,
     "record_param_comms": EventKind.PARAMETERS,
@@ -255,6 +250,11 @@ def family_of(name: str) -> Family | None:
     return cast(Family, found.lastgroup) if found else "other"
 
 
+def is_launch(name: str) -> bool:
+    """Say whether a call of the runtime starts kernels. ``cudaLaunchHostFunc``, which NCCL uses, starts none."""
+    return "Launch" in name and "LaunchHostFunc" not in name
+
+
 @lru_cache(maxsize=1024)
 def runtime_cause(name: str) -> Cause | None:
     found = _RUNTIME_CALL.search(name)
@@ -276,7 +276,7 @@ def is_useless(category: str | None, name: str) -> bool:
     if category == "python_function":
         return MODULE_PREFIX not in name and not AVERAGER.search(name)
     if category in LAUNCH_CATEGORIES:
-        return LAUNCH_WORD not in name and not runtime_cause(name)
+        return not (is_launch(name) or runtime_cause(name))
     return category == "gpu_user_annotation"
 
 

@@ -58,6 +58,14 @@ _WHY_UNKNOWN: dict[UnknownSync, str] = {
     ),
     "unfinished": "The job failed in a backward pass that DDP could not finish, so that step's gradients tell nothing.",
     "ungathered": "Each gradient is summed on one rank only, and no call shares it or the updated weights again.",
+    "unawaited": (
+        "The optimizer steps while an all-reduce of gradients is still running. Unless the result is meant for a later "
+        "step, the replicas drift apart. After `async_op=True`, call `wait()` on each handle before the step."
+    ),
+    "discarded": (
+        "The script seems to all-reduce a copy of its gradients and drop the result, so that the replicas drift apart. "
+        f"All-reduce `p.grad` itself, or copy the result back. {_SETTLE}"
+    ),
     "unused": f"Some gradients reach no collective, but the trace does not show if the optimizer uses them. {_SETTLE}",
 }
 
@@ -80,6 +88,11 @@ def _summary(facts: Facts) -> str:
             "parts share are not compared."
         )
     summary = f"Every gradient of {counted(sync.steps, 'optimizer step')} reached a collective."
+    if any(own.audit.by_hand for own in facts.evidence.run.ranks.values()):
+        summary = (
+            f"Every gradient of {counted(sync.steps, 'optimizer step')} has a collective of its size. Outside DDP's "
+            "buckets, a trace cannot confirm that each result is waited for and kept."
+        )
     if sync.proven:
         is_split = facts.evidence.split.has_model_axis
         where = "within each data-parallel group" if is_split else f"on all {len(facts.ranks):,} ranks"

@@ -18,9 +18,12 @@ from ddp_buckets_plugin.model.intervals import Intervals
 from ddp_buckets_plugin.model.reduction import BackwardPass, Reduction
 from ddp_buckets_plugin.model.tensor import Shape, Tensor, total_if_known
 from ddp_buckets_plugin.model.trace import NO_INDEX, ReducerAction, Trace, Update
+from ddp_buckets_plugin.rank.memory.blocks import allocator_blocks
+from ddp_buckets_plugin.rank.memory.usage import allocator_device
+from ddp_buckets_plugin.rank.results import is_freed_unread, is_never_widened, is_unawaited
 from ddp_buckets_plugin.schema.sync import SyncCause, SyncStatus, UnknownSync
 from ddp_buckets_plugin.strategies.carrying import Carried, follow_gradients, gradient_tensors, reduces
-from ddp_buckets_plugin.strategies.passes import METRIC_ELEMENTS, is_batch
+from ddp_buckets_plugin.strategies.passes import METRIC_ELEMENTS, calls_between, hook_starts_us, is_batch
 from ddp_buckets_plugin.strategies.sharded.zero import weight_broadcasts
 
 #: The backward passes before each optimizer step, and its updates.
@@ -38,6 +41,8 @@ class Audit(Struct, frozen=True, kw_only=True):
     steps: int = 0
     #: Whether each update ends by broadcasting its weights to all ranks, which keeps them equal whatever is unsynced.
     shares_weights: bool = False
+    #: Whether the script's own calls carry some gradients. Set only if no gradient is left without a call.
+    by_hand: bool = False
 
 
 class _Tally:
@@ -121,11 +126,11 @@ def _follow(trace: Trace, reduction: Reduction) -> Audit:
     followed = follow_gradients(trace, reduction)
     if any(followed[number].in_buckets is None for own, _ in rounds for number in own):
         return Audit(status="unknown", reason="hidden")
-    if not any(one.left for one in followed):
-        return Audit(status="synced", steps=len(rounds))
     unsynced, may_be_more = _count_unsynced(trace, reduction, followed, rounds)
     if not unsynced and not may_be_more:
-        return Audit(status="synced", steps=len(rounds))
+        by_hand = any(one.by_hand for one in followed)
+        reason = _why_results_are_lost(trace, reduction, followed, rounds)
+        return Audit(status="unknown" if reason else "synced", reason=reason, steps=len(rounds), by_hand=by_hand)
     if reason := _why_unknown(trace, reduction, followed, rounds) or (None if unsynced else "unused"):
         return Audit(status="unknown", reason=reason, steps=len(rounds))
     cause = _cause(trace, reduction, followed)
@@ -136,6 +141,25 @@ def _follow(trace: Trace, reduction: Reduction) -> Audit:
         steps=len(rounds),
         shares_weights=_shares_weights(trace),
     )
+
+
+def _why_results_are_lost(
+    trace: Trace, reduction: Reduction, followed: Sequence[Carried], rounds: Rounds
+) -> UnknownSync | None:
+    steps = [(passes[-1], sent, updates) for passes, updates in rounds if (sent := followed[passes[-1]].by_hand)]
+    # One step proves nothing: gloo wakes whoever waits on a future before it notes the end of the call.
+    if steps and all(is_unawaited(trace, [trace.collectives[i] for i in sent], own[-1]) for _, sent, own in steps):
+        return "unawaited"
+    blocks = allocator_blocks(trace, allocator_device(trace)) if steps and trace.operators else None
+    for number, sent, updates in steps:
+        tensors = gradient_tensors(trace, reduction.passes[number])
+        if is_never_widened(trace, trace.collectives[max(sent)], list(filter(None, tensors)), updates[0]):
+            return "discarded"
+        for index, members in sent.items():
+            own = [tensor for ready in members if (tensor := tensors[ready])]
+            if blocks and is_freed_unread(trace, blocks, trace.collectives[index], own, updates[0]):
+                return "discarded"
+    return None
 
 
 def _shares_weights(trace: Trace) -> bool:
@@ -166,6 +190,8 @@ def _rounds(trace: Trace, reduction: Reduction) -> Rounds:
 def _count_unsynced(
     trace: Trace, reduction: Reduction, followed: Sequence[Carried], rounds: Rounds
 ) -> tuple[Counter[Tensor | None], bool]:
+    if not any(one.left for one in followed):
+        return Counter(), False
     shapes: set[Shape] = {tensor.shape for tensor in trace.tensors} if trace.has_shapes else {None}
     never_cleared, is_zero = _is_never_cleared(trace), bool(weight_broadcasts(trace))
     tallies: dict[Shape, _Tally] = defaultdict(_Tally)
@@ -297,7 +323,7 @@ def _why_unknown(trace: Trace, reduction: Reduction, followed: Sequence[Carried]
     # Only shapes tell a stage's input from a parameter.
     if reduction.axes.exchanges or (reduction.axes.has_model_axis and not trace.has_shapes):
         return "split_model"
-    if any(one.unexplained for one in followed):
+    if any(one.has_unexplained_call for one in followed):
         return "unexplained"
     penalties = Intervals.of((phase.start_us, phase.end_us) for phase in trace.phases if phase.may_be_penalty)
     # A pass that is left before one that is sent does no harm, so only the last of each step counts.
@@ -328,7 +354,15 @@ def _why_unknown(trace: Trace, reduction: Reduction, followed: Sequence[Carried]
         # Weights go one by one, perhaps a few in a step, or flattened. Anything else is a metric.
         if in_update or call.shape in matrices or call.elements is None or call.elements >= largest:
             return "averaged"
-    return None
+    return "unexplained" if any(_gathers_compressed(trace, reduction, *one) for one in rounds) else None
+
+
+def _gathers_compressed(trace: Trace, reduction: Reduction, passes: range, updates: Sequence[Update]) -> bool:
+    """Top-k and sign compression cannot be summed, so they are gathered flat, in sizes that fit no gradient."""
+    between = calls_between(trace, hook_starts_us(trace, reduction.passes[passes[-1]])[0], updates[0].start_us)
+    calls = (trace.collectives[index] for index in between if reduction.roles[index] == "other")
+    lengths = (call.shape[0] for call in calls if call.operation == "all_gather" and call.shape and not call.shape[1:])
+    return any(length > METRIC_ELEMENTS and length != trace.batch_size for length in lengths)
 
 
 def _cause(trace: Trace, reduction: Reduction, followed: Sequence[Carried]) -> SyncCause:

@@ -14,7 +14,7 @@ from ddp_buckets_plugin.schema.sync import SyncStatus
 __all__ = ["Finding", "RankReport", "Report", "RunReport", "RunSummary", "Setting"]
 
 #: Rises when a release changes what a finding reports. Each rule names the version in which it last changed.
-RULES_VERSION = 10
+RULES_VERSION = 11
 
 
 class Setting(Struct, frozen=True):

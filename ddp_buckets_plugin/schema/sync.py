@@ -41,6 +41,8 @@ UnknownSync = Literal[
     "penalty",
     "subgroup",
     "ungathered",
+    "unawaited",
+    "discarded",
     "unused",
     "equal_weights",
     "hidden_by_zero",

@@ -35,8 +35,8 @@ class Carried(Struct, frozen=True, kw_only=True):
     #: Positions in ``Trace.collectives``, each with its gradients.
     by_hand: dict[int, tuple[int, ...]] = {}
     left: tuple[int, ...] = ()
-    #: Calls that are large enough to hold some of ``left``, but fit no choice of them.
-    unexplained: tuple[int, ...] = ()
+    #: Whether a call is large enough to hold some of ``left``, but fits no choice of them.
+    has_unexplained_call: bool = False
 
 
 def follow_gradients(trace: Trace, reduction: Reduction) -> list[Carried]:
@@ -122,7 +122,10 @@ def _match(trace: Trace, backward: BackwardPass, in_buckets: frozenset[int], cal
     for ready, tensor in left.items():
         by_size[tensor.elements if tensor else None].append(ready)
     by_hand: dict[int, tuple[int, ...]] = {}
-    for index in calls:
+    # A loss has no dimensions, which tells it from the bias of a single output.
+    has_scalar = not all(tensor and tensor.shape for tensor in left.values())
+    fitting = [i for i in calls if has_scalar or (trace.collectives[i].shape, trace.collectives[i].elements) != ((), 1)]
+    for index in fitting:
         call = trace.collectives[index]
         # Without shapes, only as many calls as gradients prove anything.
         countable = trace.has_shapes or len(calls) == len(hooks_us) - len(in_buckets)
@@ -130,7 +133,7 @@ def _match(trace: Trace, backward: BackwardPass, in_buckets: frozenset[int], cal
         if countable and queue and (hooks_us[queue[0]] <= call.launch_us or _is_compiled(call)):
             by_hand[index] = (queue.popleft(),)
             del left[by_hand[index][0]]
-    for index in (index for index in calls if index not in by_hand and left and trace.has_shapes):
+    for index in (index for index in fitting if index not in by_hand and left and trace.has_shapes):
         call = trace.collectives[index]
         waiting = {ready: tensor for ready, tensor in left.items() if tensor and hooks_us[ready] <= call.launch_us}
         batch = next((ready for ready in reversed(waiting) if is_batch(trace, waiting[ready])), None)
@@ -138,13 +141,15 @@ def _match(trace: Trace, backward: BackwardPass, in_buckets: frozenset[int], cal
         if members := next(filter(None, (_joined(own, call, trace.header.world_size) for own in choices)), ()):
             by_hand[index] = members
             left = {ready: tensor for ready, tensor in left.items() if ready not in members}
-    least = min((tensor.elements if tensor else METRIC_ELEMENTS + 1 for tensor in left.values()), default=math.inf)
-    unexplained = [i for i in calls if i not in by_hand and (trace.collectives[i].elements or math.inf) >= least]
+    spare = [trace.collectives[index].elements or math.inf for index in calls if index not in by_hand]
+    sizes = [tensor.elements if tensor else METRIC_ELEMENTS + 1 for tensor in left.values()]
+    # A few numbers are metrics, unless they could be all that is left.
+    are_metrics = sum(spare) <= METRIC_ELEMENTS and sum(spare) < sum(sizes)
     return Carried(
         in_buckets=in_buckets,
         by_hand=dict(sorted(by_hand.items())),
         left=tuple(left),
-        unexplained=tuple(unexplained) if left else (),
+        has_unexplained_call=bool(left and not are_metrics and max(spare) >= min(sizes)),
     )
 
 
@@ -157,7 +162,9 @@ def _joined(waiting: dict[int, Tensor], call: Collective, world_size: int | None
         for key in ("all", ("dtype", tensor.dtype), tensor.shape):
             groups[key].append(ready)
     count, *rest = call.shape or (0,)
-    if rest and count - ranks < len(stacked := groups.get(tuple(rest), [])[:count]) and stacked:
+    # A call on a list of tensors has the shape of the first, which is no stack.
+    is_stack = bool(rest) and count * math.prod(rest) == call.elements
+    if is_stack and count - ranks < len(stacked := groups.get(tuple(rest), [])[:count]) and stacked:
         return tuple(stacked)
     paddings = (Padding(), Padding(multiple=ranks), padded_rows(ranks)) if ranks > 1 else (Padding(),)
     found = (

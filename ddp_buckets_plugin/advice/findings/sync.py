@@ -75,7 +75,7 @@ _PARTED_FIRST = {
 }
 
 
-@finding("unsynced-gradients", "buckets", "critical", needs=("audit",), since=8, page="sync.md")
+@finding("unsynced-gradients", "buckets", "critical", needs=("audit",), since=11, page="sync.md")
 def unsynced_gradients(analysis: Analysis) -> Advice | None:
     """Some gradients reach no collective, or the ranks' weights differ."""
     sync = analysis.facts.sync
@@ -90,6 +90,8 @@ def unsynced_gradients(analysis: Analysis) -> Advice | None:
     sentences = [outcome, _which(sync), cause]
     if sync.parting:
         sentences.insert(1, describe_parting(sync.parting))
+    if sync.cause == "weights" and any(own.audit.by_hand for own in analysis.facts.evidence.run.ranks.values()):
+        sentences.append("The script's own all-reduce may also work on a copy, or not be waited for.")
     if sync.proven and sync.cause != "weights":
         sentences.append("The recorder confirms that the ranks' weights differ.")
     if sync.status == "diverging" and sync.cause in ("bypass", "hooks_lost"):

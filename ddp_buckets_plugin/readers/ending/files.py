@@ -11,7 +11,7 @@ from ddp_buckets_plugin.model.ending import EndingRecord, RankState
 from ddp_buckets_plugin.model.labels import ENDING_KEY, ENDING_VERSION
 from ddp_buckets_plugin.model.run import Limits
 from ddp_buckets_plugin.readers.ending.calls import MALFORMED, describe_calls
-from ddp_buckets_plugin.readers.snapshot.plain_pickle import NotPlainError, load_plain
+from ddp_buckets_plugin.readers.plain_pickle import NotPlainError, load_plain
 
 #: Torch appends the rank to a prefix, and a dump does not hold it.
 _LAST_NUMBER = re.compile(r"(\d{1,7})\D*$")

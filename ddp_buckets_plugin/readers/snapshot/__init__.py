@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.errors import InputError
 from ddp_buckets_plugin.model.crash import FAILURE_KEY, Activity, Failing, HeldByLine, OomMessage, Snapshot, Speaker
 from ddp_buckets_plugin.model.run import Limits
-from ddp_buckets_plugin.readers.snapshot.plain_pickle import NotPlainError, load_plain
+from ddp_buckets_plugin.readers.plain_pickle import NotPlainError, load_plain
 from ddp_buckets_plugin.readers.snapshot.stacks import NO_SITE, Site, Stacks
 
 _MOST_LINES = 24

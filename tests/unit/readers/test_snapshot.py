@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from ddp_buckets_plugin.errors import InputError
 from ddp_buckets_plugin.model.run import Limits
 from ddp_buckets_plugin.model.units import MIB
+from ddp_buckets_plugin.readers.plain_pickle import load_plain
 from ddp_buckets_plugin.readers.snapshot import read_snapshot
-from ddp_buckets_plugin.readers.snapshot.plain_pickle import load_plain
 from tests.support.command_line import ddp_buckets, flowing
 from tests.support.crashes import finding_of, pickled, report_on, snapshot, write_files
 from tests.support.logdirs import Job, file_problems, only_report

@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from benchmarks.slow_link import add_slow_link_argument, slow_link_of
 from benchmarks.timed_ranks import run_on_ranks, trace, warm_up
 from ddp_buckets_plugin import load
-from ddp_buckets_plugin.readers.link_tests import read_link_tests
+from ddp_buckets_plugin.readers.link_tests import read_probe_results
 from ddp_buckets_plugin.recorder.probe_job import ProbeOptions, probe_group
 from ddp_buckets_plugin.schema.report import RunReport
 
@@ -39,7 +39,7 @@ def job(folder: Path) -> None:
 def readings(folder: Path) -> Iterator[tuple[str, float]]:
     """Yield what was read, in bytes per second."""
     (results,) = (folder / "probe").glob("*.json")
-    for test in read_link_tests(results.read_bytes(), results.name):
+    for test in read_probe_results(results.read_bytes(), results.name):
         yield f"probe's table, {test.operation}", test.samples[-1].size_bytes / test.samples[-1].time_us * 1e6
     for run in load(str(folder)).runs:
         yield from _report_readings(run)

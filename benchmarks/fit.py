@@ -1,6 +1,6 @@
 """Hold the plans for memory to reruns on the paper GPU, and time the table of what fits.
 
-    python -m benchmarks.fit promises|graphs|settings|times|table [--seed N]
+    python -m benchmarks.fit promises|graphs|crashes|settings|times|table [--seed N]
 
 The jobs' sizes are drawn from the seed, so a new seed gives jobs that played no part in tuning.
 `graphs` compiles each compiled job three times, and can take over ten minutes with an empty cache.
@@ -18,7 +18,8 @@ from typing import Any
 
 from ddp_buckets_plugin.advice.plans.plan import make_plan
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
-from ddp_buckets_plugin.schema.plan import WhatIf
+from ddp_buckets_plugin.model.units import MIB
+from ddp_buckets_plugin.schema.plan import FitOption, WhatIf
 from ddp_buckets_plugin.whatif.analysis import Analysis
 from tests.support import fit_jobs, gloo
 from tests.support.fit_jobs import Job
@@ -26,6 +27,8 @@ from tests.support.fit_jobs import Job
 LEAST_SHARE, PEAK_ERROR, TIME_ERROR, LONGEST_TABLE_S = 0.92, 0.05, 0.10, 1.0
 #: Enough to keep the GPU busier than a profiled host, so that the host's speed does not decide a step's time.
 SLOWDOWN = 40
+#: A card that any of the jobs fits, and what the paper GPU takes of a card for CUDA and NCCL.
+LARGEST_CARD_MIB, CONTEXT_MIB = 1 << 20, 600
 #: Each is crossed with sizes that are drawn at random.
 TRAITS: list[dict[str, Any]] = [
     {},
@@ -71,7 +74,7 @@ def drawn_job(chance: random.Random, net: str, **trait: Any) -> Job:
 def traced(job: Job, recorded: bool = True, slowdown: float = 1) -> Analysis:
     with tempfile.TemporaryDirectory() as folder:
         if job.graphs:
-            fit_jobs.launch(job, folder, slowdown)
+            assert fit_jobs.launch(job, folder, slowdown), f"{job} does not run"
         else:
             # Sizes that are drawn at random may not fit at all.
             while not fit_jobs.run(job, 3, folder, recorded, slowdown):
@@ -113,6 +116,44 @@ def kept_promise(job: Job, recorded: bool = True) -> tuple[str, bool]:
         largest, failed = (batch, failed) if runs else (largest, min(failed, batch))
     outcome = f"{promised / largest:.1%} of {largest}" + f", though {failed} fails" * (failed < largest)
     return f"{described(job)}: {promised} promised, {outcome}", promised >= LEAST_SHARE * largest
+
+
+def crashes(chance: random.Random) -> Iterator[tuple[str, bool]]:
+    """Each job gets a card that is too small for it, and then the first settings that its crash advises."""
+    jobs = [drawn_job(chance, chance.choice(("gpt", "llama", "neox")), **trait) for trait in TRAITS]
+    for drawn in [*jobs, *(drawn_job(chance, net) for net in IMAGE_NETS[:3])]:
+        sizes = [drawn._replace(batch=times * drawn.batch) for times in (1, 4, 16)]
+        job = chance.choice([*sizes, drawn._replace(batch=1, length=4096)])._replace(mib=LARGEST_CARD_MIB)
+        needed_mib = fit_jobs.run(job, steps=1)["peak_bytes"] / MIB
+        job = job._replace(mib=CONTEXT_MIB + round(needed_mib * chance.uniform(0.5, 0.98)))
+        with tempfile.TemporaryDirectory() as folder:
+            assert not fit_jobs.launch(job, folder), f"{job} runs"
+            table = make_plan(load_run(folder, LoadOptions(use_cache=False, jobs=1)).analysis, WhatIf()).table
+        if not (table and table.options):
+            is_right = bool(table) and not _least_runs(job)
+            yield f"{described(job)}: nothing advised, and {'nothing' if is_right else 'something'} runs", is_right
+            continue
+        first = table.options[0]
+        runs = fit_jobs.run(_as_advised(job, first), steps=1) is not None
+        is_hedged = "may not fit" in table.summary
+        outcome = "runs" if runs else "does not run, as it warned" if is_hedged else "does not run"
+        yield f"{described(job)}: {first.label} {outcome}", runs or (is_hedged and not _least_runs(job))
+
+
+def _least_runs(job: Job) -> bool:
+    least = job._replace(batch=1, passes=min(job.batch * job.passes, 2), checkpointing=True, strategy="fsdp2")
+    return fit_jobs.run(least, steps=1) is not None
+
+
+def _as_advised(job: Job, option: FitOption) -> Job:
+    changed = option.what_if
+    quarter = max(job.batch // 4, 1) if "a quarter of the batch" in option.label else job.batch
+    return job._replace(
+        strategy=changed.strategy or job.strategy,
+        batch=changed.batch_size or quarter,
+        passes=min(job.passes * (changed.accumulation or job.batch // quarter), 2),
+        checkpointing=changed.checkpointing or job.checkpointing,
+    )
 
 
 def changes(job: Job) -> Iterator[tuple[dict[str, Any], WhatIf]]:
@@ -172,7 +213,7 @@ def table(_: random.Random) -> Iterator[tuple[str, bool]]:
 
 def main() -> int:
     parts: dict[str, Callable[[random.Random], Iterator[tuple[str, bool]]]] = {
-        part.__name__: part for part in (promises, graphs, settings, times, table)
+        part.__name__: part for part in (promises, graphs, crashes, settings, times, table)
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=parts)

@@ -109,16 +109,24 @@ class CrashedJob(Struct, frozen=True, kw_only=True):
 
     #: Whole, also where they are sharded.
     parameters: tuple[RecordedParameter, ...]
-    #: A ``PlannedStrategy``, "none", or "other" for a library that flattens its shards.
+    #: What this rank keeps of them on a GPU, and of the trained ones.
+    held_bytes: _Size | None = None
+    held_trained_bytes: _Size = 0
+    #: A ``PlannedStrategy``, "fsdp", "none", or "other" for another library that flattens its shards.
     strategy: str
     world_size: _Count
+    #: Whether the ranks hold different parts of the model, as in a pipeline.
+    is_split: bool = False
     optimizer: str | None = None
     #: The optimizer's state, as a multiple of what it trains.
     states_per_parameter: Annotated[float, Meta(ge=0, le=1000)] | None = None
     bucket_views: bool = False
+    has_batch_norm: bool = False
     framework: str | None = None
     batch_size: _Count | None = None
     accumulation: _Count | None = None
+    #: Accelerate's ``sync_each_batch``.
+    reduces_each_pass: bool = False
     checkpointing: bool | None = None
     autocast: bool | None = None
     #: Those that it had finished.

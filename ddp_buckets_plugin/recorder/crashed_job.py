@@ -4,9 +4,11 @@ That can be before the first forward pass or step, when the recorder has seen ne
 allocates on a GPU.
 """
 
-import gc
 import os
-from typing import Any, TypeVar
+import sys
+from collections.abc import Iterator
+from itertools import accumulate, chain
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -21,12 +23,12 @@ from ddp_buckets_plugin.recorder.clock import process_clock
 from ddp_buckets_plugin.recorder.frameworks import driving_framework
 from ddp_buckets_plugin.recorder.gaps import Gaps
 from ddp_buckets_plugin.recorder.gpus import process_contexts, read_gpus
+from ddp_buckets_plugin.recorder.live_objects import instances_of, subclasses
 from ddp_buckets_plugin.recorder.optimizers import holds_flat_shards, inner_optimizer, parameters_of
 from ddp_buckets_plugin.recorder.recording import process_recorder
 from ddp_buckets_plugin.recorder.tensors import tensors_in
 from ddp_buckets_plugin.recorder.trained import parameters_of_models
 
-Kind = TypeVar("Kind")
 #: The tensors that each keeps for a parameter, and the options that add one each.
 _STATES = {
     **dict.fromkeys(("Adam", "AdamW", "FusedAdam", "NAdam", "RAdam", "Adamax", "Adadelta", "Rprop"), 2),
@@ -41,53 +43,96 @@ _ADDING_OPTIONS = {
 }
 
 
+class _Parameter(NamedTuple):
+    whole: Tensor
+    is_trained: bool
+    #: What this rank keeps of it on a GPU between the passes.
+    held_bytes: int
+
+
 def describe_job(ordinal: int) -> CrashedJob:
     # Asking for the recorder of a job that has not begun to train would start it.
     has_recorder = process_recorder.cache_info().currsize > 0
-    objects = gc.get_objects()
-    optimizers, wrappers = _of_type(objects, Optimizer), _of_type(objects, DistributedDataParallel)
-    parameters = parameters_of_models(lambda parameter: parameter.is_cuda)
-    updated = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
+    optimizers, wrappers = (instances_of(subclasses(kind)) for kind in (Optimizer, DistributedDataParallel))
+    fsdp2, fsdp1 = _instances_named("torch", "FSDPParam"), _instances_named("torch", "FlatParamHandle")
+    world_size = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    parameters = [*_parameters(optimizers, fsdp2), *_flat_parameters(fsdp1)]
     # Only what the Trainer of `transformers` was told shows before a step has ended.
-    trainers = [one for one in objects if any(kind.__name__ == "Trainer" for kind in type(one).__mro__)]
+    trainers = _instances_named("transformers", "Trainer")
     arguments = next((vars(one)["args"] for one in trainers if "args" in vars(one)), None)
+    accumulating = next((one.plugin_kwargs for one in _instances_named("accelerate", "GradientState")), None)
+    framework = "transformers" if hasattr(arguments, "per_device_train_batch_size") else driving_framework()
     seen_size = process_recorder().latest_batch_size if has_recorder else None
-    is_sharded = any(hasattr(parameter, "_local_tensor") for parameter in parameters)
     inner = list({id(one): one for one in map(inner_optimizer, optimizers)}.values())
     return CrashedJob(
-        parameters=tuple(
-            RecordedParameter(
-                name="",
-                tensor=Tensor(tuple(parameter.shape), str(parameter.dtype).removeprefix("torch.")),
-                trainable=parameter.requires_grad and (id(parameter) in updated or is_sharded or not updated),
-            )
-            for parameter in parameters
-        ),
-        strategy=_strategy(optimizers, wrappers, is_sharded),
-        world_size=dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1,
+        parameters=tuple(RecordedParameter(name="", tensor=one.whole, trainable=one.is_trained) for one in parameters),
+        held_bytes=sum(one.held_bytes for one in parameters),
+        held_trained_bytes=sum(one.held_bytes for one in parameters if one.is_trained),
+        strategy="fsdp2" if fsdp2 else "fsdp" if fsdp1 else _strategy(optimizers, wrappers),
+        world_size=world_size,
+        is_split=_is_split(wrappers, world_size),
         optimizer=" + ".join(dict.fromkeys(type(one).__name__ for one in inner)) or None,
         states_per_parameter=_states_per_parameter(inner),
         bucket_views=any(wrapper.gradient_as_bucket_view for wrapper in wrappers),
-        framework="transformers" if hasattr(arguments, "per_device_train_batch_size") else driving_framework(),
+        has_batch_norm=bool(_instances_named("torch", "_BatchNorm")),
+        framework=framework or ("accelerate" if _instances_named("accelerate", "Accelerator") else None),
         batch_size=getattr(arguments, "per_device_train_batch_size", seen_size),
-        accumulation=getattr(arguments, "gradient_accumulation_steps", None),
-        checkpointing=getattr(arguments, "gradient_checkpointing", None),
+        accumulation=getattr(arguments, "gradient_accumulation_steps", (accumulating or {}).get("num_steps")),
+        reduces_each_pass=bool(accumulating and accumulating.get("sync_each_batch")),
+        checkpointing=_is_checkpointing() or getattr(arguments, "gradient_checkpointing", None),
         autocast=torch.is_autocast_enabled() or getattr(arguments, "bf16", False) or getattr(arguments, "fp16", None),
         steps=process_clock().steps if has_recorder else 0,
         processes=_processes(ordinal),
     )
 
 
-def _of_type(objects: list[Any], kind: type[Kind]) -> list[Kind]:
-    """``isinstance`` would wake lazy proxies."""
-    return [one for one in objects if issubclass(type(one), kind)]
+def _instances_named(package: str, *names: str) -> list[Any]:
+    """For classes that the job may not have imported, or whose module differs from release to release."""
+    named = (kind for kind in subclasses(object) if kind.__name__ in names and str(kind.__module__).startswith(package))
+    return instances_of(chain.from_iterable(map(subclasses, named)))
 
 
-def _strategy(optimizers: list[Optimizer], wrappers: list[DistributedDataParallel], is_sharded: bool) -> str:
+def _is_split(wrappers: list[DistributedDataParallel], world_size: int) -> bool:
+    is_partial = any(wrapper.process_group.size() < world_size for wrapper in wrappers if hasattr(wrapper, "reducer"))
+    return is_partial or "megatron.core" in sys.modules or bool(_instances_named("torch", "_PipelineStageBase"))
+
+
+def _is_checkpointing() -> bool:
+    """These live from a checkpoint's forward pass until its backward pass."""
+    return bool(_instances_named("torch", "_CheckpointFrame", "CheckpointFunctionBackward"))
+
+
+def _parameters(optimizers: list[Optimizer], fsdp2: list[Any]) -> Iterator[_Parameter]:
+    """During a pass FSDP2's modules hold gathered copies, perhaps in another precision, in place of their shards."""
+    shards = {id(getattr(one, "_unsharded_param", None)): one.sharded_param for one in fsdp2}
+    updated = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
+    found = (shards.get(id(one), one) for one in parameters_of_models(lambda parameter: parameter.is_cuda))
+    # FSDP1's hold plain tensors, which are views.
+    own = (one for one in found if isinstance(one, torch.nn.Parameter) and not internals.is_flattened(one))
+    for parameter in {id(one): one for one in own}.values():
+        is_trained = parameter.requires_grad and (id(parameter) in updated or bool(fsdp2) or not updated)
+        yield _Parameter(_described(parameter.shape, parameter), is_trained, _local_bytes(parameter))
+
+
+def _flat_parameters(handles: list[Any]) -> Iterator[_Parameter]:
+    """FSDP1 joins a unit's parameters, and gives each rank an equal slice of them all."""
+    for flat in (handle.flat_param for handle in handles):
+        shard, elements = getattr(flat, "_local_shard", flat), sum(flat._numels)
+        edges = [_local_bytes(shard) * end // elements for end in accumulate(flat._numels, initial=0)]
+        for at, shape in enumerate(flat._shapes):
+            is_trained = (flat._params[at] if flat._params else flat).requires_grad
+            yield _Parameter(_described(shape, shard), is_trained, edges[at + 1] - edges[at])
+
+
+def _described(shape: torch.Size, like: torch.Tensor) -> Tensor:
+    return Tensor(tuple(shape), str(like.dtype).removeprefix("torch."))
+
+
+def _strategy(optimizers: list[Optimizer], wrappers: list[DistributedDataParallel]) -> str:
     if wrappers:
         is_zero = any(type(optimizer).__name__ == "ZeroRedundancyOptimizer" for optimizer in optimizers)
         return "zero_redundancy" if is_zero else "ddp"
-    return "fsdp2" if is_sharded else "other" if any(map(holds_flat_shards, optimizers)) else "none"
+    return "other" if any(map(holds_flat_shards, optimizers)) else "none"
 
 
 def _states_per_parameter(optimizers: list[Optimizer]) -> float | None:

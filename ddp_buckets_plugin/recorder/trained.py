@@ -1,10 +1,7 @@
 """The optimizers' parameters: where each stands in DDP, and a fingerprint that the viewer compares across ranks."""
 
-import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain, compress
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,6 +12,7 @@ from ddp_buckets_plugin.model.labels import RECORDER_LABEL
 from ddp_buckets_plugin.model.record import TrainedParameter
 from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.recorder import internals, reducer
+from ddp_buckets_plugin.recorder.live_objects import instances_of, subclasses
 from ddp_buckets_plugin.recorder.optimizers import parameters_of
 from ddp_buckets_plugin.recorder.tensors import integer_sums
 from ddp_buckets_plugin.recorder.wrapper import WrapperWatch
@@ -70,16 +68,7 @@ def count_frozen_bytes(optimizers: Iterable[Optimizer], device: torch.device) ->
 
 def parameters_of_models(is_wanted: Callable[[torch.Tensor], bool]) -> list[torch.Tensor]:
     """Return those of each outermost module in the process that has a wanted one, in the order of their definition."""
-    kinds = [torch.nn.Module]
-    for kind in kinds:
-        kinds += type.__subclasses__(kind)
-    # Listed, sifted and let go within one call into C, during which no other thread runs. One that is building a tuple
-    # would fail if the list still referred to that.
-    objects: list[Any] = []
-    listing, clearing = map(objects.extend, map(gc.get_objects, [None])), map(list.clear, [objects])
-    sifting = compress(objects, map(set(kinds).__contains__, map(type, objects)))
-    modules: list[Any] = list(chain(filter(None, listing), sifting, filter(None, clearing)))
-    built = [module for module in modules if "_modules" in vars(module)]
+    built = [module for module in instances_of(subclasses(torch.nn.Module)) if "_modules" in vars(module)]
     children = {id(child) for module in built for child in module.children()}
     models = (list(module.parameters()) for module in built if id(module) not in children)
     return list({id(one): one for model in models if any(map(is_wanted, model)) for one in model}.values())

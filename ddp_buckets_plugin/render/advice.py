@@ -235,7 +235,7 @@ def _format_ms(time_ms: float) -> str:
 
 def caveat_blocks(run: RunReport) -> list[Block]:
     """What a reader must know about the files before taking advice that rests on them."""
-    caveats = {"Simulated:": run.simulated, "Damaged:": damaged_files(run)}
+    caveats = {"Simulated:": run.simulated, "Damaged:": damaged_files(run) if run.problems else None}
     return [Item(Sentence(text), Cell(tag, "warning")) for tag, text in caveats.items() if text]
 
 

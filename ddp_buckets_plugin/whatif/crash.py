@@ -2,6 +2,7 @@
 
 from typing import get_args
 
+import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -27,6 +28,12 @@ _FOUND_SETTINGS = ("bucket_views", "batch_size", "accumulation", "checkpointing"
 class Attempt(Struct, frozen=True):
     settings: WhatIf
     state_bytes: int
+    #: What that leaves to the passes.
+    spare_bytes: int
+    #: Whether that is less than even one sample may need.
+    is_tight: bool
+    #: Whether Accelerate must be told not to accumulate whole gradients.
+    reduces_each_pass: bool
 
 
 class Crash:
@@ -36,7 +43,9 @@ class Crash:
         self.state, job = replace(state, ranks=ranks), self.job
         parameters = job.parameters if job else ()
         self._trained = [one.tensor for one in reversed(parameters) if one.trainable]
-        self.units = find_units([Slot(tensor=tensor, ready=at) for at, tensor in enumerate(self._trained)])
+        slots = [Slot(tensor=tensor, ready=at) for at, tensor in enumerate(self._trained)]
+        self.units = find_units(slots, [one.tensor for one in parameters if not one.trainable])
+        self.on_accelerate = bool(job and job.framework in ON_ACCELERATE)
         self.current = WhatIf(
             strategy=next((name for name in get_args(PlannedStrategy) if name == state.strategy), None),
             ranks=ranks,
@@ -55,6 +64,11 @@ class Crash:
     @property
     def has_half_weights(self) -> bool:
         return bool(self._trained) and self.state.trained_bytes <= HALF * sum(one.elements for one in self._trained)
+
+    @property
+    def can_shard(self) -> bool:
+        """Whether every rank holds the whole model."""
+        return not (self.state.is_sharded or (self.job and self.job.is_split))
 
     @property
     def is_starting(self) -> bool:
@@ -78,46 +92,89 @@ class Crash:
         is_in_pass = self.snapshot.failed_in in ("forward", "backward")
         return self.snapshot.forward_bytes + (asked_bytes if asked_bytes and is_in_pass else 0)
 
-    def state_bytes(self, settings: WhatIf) -> int:
-        """Return what the fullest rank would hold."""
-        strategy, ranks = settings.strategy or self.state.strategy, settings.ranks or 1
-        state = replace(self.state, strategy=strategy, ranks=ranks, bucket_views=bool(settings.bucket_views))
+    @property
+    def _sample_bytes(self) -> int:
+        return self.pass_bytes // self.current.batch_size if self.current.batch_size else 0
+
+    def _state_under(self, settings: WhatIf) -> ModelState:
+        own, strategy, ranks = self.state, settings.strategy or self.state.strategy, settings.ranks or 1
+        state = replace(own, strategy=strategy, ranks=ranks, bucket_views=bool(settings.bucket_views))
+        if own.shard_bytes and (strategy, ranks) != (own.strategy, own.ranks):
+            state = replace(state, shard_bytes=None)
         if strategy == "zero_redundancy" and self._trained and state.optimizer_bytes:
             # It gives out whole parameters.
             share = zero_owners(self._trained, ranks)[0].share
             state = replace(state, optimizer_bytes=round(state.optimizer_bytes * share * ranks))
-        is_widened = self.has_half_weights and self.job and self.job.framework in ON_ACCELERATE and settings.autocast
-        if strategy == "fsdp2" and self.state.strategy != "fsdp2" and is_widened:
+        if strategy == "fsdp2" != own.strategy and self.has_half_weights and self.on_accelerate and settings.autocast:
             # Accelerate keeps the trained parameters' shards in float32.
-            return 2 * state.total_bytes - (state.parameter_bytes - state.trained_bytes) // ranks
-        return state.total_bytes
+            state = replace(
+                state,
+                parameter_bytes=state.parameter_bytes + state.trained_bytes,
+                trained_bytes=2 * state.trained_bytes,
+                optimizer_bytes=state.optimizer_bytes and 2 * state.optimizer_bytes,
+            )
+        return state
+
+    def state_bytes(self, settings: WhatIf) -> int:
+        """Return what the fullest rank would hold."""
+        return self._state_under(settings).total_bytes
 
     def spare_bytes(self, settings: WhatIf) -> int:
-        """Return the room for the passes. FSDP2 also holds gathered parameters and whole gradients during them."""
-        passing_bytes = self.state.trained_bytes if settings.strategy == "fsdp2" else 0
-        return (self.room_bytes(settings) or 0) - self.state_bytes(settings) - passing_bytes
+        """Return the room for the passes.
+
+        During them FSDP also holds the parameters that are in no unit, those of two units, and their whole gradients.
+        """
+        state, passing_bytes = self._state_under(settings), 0.0
+        if state.strategy in ("fsdp", "fsdp2"):
+            whole_bytes = 2 * np.append(*self.units.gathered_bytes(1)) + self.units.frozen_bytes
+            widening = state.trained_bytes / max(self.state.trained_bytes, 1)
+            passing_bytes = widening * max(whole_bytes[-1], 2 * whole_bytes[:-1].max(initial=0))
+        return (self.room_bytes(settings) or 0) - state.total_bytes - round(passing_bytes)
 
     def could_fit_a_sample(self, settings: WhatIf) -> bool:
         """Without accumulation, the gradients take the room that the activations leave."""
         state_bytes, room_bytes = self.state_bytes(settings), self.room_bytes(settings) or 0
         gradient_bytes = 0 if (settings.accumulation or 1) > 1 else self.state.held_bytes()[1]
-        sample_bytes = self.pass_bytes // self.current.batch_size if self.current.batch_size else 0
-        return max(state_bytes, state_bytes - gradient_bytes + sample_bytes) < room_bytes
+        return max(state_bytes, state_bytes - gradient_bytes + self._sample_bytes) < room_bytes
 
     def attempts(self, what_if: WhatIf) -> list[Attempt]:
         """Return, for each strategy whose state fits, settings that leave much to spare. The one to try is first."""
         asked = with_changes(self.current, what_if)
-        can_move = (asked.ranks or 1) > 1 and self.state.strategy != "fsdp2" and not what_if.strategy
+        can_move = (asked.ranks or 1) > 1 and self.can_shard and not what_if.strategy
         strategies = get_args(PlannedStrategy) if can_move else (asked.strategy,)
         moved = (replace(asked, strategy=strategy) for strategy in strategies)
-        fitting = [one for one in moved if self.could_fit_a_sample(one) and self.spare_bytes(one) > 0]
-        found = [Attempt(self._with_smaller_passes(one), self.state_bytes(one)) for one in fitting]
+        found = [self._attempt(one) for one in moved if self._is_worth_trying(one, asked)]
 
         def is_cramped(attempt: Attempt) -> bool:
-            return _HEADROOM * attempt.state_bytes > (self.room_bytes(asked) or 0)
+            return _HEADROOM * attempt.state_bytes > (self.room_bytes(asked) or 0) or attempt.is_tight
 
+        # A batch of unknown size is cut too.
+        new = (one for one in found if one.settings != self.current or one.reduces_each_pass or not asked.batch_size)
         # The simplest that leaves half of the GPU to the passes, or else the one that leaves the most.
-        return sorted(found, key=lambda attempt: attempt.state_bytes if is_cramped(attempt) else 0)
+        return sorted(new, key=lambda attempt: (True, -attempt.spare_bytes) if is_cramped(attempt) else (False, 0))
+
+    def _is_worth_trying(self, settings: WhatIf, own: WhatIf) -> bool:
+        if self.spare_bytes(settings) <= 0 or (own.strategy and self.state_bytes(settings) > self.state_bytes(own)):
+            return False
+        # Checkpointing can shrink all that the pass held, but not the request that failed.
+        least_bytes = (self.pass_bytes - self.snapshot.forward_bytes) // (self.current.batch_size or 1)
+        may_shrink = not self.current.checkpointing and least_bytes < self.spare_bytes(settings)
+        return may_shrink or self.could_fit_a_sample(settings)
+
+    def _attempt(self, settings: WhatIf) -> Attempt:
+        settings, state = self._with_smaller_passes(settings), self._state_under(settings)
+        spare_bytes = self.spare_bytes(settings)
+        # Until a step's last pass, Accelerate's FSDP keeps whole gradients in place of shards.
+        is_whole = self.on_accelerate and state.strategy in ("fsdp", "fsdp2") and (settings.accumulation or 1) > 1
+        kept_bytes = state.trained_bytes - state.held_bytes()[1] if is_whole else 0
+        is_told = self.job is not None and self.job.reduces_each_pass
+        return Attempt(
+            settings,
+            state.total_bytes,
+            spare_bytes,
+            is_tight=spare_bytes < _HEADROOM * self._sample_bytes,
+            reduces_each_pass=not is_told and _HEADROOM * kept_bytes > spare_bytes,
+        )
 
     def _with_smaller_passes(self, settings: WhatIf) -> WhatIf:
         share = self.spare_bytes(settings) / max(_HEADROOM * self.pass_bytes, 1)

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from ddp_buckets_plugin.advice.plans.moving import BATCH_NORM_LINES
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
 from ddp_buckets_plugin.questions.facts import Facts
 from tests.support import fit_jobs, paper_gpu
@@ -134,6 +135,16 @@ def test_the_peak_of_other_kinds_of_job_is_that_of_a_rerun(tmp_path, job, change
     assert fit.peak_bytes == pytest.approx(fit_jobs.run(job._replace(**change), steps=1)["peak_bytes"], rel=0.035)
 
 
+def test_batch_norm_runs_in_fsdps_mixed_precision_with_the_lines_given(tmp_path):
+    job = Job(net="resnet18", vocabulary=1000, batch=16)
+
+    plan = plan_of(analysed(job, tmp_path), strategy="fsdp2")
+
+    assert BATCH_NORM_LINES in plan.code
+    rerun = fit_jobs.run(job._replace(strategy="fsdp2"), steps=1)
+    assert plan.fit.peak_bytes == pytest.approx(rerun["peak_bytes"], rel=0.05)
+
+
 def test_under_accelerate_the_shards_of_16_bit_weights_are_float32(tmp_path, monkeypatch):
     def sharded_state_bytes():
         scale = plan_of(load_run(str(tmp_path), LoadOptions(jobs=1)), strategy="fsdp2").scale
@@ -207,7 +218,7 @@ def test_the_logits_are_named_where_they_dominate(runs):
 
 def test_the_batch_promised_to_a_launched_job_with_a_graph_runs_and_a_tenth_more_does_not(tmp_path):
     job = JOB._replace(graphs="step", batch=3, ranks=1, layers=2, mib=12_000)
-    fit_jobs.launch(job, tmp_path)
+    assert fit_jobs.launch(job, tmp_path)
     run = load_run(str(tmp_path), LoadOptions(jobs=1, use_cache=False))
 
     promised = plan_of(run).max_batch_size

@@ -19,6 +19,7 @@ from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
+from ddp_buckets_plugin.advice.plans.moving import BATCH_NORM_LINES
 from tests.support import paper_gpu
 from tests.support.cuda_job.networks import Block
 from tests.support.gloo import run_ranks
@@ -183,6 +184,7 @@ def _build(job):
         return torch.compile(model, mode="reduce-overhead") if job.graphs == "compiled" else model
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+    exec(BATCH_NORM_LINES, {"model": net})
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16) if job.autocast else MixedPrecisionPolicy()
     for module in (*blocks, net):
         fully_shard(module, mp_policy=policy)
@@ -298,14 +300,15 @@ def run(job, steps=2, folder=None, recorded=False, slowdown=0.01, **link):
 
 
 def launch(job, folder, slowdown=0.01):
-    """Train under the launcher, which sees the job from its start, until its steady window is written."""
+    """Train under the launcher until its steady window is written. Return False if a rank ran out of memory."""
     ranks = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={job.ranks}"]
     launcher = ["-m", "ddp_buckets_plugin", "run", "--logdir", folder, "--steps", "3", "--"]
     command = [sys.executable, *launcher, sys.executable, *ranks, "-m", __name__, json.dumps(job)]
     with tempfile.TemporaryDirectory() as host:
         gpus = paper_gpu.environment(host, cards=job.ranks, mib=job.mib, slowdown=slowdown)
         done = subprocess.run(command, env=os.environ | gpus, check=False, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0 or "out of memory" in done.stderr, done.stderr
+    return done.returncode == 0
 
 
 if __name__ == "__main__":

@@ -14,6 +14,14 @@ _NO_STEP = (
     "No step was traced. Run settings that fit with `ddp-buckets run`, and their plan has the times and the batch."
 )
 _NO_RANKS = "The snapshot does not say how many ranks the job has. Give their number (`--ranks`)."
+_NO_ROOM = (
+    "No batch or strategy makes room on these GPUs. It takes more ranks, shorter samples, 16-bit weights or fewer "
+    "trained parameters."
+)
+_ROOMY = "It is chosen to leave much room, not to be fast"
+_EACH_PASS = """\
+# Before training begins. Otherwise FSDP holds whole gradients until a step's last pass.
+{}accelerator.gradient_state.plugin_kwargs["sync_each_batch"] = True"""
 _PARTS = ("parameters", "gradients", "buckets", "optimizer state")
 
 
@@ -68,14 +76,16 @@ def describe_savings(crash: Crash) -> str:
     state, own = crash.state, crash.current
     ranks, own_bytes = own.ranks or 1, crash.state_bytes(own)
     freed = {}
-    if ranks > 1 and state.strategy != "fsdp2":
+    if ranks > 1 and crash.can_shard:
         for strategy in ("fsdp2", "zero_redundancy"):
             name = f"{STRATEGY_LABELS[strategy]} on {ranks:,} ranks"
             freed[name] = own_bytes - crash.state_bytes(replace(own, strategy=strategy))
-    elif state.strategy != "fsdp2":
+    elif crash.can_shard:
         freed["FSDP2 on 8 ranks"] = own_bytes - crash.state_bytes(replace(own, strategy="fsdp2", ranks=8))
     if not crash.has_half_weights:
-        freed["bfloat16 weights" if crash.job else "bfloat16 weights in place of float32"] = own_bytes // 2
+        is_widened = crash.on_accelerate and state.is_sharded and own.autocast
+        condition = " without mixed precision" if is_widened else "" if crash.job else " in place of float32"
+        freed[f"bfloat16 weights{condition}"] = own_bytes // 2
     if 2 * state.trained_bytes > state.parameter_bytes:
         freed["training only adapters, as with LoRA,"] = own_bytes - state.held_bytes()[0]
     phrases = [f"{name} would free {format_bytes(size)}" for name, size in freed.items() if size > 0]
@@ -86,34 +96,40 @@ def crash_table(crash: Crash, what_if: WhatIf) -> FitTable | None:
     room_bytes = crash.room_bytes(what_if)
     if room_bytes is None or crash.snapshot.out_of_memory is None:
         return None
-    options = tuple(_option(crash, attempt) for attempt in crash.attempts(what_if))
-    summary = "No strategy makes room on these GPUs. It takes more ranks, 16-bit weights or fewer trained parameters."
+    attempts = crash.attempts(what_if)
+    options, summary = tuple(_option(crash, attempt) for attempt in attempts), _NO_ROOM
     if options:
+        why = "Nothing leaves more room, but even this may not fit" if attempts[0].is_tight else _ROOMY
         summary = (
-            f"Try this first: {options[0].label}. It is chosen to leave much room, not to be fast. Run it with "
-            "`ddp-buckets run`, and the plan of that run has the fastest settings that fit."
+            f"Try this first: {options[0].label}. {why}. Run it with `ddp-buckets run`, and the plan of that run has "
+            "the fastest settings that fit."
         )
     return FitTable(options=options, leads=True, room_bytes=room_bytes, summary=summary)
 
 
 def _job(crash: Crash) -> Job:
-    return Job(package=crash.job.framework if crash.job else None, current=crash.current, units=crash.units)
+    package, has_batch_norm = (crash.job.framework, crash.job.has_batch_norm) if crash.job else (None, False)
+    return Job(package=package, current=crash.current, units=crash.units, has_batch_norm=has_batch_norm)
 
 
-def _lines(crash: Crash, settings: WhatIf) -> str | None:
+def _lines(crash: Crash, settings: WhatIf, reduces_each_pass: bool = False) -> str | None:
     job = _job(crash)
-    moving = moving_lines(job, settings) if settings.strategy != crash.current.strategy else []
-    return "\n".join([*job_lines(job, settings), *moving]) or None
+    lines = job_lines(job, settings, moving_lines(job, settings) if settings.strategy != crash.current.strategy else [])
+    if reduces_each_pass:
+        lines.append(_EACH_PASS.format("trainer." if job.framework == "transformers" else ""))
+    return "\n".join(lines) or None
 
 
 def _option(crash: Crash, attempt: Attempt) -> FitOption:
     settings = attempt.settings
     label = name_settings(_job(crash), settings, STRATEGY_LABELS.get(settings.strategy or ""))
-    if settings.batch_size is None and settings.checkpointing:
+    if settings.batch_size is None:
         label += ", a quarter of the batch"
+    if attempt.reduces_each_pass:
+        label += ", reducing in each pass"
     return FitOption(
         what_if=changes_between(crash.current, settings),
         label=label,
         state_bytes=attempt.state_bytes,
-        code=_lines(crash, settings),
+        code=_lines(crash, settings, attempt.reduces_each_pass),
     )

@@ -29,7 +29,7 @@ def strategy_label(scaler: Scaler, strategy: str | None) -> str | None:
 
 def job_of(scaler: Scaler, settings: WhatIf) -> Job:
     fitter, planner = scaler.fitter, scaler.planner
-    count = None
+    trace, roles, count = planner.trace, planner.reduction.roles, None
     if settings.checkpointing and fitter.variants and fitter.variants.step:
         count = len(fitter.variants.layers) // len(fitter.variants.step.passes)
     return Job(
@@ -37,6 +37,8 @@ def job_of(scaler: Scaler, settings: WhatIf) -> Job:
         current=fitter.current,
         units=fitter.units,
         on_cpu=planner.hardware.on_cpu,
+        # Compiling hides its operator, but not the broadcast of its statistics.
+        has_batch_norm=trace.has_batch_norm or "sync_batch_norm" in roles or (trace.compiled and "buffers" in roles),
         layer_count=count,
     )
 
@@ -44,14 +46,14 @@ def job_of(scaler: Scaler, settings: WhatIf) -> Job:
 def lines_for(scaler: Scaler, settings: WhatIf) -> str | None:
     """Return all that takes the job from its own settings to these."""
     job, planner = job_of(scaler, settings), scaler.planner
-    lines = job_lines(job, settings)
+    lines = []
     if scaler.can_move and settings.strategy in ("ddp", "zero_redundancy"):
         names = ("bucket_cap_mb", "bucket_views", "compress", "keep_gradients")
         if not planner.reduction.has_reducer or any(getattr(settings, n) != getattr(job.current, n) for n in names):
             lines.append(lines_to_paste(settings, planner))
     if scaler.can_move and settings.strategy != job.current.strategy:
         lines += moving_lines(job, settings)
-    return "\n".join(filter(None, lines)) or None
+    return "\n".join(filter(None, job_lines(job, settings, lines))) or None
 
 
 def with_fit(plan: Plan, analysis: Analysis, what_if: WhatIf) -> Plan:

@@ -49,6 +49,7 @@ class Job(Struct, frozen=True, kw_only=True):
     current: WhatIf
     units: Units
     on_cpu: bool = False
+    has_batch_norm: bool = False
     #: The layers that checkpointing would take, where their number is known.
     layer_count: int | None = None
 
@@ -77,14 +78,17 @@ def name_settings(job: Job, settings: WhatIf, strategy: str | None) -> str:
     return sentence_case(", ".join(word for word in words if isinstance(word, str)))
 
 
-def job_lines(job: Job, settings: WhatIf) -> list[str]:
-    """Those for the strategy and for DDP's own arguments come after these."""
+def job_lines(job: Job, settings: WhatIf, wrapping: list[str]) -> list[str]:
+    """``wrapping`` are the lines for the strategy and for DDP's own arguments."""
     lines = []
     if job.turns(settings, "expandable_segments"):
         lines.append(_EXPANDABLE.format(bool(settings.expandable_segments)))
     if settings.length != job.current.length:
         lines.append(f"length = {settings.length}  # Cut or pack the sequences to this.")
-    return lines + (_under_trainer if job.framework == "transformers" else _in_script)(job, settings)
+    if job.framework == "transformers":
+        return [*lines, *_under_trainer(job, settings), *wrapping]
+    # The passes come last, since the lines for wrapping may make a new Accelerator.
+    return [*lines, *_in_script(job, settings), *wrapping, *_passes(job, settings)]
 
 
 def _sets_autocast(job: Job, settings: WhatIf) -> bool:
@@ -109,14 +113,10 @@ def _under_trainer(job: Job, settings: WhatIf) -> list[str]:
 
 
 def _in_script(job: Job, settings: WhatIf) -> list[str]:
-    passes, autocast_on, autocast_off = _PLACES[job.framework]
+    _, autocast_on, autocast_off = _PLACES[job.framework]
     lines = []
     if settings.batch_size != job.current.batch_size:
         lines.append(f"batch_size = {settings.batch_size}  # For each rank's DataLoader.")
-    if settings.accumulation != job.current.accumulation:
-        has_no_sync = settings.strategy in ("ddp", "zero_redundancy") and settings.accumulation != 1
-        no_sync = "\n# Run all but the last under `with model.no_sync():`." if has_no_sync else ""
-        lines.append(passes.format(count=settings.accumulation, no_sync=no_sync))
     if _sets_autocast(job, settings):
         lines.append(autocast_on if settings.autocast else autocast_off)
     if job.turns(settings, "checkpointing") and settings.checkpointing:
@@ -125,4 +125,15 @@ def _in_script(job: Job, settings: WhatIf) -> list[str]:
         lines.append(_CHECKPOINTING.format(layers=layers, count=f"== {count}" if count else "> 1"))
     elif job.turns(settings, "checkpointing"):
         lines.append("# Call the layers directly, without `torch.utils.checkpoint` or its wrappers.")
+    return lines
+
+
+def _passes(job: Job, settings: WhatIf) -> list[str]:
+    if settings.accumulation == job.current.accumulation:
+        return []
+    has_no_sync = settings.strategy in ("ddp", "zero_redundancy") and settings.accumulation != 1
+    no_sync = "\n# Run all but the last under `with model.no_sync():`." if has_no_sync else ""
+    lines = [_PLACES[job.framework][0].format(count=settings.accumulation, no_sync=no_sync)]
+    if job.current.accumulation is None:
+        lines.append("# If the job accumulates already, multiply its passes by that number.")
     return lines

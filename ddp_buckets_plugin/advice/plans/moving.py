@@ -50,6 +50,20 @@ for unit in [*reversed(units), model]:
 _MIXED = (
     "policy = MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16)  # Remove `torch.autocast`, which this replaces."
 )
+#: FSDP2 casts parameters but not buffers, and BatchNorm refuses that mix. Autocast also leaves its weights as they are.
+BATCH_NORM_LINES = """\
+# Before the model is sharded. BatchNorm needs its weights in the precision of its statistics.
+import torch
+def in_own_precision(norm, x):
+    own = dict(norm._parameters)
+    norm._parameters.update((name, p.to(norm.running_mean.dtype)) for name, p in own.items() if p is not None)
+    try:
+        return type(norm).forward(norm, x)
+    finally:
+        norm._parameters.update(own)
+for norm in model.modules():
+    if getattr(norm, "running_mean", None) is not None:
+        norm.forward = in_own_precision.__get__(norm)"""
 _FSDP_UNDER = {
     "lightning": """\
 # For Trainer(strategy=strategy). This is FSDP1, which shards by class and cannot clip by norm.
@@ -81,6 +95,9 @@ def moving_lines(job: Job, settings: WhatIf) -> list[str]:
     if settings.strategy == "zero_redundancy":
         lines.append(_ZERO_UNDER[job.framework])
     elif settings.strategy == "fsdp2":
+        # A framework may have mixed precision on without a sign of it. Lightning's FSDP1 sees to BatchNorm itself.
+        if job.has_batch_norm and job.framework != "lightning" and (settings.autocast or job.framework):
+            lines.append(BATCH_NORM_LINES)
         template = _FSDP_UNDER[job.framework] if job.framework else _FSDP
         lines.append(
             template.format(

@@ -111,6 +111,56 @@ def test_a_plan_of_a_crash_is_not_called_damaged(tmp_path):
     assert ("Damaged" in text, "Settings that fit" in text, "To apply it" in text) == (False, True, True)
 
 
+def test_nor_is_that_of_a_job_that_left_only_a_log(tmp_path):
+    assert "Damaged" not in ddp_buckets("plan", write_files(tmp_path, {"train.log": oom()})).stdout
+
+
+def labels(plan):
+    return [option["label"] for option in plan["table"]["options"]]
+
+
+def test_a_sharded_model_that_is_larger_than_the_card_still_gets_a_smaller_batch(tmp_path):
+    """A rank holds 1 GiB of the 64, and the card 8. Whole gradients could not be accumulated there."""
+    job = {"parameters": PARAMETERS * 64, "strategy": "fsdp2", "world_size": 64, "framework": "transformers"}
+    saved = pickle.loads(launched(7000, **job, accumulation=2)["oom-rank0.pickle"])
+    saved["device_traces"][0][-1]["frames"] = [{"filename": "modules/module.py", "line": 1, "name": "_call_impl"}]
+
+    [option] = plan_for(tmp_path, {"oom-rank0.pickle": pickle.dumps(saved)})["table"]["options"]
+
+    assert (option["what_if"]["batch_size"], option["what_if"]["accumulation"]) == (1, 16)
+    assert 'trainer.accelerator.gradient_state.plugin_kwargs["sync_each_batch"] = True' in option["code"]
+
+
+def test_the_settings_that_failed_are_not_advised(tmp_path):
+    plan = plan_for(tmp_path, launched(7000, strategy="fsdp2", batch_size=1, accumulation=1, checkpointing=True))
+
+    assert (labels(plan), plan["table"]["summary"][:20]) == ([], "No batch or strategy")
+
+
+@pytest.mark.parametrize(
+    ("job", "strategies"),
+    [
+        ({}, {"DDP", "ZeroRedundancyOptimizer", "FSDP2"}),
+        ({"strategy": "zero_redundancy"}, {"ZeroRedundancyOptimizer", "FSDP2"}),
+        ({"is_split": True}, {"DDP"}),
+    ],
+)
+def test_a_job_is_moved_only_to_a_smaller_state_and_only_if_its_ranks_hold_one_model(tmp_path, job, strategies):
+    plan = plan_for(tmp_path, launched(7000, batch_size=None, **job))
+
+    assert {label.partition(",")[0] for label in labels(plan)} == strategies
+    assert ("FSDP2" in plan["summary"]) == ("FSDP2" in strategies)
+
+
+def test_a_new_accelerator_does_not_lose_the_passes(tmp_path):
+    saved = pickle.loads(launched(4000, framework="accelerate", accumulation=1)["oom-rank0.pickle"])
+    saved["device_traces"][0][-1]["frames"] = [{"filename": "modules/module.py", "line": 1, "name": "_call_impl"}]
+
+    code = plan_for(tmp_path, {"oom-rank0.pickle": pickle.dumps(saved)})["table"]["options"][0]["code"]
+
+    assert code.index("accelerator = Accelerator(") < code.index("accelerator.gradient_accumulation_steps = 8")
+
+
 def test_a_scripts_own_snapshot_shows_the_state_by_its_stacks(tmp_path):
     files = {"rank0.pickle": pickle.dumps(snapshot())}
 

@@ -108,8 +108,16 @@ def crash_table(crash: Crash, what_if: WhatIf) -> FitTable | None:
 
 
 def _job(crash: Crash) -> Job:
-    package, has_batch_norm = (crash.job.framework, crash.job.has_batch_norm) if crash.job else (None, False)
-    return Job(package=package, current=crash.current, units=crash.units, has_batch_norm=has_batch_norm)
+    """Without a trace, nothing shows that the model would run without its autocast."""
+    job = crash.job
+    return Job(
+        package=job.framework if job else None,
+        current=crash.current,
+        units=crash.units,
+        has_batch_norm=bool(job and job.has_batch_norm),
+        has_scalar_parameter=bool(job and any(not one.tensor.shape for one in job.parameters)),
+        keeps_autocast=True,
+    )
 
 
 def _lines(crash: Crash, settings: WhatIf, reduces_each_pass: bool = False) -> str | None:

@@ -29,9 +29,7 @@ def strategy_label(scaler: Scaler, strategy: str | None) -> str | None:
 
 def job_of(scaler: Scaler, settings: WhatIf) -> Job:
     fitter, planner = scaler.fitter, scaler.planner
-    trace, roles, count = planner.trace, planner.reduction.roles, None
-    if settings.checkpointing and fitter.variants and fitter.variants.step:
-        count = len(fitter.variants.layers) // len(fitter.variants.step.passes)
+    trace, roles = planner.trace, planner.reduction.roles
     return Job(
         package=planner.facts.framework,
         current=fitter.current,
@@ -39,7 +37,9 @@ def job_of(scaler: Scaler, settings: WhatIf) -> Job:
         on_cpu=planner.hardware.on_cpu,
         # Compiling hides its operator, but not the broadcast of its statistics.
         has_batch_norm=trace.has_batch_norm or "sync_batch_norm" in roles or (trace.compiled and "buffers" in roles),
-        layer_count=count,
+        has_scalar_parameter=trace.has_shapes and any(not slot.tensor.shape for slot in planner.reduction.parameters),
+        keeps_autocast=fitter.keeps_autocast,
+        layer_count=fitter.variants.main_layer_count if settings.checkpointing and fitter.variants else None,
     )
 
 

@@ -8,14 +8,35 @@ from ddp_buckets_plugin.schema.plan import WhatIf
 from ddp_buckets_plugin.whatif.shards import Units
 
 STRATEGY_LABELS = {"ddp": "DDP", "zero_redundancy": "ZeroRedundancyOptimizer", "fsdp2": "FSDP2"}
+#: A trace may show only some of a class's layers, as of an encoder and a decoder. A plain Sequential is often only a
+#: container, and counts if its number fits. DenseNet appends to the list that it gave a layer, so lists are copied.
 _CHECKPOINTING = """\
-# Before the model is wrapped. This finds {layers} by their class.
+# Before the model is wrapped. This finds the repeated layers by their class.
 import functools
+from torch.nn import ModuleList, Sequential
 from torch.utils.checkpoint import checkpoint
-inner = [m for m in list(model.modules())[1:] if list(m.children())]
-groups = [[m for m in inner if type(m) is kind] for kind in {{type(m) for m in inner}}]
-for layer in max(groups, key=lambda g: (len(g) {count}, sum(p.numel() for m in g for p in m.parameters()))):
-    layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)"""
+inner = [m for m in list(model.modules())[1:] if list(m.children()) and type(m) is not ModuleList]
+groups = [[m for m in inner if type(m) is kind] for kind in dict.fromkeys(map(type, inner))]
+groups = [g for g in groups if len(g) > 1]
+assert groups, "No module repeats. Put each of the repeated layers into a module of its own."
+def merit(g):
+    size = sum(p.numel() for m in g for p in m.parameters())
+    return {fits}, size, len(g)
+def recomputed(forward, *args, **kwargs):
+    args = [list(arg) if type(arg) is list else arg for arg in args]
+    return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+taken = set()
+for group in sorted(groups, key=merit, reverse=True):
+    parts = {{part for layer in group for part in layer.modules()}}
+    if not taken or (taken.isdisjoint(parts) and type(group[0]) is not Sequential):
+        taken |= parts
+        for layer in group:
+            layer.forward = functools.partial(recomputed, layer.forward)
+for m in model.modules():
+    if hasattr(getattr(m, "config", None), "use_cache"):
+        m.config.use_cache = False  # A second forward pass would add to the cache again."""
+_FITS = "type(g[0]) is not Sequential"
+_FITS_COUNT = _FITS + " or len(g) == {0}, len(g) >= {0}"
 #: The variable counts only if it is set before the allocator starts, and the call at any time.
 _EXPANDABLE = """\
 # As early as you can. Or start the job with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:{0}.
@@ -50,7 +71,10 @@ class Job(Struct, frozen=True, kw_only=True):
     units: Units
     on_cpu: bool = False
     has_batch_norm: bool = False
-    #: The layers that checkpointing would take, where their number is known.
+    has_scalar_parameter: bool = False
+    #: Whether it may need autocast beside FSDP2's mixed precision.
+    keeps_autocast: bool = False
+    #: The layers of the main kind that checkpointing would take, where their number is known.
     layer_count: int | None = None
 
     @property
@@ -93,7 +117,8 @@ def job_lines(job: Job, settings: WhatIf, wrapping: list[str]) -> list[str]:
 
 def _sets_autocast(job: Job, settings: WhatIf) -> bool:
     """A plain script asks FSDP2 itself for mixed precision."""
-    return job.turns(settings, "autocast") and not (settings.strategy == "fsdp2" and job.framework is None)
+    is_replaced = settings.strategy == "fsdp2" and job.framework is None and not job.keeps_autocast
+    return job.turns(settings, "autocast") and not is_replaced
 
 
 def _under_trainer(job: Job, settings: WhatIf) -> list[str]:
@@ -120,9 +145,7 @@ def _in_script(job: Job, settings: WhatIf) -> list[str]:
     if _sets_autocast(job, settings):
         lines.append(autocast_on if settings.autocast else autocast_off)
     if job.turns(settings, "checkpointing") and settings.checkpointing:
-        count = job.layer_count
-        layers = f"the {count:,} repeated layers" if count else "the repeated layers"
-        lines.append(_CHECKPOINTING.format(layers=layers, count=f"== {count}" if count else "> 1"))
+        lines.append(_CHECKPOINTING.format(fits=_FITS_COUNT.format(job.layer_count) if job.layer_count else _FITS))
     elif job.turns(settings, "checkpointing"):
         lines.append("# Call the layers directly, without `torch.utils.checkpoint` or its wrappers.")
     return lines

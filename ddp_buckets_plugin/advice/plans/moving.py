@@ -47,9 +47,12 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 mesh = init_device_mesh("{device}", (torch.distributed.get_world_size(),))
 for unit in [*reversed(units), model]:
     fully_shard(unit, mesh=mesh, mp_policy=policy)"""
-_MIXED = (
-    "policy = MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16)  # Remove `torch.autocast`, which this replaces."
-)
+_MIXED = "policy = MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16)  # {}"
+_REMOVE, _KEEP = "Remove `torch.autocast`, which this replaces.", "Keep `torch.autocast`, in bfloat16, for the buffers."
+_SCALARS = """\
+# Before the model is sharded, and after loading any weights. FSDP refuses a parameter without dimensions.
+for p in model.parameters():
+    p.data = p.data.reshape(p.shape or (1,))"""
 #: FSDP2 casts parameters but not buffers, and BatchNorm refuses that mix. Autocast also leaves its weights as they are.
 BATCH_NORM_LINES = """\
 # Before the model is sharded. BatchNorm needs its weights in the precision of its statistics.
@@ -98,6 +101,9 @@ def moving_lines(job: Job, settings: WhatIf) -> list[str]:
         # A framework may have mixed precision on without a sign of it. Lightning's FSDP1 sees to BatchNorm itself.
         if job.has_batch_norm and job.framework != "lightning" and (settings.autocast or job.framework):
             lines.append(BATCH_NORM_LINES)
+        if job.has_scalar_parameter:
+            lines.append(_SCALARS)
+        mixed = _MIXED.format(_KEEP if job.keeps_autocast else _REMOVE)
         template = _FSDP_UNDER[job.framework] if job.framework else _FSDP
         lines.append(
             template.format(
@@ -105,7 +111,7 @@ def moving_lines(job: Job, settings: WhatIf) -> list[str]:
                 names=_CLASS_NAMES,
                 device="cpu" if job.on_cpu else "cuda",
                 package=job.package,
-                policy=_MIXED if settings.autocast and not job.on_cpu else "policy = MixedPrecisionPolicy()",
+                policy=mixed if settings.autocast and not job.on_cpu else "policy = MixedPrecisionPolicy()",
             )
         )
     return lines
@@ -123,5 +129,9 @@ def _unit_lines(units: Units) -> list[str]:
     return [
         "import torch",
         "layers = torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d",
-        "units = [m for m in model.modules() if type(m) in layers][:-1]",
+        "# A module that reads its children's weights in place of calling them must be their unit.",
+        "parents = [m for m in model.modules() if list(m.children())]",
+        'readers = [m for m in parents if "weight" in type(m).forward.__code__.co_names]',
+        "read = {child for m in readers for child in m.children()}",
+        "units = [m for m in list(model.modules())[1:] if (type(m) in layers or m in readers) and m not in read][:-1]",
     ]

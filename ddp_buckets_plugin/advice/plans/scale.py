@@ -190,7 +190,8 @@ def _scale_notes(scaler: Scaler, settings: WhatIf) -> list[str]:
             "units need more memory, and smaller ones more calls."
         )
         if settings.autocast and not hardware.on_cpu:
-            notes.append("Its mixed precision gathers, computes and reduces in 16 bits, and takes autocast's place.")
+            rest = "beside autocast" if scaler.fitter.keeps_autocast else "and takes autocast's place"
+            notes.append(f"Its mixed precision gathers, computes and reduces in 16 bits, {rest}.")
     if scaler.split.has_model_axis:
         notes.append("Only the data-parallel size changes. The calls within a replica keep their present links.")
     return notes

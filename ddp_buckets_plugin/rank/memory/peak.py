@@ -62,7 +62,7 @@ def category_name(category: int) -> MemoryCategory:
     return cast(MemoryCategory, Category(category).name.lower())
 
 
-def _buffer_bytes(trace: Trace, reduction: Reduction) -> int:
+def buffer_bytes(trace: Trace, reduction: Reduction) -> int:
     """Return the size of the modules' buffers, from the record or from their broadcast before a forward pass."""
     if any(setup.kind == "constructor" for setup in reduction.setups) and not reduction.setups_repeat:
         return 0  # The window may have seen them made.
@@ -90,7 +90,7 @@ class MemoryTimeline:
         #: After each event. On the CPU it is more than the allocator's own count.
         self.total_bytes = blocks.allocated_bytes
         if not on_gpu:
-            older_bytes = sum(self._older_bytes.values()) + _buffer_bytes(trace, reduction)
+            older_bytes = sum(self._older_bytes.values()) + buffer_bytes(trace, reduction)
             self.total_bytes = self.total_bytes + older_bytes + self._unseen_buckets()
         #: The last of equals, since the CPU's first step lacks what the step before left.
         self.peak_event = len(self.total_bytes) - 1 - int(self.total_bytes[::-1].argmax())

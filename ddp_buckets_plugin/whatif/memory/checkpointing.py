@@ -1,6 +1,6 @@
 """A step's blocks with and without activation checkpointing, on the layers that the model repeats."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import groupby
 
 import numpy as np
@@ -8,69 +8,18 @@ from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.operators import Operators
 from ddp_buckets_plugin.model.tensor import Tensor
-from ddp_buckets_plugin.model.trace import NO_INDEX, Flags, Numbers, Times
+from ddp_buckets_plugin.model.trace import NO_INDEX, Flags, Times
 from ddp_buckets_plugin.rank.memory.blocks import Category
+from ddp_buckets_plugin.whatif.memory.layers import LONGEST_LAYER, Layers
 from ddp_buckets_plugin.whatif.memory.step import TICK_US, OptimizerStep, Pass, StepBlocks, by_birth, joined
 
-#: The most calls that a layer is taken to have.
-_LONGEST_LAYER = 400
 #: A layer's recomputation is put into this time before its backward pass.
 _RECOMPUTING_US = 0.1
-#: The calls of each checkpointed layer, over all passes.
-Layers = Sequence[range]
 
 
 def recomputes(step: OptimizerStep) -> bool:
     calls = step.calls_between(step.start_us, step.end_us)
     return step.operators is not None and bool((step.operators.recomputation[calls.start : calls.stop] >= 0).any())
-
-
-def find_layers(step: OptimizerStep) -> Layers:
-    """A trace names no modules. A layer is the sequence of operators that repeats most, or one that begins like it."""
-    operators, layers = step.operators, []
-    assert operators
-    names: dict[str, int] = {}
-    codes = np.array([names.setdefault(one.name, len(names)) for one in operators.signatures], np.int64)
-    computes = np.array([any(each.is_float for each in one.inputs) for one in operators.signatures], bool)
-    in_place = np.array([one.name.endswith("_") for one in operators.signatures], bool)
-    # A layer ends as its branch joins the residual stream, or with an activation in place after that.
-    may_end = in_place | [one.family == "add" for one in operators.signatures]
-    only_moves = in_place | [one.family == "split" or "copy" in one.name for one in operators.signatures]
-    for one in step.passes:
-        calls = np.array(step.calls_between(one.start_us, one.backward_us), np.int64)
-        signatures = operators.calls.signature[calls]
-        # What DDP and FSDP copy is no part of the model.
-        calls = calls[computes[signatures] & ~(only_moves[signatures] & np.isnan(operators.backward_start_us[calls]))]
-        signatures = operators.calls.signature[calls]
-        spans = _repeats(codes[signatures], may_end[signatures])
-        layers += [range(calls[first], calls[end - 1] + 1) for first, end in spans]
-    return [layer for layer in layers if not np.isnan(operators.backward_start_us[layer.start : layer.stop]).all()]
-
-
-def _repeats(codes: Numbers, may_end: Flags) -> list[tuple[int, int]]:
-    covered, period, first, slack = 0, 0, 0, 0
-    for length in range(2, min(len(codes) // 2, _LONGEST_LAYER) + 1):
-        breaks = np.flatnonzero(np.concatenate(([True], codes[length:] != codes[:-length], [True])))
-        runs = np.diff(breaks) - 1 + length
-        if (total := int((runs // length * length)[runs >= 2 * length].sum())) > covered:
-            covered, period, first, slack = total, length, int(breaks[runs.argmax()]), int(runs.max()) % length
-    if not covered:
-        return []
-    text = "".join(map(chr, codes.tolist()))
-
-    def merit(start: int) -> tuple[int, bool, bool]:
-        ends = bool(may_end[start + period - 1])
-        return text.count(text[start : start + period]), ends, ends and not may_end[start]
-
-    start = max(range(first, first + slack + 1), key=merit)
-    opening, starts = text[start : start + period // 2 + 1], [text.find(text[start : start + period // 2 + 1])]
-    while (found := text.find(opening, starts[-1] + period - period // 4)) >= 0:
-        starts.append(found)
-    ends = [*starts[1:], len(codes) + 2 * period]
-    return [
-        (begin, end if end - begin < 1.5 * period else min(begin + period, len(codes)))
-        for begin, end in zip(starts, ends, strict=True)
-    ]
 
 
 def recomputed_calls(operators: Operators, layer: range) -> range:
@@ -127,7 +76,7 @@ def _input_of(blocks: StepBlocks, born_us: Times, operators: Operators, layer: r
     given = operators.signatures[operators.calls.signature[layer[0]]].inputs
     start_us, elements = operators.calls.start_us[layer[0]], max((tensor.elements for tensor in given[:1]), default=0)
     end = int(born_us.searchsorted(start_us))
-    older = blocks[max(end - _LONGEST_LAYER, 0) : end]
+    older = blocks[max(end - LONGEST_LAYER, 0) : end]
     fitting = np.flatnonzero(
         np.isin(older["size"], (2 * elements, 4 * elements)) & (older["freed"] > start_us) & (older["batch_power"] > 0)
     )

@@ -170,6 +170,11 @@ class Fitter:
         )
 
     @cached_property
+    def keeps_autocast(self) -> bool:
+        """Whether a plain script needs it beside FSDP2's mixed precision."""
+        return not self._facts.framework and self.variants is not None and self.variants.mixes_in_buffers
+
+    @cached_property
     def _weight_width(self) -> int:
         """The bytes of each value of the largest trained parameter."""
         tensors = (slot.tensor for slot in self._planner.reduction.parameters)
@@ -185,7 +190,7 @@ class Fitter:
         planner, current, ranks = self._planner, self.current, self.ranks_of(settings)
         fsdp, precision, accumulates = self.sharding(settings), None, (settings.accumulation or 1) > 1
         if fsdp and settings.autocast and fsdp.on_gpu:
-            precision = Precision(autocast=False, weight_width=HALF)
+            precision = Precision(self.keeps_autocast, weight_width=HALF)
         elif bool(settings.autocast) != bool(current.autocast):
             precision = Precision(bool(settings.autocast))
         variant = Variant(

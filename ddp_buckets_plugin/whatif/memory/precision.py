@@ -69,6 +69,22 @@ def uses_autocast(step: OptimizerStep) -> bool:
     return any(operators.signatures[signature].family == "product" for signature in signatures)
 
 
+def mixes_in_buffers(step: OptimizerStep, trained: Iterable[Tensor], buffer_bytes: int) -> bool:
+    """Whether a float32 table that could be a buffer, as of positions, is added to the data or multiplied with it.
+
+    FSDP2 does not cast buffers, so without autocast the next product would get two types.
+    """
+    assert step.operators
+    shapes = {tensor.shape for tensor in trained}
+    pairs = (one.inputs for one in step.operators.signatures if one.name in ("aten::add", "aten::mul"))
+    tables = (min(pair, key=lambda one: one.elements) for pair in pairs if len({one.shape for one in pair}) > 1)
+    return any(
+        one.dtype == "float32" and one.shape not in shapes and SINGLE * one.elements <= buffer_bytes
+        for one in tables
+        if len(one.shape) > 1 and one.shape[-1] > 1
+    )
+
+
 def with_precision(step: OptimizerStep, old: Precision, new: Precision, trained: Iterable[Tensor]) -> OptimizerStep:
     """The step has no checkpointing."""
     recasting = _Recasting(step, old, new, {tensor.shape for tensor in trained})

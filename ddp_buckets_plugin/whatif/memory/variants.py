@@ -8,18 +8,17 @@ from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.rank.memory.blocks import allocator_blocks
-from ddp_buckets_plugin.rank.memory.peak import MemoryTimeline
+from ddp_buckets_plugin.rank.memory.peak import MemoryTimeline, buffer_bytes
 from ddp_buckets_plugin.rank.memory.usage import Usage, allocator_device
 from ddp_buckets_plugin.rank.summary import RankDetail
 from ddp_buckets_plugin.whatif.memory.checkpointing import (
-    Layers,
-    find_layers,
     recomputes,
     with_checkpointing,
     without_checkpointing,
 )
+from ddp_buckets_plugin.whatif.memory.layers import Layers, find_layers
 from ddp_buckets_plugin.whatif.memory.playback import Playback
-from ddp_buckets_plugin.whatif.memory.precision import Precision, uses_autocast, with_precision
+from ddp_buckets_plugin.whatif.memory.precision import Precision, mixes_in_buffers, uses_autocast, with_precision
 from ddp_buckets_plugin.whatif.memory.room import seems_to_expand
 from ddp_buckets_plugin.whatif.memory.sharding import FsdpSetup, resharded, with_fsdp, with_owner
 from ddp_buckets_plugin.whatif.memory.step import (
@@ -79,10 +78,25 @@ class Variants:
     def autocast(self) -> bool | None:
         return uses_autocast(self.step) if self.step and self.step.operators else None
 
+    @property
+    def mixes_in_buffers(self) -> bool:
+        step, size_bytes = self.step, buffer_bytes(self.trace, self._reduction)
+        return step is not None and step.operators is not None and mixes_in_buffers(step, self._trained, size_bytes)
+
     @cached_property
     def _plain(self) -> tuple[OptimizerStep, Layers] | None:
         assert self.step
-        return without_checkpointing(self.step) if self.checkpointing else (self.step, find_layers(self.step))
+        return without_checkpointing(self.step) if self.checkpointing else (self.step, self._found[0])
+
+    @cached_property
+    def _found(self) -> tuple[Layers, int]:
+        assert self.step
+        return find_layers(self.step)
+
+    @property
+    def main_layer_count(self) -> int:
+        """How many layers of the main kind checkpointing would take in each pass."""
+        return self._found[1] if self.checkpointing is False else 0
 
     @property
     def layers(self) -> Layers:

@@ -1,0 +1,97 @@
+"""The layers that checkpointing would take. A trace names no modules, so they are found as operators that repeat."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, chain, groupby, pairwise
+
+import numpy as np
+
+from ddp_buckets_plugin.model.trace import Flags, Numbers
+from ddp_buckets_plugin.whatif.memory.step import OptimizerStep
+
+#: The most calls that a layer is taken to have.
+LONGEST_LAYER = 400
+#: The calls of each layer, over all passes.
+Layers = Sequence[range]
+#: Positions among a pass's computing calls, the end excluded.
+_Span = tuple[int, int]
+
+
+def find_layers(step: OptimizerStep) -> tuple[Layers, int]:
+    """Return them, and how many of a pass are of the main kind."""
+    operators, layers, main_count = step.operators, [], 0
+    assert operators
+    names: dict[str, int] = {}
+    codes = np.array([names.setdefault(one.name, len(names)) for one in operators.signatures], np.int64)
+    computes = np.array([any(each.is_float for each in one.inputs) for one in operators.signatures], bool)
+    in_place = np.array([one.name.endswith("_") for one in operators.signatures], bool)
+    # A layer ends as its branch joins the residual stream, or with an activation in place after that.
+    may_end = in_place | [one.family == "add" for one in operators.signatures]
+    only_moves = in_place | [one.family == "split" or "copy" in one.name for one in operators.signatures]
+    has_backward = ~np.isnan(operators.backward_start_us)
+    for one in step.passes:
+        calls = np.array(step.calls_between(one.start_us, one.backward_us), np.int64)
+        signatures = operators.calls.signature[calls]
+        # What DDP and FSDP copy is no part of the model.
+        calls = calls[computes[signatures] & (has_backward[calls] | ~only_moves[signatures])]
+        own_codes, own_ends = codes[operators.calls.signature[calls]], may_end[operators.calls.signature[calls]]
+        main = _repeats(own_codes, own_ends, 2)
+        main_count = sum(bool(has_backward[calls[first:end]].any()) for first, end in main)
+        spans = sorted([*main, *_others(own_codes, own_ends, main, int(has_backward[calls].argmax()))]) if main else []
+        layers += [range(calls[first], calls[end - 1] + 1) for first, end in spans]
+    return [layer for layer in layers if has_backward[layer.start : layer.stop].any()], main_count
+
+
+def _repeats(codes: Numbers, may_end: Flags, shortest: int) -> list[_Span]:
+    """A layer is the sequence of operators that repeats most, or one that begins like it."""
+    covered, period, first, slack = 0, 0, 0, 0
+    for length in range(shortest, min(len(codes) // 2, LONGEST_LAYER) + 1):
+        breaks = np.flatnonzero(np.concatenate(([True], codes[length:] != codes[:-length], [True])))
+        runs = np.diff(breaks) - 1 + length
+        if (total := int((runs // length * length)[runs >= 2 * length].sum())) > covered:
+            covered, period, first, slack = total, length, int(breaks[runs.argmax()]), int(runs.max()) % length
+    if not covered:
+        return []
+    text = "".join(map(chr, codes.tolist()))
+
+    def merit(start: int) -> tuple[int, bool, bool]:
+        ends = bool(may_end[start + period - 1])
+        return text.count(text[start : start + period]), ends, ends and not may_end[start]
+
+    start = max(range(first, first + slack + 1), key=merit)
+    opening, starts = text[start : start + period // 2 + 1], [text.find(text[start : start + period // 2 + 1])]
+    while (found := text.find(opening, starts[-1] + period - period // 4)) >= 0:
+        starts.append(found)
+    ends = [*starts[1:], len(codes) + 2 * period]
+    return [
+        (begin, end if end - begin < 1.5 * period else min(begin + period, len(codes)))
+        for begin, end in zip(starts, ends, strict=True)
+    ]
+
+
+def _others(codes: Numbers, may_end: Flags, main: list[_Span], start: int) -> Iterator[_Span]:
+    """Yield the layers around those of the main kind: another tower's, and those that only resemble them.
+
+    ``start`` is the first call that has a backward pass.
+    """
+    period, found = min(end - first for first, end in main), list(main)
+    shortest = max(period // 2, 2)
+    # A convolutional stem resembles the layers too. It ends where the model's first operator comes again.
+    again = start + np.flatnonzero(codes[start : start + shortest] == codes[start])
+    stem = [(0, int(again[:2].max()))]
+    for first, end in _gaps([*stem, *main], len(codes)):
+        found += [(first + a, first + b) for a, b in _repeats(codes[first:end], may_end[first:end], shortest)]
+    yield from found[len(main) :]
+    known = set(chain.from_iterable(pairwise(codes[first : end + 1].tolist()) for first, end in main))
+    for first, end in _gaps([*stem, *found], len(codes)):
+        # A first block may lack the residual connection, and every second one may shift its windows.
+        follows = [pair in known for pair in pairwise(codes[first:end].tolist())]
+        for is_known, own in groupby(range(len(follows)), follows.__getitem__):
+            if is_known and len(run := list(own)) >= shortest:
+                cuts = np.linspace(first + run[0], first + run[-1] + 2, round(len(run) / period) + 1).round()
+                yield from pairwise(cuts.astype(int).tolist())
+
+
+def _gaps(spans: list[_Span], length: int) -> list[_Span]:
+    starts, ends = zip(*sorted(spans), strict=True)
+    pairs = zip(accumulate(ends, max, initial=0), [*starts, length], strict=True)
+    return [(first, end) for first, end in pairs if first < end]

@@ -1,0 +1,37 @@
+"""The lines for FSDP2 and checkpointing run on models of other builds, and give no higher a peak than was planned."""
+
+import pytest
+
+from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
+from tests.support import odd_models, paper_gpu
+from tests.support.gloo import run_ranks
+from tests.support.planning import plan_of
+
+pytestmark = paper_gpu.needs_paper_gpu
+
+FSDP2, CHECKPOINTING = {"strategy": "fsdp2"}, {"checkpointing": True}
+
+
+def peak_bytes(*args):
+    gpus = {"cards": 2, "mib": 40960, "slowdown": 0.01}
+    return max(run_ranks(odd_models.peak_bytes, 2, *args, gpus=gpus, backend="nccl"))
+
+
+@pytest.mark.parametrize(
+    ("name", "what_if", "most_ratio"),
+    [
+        ("TwoTowers", FSDP2 | CHECKPOINTING, 1.05),
+        ("Scaled", FSDP2, 1.05),
+        pytest.param("Whisper", CHECKPOINTING, 1.05, marks=pytest.mark.thorough),
+        pytest.param("swin_t", FSDP2, 1.05, marks=pytest.mark.thorough),
+        pytest.param("efficientnet_b0", CHECKPOINTING, 1.25, marks=pytest.mark.thorough),
+        pytest.param("mobilenet_v2", CHECKPOINTING, 1.25, marks=pytest.mark.thorough),
+        pytest.param("densenet121", CHECKPOINTING, 1.75, marks=pytest.mark.thorough),
+    ],
+)
+def test_the_lines_run_and_free_what_was_planned(tmp_path, name, what_if, most_ratio):
+    peak_bytes(name, "", str(tmp_path))
+
+    plan = plan_of(load_run(str(tmp_path), LoadOptions(jobs=1, use_cache=False)), **what_if)
+
+    assert 0.95 < plan.fit.peak_bytes / peak_bytes(name, plan.code) < most_ratio

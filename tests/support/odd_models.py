@@ -1,0 +1,106 @@
+"""Models that are no plain stack of equal layers, and a loop that takes the planner's lines as a user would."""
+
+import contextlib
+import time
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
+
+from tests.support.fit_jobs import SETTLED_STEP, WATCHDOG_S
+
+BATCH, LENGTH, WIDTH, VOCABULARY = 16, 256, 512, 8000
+
+
+class TwoTowers(nn.Module):
+    """An encoder and a decoder, with a float32 table of positions."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, VOCABULARY)
+        self.body = nn.Transformer(WIDTH, 8, 3, 3, batch_first=True)
+        self.register_buffer("positions", torch.zeros(LENGTH, WIDTH))
+
+    def forward(self, tokens):
+        x = self.embed(tokens) + self.positions
+        return self.head(self.body(x, x))
+
+
+class Functional(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(WIDTH, 4 * WIDTH)
+
+    def forward(self, x):
+        return functional.linear(x, self.layer.weight, self.layer.bias)
+
+
+class Scaled(nn.Module):
+    """It has a scalar parameter, and a layer that is never called."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.inner = nn.Embedding(VOCABULARY, WIDTH), Functional()
+        self.head, self.scale = nn.Linear(4 * WIDTH, VOCABULARY), nn.Parameter(torch.tensor(1.0))
+
+    def forward(self, tokens):
+        return self.head(self.inner(self.embed(tokens)).relu() * self.scale)
+
+
+class Whisper(nn.Module):
+    """Its decoder keeps a cache, even in training."""
+
+    def __init__(self):
+        import transformers
+
+        super().__init__()
+        self.net = transformers.WhisperForConditionalGeneration(transformers.WhisperConfig())
+
+    def forward(self, tokens):
+        return self.net(torch.zeros(BATCH, 80, 3000, device="cuda"), decoder_input_ids=tokens[:, :64]).logits
+
+
+def _build(name):
+    if name in globals():
+        return globals()[name](), torch.zeros(BATCH, LENGTH, dtype=torch.long)
+    import torchvision
+
+    return torchvision.models.get_model(name), torch.zeros(BATCH, 3, 224, 224)
+
+
+def peak_bytes(name, lines, folder=None):
+    """``name`` is a class of this module or a model of torchvision."""
+    torch.cuda.set_device(dist.get_rank())
+    model, batch = (one.cuda() for one in _build(name))
+    exec(lines, {"model": model})
+    model = model if "fully_shard" in lines else DistributedDataParallel(model)
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step():
+        with torch.autocast("cuda", torch.bfloat16, enabled="Remove `torch.autocast`" not in lines):
+            logits = model(batch.clone()).flatten(0, -2)
+            loss = functional.cross_entropy(logits, torch.zeros(len(logits), dtype=torch.long, device="cuda"))
+        del logits
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for _ in range(SETTLED_STEP):
+        torch.cuda.synchronize()
+        time.sleep(WATCHDOG_S)
+        step()
+    torch.cuda.reset_peak_memory_stats()
+    profiler = folder and torch.profiler.profile(
+        schedule=torch.profiler.schedule(wait=0, warmup=1, active=2, repeat=1),
+        record_shapes=True,
+        profile_memory=True,
+        on_trace_ready=torch.profiler.tensorboard_trace_handler(folder, f"rank{dist.get_rank()}"),
+    )
+    with profiler or contextlib.nullcontext():
+        for _ in range(3 if profiler else 1):
+            step()
+            if profiler:
+                profiler.step()
+    return torch.cuda.max_memory_allocated()

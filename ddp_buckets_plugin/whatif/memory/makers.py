@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from functools import cache
+from itertools import chain
 
 import numpy as np
 
@@ -124,7 +125,8 @@ class Makers:
         is_fixed |= self._by_block([_sums_over(one, sample_rows) for one in operators.signatures]) > 0
         is_fixed |= is_open & (blocks["size"] <= self._most_of_weights_bytes(sample_rows)[signature])
         blocks["length_power"] = grows & ~is_fixed
-        shared_bytes = self._by_block([_shared_bytes(one, sample_rows) for one in operators.signatures])
+        shared = np.array([*(_shared_bytes(one, sample_rows) for one in operators.signatures), 0], np.int64)
+        shared_bytes = np.maximum(shared[self._signature], shared[blocks["cast"]])
         blocks["batch_power"] = grows & ~is_fixed & (blocks["size"] > shared_bytes)
 
     def _most_of_weights_bytes(self, sample_rows: Collection[int]) -> Numbers:
@@ -232,7 +234,9 @@ def _data_and_weights(signature: Signature) -> tuple[Sequence[Tensor], Sequence[
 def _shared_bytes(signature: Signature, sample_rows: Collection[int]) -> int:
     """Return the most that it makes of tensors that all samples share, as they do a table of positions, or 0."""
     given = [one for one in signature.inputs if one.shape]
-    if not given or any(one.shape[0] != 1 or any(rows in one.shape for rows in sample_rows) for one in given):
+    # A bias for each head and pair of tokens is shared, even if there are as many heads as samples.
+    others = (one.shape for one in given if len(one.shape) != 4 or one.shape[2] != one.shape[3])
+    if not given or any(one.shape[0] != 1 for one in given) or not set(sample_rows).isdisjoint(chain(*others)):
         return 0
     is_product = signature.family == "product"
     return _WIDTHS[-1] * (math.prod if is_product else sum)([one.elements for one in given])

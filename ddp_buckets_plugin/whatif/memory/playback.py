@@ -31,8 +31,8 @@ from ddp_buckets_plugin.whatif.memory.step import TICK_US, OptimizerStep, StepBl
 
 #: The buckets are rebuilt in the second step, and the third is the first to follow a steady one.
 _STEPS = 4
-#: For each rival of a playback, its ``lingering`` and the size of a tensor that shifts the others.
-_RIVALS = ((0.0, 0), (0.25, 4 * MIB), (0.5, 8 * MIB), (2.0, 0))
+#: For each rival of a playback: ``lingering``, the size of a tensor that shifts the others, and ``keeps_workspaces``.
+_RIVALS = ((0.0, 0, True), (0.25, 4 * MIB, False), (0.5, 8 * MIB, True), (2.0, 0, False))
 #: The key of a block that is freed before anything else happens, and so has no event for that.
 _BRIEF = -1
 #: A key for the block, its size or 0 for a free, its stream, and the bytes of the blocks that are not played.
@@ -77,23 +77,30 @@ class Playback:
         self._time_us, self._block = time_us[order], order % self._count
         self._sign = np.where(order < self._count, 1.0, -1.0)
         self._lasting = _lasting_blocks(step)
-        self._add_lasting_blocks(1.0, 0)
+        self._add_lasting_blocks(1.0, 0, False)
 
-    def _add_lasting_blocks(self, lingering: float, filler_bytes: int) -> "Playback":
+    def _add_lasting_blocks(self, lingering: float, filler_bytes: int, keeps_workspaces: bool) -> "Playback":
         """NCCL's watchdog holds DDP's first bucket until it next looks, up to 100 ms after the rebuild. It goes with
         the next collective, usually as the second step's last pass ends. ``lingering`` is a multiple of that time.
+
+        A convolution's workspace may follow the batch or keep its size, depending on the algorithm that cuDNN picks.
         """
         filler = new_blocks([filler_bytes] * bool(filler_bytes), -math.inf, math.inf, Category.BEFORE_WINDOW)
         once = joined(filler, self._lasting, *_buckets(self.step, lingering))
         self._blocks = blocks = joined(self.step.blocks, once)
         self._at_start = np.append(self._wraps, np.isinf(once["freed"]))
         self._powers = blocks["batch_power"] * 3 + blocks["length_power"]
+        if keeps_workspaces and (operators := self.step.operators):
+            convolves = np.array([*("conv" in one.name for one in operators.signatures), False])
+            is_brief = blocks["freed"] <= take(operators.calls.end_us, blocks["call"], -np.inf)
+            is_own = convolves[take(operators.calls.signature, blocks["call"], NO_INDEX)] & (blocks["cast"] == NO_INDEX)
+            self._powers[is_own & is_brief] = 0
         self._sizes, self._least, self._most = (blocks[field].copy() for field in ("size", "least", "most"))
         return self
 
     @cached_property
     def rivals(self) -> list["Playback"]:
-        """The same job, as it may differ in what no trace shows: when the watchdog looks, and where small tensors lie.
+        """The same job, as it may differ in what no trace shows: when the watchdog looks, and where other tensors lie.
 
         Those decide whether a lasting block finds a gap among them, or pins a large segment.
         """

@@ -314,6 +314,7 @@ class Reason(str, Enum):
     PASSES_OVERLAP = "The job's passes differ or overlap, so their number cannot be changed in a plan."
     OTHER_ALLOCATOR = "The job's allocator has settings that are not replayed, so nothing is promised to fit."
     MEMORY_GROWS = "Memory grows with every step, so no batch fits for good. Stop that first."
+    OUTGREW_TRACE = "A later step ran out of memory, so the traced ones do not tell which batch fits."
     SEVERAL_MODELS = "The job runs backward passes of several models, and the trace does not tell how to shard them."
     SHARED_SAMPLES = (
         "Under tensor or pipeline parallelism several ranks work on the same samples, so no split is worked out."

@@ -8,6 +8,7 @@ from ddp_buckets_plugin.job.evidence import Evidence
 from ddp_buckets_plugin.job.history import gather_history
 from ddp_buckets_plugin.job.roster import Roster
 from ddp_buckets_plugin.job.step_table import StepTable
+from ddp_buckets_plugin.model.crash import Snapshot
 from ddp_buckets_plugin.model.problem import Problem, ProblemKind
 from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.record import FRAMEWORKS
@@ -61,6 +62,14 @@ class Facts(Figures, frozen=True, kw_only=True):
         trace = self.evidence.reference.trace
         recorded = [*(one.framework for one in trace.record.wrappers), trace.record.framework] if trace.record else []
         return next((name for name in recorded if name in FRAMEWORKS), trace.marks.framework)
+
+    @property
+    def outgrew_its_trace(self) -> bool:
+        """Whether the launcher saw it ask for more than its GPU has, after the traced steps."""
+        is_too_large = any(one.cause == "too_large" and not one.survived for one in self.memory.out_of_memory)
+        if not (is_too_large and self.traced and (steps := self.evidence.reference.trace.steps)):
+            return False
+        return any(one.job and one.job.steps > steps[-1].number for one in self.evidence.run.all_of(Snapshot))
 
     @property
     def has_replicas(self) -> bool:

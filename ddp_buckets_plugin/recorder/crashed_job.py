@@ -57,16 +57,22 @@ def describe_job(ordinal: int) -> CrashedJob:
     fsdp2, fsdp1 = _instances_named("torch", "FSDPParam"), _instances_named("torch", "FlatParamHandle")
     world_size = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
     parameters = [*_parameters(optimizers, fsdp2), *_flat_parameters(fsdp1)]
+    # Until then, the model may be on its way to the GPU.
+    is_placed = wrappers or fsdp2 or fsdp1 or _instances_named("torch", "DTensor")
     # Only what the Trainer of `transformers` was told shows before a step has ended.
     trainers = _instances_named("transformers", "Trainer")
     arguments = next((vars(one)["args"] for one in trainers if "args" in vars(one)), None)
     accumulating = next((one.plugin_kwargs for one in _instances_named("accelerate", "GradientState")), None)
+    lightning = [one for name in ("lightning", "pytorch_lightning") for one in _instances_named(name, "Trainer")]
+    passes = next(
+        (vars(one).get("accumulate_grad_batches") for one in lightning), (accumulating or {}).get("num_steps")
+    )
     framework = "transformers" if hasattr(arguments, "per_device_train_batch_size") else driving_framework()
     seen_size = process_recorder().latest_batch_size if has_recorder else None
     inner = list({id(one): one for one in map(inner_optimizer, optimizers)}.values())
     return CrashedJob(
         parameters=tuple(RecordedParameter(name="", tensor=one.whole, trainable=one.is_trained) for one in parameters),
-        held_bytes=sum(one.held_bytes for one in parameters),
+        held_bytes=sum(one.held_bytes for one in parameters) if is_placed else None,
         held_trained_bytes=sum(one.held_bytes for one in parameters if one.is_trained),
         strategy="fsdp2" if fsdp2 else "fsdp" if fsdp1 else _strategy(optimizers, wrappers),
         world_size=world_size,
@@ -77,7 +83,7 @@ def describe_job(ordinal: int) -> CrashedJob:
         has_batch_norm=bool(_instances_named("torch", "_BatchNorm")),
         framework=framework or ("accelerate" if _instances_named("accelerate", "Accelerator") else None),
         batch_size=getattr(arguments, "per_device_train_batch_size", seen_size),
-        accumulation=getattr(arguments, "gradient_accumulation_steps", (accumulating or {}).get("num_steps")),
+        accumulation=getattr(arguments, "gradient_accumulation_steps", passes),
         reduces_each_pass=bool(accumulating and accumulating.get("sync_each_batch")),
         checkpointing=_is_checkpointing() or getattr(arguments, "gradient_checkpointing", None),
         autocast=torch.is_autocast_enabled() or getattr(arguments, "bf16", False) or getattr(arguments, "fp16", None),

@@ -59,6 +59,8 @@ def run_document(run: RunReport) -> Document:
         opening.insert(0, Item(Sentence(run.simulated), Cell("Simulated:", "warning")))
     leading = list(takewhile(lambda finding: finding.view == "overview", run.findings))
     has_ended = run.ending.has_failed or run.ending.status == "finished"
+    findings = Section("Findings", finding_items(run.findings[len(leading) :]))
+    has_fault = any(finding.severity == "critical" and not finding.change for finding in run.findings)
     return Document(
         f"Run {run.name}",
         [
@@ -66,8 +68,7 @@ def run_document(run: RunReport) -> Document:
             Section("How it ended" if has_ended else "Where it waits", finding_items(leading)),
             waits_section(run.ending),
             problems_section(run),
-            changes_section(run),
-            Section("Findings", finding_items(run.findings[len(leading) :])),
+            *((findings, changes_section(run, "after that")) if has_fault else (changes_section(run), findings)),
             split_section(run),
             operations_section(run),
             buckets_section(run),
@@ -82,7 +83,7 @@ def run_document(run: RunReport) -> Document:
     )
 
 
-def changes_section(run: RunReport) -> Section:
+def changes_section(run: RunReport, when: str = "first") -> Section:
     items: list[Block] = [
         Item(
             Sentence(gain_sentence(change, run.summary.mean_step_us)),
@@ -92,7 +93,7 @@ def changes_section(run: RunReport) -> Section:
         )
         for place, change in enumerate(run.changes, 1)
     ]
-    return Section("What to change first", items)
+    return Section(f"What to change {when}", items)
 
 
 def split_section(run: RunReport) -> Section:

@@ -1,5 +1,6 @@
 """What could fit, going only by the snapshot of a job that may never have finished a step."""
 
+from itertools import count, takewhile
 from typing import get_args
 
 import numpy as np
@@ -7,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.crash import Snapshot
+from ddp_buckets_plugin.model.ending import MOST_RANKS
 from ddp_buckets_plugin.model.reduction import Slot
 from ddp_buckets_plugin.model.units import GIB
 from ddp_buckets_plugin.questions.facts import Facts
@@ -115,6 +117,11 @@ class Crash:
             )
         return state
 
+    def _with_optimizer(self, settings: WhatIf) -> ModelState:
+        """One that has not been made yet is taken to be Adam."""
+        state = self._state_under(settings)
+        return replace(state, optimizer_bytes=2 * state.trained_bytes) if state.optimizer_bytes is None else state
+
     def state_bytes(self, settings: WhatIf) -> int:
         """Return what the fullest rank would hold."""
         return self._state_under(settings).total_bytes
@@ -124,12 +131,22 @@ class Crash:
 
         During them FSDP also holds the parameters that are in no unit, those of two units, and their whole gradients.
         """
-        state, passing_bytes = self._state_under(settings), 0.0
+        state, passing_bytes = self._with_optimizer(settings), 0.0
         if state.strategy in ("fsdp", "fsdp2"):
             whole_bytes = 2 * np.append(*self.units.gathered_bytes(1)) + self.units.frozen_bytes
             widening = state.trained_bytes / max(self.state.trained_bytes, 1)
             passing_bytes = widening * max(whole_bytes[-1], 2 * whole_bytes[:-1].max(initial=0))
         return (self.room_bytes(settings) or 0) - state.total_bytes - round(passing_bytes)
+
+    def ranks_that_make_room(self, asked: WhatIf) -> int | None:
+        """Return on how many ranks FSDP2 would leave half of each GPU to the passes, in doublings of the job's."""
+        if not (self.can_shard or (self.state.strategy == "fsdp2" and not (self.job and self.job.is_split))):
+            return None
+        counts = takewhile(lambda ranks: ranks <= MOST_RANKS, ((asked.ranks or 1) << times for times in count(1)))
+        sharded = (replace(asked, strategy="fsdp2", ranks=ranks) for ranks in counts)
+        room_bytes = self.room_bytes(asked) or 0
+        roomy = (one for one in sharded if _HEADROOM * self._with_optimizer(one).total_bytes < room_bytes)
+        return next((one.ranks for one in roomy if self.spare_bytes(one) > 0), None)
 
     def could_fit_a_sample(self, settings: WhatIf) -> bool:
         """Without accumulation, the gradients take the room that the activations leave."""

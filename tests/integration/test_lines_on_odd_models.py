@@ -1,4 +1,4 @@
-"""The lines for FSDP2 and checkpointing run on models of other builds, and give no higher a peak than was planned."""
+"""The lines for other settings run on models of other builds, and give no higher a peak than was planned."""
 
 import pytest
 
@@ -23,6 +23,8 @@ def peak_bytes(*args):
         ("TwoTowers", FSDP2 | CHECKPOINTING, 1.05),
         ("Scaled", FSDP2, 1.05),
         pytest.param("Whisper", CHECKPOINTING, 1.05, marks=pytest.mark.thorough),
+        pytest.param("T5", FSDP2, 1.2, marks=pytest.mark.thorough),
+        pytest.param("densenet121", {"autocast": False}, 1.05, marks=pytest.mark.thorough),
         pytest.param("swin_t", FSDP2, 1.05, marks=pytest.mark.thorough),
         pytest.param("efficientnet_b0", CHECKPOINTING, 1.25, marks=pytest.mark.thorough),
         pytest.param("mobilenet_v2", CHECKPOINTING, 1.25, marks=pytest.mark.thorough),

@@ -62,6 +62,20 @@ class Whisper(nn.Module):
         return self.net(torch.zeros(BATCH, 80, 3000, device="cuda"), decoder_input_ids=tokens[:, :64]).logits
 
 
+class T5(nn.Module):
+    """Its norms cast their result only if the weights have 16 bits, so a trace in float32 does not show that."""
+
+    def __init__(self):
+        import transformers
+
+        super().__init__()
+        config = transformers.T5Config(num_layers=3, vocab_size=VOCABULARY, use_cache=False)
+        self.net = transformers.T5ForConditionalGeneration(config)
+
+    def forward(self, tokens):
+        return self.net(tokens, decoder_input_ids=tokens[:, :128]).logits
+
+
 def _build(name):
     if name in globals():
         return globals()[name](), torch.zeros(BATCH, LENGTH, dtype=torch.long)

@@ -30,6 +30,10 @@ _SMALLER_SAMPLES = (
     "The model's state is the smaller part, so sharding would free little. Check the size of the samples, such as "
     "the longest sequence, and cut them or recompute activations with `torch.utils.checkpoint`."
 )
+_UNUSUAL_STEP = (
+    "Look for what was different there. If a sample was longer, lower the batch or cut the samples. If the job was "
+    "evaluating, do that under `torch.no_grad()` with a smaller batch, and move what it collects to the CPU."
+)
 _FIND_THE_BATCH = "Record a smaller batch with `ddp-buckets run`, and the Plan view gives the largest that fits."
 #: The end of the title, and the fix.
 _BY_CAUSE: dict[OutOfMemoryCause, tuple[str, str]] = {
@@ -74,7 +78,7 @@ class _Remedy(NamedTuple):
     code: str | None = None
 
 
-@finding("out-of-memory", "memory", "warning", "critical", needs=("log",), since=10, page="memory.md#out-of-memory")
+@finding("out-of-memory", "memory", "warning", "critical", needs=("log",), since=11, page="memory.md#out-of-memory")
 def out_of_memory(analysis: Analysis) -> Advice | None:
     """An allocation failed, by the job's log or an allocator snapshot."""
     facts = analysis.facts
@@ -136,6 +140,10 @@ def _against_a_full_card(analysis: Analysis, usual: _Remedy) -> _Remedy:
 
 def _against_the_size(analysis: Analysis) -> _Remedy:
     facts, usual = analysis.facts, _Remedy(*_BY_CAUSE["too_large"])
+    if facts.outgrew_its_trace:
+        peak_bytes = facts.highest_peak and facts.highest_peak.memory.peak_allocated_bytes
+        earlier = f"The traced steps peaked at {format_bytes(peak_bytes)}." if peak_bytes else None
+        return _Remedy("a later step needed more than the traced ones", _UNUSUAL_STEP, earlier)
     if largest := analysis.largest_batch():
         return usual._replace(fix=f"{_SMALLER_BATCH} Steps like the traced ones fit up to a batch of {largest:,}.")
     if facts.traced or (crash := Crash.of(facts)) is None:
@@ -175,7 +183,10 @@ def _lines_at_fault(facts: Facts, failure: OutOfMemory) -> Iterator[str]:
     if line := next((one.failed_at for one in snapshots), None):
         yield f"The request came from `{line}`."
     memory = next((rank.memory for rank in facts.ranks if rank.rank == failure.rank), None)
-    if memory and memory.snapshot and (held := next((group for group in memory.snapshot.lines if group.line), None)):
+    # Blocks from after the first steps have no line, and may well be the most.
+    groups = memory.snapshot.lines if memory and memory.snapshot else ()
+    held = next((group for group in groups if group.line or group.category != "parameters"), None)
+    if memory and held and held.line:
         yield f"By its snapshot, `{held.line}` held the most: {format_bytes(held.bytes)}."
         if memory.at_peak and (dominant := describe_dominant(memory.at_peak)):
             yield dominant

@@ -96,7 +96,7 @@ def crash_table(crash: Crash, what_if: WhatIf) -> FitTable | None:
     room_bytes = crash.room_bytes(what_if)
     if room_bytes is None or crash.snapshot.out_of_memory is None:
         return None
-    attempts = crash.attempts(what_if)
+    attempts, asked = crash.attempts(what_if), with_changes(crash.current, what_if)
     options, summary = tuple(_option(crash, attempt) for attempt in attempts), _NO_ROOM
     if options:
         why = "Nothing leaves more room, but even this may not fit" if attempts[0].is_tight else _ROOMY
@@ -104,6 +104,10 @@ def crash_table(crash: Crash, what_if: WhatIf) -> FitTable | None:
             f"Try this first: {options[0].label}. {why}. Run it with `ddp-buckets run`, and the plan of that run has "
             "the fastest settings that fit."
         )
+    elif not crash.could_fit_a_sample(crash.current) and (ranks := crash.ranks_that_make_room(asked)):
+        summary += f" Under FSDP2 on {ranks:,} ranks, the state would take less than half of each GPU."
+    if crash.state.parameter_bytes > room_bytes and crash.can_shard:
+        summary += " The whole model does not fit a GPU, so build it on the CPU, and let `fully_shard` move it."
     return FitTable(options=options, leads=True, room_bytes=room_bytes, summary=summary)
 
 

@@ -19,7 +19,8 @@ _ACTIVITIES: dict[Activity, str] = {
 }
 _PATTERNS = [re.compile(pattern) for pattern in _ACTIVITIES.values()]
 _NAMES: list[Activity] = [*_ACTIVITIES, "unknown"]
-_TORCH = re.compile(r"(?:^|/)torch/")
+#: Accelerate's wrappers around the forward pass say as little as torch's own frames.
+_TORCH = re.compile(r"(?:^|/)(?:torch|accelerate/utils)/")
 _OURS = re.compile(r"(?:^|/)ddp_buckets_plugin/")
 _NODE = re.compile(r"torch::autograd::generated::(\w+)::apply")
 _LONGEST_TEXT = 200

@@ -286,6 +286,7 @@ class Fitter:
             (not self._has_growing_blocks, Reason.NOTHING_GROWS),
             (self._own_options is None, Reason.OTHER_ALLOCATOR),
             (self._facts.memory.growth is not None, Reason.MEMORY_GROWS),
+            (self._facts.outgrew_its_trace, Reason.OUTGREW_TRACE),
         )
         return next((reason for applies, reason in faults if applies), None)
 

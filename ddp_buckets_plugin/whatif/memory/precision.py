@@ -135,9 +135,11 @@ class _Recasting:
 
     def follow_forward(self, calls: range) -> None:
         for call in calls:
-            if not (tensors := self._floats_of(call)):
-                continue
             signature = self._signature(call)
+            if not (tensors := self._floats_of(call)):
+                if signature.name in ("aten::cat", "aten::stack"):
+                    self._join(call)
+                continue
             if signature.family == "split":
                 self._split()
                 continue
@@ -146,6 +148,13 @@ class _Recasting:
                 self._explicit_cast(call, inputs[0])
             else:
                 self._compute(call, signature, inputs)
+
+    def _join(self, call: int) -> None:
+        """A trace gives no types for a list of tensors, so they are taken to be like the latest result."""
+        if (part := self._youngest) and part.width:
+            for block in self._made.get(call, []):
+                self._resize(block, part.old_width, part.width)
+                self._publish(block)
 
     def _split(self) -> None:
         if (whole := self._youngest) and whole.width:
@@ -194,6 +203,8 @@ class _Recasting:
         family, made = signature.family, self._made.get(call, [])
         old_width = _result_width(family, [_width(one.tensor) for one in inputs], self._old.autocast)
         width = _result_width(family, [one.width for one in inputs], self._new.autocast)
+        if family == "product" and self._new.weight_width and not all(one.source for one in inputs):
+            width = self._new.weight_width  # A model that runs with such weights casts its data for them.
         if family == "softmax" and self._next_family(call) == "cast":
             old_width = width = SINGLE  # It was told its type, and the result is cast back.
         self._followed[call] = inputs, width

@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -64,6 +65,28 @@ def test_a_crash_beside_a_trace_that_shows_a_leak_is_put_down_to_the_leak(tmp_pa
 
     assert "memory grows by" in found.title
     assert "would only delay" in found.fix
+
+
+@pytest.mark.parametrize(("steps", "is_later"), [(500, True), (0, False)])
+def test_a_crash_after_the_traced_steps_is_not_put_down_to_their_batch(tmp_path, steps, is_later):
+    """A crash in step 0 is that of another attempt, with a larger batch."""
+    shutil.copytree(Path(__file__).parents[2] / "fixtures/paper_gpu/healthy", tmp_path, dirs_exist_ok=True)
+    files = launched(7000, steps=steps, world_size=2)
+
+    found, plan = finding_of(report_on(tmp_path, files), "out-of-memory"), plan_for(tmp_path, files)
+
+    assert ("a later step" in found.title, plan["max_batch_size"] is None) == (is_later, is_later)
+    text = ddp_buckets("report", tmp_path).stdout
+    assert "What to change first" not in text
+
+
+def test_a_model_that_no_card_holds_is_told_how_many_ranks_it_takes(tmp_path):
+    """With Adam, 16 GiB of parameters come to 64 of state. The card leaves 7.3, so a rank may have 3.6."""
+    job = {"parameters": PARAMETERS * 16, "strategy": "none", "states_per_parameter": None}
+
+    summary = plan_for(tmp_path, launched(7000, **job))["table"]["summary"]
+
+    assert ("FSDP2 on 32 ranks" in summary, "build it on the CPU" in summary) == (True, True)
 
 
 @pytest.mark.parametrize(("steps", "first"), [(1, "Try this first: "), (500, "Set `PYTORCH_CUDA_ALLOC_CONF")])

@@ -149,7 +149,7 @@ def _match(trace: Trace, backward: BackwardPass, in_buckets: frozenset[int], cal
         in_buckets=in_buckets,
         by_hand=dict(sorted(by_hand.items())),
         left=tuple(left),
-        has_unexplained_call=bool(left and not are_metrics and max(spare) >= min(sizes)),
+        has_unexplained_call=bool(left and not are_metrics and max(spare, default=-1) >= min(sizes)),
     )
 
 

@@ -15,7 +15,7 @@ from ddp_buckets_plugin.questions.facts import Facts
 from ddp_buckets_plugin.questions.memory.state import ModelState, state_of
 from ddp_buckets_plugin.schema.plan import PlannedStrategy, WhatIf
 from ddp_buckets_plugin.whatif.memory.fitter import ON_ACCELERATE
-from ddp_buckets_plugin.whatif.memory.precision import HALF
+from ddp_buckets_plugin.whatif.memory.precision import HALF, SINGLE
 from ddp_buckets_plugin.whatif.memory.room import assumed_context_bytes
 from ddp_buckets_plugin.whatif.settings import with_changes
 from ddp_buckets_plugin.whatif.shards import find_units, zero_owners
@@ -134,8 +134,8 @@ class Crash:
         state, passing_bytes = self._with_optimizer(settings), 0.0
         if state.strategy in ("fsdp", "fsdp2"):
             whole_bytes = 2 * np.append(*self.units.gathered_bytes(1)) + self.units.frozen_bytes
-            widening = state.trained_bytes / max(self.state.trained_bytes, 1)
-            passing_bytes = widening * max(whole_bytes[-1], 2 * whole_bytes[:-1].max(initial=0))
+            narrowing = HALF / SINGLE if settings.autocast and not self.has_half_weights else 1
+            passing_bytes = narrowing * max(whole_bytes[-1], 2 * whole_bytes[:-1].max(initial=0))
         return (self.room_bytes(settings) or 0) - state.total_bytes - round(passing_bytes)
 
     def ranks_that_make_room(self, asked: WhatIf) -> int | None:
@@ -171,11 +171,12 @@ class Crash:
         return sorted(new, key=lambda attempt: (True, -attempt.spare_bytes) if is_cramped(attempt) else (False, 0))
 
     def _is_worth_trying(self, settings: WhatIf, own: WhatIf) -> bool:
-        if self.spare_bytes(settings) <= 0 or (own.strategy and self.state_bytes(settings) > self.state_bytes(own)):
+        left_bytes = (self.room_bytes(settings) or 0) - self._with_optimizer(settings).total_bytes
+        if left_bytes <= 0 or (own.strategy and self.state_bytes(settings) > self.state_bytes(own)):
             return False
         # Checkpointing can shrink all that the pass held, but not the request that failed.
         least_bytes = (self.pass_bytes - self.snapshot.forward_bytes) // (self.current.batch_size or 1)
-        may_shrink = not self.current.checkpointing and least_bytes < self.spare_bytes(settings)
+        may_shrink = not self.current.checkpointing and least_bytes < left_bytes
         return may_shrink or self.could_fit_a_sample(settings)
 
     def _attempt(self, settings: WhatIf) -> Attempt:
@@ -190,7 +191,7 @@ class Crash:
             state.total_bytes,
             spare_bytes,
             is_tight=spare_bytes < _HEADROOM * self._sample_bytes,
-            reduces_each_pass=not is_told and _HEADROOM * kept_bytes > spare_bytes,
+            reduces_each_pass=not is_told and _HEADROOM * kept_bytes > max(spare_bytes, 0),
         )
 
     def _with_smaller_passes(self, settings: WhatIf) -> WhatIf:

@@ -153,7 +153,7 @@ class _Recasting:
         """A trace gives no types for a list of tensors, so they are taken to be like the latest result."""
         if (part := self._youngest) and part.width:
             for block in self._made.get(call, []):
-                self._resize(block, part.old_width, part.width)
+                self._resize(block, part.old_width, self._new.weight_width or part.width)
                 self._publish(block)
 
     def _split(self) -> None:

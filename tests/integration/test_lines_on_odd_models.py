@@ -25,6 +25,7 @@ def peak_bytes(*args):
         pytest.param("Whisper", CHECKPOINTING, 1.05, marks=pytest.mark.thorough),
         pytest.param("T5", FSDP2, 1.2, marks=pytest.mark.thorough),
         pytest.param("densenet121", {"autocast": False}, 1.05, marks=pytest.mark.thorough),
+        pytest.param("Gemma", FSDP2, 1.05, marks=pytest.mark.thorough),
         pytest.param("swin_t", FSDP2, 1.05, marks=pytest.mark.thorough),
         pytest.param("efficientnet_b0", CHECKPOINTING, 1.25, marks=pytest.mark.thorough),
         pytest.param("mobilenet_v2", CHECKPOINTING, 1.25, marks=pytest.mark.thorough),

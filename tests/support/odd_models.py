@@ -76,6 +76,22 @@ class T5(nn.Module):
         return self.net(tokens, decoder_input_ids=tokens[:, :128]).logits
 
 
+class Gemma(nn.Module):
+    """Its attention is not fused, and casts the result of its softmax."""
+
+    def __init__(self):
+        import transformers.masking_utils
+
+        super().__init__()
+        transformers.masking_utils.find_packed_sequence_indices = lambda _: None  # It would read unset values.
+        sizes = {"hidden_size": WIDTH, "intermediate_size": 4 * WIDTH, "vocab_size": VOCABULARY}
+        config = transformers.Gemma2Config(**sizes, num_hidden_layers=4, head_dim=96, use_cache=False)
+        self.net = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+
+    def forward(self, tokens):
+        return self.net(tokens).logits
+
+
 def _build(name):
     if name in globals():
         return globals()[name](), torch.zeros(BATCH, LENGTH, dtype=torch.long)

@@ -287,7 +287,9 @@ class _Recasting:
         if cast is None:
             end_us = self._operators.calls.end_us[call]
             cast = self._add(source, given.tensor.size_bytes or 0, end_us - TICK_US, source.freed, call)
-            source.freed = end_us if source.category == Category.ACTIVATIONS else source.freed
+            # It is saved in the place of its source, but a softmax needs its own result.
+            if source.category == Category.ACTIVATIONS and self._signature(source.call).family != "softmax":
+                source.freed = end_us
         self._resize(cast, old_width, width)
         self._publish(cast)
         if width == source.width:

@@ -150,6 +150,7 @@ def train(steps):
     for _ in range(steps):
         for _ in range(3): ddp(inputs).sum().backward()
         optimizer.step()
+        optimizer.zero_grad()
 def memory_mib(kind):
     return next(int(line.split()[1]) // 1024 for line in open("/proc/self/status") if line.startswith(kind))
 train(1)

@@ -19,9 +19,11 @@ def subclasses(base: type) -> list[type]:
 
 def instances_of(kinds: Iterable[type]) -> list[Any]:
     """Go by each object's exact type, since ``isinstance`` would wake lazy proxies."""
+    if not (wanted := set(map(id, kinds))):
+        return []
     # Listed, sifted and let go within one call into C, during which no other thread runs. One that is building a tuple
     # would fail if the list still referred to that.
     objects: list[Any] = []
     listing, clearing = map(objects.extend, map(gc.get_objects, [None])), map(list.clear, [objects])
-    sifting = compress(objects, map(set(map(id, kinds)).__contains__, map(id, map(type, objects))))
+    sifting = compress(objects, map(wanted.__contains__, map(id, map(type, objects))))
     return list(chain(filter(None, listing), sifting, filter(None, clearing)))

@@ -112,7 +112,6 @@ def crash_table(crash: Crash, what_if: WhatIf) -> FitTable | None:
 
 
 def _job(crash: Crash) -> Job:
-    """Without a trace, nothing shows that the model would run without its autocast."""
     job = crash.job
     return Job(
         package=job.framework if job else None,
@@ -120,7 +119,7 @@ def _job(crash: Crash) -> Job:
         units=crash.units,
         has_batch_norm=bool(job and job.has_batch_norm),
         has_scalar_parameter=bool(job and any(not one.tensor.shape for one in job.parameters)),
-        keeps_autocast=True,
+        keeps_autocast=True,  # Only a trace could show that the model runs without it.
     )
 
 

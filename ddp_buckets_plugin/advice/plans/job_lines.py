@@ -8,8 +8,8 @@ from ddp_buckets_plugin.schema.plan import WhatIf
 from ddp_buckets_plugin.whatif.shards import Units
 
 STRATEGY_LABELS = {"ddp": "DDP", "zero_redundancy": "ZeroRedundancyOptimizer", "fsdp2": "FSDP2"}
-#: A trace may show only some of a class's layers, as of an encoder and a decoder. A plain Sequential is often only a
-#: container, and counts if its number fits. DenseNet appends to the list that it gave a layer, so lists are copied.
+#: It checkpoints the largest class of repeated modules, and then each class outside those, as a decoder's layers are
+#: beside an encoder's. DenseNet appends to the list that it gave a layer, so lists are copied.
 _CHECKPOINTING = """\
 # Before the model is wrapped. This finds the repeated layers by their class.
 import functools
@@ -21,7 +21,7 @@ groups = [g for g in groups if len(g) > 1]
 assert groups, "No module repeats. Put each of the repeated layers into a module of its own."
 def merit(g):
     size = sum(p.numel() for m in g for p in m.parameters())
-    return {fits}, size, len(g)
+    return {is_layer}, size, len(g)
 def recomputed(forward, *args, **kwargs):
     args = [list(arg) if type(arg) is list else arg for arg in args]
     return checkpoint(forward, *args, use_reentrant=False, **kwargs)
@@ -35,8 +35,10 @@ for group in sorted(groups, key=merit, reverse=True):
 for m in model.modules():
     if hasattr(getattr(m, "config", None), "use_cache"):
         m.config.use_cache = False  # A second forward pass would add to the cache again."""
-_FITS = "type(g[0]) is not Sequential"
-_FITS_COUNT = _FITS + " or len(g) == {0}, len(g) >= {0}"
+#: A plain Sequential is usually a container, unless there are as many as the trace showed layers. The trace may show
+#: too few, so another class needs only at least that many.
+_IS_LAYER = "type(g[0]) is not Sequential"
+_IS_COUNTED_LAYER = _IS_LAYER + " or len(g) == {0}, len(g) >= {0}"
 #: The variable counts only if it is set before the allocator starts, and the call at any time.
 _EXPANDABLE = """\
 # As early as you can. Or start the job with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:{0}.
@@ -145,7 +147,8 @@ def _in_script(job: Job, settings: WhatIf) -> list[str]:
     if _sets_autocast(job, settings):
         lines.append(autocast_on if settings.autocast else autocast_off)
     if job.turns(settings, "checkpointing") and settings.checkpointing:
-        lines.append(_CHECKPOINTING.format(fits=_FITS_COUNT.format(job.layer_count) if job.layer_count else _FITS))
+        is_layer = _IS_COUNTED_LAYER.format(job.layer_count) if job.layer_count else _IS_LAYER
+        lines.append(_CHECKPOINTING.format(is_layer=is_layer))
     elif job.turns(settings, "checkpointing"):
         lines.append("# Call the layers directly, without `torch.utils.checkpoint` or its wrappers.")
     return lines

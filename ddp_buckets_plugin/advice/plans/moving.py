@@ -48,7 +48,7 @@ mesh = init_device_mesh("{device}", (torch.distributed.get_world_size(),))
 for unit in [*reversed(units), model]:
     fully_shard(unit, mesh=mesh, mp_policy=policy)"""
 _MIXED = "policy = MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16)  # {}"
-_REMOVE, _KEEP = "Remove `torch.autocast`, which this replaces.", "Keep `torch.autocast`, in bfloat16, for the buffers."
+_REMOVE, _KEEP = "Remove `torch.autocast`, which this replaces.", "Keep `torch.autocast`, in bfloat16."
 _SCALARS = """\
 # Before the model is sharded, and after loading any weights. FSDP refuses a parameter without dimensions.
 for p in model.parameters():

@@ -4,14 +4,11 @@ import math
 from bisect import bisect_right
 from functools import cached_property, lru_cache, partial
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from ddp_buckets_plugin.model.limits import FULL_SHARE
 from ddp_buckets_plugin.model.numbers import LARGEST_SETTING
 from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.tensor import ELEMENT_BYTES, Tensor
-from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.schema.figures import RankReport
 from ddp_buckets_plugin.schema.plan import PlannedStrategy, WhatIf
 from ddp_buckets_plugin.whatif.bucket_settings import hook_change_bytes
@@ -24,15 +21,11 @@ from ddp_buckets_plugin.whatif.memory.room import allocator_options, card_bytes,
 from ddp_buckets_plugin.whatif.memory.sharding import FsdpSetup
 from ddp_buckets_plugin.whatif.memory.step import are_kept_gradients
 from ddp_buckets_plugin.whatif.memory.traced import sequence_length
+from ddp_buckets_plugin.whatif.memory.trials import Trial, Trials
 from ddp_buckets_plugin.whatif.memory.variants import Variant, Variants
 from ddp_buckets_plugin.whatif.planner import Planner
 from ddp_buckets_plugin.whatif.shards import Owner, find_units, zero_owners
 
-#: What a promise leaves of the room for what a trace cannot show, such as the code of a larger batch's kernels.
-_SPARE_SHARE, _LEAST_SPARE_BYTES = 0.005, 64 * MIB
-#: Whether a request finds a free piece can turn on a few megabytes. So a batch near the limit must also run at these
-#: multiples of its size: in whole samples, or exactly where other settings make the blocks' order only a model.
-_MARGINS = (1.025, 1.0125, 0.9875)
 #: The share by which the search for the largest batch steps down.
 _STRIDE = 0.01
 #: Pieces of free memory never waste as much as the tensors take.
@@ -40,39 +33,6 @@ _WORST_WASTE = 2
 #: These shard through Accelerate, whose FSDP2 keeps float32 shards and reduces only in a step's last pass.
 ON_ACCELERATE = ("transformers", "accelerate")
 _WHOLE = Owner(1.0, 1.0)
-_KEPT_ANSWERS = 512
-#: How many of a step's blocks go through the allocator: of the run's own, and where their order is only a model.
-_MOST_BLOCKS = (4000, 2000)
-
-
-class _Trial(Struct, frozen=True):
-    """A rank's blocks on its GPU."""
-
-    playback: Playback | GraphedStart
-    length: float
-    batch_size: int
-    room_bytes: float
-    options: AllocatorOptions
-    is_modelled: bool
-
-    def peak_bytes(self, batch_size: float) -> int:
-        return self.playback.peak(Scaling(batch_size / self.batch_size, self.length)).size_bytes
-
-    def with_room_for(self, neighbour: float, batch_size: int) -> "_Trial":
-        """A larger batch that is tried only for where its blocks come to lie gets the room for its further tensors.
-
-        It gets none where it stands for an error in the sizes: if those are not traced, or segments expand.
-        """
-        is_traced = isinstance(self.playback, Playback) and not self.is_modelled
-        if neighbour <= batch_size or self.options.expandable_segments or not is_traced:
-            return self
-        return replace(self, room_bytes=self.room_bytes + self.peak_bytes(neighbour) - self.peak_bytes(batch_size))
-
-    def reserve(self, batch_size: float) -> Reservation | None:
-        scaling, playback = Scaling(batch_size / self.batch_size, self.length), self.playback
-        if isinstance(playback, GraphedStart):
-            return playback.reserve(scaling, self.room_bytes, self.options)
-        return playback.reserve(scaling, self.room_bytes, self.options, _MOST_BLOCKS[self.is_modelled])
 
 
 class Fitter:
@@ -91,7 +51,7 @@ class Fitter:
         self._owners = lru_cache(64)(partial(zero_owners, [slot.tensor for slot in parameters]))
         self.own = self.owner(planner.current.strategy, self.own_ranks) if self.can_move else _WHOLE
         self._variants: dict[object, Variants] = {}
-        self._reserve = lru_cache(_KEPT_ANSWERS)(_Trial.reserve)
+        self._trials = Trials()
 
     def variants_of(self, rank: RankReport) -> Variants | None:
         """Ranks with the same peak are taken to have the same blocks."""
@@ -298,7 +258,7 @@ class Fitter:
         assert variants
         return variants.playback(variant), owner
 
-    def _trial(self, settings: WhatIf, rank: RankReport | None = None) -> _Trial:
+    def _trial(self, settings: WhatIf, rank: RankReport | None = None) -> Trial:
         """The blocks are always those of the tightest rank. Another rank brings only its room."""
         playback, owner = self._played(settings)
         options = replace(
@@ -308,44 +268,15 @@ class Fitter:
         )
         room, length = self.room_bytes(settings, rank) or 0.0, self.scaling(settings).length
         is_modelled = self._variant(settings) != self._variant(self.current)
-        return _Trial(playback, length, owner.batch_size or 1, room, options, is_modelled)
+        return Trial(playback, length, owner.batch_size or 1, room, options, is_modelled)
 
-    def _is_as_run(self, trial: _Trial, rank: RankReport | None = None) -> bool:
+    def _is_as_run(self, trial: Trial, rank: RankReport | None = None) -> bool:
         """Whether only the batch can differ from what the run shows to work."""
         own = self._trial(self.current, rank)
         options = replace(trial.options, card_bytes=own.options.card_bytes)
         return trial.room_bytes >= own.room_bytes and replace(trial, room_bytes=own.room_bytes, options=options) == own
 
-    def _likeliest(self, trial: _Trial, batch_size: int) -> Reservation | None:
-        """Return None unless the job also runs without the spare room. Only a retry makes the two replays differ."""
-        spare_bytes = max(_SPARE_SHARE * trial.room_bytes, _LEAST_SPARE_BYTES)
-        tight = self._reserve(replace(trial, room_bytes=trial.room_bytes - spare_bytes), batch_size)
-        return self._reserve(trial, batch_size) if tight and tight.has_retried else tight
-
-    def _runs(self, trial: _Trial, batch_size: int, may_retry: bool = True) -> bool:
-        likeliest = self._likeliest(trial, batch_size)
-        if likeliest is None or (likeliest.keeps_retrying and not may_retry):
-            return False
-        if not likeliest.has_retried and likeliest.size_bytes < FULL_SHARE * trial.room_bytes:
-            return True
-        rivals = [replace(trial, playback=playback) for playback in trial.playback.rivals]
-        sizes = [batch_size * margin for margin in _MARGINS]
-        if not trial.is_modelled:
-            # A batch that has to give its cache back, and runs although the one below fails, runs by luck.
-            least = 1 if likeliest.has_retried else round(min(sizes))
-            sizes = [max(math.floor(size), least) for size in sizes]
-        if trial.options.expandable_segments:
-            # No small block can pin a large segment, so only what takes more can fail.
-            rivals, sizes = rivals[-1:], sizes[:1]
-        if trial.is_modelled and len(sizes) > 1:
-            # One order of modelled blocks is as likely as another, so each replay can vary two things.
-            tries = list(zip(rivals, [*sizes, batch_size], strict=True))
-        else:
-            tries = [(trial.with_room_for(size, batch_size), size) for size in sizes if size != batch_size]
-            tries += [(each, batch_size) for each in rivals]
-        return all(self._reserve(*each) for each in tries)
-
-    def _batch_of(self, settings: WhatIf, trial: _Trial) -> int:
+    def _batch_of(self, settings: WhatIf, trial: Trial) -> int:
         """Ranks keep their own batches, which may differ, unless another is named."""
         return trial.batch_size if settings.batch_size == self.current.batch_size else settings.batch_size or 1
 
@@ -362,7 +293,7 @@ class Fitter:
             size_bytes = memory.peak_reserved_bytes or memory.peak_allocated_bytes or 0
             keeps_retrying = self._facts.memory.fragmentation is not None
             return Reservation(size_bytes, keeps_retrying) if may_retry or not keeps_retrying else None
-        return self._likeliest(trial, batch_size) if self._runs(trial, batch_size, may_retry) else None
+        return self._trials.likeliest(trial, batch_size) if self._trials.runs(trial, batch_size, may_retry) else None
 
     def largest_batch(self, settings: WhatIf, rank: RankReport | None = None, more_bytes: int = 0) -> int:
         """Return 0 if not even one sample fits. ``more_bytes`` is room that the job could win."""
@@ -373,7 +304,7 @@ class Fitter:
             high *= 2
         high = bisect_right(range(high), trial.room_bytes, key=trial.peak_bytes) - 1
         # A batch can fail where a larger one runs, so this walks down from the most that the tensors alone allow.
-        while high > low and not self._runs(trial, high):
+        while high > low and not self._trials.runs(trial, high):
             high -= math.ceil(high * _STRIDE)
         return max(high, low)
 

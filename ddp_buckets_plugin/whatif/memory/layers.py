@@ -17,7 +17,7 @@ _Span = tuple[int, int]
 
 
 def find_layers(step: OptimizerStep) -> tuple[Layers, int]:
-    """Return them, and how many of a pass are of the main kind."""
+    """Return the layers of all passes, and how often the most repeated sequence occurs in one pass."""
     operators, layers, main_count = step.operators, [], 0
     assert operators
     names: dict[str, int] = {}

@@ -6,6 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.nccl_traces import MIB, Job, write_run
+from tests.support.tensorboard import wait_for
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -31,10 +32,12 @@ def test_a_line_cannot_be_copied_while_the_next_is_on_its_way(tab):
     copy = tab.card("What if").get_by_role("button", name="Copy")
     tab.page.evaluate("navigator.clipboard.writeText('before')")
     held = []
-    tab.page.route("**/plan?*cap=7", lambda route: held.append(route), times=1)
+    # The card on more ranks asks for this cap too, and its request names the ranks.
+    new_plan = re.compile(r"/plan\?(?!.*ranks=).*cap=7")
+    tab.page.route(new_plan, lambda route: held.append(route), times=1)
 
-    with tab.page.expect_request("**/plan?*cap=7"):
-        tab.enter("Exact cap", "7")
+    tab.enter("Exact cap", "7")
+    wait_for(lambda: tab.page.wait_for_timeout(20) or held)
     copy.click(force=True)
 
     assert tab.page.evaluate("navigator.clipboard.readText()") == "before"

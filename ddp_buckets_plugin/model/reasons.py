@@ -308,7 +308,7 @@ class Reason(str, Enum):
         "Checkpointing and another precision are planned from the model's own operators, which a compiled model "
         "or an old torch does not show. Profile it without `torch.compile`."
     )
-    NO_LAYERS = "The forward pass repeats no sequence of operators, so the trace does not tell what to checkpoint."
+    NO_LAYERS = "No module with several operators repeats in the forward pass, so there is no layer to checkpoint."
     RECOMPUTATION_UNMATCHED = "What the checkpoints recompute differs from the forward pass, so they cannot be undone."
     PRECISION_ONLY_REPLICATED = "Another precision is planned only for a job on GPUs whose parameters are not sharded."
     PASSES_OVERLAP = "The job's passes differ or overlap, so their number cannot be changed in a plan."

@@ -3,6 +3,7 @@
 import pytest
 
 from ddp_buckets_plugin.loading.runs import LoadOptions, load_run
+from ddp_buckets_plugin.model.reasons import Reason
 from tests.support import odd_models, paper_gpu
 from tests.support.gloo import run_ranks
 from tests.support.planning import plan_of
@@ -27,9 +28,6 @@ def peak_bytes(*args):
         pytest.param("densenet121", {"autocast": False}, 1.05, marks=pytest.mark.thorough),
         pytest.param("Gemma", FSDP2, 1.05, marks=pytest.mark.thorough),
         pytest.param("swin_t", FSDP2, 1.05, marks=pytest.mark.thorough),
-        pytest.param("efficientnet_b0", CHECKPOINTING, 1.25, marks=pytest.mark.thorough),
-        pytest.param("mobilenet_v2", CHECKPOINTING, 1.25, marks=pytest.mark.thorough),
-        pytest.param("densenet121", CHECKPOINTING, 1.75, marks=pytest.mark.thorough),
     ],
 )
 def test_the_lines_run_and_free_what_was_planned(tmp_path, name, what_if, most_ratio):
@@ -38,3 +36,31 @@ def test_the_lines_run_and_free_what_was_planned(tmp_path, name, what_if, most_r
     plan = plan_of(load_run(str(tmp_path), LoadOptions(jobs=1, use_cache=False)), **what_if)
 
     assert 0.95 < plan.fit.peak_bytes / peak_bytes(name, plan.code) < most_ratio
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "UNet",
+        *(
+            pytest.param(name, marks=pytest.mark.thorough)
+            for name in ("Whisper", "swin_v2_t", "efficientnet_b0", "densenet121")
+        ),
+    ],
+)
+def test_a_record_gives_the_layers_of_a_model_whose_blocks_differ(tmp_path, name):
+    own_bytes = peak_bytes(name, "", str(tmp_path), True)
+
+    plan = plan_of(load_run(str(tmp_path), LoadOptions(jobs=1, use_cache=False)), **CHECKPOINTING)
+
+    assert plan.fit.peak_bytes == pytest.approx(peak_bytes(name, plan.code), rel=0.05)
+    assert plan.fit.peak_bytes < 0.9 * own_bytes
+
+
+@pytest.mark.thorough
+def test_a_flat_list_of_operators_has_no_layer_to_checkpoint(tmp_path):
+    peak_bytes("vgg11", "", str(tmp_path), True)
+
+    plan = plan_of(load_run(str(tmp_path), LoadOptions(jobs=1, use_cache=False)), **CHECKPOINTING)
+
+    assert plan.unknown["memory_change_bytes"] == Reason.NO_LAYERS

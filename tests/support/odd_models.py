@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections import OrderedDict
 
 import torch
 import torch.distributed as dist
@@ -9,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
+from ddp_buckets_plugin.recorder import record
 from tests.support.fit_jobs import SETTLED_STEP, WATCHDOG_S
 
 BATCH, LENGTH, WIDTH, VOCABULARY = 16, 256, 512, 8000
@@ -47,6 +49,31 @@ class Scaled(nn.Module):
 
     def forward(self, tokens):
         return self.head(self.inner(self.embed(tokens)).relu() * self.scale)
+
+
+class UNet(nn.Module):
+    """Its layers all differ, and it pools, upsamples and concatenates between them."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(VOCABULARY, 128)
+        self.down = nn.ModuleList([self._layer(128, 256), self._layer(256, 512), self._layer(512, 1024)])
+        self.up = nn.ModuleList([self._layer(1024 + 512, 512), self._layer(512 + 256, 256)])
+
+    @staticmethod
+    def _layer(inputs, outputs):
+        first, second = nn.Conv1d(inputs, outputs, 1), nn.Conv1d(outputs, outputs, 1)
+        parts = nn.Sequential(first, nn.GroupNorm(8, outputs), nn.GELU(), second, nn.GroupNorm(8, outputs), nn.GELU())
+        return nn.Sequential(OrderedDict(parts=parts))
+
+    def forward(self, tokens):
+        skips = [self.down[0](self.embed(tokens.repeat(1, 16)).transpose(1, 2))]
+        for layer in self.down[1:]:
+            skips.append(layer(functional.max_pool1d(skips[-1], 2)))
+        x = skips.pop()
+        for layer in self.up:
+            x = layer(torch.cat([functional.interpolate(x, scale_factor=2), skips.pop()], 1))
+        return x.mean(2)
 
 
 class Whisper(nn.Module):
@@ -100,13 +127,15 @@ def _build(name):
     return torchvision.models.get_model(name), torch.zeros(BATCH, 3, 224, 224)
 
 
-def peak_bytes(name, lines, folder=None):
+def peak_bytes(name, lines, folder=None, recorded=False):
     """``name`` is a class of this module or a model of torchvision."""
     torch.cuda.set_device(dist.get_rank())
     model, batch = (one.cuda() for one in _build(name))
     exec(lines, {"model": model})
     model = model if "fully_shard" in lines else DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters())
+    if recorded:
+        record(model, optimizer)
 
     def step():
         with torch.autocast("cuda", torch.bfloat16, enabled="Remove `torch.autocast`" not in lines):

@@ -39,7 +39,7 @@ def job_of(scaler: Scaler, settings: WhatIf) -> Job:
         has_batch_norm=trace.has_batch_norm or "sync_batch_norm" in roles or (trace.compiled and "buffers" in roles),
         has_scalar_parameter=trace.has_shapes and any(not slot.tensor.shape for slot in planner.reduction.parameters),
         keeps_autocast=fitter.keeps_autocast,
-        layer_count=fitter.variants.main_layer_count if settings.checkpointing and fitter.variants else None,
+        layers=fitter.variants.new_layers if settings.checkpointing and fitter.variants else None,
     )
 
 

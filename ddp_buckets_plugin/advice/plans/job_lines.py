@@ -5,16 +5,34 @@ from msgspec import Struct
 from ddp_buckets_plugin.advice.frameworks import trainer_lines
 from ddp_buckets_plugin.model.units import sentence_case
 from ddp_buckets_plugin.schema.plan import WhatIf
+from ddp_buckets_plugin.whatif.memory.layers import FoundLayers
 from ddp_buckets_plugin.whatif.shards import Units
 
 STRATEGY_LABELS = {"ddp": "DDP", "zero_redundancy": "ZeroRedundancyOptimizer", "fsdp2": "FSDP2"}
-#: It checkpoints the largest class of repeated modules, and then each class outside those, as a decoder's layers are
-#: beside an encoder's. DenseNet appends to the list that it gave a layer, so lists are copied.
+#: DenseNet appends to the list that it gave a layer, so lists are copied.
 _CHECKPOINTING = """\
-# Before the model is wrapped. This finds the repeated layers by their class.
-import functools
-from torch.nn import ModuleList, Sequential
+{finding}
+from functools import partial
 from torch.utils.checkpoint import checkpoint
+def recomputed(forward, *args, **kwargs):
+    args = [list(arg) if type(arg) is list else arg for arg in args]
+    return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+for layer in layers:
+    layer.forward = partial(recomputed, layer.forward)
+for m in model.modules():
+    if hasattr(getattr(m, "config", None), "use_cache"):
+        m.config.use_cache = False  # A second forward pass would add to the cache again."""
+_LAYERS_BY_NAME = """\
+# Before the model is wrapped.
+import re
+named = [m for name, m in model.named_modules() if re.fullmatch({pattern}, name)]
+layers = [m for m in named if any(list(child.parameters()) for child in m.children())]
+assert layers, "`model` must be the module that DDP wraps.\""""
+#: It takes the largest class of repeated modules, and then each class outside those, as a decoder's layers are beside
+#: an encoder's.
+_LAYERS_BY_CLASS = """\
+# Before the model is wrapped. This finds the repeated layers by their class.
+from torch.nn import ModuleList, Sequential
 inner = [m for m in list(model.modules())[1:] if list(m.children()) and type(m) is not ModuleList]
 groups = [[m for m in inner if type(m) is kind] for kind in dict.fromkeys(map(type, inner))]
 groups = [g for g in groups if len(g) > 1]
@@ -22,19 +40,12 @@ assert groups, "No module repeats. Put each of the repeated layers into a module
 def merit(g):
     size = sum(p.numel() for m in g for p in m.parameters())
     return {is_layer}, size, len(g)
-def recomputed(forward, *args, **kwargs):
-    args = [list(arg) if type(arg) is list else arg for arg in args]
-    return checkpoint(forward, *args, use_reentrant=False, **kwargs)
-taken = set()
+layers, taken = [], set()
 for group in sorted(groups, key=merit, reverse=True):
     parts = {{part for layer in group for part in layer.modules()}}
     if not taken or (taken.isdisjoint(parts) and type(group[0]) is not Sequential):
         taken |= parts
-        for layer in group:
-            layer.forward = functools.partial(recomputed, layer.forward)
-for m in model.modules():
-    if hasattr(getattr(m, "config", None), "use_cache"):
-        m.config.use_cache = False  # A second forward pass would add to the cache again."""
+        layers += group"""
 #: A plain Sequential is usually a container, unless there are as many as the trace showed layers. The trace may show
 #: too few, so another class needs only at least that many.
 _IS_LAYER = "type(g[0]) is not Sequential"
@@ -76,8 +87,8 @@ class Job(Struct, frozen=True, kw_only=True):
     has_scalar_parameter: bool = False
     #: Whether it may need autocast beside FSDP2's mixed precision.
     keeps_autocast: bool = False
-    #: The layers of the main kind that checkpointing would take, where their number is known.
-    layer_count: int | None = None
+    #: What checkpointing would take, where a trace shows that.
+    layers: FoundLayers | None = None
 
     @property
     def framework(self) -> str | None:
@@ -147,11 +158,17 @@ def _in_script(job: Job, settings: WhatIf) -> list[str]:
     if _sets_autocast(job, settings):
         lines.append(autocast_on if settings.autocast else autocast_off)
     if job.turns(settings, "checkpointing") and settings.checkpointing:
-        is_layer = _IS_COUNTED_LAYER.format(job.layer_count) if job.layer_count else _IS_LAYER
-        lines.append(_CHECKPOINTING.format(is_layer=is_layer))
+        lines.append(_CHECKPOINTING.format(finding=_finding_layers(job.layers)))
     elif job.turns(settings, "checkpointing"):
         lines.append("# Call the layers directly, without `torch.utils.checkpoint` or its wrappers.")
     return lines
+
+
+def _finding_layers(layers: FoundLayers | None) -> str:
+    if layers and layers.pattern:
+        return _LAYERS_BY_NAME.format(pattern=repr(layers.pattern))
+    is_layer = _IS_COUNTED_LAYER.format(layers.count) if layers and layers.count else _IS_LAYER
+    return _LAYERS_BY_CLASS.format(is_layer=is_layer)
 
 
 def _passes(job: Job, settings: WhatIf) -> list[str]:

@@ -163,8 +163,10 @@ def _notes(scaler: Scaler, what_if: WhatIf, settings: WhatIf) -> list[str]:
     notes = _scale_notes(scaler, settings) if asks_about_scale(what_if) else []
     if scaler.fitter.scaling(settings) != Scaling():
         notes.append("The kernels that work on the samples, and the memory made from them, grow in step with those.")
-    if (count := job_of(scaler, settings).layer_count) and not scaler.fitter.current.checkpointing:
-        notes.append(f"This checkpoints each of the {count:,} layers that the forward pass repeats.")
+    if (layers := job_of(scaler, settings).layers) and layers.count:
+        notes.append(f"This checkpoints each of the {layers.count:,} layers that the forward pass repeats.")
+        if not layers.pattern and scaler.planner.trace.record is None:
+            notes.append("If the model's blocks differ, `ddp-buckets run` gives a closer plan, since it names them.")
     return notes
 
 

@@ -55,7 +55,11 @@ def with_checkpointing(step: OptimizerStep, layers: Layers, trained: Iterable[Te
         forward = next(one for one in step.passes if end_us <= one.end_us)
         used_us = np.where(is_cached[own], forward.backward_us - TICK_US, np.maximum(used_us, made["born"] + TICK_US))
         blocks["freed"][own] = np.where(is_saved, used_us, made["freed"])
-        inputs.append((_input_of(before, born_us, operators, layer), done_us))
+        given = _input_of(before, born_us, operators, layer)
+        inputs.append((_last_result(before, born_us, start_us, forward) if given is None else given, done_us))
+        if _saves_input(operators, layer.stop):
+            after = range(layer.stop, layer.stop + 1)
+            inputs.append((_input_of(before, born_us, operators, after), operators.backward_end_us[layer.stop]))
     for block, done_us in inputs:
         if block is not None:
             blocks["freed"][block], blocks["category"][block] = (
@@ -63,6 +67,13 @@ def with_checkpointing(step: OptimizerStep, layers: Layers, trained: Iterable[Te
                 Category.ACTIVATIONS,
             )
     return replace(step, blocks=joined(blocks, *added))
+
+
+def _saves_input(operators: Operators, call: int) -> bool:
+    """Then the result of the layer before that call stays, even if no checkpoint takes it."""
+    if call >= len(operators.maker) or np.isnan(operators.backward_end_us[call]):
+        return False
+    return operators.signatures[operators.calls.signature[call]].family in ("product", "batch_norm", "max_pool")
 
 
 def _are_cached_casts(blocks: StepBlocks, operators: Operators, trained: set[tuple[int, ...]]) -> Flags:
@@ -74,11 +85,24 @@ def _are_cached_casts(blocks: StepBlocks, operators: Operators, trained: set[tup
 def _input_of(blocks: StepBlocks, born_us: Times, operators: Operators, layer: range) -> int | None:
     """Return the youngest block that could hold the first call's data. ``blocks`` are in the order of birth."""
     given = operators.signatures[operators.calls.signature[layer[0]]].inputs
-    start_us, elements = operators.calls.start_us[layer[0]], max((tensor.elements for tensor in given[:1]), default=0)
+    start_us, elements = (
+        operators.calls.start_us[layer[0]],
+        max((tensor.elements for tensor in given[:1] if tensor.is_float), default=0),
+    )
     end = int(born_us.searchsorted(start_us))
     older = blocks[max(end - LONGEST_LAYER, 0) : end]
     fitting = np.flatnonzero(
         np.isin(older["size"], (2 * elements, 4 * elements)) & (older["freed"] > start_us) & (older["batch_power"] > 0)
+    )
+    return end - len(older) + int(fitting[-1]) if len(fitting) else None
+
+
+def _last_result(blocks: StepBlocks, born_us: Times, start_us: float, forward: Pass) -> int | None:
+    """A layer's first call may take a list or a weight. Its input is then the youngest block that is not saved."""
+    end = int(born_us.searchsorted(start_us))
+    older = blocks[max(end - LONGEST_LAYER, 0) : end]
+    fitting = np.flatnonzero(
+        (older["freed"] > start_us) & (older["freed"] < forward.backward_us) & (older["batch_power"] > 0)
     )
     return end - len(older) + int(fitting[-1]) if len(fitting) else None
 

@@ -1,12 +1,13 @@
-"""The layers that checkpointing would take. A trace names no modules, so they are found as operators that repeat."""
+"""The layers that checkpointing would take, found as operators that repeat, for a run that names no modules."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, chain, groupby, pairwise
 
 import numpy as np
+from msgspec import Struct
 
 from ddp_buckets_plugin.model.trace import Flags, Numbers
-from ddp_buckets_plugin.whatif.memory.step import OptimizerStep
+from ddp_buckets_plugin.whatif.memory.step import OptimizerStep, Pass
 
 #: The most calls that a layer is taken to have.
 LONGEST_LAYER = 400
@@ -16,29 +17,42 @@ Layers = Sequence[range]
 _Span = tuple[int, int]
 
 
-def find_layers(step: OptimizerStep) -> tuple[Layers, int]:
-    """Return the layers of all passes, and how often the most repeated sequence occurs in one pass."""
+class FoundLayers(Struct, frozen=True):
+    layers: Layers
+    #: How many one pass has. Where they are not named, only those of the most repeated kind count.
+    count: int
+    #: A regular expression for the names of their modules.
+    pattern: str | None = None
+
+
+def computing_calls(step: OptimizerStep, one: Pass) -> Numbers:
+    """Return the calls of a forward pass that work on floating-point tensors, without what DDP and FSDP copy."""
+    operators = step.operators
+    assert operators
+    kinds = operators.signatures
+    computes = np.array([any(each.is_float for each in kind.inputs) for kind in kinds], bool)
+    moves = np.array([kind.name.endswith("_") or kind.family == "split" or "copy" in kind.name for kind in kinds], bool)
+    calls = np.array(step.calls_between(one.start_us, one.backward_us), np.int64)
+    signatures, has_backward = operators.calls.signature[calls], ~np.isnan(operators.backward_start_us[calls])
+    return np.asarray(calls[has_backward | (computes & ~moves)[signatures]])
+
+
+def repeated_layers(step: OptimizerStep) -> FoundLayers:
     operators, layers, main_count = step.operators, [], 0
     assert operators
     names: dict[str, int] = {}
     codes = np.array([names.setdefault(one.name, len(names)) for one in operators.signatures], np.int64)
-    computes = np.array([any(each.is_float for each in one.inputs) for one in operators.signatures], bool)
-    in_place = np.array([one.name.endswith("_") for one in operators.signatures], bool)
     # A layer ends as its branch joins the residual stream, or with an activation in place after that.
-    may_end = in_place | [one.family == "add" for one in operators.signatures]
-    only_moves = in_place | [one.family == "split" or "copy" in one.name for one in operators.signatures]
+    may_end = np.array([one.family == "add" or one.name.endswith("_") for one in operators.signatures], bool)
     has_backward = ~np.isnan(operators.backward_start_us)
     for one in step.passes:
-        calls = np.array(step.calls_between(one.start_us, one.backward_us), np.int64)
-        signatures = operators.calls.signature[calls]
-        # What DDP and FSDP copy is no part of the model.
-        calls = calls[computes[signatures] & (has_backward[calls] | ~only_moves[signatures])]
+        calls = computing_calls(step, one)
         own_codes, own_ends = codes[operators.calls.signature[calls]], may_end[operators.calls.signature[calls]]
         main = _repeats(own_codes, own_ends, 2)
         main_count = sum(bool(has_backward[calls[first:end]].any()) for first, end in main)
         spans = sorted([*main, *_others(own_codes, own_ends, main, int(has_backward[calls].argmax()))]) if main else []
         layers += [range(calls[first], calls[end - 1] + 1) for first, end in spans]
-    return [layer for layer in layers if has_backward[layer.start : layer.stop].any()], main_count
+    return FoundLayers([layer for layer in layers if has_backward[layer.start : layer.stop].any()], main_count)
 
 
 def _repeats(codes: Numbers, may_end: Flags, shortest: int) -> list[_Span]:

@@ -16,7 +16,8 @@ from ddp_buckets_plugin.whatif.memory.checkpointing import (
     with_checkpointing,
     without_checkpointing,
 )
-from ddp_buckets_plugin.whatif.memory.layers import Layers, find_layers
+from ddp_buckets_plugin.whatif.memory.layers import FoundLayers, Layers, repeated_layers
+from ddp_buckets_plugin.whatif.memory.modules import named_layers
 from ddp_buckets_plugin.whatif.memory.playback import Playback
 from ddp_buckets_plugin.whatif.memory.precision import Precision, mixes_in_buffers, uses_autocast, with_precision
 from ddp_buckets_plugin.whatif.memory.room import seems_to_expand
@@ -86,17 +87,19 @@ class Variants:
     @cached_property
     def _plain(self) -> tuple[OptimizerStep, Layers] | None:
         assert self.step
-        return without_checkpointing(self.step) if self.checkpointing else (self.step, self._found[0])
+        return without_checkpointing(self.step) if self.checkpointing else (self.step, self._found.layers)
 
     @cached_property
-    def _found(self) -> tuple[Layers, int]:
+    def _found(self) -> FoundLayers:
         assert self.step
-        return find_layers(self.step)
+        wrappers = self.trace.record.wrappers if self.trace.record else ()
+        named = len(wrappers) == 1 and named_layers(self.step, wrappers[0].parameters, self._reduction.parameters)
+        return named or repeated_layers(self.step)
 
     @property
-    def main_layer_count(self) -> int:
-        """How many layers of the main kind checkpointing would take in each pass."""
-        return self._found[1] if self.checkpointing is False else 0
+    def new_layers(self) -> FoundLayers | None:
+        """What checkpointing would take, in a run without it."""
+        return self._found if self.checkpointing is False else None
 
     @property
     def layers(self) -> Layers:

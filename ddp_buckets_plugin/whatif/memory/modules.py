@@ -1,0 +1,190 @@
+"""The layers that checkpointing would take, for a run whose record names the parameters.
+
+The names give the model's modules. Each gradient leads back to the call that used its parameter, which places a module
+among the calls of the forward pass.
+"""
+
+import re
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from itertools import pairwise
+from os.path import commonprefix
+
+import numpy as np
+
+from ddp_buckets_plugin.model.operators import Signature
+from ddp_buckets_plugin.model.record import RecordedParameter
+from ddp_buckets_plugin.model.reduction import Slot
+from ddp_buckets_plugin.whatif.memory.layers import FoundLayers, computing_calls
+from ddp_buckets_plugin.whatif.memory.step import OptimizerStep, Pass
+
+#: The shape of each parameter of a module, by its name within the module.
+_Contents = dict[str, tuple[int, ...]]
+#: In the DenseNets of torchvision and timm, a layer gets a list of tensors and concatenates them itself.
+_CONCATENATING_LAYER = ".denselayer"
+
+
+def named_layers(
+    step: OptimizerStep, parameters: Sequence[RecordedParameter], slots: Sequence[Slot]
+) -> FoundLayers | None:
+    """Return None if the layers cannot be placed, as when one runs twice in a pass."""
+    modules = _compound_modules(parameters)
+    if not (kinds := _layer_kinds(modules)):
+        has_unnumbered_layers = len({tuple(contents) for contents in modules.values()}) < len(modules)
+        return None if has_unnumbered_layers else FoundLayers((), 0)
+    pattern_of = {name: pattern for pattern, names in kinds.items() for name in names}
+    gradients = defaultdict(list)
+    for slot in slots:
+        if slot.name and slot.ready is not None:
+            layer = next((name for name in _modules_of(slot.name) if name in pattern_of), None)
+            if layer:
+                gradients[layer].append(slot.ready)
+    if not gradients:
+        return None
+    layers = []
+    for one in step.passes:
+        if (placed := _placed(step, one, gradients, pattern_of)) is None:
+            return None
+        layers += placed
+    return FoundLayers(layers, len(gradients), "|".join(kinds))
+
+
+def _layer_kinds(compound: Mapping[str, _Contents]) -> dict[str, list[str]]:
+    """Return the names of the layers, by a regular expression for each kind.
+
+    A layer is a numbered module that is made of other modules. A stage or a list that only holds layers is none.
+    """
+    kinds: defaultdict[str, dict[str, _Contents]] = defaultdict(dict)
+    for name, contents in compound.items():
+        if re.search(r"\d[^.]*$", name):
+            kinds[_pattern(name)][name] = contents
+    stacks = [pattern for pattern, modules in kinds.items() if _has_twins(modules)]
+    chosen: dict[str, list[str]] = {}
+    for pattern, modules in sorted(kinds.items(), key=lambda kind: kind[0].count(".")):
+        if len(modules) < 2 or any(_lies_in(pattern, outer) for outer in chosen):
+            continue
+        repeats, is_list = pattern in stacks, any(map(_is_list, modules.values()))
+        holds_stack = any(_lies_in(stack, pattern) for stack in stacks)
+        if (repeats and not is_list) or (not holds_stack and (repeats or not is_list)):
+            chosen[pattern] = list(modules)
+    return chosen
+
+
+def _compound_modules(parameters: Sequence[RecordedParameter]) -> dict[str, _Contents]:
+    """Return the modules whose children have parameters."""
+    modules: defaultdict[str, _Contents] = defaultdict(dict)
+    for parameter in parameters:
+        for name in _modules_of(parameter.name)[:-1]:
+            modules[name][parameter.name.removeprefix(f"{name}.")] = parameter.tensor.shape
+    return modules
+
+
+def _modules_of(name: str) -> list[str]:
+    """Return the modules around a parameter, the outermost first."""
+    return [name[: dot.start()] for dot in re.finditer(r"\.", name)]
+
+
+def _pattern(name: str) -> str:
+    return r"\d+".join(map(re.escape, re.split(r"\d+", name)))
+
+
+def _lies_in(pattern: str, outer: str) -> bool:
+    return pattern.startswith(rf"{outer}\.")
+
+
+def _has_twins(modules: Mapping[str, _Contents]) -> bool:
+    """Whether two of them have the same parent and parameters of the same shapes."""
+    return len({(name.rpartition(".")[0], *contents.items()) for name, contents in modules.items()}) < len(modules)
+
+
+def _is_list(contents: Collection[str]) -> bool:
+    """Whether its children differ only in their numbers."""
+    children = {_pattern(name.partition(".")[0]) for name in contents}
+    return len(children) == 1 and r"\d+" in children.pop()
+
+
+def _placed(
+    step: OptimizerStep, one: Pass, gradients: Mapping[str, list[int]], pattern_of: Mapping[str, str]
+) -> list[range] | None:
+    """``gradients`` has each trained layer's places in the ready order."""
+    operators, calls = step.operators, computing_calls(step, one)
+    assert operators
+    signatures = [operators.signatures[each] for each in operators.calls.signature[calls]]
+    backward_us = operators.backward_start_us[calls]
+    with_backward = np.argsort(backward_us)[: np.count_nonzero(~np.isnan(backward_us))]
+    if not len(with_backward) or max(map(max, gradients.values())) >= len(one.hooks_us):
+        return None
+    # A gradient's hook runs right after the node that made it.
+    users = with_backward[np.maximum(backward_us[with_backward].searchsorted(one.hooks_us) - 1, 0)]
+    cores = {name: range(users[places].min(), users[places].max() + 1) for name, places in gradients.items()}
+    cores = dict(sorted(cores.items(), key=lambda item: item[1].start))
+    if any(core.stop > later.start for core, later in pairwise(cores.values())):
+        return None
+    uses = set(users.tolist())
+    spans = _widened(cores, sorted(uses), signatures, pattern_of)
+    products = {at for at in with_backward.tolist() if signatures[at].family == "product"}
+    trained, others = {signatures[at] for at in products & uses}, products.difference(uses, *spans)
+    # A weight's gradient leads only to its first use, and a frozen weight has none.
+    runs_again = any(signatures[at] in trained for at in others)
+    passes_frozen_layers = len(others) > len(pattern_of) - len(cores) > 0
+    if runs_again or passes_frozen_layers:
+        return None
+    return [range(calls[span[0]], calls[span[-1]] + 1) for span in spans]
+
+
+def _widened(
+    cores: Mapping[str, range], uses: Sequence[int], calls: Sequence[Signature], pattern_of: Mapping[str, str]
+) -> list[range]:
+    """Add the calls that use no parameter to each core, which runs from a layer's first use of one to its last."""
+    edges, gaps = [-1, *uses, len(calls)], defaultdict(list)
+    for name, core in cores.items():
+        gaps[pattern_of[name]].append(calls[edges[bisect_left(edges, core.start) - 1] + 1 : core.start])
+    leads = {pattern: _shared_lead(own) for pattern, own in gaps.items()}
+    starts = [_start(name, core, leads[pattern_of[name]], calls) for name, core in cores.items()]
+    spans = []
+    for core, start, next_start in zip(cores.values(), starts, [*starts[1:], len(calls)], strict=True):
+        following = calls[core.stop : min(edges[bisect_left(edges, core.stop)], next_start) + 1]
+        spans.append(range(start, core.stop + _trail(following)))
+    return spans
+
+
+def _start(name: str, core: range, lead: int, calls: Sequence[Signature]) -> int:
+    """Nothing shows whose call it is that first pools, upsamples or concatenates the data. Leaving it out of the layer
+    gives the higher peak, so a layer starts only with data of a shape that its core has too.
+    """
+    if _CONCATENATING_LAYER in name:
+        return core.start - lead
+    shapes = {tensor.shape for at in core for tensor in calls[at].inputs}
+    return next((at for at in range(core.start - lead, core.start) if _data_shape(calls[at]) in shapes), core.start)
+
+
+def _data_shape(call: Signature) -> tuple[int, ...] | None:
+    return call.inputs[0].shape if call.inputs and call.name != "aten::cat" else None
+
+
+def _joins(call: Signature) -> bool:
+    """Whether it adds a branch to the residual stream."""
+    shapes = [tensor.shape for tensor in call.inputs if tensor.shape]
+    return call.family == "add" and len(shapes) == 2 and shapes[0] == shapes[1]
+
+
+def _shared_lead(gaps: Sequence[Sequence[Signature]]) -> int:
+    """Count the calls that all layers of a kind make before they use a parameter, such as those of an RMS norm."""
+    shared = len(commonprefix([[call.name for call in reversed(gap)] for gap in gaps]))
+    backwards = zip(*(reversed(gap) for gap in gaps), strict=False)
+    ends_another = (any(_joins(call) or call.name.endswith("_") for call in calls) for calls in backwards)
+    return min(shared, next((count for count, ends in enumerate(ends_another) if ends), shared))
+
+
+def _trail(following: Sequence[Signature]) -> int:
+    """Count the calls that a layer makes after its last use of a parameter. The last of ``following`` is another's.
+
+    It ends as its branch joins the residual stream, or else with the last call that keeps the shape of its data.
+    """
+    joined = max((count for count, call in enumerate(following[:-1], 1) if _joins(call)), default=0)
+    for count, (call, after) in enumerate(pairwise(following[joined:]), joined):
+        keeps_shape = _data_shape(call) == _data_shape(after) and "pool" not in call.name
+        if not (call.name.endswith("_") or (keeps_shape and not joined)):
+            return count
+    return max(len(following) - 1, 0)

@@ -9,7 +9,6 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise
-from os.path import commonprefix
 
 import numpy as np
 
@@ -171,10 +170,11 @@ def _joins(call: Signature) -> bool:
 
 def _shared_lead(gaps: Sequence[Sequence[Signature]]) -> int:
     """Count the calls that all layers of a kind make before they use a parameter, such as those of an RMS norm."""
-    shared = len(commonprefix([[call.name for call in reversed(gap)] for gap in gaps]))
-    backwards = zip(*(reversed(gap) for gap in gaps), strict=False)
-    ends_another = (any(_joins(call) or call.name.endswith("_") for call in calls) for calls in backwards)
-    return min(shared, next((count for count, ends in enumerate(ends_another) if ends), shared))
+    for count, calls in enumerate(zip(*map(reversed, gaps), strict=False)):
+        ends_layer_before = any(_joins(call) or call.name.endswith("_") for call in calls)
+        if ends_layer_before or len({call.name for call in calls}) > 1:
+            return count
+    return min(map(len, gaps))
 
 
 def _trail(following: Sequence[Signature]) -> int:

@@ -32,7 +32,7 @@ class Precision(Struct, frozen=True):
     weight_width: int | None = None
 
 
-class _Block(Struct, eq=False):
+class _Block(Struct, eq=False, gc=False):
     """The fields of ``BLOCK``, and the bytes of each value as it was and as it will be."""
 
     size: float
@@ -55,7 +55,7 @@ class _Block(Struct, eq=False):
     stand_in: "_Block | None" = None
 
 
-class _Input(Struct, frozen=True):
+class _Input(Struct, frozen=True, gc=False):
     tensor: Tensor
     source: _Block | None
     width: int

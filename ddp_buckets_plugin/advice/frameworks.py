@@ -20,6 +20,8 @@ _KEPT_ATTRIBUTES = (
     "static_graph",
     "gradient_as_bucket_view",
 )
+#: Not every release of torch has all of these.
+_RARER_ATTRIBUTES = ("dim", "skip_all_reduce_unused_params", "batched_grad_copy")
 _TRAINER_ARGUMENTS = ("bucket_cap_mb", "find_unused_parameters", "broadcast_buffers")
 #: Where the loop stands, what keeps a pass from being sent, and the pass.
 _ACCUMULATING = {
@@ -63,6 +65,7 @@ def rebuilding_lines(changed: Arguments, count: int, hook: str | None, keeps_hoo
         f"wrappers = [m for m in {models} if isinstance(m, torch.nn.parallel.DistributedDataParallel)]",
         f'assert len(wrappers) >= {count}, "The run had {counted(count, "DDP wrapper")}."',
         f"kept = {kept}".replace("'", '"'),
+        f"kept += tuple(name for name in {_RARER_ATTRIBUTES} if hasattr(wrappers[0], name))".replace("'", '"'),
         "for ddp in wrappers:",
         "    hooks = ddp._comm_hooks" if keeps_hooks else None,
         f"    ddp.__init__({_listed(changed, 'ddp.module')}, **{{name: getattr(ddp, name) for name in kept}})",

@@ -1,6 +1,7 @@
 """Real jobs on which the usual advice would do harm or nothing, or would blame the wrong thing."""
 
 import functools
+import inspect
 import time
 
 import pytest
@@ -84,8 +85,12 @@ def a_plan_does_not_wrap_a_compiled_wrapper(folder):
 
 
 def a_plan_changes_every_wrapper_and_keeps_its_arguments(folder):
+    accepted = inspect.signature(DistributedDataParallel).parameters
+    arguments = {name: 1 for name in ("dim", "skip_all_reduce_unused_params", "batched_grad_copy") if name in accepted}
+
     def pair():
-        return DistributedDataParallel(Net()), DistributedDataParallel(nn.Linear(10, 10), broadcast_buffers=False)
+        head = DistributedDataParallel(nn.Linear(10, 10), broadcast_buffers=False, **arguments)
+        return DistributedDataParallel(Net()), head
 
     before, (body, head) = trained(nn.Sequential(*pair()), folder), pair()
     with pytest.raises(AssertionError, match="2 DDP wrappers"):
@@ -93,6 +98,7 @@ def a_plan_changes_every_wrapper_and_keeps_its_arguments(folder):
     with_cap(before, model=body, others=[head])
     assert body.bucket_bytes_cap == head.bucket_bytes_cap == int(CAP_MB * 2**20)
     assert (body.broadcast_buffers, head.broadcast_buffers) == (True, False)
+    assert {name: getattr(head, name) for name in arguments} == arguments
 
 
 def zero_trains_as_the_optimizer_did(folder):

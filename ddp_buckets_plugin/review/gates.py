@@ -9,6 +9,7 @@ from msgspec import Struct
 from ddp_buckets_plugin.advice.evidence import damaged_files, describe_problem, missing_ranks
 from ddp_buckets_plugin.advice.findings.registry import RULES, SPECIAL_CASES
 from ddp_buckets_plugin.model.problem import ProblemKind
+from ddp_buckets_plugin.model.statistics import LEAST_NOISE
 from ddp_buckets_plugin.review.comparison import on_shared_ranks
 from ddp_buckets_plugin.review.findings import blind_spot
 from ddp_buckets_plugin.review.interference import caveat_on_time
@@ -92,7 +93,7 @@ def throughput_gate(base: RunReport, run: RunReport, limit_pct: float, allow_mis
         return GateResult(gate, "undecided", (*reasons, why))
     room = limit_pct + (metrics[0].change_pct or 0)
     if metrics[0].change and 100 * (throughput.noise() or math.inf) > room:
-        steps = steps_to_settle(throughput, max(room, 1) / 100)
+        steps = steps_to_settle(throughput, max(room / 100, LEAST_NOISE))
         reasons.append(f"Noise could hide a drop past the limit. About {steps:,} steps on each side would settle it.")
     return _pass_if_whole(gate, reasons, sides, allow_missing_ranks)
 

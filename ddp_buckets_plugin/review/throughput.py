@@ -10,7 +10,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ddp_buckets_plugin.model.limits import LARGE_SHARE, STALL_SHARE, USUAL_QUANTILE
+from ddp_buckets_plugin.model.limits import LARGE_SHARE, STALL_SHARE, STEPS_TO_RULE_OUT_CHANCE, USUAL_QUANTILE
 from ddp_buckets_plugin.model.statistics import LEAST_NOISE, noise_of
 from ddp_buckets_plugin.schema.communication import StepTimes
 from ddp_buckets_plugin.schema.history import HistoryPace
@@ -146,4 +146,5 @@ def _stall_error_us(report: RunReport, stalls_us: list[float], step_us: float) -
 def steps_to_settle(throughput: Throughput, change: float) -> int:
     """Return how many steps on each side would bring the noise down to half of a change, given as a share."""
     steps = min(side.training_steps for side in (throughput.base, throughput.run) if side)
-    return max(math.ceil(steps * (2 * (throughput.noise() or 0) / change) ** 2), steps + 1, 5)
+    needed = math.ceil(steps * (2 * (throughput.noise() or 0) / change) ** 2)
+    return max(needed, steps + 1, STEPS_TO_RULE_OUT_CHANCE)

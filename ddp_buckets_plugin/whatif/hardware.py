@@ -38,8 +38,8 @@ _COPIES_TO_COMPRESS = 1.5
 #: The CPU time of sending a byte over TCP, in copies of it, which follow the host's speed as a fixed time would not.
 #: It was fitted with benchmarks/planner.py, and agrees with the rule of thumb of one cycle for each bit.
 _COPIES_TO_SEND = 24
-#: The share by which that CPU time may be off.
-_CONTENTION_ERROR = 0.5
+#: The share by which an assumed CPU time may be off: that of sending, and that of FSDP2's Python.
+CPU_TIME_ERROR = 0.5
 
 
 class Hardware(Struct, frozen=True, kw_only=True):
@@ -122,7 +122,7 @@ class Hardware(Struct, frozen=True, kw_only=True):
 
     def conditions(self, settings: WhatIf, worst: WorstCase | None = None) -> Conditions:
         fabric, copy_us = self.fabric(settings, worst), self.copy_us_per_byte or 0.0
-        contention_us = self.contention_us_per_bus_byte * (1 + _CONTENTION_ERROR * (worst == "contention"))
+        contention_us = self.contention_us_per_bus_byte * (1 + CPU_TIME_ERROR * (worst == "contention"))
         return Conditions(
             latency_us=fabric.latency_us_of("all_reduce"),
             us_per_byte=fabric.us_per_byte_of("all_reduce"),

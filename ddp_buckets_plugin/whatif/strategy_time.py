@@ -8,7 +8,7 @@ from ddp_buckets_plugin.model.intervals import Intervals
 from ddp_buckets_plugin.model.trace import Amounts
 from ddp_buckets_plugin.schema.plan import WhatIf
 from ddp_buckets_plugin.whatif.compute import PassWork
-from ddp_buckets_plugin.whatif.hardware import WorstCase
+from ddp_buckets_plugin.whatif.hardware import CPU_TIME_ERROR, WorstCase
 from ddp_buckets_plugin.whatif.memory.sharding import FsdpSetup
 from ddp_buckets_plugin.whatif.planner import Planner
 from ddp_buckets_plugin.whatif.replay import MeasuredPasses
@@ -108,8 +108,8 @@ class StrategyTime:
         copies = (_FSDP_COPIES + _GLOO_COPIES * hardware.on_gloo) * load.sharding.gathered_ratio - 1
         copying_us = copies * (hardware.copy_us_per_byte or 0.0) * (units.total_bytes + units.frozen_bytes.sum())
         python_us = _FSDP_UNIT_US * (len(units.first) + 1) + _FSDP_PARAMETER_US * len(units.rows)
-        # On a GPU, kernels hide the host's work, or else there is no time.
-        pass_us = copying_us + python_us * hardware.on_cpu * (1 + 0.25 * (worst == "contention"))
+        # On a GPU the kernels hide the host's work. Where they would not, `Scaler.why_no_time` refuses to give a time.
+        pass_us = copying_us + python_us * hardware.on_cpu * (1 + CPU_TIME_ERROR * (worst == "contention"))
         return float(self.passes_per_step * load.passes * pass_us)
 
     def _fsdp_waiting_us(self, settings: WhatIf, load: Load, worst: WorstCase | None) -> float:

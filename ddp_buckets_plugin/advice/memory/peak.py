@@ -75,7 +75,7 @@ def _cache(usage: Usage, memory: RankMemory) -> str:
     sentences = [f"Another {format_bytes(reserved_bytes - peak_bytes)} is reserved as a cache of freed blocks"]
     if cache.used_bytes and (elsewhen_bytes := min(cache.used_bytes, reserved_bytes) - peak_bytes) > 0:
         sentences[0] += f", of which other moments of the window use {format_bytes(elsewhen_bytes)}"
-    if 4 * cache.largest_temporary_bytes >= reserved_bytes - peak_bytes:
+    if cache.largest_temporary_bytes > DOMINANT_SHARE * (reserved_bytes - peak_bytes):
         sentences[0] += f"; one temporary alone takes {format_bytes(cache.largest_temporary_bytes)}"
     if not cache.refills:
         sentences.append("It does no harm at this batch, but it grows with a larger one, and the plan counts it")

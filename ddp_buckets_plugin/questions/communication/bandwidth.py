@@ -145,7 +145,7 @@ def _warmup(matching: Matching, rows: Numbers, in_warmup_step: Flags) -> Flags:
     """Mark, among the calls of one size, those of warm-up steps and the slow first ones that set up a connection."""
     warmup = in_warmup_step.copy()
     rest = np.flatnonzero(~warmup)
-    if len(rest) > 2:
+    if len(rest):
         times_us = matching.link_us[rows[rest]]
         warmup[rest[: np.argmin(times_us > _WARMUP_RATIO * np.median(times_us))]] = True
     return warmup

@@ -10,7 +10,14 @@ from ddp_buckets_plugin.job.history import JobHistory
 from ddp_buckets_plugin.job.step_table import lower_quartile
 from ddp_buckets_plugin.model.causes import PHASES
 from ddp_buckets_plugin.model.history_format import Part, Value
-from ddp_buckets_plugin.model.limits import DOMINANT_SHARE, NOTABLE_SHARE, STALL_SHARE, TIME_SLICE_US, USUAL_QUANTILE
+from ddp_buckets_plugin.model.limits import (
+    DOMINANT_SHARE,
+    NOTABLE_SHARE,
+    STALL_SHARE,
+    STEPS_TO_RULE_OUT_CHANCE,
+    TIME_SLICE_US,
+    USUAL_QUANTILE,
+)
 from ddp_buckets_plugin.model.statistics import noise_of
 from ddp_buckets_plugin.model.trace import Flags, Numbers, Times
 from ddp_buckets_plugin.questions.time.delays import Delays, SteadyDelay
@@ -57,7 +64,7 @@ def find_stalls(job: JobHistory) -> tuple[Stall, ...]:
 
 
 def _stalls(job: JobHistory) -> Iterator[Stall]:
-    """Each kind is judged on a table of three usual steps and its mean stall."""
+    """Judge each kind as a window would: one step with its mean stall, among enough usual steps to rule out chance."""
     steps = job.sums[:, :, [Sum.USUAL_STEPS, Sum.SLOW_STEPS]].sum(axis=(1, 2)).max()
     for kind in get_args(StallKind):
         found = [own.stalls.get(kind) for own in job.histories]
@@ -66,8 +73,8 @@ def _stalls(job: JobHistory) -> Iterator[Stall]:
         excess_us = np.array([one.excess_us if one else np.zeros(len(Part)) for one in found]) / most.count
         # The ranks that do not stall wait in the reduction for the one that does.
         excess_us[:, Part.REDUCTION] = excess_us.sum(axis=1).max() - excess_us.sum(axis=1)
-        parts_us = np.repeat(np.median(job.parts_us, axis=1, keepdims=True), 4, axis=1)
-        parts_us[:, 1] += excess_us
+        parts_us = np.repeat(np.median(job.parts_us, axis=1, keepdims=True), STEPS_TO_RULE_OUT_CHANCE + 1, axis=1)
+        parts_us[:, 1] += excess_us  # A stall in the first step would be put down to the profiler's start.
         if delay := Delays(job.table(parts_us), job.on_gpu).stall:
             yield Stall(
                 kind=kind,

@@ -1,7 +1,7 @@
 """Which collective carried each gradient of a backward pass: a bucket, a call that the script makes, or none."""
 
 import math
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from itertools import pairwise
@@ -16,6 +16,7 @@ from ddp_buckets_plugin.model.trace import NO_INDEX, ReducerAction, Trace
 from ddp_buckets_plugin.strategies.filling import Padding, neighbours, padded_rows, parameter_gradients
 from ddp_buckets_plugin.strategies.passes import (
     METRIC_ELEMENTS,
+    backward_start_us,
     calls_between,
     hook_starts_us,
     is_batch,
@@ -43,7 +44,6 @@ def follow_gradients(trace: Trace, reduction: Reduction) -> list[Carried]:
     """Return one entry for each of ``Reduction.passes``."""
     starts_us = [*pass_starts_us(trace, reduction.passes), math.inf]
     update_starts_us = [update.start_us for update in trace.updates]
-    backward_starts_us = [phase.start_us for phase in trace.phases if phase.kind == "backward"]
     followed = []
     for backward, (start_us, next_us) in zip(reduction.passes, pairwise(starts_us), strict=True):
         # A call counts until the optimizers that follow the pass have finished.
@@ -59,7 +59,7 @@ def follow_gradients(trace: Trace, reduction: Reduction) -> list[Carried]:
             continue
         roles = (*OPEN_ROLES, "unit_reduce") if reduction.shards and reduction.shards.by_hand else OPEN_ROLES
         # A compiled backward pass may reduce each gradient itself, before autograd stores it.
-        began_us = backward_starts_us[bisect_right(backward_starts_us, start_us) - 1]
+        began_us = backward_start_us(trace, backward)
         early = [i for i in calls_between(trace, began_us, start_us) if _is_compiled(trace.collectives[i])]
         own = [call for call in (*early, *calls) if reduction.roles[call] in roles and reduces(trace.collectives[call])]
         followed.append(_match(trace, backward, in_buckets, own))

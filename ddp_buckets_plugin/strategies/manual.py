@@ -89,7 +89,7 @@ def _holdings(trace: Trace, reduction: Reduction) -> TensorMemory:
 
 def _layout(trace: Trace, reduction: Reduction, assumptions: Assumptions) -> Buckets:
     """DDP's layout stands as the prediction, since that is what the job would get."""
-    planned = rebucket(trace, reduction, limits_for(assumptions.bucket_cap_mb)) or []
+    planned = rebucket(reduction, limits_for(assumptions.bucket_cap_mb)) or []
     return Buckets(
         noun="call",
         # Calls without a size make no layout.

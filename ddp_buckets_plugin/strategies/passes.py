@@ -5,7 +5,7 @@ Times are left out, so that the passes of a steady job are equal and are worked 
 
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 
 import numpy as np
@@ -18,7 +18,7 @@ from ddp_buckets_plugin.model.trace import Indices, ReducerAction, Times, Trace
 
 #: The most values that an all-reduce of losses or counters is taken to hold.
 METRIC_ELEMENTS = 64
-_REDUCTIONS = ("all_reduce", "sparse_all_reduce")
+_ALL_REDUCES = ("all_reduce", "sparse_all_reduce")
 
 
 class AllReduce(Struct, frozen=True, gc=False, kw_only=True):
@@ -112,7 +112,7 @@ def _count(times: Sequence[float], start_us: float, end_us: float) -> int:
 
 def _may_be_the_reducers(trace: Trace, index: int, first: int, end: int) -> bool:
     call = trace.collectives[index]
-    if call.operation not in _REDUCTIONS or call.caller == "AccumulateGrad":
+    if call.operation not in _ALL_REDUCES or call.caller == "AccumulateGrad":
         return False
     hook = int(trace.gradients.start_us.searchsorted(call.launch_us, side="right")) - 1
     return first <= hook < end and (call.caller is None or bool(call.launch_us <= trace.gradients.end_us[hook]))
@@ -177,6 +177,15 @@ def step_at(trace: Trace, time_us: float) -> int:
     return max(bisect_right(trace.steps, time_us, key=lambda step: step.start_us) - 1, 0)
 
 
+def unsent_pass(trace: Trace, events: PassEvents) -> BackwardPass:
+    """Return a pass with its step and its gradients, for a strategy to add what it sent."""
+    return BackwardPass(
+        step=step_at(trace, events.start_us),
+        first_gradient=events.first_gradient,
+        end_gradient=events.first_gradient + len(events.pattern.tensors),
+    )
+
+
 def calls_between(trace: Trace, start_us: float, end_us: float) -> range:
     """Return the positions in ``Trace.collectives`` of the calls made from one moment until just before another."""
     return range(*(bisect_left(trace.collectives, us, key=attrgetter("launch_us")) for us in (start_us, end_us)))
@@ -185,6 +194,13 @@ def calls_between(trace: Trace, start_us: float, end_us: float) -> range:
 def hook_starts_us(trace: Trace, backward: BackwardPass) -> Times:
     """Return when each gradient of a pass became ready on the host."""
     return trace.gradients.start_us[backward.first_gradient : backward.end_gradient]
+
+
+def backward_start_us(trace: Trace, backward: BackwardPass) -> float:
+    """Return when autograd began a pass, which is some time before its first gradient."""
+    first_us = trace.gradients.start_us[backward.first_gradient]
+    begun = bisect_right(trace.phases, first_us, key=attrgetter("start_us"))
+    return next(trace.phases[at].start_us for at in reversed(range(begun)) if trace.phases[at].kind == "backward")
 
 
 def pass_starts_us(trace: Trace, passes: Sequence[BackwardPass]) -> list[float]:
@@ -210,6 +226,11 @@ def trained_parameters(trace: Trace, buckets: Sequence[BucketContents], pattern:
     # A batch that requires a gradient gets one just as a parameter does.
     batch = next((slot for slot in reversed(outside) if is_batch(trace, slot.tensor)), None) if buckets else None
     slots += [slot for slot in outside if slot is not batch]
+    return in_ready_order(slots)
+
+
+def in_ready_order(slots: Iterable[Slot]) -> tuple[Slot, ...]:
+    """Parameters without a gradient come last."""
     return tuple(sorted(slots, key=lambda slot: (slot.ready is None, slot.ready or 0)))
 
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 from ddp_buckets_plugin.model.columns import among
 from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.record import Record
-from ddp_buckets_plugin.model.reduction import BackwardPass, BucketContents, Reduction, Slot, Wrapper
+from ddp_buckets_plugin.model.reduction import BucketContents, Reduction, Slot, Wrapper
 from ddp_buckets_plugin.model.run import Assumptions
 from ddp_buckets_plugin.model.tensor import total_if_known
 from ddp_buckets_plugin.model.trace import Trace
@@ -21,8 +21,8 @@ from ddp_buckets_plugin.strategies.passes import (
     find_passes,
     fullest_pattern,
     role_by_call,
-    step_at,
     trained_parameters,
+    unsent_pass,
 )
 
 
@@ -80,14 +80,7 @@ def recover_passes(trace: Trace) -> Reduction:
                 roles[index] = "gradient_outside_buckets"
     return Reduction(
         has_reducer=False,
-        passes=tuple(
-            BackwardPass(
-                step=step_at(trace, events.start_us),
-                first_gradient=events.first_gradient,
-                end_gradient=events.first_gradient + len(events.pattern.tensors),
-            )
-            for events in passes
-        ),
+        passes=tuple(unsent_pass(trace, events) for events in passes),
         buckets=(),
         roles=tuple(roles),
         parameters=parameters,

@@ -168,7 +168,7 @@ class Planner:
         return changes_us
 
     def _rebucket(self, limits: tuple[int, ...]) -> list[PlannedBucket]:
-        planned = rebucket(self.trace, self.reduction, limits) or []
+        planned = rebucket(self.reduction, limits) or []
         self._layouts[limits] = BucketSizes.of([each.contents for each in planned])
         return planned
 

@@ -10,6 +10,7 @@ from ddp_buckets_plugin.model.reduction import Reduction
 from ddp_buckets_plugin.model.trace import Trace
 from ddp_buckets_plugin.questions.facts import Facts
 from ddp_buckets_plugin.rank.passes import steady_passes
+from ddp_buckets_plugin.strategies.passes import backward_start_us
 from ddp_buckets_plugin.whatif.replay import BucketSizes, Conditions, MeasuredPasses, replay
 from ddp_buckets_plugin.whatif.settings import compresses
 
@@ -66,8 +67,8 @@ def is_one_graph(trace: Trace, reduction: Reduction) -> bool:
         return False
     rows = slice(backward.first_gradient, backward.end_gradient)
     starts_us, ends_us = trace.gradients.start_us[rows], trace.gradients.end_us[rows]
-    begun = [phase.start_us for phase in trace.phases if phase.kind == "backward" and phase.start_us <= starts_us[0]]
-    return bool(begun and (starts_us[1:] - ends_us[:-1]).sum() < NOTABLE_SHARE * (starts_us[0] - begun[-1]))
+    between_us, before_us = (starts_us[1:] - ends_us[:-1]).sum(), starts_us[0] - backward_start_us(trace, backward)
+    return bool(between_us < NOTABLE_SHARE * before_us)
 
 
 def why_unfaithful(

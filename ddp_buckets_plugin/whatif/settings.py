@@ -76,7 +76,7 @@ def current_settings(trace: Trace, reduction: Reduction, cap: Cap) -> WhatIf:
     own = replace(own, bucket_views=reduction.bucket_views, compress=compresses(reduction))
     with_cap = _with_cap(own, cap)
     # No single cap stands for a list of caps, for wrappers that differ, or for a layout that the rule does not explain.
-    planned = rebucket(trace, reduction, limits_of(with_cap)) or []
+    planned = rebucket(reduction, limits_of(with_cap)) or []
     explained = Counter(each.bucket.bytes for each in planned) == Counter(each.size_bytes for each in reduction.buckets)
     return with_cap if explained or (planned and not reduction.buckets) else own
 

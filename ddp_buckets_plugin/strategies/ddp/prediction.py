@@ -7,16 +7,16 @@ from typing import Literal
 from msgspec import Struct
 
 from ddp_buckets_plugin.model.reduction import BucketContents, Reduction, Slot, Wrapper
-from ddp_buckets_plugin.model.trace import Trace
 from ddp_buckets_plugin.schema.buckets import Bucket
 from ddp_buckets_plugin.strategies.ddp.rule import (
     FIRST_LIMIT_BYTES,
     Assignment,
     Rule,
     assign_buckets,
+    bucket_kind,
     limits_for,
 )
-from ddp_buckets_plugin.strategies.ddp.wrappers import CapInterval, cap_interval
+from ddp_buckets_plugin.strategies.ddp.wrappers import CapInterval, cap_interval, fill_order
 from ddp_buckets_plugin.strategies.strategy import describe_parameter
 
 _CapSource = Literal["recorded", "given", "default", "inferred"]
@@ -62,7 +62,7 @@ def predict_wrapper(wrapper: Wrapper, observed: Sequence[BucketContents], given_
     default = attempt("default", limits_for(None))
     if default.matches is not False:
         return default
-    filled = _fill_order(wrapper, observed)
+    filled = fill_order([bucket.slots for bucket in observed], wrapper.walk, wrapper.exact_order)
     bounds = _bounds(wrapper, filled)
     inferred = (attempt("inferred", limits, bounds) for limits in _candidate_limits(filled, observed))
     return next((found for found in inferred if found.matches), default)
@@ -103,8 +103,8 @@ def _in_observed_order(
     Unfinished buckets come out of a hash map, and a trace shows the order of definition, or of unused parameters,
     only within each dtype.
     """
-    kinds = [_kind(wrapper.slots[found.members[0]]) for found in assignments]
-    wanted = [_kind(bucket.slots[0]) for bucket in observed]
+    kinds = [bucket_kind(wrapper.slots[found.members[0]]) for found in assignments]
+    wanted = [bucket_kind(bucket.slots[0]) for bucket in observed]
     if kinds == wanted or sorted(kinds) != sorted(wanted):
         return assignments
     by_kind = {kind: iter([a for a, k in zip(assignments, kinds, strict=True) if k == kind]) for kind in kinds}
@@ -116,22 +116,12 @@ def _in_observed_order(
     return reordered if left_open else assignments
 
 
-def _kind(slot: Slot) -> str:
-    return "sparse" if slot.sparse else slot.tensor.dtype or ""
-
-
-def _fill_order(wrapper: Wrapper, observed: Sequence[BucketContents]) -> list[Sequence[Slot]]:
-    if wrapper.walk == "ready":
-        return [bucket.slots for bucket in observed]
-    return [bucket.slots if wrapper.exact_order else bucket.slots[::-1] for bucket in reversed(observed)]
-
-
 def can_predict(wrappers: Sequence[Wrapper]) -> bool:
     tensors = {slot.tensor for wrapper in wrappers for slot in wrapper.slots}
     return bool(tensors) and all(tensor.size_bytes is not None for tensor in tensors)
 
 
-def rebucket(trace: Trace, reduction: Reduction, limits_bytes: Sequence[int]) -> list[PlannedBucket] | None:
+def rebucket(reduction: Reduction, limits_bytes: Sequence[int]) -> list[PlannedBucket] | None:
     """Return the buckets in launch order, or None if the parameters are unknown."""
     if not can_predict(reduction.wrappers):
         return None

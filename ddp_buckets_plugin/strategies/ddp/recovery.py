@@ -25,8 +25,8 @@ from ddp_buckets_plugin.strategies.passes import (
     find_passes,
     fullest_pattern,
     role_by_call,
-    step_at,
     trained_parameters,
+    unsent_pass,
 )
 
 
@@ -117,10 +117,8 @@ def _backward_passes(
             placed[id(cut)] = place_in_layout(cut.buckets, layout, len(events.pattern.tensors))
         buckets, positions = (cut.buckets, ()) if is_first else placed[id(cut)]
         found.append(
-            BackwardPass(
-                step=step_at(trace, events.start_us),
-                first_gradient=events.first_gradient,
-                end_gradient=events.first_gradient + len(events.pattern.tensors),
+            replace(
+                unsent_pass(trace, events),
                 buckets=buckets,
                 sent_by=tuple(tuple(events.collectives[call] for call in calls) for calls in cut.calls),
                 steady=bool(positions),

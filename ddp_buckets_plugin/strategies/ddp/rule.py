@@ -51,6 +51,11 @@ def limits_for(bucket_cap_mb: float | None, torch_version: str | None = None) ->
     return (FIRST_LIMIT_BYTES, cap_bytes) if old_rule else (cap_bytes,)
 
 
+def bucket_kind(slot: Slot) -> str:
+    """Parameters of different kinds never share a bucket."""
+    return "sparse" if slot.sparse else slot.tensor.dtype or ""
+
+
 def assign_buckets(slots: Sequence[Slot], rule: Rule) -> list[Assignment]:
     """Return one wrapper's buckets in launch order.
 

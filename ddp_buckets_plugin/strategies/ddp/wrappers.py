@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from ddp_buckets_plugin.model.reduction import Slot, Walk, Wrapper
 from ddp_buckets_plugin.model.units import MIB
-from ddp_buckets_plugin.strategies.ddp.rule import DEFAULT_CAP_BYTES, FIRST_LIMIT_BYTES
+from ddp_buckets_plugin.strategies.ddp.rule import DEFAULT_CAP_BYTES, FIRST_LIMIT_BYTES, bucket_kind
+from ddp_buckets_plugin.strategies.passes import in_ready_order
 
 #: Splitting tries every stretch of buckets, so beyond this many they are left with one wrapper.
 _MOST_BUCKETS_TO_SPLIT = 256
@@ -65,30 +66,38 @@ def split_wrappers(
         ready = [slot.ready or 0 for piece in group for slot in piece.slots]
         return "ready" if most > 1 and reversal < 0 and ready == sorted(ready) else "definition"
 
-    def fill_order(group: Sequence[Piece]) -> list[Sequence[Slot]]:
-        if walk_of(group) == "ready":
-            return [piece.slots for piece in group]
-        return [piece.slots if order_is_known else piece.slots[::-1] for piece in reversed(group)]
+    def filled(group: Sequence[Piece]) -> list[Sequence[Slot]]:
+        return fill_order([piece.slots for piece in group], walk_of(group), order_is_known)
 
     def fits(test: Callable[[Sequence[Sequence[Slot]]], bool], part: Sequence[Piece]) -> bool:
-        return (walk_of(part) != "ready" or _unused_come_last(part)) and test(fill_order(part))
+        return (walk_of(part) != "ready" or _unused_come_last(part)) and test(filled(part))
 
     groups = _chains(pieces, interleave=most > 1 and not order_is_known and not keeps_definition_order)
     for group in list(groups):
         spare = most - len(groups)
-        if spare > 0 and len(group) <= _MOST_BUCKETS_TO_SPLIT and not fits(fits_default, group):
+        if spare > 0 and len(group) <= _MOST_BUCKETS_TO_SPLIT and not fits(_fits_default, group):
             # A bucket that closes at the first bucket's 1 MiB limit hardly does so by chance, so it starts a wrapper.
-            parts = _fewest_parts(group, spare + 1, partial(fits, fits_default), cut_early=True)
-            if parts := parts or _fewest_parts(group, spare + 1, partial(fits, fits_some_cap), cut_early=False):
+            parts = _fewest_parts(group, spare + 1, partial(fits, _fits_default), cut_early=True)
+            if parts := parts or _fewest_parts(group, spare + 1, partial(fits, _fits_some_cap), cut_early=False):
                 groups.remove(group)
                 groups += parts
     groups.sort(key=lambda group: group[0].calls)
     number_of = {piece.calls: number for number, group in enumerate(groups) for piece in group}
     wrappers = tuple(
-        replace(_wrapper(walk_of(group), fill_order(group), order_is_known), exact_members=most == 1)
-        for group in groups
+        replace(_wrapper(walk_of(group), filled(group), order_is_known), exact_members=most == 1) for group in groups
     )
     return [number_of[piece.calls] for piece in pieces], wrappers
+
+
+def fill_order(launched: Sequence[Sequence[Slot]], walk: Walk, order_is_known: bool) -> list[Sequence[Slot]]:
+    """Return the buckets in the order in which DDP's rule filled them.
+
+    Only under the "ready" walk is that the order of their launches. Under the others the last one filled is sent
+    first, and where the order within a bucket is not known, it is taken to be the reverse of the ready order.
+    """
+    if walk == "ready":
+        return list(launched)
+    return [slots if order_is_known else slots[::-1] for slots in reversed(launched)]
 
 
 def _wrapper(walk: Walk, filled: Sequence[Sequence[Slot]], order_is_known: bool) -> Wrapper:
@@ -96,8 +105,7 @@ def _wrapper(walk: Walk, filled: Sequence[Sequence[Slot]], order_is_known: bool)
     if walk == "definition":
         return Wrapper(walk=walk, slots=tuple(slots), exact_order=order_is_known)
     # The order comes from the gradients and not from the buckets, or the prediction could not fail.
-    slots.sort(key=lambda slot: (slot.ready is None, slot.ready or 0))
-    return Wrapper(walk=walk, slots=tuple(slots))
+    return Wrapper(walk=walk, slots=in_ready_order(slots))
 
 
 def _unused_come_last(pieces: Sequence[Piece]) -> bool:
@@ -128,14 +136,12 @@ def _chains(pieces: Sequence[Piece], *, interleave: bool) -> list[list[Piece]]:
 
 def _ready_range(piece: Piece) -> tuple[float, float]:
     ready = [slot.ready for slot in piece.slots if slot.ready is not None]
-    return (min(ready), max(ready)) if ready else (float("inf"), float("inf"))
+    return (min(ready), max(ready)) if ready else (math.inf, math.inf)
 
 
 def _overlaps(chain: Sequence[Piece], piece: Piece) -> bool:
-    def kind(of: Piece) -> str | None:
-        return "sparse" if of.slots[0].sparse else of.slots[0].tensor.dtype
-
-    last = next((other for other in reversed(chain) if kind(other) == kind(piece)), None)
+    kind = bucket_kind(piece.slots[0])
+    last = next((other for other in reversed(chain) if bucket_kind(other.slots[0]) == kind), None)
     return last is not None and _ready_range(last)[1] > _ready_range(piece)[0]
 
 
@@ -174,10 +180,10 @@ def cap_interval(buckets: Sequence[Sequence[Slot]], *, small_first: bool) -> Cap
     return CapInterval(low, high) if low < high else None
 
 
-def fits_default(buckets: Sequence[Sequence[Slot]]) -> bool:
+def _fits_default(buckets: Sequence[Sequence[Slot]]) -> bool:
     interval = cap_interval(buckets, small_first=True)
     return interval is not None and interval.admits(DEFAULT_CAP_BYTES)
 
 
-def fits_some_cap(buckets: Sequence[Sequence[Slot]]) -> bool:
+def _fits_some_cap(buckets: Sequence[Sequence[Slot]]) -> bool:
     return any(cap_interval(buckets, small_first=small_first) for small_first in (True, False))

@@ -10,7 +10,7 @@ from ddp_buckets_plugin.model.trace import Trace
 from ddp_buckets_plugin.strategies.carrying import follow_gradients
 from ddp_buckets_plugin.strategies.filling import Sending, numbered
 from ddp_buckets_plugin.strategies.manual import MANUAL, passes_to_follow
-from ddp_buckets_plugin.strategies.sharded.units import sharded_strategy, with_units
+from ddp_buckets_plugin.strategies.sharded.units import gathered_elements, sharded_strategy, with_units
 
 
 def _recognises(trace: Trace) -> bool:
@@ -34,10 +34,8 @@ def _recover(trace: Trace) -> Reduction:
     for index, call in enumerate(calls):
         if index in scattered:
             apart[call.elements].append(scattered[index].key)
-        elif call.operation == "all_gather":
-            whole = call.output_elements or (call.elements and ranks and call.elements * ranks)
-            if apart[whole]:
-                gathers[index] = apart[whole].pop(0)
+        elif call.operation == "all_gather" and (waiting := apart[gathered_elements(call, ranks)]):
+            gathers[index] = waiting.pop(0)
     trained_bytes = total_if_known(slot.tensor.size_bytes for slot in base.parameters) or None
     units = {one.key: calls[call] for call, one in scattered.items()}
     shards = Shards(

@@ -15,6 +15,7 @@ from ddp_buckets_plugin.model.trace import Trace
 from ddp_buckets_plugin.strategies.filling import Padding, Sending, parameter_gradients, round_up
 from ddp_buckets_plugin.strategies.passes import calls_between, pass_starts_us
 from ddp_buckets_plugin.strategies.sharded.units import (
+    gathered_elements,
     gradient_dtype,
     sharded_strategy,
     uses,
@@ -58,7 +59,7 @@ def _recognises(trace: Trace) -> bool:
     if not (gathers := _updated_parameters(trace)) or not any(call.elements == 1 for call in trace.collectives):
         return False
     ranks = group_size(gathers[0]) or trace.header.world_size or 1
-    whole = sum(call.output_elements or ranks * (call.elements or 0) for call in gathers)
+    whole = sum(gathered_elements(call, ranks) or 0 for call in gathers)
     backward = passes_and_traffic(trace).passes[-1:]
     trained = sum(tensor.elements for one in backward for tensor in parameter_gradients(trace, one).values())
     return 0 < trained <= whole and whole % (2 * ranks) == 0
@@ -105,7 +106,7 @@ def _recover(trace: Trace) -> Reduction:
     trained = total_if_known(one.elements for one in max(sent, key=len, default=[])) or None
     whole = trained
     if stage < 3 and (updated := _updated_parameters(trace)):
-        whole = sum(call.output_elements or (ranks or 1) * (call.elements or 0) for call in updated)
+        whole = sum(gathered_elements(call, ranks or 1) or 0 for call in updated)
     share = whole and ranks and whole // ranks
     note, is_default = _limit(reduction.buckets)
     notes = [note] if note and (is_third or _has_hooks(trace)) else []

@@ -19,8 +19,14 @@ from ddp_buckets_plugin.strategies.filling import (
     padded_rows,
     parameter_gradients,
 )
-from ddp_buckets_plugin.strategies.passes import calls_between, hook_starts_us, is_batch, pass_starts_us
-from ddp_buckets_plugin.strategies.sharded.units import Gathered, sharded_strategy, uses, with_units
+from ddp_buckets_plugin.strategies.passes import (
+    backward_start_us,
+    calls_between,
+    hook_starts_us,
+    is_batch,
+    pass_starts_us,
+)
+from ddp_buckets_plugin.strategies.sharded.units import Gathered, gathered_elements, sharded_strategy, uses, with_units
 from ddp_buckets_plugin.strategies.strategy import recover_passes
 
 _FSDP2_RULE = (
@@ -62,8 +68,7 @@ def _ranks(trace: Trace, calls: Iterable[int]) -> int | None:
 def _owners(trace: Trace, backward: BackwardPass, edges: Sequence[Label]) -> dict[Hashable, list[int]]:
     """A gradient belongs to the innermost unit whose backward pass has begun and not yet ended."""
     hooks_us = hook_starts_us(trace, backward).tolist()
-    since_us = max(one.start_us for one in trace.phases if one.kind == "backward" and one.start_us <= hooks_us[0])
-    at = bisect_left(edges, since_us, key=lambda label: label.start_us)
+    at = bisect_left(edges, backward_start_us(trace, backward), key=lambda label: label.start_us)
     owned: dict[Hashable, list[int]] = defaultdict(list)
     inside = ["root"]
     for ready, hook_us in enumerate(hooks_us):
@@ -114,8 +119,7 @@ def _fsdp1_units(trace: Trace, passes: Sequence[BackwardPass]) -> _Units:
     counts: Counter[Hashable] = Counter()
 
     def whole(index: int) -> int | None:
-        call = trace.collectives[index]
-        return call.output_elements or (call.elements and call.elements * ranks)
+        return gathered_elements(trace.collectives[index], ranks)
 
     def is_of_unit(index: int) -> bool:
         """A layer's own all-gather has more dimensions, and the first step's check of the order sends integers."""

@@ -8,6 +8,7 @@ from statistics import median_high
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ddp_buckets_plugin.model.collective import Collective
 from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.reduction import BackwardPass, BucketContents, Reduction, Shards, Slot
 from ddp_buckets_plugin.model.run import Assumptions
@@ -108,6 +109,11 @@ def _contents(trace: Trace, backward: BackwardPass, sent: Sending, gathered: Gat
         # A unit that gathers more than it reduces has frozen parameters, whose shapes no trace shows.
         predicted_bytes=size_in_bytes(sent.predicted_elements, unit.dtype) if unit.elements == sent.elements else None,
     )
+
+
+def gathered_elements(call: Collective, ranks: int | None) -> int | None:
+    """Return the size of an all-gather's result. A trace may show only this rank's piece."""
+    return call.output_elements or (call.elements and ranks and call.elements * ranks)
 
 
 def uses(trace: Trace, *libraries: Library) -> bool:

@@ -24,7 +24,7 @@ from ddp_buckets_plugin.strategies.passes import (
 )
 
 _REDUCTIONS = ("all_reduce", "sparse_all_reduce", "reduce_scatter", "reduce")
-#: The calls that may be the script's own.
+#: The roles of calls that no strategy has claimed, and that may therefore be the script's own.
 OPEN_ROLES = ("gradient_outside_buckets", "metric", "other")
 
 
@@ -33,8 +33,9 @@ class Carried(Struct, frozen=True, kw_only=True):
 
     #: None when buckets were sent but the trace does not show what they held.
     in_buckets: frozenset[int] | None
-    #: Positions in ``Trace.collectives``, each with its gradients.
+    #: The script's own calls, as positions in ``Trace.collectives``, each with the gradients that it held.
     by_hand: dict[int, tuple[int, ...]] = {}
+    #: The gradients that nothing carried.
     left: tuple[int, ...] = ()
     #: Whether a call is large enough to hold some of ``left``, but fits no choice of them.
     has_unexplained_call: bool = False
@@ -88,6 +89,7 @@ def _in_units(backward: BackwardPass) -> frozenset[int] | None:
 
 
 def _in_buckets(trace: Trace, backward: BackwardPass, sent: Sequence[Collective]) -> frozenset[int] | None:
+    """Return the gradients that went into DDP's buckets, or None if the trace does not show which did."""
     if not sent:
         return frozenset()
     if trace.has_shapes and backward.buckets and all(bucket.slots for bucket in backward.buckets):
@@ -98,8 +100,9 @@ def _in_buckets(trace: Trace, backward: BackwardPass, sent: Sequence[Collective]
     near = slice(*events.start_us.searchsorted((start_us[0], end_us[-1] + 1)))
     copies_us = events.start_us[near][events.are(ReducerAction.COPY_IN, near)]
     copied = copies_us.searchsorted(start_us) < copies_us.searchsorted(end_us, "right")
-    # Only a gradient that was there before can be a view of its bucket. The reducer scales it in place, unless a comm
-    # hook does that for the whole bucket, and then only the sizes can tell.
+    # A gradient that is a view of its bucket needs no copy, which takes a `.grad` that autograd added to. The reducer
+    # still divides it in place, and that counts as a copy here. But a comm hook divides the whole bucket instead, so
+    # the gradient leaves no mark, and only the total that was sent can show that it was in a bucket.
     added = trace.gradients.added[rows]
     may_hide = not copied.any() or ((added & ~copied).any() and np.count_nonzero(added & copied) <= len(sent))
     if may_hide and not events.are(ReducerAction.COPY_BACK).any():
@@ -122,12 +125,12 @@ def _match(trace: Trace, backward: BackwardPass, in_buckets: frozenset[int], cal
     for ready, tensor in left.items():
         by_size[tensor.elements if tensor else None].append(ready)
     by_hand: dict[int, tuple[int, ...]] = {}
-    # A loss has no dimensions, which tells it from the bias of a single output.
+    # A call on a scalar averages a loss, and must not pass for a bias of shape (1,). Only a scalar gradient fits it.
     has_scalar = not all(tensor and tensor.shape for tensor in left.values())
     fitting = [i for i in calls if has_scalar or (trace.collectives[i].shape, trace.collectives[i].elements) != ((), 1)]
     for index in fitting:
         call = trace.collectives[index]
-        # Without shapes, only as many calls as gradients prove anything.
+        # Without shapes, calls can be paired with gradients only by their order, so there must be one for each.
         countable = trace.has_shapes or len(calls) == len(hooks_us) - len(in_buckets)
         queue = by_size[call.elements if trace.has_shapes else None]
         if countable and queue and (hooks_us[queue[0]] <= call.launch_us or _is_compiled(call)):
@@ -162,7 +165,7 @@ def _joined(waiting: dict[int, Tensor], call: Collective, world_size: int | None
         for key in ("all", ("dtype", tensor.dtype), tensor.shape):
             groups[key].append(ready)
     count, *rest = call.shape or (0,)
-    # A call on a list of tensors has the shape of the first, which is no stack.
+    # `torch.stack` adds a first dimension. A call on a list shows only its first tensor's shape, so check the count.
     is_stack = bool(rest) and count * math.prod(rest) == call.elements
     if is_stack and count - ranks < len(stacked := groups.get(tuple(rest), [])[:count]) and stacked:
         return tuple(stacked)

@@ -29,7 +29,7 @@ class Padding(Struct, frozen=True):
 
 
 class Sending(Struct, frozen=True, kw_only=True):
-    """One unit's gradients, leaving once."""
+    """One reduction of one unit's gradients."""
 
     #: Equal whenever the same unit is sent.
     key: Hashable
@@ -38,6 +38,7 @@ class Sending(Struct, frozen=True, kw_only=True):
     elements: int | None
     #: The all-reduce across replicas that follows under HSDP.
     replica_calls: tuple[int, ...] = ()
+    #: The gradients that it held, by their places in the ready order.
     members: tuple[int, ...] = ()
     #: What the strategy's rule makes of ``members``.
     predicted_elements: int | None = None
@@ -50,12 +51,12 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def padded_rows(ranks: int) -> Padding:
-    """Each tensor is cut along its first dimension."""
+    """Pad each tensor's first dimension to a multiple of the ranks, as FSDP2 does."""
     return Padding(lambda tensor: round_up(math.prod(tensor.shape[:1]), ranks) * math.prod(tensor.shape[1:]))
 
 
 def neighbours(waiting: Waiting, elements: int, padding: Padding) -> tuple[int, ...]:
-    """Return the first stretch of ``waiting`` that is padded to ``elements``, and of those the longest."""
+    """Return the earliest run of consecutive gradients whose padded size is ``elements``, as long as it can be."""
     places, totals = list(waiting), [0, *accumulate(map(padding.each, waiting.values()))]
     for start, total in enumerate(totals):
         end = bisect_right(totals, total + elements) - 1
@@ -65,7 +66,7 @@ def neighbours(waiting: Waiting, elements: int, padding: Padding) -> tuple[int, 
 
 
 def parameter_gradients(trace: Trace, backward: BackwardPass, apart_from: Container[int] = ()) -> Waiting:
-    """Leave out undefined gradients, and the inputs of reentrant checkpoints."""
+    """Return a pass's gradients, without undefined or empty ones and those of reentrant checkpoints' inputs."""
     inputs, found = Counter(trace.activation_leaves), {}
     for ready, number in enumerate(trace.gradients.tensor[backward.first_gradient : backward.end_gradient].tolist()):
         if number == NO_INDEX or ready in apart_from:
@@ -105,7 +106,10 @@ def fill(
 
 
 def keep_gradient_calls(gradients: Waiting, filled: Sequence[Sending], padding: Padding) -> tuple[list[Sending], bool]:
-    """Return those of some unlabelled calls that hold gradients, and whether only the total of their sizes fits."""
+    """Drop the calls of ``filled`` that hold no gradients, such as metrics.
+
+    Also return whether the calls that are kept add up to the gradients only as a whole, so that no members are known.
+    """
     kept: list[Sending] = []
     missing = len(gradients)
     for one in filled:

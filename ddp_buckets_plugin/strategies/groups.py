@@ -30,7 +30,12 @@ _NO_LAYER = re.compile("AccumulateGrad|PostBackward|PreBackward|SyncBatchNorm")
 
 
 def with_axes(trace: Trace, reduction: Reduction) -> Reduction:
-    """Add the rank's axes, and give a purpose to those of the unexplained calls that travel along them."""
+    """Add the rank's axes, and give a role to the unexplained calls of tensor and pipeline parallelism.
+
+    A group's description names its axis, where there is one. Otherwise a tensor axis shows in collectives that layers
+    make in both passes, and a pipeline in a receive before the backward pass. Any other traffic of activations, such as
+    an all-to-all, only sets ``Axes.exchanges``.
+    """
     # A strategy may have called this before it named its own calls, so the roles from that call are dropped.
     unnamed: list[Role] = ["other" if role in MODEL_ROLES else role for role in reduction.roles]
     calls = list(zip(trace.collectives, unnamed, strict=True))
@@ -80,7 +85,7 @@ def with_axes(trace: Trace, reduction: Reduction) -> Reduction:
         axes = replace(axes, tensor=group.size, tensor_rank=members.index(rank) if rank in members else None)
     if has_stages:
         stages = described["pipeline"].size if "pipeline" in described else None
-        # Reentrant checkpoints have such leaves on any stage.
+        # A stage's input is a leaf with the shape of a message. Reentrant checkpoints have such leaves on any stage.
         leaves = {leaf.shape for leaf in trace.activation_leaves if not trace.checkpoints_per_pass}
         has_input = any(call.shape in leaves for call in messages)
         sends_back = any(call.operation == "send" and _follows_passes(trace, call.launch_us) for call in messages)
@@ -93,7 +98,10 @@ def with_axes(trace: Trace, reduction: Reduction) -> Reduction:
 
 
 def _data_size(trace: Trace, reduction: Reduction) -> int | None:
-    """Under HSDP the gradients cross two groups. Experts' gradients may stay within a smaller one."""
+    """Return how many ranks share the gradients, by the groups that carry them.
+
+    Under HSDP it is the product of two groups' sizes. Experts may use a smaller group, so the largest one counts.
+    """
     carriers = {index for backward in reduction.passes for indices in backward.sent_by for index in indices}
     sizes: dict[bool, int] = {}
     for index, (call, role) in enumerate(zip(trace.collectives, reduction.roles, strict=True)):
@@ -105,7 +113,7 @@ def _data_size(trace: Trace, reduction: Reduction) -> int | None:
 
 
 def _tensor_channels(in_forward: Sequence[Collective], in_backward: Sequence[Collective]) -> set[str | int]:
-    """A split layer communicates in both passes, and sums partial results in at least one of them.
+    """Return the channels that split layers use. Such a layer communicates in both passes, and sums in at least one.
 
     Gathering in the forward pass and scattering in the backward pass is what sharded parameters do instead.
     """

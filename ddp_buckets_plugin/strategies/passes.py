@@ -35,16 +35,20 @@ class AllReduce(Struct, frozen=True, gc=False, kw_only=True):
 
 
 class Pattern(Struct, frozen=True, kw_only=True):
-    #: These three have one entry for each gradient, in ready order.
+    """A backward pass as the reducer saw it."""
+
+    #: These three have one entry for each gradient, in ready order. ``copies`` counts the reducer's copies of it into
+    #: a bucket, one for each wrapper that it goes through.
     tensors: tuple[Tensor | None, ...]
     modules: tuple[str | None, ...]
     copies: tuple[int, ...]
     #: Parameters that were put into a bucket without a gradient of their own.
     unused: tuple[Tensor, ...]
+    #: The copies from the buckets back into the gradients, in their order.
     copied_back: tuple[Tensor | None, ...]
     calls: tuple[AllReduce, ...]
     searched_unused: bool
-    #: DDP forward passes that it may belong to. One wrapper can be called twice, so this is only a bound.
+    #: How many of DDP's forward passes led to it. That bounds the number of wrappers, as one can be called twice.
     forwards: int
 
 
@@ -102,7 +106,7 @@ def find_passes(trace: Trace) -> list[PassEvents]:
                 collectives=collectives,
             )
         )
-    # A cut file without kernels ends among the host's events, so its last pass may lack some.
+    # Kernels follow the host's events in a file. So a truncated file without any may lack the end of its last pass.
     return passes if trace.complete or trace.has_kernels else passes[:-1]
 
 
@@ -111,6 +115,7 @@ def _count(times: Sequence[float], start_us: float, end_us: float) -> int:
 
 
 def _may_be_the_reducers(trace: Trace, index: int, first: int, end: int) -> bool:
+    """The reducer calls after `AccumulateGrad` has returned: later in that gradient's hook, or outside any node."""
     call = trace.collectives[index]
     if call.operation not in _ALL_REDUCES or call.caller == "AccumulateGrad":
         return False
@@ -235,6 +240,7 @@ def in_ready_order(slots: Iterable[Slot]) -> tuple[Slot, ...]:
 
 
 def is_batch(trace: Trace, tensor: Tensor | None) -> bool:
+    """Whether a gradient has the size of the model's input, and so may be that of the batch."""
     first = trace.first_input
     return (
         first is not None

@@ -89,7 +89,7 @@ def recover_passes(trace: Trace) -> Reduction:
 
 
 def passes_and_traffic(trace: Trace) -> Reduction:
-    """Activations are set aside first, so that none is taken for a bucket."""
+    """Return the passes, with the calls of tensor and pipeline parallelism marked so that none passes for a bucket."""
     return with_axes(trace, recover_passes(trace))
 
 
@@ -120,7 +120,10 @@ def whole_model(trace: Trace, reduction: Reduction, may_be_sharded: bool = True)
 
 
 def _trains_in_parts(trace: Trace, reduction: Reduction) -> bool:
-    """Whether some backward passes store no gradient, or a step begins more gradients than any one pass has."""
+    """Whether no single pass shows all parameters, as when a rank runs several stages of a pipeline.
+
+    Then some passes store no gradient, or a step creates more gradients than the fullest pass has.
+    """
     if sum(phase.kind == "backward" for phase in trace.phases) > len(reduction.passes):
         return True
     leaves = [number for number, tensor in enumerate(trace.tensors) if tensor in trace.activation_leaves]

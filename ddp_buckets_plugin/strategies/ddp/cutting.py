@@ -1,7 +1,8 @@
 """Which calls of one backward pass were buckets, and what each of them held.
 
-The reducer's copies back into the gradients come in bucket order, so they are the best evidence. A trace without them
-is cut by the order in which the gradients became ready.
+A trace gives each all-reduce's size, but not its members. So a list of the gradients is cut into stretches that add up
+to those sizes. The best list is that of the reducer's copies from the buckets back into the gradients, which come in
+bucket order. Under ``gradient_as_bucket_view`` there are none, and the ready order is cut instead.
 """
 
 from bisect import bisect_left, bisect_right
@@ -20,7 +21,8 @@ from ddp_buckets_plugin.strategies.ddp.wrappers import Piece, split_wrappers
 from ddp_buckets_plugin.strategies.passes import AllReduce, PassEvents, Pattern, gradient_slots
 
 #: What showed the buckets' members: the copies back, the sums of the gradients in ready order, or only the moments
-#: of the launches. Under "calls" the members are unknown. Under the last two, no bucket was found.
+#: of the launches. "calls" has the buckets without their members. "unexplained" means that calls were made from the
+#: hooks but fit no buckets, and "nothing_sent" that none were, as under ``no_sync``.
 Method = Literal["copy_back", "ready", "launches", "calls", "unexplained", "nothing_sent"]
 #: Dead ends to try before giving up. Real traces need a handful at most.
 _MOST_RETREATS = 200
@@ -36,6 +38,7 @@ class Cut(Struct, frozen=True, kw_only=True):
     #: For each bucket, positions in ``Pattern.calls``.
     calls: tuple[tuple[int, ...], ...] = ()
     wrappers: tuple[Wrapper, ...] = ()
+    #: The positions in ``Pattern.calls`` of the reducer's maps of used parameters, which are no buckets.
     used_maps: tuple[int, ...] = ()
     #: How many wrappers each gradient went through. The buckets are those of the innermost.
     nesting: int = 1
@@ -70,8 +73,9 @@ def cut_pass(pattern: Pattern) -> Cut:
 
 
 def _used_maps(pattern: Pattern) -> tuple[int, ...]:
-    """Find the all-reduces of one flag for each parameter. No gradient is an int32."""
+    """Find the all-reduces in which the ranks agree on the used parameters. They send int32, which no gradient is."""
     in_hooks = [index for index, call in enumerate(pattern.calls) if call.in_hook]
+    # Without types, go by the order: the map follows the last bucket.
     if pattern.searched_unused and in_hooks and pattern.calls[in_hooks[-1]].dtype is None:
         return (in_hooks[-1],)
     # A static graph sends its map and then its buckets after the first backward pass, outside any hook.
@@ -84,10 +88,11 @@ def _used_maps(pattern: Pattern) -> tuple[int, ...]:
 
 
 def _cut(pattern: Pattern, calls: list[int], nesting: int) -> tuple[Method, list[Piece]]:
+    """Try each method, from the one that shows the most to the one that shows the least."""
     in_hooks = [index for index in calls if pattern.calls[index].in_hook]
     if not any(pattern.tensors):
         return ("calls", _bare_pieces(pattern, in_hooks)) if in_hooks else ("nothing_sent", [])
-    # Some ways of filling a bucket leave no mark on a gradient, so every gradient is tried next.
+    # First try the gradients that the reducer was seen to copy. Bucket views can leave no such mark, so then try all.
     choices = [gradient_slots(pattern, only_copied=only) for only in (True, False)]
     choices = [gradients for gradients in choices if gradients]
     for gradients in choices:
@@ -95,6 +100,8 @@ def _cut(pattern: Pattern, calls: list[int], nesting: int) -> tuple[Method, list
             return found
     if not in_hooks:
         return "nothing_sent", []
+    # Calls that hold most of the gradients' elements are whole buckets. Far smaller ones come from a hook such as
+    # PowerSGD, whose sizes say nothing about the members.
     sent = [pattern.calls[index].elements for index in in_hooks]
     if None not in sent and sum(filter(None, sent)) * 2 > sum(sent_elements(slot.tensor) for slot in choices[0]):
         return "calls", _bare_pieces(pattern, in_hooks)
@@ -144,7 +151,7 @@ def _ready_by(after: int, coming: deque[Slot]) -> Iterator[Slot]:
 
 
 def _bare_pieces(pattern: Pattern, calls: Sequence[int]) -> list[Piece]:
-    """Count the gradients between launches, where those are sure to be the buckets' members."""
+    """Return buckets without members. Where it is safe, count the gradients since the launch before as theirs."""
     launches = [0, *(pattern.calls[index].after for index in calls)]
     countable = (
         pattern.forwards == 1
@@ -214,7 +221,10 @@ def _cut_copy_backs(
 
 
 def _find_cuts(tensors: Sequence[Tensor], counts: Sequence[int | None]) -> list[tuple[int, int]] | None:
-    """Return, bucket by bucket, the call that sent it and where its tensors end."""
+    """Return, bucket by bucket, the call that sent it and where its tensors end.
+
+    ``counts`` has each call's elements. The search is depth first, and prefers the next call in launch order.
+    """
     totals = [0, *accumulate(map(sent_elements, tensors))]
     end_at = {total: position for position, total in enumerate(totals)}
     cuts: list[tuple[int, int]] = []
@@ -245,7 +255,11 @@ def _find_cuts(tensors: Sequence[Tensor], counts: Sequence[int | None]) -> list[
 def _match_gradients(
     members: Sequence[Tensor], waiting: defaultdict[Tensor, deque[Slot]], after: int
 ) -> tuple[tuple[Slot, ...], int]:
-    """Give each member the earliest gradient of its shape that was ready in time; one without is unused."""
+    """Give each member of a bucket the earliest gradient of its shape that was ready in time. One without is unused.
+
+    Members of equal shape can take theirs from either end. The end that keeps closer to the ready order wins, and by
+    how much is returned too, as ``Piece.reversal``.
+    """
     found: dict[Tensor, list[Slot]] = {}
     for tensor, count in Counter(members).items():
         queue, found[tensor] = waiting[tensor], []
@@ -262,6 +276,7 @@ def _match_gradients(
 
 
 def _disorder(slots: Sequence[Slot]) -> int:
+    """Return how far the slots are, in all, from their places in the ready order."""
     ready = [slot.ready for slot in slots if slot.ready is not None]
     return sum(abs(actual - expected) for actual, expected in zip(ready, sorted(ready), strict=True))
 
@@ -310,6 +325,7 @@ class _Waiting:
         return self._remove(choice) + filler
 
     def _choices(self, elements: int) -> Iterator[_Choice]:
+        """Try the oldest gradients, then the newest, and then the oldest without one near their end."""
         totals, first, count = self._totals, self._first, len(self._slots)
         goal = totals[first] + elements
         if not 0 <= elements <= totals[count] - totals[first]:
@@ -317,7 +333,7 @@ class _Waiting:
         reached = bisect_right(totals, goal, first) - 1
         if totals[reached] == goal:
             yield _Choice((0, -reached), first, reached)
-        # Another wrapper's gradients may still be waiting.
+        # The oldest may be another wrapper's.
         start = bisect_left(totals, totals[count] - elements, first + 1)
         if start < count and totals[count] - totals[start] == elements:
             yield _Choice((1, start), start, count)

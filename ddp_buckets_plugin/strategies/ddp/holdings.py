@@ -47,7 +47,11 @@ def ddp_holdings(trace: Trace, reduction: Reduction) -> TensorMemory:
 
 
 def _allocates_beside_views(trace: Trace, reduction: Reduction) -> bool:
-    """A pass under ``no_sync`` that finds no gradient to add to makes its own, which lasts until it is sent."""
+    """Whether gradients take memory of their own in spite of bucket views.
+
+    ``zero_grad`` drops the views by default. A pass under ``no_sync`` then allocates new gradients, and they last until
+    the pass that sends them.
+    """
     unsent = (one for one in reduction.passes if not one.buckets and one.step not in reduction.warmup_steps)
     added = (trace.gradients.added[one.first_gradient : one.end_gradient] for one in unsent)
     return reduction.accumulates and any(2 * own.sum() < len(own) for own in added)

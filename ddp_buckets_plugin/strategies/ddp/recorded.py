@@ -19,6 +19,7 @@ def apply_record(record: Record, traced: RecoveredLayout, pattern: Pattern | Non
     ``pattern`` is a pass of the trace, to find each parameter's gradient in. Return None if no wrapper fits.
     """
     placed: dict[int, BucketContents] = {}
+    # Buckets that the trace does not show, each with the position of the bucket that it follows.
     unsent: list[tuple[int, BucketContents]] = []
     wrappers: list[Wrapper] = []
     # Backward reaches the wrapper that was made last first.
@@ -49,9 +50,10 @@ def apply_record(record: Record, traced: RecoveredLayout, pattern: Pattern | Non
 
 
 def _distinct_wrappers(record: Record, *, keep_twins: bool) -> list[RecordedWrapper]:
-    """Leave out a wrapper around a wrapper.
+    """Leave out a wrapper around a wrapper, whose names are the inner one's with ``module.`` before them.
 
-    Two with the same names may be one model that was wrapped twice, so both are kept only under ``keep_twins``.
+    Two with equal names may be two copies of a model, or one model that was wrapped twice. Only the buckets in a trace
+    can tell, so both are kept only under ``keep_twins``.
     """
     found, seen = [], set()
     for wrapper in record.wrappers:
@@ -93,6 +95,7 @@ def _slots(recorded: RecordedWrapper, pattern: Pattern | None) -> list[Slot]:
             if index < len(recorded.parameters) and (queue := waiting[recorded.parameters[index].tensor]):
                 ready[index] = queue.popleft()
     elif pattern is not None and len(order) != len(pattern.tensors):
+        # Without shapes, and with other gradients in the pass, spread the recorded order evenly over it.
         ready = {index: position * len(pattern.tensors) // len(order) for index, position in ready.items()}
     return [
         Slot(tensor=parameter.tensor, name=parameter.name, ready=ready.get(index), sparse=parameter.sparse)
@@ -101,6 +104,7 @@ def _slots(recorded: RecordedWrapper, pattern: Pattern | None) -> list[Slot]:
 
 
 def _members(recorded: RecordedWrapper, walked: list[Slot], order: list[int], walk: Walk) -> list[Sequence[int]]:
+    """Return each bucket's positions in ``recorded.parameters``: as the reducer reported them, or else by the rule."""
     if recorded.buckets is not None:
         return [bucket for bucket in recorded.buckets if bucket]
     if not recorded.limits_bytes:

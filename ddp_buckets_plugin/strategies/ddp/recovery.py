@@ -65,7 +65,7 @@ def recover_reduction(trace: Trace) -> Reduction:
 
 
 def uses_ddp(trace: Trace) -> bool:
-    """Other frameworks all-reduce in hooks too, and even share the class's name, but they leave none of these."""
+    """Other frameworks all-reduce in hooks too, and even share the class's name, so only these three signs count."""
     return (
         any(phase.kind == "ddp_forward" for phase in trace.phases)
         or bool(trace.reducer.are(ReducerAction.COPY_BACK).any())
@@ -76,6 +76,7 @@ def uses_ddp(trace: Trace) -> bool:
 def _best_layout(
     trace: Trace, traced: RecoveredLayout, setups: Sequence[Setup], pattern: Pattern | None
 ) -> tuple[RecoveredLayout, Literal["measured", "recorded", "derived"]]:
+    """Prefer the record's layout. Without it, buckets of unknown size may get theirs from the rebuild's allocations."""
     if trace.record and (recorded := apply_record(trace.record, traced, pattern)) and recorded.buckets:
         reported = all(wrapper.buckets is not None for wrapper in trace.record.wrappers)
         confirmed = any(bucket.size_bytes for bucket in traced.buckets)
@@ -138,6 +139,7 @@ def _warmup_steps(
 
 
 def _with_options(reduction: Reduction, trace: Trace, passes: CutPasses) -> Reduction:
+    """Add DDP's arguments, from the record or from their signs in the passes, and whether ``no_sync`` is used."""
     synced = [(events.pattern, cut) for events, cut in passes if cut.buckets]
     lengths = {len(pattern.tensors) for pattern, _ in synced}
     accumulates = any(
@@ -159,7 +161,8 @@ def _with_options(reduction: Reduction, trace: Trace, passes: CutPasses) -> Redu
     # Without the search, only a static graph gets by with parameters that have no gradient.
     has_unused = any(slot.ready is None for bucket in synced[-1][1].buckets for slot in bucket.slots)
     static = not searches and (has_unused or bool(maps))
-    # Releases that list their process groups all mark the copy back, so there its absence means that there is none.
+    # Old releases of torch do not label the copy back. All that list their process groups in the trace do, so only
+    # there does its absence prove bucket views.
     copies_back = any(pattern.copied_back for pattern, _ in synced)
     return replace(
         reduction,

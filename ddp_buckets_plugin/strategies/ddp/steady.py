@@ -24,7 +24,7 @@ class RecoveredLayout(Struct, frozen=True):
 
 
 def forward_of_calls(trace: Trace) -> dict[int, Phase]:
-    """Map each collective that was made during a DDP forward to the innermost one."""
+    """Map the position of each call that was made within DDP's forward pass to the innermost such pass."""
     return {
         index: phase
         for phase in trace.phases
@@ -77,11 +77,12 @@ def rebuilt_sizes(trace: Trace, rebuild: Setup, count: int) -> list[int] | None:
 
 
 def _rebuilding_forwards(trace: Trace, broadcasts: dict[Phase, list[int]]) -> dict[Phase, list[int]]:
+    """Of the forward passes that broadcast something, return those that began with a rebuild."""
     if all(trace.collectives[calls[0]].dtype for calls in broadcasts.values()):
         return {
             phase: calls for phase, calls in broadcasts.items() if _is_rebuild([trace.collectives[i] for i in calls])
         }
-    # Without sizes, buffers look the same, but they are broadcast in every step.
+    # Without types, the broadcasts of buffers look the same. But every step has those, so look for steps with more.
     forwards = Counter(step_at(trace, phase.start_us) for phase in trace.phases if phase.kind == "ddp_forward")
     totals = dict.fromkeys(forwards, 0)
     for phase, calls in broadcasts.items():
@@ -178,7 +179,7 @@ def choose_layout(trace: Trace, passes: CutPasses) -> RecoveredLayout:
     best, seen = RecoveredLayout(), set()
     for _, group in groupby(reversed(passes), key=lambda found: step_at(trace, found[0].start_us)):
         cuts = [cut for _, cut in group][::-1]
-        if (key := tuple(map(id, cuts))) not in seen:
+        if (key := tuple(map(id, cuts))) not in seen:  # Equal passes share one cut.
             seen.add(key)
             best = max(best, _combine(cuts), key=worth)
     return best
@@ -228,6 +229,7 @@ def place_in_layout(
 
 
 def _positions_in(layout: Sequence[BucketContents], sent: Sequence[BucketContents]) -> tuple[int, ...] | None:
+    """Find each bucket of ``sent`` in the layout, searching on from the one before. None if any is missing."""
     positions: list[int] = []
     taken: set[int] = set()
     for bucket in sent:

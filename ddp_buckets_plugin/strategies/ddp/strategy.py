@@ -68,7 +68,7 @@ def _with_prediction(buckets: Buckets, reduction: Reduction, given_mb: float | N
         return replace(buckets, unknown={**buckets.unknown, "predicted": reason, "cap": reason})
     rows = launch_order(reduction, [found.assignments for found in predictions])
     if all(found.matches for found in predictions):
-        # Which wrapper sends first is no part of the rule.
+        # The rule says nothing about the order of different wrappers' buckets, so take the observed one.
         queues = [iter(found.assignments) for found in predictions]
         rows = [(bucket.wrapper, next(queues[bucket.wrapper])) for bucket in reduction.buckets]
     predicted = tuple(describe_assignment(reduction.wrappers[number].slots, found, number) for number, found in rows)
@@ -181,7 +181,8 @@ def _with_extra_rounds(buckets: Buckets, trace: Trace, reduction: Reduction) -> 
     """Count the passes that send the same buckets between two optimizer steps."""
     if not any(phase.kind == "optimizer" for phase in trace.phases) or reduction.setups_repeat:
         return buckets
-    # A step that began before the window has no label, and nor has one that GradScaler skipped.
+    # An optimizer's step has no label if it began before the window or GradScaler skipped it. So `zero_grad` and the
+    # scaler's update also end a round.
     cleared = (phase.start_us for phase in trace.phases if phase.kind in ("optimizer", "zero_grad"))
     updates = sorted([*cleared, *trace.scaler_updates_us])
     rounds: defaultdict[int, list[BackwardPass]] = defaultdict(list)

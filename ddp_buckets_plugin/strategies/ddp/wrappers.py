@@ -17,6 +17,8 @@ _MOST_BUCKETS_TO_SPLIT = 256
 
 
 class Piece(Struct, frozen=True, kw_only=True):
+    """A bucket whose wrapper is not known yet."""
+
     #: Positions in ``Pattern.calls``.
     calls: tuple[int, ...]
     slots: tuple[Slot, ...] = ()
@@ -54,6 +56,9 @@ def split_wrappers(
 
     A trace does not label wrappers. They are told apart by the order of copies back, by gradients that interleave,
     and else by a bucket that is too small to have been anything but a wrapper's last.
+
+    There are at most ``most``. ``keeps_definition_order`` says that some wrapper searches for unused parameters, and so
+    never rebuilds its buckets. ``order_is_known`` says that the copies back showed the order within each bucket.
     """
     if not pieces or not all(piece.slots for piece in pieces):
         return [0] * len(pieces), ()
@@ -120,6 +125,7 @@ def _unused_come_last(pieces: Sequence[Piece]) -> bool:
 
 
 def _chains(pieces: Sequence[Piece], *, interleave: bool) -> list[list[Piece]]:
+    """Group the pieces so that no wrapper has some in two groups. A group may still hold several wrappers."""
     if not interleave:
         numbers = sorted({piece.chain for piece in pieces})
         return [[piece for piece in pieces if piece.chain == number] for number in numbers]
@@ -148,8 +154,8 @@ def _overlaps(chain: Sequence[Piece], piece: Piece) -> bool:
 def _fewest_parts(
     pieces: list[Piece], most: int, fits: Callable[[Sequence[Piece]], bool], *, cut_early: bool
 ) -> list[list[Piece]] | None:
-    """Split into the fewest stretches that each fit."""
-    # By the position that they start at.
+    """Split into the fewest stretches that each fit, or return None if that takes more than ``most``."""
+    # The best split of the pieces from each position on.
     best: dict[int, list[list[Piece]]] = {len(pieces): []}
     for start in reversed(range(len(pieces))):
         for end in sorted(best, key=lambda end: (len(best[end]), end if cut_early else -end)):

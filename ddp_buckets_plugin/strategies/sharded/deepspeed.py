@@ -126,6 +126,7 @@ def _recover(trace: Trace) -> Reduction:
 
 
 def _limit(buckets: Sequence[BucketContents]) -> tuple[str | None, bool]:
+    """Return a note on the `reduce_bucket_size` that gives these buckets, and whether the default does."""
     sizes = [[slot.tensor.elements for slot in bucket.slots] for bucket in buckets]
     if not sizes or not all(sizes):
         return None, False

@@ -66,7 +66,7 @@ def _ranks(trace: Trace, calls: Iterable[int]) -> int | None:
 
 
 def _owners(trace: Trace, backward: BackwardPass, edges: Sequence[Label]) -> dict[Hashable, list[int]]:
-    """A gradient belongs to the innermost unit whose backward pass has begun and not yet ended."""
+    """Return each unit's gradients: those that came while it was the innermost whose backward pass was running."""
     hooks_us = hook_starts_us(trace, backward).tolist()
     at = bisect_left(edges, backward_start_us(trace, backward), key=lambda label: label.start_us)
     owned: dict[Hashable, list[int]] = defaultdict(list)
@@ -102,7 +102,7 @@ def _fsdp2_units(trace: Trace, passes: Sequence[BackwardPass]) -> _Units:
         for at, one in enumerate(filled):
             key = one.key, min(sizes[one.key], key=lambda size: (size < (one.elements or 0), size), default=0)
             unit = gathered.setdefault(key, Gathered(str(one.key), one.elements, trace.collectives[one.calls[0]].dtype))
-            # Blocks that are sharded without the model around them are all roots, and have no other name.
+            # If `fully_shard` was called on the blocks but not on the model, all are named "root", so number them.
             own[at] = replace(one, key=(*key, roots[key]) if roots[key] else key)
             gathered[own[at].key] = unit
             roots[key] += one.key == "root"
@@ -110,7 +110,10 @@ def _fsdp2_units(trace: Trace, passes: Sequence[BackwardPass]) -> _Units:
 
 
 def _fsdp1_units(trace: Trace, passes: Sequence[BackwardPass]) -> _Units:
-    """FSDP1's labels name no unit. The forward pass gathers each once, and the backward pass does so in reverse."""
+    """FSDP1's labels name no unit, so a unit's key is its size and its turn among those of that size.
+
+    The forward pass gathers each unit once. The backward pass gathers and reduces them in the reverse order.
+    """
     sent = _sendings(trace, passes)
     ranks = _ranks(trace, (one.calls[0] for own in sent for one in own)) or trace.header.world_size or 1
     forwards = [label for label in trace.marks.labels if label.kind == "forward"]

@@ -80,6 +80,7 @@ def _gathers(trace: Trace, base: Reduction, units: Sequence[Sending]) -> dict[in
 
 
 def _limit(buckets: Sequence[BucketContents], padding: Padding, ranks: int) -> tuple[str | None, bool]:
+    """Return a note on the `bucket_size` that gives these buckets, and whether the default does."""
     sizes = [[padding.each(slot.tensor) for slot in bucket.slots] for bucket in buckets]
     if not sizes or not all(sizes):
         return None, False

@@ -48,7 +48,11 @@ def with_units(
     gathered: Mapping[Hashable, Gathered],
     shards: Shards,
 ) -> Reduction:
-    """``sent`` has an entry for each of ``base.passes``. ``gathers`` has the key, if any, of each all-gather's unit."""
+    """Return ``base`` with the job's units as its buckets, and with the roles of their calls.
+
+    ``sent`` has an entry for each of ``base.passes``. ``gathers`` maps each all-gather to the key of its unit, or to
+    None. ``gathered`` describes the units by that key, frozen ones included.
+    """
     roles = list(base.roles)
     units: dict[Hashable, BucketContents] = {}
     contents = [

@@ -48,7 +48,10 @@ def data_ranks(trace: Trace, base: Reduction) -> int | None:
 def find_buckets(
     trace: Trace, base: Reduction, padding: Padding, once_per_update: bool = False
 ) -> tuple[Reduction, list[list[Sending]]]:
-    """Return the sendings of each pass, and ``base`` with the passes marked in which only the total fits."""
+    """Return ``base`` with ``sends_all`` set for its passes, and the sendings of each pass.
+
+    With ``once_per_update``, buckets of equal size in different passes of one optimizer step are different buckets.
+    """
     passes, sent, update_starts_us = [], [], [update.start_us for update in trace.updates]
     seen: dict[int, Counter[Hashable]] = defaultdict(Counter)
     for number, (backward, candidates) in enumerate(zip(base.passes, _candidates(trace, base), strict=True)):

@@ -20,7 +20,7 @@ def _steps(trace: Trace) -> list[Phase]:
 
 
 def weight_broadcasts(trace: Trace) -> dict[float, list[int]]:
-    """Return each step's positions in ``Trace.collectives``, by the step's start."""
+    """Return the broadcasts of each optimizer step, as positions in ``Trace.collectives``, by the step's start."""
     sent = {}
     for step in _steps(trace):
         inside = calls_between(trace, step.start_us, step.end_us)

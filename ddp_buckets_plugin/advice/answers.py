@@ -55,7 +55,7 @@ class Lead(Struct, frozen=True):
 
 
 def choose_lead(facts: Facts, findings: Sequence[Finding], changes: Sequence[Change]) -> Lead:
-    """Take a wrong or failing job, then the largest gain if it is worth more than a note, then any other warning."""
+    """Take a wrong or failing job, then the largest gain if it is large or has a warning, then any other warning."""
     if findings and ((findings[0].severity == "critical" and not findings[0].change) or findings[0].id == "hang"):
         return Lead(findings[0])
     if wrong := _wrong_training(findings):
@@ -67,7 +67,7 @@ def choose_lead(facts: Facts, findings: Sequence[Finding], changes: Sequence[Cha
         warns = any(one.change and at_least(one, "warning") for one in findings)
         if warns or (changes[0].certainty == "likely" and facts.share_of_step(changes[0].gain_us) >= LARGE_SHARE):
             return Lead(next((one for one in findings if one.change == changes[0]), None), changes[0])
-    # A note leaves the cause open, but the time is lost all the same.
+    # An `info` finding is unsure of its cause. It still leads if the time that it reports dominates the step.
     notable = (
         one for one in findings if one.severity != "info" or facts.share_of_step(one.cost_us_per_step) >= DOMINANT_SHARE
     )

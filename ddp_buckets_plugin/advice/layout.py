@@ -16,6 +16,7 @@ from ddp_buckets_plugin.strategies.ddp.rule import FIRST_LIMIT_BYTES
 if TYPE_CHECKING:
     from ddp_buckets_plugin.questions.facts import Facts
 
+_MOST_LISTED = 8
 _AGREEMENT_WORDS: dict[Agreement, str] = {
     "exact": "exactly as predicted",
     "consistent": "consistent with {}'s rule",
@@ -208,5 +209,5 @@ def parameter_label(parameter: Parameter) -> str:
 
 
 def name_buckets(buckets: Sequence[Bucket]) -> str:
-    sizes = ", ".join(format_bytes(bucket.bytes) if bucket.bytes else "unknown" for bucket in buckets[:8])
-    return f"{counted(len(buckets), 'bucket')} ({sizes}{', …' if len(buckets) > 8 else ''})"
+    sizes = ", ".join(format_bytes(bucket.bytes) if bucket.bytes else "unknown" for bucket in buckets[:_MOST_LISTED])
+    return f"{counted(len(buckets), 'bucket')} ({sizes}{', …' if len(buckets) > _MOST_LISTED else ''})"

@@ -22,8 +22,6 @@ from ddp_buckets_plugin.strategies.sharded.zero import weight_broadcasts
 _CAUSE_BY_PLACE: dict[str, SyncCause] = {"idle": "bypass", "late": "unfrozen"}
 #: For these reasons the weights differ by design.
 _MEANT_TO_DIFFER = ("split_model", "averaged")
-
-
 _SYNCED = Sync(status="synced", unsynced_bytes=0, parameter_count=0)
 
 
@@ -49,7 +47,7 @@ def judge_sync(evidence: Evidence) -> Sync:
 
 
 def allow_for_local_sgd(sync: Sync, evidence: Evidence, job: JobHistory | None) -> Sync:
-    """Replicas are meant to differ between two averages, which the window need not hold. Their rates are not."""
+    """Under local SGD, weights are meant to differ between two averages. Learning rates must still agree."""
     if sync.status != "diverging" or (sync.parting and sync.parting.first == "learning_rates"):
         return sync
     trace = evidence.reference.trace if evidence.run.ranks else None
@@ -69,6 +67,7 @@ def allow_for_skipped_updates(sync: Sync, states: Collection[RankState]) -> Sync
 
 
 def _judge_replicas(evidence: Evidence) -> Sync:
+    """Set the audit of the worst rank's gradients against the weights, which prove a drift or refute it."""
     ranks = evidence.run.ranks
     diverging = tuple(rank for rank, own in ranks.items() if own.audit.status == "diverging")
     judged = [rank for rank, own in ranks.items() if own.audit.reason not in ("damaged", "no_operators", "no_step")]
@@ -83,7 +82,8 @@ def _judge_replicas(evidence: Evidence) -> Sync:
         return Sync(reason="unnamed_hook", has_loose_gradients=True)
     proof = _compare_weights(evidence, rank, trained, audit)
     differing = [trained[position] for position in proof.differing] if proof else []
-    meant, faulty = ([one for one in differing if (one.place == "ignored") is wanted] for wanted in (True, False))
+    meant = [one for one in differing if one.place == "ignored"]  # DDP was told to leave these alone.
+    faulty = [one for one in differing if one.place != "ignored"]
     unsynced, ignored = _name(audit, trained, differing)
     if unsynced or (audit.status == "diverging" and not (trained and ignored)):
         found = _diverging(audit, unsynced, diverging, proven=bool(faulty))
@@ -137,11 +137,14 @@ def _diverging(audit: Audit, named: Sequence[TrainedParameter], ranks: tuple[int
 
 def _differing(audit: Audit, differing: Sequence[TrainedParameter], proof: _Proof) -> Sync:
     parameters = tuple(map(_parameter, differing))
-    # Where the audit lost some gradients, the weights show that no collective had them.
+    # Where the audit could not follow some gradients, differing weights show that no collective carried them.
     lost = audit.reason in ("unused", "unexplained")
+    unsynced_bytes = None if audit.reason else 0
+    if lost:
+        unsynced_bytes = total_if_known(one.bytes for one in parameters)
     return Sync(
         status="diverging",
-        unsynced_bytes=total_if_known(one.bytes for one in parameters) if lost else None if audit.reason else 0,
+        unsynced_bytes=unsynced_bytes,
         parameters=parameters,
         parameter_count=len(parameters),
         cause="outside_wrapper" if lost else "weights",
@@ -184,7 +187,10 @@ def _compare_weights(evidence: Evidence, rank: int, trained: Sequence[TrainedPar
 def _name(
     audit: Audit, trained: Sequence[TrainedParameter], differing: Sequence[TrainedParameter]
 ) -> tuple[list[TrainedParameter], list[TrainedParameter]]:
-    """Return the unsynced parameters, named where the record tells which they are, and apart those meant to be."""
+    """Return the unsynced parameters and, apart, those that DDP was told to ignore.
+
+    The audit knows only their shapes. They get names where the record has just as many candidates of that shape.
+    """
     # The likeliest first: those whose weights differ, and then those that no reducer holds.
     suspects = {id(one) for one in differing}
     by_shape: dict[Shape, list[TrainedParameter]] = defaultdict(list)

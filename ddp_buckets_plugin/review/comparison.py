@@ -112,6 +112,7 @@ def outcome_of(metrics: Sequence[MetricChange], findings: FindingChanges, is_tig
         return "unclear"
     verdicts = {metric.verdict for metric in (time, *memory)}
     ways = {way for way, own in moves.items() if own or way in verdicts}
+    # A slight change in speed against a clear one in memory is no trade-off: memory decides.
     if len(ways) > 1 and not any(moves.values()) and _factor(time) < SMALL_SHARE < _factor(*memory):
         ways = ways & {metric.verdict for metric in memory}
     if ways:

@@ -17,7 +17,7 @@ from ddp_buckets_plugin.schema.history import HistoryPace
 from ddp_buckets_plugin.schema.report import RunReport
 
 Measure = Literal["samples", "elements", "steps"]
-#: A stall that lasts this many steps is no accident.
+#: A stall that lasts longer than this many steps is taken for part of the job, and not for noise.
 _UNMISTAKABLE_STEPS = 2
 
 
@@ -137,7 +137,7 @@ def _speed_in_history(report: RunReport, pace: HistoryPace, work: dict[int, floa
 
 
 def _stall_error_us(report: RunReport, stalls_us: list[float], step_us: float) -> float:
-    """Return the error of the stalls' total: a tenth of each, or all of a short one that no finding explains."""
+    """Return how far the stalls' total may be off: by a tenth of each, or by all of each if they may be chance."""
     is_explained = any(one.id in ("periodic-stall", "shifting-straggler") for one in report.findings)
     is_firm = is_explained or min(stalls_us, default=0) > _UNMISTAKABLE_STEPS * step_us
     return math.hypot(*stalls_us) * (LARGE_SHARE if is_firm else 1)

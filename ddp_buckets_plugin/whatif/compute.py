@@ -20,8 +20,8 @@ from ddp_buckets_plugin.whatif.planner import Planner
 
 #: With fewer kernels than this ahead of it, a launch does not wait for room in CUDA's queue.
 _SHORT_QUEUE = 512
-#: FSDP2's Python for one unit and pass costs the host about as much as this many launches. No time rests on it, only
-#: whether one is given.
+#: FSDP2's Python for one unit and pass costs the host about as much as this many launches. This enters no predicted
+#: time. It only decides whether the host would set the pace, in which case no time is given.
 _UNIT_LAUNCHES = 80
 
 

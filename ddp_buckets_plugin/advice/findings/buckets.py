@@ -128,17 +128,18 @@ def repeated_rebuild(analysis: Analysis) -> Advice | None:
     """The model is wrapped in DDP, or its buckets are rebuilt, again and again."""
     facts = analysis.facts
     rebuilds = facts.buckets.rebuilds
-    if rebuilds.nested and not rebuilds.repeated:
+    if not (rebuilds.nested or rebuilds.repeated):
+        return None
+    change = removing(facts, "Wrap the model once", lambda _: True, rebuilds.lost_us_per_step)
+    if not rebuilds.repeated:
         return Advice(
             severity="critical",
             title=f"The model has {rebuilds.nesting} DDP wrappers, one around the other",
             detail="Each wrapper keeps buckets of its own and sends every gradient again.",
             fix=_WRAP_ONCE,
             cost_us_per_step=rebuilds.lost_us_per_step,
-            change=removing(facts, "Wrap the model once", lambda _: True, rebuilds.lost_us_per_step),
+            change=change,
         )
-    if not rebuilds.repeated:
-        return None
     wrappers = max(rebuilds.wrappers_built, rebuilds.count)
     effects = (
         f"Buckets were rebuilt {counted(rebuilds.count, 'time')}, each logging {_MESSAGE}."
@@ -157,7 +158,7 @@ def repeated_rebuild(analysis: Analysis) -> Advice | None:
         detail=f"A wrapper is meant to be made once, but this job keeps making or copying one. {effects}",
         fix=_WRAP_ONCE,
         cost_us_per_step=rebuilds.lost_us_per_step,
-        change=removing(facts, "Wrap the model once", lambda _: True, rebuilds.lost_us_per_step),
+        change=change,
     )
 
 

@@ -54,11 +54,12 @@ def exposed_communication(analysis: Analysis) -> Advice | None:
         return None
     by_role_us = _unreported_transfers_us(facts, table)
     cost_us, last_us = sum(by_role_us.values()), by_role_us["last_bucket"]
+    # The last bucket starts only as the backward pass ends, so its time counts only if a lower cap would split it.
     splittable = facts.share_of_step(last_us) >= DOMINANT_SHARE and _last_bucket_is_most(facts)
     avoidable_us = cost_us if splittable else cost_us - last_us
     share, shares_cores = facts.share_of_step(avoidable_us), _ranks_share_cores(facts)
-    # Ranks on one host's CPU wait for cores, which looks like a slow transfer. There the cost must be too large for
-    # that: a fifth of several steps, or half of any.
+    # Ranks on one host's CPU wait for cores, which looks like a slow transfer. There the cost must exceed what both
+    # ends of a transfer can lose that way, and take a fifth of the step over several steps, or else half of it.
     is_steady = share >= DOMINANT_SHARE and facts.steady_count >= STEPS_TO_RULE_OUT_CHANCE
     least_us = 2 * CROWDED_HOST_US if shares_cores else 0.0
     is_clear = not shares_cores or (avoidable_us >= least_us and (is_steady or 2 * share >= 1))

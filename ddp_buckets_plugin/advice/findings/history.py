@@ -117,8 +117,8 @@ def slowing_down(analysis: Analysis) -> Advice | None:
     history = analysis.facts.history
     if not (history and (found := history.slowdown)):
         return None
-    where = "between steps" if found.part == "host" else f"in the {HISTORY_PARTS[found.part]}"
-    where = f"in {HISTORY_PARTS[found.part]}" if found.part in ("input", "waiting", "transfer") else where
+    article = "" if found.part in ("input", "waiting", "transfer") else "the "
+    where = "between steps" if found.part == "host" else f"in {article}{HISTORY_PARTS[found.part]}"
     return Advice(
         severity="warning",
         title=f"The step slows from {format_time(found.from_us)} to {format_time(found.to_us)}, {where}",

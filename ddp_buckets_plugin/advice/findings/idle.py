@@ -21,6 +21,8 @@ from ddp_buckets_plugin.questions.time.steps import loader_has_workers
 from ddp_buckets_plugin.whatif.analysis import Analysis
 
 _NAMED_PLACES = 2
+#: The advice takes a job to need at most this many DataLoader workers, and gives it this multiple of its need.
+_MOST_WORKERS_NEEDED, _SPARE_WORKERS = 20, 1.5
 _PAGE = "time.md#findings"
 CORES_ACTION = "Give each rank a CPU core of its own"
 CORES_FIX = "Give the job more CPU cores, or run fewer threads and DataLoader workers beside the ranks."
@@ -119,6 +121,7 @@ def _cost_of(facts: Facts, cause: Cause) -> _Cost | None:
         # On the CPU, what the host does within the passes is the model's own work.
         time_us[:, :, [FORWARD, BACKWARD]] = 0
     by_step_us = time_us.sum(axis=2)
+    # The median step of the median rank.
     usual_us = float(np.quantile(np.quantile(by_step_us, 0.5, axis=1, method="lower"), 0.5, method="lower"))
     # Every job spends some time on launches and Python, and the profiler adds to both.
     limits = (LARGE_SHARE, DOMINANT_SHARE) if cause in ("launch", "host") else (NOTABLE_SHARE, LARGE_SHARE)
@@ -142,7 +145,7 @@ def _most_is_at(cost: _Cost, kind: PlaceKind) -> bool:
 
 
 def crowding(table: StepTable, least_us: float, rank: int | None = None) -> str | None:
-    """Say so if the recorder saw that rank, or else the mean one, wait at least so long for a CPU core in a step."""
+    """Return a sentence if the recorder saw ``rank``, or the mean rank, wait ``least_us`` a step for a CPU core."""
     share = float(table.cpu_wait_share.mean() if rank is None else table.cpu_wait_share[table.ranks.index(rank)])
     sentence = f"{'The ranks' if rank is None else f'Rank {rank}'} waited for a CPU core {share:.0%} of the time."
     return sentence if share * table.mean_step_us >= least_us else None
@@ -183,8 +186,9 @@ def input_bound(analysis: Analysis) -> Advice | None:
         detail = "Most of that is the wait for an epoch's first batch."
         return cost.advice(title, detail, *keeping_workers(facts), sure=False)
     has_workers = loader_has_workers(cost.table)
-    # Enough workers to load a batch while the rest of the step runs, with half as many again to spare, and at most 31.
-    factor = math.ceil(1.5 * cost.mean_us / max(cost.table.mean_step_us - cost.mean_us, cost.mean_us / 20)) + 1
+    # Enough workers to load a batch while the rest of the step runs.
+    rest_us = max(cost.table.mean_step_us - cost.mean_us, cost.mean_us / _MOST_WORKERS_NEEDED)
+    factor = math.ceil(_SPARE_WORKERS * cost.mean_us / rest_us) + 1
     workers, more = (f"{factor} * workers_until_now", "more ") if has_workers else (str(factor), "")
     pinning = ", pin_memory=True" if facts.communication.on_gpu else ""
     code = f"# Add to the DataLoader's arguments:\nnum_workers={workers}, persistent_workers=True{pinning}"
@@ -234,7 +238,7 @@ def launch_bound(analysis: Analysis) -> Advice | None:
 
 
 def _fusing(facts: Facts) -> str:
-    """No other optimizer of torch's has fused kernels for a GPU."""
+    """Adagrad is left out: only recent releases fuse it on a GPU, and never for its usual, sparse gradients."""
     names = {phase.label for phase in facts.evidence.reference.trace.phases if phase.kind == "optimizer"}
     since = {"Adam": "", "AdamW": "", "SGD": ", from torch 2.3"}
     return next((f" Pass `fused=True` to `torch.optim.{name}`{since[name]}." for name in since if name in names), "")

@@ -7,7 +7,7 @@ from msgspec import Struct
 from ddp_buckets_plugin.advice.findings.rule import Advice, finding
 from ddp_buckets_plugin.advice.frameworks import argument_lines, keeping_gradients_lines
 from ddp_buckets_plugin.advice.memory.processes import since_when
-from ddp_buckets_plugin.model.units import counted, format_bytes, name_gpu, name_numbers, name_ranks
+from ddp_buckets_plugin.model.units import counted, format_bytes, name_gpu, name_numbers, name_ranks, sentence_case
 from ddp_buckets_plugin.questions.facts import Facts
 from ddp_buckets_plugin.questions.memory.account import peak_saving_bytes
 from ddp_buckets_plugin.questions.memory.processes import LARGEST_CONTEXT_BYTES
@@ -162,7 +162,7 @@ def _severity(facts: Facts, strays: list[_Stray]) -> Severity:
 def _who(strays: list[_Stray]) -> str:
     ranks = {stray.rank for stray in strays if stray.rank is not None}
     others = {(stray.host, stray.pid) for stray in strays if stray.rank is None}
-    names = [name_ranks(ranks).capitalize()] if ranks else []
+    names = [sentence_case(name_ranks(ranks))] if ranks else []
     if len(others) == 1 and not ranks:
         names.append(f"Process {strays[0].pid}")
     elif others:

@@ -55,7 +55,7 @@ SPECIAL_CASES = {
 
 
 def find_all(analysis: Analysis) -> tuple[Finding, ...]:
-    """Return the most severe first. Of equals, a failure comes before a wrong model, and then the largest gain."""
+    """Return the most severe first. Among equals, a failure leads, then drifting replicas, then the largest gain."""
 
     def weight(one: Finding) -> tuple[float, ...]:
         return (

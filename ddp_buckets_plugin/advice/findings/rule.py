@@ -61,7 +61,10 @@ def finding(
 
 
 def priced(action: str, estimate: Estimate, cost_us: float, sure: bool = True) -> Change:
-    """A replay also wins back the waiting that a cost causes on other ranks. Only the cost itself is promised."""
+    """Return a change that gains what the replay says, but at most ``cost_us``.
+
+    A replay also wins back the waiting that a cost causes on other ranks, and only the cost itself is promised.
+    """
     return Change(
         action=action,
         gain_us=min(max(estimate.gain_us, 0.0), cost_us),

@@ -9,7 +9,7 @@ from ddp_buckets_plugin.advice.findings.rule import Advice, finding, priced, sta
 from ddp_buckets_plugin.advice.framework_lines import code_for
 from ddp_buckets_plugin.model.causes import Key
 from ddp_buckets_plugin.model.limits import NOTABLE_SHARE, SMALL_SHARE, STEPS_TO_RULE_OUT_CHANCE
-from ddp_buckets_plugin.model.units import format_time, name_numbers, name_ranks
+from ddp_buckets_plugin.model.units import format_time, name_numbers, name_ranks, sentence_case
 from ddp_buckets_plugin.questions.facts import Facts
 from ddp_buckets_plugin.schema.findings import Change
 from ddp_buckets_plugin.schema.history import STALL_NAMES, StallKind
@@ -42,7 +42,7 @@ def _over_the_job(facts: Facts) -> Advice | None:
     history = facts.history
     if not (history and (step_us := history.mean_step_us)):
         return None
-    # A pause without a known reason may be Python's garbage collector, or the machine, once or twice.
+    # An evaluation or an epoch's start recurs if it is seen twice. Two unexplained pauses may still be chance.
     recurring = [one for one in history.stalls if one.count >= (STEPS_TO_RULE_OUT_CHANCE if one.kind == "pause" else 2)]
     if not recurring or sum(one.cost_us for one in recurring) < NOTABLE_SHARE * step_us:
         return None
@@ -108,7 +108,7 @@ def _period(steps: Sequence[int]) -> str | None:
 
 
 def _title(ranks: Sequence[int], rank_count: int, length_us: float, when: str) -> str:
-    who = "The job" if len(ranks) == rank_count else name_ranks(ranks).capitalize()
+    who = "The job" if len(ranks) == rank_count else sentence_case(name_ranks(ranks))
     return f"{who} {'stop' if 1 < len(ranks) < rank_count else 'stops'} for {format_time(length_us)} {when}"
 
 

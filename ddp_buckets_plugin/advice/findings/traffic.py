@@ -131,7 +131,6 @@ def buffer_broadcast(analysis: Analysis) -> Advice | None:
 )
 def small_collectives(analysis: Analysis) -> Advice | None:
     """Many small tensors, such as metrics, are sent one by one in every step."""
-
     facts = analysis.facts
     if (own := facts.side_traffic.get("small")) is None:
         return None

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from ddp_buckets_plugin.advice.memory.processes import name_processes
 from ddp_buckets_plugin.model.limits import NOTABLE_BYTES, SMALL_SHARE
 from ddp_buckets_plugin.model.reasons import Reason
-from ddp_buckets_plugin.model.units import counted, format_bytes, name_gpu, name_ranks
+from ddp_buckets_plugin.model.units import counted, format_bytes, name_gpu, name_ranks, sentence_case
 from ddp_buckets_plugin.questions.facts import Facts
 from ddp_buckets_plugin.questions.memory.account import Placement
 from ddp_buckets_plugin.schema.memory import (
@@ -118,7 +118,8 @@ def _buckets_sentence(ranks: dict[int, RankMemory], equal: bool | None) -> str:
 def _contexts_sentence(facts: Facts, holders: list[int], unattributed: Sequence[UnattributedContext]) -> str:
     ranks = facts.account.ranks
     if holders:
-        return f"{name_ranks(holders).capitalize()} {'hold' if len(holders) > 1 else 'holds'} memory on another GPU."
+        verb = "hold" if len(holders) > 1 else "holds"
+        return f"{sentence_case(name_ranks(holders))} {verb} memory on another GPU."
     if first := next((context for context in unattributed if context.likely_ours), None):
         who = f"Process {first.pid}, which could not be tied to a rank," if first.rank is None else f"Rank {first.rank}"
         return (

@@ -120,7 +120,8 @@ def _speed_text(shares: Shares, names: Sequence[str]) -> str:
 
 def _split_text(sizes: Sequence[int], shares: Shares) -> str:
     def text(size: int) -> str:
-        return f"{size:,}" if shares.sizes_known else f"{100 * size / sum(sizes):.{2 if len(sizes) > 8 else 3}g}%"
+        digits = 3 if len(sizes) <= _MOST_LISTED else 2
+        return f"{size:,}" if shares.sizes_known else f"{100 * size / sum(sizes):.{digits}g}%"
 
     if len(sizes) <= _MOST_LISTED:
         return " + ".join(map(text, sizes))

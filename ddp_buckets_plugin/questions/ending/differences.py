@@ -75,6 +75,7 @@ def _in_ddps_terms(
     is_training = bool(is_training) and not others_call.in_evaluation
     if call.stack.via == "buffers" and (call.in_evaluation or _is_lone_in_a_dump(call, others_call)):
         return "lone_forward", call.step
+    # The remaining mistakes need one rank that trains on, and one that has left the backward pass out.
     if not is_training or call.stack.via == "backward":
         return None
     if (step := _skipped_step(odd, other)) is not None and (has_left or is_reducing):
@@ -97,6 +98,7 @@ def _is_lone_in_a_dump(call: Call, others_call: Call) -> bool:
 
 
 def _is_in_loop(state: RankState, stack: CallStack) -> bool | None:
+    """Whether a call was made within the script's training loop. None if the loop or the stack is unknown."""
     if not (loop := state.loop) or not stack.places:
         return None
     return any(place.file == loop.file and loop.first_line <= place.line <= loop.last_line for place in stack.places)

@@ -45,6 +45,7 @@ def judge_ending(scene: Scene, buckets: Sequence[Bucket] = (), failures: Sequenc
     if fault and fault.cause == "killed" and _only_follows(fault, waits, is_overdue, scene):
         fault = None
     status = _status(scene, fault, waits, is_overdue)
+    # A failed allocation explains a death that left no other reason.
     fatal = [failure for failure in failures if not failure.survived]
     is_open = not fault or fault.cause in ("out_of_memory", "exited") or fault.exit_status == KILLED
     if fatal and (status == "unknown" or (status == "crashed" and is_open)):
@@ -144,7 +145,7 @@ def _waited_s(scene: Scene, rank: int, call: Call) -> float:
 
 
 def _are_undated(scene: Scene, waits: Waits | None) -> bool:
-    """Whether every dump's file is younger than one that torch wrote at the timeout. Calls that differ never end."""
+    """Whether no dump's time shows a timeout, as after a copy. A hang over calls that differ needs no such proof."""
     if waits is None or waits.kind == "differ":
         return False
     return all(_waited_s(scene, rank, call) > (call.timeout_s or 0) + _DUMPING_S for rank, call in waits.calls.items())

@@ -14,6 +14,8 @@ from ddp_buckets_plugin.schema.history import HostGrowth
 from ddp_buckets_plugin.schema.memory import MemoryGrowth, RankMemory
 
 _QUARTERS = 4
+#: A leak's rate differs by less than this factor between quarters. A single jump differs by far more.
+_MOST_UNEVEN = 4
 #: A process's size moves by less than this as its heap is rearranged.
 _HEAP_NOISE_BYTES = 64 * MIB
 
@@ -56,10 +58,10 @@ def judge_growth(
     later = steps > window_end
     if not later.any():
         return in_window
-    # A list that is cleared now and then, or one that has reached its full length, falls behind the window's rate.
+    # A list that is cleared now and then, or one that has reached its full length, stops growing at the window's rate.
     expected_bytes = in_window.bytes_per_step * (steps[later] - steps[later][0])
     grown_bytes = least[later] - least[later][0]
-    # It must lag by more than two steps' growth or, on the host, by more than a part of the heap's own noise.
+    # So drop the window's growth if memory falls short of half of that rate by more than the noise.
     noise_bytes = 2 * in_window.bytes_per_step if job.on_gpu else _HEAP_NOISE_BYTES / _QUARTERS
     return None if (expected_bytes / 2 - grown_bytes > noise_bytes).any() else in_window
 
@@ -89,7 +91,7 @@ def _rise(levels: Amounts) -> _Rise | None:
         floors = start + length * np.arange(_QUARTERS) + least[start:].reshape(_QUARTERS, length).argmin(axis=1)
         rises_bytes = np.diff(least[floors])
         rates = rises_bytes / np.maximum(np.diff(steps[floors]), 1)
-        rate, is_even = float(np.median(rates)), rates.min() > rates.max() / _QUARTERS
+        rate, is_even = float(np.median(rates)), rates.min() > rates.max() / _MOST_UNEVEN
         if is_even and rate >= LEAST_GROWTH_BYTES and least[floors[-1]] > most[:start].max(initial=0):
             # Follow the slope back to where it leaves the level before it.
             above_bytes = least[:start] - (least[floors[0]] - rate * (steps[floors[0]] - steps[:start]))

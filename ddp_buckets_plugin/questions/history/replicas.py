@@ -17,7 +17,7 @@ from ddp_buckets_plugin.schema.sync import Parting, Sync
 
 #: Under these the ranks' weights may differ between two averages.
 _LOCAL_UPDATES = ("averaged", "local_sgd", "unnamed_hook")
-#: A subject is the tensor that a fingerprint is of. There are fewer than this, so a step and one make a single key.
+#: A fingerprint's subject is a number for its tensor, below this. So a step and a subject fit into one integer key.
 _SUBJECTS = 1 << 24
 
 

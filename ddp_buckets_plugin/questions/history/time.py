@@ -88,7 +88,7 @@ def _stalls(job: JobHistory) -> Iterator[Stall]:
 
 
 def find_late_rank(job: JobHistory) -> LateRank | None:
-    """Take the rank that is late in most periods, from the first of them to the last."""
+    """Find the rank that is late in the most periods, and the stretches over which it is."""
     count = len(job.timed)
     if len(job.ranks) < 2 or count < _PERIODS:
         return None
@@ -99,6 +99,7 @@ def find_late_rank(job: JobHistory) -> LateRank | None:
     ((rank, _),) = counts.most_common(1)
     struck = np.concatenate([period for period, late in zip(periods, worst, strict=True) if late == rank])
     excess_us = job.own_us[job.ranks.index(rank)] - lower_quartile(job.own_us, axis=0)[0]
+    # The delay lasts while the rank's excess is nearer to that of the struck periods than to none.
     span = _highest_run(excess_us - np.median(excess_us[struck]) / 2)
     if len(span) < _PERIODS or not (delay := _steady_delay(job, span)):
         return None

@@ -28,7 +28,7 @@ from ddp_buckets_plugin.schema.memory import (
 
 #: The message rounds each size to 0.01 GiB.
 _ROUNDING_BYTES = 11 * MIB
-#: A display takes less, and freeing that would save no job.
+#: Less than this is not blamed for a failure. A desktop's display can hold nearly as much.
 _WORTH_FREEING_BYTES = 256 * MIB
 _ATTEMPT = re.compile(r"(?:slurm|attempt|restart|retry|(?<![a-z])try)[-_.]?(\d{1,12})", re.IGNORECASE)
 _ROTATED = re.compile(r"\.(?:log|out|err)\.[\d-]+(?:\.gz)?$")
@@ -85,6 +85,7 @@ def _recency(file: str) -> tuple[bool, list[tuple[str, int]]]:
 
 
 def _worth(failure: Failure) -> tuple[int, ...]:
+    """Sort fatal failures first, and then those of which the most is known."""
     report = failure.report
     known = (report.capacity_bytes, report.requested_bytes, report.rank)
     return report.survived, report.cause == "unknown", *(each is None for each in known), report.rank or 0

@@ -25,7 +25,7 @@ def arrival_map(evidence: Evidence) -> Arrivals:
         return Arrivals(ranks=(), steps=(), late_us=(), last_rank=(), unknown=why_no_arrivals(evidence.run))
     late_us, calls = table.excess_us().clip(0.0).round(3), evidence.matching.calls
     shown = outliers_and_sample(late_us.sum(axis=1), _MAP_RANKS)
-    # The call that was waited for longest comes last, and so stays.
+    # Of a rank's calls in one step, the dictionary keeps the last, which is the one that was waited for longest.
     latest = {
         (int(calls.rank[row]), int(calls.step[row])): row - calls.rows[int(calls.rank[row])].start
         for row in last_calls(evidence.run, evidence.matching).tolist()

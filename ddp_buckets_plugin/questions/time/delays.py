@@ -56,6 +56,7 @@ class Delays:
         self._table, self._on_gpu = table, on_gpu
         self._left_us = np.stack([table.by_phase(removable(cause)) for cause in _OWN_CAUSES], axis=2)
         self._left_us[:, :, _OWN_CAUSES.index("compute"), OPTIMIZER] -= table.own_update_us
+        # Pauses that shift among the ranks go first, since each alone would look like a stall.
         whole_us = _totals(self._left_us)
         pauses = self._take_shifting(_IDLE)
         pauses_us = whole_us - _totals(self._left_us)

@@ -75,7 +75,7 @@ def _causes(keys: Sequence[Key], times_us: Sequence[float]) -> tuple[CauseTime, 
 
 
 def _sample_readers(evidence: Evidence) -> list[RankSummary]:
-    """Return the ranks whose batch is that of their replica. A first stage that also runs later ones is none."""
+    """Return the ranks whose batch is their replica's whole one: the first stages that run no later stage too."""
     split = evidence.split
     firsts = (own for rank, own in evidence.run.ranks.items() if split.data and split.stages.get(rank) == 0)
     return [own for own in firsts if own.complete and not own.axes.has_several_stages]

@@ -19,8 +19,14 @@ from ddp_buckets_plugin.strategies.filling import (
     padded_rows,
     parameter_gradients,
 )
-from ddp_buckets_plugin.strategies.passes import calls_between, hook_starts_us, is_batch, pass_starts_us
-from ddp_buckets_plugin.strategies.sharded.units import Gathered, sharded_strategy, uses, with_units
+from ddp_buckets_plugin.strategies.passes import (
+    backward_start_us,
+    calls_between,
+    hook_starts_us,
+    is_batch,
+    pass_starts_us,
+)
+from ddp_buckets_plugin.strategies.sharded.units import Gathered, gathered_elements, sharded_strategy, uses, with_units
 from ddp_buckets_plugin.strategies.strategy import recover_passes
 
 _FSDP2_RULE = (
@@ -60,10 +66,9 @@ def _ranks(trace: Trace, calls: Iterable[int]) -> int | None:
 
 
 def _owners(trace: Trace, backward: BackwardPass, edges: Sequence[Label]) -> dict[Hashable, list[int]]:
-    """A gradient belongs to the innermost unit whose backward pass has begun and not yet ended."""
+    """Return each unit's gradients: those that came while it was the innermost whose backward pass was running."""
     hooks_us = hook_starts_us(trace, backward).tolist()
-    since_us = max(one.start_us for one in trace.phases if one.kind == "backward" and one.start_us <= hooks_us[0])
-    at = bisect_left(edges, since_us, key=lambda label: label.start_us)
+    at = bisect_left(edges, backward_start_us(trace, backward), key=lambda label: label.start_us)
     owned: dict[Hashable, list[int]] = defaultdict(list)
     inside = ["root"]
     for ready, hook_us in enumerate(hooks_us):
@@ -97,7 +102,7 @@ def _fsdp2_units(trace: Trace, passes: Sequence[BackwardPass]) -> _Units:
         for at, one in enumerate(filled):
             key = one.key, min(sizes[one.key], key=lambda size: (size < (one.elements or 0), size), default=0)
             unit = gathered.setdefault(key, Gathered(str(one.key), one.elements, trace.collectives[one.calls[0]].dtype))
-            # Blocks that are sharded without the model around them are all roots, and have no other name.
+            # If `fully_shard` was called on the blocks but not on the model, all are named "root", so number them.
             own[at] = replace(one, key=(*key, roots[key]) if roots[key] else key)
             gathered[own[at].key] = unit
             roots[key] += one.key == "root"
@@ -105,7 +110,10 @@ def _fsdp2_units(trace: Trace, passes: Sequence[BackwardPass]) -> _Units:
 
 
 def _fsdp1_units(trace: Trace, passes: Sequence[BackwardPass]) -> _Units:
-    """FSDP1's labels name no unit. The forward pass gathers each once, and the backward pass does so in reverse."""
+    """FSDP1's labels name no unit, so a unit's key is its size and its turn among those of that size.
+
+    The forward pass gathers each unit once. The backward pass gathers and reduces them in the reverse order.
+    """
     sent = _sendings(trace, passes)
     ranks = _ranks(trace, (one.calls[0] for own in sent for one in own)) or trace.header.world_size or 1
     forwards = [label for label in trace.marks.labels if label.kind == "forward"]
@@ -114,8 +122,7 @@ def _fsdp1_units(trace: Trace, passes: Sequence[BackwardPass]) -> _Units:
     counts: Counter[Hashable] = Counter()
 
     def whole(index: int) -> int | None:
-        call = trace.collectives[index]
-        return call.output_elements or (call.elements and call.elements * ranks)
+        return gathered_elements(trace.collectives[index], ranks)
 
     def is_of_unit(index: int) -> bool:
         """A layer's own all-gather has more dimensions, and the first step's check of the order sends integers."""

@@ -8,6 +8,7 @@ from statistics import median_high
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ddp_buckets_plugin.model.collective import Collective
 from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.reduction import BackwardPass, BucketContents, Reduction, Shards, Slot
 from ddp_buckets_plugin.model.run import Assumptions
@@ -47,7 +48,11 @@ def with_units(
     gathered: Mapping[Hashable, Gathered],
     shards: Shards,
 ) -> Reduction:
-    """``sent`` has an entry for each of ``base.passes``. ``gathers`` has the key, if any, of each all-gather's unit."""
+    """Return ``base`` with the job's units as its buckets, and with the roles of their calls.
+
+    ``sent`` has an entry for each of ``base.passes``. ``gathers`` maps each all-gather to the key of its unit, or to
+    None. ``gathered`` describes the units by that key, frozen ones included.
+    """
     roles = list(base.roles)
     units: dict[Hashable, BucketContents] = {}
     contents = [
@@ -108,6 +113,11 @@ def _contents(trace: Trace, backward: BackwardPass, sent: Sending, gathered: Gat
         # A unit that gathers more than it reduces has frozen parameters, whose shapes no trace shows.
         predicted_bytes=size_in_bytes(sent.predicted_elements, unit.dtype) if unit.elements == sent.elements else None,
     )
+
+
+def gathered_elements(call: Collective, ranks: int | None) -> int | None:
+    """Return the size of an all-gather's result. A trace may show only this rank's piece."""
+    return call.output_elements or (call.elements and ranks and call.elements * ranks)
 
 
 def uses(trace: Trace, *libraries: Library) -> bool:

@@ -205,7 +205,8 @@ def backward_start_us(trace: Trace, backward: BackwardPass) -> float:
     """Return when autograd began a pass, which is some time before its first gradient."""
     first_us = trace.gradients.start_us[backward.first_gradient]
     begun = bisect_right(trace.phases, first_us, key=attrgetter("start_us"))
-    return next(trace.phases[at].start_us for at in reversed(range(begun)) if trace.phases[at].kind == "backward")
+    earlier = (trace.phases[at] for at in reversed(range(begun)))
+    return next((phase.start_us for phase in earlier if phase.kind == "backward"), float(first_us))
 
 
 def pass_starts_us(trace: Trace, passes: Sequence[BackwardPass]) -> list[float]:

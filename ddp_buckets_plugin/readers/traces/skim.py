@@ -12,6 +12,7 @@ decoded, where it is needed. An event that departs from the template goes to the
 """
 
 import re
+from functools import lru_cache
 from itertools import count
 from typing import Any
 
@@ -47,7 +48,7 @@ _WIDTHS = (128, 384, 768, 2560)
 _HEAD_BYTES = _WIDTHS[-1]
 _MAX_HEADS = 1 << 16
 #: Text is searched in pieces, whose flags stay in the processor's cache.
-_SEARCHED_BYTES = 1 << 17
+_SEARCHED_BYTES = 1 << 18
 #: Of a correlation, or of a duration's whole microseconds: up to 100 s. One 64-bit word holds them.
 _WHOLE_DIGITS = 8
 _PLACE_VALUES = np.array([10**power for power in reversed(range(_WHOLE_DIGITS))], np.float64)
@@ -213,7 +214,7 @@ class _Heads:
         events = [_decode_head(self._lead + text) for text in texts]
         self._positions.update(zip(hashes.tolist(), count(len(self.events))))
         self._hashes = np.append(self._hashes, hashes)
-        self._uses = np.append(self._uses, np.array([_use_of(event) for event in events], np.uint8))
+        self._uses = np.append(self._uses, np.array([_use_of(one.cat, one.name) for one in events], np.uint8))
         self.events += events
 
 
@@ -240,16 +241,17 @@ def _decode_head(text: bytes) -> Event:
     return batch.events[0] if batch and len(batch.events) == 1 else Event()
 
 
-def _use_of(head: Event) -> int:
-    is_call = head.cat in LAUNCH_CATEGORIES
-    cause = is_call and runtime_cause(head.name)
+@lru_cache(maxsize=4096)
+def _use_of(category: str | None, name: str) -> int:
+    is_call = category in LAUNCH_CATEGORIES
+    cause = is_call and runtime_cause(name)
     fits = {
-        kineto.OPERATOR: head.cat == "cpu_op" and kind_of(head.name) not in CALL_ROLES,
-        kineto.LAUNCH: is_call and is_launch(head.name) and not (GRAPH_LAUNCH in head.name or cause),
-        kineto.RUNTIME_CALL: is_call and not is_launch(head.name) and cause,
-        kineto.COPY: head.cat in COPY_CATEGORIES,
-        kineto.KERNEL: head.cat == "kernel" and not communication_library(head.name),
-        kineto.DROP: is_useless(head.cat, head.name),
+        kineto.OPERATOR: category == "cpu_op" and kind_of(name) not in CALL_ROLES,
+        kineto.LAUNCH: is_call and is_launch(name) and not (GRAPH_LAUNCH in name or cause),
+        kineto.RUNTIME_CALL: is_call and not is_launch(name) and cause,
+        kineto.COPY: category in COPY_CATEGORIES,
+        kineto.KERNEL: category == "kernel" and not communication_library(name),
+        kineto.DROP: is_useless(category, name),
     }
     return next((use for use in fits if fits[use]), kineto.DECODE)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import cached_property
 
 from msgspec import Struct
 
@@ -29,11 +30,11 @@ def size_in_bytes(elements: int | None, dtype: str | None) -> int | None:
 Shape = tuple[int, ...] | None
 
 
-class Tensor(Struct, frozen=True, gc=False, cache_hash=True):
+class Tensor(Struct, frozen=True, dict=True, cache_hash=True):
     shape: tuple[int, ...]
     dtype: str | None
 
-    @property
+    @cached_property
     def elements(self) -> int:
         return math.prod(self.shape)
 
@@ -47,7 +48,7 @@ class Tensor(Struct, frozen=True, gc=False, cache_hash=True):
         """Whether it has one of the types between which mixed precision moves."""
         return self.dtype in ("float32", "bfloat16", "float16")
 
-    @property
+    @cached_property
     def size_bytes(self) -> int | None:
         return size_in_bytes(self.elements, self.dtype)
 

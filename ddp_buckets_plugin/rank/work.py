@@ -54,7 +54,7 @@ def measure_work(trace: Trace, sent_bytes: Amounts, reduction: Reduction) -> Wor
     )
 
     def per_update(times_us: Amounts, values: Amounts) -> int | None:
-        totals = [known(values[slice(*times_us.searchsorted(span))].sum()) for span in rounds]
+        totals = [known(values[first:end].sum()) for first, end in times_us.searchsorted(rounds).tolist()]
         return None if not totals or None in totals else round(statistics.median_low(one or 0 for one in totals))
 
     shapes = {tensor.shape[1:] if tensor else None for tensor in tensors}

@@ -60,12 +60,13 @@ def _describe(
     span_us: tuple[float, float] | tuple[None, None],
     caller: str | None,
 ) -> Collective:
-    given, returned = dispatch_tensors(call.dispatch, _dispatched(call)) if call.dispatch else ((), ())
+    dispatched = (operation_of(call.dispatch.name.partition("::")[2]) if call.dispatch else None) or call.operation
+    given, returned = dispatch_tensors(call.dispatch, dispatched) if call.dispatch else ((), ())
     labelled = tuple(tensor for tensors in call.work.inputs for tensor in tensors) if call.work else ()
     # NCCL makes a barrier of a one-element all-reduce.
     operation = "barrier" if call.dispatch and call.dispatch.name == "c10d::barrier" else call.operation
     name = call.work.name.partition(" ")[0] if call.work else f"{backend}:{call.operation}"
-    if (operation, _dispatched(call)) == ("all_reduce", "reduce_scatter"):  # gloo makes one of the other.
+    if (operation, dispatched) == ("all_reduce", "reduce_scatter"):  # gloo makes one of the other.
         operation, name = "reduce_scatter", f"{backend}:reduce_scatter"
     # Another library's operator lists its buffers after its input.
     tensors = (labelled[:1] if "::" in name else labelled) or given
@@ -82,7 +83,7 @@ def _describe(
         end_us=span_us[1],
         elements=elements,
         output_elements=_first(
-            [checked_elements(sizes.output_elements), _sum(returned) if _dispatched(call) == operation else None]
+            [checked_elements(sizes.output_elements), _sum(returned) if dispatched == operation else None]
         ),
         dtype=_first([dtype_of(args.dtype), *(tensor.dtype for tensor in tensors)]),
         shape=tensors[0].shape if tensors else None,
@@ -95,10 +96,6 @@ def _describe(
         is_async=flags[-1] == "True" if flags else None,
         root=_rank_argument(call) if operation == "broadcast" else None,
     )
-
-
-def _dispatched(call: CallEvents) -> str:
-    return (operation_of(call.dispatch.name.partition("::")[2]) if call.dispatch else None) or call.operation
 
 
 def _first(values: Iterable[Value | None]) -> Value | None:
@@ -118,8 +115,7 @@ def _sum(tensors: tuple[Tensor, ...]) -> int | None:
 
 def _span(call: CallEvents, kernels: Kernels) -> tuple[float, float] | tuple[None, None]:
     if call.kernels:
-        starts, ends = kernels.start_us, kernels.end_us
-        return min(starts.item(row) for row in call.kernels), max(ends.item(row) for row in call.kernels)
+        return min(map(kernels.start_us.item, call.kernels)), max(map(kernels.end_us.item, call.kernels))
     if call.work and call.backend in HOST_BACKENDS and call.work.args.finished is not False:
         return call.work.start_us, call.work.end_us
     return None, None

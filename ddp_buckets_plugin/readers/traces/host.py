@@ -97,7 +97,7 @@ class HostEvents:
         self.role[~self.usable] = _UNUSABLE
         #: The tensors that ``first_tensors`` has met, with their numbers.
         self.tensors: Numbering[Tensor] = Numbering()
-        self._input_texts = [text.partition(b"\0")[::2] for text in collected.inputs]
+        self._input_texts = list(collected.inputs)
         # By row, and last for ``NO_INDEX``.
         self._input_numbers = np.full(len(self.name) + 1, NO_INDEX, np.min_scalar_type(-1 - len(collected.inputs)))
         self._input_numbers[collected.shapes["row"]] = collected.shapes["inputs"]
@@ -115,7 +115,8 @@ class HostEvents:
 
     @cached_property
     def has_shapes(self) -> bool:
-        return any(dims.strip(b"[] ,\t\r\n") not in (b"", b"null") for dims, _ in self._input_texts)
+        dimensions = (text.partition(b"\0")[0] for text in self._input_texts)
+        return any(dims.strip(b"[] ,\t\r\n") not in (b"", b"null") for dims in dimensions)
 
     def has(self, role: EventKind) -> bool:
         return role in self._roles
@@ -178,7 +179,7 @@ class HostEvents:
 
     def parsed(self, number: int) -> Inputs:
         if number not in self._inputs:
-            self._inputs[number] = parse_inputs(*self._input_texts[number])
+            self._inputs[number] = parse_inputs(self._input_texts[number])
         return self._inputs[number]
 
 

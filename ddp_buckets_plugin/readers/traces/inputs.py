@@ -65,17 +65,17 @@ def checked_elements(elements: int | None) -> int | None:
     return None if elements is None or elements < 0 else elements
 
 
-def parse_inputs(dims_text: bytes, types_text: bytes) -> Inputs:
-    size_bytes = len(dims_text) + len(types_text)
-    if size_bytes > _MAX_TEXT_BYTES:
+def parse_inputs(text: bytes) -> Inputs:
+    """Take the JSON of dimensions and of types, joined by a zero byte."""
+    if len(text) > _MAX_TEXT_BYTES:
         raise OverLimitError("the shapes of one of its operators take more than 1 MiB to write, which cannot be real")
-    return (_parse if size_bytes <= _REMEMBERED_TEXT_BYTES else _parse.__wrapped__)(dims_text, types_text)
+    return (_parse if len(text) <= _REMEMBERED_TEXT_BYTES else _parse.__wrapped__)(text)
 
 
 @lru_cache(maxsize=4096)
-def _parse(dims_text: bytes, types_text: bytes) -> Inputs:
+def _parse(text: bytes) -> Inputs:
     try:
-        dims, types = msgspec.json.decode(dims_text), msgspec.json.decode(types_text)
+        dims, types = map(msgspec.json.decode, text.split(b"\0", 1))
     except BAD_JSON:
         return ()
     if not isinstance(dims, list):

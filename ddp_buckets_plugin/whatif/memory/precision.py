@@ -76,13 +76,18 @@ def mixes_in_buffers(step: OptimizerStep, trained: Iterable[Tensor], buffer_byte
     """
     assert step.operators
     shapes = {tensor.shape for tensor in trained}
-    pairs = (one.inputs for one in step.operators.signatures if one.name in ("aten::add", "aten::mul"))
-    tables = (min(pair, key=lambda one: one.elements) for pair in pairs if len({one.shape for one in pair}) > 1)
     return any(
         one.dtype == "float32" and one.shape not in shapes and SINGLE * one.elements <= buffer_bytes
-        for one in tables
-        if len(one.shape) > 1 and one.shape[-1] > 1
+        for one in filter(None, map(_table_of, step.operators.signatures))
     )
+
+
+def _table_of(signature: Signature) -> Tensor | None:
+    """Return what a sum or an elementwise product repeats over its data, if that has rows as positions do."""
+    if signature.name not in ("aten::add", "aten::mul") or len({one.shape for one in signature.inputs}) < 2:
+        return None
+    table = min(signature.inputs, key=lambda one: one.elements)
+    return table if len(table.shape) > 1 and table.shape[-1] > 1 else None
 
 
 def with_precision(step: OptimizerStep, old: Precision, new: Precision, trained: Iterable[Tensor]) -> OptimizerStep:
@@ -109,6 +114,8 @@ class _Recasting:
     def __init__(self, step: OptimizerStep, old: Precision, new: Precision, trained: set[tuple[int, ...]]) -> None:
         assert step.operators
         self._operators, self._old, self._new, self._trained = step.operators, old, new, trained
+        #: A model that runs on 16-bit weights without autocast gives its tables and its products' data that type.
+        self._casts_by_itself = new.weight_width == HALF and not new.autocast
         self._floats = [
             [one for one in signature.inputs if one.is_float and one.shape] for signature in step.operators.signatures
         ]
@@ -164,10 +171,10 @@ class _Recasting:
     def _inputs(self, call: int, signature: Signature, tensors: list[Tensor]) -> list[_Input]:
         now_us, inputs, taken = self._operators.calls.start_us[call], [], Counter[Tensor]()
         is_layer = (signature.family == "product" and len(tensors[-1].shape) < 3) or "conv" in signature.name
+        table = _table_of(signature) if self._casts_by_itself else None
         for at, tensor in enumerate(tensors):
-            is_weight = tensor.shape in self._trained or (
-                is_layer and len(tensors) > 1 and self._is_weight(signature, at)
-            )
+            is_weight = tensor == table or tensor.shape in self._trained
+            is_weight |= is_layer and len(tensors) > 1 and self._is_weight(signature, at)
             source = None if is_weight else self._source(tensor, taken[tensor], now_us, signature.family)
             taken[tensor] += 1
             if source and source.saved_until:
@@ -205,6 +212,8 @@ class _Recasting:
         width = _result_width(family, [one.width for one in inputs], self._new.autocast)
         if family == "product" and self._new.weight_width and not all(one.source for one in inputs):
             width = self._new.weight_width  # A model that runs with such weights casts its data for them.
+        if self._casts_by_itself and (family == "attention" or self._next_family(call) == "product"):
+            width = HALF
         if family == "softmax" and self._next_family(call) == "cast":
             old_width = width = SINGLE  # It was told its type, and the result is cast back.
         self._followed[call] = inputs, width
@@ -237,6 +246,8 @@ class _Recasting:
     def _drop_cast(self, cast: _Block, inputs: list[_Input]) -> None:
         """Its source is then saved in its place."""
         elements = self._operators.signatures[cast.cast].inputs[0].elements
+        if self._new.weight_width and cast.batch_power and inputs and not any(one.source for one in inputs):
+            return  # FSDP casts the model's input in the same way.
         for one in inputs:
             if (source := one.source) and one.tensor.elements == elements:
                 # Of two blocks that it could have been given, take the one that nothing saves yet.
@@ -281,6 +292,8 @@ class _Recasting:
             width = SINGLE
         else:
             width = min(given.width, self._new.weight_width or SINGLE)
+        if self._casts_by_itself and self._next_family(call) == "product":
+            width = HALF
         self._followed[call] = [given], given.width
         if source is None or (cast is None and width == source.width):
             return

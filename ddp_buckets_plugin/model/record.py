@@ -49,6 +49,8 @@ class RecordedWrapper(Struct, frozen=True, kw_only=True):
     other_arguments: tuple[str, ...] = ()
     #: The one of ``FRAMEWORKS`` that drives it, if any does.
     framework: str | None = None
+    #: The names of the modules that have no forward pass of their own, as a ``ModuleList``.
+    containers: tuple[str, ...] = ()
 
 
 class TrainedParameter(Struct, frozen=True, kw_only=True):

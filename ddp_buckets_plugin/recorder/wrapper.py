@@ -1,5 +1,6 @@
 """What is learnt about one ``DistributedDataParallel``. It is held weakly, and nothing is stored on it."""
 
+import inspect
 import weakref
 from collections.abc import Collection, Iterable, Sequence
 from functools import partial
@@ -34,7 +35,9 @@ class WrapperWatch:
         self._synchronised_passes = 0
         self._last_pass_synchronised = False
         self._described = RecordedWrapper(
-            parameters=tuple(parameter for _, parameter in listed), has_reducer=reducer.has_reducer(ddp)
+            parameters=tuple(parameter for _, parameter in listed),
+            has_reducer=reducer.has_reducer(ddp),
+            containers=tuple(name for name, module in ddp.module.named_modules() if _is_container(module)),
         )
         self._reduced = [position for position, (_, parameter) in enumerate(listed) if parameter.in_reducer]
         self._indices_agree = self._check_parameter_count(ddp)
@@ -184,6 +187,11 @@ class ReadyOrder:
     def close(self) -> None:
         while self._handles:
             self._handles.pop().remove()
+
+
+def _is_container(module: nn.Module) -> bool:
+    """This runs none of the module's own code, such as a descriptor of a scripted one."""
+    return inspect.getattr_static(module, "forward") is vars(nn.Module)["forward"]
 
 
 def _numbers(text: str) -> list[int]:

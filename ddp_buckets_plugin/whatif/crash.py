@@ -46,7 +46,7 @@ class Crash:
         parameters = job.parameters if job else ()
         self._trained = [one.tensor for one in reversed(parameters) if one.trainable]
         slots = [Slot(tensor=tensor, ready=at) for at, tensor in enumerate(self._trained)]
-        self.units = find_units(slots, [one.tensor for one in parameters if not one.trainable])
+        self.units = find_units(slots, [one for one in parameters if not one.trainable])
         self.on_accelerate = bool(job and job.framework in ON_ACCELERATE)
         self.current = WhatIf(
             strategy=next((name for name in get_args(PlannedStrategy) if name == state.strategy), None),

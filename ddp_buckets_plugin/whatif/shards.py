@@ -1,15 +1,17 @@
 """How ZeroRedundancyOptimizer and FSDP2 would share out the parameters of a job that uses neither yet."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from msgspec import Struct
 
+from ddp_buckets_plugin.model.record import RecordedParameter
 from ddp_buckets_plugin.model.reduction import Slot
 from ddp_buckets_plugin.model.tensor import Tensor
 from ddp_buckets_plugin.model.trace import NO_INDEX, Amounts, Flags, Numbers
 from ddp_buckets_plugin.strategies.sharded.zero import partition
+from ddp_buckets_plugin.whatif.named_layers import NamedLayers
 
 #: The most parameters that a repeated block is taken to have.
 _LONGEST_BLOCK = 1024
@@ -42,7 +44,9 @@ class Units(Struct, frozen=True, kw_only=True):
     #: Places in the ready order, the end excluded; in the order of the backward pass.
     first: Numbers
     end: Numbers
-    #: The number of values in each, if they are repeats of one block. Otherwise they are single layers.
+    #: A regular expression for their names; or else the number of values in each, if they are repeats of one block.
+    #: With neither they are single layers.
+    pattern: str | None
     block_elements: int | None
     #: These have an entry for each parameter.
     unit: Numbers
@@ -78,36 +82,75 @@ class Units(Struct, frozen=True, kw_only=True):
         return float((sizes.sum() + root_bytes) / ranks / max(self.total_bytes, 1))
 
 
-def find_units(parameters: Sequence[Slot], frozen: Sequence[Tensor] = (), wraps_ends: bool = False) -> Units:
-    """A trace names no modules, so this wraps what people do: the repeated blocks, or else each layer.
+def find_units(
+    parameters: Sequence[Slot],
+    frozen: Sequence[RecordedParameter] = (),
+    named: NamedLayers | None = None,
+    wraps_ends: bool = False,
+) -> Units:
+    """Wrap what people do: the named layers, or else the repeated blocks of parameters, or else each single layer.
 
     ``wraps_ends`` gives the head and the embedding a unit each unless they are tied, as Accelerate does.
     """
-    used = [slot for slot in parameters if slot.ready is not None]
+    used = sorted((slot for slot in parameters if slot.ready is not None), key=lambda slot: slot.ready or 0)
     tensors = [slot.tensor for slot in (*used, *(slot for slot in parameters if slot.ready is None))]
     is_weight = np.array([len(slot.tensor.shape) > 1 for slot in used], np.bool_)
-    blocks = _repeats(tensors[: len(used)], is_weight)
-    has_ends = bool(blocks and wraps_ends and is_weight[: blocks[0]].any() and is_weight[blocks[-1] :].any())
-    edges = np.array([0, *blocks, len(used)] if has_ends else blocks or _layers(is_weight), np.int64)
+    names = [named.layer_of(slot.name) for slot in used] if named else []
+    # A layer's backward pass ends with its last gradient.
+    numbers = {name: at for at, name in enumerate(reversed(dict.fromkeys(filter(None, reversed(names)))))}
+    blocks = [] if numbers else _repeats(tensors[: len(used)], is_weight)
     unit = np.full(len(tensors), NO_INDEX, np.int64)
-    if len(edges):
+    if numbers:
+        unit[: len(used)] = [numbers.get(name or "", NO_INDEX) for name in names]
+    elif edges := blocks or _layers(is_weight):
         unit[edges[0] : edges[-1]] = np.repeat(np.arange(len(edges) - 1), np.diff(edges))
-    places = np.array([slot.ready for slot in used], np.int64)
+    inner = np.flatnonzero(unit != NO_INDEX)
+    has_ends = bool(
+        wraps_ends and (numbers or blocks) and is_weight[: inner[0]].any() and is_weight[inner[-1] + 1 :].any()
+    )
+    if has_ends:
+        unit[inner] += 1
+        unit[: inner[0]], unit[inner[-1] + 1 : len(used)] = 0, unit.max() + 1
+    count, places = int(unit.max(initial=NO_INDEX)) + 1, [slot.ready or 0 for slot in used]
+    first, end = np.full(count + 1, max(places, default=0)), np.zeros(count + 1, np.int64)
+    np.minimum.at(first, unit[: len(used)], places)
+    np.maximum.at(end, unit[: len(used)], places)
     rows = np.array([max(tensor.shape[0], 1) if tensor.shape else 1 for tensor in tensors], np.int64)
-    # A frozen shape that recurs belongs to the blocks. Twice is not enough, as the embedding and the head are alike.
-    counts, count = Counter(frozen), max(len(edges) - 1, 0)
-    recurring_bytes = sum(one.size_bytes or 0 for one in frozen if counts[one] > 2) * bool(count)
-    rest_bytes = sum(one.size_bytes or 0 for one in frozen) - recurring_bytes
+    if named and numbers:
+        frozen_bytes = _frozen_by_name(frozen, named, {name: at + has_ends for name, at in numbers.items()}, count)
+    else:
+        frozen_bytes = _frozen_by_shape([one.tensor for one in frozen], count)
     return Units(
         has_head=has_ends,
-        frozen_bytes=np.append(np.full(count, recurring_bytes / max(count, 1)), rest_bytes),
-        first=places[edges[:-1]],
-        end=places[edges[1:] - 1] + 1,
+        frozen_bytes=frozen_bytes,
+        first=first[:-1],
+        end=end[:-1] + 1,
+        pattern=named.pattern if named and numbers else None,
         block_elements=sum(tensor.elements for tensor in tensors[blocks[0] : blocks[1]]) if blocks else None,
         unit=unit,
         rows=rows,
         row_bytes=np.array([tensor.size_bytes or 0 for tensor in tensors], np.float64) / rows,
     )
+
+
+def _frozen_by_name(
+    frozen: Sequence[RecordedParameter], named: NamedLayers, units: Mapping[str, int], count: int
+) -> Amounts:
+    """A layer that trains nothing is left out: it is gathered only briefly, and reduces nothing."""
+    sizes = np.zeros(count + 1)
+    for parameter in frozen:
+        layer = named.layer_of(parameter.name)
+        if layer is None or layer in units:
+            sizes[units[layer] if layer else count] += parameter.tensor.size_bytes or 0
+    return sizes
+
+
+def _frozen_by_shape(frozen: Sequence[Tensor], count: int) -> Amounts:
+    """A shape that recurs belongs to the blocks. Twice is not enough, as the embedding and the head are alike."""
+    counts = Counter(frozen)
+    recurring_bytes = sum(one.size_bytes or 0 for one in frozen if counts[one] > 2) * bool(count)
+    rest_bytes = sum(one.size_bytes or 0 for one in frozen) - recurring_bytes
+    return np.append(np.full(count, recurring_bytes / max(count, 1)), rest_bytes)
 
 
 def _repeats(tensors: Sequence[Tensor], is_weight: Flags) -> list[int]:

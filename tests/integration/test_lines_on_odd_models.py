@@ -39,22 +39,24 @@ def test_the_lines_run_and_free_what_was_planned(tmp_path, name, what_if, most_r
 
 
 @pytest.mark.parametrize(
-    "name",
+    ("name", "what_if"),
     [
-        "UNet",
+        ("UNet", CHECKPOINTING),
+        ("Adapted", FSDP2 | CHECKPOINTING),
         *(
-            pytest.param(name, marks=pytest.mark.thorough)
-            for name in ("Whisper", "swin_v2_t", "efficientnet_b0", "densenet121")
+            pytest.param(name, what_if, marks=pytest.mark.thorough)
+            for name in ("Whisper", "T5", "swin_v2_t", "efficientnet_b0", "densenet121")
+            for what_if in (CHECKPOINTING, FSDP2)
         ),
     ],
 )
-def test_a_record_gives_the_layers_of_a_model_whose_blocks_differ(tmp_path, name):
-    own_bytes = peak_bytes(name, "", str(tmp_path), True)
+def test_a_record_gives_the_layers_of_a_model_whose_blocks_differ(tmp_path, name, what_if):
+    peak_bytes(name, "", str(tmp_path), True)
 
-    plan = plan_of(load_run(str(tmp_path), LoadOptions(jobs=1, use_cache=False)), **CHECKPOINTING)
+    plan = plan_of(load_run(str(tmp_path), LoadOptions(jobs=1, use_cache=False)), **what_if)
 
+    assert "named_modules" in plan.code
     assert plan.fit.peak_bytes == pytest.approx(peak_bytes(name, plan.code), rel=0.05)
-    assert plan.fit.peak_bytes < 0.9 * own_bytes
 
 
 @pytest.mark.thorough

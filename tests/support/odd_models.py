@@ -51,6 +51,32 @@ class Scaled(nn.Module):
         return self.head(self.inner(self.embed(tokens)).relu() * self.scale)
 
 
+class Adapted(nn.Module):
+    """Its layers are dictionaries that nothing calls. Each half of one is frozen, but for two adapters of one size."""
+
+    class Half(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up, self.down = nn.Linear(WIDTH, 32 * WIDTH), nn.Linear(32 * WIDTH, WIDTH)
+            self.requires_grad_(False)
+            self.first, self.second = (nn.Sequential(nn.Linear(WIDTH, 8), nn.Linear(8, WIDTH)) for _ in range(2))
+
+        def forward(self, x):
+            return self.down(self.up(x + self.first(x)).relu()) + self.second(x)
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(VOCABULARY, WIDTH).requires_grad_(False)
+        self.layers = nn.ModuleList(nn.ModuleDict({"early": self.Half(), "late": self.Half()}) for _ in range(4))
+
+    def forward(self, tokens):
+        x = self.embed(tokens[:, :64])
+        for layer in self.layers:
+            for half in layer.values():
+                x = x + half(x)
+        return x
+
+
 class UNet(nn.Module):
     """Its layers all differ, and it pools, upsamples and concatenates between them."""
 

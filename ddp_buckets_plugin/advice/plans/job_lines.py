@@ -23,17 +23,16 @@ for m in model.modules():
     if hasattr(getattr(m, "config", None), "use_cache"):
         m.config.use_cache = False  # A second forward pass would add to the cache again."""
 _LAYERS_BY_NAME = """\
-# Before the model is wrapped.
 import re
-named = [m for name, m in model.named_modules() if re.fullmatch({pattern}, name)]
-layers = [m for m in named if any(list(child.parameters()) for child in m.children())]
-assert layers, "`model` must be the module that DDP wraps.\""""
+named = [m for name, m in model.named_modules() if re.fullmatch({pattern!r}, name)]
+{variable} = [m for m in named if any(list(child.parameters()) for child in m.children())]
+assert {variable}, "`model` must be the module that DDP wrapped.\""""
 #: It takes the largest class of repeated modules, and then each class outside those, as a decoder's layers are beside
 #: an encoder's.
 _LAYERS_BY_CLASS = """\
 # Before the model is wrapped. This finds the repeated layers by their class.
-from torch.nn import ModuleList, Sequential
-inner = [m for m in list(model.modules())[1:] if list(m.children()) and type(m) is not ModuleList]
+from torch.nn import ModuleDict, ModuleList, Sequential
+inner = [m for m in list(model.modules())[1:] if list(m.children()) and type(m) not in (ModuleList, ModuleDict)]
 groups = [[m for m in inner if type(m) is kind] for kind in dict.fromkeys(map(type, inner))]
 groups = [g for g in groups if len(g) > 1]
 assert groups, "No module repeats. Put each of the repeated layers into a module of its own."
@@ -164,9 +163,14 @@ def _in_script(job: Job, settings: WhatIf) -> list[str]:
     return lines
 
 
+def finding_by_name(pattern: str, variable: str) -> str:
+    """Return lines that list the layers which the record names."""
+    return _LAYERS_BY_NAME.format(pattern=pattern, variable=variable)
+
+
 def _finding_layers(layers: FoundLayers | None) -> str:
     if layers and layers.pattern:
-        return _LAYERS_BY_NAME.format(pattern=repr(layers.pattern))
+        return f"# Before the model is wrapped.\n{finding_by_name(layers.pattern, 'layers')}"
     is_layer = _IS_COUNTED_LAYER.format(layers.count) if layers and layers.count else _IS_LAYER
     return _LAYERS_BY_CLASS.format(is_layer=is_layer)
 

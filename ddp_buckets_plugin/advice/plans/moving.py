@@ -1,6 +1,6 @@
 """The lines that move a job to another strategy, in a plain script or under its framework."""
 
-from ddp_buckets_plugin.advice.plans.job_lines import Job
+from ddp_buckets_plugin.advice.plans.job_lines import Job, finding_by_name
 from ddp_buckets_plugin.schema.plan import WhatIf
 from ddp_buckets_plugin.whatif.shards import Units
 
@@ -38,6 +38,10 @@ class Consolidate(TrainerCallback):
 trainer.add_callback(Consolidate())""",
 }
 _CLASS_NAMES = 'names = sorted(getattr(model, "_no_split_modules", None) or {type(unit).__name__ for unit in units})'
+_WHOLE_LAYERS = """\
+# Adapters may repeat within a layer. Take the whole layers, with their frozen weights.
+listed = [m for outer in model.modules() if type(outer) is torch.nn.ModuleList for m in outer]
+units = [m for m in listed if set(m.modules()) & set(units)] or units"""
 _FSDP = """\
 # From torch 2.6. In place of DistributedDataParallel, and before the optimizer is made.
 {units}
@@ -118,6 +122,8 @@ def moving_lines(job: Job, settings: WhatIf) -> list[str]:
 
 
 def _unit_lines(units: Units) -> list[str]:
+    if units.pattern:
+        return ["import torch", finding_by_name(units.pattern, "units")]
     if units.block_elements:
         return [
             "import torch",
@@ -125,6 +131,9 @@ def _unit_lines(units: Units) -> list[str]:
             f"size = {units.block_elements:_}",
             "units = [m for m in model.modules() if sum(p.numel() for p in m.parameters() if p.requires_grad) == size]",
             "units = [m for m in units if not any(m in outer.children() for outer in units)]",
+            *([_WHOLE_LAYERS] if units.frozen_bytes[:-1].any() else []),
+            "containers = torch.nn.ModuleList, torch.nn.ModuleDict  # Nothing calls these.",
+            "units = [each for m in units for each in (m.children() if type(m) in containers else [m])]",
         ]
     return [
         "import torch",

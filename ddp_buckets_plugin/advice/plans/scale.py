@@ -186,7 +186,7 @@ def _scale_notes(scaler: Scaler, settings: WhatIf) -> list[str]:
     if hardware.spans_hosts and not settings.host_link_gbit and not hardware.leaves_host(settings):
         notes.append("The run does not show the link within a host, so the slower one between hosts stands in for it.")
     if settings.strategy == "fsdp2" and scaler.can_move:
-        what = "repeated blocks" if units.block_elements else "layers"
+        what = "repeated blocks" if units.pattern or units.block_elements else "layers"
         notes.append(
             f"For FSDP2 this assumes one unit for each of {len(units.first):,} {what}, and one for the rest. Larger "
             "units need more memory, and smaller ones more calls."

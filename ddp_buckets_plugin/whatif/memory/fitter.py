@@ -23,6 +23,7 @@ from ddp_buckets_plugin.whatif.memory.step import are_kept_gradients
 from ddp_buckets_plugin.whatif.memory.traced import sequence_length
 from ddp_buckets_plugin.whatif.memory.trials import Trial, Trials
 from ddp_buckets_plugin.whatif.memory.variants import Variant, Variants
+from ddp_buckets_plugin.whatif.named_layers import name_layers
 from ddp_buckets_plugin.whatif.planner import Planner
 from ddp_buckets_plugin.whatif.shards import Owner, find_units, zero_owners
 
@@ -46,8 +47,9 @@ class Fitter:
         self.can_move = planner.replayable and planner.knows_parameters and not facts.evidence.split.has_model_axis
         self.own_peak_bytes = self.fullest.memory.at_peak.bytes if self.fullest.memory.at_peak else 0
         self.on_accelerate = facts.framework in ON_ACCELERATE
-        recorded = (one for wrapper in (record.wrappers if record else ()) for one in wrapper.parameters)
-        self.units = find_units(parameters, [one.tensor for one in recorded if not one.trainable], self.on_accelerate)
+        wrappers = record.wrappers if record else ()
+        frozen = [one for wrapper in wrappers for one in wrapper.parameters if not one.trainable]
+        self.units = find_units(parameters, frozen, name_layers(record), self.on_accelerate)
         self._owners = lru_cache(64)(partial(zero_owners, [slot.tensor for slot in parameters]))
         self.own = self.owner(planner.current.strategy, self.own_ranks) if self.can_move else _WHOLE
         self._variants: dict[object, Variants] = {}

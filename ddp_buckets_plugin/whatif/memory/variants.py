@@ -17,7 +17,7 @@ from ddp_buckets_plugin.whatif.memory.checkpointing import (
     without_checkpointing,
 )
 from ddp_buckets_plugin.whatif.memory.layers import FoundLayers, Layers, repeated_layers
-from ddp_buckets_plugin.whatif.memory.modules import named_layers
+from ddp_buckets_plugin.whatif.memory.placed_layers import place_layers
 from ddp_buckets_plugin.whatif.memory.playback import Playback
 from ddp_buckets_plugin.whatif.memory.precision import Precision, mixes_in_buffers, uses_autocast, with_precision
 from ddp_buckets_plugin.whatif.memory.room import seems_to_expand
@@ -30,6 +30,7 @@ from ddp_buckets_plugin.whatif.memory.step import (
     with_views,
 )
 from ddp_buckets_plugin.whatif.memory.traced import traced_step
+from ddp_buckets_plugin.whatif.named_layers import name_layers
 from ddp_buckets_plugin.whatif.shards import Owner, Units
 
 _KEPT_VARIANTS = 64
@@ -92,9 +93,9 @@ class Variants:
     @cached_property
     def _found(self) -> FoundLayers:
         assert self.step
-        wrappers = self.trace.record.wrappers if self.trace.record else ()
-        named = len(wrappers) == 1 and named_layers(self.step, wrappers[0].parameters, self._reduction.parameters)
-        return named or repeated_layers(self.step)
+        named = name_layers(self.trace.record)
+        placed = place_layers(self.step, named, self._reduction.parameters) if named else None
+        return placed or repeated_layers(self.step)
 
     @property
     def new_layers(self) -> FoundLayers | None:

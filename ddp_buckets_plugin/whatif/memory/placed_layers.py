@@ -1,106 +1,41 @@
-"""The layers that checkpointing would take, for a run whose record names the parameters.
+"""Where the layers that a record names lie among the calls of a forward pass.
 
-The names give the model's modules. Each gradient leads back to the call that used its parameter, which places a module
-among the calls of the forward pass.
+Each gradient leads back to the call that used its parameter. The calls around those are told by their shapes.
 """
 
-import re
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 import numpy as np
 
 from ddp_buckets_plugin.model.operators import Signature
-from ddp_buckets_plugin.model.record import RecordedParameter
 from ddp_buckets_plugin.model.reduction import Slot
 from ddp_buckets_plugin.whatif.memory.layers import FoundLayers, computing_calls
 from ddp_buckets_plugin.whatif.memory.step import OptimizerStep, Pass
+from ddp_buckets_plugin.whatif.named_layers import NamedLayers
 
-#: The shape of each parameter of a module, by its name within the module.
-_Contents = dict[str, tuple[int, ...]]
 #: In the DenseNets of torchvision and timm, a layer gets a list of tensors and concatenates them itself.
 _CONCATENATING_LAYER = ".denselayer"
 
 
-def named_layers(
-    step: OptimizerStep, parameters: Sequence[RecordedParameter], slots: Sequence[Slot]
-) -> FoundLayers | None:
-    """Return None if the layers cannot be placed, as when one runs twice in a pass."""
-    modules = _compound_modules(parameters)
-    if not (kinds := _layer_kinds(modules)):
-        has_unnumbered_layers = len({tuple(contents) for contents in modules.values()}) < len(modules)
-        return None if has_unnumbered_layers else FoundLayers((), 0)
-    pattern_of = {name: pattern for pattern, names in kinds.items() for name in names}
+def place_layers(step: OptimizerStep, named: NamedLayers, slots: Sequence[Slot]) -> FoundLayers | None:
+    """Return None if they cannot be placed, as when one runs twice in a pass."""
+    if not named.kinds:
+        return FoundLayers((), 0)
     gradients = defaultdict(list)
     for slot in slots:
-        if slot.name and slot.ready is not None:
-            layer = next((name for name in _modules_of(slot.name) if name in pattern_of), None)
-            if layer:
-                gradients[layer].append(slot.ready)
+        if slot.ready is not None and (layer := named.layer_of(slot.name)):
+            gradients[layer].append(slot.ready)
     if not gradients:
         return None
     layers = []
     for one in step.passes:
-        if (placed := _placed(step, one, gradients, pattern_of)) is None:
+        if (placed := _placed(step, one, gradients, named.kinds)) is None:
             return None
         layers += placed
-    return FoundLayers(layers, len(gradients), "|".join(kinds))
-
-
-def _layer_kinds(compound: Mapping[str, _Contents]) -> dict[str, list[str]]:
-    """Return the names of the layers, by a regular expression for each kind.
-
-    A layer is a numbered module that is made of other modules. A stage or a list that only holds layers is none.
-    """
-    kinds: defaultdict[str, dict[str, _Contents]] = defaultdict(dict)
-    for name, contents in compound.items():
-        if re.search(r"\d[^.]*$", name):
-            kinds[_pattern(name)][name] = contents
-    stacks = [pattern for pattern, modules in kinds.items() if _has_twins(modules)]
-    chosen: dict[str, list[str]] = {}
-    for pattern, modules in sorted(kinds.items(), key=lambda kind: kind[0].count(".")):
-        if len(modules) < 2 or any(_lies_in(pattern, outer) for outer in chosen):
-            continue
-        repeats, is_list = pattern in stacks, any(map(_is_list, modules.values()))
-        holds_stack = any(_lies_in(stack, pattern) for stack in stacks)
-        if (repeats and not is_list) or (not holds_stack and (repeats or not is_list)):
-            chosen[pattern] = list(modules)
-    return chosen
-
-
-def _compound_modules(parameters: Sequence[RecordedParameter]) -> dict[str, _Contents]:
-    """Return the modules whose children have parameters."""
-    modules: defaultdict[str, _Contents] = defaultdict(dict)
-    for parameter in parameters:
-        for name in _modules_of(parameter.name)[:-1]:
-            modules[name][parameter.name.removeprefix(f"{name}.")] = parameter.tensor.shape
-    return modules
-
-
-def _modules_of(name: str) -> list[str]:
-    """Return the modules around a parameter, the outermost first."""
-    return [name[: dot.start()] for dot in re.finditer(r"\.", name)]
-
-
-def _pattern(name: str) -> str:
-    return r"\d+".join(map(re.escape, re.split(r"\d+", name)))
-
-
-def _lies_in(pattern: str, outer: str) -> bool:
-    return pattern.startswith(rf"{outer}\.")
-
-
-def _has_twins(modules: Mapping[str, _Contents]) -> bool:
-    """Whether two of them have the same parent and parameters of the same shapes."""
-    return len({(name.rpartition(".")[0], *contents.items()) for name, contents in modules.items()}) < len(modules)
-
-
-def _is_list(contents: Collection[str]) -> bool:
-    """Whether its children differ only in their numbers."""
-    children = {_pattern(name.partition(".")[0]) for name in contents}
-    return len(children) == 1 and r"\d+" in children.pop()
+    return FoundLayers(layers, len(gradients), named.pattern)
 
 
 def _placed(

@@ -228,6 +228,26 @@ def test_the_batch_promised_to_a_launched_job_with_a_graph_runs_and_a_tenth_more
     assert "only the batch" in plan_of(run, strategy="fsdp2").unknown["memory_change_bytes"]
 
 
+@pytest.mark.parametrize(
+    ("strategy", "long_step"),
+    [
+        ("ddp", 14),
+        *(pytest.param(*case, marks=pytest.mark.thorough) for case in (("fsdp2", 9), ("ddp", 999), ("fsdp2", 999))),
+    ],
+)
+def test_the_promise_holds_for_the_longest_samples_that_the_job_has_seen(tmp_path, strategy, long_step):
+    job = JOB._replace(layers=2, batch=4, length=640, strategy=strategy, long_step=long_step)
+    assert fit_jobs.launch(job, tmp_path)
+
+    promised = plan_of(load_run(str(tmp_path), LoadOptions(jobs=1, use_cache=False))).max_batch_size
+
+    longest = job._replace(
+        long_step=None, length=job.length if long_step < fit_jobs.LAUNCHED_STEPS else job.length // 2
+    )
+    assert fit_jobs.run(longest._replace(batch=promised), steps=1)
+    assert not fit_jobs.run(longest._replace(batch=promised * 6 // 5), steps=1)
+
+
 def test_a_plain_trace_of_a_job_that_replays_graphs_is_promised_nothing(folders, tmp_path):
     for trace in folders[JOB].iterdir():
         (tmp_path / trace.name).write_text(trace.read_text().replace("cudaLaunchKernel", "cudaGraphLaunch", 1))

@@ -67,6 +67,8 @@ class Job(NamedTuple):
     keeps_output: bool = False
     #: Whether the loss scores each sample against those of all ranks, as CLIP's does.
     is_contrastive: bool = False
+    #: With this, the samples of most steps are up to half of ``length``, and those of one step have all of it.
+    long_step: int | None = None
     #: Whether each linear layer computes its weight anew in every pass.
     squashes_weights: bool = False
 
@@ -229,6 +231,12 @@ def _step(job, model, optimizer):
     optimizer.zero_grad(set_to_none=not (job.views and job.passes > 1))
 
 
+def _varied_step(job, model, optimizer, numbers):
+    number = next(numbers)
+    length = job.length if number == job.long_step else job.length // 2 - 8 * (number % 5)
+    _step(job._replace(length=length), model, optimizer)
+
+
 def _timed_event():
     event = torch.cuda.Event(enable_timing=True)
     event.record()
@@ -253,6 +261,8 @@ def _train(job, steps, folder, recorded):
     model = _build(job)
     optimizer = _optimizer(job, model)
     step = functools.partial(_step, job, model, optimizer)
+    if job.long_step is not None:
+        step = functools.partial(_varied_step, job, model, optimizer, itertools.count())
     if recorded:
         from ddp_buckets_plugin.recorder import record
 

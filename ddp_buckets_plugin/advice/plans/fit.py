@@ -90,7 +90,7 @@ def with_fit(plan: Plan, analysis: Analysis, what_if: WhatIf) -> Plan:
         max_batch_size=largest,
         fit=replace(fit, summary=_fit_summary(fit, largest)),
         table=_table(analysis, what_if, fit),
-        notes=(*plan.notes, _REPLAYED, *_context_notes(scaler)),
+        notes=(*plan.notes, _REPLAYED, *_length_notes(scaler, settings), *_context_notes(scaler)),
     )
 
 
@@ -107,6 +107,16 @@ def _fit_summary(fit: BatchFit, largest: int) -> str:
     limit = f"The largest batch that fits is {largest:,}" if largest else "Not even one sample fits"
     more = f"; with `expandable_segments`, {fit.expandable_batch_size:,}" if fit.expandable_batch_size else ""
     return f"{sentence} {limit}{more}."
+
+
+def _length_notes(scaler: Scaler, settings: WhatIf) -> list[str]:
+    stretch = scaler.fitter.stretch(settings)
+    if stretch == scaler.fitter.scaling(settings).length:
+        return []
+    return [
+        "The samples differ in size, and a step outside the window needed more memory. So what fits allows for "
+        f"samples {stretch - 1:.0%} larger than the traced ones, to which the peak refers."
+    ]
 
 
 def _context_notes(scaler: Scaler) -> list[str]:

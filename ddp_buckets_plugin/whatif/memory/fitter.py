@@ -6,6 +6,7 @@ from functools import cached_property, lru_cache, partial
 
 from msgspec.structs import replace
 
+from ddp_buckets_plugin.model.limits import SMALL_SHARE
 from ddp_buckets_plugin.model.numbers import LARGEST_SETTING
 from ddp_buckets_plugin.model.reasons import Reason
 from ddp_buckets_plugin.model.tensor import ELEMENT_BYTES, Tensor
@@ -14,6 +15,7 @@ from ddp_buckets_plugin.schema.plan import PlannedStrategy, WhatIf
 from ddp_buckets_plugin.whatif.bucket_settings import hook_change_bytes
 from ddp_buckets_plugin.whatif.memory.allocator import AllocatorOptions
 from ddp_buckets_plugin.whatif.memory.graphs import GraphedStart, graphed_start
+from ddp_buckets_plugin.whatif.memory.longest import longest_step_bytes, stretch_for
 from ddp_buckets_plugin.whatif.memory.pairs import gathers_samples
 from ddp_buckets_plugin.whatif.memory.playback import Peak, Playback, Reservation, Scaling
 from ddp_buckets_plugin.whatif.memory.precision import HALF, SINGLE, Precision
@@ -260,6 +262,19 @@ class Fitter:
         assert variants
         return variants.playback(variant), owner
 
+    @cached_property
+    def _stretch(self) -> float:
+        playback, owner = self._played(self.current)
+        traced_bytes = owner.memory.at_peak.bytes if owner.memory.at_peak else 0
+        more_bytes = longest_step_bytes(self._facts) - traced_bytes
+        if isinstance(playback, Playback) and more_bytes > SMALL_SHARE * traced_bytes:
+            return stretch_for(playback, more_bytes)
+        return 1.0
+
+    def stretch(self, settings: WhatIf) -> float:
+        """Return the longest samples that must fit, as a multiple of the traced ones. A given length is the longest."""
+        return self._stretch if settings.length == self.current.length else self.scaling(settings).length
+
     def _trial(self, settings: WhatIf, rank: RankReport | None = None) -> Trial:
         """The blocks are always those of the tightest rank. Another rank brings only its room."""
         playback, owner = self._played(settings)
@@ -268,7 +283,7 @@ class Fitter:
             expandable_segments=bool(settings.expandable_segments),
             card_bytes=card_bytes(self._facts, rank or self._tightest, settings.memory_gib) or 0,
         )
-        room, length = self.room_bytes(settings, rank) or 0.0, self.scaling(settings).length
+        room, length = self.room_bytes(settings, rank) or 0.0, self.stretch(settings)
         is_modelled = self._variant(settings) != self._variant(self.current)
         return Trial(playback, length, owner.batch_size or 1, room, options, is_modelled)
 

@@ -30,7 +30,8 @@ from ddp_buckets_plugin.whatif.memory.makers import staged_bytes
 from ddp_buckets_plugin.whatif.memory.step import TICK_US, OptimizerStep, StepBlocks, joined, new_blocks
 
 #: The buckets are rebuilt in the second step, and the third is the first to follow a steady one.
-_STEPS = 4
+STEADY_STEP = 3
+_STEPS = STEADY_STEP + 1
 #: For each rival of a playback: ``lingering``, the size of a tensor that shifts the others, and ``keeps_workspaces``.
 _RIVALS = ((0.0, 0, True), (0.25, 4 * MIB, False), (0.5, 8 * MIB, True), (2.0, 0, False))
 #: The key of a block that is freed before anything else happens, and so has no event for that.

@@ -14,7 +14,7 @@ from ddp_buckets_plugin.questions.time.steps import loader_has_workers
 from ddp_buckets_plugin.schema.buckets import Buckets
 from ddp_buckets_plugin.schema.report import Model, Setting
 from ddp_buckets_plugin.schema.statistics import Source
-from ddp_buckets_plugin.whatif.memory.traced import sequence_length
+from ddp_buckets_plugin.whatif.memory.traced import sequence_lengths
 
 #: Variables that differ from rank to rank or from launch to launch, and so are no setting of the job.
 _PER_PROCESS = ("RANK", "WORLD_SIZE", "VISIBLE_DEVICES", "SLURM_", "TORCHELASTIC_")
@@ -70,13 +70,8 @@ def _shown_by_the_model(facts: Facts) -> Iterator[tuple[str, object]]:
 
 
 def _length(trace: Trace) -> int | str | None:
-    """A second model, such as a discriminator, is given data of another kind, whose length does not count."""
-    if not (length := sequence_length(trace)) or not (first := trace.first_input):
-        return None
-    alike = (one.tensor for one in trace.batches if one.tensor and one.tensor.dtype == first.dtype)
-    return (
-        "varying" if any(one.shape[1:2] != (length,) for one in alike if len(one.shape) == len(first.shape)) else length
-    )
+    lengths = sequence_lengths(trace)
+    return "varying" if len(lengths) > 1 else max(lengths, default=0) or None
 
 
 def _shown_by_the_work(facts: Facts) -> Iterator[tuple[str, object]]:

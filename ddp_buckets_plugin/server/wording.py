@@ -7,6 +7,7 @@ FLAG_WORDS = {
     "--bucket-cap-mb": "the field for the cap",
     "--batch-size": "the field for the batch size",
     "--keep-gradients": "the switch that keeps the gradients",
+    "--length": "the field for the length",
     "--link-gbit": "the field for the link's speed",
     "--memory-gib": "the field for the GPU's memory",
     "--network-gbit": "the field for the link between hosts",

@@ -241,11 +241,9 @@ def test_the_promise_holds_for_the_longest_samples_that_the_job_has_seen(tmp_pat
 
     promised = plan_of(load_run(str(tmp_path), LoadOptions(jobs=1, use_cache=False))).max_batch_size
 
-    longest = job._replace(
-        long_step=None, length=job.length if long_step < fit_jobs.LAUNCHED_STEPS else job.length // 2
-    )
-    assert fit_jobs.run(longest._replace(batch=promised), steps=1)
-    assert not fit_jobs.run(longest._replace(batch=promised * 6 // 5), steps=1)
+    longest = job.length if long_step < fit_jobs.LAUNCHED_STEPS else job.length // 2
+    assert fit_jobs.run(job._replace(batch=promised), steps=fit_jobs.LAUNCHED_STEPS - fit_jobs.SETTLED_STEP)
+    assert not fit_jobs.run(job._replace(batch=promised * 7 // 5, length=longest, long_step=None), steps=1)
 
 
 def test_a_plain_trace_of_a_job_that_replays_graphs_is_promised_nothing(folders, tmp_path):

@@ -88,9 +88,9 @@ def with_fit(plan: Plan, analysis: Analysis, what_if: WhatIf) -> Plan:
     return replace(
         plan,
         max_batch_size=largest,
-        fit=replace(fit, summary=_fit_summary(fit, largest)),
+        fit=replace(fit, summary=_fit_summary(fit, largest) + _length_caveat(scaler, settings)),
         table=_table(analysis, what_if, fit),
-        notes=(*plan.notes, _REPLAYED, *_length_notes(scaler, settings), *_context_notes(scaler)),
+        notes=(*plan.notes, _REPLAYED, *_context_notes(scaler)),
     )
 
 
@@ -109,14 +109,16 @@ def _fit_summary(fit: BatchFit, largest: int) -> str:
     return f"{sentence} {limit}{more}."
 
 
-def _length_notes(scaler: Scaler, settings: WhatIf) -> list[str]:
-    stretch = scaler.fitter.stretch(settings)
-    if stretch == scaler.fitter.scaling(settings).length:
-        return []
-    return [
-        "The samples differ in size, and a step outside the window needed more memory. So what fits allows for "
-        f"samples {stretch - 1:.0%} larger than the traced ones, to which the peak refers."
-    ]
+def _length_caveat(scaler: Scaler, settings: WhatIf) -> str:
+    fitter = scaler.fitter
+    if not fitter.samples_differ:
+        return ""
+    stretch, length = fitter.stretch(settings), fitter.current.length
+    if length is None:
+        size = f"{stretch - 1:.0%} larger than" if stretch > 1 else "as large as"
+        return f" The samples differ in size, and this allows for ones {size} the largest in the trace."
+    caveat = f" The samples differ in length, and this allows for up to {length * stretch:,.0f}."
+    return caveat if settings.length != length else f"{caveat} If yours can be longer, give that length (`--length`)."
 
 
 def _context_notes(scaler: Scaler) -> list[str]:
@@ -140,7 +142,7 @@ def _table(analysis: Analysis, what_if: WhatIf, fit: BatchFit) -> FitTable:
         which = "The fastest that do" if candidates[0].pace else "These do"
         summary = f"These settings do not fit. {which}: {options[0].label}."
     elif gain > NOTABLE_SHARE:
-        more = f"give {gain:.0%} more samples a second" if all(paces) else "should be faster than these"
+        more = f"give {gain:.0%} more samples a second" if all(paces) else "should give more samples a second"
         summary = f"The fastest settings that fit {more}: {options[0].label}."
     else:
         summary = "No other settings that fit are clearly faster." if own.pace else "These settings fit."
@@ -157,7 +159,7 @@ def _table(analysis: Analysis, what_if: WhatIf, fit: BatchFit) -> FitTable:
 def _option(scaler: Scaler, candidate: Candidate, asked: WhatIf) -> FitOption:
     settings, point, data = candidate.settings, candidate.outcome.point, scaler.planner.trace.first_input
     samples, own_samples = ((each.batch_size or 1) * (each.accumulation or 1) for each in (settings, asked))
-    tokens = settings.length if data and data.is_index else None
+    tokens = settings.length if data and data.is_index and not scaler.fitter.samples_differ else None
     return FitOption(
         what_if=changes_between(scaler.fitter.current, settings),
         label=name_settings(job_of(scaler, settings), settings, strategy_label(scaler, settings.strategy)),

@@ -15,7 +15,7 @@ from ddp_buckets_plugin.schema.plan import PlannedStrategy, WhatIf
 from ddp_buckets_plugin.whatif.bucket_settings import hook_change_bytes
 from ddp_buckets_plugin.whatif.memory.allocator import AllocatorOptions
 from ddp_buckets_plugin.whatif.memory.graphs import GraphedStart, graphed_start
-from ddp_buckets_plugin.whatif.memory.longest import longest_step_bytes, stretch_for
+from ddp_buckets_plugin.whatif.memory.longest import longest_step_bytes, samples_differ, stretch_for
 from ddp_buckets_plugin.whatif.memory.pairs import gathers_samples
 from ddp_buckets_plugin.whatif.memory.playback import Peak, Playback, Reservation, Scaling
 from ddp_buckets_plugin.whatif.memory.precision import HALF, SINGLE, Precision
@@ -92,7 +92,7 @@ class Fitter:
             self._planner.current,
             batch_size=self.fullest.batch_size,
             accumulation=run.ranks[self.fullest.rank].work.passes_per_update,
-            length=sequence_length(self._planner.trace),
+            length=sequence_length(variants.trace if variants else self._planner.trace),
             checkpointing=variants.checkpointing if variants else None,
             autocast=autocast if isinstance(autocast, bool) else None,
             keep_gradients=keeps_gradients,
@@ -256,18 +256,23 @@ class Fitter:
 
     def _played(self, settings: WhatIf) -> tuple[Playback | GraphedStart, RankReport]:
         """Return the blocks, and the rank whose they are."""
-        variant, owner = self._variant(settings), self._tightest
+        # Where samples differ, a given length is set against that of the fullest rank.
+        variant, owner = self._variant(settings), self.fullest if self.samples_differ else self._tightest
         if (variants := self.variants_of(owner)) is None or variants.why_not(variant):
             variants, owner = self.variants, self.fullest
         assert variants
         return variants.playback(variant), owner
 
     @cached_property
+    def samples_differ(self) -> bool:
+        return samples_differ(self._facts)
+
+    @cached_property
     def _stretch(self) -> float:
         playback, owner = self._played(self.current)
         traced_bytes = owner.memory.at_peak.bytes if owner.memory.at_peak else 0
         more_bytes = longest_step_bytes(self._facts) - traced_bytes
-        if isinstance(playback, Playback) and more_bytes > SMALL_SHARE * traced_bytes:
+        if self.samples_differ and isinstance(playback, Playback) and more_bytes > SMALL_SHARE * traced_bytes:
             return stretch_for(playback, more_bytes)
         return 1.0
 
@@ -285,7 +290,7 @@ class Fitter:
         )
         room, length = self.room_bytes(settings, rank) or 0.0, self.stretch(settings)
         is_modelled = self._variant(settings) != self._variant(self.current)
-        return Trial(playback, length, owner.batch_size or 1, room, options, is_modelled)
+        return Trial(playback, length, owner.batch_size or 1, room, options, is_modelled, self.samples_differ)
 
     def _is_as_run(self, trial: Trial, rank: RankReport | None = None) -> bool:
         """Whether only the batch can differ from what the run shows to work."""

@@ -13,10 +13,18 @@ _PRECISION = 0.005
 _MOST_STRETCH = 64
 
 
-def longest_step_bytes(facts: Facts) -> float:
-    """Return the highest peak of any rank's training steps, or 0 if the samples have one size or nothing tells."""
+def samples_differ(facts: Facts) -> bool:
+    """In a history, two sizes may be only those of a whole batch and of an epoch's last."""
+    works = [own.work for own in facts.evidence.run.ranks.values()]
+    traced = np.concatenate([work.elements[work.samples > 0] / work.samples[work.samples > 0] for work in works])
     history = gather_history(facts.evidence.run)
-    if history is None or not _samples_differ(facts, history):
+    later = history.series(Value.ELEMENTS).values() if history else ()
+    return len(set(traced[traced > 0].tolist())) > 1 or any(len(set(one.values.tolist())) > 2 for one in later)
+
+
+def longest_step_bytes(facts: Facts) -> float:
+    """Return the highest peak of any rank's training steps, or 0 if nothing tells."""
+    if (history := gather_history(facts.evidence.run)) is None:
         return 0.0
     # The allocator's peak is the highest so far. From the first evaluation on, it may be that of an evaluation.
     peaks = history.levels(Value.PEAK)[:, : _first_evaluation(history) // history.span]
@@ -26,12 +34,6 @@ def longest_step_bytes(facts: Facts) -> float:
     # A peak that has not risen since the start may be the start's own. Under DDP that has a second set of buckets.
     surplus_bytes = (facts.ranks[0].memory.bucket_bytes or np.inf) if history.has_ddp else np.inf
     return float(np.where(most_bytes > started_bytes, most_bytes, most_bytes - surplus_bytes).max(initial=0))
-
-
-def _samples_differ(facts: Facts, history: JobHistory) -> bool:
-    traced = [own.work.elements for own in facts.evidence.run.ranks.values()]
-    later = [series.values for series in history.series(Value.ELEMENTS).values()]
-    return any(len(set(elements[elements > 0].tolist())) > 1 for elements in (*traced, *later))
 
 
 def _first_evaluation(history: JobHistory) -> int:

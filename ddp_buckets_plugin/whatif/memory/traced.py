@@ -204,10 +204,21 @@ def _state(lasting_bytes: Amounts, first: Pass, trace: Trace, reduction: Reducti
     )
 
 
-def sequence_length(trace: Trace) -> int | None:
-    """The second dimension of token ids, or of a batch of sequences of vectors."""
+def sequence_lengths(trace: Trace) -> set[int]:
+    """The second dimension of token ids, or of a batch of sequences of vectors, in each pass.
+
+    A second model, such as a discriminator, is given data of another kind, whose length does not count.
+    """
     data = trace.first_input
-    return data.shape[1] if data and len(data.shape) == (2 if data.is_index else 3) else None
+    if not (data and len(data.shape) == (2 if data.is_index else 3)):
+        return set()
+    alike = (one.tensor for one in trace.batches if one.tensor and one.tensor.dtype == data.dtype)
+    return {one.shape[1] for one in (data, *alike) if len(one.shape) == len(data.shape)}
+
+
+def sequence_length(trace: Trace) -> int | None:
+    """That of the fullest step."""
+    return max(sequence_lengths(trace), default=None)
 
 
 def _learn_from_makers(

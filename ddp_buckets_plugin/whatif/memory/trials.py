@@ -17,6 +17,9 @@ _SPARE_SHARE, _LEAST_SPARE_BYTES = 0.005, 64 * MIB
 #: Whether a request finds a free piece can turn on a few megabytes. So a batch near the limit must also run at these
 #: multiples of its size: in whole samples, or exactly where other settings make the blocks' order only a model.
 _MARGINS = (1.025, 1.0125, 0.9875)
+#: Samples that differ in size leave free pieces that the next step cannot use, unless segments expand. In replays of
+#: twelve models with random lengths, this share of the batch that fits at the greatest length always ran.
+_VARIED_SHARE = 0.85
 _KEPT_ANSWERS = 512
 #: How many of a step's blocks go through the allocator: of the run's own, and where their order is only a model.
 _MOST_BLOCKS = (4000, 2000)
@@ -31,6 +34,7 @@ class Trial(Struct, frozen=True):
     room_bytes: float
     options: AllocatorOptions
     is_modelled: bool
+    samples_differ: bool
 
     def peak_bytes(self, batch_size: float) -> int:
         return self.playback.peak(Scaling(batch_size / self.batch_size, self.length)).size_bytes
@@ -68,6 +72,8 @@ class Trials:
         likeliest = self.likeliest(trial, batch_size)
         if likeliest is None or (likeliest.keeps_retrying and not may_retry):
             return False
+        if trial.samples_differ and not trial.options.expandable_segments:
+            return all(self._reserve(trial, batch_size / _VARIED_SHARE * margin) for margin in _MARGINS)
         if not likeliest.has_retried and likeliest.size_bytes < FULL_SHARE * trial.room_bytes:
             return True
         rivals = [replace(trial, playback=playback) for playback in trial.playback.rivals]

@@ -171,15 +171,17 @@ class _Recasting:
     def _inputs(self, call: int, signature: Signature, tensors: list[Tensor]) -> list[_Input]:
         now_us, inputs, taken = self._operators.calls.start_us[call], [], Counter[Tensor]()
         is_layer = (signature.family == "product" and len(tensors[-1].shape) < 3) or "conv" in signature.name
-        table = _table_of(signature) if self._casts_by_itself else None
+        table = _table_of(signature)
         for at, tensor in enumerate(tensors):
-            is_weight = tensor == table or tensor.shape in self._trained
+            is_weight = (tensor == table and self._casts_by_itself) or tensor.shape in self._trained
             is_weight |= is_layer and len(tensors) > 1 and self._is_weight(signature, at)
             source = None if is_weight else self._source(tensor, taken[tensor], now_us, signature.family)
             taken[tensor] += 1
             if source and source.saved_until:
                 source.freed = max(source.freed, self._operators.calls.end_us[call])
-            width = source.width if source else self._new.weight_width or _width(tensor)
+            is_buffer = tensor == table and not is_weight  # FSDP casts none.
+            new_width = None if is_buffer else self._new.weight_width
+            width = source.width if source else new_width or _width(tensor)
             inputs.append(_Input(tensor, source, width))
         return inputs
 

@@ -18,7 +18,8 @@ class NamedLayers(Struct, frozen=True):
 
     @property
     def pattern(self) -> str:
-        return "|".join(dict.fromkeys(self.kinds.values()))
+        """It matches their names both before and after ``torch.compile`` has wrapped the model."""
+        return "|".join(dict.fromkeys(self.kinds.values())).replace(r"_orig_mod\.", r"(_orig_mod\.)?")
 
     def layer_of(self, parameter_name: str | None) -> str | None:
         return next((name for name in _modules_of(parameter_name or "") if name in self.kinds), None)

@@ -64,3 +64,12 @@ def test_an_odd_name_is_matched_as_text():
     pattern = layers_of(model).pattern
 
     assert [name for name, _ in model.named_modules() if re.fullmatch(pattern, name)] == ["a(+'\n.0", "a(+'\n.1"]
+
+
+def test_the_layers_of_a_compiled_model_are_found_before_it_is_compiled_too():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 2)
+
+    pattern = layers_of(compiled := torch.compile(model)).pattern
+
+    for each in (model, compiled):
+        assert [one for name, one in each.named_modules() if re.fullmatch(pattern, name)] == list(model.layers)

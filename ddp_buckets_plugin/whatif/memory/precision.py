@@ -114,7 +114,7 @@ class _Recasting:
     def __init__(self, step: OptimizerStep, old: Precision, new: Precision, trained: set[tuple[int, ...]]) -> None:
         assert step.operators
         self._operators, self._old, self._new, self._trained = step.operators, old, new, trained
-        #: A model that runs on 16-bit weights without autocast gives its tables and its products' data that type.
+        #: A model that runs on 16-bit weights without autocast keeps its data and its tables in that type.
         self._casts_by_itself = new.weight_width == HALF and not new.autocast
         self._floats = [
             [one for one in signature.inputs if one.is_float and one.shape] for signature in step.operators.signatures
@@ -214,7 +214,8 @@ class _Recasting:
         width = _result_width(family, [one.width for one in inputs], self._new.autocast)
         if family == "product" and self._new.weight_width and not all(one.source for one in inputs):
             width = self._new.weight_width  # A model that runs with such weights casts its data for them.
-        if self._casts_by_itself and (family == "attention" or self._next_family(call) == "product"):
+        joins_half = family == "add" and any(one.width == HALF and one.source for one in inputs)
+        if self._casts_by_itself and (family == "attention" or joins_half or self._next_family(call) == "product"):
             width = HALF
         if family == "softmax" and self._next_family(call) == "cast":
             old_width = width = SINGLE  # It was told its type, and the result is cast back.
@@ -247,11 +248,12 @@ class _Recasting:
 
     def _drop_cast(self, cast: _Block, inputs: list[_Input]) -> None:
         """Its source is then saved in its place."""
-        elements = self._operators.signatures[cast.cast].inputs[0].elements
+        made = self._operators.signatures[cast.cast].inputs[0]
         if self._new.weight_width and cast.batch_power and inputs and not any(one.source for one in inputs):
             return  # FSDP casts the model's input in the same way.
-        for one in inputs:
-            if (source := one.source) and one.tensor.elements == elements:
+        # A weight may have as many values as the data, so an input of the cast's own shape comes first.
+        for one in [one for one in inputs if one.tensor.shape == made.shape] or inputs:
+            if (source := one.source) and one.tensor.elements == made.elements:
                 # Of two blocks that it could have been given, take the one that nothing saves yet.
                 if self._signature(cast.call).family == "precise" and source.category == Category.ACTIVATIONS:
                     source = self._source(one.tensor, 1, cast.born, "precise") or source

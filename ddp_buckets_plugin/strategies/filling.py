@@ -23,9 +23,17 @@ class Padding(Struct, frozen=True):
 
     each: Callable[[Tensor], int] = lambda tensor: tensor.elements
     multiple: int = 1
+    #: Whether a gradient may also go without its padding.
+    is_optional: Callable[[Tensor], bool] = lambda _: False
 
     def elements(self, tensors: Iterable[Tensor]) -> int:
         return round_up(sum(map(self.each, tensors)), self.multiple)
+
+    def possible_elements(self, tensors: Sequence[Tensor]) -> set[int]:
+        totals = {self.elements(tensors)}
+        for tensor in filter(self.is_optional, tensors):
+            totals |= {total - self.each(tensor) + tensor.elements for total in totals}
+        return totals
 
 
 class Sending(Struct, frozen=True, kw_only=True):
@@ -51,8 +59,14 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def padded_rows(ranks: int) -> Padding:
-    """Pad each tensor's first dimension to a multiple of the ranks, as FSDP2 does."""
-    return Padding(lambda tensor: round_up(math.prod(tensor.shape[:1]), ranks) * math.prod(tensor.shape[1:]))
+    """Pad each tensor's first dimension to a multiple of the ranks, as FSDP2 does.
+
+    Under ``shard_placement_fn`` it may split another dimension instead, but only one that needs no padding.
+    """
+    return Padding(
+        lambda tensor: round_up(math.prod(tensor.shape[:1]), ranks) * math.prod(tensor.shape[1:]),
+        is_optional=lambda tensor: any(length % ranks == 0 for length in tensor.shape[1:]),
+    )
 
 
 def neighbours(waiting: Waiting, elements: int, padding: Padding) -> tuple[int, ...]:
@@ -96,12 +110,19 @@ def fill(
             ready = coming.pop()
             waiting[ready] = gradients[ready]
         rule, named = padding(one), tuple(ready for ready in one.members if ready in waiting)
-        members = named
-        if rule.elements(waiting[ready] for ready in named) != one.elements:
+        members, tensors = named, [waiting[ready] for ready in named]
+        if is_fitted := rule.elements(tensors) != one.elements:
             order = dict(reversed(waiting.items())) if latest_first else waiting
             members = neighbours(order, one.elements or 0, rule)
-        predicted = rule.elements(waiting.pop(ready) for ready in members) or None
-        filled.append(replace(one, members=members, predicted_elements=predicted, is_fitted=members != named))
+            if one.elements in rule.possible_elements(tensors):
+                # If other members fit as well, the size does not tell whether padding or a gradient is missing.
+                members = () if members else named
+        for ready in members:
+            del waiting[ready]
+        predicted = one.elements if members else None
+        filled.append(
+            replace(one, members=members, predicted_elements=predicted, is_fitted=is_fitted and bool(members or named))
+        )
     return filled
 
 

@@ -41,6 +41,7 @@ DOUBTFUL = {
 }
 JOBS = FSDP | ZERO | IGNORING | {name: job for name, (job, _) in DOUBTFUL.items()} | {"by hand": ShardedJob("by_hand")}
 JOBS["tensor"] = ShardedJob("fsdp2", beside="tensor", hidden=(70,))
+JOBS["columns"] = ShardedJob("fsdp2", by_columns=True, hidden=(72,))
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +76,15 @@ def test_units_and_shards_equal_fsdps_own(job, name):
             assert getattr(rank.memory, figure) == truth[figure], (rank.rank, figure)
     if name in FSDP:
         assert (report.sync.status, report.buckets.agreement) == ("synced", "exact")
+
+
+def test_a_matrix_that_is_split_by_columns_needs_no_padding(job):
+    run, (truth, _) = job("columns")
+    report = run.report
+
+    assert (report.sync.status, report.buckets.agreement) == ("synced", "consistent")
+    assert [len(unit.parameters) for unit in report.buckets.observed] == [6, 3]
+    assert report.ranks[0].memory.parameter_bytes == truth["parameter_bytes"]
 
 
 @pytest.mark.parametrize("name", ZERO)

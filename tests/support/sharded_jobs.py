@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.profiler import profile, schedule
 from torch.utils.checkpoint import checkpoint
@@ -83,6 +84,8 @@ class ShardedJob:
     one_unit: bool = False
     #: What the second half of the ranks does beside the first: "tensor" parallelism, or nothing that joins them.
     beside: str | None = None
+    #: Whether FSDP2 splits a matrix by its columns, where the ranks divide them.
+    by_columns: bool = False
 
 
 def _wrapped(net, job):
@@ -99,6 +102,8 @@ def _mesh(job):
 def _fsdp2(net, job):
     policy = fsdp.MixedPrecisionPolicy(*((torch.bfloat16, torch.float32) if job.mixed_precision else ()))
     options = {"mesh": _mesh(job), "mp_policy": policy}
+    if job.by_columns:
+        options["shard_placement_fn"] = lambda one: Shard(1) if one.dim() == 2 and one.shape[1] % 4 == 0 else None
     if job.beside:
         from torch.distributed.tensor import parallel
 

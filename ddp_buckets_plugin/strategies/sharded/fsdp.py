@@ -232,6 +232,10 @@ def _without_padding(trace: Trace, reduction: Reduction) -> Reduction:
         return reduction
     if shards.ranks * (shards.replicas or 1) != trace.header.world_size:
         return reduction  # The rank's place in its group is not known.
+    padding = padded_rows(shards.ranks)
+    for unit in (unit for unit in reduction.buckets if unit.predicted_bytes):
+        if size_in_bytes(padding.elements(slot.tensor for slot in unit.slots), unit.dtype) != unit.size_bytes:
+            return reduction  # Some parameters are not split by rows.
     elements = 0
     for rows, *rest in (slot.tensor.shape or (1,) for unit in reduction.buckets for slot in unit.slots):
         each = -(-rows // shards.ranks)

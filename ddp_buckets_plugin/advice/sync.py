@@ -22,7 +22,10 @@ _WHY_UNKNOWN: dict[UnknownSync, str] = {
     ),
     "damaged": "The trace is cut short or lacks events, so its gradients cannot be followed.",
     "no_operators": Reason.GPU_ONLY,
-    "no_step": "The window has no optimizer step after a `backward()`. Profile a few whole training steps.",
+    "no_step": (
+        "The window has no step of a `torch.optim` optimizer after a `backward()`. Profile a few whole training steps. "
+        "An update that the script writes out itself cannot be followed."
+    ),
     "in_backward": f"The optimizer steps inside the backward pass, where its gradients cannot be followed. {_SETTLE}",
     "hidden": f"The trace does not show which gradients the buckets held. {_SETTLE}",
     "split_model": (
@@ -38,10 +41,10 @@ _WHY_UNKNOWN: dict[UnknownSync, str] = {
         "A comm hook sends nothing in these steps, as local SGD's does between its averages. If nothing averages the "
         "weights, as with `noop_hook`, the replicas drift apart. `ddp-buckets run` records which hook it is."
     ),
-    "unexplained": f"Some gradients fit no collective's size, but calls that could hold them follow. {_SETTLE}",
+    "unexplained": f"Some gradients cannot be tied to a collective, but calls that could hold them follow. {_SETTLE}",
     "unmatched": (
-        "The sizes of the calls do not add up to the gradients, as happens when a fused layer keeps its own. They "
-        "cannot be followed."
+        "The sizes of the calls do not tell which gradients each held, so those cannot be followed. A fused layer that "
+        "keeps its own gradients is one possible cause."
     ),
     "no_shapes": "Without tensor shapes the gradients cannot be followed. Profile with `record_shapes=True`.",
     "deferred": (
@@ -51,6 +54,10 @@ _WHY_UNKNOWN: dict[UnknownSync, str] = {
     "penalty": (
         "A backward pass through no layer is not reduced. That is no fault if it is a penalty on the weights, which is "
         f"equal on all ranks. {_SETTLE}"
+    ),
+    "trained_input": (
+        "An optimizer updates a tensor of the batch's shape, whose gradient reaches no collective. That is no fault if "
+        "it is the input, as a latent code or an adversarial example is."
     ),
     "subgroup": (
         "The gradients are reduced within a group of only some ranks, and no call joins the groups. Each may be "

@@ -12,14 +12,15 @@ from ddp_buckets_plugin.job.history import JobHistory
 from ddp_buckets_plugin.model.ending import RankState
 from ddp_buckets_plugin.model.record import TrainedParameter
 from ddp_buckets_plugin.model.tensor import Shape, total_if_known
-from ddp_buckets_plugin.model.trace import NO_INDEX
+from ddp_buckets_plugin.model.trace import NO_INDEX, Trace
 from ddp_buckets_plugin.rank.audit import Audit, audit_rank
 from ddp_buckets_plugin.rank.summary import Weights
 from ddp_buckets_plugin.schema.buckets import Parameter
 from ddp_buckets_plugin.schema.sync import Sync, SyncCause
+from ddp_buckets_plugin.strategies.passes import find_passes, is_batch
 from ddp_buckets_plugin.strategies.sharded.zero import weight_broadcasts
 
-_CAUSE_BY_PLACE: dict[str, SyncCause] = {"idle": "bypass", "late": "unfrozen"}
+_CAUSE_BY_PLACE: dict[str, SyncCause] = {"idle": "bypass", "late": "unfrozen", "unwrapped": "outside_wrapper"}
 #: For these reasons the weights differ by design.
 _MEANT_TO_DIFFER = ("split_model", "averaged")
 _SYNCED = Sync(status="synced", unsynced_bytes=0, parameter_count=0)
@@ -85,8 +86,10 @@ def _judge_replicas(evidence: Evidence) -> Sync:
     meant = [one for one in differing if one.place == "ignored"]  # DDP was told to leave these alone.
     faulty = [one for one in differing if one.place != "ignored"]
     unsynced, ignored = _name(audit, trained, differing)
+    if unsynced and all(one.name is None and _is_input(detail.trace, one) for one in (*unsynced, *faulty)):
+        return Sync(reason="trained_input", has_loose_gradients=True)
     if unsynced or (audit.status == "diverging" and not (trained and ignored)):
-        found = _diverging(audit, unsynced, diverging, proven=bool(faulty))
+        found = _diverging(audit, unsynced, diverging, detail.reduction.has_reducer, proven=bool(faulty))
         if audit.shares_weights and not faulty:
             return replace(found, status="synced", has_loose_gradients=True)
         if proof and proof.is_whole and not differing:
@@ -107,6 +110,12 @@ def _judge_replicas(evidence: Evidence) -> Sync:
     return replace(_SYNCED, ignored=parameters, steps=audit.steps)
 
 
+def _is_input(trace: Trace, trained: TrainedParameter) -> bool:
+    """Whether it has the shape of the batch, and some backward pass stores a gradient for it alone."""
+    patterns = (events.pattern.tensors for events in find_passes(trace))
+    return is_batch(trace, trained.tensor) and (trained.tensor,) in patterns
+
+
 def _some_skip_updates(evidence: Evidence) -> bool:
     """Whether ranks with the same steps and passes differ in their updates, as when only rank 0 makes any."""
     updates: dict[Hashable, set[int]] = defaultdict(set)
@@ -117,12 +126,16 @@ def _some_skip_updates(evidence: Evidence) -> bool:
     return any(len(counts) > 1 for counts in updates.values())
 
 
-def _diverging(audit: Audit, named: Sequence[TrainedParameter], ranks: tuple[int, ...], proven: bool) -> Sync:
+def _diverging(
+    audit: Audit, named: Sequence[TrainedParameter], ranks: tuple[int, ...], has_reducer: bool, proven: bool
+) -> Sync:
     count = len(named) or sum(count for _, count in audit.unsynced)
     parameters = tuple(map(_parameter, named))
     size_bytes = total_if_known(one.bytes for one in parameters) if parameters else None
     places = {one.place for one in named}
-    cause = _CAUSE_BY_PLACE.get(places.pop()) if len(places) == 1 and audit.cause == "outside_wrapper" else None
+    # A model with a pass of its own looks like a last micro-batch, but the record knows that no reducer has it.
+    is_open = audit.cause == "outside_wrapper" or (audit.cause == "last_pass" and has_reducer)
+    cause = _CAUSE_BY_PLACE.get(places.pop()) if len(places) == 1 and is_open else None
     return Sync(
         status="diverging",
         unsynced_bytes=size_bytes,

@@ -39,6 +39,7 @@ UnknownSync = Literal[
     "unmatched",
     "deferred",
     "penalty",
+    "trained_input",
     "subgroup",
     "ungathered",
     "unawaited",

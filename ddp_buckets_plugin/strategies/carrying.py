@@ -125,9 +125,12 @@ def _match(trace: Trace, backward: BackwardPass, in_buckets: frozenset[int], cal
     for ready, tensor in left.items():
         by_size[tensor.elements if tensor else None].append(ready)
     by_hand: dict[int, tuple[int, ...]] = {}
-    # A call on a scalar averages a loss, and must not pass for a bias of shape (1,). Only a scalar gradient fits it.
+    # A call on a scalar averages a loss, and must not pass for a bias of shape (1,). It counts for a scalar gradient,
+    # such as a learned temperature's, only in a script that is seen to send other gradients too.
+    larger = [i for i in calls if (trace.collectives[i].shape, trace.collectives[i].elements) != ((), 1)]
     has_scalar = not all(tensor and tensor.shape for tensor in left.values())
-    fitting = [i for i in calls if has_scalar or (trace.collectives[i].shape, trace.collectives[i].elements) != ((), 1)]
+    sends_gradients = not trace.has_shapes or any(tensor and tensor.shape for tensor in left.values())
+    fitting = calls if has_scalar and sends_gradients else larger
     for index in fitting:
         call = trace.collectives[index]
         # Without shapes, calls can be paired with gradients only by their order, so there must be one for each.

@@ -218,19 +218,29 @@ def fullest_pattern(passes: Sequence[PassEvents]) -> Pattern | None:
     return max((events.pattern for events in reversed(passes)), key=lambda found: len(found.tensors), default=None)
 
 
-def trained_parameters(trace: Trace, buckets: Sequence[BucketContents], pattern: Pattern | None) -> tuple[Slot, ...]:
-    """Return the buckets' parameters, with those that are trained outside them."""
+def trained_parameters(
+    trace: Trace, buckets: Sequence[BucketContents], passes: Sequence[PassEvents], fullest: Pattern | None
+) -> tuple[Slot, ...]:
+    """Return the buckets' parameters, with those that are trained outside them.
+
+    Beside ``fullest``, every pass that leads to an update counts, as a second model has passes of its own. A shape that
+    several passes have is taken to be the same parameter.
+    """
+    starts_us = [events.start_us for events in passes]
+    lasts = {bisect_left(starts_us, update.start_us) - 1 for update in trace.updates} - {-1}
     slots = [slot for bucket in buckets for slot in bucket.slots]
-    left_out = Counter([*(slot.tensor for slot in slots), *trace.activation_leaves])
-    outside = []
-    gradients = gradient_slots(pattern, only_copied=False) if pattern else []
-    for slot in gradients:
-        left_out[slot.tensor] -= 1
-        if left_out[slot.tensor] < 0:
-            outside.append(slot)
-    # A batch that requires a gradient gets one just as a parameter does.
-    batch = next((slot for slot in reversed(outside) if is_batch(trace, slot.tensor)), None) if buckets else None
-    slots += [slot for slot in outside if slot is not batch]
+    inputs = {one.tensor for one in trace.batches}
+    for pattern in dict.fromkeys(filter(None, [fullest, *(passes[at].pattern for at in sorted(lasts))])):
+        left_out = Counter([*(slot.tensor for slot in slots), *trace.activation_leaves])
+        outside = []
+        for slot in gradient_slots(pattern, only_copied=False):
+            left_out[slot.tensor] -= 1
+            if left_out[slot.tensor] < 0:
+                outside.append(slot)
+        # A batch that requires a gradient gets one just as a parameter does.
+        batches = (slot for slot in reversed(outside) if slot.tensor in inputs or is_batch(trace, slot.tensor))
+        batch = next(batches, None) if buckets or slots else None
+        slots += [slot for slot in outside if slot is not batch]
     return in_ready_order(slots)
 
 

@@ -72,19 +72,21 @@ def optimizer_figure(record: Record | None) -> Figure:
 def recover_passes(trace: Trace) -> Reduction:
     """Return the backward passes and the trained parameters, with no bucket sent."""
     passes = find_passes(trace)
-    parameters = trained_parameters(trace, (), fullest_pattern(passes))
+    fullest = fullest_pattern(passes)
     roles = [role_by_call(call, in_forward=False) for call in trace.collectives]
     for events in passes:
         for call, index in zip(events.pattern.calls, events.collectives, strict=True):
             if call.in_hook:
                 roles[index] = "gradient_outside_buckets"
+    # The planner replays one pass.
+    in_one_pass = trained_parameters(trace, (), (), fullest)
     return Reduction(
         has_reducer=False,
         passes=tuple(unsent_pass(trace, events) for events in passes),
         buckets=(),
         roles=tuple(roles),
-        parameters=parameters,
-        wrappers=(Wrapper(walk="ready", slots=parameters),) if parameters else (),
+        parameters=trained_parameters(trace, (), passes, fullest),
+        wrappers=(Wrapper(walk="ready", slots=in_one_pass),) if in_one_pass else (),
     )
 
 

@@ -42,9 +42,9 @@ _ADVICE: dict[SyncCause | None, tuple[str, str]] = {
     ),
     "last_pass": (
         "Some backward passes are sent, but the last one before the optimizer's step is not, so what it adds stays "
-        "on its rank.",
+        "on its rank. DDP does not send a pass under `no_sync()`, nor a second `backward()` of one forward pass.",
         "Make the last micro-batch the synchronised one: run all the others under `no_sync()`, and the last through "
-        "the wrapper outside it.",
+        "the wrapper outside it. Add up the losses of one forward pass, and call `backward()` once.",
     ),
     "missed_by_hand": (
         "The script all-reduces its other gradients by hand, but not these.",

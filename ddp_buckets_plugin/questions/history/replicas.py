@@ -15,8 +15,8 @@ from ddp_buckets_plugin.model.trace import Numbers
 from ddp_buckets_plugin.schema.history import Difference
 from ddp_buckets_plugin.schema.sync import Parting, Sync
 
-#: Under these the ranks' weights may differ between two averages.
-_LOCAL_UPDATES = ("averaged", "local_sgd", "unnamed_hook")
+#: Under these, what the ranks' optimizers hold may differ by design: between two averages, or because it is data.
+_LOCAL_UPDATES = ("averaged", "local_sgd", "unnamed_hook", "trained_input")
 #: A fingerprint's subject is a number for its tensor, below this. So a step and a subject fit into one integer key.
 _SUBJECTS = 1 << 24
 

@@ -15,6 +15,15 @@ from ddp_buckets_plugin.strategies.strategy import (
 
 
 def ddp_holdings(trace: Trace, reduction: Reduction) -> TensorMemory:
+    if trace.marks.labels:  # FSDP shards another model of the job.
+        unknown = Figure(None, Reason.SEEMS_SHARDED)
+        return TensorMemory(
+            parameters=unknown,
+            gradients=unknown,
+            buckets=_traced_buckets(trace, reduction),
+            optimizer=optimizer_figure(trace.record),
+            duplicate_bytes=None,
+        )
     if trace.record and trace.record.wrappers:
         return _from_record(trace.record, reduction, _allocates_beside_views(trace, reduction))
     buckets = _traced_buckets(trace, reduction)

@@ -13,6 +13,7 @@ from ddp_buckets_plugin.strategies.ddp.recorded import apply_record
 from ddp_buckets_plugin.strategies.ddp.steady import (
     RecoveredLayout,
     choose_layout,
+    copy_numbers,
     find_setups,
     first_iterations,
     forward_of_calls,
@@ -42,7 +43,8 @@ def recover_reduction(trace: Trace) -> Reduction:
     fullest = fullest_pattern([events for events, _ in settled or early or passes])
     first_iteration = choose_layout(trace, early)
     layout, source = _best_layout(trace, choose_layout(trace, settled), setups, fullest)
-    parameters = trained_parameters(trace, layout.buckets or first_iteration.buckets, fullest)
+    known = layout.buckets or first_iteration.buckets
+    parameters = trained_parameters(trace, known, [events for events, _ in passes], fullest)
     backward = _backward_passes(trace, passes, first, layout)
     reduction = Reduction(
         has_reducer=True,
@@ -111,12 +113,12 @@ def _named(first_iteration: RecoveredLayout, layout: RecoveredLayout) -> Recover
 def _backward_passes(
     trace: Trace, passes: CutPasses, first: Sequence[bool], layout: RecoveredLayout
 ) -> tuple[BackwardPass, ...]:
-    placed: dict[int, tuple[tuple[BucketContents, ...], tuple[int, ...]]] = {}
+    placed: dict[tuple[int, int], tuple[tuple[BucketContents, ...], tuple[int, ...]]] = {}
     found = []
-    for (events, cut), is_first in zip(passes, first, strict=True):
-        if id(cut) not in placed:  # Equal passes share one cut.
-            placed[id(cut)] = place_in_layout(cut.buckets, layout, len(events.pattern.tensors))
-        buckets, positions = (cut.buckets, ()) if is_first else placed[id(cut)]
+    for (events, cut), is_first, copy in zip(passes, first, copy_numbers(trace, passes), strict=True):
+        if (id(cut), copy) not in placed:  # Equal passes share one cut.
+            placed[id(cut), copy] = place_in_layout(cut.buckets, layout, len(events.pattern.tensors), copy)
+        buckets, positions = (cut.buckets, ()) if is_first else placed[id(cut), copy]
         found.append(
             replace(
                 unsent_pass(trace, events),

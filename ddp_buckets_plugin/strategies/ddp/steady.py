@@ -1,7 +1,7 @@
 """When DDP built a wrapper or rebuilt its buckets, and so which layout the job keeps."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import groupby
 
 from msgspec import Struct
@@ -177,21 +177,59 @@ def choose_layout(trace: Trace, passes: CutPasses) -> RecoveredLayout:
         return bool(layout.wrappers), sum(bucket.size_bytes or 0 for bucket in layout.buckets), len(layout.buckets)
 
     best, seen = RecoveredLayout(), set()
-    for _, group in groupby(reversed(passes), key=lambda found: step_at(trace, found[0].start_us)):
-        cuts = [cut for _, cut in group][::-1]
-        if (key := tuple(map(id, cuts))) not in seen:  # Equal passes share one cut.
+    numbered = list(zip(passes, copy_numbers(trace, passes), strict=True))
+    for _, group in groupby(reversed(numbered), key=lambda found: step_at(trace, found[0][0].start_us)):
+        cuts = [(cut, copy) for (_, cut), copy in group][::-1]
+        if (key := tuple((id(cut), copy) for cut, copy in cuts)) not in seen:  # Equal passes share one cut.
             seen.add(key)
             best = max(best, _combine(cuts), key=worth)
     return best
 
 
-def _combine(cuts: Sequence[Cut]) -> RecoveredLayout:
-    """Join the passes of one step. A wrapper that sends in several of them counts once."""
+def copy_numbers(trace: Trace, passes: CutPasses) -> list[int]:
+    """Return for each pass which copy of its model it sends, where a job has several, such as twin critics.
+
+    Their buckets are equal, so they are simply taken in turn.
+    """
+    alike: defaultdict[tuple[int, Hashable], list[int]] = defaultdict(list)
+    for at, (events, cut) in enumerate(passes):
+        alike[step_at(trace, events.start_us), sizes_of(cut.buckets)].append(at)
+    numbers = [0] * len(passes)
+    copies: dict[Hashable, int] = {}
+    for (_, sizes), own in alike.items():
+        if len(own) > 1 and sizes not in copies:
+            copies[sizes] = _count_copies(trace, [passes[at][0] for at in own], passes[own[0]][1])
+        for turn, at in enumerate(own):
+            numbers[at] = turn % copies.get(sizes, 1)
+    return numbers
+
+
+def sizes_of(buckets: Sequence[BucketContents]) -> Hashable:
+    return tuple((bucket.size_bytes, bucket.parameter_count) for bucket in buckets)
+
+
+def _count_copies(trace: Trace, passes: Sequence[PassEvents], cut: Cut) -> int:
+    """The record lists them. Without it, each must begin gradients of its own, and one optimizer must update all."""
+    tensors = Counter(slot.tensor for bucket in cut.buckets for slot in bucket.slots)
+    if not tensors:
+        return 1
+    if trace.record and trace.record.wrappers:
+        recorded = (Counter(one.tensor for one in each.parameters if one.in_reducer) for each in trace.record.wrappers)
+        return max(sum(own == tensors for own in recorded) // cut.nesting, 1)
+    shapes = Counter(tensor.shape for tensor in tensors.elements())
+    updated = (dict(listed or ()) for listed in {update.shapes for update in trace.updates})
+    most = max((min(own.get(shape, 0) // count for shape, count in shapes.items()) for own in updated), default=1)
+    return max(min(most, sum(not trace.gradients.added[events.first_gradient] for events in passes)), 1)
+
+
+def _combine(cuts: Sequence[tuple[Cut, int]]) -> RecoveredLayout:
+    """Join the passes of one step, each with its copy's number. A wrapper that sends in several counts once."""
     buckets: list[BucketContents] = []
     wrappers: list[Wrapper | None] = []
-    for cut in cuts:
+    for cut, copy in cuts:
         new = list(cut.buckets)
-        for number in range(len(wrappers)):
+        is_new_copy = copy and not _positions_in(buckets, new * (copy + 1))
+        for number in range(0 if is_new_copy else len(wrappers)):
             sent_again = _positions_in(new, [bucket for bucket in buckets if bucket.wrapper == number]) or ()
             new = [bucket for position, bucket in enumerate(new) if position not in sent_again]
         numbers = {old: len(wrappers) + offset for offset, old in enumerate(sorted({b.wrapper for b in new}))}
@@ -212,13 +250,13 @@ def narrowed(wrapper: Wrapper, buckets: Sequence[BucketContents]) -> Wrapper:
 
 
 def place_in_layout(
-    sent: tuple[BucketContents, ...], layout: RecoveredLayout, gradient_count: int
+    sent: tuple[BucketContents, ...], layout: RecoveredLayout, gradient_count: int, copy: int
 ) -> tuple[tuple[BucketContents, ...], tuple[int, ...]]:
     """Return a pass's buckets with what the layout knows of them, and their positions if all are part of it."""
-    positions = _positions_in(layout.buckets, sent)
-    if not positions:
+    with_earlier_copies = _positions_in(layout.buckets, sent * (copy + 1)) or _positions_in(layout.buckets, sent)
+    if not with_earlier_copies:
         return sent, ()
-    informed = []
+    positions, informed = with_earlier_copies[-len(sent) :], []
     for own, position in zip(sent, positions, strict=True):
         known = layout.buckets[position]
         ready = [slot.ready for slot in known.slots]

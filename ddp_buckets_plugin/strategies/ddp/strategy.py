@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from msgspec.structs import replace
 
@@ -16,6 +16,7 @@ from ddp_buckets_plugin.model.tensor import total_if_known
 from ddp_buckets_plugin.model.trace import ReducerAction, Trace
 from ddp_buckets_plugin.model.units import MIB
 from ddp_buckets_plugin.schema.buckets import Agreement, Bucket, Buckets, Cap, Rebuilds
+from ddp_buckets_plugin.strategies.carrying import gradient_tensors
 from ddp_buckets_plugin.strategies.ddp.holdings import ddp_holdings
 from ddp_buckets_plugin.strategies.ddp.prediction import (
     Prediction,
@@ -26,6 +27,7 @@ from ddp_buckets_plugin.strategies.ddp.prediction import (
     predict_wrapper,
 )
 from ddp_buckets_plugin.strategies.ddp.recovery import recover_reduction, uses_ddp
+from ddp_buckets_plugin.strategies.ddp.steady import sizes_of
 from ddp_buckets_plugin.strategies.strategy import (
     Strategy,
     observed_layout,
@@ -187,17 +189,17 @@ def _with_extra_rounds(buckets: Buckets, trace: Trace, reduction: Reduction) -> 
     updates = sorted([*cleared, *trace.scaler_updates_us])
     rounds: defaultdict[int, list[BackwardPass]] = defaultdict(list)
     for found in reduction.passes:
-        if found.steady:
-            rounds[bisect_left(updates, trace.gradients.start_us[found.first_gradient])].append(found)
+        rounds[bisect_left(updates, trace.gradients.start_us[found.first_gradient])].append(found)
     extra: list[BackwardPass] = []
     most = 0
     for passes in rounds.values():
-        remaining = Counter(found.positions for found in passes)
-        most = max(most, *remaining.values())
-        for found in passes:
-            remaining[found.positions] -= 1
-            if remaining[found.positions]:
-                extra.append(found)
+        by_sizes: defaultdict[Hashable, list[BackwardPass]] = defaultdict(list)
+        for found in (found for found in passes if found.steady):
+            by_sizes[sizes_of(found.buckets)].append(found)
+        for sending in by_sizes.values():
+            needed = _count_beginnings(trace, passes, sending[-1]) or len({found.positions for found in sending})
+            most = max(most, len(sending) // needed, 1)
+            extra += sending[:-needed] if len(sending) >= 2 * needed else []
     if not extra:
         return replace(buckets, syncs_per_step=most or None)
     sizes = [bucket.wire_bytes or bucket.size_bytes for bucket in extra[0].buckets]
@@ -209,6 +211,16 @@ def _with_extra_rounds(buckets: Buckets, trace: Trace, reduction: Reduction) -> 
         redundant_bytes=None if None in sizes else sum(filter(None, sizes)) * (most - 1),
         redundant_us=_exposed_us(trace, calls) / steps if trace.complete else None,
     )
+
+
+def _count_beginnings(trace: Trace, passes: Sequence[BackwardPass], like: BackwardPass) -> int:
+    """Count the passes that begin new gradients of the same shapes. Each such set has to be sent once.
+
+    They belong to copies of one model, or follow a ``model.zero_grad()``, which has no label.
+    """
+    tensors, added = Counter(gradient_tensors(trace, like)), trace.gradients.added
+    new = (one for one in passes if not added[one.first_gradient : one.end_gradient].any())
+    return sum(Counter(gradient_tensors(trace, one)) == tensors for one in new)
 
 
 DDP = Strategy(

@@ -20,6 +20,16 @@ _WHY_UNKNOWN: dict[UnknownSync, str] = {
         "The ranks have taken different numbers of optimizer steps. If they were profiled in the same steps, one has "
         "skipped an update, and the replicas drift apart."
     ),
+    "joined": (
+        "Under `join()` the ranks have taken different numbers of steps, so their weights cannot be compared step by "
+        "step. `join()` evens out the weights as it ends, but not the optimizer's state. With momentum or Adam the "
+        "replicas then drift apart in the next epoch, so give all ranks the same number of batches."
+    ),
+    "equal_again": (
+        "The weights are identical as the window closes, but samples from earlier backward passes differ. That is no "
+        "fault if the script perturbs its weights for a pass and restores them. Otherwise the replicas drifted apart, "
+        "and a broadcast or a checkpoint made them equal again."
+    ),
     "damaged": "The trace is cut short or lacks events, so its gradients cannot be followed.",
     "no_operators": Reason.GPU_ONLY,
     "no_step": (
@@ -110,7 +120,8 @@ def _summary(facts: Facts) -> str:
         summary += " The weights and the optimizers' states were not compared."
     is_covered = sync.proven and facts.steps and (sync.checked_step or 0) <= facts.steps[-1].number
     if sync.checked_step is not None and not is_covered:
-        summary += f" Samples of the weights agree up to step {sync.checked_step:,}."
+        whose = "first DDP wrapper's " if facts.buckets.wrappers > 1 else ""
+        summary += f" Samples of the {whose}weights agree up to step {sync.checked_step:,}."
     if sync.ignored:
         summary += f" That leaves out {counted(len(sync.ignored), 'parameter')} that DDP was told to ignore."
     return summary

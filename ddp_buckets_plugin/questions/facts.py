@@ -22,7 +22,7 @@ from ddp_buckets_plugin.questions.history.replicas import follow_sync
 from ddp_buckets_plugin.questions.history.summary import summarise_history
 from ddp_buckets_plugin.questions.memory.account import MemoryAccount, account_memory
 from ddp_buckets_plugin.questions.parallelism import measure_parallelism
-from ddp_buckets_plugin.questions.sync import allow_for_local_sgd, allow_for_skipped_updates, judge_sync
+from ddp_buckets_plugin.questions.sync import allow_for_join, allow_for_local_sgd, allow_for_skipped_updates, judge_sync
 from ddp_buckets_plugin.questions.time.delays import Delays
 from ddp_buckets_plugin.questions.time.steps import Pace, describe_steps, measure_pace, steps_of, typical_step
 from ddp_buckets_plugin.questions.transport import summarise_logs
@@ -100,7 +100,8 @@ def find_facts(evidence: Evidence) -> Facts:
         memory = replace(
             memory, growth=judge_growth(job, memory.growth, steps[-1].number if steps else 0, account.ranks)
         )
-    sync, scene = allow_for_local_sgd(sync, evidence, job), scene_of(run, roster)
+    sync = allow_for_join(allow_for_local_sgd(sync, evidence, job), evidence, job)
+    scene = scene_of(run, roster)
     ending = judge_ending(scene, buckets.observed, account.summary.out_of_memory)
     if ending.status == "finished" and evidence.split.data != 1:
         sync = allow_for_skipped_updates(sync, scene.states.values())

@@ -59,6 +59,13 @@ def allow_for_local_sgd(sync: Sync, evidence: Evidence, job: JobHistory | None) 
     return sync
 
 
+def allow_for_join(sync: Sync, evidence: Evidence, job: JobHistory | None) -> Sync:
+    """A rank that has run out of batches counts no steps, so from then on equal numbers are different moments."""
+    has_joins = bool(evidence.run.ranks) and "join" in evidence.reference.reduction.roles
+    is_uneven = job is not None and len({own.last_step for own in job.histories}) > 1
+    return Sync(reason="joined", steps=sync.steps) if sync.cause == "weights" and has_joins and is_uneven else sync
+
+
 def allow_for_skipped_updates(sync: Sync, states: Collection[RankState]) -> Sync:
     """A rank that never updates has no window, but the launcher counted its steps and its collectives."""
     ended = [state for state in states if state.has_ended and state.reached and state.step is not None]

@@ -48,6 +48,8 @@ UnknownSync = Literal[
     "equal_weights",
     "hidden_by_zero",
     "unequal_steps",
+    "joined",
+    "equal_again",
     "unfinished",
 ]
 

@@ -110,7 +110,10 @@ def whole_model(trace: Trace, reduction: Reduction, may_be_sharded: bool = True)
     elif trained_bytes and not sharded:
         parameters, gradients = Figure(trained_bytes, Reason.TRAINED_ONLY), gradient_figure(trained_bytes)
         if trace.record and trace.record.frozen_bytes is not None:
-            parameters = Figure(trained_bytes + trace.record.frozen_bytes, Reason.ALL_PARAMETERS, "recorded")
+            # A GAN's critic may have been frozen for the moment as the record was made, and is then in both.
+            unfrozen_bytes = sum(one.tensor.size_bytes or 0 for one in trace.record.trained) or trained_bytes
+            size_bytes = max(min(trained_bytes, unfrozen_bytes) + trace.record.frozen_bytes, trained_bytes)
+            parameters = Figure(size_bytes, Reason.ALL_PARAMETERS, "recorded")
     return TensorMemory(
         parameters=parameters,
         gradients=gradients,

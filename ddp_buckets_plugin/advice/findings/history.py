@@ -31,13 +31,18 @@ def same_data(analysis: Analysis) -> Advice | None:
     if not (history and (found := history.same_data)):
         return None
     who = "all ranks" if len(found.ranks) == history.rank_count else name_ranks(found.ranks)
+    outcome = "Their gradients are then equal, so the job learns no more in a step than one of them would alone."
+    if analysis.facts.buckets.wrappers > 1:
+        outcome = (
+            "Only the input of the first DDP wrapper is checked. If that is a generator's noise, the replicas share a "
+            "seed and make the same samples, even if their real data differ."
+        )
     return Advice(
         severity="warning",
         ranks=found.ranks,
         title=f"{sentence_case(who)} train on the same batches",
         detail=(
-            f"From step {found.first_step:,} on, each batch that was checked is the same on several replicas. Their "
-            "gradients are then equal, so the job learns no more in a step than one of them would alone."
+            f"From step {found.first_step:,} on, each batch that was checked is the same on several replicas. {outcome}"
         ),
         fix=(
             "Give the DataLoader a `DistributedSampler`, made after `init_process_group` and with the global rank. If "

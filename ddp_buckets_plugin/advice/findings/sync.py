@@ -64,6 +64,12 @@ _ADVICE: dict[SyncCause | None, tuple[str, str]] = {
 }
 
 _PARTED_FIRST = {
+    "weights": (
+        "They were equal before, so something changed then. Parameters may have been unfrozen or added after the model "
+        "was wrapped, or only some ranks skipped an update or changed their weights.",
+        "Wrap the model again after unfreezing or adding parameters, and step on all ranks or on none. To see the "
+        "cause, move the window to those steps with `ddp-buckets run --skip`.",
+    ),
     "learning_rates": (
         "A scheduler such as `ReduceLROnPlateau` does that when it is fed each rank's own loss.",
         "All-reduce the metric before the scheduler sees it, and step the scheduler on all ranks.",
@@ -82,8 +88,9 @@ def unsynced_gradients(analysis: Analysis) -> Advice | None:
     if not sync.cause:
         return None
     cause, fix = _ADVICE[sync.cause]
-    if sync.cause == "weights" and sync.parting:
-        cause, fix = _PARTED_FIRST.get(sync.parting.first, (cause, fix))
+    parting = sync.parting
+    if sync.cause == "weights" and parting and (parting.first != "weights" or parting.last_equal_step):
+        cause, fix = _PARTED_FIRST[parting.first]
     outcome = "The ranks train different models, although the loss may still fall."
     if sync.status == "synced":
         outcome = "`ZeroRedundancyOptimizer` keeps the weights equal, but each is updated from its owner's data alone."
@@ -96,7 +103,7 @@ def unsynced_gradients(analysis: Analysis) -> Advice | None:
         sentences.append("The recorder confirms that the ranks' weights differ.")
     if sync.status == "diverging" and sync.cause in ("bypass", "hooks_lost"):
         sentences.append(
-            "No step of the job has averaged the weights so far, as local SGD would."
+            "So far no step has all-reduced or sent the weights, as local SGD would."
             if analysis.facts.history
             else "Local SGD looks the same between its averages. If the script averages its weights, profile a step "
             "that does so, or use `ddp-buckets run`, which watches all steps."

@@ -68,6 +68,9 @@ def follow_sync(job: JobHistory, evidence: Evidence, sync: Sync) -> Sync:
         is_apart = sync.status == "synced" and len({one.replica_group for one in job.processes} - {None}) > 1
         return Sync(reason="subgroup") if is_apart and not evidence.reference.reduction.axes.is_split else sync
     parting = _parting(job, evidence, weights, rates_step)
+    # The history samples the weights just after a backward pass, when a script may have perturbed them on purpose.
+    if parting.first == "weights" and sync.proven and sync.status == "synced" and parting.step < _last_step(evidence):
+        return Sync(reason="equal_again", steps=sync.steps)
     if sync.status == "diverging":
         return replace(sync, parting=parting)
     return Sync(
@@ -79,6 +82,12 @@ def follow_sync(job: JobHistory, evidence: Evidence, sync: Sync) -> Sync:
         parting=parting,
         checked_step=sync.checked_step,
     )
+
+
+def _last_step(evidence: Evidence) -> int:
+    """Return the step in which the window closed. A script's own profiler may count micro-batches instead."""
+    own = evidence.run.ranks[evidence.reference_rank]
+    return min(own.steps[-1].number, own.weights.optimizer_steps) if own.steps and own.weights else 0
 
 
 def _first_other_rate(job: JobHistory, rates: _Comparison) -> int | None:

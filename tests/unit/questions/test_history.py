@@ -144,6 +144,7 @@ def test_weights_that_part_late_are_critical(tmp_path):
 
     assert (report.sync.status, report.sync.ranks, report.findings[0].severity) == ("diverging", (3,), "critical")
     assert "between steps 480 and 512" in report.verdict
+    assert "unfrozen" in report.findings[0].detail
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,83 @@
+"""Launched gloo jobs whose fingerprints or recorded sizes mislead, unless the rest of the evidence is weighed."""
+
+import pytest
+
+from tests.support.gloo import run_ranks
+from tests.support.histories import findings_of, report_on
+from tests.support.launching import launch_here
+
+SETUP = """\
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+torch.manual_seed(0)
+first, second = torch.nn.Linear(16, 8), torch.nn.Linear(8, 4)
+torch.manual_seed(1 + dist.get_rank())
+optimizers = {net: torch.optim.SGD(net.parameters(), 0.01) for net in (first, second)}
+def train(net, loss, before_update=lambda: None):
+    optimizers[net].zero_grad()
+    loss.square().mean().backward()
+    before_update()
+    optimizers[net].step()
+"""
+JOIN = """\
+model = DistributedDataParallel(first)
+for epoch in range(2):
+    with model.join():
+        for _ in range(8 + {extra} * dist.get_rank()):
+            train(first, model(torch.randn(6, 16)))
+            first.bias.data += {drift} * dist.get_rank()
+"""
+NOISY_WEIGHTS = """\
+model = DistributedDataParallel(first)
+for _ in range(12):
+    kept = first.weight.detach().clone()
+    first.weight.data += torch.randn(8, 16)
+    train(first, model(torch.randn(6, 16)), lambda: first.weight.data.copy_(kept))
+"""
+GAN = """\
+{wrap}
+for _ in range(40):
+    fake = generator(torch.randn(6, 16))
+    second.requires_grad_(True)
+    train(second, critic(fake.detach()), lambda: average(second))
+    second.requires_grad_(False)
+    train(first, second(fake), lambda: average(first))
+"""
+BY_HAND = "generator, critic = first, second\naverage = lambda net: [dist.all_reduce(p.grad) for p in net.parameters()]"
+SAME_SEED = "generator, critic, average = *map(DistributedDataParallel, (first, second)), id\ntorch.manual_seed(0)"
+
+
+def launched(folder, script):
+    (folder / "train.py").write_text(SETUP + script)
+    words = ["--logdir", "logs", "--skip", "3", "--steps", "2", "train.py"]
+    assert [ending for ending, _ in run_ranks(launch_here, 2, folder, words)] == [None, None]
+    return report_on(folder / "logs")
+
+
+@pytest.mark.parametrize(("extra", "drift", "verdict"), [(1, 0, "joined"), (0, 1, "weights")])
+def test_under_join_the_weights_are_compared_only_if_the_ranks_count_alike(tmp_path, extra, drift, verdict):
+    sync = launched(tmp_path, JOIN.format(extra=extra, drift=drift)).sync
+
+    assert (sync.reason or sync.cause) == verdict
+
+
+def test_weights_that_are_perturbed_for_a_pass_have_not_drifted_apart(tmp_path):
+    report = launched(tmp_path, NOISY_WEIGHTS)
+
+    assert (report.sync.reason, "unsynced-gradients" in findings_of(report)) == ("equal_again", False)
+
+
+@pytest.mark.thorough
+def test_a_critic_that_is_frozen_as_the_window_closes_counts_once(tmp_path):
+    report = launched(tmp_path, GAN.format(wrap=BY_HAND))
+
+    assert report.ranks[0].memory.parameter_bytes == 4 * (17 * 8 + 9 * 4)
+
+
+@pytest.mark.thorough
+def test_the_report_says_that_the_history_watches_only_the_first_wrapper(tmp_path):
+    report = launched(tmp_path, GAN.format(wrap=SAME_SEED))
+
+    assert "first DDP wrapper" in report.sync.summary
+    assert "generator's noise" in findings_of(report)["same-data"].detail

@@ -87,7 +87,8 @@ def _shown_by_the_work(facts: Facts) -> Iterator[tuple[str, object]]:
         yield "model_split", name_split(replace(facts.parallelism, data=1)).lower() or "none"
     yield "accumulation", work.passes_per_update
     if facts.uses_ddp and buckets.syncs_per_step and work.passes_per_update:
-        yield "no_sync", buckets.syncs_per_step < work.passes_per_update
+        has_fewer_syncs = buckets.syncs_per_step < work.passes_per_update
+        yield "no_sync", has_fewer_syncs and facts.evidence.reference.reduction.accumulates
     if facts.uses_ddp and facts.evidence.reference_rank in facts.evidence.timing.ranks and (facts.world_size or 1) > 1:
         # What happens, not what was asked for: a module without buffers sends none.
         yield "broadcast_buffers", "buffers" in facts.evidence.reference.reduction.roles

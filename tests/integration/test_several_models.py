@@ -40,6 +40,7 @@ def test_two_copies_of_a_model_are_not_one_that_sends_twice(traced, job, wrapper
     assert (buckets.wrappers, buckets.syncs_per_step, buckets.agreement) == (wrappers, syncs, "exact")
     assert buckets.total_bytes == truth["parameter_bytes"]
     assert ("redundant-sync" in {finding.id for finding in run.report.findings}) == (syncs > 1)
+    assert run.report.settings["no_sync"].value == "False"
     assert not violations(run)
 
 

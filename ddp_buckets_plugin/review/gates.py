@@ -76,9 +76,9 @@ def throughput_gate(base: RunReport, run: RunReport, limit_pct: float, allow_mis
         why = damaged_files(sides[side]) or "Profile steps after the first two."
         return GateResult(gate, "undecided", (f"The {side} has no timed steady step. {why}",))
     if throughput.measure == "steps" and not is_same_work(changed_settings(base, run)):
-        why = (
-            "A step is not the same work in both runs, and its samples are unknown. Profile with `record_shapes=True`."
-        )
+        lacks_shapes = any(one.id == "no-shapes" for side in (base, run) for one in side.problems)
+        remedy = "Profile with `record_shapes=True`." if lacks_shapes else "Judge by the step times in `compare`."
+        why = f"A step is not the same work in both runs, and its samples are unknown. {remedy}"
         return GateResult(gate, "undecided", (why,))
     metrics = throughput_changes(throughput)
     reasons = list(map(_describe, metrics))

@@ -132,3 +132,13 @@ def test_a_gate_on_a_finding_fails_on_the_one_that_took_its_place():
     run = run_report(findings=(finding("uneven-load"),))
 
     assert trigger_gate(run, "straggler").status == "fail"
+
+
+@pytest.mark.parametrize("problems", [(), (Problem("no-shapes", None, "The traces have no shapes."),)])
+def test_a_gate_without_samples_asks_for_shapes_only_if_they_are_missing(problems):
+    base, run = (run_report(settings={"accumulation": count}, problems=problems) for count in ("1", "2"))
+    base, run = (replace(one, steps=tuple(replace(s, samples=None) for s in one.steps)) for one in (base, run))
+
+    result = throughput_gate(base, run, 10)
+
+    assert (result.status, "record_shapes" in result.reasons[0]) == ("undecided", bool(problems))

@@ -196,7 +196,7 @@ def unused_parameter_search(analysis: Analysis) -> Advice | None:
     )
 
 
-@finding("redundant-sync", "buckets", "warning", needs=("ddp", "whole_update"), since=1, page="buckets.md#findings")
+@finding("redundant-sync", "buckets", "warning", needs=("ddp", "whole_update"), since=11, page="buckets.md#findings")
 def redundant_sync(analysis: Analysis) -> Advice | None:
     """Gradients are all-reduced more than once for each optimizer step."""
     facts = analysis.facts

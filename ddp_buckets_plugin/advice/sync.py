@@ -94,7 +94,8 @@ def describe_sync(facts: Facts) -> Sync:
 def _summary(facts: Facts) -> str:
     sync = facts.sync
     if sync.reason:
-        return _WHY_UNKNOWN[sync.reason]
+        has_record = any(own.weights for own in facts.evidence.run.ranks.values())
+        return _WHY_UNKNOWN[sync.reason].removesuffix(f" {_SETTLE}" if has_record else "")
     if sync.cause:
         return _how_they_drift(facts)
     if (facts.world_size or len(facts.ranks)) == 1:

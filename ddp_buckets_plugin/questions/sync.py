@@ -11,13 +11,14 @@ from ddp_buckets_plugin.job.evidence import Evidence
 from ddp_buckets_plugin.job.history import JobHistory
 from ddp_buckets_plugin.model.ending import RankState
 from ddp_buckets_plugin.model.record import TrainedParameter
-from ddp_buckets_plugin.model.tensor import Shape, total_if_known
+from ddp_buckets_plugin.model.reduction import Reduction
+from ddp_buckets_plugin.model.tensor import Shape, Tensor, total_if_known
 from ddp_buckets_plugin.model.trace import NO_INDEX, Trace
 from ddp_buckets_plugin.rank.audit import Audit, audit_rank
 from ddp_buckets_plugin.rank.summary import Weights
 from ddp_buckets_plugin.schema.buckets import Parameter
 from ddp_buckets_plugin.schema.sync import Sync, SyncCause
-from ddp_buckets_plugin.strategies.passes import find_passes, is_batch
+from ddp_buckets_plugin.strategies.passes import find_passes, is_batch, may_be_activation
 from ddp_buckets_plugin.strategies.sharded.zero import weight_broadcasts
 
 _CAUSE_BY_PLACE: dict[str, SyncCause] = {"idle": "bypass", "late": "unfrozen", "unwrapped": "outside_wrapper"}
@@ -82,7 +83,7 @@ def _judge_replicas(evidence: Evidence) -> Sync:
     unsure = [rank for rank in judged if ranks[rank].audit.reason]
     rank = (diverging or unsure or judged or [evidence.reference_rank])[0]
     detail = evidence.run.detail(rank)
-    audit, record = audit_rank(detail.trace, detail.reduction), detail.trace.record
+    audit, record = _audit(detail.trace, detail.reduction), detail.trace.record
     trained = record.trained if record else ()
     if record and any("localsgd" in (wrapper.comm_hook or "").lower() for wrapper in record.wrappers):
         return Sync(reason="local_sgd", has_loose_gradients=True)
@@ -113,8 +114,28 @@ def _judge_replicas(evidence: Evidence) -> Sync:
     if len(counts) > 1 or _some_skip_updates(evidence):
         return Sync(reason="unequal_steps")
     if audit.reason:
-        return Sync(reason=audit.reason, has_loose_gradients=rank in unsure)
+        return Sync(reason=audit.reason, has_loose_gradients=rank in (*unsure, *diverging))
     return replace(_SYNCED, ignored=parameters, steps=audit.steps)
+
+
+def _audit(trace: Trace, reduction: Reduction) -> Audit:
+    audit = audit_rank(trace, reduction)
+    is_open = audit.unsynced and all(_may_be_untrained(trace, reduction, tensor) for tensor, _ in audit.unsynced)
+    return Audit(status="unknown", reason="unused", steps=audit.steps) if is_open else audit
+
+
+def _may_be_untrained(trace: Trace, reduction: Reduction, tensor: Tensor | None) -> bool:
+    """Whether a gradient has an activation's shape, and nothing shows that an optimizer holds its tensor.
+
+    A gradient penalty leaves one on the critic's input, and a loss that is computed in chunks on the last hidden state.
+    """
+    if tensor is None or not may_be_activation(trace, tensor):
+        return False
+    shapes = {shape for update in trace.updates for shape, _ in update.shapes or ()}
+    shapes.update(one.tensor.shape for one in (trace.record.trained if trace.record else ()))
+    # Without shards, the audit has already set the number of updated parameters against the gradients.
+    is_counted = not reduction.shards and any(update.count for update in trace.updates)
+    return tensor.shape not in shapes and not is_counted
 
 
 def _is_input(trace: Trace, trained: TrainedParameter) -> bool:

@@ -260,6 +260,13 @@ def is_batch(trace: Trace, tensor: Tensor | None) -> bool:
     )
 
 
+def may_be_activation(trace: Trace, tensor: Tensor) -> bool:
+    """Whether a gradient has a row for each sample or token, as that of a detached activation or of an input does."""
+    first = trace.first_input
+    rows = (first.shape[0], first.elements if first.is_index else None) if first else ()
+    return is_batch(trace, tensor) or (len(tensor.shape) > 1 and tensor.shape[0] in rows)
+
+
 def role_by_call(call: Collective, in_forward: bool) -> Role:
     """Tell a collective's purpose from the call alone. A strategy knows better for its own."""
     if "SyncBatchNorm" in (call.caller or ""):

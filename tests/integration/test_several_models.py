@@ -44,7 +44,9 @@ def test_two_copies_of_a_model_are_not_one_that_sends_twice(traced, job, wrapper
     assert not violations(run)
 
 
-@pytest.mark.parametrize("job", [jobs.twins, jobs.unwrapped_probe, jobs.penalty_on_real_images])
+@pytest.mark.parametrize(
+    "job", [jobs.twins, jobs.unwrapped_probe, jobs.penalty_on_real_images, jobs.sharded_with_a_perturbed_activation]
+)
 def test_the_parameters_are_those_of_all_models_and_of_no_input(traced, job):
     run, truth, _ = traced(job)
     memory = run.report.ranks[0].memory
@@ -63,6 +65,8 @@ def test_a_wrapper_beside_a_sharded_model_does_not_pass_for_all_parameters(trace
     ("job", "stays_equal", "verdict"),
     [
         (jobs.optimised_input, True, "trained_input"),
+        (jobs.sharded_with_a_perturbed_activation, True, "unused"),
+        (jobs.penalty_under_a_large_fused_optimizer, True, "unused"),
         (jobs.loose_temperature_and_a_logged_loss, False, "unexplained"),
         (jobs.recorded_unwrapped_probe, False, "outside_wrapper"),
     ],

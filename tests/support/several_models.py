@@ -92,6 +92,30 @@ def fsdp_beside_ddp():
     return _in_turn(_sharded(_net()), DistributedDataParallel(_net(40)))
 
 
+def sharded_with_a_perturbed_activation():
+    optimizer = _adam(model := _sharded(nn.Linear(WIDTH, 50)))
+
+    def step():
+        _update((model(_batch()) + torch.zeros(BATCH, 50, requires_grad=True)).square().sum(), optimizer)
+
+    return step, [optimizer], [model]
+
+
+def penalty_under_a_large_fused_optimizer():
+    """With more than 30 parameters, its operator shows neither their shapes nor their number."""
+    layers = (nn.Linear(WIDTH, WIDTH) for _ in range(16))
+    generator, critic = nn.Linear(4, WIDTH).requires_grad_(False), DistributedDataParallel(nn.Sequential(*layers))
+    encoder = DistributedDataParallel(nn.Linear(4, 4))
+    optimizer = torch.optim.Adam([*critic.parameters(), *encoder.parameters()], fused=True)
+
+    def step():
+        fake = generator(encoder(_batch(4)))
+        score = critic(torch.cat([real := _batch().requires_grad_(), fake])).sum()
+        _update(score + torch.autograd.grad(score, real, create_graph=True)[0].square().sum(), optimizer)
+
+    return step, [optimizer], [encoder, critic]
+
+
 def penalty_on_real_images():
     """The critic's input gets a gradient, and has another shape than the step's first input."""
     generator, critic = DistributedDataParallel(_net(width=4)), DistributedDataParallel(_net(40))
@@ -137,6 +161,8 @@ JOBS = (
     one_model_that_accumulates,
     unwrapped_probe,
     fsdp_beside_ddp,
+    sharded_with_a_perturbed_activation,
+    penalty_under_a_large_fused_optimizer,
     penalty_on_real_images,
     optimised_input,
     loose_temperature_and_a_logged_loss,

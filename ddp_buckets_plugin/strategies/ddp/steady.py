@@ -216,10 +216,13 @@ def _count_copies(trace: Trace, passes: Sequence[PassEvents], cut: Cut) -> int:
     if trace.record and trace.record.wrappers:
         recorded = (Counter(one.tensor for one in each.parameters if one.in_reducer) for each in trace.record.wrappers)
         return max(sum(own == tensors for own in recorded) // cut.nesting, 1)
+    begun = sum(not trace.gradients.added[events.first_gradient] for events in passes)
+    if any(update.shapes is None and update.count == begun * tensors.total() for update in trace.updates):
+        return max(begun, 1)
     shapes = Counter(tensor.shape for tensor in tensors.elements())
     updated = (dict(listed or ()) for listed in {update.shapes for update in trace.updates})
     most = max((min(own.get(shape, 0) // count for shape, count in shapes.items()) for own in updated), default=1)
-    return max(min(most, sum(not trace.gradients.added[events.first_gradient] for events in passes)), 1)
+    return max(min(most, begun), 1)
 
 
 def _combine(cuts: Sequence[tuple[Cut, int]]) -> RecoveredLayout:

@@ -23,7 +23,7 @@ from ddp_buckets_plugin.strategies.passes import (
     backward_start_us,
     calls_between,
     hook_starts_us,
-    is_batch,
+    may_be_activation,
     pass_starts_us,
 )
 from ddp_buckets_plugin.strategies.sharded.units import Gathered, gathered_elements, sharded_strategy, uses, with_units
@@ -162,7 +162,8 @@ def _ignored_bytes(trace: Trace, passes: Sequence[BackwardPass], sent: Sequence[
         return 0
     members = {ready for one in own for ready in one.members}
     gradients = parameter_gradients(trace, backward)
-    return sum(one.size_bytes or 0 for at, one in gradients.items() if at not in members and not is_batch(trace, one))
+    outside = (one for at, one in gradients.items() if at not in members)
+    return sum(one.size_bytes or 0 for one in outside if not may_be_activation(trace, one))
 
 
 def _recover(trace: Trace) -> Reduction:

@@ -9,6 +9,8 @@ from tests.support import several_models as jobs
 from tests.support.gloo import run_ranks
 from tests.support.invariants import violations
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.fixture(scope="module")
 def traced(tmp_path_factory):

@@ -37,6 +37,10 @@ _WHY_UNKNOWN: dict[UnknownSync, str] = {
         "An update that the script writes out itself cannot be followed."
     ),
     "in_backward": f"The optimizer steps inside the backward pass, where its gradients cannot be followed. {_SETTLE}",
+    "assigned": (
+        "The gradients are not accumulated by `backward()`, as when the script assigns those of `torch.autograd.grad`. "
+        f"DDP does not reduce such gradients, and a trace cannot follow them. {_SETTLE}"
+    ),
     "hidden": f"The trace does not show which gradients the buckets held. {_SETTLE}",
     "split_model": (
         "Some gradients reach no all-reduce, but the ranks also exchange activations, so each may own different "

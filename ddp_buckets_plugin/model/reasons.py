@@ -104,6 +104,7 @@ class Reason(str, Enum):
 
     # The layout
     NO_BACKWARD_PASS = "The window has no backward pass. Profile whole training steps, with `ProfilerActivity.CPU` on."
+    NOTHING_ACCUMULATES = "No backward pass of the window accumulates a gradient, so DDP sends no bucket."
     BUCKETS_SKIPPED = (
         "Only the buckets that were sent are known. Those that hold unused parameters were skipped "
         "(`skip_all_reduce_unused_params`), and the trace does not show them. Add `record(ddp_model)` to the training "

@@ -118,6 +118,8 @@ def _follow(trace: Trace, reduction: Reduction) -> Audit:
     if not trace.complete:
         return Audit(status="unknown", reason="damaged")
     rounds = _rounds(trace, reduction)
+    if not rounds and _assigns_gradients(trace):
+        return _without_accumulation(trace)
     if not rounds:
         return Audit(status="unknown", reason="no_operators" if trace.is_gpu_only else "no_step")
     last_hooks_us = [trace.gradients.end_us[reduction.passes[own[-1]].end_gradient - 1] for own, _ in rounds]
@@ -141,6 +143,22 @@ def _follow(trace: Trace, reduction: Reduction) -> Audit:
         steps=len(rounds),
         shares_weights=_shares_weights(trace),
     )
+
+
+def _assigns_gradients(trace: Trace) -> bool:
+    """Whether updates follow passes that accumulate no gradient, as those of ``torch.autograd.grad`` do not."""
+    first_us = next((phase.start_us for phase in trace.phases if phase.kind == "backward"), math.inf)
+    return not len(trace.gradients.start_us) and any(update.start_us > first_us for update in trace.updates)
+
+
+def _without_accumulation(trace: Trace) -> Audit:
+    """Such gradients cannot be followed, but without any call that could hold them they surely stay on their rank."""
+    could_hold = (call.elements is None or call.elements > METRIC_ELEMENTS for call in trace.collectives)
+    is_wrapped = any(phase.kind == "ddp_forward" for phase in trace.phases)
+    count = max(update.count or 0 for update in trace.updates)
+    if any(could_hold) or trace.stray_kernels or not (is_wrapped and count):
+        return Audit(status="unknown", reason="assigned", steps=len(trace.updates))
+    return Audit(status="diverging", cause="assigned", unsynced=((None, count),), steps=len(trace.updates))
 
 
 def _why_results_are_lost(
@@ -328,6 +346,9 @@ def _why_unknown(trace: Trace, reduction: Reduction, followed: Sequence[Carried]
     penalties = Intervals.of((phase.start_us, phase.end_us) for phase in trace.phases if phase.may_be_penalty)
     # A pass that is left before one that is sent does no harm, so only the last of each step counts.
     rows = [reduction.passes[passes[-1]].first_gradient for passes, _ in rounds if followed[passes[-1]].left]
+    # A loss that is computed in chunks leaves the gradient of its input, from which the last pass goes on.
+    if not rows and reduction.shards and not reduction.has_reducer:
+        return "unused"
     in_penalty = penalties.covered_us(trace.gradients.start_us[rows], trace.gradients.end_us[rows]) > 0
     if rows and in_penalty.all() and _cause(trace, reduction, followed) == "last_pass":
         return "penalty"
@@ -365,9 +386,18 @@ def _gathers_compressed(trace: Trace, reduction: Reduction, passes: range, updat
     return any(length > METRIC_ELEMENTS and length != trace.batch_size for length in lengths)
 
 
+def _repeats_a_sent_pass(trace: Trace, reduction: Reduction, followed: Sequence[Carried]) -> bool:
+    """Whether a pass leaves gradients that another sends whole, rather than those of a model with a pass of its own."""
+    tensors = (tuple(gradient_tensors(trace, backward)) for backward in reduction.passes)
+    passes = list(zip(tensors, followed, strict=True))
+    whole = {own for own, one in passes if (one.in_buckets or one.by_hand) and not one.left}
+    unsent = {own for own, one in passes if one.left and not (one.in_buckets or one.by_hand)}
+    return any(not Counter(own) - Counter(other) for own in unsent for other in whole)
+
+
 def _cause(trace: Trace, reduction: Reduction, followed: Sequence[Carried]) -> SyncCause:
     sent = [one for one in followed if one.in_buckets or one.by_hand]
-    if any(not one.left for one in sent):
+    if _repeats_a_sent_pass(trace, reduction, followed):
         return "last_pass"
     if sent and reduction.shards and not reduction.has_reducer:
         return "outside_units"

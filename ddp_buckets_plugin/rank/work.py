@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from ddp_buckets_plugin.model.columns import among
 from ddp_buckets_plugin.model.reduction import Reduction
 from ddp_buckets_plugin.model.statistics import known
-from ddp_buckets_plugin.model.trace import NO_INDEX, Amounts, Numbers, PassInput, Trace
+from ddp_buckets_plugin.model.trace import NO_INDEX, Amounts, Flags, Numbers, PassInput, Trace
+from ddp_buckets_plugin.strategies.passes import backward_start_us
 
 
 class Work(Struct, frozen=True, kw_only=True):
@@ -43,6 +44,9 @@ def measure_work(trace: Trace, sent_bytes: Amounts, reduction: Reduction) -> Wor
         tensors[0], samples[0] = tensors[1], samples[1]  # Its forward pass came before the window.
     if (size := batch_size_of(trace)) and size != trace.batch_size:
         samples[:] = size
+    elements = np.array([tensor.elements if tensor else np.nan for tensor in tensors], np.float64)
+    cleared = _is_cleared_unused(trace, reduction, passes_us)
+    samples[cleared] = elements[cleared] = np.nan
     position = np.searchsorted([step.start_us for step in trace.steps], passes_us, "right")
 
     def per_step(values: Amounts) -> Amounts:
@@ -61,7 +65,7 @@ def measure_work(trace: Trace, sent_bytes: Amounts, reduction: Reduction) -> Wor
     return Work(
         passes=per_step(np.ones(len(tensors))).astype(np.int64),
         samples=per_step(samples),
-        elements=per_step(np.array([tensor.elements if tensor else np.nan for tensor in tensors], np.float64)),
+        elements=per_step(elements),
         layers=np.array(trace.layer_counts or [0] * len(trace.steps), np.int64),
         passes_per_update=per_update(passes_us, np.ones(len(tensors))) or None,
         samples_per_update=per_update(passes_us, samples) or None,
@@ -93,6 +97,23 @@ def _training_batches(trace: Trace, reduction: Reduction) -> Sequence[PassInput]
         if count:
             kept.append(batch)
     return kept or trace.batches
+
+
+def _is_cleared_unused(trace: Trace, reduction: Reduction, passes_us: Amounts) -> Flags:
+    """Return for each pass whether its gradients are cleared before the next update.
+
+    SAM then passes over the same batch again, whereas DP-SGD has saved them and takes the next. Both look the same.
+    """
+    clearings_us = [one.start_us for one in trace.phases if one.kind == "zero_grad"]
+    if reduction.has_reducer and reduction.axes.pipeline == 1:
+        # `model.zero_grad()` has no label, but under DDP only a pass after it begins all its gradients anew.
+        added = trace.gradients.added
+        anew = (one for one in reduction.passes if not added[one.first_gradient : one.end_gradient].any())
+        clearings_us += [backward_start_us(trace, one) for one in anew if one.buckets]
+    ends_us = np.sort([*(update.start_us for update in trace.updates), *trace.scaler_updates_us])
+    next_update_us = np.append(ends_us, -np.inf)[ends_us.searchsorted(passes_us)]
+    later_us = np.sort([*clearings_us, np.inf])
+    return np.asarray(later_us[later_us.searchsorted(passes_us, "right")] < next_update_us)
 
 
 def _rounds(trace: Trace, passes_us: Amounts, warm_us: float) -> list[tuple[float, float]]:

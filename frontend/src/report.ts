@@ -980,8 +980,8 @@ export interface Sync {
   unsynced_bytes: number | null;
   parameters: Parameter[];
   parameter_count: number | null;
-  cause: "bypass" | "hooks_lost" | "last_pass" | "missed_by_hand" | "outside_units" | "outside_wrapper" | "silent_hook" | "unfrozen" | "weights" | null;
-  reason: "averaged" | "damaged" | "deferred" | "discarded" | "equal_again" | "equal_weights" | "hidden" | "hidden_by_zero" | "in_backward" | "joined" | "local_sgd" | "no_operators" | "no_shapes" | "no_step" | "no_trace" | "no_world_size" | "penalty" | "split_model" | "subgroup" | "trained_input" | "unawaited" | "unequal_steps" | "unexplained" | "unfinished" | "ungathered" | "unmatched" | "unnamed_hook" | "unused" | null;
+  cause: "assigned" | "bypass" | "hooks_lost" | "last_pass" | "missed_by_hand" | "outside_units" | "outside_wrapper" | "silent_hook" | "unfrozen" | "weights" | null;
+  reason: "assigned" | "averaged" | "damaged" | "deferred" | "discarded" | "equal_again" | "equal_weights" | "hidden" | "hidden_by_zero" | "in_backward" | "joined" | "local_sgd" | "no_operators" | "no_shapes" | "no_step" | "no_trace" | "no_world_size" | "penalty" | "split_model" | "subgroup" | "trained_input" | "unawaited" | "unequal_steps" | "unexplained" | "unfinished" | "ungathered" | "unmatched" | "unnamed_hook" | "unused" | null;
   steps: number;
   ranks: number[];
   proven: boolean;

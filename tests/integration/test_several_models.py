@@ -47,13 +47,25 @@ def test_two_copies_of_a_model_are_not_one_that_sends_twice(traced, job, wrapper
 
 
 @pytest.mark.parametrize(
-    "job", [jobs.twins, jobs.unwrapped_probe, jobs.penalty_on_real_images, jobs.sharded_with_a_perturbed_activation]
+    "job",
+    [
+        jobs.twins,
+        jobs.two_sharded_models,
+        jobs.unwrapped_probe,
+        jobs.penalty_on_real_images,
+        jobs.sharded_with_a_perturbed_activation,
+    ],
 )
 def test_the_parameters_are_those_of_all_models_and_of_no_input(traced, job):
     run, truth, _ = traced(job)
     memory = run.report.ranks[0].memory
 
     assert (memory.parameter_bytes, memory.optimizer_bytes) == (truth["parameter_bytes"], truth["optimizer_bytes"])
+
+
+@pytest.mark.parametrize(("job", "samples"), [(jobs.sam, None), (jobs.one_model_that_accumulates, 4 * jobs.BATCH)])
+def test_a_pass_whose_gradients_are_cleared_may_be_over_the_same_batch(traced, job, samples):
+    assert traced(job)[0].report.summary.samples_per_step == samples
 
 
 def test_a_wrapper_beside_a_sharded_model_does_not_pass_for_all_parameters(traced):
@@ -71,6 +83,9 @@ def test_a_wrapper_beside_a_sharded_model_does_not_pass_for_all_parameters(trace
         (jobs.penalty_under_a_large_fused_optimizer, True, "unused"),
         (jobs.loose_temperature_and_a_logged_loss, False, "unexplained"),
         (jobs.recorded_unwrapped_probe, False, "outside_wrapper"),
+        (jobs.unwrapped_probe, False, "outside_wrapper"),
+        (jobs.sharded_with_a_chunked_loss, True, "unused"),
+        (jobs.assigned_gradients, False, "assigned"),
     ],
 )
 def test_the_verdict_fits_the_weights(traced, job, stays_equal, verdict):

@@ -101,6 +101,36 @@ def sharded_with_a_perturbed_activation():
     return step, [optimizer], [model]
 
 
+def two_sharded_models():
+    return _in_turn(_sharded(_net()), _sharded(_net(40)))
+
+
+def sharded_with_a_chunked_loss():
+    body, head = _sharded(_net()), _sharded(nn.Linear(WIDTH, 50))
+    optimizer = _adam(body, head)
+
+    def step():
+        optimizer.zero_grad()
+        hidden = body(_batch()).repeat(1, 2)
+        for chunk in (cut := hidden.detach().requires_grad_()).chunk(2, 1):
+            head(chunk).sum().backward()
+        hidden.backward(cut.grad)
+        optimizer.step()
+
+    return step, [optimizer], [body, head]
+
+
+def sam():
+    optimizer = _adam(model := DistributedDataParallel(_net()))
+
+    def step():
+        model(batch := _batch()).sum().backward()
+        _update(model(batch).sum(), optimizer)
+        optimizer.zero_grad()
+
+    return step, [optimizer], [model]
+
+
 def penalty_under_a_large_fused_optimizer():
     """With more than 30 parameters, its operator shows neither their shapes nor their number."""
     layers = (nn.Linear(WIDTH, WIDTH) for _ in range(16))
@@ -114,6 +144,18 @@ def penalty_under_a_large_fused_optimizer():
         _update(score + torch.autograd.grad(score, real, create_graph=True)[0].square().sum(), optimizer)
 
     return step, [optimizer], [encoder, critic]
+
+
+def assigned_gradients():
+    optimizer = _adam(model := DistributedDataParallel(_net()))
+
+    def step():
+        weights = list(model.parameters())
+        for weight, gradient in zip(weights, torch.autograd.grad(model(_batch()).sum(), weights), strict=True):
+            weight.grad = gradient
+        optimizer.step()
+
+    return step, [optimizer], [model]
 
 
 def penalty_on_real_images():
@@ -163,6 +205,10 @@ JOBS = (
     fsdp_beside_ddp,
     sharded_with_a_perturbed_activation,
     penalty_under_a_large_fused_optimizer,
+    two_sharded_models,
+    sharded_with_a_chunked_loss,
+    sam,
+    assigned_gradients,
     penalty_on_real_images,
     optimised_input,
     loose_temperature_and_a_logged_loss,

@@ -46,6 +46,11 @@ _ADVICE: dict[SyncCause | None, tuple[str, str]] = {
         "Make the last micro-batch the synchronised one: run all the others under `no_sync()`, and the last through "
         "the wrapper outside it. Add up the losses of one forward pass, and call `backward()` once.",
     ),
+    "assigned": (
+        "No `backward()` accumulates their gradients, so they seem to come from `torch.autograd.grad`. DDP does not "
+        "reduce those.",
+        "Average each `p.grad` with `torch.distributed.all_reduce` before the optimizer's step.",
+    ),
     "missed_by_hand": (
         "The script all-reduces its other gradients by hand, but not these.",
         "Add them to the loop that averages gradients, or let `DistributedDataParallel` do it.",
@@ -133,6 +138,7 @@ def _title(sync: Sync) -> str:
 
 def _which(sync: Sync) -> str:
     if not sync.parameters:
-        return "" if sync.parting else "To see which parameters they are, profile with `record_shapes=True`."
+        would_show = not sync.parting and sync.cause != "assigned"
+        return "To see which parameters they are, profile with `record_shapes=True`." if would_show else ""
     largest = sorted(sync.parameters, key=lambda parameter: -(parameter.bytes or 0))
     return f"This affects {listed(first_few(list(map(parameter_label, largest)), _NAMED))}."

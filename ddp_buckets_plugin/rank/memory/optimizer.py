@@ -78,7 +78,7 @@ def _rounds(trace: Trace, reduction: Reduction, labels: dict[float, str]) -> lis
         by_pass[bisect_right(backward_ends_us, update.end_us)] += ((labels.get(update.start_us, ""), untimed),)
     rounds = list(dict.fromkeys(by_pass.values()))
     counts = (one.end_gradient - one.first_gradient for one in reduction.passes)
-    takes_turns = not reduction.shards and any(count < len(reduction.parameters) for count in counts)
+    takes_turns = any(count < len(reduction.parameters) for count in counts)
     return [tuple(chain(*rounds))] if takes_turns else rounds
 
 

@@ -225,7 +225,8 @@ def _why_no_buckets(trace: Trace, passes: CutPasses, early: CutPasses) -> str:
         return Reason.CUT_BEFORE_PASS
     if passes:
         return Reason.UPDATES_WITHOUT_SENDING if trace.updates else Reason.NO_PASS_SENDS
-    return Reason.NO_BACKWARD_PASS
+    has_backward = any(phase.kind == "backward" for phase in trace.phases)
+    return Reason.NOTHING_ACCUMULATES if has_backward and trace.updates else Reason.NO_BACKWARD_PASS
 
 
 def _skipped_buckets_note(settled: CutPasses, layout: RecoveredLayout) -> str | None:

@@ -20,10 +20,27 @@ _WHY_UNKNOWN: dict[UnknownSync, str] = {
         "The ranks have taken different numbers of optimizer steps. If they were profiled in the same steps, one has "
         "skipped an update, and the replicas drift apart."
     ),
+    "joined": (
+        "Under `join()` the ranks have taken different numbers of steps, so their weights cannot be compared step by "
+        "step. `join()` evens out the weights as it ends, but not the optimizer's state. With momentum or Adam the "
+        "replicas then drift apart in the next epoch, so give all ranks the same number of batches."
+    ),
+    "equal_again": (
+        "The weights are identical as the window closes, but samples from earlier backward passes differ. That is no "
+        "fault if the script perturbs its weights for a pass and restores them. Otherwise the replicas drifted apart, "
+        "and a broadcast or a checkpoint made them equal again."
+    ),
     "damaged": "The trace is cut short or lacks events, so its gradients cannot be followed.",
     "no_operators": Reason.GPU_ONLY,
-    "no_step": "The window has no optimizer step after a `backward()`. Profile a few whole training steps.",
+    "no_step": (
+        "The window has no step of a `torch.optim` optimizer after a `backward()`. Profile a few whole training steps. "
+        "An update that the script writes out itself cannot be followed."
+    ),
     "in_backward": f"The optimizer steps inside the backward pass, where its gradients cannot be followed. {_SETTLE}",
+    "assigned": (
+        "The gradients are not accumulated by `backward()`, as when the script assigns those of `torch.autograd.grad`. "
+        f"DDP does not reduce such gradients, and a trace cannot follow them. {_SETTLE}"
+    ),
     "hidden": f"The trace does not show which gradients the buckets held. {_SETTLE}",
     "split_model": (
         "Some gradients reach no all-reduce, but the ranks also exchange activations, so each may own different "
@@ -38,10 +55,10 @@ _WHY_UNKNOWN: dict[UnknownSync, str] = {
         "A comm hook sends nothing in these steps, as local SGD's does between its averages. If nothing averages the "
         "weights, as with `noop_hook`, the replicas drift apart. `ddp-buckets run` records which hook it is."
     ),
-    "unexplained": f"Some gradients fit no collective's size, but calls that could hold them follow. {_SETTLE}",
+    "unexplained": f"Some gradients cannot be tied to a collective, but calls that could hold them follow. {_SETTLE}",
     "unmatched": (
-        "The sizes of the calls do not add up to the gradients, as happens when a fused layer keeps its own. They "
-        "cannot be followed."
+        "The sizes of the calls do not tell which gradients each held, so those cannot be followed. A fused layer that "
+        "keeps its own gradients is one possible cause."
     ),
     "no_shapes": "Without tensor shapes the gradients cannot be followed. Profile with `record_shapes=True`.",
     "deferred": (
@@ -51,6 +68,10 @@ _WHY_UNKNOWN: dict[UnknownSync, str] = {
     "penalty": (
         "A backward pass through no layer is not reduced. That is no fault if it is a penalty on the weights, which is "
         f"equal on all ranks. {_SETTLE}"
+    ),
+    "trained_input": (
+        "An optimizer updates a tensor of the batch's shape, whose gradient reaches no collective. That is no fault if "
+        "it is the input, as a latent code or an adversarial example is."
     ),
     "subgroup": (
         "The gradients are reduced within a group of only some ranks, and no call joins the groups. Each may be "
@@ -77,7 +98,8 @@ def describe_sync(facts: Facts) -> Sync:
 def _summary(facts: Facts) -> str:
     sync = facts.sync
     if sync.reason:
-        return _WHY_UNKNOWN[sync.reason]
+        has_record = any(own.weights for own in facts.evidence.run.ranks.values())
+        return _WHY_UNKNOWN[sync.reason].removesuffix(f" {_SETTLE}" if has_record else "")
     if sync.cause:
         return _how_they_drift(facts)
     if (facts.world_size or len(facts.ranks)) == 1:
@@ -103,7 +125,8 @@ def _summary(facts: Facts) -> str:
         summary += " The weights and the optimizers' states were not compared."
     is_covered = sync.proven and facts.steps and (sync.checked_step or 0) <= facts.steps[-1].number
     if sync.checked_step is not None and not is_covered:
-        summary += f" Samples of the weights agree up to step {sync.checked_step:,}."
+        whose = "first DDP wrapper's " if facts.buckets.wrappers > 1 else ""
+        summary += f" Samples of the {whose}weights agree up to step {sync.checked_step:,}."
     if sync.ignored:
         summary += f" That leaves out {counted(len(sync.ignored), 'parameter')} that DDP was told to ignore."
     return summary

@@ -11,15 +11,17 @@ from ddp_buckets_plugin.job.evidence import Evidence
 from ddp_buckets_plugin.job.history import JobHistory
 from ddp_buckets_plugin.model.ending import RankState
 from ddp_buckets_plugin.model.record import TrainedParameter
-from ddp_buckets_plugin.model.tensor import Shape, total_if_known
-from ddp_buckets_plugin.model.trace import NO_INDEX
+from ddp_buckets_plugin.model.reduction import Reduction
+from ddp_buckets_plugin.model.tensor import Shape, Tensor, total_if_known
+from ddp_buckets_plugin.model.trace import NO_INDEX, Trace
 from ddp_buckets_plugin.rank.audit import Audit, audit_rank
 from ddp_buckets_plugin.rank.summary import Weights
 from ddp_buckets_plugin.schema.buckets import Parameter
 from ddp_buckets_plugin.schema.sync import Sync, SyncCause
+from ddp_buckets_plugin.strategies.passes import find_passes, is_batch, may_be_activation
 from ddp_buckets_plugin.strategies.sharded.zero import weight_broadcasts
 
-_CAUSE_BY_PLACE: dict[str, SyncCause] = {"idle": "bypass", "late": "unfrozen"}
+_CAUSE_BY_PLACE: dict[str, SyncCause] = {"idle": "bypass", "late": "unfrozen", "unwrapped": "outside_wrapper"}
 #: For these reasons the weights differ by design.
 _MEANT_TO_DIFFER = ("split_model", "averaged")
 _SYNCED = Sync(status="synced", unsynced_bytes=0, parameter_count=0)
@@ -58,6 +60,13 @@ def allow_for_local_sgd(sync: Sync, evidence: Evidence, job: JobHistory | None) 
     return sync
 
 
+def allow_for_join(sync: Sync, evidence: Evidence, job: JobHistory | None) -> Sync:
+    """A rank that has run out of batches counts no steps, so from then on equal numbers are different moments."""
+    has_joins = bool(evidence.run.ranks) and "join" in evidence.reference.reduction.roles
+    is_uneven = job is not None and len({own.last_step for own in job.histories}) > 1
+    return Sync(reason="joined", steps=sync.steps) if sync.cause == "weights" and has_joins and is_uneven else sync
+
+
 def allow_for_skipped_updates(sync: Sync, states: Collection[RankState]) -> Sync:
     """A rank that never updates has no window, but the launcher counted its steps and its collectives."""
     ended = [state for state in states if state.has_ended and state.reached and state.step is not None]
@@ -74,7 +83,7 @@ def _judge_replicas(evidence: Evidence) -> Sync:
     unsure = [rank for rank in judged if ranks[rank].audit.reason]
     rank = (diverging or unsure or judged or [evidence.reference_rank])[0]
     detail = evidence.run.detail(rank)
-    audit, record = audit_rank(detail.trace, detail.reduction), detail.trace.record
+    audit, record = _audit(detail.trace, detail.reduction), detail.trace.record
     trained = record.trained if record else ()
     if record and any("localsgd" in (wrapper.comm_hook or "").lower() for wrapper in record.wrappers):
         return Sync(reason="local_sgd", has_loose_gradients=True)
@@ -85,8 +94,10 @@ def _judge_replicas(evidence: Evidence) -> Sync:
     meant = [one for one in differing if one.place == "ignored"]  # DDP was told to leave these alone.
     faulty = [one for one in differing if one.place != "ignored"]
     unsynced, ignored = _name(audit, trained, differing)
+    if unsynced and all(one.name is None and _is_input(detail.trace, one) for one in (*unsynced, *faulty)):
+        return Sync(reason="trained_input", has_loose_gradients=True)
     if unsynced or (audit.status == "diverging" and not (trained and ignored)):
-        found = _diverging(audit, unsynced, diverging, proven=bool(faulty))
+        found = _diverging(audit, unsynced, diverging, detail.reduction.has_reducer, proven=bool(faulty))
         if audit.shares_weights and not faulty:
             return replace(found, status="synced", has_loose_gradients=True)
         if proof and proof.is_whole and not differing:
@@ -103,8 +114,34 @@ def _judge_replicas(evidence: Evidence) -> Sync:
     if len(counts) > 1 or _some_skip_updates(evidence):
         return Sync(reason="unequal_steps")
     if audit.reason:
-        return Sync(reason=audit.reason, has_loose_gradients=rank in unsure)
+        return Sync(reason=audit.reason, has_loose_gradients=rank in (*unsure, *diverging))
     return replace(_SYNCED, ignored=parameters, steps=audit.steps)
+
+
+def _audit(trace: Trace, reduction: Reduction) -> Audit:
+    audit = audit_rank(trace, reduction)
+    is_open = audit.unsynced and all(_may_be_untrained(trace, reduction, tensor) for tensor, _ in audit.unsynced)
+    return Audit(status="unknown", reason="unused", steps=audit.steps) if is_open else audit
+
+
+def _may_be_untrained(trace: Trace, reduction: Reduction, tensor: Tensor | None) -> bool:
+    """Whether a gradient has an activation's shape, and nothing shows that an optimizer holds its tensor.
+
+    A gradient penalty leaves one on the critic's input, and a loss that is computed in chunks on the last hidden state.
+    """
+    if tensor is None or not may_be_activation(trace, tensor):
+        return False
+    shapes = {shape for update in trace.updates for shape, _ in update.shapes or ()}
+    shapes.update(one.tensor.shape for one in (trace.record.trained if trace.record else ()))
+    # Without shards, the audit has already set the number of updated parameters against the gradients.
+    is_counted = not reduction.shards and any(update.count for update in trace.updates)
+    return tensor.shape not in shapes and not is_counted
+
+
+def _is_input(trace: Trace, trained: TrainedParameter) -> bool:
+    """Whether it has the shape of the batch, and some backward pass stores a gradient for it alone."""
+    patterns = (events.pattern.tensors for events in find_passes(trace))
+    return is_batch(trace, trained.tensor) and (trained.tensor,) in patterns
 
 
 def _some_skip_updates(evidence: Evidence) -> bool:
@@ -117,12 +154,16 @@ def _some_skip_updates(evidence: Evidence) -> bool:
     return any(len(counts) > 1 for counts in updates.values())
 
 
-def _diverging(audit: Audit, named: Sequence[TrainedParameter], ranks: tuple[int, ...], proven: bool) -> Sync:
+def _diverging(
+    audit: Audit, named: Sequence[TrainedParameter], ranks: tuple[int, ...], has_reducer: bool, proven: bool
+) -> Sync:
     count = len(named) or sum(count for _, count in audit.unsynced)
     parameters = tuple(map(_parameter, named))
     size_bytes = total_if_known(one.bytes for one in parameters) if parameters else None
     places = {one.place for one in named}
-    cause = _CAUSE_BY_PLACE.get(places.pop()) if len(places) == 1 and audit.cause == "outside_wrapper" else None
+    # A model with a pass of its own looks like a last micro-batch, but the record knows that no reducer has it.
+    is_open = audit.cause == "outside_wrapper" or (audit.cause == "last_pass" and has_reducer)
+    cause = _CAUSE_BY_PLACE.get(places.pop()) if len(places) == 1 and is_open else None
     return Sync(
         status="diverging",
         unsynced_bytes=size_bytes,

@@ -15,6 +15,7 @@ SyncCause = Literal[
     "hooks_lost",
     "silent_hook",
     "last_pass",
+    "assigned",
     "missed_by_hand",
     "outside_units",
     "weights",
@@ -30,6 +31,7 @@ UnknownSync = Literal[
     "no_step",
     "no_shapes",
     "in_backward",
+    "assigned",
     "hidden",
     "split_model",
     "averaged",
@@ -39,6 +41,7 @@ UnknownSync = Literal[
     "unmatched",
     "deferred",
     "penalty",
+    "trained_input",
     "subgroup",
     "ungathered",
     "unawaited",
@@ -47,6 +50,8 @@ UnknownSync = Literal[
     "equal_weights",
     "hidden_by_zero",
     "unequal_steps",
+    "joined",
+    "equal_again",
     "unfinished",
 ]
 

@@ -219,19 +219,29 @@ def fullest_pattern(passes: Sequence[PassEvents]) -> Pattern | None:
     return max((events.pattern for events in reversed(passes)), key=lambda found: len(found.tensors), default=None)
 
 
-def trained_parameters(trace: Trace, buckets: Sequence[BucketContents], pattern: Pattern | None) -> tuple[Slot, ...]:
-    """Return the buckets' parameters, with those that are trained outside them."""
+def trained_parameters(
+    trace: Trace, buckets: Sequence[BucketContents], passes: Sequence[PassEvents], fullest: Pattern | None
+) -> tuple[Slot, ...]:
+    """Return the buckets' parameters, with those that are trained outside them.
+
+    Beside ``fullest``, every pass that leads to an update counts, as a second model has passes of its own. A shape that
+    several passes have is taken to be the same parameter.
+    """
+    starts_us = [events.start_us for events in passes]
+    lasts = {bisect_left(starts_us, update.start_us) - 1 for update in trace.updates} - {-1}
     slots = [slot for bucket in buckets for slot in bucket.slots]
-    left_out = Counter([*(slot.tensor for slot in slots), *trace.activation_leaves])
-    outside = []
-    gradients = gradient_slots(pattern, only_copied=False) if pattern else []
-    for slot in gradients:
-        left_out[slot.tensor] -= 1
-        if left_out[slot.tensor] < 0:
-            outside.append(slot)
-    # A batch that requires a gradient gets one just as a parameter does.
-    batch = next((slot for slot in reversed(outside) if is_batch(trace, slot.tensor)), None) if buckets else None
-    slots += [slot for slot in outside if slot is not batch]
+    inputs = {one.tensor for one in trace.batches}
+    for pattern in dict.fromkeys(filter(None, [fullest, *(passes[at].pattern for at in sorted(lasts))])):
+        left_out = Counter([*(slot.tensor for slot in slots), *trace.activation_leaves])
+        outside = []
+        for slot in gradient_slots(pattern, only_copied=False):
+            left_out[slot.tensor] -= 1
+            if left_out[slot.tensor] < 0:
+                outside.append(slot)
+        # A batch that requires a gradient gets one just as a parameter does.
+        batches = (slot for slot in reversed(outside) if slot.tensor in inputs or is_batch(trace, slot.tensor))
+        batch = next(batches, None) if buckets or slots else None
+        slots += [slot for slot in outside if slot is not batch]
     return in_ready_order(slots)
 
 
@@ -249,6 +259,13 @@ def is_batch(trace: Trace, tensor: Tensor | None) -> bool:
         and tensor.elements == first.elements
         and first.shape[0] in tensor.shape[:2]
     )
+
+
+def may_be_activation(trace: Trace, tensor: Tensor) -> bool:
+    """Whether a gradient has a row for each sample or token, as that of a detached activation or of an input does."""
+    first = trace.first_input
+    rows = (first.shape[0], first.elements if first.is_index else None) if first else ()
+    return is_batch(trace, tensor) or (len(tensor.shape) > 1 and tensor.shape[0] in rows)
 
 
 def role_by_call(call: Collective, in_forward: bool) -> Role:

@@ -72,19 +72,21 @@ def optimizer_figure(record: Record | None) -> Figure:
 def recover_passes(trace: Trace) -> Reduction:
     """Return the backward passes and the trained parameters, with no bucket sent."""
     passes = find_passes(trace)
-    parameters = trained_parameters(trace, (), fullest_pattern(passes))
+    fullest = fullest_pattern(passes)
     roles = [role_by_call(call, in_forward=False) for call in trace.collectives]
     for events in passes:
         for call, index in zip(events.pattern.calls, events.collectives, strict=True):
             if call.in_hook:
                 roles[index] = "gradient_outside_buckets"
+    # The planner replays one pass.
+    in_one_pass = trained_parameters(trace, (), (), fullest)
     return Reduction(
         has_reducer=False,
         passes=tuple(unsent_pass(trace, events) for events in passes),
         buckets=(),
         roles=tuple(roles),
-        parameters=parameters,
-        wrappers=(Wrapper(walk="ready", slots=parameters),) if parameters else (),
+        parameters=trained_parameters(trace, (), passes, fullest),
+        wrappers=(Wrapper(walk="ready", slots=in_one_pass),) if in_one_pass else (),
     )
 
 
@@ -108,7 +110,10 @@ def whole_model(trace: Trace, reduction: Reduction, may_be_sharded: bool = True)
     elif trained_bytes and not sharded:
         parameters, gradients = Figure(trained_bytes, Reason.TRAINED_ONLY), gradient_figure(trained_bytes)
         if trace.record and trace.record.frozen_bytes is not None:
-            parameters = Figure(trained_bytes + trace.record.frozen_bytes, Reason.ALL_PARAMETERS, "recorded")
+            # A GAN's critic may have been frozen for the moment as the record was made, and is then in both.
+            unfrozen_bytes = sum(one.tensor.size_bytes or 0 for one in trace.record.trained) or trained_bytes
+            size_bytes = max(min(trained_bytes, unfrozen_bytes) + trace.record.frozen_bytes, trained_bytes)
+            parameters = Figure(size_bytes, Reason.ALL_PARAMETERS, "recorded")
     return TensorMemory(
         parameters=parameters,
         gradients=gradients,

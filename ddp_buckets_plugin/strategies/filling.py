@@ -17,6 +17,9 @@ from ddp_buckets_plugin.strategies.passes import METRIC_ELEMENTS, hook_starts_us
 #: Gradients by their place in the ready order.
 Waiting = dict[int, Tensor]
 
+#: Bounds the search for the gradients that go without padding, in elements.
+_MOST_PADDING = 1 << 24
+
 
 class Padding(Struct, frozen=True):
     """A unit has ``each`` elements for every gradient, and their sum is rounded up to ``multiple``."""
@@ -29,11 +32,16 @@ class Padding(Struct, frozen=True):
     def elements(self, tensors: Iterable[Tensor]) -> int:
         return round_up(sum(map(self.each, tensors)), self.multiple)
 
-    def possible_elements(self, tensors: Sequence[Tensor]) -> set[int]:
-        totals = {self.elements(tensors)}
-        for tensor in filter(self.is_optional, tensors):
-            totals |= {total - self.each(tensor) + tensor.elements for total in totals}
-        return totals
+    def may_come_to(self, tensors: Sequence[Tensor], elements: int | None) -> bool:
+        """Whether the gradients have that size once some of them go without their padding."""
+        paddings = [self.each(tensor) - tensor.elements for tensor in tensors if self.is_optional(tensor)]
+        missing = self.elements(tensors) - (elements or 0)
+        if not 0 <= missing <= min(sum(paddings), _MOST_PADDING):
+            return False
+        sums = 1  # Bit n is set if some of the paddings add up to n.
+        for padding in (padding for padding in paddings if 0 < padding <= missing):
+            sums = (sums | sums << padding) & ((2 << missing) - 1)
+        return bool(sums >> missing)
 
 
 class Sending(Struct, frozen=True, kw_only=True):
@@ -114,7 +122,7 @@ def fill(
         if is_fitted := rule.elements(tensors) != one.elements:
             order = dict(reversed(waiting.items())) if latest_first else waiting
             members = neighbours(order, one.elements or 0, rule)
-            if one.elements in rule.possible_elements(tensors):
+            if rule.may_come_to(tensors, one.elements):
                 # If other members fit as well, the size does not tell whether padding or a gradient is missing.
                 members = () if members else named
         for ready in members:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from msgspec import Struct
 
@@ -42,7 +42,7 @@ def name_layers(record: Record | None) -> NamedLayers | None:
     for pattern, modules in sorted(kinds.items(), key=lambda kind: kind[0].count(".")):
         if len(modules) < 2 or not containers.isdisjoint(modules) or any(_lies_in(pattern, outer) for outer in chosen):
             continue
-        repeats, is_list = pattern in stacks, any(map(_is_list, modules.values()))
+        repeats, is_list = pattern in stacks, _are_lists(modules.values())
         holds_stack = any(_lies_in(stack, pattern) for stack in stacks)
         if (repeats and not is_list) or (not holds_stack and (repeats or not is_list)):
             chosen.append(pattern)
@@ -83,7 +83,7 @@ def _has_twins(modules: Mapping[str, _Contents], containers: Collection[str]) ->
     return len({(caller(name), *contents.items()) for name, contents in modules.items()}) < len(modules)
 
 
-def _is_list(contents: Collection[str]) -> bool:
-    """Whether its children differ only in their numbers."""
-    children = {_pattern(name.partition(".")[0]) for name in contents}
-    return len(children) == 1 and r"\d+" in children.pop()
+def _are_lists(modules: Iterable[_Contents]) -> bool:
+    """Whether one has only numbers for children, or each has children that differ only in their numbers."""
+    children = [{_pattern(name.partition(".")[0]) for name in contents} for contents in modules]
+    return {r"\d+"} in children or all(len(own) == 1 and r"\d+" in min(own) for own in children)

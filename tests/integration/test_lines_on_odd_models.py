@@ -23,6 +23,7 @@ def peak_bytes(*args):
     [
         ("TwoTowers", FSDP2 | CHECKPOINTING, 1.05),
         ("Scaled", FSDP2, 1.05),
+        pytest.param("HalfBiased", FSDP2, 1.05, marks=pytest.mark.thorough),
         pytest.param("Whisper", CHECKPOINTING, 1.05, marks=pytest.mark.thorough),
         pytest.param("T5", FSDP2, 1.2, marks=pytest.mark.thorough),
         pytest.param("densenet121", {"autocast": False}, 1.05, marks=pytest.mark.thorough),
@@ -45,7 +46,7 @@ def test_the_lines_run_and_free_what_was_planned(tmp_path, name, what_if, most_r
         ("Adapted", FSDP2 | CHECKPOINTING),
         *(
             pytest.param(name, what_if, marks=pytest.mark.thorough)
-            for name in ("Whisper", "T5", "swin_v2_t", "efficientnet_b0", "densenet121")
+            for name in ("Whisper", "T5", "swin_v2_t", "efficientnet_b0", "mobilenet_v2", "densenet121")
             for what_if in (CHECKPOINTING, FSDP2)
         ),
     ],

@@ -51,6 +51,19 @@ class Scaled(nn.Module):
         return self.head(self.inner(self.embed(tokens)).relu() * self.scale)
 
 
+class HalfBiased(nn.Module):
+    """Half of its bias is a buffer, as in BEiT."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(VOCABULARY, WIDTH), nn.Linear(2 * WIDTH, VOCABULARY)
+        self.weight, self.bias = nn.Parameter(torch.zeros(2 * WIDTH, WIDTH)), nn.Parameter(torch.zeros(WIDTH))
+        self.register_buffer("zeros", torch.zeros(WIDTH))
+
+    def forward(self, tokens):
+        return self.head(functional.linear(self.embed(tokens), self.weight, torch.cat([self.bias, self.zeros])))
+
+
 class Adapted(nn.Module):
     """Its layers are dictionaries that nothing calls. Each half of one is frozen, but for two adapters of one size."""
 

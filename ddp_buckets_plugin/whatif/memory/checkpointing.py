@@ -6,9 +6,10 @@ from itertools import groupby
 import numpy as np
 from msgspec.structs import replace
 
+from ddp_buckets_plugin.model.columns import take
 from ddp_buckets_plugin.model.operators import Operators
 from ddp_buckets_plugin.model.tensor import Tensor
-from ddp_buckets_plugin.model.trace import NO_INDEX, Flags, Times
+from ddp_buckets_plugin.model.trace import NO_INDEX, Flags, Numbers, Times
 from ddp_buckets_plugin.rank.memory.blocks import Category
 from ddp_buckets_plugin.whatif.memory.layers import LONGEST_LAYER, Layers
 from ddp_buckets_plugin.whatif.memory.step import TICK_US, OptimizerStep, Pass, StepBlocks, by_birth, joined
@@ -56,7 +57,7 @@ def with_checkpointing(step: OptimizerStep, layers: Layers, trained: Iterable[Te
         used_us = np.where(is_cached[own], forward.backward_us - TICK_US, np.maximum(used_us, made["born"] + TICK_US))
         blocks["freed"][own] = np.where(is_saved, used_us, made["freed"])
         given = _input_of(before, born_us, operators, layer)
-        inputs.append((_last_result(before, born_us, start_us, forward) if given is None else given, done_us))
+        inputs.append((_last_result(before, born_us, operators, layer, forward) if given is None else given, done_us))
         if _saves_input(operators, layer.stop):
             after = range(layer.stop, layer.stop + 1)
             inputs.append((_input_of(before, born_us, operators, after), operators.backward_end_us[layer.stop]))
@@ -85,26 +86,33 @@ def _are_cached_casts(blocks: StepBlocks, operators: Operators, trained: set[tup
 def _input_of(blocks: StepBlocks, born_us: Times, operators: Operators, layer: range) -> int | None:
     """Return the youngest block that could hold the first call's data. ``blocks`` are in the order of birth."""
     given = operators.signatures[operators.calls.signature[layer[0]]].inputs
-    start_us, elements = (
-        operators.calls.start_us[layer[0]],
-        max((tensor.elements for tensor in given[:1] if tensor.is_float), default=0),
-    )
-    end = int(born_us.searchsorted(start_us))
-    older = blocks[max(end - LONGEST_LAYER, 0) : end]
-    fitting = np.flatnonzero(
-        np.isin(older["size"], (2 * elements, 4 * elements)) & (older["freed"] > start_us) & (older["batch_power"] > 0)
-    )
-    return end - len(older) + int(fitting[-1]) if len(fitting) else None
+    elements = max((tensor.elements for tensor in given[:1] if tensor.is_float), default=0)
+    older = _results_before(blocks, born_us, operators, layer)
+    return _last_of(older[np.isin(blocks["size"][older], (2 * elements, 4 * elements))])
 
 
-def _last_result(blocks: StepBlocks, born_us: Times, start_us: float, forward: Pass) -> int | None:
+def _last_result(blocks: StepBlocks, born_us: Times, operators: Operators, layer: range, forward: Pass) -> int | None:
     """A layer's first call may take a list or a weight. Its input is then the youngest block that is not saved."""
+    older = _results_before(blocks, born_us, operators, layer)
+    return _last_of(older[blocks["freed"][older] < forward.backward_us])
+
+
+def _results_before(blocks: StepBlocks, born_us: Times, operators: Operators, layer: range) -> Numbers:
+    """Return the recent blocks of samples that are alive as a layer begins.
+
+    What an activation in place makes is no result, but a copy of its input for the backward pass.
+    """
+    start_us = operators.calls.start_us[layer[0]]
     end = int(born_us.searchsorted(start_us))
-    older = blocks[max(end - LONGEST_LAYER, 0) : end]
-    fitting = np.flatnonzero(
-        (older["freed"] > start_us) & (older["freed"] < forward.backward_us) & (older["batch_power"] > 0)
-    )
-    return end - len(older) + int(fitting[-1]) if len(fitting) else None
+    rows = np.arange(max(end - LONGEST_LAYER, 0), end)
+    rows = rows[(blocks["freed"][rows] > start_us) & (blocks["batch_power"][rows] > 0)]
+    makers = take(operators.calls.signature, blocks["call"][rows], NO_INDEX).tolist()
+    is_copy = [maker != NO_INDEX and operators.signatures[maker].name.endswith("_") for maker in makers]
+    return np.asarray(rows[~np.array(is_copy, bool)])
+
+
+def _last_of(rows: Numbers) -> int | None:
+    return int(rows[-1]) if len(rows) else None
 
 
 def without_checkpointing(step: OptimizerStep) -> tuple[OptimizerStep, Layers] | None:

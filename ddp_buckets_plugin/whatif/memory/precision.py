@@ -76,6 +76,10 @@ def mixes_in_buffers(step: OptimizerStep, trained: Iterable[Tensor], buffer_byte
     """
     assert step.operators
     shapes = {tensor.shape for tensor in trained}
+    # BEiT joins its biases with a buffer of zeros. A trace gives no types for a list of tensors.
+    joined = (one.inputs[0].shape for one in step.operators.signatures if one.name == "aten::cat" and one.inputs)
+    if any(len(shape) == 1 and shape in shapes and SINGLE * shape[0] <= buffer_bytes for shape in joined):
+        return True
     return any(
         one.dtype == "float32" and one.shape not in shapes and SINGLE * one.elements <= buffer_bytes
         for one in filter(None, map(_table_of, step.operators.signatures))

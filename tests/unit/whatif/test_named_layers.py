@@ -73,3 +73,10 @@ def test_the_layers_of_a_compiled_model_are_found_before_it_is_compiled_too():
 
     for each in (model, compiled):
         assert [one for name, one in each.named_modules() if re.fullmatch(pattern, name)] == list(model.layers)
+
+
+def test_a_block_is_no_list_for_having_only_numbered_children():
+    with torch.device("meta"):
+        model = torchvision.models.video.r3d_18()
+
+    assert set(layers_of(model).kinds) == names_of(model, "BasicBlock")

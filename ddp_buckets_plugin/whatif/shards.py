@@ -104,17 +104,11 @@ def find_units(
         unit[: len(used)] = [numbers.get(name or "", NO_INDEX) for name in names]
     elif edges := blocks or _layers(is_weight):
         unit[edges[0] : edges[-1]] = np.repeat(np.arange(len(edges) - 1), np.diff(edges))
-    inner = np.flatnonzero(unit != NO_INDEX)
-    has_ends = bool(
-        wraps_ends and (numbers or blocks) and is_weight[: inner[0]].any() and is_weight[inner[-1] + 1 :].any()
-    )
+    has_ends = bool(wraps_ends and (numbers or blocks)) and _has_both_ends(unit[: len(used)], is_weight)
     if has_ends:
-        unit[inner] += 1
-        unit[: inner[0]], unit[inner[-1] + 1 : len(used)] = 0, unit.max() + 1
-    count, places = int(unit.max(initial=NO_INDEX)) + 1, [slot.ready or 0 for slot in used]
-    first, end = np.full(count + 1, max(places, default=0)), np.zeros(count + 1, np.int64)
-    np.minimum.at(first, unit[: len(used)], places)
-    np.maximum.at(end, unit[: len(used)], places)
+        unit[: len(used)] = _with_ends(unit[: len(used)])
+    first, end = _spans(unit[: len(used)], [slot.ready or 0 for slot in used])
+    count = len(first)
     rows = np.array([max(tensor.shape[0], 1) if tensor.shape else 1 for tensor in tensors], np.int64)
     if named and numbers:
         frozen_bytes = _frozen_by_name(frozen, named, {name: at + has_ends for name, at in numbers.items()}, count)
@@ -123,14 +117,38 @@ def find_units(
     return Units(
         has_head=has_ends,
         frozen_bytes=frozen_bytes,
-        first=first[:-1],
-        end=end[:-1] + 1,
+        first=first,
+        end=end,
         pattern=named.pattern if named and numbers else None,
         block_elements=sum(tensor.elements for tensor in tensors[blocks[0] : blocks[1]]) if blocks else None,
         unit=unit,
         rows=rows,
         row_bytes=np.array([tensor.size_bytes or 0 for tensor in tensors], np.float64) / rows,
     )
+
+
+def _has_both_ends(unit: Numbers, is_weight: Flags) -> bool:
+    """Whether the head has a weight of its own, and so has the embedding."""
+    inner = np.flatnonzero(unit != NO_INDEX)
+    return bool(is_weight[: inner[0]].any() and is_weight[inner[-1] + 1 :].any())
+
+
+def _with_ends(unit: Numbers) -> Numbers:
+    """Make a unit of what comes before the first in the backward pass, and one of what follows the last."""
+    inner = np.flatnonzero(unit != NO_INDEX)
+    wider = np.where(unit == NO_INDEX, NO_INDEX, unit + 1)
+    wider[: inner[0]], wider[inner[-1] + 1 :] = 0, wider.max() + 1
+    return wider
+
+
+def _spans(unit: Numbers, places: Sequence[int]) -> tuple[Numbers, Numbers]:
+    """Return each unit's first place in the ready order, and the place after its last."""
+    # The last entry takes the root's, whose number is -1.
+    size = int(unit.max(initial=NO_INDEX)) + 2
+    first, last = np.full(size, max(places, default=0)), np.zeros(size, np.int64)
+    np.minimum.at(first, unit, places)
+    np.maximum.at(last, unit, places)
+    return first[:-1], last[:-1] + 1
 
 
 def _frozen_by_name(

@@ -84,8 +84,10 @@ def _widened(
 
 
 def _start(name: str, core: range, lead: int, calls: Sequence[Signature]) -> int:
-    """Nothing shows whose call it is that first pools, upsamples or concatenates the data. Leaving it out of the layer
-    gives the higher peak, so a layer starts only with data of a shape that its core has too.
+    """Return a layer's first call, which must take data of a shape that its core has too.
+
+    Nothing shows whether a call that pools, upsamples or concatenates the data is the layer's or its caller's. Leaving
+    it out gives the higher peak.
     """
     if _CONCATENATING_LAYER in name:
         return core.start - lead

@@ -71,6 +71,7 @@ class Value(enum.IntEnum):
     #: Fingerprints. The first two are of before the step's update.
     WEIGHTS = 136
     OPTIMIZER_STATE = 137
+    #: As the step's first forward pass begins. Older files have it as the step ends.
     BUFFER = 138
     BATCH = 139
     CLIPPED_NORM = 140

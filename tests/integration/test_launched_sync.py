@@ -35,6 +35,18 @@ for _ in range(12):
     first.weight.data += torch.randn(8, 16)
     train(first, model(torch.randn(6, 16)), lambda: first.weight.data.copy_(kept))
 """
+COUNTING_BUFFERS = """\
+def count(net, _, out):
+    net.summed += out.detach().sum(0)
+    net.local += out.detach().sum(0)
+for name in ("summed", "local"):
+    first.register_buffer(name, torch.zeros(8))
+first.register_forward_hook(count)
+model = DistributedDataParallel(first)
+for _ in range(14):
+    train(first, model(torch.randn(6, 16)))
+    dist.all_reduce(first.summed)
+"""
 GAN = """\
 {wrap}
 for _ in range(40):
@@ -66,6 +78,10 @@ def test_weights_that_are_perturbed_for_a_pass_have_not_drifted_apart(tmp_path):
     report = launched(tmp_path, NOISY_WEIGHTS)
 
     assert (report.sync.reason, "unsynced-gradients" in findings_of(report)) == ("equal_again", False)
+
+
+def test_a_buffer_that_is_summed_after_the_update_is_in_sync(tmp_path):
+    assert launched(tmp_path, COUNTING_BUFFERS).history.unsynced_buffers.names == ("local",)
 
 
 @pytest.mark.thorough

@@ -71,7 +71,7 @@ def repeated_epoch(analysis: Analysis) -> Advice | None:
     )
 
 
-@finding("unsynced-buffers", "history", "warning", needs=("history",), since=6, page=_PAGE)
+@finding("unsynced-buffers", "history", "warning", needs=("history",), since=11, page=_PAGE)
 def unsynced_buffers(analysis: Analysis) -> Advice | None:
     """Each rank updates a buffer in its own way, other than BatchNorm's statistics."""
     history = analysis.facts.history

@@ -105,11 +105,17 @@ class Checks:
             # That differs from a rank that has loaded one.
             step.note(Value.OPTIMIZER_STATE, subject << SUBJECT_SHIFT)
 
-    def finish(self, step: NotedStep) -> None:
-        self.check_weights()  # The replay of a CUDA graph has no backward pass.
+    def check_buffers(self) -> None:
+        """Call before DDP's broadcast. Until then, the script may still bring the ranks' buffers together itself."""
         if self._takes(Value.BUFFER) and self._replica:
+            step = self._timer.step
             for subject, buffer in self._replica.buffers(step.number):
                 self.fingerprints.take(step, Value.BUFFER, [buffer], subject)
+
+    def finish(self, step: NotedStep) -> None:
+        # The replay of a CUDA graph has neither pass.
+        self.check_weights()
+        self.check_buffers()
         if self._elements:
             step.note(Value.ELEMENTS, self._elements)
         self.due, self._elements = set(), 0

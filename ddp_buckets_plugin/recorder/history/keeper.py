@@ -176,6 +176,7 @@ class Keeper:
             self._after_loading = self._after_update = _BETWEEN
         if checks.ddp and checks.ddp() is ddp:
             checks.check_batch(inputs)
+            checks.check_buffers()
 
     def _follow_loss(self, loss: torch.Tensor) -> None:
         if not self._timer.may_use_device or internals.is_being_traced():

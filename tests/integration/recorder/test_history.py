@@ -31,7 +31,7 @@ def test_each_fault_is_found_with_the_step_at_which_it_began(tmp_path):
     report = report_of(tmp_path, "rates", "codes", "same", "order")
 
     marks = {mark.finding: mark.step for mark in report.history.marks if mark.finding in WRONG_TRAINING}
-    assert marks == {"unsynced-gradients": 41, "unsynced-buffers": 0, "same-data": 0, "repeated-epoch": 8}
+    assert marks == {"unsynced-gradients": 41, "unsynced-buffers": 4, "same-data": 0, "repeated-epoch": 8}
     assert "The learning rates part after step 40, and the weights follow by step 48." in report.verdict
     assert findings_of(report)["unsynced-buffers"].title == "Rank 0's update of `codes` overwrites the others'"
 

@@ -125,7 +125,7 @@ def _summary(facts: Facts) -> str:
         summary += " The weights and the optimizers' states were not compared."
     is_covered = sync.proven and facts.steps and (sync.checked_step or 0) <= facts.steps[-1].number
     if sync.checked_step is not None and not is_covered:
-        whose = "first DDP wrapper's " if facts.buckets.wrappers > 1 else ""
+        whose = "first DDP wrapper's " if sync.checked_one_wrapper else ""
         summary += f" Samples of the {whose}weights agree up to step {sync.checked_step:,}."
     if sync.ignored:
         summary += f" That leaves out {counted(len(sync.ignored), 'parameter')} that DDP was told to ignore."

@@ -79,6 +79,8 @@ class Value(enum.IntEnum):
     ORDER = 141
     #: Of all the model's inputs in the step.
     ELEMENTS = 142
+    #: A fingerprint of what one optimizer holds outside the first DDP wrapper. Its subject stands for that optimizer.
+    OTHER_WEIGHTS = 143
 
 
 def step_word(traits: int, parts_us: Sequence[float]) -> bytes:

@@ -90,5 +90,7 @@ class Sync(Struct, frozen=True, kw_only=True):
     parting: Parting | None = None
     #: The last step in which the history compared samples of the ranks' weights.
     checked_step: int | None = None
+    #: Whether that leaves out a model outside the first DDP wrapper.
+    checked_one_wrapper: bool = False
     #: The status as a sentence, with what it rests on or what would settle it.
     summary: str = ""

@@ -989,6 +989,7 @@ export interface Sync {
   ignored: Parameter[];
   parting: Parting | null;
   checked_step: number | null;
+  checked_one_wrapper: boolean;
   summary: string;
 }
 

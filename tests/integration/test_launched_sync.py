@@ -56,6 +56,18 @@ for _ in range(40):
     second.requires_grad_(False)
     train(first, second(fake), lambda: average(first))
 """
+LATE_CRITIC = """\
+model = DistributedDataParallel(first)
+{setup}
+for step in range(18):
+    if step > 12:
+        optimizers[second].zero_grad()
+        critic(torch.randn(6, 8)).sum().backward()
+    if not ({skips}):
+        optimizers[second].step()
+    train(first, model(torch.randn(6, 16)))
+"""
+WRAPPED = "critic = DistributedDataParallel(second)"
 BY_HAND = "generator, critic = first, second\naverage = lambda net: [dist.all_reduce(p.grad) for p in net.parameters()]"
 SAME_SEED = "generator, critic, average = *map(DistributedDataParallel, (first, second)), id\ntorch.manual_seed(0)"
 
@@ -92,8 +104,23 @@ def test_a_critic_that_is_frozen_as_the_window_closes_counts_once(tmp_path):
 
 
 @pytest.mark.thorough
-def test_the_report_says_that_the_history_watches_only_the_first_wrapper(tmp_path):
+def test_the_history_watches_the_weights_of_all_wrappers_and_the_input_of_the_first(tmp_path):
     report = launched(tmp_path, GAN.format(wrap=SAME_SEED))
 
-    assert "first DDP wrapper" in report.sync.summary
+    assert "Samples of the weights agree up to step 32." in report.sync.summary
     assert "generator's noise" in findings_of(report)["same-data"].detail
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("setup", "skips", "summary"),
+    [
+        ("critic = second", "step <= 12", "The weights part between steps 12 and 16."),
+        (WRAPPED, "step > 12 and dist.get_rank()", "The weights part between steps 12 and 16."),
+        (WRAPPED, "step <= 12", "Samples of the weights agree"),
+        ("critic = second; second.reset_parameters()", "step <= 12", "Samples of the first DDP wrapper's weights"),
+    ],
+    ids=["unwrapped", "one rank skips", "wrapped", "each rank's own"],
+)
+def test_a_second_model_is_followed_after_the_window_if_it_began_as_a_replica(tmp_path, setup, skips, summary):
+    assert summary in launched(tmp_path, LATE_CRITIC.format(setup=setup, skips=skips)).sync.summary

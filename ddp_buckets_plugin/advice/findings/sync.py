@@ -71,8 +71,9 @@ _ADVICE: dict[SyncCause | None, tuple[str, str]] = {
 _PARTED_FIRST = {
     "weights": (
         "They were equal before, so something changed then. Parameters may have been unfrozen or added after the model "
-        "was wrapped, or only some ranks skipped an update or changed their weights.",
-        "Wrap the model again after unfreezing or adding parameters, and step on all ranks or on none. To see the "
+        "was wrapped, a model without a wrapper may have begun to train, or only some ranks skipped an update or "
+        "changed their weights.",
+        "Wrap every model, and again after unfreezing or adding parameters. Step on all ranks or on none. To see the "
         "cause, move the window to those steps with `ddp-buckets run --skip`.",
     ),
     "learning_rates": (

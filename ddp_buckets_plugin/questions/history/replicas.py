@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from ddp_buckets_plugin.job.evidence import Evidence
 from ddp_buckets_plugin.job.history import JobHistory
+from ddp_buckets_plugin.model.history import Series
 from ddp_buckets_plugin.model.history_format import SUBJECT_SHIFT, Value
 from ddp_buckets_plugin.model.limits import MOST, STEPS_TO_RULE_OUT_CHANCE
 from ddp_buckets_plugin.model.trace import Numbers
@@ -19,6 +20,8 @@ from ddp_buckets_plugin.schema.sync import Parting, Sync
 _LOCAL_UPDATES = ("averaged", "local_sgd", "unnamed_hook", "trained_input")
 #: A fingerprint's subject is a number for its tensor, below this. So a step and a subject fit into one integer key.
 _SUBJECTS = 1 << 24
+#: One check may see only the values that all ranks start from, as those of a latent code.
+_CHECKS_OF_A_REPLICA = 2
 
 
 class _Comparison(NamedTuple):
@@ -30,9 +33,12 @@ class _Comparison(NamedTuple):
     subjects: Numbers
 
 
-def _compare(job: JobHistory, kind: Value) -> _Comparison:
+def _compare(job: JobHistory, kind: Value, subject: int | None = None) -> _Comparison:
     """Fingerprints are compared if they are of the same step and subject."""
     series, ranks, compared, differing = job.series(kind), [], set[int](), set[int]()
+    if subject is not None:
+        chosen = {rank: own.values >> SUBJECT_SHIFT == subject for rank, own in series.items()}
+        series = {rank: Series(own.steps[chosen[rank]], own.values[chosen[rank]]) for rank, own in series.items()}
     keys = {
         rank: own.steps * _SUBJECTS + (0 if kind == Value.RATES else own.values >> SUBJECT_SHIFT)
         for rank, own in series.items()
@@ -58,8 +64,10 @@ def follow_sync(job: JobHistory, evidence: Evidence, sync: Sync) -> Sync:
     if not are_replicas or sync.reason in _LOCAL_UPDATES:
         return sync
     weights = _compare(job, Value.WEIGHTS)
+    others, has_all = _compare_other_models(job, evidence, sync)
     if len(weights.compared):
-        sync = replace(sync, checked_step=int(weights.compared[-1]))
+        sync = replace(sync, checked_step=int(weights.compared[-1]), checked_one_wrapper=not has_all)
+    weights = min((one for one in (weights, *others) if one.ranks), key=lambda one: one.differing[0], default=weights)
     rates = _compare(job, Value.RATES)
     rates_step = _first_other_rate(job, rates)
     # Where every trained parameter is a replica, other rates must give other weights, even before the next check.
@@ -82,6 +90,29 @@ def follow_sync(job: JobHistory, evidence: Evidence, sync: Sync) -> Sync:
         parting=parting,
         checked_step=sync.checked_step,
     )
+
+
+def _compare_other_models(job: JobHistory, evidence: Evidence, sync: Sync) -> tuple[list[_Comparison], bool]:
+    """Return those outside the first wrapper that are replicas, and whether that leaves none out.
+
+    Nothing says that they are meant to be. So they count only if they began alike, and stayed so past a sound window.
+    """
+    series = job.series(Value.OTHER_WEIGHTS).values()
+    subjects = {subject for own in series for subject in np.unique(own.values >> SUBJECT_SHIFT).tolist()}
+    if not subjects:
+        # An older history has none, however many wrappers there were.
+        buckets = evidence.reference.reduction.buckets if evidence.run.ranks else ()
+        return [], len({bucket.wrapper for bucket in buckets}) < 2
+    if sync.status != "synced" or sync.ignored or evidence.split.has_model_axis:
+        return [], False
+
+    def is_replica(one: _Comparison) -> bool:
+        parted = one.differing[0] if one.ranks else np.inf
+        return bool((one.compared < parted).sum() >= _CHECKS_OF_A_REPLICA and parted > _last_step(evidence))
+
+    found = [_compare(job, Value.OTHER_WEIGHTS, subject) for subject in sorted(subjects)]
+    replicas = list(filter(is_replica, found))
+    return replicas, len(replicas) == len(found)
 
 
 def _last_step(evidence: Evidence) -> int:

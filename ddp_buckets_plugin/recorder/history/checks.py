@@ -104,6 +104,8 @@ class Checks:
         else:
             # That differs from a rank that has loaded one.
             step.note(Value.OPTIMIZER_STATE, subject << SUBJECT_SHIFT)
+        for subject, weights in self._replica.other_weights(step.number):
+            self.fingerprints.take(step, Value.OTHER_WEIGHTS, weights, subject)
 
     def check_buffers(self) -> None:
         """Call before DDP's broadcast. Until then, the script may still bring the ranks' buffers together itself."""

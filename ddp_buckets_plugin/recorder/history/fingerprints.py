@@ -58,7 +58,7 @@ class Fingerprints:
             if arrived is not None and not arrived.query():
                 return step.number
             # Weights whose sums are all 0 would prove nothing.
-            if any(totals := sums.tolist()) or kind != Value.WEIGHTS:
+            if any(totals := sums.tolist()) or kind not in (Value.WEIGHTS, Value.OTHER_WEIGHTS):
                 step.note(kind, subject << SUBJECT_SHIFT | zlib.crc32(repr(totals).encode()))
             self._pending.popleft()
         return float("inf")
@@ -71,14 +71,22 @@ class Replica:
         self._buffers: list[tuple[str, weakref.ref[nn.Module], str]] = []
         #: What the viewer needs to know of it.
         self.description: dict[str, object] = {}
+        #: By subject, what each optimizer holds outside the wrapper.
+        self._others: dict[int, list[weakref.ref[torch.Tensor]]] = {}
+        whole = (optimizer for optimizer in optimizers if not holds_flat_shards(optimizer))
         if ddp is None:
-            whole = (optimizer for optimizer in optimizers if not holds_flat_shards(optimizer))
             distinct = {id(tensor): tensor for optimizer in whole for tensor in parameters_of(optimizer)}
             self._weights = list(map(weakref.ref, distinct.values()))
             return
         ignored = {name.removeprefix(".") for name in getattr(ddp, "parameters_to_ignore", ())}
         trained = (each for name, each in ddp.module.named_parameters() if each.requires_grad and name not in ignored)
         self._weights = list(map(weakref.ref, trained))
+        taken = set(map(id, ddp.module.parameters()))
+        for position, optimizer in enumerate(whole):
+            if own := [tensor for tensor in parameters_of(optimizer) if id(tensor) not in taken]:
+                taken.update(map(id, own))
+                subject = subject_of(repr([position, *map(torch.Tensor.numel, own)]))
+                self._others[subject] = list(map(weakref.ref, own))
         for path, module in ddp.module.named_modules():
             # A buffer that no checkpoint keeps is a cache, and quantisation's observers keep statistics.
             if module._buffers and not type(module).__module__.startswith("torch.ao."):
@@ -92,13 +100,13 @@ class Replica:
         }
 
     def weights(self, step: int) -> tuple[int, list[torch.Tensor]]:
-        """Return a subject, by which ranks that chose other tensors are not compared, and the tensors.
-
-        Checks that are further apart take more of them, so the cost for each step stays the same.
-        """
-        chosen = _in_turn(self._weights, step, max(check_interval(step) // 8, 4))
-        tensors = [tensor for reference in chosen if (tensor := reference()) is not None]
+        """Return a subject, by which ranks that chose other tensors are not compared, and the tensors."""
+        tensors = _weights_in_turn(self._weights, step)
         return subject_of(repr([len(self._weights), *map(torch.Tensor.numel, tensors)])), tensors
+
+    def other_weights(self, step: int) -> Iterable[tuple[int, list[torch.Tensor]]]:
+        for subject, weights in self._others.items():
+            yield subject, _weights_in_turn(weights, step, len(self._others))
 
     def buffers(self, step: int) -> Iterable[tuple[int, torch.Tensor]]:
         for name, owner, attribute in _in_turn(self._buffers, step, min(check_interval(step) // 2, _MOST_BUFFERS)):
@@ -108,6 +116,12 @@ class Replica:
 
 def subject_of(name: str) -> int:
     return zlib.crc32(name.encode(errors="replace")) >> 8
+
+
+def _weights_in_turn(weights: Sequence[weakref.ref[torch.Tensor]], step: int, shares: int = 1) -> list[torch.Tensor]:
+    """Checks that are further apart take more of them, so the cost for each step stays the same."""
+    chosen = _in_turn(weights, step, max(check_interval(step) // 8, 4) // shares or 1)
+    return [tensor for reference in chosen if (tensor := reference()) is not None]
 
 
 def _in_turn(items: Sequence[T], step: int, count: int) -> Sequence[T]:

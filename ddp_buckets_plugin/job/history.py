@@ -63,6 +63,12 @@ class JobHistory:
             groups[process.replica_group].append(rank)
         return list(groups.values())
 
+    def averages_weights(self) -> bool:
+        """Pickled weights are no average if only some ranks send theirs, or if no training follows."""
+        steps = [process.pickles_weights_in for process in self.processes]
+        have_pickled = all(step is not None and step <= self.last_step for step in steps)
+        return have_pickled or any(process.averages_weights for process in self.processes)
+
     def core_wait_us(self, rows: Numbers) -> Times:
         """Return for how long each rank waited for a CPU core in each step of these stretches. NaN if unknown."""
         waited = self.levels(Value.CORE_WAIT)[:, rows[0] : rows[-1] + 1]

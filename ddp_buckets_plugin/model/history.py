@@ -74,6 +74,8 @@ class Process(Struct, frozen=True, kw_only=True):
     broadcasts_buffers: bool = False
     #: Whether only some of its steps send tensors of its weights' sizes, as those of local SGD do.
     averages_weights: bool = False
+    #: The first step that, after a pause, gave a collective a Python object of its weights' size.
+    pickles_weights_in: int | None = None
     #: By the subject of their fingerprints.
     buffers: dict[str, str] = {}
 

@@ -55,7 +55,7 @@ def allow_for_local_sgd(sync: Sync, evidence: Evidence, job: JobHistory | None) 
     trace = evidence.reference.trace if evidence.run.ranks else None
     if trace and (trace.marks.has_averager or (trace.record and trace.record.has_averager)):
         return Sync(reason="local_sgd", has_loose_gradients=sync.cause != "weights")
-    if job and any(process.averages_weights for process in job.processes):
+    if job and job.averages_weights():
         return Sync(reason="averaged", has_loose_gradients=sync.cause != "weights")
     return sync
 

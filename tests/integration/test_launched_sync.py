@@ -47,6 +47,14 @@ for _ in range(14):
     train(first, model(torch.randn(6, 16)))
     dist.all_reduce(first.summed)
 """
+GATHERED = """\
+for step in range(12):
+    train(first, first(torch.randn(6, 16)))
+    train(second, second(torch.randn(6, 8)))
+    state, states = [first.state_dict(), second.state_dict()], [None, None]
+    if step == {step}:
+        {exchange}
+"""
 GAN = """\
 {wrap}
 for _ in range(40):
@@ -94,6 +102,21 @@ def test_weights_that_are_perturbed_for_a_pass_have_not_drifted_apart(tmp_path):
 
 def test_a_buffer_that_is_summed_after_the_update_is_in_sync(tmp_path):
     assert launched(tmp_path, COUNTING_BUFFERS).history.unsynced_buffers.names == ("local",)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("step", "exchange", "status"),
+    [
+        (8, "dist.all_gather_object(states, state)", "unknown"),
+        (11, "dist.all_gather_object(states, state)", "diverging"),
+        (8, "dist.all_gather_object(states, torch.ones(4096))", "diverging"),
+        (8, "dist.broadcast_object_list([state])", "diverging"),
+    ],
+    ids=["weights", "after training", "predictions", "one rank's weights"],
+)
+def test_weights_that_all_ranks_send_as_objects_may_be_averaged(tmp_path, step, exchange, status):
+    assert launched(tmp_path, GATHERED.format(step=step, exchange=exchange)).sync.status == status
 
 
 @pytest.mark.thorough

@@ -6,7 +6,7 @@ import struct
 import threading
 import weakref
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -27,6 +27,8 @@ _MOST_INPUTS = 8
 #: The share of the trained elements that an average sends: as whole weights, which may take turns, and in any other
 #: pieces. DiLoCo's second optimizer has a copy of each.
 _LEAST_FRAGMENT, _LEAST_OF_MODEL = 0.02, 0.4
+#: What a pickled ``state_dict`` may add to the trained weights: a share for the buffers, and headers for each weight.
+_MOST_BUFFER_SHARE, _MOST_HEADER_BYTES = 0.05, 1024
 _CHECKED = (Value.BATCH, Value.WEIGHTS, Value.CLIPPED_NORM, Value.BUFFER)
 
 
@@ -52,6 +54,9 @@ class Checks:
         self._shares: dict[int, float] = {}
         #: The latest step that sent anything, what its calls count for, and the latest step in which that came to 1.
         self._sent_in, self._sent, self._exchanged_in = -1, 0.0, -1
+        #: The sizes that a pickle of the weights may have, and the latest step that sent one.
+        self._pickle_bytes = range(0)
+        self._pickled_in, self._has_pickled = -1, False
 
     def use_wrapper(self, ddp: DistributedDataParallel) -> None:
         self.ddp, self._replica = weakref.ref(ddp), None
@@ -75,8 +80,7 @@ class Checks:
         if step == self._exchanged_in:
             return
         if len(self._edges) < 2:
-            weights = {id(one): one for each in self._optimizers() for one in parameters_of(each) if one.requires_grad}
-            self._edges, self._shares = {0, *itertools.accumulate(map(_local_elements, weights.values()))}, {}
+            self._edges, self._shares = {0, *itertools.accumulate(map(_local_elements, self._trained()))}, {}
         elements = sum(map(_local_elements, tensors_in(tensors)))
         if elements not in self._shares:
             fits = any(edge + elements in self._edges for edge in self._edges)
@@ -87,6 +91,19 @@ class Checks:
             if step > self._exchanged_in + 1:
                 self._describe({"averages_weights": True})
             self._exchanged_in = step
+
+    def check_pickle(self, size_bytes: int) -> None:
+        """Predictions are gathered like this too, so only the size of the whole model counts."""
+        step = self._timer.number
+        if not self._pickle_bytes:
+            sizes = [_local_elements(weight) * weight.element_size() for weight in self._trained()]
+            most_bytes = int(sum(sizes) * (1 + _MOST_BUFFER_SHARE)) + _MOST_HEADER_BYTES * len(sizes)
+            self._pickle_bytes = range(sum(sizes), most_bytes)
+        if size_bytes in self._pickle_bytes:
+            if step > self._pickled_in + 1 and not self._has_pickled:
+                self._has_pickled = True
+                self._describe({"pickles_weights_in": step})
+            self._pickled_in = step
 
     def check_weights(self) -> None:
         if not self._takes(Value.WEIGHTS):
@@ -147,6 +164,10 @@ class Checks:
         step.note(Value.PEAK, stats["allocated_bytes"]["all"]["peak"])
         if retries := stats.get("num_alloc_retries"):
             step.note(Value.RETRIES, retries)
+
+    def _trained(self) -> Iterable[torch.Tensor]:
+        weights = (one for each in self._optimizers() for one in parameters_of(each) if one.requires_grad)
+        return {id(one): one for one in weights}.values()
 
     def _takes(self, kind: Value) -> bool:
         """Whether this fingerprint is due and can be taken. It is then no longer due."""

@@ -23,6 +23,7 @@ from ddp_buckets_plugin.recorder.history.file import PAUSE_S, HistoryFile
 from ddp_buckets_plugin.recorder.history.part_timer import NotedStep, PartTimer
 from ddp_buckets_plugin.recorder.history.schedule import check_interval, next_due, sample_interval
 from ddp_buckets_plugin.recorder.step_times import process_step_timer
+from ddp_buckets_plugin.recorder.tensors import tensors_in
 
 _BETWEEN, _LOADER, _FORWARD, _BACKWARD, _REDUCTION, _OPTIMIZER = Part
 #: Marks are read as often as the file is written.
@@ -136,6 +137,11 @@ class Keeper:
     def sends(self, args: Arguments, _: object) -> None:
         if get_ident() == self._thread:
             self._checks.check_sending(args[1:2])
+
+    def pickled(self, _args: Arguments, _kwargs: object, result: object) -> None:
+        """A collective of Python objects has made a tensor of this rank's."""
+        if get_ident() == self._thread and (pickle := next(tensors_in(result), None)) is not None:
+            self._checks.check_pickle(pickle.numel())
 
     def step_ended(self, steps: int) -> None:
         try:

@@ -35,6 +35,7 @@ class Taps:
             (dataloader.DataLoader, ("__iter__",)),
             (dataloader._BaseDataLoaderIter, ("__next__", "_next_index")),
             (getattr(torch.distributed, "ProcessGroup", None), _SENDING),
+            (getattr(torch.distributed, "distributed_c10d", None), ("_object_to_tensor",)),
             (torch.autograd, ("_engine_run_backward",)),
         ):
             self._patches |= {name: Observed(owner, name, guard=self.guard) for name in names}
@@ -66,6 +67,7 @@ class Taps:
         patches["_engine_run_backward"].call(keeper.backward_begins, keeper.backward_ended)
         for name in _SENDING:
             patches[name].call(keeper.sends)
+        patches["_object_to_tensor"].call(after=keeper.pickled)
         # Before the clock's other listeners, whose time then counts as lying between steps.
         clock = process_clock()
         clock.on_step = [keeper.step_ended, *clock.on_step]

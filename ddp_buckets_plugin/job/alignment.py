@@ -7,6 +7,7 @@ Each rank is aligned with all that came before it, so a call that the first rank
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ddp_buckets_plugin.job.calls import Calls
 from ddp_buckets_plugin.model.trace import NO_INDEX, Flags, Numbers, Times
@@ -46,13 +47,16 @@ class Tolerance(Struct, frozen=True, kw_only=True):
     mixed: bool
     #: Whether two calls are paired only if they ran at the same time.
     must_overlap: bool
+    #: Whether the lanes may number the same step differently, as under DDP's ``join()``.
+    may_be_shifted: bool = False
 
 
 def align(lanes: list[Lane], tolerance: Tolerance) -> list[Numbers]:
     """Label each lane's calls, so that the calls of one collective share a label."""
     known = lanes[0]
     labels = [np.arange(len(known.kind))]
-    for lane in lanes[1:]:
+    for given in lanes[1:]:
+        lane = _renumbered(known, given, tolerance.slack_us) if tolerance.may_be_shifted else given
         partner, offset_us = _find_partners(known, lane, tolerance)
         new = partner == NO_INDEX
         if new.any():
@@ -76,6 +80,17 @@ def pair_nearest(kind_a: Numbers, time_a_us: Times, kind_b: Numbers, time_b_us: 
         a, b = a[~mutual], np.delete(b, in_b[mutual])
     paired = np.flatnonzero(partner != NO_INDEX)
     return paired, partner[paired]
+
+
+def _renumbered(known: Lane, lane: Lane, slack_us: float) -> Lane:
+    """Shift the lane's steps by the least number under which all pairs ran together, by the wall clocks."""
+    most = len(np.unique(lane.step)) // 2
+    for shift in sorted(range(-most, most + 1), key=abs):
+        partner = _pair_in_order(known, shifted := replace(lane, step=lane.step + shift))
+        own = np.flatnonzero((partner != NO_INDEX) & lane.anchor)
+        if len(own) and _overlap(known, partner[own], lane, own, 0.0, slack_us).all():
+            return shifted
+    return lane
 
 
 def _find_partners(known: Lane, lane: Lane, tolerance: Tolerance) -> tuple[Numbers, float]:

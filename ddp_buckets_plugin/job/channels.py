@@ -72,7 +72,11 @@ def label_channel(run: Run, calls: Calls, channel: Channel, rows: dict[int, Numb
     aligned = [_lane(calls, own, kind, by_step) for own, kind in zip(rows.values(), kinds_of(lanes), strict=True)]
     # On gloo, one call's end is too inexact to tell its group. `split_subgroups` does that later, from many calls.
     must_overlap = ambiguous and channel.backend != "gloo"
-    return align(aligned, Tolerance(slack_us=channel.slack_us, mixed=ambiguous, must_overlap=must_overlap))
+    has_joins = any(call.role == "join" for call in lanes[0])
+    tolerance = Tolerance(
+        slack_us=channel.slack_us, mixed=ambiguous, must_overlap=must_overlap, may_be_shifted=has_joins
+    )
+    return align(aligned, tolerance)
 
 
 def may_hold_subgroups(run: Run, channel: Channel, rows: dict[int, Numbers]) -> bool:

@@ -41,6 +41,7 @@ def time_steps(run: Run, matching: Matching, split: JobSplit) -> Timing:
         if own.complete and len(own.steps) > len(own.untimed_steps)
     }
     steady = _steady_steps(run)
+    steady = steady - _steps_apart(run, matching) or steady
     shared = [number for number in shared_steps(ranks.values()) if number in steady]
     # The host's times show only when work was queued on a GPU.
     is_blind = any(own.header.backend == "nccl" and not own.has_kernels for own in map(run.ranks.__getitem__, ranks))
@@ -62,6 +63,17 @@ def _steady_steps(run: Run) -> frozenset[int]:
         if own.complete and own.ends_in_stub:
             left_out.add(own.steps[-1].number)
     return frozenset(numbers - left_out)
+
+
+def _steps_apart(run: Run, matching: Matching) -> set[int]:
+    """Under ``join()`` the ranks' windows may be shifted. Outside the others', a rank waits for their profilers."""
+    return {
+        step.number
+        for rank, own in run.ranks.items()
+        if any(kind.role == "join" for kind in own.calls.kinds)
+        for step, is_alone in zip(own.steps, _cannot_tell_waiting(matching, rank, own), strict=True)
+        if is_alone
+    }
 
 
 def _best_steps(own: RankSummary, timed: list[int], steady: frozenset[int]) -> list[int]:

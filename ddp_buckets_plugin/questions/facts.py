@@ -100,11 +100,12 @@ def find_facts(evidence: Evidence) -> Facts:
         memory = replace(
             memory, growth=judge_growth(job, memory.growth, steps[-1].number if steps else 0, account.ranks)
         )
-    sync = allow_for_join(allow_for_local_sgd(sync, evidence, job), evidence, job)
+    sync = allow_for_local_sgd(sync, evidence, job)
     scene = scene_of(run, roster)
     ending = judge_ending(scene, buckets.observed, account.summary.out_of_memory)
     if ending.status == "finished" and evidence.split.data != 1:
         sync = allow_for_skipped_updates(sync, scene.states.values())
+    sync = allow_for_join(sync, evidence, job)
     # The gradients that wait in a bucket for an unused parameter reach no collective, through no fault of their own.
     is_in_window = ending.step is None or any(step.number == ending.step for step in steps)
     if ending.cause == "unused" and sync.status == "diverging" and is_in_window:

@@ -64,7 +64,8 @@ def allow_for_join(sync: Sync, evidence: Evidence, job: JobHistory | None) -> Sy
     """A rank that has run out of batches counts no steps, so from then on equal numbers are different moments."""
     has_joins = bool(evidence.run.ranks) and "join" in evidence.reference.reduction.roles
     is_uneven = job is not None and len({own.last_step for own in job.histories}) > 1
-    return Sync(reason="joined", steps=sync.steps) if sync.cause == "weights" and has_joins and is_uneven else sync
+    seem_apart = sync.cause == "weights" or sync.reason == "unequal_steps"
+    return Sync(reason="joined", steps=sync.steps) if seem_apart and has_joins and is_uneven else sync
 
 
 def allow_for_skipped_updates(sync: Sync, states: Collection[RankState]) -> Sync:

@@ -80,9 +80,9 @@ BY_HAND = "generator, critic = first, second\naverage = lambda net: [dist.all_re
 SAME_SEED = "generator, critic, average = *map(DistributedDataParallel, (first, second)), id\ntorch.manual_seed(0)"
 
 
-def launched(folder, script):
+def launched(folder, script, skip=3, steps=2):
     (folder / "train.py").write_text(SETUP + script)
-    words = ["--logdir", "logs", "--skip", "3", "--steps", "2", "train.py"]
+    words = ["--logdir", "logs", "--skip", str(skip), "--steps", str(steps), "train.py"]
     assert [ending for ending, _ in run_ranks(launch_here, 2, folder, words)] == [None, None]
     return report_on(folder / "logs")
 
@@ -92,6 +92,14 @@ def test_under_join_the_weights_are_compared_only_if_the_ranks_count_alike(tmp_p
     sync = launched(tmp_path, JOIN.format(extra=extra, drift=drift)).sync
 
     assert (sync.reason or sync.cause) == verdict
+
+
+@pytest.mark.thorough
+def test_windows_that_join_has_shifted_are_judged_by_the_steps_that_all_ranks_profiled(tmp_path):
+    report = launched(tmp_path, JOIN.format(extra=1, drift=0), skip=11, steps=4)
+
+    assert (len(report.ranks), report.problems, report.sync.reason) == (2, (), "joined")
+    assert [step.number for step in report.steps if step.steady] == [12, 13]
 
 
 def test_weights_that_are_perturbed_for_a_pass_have_not_drifted_apart(tmp_path):

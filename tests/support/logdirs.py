@@ -20,13 +20,15 @@ class Job:
     start_s: float = 0.0
     elements: int = 1000
     step_marks: bool = True
+    #: By how many steps each rank counts more than the one before, as under ``join()``.
+    shift: int = 0
 
     def text(self, rank, steps=(2, 3), host="node", clock_error_s=0.0, says_rank=True):
         header = {"schemaVersion": 1, "ddp_buckets_simulated": "all of it", "host_name": host}
         if self.world_size and says_rank:
             header["distributedInfo"] = {"backend": "gloo", "rank": rank, "world_size": self.world_size}
         header["baseTimeNanoseconds"] = int((_EPOCH_S + self.start_s + clock_error_s) * 1000) * 10**6
-        events = [event for step in steps for event in self._step(step, self.pid + rank)]
+        events = [event for step in steps for event in self._step(step - self.shift * rank, step, self.pid + rank)]
         return json.dumps({**header, "traceEvents": events})
 
     def write(self, path, rank, **options):
@@ -38,13 +40,13 @@ class Job:
     def write_all(self, folder, pattern="rank{}.json", **options):
         return [self.write(folder / pattern.format(rank), rank, **options) for rank in range(self.world_size or 1)]
 
-    def _step(self, step, pid):
+    def _step(self, step, number, pid):
         def event(category, name, start_us, duration_us, thread=pid, **args):
             times = {"ts": 1000 + step * _STEP_US + start_us, "dur": duration_us}
             return {"ph": "X", "cat": category, "name": name, "pid": pid, "tid": thread, **times, "args": args}
 
         if self.step_marks:
-            yield event("user_annotation", f"ProfilerStep#{step}", 0, _STEP_US - 10)
+            yield event("user_annotation", f"ProfilerStep#{number}", 0, _STEP_US - 10)
         yield event("cpu_op", "aten::mm", 10, 5000)
         if self.world_size is None:
             return

@@ -151,11 +151,23 @@ def _cannot_be_one_job(one: Outline, other: Outline) -> bool:
         return False
     ours, theirs = one.all_reduces_us, other.all_reduces_us
     if one.steps:
-        return not _mostly_overlap(ours, theirs)
+        return not (_mostly_overlap(ours, theirs) or _are_few_steps_apart(one, other))
     # Without step marks the traces may begin at different calls, which a sample of them would not show.
     return len(ours) == one.all_reduce_count and not any(
         _mostly_overlap(ours[skipped:], theirs) or _mostly_overlap(ours, theirs[skipped:])
         for skipped in range(len(ours) // 2 + 1)
+    )
+
+
+def _are_few_steps_apart(one: Outline, other: Outline) -> bool:
+    """Whether most all-reduces of two shifted windows overlap, by the wall clocks. Any offset would fit by chance."""
+    if not _may_be_steps_apart(one, other) or one.origin_s is None or other.origin_s is None:
+        return False
+    ours, theirs, ahead_us = one.all_reduces_us, other.all_reduces_us, (other.origin_s - one.origin_s) * 1e6
+    return len(ours) == one.all_reduce_count and any(
+        all(max(a[0], b[0] + ahead_us) <= min(a[1], b[1] + ahead_us) + _LOCKSTEP_SLACK_US for a, b in pairs)
+        for skipped in range(1, (len(ours) + 1) // 2)
+        for pairs in (zip(ours[skipped:], theirs, strict=False), zip(ours, theirs[skipped:], strict=False))
     )
 
 
@@ -199,8 +211,13 @@ def ran_beside(one: Mapping[int, Outline], other: Mapping[int, Outline]) -> bool
     twins = ((outline, other[rank]) for rank, outline in one.items() if rank in other)
     firsts = zip(one.values(), other.values(), strict=False)
     return any(_are_rivals(*pair) for pair in twins) or any(
-        _gap_s(*pair) == 0 and _cannot_be_one_job(*pair) for pair in islice(firsts, 1)
+        _gap_s(*pair) == 0 and _cannot_be_one_job(*pair) and not _may_be_steps_apart(*pair)
+        for pair in islice(firsts, 1)
     )
+
+
+def _may_be_steps_apart(one: Outline, other: Outline) -> bool:
+    return one.may_join and other.may_join and one.all_reduce_order == other.all_reduce_order
 
 
 def _are_rivals(one: Outline, other: Outline) -> bool:

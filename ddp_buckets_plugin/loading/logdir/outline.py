@@ -6,6 +6,8 @@ import io
 import re
 import zlib
 from bisect import bisect_right
+from itertools import groupby
+from operator import itemgetter
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -46,6 +48,9 @@ class Outline(Struct, frozen=True, kw_only=True):
     all_reduce_sizes: frozenset[int] = frozenset()
     #: A checksum of the step and size of each.
     all_reduce_order: int = 0
+    #: Whether each step opens with two of one value, as under DDP's ``join()``. A rank that has run out of batches
+    #: counts no steps, so the ranks' steps of one number may be different moments.
+    may_join: bool = False
 
 
 def outline_of(trace: Trace) -> Outline:
@@ -72,7 +77,13 @@ def outline_of(trace: Trace) -> Outline:
         all_reduces_shared=over_world and len(all_reduces) == len(calls),
         all_reduce_sizes=frozenset(call.elements for call in calls if call.elements),
         all_reduce_order=zlib.crc32(repr(order).encode()),
+        may_join=bool(numbers) and _opens_with_two_values(order),
     )
+
+
+def _opens_with_two_values(order: list[tuple[int, int | None]]) -> bool:
+    openings = [[elements for _, elements in calls][:2] for _, calls in groupby(order, itemgetter(0))]
+    return bool(openings) and all(opening == [1, 1] for opening in openings)
 
 
 def _spans_world(group_size: int | None, header: TraceHeader) -> bool:

@@ -127,7 +127,7 @@ def _window_traces(index: int, group: Group) -> WindowTraces:
         ranks = {outline.file: rank for rank, outline in guessed.items()}
         problems += [_no_rank(outline, ranks.get(outline.file)) for outline in unranked]
     if missing and world_size:
-        problems.append(_missing_ranks(missing, world_size))
+        problems.append(_missing_ranks(missing, world_size, any(one.may_join for one in outlines.values())))
     return WindowTraces(window=window, world_size=world_size, outlines=outlines, problems=tuple(problems))
 
 
@@ -155,7 +155,7 @@ def _missing_ranges(present: Iterable[int], world_size: int) -> list[range]:
     return [range(below + 1, above) for below, above in pairwise(edges) if above > below + 1]
 
 
-def _missing_ranks(missing: Sequence[range], world_size: int) -> Problem:
+def _missing_ranks(missing: Sequence[range], world_size: int, may_join: bool) -> Problem:
     absent = sum(map(len, missing))
     listed = ", ".join(f"{gap[0]}" if len(gap) == 1 else f"{gap[0]}–{gap[-1]}" for gap in missing[:_RANGES_LISTED])
     more = " and others" if len(missing) > _RANGES_LISTED else ""
@@ -164,6 +164,11 @@ def _missing_ranks(missing: Sequence[range], world_size: int) -> Problem:
         f"{'rank' if absent == 1 else 'ranks'} {listed}{more}. Waiting cannot be fully told from transfer without "
         "them: profile every rank into this folder."
     )
+    if may_join:
+        message += (
+            " Under `join()`, a rank with fewer batches reaches the same steps later, and may have a window of its "
+            "own. Profile in the first epoch."
+        )
     return ProblemKind.MISSING_RANKS.at(None, message)
 
 

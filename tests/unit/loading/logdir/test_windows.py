@@ -130,6 +130,17 @@ def test_two_jobs_at_once_that_overwrote_each_other_are_not_paired(tmp_path, oth
     assert ddp_buckets("check", tmp_path, "--fail-on", "critical", "--allow-missing-ranks").status == 1
 
 
+@pytest.mark.parametrize(
+    ("elements", "shift", "problems"),
+    [(1, 1, set()), (1, -2, set()), (1, 3, {"missing-ranks"}), (1000, 1, {"missing-ranks", "mixed-jobs"})],
+    ids=["one step", "two steps", "most steps", "without join"],
+)
+def test_under_join_the_ranks_of_one_job_may_be_steps_apart(tmp_path, elements, shift, problems):
+    Job(elements=elements, shift=shift).write_all(tmp_path, steps=range(5, 10))
+
+    assert {id for id, _ in file_problems(only_report(tmp_path))} == problems
+
+
 def in_subgroups(trace, rank):
     trace["distributedInfo"]["pg_config"] = [{"pg_name": "0", "pg_size": 2}, {"pg_name": "1", "pg_size": 1}]
     for event in trace["traceEvents"]:

@@ -1,7 +1,8 @@
 """How much work a step does: samples, input elements and bytes sent, for each profiler step and optimizer step."""
 
 import statistics
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from itertools import groupby, pairwise
 
 import numpy as np
@@ -22,6 +23,8 @@ class Work(Struct, frozen=True, kw_only=True):
     passes: Numbers
     samples: Amounts
     elements: Amounts
+    #: Like ``samples``, but a batch that several models take in turn counts once.
+    distinct_samples: Amounts
     #: Layers that ran outside the backward pass.
     layers: Numbers
     #: From one optimizer step to the next, which may span several profiler steps.
@@ -66,12 +69,33 @@ def measure_work(trace: Trace, sent_bytes: Amounts, reduction: Reduction) -> Wor
         passes=per_step(np.ones(len(tensors))).astype(np.int64),
         samples=per_step(samples),
         elements=per_step(elements),
+        distinct_samples=_distinct_samples(trace, passes_us, position, samples, per_step(samples)),
         layers=np.array(trace.layer_counts or [0] * len(trace.steps), np.int64),
         passes_per_update=per_update(passes_us, np.ones(len(tensors))) or None,
         samples_per_update=per_update(passes_us, samples) or None,
         sent_bytes_per_update=per_update(launches_us, sent_bytes) if trace.complete else None,
         sample_shape=shapes.pop() if len(shapes) == 1 else None,
     )
+
+
+def _distinct_samples(
+    trace: Trace, passes_us: Amounts, position: Numbers, samples: Amounts, totals: Amounts
+) -> Amounts:
+    """Where models take turns, as in a GAN, a step has as many batches as any of them has updates.
+
+    A critic also gets what the generator made, so the model with the fewest samples for an update gives their size.
+    """
+    turns: dict[int, dict[Hashable, dict[int, float]]] = defaultdict(lambda: defaultdict(lambda: defaultdict(float)))
+    following = np.searchsorted([update.start_us for update in trace.updates], passes_us)
+    for step, at, count in zip((position - 1).tolist(), following.tolist(), samples.tolist(), strict=True):
+        if step >= 0 and at < len(trace.updates):
+            turns[step][trace.updates[at].shapes, trace.updates[at].count][at] += count
+    distinct = totals.copy()
+    for step, models in turns.items():
+        if len(models) > 1 and not np.isnan(totals[step]):
+            size = min(statistics.fmean(own.values()) for own in models.values())
+            distinct[step] = size * max(map(len, models.values()))
+    return distinct
 
 
 def batch_size_of(trace: Trace) -> int | None:

@@ -30,6 +30,13 @@ def test_samples_are_counted_once_and_the_state_is_that_of_all_optimizers(record
         assert memory.optimizer_bytes == state_bytes
 
 
+@pytest.mark.parametrize(("name", "batches"), [("gan", 1), ("gan_with_a_rare_generator", 1), ("two_batches_a_step", 2)])
+def test_a_batch_that_two_models_take_in_turn_counts_once_in_the_rate(recorded, name, batches):
+    summary = recorded[name][0].summary
+
+    assert summary.samples_per_s * summary.mean_step_us / 1e6 == pytest.approx(batches * RANKS * BATCH, rel=1e-3)
+
+
 @pytest.mark.parametrize(
     ("name", "stays_equal", "status", "reason"),
     [

@@ -49,6 +49,11 @@ def gan_with_a_rare_generator():
     return _gan(torch.optim.Adam, generator_every=2)
 
 
+def two_batches_a_step():
+    step, optimizers = gan()
+    return lambda number: [step(number) for _ in range(2)], optimizers
+
+
 def adversarial_examples():
     model = _model(24)
     optimizer = torch.optim.Adam(model.parameters())
@@ -118,7 +123,14 @@ def _add(loss, optimizer):
 
 
 SEVERAL_PASSES = (gan, gan_with_a_rare_generator, adversarial_examples, master_weights)
-LOOPS = (*SEVERAL_PASSES, only_rank_0_updates, reduced_to_rank_0, penalty_on_the_weights, second_loss_on_data)
+LOOPS = (
+    *SEVERAL_PASSES,
+    two_batches_a_step,
+    only_rank_0_updates,
+    reduced_to_rank_0,
+    penalty_on_the_weights,
+    second_loss_on_data,
+)
 
 
 def profile_all(folder):

@@ -94,7 +94,7 @@ def describe_steps(evidence: Evidence) -> tuple[StepInfo, ...]:
     if any(own.trains for own in owners):
         for own in owners:
             for row, step in enumerate(own.steps):
-                samples[step.number].append(own.work.samples[row])
+                samples[step.number].append(own.work.distinct_samples[row])
                 elements[step.number].append(own.work.elements[row])
 
     def total(amounts: list[float]) -> float | None:

@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ddp_buckets_plugin.job.calls import Calls
+from ddp_buckets_plugin.model.limits import MOST
 from ddp_buckets_plugin.model.trace import NO_INDEX, Flags, Numbers, Times
 
 #: How fast the clocks of two hosts may run apart.
@@ -83,14 +84,16 @@ def pair_nearest(kind_a: Numbers, time_a_us: Times, kind_b: Numbers, time_b_us: 
 
 
 def _renumbered(known: Lane, lane: Lane, slack_us: float) -> Lane:
-    """Shift the lane's steps by the least number under which all pairs ran together, by the wall clocks."""
-    most = len(np.unique(lane.step)) // 2
-    for shift in sorted(range(-most, most + 1), key=abs):
-        partner = _pair_in_order(known, shifted := replace(lane, step=lane.step + shift))
+    """Shift the lane's steps by the number under which most pairs ran together, by the wall clocks."""
+
+    def fit(shifted: Lane) -> float:
+        partner = _pair_in_order(known, shifted)
         own = np.flatnonzero((partner != NO_INDEX) & lane.anchor)
-        if len(own) and _overlap(known, partner[own], lane, own, 0.0, slack_us).all():
-            return shifted
-    return lane
+        return float(_overlap(known, partner[own], lane, own, 0.0, slack_us).mean()) if len(own) else 0.0
+
+    most = len(np.unique(lane.step)) // 2
+    best = max((replace(lane, step=lane.step + shift) for shift in sorted(range(-most, most + 1), key=abs)), key=fit)
+    return best if fit(best) >= MOST else lane
 
 
 def _find_partners(known: Lane, lane: Lane, tolerance: Tolerance) -> tuple[Numbers, float]:

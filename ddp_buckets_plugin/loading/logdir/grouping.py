@@ -11,10 +11,11 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, islice
-from statistics import median
+from statistics import fmean, median
 
 from ddp_buckets_plugin.loading.logdir.files import natural_order
 from ddp_buckets_plugin.loading.logdir.outline import Outline
+from ddp_buckets_plugin.model.limits import MOST
 
 #: The error of two hosts' clocks that needs no proof. No job restarts this fast.
 _USUAL_CLOCK_ERROR_S = 5.0
@@ -165,7 +166,7 @@ def _are_few_steps_apart(one: Outline, other: Outline) -> bool:
         return False
     ours, theirs, ahead_us = one.all_reduces_us, other.all_reduces_us, (other.origin_s - one.origin_s) * 1e6
     return len(ours) == one.all_reduce_count and any(
-        all(max(a[0], b[0] + ahead_us) <= min(a[1], b[1] + ahead_us) + _LOCKSTEP_SLACK_US for a, b in pairs)
+        fmean(max(a[0], b[0] + ahead_us) <= min(a[1], b[1] + ahead_us) + _LOCKSTEP_SLACK_US for a, b in pairs) >= MOST
         for skipped in range(1, (len(ours) + 1) // 2)
         for pairs in (zip(ours[skipped:], theirs, strict=False), zip(ours, theirs[skipped:], strict=False))
     )

@@ -7,8 +7,10 @@ Each rank is aligned with all that came before it, so a call that the first rank
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ddp_buckets_plugin.job.calls import Calls
+from ddp_buckets_plugin.model.limits import MOST
 from ddp_buckets_plugin.model.trace import NO_INDEX, Flags, Numbers, Times
 
 #: How fast the clocks of two hosts may run apart.
@@ -46,13 +48,16 @@ class Tolerance(Struct, frozen=True, kw_only=True):
     mixed: bool
     #: Whether two calls are paired only if they ran at the same time.
     must_overlap: bool
+    #: Whether the lanes may number the same step differently, as under DDP's ``join()``.
+    may_be_shifted: bool = False
 
 
 def align(lanes: list[Lane], tolerance: Tolerance) -> list[Numbers]:
     """Label each lane's calls, so that the calls of one collective share a label."""
     known = lanes[0]
     labels = [np.arange(len(known.kind))]
-    for lane in lanes[1:]:
+    for given in lanes[1:]:
+        lane = _renumbered(known, given, tolerance.slack_us) if tolerance.may_be_shifted else given
         partner, offset_us = _find_partners(known, lane, tolerance)
         new = partner == NO_INDEX
         if new.any():
@@ -76,6 +81,19 @@ def pair_nearest(kind_a: Numbers, time_a_us: Times, kind_b: Numbers, time_b_us: 
         a, b = a[~mutual], np.delete(b, in_b[mutual])
     paired = np.flatnonzero(partner != NO_INDEX)
     return paired, partner[paired]
+
+
+def _renumbered(known: Lane, lane: Lane, slack_us: float) -> Lane:
+    """Shift the lane's steps by the number under which most pairs ran together, by the wall clocks."""
+
+    def fit(shifted: Lane) -> float:
+        partner = _pair_in_order(known, shifted)
+        own = np.flatnonzero((partner != NO_INDEX) & lane.anchor)
+        return float(_overlap(known, partner[own], lane, own, 0.0, slack_us).mean()) if len(own) else 0.0
+
+    most = len(np.unique(lane.step)) // 2
+    best = max((replace(lane, step=lane.step + shift) for shift in sorted(range(-most, most + 1), key=abs)), key=fit)
+    return best if fit(best) >= MOST else lane
 
 
 def _find_partners(known: Lane, lane: Lane, tolerance: Tolerance) -> tuple[Numbers, float]:

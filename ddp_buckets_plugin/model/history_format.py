@@ -71,6 +71,7 @@ class Value(enum.IntEnum):
     #: Fingerprints. The first two are of before the step's update.
     WEIGHTS = 136
     OPTIMIZER_STATE = 137
+    #: As the step's first forward pass begins. Older files have it as the step ends.
     BUFFER = 138
     BATCH = 139
     CLIPPED_NORM = 140
@@ -78,6 +79,8 @@ class Value(enum.IntEnum):
     ORDER = 141
     #: Of all the model's inputs in the step.
     ELEMENTS = 142
+    #: A fingerprint of what one optimizer holds outside the first DDP wrapper. Its subject stands for that optimizer.
+    OTHER_WEIGHTS = 143
 
 
 def step_word(traits: int, parts_us: Sequence[float]) -> bytes:

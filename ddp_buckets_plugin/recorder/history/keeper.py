@@ -23,6 +23,7 @@ from ddp_buckets_plugin.recorder.history.file import PAUSE_S, HistoryFile
 from ddp_buckets_plugin.recorder.history.part_timer import NotedStep, PartTimer
 from ddp_buckets_plugin.recorder.history.schedule import check_interval, next_due, sample_interval
 from ddp_buckets_plugin.recorder.step_times import process_step_timer
+from ddp_buckets_plugin.recorder.tensors import tensors_in
 
 _BETWEEN, _LOADER, _FORWARD, _BACKWARD, _REDUCTION, _OPTIMIZER = Part
 #: Marks are read as often as the file is written.
@@ -137,6 +138,11 @@ class Keeper:
         if get_ident() == self._thread:
             self._checks.check_sending(args[1:2])
 
+    def pickled(self, _args: Arguments, _kwargs: object, result: object) -> None:
+        """A collective of Python objects has made a tensor of this rank's."""
+        if get_ident() == self._thread and (pickle := next(tensors_in(result), None)) is not None:
+            self._checks.check_pickle(pickle.numel())
+
     def step_ended(self, steps: int) -> None:
         try:
             timer, optimizer = self._timer, self._optimizer()
@@ -176,6 +182,7 @@ class Keeper:
             self._after_loading = self._after_update = _BETWEEN
         if checks.ddp and checks.ddp() is ddp:
             checks.check_batch(inputs)
+            checks.check_buffers()
 
     def _follow_loss(self, loss: torch.Tensor) -> None:
         if not self._timer.may_use_device or internals.is_being_traced():

@@ -16,8 +16,8 @@ from ddp_buckets_plugin.whatif.scale import Scaler
 from ddp_buckets_plugin.whatif.settings import changes_between
 
 _REPLAYED = (
-    "What fits comes from a replay of the trace's blocks through the allocator's rules. It holds for steps like the "
-    "traced ones, so not for longer sequences, or an evaluation outside the window."
+    "What fits comes from a replay of the trace's blocks through the allocator's rules. It does not cover longer "
+    "sequences than the run shows, or an evaluation outside the window."
 )
 
 
@@ -118,7 +118,7 @@ def _length_caveat(scaler: Scaler, settings: WhatIf) -> str:
         size = f"{stretch - 1:.0%} larger than" if stretch > 1 else "as large as"
         return f" The samples differ in size, and this allows for ones {size} the largest in the trace."
     caveat = f" The samples differ in length, and this allows for up to {length * stretch:,.0f}."
-    return caveat if settings.length != length else f"{caveat} If yours can be longer, give that length (`--length`)."
+    return caveat if settings.length != length else f"{caveat} If yours can be longer, set that with `--length`."
 
 
 def _context_notes(scaler: Scaler) -> list[str]:

@@ -24,7 +24,7 @@ for m in model.modules():
         m.config.use_cache = False  # A second forward pass would add to the cache again."""
 _LAYERS_BY_NAME = """\
 import re
-named = [m for name, m in model.named_modules() if re.fullmatch({pattern!r}, name)]
+named = [m for name, m in model.named_modules() if re.fullmatch({pattern}, name)]
 {variable} = [m for m in named if any(list(child.parameters()) for child in m.children())]
 assert {variable}, "`model` must be the module that DDP wrapped.\""""
 #: It takes the largest class of repeated modules, and then each class outside those, as a decoder's layers are beside
@@ -165,7 +165,8 @@ def _in_script(job: Job, settings: WhatIf) -> list[str]:
 
 def finding_by_name(pattern: str, variable: str) -> str:
     """Return lines that list the layers which the record names."""
-    return _LAYERS_BY_NAME.format(pattern=pattern, variable=variable)
+    literal = f'r"{pattern}"' if pattern.isprintable() and '"' not in pattern else repr(pattern)
+    return _LAYERS_BY_NAME.format(pattern=literal, variable=variable)
 
 
 def _finding_layers(layers: FoundLayers | None) -> str:

@@ -7,6 +7,7 @@ import torch
 import torchvision
 from torch import nn
 
+from ddp_buckets_plugin.advice.plans.job_lines import finding_by_name
 from ddp_buckets_plugin.model.record import Record, RecordedWrapper
 from ddp_buckets_plugin.recorder.wrapper import list_parameters
 from ddp_buckets_plugin.whatif.named_layers import name_layers
@@ -58,12 +59,14 @@ def test_names_cannot_tell_layers_that_have_no_number():
     assert layers_of(model) is None
 
 
-def test_an_odd_name_is_matched_as_text():
-    model = nn.ModuleDict({"a(+'\n": nn.ModuleList(nn.TransformerEncoderLayer(8, 2, 8) for _ in range(2))})
+@pytest.mark.parametrize("name", ["blocks", "a(+'\n", 'a"\\'])
+def test_the_pasted_lines_take_a_name_as_text(name):
+    layers = nn.ModuleList(nn.TransformerEncoderLayer(8, 2, 8) for _ in range(2))
+    scope = {"model": nn.ModuleDict({name: layers})}
 
-    pattern = layers_of(model).pattern
+    exec(finding_by_name(layers_of(scope["model"]).pattern, "found"), scope)
 
-    assert [name for name, _ in model.named_modules() if re.fullmatch(pattern, name)] == ["a(+'\n.0", "a(+'\n.1"]
+    assert scope["found"] == list(layers)
 
 
 def test_the_layers_of_a_compiled_model_are_found_before_it_is_compiled_too():

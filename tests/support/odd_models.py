@@ -125,7 +125,8 @@ class Whisper(nn.Module):
         self.net = transformers.WhisperForConditionalGeneration(transformers.WhisperConfig())
 
     def forward(self, tokens):
-        return self.net(torch.zeros(BATCH, 80, 3000, device="cuda"), decoder_input_ids=tokens[:, :64]).logits
+        features = torch.zeros(BATCH, 80, 3000, device="cuda", dtype=self.net.model.encoder.conv1.weight.dtype)
+        return self.net(features, decoder_input_ids=tokens[:, :64]).logits
 
 
 class T5(nn.Module):

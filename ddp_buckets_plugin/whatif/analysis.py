@@ -7,7 +7,8 @@ from ddp_buckets_plugin.model.statistics import LEAST_NOISE
 from ddp_buckets_plugin.questions.facts import Facts, find_facts
 from ddp_buckets_plugin.schema.figures import RankReport
 from ddp_buckets_plugin.whatif.bucket_settings import BetterSetting, better_settings
-from ddp_buckets_plugin.whatif.memory.fitter import Fitter, GraphFitter
+from ddp_buckets_plugin.whatif.memory.fitter import Fitter
+from ddp_buckets_plugin.whatif.memory.graph_fitter import GraphFitter
 from ddp_buckets_plugin.whatif.planner import Planner
 from ddp_buckets_plugin.whatif.scale import Scaler
 from ddp_buckets_plugin.whatif.split import BatchSplit, split_by_speed

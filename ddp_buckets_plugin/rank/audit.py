@@ -56,14 +56,16 @@ class _Tally:
         #: The most that any pass left, and all that the passes carried.
         self.most_left = self.ever_carried = 0
         self.left: list[Tensor | None] = []
-        #: Whether one that was left had been cleared before, as an optimizer's ``zero_grad`` does.
-        self.is_cleared = False
+        #: Once one that was left had been cleared before, as an optimizer's ``zero_grad`` does: how many had not.
+        self.uncleared: int | None = None
 
-    def add(self, carried: int, unreached: int, left: list[Tensor | None], is_cleared: bool) -> None:
+    def add(self, carried: int, unreached: int, left: list[Tensor | None], uncleared: int) -> None:
         met, self.unreached = carried + len(left), max(self.unreached, unreached)
         self.clean, self.dirty = max(self.clean - met, 0) + carried, max(self.dirty - met, 0) + len(left)
         self.most_left, self.ever_carried = max(self.most_left, len(left)), self.ever_carried + carried
-        self.left, self.is_cleared = max(left, self.left, key=len), self.is_cleared or is_cleared
+        self.left = max(left, self.left, key=len)
+        if uncleared < len(left):
+            self.uncleared = uncleared if self.uncleared is None else min(uncleared, self.uncleared)
 
     def settle(self, used: int | None, counts_unused: bool) -> tuple[int, bool]:
         """Return how many of the ``used`` gradients are sure to be unsynced, and whether more may be.
@@ -71,12 +73,13 @@ class _Tally:
         ZeRO's broadcasts also count the parameters that have no gradient.
         """
         if used is None:
-            return (self.dirty, False) if self.is_cleared else (0, self.dirty > 0)
+            sure = 0 if self.uncleared is None else max(self.dirty - self.uncleared, 0)
+            return sure, sure < self.dirty
         unsynced = min(max(used - self.clean, 0), self.most_left)
         if unsynced > self.dirty and (counts_unused or self.ever_carried >= used):
             return self.dirty, True
         # Gradients that pile up, while the optimizer's own are cleared, belong to no optimizer.
-        most = used if self.is_cleared else used - self.clean + self.unreached
+        most = used - self.clean + self.unreached if self.uncleared is None else used
         return unsynced, unsynced < min(self.dirty, most)
 
 
@@ -330,11 +333,11 @@ def _enter(
         if ready != batch:
             left[tensor.shape if (tensor := tensors[ready]) else None].append(ready)
     for shape in dict.fromkeys([*left, *counts]):
-        is_cleared = are_trained or not all(trace.gradients.added[backward.first_gradient + r] for r in left[shape])
         # After a pass that was sent, whatever is added to the same gradients is the optimizer's too.
-        is_cleared |= not counts[shape] and tallies[shape].clean > 0
+        are_held = are_trained or (not counts[shape] and tallies[shape].clean > 0)
+        added = sum(bool(trace.gradients.added[backward.first_gradient + ready]) for ready in left[shape])
         unsent = [tensors[ready] for ready in left[shape]]
-        tallies[shape].add(counts[shape], unreached[shape], unsent, is_cleared and bool(unsent))
+        tallies[shape].add(counts[shape], unreached[shape], unsent, 0 if are_held else added)
 
 
 def _why_unknown(trace: Trace, reduction: Reduction, followed: Sequence[Carried], rounds: Rounds) -> UnknownSync | None:

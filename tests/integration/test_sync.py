@@ -5,7 +5,15 @@ import pytest
 from ddp_buckets_plugin import load
 from tests.support.command_line import ddp_buckets, flowing
 from tests.support.paper_gpu import needs_paper_gpu
-from tests.support.random_loops import draw_loop, healthy_loop, is_wrong, judge_gpu_loops, judge_loops, sync_of
+from tests.support.random_loops import (
+    draw_gpu_loop,
+    draw_loop,
+    healthy_loop,
+    is_wrong,
+    judge_gpu_loops,
+    judge_loops,
+    sync_of,
+)
 
 #: What is done to a healthy loop, and the cause that must be named.
 FAULTS = {
@@ -216,8 +224,10 @@ GPU_LOOPS = {
 @needs_paper_gpu
 def test_on_cuda_long_lists_hide_the_optimizers_parameters_and_no_status_is_wrong(tmp_path):
     loops = [healthy_loop(seed, deep=True, **changes) for seed, (changes, _) in enumerate(GPU_LOOPS.values())]
+    # Its head is in no optimizer and has the shape of the body's weights, which a pass under `no_sync` leaves too.
+    loops.append(draw_gpu_loop(125088))
 
     results = judge_gpu_loops(loops, tmp_path)
 
-    assert [sync.status for _, sync, _ in results] == [status for _, status in GPU_LOOPS.values()]
+    assert [sync.status for _, sync, _ in results] == [*(status for _, status in GPU_LOOPS.values()), "unknown"]
     assert not any(is_wrong(sync, differing) for _, sync, differing in results)

@@ -67,3 +67,4 @@ def test_a_flat_list_of_operators_has_no_layer_to_checkpoint(tmp_path):
     plan = plan_of(load_run(str(tmp_path), LoadOptions(jobs=1, use_cache=False)), **CHECKPOINTING)
 
     assert plan.unknown["memory_change_bytes"] == Reason.NO_LAYERS
+    assert plan.code is None

@@ -156,6 +156,8 @@ def _in_script(job: Job, settings: WhatIf) -> list[str]:
         lines.append(f"batch_size = {settings.batch_size}  # For each rank's DataLoader.")
     if _sets_autocast(job, settings):
         lines.append(autocast_on if settings.autocast else autocast_off)
+    if job.layers and not job.layers.layers:
+        return lines  # The plan says that there is nothing to checkpoint.
     if job.turns(settings, "checkpointing") and settings.checkpointing:
         lines.append(_CHECKPOINTING.format(finding=_finding_layers(job.layers)))
     elif job.turns(settings, "checkpointing"):
